@@ -1,0 +1,53 @@
+"""Run Keras `model.fit` directly on data far larger than memory.
+
+Example:
+
+```python
+import keras_stream as ks
+
+train, validation = ks.ImageFolderSequence("photos", image_size=(224, 224)).split(0.2)
+```
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from keras_stream._registration import register_layers_with_keras
+from keras_stream.errors import KerasStreamError, KerasStreamWarning
+
+if TYPE_CHECKING:
+    from keras_stream import layers
+    from keras_stream.sequences.images import ImageFolderSequence
+    from keras_stream.sequences.stream import StreamSequence
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ImageFolderSequence",
+    "KerasStreamError",
+    "KerasStreamWarning",
+    "StreamSequence",
+    "layers",
+]
+
+# Workers import this package too, so whatever needs Keras is loaded on first use.
+_SUBMODULES = {"layers"}
+_HOMES = {
+    "ImageFolderSequence": "sequences.images",
+    "StreamSequence": "sequences.stream",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+register_layers_with_keras()

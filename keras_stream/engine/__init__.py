@@ -1,0 +1,1 @@
+"""Order, batching, workers and buffers. Nothing here knows a file format."""

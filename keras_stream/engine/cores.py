@@ -1,0 +1,42 @@
+"""How many cores this process may really use."""
+
+import contextlib
+import math
+import os
+from pathlib import Path
+
+# Past this, more workers cost memory and file descriptors and rarely add speed.
+_MAX_AUTOMATIC_WORKERS = 32
+
+
+def automatic_workers() -> int:
+    """The usable cores, shared fairly where a launcher starts one process per accelerator."""
+    neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
+    share = usable_cores() // max(1, int(neighbours) if neighbours.isdecimal() else 1)
+    return max(1, min(share, _MAX_AUTOMATIC_WORKERS))
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min([cores or 1, *_cgroup_quotas(root)]))
+
+
+def _cgroup_quotas(root: Path) -> list[int]:
+    """The CPU quota of this process's control group and of each one above it."""
+    top = root / "sys/fs/cgroup"
+    folders = {top, top / "cpu"}
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                group = Path(name.lstrip("/"))
+                folders.update(top / controllers / part for part in (group, *group.parents))
+    quotas = []
+    for folder in folders:
+        for names in (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")):
+            with contextlib.suppress(OSError, ValueError):  # "max" means no quota.
+                text = " ".join((folder / name).read_text() for name in names)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    quotas.append(math.ceil(quota / period))
+    return quotas

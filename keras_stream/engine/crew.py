@@ -1,0 +1,99 @@
+"""The workers of one source, shared by all its views and started on first use."""
+
+import atexit
+import dataclasses
+import os
+import threading
+from collections import Counter
+from typing import Any
+
+from keras_stream.engine.cores import automatic_workers
+from keras_stream.engine.options import Options
+from keras_stream.engine.pipeline import Pipeline, Result
+from keras_stream.engine.plan import Task
+from keras_stream.engine.pool import InlinePool, Interrupted, Job, Pool, Watch
+from keras_stream.engine.process_pool import ProcessPool
+from keras_stream.engine.reports import Reports
+from keras_stream.engine.thread_pool import ThreadPool
+from keras_stream.engine.workspace import WHOLE_TASK
+from keras_stream.errors import WorkerError
+
+_DEATHS_TO_CONDEMN = 3
+_MAX_UNTRACED_DEATHS = 10
+
+_exiting = threading.Event()
+atexit.register(_exiting.set)
+
+
+class Crew:
+    def __init__(self, pipeline: Pipeline, options: Options) -> None:
+        self.pipeline = pipeline
+        self.size = automatic_workers() if options.workers == "auto" else int(options.workers)
+        self.uses_processes = bool(self.size and options.use_multiprocessing)
+        self.reports = Reports(pipeline.source)
+        self._options = options
+        self._condemned: dict[int, tuple[str, str]] = {}
+        self._pool: Pool | None = None
+        self._owner = os.getpid()
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Crew, (self.pipeline, self._options)
+
+    def pool(self) -> Pool:
+        if self._owner != os.getpid():  # Threads and locks do not survive a fork.
+            self._owner, self._lock, self._pool = os.getpid(), threading.Lock(), None
+        with self._lock:
+            if _exiting.is_set():  # TensorFlow's prefetch thread may still be asking.
+                raise WorkerError("The program is exiting, so no more batches are read.")
+            if self._pool is None or self._pool.closed:
+                self._pool = self._start()
+            return self._pool
+
+    def close(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None and self._owner == os.getpid():
+            pool.close()
+
+    def submit(self, pool: Pool, task: Task) -> Job:
+        if self._condemned:
+            known = self._condemned.keys() & task.indices.tolist()
+            if known:
+                condemned = {index: self._condemned[index] for index in known}
+                task = dataclasses.replace(task, condemned=condemned, one_by_one=True)
+        return pool.submit(task)
+
+    def result(self, pool: Pool, job: Job) -> Result:
+        """Wait for a batch, and redo it if its worker dies."""
+        deaths: Counter[int] = Counter()
+        while True:
+            try:
+                result: Result = pool.result(job)
+            except Interrupted as interruption:
+                self._judge(job.task, interruption, deaths)
+                job = self.submit(pool, dataclasses.replace(job.task, one_by_one=True))
+            else:
+                return result
+
+    def _judge(self, task: Task, interruption: Interrupted, deaths: Counter[int]) -> None:
+        sample = interruption.sample
+        deaths[sample] += 1
+        if sample == WHOLE_TASK:
+            if deaths[sample] == _MAX_UNTRACED_DEATHS:
+                first = self.pipeline.source.key(int(task.indices[0]))
+                raise WorkerError(
+                    f"Workers died {deaths[sample]} times while stacking the batch that starts "
+                    f"with {first!r} ({interruption}). Try a smaller `batch_size`."
+                )
+        elif interruption.timed_out:
+            self._condemned[sample] = (str(interruption), "TimeoutError")
+        elif deaths[sample] == _DEATHS_TO_CONDEMN:
+            reason = f"it killed {deaths[sample]} workers in a row ({interruption})."
+            self._condemned[sample] = (reason, "RuntimeError")
+
+    def _start(self) -> Pool:
+        if not self.size:
+            return InlinePool(self.pipeline)
+        watch = Watch(self._options.timeout, self.reports.stuck)
+        kind = ProcessPool if self.uses_processes else ThreadPool
+        return kind(self.pipeline, self.size, watch)

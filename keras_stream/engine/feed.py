@@ -1,0 +1,139 @@
+"""Delivers the batches of one plan, and keeps the workers ahead of the reader."""
+
+import itertools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from keras_stream.checks import counted
+from keras_stream.engine.crew import Crew
+from keras_stream.engine.passes import Cursor, Position
+from keras_stream.engine.pipeline import Result
+from keras_stream.engine.plan import Plan, Task, take
+from keras_stream.engine.pool import Job, Pool, PoolClosed
+from keras_stream.errors import DataError, WorkerError
+from keras_stream.tree import Array, Path, leaves_with_paths, spell_path
+
+_BATCHES_PER_WORKER = 4
+_BYTES_PER_WORKER = 96 << 20
+# Look-ahead that no reader has wanted for this many requests is dropped.
+_PATIENCE = 4
+_SEARCH_CHUNK = 256
+
+
+class Feed:
+    def __init__(self, crew: Crew, plan: Plan, max_queue_size: int | None) -> None:
+        self.crew = crew
+        self.plan = plan
+        self.max_queue_size = max_queue_size or _BATCHES_PER_WORKER * max(1, crew.size)
+        self.has_text = False
+        self._pool: Pool | None = None
+        self._ahead: dict[Position, tuple[Job, int]] = {}
+        self._requests = 0
+        self._batch_bytes = 0
+        self._signature: dict[Path, np.dtype[Any]] | None = None
+        self._stand_in: int | None = None
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Feed, (self.crew, self.plan, self.max_queue_size)
+
+    def get(self, cursor: Cursor, index: int) -> tuple[Result, Array]:
+        """Return a batch and the sample numbers of its rows (none, for a stand-in)."""
+        with self._lock:
+            position, upcoming = cursor.advance(index)
+            wanted = [position, *itertools.islice(upcoming, self.max_queue_size)]
+            while True:
+                if cursor.cancelled:
+                    raise WorkerError("The sequence was closed in the middle of this pass.")
+                try:
+                    return self._get(wanted)
+                except PoolClosed:
+                    continue  # Another view of the source closed the workers; start new ones.
+
+    def drop_look_ahead(self) -> None:
+        self._pool, self._ahead = None, {}
+
+    def _depth(self) -> int:
+        workers = self.crew.size
+        if not workers:
+            return 0
+        if not self._batch_bytes:
+            return min(self.max_queue_size, workers - 1)
+        affordable = _BYTES_PER_WORKER * max(2, workers) // self._batch_bytes
+        return min(self.max_queue_size, max(1, affordable))
+
+    def _get(self, wanted: list[Position]) -> tuple[Result, Array]:
+        pool = self.crew.pool()
+        if pool is not self._pool:
+            self._pool, self._ahead = pool, {}
+        self._requests += 1
+        depth = self._depth()
+        self._request(pool, wanted[: depth + 1])
+        for position, (_, last_wanted) in list(self._ahead.items()):
+            if self._requests - last_wanted >= _PATIENCE:
+                del self._ahead[position]
+        job, _ = self._ahead.pop(wanted[0])
+        result = self.crew.result(pool, job)
+        rows = job.task.indices if result.kept is None else result.kept
+        if result.batch is None:
+            self._fill_empty(pool, job.task, result)
+        self._check(result, job.task)
+        self._request(pool, wanted[depth + 1 : self._depth() + 1])  # The first batch gave the size.
+        return result, rows
+
+    def _request(self, pool: Pool, positions: list[Position]) -> None:
+        for position in positions:
+            known = self._ahead.get(position)
+            job = known[0] if known else self.crew.submit(pool, self.plan.task(*position))
+            self._ahead[position] = (job, self._requests)
+
+    def _check(self, result: Result, task: Task) -> None:
+        """TensorFlow would cast a later batch to the first one's dtype without a word."""
+        leaves = dict(leaves_with_paths(result.batch))
+        size = sum([leaf.nbytes for leaf in leaves.values()])
+        self._batch_bytes = max(size, self._batch_bytes * 7 // 8, 1)
+        signature = {path: leaf.dtype for path, leaf in leaves.items()}
+        if self._signature is None:
+            self._signature = signature
+            self.has_text = any(dtype.hasobject for dtype in signature.values())
+        elif signature != self._signature:
+            key = self.crew.pipeline.source.key(int(task.indices[0]))
+            raise DataError(
+                f"The batch that starts with sample {key!r} has {_describe(signature)}, but "
+                f"earlier batches had {_describe(self._signature)}. Give all samples the same "
+                "parts and dtypes, in the source or in `transform`."
+            )
+
+    def _fill_empty(self, pool: Pool, task: Task, result: Result) -> None:
+        """Keras cannot take an empty batch, so repeat the view's first good sample."""
+        for indices in self._candidates():
+            search = Task(indices, task.seed, task.pass_number, task.random)
+            search.one_by_one = search.first_good_only = True
+            found = self.crew.result(pool, self.crew.submit(pool, search))
+            if found.batch is not None:
+                self._stand_in = int((indices if found.kept is None else found.kept)[0])
+                result.batch = found.batch
+                result.notices["empty batch"] = (
+                    "Every sample of a batch was bad. Keras cannot take an empty batch, so "
+                    f"{self.crew.pipeline.source.key(self._stand_in)!r} is repeated in its place."
+                )
+                return
+        first = result.failures[0]
+        raise DataError(
+            f"None of the {counted(len(self.plan.samples), 'sample')} can be read. "
+            f"For example {first.key!r}: {first.reason}"
+        )
+
+    def _candidates(self) -> Iterator[Array]:
+        if self._stand_in is not None:
+            yield np.array([self._stand_in])
+        total = len(self.plan.samples)
+        for start in range(0, total, _SEARCH_CHUNK):
+            yield take(self.plan.samples, np.arange(start, min(total, start + _SEARCH_CHUNK)))
+
+
+def _describe(signature: dict[Path, np.dtype[Any]]) -> str:
+    return ", ".join(f"{spell_path(path)} as {dtype}" for path, dtype in signature.items())

@@ -1,0 +1,101 @@
+"""The keyword options that every sequence takes."""
+
+import dataclasses
+import inspect
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from keras_stream.checks import check_choice, check_flag, check_integer, suggestion
+from keras_stream.errors import ArgumentError, ArgumentTypeError
+
+MAX_WORKERS = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """See `StreamSequence` for what each one means."""
+
+    batch_size: int | None = 32
+    drop_remainder: bool = False
+    shuffle: bool = True
+    seed: int | None = None
+    workers: int | Literal["auto"] = "auto"
+    use_multiprocessing: bool = True
+    max_queue_size: int | None = None
+    transform: Callable[..., Any] | None = None
+    augment: Callable[..., Any] | None = None
+    on_error: Literal["raise", "skip"] = "raise"
+    timeout: float | None = None
+    pad_to_largest: bool = False
+    balance: bool = False
+
+    @classmethod
+    def from_keywords(
+        cls, owner: str, keywords: dict[str, Any], also_known: Sequence[str] = ()
+    ) -> "Options":
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in keywords.keys() - known:
+            raise ArgumentTypeError(
+                f"{owner} has no argument `{name}`.{suggestion(name, [*known, *also_known])} "
+                f"The options that every sequence takes are: {', '.join(known)}."
+            )
+        return cls(**keywords)
+
+    def ordered(self) -> "Options":
+        return dataclasses.replace(self, shuffle=False, balance=False)
+
+    def __post_init__(self) -> None:
+        for name, minimum in (("batch_size", 1), ("seed", 0), ("max_queue_size", 1)):
+            if getattr(self, name) is not None:
+                value = check_integer(name, getattr(self, name), minimum, "None")
+                object.__setattr__(self, name, value)
+        for field in dataclasses.fields(self):
+            if field.type is bool:
+                check_flag(field.name, getattr(self, field.name))
+        check_choice("on_error", self.on_error, ("raise", "skip"))
+        self._check_workers()
+        _check_function("transform", self.transform, ("x", "y"))
+        _check_function("augment", self.augment, ("x", "y", "rng"))
+        if self.balance and not self.shuffle:
+            raise ArgumentError(
+                "`balance=True` draws samples at random, so it needs `shuffle=True`. "
+                "Received: shuffle=False."
+            )
+
+    def _check_workers(self) -> None:
+        if (
+            self.workers != "auto"
+            and check_integer("workers", self.workers, 0, '"auto"') > MAX_WORKERS
+        ):
+            raise ArgumentError(
+                f"`workers` may be at most {MAX_WORKERS}. Received: workers={self.workers}."
+            )
+        if self.timeout is None:
+            return
+        if not isinstance(self.timeout, numbers.Real) or not self.timeout > 0:
+            raise ArgumentError(
+                f"`timeout` must be a positive number of seconds, or None. "
+                f"Received: timeout={self.timeout!r}."
+            )
+        if self.workers == 0:
+            raise ArgumentError(
+                "`timeout` needs workers: a read in the calling process cannot be stopped. "
+                "Received: workers=0."
+            )
+
+
+def _check_function(name: str, function: Any, parameters: tuple[str, ...]) -> None:
+    if function is None:
+        return
+    expected = f"`{name}` must be a function `fn({', '.join(parameters)}) -> (x, y)`."
+    if not callable(function):
+        raise ArgumentTypeError(f"{expected} Received: {name}={function!r}.")
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # Compiled functions may have none.
+        return
+    try:
+        signature.bind(*parameters)
+    except TypeError:
+        raise ArgumentTypeError(f"{expected} Received a function that takes {signature}.") from None

@@ -1,0 +1,156 @@
+"""What a worker does with a task: load, transform, augment and stack its samples."""
+
+import errno
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_stream.engine.collate import Collator, flatten
+from keras_stream.engine.plan import Task
+from keras_stream.engine.workspace import WHOLE_TASK, Workspace
+from keras_stream.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    KerasStreamError,
+    MissingExtraError,
+    StorageError,
+    builtin_name,
+    sample_error,
+)
+from keras_stream.source import Reading, Sample, Source
+from keras_stream.tree import Array, Path, Tree, map_leaves
+
+# These describe the machine or the program, not a sample. Skipping would lose good data.
+_NOT_THE_SAMPLE = (
+    *(MemoryError, ConnectionError, StorageError),
+    *(MissingExtraError, ArgumentError, ArgumentTypeError),
+)
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)
+
+
+class Failure(NamedTuple):
+    sample: int
+    key: str
+    reason: str
+
+
+@dataclass(slots=True)
+class Result:
+    """A batch, or `None` if no sample was good, with what happened while it was read."""
+
+    batch: Sample | None
+    kept: Array | None = None
+    """The sample numbers of the rows, where some of the task's were left out."""
+    failures: list[Failure] = field(default_factory=list)
+    notices: dict[str, str] = field(default_factory=dict)
+    varying_axes: dict[Path, tuple[int, ...]] = field(default_factory=dict)
+    cache_hits: int = 0
+
+
+@dataclass
+class Pipeline:
+    """A source with the user's functions. This object is all that the workers receive."""
+
+    source: Source
+    transform: Callable[..., Any] | None = None
+    augment: Callable[..., Any] | None = None
+    skip: bool = False
+    pad_to_largest: bool = False
+
+    def __call__(self, task: Task, workspace: Workspace) -> Result:
+        reading = Reading(task.seed, task.pass_number, task.random)
+        result = None
+        if not (self.changes_samples(task.random) or task.one_by_one or task.pad_to):
+            result = self._read_at_once(task, workspace, reading)
+        if result is None:
+            result = self._read_one_by_one(task, workspace, reading)
+        result.notices, result.cache_hits = reading.notices, reading.cache_hits
+        return result
+
+    def changes_samples(self, random: bool) -> bool:
+        return self.transform is not None or (random and self.augment is not None)
+
+    def sample(self, index: int, reading: Reading) -> Sample:
+        x, y, weight = self.source.assemble(index, self.source.load(index, reading))
+        if self.transform is not None:
+            x, y, weight = _apply("transform", self.transform, x, y, weight)
+        if self.augment is not None and reading.random:
+            x, y, weight = _apply("augment", self.augment, x, y, weight, reading.rng(index))
+        return self.source.finish((x, y, weight), batched=False)
+
+    def _read_at_once(self, task: Task, workspace: Workspace, reading: Reading) -> Result | None:
+        workspace.mark(WHOLE_TASK)
+        try:
+            loaded = self.source.load_batch(task.indices, workspace.allocate, reading)
+        except _NOT_THE_SAMPLE:
+            raise
+        except Exception:
+            return None  # Reading one by one finds the sample at fault.
+        if loaded is None:
+            return None
+        return Result(self.source.finish(self.source.assemble(task.indices, loaded), batched=True))
+
+    def _read_one_by_one(self, task: Task, workspace: Workspace, reading: Reading) -> Result:
+        pads = self.pad_to_largest or self.source.pads
+        collator = Collator(
+            self.source, task, workspace.allocate, pads, self.changes_samples(task.random)
+        )
+        failures = []
+        for position, index in enumerate(task.indices.tolist()):
+            workspace.mark(index)
+            reading.repeat = 0 if task.repeats is None else int(task.repeats[position])
+            try:
+                if index in task.condemned:
+                    raise sample_error(*task.condemned[index])
+                sample = self.sample(index, reading)
+                leaves = flatten(sample)
+            except (Exception, SystemExit) as error:
+                failures.append(self._failure(index, error))
+                continue
+            collator.add(position, sample, leaves)
+            if task.first_good_only:
+                break
+        workspace.mark(WHOLE_TASK)
+        batch = collator.finish() if collator.positions else None
+        complete = len(collator.positions) == len(task.indices)
+        kept = None if complete else task.indices[collator.positions]
+        return Result(batch, kept, failures, varying_axes=collator.varying_axes)
+
+    def _failure(self, index: int, error: BaseException) -> Failure:
+        """Describe a bad sample, or raise where it may not be skipped."""
+        key = getattr(error, "sample_key", None) or self.source.key(index)
+        ours = isinstance(error, KerasStreamError)
+        reason = str(error) if ours else f"{type(error).__name__}: {error}"
+        skippable = not isinstance(error, _NOT_THE_SAMPLE) and (
+            getattr(error, "errno", None) not in _EXHAUSTED
+        )
+        if self.skip and skippable:
+            return Failure(index, key, reason)
+        message = f"Could not read sample {key!r}: {reason}"
+        if skippable:
+            message += '\nTo leave bad samples out, pass `on_error="skip"`.'
+        if not ours:
+            message += "\n\nWhere it happened:\n" + "".join(traceback.format_exception(error))
+        raise sample_error(message, builtin_name(error)) from None
+
+
+def _own_copy(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray | list) else value
+
+
+def _apply(
+    name: str, function: Callable[..., Any], x: Tree, y: Tree, weight: Tree, *extra: Any
+) -> Sample:
+    if not getattr(function, "leaves_input_alone", False):
+        # Functions often work in place; that must reach neither the source nor an aliased target.
+        x, y = map_leaves(_own_copy, (x, y))
+    returned = function(x, y, *extra)
+    if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
+        raise ArgumentError(
+            f"`{name}` must return (x, y), with y=None where there are no labels. "
+            f"It returned {type(returned).__name__}."
+        )
+    return returned[0], returned[1], returned[2] if len(returned) == 3 else weight

@@ -1,0 +1,147 @@
+"""A worker's recycled output buffers, and the marker that shows what it is reading."""
+
+import math
+import pickle
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_stream.engine.segments import Segment
+from keras_stream.tree import Array
+
+IDLE, WHOLE_TASK = -2, -1
+MARKER_BYTES = 16
+
+# TensorFlow and JAX use a batch in place, without a copy, when it starts on such a boundary.
+_ALIGNMENT = 64
+# Smaller arrays are cheaper to copy than to lend, and a kept label must not pin a large buffer.
+_SMALLEST_LENT = 32 * 1024
+
+
+class Marker:
+    """Which sample a worker is reading and since when, readable after the worker has died."""
+
+    def __init__(self, memory: Any) -> None:
+        self._values = memoryview(memory).cast("d")
+
+    def set(self, sample: int) -> None:
+        self._values[1] = time.monotonic()
+        self._values[0] = sample
+
+    def get(self) -> tuple[int, float]:
+        return int(self._values[0]), self._values[1]
+
+
+class Packed(NamedTuple):
+    """A pickle whose large arrays stay in segments, as (segment number, offset, size)."""
+
+    pickled: bytes
+    spans: list[tuple[int, int, int]]
+
+    def unpack(self, roots: dict[int, Array], copy: bool = False) -> Any:
+        buffers = [roots[number][offset : offset + size] for number, offset, size in self.spans]
+        if copy:
+            buffers = [_aligned_copy(buffer) for buffer in buffers]
+        return pickle.loads(self.pickled, buffers=buffers)
+
+
+def _aligned_copy(data: Array) -> Array:
+    room = np.empty(data.size + _ALIGNMENT, np.uint8)
+    copy = room[-room.ctypes.data % _ALIGNMENT :][: data.size]
+    copy[...] = data
+    return copy
+
+
+def lend(segment: Segment, on_return: Callable[[Segment], None]) -> Array:
+    """View a segment, and call `on_return` once the last array derived from the view is gone."""
+    root = segment.as_array()
+    weakref.finalize(root, on_return, segment).atexit = False
+    return root
+
+
+class Workspace:
+    """Hands out aligned arrays for one task at a time. Fresh memory costs more than decoding."""
+
+    def __init__(self, new_segment: Callable[[int], Segment], marker: Marker) -> None:
+        self.marker = marker
+        self.mark = marker.set
+        self.returned: deque[Segment] = deque()
+        self.dropped: list[int] = []
+        self._new_segment = new_segment
+        self._in_use: list[Segment] = []
+        self._filled = 0
+        self._task_bytes = 0
+        self._last_task_bytes = 0
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALLEST_LENT or dtype.hasobject:
+            return np.empty(shape, dtype)
+        padded = -(-size // _ALIGNMENT) * _ALIGNMENT
+        if not self._in_use or self._filled + padded > self._in_use[-1].handle.size:
+            self._in_use.append(self._take(max(padded, self._last_task_bytes - self._task_bytes)))
+            self._filled = 0
+        array = np.ndarray(shape, dtype, self._in_use[-1].memory, self._filled)
+        self._filled += padded
+        self._task_bytes += padded
+        return array
+
+    def pack(self, value: Any) -> tuple[Packed, list[Segment]]:
+        """End the task. The segments that `value` needs are lent until put into `returned`."""
+        spans: list[tuple[int, int, int]] = []
+
+        def keep_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+            raw = buffer.raw()
+            if raw.nbytes < _SMALLEST_LENT:
+                return True
+            spans.append(self._locate(np.frombuffer(raw, np.uint8)))
+            return False
+
+        pickled = pickle.dumps(value, protocol=5, buffer_callback=keep_in_pickle)
+        needed = {number for number, _, _ in spans}
+        lent = [segment for segment in self._in_use if segment.handle.number in needed]
+        self.returned.extend(segment for segment in self._in_use if segment not in lent)
+        self._in_use = []
+        self._last_task_bytes, self._task_bytes = self._task_bytes, 0
+        return Packed(pickled, spans), lent
+
+    def _locate(self, data: Array) -> tuple[int, int, int]:
+        address = data.ctypes.data
+        for segment in self._in_use:
+            if 0 <= address - segment.address < segment.handle.size:
+                return segment.handle.number, address - segment.address, data.size
+        copy = self.allocate(data.shape, data.dtype)
+        copy[...] = data
+        return self._locate(copy)
+
+    def _take(self, size: int) -> Segment:
+        while self.returned:
+            segment = self.returned.pop()  # The latest is likeliest to be in the CPU cache.
+            if segment.handle.size >= size:
+                return segment
+            self.dropped.append(segment.handle.number)
+        # Untouched pages cost nothing, and the room lets batches of varying size fit.
+        return self._new_segment(1 << (size - 1).bit_length())
+
+
+def private_workspace() -> Workspace:
+    marker = Marker(bytearray(MARKER_BYTES))
+    marker.set(IDLE)
+    return Workspace(Segment.private, marker)
+
+
+def run_here(handler: Callable[[Any, Workspace], Any], task: Any, workspace: Workspace) -> Any:
+    """Run a task in this process, with the same buffers and results as on a worker process."""
+    value = None
+    try:
+        value = handler(task, workspace)
+    finally:
+        packed, segments = workspace.pack(value)
+        workspace.mark(IDLE)
+        workspace.dropped.clear()
+    give_back = workspace.returned.append
+    return packed.unpack({part.handle.number: lend(part, give_back) for part in segments})

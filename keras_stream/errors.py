@@ -1,0 +1,111 @@
+"""The errors and warnings of this package."""
+
+import builtins
+import functools
+import warnings
+from typing import Any
+
+
+class KerasStreamError(Exception):
+    """The base of every error that keras_stream raises.
+
+    Each one also derives from the built-in that a caller would catch, such as
+    `ValueError` or `FileNotFoundError`.
+
+    Example:
+
+    ```python
+    try:
+        ks.ImageFolderSequence("no such folder")
+    except ks.KerasStreamError as error:
+        print(error)
+    ```
+    """
+
+    def __str__(self) -> str:
+        # KeyError would quote the message and OSError would reformat it.
+        return " ".join(map(str, self.args))
+
+
+class KerasStreamWarning(UserWarning):
+    """The category of every warning that keras_stream gives.
+
+    Example:
+
+    ```python
+    import warnings
+
+    warnings.simplefilter("default", ks.KerasStreamWarning)
+    ```
+    """
+
+
+class ArgumentError(KerasStreamError, ValueError):
+    """An argument has a value that cannot work."""
+
+
+class ArgumentTypeError(KerasStreamError, TypeError, ValueError):
+    """An argument is of the wrong kind, or unknown."""
+
+
+class BatchIndexError(KerasStreamError, IndexError):
+    """A batch number is out of range."""
+
+
+class ReadOnlyError(KerasStreamError, AttributeError):
+    """An attribute is fixed when the object is made."""
+
+
+class DataError(KerasStreamError, ValueError):
+    """A file, record or sample is damaged or is not what was declared."""
+
+
+class MissingFileError(KerasStreamError, FileNotFoundError, ValueError):
+    """A path or pattern leads to no usable file."""
+
+
+class MissingExtraError(KerasStreamError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class StorageError(KerasStreamError, OSError):
+    """The disk or network failed. This says nothing about a sample, so it is never skipped."""
+
+
+class WorkerError(KerasStreamError, RuntimeError):
+    """The workers cannot run."""
+
+
+class SampleError(KerasStreamError, RuntimeError):
+    """Reading one sample failed."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return sample_error, (str(self), getattr(self, "builtin", "RuntimeError"))
+
+
+_MIRRORED_BUILTINS = (
+    *(FileNotFoundError, PermissionError, TimeoutError, OSError, KeyError, IndexError),
+    *(ValueError, TypeError, ZeroDivisionError, ArithmeticError, AssertionError),
+)
+
+
+def builtin_name(error: BaseException) -> str:
+    """Name the built-in class that a caller would use to catch `error`."""
+    kinds = (kind.__name__ for kind in _MIRRORED_BUILTINS if isinstance(error, kind))
+    return next(kinds, "RuntimeError")
+
+
+@functools.cache
+def _sample_error_class(builtin: str) -> type[SampleError]:
+    if builtin == "RuntimeError":
+        return SampleError
+    return type("SampleError", (SampleError, getattr(builtins, builtin)), {"builtin": builtin})
+
+
+def sample_error(message: str, builtin: str) -> SampleError:
+    """Make a `SampleError` that is also an instance of the named built-in."""
+    return _sample_error_class(builtin)(message)
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, KerasStreamWarning, stacklevel=3)

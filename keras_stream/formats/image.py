@@ -1,0 +1,199 @@
+"""Encoded images to arrays of one size, dtype and number of channels."""
+
+import contextlib
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+
+from keras_stream.checks import check_choice, check_flag, check_integer, check_size
+from keras_stream.errors import ArgumentError, DataError
+from keras_stream.formats import jpeg
+from keras_stream.formats.image_files import Decoded, ImageInfo, check_pixel_limit, decode_file
+from keras_stream.formats.resize import INTERPOLATIONS, crop_box, pad_box, resize
+from keras_stream.tree import Array, Tree, map_leaves
+
+CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4, None: None}
+_DTYPES = tuple(map(np.dtype, ("uint8", "uint16", "float32")))
+_UINT8, _UINT16, _FLOAT32 = _DTYPES
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageOptions:
+    """See `ImageFolderSequence` for what each one means."""
+
+    image_size: tuple[int, int] | None = None
+    color_mode: str | None = "rgb"
+    interpolation: str = "bilinear"
+    crop_to_aspect_ratio: bool = False
+    pad_to_aspect_ratio: bool = False
+    data_format: str = "channels_last"
+    dtype: str | None = None
+    antialias: bool = False
+    reduced_decode: bool = True
+    exif_transpose: bool = True
+    max_pixels: int = 1 << 28
+
+    def __post_init__(self) -> None:
+        if self.image_size is not None:
+            object.__setattr__(self, "image_size", check_size("image_size", self.image_size))
+        object.__setattr__(self, "interpolation", str(self.interpolation).lower())
+        if self.dtype is not None:
+            with contextlib.suppress(TypeError):
+                object.__setattr__(
+                    self, "dtype", np.dtype(getattr(self.dtype, "name", self.dtype)).name
+                )
+        check_choice("dtype", self.dtype, [*(dtype.name for dtype in _DTYPES), None])
+        check_choice("color_mode", self.color_mode, CHANNELS)
+        check_choice("interpolation", self.interpolation, INTERPOLATIONS)
+        check_choice("data_format", self.data_format, ("channels_last", "channels_first"))
+        check_integer("max_pixels", self.max_pixels, 1)
+        for field in dataclasses.fields(self):
+            if field.type is bool:
+                check_flag(field.name, getattr(self, field.name))
+        if self.crop_to_aspect_ratio and self.pad_to_aspect_ratio:
+            raise ArgumentError(
+                "Only one of `crop_to_aspect_ratio` and `pad_to_aspect_ratio` can be True."
+            )
+
+
+class ImageReader:
+    """Decodes the images of one data set. A sample of their headers settles the dtype."""
+
+    def __init__(self, options: ImageOptions, headers: Sequence[ImageInfo]) -> None:
+        self.options = options
+        votes = Counter(info.dtype if info.dtype in _DTYPES else _FLOAT32 for info in headers)
+        self.usual_dtype = max(votes, key=lambda kind: (votes[kind], kind.itemsize), default=_UINT8)
+        self.dtype = np.dtype(options.dtype or self.usual_dtype)
+        self.varying_axes: tuple[int, ...] = ()
+        if options.image_size is None and len({(info.height, info.width) for info in headers}) > 1:
+            self.varying_axes = (1, 2) if options.data_format == "channels_first" else (0, 1)
+
+    def decode(self, data: bytes, notices: dict[str, str], name: Callable[[], str]) -> Array:
+        """Return (height, width, channels). `name` is called only if a warning needs it."""
+        options = self.options
+        decoded = self._decode_stored(data)
+        pixels = decoded.pixels
+        if options.exif_transpose and decoded.orientation != 1:
+            pixels = turn_upright(pixels, decoded.orientation)
+        if pixels.dtype != self.dtype:
+            pixels = self._convert_depth(pixels, notices, name)
+        channels = CHANNELS[options.color_mode] or pixels.shape[2]
+        if options.color_mode and not decoded.colour_bands:
+            raise DataError(
+                f"the image has {pixels.shape[2]} bands, which are not {options.color_mode}. "
+                "Pass `color_mode=None` to keep all bands."
+            )
+        if pixels.shape[2] == 1 and channels == 3:  # Resizing one channel is a third of the work.
+            return self._convert_channels(fit_to_size(pixels, options), channels)
+        if pixels.shape[2] != channels:
+            pixels = self._convert_channels(pixels, channels)
+        return fit_to_size(pixels, options)
+
+    def arrange(self, images: Tree, batched: bool) -> Tree:
+        """Apply `data_format`. This comes last, so user functions always see channels last."""
+        if self.options.data_format == "channels_last":
+            return images
+        rank = 4 if batched else 3
+        return map_leaves(lambda x: np.moveaxis(x, -1, -3) if np.ndim(x) == rank else x, images)
+
+    def _decode_stored(self, data: bytes) -> Decoded:
+        options = self.options
+        if data.startswith(b"\xff\xd8\xff"):
+            header = jpeg.read_header(data)
+            check_pixel_limit(header.height, header.width, 1, options.max_pixels)
+            grey = options.color_mode == "grayscale"
+            pixels = jpeg.decode(data, header, grey, self._reduction(header))
+            if pixels is not None:
+                return Decoded(pixels, header.orientation)
+        return decode_file(data, options.max_pixels, all_bands=options.color_mode is None)
+
+    def _reduction(self, header: jpeg.JpegHeader) -> int:
+        """The largest of 1, 2, 4 and 8 that leaves at least the pixels that the output needs."""
+        options, size = self.options, self.options.image_size
+        if size is None or not options.reduced_decode or options.interpolation == "nearest":
+            return 1
+        if options.exif_transpose and header.orientation > 4:
+            size = size[::-1]
+        spare = (header.height // size[0], header.width // size[1])
+        most = max(spare) if options.pad_to_aspect_ratio else min(spare)
+        return 8 if most >= 8 else 4 if most >= 4 else 2 if most >= 2 else 1
+
+    def _convert_depth(
+        self, pixels: Array, notices: dict[str, str], name: Callable[[], str]
+    ) -> Array:
+        stored = pixels.dtype
+        if stored.kind not in "iuf" or (stored.kind == "f" and self.dtype != _FLOAT32):
+            raise DataError(
+                f"the image holds {stored} values, but this data set is read as {self.dtype}, and "
+                'they have no range to rescale from. Pass `dtype="float32"` to read float images.'
+            )
+        # Floats keep the values of the usual files, so other depths are brought to their range.
+        target = self.usual_dtype if self.dtype == _FLOAT32 else self.dtype
+        if stored.kind in "iu" and target.kind == "u" and stored != target:
+            notices.setdefault(
+                "image depth",
+                f"{name()!r} holds {stored} values, but this data set is read as {target}. "
+                "Such files are rescaled by range. Pass `dtype=` to choose the depth.",
+            )
+            pixels = _rescale(pixels, target)
+        elif stored.kind == "u" and stored.itemsize <= 2 and self.options.dtype is None:
+            notices.setdefault(
+                "image depth",
+                f"{name()!r} holds {stored} values among float images; they are not rescaled. "
+                'Pass `dtype="float32"` if that is what you want.',
+            )
+        with np.errstate(over="ignore"):
+            converted = pixels.astype(self.dtype, copy=False)
+        if stored.itemsize > 4 and np.isinf(converted).sum() != np.isinf(pixels).sum():
+            raise DataError(f"the image holds {stored} values that are too large for float32.")
+        return converted
+
+    def _convert_channels(self, pixels: Array, channels: int) -> Array:
+        if pixels.shape[2] == 2:
+            pixels = pixels[..., [0, 0, 0, 1]] if channels == 4 else pixels[..., :1]
+        had = pixels.shape[2]
+        if had == channels:
+            return pixels
+        names = {1: "GRAY", 3: "RGB", 4: "RGBA"}
+        code = getattr(cv2, f"COLOR_{names[had]}2{names[channels]}")
+        converted = np.atleast_3d(cv2.cvtColor(pixels, code))
+        if channels == 4 and self.dtype == _FLOAT32 and self.usual_dtype.kind == "u":
+            converted[..., 3] = np.iinfo(self.usual_dtype).max
+        return converted
+
+
+def turn_upright(pixels: Array, orientation: int) -> Array:
+    """Undo an EXIF orientation."""
+    fast = pixels.shape[2] in (3, 4) and pixels.dtype in _DTYPES
+    if 4 < orientation <= 8:
+        pixels = cv2.transpose(pixels) if fast else pixels.swapaxes(0, 1)
+    rows, columns = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
+    if fast and (rows or columns):
+        return np.asarray(cv2.flip(pixels, -1 if rows and columns else int(columns)))
+    return pixels[:: -1 if rows else 1, :: -1 if columns else 1]
+
+
+def fit_to_size(pixels: Array, options: ImageOptions, fill: Any = 0) -> Array:
+    size = options.image_size
+    if size is None:
+        return pixels
+    if options.crop_to_aspect_ratio:
+        pixels = pixels[crop_box(pixels.shape[0], pixels.shape[1], size)]
+    if not options.pad_to_aspect_ratio:
+        return resize(pixels, size, options.interpolation, options.antialias)
+    canvas = np.full((*size, pixels.shape[2]), fill, pixels.dtype)
+    window = canvas[pad_box(pixels.shape[0], pixels.shape[1], size)]
+    window[...] = resize(pixels, window.shape[:2], options.interpolation, options.antialias)
+    return canvas
+
+
+def _rescale(pixels: Array, target: np.dtype[Any]) -> Array:
+    stored, top = np.iinfo(pixels.dtype), np.iinfo(target).max
+    exact: Any = np.float32 if pixels.dtype.itemsize <= 2 and target == _UINT8 else np.float64
+    scaled = (pixels.astype(exact) - stored.min) * (top / (stored.max - stored.min))
+    rescaled: Array = np.rint(scaled).astype(target)
+    return rescaled

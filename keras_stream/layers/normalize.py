@@ -1,0 +1,236 @@
+"""Scaling inside the model."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_stream.checks import check_choice, check_flag, check_integer
+from keras_stream.errors import ArgumentError, DataError
+from keras_stream.layers.moments import Moments
+from keras_stream.progress import progress_bar
+from keras_stream.tree import Array
+
+_PRESETS: dict[str, dict[str, Any]] = {
+    "unit": {"scale": 1 / 255},
+    "symmetric": {"scale": 1 / 127.5, "mean": 1.0},
+    "imagenet": {"scale": 1 / 255, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]},
+    "caffe": {"mean": [103.939, 116.779, 123.68], "reverse_channels": True},
+}
+_ADAPT_ROWS = 32
+
+
+@keras.saving.register_keras_serializable(package="keras_stream")
+class Normalize(keras.layers.Layer):  # type: ignore[misc]
+    """Computes `(x * scale - mean) / std`, so that integers cross to the device as they are.
+
+    The arithmetic is done in float32 or better, and only the result takes the layer's compute
+    dtype, so 16-bit data is safe under `mixed_float16`.
+
+    Args:
+        scale: A number.
+        mean: A number, or one per channel.
+        std: A positive number, or one per channel.
+        invert: Compute the inverse, to turn a model's output back into pixels.
+        data_format: `"channels_last"` or `"channels_first"`; by default Keras's setting.
+        reverse_channels: First turn RGB into BGR, as the "caffe" preset does.
+
+    Example:
+
+    ```python
+    layer = ks.layers.Normalize(scale=1 / 255, mean=0.5, std=0.25)
+    layer(np.array([[0, 255]], "uint8"))  # [[-2, 2]]
+    ```
+    """
+
+    def __init__(
+        self,
+        scale: float = 1.0,
+        mean: float | Sequence[float] = 0.0,
+        std: float | Sequence[float] = 1.0,
+        invert: bool = False,
+        data_format: str | None = None,
+        reverse_channels: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        # Autocast would round float input to 16 bits before it is scaled.
+        kwargs["autocast"] = False
+        super().__init__(**kwargs)
+        self.data_format = data_format or keras.config.image_data_format()
+        check_choice("data_format", self.data_format, ("channels_last", "channels_first"))
+        check_flag("invert", invert)
+        check_flag("reverse_channels", reverse_channels)
+        if np.ndim(scale) or not _numbers("scale", scale):
+            raise ArgumentError(f"`scale` must be one number other than 0. Received: {scale!r}.")
+        self.scale = float(scale)
+        self.invert = bool(invert)
+        self.reverse_channels = bool(reverse_channels)
+        self.supports_masking = True
+        self._set_statistics(_numbers("mean", mean), _numbers("std", std))
+
+    @classmethod
+    def from_preset(cls, name: str, **kwargs: Any) -> Self:
+        """Make the layer for 8-bit images that a pretrained model expects.
+
+        "unit" gives 0 to 1. "symmetric" (-1 to 1), "imagenet" and "caffe" equal the tf, torch and
+        caffe modes of `keras.applications.imagenet_utils.preprocess_input`.
+
+        Example:
+
+        ```python
+        to_pixels = ks.layers.Normalize.from_preset("symmetric", invert=True)
+        ```
+        """
+        check_choice("name", name, _PRESETS)
+        return cls(**{**_PRESETS[name], **kwargs})
+
+    def adapt(self, data: Any, steps: int | None = None, verbose: bool = True) -> None:
+        """Set `mean` and `std` per channel from `x * scale`, streaming in float64.
+
+        NaN is ignored and a constant channel gets `std` 1. One of our sequences is read without
+        `augment` or `balance`, and its order is not disturbed. Call this before `fit` or `predict`:
+        a function that Keras has already compiled keeps the old values.
+
+        Args:
+            data: A sequence, any other iterable of batches, or an array.
+            steps: Read only this many batches.
+            verbose: Show progress.
+
+        Example:
+
+        ```python
+        layer = ks.layers.Normalize()
+        layer.adapt(seq)
+        ```
+        """
+        if steps is not None:
+            check_integer("steps", steps, 1, "None")
+        batches, total = _batches(data, steps)
+        moments = None
+        with progress_bar("Adapting", "batches", total, verbose) as bar:
+            for batch in batches:
+                values = _input_of(batch)
+                values = values[:, None] if values.ndim == 1 else values
+                values = np.moveaxis(values, self._axis(values.ndim), -1)
+                moments = moments or Moments(values.shape[-1])
+                if values.shape[-1] != len(moments.count):
+                    raise DataError(
+                        f"`adapt` met batches with {len(moments.count)} and with "
+                        f"{values.shape[-1]} channels under data_format={self.data_format!r}."
+                    )
+                moments.update(values)
+                bar.update(1)
+        if moments is None or not moments.count.any():
+            raise DataError("`adapt` found no finite value in the data.")
+        order = slice(None, None, -1 if self.reverse_channels else 1)
+        std = np.where(moments.low < moments.high, moments.std * abs(self.scale), 1)
+        self._set_statistics((moments.mean * self.scale)[order], std[order])
+
+    @property
+    def mean(self) -> Array:
+        return self._mean.copy()
+
+    @property
+    def std(self) -> Array:
+        return self._std.copy()
+
+    def _set_statistics(self, mean: Array, std: Array) -> None:
+        if (std <= 0).any():
+            raise ArgumentError(f"`std` must be positive. Received: std={std.tolist()}.")
+        if mean.size > 1 and std.size not in (1, mean.size):
+            raise ArgumentError(f"`mean` has {mean.size} channels, but `std` has {std.size}.")
+        self._mean, self._std = mean, std
+
+    def _axis(self, rank: int) -> int:
+        return 1 if self.data_format == "channels_first" and rank > 1 else rank - 1
+
+    def build(self, input_shape: tuple[int | None, ...]) -> None:
+        self.compute_output_shape(input_shape)
+
+    def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
+        channels = max(self._mean.size, self._std.size)
+        found = input_shape[self._axis(len(input_shape))] if input_shape else 1
+        if channels > 1 and found not in (None, channels):
+            raise ArgumentError(
+                f"Normalize has values for {channels} channels, but its input of shape "
+                f"{tuple(input_shape)} has {found} under data_format={self.data_format!r}. "
+                "Check `data_format`, or give one `mean` and `std` per channel."
+            )
+        return input_shape
+
+    def call(self, inputs: Any) -> Any:
+        rank = len(self.compute_output_shape(tuple(inputs.shape)))
+        axis = self._axis(rank)
+        wide = "float64" in (self.compute_dtype, keras.backend.standardize_dtype(inputs.dtype))
+        dtype = "float64" if wide else "float32"
+
+        def constant(values: Array) -> Any:
+            shape = [-1 if at == axis else 1 for at in range(rank)]
+            return ops.convert_to_tensor(values.astype(dtype).reshape(shape), dtype)
+
+        # Subtracting first keeps the precision of data with a large offset.
+        offset, gain = constant(self._mean / self.scale), constant(self.scale / self._std)
+        x = ops.cast(inputs, dtype)
+        if self.invert:
+            x = x / gain + offset
+        if self.reverse_channels:
+            x = ops.flip(x, axis)
+        if not self.invert:
+            x = (x - offset) * gain
+        return ops.cast(x, self.compute_dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "scale": self.scale,
+            "mean": self._mean.tolist(),
+            "std": self._std.tolist(),
+            "invert": self.invert,
+            "data_format": self.data_format,
+            "reverse_channels": self.reverse_channels,
+        }
+
+    # Weights files carry the statistics too, or `load_weights` would drop what `adapt` found.
+
+    def save_own_variables(self, store: Any) -> None:
+        store["mean"], store["std"] = self._mean, self._std
+
+    def load_own_variables(self, store: Any) -> None:
+        if "mean" in store.keys():  # noqa: SIM118
+            self._set_statistics(np.array(store["mean"]), np.array(store["std"]))
+
+
+def _numbers(name: str, value: Any) -> Array:
+    try:
+        array = np.array(value, np.float64)
+    except (TypeError, ValueError):
+        array = np.array(np.nan)
+    if array.ndim > 1 or not array.size or not np.isfinite(array).all():
+        raise ArgumentError(
+            f"`{name}` must be a finite number or a flat list of them. Received: {name}={value!r}."
+        )
+    return array
+
+
+def _batches(data: Any, steps: int | None) -> tuple[Iterator[Any], int | None]:
+    batches: Iterable[Any] = data
+    total = len(data) if isinstance(data, keras.utils.PyDataset | list) else None
+    if hasattr(data, "shape"):
+        starts = range(0, data.shape[0], _ADAPT_ROWS)
+        batches, total = (data[start : start + _ADAPT_ROWS] for start in starts), len(starts)
+    elif hasattr(data, "_batches_for_statistics"):
+        batches = data._batches_for_statistics(shuffle=steps is not None)
+    return itertools.islice(batches, steps), min(filter(None, (total, steps)), default=None)
+
+
+def _input_of(batch: Any) -> Array:
+    x = batch[0] if isinstance(batch, tuple | list) else batch
+    if isinstance(x, tuple | list | dict):
+        raise ArgumentError(
+            f"`adapt` needs one input, but x is a {type(x).__name__} of {len(x)}. "
+            "Pass the one you mean, as in `adapt(batch[0]['image'] for batch in seq)`."
+        )
+    return np.asarray(ops.convert_to_numpy(x) if ops.is_tensor(x) else x)

@@ -1,0 +1,1 @@
+"""The bridge to `keras.utils.PyDataset`, and a thin class for each kind of data."""

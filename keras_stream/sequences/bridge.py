@@ -1,0 +1,290 @@
+"""Speaks the `PyDataset` protocol to Keras on behalf of the engine."""
+
+import contextvars
+import copy
+import dataclasses
+import operator
+import random
+import weakref
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any, NamedTuple, Self
+
+import keras
+
+from keras_stream.engine.crew import Crew
+from keras_stream.engine.feed import Feed
+from keras_stream.engine.options import Options
+from keras_stream.engine.passes import Cursor, Passes
+from keras_stream.engine.pipeline import Pipeline, Result
+from keras_stream.engine.plan import Plan, Samples
+from keras_stream.engine.shipping import check_can_ship
+from keras_stream.errors import ArgumentError, ArgumentTypeError, BatchIndexError, ReadOnlyError
+from keras_stream.sequences import backends
+from keras_stream.sequences.keras_internals import KerasCall, find_keras_call
+from keras_stream.source import Source
+from keras_stream.tree import Array, Tree, map_leaves
+
+
+class _Iteration(NamedTuple):
+    sequence: "Bridge"
+    cursor: Cursor
+    feeds_model: bool
+
+
+# Iteration goes through `self[index]`, so that a subclass's `__getitem__` takes part.
+_iteration: contextvars.ContextVar[_Iteration | None] = contextvars.ContextVar(
+    "iteration", default=None
+)
+
+
+class Bridge(keras.utils.PyDataset):  # type: ignore[misc]
+    """One view of a source: some of its samples, in one kind of order."""
+
+    def __init__(self, source: Source, options: Options) -> None:
+        super().__init__()
+        pipeline = Pipeline(
+            source,
+            options.transform,
+            options.augment,
+            skip=options.on_error == "skip",
+            pad_to_largest=options.pad_to_largest,
+        )
+        self._source = source
+        self._crew = Crew(pipeline, options)
+        if self._crew.uses_processes:
+            check_can_ship("`transform`", options.transform)
+            check_can_ship("`augment`", options.augment)
+            check_can_ship("The source", source)
+        # `keras.utils.set_random_seed` seeds Python's generator.
+        self._seed = random.getrandbits(48) if options.seed is None else options.seed
+        self._checks_narrowing = keras.backend.backend() != "tensorflow"
+        self._become_view(range(len(source)), options, draws=True)
+
+    def _become_view(self, samples: Samples, options: Options, draws: bool) -> None:
+        self._samples = samples
+        self._options = options
+        self._draws = draws
+        self._passes = Passes()
+        self._shapes = backends.TensorFlowShapes()
+        self._views: weakref.WeakSet[Bridge] = weakref.WeakSet()
+        self._feed = Feed(self._crew, self._make_plan(), options.max_queue_size)
+
+    def _view(self, samples: Samples, ordered: bool, **changes: Any) -> Self:
+        """Another view of the same source, on the same workers."""
+        view = copy.copy(self)
+        options = dataclasses.replace(
+            self._options.ordered() if ordered else self._options, **changes
+        )
+        view._become_view(samples, options, self._draws and not ordered)
+        self._views.add(view)
+        return view
+
+    def _make_plan(self) -> Plan:
+        options, count = self._options, len(self._samples)
+        size = options.batch_size or 1
+        used = count - count % size if options.drop_remainder else count
+        if not used:
+            raise ArgumentError(
+                f"`drop_remainder=True` leaves no batch: there are {count} samples and "
+                f"batch_size={size}. Lower `batch_size`, or keep the remainder."
+            )
+        return Plan(
+            self._samples,
+            batch_size=size,
+            steps=-(-used // size),
+            used=used,
+            seed=self._seed,
+            shuffle=options.shuffle,
+            random=self._draws,
+            balanced_classes=self._require_classes("balance=True") if options.balance else None,
+        )
+
+    def _require_classes(self, purpose: str) -> Array:
+        if self._source.classes is None:
+            raise ArgumentError(
+                f"`{purpose}` needs one class per sample, known before reading. This sequence has "
+                "no such labels; a source of your own can list them in a `labels` attribute."
+            )
+        return self._source.classes
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_views"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _views=weakref.WeakSet())
+
+    def __len__(self) -> int:
+        return self._feed.plan.steps
+
+    def __getitem__(self, index: int) -> Any:
+        index = self._check_index(index)
+        iteration = _iteration.get()
+        if iteration is not None and iteration.sequence is self:
+            return self._serve(iteration.cursor, index, iteration.feeds_model)
+        call = find_keras_call()
+        if call is not None and call.probes_shapes:
+            return self._probe_shapes(call, index)
+        if call is not None and call.reads_pass:
+            return self._serve(self._cursor_for(call), index, call.feeds_model)
+        return self._serve(self._passes.direct(len(self)), index, feeds_model=False)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._iterate(feeds_model=False)
+
+    def _iterate(self, feeds_model: bool) -> Iterator[Any]:
+        iteration = _Iteration(self, self._passes.begin(len(self), resume=True), feeds_model)
+
+        def read(index: int) -> Any:
+            token = _iteration.set(iteration)
+            try:
+                return self[index]
+            finally:
+                _iteration.reset(token)
+
+        return map(read, range(iteration.cursor.start, len(self)))
+
+    def _check_index(self, index: int) -> int:
+        try:
+            index = operator.index(index)
+        except TypeError:
+            raise ArgumentTypeError(
+                f"A sequence is indexed by batch number. Received: {index!r:.100}."
+            ) from None
+        if not -len(self) <= index < len(self):
+            raise BatchIndexError(f"There is no batch {index}: the sequence has {len(self)}.")
+        return index % len(self)
+
+    def _cursor_for(self, call: KerasCall) -> Cursor:
+        notes, steps, shuffle = call.notes(), len(self), self._options.shuffle
+        if self._passes not in notes:
+            if call.builds_model():
+                notes[self._passes] = self._passes.peek(steps, rebind=shuffle, probing=True)
+            else:
+                order = None if shuffle else call.order(steps)
+                notes[self._passes] = self._passes.begin(steps, rebind=shuffle, order=order)
+        cursor: Cursor = notes[self._passes]
+        return cursor
+
+    def _read(self, cursor: Cursor, index: int) -> tuple[Result, Array]:
+        result, rows = self._feed.get(cursor, index)
+        reports = self._crew.reports
+        if not cursor.probing:
+            reports.record(result)
+            if cursor.finished:
+                reports.sum_up()
+        return result, rows
+
+    def _serve(self, cursor: Cursor, index: int, feeds_model: bool) -> Any:
+        batch = _for_keras(self._read(cursor, index)[0])
+        if self._checks_narrowing:
+            backends.warn_of_narrowing(batch, self._crew.reports)
+        if feeds_model:
+            self._shapes.check(batch)
+        return self._hand_over(batch, feeds_model)
+
+    def _probe_shapes(self, call: KerasCall, index: int) -> Any:
+        result, _ = self._read(self._passes.peek(len(self), probing=True), index)
+        batch = _for_keras(result)
+        changed = self._crew.pipeline.changes_samples(self._draws)
+        if changed or not self._source.fixed_shapes:
+            varying = {**result.varying_axes, **({} if changed else self._source.varying_axes)}
+            batch = self._shapes.probe(index, batch, varying, call.model())
+        return self._hand_over(batch, call.feeds_model)
+
+    def _hand_over(self, batch: Tree, feeds_model: bool) -> Any:
+        if self._options.batch_size is None:
+            if feeds_model:
+                raise ArgumentError("A model needs batches, but this sequence has batch_size=None.")
+            return map_leaves(lambda leaf: leaf[0], batch)
+        return backends.text_to_tensors(batch) if feeds_model and self._feed.has_text else batch
+
+    def on_epoch_end(self) -> None:
+        """Move plain `seq[i]` on to the next pass. Iteration and Keras need no such call.
+
+        Example:
+
+        ```python
+        for epoch in range(2):
+            for i in range(len(seq)):
+                x, y = seq[i]
+            seq.on_epoch_end()
+        ```
+        """
+        # Keras also calls this before the first epoch and in the middle of a pass.
+        self._passes.end_direct(only_if_finished=find_keras_call() is not None)
+        self._crew.reports.sum_up()
+
+    def close(self) -> None:
+        """Stop the workers and free their memory. A later read starts new ones.
+
+        Batches already handed out stay valid. `with seq:` calls this, and so does dropping the
+        last view of the data.
+
+        Example:
+
+        ```python
+        seq.close()
+        ```
+        """
+        self._cancel()
+        self._crew.close()
+        self._crew.reports.sum_up()
+
+    def _cancel(self) -> None:
+        self._passes.cancel_open()
+        self._feed.drop_look_ahead()
+        for view in self._views:
+            view._cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        self.close()
+
+    # Keras starts a queue of its own from these three, which would repeat and drop batches.
+
+    @property
+    def workers(self) -> int:
+        """Always 0, which keeps Keras's queue off. The real count is `num_workers`."""
+        return 0
+
+    @workers.setter
+    def workers(self, value: int) -> None:
+        raise _read_only("workers")
+
+    @property
+    def use_multiprocessing(self) -> bool:
+        """Always False, which keeps Keras's queue off."""
+        return False
+
+    @use_multiprocessing.setter
+    def use_multiprocessing(self, value: bool) -> None:
+        raise _read_only("use_multiprocessing")
+
+    @property
+    def max_queue_size(self) -> int:
+        """The most batches that are read ahead."""
+        return self._feed.max_queue_size
+
+    @max_queue_size.setter
+    def max_queue_size(self, value: int) -> None:
+        raise _read_only("max_queue_size")
+
+
+def _for_keras(result: Result) -> Tree:
+    assert result.batch is not None
+    x, y, weight = result.batch
+    if weight is not None:
+        return x, y, weight
+    return (x,) if y is None else (x, y)
+
+
+def _read_only(name: str) -> ReadOnlyError:
+    return ReadOnlyError(
+        f"`{name}` cannot be set: it would start Keras's own queue, which repeats and drops "
+        f"batches. Pass `{name}=` to the constructor instead."
+    )

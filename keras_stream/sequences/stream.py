@@ -1,0 +1,219 @@
+"""The base class of all sequences."""
+
+from typing import Any, Self
+
+import keras
+import numpy as np
+
+from keras_stream.checks import check_choice, check_flag, check_integer
+from keras_stream.engine.options import Options
+from keras_stream.engine.plan import as_array
+from keras_stream.engine.reports import Skipped
+from keras_stream.engine.splitting import choose_validation, identity_hashes
+from keras_stream.errors import ArgumentError, ArgumentTypeError
+from keras_stream.sequences.bridge import Bridge
+from keras_stream.source import Source
+from keras_stream.sources.user import UserSource
+from keras_stream.tree import Array
+
+
+class StreamSequence(Bridge):
+    """A `keras.utils.PyDataset` that reads any source of samples on worker processes.
+
+    A batch is `(x, y)`, `(x, y, sample_weight)` or `(x,)`, as NumPy arrays in the data's own
+    dtype; `x` and `y` may be tuples or dicts. Each pass gives every sample exactly once.
+
+    A sequence cannot tell `fit` from `predict`, so `shuffle` and `augment` apply to every read.
+    For predictions that line up with `labels` and `file_paths`, use `ordered()` or `ks.predict`.
+
+    Args:
+        source: An object with `__len__` and `__getitem__(i) -> (x, y)` for one sample. It may
+            also have `labels`, `class_names`, `file_paths` and `key(i)`. Only the source and the
+            two functions go to the workers, so you may subclass this class freely.
+        **options: The options that every sequence takes, below.
+
+    Options:
+        batch_size: Samples per batch, 32 by default. `None` gives single samples.
+        drop_remainder: Leave out the last batch if it is short.
+        shuffle: Shuffle all samples anew for each pass. True by default.
+        seed: Fixes the order and `augment`. `None` follows `keras.utils.set_random_seed`.
+        workers: `"auto"` for one per usable core, or a count. 0 reads in the calling process.
+        use_multiprocessing: True by default; False makes the workers threads.
+        max_queue_size: The most batches to read ahead; 4 per worker by default. Fewer are read
+            ahead if they would take more than 96 MB per worker.
+        transform: `fn(x, y) -> (x, y)` for each sample, on the workers. `y` is `None` without
+            labels.
+        augment: `fn(x, y, rng) -> (x, y)` after `transform`, but not in `ordered()` views. `rng`
+            is a `numpy.random.Generator` that depends only on the seed, pass and sample.
+        on_error: `"raise"`, or `"skip"` to leave bad samples out and list them in `skipped`.
+        timeout: Seconds after which a read counts as a bad sample. No limit by default.
+        pad_to_largest: Pad samples of different shapes to the largest in their batch.
+        balance: Draw each class equally often. A pass keeps its length.
+
+    Example:
+
+    ```python
+    class Squares:
+        def __len__(self):
+            return 1000
+
+        def __getitem__(self, i):
+            x = np.float32([i / 1000])
+            return x, x * x
+
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    model.fit(ks.StreamSequence(Squares(), batch_size=64))
+    ```
+    """
+
+    def __init__(self, source: Any, **options: Any) -> None:
+        if isinstance(source, keras.utils.PyDataset):
+            raise ArgumentTypeError(
+                f"The source must give single samples, but {type(source).__name__} is a PyDataset, "
+                "which gives batches. To convert it, drop the base class and the batching: let "
+                "`__len__` return the number of samples and `__getitem__(i)` return one (x, y)."
+            )
+        checked = Options.from_keywords(type(self).__name__, options)
+        super().__init__(source if isinstance(source, Source) else UserSource(source), checked)
+
+    @property
+    def num_samples(self) -> int:
+        """The number of samples. `len(seq)` is the number of batches."""
+        return len(self._samples)
+
+    @property
+    def batch_size(self) -> int | None:
+        """The number of samples in a full batch."""
+        return self._options.batch_size
+
+    @property
+    def num_workers(self) -> int:
+        """The number of worker processes or threads; 0 means the calling process reads."""
+        return self._crew.size
+
+    @property
+    def class_names(self) -> list[str] | None:
+        """The name of each class number, or `None`."""
+        names = self._source.class_names
+        return None if names is None else list(names)
+
+    @property
+    def labels(self) -> Array | None:
+        """The label of each sample, in the order of `ordered()`. Classes are given as numbers."""
+        labels = self._source.labels
+        return None if labels is None else labels[as_array(self._samples)]
+
+    @property
+    def file_paths(self) -> list[str] | None:
+        """The file of each sample, in the order of `ordered()`. The list is built on each use."""
+        return self._source.file_paths(as_array(self._samples))
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """The samples left out so far by `on_error="skip"`, each with `key` and `reason`."""
+        return self._crew.reports.skipped(self._samples)
+
+    def ordered(self) -> Self:
+        """Return a view with no shuffle, `balance` or `augment`, on the same workers.
+
+        Example:
+
+        ```python
+        predictions = model.predict(seq.ordered())  # In the order of `seq.file_paths`.
+        ```
+        """
+        return self._view(self._samples, ordered=True)
+
+    def split(
+        self,
+        validation_fraction: float,
+        *,
+        stratify: bool = True,
+        groups: Any = None,
+        seed: int = 0,
+    ) -> tuple[Self, Self]:
+        """Return disjoint training and validation views; the second is `ordered()`.
+
+        The split depends only on the samples' keys, labels and groups and on this `seed`, so a
+        later script gets the same one, also after the data has moved.
+
+        Args:
+            validation_fraction: The share of samples for validation, rounded down.
+            stratify: Give each class that share. Only single-class labels are stratified.
+            groups: One value per sample, such as a patient or speaker, in the order of
+                `ordered()`; or a function from a sample's key to that value. No group is on
+                both sides.
+            seed: Chooses the split. It has nothing to do with the sequence's `seed`.
+
+        Example:
+
+        ```python
+        train, validation = seq.split(0.2)
+        ```
+        """
+        training, validation = self._halves(validation_fraction, stratify, groups, seed)
+        return self._view(training, ordered=False), self._view(validation, ordered=True)
+
+    def class_weights(self) -> dict[int, float]:
+        """Return weights for `fit(class_weight=...)` that give each class the same total.
+
+        Example:
+
+        ```python
+        model.fit(seq, class_weight=seq.class_weights())
+        ```
+        """
+        classes = self._require_classes("class_weights()")[as_array(self._samples)]
+        present, counts = np.unique(classes, return_counts=True)
+        weights = len(classes) / (len(present) * counts)
+        return dict(zip(present.tolist(), weights.tolist(), strict=True))
+
+    def _batches_for_statistics(self, shuffle: bool) -> Self:
+        """Each sample once, unaugmented, without using up a pass of this view."""
+        return self._view(self._samples, ordered=True, shuffle=shuffle, drop_remainder=False)
+
+    def _halves(
+        self, fraction: float, stratify: bool = True, groups: Any = None, seed: int = 0
+    ) -> tuple[Array, Array]:
+        check_flag("stratify", stratify)
+        indices, classes = as_array(self._samples), self._source.classes
+        chosen = choose_validation(
+            identity_hashes(self._source, indices),
+            fraction,
+            classes[indices] if stratify and classes is not None else None,
+            None if groups is None else self._groups(groups, indices),
+            check_integer("seed", seed, 0),
+        )
+        return indices[~chosen], indices[chosen]
+
+    def _groups(self, groups: Any, indices: Array) -> Array:
+        if callable(groups):
+            groups = [groups(self._source.key(index)) for index in indices.tolist()]
+        values = np.fromiter(groups, object) if np.iterable(groups) else np.empty(0)
+        if isinstance(groups, str | dict) or len(values) != len(indices):
+            raise ArgumentError(
+                f"`groups` needs one value for each of the {len(indices):,} samples, or a function "
+                f"of a sample's key. Received a {type(groups).__name__} with {len(values):,}."
+            )
+        return values
+
+    def _keep_subset(self, validation_split: float | None, subset: str | None) -> None:
+        """Apply the `validation_split` and `subset` of Keras's folder loaders."""
+        if subset == "both":
+            raise ArgumentError(
+                'A constructor gives one sequence, so `subset="both"` cannot work. Use `split`: '
+                f"`train, val = {type(self).__name__}(...).split({validation_split or 0.2})`."
+            )
+        check_choice("subset", subset, ("training", "validation", None))
+        if bool(validation_split) != bool(subset):
+            raise ArgumentError(
+                "`validation_split` and `subset` must be given together. Received: "
+                f"validation_split={validation_split!r}, subset={subset!r}. Or use `split`."
+            )
+        if validation_split:
+            training, validation = self._halves(validation_split)
+            if subset == "training":
+                self._become_view(training, self._options, draws=True)
+            else:
+                self._become_view(validation, self._options.ordered(), draws=False)

@@ -1,0 +1,1 @@
+"""Sample number to sample: listing, indexing and opening files."""

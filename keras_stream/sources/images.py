@@ -1,0 +1,58 @@
+"""One image file per sample."""
+
+import contextlib
+
+from keras_stream.formats.image import ImageOptions, ImageReader
+from keras_stream.formats.image_files import ImageInfo, describe, sniff
+from keras_stream.source import Reading, Sample
+from keras_stream.sources.files import FileSource, read_file
+from keras_stream.sources.labels import Labels
+from keras_stream.sources.listing import FileKind
+from keras_stream.sources.paths import PathTable
+from keras_stream.tree import Array, Tree
+
+IMAGE_FILES = FileKind(
+    "image",
+    extensions=(
+        *(".jpg", ".jpeg", ".png", ".jpe", ".jfif", ".mpo", ".tif", ".tiff", ".webp", ".avif"),
+        *(".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm"),
+    ),
+    unsupported=(
+        *(".heic", ".heif", ".jxl", ".jp2", ".j2k", ".svg", ".psd", ".exr", ".hdr", ".tga"),
+        *(".ico", ".pcx", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
+    ),
+    recognise=sniff,
+)
+HEADER_SAMPLE = 64
+
+
+def sample_headers(paths: PathTable) -> list[ImageInfo]:
+    headers = []
+    for index in paths.spread(HEADER_SAMPLE):
+        # A bad file is reported when it is read, where `on_error` applies.
+        with contextlib.suppress(Exception), open(paths.location(index), "rb") as file:
+            headers.append(describe(file))
+    return headers
+
+
+class ImageSource(FileSource):
+    def __init__(
+        self,
+        paths: PathTable,
+        options: ImageOptions,
+        labels: Labels | None = None,
+        weights: Array | None = None,
+    ) -> None:
+        super().__init__(paths, labels, weights)
+        self.reader = ImageReader(options, sample_headers(paths))
+        self.fixed_shapes = options.image_size is not None
+        if self.reader.varying_axes:
+            self.varying_axes = {(0,): self.reader.varying_axes}
+
+    def load(self, index: int, reading: Reading) -> Tree:
+        data = read_file(self.paths.location(index))
+        return self.reader.decode(data, reading.notices, lambda: self.key(index))
+
+    def finish(self, sample: Sample, batched: bool) -> Sample:
+        x, y, weight = sample
+        return self.reader.arrange(x, batched), y, weight

@@ -1,0 +1,265 @@
+"""Finds the files of a folder, in the order of Keras's loaders."""
+
+import heapq
+import itertools
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keras_stream.checks import counted, some_of, suggestion
+from keras_stream.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    MissingFileError,
+    StorageError,
+    warn,
+)
+from keras_stream.progress import progress_bar
+from keras_stream.sources.paths import PathTable
+from keras_stream.tree import Array
+
+_LITTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir"})
+# Of each unknown extension, this many files are opened to see whether they hold data after all.
+_SNIFFS_PER_EXTENSION = 3
+_SNIFFS_WITHOUT_EXTENSION = 100
+_CHUNK = 1 << 15
+
+
+@dataclass(frozen=True)
+class FileKind:
+    """The files that one kind of sequence reads."""
+
+    noun: str
+    extensions: tuple[str, ...]
+    unsupported: tuple[str, ...] = ()
+    """Extensions of the same kind of data in formats that we lack."""
+    recognise: Callable[[bytes], object] | None = None
+    """Tells from a file's first bytes whether it is of this kind."""
+
+
+def as_path(name: str, value: Any) -> str:
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise ArgumentTypeError(f"`{name}` must be a path. Received: {name}={value!r:.200}.")
+    return os.path.expanduser(os.fsdecode(value))
+
+
+def describe_nearest(path: str) -> str:
+    """Say what the nearest existing folder above `path` holds."""
+    folder, name = os.path.split(os.path.abspath(path))
+    while not os.path.isdir(folder) and os.path.dirname(folder) != folder:
+        folder, name = os.path.split(folder)
+    try:
+        entries = sorted(os.listdir(folder))
+    except OSError as error:
+        return f"{folder!r} cannot be listed: {error.strerror}."
+    return f"{folder!r} holds {some_of(entries)}.{suggestion(name, entries[:10000])}"
+
+
+def check_folder(directory: str) -> None:
+    if os.path.isfile(directory):
+        raise MissingFileError(
+            f"Expected a folder, but {directory!r} is a file. If it is an archive, unpack it first."
+        )
+    if not os.path.isdir(directory):
+        raise MissingFileError(
+            f"The folder {directory!r} does not exist. {describe_nearest(directory)}"
+        )
+
+
+class Listing:
+    """One walk over a folder, which remembers what it passed over."""
+
+    def __init__(
+        self, directory: Any, kind: FileKind, follow_links: bool = False, verbose: bool = True
+    ) -> None:
+        self.directory = as_path("directory", directory)
+        check_folder(self.directory)
+        self._root = os.path.join(self.directory, "")
+        self._kind = kind
+        self._follow_links = follow_links
+        self._verbose = verbose
+        self._other: Counter[str] = Counter()
+        self._unread: Counter[str] = Counter()
+        self._unfollowed: list[str] = []
+        self._bar: Any = None
+
+    def flat(self) -> PathTable:
+        """All files below the folder."""
+        with progress_bar("Listing", "files", show=self._verbose) as self._bar:
+            paths = PathTable(self._root, self._walk(""))
+        self._report(len(paths))
+        return paths
+
+    def by_class(self, class_names: Sequence[str] | None) -> tuple[PathTable, Array, list[str]]:
+        """The files below each subfolder, the class number of each, and the class names."""
+        counts: list[int] = []
+
+        def runs(names: list[str]) -> Iterator[tuple[str, list[str]]]:
+            for name in names:
+                counts.append(0)
+                for folder, files in self._walk(name + os.sep):
+                    counts[-1] += len(files)
+                    yield folder, files
+
+        with progress_bar("Listing", "files", show=self._verbose) as self._bar:
+            loose, subfolders = self._scan("")
+            names = self._choose_classes(sorted(entry.name for entry in subfolders), class_names)
+            paths = PathTable(self._root, runs(names))
+        if loose and not len(paths):
+            raise ArgumentError(
+                f"{self.directory!r} holds {counted(len(loose), self._kind.noun)} but no class "
+                "folders with any. Put each class in a folder of its own, or pass `labels=None` "
+                "to read the files without labels."
+            )
+        self._report(len(paths))
+        if loose:
+            warn(
+                f"Left out {counted(len(loose), self._kind.noun)} in {self.directory!r} that are "
+                f"in no class folder: {some_of(loose)}."
+            )
+        if empty := [name for name, count in zip(names, counts, strict=True) if not count]:
+            warn(
+                f"These class folders of {self.directory!r} hold no {self._kind.noun}s but still "
+                f"get a class number: {some_of(empty)}. Remove them, or pass `class_names`."
+            )
+        return paths, np.repeat(np.arange(len(names), dtype=np.int32), counts), names
+
+    def _choose_classes(self, found: list[str], wanted: Sequence[str] | None) -> list[str]:
+        if wanted is None:
+            return found
+        names = [] if isinstance(wanted, str) else [str(name) for name in wanted]
+        if not names or len(set(names)) != len(names):
+            raise ArgumentError(
+                f"`class_names` must be a list of different names. Received: {wanted!r:.300}."
+            )
+        if unknown := sorted(set(names) - set(found)):
+            raise ArgumentError(
+                f"`class_names` must name folders in {self.directory!r}. Not found: "
+                f"{some_of(unknown)}. The folders are: {some_of(found, limit=20)}."
+            )
+        return names
+
+    def _walk(self, top: str) -> Iterator[tuple[str, list[str]]]:
+        # Keras sorts whole folder paths, which puts "a-b" between "a" and "a/b".
+        waiting: list[tuple[str, tuple[str, ...]]] = [(top.removesuffix(os.sep), ())]
+        while waiting:
+            folder, above = heapq.heappop(waiting)
+            prefix = folder + os.sep if folder else ""
+            if self._follow_links:
+                real = os.path.realpath(self._root + prefix)
+                if real in above:
+                    continue  # A link to a folder above it would never end.
+                above = (*above, real)
+            files, subfolders = self._scan(prefix)
+            yield prefix, files
+            for entry in subfolders:
+                if self._follow_links or not entry.is_symlink():
+                    heapq.heappush(waiting, (prefix + entry.name, above))
+                else:
+                    self._unfollowed.append(prefix + entry.name)
+
+    def _scan(self, folder: str) -> tuple[list[str], list[Any]]:
+        files: list[str] = []
+        subfolders: list[Any] = []
+        keep = subfolders.append
+        try:
+            with os.scandir(self._root + folder) as entries:
+                while True:
+                    before = len(subfolders)
+                    chunk = itertools.islice(entries, _CHUNK)
+                    names = [entry.name for entry in chunk if not entry.is_dir() or keep(entry)]
+                    files += self._select(folder, names)
+                    self._bar.update(len(names))
+                    if len(names) + len(subfolders) - before < _CHUNK:
+                        break
+        except OSError as error:
+            raise StorageError(
+                f"Could not list {self._root + folder!r}: {error.strerror or error}. "
+                "Fix its permissions, or move it out of the data folder."
+            ) from error
+        files.sort()
+        return files, [entry for entry in subfolders if not _is_litter(entry.name)]
+
+    def _select(self, folder: str, names: list[str]) -> list[str]:
+        if not names:
+            return names
+        # Usually all names end alike, and counting in one string is far faster than a loop.
+        joined = "\0" + "\0".join(names) + "\0"
+        ending = os.path.splitext(names[0])[1]
+        if (
+            ending.lower() in self._kind.extensions
+            and joined.count(ending + "\0") == len(names)
+            and "\0." not in joined
+        ):
+            return names
+        extensions = self._kind.extensions
+        return [
+            name
+            for name in names
+            if name[0] != "." and (name.lower().endswith(extensions) or self._adopt(folder, name))
+        ]
+
+    def _adopt(self, folder: str, name: str) -> bool:
+        """Count a file without one of our extensions. One with none at all is read by content."""
+        if _is_litter(name):
+            return False
+        extension = os.path.splitext(name)[1].lower()
+        sniffs = _SNIFFS_PER_EXTENSION if extension else _SNIFFS_WITHOUT_EXTENSION
+        if extension in self._kind.unsupported or extension in self._unread:
+            self._unread[extension] += 1
+        elif self._other[extension] < sniffs and self._has_our_content(self._root + folder + name):
+            if not extension:
+                return True
+            self._unread[extension] += 1
+        else:
+            self._other[extension] += 1
+        return False
+
+    def _has_our_content(self, path: str) -> bool:
+        if self._kind.recognise is None or not os.path.isfile(path):
+            return False
+        try:
+            with open(path, "rb") as file:
+                return bool(self._kind.recognise(file.read(64)))
+        except OSError:
+            return False
+
+    def _report(self, found: int) -> None:
+        noun, readable = self._kind.noun, ", ".join(self._kind.extensions)
+        links = ""
+        if self._unfollowed:
+            links = (
+                f"Linked folders were left out: {some_of(self._unfollowed)}. "
+                "Pass `follow_links=True` to read them."
+            )
+        if not found:
+            others = _tally(self._other + self._unread)
+            entries = some_of(sorted(os.listdir(self.directory)))
+            raise MissingFileError(
+                f"Found no {noun}s in {self.directory!r}. It holds {entries}"
+                f"{'; the files below it are ' + others if others else ''}. "
+                f"Expected files that end in {readable}. {links}".rstrip()
+            )
+        if self._unread:
+            warn(
+                f"Left out {counted(self._unread.total(), 'file')} in {self.directory!r} that look "
+                f"like {noun}s but have a format or extension that is not read: "
+                f"{_tally(self._unread)}. Convert or rename them to one of {readable}."
+            )
+        if links:
+            warn(links)
+
+
+def _is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def _tally(extensions: Counter[str]) -> str:
+    return ", ".join(
+        f"{count:,} {extension!r}" if extension else f"{count:,} without an extension"
+        for extension, count in extensions.most_common(8)
+    )

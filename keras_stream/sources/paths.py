@@ -1,0 +1,81 @@
+"""Millions of paths in a few arrays, which the workers share instead of copying."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from keras_stream.tree import Array
+
+
+class StringTable:
+    """A list of file names as one block of bytes."""
+
+    def __init__(self, runs: Iterable[Sequence[str]]) -> None:
+        block = bytearray()
+        for run in runs:
+            if run:
+                block += os.fsencode("\0".join(run) + "\0")
+        self._bytes = np.frombuffer(block, np.uint8)
+        ends = np.flatnonzero(self._bytes == 0) + 1
+        self._starts = np.concatenate([[0], ends]).astype(np.min_scalar_type(len(block)))
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def raw(self, index: int) -> bytes:
+        return self._bytes[self._starts.item(index) : self._starts.item(index + 1) - 1].tobytes()
+
+    def __getitem__(self, index: int) -> str:
+        return os.fsdecode(self.raw(index))
+
+
+class PathTable:
+    """Paths spelled as `root + folder + name`, where `root` is what the user typed."""
+
+    def __init__(self, root: str, runs: Iterable[tuple[str, Sequence[str]]]) -> None:
+        folders: list[str] = []
+        counts: list[int] = []
+
+        def names() -> Iterator[Sequence[str]]:
+            for folder, run in runs:
+                folders.append(folder)
+                counts.append(len(run))
+                yield run
+
+        self.root = root
+        self._names = StringTable(names())
+        self._folders = StringTable([folders])
+        self._folder_of = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+        # Relative paths keep their meaning if the program changes directory later.
+        self._start = os.path.join(os.getcwd(), "")
+
+    @classmethod
+    def from_list(cls, paths: Sequence[str], root: str = "") -> "PathTable":
+        """Keep the order and spelling of `paths`; what they all start with becomes the root."""
+        common = os.path.commonprefix([min(paths), max(paths)])  # noqa: RUF071 (cut below)
+        cut = max(common.rfind("/"), common.rfind(os.sep)) + 1
+        chunks = (paths[start : start + 65536] for start in range(0, len(paths), 65536))
+        return cls(root + common[:cut], (("", [path[cut:] for path in chunk]) for chunk in chunks))
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def relative(self, index: int) -> bytes:
+        return self._folders.raw(self._folder_of.item(index)) + self._names.raw(index)
+
+    def __getitem__(self, index: int) -> str:
+        return self.root + os.fsdecode(self.relative(index))
+
+    def location(self, index: int) -> str:
+        """The path to open."""
+        path = self[index]
+        return path if os.path.isabs(path) else self._start + path
+
+    def identities(self, indices: Array) -> Iterator[bytes]:
+        separator = os.fsencode(os.sep)
+        return (self.relative(index).replace(separator, b"/") for index in map(int, indices))
+
+    def spread(self, count: int) -> list[int]:
+        """A fixed, evenly spaced sample of at most `count` indices."""
+        return list(dict.fromkeys(np.linspace(0, len(self) - 1, count).astype(int).tolist()))
