@@ -1,0 +1,99 @@
+"""Timing that treats every loader alike."""
+
+import gc
+import statistics
+import time
+
+import keras
+import psutil
+from keras import ops
+
+# The clock starts after these batches, when start-up is over and any head start is used up.
+WARM_BATCHES = 16
+
+
+def medians(contenders, rounds):
+    """Run the contenders in turn, `rounds` times, and return the median figure of each."""
+    figures = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            gc.collect()
+            time.sleep(0.4)  # Lets the previous contender's look-ahead come to rest.
+            figures[name].append(run())
+    return {name: statistics.median(values) for name, values in figures.items()}
+
+
+def ratio_rows(work, rates, targets, ours="ours"):
+    """A row for each peer in `targets`, which maps its name to the wanted ratio or `None`."""
+    for peer, target in targets.items():
+        ratio = rates[ours] / rates[peer]
+        verdict = "" if target is None else f"{target}x" + ("" if ratio >= target else ", missed")
+        yield work, f"{rates[ours]:,.0f}/s", peer, f"{rates[peer]:,.0f}/s", f"{ratio:.2f}x", verdict
+
+
+def limit_row(work, value, limit, unit):
+    verdict = f"under {limit:,} {unit}" + ("" if value <= limit else ", missed")
+    return work, f"{value:,.{2 if abs(value) < 10 else 0}f} {unit}", "", "", "", verdict
+
+
+def tiny_model():
+    """Too small to matter: it looks at one value of each sample."""
+
+    class FirstValue(keras.Model):
+        def __init__(self):
+            super().__init__(autocast=False)
+            self.dense = keras.layers.Dense(1)
+
+        def call(self, x):
+            x = keras.tree.flatten(x)[0]
+            first = x[(slice(None), *[0] * (len(x.shape) - 2), slice(1))]
+            return self.dense(ops.cast(first, "float32") / 255)
+
+    model = FirstValue()
+    model.compile(keras.optimizers.SGD(1e-6), lambda y, prediction: ops.square(prediction[:, 0]))
+    return model
+
+
+class Clock(keras.callbacks.Callback):
+    def on_train_begin(self, logs=None):
+        self.ticks = []
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.ticks.append(time.perf_counter())
+
+
+def batches_per_second(ticks):
+    warm = min(WARM_BATCHES, len(ticks) // 2)
+    return (len(ticks) - 1 - warm) / (ticks[-1] - ticks[warm])
+
+
+def fit_rate(data, batch_size=32, model=None, **fit_options):
+    """Return a contender that gives samples per second through `model.fit`."""
+    model = model or tiny_model()
+
+    def run():
+        clock = Clock()
+        shuffle = isinstance(data, keras.utils.PyDataset)  # tf.data shuffles by itself.
+        model.fit(data, verbose=0, callbacks=[clock], shuffle=shuffle, **fit_options)
+        return batches_per_second(clock.ticks) * batch_size
+
+    return run
+
+
+def iteration_rate(data, batch_size=32, passes=1):
+    def run():
+        ticks = [time.perf_counter() for _ in range(passes) for _ in data]
+        return batches_per_second(ticks) * batch_size
+
+    return run
+
+
+def held_megabytes(processes=None):
+    """Anonymous and shared memory, which the system cannot reclaim; shared pages count once."""
+    total = 0
+    for process in processes or [psutil.Process(), *psutil.Process().children()]:
+        with open(f"/proc/{process.pid}/smaps_rollup") as file:
+            total += sum(
+                int(line.split()[1]) for line in file if line.startswith(("Pss_Anon", "Pss_Shmem"))
+            )
+    return total * 1024 / 1e6

@@ -1,0 +1,50 @@
+"""Small models, one of which writes down what it really receives."""
+
+import keras
+from keras import ops
+
+CAPACITY = 400
+
+
+class Recorder(keras.layers.Layer):
+    """Logs the first value of each row into a variable, so that it works on every backend."""
+
+    def build(self, shape):
+        fixed = {"initializer": "zeros", "trainable": False}
+        self.logs = [self.add_weight((CAPACITY,), **fixed) for _ in range(2)]
+        self.counts = [self.add_weight((), **fixed) for _ in range(2)]
+        self.bias = self.add_weight((), "zeros")
+
+    def compute_output_shape(self, shape):
+        return (shape[0], 1)
+
+    def call(self, x, training=False):
+        values = ops.cast(x[:, 0], "float32")
+        log, count = self.logs[bool(training)], self.counts[bool(training)]
+        ones = ops.ones_like(values)
+        places = ops.one_hot(ops.cast(count + ops.cumsum(ones) - 1, "int32"), CAPACITY)
+        log.assign_add(ops.sum(places * values[:, None], axis=0))
+        count.assign_add(ops.sum(ones))
+        return values[:, None] + 0 * self.bias
+
+    def seen(self, training=True):
+        count = int(self.counts[training].numpy())
+        return [int(value) for value in self.logs[training].numpy()[:count]]
+
+
+def recording_model(built=True, **compile_options):
+    recorder = Recorder()
+    model = keras.Sequential([keras.Input((1,)), recorder] if built else [recorder])
+    model.compile("sgd", "mse", **compile_options)
+    return model, recorder
+
+
+def pooling_model(shape, dtype="float32", outputs=1, loss="mse"):
+    """Averages all but the last axis, so it takes any size."""
+    inputs = keras.Input(shape, dtype=dtype)
+    x = ops.cast(inputs, "float32")
+    if len(shape) > 1:
+        x = ops.mean(x, axis=tuple(range(1, len(shape))))
+    model = keras.Model(inputs, keras.layers.Dense(outputs)(x / 255))
+    model.compile(keras.optimizers.SGD(1e-3), loss)
+    return model

@@ -1,0 +1,62 @@
+"""Imports run one way, and the light parts stay light."""
+
+import ast
+
+import pytest
+
+from tests.helpers import ROOT, run_script
+
+PACKAGE = ROOT / "keras_stream"
+FRAMEWORKS = {"keras", "tensorflow", "jax", "torch"}
+MAY_IMPORT = {
+    "formats": set(),
+    "sources": {"formats"},
+    "engine": set(),
+    "augment": {"formats"},
+    "sequences": {"engine", "sources", "formats", "augment"} | FRAMEWORKS,
+    "layers": {"sequences", "sources", "formats"} | FRAMEWORKS,
+    "callbacks": {"sequences", "engine"} | FRAMEWORKS,
+    "cli": {"sequences", "engine", "sources", "formats"} | FRAMEWORKS,
+}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def part_of(name):
+    return name.removeprefix("keras_stream.").split(".")[0]
+
+
+MODULES = [
+    path for path in sorted(PACKAGE.rglob("*.py")) if path.parent != PACKAGE or path.name[0] != "_"
+]
+
+
+def test_imports_run_one_way():
+    for path in MODULES:
+        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        used = set(map(part_of, imports_of(path))) & (MAY_IMPORT.keys() | FRAMEWORKS)
+        assert used - {part} <= MAY_IMPORT.get(part, set()), path
+
+
+def test_no_private_keras_module_is_imported():
+    assert not [
+        path for path in MODULES for name in imports_of(path) if name.startswith("keras.src")
+    ]
+
+
+def test_importing_the_package_loads_no_framework(tmp_path):
+    code = f"import sys, keras_stream; print(sorted({FRAMEWORKS} & sys.modules.keys()))"
+    assert run_script(tmp_path, code).strip() == "[]"
+
+
+def test_unknown_names_raise():
+    import keras_stream
+
+    with pytest.raises(AttributeError, match="Nothing"):
+        _ = keras_stream.Nothing

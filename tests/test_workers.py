@@ -1,0 +1,376 @@
+"""Real worker processes: what they load, how they fail, and that they go away."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import keras
+import numpy as np
+import psutil
+import pytest
+
+import keras_stream as ks
+from tests.helpers import (
+    Numbered,
+    children,
+    eventually,
+    ids,
+    is_alive,
+    run_script,
+    stacked,
+    start_script,
+)
+from tests.models import recording_model
+
+LIGHT = {"KERAS_BACKEND": "jax"}
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def count_frameworks(x, y):
+    """Defined in a module that imports Keras, as users' functions are."""
+    return x, len({"keras", "tensorflow", "jax", "torch"} & sys.modules.keys())
+
+
+def failing_at(*numbers):
+    def transform(x, y):
+        if x[0] in numbers:
+            raise KeyError("bad luck")
+        return x, y
+
+    return transform
+
+
+def resources():
+    gc.collect()
+    segments = Path("/proc/self/maps").read_text().count("memfd:keras_stream")
+    threads = [thread for thread in threading.enumerate() if "keras_stream" in thread.name]
+    return children(), psutil.Process().num_fds(), segments, threads
+
+
+def test_workers_start_on_first_use_live_on_and_are_shared_by_views():
+    gc.collect()
+    before = children()
+    data = ks.StreamSequence(
+        Numbered(40), batch_size=2, workers=2, transform=lambda x, y: (x, os.getpid())
+    )
+    train, validation = data.split(0.5)
+    assert children() == before
+    pids = {pid for view in (train, validation) * 20 for pid in stacked(view, 1).tolist()}
+    assert pids == {child.pid for child in children() - before}
+    assert len(pids) == 2
+
+
+def test_workers_import_no_framework():
+    assert not stacked(ks.StreamSequence(Numbered(8), transform=count_frameworks), 1).any()
+
+
+def test_a_function_that_needs_a_framework_works_with_a_warning(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    one_hot = keras.utils.to_categorical
+    data = ks.StreamSequence(
+        Numbered(3), shuffle=False, workers=1, transform=lambda x, y: (x, one_hot(y, 3))
+    )
+    with pytest.warns(ks.KerasStreamWarning, match="each worker loads"):
+        np.testing.assert_array_equal(data[0][1], np.eye(3))
+
+
+def test_an_unguarded_script_with_closures_prints_and_a_changed_directory(tmp_path):
+    (tmp_path / "neighbour.py").write_text("def triple(x): return 3 * x\n")
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere" / "json.py").write_text("raise SystemExit('shadowed')")
+    code = """
+        import os
+        import numpy as np
+        import keras_stream as ks
+        from neighbour import triple
+        print("started")
+        class Source:
+            def __len__(self): return 6
+            def __getitem__(self, i):
+                print("noise from a worker")
+                return np.int32(i), 0
+        offset = 10
+        os.chdir("elsewhere")
+        data = ks.StreamSequence(Source(), transform=lambda x, y: (triple(x) + offset, y))
+        print("result", sorted(data[0][0].tolist()))
+    """
+    output = run_script(tmp_path, code, env=LIGHT)
+    assert output.count("started") == 1
+    assert "noise from a worker" in output
+    assert "result [10, 13, 16, 19, 22, 25]" in output
+
+
+def test_a_function_that_cannot_be_sent_is_explained_and_works_on_threads():
+    lock = threading.Lock()
+
+    def guarded(x, y):
+        with lock:
+            return x, y
+
+    with pytest.raises(TypeError, match=r"`transform` cannot be sent.*`lock`.*use_multiprocessing"):
+        ks.StreamSequence(Numbered(4), transform=guarded)
+    assert (
+        len(ids(ks.StreamSequence(Numbered(4), transform=guarded, use_multiprocessing=False))) == 4
+    )
+
+
+def test_a_source_that_cannot_be_loaded_is_explained():
+    class Brittle(Numbered):
+        def __setstate__(self, state):
+            raise ImportError("no module named exotic")
+
+    with pytest.raises(RuntimeError, match=r"(?s)could not load the source.*exotic"):
+        ks.StreamSequence(Brittle(4))[0]
+
+
+def test_workers_that_cannot_start_do_not_loop_forever(monkeypatch):
+    monkeypatch.setenv("PYTHONHOME", "/nowhere")
+    with pytest.raises(RuntimeError, match="died before reading anything"):
+        ks.StreamSequence(Numbered(4))[0]
+
+
+def test_idle_workers_use_no_cpu():
+    before = children()
+    data = ks.StreamSequence(Numbered(40), batch_size=4, workers=2)
+    list(data)
+    workers = children() - before
+
+    def asleep():
+        start = [worker.num_ctx_switches() for worker in workers]
+        time.sleep(0.5)
+        return start == [worker.num_ctx_switches() for worker in workers]
+
+    assert len(workers) == 2
+    assert eventually(asleep)
+
+
+def test_look_ahead_is_bounded_in_batches_and_bytes(tmp_path):
+    def count_reads(width, **options):
+        log = tmp_path / f"log{width}"
+
+        def note(x, y):
+            with log.open("a") as file:
+                file.write(".")
+            return x, y
+
+        source = Numbered(100, width)
+        with ks.StreamSequence(source, batch_size=1, workers=1, transform=note, **options) as data:
+            next(iter(data))
+            expected = 1 + len(data._feed._ahead)
+            assert eventually(lambda: log.stat().st_size == expected)
+            return expected
+
+    assert count_reads(1, max_queue_size=5) == 6
+    assert count_reads(16 << 20, max_queue_size=50) <= 4
+
+
+def test_an_exception_names_the_sample_and_shows_where_it_happened(any_workers):
+    data = ks.StreamSequence(
+        Numbered(8), batch_size=4, shuffle=False, transform=failing_at(6), **any_workers
+    )
+    with pytest.raises(
+        KeyError, match=r"(?s)sample '6'.*bad luck.*line \d+, in transform"
+    ) as caught:
+        data[1]
+    assert isinstance(caught.value, ks.KerasStreamError)
+    assert ids([data[0]]) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("error", [StopIteration, SystemExit])
+def test_exceptions_that_end_loops_do_not_end_the_pass(error):
+    def transform(x, y):
+        raise error
+
+    with pytest.raises(ks.KerasStreamError, match=error.__name__):
+        list(ks.StreamSequence(Numbered(4), transform=transform, workers=1))
+
+
+def test_skipping_lists_each_sample_once_and_warns_once(any_workers):
+    data = ks.StreamSequence(
+        Numbered(20), batch_size=5, transform=failing_at(3, 11), on_error="skip", **any_workers
+    )
+    with pytest.warns(ks.KerasStreamWarning, match="Skipped 2 bad samples") as caught:
+        batches = list(data) + list(data)
+    assert len(caught) == 1
+    assert sorted(ids(batches)) == sorted(2 * [i for i in range(20) if i not in (3, 11)])
+    assert [i % 3 for i in ids(batches)] == stacked(batches, 1).tolist()
+    assert data.skipped == [("3", "KeyError: 'bad luck'"), ("11", "KeyError: 'bad luck'")]
+    assert sum(len(half.skipped) for half in data.split(0.5)) == 2
+
+
+def test_a_wholly_bad_batch_repeats_a_good_sample_and_a_wholly_bad_set_raises():
+    options = {"batch_size": 2, "shuffle": False, "on_error": "skip", "workers": 1}
+    with pytest.warns(ks.KerasStreamWarning) as caught:
+        assert ids(ks.StreamSequence(Numbered(6), transform=failing_at(0, 1, 2), **options)) == [
+            3,
+            3,
+            4,
+            5,
+        ]
+    assert "'3' is repeated" in str(caught[0].message)
+    with pytest.raises(ValueError, match="None of the 2 samples can be read"):
+        ks.StreamSequence(Numbered(2), transform=failing_at(0, 1), **options)[0]
+
+
+def test_running_out_of_memory_is_not_skipped():
+    def transform(x, y):
+        raise MemoryError
+
+    with pytest.raises(ks.KerasStreamError, match="MemoryError"):
+        ks.StreamSequence(Numbered(4), transform=transform, on_error="skip", workers=0)[0]
+
+
+@pytest.mark.parametrize("portable", ["", "1"])
+def test_killed_workers_are_replaced_and_their_batches_redone(portable, monkeypatch):
+    monkeypatch.setenv("KERAS_STREAM_PORTABLE", portable)
+    before, batches = children(), []
+    data = ks.StreamSequence(Numbered(120, 20_000), batch_size=4, seed=0, workers=2)
+    for step, batch in enumerate(data):
+        batches.append(batch)
+        if step in (2, 15):
+            for worker in list(children() - before)[: 1 + step % 2]:
+                worker.kill()
+    assert ids(batches) == ids(ks.StreamSequence(Numbered(120), batch_size=4, seed=0, workers=0))
+    assert all((x == x[:, :1]).all() for x, _ in batches)
+    assert len(children() - before) == 2
+
+
+def test_a_sample_that_keeps_killing_workers_is_named():
+    def crash(x, y):
+        if x[0] == 5:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return x, y
+
+    options = {"batch_size": 4, "transform": crash, "workers": 2}
+    with pytest.raises(ks.KerasStreamError, match=r"sample '5'.*killed 3 workers.*SIGKILL"):
+        list(ks.StreamSequence(Numbered(12), **options))
+    data = ks.StreamSequence(Numbered(12), on_error="skip", **options)
+    with pytest.warns(ks.KerasStreamWarning, match="Skipped 1 bad sample"):
+        assert sorted(ids(data) + ids(data)) == sorted(2 * [i for i in range(12) if i != 5])
+    assert [skipped.key for skipped in data.skipped] == ["5"]
+
+
+@linux_only
+@pytest.mark.parametrize("ending", ["close", "drop"])
+def test_nothing_is_left_behind(ending, any_workers):
+    before = resources()
+    data = ks.StreamSequence(Numbered(40, 20_000), batch_size=4, **any_workers)
+    next(iter(data.ordered()))
+    next(iter(data))
+    gc.disable()
+    try:
+        if ending == "close":
+            data.close()
+        else:
+            del data
+        assert children() == before[0]
+    finally:
+        gc.enable()
+    assert eventually(lambda: resources() == before)
+
+
+@pytest.mark.backends
+@pytest.mark.parametrize("ending", ["close", "drop"])
+def test_nothing_is_left_behind_after_an_interrupted_fit(ending):
+    gc.collect()
+    before = children()
+    data = ks.StreamSequence(Numbered(300), batch_size=2, workers=2)
+    model, _ = recording_model()
+    model.fit(data, steps_per_epoch=2, verbose=0)
+    assert len(children() - before) == 2
+    if ending == "close":
+        data.close()
+        time.sleep(0.3)  # Long enough for a prefetch thread to start new workers, if it could.
+    else:
+        del data
+    assert eventually(lambda: gc.collect() >= 0 and children() == before)
+
+
+def test_a_closed_sequence_can_be_read_again_but_an_open_pass_ends():
+    with ks.StreamSequence(Numbered(8), batch_size=2, workers=1) as data:
+        batches = iter(data)
+        next(batches)
+    with pytest.raises(RuntimeError, match="closed in the middle"):
+        next(batches)
+    assert sorted(ids(data)) == list(range(8))
+
+
+def test_closing_one_view_lets_another_finish_its_pass():
+    train, validation = ks.StreamSequence(Numbered(40), batch_size=2, workers=1).split(0.5)
+    batches = iter(train)
+    seen = [next(batches)]
+    validation.close()
+    assert sorted(ids([*seen, *batches]) + ids(validation)) == list(range(40))
+
+
+@linux_only
+def test_keeping_many_batches_does_not_use_up_file_descriptors():
+    before = psutil.Process().num_fds()
+    kept = list(ks.StreamSequence(Numbered(400, 10_000), batch_size=1, workers=2))
+    assert psutil.Process().num_fds() - before < 70
+    assert sorted(ids(kept)) == list(range(400))
+
+
+STUCK = """
+    import re, sys, time
+    import numpy as np
+    import keras_stream as ks
+    class Source:
+        def __len__(self): return 8
+        def __getitem__(self, i):
+            if i == 1:
+                print("stuck", flush=True)
+                re.match("(a+)+b", "a" * 99) if sys.argv[1] == "spin" else time.sleep(600)
+            return np.zeros(20_000), 0
+    data = ks.StreamSequence(Source(), batch_size=1, shuffle=False, workers=2)
+    try:
+        list(data)
+    except KeyboardInterrupt:
+        print("after", data[3][0].shape)
+"""
+
+
+@pytest.mark.parametrize(
+    ("how", "stuck", "portable"),
+    [
+        pytest.param(signal.SIGKILL, "spin", "", marks=linux_only),
+        (signal.SIGKILL, "sleep", "1"),
+        (signal.SIGINT, "sleep", ""),
+    ],
+)
+def test_workers_die_with_their_parent(tmp_path, how, stuck, portable):
+    temporary = tmp_path / "temporary"
+    temporary.mkdir()
+    env = {**LIGHT, "KERAS_STREAM_PORTABLE": portable, "TMPDIR": str(temporary)}
+    parent = start_script(tmp_path, STUCK, stuck, env=env, start_new_session=True)
+    try:
+        assert parent.stdout.readline().startswith("stuck")
+        workers = children(parent.pid)
+        os.killpg(parent.pid, how)  # As a terminal does.
+        output, errors = parent.communicate(timeout=60)
+    finally:
+        parent.kill()
+    assert len(workers) == 2
+    assert eventually(lambda: not any(map(is_alive, workers)))
+    assert not list(temporary.iterdir())
+    assert "Traceback" not in errors
+    assert ("after (1, 20000)" in output) == (how == signal.SIGINT)
+
+
+def test_a_forked_child_gets_workers_of_its_own(tmp_path):
+    code = """
+        import os
+        import keras_stream as ks
+        from tests.helpers import Numbered, ids
+        data = ks.StreamSequence(Numbered(40), batch_size=2, workers=1)
+        batches = iter(data)
+        first = next(batches)
+        if not os.fork():
+            os._exit(sorted(ids(data)) != list(range(40)))
+        print(os.wait()[1], sorted(ids([first, *batches])) == list(range(40)))
+    """
+    assert run_script(tmp_path, code, env=LIGHT).split() == ["0", "True"]
