@@ -17,24 +17,38 @@ from keras_stream.errors import KerasStreamError, KerasStreamWarning
 
 if TYPE_CHECKING:
     from keras_stream import layers
+    from keras_stream.formats.feature import Feature
+    from keras_stream.layers import TFRecordLayer
     from keras_stream.sequences.images import ImageFolderSequence
+    from keras_stream.sequences.records import TFRecordSequence
     from keras_stream.sequences.stream import StreamSequence
+    from keras_stream.sources.shard_writer import TFRecordWriter, write_tfrecords
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Feature",
     "ImageFolderSequence",
     "KerasStreamError",
     "KerasStreamWarning",
     "StreamSequence",
+    "TFRecordLayer",
+    "TFRecordSequence",
+    "TFRecordWriter",
     "layers",
+    "write_tfrecords",
 ]
 
 # Workers import this package too, so whatever needs Keras is loaded on first use.
 _SUBMODULES = {"layers"}
 _HOMES = {
+    "Feature": "formats.feature",
     "ImageFolderSequence": "sequences.images",
     "StreamSequence": "sequences.stream",
+    "TFRecordLayer": "layers",
+    "TFRecordSequence": "sequences.records",
+    "TFRecordWriter": "sources.shard_writer",
+    "write_tfrecords": "sources.shard_writer",
 }
 
 

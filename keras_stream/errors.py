@@ -64,12 +64,20 @@ class MissingFileError(KerasStreamError, FileNotFoundError, ValueError):
     """A path or pattern leads to no usable file."""
 
 
+class ExistingFileError(KerasStreamError, FileExistsError):
+    """Writing would replace files, and that was not asked for."""
+
+
 class MissingExtraError(KerasStreamError, ImportError):
     """An optional dependency is not installed."""
 
 
 class StorageError(KerasStreamError, OSError):
     """The disk or network failed. This says nothing about a sample, so it is never skipped."""
+
+
+class BackendError(KerasStreamError, NotImplementedError):
+    """The Keras backend in use cannot do this."""
 
 
 class WorkerError(KerasStreamError, RuntimeError):

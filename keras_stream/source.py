@@ -1,19 +1,32 @@
 """The contract between the engine, which knows no format, and the sources, which do."""
 
 import abc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from keras_stream.tree import Array, Path, Tree
+from keras_stream.tree import Array, Path, Tree, map_with_paths
 
 Sample: TypeAlias = tuple[Tree, Tree, Tree]
 """`(x, y, sample_weight)`; the last two may be `None`."""
 
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 """Gives an uninitialised array that can reach the training process without a copy."""
+
+
+class ParallelMap(Protocol):
+    """Lets a source spread set-up work over workers. `sizes` are bytes, for the progress bar."""
+
+    def __call__(
+        self,
+        function: Callable[[Any], Any],
+        items: Sequence[Any],
+        description: str,
+        sizes: Sequence[int] | None = None,
+        worthwhile: bool = True,
+    ) -> list[Any]: ...
 
 
 @dataclass(slots=True)
@@ -41,7 +54,7 @@ class Source(abc.ABC):
     """Maps a sample number to a sample. A copy goes to each worker, so it holds no open file.
 
     A sample is made in steps: `load` does the costly part, `assemble` adds labels,
-    the user's functions run, and `finish` gives the final layout.
+    and the user's functions run. Then the batch is stacked, and `finish` gives its final layout.
     """
 
     class_names: list[str] | None = None
@@ -54,8 +67,17 @@ class Source(abc.ABC):
     pads = False
     """Whether samples of different shapes are padded to the largest in their batch."""
     pad_values: Mapping[Path, Any] = {}
+    never_padded: Set[Path] = frozenset()
     varying_axes: Mapping[Path, tuple[int, ...]] = {}
     """The axes of a sample that are known to differ between samples."""
+
+    channels_first: Mapping[Path, int] = {}
+    """The parts of a sample that `finish` turns channels first, with the rank that they have."""
+
+    has_bad_samples = False
+    surveys_labels = False
+    surveys_lengths = False
+    """Whether `survey` can find these out."""
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -75,16 +97,44 @@ class Source(abc.ABC):
         """Turn what `load` or `load_batch` gave into a sample or a batch."""
         return loaded, None, None
 
-    def finish(self, sample: Sample, batched: bool) -> Sample:
-        return sample
+    def finish(self, batch: Sample, allocate: Allocate) -> Sample:
+        def arrange(path: Path, leaf: Array) -> Array:
+            if leaf.ndim - 1 != self._image_rank(path):
+                return leaf
+            moved = np.moveaxis(leaf, -1, -3)
+            arranged = allocate(moved.shape, moved.dtype)
+            arranged[...] = moved
+            return arranged
+
+        return map_with_paths(arrange, batch) if self.channels_first else batch
+
+    def finished_axes(self, axes: Mapping[Path, tuple[int, ...]]) -> dict[Path, tuple[int, ...]]:
+        """Where `finish` puts these axes of a sample."""
+        moved = dict(axes)
+        for path, own in axes.items():
+            if rank := self._image_rank(path):
+                order = [*range(rank - 3), rank - 1, rank - 3, rank - 2]
+                moved[path] = tuple(order.index(axis) for axis in own if axis < rank)
+        return moved
+
+    def _image_rank(self, path: Path) -> int | None:
+        # A transform may have split an image into a tuple or dict of them.
+        return self.channels_first.get(path) or self.channels_first.get(path[:-1])
+
+    def survey(self, indices: Array, what: str) -> Array:
+        """Read the "labels" or "lengths" of these samples, with -1 for bad ones."""
+        raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of whatever reading has opened."""
 
     def key(self, index: int) -> str:
         """What messages and results call the sample."""
         return str(index)
 
-    def identities(self, indices: Array) -> Iterator[bytes] | None:
-        """Names that stay the same when the data set moves; `None` to use sample numbers."""
-        return None
+    def identities(self, indices: Array) -> Iterator[bytes] | Array:
+        """Names or numbers that stay the same when the data set moves."""
+        return indices
 
     def file_paths(self, indices: Array) -> list[str] | None:
         return None

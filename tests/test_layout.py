@@ -14,7 +14,7 @@ MAY_IMPORT = {
     "engine": set(),
     "augment": {"formats"},
     "sequences": {"engine", "sources", "formats", "augment"} | FRAMEWORKS,
-    "layers": {"sequences", "sources", "formats"} | FRAMEWORKS,
+    "layers": {"sequences", "engine", "sources", "formats"} | FRAMEWORKS,
     "callbacks": {"sequences", "engine"} | FRAMEWORKS,
     "cli": {"sequences", "engine", "sources", "formats"} | FRAMEWORKS,
 }

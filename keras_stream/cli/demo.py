@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw
 import keras_stream as ks
 from keras_stream.errors import ArgumentError
 from keras_stream.sources.listing import check_folder
+from keras_stream.sources.storage import storage_for
 
 _SHAPES = ("circle", "square", "triangle")
 
@@ -20,7 +21,9 @@ _SHAPES = ("circle", "square", "triangle")
 def run(options: argparse.Namespace) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if options.folder is not None:
-        check_folder(options.folder)  # Before the seconds that Keras takes to load.
+        check_folder(
+            storage_for(options.folder), options.folder
+        )  # Before the seconds that Keras takes to load.
         _train(options.folder, options)
         return 0
     with tempfile.TemporaryDirectory(prefix="keras_stream_demo_") as folder:

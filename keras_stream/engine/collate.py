@@ -7,6 +7,7 @@ import numpy as np
 
 from keras_stream.engine.plan import Task
 from keras_stream.errors import DataError
+from keras_stream.padding import pad_and_stack, usual_pad_value
 from keras_stream.source import Allocate, Sample, Source
 from keras_stream.tree import Array, Path, Tree, leaves_with_paths, map_with_paths, spell_path
 
@@ -47,38 +48,16 @@ def flatten(sample: Sample) -> dict[Path, Array]:
     return {path: as_leaf(path, value) for path, value in leaves_with_paths(sample)}
 
 
-def pad_value(source: Source, path: Path, dtype: np.dtype[Any]) -> Any:
-    if path in source.pad_values:
-        return source.pad_values[path]
-    if dtype.kind == "O":
-        return ""
-    return -1 if path[0] == 1 and dtype.kind == "i" else 0  # In labels, 0 is a class.
-
-
-def pad_and_stack(
-    rows: list[Array], shape: tuple[int, ...], fill: Any, allocate: Allocate
-) -> Array:
-    stacked = allocate((len(rows), *shape), rows[0].dtype)
-    for target, row in zip(stacked, rows, strict=True):
-        if row.shape[1:] == shape[1:]:
-            target[: len(row)] = row
-            target[len(row) :] = fill
-        else:
-            target[...] = fill
-            target[tuple(map(slice, row.shape))] = row
-    return stacked
-
-
 class Collator:
     """Builds one batch. Samples are copied in as they come, while still in the CPU cache."""
 
     def __init__(
-        self, source: Source, task: Task, allocate: Allocate, pads: bool, transformed: bool
+        self, source: Source, task: Task, allocate: Allocate, pad_all: bool, transformed: bool
     ) -> None:
         self._source = source
         self._task = task
         self._allocate = allocate
-        self._pads = pads
+        self._pad_all = pad_all
         self._transformed = transformed
         self._template: Tree = None
         self._first_index = 0
@@ -108,13 +87,16 @@ class Collator:
         batch: Sample = map_with_paths(lambda path, _: self._column(path), self._template)
         return batch
 
+    def _pads(self, path: Path) -> bool:
+        return self._pad_all or (self._source.pads and path not in self._source.never_padded)
+
     def _begin(self, position: int, sample: Sample, leaves: dict[Path, Array]) -> None:
         self._template = map_with_paths(lambda path, _: path[0], sample)
         self._first_index = int(self._task.indices[position])
         self._first = leaves
         capacity = 1 if self._task.first_good_only else len(self._task.indices) - position
         for path, leaf in leaves.items():
-            if self._pads and leaf.ndim and path in self._source.varying_axes:
+            if self._pads(path) and leaf.ndim and path in self._source.varying_axes:
                 self._ragged[path] = []
             else:
                 self._stacked[path] = self._allocate((capacity, *leaf.shape), leaf.dtype)
@@ -124,7 +106,7 @@ class Collator:
         if leaf.dtype != first.dtype:
             fix = " Convert all samples to one dtype, in the source or in `transform`."
             self._refuse(position, f"dtype of {name}", lambda all_: all_[path].dtype, leaves, fix)
-        if not self._pads or leaf.ndim != first.ndim:
+        if not self._pads(path) or leaf.ndim != first.ndim:
             fix = (
                 " Resize or crop them to one shape (`image_size=` for images), use `batch_size=1`, "
                 "or pass `pad_to_largest=True`."
@@ -164,5 +146,5 @@ class Collator:
             if np.array_equal(shapes[:, 0], self._task.lengths[self.positions]):
                 shape[0] = self._task.pad_to
                 self.varying_axes[path] = tuple({0, *varying})
-        fill = pad_value(self._source, path, rows[0].dtype)
+        fill = self._source.pad_values.get(path, usual_pad_value(rows[0].dtype, path[0] == 1))
         return pad_and_stack(rows, tuple(shape), fill, self._allocate)

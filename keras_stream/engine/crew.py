@@ -7,9 +7,12 @@ import threading
 from collections import Counter
 from typing import Any
 
+import numpy as np
+
 from keras_stream.engine.cores import automatic_workers
 from keras_stream.engine.options import Options
-from keras_stream.engine.pipeline import Pipeline, Result
+from keras_stream.engine.parallel import in_order
+from keras_stream.engine.pipeline import Pipeline, Result, Survey
 from keras_stream.engine.plan import Task
 from keras_stream.engine.pool import InlinePool, Interrupted, Job, Pool, Watch
 from keras_stream.engine.process_pool import ProcessPool
@@ -17,6 +20,8 @@ from keras_stream.engine.reports import Reports
 from keras_stream.engine.thread_pool import ThreadPool
 from keras_stream.engine.workspace import WHOLE_TASK
 from keras_stream.errors import WorkerError
+from keras_stream.progress import progress_bar
+from keras_stream.tree import Array
 
 _DEATHS_TO_CONDEMN = 3
 _MAX_UNTRACED_DEATHS = 10
@@ -33,6 +38,7 @@ class Crew:
         self.reports = Reports(pipeline.source)
         self._options = options
         self._condemned: dict[int, tuple[str, str]] = {}
+        self._surveys: dict[str, Array] = {}
         self._pool: Pool | None = None
         self._owner = os.getpid()
         self._lock = threading.Lock()
@@ -54,6 +60,21 @@ class Crew:
         pool, self._pool = self._pool, None
         if pool is not None and self._owner == os.getpid():
             pool.close()
+        self.pipeline.source.close()
+
+    def survey(self, what: str) -> Array:
+        """Ask the workers for the labels or lengths of all samples, once."""
+        if what not in self._surveys:
+            total = len(self.pipeline.source)
+            step = max(16, min(1024, total // 64))
+            spans = (np.arange(at, min(total, at + step)) for at in range(0, total, step))
+            tasks, parts = (Survey(span, what) for span in spans), []
+            with progress_bar(f"Reading {what}", "samples", total) as bar:
+                for part in in_order(self.pool(), tasks, 2 * self.size):
+                    parts.append(part)
+                    bar.update(len(part))
+            self._surveys[what] = np.concatenate(parts)
+        return self._surveys[what]
 
     def submit(self, pool: Pool, task: Task) -> Job:
         if self._condemned:

@@ -31,6 +31,13 @@ _NOT_THE_SAMPLE = (
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)
 
 
+class Survey(NamedTuple):
+    """A task that asks for the labels or lengths of samples."""
+
+    indices: Array
+    what: str
+
+
 class Failure(NamedTuple):
     sample: int
     key: str
@@ -60,13 +67,17 @@ class Pipeline:
     skip: bool = False
     pad_to_largest: bool = False
 
-    def __call__(self, task: Task, workspace: Workspace) -> Result:
+    def __call__(self, task: Task | Survey, workspace: Workspace) -> Result | Array:
+        if isinstance(task, Survey):
+            return self.source.survey(task.indices, task.what)
         reading = Reading(task.seed, task.pass_number, task.random)
         result = None
         if not (self.changes_samples(task.random) or task.one_by_one or task.pad_to):
             result = self._read_at_once(task, workspace, reading)
         if result is None:
             result = self._read_one_by_one(task, workspace, reading)
+        if result.batch is not None:
+            result.batch = self.source.finish(result.batch, workspace.allocate)
         result.notices, result.cache_hits = reading.notices, reading.cache_hits
         return result
 
@@ -79,7 +90,7 @@ class Pipeline:
             x, y, weight = _apply("transform", self.transform, x, y, weight)
         if self.augment is not None and reading.random:
             x, y, weight = _apply("augment", self.augment, x, y, weight, reading.rng(index))
-        return self.source.finish((x, y, weight), batched=False)
+        return x, y, weight
 
     def _read_at_once(self, task: Task, workspace: Workspace, reading: Reading) -> Result | None:
         workspace.mark(WHOLE_TASK)
@@ -91,12 +102,15 @@ class Pipeline:
             return None  # Reading one by one finds the sample at fault.
         if loaded is None:
             return None
-        return Result(self.source.finish(self.source.assemble(task.indices, loaded), batched=True))
+        return Result(self.source.assemble(task.indices, loaded))
 
     def _read_one_by_one(self, task: Task, workspace: Workspace, reading: Reading) -> Result:
-        pads = self.pad_to_largest or self.source.pads
         collator = Collator(
-            self.source, task, workspace.allocate, pads, self.changes_samples(task.random)
+            self.source,
+            task,
+            workspace.allocate,
+            self.pad_to_largest,
+            self.changes_samples(task.random),
         )
         failures = []
         for position, index in enumerate(task.indices.tolist()):

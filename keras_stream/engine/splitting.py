@@ -24,7 +24,7 @@ def hash_names(names: Iterable[bytes]) -> Array:
 
 def identity_hashes(source: Source, indices: Array) -> Array:
     names = source.identities(indices)
-    return indices if names is None else hash_names(names)
+    return names if isinstance(names, np.ndarray) else hash_names(names)
 
 
 def choose_validation(

@@ -14,7 +14,7 @@ from keras_stream.errors import ArgumentError, DataError
 from keras_stream.formats import jpeg
 from keras_stream.formats.image_files import Decoded, ImageInfo, check_pixel_limit, decode_file
 from keras_stream.formats.resize import INTERPOLATIONS, crop_box, pad_box, resize
-from keras_stream.tree import Array, Tree, map_leaves
+from keras_stream.tree import Array
 
 CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4, None: None}
 _DTYPES = tuple(map(np.dtype, ("uint8", "uint16", "float32")))
@@ -60,17 +60,34 @@ class ImageOptions:
             )
 
 
+IMAGE_OPTION_NAMES = tuple(field.name for field in dataclasses.fields(ImageOptions))
+
+
+def mode_for(channels: tuple[int | None, ...]) -> str | None:
+    """The colour mode for a declared channel count, which may be absent or unknown."""
+    count = channels[0] if channels else None
+    return {None: "rgb", 1: "grayscale", 3: "rgb", 4: "rgba"}.get(count)
+
+
+def size_facts(
+    headers: Sequence[ImageInfo], options: ImageOptions
+) -> tuple[tuple[int, int] | None, tuple[int, ...]]:
+    """The size that all sampled files share, if any, and the axes that vary once decoded."""
+    sizes = {(info.height, info.width) for info in headers}
+    varying = (0, 1) if len(sizes) > 1 and options.image_size is None else ()
+    return sizes.pop() if len(sizes) == 1 else None, varying
+
+
 class ImageReader:
     """Decodes the images of one data set. A sample of their headers settles the dtype."""
 
     def __init__(self, options: ImageOptions, headers: Sequence[ImageInfo]) -> None:
         self.options = options
+        self.channels = CHANNELS[options.color_mode]
         votes = Counter(info.dtype if info.dtype in _DTYPES else _FLOAT32 for info in headers)
         self.usual_dtype = max(votes, key=lambda kind: (votes[kind], kind.itemsize), default=_UINT8)
         self.dtype = np.dtype(options.dtype or self.usual_dtype)
-        self.varying_axes: tuple[int, ...] = ()
-        if options.image_size is None and len({(info.height, info.width) for info in headers}) > 1:
-            self.varying_axes = (1, 2) if options.data_format == "channels_first" else (0, 1)
+        self.usual_size, self.varying_axes = size_facts(headers, options)
 
     def decode(self, data: bytes, notices: dict[str, str], name: Callable[[], str]) -> Array:
         """Return (height, width, channels). `name` is called only if a warning needs it."""
@@ -81,7 +98,7 @@ class ImageReader:
             pixels = turn_upright(pixels, decoded.orientation)
         if pixels.dtype != self.dtype:
             pixels = self._convert_depth(pixels, notices, name)
-        channels = CHANNELS[options.color_mode] or pixels.shape[2]
+        channels = self.channels or pixels.shape[2]
         if options.color_mode and not decoded.colour_bands:
             raise DataError(
                 f"the image has {pixels.shape[2]} bands, which are not {options.color_mode}. "
@@ -92,13 +109,6 @@ class ImageReader:
         if pixels.shape[2] != channels:
             pixels = self._convert_channels(pixels, channels)
         return fit_to_size(pixels, options)
-
-    def arrange(self, images: Tree, batched: bool) -> Tree:
-        """Apply `data_format`. This comes last, so user functions always see channels last."""
-        if self.options.data_format == "channels_last":
-            return images
-        rank = 4 if batched else 3
-        return map_leaves(lambda x: np.moveaxis(x, -1, -3) if np.ndim(x) == rank else x, images)
 
     def _decode_stored(self, data: bytes) -> Decoded:
         options = self.options

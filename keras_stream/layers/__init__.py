@@ -10,6 +10,9 @@ model = keras.Sequential([
 ```
 """
 
+from keras_stream.layers.decode_image import DecodeImage
+from keras_stream.layers.decode_raw import DecodeRaw
 from keras_stream.layers.normalize import Normalize
+from keras_stream.layers.tfrecord_layer import TFRecordLayer
 
-__all__ = ["Normalize"]
+__all__ = ["DecodeImage", "DecodeRaw", "Normalize", "TFRecordLayer"]

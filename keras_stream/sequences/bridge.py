@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 import keras
+import numpy as np
 
 from keras_stream.engine.crew import Crew
 from keras_stream.engine.feed import Feed
@@ -23,6 +24,7 @@ from keras_stream.errors import ArgumentError, ArgumentTypeError, BatchIndexErro
 from keras_stream.sequences import backends
 from keras_stream.sequences.keras_internals import KerasCall, find_keras_call
 from keras_stream.source import Source
+from keras_stream.sources.labels import classes_of
 from keras_stream.tree import Array, Tree, map_leaves
 
 
@@ -100,13 +102,26 @@ class Bridge(keras.utils.PyDataset):  # type: ignore[misc]
             balanced_classes=self._require_classes("balance=True") if options.balance else None,
         )
 
+    def _labels(self) -> Array | None:
+        return self._crew.survey("labels") if self._source.surveys_labels else self._source.labels
+
+    def _classes(self) -> Array | None:
+        if not self._source.surveys_labels:
+            return self._source.classes
+        labels = self._crew.survey("labels")
+        # Bad records have the label -1, and must not count as a class of their own.
+        return classes_of(
+            np.where(labels == -1, labels.max(), labels) if self._source.has_bad_samples else labels
+        )
+
     def _require_classes(self, purpose: str) -> Array:
-        if self._source.classes is None:
+        classes = self._classes()
+        if classes is None:
             raise ArgumentError(
                 f"`{purpose}` needs one class per sample, known before reading. This sequence has "
                 "no such labels; a source of your own can list them in a `labels` attribute."
             )
-        return self._source.classes
+        return classes
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_views"}
@@ -189,6 +204,7 @@ class Bridge(keras.utils.PyDataset):  # type: ignore[misc]
         changed = self._crew.pipeline.changes_samples(self._draws)
         if changed or not self._source.fixed_shapes:
             varying = {**result.varying_axes, **({} if changed else self._source.varying_axes)}
+            varying = self._source.finished_axes(varying)
             batch = self._shapes.probe(index, batch, varying, call.model())
         return self._hand_over(batch, call.feeds_model)
 

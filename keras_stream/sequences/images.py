@@ -1,6 +1,5 @@
 """Sequences of image files."""
 
-import dataclasses
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -9,19 +8,23 @@ import keras
 
 from keras_stream.checks import check_choice
 from keras_stream.engine.options import Options
-from keras_stream.formats.image import ImageOptions
+from keras_stream.formats.image import IMAGE_OPTION_NAMES, ImageOptions
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.sources.files import index_folder
 from keras_stream.sources.images import IMAGE_FILES, ImageSource
 
 
-def take_image_options(owner: object, keywords: dict[str, Any], **named: Any) -> ImageOptions:
-    """Remove the image options from `keywords`, and check the rest before any slow listing."""
-    names = [field.name for field in dataclasses.fields(ImageOptions)]
-    named.update({name: keywords.pop(name) for name in names if name in keywords})
-    named["data_format"] = named.get("data_format") or keras.config.image_data_format()
-    Options.from_keywords(type(owner).__name__, keywords, also_known=names)
-    return ImageOptions(**named)
+def take_image_options(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Remove the image options from `keywords`; the data format defaults to Keras's setting."""
+    taken = {name: keywords.pop(name) for name in IMAGE_OPTION_NAMES if name in keywords}
+    return {**taken, "data_format": taken.get("data_format") or keras.config.image_data_format()}
+
+
+def split_image_options(owner: object, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Take the image options, and check the others before any slow listing."""
+    taken = take_image_options(keywords)
+    Options.from_keywords(type(owner).__name__, keywords, also_known=IMAGE_OPTION_NAMES)
+    return taken
 
 
 class ImageFolderSequence(StreamSequence):
@@ -91,18 +94,20 @@ class ImageFolderSequence(StreamSequence):
     ) -> None:
         check_choice("format", format, ("tf", "grain"))
         options.update(batch_size=batch_size, shuffle=shuffle, seed=seed)
-        image_options = take_image_options(
-            self,
-            options,
-            color_mode=color_mode,
-            image_size=image_size,
-            interpolation=interpolation,
-            crop_to_aspect_ratio=crop_to_aspect_ratio,
-            pad_to_aspect_ratio=pad_to_aspect_ratio,
-            data_format=data_format,
-        )
+        options.update(color_mode=color_mode, image_size=image_size, interpolation=interpolation)
+        options.update(crop_to_aspect_ratio=crop_to_aspect_ratio, data_format=data_format)
+        options.update(pad_to_aspect_ratio=pad_to_aspect_ratio)
+        storage_options = options.pop("storage_options", None)
+        image_options = ImageOptions(**split_image_options(self, options))
         paths, found = index_folder(
-            directory, IMAGE_FILES, labels, label_mode, class_names, follow_links, verbose
+            directory,
+            IMAGE_FILES,
+            labels,
+            label_mode,
+            class_names,
+            follow_links,
+            verbose,
+            storage_options,
         )
         super().__init__(ImageSource(paths, image_options, found), **options)
         self._keep_subset(validation_split, subset)

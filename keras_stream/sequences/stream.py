@@ -101,7 +101,7 @@ class StreamSequence(Bridge):
     @property
     def labels(self) -> Array | None:
         """The label of each sample, in the order of `ordered()`. Classes are given as numbers."""
-        labels = self._source.labels
+        labels = self._labels()
         return None if labels is None else labels[as_array(self._samples)]
 
     @property
@@ -177,11 +177,11 @@ class StreamSequence(Bridge):
         self, fraction: float, stratify: bool = True, groups: Any = None, seed: int = 0
     ) -> tuple[Array, Array]:
         check_flag("stratify", stratify)
-        indices, classes = as_array(self._samples), self._source.classes
+        indices, classes = as_array(self._samples), self._classes() if stratify else None
         chosen = choose_validation(
             identity_hashes(self._source, indices),
             fraction,
-            classes[indices] if stratify and classes is not None else None,
+            None if classes is None else classes[indices],
             None if groups is None else self._groups(groups, indices),
             check_integer("seed", seed, 0),
         )

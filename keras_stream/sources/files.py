@@ -1,39 +1,17 @@
 """What all sources with one file per sample share."""
 
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_stream.checks import check_choice, counted
-from keras_stream.errors import ArgumentError, DataError, MissingFileError
+from keras_stream.errors import ArgumentError
 from keras_stream.source import Sample, Source
 from keras_stream.sources.labels import LABEL_MODES, Labels
 from keras_stream.sources.listing import FileKind, Listing
 from keras_stream.sources.paths import PathTable
 from keras_stream.tree import Array, Tree
-
-# Larger files are refused rather than read whole into every worker.
-MAX_FILE_BYTES = 2**31 - 2**16
-_OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
-
-
-def read_file(path: str) -> bytes:
-    try:
-        descriptor = os.open(path, _OPEN_FLAGS)
-    except FileNotFoundError:
-        raise MissingFileError("the file does not exist, or is a link to nothing.") from None
-    try:
-        size = os.fstat(descriptor).st_size
-        if size > MAX_FILE_BYTES:
-            raise DataError(f"the file has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}.")
-        data = os.read(descriptor, size)
-        while len(data) < size and (more := os.read(descriptor, size - len(data))):
-            data += more
-        return data
-    finally:
-        os.close(descriptor)
 
 
 class FileSource(Source):
@@ -72,6 +50,7 @@ def index_folder(
     class_names: Sequence[str] | None,
     follow_links: bool,
     verbose: bool,
+    storage_options: dict[str, Any] | None,
 ) -> tuple[PathTable, Labels | None]:
     """List a folder, with the meaning that Keras's `*_from_directory` give these arguments."""
     check_choice("label_mode", label_mode, LABEL_MODES)
@@ -83,7 +62,7 @@ def index_folder(
         )
     if class_names is not None and (not inferred or label_mode is None):
         raise ArgumentError('`class_names` needs `labels="inferred"` and a `label_mode`.')
-    listing = Listing(directory, kind, follow_links, verbose)
+    listing = Listing(directory, kind, follow_links, verbose, storage_options)
     found = None
     if labels is None or label_mode is None:
         paths = listing.flat()

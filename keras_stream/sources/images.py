@@ -4,8 +4,8 @@ import contextlib
 
 from keras_stream.formats.image import ImageOptions, ImageReader
 from keras_stream.formats.image_files import ImageInfo, describe, sniff
-from keras_stream.source import Reading, Sample
-from keras_stream.sources.files import FileSource, read_file
+from keras_stream.source import Reading
+from keras_stream.sources.files import FileSource
 from keras_stream.sources.labels import Labels
 from keras_stream.sources.listing import FileKind
 from keras_stream.sources.paths import PathTable
@@ -30,7 +30,7 @@ def sample_headers(paths: PathTable) -> list[ImageInfo]:
     headers = []
     for index in paths.spread(HEADER_SAMPLE):
         # A bad file is reported when it is read, where `on_error` applies.
-        with contextlib.suppress(Exception), open(paths.location(index), "rb") as file:
+        with contextlib.suppress(Exception), paths.storage.open(paths[index]) as file:
             headers.append(describe(file))
     return headers
 
@@ -46,13 +46,10 @@ class ImageSource(FileSource):
         super().__init__(paths, labels, weights)
         self.reader = ImageReader(options, sample_headers(paths))
         self.fixed_shapes = options.image_size is not None
+        if options.data_format == "channels_first":
+            self.channels_first = {(0,): 3}
         if self.reader.varying_axes:
             self.varying_axes = {(0,): self.reader.varying_axes}
 
     def load(self, index: int, reading: Reading) -> Tree:
-        data = read_file(self.paths.location(index))
-        return self.reader.decode(data, reading.notices, lambda: self.key(index))
-
-    def finish(self, sample: Sample, batched: bool) -> Sample:
-        x, y, weight = sample
-        return self.reader.arrange(x, batched), y, weight
+        return self.reader.decode(self.paths.read(index), reading.notices, lambda: self.key(index))

@@ -14,12 +14,14 @@ from keras_stream.checks import counted, some_of, suggestion
 from keras_stream.errors import (
     ArgumentError,
     ArgumentTypeError,
+    DataError,
     MissingFileError,
     StorageError,
     warn,
 )
 from keras_stream.progress import progress_bar
 from keras_stream.sources.paths import PathTable
+from keras_stream.sources.storage import Storage, storage_for
 from keras_stream.tree import Array
 
 _LITTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir"})
@@ -47,38 +49,46 @@ def as_path(name: str, value: Any) -> str:
     return os.path.expanduser(os.fsdecode(value))
 
 
-def describe_nearest(path: str) -> str:
-    """Say what the nearest existing folder above `path` holds."""
-    folder, name = os.path.split(os.path.abspath(path))
-    while not os.path.isdir(folder) and os.path.dirname(folder) != folder:
-        folder, name = os.path.split(folder)
+def nearest_folder(storage: Storage, path: str) -> tuple[str, str, list[str]]:
+    """The nearest existing folder above `path`, the name missing there, and the names it has."""
+    folder, name = os.path.split(storage.identify(path))
+    while not storage.is_folder(folder) and (above := os.path.split(folder))[1]:
+        folder, name = above
     try:
-        entries = sorted(os.listdir(folder))
-    except OSError as error:
-        return f"{folder!r} cannot be listed: {error.strerror}."
-    return f"{folder!r} holds {some_of(entries)}.{suggestion(name, entries[:10000])}"
+        return folder, name, storage.names_in(folder)
+    except OSError:
+        return folder, name, []
 
 
-def check_folder(directory: str) -> None:
-    if os.path.isfile(directory):
+def check_folder(storage: Storage, directory: str) -> None:
+    if storage.is_folder(directory):
+        return
+    if storage.is_file(directory):
         raise MissingFileError(
             f"Expected a folder, but {directory!r} is a file. If it is an archive, unpack it first."
         )
-    if not os.path.isdir(directory):
-        raise MissingFileError(
-            f"The folder {directory!r} does not exist. {describe_nearest(directory)}"
-        )
+    folder, name, names = nearest_folder(storage, directory)
+    raise MissingFileError(
+        f"The folder {directory!r} does not exist. {folder!r} holds {some_of(names)}."
+        f"{suggestion(name, names[:2000])}"
+    )
 
 
 class Listing:
     """One walk over a folder, which remembers what it passed over."""
 
     def __init__(
-        self, directory: Any, kind: FileKind, follow_links: bool = False, verbose: bool = True
+        self,
+        directory: Any,
+        kind: FileKind,
+        follow_links: bool = False,
+        verbose: bool = True,
+        storage_options: dict[str, Any] | None = None,
     ) -> None:
         self.directory = as_path("directory", directory)
-        check_folder(self.directory)
-        self._root = os.path.join(self.directory, "")
+        self._storage = storage_for(self.directory, storage_options)
+        check_folder(self._storage, self.directory)
+        self._root = self._storage.join(self.directory, "")
         self._kind = kind
         self._follow_links = follow_links
         self._verbose = verbose
@@ -90,7 +100,7 @@ class Listing:
     def flat(self) -> PathTable:
         """All files below the folder."""
         with progress_bar("Listing", "files", show=self._verbose) as self._bar:
-            paths = PathTable(self._root, self._walk(""))
+            paths = PathTable(self._storage, self._root, self._walk(""))
         self._report(len(paths))
         return paths
 
@@ -101,14 +111,14 @@ class Listing:
         def runs(names: list[str]) -> Iterator[tuple[str, list[str]]]:
             for name in names:
                 counts.append(0)
-                for folder, files in self._walk(name + os.sep):
+                for folder, files in self._walk(name):
                     counts[-1] += len(files)
                     yield folder, files
 
         with progress_bar("Listing", "files", show=self._verbose) as self._bar:
             loose, subfolders = self._scan("")
             names = self._choose_classes(sorted(entry.name for entry in subfolders), class_names)
-            paths = PathTable(self._root, runs(names))
+            paths = PathTable(self._storage, self._root, runs(names))
         if loose and not len(paths):
             raise ArgumentError(
                 f"{self.directory!r} holds {counted(len(loose), self._kind.noun)} but no class "
@@ -145,12 +155,12 @@ class Listing:
 
     def _walk(self, top: str) -> Iterator[tuple[str, list[str]]]:
         # Keras sorts whole folder paths, which puts "a-b" between "a" and "a/b".
-        waiting: list[tuple[str, tuple[str, ...]]] = [(top.removesuffix(os.sep), ())]
+        waiting: list[tuple[str, tuple[str, ...]]] = [(top, ())]
         while waiting:
             folder, above = heapq.heappop(waiting)
-            prefix = folder + os.sep if folder else ""
+            prefix = folder + self._storage.separator if folder else ""
             if self._follow_links:
-                real = os.path.realpath(self._root + prefix)
+                real = self._storage.identify(self._root + prefix)
                 if real in above:
                     continue  # A link to a folder above it would never end.
                 above = (*above, real)
@@ -167,7 +177,8 @@ class Listing:
         subfolders: list[Any] = []
         keep = subfolders.append
         try:
-            with os.scandir(self._root + folder) as entries:
+            with self._storage.scan(self._root + folder) as found:
+                entries = iter(found)
                 while True:
                     before = len(subfolders)
                     chunk = itertools.islice(entries, _CHUNK)
@@ -182,7 +193,7 @@ class Listing:
                 "Fix its permissions, or move it out of the data folder."
             ) from error
         files.sort()
-        return files, [entry for entry in subfolders if not _is_litter(entry.name)]
+        return files, [entry for entry in subfolders if not is_litter(entry.name)]
 
     def _select(self, folder: str, names: list[str]) -> list[str]:
         if not names:
@@ -205,7 +216,7 @@ class Listing:
 
     def _adopt(self, folder: str, name: str) -> bool:
         """Count a file without one of our extensions. One with none at all is read by content."""
-        if _is_litter(name):
+        if is_litter(name):
             return False
         extension = os.path.splitext(name)[1].lower()
         sniffs = _SNIFFS_PER_EXTENSION if extension else _SNIFFS_WITHOUT_EXTENSION
@@ -220,12 +231,12 @@ class Listing:
         return False
 
     def _has_our_content(self, path: str) -> bool:
-        if self._kind.recognise is None or not os.path.isfile(path):
+        if self._kind.recognise is None:
             return False
         try:
-            with open(path, "rb") as file:
+            with self._storage.open(path) as file:
                 return bool(self._kind.recognise(file.read(64)))
-        except OSError:
+        except (OSError, DataError):
             return False
 
     def _report(self, found: int) -> None:
@@ -238,7 +249,7 @@ class Listing:
             )
         if not found:
             others = _tally(self._other + self._unread)
-            entries = some_of(sorted(os.listdir(self.directory)))
+            entries = some_of(self._storage.names_in(self.directory))
             raise MissingFileError(
                 f"Found no {noun}s in {self.directory!r}. It holds {entries}"
                 f"{'; the files below it are ' + others if others else ''}. "
@@ -254,7 +265,7 @@ class Listing:
             warn(links)
 
 
-def _is_litter(name: str) -> bool:
+def is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _LITTER
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from keras_stream.sources.storage import Storage
 from keras_stream.tree import Array
 
 
@@ -33,7 +34,9 @@ class StringTable:
 class PathTable:
     """Paths spelled as `root + folder + name`, where `root` is what the user typed."""
 
-    def __init__(self, root: str, runs: Iterable[tuple[str, Sequence[str]]]) -> None:
+    def __init__(
+        self, storage: Storage, root: str, runs: Iterable[tuple[str, Sequence[str]]]
+    ) -> None:
         folders: list[str] = []
         counts: list[int] = []
 
@@ -43,20 +46,21 @@ class PathTable:
                 counts.append(len(run))
                 yield run
 
+        self.storage = storage
         self.root = root
         self._names = StringTable(names())
         self._folders = StringTable([folders])
         self._folder_of = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-        # Relative paths keep their meaning if the program changes directory later.
-        self._start = os.path.join(os.getcwd(), "")
 
     @classmethod
-    def from_list(cls, paths: Sequence[str], root: str = "") -> "PathTable":
+    def from_list(cls, storage: Storage, paths: Sequence[str], root: str = "") -> "PathTable":
         """Keep the order and spelling of `paths`; what they all start with becomes the root."""
         common = os.path.commonprefix([min(paths), max(paths)])  # noqa: RUF071 (cut below)
         cut = max(common.rfind("/"), common.rfind(os.sep)) + 1
         chunks = (paths[start : start + 65536] for start in range(0, len(paths), 65536))
-        return cls(root + common[:cut], (("", [path[cut:] for path in chunk]) for chunk in chunks))
+        return cls(
+            storage, root + common[:cut], (("", [path[cut:] for path in chunk]) for chunk in chunks)
+        )
 
     def __len__(self) -> int:
         return len(self._names)
@@ -67,10 +71,8 @@ class PathTable:
     def __getitem__(self, index: int) -> str:
         return self.root + os.fsdecode(self.relative(index))
 
-    def location(self, index: int) -> str:
-        """The path to open."""
-        path = self[index]
-        return path if os.path.isabs(path) else self._start + path
+    def read(self, index: int) -> bytes:
+        return self.storage.read(self[index])
 
     def identities(self, indices: Array) -> Iterator[bytes]:
         separator = os.fsencode(os.sep)

@@ -53,9 +53,9 @@ class UserSource(Source):
         paths = self._per_sample("file_paths")
         return str(index) if paths is None else str(paths[index])
 
-    def identities(self, indices: Array) -> Iterator[bytes] | None:
+    def identities(self, indices: Array) -> Iterator[bytes] | Array:
         if not callable(getattr(self.samples, "key", None)) and not self._has_paths():
-            return None
+            return indices
         return (os.fsencode(self.key(index)) for index in indices.tolist())
 
     def file_paths(self, indices: Array) -> list[str] | None:

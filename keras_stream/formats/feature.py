@@ -1,0 +1,139 @@
+"""The description of one stored feature."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_stream.checks import check_choice, is_integer
+from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
+from keras_stream.formats.dtypes import STRING, as_dtype, convert, dtype_name
+from keras_stream.tree import Array
+
+Shape = tuple[int | None, ...]
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Feature:
+    """Describes what one feature of a record stores. To convert it, use `cast=`.
+
+    Args:
+        dtype: A number type, `"bool"`, `"bfloat16"` or `"string"`.
+        shape: The shape in one record; `None` marks an axis that varies. `()` is a scalar.
+        encoding: `None` follows the stored kind: number lists by value, bytes as little-endian
+            raw. Or `"raw"`, `"image"` (an encoded file), `"tensor"` (`tf.io.serialize_tensor`)
+            or `"text"` (UTF-8, read as `str`).
+        default: The value for records that lack the feature.
+        pad_value: Fills short samples. By default 0, but -1 for signed integer labels.
+
+    Example:
+
+    ```python
+    features = {"depth": ks.Feature("float64", (368, 512)), "tags": ks.Feature("int64", (None,))}
+    ```
+    """
+
+    dtype: str
+    shape: Shape
+    encoding: str | None
+    default: Any
+    pad_value: Any
+
+    def __init__(
+        self,
+        dtype: Any,
+        shape: Sequence[int | None] | int = (),
+        encoding: str | None = None,
+        default: Any = None,
+        pad_value: Any = None,
+    ) -> None:
+        name = dtype_name(dtype)
+        check_choice("encoding", encoding, (None, "raw", "image", "tensor", "text"))
+        if (name == STRING) != (encoding == "text") and encoding not in (None, "tensor"):
+            raise ArgumentError(
+                f"encoding={encoding!r} does not go with dtype={name!r}. `dtype` is the type of "
+                'the decoded values: "string" for text, a number type for images and raw bytes.'
+            )
+        values = (name, check_shape(shape), encoding, _plain(default), _plain(pad_value))
+        for field, value in zip(dataclasses.fields(self), values, strict=True):
+            object.__setattr__(self, field.name, value)
+        if encoding == "image" and len(self.shape) not in (0, 3, 4):
+            raise ArgumentError(
+                "An image's `shape` is (height, width, channels), with a count before it for a "
+                f"list of images, or () to take it from the files. Received: shape={shape!r}."
+            )
+        for argument in ("default", "pad_value"):
+            self._check_value(argument)
+
+    def default_array(self) -> Array:
+        """The default, filled out to the shape; an axis that varies is as long as it gives."""
+        value = self.as_array(self.default)
+        given = (1,) * (len(self.shape) - value.ndim) + value.shape
+        shape = [given[axis] if size is None else size for axis, size in enumerate(self.shape)]
+        if value.size == np.prod(shape):
+            return value.reshape(shape)
+        return np.broadcast_to(value, shape)
+
+    def as_array(self, value: Any) -> Array:
+        if self.dtype != STRING:
+            return convert(np.asarray(value), as_dtype(self.dtype), may_round=True)
+        texts = np.array(value, object)
+        for at, text in np.ndenumerate(texts):
+            if not isinstance(text, str | bytes):
+                raise DataError(f"{text!r} is not text")
+            if isinstance(text, str) != (self.encoding == "text"):
+                texts[at] = text.encode() if isinstance(text, str) else text.decode()
+        return texts
+
+    def _check_value(self, argument: str) -> None:
+        value = getattr(self, argument)
+        try:
+            if value is not None:
+                self.default_array() if argument == "default" else self.as_array(value).item()
+        except (ValueError, TypeError, IndexError) as error:
+            raise ArgumentError(
+                f"`{argument}={value!r}` does not suit {self.dtype} of shape {self.shape}: {error}."
+            ) from None
+
+
+def check_shape(shape: Any) -> Shape:
+    sizes = [shape] if is_integer(shape) else shape
+    if np.iterable(sizes) and not isinstance(sizes, str):
+        sizes = [None if size == -1 else size for size in sizes]
+        if all(size is None or (is_integer(size) and size >= 0) for size in sizes):
+            return tuple(None if size is None else int(size) for size in sizes)
+    raise ArgumentError(
+        f"`shape` must be a tuple of sizes, with None where one varies. Received: shape={shape!r}."
+    )
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "numpy"):
+        value = value.numpy()
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def as_features(features: Any) -> dict[str, Feature]:
+    """Accept `Feature`s and the `tf.io` feature specs, without importing TensorFlow."""
+    if not isinstance(features, Mapping) or not all(isinstance(name, str) for name in features):
+        raise ArgumentTypeError(
+            f"`features` must be a dict from names to `ks.Feature`. Received: {features!r:.200}."
+        )
+    return {name: _as_feature(name, spec) for name, spec in features.items()}
+
+
+def _as_feature(name: str, spec: Any) -> Feature:
+    kind = type(spec).__name__
+    if isinstance(spec, Feature):
+        return spec
+    if kind == "FixedLenFeature":
+        return Feature(spec.dtype, spec.shape, default=spec.default_value)
+    if kind == "VarLenFeature" or (kind == "RaggedFeature" and not spec.partitions):
+        return Feature(spec.dtype, (None,))
+    if kind == "FixedLenSequenceFeature":
+        return Feature(spec.dtype, (None, *spec.shape), pad_value=spec.default_value)
+    raise ArgumentTypeError(
+        f"`features[{name!r}]` must be a `ks.Feature`, `tf.io.FixedLenFeature`, `VarLenFeature` or "
+        f"`FixedLenSequenceFeature`. Received: {spec!r:.200}."
+    )

@@ -1,0 +1,270 @@
+"""Records to typed tensors, inside the model."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import keras
+
+from keras_stream.checks import some_of
+from keras_stream.engine.parallel import Parallel
+from keras_stream.errors import ArgumentError
+from keras_stream.formats.dtypes import STRING
+from keras_stream.formats.feature import Feature, Shape, as_features
+from keras_stream.formats.image import CHANNELS, IMAGE_OPTION_NAMES, ImageOptions, mode_for
+from keras_stream.layers.decode_image import in_data_format, require_tensorflow
+from keras_stream.layers.decode_raw import dtype_on_device, reinterpret, reshape_rows
+from keras_stream.sequences.images import take_image_options
+from keras_stream.sequences.records import TFRecordSequence
+from keras_stream.sources.record_bytes import ByteLayout, RecordBytesSource
+from keras_stream.sources.records import RecordSource, Selection, as_names
+from keras_stream.sources.shard_set import ShardSet
+from keras_stream.tree import leaves, map_leaves
+
+CONFIG_VERSION = 1
+
+
+@keras.saving.register_keras_serializable(package="keras_stream")
+class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
+    """Turns records into typed tensors inside the model, on every backend.
+
+    JAX and PyTorch have no string tensors, so the model's input is uint8: `read` has the workers
+    hand over each feature's bytes, and the layer reinterprets them on the device. On TensorFlow
+    the layer also takes serialized Examples, in `tf.data`, in `fit` and in an exported model.
+
+    Args:
+        features: A dict of `ks.Feature` or `tf.io` feature specs. `from_files` finds them itself.
+        x: The feature to output, or a list of them, which gives a dict. By default, all.
+        **options: For encoded images, the image options of `ImageFolderSequence`.
+
+    Example:
+
+    ```python
+    layer = ks.TFRecordLayer.from_files("shards/*.tfrecord", x="image")
+    records = layer.make_input()
+    model = keras.Model(records, model(layer(records)))
+    model.compile("adam", "sparse_categorical_crossentropy")
+    model.fit(layer.read("shards/*.tfrecord", y="label"))
+    ```
+    """
+
+    def __init__(
+        self, features: Mapping[str, Any], x: str | Sequence[str] | None = None, **options: Any
+    ) -> None:
+        image_options = take_image_options(options)
+        super().__init__(**{**options, "autocast": False})
+        declared = as_features(features)
+        names = as_names("x", list(declared) if x is None else x)
+        if unknown := [name for name in leaves(names) if name not in declared]:
+            raise ArgumentError(
+                f"`x` names {some_of(unknown)}, but `features` has {some_of(declared, limit=50)}."
+            )
+        # Keras would wrap plain dicts and lists in trackers, which the workers cannot load.
+        self._spec = _Spec(declared, names, image_options)
+
+    @property
+    def features(self) -> dict[str, Feature]:
+        """What the records store."""
+        return dict(self._spec.features)
+
+    @classmethod
+    def from_files(
+        cls,
+        files: Any,
+        x: str | Sequence[str] | None = None,
+        features: Mapping[str, Any] | None = None,
+        *,
+        default: Any = None,
+        storage_options: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Make the layer from what the shards hold, with the checks of `TFRecordSequence`.
+
+        Example:
+
+        ```python
+        layer = ks.TFRecordLayer.from_files("shards", x=["image", "label"])
+        ```
+        """
+        opened = ShardSet(files, Parallel(), tolerate_damage=True, storage_options=storage_options)
+        image_options = take_image_options(dict(options))
+        source = RecordSource(opened, Selection(x, None, features, default=default), image_options)
+        found = {name: decoder.feature for name, decoder in source.decoders.items()}
+        for name, reader in source.readers.items():
+            shape = found[name].shape
+            sides = shape[-3:-1] if reader.options.image_size else reader.usual_size or (None, None)
+            found[name] = Feature(reader.dtype, (*shape[:-3], *sides, reader.channels), "image")
+        return cls({**as_features(features or {}), **found}, x or list(found), **options)
+
+    def make_input(self, serialized: bool = False) -> Any:
+        """Return the `keras.Input` to call this layer on.
+
+        It is one uint8 input, or a dict of them if there are several features and some vary in
+        length. With `serialized`, it is a string input for serialized Examples (TensorFlow only).
+
+        Example:
+
+        ```python
+        layer = ks.TFRecordLayer({"depth": ks.Feature("float32", (4, 4))}, x="depth")
+        layer.make_input().shape  # (None, 64)
+        ```
+        """
+        if serialized:
+            require_tensorflow("`make_input(serialized=True)`", "`make_input()` works everywhere.")
+            return keras.Input((), dtype="string", name="serialized_records")
+        shapes = self._spec.layout().inputs
+        inputs = {
+            name: keras.Input(shape, dtype="uint8", name=name) for name, shape in shapes.items()
+        }
+        return inputs if len(inputs) > 1 else inputs.popitem()[1]
+
+    def read(
+        self, files: Any, y: str | Sequence[str] | None = None, **options: Any
+    ) -> TFRecordSequence:
+        """Return a sequence that feeds `make_input()`. It takes the options of `TFRecordSequence`.
+
+        Example:
+
+        ```python
+        layer = ks.TFRecordLayer.from_files("shards", x="image")
+        train, validation = layer.read("shards", y="label", batch_size=16).split(0.2)
+        ```
+        """
+        spec = self._spec
+        if fixed := sorted(options.keys() & {"x", "lengths", *IMAGE_OPTION_NAMES}):
+            raise ArgumentError(f"The layer decides {some_of(fixed)}; `read` cannot change them.")
+        features = {**as_features(options.pop("features", None) or {}), **spec.features}
+        x = spec.names if isinstance(spec.names, str) else list(spec.names)
+        image_options = spec.image_options if any(map(spec.options_for, leaves(spec.names))) else {}
+        return _BytesSequence(spec.layout(), files, x, y, features, **image_options, **options)
+
+    def compute_output_spec(self, inputs: Any) -> Any:
+        first = keras.tree.flatten(inputs)[0]
+        self._is_serialized(first)
+
+        def output(name: str) -> Any:
+            dtype, shape = self._spec.output(name)
+            return keras.KerasTensor((*tuple(first.shape)[:1], *shape), dtype_on_device(dtype))
+
+        return map_leaves(output, self._spec.names)
+
+    def call(self, inputs: Any) -> Any:
+        if self._is_serialized(keras.tree.flatten(inputs)[0]):
+            return self._parse(inputs)
+        layout = self._spec.layout()
+        inputs = inputs if isinstance(inputs, dict) else dict.fromkeys(layout.inputs, inputs)
+        for name, shape in layout.inputs.items():
+            found = tuple(inputs[name].shape)[1:]
+            pairs = zip(shape, found, strict=False)
+            if len(found) != len(shape) or any(
+                None not in pair and pair[0] != pair[1] for pair in pairs
+            ):
+                raise ArgumentError(
+                    f"TFRecordLayer expects {shape} bytes per sample, but got {found}. "
+                    "Feed it with `layer.read(files)`."
+                )
+
+        def decode(name: str) -> Any:
+            slot = layout.slots[name]
+            data = inputs[slot.input]
+            if slot.input == layout.FIXED:
+                data = reshape_rows(
+                    data[:, slot.start : slot.start + slot.size], (*slot.shape, slot.width)
+                )
+            return reinterpret(data, slot.dtype)
+
+        return map_leaves(decode, self._spec.names)
+
+    def _is_serialized(self, tensor: Any) -> bool:
+        dtype = keras.backend.standardize_dtype(tensor.dtype)
+        if dtype not in ("uint8", STRING):
+            raise ArgumentError(f"TFRecordLayer takes what `make_input` gives, not {dtype}.")
+        if dtype == STRING:
+            require_tensorflow("Parsing serialized Examples", "`make_input()` works everywhere.")
+            self.supports_jit = False  # XLA has no strings; `jit_compile="auto"` reads this.
+        return bool(dtype == STRING)
+
+    def _parse(self, records: Any) -> Any:
+        import tensorflow as tf
+
+        from keras_stream.layers.tf_examples import parse_feature
+
+        def parse(name: str) -> Any:
+            feature, image = self._spec.features[name], self._spec.options_for(name)
+            batch = parse_feature(tf.reshape(records, [-1]), name, feature, image)
+            batch = tf.ensure_shape(batch, (None, *self._spec.output(name)[1]))
+            return batch if records.shape.rank != 0 else batch[0]
+
+        return map_leaves(parse, self._spec.names)
+
+    def get_config(self) -> dict[str, Any]:
+        spec = self._spec
+        return {
+            **super().get_config(),
+            "version": CONFIG_VERSION,
+            "features": [[name, dataclasses.asdict(it)] for name, it in spec.features.items()],
+            "x": spec.names if isinstance(spec.names, str) else list(spec.names),
+            "image_options": dict(spec.image_options),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        config = {name: value for name, value in config.items() if name != "dtype"}
+        if (version := config.pop("version")) != CONFIG_VERSION:
+            raise ArgumentError(
+                f"This TFRecordLayer was saved in format {version}; this keras_stream reads format "
+                f"{CONFIG_VERSION}. Upgrade keras_stream."
+            )
+        # Keras wraps tuples and bytes when it saves them.
+        plain = keras.saving.deserialize_keras_object
+        features = {name: Feature(**plain(stored)) for name, stored in config.pop("features")}
+        return cls(features, **plain(config.pop("image_options")), **config)
+
+
+class _Spec:
+    def __init__(
+        self, features: dict[str, Feature], names: Any, image_options: dict[str, Any]
+    ) -> None:
+        self.features = features
+        self.names = names
+        self.image_options = image_options
+        ImageOptions(**image_options)
+
+    def options_for(self, name: str) -> ImageOptions | None:
+        feature = self.features[name]
+        if feature.encoding != "image":
+            return None
+        usual = {"color_mode": mode_for(feature.shape[-1:]), "dtype": feature.dtype}
+        return ImageOptions(**{**usual, **self.image_options})
+
+    def output(self, name: str) -> tuple[str, Shape]:
+        feature, image = self.features[name], self.options_for(name)
+        if image is None:
+            return feature.dtype, feature.shape
+        stored = feature.shape or (None, None, None)
+        shape = (*stored[:-3], *(image.image_size or stored[-3:-1]), CHANNELS[image.color_mode])
+        return image.dtype or feature.dtype, in_data_format(shape, image.data_format)
+
+    def layout(self) -> ByteLayout:
+        outputs = {name: self.output(name) for name in leaves(self.names)}
+        if text := [name for name, (dtype, _) in outputs.items() if dtype == STRING]:
+            raise ArgumentError(
+                f"{some_of(text)} is text, which has no place in a uint8 input. Leave it out of "
+                "`x`, or use `make_input(serialized=True)` on TensorFlow."
+            )
+        return ByteLayout(outputs)
+
+
+class _BytesSequence(TFRecordSequence):
+    def __init__(self, layout: ByteLayout, *arguments: Any, **options: Any) -> None:
+        self._layout = layout
+        super().__init__(*arguments, **options)
+
+    def _make_source(
+        self, opened: ShardSet, selection: Selection, image_options: dict[str, Any]
+    ) -> RecordSource:
+        source = RecordBytesSource(opened, selection, image_options)
+        source.layout = self._layout
+        on_device = {name: dtype_on_device(slot.dtype) for name, slot in self._layout.slots.items()}
+        source.narrowed = {n: d for n, d in on_device.items() if d != self._layout.slots[n].dtype}
+        return source

@@ -1,0 +1,86 @@
+"""The sequence for TFRecord shards."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from keras_stream.engine.options import Options
+from keras_stream.engine.parallel import Parallel
+from keras_stream.sequences.images import split_image_options
+from keras_stream.sequences.stream import StreamSequence
+from keras_stream.sources.records import RecordSource, Selection
+from keras_stream.sources.shard_index import DEFAULT_INFLATE_LIMIT
+from keras_stream.sources.shard_set import ShardSet
+
+
+class TFRecordSequence(StreamSequence):
+    """Reads TFRecord shards, ours and everyone else's, with a length and an exact shuffle.
+
+    The first use reads each shard once to index it and to learn its features; the index is kept in
+    the user's cache folder. Compression is detected from content. TensorFlow is not needed.
+
+    Every read is shuffled unless `shuffle=False`; for predictions use `ordered()` or `ks.predict`.
+
+    Args:
+        files: A path, folder, glob, or list of them.
+        x: A feature name, or a list of names, which gives a dict. By default a dict of all
+            features but `y` (all of `features`, if that is given).
+        y: Likewise. By default there are no labels.
+        features: A dict of `ks.Feature`, `tf.io.FixedLenFeature` or `tf.io.VarLenFeature`. Needed
+            only for raw bytes whose dtype is stored nowhere.
+        sample_weight: The name of a feature.
+        default: The value for records that lack a feature: a dict by name, or one for all.
+        cast: A dict from names to the dtype to convert to. A value that does not fit is an error.
+        lengths: Make `x` a dict that also has `"<name>_length"` for each padded feature.
+        masks: The names of image features that hold class numbers, as in `SegmentationSequence`.
+        check_crc: Check both checksums of every record that is read.
+        inflate_limit: Other people's compressed shards are inflated into the cache folder, up to
+            this many bytes (32 GiB) and half of the free disk. The rest is read in place, slowly.
+        storage_options: Passed to fsspec, for URLs.
+        verbose: Show progress while indexing.
+        **options: The options of `StreamSequence`. For encoded images, also `image_size` (by
+            default the stored size) and the other image options of `ImageFolderSequence`.
+
+    Example:
+
+    ```python
+    seq = ks.TFRecordSequence("shards/*.tfrecord", x="image", y="label")
+    model.fit(seq)
+    ```
+    """
+
+    def __init__(
+        self,
+        files: Any,
+        x: str | Sequence[str] | None = None,
+        y: str | Sequence[str] | None = None,
+        features: Mapping[str, Any] | None = None,
+        *,
+        sample_weight: str | None = None,
+        default: Any = None,
+        cast: Mapping[str, Any] | None = None,
+        lengths: bool = False,
+        masks: Sequence[str] = (),
+        check_crc: bool = True,
+        inflate_limit: int = DEFAULT_INFLATE_LIMIT,
+        storage_options: dict[str, Any] | None = None,
+        verbose: bool = True,
+        **options: Any,
+    ) -> None:
+        image_options = split_image_options(self, options)
+        checked = Options(**options)
+        opened = ShardSet(
+            files,
+            Parallel(checked.workers, checked.use_multiprocessing, verbose),
+            tolerate_damage=checked.on_error == "skip",
+            check_crc=check_crc,
+            inflate_limit=inflate_limit,
+            storage_options=storage_options,
+        )
+        masks = [masks] if isinstance(masks, str) else masks
+        selection = Selection(x, y, features, sample_weight, default, cast, lengths, masks)
+        super().__init__(self._make_source(opened, selection, image_options), **options)
+
+    def _make_source(
+        self, opened: ShardSet, selection: Selection, image_options: dict[str, Any]
+    ) -> RecordSource:
+        return RecordSource(opened, selection, image_options)

@@ -1,0 +1,141 @@
+"""Access to files. Every source goes through this, so that each works on object storage too."""
+
+import glob
+import os
+import stat
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, BinaryIO
+
+from keras_stream.errors import DataError, MissingFileError
+
+# Larger files are refused rather than read whole into every worker.
+MAX_FILE_BYTES = 2**31 - 2**16
+_MAX_OPEN_FILES = 64
+# Without O_NONBLOCK, opening a named pipe with an image's name would hang.
+_OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+
+
+def _open(path: str) -> int:
+    try:
+        return os.open(path, _OPEN_FLAGS)
+    except FileNotFoundError:
+        raise MissingFileError("the file does not exist, or is a link to nothing.") from None
+
+
+class _OpenFile:
+    """Closes when its last user lets go, so eviction cannot pull it from under another thread."""
+
+    descriptor = -1
+
+    def __init__(self, path: str) -> None:
+        self.descriptor = _open(path)
+        self._lock = threading.Lock()
+
+    def read(self, offset: int, size: int) -> bytes:
+        if hasattr(os, "pread"):
+            return os.pread(self.descriptor, size, offset)
+        with self._lock:
+            os.lseek(self.descriptor, offset, os.SEEK_SET)
+            return os.read(self.descriptor, size)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.descriptor >= 0:
+            close(self.descriptor)
+
+
+class Storage:
+    """The local file system."""
+
+    separator = os.sep
+    is_remote = False
+
+    def __init__(self) -> None:
+        # Relative paths keep their meaning if the program changes directory later.
+        self._start = os.path.join(os.getcwd(), "")
+        self._open_files: dict[str, _OpenFile] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_open_files": {}}
+
+    def locate(self, path: str) -> str:
+        return path if path[:1] == "/" or os.path.isabs(path) else self._start + path
+
+    def join(self, folder: str, name: str) -> str:
+        return os.path.join(folder, name)
+
+    def identify(self, path: str) -> str:
+        """One spelling for each place."""
+        return os.path.realpath(self.locate(path))
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(self.locate(path))
+
+    def is_file(self, path: str) -> bool:
+        return os.path.isfile(self.locate(path))
+
+    def scan(self, folder: str) -> AbstractContextManager[Iterable[Any]]:
+        """The entries of a folder, each with `name`, `is_dir()` and `is_symlink()`."""
+        return os.scandir(self.locate(folder))
+
+    def names_in(self, folder: str) -> list[str]:
+        with self.scan(folder) as entries:
+            return sorted(entry.name for entry in entries)
+
+    def glob(self, pattern: str) -> list[str]:
+        found = glob.iglob(pattern, root_dir=self._start, recursive=True)
+        return sorted(path for path in found if not self.is_folder(path))
+
+    def stamp(self, path: str) -> tuple[int, ...]:
+        """The size, then whatever else changes when the content does."""
+        status = os.stat(self.locate(path))
+        # Copying tools restore the modification time; nothing can restore the change time.
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def open(self, path: str) -> BinaryIO:
+        descriptor = _open(self.locate(path))
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.close(descriptor)
+            raise DataError("it is not a regular file.")
+        return open(descriptor, "rb")
+
+    def read(self, path: str) -> bytes:
+        descriptor = _open(self.locate(path))
+        try:
+            size = check_file_size(os.fstat(descriptor).st_size)
+            data = os.read(descriptor, size)
+            while len(data) < size and (more := os.read(descriptor, size - len(data))):
+                data += more
+            return data
+        finally:
+            os.close(descriptor)
+
+    def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> list[bytes]:
+        """Read each (path, offset, size). A bounded number of files stays open."""
+        files = self._open_files
+        return [
+            (files.get(path) or self._keep_open(path)).read(at, size) for path, at, size in ranges
+        ]
+
+    def expect(self, reads: Callable[[], Sequence[str | tuple[str, int, int]]]) -> None:
+        """Announce files or ranges that will be read soon."""
+
+    def close(self) -> None:
+        self._open_files.clear()
+
+    def _keep_open(self, path: str) -> _OpenFile:
+        if len(self._open_files) >= _MAX_OPEN_FILES:
+            self._open_files.pop(next(iter(self._open_files.copy()), ""), None)
+        file = self._open_files[path] = _OpenFile(self.locate(path))
+        return file
+
+
+def check_file_size(size: int) -> int:
+    if size > MAX_FILE_BYTES:
+        raise DataError(f"the file has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}.")
+    return size
+
+
+def storage_for(path: str, storage_options: dict[str, Any] | None = None) -> Storage:
+    return Storage()
