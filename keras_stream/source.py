@@ -37,6 +37,8 @@ class Reading:
     pass_number: int = 0
     random: bool = False
     """False in `ordered()` views, where nothing may be drawn at random."""
+    isolated: bool = False
+    """True on a worker process, where a crash costs only that worker."""
     repeat: int = 0
     """How often the current sample has already been drawn in this pass."""
     notices: dict[str, str] = field(default_factory=dict)
@@ -64,6 +66,8 @@ class Source(abc.ABC):
 
     fixed_shapes = False
     """Whether all samples are sure to have the same shapes."""
+    is_quick = False
+    """Whether reading a sample costs little more than copying it."""
     pads = False
     """Whether samples of different shapes are padded to the largest in their batch."""
     pad_values: Mapping[Path, Any] = {}

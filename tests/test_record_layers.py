@@ -242,9 +242,12 @@ def test_fit_on_serialized_examples_then_export_and_serve(shards, tmp_path):
     model.compile("adam", "mse")
     assert not layer.supports_jit
     raw = tf_read(list(shards.iterdir()))
-    model.fit(tf.data.Dataset.from_tensor_slices((raw, np.zeros(12))).batch(4), verbose=0)
+    model.fit(
+        tf.data.Dataset.from_tensor_slices((raw, np.zeros(12))).batch(4), shuffle=False, verbose=0
+    )
     model.export(tmp_path / "served", verbose=False)
-    served = tf.saved_model.load(tmp_path / "served").serve(tf.constant(raw))
+    loaded = tf.saved_model.load(tmp_path / "served")
+    served = loaded.serve(tf.constant(raw))
     np.testing.assert_allclose(served, head.predict(read(shards, "image"), verbose=0), atol=1e-5)
 
 

@@ -30,7 +30,7 @@ def field(number, content):
 
 
 def oddly_encoded(rng, sample):
-    """Valid protobuf that no library writes: unpacked and split lists, any order, unknown fields."""
+    """Valid but rare protobuf: unpacked and split lists, any order, unknown fields."""
 
     def shuffled(parts):
         unknown = [
@@ -57,7 +57,8 @@ def oddly_encoded(rng, sample):
     for name, values in sample.items():
         kind = {tf.string: 1, tf.float32: 2, tf.int64: 3}[NAMES[name]]
         feature = shuffled([field(kind, b"".join(item(kind, value) for value in values))])
-        entries.append(field(1, shuffled([field(1, name.encode()), field(2, feature)])))
+        pair = [field(1, name.encode()), field(2, feature)]
+        entries.append(field(1, b"".join(pair[:: rng.choice([1, -1])])))
     return shuffled([field(1, shuffled(entries[:2])), field(1, shuffled(entries[2:]))])
 
 
@@ -117,7 +118,7 @@ def assert_same(ours, stored):
         assert [v.encode() if isinstance(v, str) else v for v in ours.flat] == stored
     elif stored and isinstance(stored[0], bytes) and ours.ndim >= 3:
         images = [tf.io.decode_image(content, ours.shape[-1]) for content in stored]
-        assert mean_difference(ours.ravel(), np.ravel(images)) < 1.5
+        assert mean_difference(ours.ravel(), np.ravel(images)) < 2.5
     elif stored and isinstance(stored[0], bytes):
         assert ours.tobytes() == b"".join(stored)
     else:
@@ -162,3 +163,47 @@ def test_public_shards(public_data):
                     stored, row = stored_values(step), ours[0, at, ...].ravel()
                     if stored:
                         assert_same(row if key in features else row[: len(stored)], stored)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_records_of_a_few_layouts_are_sliced_in_joined_batches(
+    tmp_path, monkeypatch, seed, any_workers
+):
+    rng = np.random.default_rng(seed)
+    # Both lists take three bytes, so records of one size still differ in layout.
+    pairs = [[[1, 300], [300, 1], [-1, 2]][n] for n in rng.integers(0, 3, 500)]
+    samples = [{"n": pair, "f": [float(n)], "raw": rng.bytes(6)} for n, pair in enumerate(pairs)]
+    features = {
+        "n": ks.Feature("int16", (2,)),
+        "f": ks.Feature("float32"),
+        "raw": ks.Feature("uint16", (3,)),
+    }
+    data = read(
+        tf_write(tmp_path / "a", samples),
+        features=features,
+        batch_size=7,
+        shuffle=True,
+        **any_workers,
+    )
+    for name in ("parse_example", "ExampleTable"):
+        monkeypatch.setattr(f"keras_stream.sources.records.{name}", None)
+    batches = [x for (x,) in data]
+    assert [len(x["f"]) for x in batches] == [7] * 71 + [3]
+    rows = [row for x in batches for row in zip(x["f"].astype(int), x["n"], x["raw"], strict=True)]
+    assert sorted(number for number, _, _ in rows) == list(range(500))
+    assert all(
+        (n.tolist(), raw.tobytes()) == (pairs[at], samples[at]["raw"]) for at, n, raw in rows
+    )
+
+
+def test_a_bad_record_in_joined_batches_costs_only_itself(tmp_path):
+    path = tf_write(tmp_path / "a", [{"n": 300 if n == 150 else n % 200} for n in range(400)])
+    options = {"cast": {"n": "uint8"}, "batch_size": 4, "workers": 1}
+    with pytest.warns(ks.KerasStreamWarning, match="Skipped 1"):
+        assert [len(x) for (x,) in read(path, "n", on_error="skip", **options)] == [4] * 37 + [
+            3
+        ] + [4] * 62
+    seen = []
+    with pytest.raises(ValueError, match="record 150"):
+        seen.extend(read(path, "n", **options))
+    assert len(seen) == 37

@@ -33,6 +33,7 @@ class Cursor:
         self.steps = steps
         self.cancelled = False
         self.probing = False
+        self.sequential = False
         self._rebind = rebind
         self._order = order
         self._last = start.step - 1
@@ -52,6 +53,7 @@ class Cursor:
             self._bound[index] = self.served
         step = int(self._bound[index]) - 1 if self._rebind else index
         in_order, self._last = self.probing or step in (0, self._last + 1), step
+        self.sequential = not self.probing and (self._rebind or (in_order and not self._order))
         upcoming: Iterator[Position] = iter(())
         if self._rebind:
             upcoming = self._from(self.served)

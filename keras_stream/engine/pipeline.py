@@ -70,7 +70,7 @@ class Pipeline:
     def __call__(self, task: Task | Survey, workspace: Workspace) -> Result | Array:
         if isinstance(task, Survey):
             return self.source.survey(task.indices, task.what)
-        reading = Reading(task.seed, task.pass_number, task.random)
+        reading = Reading(task.seed, task.pass_number, task.random, workspace.isolated)
         result = None
         if not (self.changes_samples(task.random) or task.one_by_one or task.pad_to):
             result = self._read_at_once(task, workspace, reading)
@@ -83,6 +83,12 @@ class Pipeline:
 
     def changes_samples(self, random: bool) -> bool:
         return self.transform is not None or (random and self.augment is not None)
+
+    def may_join_batches(self, random: bool) -> bool:
+        """Whether reading several batches as one and cutting it up gives the same bytes."""
+        return (
+            self.source.fixed_shapes and self.source.is_quick and not self.changes_samples(random)
+        )
 
     def sample(self, index: int, reading: Reading) -> Sample:
         x, y, weight = self.source.assemble(index, self.source.load(index, reading))

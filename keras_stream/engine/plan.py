@@ -83,13 +83,13 @@ class Plan:
         self.seed = seed
         self.shuffle = shuffle
         self._batch_size = batch_size
-        self._random = random
+        self.random = random
         self._classes = balanced_classes
         self._buckets = buckets
         self._orders: dict[int, tuple[Permutation | Array, Array | None]] = {}
 
-    def task(self, pass_number: int, step: int) -> Task:
-        span = slice(self._start(step), self._start(step + 1))
+    def task(self, pass_number: int, step: int, steps: int = 1) -> Task:
+        span = slice(self.start(step), self.start(step + steps))
         repeats = None
         if self.shuffle:
             order, all_repeats = self._order(pass_number)
@@ -97,13 +97,13 @@ class Plan:
             repeats = None if all_repeats is None else all_repeats[span]
         else:
             positions = np.arange(span.start, span.stop)
-        task = Task(take(self.samples, positions), self.seed, pass_number, self._random, repeats)
+        task = Task(take(self.samples, positions), self.seed, pass_number, self.random, repeats)
         if self._buckets is not None:
             task.lengths = self._buckets.lengths[task.indices]
             task.pad_to = int(self._buckets.bounds[self._buckets.of(task.indices).max()])
         return task
 
-    def _start(self, step: int) -> int:
+    def start(self, step: int) -> int:
         return min(step * self._batch_size, self.used - (self.steps - step))
 
     def _order(self, pass_number: int) -> tuple[Permutation | Array, Array | None]:

@@ -67,7 +67,7 @@ def _serve(channel: Channel) -> None:
         return
     del shipped
     channel.send(("ready", sorted(FRAMEWORKS & sys.modules.keys())))
-    workspace = Workspace(Segment.shared, Marker(marker.memory))
+    workspace = Workspace(Segment.shared, Marker(marker.memory), isolated=True)
     lent: dict[int, Segment] = {}
     announced: set[int] = set()
     for (task, returned), _ in messages:

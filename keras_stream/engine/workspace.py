@@ -66,7 +66,10 @@ def lend(segment: Segment, on_return: Callable[[Segment], None]) -> Array:
 class Workspace:
     """Hands out aligned arrays for one task at a time. Fresh memory costs more than decoding."""
 
-    def __init__(self, new_segment: Callable[[int], Segment], marker: Marker) -> None:
+    def __init__(
+        self, new_segment: Callable[[int], Segment], marker: Marker, isolated: bool = False
+    ) -> None:
+        self.isolated = isolated
         self.marker = marker
         self.mark = marker.set
         self.returned: deque[Segment] = deque()

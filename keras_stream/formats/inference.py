@@ -3,6 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
 
 from keras_stream.checks import counted, some_of, suggestion
 from keras_stream.errors import ArgumentError, DataError
@@ -78,14 +81,19 @@ class Evidence:
         found = sorted(name for name, it in self.stats.items() if it.kinds and name not in shapes)
         return list(dict.fromkeys([*(name for name in self.stored if name in found), *found]))
 
-    def resolve(
-        self, name: str, declared: Feature | None = None, default: object = None
-    ) -> Feature:
+    def resolve(self, name: str, declared: Feature | None = None, default: Any = None) -> Feature:
         """Return the feature with its encoding made explicit, or raise what is wrong."""
         stats = self.stats.get(name)
         if stats is None or not stats.kinds:
             if declared is not None and (declared.default is not None or stats is not None):
                 return declared
+            if stats is not None:  # It is named, but has a value in no record.
+                kind = np.asarray(default).dtype
+                if default is None:
+                    return Feature("float32", (0,))
+                return Feature(
+                    STRING if kind.kind in "SU" else kind, np.shape(default), default=default
+                )
             raise ArgumentError(
                 f"The records have no feature {name!r}.{suggestion(name, self.names)} "
                 f"They have: {some_of(self.names, limit=100)}."

@@ -25,7 +25,7 @@ def masked_crc(data: bytes | Array) -> int:
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
-def _masked(crcs: list[int]) -> Array:
+def masked(crcs: list[int]) -> Array:
     values = np.array(crcs, np.uint32)
     return (values >> 15 | values << 17) + np.uint32(_MASK_DELTA)
 
@@ -45,7 +45,7 @@ def starts_record(data: Bytes, at: int = 0) -> bool:
     return bool(_HEADER.unpack_from(data, at)[1] == masked_crc(bytes(data[at : at + 8])))
 
 
-def unframe(framed: bytes, check_crc: bool) -> memoryview:
+def unframe(framed: Bytes, check_crc: bool) -> memoryview:
     """The content of exactly one record."""
     size = len(framed) - HEADER - FOOTER
     if (
@@ -68,7 +68,7 @@ def intact(buffer: bytes, starts: Array, ends: Array, check_crc: bool) -> Array:
     good: Array = (words[starts] == sizes) & (words[starts + 4] == 0)
     if check_crc:
         spans = zip((starts + HEADER).tolist(), (ends - FOOTER).tolist(), strict=True)
-        good &= _masked([crc32c(buffer[a:b]) for a, b in spans]) == words[ends - FOOTER]
+        good &= masked([crc32c(buffer[a:b]) for a, b in spans]) == words[ends - FOOTER]
         good &= _length_crcs(sizes) == words[starts + 8]
     return good
 
@@ -173,7 +173,7 @@ def _checked(run: Run, check_crc: bool) -> Iterator[Run | Damage]:
 
 
 def _next_header(buffer: bytes, at: int) -> tuple[int, bool]:
-    """Search for a length with the right checksum. Returns where to go on, and whether still lost."""
+    """Search for a length with the right checksum. Gives where to go on, and if still lost."""
     last = len(buffer) - HEADER
     while at <= last:
         count = min(last - at + 1, 1 << 16)

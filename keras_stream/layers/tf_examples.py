@@ -14,6 +14,7 @@ from keras_stream.layers.decode_raw import reinterpret
 from keras_stream.layers.tf_images import decode_images
 
 
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
 def parse_feature(records: Any, name: str, feature: Feature, image: ImageOptions | None) -> Any:
     """Parse one feature of a vector of Examples or SequenceExamples."""
     shape = feature.shape
@@ -60,10 +61,11 @@ def _holds_bytes(records: Any, name: str) -> Any:
     """TensorFlow's parsers must be told a feature's kind, so find it with the generic one."""
 
     def field(messages: Any, number: int) -> tuple[Any, Any]:
+        never_empty = tf.concat([messages, [b""]], axis=0)
         sizes, (values,) = tf.io.decode_proto(
-            messages, "Any", [f"field_{number}"], [tf.string], descriptor_source=_ANY_MESSAGE
+            never_empty, "Any", [f"field_{number}"], [tf.string], descriptor_source=_ANY_MESSAGE
         )
-        return sizes[:, 0], values
+        return sizes[:-1, 0], values[:-1]
 
     def every(messages: Any, number: int) -> Any:
         sizes, values = field(messages, number)

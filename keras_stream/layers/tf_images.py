@@ -11,6 +11,7 @@ _HEAD_BYTES = 1 << 17
 _MOST_TAGS = 128
 
 
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
 def decode_images(contents: Any, options: ImageOptions) -> Any:
     """Decode a vector of strings, channels last."""
     shape = (*(options.image_size or (None, None)), CHANNELS[options.color_mode])

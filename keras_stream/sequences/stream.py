@@ -39,8 +39,9 @@ class StreamSequence(Bridge):
         seed: Fixes the order and `augment`. `None` follows `keras.utils.set_random_seed`.
         workers: `"auto"` for one per usable core, or a count. 0 reads in the calling process.
         use_multiprocessing: True by default; False makes the workers threads.
-        max_queue_size: The most batches to read ahead; 4 per worker by default. Fewer are read
-            ahead if they would take more than 96 MB per worker.
+        max_queue_size: The most batches to read ahead; 4 per worker by default, where batches
+            that are only copied count in groups of up to 2 MB. Fewer are read ahead if they would
+            take more than 96 MB per worker.
         transform: `fn(x, y) -> (x, y)` for each sample, on the workers. `y` is `None` without
             labels.
         augment: `fn(x, y, rng) -> (x, y)` after `transform`, but not in `ordered()` views. `rng`

@@ -21,6 +21,8 @@ from keras_stream.formats.image import ImageOptions, ImageReader, mode_for
 from keras_stream.formats.image_files import ImageInfo
 from keras_stream.formats.masks import MaskReader
 from keras_stream.formats.record_decoder import FeatureDecoder
+from keras_stream.formats.record_layout import Layouts
+from keras_stream.formats.wire import Bytes
 from keras_stream.padding import usual_pad_value
 from keras_stream.source import Allocate, Reading, Sample, Source
 from keras_stream.sources.shard_scan import LARGEST_SMALL_RECORD
@@ -76,8 +78,9 @@ class RecordSource(Source):
         if selection.lengths:
             self._add_lengths()
         self._describe_shapes()
-        self._small = self.shards.total_bytes < LARGEST_SMALL_RECORD * len(self)
-        self._small &= all(
+        self._layouts = Layouts(self.decoders, self._check_crc)
+        self.is_quick = self.shards.total_bytes < LARGEST_SMALL_RECORD * len(self)
+        self.is_quick &= all(
             decoder.decodes_columns and not getattr(opened.evidence.stats.get(name), "steps", None)
             for name, decoder in self.decoders.items()
         )
@@ -243,20 +246,20 @@ class RecordSource(Source):
         self.shards.close()
 
     def load(self, index: int, reading: Reading) -> Tree:
-        return self._load(index, self.decoders, reading.notices)
+        return self._load(index, self.decoders, reading)
 
     def example(self, index: int) -> Example:
         (framed,) = self.shards.read(np.array([index]))
         return parse_example(tfrecord.unframe(framed, self._check_crc))
 
-    def _load(self, index: int, names: Any, notices: dict[str, str]) -> dict[str, Array]:
+    def _load(self, index: int, names: Any, reading: Reading) -> dict[str, Array]:
         usual, values = self._usual_shapes[self.shards.shard_of(index)], {}
         try:
             example = self.example(index)
             for name in names:
 
                 def image(data: bytes, name: str = name) -> Array:
-                    return self.readers[name].decode(data, notices, lambda: self.key(index))
+                    return self.readers[name].decode(data, reading.notices, lambda: self.key(index))
 
                 values[name] = self.decoders[name].decode(example, usual.get(name), image)
         except DataError as error:
@@ -267,14 +270,16 @@ class RecordSource(Source):
         return values
 
     def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree | None:
-        if not self._small:
+        if not self.is_quick:
             return None
-        columns = self._load_columns(indices, self.decoders)
+        framed = self.shards.read(indices, may_map=reading.isolated)
+        if (sliced := self._layouts.decode(framed, allocate)) is not None:
+            return sliced
+        columns = self._load_columns(framed, self.decoders)
         values = {name: batch for name, (batch, _) in columns.items()}
         return values | {key: columns[n][1].astype(np.int32) for key, n in self._lengths.items()}
 
-    def _load_columns(self, indices: Array, names: Any) -> dict[str, tuple[Array, Array]]:
-        framed = self.shards.read(indices)
+    def _load_columns(self, framed: Sequence[Bytes], names: Any) -> dict[str, tuple[Array, Array]]:
         sizes = np.fromiter(map(len, framed), np.int64, len(framed))
         buffer, ends = b"".join([*framed, PADDING]), sizes.cumsum()
         starts = ends - sizes
@@ -294,15 +299,17 @@ class RecordSource(Source):
         """Labels, or the length of the first feature that varies. A bad record gives -1."""
         name: Any = self._names[1] if what == "labels" else self.bucketed_feature
         with contextlib.suppress(DataError, UnicodeDecodeError):
-            if self._small:
-                return self._load_columns(indices, [name])[name][what == "lengths"]
+            if self.is_quick:
+                return self._load_columns(self.shards.read(indices), [name])[name][
+                    what == "lengths"
+                ]
         found = np.full(len(indices), -1)
         if what == "labels":
             shape: Any = (len(indices), *self.shape_of(name))
             found = np.full(shape, -1).astype(self.dtype_of(name))
         for row, index in enumerate(indices.tolist()):
             with contextlib.suppress(DataError):
-                value = self._load(index, [name], {})[name]
+                value = self._load(index, [name], Reading())[name]
                 found[row] = value if what == "labels" else len(value)
         return found
 

@@ -9,12 +9,15 @@ import numpy as np
 
 from keras_stream.errors import DataError
 from keras_stream.formats.compression import Inflater, inflate_block
+from keras_stream.formats.wire import Bytes
 from keras_stream.sources.shard_index import Shard, needs_copy
 from keras_stream.sources.storage import Storage
 from keras_stream.tree import Array
 
 _MOST_SEEK_POINTS = 1024  # About 40 KB each, in every worker.
 _LEAST_SPACING = 1 << 18
+_MOST_MAPPED_BYTES = 8 << 30  # Page tables take 0.2% of what is mapped.
+_LARGEST_MAPPED_RECORD = 1 << 13  # A cold mapped record is fetched one page at a time.
 
 
 class Shards:
@@ -42,10 +45,13 @@ class Shards:
         self._first_blocks = np.cumsum([0, *(shard.index.blocks.shape[1] for shard in shards)])
         self._plain = self._blocks.size == 0 and not self.in_place and self._local is storage
         self._files = [shard.copy or shard.path for shard in shards]
+        small = self.total_bytes < min(_MOST_MAPPED_BYTES, _LARGEST_MAPPED_RECORD * len(self))
+        self._mappable = self._plain and small
+        self._maps: list[memoryview] | None = None
         self._walkers: dict[int, _Walker] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_walkers": {}}
+        return {**vars(self), "_walkers": {}, "_maps": None}
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
@@ -71,12 +77,17 @@ class Shards:
             f"record {index - self.firsts[shard]}, offset {self._offsets[index + shard]}{inflated}"
         )
 
-    def read(self, indices: Array) -> list[bytes]:
+    def read(self, indices: Array, may_map: bool = False) -> Sequence[Bytes]:
         """The framed bytes of each record."""
         if self.problems:
             for index in self.problems.keys() & indices.tolist():
                 raise DataError(self.problems[index])
         shards, offsets, sizes = (part.tolist() for part in self.spans(indices))
+        if may_map and self._maps is None:
+            self._maps = (self._mappable and self.storage.map_files(self._files)) or []
+        if may_map and (maps := self._maps):
+            spans = zip(shards, offsets, sizes, strict=True)
+            return [maps[shard][offset : offset + size] for shard, offset, size in spans]
         if self._plain:
             files = map(self._files.__getitem__, shards)
             return self.storage.read_ranges(zip(files, offsets, sizes, strict=True))

@@ -1,6 +1,8 @@
 """Access to files. Every source goes through this, so that each works on object storage too."""
 
+import contextlib
 import glob
+import mmap
 import os
 import stat
 import threading
@@ -39,6 +41,12 @@ class _OpenFile:
         with self._lock:
             os.lseek(self.descriptor, offset, os.SEEK_SET)
             return os.read(self.descriptor, size)
+
+    def map(self) -> memoryview:
+        memory = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        if hasattr(mmap, "MADV_RANDOM"):
+            memory.madvise(mmap.MADV_RANDOM)
+        return memoryview(memory)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.descriptor >= 0:
@@ -117,6 +125,16 @@ class Storage:
         return [
             (files.get(path) or self._keep_open(path)).read(at, size) for path, at, size in ranges
         ]
+
+    def map_files(self, paths: Sequence[str]) -> list[memoryview] | None:
+        """Map a few files, which saves a system call and a copy per read; `None` if it cannot be.
+
+        A mapped file that shrinks kills the process, so this is for worker processes only.
+        """
+        with contextlib.suppress(OSError, ValueError):
+            if len(paths) <= _MAX_OPEN_FILES:
+                return [_OpenFile(self.locate(path)).map() for path in paths]
+        return None
 
     def expect(self, reads: Callable[[], Sequence[str | tuple[str, int, int]]]) -> None:
         """Announce files or ranges that will be read soon."""

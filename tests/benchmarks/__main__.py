@@ -11,7 +11,7 @@ from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-SUITES = ["images", "footprint"]
+SUITES = ["images", "footprint", "records"]
 
 
 def main():

@@ -8,6 +8,8 @@ import keras
 import psutil
 from keras import ops
 
+from keras_stream.engine.cores import usable_cores
+
 # The clock starts after these batches, when start-up is over and any head start is used up.
 WARM_BATCHES = 16
 
@@ -20,7 +22,16 @@ def medians(contenders, rounds):
             gc.collect()
             time.sleep(0.4)  # Lets the previous contender's look-ahead come to rest.
             figures[name].append(run())
-    return {name: statistics.median(values) for name, values in figures.items()}
+    best = {}
+    for name, values in figures.items():  # A peer is judged by the best of its "name/setting"s.
+        peer = name.split("/")[0]
+        best[peer] = max(best.get(peer, 0), statistics.median(values))
+    return best
+
+
+def tf_data_settings(name, make):
+    """AUTOTUNE does not always win on few cores, so a fixed parallelism also runs."""
+    return {f"{name}/{parallel}": make(parallel) for parallel in (-1, 2 * usable_cores())}
 
 
 def ratio_rows(work, rates, targets, ours="ours"):

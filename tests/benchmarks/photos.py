@@ -52,18 +52,18 @@ def decode_and_resize(content, size=SIZE):
     return tf.cast(tf.image.resize(image, size), tf.uint8) if size else image
 
 
-def tuned_tf_data(folder, decode=decode_and_resize, cache=False):
+def tuned_tf_data(folder, parallel, decode=decode_and_resize, cache=False):
     """As TensorFlow's performance guide has it, with any order allowed and uint8 batches."""
     paths, labels = files_and_labels(folder)
     data = tf.data.Dataset.from_tensor_slices((paths, labels))
     data = data if cache else data.shuffle(len(paths))
     data = data.map(
         lambda path, label: (decode(tf.io.read_file(path)), label),
-        num_parallel_calls=tf.data.AUTOTUNE,
+        num_parallel_calls=parallel,
         deterministic=False,
     )
     data = data.cache().shuffle(len(paths)) if cache else data
-    return data.batch(32).prefetch(tf.data.AUTOTUNE)
+    return data.batch(32).prefetch(parallel)
 
 
 class PillowDataset(keras.utils.PyDataset):
