@@ -16,38 +16,65 @@ from keras_stream._registration import register_layers_with_keras
 from keras_stream.errors import KerasStreamError, KerasStreamWarning
 
 if TYPE_CHECKING:
-    from keras_stream import layers
+    from keras_stream import augment, caches, callbacks, layers
     from keras_stream.formats.feature import Feature
     from keras_stream.layers import TFRecordLayer
-    from keras_stream.sequences.images import ImageFolderSequence
+    from keras_stream.sequences.arrays import ArrayFilesSequence, ArraySequence
+    from keras_stream.sequences.audio import AudioFolderSequence, AudioListSequence
+    from keras_stream.sequences.images import (
+        ImageFolderSequence,
+        ImageListSequence,
+        SegmentationSequence,
+    )
+    from keras_stream.sequences.predict import predict
     from keras_stream.sequences.records import TFRecordSequence
     from keras_stream.sequences.stream import StreamSequence
+    from keras_stream.sequences.zipped import ZipSequence
     from keras_stream.sources.shard_writer import TFRecordWriter, write_tfrecords
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ArrayFilesSequence",
+    "ArraySequence",
+    "AudioFolderSequence",
+    "AudioListSequence",
     "Feature",
     "ImageFolderSequence",
+    "ImageListSequence",
     "KerasStreamError",
     "KerasStreamWarning",
+    "SegmentationSequence",
     "StreamSequence",
     "TFRecordLayer",
     "TFRecordSequence",
     "TFRecordWriter",
+    "ZipSequence",
+    "augment",
+    "caches",
+    "callbacks",
     "layers",
+    "predict",
     "write_tfrecords",
 ]
 
 # Workers import this package too, so whatever needs Keras is loaded on first use.
-_SUBMODULES = {"layers"}
+_SUBMODULES = {"caches", "callbacks", "augment", "layers"}
 _HOMES = {
+    "ArrayFilesSequence": "sequences.arrays",
+    "ArraySequence": "sequences.arrays",
+    "AudioFolderSequence": "sequences.audio",
+    "AudioListSequence": "sequences.audio",
     "Feature": "formats.feature",
     "ImageFolderSequence": "sequences.images",
+    "ImageListSequence": "sequences.images",
+    "SegmentationSequence": "sequences.images",
     "StreamSequence": "sequences.stream",
     "TFRecordLayer": "layers",
     "TFRecordSequence": "sequences.records",
     "TFRecordWriter": "sources.shard_writer",
+    "ZipSequence": "sequences.zipped",
+    "predict": "sequences.predict",
     "write_tfrecords": "sources.shard_writer",
 }
 

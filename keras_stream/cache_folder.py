@@ -9,6 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+INDEX_FOLDER = "tfrecord-index"
+SAMPLES_PREFIX = ".keras_stream-"
+ABOUT_FILE, DATA_FILE = "about.json", "samples.bin"
+INDEX_FILES = ("index.sqlite", "index.sqlite-wal", "index.sqlite-shm", "index.sqlite-journal")
+
 
 def user_cache_folder() -> Path:
     if chosen := os.environ.get("KERAS_STREAM_CACHE"):

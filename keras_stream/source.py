@@ -16,6 +16,10 @@ Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 """Gives an uninitialised array that can reach the training process without a copy."""
 
 
+RowsNeeded: TypeAlias = Callable[[int, int], int]
+"""From an image's height and width, how many of its top rows `augment` will look at."""
+
+
 class ParallelMap(Protocol):
     """Lets a source spread set-up work over workers. `sizes` are bytes, for the progress bar."""
 
@@ -44,6 +48,7 @@ class Reading:
     notices: dict[str, str] = field(default_factory=dict)
     """Warnings by topic. The user gets the first of each topic, once."""
     cache_hits: int = 0
+    rows_needed: RowsNeeded | None = None
 
     def rng(self, index: int, stream: int = 0) -> np.random.Generator:
         key = (stream, self.pass_number, index, self.repeat)
@@ -60,14 +65,11 @@ class Source(abc.ABC):
     """
 
     class_names: list[str] | None = None
-    labels: Array | None = None
     classes: Array | None = None
     """One class number per sample, where each sample has exactly one class."""
 
     fixed_shapes = False
     """Whether all samples are sure to have the same shapes."""
-    is_quick = False
-    """Whether reading a sample costs little more than copying it."""
     pads = False
     """Whether samples of different shapes are padded to the largest in their batch."""
     pad_values: Mapping[Path, Any] = {}
@@ -78,6 +80,12 @@ class Source(abc.ABC):
     channels_first: Mapping[Path, int] = {}
     """The parts of a sample that `finish` turns channels first, with the rank that they have."""
 
+    stays_here = False
+    """Whether the data cannot go to another process without a copy, so that threads read it."""
+    is_remote = False
+    orders_itself = False
+    """Whether the source shuffles, so that the plan need not."""
+    cache_caveat: str | None = None
     has_bad_samples = False
     surveys_labels = False
     surveys_lengths = False
@@ -124,6 +132,24 @@ class Source(abc.ABC):
     def _image_rank(self, path: Path) -> int | None:
         # A transform may have split an image into a tuple or dict of them.
         return self.channels_first.get(path) or self.channels_first.get(path[:-1])
+
+    def list_labels(self) -> Array | None:
+        """The label of every sample, where that is known without reading."""
+        return None
+
+    def expect(self, indices: Array) -> None:  # noqa: B027
+        """Hint that these samples will be loaded soon."""
+
+    def cache_space(self) -> tuple[str, object] | None:
+        """What users call this data, and all that decides what `load` makes of a file.
+
+        `None` where nothing can be cached.
+        """
+        return None
+
+    def cache_key(self, index: int, reading: Reading) -> bytes | None:
+        """Differs whenever `load(index)` could; `None` where the result must not be cached."""
+        return None
 
     def survey(self, indices: Array, what: str) -> Array:
         """Read the "labels" or "lengths" of these samples, with -1 for bad ones."""

@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "augment": {"formats"},
     "sequences": {"engine", "sources", "formats", "augment"} | FRAMEWORKS,
     "layers": {"sequences", "engine", "sources", "formats"} | FRAMEWORKS,
-    "callbacks": {"sequences", "engine"} | FRAMEWORKS,
+    "callbacks": {"sequences", "engine", "sources"} | FRAMEWORKS,
     "cli": {"sequences", "engine", "sources", "formats"} | FRAMEWORKS,
 }
 

@@ -34,7 +34,9 @@ class Crew:
     def __init__(self, pipeline: Pipeline, options: Options) -> None:
         self.pipeline = pipeline
         self.size = automatic_workers() if options.workers == "auto" else int(options.workers)
-        self.uses_processes = bool(self.size and options.use_multiprocessing)
+        self.uses_processes = bool(
+            self.size and options.use_multiprocessing and not pipeline.source.stays_here
+        )
         self.reports = Reports(pipeline.source)
         self._options = options
         self._condemned: dict[int, tuple[str, str]] = {}
@@ -60,7 +62,7 @@ class Crew:
         pool, self._pool = self._pool, None
         if pool is not None and self._owner == os.getpid():
             pool.close()
-        self.pipeline.source.close()
+        self.pipeline.close()
 
     def survey(self, what: str) -> Array:
         """Ask the workers for the labels or lengths of all samples, once."""

@@ -20,6 +20,7 @@ from keras_stream.tree import Array, Path, leaves_with_paths, map_leaves, spell_
 
 _TASKS_PER_WORKER = 4
 _JOINED_BYTES = 2 << 20
+_JOINED_SECONDS = 0.02
 _MOST_JOINED = 32
 _BYTES_PER_WORKER = 96 << 20
 # Look-ahead that no reader has wanted for this many requests is dropped.
@@ -45,6 +46,7 @@ class Feed:
         self._pool: Pool | None = None
         self._ahead: dict[_Run, tuple[Job, int]] = {}
         self._ready: dict[Position, tuple[Result, Array]] = {}
+        self._span = 1
         self._requests = 0
         self._batch_bytes = 0
         self._signature: dict[Path, np.dtype[Any]] | None = None
@@ -74,11 +76,7 @@ class Feed:
         self, position: Position, upcoming: Iterator[Position], sequential: bool
     ) -> list[_Run]:
         """Small batches are joined, because a task has a cost of its own that would dominate."""
-        span = 1
-        if sequential and self._may_join and self._batch_bytes:
-            span = max(
-                1, min(_JOINED_BYTES // self._batch_bytes, _MOST_JOINED, self.plan.steps // 16)
-            )
+        span = self._span if sequential and self._may_join else 1
         starts = [
             position,
             *itertools.islice((p for p in upcoming if not p.step % span), self.max_queue_size),
@@ -150,6 +148,11 @@ class Feed:
         leaves = dict(leaves_with_paths(result.batch))
         size = sum([leaf.nbytes for leaf in leaves.values()]) // steps
         self._batch_bytes = max(size, self._batch_bytes * 7 // 8, 1)
+        most = min(
+            _JOINED_BYTES / self._batch_bytes, _JOINED_SECONDS * steps / (result.seconds or 1)
+        )
+        while 2 * self._span <= min(most, _MOST_JOINED, self.plan.steps / 16):
+            self._span *= 2
         signature = {path: leaf.dtype for path, leaf in leaves.items()}
         if self._signature is None:
             self._signature = signature

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import numbers
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -10,6 +11,14 @@ from keras_stream.checks import check_choice, check_flag, check_integer, suggest
 from keras_stream.errors import ArgumentError, ArgumentTypeError
 
 MAX_WORKERS = 256
+_MINIMUMS = {
+    "batch_size": 1,
+    "seed": 0,
+    "max_queue_size": 1,
+    "cache_limit": 0,
+    "num_shards": 1,
+    "shard_index": 0,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +38,11 @@ class Options:
     timeout: float | None = None
     pad_to_largest: bool = False
     balance: bool = False
+    buckets: int | Sequence[int] | None = None
+    cache: bool | str | os.PathLike[str] | None = None
+    cache_limit: int | None = None
+    num_shards: int | None = None
+    shard_index: int | None = None
 
     @classmethod
     def from_keywords(
@@ -46,7 +60,9 @@ class Options:
         return dataclasses.replace(self, shuffle=False, balance=False)
 
     def __post_init__(self) -> None:
-        for name, minimum in (("batch_size", 1), ("seed", 0), ("max_queue_size", 1)):
+        if isinstance(self.cache_limit, float) and self.cache_limit.is_integer():
+            object.__setattr__(self, "cache_limit", int(self.cache_limit))  # Such as 20e9.
+        for name, minimum in _MINIMUMS.items():
             if getattr(self, name) is not None:
                 value = check_integer(name, getattr(self, name), minimum, "None")
                 object.__setattr__(self, name, value)
@@ -55,12 +71,33 @@ class Options:
                 check_flag(field.name, getattr(self, field.name))
         check_choice("on_error", self.on_error, ("raise", "skip"))
         self._check_workers()
+        self._check_data_options()
         _check_function("transform", self.transform, ("x", "y"))
         _check_function("augment", self.augment, ("x", "y", "rng"))
         if self.balance and not self.shuffle:
             raise ArgumentError(
                 "`balance=True` draws samples at random, so it needs `shuffle=True`. "
                 "Received: shuffle=False."
+            )
+
+    def _check_data_options(self) -> None:
+        if not isinstance(self.cache, bool | str | os.PathLike | None) or "://" in str(self.cache):
+            raise ArgumentTypeError(
+                f"`cache` must be a local folder, True or None. Received: {self.cache!r}."
+            )
+        if self.cache_limit is not None and not self.cache:
+            raise ArgumentError("`cache_limit` needs `cache`: a folder, or True.")
+        if isinstance(self.buckets, list | tuple) and self.buckets:
+            bounds = tuple(check_integer("buckets", bound, 1) for bound in self.buckets)
+            object.__setattr__(self, "buckets", bounds)
+        elif self.buckets is not None:
+            count = check_integer("buckets", self.buckets, 1, "a list of lengths")
+            object.__setattr__(self, "buckets", count)
+        index, count_of_shards = self.shard_index, self.num_shards
+        if (index is None) != (count_of_shards is None) or (index or 0) >= (count_of_shards or 1):
+            raise ArgumentError(
+                "`num_shards` and `shard_index` go together, with 0 <= shard_index < num_shards. "
+                f"Received: num_shards={count_of_shards}, shard_index={index}."
             )
 
     def _check_workers(self) -> None:

@@ -1,6 +1,7 @@
 """What a worker does with a task: load, transform, augment and stack its samples."""
 
 import errno
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_stream.engine.cache import Cache, Lookup
 from keras_stream.engine.collate import Collator, flatten
 from keras_stream.engine.plan import Task
 from keras_stream.engine.workspace import WHOLE_TASK, Workspace
@@ -55,6 +57,7 @@ class Result:
     notices: dict[str, str] = field(default_factory=dict)
     varying_axes: dict[Path, tuple[int, ...]] = field(default_factory=dict)
     cache_hits: int = 0
+    seconds: float = 0.0
 
 
 @dataclass
@@ -66,51 +69,98 @@ class Pipeline:
     augment: Callable[..., Any] | None = None
     skip: bool = False
     pad_to_largest: bool = False
+    cache: Cache | None = None
 
     def __call__(self, task: Task | Survey, workspace: Workspace) -> Result | Array:
         if isinstance(task, Survey):
             return self.source.survey(task.indices, task.what)
+        started = time.perf_counter()
         reading = Reading(task.seed, task.pass_number, task.random, workspace.isolated)
+        workspace.mark(WHOLE_TASK)
+        # After a crash or a time-out, even a look at a file must be traceable to its sample.
+        lookup = None if task.one_by_one else self._prepare(task, reading)
         result = None
         if not (self.changes_samples(task.random) or task.one_by_one or task.pad_to):
-            result = self._read_at_once(task, workspace, reading)
+            result = self._read_at_once(task, workspace, reading, lookup)
         if result is None:
-            result = self._read_one_by_one(task, workspace, reading)
+            result = self._read_one_by_one(task, workspace, reading, lookup)
+        if lookup is not None:
+            lookup.flush()
         if result.batch is not None:
             result.batch = self.source.finish(result.batch, workspace.allocate)
         result.notices, result.cache_hits = reading.notices, reading.cache_hits
+        result.seconds = time.perf_counter() - started
         return result
+
+    def anticipate(self, task: Task | Survey) -> None:
+        """Start fetching what a task that waits in line will need."""
+        if isinstance(task, Task):
+            self._prepare(task, Reading(task.seed, task.pass_number, task.random))
+
+    @property
+    def anticipates(self) -> bool:
+        return self.source.is_remote
+
+    def close(self) -> None:
+        self.source.close()
+        if self.cache is not None:
+            self.cache.close()
 
     def changes_samples(self, random: bool) -> bool:
         return self.transform is not None or (random and self.augment is not None)
 
     def may_join_batches(self, random: bool) -> bool:
         """Whether reading several batches as one and cutting it up gives the same bytes."""
-        return (
-            self.source.fixed_shapes and self.source.is_quick and not self.changes_samples(random)
-        )
+        return self.source.fixed_shapes and not self.changes_samples(random)
 
-    def sample(self, index: int, reading: Reading) -> Sample:
-        x, y, weight = self.source.assemble(index, self.source.load(index, reading))
+    def sample(self, index: int, reading: Reading, lookup: Lookup | None = None) -> Sample:
+        steps = getattr(self.augment, "augment_steps", [self.augment])
+        steps = steps if self.augment is not None and reading.random else []
+        if steps and hasattr(steps[0], "rows_needed") and not (self.transform or self.cache):
+            reading.rows_needed = lambda *size: steps[0].rows_needed(reading.rng(index), *size)
+        x, y, weight = self.source.assemble(index, self._load(index, reading, lookup))
         if self.transform is not None:
             x, y, weight = _apply("transform", self.transform, x, y, weight)
-        if self.augment is not None and reading.random:
-            x, y, weight = _apply("augment", self.augment, x, y, weight, reading.rng(index))
+        if steps:
+            rng = reading.rng(index)
+            for step in steps:
+                x, y, weight = _apply("augment", step, x, y, weight, rng)
         return x, y, weight
 
-    def _read_at_once(self, task: Task, workspace: Workspace, reading: Reading) -> Result | None:
-        workspace.mark(WHOLE_TASK)
+    def _load(self, index: int, reading: Reading, lookup: Lookup | None) -> Tree:
+        if lookup is not None:
+            return lookup.load(index)
+        if self.cache is None:
+            return self.source.load(index, reading)
+        alone = Lookup(self.cache, self.source, np.array([index]), reading)
+        loaded = alone.load(index)
+        alone.flush()
+        return loaded
+
+    def _prepare(self, task: Task, reading: Reading) -> Lookup | None:
+        lookup = (
+            None if self.cache is None else Lookup(self.cache, self.source, task.indices, reading)
+        )
+        self.source.expect(lookup.missing() if lookup else task.indices)
+        return lookup
+
+    def _read_at_once(
+        self, task: Task, workspace: Workspace, reading: Reading, lookup: Lookup | None
+    ) -> Result | None:
         try:
-            loaded = self.source.load_batch(task.indices, workspace.allocate, reading)
+            if lookup is not None:
+                loaded = lookup.load_batch(workspace.allocate)
+            else:
+                loaded = self.source.load_batch(task.indices, workspace.allocate, reading)
         except _NOT_THE_SAMPLE:
             raise
         except Exception:
             return None  # Reading one by one finds the sample at fault.
-        if loaded is None:
-            return None
-        return Result(self.source.assemble(task.indices, loaded))
+        return None if loaded is None else Result(self.source.assemble(task.indices, loaded))
 
-    def _read_one_by_one(self, task: Task, workspace: Workspace, reading: Reading) -> Result:
+    def _read_one_by_one(
+        self, task: Task, workspace: Workspace, reading: Reading, lookup: Lookup | None
+    ) -> Result:
         collator = Collator(
             self.source,
             task,
@@ -125,7 +175,7 @@ class Pipeline:
             try:
                 if index in task.condemned:
                     raise sample_error(*task.condemned[index])
-                sample = self.sample(index, reading)
+                sample = self.sample(index, reading, lookup)
                 leaves = flatten(sample)
             except (Exception, SystemExit) as error:
                 failures.append(self._failure(index, error))
@@ -167,6 +217,9 @@ def _apply(
     if not getattr(function, "leaves_input_alone", False):
         # Functions often work in place; that must reach neither the source nor an aliased target.
         x, y = map_leaves(_own_copy, (x, y))
+    if getattr(function, "moves_weights", False):
+        x, (y, weight) = function(x, (y, weight), *extra)
+        return x, y, weight
     returned = function(x, y, *extra)
     if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
         raise ArgumentError(

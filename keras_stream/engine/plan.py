@@ -1,5 +1,6 @@
 """Which samples make up each batch of each pass: a pure function of the seed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -52,6 +53,16 @@ class Buckets:
 
     lengths: Array
     bounds: Array
+
+    @classmethod
+    def choose(cls, lengths: Array, buckets: int | Sequence[int]) -> "Buckets":
+        """From a number of equally full buckets, or from their upper bounds."""
+        lengths = np.maximum(lengths, 0)
+        if isinstance(buckets, int):
+            bounds = np.quantile(lengths, np.arange(1, buckets + 1) / buckets, method="higher")
+        else:
+            bounds = np.array([*buckets, max(*buckets, lengths.max())])
+        return cls(lengths, np.unique(np.maximum(bounds, 1)))
 
     def of(self, indices: Array) -> Array:
         return np.searchsorted(self.bounds, self.lengths[indices])
@@ -138,15 +149,18 @@ class Plan:
                 for number in (pass_number, pass_number + 1)
             )
             key = derive_key(self.seed, _CLASS_MEMBERS, turn)
-            drawn.append(members[cycle_evenly(len(members), key, first, last)])
+            drawn.append(members[_cycle_evenly(len(members), key, first, last)])
             repeats.append(np.arange(first, last) // len(members) - first // len(members))
         return np.concatenate(drawn), np.concatenate(repeats)
 
     def _group_by_length(self, buckets: Buckets, order: Array, pass_number: int) -> Array:
         """Sort the full batches' samples by bucket, then shuffle those batches."""
-        whole = self.steps - (1 if self.used > (self.steps - 1) * self._batch_size else 2)
-        if self.used == self.steps * self._batch_size:
-            whole = self.steps
+        whole = min(
+            self.steps,
+            (self.used - self.steps) // (self._batch_size - 1)
+            if self._batch_size > 1
+            else self.steps,
+        )
         count = whole * self._batch_size
         by_bucket = np.argsort(buckets.of(take(self.samples, order[:count])), kind="stable")
         batch_order = shuffled_range(whole, derive_key(self.seed, _BATCH_ORDER, pass_number))
@@ -154,7 +168,7 @@ class Plan:
         return np.concatenate([grouped, np.arange(count, self.used)])
 
 
-def cycle_evenly(size: int, key: int, first: int, last: int) -> Array:
+def _cycle_evenly(size: int, key: int, first: int, last: int) -> Array:
     """Items `first` to `last` of an endless run of fresh shuffles of `range(size)`."""
     start, stop = first // size * size, -(-last // size) * size
     rounds = np.argsort(scramble(np.arange(start, stop), key).reshape(-1, size), axis=1)

@@ -7,13 +7,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import cv2
+import imagecodecs
 import numpy as np
+import PIL
+import simplejpeg
 
 from keras_stream.checks import check_choice, check_flag, check_integer, check_size
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.formats import jpeg
 from keras_stream.formats.image_files import Decoded, ImageInfo, check_pixel_limit, decode_file
 from keras_stream.formats.resize import INTERPOLATIONS, crop_box, pad_box, resize
+from keras_stream.source import RowsNeeded
 from keras_stream.tree import Array
 
 CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4, None: None}
@@ -89,13 +93,25 @@ class ImageReader:
         self.dtype = np.dtype(options.dtype or self.usual_dtype)
         self.usual_size, self.varying_axes = size_facts(headers, options)
 
+    def decoding(self) -> object:
+        """All that decides the pixels."""
+        options = dataclasses.replace(self.options, data_format="channels_last")
+        libraries = [library.__version__ for library in (cv2, imagecodecs, PIL, simplejpeg)]
+        return options, self.dtype.name, self.usual_dtype.name, libraries
+
     def decode(self, data: bytes, notices: dict[str, str], name: Callable[[], str]) -> Array:
         """Return (height, width, channels). `name` is called only if a warning needs it."""
-        options = self.options
-        decoded = self._decode_stored(data)
-        pixels = decoded.pixels
-        if options.exif_transpose and decoded.orientation != 1:
-            pixels = turn_upright(pixels, decoded.orientation)
+        return self.fit(self.decode_upright(data), notices, name)
+
+    def decode_upright(self, data: bytes, rows_needed: RowsNeeded | None = None) -> Decoded:
+        """With `rows_needed`, the rows below those may be left blank."""
+        decoded = self._decode_stored(data, rows_needed)
+        if not self.options.exif_transpose or decoded.orientation == 1:
+            return decoded
+        return decoded._replace(pixels=turn_upright(decoded.pixels, decoded.orientation))
+
+    def fit(self, decoded: Decoded, notices: dict[str, str], name: Callable[[], str]) -> Array:
+        options, pixels = self.options, decoded.pixels
         if pixels.dtype != self.dtype:
             pixels = self._convert_depth(pixels, notices, name)
         channels = self.channels or pixels.shape[2]
@@ -110,13 +126,19 @@ class ImageReader:
             pixels = self._convert_channels(pixels, channels)
         return fit_to_size(pixels, options)
 
-    def _decode_stored(self, data: bytes) -> Decoded:
+    def _decode_stored(self, data: bytes, rows_needed: RowsNeeded | None) -> Decoded:
         options = self.options
         if data.startswith(b"\xff\xd8\xff"):
             header = jpeg.read_header(data)
             check_pixel_limit(header.height, header.width, 1, options.max_pixels)
             grey = options.color_mode == "grayscale"
-            pixels = jpeg.decode(data, header, grey, self._reduction(header))
+            pixels = None
+            if rows_needed and options.image_size is None and header.orientation == 1:
+                pixels = jpeg.decode_top(
+                    data, header, grey, rows_needed(header.height, header.width)
+                )
+            if pixels is None:
+                pixels = jpeg.decode(data, header, grey, self._reduction(header))
             if pixels is not None:
                 return Decoded(pixels, header.orientation)
         return decode_file(data, options.max_pixels, all_bands=options.color_mode is None)
@@ -178,13 +200,19 @@ class ImageReader:
 
 def turn_upright(pixels: Array, orientation: int) -> Array:
     """Undo an EXIF orientation."""
-    fast = pixels.shape[2] in (3, 4) and pixels.dtype in _DTYPES
     if 4 < orientation <= 8:
-        pixels = cv2.transpose(pixels) if fast else pixels.swapaxes(0, 1)
-    rows, columns = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
-    if fast and (rows or columns):
-        return np.asarray(cv2.flip(pixels, -1 if rows and columns else int(columns)))
+        pixels = cv2.transpose(pixels) if _suits_opencv(pixels) else pixels.swapaxes(0, 1)
+    return flipped(pixels, orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7))
+
+
+def flipped(pixels: Array, rows: bool, columns: bool) -> Array:
+    if columns and _suits_opencv(pixels):  # NumPy would copy such a view three bytes at a time.
+        return np.asarray(cv2.flip(pixels, -1 if rows else 1))
     return pixels[:: -1 if rows else 1, :: -1 if columns else 1]
+
+
+def _suits_opencv(pixels: Array) -> bool:
+    return pixels.shape[2] in (3, 4) and pixels.dtype in _DTYPES
 
 
 def fit_to_size(pixels: Array, options: ImageOptions, fill: Any = 0) -> Array:

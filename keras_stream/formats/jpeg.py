@@ -3,6 +3,7 @@
 import struct
 from typing import NamedTuple
 
+import numpy as np
 import simplejpeg
 
 from keras_stream.errors import DataError
@@ -72,4 +73,28 @@ def decode(data: bytes, header: JpegHeader, grey: bool, reduction: int = 1) -> A
         if any(sign in str(error) for sign in _DAMAGE):
             raise DataError(f"the JPEG is truncated or damaged ({error}).") from None
         return None
+    return pixels
+
+
+def decode_top(data: bytes, header: JpegHeader, grey: bool, rows: int) -> Array | None:
+    """Decode only as far down as `rows`, to the same pixels; `None` where that cannot be done.
+
+    The header is rewritten to claim a shorter image, which makes the decoder stop early.
+    """
+    # Chroma is smoothed with the next row, which may lie in the next block of up to 32 rows.
+    height = (rows + 2 + 31) // 32 * 32
+    sequential = data[header.frame_offset] == 0xC0 and header.components in (1, 3)
+    scan = data.find(b"\xff\xda", header.frame_offset)
+    if height >= header.height or not sequential or data.find(b"\xff\xdd\0\4", 0, scan) >= 0:
+        return None
+    at = header.frame_offset + 4
+    shorter = b"".join([data[:at], height.to_bytes(2), memoryview(data)[at + 2 :]])
+    pixels = np.empty((header.height, header.width, 1 if grey else header.components), np.uint8)
+    try:
+        simplejpeg.decode_jpeg(shorter, "RGB" if pixels.shape[2] == 3 else "GRAY", buffer=pixels)
+    except ValueError as error:
+        # The rest of the file is found unused only after every row has been written.
+        if "extraneous bytes before marker 0xd9" not in str(error):
+            return None
+    pixels[height:] = 0
     return pixels

@@ -77,6 +77,11 @@ class MaskReader:
         )
         self.usual_size, self.varying_axes = size_facts(headers, options)
 
+    def decoding(self) -> object:
+        """All that decides the numbers."""
+        table = self.colours and (self.colours.codes.tolist(), self.colours.numbers.tolist())
+        return "mask", self.options, self.dtype.name, self.fill, table
+
     def decode(self, data: bytes, notices: dict[str, str], name: Callable[[], str]) -> Array:
         return self.fit(self.decode_stored(data, notices, name))
 

@@ -221,8 +221,8 @@ def _batches(data: Any, steps: int | None) -> tuple[Iterator[Any], int | None]:
     if hasattr(data, "shape"):
         starts = range(0, data.shape[0], _ADAPT_ROWS)
         batches, total = (data[start : start + _ADAPT_ROWS] for start in starts), len(starts)
-    elif hasattr(data, "_batches_for_statistics"):
-        batches = data._batches_for_statistics(shuffle=steps is not None)
+    elif hasattr(data, "_private_view"):
+        batches = data._private_view(shuffle=steps is not None)
     return itertools.islice(batches, steps), min(filter(None, (total, steps)), default=None)
 
 

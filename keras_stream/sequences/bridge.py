@@ -5,20 +5,22 @@ import copy
 import dataclasses
 import operator
 import random
+import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
 
+from keras_stream.engine.cache import open_cache
 from keras_stream.engine.crew import Crew
 from keras_stream.engine.feed import Feed
 from keras_stream.engine.options import Options
 from keras_stream.engine.passes import Cursor, Passes
 from keras_stream.engine.pipeline import Pipeline, Result
-from keras_stream.engine.plan import Plan, Samples
+from keras_stream.engine.plan import Buckets, Plan, Samples
 from keras_stream.engine.shipping import check_can_ship
 from keras_stream.errors import ArgumentError, ArgumentTypeError, BatchIndexError, ReadOnlyError
 from keras_stream.sequences import backends
@@ -26,6 +28,17 @@ from keras_stream.sequences.keras_internals import KerasCall, find_keras_call
 from keras_stream.source import Source
 from keras_stream.sources.labels import classes_of
 from keras_stream.tree import Array, Tree, map_leaves
+
+
+class Delivery(NamedTuple):
+    """One batch on its way out."""
+
+    cursor: Cursor
+    rows: Array
+    """The sample numbers; none for a stand-in."""
+    cache_hits: int
+    asked: float
+    delivered: float
 
 
 class _Iteration(NamedTuple):
@@ -51,6 +64,7 @@ class Bridge(keras.utils.PyDataset):  # type: ignore[misc]
             options.augment,
             skip=options.on_error == "skip",
             pad_to_largest=options.pad_to_largest,
+            cache=open_cache(source, options.cache, options.cache_limit),
         )
         self._source = source
         self._crew = Crew(pipeline, options)
@@ -68,6 +82,7 @@ class Bridge(keras.utils.PyDataset):  # type: ignore[misc]
         self._options = options
         self._draws = draws
         self._passes = Passes()
+        self._observers: list[Callable[[Delivery], None]] = []
         self._shapes = backends.TensorFlowShapes()
         self._views: weakref.WeakSet[Bridge] = weakref.WeakSet()
         self._feed = Feed(self._crew, self._make_plan(), options.max_queue_size)
@@ -97,13 +112,27 @@ class Bridge(keras.utils.PyDataset):  # type: ignore[misc]
             steps=-(-used // size),
             used=used,
             seed=self._seed,
-            shuffle=options.shuffle,
+            shuffle=options.shuffle and not self._source.orders_itself,
             random=self._draws,
             balanced_classes=self._require_classes("balance=True") if options.balance else None,
+            buckets=None if options.buckets is None else self._make_buckets(options.buckets),
         )
 
+    def _make_buckets(self, buckets: int | Sequence[int]) -> Buckets:
+        if not self._source.surveys_lengths:
+            raise ArgumentError(
+                "`buckets` needs samples of varying length: audio without "
+                "`output_sequence_length`, array files, or TFRecord features with a first axis "
+                "that varies."
+            )
+        return Buckets.choose(self._crew.survey("lengths"), buckets)
+
     def _labels(self) -> Array | None:
-        return self._crew.survey("labels") if self._source.surveys_labels else self._source.labels
+        return (
+            self._crew.survey("labels")
+            if self._source.surveys_labels
+            else self._source.list_labels()
+        )
 
     def _classes(self) -> Array | None:
         if not self._source.surveys_labels:
@@ -124,10 +153,14 @@ class Bridge(keras.utils.PyDataset):  # type: ignore[misc]
         return classes
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_views"}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_views", "_observers")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _views=weakref.WeakSet())
+        self.__dict__.update(state, _views=weakref.WeakSet(), _observers=[])
 
     def __len__(self) -> int:
         return self._feed.plan.steps
@@ -182,7 +215,10 @@ class Bridge(keras.utils.PyDataset):  # type: ignore[misc]
         return cursor
 
     def _read(self, cursor: Cursor, index: int) -> tuple[Result, Array]:
+        asked = time.perf_counter()
         result, rows = self._feed.get(cursor, index)
+        for observer in self._observers:
+            observer(Delivery(cursor, rows, result.cache_hits, asked, time.perf_counter()))
         reports = self._crew.reports
         if not cursor.probing:
             reports.record(result)

@@ -5,13 +5,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
-from keras_stream.checks import check_choice
+from keras_stream.checks import check_choice, some_of
 from keras_stream.engine.options import Options
-from keras_stream.formats.image import IMAGE_OPTION_NAMES, ImageOptions
+from keras_stream.errors import ArgumentError
+from keras_stream.formats.image import IMAGE_OPTION_NAMES, ImageOptions, ImageReader
+from keras_stream.sequences.listed import ListOptions, ListSequence
 from keras_stream.sequences.stream import StreamSequence
+from keras_stream.sources.file_lists import Column, as_weights, resolve_files
 from keras_stream.sources.files import index_folder
-from keras_stream.sources.images import IMAGE_FILES, ImageSource
+from keras_stream.sources.images import IMAGE_FILES, ImageSource, sample_headers
+from keras_stream.sources.label_columns import as_column
+from keras_stream.sources.listing import Listing
+from keras_stream.sources.pairs import PairSource, SegmentationSource, pair_by_stem
 
 
 def take_image_options(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -53,7 +60,8 @@ class ImageFolderSequence(StreamSequence):
         data_format: The layout of batches. `transform` and `augment` always see channels last.
         format: Accepted so that Keras's calls work unchanged; batches are NumPy arrays.
         verbose: Print the file count, and show progress for long listings.
-        **options: The image options below, and the options of `StreamSequence`.
+        **options: The image options below, `storage_options` for URLs, and the options of
+            `StreamSequence`.
 
     Image options:
         dtype: `"uint8"`, `"uint16"` or `"float32"`. By default, the commonest among 64 files.
@@ -111,3 +119,139 @@ class ImageFolderSequence(StreamSequence):
         )
         super().__init__(ImageSource(paths, image_options, found), **options)
         self._keep_subset(validation_split, subset)
+
+
+class ImageListSequence(ListSequence):
+    """Reads a list of image files. `from_table` takes the list from a CSV file or a DataFrame.
+
+    Every read is shuffled unless `shuffle=False`; for predictions use `ordered()` or `ks.predict`.
+
+    Args:
+        paths: The files. Missing ones are reported here, unless `on_error="skip"`.
+        labels: One per file: class names, integers, numbers, rows of numbers, lists of tags, or
+            the paths of target images.
+        image_size: `(height, width)`, or `None` to keep the stored size.
+        target_options: For target images, the image options that differ from the inputs'.
+        **options: The list options below, the image options of `ImageFolderSequence`, and the
+            options of `StreamSequence`.
+
+    List options:
+        label_mode: `"auto"` gives class numbers for names and integers, and float32 for other
+            numbers. Or `"int"`, `"categorical"`, `"binary"`, `"float"`, `"image"` or `None`.
+        class_names: The classes, in order. By default they are sorted.
+        label_separator: Splits each label into tags, which give multi-hot rows.
+        sample_weight: One weight per file.
+        directory: Where relative paths start.
+        storage_options: Passed to fsspec, for URLs.
+
+    Example:
+
+    ```python
+    paths = ["photos/cat/0.jpg", "photos/dog/0.jpg"]
+    seq = ks.ImageListSequence(paths, ["cat", "dog"], image_size=(32, 32))
+    ```
+    """
+
+    def __init__(
+        self,
+        paths: Any,
+        labels: Any = None,
+        *,
+        image_size: tuple[int, int] | int | None = (256, 256),
+        target_options: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        listed = ListOptions.take(options)
+        options["image_size"] = image_size
+        chosen = split_image_options(self, options)
+        table = listed.locate(paths, IMAGE_FILES)
+        weights = as_weights(listed.sample_weight, len(table))
+        source: ImageSource
+        if isinstance(labels, Column) or self._names_files(labels, listed.label_mode):
+            labels = (
+                labels if isinstance(labels, Column) else as_column("labels", labels, len(table))
+            )
+            targets = listed.locate(labels, IMAGE_FILES, "labels")
+            if unknown := (target_options or {}).keys() - set(IMAGE_OPTION_NAMES):
+                raise ArgumentError(
+                    f"`target_options` takes image options, not {some_of(unknown)}."
+                )
+            reader = ImageReader(
+                ImageOptions(**chosen | (target_options or {})), sample_headers(targets)
+            )
+            source = PairSource(table, targets, ImageOptions(**chosen), reader, weights)
+        elif target_options:
+            raise ArgumentError('`target_options` needs images as labels: `label_mode="image"`.')
+        else:
+            found = listed.read_labels(labels, len(table))
+            source = ImageSource(table, ImageOptions(**chosen), found, weights)
+        super().__init__(source, **options)
+
+    @staticmethod
+    def _names_files(labels: Any, label_mode: str | None) -> bool:
+        if label_mode != "auto" or not np.iterable(labels):
+            return label_mode == "image"
+        return all(
+            isinstance(label, str | os.PathLike)
+            and str(label).lower().endswith(IMAGE_FILES.extensions)
+            for label in labels
+        )
+
+
+class SegmentationSequence(StreamSequence):
+    """Reads images with their masks, paired by file stem.
+
+    Masks come as (height, width, 1) class numbers, resized by nearest neighbour. Palette masks keep
+    their indices, 255 included. Every read is shuffled unless `shuffle=False`; for predictions use
+    `ordered()` or `ks.predict`.
+
+    Args:
+        images: A folder or a list of files.
+        masks: Likewise. Files without a partner are an error, unless `on_error="skip"`.
+        image_size: `(height, width)`, or `None` to keep the stored size.
+        mask_suffix: What a mask's stem has after its image's, such as `"_mask"`.
+        image_suffix: Likewise for images.
+        colors: For masks in colour: each class's (red, green, blue), or a dict from colours to
+            class numbers.
+        class_weight: A weight per class, as a list or dict. Batches then have per-pixel weights of
+            shape (height, width). Classes that are not listed weigh 1.
+        ignore_index: Pixels with this number weigh 0, and padding gets it. They keep the number, so
+            give the loss `ignore_class=` too.
+        storage_options: Passed to fsspec, for URLs.
+        **options: The image options of `ImageFolderSequence`, and the options of `StreamSequence`.
+
+    Example:
+
+    ```python
+    seq = ks.SegmentationSequence("pairs/images", "pairs/masks", (32, 32), ignore_index=255)
+    images, masks, weights = seq[0]
+    ```
+    """
+
+    def __init__(
+        self,
+        images: Any,
+        masks: Any,
+        image_size: tuple[int, int] | int | None = (256, 256),
+        *,
+        mask_suffix: str = "",
+        image_suffix: str = "",
+        colors: Any = None,
+        class_weight: Any = None,
+        ignore_index: int | None = None,
+        storage_options: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        options["image_size"] = image_size
+        chosen = ImageOptions(**split_image_options(self, options))
+        skip = options.get("on_error") == "skip"
+        sides = [
+            Listing(files, IMAGE_FILES, storage_options=storage_options).flat()
+            if isinstance(files, str | os.PathLike)
+            else resolve_files(files, IMAGE_FILES, None, skip, storage_options, name)
+            for name, files in (("images", images), ("masks", masks))
+        ]
+        paired = pair_by_stem(sides[0], sides[1], image_suffix, mask_suffix, skip)
+        super().__init__(
+            SegmentationSource(*paired, chosen, colors, class_weight, ignore_index), **options
+        )

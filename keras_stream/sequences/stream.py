@@ -28,7 +28,8 @@ class StreamSequence(Bridge):
 
     Args:
         source: An object with `__len__` and `__getitem__(i) -> (x, y)` for one sample. It may
-            also have `labels`, `class_names`, `file_paths` and `key(i)`. Only the source and the
+            also have `labels`, `class_names`, `file_paths`, `key(i)` and, for
+            `cache`, `version(i)`. Only the source and the
             two functions go to the workers, so you may subclass this class freely.
         **options: The options that every sequence takes, below.
 
@@ -40,7 +41,7 @@ class StreamSequence(Bridge):
         workers: `"auto"` for one per usable core, or a count. 0 reads in the calling process.
         use_multiprocessing: True by default; False makes the workers threads.
         max_queue_size: The most batches to read ahead; 4 per worker by default, where batches
-            that are only copied count in groups of up to 2 MB. Fewer are read ahead if they would
+            that are read quickly count in groups of up to 2 MB. Fewer are read ahead if they would
             take more than 96 MB per worker.
         transform: `fn(x, y) -> (x, y)` for each sample, on the workers. `y` is `None` without
             labels.
@@ -50,6 +51,13 @@ class StreamSequence(Bridge):
         timeout: Seconds after which a read counts as a bad sample. No limit by default.
         pad_to_largest: Pad samples of different shapes to the largest in their batch.
         balance: Draw each class equally often. A pass keeps its length.
+        buckets: Batch samples of similar length together and pad them to their bucket's bound: a
+            number of equally full buckets, or a list of bounds.
+        cache: A folder, or True for the user's cache folder. The first pass stores each decoded and
+            resized sample there; later passes and runs read it. `transform` and `augment` run anew.
+        cache_limit: The most bytes that the cache may take; by default half of the free disk.
+        num_shards, shard_index: Read only this host's share. Found automatically under
+            `keras.distribution`.
 
     Example:
 
@@ -170,9 +178,15 @@ class StreamSequence(Bridge):
         weights = len(classes) / (len(present) * counts)
         return dict(zip(present.tolist(), weights.tolist(), strict=True))
 
-    def _batches_for_statistics(self, shuffle: bool) -> Self:
+    def _private_view(self, shuffle: bool) -> Self:
         """Each sample once, unaugmented, without using up a pass of this view."""
-        return self._view(self._samples, ordered=True, shuffle=shuffle, drop_remainder=False)
+        return self._view(
+            self._samples,
+            ordered=True,
+            shuffle=shuffle,
+            drop_remainder=False,
+            batch_size=self.batch_size or 1,
+        )
 
     def _halves(
         self, fraction: float, stratify: bool = True, groups: Any = None, seed: int = 0

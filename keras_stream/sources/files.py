@@ -1,5 +1,6 @@
 """What all sources with one file per sample share."""
 
+import abc
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from keras_stream.checks import check_choice, counted
 from keras_stream.errors import ArgumentError
-from keras_stream.source import Sample, Source
+from keras_stream.source import Reading, Sample, Source
 from keras_stream.sources.labels import LABEL_MODES, Labels
 from keras_stream.sources.listing import FileKind, Listing
 from keras_stream.sources.paths import PathTable
@@ -22,8 +23,9 @@ class FileSource(Source):
         self._labels = labels
         self._weights = weights
         if labels is not None:
-            self.labels, self.classes = labels.values, labels.classes
-            self.class_names = labels.class_names
+            self.classes, self.class_names = labels.classes, labels.class_names
+        self.is_remote = paths.storage.is_remote
+        self._tables = [paths]
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -31,6 +33,27 @@ class FileSource(Source):
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
         y = None if self._labels is None else self._labels.encode(index)
         return loaded, y, None if self._weights is None else self._weights[index]
+
+    def list_labels(self) -> Array | None:
+        return None if self._labels is None else self._labels.listed()
+
+    def expect(self, indices: Array) -> None:
+        for table in self._tables:
+            table.expect(indices)
+
+    def cache_space(self) -> tuple[str, object]:
+        roots = [table.storage.identify(table.root) for table in self._tables]
+        return roots[0], (type(self).__name__, roots, self._decoding())
+
+    @abc.abstractmethod
+    def _decoding(self) -> object:
+        """The options and library versions that decide what `load` makes of a file."""
+
+    def cache_key(self, index: int, reading: Reading) -> bytes | None:
+        return b"".join([table.version(index) for table in self._tables])
+
+    def close(self) -> None:
+        self.paths.storage.close()
 
     def key(self, index: int) -> str:
         return self.paths[index]

@@ -51,5 +51,9 @@ class ImageSource(FileSource):
         if self.reader.varying_axes:
             self.varying_axes = {(0,): self.reader.varying_axes}
 
+    def _decoding(self) -> object:
+        return self.reader.decoding()
+
     def load(self, index: int, reading: Reading) -> Tree:
-        return self.reader.decode(self.paths.read(index), reading.notices, lambda: self.key(index))
+        decoded = self.reader.decode_upright(self.paths.read(index), reading.rows_needed)
+        return self.reader.fit(decoded, reading.notices, lambda: self.key(index))

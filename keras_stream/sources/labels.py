@@ -1,7 +1,7 @@
 """Labels of file-based sources, and the shapes that Keras's loaders give them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -76,6 +76,9 @@ class Labels:
     def classes(self) -> Array | None:
         return classes_of(self.values)
 
+    def listed(self) -> Array:
+        return self.values
+
     def encode(self, index: int | Array) -> Array:
         values: Array = self.values[index]
         if self.mode == "binary":
@@ -85,3 +88,24 @@ class Labels:
             hot: Array = np.asarray(values)[..., None] == np.arange(len(self.class_names))
             return hot.astype(np.float32)
         return values
+
+
+@dataclass
+class Tags(Labels):
+    """Several classes per sample. `values` has all class numbers end to end, cut at `starts`."""
+
+    starts: Array = field(default_factory=lambda: np.zeros(1, np.int64))
+
+    @property
+    def classes(self) -> None:
+        return None
+
+    def listed(self) -> Array:
+        return self.encode(np.arange(len(self.starts) - 1))
+
+    def encode(self, index: int | Array) -> Array:
+        rows = np.ravel(index).tolist()
+        hot = np.zeros((len(rows), len(self.class_names or ())), np.float32)
+        for place, row in enumerate(rows):
+            hot[place, self.values[self.starts[row] : self.starts[row + 1]]] = 1
+        return hot.reshape(*np.shape(index), -1)

@@ -51,6 +51,7 @@ class PathTable:
         self._names = StringTable(names())
         self._folders = StringTable([folders])
         self._folder_of = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+        self._listed_stamps = storage.listed_stamps(self[index] for index in range(len(self)))
 
     @classmethod
     def from_list(cls, storage: Storage, paths: Sequence[str], root: str = "") -> "PathTable":
@@ -73,6 +74,16 @@ class PathTable:
 
     def read(self, index: int) -> bytes:
         return self.storage.read(self[index])
+
+    def expect(self, indices: Array) -> None:
+        self.storage.expect(lambda: [self[index] for index in indices.tolist()])
+
+    def version(self, index: int) -> bytes:
+        """The file's name, and something that changes whenever its content does."""
+        name = self.relative(index)
+        if self._listed_stamps is not None:
+            return b"%b\0%d" % (name, self._listed_stamps[index])
+        return b"%b\0%a" % (name, self.storage.stamp(self.root + os.fsdecode(name)))
 
     def identities(self, indices: Array) -> Iterator[bytes]:
         separator = os.fsencode(os.sep)

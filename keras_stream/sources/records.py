@@ -67,6 +67,7 @@ class RecordSource(Source):
         self.decoders: dict[str, FeatureDecoder] = {}
         self.readers: dict[str, ImageReader | MaskReader] = {}
         self.has_bad_samples = bool(self.shards.problems)
+        self.is_remote = self.shards.storage.is_remote
         self._check_crc = opened.check_crc
         self._usual_shapes = opened.usual_shapes
         declared = as_features(selection.features or {})
@@ -79,8 +80,8 @@ class RecordSource(Source):
             self._add_lengths()
         self._describe_shapes()
         self._layouts = Layouts(self.decoders, self._check_crc)
-        self.is_quick = self.shards.total_bytes < LARGEST_SMALL_RECORD * len(self)
-        self.is_quick &= all(
+        self._small = self.shards.total_bytes < LARGEST_SMALL_RECORD * len(self)
+        self._small &= all(
             decoder.decodes_columns and not getattr(opened.evidence.stats.get(name), "steps", None)
             for name, decoder in self.decoders.items()
         )
@@ -242,6 +243,20 @@ class RecordSource(Source):
     def file_paths(self, indices: Array) -> list[str]:
         return [self.shards.paths[shard] for shard in self.shards.shard_of(indices).tolist()]
 
+    def expect(self, indices: Array) -> None:
+        if self.is_remote:
+            self.shards.storage.expect(lambda: self.shards.stored_ranges(indices))
+
+    def cache_space(self) -> tuple[str, object]:
+        folder = self.shards.storage.identify(os.path.dirname(self.shards.paths[0]))
+        images = {name: reader.decoding() for name, reader in self.readers.items()}
+        return folder, (folder, self.decoders, self._lengths, images, self._check_crc)
+
+    def cache_key(self, index: int, reading: Reading) -> bytes:
+        shard = self.shards.shard_of(index)
+        name, number = os.path.basename(self.shards.paths[shard]), index - self.shards.firsts[shard]
+        return b"%a %a %d" % (name, self.shards.stamps[shard], number)
+
     def close(self) -> None:
         self.shards.close()
 
@@ -270,7 +285,7 @@ class RecordSource(Source):
         return values
 
     def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree | None:
-        if not self.is_quick:
+        if not self._small:
             return None
         framed = self.shards.read(indices, may_map=reading.isolated)
         if (sliced := self._layouts.decode(framed, allocate)) is not None:
@@ -299,7 +314,7 @@ class RecordSource(Source):
         """Labels, or the length of the first feature that varies. A bad record gives -1."""
         name: Any = self._names[1] if what == "labels" else self.bucketed_feature
         with contextlib.suppress(DataError, UnicodeDecodeError):
-            if self.is_quick:
+            if self._small:
                 return self._load_columns(self.shards.read(indices), [name])[name][
                     what == "lengths"
                 ]

@@ -10,14 +10,13 @@ from pathlib import Path
 import numpy as np
 from isal import isal_zlib
 
-from keras_stream.cache_folder import atomic_file, fingerprint, user_cache_folder
+from keras_stream.cache_folder import INDEX_FOLDER, atomic_file, fingerprint, user_cache_folder
 from keras_stream.errors import DataError, MissingFileError
 from keras_stream.source import ParallelMap
 from keras_stream.sources.shard_scan import ShardIndex, scan_shard
 from keras_stream.sources.storage import Storage
 
 INDEX_VERSION = 1
-INDEX_FOLDER = "tfrecord-index"
 DEFAULT_INFLATE_LIMIT = 32 << 30
 # Less than this is scanned sooner than worker processes start.
 _WORTH_WORKERS = 16 << 20

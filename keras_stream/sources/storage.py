@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 from typing import Any, BinaryIO
 
 from keras_stream.errors import DataError, MissingFileError
+from keras_stream.tree import Array
 
 # Larger files are refused rather than read whole into every worker.
 MAX_FILE_BYTES = 2**31 - 2**16
@@ -100,6 +101,10 @@ class Storage:
         status = os.stat(self.locate(path))
         # Copying tools restore the modification time; nothing can restore the change time.
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def listed_stamps(self, paths: Iterable[str]) -> Array | None:
+        """A stamp for each file from the listing, where asking for one would cost a request."""
+        return None
 
     def open(self, path: str) -> BinaryIO:
         descriptor = _open(self.locate(path))

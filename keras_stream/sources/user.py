@@ -9,12 +9,14 @@ import numpy as np
 
 from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.source import Reading, Sample, Source
+from keras_stream.sources.digest import digest_of
 from keras_stream.sources.labels import classes_of
+from keras_stream.sources.storage import Storage
 from keras_stream.tree import Array, Tree
 
 
 class UserSource(Source):
-    """Also picks up the object's `labels`, `class_names`, `file_paths` and `key(i)`, if any."""
+    """Also picks up the object's `labels`, `class_names`, `file_paths`, `key` and `version`."""
 
     def __init__(self, samples: Any) -> None:
         _check_kind(samples)
@@ -24,11 +26,16 @@ class UserSource(Source):
             raise ArgumentError(f"The source has no samples: len({type(samples).__name__}) is 0.")
         names = getattr(samples, "class_names", None)
         self.class_names = None if names is None else list(names)
-        labels = self._per_sample("labels")
-        if labels is not None and np.ndim(labels[0]) <= 1:
-            with contextlib.suppress(ValueError):  # Ragged labels are the source's own business.
-                self.labels = np.asarray(labels)
-                self.classes = classes_of(self.labels)
+        labels = self.list_labels()
+        self.classes = None if labels is None else classes_of(labels)
+        self._paths = self._per_sample("file_paths")
+        self._storage = Storage()
+        if not callable(getattr(samples, "version", None)) and self._paths is None:
+            self.cache_caveat = (
+                "The cache notices changes to your source's code and attributes, but not to files "
+                "or databases that it reads. Give it a `file_paths` list, or a `version(i)` method "
+                "whose result changes whenever sample i does."
+            )
 
     def __len__(self) -> int:
         return self._length
@@ -50,20 +57,34 @@ class UserSource(Source):
         key = getattr(self.samples, "key", None)
         if callable(key):
             return str(key(index))
-        paths = self._per_sample("file_paths")
-        return str(index) if paths is None else str(paths[index])
+        return str(index if self._paths is None else self._paths[index])
 
     def identities(self, indices: Array) -> Iterator[bytes] | Array:
-        if not callable(getattr(self.samples, "key", None)) and not self._has_paths():
+        if not callable(getattr(self.samples, "key", None)) and self._paths is None:
             return indices
         return (os.fsencode(self.key(index)) for index in indices.tolist())
 
     def file_paths(self, indices: Array) -> list[str] | None:
-        paths = self._per_sample("file_paths")
-        return None if paths is None else [str(paths[index]) for index in indices.tolist()]
+        return None if self._paths is None else [str(self._paths[at]) for at in indices.tolist()]
 
-    def _has_paths(self) -> bool:
-        return self._per_sample("file_paths") is not None
+    def list_labels(self) -> Array | None:
+        labels = self._per_sample("labels")
+        with contextlib.suppress(ValueError):  # Ragged labels are the source's own business.
+            if labels is not None and np.ndim(labels[0]) <= 1:
+                return np.asarray(labels)
+        return None
+
+    def cache_space(self) -> tuple[str, object]:
+        kind = type(self.samples)
+        # With `version`, the source answers for its attributes, so it may grow and stay cached.
+        versioned = callable(getattr(self.samples, "version", None))
+        return kind.__qualname__, digest_of(kind if versioned else self.samples)
+
+    def cache_key(self, index: int, reading: Reading) -> bytes:
+        version = getattr(self.samples, "version", None)
+        stamp = None if self._paths is None else self._storage.stamp(os.fspath(self._paths[index]))
+        own = version(index) if callable(version) else index
+        return ascii((self.key(index), digest_of(own), stamp)).encode()
 
     def _per_sample(self, name: str) -> Any:
         values = getattr(self.samples, name, None)

@@ -1,0 +1,99 @@
+"""Lists and clears what keras_stream has cached. Only files that it wrote are ever deleted.
+
+Example:
+
+```python
+for cache in ks.caches.list_caches():
+    print(cache.data, cache.size)
+ks.caches.clear_caches()
+```
+"""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from keras_stream.cache_folder import (
+    ABOUT_FILE,
+    DATA_FILE,
+    INDEX_FILES,
+    INDEX_FOLDER,
+    SAMPLES_PREFIX,
+    user_cache_folder,
+)
+
+__all__ = ["CacheInfo", "clear_caches", "list_caches"]
+
+_SHARD_FILE = re.compile(
+    r"\.?[0-9a-f]{24}\.(index|[0-9a-f]{24}\.inflated)(\.[0-9a-f]{8}\.partial)?"
+)
+
+
+@dataclass(frozen=True)
+class CacheInfo:
+    """One cache: its folder, the data that it is for, and its size in bytes.
+
+    Example:
+
+    ```python
+    total = sum(cache.size for cache in ks.caches.list_caches())
+    ```
+    """
+
+    path: str
+    data: str
+    size: int
+
+
+def list_caches(folder: str | os.PathLike[str] | None = None) -> list[CacheInfo]:
+    """List the caches in `folder`, by default the user's cache folder.
+
+    Example:
+
+    ```python
+    ks.caches.list_caches("my_cache")
+    ```
+    """
+    return [info for info, _ in _find(folder)]
+
+
+def clear_caches(
+    folder: str | os.PathLike[str] | None = None, matching: str = ""
+) -> list[CacheInfo]:
+    """Delete the caches in `folder` whose `data` contains `matching`, and return them.
+
+    Example:
+
+    ```python
+    ks.caches.clear_caches(matching="photos")
+    ```
+    """
+    found = [(info, files) for info, files in _find(folder) if matching in info.data]
+    for info, files in found:
+        for file in files:
+            file.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # It stays if someone put a file of their own there.
+            os.rmdir(info.path)
+    return [info for info, _ in found]
+
+
+def _find(folder: str | os.PathLike[str] | None) -> Iterator[tuple[CacheInfo, list[Path]]]:
+    root = user_cache_folder() if folder is None else Path(folder).expanduser()
+    for path in sorted(root.iterdir()) if root.is_dir() else ():
+        data, files = None, []
+        if path.is_symlink() or not path.is_dir():
+            continue
+        if path.name == INDEX_FOLDER:
+            data = "TFRecord indexes and inflated shards"
+            files = [file for file in path.iterdir() if _SHARD_FILE.fullmatch(file.name)]
+        elif path.name.startswith(SAMPLES_PREFIX):
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                about = json.loads((path / ABOUT_FILE).read_bytes())
+                data = about["keras_stream_cache"] and str(about["data"])
+            files = [path / n for n in (DATA_FILE, *INDEX_FILES, ABOUT_FILE) if (path / n).exists()]
+        if data and files:
+            yield CacheInfo(str(path), data, sum(file.stat().st_size for file in files)), files

@@ -1,0 +1,12 @@
+"""Keras callbacks that know about our sequences.
+
+Example:
+
+```python
+model.fit(seq, callbacks=[ks.callbacks.InputMonitor(seq)])
+```
+"""
+
+from keras_stream.callbacks.input_monitor import InputMonitor
+
+__all__ = ["InputMonitor"]

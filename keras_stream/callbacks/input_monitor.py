@@ -1,0 +1,135 @@
+"""Tells whether training waits for data."""
+
+import time
+import weakref
+from collections import deque
+from typing import Any
+
+import keras
+
+from keras_stream.engine.cores import automatic_workers
+from keras_stream.engine.passes import Cursor
+from keras_stream.errors import ArgumentTypeError, warn
+from keras_stream.sequences.bridge import Delivery
+from keras_stream.sequences.stream import StreamSequence
+
+_BOTTLENECK_SHARE = 0.25
+_LEAST_WAIT_SECONDS = 0.2
+
+
+def check_sequence(seq: object) -> None:
+    if not isinstance(seq, StreamSequence):
+        raise ArgumentTypeError(
+            "`seq` must be the keras_stream sequence that `fit` trains on. "
+            f"Received a {type(seq).__name__}."
+        )
+
+
+class InputMonitor(keras.callbacks.Callback):  # type: ignore[misc]
+    """Logs how much of each epoch was spent waiting for data, and says once what to change.
+
+    It adds `input_wait` (a share from 0 to 1), `samples_per_second` and `cache_hit_rate` to the
+    epoch's logs, and so to the history. The first step, which compiles the model, is left out.
+
+    Args:
+        seq: The sequence that `fit` trains on.
+        verbose: Also print them after each epoch.
+
+    Example:
+
+    ```python
+    history = model.fit(seq, epochs=2, callbacks=[ks.callbacks.InputMonitor(seq)])
+    history.history["input_wait"]
+    ```
+    """
+
+    def __init__(self, seq: StreamSequence, verbose: bool = True) -> None:
+        super().__init__()
+        check_sequence(seq)
+        self._seq = seq
+        self._verbose = verbose
+        self._advised = False
+        self._validating = False
+        self._deliveries: deque[Delivery] = deque()
+        self._training: weakref.WeakKeyDictionary[Cursor, bool] = weakref.WeakKeyDictionary()
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self.on_train_end()
+        self._seq._observers = [*self._seq._observers, self._observe]
+        self._warm = False
+        self._epochs = 0
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._seq._observers = [other for other in self._seq._observers if other != self._observe]
+        self._deliveries.clear()
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._validating = True
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._validating = False
+
+    def _observe(self, delivery: Delivery) -> None:
+        is_pass = delivery.cursor is self._seq._passes.latest and not self._validating
+        if self._training.setdefault(delivery.cursor, is_pass):
+            self._deliveries.append(delivery)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._start = self._last = time.perf_counter()
+        self._waited = 0.0
+        self._timed = self._samples = self._hits = 0
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        # TensorFlow asks ahead on a thread of its own, so only a batch that came after the
+        # previous step had ended kept the model waiting.
+        for _ in range(min(self.model.steps_per_execution, len(self._deliveries))):
+            delivery = self._deliveries.popleft()
+            self._samples += len(delivery.rows)
+            self._hits += delivery.cache_hits
+            if self._warm:
+                self._timed += len(delivery.rows)
+                self._waited += max(0.0, delivery.delivered - max(delivery.asked, self._last))
+        self._last = time.perf_counter()
+        if not self._warm:
+            self._warm, self._start = True, self._last
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if not self._samples:
+            warn("InputMonitor saw no batch. Give it the same sequence that `fit` trains on.")
+            return
+        seconds = max(self._last - self._start, 1e-9)
+        wait, rate = min(1.0, self._waited / seconds), self._timed / seconds
+        hits = min(1.0, self._hits / self._samples)
+        if logs is not None:
+            logs.update(input_wait=wait, samples_per_second=rate, cache_hit_rate=hits)
+        if self._verbose:
+            print(
+                f"Input: waited {wait:.0%} of the epoch, {rate:,.0f} samples/s, {hits:.0%} from "
+                f"the cache"
+            )
+        self._epochs += 1
+        filling = self._seq._options.cache and self._epochs == 1 and hits < 0.9
+        slow = wait > _BOTTLENECK_SHARE and self._waited > _LEAST_WAIT_SECONDS
+        if slow and not (self._advised or filling):
+            self._advised = True
+            warn(f"Training waited for data {wait:.0%} of the time. {self._advice(hits)}")
+
+    def _advice(self, hits: float) -> str:
+        seq, options = self._seq, self._seq._options
+        if seq.num_workers < automatic_workers():
+            return f'There are cores for {automatic_workers()} workers: use `workers="auto"`.'
+        functions = options.transform or options.augment
+        if functions and not options.use_multiprocessing:
+            return "Threads share one interpreter lock: use `use_multiprocessing=True`."
+        if not options.cache and not seq._source.stays_here:
+            also = (
+                " If that is not enough, speed up `transform` and `augment`." if functions else ""
+            )
+            return f"Pass `cache=True` to decode each sample only once.{also}"
+        if options.cache and hits < 0.9:
+            return (
+                f"Only {hits:.0%} came from the cache: raise `cache_limit`, or use a larger disk."
+            )
+        if functions:
+            return "Speed up `transform` and `augment`, or move that work into the model."
+        return "Reading is the limit: use a faster disk, smaller samples or more cores."

@@ -1,0 +1,53 @@
+"""Numbers as people and spreadsheets write them."""
+
+import re
+from collections.abc import Sequence
+
+from keras_stream.errors import DataError
+
+_SPELLINGS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})
+_PLAIN_INTEGER = re.compile(r"[-+]?(0|[1-9]\d*)", re.ASCII)
+
+
+def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
+    whole = rf"(0|[1-9]\d*|[1-9]\d{{0,2}}([{grouping} ']\d{{3}})+)"
+    return re.compile(rf"[-+]?({whole}([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?", re.ASCII)
+
+
+_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+
+
+def is_plain_integer(text: str) -> bool:
+    """`007` is an id, not a number."""
+    return _PLAIN_INTEGER.fullmatch(text) is not None
+
+
+def is_number(text: str) -> bool:
+    text = text.translate(_SPELLINGS)
+    return any(pattern.fullmatch(text) for pattern in _PATTERNS.values())
+
+
+def parse_numbers(cells: Sequence[str], delimiter: str, decimal: str | None) -> list[float | None]:
+    """Read a column, with `None` for what is no number. One decimal mark holds for all cells."""
+    cells = [re.sub(r"^([-+]?)0+(?=\d)", r"\1", cell.translate(_SPELLINGS)) for cell in cells]
+    mark = decimal or _decimal_mark(set(cells), delimiter)
+    table = str.maketrans({**dict.fromkeys(".,' "), mark: "."})
+    return [float(c.translate(table)) if _PATTERNS[mark].fullmatch(c) else None for c in cells]
+
+
+def _decimal_mark(cells: set[str], delimiter: str) -> str:
+    misfits = {
+        mark: sum(not pattern.fullmatch(cell) for cell in cells)
+        for mark, pattern in _PATTERNS.items()
+    }
+    if misfits["."] != misfits[","]:
+        return min(misfits, key=misfits.__getitem__)
+    # Either mark fits every cell, as with 1,234. Trust only what the delimiter makes usual.
+    usual = "," if delimiter == ";" else "."
+    other = "." if usual == "," else ","
+    for cell in sorted(cell for cell in cells if other in cell and is_number(cell)):
+        raise DataError(
+            f"{cell!r} can be read with {other!r} as the decimal mark or as a thousands mark. Pass "
+            '`decimal="."` or `decimal=","`'
+        )
+    return usual

@@ -1,0 +1,99 @@
+"""Sequences of arrays."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from keras_stream.engine.options import Options
+from keras_stream.sequences.stream import StreamSequence
+from keras_stream.sources.array_files import ARRAY_FILES, ArrayFilesSource
+from keras_stream.sources.arrays import ArraySource
+from keras_stream.sources.file_lists import resolve_files
+from keras_stream.sources.files import index_folder
+from keras_stream.sources.label_columns import labels_from_list
+from keras_stream.sources.listing import Listing
+from keras_stream.sources.paths import PathTable
+from keras_stream.sources.patterns import as_patterns, expand
+from keras_stream.sources.storage import storage_for
+
+
+class ArraySequence(StreamSequence):
+    """Reads rows of arrays that are never loaded whole: memmaps, `.npy` paths, HDF5 and Zarr.
+
+    Each worker opens the files itself. Arrays in memory are read by threads, without a copy; only
+    with `transform` or `augment`, and up to 256 MB, do processes get one shared copy.
+
+    Every read is shuffled unless `shuffle=False`; for predictions use `ordered()` or `ks.predict`.
+
+    Args:
+        x: An array, memmap, `.npy` path, h5py dataset or Zarr array, or a dict or tuple of them.
+        y: Likewise.
+        sample_weight: Likewise.
+        **options: The options of `StreamSequence`.
+
+    Example:
+
+    ```python
+    np.save("x.npy", np.zeros((100, 32, 32, 3), "uint8"))
+    model.fit(ks.ArraySequence("x.npy", np.arange(100) % 2))
+    ```
+    """
+
+    def __init__(self, x: Any, y: Any = None, sample_weight: Any = None, **options: Any) -> None:
+        checked = Options.from_keywords(type(self).__name__, options)
+        source = ArraySource(x, y, sample_weight, bool(checked.transform or checked.augment))
+        if checked.shuffle and not checked.cache:
+            source.warn_of_inflation()
+        super().__init__(source, **options)
+
+
+class ArrayFilesSequence(StreamSequence):
+    """Reads one `.npy` or `.npz` file per sample. The first axis may vary, and is padded per batch.
+
+    Every read is shuffled unless `shuffle=False`; for predictions use `ordered()` or `ks.predict`.
+
+    Args:
+        files: A folder, a glob, or a list of files.
+        x: An npz key, or a list of keys, which gives a dict. By default all keys but `y`, as a dict
+            if there are several.
+        y: Likewise. By default there are no labels.
+        labels: In place of `y`: one label per file, or `"inferred"` for a folder per class.
+        storage_options: Passed to fsspec, for URLs.
+        **options: The options of `StreamSequence`.
+
+    Example:
+
+    ```python
+    seq = ks.ArrayFilesSequence("scans/*.npz", x="rad", transform=lambda x, y: (x, x))
+    ```
+    """
+
+    def __init__(
+        self,
+        files: Any,
+        x: str | Sequence[str] | None = None,
+        y: str | Sequence[str] | None = None,
+        *,
+        labels: Any = None,
+        storage_options: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        skip = Options.from_keywords(type(self).__name__, options).on_error == "skip"
+        if isinstance(labels, str):
+            paths, found = index_folder(
+                files, ARRAY_FILES, labels, "int", None, False, True, storage_options
+            )
+        else:
+            paths = _find(files, skip, storage_options)
+            found = None if labels is None else labels_from_list(labels, len(paths))
+        super().__init__(ArrayFilesSource(paths, x, y, found), **options)
+
+
+def _find(files: Any, skip: bool, storage_options: dict[str, Any] | None) -> PathTable:
+    if not isinstance(files, str | os.PathLike):
+        return resolve_files(files, ARRAY_FILES, None, skip, storage_options, "files")
+    (pattern,) = as_patterns(files)
+    storage = storage_for(pattern, storage_options)
+    if storage.is_folder(pattern):
+        return Listing(pattern, ARRAY_FILES, storage_options=storage_options).flat()
+    return PathTable.from_list(storage, expand(storage, [pattern], storage.names_in))

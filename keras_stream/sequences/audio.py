@@ -1,0 +1,125 @@
+"""Sequences of audio files."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from keras_stream.checks import check_choice
+from keras_stream.engine.options import Options
+from keras_stream.errors import ArgumentError
+from keras_stream.formats.audio import AudioOptions
+from keras_stream.sequences.listed import ListOptions, ListSequence
+from keras_stream.sequences.stream import StreamSequence
+from keras_stream.sources.audio import AUDIO_FILES, AudioSource
+from keras_stream.sources.file_lists import as_weights
+from keras_stream.sources.files import index_folder
+
+
+def _split_audio_options(owner: object, keywords: dict[str, Any]) -> AudioOptions:
+    names = [field.name for field in dataclasses.fields(AudioOptions)]
+    taken = {name: keywords.pop(name) for name in names if name in keywords}
+    Options.from_keywords(type(owner).__name__, keywords, also_known=names)
+    return AudioOptions(**taken)
+
+
+class AudioFolderSequence(StreamSequence):
+    """Reads a folder with one subfolder of WAV, FLAC, Ogg or MP3 files per class.
+
+    It takes the arguments of `keras.utils.audio_dataset_from_directory`; those about the folder and
+    labels are as in `ImageFolderSequence`. Batches are (batch, samples, channels) in -1 to 1.
+
+    Every read is shuffled unless `shuffle=False`; for predictions use `ordered()` or `ks.predict`.
+
+    Args:
+        sampling_rate: Resample to this rate. Without it, mixed rates are an error.
+        output_sequence_length: Pad or crop each clip to this many samples. By default a batch is
+            padded to its longest clip; `buckets=` cuts that padding.
+        ragged: Must be False; batches are NumPy arrays.
+        **options: The audio options below, `storage_options` for URLs, and the options of
+            `StreamSequence`.
+
+    Audio options:
+        mono: Average the channels. Without it, mixed channel counts are an error.
+        random_window: Crop at a new random place in each pass, reading only that part of the file.
+            `ordered()` views crop at the start.
+        dtype: `"float32"` or `"int16"`.
+
+    Example:
+
+    ```python
+    seq = ks.AudioFolderSequence("sounds", sampling_rate=8000, output_sequence_length=4000)
+    ```
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        labels: Any = "inferred",
+        label_mode: str | None = "int",
+        class_names: Sequence[str] | None = None,
+        batch_size: int | None = Options.batch_size,
+        sampling_rate: int | None = None,
+        output_sequence_length: int | None = None,
+        ragged: bool = False,
+        shuffle: bool = Options.shuffle,
+        seed: int | None = None,
+        validation_split: float | None = None,
+        subset: str | None = None,
+        follow_links: bool = False,
+        format: str = "tf",
+        verbose: bool = True,
+        **options: Any,
+    ) -> None:
+        check_choice("format", format, ("tf", "grain"))
+        if ragged:
+            raise ArgumentError(
+                "`ragged=True` needs TensorFlow's ragged tensors. Leave it out to pad each batch, "
+                "and pass `buckets=` or `batch_size=1` for less padding or none."
+            )
+        options.update(batch_size=batch_size, shuffle=shuffle, seed=seed)
+        options.update(sampling_rate=sampling_rate, output_sequence_length=output_sequence_length)
+        storage_options = options.pop("storage_options", None)
+        chosen = _split_audio_options(self, options)
+        paths, found = index_folder(
+            directory,
+            AUDIO_FILES,
+            labels,
+            label_mode,
+            class_names,
+            follow_links,
+            verbose,
+            storage_options,
+        )
+        super().__init__(AudioSource(paths, chosen, found), **options)
+        self._keep_subset(validation_split, subset)
+
+
+class AudioListSequence(ListSequence):
+    """Reads a list of audio files. `from_table` takes the list from a CSV file or a DataFrame.
+
+    Every read is shuffled unless `shuffle=False`; for predictions use `ordered()` or `ks.predict`.
+
+    Args:
+        paths: The files.
+        labels: One per file, as for `ImageListSequence`.
+        **options: The list options of `ImageListSequence`; `sampling_rate`,
+            `output_sequence_length` and the audio options of `AudioFolderSequence`; and the options
+            of `StreamSequence`.
+
+    Example:
+
+    ```python
+    seq = ks.AudioListSequence(["sounds/low/0.wav", "sounds/high/0.wav"], [220.0, 880.0])
+    ```
+    """
+
+    def __init__(self, paths: Any, labels: Any = None, **options: Any) -> None:
+        listed = ListOptions.take(options)
+        chosen = _split_audio_options(self, options)
+        table = listed.locate(paths, AUDIO_FILES)
+        found, weights = (
+            listed.read_labels(labels, len(table)),
+            as_weights(listed.sample_weight, len(table)),
+        )
+        super().__init__(AudioSource(table, chosen, found, weights), **options)

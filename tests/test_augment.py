@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import keras_stream as ks
+from keras_stream.formats import jpeg
+from tests.helpers import as_bytes, photo, save_image, stacked
+
+A = ks.augment
+PLACES = np.arange(20 * 20, dtype="int32").reshape(20, 20)
+IMAGE = np.dstack([PLACES // 20, PLACES % 20, PLACES * 0]).astype("uint8")
+
+
+def draws(operation, x=IMAGE, y=None, count=200):
+    return [operation(x, y, np.random.default_rng(seed)) for seed in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("operation", "outcomes"),
+    [
+        (A.RandomFlip(), [PLACES, PLACES[:, ::-1]]),
+        (A.RandomFlip("vertical"), [PLACES, PLACES[::-1]]),
+        (A.RandomRotate90(), [np.rot90(PLACES, turns) for turns in range(4)]),
+        (
+            A.RandomCrop((19, 18)),
+            [PLACES[top:, left:][:19, :18] for top in range(2) for left in range(3)],
+        ),
+        (
+            A.Chain(A.RandomFlip(), A.RandomRotate90()),
+            [np.rot90(p, t) for p in (PLACES, PLACES.T) for t in range(4)],
+        ),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_all_outcomes_occur_and_the_mask_gets_the_same_draw(operation, outcomes):
+    results = draws(operation, y={"mask": PLACES, "label": np.float32([1, 0])})
+    assert {y["mask"].tobytes() for _, y in results} == {outcome.tobytes() for outcome in outcomes}
+    assert all((x[..., 0].astype(int) * 20 + x[..., 1] == y["mask"]).all() for x, y in results)
+    assert all(y["label"].tolist() == [1, 0] for _, y in results)
+
+
+def test_random_resized_crop():
+    areas = []
+    for x, mask in draws(A.RandomResizedCrop(60, scale=(0.25, 0.5)), y=PLACES[..., None]):
+        (top, left), (bottom, right) = divmod(mask.min(), 20), divmod(mask.max(), 20)
+        window = np.s_[top : bottom + 1, left : right + 1]
+        assert set(mask.flat) == set(PLACES[window].flat)
+        assert np.abs(x - tf.image.resize(IMAGE[window], (60, 60)).numpy()).max() <= 1
+        areas.append(PLACES[window].size / 400)
+    assert 0.2 < min(areas) < 0.28 < 0.47 < max(areas) < 0.56
+    assert draws(A.RandomResizedCrop(8), IMAGE[:1], count=1)[0][0].shape == (8, 8, 3)
+
+
+def test_larger_targets_and_pixel_weights_follow():
+    for x, y in draws(A.RandomCrop(5), y=IMAGE.repeat(2, 0).repeat(2, 1), count=5):
+        np.testing.assert_array_equal(y[::2, ::2], x)
+    augment = A.Chain(A.RandomCrop(5), lambda x, y, rng: (x, y), A.RandomFlip())
+    _, y, weights = ks.ArraySequence(
+        [IMAGE] * np.ones((9, 1, 1, 1)), *[np.stack([PLACES] * 9)] * 2, augment=augment, workers=0
+    )[0]
+    np.testing.assert_array_equal(weights, y)
+
+
+def test_oblong_images_keep_their_shape_and_small_ones_are_named():
+    assert {x.shape for x, _ in draws(A.RandomRotate90(), IMAGE[:5], count=20)} == {(5, 20, 3)}
+    with pytest.raises(ValueError, match="smaller than the crop"):
+        draws(A.RandomCrop(21))
+
+
+def same_with_and_without_partial_decoding(folder, monkeypatch):
+    partial, decode_top = [], jpeg.decode_top
+    monkeypatch.setattr(
+        jpeg, "decode_top", lambda *given: partial.append(decode_top(*given)) or partial[-1]
+    )
+    options = {
+        "labels": None,
+        "image_size": None,
+        "seed": 0,
+        "workers": 0,
+        "augment": A.Chain(A.RandomResizedCrop(48), A.RandomFlip()),
+    }
+    fast = ks.ImageFolderSequence(folder, **options)
+    plain = ks.ImageFolderSequence(folder, transform=lambda x, y: (x, y), **options)
+    for _ in range(3):
+        assert as_bytes(fast) == as_bytes(plain)
+    assert sum(pixels is not None for pixels in partial) > len(partial) / 4
+    return fast
+
+
+def test_decoding_only_the_needed_rows_changes_no_byte(tmp_path, monkeypatch):
+    noisy = photo(301, 203) // 2 + np.random.default_rng(0).integers(
+        0, 128, (301, 203, 3), np.uint8
+    )
+    kinds = [
+        {"subsampling": 0},
+        {"subsampling": 1},
+        {"subsampling": 2},
+        {"progressive": True},
+        {"restart_marker_rows": 1},
+    ]
+    for number, options in enumerate(kinds * 6):
+        save_image(
+            tmp_path / f"{number}.jpg", noisy[..., 0] if number % 7 == 0 else noisy, **options
+        )
+    data = same_with_and_without_partial_decoding(tmp_path, monkeypatch)
+    (tmp_path / "1.jpg").write_bytes((tmp_path / "1.jpg").read_bytes()[:-900])
+    for _ in range(5):
+        with pytest.raises(ValueError, match=r"1.jpg.*truncated"):
+            stacked(data)
+
+
+def test_partial_decoding_of_public_photos(public_data, monkeypatch):
+    same_with_and_without_partial_decoding(public_data / "photos", monkeypatch)
