@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from keras_stream import augment, caches, callbacks, layers
     from keras_stream.formats.feature import Feature
     from keras_stream.layers import TFRecordLayer
+    from keras_stream.packing import pack
     from keras_stream.sequences.arrays import ArrayFilesSequence, ArraySequence
     from keras_stream.sequences.audio import AudioFolderSequence, AudioListSequence
     from keras_stream.sequences.images import (
@@ -54,6 +55,7 @@ __all__ = [
     "caches",
     "callbacks",
     "layers",
+    "pack",
     "predict",
     "write_tfrecords",
 ]
@@ -74,6 +76,7 @@ _HOMES = {
     "TFRecordSequence": "sequences.records",
     "TFRecordWriter": "sources.shard_writer",
     "ZipSequence": "sequences.zipped",
+    "pack": "packing",
     "predict": "sequences.predict",
     "write_tfrecords": "sources.shard_writer",
 }

@@ -83,10 +83,11 @@ class Source(abc.ABC):
     stays_here = False
     """Whether the data cannot go to another process without a copy, so that threads read it."""
     is_remote = False
+    order_may_differ = False
+    """Whether two hosts could number the same samples differently."""
     orders_itself = False
     """Whether the source shuffles, so that the plan need not."""
     cache_caveat: str | None = None
-    has_bad_samples = False
     surveys_labels = False
     surveys_lengths = False
     """Whether `survey` can find these out."""
@@ -147,12 +148,21 @@ class Source(abc.ABC):
         """
         return None
 
-    def cache_key(self, index: int, reading: Reading) -> bytes | None:
-        """Differs whenever `load(index)` could; `None` where the result must not be cached."""
+    def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
+        """Each differs whenever what `load` gives could; `None` where it must not be cached."""
+        return [None] * len(indices)
+
+    def canonical_order(self, indices: Array) -> Array:
+        """Positions that sort these samples by key."""
+        keys = [self.key(index) for index in indices.tolist()]
+        return np.array(sorted(range(len(keys)), key=keys.__getitem__))
+
+    def signature(self) -> object:
+        """What tells this data from other data, wherever it is stored. It may read a little."""
         return None
 
     def survey(self, indices: Array, what: str) -> Array:
-        """Read the "labels" or "lengths" of these samples, with -1 for bad ones."""
+        """Read the "labels" or "lengths" of these samples, as an array that masks bad ones."""
         raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027

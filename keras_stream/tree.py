@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
@@ -48,3 +49,13 @@ def spell_path(path: Path) -> str:
     """Spell a path into an `(x, y, sample_weight)` sample as a user would: `x['image']`."""
     root = ("x", "y", "sample_weight")[int(path[0])]
     return root + "".join(f"[{key!r}]" for key in path[1:])
+
+
+def exact_array(value: Any) -> Array:
+    """`np.asarray`, except that huge Python integers stay objects rather than being rounded."""
+    array = np.asarray(value)
+    if isinstance(value, list | tuple) and array.dtype == np.float64 and (array >= 2**63).any():
+        items = np.array(value, object)
+        if all(isinstance(item, int) for item in items.flat):
+            return items.astype(np.uint64) if array.min() >= 0 else items
+    return array

@@ -43,7 +43,7 @@ FORMATS = [
 @pytest.mark.parametrize(("suffix", "options"), FORMATS, ids=str)
 def test_formats_match_soundfile(tmp_path, suffix, options):
     path = write(tmp_path / f"a{suffix}", tone(channels=2), **options)
-    expected = soundfile.read(path, dtype="float32")[0]
+    expected = soundfile.SoundFile(path).read(dtype="float32")
     np.testing.assert_array_equal(one(path), expected, strict=True)
     np.testing.assert_allclose(one(path, mono=True)[:, 0], expected.mean(axis=1), atol=1e-6)
     np.testing.assert_array_equal(

@@ -217,8 +217,9 @@ FILL = """
                 super().write(data[: len(data) // 2])
                 os.kill(os.getpid(), 9)
             return super().write(data)
-    options = {"image_size": 12, "batch_size": 4, "seed": int(sys.argv[1]), "workers": int(sys.argv[2])}
-    data, plain = (ks.ImageFolderSequence("images", cache=cache, **options) for cache in (True, None))
+    seed, workers = map(int, sys.argv[1:])
+    options = {"image_size": 12, "batch_size": 4, "seed": seed, "workers": workers}
+    data, plain = (ks.ImageFolderSequence("images", cache=c, **options) for c in (True, None))
     if sys.argv[2] == "0":
         io.FileIO = Dying
     for _ in range(3):
@@ -230,7 +231,7 @@ def test_a_kill_in_mid_write_leaves_a_cache_that_is_used_and_completed(folder, t
     process = start_script(tmp_path, FILL, 0, 0, env={"KERAS_BACKEND": "jax"})
     process.communicate()
     assert process.returncode == -signal.SIGKILL
-    assert hits(images(folder, shuffle=False)) == 7
+    assert hits(images(folder, shuffle=False)) == 6
     assert hits(images(folder)) == 20
     assert as_bytes(images(folder)) == as_bytes(images(folder, cache=None))
 
@@ -247,7 +248,7 @@ def test_past_the_limit_training_goes_on_with_one_warning(folder):
     data, plain = images(folder, cache_limit=4000, workers=2), images(folder, cache=None)
     with pytest.warns(ks.KerasStreamWarning, match="limit of 4,000 bytes") as caught:
         assert [as_bytes(data) for _ in range(2)] == [as_bytes(plain) for _ in range(2)]
-    assert (len(caught), hits(data)) == (1, 8)
+    assert (len(caught), hits(data)) == (1, 7)
     assert os.path.getsize(cache_file("samples.bin")) <= 4000
 
 
@@ -256,7 +257,8 @@ def test_on_a_full_disk_training_goes_on_with_one_warning(folder, tmp_path):
         import resource, warnings
         import keras_stream as ks
         from tests.helpers import as_bytes
-        data, plain = (ks.ImageFolderSequence("images", cache=c, seed=0, workers=0, batch_size=4) for c in (True, None))
+        options = {"seed": 0, "workers": 0, "batch_size": 4}
+        data, plain = (ks.ImageFolderSequence("images", cache=c, **options) for c in (True, None))
         resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, 1_000_000))
         with warnings.catch_warnings(record=True) as caught:
             assert [as_bytes(data) for _ in range(2)] == [as_bytes(plain) for _ in range(2)]

@@ -12,11 +12,12 @@ MAY_IMPORT = {
     "formats": set(),
     "sources": {"formats"},
     "engine": set(),
+    "packing": {"engine", "sources", "formats"},
     "augment": {"formats"},
     "sequences": {"engine", "sources", "formats", "augment"} | FRAMEWORKS,
     "layers": {"sequences", "engine", "sources", "formats"} | FRAMEWORKS,
     "callbacks": {"sequences", "engine", "sources"} | FRAMEWORKS,
-    "cli": {"sequences", "engine", "sources", "formats"} | FRAMEWORKS,
+    "cli": {"packing", "sequences", "engine", "sources", "formats"} | FRAMEWORKS,
 }
 
 

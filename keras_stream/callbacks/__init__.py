@@ -8,5 +8,6 @@ model.fit(seq, callbacks=[ks.callbacks.InputMonitor(seq)])
 """
 
 from keras_stream.callbacks.input_monitor import InputMonitor
+from keras_stream.callbacks.resume import Resume
 
-__all__ = ["InputMonitor"]
+__all__ = ["InputMonitor", "Resume"]

@@ -56,6 +56,7 @@ class InputMonitor(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_begin(self, logs: Any = None) -> None:
         self.on_train_end()
         self._seq._observers = [*self._seq._observers, self._observe]
+        self._batches_per_step = self.model.steps_per_execution  # On JAX, `self.model` is costly.
         self._warm = False
         self._epochs = 0
 
@@ -82,7 +83,7 @@ class InputMonitor(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         # TensorFlow asks ahead on a thread of its own, so only a batch that came after the
         # previous step had ended kept the model waiting.
-        for _ in range(min(self.model.steps_per_execution, len(self._deliveries))):
+        for _ in range(min(self._batches_per_step, len(self._deliveries))):
             delivery = self._deliveries.popleft()
             self._samples += len(delivery.rows)
             self._hits += delivery.cache_hits

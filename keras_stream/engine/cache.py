@@ -122,12 +122,11 @@ class Lookup:
         self._found: dict[int, tuple[int, Layout]] = {}
         self._waiting: dict[int, tuple[int, str, bytes]] = {}
         self._waiting_bytes = 0
-        for index in self._indices:
-            # The stamp is taken before the read, so a file that changes meanwhile is read again.
-            with contextlib.suppress(OSError):
-                if (name := source.cache_key(index, reading)) is not None:
-                    digest = xxhash.xxh3_128_intdigest(name)
-                    self._keys[index] = (digest >> 65, digest & 0xFFFF_FFFF_FFFF_FFFF)
+        # Stamps are taken before the read, so a file that changes meanwhile is read again.
+        for index, name in zip(self._indices, source.cache_keys(indices, reading), strict=True):
+            if name is not None:
+                digest = xxhash.xxh3_128_intdigest(name)
+                self._keys[index] = (digest >> 65, digest & 0xFFFF_FFFF_FFFF_FFFF)
         try:
             places = cache.store.find([key for key, _ in self._keys.values()])
             for index, (key, _) in self._keys.items():
@@ -151,9 +150,14 @@ class Lookup:
             return None
         arrays = [allocate((len(entries), *shape), dtype) for dtype, shape in layout.parts]
         rows = [array.reshape(len(array), -1).view(np.uint8) for array in arrays]
-        for index, *buffers in zip(self._indices, *rows, strict=True):
-            if not self._read(index, buffers):
+        places = [(index, self._found[index][0], self._keys[index][1]) for index in self._indices]
+        try:
+            if not self._cache.store.read_rows(
+                places, rows, len(self._source), self._reading.isolated
+            ):
                 return None
+        except _FAULTS:
+            return None
         self._count(layout, len(entries))
         return layout.build(arrays, batched=True)
 

@@ -6,12 +6,14 @@ a crash, a truncation or a second writer leaves behind reads as a miss, never as
 
 import contextlib
 import io
+import mmap
 import os
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import xxhash
 
 from keras_stream.cache_folder import DATA_FILE, INDEX_FILES
@@ -22,6 +24,7 @@ _INDEX_BYTES_PER_ENTRY = 32
 _LOCK_SECONDS = 30
 _MOST_PARAMETERS = 900
 _MOST_BUFFERS = 1000
+_MOST_MAPPED_BYTES = 16 << 30  # Page tables take 0.2% of what is mapped.
 
 Place = tuple[int, str]
 """An entry's offset and layout."""
@@ -37,6 +40,8 @@ class CacheStore:
             isolation_level=None,
             check_same_thread=False,
         )
+        self._version: tuple[int, ...] = ()
+        self._mapped: memoryview | None = None
         try:
             self._index.execute("PRAGMA synchronous = OFF")
             flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
@@ -97,8 +102,46 @@ class CacheStore:
             state.update(buffer)
         return bool(state.digest() == stored)
 
+    def read_rows(
+        self, places: list[tuple[int, int, int]], columns: list[Array], samples: int, may_map: bool
+    ) -> bool:
+        """Fill a row of each column from each (sample, offset, seed).
+
+        While the file stays untouched, an entry that has proved right once is simply copied from a
+        mapping. A mapped file that shrinks kills the process, so only workers may do that.
+        """
+        status = os.fstat(self._data.fileno())
+        version = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        if version != self._version or not may_map or not 0 < status.st_size <= _MOST_MAPPED_BYTES:
+            self._version, self._mapped = version, None
+            rows = zip(places, *columns, strict=True)
+            return all(self.read(offset, buffers, seed) for (_, offset, seed), *buffers in rows)
+        if self._mapped is None:
+            memory = mmap.mmap(self._data.fileno(), status.st_size, access=mmap.ACCESS_READ)
+            self._mapped, self._proved = (
+                memoryview(memory),
+                memoryview(np.zeros(samples, np.uint64)),
+            )
+        mapped, proved = self._mapped, self._proved
+        size = sum(column.shape[1] for column in columns)
+        for sample, offset, seed in places:
+            if proved[sample] != seed ^ offset:
+                stored = mapped[offset + size : offset + size + CHECKSUM_BYTES]
+                if xxhash.xxh3_64_digest(mapped[offset : offset + size], seed) != stored:
+                    return False
+                proved[sample] = seed ^ offset
+        within = 0
+        for column in columns:
+            target, width = column.reshape(-1).data, column.shape[1]
+            for row, (_, offset, _) in enumerate(places):
+                target[row * width : (row + 1) * width] = mapped[
+                    offset + within : offset + within + width
+                ]
+            within += width
+        return True
+
     def read_ahead(self, spans: Sequence[tuple[int, int]]) -> None:
-        """If the first entry is not in memory, have the disk fetch all of them at once."""
+        """If one entry is not in memory, have the disk fetch all of them at once."""
         if not (spans and hasattr(os, "RWF_NOWAIT")):
             return
         try:

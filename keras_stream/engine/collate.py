@@ -9,7 +9,15 @@ from keras_stream.engine.plan import Task
 from keras_stream.errors import DataError
 from keras_stream.padding import pad_and_stack, usual_pad_value
 from keras_stream.source import Allocate, Sample, Source
-from keras_stream.tree import Array, Path, Tree, leaves_with_paths, map_with_paths, spell_path
+from keras_stream.tree import (
+    Array,
+    Path,
+    Tree,
+    exact_array,
+    leaves_with_paths,
+    map_with_paths,
+    spell_path,
+)
 
 
 def as_leaf(path: Path, value: Any) -> Array:
@@ -24,7 +32,7 @@ def as_leaf(path: Path, value: Any) -> Array:
             "Choose a value for the masked places with `.filled(value)`."
         )
     try:
-        array = np.asarray(value)
+        array = exact_array(value)
     except ValueError:
         raise DataError(
             f"{spell_path(path)} is a list of arrays with different shapes. "

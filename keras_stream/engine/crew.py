@@ -65,7 +65,7 @@ class Crew:
         self.pipeline.close()
 
     def survey(self, what: str) -> Array:
-        """Ask the workers for the labels or lengths of all samples, once."""
+        """Ask the workers for the labels or lengths of all samples, once. Bad ones are masked."""
         if what not in self._surveys:
             total = len(self.pipeline.source)
             step = max(16, min(1024, total // 64))
@@ -75,7 +75,7 @@ class Crew:
                 for part in in_order(self.pool(), tasks, 2 * self.size):
                     parts.append(part)
                     bar.update(len(part))
-            self._surveys[what] = np.concatenate(parts)
+            self._surveys[what] = np.ma.concatenate(parts)
         return self._surveys[what]
 
     def submit(self, pool: Pool, task: Task) -> Job:

@@ -51,7 +51,7 @@ class Cursor:
         if not self._bound[index]:
             self.served += 1
             self._bound[index] = self.served
-        step = int(self._bound[index]) - 1 if self._rebind else index
+        step = min(int(self._bound[index]), self.steps) - 1 if self._rebind else index
         in_order, self._last = self.probing or step in (0, self._last + 1), step
         self.sequential = not self.probing and (self._rebind or (in_order and not self._order))
         upcoming: Iterator[Position] = iter(())
@@ -93,13 +93,13 @@ class Passes:
         self,
         steps: int,
         *,
-        resume: bool = False,
+        start: Position | None = None,
         rebind: bool = False,
         order: Sequence[int] | None = None,
     ) -> Cursor:
-        """Start the next pass; with `resume`, at the step that `move_to` set."""
+        """Start the next pass from its beginning, or go on from `start`."""
         with self._lock:
-            start = self.upcoming if resume else Position(self.upcoming.pass_number, 0)
+            start = start or Position(self.upcoming.pass_number, 0)
             self.upcoming = Position(start.pass_number + 1, 0)
             cursor = self.latest = Cursor(start, steps, rebind, order)
             self._open.add(cursor)
@@ -107,7 +107,9 @@ class Passes:
 
     def peek(self, steps: int, rebind: bool = False, probing: bool = False) -> Cursor:
         """Look at the next pass without using it up. What a probe meets is not reported."""
-        cursor = Cursor(Position(self.upcoming.pass_number, 0), steps, rebind)
+        # A probe looks where a resumed run will go on, so that nothing before that is read.
+        start = self.upcoming if probing else Position(self.upcoming.pass_number, 0)
+        cursor = Cursor(start, steps, rebind or start.step > 0)
         cursor.probing = probing
         return cursor
 
@@ -122,6 +124,22 @@ class Passes:
         if cursor is not None and (cursor.finished or not only_if_finished):
             self._direct = None
             self.upcoming = max(self.upcoming, Position(cursor.pass_number + 1, 0))
+
+    @property
+    def position(self) -> Position:
+        """The next batch of the pass under way, or else where the next one starts."""
+        for cursor in (self.latest, self._direct):
+            if cursor is not None and cursor.served and not cursor.finished:
+                return Position(cursor.pass_number, cursor.served)
+        finished = self._direct is not None and self._direct.finished
+        return (
+            max(self.upcoming, Position(self._direct.pass_number + 1, 0))
+            if finished and self._direct
+            else self.upcoming
+        )
+
+    def move_to(self, position: Position) -> None:
+        self.upcoming, self.latest, self._direct = position, None, None
 
     def cancel_open(self) -> None:
         with self._lock:

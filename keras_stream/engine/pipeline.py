@@ -178,7 +178,7 @@ class Pipeline:
                 sample = self.sample(index, reading, lookup)
                 leaves = flatten(sample)
             except (Exception, SystemExit) as error:
-                failures.append(self._failure(index, error))
+                failures.append(self.failure(index, error))
                 continue
             collator.add(position, sample, leaves)
             if task.first_good_only:
@@ -189,7 +189,7 @@ class Pipeline:
         kept = None if complete else task.indices[collator.positions]
         return Result(batch, kept, failures, varying_axes=collator.varying_axes)
 
-    def _failure(self, index: int, error: BaseException) -> Failure:
+    def failure(self, index: int, error: BaseException) -> Failure:
         """Describe a bad sample, or raise where it may not be skipped."""
         key = getattr(error, "sample_key", None) or self.source.key(index)
         ours = isinstance(error, KerasStreamError)

@@ -57,7 +57,7 @@ class Buckets:
     @classmethod
     def choose(cls, lengths: Array, buckets: int | Sequence[int]) -> "Buckets":
         """From a number of equally full buckets, or from their upper bounds."""
-        lengths = np.maximum(lengths, 0)
+        lengths = np.ma.filled(lengths, 0)
         if isinstance(buckets, int):
             bounds = np.quantile(lengths, np.arange(1, buckets + 1) / buckets, method="higher")
         else:

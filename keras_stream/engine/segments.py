@@ -6,6 +6,7 @@ import os
 import secrets
 import sys
 import tempfile
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -60,11 +61,11 @@ class Segment:
     def as_array(self) -> Array:
         return np.frombuffer(self.memory, np.uint8)
 
-    def close_descriptor(self) -> None:
+    def close_descriptor(self, close: Callable[[int], None] = os.close) -> None:
         """Call once the segment has been sent; the mapping stays."""
         descriptor, self.descriptor = self.descriptor, None
         if descriptor is not None:
-            os.close(descriptor)
+            close(descriptor)  # Bound early: at exit, `os` may be gone before the last segment.
 
     __del__ = close_descriptor
 

@@ -1,13 +1,14 @@
 """The main loop of a worker process."""
 
+import itertools
 import os
+import select
 import signal
 import socket
 import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Iterator
 from typing import Any
 
 from keras_stream.engine.channel import Channel
@@ -25,6 +26,9 @@ def main() -> None:
         connection = socket.socket(fileno=int(sys.argv[1]))
         connection.set_inheritable(False)
     connection.setblocking(True)
+    if sys.platform != "win32":  # `select` needs a low descriptor, and the parent's may be high.
+        with connection:
+            connection = connection.dup()
     _die_with_parent()
     try:
         _serve(Channel(connection))
@@ -50,16 +54,25 @@ def _die_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _messages(channel: Channel) -> Iterator[tuple[Any, list[Segment]]]:
-    while True:
-        waiting = deque(channel.receive())
-        while waiting:
-            yield waiting.popleft()
+class _Inbox:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._waiting: deque[tuple[Any, list[Segment]]] = deque()
+
+    def take(self) -> tuple[Any, list[Segment]]:
+        while not self._waiting:
+            self._waiting.extend(self._channel.receive())
+        return self._waiting.popleft()
+
+    def upcoming_tasks(self, count: int) -> list[Any]:
+        if select.select([self._channel.socket], [], [], 0)[0]:
+            self._waiting.extend(self._channel.receive())
+        return [task for (task, _), _ in itertools.islice(self._waiting, count)]
 
 
 def _serve(channel: Channel) -> None:
-    messages = _messages(channel)
-    shipped, (marker, *shared) = next(messages)
+    inbox = _Inbox(channel)
+    shipped, (marker, *shared) = inbox.take()
     try:
         handler = shipped.unpack({part.handle.number: part.as_array() for part in shared})
     except Exception:
@@ -70,9 +83,13 @@ def _serve(channel: Channel) -> None:
     workspace = Workspace(Segment.shared, Marker(marker.memory), isolated=True)
     lent: dict[int, Segment] = {}
     announced: set[int] = set()
-    for (task, returned), _ in messages:
+    while True:
+        (task, returned), _ = inbox.take()
         workspace.returned.extend(lent.pop(number) for number in returned)
         workspace.mark(WHOLE_TASK)
+        if getattr(handler, "anticipates", False):
+            for upcoming in [task, *inbox.upcoming_tasks(1)]:
+                handler.anticipate(upcoming)
         packed, segments = workspace.pack(_attempt(handler, task, workspace))
         workspace.mark(IDLE)
         lent.update((segment.handle.number, segment) for segment in segments)

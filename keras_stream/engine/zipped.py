@@ -8,6 +8,7 @@ from keras_stream.engine.collate import as_leaf
 from keras_stream.engine.permutation import derive_key
 from keras_stream.engine.pipeline import Pipeline
 from keras_stream.engine.plan import Plan, Samples, Task
+from keras_stream.engine.shares import names_digest
 from keras_stream.source import Reading, Sample, Source
 from keras_stream.tree import Array, Path, Tree, map_leaves, map_with_paths
 
@@ -113,6 +114,16 @@ class ZipSource(Source):
         if y is None and weight is None:
             return x
         return (x, y) if weight is None else sample
+
+    def signature(self) -> object:
+        return [
+            (
+                names_digest(side.pipeline.source, side.samples, ordered=True),
+                side.pipeline.source.signature(),
+                side.shuffle,
+            )
+            for side in self.sides
+        ]
 
     def close(self) -> None:
         for side in self.sides:

@@ -68,7 +68,7 @@ def open_clip(file: BinaryIO) -> Clip:
     head = file.read(_HEAD_BYTES)
     if not head:
         raise DataError("the file is empty (0 bytes).")
-    clip = _plain_wav(file, head) if head.startswith(b"RIFF") else None
+    clip = _plain_wav(file, head) if head.startswith((b"RIFF", b"RIFX")) else None
     clip = clip or _with_libsndfile(file, head)
     if not clip.frames:
         raise DataError("the file holds no audio samples.")
@@ -77,11 +77,11 @@ def open_clip(file: BinaryIO) -> Clip:
 
 def _plain_wav(file: BinaryIO, head: bytes) -> Clip | None:
     """Read 16-bit PCM directly. For any WAV, notice truncation, which libsndfile lets pass."""
-    at, form = 12, None
+    at, form, little = 12, None, head.startswith(b"RIFF")
     while at + 8 <= len(head):
-        name, size = struct.unpack_from("<4sI", head, at)
+        name, size = struct.unpack_from("<4sI" if little else ">4sI", head, at)
         at += 8
-        if name == b"fmt " and at + 16 <= len(head):
+        if little and name == b"fmt " and at + 16 <= len(head):
             form = struct.unpack_from("<HHIIHH", head, at)
         elif name == b"data":
             break
@@ -104,17 +104,39 @@ def _plain_wav(file: BinaryIO, head: bytes) -> Clip | None:
     return Clip(form[2], channels, min(size, left) // (channels * 2), read)
 
 
+class _Guarded:
+    """libsndfile would take a failed read for the end of the file; this keeps the real error."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.seek, self.tell = file, file.seek, file.tell
+        self._error: OSError | None = None
+
+    def read(self, size: int) -> bytes:
+        try:
+            return self._file.read(size)
+        except OSError as error:
+            self._error = error
+            return b""
+
+    def check(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+
 def _with_libsndfile(file: BinaryIO, head: bytes) -> Clip:
     import soundfile
 
     file.seek(0)
+    guarded = _Guarded(file)
     try:
-        sound = soundfile.SoundFile(file)
+        sound = soundfile.SoundFile(guarded)
     except RuntimeError as error:
+        guarded.check()
         cause = getattr(error, "error_string", error)
         raise DataError(
             f"it is not readable audio ({cause}); it starts with {head[:12]!r}."
         ) from None
+    guarded.check()
     if sound.frames >= 1 << 62:
         raise DataError(f"the {sound.format} file has no end; it is truncated.")
 
@@ -125,6 +147,8 @@ def _with_libsndfile(file: BinaryIO, head: bytes) -> Clip:
             samples: Array = sound.read(count, "float32", always_2d=True)
         except RuntimeError as error:
             raise DataError(f"the {sound.format} file is truncated or damaged ({error}).") from None
+        finally:
+            guarded.check()
         # An MP3's length can be an estimate.
         if len(samples) < count - (2304 if sound.format == "MP3" else 0):
             raise DataError(

@@ -8,7 +8,7 @@ from keras_stream.formats.wire import FIXED32, SIZED, VARINT, Bytes, WireError, 
 UNSET, BYTES, FLOAT, INT = 0, 1, 2, 3
 KIND_NAMES = {UNSET: "empty", BYTES: "bytes_list", FLOAT: "float_list", INT: "int64_list"}
 # Parsers pass over a field number that Example does not define, so our schema travels in one.
-SCHEMA_FIELD = 19283
+SCHEMA_FIELD = 27507
 
 Value: TypeAlias = tuple[int, list[Bytes]]
 """A kind and its content: the strings of a bytes list, or pieces of a packed number list."""

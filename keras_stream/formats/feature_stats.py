@@ -103,12 +103,11 @@ class FeatureStats:
     def _classify(self, string: Bytes) -> str:
         head = bytes(string[:64])
         kind = sniff(head)
-        # A sentence can start like a PPM or GIF file.
-        if kind and not (kind in ("PPM", "GIF") and _is_text(string)):
+        if kind and not _is_text(string):  # A sentence can start like a GIF file.
             if len(self.images) < IMAGE_HEADERS:
                 with contextlib.suppress(Exception):  # It is reported when it is read.
                     info = describe(io.BytesIO(string))
-                    self.images.append([*info[:3], info.dtype.name])
+                    self.images.append([*info[:3], info.dtype.name, info.orientation])
             return "image"
         if head.startswith(b"\x08") and head[2:3] == b"\x12":
             with contextlib.suppress(WireError):

@@ -77,7 +77,12 @@ def size_facts(
     headers: Sequence[ImageInfo], options: ImageOptions
 ) -> tuple[tuple[int, int] | None, tuple[int, ...]]:
     """The size that all sampled files share, if any, and the axes that vary once decoded."""
-    sizes = {(info.height, info.width) for info in headers}
+    sizes = {
+        (info.width, info.height)
+        if options.exif_transpose and info.orientation > 4
+        else (info.height, info.width)
+        for info in headers
+    }
     varying = (0, 1) if len(sizes) > 1 and options.image_size is None else ()
     return sizes.pop() if len(sizes) == 1 else None, varying
 

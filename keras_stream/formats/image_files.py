@@ -37,6 +37,7 @@ class ImageInfo(NamedTuple):
     height: int
     width: int
     dtype: np.dtype[Any]
+    orientation: int
 
 
 class Decoded(NamedTuple):
@@ -57,25 +58,26 @@ def describe(file: BinaryIO) -> ImageInfo:
     head = file.read(512)
     file.seek(0)
     kind = _format_of(head)
-    if kind == "PNG":
-        width, height, bits = struct.unpack_from(">IIB", head, 16)
-        return ImageInfo(kind, height, width, _UINT16 if bits == 16 else _UINT8)
     if kind == "JPEG":
         try:
             header = jpeg.read_header(file.read(1 << 16))
         except DataError:
             file.seek(0)
             header = jpeg.read_header(file.read())
-        size = (header.height, header.width)
-        height, width = size[::-1] if header.orientation > 4 else size
-        return ImageInfo(kind, height, width, _UINT8 if header.bits == 8 else _UINT16)
+        dtype = _UINT8 if header.bits == 8 else _UINT16
+        return ImageInfo(kind, header.height, header.width, dtype, header.orientation)
     if kind == "TIFF":
         from keras_stream.formats.tiff import Tiff
 
         tiff = Tiff(file)
-        return ImageInfo(kind, tiff.height, tiff.width, tiff.dtype)
+        return ImageInfo(kind, tiff.height, tiff.width, tiff.dtype, tiff.orientation)
     image = _open_with_pillow(kind, file)
-    return ImageInfo(kind, image.height, image.width, _UINT16 if _deep_ppm(head) else _UINT8)
+    dtype = _UINT16 if (head[24] == 16 if kind == "PNG" else _deep_ppm(head)) else _UINT8
+    return ImageInfo(kind, image.height, image.width, dtype, _orientation_of(image))
+
+
+def _orientation_of(image: Any) -> int:
+    return jpeg.exif_orientation(image.info.get("exif", b"").removeprefix(b"Exif\0\0"))
 
 
 def decode_file(
@@ -203,7 +205,6 @@ def _decode_with_pillow(
     image = _open_with_pillow(kind, io.BytesIO(data))
     check(image.height, image.width)
     image.load()
-    exif = image.info.get("exif", b"").removeprefix(b"Exif\0\0")
     if image.mode == "I":
         pixels = np.array(image).astype(np.uint16)
     elif keep_indices and image.mode in ("P", "1"):
@@ -211,4 +212,4 @@ def _decode_with_pillow(
     else:
         mode = "L" if image.mode in ("1", "L") else "RGB"
         pixels = np.array(image.convert("RGBA" if image.has_transparency_data else mode))
-    return Decoded(np.atleast_3d(pixels), jpeg.exif_orientation(exif))
+    return Decoded(np.atleast_3d(pixels), _orientation_of(image))

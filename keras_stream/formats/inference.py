@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from keras_stream.checks import counted, some_of, suggestion
-from keras_stream.errors import ArgumentError, DataError
+from keras_stream.errors import ArgumentError, DataError, warn
 from keras_stream.formats.dtypes import COMMON, STRING, as_dtype, is_float
 from keras_stream.formats.example import BYTES, FLOAT, INT, KIND_NAMES
 from keras_stream.formats.feature import Feature, Shape
-from keras_stream.formats.feature_stats import FeatureStats, Place
+from keras_stream.formats.feature_stats import IMAGE_HEADERS, FeatureStats, Place
 from keras_stream.formats.schema import SHAPE_SUFFIX
 
 _RATIOS = {2: "twice", 4: "four times", 8: "eight times", 0.5: "half", 0.25: "a quarter of"}
@@ -74,6 +74,8 @@ class Evidence:
     stored_in: str = ""
     deflated: frozenset[str] = frozenset()
     by_our_writer: bool = False
+    tolerant: bool = False
+    """Whether records that do not fit will be skipped, so that some may."""
 
     @property
     def names(self) -> list[str]:
@@ -85,7 +87,15 @@ class Evidence:
         """Return the feature with its encoding made explicit, or raise what is wrong."""
         stats = self.stats.get(name)
         if stats is None or not stats.kinds:
-            if declared is not None and (declared.default is not None or stats is not None):
+            optional = declared is not None and (
+                declared.default is not None or None in declared.shape[:1]
+            )
+            if declared is not None and stats is None and optional:
+                warn(
+                    f"No record has the feature {name!r}, so it is always its default or "
+                    f"empty.{suggestion(name, self.names)}"
+                )
+            if declared is not None and (optional or stats is not None):
                 return declared
             if stats is not None:  # It is named, but has a value in no record.
                 kind = np.asarray(default).dtype
@@ -113,11 +123,12 @@ class Evidence:
         if default is not None and feature.default is None and feature.encoding != "image":
             feature = dataclasses.replace(feature, default=default)
         may_be_empty = feature.shape[:1] == (None,) and feature.encoding != "image"
-        if stats.missing_at and feature.default is None and not may_be_empty:
+        if stats.missing_at and feature.default is None and not (may_be_empty or self.tolerant):
+            fix = "" if feature.encoding == "image" else f"pass `default={{{name!r}: ...}}`, "
             raise DataError(
                 f"Feature {name!r} is missing in {self.records - stats.present:,} of "
                 f"{counted(self.records, 'record')}, first in {at(stats.missing_at)}. "
-                f"Pass `default={{{name!r}: ...}}` to fill it in, or leave it out of `x`."
+                f'Leave it out of `x`, {fix}or pass `on_error="skip"` to drop those records.'
             )
         return feature
 
@@ -142,9 +153,12 @@ class Evidence:
         if BYTES not in stats.kinds:
             return Feature("int64" if INT in stats.kinds else "float32", shape)
         contents = sorted(stats.contents) or ["text"]
+        # A few values may start like an image by chance; among many images, others are bad samples.
+        if len(contents) > 1 and 2 * len(stats.images) < min(stats.present, IMAGE_HEADERS):
+            contents = ["raw" if content == "image" else content for content in contents]
         if contents == ["text"]:
             return Feature(STRING, shape, "text")
-        if "image" in contents and len(shape) <= 1:  # Any others are bad samples when read.
+        if "image" in contents and len(shape) <= 1:
             return Feature("uint8", (*shape, None, None, None), "image")
         if len(contents) == 1 and contents[0].startswith("tensor"):
             return Feature(contents[0].split()[1], (*shape, *(stats.shape or ())), "tensor")
@@ -209,8 +223,10 @@ class Evidence:
         if declared.encoding == "image":
             return dataclasses.replace(declared, shape=declared.shape or (None, None, None))
         if name not in self.deflated and name + SHAPE_SUFFIX not in self.stats:
-            for problem, where in _misfits(declared, stats, proven=stored is not None):
-                raise refuse(problem, at(where))
+            misfits = list(_misfits(declared, stats, proven=stored is not None))
+            amounts = stats.sizes if declared.encoding == "raw" else stats.counts
+            if misfits and not (self.tolerant and len(misfits) < len(amounts)):
+                raise refuse(misfits[0][0], at(misfits[0][1]))
         return declared
 
 
@@ -223,11 +239,11 @@ def _contradiction(declared: Feature, stored: Feature, as_list: bool, stats: Fea
     if declared.dtype != stored.dtype and not as_list and stored.dtype != STRING:
         count = explain_byte_count(max(stats.sizes), declared) if stored.encoding == "raw" else None
         return f"{stored_as}; {count}" if count else stored_as
-    pairs = zip(declared.shape, stored.shape, strict=False)
-    if len(declared.shape) == len(stored.shape) and any(
-        None not in p and p[0] != p[1] for p in pairs
-    ):
-        return stored_as
+    if len(declared.shape) == len(stored.shape):
+        for axis, (size, found) in enumerate(zip(declared.shape, stored.shape, strict=True)):
+            # The first axis is checked by byte count; a count cannot tell (2, 3) from (3, 2).
+            if size not in (None, found) and (axis or found is not None):
+                return stored_as
     return ""
 
 

@@ -60,12 +60,16 @@ def exif_orientation(exif: bytes) -> int:
 
 def decode(data: bytes, header: JpegHeader, grey: bool, reduction: int = 1) -> Array | None:
     """Decode at 1/`reduction` size. Returns `None` for the rare kinds that Pillow should read."""
-    if header.bits != 8 or header.components not in (1, 3):
+    if header.bits != 8:
         return None
     try:
         pixels: Array = simplejpeg.decode_jpeg(
             data,
-            "GRAY" if grey or header.components == 1 else "RGB",
+            "CMYK"
+            if header.components == 4
+            else "GRAY"
+            if grey or header.components == 1
+            else "RGB",
             min_height=-(-header.height // reduction),
             min_width=-(-header.width // reduction),
         )
@@ -73,7 +77,7 @@ def decode(data: bytes, header: JpegHeader, grey: bool, reduction: int = 1) -> A
         if any(sign in str(error) for sign in _DAMAGE):
             raise DataError(f"the JPEG is truncated or damaged ({error}).") from None
         return None
-    return pixels
+    return pixels if header.components != 4 else None  # CMYK was only checked for damage.
 
 
 def decode_top(data: bytes, header: JpegHeader, grey: bool, rows: int) -> Array | None:

@@ -14,7 +14,7 @@ from keras_stream.formats.image_files import sniff
 from keras_stream.formats.schema import SHAPE_SUFFIX, encode_schema
 from keras_stream.formats.tfrecord import MAX_RECORD_BYTES
 from keras_stream.formats.wire import encode_varints
-from keras_stream.tree import Array
+from keras_stream.tree import Array, exact_array
 
 
 class RecordEncoder:
@@ -85,7 +85,7 @@ def _as_array(value: Any, known: Feature | None) -> Array:
         value = bytes(value)
     if hasattr(value, "getpixel"):
         raise DataError("it is a Pillow image; pass `np.asarray(image)` or the bytes of its file")
-    array = np.asarray(value)
+    array = exact_array(value)
     if array.dtype.kind in "OSUT":
         return np.array(value, object)  # NumPy's own string types drop trailing zero bytes.
     if not isinstance(value, list | tuple | bool | int | float) or isinstance(value, np.generic):

@@ -1,7 +1,7 @@
 """Scaling inside the model."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import keras
@@ -91,8 +91,7 @@ class Normalize(keras.layers.Layer):  # type: ignore[misc]
         """Set `mean` and `std` per channel from `x * scale`, streaming in float64.
 
         NaN is ignored and a constant channel gets `std` 1. One of our sequences is read without
-        `augment` or `balance`, and its order is not disturbed. Call this before `fit` or `predict`:
-        a function that Keras has already compiled keeps the old values.
+        padding, `augment` or `balance`, and its order is not disturbed.
 
         Args:
             data: A sequence, any other iterable of batches, or an array.
@@ -131,11 +130,30 @@ class Normalize(keras.layers.Layer):  # type: ignore[misc]
 
     @property
     def mean(self) -> Array:
-        return self._mean.copy()
+        """The mean that is in use."""
+        return self._in_use(self._mean, 0) * self.scale if self.built else self._mean.copy()
 
     @property
     def std(self) -> Array:
-        return self._std.copy()
+        """The standard deviation that is in use."""
+        return self.scale / self._in_use(self._std, 1) if self.built else self._std.copy()
+
+    def _in_use(self, given: Array, row: int) -> Array:
+        values: Array = ops.convert_to_numpy(self.statistics)[row].astype(np.float64).sum(axis=0)
+        return values[0] if not given.ndim and (values == values[0]).all() else values
+
+    def _as_weights(self, channels: int) -> Array:
+        """The offset and gain, each as two float32 parts, since not every backend has float64."""
+        if max(self._mean.size, self._std.size) not in (1, channels):
+            raise ArgumentError(
+                f"Normalize was built for {channels} channels, but now has values for "
+                f"{max(self._mean.size, self._std.size)}. Call `adapt` before building the model."
+            )
+        exact = np.stack(
+            [np.resize(v, channels) for v in (self._mean / self.scale, self.scale / self._std)]
+        )
+        rounded = exact.astype(np.float32)
+        return np.stack([rounded, exact - rounded], axis=1).astype(np.float32)
 
     def _set_statistics(self, mean: Array, std: Array) -> None:
         if (std <= 0).any():
@@ -143,12 +161,24 @@ class Normalize(keras.layers.Layer):  # type: ignore[misc]
         if mean.size > 1 and std.size not in (1, mean.size):
             raise ArgumentError(f"`mean` has {mean.size} channels, but `std` has {std.size}.")
         self._mean, self._std = mean, std
+        if self.built:
+            self.statistics.assign(self._as_weights(self.statistics.shape[-1]))
 
     def _axis(self, rank: int) -> int:
         return 1 if self.data_format == "channels_first" and rank > 1 else rank - 1
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         self.compute_output_shape(input_shape)
+        found = input_shape[self._axis(len(input_shape))] if len(input_shape) > 1 else None
+        weights = self._as_weights(found or max(self._mean.size, self._std.size))
+        self.statistics = self.add_weight(
+            weights.shape,
+            lambda shape, dtype: ops.convert_to_tensor(weights),
+            "float32",
+            trainable=False,
+            autocast=False,
+            name="statistics",
+        )
 
     def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         channels = max(self._mean.size, self._std.size)
@@ -167,12 +197,15 @@ class Normalize(keras.layers.Layer):  # type: ignore[misc]
         wide = "float64" in (self.compute_dtype, keras.backend.standardize_dtype(inputs.dtype))
         dtype = "float64" if wide else "float32"
 
-        def constant(values: Array) -> Any:
-            shape = [-1 if at == axis else 1 for at in range(rank)]
-            return ops.convert_to_tensor(values.astype(dtype).reshape(shape), dtype)
-
+        statistics = ops.cast(self.statistics, dtype)
+        if (
+            max(self._mean.size, self._std.size) == 1
+            and tuple(inputs.shape)[axis:][:1] != tuple(statistics.shape)[2:]
+        ):
+            statistics = statistics[..., :1]  # One value serves any number of channels.
+        shape = [-1 if at == axis else 1 for at in range(rank)]
         # Subtracting first keeps the precision of data with a large offset.
-        offset, gain = constant(self._mean / self.scale), constant(self.scale / self._std)
+        offset, gain = (ops.reshape(ops.sum(statistics[row], axis=0), shape) for row in range(2))
         x = ops.cast(inputs, dtype)
         if self.invert:
             x = x / gain + offset
@@ -193,15 +226,6 @@ class Normalize(keras.layers.Layer):  # type: ignore[misc]
             "reverse_channels": self.reverse_channels,
         }
 
-    # Weights files carry the statistics too, or `load_weights` would drop what `adapt` found.
-
-    def save_own_variables(self, store: Any) -> None:
-        store["mean"], store["std"] = self._mean, self._std
-
-    def load_own_variables(self, store: Any) -> None:
-        if "mean" in store.keys():  # noqa: SIM118
-            self._set_statistics(np.array(store["mean"]), np.array(store["std"]))
-
 
 def _numbers(name: str, value: Any) -> Array:
     try:
@@ -216,13 +240,15 @@ def _numbers(name: str, value: Any) -> Array:
 
 
 def _batches(data: Any, steps: int | None) -> tuple[Iterator[Any], int | None]:
-    batches: Iterable[Any] = data
+    batches: Any = data
     total = len(data) if isinstance(data, keras.utils.PyDataset | list) else None
     if hasattr(data, "shape"):
         starts = range(0, data.shape[0], _ADAPT_ROWS)
         batches, total = (data[start : start + _ADAPT_ROWS] for start in starts), len(starts)
     elif hasattr(data, "_private_view"):
-        batches = data._private_view(shuffle=steps is not None)
+        batches = data._private_view(shuffle=steps is not None, unpadded=True)
+        steps = steps and steps * (data.batch_size or 1) // batches.batch_size
+        total = len(batches)
     return itertools.islice(batches, steps), min(filter(None, (total, steps)), default=None)
 
 

@@ -1,15 +1,19 @@
 """`FeatureDecoder` again, in TensorFlow operations, for batches of serialized Examples."""
 
+import json
 import math
+import re
 from typing import Any
 
 import tensorflow as tf
 
 from keras_stream.errors import ArgumentError
 from keras_stream.formats.dtypes import STRING, as_dtype, is_float
+from keras_stream.formats.example import SCHEMA_FIELD
 from keras_stream.formats.feature import Feature, Shape
 from keras_stream.formats.image import ImageOptions
 from keras_stream.formats.inference import explain_byte_count
+from keras_stream.formats.schema import SHAPE_SUFFIX
 from keras_stream.layers.decode_raw import reinterpret
 from keras_stream.layers.tf_images import decode_images
 
@@ -25,6 +29,8 @@ def parse_feature(records: Any, name: str, feature: Feature, image: ImageOptions
         )
     if image is not None:
         return _images(_stored_values(records, name, tf.string), name, feature, image)
+    if feature.dtype != STRING:
+        records = _held_to_schema(records, name, feature)
     if feature.encoding == "tensor":
         values = _tensor_values(_stored_values(records, name, tf.string), feature)
     elif feature.dtype == STRING:
@@ -57,39 +63,60 @@ def _follow_stored_kind(records: Any, name: str, feature: Feature) -> Any:
     return tf.cond(_holds_bytes(records, name), raw, listed)
 
 
+def _held_to_schema(records: Any, name: str, feature: Feature) -> Any:
+    """Check the records of ours that carry the schema, or a shape of their own."""
+    schemas = tf.strings.reduce_join(_field(records, SCHEMA_FIELD)[1], axis=1)
+    entry = re.escape(f'{json.dumps(name)}:{{"dtype":"')
+    # A number list may be read as the type that lists have.
+    listed = r'|\w+","shape":\[[^\]]*\],"encoding":null' if feature.dtype == "int64" else ""
+    described = tf.strings.regex_full_match(schemas, f".*{entry}.*")
+    agrees = tf.strings.regex_full_match(schemas, f'.*{entry}({feature.dtype}"{listed}).*')
+    message = f"Feature {name!r} is declared as {feature.dtype}, but the stored schema says:"
+    records = _require(~described | agrees, records, message, tf.boolean_mask(schemas, described))
+    if len(feature.shape) < 2:
+        return records
+    shapes = _stored_values(records, name + SHAPE_SUFFIX, tf.int64)
+    own = tf.ragged.boolean_mask(shapes, shapes.row_lengths() == len(feature.shape))
+    rest = tf.reshape(own.values, (-1, len(feature.shape)))[:, 1:]
+    message = f"Feature {name!r} is declared with shape {feature.shape}, but a record has:"
+    return _require(rest == feature.shape[1:], records, message, own.values)
+
+
+def _field(messages: Any, number: int) -> tuple[Any, Any]:
+    """How often each message has this field, and the contents, padded."""
+    never_empty = tf.concat([messages, [b""]], axis=0)
+    sizes, (values,) = tf.io.decode_proto(
+        never_empty, "Any", [f"field_{number}"], [tf.string], descriptor_source=_ANY_MESSAGE
+    )
+    return sizes[:-1, 0], values[:-1]
+
+
 def _holds_bytes(records: Any, name: str) -> Any:
     """TensorFlow's parsers must be told a feature's kind, so find it with the generic one."""
 
-    def field(messages: Any, number: int) -> tuple[Any, Any]:
-        never_empty = tf.concat([messages, [b""]], axis=0)
-        sizes, (values,) = tf.io.decode_proto(
-            never_empty, "Any", [f"field_{number}"], [tf.string], descriptor_source=_ANY_MESSAGE
-        )
-        return sizes[:-1, 0], values[:-1]
-
     def every(messages: Any, number: int) -> Any:
-        sizes, values = field(messages, number)
+        sizes, values = _field(messages, number)
         return tf.boolean_mask(values, tf.sequence_mask(sizes, tf.shape(values)[1]))
 
     def named(maps: Any) -> Any:
         entries = every(maps, 1)
-        return every(tf.boolean_mask(entries, tf.reduce_any(field(entries, 1)[1] == name, 1)), 2)
+        return every(tf.boolean_mask(entries, tf.reduce_any(_field(entries, 1)[1] == name, 1)), 2)
 
     def found_in(some: Any) -> Any:
         return tf.concat([named(every(some, 1)), every(named(every(some, 2)), 1)], axis=0)
 
     first = found_in(records[:1])
     found = tf.cond(tf.reduce_any(first != ""), lambda: first, lambda: found_in(records))
-    return tf.reduce_any(field(found, 1)[0] > 0)
+    return tf.reduce_any(_field(found, 1)[0] > 0)
 
 
 def _any_message() -> bytes:
-    """Describes a message whose fields 1 and 2 are lists of bytes, which any nesting matches."""
+    """Describes a message whose fields are lists of bytes, which any nesting matches."""
     from google.protobuf import descriptor_pb2
 
     files = descriptor_pb2.FileDescriptorSet()
     message = files.file.add(name="any.proto").message_type.add(name="Any")
-    for number in (1, 2):
+    for number in (1, 2, SCHEMA_FIELD):
         message.field.add(
             name=f"field_{number}", number=number, type="TYPE_BYTES", label="LABEL_REPEATED"
         )

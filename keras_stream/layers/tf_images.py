@@ -9,6 +9,7 @@ from keras_stream.formats.image import CHANNELS, ImageOptions
 # The EXIF block, with what comes before it, lies within this many bytes in practice.
 _HEAD_BYTES = 1 << 17
 _MOST_TAGS = 128
+_WEBP_EXIF = "The EXIF orientation of a WebP cannot be applied here. Send a JPEG or PNG."
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
@@ -25,21 +26,34 @@ def _decode(content: Any, options: ImageOptions, spec: Any) -> Any:
     is_jpeg = tf.strings.substr(content, 0, 3) == b"\xff\xd8\xff"
     orientation = _orientation(content, is_jpeg) if options.exif_transpose else tf.constant(1)
 
+    def png(dtype: Any) -> Any:
+        return tf.cast(tf.io.decode_png(content, channels, dtype), tf.float32)
+
+    def any_png() -> Any:
+        if spec.dtype != tf.float32:
+            return png(depth)
+        # Floats keep the stored values.
+        deep = tf.strings.substr(content, 24, 1) == b"\x10"
+        return tf.cond(deep, lambda: png(tf.uint16), lambda: png(tf.uint8))
+
     def other() -> Any:
-        is_png = tf.strings.substr(content, 0, 4) == b"\x89PNG"
-        return tf.cond(
-            is_png,
-            lambda: tf.io.decode_png(content, channels, depth),
-            lambda: _with_channels(
-                tf.io.decode_image(content, 3, depth, expand_animations=False), channels
-            ),
-        )
+        turned_webp = tf.strings.substr(content + bytes(21), 8, 8) == b"WEBPVP8X"
+        flags = tf.io.decode_raw(tf.strings.substr(content + bytes(21), 20, 1), tf.uint8)[0]
+        turned_webp &= (tf.bitwise.bitwise_and(flags, 8) > 0) & options.exif_transpose
+        with tf.control_dependencies([tf.debugging.Assert(~turned_webp, [_WEBP_EXIF])]):
+            pixels = tf.io.decode_image(tf.identity(content), 3, depth, expand_animations=False)
+        return tf.cast(_with_channels(pixels, channels), tf.float32)
 
     def jpeg() -> Any:
-        pixels = _decode_jpeg(content, orientation, options, min(channels, 3))
-        return _with_channels(tf.image.convert_image_dtype(pixels, depth), 4 * (channels == 4))
+        pixels = tf.image.convert_image_dtype(
+            _decode_jpeg(content, orientation, options, channels), depth
+        )
+        return tf.cast(_with_channels(pixels, 4 * (channels == 4)), tf.float32)
 
-    image = tf.ensure_shape(tf.cond(is_jpeg, jpeg, other), (None, None, None))
+    is_png = tf.strings.substr(content, 0, 4) == b"\x89PNG"
+    image = tf.ensure_shape(
+        tf.case([(is_jpeg, jpeg), (is_png, any_png)], other), (None, None, None)
+    )
     image = tf.cond(orientation > 4, lambda: tf.transpose(image, (1, 0, 2)), lambda: image)
     flips = [tf.reduce_any(orientation == cases) for cases in ([3, 4, 7, 8], [2, 3, 6, 7])]
     image = tf.reverse(image, tf.cast(tf.where(flips)[:, 0], tf.int32))
@@ -64,7 +78,12 @@ def _decode_jpeg(content: Any, orientation: Any, options: ImageOptions, channels
     )
 
     def at(ratio: int) -> Any:
-        return lambda: tf.io.decode_jpeg(content, channels, ratio, dct_method="INTEGER_ACCURATE")
+        def decode(count: int) -> Any:
+            return tf.io.decode_jpeg(content, count, ratio, dct_method="INTEGER_ACCURATE")
+
+        if channels != 1:
+            return lambda: decode(min(channels, 3))
+        return lambda: tf.image.rgb_to_grayscale(decode(3))  # libjpeg cannot make CMYK grey.
 
     with tf.control_dependencies([limit]):
         size = options.image_size

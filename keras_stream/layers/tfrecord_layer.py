@@ -8,7 +8,7 @@ import keras
 
 from keras_stream.checks import some_of
 from keras_stream.engine.parallel import Parallel
-from keras_stream.errors import ArgumentError
+from keras_stream.errors import ArgumentError, warn
 from keras_stream.formats.dtypes import STRING
 from keras_stream.formats.feature import Feature, Shape, as_features
 from keras_stream.formats.image import CHANNELS, IMAGE_OPTION_NAMES, ImageOptions, mode_for
@@ -88,6 +88,7 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
         """
         opened = ShardSet(files, Parallel(), tolerate_damage=True, storage_options=storage_options)
         image_options = take_image_options(dict(options))
+        opened.evidence.tolerant = False
         source = RecordSource(opened, Selection(x, None, features, default=default), image_options)
         found = {name: decoder.feature for name, decoder in source.decoders.items()}
         for name, reader in source.readers.items():
@@ -133,6 +134,12 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
         spec = self._spec
         if fixed := sorted(options.keys() & {"x", "lengths", *IMAGE_OPTION_NAMES}):
             raise ArgumentError(f"The layer decides {some_of(fixed)}; `read` cannot change them.")
+        leaked = set(leaves(as_names("y", y))) & set(leaves(spec.names))
+        if leaked and len(leaked) < len(leaves(spec.names)):
+            warn(
+                f"The label {some_of(leaked)} is also among the layer's outputs. Pass `x=` to the "
+                f"layer."
+            )
         features = {**as_features(options.pop("features", None) or {}), **spec.features}
         x = spec.names if isinstance(spec.names, str) else list(spec.names)
         image_options = spec.image_options if any(map(spec.options_for, leaves(spec.names))) else {}

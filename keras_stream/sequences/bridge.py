@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import operator
 import random
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -18,16 +19,24 @@ from keras_stream.engine.cache import open_cache
 from keras_stream.engine.crew import Crew
 from keras_stream.engine.feed import Feed
 from keras_stream.engine.options import Options
-from keras_stream.engine.passes import Cursor, Passes
+from keras_stream.engine.passes import Cursor, Passes, Position
 from keras_stream.engine.pipeline import Pipeline, Result
 from keras_stream.engine.plan import Buckets, Plan, Samples
+from keras_stream.engine.shares import Hosts, names_digest, share_of
 from keras_stream.engine.shipping import check_can_ship
-from keras_stream.errors import ArgumentError, ArgumentTypeError, BatchIndexError, ReadOnlyError
+from keras_stream.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    BatchIndexError,
+    ReadOnlyError,
+    warn,
+)
 from keras_stream.sequences import backends
+from keras_stream.sequences.hosts import TORCH, check_agreement, creation_site, find_hosts
 from keras_stream.sequences.keras_internals import KerasCall, find_keras_call
 from keras_stream.source import Source
 from keras_stream.sources.labels import classes_of
-from keras_stream.tree import Array, Tree, map_leaves
+from keras_stream.tree import Array, Path, Tree, map_leaves
 
 
 class Delivery(NamedTuple):
@@ -51,6 +60,7 @@ class _Iteration(NamedTuple):
 _iteration: contextvars.ContextVar[_Iteration | None] = contextvars.ContextVar(
     "iteration", default=None
 )
+_brakes: weakref.WeakKeyDictionary[Cursor, backends.PrefetchBrake] = weakref.WeakKeyDictionary()
 
 
 class Bridge(keras.utils.PyDataset):  # type: ignore[misc]
@@ -74,43 +84,66 @@ class Bridge(keras.utils.PyDataset):  # type: ignore[misc]
             check_can_ship("The source", source)
         # `keras.utils.set_random_seed` seeds Python's generator.
         self._seed = random.getrandbits(48) if options.seed is None else options.seed
-        self._checks_narrowing = keras.backend.backend() != "tensorflow"
+        self._seed_is_random = options.seed is None
+        self._site = creation_site()
+        self._on_tensorflow = keras.backend.backend() == "tensorflow"
         self._become_view(range(len(source)), options, draws=True)
 
-    def _become_view(self, samples: Samples, options: Options, draws: bool) -> None:
+    def _become_view(
+        self, samples: Samples, options: Options, draws: bool, hosts: Hosts | None = None
+    ) -> None:
         self._samples = samples
         self._options = options
         self._draws = draws
         self._passes = Passes()
+        self._data_digest: str | None = None
         self._observers: list[Callable[[Delivery], None]] = []
         self._shapes = backends.TensorFlowShapes()
         self._views: weakref.WeakSet[Bridge] = weakref.WeakSet()
-        self._feed = Feed(self._crew, self._make_plan(), options.max_queue_size)
+        self._hosts = hosts or find_hosts(options)
+        self._replan()
 
-    def _view(self, samples: Samples, ordered: bool, **changes: Any) -> Self:
+    def _replan(self) -> None:
+        self._feed = Feed(self._crew, self._make_plan(), self._options.max_queue_size)
+        self._agreed = False
+
+    @property
+    def _plan(self) -> Plan:
+        """A distribution may be set up after the sequence is made, so look again."""
+        if self._hosts.engine is None and (hosts := find_hosts(self._options)) != self._hosts:
+            self._hosts = hosts
+            self._replan()
+        return self._feed.plan
+
+    def _view(
+        self, samples: Samples, ordered: bool, hosts: Hosts | None = None, **changes: Any
+    ) -> Self:
         """Another view of the same source, on the same workers."""
         view = copy.copy(self)
         options = dataclasses.replace(
             self._options.ordered() if ordered else self._options, **changes
         )
-        view._become_view(samples, options, self._draws and not ordered)
+        view._become_view(samples, options, self._draws and not ordered, hosts)
         self._views.add(view)
         return view
 
     def _make_plan(self) -> Plan:
-        options, count = self._options, len(self._samples)
-        size = options.batch_size or 1
-        used = count - count % size if options.drop_remainder else count
-        if not used:
+        options, hosts = self._options, self._hosts
+        share = share_of(
+            self._source, self._samples, hosts, options.batch_size or 1, options.drop_remainder
+        )
+        if hosts.total > 1 and self._seed_is_random:
+            self._seed = 0  # Hosts cannot agree on a random one.
+        if hosts.equal_sizes and hosts.total > 1 and options.buckets:
             raise ArgumentError(
-                f"`drop_remainder=True` leaves no batch: there are {count} samples and "
-                f"batch_size={size}. Lower `batch_size`, or keep the remainder."
+                f"`buckets` gives hosts different shapes, which {hosts.engine} cannot take."
             )
+        self._dropped = share.dropped
         return Plan(
-            self._samples,
-            batch_size=size,
-            steps=-(-used // size),
-            used=used,
+            share.samples,
+            batch_size=options.batch_size or 1,
+            steps=share.steps,
+            used=share.used,
             seed=self._seed,
             shuffle=options.shuffle and not self._source.orders_itself,
             random=self._draws,
@@ -128,20 +161,17 @@ class Bridge(keras.utils.PyDataset):  # type: ignore[misc]
         return Buckets.choose(self._crew.survey("lengths"), buckets)
 
     def _labels(self) -> Array | None:
-        return (
-            self._crew.survey("labels")
-            if self._source.surveys_labels
-            else self._source.list_labels()
-        )
+        if not self._source.surveys_labels:
+            return self._source.list_labels()
+        labels = self._crew.survey("labels")
+        return labels if np.ma.is_masked(labels) else np.asarray(labels)
 
     def _classes(self) -> Array | None:
         if not self._source.surveys_labels:
             return self._source.classes
         labels = self._crew.survey("labels")
-        # Bad records have the label -1, and must not count as a class of their own.
-        return classes_of(
-            np.where(labels == -1, labels.max(), labels) if self._source.has_bad_samples else labels
-        )
+        # A bad sample has no label, and must not count as a class of its own.
+        return classes_of(np.ma.filled(labels, labels.min() if np.ma.count(labels) else 0))
 
     def _require_classes(self, purpose: str) -> Array:
         classes = self._classes()
@@ -163,14 +193,20 @@ class Bridge(keras.utils.PyDataset):  # type: ignore[misc]
         self.__dict__.update(state, _views=weakref.WeakSet(), _observers=[])
 
     def __len__(self) -> int:
-        return self._feed.plan.steps
+        return self._plan.steps
+
+    @property
+    def num_batches(self) -> int:
+        """What Keras reads. Where it gives each host every n-th index, this counts all hosts'."""
+        return len(self) * (self._hosts.total if self._hosts.keras_deals else 1)
 
     def __getitem__(self, index: int) -> Any:
-        index = self._check_index(index)
         iteration = _iteration.get()
         if iteration is not None and iteration.sequence is self:
+            index = _checked_index(index, iteration.cursor.steps)
             return self._serve(iteration.cursor, index, iteration.feeds_model)
         call = find_keras_call()
+        index = _checked_index(index, len(self) if call is None else self.num_batches)
         if call is not None and call.probes_shapes:
             return self._probe_shapes(call, index)
         if call is not None and call.reads_pass:
@@ -180,8 +216,9 @@ class Bridge(keras.utils.PyDataset):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Any]:
         return self._iterate(feeds_model=False)
 
-    def _iterate(self, feeds_model: bool) -> Iterator[Any]:
-        iteration = _Iteration(self, self._passes.begin(len(self), resume=True), feeds_model)
+    def _iterate(self, feeds_model: bool, start: Position | None = None) -> Iterator[Any]:
+        cursor = self._begin_pass(feeds_model, start=start or self._passes.upcoming)
+        iteration = _Iteration(self, cursor, feeds_model)
 
         def read(index: int) -> Any:
             token = _iteration.set(iteration)
@@ -192,25 +229,37 @@ class Bridge(keras.utils.PyDataset):  # type: ignore[misc]
 
         return map(read, range(iteration.cursor.start, len(self)))
 
-    def _check_index(self, index: int) -> int:
-        try:
-            index = operator.index(index)
-        except TypeError:
-            raise ArgumentTypeError(
-                f"A sequence is indexed by batch number. Received: {index!r:.100}."
-            ) from None
-        if not -len(self) <= index < len(self):
-            raise BatchIndexError(f"There is no batch {index}: the sequence has {len(self)}.")
-        return index % len(self)
+    def _begin_pass(self, for_model: bool, **how: Any) -> Cursor:
+        steps, hosts = len(self), self._hosts
+        # Only a model's pass is sure to run on all hosts; the check through torch never waits.
+        if hosts.total > 1 and not self._agreed and (for_model or hosts.engine == TORCH):
+            names = names_digest(self._source, range(len(self._source)))
+            check_agreement(
+                hosts, self._site, names, len(self._source), self._options.batch_size or 1
+            )
+            self._agreed = True
+        if self._dropped:
+            self._crew.reports.warn_once(
+                f"dropped from {len(self._samples)}",
+                f"{self._dropped:,} of {len(self._samples):,} samples are left out of each pass, "
+                f"so that all hosts and devices get batches that fit together.",
+            )
+        return self._passes.begin(steps, **how)
 
     def _cursor_for(self, call: KerasCall) -> Cursor:
-        notes, steps, shuffle = call.notes(), len(self), self._options.shuffle
+        notes, steps = call.notes(), len(self)
+        shuffle = self._options.shuffle or self._hosts.keras_deals
         if self._passes not in notes:
             if call.builds_model():
                 notes[self._passes] = self._passes.peek(steps, rebind=shuffle, probing=True)
             else:
                 order = None if shuffle else call.order(steps)
-                notes[self._passes] = self._passes.begin(steps, rebind=shuffle, order=order)
+                if self._passes.upcoming.step:
+                    warn(
+                        "Keras reads whole passes, so the one that `set_state` was in starts "
+                        "again. To resume `fit` in mid-epoch, use `ks.callbacks.Resume`."
+                    )
+                notes[self._passes] = self._begin_pass(True, rebind=shuffle, order=order)
         cursor: Cursor = notes[self._passes]
         return cursor
 
@@ -227,8 +276,18 @@ class Bridge(keras.utils.PyDataset):  # type: ignore[misc]
         return result, rows
 
     def _serve(self, cursor: Cursor, index: int, feeds_model: bool) -> Any:
+        brake = None
+        if (
+            feeds_model
+            and self._on_tensorflow
+            and threading.current_thread() is not threading.main_thread()
+        ):
+            brake = _brakes.get(cursor) or _brakes.setdefault(cursor, backends.PrefetchBrake())
+            brake.wait()
         batch = _for_keras(self._read(cursor, index)[0])
-        if self._checks_narrowing:
+        if brake is not None:
+            brake.note(batch)
+        if not self._on_tensorflow:
             backends.warn_of_narrowing(batch, self._crew.reports)
         if feeds_model:
             self._shapes.check(batch)
@@ -237,12 +296,20 @@ class Bridge(keras.utils.PyDataset):  # type: ignore[misc]
     def _probe_shapes(self, call: KerasCall, index: int) -> Any:
         result, _ = self._read(self._passes.peek(len(self), probing=True), index)
         batch = _for_keras(result)
-        changed = self._crew.pipeline.changes_samples(self._draws)
-        if changed or not self._source.fixed_shapes:
-            varying = {**result.varying_axes, **({} if changed else self._source.varying_axes)}
-            varying = self._source.finished_axes(varying)
-            batch = self._shapes.probe(index, batch, varying, call.model())
+        if self._crew.pipeline.changes_samples(self._draws) or not self._source.fixed_shapes:
+            batch = self._shapes.probe(index, batch, self._varying_axes(result), call.model())
         return self._hand_over(batch, call.feeds_model)
+
+    def _varying_axes(self, result: Result) -> dict[Path, tuple[int, ...]]:
+        changed = self._crew.pipeline.changes_samples(self._draws)
+        declared = {} if changed else self._source.varying_axes
+        return self._source.finished_axes({**result.varying_axes, **declared})
+
+    def _peek(self, count: int) -> list[tuple[Tree, Result]]:
+        """The next few batches, without using them up."""
+        cursor = self._passes.peek(len(self), probing=True)
+        results = [self._read(cursor, index)[0] for index in range(min(count, len(self)))]
+        return [(_for_keras(result), result) for result in results]
 
     def _hand_over(self, batch: Tree, feeds_model: bool) -> Any:
         if self._options.batch_size is None:
@@ -325,6 +392,18 @@ class Bridge(keras.utils.PyDataset):  # type: ignore[misc]
     @max_queue_size.setter
     def max_queue_size(self, value: int) -> None:
         raise _read_only("max_queue_size")
+
+
+def _checked_index(index: int, count: int) -> int:
+    try:
+        index = operator.index(index)
+    except TypeError:
+        raise ArgumentTypeError(
+            f"A sequence is indexed by batch number. Received: {index!r:.100}."
+        ) from None
+    if not -count <= index < count:
+        raise BatchIndexError(f"There is no batch {index}: the sequence has {count}.")
+    return index % count
 
 
 def _for_keras(result: Result) -> Tree:

@@ -6,12 +6,15 @@ pass is the generator that makes the requests, so we find it on the call stack. 
 hides it, reads count as plain `seq[i]`, which is still once per sample but has no look-ahead.
 """
 
+import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
 import keras
+
+from keras_stream.errors import BackendError
 
 _ADAPTER_FILE = "py_dataset_adapter.py"
 _PASS_FUNCTIONS = ("_finite_generator", "_infinite_generator", "__iter__")
@@ -68,6 +71,80 @@ def find_keras_call() -> KerasCall | None:
                 frame = frame.f_back
             return KerasCall(frame, wrapped=depth > 0)
     return None
+
+
+def is_inside_fit(frame: FrameType | None) -> bool:
+    return _fit_frame(frame) is not None
+
+
+def _fit_frame(frame: FrameType | None) -> FrameType | None:
+    fits = (outer for outer in _outwards(frame) if outer.f_code.co_name == "fit")
+    return next((outer for outer in fits if "epoch_iterator" in outer.f_locals), None)
+
+
+class FitLoop:
+    """Steers the `fit` that is calling `on_train_begin`, which cannot start in mid-epoch itself."""
+
+    def __init__(self, model: Any) -> None:
+        frame = _fit_frame(sys._getframe())
+        self._model = model
+        self._iterator: Any = (frame.f_locals if frame else {}).get("epoch_iterator", object())
+        names = ("_enumerate_iterator", "_steps_seen", "data_adapter")
+        if not (
+            all(hasattr(self._iterator, name) for name in names)
+            and hasattr(model, "_initial_epoch")
+        ):
+            raise BackendError(
+                f"Resume does not know the training loop of Keras {keras.__version__} or of this "
+                "model. Upgrade keras_stream, or use `get_state` in a loop of your own."
+            )
+        self._adapter = self._iterator.data_adapter
+        self.dataset = getattr(self._adapter, "py_dataset", None)
+        self.steps_per_epoch: int | None = self._iterator.steps_per_epoch
+        self.steps_per_execution: int = self._iterator.steps_per_execution
+
+    def feed_from(self, next_pass: Callable[[], Iterator[Any]]) -> None:
+        """Replace Keras's own order of indices. A pass starts when its first batch is pulled."""
+        standardize = self._adapter._standardize_batch
+
+        def batches() -> Iterator[Any]:
+            yield from map(standardize, next_pass())
+
+        self._adapter._finite_generator = batches
+
+    def start_at(
+        self,
+        epoch: int | None,
+        done: int,
+        pass_steps_before: int,
+        before: Callable[[], None],
+        after: Callable[[], None],
+    ) -> None:
+        """Pass over `done` steps of the first epoch. The callables surround an epoch's steps."""
+        iterator, whole_epoch = self._iterator, self._iterator._enumerate_iterator
+        self._model._initial_epoch = epoch
+        skipping = [(done, pass_steps_before)]
+
+        def rest_of_epoch() -> Iterator[Any]:
+            self._model._initial_epoch = None  # `fit` has read it by now.
+            skip, seen = skipping.pop() if skipping else (0, 0)
+            before()
+            for step in whole_epoch():
+                iterator._steps_seen, seen = iterator._steps_seen + seen, 0
+                if step[0] >= skip:
+                    yield step
+            after()
+
+        iterator._enumerate_iterator = rest_of_epoch
+
+    def build(self, batch: Any) -> None:
+        """Create the variables that the TensorFlow backend would create in the first step."""
+        with (
+            self._model.distribute_strategy.scope()
+            if hasattr(self._model, "distribute_strategy")
+            else contextlib.nullcontext()
+        ):
+            self._model._symbolic_build(data_batch=self._adapter._standardize_batch(batch))
 
 
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:

@@ -30,7 +30,8 @@ class TFRecordSequence(StreamSequence):
         sample_weight: The name of a feature.
         default: The value for records that lack a feature: a dict by name, or one for all.
         cast: A dict from names to the dtype to convert to. A value that does not fit is an error.
-        lengths: Make `x` a dict that also has `"<name>_length"` for each padded feature.
+        lengths: Make `x` a dict that also has `"<name>_length"` for each padded feature, those
+            of `y` too, as a CTC loss needs.
         masks: The names of image features that hold class numbers, as in `SegmentationSequence`.
         check_crc: Check both checksums of every record that is read.
         inflate_limit: Other people's compressed shards are inflated into the cache folder, up to

@@ -11,6 +11,7 @@ from keras_stream.engine.plan import as_array
 from keras_stream.engine.reports import Skipped
 from keras_stream.engine.splitting import choose_validation, identity_hashes
 from keras_stream.errors import ArgumentError, ArgumentTypeError
+from keras_stream.sequences import state
 from keras_stream.sequences.bridge import Bridge
 from keras_stream.source import Source
 from keras_stream.sources.user import UserSource
@@ -57,7 +58,7 @@ class StreamSequence(Bridge):
             resized sample there; later passes and runs read it. `transform` and `augment` run anew.
         cache_limit: The most bytes that the cache may take; by default half of the free disk.
         num_shards, shard_index: Read only this host's share. Found automatically under
-            `keras.distribution`.
+            `keras.distribution` and `torch.distributed`; pass 1 and 0 to read everything there.
 
     Example:
 
@@ -88,8 +89,8 @@ class StreamSequence(Bridge):
 
     @property
     def num_samples(self) -> int:
-        """The number of samples. `len(seq)` is the number of batches."""
-        return len(self._samples)
+        """The number of samples, or this host's share of them. `len(seq)` counts batches."""
+        return len(self._plan.samples)
 
     @property
     def batch_size(self) -> int | None:
@@ -111,12 +112,12 @@ class StreamSequence(Bridge):
     def labels(self) -> Array | None:
         """The label of each sample, in the order of `ordered()`. Classes are given as numbers."""
         labels = self._labels()
-        return None if labels is None else labels[as_array(self._samples)]
+        return None if labels is None else labels[as_array(self._plan.samples)]
 
     @property
     def file_paths(self) -> list[str] | None:
         """The file of each sample, in the order of `ordered()`. The list is built on each use."""
-        return self._source.file_paths(as_array(self._samples))
+        return self._source.file_paths(as_array(self._plan.samples))
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -178,15 +179,62 @@ class StreamSequence(Bridge):
         weights = len(classes) / (len(present) * counts)
         return dict(zip(present.tolist(), weights.tolist(), strict=True))
 
-    def _private_view(self, shuffle: bool) -> Self:
+    def get_state(self) -> dict[str, Any]:
+        """Return the position after the last batch handed out, as a small dict fit for JSON.
+
+        It is for loops of your own. For `fit`, use `ks.callbacks.Resume`.
+
+        Example:
+
+        ```python
+        batches = iter(seq)
+        next(batches)
+        state = seq.get_state()
+        ```
+        """
+        return state.capture(self, self._passes.position)
+
+    def set_state(self, saved: dict[str, Any]) -> None:
+        """Make the next `for` loop go on where `get_state` was called, with the same seed.
+
+        A state for other data, another batch size or another number of hosts is refused.
+
+        Example:
+
+        ```python
+        seq.set_state(seq.get_state())
+        ```
+        """
+        state.restore(self, saved)
+
+    def to_tf_dataset(self, strategy: Any = None) -> Any:
+        """Return a `tf.data.Dataset` with static shapes and a known cardinality.
+
+        The batch axis is static where all batches are full. Under a multi-worker `strategy` (by
+        default the one in scope) the result is a distributed dataset of this host's share, and
+        `batch_size` counts per host.
+
+        Example:
+
+        ```python
+        model.fit(seq.to_tf_dataset(), shuffle=False)
+        ```
+        """
+        from keras_stream.sequences.tf_dataset import to_tf_dataset
+
+        return to_tf_dataset(self, strategy)
+
+    def _private_view(self, shuffle: bool, unpadded: bool = False) -> Self:
         """Each sample once, unaugmented, without using up a pass of this view."""
-        return self._view(
-            self._samples,
-            ordered=True,
-            shuffle=shuffle,
-            drop_remainder=False,
-            batch_size=self.batch_size or 1,
-        )
+        changes: dict[str, Any] = {"shuffle": shuffle, "drop_remainder": False}
+        changes["batch_size"] = self.batch_size or 1
+        if (
+            unpadded
+            and not self._source.fixed_shapes
+            and (self._source.pads or self._options.pad_to_largest)
+        ):
+            changes.update(batch_size=1, buckets=None)
+        return self._view(self._samples, ordered=True, **changes)
 
     def _halves(
         self, fraction: float, stratify: bool = True, groups: Any = None, seed: int = 0

@@ -112,7 +112,9 @@ class ArrayFilesSource(FileSource):
 
     def survey(self, indices: Array, what: str) -> Array:
         label = self._names[1]
-        found = np.full(len(indices), -1).astype(self._forms[label][0] if what == "labels" else int)
+        found: Array = np.ma.masked_all(
+            len(indices), self._forms[label][0] if what == "labels" else np.int64
+        )
         for row, index in enumerate(indices.tolist()):
             with (
                 contextlib.suppress(DataError, FileNotFoundError, IndexError),

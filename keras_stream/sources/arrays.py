@@ -22,6 +22,7 @@ from keras_stream.tree import (
 # Up to this much in memory is copied once, into memory that all worker processes share.
 MOST_SHARED_BYTES = 256 << 20
 _WASTEFUL_INFLATION = 4
+_SIGNATURE_ROWS, _SIGNATURE_BYTES = 256, 32 << 20
 
 
 def _open(path: Path, value: Any) -> Store:
@@ -98,6 +99,16 @@ class ArraySource(Source):
     def survey(self, indices: Array, what: str) -> Array:
         return _rows(self._stores[1], indices, np.empty)
 
+    def signature(self) -> object:
+        def sampled(store: Store) -> object:
+            if isinstance(store, MemoryStore):
+                return digest_of(store.array)
+            count = max(2, min(_SIGNATURE_ROWS, _SIGNATURE_BYTES // max(1, store.row_bytes)))
+            rows = np.unique(np.linspace(0, self._length - 1, count).astype(np.int64))
+            return store.shape, digest_of(_rows(store, rows, np.empty))
+
+        return list(map(sampled, leaves(self._stores)))
+
     def cache_space(self) -> tuple[str, object] | None:
         if self._in_memory:
             return None
@@ -109,8 +120,8 @@ class ArraySource(Source):
             described.append((path, store.shape, store.stored_dtype.str, version))
         return f"arrays of {self._length:,} rows", described
 
-    def cache_key(self, index: int, reading: Reading) -> bytes:
-        return b"%d" % index
+    def cache_keys(self, indices: Array, reading: Reading) -> list[bytes]:
+        return [b"%d" % index for index in indices.tolist()]
 
 
 def _rows(store: Store, indices: Array, allocate: Allocate) -> Array:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -23,6 +24,7 @@ AUDIO_FILES = FileKind(
     recognise=audio.sniff,
 )
 _WINDOW_STREAM = 1
+_BAD_FILE = (DataError, FileNotFoundError, PermissionError)
 
 
 class AudioSource(FileSource):
@@ -38,7 +40,7 @@ class AudioSource(FileSource):
         clips = {}
         for index in paths.spread(HEADER_SAMPLE):
             # A bad file is reported when it is read, where `on_error` applies.
-            with contextlib.suppress(DataError, OSError), paths.storage.open(paths[index]) as file:
+            with contextlib.suppress(*_BAD_FILE), paths.storage.open(paths[index]) as file:
                 clips[index] = audio.open_clip(file)
         forms = Counter((clip.rate, clip.channels) for clip in clips.values())
         self.rate, self.channels = max(forms, key=forms.__getitem__, default=(0, 0))
@@ -81,9 +83,9 @@ class AudioSource(FileSource):
         usual = (self.options.sampling_rate or self.rate, self.options.mono or self.channels)
         return self.options, usual, soundfile.__libsndfile_version__, soxr.__version__
 
-    def cache_key(self, index: int, reading: Reading) -> bytes | None:
+    def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
         random = self.options.random_window and reading.random
-        return None if random else super().cache_key(index, reading)
+        return [None] * len(indices) if random else super().cache_keys(indices, reading)
 
     def expect(self, indices: Array) -> None:
         if not self.options.random_window:  # Windows are read by seeking.
@@ -106,10 +108,10 @@ class AudioSource(FileSource):
             return audio.decode(clip, self.options, draw if random else None, too_loud)
 
     def survey(self, indices: Array, what: str) -> Array:
-        lengths = np.full(len(indices), -1)
+        lengths: Array = np.ma.masked_all(len(indices), np.int64)
         for row, index in enumerate(indices.tolist()):
             with (
-                contextlib.suppress(DataError, OSError),
+                contextlib.suppress(*_BAD_FILE),
                 self.paths.storage.open(self.paths[index]) as file,
             ):
                 lengths[row] = audio.open_clip(file).length_at(self.options.sampling_rate)

@@ -1,18 +1,40 @@
-"""A digest of a user's object, its code included, that is the same in every run."""
+"""Digests of files and of users' objects, code included, that are the same in every run."""
 
 import contextlib
 import os
 import sys
+from collections.abc import Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from keras_stream.errors import DataError
+from keras_stream.sources.storage import Storage
+
+_FILES_LOOKED_INTO = 256
+_END_BYTES = 1 << 16
+
 
 def digest_of(value: Any) -> str:
     state = xxhash.xxh3_128()
     _feed(state, value, {})
+    return str(state.hexdigest())
+
+
+def files_signature(storage: Storage, paths: Sequence[str]) -> str:
+    state = xxhash.xxh3_128()
+    every = 1 + len(paths) // _FILES_LOOKED_INTO
+    for number, path in enumerate(paths):
+        with contextlib.suppress(FileNotFoundError, PermissionError, DataError):  # Bad samples.
+            stamp = storage.stamp(path)
+            state.update(b"%a" % (stamp if storage.is_remote else stamp[:1],))
+            if not (number % every or storage.is_remote):
+                with storage.open(path) as file:
+                    state.update(file.read(_END_BYTES))
+                    file.seek(max(0, stamp[0] - _END_BYTES))
+                    state.update(file.read())
     return str(state.hexdigest())
 
 

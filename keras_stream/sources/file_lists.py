@@ -16,7 +16,7 @@ from keras_stream.formats.table import Table
 from keras_stream.sources.label_columns import LabelReader, as_column
 from keras_stream.sources.listing import FileKind, as_path
 from keras_stream.sources.paths import PathTable
-from keras_stream.sources.storage import Storage, storage_for
+from keras_stream.sources.storage import Storage, check_no_credentials, storage_for
 from keras_stream.tree import Array
 
 
@@ -117,6 +117,8 @@ def resolve_files(
     names = [
         as_path(argument, c) if isinstance(c, str | bytes | os.PathLike) else _id(c) for c in cells
     ]
+    for name in names:
+        check_no_credentials(name)
     bases = (
         [""] + [files.beside] * bool(files.beside)
         if directory is None

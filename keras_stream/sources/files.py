@@ -9,6 +9,7 @@ import numpy as np
 from keras_stream.checks import check_choice, counted
 from keras_stream.errors import ArgumentError
 from keras_stream.source import Reading, Sample, Source
+from keras_stream.sources.digest import digest_of
 from keras_stream.sources.labels import LABEL_MODES, Labels
 from keras_stream.sources.listing import FileKind, Listing
 from keras_stream.sources.paths import PathTable
@@ -25,6 +26,7 @@ class FileSource(Source):
         if labels is not None:
             self.classes, self.class_names = labels.classes, labels.class_names
         self.is_remote = paths.storage.is_remote
+        self.order_may_differ = paths.given_as_list
         self._tables = [paths]
 
     def __len__(self) -> int:
@@ -49,8 +51,16 @@ class FileSource(Source):
     def _decoding(self) -> object:
         """The options and library versions that decide what `load` makes of a file."""
 
-    def cache_key(self, index: int, reading: Reading) -> bytes | None:
-        return b"".join([table.version(index) for table in self._tables])
+    def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
+        first, *others = [table.versions(indices) for table in self._tables]
+        for other in others:
+            first = [a and b and a + b for a, b in zip(first, other, strict=True)]
+        return first
+
+    def signature(self) -> object:
+        return [table.signature() for table in self._tables], digest_of(
+            (self._labels, self._weights)
+        )
 
     def close(self) -> None:
         self.paths.storage.close()
@@ -62,7 +72,7 @@ class FileSource(Source):
         return self.paths.identities(indices)
 
     def file_paths(self, indices: Array) -> list[str]:
-        return [self.paths[index] for index in indices.tolist()]
+        return self.paths.spelled(indices)
 
 
 def index_folder(

@@ -1,10 +1,11 @@
 """One image file per sample."""
 
-import contextlib
+import numpy as np
 
+from keras_stream.errors import StorageError
 from keras_stream.formats.image import ImageOptions, ImageReader
 from keras_stream.formats.image_files import ImageInfo, describe, sniff
-from keras_stream.source import Reading
+from keras_stream.source import Allocate, Reading
 from keras_stream.sources.files import FileSource
 from keras_stream.sources.labels import Labels
 from keras_stream.sources.listing import FileKind
@@ -24,14 +25,20 @@ IMAGE_FILES = FileKind(
     recognise=sniff,
 )
 HEADER_SAMPLE = 64
+_THUMBNAIL_PIXELS = 96 * 96
 
 
 def sample_headers(paths: PathTable) -> list[ImageInfo]:
     headers = []
+    paths.expect(np.array(paths.spread(HEADER_SAMPLE)))
     for index in paths.spread(HEADER_SAMPLE):
-        # A bad file is reported when it is read, where `on_error` applies.
-        with contextlib.suppress(Exception), paths.storage.open(paths[index]) as file:
-            headers.append(describe(file))
+        try:
+            with paths.storage.open(paths[index]) as file:
+                headers.append(describe(file))
+        except StorageError:
+            raise
+        except Exception:
+            continue  # A bad file is reported when it is read, where `on_error` applies.
     return headers
 
 
@@ -57,3 +64,14 @@ class ImageSource(FileSource):
     def load(self, index: int, reading: Reading) -> Tree:
         decoded = self.reader.decode_upright(self.paths.read(index), reading.rows_needed)
         return self.reader.fit(decoded, reading.notices, lambda: self.key(index))
+
+    def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree | None:
+        """For thumbnails, where handling each sample by itself would cost as much as decoding."""
+        size, channels = self.reader.options.image_size, self.reader.channels
+        if not (size and channels) or size[0] * size[1] > _THUMBNAIL_PIXELS or self._tables[1:]:
+            return None
+        batch = allocate((len(indices), *size, channels), self.reader.dtype)
+        read, decode = self.paths.storage.read, self.reader.decode
+        for row, path in enumerate(self.paths.spelled(indices)):
+            batch[row] = decode(read(path), reading.notices, path.__str__)
+        return batch

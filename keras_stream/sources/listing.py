@@ -187,6 +187,8 @@ class Listing:
                     self._bar.update(len(names))
                     if len(names) + len(subfolders) - before < _CHUNK:
                         break
+        except StorageError:
+            raise
         except OSError as error:
             raise StorageError(
                 f"Could not list {self._root + folder!r}: {error.strerror or error}. "

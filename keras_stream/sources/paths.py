@@ -1,10 +1,12 @@
 """Millions of paths in a few arrays, which the workers share instead of copying."""
 
+import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from keras_stream.sources.digest import digest_of, files_signature
 from keras_stream.sources.storage import Storage
 from keras_stream.tree import Array
 
@@ -27,8 +29,12 @@ class StringTable:
     def raw(self, index: int) -> bytes:
         return self._bytes[self._starts.item(index) : self._starts.item(index + 1) - 1].tobytes()
 
-    def __getitem__(self, index: int) -> str:
-        return os.fsdecode(self.raw(index))
+    def take(self, indices: Array) -> list[bytes]:
+        block, stops = self._bytes.data, self._starts[indices + 1] - 1
+        return [
+            bytes(block[a:b])
+            for a, b in zip(self._starts[indices].tolist(), stops.tolist(), strict=True)
+        ]
 
 
 class PathTable:
@@ -48,20 +54,22 @@ class PathTable:
 
         self.storage = storage
         self.root = root
+        self.given_as_list = False
         self._names = StringTable(names())
         self._folders = StringTable([folders])
         self._folder_of = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
         self._listed_stamps = storage.listed_stamps(self[index] for index in range(len(self)))
 
     @classmethod
-    def from_list(cls, storage: Storage, paths: Sequence[str], root: str = "") -> "PathTable":
+    def from_list(cls, storage: Storage, paths: Sequence[str]) -> "PathTable":
         """Keep the order and spelling of `paths`; what they all start with becomes the root."""
         common = os.path.commonprefix([min(paths), max(paths)])  # noqa: RUF071 (cut below)
         cut = max(common.rfind("/"), common.rfind(os.sep)) + 1
         chunks = (paths[start : start + 65536] for start in range(0, len(paths), 65536))
-        return cls(
-            storage, root + common[:cut], (("", [path[cut:] for path in chunk]) for chunk in chunks)
-        )
+        runs = (("", [path[cut:] for path in chunk]) for chunk in chunks)
+        table = cls(storage, common[:cut], runs)
+        table.given_as_list = True
+        return table
 
     def __len__(self) -> int:
         return len(self._names)
@@ -78,12 +86,32 @@ class PathTable:
     def expect(self, indices: Array) -> None:
         self.storage.expect(lambda: [self[index] for index in indices.tolist()])
 
-    def version(self, index: int) -> bytes:
-        """The file's name, and something that changes whenever its content does."""
-        name = self.relative(index)
+    def versions(self, indices: Array) -> list[bytes | None]:
+        """Each file's name with something that changes when its content does; `None` if gone."""
+        names = self._relatives(indices)
         if self._listed_stamps is not None:
-            return b"%b\0%d" % (name, self._listed_stamps[index])
-        return b"%b\0%a" % (name, self.storage.stamp(self.root + os.fsdecode(name)))
+            return [
+                b"%b\0%d" % pair
+                for pair in zip(names, self._listed_stamps[indices].tolist(), strict=True)
+            ]
+        return self.storage.stamped(self.root, names)
+
+    def spelled(self, indices: Array) -> list[str]:
+        return [
+            self.root + name
+            for name in os.fsdecode(b"\0".join(self._relatives(indices))).split("\0")
+        ]
+
+    def _relatives(self, indices: Array) -> list[bytes]:
+        folders = self._folders.take(self._folder_of[indices])
+        return list(map(operator.add, folders, self._names.take(indices)))
+
+    def signature(self) -> object:
+        """Every file's size, and both ends of some. Times would not survive a copy."""
+        if self._listed_stamps is not None:
+            return digest_of(np.sort(self._listed_stamps))
+        paths = sorted(self[index] for index in range(len(self)))
+        return files_signature(self.storage, paths)
 
     def identities(self, indices: Array) -> Iterator[bytes]:
         separator = os.fsencode(os.sep)

@@ -10,7 +10,7 @@ from typing import Any
 from keras_stream.checks import some_of
 from keras_stream.errors import ArgumentError, ArgumentTypeError, MissingFileError
 from keras_stream.sources.listing import as_path, nearest_folder
-from keras_stream.sources.storage import Storage
+from keras_stream.sources.storage import Storage, check_no_credentials
 
 _MAGIC = re.compile(r"[*?\[]")
 
@@ -39,6 +39,7 @@ def expand(
     """Every pattern must match something, and no file may come twice."""
     paths = []
     for pattern in patterns:
+        check_no_credentials(pattern)
         if storage.is_file(pattern):
             paths.append(pattern)
         elif storage.is_folder(pattern):
@@ -47,7 +48,11 @@ def expand(
             paths += matches
         else:
             raise MissingFileError(_explain_no_match(storage, pattern))
-    if twice := [path for path, count in Counter(paths).items() if count > 1]:
+    if twice := [
+        path
+        for path, count in Counter(os.path.normpath(storage.locate(p)) for p in paths).items()
+        if count > 1
+    ]:
         raise ArgumentError(
             f"`files` names these more than once: {some_of(twice)}. List each once."
         )

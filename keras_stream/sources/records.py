@@ -25,6 +25,7 @@ from keras_stream.formats.record_layout import Layouts
 from keras_stream.formats.wire import Bytes
 from keras_stream.padding import usual_pad_value
 from keras_stream.source import Allocate, Reading, Sample, Source
+from keras_stream.sources.digest import files_signature
 from keras_stream.sources.shard_scan import LARGEST_SMALL_RECORD
 from keras_stream.sources.shard_set import ShardSet
 from keras_stream.tree import Array, Path, Tree, leaves, leaves_with_paths, map_leaves
@@ -66,8 +67,8 @@ class RecordSource(Source):
         self.shards = opened.shards
         self.decoders: dict[str, FeatureDecoder] = {}
         self.readers: dict[str, ImageReader | MaskReader] = {}
-        self.has_bad_samples = bool(self.shards.problems)
         self.is_remote = self.shards.storage.is_remote
+        self.order_may_differ = self.shards.paths != sorted(self.shards.paths)
         self._check_crc = opened.check_crc
         self._usual_shapes = opened.usual_shapes
         declared = as_features(selection.features or {})
@@ -139,7 +140,8 @@ class RecordSource(Source):
             found = evidence.stats[name].images if name in evidence.stats else []
             step = max(1, len(found) // IMAGE_HEADERS)
             headers = [
-                ImageInfo(f, h, w, np.dtype(d)) for f, h, w, d in found[::step][:IMAGE_HEADERS]
+                ImageInfo(f, h, w, np.dtype(d), o)
+                for f, h, w, d, o in found[::step][:IMAGE_HEADERS]
             ]
             usual: dict[str, Any] = {"color_mode": mode_for(feature.shape[-1:])}
             if name in declared:
@@ -252,10 +254,17 @@ class RecordSource(Source):
         images = {name: reader.decoding() for name, reader in self.readers.items()}
         return folder, (folder, self.decoders, self._lengths, images, self._check_crc)
 
-    def cache_key(self, index: int, reading: Reading) -> bytes:
-        shard = self.shards.shard_of(index)
-        name, number = os.path.basename(self.shards.paths[shard]), index - self.shards.firsts[shard]
-        return b"%a %a %d" % (name, self.shards.stamps[shard], number)
+    def cache_keys(self, indices: Array, reading: Reading) -> list[bytes]:
+        paths, stamps, shards = self.shards.paths, self.shards.stamps, self.shards.shard_of(indices)
+        places = zip(shards.tolist(), (indices - self.shards.firsts[shards]).tolist(), strict=True)
+        return [b"%a %a %d" % (os.path.basename(paths[at]), stamps[at], n) for at, n in places]
+
+    def canonical_order(self, indices: Array) -> Array:
+        ranks = np.argsort(np.argsort(self.shards.paths))
+        return np.argsort(ranks[self.shards.shard_of(indices)], kind="stable")
+
+    def signature(self) -> object:
+        return files_signature(self.shards.storage, self.shards.paths), self._names
 
     def close(self) -> None:
         self.shards.close()
@@ -311,17 +320,17 @@ class RecordSource(Source):
         return sample
 
     def survey(self, indices: Array, what: str) -> Array:
-        """Labels, or the length of the first feature that varies. A bad record gives -1."""
+        """Labels, or the length of the first feature that varies."""
         name: Any = self._names[1] if what == "labels" else self.bucketed_feature
         with contextlib.suppress(DataError, UnicodeDecodeError):
             if self._small:
                 return self._load_columns(self.shards.read(indices), [name])[name][
                     what == "lengths"
                 ]
-        found = np.full(len(indices), -1)
-        if what == "labels":
-            shape: Any = (len(indices), *self.shape_of(name))
-            found = np.full(shape, -1).astype(self.dtype_of(name))
+        shape: Any = (len(indices), *(self.shape_of(name) if what == "labels" else ()))
+        found: Array = np.ma.masked_all(
+            shape, self.dtype_of(name) if what == "labels" else np.int64
+        )
         for row, index in enumerate(indices.tolist()):
             with contextlib.suppress(DataError):
                 value = self._load(index, [name], Reading())[name]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from keras_stream.checks import some_of
-from keras_stream.errors import ArgumentError, DataError, ExistingFileError
+from keras_stream.errors import ArgumentError, DataError, ExistingFileError, StorageError
 from keras_stream.sources.storage import Storage
 
 NUMBERED = re.compile(r"(?P<prefix>.*)-\d{5,}-of-(?P<total>\d{5,})(\..*)?")
@@ -33,7 +33,12 @@ class Destination:
         self._overwrite = overwrite
         self._absolute = self.directory.absolute()
         self._marker = self._absolute / _marker_name(prefix)
-        self._absolute.mkdir(parents=True, exist_ok=True)
+        try:
+            self._absolute.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StorageError(
+                f"{directory!r} cannot be made a folder: {error.strerror}."
+            ) from None
         self._check_free()
 
     def staging(self, name: str) -> Path:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 from keras_stream.checks import check_flag, check_integer, counted, some_of
@@ -25,6 +25,7 @@ _NOT_SHARDS = re.compile(
     r".*\.(json|txt|md|csv|tsv|ya?ml|pbtxt|idx|index|crc|py|ipynb|log|sh)|_SUCCESS|README|LICENSE",
     re.IGNORECASE,
 )
+_PICKS_SOME = re.compile(r"[?\[]|\d\*|\*\d")
 _SPLIT_NAME = re.compile(r"(?<![a-z])(train|val|test|dev|eval)", re.IGNORECASE)
 
 
@@ -45,6 +46,8 @@ class ShardSet:
         self._storage = storage = storage_for(patterns[0], storage_options)
         paths = expand(storage, patterns, self._shards_in)
         check_not_half_published(storage, paths)
+        if not any(_PICKS_SOME.search(pattern) or storage.is_file(pattern) for pattern in patterns):
+            _warn_of_missing(paths)
         indexed = index_shards(storage, paths, check_crc, inflate_limit, parallel_map)
         self.check_crc = check_crc
         self.shards = Shards(storage, indexed)
@@ -52,7 +55,9 @@ class ShardSet:
         self.class_names: dict[str, list[str]] = {}
         self.usual_shapes: list[dict[str, Shape]] = [{}] * len(indexed)
         """For each shard of ours, the shapes that its records have unless they say otherwise."""
-        self.evidence = Evidence(_pooled(indexed), sum(s.index.examples for s in indexed), {})
+        self.evidence = Evidence(
+            _pooled(indexed), sum(s.index.examples for s in indexed), {}, tolerant=tolerate_damage
+        )
         self._adopt_schema(indexed)
         if self.shards.in_place:
             warn(
@@ -78,7 +83,7 @@ class ShardSet:
                 f"are "
                 'read only through a pattern such as "folder/**/*.tfrecord".'
             )
-        _warn_of_mixed_or_missing(folder, names)
+        _warn_of_mixed(folder, names)
         return [self._storage.join(folder, name) for name in names]
 
     def _check(self, indexed: list[Shard], tolerate_damage: bool) -> None:
@@ -175,16 +180,19 @@ def _agree(schemas: dict[str, Schema]) -> Schema:
     return merged
 
 
-def _warn_of_mixed_or_missing(folder: str, names: list[str]) -> None:
+def _warn_of_mixed(folder: str, names: list[str]) -> None:
     splits = {found[1].lower() for name in names if (found := _SPLIT_NAME.search(name))}
     if len(splits) > 1:
         warn(
             f"{folder!r} holds shards of several splits ({some_of(sorted(splits))}), and all are "
             'read together. To read one, pass a pattern such as "folder/*train*".'
         )
-    sets: dict[tuple[str, int], int] = defaultdict(int)
-    for found in filter(None, map(NUMBERED.fullmatch, names)):
-        sets[found["prefix"], int(found["total"])] += 1
-    for (prefix, total), present in sets.items():
+
+
+def _warn_of_missing(paths: list[str]) -> None:
+    found = filter(None, map(NUMBERED.fullmatch, paths))
+    for (prefix, total), present in Counter(
+        (it["prefix"], int(it["total"])) for it in found
+    ).items():
         if 1 < present < total:
-            warn(f"{folder!r} holds only {present} of the {total} shards named {prefix!r}.")
+            warn(f"Only {present} of the {total} shards named {prefix!r} are there.")

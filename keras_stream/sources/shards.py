@@ -48,6 +48,8 @@ class Shards:
         small = self.total_bytes < min(_MOST_MAPPED_BYTES, _LARGEST_MAPPED_RECORD * len(self))
         self._mappable = self._plain and small
         self._maps: list[memoryview] | None = None
+        storage.pin(shard.path for shard in shards if not shard.copy)
+        self._local.pin(shard.copy for shard in shards if shard.copy)
         self._walkers: dict[int, _Walker] = {}
 
     def __getstate__(self) -> dict[str, Any]:

@@ -4,13 +4,15 @@ import contextlib
 import glob
 import mmap
 import os
+import re
 import stat
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO
+from urllib.parse import urlsplit
 
-from keras_stream.errors import DataError, MissingFileError
+from keras_stream.errors import ArgumentError, DataError, MissingFileError, StorageError
 from keras_stream.tree import Array
 
 # Larger files are refused rather than read whole into every worker.
@@ -63,6 +65,7 @@ class Storage:
     def __init__(self) -> None:
         # Relative paths keep their meaning if the program changes directory later.
         self._start = os.path.join(os.getcwd(), "")
+        self._pinned: dict[str, tuple[int, ...]] = {}
         self._open_files: dict[str, _OpenFile] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -102,16 +105,38 @@ class Storage:
         # Copying tools restore the modification time; nothing can restore the change time.
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
+    def stamped(self, root: str, names: list[bytes]) -> list[bytes | None]:
+        """Each name with its file's `stamp`, in bulk; `None` where there is no such file."""
+        start = os.fsencode(self.locate(root))
+        found: list[bytes | None] = []
+        for name in names:
+            try:
+                status = os.stat(name if name[:1] == b"/" else start + name)
+            except OSError:
+                found.append(None)
+            else:
+                found.append(
+                    b"%b\0%d %d %d" % (name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+                )
+        return found
+
+    def pin(self, paths: Iterable[str]) -> None:
+        """Have `read_ranges` and `map_files` refuse these files once they are replaced."""
+        for path in paths:
+            status = os.stat(self.locate(path))
+            self._pinned[path] = (status.st_size, status.st_ino)
+
     def listed_stamps(self, paths: Iterable[str]) -> Array | None:
         """A stamp for each file from the listing, where asking for one would cost a request."""
         return None
 
     def open(self, path: str) -> BinaryIO:
-        descriptor = _open(self.locate(path))
-        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-            os.close(descriptor)
+        # Opened by name, because some readers look at `file.name`.
+        file = open(self.locate(path), "rb", opener=lambda name, _: _open(name))  # noqa: SIM115
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            file.close()
             raise DataError("it is not a regular file.")
-        return open(descriptor, "rb")
+        return file
 
     def read(self, path: str) -> bytes:
         descriptor = _open(self.locate(path))
@@ -138,7 +163,7 @@ class Storage:
         """
         with contextlib.suppress(OSError, ValueError):
             if len(paths) <= _MAX_OPEN_FILES:
-                return [_OpenFile(self.locate(path)).map() for path in paths]
+                return [self._open_pinned(path).map() for path in paths]
         return None
 
     def expect(self, reads: Callable[[], Sequence[str | tuple[str, int, int]]]) -> None:
@@ -150,8 +175,20 @@ class Storage:
     def _keep_open(self, path: str) -> _OpenFile:
         if len(self._open_files) >= _MAX_OPEN_FILES:
             self._open_files.pop(next(iter(self._open_files.copy()), ""), None)
-        file = self._open_files[path] = _OpenFile(self.locate(path))
+        file = self._open_files[path] = self._open_pinned(path)
         return file
+
+    def _open_pinned(self, path: str) -> _OpenFile:
+        if path not in self._pinned:
+            return _OpenFile(self.locate(path))
+        with contextlib.suppress(MissingFileError):
+            file = _OpenFile(self.locate(path))
+            status = os.fstat(file.descriptor)
+            if (status.st_size, status.st_ino) == self._pinned[path]:
+                return file
+        raise StorageError(
+            f"{path!r} was replaced or removed after it was indexed. Make the sequence again."
+        )
 
 
 def check_file_size(size: int) -> int:
@@ -160,5 +197,23 @@ def check_file_size(size: int) -> int:
     return size
 
 
+def check_no_credentials(url: str) -> None:
+    """Paths appear in messages, results and cache keys, so they must hold no secret."""
+    if "://" not in url:
+        return
+    parts = urlsplit(url)
+    if ":" in parts.netloc.rpartition("@")[0] or re.search(
+        r"(sig|token|key)[^=]*=", parts.query, re.I
+    ):
+        raise ArgumentError(
+            f"A {parts.scheme}:// path has a password or signature in it. "
+            "Pass credentials in `storage_options` or the environment instead."
+        )
+
+
 def storage_for(path: str, storage_options: dict[str, Any] | None = None) -> Storage:
-    return Storage()
+    if "://" not in path:
+        return Storage()
+    from keras_stream.sources.remote import RemoteStorage
+
+    return RemoteStorage(path, storage_options or {})

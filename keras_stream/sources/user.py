@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.source import Reading, Sample, Source
-from keras_stream.sources.digest import digest_of
+from keras_stream.sources.digest import digest_of, files_signature
 from keras_stream.sources.labels import classes_of
 from keras_stream.sources.storage import Storage
 from keras_stream.tree import Array, Tree
@@ -30,6 +30,7 @@ class UserSource(Source):
         self.classes = None if labels is None else classes_of(labels)
         self._paths = self._per_sample("file_paths")
         self._storage = Storage()
+        self.order_may_differ = self._paths is not None or callable(getattr(samples, "key", None))
         if not callable(getattr(samples, "version", None)) and self._paths is None:
             self.cache_caveat = (
                 "The cache notices changes to your source's code and attributes, but not to files "
@@ -60,7 +61,7 @@ class UserSource(Source):
         return str(index if self._paths is None else self._paths[index])
 
     def identities(self, indices: Array) -> Iterator[bytes] | Array:
-        if not callable(getattr(self.samples, "key", None)) and self._paths is None:
+        if not self.order_may_differ:
             return indices
         return (os.fsencode(self.key(index)) for index in indices.tolist())
 
@@ -74,15 +75,33 @@ class UserSource(Source):
                 return np.asarray(labels)
         return None
 
+    def signature(self) -> object:
+        version = getattr(self.samples, "version", None)
+        if callable(version):
+            own = digest_of([version(index) for index in range(len(self))])
+        elif self._paths is not None:
+            own = files_signature(self._storage, list(map(os.fspath, self._paths)))
+        else:
+            own = digest_of(self.samples if isinstance(self.samples, list | np.ndarray) else None)
+        return type(self.samples).__name__, own, digest_of(self.list_labels())
+
     def cache_space(self) -> tuple[str, object]:
         kind = type(self.samples)
         # With `version`, the source answers for its attributes, so it may grow and stay cached.
         versioned = callable(getattr(self.samples, "version", None))
         return kind.__qualname__, digest_of(kind if versioned else self.samples)
 
-    def cache_key(self, index: int, reading: Reading) -> bytes:
+    def cache_keys(self, indices: Array, reading: Reading) -> list[bytes | None]:
+        return list(map(self._cache_key, indices.tolist()))
+
+    def _cache_key(self, index: int) -> bytes | None:
         version = getattr(self.samples, "version", None)
-        stamp = None if self._paths is None else self._storage.stamp(os.fspath(self._paths[index]))
+        try:
+            stamp = (
+                None if self._paths is None else self._storage.stamp(os.fspath(self._paths[index]))
+            )
+        except OSError:
+            return None
         own = version(index) if callable(version) else index
         return ascii((self.key(index), digest_of(own), stamp)).encode()
 

@@ -4,17 +4,31 @@ python -m tests.benchmarks [SUITE ...] [--photos FOLDER] [--rounds N] [--only TE
 """
 
 import argparse
+import ctypes
 import importlib
 import os
+import platform
 import tempfile
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-SUITES = ["images", "footprint", "records"]
+SUITES = ["images", "cache", "footprint", "records", "big_sets"]
+
+
+def calm_allocator():
+    """Give the peers the allocator settings that our workers have.
+
+    Otherwise glibc may return each decoded image to the system, which can cost them 40%.
+    """
+    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(32 << 20), MALLOC_TRIM_THRESHOLD_=str(256 << 20))
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-3, 32 << 20)
+        ctypes.CDLL(None).mallopt(-1, 256 << 20)
 
 
 def main():
+    calm_allocator()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all")
     default_photos = Path(__file__).resolve().parents[3] / "shared/data/photos"

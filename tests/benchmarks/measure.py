@@ -1,7 +1,9 @@
 """Timing that treats every loader alike."""
 
 import gc
+import importlib
 import statistics
+import sys
 import time
 
 import keras
@@ -60,8 +62,11 @@ def tiny_model():
             first = x[(slice(None), *[0] * (len(x.shape) - 2), slice(1))]
             return self.dense(ops.cast(first, "float32") / 255)
 
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+            return ops.mean(ops.square(y_pred))
+
     model = FirstValue()
-    model.compile(keras.optimizers.SGD(1e-6), lambda y, prediction: ops.square(prediction[:, 0]))
+    model.compile(keras.optimizers.SGD(1e-6))
     return model
 
 
@@ -108,3 +113,12 @@ def held_megabytes(processes=None):
                 int(line.split()[1]) for line in file if line.startswith(("Pss_Anon", "Pss_Shmem"))
             )
     return total * 1024 / 1e6
+
+
+def installed(module):
+    try:
+        importlib.import_module(module)
+    except ImportError:
+        print(f"{module} is not installed, so it is left out.", file=sys.stderr)
+        return False
+    return True

@@ -1,0 +1,219 @@
+"""Exact resumption of `fit` in the middle of an epoch."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import keras
+
+from keras_stream.callbacks.backup import Backups, variables_of
+from keras_stream.callbacks.input_monitor import check_sequence
+from keras_stream.checks import check_integer
+from keras_stream.engine.passes import Position
+from keras_stream.errors import ArgumentError, StorageError
+from keras_stream.sequences import state
+from keras_stream.sequences.hosts import gather
+from keras_stream.sequences.keras_internals import FitLoop, is_inside_fit
+from keras_stream.sequences.stream import StreamSequence
+from keras_stream.sources.listing import as_path
+
+# Hosts can be stopped one save apart, and each may add another on SIGTERM.
+_KEPT_WITH_OTHER_HOSTS = 3
+
+
+class Resume(keras.callbacks.Callback):  # type: ignore[misc]
+    """Lets a stopped run go on at the next batch, and end with the weights of an unbroken one.
+
+    It saves the model, optimizer, seed-generator and metric variables together with the position in
+    the data, atomically: every `save_freq` steps, after each epoch's last step, and on SIGTERM. Run
+    the same script again to go on. Changed data, batch size or model are refused.
+
+    The state of other callbacks, such as `EarlyStopping`'s patience, is not restored. The order is
+    the sequence's alone: `fit(shuffle=...)` has no effect.
+
+    Args:
+        seq: The sequence that `fit` trains on.
+        backup_dir: A local or mounted folder. Give each `fit` of a script its own.
+        save_freq: A number of steps, or `"epoch"`.
+        delete_checkpoint: Remove the backup when `fit` ends. If False, a rerun restores the final
+            weights and trains only the epochs that are left.
+
+    Example:
+
+    ```python
+    model.fit(seq, epochs=2, callbacks=[ks.callbacks.Resume(seq, "backup", save_freq=500)])
+    ```
+    """
+
+    def __init__(
+        self,
+        seq: StreamSequence,
+        backup_dir: str | os.PathLike[str],
+        save_freq: int | str = "epoch",
+        delete_checkpoint: bool = True,
+    ) -> None:
+        super().__init__()
+        check_sequence(seq)
+        self._seq = seq
+        self._every = (
+            None if save_freq == "epoch" else check_integer("save_freq", save_freq, 1, '"epoch"')
+        )
+        self._delete = delete_checkpoint
+        folder = as_path("backup_dir", backup_dir)
+        if "://" in folder:
+            raise ArgumentError("`backup_dir` must be a local or mounted folder, not a URL.")
+        self._folder = Path(folder).absolute()
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StorageError(f"{folder!r} cannot be made a folder: {error.strerror}.") from None
+        self._previous_handler: Any = None
+        backups = self._find_backups()
+        # Already here, so that the batches with which Keras probes come from after the stop.
+        for number in backups.numbers()[-1:]:
+            state.restore(seq, backups.facts(number)["data"])
+
+    def _find_backups(self) -> Backups:
+        len(self._seq)  # Finds hosts that have appeared since the sequence was made.
+        hosts = self._seq._hosts
+        return Backups(self._folder, hosts.own, _KEPT_WITH_OTHER_HOSTS if hosts.total > 1 else 1)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        loop = FitLoop(self.model)
+        if loop.dataset is not self._seq:
+            raise ArgumentError(
+                "Resume needs the very sequence that `fit` trains on, not a view or wrapper."
+            )
+        self._backups = self._find_backups()
+        self._loop = {
+            "steps_per_epoch": loop.steps_per_epoch,
+            "steps_per_execution": loop.steps_per_execution,
+        }
+        self._stride, self._steps = loop.steps_per_execution, len(self._seq)
+        self._position = Position(self._seq._passes.upcoming.pass_number, 0)
+        self._restoring = self._latest_on_all_hosts()
+        self._total = self._saved = self._restoring or 0
+        self._restored_logs: dict[str, float] = {}
+        self._stepping = self._terminating = False
+        epoch, self._done, self._before = None, 0, 0
+        if self._restoring is not None:
+            epoch = self._resume(loop, self._restoring)
+        self._next_pass = self._position
+        loop.feed_from(self._read_pass)
+        loop.start_at(epoch, self._done, self._before, self._before_steps, self._after_steps)
+        self._release_sigterm()
+        if threading.current_thread() is threading.main_thread():
+            self._previous_handler = (
+                signal.signal(signal.SIGTERM, self._on_sigterm) or signal.SIG_DFL
+            )
+
+    def _latest_on_all_hosts(self) -> int | None:
+        own = ([0] * _KEPT_WITH_OTHER_HOSTS * 2 + self._backups.numbers())[
+            -_KEPT_WITH_OTHER_HOSTS * 2 :
+        ]
+        everyone = gather(self._seq._hosts, own)
+        common = max(set(own).intersection(*everyone), default=0)
+        if not common and any(len(set(numbers) - {0}) > 2 for numbers in everyone):
+            raise ArgumentError(
+                f"The hosts have no backup in common in {str(self._folder)!r}. Keep it on a disk "
+                f"that outlives the hosts, or empty it on all of them to start again."
+            )
+        return common or None
+
+    def _resume(self, loop: FitLoop, number: int) -> int:
+        facts = self._backups.facts(number)
+        for name, value in self._loop.items():
+            if facts[name] != value:
+                raise ArgumentError(
+                    f"Cannot resume, because `{name}` was {facts[name]} and is now {value}. "
+                    "Undo that, or start a new run in another folder."
+                )
+        self._position = state.restore(self._seq, facts["data"])
+        if not self._backups.fits(number, variables_of(self.model)):
+            with contextlib.suppress(Exception):  # `restore` says what is still missing.
+                loop.build(self._seq._peek(1)[0][0])
+        self._backups.restore(number, variables_of(self.model))
+        self._done, self._before = facts["epoch_steps_done"], facts["pass_steps_before_epoch"]
+        if self.params.get("verbose"):
+            print(f"Resuming after step {self._done} of epoch {facts['epoch'] + 1}.")
+        return int(facts["epoch"])
+
+    def _read_pass(self) -> Iterator[Any]:
+        start, self._next_pass = self._next_pass, Position(self._next_pass.pass_number + 1, 0)
+        return self._seq._iterate(feeds_model=True, start=start)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+
+    def _before_steps(self) -> None:
+        self._stepping = True
+        if self._restoring is None:
+            self._done, self._before = 0, self._position.step
+            return
+        # Keras has reset the metrics since, and a schedule may have changed the rate again.
+        self._backups.restore(self._restoring, variables_of(self.model))
+        self._restored_logs = self.model.get_metrics_result()
+        self._restoring = None
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._done += self._stride
+        self._total += self._stride
+        number, step = self._position.pass_number, self._position.step + self._stride
+        self._position = Position(number, step) if step < self._steps else Position(number + 1, 0)
+        if self._terminating or (self._every and self._total - self._saved >= self._every):
+            self._save()
+
+    def _after_steps(self) -> None:
+        self._save()
+        self._stepping = False
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._stepping = False
+        for name, value in self._restored_logs.items() if logs is not None else ():
+            logs.setdefault(name, value)  # An epoch with no step left has no logs of its own.
+        self._restored_logs = {}
+        if self._terminating:
+            self._terminate()
+
+    def _save(self) -> None:
+        if self._total != self._saved:
+            facts = {
+                "epoch": self._epoch,
+                "epoch_steps_done": self._done,
+                "pass_steps_before_epoch": self._before,
+                **self._loop,
+                "data": state.capture(self._seq, self._position),
+            }
+            self._backups.save(self._total, facts, variables_of(self.model))
+            self._saved = self._total
+        if self._terminating:
+            self._terminate()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._release_sigterm()
+        self._seq._passes.move_to(
+            Position(self._position.pass_number + bool(self._position.step), 0)
+        )
+        if self._delete:
+            self._backups.delete(keep=[])
+
+    def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
+        # In the middle of a step the variables do not match any position, so finish it first.
+        self._terminating = True
+        if not (self._stepping and is_inside_fit(frame)):
+            self._terminate()
+
+    def _terminate(self) -> None:
+        self._terminating = False
+        self._release_sigterm()
+        signal.raise_signal(signal.SIGTERM)
+
+    def _release_sigterm(self) -> None:
+        handler, self._previous_handler = self._previous_handler, None
+        if handler is not None:
+            signal.signal(signal.SIGTERM, handler)

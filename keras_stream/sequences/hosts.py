@@ -1,0 +1,98 @@
+"""Finds the other hosts of a run, and checks that they read the same data."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+
+from keras_stream.engine.options import Options
+from keras_stream.engine.shares import Hosts
+from keras_stream.errors import ArgumentError, DataError
+
+KERAS, TORCH = "keras.distribution", "torch.distributed"
+_sites: Counter[str] = Counter()
+
+
+def find_hosts(options: Options) -> Hosts:
+    named = Hosts(options.num_shards or 1, options.shard_index or 0)
+    distribution = keras.distribution.distribution()
+    if distribution is not None:
+        return _under_keras(distribution, named, options)
+    torch = sys.modules.get("torch.distributed")
+    if torch is None or not (torch.is_available() and torch.is_initialized()):
+        return named
+    found = Hosts(torch.get_world_size(), torch.get_rank(), TORCH)
+    return found if options.num_shards is None or named[:2] == found[:2] else named
+
+
+def _under_keras(
+    distribution: "keras.distribution.DataParallel", named: Hosts, options: Options
+) -> Hosts:
+    mesh = distribution.device_mesh
+    replicas = mesh.shape[mesh.axis_names.index(distribution.batch_dim_name)]
+    total = getattr(distribution, "num_data_shards", 1)  # Older Keras does not shard a PyDataset.
+    deals = total > 1 and distribution.auto_shard_dataset
+    found = (total, distribution.data_shard_id) if deals else named[:2]
+    if options.num_shards is not None and found != named[:2]:
+        raise ArgumentError(
+            f"This is shard {found[1]} of {found[0]} under keras.distribution, but the sequence "
+            f"has shard_index={named.own}, num_shards={named.total}. Leave both out."
+        )
+    devices = max(1, replicas // max(total, named.total))
+    return Hosts(found[0], found[1], KERAS, equal_sizes=True, devices=devices, keras_deals=deals)
+
+
+def creation_site() -> str:
+    """A name that one sequence has on every host: the line that made it, and its turn there."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("keras_stream."):
+        frame = frame.f_back
+    site = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    _sites[site] += 1
+    return f"{site}#{_sites[site]}"
+
+
+def gather(hosts: Hosts, numbers: Sequence[int]) -> list[list[int]]:
+    """Every host's 64-bit numbers. All hosts must call this; without an engine, only ours come."""
+    if hosts.total == 1 or hosts.engine not in (KERAS, TORCH):
+        return [list(numbers)]
+    if hosts.engine == KERAS and keras.backend.backend() == "jax":
+        from jax.experimental import multihost_utils
+
+        halves = multihost_utils.process_allgather(np.array(numbers, np.uint64).view(np.uint32))
+        return list(np.ascontiguousarray(halves).view(np.uint64).tolist())
+    import torch.distributed
+
+    gathered: list[list[int]] = [[]] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(gathered, list(numbers))
+    return gathered
+
+
+def check_agreement(hosts: Hosts, site: str, *facts: int) -> None:
+    """`facts` are the digest of the samples' names, their count and the batch size."""
+    if hosts.engine != TORCH:
+        compare_facts(gather(hosts, facts))
+        return
+    import torch.distributed
+
+    # The first host to get here leaves its facts, so a pass on one host alone does not hang.
+    store = torch.distributed.group.WORLD.get_group_store()
+    first = store.compare_set(f"keras_stream {site}", "", " ".join(map(str, facts)))
+    compare_facts([list(facts), list(map(int, first.split()))])
+
+
+def compare_facts(facts: list[list[int]]) -> None:
+    for other in facts:
+        if other[2] != facts[0][2]:
+            raise ArgumentError(
+                f"The hosts disagree on `batch_size`: {facts[0][2]} and {other[2]}."
+            )
+        if other != facts[0]:
+            raise DataError(
+                f"The hosts disagree on the list of files or samples: one has {facts[0][1]:,}, "
+                f"another {other[1]:,}, with different names. Their shares would overlap or leave "
+                "gaps. Give every host the whole data set; each then reads only its share."
+            )

@@ -1,0 +1,291 @@
+"""Object storage and other URLs, through fsspec."""
+
+import contextlib
+import io
+import os
+import random
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import Any, BinaryIO, NamedTuple, TypeVar
+
+import numpy as np
+import xxhash
+
+from keras_stream.errors import ArgumentError, MissingExtraError, MissingFileError, StorageError
+from keras_stream.sources.storage import Storage, check_file_size, check_no_credentials
+from keras_stream.tree import Array, leaves
+
+ATTEMPTS = 6
+FIRST_PAUSE_SECONDS = 0.25
+TIMEOUT_SECONDS = 120.0
+_CONNECTIONS = 32
+_MOST_EXPECTED = 4096
+_LEAST_BLOCK, _MOST_BLOCK = 1 << 16, 8 << 20
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
+_VERSION_FIELDS = ("ETag", "etag", "generation", "md5Hash", "mtime", "LastModified", "created")
+_SECRET_NAME = re.compile(r"key|secret|token|pass|credential|auth|sas|connection", re.IGNORECASE)
+
+_T = TypeVar("_T")
+_Read = str | tuple[str, int, int]
+
+
+class _Entry(NamedTuple):
+    name: str
+    folder: bool
+
+    def is_dir(self) -> bool:
+        return self.folder
+
+    def is_symlink(self) -> bool:
+        return False
+
+
+class RemoteStorage(Storage):
+    """Every request has a time-out and is retried. A failure that stays is never a bad sample."""
+
+    separator = "/"
+    is_remote = True
+
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        super().__init__()
+        check_no_credentials(url)
+        self._url, self._options = url, options
+        self._protocol = url.partition("://")[0]
+        self._policy = (ATTEMPTS, FIRST_PAUSE_SECONDS, TIMEOUT_SECONDS)
+        self._listed: dict[str, tuple[int, int]] = {}
+        self._connection: _Connection | None = None
+        self._connect()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_listed": {}, "_connection": None}
+
+    def __repr__(self) -> str:
+        return f"RemoteStorage({self._protocol!r})"
+
+    def _connect(self) -> "_Connection":
+        with _connecting:
+            if self._connection is None or self._connection.owner != os.getpid():
+                self._connection = _Connection(self._open_file_system())
+            return self._connection
+
+    def _open_file_system(self) -> Any:
+        options = {"use_listings_cache": False, "skip_instance_cache": True, **self._options}
+        if _EXTRAS.get(self._protocol) == "s3":  # By default it has only 10 connections.
+            options["config_kwargs"] = {
+                "max_pool_connections": _CONNECTIONS,
+                **options.get("config_kwargs", {}),
+            }
+        try:
+            import fsspec
+
+            return fsspec.core.url_to_fs(self._url, **options)[0]
+        except ImportError as error:
+            extra = _EXTRAS.get(self._protocol, "remote")
+            raise MissingExtraError(
+                f"Reading {self._protocol}:// needs an extra ({error}). From the keras_stream "
+                f'checkout, run `pip install ".[{extra}]"`.'
+            ) from None
+        except (ValueError, TypeError) as error:
+            raise ArgumentError(
+                f"{self._url!r} cannot be opened: {self._scrubbed(error)}"
+            ) from None
+
+    def _scrubbed(self, error: BaseException) -> str:
+        text = re.sub(r"(://)[^/\s]*@|\?\S+", r"\1", f"{type(error).__name__}: {error}")
+        secrets = [value for name, value in os.environ.items() if _SECRET_NAME.search(name)]
+        secrets += [value for value in leaves(self._options) if "://" not in str(value)]
+        for secret in sorted(
+            {s for s in secrets if isinstance(s, str) and len(s) > 3}, key=len, reverse=True
+        ):
+            text = text.replace(secret, "***")
+        return text
+
+    def _request(self, path: str, action: Callable[..., _T]) -> _T:
+        """Call `action(file_system, **timeout)` until it works."""
+        attempts, pause, seconds = self._policy
+        file_system = self._connect().file_system
+        timeout = {"timeout": seconds} if file_system.async_impl else {}
+        for attempt in range(1, attempts + 1):
+            try:
+                return action(file_system, **timeout)
+            except (FileNotFoundError, NotADirectoryError) as error:
+                # fsspec's HTTP file system reports any failure as a missing file.
+                if getattr(error.__cause__, "status", 404) == 404 and not isinstance(
+                    error.__cause__, ConnectionError
+                ):
+                    raise MissingFileError("the file does not exist.") from None
+                cause = self._scrubbed(error.__cause__ or error)
+            except Exception as error:
+                cause = self._scrubbed(error)
+                if (
+                    isinstance(error, PermissionError | TypeError)
+                    or "Credentials" in type(error).__name__
+                ):
+                    break
+            if attempt < attempts:
+                time.sleep(pause * 2 ** (attempt - 1) * _jitter.uniform(0.5, 1.5))
+        raise StorageError(
+            f"Reading {path!r} failed {attempt} time(s), last with {cause}. "
+            "Check the network, the credentials and `storage_options`."
+        )
+
+    def locate(self, path: str) -> str:
+        return path
+
+    def join(self, folder: str, name: str) -> str:
+        return f"{folder.removesuffix('/')}/{name}"
+
+    def identify(self, path: str) -> str:
+        return path.removesuffix("/")
+
+    def _info(self, path: str) -> dict[str, Any] | None:
+        with contextlib.suppress(MissingFileError):
+            return dict(self._request(path, lambda fs, **limit: fs.info(path, **limit)))
+        return None
+
+    def is_folder(self, path: str) -> bool:
+        return path not in self._listed and (self._info(path) or {}).get("type") == "directory"
+
+    def is_file(self, path: str) -> bool:
+        return path in self._listed or (self._info(path) or {}).get("type") == "file"
+
+    def scan(self, folder: str) -> AbstractContextManager[Iterable[Any]]:
+        entries = []
+        own = self._connect().file_system._strip_protocol(folder).strip("/")
+        for info in self._request(folder, lambda fs: fs.ls(folder, detail=True)):
+            if info["name"].strip("/") != own:  # Some tools store a folder as an empty object.
+                name, is_folder = (
+                    info["name"].rstrip("/").rpartition("/")[2],
+                    info["type"] == "directory",
+                )
+                entries.append(_Entry(name, is_folder or info["name"].endswith("/")))
+                if not entries[-1].folder:
+                    self._listed[self.join(folder, name)] = _stamp_of(info)
+        return contextlib.nullcontext(entries)
+
+    def glob(self, pattern: str) -> list[str]:
+        file_system = self._connect().file_system
+        found = self._request(pattern, lambda fs: fs.glob(pattern, detail=True))
+        # Results lose the scheme and, on some file systems, the host.
+        start = pattern[: len(pattern) - len(file_system._strip_protocol(pattern))]
+        stamps = {
+            start + name: _stamp_of(info) for name, info in found.items() if info["type"] == "file"
+        }
+        self._listed.update(stamps)
+        return sorted(path for path in stamps if not path.rpartition("/")[2].startswith("."))
+
+    def stamp(self, path: str) -> tuple[int, ...]:
+        if path in self._listed:
+            return self._listed[path]
+        return _stamp_of(self._request(path, lambda fs, **limit: fs.info(path, **limit)))
+
+    def pin(self, paths: Iterable[str]) -> None:
+        """Asking again would cost a request a read; a replaced shard fails its checksums."""
+
+    def listed_stamps(self, paths: Iterable[str]) -> Array:
+        stamps = (self._listed.get(path, (0, 0)) for path in paths)
+        return np.fromiter((size ^ version for size, version in stamps), np.uint64)
+
+    def open(self, path: str) -> BinaryIO:
+        if path in self._connect().expected:
+            return io.BytesIO(self.read(path))
+        return io.BufferedReader(_RangeFile(self, path))
+
+    def read(self, path: str) -> bytes:
+        return self._take(path)
+
+    def read_ranges(self, ranges: Iterable[tuple[str, int, int]]) -> list[bytes]:
+        wanted = list(ranges)
+        if len(wanted) > 1:
+            self.expect(lambda: wanted)
+        return list(map(self._take, wanted))
+
+    def map_files(self, paths: Sequence[str]) -> None:
+        return None
+
+    def expect(self, reads: Callable[[], Sequence[_Read]]) -> None:
+        connection = self._connect()
+        for read in reads()[:_MOST_EXPECTED]:
+            if read not in connection.expected:
+                connection.expected[read] = connection.threads.submit(self._fetch, read)
+        for stale in list(connection.expected)[: -2 * _MOST_EXPECTED]:
+            connection.expected.pop(stale, None)
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None and connection.owner == os.getpid():
+            connection.threads.shutdown(wait=False, cancel_futures=True)
+
+    def _take(self, read: _Read) -> bytes:
+        future = self._connect().expected.pop(read, None)
+        return self._fetch(read) if future is None else future.result()
+
+    def _fetch(self, read: _Read) -> bytes:
+        if isinstance(read, str):
+            content: bytes = self._request(read, lambda fs, **limit: fs.cat_file(read, **limit))
+            check_file_size(len(content))
+            return content
+        path, offset, size = read
+
+        def fetch_range(file_system: Any, **limit: Any) -> bytes:
+            part: bytes = (
+                file_system.cat_file(path, offset, offset + size, **limit) if size else b""
+            )
+            if len(part) != size:
+                raise OSError(f"asked for {size:,} bytes and got {len(part):,}")
+            return part
+
+        return self._request(path, fetch_range)
+
+
+_connecting = threading.Lock()
+_jitter = random.Random()
+
+
+class _Connection:
+    def __init__(self, file_system: Any) -> None:
+        self.owner = os.getpid()
+        self.file_system = file_system
+        self.threads = ThreadPoolExecutor(_CONNECTIONS, "keras_stream fetch")
+        self.expected: dict[_Read, Future[bytes]] = {}
+
+
+def _stamp_of(info: dict[str, Any]) -> tuple[int, int]:
+    version = next((str(info[field]) for field in _VERSION_FIELDS if info.get(field)), "")
+    return int(info["size"] or 0), xxhash.xxh3_64_intdigest(version.strip('"').encode()) >> 1
+
+
+class _RangeFile(io.RawIOBase):
+    """A seekable file of ranged reads, which grow while they follow one another."""
+
+    def __init__(self, storage: RemoteStorage, path: str) -> None:
+        self.name = path
+        self._storage, self._size = storage, storage.stamp(path)[0]
+        self._position = self._start = 0
+        self._block = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        end = self._start + len(self._block)
+        if not self._start <= self._position < end:
+            size = min(4 * len(self._block), _MOST_BLOCK) if self._position == end else 0
+            size = max(0, min(max(size, len(buffer), _LEAST_BLOCK), self._size - self._position))
+            (self._block,) = self._storage.read_ranges([(self.name, self._position, size)])
+            self._start = self._position
+        part = memoryview(self._block)[self._position - self._start :][: len(buffer)]
+        buffer[: len(part)] = part
+        self._position += len(part)
+        return len(part)
