@@ -14,10 +14,11 @@ MAY_IMPORT = {
     "engine": set(),
     "packing": {"engine", "sources", "formats"},
     "augment": {"formats"},
-    "sequences": {"engine", "sources", "formats", "augment"} | FRAMEWORKS,
+    "preview": {"engine", "sources", "formats"},
+    "sequences": {"preview", "engine", "sources", "formats", "augment"} | FRAMEWORKS,
     "layers": {"sequences", "engine", "sources", "formats"} | FRAMEWORKS,
     "callbacks": {"sequences", "engine", "sources"} | FRAMEWORKS,
-    "cli": {"packing", "sequences", "engine", "sources", "formats"} | FRAMEWORKS,
+    "cli": {"packing", "preview", "sequences", "engine", "sources", "formats"} | FRAMEWORKS,
 }
 
 

@@ -1,5 +1,6 @@
 """The base class of all sequences."""
 
+import os
 from typing import Any, Self
 
 import keras
@@ -11,7 +12,9 @@ from keras_stream.engine.plan import as_array
 from keras_stream.engine.reports import Skipped
 from keras_stream.engine.splitting import choose_validation, identity_hashes
 from keras_stream.errors import ArgumentError, ArgumentTypeError
-from keras_stream.sequences import state
+from keras_stream.preview.samples import DEFAULT_COUNT, DEFAULT_SIZE
+from keras_stream.preview.sheet import Preview
+from keras_stream.sequences import state, summary
 from keras_stream.sequences.bridge import Bridge
 from keras_stream.source import Source
 from keras_stream.sources.user import UserSource
@@ -178,6 +181,40 @@ class StreamSequence(Bridge):
         present, counts = np.unique(classes, return_counts=True)
         weights = len(classes) / (len(present) * counts)
         return dict(zip(present.tolist(), weights.tolist(), strict=True))
+
+    def preview(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        count: int = DEFAULT_COUNT,
+        columns: int | None = None,
+        size: int = DEFAULT_SIZE,
+    ) -> Preview:
+        """Draw the next samples, after `transform` and `augment`, without using them up.
+
+        The grid shows images, masks over their images, or waveforms, with labels and keys. A
+        notebook shows the result inline. Samples are read in the calling process; what a subclass
+        does to whole batches in `__getitem__` is not shown.
+
+        Args:
+            path: Also save the picture to this file.
+            count: The number of samples.
+            columns: Samples per row; by default as many as fit a notebook's width.
+            size: The side of each sample's picture, in pixels.
+
+        Example:
+
+        ```python
+        seq.preview("sheet.png", count=8)
+        ```
+        """
+        return summary.preview(self, path, count, columns, size)
+
+    def __repr__(self) -> str:
+        return summary.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return summary.as_html(self)
 
     def get_state(self) -> dict[str, Any]:
         """Return the position after the last batch handed out, as a small dict fit for JSON.
