@@ -68,7 +68,7 @@ def _spell(value: Array, names: Sequence[str] | None) -> str:
         if flat.size == 1 and 0 <= flat[0] < len(names) and flat[0] == int(flat[0]):
             return names[int(flat[0])]
         if flat.size == len(names) and np.isin(flat, (0, 1)).all():
-            return ", ".join(names[at] for at in np.flatnonzero(flat)) or "no class"
+            return ", ".join(names[at] for at in np.flatnonzero(flat).tolist()) or "no class"
     items = flat[:8].tolist()
     text = " ".join(f"{item:.4g}" if isinstance(item, float) else str(item) for item in items)
     return text + " ..." * (flat.size > 8)
