@@ -1,40 +1,32 @@
-"""Parses the command line and reports failures. Each command is a module of its own."""
+"""Runs a command and reports failures. Each command is a module of its own."""
 
-import argparse
 import importlib
+import os
 import sys
+import warnings
 from collections.abc import Sequence
 
-from keras_stream import __version__
-from keras_stream.errors import KerasStreamError
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive integer, found {text!r}")
-    return int(text)
-
-
-def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="keras-stream", description="Train Keras models on data larger than memory."
-    )
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    demo = commands.add_parser("demo", help="train a small network on a folder of images")
-    demo.add_argument("folder", nargs="?", help="a folder per class; default: generated shapes")
-    demo.add_argument("--epochs", type=_positive, default=5)
-    demo.add_argument("--size", type=_positive, default=48, help="image height and width")
-    return parser
+from keras_stream.cli.arguments import build_parser
+from keras_stream.cli.output import complain
+from keras_stream.errors import KerasStreamError, KerasStreamWarning
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
-    command = importlib.import_module(f"keras_stream.cli.{options.command}")
     try:
-        return int(command.run(options))
+        command = importlib.import_module(f"keras_stream.cli.{options.command}")
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", KerasStreamWarning)
+            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+            status = int(command.run(options))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (KerasStreamError, OSError) as error:
-        print(f"keras-stream: {error}", file=sys.stderr)
+        complain(error)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -1,0 +1,194 @@
+"""`keras-stream bench`: where the time goes on the user's data, and the setting to use."""
+
+import argparse
+import contextlib
+import dataclasses
+import itertools
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from keras_stream.checks import counted
+from keras_stream.cli.data import open_data
+from keras_stream.cli.output import emit, table
+from keras_stream.engine.cache import open_cache
+from keras_stream.engine.cores import automatic_workers
+from keras_stream.engine.crew import Crew
+from keras_stream.engine.feed import Feed
+from keras_stream.engine.options import Options
+from keras_stream.engine.passes import Passes
+from keras_stream.engine.pipeline import Pipeline
+from keras_stream.engine.plan import Plan
+from keras_stream.errors import DataError
+from keras_stream.progress import progress_bar
+from keras_stream.source import Reading, Source
+from keras_stream.sources.images import ImageSource
+from keras_stream.text import in_bytes
+from keras_stream.tree import Array, leaves
+
+_MOST_STAGED = 256
+_MOST_SAMPLES = 1 << 16
+_MOST_CACHED_BYTES = 256 << 20
+# A setting must beat the default by more than noise; a cache must also be worth its disk.
+_WORTH_CHANGING, _WORTH_CACHING = 1.15, 1.5
+
+
+def run(options: argparse.Namespace) -> int:
+    data = open_data(options.path, options)
+    source = data.source(**data.batch_options(options.size))
+    count = min(len(source), _MOST_SAMPLES)
+    samples = np.random.default_rng(0).choice(len(source), count, replace=False)
+    stages, sample_bytes = _stages(source, samples[:_MOST_STAGED], options.seconds)
+    # Every setting gets the same samples: few enough to cache, and to read in about the time given.
+    cores = automatic_workers()
+    affordable = min(
+        _MOST_CACHED_BYTES // sample_bytes, int(cores * options.seconds / sum(stages.values()))
+    )
+    samples = samples[: max(affordable, 4 * options.batch_size)]
+    trials = _trials(source, samples, options)
+    best = recommend(trials)
+    report = {
+        "samples": len(source),
+        "samples_used": len(samples),
+        "cores": cores,
+        "seconds_per_sample": stages,
+        "trials": trials,
+        "recommended": best,
+        "cache_bytes": sample_bytes * len(source),
+        "python": data.python(options.size, **best),
+    }
+    emit(options, report, _lines(report))
+    return 0
+
+
+def _time_stages(source: Any, index: int) -> tuple[dict[str, float], Any]:
+    clock, reading = time.perf_counter, Reading()
+    started = clock()
+    if hasattr(source, "shards"):
+        content = source.shards.read(np.array([index]))
+    else:
+        content = source.paths.read(index)
+    read = clock()
+    if not isinstance(source, ImageSource):
+        loaded = source.load(index, reading)  # It reads again, but from the system's file cache.
+        return {"read": read - started, "decode": clock() - read}, loaded
+    decoded = source.reader.decode_upright(content)
+    ready = clock()
+    loaded = source.reader.fit(decoded, reading.notices, str)
+    return {"read": read - started, "decode": ready - read, "resize": clock() - ready}, loaded
+
+
+def _stages(source: Source, samples: Array, seconds: float) -> tuple[dict[str, float], int]:
+    """Mean seconds per sample in each stage on one core, and the mean decoded size."""
+    totals: dict[str, float] = Counter()  # type: ignore[assignment]
+    sizes, deadline = [], time.perf_counter() + seconds
+    judge = Pipeline(source, skip=True)
+    for index in samples.tolist():
+        try:
+            stages, loaded = _time_stages(source, index)
+        except Exception as error:
+            failure = judge.failure(index, error)
+            continue
+        for name, spent in stages.items():
+            totals[name] += spent
+        sizes.append(sum(_size(leaf) for leaf in leaves(loaded)))
+        if time.perf_counter() > deadline:
+            break
+    if not sizes:
+        raise DataError(
+            f"None of the samples tried can be read. For example {failure.key!r}: {failure.reason}"
+        )
+    means = {name: total / len(sizes) for name, total in totals.items()}
+    return means, max(1, sum(sizes) // len(sizes))
+
+
+def _size(leaf: Array) -> int:
+    return sum(map(len, leaf.flat)) if leaf.dtype.hasobject else leaf.nbytes
+
+
+def _trials(source: Source, samples: Array, options: argparse.Namespace) -> list[dict[str, Any]]:
+    default: dict[str, Any] = {} if options.workers == "auto" else {"workers": options.workers}
+    settings = [default, {**default, "use_multiprocessing": False}, {"workers": 0}]
+    settings = settings[:1] if options.workers == 0 else settings
+    trials: list[dict[str, Any]] = []
+    pipeline = Pipeline(source, skip=True)
+    with (
+        progress_bar("Measuring", "settings", len(settings) + 1) as bar,
+        tempfile.TemporaryDirectory(prefix="keras_stream_bench_") as folder,
+    ):
+        for setting in settings:
+            rate = _rate(pipeline, Options(**setting), samples, options)
+            trials.append({"setting": setting, "samples_per_second": rate})
+            bar.update(1)
+        if cache := open_cache(source, folder, None):
+            setting, cached = recommend(trials), dataclasses.replace(pipeline, cache=cache)
+            rate = _rate(cached, Options(**setting), samples, options)
+            trials.append({"setting": {**setting, "cache": True}, "samples_per_second": rate})
+    return trials
+
+
+def _rate(
+    pipeline: Pipeline, chosen: Options, samples: Array, options: argparse.Namespace
+) -> float:
+    """Samples per second, after a pass that starts the workers and fills any cache."""
+    size, used = options.batch_size, len(samples)
+    steps = -(-used // size)
+    plan = Plan(
+        samples, batch_size=size, steps=steps, used=used, seed=0, shuffle=True, random=False
+    )
+    with contextlib.closing(Crew(pipeline, chosen)) as crew:
+        feed, passes = Feed(crew, plan, None), Passes()
+        started = 0.0
+        for done in itertools.count():
+            cursor = passes.begin(steps, start=passes.upcoming)
+            for step in range(steps):
+                feed.get(cursor, step)
+            now = time.perf_counter()
+            if not done:
+                started = now
+            elif now - started >= options.seconds:
+                break
+    return done * used / (now - started)
+
+
+def recommend(trials: list[dict[str, Any]]) -> dict[str, Any]:
+    """The first trial's setting, unless a later one is clearly faster."""
+    best = trials[0]
+    for trial in trials[1:]:
+        margin = _WORTH_CACHING if "cache" in trial["setting"] else _WORTH_CHANGING
+        if trial["samples_per_second"] > margin * best["samples_per_second"]:
+            best = trial
+    return dict(best["setting"])
+
+
+def _spell(setting: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in setting.items()) or "the defaults"
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    stages, best = report["seconds_per_sample"], report["recommended"]
+    yield "One sample at a time, on one core:"
+    yield from table(
+        (name, f"{1000 * spent:8.3f} ms", f"{spent / sum(stages.values()):4.0%}")
+        for name, spent in stages.items()
+    )
+    yield ""
+    yield (
+        f"{report['samples_used']:,} samples read again and again in batches, with "
+        f"{counted(report['cores'], 'core')} and no model:"
+    )
+    yield from table(
+        (_spell(trial["setting"]), f"{trial['samples_per_second']:11,.0f} samples/s")
+        for trial in report["trials"]
+    )
+    yield ""
+    if stages["read"] > sum(stages.values()) / 2:
+        yield "Storage takes most of the time. Try a local disk or `keras-stream pack`."
+    disk = f" The cache takes about {in_bytes(report['cache_bytes'])}." if "cache" in best else ""
+    yield f"Use {_spell(best)}.{disk}"
+    if report["python"]:
+        yield f"seq = {report['python']}"

@@ -1,0 +1,107 @@
+"""A set of shards, with a type for each feature and a guess at which are x and y."""
+
+import argparse
+import re
+from typing import Any
+
+from keras_stream.cli.file_data import USUAL_IMAGE_SIZE
+from keras_stream.cli.python_line import call
+from keras_stream.engine.parallel import Parallel
+from keras_stream.errors import DataError
+from keras_stream.formats.dtypes import STRING
+from keras_stream.formats.example import BYTES
+from keras_stream.formats.feature import Feature
+from keras_stream.sources.records import RecordSource, Selection
+from keras_stream.sources.shard_set import ShardSet
+
+_LABEL = re.compile(r"(.*[/_])?(labels?|class|target|y)", re.IGNORECASE)
+
+
+class ShardData:
+    kind = "shards"
+
+    def __init__(self, path: str, options: argparse.Namespace, tolerant: bool) -> None:
+        self.path = path
+        self.opened = ShardSet(path, Parallel(options.workers), tolerate_damage=tolerant)
+        self.evidence = evidence = self.opened.evidence
+        self.masks: list[str] = options.mask
+        self.declared = {name: Feature(dtype, shape) for name, dtype, shape in options.feature}
+        self.features: dict[str, Feature] = {}
+        self.untyped: list[str] = []
+        """Raw bytes of unknown dtype. They are read as bytes, never as a guess."""
+        self.faults: dict[str, str] = {}
+        for name in dict.fromkeys([*evidence.names, *self.declared, *options.x, *options.y]):
+            self._resolve(name)
+        self.y: list[str] = options.y or [n for n in self._guess_y() if n not in options.x]
+        self.x: list[str] = options.x or self._guess_x()
+        self.chosen = [*self.x, *self.y] if options.x else list(self.features)
+        """The features to decode: all, unless --x narrows them."""
+
+    def _resolve(self, name: str) -> None:
+        try:
+            self.features[name] = self.evidence.resolve(name, self.declared.get(name))
+        except DataError as error:
+            if name in self.declared:
+                raise
+            stats = self.evidence.stats[name]
+            if stats.kinds.keys() == {BYTES} and "unknown dtype" in str(error):
+                shape = (None,) * bool(stats.steps) + (None,) * (stats.counts.keys() != {1})
+                self.declared[name] = self.features[name] = Feature(STRING, shape)
+                self.untyped.append(name)
+            else:
+                self.faults[name] = str(error)
+
+    def _guess_y(self) -> list[str]:
+        named = [name for name in self.features if _LABEL.fullmatch(name)]
+        labelled = [name for name in self.opened.class_names if name in self.features]
+        return (self.masks or labelled or named)[:1] if len(self.features) > 1 else []
+
+    def _guess_x(self) -> list[str]:
+        """Ids and file names are left out where there is anything larger."""
+        rest = [name for name in self.features if name not in self.y]
+        large = [name for name in rest if self.features[name].shape or name in self.untyped]
+        return self.images(rest) or large or rest
+
+    def images(self, names: list[str]) -> list[str]:
+        return [n for n in names if n in self.features and self.features[n].encoding == "image"]
+
+    def batch_options(self, size: tuple[int, int] | None = None) -> dict[str, Any]:
+        """What gives all images one size, if they lack one or `size` is asked for."""
+        stats = [self.evidence.stats[name] for name in self.images([*self.x, *self.y])]
+        if size and stats:
+            return {"image_size": size}
+        varies = any(len({tuple(info[1:3]) for info in it.images}) > 1 for it in stats)
+        return {"image_size": USUAL_IMAGE_SIZE} if varies else {}
+
+    def selection(self, x: Any, y: Any = None) -> Selection:
+        return Selection(x, y, self.declared, masks=self.masks)
+
+    def source(self, **image_options: Any) -> RecordSource:
+        if not self.x:
+            raise DataError(next(iter(self.faults.values()), f"{self.path!r} has no features."))
+        selection = self.selection(_one_or_list(self.x), _one_or_list(self.y))
+        return RecordSource(self.opened, selection, image_options)
+
+    def python(self, size: tuple[int, int] | None = None, **more: Any) -> str | None:
+        """`None` if no feature can be read."""
+        used = [*self.x, *self.y]
+        declared = {
+            name: call("Feature", feature.dtype, feature.shape)
+            for name, feature in self.declared.items()
+            if name in used
+        }
+        keywords = {"x": _one_or_list(self.x), "y": _one_or_list(self.y), "features": declared}
+        keywords = {key: it for key, it in {**keywords, "masks": self.masks}.items() if it}
+        lacking = any(
+            self.evidence.stats[name].missing_at and self.features[name].shape[:1] != (None,)
+            for name in used
+            if name in self.features and name in self.evidence.stats
+        ) or any(self.evidence.stats[name].missing_at for name in self.images(used))
+        if lacking or self.opened.shards.problems:
+            more = {"on_error": "skip", **more}
+        line = call("TFRecordSequence", self.path, **keywords, **self.batch_options(size), **more)
+        return line if self.x else None
+
+
+def _one_or_list(names: list[str]) -> Any:
+    return names if names[1:] else names[0] if names else None
