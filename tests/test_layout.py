@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "preview": {"engine", "sources", "formats"},
     "sequences": {"preview", "engine", "sources", "formats", "augment"} | FRAMEWORKS,
     "layers": {"sequences", "engine", "sources", "formats"} | FRAMEWORKS,
-    "callbacks": {"sequences", "engine", "sources"} | FRAMEWORKS,
+    "callbacks": {"sequences", "engine", "sources", "formats"} | FRAMEWORKS,
     "cli": {"packing", "preview", "sequences", "engine", "sources", "formats"} | FRAMEWORKS,
 }
 
