@@ -209,6 +209,15 @@ def test_pack_rewrites_foreign_shards_and_keeps_encoded_images(cli, foreign, tmp
     assert cli("inspect", tmp_path / "bytes", "--json")["features"]["depth"]["bytes"] == [24, 24]
 
 
+def test_a_default_fills_in_a_missing_feature(cli, tmp_path):
+    shard = tf_write(tmp_path / "a.tfrecord", [{"age": 7, "label": 1}, {"label": 0}])
+    assert cli("check", shard, "--json", status=1)["bad"][0]["key"] == f"{shard}#1"
+    assert "--default age=VALUE" in cli("pack", shard, tmp_path / "out", status=1)
+    assert "holds int values" in cli("inspect", shard, "--default", "age=old", status=1)
+    for line in (("inspect", shard), ("pack", shard, tmp_path / "out", "--no-shuffle")):
+        assert loaded(cli(*line, "--default", "age=-1"))[0][0].tolist() == [7, -1]
+
+
 def test_preview(cli, photos, foreign, tmp_path):
     sheet = tmp_path / "sheet.png"
     assert cli("preview", photos, "-o", sheet, "--json")["labels"] == ["cat"] * 3 + ["dog"] * 2

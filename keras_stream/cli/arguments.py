@@ -49,6 +49,13 @@ def _feature(text: str) -> tuple[str, str, tuple[int | None, ...]]:
     return match[1], match[2], tuple(None if size == "None" else int(size) for size in sizes)
 
 
+def _default(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, such as age=-1, found {text!r}")
+    return name, value
+
+
 def _command(commands: Any, name: str, purpose: str) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(name, help=purpose, description=purpose)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
@@ -75,6 +82,12 @@ def _data_command(
         **{**many, "metavar": "NAME=DTYPE:SHAPE"},
         type=_feature,
         help="the type of raw bytes, such as depth=float32:48,64 or audio=int16:None",
+    )
+    shards.add_argument(
+        "--default",
+        **{**many, "metavar": "NAME=VALUE"},
+        type=_default,
+        help="the value for records that lack a feature",
     )
     return parser
 

@@ -28,9 +28,9 @@ def open_data(path: str, options: argparse.Namespace, tolerant: bool = True) -> 
         found = open_folder(path, verbose=True)
     if found is None:
         return ShardData(path, options, tolerant)
-    if options.x or options.y or options.feature or options.mask:
+    if options.x or options.y or options.feature or options.mask or options.default:
         raise ArgumentError(
-            f"--x, --y, --feature and --mask are for shards, but {path!r} is a folder of "
-            f"{found.kind}. Leave them out."
+            f"--x, --y, --mask, --feature and --default are for shards, but {path!r} is a "
+            f"folder of {found.kind}. Leave them out."
         )
     return FileData(found.kind, found.paths, found.labels, path)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -33,6 +34,7 @@ def complain(message: object) -> None:
     text = str(message).split("\n\nWhere it happened:")[0].replace("\nTo leave", " To leave")
     for argument, flag in _FLAGS.items():
         text = text.replace(argument, flag)
+    text = re.sub(r"`default=\{'(.*?)': \.\.\.\}`", r"`--default \1=VALUE`", text)
     print(f"keras-stream: {printable(text)}", file=sys.stderr)
 
 

@@ -77,7 +77,8 @@ def run(options: argparse.Namespace) -> int:
     # Reading the result back proves it, and leaves its index ready for the first epoch.
     pattern = os.path.join(glob.escape(options.dest), f"{glob.escape(options.prefix)}-[0-9]*-of-*")
     alone = len(os.listdir(options.dest)) == len(paths)
-    plain = argparse.Namespace(workers=options.workers, x=[], y=[], feature=[], mask=[])
+    unset: dict[str, Any] = {flag: [] for flag in ("x", "y", "mask", "feature", "default")}
+    plain = argparse.Namespace(workers=options.workers, **unset)
     written = ShardData(options.dest if alone else pattern, plain, tolerant=False)
     total = len(source if isinstance(data, ShardData) else data.paths)
     count, stored = written.evidence.records, sum(map(os.path.getsize, paths))

@@ -7,14 +7,15 @@ from typing import Any
 from keras_stream.cli.file_data import USUAL_IMAGE_SIZE
 from keras_stream.cli.python_line import call
 from keras_stream.engine.parallel import Parallel
-from keras_stream.errors import DataError
+from keras_stream.errors import ArgumentError, DataError
 from keras_stream.formats.dtypes import STRING
-from keras_stream.formats.example import BYTES
+from keras_stream.formats.example import BYTES, INT
 from keras_stream.formats.feature import Feature
 from keras_stream.sources.records import RecordSource, Selection
 from keras_stream.sources.shard_set import ShardSet
 
 _LABEL = re.compile(r"(.*[/_])?(labels?|class|target|y)", re.IGNORECASE)
+_LARGE_VALUES, _LARGE_BYTES = 16, 64
 
 
 class ShardData:
@@ -30,16 +31,33 @@ class ShardData:
         self.untyped: list[str] = []
         """Raw bytes of unknown dtype. They are read as bytes, never as a guess."""
         self.faults: dict[str, str] = {}
-        for name in dict.fromkeys([*evidence.names, *self.declared, *options.x, *options.y]):
+        self.defaults = {name: self._as_stored(name, text) for name, text in options.default}
+        named = [*self.declared, *self.defaults, *options.x, *options.y]
+        for name in dict.fromkeys([*evidence.names, *named]):
             self._resolve(name)
         self.y: list[str] = options.y or [n for n in self._guess_y() if n not in options.x]
         self.x: list[str] = options.x or self._guess_x()
         self.chosen = [*self.x, *self.y] if options.x else list(self.features)
         """The features to decode: all, unless --x narrows them."""
 
+    def _as_stored(self, name: str, text: str) -> Any:
+        stats = self.evidence.stats.get(name)
+        if stats is None or BYTES in stats.kinds:
+            return text
+        kind = int if INT in stats.kinds else float
+        try:
+            return kind(text)
+        except ValueError:
+            raise ArgumentError(
+                f"Feature {name!r} holds {kind.__name__} values, so `--default` needs one. "
+                f"Received: {text!r}."
+            ) from None
+
     def _resolve(self, name: str) -> None:
         try:
-            self.features[name] = self.evidence.resolve(name, self.declared.get(name))
+            self.features[name] = self.evidence.resolve(
+                name, self.declared.get(name), self.defaults.get(name)
+            )
         except DataError as error:
             if name in self.declared:
                 raise
@@ -59,8 +77,14 @@ class ShardData:
     def _guess_x(self) -> list[str]:
         """Ids and file names are left out where there is anything larger."""
         rest = [name for name in self.features if name not in self.y]
-        large = [name for name in rest if self.features[name].shape or name in self.untyped]
-        return self.images(rest) or large or rest
+        return self.images(rest) or list(filter(self._is_large, rest)) or rest
+
+    def _is_large(self, name: str) -> bool:
+        if (stats := self.evidence.stats.get(name)) is None:
+            return False
+        values = max(stats.counts, default=0) * max(stats.steps, default=1)
+        size = 0 if self.features[name].encoding == "text" else max(stats.sizes, default=0)
+        return name in self.untyped or values >= _LARGE_VALUES or size >= _LARGE_BYTES
 
     def images(self, names: list[str]) -> list[str]:
         return [n for n in names if n in self.features and self.features[n].encoding == "image"]
@@ -74,7 +98,13 @@ class ShardData:
         return {"image_size": USUAL_IMAGE_SIZE} if varies else {}
 
     def selection(self, x: Any, y: Any = None) -> Selection:
-        return Selection(x, y, self.declared, masks=self.masks)
+        used = [
+            name for part in (x, y) for name in ([part] if isinstance(part, str) else part or ())
+        ]
+        return Selection(x, y, self.declared, default=self._defaults_of(used), masks=self.masks)
+
+    def _defaults_of(self, names: list[str]) -> dict[str, Any]:
+        return {name: value for name, value in self.defaults.items() if name in names}
 
     def source(self, **image_options: Any) -> RecordSource:
         if not self.x:
@@ -91,11 +121,12 @@ class ShardData:
             if name in used
         }
         keywords = {"x": _one_or_list(self.x), "y": _one_or_list(self.y), "features": declared}
-        keywords = {key: it for key, it in {**keywords, "masks": self.masks}.items() if it}
+        keywords |= {"default": self._defaults_of(used), "masks": self.masks}
+        keywords = {key: value for key, value in keywords.items() if value}
         lacking = any(
             self.evidence.stats[name].missing_at and self.features[name].shape[:1] != (None,)
             for name in used
-            if name in self.features and name in self.evidence.stats
+            if name in self.features and name in self.evidence.stats and name not in self.defaults
         ) or any(self.evidence.stats[name].missing_at for name in self.images(used))
         if lacking or self.opened.shards.problems:
             more = {"on_error": "skip", **more}
