@@ -11,6 +11,7 @@ from keras_stream.source import Sample
 from keras_stream.tree import Array, leaves_with_paths
 
 _SHORTEST_WAVE = 16
+_LONGEST_BYTES = 32
 _MOST_PANELS = 4
 _MOST_MASK_CLASSES = 64
 
@@ -60,9 +61,15 @@ def _as_mask(target: Array, image: Array, is_mask: bool) -> Array | None:
     return target[..., 0].astype(np.int64) if whole and few else None
 
 
+def _as_text(item: object) -> str:
+    if isinstance(item, bytes) and len(item) > _LONGEST_BYTES:
+        return f"<{len(item):,} bytes>"
+    return f"{item!s:.200}"
+
+
 def _spell(value: Array, names: Sequence[str] | None) -> str:
     if not _is_numeric(value):
-        return " ".join(f"{item!s:.200}" for item in value.ravel()[:8].tolist())
+        return " ".join(map(_as_text, value.ravel()[:8].tolist()))
     flat = value.ravel()
     if names and value.ndim <= 1:
         if flat.size == 1 and 0 <= flat[0] < len(names) and flat[0] == int(flat[0]):
