@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 PUBLIC_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 

@@ -317,3 +317,13 @@ def test_the_monitor_counts_cache_hits_and_not_validation():
     first, second = history.history["cache_hit_rate"]
     assert first < 0.7  # Keras's probes have filled some.
     assert second == 1
+
+
+def test_damage_after_entries_have_proved_right_is_still_noticed(folder):
+    data, plain = images(folder, workers=1, max_queue_size=1), images(folder, cache=None)
+    for number in range(7):
+        assert as_bytes(data) == as_bytes(plain)
+        if number == 3:
+            time.sleep(0.3)  # Look-ahead ends, and the file's time can change.
+            with open(cache_file("samples.bin"), "r+b") as file:
+                file.write(b"\xee" * 5000)

@@ -264,3 +264,19 @@ def test_public_unusual_files(public_data, decode, tmp_path):
         assert len(stacked(folder_of(tmp_path / "all", image_size=16, dtype="float32"))) == len(
             paths
         )
+
+
+@pytest.mark.parametrize(
+    ("stored", "read_as"), [("uint16", "uint16"), ("float32", "float32"), ("int16", "float32")]
+)
+def test_tiff_headers_decide_the_dtype(tmp_path, stored, read_as):
+    tifffile.imwrite(tmp_path / "a.tif", np.full((4, 4), 1000, stored))
+    np.testing.assert_array_equal(
+        folder_of(tmp_path)[0][0], np.full((1, 4, 4, 3), 1000, read_as), strict=True
+    )
+
+
+def test_a_cut_cmyk_jpeg_that_was_given_an_end_is_refused(decode):
+    content = encoded(photo(200, 200), "JPEG", "CMYK")
+    with pytest.raises(ValueError, match="truncated"):
+        decode(content[: len(content) // 2] + b"\xff\xd9")

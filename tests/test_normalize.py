@@ -130,3 +130,19 @@ def test_a_saved_model_loads_in_a_fresh_process_on_another_backend(tmp_path):
     """
     run_script(tmp_path, code, env={"KERAS_BACKEND": other})
     np.testing.assert_allclose(np.load(tmp_path / "out.npy"), apply(model, PIXELS), atol=1e-5)
+
+
+def test_the_statistics_are_weights_that_a_compiled_model_picks_up():
+    fresh = adapted_model(adapt=False)
+    fresh.predict(PIXELS, verbose=0)
+    fresh.set_weights(adapted_model().get_weights())
+    np.testing.assert_allclose(fresh.predict(PIXELS, verbose=0).std(axis=(0, 1, 2)), 1, atol=1e-4)
+    np.testing.assert_allclose(fresh.layers[0].mean, PIXELS.mean(axis=(0, 1, 2)) / 255)
+
+
+def test_adapt_does_not_count_padding():
+    layer = ks.layers.Normalize()
+    layer.adapt(
+        ks.StreamSequence([np.full((n, 1), 10.0) for n in (1, 9)], pad_to_largest=True, workers=0)
+    )
+    assert (layer.mean, layer.std) == (10, 1)

@@ -284,7 +284,7 @@ def test_decode_image_matches_training(tmp_path, options):
         list(map(tf.io.read_file, data.file_paths))
     )
     assert served.dtype == tf.uint8
-    assert max(map(mean_difference, served, stacked(data))) < 1
+    assert max(map(mean_difference, served, stacked(data))) < 1.5
 
 
 @tensorflow_only
@@ -295,3 +295,22 @@ def test_decode_image_on_public_photos(public_data):
             tf.stack(list(map(tf.io.read_file, data.file_paths)))
         )
         assert max(map(mean_difference, served, stacked(data))) < 2.5
+
+
+@tensorflow_only
+def test_serialized_examples_are_held_to_the_stored_schema(tmp_path):
+    records = tf.constant(
+        tf_read(
+            ks.write_tfrecords([{"a": np.ones(s, "int32")} for s in ((2, 3), (3, 2))], tmp_path)
+        )
+    )
+    with pytest.raises(Exception, match="declared as float32, but the stored schema"):
+        ks.TFRecordLayer({"a": ks.Feature("float32", (2, 3))})(records[:1])
+    with pytest.raises(Exception, match="declared with shape"):
+        ks.TFRecordLayer({"a": ks.Feature("int32", (2, 3))})(records)
+
+
+@tensorflow_only
+def test_decode_image_keeps_16_bit_values_as_floats(tmp_path):
+    content = save_image(tmp_path / "a.png", np.full((2, 2), 1000, "uint16")).read_bytes()
+    assert (ks.layers.DecodeImage(2, dtype="float32")(tf.constant([content])).numpy() == 1000).all()

@@ -232,3 +232,7 @@ def test_class_weights_even_out_the_classes():
     assert inline(source).class_weights() == pytest.approx({0: 12 / 18, 2: 2.0})
     with pytest.raises(ValueError, match="`labels` attribute"):
         inline([(1.0, 2)]).class_weights()
+
+
+def test_huge_python_integers_are_not_rounded():
+    assert inline([([2**63 + 1, 1],)])[0][0].tolist() == [[2**63 + 1, 1]]

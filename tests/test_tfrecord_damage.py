@@ -131,3 +131,28 @@ def test_a_record_that_is_no_example_among_good_ones(tmp_path):
     found, skipped = survivors(tf_write(tmp_path / "a", [*SAMPLES, b"\x0a\x7f", *SAMPLES]))
     assert found == list(range(10)) * 2
     assert "no tf.train.Example" in skipped[0].reason
+
+
+def test_a_shard_that_is_replaced_is_not_read_with_its_old_schema(tmp_path):
+    data = read(ks.write_tfrecords([{"a": np.int16([[1, 2]])}], tmp_path), on_error="skip")
+    ks.write_tfrecords([{"a": np.uint8([[1, 2, 3, 4]])}], tmp_path, overwrite=True)
+    with pytest.raises(OSError, match="replaced or removed"):
+        data[0]
+
+
+def test_missing_shards_are_pointed_out(tmp_path):
+    Path(ks.write_tfrecords([{"n": 1}] * 3, tmp_path, shard_size=1)[1]).unlink()
+    for files in (tmp_path, tmp_path / "data-*"):
+        with pytest.warns(ks.KerasStreamWarning, match="Only 2 of the 3 shards"):
+            read(files)
+
+
+def test_records_that_do_not_fit_are_skipped_and_are_no_class(tmp_path):
+    samples = [{"id": n, "label": n % 2} for n in range(4)] + [
+        {"id": [1, 2], "label": 300},
+        {"label": 0},
+    ]
+    path, options = tf_write(tmp_path / "a", samples), {"features": {"id": ks.Feature("int64")}}
+    assert survivors(path, **options)[0] == [0, 1, 2, 3]
+    data = read(path, "id", "label", on_error="skip", cast={"label": "uint8"}, **options)
+    assert (data.labels.tolist(), list(data.class_weights())) == ([0, 1, 0, 1, None, 0], [0, 1])

@@ -219,7 +219,8 @@ def test_tensorflow_feature_specs(tmp_path):
         "b": tf.io.FixedLenFeature([], tf.string),
         "absent": tf.io.FixedLenFeature([2], tf.int64, default_value=[8, 9]),
     }
-    (x,) = both_ways(tf_write(tmp_path / "a", samples), features=spec)
+    with pytest.warns(ks.KerasStreamWarning, match="No record has the feature 'absent'"):
+        (x,) = both_ways(tf_write(tmp_path / "a", samples), features=spec)
     expected = tf.io.parse_example(list(map(tf_example, samples)), spec)
     expected["v"] = tf.sparse.to_dense(expected["v"])
     assert {n: v.tolist() for n, v in x.items()} == {
@@ -347,3 +348,18 @@ def test_labels_split_and_class_weights(tmp_path):
     assert np.bincount(stacked(validation, 1)).tolist() == [15, 5]
     moved = read(shutil.copytree(tmp_path / "here", tmp_path / "there"), "id", "label")
     assert stacked(moved.split(0.25)[1]).tolist() == stacked(validation).tolist()
+
+
+def test_stored_shapes_are_not_reinterpreted(tmp_path):
+    ks.write_tfrecords([{"a": np.zeros(shape, "int16")} for shape in ((2, 3), (3, 2))], tmp_path)
+    with pytest.raises(ValueError, match=r"schema says int16 \(None, None\)"):
+        read(tmp_path, features={"a": ks.Feature("int16", (None, 3))})
+
+
+def test_one_value_that_starts_like_an_image_does_not_make_images(tmp_path):
+    samples = [{"raw": b"\0\1\2\3", "text": b"word"}] * 9 + [
+        {"raw": b"\xff\xd8\xff\0", "text": b"The ftypavif"}
+    ]
+    assert read(tf_write(tmp_path / "a", samples), "text")[0][0][-1] == "The ftypavif"
+    with pytest.raises(ValueError, match="unknown dtype"):
+        read(tmp_path / "a", "raw")

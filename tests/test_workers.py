@@ -374,3 +374,28 @@ def test_a_forked_child_gets_workers_of_its_own(tmp_path):
         print(os.wait()[1], sorted(ids([first, *batches])) == list(range(40)))
     """
     assert run_script(tmp_path, code, env=LIGHT).split() == ["0", "True"]
+
+
+def stall(x, y):
+    time.sleep(1.5 if x[0] == 2 else 0)
+    return x, y
+
+
+@pytest.mark.parametrize("use_multiprocessing", [True, False])
+def test_a_stuck_read_is_named_and_a_timeout_makes_it_a_bad_sample(
+    use_multiprocessing, monkeypatch
+):
+    def hang(x, y):
+        time.sleep(600 if x[0] == 2 else 0)
+        return x, y
+
+    options = {"workers": 1, "use_multiprocessing": use_multiprocessing, "shuffle": False}
+    with pytest.raises(TimeoutError, match=r"sample '2'.*timeout=1"):
+        ks.StreamSequence(Numbered(4), transform=hang, timeout=1, **options)[0]
+    with pytest.warns(ks.KerasStreamWarning, match="Skipped 1"):
+        assert ids(
+            ks.StreamSequence(Numbered(4), transform=hang, timeout=1, on_error="skip", **options)
+        ) == [0, 1, 3]
+    monkeypatch.setattr("keras_stream.engine.pool.STUCK_SECONDS", 0.8)
+    with pytest.warns(ks.KerasStreamWarning, match="has been reading sample '2'"):
+        assert ids(ks.StreamSequence(Numbered(4), transform=stall, **options)) == [0, 1, 2, 3]

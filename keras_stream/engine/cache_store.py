@@ -120,7 +120,7 @@ class CacheStore:
             memory = mmap.mmap(self._data.fileno(), status.st_size, access=mmap.ACCESS_READ)
             self._mapped, self._proved = (
                 memoryview(memory),
-                memoryview(np.zeros(samples, np.uint64)),
+                np.zeros(samples, np.uint64).data,
             )
         mapped, proved = self._mapped, self._proved
         size = sum(column.shape[1] for column in columns)

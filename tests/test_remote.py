@@ -1,0 +1,155 @@
+"""Against a real S3 server process."""
+
+import json
+import os
+import sys
+import traceback
+import uuid
+
+import numpy as np
+import pytest
+import s3fs
+import soundfile
+
+import keras_stream as ks
+from keras_stream.sources import remote
+from tests import s3_server
+from tests.helpers import as_bytes, image_folder, stacked
+from tests.records import numbered, tf_write
+
+pytestmark = pytest.mark.xdist_group("s3")
+
+
+class Bucket:
+    def __init__(self, folder, options):
+        self.folder, self.options = folder, options
+        self.files = s3fs.S3FileSystem(**options, skip_instance_cache=True)
+        self.files.mkdir("data")
+
+    def upload(self, folder):
+        name = f"data/{uuid.uuid4().hex}"
+        self.files.pipe(
+            {
+                f"{name}/{p.relative_to(folder)}": p.read_bytes()
+                for p in folder.rglob("*")
+                if p.is_file()
+            }
+        )
+        return f"s3://{name}"
+
+    def fail(self, **faults):
+        (self.folder / "next").write_text(json.dumps({**faults, "round": uuid.uuid4().hex}))
+        (self.folder / "next").replace(self.folder / "faults.json")
+
+    def downloads(self):
+        return len((self.folder / "downloads").read_text().splitlines())
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("s3")
+    with s3_server.running(folder) as options:
+        yield Bucket(folder, options)
+
+
+@pytest.fixture
+def bucket(server, monkeypatch):
+    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0.01)
+    yield server
+    server.fail()
+
+
+def images(place, bucket=None, **options):
+    defaults = {
+        "image_size": 4,
+        "seed": 0,
+        "workers": 0,
+        "storage_options": bucket and bucket.options,
+    }
+    return ks.ImageFolderSequence(place, **{**defaults, **options})
+
+
+def test_a_folder_of_more_than_a_page_of_keys_reads_like_the_local_one(bucket, tmp_path):
+    image_folder(tmp_path, {"b/deep": 3, "a": 1})
+    for number in range(1005):
+        os.link(tmp_path / "a" / "003.png", tmp_path / "a" / f"copy {number}.png")
+    url = bucket.upload(tmp_path)
+    ours, local = images(url, bucket, workers=2), images(tmp_path)
+    assert [path.removeprefix(url) for path in ours.file_paths] == [
+        path.removeprefix(str(tmp_path)) for path in local.file_paths
+    ]
+    assert as_bytes(ours.split(0.1)[1]) == as_bytes(local.split(0.1)[1])
+    with pytest.raises(FileNotFoundError, match="holds 'a', 'b'"):
+        images(f"{url}/c", bucket)
+
+
+def test_lists_audio_array_files_and_shards(bucket, tmp_path):
+    image_folder(tmp_path, {"images": 3})
+    (tmp_path / "table.csv").write_text("id,y\nimages/002,1\nimages/000,0\n")
+    soundfile.write(tmp_path / "a.flac", np.random.default_rng(0).uniform(-1, 1, 200_000), 8000)
+    np.savez(tmp_path / "a.npz", a=np.arange(4))
+    for kind in (None, "GZIP"):
+        ks.write_tfrecords(({"id": n} for n in range(40)), tmp_path / "s", kind, prefix=str(kind))
+    tf_write(tmp_path / "t.gz", numbered(40), "GZIP")
+    url = bucket.upload(tmp_path)
+    for make in (
+        lambda root, **o: ks.ImageListSequence.from_table(
+            f"{root}/table.csv", "id", "y", root, **o
+        ),
+        lambda root, **o: ks.AudioListSequence(
+            [f"{root}/a.flac"], output_sequence_length=99, random_window=True, **o
+        ),
+        lambda root, **o: ks.ArrayFilesSequence(f"{root}/*.npz", **o),
+        lambda root, **o: ks.TFRecordSequence(f"{root}/s", **o),
+        lambda root, **o: ks.TFRecordSequence(f"{root}/t*.gz", **o),
+    ):
+        assert as_bytes(make(url, seed=0, workers=0, storage_options=bucket.options)) == as_bytes(
+            make(tmp_path, seed=0, workers=0)
+        )
+
+
+@pytest.mark.parametrize("kind", ["busy", "cut", "hang"])
+def test_passing_faults_cost_no_sample(bucket, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(remote, "TIMEOUT_SECONDS", 2.0)
+    data = images(
+        bucket.upload(image_folder(tmp_path, {"a": 4})), bucket, on_error="skip", workers=1
+    )
+    bucket.fail(kind=kind, times=1 if kind == "hang" else 2)
+    assert (as_bytes(data), data.skipped) == (as_bytes(images(tmp_path)), [])
+
+
+@pytest.mark.parametrize("kind", ["busy", "denied"])
+def test_a_lasting_fault_is_an_error_without_credentials_and_never_a_bad_sample(
+    bucket, tmp_path, kind
+):
+    data = images(bucket.upload(image_folder(tmp_path, {"a": 2})), bucket, on_error="skip")
+    bucket.fail(kind=kind, times=99)
+    with pytest.raises(OSError, match=r"00\d.png' failed \d time") as caught:
+        list(data)
+    assert s3_server.SECRET not in "".join(traceback.format_exception(caught.value))
+    bucket.fail()
+    assert (len(stacked(data)), data.skipped) == (2, [])
+
+
+def test_with_a_cache_nothing_is_downloaded_twice_until_it_changes(bucket, tmp_path):
+    url = bucket.upload(image_folder(tmp_path / "a", {"a": 6}))
+    data = images(url, bucket, cache=tmp_path / "cache")
+    list(data)
+    before = bucket.downloads()
+    assert len(stacked(data)) == 6
+    assert bucket.downloads() == before
+    written = json.dumps(data.get_state()).encode() + b"".join(
+        p.read_bytes() for p in (tmp_path / "cache").rglob("*.*") if p.is_file()
+    )
+    assert s3_server.SECRET.encode() not in written
+    bucket.files.pipe(f"{url}/a/000.png", (tmp_path / "a/a/005.png").read_bytes())
+    assert images(url, bucket, cache=tmp_path / "cache", shuffle=False)[0][0][0].max() == 5
+
+
+def test_credentials_in_a_url_and_a_missing_extra(bucket, monkeypatch):
+    with pytest.raises(ValueError, match="storage_options") as caught:
+        images("s3://key:hunter2@data/photos", bucket)
+    assert "hunter2" not in str(caught.value)
+    monkeypatch.setitem(sys.modules, "fsspec", None)
+    with pytest.raises(ImportError, match=r'pip install ".\[s3\]"'):
+        images("s3://data/photos", bucket)

@@ -1,0 +1,190 @@
+import json
+import os
+import signal
+import time
+
+import keras
+import numpy as np
+import pytest
+
+import keras_stream as ks
+from tests.helpers import (
+    Numbered,
+    as_bytes,
+    ids,
+    image_folder,
+    save_image,
+    start_script,
+)
+
+
+class Stopped(Exception):
+    pass
+
+
+class StopAt(keras.callbacks.Callback):
+    def __init__(self, step):
+        super().__init__()
+        self.left = step
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.left -= 1
+        if not self.left:
+            raise Stopped
+
+
+def jitter(x, y, rng):
+    return x / 10 + rng.random(x.shape, np.float32), y
+
+
+def train(
+    backup, stop=None, seed=0, compile_options=None, data_options=None, save_freq=1, **fit_options
+):
+    keras.utils.set_random_seed(seed)
+    options = {"batch_size": 4, "augment": jitter, "workers": 0, **(data_options or {})}
+    data = ks.StreamSequence(Numbered(18, 2), **options)
+    model = keras.Sequential(
+        [keras.Input((2,)), keras.layers.Dense(4), keras.layers.Dropout(0.3), keras.layers.Dense(1)]
+    )
+    model.compile("adam", "mse", metrics=["mae"], **(compile_options or {}))
+    callbacks = [keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.5)]
+    callbacks += [ks.callbacks.Resume(data, backup, save_freq)] if backup else []
+    callbacks += [StopAt(stop)] if stop else []
+    history = model.fit(data, verbose=0, callbacks=callbacks, **{"epochs": 2, **fit_options})
+    return as_bytes([tuple(model.get_weights())]), {k: v[-1] for k, v in history.history.items()}
+
+
+@pytest.mark.backends
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")
+@pytest.mark.parametrize(
+    ("options", "stops"),
+    [
+        ({}, range(1, 11)),
+        ({"steps_per_epoch": 3, "epochs": 4}, (2, 4, 5, 9)),
+        ({"compile_options": {"steps_per_execution": 2}}, (2, 3, 5)),
+        ({"data_options": {"shuffle": False}, "shuffle": False, "save_freq": 3}, (2, 9)),
+    ],
+    ids=["every step", "steps_per_epoch", "steps_per_execution", "unshuffled"],
+)
+def test_a_stop_at_any_step_ends_like_an_unbroken_run(tmp_path, options, stops):
+    weights, logs = train(None, **options)
+    for stop in stops:
+        with pytest.raises(Stopped):
+            train(tmp_path, stop, **options)
+        # Another seed: all that is random must come from the backup.
+        resumed, resumed_logs = train(tmp_path, seed=int(bool(os.listdir(tmp_path))), **options)
+        assert resumed == weights, stop
+        assert resumed_logs == pytest.approx(logs)
+        assert not os.listdir(tmp_path)
+
+
+SCRIPT = """
+    import os, signal, sys, zipfile
+    import keras
+    from tests import test_resume
+    how, workers = sys.argv[1], int(sys.argv[2])
+    class Trouble(test_resume.StopAt):
+        def on_train_batch_begin(self, batch, logs=None):
+            self.left -= 1
+            if not self.left and how == "term":
+                os.kill(os.getpid(), signal.SIGTERM)
+            if not self.left and how == "kill":
+                zipfile.ZipFile.close = lambda archive: os.kill(os.getpid(), signal.SIGKILL)
+        def on_train_batch_end(self, batch, logs=None):
+            pass
+    test_resume.StopAt = Trouble
+    every = 100 if how == "term" else 1
+    test_resume.train("backup", 8, save_freq=every, data_options={"workers": workers})
+"""
+
+
+@pytest.mark.backends
+@pytest.mark.parametrize(
+    ("how", "code", "step"), [("kill", -signal.SIGKILL, 7), ("term", -signal.SIGTERM, 8)]
+)
+def test_a_kill_in_mid_save_and_sigterm(tmp_path, how, code, step):
+    process = start_script(tmp_path, SCRIPT, how, 2)
+    errors = process.communicate()[1]
+    assert process.returncode == code, errors
+    assert [path.name for path in (tmp_path / "backup").glob("host*")] == [f"host0-step{step}.zip"]
+    assert train(tmp_path / "backup", seed=5, data_options={"workers": 1})[0] == train(None)[0]
+    assert not os.listdir(tmp_path / "backup")
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+@pytest.mark.backends
+def test_batches_before_the_stop_are_not_read_again(tmp_path):
+    read = []
+    options = {
+        "epochs": 1,
+        "data_options": {"transform": lambda x, y: read.append(x[0]) or (x, y), "shuffle": False},
+    }
+    with pytest.raises(Stopped):
+        train(tmp_path, 3, **options)
+    time.sleep(0.3)  # Lets TensorFlow's abandoned prefetch thread finish.
+    read.clear()
+    train(tmp_path, **options)
+    assert set(read) == set(range(12, 18))
+
+
+def test_other_conditions_are_refused_with_the_reason(tmp_path):
+    with pytest.raises(Stopped):
+        train(tmp_path, 2)
+    for options, reason in (
+        ({"data_options": {"batch_size": 3}}, "`batch_size` was 4 and is now 3"),
+        ({"data_options": {"seed": 7}}, "`seed` was"),
+        ({"steps_per_epoch": 2}, "`steps_per_epoch` was None"),
+        ({"compile_options": {"weighted_metrics": ["mse"]}}, "optimizer or metrics have changed"),
+    ):
+        with pytest.raises(ValueError, match=reason):
+            train(tmp_path, **options)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def test_state_for_loops_of_your_own(tmp_path):
+    def make(**options):
+        return ks.StreamSequence(Numbered(18), batch_size=4, augment=jitter, **options)
+
+    data, seen, states = make(workers=0), [], []
+    for _ in range(3):
+        for batch in data:
+            seen.append(batch)
+            states.append(json.dumps(data.get_state()))
+    for done, state in enumerate(states[:9], 1):
+        again = make(workers=done % 2)
+        again.set_state(json.loads(state))
+        rest = [*again, *again]
+        assert as_bytes(rest) == as_bytes(seen[done:][: len(rest)])
+        assert len(rest) == 10 - done % 5
+    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+        data.set_state({**json.loads(states[0]), "version": 2})
+
+
+def test_state_format_1_is_what_was_released():
+    data = ks.StreamSequence(Numbered(8), batch_size=3, workers=0)
+    data.set_state(
+        {
+            "version": 1,
+            "seed": 5,
+            "pass": 0,
+            "step": 1,
+            "batch_size": 3,
+            "num_samples": 8,
+            "num_shards": 1,
+            "shuffle": True,
+            "drop_remainder": False,
+            "balance": False,
+            "buckets": None,
+            "data": "1f58d5f183257a99527ed572",
+        }
+    )
+    assert ids(data) == [2, 4, 3, 5, 0]
+
+
+def test_state_follows_a_folder_that_moves_but_not_one_that_changes(tmp_path):
+    state = ks.ImageFolderSequence(image_folder(tmp_path / "here", {"a": 3, "b": 3})).get_state()
+    folder = (tmp_path / "here").rename(tmp_path / "there")
+    ks.ImageFolderSequence(folder).set_state(state)
+    save_image(folder / "a" / "001.png", np.full((12, 12, 3), 2, np.uint8))
+    with pytest.raises(ValueError, match="data has changed"):
+        ks.ImageFolderSequence(folder).set_state(state)
