@@ -80,6 +80,7 @@ COMMON = """
             return batch
 
     def network():
+        keras.utils.set_random_seed(0)
         model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
         model.set_weights([np.zeros((1, 1))])
         return model

@@ -24,7 +24,7 @@ class Bucket:
     def __init__(self, folder, options):
         self.folder, self.options = folder, options
         self.files = s3fs.S3FileSystem(**options, skip_instance_cache=True)
-        self.files.mkdir("data")
+        self.files.call_s3("create_bucket", Bucket="data")
 
     def upload(self, folder):
         name = f"data/{uuid.uuid4().hex}"

@@ -51,7 +51,9 @@ def train(
     callbacks += [ks.callbacks.Resume(data, backup, save_freq)] if backup else []
     callbacks += [StopAt(stop)] if stop else []
     history = model.fit(data, verbose=0, callbacks=callbacks, **{"epochs": 2, **fit_options})
-    return as_bytes([tuple(model.get_weights())]), {k: v[-1] for k, v in history.history.items()}
+    return as_bytes([tuple(model.get_weights())]), [
+        history.history[name][-1] for name in ("loss", "mae")
+    ]
 
 
 @pytest.mark.backends
@@ -138,7 +140,6 @@ def test_other_conditions_are_refused_with_the_reason(tmp_path):
     ):
         with pytest.raises(ValueError, match=reason):
             train(tmp_path, **options)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def test_state_for_loops_of_your_own(tmp_path):

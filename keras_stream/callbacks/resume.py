@@ -106,8 +106,11 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
         self._next_pass = self._position
         loop.feed_from(self._read_pass)
         loop.start_at(epoch, self._done, self._before, self._before_steps, self._after_steps)
-        self._release_sigterm()
         if threading.current_thread() is threading.main_thread():
+            # A `fit` that raised has left its handler behind.
+            owner = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+            if isinstance(owner, Resume):
+                owner._release_sigterm()
             self._previous_handler = (
                 signal.signal(signal.SIGTERM, self._on_sigterm) or signal.SIG_DFL
             )
@@ -157,7 +160,7 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
             return
         # Keras has reset the metrics since, and a schedule may have changed the rate again.
         self._backups.restore(self._restoring, variables_of(self.model))
-        self._restored_logs = self.model.get_metrics_result()
+        self._restored_logs = dict(self.model.get_metrics_result())
         self._restoring = None
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -175,7 +178,8 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._stepping = False
         for name, value in self._restored_logs.items() if logs is not None else ():
-            logs.setdefault(name, value)  # An epoch with no step left has no logs of its own.
+            # An epoch with no step left has no logs of its own.
+            logs.setdefault(name, keras.ops.convert_to_numpy(value).tolist())
         self._restored_logs = {}
         if self._terminating:
             self._terminate()

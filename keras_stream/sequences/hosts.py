@@ -1,6 +1,5 @@
 """Finds the other hosts of a run, and checks that they read the same data."""
 
-import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
@@ -50,7 +49,7 @@ def creation_site() -> str:
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("keras_stream."):
         frame = frame.f_back
-    site = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    site = f"{frame.f_globals.get('__name__')}:{frame.f_lineno}"
     _sites[site] += 1
     return f"{site}#{_sites[site]}"
 

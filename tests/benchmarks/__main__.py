@@ -13,7 +13,7 @@ from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-SUITES = ["images", "cache", "footprint", "records", "big_sets"]
+SUITES = ["images", "cache", "footprint", "records", "big_sets", "scale"]
 
 
 def calm_allocator():
