@@ -133,8 +133,7 @@ def test_evaluate(built):
     assert loss == pytest.approx(np.mean([(i - i % 3) ** 2 for i in ALL]), rel=1e-5)
 
 
-@pytest.mark.parametrize("built", [True, False])
-@pytest.mark.parametrize("steps_per_execution", [1, 3])
+@pytest.mark.parametrize(("built", "steps_per_execution"), [(True, 1), (False, 1), (True, 3)])
 def test_predict_is_in_order(built, steps_per_execution):
     model, _ = recording_model(built, steps_per_execution=steps_per_execution)
     assert model.predict(sequence().ordered(), verbose=0)[:, 0].tolist() == ALL

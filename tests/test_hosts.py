@@ -112,7 +112,9 @@ ENGINES = {
         model.compile(keras.optimizers.SGD(1e-4), "mse")
         model.fit(data, verbose=0)
         model.fit(data, verbose=0, callbacks=[ks.callbacks.Resume(data, "backup", 1)])
-        steps, refused = len(data), refusal(lambda other: model.fit(other, verbose=0))""",
+        spare = network()
+        spare.compile("sgd", "mse")
+        steps, refused = len(data), refusal(lambda other: spare.fit(other, verbose=0))""",
     ),
     "torch": (
         """import torch, torch.distributed as dist

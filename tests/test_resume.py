@@ -38,7 +38,14 @@ def jitter(x, y, rng):
 
 
 def train(
-    backup, stop=None, seed=0, compile_options=None, data_options=None, save_freq=1, **fit_options
+    backup,
+    stop=None,
+    seed=0,
+    compile_options=None,
+    data_options=None,
+    save_freq=1,
+    delete=True,
+    **fit_options,
 ):
     keras.utils.set_random_seed(seed)
     options = {"batch_size": 4, "augment": jitter, "workers": 0, **(data_options or {})}
@@ -48,7 +55,7 @@ def train(
     )
     model.compile("adam", "mse", metrics=["mae"], **(compile_options or {}))
     callbacks = [keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.5)]
-    callbacks += [ks.callbacks.Resume(data, backup, save_freq)] if backup else []
+    callbacks += [ks.callbacks.Resume(data, backup, save_freq, delete)] if backup else []
     callbacks += [StopAt(stop)] if stop else []
     history = model.fit(data, verbose=0, callbacks=callbacks, **{"epochs": 2, **fit_options})
     return as_bytes([tuple(model.get_weights())]), [
@@ -127,6 +134,12 @@ def test_batches_before_the_stop_are_not_read_again(tmp_path):
     read.clear()
     train(tmp_path, **options)
     assert set(read) == set(range(12, 18))
+
+
+@pytest.mark.backends
+def test_a_kept_backup_lets_a_finished_run_go_on(tmp_path):
+    train(tmp_path, epochs=1, delete=False)
+    assert train(tmp_path, seed=1) == train(None)
 
 
 def test_other_conditions_are_refused_with_the_reason(tmp_path):

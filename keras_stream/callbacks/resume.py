@@ -30,7 +30,7 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
     """Lets a stopped run go on at the next batch, and end with the weights of an unbroken one.
 
     It saves the model, optimizer, seed-generator and metric variables together with the position in
-    the data, atomically: every `save_freq` steps, after each epoch's last step, and on SIGTERM. Run
+    the data, atomically: every `save_freq` steps, between epochs, and on SIGTERM. Run
     the same script again to go on. Changed data, batch size or model are refused.
 
     The state of other callbacks, such as `EarlyStopping`'s patience, is not restored. The order is
@@ -98,14 +98,14 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
         self._position = Position(self._seq._passes.upcoming.pass_number, 0)
         self._restoring = self._latest_on_all_hosts()
         self._total = self._saved = self._restoring or 0
-        self._restored_logs: dict[str, float] = {}
-        self._stepping = self._terminating = False
+        self._terminating = False
+        self._forget_start = loop.forget_start
         epoch, self._done, self._before = None, 0, 0
         if self._restoring is not None:
             epoch = self._resume(loop, self._restoring)
         self._next_pass = self._position
         loop.feed_from(self._read_pass)
-        loop.start_at(epoch, self._done, self._before, self._before_steps, self._after_steps)
+        loop.start_at(epoch, self._done, self._before, self._before_steps)
         if threading.current_thread() is threading.main_thread():
             # A `fit` that raised has left its handler behind.
             owner = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
@@ -142,6 +142,8 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
                 loop.build(self._seq._peek(1)[0][0])
         self._backups.restore(number, variables_of(self.model))
         self._done, self._before = facts["epoch_steps_done"], facts["pass_steps_before_epoch"]
+        if not facts["epoch_begun"]:
+            self._restoring = None
         if self.params.get("verbose"):
             print(f"Resuming after step {self._done} of epoch {facts['epoch'] + 1}.")
         return int(facts["epoch"])
@@ -154,13 +156,12 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
         self._epoch = epoch
 
     def _before_steps(self) -> None:
-        self._stepping = True
         if self._restoring is None:
             self._done, self._before = 0, self._position.step
+            self._save()
             return
         # Keras has reset the metrics since, and a schedule may have changed the rate again.
         self._backups.restore(self._restoring, variables_of(self.model))
-        self._restored_logs = dict(self.model.get_metrics_result())
         self._restoring = None
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -168,26 +169,18 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
         self._total += self._stride
         number, step = self._position.pass_number, self._position.step + self._stride
         self._position = Position(number, step) if step < self._steps else Position(number + 1, 0)
-        if self._terminating or (self._every and self._total - self._saved >= self._every):
+        # An epoch's last step is saved when the next begins, with what validation and the
+        # callbacks did in between. Keras cannot run an epoch that has no step left.
+        last = step >= self._steps or self._done >= (self._loop["steps_per_epoch"] or self._steps)
+        due = self._terminating or (self._every and self._total - self._saved >= self._every)
+        if due and not last:
             self._save()
 
-    def _after_steps(self) -> None:
-        self._save()
-        self._stepping = False
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._stepping = False
-        for name, value in self._restored_logs.items() if logs is not None else ():
-            # An epoch with no step left has no logs of its own.
-            logs.setdefault(name, keras.ops.convert_to_numpy(value).tolist())
-        self._restored_logs = {}
-        if self._terminating:
-            self._terminate()
-
-    def _save(self) -> None:
+    def _save(self, epoch_begun: bool = True) -> None:
         if self._total != self._saved:
             facts = {
-                "epoch": self._epoch,
+                "epoch": self._epoch + (not epoch_begun),
+                "epoch_begun": epoch_begun,
                 "epoch_steps_done": self._done,
                 "pass_steps_before_epoch": self._before,
                 **self._loop,
@@ -199,17 +192,22 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
             self._terminate()
 
     def on_train_end(self, logs: Any = None) -> None:
+        self._forget_start()
+        following = Position(self._position.pass_number + bool(self._position.step), 0)
+        if self._terminating or not self._delete:
+            if not self._loop["steps_per_epoch"]:
+                self._position = following  # Training may have been stopped in mid-pass.
+            self._done, self._before = 0, self._position.step
+            self._save(epoch_begun=False)
         self._release_sigterm()
-        self._seq._passes.move_to(
-            Position(self._position.pass_number + bool(self._position.step), 0)
-        )
+        self._seq._passes.move_to(following)
         if self._delete:
             self._backups.delete(keep=[])
 
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
-        # In the middle of a step the variables do not match any position, so finish it first.
+        # In the middle of a step the variables match no position, so finish it first.
         self._terminating = True
-        if not (self._stepping and is_inside_fit(frame)):
+        if not is_inside_fit(frame):
             self._terminate()
 
     def _terminate(self) -> None:

@@ -19,7 +19,7 @@ from keras_stream.errors import BackendError
 _ADAPTER_FILE = "py_dataset_adapter.py"
 _PASS_FUNCTIONS = ("_finite_generator", "_infinite_generator", "__iter__")
 _SHAPE_PROBE_FUNCTION = "get_tf_dataset"
-_BUILD_FUNCTION = "_symbolic_build"
+_BUILD_FUNCTIONS = ("_symbolic_build", "_maybe_symbolic_build")
 _NOTES = "<keras_stream>"
 
 
@@ -43,7 +43,7 @@ class KerasCall(NamedTuple):
         return not self.wrapped and self.frame.f_code.co_name != "__iter__"
 
     def builds_model(self) -> bool:
-        return any(frame.f_code.co_name == _BUILD_FUNCTION for frame in _outwards(self.frame))
+        return any(frame.f_code.co_name in _BUILD_FUNCTIONS for frame in _outwards(self.frame))
 
     def notes(self) -> dict[Any, Any]:
         """A dict that lives exactly as long as this pass's generator."""
@@ -118,24 +118,25 @@ class FitLoop:
         done: int,
         pass_steps_before: int,
         before: Callable[[], None],
-        after: Callable[[], None],
     ) -> None:
-        """Pass over `done` steps of the first epoch. The callables surround an epoch's steps."""
+        """Pass over `done` steps of the first epoch. `before` runs before each epoch's steps."""
         iterator, whole_epoch = self._iterator, self._iterator._enumerate_iterator
         self._model._initial_epoch = epoch
         skipping = [(done, pass_steps_before)]
 
         def rest_of_epoch() -> Iterator[Any]:
-            self._model._initial_epoch = None  # `fit` has read it by now.
+            self.forget_start()  # `fit` has read it by now.
             skip, seen = skipping.pop() if skipping else (0, 0)
             before()
             for step in whole_epoch():
                 iterator._steps_seen, seen = iterator._steps_seen + seen, 0
                 if step[0] >= skip:
                     yield step
-            after()
 
         iterator._enumerate_iterator = rest_of_epoch
+
+    def forget_start(self) -> None:
+        self._model._initial_epoch = None
 
     def build(self, batch: Any) -> None:
         """Create the variables that the TensorFlow backend would create in the first step."""

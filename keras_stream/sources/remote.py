@@ -155,8 +155,9 @@ class RemoteStorage(Storage):
 
     def scan(self, folder: str) -> AbstractContextManager[Iterable[Any]]:
         entries = []
+        # A listing may take many pages, so it has only the client's time-out for each.
         own = self._connect().file_system._strip_protocol(folder).strip("/")
-        for info in self._request(folder, lambda fs: fs.ls(folder, detail=True)):
+        for info in self._request(folder, lambda fs, **_: fs.ls(folder, detail=True)):
             if info["name"].strip("/") != own:  # Some tools store a folder as an empty object.
                 name, is_folder = (
                     info["name"].rstrip("/").rpartition("/")[2],
@@ -169,7 +170,7 @@ class RemoteStorage(Storage):
 
     def glob(self, pattern: str) -> list[str]:
         file_system = self._connect().file_system
-        found = self._request(pattern, lambda fs: fs.glob(pattern, detail=True))
+        found = self._request(pattern, lambda fs, **_: fs.glob(pattern, detail=True))
         # Results lose the scheme and, on some file systems, the host.
         start = pattern[: len(pattern) - len(file_system._strip_protocol(pattern))]
         stamps = {
@@ -221,8 +222,13 @@ class RemoteStorage(Storage):
             connection.threads.shutdown(wait=False, cancel_futures=True)
 
     def _take(self, read: _Read) -> bytes:
-        future = self._connect().expected.pop(read, None)
-        return self._fetch(read) if future is None else future.result()
+        expected = self._connect().expected
+        future = expected.pop(read, None)
+        try:
+            return self._fetch(read) if future is None else future.result()
+        except StorageError:
+            expected.clear()  # The others met the same outage; a later read must try anew.
+            raise
 
     def _fetch(self, read: _Read) -> bytes:
         if isinstance(read, str):
@@ -230,11 +236,11 @@ class RemoteStorage(Storage):
             check_file_size(len(content))
             return content
         path, offset, size = read
+        if not size:
+            return b""
 
         def fetch_range(file_system: Any, **limit: Any) -> bytes:
-            part: bytes = (
-                file_system.cat_file(path, offset, offset + size, **limit) if size else b""
-            )
+            part: bytes = file_system.cat_file(path, start=offset, end=offset + size, **limit)
             if len(part) != size:
                 raise OSError(f"asked for {size:,} bytes and got {len(part):,}")
             return part

@@ -19,7 +19,8 @@ def listing(bucket, prefix):
                 f"<Key>{prefix}{path.name}</Key><Size>{path.stat().st_size}</Size><ETag>1</ETag>"
             )
             rows.append(f"<Contents>{facts}</Contents>")
-    return f"<ListBucketResult><KeyCount>{len(rows)}</KeyCount>{''.join(rows)}</ListBucketResult>".encode()
+    content = f"<KeyCount>{len(rows)}</KeyCount>{''.join(rows)}"
+    return f"<ListBucketResult>{content}</ListBucketResult>".encode()
 
 
 async def answer(reader, writer):
