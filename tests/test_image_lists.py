@@ -80,6 +80,7 @@ def test_tables_as_people_save_them_read_like_clean_ones(folder, content):
     [
         (["2", "0", "1"], {}, ["0", "1", "2"], np.int32([2, 0, 1])),
         (["7", "10", "7"], {}, None, np.int32([7, 10, 7])),
+        (["7", "1 200", "7\0"], {}, None, np.int32([7, 1200, 7])),
         (["007", "010", "007"], {}, ["007", "010"], np.int32([0, 1, 0])),
         (["7", "10", "7"], {"label_mode": "float"}, None, np.float32([7, 10, 7])),
         (["1.0", "0.0", "1.0"], {"label_mode": "int"}, ["0", "1"], np.int32([1, 0, 1])),

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401 (makes NumPy know "bfloat16")
 import numpy as np
 
 from keras_stream.tree import Array, Tree
@@ -65,6 +64,8 @@ def _describe(value: Any, arrays: list[Array]) -> Any:
 @functools.lru_cache(maxsize=4096)
 def parse_layout(text: str) -> Layout:
     node, listed, notices = json.loads(text)
+    if any(dtype == "bfloat16" for dtype, _ in listed):
+        import ml_dtypes  # noqa: F401 (slow to load; makes NumPy know the name)
     parts = [(np.dtype(dtype), tuple(shape)) for dtype, shape in listed]
     if any(dtype.hasobject for dtype, _ in parts):
         raise ValueError("bytes from a file must never become pointers")

@@ -7,6 +7,7 @@ from keras_stream.errors import DataError
 
 _SPELLINGS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})
 _PLAIN_INTEGER = re.compile(r"[-+]?(0|[1-9]\d*)", re.ASCII)
+_GROUPED_INTEGER = re.compile(r"[-+]?[1-9]\d{0,2}([ \u00a0\u202f]\d{3})+", re.ASCII)
 
 
 def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
@@ -20,6 +21,13 @@ _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 def is_plain_integer(text: str) -> bool:
     """`007` is an id, not a number."""
     return _PLAIN_INTEGER.fullmatch(text) is not None
+
+
+def without_digit_groups(text: str) -> str:
+    """Turn `1 200` into `1200`. Unlike a comma or point, a space cannot be a decimal mark."""
+    if not _GROUPED_INTEGER.fullmatch(text):
+        return text
+    return re.sub(r"[^-+\d]", "", text)
 
 
 def is_number(text: str) -> bool:

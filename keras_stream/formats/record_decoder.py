@@ -63,6 +63,8 @@ class FeatureDecoder:
         empty = not parts or (self.feature.encoding == "image" and not any(map(len, parts)))
         if empty and self.feature.default is not None and (kind == UNSET or None not in shape):
             return self.feature.default_array()
+        if kind == UNSET and None not in shape[:1] and 0 not in shape:
+            raise DataError("it is missing in this record")
         if usual_shape is not None and len(usual_shape) == len(shape) > 1:
             own = example.features.get(self.name + SHAPE_SUFFIX)
             exact = (

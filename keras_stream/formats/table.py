@@ -137,7 +137,7 @@ def _rows(text: str, delimiter: str, name: str, strict: bool) -> Iterator[tuple[
             if row != ["\x1a"]:
                 raise DataError(f"A quote that opens on line {line} of {name} never closes.")
             return
-        yield line, [cell.strip() for cell in row]
+        yield line, [cell.strip("\0").strip() for cell in row]
         line = reader.line_num + 1
 
 

@@ -12,7 +12,12 @@ import numpy as np
 from keras_stream.checks import check_choice, counted, is_integer, some_of
 from keras_stream.errors import ArgumentError, DataError, warn
 from keras_stream.formats.dtypes import convert
-from keras_stream.formats.numbers import is_number, is_plain_integer, parse_numbers
+from keras_stream.formats.numbers import (
+    is_number,
+    is_plain_integer,
+    parse_numbers,
+    without_digit_groups,
+)
 from keras_stream.formats.table import Table
 from keras_stream.sources.labels import Labels, Tags, classes_of, narrow_integers
 from keras_stream.tree import Array
@@ -52,7 +57,7 @@ class LabelReader:
         self.require_filled(column)
         if self.mode == "float":
             return Labels(self.numbers(column))
-        texts = [_as_text(cell) for cell in cells]
+        texts = [without_digit_groups(_as_text(cell)) for cell in cells]
         distinct = set(texts)
         if self.class_names is not None and distinct <= set(self.class_names):
             return self._named(texts, column)
