@@ -24,6 +24,15 @@ def variables_of(model: Any) -> list[Any]:
     return list({id(v): v for v in [*model.variables, *model.metrics_variables, *own]}.values())
 
 
+def _torch_generators() -> list[Any]:
+    """On PyTorch, `Dropout` without a seed draws from these rather than from a variable."""
+    if keras.backend.backend() != "torch":
+        return []
+    import torch
+
+    return [torch.default_generator, *torch.cuda.default_generators]
+
+
 def _describe(variables: list[Any]) -> list[list[Any]]:
     return [[str(variable.dtype), list(variable.shape)] for variable in variables]
 
@@ -53,6 +62,8 @@ class Backups:
             "variables": _describe(variables),
             "stored_as": [],
         }
+        states = (generator.get_state().numpy() for generator in _torch_generators())
+        about["torch_generators"] = [state.tobytes().hex() for state in states]
         try:
             with (
                 atomic_file(self.path(number), durable=True) as file,
@@ -103,6 +114,12 @@ class Backups:
         for variable, dtype, content in zip(variables, about["stored_as"], contents, strict=True):
             value: Array = np.frombuffer(content, as_dtype(dtype)).reshape(variable.shape)
             variable.assign(value.copy())
+        self.restore_generators(number)
+
+    def restore_generators(self, number: int) -> None:
+        saved = self.facts(number)["torch_generators"]
+        for generator, state in zip(_torch_generators(), saved, strict=False):
+            generator.set_state(generator.get_state().new_tensor(list(bytes.fromhex(state))))
 
     def _read(self, number: int, names: list[str]) -> list[bytes]:
         try:

@@ -10,8 +10,8 @@ import keras
 from keras_stream.engine.cores import automatic_workers
 from keras_stream.engine.passes import Cursor
 from keras_stream.errors import ArgumentTypeError, warn
-from keras_stream.sequences.bridge import Delivery
 from keras_stream.sequences.stream import StreamSequence
+from keras_stream.sequences.view import Delivery
 
 _BOTTLENECK_SHARE = 0.25
 _LEAST_WAIT_SECONDS = 0.2

@@ -142,8 +142,7 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
                 loop.build(self._seq._peek(1)[0][0])
         self._backups.restore(number, variables_of(self.model))
         self._done, self._before = facts["epoch_steps_done"], facts["pass_steps_before_epoch"]
-        if not facts["epoch_begun"]:
-            self._restoring = None
+        self._epoch_begun = facts["epoch_begun"]
         if self.params.get("verbose"):
             print(f"Resuming after step {self._done} of epoch {facts['epoch'] + 1}.")
         return int(facts["epoch"])
@@ -156,13 +155,15 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
         self._epoch = epoch
 
     def _before_steps(self) -> None:
-        if self._restoring is None:
+        restoring, self._restoring = self._restoring, None
+        if restoring is None:
             self._done, self._before = 0, self._position.step
             self._save()
-            return
-        # Keras has reset the metrics since, and a schedule may have changed the rate again.
-        self._backups.restore(self._restoring, variables_of(self.model))
-        self._restoring = None
+        elif self._epoch_begun:
+            # Keras has reset the metrics since, and a schedule may have changed the rate again.
+            self._backups.restore(restoring, variables_of(self.model))
+        elif self._loop["steps_per_epoch"]:  # An unbroken run would have made no new iterator.
+            self._backups.restore_generators(restoring)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._done += self._stride

@@ -127,8 +127,9 @@ class FitLoop:
         def rest_of_epoch() -> Iterator[Any]:
             self.forget_start()  # `fit` has read it by now.
             skip, seen = skipping.pop() if skipping else (0, 0)
-            before()
-            for step in whole_epoch():
+            for number, step in enumerate(whole_epoch()):
+                if not number:  # Only now has torch made its iterator, which draws a random number.
+                    before()
                 iterator._steps_seen, seen = iterator._steps_seen + seen, 0
                 if step[0] >= skip:
                     yield step
