@@ -220,3 +220,11 @@ def test_fit_under_a_mirrored_strategy(tmp_path):
     assert (
         run_script(tmp_path, code, env={"KERAS_BACKEND": "tensorflow"}).strip() == "[231.0, 231.0]"
     )
+
+
+def test_zips_with_different_seeds_do_not_overlap():
+    sides = [ks.ArraySequence(np.arange(count)) for count in (20, 3)]
+    zips = [ks.ZipSequence(*sides, num_shards=2, shard_index=host, seed=host) for host in range(2)]
+    assert sorted(np.concatenate([long for data in zips for ((long, _),) in data])) == list(
+        range(20)
+    )

@@ -153,3 +153,21 @@ def test_credentials_in_a_url_and_a_missing_extra(bucket, monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec", None)
     with pytest.raises(ImportError, match=r'pip install ".\[s3\]"'):
         images("s3://data/photos", bucket)
+
+
+@pytest.mark.parametrize("extra", [{}, {"use_ssl": False}])
+def test_plain_options_read_by_signed_url_and_others_through_the_client(
+    bucket, tmp_path, monkeypatch, extra
+):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    url = bucket.upload(image_folder(tmp_path, {"a b+c": 2}))
+    data = images(url, storage_options=bucket.options | extra)
+    asked, fetch = [], remote.RemoteStorage._fetch_through_client
+    monkeypatch.setattr(
+        remote.RemoteStorage,
+        "_fetch_through_client",
+        lambda *given: asked.append(1) or fetch(*given),
+    )
+    assert as_bytes(data) == as_bytes(images(tmp_path))
+    assert len(asked) == 2 * len(extra)

@@ -36,7 +36,7 @@ def restore(seq: Bridge, saved: Any) -> Position:
     seed, number, step = place = [saved.get(name, -1) for name in ("seed", "pass", "step")]
     if not all(is_integer(value) and value >= 0 for value in place) or step >= len(seq):
         raise ArgumentError(f"The saved state is damaged: its seed, pass and step are {place}.")
-    if seq._options.seed not in (None, seed):
+    if seq._options.seed is not None and seed != seq._seed:
         raise ArgumentError(
             f"Cannot resume, because `seed` was {seed} and is now {seq._options.seed}. "
             "Undo that, or start a new run."

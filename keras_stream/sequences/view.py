@@ -110,8 +110,10 @@ class View(keras.utils.PyDataset):  # type: ignore[misc]
         share = share_of(
             self._source, self._samples, hosts, options.batch_size or 1, options.drop_remainder
         )
-        if hosts.total > 1 and self._seed_is_random:
-            self._seed = 0  # Hosts cannot agree on a random one.
+        # Hosts cannot agree on a random seed. A zip's seed decides who gets which sample, so
+        # there they must not differ either.
+        if hosts.total > 1 and (self._seed_is_random or self._source.orders_itself):
+            self._seed = 0
         if hosts.equal_sizes and hosts.total > 1 and options.buckets:
             raise ArgumentError(
                 f"`buckets` gives hosts different shapes, which {hosts.engine} cannot take."

@@ -16,7 +16,13 @@ import numpy as np
 import xxhash
 
 from keras_stream.errors import ArgumentError, MissingExtraError, MissingFileError, StorageError
-from keras_stream.sources.storage import Storage, check_file_size, check_no_credentials
+from keras_stream.sources.signed_reads import SignedReads, can_sign
+from keras_stream.sources.storage import (
+    MAX_FILE_BYTES,
+    Storage,
+    check_file_size,
+    check_no_credentials,
+)
 from keras_stream.tree import Array, leaves
 
 ATTEMPTS = 6
@@ -55,6 +61,7 @@ class RemoteStorage(Storage):
         check_no_credentials(url)
         self._url, self._options = url, options
         self._protocol = url.partition("://")[0]
+        self._signs = _EXTRAS.get(self._protocol) == "s3" and can_sign(options)
         self._policy = (ATTEMPTS, FIRST_PAUSE_SECONDS, TIMEOUT_SECONDS)
         self._listed: dict[str, tuple[int, int]] = {}
         self._connection: _Connection | None = None
@@ -69,7 +76,10 @@ class RemoteStorage(Storage):
     def _connect(self) -> "_Connection":
         with _connecting:
             if self._connection is None or self._connection.owner != os.getpid():
-                self._connection = _Connection(self._open_file_system())
+                connection = _Connection(self._open_file_system())
+                if self._signs:
+                    connection.signed = SignedReads(connection.file_system, self._policy[2])
+                self._connection = connection
             return self._connection
 
     def _open_file_system(self) -> Any:
@@ -77,6 +87,7 @@ class RemoteStorage(Storage):
         if _EXTRAS.get(self._protocol) == "s3":  # By default it has only 10 connections.
             options["config_kwargs"] = {
                 "max_pool_connections": _CONNECTIONS,
+                **({"signature_version": "s3v4"} if self._signs else {}),
                 **options.get("config_kwargs", {}),
             }
         try:
@@ -231,13 +242,19 @@ class RemoteStorage(Storage):
             raise
 
     def _fetch(self, read: _Read) -> bytes:
+        path, span = (read, None) if isinstance(read, str) else (read[0], read[1:])
+        if span is not None and not span[1]:
+            return b""
+        signed = self._connect().signed
+        content = signed.get(path, span, MAX_FILE_BYTES) if signed else None
+        return self._fetch_through_client(read) if content is None else content
+
+    def _fetch_through_client(self, read: _Read) -> bytes:
         if isinstance(read, str):
             content: bytes = self._request(read, lambda fs, **limit: fs.cat_file(read, **limit))
             check_file_size(len(content))
             return content
         path, offset, size = read
-        if not size:
-            return b""
 
         def fetch_range(file_system: Any, **limit: Any) -> bytes:
             part: bytes = file_system.cat_file(path, start=offset, end=offset + size, **limit)
@@ -256,6 +273,7 @@ class _Connection:
     def __init__(self, file_system: Any) -> None:
         self.owner = os.getpid()
         self.file_system = file_system
+        self.signed: SignedReads | None = None
         self.threads = ThreadPoolExecutor(_CONNECTIONS, "keras_stream fetch")
         self.expected: dict[_Read, Future[bytes]] = {}
 

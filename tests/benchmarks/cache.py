@@ -19,6 +19,17 @@ def filled(settings):
     return data
 
 
+def warmed(data, run):
+    """The system may have dropped idle pages while a peer ran; a peer's own memory it cannot."""
+
+    def warm_then_run():
+        for _ in data:
+            pass
+        return run()
+
+    return warm_then_run
+
+
 def forget(paths):
     """Drop files from the page cache."""
     for path in paths:
@@ -50,7 +61,7 @@ def cached_through_fit(settings):
         run()
     with filled(settings) as data:
         contenders, targets = (
-            {"ours": fit_rate(data, epochs=4), **in_ram},
+            {"ours": warmed(data, fit_rate(data, epochs=4)), **in_ram},
             {"tf.data, cache in RAM": None},
         )
         if backend == "tensorflow":
@@ -62,9 +73,10 @@ def cached_through_fit(settings):
 
 def cached_iteration(settings):
     with filled(settings) as data:
-        contenders = {"ours": iteration_rate(data, passes=8)}
+        contenders = {"ours": warmed(data, iteration_rate(data, passes=8))}
 
         def cold():
+            data.close()  # Mapped pages cannot be dropped.
             forget(
                 Path(cache.path, "samples.bin")
                 for cache in ks.caches.list_caches(settings.scratch / "cache")
@@ -74,7 +86,7 @@ def cached_iteration(settings):
         if installed("ffcv"):
             files = photos.files_and_labels(photos.photo_folder(settings))
             loader = peers.with_ffcv(*files, settings.scratch / "photos.beton")
-            contenders["FFCV, raw"] = iteration_rate(loader, passes=8)
+            contenders["FFCV, raw"] = warmed(loader, iteration_rate(loader, passes=8))
         rates = medians(contenders, settings.rounds)
         if "FFCV, raw" in rates:
             yield from ratio_rows("Cached, iteration", rates, {"FFCV, raw": 1.0})

@@ -75,7 +75,7 @@ def mosaics(settings):
 
 
 def large_photos(settings):
-    folder = photos.linked(settings.scratch / "large", mosaics(settings), 640)
+    folder = photos.linked(settings.scratch / "large", mosaics(settings), 384)
     with photos.ours(folder, max_queue_size=2) as data:
         rates = medians({"ours": fit_rate(data), **tuned(folder)}, settings.rounds)
     yield from ratio_rows(

@@ -1,0 +1,73 @@
+"""A cheaper way to GET from S3: its client signs the URL, and a plain connection fetches it.
+
+The client's own request path costs more CPU than decoding a photo. Whatever goes wrong here,
+the caller asks again through the client, which knows redirects, retries and error codes.
+"""
+
+import http.client
+import os
+import ssl
+import threading
+import urllib.request
+from typing import Any
+from urllib.parse import urlsplit
+
+# With any other option, the request needs headers or settings that only the client knows.
+_PLAIN_OPTIONS = {
+    "": {"key", "secret", "token", "profile", "endpoint_url", "client_kwargs", "config_kwargs"},
+    "client_kwargs": {"region_name", "endpoint_url"},
+    "config_kwargs": {"retries", "max_pool_connections"},
+}
+_GIVE_UP_AFTER = 100
+
+
+def can_sign(options: dict[str, Any]) -> bool:
+    plain = all(
+        (options.get(group, {}) if group else options).keys() <= names
+        for group, names in _PLAIN_OPTIONS.items()
+    )
+    proxied = urllib.request.getproxies().keys() & {"http", "https", "all"}
+    return plain and not proxied
+
+
+class SignedReads:
+    def __init__(self, file_system: Any, seconds: float) -> None:
+        self._file_system = file_system
+        self._seconds = seconds
+        self._local = threading.local()
+        self._failures_in_a_row = 0
+        self._tls: ssl.SSLContext | None = None
+
+    def get(self, path: str, span: tuple[int, int] | None, most: int) -> bytes | None:
+        """The object, or the (offset, size) of it; `None` if the client must be asked."""
+        if self._failures_in_a_row >= _GIVE_UP_AFTER:
+            return None
+        try:
+            content = self._get(path, span, most)
+        except Exception:
+            content = None
+        self._failures_in_a_row = self._failures_in_a_row + 1 if content is None else 0
+        if content is None:
+            for connection in vars(self._local).values():
+                connection.close()  # It opens again by itself.
+        return content
+
+    def _get(self, path: str, span: tuple[int, int] | None, most: int) -> bytes | None:
+        url = urlsplit(self._file_system.sign(path, expiration=900))
+        connections = vars(self._local)
+        if url.netloc not in connections:
+            connections[url.netloc] = self._connect(url.scheme, url.netloc)
+        headers = {"Range": f"bytes={span[0]}-{span[0] + span[1] - 1}"} if span else {}
+        connections[url.netloc].request("GET", f"{url.path}?{url.query}", headers=headers)
+        response = connections[url.netloc].getresponse()
+        size = response.length
+        if response.status != (206 if span else 200) or size is None or size > most:
+            return None
+        content: bytes = response.read()  # Raises if it is cut short.
+        return content if span is None or len(content) == span[1] else None
+
+    def _connect(self, scheme: str, host: str) -> http.client.HTTPConnection:
+        if scheme == "http":
+            return http.client.HTTPConnection(host, timeout=self._seconds)
+        self._tls = self._tls or ssl.create_default_context(cafile=os.environ.get("AWS_CA_BUNDLE"))
+        return http.client.HTTPSConnection(host, timeout=self._seconds, context=self._tls)

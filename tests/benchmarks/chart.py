@@ -1,0 +1,35 @@
+"""Draws docs/speed.png from the table in docs/performance.md.
+
+python -m tests.benchmarks.chart
+"""
+
+import re
+
+import matplotlib.pyplot as plt
+
+from tests.helpers import ROOT
+
+
+def main():
+    lines = (ROOT / "docs/performance.md").read_text().splitlines()
+    cells = [[cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines]
+    rows = [row for row in cells if len(row) == 6 and re.fullmatch(r"[\d.]+x", row[4])]
+    rows = [row for row in rows if not row[2].startswith(("our ", "one "))][::-1]
+    ratios = [float(row[4][:-1]) for row in rows]
+    figure, axes = plt.subplots(figsize=(11, 0.26 * len(rows) + 0.8), layout="constrained")
+    labels = [f"{row[0]}  vs  {row[2]}".replace("`", "") for row in rows]
+    colours = ["#c4622d" if "missed" in row[5] else "#2f6f9f" for row in rows]
+    bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colours)
+    axes.bar_label(bars, [row[4] for row in rows], padding=3, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xscale="log", xlim=(0.4, 32), ylim=(-0.7, len(rows) - 0.3))
+    axes.set_xlabel("Our speed over the peer's (orange: below the target)")
+    axes.set_xticks([0.5, 1, 2, 4, 8, 16], ["0.5x", "1x", "2x", "4x", "8x", "16x"])
+    axes.tick_params(labelsize=8)
+    axes.minorticks_off()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(ROOT / "docs/speed.png", dpi=90)
+
+
+if __name__ == "__main__":
+    main()
