@@ -19,7 +19,7 @@ SUITES = ["images", "cache", "footprint", "records", "big_sets", "scale"]
 def calm_allocator():
     """Give the peers the allocator settings that our workers have.
 
-    Otherwise glibc may return each decoded image to the system, which can cost them 40%.
+    Otherwise glibc may return each decoded image to the system and fault the next one in.
     """
     os.environ.update(MALLOC_MMAP_THRESHOLD_=str(32 << 20), MALLOC_TRIM_THRESHOLD_=str(256 << 20))
     if platform.libc_ver()[0] == "glibc":
