@@ -1,19 +1,19 @@
 """Prints a table of ratios to peers. Run it with nothing else running.
 
-python -m tests.benchmarks [SUITE ...] [--photos FOLDER] [--rounds N] [--only TEXT]
+python -m tests.benchmarks [SUITE ...] [--photos FOLDER] [--rounds N] [--only REGEX]
 """
 
 import argparse
-import ctypes
 import importlib
 import os
-import platform
+import re
 import tempfile
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 SUITES = ["images", "cache", "footprint", "records", "big_sets", "scale"]
+NEEDS_GPU = "accelerator"
 
 
 def calm_allocator():
@@ -22,22 +22,21 @@ def calm_allocator():
     Otherwise glibc may return each decoded image to the system and fault the next one in.
     """
     os.environ.update(MALLOC_MMAP_THRESHOLD_=str(32 << 20), MALLOC_TRIM_THRESHOLD_=str(256 << 20))
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(-3, 32 << 20)
-        ctypes.CDLL(None).mallopt(-1, 256 << 20)
 
 
 def main():
     calm_allocator()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all")
+    parser.add_argument(
+        "suites", nargs="*", help=f"any of {', '.join(SUITES)} (the default), or {NEEDS_GPU}"
+    )
     default_photos = Path(__file__).resolve().parents[3] / "shared/data/photos"
     parser.add_argument("--photos", type=Path, default=default_photos, help="a folder with JPEGs")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", default="", help="run the cases whose name contains this")
+    parser.add_argument("--only", default="", help="run the cases whose name matches this")
     parser.add_argument("--scratch", type=Path, help="keep generated data here between runs")
     settings = parser.parse_args()
-    if unknown := set(settings.suites) - set(SUITES):
+    if unknown := set(settings.suites) - {*SUITES, NEEDS_GPU}:
         parser.error(f"unknown suite: {', '.join(unknown)}")
     print("| Work | Ours | Peer | Peer's figure | Ratio | Target |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(prefix="keras_stream_benchmark_") as temporary:
@@ -46,7 +45,7 @@ def main():
         os.environ["KERAS_STREAM_CACHE"] = str(Path(temporary) / "cache")
         for suite in settings.suites or SUITES:
             for case in importlib.import_module(f"tests.benchmarks.{suite}").CASES:
-                if settings.only in case.__name__:
+                if re.search(settings.only, case.__name__):
                     for row in case(settings):
                         print("| " + " | ".join(row) + " |", flush=True)
 

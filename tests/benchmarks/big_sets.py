@@ -82,20 +82,17 @@ def segmentation_array(settings):
         return ks.ArraySequence(*volumes(settings, times), batch_size=3, workers=2)
 
     paths = volumes(settings)
-    stock = {
-        "one thread": {},
-        "threads": {"workers": 2},
-        "processes": {"workers": 2, "use_multiprocessing": True},
+
+    def stock(steps=None, **options):
+        return lambda: fit_rate(MemmapDataset(paths, **options), 3, steps_per_epoch=steps)
+
+    contenders = {
+        "ours": lambda: fit_rate(make(1), 3),
+        "PyDataset over the memmap/one thread": stock(),
+        "PyDataset over the memmap/threads": stock(workers=2),
+        "PyDataset over the memmap/processes": stock(24, workers=2, use_multiprocessing=True),
     }
-    with make(1) as data:
-        contenders = {"ours": fit_rate(data, 3)}
-        for name, options in stock.items():
-            contenders[f"PyDataset over the memmap/{name}"] = fit_rate(
-                MemmapDataset(paths, **options),
-                3,
-                steps_per_epoch=40 if name == "processes" else None,
-            )
-        rates = medians(contenders, settings.rounds)
+    rates = medians(contenders, settings.rounds)
     yield from ratio_rows("5.9 GB array through `fit`", rates, {"PyDataset over the memmap": 2})
     yield from added_memory("5.9 GB array", make)
 
@@ -124,12 +121,13 @@ def wav_folder(settings):
     )
     folder = photos.linked(settings.scratch / "wavs", [settings.scratch / "clip.wav"], 16_000)
     options = {"output_sequence_length": 16_000, "verbose": False}
-    with ks.AudioFolderSequence(folder, **options) as data:
-        stock = keras.utils.audio_dataset_from_directory(folder, **options)
-        rates = medians(
-            {"ours": fit_rate(data), "audio_dataset_from_directory": fit_rate(stock)},
-            settings.rounds,
-        )
+    contenders = {
+        "ours": lambda: fit_rate(ks.AudioFolderSequence(folder, **options)),
+        "audio_dataset_from_directory": lambda: fit_rate(
+            keras.utils.audio_dataset_from_directory(folder, **options)
+        ),
+    }
+    rates = medians(contenders, settings.rounds)
     yield from ratio_rows(
         "One-second WAV files through `fit`", rates, {"audio_dataset_from_directory": 1.5}
     )

@@ -6,35 +6,32 @@ from pathlib import Path
 import keras
 
 import keras_stream as ks
-from tests.benchmarks import peers, photos
-from tests.benchmarks.images import tuned
-from tests.benchmarks.measure import fit_rate, installed, iteration_rate, medians, ratio_rows
+from tests.benchmarks import peers, photos, tf_peers
+from tests.benchmarks.measure import (
+    OneBatch,
+    fit_rate,
+    installed,
+    iteration_rate,
+    medians,
+    ratio_rows,
+    warmed,
+)
 
 
 def filled(settings):
-    data = photos.ours(photos.photo_folder(settings), cache=settings.scratch / "cache")
-    for _ in data:
-        pass
+    data = warmed(photos.ours(photos.photo_folder(settings), cache=settings.scratch / "cache"))
     os.sync()
     return data
 
 
-def warmed(data, run):
-    """The system may have dropped idle pages while a peer ran; a peer's own memory it cannot."""
-
-    def warm_then_run():
-        for _ in data:
-            pass
-        return run()
-
-    return warm_then_run
-
-
-def forget(paths):
-    """Drop files from the page cache."""
-    for path in paths:
-        with open(path, "rb") as file:
+def cold(settings):
+    """A full cache that is on the disk alone."""
+    with filled(settings) as data:  # Mapped pages cannot be dropped, so the workers must go.
+        pass
+    for cache in ks.caches.list_caches(settings.scratch / "cache"):
+        with Path(cache.path, "samples.bin").open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return data
 
 
 def filling(settings):
@@ -42,8 +39,7 @@ def filling(settings):
 
     def run(cache):
         ks.caches.clear_caches(place)
-        with photos.ours(folder, cache=cache) as data:
-            return iteration_rate(data)()
+        return iteration_rate(photos.ours(folder, cache=cache))
 
     rates = medians(
         {"ours": lambda: run(place), "our uncached pass": lambda: run(None)}, settings.rounds
@@ -53,60 +49,47 @@ def filling(settings):
 
 def cached_through_fit(settings):
     folder, backend = photos.photo_folder(settings), keras.backend.backend()
-    in_ram = tuned(folder, lambda data: fit_rate(data, epochs=4), cache=True)
-    in_ram = {
-        name.replace("tuned tf.data", "tf.data, cache in RAM"): run for name, run in in_ram.items()
+    in_ram, stock, constant = (
+        "tf.data, cache in RAM",
+        "image_dataset_from_directory",
+        "one constant batch",
+    )
+    contenders = {
+        "ours": lambda: fit_rate(filled(settings), epochs=6),
+        constant: lambda: fit_rate(OneBatch(photos.ours(folder, workers=0)[0], 125), epochs=6),
+        **tf_peers.tuned(folder, lambda data: fit_rate(warmed(data), epochs=6), in_ram, cache=True),
     }
-    for run in in_ram.values():
-        run()
-    with filled(settings) as data:
-        contenders, targets = (
-            {"ours": warmed(data, fit_rate(data, epochs=4)), **in_ram},
-            {"tf.data, cache in RAM": None},
-        )
-        if backend == "tensorflow":
-            contenders["image_dataset_from_directory"] = fit_rate(photos.stock_keras(folder))
-            targets = {"tf.data, cache in RAM": 2, "image_dataset_from_directory": 15}
-        rates = medians(contenders, settings.rounds)
-    yield from ratio_rows(f"Cached, through `fit`, {backend}", rates, targets)
+    targets = {in_ram: None, constant: None}
+    if backend == "tensorflow":
+        contenders["cold"] = lambda: fit_rate(cold(settings))
+        contenders[stock] = lambda: fit_rate(tf_peers.stock_keras(folder))
+        targets |= {in_ram: 2, stock: 15}
+    rates, work = medians(contenders, settings.rounds), f"Cached, through `fit`, {backend}"
+    yield from ratio_rows(work, rates, targets)
+    if "cold" in rates:
+        yield from ratio_rows(f"{work}, cold page cache", rates, {in_ram: None}, ours="cold")
 
 
 def cached_iteration(settings):
-    with filled(settings) as data:
-        contenders = {"ours": warmed(data, iteration_rate(data, passes=8))}
-
-        def cold():
-            data.close()  # Mapped pages cannot be dropped.
-            forget(
-                Path(cache.path, "samples.bin")
-                for cache in ks.caches.list_caches(settings.scratch / "cache")
-            )
-            return iteration_rate(data)()
-
-        if installed("ffcv"):
-            files = photos.files_and_labels(photos.photo_folder(settings))
-            loader = peers.with_ffcv(*files, settings.scratch / "photos.beton")
-            contenders["FFCV, raw"] = warmed(loader, iteration_rate(loader, passes=8))
-        rates = medians(contenders, settings.rounds)
-        if "FFCV, raw" in rates:
-            yield from ratio_rows("Cached, iteration", rates, {"FFCV, raw": 1.0})
-        rates = medians({"ours": cold, "our warm cache": contenders["ours"]}, settings.rounds)
-        yield from ratio_rows("Cached, iteration, cold page cache", rates, {"our warm cache": None})
+    contenders = {
+        "ours": lambda: iteration_rate(warmed(filled(settings)), passes=16),
+        "cold": lambda: iteration_rate(cold(settings)),
+    }
+    if installed("ffcv"):
+        files = photos.files_and_labels(photos.photo_folder(settings))
+        contenders["FFCV, raw"] = lambda: iteration_rate(
+            warmed(warmed(peers.with_ffcv(*files, settings.scratch / "photos.beton"))), passes=16
+        )
+    rates = medians(contenders, settings.rounds)
+    if "FFCV, raw" in rates:
+        yield from ratio_rows("Cached, iteration", rates, {"FFCV, raw": 1.0})
+    rates["our warm cache"] = rates["ours"]
+    yield from ratio_rows(
+        "Cached, iteration, cold page cache", rates, {"our warm cache": None}, ours="cold"
+    )
 
 
-class OneBatch(keras.utils.PyDataset):
-    def __init__(self, batch):
-        super().__init__()
-        self.batch = batch
-
-    def __len__(self):
-        return 125
-
-    def __getitem__(self, index):
-        return self.batch
-
-
-def real_model(settings):
+def small_cnn():
     layers = [keras.layers.Conv2D(filters, 3, 2, activation="relu") for filters in (8, 16, 32, 64)]
     model = keras.Sequential(
         [
@@ -118,13 +101,20 @@ def real_model(settings):
         ]
     )
     model.compile("adam", "sparse_categorical_crossentropy")
-    with filled(settings) as data:
-        sources = {"ours": data, "one constant batch": OneBatch(data[0])}
-        runs = {
-            name: fit_rate(source, model=model, steps_per_epoch=70)
-            for name, source in sources.items()
-        }
-        rates = medians(runs, settings.rounds)
+    return model
+
+
+def real_model(settings):
+    def rate(data):
+        return fit_rate(data, model=small_cnn(), steps_per_epoch=60)
+
+    contenders = {
+        "ours": lambda: rate(filled(settings)),
+        "one constant batch": lambda: rate(
+            OneBatch(photos.ours(photos.photo_folder(settings), workers=0)[0], 125)
+        ),
+    }
+    rates = medians(contenders, settings.rounds)
     yield from ratio_rows("A small CNN, cached", rates, {"one constant batch": 0.95})
 
 

@@ -7,51 +7,50 @@ import tensorflow as tf
 from PIL import Image
 
 import keras_stream as ks
-from tests.benchmarks import peers, photos
-from tests.benchmarks.measure import (
-    fit_rate,
-    installed,
-    iteration_rate,
-    medians,
-    ratio_rows,
-    tf_data_settings,
-)
+from keras_stream.engine.cores import usable_cores
+from tests.benchmarks import peers, photos, tf_peers
+from tests.benchmarks.measure import fit_rate, installed, iteration_rate, medians, ratio_rows
+from tests.benchmarks.tf_peers import tuned
 from tests.helpers import stacked
 
 
-def tuned(folder, rate=fit_rate, **options):
-    return tf_data_settings(
-        "tuned tf.data", lambda n: rate(photos.tuned_tf_data(folder, n, **options))
-    )
+def against_tf_data(settings, work, target, folder, decode=tf_peers.decode_and_resize, **options):
+    contenders = {"ours": lambda: fit_rate(photos.ours(folder, **options))}
+    rates = medians(contenders | tuned(folder, decode=decode), settings.rounds)
+    return ratio_rows(f"{work} through `fit`", rates, {"tuned tf.data": target})
 
 
 def jpeg_through_fit(settings):
-    folder = photos.photo_folder(settings)
-    with photos.ours(folder) as data:
-        pillow = photos.PillowDataset(folder, workers=data.num_workers, use_multiprocessing=True)
-        contenders = {"ours": fit_rate(data), **tuned(folder)}
-        targets = {"tuned tf.data": 1.2}
-        if keras.backend.backend() == "tensorflow":
-            contenders["image_dataset_from_directory"] = fit_rate(photos.stock_keras(folder))
-            contenders["PyDataset, Pillow, processes"] = fit_rate(pillow, steps_per_epoch=60)
-            targets |= {"image_dataset_from_directory": 1.0, "PyDataset, Pillow, processes": 4}
-        rates = medians(contenders, settings.rounds)
-    yield from ratio_rows(f"JPEG through `fit`, {keras.backend.backend()}", rates, targets)
+    folder, backend = photos.photo_folder(settings), keras.backend.backend()
+    contenders = {"ours": lambda: fit_rate(photos.ours(folder)), **tuned(folder)}
+    targets = {"tuned tf.data": 1.2}
+    if backend == "tensorflow":
+        contenders["image_dataset_from_directory"] = lambda: fit_rate(tf_peers.stock_keras(folder))
+        contenders["PyDataset, Pillow, processes"] = lambda: fit_rate(
+            tf_peers.PillowDataset(folder, workers=usable_cores(), use_multiprocessing=True),
+            steps_per_epoch=60,
+        )
+        targets |= {"image_dataset_from_directory": 1.0, "PyDataset, Pillow, processes": 4}
+    rates = medians(contenders, settings.rounds)
+    yield from ratio_rows(f"JPEG through `fit`, {backend}", rates, targets)
 
 
 def jpeg_iteration(settings):
     folder = photos.photo_folder(settings)
     files = photos.files_and_labels(folder)
-    contenders = {"ours": iteration_rate(photos.ours(folder)), **tuned(folder, iteration_rate)}
+    contenders = {"ours": lambda: iteration_rate(photos.ours(folder))}
+    contenders |= tuned(folder, iteration_rate)
     if installed("grain"):
-        for processes in (False, True):
-            contenders[f"Grain, OpenCV/{processes}"] = iteration_rate(
-                peers.with_grain(*files, processes)
-            )
+        contenders["Grain, OpenCV/threads"] = lambda: iteration_rate(
+            peers.with_grain(*files, False)
+        )
+        contenders["Grain, OpenCV/processes"] = lambda: iteration_rate(
+            peers.with_grain(*files, True)
+        )
     if installed("torch"):
-        contenders["torch, OpenCV"] = iteration_rate(peers.with_torch(*files))
+        contenders["torch, OpenCV"] = lambda: iteration_rate(peers.with_torch(*files))
     if installed("nvidia.dali"):
-        contenders["DALI on the CPU"] = iteration_rate(peers.WithDali(*files))
+        contenders["DALI on the CPU"] = lambda: iteration_rate(peers.WithDali(*files))
     rates = medians(contenders, settings.rounds)
     yield from ratio_rows("JPEG, iteration", rates, dict.fromkeys(list(rates)[1:], 1.0))
 
@@ -65,7 +64,7 @@ def mosaics(settings):
             np.array(Image.open(p).convert("RGB").resize((500, 375)))
             for p in photos.originals(settings)[:200]
         ]
-        for number, side in enumerate([4, 5, 6, 7, 8] * 2):
+        for number, side in enumerate([3, 4, 5, 6, 7, 8] * 2):
             rows = [
                 np.hstack([tiles[n] for n in rng.integers(len(tiles), size=side)])
                 for _ in range(side)
@@ -75,12 +74,8 @@ def mosaics(settings):
 
 
 def large_photos(settings):
-    folder = photos.linked(settings.scratch / "large", mosaics(settings), 384)
-    with photos.ours(folder, max_queue_size=2) as data:
-        rates = medians({"ours": fit_rate(data), **tuned(folder)}, settings.rounds)
-    yield from ratio_rows(
-        "Photos of 3 to 12 megapixels through `fit`", rates, {"tuned tf.data": 1.8}
-    )
+    folder = photos.linked(settings.scratch / "large", mosaics(settings), 768)
+    yield from against_tf_data(settings, "Photos of 2 to 12 megapixels", 1.8, folder)
 
 
 def quality(settings):
@@ -94,37 +89,24 @@ def quality(settings):
             for p in paths
         ]
         ours = stacked(ks.ImageListSequence(paths, image_size=photos.SIZE, shuffle=False))
-        theirs = [photos.decode_and_resize(path.read_bytes()).numpy() for path in paths]
+        theirs = [tf_peers.decode_and_resize(path.read_bytes()).numpy() for path in paths]
         figures = [
             f"{np.median(list(map(cv2.PSNR, exact, images))):.1f} dB" for images in (ours, theirs)
         ]
         yield f"{name}, median PSNR", figures[0], "tuned tf.data", figures[1], "", ""
 
 
-def crop_and_flip(content):
-    start, size, _ = tf.image.sample_distorted_bounding_box(
-        tf.io.extract_jpeg_shape(content),
-        tf.zeros((0, 0, 4)),
-        min_object_covered=0,
-        area_range=(0.08, 1),
-        aspect_ratio_range=(3 / 4, 4 / 3),
-        max_attempts=10,
-        use_image_if_no_bounding_boxes=True,
-    )
-    window = tf.concat([start[:2], size[:2]], axis=0)
-    image = tf.io.decode_and_crop_jpeg(content, window, channels=3, dct_method="INTEGER_FAST")
-    return tf.image.random_flip_left_right(tf.cast(tf.image.resize(image, photos.SIZE), tf.uint8))
-
-
 def random_resized_crop(settings):
     folder = photos.photo_folder(settings)
     augment = ks.augment.Chain(ks.augment.RandomResizedCrop(photos.SIZE), ks.augment.RandomFlip())
-    with photos.ours(folder, image_size=None, augment=augment) as data:
-        rates = medians(
-            {"ours": fit_rate(data), **tuned(folder, decode=crop_and_flip)}, settings.rounds
-        )
-    yield from ratio_rows(
-        "Random resized crop and flip through `fit`", rates, {"tuned tf.data": 1.1}
+    yield from against_tf_data(
+        settings,
+        "Random resized crop and flip",
+        1.1,
+        folder,
+        tf_peers.crop_and_flip,
+        image_size=None,
+        augment=augment,
     )
 
 
@@ -139,11 +121,9 @@ def tiny_images(settings):
     folder = photos.linked(settings.scratch / "tiny", sorted(small.iterdir()), 32_000)
 
     def decode(content):
-        return tf.ensure_shape(photos.decode_and_resize(content, size=None), (32, 32, 3))
+        return tf.ensure_shape(tf_peers.decode_and_resize(content, size=None), (32, 32, 3))
 
-    with photos.ours(folder, image_size=32) as data:
-        rates = medians({"ours": fit_rate(data), **tuned(folder, decode=decode)}, settings.rounds)
-    yield from ratio_rows("32x32 JPEG through `fit`", rates, {"tuned tf.data": 1.2})
+    yield from against_tf_data(settings, "32x32 JPEG", 1.2, folder, decode, image_size=32)
 
 
 CASES = [jpeg_through_fit, jpeg_iteration, large_photos, quality, random_resized_crop, tiny_images]

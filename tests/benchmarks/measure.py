@@ -1,11 +1,15 @@
 """Timing that treats every loader alike."""
 
-import gc
-import importlib
+import contextlib
+import functools
+import importlib.util
+import multiprocessing
+import os
 import statistics
 import sys
 import time
 
+import cloudpickle
 import keras
 import psutil
 from keras import ops
@@ -16,14 +20,40 @@ from keras_stream.engine.cores import usable_cores
 WARM_BATCHES = 16
 
 
+def alone(run):
+    """Call `run` in a new process, so that no contender inherits another's heap or threads."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])  # Importing Keras takes longer than most runs.
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_report, args=(cloudpickle.dumps(run), theirs))
+    process.start()
+    theirs.close()
+    try:
+        return ours.recv()
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            started = psutil.Process(process.pid)
+            for member in [*started.children(recursive=True), started]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+        process.join()
+
+
+def _report(pickled, connection):
+    multiprocessing.set_start_method("fork", force=True)  # What the peers use on Linux.
+    os.dup2(2, 1)  # The table alone goes to standard output.
+    connection.send(cloudpickle.loads(pickled)())
+    connection.recv()  # Stays until it is killed together with its workers.
+
+
 def medians(contenders, rounds):
     """Run the contenders in turn, `rounds` times, and return the median figure of each."""
     figures = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
-            gc.collect()
-            time.sleep(0.4)  # Lets the previous contender's look-ahead come to rest.
-            figures[name].append(run())
+            figures[name].append(alone(run))
+    for name, values in figures.items():
+        print(f"  {name}: {', '.join(f'{value:,.6g}' for value in values)}", file=sys.stderr)
     best = {}
     for name, values in figures.items():  # A peer is judged by the best of its "name/setting"s.
         peer = name.split("/")[0]
@@ -31,9 +61,9 @@ def medians(contenders, rounds):
     return best
 
 
-def tf_data_settings(name, make):
+def tf_data_settings(name, run):
     """AUTOTUNE does not always win on few cores, so a fixed parallelism also runs."""
-    return {f"{name}/{parallel}": make(parallel) for parallel in (-1, 2 * usable_cores())}
+    return {f"{name}/{n}": functools.partial(run, n) for n in (-1, 2 * usable_cores())}
 
 
 def ratio_rows(work, rates, targets, ours="ours"):
@@ -84,24 +114,37 @@ def batches_per_second(ticks):
 
 
 def fit_rate(data, batch_size=32, model=None, **fit_options):
-    """Return a contender that gives samples per second through `model.fit`."""
-    model = model or tiny_model()
-
-    def run():
-        clock = Clock()
-        shuffle = isinstance(data, keras.utils.PyDataset)  # tf.data shuffles by itself.
-        model.fit(data, verbose=0, callbacks=[clock], shuffle=shuffle, **fit_options)
-        return batches_per_second(clock.ticks) * batch_size
-
-    return run
+    """Samples per second through `model.fit`."""
+    clock = Clock()
+    shuffle = isinstance(data, keras.utils.PyDataset)  # The other loaders shuffle by themselves.
+    (model or tiny_model()).fit(data, verbose=0, callbacks=[clock], shuffle=shuffle, **fit_options)
+    return batches_per_second(clock.ticks) * batch_size
 
 
 def iteration_rate(data, batch_size=32, passes=1):
-    def run():
-        ticks = [time.perf_counter() for _ in range(passes) for _ in data]
-        return batches_per_second(ticks) * batch_size
+    ticks = [time.perf_counter() for _ in range(passes) for _ in data]
+    return batches_per_second(ticks) * batch_size
 
-    return run
+
+def warmed(data):
+    """After one pass, caches are full and workers are running."""
+    for _ in data:
+        pass
+    return data
+
+
+class OneBatch(keras.utils.PyDataset):
+    """The rate of a model that never waits for data."""
+
+    def __init__(self, batch, steps):
+        super().__init__()
+        self.batch, self.steps = batch, steps
+
+    def __len__(self):
+        return self.steps
+
+    def __getitem__(self, index):
+        return self.batch
 
 
 def held_megabytes(processes=None):
@@ -115,10 +158,8 @@ def held_megabytes(processes=None):
     return total * 1024 / 1e6
 
 
-def installed(module):
-    try:
-        importlib.import_module(module)
-    except ImportError:
-        print(f"{module} is not installed, so it is left out.", file=sys.stderr)
-        return False
-    return True
+def installed(package):
+    if importlib.util.find_spec(package.partition(".")[0]) and importlib.util.find_spec(package):
+        return True
+    print(f"{package} is not installed, so it is left out.", file=sys.stderr)
+    return False

@@ -4,8 +4,7 @@ import cv2
 import numpy as np
 
 from keras_stream.engine.cores import usable_cores
-
-SIZE = (224, 224)
+from tests.benchmarks.photos import SIZE
 
 
 class OpenCVImages:
@@ -22,11 +21,13 @@ class OpenCVImages:
         ]
 
 
-def with_torch(paths, labels):
+def with_torch(paths, labels, batch_size=32):
     from torch.utils.data import DataLoader
 
     source = OpenCVImages(paths, labels)
-    return DataLoader(source, 32, shuffle=True, num_workers=usable_cores(), persistent_workers=True)
+    return DataLoader(
+        source, batch_size, shuffle=True, num_workers=usable_cores(), persistent_workers=True
+    )
 
 
 def with_grain(paths, labels, processes):

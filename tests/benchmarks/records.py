@@ -1,5 +1,6 @@
 """TFRecord shards, by iteration: through `fit`, Keras's own step would be all that is measured."""
 
+import functools
 import itertools
 import os
 import statistics
@@ -11,7 +12,7 @@ import tensorflow as tf
 
 import keras_stream as ks
 from keras_stream.formats.tfrecord import frame
-from tests.benchmarks import photos
+from tests.benchmarks import photos, tf_peers
 from tests.benchmarks.measure import (
     iteration_rate,
     limit_row,
@@ -69,9 +70,12 @@ def compare(
             passes=2,
         ),
     )
-    for writer, paths in sets.items():
+
+    def ours(paths):
         data = ks.TFRecordSequence(paths, batch_size=batch_size, verbose=False, **options)
-        contenders[writer] = iteration_rate(data, batch_size, passes=2)
+        return iteration_rate(data, batch_size, passes=2)
+
+    contenders |= {writer: functools.partial(ours, paths) for writer, paths in sets.items()}
     rates = medians(contenders, settings.rounds)
     for writer in sets:
         label = f"{work}, batch {batch_size}, written by {writer}"
@@ -131,7 +135,7 @@ def jpeg_records(settings):
     def parse(record):
         spec = {"x": tf.io.FixedLenFeature([], tf.string), "y": tf.io.FixedLenFeature([], tf.int64)}
         parsed = tf.io.parse_single_example(record, spec)
-        return photos.decode_and_resize(parsed["x"]), parsed["y"]
+        return tf_peers.decode_and_resize(parsed["x"]), parsed["y"]
 
     sets = shards(settings, "jpeg_records", samples, 2048, None)
     options = {"x": "x", "y": "y", "image_size": photos.SIZE}

@@ -94,11 +94,11 @@ def object_storage(settings):
         try:
             options = s3_server.options_for(int(server.stdout.readline()))
             url = f"s3://{folder.parent.name}/{folder.name}"
-            with photos.ours(url, storage_options=options) as remote, photos.ours(folder) as local:
-                rates = medians(
-                    {"ours": iteration_rate(remote), "our local rate": iteration_rate(local)},
-                    settings.rounds,
-                )
+            contenders = {
+                "ours": lambda: iteration_rate(photos.ours(url, storage_options=options)),
+                "our local rate": lambda: iteration_rate(photos.ours(folder)),
+            }
+            rates = medians(contenders, settings.rounds)
         finally:
             server.kill()
     yield from ratio_rows("JPEG from S3 with 30 ms a request", rates, {"our local rate": 0.7})
