@@ -1,7 +1,10 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+import keras_stream as ks
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -29,3 +32,22 @@ def any_workers(request, monkeypatch):
     if request.param == "inline":
         return {"workers": 0}
     return {"workers": 2, "use_multiprocessing": request.param != "threads"}
+
+
+@pytest.fixture
+def mixed_shards(tmp_path):
+    """Twelve records with features of several dtypes, one of which varies in length."""
+    rng = np.random.default_rng(0)
+    samples = [
+        {
+            "flag": bool(n % 2),
+            "image": rng.integers(-500, 500, (4, 5, 3)).astype("int16"),
+            "depth/m": rng.normal(size=(2, 3)),
+            "count": -n,
+            "wave": rng.random(3 + (n > 8) * n, np.float32),
+            "label": n % 2,
+        }
+        for n in range(12)
+    ]
+    ks.write_tfrecords(samples, tmp_path / "shards")
+    return tmp_path / "shards"

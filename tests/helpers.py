@@ -11,7 +11,11 @@ import numpy as np
 import psutil
 from PIL import Image
 
+import keras_stream as ks
+from keras_stream.tree import leaves
+
 ROOT = Path(__file__).resolve().parents[1]
+ORDERED = {"shuffle": False, "workers": 0}
 
 
 class Numbered:
@@ -28,6 +32,10 @@ class Numbered:
         return np.full(self.width, i, np.float32), self.labels[i]
 
 
+def read(files, *arguments, **options):
+    return ks.TFRecordSequence(files, *arguments, **{**ORDERED, **options})
+
+
 def ids(batches):
     """The sample numbers in batches of `Numbered`."""
     return [int(value) for batch in batches for value in batch[0][:, 0]]
@@ -38,8 +46,6 @@ def stacked(batches, part=0):
 
 
 def as_bytes(batches):
-    from keras_stream.tree import leaves
-
     return [[(leaf.dtype, leaf.shape, leaf.tobytes()) for leaf in leaves(b)] for b in batches]
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-import keras_stream as ks
+from tests.helpers import read
 
 
 def tf_feature(value):
@@ -41,10 +41,6 @@ def tf_write(path, samples, compression=""):
 def tf_read(paths, compression=""):
     paths = [str(path) for path in (paths if isinstance(paths, list) else [paths])]
     return list(tf.data.TFRecordDataset(paths, compression or "").as_numpy_iterator())
-
-
-def read(files, *arguments, **options):
-    return ks.TFRecordSequence(files, *arguments, **{"shuffle": False, "workers": 0, **options})
 
 
 def both_ways(files, *arguments, **options):

@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 import keras_stream as ks
-from tests.helpers import Numbered, image_folder, stacked
-from tests.records import read, tf_read
+from tests.helpers import Numbered, image_folder, read, stacked
+from tests.records import tf_read
 
 
 def contents(paths):

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 import keras_stream as ks
 from keras_stream.formats.tfrecord import masked_crc
-from tests.helpers import photo, save_image, stacked
-from tests.records import read, tf_example, tf_write
+from tests.helpers import photo, read, save_image, stacked
+from tests.records import tf_example, tf_write
 
 SAMPLES = [{"id": number, "data": [0.5] * 20} for number in range(10)]
 SIZE = len(tf_example(SAMPLES[0])) + 16

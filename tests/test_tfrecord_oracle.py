@@ -9,8 +9,8 @@ import tensorflow as tf
 
 import keras_stream as ks
 from keras_stream.formats.wire import varint
-from tests.helpers import mean_difference
-from tests.records import both_ways, read, tf_example, tf_read, tf_write
+from tests.helpers import mean_difference, read
+from tests.records import both_ways, tf_example, tf_read, tf_write
 
 NAMES = {"i": tf.int64, "f": tf.float32, "b": tf.string, "a/much/longer/\u00e9" * 9: tf.int64}
 SPEC = {name: tf.io.VarLenFeature(dtype) for name, dtype in NAMES.items()}

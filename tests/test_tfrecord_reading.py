@@ -15,8 +15,8 @@ import tensorflow as tf
 
 import keras_stream as ks
 from keras_stream.sources import shard_index
-from tests.helpers import photo, run_script, save_image, stacked
-from tests.records import both_ways, numbered, read, tf_example, tf_sequence_example, tf_write
+from tests.helpers import photo, read, run_script, save_image, stacked
+from tests.records import both_ways, numbered, tf_example, tf_sequence_example, tf_write
 
 
 def cache_files(pattern):

@@ -9,8 +9,8 @@ import pytest
 import tensorflow as tf
 
 import keras_stream as ks
-from tests.helpers import photo, run_script, save_image, stacked, start_script
-from tests.records import both_ways, read, tf_read
+from tests.helpers import photo, read, run_script, save_image, stacked, start_script
+from tests.records import both_ways, tf_read
 
 DTYPES = [
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16"),
