@@ -1,10 +1,14 @@
 """Against a real S3 server process."""
 
+import functools
+import http.server
 import json
 import os
 import sys
+import threading
 import traceback
 import uuid
+from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
 import pytest
@@ -13,6 +17,7 @@ import soundfile
 
 import keras_stream as ks
 from keras_stream.sources import remote
+from keras_stream.sources.s3_signer import BucketSigner
 from tests import s3_server
 from tests.helpers import as_bytes, image_folder, stacked
 from tests.records import numbered, tf_write
@@ -171,3 +176,35 @@ def test_plain_options_read_by_signed_url_and_others_through_the_client(
     )
     assert as_bytes(data) == as_bytes(images(tmp_path))
     assert len(asked) == 2 * len(extra)
+
+
+@pytest.mark.parametrize("credentials", ["options", "token", "environment", "anonymous"])
+def test_our_signatures_are_the_clients(bucket, monkeypatch, credentials):
+    options = bucket.options | {"config_kwargs": {"signature_version": "s3v4"}}
+    if credentials == "token":
+        options["token"] = "dummy/token+="
+    elif credentials != "options":
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", options.pop("key"))
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", options.pop("secret"))
+    client = s3fs.S3FileSystem(credentials == "anonymous", **options, skip_instance_cache=True)
+    for key in ["a.jpg", "a b+c/ü~=&%20#.jpg", "a//../b"]:
+        for _ in range(5):  # The two must be signed within one second.
+            ours = urlsplit(BucketSigner(client, "data").target(key))
+            theirs = urlsplit(client.sign(f"data/{key}", expiration=900))
+            if parse_qs(ours.query) == parse_qs(theirs.query):
+                break
+        assert (ours.path, parse_qs(ours.query)) == (theirs.path, parse_qs(theirs.query))
+
+
+def test_a_list_of_http_urls_and_a_missing_one(tmp_path):
+    paths = sorted(image_folder(tmp_path, {".": 5}).iterdir())
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        names = [*(path.name for path in paths), "absent.png"]
+        urls = [f"http://127.0.0.1:{server.server_port}/{name}" for name in names]
+        options = {"image_size": 4, "shuffle": False, "workers": 1, "on_error": "skip"}
+        with pytest.warns(ks.KerasStreamWarning, match="absent.png"):
+            found = as_bytes(ks.ImageListSequence(urls, **options))
+        server.shutdown()
+    assert found == as_bytes(ks.ImageListSequence(paths, **options))

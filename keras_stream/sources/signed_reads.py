@@ -1,4 +1,4 @@
-"""A cheaper way to GET from S3: its client signs the URL, and a plain connection fetches it.
+"""A cheaper way to GET from S3: a plain connection fetches a signed URL.
 
 The client's own request path costs more CPU than decoding a photo. Whatever goes wrong here,
 the caller asks again through the client, which knows redirects, retries and error codes.
@@ -8,13 +8,18 @@ import http.client
 import os
 import ssl
 import threading
+import time
 import urllib.request
 from typing import Any
-from urllib.parse import urlsplit
+
+from keras_stream.sources.s3_signer import BucketSigner
 
 # With any other option, the request needs headers or settings that only the client knows.
 _PLAIN_OPTIONS = {
-    "": {"key", "secret", "token", "profile", "endpoint_url", "client_kwargs", "config_kwargs"},
+    "": {
+        *("anon", "key", "secret", "token", "profile"),
+        *("endpoint_url", "client_kwargs", "config_kwargs"),
+    },
     "client_kwargs": {"region_name", "endpoint_url"},
     "config_kwargs": {"retries", "max_pool_connections"},
 }
@@ -35,6 +40,8 @@ class SignedReads:
         self._file_system = file_system
         self._seconds = seconds
         self._local = threading.local()
+        self._signers: dict[str, BucketSigner] = {}
+        self._renewing = threading.Lock()
         self._failures_in_a_row = 0
         self._tls: ssl.SSLContext | None = None
 
@@ -53,18 +60,26 @@ class SignedReads:
         return content
 
     def _get(self, path: str, span: tuple[int, int] | None, most: int) -> bytes | None:
-        url = urlsplit(self._file_system.sign(path, expiration=900))
-        connections = vars(self._local)
-        if url.netloc not in connections:
-            connections[url.netloc] = self._connect(url.scheme, url.netloc)
+        bucket, key, version = self._file_system.split_path(path)
+        if version:
+            return None
+        signer, connections = self._signer(bucket), vars(self._local)
+        if signer.host not in connections:
+            connections[signer.host] = self._connect(signer.scheme, signer.host)
         headers = {"Range": f"bytes={span[0]}-{span[0] + span[1] - 1}"} if span else {}
-        connections[url.netloc].request("GET", f"{url.path}?{url.query}", headers=headers)
-        response = connections[url.netloc].getresponse()
+        connections[signer.host].request("GET", signer.target(key), headers=headers)
+        response = connections[signer.host].getresponse()
         size = response.length
         if response.status != (206 if span else 200) or size is None or size > most:
             return None
         content: bytes = response.read()  # Raises if it is cut short.
         return content if span is None or len(content) == span[1] else None
+
+    def _signer(self, bucket: str) -> BucketSigner:
+        with self._renewing:
+            if bucket not in self._signers or self._signers[bucket].expires < time.time():
+                self._signers[bucket] = BucketSigner(self._file_system, bucket)
+            return self._signers[bucket]
 
     def _connect(self, scheme: str, host: str) -> http.client.HTTPConnection:
         if scheme == "http":

@@ -4,9 +4,10 @@ python -m tests.benchmarks.slow_s3 FOLDER SECONDS: prints its port; FOLDER's sub
 """
 
 import asyncio
+import functools
 import sys
 from pathlib import Path
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, unquote
 
 
 def listing(bucket, prefix):
@@ -23,26 +24,37 @@ def listing(bucket, prefix):
     return f"<ListBucketResult>{content}</ListBucketResult>".encode()
 
 
-async def answer(reader, writer):
-    while request := await reader.readline():
-        await reader.readuntil(b"\r\n\r\n")
-        method, target, _ = request.decode().split()
-        url = urlsplit(target)
-        path, status, body = Path(sys.argv[1], unquote(url.path).lstrip("/")), "200 OK", b""
-        if "list-type" in url.query:
-            body = listing(path, parse_qs(url.query).get("prefix", [""])[0])
-        elif path.is_file():
-            body = path.read_bytes()
-        else:
-            status = "404 Not Found"
-        await asyncio.sleep(float(sys.argv[2]))
-        head = f"HTTP/1.1 {status}\r\nContent-Length: {len(body)}\r\n\r\n".encode()
-        writer.write(head + body * (method == "GET"))
-    writer.close()
+@functools.cache
+def response(method, place, prefix):
+    """Kept in memory, because a real server does not take its CPU time from the workers."""
+    path, status, body = Path(sys.argv[1], unquote(place).lstrip("/")), "200 OK", b""
+    if prefix is not None:
+        body = listing(path, prefix)
+    elif path.is_file():
+        body = path.read_bytes()
+    else:
+        status = "404 Not Found"
+    head = f"HTTP/1.1 {status}\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+    return head + body * (method == "GET")
+
+
+class Connection(asyncio.Protocol):
+    def connection_made(self, transport):
+        self.transport, self.request = transport, b""
+
+    def data_received(self, data):
+        self.request += data
+        if self.request.endswith(b"\r\n\r\n"):
+            (method, target, _), self.request = self.request.decode().split(" ", 2), b""
+            place, _, query = target.partition("?")
+            prefix = parse_qs(query).get("prefix", [""])[0] if "list-type" in query else None
+            asyncio.get_running_loop().call_later(
+                float(sys.argv[2]), self.transport.write, response(method, place, prefix)
+            )
 
 
 async def serve():
-    server = await asyncio.start_server(answer, "127.0.0.1", 0)
+    server = await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", 0)
     print(server.sockets[0].getsockname()[1], flush=True)
     await server.serve_forever()
 
