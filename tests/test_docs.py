@@ -1,8 +1,13 @@
-"""Runs the Python in the README, the manual and the docstrings."""
+"""Runs the examples of the README, manual and docstrings, and holds the manual to the code."""
 
+import ast
+import dataclasses
+import functools
 import inspect
 import re
 import textwrap
+import warnings
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -10,6 +15,10 @@ import pytest
 import soundfile
 
 import keras_stream as ks
+from keras_stream.engine.options import Options
+from keras_stream.formats.audio import AudioOptions
+from keras_stream.formats.image import ImageOptions
+from keras_stream.sequences.listed import ListOptions
 from tests.helpers import ROOT, photo, save_image
 from tests.models import pooling_model
 
@@ -83,14 +92,188 @@ def test_examples_run(name, workspace):
                 assert len(value[0]) in (1, 2, 3)
 
 
-def test_each_public_name_has_an_example_and_is_in_the_manual():
+def test_each_public_name_has_an_example():
     for value in public_objects():
-        name = value.__name__.rpartition(".")[2]
-        assert blocks(value.__doc__), name
-        assert name in PAGES["sequences.md"] or name == "CacheInfo", name
+        assert blocks(value.__doc__), value.__name__
+
+
+def sections(text, marks="#+"):
+    """The text under each heading."""
+    parts = re.split(rf"^{marks} (.*)\n", text, flags=re.MULTILINE)
+    return dict(zip(parts[1::2], parts[2::2], strict=True))
 
 
 def test_links_lead_somewhere():
     for name, text in PAGES.items():
-        for target in re.findall(r"\]\(([^)#]+)", text):
-            assert (ROOT / ("" if name == "README.md" else "docs") / target).exists(), target
+        for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+            path = ROOT / ("" if name == "README.md" else "docs") / (target or name)
+            assert path.exists(), target
+            if anchor:
+                titles = (re.sub(r"[^\w -]", "", title) for title in sections(path.read_text()))
+                assert anchor in {title.lower().replace(" ", "-") for title in titles}, anchor
+
+
+API = PAGES["api.md"]
+
+
+def written_signatures(text):
+    """The object and the argument list of each signature in a part of the reference."""
+    found = re.findall(r"^ks\.([\w.]+)\((.*(?:\n    .*)*)\)$", text, re.MULTILINE)
+    for name, arguments in re.findall(r"`seq\.(\w+)\((.*?)\)`", text):
+        found.append((f"StreamSequence.{name}", arguments))
+    return [(functools.reduce(getattr, name.split("."), ks), rest) for name, rest in found]
+
+
+def parameters(function):
+    found = inspect.signature(function).parameters.values()
+    return [(one.name, one.kind, one.default) for one in found if one.name != "self"]
+
+
+def test_the_reference_has_the_real_signatures():
+    for value, arguments in written_signatures(API):
+        assert parameters(eval(f"(lambda {arguments}: None)")) == parameters(value), value
+
+
+def test_the_reference_has_every_public_name_and_member():
+    written = [value for value, _ in written_signatures(API)]
+    inherited = {*dir(keras.layers.Layer), *dir(keras.callbacks.Callback)}
+    for value in public_objects():
+        if inspect.ismodule(value):
+            continue
+        if inspect.isclass(value) and issubclass(value, Exception):
+            assert f"`ks.{value.__name__}`" in API
+            continue
+        assert value in written, value
+        if not inspect.isclass(value):
+            continue
+        for name, member in inspect.getmembers(value):
+            if name[0] == "_" or name in inherited:
+                continue
+            if issubclass(value, ks.StreamSequence) and hasattr(ks.StreamSequence, name):
+                assert f"`seq.{name}" in API or name == "on_epoch_begin", name
+            elif isinstance(member, property):
+                assert f"`layer.{name}`" in API, name
+            elif callable(member) and blocks(member.__doc__ or ""):
+                assert member in written, member
+
+
+def test_the_reference_explains_every_argument():
+    parts = sections(API, "##")
+    for text in parts.values():
+        explained = text + parts["Sequences"] + parts["Images"]
+        for value, _ in written_signatures(re.sub(r"`seq\..*", "", text)):
+            for name, _, _ in parameters(value):
+                assert f"`{name}`" in explained or name == "options", (value, name)
+
+
+@pytest.mark.parametrize(
+    ("title", "options"),
+    [
+        ("Options of every sequence", Options),
+        ("Image options", ImageOptions),
+        ("List options", ListOptions),
+        ("Audio options", AudioOptions),
+    ],
+)
+def test_the_reference_has_the_real_options(title, options):
+    written = dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", sections(API)[title], re.MULTILINE))
+    real = {field.name: field.default for field in dataclasses.fields(options)}
+    assert written.keys() == real.keys() - {"allow_missing", "storage_options"}
+    for name, default in written.items():
+        assert default[0] != "`" or eval(default.strip("`")) == real[name], name
+
+
+def quoted_messages(title):
+    """A pattern for each message under a heading of the troubleshooting page."""
+    text = sections(PAGES["troubleshooting.md"], "##")[title]
+    cells = re.findall(r"^\| (`.*?`) \|", text, re.MULTILINE)
+    messages = [message for cell in cells for message in re.findall("`(.*?)`", cell)]
+    assert messages
+    return [".*".join(re.escape(part.strip()) for part in one.split("…")) for one in messages]
+
+
+def never_found(patterns, texts):
+    return [one for one in patterns if not any(re.search(one, text, re.DOTALL) for text in texts)]
+
+
+def source_texts():
+    """Every string in the package but its docstrings, with a NUL for each value put into it."""
+    for path in (ROOT / "keras_stream").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        described = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        for node in nodes:
+            if isinstance(node, ast.JoinedStr):
+                yield "".join(p.value if isinstance(p, ast.Constant) else "\0" for p in node.values)
+            elif isinstance(node, ast.Constant) and node not in described:
+                yield str(node.value)
+
+
+@pytest.mark.parametrize("title", ["Errors of keras_stream", "Warnings of keras_stream"])
+def test_our_quoted_messages_are_in_the_source(title):
+    assert not never_found(quoted_messages(title), set(source_texts()))
+
+
+def message_of(action):
+    with warnings.catch_warnings(), pytest.raises(Exception) as caught:
+        warnings.filterwarnings("error", "Your input ran out")
+        action()
+    return str(caught.value)
+
+
+def test_the_quoted_messages_of_other_libraries_are_produced(workspace):
+    import tensorflow as tf
+    from tensorflow.keras.preprocessing.image import ImageDataGenerator
+
+    seq, model, records = workspace["seq"], workspace["model"], tf.data.TFRecordDataset
+    (plain,) = ks.write_tfrecords([{"n": [1, 2]}] * 2, "plain")
+    (packed,) = ks.write_tfrecords([{"n": [1, 2]}] * 2, "packed", "GZIP")
+    Path("cut").write_bytes(Path(plain).read_bytes()[:-9])
+    jpeg = Path("photos/cat/0.jpg").read_bytes()
+    for name, content in {"short": jpeg[:-200], "page": b"<html>Gone</html>", "none": b""}.items():
+        Path(name, "a").mkdir(parents=True)
+        Path(name, "a/0.jpg").write_bytes(content)
+
+    def parse(name, shape, dtype):
+        spec = {name: tf.io.FixedLenFeature(shape, dtype)}
+        return tf.io.parse_single_example(next(iter(records(plain))), spec)
+
+    def fit(loss, *layers, **options):
+        head = [*layers, keras.layers.Flatten(), keras.layers.Dense(2)]
+        other = keras.Sequential([keras.Input((8, 8, 3), dtype="uint8"), *head])
+        other.compile("sgd", loss)
+        other.fit(ks.ImageFolderSequence("photos", image_size=8, workers=0, **options))
+
+    beyond_any_address_space = (10**12, 224, 224, 3)
+    actions = [
+        lambda: np.empty(beyond_any_address_space, "float32"),
+        lambda: tf.zeros(beyond_any_address_space),
+        lambda: tf.reshape(tf.io.decode_raw(np.ones((4, 4)).tobytes(), tf.float32), (4, 4)),
+        lambda: tf.io.decode_raw(b"12345", tf.float32),
+        lambda: list(records(packed)),
+        lambda: list(records(plain, "GZIP")),
+        lambda: list(records("cut")),
+        lambda: parse("absent", (), tf.int64),
+        lambda: parse("n", (3,), tf.int64),
+        lambda: parse("n", (2,), tf.float32),
+        lambda: tf.data.Dataset.list_files("plain/*.absent"),
+        lambda: list(records("plain/*.tfrecord")),
+        lambda: len(records(plain)),
+        lambda: list(keras.utils.image_dataset_from_directory("short")),
+        lambda: list(keras.utils.image_dataset_from_directory("page")),
+        lambda: list(keras.utils.image_dataset_from_directory("none")),
+        lambda: ImageDataGenerator().flow_from_directory("short")[0],
+        lambda: ImageDataGenerator().flow_from_directory("none")[0],
+        lambda: keras.utils.image_dataset_from_directory("photos/cat"),
+        lambda: list(tf.data.Dataset.range(1, 3).map(tf.range).batch(2)),
+        lambda: exec("from keras.preprocessing.image import ImageDataGenerator"),
+        lambda: model.fit(seq, steps_per_epoch=len(seq) + 1),
+        lambda: model.fit(seq, steps_per_epoch=len(seq) - 1, epochs=2),
+        lambda: fit("sparse_categorical_crossentropy", keras.layers.Conv2D(1, 1)),
+        lambda: fit("categorical_crossentropy"),
+        lambda: fit("sparse_categorical_crossentropy", label_mode="categorical"),
+        lambda: model.fit(seq, validation_split=0.2),
+        lambda: model.fit(seq, workers=2),
+    ]
+    quoted = quoted_messages("Errors of TensorFlow, Keras and NumPy")
+    too_large_to_provoke = inspect.getsource(tf.make_tensor_proto)  # It copies the 2 GB first.
+    assert not never_found(quoted, [*map(message_of, actions), too_large_to_provoke])
