@@ -87,6 +87,7 @@ class Source(abc.ABC):
     """Whether two hosts could number the same samples differently."""
     orders_itself = False
     """Whether the source shuffles, so that the plan need not."""
+    caches_itself = False
     cache_caveat: str | None = None
     surveys_labels = False
     surveys_lengths = False

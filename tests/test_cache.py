@@ -1,6 +1,7 @@
 import os
 import signal
 import time
+import types
 
 import numpy as np
 import pytest
@@ -186,6 +187,39 @@ def test_a_source_of_your_own(tmp_path):
     ]
     with pytest.warns(ks.KerasStreamWarning, match="no effect"):
         ks.ArraySequence(np.zeros(3), cache=True)
+
+
+class Scaled:
+    def __init__(self, count, scale):
+        self.values, self.scale = list(range(count)), scale
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, i):
+        return np.float32([self.values[i] * self.scale]), 0
+
+    def version(self, i):
+        return self.values[i]
+
+
+def test_a_versioned_source_may_grow_but_its_settings_count():
+    sources = Scaled(5, 1), Scaled(7, 1), Scaled(7, 100)
+    assert [hits(ks.StreamSequence(it, cache=True, workers=0)) for it in sources] == [0, 5, 0]
+
+
+def test_an_edit_to_a_module_that_the_source_calls_is_noticed():
+    helpers = types.ModuleType("own_helpers")
+
+    class Calling(Scaled):
+        def __getitem__(self, i):
+            return np.float32([helpers.load(i)]), 0
+
+    found = []
+    for factor in (1, 1, 255):
+        exec(f"def load(i): return i * {factor}", vars(helpers))
+        found.append(hits(ks.StreamSequence(Calling(5, 1), cache=True, workers=0)))
+    assert found == [0, 5, 0]
 
 
 @pytest.mark.parametrize("name", ["samples.bin", "index.sqlite"])

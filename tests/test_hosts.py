@@ -1,8 +1,11 @@
 """Shares, and two real processes on loopback under each engine."""
 
+import contextlib
 import json
+import signal
 import socket
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -121,9 +124,13 @@ ENGINES = {
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     dist.init_process_group("gloo", f"file://{os.getcwd()}/meeting", rank=rank, world_size=2)""",
         """model = network()
-        parallel = torch.nn.parallel.DistributedDataParallel(model)
+        model.compile(keras.optimizers.SGD(1e-4), "mse")
+        fits = hasattr(model, "ddp_model")  # Older Keras does not average gradients in `fit`.
+        if fits:
+            model.fit(data, verbose=0)
+        parallel = model.ddp_model if fits else torch.nn.parallel.DistributedDataParallel(model)
         optimizer = torch.optim.SGD(parallel.parameters(), 1e-4)
-        for x, y in [*data, *data]:
+        for x, y in [batch for _ in range(2 - fits) for batch in data]:
             optimizer.zero_grad()
             ((parallel(torch.tensor(x))[:, 0] - torch.tensor(y)) ** 2).mean().backward()
             optimizer.step()
@@ -160,28 +167,35 @@ def free_port():
         return probe.getsockname()[1]
 
 
-@pytest.mark.parametrize("backend", ENGINES)
-def test_two_processes(tmp_path, backend):
-    import keras
-
-    if backend == "jax" and not hasattr(keras.distribution.DataParallel, "num_data_shards"):
-        pytest.skip("this Keras cannot shard a PyDataset")
-    set_up, train = ENGINES[backend]
-    ports, code = (
-        (free_port(), free_port()),
-        COMMON.replace("{set_up}", set_up).replace("{train}", train),
-    )
-    runs = [
-        start_script(tmp_path, code, rank, *ports, env={"KERAS_BACKEND": backend})
-        for rank in range(2)
-    ]
+@contextlib.contextmanager
+def two_hosts(folder, backend, code, **env):
+    ports, code = (free_port(), free_port()), code.replace("{set_up}", ENGINES[backend][0])
+    (folder / "meeting").unlink(missing_ok=True)
+    env["KERAS_BACKEND"] = backend
+    runs = [start_script(folder, code, rank, *ports, env=env) for rank in range(2)]
     try:
-        outputs = [run.communicate(timeout=100) for run in runs]
+        yield runs
     finally:
         for run in runs:
             run.kill()
+            run.communicate()
+
+
+def reports_of(runs):
+    outputs = [run.communicate(timeout=150) for run in runs]
     assert [run.returncode for run in runs] == [0, 0], outputs
-    one, two = (json.loads(output.splitlines()[-1]) for output, _ in outputs)
+    return [json.loads(output.splitlines()[-1]) for output, _ in outputs]
+
+
+FITS_ON_MANY_HOSTS = hasattr(keras.distribution.DataParallel, "num_data_shards")
+
+
+@pytest.mark.parametrize("backend", ENGINES)
+def test_two_processes(tmp_path, backend):
+    if backend == "jax" and not FITS_ON_MANY_HOSTS:
+        pytest.skip("this Keras cannot shard a PyDataset")
+    with two_hosts(tmp_path, backend, COMMON.replace("{train}", ENGINES[backend][1])) as runs:
+        one, two = reports_of(runs)
     steps, equal_sizes = one["steps"], backend == "jax"
     assert steps == two["steps"] == (3 if equal_sizes else 4)
     weight = 0.0
@@ -197,6 +211,53 @@ def test_two_processes(tmp_path, backend):
     assert one["weight"] == two["weight"] == pytest.approx(weight, rel=1e-4)
     assert ("1 of 25 samples are left out" in one["warned"]) == equal_sizes
     assert "hosts disagree" in f"{one['refusal']}{two['refusal']}"
+
+
+RESUMING = """
+    import json, os, signal, sys, time
+    rank, port = int(sys.argv[1]), sys.argv[2]
+    {set_up}
+    import keras
+    import keras_stream as ks
+    from tests.helpers import Numbered
+    if keras.backend.backend() == "jax":
+        keras.distribution.set_distribution(keras.distribution.DataParallel())
+
+    def train(folder, *callbacks):
+        keras.utils.set_random_seed(0)
+        layers = [keras.layers.Dense(4), keras.layers.Dropout(0.3), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((1,)), *layers])
+        model.compile("adam", "mse")
+        data = ks.StreamSequence(Numbered(40), batch_size=4, workers=0)
+        steps = []
+        noting = keras.callbacks.LambdaCallback(on_batch_end=lambda *_, **__: steps.append(1))
+        resume = ks.callbacks.Resume(data, folder, 1)
+        model.fit(data, epochs=2, verbose=0, callbacks=[*callbacks, resume, noting])
+        return len(steps), [weights.tolist() for weights in model.get_weights()]
+
+    class Dies(keras.callbacks.Callback):
+        # Host 0 dies before it has saved step 8, and only once host 1 has.
+        def on_train_batch_end(self, batch, logs=None):
+            if rank == 0 and os.path.exists("backup/host0-step7.zip"):
+                while not os.path.exists("backup/host1-step8.zip"):
+                    time.sleep(0.01)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    if os.environ.get("DIES"):
+        train("backup", Dies())
+    print(json.dumps([train("backup"), train("unbroken")]))
+"""
+
+
+@pytest.mark.skipif(not FITS_ON_MANY_HOSTS, reason="this Keras cannot fit on many hosts")
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_hosts_that_were_killed_one_save_apart_resume_together(tmp_path, backend):
+    with two_hosts(tmp_path, backend, RESUMING, DIES="1") as runs:
+        assert runs[0].wait(150) == -signal.SIGKILL, runs[0].communicate()
+    with two_hosts(tmp_path, backend, RESUMING) as runs:
+        reports = reports_of(runs)
+    weights = reports[0][1][1]
+    assert reports == [[[3, weights], [10, weights]]] * 2
 
 
 def test_fit_under_a_mirrored_strategy(tmp_path):

@@ -46,10 +46,10 @@ def test_imports_run_one_way():
         assert used - {part} <= MAY_IMPORT.get(part, set()), path
 
 
-def test_no_private_keras_module_is_imported():
-    assert not [
-        path for path in MODULES for name in imports_of(path) if name.startswith("keras.src")
-    ]
+def test_one_module_alone_imports_private_keras():
+    assert {
+        path.name for path in MODULES for name in imports_of(path) if name.startswith("keras.src")
+    } == {"keras_internals.py"}
 
 
 def test_importing_the_package_loads_no_framework(tmp_path):

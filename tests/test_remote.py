@@ -196,15 +196,50 @@ def test_our_signatures_are_the_clients(bucket, monkeypatch, credentials):
         assert (ours.path, parse_qs(ours.query)) == (theirs.path, parse_qs(theirs.query))
 
 
-def test_a_list_of_http_urls_and_a_missing_one(tmp_path):
+class FilesOnly(http.server.SimpleHTTPRequestHandler):
+    def list_directory(self, path):
+        self.send_error(403)
+
+
+def test_a_list_of_http_urls_with_a_missing_and_a_changed_file(tmp_path):
     paths = sorted(image_folder(tmp_path, {".": 5}).iterdir())
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    handler = functools.partial(FilesOnly, directory=tmp_path)
+    options = {"image_size": 4, "shuffle": False, "workers": 0, "on_error": "skip"}
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         names = [*(path.name for path in paths), "absent.png"]
         urls = [f"http://127.0.0.1:{server.server_port}/{name}" for name in names]
-        options = {"image_size": 4, "shuffle": False, "workers": 1, "on_error": "skip"}
-        with pytest.warns(ks.KerasStreamWarning, match="absent.png"):
-            found = as_bytes(ks.ImageListSequence(urls, **options))
+        for changed in range(2):
+            with pytest.warns(ks.KerasStreamWarning, match="absent.png"):
+                found = as_bytes(ks.ImageListSequence(urls, cache=True, **options))
+            assert found == as_bytes(ks.ImageListSequence(paths, **options))
+            paths[changed].write_bytes(paths[4].read_bytes())
+            os.utime(paths[changed], (0, 0))
         server.shutdown()
-    assert found == as_bytes(ks.ImageListSequence(paths, **options))
+
+
+@pytest.mark.parametrize("extra", [{}, {"use_ssl": False}], ids=["signed", "client"])
+def test_a_shard_that_is_replaced_while_it_is_read(bucket, tmp_path, monkeypatch, extra):
+    monkeypatch.setattr(remote, "RECHECK_SECONDS", 0)
+    old, new = (
+        ks.write_tfrecords(({"n": n + k} for n in range(8)), tmp_path / str(k)) for k in (0, 10)
+    )
+    url = bucket.upload(tmp_path / "0")
+    options = {"batch_size": 2, "shuffle": False, "workers": 0}
+    data = ks.TFRecordSequence(url, "n", storage_options=bucket.options | extra, **options)
+    assert data[0][0].tolist() == [0, 1]
+    bucket.files.put_file(new[0], f"{url}/{os.path.basename(old[0])}")
+    with pytest.raises(OSError, match="was replaced"):
+        data[3]
+
+
+def test_a_slow_network_is_no_sample_s_time_out(bucket, tmp_path):
+    url = bucket.upload(image_folder(tmp_path, {"a": 2}))
+    data = images(url, bucket, on_error="skip", workers=1, timeout=1)
+    bucket.fail(kind="hang", times=3)
+    assert (as_bytes(data), data.skipped) == (as_bytes(images(tmp_path)), [])
+
+
+def test_a_missing_bucket_is_named(bucket):
+    with pytest.raises(FileNotFoundError, match="bucket or host 'absent'"):
+        images("s3://absent/photos", bucket)

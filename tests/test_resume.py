@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
+from keras_stream.callbacks.model_state import variables_of, warn_of_foreign_optimizers
 from tests.helpers import (
     Numbered,
     as_bytes,
@@ -16,6 +17,7 @@ from tests.helpers import (
     save_image,
     start_script,
 )
+from tests.models import recording_model
 
 
 class Stopped(Exception):
@@ -142,6 +144,64 @@ def test_a_kept_backup_lets_a_finished_run_go_on(tmp_path):
     assert train(tmp_path, seed=1) == train(None)
 
 
+class Noisy(keras.layers.Layer):
+    def call(self, x):
+        return x + keras.random.normal(keras.ops.shape(x))
+
+
+@pytest.mark.backends
+@pytest.mark.skipif(keras.backend.backend() == "jax", reason="JAX refuses draws without a seed")
+def test_draws_without_a_seed_go_on_where_they_stopped(tmp_path):
+    def run(seed, *callbacks):
+        keras.utils.set_random_seed(seed)
+        data = ks.StreamSequence(Numbered(18, 2), batch_size=4, workers=0)
+        model = keras.Sequential([keras.Input((2,)), Noisy(), keras.layers.Dense(1)])
+        model.compile("adam", "mse")
+        model.fit(data, verbose=0, callbacks=[ks.callbacks.Resume(data, tmp_path, 1), *callbacks])
+        return as_bytes([tuple(model.get_weights())])
+
+    unbroken = run(0)
+    with pytest.raises(Stopped):
+        run(0, StopAt(2))
+    assert run(1) == unbroken
+
+
+@pytest.mark.backends
+def test_optimizers_are_found_wherever_the_model_keeps_them():
+    inner = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    inner.compile("adam", "mse")
+    model = keras.Sequential([keras.Input((2,)), inner])
+    model.compile("adam", "mse")
+    model.others = {"critic": [keras.optimizers.Adam()]}
+    optimizers = [model.optimizer, inner.optimizer, *model.others["critic"]]
+    for optimizer in optimizers:
+        optimizer.build(model.trainable_variables)
+    saved = set(map(id, variables_of(model)))
+    assert all(id(v) in saved for optimizer in optimizers for v in optimizer.variables)
+    if keras.backend.backend() == "torch":
+        import torch
+
+        model.native = torch.optim.Adam(model.parameters())
+        with pytest.warns(ks.KerasStreamWarning, match="Adam, which is not a Keras optimizer"):
+            warn_of_foreign_optimizers(model)
+
+
+def test_sigterm_is_not_held_back_in_a_later_fit(tmp_path):
+    received = []
+    previous = signal.signal(signal.SIGTERM, lambda *_: received.append(1))
+    try:
+        with pytest.raises(Stopped):
+            train(tmp_path, 2)
+        data = ks.StreamSequence(Numbered(4), workers=0)
+        terminate = keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda *_: signal.raise_signal(signal.SIGTERM)
+        )
+        recording_model()[0].fit(data, verbose=0, callbacks=[terminate])
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    assert received == [1]
+
+
 def test_other_conditions_are_refused_with_the_reason(tmp_path):
     with pytest.raises(Stopped):
         train(tmp_path, 2)
@@ -172,6 +232,34 @@ def test_state_for_loops_of_your_own(tmp_path):
         assert len(rest) == 10 - done % 5
     with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
         data.set_state({**json.loads(states[0]), "version": 2})
+
+
+def test_the_state_follows_whichever_way_of_reading_came_last():
+    def make():
+        return ks.StreamSequence(Numbered(40), batch_size=4, seed=0, workers=0)
+
+    def place(data):
+        return data.get_state()["pass"], data.get_state()["step"]
+
+    data = make()
+    batches = iter(data)
+    assert place(data) == (0, 0)
+    next(batches), data[7]
+    assert place(data) == (0, 1)
+    del batches
+    for _ in range(2):
+        [data[i] for i in range(10)]
+        assert place(data)[1] == 0
+        data.on_epoch_end()
+    [data[i] for i in range(5)]
+    assert place(data) == (3, 5)
+    again = make()
+    again.set_state(data.get_state())
+    assert as_bytes([again[5], again[6]]) == as_bytes([data[5], data[6]])
+    assert place(again) == (3, 7)
+    data = make()
+    data[0], list(data), list(data)
+    assert place(data) == (2, 0)
 
 
 def test_state_format_1_is_what_was_released():

@@ -10,27 +10,12 @@ import keras
 import numpy as np
 
 from keras_stream.cache_folder import atomic_file
+from keras_stream.callbacks.model_state import global_generator_states, restore_global_generators
 from keras_stream.errors import ArgumentError, DataError, StorageError
 from keras_stream.formats.dtypes import as_dtype
 from keras_stream.tree import Array
 
 BACKUP_VERSION = 1
-
-
-def variables_of(model: Any) -> list[Any]:
-    """Weights, seed generators, metrics, and every optimizer that the model holds."""
-    optimizers = [model.optimizer, *(vars(model)[name] for name in sorted(vars(model)))]
-    own = [v for o in optimizers if isinstance(o, keras.optimizers.Optimizer) for v in o.variables]
-    return list({id(v): v for v in [*model.variables, *model.metrics_variables, *own]}.values())
-
-
-def _torch_generators() -> list[Any]:
-    """On PyTorch, `Dropout` without a seed draws from these rather than from a variable."""
-    if keras.backend.backend() != "torch":
-        return []
-    import torch
-
-    return [torch.default_generator, *torch.cuda.default_generators]
 
 
 def _describe(variables: list[Any]) -> list[list[Any]]:
@@ -61,9 +46,8 @@ class Backups:
             **facts,
             "variables": _describe(variables),
             "stored_as": [],
+            "generators": global_generator_states(),
         }
-        states = (generator.get_state().numpy() for generator in _torch_generators())
-        about["torch_generators"] = [state.tobytes().hex() for state in states]
         try:
             with (
                 atomic_file(self.path(number), durable=True) as file,
@@ -117,9 +101,7 @@ class Backups:
         self.restore_generators(number)
 
     def restore_generators(self, number: int) -> None:
-        saved = self.facts(number)["torch_generators"]
-        for generator, state in zip(_torch_generators(), saved, strict=False):
-            generator.set_state(generator.get_state().new_tensor(list(bytes.fromhex(state))))
+        restore_global_generators(self.facts(number)["generators"])
 
     def _read(self, number: int, names: list[str]) -> list[bytes]:
         try:

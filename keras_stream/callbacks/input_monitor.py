@@ -109,7 +109,7 @@ class InputMonitor(keras.callbacks.Callback):  # type: ignore[misc]
                 f"the cache"
             )
         self._epochs += 1
-        filling = self._seq._options.cache and self._epochs == 1 and hits < 0.9
+        filling = self._seq._crew.pipeline.is_cached and self._epochs == 1 and hits < 0.9
         slow = wait > _BOTTLENECK_SHARE and self._waited > _LEAST_WAIT_SECONDS
         if slow and not (self._advised or filling):
             self._advised = True
@@ -122,12 +122,13 @@ class InputMonitor(keras.callbacks.Callback):  # type: ignore[misc]
         functions = options.transform or options.augment
         if functions and not options.use_multiprocessing:
             return "Threads share one interpreter lock: use `use_multiprocessing=True`."
-        if not options.cache and not seq._source.stays_here:
+        cached = seq._crew.pipeline.is_cached
+        if not (cached or options.cache or seq._source.stays_here):
             also = (
                 " If that is not enough, speed up `transform` and `augment`." if functions else ""
             )
             return f"Pass `cache=True` to decode each sample only once.{also}"
-        if options.cache and hits < 0.9:
+        if cached and hits < 0.9:
             return (
                 f"Only {hits:.0%} came from the cache: raise `cache_limit`, or use a larger disk."
             )

@@ -11,14 +11,15 @@ from typing import Any
 
 import keras
 
-from keras_stream.callbacks.backup import Backups, variables_of
+from keras_stream.callbacks.backup import Backups
 from keras_stream.callbacks.input_monitor import check_sequence
+from keras_stream.callbacks.model_state import variables_of, warn_of_foreign_optimizers
 from keras_stream.checks import check_integer
 from keras_stream.engine.passes import Position
 from keras_stream.errors import ArgumentError, StorageError
 from keras_stream.sequences import state
 from keras_stream.sequences.hosts import gather
-from keras_stream.sequences.keras_internals import FitLoop, is_inside_fit
+from keras_stream.sequences.keras_internals import FitLoop
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.sources.listing import as_path
 
@@ -29,9 +30,9 @@ _KEPT_WITH_OTHER_HOSTS = 3
 class Resume(keras.callbacks.Callback):  # type: ignore[misc]
     """Lets a stopped run go on at the next batch, and end with the weights of an unbroken one.
 
-    It saves the model, optimizer, seed-generator and metric variables together with the position in
-    the data, atomically: every `save_freq` steps, between epochs, and on SIGTERM. Run
-    the same script again to go on. Changed data, batch size or model are refused.
+    It saves the model, optimizer, seed-generator and metric variables together with the position
+    in the data, atomically: every `save_freq` steps, between epochs, and on SIGTERM. Run the same
+    script again to go on. Changed data, batch size or model are refused.
 
     The state of other callbacks, such as `EarlyStopping`'s patience, is not restored. The order is
     the sequence's alone: `fit(shuffle=...)` has no effect.
@@ -84,11 +85,12 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
         return Backups(self._folder, hosts.own, _KEPT_WITH_OTHER_HOSTS if hosts.total > 1 else 1)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        loop = FitLoop(self.model)
+        loop = self._fit = FitLoop(self.model)
         if loop.dataset is not self._seq:
             raise ArgumentError(
                 "Resume needs the very sequence that `fit` trains on, not a view or wrapper."
             )
+        warn_of_foreign_optimizers(self.model)
         self._backups = self._find_backups()
         self._loop = {
             "steps_per_epoch": loop.steps_per_epoch,
@@ -99,7 +101,6 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
         self._restoring = self._latest_on_all_hosts()
         self._total = self._saved = self._restoring or 0
         self._terminating = False
-        self._forget_start = loop.forget_start
         epoch, self._done, self._before = None, 0, 0
         if self._restoring is not None:
             epoch = self._resume(loop, self._restoring)
@@ -193,7 +194,7 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
             self._terminate()
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._forget_start()
+        self._fit.forget_start()
         following = Position(self._position.pass_number + bool(self._position.step), 0)
         if self._terminating or not self._delete:
             if not self._loop["steps_per_epoch"]:
@@ -208,7 +209,7 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
         # In the middle of a step the variables match no position, so finish it first.
         self._terminating = True
-        if not is_inside_fit(frame):
+        if not self._fit.runs(frame):
             self._terminate()
 
     def _terminate(self) -> None:

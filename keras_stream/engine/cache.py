@@ -183,7 +183,10 @@ class Lookup:
         waiting, self._waiting, self._waiting_bytes = self._waiting, {}, 0
         try:
             if waiting and not self._cache.store.write(waiting, self._cache.limit):
-                self._stop(f"has reached its limit of {self._cache.limit:,} bytes (`cache_limit=`)")
+                self._stop(
+                    f"has reached its limit of {self._cache.limit:,} bytes (raise `cache_limit`; "
+                    "if many files have changed, `keras-stream cache clear` frees old entries)"
+                )
         except _FAULTS as error:
             self._give_up(error)
 

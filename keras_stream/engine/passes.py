@@ -3,7 +3,7 @@
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,8 @@ class Cursor:
         self.cancelled = False
         self.probing = False
         self.sequential = False
+        self.loop: Callable[[], object] = lambda: None
+        """A weak reference to the iterator that reads this pass, if one does."""
         self._rebind = rebind
         self._order = order
         self._last = start.step - 1
@@ -42,6 +44,11 @@ class Cursor:
     @property
     def finished(self) -> bool:
         return self.served >= self.steps
+
+    @property
+    def next_step(self) -> int:
+        by_count = self._rebind or self._order is not None or self.finished
+        return self.served if by_count else self._last + 1
 
     def advance(self, index: int) -> tuple[Position, Iterator[Position]]:
         """Return the batch for `index`, and those that will probably be asked for next."""
@@ -79,6 +86,7 @@ class Passes:
         self.upcoming = Position(0, 0)
         self.latest: Cursor | None = None
         self._direct: Cursor | None = None
+        self._current: Cursor | None = None
         self._open: weakref.WeakSet[Cursor] = weakref.WeakSet()
         self._lock = threading.Lock()
 
@@ -101,7 +109,7 @@ class Passes:
         with self._lock:
             start = start or Position(self.upcoming.pass_number, 0)
             self.upcoming = Position(start.pass_number + 1, 0)
-            cursor = self.latest = Cursor(start, steps, rebind, order)
+            cursor = self.latest = self._current = Cursor(start, steps, rebind, order)
             self._open.add(cursor)
             return cursor
 
@@ -122,24 +130,29 @@ class Passes:
     def end_direct(self, only_if_finished: bool) -> None:
         cursor = self._direct
         if cursor is not None and (cursor.finished or not only_if_finished):
-            self._direct = None
+            self._direct, self._current = None, None if self._current is cursor else self._current
             self.upcoming = max(self.upcoming, Position(cursor.pass_number + 1, 0))
+
+    def note_read(self, cursor: Cursor) -> None:
+        """A look at `seq[i]` from inside a `for` loop does not take the position from the loop."""
+        current = self._current
+        in_loop = current is not None and current.loop() is not None and not current.finished
+        if not (cursor.probing or (cursor is self._direct and in_loop)):
+            self._current = cursor
 
     @property
     def position(self) -> Position:
-        """The next batch of the pass under way, or else where the next one starts."""
-        for cursor in (self.latest, self._direct):
-            if cursor is not None and cursor.served and not cursor.finished:
-                return Position(cursor.pass_number, cursor.served)
-        finished = self._direct is not None and self._direct.finished
-        return (
-            max(self.upcoming, Position(self._direct.pass_number + 1, 0))
-            if finished and self._direct
-            else self.upcoming
-        )
+        """The next batch of the pass that was read last, or else where the next one starts."""
+        cursor = self._current
+        if cursor is None:
+            return self.upcoming
+        if cursor.next_step < cursor.steps:
+            return Position(cursor.pass_number, cursor.next_step)
+        return max(self.upcoming, Position(cursor.pass_number + 1, 0))
 
     def move_to(self, position: Position) -> None:
-        self.upcoming, self.latest, self._direct = position, None, None
+        self.upcoming = position
+        self.latest = self._direct = self._current = None
 
     def cancel_open(self) -> None:
         with self._lock:

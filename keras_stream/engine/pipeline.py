@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_stream import network_waits
 from keras_stream.engine.cache import Cache, Lookup
 from keras_stream.engine.collate import Collator, flatten
 from keras_stream.engine.plan import Task
@@ -72,6 +73,7 @@ class Pipeline:
     cache: Cache | None = None
 
     def __call__(self, task: Task | Survey, workspace: Workspace) -> Result | Array:
+        network_waits.listener.set(workspace.marker.set_on_network)
         if isinstance(task, Survey):
             return self.source.survey(task.indices, task.what)
         started = time.perf_counter()
@@ -100,6 +102,10 @@ class Pipeline:
     @property
     def anticipates(self) -> bool:
         return self.source.is_remote
+
+    @property
+    def is_cached(self) -> bool:
+        return self.cache is not None or self.source.caches_itself
 
     def close(self) -> None:
         self.source.close()

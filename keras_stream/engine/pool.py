@@ -61,11 +61,12 @@ class Watch:
         self._on_stuck = on_stuck
 
     def overdue(self, marker: Marker) -> Interrupted | None:
-        sample, since = marker.get()
+        on_network, (sample, since) = marker.on_network, marker.get()
         if sample == IDLE:
             return None
         seconds = time.monotonic() - since
-        if self._timeout is not None and seconds > self._timeout:
+        # Requests have time-outs and retries of their own.
+        if self._timeout is not None and seconds > self._timeout and not on_network:
             cause = f"reading it took longer than `timeout={self._timeout}` seconds."
             return Interrupted(sample, cause, timed_out=True)
         if self._on_stuck is not None and seconds > STUCK_SECONDS:

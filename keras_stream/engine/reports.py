@@ -41,8 +41,9 @@ class Reports:
         what = "one batch" if sample == WHOLE_TASK else f"sample {self._source.key(sample)!r}"
         self.warn_once(
             f"stuck on {sample}",
-            f"A worker has been reading {what} for {seconds:.0f} s. A mount may be hung, or a "
-            "function may never return. Pass `timeout=` to treat such reads as bad samples.",
+            f"A worker has been reading {what} for {seconds:.0f} s. A mount or the network may "
+            "be hung, or a function may never return. Pass `timeout=` to treat such reads as bad "
+            "samples; requests to a URL are retried instead.",
         )
 
     def sum_up(self) -> None:

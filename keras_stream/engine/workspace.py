@@ -14,7 +14,7 @@ from keras_stream.engine.segments import Segment
 from keras_stream.tree import Array
 
 IDLE, WHOLE_TASK = -2, -1
-MARKER_BYTES = 16
+MARKER_BYTES = 24
 
 # TensorFlow and JAX use a batch in place, without a copy, when it starts on such a boundary.
 _ALIGNMENT = 64
@@ -32,8 +32,16 @@ class Marker:
         self._values[1] = time.monotonic()
         self._values[0] = sample
 
+    def set_on_network(self, waiting: bool) -> None:
+        self._values[1] = time.monotonic()
+        self._values[2] = waiting
+
     def get(self) -> tuple[int, float]:
         return int(self._values[0]), self._values[1]
+
+    @property
+    def on_network(self) -> bool:
+        return bool(self._values[2])
 
 
 class Packed(NamedTuple):

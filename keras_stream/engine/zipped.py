@@ -38,6 +38,7 @@ class ZipSource(Source):
         self.sides = sides
         sources = [side.pipeline.source for side in sides]
         self.stays_here = any(source.stays_here for source in sources)
+        self.caches_itself = sides[0].pipeline.is_cached  # Only its hits are counted.
         self.pads = any(side.pipeline.pad_to_largest or side.pipeline.source.pads for side in sides)
         never_padded, pad_values, varying_axes = set(), {}, {}
         for at, (side, source) in enumerate(zip(sides, sources, strict=True)):

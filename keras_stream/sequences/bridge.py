@@ -76,6 +76,7 @@ class Bridge(View):
             finally:
                 _iteration.reset(token)
 
+        cursor.loop = weakref.ref(read)
         return map(read, range(iteration.cursor.start, len(self)))
 
     def _begin_pass(self, for_model: bool, **how: Any) -> Cursor:
@@ -117,6 +118,7 @@ class Bridge(View):
         result, rows = self._feed.get(cursor, index)
         for observer in self._observers:
             observer(Delivery(cursor, rows, result.cache_hits, asked, time.perf_counter()))
+        self._passes.note_read(cursor)
         reports = self._crew.reports
         if not cursor.probing:
             reports.record(result)

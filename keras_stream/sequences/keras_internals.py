@@ -73,20 +73,21 @@ def find_keras_call() -> KerasCall | None:
     return None
 
 
-def is_inside_fit(frame: FrameType | None) -> bool:
-    return _fit_frame(frame) is not None
+def global_seed_state(create: bool) -> Any:
+    """The variable behind `keras.random` calls that have no seed; `None` before the first one."""
+    from keras.src.backend.common import global_state
+    from keras.src.random.seed_generator import global_seed_generator
 
-
-def _fit_frame(frame: FrameType | None) -> FrameType | None:
-    fits = (outer for outer in _outwards(frame) if outer.f_code.co_name == "fit")
-    return next((outer for outer in fits if "epoch_iterator" in outer.f_locals), None)
+    exists = global_state.get_global_attribute("global_seed_generator") is not None
+    return global_seed_generator().state if exists or create else None
 
 
 class FitLoop:
     """Steers the `fit` that is calling `on_train_begin`, which cannot start in mid-epoch itself."""
 
     def __init__(self, model: Any) -> None:
-        frame = _fit_frame(sys._getframe())
+        fits = (outer for outer in _outwards(sys._getframe()) if outer.f_code.co_name == "fit")
+        frame = next((outer for outer in fits if "epoch_iterator" in outer.f_locals), None)
         self._model = model
         self._iterator: Any = (frame.f_locals if frame else {}).get("epoch_iterator", object())
         names = ("_enumerate_iterator", "_steps_seen", "data_adapter")
@@ -102,6 +103,13 @@ class FitLoop:
         self.dataset = getattr(self._adapter, "py_dataset", None)
         self.steps_per_epoch: int | None = self._iterator.steps_per_epoch
         self.steps_per_execution: int = self._iterator.steps_per_execution
+
+    def runs(self, frame: FrameType | None) -> bool:
+        """Whether `frame` is inside this `fit`, and not after it or in a later one."""
+        return any(
+            outer.f_code.co_name == "fit" and outer.f_locals.get("epoch_iterator") is self._iterator
+            for outer in _outwards(frame)
+        )
 
     def feed_from(self, next_pass: Callable[[], Iterator[Any]]) -> None:
         """Replace Keras's own order of indices. A pass starts when its first batch is pulled."""

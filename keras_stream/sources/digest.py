@@ -102,11 +102,26 @@ def _function_parts(function: FunctionType) -> list[Any]:
         code = codes.pop()
         names.update(code.co_names)
         codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-    used = {
-        name: function.__globals__[name] for name in sorted(names & function.__globals__.keys())
-    }
+    used = _named_in(function.__globals__, names)
     cells = []
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):
             cells.append(cell.cell_contents)
-    return [function.__code__, function.__defaults__, function.__kwdefaults__, used, cells]
+    inside = _named_in_modules([*used.values(), *cells], names)
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, used, cells, inside]
+
+
+def _named_in(space: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: space[name] for name in sorted(names & space.keys())}
+
+
+def _named_in_modules(values: list[Any], names: set[str]) -> dict[str, Any]:
+    """What code reaches as `helpers.load`, in the user's own modules."""
+    found: dict[str, Any] = {}
+    while values:
+        value = values.pop()
+        name = value.__name__ if isinstance(value, ModuleType) else None
+        if name and name not in found and not _is_library(name):
+            found[name] = _named_in(vars(value), names)
+            values += found[name].values()
+    return found

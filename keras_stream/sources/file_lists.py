@@ -67,7 +67,9 @@ class _Folder:
     def __init__(self, storage: Storage, path: str, kind: FileKind) -> None:
         self._kind = kind
         self._loose: dict[str, list[str]] | None = None
-        self._names: set[str] | None = set()
+        self._names: set[str] | None = set() if storage.lists_folders else None
+        if self._names is None:
+            return
         try:
             with storage.scan(path) as entries:
                 self._names = {entry.name for entry in entries if not entry.is_dir()}

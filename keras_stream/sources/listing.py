@@ -52,8 +52,12 @@ def as_path(name: str, value: Any) -> str:
 def nearest_folder(storage: Storage, path: str) -> tuple[str, str, list[str]]:
     """The nearest existing folder above `path`, the name missing there, and the names it has."""
     folder, name = os.path.split(storage.identify(path))
-    while not storage.is_folder(folder) and (above := os.path.split(folder))[1]:
+    while not folder.endswith(":") and not storage.is_folder(folder):
+        if not (above := os.path.split(folder))[1]:
+            break
         folder, name = above
+    if storage.is_remote and folder.endswith(":"):
+        raise MissingFileError(f"The bucket or host {name!r} of {path!r} does not exist.")
     try:
         return folder, name, storage.names_in(folder)
     except OSError:

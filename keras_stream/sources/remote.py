@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import os
 import random
 import re
@@ -16,23 +17,29 @@ import numpy as np
 import xxhash
 
 from keras_stream.errors import ArgumentError, MissingExtraError, MissingFileError, StorageError
+from keras_stream.network_waits import waiting_for_network
 from keras_stream.sources.signed_reads import SignedReads, can_sign
 from keras_stream.sources.storage import (
     MAX_FILE_BYTES,
     Storage,
     check_file_size,
     check_no_credentials,
+    replaced,
 )
 from keras_stream.tree import Array, leaves
 
 ATTEMPTS = 6
 FIRST_PAUSE_SECONDS = 0.25
 TIMEOUT_SECONDS = 120.0
+RECHECK_SECONDS = 10.0
 _CONNECTIONS = 32
 _MOST_EXPECTED = 4096
 _LEAST_BLOCK, _MOST_BLOCK = 1 << 16, 8 << 20
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-_VERSION_FIELDS = ("ETag", "etag", "generation", "md5Hash", "mtime", "LastModified", "created")
+_VERSION_FIELDS = (
+    *("ETag", "etag", "generation", "md5Hash"),
+    *("mtime", "LastModified", "Last-Modified", "created"),
+)
 _SECRET_NAME = re.compile(r"key|secret|token|pass|credential|auth|sas|connection", re.IGNORECASE)
 
 _T = TypeVar("_T")
@@ -61,6 +68,7 @@ class RemoteStorage(Storage):
         check_no_credentials(url)
         self._url, self._options = url, options
         self._protocol = url.partition("://")[0]
+        self.lists_folders = self._protocol not in ("http", "https")
         self._signs = _EXTRAS.get(self._protocol) == "s3" and can_sign(options)
         self._policy = (ATTEMPTS, FIRST_PAUSE_SECONDS, TIMEOUT_SECONDS)
         self._listed: dict[str, tuple[int, int]] = {}
@@ -175,7 +183,7 @@ class RemoteStorage(Storage):
                     info["type"] == "directory",
                 )
                 entries.append(_Entry(name, is_folder or info["name"].endswith("/")))
-                if not entries[-1].folder:
+                if self.lists_folders and not entries[-1].folder:  # A web page has no versions.
                     self._listed[self.join(folder, name)] = _stamp_of(info)
         return contextlib.nullcontext(entries)
 
@@ -187,18 +195,33 @@ class RemoteStorage(Storage):
         stamps = {
             start + name: _stamp_of(info) for name, info in found.items() if info["type"] == "file"
         }
-        self._listed.update(stamps)
+        self._listed.update(stamps if self.lists_folders else {})
         return sorted(path for path in stamps if not path.rpartition("/")[2].startswith("."))
 
     def stamp(self, path: str) -> tuple[int, ...]:
         if path in self._listed:
             return self._listed[path]
-        return _stamp_of(self._request(path, lambda fs, **limit: fs.info(path, **limit)))
+        return self._current_stamp(path)
+
+    def _current_stamp(self, path: str) -> tuple[int, int]:
+        with waiting_for_network():
+            return _stamp_of(self._request(path, lambda fs, **limit: fs.info(path, **limit)))
+
+    def stamped(self, root: str, names: list[bytes]) -> list[bytes | None]:
+        with waiting_for_network():
+            infos = self._connect().threads.map(self._info, [root + os.fsdecode(n) for n in names])
+            stamps = [_stamp_of(info) if info else (0, 0) for info in infos]
+        return [
+            b"%b\0%d %d" % (name, size, version) if version else None
+            for name, (size, version) in zip(names, stamps, strict=True)
+        ]
 
     def pin(self, paths: Iterable[str]) -> None:
-        """Asking again would cost a request a read; a replaced shard fails its checksums."""
+        self._pinned.update((path, self.stamp(path)) for path in paths)
 
-    def listed_stamps(self, paths: Iterable[str]) -> Array:
+    def listed_stamps(self, paths: Iterable[str]) -> Array | None:
+        if not self.lists_folders:
+            return None
         stamps = (self._listed.get(path, (0, 0)) for path in paths)
         return np.fromiter((size ^ version for size, version in stamps), np.uint64)
 
@@ -236,7 +259,8 @@ class RemoteStorage(Storage):
         expected = self._connect().expected
         future = expected.pop(read, None)
         try:
-            return self._fetch(read) if future is None else future.result()
+            with waiting_for_network():
+                return self._fetch(read) if future is None else future.result()
         except StorageError:
             expected.clear()  # The others met the same outage; a later read must try anew.
             raise
@@ -246,8 +270,24 @@ class RemoteStorage(Storage):
         if span is not None and not span[1]:
             return b""
         signed = self._connect().signed
-        content = signed.get(path, span, MAX_FILE_BYTES) if signed else None
-        return self._fetch_through_client(read) if content is None else content
+        answer = signed.get(path, span, MAX_FILE_BYTES) if signed else None
+        content, etag = answer or (self._fetch_through_client(read), None)
+        if path in self._pinned:
+            self._check_unchanged(path, etag)
+        return content
+
+    def _check_unchanged(self, path: str, etag: str | None) -> None:
+        """Where the answer names no version, asking costs a request, so it is done now and then."""
+        checked, pinned = self._connect().checked, self._pinned[path][1]
+        if etag:
+            unchanged = _version_of(etag) == pinned
+        elif time.monotonic() - checked.get(path, -math.inf) > RECHECK_SECONDS:
+            unchanged = self._current_stamp(path) == self._pinned[path]
+            checked[path] = time.monotonic() if unchanged else -math.inf
+        else:
+            return
+        if not unchanged:
+            raise replaced(path)
 
     def _fetch_through_client(self, read: _Read) -> bytes:
         if isinstance(read, str):
@@ -276,11 +316,17 @@ class _Connection:
         self.signed: SignedReads | None = None
         self.threads = ThreadPoolExecutor(_CONNECTIONS, "keras_stream fetch")
         self.expected: dict[_Read, Future[bytes]] = {}
+        self.checked: dict[str, float] = {}
 
 
 def _stamp_of(info: dict[str, Any]) -> tuple[int, int]:
     version = next((str(info[field]) for field in _VERSION_FIELDS if info.get(field)), "")
-    return int(info["size"] or 0), xxhash.xxh3_64_intdigest(version.strip('"').encode()) >> 1
+    return int(info["size"] or 0), _version_of(version)
+
+
+def _version_of(text: str) -> int:
+    """0 where the server names none."""
+    return xxhash.xxh3_64_intdigest(text.strip('"').encode()) >> 1 if text else 0
 
 
 class _RangeFile(io.RawIOBase):

@@ -10,7 +10,7 @@ import ssl
 import threading
 import time
 import urllib.request
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_stream.sources.s3_signer import BucketSigner
 
@@ -35,6 +35,11 @@ def can_sign(options: dict[str, Any]) -> bool:
     return plain and not proxied
 
 
+class Answer(NamedTuple):
+    content: bytes
+    etag: str | None
+
+
 class SignedReads:
     def __init__(self, file_system: Any, seconds: float) -> None:
         self._file_system = file_system
@@ -45,21 +50,21 @@ class SignedReads:
         self._failures_in_a_row = 0
         self._tls: ssl.SSLContext | None = None
 
-    def get(self, path: str, span: tuple[int, int] | None, most: int) -> bytes | None:
+    def get(self, path: str, span: tuple[int, int] | None, most: int) -> Answer | None:
         """The object, or the (offset, size) of it; `None` if the client must be asked."""
         if self._failures_in_a_row >= _GIVE_UP_AFTER:
             return None
         try:
-            content = self._get(path, span, most)
+            answer = self._get(path, span, most)
         except Exception:
-            content = None
-        self._failures_in_a_row = self._failures_in_a_row + 1 if content is None else 0
-        if content is None:
+            answer = None
+        self._failures_in_a_row = self._failures_in_a_row + 1 if answer is None else 0
+        if answer is None:
             for connection in vars(self._local).values():
                 connection.close()  # It opens again by itself.
-        return content
+        return answer
 
-    def _get(self, path: str, span: tuple[int, int] | None, most: int) -> bytes | None:
+    def _get(self, path: str, span: tuple[int, int] | None, most: int) -> Answer | None:
         bucket, key, version = self._file_system.split_path(path)
         if version:
             return None
@@ -72,8 +77,8 @@ class SignedReads:
         size = response.length
         if response.status != (206 if span else 200) or size is None or size > most:
             return None
-        content: bytes = response.read()  # Raises if it is cut short.
-        return content if span is None or len(content) == span[1] else None
+        answer = Answer(response.read(), response.getheader("ETag"))  # Raises if it is cut short.
+        return answer if span is None or len(answer.content) == span[1] else None
 
     def _signer(self, bucket: str) -> BucketSigner:
         with self._renewing:

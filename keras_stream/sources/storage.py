@@ -61,6 +61,7 @@ class Storage:
 
     separator = os.sep
     is_remote = False
+    lists_folders = True
 
     def __init__(self) -> None:
         # Relative paths keep their meaning if the program changes directory later.
@@ -106,7 +107,7 @@ class Storage:
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def stamped(self, root: str, names: list[bytes]) -> list[bytes | None]:
-        """Each name with its file's `stamp`, in bulk; `None` where there is no such file."""
+        """Each name with its file's `stamp`, in bulk; `None` where a change could not be seen."""
         start = os.fsencode(self.locate(root))
         found: list[bytes | None] = []
         for name in names:
@@ -186,9 +187,13 @@ class Storage:
             status = os.fstat(file.descriptor)
             if (status.st_size, status.st_ino) == self._pinned[path]:
                 return file
-        raise StorageError(
-            f"{path!r} was replaced or removed after it was indexed. Make the sequence again."
-        )
+        raise replaced(path)
+
+
+def replaced(path: str) -> StorageError:
+    return StorageError(
+        f"{path!r} was replaced or removed after it was indexed. Make the sequence again."
+    )
 
 
 def check_file_size(size: int) -> int:

@@ -86,10 +86,18 @@ class UserSource(Source):
         return type(self.samples).__name__, own, digest_of(self.list_labels())
 
     def cache_space(self) -> tuple[str, object]:
-        kind = type(self.samples)
-        # With `version`, the source answers for its attributes, so it may grow and stay cached.
-        versioned = callable(getattr(self.samples, "version", None))
-        return kind.__qualname__, digest_of(kind if versioned else self.samples)
+        kind, attributes = type(self.samples), getattr(self.samples, "__dict__", None)
+        if attributes is None or not callable(getattr(self.samples, "version", None)):
+            return kind.__qualname__, digest_of(self.samples)
+        # `version` answers for what grows with the samples, so the source may grow and stay cached.
+        settings = {name: value for name, value in attributes.items() if not self._grows(value)}
+        return kind.__qualname__, digest_of((kind, settings))
+
+    def _grows(self, value: Any) -> bool:
+        with contextlib.suppress(TypeError):
+            size = value if type(value) is int else len(value)
+            return size == self._length and not isinstance(value, str | bytes)
+        return False
 
     def cache_keys(self, indices: Array, reading: Reading) -> list[bytes | None]:
         return list(map(self._cache_key, indices.tolist()))
