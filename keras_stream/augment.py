@@ -33,8 +33,8 @@ _Change = Callable[[Array, bool], Array]
 
 class _Operation(abc.ABC):
     # The engine reads these two: no defensive copy is needed, and weights travel with `y`.
-    leaves_input_alone = True
-    moves_weights = True
+    _leaves_input_alone = True
+    _moves_weights = True
 
     def __call__(self, x: Tree, y: Tree, rng: np.random.Generator) -> tuple[Tree, Tree]:
         images = [leaf for leaf in leaves(x) if np.ndim(leaf) >= 2]
@@ -75,7 +75,7 @@ class _Crop(_Operation):
     def _resize(self, window: Array, size: tuple[int, int], blend: bool) -> Array:
         return window
 
-    def rows_needed(self, rng: np.random.Generator, height: int, width: int) -> int:
+    def _rows_needed(self, rng: np.random.Generator, height: int, width: int) -> int:
         """Lets the decoder stop below the window that the same `rng` will pick."""
         top, _, rows, _ = self._box(height, width, rng)
         return top + rows
@@ -235,14 +235,14 @@ class Chain:
             raise ArgumentTypeError(
                 f"Chain takes functions `fn(x, y, rng)`. Received: {steps!r:.200}."
             )
-        self.augment_steps: list[Any] = [
-            inner for step in listed for inner in getattr(step, "augment_steps", [step])
+        self._augment_steps: list[Any] = [
+            inner for step in listed for inner in getattr(step, "_augment_steps", [step])
         ]
 
     def __call__(self, x: Tree, y: Tree, rng: np.random.Generator) -> tuple[Tree, Tree]:
-        for step in self.augment_steps:
+        for step in self._augment_steps:
             x, y = step(x, y, rng)
         return x, y
 
     def __repr__(self) -> str:
-        return f"Chain({', '.join(map(repr, self.augment_steps))})"
+        return f"Chain({', '.join(map(repr, self._augment_steps))})"

@@ -290,13 +290,21 @@ def test_a_source_is_a_copy_with_its_own_global_generator_and_no_hook():
             self.ends += 1
 
     source, draws = Noisy(), []
-    for _ in range(2):
-        keras.utils.set_random_seed(1)
-        with ks.StreamSequence(source, workers=1) as seq:
-            draws.append(first(seq).tolist())
-    assert draws[0] != draws[1] and source.reads == 0
-    recording_model()[0].fit(ks.StreamSequence(source, workers=0), epochs=2, verbose=0)
+    with pytest.warns(ks.KerasStreamWarning, match="on_epoch_end is never called"):
+        *on_workers, here = (
+            ks.StreamSequence(source, batch_size=1, seed=1, workers=n) for n in (1, 2, 0)
+        )
+    for seq in on_workers:
+        with seq:
+            draws.append([x.item() for _ in range(2) for x, _ in seq])
+    assert draws[0] == draws[1] and len(set(draws[0])) == 4 and source.reads == 0
+    recording_model()[0].fit(here, epochs=2, verbose=0)
     assert source.reads and not source.ends
+
+
+def test_other_loaders_arguments_point_to_ours():
+    with pytest.raises(TypeError, match=r"`class_mode`\. Use `label_mode`"):
+        ks.ArraySequence(np.zeros(3), class_mode="binary")
 
 
 def test_python_numbers_become_64_bit():

@@ -11,6 +11,14 @@ from keras_stream.checks import check_choice, check_flag, check_integer, suggest
 from keras_stream.errors import ArgumentError, ArgumentTypeError
 
 MAX_WORKERS = 256
+# What other loaders call things.
+_ELSEWHERE = {
+    "class_mode": " Use `label_mode`.",
+    "target_size": " Use `image_size`.",
+    "num_workers": " Use `workers`.",
+    "drop_last": " Use `drop_remainder`.",
+    "rescale": " Scale in the model, with `ks.layers.Normalize(scale=...)`.",
+}
 _MINIMUMS = {
     "batch_size": 1,
     "seed": 0,
@@ -50,8 +58,9 @@ class Options:
     ) -> "Options":
         known = [field.name for field in dataclasses.fields(cls)]
         for name in keywords.keys() - known:
+            hint = _ELSEWHERE.get(name) or suggestion(name, [*known, *also_known])
             raise ArgumentTypeError(
-                f"{owner} has no argument `{name}`.{suggestion(name, [*known, *also_known])} "
+                f"{owner} has no argument `{name}`.{hint} "
                 f"The options that every sequence takes are: {', '.join(known)}."
             )
         return cls(**keywords)

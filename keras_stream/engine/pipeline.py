@@ -1,6 +1,7 @@
 """What a worker does with a task: load, transform, augment and stack its samples."""
 
 import errno
+import random
 import time
 import traceback
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from keras_stream import network_waits
 from keras_stream.engine.cache import Cache, Lookup
@@ -79,6 +81,8 @@ class Pipeline:
         started = time.perf_counter()
         reading = Reading(task.seed, task.pass_number, task.random, workspace.isolated)
         workspace.mark(WHOLE_TASK)
+        if workspace.isolated and not self.may_join_batches(task.random):
+            _seed_global_generators(task)
         # After a crash or a time-out, even a look at a file must be traceable to its sample.
         lookup = None if task.one_by_one else self._prepare(task, reading)
         result = None
@@ -120,10 +124,10 @@ class Pipeline:
         return self.source.fixed_shapes and not self.changes_samples(random)
 
     def sample(self, index: int, reading: Reading, lookup: Lookup | None = None) -> Sample:
-        steps = getattr(self.augment, "augment_steps", [self.augment])
+        steps = getattr(self.augment, "_augment_steps", [self.augment])
         steps = steps if self.augment is not None and reading.random else []
-        if steps and hasattr(steps[0], "rows_needed") and not (self.transform or self.cache):
-            reading.rows_needed = lambda *size: steps[0].rows_needed(reading.rng(index), *size)
+        if steps and hasattr(steps[0], "_rows_needed") and not (self.transform or self.cache):
+            reading.rows_needed = lambda *size: steps[0]._rows_needed(reading.rng(index), *size)
         x, y, weight = self.source.assemble(index, self._load(index, reading, lookup))
         if self.transform is not None:
             x, y, weight = _apply("transform", self.transform, x, y, weight)
@@ -213,6 +217,15 @@ class Pipeline:
         raise sample_error(message, builtin_name(error)) from None
 
 
+def _seed_global_generators(task: Task) -> None:
+    """Users' code often draws from these. On a worker process they are ours to seed."""
+    repeat = None if task.repeats is None else task.repeats.tolist()
+    facts = [task.seed, task.pass_number, task.indices.tolist(), repeat]
+    key = xxhash.xxh3_128_digest(ascii(facts).encode())
+    random.seed(key)
+    np.random.seed(np.frombuffer(key, np.uint32))
+
+
 def _own_copy(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray | list) else value
 
@@ -220,10 +233,10 @@ def _own_copy(value: Any) -> Any:
 def _apply(
     name: str, function: Callable[..., Any], x: Tree, y: Tree, weight: Tree, *extra: Any
 ) -> Sample:
-    if not getattr(function, "leaves_input_alone", False):
+    if not getattr(function, "_leaves_input_alone", False):
         # Functions often work in place; that must reach neither the source nor an aliased target.
         x, y = map_leaves(_own_copy, (x, y))
-    if getattr(function, "moves_weights", False):
+    if getattr(function, "_moves_weights", False):
         x, (y, weight) = function(x, (y, weight), *extra)
         return x, y, weight
     returned = function(x, y, *extra)

@@ -66,16 +66,16 @@ class Feature:
         for argument in ("default", "pad_value"):
             self._check_value(argument)
 
-    def default_array(self) -> Array:
+    def _default_array(self) -> Array:
         """The default, filled out to the shape; an axis that varies is as long as it gives."""
-        value = self.as_array(self.default)
+        value = self._as_array(self.default)
         given = (1,) * (len(self.shape) - value.ndim) + value.shape
         shape = [given[axis] if size is None else size for axis, size in enumerate(self.shape)]
         if value.size == np.prod(shape):
             return value.reshape(shape)
         return np.broadcast_to(value, shape)
 
-    def as_array(self, value: Any) -> Array:
+    def _as_array(self, value: Any) -> Array:
         if self.dtype != STRING:
             return convert(np.asarray(value), as_dtype(self.dtype), may_round=True)
         texts = np.array(value, object)
@@ -90,7 +90,7 @@ class Feature:
         value = getattr(self, argument)
         try:
             if value is not None:
-                self.default_array() if argument == "default" else self.as_array(value).item()
+                self._default_array() if argument == "default" else self._as_array(value).item()
         except (ValueError, TypeError, IndexError) as error:
             raise ArgumentError(
                 f"`{argument}={value!r}` does not suit {self.dtype} of shape {self.shape}: {error}."

@@ -174,7 +174,9 @@ class ImageReader:
             notices.setdefault(
                 "image depth",
                 f"{name()!r} holds {stored} values, but this data set is read as {target}. "
-                "Such files are rescaled by range. Pass `dtype=` to choose the depth.",
+                "Such files are rescaled by range."
+                + " Pass `dtype=` to choose the depth."
+                * (self.options.dtype is None),
             )
             pixels = _rescale(pixels, target)
         elif stored.kind == "u" and stored.itemsize <= 2 and self.options.dtype is None:

@@ -62,7 +62,7 @@ class FeatureDecoder:
         kind, parts = value = example.features.get(self.name, (UNSET, []))
         empty = not parts or (self.feature.encoding == "image" and not any(map(len, parts)))
         if empty and self.feature.default is not None and (kind == UNSET or None not in shape):
-            return self.feature.default_array()
+            return self.feature._default_array()
         if kind == UNSET and None not in shape[:1] and 0 not in shape:
             raise DataError("it is missing in this record")
         if usual_shape is not None and len(usual_shape) == len(shape) > 1:
@@ -162,7 +162,7 @@ class FeatureDecoder:
             if self.feature.default is None or counts[~whole].any():
                 raise DataError("an unusual length")
             batch = np.empty((table.count, inner), self.dtype)
-            batch[~whole] = self.feature.default_array().ravel()
+            batch[~whole] = self.feature._default_array().ravel()
             batch[whole] = values.reshape(-1, inner)
             values = batch
         return self._cast(values.reshape(table.count, *shape)), counts

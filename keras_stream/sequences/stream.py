@@ -32,9 +32,9 @@ class StreamSequence(Bridge):
 
     Args:
         source: An object with `__len__` and `__getitem__(i) -> (x, y)` for one sample. It may
-            also have `labels`, `class_names`, `file_paths`, `key(i)` and, for
-            `cache`, `version(i)`. Only the source and the
-            two functions go to the workers, so you may subclass this class freely.
+            also have `labels`, `class_names`, `file_paths`, `key(i)` and, for `cache`,
+            `version(i)`. Only the source and the two functions go to the workers, so you may
+            subclass this class freely.
         **options: The options that every sequence takes, below.
 
     Options:
@@ -190,7 +190,7 @@ class StreamSequence(Bridge):
         columns: int | None = None,
         size: int = DEFAULT_SIZE,
     ) -> Preview:
-        """Draw the next samples, after `transform` and `augment`, without using them up.
+        """Draw the first samples of the next pass, as the model will get them, and use none up.
 
         The grid shows images, masks over their images, or waveforms, with labels and keys. A
         notebook shows the result inline. Samples are read in the calling process; what a subclass

@@ -53,7 +53,7 @@ class Labels:
             raise ArgumentError(
                 f"`label_mode={mode!r}` needs labels from 0 to {len(class_names) - 1}, one for "
                 f"each class. Found labels from {numbers.min()} to {numbers.max()}. Renumber "
-                "them, or pass `class_names` with a name for every number."
+                "them, or use a list sequence with a name in `class_names` for every number."
             )
         return cls(numbers, class_names, mode)
 

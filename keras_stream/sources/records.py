@@ -152,7 +152,7 @@ class RecordSource(Source):
             decoder.resized = options.image_size is not None
         dtype = self.dtype_of(name)
         if feature.pad_value is not None:
-            fill = feature.as_array(feature.pad_value)
+            fill = feature._as_array(feature.pad_value)
             decoder.pad_value = convert(fill, dtype, may_round=True)[()]
         elif dtype.hasobject and feature.encoding != "text":
             decoder.pad_value = b""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream.errors import ArgumentError, ArgumentTypeError
+from keras_stream.errors import ArgumentError, ArgumentTypeError, warn
 from keras_stream.source import Reading, Sample, Source
 from keras_stream.sources.digest import digest_of, files_signature
 from keras_stream.sources.labels import classes_of
@@ -24,6 +24,11 @@ class UserSource(Source):
         self._length = len(samples)
         if not self._length:
             raise ArgumentError(f"The source has no samples: len({type(samples).__name__}) is 0.")
+        if hasattr(samples, "on_epoch_end"):
+            warn(
+                f"{type(samples).__name__}.on_epoch_end is never called: the sequence shuffles by "
+                "itself. Remove it, and move anything else that it does into a Keras callback."
+            )
         names = getattr(samples, "class_names", None)
         self.class_names = None if names is None else list(names)
         labels = self.list_labels()
