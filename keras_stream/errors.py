@@ -60,6 +60,10 @@ class DataError(KerasStreamError, ValueError):
     """A file, record or sample is damaged or is not what was declared."""
 
 
+class UntypedBytesError(DataError):
+    """A feature holds raw bytes whose dtype is neither stored nor declared."""
+
+
 class MissingFileError(KerasStreamError, FileNotFoundError, ValueError):
     """A path or pattern leads to no usable file."""
 
@@ -90,6 +94,9 @@ class SampleError(KerasStreamError, RuntimeError):
     def __reduce__(self) -> tuple[Any, ...]:
         return sample_error, (str(self), getattr(self, "builtin", "RuntimeError"))
 
+
+BAD_FILE = (DataError, FileNotFoundError, PermissionError)
+"""What reading one bad file raises, as opposed to a failure of the storage."""
 
 _MIRRORED_BUILTINS = (
     *(FileNotFoundError, PermissionError, TimeoutError, OSError, KeyError, IndexError),

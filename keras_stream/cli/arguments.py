@@ -7,7 +7,7 @@ from typing import Any
 
 from keras_stream import __version__
 
-_PATH = "a folder of images, audio or arrays; a CSV or TSV table; or shards (file, folder, pattern)"
+_PATH = "a folder or quoted pattern of images, audio, arrays or shards; or a CSV or TSV table"
 
 
 def _whole(text: str) -> int:

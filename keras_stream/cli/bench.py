@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
 import itertools
 import tempfile
 import time
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream.checks import counted
-from keras_stream.cli.data import open_data
+from keras_stream.cli.data import open_one
 from keras_stream.cli.output import emit, table
 from keras_stream.engine.cache import open_cache
 from keras_stream.engine.cores import automatic_workers
@@ -23,7 +24,7 @@ from keras_stream.engine.options import Options
 from keras_stream.engine.passes import Passes
 from keras_stream.engine.pipeline import Pipeline
 from keras_stream.engine.plan import Plan
-from keras_stream.errors import DataError
+from keras_stream.engine.trial import readable
 from keras_stream.progress import progress_bar
 from keras_stream.source import Reading, Source
 from keras_stream.sources.images import ImageSource
@@ -38,7 +39,7 @@ _WORTH_CHANGING, _WORTH_CACHING = 1.15, 1.5
 
 
 def run(options: argparse.Namespace) -> int:
-    data = open_data(options.path, options)
+    data = open_one(options)
     source = data.source(**data.batch_options(options.size))
     count = min(len(source), _MOST_SAMPLES)
     samples = np.random.default_rng(0).choice(len(source), count, replace=False)
@@ -73,7 +74,7 @@ def _time_stages(source: Any, index: int) -> tuple[dict[str, float], Any]:
     else:
         content = source.paths.read(index)
     read = clock()
-    if not isinstance(source, ImageSource):
+    if type(source) is not ImageSource:
         loaded = source.load(index, reading)  # It reads again, but from the system's file cache.
         return {"read": read - started, "decode": clock() - read}, loaded
     decoded = source.reader.decode_upright(content)
@@ -86,22 +87,13 @@ def _stages(source: Source, samples: Array, seconds: float) -> tuple[dict[str, f
     """Mean seconds per sample in each stage on one core, and the mean decoded size."""
     totals: dict[str, float] = Counter()  # type: ignore[assignment]
     sizes, deadline = [], time.perf_counter() + seconds
-    judge = Pipeline(source, skip=True)
-    for index in samples.tolist():
-        try:
-            stages, loaded = _time_stages(source, index)
-        except Exception as error:
-            failure = judge.failure(index, error)
-            continue
+    timed = functools.partial(_time_stages, source)
+    for stages, loaded in readable(Pipeline(source, skip=True), samples.tolist(), timed):
         for name, spent in stages.items():
             totals[name] += spent
         sizes.append(sum(_size(leaf) for leaf in leaves(loaded)))
         if time.perf_counter() > deadline:
             break
-    if not sizes:
-        raise DataError(
-            f"None of the samples tried can be read. For example {failure.key!r}: {failure.reason}"
-        )
     means = {name: total / len(sizes) for name, total in totals.items()}
     return means, max(1, sum(sizes) // len(sizes))
 

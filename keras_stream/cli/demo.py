@@ -11,7 +11,9 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 import keras_stream as ks
-from keras_stream.errors import ArgumentError
+from keras_stream.errors import ArgumentError, warn
+from keras_stream.sources.detect import find_splits
+from keras_stream.sources.folder_layout import as_images_and_masks
 from keras_stream.sources.listing import check_folder
 from keras_stream.sources.storage import storage_for
 
@@ -21,15 +23,26 @@ _SHAPES = ("circle", "square", "triangle")
 def run(options: argparse.Namespace) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if options.folder is not None:
-        check_folder(
-            storage_for(options.folder), options.folder
-        )  # Before the seconds that Keras takes to load.
-        _train(options.folder, options)
+        # Before the seconds that Keras takes to load.
+        check_folder(storage_for(options.folder), options.folder)
+        _train(_class_folder(options.folder), options)
         return 0
     with tempfile.TemporaryDirectory(prefix="keras_stream_demo_") as folder:
         draw_shapes(Path(folder), per_class=600)
         _train(folder, options)
     return 0
+
+
+def _class_folder(folder: str) -> str:
+    if splits := find_splits(folder):
+        warn(f"The folders in {folder!r} are splits, not classes. The demo uses {splits[0]!r}.")
+        folder = splits[0]
+    if pair := as_images_and_masks(storage_for(folder).names_in(folder)):
+        raise ArgumentError(
+            f"The demo needs a folder per class, but {folder!r} holds images and masks: {pair}. "
+            "`keras-stream inspect` shows how to load them."
+        )
+    return folder
 
 
 def draw_shapes(folder: Path, per_class: int, size: int = 96) -> None:

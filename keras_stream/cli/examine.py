@@ -4,41 +4,79 @@ import contextlib
 import dataclasses
 import io
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from keras_stream.cli.comparison import Likeness
 from keras_stream.cli.data import Data
 from keras_stream.cli.file_data import FileData
-from keras_stream.cli.shard_data import ShardData
+from keras_stream.cli.shard_data import ShardData, stored_parts
 from keras_stream.engine.crew import Crew
 from keras_stream.engine.options import Options
 from keras_stream.engine.pipeline import Failure, Pipeline, Result
 from keras_stream.engine.plan import Task
 from keras_stream.engine.pool import Job
+from keras_stream.errors import DataError
 from keras_stream.formats import audio
-from keras_stream.formats.example import Example
 from keras_stream.formats.image import ImageOptions, ImageReader
 from keras_stream.formats.image_files import describe
 from keras_stream.progress import progress_bar
 from keras_stream.source import Reading, Source
 from keras_stream.sources.records import RecordSource
-from keras_stream.tree import Array, Tree
+from keras_stream.tree import Array, Tree, exact_array
 
 _MOST_PER_TASK = 256
 
 
-def _finding(content: bytes, form: str, label: str) -> Tree:
-    return np.frombuffer(xxhash.xxh3_128_digest(content), np.uint64), form, label
+def _digest(parts: Iterable[bytes | Array]) -> Array:
+    """Of files' bytes and of arrays. A lone file is hashed alike in a folder and in a record."""
+    state = xxhash.xxh3_128()
+    for part in parts:
+        if isinstance(part, np.ndarray) and part.dtype.kind in "OSU":
+            items = [it.encode() if isinstance(it, str) else it for it in part.ravel().tolist()]
+            part = b"\0".join(items)
+        elif isinstance(part, np.ndarray):
+            state.update(f"{part.dtype.name} {part.shape}".encode())
+            part = part.tobytes()
+        state.update(part)
+        state.update(b"\0")
+    return np.frombuffer(state.digest(), np.uint64)
+
+
+def _finite(arrays: Iterable[Array]) -> bool:
+    inexact = (it for it in arrays if it.dtype.kind in "fc" or it.dtype.name == "bfloat16")
+    return all(np.isfinite(array).all() for array in inexact)
+
+
+def _finding(
+    own: list[Any], alike: list[Any] | None, values: Iterable[Array], form: str, label: str
+) -> Tree:
+    digest = _digest(own)
+    digests = np.stack([digest, digest if alike is None else _digest(alike)])
+    return digests, np.bool_(_finite(values)), form, label
+
+
+def _resized(content: bytes, options: dict[str, Any]) -> Array | bytes:
+    try:
+        return ImageReader(ImageOptions(**options), []).decode(content, {}, str)
+    except DataError:  # It is a good image, but cannot be like those of the other set.
+        return content
+
+
+def _decoded_audio(content: bytes, options: dict[str, Any]) -> Array:
+    clip = audio.open_clip(io.BytesIO(content))
+    return audio.decode(clip, audio.AudioOptions(**options), None, lambda peak: None)
 
 
 class _FileExaminer(Source):
-    def __init__(self, data: FileData) -> None:
+    def __init__(self, data: FileData, likeness: Likeness) -> None:
         self._kind, self._paths, self._labels = data.kind, data.paths, data.labels
         self._arrays = data.source() if data.kind == "arrays" else None
-        self._reader = ImageReader(ImageOptions(), [])
+        self._pairs = None if data.masks is None else data.source()
+        self._reader, self._likeness = ImageReader(ImageOptions(), []), likeness
 
     def __len__(self) -> int:
         return len(self._paths)
@@ -47,32 +85,42 @@ class _FileExaminer(Source):
         return self._paths[index]
 
     def load(self, index: int, reading: Reading) -> Tree:
-        content, form = self._paths.read(index), ""
+        content, form, label = self._paths.read(index), "", ""
+        decoding, names = self._likeness.decoding, self._likeness.names
+        own: list[Any]
+        alike: list[Any] | None = [content] if self._likeness.file_bytes else None
         if self._arrays is not None:
-            self._arrays.load(index, reading)
+            arrays = self._arrays.load(index, reading)
+            own = values = [arrays[name] for name in sorted(arrays)]
+            alike = [arrays[name] for name in names] if names else alike
         elif self._kind == "audio":
             clip = audio.open_clip(io.BytesIO(content))
-            audio.decode(clip, audio.AudioOptions(), None, lambda peak: None)
-            form = (
-                f"{clip.rate} Hz, {'mono' if clip.channels == 1 else f'{clip.channels} channels'}"
-            )
+            own = values = [_decoded_audio(content, {})]
+            alike = [_decoded_audio(content, decoding)] if decoding else alike
+            channels = "mono" if clip.channels == 1 else f"{clip.channels} channels"
+            form = f"{clip.rate} Hz, {channels}"
         else:
             pixels, _, is_colour = self._reader.decode_upright(content)
+            own, values = [content], [pixels]
+            alike = [_resized(content, decoding)] if decoding else alike
             form = pixels.dtype.name + ("" if is_colour else f" in {pixels.shape[2]} bands")
-        if self._labels is None:
-            return _finding(content, form, "")
-        return _finding(content, form, _label(self._labels.encode(index), self._labels.class_names))
+        if self._pairs is not None:
+            label = _label(self._pairs.load(index, reading)[1], None)
+        elif self._labels is not None:
+            label = _label(self._labels.encode(index), self._labels.class_names)
+        return _finding(own, alike, values, form, label)
 
     def close(self) -> None:
         self._paths.storage.close()
 
 
 class _RecordExaminer(Source):
-    def __init__(self, data: ShardData) -> None:
+    def __init__(self, data: ShardData, likeness: Likeness) -> None:
         self._images = data.images(data.chosen)
         bands = {"color_mode": None} if self._images else {}
         self._records = RecordSource(data.opened, data.selection(data.chosen or None), bands)
-        self._x, self._y, self._class_names = data.x, data.y, data.opened.class_names
+        self._x, self._y, self._class_names = sorted(data.x), data.y, data.opened.class_names
+        self._decoding = likeness.decoding
 
     def __len__(self) -> int:
         return len(self._records)
@@ -82,23 +130,18 @@ class _RecordExaminer(Source):
 
     def load(self, index: int, reading: Reading) -> Tree:
         values, example = self._records.load(index, reading), self._records.example(index)
-        # A lone image is hashed as its file would be, so a folder can be compared with shards.
-        content = b"\0".join(part for name in self._x for part in stored_parts(example, name))
-        forms = [
-            describe(io.BytesIO(part)).dtype.name
-            for name in self._images
-            for part in stored_parts(example, name)[:1]
+        arrays = {name: exact_array(value) for name, value in values.items()}
+        files = {name: stored_parts(example, name) for name in self._images}
+        own: list[Any] = [
+            part for name in self._x for part in (files[name] if name in files else [arrays[name]])
         ]
+        alike = [_resized(part, self._decoding) for part in own] if self._decoding else None
+        forms = [describe(io.BytesIO(parts[0])).dtype.name for parts in files.values() if parts]
         labels = [_label(values[name], self._class_names.get(name)) for name in self._y]
-        return _finding(content, ", ".join(forms), ", ".join(labels))
+        return _finding(own, alike, arrays.values(), ", ".join(forms), ", ".join(labels))
 
     def close(self) -> None:
         self._records.close()
-
-
-def stored_parts(example: Example, name: str) -> list[bytes]:
-    values = example.steps.get(name) or [example.features.get(name, (0, []))]
-    return [bytes(part) for _, parts in values for part in parts]
 
 
 def _label(value: Any, names: list[str] | None) -> str:
@@ -119,6 +162,9 @@ class Examined:
     bad: list[Failure]
     indices: Array
     digests: Array
+    alike: Array
+    """The digests to compare with the other argument's."""
+    finite: Array
     forms: Array
     labels: Array
     words: list[str]
@@ -138,10 +184,15 @@ def _results(crew: Crew, total: int) -> Iterator[tuple[Array, Result]]:
             yield job.task.indices, crew.result(pool, job)
 
 
-def examine(data: Data, workers: Any) -> Examined:
-    source = _RecordExaminer(data) if isinstance(data, ShardData) else _FileExaminer(data)
+def examine(data: Data, likeness: Likeness, workers: Any) -> Examined:
+    source = (
+        _RecordExaminer(data, likeness)
+        if isinstance(data, ShardData)
+        else _FileExaminer(data, likeness)
+    )
     total = len(source)
-    digests, good = np.zeros((total, 2), np.uint64), np.zeros(total, bool)
+    digests = np.zeros((total, 2, 2), np.uint64)
+    good, finite = np.zeros((2, total), bool)
     forms, labels = np.zeros((2, total), np.int32)
     words: dict[str, int] = {}
     bad: list[Failure] = []
@@ -151,11 +202,14 @@ def examine(data: Data, workers: Any) -> Examined:
             bad += result.failures
             if result.batch is not None:
                 rows = asked if result.kept is None else result.kept
-                digests[rows], *texts = result.batch[0]
+                digests[rows], finite[rows], *texts = result.batch[0]
                 good[rows] = True
                 for numbers, column in zip((forms, labels), texts, strict=True):
                     numbers[rows] = [words.setdefault(word, len(words)) for word in column]
             bar.update(len(asked))
+    own, alike, finite, forms, labels = (
+        column[good] for column in (digests[:, 0], digests[:, 1], finite, forms, labels)
+    )
     return Examined(
-        source, bad, np.flatnonzero(good), digests[good], forms[good], labels[good], list(words)
+        source, bad, np.flatnonzero(good), own, alike, finite, forms, labels, list(words)
     )

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from keras_stream.checks import counted, some_of
-from keras_stream.cli.data import open_data
+from keras_stream.cli.data import open_one
 from keras_stream.cli.file_data import FileData
-from keras_stream.cli.output import emit, shortened, table
+from keras_stream.cli.output import emit, in_flags, shortened, table
 from keras_stream.cli.shard_data import ShardData
 from keras_stream.formats.example import KIND_NAMES
 from keras_stream.source import Reading
@@ -24,19 +24,21 @@ _ARRAYS_READ = 16
 
 
 def run(options: argparse.Namespace) -> int:
-    data = open_data(options.path, options)
-    report: dict[str, Any] = {"path": options.path, "kind": data.kind}
+    data = open_one(options)
+    report: dict[str, Any] = {"path": data.path, "kind": data.kind}
     if isinstance(data, ShardData):
         report |= _shard_facts(data)
         lines, bad = list(_shard_lines(report)), {}
     else:
         report |= _file_facts(data)
-        lines, bad = list(_file_lines(report)), {"on_error": "skip"} if report["unreadable"] else {}
+        lines = list(_file_lines(report))
+        bad = {"on_error": "skip"} if report["unreadable"] or report["misfits"] else {}
     report["python"] = python = data.python(None, **bad)
     if python:
-        lines += ["", "To load it, after `import keras_stream as ks`:", f"seq = {python}"]
+        modules = "glob, " * ("(sorted(glob." in python) + "keras_stream as ks"
+        lines += ["", f"To load it, after `import {modules}`:", f"seq = {python}"]
     elif isinstance(data, FileData):
-        lines += ["", "To load a table of array files, convert it with `keras-stream pack`."]
+        lines += ["", "To load it, convert it with `keras-stream pack`."]
     emit(options, report, lines)
     return 0
 
@@ -58,6 +60,8 @@ def _file_facts(data: FileData) -> dict[str, Any]:
         "extensions": _tally(os.path.splitext(data.paths[at])[1].lower() for at in range(total)),
         "looked_at": len(looked),
         "unreadable": len(looked) - len(headers),
+        "misfits": [{"key": it.key, "reason": it.reason} for it in data.misfits()],
+        "masks": data.pairing and data.pairing.masks,
         "bytes": sum(file.size for file in looked) * total // len(looked),
     }
     if data.kind == "images":
@@ -105,6 +109,8 @@ def _file_lines(report: dict[str, Any]) -> Iterator[str]:
     size = "about " * sampled + in_bytes(report["bytes"])
     yield f"{report['path']}: {counted(report['samples'], _NOUNS[report['kind']])}, {size}"
     yield f"Extensions: {_spell(report['extensions'])}"
+    if report["masks"]:
+        yield f"Each has a mask in {report['masks']}"
     if classes := report["classes"]:
         yield from ("", f"{counted(len(classes), 'class', 'classes')}:")
         yield from shortened(table((name, f"{count:,}") for name, count in classes.items()))
@@ -116,6 +122,9 @@ def _file_lines(report: dict[str, Any]) -> Iterator[str]:
     if report["unreadable"]:
         rows.append(("unreadable", f"{report['unreadable']:,}; `keras-stream check` lists them"))
     yield from table(rows)
+    if report["misfits"]:
+        yield from ("", "These do not load with the rest, so the line below leaves them out:")
+        yield from shortened(f"  {it['key']}: {in_flags(it['reason'])}" for it in report["misfits"])
 
 
 def _shard_facts(data: ShardData) -> dict[str, Any]:
@@ -168,7 +177,7 @@ def _shard_lines(report: dict[str, Any]) -> Iterator[str]:
         shape = "?" if it["shape"] is None else str(it["shape"])
         rows.append((name, it["kind"], it["dtype"] or "?", shape, "; ".join(filter(None, remarks))))
         if it["problem"]:
-            notes += ["", it["problem"]]
+            notes += ["", in_flags(it["problem"])]
         if it["candidates"] is not None:
             size = " to ".join(f"{size:,}" for size in dict.fromkeys(it["bytes"]))
             notes += ["", f"{name!r} holds {size} bytes whose dtype is stored nowhere. These fit:"]

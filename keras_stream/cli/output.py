@@ -16,6 +16,9 @@ _FLAGS = {
     "`overwrite=True`": "`--overwrite`",
     "`image_size=`": "`--size`",
     "`image_size`": "`--size`",
+    "`directory=`": "`--directory`",
+    "Lower `count` or `size`": "Lower `--count`",
+    "out of `x`": "out with `--x`",
     "`prefix`": "`--prefix`",
     "Leave it out of `files`.": "Name the shards with a quoted pattern that leaves it out.",
 }
@@ -30,12 +33,22 @@ def emit(options: argparse.Namespace, report: dict[str, Any], lines: Iterable[st
         print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
 
 
-def complain(message: object) -> None:
-    text = str(message).split("\n\nWhere it happened:")[0].replace("\nTo leave", " To leave")
+def in_flags(text: str) -> str:
+    """Spell a message's fixes as flags, and say so where only Python has the option."""
     for argument, flag in _FLAGS.items():
         text = text.replace(argument, flag)
     text = re.sub(r"`default=\{'(.*?)': \.\.\.\}`", r"`--default \1=VALUE`", text)
-    print(f"keras-stream: {printable(text)}", file=sys.stderr)
+    text = re.sub(r"`features=\{'(.*?)': ks\.Feature.*?`", r"`--feature \1=DTYPE:SHAPE`", text)
+    return re.sub(
+        r"\b([Pp])ass (?=`\w)",
+        lambda match: f"{'In' if match[1] == 'P' else 'in'} Python, give the sequence ",
+        text,
+    )
+
+
+def complain(message: object) -> None:
+    text = str(message).split("\n\nWhere it happened:")[0].replace("\nTo leave", " To leave")
+    print(f"keras-stream: {printable(in_flags(text))}", file=sys.stderr)
 
 
 def table(rows: Iterable[Sequence[object]]) -> Iterator[str]:

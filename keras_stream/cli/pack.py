@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from keras_stream.checks import counted
-from keras_stream.cli.data import open_data
-from keras_stream.cli.examine import stored_parts
+from keras_stream.cli.data import check_flags, open_data
 from keras_stream.cli.output import emit
-from keras_stream.cli.shard_data import ShardData
-from keras_stream.errors import ArgumentError, DataError, warn
+from keras_stream.cli.shard_data import Choices, ShardData, stored_parts
+from keras_stream.errors import DataError, warn
 from keras_stream.packing import pack
+from keras_stream.packing.records import check_not_split
 from keras_stream.source import Reading
 from keras_stream.sources.records import RecordSource
 from keras_stream.text import in_bytes
@@ -32,11 +32,6 @@ class _KeptImages(RecordSource):
 
 
 def _records(data: ShardData, options: argparse.Namespace) -> RecordSource:
-    folders = {os.path.realpath(os.path.dirname(path)) for path in data.opened.shards.paths}
-    if os.path.realpath(options.dest) in folders:
-        raise ArgumentError(
-            f"{options.dest!r} holds the shards that are being read. Choose another folder."
-        )
     if data.faults and not options.x:
         raise DataError(
             f"{next(iter(data.faults.values()))} To pack only some, name them with --x."
@@ -45,21 +40,21 @@ def _records(data: ShardData, options: argparse.Namespace) -> RecordSource:
         warn(f"{name!r} has no stored dtype and stays bytes. To give it one, pass `--feature`.")
     selection = data.selection(data.chosen)
     if options.size:
-        return RecordSource(data.opened, selection, {"image_size": options.size})
+        return RecordSource(data.opened, selection, {**data.needed, "image_size": options.size})
     if data.images(data.chosen):
         return _KeptImages(data.opened, selection, {"color_mode": None})
     return RecordSource(data.opened, selection, {})
 
 
 def run(options: argparse.Namespace) -> int:
+    check_not_split(options.source)
     data = open_data(options.source, options, tolerant=options.skip_bad)
+    check_flags(options, [data])
     source: Any = data
     size, class_names = options.size, None
-    if isinstance(data, ShardData):
+    if isinstance(data, ShardData):  # Any of its features may have names, not only a label.
         source, size = _records(data, options), None
         class_names = {n: it for n, it in data.opened.class_names.items() if n in data.chosen}
-    elif data.labels is not None and data.labels.class_names:
-        class_names = {"label": data.labels.class_names}
     paths = pack(
         source,
         options.dest,
@@ -75,11 +70,10 @@ def run(options: argparse.Namespace) -> int:
         overwrite=options.overwrite,
     )
     # Reading the result back proves it, and leaves its index ready for the first epoch.
-    pattern = os.path.join(glob.escape(options.dest), f"{glob.escape(options.prefix)}-[0-9]*-of-*")
+    names = f"{glob.escape(options.prefix)}-{'[0-9]' * 5}-of-*"
     alone = len(os.listdir(options.dest)) == len(paths)
-    unset: dict[str, Any] = {flag: [] for flag in ("x", "y", "mask", "feature", "default")}
-    plain = argparse.Namespace(workers=options.workers, **unset)
-    written = ShardData(options.dest if alone else pattern, plain, tolerant=False)
+    path = options.dest if alone else os.path.join(glob.escape(options.dest), names)
+    written = ShardData(path, Choices(), options.workers, tolerant=False)
     total = len(source if isinstance(data, ShardData) else data.paths)
     count, stored = written.evidence.records, sum(map(os.path.getsize, paths))
     report = {"paths": paths, "samples": count, "skipped": total - count, "bytes": stored}

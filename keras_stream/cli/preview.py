@@ -6,7 +6,7 @@ import contextlib
 import numpy as np
 
 from keras_stream.checks import counted
-from keras_stream.cli.data import open_data
+from keras_stream.cli.data import open_one
 from keras_stream.cli.output import emit
 from keras_stream.engine.pipeline import Pipeline
 from keras_stream.engine.plan import Task
@@ -14,7 +14,7 @@ from keras_stream.preview.samples import DEFAULT_COUNT, DEFAULT_SIZE, draw_sampl
 
 
 def run(options: argparse.Namespace) -> int:
-    data = open_data(options.path, options)
+    data = open_one(options)
     source = data.source(**(data.batch_options(options.size) if options.size else {}))
     count = min(options.count or DEFAULT_COUNT, len(source))
     chosen = np.sort(np.random.default_rng(options.seed).choice(len(source), count, replace=False))

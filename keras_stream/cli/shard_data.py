@@ -1,16 +1,22 @@
 """A set of shards, with a type for each feature and a guess at which are x and y."""
 
-import argparse
+import contextlib
+import dataclasses
+import functools
 import re
+from collections.abc import Sequence
 from typing import Any
 
+from keras_stream.checks import some_of, suggestion
 from keras_stream.cli.file_data import USUAL_IMAGE_SIZE
 from keras_stream.cli.python_line import call
 from keras_stream.engine.parallel import Parallel
-from keras_stream.errors import ArgumentError, DataError
+from keras_stream.errors import ArgumentError, DataError, UntypedBytesError
 from keras_stream.formats.dtypes import STRING
-from keras_stream.formats.example import BYTES, INT
-from keras_stream.formats.feature import Feature
+from keras_stream.formats.example import BYTES, INT, Example
+from keras_stream.formats.feature import Feature, Shape
+from keras_stream.packing.records import MASK_FEATURE, RATE_FEATURE
+from keras_stream.sources.detect import mostly_bands
 from keras_stream.sources.records import RecordSource, Selection
 from keras_stream.sources.shard_set import ShardSet
 
@@ -18,26 +24,37 @@ _LABEL = re.compile(r"(.*[/_])?(labels?|class|target|y)", re.IGNORECASE)
 _LARGE_VALUES, _LARGE_BYTES = 16, 64
 
 
+@dataclasses.dataclass
+class Choices:
+    """What the flags for shards say."""
+
+    x: Sequence[str] = ()
+    y: Sequence[str] = ()
+    masks: Sequence[str] = ()
+    features: Sequence[tuple[str, str, Shape]] = ()
+    defaults: Sequence[tuple[str, str]] = ()
+
+
 class ShardData:
     kind = "shards"
 
-    def __init__(self, path: str, options: argparse.Namespace, tolerant: bool) -> None:
+    def __init__(self, path: str, choices: Choices, workers: int | str, tolerant: bool) -> None:
         self.path = path
-        self.opened = ShardSet(path, Parallel(options.workers), tolerate_damage=tolerant)
+        self.opened = ShardSet(path, Parallel(workers), tolerate_damage=tolerant)
         self.evidence = evidence = self.opened.evidence
-        self.masks: list[str] = options.mask
-        self.declared = {name: Feature(dtype, shape) for name, dtype, shape in options.feature}
+        self.declared = {name: Feature(dtype, shape) for name, dtype, shape in choices.features}
         self.features: dict[str, Feature] = {}
         self.untyped: list[str] = []
         """Raw bytes of unknown dtype. They are read as bytes, never as a guess."""
         self.faults: dict[str, str] = {}
-        self.defaults = {name: self._as_stored(name, text) for name, text in options.default}
-        named = [*self.declared, *self.defaults, *options.x, *options.y]
+        self.defaults = {name: self._as_stored(name, text) for name, text in choices.defaults}
+        named = [*self.declared, *self.defaults, *choices.x, *choices.y]
         for name in dict.fromkeys([*evidence.names, *named]):
             self._resolve(name)
-        self.y: list[str] = options.y or [n for n in self._guess_y() if n not in options.x]
-        self.x: list[str] = options.x or self._guess_x()
-        self.chosen = [*self.x, *self.y] if options.x else list(self.features)
+        self.masks = self._find_masks(choices)
+        self.y = list(choices.y) or [n for n in self._guess_y() if n not in choices.x]
+        self.x = list(choices.x) or self._guess_x()
+        self.chosen = [*self.x, *self.y] if choices.x else list(self.features)
         """The features to decode: all, unless --x narrows them."""
 
     def _as_stored(self, name: str, text: str) -> Any:
@@ -61,22 +78,36 @@ class ShardData:
         except DataError as error:
             if name in self.declared:
                 raise
-            stats = self.evidence.stats[name]
-            if stats.kinds.keys() == {BYTES} and "unknown dtype" in str(error):
+            if isinstance(error, UntypedBytesError):
+                stats = self.evidence.stats[name]
                 shape = (None,) * bool(stats.steps) + (None,) * (stats.counts.keys() != {1})
                 self.declared[name] = self.features[name] = Feature(STRING, shape)
                 self.untyped.append(name)
             else:
                 self.faults[name] = str(error)
 
+    def _find_masks(self, choices: Choices) -> list[str]:
+        images = self.images(list(self.features))
+        for name in choices.masks:
+            if name not in images:
+                raise ArgumentError(
+                    f"`--mask` must name an encoded image, and {name!r} is none."
+                    f"{suggestion(name, images)} The images in {self.path!r}: {some_of(images)}."
+                )
+        # The name that `pack` gives masks.
+        used = MASK_FEATURE in (*choices.x, *(choices.y or [MASK_FEATURE]))
+        return list(choices.masks) or [MASK_FEATURE] * (used and MASK_FEATURE in images[1:])
+
     def _guess_y(self) -> list[str]:
         named = [name for name in self.features if _LABEL.fullmatch(name)]
         labelled = [name for name in self.opened.class_names if name in self.features]
-        return (self.masks or labelled or named)[:1] if len(self.features) > 1 else []
+        masks = self.masks or [MASK_FEATURE] * (MASK_FEATURE in self.features and not named)
+        return (masks or labelled or named)[:1] if len(self.features) > 1 else []
 
     def _guess_x(self) -> list[str]:
         """Ids and file names are left out where there is anything larger."""
         rest = [name for name in self.features if name not in self.y]
+        rest = [name for name in rest if name != RATE_FEATURE] or rest
         return self.images(rest) or list(filter(self._is_large, rest)) or rest
 
     def _is_large(self, name: str) -> bool:
@@ -97,11 +128,23 @@ class ShardData:
         varies = any(len({tuple(info[1:3]) for info in it.images}) > 1 for it in stats)
         return {"image_size": USUAL_IMAGE_SIZE} if varies else {}
 
+    @functools.cached_property
+    def needed(self) -> dict[str, Any]:
+        """The options without which the images would not load."""
+        for name in self.images(self.x):
+            if {info[0] for info in self.evidence.stats[name].images} == {"TIFF"}:
+                with contextlib.suppress(DataError):
+                    source = RecordSource(self.opened, Selection([name]), {})
+                    if mostly_bands(stored_parts(source.example(0), name)):
+                        return {"color_mode": None}
+        return {}
+
     def selection(self, x: Any, y: Any = None) -> Selection:
         used = [
             name for part in (x, y) for name in ([part] if isinstance(part, str) else part or ())
         ]
-        return Selection(x, y, self.declared, default=self._defaults_of(used), masks=self.masks)
+        masks = [name for name in self.masks if name in used or x is None]
+        return Selection(x, y, self.declared, default=self._defaults_of(used), masks=masks)
 
     def _defaults_of(self, names: list[str]) -> dict[str, Any]:
         return {name: value for name, value in self.defaults.items() if name in names}
@@ -110,7 +153,7 @@ class ShardData:
         if not self.x:
             raise DataError(next(iter(self.faults.values()), f"{self.path!r} has no features."))
         selection = self.selection(_one_or_list(self.x), _one_or_list(self.y))
-        return RecordSource(self.opened, selection, image_options)
+        return RecordSource(self.opened, selection, {**self.needed, **image_options})
 
     def python(self, size: tuple[int, int] | None = None, **more: Any) -> str | None:
         """`None` if no feature can be read."""
@@ -121,7 +164,10 @@ class ShardData:
             if name in used
         }
         keywords = {"x": _one_or_list(self.x), "y": _one_or_list(self.y), "features": declared}
-        keywords |= {"default": self._defaults_of(used), "masks": self.masks}
+        keywords |= {
+            "default": self._defaults_of(used),
+            "masks": [n for n in self.masks if n in used],
+        }
         keywords = {key: value for key, value in keywords.items() if value}
         lacking = any(
             self.evidence.stats[name].missing_at and self.features[name].shape[:1] != (None,)
@@ -130,8 +176,14 @@ class ShardData:
         ) or any(self.evidence.stats[name].missing_at for name in self.images(used))
         if lacking or self.opened.shards.problems:
             more = {"on_error": "skip", **more}
-        line = call("TFRecordSequence", self.path, **keywords, **self.batch_options(size), **more)
+        keywords |= {**self.batch_options(size), **self.needed, **more}
+        line = call("TFRecordSequence", self.path, **keywords)
         return line if self.x else None
+
+
+def stored_parts(example: Example, name: str) -> list[bytes]:
+    values = example.steps.get(name) or [example.features.get(name, (0, []))]
+    return [bytes(part) for _, parts in values for part in parts]
 
 
 def _one_or_list(names: list[str]) -> Any:

@@ -1,16 +1,18 @@
 """One function over many items, on short-lived workers, with a progress bar."""
 
+import contextlib
+import dataclasses
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_stream.engine.cores import automatic_workers
 from keras_stream.engine.pool import InlinePool, Interrupted, Job, Pool, Watch
 from keras_stream.engine.process_pool import ProcessPool
 from keras_stream.engine.thread_pool import ThreadPool
-from keras_stream.engine.workspace import Workspace
-from keras_stream.errors import WorkerError
+from keras_stream.engine.workspace import IDLE, Workspace
+from keras_stream.errors import WorkerError, sample_error
 from keras_stream.progress import progress_bar
 
 _ATTEMPTS = 3
@@ -27,17 +29,60 @@ def in_order(pool: Pool, tasks: Iterable[Any], window: int) -> Iterator[Any]:
         yield _patiently(pool, jobs.popleft())
 
 
+class _TimedTask(NamedTuple):
+    item: Any
+    late: dict[int, str]
+
+
+@dataclasses.dataclass
+class Timer:
+    """Lets a task that reads many samples have a time limit for each one."""
+
+    workspace: Workspace | None = None
+    late: dict[int, str] = dataclasses.field(default_factory=dict)
+    """The samples that ran out of time in earlier attempts at this task, with the message."""
+
+    @contextlib.contextmanager
+    def reading(self, index: int) -> Iterator[None]:
+        if index in self.late:
+            raise sample_error(self.late[index], "TimeoutError")
+        self.mark(index)
+        try:
+            yield
+        finally:
+            self.mark(IDLE)
+
+    def mark(self, index: int) -> None:
+        if self.workspace is not None:
+            self.workspace.mark(index)
+
+
 def _patiently(pool: Pool, job: Job) -> Any:
-    for _ in range(_ATTEMPTS):
+    deaths = 0
+    while True:
         try:
             return pool.result(job)
         except Interrupted as interruption:
-            cause, job = str(interruption), pool.submit(job.task)
-    raise WorkerError(f"Workers died {_ATTEMPTS} times ({cause}) on {job.task!r:.300}.")
+            task = job.task
+            if isinstance(task, _TimedTask) and interruption.timed_out:
+                task = _TimedTask(task.item, {**task.late, interruption.sample: str(interruption)})
+            elif (deaths := deaths + 1) == _ATTEMPTS:
+                raise WorkerError(
+                    f"Workers died {deaths} times ({interruption}) on {task!r:.300}."
+                ) from None
+            job = pool.submit(task)
 
 
 def _call(function: Callable[[Any], Any], item: Any, workspace: Workspace) -> Any:
     return function(item)
+
+
+def _call_timed(function: Callable[[Any, Timer], Any], task: Any, workspace: Workspace) -> Any:
+    if not isinstance(task, _TimedTask):
+        return function(task, Timer())
+    timer = Timer(workspace, task.late)
+    timer.mark(IDLE)
+    return function(task.item, timer)
 
 
 class Parallel:
@@ -59,8 +104,31 @@ class Parallel:
         worthwhile: bool = True,
     ) -> list[Any]:
         workers = min(self._workers, len(items)) if worthwhile else 0
-        handler = functools.partial(_call, function)
-        pool = self._kind(handler, workers, Watch()) if workers > 1 else InlinePool(handler)
+        return self._run(functools.partial(_call, function), items, description, sizes, workers)
+
+    def timed(
+        self,
+        function: Callable[[Any, Timer], Any],
+        items: Sequence[Any],
+        description: str,
+        timeout: float | None,
+    ) -> list[Any]:
+        """A task whose sample takes longer than `timeout` starts again, and that sample fails."""
+        tasks = items if timeout is None else [_TimedTask(item, {}) for item in items]
+        handler, workers = functools.partial(_call_timed, function), min(self._workers, len(items))
+        return self._run(handler, tasks, description, None, workers, timeout)
+
+    def _run(
+        self,
+        handler: Callable[[Any, Workspace], Any],
+        items: Sequence[Any],
+        description: str,
+        sizes: Sequence[int] | None,
+        workers: int,
+        timeout: float | None = None,
+    ) -> list[Any]:
+        apart = workers > 1 or timeout is not None  # Only a worker can be stopped.
+        pool = self._kind(handler, workers, Watch(timeout)) if apart else InlinePool(handler)
         steps, unit = (sizes, "B") if sizes is not None else ([1] * len(items), "tasks")
         results = []
         try:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream.checks import counted, some_of, suggestion
-from keras_stream.errors import ArgumentError, DataError, warn
+from keras_stream.errors import ArgumentError, DataError, UntypedBytesError, warn
 from keras_stream.formats.dtypes import COMMON, STRING, as_dtype, is_float
 from keras_stream.formats.example import BYTES, FLOAT, INT, KIND_NAMES
 from keras_stream.formats.feature import Feature, Shape
@@ -165,7 +165,7 @@ class Evidence:
         if all(content.startswith("tensor") for content in contents):
             found = " and ".join(f"{c} in {at(stats.contents[c])}" for c in contents)
             raise DataError(f"Feature {name!r} holds tensors of different type or rank: {found}.")
-        raise DataError(self._explain_untyped(name, stats, shape))
+        raise UntypedBytesError(self._explain_untyped(name, stats, shape))
 
     def candidates(self, name: str) -> dict[str, Shape]:
         """The dtypes that untyped bytes could be, each with the shape that it would have."""

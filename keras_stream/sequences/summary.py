@@ -58,6 +58,9 @@ def preview(
     size: int,
 ) -> Preview:
     plan, (number, first) = sequence._plan, sequence._passes.upcoming
+    reader = sequence._passes.latest  # Plain indexing has none, and uses nothing up.
+    if reader is not None and not (reader.finished or reader.cancelled):
+        number, first = reader.pass_number, reader.served
     tasks = (plan.task(number, step) for step in range(first, plan.steps))
     with _local_pipeline(sequence._crew) as pipeline:
         sheet = draw_samples(pipeline, tasks, count, columns, size)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_stream.errors import ArgumentError, DataError
+from keras_stream.errors import BAD_FILE, ArgumentError, DataError
 from keras_stream.formats import audio
 from keras_stream.formats.audio import AudioOptions, Clip
 from keras_stream.source import Reading
@@ -24,7 +24,6 @@ AUDIO_FILES = FileKind(
     recognise=audio.sniff,
 )
 _WINDOW_STREAM = 1
-_BAD_FILE = (DataError, FileNotFoundError, PermissionError)
 
 
 class AudioSource(FileSource):
@@ -40,7 +39,7 @@ class AudioSource(FileSource):
         clips = {}
         for index in paths.spread(HEADER_SAMPLE):
             # A bad file is reported when it is read, where `on_error` applies.
-            with contextlib.suppress(*_BAD_FILE), paths.storage.open(paths[index]) as file:
+            with contextlib.suppress(*BAD_FILE), paths.storage.open(paths[index]) as file:
                 clips[index] = audio.open_clip(file)
         forms = Counter((clip.rate, clip.channels) for clip in clips.values())
         self.rate, self.channels = max(forms, key=forms.__getitem__, default=(0, 0))
@@ -111,7 +110,7 @@ class AudioSource(FileSource):
         lengths: Array = np.ma.masked_all(len(indices), np.int64)
         for row, index in enumerate(indices.tolist()):
             with (
-                contextlib.suppress(*_BAD_FILE),
+                contextlib.suppress(*BAD_FILE),
                 self.paths.storage.open(self.paths[index]) as file,
             ):
                 lengths[row] = audio.open_clip(file).length_at(self.options.sampling_rate)
