@@ -1,7 +1,8 @@
 """The contract between the engine, which knows no format, and the sources, which do."""
 
 import abc
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
@@ -55,6 +56,14 @@ class Reading:
         return np.random.Generator(
             np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=key))
         )
+
+
+def hash_names(names: Iterable[bytes]) -> Array:
+    """Splits and resume state depend on these values, so they must never change."""
+    digests = bytearray()
+    for name in names:
+        digests += hashlib.blake2b(name, digest_size=8).digest()
+    return np.frombuffer(digests, "<u8")
 
 
 class Source(abc.ABC):

@@ -117,9 +117,8 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
             )
 
     def _latest_on_all_hosts(self) -> int | None:
-        own = ([0] * _KEPT_WITH_OTHER_HOSTS * 2 + self._backups.numbers())[
-            -_KEPT_WITH_OTHER_HOSTS * 2 :
-        ]
+        count = 2 * _KEPT_WITH_OTHER_HOSTS  # Every host must send equally many.
+        own = ([0] * count + self._backups.numbers())[-count:]
         everyone = gather(self._seq._hosts, own)
         common = max(set(own).intersection(*everyone), default=0)
         if not common and any(len(set(numbers) - {0}) > 2 for numbers in everyone):

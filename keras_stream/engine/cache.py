@@ -112,12 +112,8 @@ class Lookup:
     """The cache's part in reading one batch."""
 
     def __init__(self, cache: Cache, source: Source, indices: Array, reading: Reading) -> None:
-        self._cache, self._source, self._indices, self._reading = (
-            cache,
-            source,
-            indices.tolist(),
-            reading,
-        )
+        self._cache, self._source, self._reading = cache, source, reading
+        self._indices = indices.tolist()
         self._keys: dict[int, tuple[int, int]] = {}
         self._found: dict[int, tuple[int, Layout]] = {}
         self._waiting: dict[int, tuple[int, str, bytes]] = {}

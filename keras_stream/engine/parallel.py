@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from keras_stream import network_waits
 from keras_stream.engine.cores import automatic_workers
 from keras_stream.engine.pool import InlinePool, Interrupted, Job, Pool, Watch
 from keras_stream.engine.process_pool import ProcessPool
@@ -80,6 +81,7 @@ def _call(function: Callable[[Any], Any], item: Any, workspace: Workspace) -> An
 def _call_timed(function: Callable[[Any, Timer], Any], task: Any, workspace: Workspace) -> Any:
     if not isinstance(task, _TimedTask):
         return function(task, Timer())
+    network_waits.listener.set(workspace.marker.set_on_network)
     timer = Timer(workspace, task.late)
     timer.mark(IDLE)
     return function(task.item, timer)

@@ -1,25 +1,16 @@
 """Training and validation halves that depend only on keys, labels, groups and a seed."""
 
-import hashlib
 import numbers
-from collections.abc import Iterable
 
 import numpy as np
 
 from keras_stream.checks import counted
 from keras_stream.engine.permutation import derive_key, scramble
 from keras_stream.errors import ArgumentError
-from keras_stream.source import Source
+from keras_stream.source import Source, hash_names
 from keras_stream.tree import Array
 
 _SPLIT = 4
-
-
-def hash_names(names: Iterable[bytes]) -> Array:
-    digests = bytearray()
-    for name in names:
-        digests += hashlib.blake2b(name, digest_size=8).digest()
-    return np.frombuffer(digests, "<u8")
 
 
 def identity_hashes(source: Source, indices: Array) -> Array:

@@ -50,11 +50,8 @@ class ZipSource(Source):
             if not side.pipeline.changes_samples(side.random):
                 for path, axes in source.finished_axes(source.varying_axes).items():
                     varying_axes.update(dict.fromkeys(_places(at, path), axes))
-        self.never_padded, self.pad_values, self.varying_axes = (
-            never_padded,
-            pad_values,
-            varying_axes,
-        )
+        self.never_padded, self.pad_values = never_padded, pad_values
+        self.varying_axes = varying_axes
         self._rounds: dict[tuple[int, ...], Task] = {}
 
     def __len__(self) -> int:

@@ -171,12 +171,11 @@ class ImageReader:
         # Floats keep the values of the usual files, so other depths are brought to their range.
         target = self.usual_dtype if self.dtype == _FLOAT32 else self.dtype
         if stored.kind in "iu" and target.kind == "u" and stored != target:
+            fix = "" if self.options.dtype else " Pass `dtype=` to choose the depth."
             notices.setdefault(
                 "image depth",
                 f"{name()!r} holds {stored} values, but this data set is read as {target}. "
-                "Such files are rescaled by range."
-                + " Pass `dtype=` to choose the depth."
-                * (self.options.dtype is None),
+                f"Such files are rescaled by range.{fix}",
             )
             pixels = _rescale(pixels, target)
         elif stored.kind == "u" and stored.itemsize <= 2 and self.options.dtype is None:

@@ -62,14 +62,11 @@ def decode(data: bytes, header: JpegHeader, grey: bool, reduction: int = 1) -> A
     """Decode at 1/`reduction` size. Returns `None` for the rare kinds that Pillow should read."""
     if header.bits != 8:
         return None
+    space = {1: "GRAY", 4: "CMYK"}.get(header.components, "GRAY" if grey else "RGB")
     try:
         pixels: Array = simplejpeg.decode_jpeg(
             data,
-            "CMYK"
-            if header.components == 4
-            else "GRAY"
-            if grey or header.components == 1
-            else "RGB",
+            space,
             min_height=-(-header.height // reduction),
             min_width=-(-header.width // reduction),
         )

@@ -127,15 +127,15 @@ class TensorFlowShapes:
 def _open_in_model(model: Any, batch: Tree) -> set[tuple[Path, int]]:
     """The axes that the model's inputs leave open, and those of the labels that match them."""
     inputs = getattr(model, "inputs", None) or ()
-    leaves = list(leaves_with_paths(batch))
-    xs = sorted((item for item in leaves if item[0][0] == 0), key=lambda item: item[0])
+    parts = list(leaves_with_paths(batch))
+    xs = sorted((item for item in parts if item[0][0] == 0), key=lambda item: item[0])
     if [len(tensor.shape) for tensor in inputs] != [leaf.ndim for _, leaf in xs]:
         return set()
     found = set()
     for tensor, (path, leaf) in zip(inputs, xs, strict=True):
         for axis in (a for a in range(1, leaf.ndim) if tensor.shape[a] is None):
             found.add((path, axis))
-            for other_path, other in leaves:
+            for other_path, other in parts:
                 if other_path[0] and other.shape[axis : axis + 1] == (leaf.shape[axis],):
                     found.add((other_path, axis))
     return found

@@ -20,9 +20,7 @@ from keras_stream.engine.pipeline import Pipeline
 from keras_stream.engine.plan import Buckets, Plan, Samples
 from keras_stream.engine.shares import Hosts, share_of
 from keras_stream.engine.shipping import check_can_ship
-from keras_stream.errors import (
-    ArgumentError,
-)
+from keras_stream.errors import ArgumentError
 from keras_stream.sequences import backends
 from keras_stream.sequences.hosts import creation_site, find_hosts
 from keras_stream.source import Source

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,6 +122,7 @@ class Listing:
         with progress_bar("Listing", "files", show=self._verbose) as self._bar:
             loose, subfolders = self._scan("")
             names = self._choose_classes(sorted(entry.name for entry in subfolders), class_names)
+            self._expect(names)
             paths = PathTable(self._storage, self._root, runs(names))
         if loose and not len(paths):
             raise ArgumentError(
@@ -169,12 +170,16 @@ class Listing:
                     continue  # A link to a folder above it would never end.
                 above = (*above, real)
             files, subfolders = self._scan(prefix)
+            self._expect(prefix + entry.name for entry in subfolders)
             yield prefix, files
             for entry in subfolders:
                 if self._follow_links or not entry.is_symlink():
                     heapq.heappush(waiting, (prefix + entry.name, above))
                 else:
                     self._unfollowed.append(prefix + entry.name)
+
+    def _expect(self, folders: Iterable[str]) -> None:
+        self._storage.expect_scans(self._root + name + self._storage.separator for name in folders)
 
     def _scan(self, folder: str) -> tuple[list[str], list[Any]]:
         files: list[str] = []

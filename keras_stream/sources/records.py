@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,7 +23,7 @@ from keras_stream.formats.record_decoder import FeatureDecoder
 from keras_stream.formats.record_layout import Layouts
 from keras_stream.formats.wire import Bytes
 from keras_stream.padding import usual_pad_value
-from keras_stream.source import Allocate, Reading, Sample, Source
+from keras_stream.source import Allocate, Reading, Sample, Source, hash_names
 from keras_stream.sources.digest import files_signature
 from keras_stream.sources.shard_scan import LARGEST_SMALL_RECORD
 from keras_stream.sources.shard_set import ShardSet
@@ -236,10 +235,7 @@ class RecordSource(Source):
         paths = self.shards.paths
         root = len(os.path.commonprefix([os.path.dirname(path) for path in paths]))  # noqa: RUF071
         names = (os.fsencode(path[root:].lstrip("/\\").replace("\\", "/")) for path in paths)
-        hashes = np.frombuffer(
-            b"".join(hashlib.blake2b(n, digest_size=8).digest() for n in names), "<u8"
-        )
-        shards = self.shards.shard_of(indices)
+        hashes, shards = hash_names(names), self.shards.shard_of(indices)
         return np.asarray(hashes[shards] + (indices - self.shards.firsts[shards]).astype(np.uint64))
 
     def file_paths(self, indices: Array) -> list[str]:
@@ -324,9 +320,8 @@ class RecordSource(Source):
         name: Any = self._names[1] if what == "labels" else self.bucketed_feature
         with contextlib.suppress(DataError, UnicodeDecodeError):
             if self._small:
-                return self._load_columns(self.shards.read(indices), [name])[name][
-                    what == "lengths"
-                ]
+                values, lengths = self._load_columns(self.shards.read(indices), [name])[name]
+                return lengths if what == "lengths" else values
         shape: Any = (len(indices), *(self.shape_of(name) if what == "labels" else ()))
         found: Array = np.ma.masked_all(
             shape, self.dtype_of(name) if what == "labels" else np.int64

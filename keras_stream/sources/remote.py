@@ -18,6 +18,7 @@ import xxhash
 
 from keras_stream.errors import ArgumentError, MissingExtraError, MissingFileError, StorageError
 from keras_stream.network_waits import waiting_for_network
+from keras_stream.sources.range_file import RangeFile
 from keras_stream.sources.signed_reads import SignedReads, can_sign
 from keras_stream.sources.storage import (
     MAX_FILE_BYTES,
@@ -34,7 +35,6 @@ TIMEOUT_SECONDS = 120.0
 RECHECK_SECONDS = 10.0
 _CONNECTIONS = 32
 _MOST_EXPECTED = 4096
-_LEAST_BLOCK, _MOST_BLOCK = 1 << 16, 8 << 20
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _VERSION_FIELDS = (
     *("ETag", "etag", "generation", "md5Hash"),
@@ -173,19 +173,26 @@ class RemoteStorage(Storage):
         return path in self._listed or (self._info(path) or {}).get("type") == "file"
 
     def scan(self, folder: str) -> AbstractContextManager[Iterable[Any]]:
+        expected = self._connect().scans.pop(folder, None)
+        return contextlib.nullcontext(expected.result() if expected else self._list(folder))
+
+    def expect_scans(self, folders: Iterable[str]) -> None:
+        connection = self._connect()
+        for folder in folders:
+            connection.scans[folder] = connection.threads.submit(self._list, folder)
+
+    def _list(self, folder: str) -> list[_Entry]:
         entries = []
         # A listing may take many pages, so it has only the client's time-out for each.
         own = self._connect().file_system._strip_protocol(folder).strip("/")
         for info in self._request(folder, lambda fs, **_: fs.ls(folder, detail=True)):
             if info["name"].strip("/") != own:  # Some tools store a folder as an empty object.
-                name, is_folder = (
-                    info["name"].rstrip("/").rpartition("/")[2],
-                    info["type"] == "directory",
-                )
-                entries.append(_Entry(name, is_folder or info["name"].endswith("/")))
-                if self.lists_folders and not entries[-1].folder:  # A web page has no versions.
+                name = info["name"].rstrip("/").rpartition("/")[2]
+                is_folder = info["type"] == "directory" or info["name"].endswith("/")
+                entries.append(_Entry(name, is_folder))
+                if self.lists_folders and not is_folder:  # A web page has no versions.
                     self._listed[self.join(folder, name)] = _stamp_of(info)
-        return contextlib.nullcontext(entries)
+        return entries
 
     def glob(self, pattern: str) -> list[str]:
         file_system = self._connect().file_system
@@ -228,7 +235,7 @@ class RemoteStorage(Storage):
     def open(self, path: str) -> BinaryIO:
         if path in self._connect().expected:
             return io.BytesIO(self.read(path))
-        return io.BufferedReader(_RangeFile(self, path))
+        return io.BufferedReader(RangeFile(self, path))
 
     def read(self, path: str) -> bytes:
         return self._take(path)
@@ -316,6 +323,7 @@ class _Connection:
         self.signed: SignedReads | None = None
         self.threads = ThreadPoolExecutor(_CONNECTIONS, "keras_stream fetch")
         self.expected: dict[_Read, Future[bytes]] = {}
+        self.scans: dict[str, Future[list[_Entry]]] = {}
         self.checked: dict[str, float] = {}
 
 
@@ -327,35 +335,3 @@ def _stamp_of(info: dict[str, Any]) -> tuple[int, int]:
 def _version_of(text: str) -> int:
     """0 where the server names none."""
     return xxhash.xxh3_64_intdigest(text.strip('"').encode()) >> 1 if text else 0
-
-
-class _RangeFile(io.RawIOBase):
-    """A seekable file of ranged reads, which grow while they follow one another."""
-
-    def __init__(self, storage: RemoteStorage, path: str) -> None:
-        self.name = path
-        self._storage, self._size = storage, storage.stamp(path)[0]
-        self._position = self._start = 0
-        self._block = b""
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        end = self._start + len(self._block)
-        if not self._start <= self._position < end:
-            size = min(4 * len(self._block), _MOST_BLOCK) if self._position == end else 0
-            size = max(0, min(max(size, len(buffer), _LEAST_BLOCK), self._size - self._position))
-            (self._block,) = self._storage.read_ranges([(self.name, self._position, size)])
-            self._start = self._position
-        part = memoryview(self._block)[self._position - self._start :][: len(buffer)]
-        buffer[: len(part)] = part
-        self._position += len(part)
-        return len(part)

@@ -80,8 +80,7 @@ class ShardSet:
         if not names:
             raise MissingFileError(
                 f"Found no shards in {folder!r}. It holds {some_of(sorted(listed))}. Subfolders "
-                f"are "
-                'read only through a pattern such as "folder/**/*.tfrecord".'
+                'are read only through a pattern such as "folder/**/*.tfrecord".'
             )
         _warn_of_mixed(folder, names)
         return [self._storage.join(folder, name) for name in names]
@@ -119,9 +118,8 @@ class ShardSet:
                 "They are read as having the same ones."
             )
         if schemas:
-            evidence.stored, self.class_names = _agree({texts[t]: s for t, s in schemas.items()})[
-                :2
-            ]
+            agreed = _agree({texts[text]: schema for text, schema in schemas.items()})
+            evidence.stored, self.class_names = agreed[:2]
             evidence.stored_in, evidence.by_our_writer = min(texts.values()), True
             shapes = {
                 text: {n: f.shape for n, f in schema.features.items() if f.encoding != "image"}

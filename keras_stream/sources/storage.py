@@ -170,6 +170,9 @@ class Storage:
     def expect(self, reads: Callable[[], Sequence[str | tuple[str, int, int]]]) -> None:
         """Announce files or ranges that will be read soon."""
 
+    def expect_scans(self, folders: Iterable[str]) -> None:
+        """Announce folders that will be listed soon."""
+
     def close(self) -> None:
         self._open_files.clear()
 
