@@ -1,3 +1,4 @@
+import glob
 import io
 import json
 import re
@@ -87,7 +88,7 @@ def foreign(tmp_path):
 def loaded(text):
     """Run the line of Python that ends the output."""
     line = text.splitlines()[-1].removeprefix("seq = ")
-    return eval(line[:-1] + ", workers=0)", {"ks": ks}).ordered()
+    return eval(line[:-1] + ", workers=0)", {"ks": ks, "glob": glob}).ordered()
 
 
 def test_inspect_a_folder(cli, photos):

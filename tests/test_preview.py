@@ -28,6 +28,17 @@ def pixel(sheet, x=80, y=80):
     return sheet.image.getpixel((10 + x, 10 + y))
 
 
+def test_a_preview_in_mid_pass_shows_what_that_pass_gives_next(photos):
+    seq = sequence(photos)
+    batches = iter(seq)
+    for _ in range(len(seq)):
+        keys = seq.preview(count=3).keys
+        assert [int(key[-7:-4]) for key in keys] == next(batches)[0][:, 0, 0, 0].tolist()
+    next(iter(seq))  # A loop that is left gives up the rest of its pass.
+    keys = seq.preview(count=3).keys
+    assert [int(key[-7:-4]) for key in keys] == next(iter(seq))[0][:, 0, 0, 0].tolist()
+
+
 @pytest.mark.parametrize("options", [{}, {"balance": True}, {"data_format": "channels_first"}])
 def test_a_preview_shows_the_next_augmented_samples_and_leaves_the_order(photos, options):
     seq, twin = (sequence(photos, augment=brighten, **options) for _ in range(2))

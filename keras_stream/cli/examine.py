@@ -160,6 +160,7 @@ class Examined:
 
     source: Source
     bad: list[Failure]
+    words: list[str]
     indices: Array
     digests: Array
     alike: Array
@@ -167,7 +168,6 @@ class Examined:
     finite: Array
     forms: Array
     labels: Array
-    words: list[str]
 
     def key(self, row: int) -> str:
         return self.source.key(int(self.indices[row]))
@@ -207,9 +207,5 @@ def examine(data: Data, likeness: Likeness, workers: Any) -> Examined:
                 for numbers, column in zip((forms, labels), texts, strict=True):
                     numbers[rows] = [words.setdefault(word, len(words)) for word in column]
             bar.update(len(asked))
-    own, alike, finite, forms, labels = (
-        column[good] for column in (digests[:, 0], digests[:, 1], finite, forms, labels)
-    )
-    return Examined(
-        source, bad, np.flatnonzero(good), own, alike, finite, forms, labels, list(words)
-    )
+    columns = (digests[:, 0], digests[:, 1], finite, forms, labels)
+    return Examined(source, bad, list(words), np.flatnonzero(good), *(it[good] for it in columns))

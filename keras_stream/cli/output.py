@@ -19,6 +19,7 @@ _FLAGS = {
     "`directory=`": "`--directory`",
     "Lower `count` or `size`": "Lower `--count`",
     "out of `x`": "out with `--x`",
+    "Raise the limit,": "Raise the limit in Python,",
     "`prefix`": "`--prefix`",
     "Leave it out of `files`.": "Name the shards with a quoted pattern that leaves it out.",
 }

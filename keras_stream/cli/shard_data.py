@@ -94,14 +94,17 @@ class ShardData:
                     f"`--mask` must name an encoded image, and {name!r} is none."
                     f"{suggestion(name, images)} The images in {self.path!r}: {some_of(images)}."
                 )
-        # The name that `pack` gives masks.
-        used = MASK_FEATURE in (*choices.x, *(choices.y or [MASK_FEATURE]))
-        return list(choices.masks) or [MASK_FEATURE] * (used and MASK_FEATURE in images[1:])
+        packed = self._holds_pairs() and MASK_FEATURE in images
+        return list(choices.masks) or [MASK_FEATURE] * packed
+
+    def _holds_pairs(self) -> bool:
+        """Whether these are what `pack` makes of a folder of images and masks."""
+        return self.evidence.by_our_writer and self.features.keys() == {"image", MASK_FEATURE}
 
     def _guess_y(self) -> list[str]:
         named = [name for name in self.features if _LABEL.fullmatch(name)]
         labelled = [name for name in self.opened.class_names if name in self.features]
-        masks = self.masks or [MASK_FEATURE] * (MASK_FEATURE in self.features and not named)
+        masks = self.masks or [MASK_FEATURE] * self._holds_pairs()
         return (masks or labelled or named)[:1] if len(self.features) > 1 else []
 
     def _guess_x(self) -> list[str]:

@@ -59,7 +59,8 @@ def preview(
 ) -> Preview:
     plan, (number, first) = sequence._plan, sequence._passes.upcoming
     reader = sequence._passes.latest  # Plain indexing has none, and uses nothing up.
-    if reader is not None and not (reader.finished or reader.cancelled):
+    # Once a loop has been left, the next read starts a new pass.
+    if reader is not None and reader.loop() is not None and not reader.finished:
         number, first = reader.pass_number, reader.served
     tasks = (plan.task(number, step) for step in range(first, plan.steps))
     with _local_pipeline(sequence._crew) as pipeline:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from keras_stream.checks import some_of
@@ -152,7 +152,7 @@ def _some_files(storage: Storage, folder: str, depth: int = 0) -> Iterator[str]:
         yield from (f"{name}/{file}" for file in below)
 
 
-def _data_folders(storage: Storage, path: str, kinds: Iterable[str]) -> list[str]:
+def _data_folders(storage: Storage, path: str, kinds: Container[str | None]) -> list[str]:
     """The subfolders that hold such files; none if so many must be classes."""
     folders = _entries(storage, path, 10_000)[1]
     return [
