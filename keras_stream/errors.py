@@ -2,8 +2,11 @@
 
 import builtins
 import functools
+import sys
 import warnings
 from typing import Any
+
+_NOT_THE_USER = ("keras_stream", "keras", "contextlib", "functools")
 
 
 class KerasStreamError(Exception):
@@ -123,4 +126,8 @@ def sample_error(message: str, builtin: str) -> SampleError:
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, KerasStreamWarning, stacklevel=3)
+    """The warning points at the user's own line, where one is on this thread's stack."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_USER:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, KerasStreamWarning, stacklevel=level)

@@ -101,6 +101,7 @@ class Source(abc.ABC):
     surveys_labels = False
     surveys_lengths = False
     """Whether `survey` can find these out."""
+    shows_progress = True
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -148,7 +149,7 @@ class Source(abc.ABC):
         """The label of every sample, where that is known without reading."""
         return None
 
-    def expect(self, indices: Array) -> None:  # noqa: B027
+    def expect(self, indices: Array, reading: Reading) -> None:  # noqa: B027
         """Hint that these samples will be loaded soon."""
 
     def cache_space(self) -> tuple[str, object] | None:

@@ -80,10 +80,11 @@ def mean_difference(a, b):
 def start_script(folder, code, *arguments, env=None, **popen):
     script = folder / f"script_{len(list(folder.glob('script_*')))}.py"
     script.write_text(textwrap.dedent(code))
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
         [sys.executable, str(script), *map(str, arguments)],
         cwd=folder,
-        env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
+        env={**os.environ, "PYTHONPATH": paths, **(env or {})},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -65,7 +65,8 @@ def test_truncated_files_are_named(tmp_path, suffix, options):
 def test_a_folder_matches_keras(tmp_path, length):
     for number, name in enumerate(["b/1.wav", "a/2.WAV", "a/x/3.wav"]):
         write(tmp_path / name, tone(3500 + 300 * number), format="WAV")
-    options = {"shuffle": False, "output_sequence_length": length, "label_mode": "categorical"}
+    mode = "categorical" if length else "int"  # Keras 3.12 cannot pad beside one-hot labels.
+    options = {"shuffle": False, "output_sequence_length": length, "label_mode": mode}
     ours = ks.AudioFolderSequence(str(tmp_path), **options)
     theirs = keras.utils.audio_dataset_from_directory(str(tmp_path), **options)
     assert ours.class_names == theirs.class_names

@@ -335,7 +335,7 @@ def test_the_monitor_logs_waiting_and_advises_once(capsys):
         history = recording_model()[0].fit(
             data, epochs=2, verbose=0, callbacks=[ks.callbacks.InputMonitor(data)]
         )
-    assert sum(warning.category is ks.KerasStreamWarning for warning in caught) == 1
+    assert [it.filename for it in caught if it.category is ks.KerasStreamWarning] == [__file__]
     assert history.history["input_wait"][1] > 0.25
     assert history.history["samples_per_second"][1] > 0
     assert "0% from the cache" in capsys.readouterr().out

@@ -240,6 +240,19 @@ def test_a_slow_network_is_no_sample_s_time_out(bucket, tmp_path):
     assert (as_bytes(data), data.skipped) == (as_bytes(images(tmp_path)), [])
 
 
+def test_the_sides_of_a_zip_are_fetched_together_and_once(bucket, tmp_path, monkeypatch):
+    url = bucket.upload(image_folder(tmp_path, {"a": 6}))
+    data = ks.ZipSequence(images(url, bucket), images(tmp_path))
+    threads, fetch = [], remote.RemoteStorage._fetch
+    monkeypatch.setattr(
+        remote.RemoteStorage,
+        "_fetch",
+        lambda *given: threads.append(threading.current_thread().name) or fetch(*given),
+    )
+    assert as_bytes(data) == as_bytes(ks.ZipSequence(images(tmp_path), images(tmp_path)))
+    assert len(threads) == 6 and "MainThread" not in threads
+
+
 def test_a_missing_bucket_is_named(bucket):
     with pytest.raises(FileNotFoundError, match="bucket or host 'absent'"):
         images("s3://absent/photos", bucket)

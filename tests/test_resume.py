@@ -153,6 +153,7 @@ class Noisy(keras.layers.Layer):
 @pytest.mark.skipif(keras.backend.backend() == "jax", reason="JAX refuses draws without a seed")
 def test_draws_without_a_seed_go_on_where_they_stopped(tmp_path):
     def run(seed, *callbacks):
+        keras.backend.clear_session()  # Older Keras keeps its generator through a new seed.
         keras.utils.set_random_seed(seed)
         data = ks.StreamSequence(Numbered(18, 2), batch_size=4, workers=0)
         model = keras.Sequential([keras.Input((2,)), Noisy(), keras.layers.Dense(1)])

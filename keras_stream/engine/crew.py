@@ -71,7 +71,8 @@ class Crew:
             step = max(16, min(1024, total // 64))
             spans = (np.arange(at, min(total, at + step)) for at in range(0, total, step))
             tasks, parts = (Survey(span, what) for span in spans), []
-            with progress_bar(f"Reading {what}", "samples", total) as bar:
+            shown = self.pipeline.source.shows_progress
+            with progress_bar(f"Reading {what}", "samples", total, shown) as bar:
                 for part in in_order(self.pool(), tasks, 2 * self.size):
                     parts.append(part)
                     bar.update(len(part))

@@ -84,7 +84,7 @@ class Pipeline:
         if workspace.isolated and not self.may_join_batches(task.random):
             _seed_global_generators(task)
         # After a crash or a time-out, even a look at a file must be traceable to its sample.
-        lookup = None if task.one_by_one else self._prepare(task, reading)
+        lookup = None if task.one_by_one else self.prepare(task.indices, reading)
         result = None
         if not (self.changes_samples(task.random) or task.one_by_one or task.pad_to):
             result = self._read_at_once(task, workspace, reading, lookup)
@@ -98,10 +98,16 @@ class Pipeline:
         result.seconds = time.perf_counter() - started
         return result
 
+    def prepare(self, indices: Array, reading: Reading) -> Lookup | None:
+        """Look the samples up in the cache, and start fetching the others."""
+        lookup = None if self.cache is None else Lookup(self.cache, self.source, indices, reading)
+        self.source.expect(lookup.missing() if lookup else indices, reading)
+        return lookup
+
     def anticipate(self, task: Task | Survey) -> None:
         """Start fetching what a task that waits in line will need."""
         if isinstance(task, Task):
-            self._prepare(task, Reading(task.seed, task.pass_number, task.random))
+            self.prepare(task.indices, Reading(task.seed, task.pass_number, task.random))
 
     @property
     def anticipates(self) -> bool:
@@ -146,13 +152,6 @@ class Pipeline:
         loaded = alone.load(index)
         alone.flush()
         return loaded
-
-    def _prepare(self, task: Task, reading: Reading) -> Lookup | None:
-        lookup = (
-            None if self.cache is None else Lookup(self.cache, self.source, task.indices, reading)
-        )
-        self.source.expect(lookup.missing() if lookup else task.indices)
-        return lookup
 
     def _read_at_once(
         self, task: Task, workspace: Workspace, reading: Reading, lookup: Lookup | None

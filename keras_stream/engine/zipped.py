@@ -38,6 +38,7 @@ class ZipSource(Source):
         self.sides = sides
         sources = [side.pipeline.source for side in sides]
         self.stays_here = any(source.stays_here for source in sources)
+        self.is_remote = any(source.is_remote for source in sources)
         self.caches_itself = sides[0].pipeline.is_cached  # Only its hits are counted.
         self.pads = any(side.pipeline.pad_to_largest or side.pipeline.source.pads for side in sides)
         never_padded, pad_values, varying_axes = set(), {}, {}
@@ -66,14 +67,24 @@ class ZipSource(Source):
     def load(self, index: int, reading: Reading) -> Tree:
         return tuple(self._load_side(at, index, reading) for at in range(len(self.sides)))
 
-    def _load_side(self, at: int, index: int, reading: Reading) -> Tree:
+    def expect(self, indices: Array, reading: Reading) -> None:
+        for at, side in enumerate(self.sides):
+            if side.pipeline.source.is_remote:
+                samples = [self._draw(at, index, reading)[0] for index in indices.tolist()]
+                side.pipeline.prepare(np.array(samples), reading)
+
+    def _draw(self, at: int, index: int, reading: Reading) -> tuple[int, Reading]:
+        """Which of a side's samples stands at `index`, and how it is to be read."""
         side = self.sides[at]
         turn, place = divmod(index, len(side.samples))
         number = reading.pass_number * -(-len(self) // len(side.samples)) + turn
         order = self._round(at, reading.seed, number, reading.random)
-        sample = int(order.indices[place])
         own = Reading(order.seed, number, order.random, reading.isolated, notices=reading.notices)
         own.repeat = 0 if order.repeats is None else int(order.repeats[place])
+        return int(order.indices[place]), own
+
+    def _load_side(self, at: int, index: int, reading: Reading) -> Tree:
+        side, (sample, own) = self.sides[at], self._draw(at, index, reading)
         try:
             loaded = side.pipeline.sample(sample, own)
         except Exception as error:

@@ -60,7 +60,7 @@ def check_dtype(dtype: np.dtype[Any]) -> None:
     if dtype.names:
         raise DataError(
             f"it is a structured array with the fields {list(dtype.names)}. Pass those as a dict, "
-            f"as in `ArraySequence({name: array[name] for name in array.dtype.names})`."
+            "as in `ArraySequence({name: array[name] for name in array.dtype.names})`."
         )
     if dtype.kind not in "biufcSU" and dtype.name != "bfloat16":
         raise DataError(f"its dtype is {dtype}; expected numbers or text. Convert it first.")

@@ -93,7 +93,15 @@ def _fitted(text: str, width: int, keep_end: bool = False) -> str:
     return shown
 
 
-def _draw_cell(sheet: Image.Image, cell: Cell, left: int, top: int, width: int, side: int) -> None:
+def _captions(keys: list[str]) -> list[str]:
+    """The keys without the folder that all of them share."""
+    shared = os.path.commonprefix(keys)  # noqa: RUF071 (cut below)
+    return [key[max(shared.rfind("/"), shared.rfind(os.sep)) + 1 :] for key in keys]
+
+
+def _draw_cell(
+    sheet: Image.Image, cell: Cell, caption: str, left: int, top: int, width: int, side: int
+) -> None:
     draw, font = ImageDraw.Draw(sheet), _font()[0]
     for at, panel in enumerate(cell.panels):
         sheet.paste(panel, (left + at * (side + _SEAM), top))
@@ -106,7 +114,7 @@ def _draw_cell(sheet: Image.Image, cell: Cell, left: int, top: int, width: int, 
         for row, line in enumerate(lines[: (side - 4) // _LINE]):
             draw.text((left + 4, top + 4 + row * _LINE), _fitted(line, width - 8), colour, font)
     below = top + side + 2 + _LINE * bool(cell.panels and cell.label)
-    draw.text((left, below), _fitted(cell.key, width, keep_end=True), _GREY, font)
+    draw.text((left, below), _fitted(caption, width, keep_end=True), _GREY, font)
 
 
 def _legend(
@@ -138,12 +146,13 @@ def lay_out(
     legend = _legend(cells, class_names, right)
     extra = (legend[-1][2] + 1) * _LINE + _GAP if legend else 0
     sheet = Image.new("RGB", (right, bottom + extra), "white")
-    for at, cell in enumerate(cells):
+    keys = [cell.key for cell in cells]
+    for at, (cell, caption) in enumerate(zip(cells, _captions(keys), strict=True)):
         row, column = divmod(at, columns)
-        _draw_cell(sheet, cell, _GAP + column * across, _GAP + row * down, width, side)
+        _draw_cell(sheet, cell, caption, _GAP + column * across, _GAP + row * down, width, side)
     draw = ImageDraw.Draw(sheet)
     for number, left, row, text in legend:
         top = bottom + row * _LINE
         draw.rectangle((left, top + 1, left + 11, top + 12), class_colour(number), _GREY)
         draw.text((left + _LINE, top), text, _BLACK, _font()[0])
-    return Preview(sheet, [cell.key for cell in cells], [cell.label for cell in cells])
+    return Preview(sheet, keys, [cell.label for cell in cells])

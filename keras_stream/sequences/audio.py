@@ -91,7 +91,9 @@ class AudioFolderSequence(StreamSequence):
             verbose,
             storage_options,
         )
-        super().__init__(AudioSource(paths, chosen, found), **options)
+        source = AudioSource(paths, chosen, found)
+        source.shows_progress = verbose
+        super().__init__(source, **options)
         self._keep_subset(validation_split, subset)
 
 

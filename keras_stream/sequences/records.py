@@ -37,7 +37,7 @@ class TFRecordSequence(StreamSequence):
         inflate_limit: Other people's compressed shards are inflated into the cache folder, up to
             this many bytes (32 GiB) and half of the free disk. The rest is read in place, slowly.
         storage_options: Passed to fsspec, for URLs.
-        verbose: Show progress while indexing.
+        verbose: Show progress while indexing, and while reading labels or lengths.
         **options: The options of `StreamSequence`. For encoded images, also `image_size` (by
             default the stored size) and the other image options of `ImageFolderSequence`.
 
@@ -79,7 +79,9 @@ class TFRecordSequence(StreamSequence):
         )
         masks = [masks] if isinstance(masks, str) else masks
         selection = Selection(x, y, features, sample_weight, default, cast, lengths, masks)
-        super().__init__(self._make_source(opened, selection, image_options), **options)
+        source = self._make_source(opened, selection, image_options)
+        source.shows_progress = verbose
+        super().__init__(source, **options)
 
     def _make_source(
         self, opened: ShardSet, selection: Selection, image_options: dict[str, Any]

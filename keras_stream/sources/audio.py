@@ -86,9 +86,9 @@ class AudioSource(FileSource):
         random = self.options.random_window and reading.random
         return [None] * len(indices) if random else super().cache_keys(indices, reading)
 
-    def expect(self, indices: Array) -> None:
+    def expect(self, indices: Array, reading: Reading) -> None:
         if not self.options.random_window:  # Windows are read by seeking.
-            super().expect(indices)
+            super().expect(indices, reading)
 
     def load(self, index: int, reading: Reading) -> Tree:
         def draw(last: int) -> int:

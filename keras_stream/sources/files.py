@@ -39,7 +39,7 @@ class FileSource(Source):
     def list_labels(self) -> Array | None:
         return None if self._labels is None else self._labels.listed()
 
-    def expect(self, indices: Array) -> None:
+    def expect(self, indices: Array, reading: Reading) -> None:
         for table in self._tables:
             table.expect(indices)
 

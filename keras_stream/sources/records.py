@@ -241,7 +241,7 @@ class RecordSource(Source):
     def file_paths(self, indices: Array) -> list[str]:
         return [self.shards.paths[shard] for shard in self.shards.shard_of(indices).tolist()]
 
-    def expect(self, indices: Array) -> None:
+    def expect(self, indices: Array, reading: Reading) -> None:
         if self.is_remote:
             self.shards.storage.expect(lambda: self.shards.stored_ranges(indices))
 
