@@ -1,5 +1,6 @@
 """Tells whether training waits for data."""
 
+import threading
 import time
 import weakref
 from collections import deque
@@ -57,7 +58,9 @@ class InputMonitor(keras.callbacks.Callback):  # type: ignore[misc]
         self.on_train_end()
         self._seq._observers = [*self._seq._observers, self._observe]
         self._batches_per_step = self.model.steps_per_execution  # On JAX, `self.model` is costly.
+        self._trainer = threading.current_thread()
         self._warm = False
+        self._waited = 0.0
         self._epochs = 0
 
     def on_train_end(self, logs: Any = None) -> None:
@@ -72,8 +75,13 @@ class InputMonitor(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _observe(self, delivery: Delivery) -> None:
         is_pass = delivery.cursor is self._seq._passes.latest and not self._validating
-        if self._training.setdefault(delivery.cursor, is_pass):
-            self._deliveries.append(delivery)
+        if not self._training.setdefault(delivery.cursor, is_pass):
+            return
+        if self._warm and threading.current_thread() is self._trainer:
+            # Even a batch for a later step holds training up, if its own thread fetches it.
+            self._waited += delivery.delivered - delivery.asked
+            delivery = delivery._replace(asked=delivery.delivered)
+        self._deliveries.append(delivery)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._start = self._last = time.perf_counter()
