@@ -1,6 +1,7 @@
 """Small models, one of which writes down what it really receives."""
 
 import keras
+import pytest
 from keras import ops
 
 CAPACITY = 400
@@ -35,8 +36,19 @@ class Recorder(keras.layers.Layer):
 def recording_model(built=True, **compile_options):
     recorder = Recorder()
     model = keras.Sequential([keras.Input((1,)), recorder] if built else [recorder])
-    model.compile("sgd", "mse", **compile_options)
+    compile_or_skip(model, "sgd", "mse", **compile_options)
     return model, recorder
+
+
+def compile_or_skip(model, *arguments, **options):
+    model.compile(*arguments, **options)
+    try:
+        if keras.backend.backend() == "torch":
+            model.make_train_function()
+    except ValueError as error:
+        if "must be 1 with the PyTorch backend" in str(error):
+            pytest.skip("this Keras has no `steps_per_execution` on PyTorch")
+        raise
 
 
 def pooling_model(shape, dtype="float32", outputs=1, loss="mse"):

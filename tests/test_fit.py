@@ -207,7 +207,7 @@ def test_64_bit_values_that_would_not_survive_get_one_warning(recwarn):
     list(ks.StreamSequence([(np.int64([7]), 0.5)] * 4, batch_size=1, workers=0))
     assert not recwarn.list
     list(ks.StreamSequence([(np.int64([2**40]), 0)] * 4, batch_size=1, workers=0))
-    survives = int(keras.ops.convert_to_tensor(np.int64([2**40]))[0]) == 2**40
+    survives = int(keras.ops.cumsum(keras.ops.convert_to_tensor(np.int64([2**40])))[0]) == 2**40
     assert sum("narrows" in str(warning.message) for warning in recwarn) == (not survives)
 
 

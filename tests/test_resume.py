@@ -17,7 +17,7 @@ from tests.helpers import (
     save_image,
     start_script,
 )
-from tests.models import recording_model
+from tests.models import compile_or_skip, recording_model
 
 
 class Stopped(Exception):
@@ -55,7 +55,7 @@ def train(
     model = keras.Sequential(
         [keras.Input((2,)), keras.layers.Dense(4), keras.layers.Dropout(0.3), keras.layers.Dense(1)]
     )
-    model.compile("adam", "mse", metrics=["mae"], **(compile_options or {}))
+    compile_or_skip(model, "adam", "mse", metrics=["mae"], **(compile_options or {}))
     callbacks = [keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.5)]
     callbacks += [ks.callbacks.Resume(data, backup, save_freq, delete)] if backup else []
     callbacks += [StopAt(stop)] if stop else []
