@@ -76,8 +76,12 @@ class _Crop(_Operation):
         return window
 
     def _rows_needed(self, rng: np.random.Generator, height: int, width: int) -> int:
-        """Lets the decoder stop below the window that the same `rng` will pick."""
-        top, _, rows, _ = self._box(height, width, rng)
+        """Lets the decoder stop below the window that `rng` will pick next."""
+        state = rng.bit_generator.state
+        try:
+            top, _, rows, _ = self._box(height, width, rng)
+        finally:
+            rng.bit_generator.state = state
         return top + rows
 
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> _Change:

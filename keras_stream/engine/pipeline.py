@@ -1,6 +1,7 @@
 """What a worker does with a task: load, transform, augment and stack its samples."""
 
 import errno
+import functools
 import random
 import time
 import traceback
@@ -132,15 +133,14 @@ class Pipeline:
     def sample(self, index: int, reading: Reading, lookup: Lookup | None = None) -> Sample:
         steps = getattr(self.augment, "_augment_steps", [self.augment])
         steps = steps if self.augment is not None and reading.random else []
+        rng = reading.rng(index) if steps else None
         if steps and hasattr(steps[0], "_rows_needed") and not (self.transform or self.cache):
-            reading.rows_needed = lambda *size: steps[0]._rows_needed(reading.rng(index), *size)
+            reading.rows_needed = functools.partial(steps[0]._rows_needed, rng)
         x, y, weight = self.source.assemble(index, self._load(index, reading, lookup))
         if self.transform is not None:
             x, y, weight = _apply("transform", self.transform, x, y, weight)
-        if steps:
-            rng = reading.rng(index)
-            for step in steps:
-                x, y, weight = _apply("augment", step, x, y, weight, rng)
+        for step in steps:
+            x, y, weight = _apply("augment", step, x, y, weight, rng)
         return x, y, weight
 
     def _load(self, index: int, reading: Reading, lookup: Lookup | None) -> Tree:

@@ -11,6 +11,8 @@ from keras_stream.tree import Array
 
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _FRAME = struct.Struct(">BHHB")
+# Chroma is smoothed with its next row, and one of its rows covers up to 4 of the image's.
+_SMOOTHED_ROWS = 8
 # libjpeg's words for lost pixels. Its other warnings are about harmless oddities.
 _DAMAGE = ("remature end", "bad Huffman code", "bad arithmetic code", "instead of RST")
 
@@ -82,8 +84,7 @@ def decode_top(data: bytes, header: JpegHeader, grey: bool, rows: int) -> Array 
 
     The header is rewritten to claim a shorter image, which makes the decoder stop early.
     """
-    # Chroma is smoothed with the next row, which may lie in the next block of up to 32 rows.
-    height = (rows + 2 + 31) // 32 * 32
+    height = rows + _SMOOTHED_ROWS
     sequential = data[header.frame_offset] == 0xC0 and header.components in (1, 3)
     scan = data.find(b"\xff\xda", header.frame_offset)
     if height >= header.height or not sequential or data.find(b"\xff\xdd\0\4", 0, scan) >= 0:

@@ -1,8 +1,5 @@
 """What each backend needs from a batch on its way into the model."""
 
-import time
-import weakref
-from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,16 +12,12 @@ from keras_stream.tree import (
     Array,
     Path,
     Tree,
-    leaves,
     leaves_with_paths,
     map_with_paths,
     spell_path,
 )
 
 _NARROWED = {np.dtype(np.int64): np.iinfo(np.int32), np.dtype(np.uint64): np.iinfo(np.uint32)}
-_MOST_PREFETCHED_BYTES = 64 << 20
-_LEAST_BRAKED_BYTES = 1 << 20
-_BRAKE_SECONDS = 2.0
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -139,32 +132,3 @@ def _open_in_model(model: Any, batch: Tree) -> set[tuple[Path, int]]:
                 if other_path[0] and other.shape[axis : axis + 1] == (leaf.shape[axis],):
                     found.add((other_path, axis))
     return found
-
-
-class PrefetchBrake:
-    """Holds back TensorFlow's prefetch thread, whose buffer grows by count and ignores bytes."""
-
-    def __init__(self) -> None:
-        self._held: deque[tuple[weakref.ref[Array], int]] = deque()
-        self._patience = _BRAKE_SECONDS
-
-    def note(self, batch: Tree) -> None:
-        largest = max(leaves(batch), key=lambda leaf: leaf.nbytes)
-        if largest.nbytes >= _LEAST_BRAKED_BYTES:
-            self._held.append((weakref.ref(largest), largest.nbytes))
-
-    def wait(self) -> None:
-        """If nothing comes back, the model keeps its batches, and each wait is shorter."""
-        deadline = time.monotonic() + self._patience
-        while self._is_full():
-            if time.monotonic() > deadline:
-                self._patience /= 2
-                self._held.popleft()
-                return
-            time.sleep(0.002)
-
-    def _is_full(self) -> bool:
-        while self._held and self._held[0][0]() is None:
-            self._held.popleft()
-            self._patience = _BRAKE_SECONDS
-        return len(self._held) > 2 and sum(size for _, size in self._held) > _MOST_PREFETCHED_BYTES

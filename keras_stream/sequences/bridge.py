@@ -2,7 +2,6 @@
 
 import contextvars
 import operator
-import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -35,7 +34,6 @@ class _Iteration(NamedTuple):
 _iteration: contextvars.ContextVar[_Iteration | None] = contextvars.ContextVar(
     "iteration", default=None
 )
-_brakes: weakref.WeakKeyDictionary[Cursor, backends.PrefetchBrake] = weakref.WeakKeyDictionary()
 
 
 class Bridge(View):
@@ -127,17 +125,7 @@ class Bridge(View):
         return result, rows
 
     def _serve(self, cursor: Cursor, index: int, feeds_model: bool) -> Any:
-        brake = None
-        if (
-            feeds_model
-            and self._on_tensorflow
-            and threading.current_thread() is not threading.main_thread()
-        ):
-            brake = _brakes.get(cursor) or _brakes.setdefault(cursor, backends.PrefetchBrake())
-            brake.wait()
         batch = _for_keras(self._read(cursor, index)[0])
-        if brake is not None:
-            brake.note(batch)
         if not self._on_tensorflow:
             backends.warn_of_narrowing(batch, self._crew.reports)
         if feeds_model:
@@ -190,6 +178,9 @@ class Bridge(View):
     @property
     def workers(self) -> int:
         """Always 0, which keeps Keras's queue off. The real count is `num_workers`."""
+        # Keras asks this as it wraps the sequence, the one moment before it builds its pipeline.
+        if self._on_tensorflow and (call := find_keras_call()) is not None:
+            call.steady_prefetching()
         return 0
 
     @workers.setter

@@ -8,6 +8,7 @@ hides it, reads count as plain `seq[i]`, which is still once per sample but has 
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ _PASS_FUNCTIONS = ("_finite_generator", "_infinite_generator", "__iter__")
 _SHAPE_PROBE_FUNCTION = "get_tf_dataset"
 _BUILD_FUNCTIONS = ("_symbolic_build", "_maybe_symbolic_build")
 _NOTES = "<keras_stream>"
+_PREFETCHED_BATCHES = 2
 
 
 class KerasCall(NamedTuple):
@@ -57,9 +59,35 @@ class KerasCall(NamedTuple):
             return None
         return None if all(index == at for at, index in enumerate(indices)) else indices
 
+    def steady_prefetching(self) -> None:
+        """While Keras sets up its adapter, have it leave tf.data's autotuner out.
+
+        The tuner's buffer grows by count and ignores bytes, and at the end of an epoch
+        TensorFlow may wait for the tuner's thread to finish a sleep about as long as the epoch.
+        """
+        if self.frame.f_code.co_name != "__init__":
+            return
+        adapter = self.frame.f_locals["self"]
+        find = weakref.ref(adapter)  # A cycle would keep the workers alive after `fit`.
+        adapter.get_tf_dataset = lambda: _untuned_dataset(find())
+
     def model(self) -> Any:
         owners = (frame.f_locals.get("self") for frame in _outwards(self.frame))
         return next((owner for owner in owners if isinstance(owner, keras.Model)), None)
+
+
+def _untuned_dataset(adapter: Any) -> Any:
+    import tensorflow as tf
+
+    tuned = type(adapter).get_tf_dataset(adapter)  # Also probes the shapes.
+    if not (hasattr(adapter, "_get_iterator") and hasattr(adapter, "_output_signature")):
+        return tuned
+    batches = tf.data.Dataset.from_generator(
+        adapter._get_iterator, output_signature=adapter._output_signature
+    )
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return batches.prefetch(_PREFETCHED_BATCHES).with_options(options)
 
 
 def find_keras_call() -> KerasCall | None:
