@@ -74,7 +74,7 @@ class CacheStore:
         self._data.close()
 
     def __del__(self) -> None:
-        with contextlib.suppress(AttributeError):
+        if hasattr(self, "_data"):  # Uses no module, since at exit they may be gone.
             self.close()
 
     def find(self, keys: Sequence[int]) -> dict[int, Place]:

@@ -49,13 +49,10 @@ def filling(settings):
 
 def cached_through_fit(settings):
     folder, backend = photos.photo_folder(settings), keras.backend.backend()
-    in_ram, stock, constant = (
-        "tf.data, cache in RAM",
-        "image_dataset_from_directory",
-        "one constant batch",
-    )
+    in_ram, stock = "tf.data, cache in RAM", "image_dataset_from_directory"
+    constant = "one constant batch"
     contenders = {
-        "ours": lambda: fit_rate(filled(settings), epochs=6),
+        "ours": lambda: fit_rate(warmed(filled(settings)), epochs=6),
         constant: lambda: fit_rate(OneBatch(photos.ours(folder, workers=0)[0], 125), epochs=6),
         **tf_peers.tuned(folder, lambda data: fit_rate(warmed(data), epochs=6), in_ram, cache=True),
     }
@@ -72,7 +69,7 @@ def cached_through_fit(settings):
 
 def cached_iteration(settings):
     contenders = {
-        "ours": lambda: iteration_rate(warmed(filled(settings)), passes=16),
+        "ours": lambda: iteration_rate(warmed(warmed(filled(settings))), passes=16),
         "cold": lambda: iteration_rate(cold(settings)),
     }
     if installed("ffcv"):

@@ -16,9 +16,8 @@ class OpenCVImages:
 
     def __getitem__(self, index):
         cv2.setNumThreads(0)
-        return cv2.resize(cv2.imread(self.paths[index], cv2.IMREAD_COLOR_RGB), SIZE), self.labels[
-            index
-        ]
+        image = cv2.imread(self.paths[index], cv2.IMREAD_COLOR_RGB)
+        return cv2.resize(image, SIZE), self.labels[index]
 
 
 def with_torch(paths, labels, batch_size=32):
