@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
-from keras_stream.engine.cores import usable_cores
+from keras_stream.engine.cores import automatic_workers, usable_cores
 from keras_stream.engine.permutation import Permutation, derive_key
 from tests.helpers import Numbered, ids, stacked
 
@@ -99,3 +99,10 @@ def test_cgroup_quotas_limit_the_cores(tmp_path, monkeypatch, files, limited):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == (1 if limited else 8)
+
+
+@pytest.mark.parametrize(("cores", "neighbours", "workers"), [(2, 1, 2), (16, 1, 14), (64, 8, 7)])
+def test_larger_machines_leave_cores_to_the_trainer(monkeypatch, cores, neighbours, workers):
+    monkeypatch.setattr("keras_stream.engine.cores.usable_cores", lambda: cores)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(neighbours))
+    assert automatic_workers() == workers

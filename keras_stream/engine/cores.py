@@ -7,13 +7,15 @@ from pathlib import Path
 
 # Past this, more workers cost memory and file descriptors and rarely add speed.
 _MAX_AUTOMATIC_WORKERS = 32
+# With every core decoding, the thread that drives an accelerator has to queue for one.
+_CORES_PER_SPARE_ONE = 8
 
 
 def automatic_workers() -> int:
     """The usable cores, shared fairly where a launcher starts one process per accelerator."""
     neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")
     share = usable_cores() // max(1, int(neighbours) if neighbours.isdecimal() else 1)
-    return max(1, min(share, _MAX_AUTOMATIC_WORKERS))
+    return max(1, min(share - share // _CORES_PER_SPARE_ONE, _MAX_AUTOMATIC_WORKERS))
 
 
 def usable_cores(root: Path = Path("/")) -> int:

@@ -42,7 +42,7 @@ class StreamSequence(Bridge):
         drop_remainder: Leave out the last batch if it is short.
         shuffle: Shuffle all samples anew for each pass. True by default.
         seed: Fixes the order and `augment`. `None` follows `keras.utils.set_random_seed`.
-        workers: `"auto"` for one per usable core, or a count. 0 reads in the calling process.
+        workers: `"auto"` for about one per usable core, or a count. 0 reads in the calling process.
         use_multiprocessing: True by default; False makes the workers threads.
         max_queue_size: The most batches to read ahead; 4 per worker by default, where batches
             that are read quickly count in groups of up to 2 MB. Fewer are read ahead if they would

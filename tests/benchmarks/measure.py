@@ -18,6 +18,7 @@ from keras_stream.engine.cores import usable_cores
 
 # The clock starts after these batches, when start-up is over and any head start is used up.
 WARM_BATCHES = 16
+MOST_STOLEN_SHARE, MOST_TRIES = 0.05, 3
 
 
 def alone(run):
@@ -46,12 +47,22 @@ def _report(pickled, connection):
     connection.recv()  # Stays until it is killed together with its workers.
 
 
+def undisturbed(run):
+    """On a virtual machine, measure again if the host gave our cores to others meanwhile."""
+    tries = []
+    while len(tries) < MOST_TRIES and (not tries or tries[-1][0] > MOST_STOLEN_SHARE):
+        before, figure, after = psutil.cpu_times(), alone(run), psutil.cpu_times()
+        stolen = getattr(after, "steal", 0) - getattr(before, "steal", 0)
+        tries.append((stolen / (sum(after) - sum(before)), figure))
+    return min(tries)[1]
+
+
 def medians(contenders, rounds):
     """Run the contenders in turn, `rounds` times, and return the median figure of each."""
     figures = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
-            figures[name].append(alone(run))
+            figures[name].append(undisturbed(run))
     for name, values in figures.items():
         print(f"  {name}: {', '.join(f'{value:,.6g}' for value in values)}", file=sys.stderr)
     best = {}
