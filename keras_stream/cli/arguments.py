@@ -67,7 +67,9 @@ def _data_command(
 ) -> argparse.ArgumentParser:
     parser = _command(commands, name, purpose)
     parser.add_argument(argument, metavar=argument.upper(), help=_PATH)
-    parser.add_argument("--workers", type=_workers, default="auto", help="default: about one a core")
+    parser.add_argument(
+        "--workers", type=_workers, default="auto", help="default: about one a core"
+    )
     many: dict[str, Any] = {"action": "append", "default": [], "metavar": "NAME"}
     table = parser.add_argument_group("for a table")
     table.add_argument("--path-column", metavar="NAME", help="the column that names the files")
