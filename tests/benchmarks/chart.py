@@ -22,9 +22,10 @@ def main():
     bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colours)
     axes.bar_label(bars, [row[4] for row in rows], padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.4, 32), ylim=(-0.7, len(rows) - 0.3))
+    axes.set(xscale="log", xlim=(0.16, 32), ylim=(-0.7, len(rows) - 0.3))
     axes.set_xlabel("Our speed over the peer's (orange: below the target)")
-    axes.set_xticks([0.5, 1, 2, 4, 8, 16], ["0.5x", "1x", "2x", "4x", "8x", "16x"])
+    ticks = [0.25, 0.5, 1, 2, 4, 8, 16]
+    axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.tick_params(labelsize=8)
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)

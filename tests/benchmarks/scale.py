@@ -113,14 +113,14 @@ class Virtual:
 
 
 def many_hosts(settings):
-    seconds, seen, peak = [], [], 0
+    seconds, seen, peak, others = [], [], 0, children()
     for host in range(64):
         tracemalloc.start()
         start = time.perf_counter()
         with ks.StreamSequence(Virtual(), num_shards=64, shard_index=host, workers=1) as data:
             seen.append(next(iter(data)))
             seconds.append(time.perf_counter() - start)
-            workers = held_megabytes(list(children()))
+            workers = held_megabytes(list(children() - others))
         peak = max(peak, tracemalloc.get_traced_memory()[1] / 1e6 + workers)
         tracemalloc.stop()
     assert len(set(stacked(seen))) == 64 * 32
