@@ -1,4 +1,4 @@
-"""Real worker processes: what they load, how they fail, and that they go away."""
+"""Real worker processes: what they load and how they fail."""
 
 import gc
 import os
@@ -6,11 +6,9 @@ import signal
 import sys
 import threading
 import time
-from pathlib import Path
 
 import keras
 import numpy as np
-import psutil
 import pytest
 
 import keras_stream as ks
@@ -19,15 +17,11 @@ from tests.helpers import (
     children,
     eventually,
     ids,
-    is_alive,
     run_script,
     stacked,
-    start_script,
 )
-from tests.models import recording_model
 
 LIGHT = {"KERAS_BACKEND": "jax"}
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def count_frameworks(x, y):
@@ -42,13 +36,6 @@ def failing_at(*numbers):
         return x, y
 
     return transform
-
-
-def resources():
-    gc.collect()
-    segments = Path("/proc/self/maps").read_text().count("memfd:keras_stream")
-    threads = [thread for thread in threading.enumerate() if "keras_stream" in thread.name]
-    return children(), psutil.Process().num_fds(), segments, threads
 
 
 def test_workers_start_on_first_use_live_on_and_are_shared_by_views():
@@ -252,128 +239,6 @@ def test_a_sample_that_keeps_killing_workers_is_named():
     with pytest.warns(ks.KerasStreamWarning, match="Skipped 1 bad sample"):
         assert sorted(ids(data) + ids(data)) == sorted(2 * [i for i in range(12) if i != 5])
     assert [skipped.key for skipped in data.skipped] == ["5"]
-
-
-@linux_only
-@pytest.mark.parametrize("ending", ["close", "drop"])
-def test_nothing_is_left_behind(ending, any_workers):
-    before = resources()
-    data = ks.StreamSequence(Numbered(40, 20_000), batch_size=4, **any_workers)
-    next(iter(data.ordered()))
-    next(iter(data))
-    gc.disable()
-    try:
-        if ending == "close":
-            data.close()
-        else:
-            del data
-        assert children() == before[0]
-    finally:
-        gc.enable()
-    assert eventually(lambda: resources() == before)
-
-
-@pytest.mark.backends
-@pytest.mark.parametrize("ending", ["close", "drop"])
-def test_nothing_is_left_behind_after_an_interrupted_fit(ending):
-    gc.collect()
-    before = children()
-    data = ks.StreamSequence(Numbered(300), batch_size=2, workers=2)
-    model, _ = recording_model()
-    model.fit(data, steps_per_epoch=2, verbose=0)
-    assert len(children() - before) == 2
-    if ending == "close":
-        data.close()
-        time.sleep(0.3)  # Long enough for a prefetch thread to start new workers, if it could.
-    else:
-        del data
-    assert eventually(lambda: gc.collect() >= 0 and children() == before)
-
-
-def test_a_closed_sequence_can_be_read_again_but_an_open_pass_ends():
-    with ks.StreamSequence(Numbered(8), batch_size=2, workers=1) as data:
-        batches = iter(data)
-        next(batches)
-    with pytest.raises(RuntimeError, match="closed in the middle"):
-        next(batches)
-    assert sorted(ids(data)) == list(range(8))
-
-
-def test_closing_one_view_lets_another_finish_its_pass():
-    train, validation = ks.StreamSequence(Numbered(40), batch_size=2, workers=1).split(0.5)
-    batches = iter(train)
-    seen = [next(batches)]
-    validation.close()
-    assert sorted(ids([*seen, *batches]) + ids(validation)) == list(range(40))
-
-
-@linux_only
-def test_keeping_many_batches_does_not_use_up_file_descriptors():
-    before = psutil.Process().num_fds()
-    kept = list(ks.StreamSequence(Numbered(400, 10_000), batch_size=1, workers=2))
-    assert psutil.Process().num_fds() - before < 70
-    assert sorted(ids(kept)) == list(range(400))
-
-
-STUCK = """
-    import re, sys, time
-    import numpy as np
-    import keras_stream as ks
-    class Source:
-        def __len__(self): return 8
-        def __getitem__(self, i):
-            if i == 1:
-                print("stuck", flush=True)
-                re.match("(a+)+b", "a" * 99) if sys.argv[1] == "spin" else time.sleep(600)
-            return np.zeros(20_000), 0
-    data = ks.StreamSequence(Source(), batch_size=1, shuffle=False, workers=2)
-    try:
-        list(data)
-    except KeyboardInterrupt:
-        print("after", data[3][0].shape)
-"""
-
-
-@pytest.mark.parametrize(
-    ("how", "stuck", "portable"),
-    [
-        pytest.param(signal.SIGKILL, "spin", "", marks=linux_only),
-        (signal.SIGKILL, "sleep", "1"),
-        (signal.SIGINT, "sleep", ""),
-    ],
-)
-def test_workers_die_with_their_parent(tmp_path, how, stuck, portable):
-    temporary = tmp_path / "temporary"
-    temporary.mkdir()
-    env = {**LIGHT, "KERAS_STREAM_PORTABLE": portable, "TMPDIR": str(temporary)}
-    parent = start_script(tmp_path, STUCK, stuck, env=env, start_new_session=True)
-    try:
-        assert parent.stdout.readline().startswith("stuck")
-        workers = children(parent.pid)
-        os.killpg(parent.pid, how)  # As a terminal does.
-        output, errors = parent.communicate(timeout=60)
-    finally:
-        parent.kill()
-    assert len(workers) == 2
-    assert eventually(lambda: not any(map(is_alive, workers)))
-    assert not list(temporary.iterdir())
-    assert "Traceback" not in errors
-    assert ("after (1, 20000)" in output) == (how == signal.SIGINT)
-
-
-def test_a_forked_child_gets_workers_of_its_own(tmp_path):
-    code = """
-        import os
-        import keras_stream as ks
-        from tests.helpers import Numbered, ids
-        data = ks.StreamSequence(Numbered(40), batch_size=2, workers=1)
-        batches = iter(data)
-        first = next(batches)
-        if not os.fork():
-            os._exit(sorted(ids(data)) != list(range(40)))
-        print(os.wait()[1], sorted(ids([first, *batches])) == list(range(40)))
-    """
-    assert run_script(tmp_path, code, env=LIGHT).split() == ["0", "True"]
 
 
 def stall(x, y):

@@ -25,8 +25,8 @@ def masked_crc(data: bytes | Array) -> int:
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & 0xFFFFFFFF
 
 
-def masked(crcs: list[int]) -> Array:
-    values = np.array(crcs, np.uint32)
+def masked(crcs: list[int] | Array) -> Array:
+    values = np.asarray(crcs, np.uint32)
     return (values >> 15 | values << 17) + np.uint32(_MASK_DELTA)
 
 
@@ -88,8 +88,7 @@ _LOW, _HIGH = _half_table(0), _half_table(16)
 
 
 def _length_crcs(sizes: Array) -> Array:
-    values = _LOW[sizes & 0xFFFF] ^ _HIGH[sizes >> 16 & 0xFFFF]
-    return np.asarray((values >> 15 | values << 17) + np.uint32(_MASK_DELTA))
+    return masked(_LOW[sizes & 0xFFFF] ^ _HIGH[sizes >> 16 & 0xFFFF])
 
 
 class Run(NamedTuple):
