@@ -15,6 +15,8 @@ import keras_stream as ks
 from keras_stream.tree import leaves
 
 ROOT = Path(__file__).resolve().parents[1]
+# For scripts that need no particular backend, and so need not load TensorFlow.
+LIGHT = {"KERAS_BACKEND": "jax"}
 ORDERED = {"shuffle": False, "workers": 0}
 
 

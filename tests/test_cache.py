@@ -9,6 +9,7 @@ import soundfile
 
 import keras_stream as ks
 from tests.helpers import (
+    LIGHT,
     Numbered,
     as_bytes,
     image_folder,
@@ -262,7 +263,7 @@ FILL = """
 
 
 def test_a_kill_in_mid_write_leaves_a_cache_that_is_used_and_completed(folder, tmp_path):
-    process = start_script(tmp_path, FILL, 0, 0, env={"KERAS_BACKEND": "jax"})
+    process = start_script(tmp_path, FILL, 0, 0, env=LIGHT)
     process.communicate()
     assert process.returncode == -signal.SIGKILL
     assert hits(images(folder, shuffle=False)) == 6
@@ -272,7 +273,7 @@ def test_a_kill_in_mid_write_leaves_a_cache_that_is_used_and_completed(folder, t
 
 def test_two_runs_fill_it_at_once(tmp_path):
     folder = image_folder(tmp_path / "images", {"a": 250})
-    runs = [start_script(tmp_path, FILL, seed, 2, env={"KERAS_BACKEND": "jax"}) for seed in (1, 2)]
+    runs = [start_script(tmp_path, FILL, seed, 2, env=LIGHT) for seed in (1, 2)]
     assert [(run.communicate()[1], run.returncode) for run in runs] == [("", 0)] * 2
     assert hits(images(folder)) == 250
     assert os.path.getsize(cache_file("samples.bin")) == 250 * (12 * 12 * 3 + 8)
@@ -298,7 +299,7 @@ def test_on_a_full_disk_training_goes_on_with_one_warning(folder, tmp_path):
             assert [as_bytes(data) for _ in range(2)] == [as_bytes(plain) for _ in range(2)]
         print(len(caught), caught[0].message)
     """
-    assert "1 The cache in" in run_script(tmp_path, code, env={"KERAS_BACKEND": "jax"})
+    assert "1 The cache in" in run_script(tmp_path, code, env=LIGHT)
 
 
 def test_clearing_deletes_only_what_we_wrote(folder, tmp_path):

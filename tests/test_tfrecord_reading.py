@@ -15,7 +15,7 @@ import tensorflow as tf
 
 import keras_stream as ks
 from keras_stream.sources import shard_index
-from tests.helpers import photo, read, run_script, save_image, stacked
+from tests.helpers import LIGHT, photo, read, run_script, save_image, stacked
 from tests.records import both_ways, numbered, tf_example, tf_sequence_example, tf_write
 
 
@@ -124,7 +124,7 @@ def test_reading_needs_no_tensorflow(tmp_path):
         import keras_stream as ks
         print(ks.TFRecordSequence("a.gz", "id", shuffle=False)[0][0])
     """
-    assert "[0 1 2 3 4]" in run_script(tmp_path, code, env={"KERAS_BACKEND": "jax"})
+    assert "[0 1 2 3 4]" in run_script(tmp_path, code, env=LIGHT)
 
 
 def test_inference(tmp_path):

@@ -13,6 +13,7 @@ import pytest
 
 import keras_stream as ks
 from tests.helpers import (
+    LIGHT,
     Numbered,
     children,
     eventually,
@@ -23,7 +24,6 @@ from tests.helpers import (
 )
 from tests.models import recording_model
 
-LIGHT = {"KERAS_BACKEND": "jax"}
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 

@@ -13,6 +13,7 @@ import pytest
 
 import keras_stream as ks
 from tests.helpers import (
+    LIGHT,
     Numbered,
     children,
     eventually,
@@ -20,8 +21,6 @@ from tests.helpers import (
     run_script,
     stacked,
 )
-
-LIGHT = {"KERAS_BACKEND": "jax"}
 
 
 def count_frameworks(x, y):
