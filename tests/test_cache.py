@@ -8,6 +8,7 @@ import pytest
 import soundfile
 
 import keras_stream as ks
+from keras_stream.sources.storage import Storage
 from tests.helpers import (
     LIGHT,
     Numbered,
@@ -362,3 +363,15 @@ def test_damage_after_entries_have_proved_right_is_still_noticed(folder):
             time.sleep(0.3)  # Look-ahead ends, and the file's time can change.
             with open(cache_file("samples.bin"), "r+b") as file:
                 file.write(b"\xee" * 5000)
+
+
+def test_shards_of_one_name_size_and_age_in_two_folders_stay_apart(tmp_path, monkeypatch):
+    for name, first in (("a", 0), ("b", 4)):
+        samples = ({"n": n} for n in range(first, first + 4))
+        ks.write_tfrecords(samples, tmp_path / name, verbose=False)
+    # Unpacking an archive gives many files the same times.
+    monkeypatch.setattr(Storage, "stamp", lambda self, path: (os.path.getsize(path), 0, 0))
+    options = {"x": "n", "batch_size": 4, "cache": tmp_path / "cache", "verbose": False}
+    data = ks.TFRecordSequence(tmp_path / "*/*.tfrecord", **options, shuffle=False, workers=0)
+    for _ in range(2):
+        assert stacked(data).tolist() == list(range(8))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -251,9 +252,15 @@ class RecordSource(Source):
         return folder, (folder, self.decoders, self._lengths, images, self._check_crc)
 
     def cache_keys(self, indices: Array, reading: Reading) -> list[bytes]:
-        paths, stamps, shards = self.shards.paths, self.shards.stamps, self.shards.shard_of(indices)
+        versions, shards = self._shard_versions, self.shards.shard_of(indices)
         places = zip(shards.tolist(), (indices - self.shards.firsts[shards]).tolist(), strict=True)
-        return [b"%a %a %d" % (os.path.basename(paths[at]), stamps[at], n) for at, n in places]
+        return [b"%b %d" % (versions[at], n) for at, n in places]
+
+    @functools.cached_property
+    def _shard_versions(self) -> list[bytes]:
+        # The whole path, since shards in two folders may share their name, size and times.
+        paths = map(self.shards.storage.identify, self.shards.paths)
+        return [b"%a %a" % pair for pair in zip(paths, self.shards.stamps, strict=True)]
 
     def canonical_order(self, indices: Array) -> Array:
         ranks = np.argsort(np.argsort(self.shards.paths))
