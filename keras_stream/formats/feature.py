@@ -1,6 +1,7 @@
 """The description of one stored feature."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -95,6 +96,11 @@ class Feature:
             raise ArgumentError(
                 f"`{argument}={value!r}` does not suit {self.dtype} of shape {self.shape}: {error}."
             ) from None
+
+
+def known_size(shape: Shape) -> int:
+    """The values in the axes that do not vary."""
+    return math.prod(size for size in shape if size is not None)
 
 
 def check_shape(shape: Any) -> Shape:

@@ -1,7 +1,6 @@
 """Settles each feature's type from what is stored, what was declared and what the bytes prove."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from keras_stream.checks import counted, some_of, suggestion
 from keras_stream.errors import ArgumentError, DataError, UntypedBytesError, warn
 from keras_stream.formats.dtypes import COMMON, STRING, as_dtype, is_float
 from keras_stream.formats.example import BYTES, FLOAT, INT, KIND_NAMES
-from keras_stream.formats.feature import Feature, Shape
+from keras_stream.formats.feature import Feature, Shape, known_size
 from keras_stream.formats.feature_stats import IMAGE_HEADERS, FeatureStats, Place
 from keras_stream.formats.schema import SHAPE_SUFFIX
 
@@ -30,10 +29,6 @@ def _size(seen: Mapping[int, Place]) -> int | None:
     return next(iter(seen)) if len(seen) == 1 else None
 
 
-def _known_size(shape: Shape) -> int:
-    return math.prod(size for size in shape if size is not None)
-
-
 def fitting_dtypes(size: int, values: int | None = None) -> list[str]:
     """The types of which `size` bytes are a whole number, or exactly `values`."""
     widths = {name: as_dtype(name).itemsize for name in COMMON}
@@ -44,7 +39,7 @@ def fitting_dtypes(size: int, values: int | None = None) -> list[str]:
 
 def explain_byte_count(size: int, feature: Feature) -> str | None:
     """Say why `size` raw bytes cannot be this feature, or return `None` if they can."""
-    values = _known_size(feature.shape)
+    values = known_size(feature.shape)
     needed = values * as_dtype(feature.dtype).itemsize
     declared = f"{feature.dtype} {feature.shape}"
     if None in feature.shape:
@@ -174,7 +169,7 @@ class Evidence:
         sibling = self.stats.get(name.removesuffix("/encoded").removesuffix("_raw") + "/shape")
         if size and sibling and sibling.shape and None not in sibling.shape:
             shape = tuple(sibling.shape)
-            if fitting := fitting_dtypes(size, _known_size(shape)):
+            if fitting := fitting_dtypes(size, known_size(shape)):
                 return dict.fromkeys(fitting, shape)
         return {
             dtype: (size and size // as_dtype(dtype).itemsize,)
@@ -272,7 +267,7 @@ def _misfits(feature: Feature, stats: FeatureStats, proven: bool) -> Iterable[tu
             if problem := explain_byte_count(size, item):
                 yield problem, place
     else:
-        needed = _known_size(shape)
+        needed = known_size(shape)
         for count, place in stats.counts.items():
             fits = (count % needed if needed else count) == 0 if None in shape else count == needed
             if not fits and (count or feature.default is None):

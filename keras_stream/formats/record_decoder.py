@@ -21,7 +21,7 @@ from keras_stream.formats.example import (
     packed,
 )
 from keras_stream.formats.example_table import Column, ExampleTable
-from keras_stream.formats.feature import Feature, Shape
+from keras_stream.formats.feature import Feature, Shape, known_size
 from keras_stream.formats.inference import explain_byte_count
 from keras_stream.formats.schema import SHAPE_SUFFIX
 from keras_stream.formats.tensor_proto import parse_tensor
@@ -145,7 +145,7 @@ class FeatureDecoder:
             if not (column.single & ((column.kinds == self.kind) | (column.kinds == UNSET))).all():
                 raise DataError("an unusual list")
             values, counts[column.rows] = self._column_values(table, column)
-        inner = math.prod(size for size in shape if size is not None)
+        inner = known_size(shape)
         if None in shape:
             lengths, rest = np.divmod(counts, inner)
             if rest.any() or (self.feature.default is not None and not lengths.all()):
@@ -202,7 +202,7 @@ def _valid(values: Array) -> Array:
 def _shaped(values: Array, shape: Shape) -> Array:
     if shape.count(None) > 1:
         raise DataError(f"flat values cannot fill the shape {shape}; only one size may be None")
-    known = math.prod(size for size in shape if size is not None)
+    known = known_size(shape)
     free = values.size // known if known else 0
     sizes = [free if size is None else size for size in shape]
     if math.prod(sizes) != values.size:

@@ -1,7 +1,6 @@
 """`FeatureDecoder` again, in TensorFlow operations, for batches of serialized Examples."""
 
 import json
-import math
 import re
 from typing import Any
 
@@ -10,7 +9,7 @@ import tensorflow as tf
 from keras_stream.errors import ArgumentError
 from keras_stream.formats.dtypes import STRING, as_dtype, is_float
 from keras_stream.formats.example import SCHEMA_FIELD
-from keras_stream.formats.feature import Feature, Shape
+from keras_stream.formats.feature import Feature, known_size
 from keras_stream.formats.image import ImageOptions
 from keras_stream.formats.inference import explain_byte_count
 from keras_stream.formats.schema import SHAPE_SUFFIX
@@ -131,16 +130,12 @@ def _require(condition: Any, value: Any, *message: Any) -> Any:
         return tf.identity(value)
 
 
-def _known(shape: Shape) -> int:
-    return math.prod(size for size in shape if size is not None)
-
-
 def _raw_values(strings: Any, name: str, feature: Feature) -> Any:
     width = as_dtype(feature.dtype).itemsize
     sizes = tf.reduce_sum(
         strings.with_values(tf.cast(tf.strings.length(strings.values), tf.int64)), axis=1
     )
-    needed = _known(feature.shape) * width
+    needed = known_size(feature.shape) * width
     fits = (
         sizes % max(needed, 1) == 0 if None in feature.shape else (sizes == needed) | (sizes == 0)
     )
@@ -186,7 +181,7 @@ def _converted(values: Any, name: str, dtype: str) -> Any:
 
 
 def _to_batch(values: Any, name: str, feature: Feature) -> Any:
-    shape, counts, inner = feature.shape, values.row_lengths(), _known(feature.shape)
+    shape, counts, inner = feature.shape, values.row_lengths(), known_size(feature.shape)
     message = f"Feature {name!r} is missing or does not fill {feature.dtype} {shape}. Values:"
     default = None
     if feature.default is not None:
