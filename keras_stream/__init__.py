@@ -17,7 +17,8 @@ from keras_stream.errors import KerasStreamError, KerasStreamWarning
 
 if TYPE_CHECKING:
     from keras_stream import augment, caches, callbacks, layers
-    from keras_stream.formats.feature import Feature
+    from keras_stream.data.tfrecord.feature import Feature
+    from keras_stream.data.tfrecord.writer import TFRecordWriter, write_tfrecords
     from keras_stream.layers import TFRecordLayer
     from keras_stream.packing import pack
     from keras_stream.sequences.arrays import ArrayFilesSequence, ArraySequence
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from keras_stream.sequences.records import TFRecordSequence
     from keras_stream.sequences.stream import StreamSequence
     from keras_stream.sequences.zipped import ZipSequence
-    from keras_stream.sources.shard_writer import TFRecordWriter, write_tfrecords
 
 __version__ = "0.1.0"
 
@@ -67,18 +67,18 @@ _HOMES = {
     "ArraySequence": "sequences.arrays",
     "AudioFolderSequence": "sequences.audio",
     "AudioListSequence": "sequences.audio",
-    "Feature": "formats.feature",
+    "Feature": "data.tfrecord.feature",
     "ImageFolderSequence": "sequences.images",
     "ImageListSequence": "sequences.images",
     "SegmentationSequence": "sequences.images",
     "StreamSequence": "sequences.stream",
     "TFRecordLayer": "layers",
     "TFRecordSequence": "sequences.records",
-    "TFRecordWriter": "sources.shard_writer",
+    "TFRecordWriter": "data.tfrecord.writer",
     "ZipSequence": "sequences.zipped",
     "pack": "packing",
     "predict": "sequences.predict",
-    "write_tfrecords": "sources.shard_writer",
+    "write_tfrecords": "data.tfrecord.writer",
 }
 
 

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from keras_stream.cache_folder import (
+from keras_stream._util.files import (
     ABOUT_FILE,
     DATA_FILE,
     INDEX_FILES,

@@ -1,12 +1,28 @@
 """The errors and warnings of this package."""
 
 import builtins
+import copy
+import errno
 import functools
 import sys
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 _NOT_THE_USER = ("keras_stream", "keras", "contextlib", "functools")
+
+
+class Fix(NamedTuple):
+    """An argument that gets past an error. The command line spells it as a flag."""
+
+    argument: str
+    value: str = ""
+    """As Python code; empty where the user must choose."""
+    purpose: str = ""
+    """Such as "to leave bad samples out"."""
+
+    def in_python(self) -> str:
+        return f"pass `{self.argument}={self.value}` {self.purpose}".rstrip()
 
 
 class KerasStreamError(Exception):
@@ -25,9 +41,24 @@ class KerasStreamError(Exception):
     ```
     """
 
+    def __init__(self, problem: object = "", *fixes: Fix, trace: str = "") -> None:
+        super().__init__(problem)
+        self.problem, self.fixes, self.trace = str(problem), fixes, trace
+
+    def explain(self, spell: Callable[[Fix], str] = Fix.in_python) -> str:
+        """The problem, then its fixes as one sentence."""
+        advice = ", or ".join(map(spell, self.fixes))
+        return f"{self.problem} {advice[:1].upper()}{advice[1:]}." if advice else self.problem
+
+    def within(self, place: str) -> Self:
+        """The same error, with `place` put before its problem."""
+        placed = copy.copy(self)
+        placed.problem = place + self.problem
+        placed.args = (placed.problem,)
+        return placed
+
     def __str__(self) -> str:
-        # KeyError would quote the message and OSError would reformat it.
-        return " ".join(map(str, self.args))
+        return self.explain() + (f"\n\nWhere it happened:\n{self.trace}" if self.trace else "")
 
 
 class KerasStreamWarning(UserWarning):
@@ -95,11 +126,47 @@ class SampleError(KerasStreamError, RuntimeError):
     """Reading one sample failed."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return sample_error, (str(self), getattr(self, "builtin", "RuntimeError"))
+        return sample_error, (self.problem, getattr(self, "builtin", "RuntimeError")), vars(self)
 
 
 BAD_FILE = (DataError, FileNotFoundError, PermissionError)
 """What reading one bad file raises, as opposed to a failure of the storage."""
+
+# The only system errors that one file can cause. Any other is the machine's or a mount's.
+_ABOUT_ONE_FILE = (
+    *(None, errno.ENOENT, errno.EACCES, errno.EPERM, errno.EISDIR, errno.ENOTDIR),
+    *(errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL),
+)
+_ABOUT_ONE_URL = (403, 404, 410)
+_NOT_ABOUT_A_SAMPLE = (
+    *(MemoryError, ConnectionError, TimeoutError, StorageError),
+    *(MissingExtraError, ArgumentError, ArgumentTypeError),
+)
+
+
+def blames_sample(error: BaseException | None) -> bool:
+    """Whether skipping the sample is fair. Libraries wrap what went wrong, so causes count too."""
+    seen = set()
+    while error is not None and id(error) not in seen and not isinstance(error, SampleError):
+        seen.add(id(error))
+        if isinstance(error, _NOT_ABOUT_A_SAMPLE) or _is_outage(error):
+            return False
+        error = error.__cause__ or error.__context__
+    return True
+
+
+def _is_outage(error: BaseException) -> bool:
+    answer = getattr(error, "response", error)
+    if isinstance(answer, dict):  # From botocore.
+        status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    else:
+        status = getattr(answer, "status_code", None) or getattr(answer, "status", None)
+    if isinstance(status, int) and 400 <= status < 600:
+        return status not in _ABOUT_ONE_URL
+    if type(error).__module__ == "http.client":  # Such as an answer that was cut short.
+        return True
+    return isinstance(error, OSError) and error.errno not in _ABOUT_ONE_FILE
+
 
 _MIRRORED_BUILTINS = (
     *(FileNotFoundError, PermissionError, TimeoutError, OSError, KeyError, IndexError),
@@ -120,9 +187,9 @@ def _sample_error_class(builtin: str) -> type[SampleError]:
     return type("SampleError", (SampleError, getattr(builtins, builtin)), {"builtin": builtin})
 
 
-def sample_error(message: str, builtin: str) -> SampleError:
+def sample_error(problem: str, builtin: str, *fixes: Fix, trace: str = "") -> SampleError:
     """Make a `SampleError` that is also an instance of the named built-in."""
-    return _sample_error_class(builtin)(message)
+    return _sample_error_class(builtin)(problem, *fixes, trace=trace)
 
 
 def warn(message: str) -> None:

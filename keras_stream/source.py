@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from keras_stream.tree import Array, Path, Tree, map_with_paths
+from keras_stream._util.trees import Array, Path, Tree, map_with_paths
 
 Sample: TypeAlias = tuple[Tree, Tree, Tree]
 """`(x, y, sample_weight)`; the last two may be `None`."""

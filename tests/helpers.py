@@ -12,7 +12,7 @@ import psutil
 from PIL import Image
 
 import keras_stream as ks
-from keras_stream.tree import leaves
+from keras_stream._util.trees import leaves
 
 ROOT = Path(__file__).resolve().parents[1]
 # For scripts that need no particular backend, and so need not load TensorFlow.

@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 import keras_stream as ks
-from keras_stream.formats import jpeg
+from keras_stream.data.images import jpeg
 from tests.helpers import as_bytes, photo, save_image, stacked
 
 A = ks.augment

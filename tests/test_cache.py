@@ -8,7 +8,8 @@ import pytest
 import soundfile
 
 import keras_stream as ks
-from keras_stream.sources.storage import Storage
+from keras_stream._util.trees import leaves
+from keras_stream.storage.local import Storage
 from tests.helpers import (
     LIGHT,
     Numbered,
@@ -106,7 +107,7 @@ def kinds(folder):
 
 
 def values(data):
-    return [[(leaf.dtype, leaf.tolist()) for leaf in ks.tree.leaves(batch)] for batch in data]
+    return [[(leaf.dtype, leaf.tolist()) for leaf in leaves(batch)] for batch in data]
 
 
 @pytest.mark.parametrize(

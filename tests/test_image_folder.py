@@ -219,7 +219,7 @@ def test_stored_sizes(photos):
 
 
 def test_long_listings_show_progress(photos, monkeypatch, capsys):
-    monkeypatch.setattr("keras_stream.progress._DELAY_SECONDS", 0)
+    monkeypatch.setattr("keras_stream._util.progress._DELAY_SECONDS", 0)
     read(photos, verbose=True)
     output = capsys.readouterr()
     assert "Listing" in output.err

@@ -8,17 +8,22 @@ from tests.helpers import ROOT, run_script
 
 PACKAGE = ROOT / "keras_stream"
 FRAMEWORKS = {"keras", "tensorflow", "jax", "torch"}
+LOADING = {"order", "workers", "cache", "loader"}
+FREE_OF_KERAS = LOADING | {"storage", "data", "augment", "packing", "preview"}
 MAY_IMPORT = {
-    "formats": set(),
-    "sources": {"formats"},
-    "engine": set(),
-    "packing": {"engine", "sources", "formats"},
-    "augment": {"formats"},
-    "preview": {"engine", "sources", "formats"},
-    "sequences": {"preview", "engine", "sources", "formats", "augment"} | FRAMEWORKS,
-    "layers": {"sequences", "engine", "sources", "formats"} | FRAMEWORKS,
-    "callbacks": {"sequences", "engine", "sources", "formats"} | FRAMEWORKS,
-    "cli": {"packing", "preview", "sequences", "engine", "sources", "formats"} | FRAMEWORKS,
+    "storage": set(),
+    "data": {"storage"},
+    "order": set(),
+    "workers": set(),
+    "cache": set(),
+    "loader": LOADING,
+    "augment": {"data", "loader"},
+    "packing": LOADING | {"storage", "data"},
+    "preview": LOADING | {"data"},
+    "sequences": FREE_OF_KERAS | FRAMEWORKS,
+    "layers": FREE_OF_KERAS | FRAMEWORKS | {"sequences"},
+    "callbacks": FREE_OF_KERAS | FRAMEWORKS | {"sequences"},
+    "cli": FREE_OF_KERAS | FRAMEWORKS | {"sequences"},
 }
 
 
@@ -49,7 +54,7 @@ def test_imports_run_one_way():
 def test_one_module_alone_imports_private_keras():
     assert {
         path.name for path in MODULES for name in imports_of(path) if name.startswith("keras.src")
-    } == {"keras_internals.py"}
+    } == {"keras_hook.py"}
 
 
 def test_importing_the_package_loads_no_framework(tmp_path):

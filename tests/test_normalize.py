@@ -47,7 +47,7 @@ def test_adapt_ignores_nan_and_copes_with_constant_and_offset_channels():
 
 
 def test_adapt_takes_arrays_and_iterables_and_shows_progress(monkeypatch, capsys):
-    monkeypatch.setattr("keras_stream.progress._DELAY_SECONDS", 0)
+    monkeypatch.setattr("keras_stream._util.progress._DELAY_SECONDS", 0)
     first = np.moveaxis(PIXELS, -1, 1)
     for data in (first, [(first[:2], None), (first[2:], None)], iter([first])):
         layer = ks.layers.Normalize(data_format="channels_first")

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
-from keras_stream.engine.cores import automatic_workers, usable_cores
-from keras_stream.engine.permutation import Permutation, derive_key
+from keras_stream._util.machine import automatic_workers, usable_cores
+from keras_stream.order.permutation import Permutation, derive_key
 from tests.helpers import Numbered, ids, stacked
 
 
@@ -103,6 +103,6 @@ def test_cgroup_quotas_limit_the_cores(tmp_path, monkeypatch, files, limited):
 
 @pytest.mark.parametrize(("cores", "neighbours", "workers"), [(2, 1, 2), (16, 1, 14), (64, 8, 7)])
 def test_larger_machines_leave_cores_to_the_trainer(monkeypatch, cores, neighbours, workers):
-    monkeypatch.setattr("keras_stream.engine.cores.usable_cores", lambda: cores)
+    monkeypatch.setattr("keras_stream._util.machine.usable_cores", lambda: cores)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(neighbours))
     assert automatic_workers() == workers

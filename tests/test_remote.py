@@ -16,8 +16,8 @@ import s3fs
 import soundfile
 
 import keras_stream as ks
-from keras_stream.sources import remote
-from keras_stream.sources.s3_signer import BucketSigner
+from keras_stream.storage import remote
+from keras_stream.storage.signed_reads import BucketSigner
 from tests import s3_server
 from tests.helpers import as_bytes, image_folder, stacked
 from tests.records import numbered, tf_write

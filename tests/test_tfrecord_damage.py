@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import keras_stream as ks
-from keras_stream.formats.tfrecord import masked_crc
+from keras_stream.data.tfrecord.framing import masked_crc
 from tests.helpers import photo, read, save_image, stacked
 from tests.records import tf_example, tf_write
 

@@ -14,7 +14,7 @@ import pytest
 import tensorflow as tf
 
 import keras_stream as ks
-from keras_stream.sources import shard_index
+from keras_stream.data.tfrecord import index as shard_index
 from tests.helpers import LIGHT, photo, read, run_script, save_image, stacked
 from tests.records import both_ways, numbered, tf_example, tf_sequence_example, tf_write
 
@@ -109,7 +109,7 @@ def test_the_index_is_kept_elsewhere_and_follows_the_shard(tmp_path, monkeypatch
 def test_indexing_runs_on_workers_with_progress(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(shard_index, "_WORTH_WORKERS", 0)
     monkeypatch.setattr(shard_index, "scan_shard", None)  # Only other processes still have it.
-    monkeypatch.setattr("keras_stream.progress._DELAY_SECONDS", 0)
+    monkeypatch.setattr("keras_stream._util.progress._DELAY_SECONDS", 0)
     for name in "abc":
         tf_write(tmp_path / name, numbered(6000), "GZIP")
     assert read(tmp_path, workers=2).num_samples == 18_000

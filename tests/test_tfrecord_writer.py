@@ -229,7 +229,7 @@ def test_a_full_disk_leaves_nothing(tmp_path):
 
 
 def test_writing_shows_progress(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("keras_stream.progress._DELAY_SECONDS", 0)
+    monkeypatch.setattr("keras_stream._util.progress._DELAY_SECONDS", 0)
     ks.write_tfrecords([{"n": 1}], tmp_path)
     assert "Writing" in capsys.readouterr().err
 

@@ -260,6 +260,6 @@ def test_a_stuck_read_is_named_and_a_timeout_makes_it_a_bad_sample(
         assert ids(
             ks.StreamSequence(Numbered(4), transform=hang, timeout=1, on_error="skip", **options)
         ) == [0, 1, 3]
-    monkeypatch.setattr("keras_stream.engine.pool.STUCK_SECONDS", 0.8)
+    monkeypatch.setattr("keras_stream.workers.pool.STUCK_SECONDS", 0.8)
     with pytest.warns(ks.KerasStreamWarning, match="has been reading sample '2'"):
         assert ids(ks.StreamSequence(Numbered(4), transform=stall, **options)) == [0, 1, 2, 3]

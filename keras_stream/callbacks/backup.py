@@ -9,11 +9,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_stream.cache_folder import atomic_file
+from keras_stream._util.dtypes import as_dtype
+from keras_stream._util.files import atomic_file
+from keras_stream._util.trees import Array
 from keras_stream.callbacks.model_state import global_generator_states, restore_global_generators
 from keras_stream.errors import ArgumentError, DataError, StorageError
-from keras_stream.formats.dtypes import as_dtype
-from keras_stream.tree import Array
 
 BACKUP_VERSION = 1
 

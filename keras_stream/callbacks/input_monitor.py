@@ -8,9 +8,9 @@ from typing import Any
 
 import keras
 
-from keras_stream.engine.cores import automatic_workers
-from keras_stream.engine.passes import Cursor
+from keras_stream._util.machine import automatic_workers
 from keras_stream.errors import ArgumentTypeError, warn
+from keras_stream.loader.passes import Cursor
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.sequences.view import Delivery
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_stream.errors import warn
-from keras_stream.sequences.keras_internals import global_seed_state
+from keras_stream.sequences.keras_hook import global_seed_state
 
 
 def _held_by(model: Any) -> Iterator[Any]:

@@ -11,17 +11,17 @@ from typing import Any
 
 import keras
 
+from keras_stream._util.checks import check_integer
 from keras_stream.callbacks.backup import Backups
 from keras_stream.callbacks.input_monitor import check_sequence
 from keras_stream.callbacks.model_state import variables_of, warn_of_foreign_optimizers
-from keras_stream.checks import check_integer
-from keras_stream.engine.passes import Position
 from keras_stream.errors import ArgumentError, StorageError
+from keras_stream.loader.passes import Position
 from keras_stream.sequences import state
 from keras_stream.sequences.hosts import gather
-from keras_stream.sequences.keras_internals import FitLoop
+from keras_stream.sequences.keras_hook import FitLoop
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.sources.listing import as_path
+from keras_stream.storage.listing import as_path
 
 # Hosts can be stopped one save apart, and each may add another on SIGTERM.
 _KEPT_WITH_OTHER_HOSTS = 3

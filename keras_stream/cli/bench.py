@@ -13,23 +13,21 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream.checks import counted
+from keras_stream._util.checks import counted, in_bytes
+from keras_stream._util.machine import automatic_workers
+from keras_stream._util.progress import progress_bar
+from keras_stream._util.trees import Array, leaves
+from keras_stream.cache.lookup import open_cache
 from keras_stream.cli.data import open_one
 from keras_stream.cli.output import emit, table
-from keras_stream.engine.cache import open_cache
-from keras_stream.engine.cores import automatic_workers
-from keras_stream.engine.crew import Crew
-from keras_stream.engine.feed import Feed
-from keras_stream.engine.options import Options
-from keras_stream.engine.passes import Passes
-from keras_stream.engine.pipeline import Pipeline
-from keras_stream.engine.plan import Plan
-from keras_stream.engine.trial import readable
-from keras_stream.progress import progress_bar
+from keras_stream.data.images.source import ImageSource
+from keras_stream.loader.fetcher import Crew
+from keras_stream.loader.look_ahead import Feed
+from keras_stream.loader.options import Options
+from keras_stream.loader.passes import Passes
+from keras_stream.loader.pipeline import Pipeline, readable
+from keras_stream.order.samplers import Plan
 from keras_stream.source import Reading, Source
-from keras_stream.sources.images import ImageSource
-from keras_stream.text import in_bytes
-from keras_stream.tree import Array, leaves
 
 _MOST_STAGED = 256
 _MOST_SAMPLES = 1 << 16

@@ -4,12 +4,11 @@ import argparse
 import dataclasses
 import os
 
-from keras_stream.cache_folder import user_cache_folder
+from keras_stream._util.checks import counted, in_bytes
+from keras_stream._util.files import user_cache_folder
 from keras_stream.caches import clear_caches, list_caches
-from keras_stream.checks import counted
 from keras_stream.cli.output import emit, table
 from keras_stream.errors import MissingFileError
-from keras_stream.text import in_bytes
 
 
 def run(options: argparse.Namespace) -> int:

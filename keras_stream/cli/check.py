@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream.checks import counted, some_of
+from keras_stream._util.checks import counted, some_of
+from keras_stream._util.trees import Array
 from keras_stream.cli.comparison import Likeness, likenesses
 from keras_stream.cli.data import Data, check_flags, open_data
 from keras_stream.cli.examine import Examined, examine
@@ -15,9 +16,8 @@ from keras_stream.cli.file_data import FileData
 from keras_stream.cli.output import emit, in_flags, shortened
 from keras_stream.cli.shard_data import ShardData
 from keras_stream.cli.unchecked import unchecked_files
+from keras_stream.data.detect import find_splits
 from keras_stream.errors import warn
-from keras_stream.sources.detect import find_splits
-from keras_stream.tree import Array
 
 _FINDINGS = ("bad", "odd", "conflicts", "leaks", "unchecked")
 

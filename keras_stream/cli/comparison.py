@@ -6,18 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_stream._util.dtypes import STRING
 from keras_stream.cli.data import Data
 from keras_stream.cli.file_data import FileData
 from keras_stream.cli.shard_data import ShardData
-from keras_stream.engine.pipeline import Pipeline
-from keras_stream.engine.trial import readable
+from keras_stream.data.images.reader import mode_for
+from keras_stream.data.tfrecord.feature import Shape
+from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.errors import DataError, warn
-from keras_stream.formats.dtypes import STRING
-from keras_stream.formats.feature import Shape
-from keras_stream.formats.image import mode_for
+from keras_stream.loader.pipeline import Pipeline, readable
 from keras_stream.packing.records import RATE_FEATURE
 from keras_stream.source import Reading, Source
-from keras_stream.sources.records import RecordSource
 
 _TRIED = 16
 

@@ -4,13 +4,13 @@ import argparse
 import contextlib
 import io
 
-from keras_stream.checks import some_of
+from keras_stream._util.checks import some_of
 from keras_stream.cli.file_data import FileData
 from keras_stream.cli.shard_data import Choices, ShardData
+from keras_stream.data.detect import KINDS, find_splits, kind_of, open_folder, open_table
 from keras_stream.errors import ArgumentError, warn
-from keras_stream.sources.detect import KINDS, find_splits, kind_of, open_folder, open_table
-from keras_stream.sources.paths import PathTable
-from keras_stream.sources.storage import storage_for
+from keras_stream.storage.local import storage_for
+from keras_stream.storage.paths import PathTable
 
 Data = FileData | ShardData
 

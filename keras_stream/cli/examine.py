@@ -10,23 +10,23 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from keras_stream._util.progress import progress_bar
+from keras_stream._util.trees import Array, Tree, exact_array
 from keras_stream.cli.comparison import Likeness
 from keras_stream.cli.data import Data
 from keras_stream.cli.file_data import FileData
 from keras_stream.cli.shard_data import ShardData, stored_parts
-from keras_stream.engine.crew import Crew
-from keras_stream.engine.options import Options
-from keras_stream.engine.pipeline import Failure, Pipeline, Result
-from keras_stream.engine.plan import Task
-from keras_stream.engine.pool import Job
+from keras_stream.data.audio import clips as audio
+from keras_stream.data.images.formats import describe
+from keras_stream.data.images.reader import ImageOptions, ImageReader
+from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.errors import DataError
-from keras_stream.formats import audio
-from keras_stream.formats.image import ImageOptions, ImageReader
-from keras_stream.formats.image_files import describe
-from keras_stream.progress import progress_bar
+from keras_stream.loader.fetcher import Crew
+from keras_stream.loader.options import Options
+from keras_stream.loader.pipeline import Failure, Pipeline, Result
+from keras_stream.order.samplers import Task
 from keras_stream.source import Reading, Source
-from keras_stream.sources.records import RecordSource
-from keras_stream.tree import Array, Tree, exact_array
+from keras_stream.workers.pool import Job
 
 _MOST_PER_TASK = 256
 

@@ -4,10 +4,10 @@ import dataclasses
 from typing import Any, Self
 
 from keras_stream.cli.python_line import Code, call
-from keras_stream.engine.pipeline import Failure, Pipeline
-from keras_stream.formats.image import ImageOptions, size_facts
+from keras_stream.data.detect import FileSet
+from keras_stream.data.images.reader import ImageOptions, size_facts
+from keras_stream.loader.pipeline import Failure, Pipeline
 from keras_stream.source import Reading
-from keras_stream.sources.detect import FileSet
 
 USUAL_IMAGE_SIZE = (224, 224)
 _MOST_TRIED = 64

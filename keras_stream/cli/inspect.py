@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream.checks import counted, some_of
+from keras_stream._util.checks import counted, in_bytes, some_of
+from keras_stream._util.trees import leaves_with_paths
 from keras_stream.cli.data import open_one
 from keras_stream.cli.file_data import FileData
 from keras_stream.cli.output import emit, in_flags, shortened, table
 from keras_stream.cli.shard_data import ShardData
-from keras_stream.formats.example import KIND_NAMES
+from keras_stream.data.tfrecord.messages import KIND_NAMES
 from keras_stream.source import Reading
-from keras_stream.text import in_bytes
-from keras_stream.tree import leaves_with_paths
 
 _NOUNS = {"images": "image", "audio": "audio file", "arrays": "array file"}
 _TALLIES = ("formats", "sizes", "dtypes", "sampling_rates", "channels", "arrays")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from keras_stream.text import printable
+from keras_stream._util.checks import printable
 
 MOST_LISTED = 20
 # The library's messages name Python arguments; here the fix is a flag.

@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream.checks import counted
+from keras_stream._util.checks import counted, in_bytes
+from keras_stream._util.trees import Tree
 from keras_stream.cli.data import check_flags, open_data
 from keras_stream.cli.output import emit
 from keras_stream.cli.shard_data import Choices, ShardData, stored_parts
+from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.errors import DataError, warn
 from keras_stream.packing import pack
 from keras_stream.packing.records import check_not_split
 from keras_stream.source import Reading
-from keras_stream.sources.records import RecordSource
-from keras_stream.text import in_bytes
-from keras_stream.tree import Tree
 
 
 class _KeptImages(RecordSource):

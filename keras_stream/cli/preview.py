@@ -5,12 +5,12 @@ import contextlib
 
 import numpy as np
 
-from keras_stream.checks import counted
+from keras_stream._util.checks import counted
 from keras_stream.cli.data import open_one
 from keras_stream.cli.output import emit
-from keras_stream.engine.pipeline import Pipeline
-from keras_stream.engine.plan import Task
-from keras_stream.preview.samples import DEFAULT_COUNT, DEFAULT_SIZE, draw_samples
+from keras_stream.loader.pipeline import Pipeline
+from keras_stream.order.samplers import Task
+from keras_stream.preview import DEFAULT_COUNT, DEFAULT_SIZE, draw_samples
 
 
 def run(options: argparse.Namespace) -> int:

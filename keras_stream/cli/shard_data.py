@@ -7,18 +7,18 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from keras_stream.checks import some_of, suggestion
+from keras_stream._util.checks import some_of, suggestion
+from keras_stream._util.dtypes import STRING
 from keras_stream.cli.file_data import USUAL_IMAGE_SIZE
 from keras_stream.cli.python_line import call
-from keras_stream.engine.parallel import Parallel
+from keras_stream.data.detect import mostly_bands
+from keras_stream.data.tfrecord.feature import Feature, Shape
+from keras_stream.data.tfrecord.messages import BYTES, INT, Example
+from keras_stream.data.tfrecord.shard_set import ShardSet
+from keras_stream.data.tfrecord.source import RecordSource, Selection
 from keras_stream.errors import ArgumentError, DataError, UntypedBytesError
-from keras_stream.formats.dtypes import STRING
-from keras_stream.formats.example import BYTES, INT, Example
-from keras_stream.formats.feature import Feature, Shape
 from keras_stream.packing.records import MASK_FEATURE, RATE_FEATURE
-from keras_stream.sources.detect import mostly_bands
-from keras_stream.sources.records import RecordSource, Selection
-from keras_stream.sources.shard_set import ShardSet
+from keras_stream.workers.supervisor import Parallel
 
 _LABEL = re.compile(r"(.*[/_])?(labels?|class|target|y)", re.IGNORECASE)
 _LARGE_VALUES, _LARGE_BYTES = 16, 64

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from keras_stream.cli.file_data import FileData
+from keras_stream.data.detect import ANY_FILE, KINDS
 from keras_stream.errors import BAD_FILE
-from keras_stream.sources.detect import ANY_FILE, KINDS
-from keras_stream.sources.listing import FileKind, Listing
-from keras_stream.sources.storage import Storage
+from keras_stream.storage.listing import FileKind, Listing
+from keras_stream.storage.local import Storage
 
 _EVERY_FILE = FileKind("file", ("",))
 _SNIFFS_PER_EXTENSION = 3

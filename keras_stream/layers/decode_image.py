@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
+from keras_stream.data.images.reader import CHANNELS, ImageOptions
+from keras_stream.data.tfrecord.feature import Shape
 from keras_stream.errors import ArgumentError, BackendError
-from keras_stream.formats.feature import Shape
-from keras_stream.formats.image import CHANNELS, ImageOptions
 from keras_stream.sequences.images import take_image_options
 
 

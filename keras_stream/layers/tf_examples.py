@@ -6,13 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_stream._util.dtypes import STRING, as_dtype, is_float
+from keras_stream.data.images.reader import ImageOptions
+from keras_stream.data.tfrecord.feature import SHAPE_SUFFIX, Feature, known_size
+from keras_stream.data.tfrecord.inference import explain_byte_count
+from keras_stream.data.tfrecord.messages import SCHEMA_FIELD
 from keras_stream.errors import ArgumentError
-from keras_stream.formats.dtypes import STRING, as_dtype, is_float
-from keras_stream.formats.example import SCHEMA_FIELD
-from keras_stream.formats.feature import Feature, known_size
-from keras_stream.formats.image import ImageOptions
-from keras_stream.formats.inference import explain_byte_count
-from keras_stream.formats.schema import SHAPE_SUFFIX
 from keras_stream.layers.decode_raw import reinterpret
 from keras_stream.layers.tf_images import decode_images
 

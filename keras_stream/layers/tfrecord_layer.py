@@ -6,20 +6,20 @@ from typing import Any, Self
 
 import keras
 
-from keras_stream.checks import some_of
-from keras_stream.engine.parallel import Parallel
+from keras_stream._util.checks import some_of
+from keras_stream._util.dtypes import STRING
+from keras_stream._util.trees import leaves, map_leaves
+from keras_stream.data.images.reader import CHANNELS, IMAGE_OPTION_NAMES, ImageOptions, mode_for
+from keras_stream.data.tfrecord.byte_inputs import ByteLayout, RecordBytesSource
+from keras_stream.data.tfrecord.feature import Feature, Shape, as_features
+from keras_stream.data.tfrecord.shard_set import ShardSet
+from keras_stream.data.tfrecord.source import RecordSource, Selection, as_names
 from keras_stream.errors import ArgumentError, warn
-from keras_stream.formats.dtypes import STRING
-from keras_stream.formats.feature import Feature, Shape, as_features
-from keras_stream.formats.image import CHANNELS, IMAGE_OPTION_NAMES, ImageOptions, mode_for
 from keras_stream.layers.decode_image import in_data_format, require_tensorflow
 from keras_stream.layers.decode_raw import dtype_on_device, reinterpret, reshape_rows
 from keras_stream.sequences.images import take_image_options
 from keras_stream.sequences.records import TFRecordSequence
-from keras_stream.sources.record_bytes import ByteLayout, RecordBytesSource
-from keras_stream.sources.records import RecordSource, Selection, as_names
-from keras_stream.sources.shard_set import ShardSet
-from keras_stream.tree import leaves, map_leaves
+from keras_stream.workers.supervisor import Parallel
 
 CONFIG_VERSION = 1
 

@@ -1,5 +1,174 @@
-"""Converts a folder or any indexed source to shards, a task per shard."""
+"""`pack`: converts a folder or any indexed source to shards, a task per shard."""
 
-from keras_stream.packing.run import pack
+import concurrent.futures
+import dataclasses
+import functools
+import os
+import pickle
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
-__all__ = ["pack"]
+import cloudpickle
+
+from keras_stream._util.checks import check_integer, counted, some_of
+from keras_stream._util.digest import digest_of
+from keras_stream._util.files import fingerprint
+from keras_stream._util.progress import progress_bar
+from keras_stream.data.tfrecord.writer import (
+    DEFAULT_SHARD_BYTES,
+    Destination,
+    check_compression,
+    make_encoder,
+)
+from keras_stream.errors import ArgumentError, ArgumentTypeError, warn
+from keras_stream.loader.options import Options
+from keras_stream.order.permutation import derive_key
+from keras_stream.order.shares import names_digest
+from keras_stream.packing.records import Records, as_records
+from keras_stream.packing.shards import Receipt, ShardPlan, prime
+from keras_stream.storage.listing import as_path
+from keras_stream.workers.supervisor import Parallel, Timer
+
+_ORDER = 6
+
+
+def pack(
+    source: Any,
+    directory: str | os.PathLike[str],
+    compression: str | None = None,
+    *,
+    image_size: tuple[int, int] | int | None = None,
+    num_shards: int | None = None,
+    shuffle: bool = True,
+    seed: int = 0,
+    on_error: str = "raise",
+    workers: int | str = "auto",
+    executor: concurrent.futures.Executor | None = None,
+    prefix: str = "data",
+    class_names: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    storage_options: dict[str, Any] | None = None,
+    verbose: bool = True,
+) -> list[str]:
+    """Convert a folder or an indexed source to shuffled, typed shards, and return their paths.
+
+    Each shard is one task, and the output is the same wherever the tasks run. If a run is
+    interrupted, the same call finishes it. It keeps each complete shard whose source, options and
+    files are unchanged, and of which a few records still come out the same.
+
+    Args:
+        source: A folder, which gives the features "image" (or "audio", or "x") and "label" (or
+            "mask"); one of our sequences, with its `transform`, `data_format` and `timeout` but
+            not its `augment`; or any object with `__len__` and `__getitem__` that returns a dict
+            or `(x, y)`. Unnamed parts are called "x", "y" and "weight". Audio without a
+            `transform` also gets the feature "sampling_rate".
+        directory: The folder to write into. An executor's workers must all see it.
+        compression: `None`, `"GZIP"` or `"ZLIB"`.
+        image_size: For a folder of images, store pixels of this size, not the files' own bytes.
+        num_shards: By default, as many as makes them about 256 MiB.
+        shuffle: Shuffle across all shards, by `seed`.
+        on_error: `"raise"`, or `"skip"` to leave bad samples out, with a warning.
+        workers: The number of local worker processes.
+        executor: Run the tasks on this `concurrent.futures.Executor`, such as Dask's, instead.
+        prefix, class_names, overwrite: As for `TFRecordWriter`. By default the source's class
+            names are stored, unless it has a `transform`, which could change the labels.
+        storage_options: Passed to fsspec, where `source` is a URL.
+        verbose: Show progress.
+
+    Example:
+
+    ```python
+    paths = ks.pack("photos", "packed")
+    seq = ks.TFRecordSequence(paths, x="image", y="label", image_size=(32, 32))
+    ```
+    """
+    checked = Options(shuffle=shuffle, seed=seed, on_error=on_error, workers=workers)  # type: ignore[arg-type]
+    kind, folder = check_compression(compression), as_path("directory", directory)
+    make_encoder(None, class_names)  # It checks them.
+    records = as_records(source, image_size, checked.on_error == "skip", storage_options)
+    records.check_not_read_from(folder)
+    own = dataclasses.replace(records.options, workers=checked.workers)
+    _check_executor(executor, own.timeout)
+    given = class_names is not None
+    names = records.class_names() if class_names is None else dict(class_names)
+    destination = Destination(folder, prefix, kind, overwrite)
+    origin = _origin(records)  # Before any read, which may change the source's attributes.
+    processes = own.use_multiprocessing and not records.pipeline.source.stays_here
+    ((encoder, record_bytes),) = Parallel(own.workers, processes, False).timed(
+        functools.partial(prime, records, given), [names], "Sampling", own.timeout
+    )
+    total = len(records.samples)
+    if num_shards is None:
+        num_shards = -(-total * record_bytes // DEFAULT_SHARD_BYTES)
+    num_shards = min(total, check_integer("num_shards", num_shards, 1, "None"))
+    staging = destination.staging(
+        fingerprint(origin, image_size, kind, num_shards, shuffle, seed, on_error, digest_of(names))
+    )
+    order_key = derive_key(seed, _ORDER) if shuffle else None
+    plan = ShardPlan(records, encoder, kind, staging, num_shards, order_key)
+    if executor is None:
+        parallel = Parallel(own.workers, processes, verbose)
+        receipts = parallel.timed(plan, range(num_shards), "Packing", own.timeout)
+    else:
+        receipts = _run_on(executor, plan, verbose)
+    paths = destination.publish([staging / receipt.file for receipt in receipts])
+    _remove_staging(staging.parent, prefix)
+    if skipped := [key for receipt in receipts for key in receipt.skipped]:
+        warn(f"Left out {counted(len(skipped), 'bad sample')}: {some_of(skipped, limit=20)}.")
+    return paths
+
+
+def _check_executor(executor: Any, timeout: float | None) -> None:
+    if executor is None:
+        return
+    if isinstance(executor, type) or not callable(getattr(executor, "submit", None)):
+        raise ArgumentTypeError(
+            "`executor` must be a `concurrent.futures.Executor` or None. For a number of local "
+            f"processes, pass `workers=`. Received: executor={executor!r:.200}."
+        )
+    if timeout is not None:
+        raise ArgumentError(
+            f"The sequence has `timeout={timeout}`, but a read on an `executor` cannot be "
+            "stopped. Leave out one of the two."
+        )
+
+
+def _origin(records: Records) -> str:
+    """All that decides the records, short of each sample's own version."""
+    data = records.pipeline.source
+    return fingerprint(
+        names_digest(data, records.samples, True),
+        data.signature(),
+        data.cache_space(),
+        data.channels_first,
+        digest_of(records.pipeline.transform),
+    )
+
+
+def _remove_staging(folder: Path, prefix: str) -> None:
+    """Also that of runs with other data or options, which nothing else would ever remove."""
+    for path in folder.iterdir():
+        if re.fullmatch(rf"\.{re.escape(prefix)}\.[0-9a-f]+\.partial", path.name):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _write_shard(pickled_plan: bytes, shard: int) -> Receipt:
+    plan: ShardPlan = pickle.loads(pickled_plan)
+    return plan(shard, Timer())
+
+
+def _run_on(executor: concurrent.futures.Executor, plan: ShardPlan, verbose: bool) -> list[Receipt]:
+    pickled = cloudpickle.dumps(plan)  # Plain pickle, which executors use, cannot send a lambda.
+    futures = [executor.submit(_write_shard, pickled, shard) for shard in range(plan.num_shards)]
+    try:
+        with progress_bar("Packing", "shards", len(futures), verbose) as bar:
+            for future in concurrent.futures.as_completed(futures):
+                future.result()
+                bar.update(1)
+        return [future.result() for future in futures]
+    finally:
+        for future in futures:
+            future.cancel()

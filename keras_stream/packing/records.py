@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream.checks import some_of
-from keras_stream.engine.collate import as_leaf
-from keras_stream.engine.options import Options
-from keras_stream.engine.pipeline import Pipeline
-from keras_stream.engine.plan import Samples
-from keras_stream.engine.zipped import ZipSource
+from keras_stream._util.checks import some_of
+from keras_stream._util.trees import leaves_with_paths, map_leaves, map_with_paths
+from keras_stream.data.audio.source import AudioSource
+from keras_stream.data.detect import FileSet, find_splits, open_folder
+from keras_stream.data.tfrecord.source import RecordSource
+from keras_stream.data.user import UserSource
 from keras_stream.errors import ArgumentError, warn
+from keras_stream.loader.collate import as_leaf
+from keras_stream.loader.options import Options
+from keras_stream.loader.pipeline import Pipeline
+from keras_stream.loader.zipped import ZipSource
+from keras_stream.order.samplers import Samples
 from keras_stream.source import Reading, Sample, Source
-from keras_stream.sources.audio import AudioSource
-from keras_stream.sources.detect import FileSet, find_splits, open_folder
-from keras_stream.sources.listing import as_path, check_folder
-from keras_stream.sources.paths import PathTable
-from keras_stream.sources.records import RecordSource
-from keras_stream.sources.storage import storage_for
-from keras_stream.sources.user import UserSource
-from keras_stream.tree import leaves_with_paths, map_leaves, map_with_paths
+from keras_stream.storage.listing import as_path, check_folder
+from keras_stream.storage.local import storage_for
+from keras_stream.storage.paths import PathTable
 
 RATE_FEATURE = "sampling_rate"
 MASK_FEATURE = "mask"

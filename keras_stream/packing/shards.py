@@ -10,16 +10,16 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from keras_stream.cache_folder import atomic_file
-from keras_stream.engine.parallel import Timer
-from keras_stream.engine.permutation import Permutation
-from keras_stream.engine.plan import take
-from keras_stream.engine.trial import readable
-from keras_stream.formats.record_encoder import RecordEncoder
+from keras_stream._util.files import atomic_file
+from keras_stream._util.trees import Array
+from keras_stream.data.tfrecord.encoder import RecordEncoder
+from keras_stream.data.tfrecord.writer import RECORDS_WITH_SCHEMA, ShardFile, make_encoder
+from keras_stream.loader.pipeline import readable
+from keras_stream.order.permutation import Permutation
+from keras_stream.order.samplers import take
 from keras_stream.packing.records import Records
 from keras_stream.source import Reading
-from keras_stream.sources.shard_writer import RECORDS_WITH_SCHEMA, ShardFile, make_encoder
-from keras_stream.tree import Array
+from keras_stream.workers.supervisor import Timer
 
 _SIZE_SAMPLE = 16
 _PROBES = 8

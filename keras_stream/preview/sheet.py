@@ -10,10 +10,9 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
+from keras_stream._util.checks import printable
 from keras_stream.errors import ArgumentError, StorageError
-from keras_stream.preview.cells import Cell
-from keras_stream.preview.panels import PANEL_COLOUR, class_colour
-from keras_stream.text import printable
+from keras_stream.preview.cells import PANEL_COLOUR, Cell, class_colour
 
 _GAP, _LINE, _SEAM = 10, 16, 2
 _USUAL_WIDTH = 1100

@@ -4,17 +4,16 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from keras_stream.engine.options import Options
+from keras_stream.data.arrays.files import ARRAY_FILES, ArrayFilesSource
+from keras_stream.data.arrays.source import ArraySource
+from keras_stream.data.files import index_folder
+from keras_stream.data.tables.file_lists import resolve_files
+from keras_stream.data.tables.label_columns import labels_from_list
+from keras_stream.loader.options import Options
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.sources.array_files import ARRAY_FILES, ArrayFilesSource
-from keras_stream.sources.arrays import ArraySource
-from keras_stream.sources.file_lists import resolve_files
-from keras_stream.sources.files import index_folder
-from keras_stream.sources.label_columns import labels_from_list
-from keras_stream.sources.listing import Listing
-from keras_stream.sources.paths import PathTable
-from keras_stream.sources.patterns import as_patterns, expand
-from keras_stream.sources.storage import storage_for
+from keras_stream.storage.listing import Listing, as_patterns, expand
+from keras_stream.storage.local import storage_for
+from keras_stream.storage.paths import PathTable
 
 
 class ArraySequence(StreamSequence):

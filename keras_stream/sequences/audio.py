@@ -5,15 +5,15 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from keras_stream.checks import check_choice
-from keras_stream.engine.options import Options
+from keras_stream._util.checks import check_choice
+from keras_stream.data.audio.clips import AudioOptions
+from keras_stream.data.audio.source import AUDIO_FILES, AudioSource
+from keras_stream.data.files import index_folder
+from keras_stream.data.tables.file_lists import as_weights
 from keras_stream.errors import ArgumentError
-from keras_stream.formats.audio import AudioOptions
+from keras_stream.loader.options import Options
 from keras_stream.sequences.listed import ListOptions, ListSequence
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.sources.audio import AUDIO_FILES, AudioSource
-from keras_stream.sources.file_lists import as_weights
-from keras_stream.sources.files import index_folder
 
 
 def _split_audio_options(owner: object, keywords: dict[str, Any]) -> AudioOptions:

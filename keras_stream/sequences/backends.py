@@ -6,9 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_stream.engine.reports import Reports
-from keras_stream.errors import DataError
-from keras_stream.tree import (
+from keras_stream._util.trees import (
     Array,
     Path,
     Tree,
@@ -16,6 +14,8 @@ from keras_stream.tree import (
     map_with_paths,
     spell_path,
 )
+from keras_stream.errors import DataError
+from keras_stream.loader.fetcher import Reports
 
 _NARROWED = {np.dtype(np.int64): np.iinfo(np.int32), np.dtype(np.uint64): np.iinfo(np.uint32)}
 _FLOAT32_MAX = float(np.finfo(np.float32).max)

@@ -7,9 +7,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from keras_stream.engine.passes import Cursor, Position
-from keras_stream.engine.pipeline import Result
-from keras_stream.engine.shares import names_digest
+from keras_stream._util.trees import Array, Path, Tree, map_leaves
 from keras_stream.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -17,11 +15,13 @@ from keras_stream.errors import (
     ReadOnlyError,
     warn,
 )
+from keras_stream.loader.passes import Cursor, Position
+from keras_stream.loader.pipeline import Result
+from keras_stream.order.shares import names_digest
 from keras_stream.sequences import backends
 from keras_stream.sequences.hosts import TORCH, check_agreement
-from keras_stream.sequences.keras_internals import KerasCall, find_keras_call
+from keras_stream.sequences.keras_hook import KerasCall, find_keras_call
 from keras_stream.sequences.view import Delivery, View
-from keras_stream.tree import Array, Path, Tree, map_leaves
 
 
 class _Iteration(NamedTuple):

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import keras
 import numpy as np
 
-from keras_stream.engine.options import Options
-from keras_stream.engine.shares import Hosts
 from keras_stream.errors import ArgumentError, DataError
+from keras_stream.loader.options import Options
+from keras_stream.order.shares import Hosts
 
 KERAS, TORCH = "keras.distribution", "torch.distributed"
 _sites: Counter[str] = Counter()

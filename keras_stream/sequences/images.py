@@ -7,18 +7,18 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_stream.checks import check_choice, some_of
-from keras_stream.engine.options import Options
+from keras_stream._util.checks import check_choice, some_of
+from keras_stream.data.files import index_folder
+from keras_stream.data.images.pairs import PairSource, SegmentationSource, pair_by_stem
+from keras_stream.data.images.reader import IMAGE_OPTION_NAMES, ImageOptions, ImageReader
+from keras_stream.data.images.source import IMAGE_FILES, ImageSource, sample_headers
+from keras_stream.data.tables.file_lists import Column, as_weights, resolve_files
+from keras_stream.data.tables.label_columns import as_column
 from keras_stream.errors import ArgumentError
-from keras_stream.formats.image import IMAGE_OPTION_NAMES, ImageOptions, ImageReader
+from keras_stream.loader.options import Options
 from keras_stream.sequences.listed import ListOptions, ListSequence
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.sources.file_lists import Column, as_weights, resolve_files
-from keras_stream.sources.files import index_folder
-from keras_stream.sources.images import IMAGE_FILES, ImageSource, sample_headers
-from keras_stream.sources.label_columns import as_column
-from keras_stream.sources.listing import Listing
-from keras_stream.sources.pairs import PairSource, SegmentationSource, pair_by_stem
+from keras_stream.storage.listing import Listing
 
 
 def take_image_options(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -5,12 +5,12 @@ import os
 from collections.abc import Sequence
 from typing import Any, Self
 
+from keras_stream.data.labels import Labels
+from keras_stream.data.tables.file_lists import Column, read_table, resolve_files
+from keras_stream.data.tables.label_columns import LabelReader, labels_from_list
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.sources.file_lists import Column, read_table, resolve_files
-from keras_stream.sources.label_columns import LabelReader, labels_from_list
-from keras_stream.sources.labels import Labels
-from keras_stream.sources.listing import FileKind
-from keras_stream.sources.paths import PathTable
+from keras_stream.storage.listing import FileKind
+from keras_stream.storage.paths import PathTable
 
 
 @dataclasses.dataclass

@@ -10,11 +10,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_stream.cache_folder import atomic_file
+from keras_stream._util.files import atomic_file
+from keras_stream._util.progress import progress_bar
+from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
-from keras_stream.progress import progress_bar
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.tree import Array
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from keras_stream.engine.options import Options
-from keras_stream.engine.parallel import Parallel
+from keras_stream.data.tfrecord.index import DEFAULT_INFLATE_LIMIT
+from keras_stream.data.tfrecord.shard_set import ShardSet
+from keras_stream.data.tfrecord.source import RecordSource, Selection
+from keras_stream.loader.options import Options
 from keras_stream.sequences.images import split_image_options
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.sources.records import RecordSource, Selection
-from keras_stream.sources.shard_index import DEFAULT_INFLATE_LIMIT
-from keras_stream.sources.shard_set import ShardSet
+from keras_stream.workers.supervisor import Parallel
 
 
 class TFRecordSequence(StreamSequence):

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from keras_stream.cache_folder import fingerprint
-from keras_stream.checks import is_integer
-from keras_stream.engine.passes import Position
-from keras_stream.engine.shares import names_digest
+from keras_stream._util.checks import is_integer
+from keras_stream._util.files import fingerprint
 from keras_stream.errors import ArgumentError
+from keras_stream.loader.passes import Position
+from keras_stream.order.shares import names_digest
 from keras_stream.sequences.bridge import Bridge
 
 STATE_VERSION = 1

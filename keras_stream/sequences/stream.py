@@ -6,19 +6,19 @@ from typing import Any, Self
 import keras
 import numpy as np
 
-from keras_stream.checks import check_choice, check_flag, check_integer
-from keras_stream.engine.options import Options
-from keras_stream.engine.plan import as_array
-from keras_stream.engine.reports import Skipped
-from keras_stream.engine.splitting import choose_validation, identity_hashes
+from keras_stream._util.checks import check_choice, check_flag, check_integer
+from keras_stream._util.trees import Array
+from keras_stream.data.user import UserSource
 from keras_stream.errors import ArgumentError, ArgumentTypeError
-from keras_stream.preview.samples import DEFAULT_COUNT, DEFAULT_SIZE
+from keras_stream.loader.fetcher import Skipped
+from keras_stream.loader.options import Options
+from keras_stream.order.samplers import as_array
+from keras_stream.order.splits import choose_validation, identity_hashes
+from keras_stream.preview import DEFAULT_COUNT, DEFAULT_SIZE
 from keras_stream.preview.sheet import Preview
 from keras_stream.sequences import state, summary
 from keras_stream.sequences.bridge import Bridge
 from keras_stream.source import Source
-from keras_stream.sources.user import UserSource
-from keras_stream.tree import Array
 
 
 class StreamSequence(Bridge):

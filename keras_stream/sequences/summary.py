@@ -11,19 +11,18 @@ from collections.abc import Iterator
 import cloudpickle
 import numpy as np
 
-from keras_stream.checks import counted, some_of
-from keras_stream.engine.collate import as_leaf
-from keras_stream.engine.crew import Crew
-from keras_stream.engine.pipeline import Pipeline
-from keras_stream.engine.plan import as_array, take
-from keras_stream.engine.zipped import ZipSource
-from keras_stream.preview.samples import draw_samples
+from keras_stream._util.checks import counted, printable, some_of
+from keras_stream._util.trees import leaves_with_paths, map_with_paths, spell_path
+from keras_stream.data.user import UserSource
+from keras_stream.loader.collate import as_leaf
+from keras_stream.loader.fetcher import Crew
+from keras_stream.loader.pipeline import Pipeline
+from keras_stream.loader.zipped import ZipSource
+from keras_stream.order.samplers import as_array, take
+from keras_stream.preview import draw_samples
 from keras_stream.preview.sheet import Preview
 from keras_stream.sequences.bridge import Bridge
 from keras_stream.source import Reading, Source
-from keras_stream.sources.user import UserSource
-from keras_stream.text import printable
-from keras_stream.tree import leaves_with_paths, map_with_paths, spell_path
 
 _SAMPLES_TRIED = 4
 _MOST_PARTS = 12

@@ -9,11 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_stream.engine.shares import Hosts, names_digest
-from keras_stream.errors import ArgumentError
-from keras_stream.sequences.bridge import Bridge
-from keras_stream.sequences.hosts import compare_facts
-from keras_stream.tree import (
+from keras_stream._util.trees import (
     Array,
     Path,
     Tree,
@@ -22,6 +18,10 @@ from keras_stream.tree import (
     map_leaves,
     map_with_paths,
 )
+from keras_stream.errors import ArgumentError
+from keras_stream.order.shares import Hosts, names_digest
+from keras_stream.sequences.bridge import Bridge
+from keras_stream.sequences.hosts import compare_facts
 
 
 def to_tf_dataset(seq: Bridge, strategy: Any) -> Any:

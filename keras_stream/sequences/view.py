@@ -11,21 +11,21 @@ from typing import Any, NamedTuple, Self
 import keras
 import numpy as np
 
-from keras_stream.engine.cache import open_cache
-from keras_stream.engine.crew import Crew
-from keras_stream.engine.feed import Feed
-from keras_stream.engine.options import Options
-from keras_stream.engine.passes import Cursor, Passes
-from keras_stream.engine.pipeline import Pipeline
-from keras_stream.engine.plan import Buckets, Plan, Samples
-from keras_stream.engine.shares import Hosts, share_of
-from keras_stream.engine.shipping import check_can_ship
+from keras_stream._util.trees import Array
+from keras_stream.cache.lookup import open_cache
+from keras_stream.data.labels import classes_of
 from keras_stream.errors import ArgumentError
+from keras_stream.loader.fetcher import Crew
+from keras_stream.loader.look_ahead import Feed
+from keras_stream.loader.options import Options
+from keras_stream.loader.passes import Cursor, Passes
+from keras_stream.loader.pipeline import Pipeline
+from keras_stream.order.samplers import Buckets, Plan, Samples
+from keras_stream.order.shares import Hosts, share_of
 from keras_stream.sequences import backends
 from keras_stream.sequences.hosts import creation_site, find_hosts
 from keras_stream.source import Source
-from keras_stream.sources.labels import classes_of
-from keras_stream.tree import Array
+from keras_stream.workers.shipping import check_can_ship
 
 
 class Delivery(NamedTuple):

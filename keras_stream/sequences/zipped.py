@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Any, Self
 
-from keras_stream.engine.cache import open_cache
-from keras_stream.engine.options import Options
-from keras_stream.engine.permutation import derive_key
-from keras_stream.engine.zipped import Side, ZipSource
+from keras_stream.cache.lookup import open_cache
 from keras_stream.errors import ArgumentError, ArgumentTypeError
+from keras_stream.loader.options import Options
+from keras_stream.loader.zipped import Side, ZipSource
+from keras_stream.order.permutation import derive_key
 from keras_stream.sequences.stream import StreamSequence
 
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 from PIL import Image
 
 import keras_stream as ks
-from keras_stream.engine.cores import usable_cores
+from keras_stream._util.machine import usable_cores
 from tests.benchmarks import peers, photos, tf_peers
 from tests.benchmarks.measure import fit_rate, installed, iteration_rate, medians, ratio_rows
 from tests.benchmarks.tf_peers import tuned

@@ -14,7 +14,7 @@ import keras
 import psutil
 from keras import ops
 
-from keras_stream.engine.cores import usable_cores
+from keras_stream._util.machine import usable_cores
 
 # The clock starts after these batches, when start-up is over and any head start is used up.
 WARM_BATCHES = 16

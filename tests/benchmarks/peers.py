@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from keras_stream.engine.cores import usable_cores
+from keras_stream._util.machine import usable_cores
 from tests.benchmarks.photos import SIZE
 
 

@@ -1,0 +1,1 @@
+"""Small helpers that know no data and no part of the loader."""

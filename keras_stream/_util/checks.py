@@ -1,0 +1,83 @@
+"""Argument checks, and fragments of messages that are fit to show to a person."""
+
+import difflib
+import itertools
+import numbers
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from keras_stream.errors import ArgumentError, ArgumentTypeError
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def check_integer(name: str, value: Any, minimum: int, alternative: str = "") -> int:
+    if not is_integer(value) or value < minimum:
+        raise ArgumentError(
+            f"`{name}` must be an integer of at least {minimum}"
+            f"{', or ' + alternative if alternative else ''}. Received: {name}={value!r}."
+        )
+    return int(value)
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise ArgumentTypeError(f"`{name}` must be True or False. Received: {name}={value!r}.")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if not any(
+        value is choice or (isinstance(value, str) and value == choice) for choice in choices
+    ):
+        raise ArgumentError(f"`{name}` must be one of {list(choices)}. Received: {name}={value!r}.")
+
+
+def check_size(name: str, value: Any) -> tuple[int, int]:
+    """Read a (height, width) pair; one integer means a square."""
+    pair = (value, value) if is_integer(value) else value
+    if not (
+        isinstance(pair, tuple | list | np.ndarray)
+        and len(pair) == 2
+        and all(is_integer(side) and side > 0 for side in pair)
+    ):
+        raise ArgumentError(
+            f"`{name}` must be (height, width), two positive integers with no channel count. "
+            f"Received: {name}={value!r}."
+        )
+    return int(pair[0]), int(pair[1])
+
+
+def some_of(items: Iterable[object], total: int | None = None, limit: int = 5) -> str:
+    """List the first few items. They are quoted, so control characters stay text."""
+    if total is None:
+        items = list(items)
+        total = len(items)
+    shown = [repr(item) for item in itertools.islice(items, limit)]
+    more = f" and {total - len(shown):,} more" if total > len(shown) else ""
+    return (", ".join(shown) or "nothing") + more
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(str(name), list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def printable(text: object) -> str:
+    """Spell out control characters, so that a file name cannot steer a terminal or hide text."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def in_bytes(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 999.95:
+            return f"{size:.{0 if unit == 'bytes' else 1}f} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"

@@ -1,0 +1,105 @@
+"""Digests of files and of users' objects, code included, that are the same in every run."""
+
+import contextlib
+import os
+import sys
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import xxhash
+
+
+def digest_of(value: Any) -> str:
+    state = xxhash.xxh3_128()
+    _feed(state, value, {})
+    return str(state.hexdigest())
+
+
+def _is_library(module_name: str | None) -> bool:
+    name = (module_name or "").partition(".")[0]
+    path = getattr(sys.modules.get(name), "__file__", None) or ""
+    return name in sys.stdlib_module_names or "-packages" in path or name == "keras_stream"
+
+
+def _feed(state: Any, value: Any, seen: dict[int, tuple[int, Any]]) -> None:
+    if value is None or isinstance(value, str | bytes | int | float | complex | os.PathLike):
+        state.update(ascii(value).encode() + b"\0")
+    elif id(value) in seen:
+        state.update(b"again %d\0" % seen[id(value)][0])
+    else:
+        if not isinstance(value, tuple):  # Whether equal tuples are one object is chance.
+            seen[id(value)] = (len(seen), value)
+        state.update(f"<{type(value).__name__}".encode())
+        for part in _parts(value):
+            _feed(state, part, seen)
+        state.update(b">")
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, np.memmap) and value.filename:
+        status = os.stat(value.filename)
+        place = value.ctypes.data - np.frombuffer(value._mmap, np.uint8).ctypes.data  # type: ignore[attr-defined]
+        layout = (value.offset, place, value.shape, value.strides, value.dtype.str)
+        return [value.filename, status.st_mtime_ns, status.st_ctime_ns, layout]
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+        return [str(value.dtype), value.shape, xxhash.xxh3_128_digest(content)]
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, dict):
+        return [part for item in value.items() for part in item]
+    if isinstance(value, set | frozenset):
+        return sorted(map(digest_of, value))
+    if isinstance(value, ModuleType):
+        return [value.__name__, str(vars(value).get("__version__"))]
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_consts, value.co_names]
+    if isinstance(value, FunctionType | type) and _is_library(value.__module__):
+        return [value.__module__, value.__qualname__]
+    if isinstance(value, FunctionType):
+        return _function_parts(value)
+    if isinstance(value, type):
+        own = {
+            k: v for k, v in vars(value).items() if not k.startswith(("__", "_abc")) or callable(v)
+        }
+        return [value.__qualname__, value.__bases__, own]
+    if isinstance(value, property | staticmethod | classmethod):
+        return [getattr(value, "fget", None) or getattr(value, "__func__", None)]
+    with contextlib.suppress(Exception):  # Locks and open files have no state to speak of.
+        reduced = value.__reduce_ex__(4)
+        items = [list(part) if hasattr(part, "__next__") else part for part in reduced]
+        return [type(value), *items]
+    return [type(value), getattr(value, "__dict__", None)]
+
+
+def _function_parts(function: FunctionType) -> list[Any]:
+    codes = [function.__code__]
+    names: set[str] = set()
+    while codes:
+        code = codes.pop()
+        names.update(code.co_names)
+        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+    used = _named_in(function.__globals__, names)
+    cells = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):
+            cells.append(cell.cell_contents)
+    inside = _named_in_modules([*used.values(), *cells], names)
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, used, cells, inside]
+
+
+def _named_in(space: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: space[name] for name in sorted(names & space.keys())}
+
+
+def _named_in_modules(values: list[Any], names: set[str]) -> dict[str, Any]:
+    """What code reaches as `helpers.load`, in the user's own modules."""
+    found: dict[str, Any] = {}
+    while values:
+        value = values.pop()
+        name = value.__name__ if isinstance(value, ModuleType) else None
+        if name and name not in found and not _is_library(name):
+            found[name] = _named_in(vars(value), names)
+            values += found[name].values()
+    return found

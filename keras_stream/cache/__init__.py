@@ -1,0 +1,1 @@
+"""Keeps decoded samples on disk, for later passes and later runs."""

@@ -1,0 +1,1 @@
+"""NumPy, HDF5 and Zarr arrays."""

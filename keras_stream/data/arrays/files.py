@@ -1,0 +1,127 @@
+"""One `.npy` or `.npz` file per sample."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.trees import Array, Tree, leaves, leaves_with_paths, map_leaves
+from keras_stream.data.arrays.npy import ArrayFile, Header, read_array, read_header
+from keras_stream.data.files import FileSource
+from keras_stream.data.labels import Labels
+from keras_stream.data.tfrecord.source import as_names
+from keras_stream.errors import ArgumentError, DataError
+from keras_stream.source import Reading, Sample
+from keras_stream.storage.listing import FileKind
+from keras_stream.storage.paths import PathTable
+
+ARRAY_FILES = FileKind("array file", (".npy", ".npz"), unsupported=(".pkl", ".mat", ".pt", ".h5"))
+_HEADER_SAMPLE = 256
+_ONLY = ""
+"""Stands for the one array of a `.npy` file."""
+
+
+def _form(header: Header | Array) -> tuple[str, tuple[int | None, ...]]:
+    """What all files must share. The length of text may differ."""
+    dtype = "text" if header.dtype.kind in "SU" else header.dtype.name
+    return dtype, (None, *header.shape[1:]) if header.shape else ()
+
+
+class ArrayFilesSource(FileSource):
+    pads = True
+
+    def __init__(self, paths: PathTable, x: Any, y: Any, labels: Labels | None) -> None:
+        super().__init__(paths, labels)
+        if y is not None and labels is not None:
+            raise ArgumentError("Pass `y` or `labels`, not both.")
+        self._names = (as_names("x", x), as_names("y", y))
+        sampled = self._sample_headers()
+        self._forms, self._usual = {}, {}
+        varying = {}
+        for path, name in leaves_with_paths(self._names):
+            forms = Counter(_form(headers[name]) for headers in sampled.values())
+            form = self._forms[name] = max(forms, key=forms.__getitem__)
+            self._usual[name] = next(at for at in sampled if _form(sampled[at][name]) == form)
+            if form[1] and len({headers[name].shape[:1] for headers in sampled.values()}) > 1:
+                varying[path] = (0,)
+        self.varying_axes = varying
+        self._bucketed = next(
+            (n for _, n in leaves_with_paths(self._names) if self._forms[n][1]), None
+        )
+        self.surveys_lengths = self._bucketed is not None
+        label = self._names[1]
+        self.surveys_labels = isinstance(label, str) and self._forms[label][1] == ()
+        self.surveys_labels = self.surveys_labels and self._forms[label][0] != "text"
+
+    def _sample_headers(self) -> dict[int, dict[str, Header]]:
+        sampled, errors = {}, []
+        for index in self.paths.spread(16 if self.is_remote else _HEADER_SAMPLE):
+            try:
+                with self._open(index) as arrays:
+                    if self._names[0] is None:
+                        self._names = (self._all_but_y(arrays), self._names[1])
+                    sampled[index] = {
+                        name: self._header(arrays, name) for name in leaves(self._names)
+                    }
+            except (DataError, FileNotFoundError) as error:
+                errors.append(f"{self.key(index)!r}: {error}")
+        if not sampled:  # Otherwise a bad file is reported when it is read.
+            raise DataError(errors[0])
+        return sampled
+
+    def _all_but_y(self, arrays: ArrayFile) -> Tree:
+        rest = [key or _ONLY for key in arrays.keys if key not in leaves(self._names[1])]
+        if not rest:
+            raise DataError(f"no key is left for `x`; its keys are {arrays.keys}.")
+        return rest[0] if len(rest) == 1 else {key: key for key in rest}
+
+    @contextlib.contextmanager
+    def _open(self, index: int) -> Iterator[ArrayFile]:
+        with self.paths.storage.open(self.paths[index]) as file:
+            yield ArrayFile(file)
+
+    @staticmethod
+    def _header(arrays: ArrayFile, name: str) -> Header:
+        with arrays.member(name or None) as member:
+            return read_header(member)
+
+    def _decoding(self) -> object:
+        return self._forms
+
+    def load(self, index: int, reading: Reading) -> Tree:
+        with self._open(index) as arrays:
+            return {name: self._read(arrays, name) for name in self._forms}
+
+    def _read(self, arrays: ArrayFile, name: str) -> Array:
+        with arrays.member(name or None) as member:
+            array = read_array(member)
+        if _form(array) != self._forms[name]:
+            dtype, shape = self._forms[name]
+            raise DataError(
+                f"{f'its key {name!r}' if name else 'it'} is {array.dtype} {array.shape}, but the "
+                f"other files, such as {self.key(self._usual[name])!r}, are {dtype} {shape}. Only "
+                "the first axis may vary."
+            )
+        return array
+
+    def assemble(self, index: int | Array, loaded: Tree) -> Sample:
+        x, y = map_leaves(loaded.__getitem__, self._names)
+        return x, super().assemble(index, None)[1] if y is None else y, None
+
+    def survey(self, indices: Array, what: str) -> Array:
+        label = self._names[1]
+        found: Array = np.ma.masked_all(
+            len(indices), self._forms[label][0] if what == "labels" else np.int64
+        )
+        for row, index in enumerate(indices.tolist()):
+            with (
+                contextlib.suppress(DataError, FileNotFoundError, IndexError),
+                self._open(index) as arrays,
+            ):
+                if what == "labels":
+                    found[row] = self._read(arrays, label)
+                else:
+                    found[row] = self._header(arrays, self._bucketed or _ONLY).shape[0]
+        return found

@@ -1,0 +1,117 @@
+"""One audio file per sample."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from keras_stream._util.trees import Array, Tree
+from keras_stream.data.audio import clips as audio
+from keras_stream.data.audio.clips import AudioOptions, Clip
+from keras_stream.data.files import FileSource
+from keras_stream.data.images.source import HEADER_SAMPLE
+from keras_stream.data.labels import Labels
+from keras_stream.errors import BAD_FILE, ArgumentError, DataError
+from keras_stream.source import Reading
+from keras_stream.storage.listing import FileKind
+from keras_stream.storage.paths import PathTable
+
+AUDIO_FILES = FileKind(
+    "audio file",
+    extensions=(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff"),
+    unsupported=(".m4a", ".aac", ".wma", ".amr", ".ape", ".wv", ".webm", ".mp4", ".sph", ".caf"),
+    recognise=audio.sniff,
+)
+_WINDOW_STREAM = 1
+
+
+class AudioSource(FileSource):
+    def __init__(
+        self,
+        paths: PathTable,
+        options: AudioOptions,
+        labels: Labels | None = None,
+        weights: Array | None = None,
+    ) -> None:
+        super().__init__(paths, labels, weights)
+        self.options = options
+        clips = {}
+        for index in paths.spread(HEADER_SAMPLE):
+            # A bad file is reported when it is read, where `on_error` applies.
+            with contextlib.suppress(*BAD_FILE), paths.storage.open(paths[index]) as file:
+                clips[index] = audio.open_clip(file)
+        forms = Counter((clip.rate, clip.channels) for clip in clips.values())
+        self.rate, self.channels = max(forms, key=forms.__getitem__, default=(0, 0))
+        usual = (
+            at
+            for at, clip in clips.items()
+            if (clip.rate, clip.channels) == (self.rate, self.channels)
+        )
+        self._usual = self.key(next(usual, 0))
+        for index, clip in clips.items():
+            self._check(clip, repr(self.key(index)))
+        self.fixed_shapes = options.output_sequence_length is not None
+        if not self.fixed_shapes:
+            self.pads = self.surveys_lengths = True
+            self.varying_axes = {(0,): (0,)}
+        if options.random_window:
+            self.cache_caveat = (
+                "Random windows are read anew each time; only `ordered()` views are cached."
+            )
+
+    def _check(self, clip: Clip, name: str) -> None:
+        if not self.rate:
+            raise DataError("none of the sampled files was readable, so no sample rate is known.")
+        if self.options.sampling_rate is None and clip.rate != self.rate:
+            # An ArgumentError is never skipped: these files are good, the arguments are not.
+            raise ArgumentError(
+                f"The sample rates are mixed: {name} has {clip.rate} Hz, but {self._usual!r} has "
+                f"{self.rate} Hz. Pass `sampling_rate=` to resample all files to one rate."
+            )
+        if not self.options.mono and clip.channels != self.channels:
+            raise ArgumentError(
+                f"The channel counts are mixed: {name} has {clip.channels}, but {self._usual!r} "
+                f"has {self.channels}. Pass `mono=True` to mix each file down to one channel."
+            )
+
+    def _decoding(self) -> object:
+        import soundfile
+        import soxr
+
+        usual = (self.options.sampling_rate or self.rate, self.options.mono or self.channels)
+        return self.options, usual, soundfile.__libsndfile_version__, soxr.__version__
+
+    def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
+        random = self.options.random_window and reading.random
+        return [None] * len(indices) if random else super().cache_keys(indices, reading)
+
+    def expect(self, indices: Array, reading: Reading) -> None:
+        if not self.options.random_window:  # Windows are read by seeking.
+            super().expect(indices, reading)
+
+    def load(self, index: int, reading: Reading) -> Tree:
+        def draw(last: int) -> int:
+            return int(reading.rng(index, _WINDOW_STREAM).integers(last + 1))
+
+        def too_loud(peak: float) -> None:
+            message = (
+                f"{self.key(index)!r} has values up to {peak:.3g}; they are kept, outside -1 to 1."
+            )
+            reading.notices.setdefault("loud audio", message)
+
+        with self.paths.storage.open(self.paths[index]) as file:
+            clip = audio.open_clip(file)
+            self._check(clip, "this file")
+            random = self.options.random_window and reading.random
+            return audio.decode(clip, self.options, draw if random else None, too_loud)
+
+    def survey(self, indices: Array, what: str) -> Array:
+        lengths: Array = np.ma.masked_all(len(indices), np.int64)
+        for row, index in enumerate(indices.tolist()):
+            with (
+                contextlib.suppress(*BAD_FILE),
+                self.paths.storage.open(self.paths[index]) as file,
+            ):
+                lengths[row] = audio.open_clip(file).length_at(self.options.sampling_rate)
+        return lengths

@@ -1,0 +1,112 @@
+"""What all sources with one file per sample share."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.checks import check_choice, counted
+from keras_stream._util.digest import digest_of
+from keras_stream._util.trees import Array, Tree
+from keras_stream.data.labels import LABEL_MODES, Labels
+from keras_stream.errors import ArgumentError
+from keras_stream.source import Reading, Sample, Source
+from keras_stream.storage.listing import FileKind, Listing
+from keras_stream.storage.paths import PathTable
+
+
+class FileSource(Source):
+    def __init__(
+        self, paths: PathTable, labels: Labels | None = None, weights: Array | None = None
+    ) -> None:
+        self.paths = paths
+        self._labels = labels
+        self._weights = weights
+        if labels is not None:
+            self.classes, self.class_names = labels.classes, labels.class_names
+        self.is_remote = paths.storage.is_remote
+        self.order_may_differ = paths.given_as_list
+        self._tables = [paths]
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def assemble(self, index: int | Array, loaded: Tree) -> Sample:
+        y = None if self._labels is None else self._labels.encode(index)
+        return loaded, y, None if self._weights is None else self._weights[index]
+
+    def list_labels(self) -> Array | None:
+        return None if self._labels is None else self._labels.listed()
+
+    def expect(self, indices: Array, reading: Reading) -> None:
+        for table in self._tables:
+            table.expect(indices)
+
+    def cache_space(self) -> tuple[str, object]:
+        roots = [table.storage.identify(table.root) for table in self._tables]
+        return roots[0], (type(self).__name__, roots, self._decoding())
+
+    @abc.abstractmethod
+    def _decoding(self) -> object:
+        """The options and library versions that decide what `load` makes of a file."""
+
+    def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
+        first, *others = [table.versions(indices) for table in self._tables]
+        for other in others:
+            first = [a and b and a + b for a, b in zip(first, other, strict=True)]
+        return first
+
+    def signature(self) -> object:
+        return [table.signature() for table in self._tables], digest_of(
+            (self._labels, self._weights)
+        )
+
+    def close(self) -> None:
+        self.paths.storage.close()
+
+    def key(self, index: int) -> str:
+        return self.paths[index]
+
+    def identities(self, indices: Array) -> Iterator[bytes]:
+        return self.paths.identities(indices)
+
+    def file_paths(self, indices: Array) -> list[str]:
+        return self.paths.spelled(indices)
+
+
+def index_folder(
+    directory: Any,
+    kind: FileKind,
+    labels: Any,
+    label_mode: str | None,
+    class_names: Sequence[str] | None,
+    follow_links: bool,
+    verbose: bool,
+    storage_options: dict[str, Any] | None,
+) -> tuple[PathTable, Labels | None]:
+    """List a folder, with the meaning that Keras's `*_from_directory` give these arguments."""
+    check_choice("label_mode", label_mode, LABEL_MODES)
+    inferred = isinstance(labels, str) and labels == "inferred"
+    if not (inferred or labels is None or isinstance(labels, list | tuple | np.ndarray)):
+        raise ArgumentError(
+            '`labels` must be "inferred", None, or a list with one integer per file. '
+            f"Received: labels={labels!r:.200}."
+        )
+    if class_names is not None and (not inferred or label_mode is None):
+        raise ArgumentError('`class_names` needs `labels="inferred"` and a `label_mode`.')
+    listing = Listing(directory, kind, follow_links, verbose, storage_options)
+    found = None
+    if labels is None or label_mode is None:
+        paths = listing.flat()
+    elif inferred:
+        paths, numbers, names = listing.by_class(class_names)
+        found = Labels.of_classes(numbers, names, label_mode)
+    else:
+        paths = listing.flat()
+        found = Labels.from_integers(labels, len(paths), label_mode)
+    if verbose:
+        classes = found.class_names if found else None
+        belonging = f" belonging to {counted(len(classes), 'class', 'classes')}" if classes else ""
+        print(f"Found {counted(len(paths), 'file')}{belonging}.")
+    return paths, found

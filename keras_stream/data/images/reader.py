@@ -1,0 +1,243 @@
+"""Encoded images to arrays of one size, dtype and number of channels."""
+
+import contextlib
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cv2
+import imagecodecs
+import numpy as np
+import PIL
+import simplejpeg
+
+from keras_stream._util.checks import check_choice, check_flag, check_integer, check_size
+from keras_stream._util.trees import Array
+from keras_stream.data.images import jpeg
+from keras_stream.data.images.formats import Decoded, ImageInfo, check_pixel_limit, decode_file
+from keras_stream.data.images.geometry import INTERPOLATIONS, crop_box, pad_box, resize
+from keras_stream.errors import ArgumentError, DataError
+from keras_stream.source import RowsNeeded
+
+CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4, None: None}
+_DTYPES = tuple(map(np.dtype, ("uint8", "uint16", "float32")))
+_UINT8, _UINT16, _FLOAT32 = _DTYPES
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageOptions:
+    """See `ImageFolderSequence` for what each one means."""
+
+    image_size: tuple[int, int] | None = None
+    color_mode: str | None = "rgb"
+    interpolation: str = "bilinear"
+    crop_to_aspect_ratio: bool = False
+    pad_to_aspect_ratio: bool = False
+    data_format: str = "channels_last"
+    dtype: str | None = None
+    antialias: bool = False
+    reduced_decode: bool = True
+    exif_transpose: bool = True
+    max_pixels: int = 1 << 28
+
+    def __post_init__(self) -> None:
+        if self.image_size is not None:
+            object.__setattr__(self, "image_size", check_size("image_size", self.image_size))
+        object.__setattr__(self, "interpolation", str(self.interpolation).lower())
+        if self.dtype is not None:
+            with contextlib.suppress(TypeError):
+                object.__setattr__(
+                    self, "dtype", np.dtype(getattr(self.dtype, "name", self.dtype)).name
+                )
+        check_choice("dtype", self.dtype, [*(dtype.name for dtype in _DTYPES), None])
+        check_choice("color_mode", self.color_mode, CHANNELS)
+        check_choice("interpolation", self.interpolation, INTERPOLATIONS)
+        check_choice("data_format", self.data_format, ("channels_last", "channels_first"))
+        check_integer("max_pixels", self.max_pixels, 1)
+        for field in dataclasses.fields(self):
+            if field.type is bool:
+                check_flag(field.name, getattr(self, field.name))
+        if self.crop_to_aspect_ratio and self.pad_to_aspect_ratio:
+            raise ArgumentError(
+                "Only one of `crop_to_aspect_ratio` and `pad_to_aspect_ratio` can be True."
+            )
+
+
+IMAGE_OPTION_NAMES = tuple(field.name for field in dataclasses.fields(ImageOptions))
+
+
+def mode_for(channels: tuple[int | None, ...]) -> str | None:
+    """The colour mode for a declared channel count, which may be absent or unknown."""
+    count = channels[0] if channels else None
+    return {None: "rgb", 1: "grayscale", 3: "rgb", 4: "rgba"}.get(count)
+
+
+def size_facts(
+    headers: Sequence[ImageInfo], options: ImageOptions
+) -> tuple[tuple[int, int] | None, tuple[int, ...]]:
+    """The size that all sampled files share, if any, and the axes that vary once decoded."""
+    sizes = {
+        (info.width, info.height)
+        if options.exif_transpose and info.orientation > 4
+        else (info.height, info.width)
+        for info in headers
+    }
+    varying = (0, 1) if len(sizes) > 1 and options.image_size is None else ()
+    return sizes.pop() if len(sizes) == 1 else None, varying
+
+
+class ImageReader:
+    """Decodes the images of one data set. A sample of their headers settles the dtype."""
+
+    def __init__(self, options: ImageOptions, headers: Sequence[ImageInfo]) -> None:
+        self.options = options
+        self.channels = CHANNELS[options.color_mode]
+        votes = Counter(info.dtype if info.dtype in _DTYPES else _FLOAT32 for info in headers)
+        self.usual_dtype = max(votes, key=lambda kind: (votes[kind], kind.itemsize), default=_UINT8)
+        self.dtype = np.dtype(options.dtype or self.usual_dtype)
+        self.usual_size, self.varying_axes = size_facts(headers, options)
+
+    def decoding(self) -> object:
+        """All that decides the pixels."""
+        options = dataclasses.replace(self.options, data_format="channels_last")
+        libraries = [library.__version__ for library in (cv2, imagecodecs, PIL, simplejpeg)]
+        return options, self.dtype.name, self.usual_dtype.name, libraries
+
+    def decode(self, data: bytes, notices: dict[str, str], name: Callable[[], str]) -> Array:
+        """Return (height, width, channels). `name` is called only if a warning needs it."""
+        return self.fit(self.decode_upright(data), notices, name)
+
+    def decode_upright(self, data: bytes, rows_needed: RowsNeeded | None = None) -> Decoded:
+        """With `rows_needed`, the rows below those may be left blank."""
+        decoded = self._decode_stored(data, rows_needed)
+        if not self.options.exif_transpose or decoded.orientation == 1:
+            return decoded
+        return decoded._replace(pixels=turn_upright(decoded.pixels, decoded.orientation))
+
+    def fit(self, decoded: Decoded, notices: dict[str, str], name: Callable[[], str]) -> Array:
+        options, pixels = self.options, decoded.pixels
+        if pixels.dtype != self.dtype:
+            pixels = self._convert_depth(pixels, notices, name)
+        channels = self.channels or pixels.shape[2]
+        if options.color_mode and not decoded.colour_bands:
+            raise DataError(
+                f"the image has {pixels.shape[2]} bands, which are not {options.color_mode}. "
+                "Pass `color_mode=None` to keep all bands."
+            )
+        if pixels.shape[2] == 1 and channels == 3:  # Resizing one channel is a third of the work.
+            return self._convert_channels(fit_to_size(pixels, options), channels)
+        if pixels.shape[2] != channels:
+            pixels = self._convert_channels(pixels, channels)
+        return fit_to_size(pixels, options)
+
+    def _decode_stored(self, data: bytes, rows_needed: RowsNeeded | None) -> Decoded:
+        options = self.options
+        if data.startswith(b"\xff\xd8\xff"):
+            header = jpeg.read_header(data)
+            check_pixel_limit(header.height, header.width, 1, options.max_pixels)
+            grey = options.color_mode == "grayscale"
+            pixels = None
+            if rows_needed and options.image_size is None and header.orientation == 1:
+                pixels = jpeg.decode_top(
+                    data, header, grey, rows_needed(header.height, header.width)
+                )
+            if pixels is None:
+                pixels = jpeg.decode(data, header, grey, self._reduction(header))
+            if pixels is not None:
+                return Decoded(pixels, header.orientation)
+        return decode_file(data, options.max_pixels, all_bands=options.color_mode is None)
+
+    def _reduction(self, header: jpeg.JpegHeader) -> int:
+        """The largest of 1, 2, 4 and 8 that leaves at least the pixels that the output needs."""
+        options, size = self.options, self.options.image_size
+        if size is None or not options.reduced_decode or options.interpolation == "nearest":
+            return 1
+        if options.exif_transpose and header.orientation > 4:
+            size = size[::-1]
+        spare = (header.height // size[0], header.width // size[1])
+        most = max(spare) if options.pad_to_aspect_ratio else min(spare)
+        return 8 if most >= 8 else 4 if most >= 4 else 2 if most >= 2 else 1
+
+    def _convert_depth(
+        self, pixels: Array, notices: dict[str, str], name: Callable[[], str]
+    ) -> Array:
+        stored = pixels.dtype
+        if stored.kind not in "iuf" or (stored.kind == "f" and self.dtype != _FLOAT32):
+            raise DataError(
+                f"the image holds {stored} values, but this data set is read as {self.dtype}, and "
+                'they have no range to rescale from. Pass `dtype="float32"` to read float images.'
+            )
+        # Floats keep the values of the usual files, so other depths are brought to their range.
+        target = self.usual_dtype if self.dtype == _FLOAT32 else self.dtype
+        if stored.kind in "iu" and target.kind == "u" and stored != target:
+            fix = "" if self.options.dtype else " Pass `dtype=` to choose the depth."
+            notices.setdefault(
+                "image depth",
+                f"{name()!r} holds {stored} values, but this data set is read as {target}. "
+                f"Such files are rescaled by range.{fix}",
+            )
+            pixels = _rescale(pixels, target)
+        elif stored.kind == "u" and stored.itemsize <= 2 and self.options.dtype is None:
+            notices.setdefault(
+                "image depth",
+                f"{name()!r} holds {stored} values among float images; they are not rescaled. "
+                'Pass `dtype="float32"` if that is what you want.',
+            )
+        with np.errstate(over="ignore"):
+            converted = pixels.astype(self.dtype, copy=False)
+        if stored.itemsize > 4 and np.isinf(converted).sum() != np.isinf(pixels).sum():
+            raise DataError(f"the image holds {stored} values that are too large for float32.")
+        return converted
+
+    def _convert_channels(self, pixels: Array, channels: int) -> Array:
+        if pixels.shape[2] == 2:
+            pixels = pixels[..., [0, 0, 0, 1]] if channels == 4 else pixels[..., :1]
+        had = pixels.shape[2]
+        if had == channels:
+            return pixels
+        names = {1: "GRAY", 3: "RGB", 4: "RGBA"}
+        code = getattr(cv2, f"COLOR_{names[had]}2{names[channels]}")
+        converted = np.atleast_3d(cv2.cvtColor(pixels, code))
+        if channels == 4 and self.dtype == _FLOAT32 and self.usual_dtype.kind == "u":
+            converted[..., 3] = np.iinfo(self.usual_dtype).max
+        return converted
+
+
+def turn_upright(pixels: Array, orientation: int) -> Array:
+    """Undo an EXIF orientation."""
+    if 4 < orientation <= 8:
+        pixels = cv2.transpose(pixels) if _suits_opencv(pixels) else pixels.swapaxes(0, 1)
+    return flipped(pixels, orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7))
+
+
+def flipped(pixels: Array, rows: bool, columns: bool) -> Array:
+    if columns and _suits_opencv(pixels):  # NumPy would copy such a view three bytes at a time.
+        return np.asarray(cv2.flip(pixels, -1 if rows else 1))
+    return pixels[:: -1 if rows else 1, :: -1 if columns else 1]
+
+
+def _suits_opencv(pixels: Array) -> bool:
+    return pixels.shape[2] in (3, 4) and pixels.dtype in _DTYPES
+
+
+def fit_to_size(pixels: Array, options: ImageOptions, fill: Any = 0) -> Array:
+    size = options.image_size
+    if size is None:
+        return pixels
+    if options.crop_to_aspect_ratio:
+        pixels = pixels[crop_box(pixels.shape[0], pixels.shape[1], size)]
+    if not options.pad_to_aspect_ratio:
+        return resize(pixels, size, options.interpolation, options.antialias)
+    canvas = np.full((*size, pixels.shape[2]), fill, pixels.dtype)
+    window = canvas[pad_box(pixels.shape[0], pixels.shape[1], size)]
+    window[...] = resize(pixels, window.shape[:2], options.interpolation, options.antialias)
+    return canvas
+
+
+def _rescale(pixels: Array, target: np.dtype[Any]) -> Array:
+    stored, top = np.iinfo(pixels.dtype), np.iinfo(target).max
+    exact: Any = np.float32 if pixels.dtype.itemsize <= 2 and target == _UINT8 else np.float64
+    scaled = (pixels.astype(exact) - stored.min) * (top / (stored.max - stored.min))
+    rescaled: Array = np.rint(scaled).astype(target)
+    return rescaled

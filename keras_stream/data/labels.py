@@ -1,0 +1,111 @@
+"""Labels of file-based sources, and the shapes that Keras's loaders give them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.checks import check_choice, counted, some_of
+from keras_stream._util.trees import Array
+from keras_stream.errors import ArgumentError
+
+LABEL_MODES = ("int", "categorical", "binary", None)
+
+
+def classes_of(labels: Array) -> Array | None:
+    """One class number per sample, or `None` where the labels are not single classes."""
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.dtype.kind not in "biuf" or labels.ndim > 2:
+        return None
+    if labels.ndim == 2:
+        one_hot = ((labels == 0) | (labels == 1)).all() and (labels.sum(axis=1) == 1).all()
+        return labels.argmax(axis=1).astype(np.int32) if one_hot else None
+    if labels.dtype.kind == "f":
+        return labels.astype(np.int32) if ((labels == 0) | (labels == 1)).all() else None
+    return labels.view(np.uint8) if labels.dtype.kind == "b" else labels
+
+
+def narrow_integers(values: Array) -> Array:
+    """Use int32, as Keras's loaders do, where that changes no value."""
+    narrow = values.astype(np.int32)
+    return narrow if np.array_equal(narrow, values) else values
+
+
+@dataclass
+class Labels:
+    """One label per sample. Class labels are stored as numbers and encoded when read."""
+
+    values: Array
+    class_names: list[str] | None = None
+    mode: str = "int"
+
+    @classmethod
+    def of_classes(cls, numbers: Array, class_names: list[str], mode: str) -> "Labels":
+        check_choice("label_mode", mode, LABEL_MODES)
+        if mode == "binary" and len(class_names) != 2:
+            raise ArgumentError(
+                f'`label_mode="binary"` needs exactly 2 classes. Found {len(class_names)}: '
+                f"{some_of(class_names)}."
+            )
+        if mode != "int" and not 0 <= numbers.min() <= numbers.max() < len(class_names):
+            raise ArgumentError(
+                f"`label_mode={mode!r}` needs labels from 0 to {len(class_names) - 1}, one for "
+                f"each class. Found labels from {numbers.min()} to {numbers.max()}. Renumber "
+                "them, or use a list sequence with a name in `class_names` for every number."
+            )
+        return cls(numbers, class_names, mode)
+
+    @classmethod
+    def from_integers(cls, labels: Sequence[Any] | Array, count: int, mode: str) -> "Labels":
+        values = np.asarray(labels)
+        if values.ndim != 1 or len(values) != count:
+            raise ArgumentError(
+                f"`labels` needs one label for each of the {counted(count, 'file')}, in the order "
+                f"of their sorted paths. Received labels of shape {values.shape}."
+            )
+        if values.dtype.kind not in "biu":
+            if values.dtype.kind == "f" and mode == "int":
+                return cls(values.astype(np.float32))
+            raise ArgumentError(f"`labels` must be integers. Found {some_of(values[:3].tolist())}.")
+        values = narrow_integers(values)
+        return cls.of_classes(values, [str(value) for value in np.unique(values)], mode)
+
+    @property
+    def classes(self) -> Array | None:
+        return classes_of(self.values)
+
+    def listed(self) -> Array:
+        return self.values
+
+    def encode(self, index: int | Array) -> Array:
+        values: Array = self.values[index]
+        if self.mode == "binary":
+            return np.asarray(values, np.float32)[..., None]
+        if self.mode == "categorical":
+            assert self.class_names is not None
+            hot: Array = np.asarray(values)[..., None] == np.arange(len(self.class_names))
+            return hot.astype(np.float32)
+        return values
+
+
+@dataclass
+class Tags(Labels):
+    """Several classes per sample. `values` has all class numbers end to end, cut at `starts`."""
+
+    starts: Array = field(default_factory=lambda: np.zeros(1, np.int64))
+
+    @property
+    def classes(self) -> None:
+        return None
+
+    def listed(self) -> Array:
+        return self.encode(np.arange(len(self.starts) - 1))
+
+    def encode(self, index: int | Array) -> Array:
+        rows = np.ravel(index).tolist()
+        hot = np.zeros((len(rows), len(self.class_names or ())), np.float32)
+        for place, row in enumerate(rows):
+            hot[place, self.values[self.starts[row] : self.starts[row + 1]]] = 1
+        return hot.reshape(*np.shape(index), -1)

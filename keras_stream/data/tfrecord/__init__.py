@@ -1,0 +1,1 @@
+"""TFRecord shards: reading, indexing and writing."""

@@ -1,0 +1,217 @@
+"""Parsed Examples to typed arrays."""
+
+import dataclasses
+import math
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.dtypes import STRING, as_dtype, convert, is_float
+from keras_stream._util.padding import pad_and_stack
+from keras_stream._util.trees import Array
+from keras_stream.data.tfrecord.example_table import Column, ExampleTable
+from keras_stream.data.tfrecord.feature import SHAPE_SUFFIX, Feature, Shape, known_size
+from keras_stream.data.tfrecord.inference import explain_byte_count
+from keras_stream.data.tfrecord.messages import (
+    BYTES,
+    FLOAT,
+    INT,
+    KIND_NAMES,
+    UNSET,
+    Bytes,
+    Example,
+    Value,
+    decode_varints,
+    packed,
+    parse_tensor,
+)
+from keras_stream.errors import DataError
+
+DecodeImage = Callable[[bytes], Array]
+_MAX_INFLATED_BYTES = 2**31
+
+
+@dataclasses.dataclass
+class FeatureDecoder:
+    name: str
+    feature: Feature
+    cast: str | None = None
+    pad_value: Any = 0
+    deflated: bool = False
+    resized: bool = False
+    """Whether image options change the size, so that the stored shape cannot be checked."""
+
+    def __post_init__(self) -> None:
+        self.dtype = as_dtype(self.feature.dtype)
+
+    def decode(self, example: Example, usual_shape: Shape | None, image: DecodeImage) -> Array:
+        """`usual_shape` is the shape that our writer stored in the shard's schema."""
+        try:
+            values = self._decode(example, usual_shape, image)
+            return values if self.cast is None else convert(values, as_dtype(self.cast), True)
+        except (DataError, UnicodeDecodeError, zlib.error) as error:
+            raise DataError(f"feature {self.name!r}: {str(error).rstrip('.')}") from None
+
+    def _decode(self, example: Example, usual_shape: Shape | None, image: DecodeImage) -> Array:
+        shape = self.feature.shape
+        if self.name in example.steps:
+            steps = [self._value(step, shape[1:], image) for step in example.steps[self.name]]
+            return self._stack(steps, shape)
+        kind, parts = value = example.features.get(self.name, (UNSET, []))
+        empty = not parts or (self.feature.encoding == "image" and not any(map(len, parts)))
+        if empty and self.feature.default is not None and (kind == UNSET or None not in shape):
+            return self.feature._default_array()
+        if kind == UNSET and None not in shape[:1] and 0 not in shape:
+            raise DataError("it is missing in this record")
+        if usual_shape is not None and len(usual_shape) == len(shape) > 1:
+            own = example.features.get(self.name + SHAPE_SUFFIX)
+            exact = (
+                tuple(decode_varints(packed(own[1])).tolist()) if own else (None, *usual_shape[1:])
+            )
+            if len(exact) != len(shape) or any(size is not None and size < 0 for size in exact):
+                raise DataError(f"its stored shape {exact} is not of rank {len(shape)}")
+            return _checked(
+                self._value(value, (shape[0], *exact[1:]) if not own else exact, image), shape
+            )
+        return self._value(value, shape, image)
+
+    def _value(self, value: Value, shape: Shape, image: DecodeImage) -> Array:
+        kind, parts = value
+        encoding = self.feature.encoding
+        if kind not in (UNSET, self.kind):
+            raise DataError(f"it is a {KIND_NAMES[kind]} here, not a {KIND_NAMES[self.kind]}")
+        if self.kind == FLOAT:
+            return _shaped(convert(np.frombuffer(packed(parts), "<f4"), self.dtype), shape)
+        if self.kind == INT:
+            return _shaped(convert(decode_varints(packed(parts)), self.dtype), shape)
+        if encoding in (None, "text"):
+            strings = [str(part, "utf-8") if encoding else bytes(part) for part in parts]
+            return _shaped(np.array(strings, object), shape)
+        if len(parts) == 1 and not (encoding == "image" and len(shape) == 4):
+            return self._item(parts[0], shape, image)
+        if not shape or (encoding == "image" and len(shape) == 3):
+            raise DataError(f"it has {len(parts)} values here, not 1")
+        return self._stack([self._item(part, shape[1:], image) for part in parts], shape)
+
+    @property
+    def kind(self) -> int:
+        if self.feature.encoding or self.feature.dtype == STRING:
+            return BYTES
+        return FLOAT if is_float(self.dtype) else INT
+
+    def _item(self, content: Bytes, shape: Shape, image: DecodeImage) -> Array:
+        if self.feature.encoding == "image":
+            pixels = image(bytes(content))
+            return pixels if self.resized else _checked(pixels, (*shape[:2], None))
+        if self.feature.encoding == "tensor":
+            tensor = parse_tensor(content)
+            if tensor.dtype != self.feature.dtype:
+                raise DataError(f"it is a {tensor.dtype} tensor here, not {self.feature.dtype}")
+            one_of_a_list = tensor.values.ndim == len(shape) - 1
+            return _checked(tensor.values[None] if one_of_a_list else tensor.values, shape)
+        if self.deflated:
+            content = zlib.decompressobj().decompress(content, _MAX_INFLATED_BYTES)
+        try:
+            return _valid(_shaped(np.frombuffer(content, self.dtype), shape))
+        except ValueError as error:
+            problem = explain_byte_count(len(content), Feature(self.feature.dtype, shape))
+            raise DataError(problem or str(error)) from None
+
+    def _stack(self, items: list[Array], shape: Shape) -> Array:
+        if not items:
+            return _checked(np.empty((0, *(size or 0 for size in shape[1:])), self.dtype), shape)
+        if self.feature.encoding == "image" and len({item.shape for item in items}) > 1:
+            raise DataError("its images differ in size; pass `image_size=`")
+        largest = tuple(map(max, zip(*(item.shape for item in items), strict=True)))
+        stacked = pad_and_stack(items, largest, self.pad_value)
+        return _checked(stacked, (*shape[:1], *[None] * (stacked.ndim - 1)))
+
+    @property
+    def decodes_columns(self) -> bool:
+        feature = self.feature
+        simple = feature.encoding in (None, "raw", "text") and not self.deflated
+        return simple and None not in feature.shape[1:] and 0 not in feature.shape
+
+    def decode_column(self, table: ExampleTable, column: Column | None) -> tuple[Array, Array]:
+        """Decode this feature of all records, and give each one's length along the first axis.
+
+        Raises on anything unusual; `decode` then handles or explains it.
+        """
+        shape, counts = self.feature.shape, np.zeros(table.count, np.int64)
+        values = np.empty(0, self.dtype)
+        if column is not None:
+            if not (column.single & ((column.kinds == self.kind) | (column.kinds == UNSET))).all():
+                raise DataError("an unusual list")
+            values, counts[column.rows] = self._column_values(table, column)
+        inner = known_size(shape)
+        if None in shape:
+            lengths, rest = np.divmod(counts, inner)
+            if rest.any() or (self.feature.default is not None and not lengths.all()):
+                raise DataError("an unusual length")
+            longest = int(lengths.max())
+            batch = np.empty((table.count, longest * inner), self.dtype)
+            filled = np.arange(longest * inner) < counts[:, None]
+            batch[filled] = values
+            batch = self._cast(batch, filled)
+            batch[~filled] = self.pad_value
+            return batch.reshape(table.count, longest, *shape[1:]), lengths
+        whole = counts == inner
+        if not whole.all():
+            if self.feature.default is None or counts[~whole].any():
+                raise DataError("an unusual length")
+            batch = np.empty((table.count, inner), self.dtype)
+            batch[~whole] = self.feature._default_array().ravel()
+            batch[whole] = values.reshape(-1, inner)
+            values = batch
+        return self._cast(values.reshape(table.count, *shape)), counts
+
+    def _cast(self, batch: Array, filled: Array | None = None) -> Array:
+        if self.cast is None:
+            return batch
+        if filled is not None:
+            batch[~filled] = 0
+        return convert(batch, as_dtype(self.cast), may_round=True)
+
+    def _column_values(self, table: ExampleTable, column: Column) -> tuple[Array, Array]:
+        if self.kind == INT:
+            values, counts = table.integers(column)
+            return convert(values, self.dtype), counts
+        if self.kind == FLOAT:
+            return convert(table.gather(column).view("<f4"), self.dtype), column.sizes >> 2
+        if self.feature.encoding == "raw":
+            counts, rest = np.divmod(column.sizes, self.dtype.itemsize)
+            if rest.any() or (
+                self.feature.default is not None and (column.filled & (counts == 0)).any()
+            ):
+                raise DataError("an unusual length")
+            return _valid(table.gather(column).view(self.dtype)), counts
+        strings: list[Any] = table.strings(column)
+        if self.feature.encoding:
+            strings = list(map(bytes.decode, strings))
+        return np.array(strings, object)[column.filled], column.filled
+
+
+def _valid(values: Array) -> Array:
+    if values.dtype == bool and values.view(np.uint8).max(initial=0) > 1:
+        raise DataError("it has bytes other than 0 and 1, so it is not bool")
+    return values
+
+
+def _shaped(values: Array, shape: Shape) -> Array:
+    if shape.count(None) > 1:
+        raise DataError(f"flat values cannot fill the shape {shape}; only one size may be None")
+    known = known_size(shape)
+    free = values.size // known if known else 0
+    sizes = [free if size is None else size for size in shape]
+    if math.prod(sizes) != values.size:
+        raise DataError(f"it has {values.size:,} values here, which do not fill the shape {shape}")
+    return values.reshape(sizes)
+
+
+def _checked(values: Array, shape: Shape) -> Array:
+    pairs = zip(values.shape, shape, strict=False)
+    if values.ndim != len(shape) or any(size not in (None, found) for found, size in pairs):
+        raise DataError(f"it has shape {values.shape} here, not {shape}")
+    return values

@@ -1,0 +1,233 @@
+"""The description of a stored feature, and the schemas that hold them: ours and TFDS's."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_stream._util.checks import check_choice, is_integer
+from keras_stream._util.dtypes import STRING, as_dtype, convert, dtype_name
+from keras_stream._util.trees import Array
+from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
+
+Shape = tuple[int | None, ...]
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Feature:
+    """Describes what one feature of a record stores. To convert it, use `cast=`.
+
+    Args:
+        dtype: A number type, `"bool"`, `"bfloat16"` or `"string"`.
+        shape: The shape in one record; `None` marks an axis that varies. `()` is a scalar.
+        encoding: `None` follows the stored kind: number lists by value, bytes as little-endian
+            raw. Or `"raw"`, `"image"` (an encoded file), `"tensor"` (`tf.io.serialize_tensor`)
+            or `"text"` (UTF-8, read as `str`).
+        default: The value for records that lack the feature.
+        pad_value: Fills short samples. By default 0, but -1 for signed integer labels.
+
+    Example:
+
+    ```python
+    features = {"depth": ks.Feature("float64", (368, 512)), "tags": ks.Feature("int64", (None,))}
+    ```
+    """
+
+    dtype: str
+    shape: Shape
+    encoding: str | None
+    default: Any
+    pad_value: Any
+
+    def __init__(
+        self,
+        dtype: Any,
+        shape: Sequence[int | None] | int = (),
+        encoding: str | None = None,
+        default: Any = None,
+        pad_value: Any = None,
+    ) -> None:
+        name = dtype_name(dtype)
+        check_choice("encoding", encoding, (None, "raw", "image", "tensor", "text"))
+        if (name == STRING) != (encoding == "text") and encoding not in (None, "tensor"):
+            raise ArgumentError(
+                f"encoding={encoding!r} does not go with dtype={name!r}. `dtype` is the type of "
+                'the decoded values: "string" for text, a number type for images and raw bytes.'
+            )
+        values = (name, check_shape(shape), encoding, _plain(default), _plain(pad_value))
+        for field, value in zip(dataclasses.fields(self), values, strict=True):
+            object.__setattr__(self, field.name, value)
+        if encoding == "image" and len(self.shape) not in (0, 3, 4):
+            raise ArgumentError(
+                "An image's `shape` is (height, width, channels), with a count before it for a "
+                f"list of images, or () to take it from the files. Received: shape={shape!r}."
+            )
+        for argument in ("default", "pad_value"):
+            self._check_value(argument)
+
+    def _default_array(self) -> Array:
+        """The default, filled out to the shape; an axis that varies is as long as it gives."""
+        value = self._as_array(self.default)
+        given = (1,) * (len(self.shape) - value.ndim) + value.shape
+        shape = [given[axis] if size is None else size for axis, size in enumerate(self.shape)]
+        if value.size == np.prod(shape):
+            return value.reshape(shape)
+        return np.broadcast_to(value, shape)
+
+    def _as_array(self, value: Any) -> Array:
+        if self.dtype != STRING:
+            return convert(np.asarray(value), as_dtype(self.dtype), may_round=True)
+        texts = np.array(value, object)
+        for at, text in np.ndenumerate(texts):
+            if not isinstance(text, str | bytes):
+                raise DataError(f"{text!r} is not text")
+            if isinstance(text, str) != (self.encoding == "text"):
+                texts[at] = text.encode() if isinstance(text, str) else text.decode()
+        return texts
+
+    def _check_value(self, argument: str) -> None:
+        value = getattr(self, argument)
+        try:
+            if value is not None:
+                self._default_array() if argument == "default" else self._as_array(value).item()
+        except (ValueError, TypeError, IndexError) as error:
+            raise ArgumentError(
+                f"`{argument}={value!r}` does not suit {self.dtype} of shape {self.shape}: {error}."
+            ) from None
+
+
+def known_size(shape: Shape) -> int:
+    """The values in the axes that do not vary."""
+    return math.prod(size for size in shape if size is not None)
+
+
+def check_shape(shape: Any) -> Shape:
+    sizes = [shape] if is_integer(shape) else shape
+    if np.iterable(sizes) and not isinstance(sizes, str):
+        sizes = [None if size == -1 else size for size in sizes]
+        if all(size is None or (is_integer(size) and size >= 0) for size in sizes):
+            return tuple(None if size is None else int(size) for size in sizes)
+    raise ArgumentError(
+        f"`shape` must be a tuple of sizes, with None where one varies. Received: shape={shape!r}."
+    )
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "numpy"):
+        value = value.numpy()
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def as_features(features: Any) -> dict[str, Feature]:
+    """Accept `Feature`s and the `tf.io` feature specs, without importing TensorFlow."""
+    if not isinstance(features, Mapping) or not all(isinstance(name, str) for name in features):
+        raise ArgumentTypeError(
+            f"`features` must be a dict from names to `ks.Feature`. Received: {features!r:.200}."
+        )
+    return {name: _as_feature(name, spec) for name, spec in features.items()}
+
+
+def _as_feature(name: str, spec: Any) -> Feature:
+    kind = type(spec).__name__
+    if isinstance(spec, Feature):
+        return spec
+    if kind == "FixedLenFeature":
+        return Feature(spec.dtype, spec.shape, default=spec.default_value)
+    if kind == "VarLenFeature" or (kind == "RaggedFeature" and not spec.partitions):
+        return Feature(spec.dtype, (None,))
+    if kind == "FixedLenSequenceFeature":
+        return Feature(spec.dtype, (None, *spec.shape), pad_value=spec.default_value)
+    raise ArgumentTypeError(
+        f"`features[{name!r}]` must be a `ks.Feature`, `tf.io.FixedLenFeature`, `VarLenFeature` or "
+        f"`FixedLenSequenceFeature`. Received: {spec!r:.200}."
+    )
+
+
+SCHEMA_VERSION = 1
+SHAPE_SUFFIX = ":shape"
+"""Names the extra feature of a record whose array differs from the schema past the first axis."""
+
+
+class Schema(NamedTuple):
+    features: dict[str, Feature]
+    class_names: dict[str, list[str]]
+    deflated: frozenset[str] = frozenset()
+    """Features whose raw bytes TFDS compressed one by one."""
+
+
+def encode_schema(
+    features: Mapping[str, Feature], class_names: Mapping[str, Sequence[str]]
+) -> bytes:
+    described: dict[str, dict[str, Any]] = {
+        name: {"dtype": feature.dtype, "shape": feature.shape, "encoding": feature.encoding}
+        for name, feature in features.items()
+    }
+    for name, names in class_names.items():
+        described[name]["class_names"] = list(names)
+    schema = {"keras_stream": SCHEMA_VERSION, "features": described}
+    return json.dumps(schema, separators=(",", ":")).encode()
+
+
+def decode_schema(text: str, file: str) -> Schema:
+    try:
+        stored = json.loads(text)
+        if stored["keras_stream"] == SCHEMA_VERSION:
+            items = stored["features"].items()
+            return Schema(
+                {name: Feature(it["dtype"], it["shape"], it["encoding"]) for name, it in items},
+                {name: list(it["class_names"]) for name, it in items if "class_names" in it},
+            )
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise DataError(f"The schema stored in {file!r} cannot be read: {error!r}.") from None
+    raise DataError(
+        f"{file!r} has schema version {stored['keras_stream']!r}; this keras_stream reads version "
+        f"{SCHEMA_VERSION}. Upgrade keras_stream."
+    )
+
+
+def decode_tfds(text: bytes, file: str) -> Schema:
+    """Features of a kind that is not known here are left out, and so are inferred."""
+    schema, deflated = Schema({}, {}), set()
+    try:
+        for name, feature, detail in _tfds_leaves(json.loads(text), "", ()):
+            schema.features[name] = feature
+            if str(detail.get("encoding")).lower() == "zlib":
+                deflated.add(name)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise DataError(
+            f"{file!r} is not a TFDS feature description ({error!r}). Repair or remove it."
+        ) from None
+    return schema._replace(deflated=frozenset(deflated))
+
+
+def _tfds_leaves(
+    node: dict[str, Any], name: str, outer: Shape
+) -> Iterator[tuple[str, Feature, dict[str, Any]]]:
+    kind = next((key for key in node if isinstance(node[key], dict)), "")
+    detail = node.get(kind, {})
+    if kind == "featuresDict":
+        for key, child in detail["features"].items():
+            yield from _tfds_leaves(child, f"{name}/{key}" if name else key, outer)
+        return
+    if kind == "sequence":
+        if not outer:  # Sequences of sequences are stored as several flat lists.
+            yield from _tfds_leaves(detail["feature"], name, (int(detail.get("length", -1)),))
+        return
+    shape = (*outer, *map(int, detail.get("shape", {}).get("dimensions", ())))
+    if kind == "classLabel":
+        yield name, Feature("int64", outer), detail
+    elif kind == "text":
+        yield name, Feature(STRING, outer, "text"), detail
+    elif kind == "image" and detail["dtype"] != "float32" and len(shape) <= 4:
+        yield name, Feature(detail["dtype"], shape, "image"), detail
+    elif kind == "image":
+        # TFDS packs the four bytes of each float into the channels of an RGBA PNG.
+        yield name, Feature("uint8", (*shape[:-1], 4), "image"), detail
+    elif kind == "tensor" and shape[len(outer) :].count(-1) <= 1:
+        raw = str(detail.get("encoding", "none")).lower() != "none" and detail["dtype"] != STRING
+        yield name, Feature(detail["dtype"], shape, "raw" if raw else None), detail
+    elif node.get("pythonClassName", "").endswith("BBoxFeature"):
+        yield name, Feature("float32", (*outer, 4)), detail

@@ -1,0 +1,276 @@
+"""Settles each feature's type from what is stored, what was declared and what the bytes prove."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.checks import counted, some_of, suggestion
+from keras_stream._util.dtypes import COMMON, STRING, as_dtype, is_float
+from keras_stream.data.tfrecord.feature import SHAPE_SUFFIX, Feature, Shape, known_size
+from keras_stream.data.tfrecord.messages import BYTES, FLOAT, INT, KIND_NAMES
+from keras_stream.data.tfrecord.stats import IMAGE_HEADERS, FeatureStats, Place
+from keras_stream.errors import ArgumentError, DataError, UntypedBytesError, warn
+
+_RATIOS = {2: "twice", 4: "four times", 8: "eight times", 0.5: "half", 0.25: "a quarter of"}
+
+
+def at(place: Place) -> str:
+    return f"{place[0]!r}, record {place[1]}"
+
+
+def common_shape(shapes: Iterable[Shape]) -> Shape:
+    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
+
+
+def _size(seen: Mapping[int, Place]) -> int | None:
+    return next(iter(seen)) if len(seen) == 1 else None
+
+
+def fitting_dtypes(size: int, values: int | None = None) -> list[str]:
+    """The types of which `size` bytes are a whole number, or exactly `values`."""
+    widths = {name: as_dtype(name).itemsize for name in COMMON}
+    if values is None:
+        return [name for name, width in widths.items() if not size % width]
+    return sorted((n for n, w in widths.items() if size == values * w), key=lambda n: "int" in n)
+
+
+def explain_byte_count(size: int, feature: Feature) -> str | None:
+    """Say why `size` raw bytes cannot be this feature, or return `None` if they can."""
+    values = known_size(feature.shape)
+    needed = values * as_dtype(feature.dtype).itemsize
+    declared = f"{feature.dtype} {feature.shape}"
+    if None in feature.shape:
+        fits = not size % needed if needed else not size
+        return (
+            None
+            if fits
+            else f"{size:,} bytes is no multiple of the {needed:,} that {declared} needs"
+        )
+    if size == needed:
+        return None
+    ratio = _RATIOS.get(size / needed) if needed else None
+    text = f"{size:,} bytes is {ratio or 'not'} what {declared} needs ({needed:,} bytes)"
+    if not (fits_instead := fitting_dtypes(size, values)):
+        return f"{text}, and no dtype fits that shape"
+    first, *others = fits_instead
+    return f"{text}; {first} fits" + (f" (so would {' or '.join(others)})" if others else "")
+
+
+@dataclasses.dataclass
+class Evidence:
+    """All that is known about the features of a set of shards."""
+
+    stats: dict[str, FeatureStats]
+    records: int
+    stored: dict[str, Feature]
+    stored_in: str = ""
+    deflated: frozenset[str] = frozenset()
+    by_our_writer: bool = False
+    tolerant: bool = False
+    """Whether records that do not fit will be skipped, so that some may."""
+
+    @property
+    def names(self) -> list[str]:
+        shapes = {name + SHAPE_SUFFIX for name in self.stored}
+        found = sorted(name for name, it in self.stats.items() if it.kinds and name not in shapes)
+        return list(dict.fromkeys([*(name for name in self.stored if name in found), *found]))
+
+    def resolve(self, name: str, declared: Feature | None = None, default: Any = None) -> Feature:
+        """Return the feature with its encoding made explicit, or raise what is wrong."""
+        stats = self.stats.get(name)
+        if stats is None or not stats.kinds:
+            optional = declared is not None and (
+                declared.default is not None or None in declared.shape[:1]
+            )
+            if declared is not None and stats is None and optional:
+                warn(
+                    f"No record has the feature {name!r}, so it is always its default or "
+                    f"empty.{suggestion(name, self.names)}"
+                )
+            if declared is not None and (optional or stats is not None):
+                return declared
+            if stats is not None:  # It is named, but has a value in no record.
+                kind = np.asarray(default).dtype
+                if default is None:
+                    return Feature("float32", (0,))
+                return Feature(
+                    STRING if kind.kind in "SU" else kind, np.shape(default), default=default
+                )
+            raise ArgumentError(
+                f"The records have no feature {name!r}.{suggestion(name, self.names)} "
+                f"They have: {some_of(self.names, limit=100)}."
+            )
+        if len(stats.kinds) > 1:
+            kinds = [f"a {KIND_NAMES[kind]} in {at(place)}" for kind, place in stats.kinds.items()]
+            raise DataError(
+                f"Feature {name!r} is {' but '.join(kinds)}. Read these files apart, or leave it "
+                f"out."
+            )
+        if declared is not None:
+            feature = self._check(name, declared, stats)
+        elif name in self.stored:
+            feature = self._as_stored(name, stats)
+        else:
+            feature = self._infer(name, stats, ignore_empty=default is not None)
+        if default is not None and feature.default is None and feature.encoding != "image":
+            feature = dataclasses.replace(feature, default=default)
+        may_be_empty = feature.shape[:1] == (None,) and feature.encoding != "image"
+        if stats.missing_at and feature.default is None and not (may_be_empty or self.tolerant):
+            fix = "" if feature.encoding == "image" else f"pass `default={{{name!r}: ...}}`, "
+            raise DataError(
+                f"Feature {name!r} is missing in {self.records - stats.present:,} of "
+                f"{counted(self.records, 'record')}, first in {at(stats.missing_at)}. "
+                f'Leave it out of `x`, {fix}or pass `on_error="skip"` to drop those records.'
+            )
+        return feature
+
+    def _as_stored(self, name: str, stats: FeatureStats) -> Feature:
+        feature = self.stored[name]
+        if not self.by_our_writer or not feature.shape or feature.encoding == "image":
+            return feature
+        # The writer knew only the first sample's shape; the scan saw them all.
+        first, *rest = feature.shape
+        if (other := self.stats.get(name + SHAPE_SUFFIX)) and other.shape:
+            first, *rest = common_shape([feature.shape, tuple(other.shape)])
+        amounts = stats.sizes if feature.encoding == "raw" else stats.counts
+        first = first if len(amounts) == 1 else None
+        return dataclasses.replace(feature, shape=(first, *rest))
+
+    def _infer(self, name: str, stats: FeatureStats, ignore_empty: bool) -> Feature:
+        counts = {
+            count: place for count, place in stats.counts.items() if count or not ignore_empty
+        }
+        shape: Shape = () if counts.keys() == {1} else (_size(counts),)
+        shape = (_size(stats.steps), *shape) if stats.steps else shape
+        if BYTES not in stats.kinds:
+            return Feature("int64" if INT in stats.kinds else "float32", shape)
+        contents = sorted(stats.contents) or ["text"]
+        # A few values may start like an image by chance; among many images, others are bad samples.
+        if len(contents) > 1 and 2 * len(stats.images) < min(stats.present, IMAGE_HEADERS):
+            contents = ["raw" if content == "image" else content for content in contents]
+        if contents == ["text"]:
+            return Feature(STRING, shape, "text")
+        if "image" in contents and len(shape) <= 1:
+            return Feature("uint8", (*shape, None, None, None), "image")
+        if len(contents) == 1 and contents[0].startswith("tensor"):
+            return Feature(contents[0].split()[1], (*shape, *(stats.shape or ())), "tensor")
+        if all(content.startswith("tensor") for content in contents):
+            found = " and ".join(f"{c} in {at(stats.contents[c])}" for c in contents)
+            raise DataError(f"Feature {name!r} holds tensors of different type or rank: {found}.")
+        raise UntypedBytesError(self._explain_untyped(name, stats, shape))
+
+    def candidates(self, name: str) -> dict[str, Shape]:
+        """The dtypes that untyped bytes could be, each with the shape that it would have."""
+        stats = self.stats[name]
+        size = _size(stats.sizes)
+        sibling = self.stats.get(name.removesuffix("/encoded").removesuffix("_raw") + "/shape")
+        if size and sibling and sibling.shape and None not in sibling.shape:
+            shape = tuple(sibling.shape)
+            if fitting := fitting_dtypes(size, known_size(shape)):
+                return dict.fromkeys(fitting, shape)
+        return {
+            dtype: (size and size // as_dtype(dtype).itemsize,)
+            for dtype in fitting_dtypes(stats.size_divisor)
+        }
+
+    def _explain_untyped(self, name: str, stats: FeatureStats, outer: Shape) -> str:
+        low, high = min(stats.sizes), max(stats.sizes)
+        size = f"{low:,}" if low == high else f"{low:,} to {high:,}"
+        options = [(dtype, (*outer, *shape)) for dtype, shape in self.candidates(name).items()]
+        place = stats.contents.get("raw") or stats.sizes[high]
+        return (
+            f"Feature {name!r} holds {size} bytes of unknown dtype (see {at(place)}), which is "
+            f"never guessed. These fit: {', '.join(f'{d} {s}' for d, s in options)}. Say which, as "
+            f"in "
+            f'`features={{{name!r}: ks.Feature(dtype, shape)}}`; use "string" to keep the bytes.'
+        )
+
+    def _check(self, name: str, declared: Feature, stats: FeatureStats) -> Feature:
+        ((kind, place),) = stats.kinds.items()
+
+        def refuse(problem: str, where: str = at(place)) -> DataError:
+            return DataError(
+                f"Feature {name!r} in {where} does not match its declaration as {declared.dtype} "
+                f"{declared.shape}: {problem}. `Feature` describes what is stored; to convert it, "
+                "pass `cast=`."
+            )
+
+        stored = self._as_stored(name, stats) if name in self.stored else None
+        as_bytes = declared.dtype == STRING and declared.encoding is None and kind == BYTES
+        as_list = declared.encoding is None and (kind, declared.dtype) in (
+            (INT, "int64"),
+            (FLOAT, "float32"),
+        )
+        if stored is not None and not as_bytes:
+            if problem := _contradiction(declared, stored, as_list, stats):
+                raise refuse(problem, repr(self.stored_in))
+            if declared.encoding is None:
+                declared = dataclasses.replace(declared, encoding=stored.encoding)
+        if kind != BYTES:
+            dtype = as_dtype(declared.dtype)
+            if declared.encoding or dtype.hasobject or is_float(dtype) != (kind == FLOAT):
+                raise refuse(f"it is stored as a {KIND_NAMES[kind]}")
+        elif declared.encoding is None and declared.dtype != STRING:
+            declared = dataclasses.replace(declared, encoding="raw")
+        if declared.encoding == "image":
+            return dataclasses.replace(declared, shape=declared.shape or (None, None, None))
+        if name not in self.deflated and name + SHAPE_SUFFIX not in self.stats:
+            misfits = list(_misfits(declared, stats, proven=stored is not None))
+            amounts = stats.sizes if declared.encoding == "raw" else stats.counts
+            if misfits and not (self.tolerant and len(misfits) < len(amounts)):
+                raise refuse(misfits[0][0], at(misfits[0][1]))
+        return declared
+
+
+def _contradiction(declared: Feature, stored: Feature, as_list: bool, stats: FeatureStats) -> str:
+    stored_as = f"the schema says {stored.dtype} {stored.shape}"
+    if declared.encoding not in (None, stored.encoding) and stored.dtype != STRING:
+        return f"{stored_as} with encoding={stored.encoding!r}"
+    if stored.encoding == "image":
+        return ""
+    if declared.dtype != stored.dtype and not as_list and stored.dtype != STRING:
+        count = explain_byte_count(max(stats.sizes), declared) if stored.encoding == "raw" else None
+        return f"{stored_as}; {count}" if count else stored_as
+    if len(declared.shape) == len(stored.shape):
+        for axis, (size, found) in enumerate(zip(declared.shape, stored.shape, strict=True)):
+            # The first axis is checked by byte count; a count cannot tell (2, 3) from (3, 2).
+            if size not in (None, found) and (axis or found is not None):
+                return stored_as
+    return ""
+
+
+def _misfits(feature: Feature, stats: FeatureStats, proven: bool) -> Iterable[tuple[str, Place]]:
+    """What the scan saw that cannot be this feature."""
+    shape = feature.shape
+    if stats.steps:
+        for steps, place in stats.steps.items():
+            if not shape or shape[0] not in (None, steps):
+                yield f"it is a feature list of {steps} steps, which is the first axis", place
+        shape = shape[1:]
+    if feature.encoding == "tensor":
+        for content, place in stats.contents.items():
+            if content.split()[:2] != ["tensor", feature.dtype]:
+                yield f"it holds {' '.join(content.split()[:2])} bytes", place
+    elif feature.encoding == "raw":
+        encoded = [content for content in stats.contents if content not in ("raw", "text")]
+        if not proven and encoded and len(encoded) == len(stats.contents):
+            encoding = encoded[0].split()[0]
+            yield (
+                f'it holds an encoded {encoding}; pass encoding="{encoding}"',
+                stats.contents[encoded[0]],
+            )
+        item = Feature(feature.dtype, shape[1:] if max(stats.counts) > 1 else shape)
+        for size, place in stats.sizes.items():
+            if problem := explain_byte_count(size, item):
+                yield problem, place
+    else:
+        needed = known_size(shape)
+        for count, place in stats.counts.items():
+            fits = (count % needed if needed else count) == 0 if None in shape else count == needed
+            if not fits and (count or feature.default is None):
+                yield (
+                    f"it has {counted(count, 'value')} there; use None for an axis that varies",
+                    place,
+                )

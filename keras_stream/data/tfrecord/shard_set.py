@@ -1,0 +1,194 @@
+"""Opens a set of shards: finds the files, indexes them and pools what is known about them."""
+
+import dataclasses
+import os
+import re
+from collections import Counter, defaultdict
+from typing import Any
+
+from keras_stream._util.checks import check_flag, check_integer, counted, some_of
+from keras_stream.data.tfrecord.feature import Schema, Shape, decode_schema, decode_tfds
+from keras_stream.data.tfrecord.index import DEFAULT_INFLATE_LIMIT, Shard, index_shards
+from keras_stream.data.tfrecord.inference import Evidence, common_shape
+from keras_stream.data.tfrecord.shards import Shards
+from keras_stream.data.tfrecord.stats import FeatureStats
+from keras_stream.data.tfrecord.writer import NUMBERED, check_not_half_published
+from keras_stream.errors import DataError, MissingFileError, warn
+from keras_stream.source import ParallelMap
+from keras_stream.storage.listing import as_patterns, expand, is_litter
+from keras_stream.storage.local import storage_for
+
+# What lies beside shards in a folder.
+_NOT_SHARDS = re.compile(
+    r".*\.(json|txt|md|csv|tsv|ya?ml|pbtxt|idx|index|crc|py|ipynb|log|sh)|_SUCCESS|README|LICENSE",
+    re.IGNORECASE,
+)
+_PICKS_SOME = re.compile(r"[?\[]|\d\*|\*\d")
+_SPLIT_NAME = re.compile(r"(?<![a-z])(train|val|test|dev|eval)", re.IGNORECASE)
+
+
+class ShardSet:
+    def __init__(
+        self,
+        files: Any,
+        parallel_map: ParallelMap,
+        *,
+        tolerate_damage: bool = False,
+        check_crc: bool = True,
+        inflate_limit: int = DEFAULT_INFLATE_LIMIT,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        check_flag("check_crc", check_crc)
+        check_integer("inflate_limit", inflate_limit, 0)
+        patterns = as_patterns(files)
+        self._storage = storage = storage_for(patterns[0], storage_options)
+        paths = expand(storage, patterns, self._shards_in)
+        check_not_half_published(storage, paths)
+        if not any(_PICKS_SOME.search(pattern) or storage.is_file(pattern) for pattern in patterns):
+            _warn_of_missing(paths)
+        indexed = index_shards(storage, paths, check_crc, inflate_limit, parallel_map)
+        self.check_crc = check_crc
+        self.shards = Shards(storage, indexed)
+        self._check(indexed, tolerate_damage)
+        self.class_names: dict[str, list[str]] = {}
+        self.usual_shapes: list[dict[str, Shape]] = [{}] * len(indexed)
+        """For each shard of ours, the shapes that its records have unless they say otherwise."""
+        self.evidence = Evidence(
+            _pooled(indexed), sum(s.index.examples for s in indexed), {}, tolerant=tolerate_damage
+        )
+        self._adopt_schema(indexed)
+        if self.shards.in_place:
+            warn(
+                f"{counted(len(self.shards.in_place), 'compressed shard')} would take "
+                f"{self.shards.in_place_bytes:,} bytes inflated, past "
+                f"`inflate_limit={inflate_limit:,}` or the room in the cache folder. They are read "
+                f"in place instead. The shuffle stays exact, but a random read inflates up to "
+                f"{self.shards.spacing:,} bytes, which is slow. Raise the limit, or rewrite them "
+                f"with `keras-stream pack`."
+            )
+
+    def _shards_in(self, folder: str) -> list[str]:
+        with self._storage.scan(folder) as entries:
+            listed = {entry.name: entry.is_dir() for entry in entries}
+        names = sorted(
+            name
+            for name, is_folder in listed.items()
+            if not (is_folder or is_litter(name) or _NOT_SHARDS.fullmatch(name))
+        )
+        if not names:
+            raise MissingFileError(
+                f"Found no shards in {folder!r}. It holds {some_of(sorted(listed))}. Subfolders "
+                'are read only through a pattern such as "folder/**/*.tfrecord".'
+            )
+        _warn_of_mixed(folder, names)
+        return [self._storage.join(folder, name) for name in names]
+
+    def _check(self, indexed: list[Shard], tolerate_damage: bool) -> None:
+        usable = any(shard.index.examples for shard in indexed)
+        for shard in indexed:
+            if shard.index.unusable and not (tolerate_damage and usable and shard.index.problems):
+                raise DataError(f"{shard.path!r} {shard.index.unusable}. Leave it out of `files`.")
+        problems = self.shards.problems
+        if problems and not (tolerate_damage and usable):
+            first = min(problems)
+            raise DataError(
+                f"{self.shards.paths[self.shards.shard_of(first)]!r}, {self.shards.place(first)}: "
+                f"{problems[first]}. Damaged places in all: {len(problems):,}. Copy or write the "
+                'file again, or pass `on_error="skip"` to read the intact records.'
+            )
+        if not usable:
+            raise DataError(f"There are no records in {some_of(self.shards.paths)}.")
+
+    def _adopt_schema(self, indexed: list[Shard]) -> None:
+        evidence = self.evidence
+        texts = {
+            shard.index.schema: shard.path for shard in reversed(indexed) if shard.index.schema
+        }
+        schemas = {text: decode_schema(text, path) for text, path in texts.items()}
+        # Damage may have taken a shard's schema with it; an intact shard without one is foreign.
+        bare = [
+            s.path for s in indexed if s.index.examples and not (s.index.schema or s.index.problems)
+        ]
+        if schemas and bare:
+            evidence.stored_in = next(iter(texts.values()))
+            warn(
+                f"{evidence.stored_in!r} stores its dtypes, but {some_of(bare)} do not. "
+                "They are read as having the same ones."
+            )
+        if schemas:
+            agreed = _agree({texts[text]: schema for text, schema in schemas.items()})
+            evidence.stored, self.class_names = agreed[:2]
+            evidence.stored_in, evidence.by_our_writer = min(texts.values()), True
+            shapes = {
+                text: {n: f.shape for n, f in schema.features.items() if f.encoding != "image"}
+                for text, schema in schemas.items()
+            }
+            usual = next(iter(shapes.values()))
+            self.usual_shapes = [shapes.get(shard.index.schema or "", usual) for shard in indexed]
+            return
+        folders = {os.path.dirname(shard.path) for shard in indexed}
+        description = self._storage.join(min(folders), "features.json")
+        if len(folders) == 1 and self._storage.is_file(description):
+            schema = decode_tfds(self._storage.read(description), description)
+            evidence.stored, evidence.deflated = schema.features, schema.deflated
+            evidence.stored_in = description
+            for name in schema.features:
+                labels = self._storage.join(min(folders), f"{name.replace('/', '-')}.labels.txt")
+                if self._storage.is_file(labels):
+                    self.class_names[name] = self._storage.read(labels).decode().splitlines()
+
+
+def _pooled(indexed: list[Shard]) -> dict[str, FeatureStats]:
+    pooled: dict[str, FeatureStats] = defaultdict(FeatureStats)
+    for shard in indexed:
+        for name, stored in shard.index.features.items():
+            pooled[name].merge(FeatureStats.from_json(stored, shard.path))
+    for shard in indexed:
+        for name in pooled.keys() - shard.index.features.keys() if shard.index.examples else ():
+            pooled[name].missing_at = pooled[name].missing_at or [shard.path, 0]
+    return dict(pooled)
+
+
+def _agree(schemas: dict[str, Schema]) -> Schema:
+    """One schema for shards from several writers. Sizes may differ; types and classes may not."""
+    merged = Schema({}, {})
+    origins: dict[str, str] = {}
+    for path, schema in schemas.items():
+        for name, feature in schema.features.items():
+            known = merged.features.setdefault(name, feature)
+            origin = origins.setdefault(name, path)
+            forms = [
+                (f.dtype, f"of rank {len(f.shape)}", f"({f.encoding or 'plain'})")
+                for f in (known, feature)
+            ]
+            if forms[0] != forms[1]:
+                raise DataError(
+                    f"Feature {name!r} is {' '.join(forms[0])} in {origin!r} but "
+                    f"{' '.join(forms[1])} in {path!r}. Read them apart, or write them again."
+                )
+            shape = common_shape([known.shape, feature.shape])
+            merged.features[name] = dataclasses.replace(known, shape=shape)
+            names = schema.class_names.get(name)
+            if names and merged.class_names.setdefault(name, names) != names:
+                raise DataError(
+                    f"The numbers in {name!r} mean different classes in {origin!r} and {path!r}."
+                )
+    return merged
+
+
+def _warn_of_mixed(folder: str, names: list[str]) -> None:
+    splits = {found[1].lower() for name in names if (found := _SPLIT_NAME.search(name))}
+    if len(splits) > 1:
+        warn(
+            f"{folder!r} holds shards of several splits ({some_of(sorted(splits))}), and all are "
+            'read together. To read one, pass a pattern such as "folder/*train*".'
+        )
+
+
+def _warn_of_missing(paths: list[str]) -> None:
+    found = filter(None, map(NUMBERED.fullmatch, paths))
+    for (prefix, total), present in Counter(
+        (it["prefix"], int(it["total"])) for it in found
+    ).items():
+        if 1 < present < total:
+            warn(f"Only {present} of the {total} shards named {prefix!r} are there.")

@@ -1,0 +1,344 @@
+"""One Example per sample."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.checks import some_of
+from keras_stream._util.dtypes import STRING, as_dtype, convert, dtype_name
+from keras_stream._util.padding import usual_pad_value
+from keras_stream._util.trees import Array, Path, Tree, leaves, leaves_with_paths, map_leaves
+from keras_stream.data.images.formats import ImageInfo
+from keras_stream.data.images.masks import MaskReader
+from keras_stream.data.images.reader import ImageOptions, ImageReader, mode_for
+from keras_stream.data.tfrecord import framing
+from keras_stream.data.tfrecord.decoder import FeatureDecoder
+from keras_stream.data.tfrecord.example_table import PADDING, ExampleTable
+from keras_stream.data.tfrecord.feature import Feature, Shape, as_features
+from keras_stream.data.tfrecord.layouts import Layouts
+from keras_stream.data.tfrecord.messages import Bytes, Example, parse_example
+from keras_stream.data.tfrecord.scan import LARGEST_SMALL_RECORD
+from keras_stream.data.tfrecord.shard_set import ShardSet
+from keras_stream.data.tfrecord.stats import IMAGE_HEADERS
+from keras_stream.errors import ArgumentError, DataError
+from keras_stream.source import Allocate, Reading, Sample, Source, hash_names
+from keras_stream.storage.paths import files_signature
+
+LENGTH_SUFFIX = "_length"
+
+
+@dataclasses.dataclass
+class Selection:
+    """The arguments of `TFRecordSequence` that say what to read."""
+
+    x: Any = None
+    y: Any = None
+    features: Any = None
+    sample_weight: str | None = None
+    default: Any = None
+    cast: Mapping[str, Any] | None = None
+    lengths: bool = False
+    masks: Sequence[str] = ()
+
+
+def as_names(argument: str, value: Any) -> Tree:
+    """A name stays a name; a list of names becomes a dict of them."""
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, list | tuple) and value and all(isinstance(name, str) for name in value):
+        return {name: name for name in value}
+    raise ArgumentError(
+        f"`{argument}` must be a feature name or a list of names. Received: {value!r:.200}."
+    )
+
+
+class RecordSource(Source):
+    pads = True
+
+    def __init__(
+        self, opened: ShardSet, selection: Selection, image_options: dict[str, Any]
+    ) -> None:
+        self.shards = opened.shards
+        self.decoders: dict[str, FeatureDecoder] = {}
+        self.readers: dict[str, ImageReader | MaskReader] = {}
+        self.is_remote = self.shards.storage.is_remote
+        self.order_may_differ = self.shards.paths != sorted(self.shards.paths)
+        self._check_crc = opened.check_crc
+        self._usual_shapes = opened.usual_shapes
+        declared = as_features(selection.features or {})
+        self._names = self._choose_names(opened.evidence.names, selection, declared)
+        self._lengths: dict[str, str] = {}
+        for path, name in leaves_with_paths(self._names):
+            self._add_feature(opened, name, path[0] == 1, selection, declared, image_options)
+        self._check_unused(selection, image_options)
+        if selection.lengths:
+            self._add_lengths()
+        self._describe_shapes()
+        self._layouts = Layouts(self.decoders, self._check_crc)
+        self._small = self.shards.total_bytes < LARGEST_SMALL_RECORD * len(self)
+        self._small &= all(
+            decoder.decodes_columns and not getattr(opened.evidence.stats.get(name), "steps", None)
+            for name, decoder in self.decoders.items()
+        )
+        if isinstance(label := self._names[1], str):
+            self.class_names = opened.class_names.get(label)
+            self.surveys_labels = self.shape_of(label) in ((), (1,))
+            self.surveys_labels &= self.dtype_of(label).kind in "biuf"
+
+    def _choose_names(
+        self, found: list[str], selection: Selection, declared: Mapping[str, Feature]
+    ) -> Sample:
+        x, y = as_names("x", selection.x), as_names("y", selection.y)
+        weight = as_names("sample_weight", selection.sample_weight)
+        if x is None:
+            taken = leaves((y, weight))
+            rest = [name for name in declared if name not in taken]
+            x = {name: name for name in rest or found if name not in taken}
+            if not x:
+                raise ArgumentError(
+                    f"No feature is left for `x`: the records have only {some_of(found)}."
+                )
+        return x, y, weight
+
+    def _add_feature(
+        self,
+        opened: ShardSet,
+        name: str,
+        is_label: bool,
+        selection: Selection,
+        declared: Mapping[str, Feature],
+        image_options: dict[str, Any],
+    ) -> None:
+        evidence, default = opened.evidence, selection.default
+        if isinstance(default, Mapping):
+            default = default.get(name)
+        elif default is not None and name in evidence.stats:
+            # One default for all: only where something is missing, and as "" for text.
+            stats = evidence.stats[name]
+            if not stats.missing_at and stats.counts.keys() != {0, 1}:
+                default = None
+            elif (
+                stats.sizes and not isinstance(default, str | bytes) and "raw" not in stats.contents
+            ):
+                default = ""
+        feature = evidence.resolve(name, declared.get(name), default)
+        cast = (selection.cast or {}).get(name)
+        cast = None if cast is None else dtype_name(cast, f"cast[{name!r}]")
+        if cast is not None and STRING in (cast, feature.dtype):
+            raise ArgumentError(
+                f"`cast` converts between number types; {name!r} is {feature.dtype}."
+            )
+        decoder = FeatureDecoder(name, feature, cast, deflated=name in evidence.deflated)
+        self.decoders[name] = decoder
+        if feature.encoding == "image":
+            found = evidence.stats[name].images if name in evidence.stats else []
+            step = max(1, len(found) // IMAGE_HEADERS)
+            headers = [
+                ImageInfo(f, h, w, np.dtype(d), o)
+                for f, h, w, d, o in found[::step][:IMAGE_HEADERS]
+            ]
+            usual: dict[str, Any] = {"color_mode": mode_for(feature.shape[-1:])}
+            if name in declared:
+                usual["dtype"] = feature.dtype
+            options = ImageOptions(**{**usual, **image_options})
+            is_mask = name in selection.masks
+            self.readers[name] = (MaskReader if is_mask else ImageReader)(options, headers)
+            decoder.resized = options.image_size is not None
+        dtype = self.dtype_of(name)
+        if feature.pad_value is not None:
+            fill = feature._as_array(feature.pad_value)
+            decoder.pad_value = convert(fill, dtype, may_round=True)[()]
+        elif dtype.hasobject and feature.encoding != "text":
+            decoder.pad_value = b""
+        else:
+            decoder.pad_value = usual_pad_value(dtype, is_label)
+
+    def _check_unused(self, selection: Selection, image_options: dict[str, Any]) -> None:
+        defaults = selection.default if isinstance(selection.default, Mapping) else ()
+        for argument, names, known in (
+            ("cast", selection.cast or (), self.decoders),
+            ("default", defaults, self.decoders),
+            ("masks", selection.masks, self.readers),
+        ):
+            if unknown := [name for name in names if name not in known]:
+                raise ArgumentError(
+                    f"`{argument}` names {some_of(unknown)}, but applies only to "
+                    f"{some_of(known, limit=50)}."
+                )
+        if not self.readers and (unused := sorted(image_options.keys() - {"data_format"})):
+            raise ArgumentError(
+                f"{some_of(unused)} apply to encoded images, and none of {some_of(self.decoders)} "
+                f"is one. Resize arrays in `transform` or in the model."
+            )
+
+    def _add_lengths(self) -> None:
+        x, y, weight = self._names
+        for name in self.decoders:
+            if self.shape_of(name)[:1] == (None,):
+                self._lengths[name + LENGTH_SUFFIX] = name
+        if clash := self._lengths.keys() & self.decoders.keys():
+            raise ArgumentError(f"`lengths=True` would replace the feature {some_of(clash)}.")
+        x = x if isinstance(x, dict) else {x: x}
+        self._names = ({**x, **{name: name for name in self._lengths}}, y, weight)
+
+    def _describe_shapes(self) -> None:
+        varying: dict[Path, tuple[int, ...]] = {}
+        self.pad_values, self.never_padded, self.fixed_shapes = {}, set(), True
+        for path, name in leaves_with_paths(self._names):
+            if name in self._lengths:
+                continue
+            shape = self.shape_of(name)
+            self.fixed_shapes &= None not in shape
+            axes = [axis for axis, size in enumerate(shape) if size is None]
+            if name in self.readers and len(shape) == 3:
+                self.never_padded.add(path)
+                axes = list(self.readers[name].varying_axes)
+            elif name in self.readers:
+                axes = [0] * (shape[0] is None) + [1 + a for a in self.readers[name].varying_axes]
+            if axes:
+                varying[path] = tuple(axes)
+            self.pad_values[path] = self.decoders[name].pad_value
+        self.varying_axes = varying
+        self.surveys_lengths = self.bucketed_feature is not None
+        self.channels_first = {
+            path: len(self.shape_of(name))
+            for path, name in leaves_with_paths(self._names)
+            if name in self.readers and self.readers[name].options.data_format == "channels_first"
+        }
+
+    def shape_of(self, name: str) -> Shape:
+        """The shape of one decoded sample, channels last."""
+        shape = self.decoders[name].feature.shape
+        if name not in self.readers:
+            return shape
+        reader = self.readers[name]
+        return (*shape[:-3], *(reader.options.image_size or shape[-3:-1]), reader.channels)
+
+    def dtype_of(self, name: str) -> np.dtype[Any]:
+        decoder = self.decoders[name]
+        if decoder.cast is not None:
+            return as_dtype(decoder.cast)
+        return self.readers[name].dtype if name in self.readers else decoder.dtype
+
+    def __len__(self) -> int:
+        return len(self.shards)
+
+    def key(self, index: int) -> str:
+        return self.shards.key(index)
+
+    def identities(self, indices: Array) -> Array:
+        paths = self.shards.paths
+        root = len(os.path.commonprefix([os.path.dirname(path) for path in paths]))  # noqa: RUF071
+        names = (os.fsencode(path[root:].lstrip("/\\").replace("\\", "/")) for path in paths)
+        hashes, shards = hash_names(names), self.shards.shard_of(indices)
+        return np.asarray(hashes[shards] + (indices - self.shards.firsts[shards]).astype(np.uint64))
+
+    def file_paths(self, indices: Array) -> list[str]:
+        return [self.shards.paths[shard] for shard in self.shards.shard_of(indices).tolist()]
+
+    def expect(self, indices: Array, reading: Reading) -> None:
+        if self.is_remote:
+            self.shards.storage.expect(lambda: self.shards.stored_ranges(indices))
+
+    def cache_space(self) -> tuple[str, object]:
+        folder = self.shards.storage.identify(os.path.dirname(self.shards.paths[0]))
+        images = {name: reader.decoding() for name, reader in self.readers.items()}
+        return folder, (folder, self.decoders, self._lengths, images, self._check_crc)
+
+    def cache_keys(self, indices: Array, reading: Reading) -> list[bytes]:
+        versions, shards = self._shard_versions, self.shards.shard_of(indices)
+        places = zip(shards.tolist(), (indices - self.shards.firsts[shards]).tolist(), strict=True)
+        return [b"%b %d" % (versions[at], n) for at, n in places]
+
+    @functools.cached_property
+    def _shard_versions(self) -> list[bytes]:
+        # The whole path, since shards in two folders may share their name, size and times.
+        paths = map(self.shards.storage.identify, self.shards.paths)
+        return [b"%a %a" % pair for pair in zip(paths, self.shards.stamps, strict=True)]
+
+    def canonical_order(self, indices: Array) -> Array:
+        ranks = np.argsort(np.argsort(self.shards.paths))
+        return np.argsort(ranks[self.shards.shard_of(indices)], kind="stable")
+
+    def signature(self) -> object:
+        return files_signature(self.shards.storage, self.shards.paths), self._names
+
+    def close(self) -> None:
+        self.shards.close()
+
+    def load(self, index: int, reading: Reading) -> Tree:
+        return self._load(index, self.decoders, reading)
+
+    def example(self, index: int) -> Example:
+        (framed,) = self.shards.read(np.array([index]))
+        return parse_example(framing.unframe(framed, self._check_crc))
+
+    def _load(self, index: int, names: Any, reading: Reading) -> dict[str, Array]:
+        usual, values = self._usual_shapes[self.shards.shard_of(index)], {}
+        try:
+            example = self.example(index)
+            for name in names:
+
+                def image(data: bytes, name: str = name) -> Array:
+                    return self.readers[name].decode(data, reading.notices, lambda: self.key(index))
+
+                values[name] = self.decoders[name].decode(example, usual.get(name), image)
+        except DataError as error:
+            raise DataError(f"{self.shards.place(index)}: {error}.") from None
+        for key, name in self._lengths.items():
+            if name in values:
+                values[key] = np.array(len(values[name]), np.int32)
+        return values
+
+    def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree | None:
+        if not self._small:
+            return None
+        framed = self.shards.read(indices, may_map=reading.isolated)
+        if (sliced := self._layouts.decode(framed, allocate)) is not None:
+            return sliced
+        columns = self._load_columns(framed, self.decoders)
+        values = {name: batch for name, (batch, _) in columns.items()}
+        return values | {key: columns[n][1].astype(np.int32) for key, n in self._lengths.items()}
+
+    def _load_columns(self, framed: Sequence[Bytes], names: Any) -> dict[str, tuple[Array, Array]]:
+        sizes = np.fromiter(map(len, framed), np.int64, len(framed))
+        buffer, ends = b"".join([*framed, PADDING]), sizes.cumsum()
+        starts = ends - sizes
+        if not framing.intact(buffer, starts, ends, self._check_crc).all():
+            raise DataError("a record is damaged")
+        table = ExampleTable(buffer, starts + framing.HEADER, ends - framing.FOOTER)
+        columns = table.columns(names) if table.regular.all() else None
+        if columns is None:
+            raise DataError("a record has an unusual encoding")
+        return {name: self.decoders[name].decode_column(table, columns.get(name)) for name in names}
+
+    def assemble(self, index: int | Array, loaded: Tree) -> Sample:
+        sample: Sample = map_leaves(loaded.__getitem__, self._names)
+        return sample
+
+    def survey(self, indices: Array, what: str) -> Array:
+        """Labels, or the length of the first feature that varies."""
+        name: Any = self._names[1] if what == "labels" else self.bucketed_feature
+        with contextlib.suppress(DataError, UnicodeDecodeError):
+            if self._small:
+                values, lengths = self._load_columns(self.shards.read(indices), [name])[name]
+                return lengths if what == "lengths" else values
+        shape: Any = (len(indices), *(self.shape_of(name) if what == "labels" else ()))
+        found: Array = np.ma.masked_all(
+            shape, self.dtype_of(name) if what == "labels" else np.int64
+        )
+        for row, index in enumerate(indices.tolist()):
+            with contextlib.suppress(DataError):
+                value = self._load(index, [name], Reading())[name]
+                found[row] = value if what == "labels" else len(value)
+        return found
+
+    @property
+    def bucketed_feature(self) -> str | None:
+        named = leaves_with_paths(self._names)
+        return next((n for path, n in named if 0 in self.varying_axes.get(path, ())), None)

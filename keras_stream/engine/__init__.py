@@ -1,1 +1,0 @@
-"""Order, batching, workers and buffers. Nothing here knows a file format."""

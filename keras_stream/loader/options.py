@@ -1,0 +1,147 @@
+"""The keyword options that every sequence takes."""
+
+import dataclasses
+import inspect
+import numbers
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from keras_stream._util.checks import check_choice, check_flag, check_integer, suggestion
+from keras_stream.errors import ArgumentError, ArgumentTypeError
+
+MAX_WORKERS = 256
+# What other loaders call things.
+_ELSEWHERE = {
+    "class_mode": " Use `label_mode`.",
+    "target_size": " Use `image_size`.",
+    "num_workers": " Use `workers`.",
+    "drop_last": " Use `drop_remainder`.",
+    "rescale": " Scale in the model, with `ks.layers.Normalize(scale=...)`.",
+}
+_MINIMUMS = {
+    "batch_size": 1,
+    "seed": 0,
+    "max_queue_size": 1,
+    "cache_limit": 0,
+    "num_shards": 1,
+    "shard_index": 0,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """See `StreamSequence` for what each one means."""
+
+    batch_size: int | None = 32
+    drop_remainder: bool = False
+    shuffle: bool = True
+    seed: int | None = None
+    workers: int | Literal["auto"] = "auto"
+    use_multiprocessing: bool = True
+    max_queue_size: int | None = None
+    transform: Callable[..., Any] | None = None
+    augment: Callable[..., Any] | None = None
+    on_error: Literal["raise", "skip"] = "raise"
+    timeout: float | None = None
+    pad_to_largest: bool = False
+    balance: bool = False
+    buckets: int | Sequence[int] | None = None
+    cache: bool | str | os.PathLike[str] | None = None
+    cache_limit: int | None = None
+    num_shards: int | None = None
+    shard_index: int | None = None
+
+    @classmethod
+    def from_keywords(
+        cls, owner: str, keywords: dict[str, Any], also_known: Sequence[str] = ()
+    ) -> "Options":
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in keywords.keys() - known:
+            hint = _ELSEWHERE.get(name) or suggestion(name, [*known, *also_known])
+            raise ArgumentTypeError(
+                f"{owner} has no argument `{name}`.{hint} "
+                f"The options that every sequence takes are: {', '.join(known)}."
+            )
+        return cls(**keywords)
+
+    def ordered(self) -> "Options":
+        return dataclasses.replace(self, shuffle=False, balance=False)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.cache_limit, float) and self.cache_limit.is_integer():
+            object.__setattr__(self, "cache_limit", int(self.cache_limit))  # Such as 20e9.
+        for name, minimum in _MINIMUMS.items():
+            if getattr(self, name) is not None:
+                value = check_integer(name, getattr(self, name), minimum, "None")
+                object.__setattr__(self, name, value)
+        for field in dataclasses.fields(self):
+            if field.type is bool:
+                check_flag(field.name, getattr(self, field.name))
+        check_choice("on_error", self.on_error, ("raise", "skip"))
+        self._check_workers()
+        self._check_data_options()
+        _check_function("transform", self.transform, ("x", "y"))
+        _check_function("augment", self.augment, ("x", "y", "rng"))
+        if self.balance and not self.shuffle:
+            raise ArgumentError(
+                "`balance=True` draws samples at random, so it needs `shuffle=True`. "
+                "Received: shuffle=False."
+            )
+
+    def _check_data_options(self) -> None:
+        if not isinstance(self.cache, bool | str | os.PathLike | None) or "://" in str(self.cache):
+            raise ArgumentTypeError(
+                f"`cache` must be a local folder, True or None. Received: {self.cache!r}."
+            )
+        if self.cache_limit is not None and not self.cache:
+            raise ArgumentError("`cache_limit` needs `cache`: a folder, or True.")
+        if isinstance(self.buckets, list | tuple) and self.buckets:
+            bounds = tuple(check_integer("buckets", bound, 1) for bound in self.buckets)
+            object.__setattr__(self, "buckets", bounds)
+        elif self.buckets is not None:
+            count = check_integer("buckets", self.buckets, 1, "a list of lengths")
+            object.__setattr__(self, "buckets", count)
+        index, count_of_shards = self.shard_index, self.num_shards
+        if (index is None) != (count_of_shards is None) or (index or 0) >= (count_of_shards or 1):
+            raise ArgumentError(
+                "`num_shards` and `shard_index` go together, with 0 <= shard_index < num_shards. "
+                f"Received: num_shards={count_of_shards}, shard_index={index}."
+            )
+
+    def _check_workers(self) -> None:
+        if (
+            self.workers != "auto"
+            and check_integer("workers", self.workers, 0, '"auto"') > MAX_WORKERS
+        ):
+            raise ArgumentError(
+                f"`workers` may be at most {MAX_WORKERS}. Received: workers={self.workers}."
+            )
+        if self.timeout is None:
+            return
+        if not isinstance(self.timeout, numbers.Real) or not self.timeout > 0:
+            raise ArgumentError(
+                f"`timeout` must be a positive number of seconds, or None. "
+                f"Received: timeout={self.timeout!r}."
+            )
+        if self.workers == 0:
+            raise ArgumentError(
+                "`timeout` needs workers: a read in the calling process cannot be stopped. "
+                "Received: workers=0."
+            )
+
+
+def _check_function(name: str, function: Any, parameters: tuple[str, ...]) -> None:
+    if function is None:
+        return
+    expected = f"`{name}` must be a function `fn({', '.join(parameters)}) -> (x, y)`."
+    if not callable(function):
+        raise ArgumentTypeError(f"{expected} Received: {name}={function!r}.")
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # Compiled functions may have none.
+        return
+    try:
+        signature.bind(*parameters)
+    except TypeError:
+        raise ArgumentTypeError(f"{expected} Received a function that takes {signature}.") from None

@@ -1,0 +1,1 @@
+"""Which samples make batch k: shuffles, buckets, zips, splits and host shares."""

@@ -1,1 +1,0 @@
-"""Sample number to sample: listing, indexing and opening files."""

@@ -1,0 +1,1 @@
+"""Local and remote files, and how they are listed."""

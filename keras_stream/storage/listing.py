@@ -1,0 +1,347 @@
+"""Finds the files of a folder, in the order of Keras's loaders, or those of a pattern."""
+
+import difflib
+import heapq
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.checks import counted, some_of, suggestion
+from keras_stream._util.progress import progress_bar
+from keras_stream._util.trees import Array
+from keras_stream.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DataError,
+    MissingFileError,
+    StorageError,
+    warn,
+)
+from keras_stream.storage.local import Storage, check_no_credentials, storage_for
+from keras_stream.storage.paths import PathTable
+
+_LITTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir"})
+# Of each unknown extension, this many files are opened to see whether they hold data after all.
+_SNIFFS_PER_EXTENSION = 3
+_SNIFFS_WITHOUT_EXTENSION = 100
+_CHUNK = 1 << 15
+
+
+@dataclass(frozen=True)
+class FileKind:
+    """The files that one kind of sequence reads."""
+
+    noun: str
+    extensions: tuple[str, ...]
+    unsupported: tuple[str, ...] = ()
+    """Extensions of the same kind of data in formats that we lack."""
+    recognise: Callable[[bytes], object] | None = None
+    """Tells from a file's first bytes whether it is of this kind."""
+
+
+def as_path(name: str, value: Any) -> str:
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise ArgumentTypeError(f"`{name}` must be a path. Received: {name}={value!r:.200}.")
+    return os.path.expanduser(os.fsdecode(value))
+
+
+def nearest_folder(storage: Storage, path: str) -> tuple[str, str, list[str]]:
+    """The nearest existing folder above `path`, the name missing there, and the names it has."""
+    folder, name = os.path.split(storage.identify(path))
+    while not folder.endswith(":") and not storage.is_folder(folder):
+        if not (above := os.path.split(folder))[1]:
+            break
+        folder, name = above
+    if storage.is_remote and folder.endswith(":"):
+        raise MissingFileError(f"The bucket or host {name!r} of {path!r} does not exist.")
+    try:
+        return folder, name, storage.names_in(folder)
+    except OSError:
+        return folder, name, []
+
+
+def check_folder(storage: Storage, directory: str) -> None:
+    if storage.is_folder(directory):
+        return
+    if storage.is_file(directory):
+        raise MissingFileError(
+            f"Expected a folder, but {directory!r} is a file. If it is an archive, unpack it first."
+        )
+    folder, name, names = nearest_folder(storage, directory)
+    raise MissingFileError(
+        f"The folder {directory!r} does not exist. {folder!r} holds {some_of(names)}."
+        f"{suggestion(name, names[:2000])}"
+    )
+
+
+class Listing:
+    """One walk over a folder, which remembers what it passed over."""
+
+    def __init__(
+        self,
+        directory: Any,
+        kind: FileKind,
+        follow_links: bool = False,
+        verbose: bool = True,
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        self.directory = as_path("directory", directory)
+        self._storage = storage_for(self.directory, storage_options)
+        check_folder(self._storage, self.directory)
+        self._root = self._storage.join(self.directory, "")
+        self._kind = kind
+        self._follow_links = follow_links
+        self._verbose = verbose
+        self._other: Counter[str] = Counter()
+        self._unread: Counter[str] = Counter()
+        self._unfollowed: list[str] = []
+        self._bar: Any = None
+
+    def flat(self) -> PathTable:
+        """All files below the folder."""
+        with progress_bar("Listing", "files", show=self._verbose) as self._bar:
+            paths = PathTable(self._storage, self._root, self._walk(""))
+        self._report(len(paths))
+        return paths
+
+    def by_class(self, class_names: Sequence[str] | None) -> tuple[PathTable, Array, list[str]]:
+        """The files below each subfolder, the class number of each, and the class names."""
+        counts: list[int] = []
+
+        def runs(names: list[str]) -> Iterator[tuple[str, list[str]]]:
+            for name in names:
+                counts.append(0)
+                for folder, files in self._walk(name):
+                    counts[-1] += len(files)
+                    yield folder, files
+
+        with progress_bar("Listing", "files", show=self._verbose) as self._bar:
+            loose, subfolders = self._scan("")
+            names = self._choose_classes(sorted(entry.name for entry in subfolders), class_names)
+            self._expect(names)
+            paths = PathTable(self._storage, self._root, runs(names))
+        if loose and not len(paths):
+            raise ArgumentError(
+                f"{self.directory!r} holds {counted(len(loose), self._kind.noun)} but no class "
+                "folders with any. Put each class in a folder of its own, or pass `labels=None` "
+                "to read the files without labels."
+            )
+        self._report(len(paths))
+        if loose:
+            warn(
+                f"Left out {counted(len(loose), self._kind.noun)} in {self.directory!r} that are "
+                f"in no class folder: {some_of(loose)}."
+            )
+        if empty := [name for name, count in zip(names, counts, strict=True) if not count]:
+            warn(
+                f"These class folders of {self.directory!r} hold no {self._kind.noun}s but still "
+                f"get a class number: {some_of(empty)}. Remove them, or pass `class_names`."
+            )
+        return paths, np.repeat(np.arange(len(names), dtype=np.int32), counts), names
+
+    def _choose_classes(self, found: list[str], wanted: Sequence[str] | None) -> list[str]:
+        if wanted is None:
+            return found
+        names = [] if isinstance(wanted, str) else [str(name) for name in wanted]
+        if not names or len(set(names)) != len(names):
+            raise ArgumentError(
+                f"`class_names` must be a list of different names. Received: {wanted!r:.300}."
+            )
+        if unknown := sorted(set(names) - set(found)):
+            raise ArgumentError(
+                f"`class_names` must name folders in {self.directory!r}. Not found: "
+                f"{some_of(unknown)}. The folders are: {some_of(found, limit=20)}."
+            )
+        return names
+
+    def _walk(self, top: str) -> Iterator[tuple[str, list[str]]]:
+        # Keras sorts whole folder paths, which puts "a-b" between "a" and "a/b".
+        waiting: list[tuple[str, tuple[str, ...]]] = [(top, ())]
+        while waiting:
+            folder, above = heapq.heappop(waiting)
+            prefix = folder + self._storage.separator if folder else ""
+            if self._follow_links:
+                real = self._storage.identify(self._root + prefix)
+                if real in above:
+                    continue  # A link to a folder above it would never end.
+                above = (*above, real)
+            files, subfolders = self._scan(prefix)
+            self._expect(prefix + entry.name for entry in subfolders)
+            yield prefix, files
+            for entry in subfolders:
+                if self._follow_links or not entry.is_symlink():
+                    heapq.heappush(waiting, (prefix + entry.name, above))
+                else:
+                    self._unfollowed.append(prefix + entry.name)
+
+    def _expect(self, folders: Iterable[str]) -> None:
+        self._storage.expect_scans(self._root + name + self._storage.separator for name in folders)
+
+    def _scan(self, folder: str) -> tuple[list[str], list[Any]]:
+        files: list[str] = []
+        subfolders: list[Any] = []
+        keep = subfolders.append
+        try:
+            with self._storage.scan(self._root + folder) as found:
+                entries = iter(found)
+                while True:
+                    before = len(subfolders)
+                    chunk = itertools.islice(entries, _CHUNK)
+                    names = [entry.name for entry in chunk if not entry.is_dir() or keep(entry)]
+                    files += self._select(folder, names)
+                    self._bar.update(len(names))
+                    if len(names) + len(subfolders) - before < _CHUNK:
+                        break
+        except StorageError:
+            raise
+        except OSError as error:
+            raise StorageError(
+                f"Could not list {self._root + folder!r}: {error.strerror or error}. "
+                "Fix its permissions, or move it out of the data folder."
+            ) from error
+        files.sort()
+        return files, [entry for entry in subfolders if not is_litter(entry.name)]
+
+    def _select(self, folder: str, names: list[str]) -> list[str]:
+        if not names:
+            return names
+        # Usually all names end alike, and counting in one string is far faster than a loop.
+        joined = "\0" + "\0".join(names) + "\0"
+        ending = os.path.splitext(names[0])[1]
+        if (
+            ending.lower() in self._kind.extensions
+            and joined.count(ending + "\0") == len(names)
+            and "\0." not in joined
+        ):
+            return names
+        extensions = self._kind.extensions
+        return [
+            name
+            for name in names
+            if name[0] != "." and (name.lower().endswith(extensions) or self._adopt(folder, name))
+        ]
+
+    def _adopt(self, folder: str, name: str) -> bool:
+        """Count a file without one of our extensions. One with none at all is read by content."""
+        if is_litter(name):
+            return False
+        extension = os.path.splitext(name)[1].lower()
+        sniffs = _SNIFFS_PER_EXTENSION if extension else _SNIFFS_WITHOUT_EXTENSION
+        if extension in self._kind.unsupported or extension in self._unread:
+            self._unread[extension] += 1
+        elif self._other[extension] < sniffs and self._has_our_content(self._root + folder + name):
+            if not extension:
+                return True
+            self._unread[extension] += 1
+        else:
+            self._other[extension] += 1
+        return False
+
+    def _has_our_content(self, path: str) -> bool:
+        if self._kind.recognise is None:
+            return False
+        try:
+            with self._storage.open(path) as file:
+                return bool(self._kind.recognise(file.read(64)))
+        except (OSError, DataError):
+            return False
+
+    def _report(self, found: int) -> None:
+        noun, readable = self._kind.noun, ", ".join(self._kind.extensions)
+        links = ""
+        if self._unfollowed:
+            links = (
+                f"Linked folders were left out: {some_of(self._unfollowed)}. "
+                "Pass `follow_links=True` to read them."
+            )
+        if not found:
+            others = _tally(self._other + self._unread)
+            entries = some_of(self._storage.names_in(self.directory))
+            raise MissingFileError(
+                f"Found no {noun}s in {self.directory!r}. It holds {entries}"
+                f"{'; the files below it are ' + others if others else ''}. "
+                f"Expected files that end in {readable}. {links}".rstrip()
+            )
+        if self._unread:
+            warn(
+                f"Left out {counted(self._unread.total(), 'file')} in {self.directory!r} that look "
+                f"like {noun}s but have a format or extension that is not read: "
+                f"{_tally(self._unread)}. Convert or rename them to one of {readable}."
+            )
+        if links:
+            warn(links)
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def _tally(extensions: Counter[str]) -> str:
+    return ", ".join(
+        f"{count:,} {extension!r}" if extension else f"{count:,} without an extension"
+        for extension, count in extensions.most_common(8)
+    )
+
+
+_MAGIC = re.compile(r"[*?\[]")
+
+
+def as_patterns(files: Any) -> list[str]:
+    if isinstance(files, str | bytes | os.PathLike):
+        return [as_path("files", files)]
+    if not hasattr(files, "__iter__"):
+        raise ArgumentTypeError(
+            f"`files` must be a path, folder, glob or list of them. Received: {files!r:.200}."
+        )
+    patterns = [
+        as_path("files", item.numpy() if hasattr(item, "numpy") else item) for item in files
+    ]
+    if not patterns:
+        raise MissingFileError(
+            "`files` is an empty list. If it came from a glob, that matched nothing: pass the "
+            "pattern itself to see where it looked."
+        )
+    return patterns
+
+
+def expand(
+    storage: Storage, patterns: list[str], in_folder: Callable[[str], list[str]]
+) -> list[str]:
+    """Every pattern must match something, and no file may come twice."""
+    paths = []
+    for pattern in patterns:
+        check_no_credentials(pattern)
+        if storage.is_file(pattern):
+            paths.append(pattern)
+        elif storage.is_folder(pattern):
+            paths += in_folder(pattern)
+        elif _MAGIC.search(pattern) and (matches := storage.glob(pattern)):
+            paths += matches
+        else:
+            raise MissingFileError(_explain_no_match(storage, pattern))
+    if twice := [
+        path
+        for path, count in Counter(os.path.normpath(storage.locate(p)) for p in paths).items()
+        if count > 1
+    ]:
+        raise ArgumentError(
+            f"`files` names these more than once: {some_of(twice)}. List each once."
+        )
+    return paths
+
+
+def _explain_no_match(storage: Storage, pattern: str) -> str:
+    fixed = _MAGIC.split(pattern)[0]
+    folder, _, names = nearest_folder(storage, fixed + "x" if fixed != pattern else pattern)
+    wanted = _MAGIC.sub("", os.path.basename(pattern))
+    nearest = difflib.get_close_matches(wanted, names[:2000], n=5, cutoff=0)
+    found = (
+        f"The nearest names there are {some_of(nearest, len(names))}." if names else "It is empty."
+    )
+    return f"No file matches {pattern!r}. The folder searched was {folder!r}. {found}"

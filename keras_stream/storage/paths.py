@@ -1,0 +1,143 @@
+"""Millions of paths in a few arrays, which the workers share instead of copying."""
+
+import contextlib
+import operator
+import os
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import xxhash
+
+from keras_stream._util.digest import digest_of
+from keras_stream._util.trees import Array
+from keras_stream.errors import DataError
+from keras_stream.storage.local import Storage
+
+_FILES_LOOKED_INTO = 256
+_END_BYTES = 1 << 16
+
+
+class StringTable:
+    """A list of file names as one block of bytes."""
+
+    def __init__(self, runs: Iterable[Sequence[str]]) -> None:
+        block = bytearray()
+        for run in runs:
+            if run:
+                block += os.fsencode("\0".join(run) + "\0")
+        self._bytes = np.frombuffer(block, np.uint8)
+        ends = np.flatnonzero(self._bytes == 0) + 1
+        self._starts = np.concatenate([[0], ends]).astype(np.min_scalar_type(len(block)))
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def raw(self, index: int) -> bytes:
+        return self._bytes[self._starts.item(index) : self._starts.item(index + 1) - 1].tobytes()
+
+    def take(self, indices: Array) -> list[bytes]:
+        block, stops = self._bytes.data, self._starts[indices + 1] - 1
+        return [
+            bytes(block[a:b])
+            for a, b in zip(self._starts[indices].tolist(), stops.tolist(), strict=True)
+        ]
+
+
+class PathTable:
+    """Paths spelled as `root + folder + name`, where `root` is what the user typed."""
+
+    def __init__(
+        self, storage: Storage, root: str, runs: Iterable[tuple[str, Sequence[str]]]
+    ) -> None:
+        folders: list[str] = []
+        counts: list[int] = []
+
+        def names() -> Iterator[Sequence[str]]:
+            for folder, run in runs:
+                folders.append(folder)
+                counts.append(len(run))
+                yield run
+
+        self.storage = storage
+        self.root = root
+        self.given_as_list = False
+        self._names = StringTable(names())
+        self._folders = StringTable([folders])
+        self._folder_of = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+        self._listed_stamps = storage.listed_stamps(self[index] for index in range(len(self)))
+
+    @classmethod
+    def from_list(cls, storage: Storage, paths: Sequence[str]) -> "PathTable":
+        """Keep the order and spelling of `paths`; what they all start with becomes the root."""
+        common = os.path.commonprefix([min(paths), max(paths)])  # noqa: RUF071 (cut below)
+        cut = max(common.rfind("/"), common.rfind(os.sep)) + 1
+        chunks = (paths[start : start + 65536] for start in range(0, len(paths), 65536))
+        runs = (("", [path[cut:] for path in chunk]) for chunk in chunks)
+        table = cls(storage, common[:cut], runs)
+        table.given_as_list = True
+        return table
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def relative(self, index: int) -> bytes:
+        return self._folders.raw(self._folder_of.item(index)) + self._names.raw(index)
+
+    def __getitem__(self, index: int) -> str:
+        return self.root + os.fsdecode(self.relative(index))
+
+    def read(self, index: int) -> bytes:
+        return self.storage.read(self[index])
+
+    def expect(self, indices: Array) -> None:
+        self.storage.expect(lambda: [self[index] for index in indices.tolist()])
+
+    def versions(self, indices: Array) -> list[bytes | None]:
+        """Each file's name with something that changes when its content does; `None` if gone."""
+        names = self._relatives(indices)
+        if self._listed_stamps is not None:
+            return [
+                b"%b\0%d" % pair
+                for pair in zip(names, self._listed_stamps[indices].tolist(), strict=True)
+            ]
+        return self.storage.stamped(self.root, names)
+
+    def spelled(self, indices: Array) -> list[str]:
+        return [
+            self.root + name
+            for name in os.fsdecode(b"\0".join(self._relatives(indices))).split("\0")
+        ]
+
+    def _relatives(self, indices: Array) -> list[bytes]:
+        folders = self._folders.take(self._folder_of[indices])
+        return list(map(operator.add, folders, self._names.take(indices)))
+
+    def signature(self) -> object:
+        """Every file's size, and both ends of some. Times would not survive a copy."""
+        if self._listed_stamps is not None:
+            return digest_of(np.sort(self._listed_stamps))
+        paths = sorted(self[index] for index in range(len(self)))
+        return files_signature(self.storage, paths)
+
+    def identities(self, indices: Array) -> Iterator[bytes]:
+        separator = os.fsencode(os.sep)
+        return (self.relative(index).replace(separator, b"/") for index in map(int, indices))
+
+    def spread(self, count: int) -> list[int]:
+        """A fixed, evenly spaced sample of at most `count` indices."""
+        return list(dict.fromkeys(np.linspace(0, len(self) - 1, count).astype(int).tolist()))
+
+
+def files_signature(storage: Storage, paths: Sequence[str]) -> str:
+    state = xxhash.xxh3_128()
+    every = 1 + len(paths) // _FILES_LOOKED_INTO
+    for number, path in enumerate(paths):
+        with contextlib.suppress(FileNotFoundError, PermissionError, DataError):  # Bad samples.
+            stamp = storage.stamp(path)
+            state.update(b"%a" % (stamp if storage.is_remote else stamp[:1],))
+            if not (number % every or storage.is_remote):
+                with storage.open(path) as file:
+                    state.update(file.read(_END_BYTES))
+                    file.seek(max(0, stamp[0] - _END_BYTES))
+                    state.update(file.read())
+    return str(state.hexdigest())

@@ -1,0 +1,1 @@
+"""Runs tasks on processes or threads. It knows nothing of samples."""

@@ -1,0 +1,231 @@
+"""Memory that two processes can map, and a worker's recycled buffers in it."""
+
+import itertools
+import math
+import mmap
+import os
+import pickle
+import secrets
+import sys
+import tempfile
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_stream._util.trees import Array
+
+_numbers = itertools.count()
+
+
+class Handle(NamedTuple):
+    """What another process needs to map a segment, beside its file descriptor on POSIX."""
+
+    number: int
+    size: int
+    tag: str = ""
+    copy_on_write: bool = False
+
+
+class Segment:
+    def __init__(self, handle: Handle, memory: mmap.mmap, descriptor: int | None = None) -> None:
+        self.handle = handle
+        self.memory = memory
+        self.descriptor = descriptor
+        self.address: int = self.as_array().ctypes.data
+
+    @classmethod
+    def private(cls, size: int) -> "Segment":
+        """Page-aligned memory for this process alone."""
+        return cls(Handle(next(_numbers), size), mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+
+    @classmethod
+    def shared(cls, size: int, copy_on_write: bool = False) -> "Segment":
+        """With `copy_on_write`, what other processes write stays their own."""
+        handle = Handle(next(_numbers), size, copy_on_write=copy_on_write)
+        if sys.platform == "win32":
+            handle = handle._replace(tag=f"keras_stream_{secrets.token_hex(16)}")
+            return cls(handle, mmap.mmap(-1, size, tagname=handle.tag))
+        descriptor = _nameless_file(size)
+        return cls(handle, mmap.mmap(descriptor, size), descriptor)
+
+    @classmethod
+    def attach(cls, handle: Handle, descriptor: int | None) -> "Segment":
+        access = mmap.ACCESS_COPY if handle.copy_on_write else mmap.ACCESS_WRITE
+        if sys.platform == "win32":
+            return cls(handle, mmap.mmap(-1, handle.size, tagname=handle.tag, access=access))
+        assert descriptor is not None
+        try:
+            return cls(handle, mmap.mmap(descriptor, handle.size, access=access))
+        finally:
+            os.close(descriptor)
+
+    def as_array(self) -> Array:
+        return np.frombuffer(self.memory, np.uint8)
+
+    def close_descriptor(self, close: Callable[[int], None] = os.close) -> None:
+        """Call once the segment has been sent; the mapping stays."""
+        descriptor, self.descriptor = self.descriptor, None
+        if descriptor is not None:
+            close(descriptor)  # Bound early: at exit, `os` may be gone before the last segment.
+
+    __del__ = close_descriptor
+
+
+def _nameless_file(size: int) -> int:
+    # memfd is not limited by /dev/shm, which is 64 MB in Docker and kills with SIGBUS when full.
+    if hasattr(os, "memfd_create") and not os.environ.get("KERAS_STREAM_PORTABLE"):
+        descriptor = os.memfd_create("keras_stream")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+IDLE, WHOLE_TASK = -2, -1
+MARKER_BYTES = 24
+
+# TensorFlow and JAX use a batch in place, without a copy, when it starts on such a boundary.
+_ALIGNMENT = 64
+# Smaller arrays are cheaper to copy than to lend, and a kept label must not pin a large buffer.
+_SMALLEST_LENT = 32 * 1024
+
+
+class Marker:
+    """Which sample a worker is reading and since when, readable after the worker has died."""
+
+    def __init__(self, memory: Any) -> None:
+        self._values = memoryview(memory).cast("d")
+
+    def set(self, sample: int) -> None:
+        self._values[1] = time.monotonic()
+        self._values[0] = sample
+
+    def set_on_network(self, waiting: bool) -> None:
+        self._values[1] = time.monotonic()
+        self._values[2] = waiting
+
+    def get(self) -> tuple[int, float]:
+        return int(self._values[0]), self._values[1]
+
+    @property
+    def on_network(self) -> bool:
+        return bool(self._values[2])
+
+
+class Packed(NamedTuple):
+    """A pickle whose large arrays stay in segments, as (segment number, offset, size)."""
+
+    pickled: bytes
+    spans: list[tuple[int, int, int]]
+
+    def unpack(self, roots: dict[int, Array], copy: bool = False) -> Any:
+        buffers = [roots[number][offset : offset + size] for number, offset, size in self.spans]
+        if copy:
+            buffers = [_aligned_copy(buffer) for buffer in buffers]
+        return pickle.loads(self.pickled, buffers=buffers)
+
+
+def _aligned_copy(data: Array) -> Array:
+    room = np.empty(data.size + _ALIGNMENT, np.uint8)
+    copy = room[-room.ctypes.data % _ALIGNMENT :][: data.size]
+    copy[...] = data
+    return copy
+
+
+def lend(segment: Segment, on_return: Callable[[Segment], None]) -> Array:
+    """View a segment, and call `on_return` once the last array derived from the view is gone."""
+    root = segment.as_array()
+    weakref.finalize(root, on_return, segment).atexit = False
+    return root
+
+
+class Workspace:
+    """Hands out aligned arrays for one task at a time. Fresh memory costs more than decoding."""
+
+    def __init__(
+        self, new_segment: Callable[[int], Segment], marker: Marker, isolated: bool = False
+    ) -> None:
+        self.isolated = isolated
+        self.marker = marker
+        self.mark = marker.set
+        self.returned: deque[Segment] = deque()
+        self.dropped: list[int] = []
+        self._new_segment = new_segment
+        self._in_use: list[Segment] = []
+        self._filled = 0
+        self._task_bytes = 0
+        self._last_task_bytes = 0
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _SMALLEST_LENT or dtype.hasobject:
+            return np.empty(shape, dtype)
+        padded = -(-size // _ALIGNMENT) * _ALIGNMENT
+        if not self._in_use or self._filled + padded > self._in_use[-1].handle.size:
+            self._in_use.append(self._take(max(padded, self._last_task_bytes - self._task_bytes)))
+            self._filled = 0
+        array = np.ndarray(shape, dtype, self._in_use[-1].memory, self._filled)
+        self._filled += padded
+        self._task_bytes += padded
+        return array
+
+    def pack(self, value: Any) -> tuple[Packed, list[Segment]]:
+        """End the task. The segments that `value` needs are lent until put into `returned`."""
+        spans: list[tuple[int, int, int]] = []
+
+        def keep_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+            raw = buffer.raw()
+            if raw.nbytes < _SMALLEST_LENT:
+                return True
+            spans.append(self._locate(np.frombuffer(raw, np.uint8)))
+            return False
+
+        pickled = pickle.dumps(value, protocol=5, buffer_callback=keep_in_pickle)
+        needed = {number for number, _, _ in spans}
+        lent = [segment for segment in self._in_use if segment.handle.number in needed]
+        self.returned.extend(segment for segment in self._in_use if segment not in lent)
+        self._in_use = []
+        self._last_task_bytes, self._task_bytes = self._task_bytes, 0
+        return Packed(pickled, spans), lent
+
+    def _locate(self, data: Array) -> tuple[int, int, int]:
+        address = data.ctypes.data
+        for segment in self._in_use:
+            if 0 <= address - segment.address < segment.handle.size:
+                return segment.handle.number, address - segment.address, data.size
+        copy = self.allocate(data.shape, data.dtype)
+        copy[...] = data
+        return self._locate(copy)
+
+    def _take(self, size: int) -> Segment:
+        while self.returned:
+            segment = self.returned.pop()  # The latest is likeliest to be in the CPU cache.
+            if segment.handle.size >= size:
+                return segment
+            self.dropped.append(segment.handle.number)
+        # Untouched pages cost nothing, and the room lets batches of varying size fit.
+        return self._new_segment(1 << (size - 1).bit_length())
+
+
+def private_workspace() -> Workspace:
+    marker = Marker(bytearray(MARKER_BYTES))
+    marker.set(IDLE)
+    return Workspace(Segment.private, marker)
+
+
+def run_here(handler: Callable[[Any, Workspace], Any], task: Any, workspace: Workspace) -> Any:
+    """Run a task in this process, with the same buffers and results as on a worker process."""
+    value = None
+    try:
+        value = handler(task, workspace)
+    finally:
+        packed, segments = workspace.pack(value)
+        workspace.mark(IDLE)
+        workspace.dropped.clear()
+    give_back = workspace.returned.append
+    return packed.unpack({part.handle.number: lend(part, give_back) for part in segments})

@@ -1,0 +1,110 @@
+"""The main loop of a worker process."""
+
+import itertools
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections import deque
+from typing import Any
+
+from keras_stream.errors import KerasStreamError, WorkerError
+from keras_stream.workers.channel import Channel
+from keras_stream.workers.memory import IDLE, WHOLE_TASK, Marker, Segment, Workspace
+from keras_stream.workers.shipping import FRAMEWORKS
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent alone.
+    if sys.platform == "win32":
+        connection = socket.fromshare(bytes.fromhex(sys.stdin.readline()))
+    else:
+        connection = socket.socket(fileno=int(sys.argv[1]))
+        connection.set_inheritable(False)
+    connection.setblocking(True)
+    if sys.platform != "win32":  # `select` needs a low descriptor, and the parent's may be high.
+        with connection:
+            connection = connection.dup()
+    _die_with_parent()
+    try:
+        _serve(Channel(connection))
+    except EOFError:
+        os._exit(0)
+
+
+def _die_with_parent() -> None:
+    """Standard input is a pipe that only the parent holds open, and never writes to."""
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    if sys.platform == "linux" and not os.environ.get("KERAS_STREAM_PORTABLE"):
+        import fcntl
+
+        # The kernel sends SIGIO when the pipe closes, which ends even code that holds the GIL.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class _Inbox:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._waiting: deque[tuple[Any, list[Segment]]] = deque()
+
+    def take(self) -> tuple[Any, list[Segment]]:
+        while not self._waiting:
+            self._waiting.extend(self._channel.receive())
+        return self._waiting.popleft()
+
+    def upcoming_tasks(self, count: int) -> list[Any]:
+        if select.select([self._channel.socket], [], [], 0)[0]:
+            self._waiting.extend(self._channel.receive())
+        return [task for (task, _), _ in itertools.islice(self._waiting, count)]
+
+
+def _serve(channel: Channel) -> None:
+    inbox = _Inbox(channel)
+    shipped, (marker, *shared) = inbox.take()
+    try:
+        handler = shipped.unpack({part.handle.number: part.as_array() for part in shared})
+    except Exception:
+        channel.send(("broken", traceback.format_exc()))
+        return
+    del shipped
+    channel.send(("ready", sorted(FRAMEWORKS & sys.modules.keys())))
+    workspace = Workspace(Segment.shared, Marker(marker.memory), isolated=True)
+    lent: dict[int, Segment] = {}
+    announced: set[int] = set()
+    while True:
+        (task, returned), _ = inbox.take()
+        workspace.returned.extend(lent.pop(number) for number in returned)
+        workspace.mark(WHOLE_TASK)
+        if getattr(handler, "anticipates", False):
+            for upcoming in [task, *inbox.upcoming_tasks(1)]:
+                handler.anticipate(upcoming)
+        packed, segments = workspace.pack(_attempt(handler, task, workspace))
+        workspace.mark(IDLE)
+        lent.update((segment.handle.number, segment) for segment in segments)
+        new = [segment for segment in segments if segment.handle.number not in announced]
+        channel.send(("done", (packed, workspace.dropped)), new)
+        announced.difference_update(workspace.dropped)
+        workspace.dropped = []
+        for segment in new:
+            announced.add(segment.handle.number)
+            segment.close_descriptor()
+
+
+def _attempt(handler: Any, task: Any, workspace: Workspace) -> tuple[Any, Exception | None]:
+    try:
+        return handler(task, workspace), None
+    except KerasStreamError as error:
+        return None, error
+    except Exception:
+        return None, WorkerError(f"A worker failed:\n{traceback.format_exc()}")
