@@ -4,7 +4,6 @@ import difflib
 import heapq
 import itertools
 import os
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,12 +17,19 @@ from keras_stream._util.trees import Array
 from keras_stream.errors import (
     ArgumentError,
     ArgumentTypeError,
-    DataError,
+    Fix,
     MissingFileError,
     StorageError,
     warn,
 )
-from keras_stream.storage.local import Storage, check_no_credentials, storage_for
+from keras_stream.storage.local import (
+    WILDCARD,
+    Storage,
+    check_no_credentials,
+    is_subfolder,
+    storage_for,
+    unless_outage,
+)
 from keras_stream.storage.paths import PathTable
 
 _LITTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir"})
@@ -60,10 +66,9 @@ def nearest_folder(storage: Storage, path: str) -> tuple[str, str, list[str]]:
         folder, name = above
     if storage.is_remote and folder.endswith(":"):
         raise MissingFileError(f"The bucket or host {name!r} of {path!r} does not exist.")
-    try:
+    with unless_outage(folder):
         return folder, name, storage.names_in(folder)
-    except OSError:
-        return folder, name, []
+    return folder, name, []
 
 
 def check_folder(storage: Storage, directory: str) -> None:
@@ -129,8 +134,8 @@ class Listing:
         if loose and not len(paths):
             raise ArgumentError(
                 f"{self.directory!r} holds {counted(len(loose), self._kind.noun)} but no class "
-                "folders with any. Put each class in a folder of its own, or pass `labels=None` "
-                "to read the files without labels."
+                "folders with any. Put each class in a folder of its own.",
+                Fix("labels", "None", "to read the files without labels"),
             )
         self._report(len(paths))
         if loose:
@@ -186,14 +191,20 @@ class Listing:
     def _scan(self, folder: str) -> tuple[list[str], list[Any]]:
         files: list[str] = []
         subfolders: list[Any] = []
-        keep = subfolders.append
         try:
             with self._storage.scan(self._root + folder) as found:
                 entries = iter(found)
                 while True:
-                    before = len(subfolders)
-                    chunk = itertools.islice(entries, _CHUNK)
-                    names = [entry.name for entry in chunk if not entry.is_dir() or keep(entry)]
+                    before, names = len(subfolders), []
+                    for entry in itertools.islice(entries, _CHUNK):
+                        try:
+                            is_folder = entry.is_dir()  # Spares millions of files a call.
+                        except OSError:
+                            is_folder = is_subfolder(entry)
+                        if is_folder:
+                            subfolders.append(entry)
+                        else:
+                            names.append(entry.name)
                     files += self._select(folder, names)
                     self._bar.update(len(names))
                     if len(names) + len(subfolders) - before < _CHUNK:
@@ -246,27 +257,24 @@ class Listing:
     def _has_our_content(self, path: str) -> bool:
         if self._kind.recognise is None:
             return False
-        try:
-            with self._storage.open(path) as file:
-                return bool(self._kind.recognise(file.read(64)))
-        except (OSError, DataError):
-            return False
+        with unless_outage(path), self._storage.open(path) as file:
+            return bool(self._kind.recognise(file.read(64)))
+        return False
 
     def _report(self, found: int) -> None:
         noun, readable = self._kind.noun, ", ".join(self._kind.extensions)
-        links = ""
+        links, follow = "", []
         if self._unfollowed:
-            links = (
-                f"Linked folders were left out: {some_of(self._unfollowed)}. "
-                "Pass `follow_links=True` to read them."
-            )
+            links = f"Linked folders were left out: {some_of(self._unfollowed)}."
+            follow = [Fix("follow_links", "True", "to read them")]
         if not found:
             others = _tally(self._other + self._unread)
             entries = some_of(self._storage.names_in(self.directory))
             raise MissingFileError(
                 f"Found no {noun}s in {self.directory!r}. It holds {entries}"
                 f"{'; the files below it are ' + others if others else ''}. "
-                f"Expected files that end in {readable}. {links}".rstrip()
+                f"Expected files that end in {readable}. {links}".rstrip(),
+                *follow,
             )
         if self._unread:
             warn(
@@ -275,7 +283,7 @@ class Listing:
                 f"{_tally(self._unread)}. Convert or rename them to one of {readable}."
             )
         if links:
-            warn(links)
+            warn(f"{links} Pass `follow_links=True` to read them.")
 
 
 def is_litter(name: str) -> bool:
@@ -287,9 +295,6 @@ def _tally(extensions: Counter[str]) -> str:
         f"{count:,} {extension!r}" if extension else f"{count:,} without an extension"
         for extension, count in extensions.most_common(8)
     )
-
-
-_MAGIC = re.compile(r"[*?\[]")
 
 
 def as_patterns(files: Any) -> list[str]:
@@ -321,7 +326,7 @@ def expand(
             paths.append(pattern)
         elif storage.is_folder(pattern):
             paths += in_folder(pattern)
-        elif _MAGIC.search(pattern) and (matches := storage.glob(pattern)):
+        elif WILDCARD.search(pattern) and (matches := storage.glob(pattern)):
             paths += matches
         else:
             raise MissingFileError(_explain_no_match(storage, pattern))
@@ -337,9 +342,9 @@ def expand(
 
 
 def _explain_no_match(storage: Storage, pattern: str) -> str:
-    fixed = _MAGIC.split(pattern)[0]
+    fixed = WILDCARD.split(pattern)[0]
     folder, _, names = nearest_folder(storage, fixed + "x" if fixed != pattern else pattern)
-    wanted = _MAGIC.sub("", os.path.basename(pattern))
+    wanted = WILDCARD.sub("", os.path.basename(pattern))
     nearest = difflib.get_close_matches(wanted, names[:2000], n=5, cutoff=0)
     found = (
         f"The nearest names there are {some_of(nearest, len(names))}." if names else "It is empty."

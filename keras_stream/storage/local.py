@@ -1,32 +1,72 @@
 """Access to files. Every source goes through this, so that each works on object storage too."""
 
 import contextlib
-import glob
+import errno
+import fnmatch
 import mmap
 import os
 import re
 import stat
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
 from keras_stream._util.trees import Array
-from keras_stream.errors import ArgumentError, DataError, MissingFileError, StorageError
+from keras_stream.errors import (
+    ArgumentError,
+    DataError,
+    Fix,
+    MissingFileError,
+    StorageError,
+    blames_sample,
+)
 
 # Larger files are refused rather than read whole into every worker.
 MAX_FILE_BYTES = 2**31 - 2**16
 _MAX_OPEN_FILES = 64
 # Without O_NONBLOCK, opening a named pipe with an image's name would hang.
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+_LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+WILDCARD = re.compile(r"[*?\[]")
+
+
+def _explained(error: OSError) -> Exception:
+    if error.errno in _LEADS_NOWHERE:
+        return MissingFileError("the file does not exist, or is a link to nothing.")
+    return DataError("it is not a regular file.") if error.errno == errno.ENXIO else error
 
 
 def _open(path: str) -> int:
     try:
         return os.open(path, _OPEN_FLAGS)
-    except FileNotFoundError:
-        raise MissingFileError("the file does not exist, or is a link to nothing.") from None
+    except OSError as error:
+        raise _explained(error) from None
+
+
+@contextlib.contextmanager
+def unless_outage(path: str) -> Iterator[None]:
+    """Pass over what is wrong with one file or name, but not over a failing disk or mount."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except (OSError, ValueError) as error:
+        if not blames_sample(error):
+            raise StorageError(
+                f"Could not read {path!r}: {error}. Check the disk or mount."
+            ) from error
+
+
+def is_subfolder(entry: Any) -> bool:
+    """For an entry of `Storage.scan`, whose own `is_dir` raises for a link that loops."""
+    try:
+        return bool(entry.is_dir())
+    except OSError:
+        with unless_outage(entry.path):
+            raise
+    return False
 
 
 class _OpenFile:
@@ -45,11 +85,11 @@ class _OpenFile:
             os.lseek(self.descriptor, offset, os.SEEK_SET)
             return os.read(self.descriptor, size)
 
-    def map(self) -> memoryview:
+    def map(self) -> mmap.mmap:
         memory = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
         if hasattr(mmap, "MADV_RANDOM"):
             memory.madvise(mmap.MADV_RANDOM)
-        return memoryview(memory)
+        return memory
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.descriptor >= 0:
@@ -65,7 +105,9 @@ class Storage:
 
     def __init__(self) -> None:
         # Relative paths keep their meaning if the program changes directory later.
-        self._start = os.path.join(os.getcwd(), "")
+        self._start = ""
+        with contextlib.suppress(FileNotFoundError):  # Absolute paths need no current folder.
+            self._start = os.path.join(os.getcwd(), "")
         self._pinned: dict[str, tuple[int, ...]] = {}
         self._open_files: dict[str, _OpenFile] = {}
 
@@ -83,13 +125,24 @@ class Storage:
         return os.path.realpath(self.locate(path))
 
     def is_folder(self, path: str) -> bool:
-        return os.path.isdir(self.locate(path))
+        return stat.S_ISDIR(self._mode(path))
 
     def is_file(self, path: str) -> bool:
-        return os.path.isfile(self.locate(path))
+        return stat.S_ISREG(self._mode(path))
+
+    def _mode(self, path: str, follow_links: bool = True) -> int:
+        with unless_outage(path):
+            return os.stat(self.locate(path), follow_symlinks=follow_links).st_mode
+        return 0
+
+    def has_vanished(self, folder: str) -> bool:
+        """Whether a folder that held files is gone, empty or unreadable, as a lost mount is."""
+        with unless_outage(folder), self.scan(folder) as entries:
+            return not any(True for _ in entries)
+        return True
 
     def scan(self, folder: str) -> AbstractContextManager[Iterable[Any]]:
-        """The entries of a folder, each with `name`, `is_dir()` and `is_symlink()`."""
+        """The entries of a folder, each with `name` and `is_symlink()`; see `is_subfolder`."""
         return os.scandir(self.locate(folder))
 
     def names_in(self, folder: str) -> list[str]:
@@ -97,12 +150,40 @@ class Storage:
             return sorted(entry.name for entry in entries)
 
     def glob(self, pattern: str) -> list[str]:
-        found = glob.iglob(pattern, root_dir=self._start, recursive=True)
-        return sorted(path for path in found if not self.is_folder(path))
+        return sorted(path for path in self._matches(pattern) if not self.is_folder(path))
+
+    def _matches(self, pattern: str) -> Iterator[str]:
+        # The `glob` module takes a folder that it fails to list for an empty one.
+        folder, name = os.path.split(pattern)
+        varies = WILDCARD.search(folder) and folder != pattern
+        for parent in self._matches(folder) if varies else [folder]:
+            if name == "**" and self.is_folder(parent):
+                yield from self._below(parent)
+            elif WILDCARD.search(name):
+                yield from self._children(parent, name)
+            elif self._mode(path := os.path.join(parent, name), follow_links=False):
+                yield path
+
+    def _children(self, folder: str, pattern: str) -> list[str]:
+        with unless_outage(folder):
+            names = fnmatch.filter(self.names_in(folder), pattern)
+            return [os.path.join(folder, n) for n in names if n[0] != "." or pattern[0] == "."]
+        return []
+
+    def _below(self, path: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+        if not self.is_folder(path):
+            yield path
+        elif (real := self.identify(path)) not in above:  # A link to a folder above never ends.
+            yield path
+            for child in self._children(path, "*"):
+                yield from self._below(child, (*above, real))
 
     def stamp(self, path: str) -> tuple[int, ...]:
         """The size, then whatever else changes when the content does."""
-        status = os.stat(self.locate(path))
+        try:
+            status = os.stat(self.locate(path))
+        except OSError as error:
+            raise _explained(error) from None
         # Copying tools restore the modification time; nothing can restore the change time.
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -114,6 +195,8 @@ class Storage:
             try:
                 status = os.stat(name if name[:1] == b"/" else start + name)
             except OSError:
+                with unless_outage(root + os.fsdecode(name)):
+                    raise
                 found.append(None)
             else:
                 found.append(
@@ -121,11 +204,24 @@ class Storage:
                 )
         return found
 
-    def pin(self, paths: Iterable[str]) -> None:
-        """Have `read_ranges` and `map_files` refuse these files once they are replaced."""
+    def pin(self, stamps: Mapping[str, tuple[int, ...]]) -> None:
+        """Remember each file's `stamp`, or only its size, for `check_pinned`."""
+        for path, stamp in stamps.items():
+            # Not the change time, which `chmod` and a new hard link also move.
+            inode = (os.stat(self.locate(path)).st_ino,) if stamp[1:] else ()
+            self._pinned[path] = (*stamp[:2], *inode)
+
+    def check_pinned(self, paths: Iterable[str]) -> None:
+        """Raise unless what was read from these files until now is from the pinned versions."""
         for path in paths:
-            status = os.stat(self.locate(path))
-            self._pinned[path] = (status.st_size, status.st_ino)
+            if pinned := self._pinned.get(path):
+                file = self._open_files.get(path)
+                try:
+                    status = os.stat(file.descriptor if file else self.locate(path))
+                except (FileNotFoundError, NotADirectoryError, PermissionError):
+                    raise replaced(path) from None
+                if (status.st_size, status.st_mtime_ns, status.st_ino)[: len(pinned)] != pinned:
+                    raise replaced(path)
 
     def listed_stamps(self, paths: Iterable[str]) -> Array | None:
         """A stamp for each file from the listing, where asking for one would cost a request."""
@@ -157,14 +253,14 @@ class Storage:
             (files.get(path) or self._keep_open(path)).read(at, size) for path, at, size in ranges
         ]
 
-    def map_files(self, paths: Sequence[str]) -> list[memoryview] | None:
-        """Map a few files, which saves a system call and a copy per read; `None` if it cannot be.
+    def map_files(self, paths: Sequence[str]) -> list[mmap.mmap] | None:
+        """Map a few files, which saves a system call per read; `None` if it cannot be.
 
         A mapped file that shrinks kills the process, so this is for worker processes only.
         """
         with contextlib.suppress(OSError, ValueError):
             if len(paths) <= _MAX_OPEN_FILES:
-                return [self._open_pinned(path).map() for path in paths]
+                return [_OpenFile(self.locate(path)).map() for path in paths]
         return None
 
     def expect(self, reads: Callable[[], Sequence[str | tuple[str, int, int]]]) -> None:
@@ -179,18 +275,29 @@ class Storage:
     def _keep_open(self, path: str) -> _OpenFile:
         if len(self._open_files) >= _MAX_OPEN_FILES:
             self._open_files.pop(next(iter(self._open_files.copy()), ""), None)
-        file = self._open_files[path] = self._open_pinned(path)
+        file = self._open_files[path] = _OpenFile(self.locate(path))
         return file
 
-    def _open_pinned(self, path: str) -> _OpenFile:
-        if path not in self._pinned:
-            return _OpenFile(self.locate(path))
-        with contextlib.suppress(MissingFileError):
-            file = _OpenFile(self.locate(path))
-            status = os.fstat(file.descriptor)
-            if (status.st_size, status.st_ino) == self._pinned[path]:
-                return file
-        raise replaced(path)
+
+def nearest_stamp(path: str) -> tuple[int, ...]:
+    """For a missing file, the stamp of the folder above, which its removal changed."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return nearest_stamp(os.path.dirname(path))
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def stamps_below(folder: str) -> dict[str, tuple[int, ...]]:
+    """The stamps of a folder and of all that is in it."""
+    stamps = {folder: nearest_stamp(folder)}
+    with unless_outage(folder), os.scandir(folder) as entries:
+        for entry in sorted(entries, key=lambda entry: entry.name):
+            if entry.is_dir(follow_symlinks=False):
+                stamps.update(stamps_below(entry.path))
+            else:
+                stamps[entry.path] = nearest_stamp(entry.path)
+    return stamps
 
 
 def replaced(path: str) -> StorageError:
@@ -214,8 +321,8 @@ def check_no_credentials(url: str) -> None:
         r"(sig|token|key)[^=]*=", parts.query, re.I
     ):
         raise ArgumentError(
-            f"A {parts.scheme}:// path has a password or signature in it. "
-            "Pass credentials in `storage_options` or the environment instead."
+            f"A {parts.scheme}:// path has a password or signature in it. Take it out of the path.",
+            Fix("storage_options", purpose="with the credentials, unless the environment has them"),
         )
 
 

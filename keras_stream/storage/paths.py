@@ -3,18 +3,20 @@
 import contextlib
 import operator
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 import xxhash
 
 from keras_stream._util.digest import digest_of
 from keras_stream._util.trees import Array
-from keras_stream.errors import DataError
+from keras_stream.errors import BAD_FILE, StorageError
 from keras_stream.storage.local import Storage
 
 _FILES_LOOKED_INTO = 256
 _END_BYTES = 1 << 16
+_T = TypeVar("_T")
 
 
 class StringTable:
@@ -87,7 +89,21 @@ class PathTable:
         return self.root + os.fsdecode(self.relative(index))
 
     def read(self, index: int) -> bytes:
-        return self.storage.read(self[index])
+        return self._access(self.storage.read, self[index])
+
+    def open(self, index: int) -> BinaryIO:
+        return self._access(self.storage.open, self[index])
+
+    def _access(self, action: Callable[[str], _T], path: str) -> _T:
+        try:
+            return action(path)
+        except (FileNotFoundError, PermissionError):
+            if not self.storage.has_vanished(self.root):
+                raise
+        raise StorageError(
+            f"{path!r} cannot be opened, and its data folder {self.root or '.'!r} is now gone, "
+            "empty or unreadable. Check that the disk or mount is still there."
+        )
 
     def expect(self, indices: Array) -> None:
         self.storage.expect(lambda: [self[index] for index in indices.tolist()])
@@ -132,7 +148,7 @@ def files_signature(storage: Storage, paths: Sequence[str]) -> str:
     state = xxhash.xxh3_128()
     every = 1 + len(paths) // _FILES_LOOKED_INTO
     for number, path in enumerate(paths):
-        with contextlib.suppress(FileNotFoundError, PermissionError, DataError):  # Bad samples.
+        with contextlib.suppress(*BAD_FILE):
             stamp = storage.stamp(path)
             state.update(b"%a" % (stamp if storage.is_remote else stamp[:1],))
             if not (number % every or storage.is_remote):

@@ -8,7 +8,7 @@ import random
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, NamedTuple, TypeVar
@@ -18,7 +18,13 @@ import xxhash
 
 from keras_stream._util.network_waits import waiting_for_network
 from keras_stream._util.trees import Array, leaves
-from keras_stream.errors import ArgumentError, MissingExtraError, MissingFileError, StorageError
+from keras_stream.errors import (
+    ArgumentError,
+    MissingExtraError,
+    MissingFileError,
+    StorageError,
+    blames_sample,
+)
 from keras_stream.storage.local import (
     MAX_FILE_BYTES,
     Storage,
@@ -46,6 +52,8 @@ _Read = str | tuple[str, int, int]
 
 
 class _Entry(NamedTuple):
+    """Stands in for `os.DirEntry`."""
+
     name: str
     folder: bool
 
@@ -132,9 +140,9 @@ class RemoteStorage(Storage):
                 return action(file_system, **timeout)
             except (FileNotFoundError, NotADirectoryError) as error:
                 # fsspec's HTTP file system reports any failure as a missing file.
-                if getattr(error.__cause__, "status", 404) == 404 and not isinstance(
-                    error.__cause__, ConnectionError
-                ):
+                from_http = type(error.__cause__).__module__.startswith("aiohttp")
+                status = getattr(error.__cause__, "status", None if from_http else 404)
+                if status == 404 and blames_sample(error):
                     raise MissingFileError("the file does not exist.") from None
                 cause = self._scrubbed(error.__cause__ or error)
             except Exception as error:
@@ -170,6 +178,9 @@ class RemoteStorage(Storage):
 
     def is_file(self, path: str) -> bool:
         return path in self._listed or (self._info(path) or {}).get("type") == "file"
+
+    def has_vanished(self, folder: str) -> bool:
+        return self.lists_folders and not folder.endswith("://") and not self.is_folder(folder)
 
     def scan(self, folder: str) -> AbstractContextManager[Iterable[Any]]:
         expected = self._connect().scans.pop(folder, None)
@@ -222,8 +233,8 @@ class RemoteStorage(Storage):
             for name, (size, version) in zip(names, stamps, strict=True)
         ]
 
-    def pin(self, paths: Iterable[str]) -> None:
-        self._pinned.update((path, self.stamp(path)) for path in paths)
+    def pin(self, stamps: Mapping[str, tuple[int, ...]]) -> None:
+        self._pinned.update(stamps)  # Each answer is checked as it arrives.
 
     def listed_stamps(self, paths: Iterable[str]) -> Array | None:
         if not self.lists_folders:
@@ -277,7 +288,10 @@ class RemoteStorage(Storage):
             return b""
         signed = self._connect().signed
         answer = signed.get(path, span, MAX_FILE_BYTES) if signed else None
-        content, etag = answer or (self._fetch_through_client(read), None)
+        try:
+            content, etag = answer or (self._fetch_through_client(read), None)
+        except MissingFileError as error:
+            raise replaced(path) if path in self._pinned else error from None
         if path in self._pinned:
             self._check_unchanged(path, etag)
         return content
@@ -316,6 +330,8 @@ _jitter = random.Random()
 
 
 class _Connection:
+    """One process's client and threads, and the requests that it has started early."""
+
     def __init__(self, file_system: Any) -> None:
         self.owner = os.getpid()
         self.file_system = file_system

@@ -84,11 +84,15 @@ def can_sign(options: dict[str, Any]) -> bool:
 
 
 class Answer(NamedTuple):
+    """The bytes of an object or range, and the version that they are from."""
+
     content: bytes
     etag: str | None
 
 
 class SignedReads:
+    """Keeps a connection for each thread and host, and a signer for each bucket."""
+
     def __init__(self, file_system: Any, seconds: float) -> None:
         self._file_system = file_system
         self._seconds = seconds

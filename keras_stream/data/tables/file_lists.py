@@ -14,9 +14,15 @@ from keras_stream._util.trees import Array
 from keras_stream.data.tables import table as tables
 from keras_stream.data.tables.label_columns import LabelReader, as_column
 from keras_stream.data.tables.table import Table
-from keras_stream.errors import ArgumentError, DataError, MissingFileError
+from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError
 from keras_stream.storage.listing import FileKind, as_path
-from keras_stream.storage.local import Storage, check_no_credentials, storage_for
+from keras_stream.storage.local import (
+    Storage,
+    check_no_credentials,
+    is_subfolder,
+    storage_for,
+    unless_outage,
+)
 from keras_stream.storage.paths import PathTable
 
 
@@ -70,13 +76,12 @@ class _Folder:
         self._names: set[str] | None = set() if storage.lists_folders else None
         if self._names is None:
             return
-        try:
-            with storage.scan(path) as entries:
-                self._names = {entry.name for entry in entries if not entry.is_dir()}
-        except PermissionError:
-            self._names = None  # Its files may still be readable; reading will tell.
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            pass
+        with unless_outage(path):
+            try:
+                with storage.scan(path) as entries:
+                    self._names = {entry.name for entry in entries if not is_subfolder(entry)}
+            except PermissionError:
+                self._names = None  # Its files may still be readable; reading will tell.
 
     def find(self, name: str) -> list[str]:
         if self._names is None or name in self._names:
@@ -137,8 +142,9 @@ def resolve_files(
         raise MissingFileError(
             f"{len(missing):,} of the {counted(len(paths), 'file')} in {table.name} are missing: "
             f"{table.where(missing, paths)}. Relative paths were looked for in "
-            f"{storage.identify(base)!r}; pass `directory=` to look elsewhere, or "
-            '`on_error="skip"` to go on without them.'
+            f"{storage.identify(base)!r}.",
+            Fix("directory", purpose="to look elsewhere"),
+            Fix("on_error", '"skip"', "to go on without them"),
         )
     return PathTable.from_list(storage, paths)
 

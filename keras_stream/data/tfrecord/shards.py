@@ -1,6 +1,7 @@
 """Random access to the records of many shards."""
 
 import bisect
+import mmap
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,6 @@ import numpy as np
 from keras_stream._util.trees import Array
 from keras_stream.data.tfrecord.framing import Inflater, inflate_block
 from keras_stream.data.tfrecord.index import Shard, needs_copy
-from keras_stream.data.tfrecord.messages import Bytes
 from keras_stream.errors import DataError
 from keras_stream.storage.local import Storage
 
@@ -47,9 +47,10 @@ class Shards:
         self._files = [shard.copy or shard.path for shard in shards]
         small = self.total_bytes < min(_MOST_MAPPED_BYTES, _LARGEST_MAPPED_RECORD * len(self))
         self._mappable = self._plain and small
-        self._maps: list[memoryview] | None = None
-        storage.pin(shard.path for shard in shards if not shard.copy)
-        self._local.pin(shard.copy for shard in shards if shard.copy)
+        self._maps: list[mmap.mmap] | None = None
+        storage.pin({shard.path: shard.stamp for shard in shards if not shard.copy})
+        # Another process may write a copy again, but under that name only with the same content.
+        self._local.pin({s.copy: (int(s.index.offsets[-1]),) for s in shards if s.copy})
         self._walkers: dict[int, _Walker] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -79,12 +80,21 @@ class Shards:
             f"record {index - self.firsts[shard]}, offset {self._offsets[index + shard]}{inflated}"
         )
 
-    def read(self, indices: Array, may_map: bool = False) -> Sequence[Bytes]:
+    def read(self, indices: Array, may_map: bool = False) -> list[bytes]:
         """The framed bytes of each record."""
         if self.problems:
             for index in self.problems.keys() & indices.tolist():
                 raise DataError(self.problems[index])
         shards, offsets, sizes = (part.tolist() for part in self.spans(indices))
+        try:
+            return self._read(shards, offsets, sizes, may_map)
+        finally:
+            # Afterwards, to cover all that was read; and an error may be due to a change too.
+            self._local.check_pinned(map(self._files.__getitem__, set(shards)))
+
+    def _read(
+        self, shards: list[int], offsets: list[int], sizes: list[int], may_map: bool
+    ) -> list[bytes]:
         if may_map and self._maps is None:
             self._maps = (self._mappable and self.storage.map_files(self._files)) or []
         if may_map and (maps := self._maps):
