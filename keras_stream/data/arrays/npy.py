@@ -1,18 +1,20 @@
-"""`.npy` and `.npz` files. Nothing in them is ever unpickled."""
+"""`.npy` and `.npz` files, and those behind memmaps. Nothing in them is ever unpickled."""
 
 import contextlib
 import functools
 import io
 import math
+import mmap
+import os
 import zipfile
-import zlib
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from keras_stream._util.trees import Array
-from keras_stream.errors import DataError
+from keras_stream.errors import DataError, KerasStreamError, MissingFileError, StorageError
+from keras_stream.storage.local import Storage, unless_outage
 
 MAX_ARRAY_BYTES = 1 << 32
 _MAGIC = b"\x93NUMPY"
@@ -20,6 +22,8 @@ _LONGEST_HEADER = 10_000
 
 
 class Header(NamedTuple):
+    """What a `.npy` file says of its array."""
+
     shape: tuple[int, ...]
     fortran_order: bool
     dtype: np.dtype[Any]
@@ -27,6 +31,107 @@ class Header(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Layout(NamedTuple):
+    """Where the values of an array lie in a file."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    offset: int
+    strides: tuple[int, ...]
+
+    def check_fits(self, path: str, size: int) -> None:
+        spans = (max(0, s * (n - 1)) for s, n in zip(self.strides, self.shape, strict=True))
+        end = self.offset + self.dtype.itemsize + sum(spans)
+        if size < end and all(self.shape):
+            raise DataError(f"{path!r} is truncated: it needs {end:,} bytes, and has {size:,}.")
+
+
+def c_strides(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
+
+
+def read_layout(path: str) -> Layout:
+    try:
+        with Storage().open(path) as file:
+            shape, fortran_order, dtype = read_header(file)
+            order = slice(None, None, -1 if fortran_order else 1)
+            return Layout(shape, dtype, file.tell(), c_strides(shape[order], dtype)[order])
+    except DataError as error:
+        raise error.within(f"{path!r}: ") from None
+    except MissingFileError:
+        raise MissingFileError(
+            f"{path!r} does not exist. Arrays are read from local files."
+        ) from None
+
+
+def header_text(path: str) -> bytes:
+    """Empty for a file of another kind."""
+    with Storage().open(path) as file:
+        start = file.read(12)
+        return start + file.readline(_LONGEST_HEADER) if start.startswith(_MAGIC) else b""
+
+
+def check_is_npy(path: str) -> None:
+    advice = {
+        ".npz": "An .npz archive cannot be read in parts: save each array with `np.save`",
+        ".h5": 'Open it and pass a dataset, as in `h5py.File(path)["x"]`, after `pip install h5py`',
+        ".zarr": "Open it and pass the array, as in `zarr.open(path)`, after `pip install zarr`",
+    }.get(os.path.splitext(path.rstrip("/"))[1].lower().replace("hdf5", "h5"))
+    if (advice and os.path.exists(path)) or os.path.isdir(path):
+        raise DataError(
+            f"{path!r} is not a .npy file. {advice or 'For a folder, use ArrayFilesSequence'}."
+        )
+
+
+def memmap_behind(array: Array) -> Any:
+    """The whole memmap that `array` is a view of, if any. A slice's own `offset` is not its own."""
+    root: Any = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not isinstance(root, np.memmap) or not isinstance(root.base, mmap.mmap):
+        return None
+    check_not_cut(root)
+    return root
+
+
+def check_not_cut(memmap: Any) -> None:
+    """Touching a mapping past the end of its file would kill the process."""
+    needed, size = memmap.offset + memmap.nbytes, memmap.base.size()
+    if size < needed:
+        raise StorageError(
+            f"{str(memmap.filename)!r} is truncated: its memmap needs {needed:,} bytes, and it has "
+            f"{size:,}. Once it is complete, open it and make the sequence again."
+        )
+
+
+def layout_in_named_file(array: Array, memmap: Any) -> Layout | None:
+    """`None` if the memmap's file name, which may by now belong to another file, is of no use."""
+    path = os.fspath(memmap.filename or "")
+    if memmap.mode == "c" or not Storage().is_file(path):
+        return None
+    offset = memmap.offset + array.ctypes.data - memmap.ctypes.data
+    with unless_outage(path), open(path, "rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if len(memory) != memmap.base.size():
+            return None
+        twin = np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
+        ends = [[a[row, ...].flat[:1024].tobytes() for row in (0, -1)] for a in (array, twin)]
+        if ends[0] == ends[1] and len(_files_mapped_at(array, twin)) <= 1:
+            return Layout(array.shape, array.dtype, offset, array.strides)
+    return None
+
+
+def _files_mapped_at(*arrays: Array) -> set[tuple[bytes, ...]]:
+    """Their devices and inodes. Only Linux tells."""
+    found, addresses = set(), [array.ctypes.data for array in arrays]
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as lines:
+        for span, _, _, *file in map(bytes.split, lines):
+            start, stop = (int(bound, 16) for bound in span.split(b"-"))
+            if any(start <= address < stop for address in addresses):
+                found.add(tuple(file[:2]))
+    return found
 
 
 def read_header(file: IO[bytes]) -> Header:
@@ -66,6 +171,13 @@ def check_dtype(dtype: np.dtype[Any]) -> None:
         raise DataError(f"its dtype is {dtype}; expected numbers or text. Convert it first.")
 
 
+def check_rows(array: Any) -> None:
+    if not array.shape or not array.shape[0]:
+        raise DataError(f"it has shape {array.shape}; expected one row per sample.")
+    if not (array.dtype.kind in "OT" and isinstance(np.ravel(array[:1])[0], str | bytes)):
+        check_dtype(np.dtype(array.dtype))
+
+
 def read_array(file: IO[bytes]) -> Array:
     header = read_header(file)
     if header.size > MAX_ARRAY_BYTES:
@@ -91,7 +203,7 @@ class ArrayFile:
         self._archive = None
         self.keys: list[str | None] = [None]
         if file.read(2) == b"PK":
-            with _as_data_error():
+            with _as_data_error(file):
                 self._archive = zipfile.ZipFile(file)
             self.keys = [name[:-4] for name in self._archive.namelist() if name.endswith(".npy")]
 
@@ -108,13 +220,18 @@ class ArrayFile:
             self._file.seek(0)
             yield self._file
             return
-        with _as_data_error(), self._archive.open(f"{key}.npy") as member:
+        with _as_data_error(self._file), self._archive.open(f"{key}.npy") as member:
             yield member
 
 
 @contextlib.contextmanager
-def _as_data_error() -> Iterator[None]:
+def _as_data_error(file: IO[bytes]) -> Iterator[None]:
     try:
         yield
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+    except (KerasStreamError, MemoryError):
+        raise
+    except Exception as error:  # Damage comes out of `zipfile` as a dozen kinds of error.
+        with unless_outage(getattr(file, "name", "")):
+            if isinstance(cause := error.__context__ or error, OSError):
+                raise cause from None
         raise DataError(f"the .npz archive is truncated or damaged ({error}).") from None

@@ -1,65 +1,146 @@
 """Rows of an array, wherever it lives: in memory, in a plain file, in HDF5 or in Zarr."""
 
-import abc
-import functools
+import contextlib
 import math
 import mmap
 import os
 import threading
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from keras_stream._util.files import fingerprint
 from keras_stream._util.trees import Array
-from keras_stream.data.arrays.npy import check_dtype, read_header
-from keras_stream.errors import ArgumentTypeError, DataError, MissingFileError
-from keras_stream.storage.listing import as_path
-from keras_stream.storage.local import Storage
+from keras_stream.data.arrays import npy
+from keras_stream.errors import ArgumentTypeError, DataError, StorageError
+from keras_stream.storage.listing import as_path, check_folder
+from keras_stream.storage.local import Storage, nearest_stamp, stamps_below
 
 CHUNK_CACHE_BYTES = 128 << 20
 # From this size on, a system call per row beats mapping, which would grow the page tables.
 _LEAST_READ_ROW = 1 << 14
+_MOST_ATTEMPTS = 10
+_lock = threading.Lock()
 
 
-class Store(abc.ABC):
+class Store:
+    """Reads rows. Each read ends with a look at the file, so it covers all that was read."""
+
     travels = True
     """Whether a worker process can open the data by itself."""
     inflation = 0.0
     """How many rows are inflated for each one read at random, beyond what is kept in memory."""
+    _watched = ""
+    """For a folder: the file in it that holds the shape and dtype."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self.shape = tuple(shape)
-        self.stored_dtype = dtype
+    def __init__(self, array: Any, path: str = "", given: Any = None) -> None:
+        self.shape = tuple(array.shape)
+        self.stored_dtype = dtype = np.dtype(array.dtype)
         self.dtype = np.dtype(object) if dtype.kind in "OSUT" else dtype.newbyteorder("=")
         self.row_bytes = math.prod(self.shape[1:]) * dtype.itemsize
+        self._path = path and Storage().locate(path)
+        self._inode = path and os.stat(path).st_ino
+        self._known: tuple[int, ...] = ()
+        self._given = given  # The user's own handle.
         self._handle: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_handle": None}
+        return {**vars(self), "_given": None, "_handle": None}
 
-    @abc.abstractmethod
-    def read(self, indices: Array, out: Array) -> None: ...
+    def read(self, indices: Array, out: Array) -> bool:
+        """Returns whether the file was edited in place. The rows are then all new."""
+        first = self._known
+        for _ in range(_MOST_ATTEMPTS):
+            known = self._known
+            try:
+                self._copy(indices, out)
+            except Exception:
+                if (now := self._look(indices)) == known:
+                    raise
+            else:
+                if (now := self._look(indices)) == known:
+                    return known[:2] != first[:2]  # `chmod` moves only the change time.
+            self._take_up(now, same_file=True)
+        raise self._changed("keeps changing")
+
+    def stamp(self) -> bytes:
+        """Changes with the file, for the price of one system call."""
+        return b"%d %d %d" % self._stat() if self._path else b""
 
     def version(self) -> object:
         """Changes whenever the data does; `None` if that cannot be told."""
         return None
 
+    def refresh(self) -> None:
+        """Take up the file as it is now. It may be another one, unless the user holds the old."""
+        if self._path:
+            self._take_up(self._look(None), same_file=self._is_held())
+
+    def _copy(self, indices: Array, out: Array) -> None:
+        raise NotImplementedError
+
+    def _reopen(self, same_file: bool) -> None:
+        """Check the file with `_check_form`, and drop all that was kept of it."""
+
+    def _is_held(self) -> bool:
+        return self._given is not None
+
+    def _stat(self) -> tuple[int, ...]:
+        try:
+            status = os.stat(self._path + self._watched)
+        except OSError as error:
+            raise self._changed(f"was removed or cannot be reached ({error.strerror})") from error
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    def _look(self, indices: Array | None) -> tuple[int, ...]:
+        return self._stat() if self._path else ()
+
+    def _take_up(self, now: tuple[int, ...], same_file: bool) -> None:
+        with _lock:
+            try:
+                inode = os.stat(self._path).st_ino
+                if same_file and inode != self._inode:
+                    raise DataError("another file took its name")
+                self._reopen(same_file)
+            except (OSError, ValueError, KeyError) as error:
+                raise self._changed(f"has changed: {str(error).rstrip('.')}") from error
+            self._known, self._inode = now, inode
+
+    def _check_form(self, found: Any) -> None:
+        if (found.shape, found.dtype) != (self.shape, self.stored_dtype):
+            raise DataError(f"it now holds {found.dtype} {found.shape}")
+
+    def _changed(self, how: str) -> StorageError:
+        return StorageError(
+            f"{self._path!r} held {self.stored_dtype} {self.shape} when the sequence was made, but "
+            f"{how}. Once it is complete, open it and make the sequence again."
+        )
+
 
 class MemoryStore(Store):
+    """An array that only this process has, perhaps in a `memmap` that no name leads to."""
+
     travels = False
 
-    def __init__(self, array: Array) -> None:
-        super().__init__(array.shape, array.dtype)
+    def __init__(self, array: Array, memmap: Any = None) -> None:
+        super().__init__(array, given=memmap)
         self.array = array
 
     def __getstate__(self) -> dict[str, Any]:
+        self.version()
         # Only contiguous arrays are shared between workers rather than copied to each.
-        return {**vars(self), "array": np.ascontiguousarray(self.array)}
+        return {**super().__getstate__(), "array": np.ascontiguousarray(self.array)}
 
-    def read(self, indices: Array, out: Array) -> None:
+    def read(self, indices: Array, out: Array) -> bool:
+        self.version()
         _gather(self.array, indices, out)
+        return False
+
+    def version(self) -> None:
+        if self._given is not None:
+            npy.check_not_cut(self._given)
 
 
 def _gather(array: Array, indices: Array, out: Array) -> None:
@@ -70,141 +151,211 @@ def _gather(array: Array, indices: Array, out: Array) -> None:
 
 
 class FileStore(Store):
-    """Any strided view of an uncompressed file."""
+    """A `.npy` file, or any strided view of the file behind a `memmap`."""
 
-    def __init__(
-        self,
-        path: str,
-        offset: int,
-        shape: tuple[int, ...],
-        strides: tuple[int, ...],
-        dtype: np.dtype[Any],
-    ) -> None:
-        super().__init__(shape, dtype)
-        self._path, self._offset, self._strides = os.path.abspath(path), offset, tuple(strides)
-        packed = self._strides[1:] == _c_strides(shape, dtype)[1:]
-        self._direct = packed and dtype == self.dtype and self.row_bytes >= _LEAST_READ_ROW
-        self._end = (
-            offset
-            + dtype.itemsize
-            + sum(max(0, s * (n - 1)) for s, n in zip(strides, shape, strict=True))
-        )
-        self._check_size(os.path.getsize(path))
-
-    def _check_size(self, size: int) -> None:
-        if size < self._end and all(self.shape):
-            raise DataError(
-                f"{self._path!r} is truncated: it needs {self._end:,} bytes, and has {size:,}."
-            )
-
-    def read(self, indices: Array, out: Array) -> None:
-        if not self._direct:
-            self._check_size(os.path.getsize(self._path))  # A mapping past the end would crash.
-            _gather(self.mapped(), indices, out)
-            return
-        rows = out.reshape(len(out), -1).view(np.uint8)
-        with open(self._path, "rb") as file:
-            for row, index in zip(rows, indices.tolist(), strict=True):
-                file.seek(self._offset + index * self._strides[0])
-                if file.readinto(row.data) != len(row):
-                    self._check_size(0)
-
-    def mapped(self) -> Array:
-        if self._handle is None:
-            with open(self._path, "rb") as file:
-                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            self._handle = np.ndarray(
-                self.shape, self.stored_dtype, memory, self._offset, self._strides
-            )
-        array: Array = self._handle
-        return array
+    def __init__(self, path: str, layout: npy.Layout, memmap: Any = None) -> None:
+        npy.check_rows(layout)
+        layout.check_fits(path, os.path.getsize(path))
+        super().__init__(layout, path, memmap)
+        self._view = None if memmap is None else layout
+        self._header = npy.header_text(path)
+        self.refresh()
 
     def version(self) -> object:
-        return self._path, Storage().stamp(self._path), self._offset, self._strides
+        if self._given is not None and self._given.mode != "r":
+            self._given.flush()  # Only the first write to a page since then moves the file's times.
+        return os.path.realpath(self._path), self._stat(), self._view and self._view[2:]
 
+    def _reopen(self, same_file: bool) -> None:
+        header, layout = npy.header_text(self._path), self._view or npy.read_layout(self._path)
+        self._check_form(layout)
+        if same_file and header != self._header:
+            raise DataError(f"its header is now {header[10:].strip()!r}")
+        layout.check_fits(self._path, os.path.getsize(self._path))
+        packed = layout.strides[1:] == npy.c_strides(self.shape, layout.dtype)[1:]
+        self._direct = packed and layout.dtype == self.dtype and self.row_bytes >= _LEAST_READ_ROW
+        self._header, self._layout, self._handle = header, layout, None
 
-def _c_strides(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
+    def _copy(self, indices: Array, out: Array) -> None:
+        shape, dtype, offset, strides = self._layout
+        if self._direct:
+            rows = out.reshape(len(out), -1).view(np.uint8)
+            with open(self._path, "rb") as file:
+                for row, index in zip(rows, indices.tolist(), strict=True):
+                    file.seek(offset + index * strides[0])
+                    if file.readinto(row.data) != len(row):
+                        raise self._changed("is truncated")
+            return
+        array = self._handle
+        # Touching a mapping past the end of its file would kill the process.
+        if array is None or array.base.size() < len(array.base):
+            with open(self._path, "rb") as file:
+                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._layout.check_fits(self._path, len(memory))
+            array = self._handle = np.ndarray(shape, dtype, memory, offset, strides)
+        _gather(array, indices, out)
 
 
 class ChunkedStore(Store):
     """Reads whole runs of rows, as they are stored, and keeps the latest ones inflated."""
 
-    def __init__(self, dataset: Any, reopen: Callable[[], Any] | None, files: list[str]) -> None:
-        super().__init__(dataset.shape, np.dtype(dataset.dtype))
-        self._handle, self._reopen, self._files = dataset, reopen, files
-        self.travels = reopen is not None
-        rows = (getattr(dataset, "chunks", None) or (1,))[0]
-        self._run = min(rows if isinstance(rows, int) else rows[0], self.shape[0])
-        if self.shape[0] * self.row_bytes > CHUNK_CACHE_BYTES:
-            self.inflation = self._run
-        self._kept: OrderedDict[int, Array] = OrderedDict()
-        self._lock = threading.Lock()
+    def __init__(self, dataset: Any, path: str = "", given: Any = None) -> None:
+        super().__init__(dataset, path, given)
+        self.travels = bool(path)
+        self._adopt(dataset)
+        self.refresh()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_kept": OrderedDict(), "_lock": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _lock=threading.Lock())
-
-    def read(self, indices: Array, out: Array) -> None:
-        runs = indices // self._run
-        for run in np.unique(runs).tolist():
-            rows = np.flatnonzero(runs == run)
-            if self._run * self.row_bytes > 4 * CHUNK_CACHE_BYTES:
-                for row in rows.tolist():  # The run would not fit; the library goes chunk by chunk.
-                    out[row, ...] = self._dataset()[int(indices[row])]
-            else:
-                out[rows] = self._rows_of(run)[indices[rows] - run * self._run]
-
-    def _dataset(self) -> Any:
-        if self._handle is None and self._reopen is not None:
-            self._handle = self._reopen()
-        return self._handle
-
-    def _rows_of(self, run: int) -> Array:
-        with self._lock:
-            if run in self._kept:
-                self._kept.move_to_end(run)
-                return self._kept[run]
-        rows = np.asarray(self._dataset()[run * self._run : (run + 1) * self._run])
-        if self._run > 1:
-            with self._lock:
-                self._kept[run] = rows
-                while len(self._kept) > max(
-                    1, CHUNK_CACHE_BYTES // max(1, self._run * self.row_bytes)
-                ):
-                    self._kept.popitem(last=False)
-        return rows
+        return {**super().__getstate__(), "_kept": OrderedDict()}
 
     def version(self) -> object:
-        if not self._files:
-            return None
-        walked = (
-            os.path.join(top, n)
-            for root in self._files
-            for top, _, names in os.walk(root)
-            for n in names
-        )
-        files = [path for path in self._files if os.path.isfile(path)] + sorted(walked)
-        storage = Storage()
-        return getattr(self._dataset(), "name", None), [
-            (path, storage.stamp(path)) for path in files
-        ]
+        # An edit would go unseen, so nothing outlives a pass.
+        self._kept: OrderedDict[int, Array] = OrderedDict()
+        return None
+
+    def _adopt(self, dataset: Any) -> None:
+        self._check_form(dataset)
+        rows = (getattr(dataset, "chunks", None) or (1,))[0]
+        self._run = min(rows if isinstance(rows, int) else rows[0], self.shape[0])
+        self.inflation = self._run * (self.shape[0] * self.row_bytes > CHUNK_CACHE_BYTES)
+        self._handle = dataset
+        # A new one, since another thread may be about to add old rows to the last.
+        self._kept = OrderedDict()
+
+    def _dataset(self) -> Any:
+        return self._handle
+
+    def _copy(self, indices: Array, out: Array) -> None:
+        kept, size = self._kept, self._run
+        runs = indices // size
+        for run in np.unique(runs).tolist():
+            rows = np.flatnonzero(runs == run)
+            if size * self.row_bytes <= 4 * CHUNK_CACHE_BYTES:
+                out[rows] = self._rows_of(run, size, kept)[indices[rows] - run * size]
+                continue
+            # The run would not fit; asked for all rows at once, the library goes chunk by chunk.
+            wanted, places = np.unique(indices[rows], return_inverse=True)
+            first, last = wanted[[0, -1]].tolist()
+            chosen = slice(first, last + 1) if last - first < len(wanted) else wanted
+            out[rows] = self._dataset()[chosen][places]
+
+    def _rows_of(self, run: int, size: int, kept: OrderedDict[int, Array]) -> Array:
+        with _lock:
+            if run in kept:
+                kept.move_to_end(run)
+                return kept[run]
+        rows = np.asarray(self._dataset()[run * size : (run + 1) * size])
+        if size > 1:
+            with _lock:
+                kept[run] = rows
+                while len(kept) > max(1, CHUNK_CACHE_BYTES // max(1, size * self.row_bytes)):
+                    kept.popitem(last=False)
+        return rows
+
+
+class Hdf5Store(ChunkedStore):
+    """Workers open the file by its name, if that leads to the file of the user's dataset."""
+
+    def __init__(self, dataset: Any) -> None:
+        file, path, self._name = dataset.file, "", dataset.name
+        self._writable = file.mode != "r"
+        self._in_one_file = not (dataset.is_virtual or dataset.external)
+        if self._writable:
+            file.flush()
+        with contextlib.suppress(OSError, NotImplementedError):  # Or a driver with no plain file.
+            if self._name and os.path.samestat(
+                os.stat(file.filename), os.fstat(file.id.get_vfd_handle())
+            ):
+                path = file.filename
+        super().__init__(dataset, path, dataset)
+
+    def version(self) -> object:
+        if self._writable and self._is_held():
+            self._given.file.flush()
+        if self._path and self._in_one_file:
+            return os.path.realpath(self._path), self._name, self._stat()
+        return super().version()
+
+    def _is_held(self) -> bool:
+        return bool(self._given)  # False once it is closed.
+
+    def _look(self, indices: Array | None) -> tuple[int, ...]:
+        if self._writable and self._is_held():
+            self._given.flush()
+        return super()._look(indices)
+
+    def _reopen(self, same_file: bool) -> None:
+        is_current = self._writable or not self._known or not self._in_one_file
+        self._adopt(self._given if is_current and self._is_held() else self._open(afresh=True))
+
+    def _dataset(self) -> Any:
+        if not self._handle and self._path:
+            self._handle = self._open(afresh=self._given is not None)
+        return self._handle
+
+    def _open(self, afresh: bool) -> Any:
+        import h5py
+
+        # HDF5 shares its caches among all who open a file by name; a file object is slower.
+        with contextlib.ExitStack() as stack:
+            file: Any = self._path
+            if afresh and self._in_one_file:
+                file = stack.enter_context(open(self._path, "rb", buffering=0))
+            # The user may have it open for writing.
+            dataset = stack.enter_context(h5py.File(file, "r", locking=False))[self._name]
+            weakref.finalize(dataset, stack.pop_all().close)
+        return dataset
+
+
+class ZarrStore(ChunkedStore):
+    """A local folder, opened anew: the user's array may go by a name that is relative."""
+
+    def __init__(self, array: Any, folder: str) -> None:
+        self._watched = "/zarr.json" if array.metadata.zarr_format == 3 else "/.zarray"
+        super().__init__(array, folder)
+
+    def version(self) -> object:
+        return os.path.realpath(self._path), self._stat(), fingerprint(stamps_below(self._path))
+
+    def _look(self, indices: Array | None) -> tuple[int, ...]:
+        """In place of the modification time: the latest that any chunk was seen to have."""
+        size, written, changed = self._stat()
+        if indices is None:
+            stamps = list(stamps_below(self._path).values())
+        else:  # Writing a row rewrites all of its chunks, so the first stands for them.
+            files = set((indices // self._rows_per_file).tolist())
+            stamps = [nearest_stamp(f"{self._path}/{self._key % number}") for number in files]
+        return size, max(written, *self._known[1:2], *(stamp[1] for stamp in stamps)), changed
+
+    def _reopen(self, same_file: bool) -> None:
+        self._adopt(array := self._open())
+        self._rows_per_file = (array.shards or (self._run,))[0]
+        self._key = array.metadata.encode_chunk_key((1, *[0] * (array.ndim - 1))).replace("1", "%d")
+
+    def _dataset(self) -> Any:
+        if self._handle is None:
+            self._handle = self._open()
+        return self._handle
+
+    def _open(self) -> Any:
+        import zarr
+
+        return zarr.open_array(self._path, mode="r")
 
 
 def open_store(value: Any) -> Store:
     library = type(value).__module__.partition(".")[0]
     if isinstance(value, str | os.PathLike):
-        return _open_npy(as_path("array", value))
+        npy.check_is_npy(path := as_path("array", value))
+        return FileStore(path, npy.read_layout(path))
     if library in ("h5py", "zarr", "numpy") and not hasattr(value, "shape"):
         raise ArgumentTypeError(
             f"it is a {type(value).__name__} with the keys {list(value.keys())}. Pass one of its "
             f"arrays."
         )
     if library in ("h5py", "zarr"):
-        _check_array(value)
-        return _open_hdf5(value) if library == "h5py" else _open_zarr(value)
+        npy.check_rows(value)
+        return Hdf5Store(value) if library == "h5py" else _open_zarr(value)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise DataError(
             "it is a masked array; choose a value for the masked places with `.filled`."
@@ -220,94 +371,19 @@ def open_store(value: Any) -> Store:
         raise DataError(
             "its rows differ in shape. Use StreamSequence with `pad_to_largest`."
         ) from None
-    _check_array(array)
-    return _as_file(array) or MemoryStore(array)
-
-
-def _check_array(array: Any) -> None:
-    if not array.shape or not array.shape[0]:
-        raise DataError(f"it has shape {array.shape}; expected one row per sample.")
-    if not (array.dtype.kind in "OT" and isinstance(np.ravel(array[:1])[0], str | bytes)):
-        check_dtype(np.dtype(array.dtype))
-
-
-def _open_npy(path: str) -> Store:
-    if not os.path.exists(path):
-        raise MissingFileError(f"{path!r} does not exist. Arrays are read from local files.")
-    advice = {
-        ".npz": "An .npz archive cannot be read in parts: save each array with `np.save`",
-        ".h5": 'Open it and pass a dataset, as in `h5py.File(path)["x"]`, after `pip install h5py`',
-        ".zarr": "Open it and pass the array, as in `zarr.open(path)`, after `pip install zarr`",
-    }.get(os.path.splitext(path.rstrip("/"))[1].lower().replace("hdf5", "h5"))
-    if advice or os.path.isdir(path):
-        raise DataError(
-            f"{path!r} is not a .npy file. {advice or 'For a folder, use ArrayFilesSequence'}."
-        )
-    with open(path, "rb") as file:
-        try:
-            header = read_header(file)
-        except DataError as error:
-            raise DataError(f"{path!r}: {error}") from None
-        _check_array(header)
-        order = slice(None, None, -1 if header.fortran_order else 1)
-        strides = _c_strides(header.shape[order], header.dtype)[order]
-        return FileStore(path, file.tell(), header.shape, strides, header.dtype)
-
-
-def _as_file(array: Array) -> Store | None:
-    """Find the file behind a memmap or any view of one. A slice's own `offset` is not its own."""
-    root: Any = array
-    while isinstance(root.base, np.ndarray):
-        root = root.base
-    if not isinstance(root, np.memmap) or root.mode == "c" or not isinstance(root.base, mmap.mmap):
-        return None
-    offset = root.offset + array.ctypes.data - root.ctypes.data
-    try:
-        store = FileStore(
-            os.fspath(root.filename or ""), offset, array.shape, array.strides, array.dtype
-        )
-        # The name may by now belong to another file.
-        for row in (0, -1):
-            if (
-                store.mapped()[row, ...].flat[:1024].tobytes()
-                != array[row, ...].flat[:1024].tobytes()
-            ):
-                return None
-    except (OSError, ValueError):
-        return None
-    return store
-
-
-def _open_hdf5(dataset: Any) -> Store:
-    file = dataset.file
-    if file.driver not in ("sec2", "stdio", "windows") or not os.path.isfile(file.filename):
-        return ChunkedStore(dataset, None, [])
-    if file.mode != "r":
-        file.flush()
-    path = os.path.abspath(file.filename)
-    return ChunkedStore(
-        dataset,
-        functools.partial(_reopen_hdf5, path, dataset.name),
-        [] if dataset.is_virtual else [path],
-    )
-
-
-def _reopen_hdf5(path: str, name: str) -> Any:
-    import h5py
-
-    return h5py.File(path, "r", locking=False)[name]  # The parent may have it open for writing.
+    npy.check_rows(array)
+    memmap = npy.memmap_behind(array)
+    if memmap is not None and (layout := npy.layout_in_named_file(array, memmap)):
+        return FileStore(os.fspath(memmap.filename), layout, memmap)
+    return MemoryStore(array, memmap)
 
 
 def _open_zarr(array: Any) -> Store:
     store = array.store
-    root = getattr(store, "root", None) or getattr(store, "path", None)
-    if isinstance(root, str | os.PathLike) and os.path.isdir(root):
-        folder = os.path.join(os.path.abspath(root), array.path)
-        return ChunkedStore(array, functools.partial(_reopen_zarr, folder), [folder])
-    return ChunkedStore(array, None, [])
-
-
-def _reopen_zarr(folder: str) -> Any:
-    import zarr
-
-    return zarr.open_array(folder, mode="r")
+    is_local = "file" in getattr(getattr(store, "fs", None), "protocol", ())
+    root = store.path if is_local else getattr(store, "root", None)
+    if not isinstance(root, str | os.PathLike):
+        return ChunkedStore(array)
+    # Zarr itself would give its fill value for every row.
+    check_folder(Storage(), folder := os.path.join(root, array.path))
+    return ZarrStore(array, folder)
