@@ -3,7 +3,12 @@
 import contextlib
 import dataclasses
 import json
+import os
+import platform
+import random
+import re
 import shutil
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,10 +25,20 @@ INDEX_VERSION = 1
 DEFAULT_INFLATE_LIMIT = 32 << 30
 # Less than this is scanned sooner than worker processes start.
 _WORTH_WORKERS = 16 << 20
+_OWN_FILE = re.compile(
+    r"\.?(?P<stem>[0-9a-f]{24})\.(index|[0-9a-f]{24}\.inflated)(\.[0-9a-f]{8}\.partial)?"
+)
+_MOST_INDEXES_TIDIED = 1000
+# Until a file has been left alone this long, another process may be writing it.
+_ABANDONED_SECONDS = 600
+# Hosts that share the cache folder may have shards that this one cannot see.
+_FOREIGN_SECONDS = 30 * 86400
 
 
 @dataclasses.dataclass
 class Shard:
+    """One file, with the index of the version that has this stamp."""
+
     path: str
     stamp: tuple[int, ...]
     index: ShardIndex
@@ -33,12 +48,20 @@ class Shard:
 
 @dataclasses.dataclass
 class _Job:
+    """One shard to index, and the bytes that its inflated copy may take."""
+
     storage: Storage
     path: str
     stamp: tuple[int, ...]
     check_crc: bool
     index_file: Path
+    tolerate_damage: bool
     room: int = 0
+
+    def wants_copy(self, index: ShardIndex) -> bool:
+        """A shard that will be refused gets none."""
+        usable = index.examples > 0 and (self.tolerate_damage or not index.problems)
+        return usable and needs_copy(index)
 
     @property
     def copy(self) -> Path:
@@ -62,17 +85,20 @@ def index_shards(
     check_crc: bool,
     inflate_limit: int,
     parallel_map: ParallelMap,
+    tolerate_damage: bool = True,
 ) -> list[Shard]:
     folder = user_cache_folder() / INDEX_FOLDER
+    jobs = []
+    for path in paths:
+        file = folder / f"{fingerprint(storage.identify(path), check_crc)}.index"
+        jobs.append(_Job(storage, path, _stamp(storage, path), check_crc, file, tolerate_damage))
+    indexes = [_load(job) for job in jobs]
     free = 0
     with contextlib.suppress(OSError):  # Without a cache folder, the index is just not kept.
         folder.mkdir(parents=True, exist_ok=True)
+        if not all(indexes):
+            _tidy(folder)
         free = shutil.disk_usage(folder).free
-    jobs = []
-    for path in paths:
-        name = fingerprint(storage.identify(path), check_crc)
-        jobs.append(_Job(storage, path, _stamp(storage, path), check_crc, folder / f"{name}.index"))
-    indexes = [_load(job) for job in jobs]
     pending, room = [], inflate_limit
     for job, index in zip(jobs, indexes, strict=True):
         if index is not None and needs_copy(index) and job.has_copy(index):
@@ -81,7 +107,7 @@ def index_shards(
     for number, (job, index) in enumerate(zip(jobs, indexes, strict=True)):
         if index is None:
             pending.append(number)
-        elif needs_copy(index) and not job.has_copy(index) and index.offsets[-1] <= room:
+        elif job.wants_copy(index) and not job.has_copy(index) and index.offsets[-1] <= room:
             job.room = int(index.offsets[-1])
             room -= job.room
             pending.append(number)
@@ -105,6 +131,42 @@ def index_shards(
     ]
 
 
+def _tidy(folder: Path) -> None:
+    """Remove what no run can use. Indexes are small, so of many only a sample is looked at."""
+    owned: dict[str, list[Path]] = {}
+    for name in os.listdir(folder):
+        if match := _OWN_FILE.fullmatch(name):
+            owned.setdefault(match["stem"], []).append(folder / name)
+    sample = set(random.Random().sample(list(owned), min(len(owned), _MOST_INDEXES_TIDIED)))
+    for stem, files in owned.items():
+        index = folder / f"{stem}.index"
+        if files != [index] or stem in sample:
+            with contextlib.suppress(OSError):  # Whatever is in doubt stays.
+                dead = index in files and _is_dead(index)
+                for file in files:
+                    stray = file.suffix == ".partial" or index not in files
+                    if dead or (stray and _age(file) > _ABANDONED_SECONDS):
+                        file.unlink()
+
+
+def _age(file: Path) -> float:
+    return time.time() - file.stat().st_mtime
+
+
+def _is_dead(index_file: Path) -> bool:
+    with index_file.open("rb") as file:
+        start = file.read(1 << 15).partition(b', "stamp": ')[0]  # The rest can be megabytes.
+    try:
+        header = json.loads(start + b"}")
+        if header["version"] != INDEX_VERSION:
+            return bool(header["version"] < INDEX_VERSION)
+        is_here = header.get("host", platform.node()) == platform.node()
+        known = "://" not in header["path"] and (is_here or _age(index_file) > _FOREIGN_SECONDS)
+        return known and not Storage().is_file(header["path"])
+    except (ValueError, KeyError, TypeError):
+        return _age(index_file) > _FOREIGN_SECONDS
+
+
 def _stamp(storage: Storage, path: str) -> tuple[int, ...]:
     try:
         return storage.stamp(path)
@@ -122,7 +184,7 @@ def _build(job: _Job) -> ShardIndex:
     except (PermissionError, DataError) as error:
         raise DataError(f"{job.path!r} cannot be read: {error}") from None
     with contextlib.suppress(OSError):
-        if index.unusable or not needs_copy(index):
+        if not job.wants_copy(index):
             job.copy.unlink(missing_ok=True)
         _save(job, index)
     return index
@@ -138,6 +200,7 @@ def _save(job: _Job, index: ShardIndex) -> None:
     header = {
         "version": INDEX_VERSION,
         "path": job.storage.identify(job.path),
+        "host": platform.node(),
         "stamp": job.stamp,
         "records": len(index.offsets) - 1,
         "facts": facts,
