@@ -5,7 +5,7 @@ and left to `parse_example`.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +47,8 @@ class Column(NamedTuple):
 
 
 class ExampleTable:
+    """The map entries of the records in one buffer. Only `regular` records are understood."""
+
     def __init__(self, buffer: bytes, starts: Array, ends: Array) -> None:
         self.buffer = buffer
         self.data = np.frombuffer(buffer, np.uint8)
@@ -58,7 +60,7 @@ class ExampleTable:
             self.regular[row] = buffer.startswith(_SCHEMA_TAG, int(last[row]))
         self._read_entries(*self._find_entries(first, last))
 
-    def columns(self, names: Sequence[str] | None = None) -> dict[str, Column] | None:
+    def columns(self, names: Collection[str] | None = None) -> dict[str, Column] | None:
         """The named features (or all) of the regular records; `None` if names cannot be told."""
         entries = np.flatnonzero(self.regular[self._rows])
         if not len(entries):
@@ -70,11 +72,13 @@ class ExampleTable:
         words &= _WORD_MASKS.take(sizes - offsets[:, None], mode="clip")
         hashes = (words * _WORD_FACTORS[: len(offsets), None]).sum(axis=0)
         order = np.argsort(hashes, kind="stable")
-        words, entries, hashes = words[:, order], entries[order], hashes[order]
-        rows, sizes = self._rows[entries], sizes[order]
-        new = hashes[1:] != hashes[:-1]
-        if (((words[:, 1:] != words[:, :-1]).any(axis=0) | (sizes[1:] != sizes[:-1])) != new).any():
-            return None  # Two names share a hash.
+        hashes = hashes[order]
+        new = _differs(words[:, order], sizes[order])
+        if (new & (hashes[1:] == hashes[:-1])).any():  # Among thousands, names do share a hash.
+            order = np.lexsort((sizes, *words))
+            new = _differs(words[:, order], sizes[order])
+        entries, sizes = entries[order], sizes[order]
+        rows = self._rows[entries]
         if ((rows[1:] == rows[:-1]) & ~new).any():
             return None  # A record has a name twice.
         bounds = [0, *(np.flatnonzero(new) + 1).tolist(), len(entries)]
@@ -82,8 +86,9 @@ class ExampleTable:
         found = {}
         for first, last in itertools.pairwise(bounds):
             at = int(self._name_starts[entries[first]])
-            name = self.buffer[at : at + int(sizes[first])].decode(errors="surrogateescape")
-            if not name.isprintable():
+            try:
+                name = self.buffer[at : at + int(sizes[first])].decode()
+            except UnicodeDecodeError:
                 return None
             if names is None or name in names:
                 found[name] = Column(*[part[first:last] for part in parts])
@@ -138,21 +143,20 @@ class ExampleTable:
 
     def _find_entries(self, at: Array, last: Array) -> tuple[Array, Array]:
         """Step through all records' maps together; the entries come out record by record."""
-        last = np.where(self.regular, last, 0)
-        steps = []
-        while (at < last).any():
-            steps.append(at)
+        rows = np.flatnonzero(self.regular & (at < last))
+        at, ends, steps = at[rows], last[rows], []
+        while len(rows):
+            steps.append((rows, at))
             at = self._span(at + 1)[1]
-        if not steps:
-            return np.zeros(0, np.int64), np.zeros(0, np.int64)
-        grid = np.array(steps).T
-        inside = grid < last[:, None]
-        self._rows = np.repeat(np.arange(self.count), inside.sum(axis=1))
-        return grid[inside], last[self._rows]
+            # Finished records drop out, or one with many features would multiply the others.
+            if not (going := at < ends).all():
+                rows, at, ends = rows[going], at[going], ends[going]
+        rows, at = map(np.concatenate, zip(*steps or [(rows, at)], strict=True))
+        order = np.argsort(at, kind="stable")
+        self._rows = rows[order]
+        return at[order], last[self._rows]
 
     def _read_entries(self, at: Array, limits: Array) -> None:
-        if not len(at):
-            self._rows = at
         is_entry, start, end = self._enter(at, 0x0A)
         is_name, self._name_starts, name_end = self._enter(start, 0x0A)
         self._name_sizes = name_end - self._name_starts
@@ -173,3 +177,8 @@ class ExampleTable:
         )
         single = ~filled | (is_item & (content_end == end) & ~cut)
         self._values = (kinds, np.minimum(content, end), sizes, filled, single)
+
+
+def _differs(words: Array, sizes: Array) -> Array:
+    """For each name but the first: whether it is another than the one before."""
+    return np.asarray((words[:, 1:] != words[:, :-1]).any(axis=0) | (sizes[1:] != sizes[:-1]))

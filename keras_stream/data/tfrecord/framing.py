@@ -4,7 +4,7 @@ import copy
 import itertools
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -110,8 +110,10 @@ class Damage(NamedTuple):
     reason: str
 
 
-def split_records(chunks: Iterable[bytes], check_crc: bool) -> Iterator[Run | Damage]:
-    """Find every intact record of a stream, in memory bounded by the largest of them."""
+def split_records(
+    chunks: Iterable[bytes], check_crc: bool, least_run: Callable[[], int] = lambda: 0
+) -> Iterator[Run | Damage]:
+    """Find every intact record of a stream, holding only the largest, or `least_run()` bytes."""
     buffer, offset, wanted, lost = b"", 0, HEADER, False
     waiting: list[bytes] = []
     have = 0
@@ -119,7 +121,7 @@ def split_records(chunks: Iterable[bytes], check_crc: bool) -> Iterator[Run | Da
         if chunk is not None:
             waiting.append(chunk)
             have += len(chunk)
-            if len(buffer) + have < wanted:
+            if len(buffer) + have < max(wanted, least_run()):
                 continue
         buffer, waiting, have, at = b"".join([buffer, *waiting]), [], 0, 0
         while True:

@@ -20,6 +20,8 @@ _MOST_LAYOUTS = 32
 
 
 class _Slice(NamedTuple):
+    """Where one feature's values lie in a framed record."""
+
     start: int
     stop: int
     shifts: Array | None

@@ -25,11 +25,19 @@ from keras_stream.data.tfrecord.messages import Example, WireError, parse_exampl
 from keras_stream.data.tfrecord.stats import Survey
 from keras_stream.errors import DataError
 
-LARGEST_SMALL_RECORD = 1 << 15
-"""Up to this mean size, records are parsed many at a time."""
+# Copying this much costs about what it does to parse a record, or a feature, by itself.
+_SMALL_RECORD_BYTES, _SMALL_FEATURE_BYTES = 1 << 15, 1 << 11
+LARGEST_SMALL_RECORD = _SMALL_RECORD_BYTES
+# A run has a fixed cost for each feature, so it must not hold fewer records as features are added.
+_RUN_BYTES_PER_FEATURE = 1 << 10
 _GIVE_UP_AFTER = 1000
 _MOST_FEATURES = 20_000
 _GROUP_BYTES = 1 << 20
+
+
+def is_small(mean_record_bytes: float, feature_count: int) -> bool:
+    """Whether such records are parsed faster many at a time, which copies their bytes."""
+    return mean_record_bytes < _SMALL_RECORD_BYTES + _SMALL_FEATURE_BYTES * (feature_count - 1)
 
 
 @dataclasses.dataclass
@@ -50,11 +58,11 @@ class ShardIndex:
 
 
 class _NoRoom(Exception):
-    pass
+    """The inflated copy cannot be written."""
 
 
 class _NoBlocks(Exception):
-    pass
+    """The stream is not from our writer."""
 
 
 def scan_shard(file: BinaryIO, check_crc: bool, copy_to: Path | None, room: int) -> ShardIndex:
@@ -182,6 +190,8 @@ class _Block:
 
 
 class _Scan:
+    """Builds the index of one stream of records."""
+
     def __init__(self, kind: str | None, check_crc: bool) -> None:
         self._index = ShardIndex(kind)
         self._check_crc = check_crc
@@ -195,7 +205,7 @@ class _Scan:
 
     def run(self, chunks: Iterable[bytes]) -> ShardIndex:
         index, cut_off = self._index, False
-        for found in split_records(self._watched(chunks), self._check_crc):
+        for found in split_records(self._watched(chunks), self._check_crc, self._least_run):
             if isinstance(found, Damage):
                 cut_off = "cut off" in found.reason
                 self._add_damage(found.offset, found.reason)
@@ -224,6 +234,18 @@ class _Scan:
             index.unusable = f"is not a TFRecord file: its {inside} starts with {self._head!r}"
         return index
 
+    def _least_run(self) -> int:
+        return len(self._survey.features) * _RUN_BYTES_PER_FEATURE
+
+    def _suits_a_table(self, buffer: bytes, starts: Array, ends: Array) -> bool:
+        if len(starts) <= 16:
+            return False
+        features = len(self._survey.features)
+        if not features:
+            with contextlib.suppress(WireError):
+                features = len(parse_example(memoryview(buffer)[starts[0] : ends[0]]).features)
+        return is_small((ends[-1] - starts[0]) / len(starts), features)
+
     def _watched(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         try:
             for chunk in chunks:
@@ -244,7 +266,7 @@ class _Scan:
         starts, ends = run.bounds[:-1] + HEADER, run.bounds[1:] - FOOTER
         numbers = self._count + np.arange(len(starts))
         alone = np.ones(len(starts), bool)
-        if len(starts) > 16 and ends[-1] - starts[0] < LARGEST_SMALL_RECORD * len(starts):
+        if self._suits_a_table(run.buffer, starts, ends):
             alone = self._add_table(ExampleTable(run.buffer + PADDING, starts, ends), numbers)
         examples: list[tuple[int, Example]] = []
         for row in np.flatnonzero(alone).tolist():
