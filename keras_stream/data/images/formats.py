@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_stream._util.trees import Array
 from keras_stream.data.images import jpeg
-from keras_stream.errors import DataError, KerasStreamError
+from keras_stream.errors import DataError, Fix, KerasStreamError
 
 _SIGNATURES = re.compile(
     rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<TIFF>II[*+]\0|MM\0[*+])"
@@ -33,6 +33,8 @@ _UINT8, _UINT16 = np.dtype(np.uint8), np.dtype(np.uint16)
 
 
 class ImageInfo(NamedTuple):
+    """What an image file's header says."""
+
     format: str
     height: int
     width: int
@@ -41,6 +43,8 @@ class ImageInfo(NamedTuple):
 
 
 class Decoded(NamedTuple):
+    """An image as it is stored."""
+
     pixels: Array
     """Of shape (height, width, channels), before EXIF orientation."""
     orientation: int = 1
@@ -117,7 +121,8 @@ def check_pixel_limit(height: int, width: int, bands: int, max_pixels: int) -> N
         of_bands = f" with {bands} bands (4 count as a pixel)" if bands > 4 else ""
         raise DataError(
             f"the image is {height:,} x {width:,} pixels{of_bands}, over the limit of "
-            f"{max_pixels:,}. If that size is real, raise `max_pixels=`."
+            f"{max_pixels:,}.",
+            Fix("max_pixels", purpose="with a higher limit if that size is real"),
         )
     if not height or not width:
         raise DataError(f"the image is {height} x {width} pixels; its header is damaged.")

@@ -18,6 +18,8 @@ _DAMAGE = ("remature end", "bad Huffman code", "bad arithmetic code", "instead o
 
 
 class JpegHeader(NamedTuple):
+    """The frame header, with the EXIF orientation that comes before it."""
+
     bits: int
     height: int
     width: int

@@ -14,7 +14,7 @@ from keras_stream._util.dtypes import convert
 from keras_stream._util.trees import Array
 from keras_stream.data.labels import Labels, Tags, classes_of, narrow_integers
 from keras_stream.data.tables.table import Table
-from keras_stream.errors import ArgumentError, DataError, warn
+from keras_stream.errors import ArgumentError, DataError, Fix, warn
 
 _SPELLINGS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})
 _PLAIN_INTEGER = re.compile(r"[-+]?(0|[1-9]\d*)", re.ASCII)
@@ -66,8 +66,9 @@ def _decimal_mark(cells: set[str], delimiter: str) -> str:
     other = "." if usual == "," else ","
     for cell in sorted(cell for cell in cells if other in cell and is_number(cell)):
         raise DataError(
-            f"{cell!r} can be read with {other!r} as the decimal mark or as a thousands mark. Pass "
-            '`decimal="."` or `decimal=","`'
+            f"{cell!r} can be read with {other!r} as the decimal mark or as a thousands mark",
+            Fix("decimal", '"."'),
+            Fix("decimal", '","'),
         )
     return usual
 
@@ -124,7 +125,7 @@ class LabelReader:
                 or (fractions and len(numeric) > len(distinct) / 2)
             ):
                 return Labels(
-                    self.numbers(column, 'If they are class names, pass `label_mode="int"`.')
+                    self.numbers(column, Fix("label_mode", '"int"', "if they are class names"))
                 )
         return self._named(texts, column)
 
@@ -143,7 +144,8 @@ class LabelReader:
     def integers(self, values: Array) -> Labels:
         if values.dtype.kind not in "biu":
             raise DataError(
-                "Some labels do not fit in 64 bits. Pass `class_names`, or renumber them."
+                "Some labels do not fit in 64 bits. Renumber them.",
+                Fix("class_names", purpose="to read them as names"),
             )
         values, mode = narrow_integers(values), "int" if self.mode == "auto" else self.mode
         low, count = int(values.min()), int(values.max()) + 1
@@ -157,7 +159,7 @@ class LabelReader:
         count = 2 if mode == "binary" and count < 2 else min(count, _MOST_CLASSES)
         return Labels.of_classes(values, list(self.class_names or map(str, range(count))), mode)
 
-    def numbers(self, column: str | int, advice: str = "") -> Array:
+    def numbers(self, column: str | int, *fixes: Fix) -> Array:
         self.require_filled(column)
         texts = [_as_text(cell) for cell in self.table.columns[column]]
         # Numbers that were never text have Python's spelling.
@@ -170,7 +172,7 @@ class LabelReader:
             return convert(np.array(values), np.dtype(np.float32), may_round=True)
         except DataError as error:
             raise DataError(
-                f"Column {column!r} of {self.table.name}: {error}. {advice}".strip()
+                f"Column {column!r} of {self.table.name}: {error.problem}.", *error.fixes, *fixes
             ) from None
 
     def require_filled(self, column: str | int) -> None:

@@ -27,7 +27,7 @@ from keras_stream.data.tfrecord.messages import (
     packed,
     parse_tensor,
 )
-from keras_stream.errors import DataError
+from keras_stream.errors import DataError, Fix
 
 DecodeImage = Callable[[bytes], Array]
 _MAX_INFLATED_BYTES = 2**31
@@ -35,6 +35,8 @@ _MAX_INFLATED_BYTES = 2**31
 
 @dataclasses.dataclass
 class FeatureDecoder:
+    """Makes one feature's array, from one parsed record or from a column of many."""
+
     name: str
     feature: Feature
     cast: str | None = None
@@ -51,8 +53,11 @@ class FeatureDecoder:
         try:
             values = self._decode(example, usual_shape, image)
             return values if self.cast is None else convert(values, as_dtype(self.cast), True)
-        except (DataError, UnicodeDecodeError, zlib.error) as error:
-            raise DataError(f"feature {self.name!r}: {str(error).rstrip('.')}") from None
+        except DataError as error:
+            problem, fixes = error.problem.rstrip("."), error.fixes
+        except (UnicodeDecodeError, zlib.error) as error:
+            problem, fixes = str(error), ()
+        raise DataError(f"feature {self.name!r}: {problem}", *fixes)
 
     def _decode(self, example: Example, usual_shape: Shape | None, image: DecodeImage) -> Array:
         shape = self.feature.shape
@@ -123,7 +128,9 @@ class FeatureDecoder:
         if not items:
             return _checked(np.empty((0, *(size or 0 for size in shape[1:])), self.dtype), shape)
         if self.feature.encoding == "image" and len({item.shape for item in items}) > 1:
-            raise DataError("its images differ in size; pass `image_size=`")
+            raise DataError(
+                "its images differ in size", Fix("image_size", purpose="to resize them")
+            )
         largest = tuple(map(max, zip(*(item.shape for item in items), strict=True)))
         stacked = pad_and_stack(items, largest, self.pad_value)
         return _checked(stacked, (*shape[:1], *[None] * (stacked.ndim - 1)))

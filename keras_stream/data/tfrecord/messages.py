@@ -120,6 +120,8 @@ Value: TypeAlias = tuple[int, list[Bytes]]
 
 
 class Example(NamedTuple):
+    """A parsed record, whose values are still views of its bytes."""
+
     features: dict[str, Value]
     steps: dict[str, list[Value]]
     """The feature lists of a SequenceExample."""
@@ -239,6 +241,8 @@ _STRING_FIELD = 8
 
 
 class Tensor(NamedTuple):
+    """What `tf.io.serialize_tensor` was given."""
+
     dtype: str
     shape: tuple[int, ...]
     values: Array
