@@ -9,8 +9,6 @@ ks.caches.clear_caches()
 ```
 """
 
-import contextlib
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -18,13 +16,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from keras_stream._util.files import (
-    ABOUT_FILE,
-    DATA_FILE,
-    INDEX_FILES,
     INDEX_FOLDER,
     SAMPLES_PREFIX,
     user_cache_folder,
 )
+from keras_stream.cache.folder import delete, files_of, read_about
 
 __all__ = ["CacheInfo", "clear_caches", "list_caches"]
 
@@ -74,10 +70,7 @@ def clear_caches(
     """
     found = [(info, files) for info, files in _find(folder) if matching in info.data]
     for info, files in found:
-        for file in files:
-            file.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # It stays if someone put a file of their own there.
-            os.rmdir(info.path)
+        delete(Path(info.path), files)
     return [info for info, _ in found]
 
 
@@ -91,9 +84,6 @@ def _find(folder: str | os.PathLike[str] | None) -> Iterator[tuple[CacheInfo, li
             data = "TFRecord indexes and inflated shards"
             files = [file for file in path.iterdir() if _SHARD_FILE.fullmatch(file.name)]
         elif path.name.startswith(SAMPLES_PREFIX):
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                about = json.loads((path / ABOUT_FILE).read_bytes())
-                data = about["keras_stream_cache"] and str(about["data"])
-            files = [path / n for n in (DATA_FILE, *INDEX_FILES, ABOUT_FILE) if (path / n).exists()]
+            data, files = str(read_about(path).get("data", "")), files_of(path)
         if data and files:
             yield CacheInfo(str(path), data, sum(file.stat().st_size for file in files)), files

@@ -170,7 +170,7 @@ def _is_outage(error: BaseException) -> bool:
 
 _MIRRORED_BUILTINS = (
     *(FileNotFoundError, PermissionError, TimeoutError, OSError, KeyError, IndexError),
-    *(ValueError, TypeError, ZeroDivisionError, ArithmeticError, AssertionError),
+    *(ValueError, TypeError, ZeroDivisionError, ArithmeticError, AssertionError, MemoryError),
 )
 
 

@@ -1,14 +1,18 @@
-"""The contract between the engine, which knows no format, and the sources, which do."""
+"""The contract between the loader, which knows no format, and the sources, which do.
+
+`Source` is all that a kind of data must have. Each class after it is one more thing that a source
+may be able to do, and says so by inheriting from it.
+"""
 
 import abc
-import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+import enum
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Path, Tree, map_with_paths
+from keras_stream._util.trees import Array, Path, Tree
 
 Sample: TypeAlias = tuple[Tree, Tree, Tree]
 """`(x, y, sample_weight)`; the last two may be `None`."""
@@ -16,9 +20,205 @@ Sample: TypeAlias = tuple[Tree, Tree, Tree]
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 """Gives an uninitialised array that can reach the training process without a copy."""
 
+Axes: TypeAlias = Mapping[Path, tuple[int, ...]]
 
 RowsNeeded: TypeAlias = Callable[[int, int], int]
 """From an image's height and width, how many of its top rows `augment` will look at."""
+
+X: Path = (0,)
+Y: Path = (1,)
+
+
+class Role(enum.Enum):
+    """What a part of a sample is."""
+
+    IMAGE = "image"
+    MASK = "mask"
+    """Laid out like an image, but its numbers must never be blended."""
+    AUDIO = "audio"
+    CLASS = "class"
+    NUMBERS = "numbers"
+    UNKNOWN = "unknown"
+    """Whatever a user's own source or function made."""
+
+
+class Part(NamedTuple):
+    """What a source declares about one array of its samples."""
+
+    role: Role = Role.UNKNOWN
+    varying: tuple[int, ...] = ()
+    """The axes that are known to differ between samples."""
+    pads: bool | None = None
+    """Overrides the source's `pads`."""
+    pad_value: Any = None
+    """Chosen for this very part, so that it counts more than one for all parts."""
+    usual_pad_value: Any = None
+    channels_first: int = 0
+    """The part's rank, if batches are to have its last axis moved before height and width."""
+    name: str = ""
+    """What the files call it."""
+
+
+@dataclass(slots=True)
+class Reading:
+    """The circumstances in which a sample is read."""
+
+    seed: int = 0
+    pass_number: int = 0
+    random: bool = False
+    """False in `ordered()` views, where nothing may be drawn at random."""
+    isolated: bool = False
+    """True on a worker process, where a crash costs only that worker."""
+    repeat: int = 0
+    """How often the sample has already been drawn in this pass."""
+    notices: dict[str, str] = field(default_factory=dict)
+    """Warnings by topic. The user gets the first of each topic, once."""
+    rows_needed: RowsNeeded | None = None
+
+    def rng(self, index: int, stream: int = 0) -> np.random.Generator:
+        key = (stream, self.pass_number, index, self.repeat)
+        return np.random.Generator(
+            np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=key))
+        )
+
+
+class Source(abc.ABC):
+    """Maps a sample number to a sample. A copy goes to each worker, so it holds no open file."""
+
+    parts: Mapping[Path, Part] = {}
+    fixed_shapes = False
+    """Whether all samples are sure to have the same shapes."""
+    pads = False
+    """Whether samples of different shapes are padded to the largest in their batch."""
+    stays_here = False
+    """Whether the data cannot go to another process without a copy, so that threads read it."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def load(self, index: int, reading: Reading) -> Tree:
+        """Read and decode one sample. This is the costly part, and what the cache keeps."""
+
+    def assemble(self, index: int | Array, loaded: Tree) -> Sample:
+        """Add the labels to what `load` or `load_batch` gave."""
+        return loaded, None, None
+
+    def key(self, index: int) -> str:
+        """What messages and results call the sample."""
+        return str(index)
+
+    def identities(self, indices: Array) -> Iterator[bytes] | Array:
+        """Names or numbers that stay the same when the data set moves."""
+        return indices
+
+    def signature(self) -> object:
+        """What tells this data from other data, wherever it is stored. Resume state holds it."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of whatever reading has opened."""
+
+
+class LoadsBatches(Source):
+    """Can load many samples faster at once."""
+
+    @abc.abstractmethod
+    def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree | None:
+        """Load and stack them, or return `None` to decline. Raise only for a bad sample."""
+
+
+class Finishes(Source):
+    """Has a last step, which follows the user's functions and works on whole batches."""
+
+    @abc.abstractmethod
+    def finish(self, batch: Sample, allocate: Allocate) -> Sample: ...
+
+    @abc.abstractmethod
+    def finished_axes(self, axes: Axes) -> Axes:
+        """Where `finish` puts these axes of a sample."""
+
+
+class Labelled(Source):
+    """May know its labels without the workers."""
+
+    class_names: list[str] | None = None
+
+    def labels(self) -> Array | None:
+        """The label of every sample."""
+        return None
+
+    def classes(self) -> Array | None:
+        """One class number per sample, where each sample has exactly one class."""
+        return None if (labels := self.labels()) is None else classes_of(labels)
+
+
+class Surveyed(Source):
+    """Has "labels" or "lengths" that the workers must read."""
+
+    surveys: Set[str] = frozenset()
+    verbose = True
+
+    @abc.abstractmethod
+    def survey(self, indices: Array, what: str) -> Array:
+        """One of `surveys` for these samples, as an array that masks the bad ones."""
+
+
+class CacheSpace(NamedTuple):
+    """Says which cache a source uses."""
+
+    data: str
+    """What users call this data."""
+    settings: object
+    """What the user chose. Each choice has a cache of its own."""
+    maker: object = None
+    """The code that makes the samples. When it changes, new entries replace the old ones."""
+    caveat: str = ""
+    block_rows: int = 0
+    """How many neighbouring samples are stored together, where reading one costs reading all."""
+
+
+class Cached(Source):
+    """Can tell when a sample has changed."""
+
+    @abc.abstractmethod
+    def cache_space(self) -> CacheSpace | None:
+        """`None` where nothing can be cached."""
+
+    @abc.abstractmethod
+    def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
+        """Each sample's name, a zero byte, and its version; `None` where it must not be cached."""
+
+
+class Stored(Source):
+    """Has its samples in files."""
+
+    is_remote = False
+    order_may_differ = False
+    """Whether two hosts could number the same samples differently."""
+
+    @abc.abstractmethod
+    def file_paths(self, indices: Array) -> list[str] | None: ...
+
+    def expect(self, indices: Array, reading: Reading) -> None:
+        """Start fetching these samples, which will be loaded soon."""
+
+    def canonical_order(self, indices: Array) -> Array:
+        """Positions that sort these samples alike on all hosts."""
+        keys = [self.key(index) for index in indices.tolist()]
+        return np.array(sorted(range(len(keys)), key=keys.__getitem__))
+
+
+class Changing(Source):
+    """Rests on things that the user may change while it is in use."""
+
+    @abc.abstractmethod
+    def watched(self) -> list[object]:
+        """Those things, or values that change when they do."""
+
+    @abc.abstractmethod
+    def refresh(self) -> None:
+        """Take up a change, or raise if that cannot be done."""
 
 
 class ParallelMap(Protocol):
@@ -34,158 +234,15 @@ class ParallelMap(Protocol):
     ) -> list[Any]: ...
 
 
-@dataclass(slots=True)
-class Reading:
-    """The circumstances in which one batch is read."""
-
-    seed: int = 0
-    pass_number: int = 0
-    random: bool = False
-    """False in `ordered()` views, where nothing may be drawn at random."""
-    isolated: bool = False
-    """True on a worker process, where a crash costs only that worker."""
-    repeat: int = 0
-    """How often the current sample has already been drawn in this pass."""
-    notices: dict[str, str] = field(default_factory=dict)
-    """Warnings by topic. The user gets the first of each topic, once."""
-    cache_hits: int = 0
-    rows_needed: RowsNeeded | None = None
-
-    def rng(self, index: int, stream: int = 0) -> np.random.Generator:
-        key = (stream, self.pass_number, index, self.repeat)
-        return np.random.Generator(
-            np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=key))
-        )
-
-
-def hash_names(names: Iterable[bytes]) -> Array:
-    """Splits and resume state depend on these values, so they must never change."""
-    digests = bytearray()
-    for name in names:
-        digests += hashlib.blake2b(name, digest_size=8).digest()
-    return np.frombuffer(digests, "<u8")
-
-
-class Source(abc.ABC):
-    """Maps a sample number to a sample. A copy goes to each worker, so it holds no open file.
-
-    A sample is made in steps: `load` does the costly part, `assemble` adds labels,
-    and the user's functions run. Then the batch is stacked, and `finish` gives its final layout.
-    """
-
-    class_names: list[str] | None = None
-    classes: Array | None = None
-    """One class number per sample, where each sample has exactly one class."""
-
-    fixed_shapes = False
-    """Whether all samples are sure to have the same shapes."""
-    pads = False
-    """Whether samples of different shapes are padded to the largest in their batch."""
-    pad_values: Mapping[Path, Any] = {}
-    never_padded: Set[Path] = frozenset()
-    varying_axes: Mapping[Path, tuple[int, ...]] = {}
-    """The axes of a sample that are known to differ between samples."""
-
-    channels_first: Mapping[Path, int] = {}
-    """The parts of a sample that `finish` turns channels first, with the rank that they have."""
-
-    stays_here = False
-    """Whether the data cannot go to another process without a copy, so that threads read it."""
-    is_remote = False
-    order_may_differ = False
-    """Whether two hosts could number the same samples differently."""
-    orders_itself = False
-    """Whether the source shuffles, so that the plan need not."""
-    caches_itself = False
-    cache_caveat: str | None = None
-    surveys_labels = False
-    surveys_lengths = False
-    """Whether `survey` can find these out."""
-    shows_progress = True
-
-    @abc.abstractmethod
-    def __len__(self) -> int: ...
-
-    @abc.abstractmethod
-    def load(self, index: int, reading: Reading) -> Tree:
-        """Read and decode one sample."""
-
-    def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree | None:
-        """Load many samples at once, stacked; `None` where that is no faster.
-
-        If this raises, the engine loads them one by one to find the bad one.
-        """
+def classes_of(labels: Array) -> Array | None:
+    """One class number per sample, or `None` where the labels are not single classes."""
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    if labels.dtype.kind not in "biuf" or labels.ndim > 2:
         return None
-
-    def assemble(self, index: int | Array, loaded: Tree) -> Sample:
-        """Turn what `load` or `load_batch` gave into a sample or a batch."""
-        return loaded, None, None
-
-    def finish(self, batch: Sample, allocate: Allocate) -> Sample:
-        def arrange(path: Path, leaf: Array) -> Array:
-            if leaf.ndim - 1 != self._image_rank(path):
-                return leaf
-            moved = np.moveaxis(leaf, -1, -3)
-            arranged = allocate(moved.shape, moved.dtype)
-            arranged[...] = moved
-            return arranged
-
-        return map_with_paths(arrange, batch) if self.channels_first else batch
-
-    def finished_axes(self, axes: Mapping[Path, tuple[int, ...]]) -> dict[Path, tuple[int, ...]]:
-        """Where `finish` puts these axes of a sample."""
-        moved = dict(axes)
-        for path, own in axes.items():
-            if rank := self._image_rank(path):
-                order = [*range(rank - 3), rank - 1, rank - 3, rank - 2]
-                moved[path] = tuple(order.index(axis) for axis in own if axis < rank)
-        return moved
-
-    def _image_rank(self, path: Path) -> int | None:
-        # A transform may have split an image into a tuple or dict of them.
-        return self.channels_first.get(path) or self.channels_first.get(path[:-1])
-
-    def list_labels(self) -> Array | None:
-        """The label of every sample, where that is known without reading."""
-        return None
-
-    def expect(self, indices: Array, reading: Reading) -> None:  # noqa: B027
-        """Hint that these samples will be loaded soon."""
-
-    def cache_space(self) -> tuple[str, object] | None:
-        """What users call this data, and all that decides what `load` makes of a file.
-
-        `None` where nothing can be cached.
-        """
-        return None
-
-    def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
-        """Each differs whenever what `load` gives could; `None` where it must not be cached."""
-        return [None] * len(indices)
-
-    def canonical_order(self, indices: Array) -> Array:
-        """Positions that sort these samples by key."""
-        keys = [self.key(index) for index in indices.tolist()]
-        return np.array(sorted(range(len(keys)), key=keys.__getitem__))
-
-    def signature(self) -> object:
-        """What tells this data from other data, wherever it is stored. It may read a little."""
-        return None
-
-    def survey(self, indices: Array, what: str) -> Array:
-        """Read the "labels" or "lengths" of these samples, as an array that masks bad ones."""
-        raise NotImplementedError
-
-    def close(self) -> None:  # noqa: B027
-        """Let go of whatever reading has opened."""
-
-    def key(self, index: int) -> str:
-        """What messages and results call the sample."""
-        return str(index)
-
-    def identities(self, indices: Array) -> Iterator[bytes] | Array:
-        """Names or numbers that stay the same when the data set moves."""
-        return indices
-
-    def file_paths(self, indices: Array) -> list[str] | None:
-        return None
+    if labels.ndim == 2:
+        one_hot = ((labels == 0) | (labels == 1)).all() and (labels.sum(axis=1) == 1).all()
+        return labels.argmax(axis=1).astype(np.int32) if one_hot else None
+    if labels.dtype.kind == "f":
+        return labels.astype(np.int32) if ((labels == 0) | (labels == 1)).all() else None
+    return labels.view(np.uint8) if labels.dtype.kind == "b" else labels

@@ -9,6 +9,7 @@ import soundfile
 
 import keras_stream as ks
 from keras_stream._util.trees import leaves
+from keras_stream.loader.loader import loader_of
 from keras_stream.storage.local import Storage
 from tests.helpers import (
     LIGHT,
@@ -27,7 +28,7 @@ from tests.models import recording_model
 def hits(data):
     """Read one pass, and count the samples that came from the cache."""
     counts = []
-    data._observers = [lambda delivery: counts.append(delivery.cache_hits)]
+    loader_of(data).observers = [lambda delivery: counts.append(delivery.cache_hits)]
     list(data)
     return sum(counts)
 

@@ -81,3 +81,14 @@ def in_bytes(size: float) -> str:
             return f"{size:.{0 if unit == 'bytes' else 1}f} {unit}"
         size /= 1000
     return f"{size:,.1f} TB"
+
+
+def as_names(argument: str, value: Any) -> Any:
+    """A name stays a name; a list of names becomes a dict of them."""
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, list | tuple) and value and all(isinstance(name, str) for name in value):
+        return {name: name for name in value}
+    raise ArgumentError(
+        f"`{argument}` must be a feature name or a list of names. Received: {value!r:.200}."
+    )

@@ -1,13 +1,31 @@
-"""Digests of files and of users' objects, code included, that are the same in every run."""
+"""Digests that are the same in every run. Splits and resume state hold them, so they must stay.
+
+Of a user's code, only what is named directly counts. No digest of code can be complete, so
+whatever rests on one also makes a few samples anew and compares them.
+"""
 
 import contextlib
+import hashlib
 import os
 import sys
+from collections.abc import Iterable
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import xxhash
+
+from keras_stream._util.trees import Array
+
+# Resume state of version 1 digests the labels under this module name.
+_HOMES_IN_STATE = {"keras_stream.data.labels": "keras_stream.sources.labels"}
+
+
+def hash_names(names: Iterable[bytes]) -> Array:
+    digests = bytearray()
+    for name in names:
+        digests += hashlib.blake2b(name, digest_size=8).digest()
+    return np.frombuffer(digests, "<u8")
 
 
 def digest_of(value: Any) -> str:
@@ -56,7 +74,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, CodeType):
         return [value.co_code, value.co_consts, value.co_names]
     if isinstance(value, FunctionType | type) and _is_library(value.__module__):
-        return [value.__module__, value.__qualname__]
+        return [_HOMES_IN_STATE.get(value.__module__, value.__module__), value.__qualname__]
     if isinstance(value, FunctionType):
         return _function_parts(value)
     if isinstance(value, type):
@@ -74,32 +92,8 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _function_parts(function: FunctionType) -> list[Any]:
-    codes = [function.__code__]
-    names: set[str] = set()
-    while codes:
-        code = codes.pop()
-        names.update(code.co_names)
-        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-    used = _named_in(function.__globals__, names)
-    cells = []
+    named = [function.__globals__.get(name) for name in function.__code__.co_names]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):
-            cells.append(cell.cell_contents)
-    inside = _named_in_modules([*used.values(), *cells], names)
-    return [function.__code__, function.__defaults__, function.__kwdefaults__, used, cells, inside]
-
-
-def _named_in(space: dict[str, Any], names: set[str]) -> dict[str, Any]:
-    return {name: space[name] for name in sorted(names & space.keys())}
-
-
-def _named_in_modules(values: list[Any], names: set[str]) -> dict[str, Any]:
-    """What code reaches as `helpers.load`, in the user's own modules."""
-    found: dict[str, Any] = {}
-    while values:
-        value = values.pop()
-        name = value.__name__ if isinstance(value, ModuleType) else None
-        if name and name not in found and not _is_library(name):
-            found[name] = _named_in(vars(value), names)
-            values += found[name].values()
-    return found
+            named.append(cell.cell_contents)
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, named]

@@ -1,17 +1,34 @@
 """Stacks arrays of different shapes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Array
-from keras_stream.source import Allocate
+from keras_stream._util.dtypes import convert
+from keras_stream._util.trees import Array, Path, spell_path
+from keras_stream.errors import ArgumentError, DataError, Fix
+from keras_stream.source import Allocate, Part
 
 
-def usual_pad_value(dtype: np.dtype[Any], is_label: bool) -> Any:
-    if dtype.kind == "O":
+def pad_value_for(option: Any, path: Path, part: Part, dtype: np.dtype[Any]) -> Any:
+    """What pads this part: the user's choice by name, the source's, the user's for all, or ours."""
+    choices = [part.pad_value, None if path[0] == 2 else option]  # Padding must weigh nothing.
+    if isinstance(option, Mapping):
+        names = [*path[:0:-1], part.name, spell_path(path[:1])]
+        choices = [*map(option.get, names), part.pad_value]
+    for value in (*choices, part.usual_pad_value):
+        if value is not None and isinstance(value, str | bytes) == dtype.hasobject:
+            try:
+                return value if dtype.hasobject else convert(np.asarray(value), dtype, True)[()]
+            except DataError as error:
+                raise ArgumentError(
+                    f"{spell_path(path)} cannot be padded: {error}.",
+                    Fix("pad_value", '{"x": ..., "y": ...}', "to choose a value for each part"),
+                ) from None
+    if dtype.hasobject:
         return ""
-    return -1 if is_label and dtype.kind == "i" else 0  # In labels, 0 is a class.
+    return -1 if path[0] == 1 and dtype.kind == "i" else 0  # In labels, 0 is a class.
 
 
 def pad_and_stack(

@@ -11,6 +11,8 @@ _DELAY_SECONDS = 0.3
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
+    """tqdm, without what it would leave behind."""
+
     monitor_interval = 0  # tqdm's monitor thread would outlive the bar.
 
 

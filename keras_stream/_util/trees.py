@@ -59,3 +59,8 @@ def exact_array(value: Any) -> Array:
         if all(isinstance(item, int) for item in items.flat):
             return items.astype(np.uint64) if array.min() >= 0 else items
     return array
+
+
+def spread(total: int, count: int) -> Array:
+    """At most `count` evenly spaced numbers below `total`, with the first and the last."""
+    return np.unique(np.linspace(0, total - 1, count if total else 0).astype(np.int64))

@@ -1,8 +1,8 @@
 """A few fast random operations for `augment=`. They run on the workers, one sample at a time.
 
-Each takes `x` of shape (height, width, channels), or a tuple or dict of such. Whatever in `y`
-has that layout too, such as a mask, gets the same draw; other labels pass unchanged, so boxes
-and keypoints need a function of your own.
+Each takes `x` of shape (height, width, channels), or a tuple or dict of such. Masks, target
+images and pixel weights get the same draw. A label from a source of your own gets it only if its
+height and width fit the image's, so boxes and keypoints need a function of your own.
 
 Example:
 
@@ -14,93 +14,91 @@ seq = ks.ImageFolderSequence("photos", image_size=None, augment=augment)
 
 import abc
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_stream._util.checks import check_choice, check_size
-from keras_stream._util.trees import Array, Tree, leaves, map_leaves
-from keras_stream.data.images.geometry import INTERPOLATIONS, resize
-from keras_stream.data.images.reader import flipped, turn_upright
+from keras_stream._util.trees import Array, Path, leaves, map_with_paths
+from keras_stream.data.images.geometry import INTERPOLATIONS, Box, Geometry
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
+from keras_stream.loader.steps import Roles, Step, steps_of
+from keras_stream.source import Role, Sample
 
 __all__ = ["Chain", "RandomCrop", "RandomFlip", "RandomResizedCrop", "RandomRotate90"]
 
-_Change = Callable[[Array, bool], Array]
-"""Takes an image, and whether it may be blended; a mask may not."""
+_SMALLEST_TARGET_SHARE = 1 / 8
 
 
-class _Operation(abc.ABC):
-    # The engine reads these two: no defensive copy is needed, and weights travel with `y`.
-    _leaves_input_alone = True
-    _moves_weights = True
+class _Operation(Step):
+    """Draws a geometry for the sample's image, and applies it to all that belongs to the image."""
 
-    def __call__(self, x: Tree, y: Tree, rng: np.random.Generator) -> tuple[Tree, Tree]:
-        images = [leaf for leaf in leaves(x) if np.ndim(leaf) >= 2]
+    interpolation, antialias = "nearest", False
+
+    @abc.abstractmethod
+    def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry: ...
+
+    def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
+        images = [leaf for leaf in leaves(sample[0]) if np.ndim(leaf) >= 2]
         if not images or max(map(np.ndim, images)) > 3:
             raise ArgumentError(
                 f"{type(self).__name__} needs images of shape (height, width, channels). "
-                f"Found {[np.shape(leaf) for leaf in leaves(x)]}."
+                f"Found {[np.shape(leaf) for leaf in leaves(sample[0])]}."
             )
-        first = max(images, key=np.ndim)
-        change = self._draw(first.shape[0], first.shape[1], rng)
+        first = np.asarray(max(images, key=np.ndim))
+        geometry = self._draw(first.shape[0], first.shape[1], rng)
 
-        def apply(leaf: Any, is_input: bool) -> Any:
-            shape = np.shape(leaf)
-            if len(shape) != 3 and shape != first.shape[:2]:
+        def follow(path: Path, leaf: Any) -> Any:
+            role = roles.get(path) or _likely_role(leaf, first, is_input=not path[0])
+            if role not in (Role.IMAGE, Role.MASK):
                 return leaf
             image = np.atleast_3d(leaf)
-            is_picture = image.shape[2] >= 3 and image.dtype == first.dtype
-            changed = change(image, is_input or is_picture)
-            return changed if len(shape) == 3 else changed[..., 0]
+            interpolation = self.interpolation if role is Role.IMAGE else "nearest"
+            changed = self._scaled(geometry, image).apply(image, interpolation, self.antialias)
+            return changed if np.ndim(leaf) == 3 else changed[..., 0]
 
-        return map_leaves(lambda v: apply(v, True), x), map_leaves(lambda v: apply(v, False), y)
+        changed: Sample = map_with_paths(follow, sample)
+        return changed
 
-    @abc.abstractmethod
-    def _draw(self, height: int, width: int, rng: np.random.Generator) -> _Change: ...
+    def _scaled(self, geometry: Geometry, image: Array) -> Geometry:
+        """A super-resolution target is a multiple of its input."""
+        if geometry.window is None or image.shape[:2] == geometry.source:
+            return geometry
+        zoomed = geometry.zoomed(image.shape[0] // geometry.source[0])
+        if image.shape[:2] != zoomed.source:
+            raise DataError(
+                f"{type(self).__name__} cannot crop {image.shape} like the {geometry.source[0]} x "
+                f"{geometry.source[1]} input: it must have that size or a whole multiple of it."
+            )
+        return zoomed
+
+    def rows_needed(self, rng: np.random.Generator, height: int, width: int) -> int:
+        state = rng.bit_generator.state
+        try:
+            window = self._draw(height, width, rng).window
+        finally:
+            rng.bit_generator.state = state
+        return height if window is None else window.top + window.rows
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({arguments})"
 
 
-class _Crop(_Operation):
-    size: tuple[int, int]
-
-    @abc.abstractmethod
-    def _box(self, height: int, width: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
-        """Top, left, rows and columns."""
-
-    def _resize(self, window: Array, size: tuple[int, int], blend: bool) -> Array:
-        return window
-
-    def _rows_needed(self, rng: np.random.Generator, height: int, width: int) -> int:
-        """Lets the decoder stop below the window that `rng` will pick next."""
-        state = rng.bit_generator.state
-        try:
-            top, _, rows, _ = self._box(height, width, rng)
-        finally:
-            rng.bit_generator.state = state
-        return top + rows
-
-    def _draw(self, height: int, width: int, rng: np.random.Generator) -> _Change:
-        top, left, rows, columns = self._box(height, width, rng)
-
-        def crop(image: Array, blend: bool) -> Array:
-            zoom = image.shape[0] // height  # A super-resolution target is a multiple.
-            if image.shape[:2] != (height * zoom, width * zoom):
-                raise DataError(
-                    f"{type(self).__name__} cannot crop {image.shape} like the {height} x {width} "
-                    "input: it must have that size or a whole multiple of it."
-                )
-            window = image[top * zoom :, left * zoom :][: rows * zoom, : columns * zoom]
-            return self._resize(window, (self.size[0] * zoom, self.size[1] * zoom), blend)
-
-        return crop
+def _likely_role(leaf: Any, image: Array, is_input: bool) -> Role:
+    """For a part that no source has declared. A label must cover the image, at whatever scale."""
+    shape, (height, width) = np.shape(leaf), image.shape[:2]
+    fits = shape == (height, width) or (len(shape) == 3 and is_input)
+    if len(shape) == 3 and shape[0] >= _SMALLEST_TARGET_SHARE * height:
+        fits |= abs(shape[0] * width - shape[1] * height) < max(height, width)  # Within rounding.
+    if not fits:
+        return Role.NUMBERS
+    is_picture = shape[2:] >= (3,) and np.asarray(leaf).dtype == image.dtype
+    return Role.IMAGE if is_input or is_picture else Role.MASK
 
 
-class RandomCrop(_Crop):
+class RandomCrop(_Operation):
     """Cuts out a window of `size` at a random place.
 
     Example:
@@ -113,21 +111,17 @@ class RandomCrop(_Crop):
     def __init__(self, size: tuple[int, int] | int) -> None:
         self.size = check_size("size", size)
 
-    def _box(self, height: int, width: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
+    def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
         rows, columns = self.size
         if height < rows or width < columns:
             raise DataError(
                 f"the image is {height} x {width}, smaller than the crop of {rows} x {columns}."
             )
-        return (
-            int(rng.integers(height - rows + 1)),
-            int(rng.integers(width - columns + 1)),
-            rows,
-            columns,
-        )
+        top, left = int(rng.integers(height - rows + 1)), int(rng.integers(width - columns + 1))
+        return Geometry((height, width), Box(top, left, rows, columns))
 
 
-class RandomResizedCrop(_Crop):
+class RandomResizedCrop(_Operation):
     """Cuts out a window of random area and aspect ratio, and resizes it to `size`.
 
     With `image_size=None` it crops the full-size image. Masks are resized by nearest neighbour.
@@ -166,7 +160,7 @@ class RandomResizedCrop(_Crop):
         self.scale, self.ratio = scale, ratio
         self.interpolation, self.antialias = interpolation, antialias
 
-    def _box(self, height: int, width: int, rng: np.random.Generator) -> tuple[int, int, int, int]:
+    def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
         (least, most), (narrow, wide) = self.scale, self.ratio
         down, across, *tries = rng.random(22).tolist()
         for share, shape in zip(tries[::2], tries[1::2], strict=True):
@@ -178,10 +172,8 @@ class RandomResizedCrop(_Crop):
         else:  # A very oblong image: take the largest window of an allowed shape.
             rows = max(1, min(height, round(width / narrow)))
             columns = max(1, min(width, round(height * wide)))
-        return int(down * (height - rows + 1)), int(across * (width - columns + 1)), rows, columns
-
-    def _resize(self, window: Array, size: tuple[int, int], blend: bool) -> Array:
-        return resize(window, size, self.interpolation if blend else "nearest", self.antialias)
+        top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
+        return Geometry((height, width), Box(top, left, rows, columns), self.size)
 
 
 class RandomFlip(_Operation):
@@ -198,11 +190,11 @@ class RandomFlip(_Operation):
         check_choice("mode", mode, ("horizontal", "vertical", "horizontal_and_vertical"))
         self.mode = mode
 
-    def _draw(self, height: int, width: int, rng: np.random.Generator) -> _Change:
+    def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
         columns, rows = (
             name in self.mode and rng.random() < 0.5 for name in ("horizontal", "vertical")
         )
-        return lambda image, _: flipped(image, rows, columns)
+        return Geometry((height, width), orientation=(1, 2, 4, 3)[columns + 2 * rows])
 
 
 class RandomRotate90(_Operation):
@@ -215,12 +207,12 @@ class RandomRotate90(_Operation):
     ```
     """
 
-    def _draw(self, height: int, width: int, rng: np.random.Generator) -> _Change:
+    def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
         turns = int(rng.integers(4)) * (1 if height == width else 2) % 4
-        return lambda image, _: turn_upright(image, (1, 8, 3, 6)[turns])
+        return Geometry((height, width), orientation=(1, 8, 3, 6)[turns])
 
 
-class Chain:
+class Chain(Step):
     """Applies several `fn(x, y, rng) -> (x, y)` in turn, ours and your own.
 
     Example:
@@ -239,14 +231,15 @@ class Chain:
             raise ArgumentTypeError(
                 f"Chain takes functions `fn(x, y, rng)`. Received: {steps!r:.200}."
             )
-        self._augment_steps: list[Any] = [
-            inner for step in listed for inner in getattr(step, "_augment_steps", [step])
-        ]
+        self._steps = [inner for step in listed for inner in steps_of("augment", step)]
 
-    def __call__(self, x: Tree, y: Tree, rng: np.random.Generator) -> tuple[Tree, Tree]:
-        for step in self._augment_steps:
-            x, y = step(x, y, rng)
-        return x, y
+    def steps(self) -> Sequence[Step]:
+        return self._steps
+
+    def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
+        for step in self._steps:
+            sample = step.apply(sample, roles, rng)
+        return sample
 
     def __repr__(self) -> str:
-        return f"Chain({', '.join(map(repr, self._augment_steps))})"
+        return f"Chain({', '.join(map(repr, self._steps))})"

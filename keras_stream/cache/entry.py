@@ -11,6 +11,7 @@ import numpy as np
 from keras_stream._util.trees import Array, Tree
 
 _PYTHON_NUMBERS = {bool: "bool", int: "int64", float: "float64"}
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Uncacheable(Exception):
@@ -18,6 +19,8 @@ class Uncacheable(Exception):
 
 
 class Layout(NamedTuple):
+    """The structure of an entry, and the dtype and shape of each array in it."""
+
     node: Any
     parts: list[tuple[np.dtype[Any], tuple[int, ...]]]
     size: int
@@ -33,7 +36,7 @@ def encode(loaded: Tree, notices: dict[str, str]) -> tuple[str, bytes]:
     arrays: list[Array] = []
     node = _describe(loaded, arrays)
     parts = [[a.dtype.name if a.dtype.kind == "V" else a.dtype.str, a.shape] for a in arrays]
-    text = json.dumps([node, parts, notices], separators=(",", ":"))
+    text = _to_json([node, parts, notices])
     return text, b"".join([array.tobytes() for array in arrays])
 
 

@@ -2,6 +2,8 @@
 
 The index is only a hint. Each entry ends in a checksum that is seeded with its key, so whatever
 a crash, a truncation or a second writer leaves behind reads as a miss, never as a wrong sample.
+The index has a plain journal: a write-ahead log is mapped into memory, which fails on network
+file systems and kills the process if the file is cut.
 """
 
 import contextlib
@@ -9,9 +11,9 @@ import io
 import mmap
 import os
 import sqlite3
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -20,14 +22,21 @@ from keras_stream._util.files import DATA_FILE, INDEX_FILES
 from keras_stream._util.trees import Array
 
 CHECKSUM_BYTES = 8
-_INDEX_BYTES_PER_ENTRY = 32
+_INDEX_BYTES_PER_ENTRY = 48
+# Several lists of one folder share a cache, but past this many times the longest, most are dead.
+_MOST_ENTRIES_PER_SAMPLE = 3
 _LOCK_SECONDS = 30
 _MOST_PARAMETERS = 900
 _MOST_BUFFERS = 1000
 _MOST_MAPPED_BYTES = 16 << 30  # Page tables take 0.2% of what is mapped.
 
-Place = tuple[int, str]
-"""An entry's offset and layout."""
+
+class Entry(NamedTuple):
+    """One sample on its way into the cache."""
+
+    version: int
+    layout: str
+    content: bytes
 
 
 class CacheStore:
@@ -44,30 +53,36 @@ class CacheStore:
         self._mapped: memoryview | None = None
         try:
             self._index.execute("PRAGMA synchronous = OFF")
+            self._index.execute("PRAGMA journal_mode = PERSIST")
             flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
             self._data = io.FileIO(os.open(folder / DATA_FILE, flags, 0o666), "r+")
         except BaseException:
             self._index.close()
             raise
 
-    def create(self) -> None:
-        # Two runs may start at once, and changing the journal mode does not wait for a lock.
-        for attempt in range(100):
-            try:
-                self._index.execute("PRAGMA journal_mode = WAL")
-                break
-            except sqlite3.OperationalError as error:
-                if "locked" not in str(error) or attempt == 99:
-                    raise
-                time.sleep(0.05)
+    def prepare(self, samples: int) -> None:
+        """Make the tables, or empty them if most of what they hold is dead."""
         with self._transaction():
             self._index.execute(
-                "CREATE TABLE IF NOT EXISTS entries (key INTEGER PRIMARY KEY, offset, layout)"
+                "CREATE TABLE IF NOT EXISTS entries "
+                "(key INTEGER PRIMARY KEY, version, writer, offset, layout, room)"
             )
             self._index.execute(
-                "CREATE TABLE IF NOT EXISTS used (id INTEGER PRIMARY KEY, data, total)"
+                "CREATE TABLE IF NOT EXISTS used "
+                "(id INTEGER PRIMARY KEY, data, total, dead, entries, samples)"
             )
-            self._index.execute("INSERT OR IGNORE INTO used VALUES (0, 0, 0)")
+            self._index.execute("INSERT OR IGNORE INTO used VALUES (0, 0, 0, 0, 0, 0)")
+            self._index.execute("UPDATE used SET samples = max(samples, ?)", (samples,))
+            query = "SELECT 2 * dead > data OR entries > ? * samples FROM used"
+            (wasteful,) = self._index.execute(query, (_MOST_ENTRIES_PER_SAMPLE,)).fetchone()
+        if wasteful:
+            self.clear(samples)
+
+    def clear(self, samples: int) -> None:
+        with self._transaction():
+            self._index.execute("DELETE FROM entries")
+            self._index.execute("REPLACE INTO used VALUES (0, 0, 0, 0, 0, ?)", (samples,))
+            self._data.truncate(0)
 
     def close(self) -> None:
         self._index.close()
@@ -77,13 +92,15 @@ class CacheStore:
         if hasattr(self, "_data"):  # Uses no module, since at exit they may be gone.
             self.close()
 
-    def find(self, keys: Sequence[int]) -> dict[int, Place]:
+    def find(
+        self, keys: Sequence[int], columns: str = "version, writer, offset, layout"
+    ) -> dict[int, Any]:
+        """The row of each key that is there: the key, then `columns`."""
         found = {}
         for start in range(0, len(keys), _MOST_PARAMETERS):
             some = keys[start : start + _MOST_PARAMETERS]
-            marks = ",".join("?" * len(some))
-            query = f"SELECT key, offset, layout FROM entries WHERE key IN ({marks})"
-            found.update({key: (at, text) for key, at, text in self._index.execute(query, some)})
+            query = f"SELECT key, {columns} FROM entries WHERE key IN ({','.join('?' * len(some))})"
+            found.update({row[0]: row for row in self._index.execute(query, some)})
         return found
 
     def read(self, offset: int, buffers: list[Array], seed: int) -> bool:
@@ -110,14 +127,13 @@ class CacheStore:
         While the file stays untouched, an entry that has proved right once is simply copied from a
         mapping. A mapped file that shrinks kills the process, so only workers may do that.
         """
-        status = os.fstat(self._data.fileno())
-        version = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        if version != self._version or not may_map or not 0 < status.st_size <= _MOST_MAPPED_BYTES:
+        version = self._stamp()
+        if version != self._version or not may_map or not 0 < version[0] <= _MOST_MAPPED_BYTES:
             self._version, self._mapped = version, None
             rows = zip(places, *columns, strict=True)
             return all(self.read(offset, buffers, seed) for (_, offset, seed), *buffers in rows)
         if self._mapped is None:
-            memory = mmap.mmap(self._data.fileno(), status.st_size, access=mmap.ACCESS_READ)
+            memory = mmap.mmap(self._data.fileno(), version[0], access=mmap.ACCESS_READ)
             self._mapped, self._proved = (
                 memoryview(memory),
                 np.zeros(samples, np.uint64).data,
@@ -138,7 +154,11 @@ class CacheStore:
                     offset + within : offset + within + width
                 ]
             within += width
-        return True
+        return self._stamp() == version  # Or else an entry may have been replaced meanwhile.
+
+    def _stamp(self) -> tuple[int, ...]:
+        status = os.fstat(self._data.fileno())
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def read_ahead(self, spans: Sequence[tuple[int, int]]) -> None:
         """If one entry is not in memory, have the disk fetch all of them at once."""
@@ -154,31 +174,35 @@ class CacheStore:
         except OSError:  # Not every file system can tell.
             pass
 
-    def write(self, entries: dict[int, tuple[int, str, bytes]], limit: int) -> bool:
-        """Store each key's seed, layout and content. Returns False if some did not fit."""
+    def write(self, entries: dict[int, Entry], writer: int, limit: int) -> bool:
+        """Store each in the room of its last version, if it fits. False if some met the limit."""
         with self._transaction():
-            places = self.find(list(entries))
-            end, total = self._index.execute("SELECT data, total FROM used").fetchone()
-            offsets = {}
-            for key, (_, layout, content) in entries.items():
-                cost = len(content) + CHECKSUM_BYTES + _INDEX_BYTES_PER_ENTRY + len(layout)
-                if key in places and places[key][1] == layout:
-                    offsets[key] = places[key][0]  # It was torn or cut off: mend it in place.
-                elif total + cost <= limit:
-                    offsets[key] = end
-                    self._index.execute(
-                        "INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", (key, end, layout)
-                    )
-                    end, total = end + len(content) + CHECKSUM_BYTES, total + cost
-            self._index.execute("UPDATE used SET data = ?, total = ?", (end, total))
-        for key, offset in offsets.items():
-            seed, _, content = entries[key]
+            old = self.find(list(entries), "offset, room")
+            end, total, dead, count = self._index.execute("SELECT * FROM used").fetchone()[1:5]
+            rows = []
+            for key, (version, layout, content) in entries.items():
+                size = len(content) + CHECKSUM_BYTES
+                _, offset, room = old.get(key, (key, 0, 0))
+                if size > room:
+                    cost = size + _INDEX_BYTES_PER_ENTRY + len(layout)
+                    if total + cost > limit:
+                        continue
+                    total, dead, count = total + cost, dead + room, count + (not room)
+                    offset, room, end = end, size, end + size
+                rows.append((key, version, writer, offset, layout, room))
+            self._index.executemany("REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?)", rows)
+            self._index.execute(
+                "UPDATE used SET data = ?, total = ?, dead = ?, entries = ?",
+                (end, total, dead, count),
+            )
+        for key, version, _, offset, _, _ in rows:
+            content = entries[key].content
             self._data.seek(offset)
-            for part in (content, xxhash.xxh3_64_digest(content, seed)):
+            for part in (content, xxhash.xxh3_64_digest(content, version ^ writer)):
                 rest = memoryview(part)
                 while rest:
                     rest = rest[self._data.write(rest) :]
-        return len(offsets) == len(entries)
+        return len(rows) == len(entries)
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:

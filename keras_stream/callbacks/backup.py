@@ -1,8 +1,9 @@
-"""The files of `Resume`: all variables and the data position in one, written atomically."""
+"""The files of `Resume`: variables, callbacks and data position in one, written atomically."""
 
 import json
 import re
 import zipfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,13 @@ import numpy as np
 from keras_stream._util.dtypes import as_dtype
 from keras_stream._util.files import atomic_file
 from keras_stream._util.trees import Array
-from keras_stream.callbacks.model_state import global_generator_states, restore_global_generators
-from keras_stream.errors import ArgumentError, DataError, StorageError
+from keras_stream.callbacks.training_state import (
+    callback_state,
+    global_generator_states,
+    restore_callback,
+    restore_global_generators,
+)
+from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, StorageError
 
 BACKUP_VERSION = 1
 
@@ -22,17 +28,56 @@ def _describe(variables: list[Any]) -> list[list[Any]]:
     return [[str(variable.dtype), list(variable.shape)] for variable in variables]
 
 
+def _plain(value: Any, arrays: list[Array]) -> Any:
+    """A callback's state as JSON, with its arrays set aside. JSON alone would change its types."""
+    if isinstance(value, Mapping):
+        return {"dict": [_plain(item, arrays) for item in value.items()]}
+    if isinstance(value, list | tuple):
+        return {
+            "list" if isinstance(value, list) else "tuple": [_plain(it, arrays) for it in value]
+        }
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    is_tensor = keras.ops.is_tensor(value) or isinstance(value, keras.Variable)
+    array = np.asarray(keras.ops.convert_to_numpy(value) if is_tensor else value)
+    if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
+        raise ArgumentTypeError(
+            "A callback's `get_state` must give numbers, text, arrays, and lists or dicts of them, "
+            f"because nothing is pickled. Found a {type(value).__name__}."
+        )
+    arrays.append(array)
+    return {
+        "array": [len(arrays) - 1, array.dtype.name, array.shape, isinstance(value, np.generic)]
+    }
+
+
+def _rebuilt(value: Any, read: Callable[[int], bytes]) -> Any:
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    if kind == "array":
+        number, dtype, shape, is_scalar = content
+        array = np.frombuffer(read(number), as_dtype(dtype)).reshape(shape).copy()
+        return array[()] if is_scalar else array
+    kinds: dict[str, Any] = {"dict": dict, "list": list, "tuple": tuple}
+    return kinds[kind](_rebuilt(item, read) for item in content)
+
+
+def check_state(callback: Any) -> None:
+    _plain(callback_state(callback), [])
+
+
 class Backups:
     """One host's backups, numbered by the steps done in all."""
 
-    def __init__(self, folder: Path, host: int, kept: int) -> None:
+    def __init__(self, folder: Path, prefix: str, kept: int) -> None:
         self._folder = folder
-        self._prefix = f"host{host}-step"
+        self._prefix = prefix
         self._kept = kept
 
     def numbers(self) -> list[int]:
         found = (
-            re.fullmatch(rf"{self._prefix}(\d+)\.zip", path.name)
+            re.fullmatch(rf"{re.escape(self._prefix)}(\d+)\.zip", path.name)
             for path in self._folder.glob("*.zip")
         )
         return sorted(int(match[1]) for match in found if match)
@@ -40,13 +85,17 @@ class Backups:
     def path(self, number: int) -> Path:
         return self._folder / f"{self._prefix}{number}.zip"
 
-    def save(self, number: int, facts: dict[str, Any], variables: list[Any]) -> None:
+    def save(
+        self, number: int, facts: dict[str, Any], variables: list[Any], callbacks: dict[str, Any]
+    ) -> None:
+        arrays: list[Array] = []
         about = {
             "version": BACKUP_VERSION,
             **facts,
             "variables": _describe(variables),
             "stored_as": [],
             "generators": global_generator_states(),
+            "callbacks": {n: _plain(callback_state(it), arrays) for n, it in callbacks.items()},
         }
         try:
             with (
@@ -57,6 +106,8 @@ class Backups:
                     value = np.asarray(keras.ops.convert_to_numpy(variable))
                     about["stored_as"].append(value.dtype.name)
                     archive.writestr(f"{at}.bin", value.tobytes())
+                for at, array in enumerate(arrays):
+                    archive.writestr(f"callbacks/{at}.bin", array.tobytes())
                 archive.writestr("about.json", json.dumps(about))
         except OSError as error:
             raise StorageError(
@@ -99,6 +150,14 @@ class Backups:
             value: Array = np.frombuffer(content, as_dtype(dtype)).reshape(variable.shape)
             variable.assign(value.copy())
         self.restore_generators(number)
+
+    def restore_callbacks(self, number: int, callbacks: dict[str, Any]) -> list[str]:
+        """Returns the names of those of which the backup knows nothing."""
+        saved = self.facts(number).get("callbacks", {})
+        for name in callbacks.keys() & saved.keys():
+            state = _rebuilt(saved[name], lambda at: self._read(number, [f"callbacks/{at}.bin"])[0])
+            restore_callback(callbacks[name], state)
+        return [name for name in callbacks if name not in saved]
 
     def restore_generators(self, number: int) -> None:
         restore_global_generators(self.facts(number)["generators"])

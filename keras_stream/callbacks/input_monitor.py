@@ -1,32 +1,42 @@
 """Tells whether training waits for data."""
 
+import copy
 import threading
 import time
 import weakref
 from collections import deque
-from typing import Any
+from typing import Any, Self
 
 import keras
 
 from keras_stream._util.machine import automatic_workers
 from keras_stream.errors import ArgumentTypeError, warn
+from keras_stream.loader.loader import Delivery, loader_of
 from keras_stream.loader.passes import Cursor
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.sequences.view import Delivery
 
 _BOTTLENECK_SHARE = 0.25
 _LEAST_WAIT_SECONDS = 0.2
 
 
-def check_sequence(seq: object) -> None:
-    if not isinstance(seq, StreamSequence):
-        raise ArgumentTypeError(
-            "`seq` must be the keras_stream sequence that `fit` trains on. "
-            f"Received a {type(seq).__name__}."
-        )
+class SequenceCallback(keras.callbacks.Callback):  # type: ignore[misc]
+    """A callback about the sequence that `fit` trains on."""
+
+    def __init__(self, seq: StreamSequence) -> None:
+        super().__init__()
+        if not isinstance(seq, StreamSequence):
+            raise ArgumentTypeError(
+                "`seq` must be the keras_stream sequence that `fit` trains on. "
+                f"Received a {type(seq).__name__}."
+            )
+        self._seq, self._loader = seq, loader_of(seq)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """KerasTuner copies callbacks for each trial, but not the data. `fit` resets the rest."""
+        return copy.copy(self)
 
 
-class InputMonitor(keras.callbacks.Callback):  # type: ignore[misc]
+class InputMonitor(SequenceCallback):
     """Logs how much of each epoch was spent waiting for data, and says once what to change.
 
     It adds `input_wait` (a share from 0 to 1), `samples_per_second` and `cache_hit_rate` to the
@@ -45,18 +55,16 @@ class InputMonitor(keras.callbacks.Callback):  # type: ignore[misc]
     """
 
     def __init__(self, seq: StreamSequence, verbose: bool = True) -> None:
-        super().__init__()
-        check_sequence(seq)
-        self._seq = seq
+        super().__init__(seq)
         self._verbose = verbose
         self._advised = False
         self._validating = False
-        self._deliveries: deque[Delivery] = deque()
-        self._training: weakref.WeakKeyDictionary[Cursor, bool] = weakref.WeakKeyDictionary()
 
     def on_train_begin(self, logs: Any = None) -> None:
+        self._deliveries: deque[Delivery] = deque()
+        self._training: weakref.WeakKeyDictionary[Cursor, bool] = weakref.WeakKeyDictionary()
         self.on_train_end()
-        self._seq._observers = [*self._seq._observers, self._observe]
+        self._loader.observers = [*self._loader.observers, self._observe]
         self._batches_per_step = self.model.steps_per_execution  # On JAX, `self.model` is costly.
         self._trainer = threading.current_thread()
         self._warm = False
@@ -64,7 +72,9 @@ class InputMonitor(keras.callbacks.Callback):  # type: ignore[misc]
         self._epochs = 0
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._seq._observers = [other for other in self._seq._observers if other != self._observe]
+        self._loader.observers = [
+            other for other in self._loader.observers if other != self._observe
+        ]
         self._deliveries.clear()
 
     def on_test_begin(self, logs: Any = None) -> None:
@@ -74,7 +84,7 @@ class InputMonitor(keras.callbacks.Callback):  # type: ignore[misc]
         self._validating = False
 
     def _observe(self, delivery: Delivery) -> None:
-        is_pass = delivery.cursor is self._seq._passes.latest and not self._validating
+        is_pass = delivery.cursor is self._loader.passes.latest and not self._validating
         if not self._training.setdefault(delivery.cursor, is_pass):
             return
         if self._warm and threading.current_thread() is self._trainer:
@@ -117,21 +127,21 @@ class InputMonitor(keras.callbacks.Callback):  # type: ignore[misc]
                 f"the cache"
             )
         self._epochs += 1
-        filling = self._seq._crew.pipeline.is_cached and self._epochs == 1 and hits < 0.9
+        filling = self._loader.fetcher.is_cached and self._epochs == 1 and hits < 0.9
         slow = wait > _BOTTLENECK_SHARE and self._waited > _LEAST_WAIT_SECONDS
         if slow and not (self._advised or filling):
             self._advised = True
             warn(f"Training waited for data {wait:.0%} of the time. {self._advice(hits)}")
 
     def _advice(self, hits: float) -> str:
-        seq, options = self._seq, self._seq._options
+        seq, options = self._seq, self._loader.options
         if seq.num_workers < automatic_workers():
             return f'There are cores for {automatic_workers()} workers: use `workers="auto"`.'
         functions = options.transform or options.augment
         if functions and not options.use_multiprocessing:
             return "Threads share one interpreter lock: use `use_multiprocessing=True`."
-        cached = seq._crew.pipeline.is_cached
-        if not (cached or options.cache or seq._source.stays_here):
+        cached = self._loader.fetcher.is_cached
+        if not (cached or options.cache or self._loader.source.stays_here):
             also = (
                 " If that is not enough, speed up `transform` and `augment`." if functions else ""
             )

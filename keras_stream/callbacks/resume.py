@@ -11,13 +11,17 @@ from typing import Any
 
 import keras
 
-from keras_stream._util.checks import check_integer
-from keras_stream.callbacks.backup import Backups
-from keras_stream.callbacks.input_monitor import check_sequence
-from keras_stream.callbacks.model_state import variables_of, warn_of_foreign_optimizers
-from keras_stream.errors import ArgumentError, StorageError
+from keras_stream._util.checks import check_integer, some_of
+from keras_stream.callbacks.backup import Backups, check_state
+from keras_stream.callbacks.input_monitor import SequenceCallback
+from keras_stream.callbacks.training_state import (
+    stateful_callbacks,
+    variables_of,
+    warn_of_foreign_optimizers,
+)
+from keras_stream.errors import ArgumentError, StorageError, warn
 from keras_stream.loader.passes import Position
-from keras_stream.sequences import state
+from keras_stream.sequences.dataset import for_keras, iterate
 from keras_stream.sequences.hosts import gather
 from keras_stream.sequences.keras_hook import FitLoop
 from keras_stream.sequences.stream import StreamSequence
@@ -27,15 +31,16 @@ from keras_stream.storage.listing import as_path
 _KEPT_WITH_OTHER_HOSTS = 3
 
 
-class Resume(keras.callbacks.Callback):  # type: ignore[misc]
+class Resume(SequenceCallback):
     """Lets a stopped run go on at the next batch, and end with the weights of an unbroken one.
 
     It saves the model, optimizer, seed-generator and metric variables together with the position
     in the data, atomically: every `save_freq` steps, between epochs, and on SIGTERM. Run the same
     script again to go on. Changed data, batch size or model are refused.
 
-    The state of other callbacks, such as `EarlyStopping`'s patience, is not restored. The order is
-    the sequence's alone: `fit(shuffle=...)` has no effect.
+    It also saves what `ModelCheckpoint`, `EarlyStopping` and `ReduceLROnPlateau` remember, and the
+    state of each callback of yours that has `get_state()` and `set_state(state)`. It may stand
+    anywhere in the list. The order is the sequence's alone: `fit(shuffle=...)` has no effect.
 
     Args:
         seq: The sequence that `fit` trains on.
@@ -58,9 +63,7 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
         save_freq: int | str = "epoch",
         delete_checkpoint: bool = True,
     ) -> None:
-        super().__init__()
-        check_sequence(seq)
-        self._seq = seq
+        super().__init__(seq)
         self._every = (
             None if save_freq == "epoch" else check_integer("save_freq", save_freq, 1, '"epoch"')
         )
@@ -74,37 +77,61 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
         except OSError as error:
             raise StorageError(f"{folder!r} cannot be made a folder: {error.strerror}.") from None
         self._previous_handler: Any = None
+        self._started = False
         backups = self._find_backups()
         # Already here, so that the batches with which Keras probes come from after the stop.
         for number in backups.numbers()[-1:]:
-            state.restore(seq, backups.facts(number)["data"])
+            self._loader.set_state(backups.facts(number)["data"])
 
-    def _find_backups(self) -> Backups:
-        len(self._seq)  # Finds hosts that have appeared since the sequence was made.
-        hosts = self._seq._hosts
-        return Backups(self._folder, hosts.own, _KEPT_WITH_OTHER_HOSTS if hosts.total > 1 else 1)
+    def _find_backups(self, trial: str = "") -> Backups:
+        hosts = self._loader.hosts
+        kept = _KEPT_WITH_OTHER_HOSTS if hosts.total > 1 else 1
+        return Backups(self._folder, f"{trial}host{hosts.own}-step", kept)
 
     def on_train_begin(self, logs: Any = None) -> None:
+        """Goes to the end of the list, to be called again once all others have done their part."""
+        self._started, everyone = False, FitLoop.callbacks()
+        if self not in everyone:
+            raise ArgumentError(
+                "Resume must stand in the list that `fit` gets, not in a nested one."
+            )
+        if any(isinstance(other, Resume) and other is not self for other in everyone):
+            raise ArgumentError("`fit` has two Resume callbacks. Keep one.")
+        if everyone[-1] is not self:
+            everyone[everyone.index(self)] = keras.callbacks.Callback()
+            everyone.append(self)
+            return
+        self._callbacks = stateful_callbacks(everyone)
+        for callback in self._callbacks.values():
+            check_state(callback)
+        # KerasTuner gives each trial the same folder, and a callback that names the trial.
+        trials = [
+            it.trial.trial_id for it in everyone if hasattr(getattr(it, "trial", 0), "trial_id")
+        ]
+        self._start(self._find_backups("".join(f"trial{trial}-" for trial in trials)))
+        self._started = True
+
+    def _start(self, backups: Backups) -> None:
         loop = self._fit = FitLoop(self.model)
         if loop.dataset is not self._seq:
             raise ArgumentError(
                 "Resume needs the very sequence that `fit` trains on, not a view or wrapper."
             )
         warn_of_foreign_optimizers(self.model)
-        self._backups = self._find_backups()
+        self._backups = backups
         self._loop = {
             "steps_per_epoch": loop.steps_per_epoch,
             "steps_per_execution": loop.steps_per_execution,
         }
         self._stride, self._steps = loop.steps_per_execution, len(self._seq)
-        self._position = Position(self._seq._passes.upcoming.pass_number, 0)
+        self._position = Position(self._loader.passes.upcoming.pass_number, 0)
         self._restoring = self._latest_on_all_hosts()
         self._total = self._saved = self._restoring or 0
         self._terminating = False
         epoch, self._done, self._before = None, 0, 0
         if self._restoring is not None:
             epoch = self._resume(loop, self._restoring)
-        self._next_pass = self._position
+        self._next_pass, self._first_epoch = self._position, epoch
         loop.feed_from(self._read_pass)
         loop.start_at(epoch, self._done, self._before, self._before_steps)
         if threading.current_thread() is threading.main_thread():
@@ -119,7 +146,7 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
     def _latest_on_all_hosts(self) -> int | None:
         count = 2 * _KEPT_WITH_OTHER_HOSTS  # Every host must send equally many.
         own = ([0] * count + self._backups.numbers())[-count:]
-        everyone = gather(self._seq._hosts, own)
+        everyone = gather(self._loader.hosts, own)
         common = max(set(own).intersection(*everyone), default=0)
         if not common and any(len(set(numbers) - {0}) > 2 for numbers in everyone):
             raise ArgumentError(
@@ -136,11 +163,17 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
                     f"Cannot resume, because `{name}` was {facts[name]} and is now {value}. "
                     "Undo that, or start a new run in another folder."
                 )
-        self._position = state.restore(self._seq, facts["data"])
+        self._position = self._loader.set_state(facts["data"])
         if not self._backups.fits(number, variables_of(self.model)):
             with contextlib.suppress(Exception):  # `restore` says what is still missing.
-                loop.build(self._seq._peek(1)[0][0])
+                loop.build(for_keras(self._loader.peek(1)[0]))
         self._backups.restore(number, variables_of(self.model))
+        if anew := self._backups.restore_callbacks(number, self._callbacks):
+            warn(
+                f"The backup holds no state for {some_of(anew)}, which start anew. A "
+                "`ModelCheckpoint` among them may replace its best model with a worse one: copy "
+                "that file first."
+            )
         self._done, self._before = facts["epoch_steps_done"], facts["pass_steps_before_epoch"]
         self._epoch_begun = facts["epoch_begun"]
         if self.params.get("verbose"):
@@ -149,9 +182,12 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _read_pass(self) -> Iterator[Any]:
         start, self._next_pass = self._next_pass, Position(self._next_pass.pass_number + 1, 0)
-        return self._seq._iterate(feeds_model=True, start=start)
+        return iterate(self._seq, for_model=True, start=start)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        first, self._first_epoch = self._first_epoch if self._started else -1, None
+        if first not in (None, epoch):
+            raise FitLoop.refusal()
         self._epoch = epoch
 
     def _before_steps(self) -> None:
@@ -162,10 +198,12 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
         elif self._epoch_begun:
             # Keras has reset the metrics since, and a schedule may have changed the rate again.
             self._backups.restore(restoring, variables_of(self.model))
+            self._backups.restore_callbacks(restoring, self._callbacks)
         elif self._loop["steps_per_epoch"]:  # An unbroken run would have made no new iterator.
             self._backups.restore_generators(restoring)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._fit.check_step()
         self._done += self._stride
         self._total += self._stride
         number, step = self._position.pass_number, self._position.step + self._stride
@@ -185,9 +223,9 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
                 "epoch_steps_done": self._done,
                 "pass_steps_before_epoch": self._before,
                 **self._loop,
-                "data": state.capture(self._seq, self._position),
+                "data": self._loader.get_state(self._position),
             }
-            self._backups.save(self._total, facts, variables_of(self.model))
+            self._backups.save(self._total, facts, variables_of(self.model), self._callbacks)
             self._saved = self._total
         if self._terminating:
             self._terminate()
@@ -201,7 +239,7 @@ class Resume(keras.callbacks.Callback):  # type: ignore[misc]
             self._done, self._before = 0, self._position.step
             self._save(epoch_begun=False)
         self._release_sigterm()
-        self._seq._passes.move_to(following)
+        self._loader.passes.move_to(following)
         if self._delete:
             self._backups.delete(keep=[])
 

@@ -8,23 +8,38 @@ import numpy as np
 
 from keras_stream._util.checks import check_choice, counted
 from keras_stream._util.digest import digest_of
-from keras_stream._util.trees import Array, Tree
+from keras_stream._util.trees import Array, Path, Tree
 from keras_stream.data.labels import LABEL_MODES, Labels
 from keras_stream.errors import ArgumentError
-from keras_stream.source import Reading, Sample, Source
+from keras_stream.source import (
+    Cached,
+    CacheSpace,
+    Labelled,
+    Part,
+    Reading,
+    Role,
+    Sample,
+    Stored,
+    Y,
+)
 from keras_stream.storage.listing import FileKind, Listing
 from keras_stream.storage.paths import PathTable
 
 
-class FileSource(Source):
+class FileSource(Labelled, Stored, Cached):
+    """One file per sample, with labels and weights that are listed beside them."""
+
     def __init__(
         self, paths: PathTable, labels: Labels | None = None, weights: Array | None = None
     ) -> None:
         self.paths = paths
         self._labels = labels
         self._weights = weights
+        self.parts: dict[Path, Part] = {}
         if labels is not None:
-            self.classes, self.class_names = labels.classes, labels.class_names
+            self.class_names = labels.class_names
+            if labels.values.ndim <= 2:  # More axes than a row may be a picture.
+                self.parts[Y] = Part(Role.CLASS if labels.class_names else Role.NUMBERS)
         self.is_remote = paths.storage.is_remote
         self.order_may_differ = paths.given_as_list
         self._tables = [paths]
@@ -36,25 +51,30 @@ class FileSource(Source):
         y = None if self._labels is None else self._labels.encode(index)
         return loaded, y, None if self._weights is None else self._weights[index]
 
-    def list_labels(self) -> Array | None:
+    def labels(self) -> Array | None:
         return None if self._labels is None else self._labels.listed()
+
+    def classes(self) -> Array | None:
+        return None if self._labels is None else self._labels.classes
 
     def expect(self, indices: Array, reading: Reading) -> None:
         for table in self._tables:
             table.expect(indices)
 
-    def cache_space(self) -> tuple[str, object]:
+    def cache_space(self) -> CacheSpace:
         roots = [table.storage.identify(table.root) for table in self._tables]
-        return roots[0], (type(self).__name__, roots, self._decoding())
+        settings, libraries = self._decoding()
+        return CacheSpace(roots[0], (type(self).__name__, roots, settings), libraries)
 
     @abc.abstractmethod
-    def _decoding(self) -> object:
-        """The options and library versions that decide what `load` makes of a file."""
+    def _decoding(self) -> tuple[object, object]:
+        """The options, and the library versions, that decide what `load` makes of a file."""
 
     def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
         first, *others = [table.versions(indices) for table in self._tables]
         for other in others:
-            first = [a and b and a + b for a, b in zip(first, other, strict=True)]
+            pairs = zip(first, other, strict=True)
+            first = [a and b and b"%b//%b %b" % (b.partition(b"\0")[0], a, b) for a, b in pairs]
         return first
 
     def signature(self) -> object:

@@ -9,22 +9,9 @@ import numpy as np
 from keras_stream._util.checks import check_choice, counted, some_of
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError
+from keras_stream.source import classes_of
 
 LABEL_MODES = ("int", "categorical", "binary", None)
-
-
-def classes_of(labels: Array) -> Array | None:
-    """One class number per sample, or `None` where the labels are not single classes."""
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    if labels.dtype.kind not in "biuf" or labels.ndim > 2:
-        return None
-    if labels.ndim == 2:
-        one_hot = ((labels == 0) | (labels == 1)).all() and (labels.sum(axis=1) == 1).all()
-        return labels.argmax(axis=1).astype(np.int32) if one_hot else None
-    if labels.dtype.kind == "f":
-        return labels.astype(np.int32) if ((labels == 0) | (labels == 1)).all() else None
-    return labels.view(np.uint8) if labels.dtype.kind == "b" else labels
 
 
 def narrow_integers(values: Array) -> Array:

@@ -9,14 +9,21 @@ import numpy as np
 
 from keras_stream._util.digest import digest_of
 from keras_stream._util.trees import Array, Tree
-from keras_stream.data.labels import classes_of
 from keras_stream.errors import ArgumentError, ArgumentTypeError, warn
-from keras_stream.source import Reading, Sample, Source
+from keras_stream.source import (
+    Cached,
+    CacheSpace,
+    Changing,
+    Labelled,
+    Reading,
+    Sample,
+    Stored,
+)
 from keras_stream.storage.local import Storage
 from keras_stream.storage.paths import files_signature
 
 
-class UserSource(Source):
+class UserSource(Labelled, Stored, Cached, Changing):
     """Also picks up the object's `labels`, `class_names`, `file_paths`, `key` and `version`."""
 
     def __init__(self, samples: Any) -> None:
@@ -30,19 +37,26 @@ class UserSource(Source):
                 f"{type(samples).__name__}.on_epoch_end is never called: the sequence shuffles by "
                 "itself. Remove it, and move anything else that it does into a Keras callback."
             )
-        names = getattr(samples, "class_names", None)
-        self.class_names = None if names is None else list(names)
-        labels = self.list_labels()
-        self.classes = None if labels is None else classes_of(labels)
-        self._paths = self._per_sample("file_paths")
         self._storage = Storage()
-        self.order_may_differ = self._paths is not None or callable(getattr(samples, "key", None))
-        if not callable(getattr(samples, "version", None)) and self._paths is None:
-            self.cache_caveat = (
-                "The cache notices changes to your source's code and attributes, but not to files "
-                "or databases that it reads. Give it a `file_paths` list, or a `version(i)` method "
-                "whose result changes whenever sample i does."
+        self.refresh()
+
+    def watched(self) -> list[object]:
+        return [self.samples]
+
+    def refresh(self) -> None:
+        if len(self.samples) != self._length:
+            warn(
+                f"The source had {self._length:,} samples and now has {len(self.samples):,}, but a "
+                "sequence keeps its length. Make a new sequence."
             )
+        names = getattr(self.samples, "class_names", None)
+        self.class_names = None if names is None else list(names)
+        self._paths = self._per_sample("file_paths")
+        self.order_may_differ = self._paths is not None or self._has("key")
+        self._keys_are_names = False
+
+    def _has(self, method: str) -> bool:
+        return callable(getattr(self.samples, method, None))
 
     def __len__(self) -> int:
         return self._length
@@ -61,9 +75,8 @@ class UserSource(Source):
         return parts[0], parts[1], parts[2]
 
     def key(self, index: int) -> str:
-        key = getattr(self.samples, "key", None)
-        if callable(key):
-            return str(key(index))
+        if self._has("key"):
+            return str(self.samples.key(index))
         return str(index if self._paths is None else self._paths[index])
 
     def identities(self, indices: Array) -> Iterator[bytes] | Array:
@@ -74,7 +87,7 @@ class UserSource(Source):
     def file_paths(self, indices: Array) -> list[str] | None:
         return None if self._paths is None else [str(self._paths[at]) for at in indices.tolist()]
 
-    def list_labels(self) -> Array | None:
+    def labels(self) -> Array | None:
         labels = self._per_sample("labels")
         with contextlib.suppress(ValueError):  # Ragged labels are the source's own business.
             if labels is not None and np.ndim(labels[0]) <= 1:
@@ -82,22 +95,32 @@ class UserSource(Source):
         return None
 
     def signature(self) -> object:
-        version = getattr(self.samples, "version", None)
-        if callable(version):
-            own = digest_of([version(index) for index in range(len(self))])
+        if self._has("version"):
+            own = digest_of([self.samples.version(index) for index in range(len(self))])
         elif self._paths is not None:
             own = files_signature(self._storage, list(map(os.fspath, self._paths)))
         else:
             own = digest_of(self.samples if isinstance(self.samples, list | np.ndarray) else None)
-        return type(self.samples).__name__, own, digest_of(self.list_labels())
+        return type(self.samples).__name__, own, digest_of(self.labels())
 
-    def cache_space(self) -> tuple[str, object]:
-        kind, attributes = type(self.samples), getattr(self.samples, "__dict__", None)
-        if attributes is None or not callable(getattr(self.samples, "version", None)):
-            return kind.__qualname__, digest_of(self.samples)
-        # `version` answers for what grows with the samples, so the source may grow and stay cached.
-        settings = {name: value for name, value in attributes.items() if not self._grows(value)}
-        return kind.__qualname__, digest_of((kind, settings))
+    def cache_space(self) -> CacheSpace:
+        kind, caveat = type(self.samples), ""
+        settings = getattr(self.samples, "__dict__", None)
+        if settings is None or isinstance(self.samples, list | dict | np.ndarray):
+            settings = self.samples
+        elif self._has("version"):
+            # `version` answers for what grows with the samples, so the source may grow.
+            settings = {name: value for name, value in settings.items() if not self._grows(value)}
+        if self._has("version") and self.order_may_differ:
+            self._keys_are_names = len(set(map(self.key, range(self._length)))) == self._length
+        elif not self._has("version") and self._paths is None:
+            caveat = (
+                "The cache notices changes to your source's attributes, and checks a few samples "
+                "in each run, but can miss an edit to files or databases that it reads. Give it a "
+                "`file_paths` list, or a `version(i)` method whose result changes whenever sample "
+                "i does."
+            )
+        return CacheSpace(kind.__qualname__, digest_of(settings), digest_of(kind), caveat)
 
     def _grows(self, value: Any) -> bool:
         with contextlib.suppress(TypeError):
@@ -109,15 +132,16 @@ class UserSource(Source):
         return list(map(self._cache_key, indices.tolist()))
 
     def _cache_key(self, index: int) -> bytes | None:
-        version = getattr(self.samples, "version", None)
         try:
             stamp = (
                 None if self._paths is None else self._storage.stamp(os.fspath(self._paths[index]))
             )
         except OSError:
             return None
-        own = version(index) if callable(version) else index
-        return ascii((self.key(index), digest_of(own), stamp)).encode()
+        version = digest_of(self.samples.version(index)) if self._has("version") else None
+        # Two sources may share a cache, and a bare number does not say whose sample it is.
+        name = self.key(index) if self._keys_are_names else (self.key(index), index, version)
+        return b"%a\0%a %a" % (name, version, stamp)
 
     def _per_sample(self, name: str) -> Any:
         values = getattr(self.samples, name, None)

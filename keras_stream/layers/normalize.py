@@ -12,6 +12,9 @@ from keras_stream._util.checks import check_choice, check_flag, check_integer
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, DataError
+from keras_stream.loader.loader import loader_of
+from keras_stream.sequences.dataset import with_loader
+from keras_stream.sequences.stream import StreamSequence
 
 # Values per step, so that the float64 copy stays small whatever the batch size.
 _CHUNK = 1 << 18
@@ -285,8 +288,8 @@ def _batches(data: Any, steps: int | None) -> tuple[Iterator[Any], int | None]:
     if hasattr(data, "shape"):
         starts = range(0, data.shape[0], _ADAPT_ROWS)
         batches, total = (data[start : start + _ADAPT_ROWS] for start in starts), len(starts)
-    elif hasattr(data, "_private_view"):
-        batches = data._private_view(shuffle=steps is not None, unpadded=True)
+    elif isinstance(data, StreamSequence):
+        batches = with_loader(data, loader_of(data).each_once(steps is not None, unpadded=True))
         steps = steps and steps * (data.batch_size or 1) // batches.batch_size
         total = len(batches)
     return itertools.islice(batches, steps), min(filter(None, (total, steps)), default=None)

@@ -6,14 +6,14 @@ from typing import Any, Self
 
 import keras
 
-from keras_stream._util.checks import some_of
+from keras_stream._util.checks import as_names, some_of
 from keras_stream._util.dtypes import STRING
 from keras_stream._util.trees import leaves, map_leaves
 from keras_stream.data.images.reader import CHANNELS, IMAGE_OPTION_NAMES, ImageOptions, mode_for
 from keras_stream.data.tfrecord.byte_inputs import ByteLayout, RecordBytesSource
 from keras_stream.data.tfrecord.feature import Feature, Shape, as_features
 from keras_stream.data.tfrecord.shard_set import ShardSet
-from keras_stream.data.tfrecord.source import RecordSource, Selection, as_names
+from keras_stream.data.tfrecord.source import RecordSource, Selection
 from keras_stream.errors import ArgumentError, warn
 from keras_stream.layers.decode_image import in_data_format, require_tensorflow
 from keras_stream.layers.decode_raw import dtype_on_device, reinterpret, reshape_rows
@@ -229,6 +229,8 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
 
 
 class _Spec:
+    """What a layer reads, kept where Keras does not track it."""
+
     def __init__(
         self, features: dict[str, Feature], names: Any, image_options: dict[str, Any]
     ) -> None:
@@ -263,6 +265,8 @@ class _Spec:
 
 
 class _BytesSequence(TFRecordSequence):
+    """Feeds a `TFRecordLayer` the bytes of its features."""
+
     def __init__(self, layout: ByteLayout, *arguments: Any, **options: Any) -> None:
         self._layout = layout
         super().__init__(*arguments, **options)

@@ -1,23 +1,27 @@
 """Stacks samples into a batch, and refuses whatever stacking would change in silence."""
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import math
+from typing import Any, Protocol
 
 import numpy as np
 
-from keras_stream._util.padding import pad_and_stack, usual_pad_value
+from keras_stream._util.checks import in_bytes
+from keras_stream._util.machine import usable_memory
+from keras_stream._util.padding import pad_and_stack
 from keras_stream._util.trees import (
     Array,
     Path,
     Tree,
     exact_array,
     leaves_with_paths,
+    map_leaves,
     map_with_paths,
     spell_path,
 )
-from keras_stream.errors import DataError
-from keras_stream.order.samplers import Task
-from keras_stream.source import Allocate, Sample, Source
+from keras_stream.errors import DataError, Fix, sample_error
+from keras_stream.order.batches import Draws
+from keras_stream.source import Allocate, Axes, Finishes, Sample, Source
 
 
 def as_leaf(path: Path, value: Any) -> Array:
@@ -56,31 +60,85 @@ def flatten(sample: Sample) -> dict[Path, Array]:
     return {path: as_leaf(path, value) for path, value in leaves_with_paths(sample)}
 
 
+def finish(source: Source, batch: Sample, allocate: Allocate) -> Sample:
+    """Give a batch its final layout."""
+
+    def arrange(path: Path, leaf: Array) -> Array:
+        if leaf.ndim - 1 != _image_rank(source, path):
+            return leaf
+        moved = np.moveaxis(leaf, -1, -3)
+        arranged = allocate(moved.shape, moved.dtype)
+        arranged[...] = moved
+        return arranged
+
+    if _has_channels_first(source):
+        batch = map_with_paths(arrange, batch)
+    return source.finish(batch, allocate) if isinstance(source, Finishes) else batch
+
+
+def finish_one(source: Source, sample: Sample) -> Sample:
+    """One sample as it would be in a batch."""
+    if not (isinstance(source, Finishes) or _has_channels_first(source)):
+        return sample
+    batch = map_with_paths(lambda path, leaf: as_leaf(path, leaf)[None], sample)
+    finished: Sample = map_leaves(lambda leaf: leaf[0], finish(source, batch, np.empty))
+    return finished
+
+
+def finished_axes(source: Source, axes: Axes) -> Axes:
+    """Where `finish` puts these axes of a sample."""
+    moved = dict(axes)
+    for path, own in axes.items():
+        if rank := _image_rank(source, path):
+            order = [*range(rank - 3), rank - 1, rank - 3, rank - 2]
+            moved[path] = tuple(order.index(axis) for axis in own if axis < rank)
+    return source.finished_axes(moved) if isinstance(source, Finishes) else moved
+
+
+def _has_channels_first(source: Source) -> bool:
+    return any(part.channels_first for part in source.parts.values())
+
+
+def _image_rank(source: Source, path: Path) -> int | None:
+    # A transform may have split an image into a tuple or dict of them.
+    part = source.parts.get(path) or source.parts.get(path[:-1])
+    return (part.channels_first or None) if part else None
+
+
+class Rules(Protocol):
+    """What a `Collator` asks about the samples that it is given."""
+
+    draws: Draws
+
+    def key(self, position: int) -> str: ...
+
+    def pads(self, path: Path) -> bool: ...
+
+    def pad_value(self, path: Path, dtype: np.dtype[Any]) -> Any: ...
+
+    def known_to_vary(self, path: Path) -> tuple[int, ...]: ...
+
+
 class Collator:
     """Builds one batch. Samples are copied in as they come, while still in the CPU cache."""
 
-    def __init__(
-        self, source: Source, task: Task, allocate: Allocate, pad_all: bool, transformed: bool
-    ) -> None:
-        self._source = source
-        self._task = task
-        self._allocate = allocate
-        self._pad_all = pad_all
-        self._transformed = transformed
+    def __init__(self, rules: Rules, capacity: int, allocate: Allocate) -> None:
+        self._rules, self._capacity, self._allocate = rules, capacity, allocate
         self._template: Tree = None
-        self._first_index = 0
         self._first: dict[Path, Array] = {}
         self._stacked: dict[Path, Array] = {}
         self._ragged: dict[Path, list[Array]] = {}
         self.positions: list[int] = []
         self.varying_axes: dict[Path, tuple[int, ...]] = {}
+        """The axes that are known or were seen to vary."""
 
     def add(self, position: int, sample: Sample, leaves: dict[Path, Array]) -> None:
         row = len(self.positions)
         if not row:
             self._begin(position, sample, leaves)
         elif leaves.keys() != self._first.keys():
-            self._refuse(position, "parts", lambda parts: sorted(map(spell_path, parts)), leaves)
+            parts = (sorted(map(spell_path, paths)) for paths in (self._first, leaves))
+            raise self._refusal(position, "parts", next(parts), next(parts))
         for path, leaf in leaves.items():
             first = self._first[path]
             if leaf.dtype != first.dtype or leaf.shape != first.shape:
@@ -95,47 +153,56 @@ class Collator:
         batch: Sample = map_with_paths(lambda path, _: self._column(path), self._template)
         return batch
 
-    def _pads(self, path: Path) -> bool:
-        return self._pad_all or (self._source.pads and path not in self._source.never_padded)
-
     def _begin(self, position: int, sample: Sample, leaves: dict[Path, Array]) -> None:
         self._template = map_with_paths(lambda path, _: path[0], sample)
-        self._first_index = int(self._task.indices[position])
         self._first = leaves
-        capacity = 1 if self._task.first_good_only else len(self._task.indices) - position
         for path, leaf in leaves.items():
-            if self._pads(path) and leaf.ndim and path in self._source.varying_axes:
+            if axes := self._rules.known_to_vary(path):
+                self.varying_axes[path] = axes
+            if axes and leaf.ndim and self._rules.pads(path):
                 self._ragged[path] = []
             else:
-                self._stacked[path] = self._allocate((capacity, *leaf.shape), leaf.dtype)
+                self._stacked[path] = self._room(
+                    path, (self._capacity, *leaf.shape), leaf, position
+                )
+
+    def _room(self, path: Path, shape: tuple[int, ...], largest: Array, position: int) -> Array:
+        """The system grants memory that it does not have, and kills whoever then uses it."""
+        size = math.prod(shape) * largest.itemsize
+        if size <= usable_memory() / 2:
+            with contextlib.suppress(MemoryError):
+                return self._allocate(shape, largest.dtype)
+        raise sample_error(
+            f"A batch is too large for memory: {spell_path(path)} would take {in_bytes(size)}, "
+            f"because sample {self._rules.key(position)!r} has shape {largest.shape}. Shorten or "
+            "remove that sample, or lower `batch_size`.",
+            "MemoryError",
+        )
 
     def _accept_difference(self, position: int, path: Path, leaves: dict[Path, Array]) -> None:
         leaf, first, name = leaves[path], self._first[path], spell_path(path)
         if leaf.dtype != first.dtype:
             fix = " Convert all samples to one dtype, in the source or in `transform`."
-            self._refuse(position, f"dtype of {name}", lambda all_: all_[path].dtype, leaves, fix)
-        if not self._pads(path) or leaf.ndim != first.ndim:
-            fix = (
-                " Resize or crop them to one shape (`image_size=` for images), use `batch_size=1`, "
-                "or pass `pad_to_largest=True`."
-            )
-            fix = fix if leaf.ndim == first.ndim else " They need the same number of axes."
-            self._refuse(position, f"shape of {name}", lambda all_: all_[path].shape, leaves, fix)
-        if path not in self._ragged:
-            self._ragged[path] = list(self._stacked.pop(path)[: len(self.positions)])
+            raise self._refusal(position, f"dtype of {name}", first.dtype, leaf.dtype, fix)
+        if leaf.ndim != first.ndim:
+            fix = " They need the same number of axes."
+            raise self._refusal(position, f"shape of {name}", first.shape, leaf.shape, fix)
+        if path in self._ragged:
+            return
+        if not self._rules.pads(path):
+            fixes = Fix("image_size", "", "to resize images"), Fix("pad_to_largest", "True")
+            fix = " Resize or crop them to one shape, or use `batch_size=1`."
+            raise self._refusal(position, f"shape of {name}", first.shape, leaf.shape, fix, *fixes)
+        self._ragged[path] = list(self._stacked.pop(path)[: len(self.positions)])
 
-    def _refuse(
-        self,
-        position: int,
-        what: str,
-        describe: Callable[[dict[Path, Array]], object],
-        leaves: dict[Path, Array],
-        fix: str = "",
-    ) -> None:
-        key = self._source.key(int(self._task.indices[position]))
-        raise DataError(
-            f"Two samples of one batch differ in the {what}: {describe(self._first)} for "
-            f"{self._source.key(self._first_index)!r}, but {describe(leaves)} for {key!r}.{fix}"
+    def _refusal(
+        self, position: int, what: str, first: object, found: object, advice: str = "", *fixes: Fix
+    ) -> DataError:
+        key = self._rules.key
+        return DataError(
+            f"Two samples of one batch differ in the {what}: {first} for "
+            f"{key(self.positions[0])!r}, but {found} for {key(position)!r}.{advice}",
+            *fixes,
         )
 
     def _column(self, path: Path) -> Array:
@@ -145,14 +212,17 @@ class Collator:
         shapes = np.array([row.shape for row in rows])
         shape = shapes.max(axis=0).tolist()
         varying = tuple(np.flatnonzero(shapes.min(axis=0) != shape).tolist())
-        self.varying_axes[path] = varying
-        if self._task.lengths is not None:
-            declared = () if self._transformed else self._source.varying_axes.get(path, ())
-            for axis in {*varying, *declared}:
+        axes, draws = {*varying, *self.varying_axes.get(path, ())}, self._rules.draws
+        if draws.lengths is not None:
+            for axis in axes:
                 # Lengths that the buckets do not describe still must not make endless shapes.
                 shape[axis] = 1 << max(0, shape[axis] - 1).bit_length()
-            if np.array_equal(shapes[:, 0], self._task.lengths[self.positions]):
-                shape[0] = self._task.pad_to
-                self.varying_axes[path] = tuple({0, *varying})
-        fill = self._source.pad_values.get(path, usual_pad_value(rows[0].dtype, path[0] == 1))
-        return pad_and_stack(rows, tuple(shape), fill, self._allocate)
+            if np.array_equal(shapes[:, 0], draws.lengths[self.positions]):
+                shape[0] = draws.pad_to
+                axes.add(0)
+        self.varying_axes[path] = tuple(axes)
+        at = int(shapes.prod(axis=1).argmax())
+        room = self._room(path, (len(rows), *shape), rows[at], self.positions[at])
+        return pad_and_stack(
+            rows, tuple(shape), self._rules.pad_value(path, room.dtype), lambda *_: room
+        )

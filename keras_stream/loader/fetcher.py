@@ -1,126 +1,29 @@
-"""The workers of one source, shared by all its views and started on first use."""
+"""The workers of one source, which all its views share, and the checks on what they deliver."""
 
-import atexit
-import dataclasses
-import os
+import contextlib
+import functools
 import threading
-from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_stream._util.checks import counted
-from keras_stream._util.machine import automatic_workers
+from keras_stream._util.checks import counted, some_of
 from keras_stream._util.progress import progress_bar
-from keras_stream._util.trees import Array
-from keras_stream.errors import WorkerError, warn
+from keras_stream._util.trees import Array, spread
+from keras_stream.errors import warn
+from keras_stream.loader.changes import Changes
 from keras_stream.loader.options import Options
-from keras_stream.loader.pipeline import Failure, Pipeline, Result, Survey
-from keras_stream.order.samplers import Samples, Task
-from keras_stream.source import Source
+from keras_stream.loader.pipeline import Audit, Batch, Failure, Fill, Pipeline, Survey
+from keras_stream.loader.reader import Read
+from keras_stream.order.batches import Draws
+from keras_stream.order.samplers import Samples, as_array
+from keras_stream.source import Changing, Surveyed
 from keras_stream.workers.memory import WHOLE_TASK
-from keras_stream.workers.pool import InlinePool, Interrupted, Job, Pool, ThreadPool, Watch
-from keras_stream.workers.process_pool import ProcessPool
-from keras_stream.workers.supervisor import in_order
+from keras_stream.workers.pool import Job, Pool, Watch
+from keras_stream.workers.supervisor import Supervisor
 
-_DEATHS_TO_CONDEMN = 3
-_MAX_UNTRACED_DEATHS = 10
-
-_exiting = threading.Event()
-atexit.register(_exiting.set)
-
-
-class Crew:
-    def __init__(self, pipeline: Pipeline, options: Options) -> None:
-        self.pipeline = pipeline
-        self.size = automatic_workers() if options.workers == "auto" else int(options.workers)
-        self.uses_processes = bool(
-            self.size and options.use_multiprocessing and not pipeline.source.stays_here
-        )
-        self.reports = Reports(pipeline.source)
-        self._options = options
-        self._condemned: dict[int, tuple[str, str]] = {}
-        self._surveys: dict[str, Array] = {}
-        self._pool: Pool | None = None
-        self._owner = os.getpid()
-        self._lock = threading.Lock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Crew, (self.pipeline, self._options)
-
-    def pool(self) -> Pool:
-        if self._owner != os.getpid():  # Threads and locks do not survive a fork.
-            self._owner, self._lock, self._pool = os.getpid(), threading.Lock(), None
-        with self._lock:
-            if _exiting.is_set():  # TensorFlow's prefetch thread may still be asking.
-                raise WorkerError("The program is exiting, so no more batches are read.")
-            if self._pool is None or self._pool.closed:
-                self._pool = self._start()
-            return self._pool
-
-    def close(self) -> None:
-        pool, self._pool = self._pool, None
-        if pool is not None and self._owner == os.getpid():
-            pool.close()
-        self.pipeline.close()
-
-    def survey(self, what: str) -> Array:
-        """Ask the workers for the labels or lengths of all samples, once. Bad ones are masked."""
-        if what not in self._surveys:
-            total = len(self.pipeline.source)
-            step = max(16, min(1024, total // 64))
-            spans = (np.arange(at, min(total, at + step)) for at in range(0, total, step))
-            tasks, parts = (Survey(span, what) for span in spans), []
-            shown = self.pipeline.source.shows_progress
-            with progress_bar(f"Reading {what}", "samples", total, shown) as bar:
-                for part in in_order(self.pool(), tasks, 2 * self.size):
-                    parts.append(part)
-                    bar.update(len(part))
-            self._surveys[what] = np.ma.concatenate(parts)
-        return self._surveys[what]
-
-    def submit(self, pool: Pool, task: Task) -> Job:
-        if self._condemned:
-            known = self._condemned.keys() & task.indices.tolist()
-            if known:
-                condemned = {index: self._condemned[index] for index in known}
-                task = dataclasses.replace(task, condemned=condemned, one_by_one=True)
-        return pool.submit(task)
-
-    def result(self, pool: Pool, job: Job) -> Result:
-        """Wait for a batch, and redo it if its worker dies."""
-        deaths: Counter[int] = Counter()
-        while True:
-            try:
-                result: Result = pool.result(job)
-            except Interrupted as interruption:
-                self._judge(job.task, interruption, deaths)
-                job = self.submit(pool, dataclasses.replace(job.task, one_by_one=True))
-            else:
-                return result
-
-    def _judge(self, task: Task, interruption: Interrupted, deaths: Counter[int]) -> None:
-        sample = interruption.sample
-        deaths[sample] += 1
-        if sample == WHOLE_TASK:
-            if deaths[sample] == _MAX_UNTRACED_DEATHS:
-                first = self.pipeline.source.key(int(task.indices[0]))
-                raise WorkerError(
-                    f"Workers died {deaths[sample]} times while stacking the batch that starts "
-                    f"with {first!r} ({interruption}). Try a smaller `batch_size`."
-                )
-        elif interruption.timed_out:
-            self._condemned[sample] = (str(interruption), "TimeoutError")
-        elif deaths[sample] == _DEATHS_TO_CONDEMN:
-            reason = f"it killed {deaths[sample]} workers in a row ({interruption})."
-            self._condemned[sample] = (reason, "RuntimeError")
-
-    def _start(self) -> Pool:
-        if not self.size:
-            return InlinePool(self.pipeline)
-        watch = Watch(self._options.timeout, self.reports.stuck)
-        kind = ProcessPool if self.uses_processes else ThreadPool
-        return kind(self.pipeline, self.size, watch)
+_AUDIT_CANDIDATES = 64
 
 
 class Skipped(NamedTuple):
@@ -131,16 +34,19 @@ class Skipped(NamedTuple):
 
 
 class Reports:
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._failures: dict[str, Failure] = {}
+    """Skipped samples and warnings from the workers, each told to the user once."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._failures: dict[tuple[int, str], Failure] = {}
         self._summed_up = 0
         self._topics: set[str] = set()
 
-    def record(self, result: Result) -> None:
-        for failure in result.failures:
-            self._failures.setdefault(failure.key, failure)
-        for topic, message in result.notices.items():
+    def record(self, batch: Batch) -> None:
+        for failure in batch.failures:
+            side = self._pipeline.owner_of(failure.sample).source
+            self._failures.setdefault((id(side), failure.key), failure)
+        for topic, message in batch.notices.items():
             self.warn_once(topic, message)
 
     def warn_once(self, topic: str, message: str) -> None:
@@ -148,10 +54,10 @@ class Reports:
             self._topics.add(topic)
             warn(message)
 
-    def stuck(self, sample: int, seconds: float) -> None:
-        what = "one batch" if sample == WHOLE_TASK else f"sample {self._source.key(sample)!r}"
+    def stuck(self, number: int, seconds: float) -> None:
+        what = "one batch" if number == WHOLE_TASK else f"sample {self._pipeline.name(number)!r}"
         self.warn_once(
-            f"stuck on {sample}",
+            f"stuck on {number}",
             f"A worker has been reading {what} for {seconds:.0f} s. A mount or the network may "
             "be hung, or a function may never return. Pass `timeout=` to treat such reads as bad "
             "samples; requests to a URL are retried instead.",
@@ -167,9 +73,137 @@ class Reports:
         warn(f"Skipped {counted(len(new), 'bad sample')}; `seq.skipped` lists all.{examples}")
 
     def skipped(self, samples: Samples) -> list[Skipped]:
-        failures = sorted(self._failures.values())
-        if not isinstance(samples, range):
-            own = np.isin([failure.sample for failure in failures], samples).tolist()
-        else:
-            own = [failure.sample in samples for failure in failures]
-        return [Skipped(f.key, f.reason) for f, is_own in zip(failures, own, strict=True) if is_own]
+        failures = sorted(self._failures.values(), key=lambda failure: failure.sample)
+        if not isinstance(samples, range):  # A range is all samples, and all sides of a zip.
+            own = np.isin([failure.sample for failure in failures], samples)
+            failures = [failure for failure, is_own in zip(failures, own, strict=True) if is_own]
+        return [Skipped(failure.key, failure.reason) for failure in failures]
+
+
+def _functions_of(pipeline: Pipeline) -> list[object]:
+    return [it for own in pipeline.all() for it in (own.transform, own.augment) if it is not None]
+
+
+class Fetcher:
+    """Has batches read, and lets none through that rests on an old source or a stale cache."""
+
+    def __init__(self, pipeline: Pipeline, options: Options) -> None:
+        self.pipeline = pipeline
+        self.reports = Reports(pipeline)
+        processes = options.use_multiprocessing and not pipeline.source.stays_here
+        watch = Watch(options.timeout, self.reports.stuck)
+        self.workers = Supervisor(pipeline, options.workers, processes, watch)
+        self._options = options
+        self._surveys: dict[str, Array] = {}
+        self._trusted: set[tuple[int, int]] = set()
+        self._distrusted: frozenset[int] = frozenset()
+        self.has_read = False
+        self._lock = threading.Lock()
+        self._watched: list[tuple[Pipeline | None, Changes]] = [
+            (own, Changes(own.source.watched))
+            for own in pipeline.all()
+            if isinstance(own.source, Changing)
+        ]
+        if _functions_of(pipeline):
+            self._watched.append((None, Changes(functools.partial(_functions_of, pipeline))))
+        self.is_cached = any(own.cache for own in pipeline.all())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fetcher, (self.pipeline, self._options)
+
+    def close(self) -> None:
+        self.workers.close()
+        self.pipeline.close()
+
+    def take_up_changes(self, between_passes: bool) -> bool:
+        """Start anew if the user has changed the source or a function, and say whether so."""
+        copied = self.workers.uses_processes or self.is_cached
+        if not (self._watched and (between_passes or copied or self.workers.size)):
+            return False
+        with self._lock:
+            changes = [(own, watch.found(between_passes)) for own, watch in self._watched]
+            names = [name for _, found in changes for name in found]
+            if not names:
+                return False
+            self.close()
+            self._surveys.clear()
+            for own, found in changes:
+                if found and own is not None and isinstance(own.source, Changing):
+                    own.source.refresh()
+                    own.cache = own.cache and own.cache.reopened(own.source, self.has_read)
+        if copied and self.has_read and not between_passes:
+            self.reports.warn_once(
+                "changed in mid-pass",
+                f"{some_of(filter(None, names))} of the source or a function changed in the middle "
+                "of a pass. Later batches have the new values, but each change restarts the "
+                "workers and the cache. Make such changes between epochs.",
+            )
+        return True
+
+    @contextlib.contextmanager
+    def first_read(self) -> Iterator[None]:
+        """In this process, reading may itself change the source, which must not count."""
+        with contextlib.ExitStack() as stack:
+            for _, watch in () if self.workers.uses_processes else self._watched:
+                stack.enter_context(watch.by_reading())
+            self.has_read = True
+            yield
+
+    def submit(self, pool: Pool, draws: Draws, first_good_only: bool = False) -> Job:
+        return pool.submit(Job(Read(draws, self._distrusted, first_good_only)))
+
+    def result(self, pool: Pool, job: Job) -> Batch:
+        while True:
+            batch: Batch = self.workers.result(pool, job)
+            if all(self._trusts(pool, *origin) for origin in batch.from_other_runs.items()):
+                batch.rows = job.task.draws.indices if batch.rows is None else batch.rows
+                return batch
+            job = self.submit(pool, job.task.draws, job.task.first_good_only)
+
+    def _trusts(self, pool: Pool, origin: tuple[int, int], found: list[int]) -> bool:
+        """Nothing but the result can tell whether another run made its samples as this one does."""
+        number, writer = origin
+        if origin not in self._trusted and writer not in self._distrusted:
+            others = spread(len(self.pipeline.owner_of(number).source), _AUDIT_CANDIDATES)
+            (verdict,) = self.workers.map([Audit(number, np.union1d(found, others), writer)], pool)
+            if verdict == "same":
+                self._trusted.add(origin)
+            else:
+                self._distrusted |= {writer}
+            if verdict == "random":
+                self.reports.warn_once(
+                    "random source",
+                    "The source gives other values each time that a sample is read, and the cache "
+                    "keeps only this run's first ones. Move what is random into `augment`.",
+                )
+        return writer not in self._distrusted
+
+    def fill_blocks(self, pool: Pool, samples: Samples) -> None:
+        """Cache data that is stored in blocks block by block; a shuffle would read each often."""
+        for own in self.pipeline.all():
+            if own.cache is None or not own.cache.block_rows:
+                continue
+            indices = np.sort(as_array(samples if own is self.pipeline else range(len(own.source))))
+            blocks = np.split(indices, np.flatnonzero(np.diff(indices // own.cache.block_rows)) + 1)
+            tasks = (Fill(own.first_number, block) for block in blocks)
+            with progress_bar("Filling the cache", "blocks", len(blocks)) as bar:
+                for has_room in self.workers.map(tasks, pool):
+                    bar.update(1)
+                    if not has_room:
+                        break
+
+    def survey(self, what: str) -> Array | None:
+        """Ask the workers for the labels or lengths of all samples, once. Bad ones are masked."""
+        source = self.pipeline.source
+        if not (isinstance(source, Surveyed) and what in source.surveys):
+            return None
+        if what not in self._surveys:
+            total, parts = len(source), []
+            step = max(16, min(1024, total // 64))
+            spans = (np.arange(at, min(total, at + step)) for at in range(0, total, step))
+            with progress_bar(f"Reading {what}", "samples", total, source.verbose) as bar:
+                for part in self.workers.map(Survey(span, what) for span in spans):
+                    parts.append(part)
+                    bar.update(len(part))
+            self._surveys[what] = np.ma.concatenate(parts)
+        return self._surveys[what]

@@ -4,8 +4,10 @@ import dataclasses
 import inspect
 import numbers
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
+
+import numpy as np
 
 from keras_stream._util.checks import check_choice, check_flag, check_integer, suggestion
 from keras_stream.errors import ArgumentError, ArgumentTypeError
@@ -45,6 +47,7 @@ class Options:
     on_error: Literal["raise", "skip"] = "raise"
     timeout: float | None = None
     pad_to_largest: bool = False
+    pad_value: Any = None
     balance: bool = False
     buckets: int | Sequence[int] | None = None
     cache: bool | str | os.PathLike[str] | None = None
@@ -90,6 +93,15 @@ class Options:
             )
 
     def _check_data_options(self) -> None:
+        fill = self.pad_value
+        values = fill.values() if isinstance(fill, Mapping) else [] if fill is None else [fill]
+        if not all(
+            isinstance(value, numbers.Number | np.generic | str | bytes) for value in values
+        ):
+            raise ArgumentTypeError(
+                '`pad_value` must be a number, text, or a dict of those such as {"y": 0}. '
+                f"Received: pad_value={fill!r:.200}."
+            )
         if not isinstance(self.cache, bool | str | os.PathLike | None) or "://" in str(self.cache):
             raise ArgumentTypeError(
                 f"`cache` must be a local folder, True or None. Received: {self.cache!r}."

@@ -12,6 +12,8 @@ from keras_stream._util.trees import Array
 
 
 class Position(NamedTuple):
+    """One batch of one pass."""
+
     pass_number: int
     step: int
 
@@ -35,7 +37,7 @@ class Cursor:
         self.probing = False
         self.sequential = False
         self.loop: Callable[[], object] = lambda: None
-        """A weak reference to the iterator that reads this pass, if one does."""
+        """A weak reference to the loop that reads this pass, if one does."""
         self._rebind = rebind
         self._order = order
         self._last = start.step - 1
@@ -133,6 +135,11 @@ class Passes:
             self._direct, self._current = None, None if self._current is cursor else self._current
             self.upcoming = max(self.upcoming, Position(cursor.pass_number + 1, 0))
 
+    def forget_direct_reads(self) -> None:
+        """Keep the pass behind `seq[i]`, but count none of its batches as read."""
+        if (cursor := self._direct) is not None:
+            self._direct = Cursor(Position(cursor.pass_number, 0), cursor.steps)
+
     def note_read(self, cursor: Cursor) -> None:
         """A look at `seq[i]` from inside a `for` loop does not take the position from the loop."""
         current = self._current
@@ -149,6 +156,13 @@ class Passes:
         if cursor.next_step < cursor.steps:
             return Position(cursor.pass_number, cursor.next_step)
         return max(self.upcoming, Position(cursor.pass_number + 1, 0))
+
+    def next_to_read(self) -> Position:
+        """Inside a `for` loop, its next batch. Once it has been left, a read starts a new pass."""
+        loop = self.latest
+        if loop is not None and loop.loop() is not None and not loop.finished:
+            return Position(loop.pass_number, loop.served)
+        return self.upcoming
 
     def move_to(self, position: Position) -> None:
         self.upcoming = position

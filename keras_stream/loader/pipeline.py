@@ -1,270 +1,240 @@
-"""What a worker does with a task: load, transform, augment and stack its samples."""
+"""What the workers are given, and the tasks that they run with it."""
 
-import errno
+import abc
+import contextlib
+import dataclasses
 import functools
-import random
-import time
+import operator
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
-from keras_stream._util import network_waits
-from keras_stream._util.trees import Array, Path, Tree, map_leaves
-from keras_stream.cache.lookup import Cache, Lookup
+from keras_stream._util.checks import some_of
+from keras_stream._util.trees import Array, Path, map_leaves, spread
+from keras_stream.cache.entry import encode
+from keras_stream.cache.folder import Cache
+from keras_stream.cache.lookup import Lookup
 from keras_stream.errors import (
     ArgumentError,
-    ArgumentTypeError,
     DataError,
+    Fix,
     KerasStreamError,
-    MissingExtraError,
-    StorageError,
+    SampleError,
+    blames_sample,
     builtin_name,
     sample_error,
 )
-from keras_stream.loader.collate import Collator, flatten
-from keras_stream.order.samplers import Task
-from keras_stream.source import Reading, Sample, Source
-from keras_stream.workers.memory import WHOLE_TASK, Workspace
+from keras_stream.loader.steps import Step, steps_of
+from keras_stream.source import Cached, LoadsBatches, Reading, Sample, Source, Stored, Surveyed
+from keras_stream.workers.memory import IDLE, Workspace
 
-# These describe the machine or the program, not a sample. Skipping would lose good data.
-_NOT_THE_SAMPLE = (
-    *(MemoryError, ConnectionError, StorageError),
-    *(MissingExtraError, ArgumentError, ArgumentTypeError),
-)
-_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC)
-
-
-class Survey(NamedTuple):
-    """A task that asks for the labels or lengths of samples."""
-
-    indices: Array
-    what: str
+_AUDITED = 8
 
 
 class Failure(NamedTuple):
+    """A bad sample."""
+
     sample: int
+    """Its number. The sides of a zip count on from the zip's rows."""
     key: str
-    reason: str
+    error: SampleError
+
+    @property
+    def reason(self) -> str:
+        return self.error.explain()
 
 
-@dataclass(slots=True)
-class Result:
-    """A batch, or `None` if no sample was good, with what happened while it was read."""
-
-    batch: Sample | None
-    kept: Array | None = None
-    """The sample numbers of the rows, where some of the task's were left out."""
-    failures: list[Failure] = field(default_factory=list)
-    notices: dict[str, str] = field(default_factory=dict)
-    varying_axes: dict[Path, tuple[int, ...]] = field(default_factory=dict)
-    cache_hits: int = 0
-    seconds: float = 0.0
+def none_readable(tried: str, example: Failure) -> DataError:
+    problem = f"None of the {tried} can be read. For example {example.key!r}: "
+    return DataError(problem + example.error.problem, *example.error.fixes)
 
 
 @dataclass
 class Pipeline:
-    """A source with the user's functions. This object is all that the workers receive."""
+    """A source with the user's functions, its cache and, for a zip, the pipelines of its sides."""
 
     source: Source
     transform: Callable[..., Any] | None = None
     augment: Callable[..., Any] | None = None
     skip: bool = False
     pad_to_largest: bool = False
+    pad_value: Any = None
     cache: Cache | None = None
+    sides: Sequence["Pipeline"] = ()
+    first_number: int = 0
+    """Where its samples start in a count over all sides, by which workers take the blame."""
 
-    def __call__(self, task: Task | Survey, workspace: Workspace) -> Result | Array:
-        network_waits.listener.set(workspace.marker.set_on_network)
-        if isinstance(task, Survey):
-            return self.source.survey(task.indices, task.what)
-        started = time.perf_counter()
-        reading = Reading(task.seed, task.pass_number, task.random, workspace.isolated)
-        workspace.mark(WHOLE_TASK)
-        if workspace.isolated and not self.may_join_batches(task.random):
-            _seed_global_generators(task)
-        # After a crash or a time-out, even a look at a file must be traceable to its sample.
-        lookup = None if task.one_by_one else self.prepare(task.indices, reading)
-        result = None
-        if not (self.changes_samples(task.random) or task.one_by_one or task.pad_to):
-            result = self._read_at_once(task, workspace, reading, lookup)
-        if result is None:
-            result = self._read_one_by_one(task, workspace, reading, lookup)
-        if lookup is not None:
-            lookup.flush()
-        if result.batch is not None:
-            result.batch = self.source.finish(result.batch, workspace.allocate)
-        result.notices, result.cache_hits = reading.notices, reading.cache_hits
-        result.seconds = time.perf_counter() - started
-        return result
+    def __call__(self, task: "Task", workspace: Workspace) -> Any:
+        return task.run(self, workspace)
 
-    def prepare(self, indices: Array, reading: Reading) -> Lookup | None:
-        """Look the samples up in the cache, and start fetching the others."""
-        lookup = None if self.cache is None else Lookup(self.cache, self.source, indices, reading)
-        self.source.expect(lookup.missing() if lookup else indices, reading)
-        return lookup
+    def anticipate(self, task: "Task") -> None:
+        task.anticipate(self)
 
-    def anticipate(self, task: Task | Survey) -> None:
-        """Start fetching what a task that waits in line will need."""
-        if isinstance(task, Task):
-            self.prepare(task.indices, Reading(task.seed, task.pass_number, task.random))
-
-    @property
+    @functools.cached_property
     def anticipates(self) -> bool:
-        return self.source.is_remote
+        return any(isinstance(it.source, Stored) and it.source.is_remote for it in self.all())
 
-    @property
-    def is_cached(self) -> bool:
-        return self.cache is not None or self.source.caches_itself
+    def all(self) -> Iterator["Pipeline"]:
+        yield self
+        for side in self.sides:
+            yield from side.all()
+
+    def copy(self, **changes: Any) -> "Pipeline":
+        """A copy with these changes, also in its sides."""
+        copy = dataclasses.replace(self, sides=[it.copy(**changes) for it in self.sides], **changes)
+        number = 0
+        for pipeline in copy.all():
+            pipeline.first_number, number = number, number + len(pipeline.source)
+        return copy
 
     def close(self) -> None:
-        self.source.close()
-        if self.cache is not None:
-            self.cache.close()
+        for pipeline in self.all():
+            pipeline.source.close()
+            if pipeline.cache is not None:
+                pipeline.cache.close()
+
+    def steps(self, random: bool) -> list[Step]:
+        augment = self.augment if random else None
+        return [*steps_of("transform", self.transform), *steps_of("augment", augment)]
 
     def changes_samples(self, random: bool) -> bool:
         return self.transform is not None or (random and self.augment is not None)
 
-    def may_join_batches(self, random: bool) -> bool:
-        """Whether reading several batches as one and cutting it up gives the same bytes."""
+    def has_fixed_shapes(self, random: bool) -> bool:
+        """If so, reading several batches as one and cutting it up gives the same bytes."""
         return self.source.fixed_shapes and not self.changes_samples(random)
 
-    def sample(self, index: int, reading: Reading, lookup: Lookup | None = None) -> Sample:
-        steps = getattr(self.augment, "_augment_steps", [self.augment])
-        steps = steps if self.augment is not None and reading.random else []
-        rng = reading.rng(index) if steps else None
-        if steps and hasattr(steps[0], "_rows_needed") and not (self.transform or self.cache):
-            reading.rows_needed = functools.partial(steps[0]._rows_needed, rng)
-        x, y, weight = self.source.assemble(index, self._load(index, reading, lookup))
-        if self.transform is not None:
-            x, y, weight = _apply("transform", self.transform, x, y, weight)
-        for step in steps:
-            x, y, weight = _apply("augment", step, x, y, weight, rng)
-        return x, y, weight
+    @property
+    def pads(self) -> bool:
+        return any(it.pad_to_largest or it.source.pads for it in self.all())
 
-    def _load(self, index: int, reading: Reading, lookup: Lookup | None) -> Tree:
-        if lookup is not None:
-            return lookup.load(index)
-        if self.cache is None:
-            return self.source.load(index, reading)
-        alone = Lookup(self.cache, self.source, np.array([index]), reading)
-        loaded = alone.load(index)
-        alone.flush()
-        return loaded
+    def owner_of(self, number: int) -> "Pipeline":
+        """The pipeline or side of a sample that is numbered over all sides."""
+        return [it for it in self.all() if it.first_number <= number][-1]
 
-    def _read_at_once(
-        self, task: Task, workspace: Workspace, reading: Reading, lookup: Lookup | None
-    ) -> Result | None:
-        try:
-            if lookup is not None:
-                loaded = lookup.load_batch(workspace.allocate)
-            else:
-                loaded = self.source.load_batch(task.indices, workspace.allocate, reading)
-        except _NOT_THE_SAMPLE:
-            raise
-        except Exception:
-            return None  # Reading one by one finds the sample at fault.
-        return None if loaded is None else Result(self.source.assemble(task.indices, loaded))
+    def name(self, number: int) -> str:
+        owner = self.owner_of(number)
+        return owner.source.key(number - owner.first_number)
 
-    def _read_one_by_one(
-        self, task: Task, workspace: Workspace, reading: Reading, lookup: Lookup | None
-    ) -> Result:
-        collator = Collator(
-            self.source,
-            task,
-            workspace.allocate,
-            self.pad_to_largest,
-            self.changes_samples(task.random),
-        )
-        failures = []
-        for position, index in enumerate(task.indices.tolist()):
-            workspace.mark(index)
-            reading.repeat = 0 if task.repeats is None else int(task.repeats[position])
-            try:
-                if index in task.condemned:
-                    raise sample_error(*task.condemned[index])
-                sample = self.sample(index, reading, lookup)
-                leaves = flatten(sample)
-            except (Exception, SystemExit) as error:
-                failures.append(self.failure(index, error))
-                continue
-            collator.add(position, sample, leaves)
-            if task.first_good_only:
-                break
-        workspace.mark(WHOLE_TASK)
-        batch = collator.finish() if collator.positions else None
-        complete = len(collator.positions) == len(task.indices)
-        kept = None if complete else task.indices[collator.positions]
-        return Result(batch, kept, failures, varying_axes=collator.varying_axes)
+    def check_pad_names(self, paths: Iterable[Path]) -> None:
+        if isinstance(self.pad_value, Mapping):
+            names = {part.name for own in self.all() for part in own.source.parts.values()}
+            names |= {key for path in paths for key in path if isinstance(key, str)}
+            known = ["x", "y", "sample_weight", *sorted(names - {""})]
+            if unknown := [name for name in self.pad_value if name not in known]:
+                raise ArgumentError(
+                    f"`pad_value` names {some_of(unknown)}, but the parts of a batch are "
+                    f"{some_of(known, limit=50)}."
+                )
 
-    def failure(self, index: int, error: BaseException) -> Failure:
+    def failure(self, index: int, error: BaseException, key: str | None = None) -> Failure:
         """Describe a bad sample, or raise where it may not be skipped."""
-        key = getattr(error, "sample_key", None) or self.source.key(index)
-        ours = isinstance(error, KerasStreamError)
-        reason = str(error) if ours else f"{type(error).__name__}: {error}"
-        skippable = not isinstance(error, _NOT_THE_SAMPLE) and (
-            getattr(error, "errno", None) not in _EXHAUSTED
-        )
-        if self.skip and skippable:
-            return Failure(index, key, reason)
-        message = f"Could not read sample {key!r}: {reason}"
-        if skippable:
-            message += '\nTo leave bad samples out, pass `on_error="skip"`.'
-        if not ours:
-            message += "\n\nWhere it happened:\n" + "".join(traceback.format_exception(error))
-        raise sample_error(message, builtin_name(error)) from None
-
-
-def _seed_global_generators(task: Task) -> None:
-    """Users' code often draws from these. On a worker process they are ours to seed."""
-    repeat = None if task.repeats is None else task.repeats.tolist()
-    facts = [task.seed, task.pass_number, task.indices.tolist(), repeat]
-    key = xxhash.xxh3_128_digest(ascii(facts).encode())
-    random.seed(key)
-    np.random.seed(np.frombuffer(key, np.uint32))
-
-
-def _own_copy(value: Any) -> Any:
-    return value.copy() if isinstance(value, np.ndarray | list) else value
-
-
-def _apply(
-    name: str, function: Callable[..., Any], x: Tree, y: Tree, weight: Tree, *extra: Any
-) -> Sample:
-    if not getattr(function, "_leaves_input_alone", False):
-        # Functions often work in place; that must reach neither the source nor an aliased target.
-        x, y = map_leaves(_own_copy, (x, y))
-    if getattr(function, "_moves_weights", False):
-        x, (y, weight) = function(x, (y, weight), *extra)
-        return x, y, weight
-    returned = function(x, y, *extra)
-    if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
-        raise ArgumentError(
-            f"`{name}` must return (x, y), with y=None where there are no labels. "
-            f"It returned {type(returned).__name__}."
-        )
-    return returned[0], returned[1], returned[2] if len(returned) == 3 else weight
-
-
-_Value = TypeVar("_Value")
-
-
-def readable(
-    pipeline: Pipeline, indices: Iterable[int], read: Callable[[int], _Value]
-) -> Iterator[_Value]:
-    """What `read` gives for each good sample. At least one must be good."""
-    failure, any_good = None, False
-    for index in indices:
-        try:
-            value = read(index)
-        except Exception as error:
-            failure = pipeline.failure(index, error)
+        key, builtin = key or self.source.key(index), builtin_name(error)
+        if isinstance(error, KerasStreamError):
+            described = sample_error(error.problem, builtin, *error.fixes)
         else:
-            any_good = True
-            yield value
-    if failure is not None and not any_good:
-        raise DataError(
-            f"None of the samples tried can be read. For example {failure.key!r}: {failure.reason}"
-        )
+            trace = "".join(traceback.format_exception(error))
+            described = sample_error(f"{type(error).__name__}: {error}", builtin, trace=trace)
+        if blames_sample(error):
+            if self.skip:
+                return Failure(self.first_number + index, key, described)
+            described.fixes += (Fix("on_error", '"skip"', "to leave bad samples out"),)
+            described.problem += "" if described.problem.endswith((".", "?")) else "."
+        raise described.within(f"Could not read sample {key!r}: ") from None
+
+
+class Task(abc.ABC):
+    """One piece of work for a worker."""
+
+    @abc.abstractmethod
+    def run(self, pipeline: Pipeline, workspace: Workspace) -> Any: ...
+
+    def anticipate(self, pipeline: Pipeline) -> None:  # noqa: B027
+        """Start fetching what it will need, while it waits in line."""
+
+
+@dataclass(slots=True)
+class Batch:
+    """The stacked samples, or `None` if none was good, with what happened while they were read."""
+
+    values: Sample | None
+    rows: Any = None
+    """The sample number of each row. Workers leave it out where all samples were good."""
+    failures: list[Failure] = field(default_factory=list)
+    notices: dict[str, str] = field(default_factory=dict)
+    varying_axes: dict[Path, tuple[int, ...]] = field(default_factory=dict)
+    cache_hits: int = 0
+    from_other_runs: dict[tuple[int, int], list[int]] = field(default_factory=dict)
+    """Cached samples that other runs stored, by the pipeline's `first_number` and the writer."""
+    seconds: float = 0.0
+
+
+@dataclass
+class Survey(Task):
+    """Read the labels or lengths of some samples."""
+
+    indices: Array
+    what: str
+
+    def run(self, pipeline: Pipeline, workspace: Workspace) -> Array:
+        assert isinstance(pipeline.source, Surveyed)
+        workspace.mark(IDLE)  # `timeout` is for one sample.
+        return pipeline.source.survey(self.indices, self.what)
+
+
+@dataclass
+class _CacheTask(Task):
+    """Works on some samples of the pipeline, or side, with this `first_number`."""
+
+    first_number: int
+    indices: Array
+
+    def run(self, pipeline: Pipeline, workspace: Workspace) -> Any:
+        own, reading = pipeline.owner_of(self.first_number), Reading()
+        assert own.cache is not None and isinstance(own.source, Cached)
+        workspace.mark(IDLE)
+        return self._run(own, Lookup(own.cache, own.source, self.indices, reading), workspace)
+
+    @abc.abstractmethod
+    def _run(self, pipeline: Pipeline, lookup: Lookup, workspace: Workspace) -> Any: ...
+
+
+@dataclass
+class Audit(_CacheTask):
+    """Make a few samples anew that another run has cached, and say "same", "stale" or "random"."""
+
+    writer: int
+
+    def _run(self, pipeline: Pipeline, lookup: Lookup, workspace: Workspace) -> str:
+        def make(index: int) -> object:
+            return encode(pipeline.source.load(index, Reading()), {})
+
+        found = lookup.by_writer.get(self.writer, [])
+        for index in [found[at] for at in spread(len(found), _AUDITED)]:
+            try:
+                workspace.begin(pipeline.first_number + index)
+                cached, fresh = lookup.cached(index), make(index)
+                if cached and encode(cached[0], {}) != fresh:
+                    return "stale" if make(index) == fresh else "random"
+            except (Exception, SystemExit) as error:
+                if not blames_sample(error):
+                    pipeline.failure(index, error)
+                return "stale"  # The read that follows says what is wrong.
+        return "same"
+
+
+class Fill(_CacheTask):
+    """Cache neighbouring samples in one go, and say whether there is room for more."""
+
+    def _run(self, pipeline: Pipeline, lookup: Lookup, workspace: Workspace) -> bool:
+        source, missing = pipeline.source, lookup.missing()
+        assert pipeline.cache is not None and isinstance(source, LoadsBatches)
+        with contextlib.suppress(Exception):  # Reading the batches reports whatever is wrong.
+            rows = source.load_batch(missing, np.empty, Reading()) if len(missing) else None
+            for row, index in enumerate(missing.tolist()):
+                lookup.keep(index, map_leaves(operator.itemgetter(row), rows), {})
+        lookup.flush()
+        return pipeline.cache.writable

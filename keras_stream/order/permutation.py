@@ -8,6 +8,8 @@ from keras_stream._util.trees import Array
 _LARGEST_STORED = 1 << 18
 _BLOCK = 1 << 14
 _FEISTEL_ROUNDS = 8
+# What a key is derived for. The order of a seed depends on these numbers.
+ORDER, CLASS_MEMBERS, BATCH_ORDER, SPLIT, ZIP_SIDE, PACKING = range(1, 7)
 
 
 def derive_key(seed: int, *purpose: int) -> int:
@@ -37,14 +39,16 @@ class Permutation:
         stored = size <= _LARGEST_STORED
         self._block = (0, shuffled_range(size if stored else 0, key))
 
-    def __getitem__(self, span: slice) -> Array:
-        start, stop, _ = span.indices(self._size)
+    def __getitem__(self, positions: Array) -> Array:
         first, values = self._block
-        if start < first or stop > first + len(values):
-            first = start
-            values = self._compute(np.arange(start, min(self._size, max(stop, start + _BLOCK))))
-            self._block = (first, values)
-        return values[start - first : stop - first]
+        if len(values) < self._size and len(positions):
+            low, high = int(positions.min()), int(positions.max())
+            if high - low >= _BLOCK:
+                return self._compute(positions)
+            if low < first or high >= first + len(values):
+                first, values = low, self._compute(np.arange(low, min(self._size, low + _BLOCK)))
+                self._block = (first, values)
+        return np.asarray(values[positions - first])
 
     def _compute(self, positions: Array) -> Array:
         values = self._feistel(positions.astype(np.uint64))

@@ -1,18 +1,18 @@
-"""Which samples make up each batch of each pass: a pure function of the seed."""
+"""The order of a pass: a pure function of the seed and the pass's number."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from keras_stream._util.trees import Array
+from keras_stream.order import permutation
 from keras_stream.order.permutation import Permutation, derive_key, scramble, shuffled_range
 
 Samples: TypeAlias = range | Array
 """Sample numbers of a source. A range costs no memory."""
-
-_ORDER, _CLASS_MEMBERS, _BATCH_ORDER = 1, 2, 3
 
 
 def take(samples: Samples, positions: Array) -> Array:
@@ -25,26 +25,6 @@ def as_array(samples: Samples) -> Array:
     if isinstance(samples, range):
         return np.arange(samples.start, samples.stop, samples.step)
     return samples
-
-
-@dataclass(slots=True)
-class Task:
-    """One batch for a worker to read."""
-
-    indices: Array
-    seed: int = 0
-    pass_number: int = 0
-    random: bool = False
-    repeats: Array | None = None
-    """How often each sample was drawn earlier in this pass."""
-    lengths: Array | None = None
-    """With buckets: each sample's length, and in `pad_to` the length of the batch."""
-    pad_to: int = 0
-    one_by_one: bool = False
-    """Set after a crash, so that the next crash can be traced to a sample."""
-    condemned: dict[int, tuple[str, str]] = field(default_factory=dict)
-    """Samples that must not be read again: the reason, and the built-in error to raise."""
-    first_good_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,104 +48,86 @@ class Buckets:
         return np.searchsorted(self.bounds, self.lengths[indices])
 
 
-class Plan:
-    """The batches of one view of a source.
+class Sampler:
+    """Says which of `size` samples stands at each place of a pass. This one keeps their order."""
 
-    `used` samples are read per pass, in `steps` batches. Hosts agree on `steps`, so a host that
-    is one sample short takes one from its last full batch rather than run empty.
-    """
+    def draw(self, pass_number: int, places: Array) -> tuple[Array, Array | None]:
+        """The samples' positions and, if any may repeat, how often each was drawn before."""
+        return places, None
 
-    def __init__(
-        self,
-        samples: Samples,
-        *,
-        batch_size: int,
-        steps: int,
-        used: int,
-        seed: int,
-        shuffle: bool,
-        random: bool,
-        balanced_classes: Array | None = None,
-        buckets: Buckets | None = None,
-    ) -> None:
-        self.samples = samples
-        self.steps = steps
-        self.used = used
-        self.seed = seed
-        self.shuffle = shuffle
-        self._batch_size = batch_size
-        self.random = random
-        self._classes = balanced_classes
-        self._buckets = buckets
-        self._orders: dict[int, tuple[Permutation | Array, Array | None]] = {}
 
-    def task(self, pass_number: int, step: int, steps: int = 1) -> Task:
-        span = slice(self.start(step), self.start(step + steps))
-        repeats = None
-        if self.shuffle:
-            order, all_repeats = self._order(pass_number)
-            positions = order[span]
-            repeats = None if all_repeats is None else all_repeats[span]
-        else:
-            positions = np.arange(span.start, span.stop)
-        task = Task(take(self.samples, positions), self.seed, pass_number, self.random, repeats)
-        if self._buckets is not None:
-            task.lengths = self._buckets.lengths[task.indices]
-            task.pad_to = int(self._buckets.bounds[self._buckets.of(task.indices).max()])
-        return task
+class Shuffled(Sampler):
+    """Each sample once, in a new order each pass."""
 
-    def start(self, step: int) -> int:
-        return min(step * self._batch_size, self.used - (self.steps - step))
+    def __init__(self, size: int, seed: int) -> None:
+        self._size, self._seed = size, seed
+        self._passes: dict[int, tuple[Any, Array | None]] = {}
 
-    def _order(self, pass_number: int) -> tuple[Permutation | Array, Array | None]:
-        if pass_number not in self._orders:
-            if len(self._orders) == 2:  # Look-ahead spans two passes at most.
-                del self._orders[next(iter(self._orders))]
-            self._orders[pass_number] = self._draw(pass_number)
-        return self._orders[pass_number]
+    def draw(self, pass_number: int, places: Array) -> tuple[Array, Array | None]:
+        known = self._passes.get(pass_number)
+        if known is None:
+            known = self._whole_pass(pass_number)
+            # Look-ahead spans two passes at most.
+            self._passes = dict([*list(self._passes.items())[-1:], (pass_number, known)])
+        order, repeats = known
+        return order[places], None if repeats is None else repeats[places]
 
-    def _draw(self, pass_number: int) -> tuple[Permutation | Array, Array | None]:
-        order: Permutation | Array
-        order = Permutation(len(self.samples), derive_key(self.seed, _ORDER, pass_number))
-        repeats = None
-        if self._classes is not None:
-            drawn, repeats = self._draw_balanced(self._classes, pass_number)
-            order, repeats = drawn[order[:]], repeats[order[:]]
-        if self._buckets is not None:
-            regrouping = self._group_by_length(self._buckets, order[: self.used], pass_number)
-            order = order[: self.used][regrouping]
-            repeats = None if repeats is None else repeats[regrouping]
-        return order, repeats
+    def _whole_pass(self, number: int) -> tuple[Any, Array | None]:
+        return Permutation(self._size, derive_key(self._seed, permutation.ORDER, number)), None
 
-    def _draw_balanced(self, classes: Array, pass_number: int) -> tuple[Array, Array]:
-        """Deal the pass out to the classes in turn; each cycles through its own shuffles."""
-        own = classes[as_array(self.samples)]
-        by_class = np.argsort(own, kind="stable")
-        groups = np.split(by_class, np.flatnonzero(np.diff(own[by_class])) + 1)
-        drawn, repeats = [], []
-        for turn, members in enumerate(groups):
+
+class Balanced(Shuffled):
+    """Deals a pass out to the classes in turn; each cycles through shuffles of its own."""
+
+    def __init__(self, classes: Array, seed: int) -> None:
+        super().__init__(len(classes), seed)
+        self._classes = classes
+
+    @functools.cached_property
+    def _members(self) -> list[Array]:
+        by_class = np.argsort(self._classes, kind="stable")
+        return np.split(by_class, np.flatnonzero(np.diff(self._classes[by_class])) + 1)
+
+    def _whole_pass(self, number: int) -> tuple[Array, Array]:
+        drawn, repeats, count = [], [], len(self._members)
+        for turn, members in enumerate(self._members):
             first, last = (
-                (number * len(own) - turn + len(groups) - 1) // len(groups)
-                for number in (pass_number, pass_number + 1)
+                (n * self._size - turn + count - 1) // count for n in (number, number + 1)
             )
-            key = derive_key(self.seed, _CLASS_MEMBERS, turn)
+            key = derive_key(self._seed, permutation.CLASS_MEMBERS, turn)
             drawn.append(members[_cycle_evenly(len(members), key, first, last)])
             repeats.append(np.arange(first, last) // len(members) - first // len(members))
-        return np.concatenate(drawn), np.concatenate(repeats)
+        order = super()._whole_pass(number)[0][np.arange(self._size)]
+        return np.concatenate(drawn)[order], np.concatenate(repeats)[order]
 
-    def _group_by_length(self, buckets: Buckets, order: Array, pass_number: int) -> Array:
-        """Sort the full batches' samples by bucket, then shuffle those batches."""
-        whole = min(
-            self.steps,
-            (self.used - self.steps) // (self._batch_size - 1)
-            if self._batch_size > 1
-            else self.steps,
-        )
-        count = whole * self._batch_size
-        by_bucket = np.argsort(buckets.of(take(self.samples, order[:count])), kind="stable")
-        batch_order = shuffled_range(whole, derive_key(self.seed, _BATCH_ORDER, pass_number))
-        grouped = by_bucket.reshape(whole, self._batch_size)[batch_order].ravel()
-        return np.concatenate([grouped, np.arange(count, self.used)])
+
+class Bucketed(Shuffled):
+    """Sorts the full batches of another order by bucket, then shuffles those batches."""
+
+    def __init__(
+        self, inner: Sampler, buckets: Array, used: int, steps: int, batch_size: int, seed: int
+    ) -> None:
+        super().__init__(used, seed)
+        self._inner, self._buckets, self._batch_size = inner, buckets, batch_size
+        self._full = min(steps, (used - steps) // (batch_size - 1)) if batch_size > 1 else steps
+
+    def _whole_pass(self, number: int) -> tuple[Array, Array | None]:
+        order, repeats = self._inner.draw(number, np.arange(self._size))
+        count = self._full * self._batch_size
+        by_bucket = np.argsort(self._buckets[order[:count]], kind="stable")
+        turns = shuffled_range(self._full, derive_key(self._seed, permutation.BATCH_ORDER, number))
+        grouped = by_bucket.reshape(self._full, self._batch_size)[turns].ravel()
+        places = np.concatenate([grouped, np.arange(count, self._size)])
+        return order[places], None if repeats is None else repeats[places]
+
+
+def sampler_for(samples: Samples, shuffle: bool, classes: Array | None, seed: int) -> Sampler:
+    """With the source's `classes`, the order is balanced."""
+    if not shuffle:
+        return Sampler()
+    if classes is None:
+        return Shuffled(len(samples), seed)
+    return Balanced(classes[as_array(samples)], seed)
 
 
 def _cycle_evenly(size: int, key: int, first: int, last: int) -> Array:

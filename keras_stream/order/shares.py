@@ -10,14 +10,16 @@ import numpy as np
 
 from keras_stream.errors import ArgumentError
 from keras_stream.order.permutation import scramble
-from keras_stream.order.samplers import Samples, take
+from keras_stream.order.samplers import Samples, as_array, take
 from keras_stream.order.splits import identity_hashes
-from keras_stream.source import Source
+from keras_stream.source import Source, Stored
 
 _CHUNK = 1 << 20
 
 
 class Hosts(NamedTuple):
+    """How many hosts share the data, and which one this is."""
+
     total: int = 1
     own: int = 0
     engine: str | None = None
@@ -30,6 +32,8 @@ class Hosts(NamedTuple):
 
 
 class Share(NamedTuple):
+    """One host's samples, of which a pass reads `used` in `steps` batches."""
+
     samples: Samples
     steps: int
     used: int
@@ -41,8 +45,8 @@ def share_of(
     source: Source, samples: Samples, hosts: Hosts, batch_size: int, drop_remainder: bool
 ) -> Share:
     own = samples[hosts.own :: hosts.total]
-    if hosts.total > 1 and source.order_may_differ:
-        indices = take(samples, np.arange(len(samples)))
+    if hosts.total > 1 and isinstance(source, Stored) and source.order_may_differ:
+        indices = as_array(samples)
         own = np.sort(indices[source.canonical_order(indices)[hosts.own :: hosts.total]])
     if batch_size % hosts.devices:
         raise ArgumentError(

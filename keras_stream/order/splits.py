@@ -1,16 +1,16 @@
 """Training and validation halves that depend only on keys, labels, groups and a seed."""
 
 import numbers
+from typing import Any
 
 import numpy as np
 
 from keras_stream._util.checks import counted
+from keras_stream._util.digest import hash_names
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError
-from keras_stream.order.permutation import derive_key, scramble
-from keras_stream.source import Source, hash_names
-
-_SPLIT = 4
+from keras_stream.order.permutation import SPLIT, derive_key, scramble
+from keras_stream.source import Source
 
 
 def identity_hashes(source: Source, indices: Array) -> Array:
@@ -32,7 +32,7 @@ def choose_validation(
     if groups is not None:
         identities = hash_names(str(group).encode("utf-8", "replace") for group in groups.tolist())
     # A file that is listed twice is a group of two: it must not be on both sides either.
-    units, unit_of = np.unique(scramble(identities, derive_key(seed, _SPLIT)), return_inverse=True)
+    units, unit_of = np.unique(scramble(identities, derive_key(seed, SPLIT)), return_inverse=True)
     if len(units) < 2:
         raise ArgumentError(
             f"A split needs at least 2 {'samples' if groups is None else 'groups'}. "
@@ -84,3 +84,16 @@ def _whole_groups(group_of: Array, classes: Array, quotas: Array) -> Array:
     if chosen.all():
         chosen[gains.argmin()] = False
     return chosen
+
+
+def group_values(groups: Any, source: Source, indices: Array) -> Array:
+    """One value per sample, from a list of them or a function of the key."""
+    if callable(groups):
+        groups = [groups(source.key(index)) for index in indices.tolist()]
+    values = np.fromiter(groups, object) if np.iterable(groups) else np.empty(0)
+    if isinstance(groups, str | dict) or len(values) != len(indices):
+        raise ArgumentError(
+            f"`groups` needs one value for each of the {len(indices):,} samples, or a function "
+            f"of a sample's key. Received a {type(groups).__name__} with {len(values):,}."
+        )
+    return values

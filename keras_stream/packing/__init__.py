@@ -1,22 +1,26 @@
 """`pack`: converts a folder or any indexed source to shards, a task per shard."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import functools
 import os
 import pickle
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from keras_stream._util.checks import check_integer, counted, some_of
 from keras_stream._util.digest import digest_of
 from keras_stream._util.files import fingerprint
+from keras_stream._util.machine import automatic_workers
 from keras_stream._util.progress import progress_bar
+from keras_stream._util.trees import Array, spread
 from keras_stream.data.tfrecord.writer import (
     DEFAULT_SHARD_BYTES,
     Destination,
@@ -24,15 +28,21 @@ from keras_stream.data.tfrecord.writer import (
     make_encoder,
 )
 from keras_stream.errors import ArgumentError, ArgumentTypeError, warn
+from keras_stream.loader.loader import Loader
 from keras_stream.loader.options import Options
-from keras_stream.order.permutation import derive_key
+from keras_stream.order.batches import Draws
+from keras_stream.order.permutation import PACKING, Permutation, derive_key
+from keras_stream.order.samplers import take
 from keras_stream.order.shares import names_digest
-from keras_stream.packing.records import Records, as_records
-from keras_stream.packing.shards import Receipt, ShardPlan, prime
+from keras_stream.packing.records import as_records
+from keras_stream.packing.shards import Receipt, ShardWriter, prime
+from keras_stream.source import Cached
 from keras_stream.storage.listing import as_path
-from keras_stream.workers.supervisor import Parallel, Timer
+from keras_stream.workers.memory import Handler, private_workspace
+from keras_stream.workers.pool import Watch
+from keras_stream.workers.supervisor import Supervisor
 
-_ORDER = 6
+_SIZE_SAMPLE = 16
 
 
 def pack(
@@ -88,32 +98,40 @@ def pack(
     checked = Options(shuffle=shuffle, seed=seed, on_error=on_error, workers=workers)  # type: ignore[arg-type]
     kind, folder = check_compression(compression), as_path("directory", directory)
     make_encoder(None, class_names)  # It checks them.
-    records = as_records(source, image_size, checked.on_error == "skip", storage_options)
+    loader, records = as_records(source, image_size, checked.on_error == "skip", storage_options)
     records.check_not_read_from(folder)
-    own = dataclasses.replace(records.options, workers=checked.workers)
+    own, total = dataclasses.replace(loader.options, workers=checked.workers), len(loader.samples)
     _check_executor(executor, own.timeout)
-    given = class_names is not None
     names = records.class_names() if class_names is None else dict(class_names)
     destination = Destination(folder, prefix, kind, overwrite)
-    origin = _origin(records)  # Before any read, which may change the source's attributes.
-    processes = own.use_multiprocessing and not records.pipeline.source.stays_here
-    ((encoder, record_bytes),) = Parallel(own.workers, processes, False).timed(
-        functools.partial(prime, records, given), [names], "Sampling", own.timeout
+    origin = _origin(loader)  # Before any read, which may change the source's attributes.
+
+    def draws(positions: Array) -> Draws:
+        return loader.batches.draws_of(take(loader.samples, positions))
+
+    priming = functools.partial(prime, records, names, class_names is not None)
+    ((encoder, record_bytes),) = _run_here(
+        priming, [draws(spread(total, _SIZE_SAMPLE))], 1, own, loader
     )
-    total = len(records.samples)
     if num_shards is None:
         num_shards = -(-total * record_bytes // DEFAULT_SHARD_BYTES)
-    num_shards = min(total, check_integer("num_shards", num_shards, 1, "None"))
+    count = min(total, check_integer("num_shards", num_shards, 1, "None"))
     staging = destination.staging(
-        fingerprint(origin, image_size, kind, num_shards, shuffle, seed, on_error, digest_of(names))
+        fingerprint(origin, image_size, kind, count, shuffle, seed, on_error, digest_of(names))
     )
-    order_key = derive_key(seed, _ORDER) if shuffle else None
-    plan = ShardPlan(records, encoder, kind, staging, num_shards, order_key)
-    if executor is None:
-        parallel = Parallel(own.workers, processes, verbose)
-        receipts = parallel.timed(plan, range(num_shards), "Packing", own.timeout)
-    else:
-        receipts = _run_on(executor, plan, verbose)
+    order = Permutation(total, derive_key(seed, PACKING)) if shuffle else None
+    spans = (np.arange(total * at // count, total * (at + 1) // count) for at in range(count))
+    tasks = enumerate(draws(span if order is None else order[span]) for span in spans)
+    writer, receipts = ShardWriter(records, encoder, kind, staging), []
+    with progress_bar("Packing", "shards", count, verbose) as bar:
+        done = (
+            _run_on(executor, writer, tasks)
+            if executor
+            else _run_here(writer, tasks, count, own, loader)
+        )
+        for receipt in done:
+            receipts.append(receipt)
+            bar.update(1)
     paths = destination.publish([staging / receipt.file for receipt in receipts])
     _remove_staging(staging.parent, prefix)
     if skipped := [key for receipt in receipts for key in receipt.skipped]:
@@ -136,15 +154,15 @@ def _check_executor(executor: Any, timeout: float | None) -> None:
         )
 
 
-def _origin(records: Records) -> str:
+def _origin(loader: Loader) -> str:
     """All that decides the records, short of each sample's own version."""
-    data = records.pipeline.source
+    data = loader.source
     return fingerprint(
-        names_digest(data, records.samples, True),
+        names_digest(data, loader.samples, True),
         data.signature(),
-        data.cache_space(),
-        data.channels_first,
-        digest_of(records.pipeline.transform),
+        data.cache_space() if isinstance(data, Cached) else None,
+        data.parts,
+        digest_of(loader.options.transform),
     )
 
 
@@ -155,20 +173,31 @@ def _remove_staging(folder: Path, prefix: str) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _write_shard(pickled_plan: bytes, shard: int) -> Receipt:
-    plan: ShardPlan = pickle.loads(pickled_plan)
-    return plan(shard, Timer())
+def _run_here(
+    handler: Handler, tasks: Iterable[Any], count: int, options: Options, loader: Loader
+) -> Iterator[Any]:
+    workers = min(count, automatic_workers() if options.workers == "auto" else options.workers)
+    if workers == 1 and options.timeout is None:  # Only a worker can be stopped.
+        workers = 0
+    processes = options.use_multiprocessing and not loader.source.stays_here
+    with contextlib.closing(
+        Supervisor(handler, workers, processes, Watch(options.timeout))
+    ) as pool:
+        yield from pool.map(tasks)
 
 
-def _run_on(executor: concurrent.futures.Executor, plan: ShardPlan, verbose: bool) -> list[Receipt]:
-    pickled = cloudpickle.dumps(plan)  # Plain pickle, which executors use, cannot send a lambda.
-    futures = [executor.submit(_write_shard, pickled, shard) for shard in range(plan.num_shards)]
+def _write_shard(pickled_writer: bytes, task: tuple[int, Draws]) -> Receipt:
+    writer: ShardWriter = pickle.loads(pickled_writer)
+    return writer(task, private_workspace({}))
+
+
+def _run_on(
+    executor: concurrent.futures.Executor, writer: ShardWriter, tasks: Iterable[tuple[int, Draws]]
+) -> Iterator[Receipt]:
+    pickled = cloudpickle.dumps(writer)  # Plain pickle, which executors use, cannot send a lambda.
+    futures = [executor.submit(_write_shard, pickled, task) for task in tasks]
     try:
-        with progress_bar("Packing", "shards", len(futures), verbose) as bar:
-            for future in concurrent.futures.as_completed(futures):
-                future.result()
-                bar.update(1)
-        return [future.result() for future in futures]
+        yield from (future.result() for future in futures)
     finally:
         for future in futures:
             future.cancel()

@@ -4,34 +4,56 @@ import dataclasses
 import functools
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import xxhash
 
 from keras_stream._util.files import atomic_file
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import Array, spread
 from keras_stream.data.tfrecord.encoder import RecordEncoder
 from keras_stream.data.tfrecord.writer import RECORDS_WITH_SCHEMA, ShardFile, make_encoder
-from keras_stream.loader.pipeline import readable
-from keras_stream.order.permutation import Permutation
-from keras_stream.order.samplers import take
+from keras_stream.errors import SampleError
+from keras_stream.loader.pipeline import none_readable
+from keras_stream.loader.reader import Reader
+from keras_stream.order.batches import Draws
 from keras_stream.packing.records import Records
-from keras_stream.source import Reading
-from keras_stream.workers.supervisor import Timer
+from keras_stream.source import Cached, Reading
+from keras_stream.workers.memory import IDLE, Workspace
 
-_SIZE_SAMPLE = 16
 _PROBES = 8
 _KEYS_AT_ONCE = 1 << 14
 
 
-def _spread(total: int, count: int) -> Array:
-    return np.unique(np.linspace(0, total - 1, count).astype(np.int64))
+class _Encoding:
+    """Turns some samples into records. One that does not fit the schema is a bad sample."""
+
+    def __init__(self, records: Records, draws: Draws, workspace: Workspace) -> None:
+        self._records, self._workspace = records, workspace
+        self._reader = Reader(records.pipeline, draws, workspace)
+        self.failures = self._reader.report.failures
+        workspace.mark(IDLE)  # `timeout` is for reading one sample.
+
+    def __call__(self, position: int, encode: Callable[[dict[str, Any]], bytes]) -> bytes | None:
+        try:
+            record = self._records(self._reader, position)
+            self._workspace.mark(IDLE)
+            return None if record is None else encode(record)
+        except SampleError:
+            raise
+        except Exception as error:
+            index = int(self._reader.draws.indices[position])
+            self.failures.append(self._records.pipeline.failure(index, error))
+            return None
 
 
 def prime(
-    records: Records, given: bool, class_names: dict[str, list[str]], timer: Timer
+    records: Records,
+    class_names: dict[str, list[str]],
+    given: bool,
+    draws: Draws,
+    workspace: Workspace,
 ) -> tuple[RecordEncoder, int]:
     """Fix the schema for all tasks from a few samples, and find their mean size.
 
@@ -39,19 +61,18 @@ def prime(
     """
     encoder: RecordEncoder | None = None
 
-    def size(index: int) -> int:
+    def encode(record: dict[str, Any]) -> bytes:
         nonlocal encoder
-        with timer.reading(index):
-            record = records(index)
         names = {name: it for name, it in class_names.items() if given or name in record}
         tried = encoder or make_encoder(None, names)
         encoded = tried.encode(record, with_schema=False)
         encoder = tried
-        return len(encoded)
+        return encoded
 
-    indices = take(records.samples, _spread(len(records.samples), _SIZE_SAMPLE)).tolist()
-    sizes = list(readable(records.pipeline, indices, size))
-    assert encoder is not None
+    encoding = _Encoding(records, draws, workspace)
+    sizes = [len(it) for at in range(len(draws.indices)) if (it := encoding(at, encode))]
+    if encoder is None:
+        raise none_readable("samples tried", encoding.failures[0])
     return encoder, sum(sizes) // len(sizes)
 
 
@@ -62,78 +83,71 @@ class Receipt(NamedTuple):
     versions: str
     """A digest of the versions that the samples had before they were read."""
     probes: list[tuple[int, bool, str | None]]
-    """Some samples: the number, whether the schema went with it, and the record's digest."""
+    """Some samples: the position, whether the schema went with it, and the record's digest."""
     skipped: list[str]
 
 
 @dataclasses.dataclass
-class ShardPlan:
+class ShardWriter:
+    """What the workers are given. Each task is a shard's number and its samples."""
+
     records: Records
     encoder: RecordEncoder
     compression: str | None
     staging: Path
-    num_shards: int
-    order_key: int | None
 
-    def __call__(self, shard: int, timer: Timer) -> Receipt:
-        total = len(self.records.samples)
-        span = slice(total * shard // self.num_shards, total * (shard + 1) // self.num_shards)
-        positions = (
-            np.arange(span.start, span.stop)
-            if self.order_key is None
-            else Permutation(total, self.order_key)[span]
-        )
-        indices = take(self.records.samples, positions)
-        versions, path = self._versions(indices), self.staging / f".{shard}.json"
+    def __call__(self, task: tuple[int, Draws], workspace: Workspace) -> Receipt:
+        shard, draws = task
+        encoding = _Encoding(self.records, draws, workspace)
+        versions, path = self._versions(draws.indices), self.staging / f".{shard}.json"
         if path.exists():
             earlier = Receipt(*json.loads(path.read_bytes()))
-            if self._still_holds(earlier, versions, timer):
+            if self._still_holds(earlier, versions, encoding):
                 return earlier
             (self.staging / earlier.file).unlink(missing_ok=True)
-        receipt = self._write(shard, indices, versions, timer)
+        receipt = self._write(
+            shard, len(draws.indices), versions, _Encoding(self.records, draws, workspace)
+        )
         with atomic_file(path, durable=True) as file:
             file.write(json.dumps(receipt).encode())
         return receipt
 
     def _versions(self, indices: Array) -> str:
         state, source = xxhash.xxh3_128(), self.records.pipeline.source
+        if not isinstance(source, Cached):
+            return ""
         for start in range(0, len(indices), _KEYS_AT_ONCE):
             keys = source.cache_keys(indices[start : start + _KEYS_AT_ONCE], Reading())
             state.update(ascii(list(keys)).encode())
         return str(state.hexdigest())
 
-    def _still_holds(self, receipt: Receipt, versions: str, timer: Timer) -> bool:
+    def _still_holds(self, receipt: Receipt, versions: str, encoding: _Encoding) -> bool:
         """Versions miss what a source or a transform reads on the side, so records are compared."""
-        encode = functools.partial(self._encode, timer=timer, skipped=[])
+        probes = ((self._encode(encoding, at, schema), old) for at, schema, old in receipt.probes)
         return (
             receipt.versions == versions
             and (self.staging / receipt.file).exists()
-            and all(_digest(encode(at, schema)) == digest for at, schema, digest in receipt.probes)
+            and all(_digest(record) == old for record, old in probes)
         )
 
-    def _encode(self, index: int, schema: bool, timer: Timer, skipped: list[str]) -> bytes | None:
-        try:
-            with timer.reading(index):
-                record = self.records(index)
-            return self.encoder.encode(record, schema)
-        except Exception as error:
-            skipped.append(self.records.pipeline.failure(index, error).key)
-            return None
+    def _encode(self, encoding: _Encoding, position: int, schema: bool) -> bytes | None:
+        return encoding(position, functools.partial(self.encoder.encode, with_schema=schema))
 
-    def _write(self, shard: int, indices: Array, versions: str, timer: Timer) -> Receipt:
+    def _write(self, shard: int, count: int, versions: str, encoding: _Encoding) -> Receipt:
         # A name of its own, since a task that was given up may still be writing.
         receipt = Receipt(f".{shard}.{os.urandom(4).hex()}", versions, [], [])
-        probed = set(_spread(len(indices), _PROBES).tolist())
+        probed = set(spread(count, _PROBES).tolist())
         file = ShardFile(self.staging / receipt.file, self.compression)
         with file.file:
-            for position, index in enumerate(indices.tolist()):
+            for position in range(count):
                 schema = file.records in RECORDS_WITH_SCHEMA
-                record = self._encode(index, schema, timer, receipt.skipped)
+                record = self._encode(encoding, position, schema)
                 if position in probed or record is None:  # A bad sample may get well.
-                    receipt.probes.append((index, schema, _digest(record)))
+                    receipt.probes.append((position, schema, _digest(record)))
                 if record is not None:
                     file.write(record)
             file.finish()
+        receipt.skipped.extend(failure.key for failure in encoding.failures)
         return receipt
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from keras_stream._util.trees import Array, leaves_with_paths
-from keras_stream.source import Sample
+from keras_stream.loader.steps import Roles
+from keras_stream.source import Role, Sample
 
 PANEL_COLOUR = (240, 241, 244)
 _INK = (31, 104, 184)
@@ -155,7 +156,7 @@ def _spell(value: Array, names: Sequence[str] | None) -> str:
 
 
 def make_cell(
-    sample: Sample, key: str, class_names: Sequence[str] | None, has_masks: bool, side: int
+    sample: Sample, key: str, class_names: Sequence[str] | None, roles: Roles, side: int
 ) -> Cell:
     images: list[Array] = []
     waves: list[Array] = []
@@ -164,13 +165,24 @@ def make_cell(
     for path, leaf in leaves_with_paths(sample[:2]):
         value = np.asarray(leaf, object if isinstance(leaf, bytes) else None)
         is_target = path[0] == 1
-        if (image := _as_image(value)) is not None and (not is_target or min(image.shape[:2]) > 4):
-            found = _as_mask(image, images[0], has_masks) if is_target and images else None
+        role = roles.get(path, Role.UNKNOWN)
+        image, wave = _as_image(value), _as_wave(value)
+        if role in (Role.IMAGE, Role.MASK) and value.ndim == 3:
+            image = value
+        elif role is Role.AUDIO:
+            image, wave = None, value
+        elif role in (Role.CLASS, Role.NUMBERS):
+            image = wave = None
+        elif image is not None and is_target and min(image.shape[:2]) <= 4:
+            image = None
+        if image is not None:
+            may_be_mask = images and (is_target or role is Role.MASK)
+            found = _as_mask(image, images[0], role is Role.MASK) if may_be_mask else None
             if mask is None and found is not None:
                 mask = found
             else:
                 images.append(image)
-        elif (wave := _as_wave(value)) is not None and (not is_target or value.ndim == 2):
+        elif wave is not None and (not is_target or value.ndim == 2):
             waves.append(wave)
         else:
             text = _spell(value, class_names if is_target else None)

@@ -1,4 +1,4 @@
-"""The bridge to `keras.utils.PyDataset`, and a thin class for each kind of data."""
+"""Each sequence has a `Loader`, and speaks to Keras for it. Each kind of data is a thin class."""
 
 # Loading Keras loads our layers, which need these modules; none may be half loaded by then.
 import keras  # noqa: F401

@@ -91,8 +91,8 @@ class AudioFolderSequence(StreamSequence):
             verbose,
             storage_options,
         )
-        source = AudioSource(paths, chosen, found)
-        source.shows_progress = verbose
+        source = AudioSource(paths, chosen, found, None, options.get("pad_value"))
+        source.verbose = verbose
         super().__init__(source, **options)
         self._keep_subset(validation_split, subset)
 
@@ -124,4 +124,6 @@ class AudioListSequence(ListSequence):
             listed.read_labels(labels, len(table)),
             as_weights(listed.sample_weight, len(table)),
         )
-        super().__init__(AudioSource(table, chosen, found, weights), **options)
+        super().__init__(
+            AudioSource(table, chosen, found, weights, options.get("pad_value")), **options
+        )

@@ -8,15 +8,16 @@ import keras
 import numpy as np
 
 from keras_stream.errors import ArgumentError, DataError
+from keras_stream.loader.loader import Loader, named_hosts
 from keras_stream.loader.options import Options
-from keras_stream.order.shares import Hosts
+from keras_stream.order.shares import Hosts, names_digest
 
 KERAS, TORCH = "keras.distribution", "torch.distributed"
 _sites: Counter[str] = Counter()
 
 
 def find_hosts(options: Options) -> Hosts:
-    named = Hosts(options.num_shards or 1, options.shard_index or 0)
+    named = named_hosts(options)
     distribution = keras.distribution.distribution()
     if distribution is not None:
         return _under_keras(distribution, named, options)
@@ -44,14 +45,26 @@ def _under_keras(
     return Hosts(found[0], found[1], KERAS, equal_sizes=True, devices=devices, keras_deals=deals)
 
 
-def creation_site() -> str:
-    """A name that one sequence has on every host: the line that made it, and its turn there."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("keras_stream."):
-        frame = frame.f_back
-    site = f"{frame.f_globals.get('__name__')}:{frame.f_lineno}"
-    _sites[site] += 1
-    return f"{site}#{_sites[site]}"
+class Agreement:
+    """Checks once, when a view is first read, that all hosts have the same data."""
+
+    def __init__(self) -> None:
+        # A name that the sequence has on every host: the line that made it, and its turn there.
+        frame = sys._getframe()
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("keras_stream."):
+            frame = frame.f_back
+        site = f"{frame.f_globals.get('__name__')}:{frame.f_lineno}"
+        _sites[site] += 1
+        self._site = f"{site}#{_sites[site]}"
+        self._checked = Hosts()
+
+    def check(self, loader: Loader, for_model: bool) -> None:
+        hosts, total = loader.hosts, len(loader.source)
+        # Only a model's pass is sure to run on all hosts; the check through torch never waits.
+        if hosts.total > 1 and hosts != self._checked and (for_model or hosts.engine == TORCH):
+            facts = names_digest(loader.source, range(total)), total, loader.options.batch_size or 1
+            _check_agreement(hosts, self._site, *facts)
+            self._checked = hosts
 
 
 def gather(hosts: Hosts, numbers: Sequence[int]) -> list[list[int]]:
@@ -70,7 +83,7 @@ def gather(hosts: Hosts, numbers: Sequence[int]) -> list[list[int]]:
     return gathered
 
 
-def check_agreement(hosts: Hosts, site: str, *facts: int) -> None:
+def _check_agreement(hosts: Hosts, site: str, *facts: int) -> None:
     """`facts` are the digest of the samples' names, their count and the batch size."""
     if hosts.engine != TORCH:
         compare_facts(gather(hosts, facts))

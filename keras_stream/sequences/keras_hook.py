@@ -1,162 +1,271 @@
-"""Everything that relies on Keras beyond its public API. `tests/test_keras_internals.py` holds it.
+"""The one hook into Keras, and all use of its private names.
 
 `PyDataset` does not say where a pass begins: Keras probes batches, calls the epoch hooks in the
-middle of a pass, and on TensorFlow leaves abandoned prefetch threads reading. What does mark a
-pass is the generator that makes the requests, so we find it on the call stack. If a later Keras
-hides it, reads count as plain `seq[i]`, which is still once per sample but has no look-ahead.
+middle of a pass, and on TensorFlow leaves abandoned prefetch threads reading. So `install` wraps
+each iterator that Keras makes over a `PyDataset`, and while one is at work, `current_read` says
+which. Data sets that are not ours, and hold none of ours, do not notice.
+
+Each private name is checked before it is used. Without one, a sequence falls back on plain
+`seq[i]`, which is exact but slower, and warns. `Resume` refuses to run.
 """
 
 import contextlib
+import contextvars
+import dataclasses
+import functools
+import importlib
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 
 from keras_stream.errors import BackendError
+from keras_stream.loader.loader import HasLoader, Loader
+from keras_stream.loader.passes import Cursor
+from keras_stream.sequences.backends import CtcCheck
 
-_ADAPTER_FILE = "py_dataset_adapter.py"
-_PASS_FUNCTIONS = ("_finite_generator", "_infinite_generator", "__iter__")
-_SHAPE_PROBE_FUNCTION = "get_tf_dataset"
-_BUILD_FUNCTIONS = ("_symbolic_build", "_maybe_symbolic_build")
-_NOTES = "<keras_stream>"
+CHECKPOINT_COUNTERS = ("_batches_seen_since_last_saving", "_last_batch_seen")
+"""What `ModelCheckpoint` counts when it saves every few steps."""
+_BUILD_METHODS = ("_symbolic_build", "_maybe_symbolic_build")
 _PREFETCHED_BATCHES = 2
 
+_END = object()
+_lacking: set[str] = set()
 
-class KerasCall(NamedTuple):
-    """The place in Keras from which a sequence was called."""
 
-    frame: FrameType
-    wrapped: bool
-    """Whether other code, such as a subclass, gets the batch before Keras does."""
+@dataclasses.dataclass(eq=False)
+class Read:
+    """One reader's way through a data set, which may be a wrapper around several sequences."""
 
-    @property
-    def reads_pass(self) -> bool:
-        return self.frame.f_code.co_name in _PASS_FUNCTIONS
+    dataset: Any
+    for_model: bool = True
+    probes_shapes: bool = False
+    model: Callable[[], Any] = lambda: None
+    generator: Callable[[], Any] = lambda: None
+    """Weak references, because TensorFlow keeps what it is given in cycles."""
+    cursors: dict[Loader, Cursor] = dataclasses.field(default_factory=dict)
+    only_own: bool = False
+    """Whether other sequences that are read meanwhile stay out of it."""
 
-    @property
-    def probes_shapes(self) -> bool:
-        return self.frame.f_code.co_name == _SHAPE_PROBE_FUNCTION
-
-    @property
-    def feeds_model(self) -> bool:
-        return not self.wrapped and self.frame.f_code.co_name != "__iter__"
-
-    def builds_model(self) -> bool:
-        return any(frame.f_code.co_name in _BUILD_FUNCTIONS for frame in _outwards(self.frame))
-
-    def notes(self) -> dict[Any, Any]:
-        """A dict that lives exactly as long as this pass's generator."""
-        notes: dict[Any, Any] = self.frame.f_locals.setdefault(_NOTES, {})
-        return notes
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        token = current_read.set(self)
+        try:
+            return function(*arguments)
+        finally:
+            current_read.reset(token)
 
     def order(self, steps: int) -> Sequence[int] | None:
         """The indices that Keras will ask for, if it has shuffled them. Only a hint."""
-        indices = self.frame.f_locals.get("indices")
+        frame = getattr(self.generator(), "gi_frame", None)
+        indices = frame and frame.f_locals.get("indices")
         if not isinstance(indices, list) or len(indices) != steps:
             return None
         return None if all(index == at for at, index in enumerate(indices)) else indices
 
-    def steady_prefetching(self) -> None:
-        """While Keras sets up its adapter, have it leave tf.data's autotuner out.
 
-        The tuner's buffer grows by count and ignores bytes, and at the end of an epoch
-        TensorFlow may wait for the tuner's thread to finish a sleep about as long as the epoch.
-        """
-        if self.frame.f_code.co_name != "__init__":
-            return
-        adapter = self.frame.f_locals["self"]
-        find = weakref.ref(adapter)  # A cycle would keep the workers alive after `fit`.
-        adapter.get_tf_dataset = lambda: _untuned_dataset(find())
-
-    def model(self) -> Any:
-        owners = (frame.f_locals.get("self") for frame in _outwards(self.frame))
-        return next((owner for owner in owners if isinstance(owner, keras.Model)), None)
+current_read: contextvars.ContextVar[Read | None] = contextvars.ContextVar("read", default=None)
 
 
-def _untuned_dataset(adapter: Any) -> Any:
-    import tensorflow as tf
+def install() -> None:
+    iterate = keras.utils.PyDataset.__iter__
+    if getattr(iterate, "__module__", "") == __name__:
+        return
 
-    tuned = type(adapter).get_tf_dataset(adapter)  # Also probes the shapes.
-    if not (hasattr(adapter, "_get_iterator") and hasattr(adapter, "_output_signature")):
-        return tuned
-    batches = tf.data.Dataset.from_generator(
-        adapter._get_iterator, output_signature=adapter._output_signature
+    def __iter__(self: Any) -> Iterator[Any]:
+        return _as_read(Read(self, for_model=False), iterate(self))
+
+    keras.utils.PyDataset.__iter__ = __iter__
+    if epochs := _private("trainers.epoch_iterator", "EpochIterator"):
+        construct = epochs.__init__
+
+        @functools.wraps(construct)
+        def __init__(self: Any, *arguments: Any, **keywords: Any) -> None:
+            construct(self, *arguments, **keywords)
+            adapter = self.data_adapter if _has(self, "data_adapter") else self
+            names = ("_get_iterator", "get_tf_dataset", "on_epoch_begin")
+            if _dataset_of(adapter) is not None and _has(adapter, *names):
+                _Hook(adapter)
+
+        epochs.__init__ = __init__
+
+
+class _Hook:
+    """Stands in for three methods of one adapter. TensorFlow keeps it, so it holds only weakly."""
+
+    def __init__(self, adapter: Any) -> None:
+        model = calling_model()
+        self._adapter, self._kind, self._check = (
+            weakref.ref(adapter),
+            type(adapter),
+            CtcCheck(model),
+        )
+        self._model = (lambda: None) if model is None else weakref.ref(model)
+        self.feed: Callable[[], Callable[[], Iterator[Any]] | None] = lambda: None
+        """A weak reference to what replaces Keras's own order of indices."""
+        adapter._get_iterator, adapter.get_tf_dataset = self._iterator, self._tf_dataset
+        adapter.on_epoch_begin, adapter.keras_stream_hook = self._on_epoch_begin, self
+
+    def _read(self, **how: Any) -> Read:
+        return Read(_dataset_of(self._adapter()), model=self._model, **how)
+
+    def _iterator(self) -> Iterator[Any]:
+        if (feed := self.feed()) is not None:
+            return map(self._check, feed())
+        read = self._read()
+        batches = _as_read(read, self._kind._get_iterator(self._adapter()))
+        return (self._check(batch) if read.cursors else batch for batch in batches)
+
+    def _on_epoch_begin(self) -> None:
+        self._read().call(self._kind.on_epoch_begin, self._adapter())
+
+    def _tf_dataset(self) -> Any:
+        import tensorflow as tf
+
+        read = self._read(probes_shapes=True)
+        tuned = read.call(self._kind.get_tf_dataset, self._adapter())
+        if not isinstance(read.dataset, HasLoader):
+            return tuned
+        # The autotuner's buffer ignores bytes, and its thread can hold up an epoch's end for long.
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        batches = tf.data.Dataset.from_generator(
+            self._iterator, output_signature=tuned.element_spec
+        )
+        return batches.prefetch(_PREFETCHED_BATCHES).with_options(options)
+
+
+def _as_read(read: Read, batches: Iterator[Any]) -> Iterator[Any]:
+    with contextlib.suppress(TypeError):
+        read.generator = weakref.ref(batches)
+    while (batch := read.call(next, batches, _END)) is not _END:
+        yield batch
+
+
+def _dataset_of(adapter: Any) -> Any:
+    return next(
+        (it for it in vars(adapter).values() if isinstance(it, keras.utils.PyDataset)), None
     )
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    return batches.prefetch(_PREFETCHED_BATCHES).with_options(options)
 
 
-def find_keras_call() -> KerasCall | None:
-    """Call this directly from a method that Keras may have called."""
-    for depth, frame in enumerate(_outwards(sys._getframe(2))):
-        code = frame.f_code
-        if code.co_filename.endswith(_ADAPTER_FILE):
-            if code.co_name == "<listcomp>" and frame.f_back is not None:  # Python 3.11.
-                frame = frame.f_back
-            return KerasCall(frame, wrapped=depth > 0)
-    return None
+def _private(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(f"keras.src.{module}"), name)
+    except (ImportError, AttributeError):
+        _lacking.add(f"{module}.{name}")
+        return None
+
+
+def _has(owner: Any, *names: str) -> bool:
+    lacking = {f"{type(owner).__name__}.{name}" for name in names if not hasattr(owner, name)}
+    _lacking.update(lacking)
+    return not lacking
+
+
+def unknown_keras() -> str:
+    names = f" (it lacks {', '.join(sorted(_lacking))})" if _lacking else ""
+    return f"keras_stream does not know the training loop of Keras {keras.__version__}{names}"
+
+
+def _callers(frame: FrameType | None = None) -> Iterator[FrameType]:
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _calling(kind: type) -> Iterator[tuple[FrameType, Any]]:
+    """The methods of this class that are on the stack, innermost first, with their objects."""
+    for frame in _callers():
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(
+            own := frame.f_locals.get("self"), kind
+        ):
+            yield frame, own
+
+
+def calling_model() -> Any:
+    return next((model for _, model in _calling(keras.Model)), None)
+
+
+def builds_model() -> bool:
+    """Whether Keras wants a batch only for its shapes. If we miss that, it uses up a pass."""
+    return any(frame.f_code.co_name in _BUILD_METHODS for frame, _ in _calling(keras.Model))
 
 
 def global_seed_state(create: bool) -> Any:
     """The variable behind `keras.random` calls that have no seed; `None` before the first one."""
-    from keras.src.backend.common import global_state
-    from keras.src.random.seed_generator import global_seed_generator
-
-    exists = global_state.get_global_attribute("global_seed_generator") is not None
-    return global_seed_generator().state if exists or create else None
+    attribute = _private("backend.common.global_state", "get_global_attribute")
+    generator = _private("random.seed_generator", "global_seed_generator")
+    if not (attribute and generator):
+        raise FitLoop.refusal()
+    return generator().state if create or attribute("global_seed_generator") is not None else None
 
 
 class FitLoop:
-    """Steers the `fit` that is calling `on_train_begin`, which cannot start in mid-epoch itself."""
+    """Steers the `fit` that is calling `on_train_begin`, which cannot start in mid-epoch itself.
+
+    A name that is there may still have lost its meaning, so `check_step` checks the outcome.
+    """
 
     def __init__(self, model: Any) -> None:
-        fits = (outer for outer in _outwards(sys._getframe()) if outer.f_code.co_name == "fit")
-        frame = next((outer for outer in fits if "epoch_iterator" in outer.f_locals), None)
+        values = (value for frame, _ in _calling(keras.Model) for value in frame.f_locals.values())
+        kind = _private("trainers.epoch_iterator", "EpochIterator") or ()
+        self._epochs: Any = next((value for value in values if isinstance(value, kind)), None)
         self._model = model
-        self._iterator: Any = (frame.f_locals if frame else {}).get("epoch_iterator", object())
-        names = ("_enumerate_iterator", "_steps_seen", "data_adapter")
-        if not (
-            all(hasattr(self._iterator, name) for name in names)
-            and hasattr(model, "_initial_epoch")
+        names = ("data_adapter", "_enumerate_iterator", "_steps_seen", "steps_per_epoch")
+        if self._epochs is None or not (
+            _has(self._epochs, *names, "steps_per_execution")
+            and _has(model, "_initial_epoch", "_symbolic_build")
         ):
-            raise BackendError(
-                f"Resume does not know the training loop of Keras {keras.__version__} or of this "
-                "model. Upgrade keras_stream, or use `get_state` in a loop of your own."
-            )
-        self._adapter = self._iterator.data_adapter
-        self.dataset = getattr(self._adapter, "py_dataset", None)
-        self.steps_per_epoch: int | None = self._iterator.steps_per_epoch
-        self.steps_per_execution: int = self._iterator.steps_per_execution
+            raise self.refusal()
+        self._adapter = self._epochs.data_adapter
+        self.dataset = _dataset_of(self._adapter)
+        if self.dataset is not None and not (
+            hasattr(self._adapter, "keras_stream_hook")
+            and _has(self._adapter, "_standardize_batch")
+        ):
+            raise self.refusal()
+        self.steps_per_epoch: int | None = self._epochs.steps_per_epoch
+        self.steps_per_execution: int = self._epochs.steps_per_execution
+        self._has_fed = self._has_stepped = False
+
+    @staticmethod
+    def refusal() -> BackendError:
+        return BackendError(
+            f"{unknown_keras()} or of this model, so Resume could not be exact. Upgrade "
+            "keras_stream, or use `get_state` in a loop of your own."
+        )
+
+    @staticmethod
+    def callbacks() -> list[Any]:
+        """The very list that is being called, or the outermost of nested ones."""
+        lists = [own for _, own in _calling(keras.callbacks.CallbackList)]
+        if not (lists and _has(lists[-1], "callbacks")):
+            raise FitLoop.refusal()
+        return lists[-1].callbacks  # type: ignore[no-any-return]
 
     def runs(self, frame: FrameType | None) -> bool:
         """Whether `frame` is inside this `fit`, and not after it or in a later one."""
-        return any(
-            outer.f_code.co_name == "fit" and outer.f_locals.get("epoch_iterator") is self._iterator
-            for outer in _outwards(frame)
-        )
+        methods = (it for it in _callers(frame) if isinstance(it.f_locals.get("self"), keras.Model))
+        return any(value is self._epochs for it in methods for value in it.f_locals.values())
 
     def feed_from(self, next_pass: Callable[[], Iterator[Any]]) -> None:
         """Replace Keras's own order of indices. A pass starts when its first batch is pulled."""
-        standardize = self._adapter._standardize_batch
+        self._next_pass = next_pass
+        self._adapter.keras_stream_hook.feed = weakref.WeakMethod(self._batches)
 
-        def batches() -> Iterator[Any]:
-            yield from map(standardize, next_pass())
-
-        self._adapter._finite_generator = batches
+    def _batches(self) -> Iterator[Any]:
+        for batch in self._next_pass():
+            self._has_fed = True
+            yield self._adapter._standardize_batch(batch)
 
     def start_at(
-        self,
-        epoch: int | None,
-        done: int,
-        pass_steps_before: int,
-        before: Callable[[], None],
+        self, epoch: int | None, done: int, pass_steps_before: int, before: Callable[[], None]
     ) -> None:
         """Pass over `done` steps of the first epoch. `before` runs before each epoch's steps."""
-        iterator, whole_epoch = self._iterator, self._iterator._enumerate_iterator
+        epochs, whole_epoch = self._epochs, self._epochs._enumerate_iterator
         self._model._initial_epoch = epoch
         skipping = [(done, pass_steps_before)]
 
@@ -166,26 +275,22 @@ class FitLoop:
             for number, step in enumerate(whole_epoch()):
                 if not number:  # Only now has torch made its iterator, which draws a random number.
                     before()
-                iterator._steps_seen, seen = iterator._steps_seen + seen, 0
-                if step[0] >= skip:
+                epochs._steps_seen, seen = epochs._steps_seen + seen, 0
+                if number * self.steps_per_execution >= skip:
+                    self._has_stepped = True
                     yield step
 
-        iterator._enumerate_iterator = rest_of_epoch
+        epochs._enumerate_iterator = rest_of_epoch
+
+    def check_step(self) -> None:
+        if not (self._has_fed and self._has_stepped):
+            raise self.refusal()
 
     def forget_start(self) -> None:
         self._model._initial_epoch = None
 
     def build(self, batch: Any) -> None:
         """Create the variables that the TensorFlow backend would create in the first step."""
-        with (
-            self._model.distribute_strategy.scope()
-            if hasattr(self._model, "distribute_strategy")
-            else contextlib.nullcontext()
-        ):
+        strategy = getattr(self._model, "distribute_strategy", None)
+        with strategy.scope() if strategy else contextlib.nullcontext():
             self._model._symbolic_build(data_batch=self._adapter._standardize_batch(batch))
-
-
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back

@@ -51,6 +51,8 @@ class ListOptions:
 
 
 class ListSequence(StreamSequence):
+    """A sequence of listed files, which a table may name."""
+
     @classmethod
     def from_table(
         cls,

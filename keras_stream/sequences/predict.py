@@ -14,6 +14,8 @@ from keras_stream._util.files import atomic_file
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
+from keras_stream.loader.loader import loader_of
+from keras_stream.sequences.dataset import iterate, with_loader
 from keras_stream.sequences.stream import StreamSequence
 
 
@@ -26,6 +28,8 @@ class Predictions:
 
 
 class _InMemory:
+    """Collects one output of the model."""
+
     def __init__(self) -> None:
         self._batches: list[Array] = []
 
@@ -109,16 +113,16 @@ def predict(
         )
     if out is not None and (Path(out).suffix != ".npy" or not Path(out).parent.is_dir()):
         raise ArgumentError(f"`out` must be a .npy file in an existing folder. Received: {out!r}.")
-    view = seq._private_view(shuffle=False)
+    loader = loader_of(seq).each_once(shuffle=False)
     latest: list[Array] = []
-    view._observers.append(lambda delivery: latest.append(delivery.rows))
+    loader.observers.append(lambda delivery: latest.append(delivery.rows))
     keys: list[str] = []
     sinks: list[_InMemory | _OnDisk] = []
     with (
         contextlib.ExitStack() as files,
-        progress_bar("Predicting", "batches", len(view), verbose) as bar,
+        progress_bar("Predicting", "batches", len(loader), verbose) as bar,
     ):
-        for batch in view._iterate(feeds_model=True):
+        for batch in iterate(with_loader(seq, loader), for_model=True):
             rows = latest[-1]
             latest.clear()
             outputs = model.predict_on_batch(batch[0] if isinstance(batch, tuple) else batch)
@@ -134,7 +138,7 @@ def predict(
                     )
                 if len(rows):  # Otherwise the batch only stood in for bad samples.
                     sink.add(np.asarray(values))
-            keys += map(seq._source.key, rows.tolist())
+            keys += map(loader.source.key, rows.tolist())
             bar.update(1)
     results = iter([sink.result() for sink in sinks])
     return Predictions(keys, keras.tree.map_structure(lambda _: next(results), outputs))

@@ -78,9 +78,11 @@ class TFRecordSequence(StreamSequence):
             storage_options=storage_options,
         )
         masks = [masks] if isinstance(masks, str) else masks
-        selection = Selection(x, y, features, sample_weight, default, cast, lengths, masks)
+        selection = Selection(
+            x, y, features, sample_weight, default, cast, lengths, masks, checked.pad_value
+        )
         source = self._make_source(opened, selection, image_options)
-        source.shows_progress = verbose
+        source.verbose = verbose
         super().__init__(source, **options)
 
     def _make_source(

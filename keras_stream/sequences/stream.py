@@ -6,22 +6,23 @@ from typing import Any, Self
 import keras
 import numpy as np
 
-from keras_stream._util.checks import check_choice, check_flag, check_integer
+from keras_stream._util.checks import check_choice
 from keras_stream._util.trees import Array
 from keras_stream.data.user import UserSource
 from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.loader.fetcher import Skipped
+from keras_stream.loader.loader import Loader
 from keras_stream.loader.options import Options
 from keras_stream.order.samplers import as_array
-from keras_stream.order.splits import choose_validation, identity_hashes
-from keras_stream.preview import DEFAULT_COUNT, DEFAULT_SIZE
+from keras_stream.preview import DEFAULT_COUNT, DEFAULT_SIZE, draw
 from keras_stream.preview.sheet import Preview
-from keras_stream.sequences import state, summary
-from keras_stream.sequences.bridge import Bridge
-from keras_stream.source import Source
+from keras_stream.sequences import summary
+from keras_stream.sequences.dataset import LoaderDataset, with_loader
+from keras_stream.sequences.hosts import find_hosts
+from keras_stream.source import Source, Stored
 
 
-class StreamSequence(Bridge):
+class StreamSequence(LoaderDataset):
     """A `keras.utils.PyDataset` that reads any source of samples on worker processes.
 
     A batch is `(x, y)`, `(x, y, sample_weight)` or `(x,)`, as NumPy arrays in the data's own
@@ -54,6 +55,8 @@ class StreamSequence(Bridge):
         on_error: `"raise"`, or `"skip"` to leave bad samples out and list them in `skipped`.
         timeout: Seconds after which a read counts as a bad sample. No limit by default.
         pad_to_largest: Pad samples of different shapes to the largest in their batch.
+        pad_value: What fills padding: a number for all parts, or a dict such as `{"y": 0}`, with
+            "x", "y" or names of parts. By default 0, but -1 for signed integer labels.
         balance: Draw each class equally often. A pass keeps its length.
         buckets: Batch samples of similar length together and pad them to their bucket's bound: a
             number of equally full buckets, or a list of bounds.
@@ -88,44 +91,46 @@ class StreamSequence(Bridge):
                 "`__len__` return the number of samples and `__getitem__(i)` return one (x, y)."
             )
         checked = Options.from_keywords(type(self).__name__, options)
-        super().__init__(source if isinstance(source, Source) else UserSource(source), checked)
+        source = source if isinstance(source, Source) else UserSource(source)
+        super().__init__(Loader(source, checked, find_hosts))
 
     @property
     def num_samples(self) -> int:
         """The number of samples, or this host's share of them. `len(seq)` counts batches."""
-        return len(self._plan.samples)
+        return len(self._loader.batches.share.samples)
 
     @property
     def batch_size(self) -> int | None:
         """The number of samples in a full batch."""
-        return self._options.batch_size
+        return self._loader.options.batch_size
 
     @property
     def num_workers(self) -> int:
         """The number of worker processes or threads; 0 means the calling process reads."""
-        return self._crew.size
+        return self._loader.fetcher.workers.size
 
     @property
     def class_names(self) -> list[str] | None:
         """The name of each class number, or `None`."""
-        names = self._source.class_names
+        names = self._loader.class_names
         return None if names is None else list(names)
 
     @property
     def labels(self) -> Array | None:
         """The label of each sample, in the order of `ordered()`. Classes are given as numbers."""
-        labels = self._labels()
-        return None if labels is None else labels[as_array(self._plan.samples)]
+        labels = self._loader.labels()
+        return None if labels is None else labels[as_array(self._loader.batches.share.samples)]
 
     @property
     def file_paths(self) -> list[str] | None:
         """The file of each sample, in the order of `ordered()`. The list is built on each use."""
-        return self._source.file_paths(as_array(self._plan.samples))
+        source, samples = self._loader.source, self._loader.batches.share.samples
+        return source.file_paths(as_array(samples)) if isinstance(source, Stored) else None
 
     @property
     def skipped(self) -> list[Skipped]:
         """The samples left out so far by `on_error="skip"`, each with `key` and `reason`."""
-        return self._crew.reports.skipped(self._samples)
+        return self._loader.fetcher.reports.skipped(self._loader.samples)
 
     def ordered(self) -> Self:
         """Return a view with no shuffle, `balance` or `augment`, on the same workers.
@@ -136,7 +141,7 @@ class StreamSequence(Bridge):
         predictions = model.predict(seq.ordered())  # In the order of `seq.file_paths`.
         ```
         """
-        return self._view(self._samples, ordered=True)
+        return with_loader(self, self._loader.view(ordered=True))
 
     def split(
         self,
@@ -165,8 +170,9 @@ class StreamSequence(Bridge):
         train, validation = seq.split(0.2)
         ```
         """
-        training, validation = self._halves(validation_fraction, stratify, groups, seed)
-        return self._view(training, ordered=False), self._view(validation, ordered=True)
+        training, validation = self._loader.split(validation_fraction, stratify, groups, seed)
+        views = self._loader.view(training), self._loader.view(validation, ordered=True)
+        return with_loader(self, views[0]), with_loader(self, views[1])
 
     def class_weights(self) -> dict[int, float]:
         """Return weights for `fit(class_weight=...)` that give each class the same total.
@@ -177,7 +183,7 @@ class StreamSequence(Bridge):
         model.fit(seq, class_weight=seq.class_weights())
         ```
         """
-        classes = self._require_classes("class_weights()")[as_array(self._samples)]
+        classes = self._loader.require_classes("class_weights()")[as_array(self._loader.samples)]
         present, counts = np.unique(classes, return_counts=True)
         weights = len(classes) / (len(present) * counts)
         return dict(zip(present.tolist(), weights.tolist(), strict=True))
@@ -208,7 +214,10 @@ class StreamSequence(Bridge):
         seq.preview("sheet.png", count=8)
         ```
         """
-        return summary.preview(self, path, count, columns, size)
+        sheet = draw(self._loader, None, count, columns, size)
+        if path is not None:
+            sheet.save(path)
+        return sheet
 
     def __repr__(self) -> str:
         return summary.as_text(self)
@@ -229,7 +238,7 @@ class StreamSequence(Bridge):
         state = seq.get_state()
         ```
         """
-        return state.capture(self, self._passes.position)
+        return self._loader.get_state()
 
     def set_state(self, saved: dict[str, Any]) -> None:
         """Make the next `for` loop go on where `get_state` was called, with the same seed.
@@ -242,7 +251,7 @@ class StreamSequence(Bridge):
         seq.set_state(seq.get_state())
         ```
         """
-        state.restore(self, saved)
+        self._loader.set_state(saved)
 
     def to_tf_dataset(self, strategy: Any = None) -> Any:
         """Return a `tf.data.Dataset` with static shapes and a known cardinality.
@@ -261,43 +270,6 @@ class StreamSequence(Bridge):
 
         return to_tf_dataset(self, strategy)
 
-    def _private_view(self, shuffle: bool, unpadded: bool = False) -> Self:
-        """Each sample once, unaugmented, without using up a pass of this view."""
-        changes: dict[str, Any] = {"shuffle": shuffle, "drop_remainder": False}
-        changes["batch_size"] = self.batch_size or 1
-        if (
-            unpadded
-            and not self._source.fixed_shapes
-            and (self._source.pads or self._options.pad_to_largest)
-        ):
-            changes.update(batch_size=1, buckets=None)
-        return self._view(self._samples, ordered=True, **changes)
-
-    def _halves(
-        self, fraction: float, stratify: bool = True, groups: Any = None, seed: int = 0
-    ) -> tuple[Array, Array]:
-        check_flag("stratify", stratify)
-        indices, classes = as_array(self._samples), self._classes() if stratify else None
-        chosen = choose_validation(
-            identity_hashes(self._source, indices),
-            fraction,
-            None if classes is None else classes[indices],
-            None if groups is None else self._groups(groups, indices),
-            check_integer("seed", seed, 0),
-        )
-        return indices[~chosen], indices[chosen]
-
-    def _groups(self, groups: Any, indices: Array) -> Array:
-        if callable(groups):
-            groups = [groups(self._source.key(index)) for index in indices.tolist()]
-        values = np.fromiter(groups, object) if np.iterable(groups) else np.empty(0)
-        if isinstance(groups, str | dict) or len(values) != len(indices):
-            raise ArgumentError(
-                f"`groups` needs one value for each of the {len(indices):,} samples, or a function "
-                f"of a sample's key. Received a {type(groups).__name__} with {len(values):,}."
-            )
-        return values
-
     def _keep_subset(self, validation_split: float | None, subset: str | None) -> None:
         """Apply the `validation_split` and `subset` of Keras's folder loaders."""
         if subset == "both":
@@ -312,8 +284,6 @@ class StreamSequence(Bridge):
                 f"validation_split={validation_split!r}, subset={subset!r}. Or use `split`."
             )
         if validation_split:
-            training, validation = self._halves(validation_split)
-            if subset == "training":
-                self._become_view(training, self._options, draws=True)
-            else:
-                self._become_view(validation, self._options.ordered(), draws=False)
+            validates = subset == "validation"
+            half = self._loader.split(validation_split)[validates]
+            self._adopt(self._loader.view(half, ordered=validates))

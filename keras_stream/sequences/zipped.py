@@ -1,13 +1,13 @@
 """Unpaired sequences, side by side."""
 
-import dataclasses
 from typing import Any, Self
 
-from keras_stream.cache.lookup import open_cache
 from keras_stream.errors import ArgumentError, ArgumentTypeError
+from keras_stream.loader.loader import changes_batches, loader_of
 from keras_stream.loader.options import Options
-from keras_stream.loader.zipped import Side, ZipSource
-from keras_stream.order.permutation import derive_key
+from keras_stream.loader.zipped import inherited_options, zip_loaders
+from keras_stream.sequences.dataset import LoaderDataset
+from keras_stream.sequences.hosts import find_hosts
 from keras_stream.sequences.stream import StreamSequence
 
 
@@ -40,11 +40,16 @@ class ZipSequence(StreamSequence):
                 "ZipSequence takes two or more keras_stream sequences. "
                 f"Received: {[type(side).__name__ for side in sequences]}."
             )
+        for side in filter(changes_batches, sequences):
+            raise ArgumentError(
+                f"{type(side).__name__} changes batches in `__getitem__`, which a ZipSequence "
+                f"would not call. Move that into `transform`."
+            )
         self._sides, self._given = sequences, dict(options)
-        options = {**_inherited([side._options for side in sequences], options), **options}
+        loaders = list(map(loader_of, sequences))
+        options = {**inherited_options([it.options for it in loaders], options), **options}
         checked = Options.from_keywords(type(self).__name__, options)
-        sides = [_side(sequence, checked) for sequence in sequences]
-        super().__init__(ZipSource(sides), **{**options, "cache": None, "cache_limit": None})
+        LoaderDataset.__init__(self, zip_loaders(loaders, checked, find_hosts))
 
     def split(
         self,
@@ -70,41 +75,3 @@ class ZipSequence(StreamSequence):
             type(self)(*sides, **self._given) for sides in zip(*halves, strict=True)
         )
         return train, validation.ordered()
-
-
-def _inherited(sides: list[Options], given: dict[str, Any]) -> dict[str, Any]:
-    sizes = {side.batch_size for side in sides}
-    if len(sizes) > 1 and "batch_size" not in given:
-        raise ArgumentError(
-            f"The sides have the batch sizes {[side.batch_size for side in sides]}. "
-            "Pass `batch_size=` to ZipSequence."
-        )
-    if any(side.num_shards or side.buckets for side in sides):
-        raise ArgumentError(
-            "Pass `num_shards` to ZipSequence, not to its sides; `buckets` cannot be zipped."
-        )
-    seeds = [side.seed for side in sides if side.seed is not None]
-    names = ("batch_size", "workers", "use_multiprocessing", "max_queue_size", "timeout")
-    return {
-        **{name: getattr(sides[0], name) for name in names},
-        "drop_remainder": any(side.drop_remainder for side in sides),
-        "shuffle": any(side.shuffle for side in sides),
-        "seed": derive_key(*seeds) >> 16 if seeds else None,
-        "on_error": "skip" if any(side.on_error == "skip" for side in sides) else "raise",
-    }
-
-
-def _side(sequence: StreamSequence, zipped: Options) -> Side:
-    if type(sequence).__getitem__ is not StreamSequence.__getitem__:
-        raise ArgumentError(
-            f"{type(sequence).__name__} changes batches in `__getitem__`, which a ZipSequence "
-            f"would not call. Move that into `transform`."
-        )
-    pipeline, own = sequence._crew.pipeline, sequence._options
-    if zipped.cache and pipeline.cache is None:
-        cache = open_cache(pipeline.source, zipped.cache, zipped.cache_limit)
-        pipeline = dataclasses.replace(pipeline, cache=cache)
-    classes = sequence._require_classes("balance=True") if own.balance else None
-    return Side(
-        pipeline, sequence._samples, own.shuffle and zipped.shuffle, sequence._draws, classes
-    )

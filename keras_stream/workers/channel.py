@@ -85,7 +85,7 @@ class Channel:
         if flags & socket.MSG_CTRUNC:
             raise WorkerError(
                 "This process has no file descriptors left for a batch. Raise the limit "
-                "(`ulimit -n`), or lower `workers` or `max_queue_size`."
+                "(`ulimit -n`), or lower `workers`."
             )
         return data
 

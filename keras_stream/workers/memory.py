@@ -1,5 +1,7 @@
 """Memory that two processes can map, and a worker's recycled buffers in it."""
 
+import ctypes
+import functools
 import itertools
 import math
 import mmap
@@ -12,13 +14,16 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from keras_stream._util import network_waits
 from keras_stream._util.trees import Array
+from keras_stream.errors import sample_error
 
 _numbers = itertools.count()
+_ALIVE = 1
 
 
 class Handle(NamedTuple):
@@ -31,7 +36,9 @@ class Handle(NamedTuple):
 
 
 class Segment:
-    def __init__(self, handle: Handle, memory: mmap.mmap, descriptor: int | None = None) -> None:
+    """A block of mapped memory. It has no name that could outlive the processes that map it."""
+
+    def __init__(self, handle: Handle, memory: Any, descriptor: int | None = None) -> None:
         self.handle = handle
         self.memory = memory
         self.descriptor = descriptor
@@ -48,23 +55,30 @@ class Segment:
         handle = Handle(next(_numbers), size, copy_on_write=copy_on_write)
         if sys.platform == "win32":
             handle = handle._replace(tag=f"keras_stream_{secrets.token_hex(16)}")
-            return cls(handle, mmap.mmap(-1, size, tagname=handle.tag))
+            memory = mmap.mmap(-1, size + 1, tagname=handle.tag)
+            memory[size] = _ALIVE
+            return cls(handle, memory)
         descriptor = _nameless_file(size)
-        return cls(handle, mmap.mmap(descriptor, size), descriptor)
+        return cls(handle, _map(descriptor, size, mmap.MAP_SHARED), descriptor)
 
     @classmethod
     def attach(cls, handle: Handle, descriptor: int | None) -> "Segment":
-        access = mmap.ACCESS_COPY if handle.copy_on_write else mmap.ACCESS_WRITE
+        """Raises `EOFError` if the memory has died with the process that made it."""
         if sys.platform == "win32":
-            return cls(handle, mmap.mmap(-1, handle.size, tagname=handle.tag, access=access))
+            access = mmap.ACCESS_COPY if handle.copy_on_write else mmap.ACCESS_WRITE
+            memory = mmap.mmap(-1, handle.size + 1, tagname=handle.tag, access=access)
+            if memory[handle.size] != _ALIVE:  # A name that is gone opens as new, empty memory.
+                raise EOFError
+            return cls(handle, memory)
         assert descriptor is not None
         try:
-            return cls(handle, mmap.mmap(descriptor, handle.size, access=access))
+            flags = mmap.MAP_PRIVATE if handle.copy_on_write else mmap.MAP_SHARED
+            return cls(handle, _map(descriptor, handle.size, flags))
         finally:
             os.close(descriptor)
 
     def as_array(self) -> Array:
-        return np.frombuffer(self.memory, np.uint8)
+        return np.frombuffer(self.memory, np.uint8, self.handle.size)
 
     def close_descriptor(self, close: Callable[[int], None] = os.close) -> None:
         """Call once the segment has been sent; the mapping stays."""
@@ -73,6 +87,24 @@ class Segment:
             close(descriptor)  # Bound early: at exit, `os` may be gone before the last segment.
 
     __del__ = close_descriptor
+
+
+@functools.cache
+def _libc() -> Any:
+    libc, pointer, size = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p, ctypes.c_size_t
+    libc.mmap.argtypes = [pointer, size, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+    libc.mmap.restype, libc.munmap.argtypes = pointer, [pointer, size]
+    return libc
+
+
+def _map(descriptor: int, size: int, flags: int) -> Any:
+    """`mmap.mmap` would hold a descriptor for each segment, and macOS allows only 256."""
+    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise MemoryError(f"{size:,} bytes cannot be mapped: {os.strerror(ctypes.get_errno())}")
+    memory = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(memory, _libc().munmap, address, size).atexit = False
+    return memory
 
 
 def _nameless_file(size: int) -> int:
@@ -89,6 +121,10 @@ def _nameless_file(size: int) -> int:
 IDLE, WHOLE_TASK = -2, -1
 MARKER_BYTES = 24
 
+Banned: TypeAlias = dict[int, tuple[str, str]]
+"""Items that must not be read again, with the reason and the built-in error to raise."""
+Handler: TypeAlias = Callable[[Any, "Workspace"], Any]
+
 # TensorFlow and JAX use a batch in place, without a copy, when it starts on such a boundary.
 _ALIGNMENT = 64
 # Smaller arrays are cheaper to copy than to lend, and a kept label must not pin a large buffer.
@@ -96,14 +132,14 @@ _SMALLEST_LENT = 32 * 1024
 
 
 class Marker:
-    """Which sample a worker is reading and since when, readable after the worker has died."""
+    """Which item a worker is reading and since when, readable after the worker has died."""
 
     def __init__(self, memory: Any) -> None:
         self._values = memoryview(memory).cast("d")
 
-    def set(self, sample: int) -> None:
+    def set(self, item: int) -> None:
         self._values[1] = time.monotonic()
-        self._values[0] = sample
+        self._values[0] = item
 
     def set_on_network(self, waiting: bool) -> None:
         self._values[1] = time.monotonic()
@@ -153,6 +189,9 @@ class Workspace:
         self.isolated = isolated
         self.marker = marker
         self.mark = marker.set
+        self.careful = False
+        """Set after a crash, so that the handler does nothing that no item could be blamed for."""
+        self.banned: Banned = {}
         self.returned: deque[Segment] = deque()
         self.dropped: list[int] = []
         self._new_segment = new_segment
@@ -160,6 +199,18 @@ class Workspace:
         self._filled = 0
         self._task_bytes = 0
         self._last_task_bytes = 0
+
+    def run(self, handler: "Handler", task: Any, careful: bool) -> Any:
+        self.careful = careful
+        network_waits.listener.set(self.marker.set_on_network)
+        self.mark(WHOLE_TASK)
+        return handler(task, self)
+
+    def begin(self, item: int) -> None:
+        """Take the blame for a crash or a time-out from here on. Raises if it has had one."""
+        if item in self.banned:
+            raise sample_error(*self.banned[item])
+        self.mark(item)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
@@ -212,20 +263,8 @@ class Workspace:
         return self._new_segment(1 << (size - 1).bit_length())
 
 
-def private_workspace() -> Workspace:
-    marker = Marker(bytearray(MARKER_BYTES))
-    marker.set(IDLE)
-    return Workspace(Segment.private, marker)
-
-
-def run_here(handler: Callable[[Any, Workspace], Any], task: Any, workspace: Workspace) -> Any:
-    """Run a task in this process, with the same buffers and results as on a worker process."""
-    value = None
-    try:
-        value = handler(task, workspace)
-    finally:
-        packed, segments = workspace.pack(value)
-        workspace.mark(IDLE)
-        workspace.dropped.clear()
-    give_back = workspace.returned.append
-    return packed.unpack({part.handle.number: lend(part, give_back) for part in segments})
+def private_workspace(banned: Banned) -> Workspace:
+    workspace = Workspace(Segment.private, Marker(bytearray(MARKER_BYTES)))
+    workspace.banned = banned
+    workspace.mark(IDLE)
+    return workspace

@@ -1,41 +1,53 @@
 """What all pools have in common, and the two that run tasks in this process."""
 
 import abc
+import functools
 import queue
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
-from keras_stream.workers.memory import IDLE, Marker, Workspace, private_workspace, run_here
-
-Handler: TypeAlias = Callable[[Any, Workspace], Any]
+from keras_stream.errors import WorkerError
+from keras_stream.workers.memory import (
+    IDLE,
+    Banned,
+    Handler,
+    Marker,
+    Workspace,
+    lend,
+    private_workspace,
+)
 
 POLL_SECONDS = 0.1
 STUCK_SECONDS = 60.0
 
 
 class Interrupted(Exception):
-    """A task's worker died, or was stopped for taking too long, while reading `sample`."""
+    """A task's worker died, or was stopped for taking too long, while reading `item`."""
 
-    def __init__(self, sample: int, cause: str, timed_out: bool = False) -> None:
+    def __init__(self, item: int, cause: str, timed_out: bool = False) -> None:
         super().__init__(cause)
-        self.sample = sample
+        self.item = item
         self.timed_out = timed_out
 
 
-class PoolClosed(Exception):
+class PoolClosed(WorkerError):
     """Another thread closed the pool."""
+
+    def __init__(self) -> None:
+        super().__init__("The sequence was closed in the middle of this pass.")
 
 
 class Job:
     """A task and, once it is done, its outcome."""
 
-    __slots__ = ("done", "error", "task", "value")
+    __slots__ = ("careful", "done", "error", "task", "value")
 
-    def __init__(self, task: Any) -> None:
+    def __init__(self, task: Any, careful: bool = False) -> None:
         self.task = task
+        self.careful = careful
         self.done = False
         self.value: Any = None
         self.error: BaseException | None = None
@@ -54,7 +66,7 @@ class Job:
 
 
 class Watch:
-    """Notices a read that does not end. `on_stuck` gets the sample and the seconds so far."""
+    """Notices a read that does not end. `on_stuck` gets the item and the seconds so far."""
 
     def __init__(
         self, timeout: float | None = None, on_stuck: Callable[[int, float], None] | None = None
@@ -63,16 +75,16 @@ class Watch:
         self._on_stuck = on_stuck
 
     def overdue(self, marker: Marker) -> Interrupted | None:
-        on_network, (sample, since) = marker.on_network, marker.get()
-        if sample == IDLE:
+        on_network, (item, since) = marker.on_network, marker.get()
+        if item == IDLE:
             return None
         seconds = time.monotonic() - since
         # Requests have time-outs and retries of their own.
         if self._timeout is not None and seconds > self._timeout and not on_network:
             cause = f"reading it took longer than `timeout={self._timeout}` seconds."
-            return Interrupted(sample, cause, timed_out=True)
+            return Interrupted(item, cause, timed_out=True)
         if self._on_stuck is not None and seconds > STUCK_SECONDS:
-            self._on_stuck(sample, seconds)
+            self._on_stuck(item, seconds)
         return None
 
 
@@ -82,7 +94,7 @@ class Pool(abc.ABC):
     closed = False
 
     @abc.abstractmethod
-    def submit(self, task: Any) -> Job: ...
+    def submit(self, job: Job) -> Job: ...
 
     @abc.abstractmethod
     def result(self, job: Job) -> Any:
@@ -92,20 +104,33 @@ class Pool(abc.ABC):
         self.closed = True
 
 
+def _run_here(handler: Handler, job: Job, workspace: Workspace) -> Any:
+    """Run a task in this process, with the same buffers and results as on a worker process."""
+    value = None
+    try:
+        value = workspace.run(handler, job.task, job.careful)
+    finally:
+        packed, segments = workspace.pack(value)
+        workspace.mark(IDLE)
+        workspace.dropped.clear()
+    give_back = workspace.returned.append
+    return packed.unpack({part.handle.number: lend(part, give_back) for part in segments})
+
+
 class InlinePool(Pool):
     """Runs each task in the thread that asks for its result."""
 
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
-        self._workspace = private_workspace()
+        self._workspace = private_workspace({})
         self._lock = threading.RLock()
 
-    def submit(self, task: Any) -> Job:
-        return Job(task)
+    def submit(self, job: Job) -> Job:
+        return job
 
     def result(self, job: Job) -> Any:
         with self._lock:
-            return run_here(self._handler, job.task, self._workspace)
+            return _run_here(self._handler, job, self._workspace)
 
 
 _JOIN_SECONDS = 2.0
@@ -115,10 +140,14 @@ class _Worker(threading.Thread):
     """A daemon, unlike the threads of `concurrent.futures`: a stuck read must not block exit."""
 
     def __init__(
-        self, handler: Handler, jobs: queue.SimpleQueue[Job | None], settled: threading.Condition
+        self,
+        handler: Handler,
+        jobs: queue.SimpleQueue[Job | None],
+        settled: threading.Condition,
+        banned: Banned,
     ) -> None:
         super().__init__(name="keras_stream worker", daemon=True)
-        self.workspace = private_workspace()
+        self.workspace = private_workspace(banned)
         self.job: Job | None = None
         self.dismissed = False
         self._handler = handler
@@ -136,7 +165,7 @@ class _Worker(threading.Thread):
             return False
         value, error = None, None
         try:
-            value = run_here(self._handler, job.task, self.workspace)
+            value = _run_here(self._handler, job, self.workspace)
         except BaseException as raised:
             error = raised
         with self._settled:
@@ -155,16 +184,17 @@ def _dismiss(workers: list[_Worker], jobs: queue.SimpleQueue[Job | None]) -> Non
 
 
 class ThreadPool(Pool):
-    def __init__(self, handler: Handler, size: int, watch: Watch) -> None:
-        self._handler = handler
+    """Workers as threads of this process."""
+
+    def __init__(self, handler: Handler, size: int, watch: Watch, banned: Banned) -> None:
         self._watch = watch
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._settled = threading.Condition()
-        self._workers = [_Worker(handler, self._jobs, self._settled) for _ in range(size)]
+        self._new_worker = functools.partial(_Worker, handler, self._jobs, self._settled, banned)
+        self._workers = [self._new_worker() for _ in range(size)]
         self._dismiss = weakref.finalize(self, _dismiss, self._workers, self._jobs)
 
-    def submit(self, task: Any) -> Job:
-        job = Job(task)
+    def submit(self, job: Job) -> Job:
         self._jobs.put(job)
         return job
 
@@ -190,4 +220,4 @@ class ThreadPool(Pool):
             if interruption is not None and worker.job is not None and not self.closed:
                 worker.dismissed = True  # A thread cannot be killed; it is left behind.
                 worker.job.settle(None, interruption)
-                self._workers[place] = _Worker(self._handler, self._jobs, self._settled)
+                self._workers[place] = self._new_worker()

@@ -1,6 +1,7 @@
 """Workers as long-lived processes. The thread that waits for a result does all the talking."""
 
 import contextlib
+import gc
 import json
 import os
 import selectors
@@ -17,10 +18,18 @@ from typing import Any
 
 from keras_stream.errors import WorkerError, warn
 from keras_stream.workers.channel import Channel
-from keras_stream.workers.memory import IDLE, MARKER_BYTES, Marker, Packed, Segment, lend
+from keras_stream.workers.memory import (
+    IDLE,
+    MARKER_BYTES,
+    Banned,
+    Handler,
+    Marker,
+    Packed,
+    Segment,
+    lend,
+)
 from keras_stream.workers.pool import (
     POLL_SECONDS,
-    Handler,
     Interrupted,
     Job,
     Pool,
@@ -54,12 +63,15 @@ _EXIT_SECONDS = 2.0
 
 
 class WorkerProcess:
+    """The parent's handle on one worker process."""
+
     def __init__(self, shipped: Packed, shared: list[Segment]) -> None:
         self.jobs: deque[Job] = deque()
+        self._bans_sent = 0
         self.segments: dict[int, Segment] = {}
         self.returned: deque[Segment] = deque()
         marker = Segment.shared(MARKER_BYTES)
-        self.marker = Marker(marker.memory)
+        self.marker = Marker(marker.as_array())
         self.marker.set(IDLE)
         ours, theirs = socket.socketpair()
         with theirs:
@@ -68,10 +80,12 @@ class WorkerProcess:
         self.channel = Channel(ours)
         self.channel.send(shipped, [marker, *shared])
 
-    def assign(self, job: Job) -> None:
+    def assign(self, job: Job, banned: Banned) -> None:
         returned = [self.returned.popleft().handle.number for _ in range(len(self.returned))]
         self.jobs.append(job)
-        self.channel.send((job.task, returned))
+        bans = list(banned.items())[self._bans_sent :] if len(banned) > self._bans_sent else []
+        self._bans_sent += len(bans)
+        self.channel.send((job.task, job.careful, bans, returned))
 
     def stop(self) -> None:
         self.process.kill()
@@ -127,7 +141,7 @@ def _launch(connection: socket.socket) -> "subprocess.Popen[bytes]":
     )
 
 
-# Each lent segment holds a file descriptor, so a user who keeps more batches gets copies.
+# A kept batch pins its whole segment, so a user who keeps more batches than this gets copies.
 _MAX_KEPT_SEGMENTS = 32
 # Workers that die in a row without finishing or being blamed for anything.
 _MAX_FUTILE_STARTS = 10
@@ -155,7 +169,12 @@ if hasattr(os, "register_at_fork"):
 
 
 class ProcessPool(Pool):
-    def __init__(self, handler: Handler, size: int, watch: Watch) -> None:
+    """Workers as processes, each of which is replaced when it dies or overstays."""
+
+    def __init__(self, handler: Handler, size: int, watch: Watch, banned: Banned) -> None:
+        if sum(not pool.closed for pool in _live_pools) > 1:
+            gc.collect()  # Models are cycles, and may be all that keeps an old pool running.
+        self._banned = banned
         self._shipment = ship("The source or one of your functions", handler)
         self._size = size
         self._watch = watch
@@ -173,8 +192,7 @@ class ProcessPool(Pool):
             for _ in range(size):
                 self._start_worker()
 
-    def submit(self, task: Any) -> Job:
-        job = Job(task)
+    def submit(self, job: Job) -> Job:
         with self._guard():
             self._assign(job)
         return job
@@ -236,7 +254,7 @@ class ProcessPool(Pool):
         self._selector.register(worker.channel.socket, selectors.EVENT_READ, worker)
 
     def _assign(self, job: Job) -> None:
-        min(self._workers, key=lambda worker: len(worker.jobs)).assign(job)
+        min(self._workers, key=lambda worker: len(worker.jobs)).assign(job, self._banned)
 
     def _pump(self, timeout: float) -> None:
         self._check_open()
@@ -293,9 +311,9 @@ class ProcessPool(Pool):
     def _replace_dead(self, worker: WorkerProcess) -> None:
         self._check_open()
         cause = worker.cause_of_death()
-        sample, _ = worker.marker.get()
-        if sample != IDLE and worker.jobs:
-            self._replace(worker, Interrupted(sample, cause))
+        item, _ = worker.marker.get()
+        if item != IDLE and worker.jobs:
+            self._replace(worker, Interrupted(item, cause))
             return
         self._futile_starts += 1
         if self._futile_starts >= _MAX_FUTILE_STARTS + self._size:

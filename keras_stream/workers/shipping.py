@@ -39,7 +39,7 @@ def ship(name: str, value: Any) -> tuple[Packed, list[Segment]]:
     segment = Segment.shared(offsets[-1], copy_on_write=True)
     spans = []
     for offset, buffer in zip(offsets, buffers, strict=False):
-        segment.memory[offset : offset + buffer.nbytes] = buffer
+        segment.as_array()[offset : offset + buffer.nbytes] = np.frombuffer(buffer, np.uint8)
         spans.append((segment.handle.number, offset, buffer.nbytes))
     return Packed(pickled, spans), [segment]
 

@@ -1,100 +1,123 @@
-"""One function over many items, on short-lived workers, with a progress bar."""
+"""Starts a pool on first use, and decides what to do when a worker dies or overstays."""
 
+import atexit
 import contextlib
-import dataclasses
 import functools
-from collections import deque
+import os
+import threading
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from keras_stream._util import network_waits
 from keras_stream._util.machine import automatic_workers
 from keras_stream._util.progress import progress_bar
-from keras_stream.errors import WorkerError, sample_error
-from keras_stream.workers.memory import IDLE, Workspace
-from keras_stream.workers.pool import InlinePool, Interrupted, Job, Pool, ThreadPool, Watch
+from keras_stream.errors import WorkerError
+from keras_stream.workers.memory import WHOLE_TASK, Banned, Handler, Workspace
+from keras_stream.workers.pool import (
+    InlinePool,
+    Interrupted,
+    Job,
+    Pool,
+    PoolClosed,
+    ThreadPool,
+    Watch,
+)
 from keras_stream.workers.process_pool import ProcessPool
 
-_ATTEMPTS = 3
+_DEATHS_TO_BAN = 3
+_MOST_UNTRACED_DEATHS = 10
+
+_exiting = threading.Event()
+atexit.register(_exiting.set)
 
 
-def in_order(pool: Pool, tasks: Iterable[Any], window: int) -> Iterator[Any]:
-    """Yield the result of each task, with up to `window` more under way."""
-    jobs: deque[Job] = deque()
-    for task in tasks:
-        jobs.append(pool.submit(task))
-        if len(jobs) > window:
-            yield _patiently(pool, jobs.popleft())
-    while jobs:
-        yield _patiently(pool, jobs.popleft())
+class Supervisor:
+    """Runs tasks to their end. A task whose worker dies is redone, without the item at fault."""
 
+    def __init__(
+        self, handler: Handler, workers: int | str, processes: bool, watch: Watch | None = None
+    ) -> None:
+        self.size = automatic_workers() if workers == "auto" else int(workers)
+        self.uses_processes = bool(self.size and processes)
+        self.banned: Banned = {}
+        self._handler, self._watch = handler, watch or Watch()
+        self._pool: Pool | None = None
+        self._owner = os.getpid()
+        self._lock = threading.Lock()
 
-class _TimedTask(NamedTuple):
-    item: Any
-    late: dict[int, str]
+    def pool(self, cancelled: Callable[[], bool] = bool) -> Pool:
+        """The running pool. A reader that `close` has `cancelled` must not start a new one."""
+        with self._own_lock():
+            # At exit, TensorFlow's prefetch thread may still be asking.
+            if _exiting.is_set() or cancelled():
+                raise PoolClosed
+            if self._pool is None or self._pool.closed:
+                kind = ProcessPool if self.uses_processes else ThreadPool
+                self._pool = (
+                    kind(self._handler, self.size, self._watch, self.banned)
+                    if self.size
+                    else InlinePool(self._handler)
+                )
+            return self._pool
 
+    def close(self) -> None:
+        with self._own_lock():
+            pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.close()
 
-@dataclasses.dataclass
-class Timer:
-    """Lets a task that reads many samples have a time limit for each one."""
+    def _own_lock(self) -> threading.Lock:
+        if self._owner != os.getpid():  # Threads and locks do not survive a fork.
+            self._owner, self._lock, self._pool = os.getpid(), threading.Lock(), None
+        return self._lock
 
-    workspace: Workspace | None = None
-    late: dict[int, str] = dataclasses.field(default_factory=dict)
-    """The samples that ran out of time in earlier attempts at this task, with the message."""
+    def result(self, pool: Pool, job: Job) -> Any:
+        deaths: Counter[int] = Counter()
+        while True:
+            try:
+                return pool.result(job)
+            except Interrupted as stop:
+                deaths[stop.item] += 1
+                self._judge(job, stop, deaths[stop.item])
+                job = pool.submit(Job(job.task, careful=True))
 
-    @contextlib.contextmanager
-    def reading(self, index: int) -> Iterator[None]:
-        if index in self.late:
-            raise sample_error(self.late[index], "TimeoutError")
-        self.mark(index)
-        try:
-            yield
-        finally:
-            self.mark(IDLE)
+    def map(self, tasks: Iterable[Any], pool: Pool | None = None) -> Iterator[Any]:
+        """Yield the result of each task, with a few more under way."""
+        pool = pool or self.pool()
+        jobs: deque[Job] = deque()
+        for task in tasks:
+            jobs.append(pool.submit(Job(task)))
+            if len(jobs) > 2 * self.size:
+                yield self.result(pool, jobs.popleft())
+        while jobs:
+            yield self.result(pool, jobs.popleft())
 
-    def mark(self, index: int) -> None:
-        if self.workspace is not None:
-            self.workspace.mark(index)
-
-
-def _patiently(pool: Pool, job: Job) -> Any:
-    deaths = 0
-    while True:
-        try:
-            return pool.result(job)
-        except Interrupted as interruption:
-            task = job.task
-            if isinstance(task, _TimedTask) and interruption.timed_out:
-                task = _TimedTask(task.item, {**task.late, interruption.sample: str(interruption)})
-            elif (deaths := deaths + 1) == _ATTEMPTS:
+    def _judge(self, job: Job, stop: Interrupted, deaths: int) -> None:
+        if stop.item == WHOLE_TASK:
+            if deaths == _MOST_UNTRACED_DEATHS:
                 raise WorkerError(
-                    f"Workers died {deaths} times ({interruption}) on {task!r:.300}."
+                    f"Workers died {deaths} times ({stop}) on {job.task!r:.300}. If memory ran "
+                    "out, use smaller batches or fewer workers."
                 ) from None
-            job = pool.submit(task)
+        elif stop.timed_out:
+            self.banned[stop.item] = (str(stop), "TimeoutError")
+        elif deaths == _DEATHS_TO_BAN:
+            reason = f"it killed {deaths} workers in a row ({stop})."
+            self.banned[stop.item] = (reason, "RuntimeError")
 
 
 def _call(function: Callable[[Any], Any], item: Any, workspace: Workspace) -> Any:
     return function(item)
 
 
-def _call_timed(function: Callable[[Any, Timer], Any], task: Any, workspace: Workspace) -> Any:
-    if not isinstance(task, _TimedTask):
-        return function(task, Timer())
-    network_waits.listener.set(workspace.marker.set_on_network)
-    timer = Timer(workspace, task.late)
-    timer.mark(IDLE)
-    return function(task.item, timer)
-
-
 class Parallel:
-    """A `ParallelMap` with the user's choice of workers."""
+    """A `ParallelMap` on short-lived workers, with a progress bar."""
 
     def __init__(
         self, workers: int | str = "auto", use_multiprocessing: bool = True, verbose: bool = True
     ) -> None:
         self._workers = automatic_workers() if workers == "auto" else int(workers)
-        self._kind = ProcessPool if use_multiprocessing else ThreadPool
-        self._verbose = verbose
+        self._processes, self._verbose = use_multiprocessing, verbose
 
     def __call__(
         self,
@@ -105,38 +128,15 @@ class Parallel:
         worthwhile: bool = True,
     ) -> list[Any]:
         workers = min(self._workers, len(items)) if worthwhile else 0
-        return self._run(functools.partial(_call, function), items, description, sizes, workers)
-
-    def timed(
-        self,
-        function: Callable[[Any, Timer], Any],
-        items: Sequence[Any],
-        description: str,
-        timeout: float | None,
-    ) -> list[Any]:
-        """A task whose sample takes longer than `timeout` starts again, and that sample fails."""
-        tasks = items if timeout is None else [_TimedTask(item, {}) for item in items]
-        handler, workers = functools.partial(_call_timed, function), min(self._workers, len(items))
-        return self._run(handler, tasks, description, None, workers, timeout)
-
-    def _run(
-        self,
-        handler: Callable[[Any, Workspace], Any],
-        items: Sequence[Any],
-        description: str,
-        sizes: Sequence[int] | None,
-        workers: int,
-        timeout: float | None = None,
-    ) -> list[Any]:
-        apart = workers > 1 or timeout is not None  # Only a worker can be stopped.
-        pool = self._kind(handler, workers, Watch(timeout)) if apart else InlinePool(handler)
+        handler = functools.partial(_call, function)
+        supervisor = Supervisor(handler, workers if workers > 1 else 0, self._processes)
         steps, unit = (sizes, "B") if sizes is not None else ([1] * len(items), "tasks")
         results = []
-        try:
-            with progress_bar(description, unit, sum(steps), self._verbose) as bar:
-                for step, result in zip(steps, in_order(pool, items, 2 * workers), strict=True):
-                    results.append(result)
-                    bar.update(step)
-        finally:
-            pool.close()
+        with (
+            contextlib.closing(supervisor),
+            progress_bar(description, unit, sum(steps), self._verbose) as bar,
+        ):
+            for step, result in zip(steps, supervisor.map(items), strict=True):
+                results.append(result)
+                bar.update(step)
         return results

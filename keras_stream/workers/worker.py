@@ -54,6 +54,8 @@ def _die_with_parent() -> None:
 
 
 class _Inbox:
+    """The messages that have arrived, in order."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._waiting: deque[tuple[Any, list[Segment]]] = deque()
@@ -66,7 +68,7 @@ class _Inbox:
     def upcoming_tasks(self, count: int) -> list[Any]:
         if select.select([self._channel.socket], [], [], 0)[0]:
             self._waiting.extend(self._channel.receive())
-        return [task for (task, _), _ in itertools.islice(self._waiting, count)]
+        return [task for (task, *_), _ in itertools.islice(self._waiting, count)]
 
 
 def _serve(channel: Channel) -> None:
@@ -79,17 +81,18 @@ def _serve(channel: Channel) -> None:
         return
     del shipped
     channel.send(("ready", sorted(FRAMEWORKS & sys.modules.keys())))
-    workspace = Workspace(Segment.shared, Marker(marker.memory), isolated=True)
+    workspace = Workspace(Segment.shared, Marker(marker.as_array()), isolated=True)
     lent: dict[int, Segment] = {}
     announced: set[int] = set()
     while True:
-        (task, returned), _ = inbox.take()
+        (task, careful, bans, returned), _ = inbox.take()
+        workspace.banned.update(bans)
         workspace.returned.extend(lent.pop(number) for number in returned)
         workspace.mark(WHOLE_TASK)
         if getattr(handler, "anticipates", False):
             for upcoming in [task, *inbox.upcoming_tasks(1)]:
                 handler.anticipate(upcoming)
-        packed, segments = workspace.pack(_attempt(handler, task, workspace))
+        packed, segments = workspace.pack(_attempt(handler, task, careful, workspace))
         workspace.mark(IDLE)
         lent.update((segment.handle.number, segment) for segment in segments)
         new = [segment for segment in segments if segment.handle.number not in announced]
@@ -101,9 +104,11 @@ def _serve(channel: Channel) -> None:
             segment.close_descriptor()
 
 
-def _attempt(handler: Any, task: Any, workspace: Workspace) -> tuple[Any, Exception | None]:
+def _attempt(
+    handler: Any, task: Any, careful: bool, workspace: Workspace
+) -> tuple[Any, Exception | None]:
     try:
-        return handler(task, workspace), None
+        return workspace.run(handler, task, careful), None
     except KerasStreamError as error:
         return None, error
     except Exception:

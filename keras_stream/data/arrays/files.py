@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from keras_stream._util.checks import as_names
 from keras_stream._util.trees import Array, Tree, leaves, leaves_with_paths, map_leaves
 from keras_stream.data.arrays.npy import ArrayFile, Header, read_array, read_header
 from keras_stream.data.files import FileSource
 from keras_stream.data.labels import Labels
-from keras_stream.data.tfrecord.source import as_names
-from keras_stream.errors import ArgumentError, DataError
-from keras_stream.source import Reading, Sample
+from keras_stream.errors import ArgumentError, DataError, MissingFileError
+from keras_stream.source import Part, Reading, Sample, Surveyed
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
 
@@ -29,7 +29,9 @@ def _form(header: Header | Array) -> tuple[str, tuple[int | None, ...]]:
     return dtype, (None, *header.shape[1:]) if header.shape else ()
 
 
-class ArrayFilesSource(FileSource):
+class ArrayFilesSource(FileSource, Surveyed):
+    """Reads the named arrays of each file. Only their first axis may vary."""
+
     pads = True
 
     def __init__(self, paths: PathTable, x: Any, y: Any, labels: Labels | None) -> None:
@@ -39,21 +41,21 @@ class ArrayFilesSource(FileSource):
         self._names = (as_names("x", x), as_names("y", y))
         sampled = self._sample_headers()
         self._forms, self._usual = {}, {}
-        varying = {}
         for path, name in leaves_with_paths(self._names):
             forms = Counter(_form(headers[name]) for headers in sampled.values())
             form = self._forms[name] = max(forms, key=forms.__getitem__)
             self._usual[name] = next(at for at in sampled if _form(sampled[at][name]) == form)
-            if form[1] and len({headers[name].shape[:1] for headers in sampled.values()}) > 1:
-                varying[path] = (0,)
-        self.varying_axes = varying
+            varies = form[1] and len({headers[name].shape[:1] for headers in sampled.values()}) > 1
+            self.parts[path] = Part(varying=(0,) if varies else (), name=name)
         self._bucketed = next(
             (n for _, n in leaves_with_paths(self._names) if self._forms[n][1]), None
         )
-        self.surveys_lengths = self._bucketed is not None
-        label = self._names[1]
-        self.surveys_labels = isinstance(label, str) and self._forms[label][1] == ()
-        self.surveys_labels = self.surveys_labels and self._forms[label][0] != "text"
+        self.surveys = set() if self._bucketed is None else {"lengths"}
+        dtype, shape = (
+            self._forms[label] if isinstance(label := self._names[1], str) else ("text", ())
+        )
+        if dtype != "text" and not shape:
+            self.surveys = self.surveys | {"labels"}
 
     def _sample_headers(self) -> dict[int, dict[str, Header]]:
         sampled, errors = {}, []
@@ -65,7 +67,7 @@ class ArrayFilesSource(FileSource):
                     sampled[index] = {
                         name: self._header(arrays, name) for name in leaves(self._names)
                     }
-            except (DataError, FileNotFoundError) as error:
+            except (DataError, MissingFileError) as error:
                 errors.append(f"{self.key(index)!r}: {error}")
         if not sampled:  # Otherwise a bad file is reported when it is read.
             raise DataError(errors[0])
@@ -79,7 +81,7 @@ class ArrayFilesSource(FileSource):
 
     @contextlib.contextmanager
     def _open(self, index: int) -> Iterator[ArrayFile]:
-        with self.paths.storage.open(self.paths[index]) as file:
+        with self.paths.open(index) as file:
             yield ArrayFile(file)
 
     @staticmethod
@@ -87,8 +89,8 @@ class ArrayFilesSource(FileSource):
         with arrays.member(name or None) as member:
             return read_header(member)
 
-    def _decoding(self) -> object:
-        return self._forms
+    def _decoding(self) -> tuple[object, object]:
+        return self._forms, None
 
     def load(self, index: int, reading: Reading) -> Tree:
         with self._open(index) as arrays:

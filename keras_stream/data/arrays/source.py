@@ -17,11 +17,22 @@ from keras_stream._util.trees import (
 )
 from keras_stream.data.arrays.stores import MemoryStore, Store, open_store
 from keras_stream.errors import ArgumentError, KerasStreamError, warn
-from keras_stream.source import Allocate, Reading, Sample, Source
+from keras_stream.source import (
+    Allocate,
+    Cached,
+    CacheSpace,
+    Changing,
+    Labelled,
+    LoadsBatches,
+    Reading,
+    Sample,
+    classes_of,
+)
 
 # Up to this much in memory is copied once, into memory that all worker processes share.
 MOST_SHARED_BYTES = 256 << 20
 _WASTEFUL_INFLATION = 4
+_LABEL_BLOCK_BYTES = 1 << 20
 _SIGNATURE_ROWS, _SIGNATURE_BYTES = 256, 32 << 20
 
 
@@ -29,7 +40,7 @@ def _open(path: Path, value: Any) -> Store:
     try:
         return open_store(value)
     except KerasStreamError as error:
-        raise type(error)(f"`{spell_path(path)}` cannot be read: {error}") from None
+        raise error.within(f"`{spell_path(path)}` cannot be read: ") from None
 
 
 def _lists_as_tuples(tree: Any) -> Any:
@@ -39,7 +50,9 @@ def _lists_as_tuples(tree: Any) -> Any:
     return tree
 
 
-class ArraySource(Source):
+class ArraySource(LoadsBatches, Labelled, Cached, Changing):
+    """Sample i is row i of each array."""
+
     fixed_shapes = True
 
     def __init__(self, x: Any, y: Any, weight: Any, has_functions: bool) -> None:
@@ -69,8 +82,6 @@ class ArraySource(Source):
             or any(not store.travels for store in stores if store not in in_memory)
         )
         self._in_memory = len(in_memory) == len(stores)
-        label = self._stores[1]
-        self.surveys_labels = isinstance(label, Store) and len(label.shape) <= 2
 
     def warn_of_inflation(self) -> None:
         for path, store in leaves_with_paths(self._stores):
@@ -86,7 +97,16 @@ class ArraySource(Source):
         return self._length
 
     def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree:
-        return map_leaves(lambda store: _rows(store, indices, allocate), self._stores)
+        def rows_of(path: Path, store: Store) -> Array:
+            rows = allocate((len(indices), *store.shape[1:]), store.dtype)
+            if store.read(indices, rows):
+                reading.notices["edited array"] = (
+                    f"The file of `{spell_path(path)}` was edited in the middle of a pass, so that "
+                    "pass has both old and new rows. Edit it between epochs."
+                )
+            return rows
+
+        return map_with_paths(rows_of, self._stores)
 
     def load(self, index: int, reading: Reading) -> Tree:
         rows = self.load_batch(np.array([index]), np.empty, reading)
@@ -96,8 +116,33 @@ class ArraySource(Source):
         sample: Sample = loaded
         return sample
 
-    def survey(self, indices: Array, what: str) -> Array:
-        return _rows(self._stores[1], indices, np.empty)
+    def labels(self) -> Array | None:
+        store = self._label_store()
+        return None if store is None else _rows(store, np.arange(self._length))
+
+    def classes(self) -> Array | None:
+        """Labels may be as large as the inputs, so they are looked at a block at a time."""
+        if (store := self._label_store()) is None:
+            return None
+        step, blocks = max(1, _LABEL_BLOCK_BYTES // max(1, store.row_bytes)), []
+        for start in range(0, self._length, step):
+            block = classes_of(_rows(store, np.arange(start, min(self._length, start + step))))
+            if block is None:
+                return None
+            blocks.append(block)
+        return np.concatenate(blocks)
+
+    def _label_store(self) -> Store | None:
+        store = self._stores[1]
+        return store if isinstance(store, Store) and len(store.shape) <= 2 else None
+
+    def watched(self) -> list[object]:
+        stores = leaves(self._stores)
+        return [store.version() or getattr(store, "array", None) for store in stores]
+
+    def refresh(self) -> None:
+        for store in leaves(self._stores):
+            store.refresh()
 
     def signature(self) -> object:
         def sampled(store: Store) -> object:
@@ -105,26 +150,31 @@ class ArraySource(Source):
                 return digest_of(store.array)
             count = max(2, min(_SIGNATURE_ROWS, _SIGNATURE_BYTES // max(1, store.row_bytes)))
             rows = np.unique(np.linspace(0, self._length - 1, count).astype(np.int64))
-            return store.shape, digest_of(_rows(store, rows, np.empty))
+            return store.shape, digest_of(_rows(store, rows))
 
         return list(map(sampled, leaves(self._stores)))
 
-    def cache_space(self) -> tuple[str, object] | None:
-        if self._in_memory:
+    def cache_space(self) -> CacheSpace | None:
+        stores = dict(leaves_with_paths(self._stores))
+        versions = [digest_of(it) if isinstance(it, np.ndarray) else it for it in self.watched()]
+        if self._in_memory or any(version is None for version in versions):
             return None
-        described = []
-        for path, store in leaves_with_paths(self._stores):
-            version = digest_of(store.array) if isinstance(store, MemoryStore) else store.version()
-            if version is None:
-                return None
-            described.append((path, store.shape, store.stored_dtype.str, version))
-        return f"arrays of {self._length:,} rows", described
+        # Edited or replaced files take over the room of the old ones.
+        settings = [
+            (path, it.place, it.shape[1:], it.stored_dtype.str) for path, it in stores.items()
+        ]
+        block = int(max(store.inflation for store in stores.values()))
+        data = next(store.place[0] for store in stores.values() if store.place)
+        return CacheSpace(
+            data, settings, versions, block_rows=block * (block >= _WASTEFUL_INFLATION)
+        )
 
     def cache_keys(self, indices: Array, reading: Reading) -> list[bytes]:
-        return [b"%d" % index for index in indices.tolist()]
+        stamps = b" ".join([store.stamp() for store in leaves(self._stores)])
+        return [b"%d\0%b" % (index, stamps) for index in indices.tolist()]
 
 
-def _rows(store: Store, indices: Array, allocate: Allocate) -> Array:
-    out = allocate((len(indices), *store.shape[1:]), store.dtype)
+def _rows(store: Store, indices: Array) -> Array:
+    out = np.empty((len(indices), *store.shape[1:]), store.dtype)
     store.read(indices, out)
     return out

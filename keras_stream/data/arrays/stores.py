@@ -41,6 +41,8 @@ class Store:
         self.dtype = np.dtype(object) if dtype.kind in "OSUT" else dtype.newbyteorder("=")
         self.row_bytes = math.prod(self.shape[1:]) * dtype.itemsize
         self._path = path and Storage().locate(path)
+        self.place: tuple[Any, ...] = (os.path.realpath(self._path),) if path else ()
+        """Which file this is, and which array in it."""
         self._inode = path and os.stat(path).st_ino
         self._known: tuple[int, ...] = ()
         self._given = given  # The user's own handle.
@@ -159,6 +161,7 @@ class FileStore(Store):
         super().__init__(layout, path, memmap)
         self._view = None if memmap is None else layout
         self._header = npy.header_text(path)
+        self.place += (self._view and self._view[2:],)
         self.refresh()
 
     def version(self) -> object:
@@ -268,6 +271,7 @@ class Hdf5Store(ChunkedStore):
             ):
                 path = file.filename
         super().__init__(dataset, path, dataset)
+        self.place += (self._name,) if path else ()
 
     def version(self) -> object:
         if self._writable and self._is_held():

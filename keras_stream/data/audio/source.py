@@ -3,17 +3,19 @@
 import contextlib
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from keras_stream._util.padding import pad_value_for
 from keras_stream._util.trees import Array, Tree
 from keras_stream.data.audio import clips as audio
 from keras_stream.data.audio.clips import AudioOptions, Clip
 from keras_stream.data.files import FileSource
 from keras_stream.data.images.source import HEADER_SAMPLE
 from keras_stream.data.labels import Labels
-from keras_stream.errors import BAD_FILE, ArgumentError, DataError
-from keras_stream.source import Reading
+from keras_stream.errors import BAD_FILE, ArgumentError, DataError, Fix
+from keras_stream.source import CacheSpace, Part, Reading, Role, Surveyed, X
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
 
@@ -26,20 +28,23 @@ AUDIO_FILES = FileKind(
 _WINDOW_STREAM = 1
 
 
-class AudioSource(FileSource):
+class AudioSource(FileSource, Surveyed):
+    """Decodes a clip for each sample. All have one rate and channel count, or are given one."""
+
     def __init__(
         self,
         paths: PathTable,
         options: AudioOptions,
         labels: Labels | None = None,
         weights: Array | None = None,
+        pad_value: Any = None,
     ) -> None:
         super().__init__(paths, labels, weights)
         self.options = options
         clips = {}
         for index in paths.spread(HEADER_SAMPLE):
             # A bad file is reported when it is read, where `on_error` applies.
-            with contextlib.suppress(*BAD_FILE), paths.storage.open(paths[index]) as file:
+            with contextlib.suppress(*BAD_FILE), paths.open(index) as file:
                 clips[index] = audio.open_clip(file)
         forms = Counter((clip.rate, clip.channels) for clip in clips.values())
         self.rate, self.channels = max(forms, key=forms.__getitem__, default=(0, 0))
@@ -52,13 +57,11 @@ class AudioSource(FileSource):
         for index, clip in clips.items():
             self._check(clip, repr(self.key(index)))
         self.fixed_shapes = options.output_sequence_length is not None
-        if not self.fixed_shapes:
-            self.pads = self.surveys_lengths = True
-            self.varying_axes = {(0,): (0,)}
-        if options.random_window:
-            self.cache_caveat = (
-                "Random windows are read anew each time; only `ordered()` views are cached."
-            )
+        self.pads = not self.fixed_shapes
+        self.surveys = {"lengths"} if self.pads else set()
+        self.parts[X] = Part(Role.AUDIO, (0,) if self.pads else ())
+        dtype = np.dtype(options.dtype)
+        self._fill = 0 if self.pads else pad_value_for(pad_value, X, self.parts[X], dtype)
 
     def _check(self, clip: Clip, name: str) -> None:
         if not self.rate:
@@ -67,20 +70,29 @@ class AudioSource(FileSource):
             # An ArgumentError is never skipped: these files are good, the arguments are not.
             raise ArgumentError(
                 f"The sample rates are mixed: {name} has {clip.rate} Hz, but {self._usual!r} has "
-                f"{self.rate} Hz. Pass `sampling_rate=` to resample all files to one rate."
+                f"{self.rate} Hz.",
+                Fix("sampling_rate", "", "to resample all files to one rate"),
             )
         if not self.options.mono and clip.channels != self.channels:
             raise ArgumentError(
                 f"The channel counts are mixed: {name} has {clip.channels}, but {self._usual!r} "
-                f"has {self.channels}. Pass `mono=True` to mix each file down to one channel."
+                f"has {self.channels}.",
+                Fix("mono", "True", "to mix each file down to one channel"),
             )
 
-    def _decoding(self) -> object:
+    def _decoding(self) -> tuple[object, object]:
         import soundfile
         import soxr
 
         usual = (self.options.sampling_rate or self.rate, self.options.mono or self.channels)
-        return self.options, usual, soundfile.__libsndfile_version__, soxr.__version__
+        return (self.options, usual, self._fill), (
+            soundfile.__libsndfile_version__,
+            soxr.__version__,
+        )
+
+    def cache_space(self) -> CacheSpace:
+        caveat = "Random windows are read anew each time; only `ordered()` views are cached."
+        return super().cache_space()._replace(caveat=caveat * self.options.random_window)
 
     def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
         random = self.options.random_window and reading.random
@@ -100,18 +112,21 @@ class AudioSource(FileSource):
             )
             reading.notices.setdefault("loud audio", message)
 
-        with self.paths.storage.open(self.paths[index]) as file:
+        with self.paths.open(index) as file:
             clip = audio.open_clip(file)
             self._check(clip, "this file")
             random = self.options.random_window and reading.random
-            return audio.decode(clip, self.options, draw if random else None, too_loud)
+            samples = audio.decode(clip, self.options, draw if random else None, too_loud)
+        if self._fill and (length := clip.length_at(self.options.sampling_rate)) < len(samples):
+            samples[length:] = self._fill
+        return samples
 
     def survey(self, indices: Array, what: str) -> Array:
         lengths: Array = np.ma.masked_all(len(indices), np.int64)
         for row, index in enumerate(indices.tolist()):
             with (
                 contextlib.suppress(*BAD_FILE),
-                self.paths.storage.open(self.paths[index]) as file,
+                self.paths.open(index) as file,
             ):
                 lengths[row] = audio.open_clip(file).length_at(self.options.sampling_rate)
         return lengths

@@ -1,7 +1,8 @@
-"""Resizing with the geometry and kernels of `tf.image.resize`, in the image's own dtype."""
+"""Cuts, resizes, pads and turns images, with the geometry and kernels of `tf.image.resize`."""
 
 import functools
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -28,6 +29,73 @@ _KERNELS: dict[str, tuple[float, Callable[[Array], Array]]] = {
 }
 INTERPOLATIONS = (*_KERNELS, "nearest", "area")
 _OPENCV_DTYPES = frozenset(map(np.dtype, (np.uint8, np.uint16, np.float32)))
+
+
+class Box(NamedTuple):
+    """A rectangle of pixels."""
+
+    top: int
+    left: int
+    rows: int
+    columns: int
+
+    def of(self, image: Array) -> Array:
+        return image[self.top : self.top + self.rows, self.left : self.left + self.columns]
+
+
+class Geometry(NamedTuple):
+    """What an operation does to an image, in this order. Whatever belongs to it can follow."""
+
+    source: tuple[int, int]
+    """The height and width that it starts from."""
+    window: Box | None = None
+    """The part that is kept."""
+    size: tuple[int, int] | None = None
+    """What that is resized to."""
+    placed: Box | None = None
+    """Where it lies within `size`, if there are bars around it."""
+    orientation: int = 1
+    """A turn or flip, as the EXIF orientation that it undoes."""
+
+    def apply(
+        self, image: Array, interpolation: str = "nearest", antialias: bool = False, fill: Any = 0
+    ) -> Array:
+        if self.window is not None:
+            image = self.window.of(image)
+        if self.placed is not None and self.size is not None:
+            canvas = np.full((*self.size, image.shape[2]), fill, image.dtype)
+            self.placed.of(canvas)[...] = resize(image, self.placed[2:], interpolation, antialias)
+            image = canvas
+        elif self.size is not None:
+            image = resize(image, self.size, interpolation, antialias)
+        return image if self.orientation == 1 else turn_upright(image, self.orientation)
+
+    def zoomed(self, zoom: int) -> "Geometry":
+        """The same for an image that is `zoom` times as large."""
+        window, placed = (
+            box and Box(*(zoom * n for n in box)) for box in (self.window, self.placed)
+        )
+        source, size = (self.source[0] * zoom, self.source[1] * zoom), self.size
+        return Geometry(
+            source, window, size and (size[0] * zoom, size[1] * zoom), placed, self.orientation
+        )
+
+
+def turn_upright(pixels: Array, orientation: int) -> Array:
+    """Undo an EXIF orientation."""
+    if 4 < orientation <= 8:
+        pixels = cv2.transpose(pixels) if _suits_opencv(pixels) else pixels.swapaxes(0, 1)
+    return _flipped(pixels, orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7))
+
+
+def _flipped(pixels: Array, rows: bool, columns: bool) -> Array:
+    if columns and _suits_opencv(pixels):  # NumPy would copy such a view three bytes at a time.
+        return np.asarray(cv2.flip(pixels, -1 if rows else 1))
+    return pixels[:: -1 if rows else 1, :: -1 if columns else 1]
+
+
+def _suits_opencv(pixels: Array) -> bool:
+    return pixels.shape[2] in (3, 4) and pixels.dtype in _OPENCV_DTYPES
 
 
 def resize(
@@ -63,21 +131,21 @@ def resize(
     return resized.astype(image.dtype, order="C")
 
 
-def crop_box(height: int, width: int, size: tuple[int, int]) -> tuple[slice, slice]:
+def crop_box(height: int, width: int, size: tuple[int, int]) -> Box:
     """The largest central window with the aspect ratio of `size`."""
     rows = max(1, min(height, width * size[0] // size[1]))
     columns = max(1, min(width, height * size[1] // size[0]))
     top, left = (height - rows) // 2, (width - columns) // 2
-    return slice(top, top + rows), slice(left, left + columns)
+    return Box(top, left, rows, columns)
 
 
-def pad_box(height: int, width: int, size: tuple[int, int]) -> tuple[slice, slice]:
+def pad_box(height: int, width: int, size: tuple[int, int]) -> Box:
     """Where an image lies on a canvas of `size`, with the rounding of `resize_with_pad`."""
     sides, target = np.array([height, width], np.float32), np.array(size, np.float32)
     scaled = sides / (sides / target).max()
     rows, columns = np.maximum(1, np.floor(scaled)).astype(int).tolist()
     top, left = np.maximum(0, np.floor((target - scaled) / 2)).astype(int).tolist()
-    return slice(top, top + rows), slice(left, left + columns)
+    return Box(top, left, rows, columns)
 
 
 def _nearest(old: int, new: int) -> Array:

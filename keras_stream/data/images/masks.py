@@ -10,7 +10,8 @@ from keras_stream._util.checks import is_integer
 from keras_stream._util.dtypes import convert
 from keras_stream._util.trees import Array
 from keras_stream.data.images.formats import ImageInfo, decode_file
-from keras_stream.data.images.reader import ImageOptions, fit_to_size, size_facts, turn_upright
+from keras_stream.data.images.geometry import turn_upright
+from keras_stream.data.images.reader import ImageOptions, fit_to_size, size_facts
 from keras_stream.errors import ArgumentError, DataError
 
 

@@ -11,10 +11,10 @@ import numpy as np
 from keras_stream._util.checks import counted, is_integer, some_of
 from keras_stream._util.trees import Array, Tree
 from keras_stream.data.images.masks import ColourTable, MaskReader
-from keras_stream.data.images.reader import ImageOptions, ImageReader
+from keras_stream.data.images.reader import LIBRARIES, ImageOptions, ImageReader
 from keras_stream.data.images.source import ImageSource, sample_headers
-from keras_stream.errors import ArgumentError, DataError, warn
-from keras_stream.source import Allocate, Reading, Sample
+from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError, warn
+from keras_stream.source import Allocate, Axes, Finishes, Reading, Role, Sample, X, Y
 from keras_stream.storage.paths import PathTable
 
 _ASPECT_TOLERANCE = 0.03
@@ -77,10 +77,14 @@ def _report_unmatched(stems: list[dict[str, list[str]]], go_on: bool) -> None:
         return
     first = next(iter(stems[0]), "")
     longer = [stem[len(first) :] for stem in stems[1] if stem.startswith(first) and stem != first]
-    fix = 'Files are paired by stem: rename them, or pass `on_error="skip"` to leave them out.'
     if longer and first not in stems[1]:
-        fix = f"Did you mean `mask_suffix={min(longer, key=len)!r}`?"
-    raise DataError(f"{' '.join(problems)} {fix}")
+        raise DataError(
+            f"{' '.join(problems)} Did you mean `mask_suffix={min(longer, key=len)!r}`?"
+        )
+    raise DataError(
+        f"{' '.join(problems)} Files are paired by stem, so rename them.",
+        Fix("on_error", '"skip"', "to leave them out"),
+    )
 
 
 class PairSource(ImageSource):
@@ -99,19 +103,22 @@ class PairSource(ImageSource):
         self._tables.append(targets)
         self._target_reader = target_reader
         self.fixed_shapes &= target_reader.options.image_size is not None
-        self.channels_first = {(0,): 3, (1,): 3} if self.channels_first else {}
-        if target_reader.varying_axes:
-            self.varying_axes = {**self.varying_axes, (1,): target_reader.varying_axes}
+        role = (
+            Role.MASK
+            if isinstance(target_reader, MaskReader)
+            else target_reader.options.target_role
+        )
+        self.parts[Y] = self.parts[X]._replace(role=role, varying=target_reader.varying_axes)
 
-    def _decoding(self) -> object:
-        return self.reader.decoding(), self._target_reader.decoding()
+    def _decoding(self) -> tuple[object, object]:
+        return (self.reader.decoding(), self._target_reader.decoding()), LIBRARIES
 
     def load(self, index: int, reading: Reading) -> Tree:
         decoded = self.reader.decode_upright(self.paths.read(index))
         try:
             target = self._load_target(index, decoded.pixels.shape[:2], reading)
-        except (DataError, FileNotFoundError) as error:
-            raise type(error)(f"its target {self._targets[index]!r}: {error}") from None
+        except (DataError, MissingFileError) as error:
+            raise error.within(f"its target {self._targets[index]!r}: ") from None
         return self.reader.fit(decoded, reading.notices, lambda: self.key(index)), target
 
     def _load_target(self, index: int, size: tuple[int, ...], reading: Reading) -> Array:
@@ -122,7 +129,9 @@ class PairSource(ImageSource):
         return loaded[0], loaded[1], super().assemble(index, None)[2]
 
 
-class SegmentationSource(PairSource):
+class SegmentationSource(PairSource, Finishes):
+    """Each image has a mask, and perhaps a weight for each pixel."""
+
     def __init__(
         self,
         paths: PathTable,
@@ -137,7 +146,7 @@ class SegmentationSource(PairSource):
         table = None if colours is None else ColourTable(colours)
         self._masks = MaskReader(options, sample_headers(masks), table, ignore_index)
         super().__init__(paths, masks, options, self._masks)
-        self.pad_values = {(1,): self._masks.fill}
+        self.parts[Y] = self.parts[Y]._replace(pad_value=ignore_index, usual_pad_value=0)
         self._pixel_weights = _as_class_weights(class_weight)
         if ignore_index is not None:
             self._pixel_weights[ignore_index] = 0.0
@@ -154,8 +163,8 @@ class SegmentationSource(PairSource):
         ):
             raise DataError(
                 f"the mask is {height} x {width}, which does not fit the image's {size[0]} x "
-                f"{size[1]}. If the mask was drawn without the photo's EXIF rotation, pass "
-                f"`exif_transpose=False`."
+                f"{size[1]}.",
+                Fix("exif_transpose", "False", "if it was drawn without the photo's EXIF rotation"),
             )
         return self._masks.fit(mask)
 
@@ -163,21 +172,25 @@ class SegmentationSource(PairSource):
         """Weights are made last, so that they follow whatever moved the mask."""
         x, masks, weights = batch
         if self._pixel_weights:
-            if not isinstance(masks, np.ndarray) or masks.shape[3:] not in ((), (1,)):
+            numbers = masks
+            if getattr(masks, "ndim", 0) == 4:
+                numbers = np.moveaxis(masks, 1, -1) if self.parts[Y].channels_first else masks
+            if not isinstance(numbers, np.ndarray) or numbers.shape[3:] not in ((), (1,)):
                 raise ArgumentError(
                     "`class_weight` and `ignore_index` need masks of class numbers, but "
                     "`transform` or `augment` changed them. Return the weights from that function "
                     "instead."
                 )
-            numbers = masks.reshape(masks.shape[:3])
+            numbers = numbers.reshape(numbers.shape[:3])
             weights = allocate(numbers.shape, np.dtype(np.float32))
             weights.fill(1)
             for number, weight in self._pixel_weights.items():
                 np.putmask(weights, numbers == number, weight)
-        return super().finish((x, masks, weights), allocate)
+        return x, masks, weights
 
-    def finished_axes(self, axes: Mapping[Any, tuple[int, ...]]) -> dict[Any, tuple[int, ...]]:
-        return {**super().finished_axes(axes), (2,): axes.get((1,), ())}
+    def finished_axes(self, axes: Axes) -> Axes:
+        moved = bool(self.parts[Y].channels_first)
+        return {**axes, (2,): tuple(axis - moved for axis in axes.get(Y, ()) if axis >= moved)}
 
 
 def _as_class_weights(weights: Any) -> dict[int, float]:

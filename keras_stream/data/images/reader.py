@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,10 +17,17 @@ from keras_stream._util.checks import check_choice, check_flag, check_integer, c
 from keras_stream._util.trees import Array
 from keras_stream.data.images import jpeg
 from keras_stream.data.images.formats import Decoded, ImageInfo, check_pixel_limit, decode_file
-from keras_stream.data.images.geometry import INTERPOLATIONS, crop_box, pad_box, resize
-from keras_stream.errors import ArgumentError, DataError
-from keras_stream.source import RowsNeeded
+from keras_stream.data.images.geometry import (
+    INTERPOLATIONS,
+    Geometry,
+    crop_box,
+    pad_box,
+    turn_upright,
+)
+from keras_stream.errors import ArgumentError, DataError, Fix
+from keras_stream.source import Role, RowsNeeded
 
+LIBRARIES = [library.__version__ for library in (cv2, imagecodecs, PIL, simplejpeg)]
 CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4, None: None}
 _DTYPES = tuple(map(np.dtype, ("uint8", "uint16", "float32")))
 _UINT8, _UINT16, _FLOAT32 = _DTYPES
@@ -63,6 +71,21 @@ class ImageOptions:
                 "Only one of `crop_to_aspect_ratio` and `pad_to_aspect_ratio` can be True."
             )
 
+    def geometry(self, height: int, width: int) -> Geometry:
+        """What these options do to an upright image of this size."""
+        if self.image_size is None:
+            return Geometry((height, width))
+        return _fitting(
+            height, width, self.image_size, self.crop_to_aspect_ratio, self.pad_to_aspect_ratio
+        )
+
+    @property
+    def target_role(self) -> Role:
+        """The role of a label that is read so. One band may be class numbers, never to blend."""
+        if self.interpolation == "nearest" or self.color_mode == "grayscale":
+            return Role.MASK
+        return Role.IMAGE if self.color_mode else Role.UNKNOWN
+
 
 IMAGE_OPTION_NAMES = tuple(field.name for field in dataclasses.fields(ImageOptions))
 
@@ -99,10 +122,9 @@ class ImageReader:
         self.usual_size, self.varying_axes = size_facts(headers, options)
 
     def decoding(self) -> object:
-        """All that decides the pixels."""
+        """All that decides the pixels, beside `LIBRARIES`."""
         options = dataclasses.replace(self.options, data_format="channels_last")
-        libraries = [library.__version__ for library in (cv2, imagecodecs, PIL, simplejpeg)]
-        return options, self.dtype.name, self.usual_dtype.name, libraries
+        return options, self.dtype.name, self.usual_dtype.name
 
     def decode(self, data: bytes, notices: dict[str, str], name: Callable[[], str]) -> Array:
         """Return (height, width, channels). `name` is called only if a warning needs it."""
@@ -122,8 +144,8 @@ class ImageReader:
         channels = self.channels or pixels.shape[2]
         if options.color_mode and not decoded.colour_bands:
             raise DataError(
-                f"the image has {pixels.shape[2]} bands, which are not {options.color_mode}. "
-                "Pass `color_mode=None` to keep all bands."
+                f"the image has {pixels.shape[2]} bands, which are not {options.color_mode}.",
+                Fix("color_mode", "None", "to keep all bands"),
             )
         if pixels.shape[2] == 1 and channels == 3:  # Resizing one channel is a third of the work.
             return self._convert_channels(fit_to_size(pixels, options), channels)
@@ -166,7 +188,8 @@ class ImageReader:
         if stored.kind not in "iuf" or (stored.kind == "f" and self.dtype != _FLOAT32):
             raise DataError(
                 f"the image holds {stored} values, but this data set is read as {self.dtype}, and "
-                'they have no range to rescale from. Pass `dtype="float32"` to read float images.'
+                "they have no range to rescale from.",
+                Fix("dtype", '"float32"', "to read float images"),
             )
         # Floats keep the values of the usual files, so other depths are brought to their range.
         target = self.usual_dtype if self.dtype == _FLOAT32 else self.dtype
@@ -204,35 +227,15 @@ class ImageReader:
         return converted
 
 
-def turn_upright(pixels: Array, orientation: int) -> Array:
-    """Undo an EXIF orientation."""
-    if 4 < orientation <= 8:
-        pixels = cv2.transpose(pixels) if _suits_opencv(pixels) else pixels.swapaxes(0, 1)
-    return flipped(pixels, orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7))
-
-
-def flipped(pixels: Array, rows: bool, columns: bool) -> Array:
-    if columns and _suits_opencv(pixels):  # NumPy would copy such a view three bytes at a time.
-        return np.asarray(cv2.flip(pixels, -1 if rows else 1))
-    return pixels[:: -1 if rows else 1, :: -1 if columns else 1]
-
-
-def _suits_opencv(pixels: Array) -> bool:
-    return pixels.shape[2] in (3, 4) and pixels.dtype in _DTYPES
+@functools.lru_cache(maxsize=64)
+def _fitting(height: int, width: int, size: tuple[int, int], crop: bool, pad: bool) -> Geometry:
+    window = crop_box(height, width, size) if crop else None
+    return Geometry((height, width), window, size, pad_box(height, width, size) if pad else None)
 
 
 def fit_to_size(pixels: Array, options: ImageOptions, fill: Any = 0) -> Array:
-    size = options.image_size
-    if size is None:
-        return pixels
-    if options.crop_to_aspect_ratio:
-        pixels = pixels[crop_box(pixels.shape[0], pixels.shape[1], size)]
-    if not options.pad_to_aspect_ratio:
-        return resize(pixels, size, options.interpolation, options.antialias)
-    canvas = np.full((*size, pixels.shape[2]), fill, pixels.dtype)
-    window = canvas[pad_box(pixels.shape[0], pixels.shape[1], size)]
-    window[...] = resize(pixels, window.shape[:2], options.interpolation, options.antialias)
-    return canvas
+    geometry = options.geometry(*pixels.shape[:2])
+    return geometry.apply(pixels, options.interpolation, options.antialias, fill)
 
 
 def _rescale(pixels: Array, target: np.dtype[Any]) -> Array:

@@ -5,10 +5,10 @@ import numpy as np
 from keras_stream._util.trees import Array, Tree
 from keras_stream.data.files import FileSource
 from keras_stream.data.images.formats import ImageInfo, describe, sniff
-from keras_stream.data.images.reader import ImageOptions, ImageReader
+from keras_stream.data.images.reader import LIBRARIES, ImageOptions, ImageReader
 from keras_stream.data.labels import Labels
-from keras_stream.errors import StorageError
-from keras_stream.source import Allocate, Reading
+from keras_stream.errors import blames_sample
+from keras_stream.source import Allocate, LoadsBatches, Part, Reading, Role, X
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
 
@@ -33,16 +33,17 @@ def sample_headers(paths: PathTable) -> list[ImageInfo]:
     paths.expect(np.array(paths.spread(HEADER_SAMPLE)))
     for index in paths.spread(HEADER_SAMPLE):
         try:
-            with paths.storage.open(paths[index]) as file:
+            with paths.open(index) as file:
                 headers.append(describe(file))
-        except StorageError:
-            raise
-        except Exception:
-            continue  # A bad file is reported when it is read, where `on_error` applies.
+        except Exception as error:
+            if not blames_sample(error):  # A bad file is reported when it is read.
+                raise
     return headers
 
 
-class ImageSource(FileSource):
+class ImageSource(FileSource, LoadsBatches):
+    """Decodes an image for each sample, to one size if the options name one."""
+
     def __init__(
         self,
         paths: PathTable,
@@ -53,13 +54,11 @@ class ImageSource(FileSource):
         super().__init__(paths, labels, weights)
         self.reader = ImageReader(options, sample_headers(paths))
         self.fixed_shapes = options.image_size is not None
-        if options.data_format == "channels_first":
-            self.channels_first = {(0,): 3}
-        if self.reader.varying_axes:
-            self.varying_axes = {(0,): self.reader.varying_axes}
+        rank = 3 if options.data_format == "channels_first" else 0
+        self.parts[X] = Part(Role.IMAGE, self.reader.varying_axes, channels_first=rank)
 
-    def _decoding(self) -> object:
-        return self.reader.decoding()
+    def _decoding(self) -> tuple[object, object]:
+        return self.reader.decoding(), LIBRARIES
 
     def load(self, index: int, reading: Reading) -> Tree:
         decoded = self.reader.decode_upright(self.paths.read(index), reading.rows_needed)

@@ -12,9 +12,10 @@ import numpy as np
 from keras_stream._util.checks import check_choice, counted, is_integer, some_of
 from keras_stream._util.dtypes import convert
 from keras_stream._util.trees import Array
-from keras_stream.data.labels import Labels, Tags, classes_of, narrow_integers
+from keras_stream.data.labels import Labels, Tags, narrow_integers
 from keras_stream.data.tables.table import Table
 from keras_stream.errors import ArgumentError, DataError, Fix, warn
+from keras_stream.source import classes_of
 
 _SPELLINGS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})
 _PLAIN_INTEGER = re.compile(r"[-+]?(0|[1-9]\d*)", re.ASCII)

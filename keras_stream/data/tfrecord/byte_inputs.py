@@ -11,7 +11,7 @@ from keras_stream._util.trees import Array, Path
 from keras_stream.data.tfrecord.feature import Shape
 from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.errors import DataError
-from keras_stream.source import Allocate, Sample
+from keras_stream.source import Allocate, Axes, Finishes, Sample
 
 
 class Slot(NamedTuple):
@@ -81,13 +81,15 @@ class ByteLayout:
         return inputs if len(inputs) > 1 else inputs.popitem()[1]
 
 
-class RecordBytesSource(RecordSource):
+class RecordBytesSource(RecordSource, Finishes):
+    """Hands the inputs over as the bytes that `layout` describes."""
+
     layout: ByteLayout
     narrowed: Mapping[str, str]
     """The 64-bit features of which the device will see only 32 bits, with the type they get."""
 
     def finish(self, batch: Sample, allocate: Allocate) -> Sample:
-        x, y, weight = super().finish(batch, allocate)
+        x, y, weight = batch
         values: dict[str, Any] = x if isinstance(x, dict) else dict.fromkeys(self.layout.slots, x)
         for name, dtype in self.narrowed.items():
             try:
@@ -99,8 +101,8 @@ class RecordBytesSource(RecordSource):
                 ) from None
         return self.layout.pack(values, allocate), y, weight
 
-    def finished_axes(self, axes: Mapping[Path, tuple[int, ...]]) -> dict[Path, tuple[int, ...]]:
-        moved = {path: own for path, own in super().finished_axes(axes).items() if path[0]}
+    def finished_axes(self, axes: Axes) -> Axes:
+        moved = {path: own for path, own in axes.items() if path[0]}
         for name, shape in self.layout.inputs.items():
             path: Path = (0, name) if len(self.layout.inputs) > 1 else (0,)
             moved[path] = tuple(axis for axis, size in enumerate(shape) if size is None)

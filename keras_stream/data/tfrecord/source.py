@@ -9,24 +9,38 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.checks import some_of
+from keras_stream._util.checks import as_names, some_of
+from keras_stream._util.digest import hash_names
 from keras_stream._util.dtypes import STRING, as_dtype, convert, dtype_name
-from keras_stream._util.padding import usual_pad_value
+from keras_stream._util.padding import pad_value_for
 from keras_stream._util.trees import Array, Path, Tree, leaves, leaves_with_paths, map_leaves
 from keras_stream.data.images.formats import ImageInfo
 from keras_stream.data.images.masks import MaskReader
-from keras_stream.data.images.reader import ImageOptions, ImageReader, mode_for
+from keras_stream.data.images.reader import LIBRARIES, ImageOptions, ImageReader, mode_for
 from keras_stream.data.tfrecord import framing
 from keras_stream.data.tfrecord.decoder import FeatureDecoder
 from keras_stream.data.tfrecord.example_table import PADDING, ExampleTable
 from keras_stream.data.tfrecord.feature import Feature, Shape, as_features
 from keras_stream.data.tfrecord.layouts import Layouts
 from keras_stream.data.tfrecord.messages import Bytes, Example, parse_example
-from keras_stream.data.tfrecord.scan import LARGEST_SMALL_RECORD
+from keras_stream.data.tfrecord.scan import is_small
 from keras_stream.data.tfrecord.shard_set import ShardSet
 from keras_stream.data.tfrecord.stats import IMAGE_HEADERS
 from keras_stream.errors import ArgumentError, DataError
-from keras_stream.source import Allocate, Reading, Sample, Source, hash_names
+from keras_stream.source import (
+    Allocate,
+    Cached,
+    CacheSpace,
+    Labelled,
+    LoadsBatches,
+    Part,
+    Reading,
+    Role,
+    Sample,
+    Stored,
+    Surveyed,
+    Y,
+)
 from keras_stream.storage.paths import files_signature
 
 LENGTH_SUFFIX = "_length"
@@ -44,20 +58,12 @@ class Selection:
     cast: Mapping[str, Any] | None = None
     lengths: bool = False
     masks: Sequence[str] = ()
+    pad_value: Any = None
 
 
-def as_names(argument: str, value: Any) -> Tree:
-    """A name stays a name; a list of names becomes a dict of them."""
-    if value is None or isinstance(value, str):
-        return value
-    if isinstance(value, list | tuple) and value and all(isinstance(name, str) for name in value):
-        return {name: name for name in value}
-    raise ArgumentError(
-        f"`{argument}` must be a feature name or a list of names. Received: {value!r:.200}."
-    )
+class RecordSource(LoadsBatches, Labelled, Surveyed, Stored, Cached):
+    """Decodes the chosen features of each record."""
 
-
-class RecordSource(Source):
     pads = True
 
     def __init__(
@@ -73,22 +79,30 @@ class RecordSource(Source):
         declared = as_features(selection.features or {})
         self._names = self._choose_names(opened.evidence.names, selection, declared)
         self._lengths: dict[str, str] = {}
-        for path, name in leaves_with_paths(self._names):
-            self._add_feature(opened, name, path[0] == 1, selection, declared, image_options)
+        for name in leaves(self._names):
+            self._add_feature(opened, name, selection, declared, image_options)
         self._check_unused(selection, image_options)
         if selection.lengths:
             self._add_lengths()
-        self._describe_shapes()
+        self.parts: dict[Path, Part] = {
+            path: self._describe(path, name, selection.pad_value)
+            for path, name in leaves_with_paths(self._names)
+            if name not in self._lengths
+        }
+        self.fixed_shapes = all(None not in self.shape_of(name) for name in self.decoders)
+        self.surveys = set() if self.bucketed_feature is None else {"lengths"}
         self._layouts = Layouts(self.decoders, self._check_crc)
-        self._small = self.shards.total_bytes < LARGEST_SMALL_RECORD * len(self)
+        self._small = is_small(self.shards.total_bytes / len(self), len(opened.evidence.stats))
         self._small &= all(
             decoder.decodes_columns and not getattr(opened.evidence.stats.get(name), "steps", None)
             for name, decoder in self.decoders.items()
         )
         if isinstance(label := self._names[1], str):
             self.class_names = opened.class_names.get(label)
-            self.surveys_labels = self.shape_of(label) in ((), (1,))
-            self.surveys_labels &= self.dtype_of(label).kind in "biuf"
+            if self.class_names:
+                self.parts[Y] = self.parts[Y]._replace(role=Role.CLASS)
+            if self.shape_of(label) in ((), (1,)) and self.dtype_of(label).kind in "biuf":
+                self.surveys = self.surveys | {"labels"}
 
     def _choose_names(
         self, found: list[str], selection: Selection, declared: Mapping[str, Feature]
@@ -109,7 +123,6 @@ class RecordSource(Source):
         self,
         opened: ShardSet,
         name: str,
-        is_label: bool,
         selection: Selection,
         declared: Mapping[str, Feature],
         image_options: dict[str, Any],
@@ -149,14 +162,6 @@ class RecordSource(Source):
             is_mask = name in selection.masks
             self.readers[name] = (MaskReader if is_mask else ImageReader)(options, headers)
             decoder.resized = options.image_size is not None
-        dtype = self.dtype_of(name)
-        if feature.pad_value is not None:
-            fill = feature._as_array(feature.pad_value)
-            decoder.pad_value = convert(fill, dtype, may_round=True)[()]
-        elif dtype.hasobject and feature.encoding != "text":
-            decoder.pad_value = b""
-        else:
-            decoder.pad_value = usual_pad_value(dtype, is_label)
 
     def _check_unused(self, selection: Selection, image_options: dict[str, Any]) -> None:
         defaults = selection.default if isinstance(selection.default, Mapping) else ()
@@ -186,30 +191,28 @@ class RecordSource(Source):
         x = x if isinstance(x, dict) else {x: x}
         self._names = ({**x, **{name: name for name in self._lengths}}, y, weight)
 
-    def _describe_shapes(self) -> None:
-        varying: dict[Path, tuple[int, ...]] = {}
-        self.pad_values, self.never_padded, self.fixed_shapes = {}, set(), True
-        for path, name in leaves_with_paths(self._names):
-            if name in self._lengths:
-                continue
-            shape = self.shape_of(name)
-            self.fixed_shapes &= None not in shape
-            axes = [axis for axis, size in enumerate(shape) if size is None]
-            if name in self.readers and len(shape) == 3:
-                self.never_padded.add(path)
-                axes = list(self.readers[name].varying_axes)
-            elif name in self.readers:
-                axes = [0] * (shape[0] is None) + [1 + a for a in self.readers[name].varying_axes]
-            if axes:
-                varying[path] = tuple(axes)
-            self.pad_values[path] = self.decoders[name].pad_value
-        self.varying_axes = varying
-        self.surveys_lengths = self.bucketed_feature is not None
-        self.channels_first = {
-            path: len(self.shape_of(name))
-            for path, name in leaves_with_paths(self._names)
-            if name in self.readers and self.readers[name].options.data_format == "channels_first"
-        }
+    def _describe(self, path: Path, name: str, pad_option: Any) -> Part:
+        decoder, shape, dtype = self.decoders[name], self.shape_of(name), self.dtype_of(name)
+        part = Part(varying=tuple(a for a, size in enumerate(shape) if size is None), name=name)
+        if (reader := self.readers.get(name)) is not None:
+            role = reader.options.target_role if path[0] else Role.IMAGE
+            listed = len(shape) - 3  # One more axis for a list of images.
+            part = part._replace(
+                role=Role.MASK if isinstance(reader, MaskReader) else role,
+                varying=(0,) * (None in shape[:listed])
+                + tuple(listed + a for a in reader.varying_axes),
+                pads=bool(listed),
+                channels_first=len(shape) * (reader.options.data_format == "channels_first"),
+            )
+        if decoder.feature.pad_value is not None:
+            fill = decoder.feature._as_array(decoder.feature.pad_value)
+            part = part._replace(pad_value=convert(fill, dtype, may_round=True)[()])
+        is_bytes = dtype.hasobject and decoder.feature.encoding != "text"
+        usual = b"" if is_bytes else pad_value_for(None, path, Part(), dtype)
+        part = part._replace(usual_pad_value=usual)
+        # A value for all parts need not fit those that are never padded.
+        decoder.pad_value = pad_value_for(pad_option if part.varying else None, path, part, dtype)
+        return part
 
     def shape_of(self, name: str) -> Shape:
         """The shape of one decoded sample, channels last."""
@@ -242,24 +245,24 @@ class RecordSource(Source):
         return [self.shards.paths[shard] for shard in self.shards.shard_of(indices).tolist()]
 
     def expect(self, indices: Array, reading: Reading) -> None:
-        if self.is_remote:
-            self.shards.storage.expect(lambda: self.shards.stored_ranges(indices))
+        self.shards.storage.expect(lambda: self.shards.stored_ranges(indices))
 
-    def cache_space(self) -> tuple[str, object]:
+    def cache_space(self) -> CacheSpace:
         folder = self.shards.storage.identify(os.path.dirname(self.shards.paths[0]))
         images = {name: reader.decoding() for name, reader in self.readers.items()}
-        return folder, (folder, self.decoders, self._lengths, images, self._check_crc)
+        settings = self.decoders, self._lengths, images, self._check_crc
+        return CacheSpace(folder, settings, LIBRARIES if images else None)
 
     def cache_keys(self, indices: Array, reading: Reading) -> list[bytes]:
         versions, shards = self._shard_versions, self.shards.shard_of(indices)
         places = zip(shards.tolist(), (indices - self.shards.firsts[shards]).tolist(), strict=True)
-        return [b"%b %d" % (versions[at], n) for at, n in places]
+        return [b"%d %b" % (n, versions[at]) for at, n in places]
 
     @functools.cached_property
     def _shard_versions(self) -> list[bytes]:
         # The whole path, since shards in two folders may share their name, size and times.
         paths = map(self.shards.storage.identify, self.shards.paths)
-        return [b"%a %a" % pair for pair in zip(paths, self.shards.stamps, strict=True)]
+        return [b"%a\0%a" % pair for pair in zip(paths, self.shards.stamps, strict=True)]
 
     def canonical_order(self, indices: Array) -> Array:
         ranks = np.argsort(np.argsort(self.shards.paths))
@@ -289,7 +292,7 @@ class RecordSource(Source):
 
                 values[name] = self.decoders[name].decode(example, usual.get(name), image)
         except DataError as error:
-            raise DataError(f"{self.shards.place(index)}: {error}.") from None
+            raise DataError(f"{self.shards.place(index)}: {error.problem}.", *error.fixes) from None
         for key, name in self._lengths.items():
             if name in values:
                 values[key] = np.array(len(values[name]), np.int32)
@@ -301,7 +304,10 @@ class RecordSource(Source):
         framed = self.shards.read(indices, may_map=reading.isolated)
         if (sliced := self._layouts.decode(framed, allocate)) is not None:
             return sliced
-        columns = self._load_columns(framed, self.decoders)
+        try:
+            columns = self._load_columns(framed, self.decoders)
+        except DataError:  # The parser for single records reads the unusual, and explains the bad.
+            return None
         values = {name: batch for name, (batch, _) in columns.items()}
         return values | {key: columns[n][1].astype(np.int32) for key, n in self._lengths.items()}
 
@@ -340,5 +346,4 @@ class RecordSource(Source):
 
     @property
     def bucketed_feature(self) -> str | None:
-        named = leaves_with_paths(self._names)
-        return next((n for path, n in named if 0 in self.varying_axes.get(path, ())), None)
+        return next((part.name for part in self.parts.values() if 0 in part.varying), None)

@@ -1,13 +1,20 @@
-"""Finds all that a training step changes: variables, optimizers and random generators."""
+"""Finds all that training changes: variables, optimizers, random generators and callbacks."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 
 from keras_stream.errors import warn
-from keras_stream.sequences.keras_hook import global_seed_state
+from keras_stream.sequences.keras_hook import CHECKPOINT_COUNTERS, global_seed_state
+
+_STOCK_STATE = {
+    keras.callbacks.ModelCheckpoint: ("best", *CHECKPOINT_COUNTERS),
+    keras.callbacks.EarlyStopping: ("best", "wait", "stopped_epoch", "best_epoch", "best_weights"),
+    keras.callbacks.ReduceLROnPlateau: ("best", "wait", "cooldown_counter"),
+}
 
 
 def _held_by(model: Any) -> Iterator[Any]:
@@ -67,3 +74,45 @@ def restore_global_generators(states: dict[str, Any]) -> None:
         variable.assign(keras.ops.convert_to_tensor(states["keras"], variable.dtype))
     for generator, state in zip(_torch_generators(), states["torch"], strict=False):
         generator.set_state(generator.get_state().new_tensor(list(bytes.fromhex(state))))
+
+
+def stateful_callbacks(callbacks: Sequence[Any]) -> dict[str, Any]:
+    """Those that remember something, each under a name that it will have again in a later run."""
+    found: dict[str, Any] = {}
+    turns: Counter[str] = Counter()
+    for callback in _unnested(callbacks):
+        if _stock_names(callback) or _has_own_state(callback):
+            name = f"{type(callback).__name__}({getattr(callback, 'monitor', '')})"
+            turns[name] += 1
+            found[f"{name} #{turns[name]}"] = callback
+    return found
+
+
+def _unnested(callbacks: Sequence[Any]) -> Iterator[Any]:
+    for callback in callbacks:
+        is_list = isinstance(callback, keras.callbacks.CallbackList)
+        yield from _unnested(callback.callbacks) if is_list else [callback]
+
+
+def _stock_names(callback: Any) -> list[str]:
+    return [n for kind, names in _STOCK_STATE.items() if isinstance(callback, kind) for n in names]
+
+
+def _has_own_state(callback: Any) -> bool:
+    return all(callable(getattr(callback, name, None)) for name in ("get_state", "set_state"))
+
+
+def callback_state(callback: Any) -> dict[str, Any]:
+    if lacking := [name for name in _stock_names(callback) if not hasattr(callback, name)]:
+        warn(f"Resume cannot save {lacking} of {type(callback).__name__}: this Keras lacks them.")
+    stock = {
+        name: getattr(callback, name) for name in _stock_names(callback) if name not in lacking
+    }
+    return {"stock": stock, **({"own": callback.get_state()} if _has_own_state(callback) else {})}
+
+
+def restore_callback(callback: Any, state: dict[str, Any]) -> None:
+    for name, value in state["stock"].items():
+        setattr(callback, name, value)
+    if "own" in state and _has_own_state(callback):
+        callback.set_state(state["own"])

@@ -1,0 +1,160 @@
+"""A cache's folder: how it is made, shared by threads, and removed when nothing can use it."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import socket
+import sqlite3
+import threading
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from keras_stream import __version__
+from keras_stream._util.files import (
+    ABOUT_FILE,
+    DATA_FILE,
+    INDEX_FILES,
+    SAMPLES_PREFIX,
+    atomic_file,
+    fingerprint,
+    user_cache_folder,
+)
+from keras_stream.cache.store import CacheStore
+from keras_stream.errors import ArgumentError, warn
+from keras_stream.source import Cached, CacheSpace, Source
+
+CACHE_VERSION = 2
+FAULTS = (sqlite3.Error, OSError)
+
+
+class Cache:
+    """One run's use of a cache. Its entries name it as their `writer`."""
+
+    def __init__(self, folder: Path, limit: int, space: CacheSpace) -> None:
+        self.folder, self.limit, self.block_rows = folder, limit, space.block_rows
+        self.maker = xxhash.xxh3_64_intdigest(ascii((__version__, space.maker)).encode())
+        self.writer = secrets.randbits(62)
+        self.readable = self.writable = True
+        self._local = threading.local()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_local": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _local=threading.local())
+
+    @property
+    def store(self) -> CacheStore:
+        local = self._local
+        if getattr(local, "owner", None) != os.getpid():
+            local.store, local.owner = CacheStore(self.folder), os.getpid()
+        store: CacheStore = local.store
+        return store
+
+    def close(self) -> None:
+        self._local = threading.local()
+
+    def reopened(self, source: Source, used: bool) -> "Cache | None":
+        """The cache for a source that has changed. What was `used` for it before is dead."""
+        cache = open_cache(source, self.folder.parent, self.limit, again=True)
+        if used and (cache is None or cache.folder != self.folder):
+            with contextlib.suppress(*FAULTS):
+                self.store.clear(len(source))
+        self.close()
+        return cache
+
+
+def open_cache(source: Source, where: Any, limit: int | None, again: bool = False) -> Cache | None:
+    if where is None or where is False:
+        return None
+    space = source.cache_space() if isinstance(source, Cached) else None
+    if space is None:
+        warn(
+            "`cache` has no effect here: the data is in memory, or changes to it could not be "
+            "noticed."
+        )
+        return None
+    if space.caveat and not again:
+        warn(space.caveat)
+    root = user_cache_folder() if where is True else Path(where).expanduser().absolute()
+    # A hidden name keeps a cache inside the data folder from being listed as a class.
+    folder = root / (SAMPLES_PREFIX + fingerprint(CACHE_VERSION, space.data, space.settings))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        _remove_dead_caches(root)
+        if not (folder / ABOUT_FILE).exists():
+            about = {"keras_stream_cache": CACHE_VERSION, "data": space.data}
+            with atomic_file(folder / ABOUT_FILE) as file:
+                file.write(json.dumps({**about, "host": socket.gethostname()}).encode())
+        _prepare(folder, len(source))
+        held, free = (folder / DATA_FILE).stat().st_size, shutil.disk_usage(folder).free
+    except FAULTS as error:
+        if isinstance(error, NotADirectoryError | FileExistsError):
+            raise ArgumentError(
+                f"`cache` must be a folder, but {str(root)!r} is or lies in a file."
+            ) from None
+        warn(
+            f"The cache in {str(root)!r} cannot be used ({error}), so every pass decodes anew. "
+            "Pass a folder on a local disk as `cache=`."
+        )
+        return None
+    return Cache(folder, (held + free) // 2 if limit is None else limit, space)
+
+
+def _prepare(folder: Path, samples: int, retry: bool = True) -> None:
+    try:
+        with contextlib.closing(CacheStore(folder)) as store:
+            store.prepare(samples)
+    except sqlite3.DatabaseError as error:
+        if not (retry and discard_if_damaged(folder, error)):
+            raise
+        _prepare(folder, samples, retry=False)
+
+
+def discard_if_damaged(folder: Path, error: Exception) -> bool:
+    damaged = getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
+    for name in (*INDEX_FILES, DATA_FILE) if damaged else ():
+        with contextlib.suppress(OSError):
+            (folder / name).unlink()
+    return damaged
+
+
+def _remove_dead_caches(root: Path) -> None:
+    """Those in an older format, and those of a folder that was deleted from this machine."""
+    for folder in root.glob(SAMPLES_PREFIX + "*"):
+        with contextlib.suppress(OSError, KeyError, TypeError):
+            about = read_about(folder)
+            if about["keras_stream_cache"] < CACHE_VERSION or (
+                about["host"] == socket.gethostname() and _was_deleted(Path(about["data"]))
+            ):
+                delete(folder, files_of(folder))
+
+
+def _was_deleted(data: Path) -> bool:
+    """A disk that is not mounted leaves an empty folder, or none."""
+    return data.is_absolute() and not os.path.lexists(data) and any(data.parent.iterdir())
+
+
+def read_about(folder: Path) -> dict[str, Any]:
+    """Empty for a folder that is not ours."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        about = json.loads((folder / ABOUT_FILE).read_bytes())
+        if about["keras_stream_cache"] and not folder.is_symlink():
+            return dict(about)
+    return {}
+
+
+def files_of(folder: Path) -> list[Path]:
+    paths = (folder / name for name in (DATA_FILE, *INDEX_FILES, ABOUT_FILE))
+    return [path for path in paths if path.exists()]
+
+
+def delete(folder: Path, files: list[Path]) -> None:
+    for file in files:
+        file.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # It stays if someone put a file of their own there.
+        folder.rmdir()

@@ -1,0 +1,79 @@
+"""What `transform` and `augment` are made of: steps that each change one sample."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.trees import Path, Tree, leaves_with_paths, map_leaves
+from keras_stream.errors import ArgumentError
+from keras_stream.source import Role, Sample
+
+Roles = dict[Path, Role]
+
+
+class Step(abc.ABC):
+    """A step of ours: it never changes its input, and it is told what each part is."""
+
+    @abc.abstractmethod
+    def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
+        """Return the changed sample, and remove from `roles` what no longer holds."""
+
+    def rows_needed(self, rng: np.random.Generator, height: int, width: int) -> int:
+        """How many top rows of an image the next `apply` will look at. It draws nothing."""
+        return height
+
+    def steps(self) -> Sequence["Step"]:
+        return [self]
+
+    def __call__(self, x: Tree, y: Tree, rng: np.random.Generator) -> tuple[Tree, Tree]:
+        return self.apply((x, y, None), {}, rng)[:2]
+
+
+class UserStep(Step):
+    """A user's function, about which nothing is known."""
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self._name, self._function = name, function
+
+    def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
+        # Functions often work in place; that must reach neither the source nor an aliased target.
+        (x, y), weight = map_leaves(_own_copy, sample[:2]), sample[2]
+        extra = () if self._name == "transform" else (rng,)
+        if isinstance(self._function, Step) and getattr(weight, "ndim", 0) > 1:
+            x, (y, weight) = self._function(x, (y, weight), rng)  # Pixel weights move along.
+            returned: Any = x, y
+        else:
+            returned = self._function(x, y, *extra)
+        if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
+            raise ArgumentError(
+                f"`{self._name}` must return (x, y), with y=None where there are no labels. "
+                f"It returned {type(returned).__name__}."
+            )
+        changed = returned[0], returned[1], returned[2] if len(returned) == 3 else weight
+        if roles:  # A part that keeps its shape is taken to be what it was.
+            before, after = _shapes(sample), _shapes(changed)
+            for path in [path for path in roles if before.get(path) != after.get(path)]:
+                del roles[path]
+        return changed
+
+    def __repr__(self) -> str:
+        return repr(self._function)
+
+
+def steps_of(name: str, function: Callable[..., Any] | None) -> Sequence[Step]:
+    if function is None:
+        return []
+    # A subclass with a `__call__` of its own may do anything first.
+    if isinstance(function, Step) and type(function).__call__ is Step.__call__:
+        return function.steps()
+    return [UserStep(name, function)]
+
+
+def _own_copy(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray | list) else value
+
+
+def _shapes(sample: Sample) -> dict[Path, object]:
+    return {path: getattr(leaf, "shape", None) for path, leaf in leaves_with_paths(sample)}

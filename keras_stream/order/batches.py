@@ -1,0 +1,124 @@
+"""Which samples make batch k of a pass. The parent decides this, and workers only fetch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from keras_stream._util.trees import Array
+from keras_stream.order.permutation import ZIP_SIDE, derive_key
+from keras_stream.order.samplers import Buckets, Sampler, Samples, sampler_for, take
+from keras_stream.order.shares import Share
+
+_SPARES = 8
+
+
+@dataclass(slots=True)
+class Draws:
+    """The samples of one batch, and all that their random draws depend on."""
+
+    indices: Array
+    seed: int = 0
+    pass_number: int | Array = 0
+    """In a side of a zip, one for each sample."""
+    random: bool = False
+    repeats: Array | None = None
+    """How often each sample was drawn earlier in its pass."""
+    lengths: Array | None = None
+    """With buckets: each sample's length, and in `pad_to` the length of the batch."""
+    pad_to: int = 0
+    sides: Sequence["Draws"] = ()
+    """For rows of a zip, the samples that make them up."""
+    spares: int = 0
+    """How many samples at the end only stand by, to take the place of bad ones."""
+
+
+@dataclass
+class Side:
+    """One side of a zip."""
+
+    samples: Samples
+    shuffle: bool
+    random: bool
+    balanced_classes: Array | None
+    sides: Sequence["Side"]
+    """A side may itself be a zip."""
+
+
+class ZipMap:
+    """Maps each row of a zip to a sample of each side. A shorter side is shuffled anew as it ends.
+
+    With `spares`, a shorter side also gets its next few samples. It repeats anyway, so its bad
+    samples need not cost the other sides theirs.
+    """
+
+    def __init__(self, sides: Sequence[Side], seed: int, random: bool, spares: bool) -> None:
+        self._rows = max((len(side.samples) for side in sides), default=0)
+        self._random, self._spares = random, spares
+        self._sides = []
+        for at, side in enumerate(sides):
+            key = derive_key(seed, ZIP_SIDE, at)
+            order = sampler_for(side.samples, side.shuffle and random, side.balanced_classes, key)
+            inner = ZipMap(side.sides, key, side.random and random, spares)
+            self._sides.append((side, key, order, inner))
+
+    def __call__(self, rows: Array, pass_numbers: int | Array) -> list[Draws]:
+        return [self._draw(rows, pass_numbers, *side) for side in self._sides]
+
+    def _draw(
+        self,
+        rows: Array,
+        pass_numbers: int | Array,
+        side: Side,
+        seed: int,
+        sampler: Sampler,
+        inner: "ZipMap",
+    ) -> Draws:
+        size = len(side.samples)
+        spares = _SPARES if self._spares and size < self._rows else 0
+        rows = np.concatenate([rows, rows[-1] + 1 + np.arange(spares)])
+        turns, places = np.divmod(rows, size)
+        rounds = np.resize(pass_numbers, len(rows)) * -(-self._rows // size) + turns
+        positions, repeats = np.zeros((2, len(rows)), np.int64)
+        for number in np.unique(rounds).tolist():
+            own = rounds == number
+            positions[own], drawn_before = sampler.draw(number, places[own])
+            repeats[own] = 0 if drawn_before is None else drawn_before
+        indices, random = take(side.samples, positions), side.random and self._random
+        sides = inner(indices, rounds)
+        return Draws(indices, seed, rounds, random, repeats, sides=sides, spares=spares)
+
+
+@dataclass
+class BatchSampler:
+    """Cuts a sampler's order into batches.
+
+    Hosts agree on the number of steps, so a host that is one sample short takes one from its last
+    full batch rather than run empty.
+    """
+
+    share: Share
+    sampler: Sampler
+    batch_size: int
+    seed: int
+    random: bool
+    buckets: Buckets | None
+    zip_map: ZipMap
+
+    def start(self, step: int) -> int:
+        """The place in the pass at which a batch starts."""
+        return min(step * self.batch_size, self.share.used - (self.share.steps - step))
+
+    def draws(self, pass_number: int, step: int, steps: int = 1) -> Draws:
+        places = np.arange(self.start(step), self.start(step + steps))
+        positions, repeats = self.sampler.draw(pass_number, places)
+        draws = self.draws_of(take(self.share.samples, positions), pass_number)
+        draws.repeats = repeats
+        if self.buckets is not None:
+            draws.lengths = self.buckets.lengths[draws.indices]
+            draws.pad_to = int(self.buckets.bounds[self.buckets.of(draws.indices).max()])
+        return draws
+
+    def draws_of(self, indices: Array, pass_number: int = 0) -> Draws:
+        sides = self.zip_map(indices, pass_number)
+        return Draws(indices, self.seed, pass_number, self.random, sides=sides)
