@@ -1,0 +1,113 @@
+"""Holds the package to what its release gave. A failure means that users' work would break."""
+
+import contextlib
+from functools import partial
+
+import pytest
+
+import keras_stream as ks
+from tests.release import stored
+from tests.release.inputs import NAMES, PHOTOS, SOUNDS, Labelled, write_inputs
+from tests.release.programs import PROGRAMS, rest_of_run, summaries
+from tests.release.record import recorded
+from tests.release.surface import is_compatible, parameters, surface
+
+RESULTS, STATES, SURFACE = map(recorded, ("results", "states", "surface"))
+
+# Some records hold 64-bit values on purpose, and no model gets them.
+pytestmark = pytest.mark.filterwarnings("ignore:.*Keras narrows 64-bit data")
+
+
+@pytest.fixture(scope="module")
+def inputs_folder(tmp_path_factory):
+    with contextlib.chdir(folder := tmp_path_factory.mktemp("release")):
+        write_inputs()
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def among_the_inputs(inputs_folder, monkeypatch):
+    monkeypatch.chdir(inputs_folder)
+
+
+def roughly(value, tolerance):
+    if isinstance(value, dict):
+        return {name: roughly(part, tolerance) for name, part in value.items()}
+    if isinstance(value, list):
+        return [roughly(part, tolerance) for part in value]
+    return pytest.approx(value, abs=tolerance) if tolerance and type(value) is float else value
+
+
+def case(name, program):
+    marks = [pytest.mark.backends] * program.backends
+    if program.tensorflow_only and stored.BACKEND != "tensorflow":
+        marks.append(pytest.mark.skip("it needs string tensors"))
+    return pytest.param(name, marks=marks)
+
+
+def test_no_recording_has_lost_its_program():
+    assert RESULTS.keys() == PROGRAMS.keys()
+    assert STATES.keys() == stored.RESUMABLE.keys()
+
+
+@pytest.mark.parametrize("name", [case(*item) for item in PROGRAMS.items()])
+def test_a_program_gives_what_it_gave(name):
+    program = PROGRAMS[name]
+    assert program.result() == roughly(RESULTS[name], program.tolerance)
+
+
+@pytest.mark.parametrize("name", stored.RESUMABLE)
+def test_a_saved_state_leads_to_the_same_batches(name):
+    with stored.RESUMABLE[name]() as seq:
+        seq.set_state(STATES[name]["state"])
+        assert rest_of_run(seq, iter(seq)) == STATES[name]["rest"]
+
+
+def test_signatures_options_and_flags_have_only_grown():
+    now = surface()
+    assert sorted(SURFACE.keys() - now.keys()) == []
+    assert {k: (v, now[k]) for k, v in SURFACE.items() if not is_compatible(v, now[k])} == {}
+
+
+@pytest.mark.parametrize(
+    ("title", "make"),
+    [
+        ("Options of every sequence", lambda **o: ks.StreamSequence(Labelled(40), **o)),
+        ("Image options", lambda **o: ks.ImageFolderSequence("photos", image_size=(3, 5), **o)),
+        ("Image options", lambda **o: ks.ImageListSequence(PHOTOS, image_size=(3, 5), **o)),
+        ("Image options", lambda **o: ks.SegmentationSequence("images", "masks", (3, 5), **o)),
+        ("Image options", lambda **o: ks.TFRecordSequence(stored.SHARDS, "image", **o)),
+        ("List options", lambda **o: ks.ImageListSequence(PHOTOS, NAMES, image_size=8, **o)),
+        ("List options", lambda **o: ks.AudioListSequence(SOUNDS, NAMES, **o)),
+        ("Audio options", lambda **o: ks.AudioFolderSequence("sounds", **o)),
+        ("Audio options", lambda **o: ks.AudioListSequence(SOUNDS, **o)),
+    ],
+)
+def test_passing_the_released_defaults_changes_nothing(title, make):
+    defaults = {}
+    for key, entry in SURFACE.items():
+        if key.startswith(f"{title}: "):
+            ((name, _, default),) = entry
+            with contextlib.suppress(SyntaxError):  # Two defaults are given in words.
+                defaults[name] = eval(default)
+    assert len(defaults) >= 5
+    make = partial(make, seed=0, workers=0)
+    assert summaries(make(**{**defaults, **make.keywords})) == summaries(make())
+
+
+@pytest.mark.parametrize(
+    ("new", "allowed"),
+    [
+        (lambda a, b=1, *, c=2, d=3: 0, True),
+        (lambda a, b=1, e=0, *, f=0, c=2, d=3, **more: 0, True),
+        (lambda a, *, c=2, d=3: 0, False),
+        (lambda a, e=1, *, c=2, d=3: 0, False),
+        (lambda a, b=2, *, c=2, d=3: 0, False),
+        (lambda a, e=0, b=1, *, c=2, d=3: 0, False),
+        (lambda a, b=1, *, d=3, c=2: 0, False),
+        (lambda a, *, b=1, c=2, d=3: 0, False),
+        (lambda a, b=1, *, c=2, d=3, e: 0, False),
+    ],
+)
+def test_only_optional_additions_count_as_compatible(new, allowed):
+    assert is_compatible(parameters(lambda a, b=1, *, c=2, d=3: 0), parameters(new)) is allowed
