@@ -1,9 +1,11 @@
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import keras_stream as ks
 from keras_stream.data.images import jpeg
+from keras_stream.data.images.reader import ImageOptions
 from tests.helpers import as_bytes, photo, save_image, stacked
 
 A = ks.augment
@@ -59,6 +61,57 @@ def test_larger_targets_and_pixel_weights_follow():
         [IMAGE] * np.ones((9, 1, 1, 1)), *[np.stack([PLACES] * 9)] * 2, augment=augment, workers=0
     )[0]
     np.testing.assert_array_equal(weights, y)
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 2), (2, 2, 2), (20, 4), (17, 3, 1)])
+def test_labels_that_do_not_fit_the_image_stay_as_they_are(shape):
+    points = np.arange(np.prod(shape)).reshape(shape)
+    for operation in (A.RandomFlip(), A.RandomCrop(5), A.RandomRotate90()):
+        assert all(np.array_equal(y, points) for _, y in draws(operation, y=points, count=8))
+
+
+def test_a_smaller_map_of_the_image_is_flipped_with_it():
+    for x, y in draws(A.RandomFlip(), y=IMAGE[::2, ::2], count=8):
+        assert (x[0, 0, 1] > x[0, -1, 1]) == (y[0, 0, 1] > y[0, -1, 1])
+
+
+def test_a_declared_mask_is_never_blended_also_as_an_input(tmp_path):
+    files = [
+        save_image(tmp_path / f"{n}.png", it) for n, it in enumerate([IMAGE, IMAGE[..., 0] * 9])
+    ]
+    record = {"image": files[0].read_bytes(), "mask": files[1].read_bytes()}
+    shards = ks.write_tfrecords([record] * 4, tmp_path / "shards")
+    options = {"augment": A.RandomResizedCrop(50), "seed": 0, "workers": 0}
+    ((x,),) = ks.TFRecordSequence(shards, ["image", "mask"], masks=["mask"], **options)
+    pairs = ks.SegmentationSequence(
+        files[:1], [save_image(tmp_path / "m/0.png", IMAGE[..., 0] * 9)], None
+    )
+    ((((_, mask), _),),) = ks.ZipSequence(pairs, pairs, **options)
+    assert (x["mask"].shape[1:], mask.shape[1:]) == ((50, 50, 1), (50, 50, 1))
+    assert not (x["mask"] % 9).any() and not (mask % 9).any()
+
+
+def test_a_subclass_sees_the_whole_image_and_cannot_spoil_the_source(tmp_path):
+    class Inverting(A.RandomCrop):
+        def __call__(self, x, y, rng):
+            np.invert(x, out=x)
+            return super().__call__(x[::-1], y, rng)
+
+    path = save_image(tmp_path / "a.jpg", np.full((256, 256, 3), 200, np.uint8))
+    options = {"augment": A.Chain(Inverting(16)), "seed": 0, "workers": 0}
+    assert stacked(ks.ImageListSequence([path] * 16, image_size=None, **options)).max() < 60
+    samples = [(IMAGE.copy(), PLACES, PLACES)]
+    _, y, weights = ks.StreamSequence(samples, **options)[0]
+    assert np.array_equal(samples[0][0], IMAGE) and np.array_equal(y, weights)
+
+
+@pytest.mark.parametrize("how", ["crop_to_aspect_ratio", "pad_to_aspect_ratio"])
+def test_the_reported_geometry_says_where_the_pixels_went(how):
+    geometry = ImageOptions((4, 8), **{how: True}).geometry(20, 20)
+    box = (5, 0, 10, 20) if how == "crop_to_aspect_ratio" else (0, 2, 4, 4)
+    assert (geometry.window or geometry.placed) == box
+    resize = keras.ops.image.resize(IMAGE + 1, (4, 8), "nearest", **{how: True})
+    assert np.array_equal(geometry.apply(IMAGE + 1), resize)
 
 
 def test_oblong_images_keep_their_shape_and_small_ones_are_named():

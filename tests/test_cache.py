@@ -373,6 +373,8 @@ def test_shards_of_one_name_size_and_age_in_two_folders_stay_apart(tmp_path, mon
         ks.write_tfrecords(samples, tmp_path / name, verbose=False)
     # Unpacking an archive gives many files the same times.
     monkeypatch.setattr(Storage, "stamp", lambda self, path: (os.path.getsize(path), 0, 0))
+    for path in tmp_path.glob("*/*.tfrecord"):
+        os.utime(path, (0, 0))
     options = {"x": "n", "batch_size": 4, "cache": tmp_path / "cache", "verbose": False}
     data = ks.TFRecordSequence(tmp_path / "*/*.tfrecord", **options, shuffle=False, workers=0)
     for _ in range(2):

@@ -1,49 +1,161 @@
-"""Holds what we assume about the inside of Keras."""
+"""The hook into Keras, on this Keras and on altered copies of it."""
 
+import inspect
+import re
 import time
+import warnings
 
 import keras
 import numpy as np
 import pytest
+from keras.src.trainers import data_adapters
+from keras.src.trainers.data_adapters import py_dataset_adapter
 
 import keras_stream as ks
-from keras_stream.sequences.keras_hook import FitLoop, find_keras_call
-from tests.helpers import Numbered
+from keras_stream.loader.look_ahead import LookAhead
+from keras_stream.sequences.keras_hook import FitLoop
+from tests import test_resume
+from tests.helpers import LIGHT, Numbered, ids, run_script
 from tests.models import recording_model
 
-pytestmark = pytest.mark.backends
+on_each_backend = pytest.mark.backends
+ALL = list(range(24))
 
 
-class Spy(keras.utils.PyDataset):
-    def __init__(self):
+def sequence(**options):
+    return ks.StreamSequence(Numbered(24), **{"batch_size": 2, "seed": 1, "workers": 0, **options})
+
+
+def alter_adapter(monkeypatch, old, new):
+    """Have Keras use a copy of its adapter, from a file of another name, with this change."""
+    source, space = inspect.getsource(py_dataset_adapter), {"__name__": "altered"}
+    assert re.search(old, source)
+    source = re.sub(r"@keras_export\(.*\)", "", re.sub(old, new, source))
+    exec(compile(source, "renamed.py", "exec"), space)
+    monkeypatch.setattr(data_adapters, "PyDatasetAdapter", space["PyDatasetAdapter"])
+
+
+def two_passes(**options):
+    """What the model sees, where Keras calls its epoch hooks in the middle of each pass."""
+    model, recorder = recording_model(built=False)
+    model.fit(sequence(**options), steps_per_epoch=4, epochs=6, verbose=0)
+    return recorder.seen()
+
+
+def resumed_and_unbroken(folder):
+    with pytest.raises(test_resume.Stopped):
+        test_resume.train(folder, 8)
+    return test_resume.train(folder, seed=1)[0], test_resume.train(folder)[0]
+
+
+@on_each_backend
+@pytest.mark.parametrize(
+    "name", ["_finite_generator", "_output_signature", r"\bindices\b", r"(?<=self\.)py_dataset"]
+)
+def test_names_that_we_do_not_need_may_change(name, monkeypatch, tmp_path):
+    alter_adapter(monkeypatch, name, "renamed")
+    planned = sequence()
+    assert two_passes() == ids(planned) + ids(planned)
+    resumed, unbroken = resumed_and_unbroken(tmp_path)
+    assert resumed == unbroken
+
+
+@on_each_backend
+def test_without_a_name_that_we_need_passes_stay_exact_and_resume_refuses(monkeypatch, tmp_path):
+    alter_adapter(monkeypatch, "_get_iterator", "_make_iterator")
+    with pytest.warns(ks.KerasStreamWarning, match=r"does not know.*_get_iterator"):
+        seen = two_passes()
+    assert sorted(seen[:24]) == sorted(seen[24:]) == ALL
+    model, recorder = recording_model()
+    with pytest.warns(ks.KerasStreamWarning, match="does not know"):
+        model.fit(sequence(), epochs=2, shuffle=False, verbose=0)
+    first, second = recorder.seen()[:24], recorder.seen()[24:]
+    assert (sorted(first), sorted(second), first != second) == (ALL, ALL, True)
+    with warnings.catch_warnings(), pytest.raises(NotImplementedError, match="could not be exact"):
+        warnings.simplefilter("ignore")
+        test_resume.train(tmp_path)
+
+
+@on_each_backend
+def test_resume_refuses_what_it_cannot_steer(monkeypatch, tmp_path):
+    alter_adapter(monkeypatch, "_standardize_batch", "_tidy_batch")
+    with pytest.raises(NotImplementedError, match="_standardize_batch"):
+        test_resume.train(tmp_path)
+
+
+@pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="there we make the iterator")
+@on_each_backend
+def test_a_name_that_is_there_but_no_longer_used_is_noticed(monkeypatch, tmp_path):
+    alter_adapter(monkeypatch, r"self\._get_iterator\(\)", "self._finite_generator()")
+    with pytest.raises(NotImplementedError, match="could not be exact"):
+        test_resume.train(tmp_path)
+    with pytest.warns(ks.KerasStreamWarning, match="does not know"):
+        seen = two_passes()
+    assert sorted(seen[:24]) == sorted(seen[24:]) == ALL
+
+
+ALTERED_LOOP = """
+    import importlib.machinery, re, sys, warnings
+    old, new = sys.argv[1:]
+    class Loader(importlib.machinery.SourceFileLoader):
+        def get_code(self, name):
+            if not re.fullmatch(r"keras\\.src\\.(trainers.*|backend\\.jax\\.trainer)", name):
+                return plain(self, name)
+            return compile(re.sub(old, new, self.get_source(name)), self.path, "exec")
+    plain = importlib.machinery.SourceFileLoader.get_code
+    importlib.machinery.SourceFileLoader.get_code = Loader.get_code
+    from tests import test_keras_hook as test
+    with warnings.catch_warnings(record=True) as caught:
+        seen = test.two_passes()
+        assert sorted(seen[:24]) == sorted(seen[24:]) == test.ALL
+        print("warned" if any("does not know" in str(it.message) for it in caught) else "quiet")
+        try:
+            resumed, unbroken = test.resumed_and_unbroken("backup")
+            print("exact" if resumed == unbroken else "wrong")
+        except NotImplementedError:
+            print("refused")
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "outcome"),
+    [
+        (r"\bEpochIterator\b", "Epochs", "warned refused"),
+        ("_steps_seen", "_steps", "quiet refused"),
+        (r"self\._initial_epoch or ", "", "quiet refused"),
+        (r"\bepoch_iterator\b(?! import)", "epochs_of_fit", "quiet exact"),
+    ],
+)
+def test_an_altered_training_loop(tmp_path, old, new, outcome):
+    assert " ".join(run_script(tmp_path, ALTERED_LOOP, old, new, env=LIGHT).split()) == outcome
+
+
+class Wrapper(keras.utils.PyDataset):
+    def __init__(self, inner):
         super().__init__()
-        self.probes, self.passes, self.models = [], [], []
+        self.inner = inner
 
     def __len__(self):
-        return 6
+        return len(self.inner)
 
     def __getitem__(self, index):
-        call = find_keras_call()
-        assert call.feeds_model
-        if call.probes_shapes or call.builds_model():
-            self.probes.append(index)
-            self.models.append(call.model())
-        else:
-            assert call.reads_pass
-            if "asked" not in call.notes():
-                self.passes.append((call.order(6), call.notes().setdefault("asked", [])))
-            call.notes()["asked"].append(index)
-        return np.zeros((2, 1), np.float32), np.zeros(2, np.float32)
+        return self.inner[index]
 
 
-def test_probes_passes_and_their_order_are_recognised():
-    spy = Spy()
-    model, _ = recording_model(built=False)
-    model.fit(spy, epochs=2, verbose=0)
-    assert spy.probes
-    assert all(found is model for found in spy.models)
-    assert [sorted(asked) for _, asked in spy.passes] == [list(range(6))] * 2
-    assert all((order or list(range(6))) == asked for order, asked in spy.passes)
+@on_each_backend
+def test_a_wrapper_gets_a_new_pass_each_time_without_forwarding_any_hook():
+    planned, wrapper = sequence(), Wrapper(sequence())
+    model, recorder = recording_model(built=False)
+    model.fit(wrapper, steps_per_epoch=4, epochs=6, verbose=0)
+    assert recorder.seen() + ids(wrapper) == ids(planned) + ids(planned) + ids(planned)
+
+
+@on_each_backend
+def test_other_data_sets_are_read_as_ever():
+    batches = [(np.float32([[n]]), np.float32([0])) for n in range(5)]
+    model, recorder = recording_model()
+    model.fit(Wrapper(batches), shuffle=False, verbose=0)
+    assert recorder.seen() == ids(Wrapper(batches)) == list(range(5))
 
 
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="it is about tf.data")
@@ -71,21 +183,17 @@ def test_tensorflow_prefetches_a_few_batches_and_runs_no_autotuner():
     assert watching.dataset.options().autotune.enabled is False
 
 
-def test_other_callers_are_not_keras():
-    assert (lambda: find_keras_call())() is None
-
-
+@on_each_backend
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_look_ahead_stays_full_under_shuffled_requests(shuffle, monkeypatch):
     data = ks.StreamSequence(Numbered(80), batch_size=2, shuffle=shuffle, workers=2)
-    feed, misses = data._feed, []
-    get = feed._get
+    get, misses = LookAhead._get, []
 
-    def counting_get(wanted):
-        misses.append(wanted[0] not in feed._ahead)
-        return get(wanted)
+    def counting_get(self, wanted):
+        misses.append(wanted[0] not in self.under_way)
+        return get(self, wanted)
 
-    monkeypatch.setattr(feed, "_get", counting_get)
+    monkeypatch.setattr(LookAhead, "_get", counting_get)
     recording_model()[0].fit(data, epochs=2, verbose=0)
     assert len(misses) >= 80
     assert sum(misses) <= 4  # The probes, and the first batch of a pass.

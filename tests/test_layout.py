@@ -16,6 +16,7 @@ MAY_IMPORT = {
     "order": set(),
     "workers": set(),
     "cache": set(),
+    "caches": {"cache"},
     "loader": LOADING,
     "augment": {"data", "loader"},
     "packing": LOADING | {"storage", "data"},
@@ -51,10 +52,8 @@ def test_imports_run_one_way():
         assert used - {part} <= MAY_IMPORT.get(part, set()), path
 
 
-def test_one_module_alone_imports_private_keras():
-    assert {
-        path.name for path in MODULES for name in imports_of(path) if name.startswith("keras.src")
-    } == {"keras_hook.py"}
+def test_one_module_alone_uses_private_keras():
+    assert {path.name for path in MODULES if "keras.src" in path.read_text()} == {"keras_hook.py"}
 
 
 def test_importing_the_package_loads_no_framework(tmp_path):
@@ -67,3 +66,9 @@ def test_unknown_names_raise():
 
     with pytest.raises(AttributeError, match="Nothing"):
         _ = keras_stream.Nothing
+
+
+def test_every_class_has_a_docstring():
+    nodes = [node for path in MODULES for node in ast.walk(ast.parse(path.read_text()))]
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
+    assert [node.name for node in classes if not ast.get_docstring(node)] == []

@@ -1,5 +1,6 @@
 """Permutations, plans and splits."""
 
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -20,21 +21,22 @@ def labelled(labels, **options):
 @pytest.mark.parametrize("size", [1, 2, 1000, 2**18 + 1, 2**19, 700_001])
 def test_permutations_are_exact_in_any_pieces(size):
     permutation = Permutation(size, derive_key(1, 2))
-    whole = permutation[:].copy()
+    whole = permutation[np.arange(size)]
     np.testing.assert_array_equal(np.sort(whole), np.arange(size))
     fresh = Permutation(size, derive_key(1, 2))
     for start in np.random.default_rng(0).integers(0, size, 5):
-        np.testing.assert_array_equal(fresh[start : start + 33], whole[start : start + 33])
+        places = np.arange(start, min(size, start + 33))
+        np.testing.assert_array_equal(fresh[places], whole[places])
 
 
 def test_small_permutations_are_uniform():
-    counts = Counter(tuple(Permutation(4, derive_key(0, key))[:]) for key in range(4800))
+    counts = Counter(tuple(Permutation(4, derive_key(0, key))[np.arange(4)]) for key in range(4800))
     assert len(counts) == 24
     assert sum((count - 200) ** 2 / 200 for count in counts.values()) < 55  # p = 0.0002
 
 
 def test_huge_permutations_mix_the_whole_range():
-    head = Permutation(10**8, derive_key(0, 0))[:20_000]
+    head = Permutation(10**8, derive_key(0, 0))[np.arange(20_000)]
     counts = np.bincount(head // 10**7)
     assert ((counts - 2000) ** 2 / 2000).sum() < 32
     assert abs(np.corrcoef(head[:-1], head[1:])[0, 1]) < 0.03
@@ -43,7 +45,7 @@ def test_huge_permutations_mix_the_whole_range():
 def test_the_order_for_a_seed_is_fixed():
     """Saved positions rely on it."""
     assert ids(labelled([0] * 8, seed=0)) == [0, 7, 4, 3, 1, 2, 5, 6]
-    assert Permutation(10**6, 1)[:3].tolist() == [173649, 810967, 332097]
+    assert Permutation(10**6, 1)[np.arange(3)].tolist() == [173649, 810967, 332097]
 
 
 def test_split_is_stratified_disjoint_and_independent_of_the_order():
@@ -106,3 +108,12 @@ def test_larger_machines_leave_cores_to_the_trainer(monkeypatch, cores, neighbou
     monkeypatch.setattr("keras_stream._util.machine.usable_cores", lambda: cores)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(neighbours))
     assert automatic_workers() == workers
+
+
+def test_a_split_does_not_load_large_targets(tmp_path):
+    np.save(tmp_path / "x.npy", np.ones((2000, 2000), np.float32))
+    data = ks.ArraySequence(tmp_path / "x.npy", tmp_path / "x.npy", workers=0)
+    tracemalloc.start()
+    validation, peak = data.split(0.2)[1], tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (validation.num_samples, peak < 4e6) == (400, True)

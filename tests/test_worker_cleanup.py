@@ -6,12 +6,15 @@ import signal
 import sys
 import threading
 import time
+import types
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 import keras_stream as ks
+from keras_stream.workers import memory
 from tests.helpers import (
     LIGHT,
     Numbered,
@@ -68,6 +71,81 @@ def test_nothing_is_left_behind_after_an_interrupted_fit(ending):
     else:
         del data
     assert eventually(lambda: gc.collect() >= 0 and children() == before)
+
+
+@pytest.mark.backends
+@pytest.mark.parametrize("in_a_cycle", [False, True])
+def test_workers_of_finished_trials_do_not_pile_up(in_a_cycle):
+    def trial():
+        train, validation = ks.StreamSequence(Numbered(16), batch_size=4, workers=1).split(0.25)
+        train.itself = train if in_a_cycle else None
+        recording_model()[0].fit(train, validation_data=validation, verbose=0)
+        return len(children() - before)
+
+    gc.collect()
+    before = children()
+    gc.disable()
+    try:
+        assert max(trial() for _ in range(5)) <= 1 + in_a_cycle
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("use_multiprocessing", [True, False])
+def test_closing_while_another_thread_reads_ends_its_pass_and_all_workers(use_multiprocessing):
+    def read(batches, errors):
+        try:
+            list(batches)
+        except Exception as error:
+            errors.append(str(error))
+
+    before = resources()
+    data = ks.ArraySequence(
+        np.zeros((10**6, 1)),
+        batch_size=1,
+        workers=1,
+        use_multiprocessing=use_multiprocessing,
+        transform=lambda x, y: (x, y),
+    )
+    for delay in np.linspace(0, 0.3 * use_multiprocessing + 0.01, 12):
+        reader = threading.Thread(target=read, args=(iter(data), errors := []))
+        reader.start()
+        time.sleep(delay)
+        data.close()
+        reader.join()
+        assert errors == ["The sequence was closed in the middle of this pass."]
+        assert children() == before[0]
+    assert eventually(lambda: resources()[3] == before[3])
+
+
+def test_two_sequences_of_14_workers_fit_into_256_descriptors(tmp_path):
+    code = """
+        import resource
+        import keras_stream as ks
+        from tests.helpers import Numbered, ids
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        both = [ks.StreamSequence(Numbered(400, 20_000), batch_size=1, workers=14) for _ in "ab"]
+        print(*(sorted(ids(list(data))) == list(range(400)) for data in both))
+    """
+    env = {**LIGHT, "KERAS_STREAM_PORTABLE": "1"}
+    assert run_script(tmp_path, code, env=env).split() == ["True"] * 2
+
+
+def test_on_windows_the_memory_of_a_dead_worker_is_not_read_as_zeros(monkeypatch):
+    named = {}
+
+    def windows_mmap(descriptor, size, tagname, access=None):
+        return named.setdefault(tagname, bytearray(size))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(memory, "sys", types.SimpleNamespace(platform="win32"))
+        patch.setattr(memory.mmap, "mmap", windows_mmap)
+        segment = memory.Segment.shared(16)
+        segment.as_array()[:] = 7
+        assert memory.Segment.attach(segment.handle, None).as_array().tolist() == [7] * 16
+        named.clear()
+        with pytest.raises(EOFError):  # Which has the pool replace the worker and redo its batch.
+            memory.Segment.attach(segment.handle, None)
 
 
 def test_a_closed_sequence_can_be_read_again_but_an_open_pass_ends():

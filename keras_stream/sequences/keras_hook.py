@@ -105,6 +105,7 @@ class _Hook:
         self._model = (lambda: None) if model is None else weakref.ref(model)
         self.feed: Callable[[], Callable[[], Iterator[Any]] | None] = lambda: None
         """A weak reference to what replaces Keras's own order of indices."""
+        self._has_begun = self._is_used = False
         adapter._get_iterator, adapter.get_tf_dataset = self._iterator, self._tf_dataset
         adapter.on_epoch_begin, adapter.keras_stream_hook = self._on_epoch_begin, self
 
@@ -112,6 +113,7 @@ class _Hook:
         return Read(_dataset_of(self._adapter()), model=self._model, **how)
 
     def _iterator(self) -> Iterator[Any]:
+        self._is_used = True
         if (feed := self.feed()) is not None:
             return map(self._check, feed())
         read = self._read()
@@ -119,7 +121,16 @@ class _Hook:
         return (self._check(batch) if read.cursors else batch for batch in batches)
 
     def _on_epoch_begin(self) -> None:
-        self._read().call(self._kind.on_epoch_begin, self._adapter())
+        """An earlier epoch must have asked us for an iterator, or Keras has a way round it."""
+        adapter, bypassed, self._has_begun = (
+            self._adapter(),
+            self._has_begun and not self._is_used,
+            True,
+        )
+        if bypassed:
+            self._kind.on_epoch_begin(adapter)
+        else:
+            self._read().call(self._kind.on_epoch_begin, adapter)
 
     def _tf_dataset(self) -> Any:
         import tensorflow as tf
@@ -134,6 +145,7 @@ class _Hook:
         batches = tf.data.Dataset.from_generator(
             self._iterator, output_signature=tuned.element_spec
         )
+        self._is_used = True
         return batches.prefetch(_PREFETCHED_BATCHES).with_options(options)
 
 
