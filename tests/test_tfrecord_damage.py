@@ -1,4 +1,8 @@
+import gzip
+import os
+import shutil
 import struct
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -7,7 +11,12 @@ import pytest
 import tensorflow as tf
 
 import keras_stream as ks
+from keras_stream._util.files import INDEX_FOLDER, user_cache_folder
+from keras_stream.data.tfrecord import index as shard_index
 from keras_stream.data.tfrecord.framing import masked_crc
+from keras_stream.data.tfrecord.shard_set import ShardSet
+from keras_stream.errors import StorageError
+from keras_stream.storage.local import Storage
 from tests.helpers import photo, read, save_image, stacked
 from tests.records import tf_example, tf_write
 
@@ -18,7 +27,9 @@ SIZE = len(tf_example(SAMPLES[0])) + 16
 def flipped(path, at):
     content = bytearray(Path(path).read_bytes())
     content[at] ^= 0x40
+    status = os.stat(path)
     Path(path).write_bytes(content)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))  # As a failing disk would do it.
     return path
 
 
@@ -156,3 +167,97 @@ def test_records_that_do_not_fit_are_skipped_and_are_no_class(tmp_path):
     assert survivors(path, **options)[0] == [0, 1, 2, 3]
     data = read(path, "id", "label", on_error="skip", cast={"label": "uint8"}, **options)
     assert (data.labels.tolist(), list(data.class_weights())) == ([0, 1, 0, 1, None, 0], [0, 1])
+
+
+def in_turn(function, jobs, *_):
+    return list(map(function, jobs))
+
+
+@pytest.mark.filterwarnings("ignore:.*read in place")
+@pytest.mark.parametrize("how", ["plain", "mapped", "blocks", "in place"])
+def test_a_shard_that_is_copied_over_is_refused_though_it_is_open(tmp_path, how):
+    def write(name, value):
+        if how == "in place":
+            return tf_write(tmp_path / name, [{"n": value}] * 8, "GZIP")
+        compression = "ZLIB" if how == "blocks" else None
+        return ks.write_tfrecords([{"n": value}] * 8, tmp_path / name, compression)[0]
+
+    old, new = write("old", 1), write("new", 2)
+    size = max(map(os.path.getsize, (old, new)))
+    for path in (old, new) if how == "in place" else ():
+        os.truncate(path, size)
+    shards = ShardSet(old, in_turn, inflate_limit=0).shards
+    first = shards.read(np.arange(8), how == "mapped")
+    time.sleep(0.012)
+    os.chmod(old, 0o600)
+    os.link(old, tmp_path / "backup")
+    assert shards.read(np.arange(8), how == "mapped") == first
+    shutil.copyfile(new, old)
+    with pytest.raises(StorageError, match="replaced or removed"):
+        shards.read(np.arange(8), how == "mapped")
+
+
+def test_a_batch_looks_at_each_of_its_shards_once(tmp_path, monkeypatch):
+    shards = ShardSet([tf_write(tmp_path / name, SAMPLES) for name in "abc"], in_turn).shards
+    looks, stat = [], os.stat
+    monkeypatch.setattr(os, "stat", lambda *given: looks.append(given) or stat(*given))
+    shards.read(np.arange(20))
+    monkeypatch.undo()
+    assert len(looks) == 2
+
+
+def kept_files(pattern="*"):
+    return sorted((user_cache_folder() / INDEX_FOLDER).glob(pattern))
+
+
+def test_a_refused_shard_leaves_no_inflated_copy(tmp_path):
+    length = struct.pack("<Q", 1 << 40)
+    (tmp_path / "huge").write_bytes(
+        gzip.compress(length + struct.pack("<I", masked_crc(length)) + bytes(1 << 20))
+    )
+    for path in (tmp_path / "huge", tf_write(tmp_path / "words", [b"words"] * 9, "GZIP")):
+        for on_error in ("raise", "skip"):
+            with pytest.raises(ks.KerasStreamError):
+                read(path, on_error=on_error)
+    assert not kept_files("*inflated*")
+
+
+def test_a_damaged_shard_is_inflated_only_for_those_who_go_on_with_it(tmp_path):
+    plain = flipped(tf_write(tmp_path / "plain", SAMPLES), 3 * SIZE + 40)
+    (tmp_path / "a").write_bytes(gzip.compress(plain.read_bytes()))
+    for tolerate in (False, False, True):
+        paths = [str(tmp_path / "a")]
+        (shard,) = shard_index.index_shards(Storage(), paths, True, 1 << 20, in_turn, tolerate)
+        assert (bool(shard.copy), len(kept_files("*inflated*"))) == (tolerate, tolerate)
+
+
+def test_indexing_removes_what_no_run_can_use(tmp_path, monkeypatch):
+    def index(name):
+        before = set(kept_files())
+        read(tf_write(tmp_path / name, SAMPLES, "GZIP"))
+        return set(kept_files()) - before
+
+    def plant(name, age):
+        path = user_cache_folder() / INDEX_FOLDER / name
+        path.touch()
+        os.utime(path, (time.time() - age,) * 2)
+        return path
+
+    staying = index("stays")
+    index("removed")
+    with monkeypatch.context() as patch:
+        patch.setattr(shard_index.platform, "node", lambda: "another host")
+        staying |= index("elsewhere")
+    for version in (0, 2):
+        with monkeypatch.context() as patch:
+            patch.setattr(shard_index, "_tidy", lambda folder: None)
+            patch.setattr(shard_index, "INDEX_VERSION", version)
+            made = index(f"version {version}")
+            staying |= made if version > 1 else set()
+    for name in ("removed", "elsewhere"):
+        (tmp_path / name).unlink()
+    inflated = f"{'a' * 24}.{'b' * 24}.inflated"
+    plant(inflated, 9000), plant(f".{inflated}.00000000.partial", 9000)
+    staying |= {plant(f".{inflated}.11111111.partial", 1), plant("notes.partial", 9000)}
+    staying |= index("next")
+    assert (set(kept_files()), len(staying)) == (staying, 10)

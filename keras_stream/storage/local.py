@@ -122,6 +122,10 @@ class Storage:
 
     def identify(self, path: str) -> str:
         """One spelling for each place."""
+        if not (self._start or os.path.isabs(path)):
+            raise MissingFileError(
+                f"{path!r} is relative to the current folder, which is gone. Give its full path."
+            )
         return os.path.realpath(self.locate(path))
 
     def is_folder(self, path: str) -> bool:

@@ -6,7 +6,7 @@ import mmap
 import os
 import threading
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from typing import Any
 
 import numpy as np
@@ -230,17 +230,19 @@ class ChunkedStore(Store):
 
     def _copy(self, indices: Array, out: Array) -> None:
         kept, size = self._kept, self._run
-        runs = indices // size
-        for run in np.unique(runs).tolist():
-            rows = np.flatnonzero(runs == run)
-            if size * self.row_bytes <= 4 * CHUNK_CACHE_BYTES:
-                out[rows] = self._rows_of(run, size, kept)[indices[rows] - run * size]
-                continue
-            # The run would not fit; asked for all rows at once, the library goes chunk by chunk.
-            wanted, places = np.unique(indices[rows], return_inverse=True)
-            first, last = wanted[[0, -1]].tolist()
-            chosen = slice(first, last + 1) if last - first < len(wanted) else wanted
-            out[rows] = self._dataset()[chosen][places]
+        rows_by_run = defaultdict(list)
+        for row, run in enumerate((indices // size).tolist()):
+            rows_by_run[run].append(row)
+        for run, rows in sorted(rows_by_run.items()):
+            if size * self.row_bytes > 4 * CHUNK_CACHE_BYTES:
+                # The run would not fit. Asked for all rows at once, the library goes by chunks.
+                wanted, places = np.unique(indices[rows], return_inverse=True)
+                first, last = wanted[[0, -1]].tolist()
+                chosen = slice(first, last + 1) if last - first < len(wanted) else wanted
+                out[rows] = self._dataset()[chosen][places]
+            else:
+                at = rows[0] if len(rows) == 1 else np.array(rows)  # A number is far quicker.
+                out[at] = self._rows_of(run, size, kept)[indices[at] - run * size]
 
     def _rows_of(self, run: int, size: int, kept: OrderedDict[int, Array]) -> Array:
         with _lock:
