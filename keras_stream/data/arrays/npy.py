@@ -148,10 +148,10 @@ def _parse_header(text: bytes) -> Header:
     try:
         parse: Any = np.lib.format.read_array_header_2_0
         header = Header(*parse(io.BytesIO(len(text).to_bytes(4, "little") + text)))
+        # Raises for a shape or dtype that no array can have.
+        np.broadcast_to(np.uint8(0), (*header.shape, header.dtype.itemsize or -1))
     except Exception as error:
         raise DataError(f"its NumPy header is damaged ({error}).") from None
-    if min(header.shape, default=0) < 0:
-        raise DataError(f"its NumPy header is damaged: the shape is {header.shape}.")
     check_dtype(header.dtype)
     return header
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_stream._util.trees import Array
 from keras_stream.data.images import jpeg
-from keras_stream.errors import DataError, Fix, KerasStreamError
+from keras_stream.errors import DataError, Fix, KerasStreamError, blames_sample
 
 _SIGNATURES = re.compile(
     rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<TIFF>II[*+]\0|MM\0[*+])"
@@ -70,12 +70,24 @@ def describe(file: BinaryIO) -> ImageInfo:
             header = jpeg.read_header(file.read())
         dtype = _UINT8 if header.bits == 8 else _UINT16
         return ImageInfo(kind, header.height, header.width, dtype, header.orientation)
-    if kind == "TIFF":
-        tiff = Tiff(file)
-        return ImageInfo(kind, tiff.height, tiff.width, tiff.dtype, tiff.orientation)
-    image = _open_with_pillow(kind, file)
-    dtype = _UINT16 if (head[24] == 16 if kind == "PNG" else _deep_ppm(head)) else _UINT8
-    return ImageInfo(kind, image.height, image.width, dtype, _orientation_of(image))
+    try:
+        if kind == "TIFF":
+            tiff = Tiff(file)
+            return ImageInfo(kind, tiff.height, tiff.width, tiff.dtype, tiff.orientation)
+        image = _open_with_pillow(kind, file)
+        dtype = _UINT16 if (head[24] == 16 if kind == "PNG" else _deep_ppm(head)) else _UINT8
+        return ImageInfo(kind, image.height, image.width, dtype, _orientation_of(image))
+    except Exception as error:
+        if isinstance(error, KerasStreamError) or not blames_sample(error):
+            raise
+        raise _damaged(kind, error) from None
+
+
+def _damaged(kind: str, error: Exception) -> DataError:
+    return DataError(
+        f"the {kind} file is truncated, damaged or of a kind that cannot be decoded "
+        f"({type(error).__name__}: {error})."
+    )
 
 
 def _orientation_of(image: Any) -> int:
@@ -104,16 +116,14 @@ def decode_file(
             if header.bits != 8:
                 pixels = np.atleast_3d(imagecodecs.jpeg8_decode(data))
                 return Decoded(_stretch(pixels, (1 << header.bits) - 1), header.orientation)
+            return Decoded(_decode_with_pillow(kind, data, check, False).pixels, header.orientation)
         if kind == "PPM" and (match := _deep_ppm(data)):
             return _decode_deep_ppm(data, match, check)
         return _decode_with_pillow(kind, data, check, keep_indices)
     except (KerasStreamError, MemoryError):
         raise
     except Exception as error:
-        raise DataError(
-            f"the {kind} file is truncated, damaged or of a kind that cannot be decoded "
-            f"({type(error).__name__}: {error})."
-        ) from None
+        raise _damaged(kind, error) from None
 
 
 def check_pixel_limit(height: int, width: int, bands: int, max_pixels: int) -> None:

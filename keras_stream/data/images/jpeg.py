@@ -53,9 +53,10 @@ def exif_orientation(exif: bytes) -> int:
         (directory,) = struct.unpack_from(order + "I", exif, 4)
         (count,) = struct.unpack_from(order + "H", exif, directory)
         for entry in range(directory + 2, directory + 2 + 12 * count, 12):
-            tag, kind = struct.unpack_from(order + "HH", exif, entry)
-            if tag == 274:
-                (value,) = struct.unpack_from(order + ("I" if kind == 4 else "H"), exif, entry + 8)
+            tag, kind, values = struct.unpack_from(order + "HHI", exif, entry)
+            if tag == 274 and values <= 2:  # More would not lie in the entry itself.
+                form = {1: "B", 6: "B", 4: "I", 9: "I"}.get(kind, "H")
+                (value,) = struct.unpack_from(order + form, exif, entry + 8)
                 return int(value) if 1 <= value <= 8 else 1
     except struct.error:
         pass

@@ -58,6 +58,8 @@ class ExampleTable:
         self.with_schema = np.flatnonzero(self.regular & (last < ends))
         for row in self.with_schema.tolist():
             self.regular[row] = buffer.startswith(_SCHEMA_TAG, int(last[row]))
+        if len(rows := self.with_schema):  # More features could follow the schema.
+            self.regular[rows] &= self._span(last[rows] + len(_SCHEMA_TAG))[1] == ends[rows]
         self._read_entries(*self._find_entries(first, last))
 
     def columns(self, names: Collection[str] | None = None) -> dict[str, Column] | None:
@@ -122,8 +124,7 @@ class ExampleTable:
             return values, column.sizes
         if len(values) == np.count_nonzero(column.sizes):
             return values, np.minimum(column.sizes, 1)
-        ends = np.searchsorted(np.flatnonzero(content < 0x80), np.cumsum(column.sizes))
-        return values, np.diff(ends, prepend=0)
+        return values, count_integers(content, column.sizes)
 
     def _enter(self, at: Array, tag: int) -> tuple[Array, Array, Array]:
         """Whether the field at `at` has this tag, and where its content starts and stops."""
@@ -177,6 +178,11 @@ class ExampleTable:
         )
         single = ~filled | (is_item & (content_end == end) & ~cut)
         self._values = (kinds, np.minimum(content, end), sizes, filled, single)
+
+
+def count_integers(content: Array, sizes: Array) -> Array:
+    """How many varints each of the packed lists in `content` has."""
+    return np.diff(np.searchsorted(np.flatnonzero(content < 0x80), np.cumsum(sizes)), prepend=0)
 
 
 def _differs(words: Array, sizes: Array) -> Array:

@@ -51,7 +51,12 @@ class _Layout:
         self.slices = {}
         for name, decoder in decoders.items():
             kind, parts = example.features.get(name, (UNSET, []))
-            if kind != decoder.kind or len(parts) != 1 or not len(parts[0]):
+            if (
+                kind != decoder.kind
+                or len(parts) != 1
+                or not len(parts[0])
+                or name in example.steps
+            ):
                 raise DataError("an unusual list")
             self.slices[name] = _slice(whole, *span(parts[0]), decoder)
         self._places = np.flatnonzero(mask)

@@ -217,27 +217,33 @@ def packed(parts: list[Bytes]) -> Bytes:
     return parts[0] if len(parts) == 1 else b"".join(parts)
 
 
+# Each type's name, and the field that lists its values unless they are raw bytes.
 _DTYPES = {
-    1: "float32",
-    2: "float64",
-    3: "int32",
-    4: "uint8",
-    5: "int16",
-    6: "int8",
-    7: "string",
-    8: "complex64",
-    9: "int64",
-    10: "bool",
-    14: "bfloat16",
-    17: "uint16",
-    18: "complex128",
-    19: "float16",
-    22: "uint32",
-    23: "uint64",
+    1: ("float32", 5),
+    2: ("float64", 6),
+    3: ("int32", 7),
+    4: ("uint8", 7),
+    5: ("int16", 7),
+    6: ("int8", 7),
+    7: ("string", 8),
+    8: ("complex64", 9),
+    9: ("int64", 10),
+    10: ("bool", 11),
+    14: ("bfloat16", 13),
+    17: ("uint16", 7),
+    18: ("complex128", 12),
+    19: ("float16", 13),
+    22: ("uint32", 16),
+    23: ("uint64", 17),
 }
-_FIXED_WIDTH_FIELDS = (4, 5, 6, 9, 12)
+_RAW_FIELD = 4
 _VARINT_FIELDS = (7, 10, 11, 13, 16, 17)
-_STRING_FIELD = 8
+_UNPACKED = dict.fromkeys(_VARINT_FIELDS, VARINT) | {
+    5: FIXED32,
+    9: FIXED32,
+    6: FIXED64,
+    12: FIXED64,
+}
 
 
 class Tensor(NamedTuple):
@@ -251,21 +257,25 @@ class Tensor(NamedTuple):
 def parse_tensor(content: Bytes) -> Tensor:
     """Parse a whole, exact TensorProto: other bytes must not pass for one."""
     data = memoryview(content)
-    name, shape, parts, field = None, None, [], 0
+    name, listed, shape, parts, field = "", 0, None, [], 0
     for number, wire_type, start, stop in fields(data, 0, len(data)):
-        if number == 1 and wire_type == VARINT:
-            name = _DTYPES.get(read_varint(data, start, stop)[0])
-        elif number == 2 and wire_type == SIZED:
+        if number == 1 and wire_type == VARINT and not name:
+            name, listed = _DTYPES.get(read_varint(data, start, stop)[0], ("", 0))
+        elif number == 2 and wire_type == SIZED and shape is None:
             shape = tuple(_size(data, a, b) for n, _, a, b in fields(data, start, stop) if n == 2)
-        elif number in (*_FIXED_WIDTH_FIELDS, *_VARINT_FIELDS, _STRING_FIELD):
+        elif (
+            number > 3
+            and (not field or field == number != _RAW_FIELD)
+            and wire_type in (SIZED, _UNPACKED.get(number))
+        ):
             field = number
             parts.append(data[start:stop])
         elif number != 3:
             raise WireError("it is not a serialized tensor")
-    if name is None or shape is None or (field and (name == "string") != (field == _STRING_FIELD)):
+    if not name or shape is None or field not in (0, listed, name != "string" and _RAW_FIELD):
         raise WireError("it is not a serialized tensor")
     values = _values(name, field, parts)
-    if len(values) != math.prod(shape) or len(shape) > 32 or max(shape, default=0) >= 1 << 31:
+    if len(values) != math.prod(shape) or len(shape) > 32 or math.prod(filter(None, shape)) >> 48:
         raise WireError(f"its tensor of shape {shape} holds {len(values)} values")
     return Tensor(name, shape, values.reshape(shape))
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from keras_stream._util.trees import Array
 from keras_stream.data.images.formats import describe, sniff
-from keras_stream.data.tfrecord.example_table import Column, ExampleTable
+from keras_stream.data.tfrecord.example_table import Column, ExampleTable, count_integers
 from keras_stream.data.tfrecord.messages import (
     BYTES,
     FLOAT,
@@ -148,9 +148,10 @@ class Survey:
             own, stats = numbers[column.rows], self._stats(name)
             counts = np.where(column.kinds == FLOAT, column.sizes // 4, column.filled)
             if (integers := column.kinds == INT).any():
-                values, counts[integers] = table.integers(_where(column, integers))
+                content = table.gather(_where(column, integers))
+                counts[integers] = count_integers(content, column.sizes[integers])
                 if name.endswith("shape"):
-                    _note_shapes(stats, values, counts[integers])
+                    _note_shapes(stats, content, counts[integers])
             typed, text = column.kinds != UNSET, (column.kinds == BYTES) & column.filled
             stats.note("kinds", column.kinds[typed], own[typed])
             stats.note("counts", counts[typed], own[typed])
@@ -173,8 +174,9 @@ class Survey:
             typed = [(number, *value) for number, value in pairs if value[0] != UNSET]
             rows[name] = self._add_values(name, typed)
             if name in steps:
-                lengths, rows[name] = np.array(steps[name]).T
-                self.features[name].note("steps", lengths, rows[name])
+                lengths, numbers = np.array(steps[name]).T
+                self.features[name].note("steps", lengths, numbers)
+                rows[name] = np.union1d(rows[name], numbers)
         self._note_presence(rows, np.array([number for number, _ in examples], np.int64))
 
     def _add_values(self, name: str, values: list[tuple[int, int, list[Bytes]]]) -> Array:
@@ -184,7 +186,8 @@ class Survey:
                 content = np.frombuffer(packed(parts), np.uint8)
                 counts.append(int(np.count_nonzero(content < 0x80)))
                 if name.endswith("shape") and counts[-1] <= 32:
-                    stats.note_shape(decode_varints(content).tolist())
+                    with contextlib.suppress(WireError):  # It is reported when it is read.
+                        stats.note_shape(decode_varints(content).tolist())
             else:
                 counts.append(len(parts) if kind == BYTES else sum(map(len, parts)) // 4)
         numbers = np.array([number for number, _, _ in values], np.int64)
@@ -217,10 +220,11 @@ def _where(column: Column, chosen: Array) -> Column:
     return column if chosen.all() else Column(*[part[chosen] for part in column])
 
 
-def _note_shapes(stats: FeatureStats, values: Array, counts: Array) -> None:
+def _note_shapes(stats: FeatureStats, content: Array, counts: Array) -> None:
+    bounds: list[list[int]] = [[]]
     if 0 < counts.min() == counts.max() <= 32:
-        shapes = values.reshape(len(counts), -1)
-        stats.note_shape(shapes.min(axis=0).tolist())
-        stats.note_shape(shapes.max(axis=0).tolist())
-    else:
-        stats.note_shape([])
+        with contextlib.suppress(WireError):  # It is reported when it is read.
+            shapes = decode_varints(content).reshape(len(counts), -1)
+            bounds = [shapes.min(axis=0).tolist(), shapes.max(axis=0).tolist()]
+    for shape in bounds:
+        stats.note_shape(shape)
