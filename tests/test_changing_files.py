@@ -1,5 +1,6 @@
 """Array files and shards that are edited, replaced, cut or renamed while they are in use."""
 
+import contextlib
 import os
 import pickle
 import shutil
@@ -11,10 +12,11 @@ import numpy as np
 import pytest
 import zarr
 
+import keras_stream as ks
 from keras_stream.data.arrays import stores
 from keras_stream.data.arrays.stores import open_store
 from keras_stream.errors import StorageError, blames_sample
-from tests.helpers import LIGHT, run_script
+from tests.helpers import LIGHT, image_folder, run_script, stacked
 
 ROWS = 16
 
@@ -127,7 +129,7 @@ def opened(kind):
 
 def replace(kind, value, dtype="f4"):
     kind.write("new", value, dtype)
-    os.rename("x", "old")
+    os.rename("x", f"old {value} {dtype}")
     os.rename("new", "x")
 
 
@@ -278,6 +280,13 @@ def test_a_copy_that_opens_the_file_late_checks_it(kind):
         read(pickle.loads(sent))
 
 
+def test_an_hdf5_handle_that_has_cached_an_older_version_is_not_believed():
+    given = opened(Hdf5())
+    assert given[:].max() == 1
+    Hdf5().edit(given, 2)
+    assert read(open_store(given)) == ([2], False)
+
+
 def test_an_hdf5_file_may_be_closed_and_then_edited():
     Hdf5().write("x", 1)
     with h5py.File("x") as file:
@@ -346,3 +355,107 @@ def test_cut_files_and_pipes_neither_crash_nor_hang(tmp_path):
         print("not a regular file" in refusal(lambda: open_store("pipe.npy")))
     """
     assert run_script(tmp_path, code, env=LIGHT).split() == ["True"] * 10
+
+
+@pytest.fixture(params=[False, "cache"], ids=["uncached", "cached"])
+def options(request, any_workers, tmp_path):
+    cache = {"cache": tmp_path / "cache"} if request.param else {}
+    return {
+        "batch_size": 2,
+        "seed": 0,
+        **any_workers,
+        "workers": min(1, any_workers["workers"]),
+        **cache,
+    }
+
+
+def values(batches):
+    return np.unique(stacked(batches)).tolist()
+
+
+@each(Npy, WritableMemmap, Hdf5, WritableHdf5, Zarr)
+def test_passes_follow_edits_and_never_a_name_that_another_file_took(kind, options):
+    given = opened(kind)
+    with ks.ArraySequence(given, **options) as data:
+        assert values(data) == [1]
+        os.mkdir("other")
+        kind.write("other/x", 9)
+        tick()
+        kind.edit(given, 2)
+        with contextlib.chdir("other"):
+            assert values(data) == [2]
+        replace(kind, 4)
+        if kind.held:
+            with pytest.raises(OSError, match="another file took its name"):
+                values(data)
+        else:
+            assert values(data) == [4]
+        replace(kind, 4, "i4")
+        with pytest.raises(OSError, match="has changed"):
+            values(data)
+    replace(kind, 5)
+    with ks.ArraySequence(kind.open(), **{**options, "workers": 0}) as later:
+        assert values(later) == [5]
+
+
+# With a function, small batches are not read in groups, so a pass is not read at once.
+UNHURRIED = {
+    "batch_size": 1,
+    "max_queue_size": 1,
+    "transform": lambda x, y: (x, y),
+    "on_error": "skip",
+}
+
+
+@each(Npy, Hdf5, Zarr)
+@pytest.mark.parametrize("change", ["edit", "replace"])
+def test_a_change_in_mid_pass_is_told_and_poisons_nothing(kind, change, options):
+    given = opened(kind)
+    options.update(UNHURRIED)
+    with ks.ArraySequence(given, **options) as data:
+        batches = iter(data)
+        next(batches)
+        if change == "edit":
+            kind.edit(given, 2)
+            with pytest.warns(ks.KerasStreamWarning, match="edited in the middle of a pass"):
+                assert values(list(batches)[-1:]) == [2]
+            assert values(data) == [2]
+        else:
+            replace(kind, 2)
+            with pytest.raises(OSError, match=r"another file took|was removed"):
+                list(batches)
+    with ks.ArraySequence(kind.open(), **{**options, "workers": 0}) as later:
+        assert values(later) == [2]
+
+
+def test_a_shard_that_is_copied_over_is_never_read_or_skipped(options):
+    (old,), (new,) = (ks.write_tfrecords([{"x": float(n)}] * ROWS, f"s{n}") for n in (1, 2))
+    options.update(UNHURRIED)
+    with ks.TFRecordSequence(old, "x", **options) as data:
+        batches = iter(data)
+        seen = [next(batches)]
+        tick()
+        shutil.copyfile(new, old)
+        with pytest.raises(OSError, match="replaced or removed"):
+            seen.extend(batches)
+        assert values(seen) == [1]
+    with ks.TFRecordSequence(old, "x", **{**options, "workers": 0}) as later:
+        assert values(later) == [2]
+
+
+def test_a_mount_that_vanishes_is_never_skipped(tmp_path, options):
+    photos = image_folder(tmp_path / "photos", {"a": 4})
+    with ks.ImageFolderSequence(photos, image_size=4, on_error="skip", **options) as data:
+        shutil.rmtree(photos / "a")
+        with pytest.raises(OSError, match="now gone, empty or unreadable"):
+            list(data)
+        assert not data.skipped
+
+
+def test_workers_need_no_current_folder(tmp_path, options):
+    opened(Npy())
+    os.mkdir("gone")
+    os.chdir("gone")
+    os.rmdir(tmp_path / "gone")
+    with ks.ArraySequence(tmp_path / "x", **options) as data:
+        assert values(data) == [1]

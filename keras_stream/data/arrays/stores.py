@@ -141,7 +141,7 @@ class MemoryStore(Store):
         return False
 
     def version(self) -> None:
-        if self._given is not None:
+        if self._given is not None:  # Whoever asks is about to touch the array.
             npy.check_not_cut(self._given)
 
 
@@ -167,7 +167,7 @@ class FileStore(Store):
     def version(self) -> object:
         if self._given is not None and self._given.mode != "r":
             self._given.flush()  # Only the first write to a page since then moves the file's times.
-        return os.path.realpath(self._path), self._stat(), self._view and self._view[2:]
+        return os.path.realpath(self._path), self._stat()
 
     def _reopen(self, same_file: bool) -> None:
         header, layout = npy.header_text(self._path), self._view or npy.read_layout(self._path)
@@ -279,7 +279,7 @@ class Hdf5Store(ChunkedStore):
         if self._writable and self._is_held():
             self._given.file.flush()
         if self._path and self._in_one_file:
-            return os.path.realpath(self._path), self._name, self._stat()
+            return os.path.realpath(self._path), self._stat()
         return super().version()
 
     def _is_held(self) -> bool:
@@ -291,8 +291,9 @@ class Hdf5Store(ChunkedStore):
         return super()._look(indices)
 
     def _reopen(self, same_file: bool) -> None:
-        is_current = self._writable or not self._known or not self._in_one_file
-        self._adopt(self._given if is_current and self._is_held() else self._open(afresh=True))
+        # A handle that only reads may have cached an older version, even if it is new.
+        is_needed = self._writable or not self._in_one_file
+        self._adopt(self._given if is_needed and self._is_held() else self._open(afresh=True))
 
     def _dataset(self) -> Any:
         if not self._handle and self._path:

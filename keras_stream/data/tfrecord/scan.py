@@ -27,7 +27,6 @@ from keras_stream.errors import DataError
 
 # Copying this much costs about what it does to parse a record, or a feature, by itself.
 _SMALL_RECORD_BYTES, _SMALL_FEATURE_BYTES = 1 << 15, 1 << 11
-LARGEST_SMALL_RECORD = _SMALL_RECORD_BYTES
 # A run has a fixed cost for each feature, so it must not hold fewer records as features are added.
 _RUN_BYTES_PER_FEATURE = 1 << 10
 _GIVE_UP_AFTER = 1000
