@@ -1,13 +1,10 @@
 """Our parsers meet seeded mutations of good input.
 
 Only our own errors may come out, and where an outside reader takes the bytes too, the values agree.
-Set KERAS_STREAM_MUTATIONS to a number for that many times the mutations.
 """
 
-import contextlib
 import csv
 import io
-import os
 import shutil
 import zlib
 
@@ -32,59 +29,10 @@ from keras_stream.data.tfrecord.example_table import PADDING, ExampleTable
 from keras_stream.data.tfrecord.layouts import Layouts
 from keras_stream.data.tfrecord.shard_set import ShardSet
 from tests.helpers import photo
+from tests.mutations import compare, exactly, mutations, ours
 from tests.records import tf_example, tf_sequence_example, tf_write
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # Other libraries remark on the damage.
-SCALE = int(os.environ.get("KERAS_STREAM_MUTATIONS", "1"))
-TELLING_BYTES = b'\0\1\2\x08\n\r\x12\x1a "#(),-09\x7f\x80\xff'
-
-
-def mutations(originals, count, within=None):
-    """Each original, then copies with a few bytes changed, dropped, added or repeated."""
-    rng = np.random.default_rng(0)
-    yield from originals
-    for number in range(count * SCALE):
-        data = bytearray(originals[number % len(originals)])
-        for _ in range(rng.choice([1, 1, 2, 4])):
-            at, size = (
-                int(rng.integers(min(len(data), within or len(data)) + 1)),
-                int(rng.integers(1, 9)),
-            )
-            telling = bytes([TELLING_BYTES[rng.integers(len(TELLING_BYTES))]])
-            flipped = bytes(byte ^ 1 << size - 1 for byte in data[at : at + 1])
-            changes = [(1, flipped), (1, telling), (1, rng.bytes(1))] * 3
-            changes += [(size, b""), (0, telling * size), (0, data[at : at + 4 * size])]
-            dropped, added = [*changes, (len(data), b"")][rng.integers(len(changes) + 1)]
-            data[at : at + dropped] = added
-        yield bytes(data)
-
-
-def ours(parse, *arguments):
-    """`None` for a refusal. Any other error fails the test."""
-    with contextlib.suppress(ks.KerasStreamError):
-        return parse(*arguments)
-
-
-def theirs(parse, *arguments):
-    with contextlib.suppress(Exception):
-        return parse(*arguments)
-
-
-def compare(inputs, own, other):
-    """Both must take some of the inputs, and give the same for those."""
-    agreed = 0
-    for data in inputs:
-        found = ours(own, data)
-        if found is not None and (expected := theirs(other, data)) is not None:
-            assert found == expected, data
-            agreed += 1
-    assert agreed >= 10
-
-
-def exactly(array):
-    array = np.asarray(array)
-    array = array.astype(array.dtype.newbyteorder("="))
-    return array.dtype, array.shape, array.tolist() if array.dtype == object else array.tobytes()
 
 
 def in_turn(function, jobs, *_):
@@ -429,3 +377,8 @@ def test_csv_agrees_with_the_csv_module():
         return None
 
     compare(mutations([text.encode(), text.encode("utf-16")], 1500), by_us, by_csv)
+
+
+def test_a_file_name_that_starts_like_a_comment_is_kept():
+    text = b"file,tags\n0.png,a\n#4.png,\n# see notes.txt,\n#5.png\n#note,\n"
+    assert tables.from_bytes(text, "t.csv", ["file"]).columns["file"] == ["0.png", "#4.png"]

@@ -95,11 +95,7 @@ def _read(
     width = max(len(header), max(places.values()) + 1)
     named = not any(isinstance(column, int) for column in places)
     for line, row in itertools.islice(_rows(text, delimiter, name, strict), skip, None):
-        if (
-            not any(row)
-            or (named and row == header)
-            or (row[0][:1] == "#" and width > 1 and not any(row[1:]))
-        ):
+        if not any(row) or (named and row == header) or (width > 1 and _is_comment(row)):
             continue
         if any(row[width:]):
             raise DataError(
@@ -112,6 +108,13 @@ def _read(
     if not lines:
         raise DataError(f"{name} has a header but no rows.")
     return table
+
+
+def _is_comment(row: list[str]) -> bool:
+    """`#4.png,` is a file with an empty cell."""
+    if row[0][:1] != "#" or any(row[1:]):
+        return False
+    return len(row) == 1 or not re.fullmatch(r"#\S.*\.\w{2,5}", row[0])
 
 
 def _decode(data: bytes, file: str) -> str:
