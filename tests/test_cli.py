@@ -1,3 +1,4 @@
+import argparse
 import glob
 import io
 import json
@@ -14,6 +15,8 @@ import keras_stream as ks
 from keras_stream.cli.bench import recommend
 from keras_stream.cli.demo import draw_shapes
 from keras_stream.cli.main import main
+from keras_stream.cli.output import explain
+from keras_stream.errors import DataError, Fix
 from tests.helpers import image_folder, photo, run_script, save_image, stacked
 from tests.records import tf_write
 
@@ -260,6 +263,32 @@ def test_names_cannot_steer_the_terminal(cli, tmp_path):
     for text in (cli("inspect", folder), cli("check", folder, status=1)):
         assert "a\\x1b[2J\\nb" in text
         assert "\x1b" not in text
+
+
+@pytest.mark.parametrize(
+    ("fix", "spelled"),
+    [
+        (Fix("on_error", '"skip"', "to go on"), "Pass `--skip-bad` to go on."),
+        (Fix("default", repr({"it's": ...})), "Pass `--default it's=VALUE`."),
+        (Fix("features", "{'a': ks.Feature(dtype, shape)}"), "Pass `--feature a=DTYPE:SHAPE`."),
+        (Fix("workers", "0"), "Pass `--workers 0`."),
+        (Fix("mono", "True"), "In Python, give the sequence `mono=True`."),
+        (Fix("overwrite", "True"), "In Python, give the sequence `overwrite=True`."),
+    ],
+)
+def test_a_fix_is_a_flag_where_the_command_has_it(fix, spelled):
+    flags = argparse.Namespace(skip_bad=False, default=[], feature=[], workers="auto")
+    assert explain(DataError("Bad.", fix), flags) == f"Bad. {spelled}"
+
+
+def test_a_name_in_an_error_is_not_rewritten(cli, tmp_path):
+    name = "pass `overwrite=True`"
+    assert name in cli("inspect", tmp_path / name, status=1)
+
+
+def test_bench_says_why_nothing_can_be_read(cli, tmp_path):
+    (tmp_path / "a.png").write_bytes(b"<html>")
+    assert "None of the samples tried can be read" in cli("bench", tmp_path, status=1)
 
 
 @pytest.mark.parametrize("name", ["inspect", "check", "preview", "bench"])

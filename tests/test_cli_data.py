@@ -57,6 +57,18 @@ def test_every_leak_between_a_folder_and_its_shards_is_found(cli, tmp_path, kind
         assert [(file, key[-2:]) for file, key in pairs] == [(files[n], f"#{n}") for n in range(3)]
 
 
+@pytest.mark.parametrize("kind", ["npz", "mixed", "jpg"])
+def test_workers_pack_and_check_alike(cli, tmp_path, kind):
+    folder, reports = fill(tmp_path / "data", kind) / "a", []
+    for workers in (0, 2):
+        flags = ("--workers", workers, "--json")
+        packed = cli("pack", folder, tmp_path / "out", "--shards", 2, "--overwrite", *flags)
+        checked = cli("check", folder, tmp_path / "out", *flags, status=1)
+        reports.append((packed, checked))
+    assert reports[0] == reports[1]
+    assert len(reports[0][1]["leaks"]) == 3
+
+
 def test_a_clip_in_another_format_is_a_leak(cli, tmp_path):
     folder = fill(tmp_path / "wav", "wav")
     (tmp_path / "flac").mkdir()
@@ -145,7 +157,7 @@ def test_check_names_the_files_that_it_left_out(cli, photos, tmp_path):
 def test_a_table_with_a_missing_file(cli, photos, tmp_path):
     (table := photos / "t.csv").write_text("f\ncat/001.png\ngone.png\ndog/004.png\n")
     packing = ("pack", table, tmp_path / "out", "--path-column", "f", "--no-shuffle")
-    assert "pass `--directory` to look elsewhere, or `--skip-bad`" in cli(*packing, status=1)
+    assert "Pass `--directory` to look elsewhere, or pass `--skip-bad`" in cli(*packing, status=1)
     assert stacked(loaded(cli(*packing, "--skip-bad")))[:, 0, 0, 0].tolist() == [1, 4]
     text = cli("inspect", table, "--path-column", "f")
     with pytest.warns(ks.KerasStreamWarning):

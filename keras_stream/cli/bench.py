@@ -2,12 +2,8 @@
 
 import argparse
 import contextlib
-import dataclasses
-import functools
-import itertools
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,17 +12,14 @@ import numpy as np
 from keras_stream._util.checks import counted, in_bytes
 from keras_stream._util.machine import automatic_workers
 from keras_stream._util.progress import progress_bar
-from keras_stream._util.trees import Array, leaves
-from keras_stream.cache.lookup import open_cache
-from keras_stream.cli.data import open_one
+from keras_stream._util.trees import Array, Tree, leaves
+from keras_stream.cli.dataset import open_one
 from keras_stream.cli.output import emit, table
+from keras_stream.data.datasets import Dataset
 from keras_stream.data.images.source import ImageSource
-from keras_stream.loader.fetcher import Crew
-from keras_stream.loader.look_ahead import Feed
+from keras_stream.errors import DataError
+from keras_stream.loader.loader import Loader
 from keras_stream.loader.options import Options
-from keras_stream.loader.passes import Passes
-from keras_stream.loader.pipeline import Pipeline, readable
-from keras_stream.order.samplers import Plan
 from keras_stream.source import Reading, Source
 
 _MOST_STAGED = 256
@@ -36,12 +29,12 @@ _MOST_CACHED_BYTES = 256 << 20
 _WORTH_CHANGING, _WORTH_CACHING = 1.15, 1.5
 
 
-def run(options: argparse.Namespace) -> int:
-    data = open_one(options)
-    source = data.source(**data.batch_options(options.size))
+def bench(options: argparse.Namespace) -> None:
+    dataset = open_one(options)
+    source = dataset.source(dataset.image_size(options.size))
     count = min(len(source), _MOST_SAMPLES)
     samples = np.random.default_rng(0).choice(len(source), count, replace=False)
-    stages, sample_bytes = _stages(source, samples[:_MOST_STAGED], options.seconds)
+    stages, sample_bytes = _stages(dataset, source, samples[:_MOST_STAGED], options.seconds)
     # Every setting gets the same samples: few enough to cache, and to read in about the time given.
     cores = automatic_workers()
     affordable = min(
@@ -58,21 +51,17 @@ def run(options: argparse.Namespace) -> int:
         "trials": trials,
         "recommended": best,
         "cache_bytes": sample_bytes * len(source),
-        "python": data.python(options.size, **best),
+        "python": dataset.python(options.size, **best),
     }
     emit(options, report, _lines(report))
-    return 0
 
 
-def _time_stages(source: Any, index: int) -> tuple[dict[str, float], Any]:
+def _time_stages(dataset: Dataset, source: Source, index: int) -> tuple[dict[str, float], Tree]:
     clock, reading = time.perf_counter, Reading()
     started = clock()
-    if hasattr(source, "shards"):
-        content = source.shards.read(np.array([index]))
-    else:
-        content = source.paths.read(index)
+    content = dataset.read(index)
     read = clock()
-    if type(source) is not ImageSource:
+    if type(source) is not ImageSource:  # Only that can tell resizing from decoding.
         loaded = source.load(index, reading)  # It reads again, but from the system's file cache.
         return {"read": read - started, "decode": clock() - read}, loaded
     decoded = source.reader.decode_upright(content)
@@ -81,18 +70,28 @@ def _time_stages(source: Any, index: int) -> tuple[dict[str, float], Any]:
     return {"read": read - started, "decode": ready - read, "resize": clock() - ready}, loaded
 
 
-def _stages(source: Source, samples: Array, seconds: float) -> tuple[dict[str, float], int]:
+def _stages(
+    dataset: Dataset, source: Source, samples: Array, seconds: float
+) -> tuple[dict[str, float], int]:
     """Mean seconds per sample in each stage on one core, and the mean decoded size."""
-    totals: dict[str, float] = Counter()  # type: ignore[assignment]
-    sizes, deadline = [], time.perf_counter() + seconds
-    timed = functools.partial(_time_stages, source)
-    for stages, loaded in readable(Pipeline(source, skip=True), samples.tolist(), timed):
-        for name, spent in stages.items():
-            totals[name] += spent
-        sizes.append(sum(_size(leaf) for leaf in leaves(loaded)))
+    loader = Loader(source, Options(workers=0, on_error="skip"))
+    timings, sizes, deadline = [], [], time.perf_counter() + seconds
+    for index in samples.tolist():
+        try:
+            stages, loaded = _time_stages(dataset, source, index)
+        except Exception as error:
+            # The loader raises where the sample is not to blame.
+            failure = next(loader.read_here(np.array([index]))).failure
+            example = failure.error if failure else DataError(error)
+            continue
+        timings.append(stages)
+        sizes.append(sum(map(_size, leaves(loaded))))
         if time.perf_counter() > deadline:
             break
-    means = {name: total / len(sizes) for name, total in totals.items()}
+    if not timings:
+        key = source.key(index)
+        raise example.within(f"None of the samples tried can be read. For example {key!r}: ")
+    means = {name: sum(it[name] for it in timings) / len(timings) for name in timings[0]}
     return means, max(1, sum(sizes) // len(sizes))
 
 
@@ -105,44 +104,30 @@ def _trials(source: Source, samples: Array, options: argparse.Namespace) -> list
     settings = [default, {**default, "use_multiprocessing": False}, {"workers": 0}]
     settings = settings[:1] if options.workers == 0 else settings
     trials: list[dict[str, Any]] = []
-    pipeline = Pipeline(source, skip=True)
     with (
         progress_bar("Measuring", "settings", len(settings) + 1) as bar,
         tempfile.TemporaryDirectory(prefix="keras_stream_bench_") as folder,
     ):
         for setting in settings:
-            rate = _rate(pipeline, Options(**setting), samples, options)
+            rate = _rate(source, samples, options, **setting)
             trials.append({"setting": setting, "samples_per_second": rate})
             bar.update(1)
-        if cache := open_cache(source, folder, None):
-            setting, cached = recommend(trials), dataclasses.replace(pipeline, cache=cache)
-            rate = _rate(cached, Options(**setting), samples, options)
-            trials.append({"setting": {**setting, "cache": True}, "samples_per_second": rate})
-    return trials
+        setting = recommend(trials)
+        rate = _rate(source, samples, options, **setting, cache=folder)
+    return [*trials, {"setting": {**setting, "cache": True}, "samples_per_second": rate}]
 
 
-def _rate(
-    pipeline: Pipeline, chosen: Options, samples: Array, options: argparse.Namespace
-) -> float:
+def _rate(source: Source, samples: Array, options: argparse.Namespace, **setting: Any) -> float:
     """Samples per second, after a pass that starts the workers and fills any cache."""
-    size, used = options.batch_size, len(samples)
-    steps = -(-used // size)
-    plan = Plan(
-        samples, batch_size=size, steps=steps, used=used, seed=0, shuffle=True, random=False
-    )
-    with contextlib.closing(Crew(pipeline, chosen)) as crew:
-        feed, passes = Feed(crew, plan, None), Passes()
-        started = 0.0
-        for done in itertools.count():
-            cursor = passes.begin(steps, start=passes.upcoming)
-            for step in range(steps):
-                feed.get(cursor, step)
-            now = time.perf_counter()
-            if not done:
-                started = now
-            elif now - started >= options.seconds:
-                break
-    return done * used / (now - started)
+    chosen = Options(options.batch_size, seed=0, on_error="skip", **setting)
+    with contextlib.closing(Loader(source, chosen)) as loader:
+        view = loader.view(samples)
+        ends: list[float] = []
+        while not ends or ends[-1] - ends[0] < options.seconds:
+            for _ in view:
+                pass
+            ends.append(time.perf_counter())
+    return (len(ends) - 1) * len(samples) / (ends[-1] - ends[0])
 
 
 def recommend(trials: list[dict[str, Any]]) -> dict[str, Any]:

@@ -1,82 +1,176 @@
 """`keras-stream check`: finds bad samples, odd dtypes, and duplicates that spoil training."""
 
 import argparse
+import contextlib
+import dataclasses
 import itertools
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from keras_stream._util.checks import counted, some_of
-from keras_stream._util.trees import Array
-from keras_stream.cli.comparison import Likeness, likenesses
-from keras_stream.cli.data import Data, check_flags, open_data
-from keras_stream.cli.examine import Examined, examine
-from keras_stream.cli.file_data import FileData
-from keras_stream.cli.output import emit, in_flags, shortened
-from keras_stream.cli.shard_data import ShardData
-from keras_stream.cli.unchecked import unchecked_files
-from keras_stream.data.detect import find_splits
+from keras_stream._util.machine import automatic_workers
+from keras_stream._util.progress import progress_bar
+from keras_stream._util.trees import Array, Tree
+from keras_stream.cli.compare import Convert, as_stored, converters
+from keras_stream.cli.dataset import check_flags, open_dataset
+from keras_stream.cli.output import emit, explain, shortened
+from keras_stream.data.datasets import Dataset, tally
+from keras_stream.data.detect import files_left_out, find_splits
 from keras_stream.errors import warn
+from keras_stream.loader.loader import Loader
+from keras_stream.loader.options import Options
+from keras_stream.source import Reading, Source
 
 _FINDINGS = ("bad", "odd", "conflicts", "leaks", "unchecked")
+_MOST_PER_BATCH = 256
+# What is kept of each good sample. "shared" is the digest to compare with the other argument's.
+_SUMMARY = np.dtype(
+    {
+        "names": ["index", "own", "shared", "finite", "form", "label"],
+        "formats": ["i8", "2u8", "2u8", "?", "O", "O"],
+    }
+)
 
 
-def _open(path: str, options: argparse.Namespace) -> list[Data]:
+@dataclasses.dataclass
+class _Summaries(Source):
+    """Decodes a sample on a worker, and gives only what is compared."""
+
+    dataset: Dataset
+    convert: Convert
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def key(self, index: int) -> str:
+        return self.dataset.key(index)
+
+    def close(self) -> None:
+        self.dataset.close()
+
+    def load(self, index: int, reading: Reading) -> Tree:
+        dataset, sample = self.dataset, self.dataset.stored(index)
+        own = shared = _digest(as_stored(dataset, index, sample))
+        if self.convert is not as_stored:
+            shared = _digest(self.convert(dataset, index, sample))
+        inexact = (
+            it for it in sample.arrays if it.dtype.kind in "fc" or it.dtype.name == "bfloat16"
+        )
+        labels = (_label(it, dataset.class_names.get(name)) for name, it in sample.y.items())
+        return {
+            "own": own,
+            "shared": shared,
+            "finite": np.bool_(all(np.isfinite(array).all() for array in inexact)),
+            "form": sample.form,
+            "label": ", ".join(labels),
+        }
+
+
+def _digest(parts: Iterable[bytes | Array]) -> Array:
+    """Of files' bytes and of arrays. A lone file is hashed alike in a folder and in a record."""
+    state = xxhash.xxh3_128()
+    for part in parts:
+        if isinstance(part, np.ndarray) and part.dtype.kind in "OSU":
+            items = [it.encode() if isinstance(it, str) else it for it in part.ravel().tolist()]
+            part = b"\0".join(items)
+        elif isinstance(part, np.ndarray):
+            state.update(f"{part.dtype.name} {part.shape}".encode())
+            part = part.tobytes()
+        state.update(part)
+        state.update(b"\0")
+    return np.frombuffer(state.digest(), np.uint64)
+
+
+def _label(value: Any, names: list[str] | None) -> str:
+    value = np.asarray(value)
+    if names and value.shape == () and value.dtype.kind in "iu" and 0 <= value < len(names):
+        return names[int(value)]
+    if value.size <= 8:
+        return f"{value.tolist()!s:.200}"
+    content = repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()
+    return f"label {xxhash.xxh3_64_hexdigest(content)}"
+
+
+def _summarise(dataset: Dataset, convert: Convert, workers: Any, bad: list[Any]) -> Array:
+    """A row for each good sample. The others are added to `bad`."""
+    total = len(dataset)
+    rows, good = np.zeros(total, _SUMMARY), np.zeros(total, bool)
+    rows["index"] = np.arange(total)
+    size = max(1, min(_MOST_PER_BATCH, total // (8 * automatic_workers())))  # Work for all cores.
+    reading = Options(size, shuffle=False, workers=workers, on_error="skip")
+    with (
+        contextlib.closing(Loader(_Summaries(dataset, convert), reading)) as loader,
+        progress_bar("Checking", "samples", total) as bar,
+    ):
+        for batch in loader:
+            bad += ({"key": it.key, "reason": it.error} for it in batch.failures)
+            for name, column in batch.values[0].items() if batch.values else ():
+                # Few of the texts differ, so the rows share them.
+                values = list(map(sys.intern, column)) if column.dtype.hasobject else column
+                rows[name][batch.rows], good[batch.rows] = values, True
+            bar.update(len(batch.rows) + len(batch.failures))
+    return rows[good]
+
+
+def _open(path: str, options: argparse.Namespace) -> list[Dataset]:
     if splits := find_splits(path):
         warn(
             f"The folders in {path!r} are splits, not classes: {some_of(splits)}. "
             "Each is checked as a set that must share no sample with the others."
         )
-    return [open_data(split, options) for split in splits or [path]]
+    return [open_dataset(split, options) for split in splits or [path]]
 
 
-def run(options: argparse.Namespace) -> int:
+def check(options: argparse.Namespace) -> int:
     paths = [options.path] if options.other is None else [options.path, options.other]
     sides = [_open(path, options) for path in paths]
-    opened = [data for side in sides for data in side]
-    check_flags(options, opened)
-    alike = likenesses(sides[0][0], sides[1][0]) if sides[1:] else None
-    groups = [
-        [examine(data, alike[at] if alike else Likeness(), options.workers) for data in side]
-        for at, side in enumerate(sides)
-    ]
-    sets = [examined for group in groups for examined in group]
-    report: dict[str, Any] = {"samples": sum(len(it.source) for it in sets), "repeats": 0}
+    datasets = [dataset for side in sides for dataset in side]
+    check_flags(options, datasets)
+    shared = converters(sides[0][0], sides[1][0]) if sides[1:] else None
+    report: dict[str, Any] = {"samples": sum(map(len, datasets)), "repeats": 0}
     report |= {name: [] for name in _FINDINGS}
-    report["compared"] = alike is not None if sides[1:] else None
-    for path, side in zip(paths, sides, strict=True):
-        if folders := [data for data in side if isinstance(data, FileData) and data.is_folder]:
-            report["unchecked"] += unchecked_files(path, folders)
-    for data, examined in zip(opened, sets, strict=True):
-        if isinstance(data, ShardData):
-            report["bad"] += [{"key": data.path, "reason": why} for why in data.faults.values()]
-            for name in data.untyped:
-                warn(f"{name!r} has no stored dtype. To check its values, pass `--feature`.")
-        report["bad"] += [{"key": it.key, "reason": it.reason} for it in examined.bad]
-        report["odd"] += _odd(examined)
-        for rows in _duplicates(examined.digests):
-            if len(set(examined.labels[rows].tolist())) > 1:
-                report["conflicts"].append([_member(examined, row) for row in rows])
-            else:
-                report["repeats"] += len(rows) - 1
-    for group in groups:
+    report["compared"] = shared is not None if sides[1:] else None
+    checked = []
+    for path, side, convert in zip(paths, sides, shared or (as_stored, as_stored), strict=False):
+        group = [(it, _check_one(it, convert, options.workers, report)) for it in side]
         for first, second in itertools.combinations(group, 2):
-            report["leaks"] += _leaks(first, second, [first.digests, second.digests])
-    for first, second in itertools.product(*groups) if alike else ():
-        report["leaks"] += _leaks(first, second, [first.alike, second.alike])
+            report["leaks"] += _leaks(*first, *second, "own")
+        report["unchecked"] += files_left_out(path, side)
+        checked.append(group)
+    for first, second in itertools.product(*checked) if shared else ():
+        report["leaks"] += _leaks(*first, *second, "shared")
     report["ok"] = not any(report[name] for name in _FINDINGS)
-    emit(options, report, _lines(report))
+    emit(options, report, _lines(report, options))
     return 0 if report["ok"] else 1
 
 
-def _odd(examined: Examined) -> Iterator[dict[str, str]]:
-    forms, words = examined.forms, examined.words
-    usual = np.bincount(forms, minlength=1).argmax()
-    for row in np.flatnonzero(forms != usual).tolist():
-        yield {"key": examined.key(row), "found": words[forms[row]], "usual": words[usual]}
-    for row in np.flatnonzero(~examined.finite).tolist():
-        yield {"key": examined.key(row), "found": "NaN or infinity", "usual": "finite"}
+def _check_one(dataset: Dataset, convert: Convert, workers: Any, report: dict[str, Any]) -> Array:
+    """Add the findings within one set to the report, and return its summaries."""
+    for name in dataset.untyped:
+        warn(f"{name!r} has no stored dtype. To check its values, pass `--feature`.")
+    report["bad"] += [{"key": dataset.path, "reason": why} for why in dataset.faults.values()]
+    rows = _summarise(dataset, convert, workers, report["bad"])
+    usual = next(iter(tally(rows["form"])), "")
+    for row in rows[rows["form"] != usual]:
+        report["odd"].append({"key": _key(dataset, row), "found": row["form"], "usual": usual})
+    for row in rows[~rows["finite"]]:
+        key = _key(dataset, row)
+        report["odd"].append({"key": key, "found": "NaN or infinity", "usual": "finite"})
+    for group in _duplicates(rows["own"]):
+        if len(set(rows["label"][group])) > 1:
+            members = [{"key": _key(dataset, row), "label": row["label"]} for row in rows[group]]
+            report["conflicts"].append(members)
+        else:
+            report["repeats"] += len(group) - 1
+    return rows
+
+
+def _key(dataset: Dataset, row: Any) -> str:
+    return dataset.key(int(row["index"]))
 
 
 def _duplicates(digests: Array) -> list[list[int]]:
@@ -88,19 +182,15 @@ def _duplicates(digests: Array) -> list[list[int]]:
     return sorted(order[bounds[at] : bounds[at + 1]].tolist() for at in repeated)
 
 
-def _member(examined: Examined, row: int) -> dict[str, str]:
-    return {"key": examined.key(row), "label": examined.words[examined.labels[row]]}
-
-
 def _leaks(
-    first: Examined, second: Examined, digests: list[Array]
+    first: Dataset, ones: Array, second: Dataset, others: Array, digest: str
 ) -> Iterator[dict[str, list[str]]]:
-    split = len(first.digests)
-    for rows in _duplicates(np.concatenate(digests)):
-        if rows[0] < split <= rows[-1]:
+    split = len(ones)
+    for group in _duplicates(np.concatenate([ones[digest], others[digest]])):
+        if group[0] < split <= group[-1]:
             yield {
-                "first": [first.key(row) for row in rows if row < split],
-                "second": [second.key(row - split) for row in rows if row >= split],
+                "first": [_key(first, ones[at]) for at in group if at < split],
+                "second": [_key(second, others[at - split]) for at in group if at >= split],
             }
 
 
@@ -108,9 +198,11 @@ def _same(names: list[str]) -> str:
     return "  " + " = ".join(names[:4]) + f" and {len(names) - 4:,} more" * (len(names) > 4)
 
 
-def _lines(report: dict[str, Any]) -> Iterator[str]:
+def _lines(report: dict[str, Any], options: argparse.Namespace) -> Iterator[str]:
     sections = {
-        "Cannot be read": [f"  {it['key']}: {in_flags(it['reason'])}" for it in report["bad"]],
+        "Cannot be read": [
+            f"  {it['key']}: {explain(it['reason'], options)}" for it in report["bad"]
+        ],
         "Unlike the rest": [
             "  {key}: {found}".format(**it)
             + f", where most are {it['usual']}" * (it["usual"] != "finite")

@@ -19,17 +19,16 @@ from keras_stream.storage.local import storage_for
 _SHAPES = ("circle", "square", "triangle")
 
 
-def run(options: argparse.Namespace) -> int:
+def demo(options: argparse.Namespace) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if options.folder is not None:
         # Before the seconds that Keras takes to load.
         check_folder(storage_for(options.folder), options.folder)
         _train(_class_folder(options.folder), options)
-        return 0
+        return
     with tempfile.TemporaryDirectory(prefix="keras_stream_demo_") as folder:
         draw_shapes(Path(folder), per_class=600)
         _train(folder, options)
-    return 0
 
 
 def _class_folder(folder: str) -> str:

@@ -1,24 +1,166 @@
-"""Runs a command and reports failures. Each command is a module of its own."""
+"""The commands and their flags. It imports nothing heavy, so that `--help` is instant."""
 
+import argparse
 import importlib
+import math
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
-from keras_stream.cli.arguments import build_parser
-from keras_stream.cli.output import complain
+from keras_stream import __version__
 from keras_stream.errors import KerasStreamError, KerasStreamWarning
+
+_IN_OWN_MODULE = ("bench", "check", "demo", "inspect")
+_PATH = "a folder or quoted pattern of images, audio, arrays or shards; or a CSV or TSV table"
+
+
+def _whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected an integer of at least 0, found {text!r}")
+    return int(text)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, found {text!r}")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"\d*\.?\d+", text) or not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a positive number, found {text!r}")
+    return float(text)
+
+
+def _workers(text: str) -> int | str:
+    return text if text == "auto" else _whole(text)
+
+
+def _size(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9]\d*)(?:[x,]([1-9]\d*))?", text)):
+        raise argparse.ArgumentTypeError(f"expected a size such as 224 or 240x320, found {text!r}")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _feature(text: str) -> tuple[str, str, tuple[int | None, ...]]:
+    if not (match := re.fullmatch(r"(.+)=(\w+)(?::((?:\d+|None)(?:[x,](?:\d+|None))*)?)?", text)):
+        raise argparse.ArgumentTypeError(
+            f"expected NAME=DTYPE:SHAPE, such as depth=float32:48,64, found {text!r}"
+        )
+    if match[3] is None:
+        return match[1], match[2], () if text.endswith(":") else (None,)
+    sizes = re.split("[x,]", match[3])
+    return match[1], match[2], tuple(None if size == "None" else int(size) for size in sizes)
+
+
+def _default(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, such as age=-1, found {text!r}")
+    return name, value
+
+
+def _command(commands: Any, name: str, purpose: str) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(name, help=purpose, description=purpose)
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def _data_command(
+    commands: Any, name: str, purpose: str, argument: str = "path"
+) -> argparse.ArgumentParser:
+    parser = _command(commands, name, purpose)
+    parser.add_argument(argument, metavar=argument.upper(), help=_PATH)
+    parser.add_argument(
+        "--workers", type=_workers, default="auto", help="default: about one a core"
+    )
+    many: dict[str, Any] = {"action": "append", "default": [], "metavar": "NAME"}
+    table = parser.add_argument_group("for a table")
+    table.add_argument("--path-column", metavar="NAME", help="the column that names the files")
+    table.add_argument("--label-column", **many, help="a column of labels; may be repeated")
+    table.add_argument("--directory", help="where the files are; default: beside the table")
+    shards = parser.add_argument_group("for shards; each may be repeated")
+    shards.add_argument("--x", **many, help="an input feature; default: images, else arrays")
+    shards.add_argument("--y", **many, help="a label feature; default: one named like a label")
+    shards.add_argument("--mask", **many, help="an image feature that holds class numbers")
+    shards.add_argument(
+        "--feature",
+        **{**many, "metavar": "NAME=DTYPE:SHAPE"},
+        type=_feature,
+        help="the type of raw bytes, such as depth=float32:48,64 or audio=int16:None",
+    )
+    shards.add_argument(
+        "--default",
+        **{**many, "metavar": "NAME=VALUE"},
+        type=_default,
+        help="the value for records that lack a feature",
+    )
+    return parser
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="keras-stream", description="Train Keras models on data larger than memory."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    demo = commands.add_parser("demo", help="train a small network on a folder of images")
+    demo.add_argument("folder", nargs="?", help="a folder per class; default: generated shapes")
+    demo.add_argument("--epochs", type=_positive, default=5)
+    demo.add_argument("--size", type=_positive, default=48, help="image height and width")
+
+    _data_command(commands, "inspect", "show what a path holds, and the Python that loads it")
+
+    check = _data_command(commands, "check", "find bad samples, odd dtypes, duplicates and leaks")
+    check.add_argument("other", nargs="?", metavar="OTHER", help="a set that must share no sample")
+
+    pack = _data_command(commands, "pack", "write shuffled, typed shards", "source")
+    pack.add_argument("dest", metavar="DEST", help="the folder to write into")
+    pack.add_argument("--size", type=_size, help="store resized pixels, not the image files")
+    pack.add_argument("--compression", type=str.lower, choices=("none", "gzip", "zlib"))
+    pack.add_argument("--shards", type=_positive, help="default: as many as makes 256 MiB each")
+    pack.add_argument("--no-shuffle", action="store_true", help="keep the order of SOURCE")
+    pack.add_argument("--seed", type=_whole, default=0, help="chooses the shuffle")
+    pack.add_argument("--prefix", default="data", help="the start of each shard's name")
+    pack.add_argument("--skip-bad", action="store_true", help="leave out what cannot be read")
+    pack.add_argument("--overwrite", action="store_true", help="replace shards with this prefix")
+
+    preview = _data_command(commands, "preview", "save a labelled grid of samples")
+    preview.add_argument("-o", "--output", default="preview.png", help="default: preview.png")
+    preview.add_argument("--count", type=_positive, help="the number of samples")
+    preview.add_argument("--columns", type=_positive, help="samples per row")
+    preview.add_argument("--size", type=_size, help="resize images first, as `image_size` does")
+    preview.add_argument("--seed", type=_whole, default=0, help="chooses the samples")
+
+    bench = _data_command(commands, "bench", "show where the time goes, and the setting to use")
+    bench.add_argument("--size", type=_size, help="the `image_size`, such as 224 or 240x320")
+    bench.add_argument("--batch-size", type=_positive, default=32)
+    bench.add_argument("--seconds", type=_seconds, default=2.0, help="per setting; default: 2")
+
+    cache = _command(commands, "cache", "list or clear the caches")
+    cache.add_argument("action", nargs="?", choices=("list", "clear"), default="list")
+    cache.add_argument("--folder", help="the one given as `cache=`; default: the user's")
+    cache.add_argument(
+        "--matching", default="", metavar="TEXT", help="only data with this in its path"
+    )
+    return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = build_parser().parse_args(arguments)
+    options = _build_parser().parse_args(arguments)
+    from keras_stream.cli.output import complain, explain
+
     try:
-        command = importlib.import_module(f"keras_stream.cli.{options.command}")
+        module = options.command if options.command in _IN_OWN_MODULE else "commands"
+        run = getattr(importlib.import_module(f"keras_stream.cli.{module}"), options.command)
         with warnings.catch_warnings():
             warnings.simplefilter("default", KerasStreamWarning)
             warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
-            status = int(command.run(options))
+            status = run(options) or 0
         sys.stdout.flush()
         return status
     except BrokenPipeError:
@@ -26,7 +168,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (KerasStreamError, OSError) as error:
-        complain(error)
+        complain(explain(error, options))
         return 1
     except KeyboardInterrupt:
         return 130

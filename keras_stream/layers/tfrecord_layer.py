@@ -88,7 +88,7 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
         """
         opened = ShardSet(files, Parallel(), tolerate_damage=True, storage_options=storage_options)
         image_options = take_image_options(dict(options))
-        opened.evidence.tolerant = False
+        opened.catalog.tolerant = False
         source = RecordSource(opened, Selection(x, None, features, default=default), image_options)
         found = {name: decoder.feature for name, decoder in source.decoders.items()}
         for name, reader in source.readers.items():

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ import numpy as np
 from keras_stream._util.checks import some_of
 from keras_stream._util.trees import leaves_with_paths
 from keras_stream.data.audio.source import AudioSource
-from keras_stream.data.detect import FileSet, find_splits, open_folder
+from keras_stream.data.datasets import MASK_FEATURE, RATE_FEATURE, Dataset
+from keras_stream.data.detect import find_splits, open_folder
 from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.data.user import UserSource
 from keras_stream.errors import ArgumentError, warn
@@ -18,13 +19,11 @@ from keras_stream.loader.loader import HasLoader, Loader, changes_batches, loade
 from keras_stream.loader.options import Options
 from keras_stream.loader.pipeline import Pipeline
 from keras_stream.loader.reader import Reader
-from keras_stream.source import Labelled, Source
+from keras_stream.source import Labelled, Role, Source, X, Y
 from keras_stream.storage.listing import as_path, check_folder
 from keras_stream.storage.local import storage_for
-from keras_stream.storage.paths import PathTable
 
-RATE_FEATURE = "sampling_rate"
-MASK_FEATURE = "mask"
+_FEATURE_OF = {Role.IMAGE: "image", Role.AUDIO: "audio", Role.MASK: MASK_FEATURE}
 
 
 @dataclasses.dataclass
@@ -33,18 +32,18 @@ class Records:
 
     pipeline: Pipeline
     names: tuple[str, str, str] = ("x", "y", "weight")
-    kept_files: tuple[PathTable, ...] = ()
-    """The files whose own bytes are stored as x, and as y."""
+    kept_files: Callable[[int], dict[str, Any]] | None = None
+    """Gives the features that are stored as their files' own bytes."""
+    known_classes: Mapping[str, list[str]] | None = None
+    """The class names by feature, where a path is packed."""
 
     def __call__(self, reader: Reader, position: int) -> dict[str, Any] | None:
         """`None` for a sample that is skipped."""
         source, index = self.pipeline.source, int(reader.draws.indices[position])
         if (sample := reader.sample(position, finished=True)) is None:
             return None
-        # Kept files have now proved that they decode.
-        parts = (*(files.read(index) for files in self.kept_files), *sample[len(self.kept_files) :])
         record = {}
-        for (part, *keys), value in leaves_with_paths(parts):
+        for (part, *keys), value in leaves_with_paths(sample):
             named = keys and isinstance(keys[0], str)
             name = "/".join(map(str, keys if named else [self.names[int(part)], *keys]))
             if name in record:
@@ -52,10 +51,13 @@ class Records:
             record[name] = value
         if isinstance(source, AudioSource) and self.pipeline.transform is None:
             record[RATE_FEATURE] = np.int32(source.options.sampling_rate or source.rate)
-        return record
+        # Kept files have now proved that they decode.
+        return record | self.kept_files(index) if self.kept_files else record
 
     def class_names(self) -> dict[str, list[str]]:
         """The source's names, where they are sure to describe the stored labels."""
+        if self.known_classes is not None:
+            return dict(self.known_classes)
         source, label = self.pipeline.source, self.names[1]
         names = source.class_names if isinstance(source, Labelled) else None
         if names and self.pipeline.transform is not None:
@@ -96,9 +98,10 @@ def as_records(
         raise ArgumentError(
             "`storage_options` is for a source that is a URL. Give it to the sequence instead."
         )
-    if image_size is not None and not (isinstance(source, FileSet) and source.kind == "images"):
+    if isinstance(source, Dataset):
+        return _of_dataset(source, image_size, skip)
+    if image_size is not None:
         raise ArgumentError("`image_size` is for a folder or table of images. Leave it out.")
-    names: tuple[Any, ...] = ()
     if isinstance(source, HasLoader):
         if changes_batches(source):
             raise ArgumentError(
@@ -107,19 +110,17 @@ def as_records(
             )
         loader = loader_of(source)
     else:
-        if isinstance(source, FileSet):
-            source, *names = _of_files(source, image_size)  # type: ignore[assignment]
         loader = Loader(
             source if isinstance(source, Source) else UserSource(source), Options(seed=0, workers=0)
         )
     # Shards outlast any cache, so nothing is taken from one.
-    return loader.each_once(False), Records(loader.pipeline.copy(skip=skip, cache=None), *names)
+    return loader.each_once(False), Records(loader.pipeline.copy(skip=skip, cache=None))
 
 
-def _open(path: str, skip: bool, storage_options: Any) -> FileSet:
+def _open(path: str, skip: bool, storage_options: Any) -> Dataset:
     check_folder(storage_for(path, storage_options), path)
     check_not_split(path, storage_options)
-    if (files := open_folder(path, False, storage_options, skip)) is None:
+    if (files := open_folder(path, skip, storage_options=storage_options)) is None:
         raise ArgumentError(f"{path!r} holds no images, audio or array files to pack.")
     return files
 
@@ -132,16 +133,21 @@ def check_not_split(path: str, storage_options: Any = None) -> None:
         )
 
 
-def _of_files(
-    files: FileSet, image_size: Any
-) -> tuple[Source, tuple[str, str, str], tuple[PathTable, ...]]:
-    opened = files.source(**({} if image_size is None else {"image_size": image_size}))
-    if rate := files.needed.get("sampling_rate"):
+def _of_dataset(dataset: Dataset, image_size: Any, skip: bool) -> tuple[Loader, Records]:
+    source = dataset.source(image_size, whole=True)
+    roles = {path: part.role for path, part in source.parts.items()}
+    if image_size is not None and not {Role.IMAGE, Role.MASK} & {*roles.values()}:
+        raise ArgumentError(
+            f"A size is for a folder or table of images, but {dataset.path!r} is {dataset.layout}. "
+            "Leave it out."
+        )
+    if rate := dataset.needed.get("sampling_rate"):
         warn(f"The sample rates are mixed, so all clips are stored at the most common, {rate} Hz.")
-    if files.needed.get("mono"):
+    if dataset.needed.get("mono"):
         warn("The channel counts are mixed, so all clips are stored as mono.")
-    x = {"images": "image", "audio": "audio"}.get(files.kind, "x")
-    y = "label" if files.masks is None else MASK_FEATURE
-    tables = tuple(table for table in (files.paths, files.masks) if table is not None)
-    kept = tables if files.kind == "images" and image_size is None else ()
-    return opened, (x, y, "weight"), kept
+    x = _FEATURE_OF.get(roles.get(X, Role.UNKNOWN), "x")
+    y = _FEATURE_OF.get(roles.get(Y, Role.UNKNOWN), "label")
+    kept = dataset.image_files if image_size is None else None
+    loader = Loader(source, Options(seed=0, workers=0))
+    records = Records(loader.pipeline.copy(skip=skip), (x, y, "weight"), kept, dataset.class_names)
+    return loader.each_once(False), records

@@ -13,7 +13,7 @@ import numpy as np
 from keras_stream._util.checks import check_choice, check_flag, check_integer
 from keras_stream._util.dtypes import dtype_name
 from keras_stream._util.trees import Array
-from keras_stream.errors import ArgumentError, DataError
+from keras_stream.errors import ArgumentError, DataError, Fix
 
 _SIGNATURES = re.compile(rb"(RIFF|RIFX|RF64)....WAVE|fLaC|OggS|ID3|FORM....AIF", re.DOTALL)
 _HEAD_BYTES = 4096
@@ -48,7 +48,10 @@ class AudioOptions:
         object.__setattr__(self, "dtype", dtype_name(self.dtype))
         check_choice("dtype", self.dtype, ("float32", "int16"))
         if self.random_window and self.output_sequence_length is None:
-            raise ArgumentError("`random_window=True` needs `output_sequence_length`, its length.")
+            raise ArgumentError(
+                "`random_window=True` needs the length of the window.",
+                Fix("output_sequence_length"),
+            )
 
 
 class Clip(NamedTuple):
@@ -174,7 +177,8 @@ def decode(
     if wanted * clip.channels * max(1, clip.rate // rate) > _MAX_VALUES:
         raise DataError(
             f"it has {clip.frames:,} samples of {clip.channels} channels, and at most "
-            f"{_MAX_VALUES:,} values are read at once. Pass `output_sequence_length`."
+            f"{_MAX_VALUES:,} values are read at once.",
+            Fix("output_sequence_length", purpose="to read a part of it"),
         )
     start = draw(available - wanted) if draw and available > wanted else 0
     first, count, skip = start, wanted, 0
@@ -207,7 +211,7 @@ def _fitted(samples: Array, length: int, dtype: Any, loud: bool) -> Array:
     if samples.dtype != dtype:
         if loud:
             raise DataError(
-                'it has values outside -1 to 1, which int16 cannot hold. Use dtype="float32".'
+                "it has values outside -1 to 1, which int16 cannot hold.", Fix("dtype", '"float32"')
             )
         samples = np.rint(samples * 32768).clip(-32768, 32767).astype(np.int16)
     if len(samples) == length:

@@ -12,7 +12,7 @@ from keras_stream._util.trees import Array
 from keras_stream.data.images.formats import ImageInfo, decode_file
 from keras_stream.data.images.geometry import turn_upright
 from keras_stream.data.images.reader import ImageOptions, fit_to_size, size_facts
-from keras_stream.errors import ArgumentError, DataError
+from keras_stream.errors import ArgumentError, DataError, Fix
 
 
 def _code(colours: Array) -> Array:
@@ -105,8 +105,8 @@ class MaskReader:
             pixels = self.colours.look_up(pixels)
         elif pixels.shape[2] >= 3 and (pixels[..., 1:3] != pixels[..., :1]).any():
             raise DataError(
-                "the mask is in colour, so it holds no class numbers. "
-                "Pass `colors=[(red, green, blue), ...]` with the colour of each class."
+                "the mask is in colour, so it holds no class numbers.",
+                Fix("colors", "[(red, green, blue), ...]", "with the colour of each class"),
             )
         try:
             numbers = convert(pixels[..., :1], self.dtype)

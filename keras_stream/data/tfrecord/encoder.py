@@ -19,7 +19,7 @@ from keras_stream.data.tfrecord.messages import (
     encode_example,
     encode_varints,
 )
-from keras_stream.errors import ArgumentError, DataError
+from keras_stream.errors import ArgumentError, DataError, Fix
 
 
 class RecordEncoder:
@@ -41,25 +41,26 @@ class RecordEncoder:
 
     def encode(self, sample: Any, with_schema: bool) -> bytes:
         if not isinstance(sample, Mapping) or not sample:
-            raise DataError(f"a sample must be a dict from names to values. Found {sample!r:.100}")
+            raise DataError(f"a sample must be a dict from names to values. Found {sample!r:.100}.")
         expected = self._features.keys() or {*self._declared, *self._class_names, *sample}
         if sample.keys() != expected:
             raise DataError(
                 f"its keys differ from the schema. Missing: "
                 f"{some_of(sorted(expected - sample.keys()))}; unexpected: "
-                f"{some_of(sample.keys() - expected)}"
+                f"{some_of(sample.keys() - expected)}."
             )
         features, values = {}, {}
         for name in self._features or sample:
             try:
                 features[name], own = self._encode_feature(name, sample[name])
             except (ValueError, OverflowError) as error:
-                raise DataError(f"feature {name!r}: {error}") from None
+                cause = error if isinstance(error, DataError) else DataError(error)
+                raise DataError(f"feature {name!r}: {cause.problem}.", *cause.fixes) from None
             values.update(own)
         schema = self._schema or encode_schema(features, self._class_names)
         record = encode_example(values, schema if with_schema else None)
         if len(record) > MAX_RECORD_BYTES:
-            raise DataError(f"it takes {len(record):,} bytes; a record holds at most 2 GB")
+            raise DataError(f"it takes {len(record):,} bytes; a record holds at most 2 GB.")
         self._features, self._schema = features, schema
         return record
 
@@ -97,7 +98,10 @@ def _as_array(value: Any, known: Feature | None) -> Array:
         return array
     # Python's numbers have no width of their own, so they take the schema's.
     if not array.size and known is None:
-        raise DataError("an empty list has no dtype; pass an empty array, or declare `features=`")
+        raise DataError(
+            "an empty list has no dtype, unlike an empty array",
+            Fix("features", purpose="to declare one"),
+        )
     if known is None or (array.size and known.dtype == STRING):
         return array
     dtype = as_dtype(STRING if known.encoding == "image" else known.dtype)

@@ -152,6 +152,8 @@ SHAPE_SUFFIX = ":shape"
 
 
 class Schema(NamedTuple):
+    """The types that are stored in a set of shards, or beside it."""
+
     features: dict[str, Feature]
     class_names: dict[str, list[str]]
     deflated: frozenset[str] = frozenset()

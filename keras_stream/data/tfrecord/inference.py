@@ -11,7 +11,7 @@ from keras_stream._util.dtypes import COMMON, STRING, as_dtype, is_float
 from keras_stream.data.tfrecord.feature import SHAPE_SUFFIX, Feature, Shape, known_size
 from keras_stream.data.tfrecord.messages import BYTES, FLOAT, INT, KIND_NAMES
 from keras_stream.data.tfrecord.stats import IMAGE_HEADERS, FeatureStats, Place
-from keras_stream.errors import ArgumentError, DataError, UntypedBytesError, warn
+from keras_stream.errors import ArgumentError, DataError, Fix, UntypedBytesError, warn
 
 _RATIOS = {2: "twice", 4: "four times", 8: "eight times", 0.5: "half", 0.25: "a quarter of"}
 
@@ -59,7 +59,7 @@ def explain_byte_count(size: int, feature: Feature) -> str | None:
 
 
 @dataclasses.dataclass
-class Evidence:
+class FeatureCatalog:
     """All that is known about the features of a set of shards."""
 
     stats: dict[str, FeatureStats]
@@ -118,11 +118,13 @@ class Evidence:
             feature = dataclasses.replace(feature, default=default)
         may_be_empty = feature.shape[:1] == (None,) and feature.encoding != "image"
         if stats.missing_at and feature.default is None and not (may_be_empty or self.tolerant):
-            fix = "" if feature.encoding == "image" else f"pass `default={{{name!r}: ...}}`, "
+            fill = Fix("default", f"{{{name!r}: ...}}", "to fill it in")
             raise DataError(
                 f"Feature {name!r} is missing in {self.records - stats.present:,} of "
-                f"{counted(self.records, 'record')}, first in {at(stats.missing_at)}. "
-                f'Leave it out of `x`, {fix}or pass `on_error="skip"` to drop those records.'
+                f"{counted(self.records, 'record')}, first in {at(stats.missing_at)}.",
+                Fix("x", purpose="to read only other features"),
+                *([] if feature.encoding == "image" else [fill]),
+                Fix("on_error", '"skip"', "to drop those records"),
             )
         return feature
 
@@ -159,7 +161,7 @@ class Evidence:
         if all(content.startswith("tensor") for content in contents):
             found = " and ".join(f"{c} in {at(stats.contents[c])}" for c in contents)
             raise DataError(f"Feature {name!r} holds tensors of different type or rank: {found}.")
-        raise UntypedBytesError(self._explain_untyped(name, stats, shape))
+        raise self._untyped(name, stats, shape)
 
     def candidates(self, name: str) -> dict[str, Shape]:
         """The dtypes that untyped bytes could be, each with the shape that it would have."""
@@ -175,16 +177,19 @@ class Evidence:
             for dtype in fitting_dtypes(stats.size_divisor)
         }
 
-    def _explain_untyped(self, name: str, stats: FeatureStats, outer: Shape) -> str:
+    def _untyped(self, name: str, stats: FeatureStats, outer: Shape) -> UntypedBytesError:
         low, high = min(stats.sizes), max(stats.sizes)
         size = f"{low:,}" if low == high else f"{low:,} to {high:,}"
         options = [(dtype, (*outer, *shape)) for dtype, shape in self.candidates(name).items()]
         place = stats.contents.get("raw") or stats.sizes[high]
-        return (
+        return UntypedBytesError(
             f"Feature {name!r} holds {size} bytes of unknown dtype (see {at(place)}), which is "
-            f"never guessed. These fit: {', '.join(f'{d} {s}' for d, s in options)}. Say which, as "
-            f"in "
-            f'`features={{{name!r}: ks.Feature(dtype, shape)}}`; use "string" to keep the bytes.'
+            f"never guessed. These fit: {', '.join(f'{d} {s}' for d, s in options)}.",
+            Fix(
+                "features",
+                f"{{{name!r}: ks.Feature(dtype, shape)}}",
+                'to say which; the dtype "string" keeps the bytes',
+            ),
         )
 
     def _check(self, name: str, declared: Feature, stats: FeatureStats) -> Feature:
@@ -193,8 +198,8 @@ class Evidence:
         def refuse(problem: str, where: str = at(place)) -> DataError:
             return DataError(
                 f"Feature {name!r} in {where} does not match its declaration as {declared.dtype} "
-                f"{declared.shape}: {problem}. `Feature` describes what is stored; to convert it, "
-                "pass `cast=`."
+                f"{declared.shape}: {problem}. `Feature` describes what is stored.",
+                Fix("cast", purpose="to convert it"),
             )
 
         stored = self._as_stored(name, stats) if name in self.stored else None

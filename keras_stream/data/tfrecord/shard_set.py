@@ -9,11 +9,11 @@ from typing import Any
 from keras_stream._util.checks import check_flag, check_integer, counted, some_of
 from keras_stream.data.tfrecord.feature import Schema, Shape, decode_schema, decode_tfds
 from keras_stream.data.tfrecord.index import DEFAULT_INFLATE_LIMIT, Shard, index_shards
-from keras_stream.data.tfrecord.inference import Evidence, common_shape
+from keras_stream.data.tfrecord.inference import FeatureCatalog, common_shape
 from keras_stream.data.tfrecord.shards import Shards
 from keras_stream.data.tfrecord.stats import FeatureStats
 from keras_stream.data.tfrecord.writer import NUMBERED, check_not_half_published
-from keras_stream.errors import DataError, MissingFileError, warn
+from keras_stream.errors import DataError, Fix, MissingFileError, warn
 from keras_stream.source import ParallelMap
 from keras_stream.storage.listing import as_patterns, expand, is_litter
 from keras_stream.storage.local import storage_for
@@ -28,6 +28,8 @@ _SPLIT_NAME = re.compile(r"(?<![a-z])(train|val|test|dev|eval)", re.IGNORECASE)
 
 
 class ShardSet:
+    """The indexed shards that `files` names, with what is known about their features."""
+
     def __init__(
         self,
         files: Any,
@@ -53,7 +55,7 @@ class ShardSet:
         self.class_names: dict[str, list[str]] = {}
         self.usual_shapes: list[dict[str, Shape]] = [{}] * len(indexed)
         """For each shard of ours, the shapes that its records have unless they say otherwise."""
-        self.evidence = Evidence(
+        self.catalog = FeatureCatalog(
             _pooled(indexed), sum(s.index.examples for s in indexed), {}, tolerant=tolerate_damage
         )
         self._adopt_schema(indexed)
@@ -63,8 +65,8 @@ class ShardSet:
                 f"{self.shards.in_place_bytes:,} bytes inflated, past "
                 f"`inflate_limit={inflate_limit:,}` or the room in the cache folder. They are read "
                 f"in place instead. The shuffle stays exact, but a random read inflates up to "
-                f"{self.shards.spacing:,} bytes, which is slow. Raise the limit, or rewrite them "
-                f"with `keras-stream pack`."
+                f"{self.shards.spacing:,} bytes, which is slow. Give the sequence a higher "
+                "limit, or rewrite them with `keras-stream pack`."
             )
 
     def _shards_in(self, folder: str) -> list[str]:
@@ -87,20 +89,24 @@ class ShardSet:
         usable = any(shard.index.examples for shard in indexed)
         for shard in indexed:
             if shard.index.unusable and not (tolerate_damage and usable and shard.index.problems):
-                raise DataError(f"{shard.path!r} {shard.index.unusable}. Leave it out of `files`.")
+                raise DataError(
+                    f"{shard.path!r} {shard.index.unusable}. Name the shards with a quoted pattern "
+                    "that leaves it out."
+                )
         problems = self.shards.problems
         if problems and not (tolerate_damage and usable):
             first = min(problems)
             raise DataError(
                 f"{self.shards.paths[self.shards.shard_of(first)]!r}, {self.shards.place(first)}: "
-                f"{problems[first]}. Damaged places in all: {len(problems):,}. Copy or write the "
-                'file again, or pass `on_error="skip"` to read the intact records.'
+                f"{problems[first]}. Damaged places in all: {len(problems):,}. To mend them, "
+                "copy or write the file again.",
+                Fix("on_error", '"skip"', "to read the intact records"),
             )
         if not usable:
             raise DataError(f"There are no records in {some_of(self.shards.paths)}.")
 
     def _adopt_schema(self, indexed: list[Shard]) -> None:
-        evidence = self.evidence
+        catalog = self.catalog
         texts = {
             shard.index.schema: shard.path for shard in reversed(indexed) if shard.index.schema
         }
@@ -110,15 +116,15 @@ class ShardSet:
             s.path for s in indexed if s.index.examples and not (s.index.schema or s.index.problems)
         ]
         if schemas and bare:
-            evidence.stored_in = next(iter(texts.values()))
+            catalog.stored_in = next(iter(texts.values()))
             warn(
-                f"{evidence.stored_in!r} stores its dtypes, but {some_of(bare)} do not. "
+                f"{catalog.stored_in!r} stores its dtypes, but {some_of(bare)} do not. "
                 "They are read as having the same ones."
             )
         if schemas:
             agreed = _agree({texts[text]: schema for text, schema in schemas.items()})
-            evidence.stored, self.class_names = agreed[:2]
-            evidence.stored_in, evidence.by_our_writer = min(texts.values()), True
+            catalog.stored, self.class_names = agreed[:2]
+            catalog.stored_in, catalog.by_our_writer = min(texts.values()), True
             shapes = {
                 text: {n: f.shape for n, f in schema.features.items() if f.encoding != "image"}
                 for text, schema in schemas.items()
@@ -130,8 +136,8 @@ class ShardSet:
         description = self._storage.join(min(folders), "features.json")
         if len(folders) == 1 and self._storage.is_file(description):
             schema = decode_tfds(self._storage.read(description), description)
-            evidence.stored, evidence.deflated = schema.features, schema.deflated
-            evidence.stored_in = description
+            catalog.stored, catalog.deflated = schema.features, schema.deflated
+            catalog.stored_in = description
             for name in schema.features:
                 labels = self._storage.join(min(folders), f"{name.replace('/', '-')}.labels.txt")
                 if self._storage.is_file(labels):

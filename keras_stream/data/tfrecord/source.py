@@ -77,7 +77,7 @@ class RecordSource(LoadsBatches, Labelled, Surveyed, Stored, Cached):
         self._check_crc = opened.check_crc
         self._usual_shapes = opened.usual_shapes
         declared = as_features(selection.features or {})
-        self._names = self._choose_names(opened.evidence.names, selection, declared)
+        self._names = self._choose_names(opened.catalog.names, selection, declared)
         self._lengths: dict[str, str] = {}
         for name in leaves(self._names):
             self._add_feature(opened, name, selection, declared, image_options)
@@ -92,9 +92,9 @@ class RecordSource(LoadsBatches, Labelled, Surveyed, Stored, Cached):
         self.fixed_shapes = all(None not in self.shape_of(name) for name in self.decoders)
         self.surveys = set() if self.bucketed_feature is None else {"lengths"}
         self._layouts = Layouts(self.decoders, self._check_crc)
-        self._small = is_small(self.shards.total_bytes / len(self), len(opened.evidence.stats))
+        self._small = is_small(self.shards.total_bytes / len(self), len(opened.catalog.stats))
         self._small &= all(
-            decoder.decodes_columns and not getattr(opened.evidence.stats.get(name), "steps", None)
+            decoder.decodes_columns and not getattr(opened.catalog.stats.get(name), "steps", None)
             for name, decoder in self.decoders.items()
         )
         if isinstance(label := self._names[1], str):
@@ -127,29 +127,29 @@ class RecordSource(LoadsBatches, Labelled, Surveyed, Stored, Cached):
         declared: Mapping[str, Feature],
         image_options: dict[str, Any],
     ) -> None:
-        evidence, default = opened.evidence, selection.default
+        catalog, default = opened.catalog, selection.default
         if isinstance(default, Mapping):
             default = default.get(name)
-        elif default is not None and name in evidence.stats:
+        elif default is not None and name in catalog.stats:
             # One default for all: only where something is missing, and as "" for text.
-            stats = evidence.stats[name]
+            stats = catalog.stats[name]
             if not stats.missing_at and stats.counts.keys() != {0, 1}:
                 default = None
             elif (
                 stats.sizes and not isinstance(default, str | bytes) and "raw" not in stats.contents
             ):
                 default = ""
-        feature = evidence.resolve(name, declared.get(name), default)
+        feature = catalog.resolve(name, declared.get(name), default)
         cast = (selection.cast or {}).get(name)
         cast = None if cast is None else dtype_name(cast, f"cast[{name!r}]")
         if cast is not None and STRING in (cast, feature.dtype):
             raise ArgumentError(
                 f"`cast` converts between number types; {name!r} is {feature.dtype}."
             )
-        decoder = FeatureDecoder(name, feature, cast, deflated=name in evidence.deflated)
+        decoder = FeatureDecoder(name, feature, cast, deflated=name in catalog.deflated)
         self.decoders[name] = decoder
         if feature.encoding == "image":
-            found = evidence.stats[name].images if name in evidence.stats else []
+            found = catalog.stats[name].images if name in catalog.stats else []
             step = max(1, len(found) // IMAGE_HEADERS)
             headers = [
                 ImageInfo(f, h, w, np.dtype(d), o)

@@ -20,6 +20,7 @@ from keras_stream.errors import (
     ArgumentError,
     DataError,
     ExistingFileError,
+    Fix,
     KerasStreamError,
     StorageError,
     warn,
@@ -42,7 +43,10 @@ class Destination:
         self, directory: str, prefix: str, compression: str | None, overwrite: bool
     ) -> None:
         if not isinstance(prefix, str) or not re.fullmatch(r"[^./\\\0][^/\\\0]*", prefix):
-            raise ArgumentError(f"`prefix` must be the start of a file name. Received: {prefix!r}.")
+            raise ArgumentError(
+                f"The prefix {prefix!r} cannot start the name of a shard.",
+                Fix("prefix", purpose="with text that has no slash and no leading dot"),
+            )
         if "://" in directory:
             raise ArgumentError("Shards are written to a local folder. Upload them afterwards.")
         self.directory = Path(directory)
@@ -86,8 +90,9 @@ class Destination:
         if not (self._overwrite or self._marker.exists()) and (existing := self._existing()):
             raise ExistingFileError(
                 f"{str(self.directory)!r} already holds "
-                f"{some_of([path.name for path in existing])}. Pass `overwrite=True` to replace "
-                f"them, or choose another folder or `prefix`."
+                f"{some_of([path.name for path in existing])}.",
+                Fix("overwrite", "True", "to replace them, or choose another folder"),
+                Fix("prefix", purpose="to keep both"),
             )
 
 
@@ -209,7 +214,7 @@ class TFRecordWriter:
         try:
             record = self._encoder.encode(sample, number in RECORDS_WITH_SCHEMA)
         except DataError as error:
-            raise DataError(f"Sample {self._offered - 1} is refused: {error}.") from None
+            raise error.within(f"Sample {self._offered - 1} is refused: ") from None
         with self._abandon_on_failure():
             if full:
                 self._finish_shard()
