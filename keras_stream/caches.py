@@ -10,7 +10,6 @@ ks.caches.clear_caches()
 """
 
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,15 +17,12 @@ from pathlib import Path
 from keras_stream._util.files import (
     INDEX_FOLDER,
     SAMPLES_PREFIX,
+    SHARD_FILE,
     user_cache_folder,
 )
 from keras_stream.cache.folder import delete, files_of, read_about
 
 __all__ = ["CacheInfo", "clear_caches", "list_caches"]
-
-_SHARD_FILE = re.compile(
-    r"\.?[0-9a-f]{24}\.(index|[0-9a-f]{24}\.inflated)(\.[0-9a-f]{8}\.partial)?"
-)
 
 
 @dataclass(frozen=True)
@@ -82,7 +78,7 @@ def _find(folder: str | os.PathLike[str] | None) -> Iterator[tuple[CacheInfo, li
             continue
         if path.name == INDEX_FOLDER:
             data = "TFRecord indexes and inflated shards"
-            files = [file for file in path.iterdir() if _SHARD_FILE.fullmatch(file.name)]
+            files = [file for file in path.iterdir() if SHARD_FILE.fullmatch(file.name)]
         elif path.name.startswith(SAMPLES_PREFIX):
             data, files = str(read_about(path).get("data", "")), files_of(path)
         if data and files:

@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "sequences": FREE_OF_KERAS | FRAMEWORKS,
     "layers": FREE_OF_KERAS | FRAMEWORKS | {"sequences"},
     "callbacks": FREE_OF_KERAS | FRAMEWORKS | {"sequences"},
-    "cli": FREE_OF_KERAS | FRAMEWORKS | {"sequences"},
+    "cli": FREE_OF_KERAS | FRAMEWORKS | {"caches"},
 }
 
 

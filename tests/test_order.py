@@ -8,7 +8,7 @@ import pytest
 
 import keras_stream as ks
 from keras_stream._util.machine import automatic_workers, usable_cores
-from keras_stream.order.permutation import Permutation, derive_key
+from keras_stream.order.samplers import Permutation, derive_key
 from tests.helpers import Numbered, ids, stacked
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
-from keras_stream.callbacks.training_state import variables_of, warn_of_foreign_optimizers
+from keras_stream.callbacks.backup import variables_of, warn_of_foreign_optimizers
 from tests.helpers import (
     Numbered,
     as_bytes,

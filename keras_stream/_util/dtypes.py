@@ -34,7 +34,7 @@ def dtype_name(value: Any, argument: str = "dtype") -> str:
         return "bfloat16"
     try:
         dtype = np.dtype(value if isinstance(value, np.dtype) else name)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, SyntaxError):
         dtype = None
     if value is None or dtype is None or (dtype.kind not in "biufc" and dtype.name != "bfloat16"):
         raise ArgumentError(

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import secrets
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 INDEX_FOLDER = "tfrecord-index"
+SHARD_FILE = re.compile(
+    r"\.?(?P<stem>[0-9a-f]{24})\.(index|[0-9a-f]{24}\.inflated)(\.[0-9a-f]{8}\.partial)?"
+)
 SAMPLES_PREFIX = ".keras_stream-"
 ABOUT_FILE, DATA_FILE = "about.json", "samples.bin"
 INDEX_FILES = ("index.sqlite", "index.sqlite-wal", "index.sqlite-shm", "index.sqlite-journal")

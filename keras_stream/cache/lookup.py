@@ -6,9 +6,8 @@ import numpy as np
 import xxhash
 
 from keras_stream._util.trees import Array, Tree
-from keras_stream.cache.entry import Layout, Uncacheable, encode, parse_layout
 from keras_stream.cache.folder import FAULTS, Cache, discard_if_damaged
-from keras_stream.cache.store import Entry
+from keras_stream.cache.store import Entry, Layout, Uncacheable, encode, parse_layout
 from keras_stream.source import Allocate, Cached, Reading
 
 # Samples wait for one write per batch, but not past this many bytes.

@@ -12,13 +12,14 @@ from typing import Any
 import keras
 
 from keras_stream._util.checks import check_integer, some_of
-from keras_stream.callbacks.backup import Backups, check_state
-from keras_stream.callbacks.input_monitor import SequenceCallback
-from keras_stream.callbacks.training_state import (
+from keras_stream.callbacks.backup import (
+    Backups,
+    check_state,
     stateful_callbacks,
     variables_of,
     warn_of_foreign_optimizers,
 )
+from keras_stream.callbacks.input_monitor import SequenceCallback
 from keras_stream.errors import ArgumentError, StorageError, warn
 from keras_stream.loader.passes import Position
 from keras_stream.sequences.dataset import for_keras, iterate

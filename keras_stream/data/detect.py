@@ -23,7 +23,7 @@ from keras_stream.data.tables.file_lists import Column, read_table, resolve_file
 from keras_stream.data.tables.label_columns import LabelReader
 from keras_stream.errors import BAD_FILE, ArgumentError, warn
 from keras_stream.storage.listing import FileKind, Listing, is_litter
-from keras_stream.storage.local import Storage, storage_for
+from keras_stream.storage.local import Storage, is_subfolder, storage_for
 from keras_stream.storage.paths import PathTable
 
 KINDS = (ImageFiles, AudioFiles, ArrayFiles)
@@ -87,7 +87,7 @@ def _entries(storage: Storage, folder: str, most: int | None) -> tuple[list[str]
     """The files and the subfolders."""
     with storage.scan(folder) as found:
         listed = {
-            e.name: e.is_dir() for e in itertools.islice(found, most) if not is_litter(e.name)
+            e.name: is_subfolder(e) for e in itertools.islice(found, most) if not is_litter(e.name)
         }
     files = [name for name, is_folder in listed.items() if not is_folder]
     return files, sorted(name for name, is_folder in listed.items() if is_folder)

@@ -17,17 +17,22 @@ from keras_stream._util.files import fingerprint
 from keras_stream._util.trees import Array
 from keras_stream.cache.folder import open_cache
 from keras_stream.errors import ArgumentError
-from keras_stream.loader import state
 from keras_stream.loader.fetcher import Fetcher
 from keras_stream.loader.look_ahead import TASKS_PER_WORKER, LookAhead
 from keras_stream.loader.options import Options
-from keras_stream.loader.passes import Cursor, Passes, Position
+from keras_stream.loader.passes import Cursor, Passes, Position, conditions, read_state, write_state
 from keras_stream.loader.pipeline import Batch, Pipeline, none_readable
 from keras_stream.loader.reader import Outcome, read_here
 from keras_stream.order.batches import BatchSampler, Draws, Side, ZipMap
 from keras_stream.order.samplers import Bucketed, Buckets, Samples, as_array, sampler_for, take
-from keras_stream.order.shares import Hosts, names_digest, share_of
-from keras_stream.order.splits import choose_validation, group_values, identity_hashes
+from keras_stream.order.splits import (
+    Hosts,
+    choose_validation,
+    group_values,
+    identity_hashes,
+    names_digest,
+    share_of,
+)
 from keras_stream.source import Labelled, Source, classes_of
 from keras_stream.workers.pool import Pool, PoolClosed
 from keras_stream.workers.shipping import check_can_ship
@@ -320,11 +325,11 @@ class Loader:
 
     def get_state(self, position: Position | None = None) -> dict[str, Any]:
         now = self._conditions()
-        return state.write(self._seed, position or self.passes.position, now)
+        return write_state(self._seed, position or self.passes.position, now)
 
     def set_state(self, saved: Any) -> Position:
         now, chosen = self._conditions(), None if self.options.seed is None else self._seed
-        seed, position = state.read(saved, now, len(self), chosen)
+        seed, position = read_state(saved, now, len(self), chosen)
         if seed != self._seed:
             self._seed, self._seed_is_random = seed, False
             self._plan()
@@ -335,9 +340,7 @@ class Loader:
         if self._data_digest is None:
             names = names_digest(self.source, self.samples, ordered=True)
             self._data_digest = fingerprint(names, self.source.signature())
-        return state.conditions(
-            self.options, len(self.samples), self.hosts.total, self._data_digest
-        )
+        return conditions(self.options, len(self.samples), self.hosts.total, self._data_digest)
 
 
 class HasLoader:

@@ -14,9 +14,9 @@ import numpy as np
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.trees import Array, Path, map_leaves, spread
-from keras_stream.cache.entry import encode
 from keras_stream.cache.folder import Cache
 from keras_stream.cache.lookup import Lookup
+from keras_stream.cache.store import encode
 from keras_stream.errors import (
     ArgumentError,
     DataError,

@@ -10,8 +10,8 @@ from keras_stream.errors import ArgumentError
 from keras_stream.loader.loader import FindHosts, Loader
 from keras_stream.loader.options import Options
 from keras_stream.order.batches import Side
-from keras_stream.order.permutation import derive_key
-from keras_stream.order.shares import names_digest
+from keras_stream.order.samplers import derive_key
+from keras_stream.order.splits import names_digest
 from keras_stream.source import Reading, Source
 
 

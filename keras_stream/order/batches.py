@@ -6,9 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from keras_stream._util.trees import Array
-from keras_stream.order.permutation import ZIP_SIDE, derive_key
-from keras_stream.order.samplers import Buckets, Sampler, Samples, sampler_for, take
-from keras_stream.order.shares import Share
+from keras_stream.order.samplers import (
+    ZIP_SIDE,
+    Buckets,
+    Sampler,
+    Samples,
+    derive_key,
+    sampler_for,
+    take,
+)
+from keras_stream.order.splits import Share
 
 _SPARES = 8
 

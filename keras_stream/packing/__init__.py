@@ -31,9 +31,8 @@ from keras_stream.errors import ArgumentError, ArgumentTypeError, warn
 from keras_stream.loader.loader import Loader
 from keras_stream.loader.options import Options
 from keras_stream.order.batches import Draws
-from keras_stream.order.permutation import PACKING, Permutation, derive_key
-from keras_stream.order.samplers import take
-from keras_stream.order.shares import names_digest
+from keras_stream.order.samplers import PACKING, Permutation, derive_key, take
+from keras_stream.order.splits import names_digest
 from keras_stream.packing.records import as_records
 from keras_stream.packing.shards import Receipt, ShardWriter, prime
 from keras_stream.source import Cached

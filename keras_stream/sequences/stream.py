@@ -14,8 +14,7 @@ from keras_stream.loader.fetcher import Skipped
 from keras_stream.loader.loader import Loader
 from keras_stream.loader.options import Options
 from keras_stream.order.samplers import as_array
-from keras_stream.preview import DEFAULT_COUNT, DEFAULT_SIZE, draw
-from keras_stream.preview.sheet import Preview
+from keras_stream.preview import DEFAULT_COUNT, DEFAULT_SIZE, Preview, draw
 from keras_stream.sequences import summary
 from keras_stream.sequences.dataset import LoaderDataset, with_loader
 from keras_stream.sequences.hosts import find_hosts

@@ -6,7 +6,6 @@ import json
 import os
 import platform
 import random
-import re
 import shutil
 import time
 from collections.abc import Sequence
@@ -15,7 +14,13 @@ from pathlib import Path
 import numpy as np
 from isal import isal_zlib
 
-from keras_stream._util.files import INDEX_FOLDER, atomic_file, fingerprint, user_cache_folder
+from keras_stream._util.files import (
+    INDEX_FOLDER,
+    SHARD_FILE,
+    atomic_file,
+    fingerprint,
+    user_cache_folder,
+)
 from keras_stream.data.tfrecord.scan import ShardIndex, scan_shard
 from keras_stream.errors import DataError, MissingFileError
 from keras_stream.source import ParallelMap
@@ -25,9 +30,6 @@ INDEX_VERSION = 1
 DEFAULT_INFLATE_LIMIT = 32 << 30
 # Less than this is scanned sooner than worker processes start.
 _WORTH_WORKERS = 16 << 20
-_OWN_FILE = re.compile(
-    r"\.?(?P<stem>[0-9a-f]{24})\.(index|[0-9a-f]{24}\.inflated)(\.[0-9a-f]{8}\.partial)?"
-)
 _MOST_INDEXES_TIDIED = 1000
 # Until a file has been left alone this long, another process may be writing it.
 _ABANDONED_SECONDS = 600
@@ -85,7 +87,7 @@ def index_shards(
     check_crc: bool,
     inflate_limit: int,
     parallel_map: ParallelMap,
-    tolerate_damage: bool = True,
+    tolerate_damage: bool,
 ) -> list[Shard]:
     folder = user_cache_folder() / INDEX_FOLDER
     jobs = []
@@ -135,7 +137,7 @@ def _tidy(folder: Path) -> None:
     """Remove what no run can use. Indexes are small, so of many only a sample is looked at."""
     owned: dict[str, list[Path]] = {}
     for name in os.listdir(folder):
-        if match := _OWN_FILE.fullmatch(name):
+        if match := SHARD_FILE.fullmatch(name):
             owned.setdefault(match["stem"], []).append(folder / name)
     sample = set(random.Random().sample(list(owned), min(len(owned), _MOST_INDEXES_TIDIED)))
     for stem, files in owned.items():

@@ -75,7 +75,7 @@ class FeatureCatalog:
     def names(self) -> list[str]:
         shapes = {name + SHAPE_SUFFIX for name in self.stored}
         found = sorted(name for name, it in self.stats.items() if it.kinds and name not in shapes)
-        return list(dict.fromkeys([*(name for name in self.stored if name in found), *found]))
+        return list(dict.fromkeys([*filter(set(found).__contains__, self.stored), *found]))
 
     def resolve(self, name: str, declared: Feature | None = None, default: Any = None) -> Feature:
         """Return the feature with its encoding made explicit, or raise what is wrong."""

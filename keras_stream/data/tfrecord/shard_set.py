@@ -16,7 +16,7 @@ from keras_stream.data.tfrecord.writer import NUMBERED, check_not_half_published
 from keras_stream.errors import DataError, Fix, MissingFileError, warn
 from keras_stream.source import ParallelMap
 from keras_stream.storage.listing import as_patterns, expand, is_litter
-from keras_stream.storage.local import storage_for
+from keras_stream.storage.local import is_subfolder, storage_for
 
 # What lies beside shards in a folder.
 _NOT_SHARDS = re.compile(
@@ -48,7 +48,9 @@ class ShardSet:
         check_not_half_published(storage, paths)
         if not any(_PICKS_SOME.search(pattern) or storage.is_file(pattern) for pattern in patterns):
             _warn_of_missing(paths)
-        indexed = index_shards(storage, paths, check_crc, inflate_limit, parallel_map)
+        indexed = index_shards(
+            storage, paths, check_crc, inflate_limit, parallel_map, tolerate_damage
+        )
         self.check_crc = check_crc
         self.shards = Shards(storage, indexed)
         self._check(indexed, tolerate_damage)
@@ -71,7 +73,7 @@ class ShardSet:
 
     def _shards_in(self, folder: str) -> list[str]:
         with self._storage.scan(folder) as entries:
-            listed = {entry.name: entry.is_dir() for entry in entries}
+            listed = {entry.name: is_subfolder(entry) for entry in entries}
         names = sorted(
             name
             for name, is_folder in listed.items()
