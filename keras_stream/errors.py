@@ -5,6 +5,7 @@ import copy
 import errno
 import functools
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -146,8 +147,13 @@ _NOT_ABOUT_A_SAMPLE = (
 
 def blames_sample(error: BaseException | None) -> bool:
     """Whether skipping the sample is fair. Libraries wrap what went wrong, so causes count too."""
+    # What a caller is handling meanwhile is chained too, but has nothing to do with the sample.
+    caught_in = error and error.__traceback__ and error.__traceback__.tb_frame.f_back
+    callers = {frame for frame, _ in traceback.walk_stack(caught_in)} if caught_in else set()
     seen = set()
     while error is not None and id(error) not in seen and not isinstance(error, SampleError):
+        if error.__traceback__ and error.__traceback__.tb_frame in callers:
+            break
         seen.add(id(error))
         if isinstance(error, _NOT_ABOUT_A_SAMPLE) or _is_outage(error):
             return False

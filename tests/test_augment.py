@@ -91,6 +91,24 @@ def test_a_declared_mask_is_never_blended_also_as_an_input(tmp_path):
     assert not (x["mask"] % 9).any() and not (mask % 9).any()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"augment": lambda x, y, rng: A.RandomFlip()(x, y, rng)},
+        {"augment": A.RandomFlip(), "transform": lambda x, y: (x, y[..., 1:2])},
+    ],
+)
+def test_a_declared_target_of_other_proportions_moves_also_after_your_functions(tmp_path, options):
+    paths = [save_image(tmp_path / "a.png", IMAGE)] * 16
+    wide = {"image_size": (20, 40)}
+    ((x, y),) = ks.ImageListSequence(
+        paths, paths, image_size=20, target_options=wide, seed=0, workers=0, **options
+    )
+    flipped = x[:, 0, 0, 1] > 0
+    assert 0 < flipped.sum() < 16
+    assert np.array_equal(y[:, 0, 0].max(axis=1) > 0, flipped)
+
+
 def test_a_subclass_sees_the_whole_image_and_cannot_spoil_the_source(tmp_path):
     class Inverting(A.RandomCrop):
         def __call__(self, x, y, rng):

@@ -28,7 +28,7 @@ def sequence(**options):
 
 def alter_adapter(monkeypatch, old, new):
     """Have Keras use a copy of its adapter, from a file of another name, with this change."""
-    source, space = inspect.getsource(py_dataset_adapter), {"__name__": "altered"}
+    source, space = inspect.getsource(py_dataset_adapter), {"__name__": "keras.altered"}
     assert re.search(old, source)
     source = re.sub(r"@keras_export\(.*\)", "", re.sub(old, new, source))
     exec(compile(source, "renamed.py", "exec"), space)
@@ -197,3 +197,31 @@ def test_look_ahead_stays_full_under_shuffled_requests(shuffle, monkeypatch):
     recording_model()[0].fit(data, epochs=2, verbose=0)
     assert len(misses) >= 80
     assert sum(misses) <= 4  # The probes, and the first batch of a pass.
+
+
+@on_each_backend
+def test_the_users_own_epoch_hooks_count_inside_a_model():
+    def short_passes(data):
+        for _ in range(3):
+            data.on_epoch_begin()
+            yield from (data[0], data[1])
+            data.on_epoch_end()
+
+    class OwnLoop(keras.Model):
+        def fit(self, data):
+            return ids(short_passes(data))
+
+    planned = sequence()
+    assert OwnLoop().fit(sequence()) == [it for _ in range(3) for it in ids(planned)[:4]]
+
+
+@on_each_backend
+def test_a_look_in_a_subclass_uses_up_no_pass():
+    class Looking(ks.StreamSequence):
+        def on_epoch_begin(self):
+            self._loader = self[0]  # A name that a subclass may well choose.
+
+    model, recorder = recording_model()
+    model.fit(Looking(Numbered(24), batch_size=2, seed=1, workers=0), epochs=2, verbose=0)
+    planned = sequence()
+    assert recorder.seen() == ids(planned) + ids(planned)

@@ -29,6 +29,11 @@ def test_a_value_for_all_or_by_part(pad_value, expected):
     assert fills(ks.ZipSequence(padded(), padded(), pad_value=pad_value)[0]) == expected * 2
 
 
+def test_a_zip_adds_its_values_to_those_of_its_sides():
+    data = ks.ZipSequence(padded(pad_value={"y": 0}), padded(), pad_value={"x": 5})
+    assert fills(data[0]) == [5, 0, 0, 5, -1, 0]
+
+
 def test_every_kind_of_sequence_takes_it(tmp_path):
     for n in (1, 2):
         soundfile.write(tmp_path / f"{n}.wav", np.zeros(n), 8000)
@@ -60,6 +65,7 @@ def test_every_kind_of_sequence_takes_it(tmp_path):
         (0.5, "y cannot be padded: the value 0.5 does not fit in int32"),
         ({"labels": 0}, "names 'labels', but the parts"),
         ([0, 0], "must be a number"),
+        ("x", "all parts are numbers"),
     ],
 )
 def test_values_that_cannot_work_are_refused(pad_value, message):

@@ -1,9 +1,7 @@
-import copy
 import json
 import os
 import signal
 import time
-import types
 
 import keras
 import numpy as np
@@ -187,88 +185,6 @@ def test_optimizers_are_found_wherever_the_model_keeps_them():
         model.native = torch.optim.Adam(model.parameters())
         with pytest.warns(ks.KerasStreamWarning, match="Adam, which is not a Keras optimizer"):
             warn_of_foreign_optimizers(model)
-
-
-class Decay(keras.callbacks.Callback):
-    """Sets the rate after each step, from a count of its own."""
-
-    def on_train_begin(self, logs=None):
-        self.state = {"steps": np.int64(0), 3: (np.float32([0.5]), None)}
-
-    def on_train_batch_end(self, batch, logs=None):
-        self.state["steps"] += 1
-        self.model.optimizer.learning_rate = self.state[3][0][0] / (20 + self.state["steps"])
-
-    def get_state(self):
-        return self.state
-
-    def set_state(self, state):
-        self.state = state
-
-
-@pytest.mark.backends
-@pytest.mark.parametrize("place", [0, 2, 4])
-@pytest.mark.parametrize("extra", ["plateau", "own"])
-def test_other_callbacks_go_on_where_they_stopped_wherever_resume_stands(tmp_path, place, extra):
-    x, stock = np.ones((8, 1), np.float32), keras.callbacks
-
-    def run(name, stop=None):
-        data = ks.ArraySequence(x, x * 10, batch_size=4, seed=0, workers=0)
-        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "zeros")])
-        model.compile(keras.optimizers.SGD(0.0125), "mse")
-        callbacks = [
-            stock.ModelCheckpoint(tmp_path / f"{name}.keras", save_best_only=True),
-            stock.EarlyStopping(patience=5, restore_best_weights=True),
-            stock.ReduceLROnPlateau(patience=3, factor=0.5) if extra == "plateau" else Decay(),
-            StopAt(stop or -1),
-        ]
-        callbacks.insert(place, ks.callbacks.Resume(data, tmp_path / name, save_freq=1))
-        fit = model.fit(data, validation_data=(x, x), epochs=12, verbose=0, callbacks=callbacks)
-        best = keras.saving.load_model(tmp_path / f"{name}.keras")
-        ends = [*model.get_weights(), *best.get_weights(), fit.history["loss"][-1], fit.epoch[-1]]
-        return [np.asarray(value).tolist() for value in ends]
-
-    with pytest.raises(Stopped):
-        run("broken", stop=8)
-    assert run("broken") == run("whole")
-
-
-def test_state_that_cannot_be_saved_or_is_missing_is_named(tmp_path):
-    data = ks.StreamSequence(Numbered(8), batch_size=2, workers=0)
-
-    def fit(*callbacks):
-        resume = ks.callbacks.Resume(data, tmp_path, 1)
-        recording_model()[0].fit(data, verbose=0, callbacks=[resume, *callbacks])
-
-    unsavable = Decay()
-    unsavable.get_state = lambda: {"file": tmp_path}
-    with pytest.raises(TypeError, match="nothing is pickled"):
-        fit(unsavable)
-    with pytest.raises(Stopped):
-        fit(StopAt(3))
-    with pytest.warns(ks.KerasStreamWarning, match=r"no state for 'EarlyStopping\(loss\)"):
-        fit(keras.callbacks.EarlyStopping("loss"))
-
-
-@pytest.mark.backends
-def test_each_trial_of_a_tuner_gets_copies_and_a_backup_of_its_own(tmp_path):
-    data = ks.StreamSequence(Numbered(8), batch_size=2, workers=0)
-    given = [ks.callbacks.InputMonitor(data, False), ks.callbacks.Resume(data, tmp_path, 1)]
-
-    def trial(number, *more):
-        tuners = keras.callbacks.Callback()
-        tuners.trial = types.SimpleNamespace(trial_id=str(number))
-        model, recorder = recording_model()
-        steps = []
-        count = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda n, logs: steps.append(n))
-        fit = model.fit(data, verbose=0, callbacks=[*copy.deepcopy(given), tuners, count, *more])
-        assert "input_wait" in fit.history
-        assert sorted(recorder.seen()) == list(range(8))
-        return steps
-
-    with pytest.raises(Stopped):
-        trial(0, StopAt(3))
-    assert (trial(1), trial(0)) == ([0, 1, 2, 3], [2, 3])
 
 
 def test_sigterm_is_not_held_back_in_a_later_fit(tmp_path):

@@ -69,6 +69,15 @@ def test_what_is_wrong_with_one_file_is_skipped(error):
         assert ids(data) == [0, 1, 2, 4, 5]
 
 
+def test_an_error_that_the_caller_is_handling_changes_nothing():
+    data = ks.StreamSequence(Failing(6, lambda: int("x")), on_error="skip", **ORDERED)
+    try:
+        raise ConnectionError
+    except ConnectionError:
+        with pytest.warns(ks.KerasStreamWarning, match="Skipped 1"):
+            assert ids(data) == [0, 1, 2, 4, 5]
+
+
 FAULTS = {
     "error": raising(ValueError()),
     "crash": lambda: os.kill(os.getpid(), signal.SIGKILL),

@@ -1,13 +1,16 @@
 """A source or a cache that changes never gives old rows, and what is dead does not pile up."""
 
+import copy
 import functools
 import json
 import os
 import shutil
 import sqlite3
 import threading
+import time
 
 import h5py
+import keras
 import numpy as np
 import pytest
 
@@ -126,8 +129,108 @@ def test_what_reading_itself_changes_is_no_setting(workers):
     source = Counting(12, 1)
     options = {"batch_size": 2, "workers": workers, "use_multiprocessing": False}
     data = ks.StreamSequence(source, cache=True, **options)
-    assert [hits(data) for _ in range(3)][1:] == [12, 12]
+    assert [hits(data) for _ in range(4)][2:] == [12, 12]  # Look-ahead outruns the first pass.
     assert len(ks.caches.list_caches()) == 1
+
+
+class Lazy(Scaled):
+    """Opens a file on first use, loads its values late, and counts what is rare."""
+
+    gain, database, loaded, rare = 1, None, None, 0
+
+    def _connect(self):
+        self.database = self.database or sqlite3.connect(":memory:", check_same_thread=False)
+
+    def __getitem__(self, i):
+        self._connect()
+        if self.loaded is None:
+            self.loaded = np.arange(len(self))
+        if i == 9:
+            self.rare += 1
+        return np.float32([self.loaded[i] * self.scale * self.gain]), os.getpid()
+
+
+class Subset:
+    __slots__ = ("inner",)
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, i):
+        return self.inner[i]
+
+    def version(self, i):
+        return 0
+
+
+@caching
+@pytest.mark.parametrize("wrap", [Subset, lambda it: it], ids=["wrapped", "bare"])
+def test_what_reading_sets_hides_no_change_and_is_none(any_workers, cache, wrap):
+    class Own(Lazy):
+        gain = 1
+
+    source = Own(12, 1)
+    data = ks.StreamSequence(wrap(source), batch_size=2, shuffle=False, cache=cache, **any_workers)
+    assert sum(values(data)) == 66
+    assert [hits(data) for _ in range(2)][1] == 12 * bool(cache)
+    source.scale += 1
+    assert sum(values(data)) == 132
+    source.loaded = np.ones(12)
+    assert sum(values(data)) == 24
+
+
+def test_an_attribute_of_the_class_counts():
+    class Own(Lazy):
+        gain = 1
+
+    data = ks.StreamSequence(Own(12, 1), cache=True, workers=0)
+    assert sum(values(data)) == 66
+    Own.gain = 0
+    assert sum(values(data)) == 0
+
+
+def test_a_look_at_the_source_or_a_layer_in_it_restarts_nothing():
+    source = Lazy(12, 1)
+    data = ks.StreamSequence(source, workers=1)
+    workers = set(stacked(data, 1))
+    source[9]
+    assert set(stacked(data, 1)) == workers
+    source.scale = 2
+    with pytest.warns(ks.KerasStreamWarning, match="'scale'.*keep the old values"):
+        list(data)
+    source = Scaled(4, 1)
+    source.layer = keras.layers.Rescaling(2)
+    data = ks.StreamSequence(source, cache=True, workers=0)
+    list(data), time.sleep(1.1)
+    assert hits(data) == 4
+
+
+def test_a_copy_has_the_new_values_and_leaves_the_cache_right():
+    source = Scaled(12, 1)
+    data = ks.StreamSequence(source, cache=True, shuffle=False, batch_size=2, workers=0)
+    data[0]
+    source.scale = 2
+    assert values(copy.deepcopy(data)) == list(range(0, 24, 2))
+    source.scale = 1
+    assert values(data) == list(range(12))
+
+
+def test_a_source_may_hold_a_memmap_or_an_open_hdf5_file(tmp_path):
+    class Mapped(Scaled):
+        def __getitem__(self, i):
+            return (self.scale[i : i + 1] + self.file["x"][i],)
+
+    source = Mapped(4, np.memmap(tmp_path / "m", np.int32, "w+", shape=4))
+    with h5py.File(tmp_path / "x.h5", "w") as source.file:
+        source.file["x"] = np.zeros(4, np.int32)
+        data = ks.StreamSequence(source, cache=True, workers=0)
+        for total in range(3):
+            assert sum(values(data)) == total
+            time.sleep(0.02)  # File times have a tick.
+            source.scale[2] += 1
 
 
 def test_changed_files_take_the_room_of_their_old_entries(tmp_path):

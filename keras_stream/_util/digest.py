@@ -9,7 +9,7 @@ import hashlib
 import os
 import sys
 from collections.abc import Iterable
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -34,8 +34,18 @@ def digest_of(value: Any) -> str:
     return str(state.hexdigest())
 
 
-def _is_library(module_name: str | None) -> bool:
-    name = (module_name or "").partition(".")[0]
+def attributes_of(value: object) -> dict[str, Any]:
+    """Those of the instance itself, in its dict or in slots."""
+    members = (item for base in type(value).__mro__ for item in vars(base).items())
+    slots = [name for name, member in members if isinstance(member, MemberDescriptorType)]
+    filled = {
+        name: getattr(value, name) for name in slots if name[:2] != "__" and hasattr(value, name)
+    }
+    return {**filled, **getattr(value, "__dict__", {})}
+
+
+def is_library(module_name: object) -> bool:
+    name = str(module_name).partition(".")[0]
     path = getattr(sys.modules.get(name), "__file__", None) or ""
     return name in sys.stdlib_module_names or "-packages" in path or name == "keras_stream"
 
@@ -56,6 +66,8 @@ def _feed(state: Any, value: Any, seen: dict[int, tuple[int, Any]]) -> None:
 
 def _parts(value: Any) -> list[Any]:
     if isinstance(value, np.memmap) and value.filename:
+        if value.mode != "r":
+            value.flush()  # Only the first write to a page since then moves the file's times.
         status = os.stat(value.filename)
         place = value.ctypes.data - np.frombuffer(value._mmap, np.uint8).ctypes.data  # type: ignore[attr-defined]
         layout = (value.offset, place, value.shape, value.strides, value.dtype.str)
@@ -73,7 +85,7 @@ def _parts(value: Any) -> list[Any]:
         return [value.__name__, str(vars(value).get("__version__"))]
     if isinstance(value, CodeType):
         return [value.co_code, value.co_consts, value.co_names]
-    if isinstance(value, FunctionType | type) and _is_library(value.__module__):
+    if isinstance(value, FunctionType | type) and is_library(value.__module__):
         return [_HOMES_IN_STATE.get(value.__module__, value.__module__), value.__qualname__]
     if isinstance(value, FunctionType):
         return _function_parts(value)

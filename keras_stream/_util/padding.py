@@ -1,6 +1,6 @@
 """Stacks arrays of different shapes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,12 @@ from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.source import Allocate, Part
 
 
-def pad_value_for(option: Any, path: Path, part: Part, dtype: np.dtype[Any]) -> Any:
+def pad_value_for(options: Sequence[Any], path: Path, part: Part, dtype: np.dtype[Any]) -> Any:
     """What pads this part: the user's choice by name, the source's, the user's for all, or ours."""
-    choices = [part.pad_value, None if path[0] == 2 else option]  # Padding must weigh nothing.
-    if isinstance(option, Mapping):
-        names = [*path[:0:-1], part.name, spell_path(path[:1])]
-        choices = [*map(option.get, names), part.pad_value]
-    for value in (*choices, part.usual_pad_value):
+    names = [*path[:0:-1], part.name, spell_path(path[:1])]
+    by_name = [it.get(name) for it in options if isinstance(it, Mapping) for name in names]
+    for_all = [it for it in options if not isinstance(it, Mapping) and path[0] != 2]  # Not weights.
+    for value in (*by_name, part.pad_value, *for_all, part.usual_pad_value):
         if value is not None and isinstance(value, str | bytes) == dtype.hasobject:
             try:
                 return value if dtype.hasobject else convert(np.asarray(value), dtype, True)[()]

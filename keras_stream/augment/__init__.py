@@ -51,7 +51,7 @@ class _Operation(Step):
 
         def follow(path: Path, leaf: Any) -> Any:
             role = roles.get(path) or _likely_role(leaf, first, is_input=not path[0])
-            if role not in (Role.IMAGE, Role.MASK):
+            if role not in (Role.IMAGE, Role.MASK) or np.ndim(leaf) not in (2, 3):
                 return leaf
             image = np.atleast_3d(leaf)
             interpolation = self.interpolation if role is Role.IMAGE else "nearest"

@@ -37,9 +37,13 @@ class Cache:
     def __init__(self, folder: Path, limit: int, space: CacheSpace) -> None:
         self.folder, self.limit, self.block_rows = folder, limit, space.block_rows
         self.maker = xxhash.xxh3_64_intdigest(ascii((__version__, space.maker)).encode())
-        self.writer = secrets.randbits(62)
+        self.renew()
         self.readable = self.writable = True
         self._local = threading.local()
+
+    def renew(self) -> None:
+        """Count as another run from now on, so that what was stored until now is checked."""
+        self.writer = secrets.randbits(62)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_local": None}

@@ -88,7 +88,7 @@ def stateful_callbacks(callbacks: Sequence[Any]) -> dict[str, Any]:
     """Those that remember something, each under a name that it will have again in a later run."""
     found: dict[str, Any] = {}
     turns: Counter[str] = Counter()
-    for callback in _unnested(callbacks):
+    for callback in unnested(callbacks):
         if _stock_names(callback) or _has_own_state(callback):
             name = f"{type(callback).__name__}({getattr(callback, 'monitor', '')})"
             turns[name] += 1
@@ -96,10 +96,10 @@ def stateful_callbacks(callbacks: Sequence[Any]) -> dict[str, Any]:
     return found
 
 
-def _unnested(callbacks: Sequence[Any]) -> Iterator[Any]:
+def unnested(callbacks: Sequence[Any]) -> Iterator[Any]:
     for callback in callbacks:
         is_list = isinstance(callback, keras.callbacks.CallbackList)
-        yield from _unnested(callback.callbacks) if is_list else [callback]
+        yield from unnested(callback.callbacks) if is_list else [callback]
 
 
 def _stock_names(callback: Any) -> list[str]:
@@ -116,7 +116,13 @@ def callback_state(callback: Any) -> dict[str, Any]:
     stock = {
         name: getattr(callback, name) for name in _stock_names(callback) if name not in lacking
     }
-    return {"stock": stock, **({"own": callback.get_state()} if _has_own_state(callback) else {})}
+    if _has_own_state(callback):
+        try:
+            _plain(own := callback.get_state(), [])
+            return {"stock": stock, "own": own}
+        except Exception as error:  # The method may have been written for something else.
+            warn(f"Resume cannot save {type(callback).__name__}, which will start anew. {error}")
+    return {"stock": stock}
 
 
 def restore_callback(callback: Any, state: dict[str, Any]) -> None:
@@ -141,7 +147,7 @@ def _plain(value: Any, arrays: list[Array]) -> Any:
         return {
             "list" if isinstance(value, list) else "tuple": [_plain(it, arrays) for it in value]
         }
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or type(value) in (bool, int, float) or isinstance(value, str):
         return value
     is_tensor = keras.ops.is_tensor(value) or isinstance(value, keras.Variable)
     array = np.asarray(keras.ops.convert_to_numpy(value) if is_tensor else value)
@@ -168,27 +174,23 @@ def _rebuilt(value: Any, read: Callable[[int], bytes]) -> Any:
     return kinds[kind](_rebuilt(item, read) for item in content)
 
 
-def check_state(callback: Any) -> None:
-    _plain(callback_state(callback), [])
-
-
 class Backups:
     """One host's backups, numbered by the steps done in all."""
 
     def __init__(self, folder: Path, prefix: str, kept: int) -> None:
-        self._folder = folder
+        self.folder = folder
         self._prefix = prefix
         self._kept = kept
 
     def numbers(self) -> list[int]:
         found = (
             re.fullmatch(rf"{re.escape(self._prefix)}(\d+)\.zip", path.name)
-            for path in self._folder.glob("*.zip")
+            for path in self.folder.glob("*.zip")
         )
         return sorted(int(match[1]) for match in found if match)
 
     def path(self, number: int) -> Path:
-        return self._folder / f"{self._prefix}{number}.zip"
+        return self.folder / f"{self._prefix}{number}.zip"
 
     def save(
         self, number: int, facts: dict[str, Any], variables: list[Any], callbacks: dict[str, Any]
@@ -216,7 +218,7 @@ class Backups:
                 archive.writestr("about.json", json.dumps(about))
         except OSError as error:
             raise StorageError(
-                f"Could not write a backup to {str(self._folder)!r}: {error}. Earlier ones are "
+                f"Could not write a backup to {str(self.folder)!r}: {error}. Earlier ones are "
                 f"intact."
             ) from error
         self.delete(keep=[other for other in self.numbers() if other <= number][-self._kept :])
@@ -224,7 +226,7 @@ class Backups:
     def delete(self, keep: list[int]) -> None:
         for number in set(self.numbers()) - set(keep):
             self.path(number).unlink(missing_ok=True)
-        for unfinished in self._folder.glob(f".{self._prefix}*.partial"):
+        for unfinished in self.folder.glob(f".{self._prefix}*.partial"):
             unfinished.unlink(missing_ok=True)
 
     def facts(self, number: int) -> dict[str, Any]:

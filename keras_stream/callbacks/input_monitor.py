@@ -29,7 +29,7 @@ class SequenceCallback(keras.callbacks.Callback):  # type: ignore[misc]
                 "`seq` must be the keras_stream sequence that `fit` trains on. "
                 f"Received a {type(seq).__name__}."
             )
-        self._seq, self._loader = seq, loader_of(seq)
+        self._seq, self._ks_loader = seq, loader_of(seq)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """KerasTuner copies callbacks for each trial, but not the data. `fit` resets the rest."""
@@ -64,7 +64,7 @@ class InputMonitor(SequenceCallback):
         self._deliveries: deque[Delivery] = deque()
         self._training: weakref.WeakKeyDictionary[Cursor, bool] = weakref.WeakKeyDictionary()
         self.on_train_end()
-        self._loader.observers = [*self._loader.observers, self._observe]
+        self._ks_loader.observers = [*self._ks_loader.observers, self._observe]
         self._batches_per_step = self.model.steps_per_execution  # On JAX, `self.model` is costly.
         self._trainer = threading.current_thread()
         self._warm = False
@@ -72,8 +72,8 @@ class InputMonitor(SequenceCallback):
         self._epochs = 0
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._loader.observers = [
-            other for other in self._loader.observers if other != self._observe
+        self._ks_loader.observers = [
+            other for other in self._ks_loader.observers if other != self._observe
         ]
         self._deliveries.clear()
 
@@ -84,7 +84,7 @@ class InputMonitor(SequenceCallback):
         self._validating = False
 
     def _observe(self, delivery: Delivery) -> None:
-        is_pass = delivery.cursor is self._loader.passes.latest and not self._validating
+        is_pass = delivery.cursor is self._ks_loader.passes.latest and not self._validating
         if not self._training.setdefault(delivery.cursor, is_pass):
             return
         if self._warm and threading.current_thread() is self._trainer:
@@ -127,21 +127,21 @@ class InputMonitor(SequenceCallback):
                 f"the cache"
             )
         self._epochs += 1
-        filling = self._loader.fetcher.is_cached and self._epochs == 1 and hits < 0.9
+        filling = self._ks_loader.fetcher.is_cached and self._epochs == 1 and hits < 0.9
         slow = wait > _BOTTLENECK_SHARE and self._waited > _LEAST_WAIT_SECONDS
         if slow and not (self._advised or filling):
             self._advised = True
             warn(f"Training waited for data {wait:.0%} of the time. {self._advice(hits)}")
 
     def _advice(self, hits: float) -> str:
-        seq, options = self._seq, self._loader.options
+        seq, options = self._seq, self._ks_loader.options
         if seq.num_workers < automatic_workers():
             return f'There are cores for {automatic_workers()} workers: use `workers="auto"`.'
         functions = options.transform or options.augment
         if functions and not options.use_multiprocessing:
             return "Threads share one interpreter lock: use `use_multiprocessing=True`."
-        cached = self._loader.fetcher.is_cached
-        if not (cached or options.cache or self._loader.source.stays_here):
+        cached = self._ks_loader.fetcher.is_cached
+        if not (cached or options.cache or self._ks_loader.source.stays_here):
             also = (
                 " If that is not enough, speed up `transform` and `augment`." if functions else ""
             )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.digest import digest_of
+from keras_stream._util.digest import attributes_of, digest_of
 from keras_stream._util.trees import Array, Tree
 from keras_stream.errors import ArgumentError, ArgumentTypeError, warn
 from keras_stream.source import (
@@ -105,8 +105,8 @@ class UserSource(Labelled, Stored, Cached, Changing):
 
     def cache_space(self) -> CacheSpace:
         kind, caveat = type(self.samples), ""
-        settings = getattr(self.samples, "__dict__", None)
-        if settings is None or isinstance(self.samples, list | dict | np.ndarray):
+        settings: Any = attributes_of(self.samples)
+        if not settings or isinstance(self.samples, list | dict | np.ndarray):
             settings = self.samples
         elif self._has("version"):
             # `version` answers for what grows with the samples, so the source may grow.

@@ -11,7 +11,7 @@ import numpy as np
 from keras_stream._util.checks import counted, some_of
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array, spread
-from keras_stream.errors import warn
+from keras_stream.errors import ArgumentTypeError, warn
 from keras_stream.loader.changes import Changes
 from keras_stream.loader.options import Options
 from keras_stream.loader.pipeline import Audit, Batch, Failure, Fill, Pipeline, Survey
@@ -21,6 +21,7 @@ from keras_stream.order.samplers import Samples, as_array
 from keras_stream.source import Changing, Surveyed
 from keras_stream.workers.memory import WHOLE_TASK
 from keras_stream.workers.pool import Job, Pool, Watch
+from keras_stream.workers.shipping import check_can_ship
 from keras_stream.workers.supervisor import Supervisor
 
 _AUDIT_CANDIDATES = 64
@@ -107,6 +108,7 @@ class Fetcher:
         if _functions_of(pipeline):
             self._watched.append((None, Changes(functools.partial(_functions_of, pipeline))))
         self.is_cached = any(own.cache for own in pipeline.all())
+        self._distrust_cache()  # This may be a copy, which will go its own way.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fetcher, (self.pipeline, self._options)
@@ -115,38 +117,60 @@ class Fetcher:
         self.workers.close()
         self.pipeline.close()
 
-    def take_up_changes(self, between_passes: bool) -> bool:
-        """Start anew if the user has changed the source or a function, and say whether so."""
+    def take_up_changes(self, between_passes: bool) -> None:
+        """Start anew if the user has changed the source or a function."""
         copied = self.workers.uses_processes or self.is_cached
         if not (self._watched and (between_passes or copied or self.workers.size)):
-            return False
+            return
         with self._lock:
             changes = [(own, watch.found(between_passes)) for own, watch in self._watched]
-            names = [name for _, found in changes for name in found]
-            if not names:
-                return False
+            names = [name for _, change in changes for name in change.settings]
+            if not (names or any(change.is_suspect for _, change in changes)):
+                return
+            if not self._can_restart(names):
+                return
             self.close()
-            self._surveys.clear()
-            for own, found in changes:
-                if found and own is not None and isinstance(own.source, Changing):
+            self._distrust_cache()
+            for own, change in changes:
+                if change.settings and own is not None and isinstance(own.source, Changing):
+                    self._surveys.clear()
                     own.source.refresh()
                     own.cache = own.cache and own.cache.reopened(own.source, self.has_read)
-        if copied and self.has_read and not between_passes:
+        if names and copied and self.has_read and not between_passes:
             self.reports.warn_once(
                 "changed in mid-pass",
                 f"{some_of(filter(None, names))} of the source or a function changed in the middle "
                 "of a pass. Later batches have the new values, but each change restarts the "
                 "workers and the cache. Make such changes between epochs.",
             )
+
+    def _can_restart(self, changed: list[str]) -> bool:
+        """Reading a sample yourself may have opened a file in the source since it was sent."""
+        try:
+            if self.workers.uses_processes and self.has_read:
+                check_can_ship("it", self.pipeline)
+        except ArgumentTypeError as error:
+            if changed:
+                warn(
+                    f"{some_of(filter(None, changed))} of the source or a function changed, but "
+                    f"the workers keep the old values, because it can no longer be sent to them "
+                    f"({error.__cause__}). Close the files that it holds, and make a new sequence."
+                )
+            return False
         return True
 
+    def _distrust_cache(self) -> None:
+        self._trusted.clear()
+        for own in self.pipeline.all():
+            if own.cache is not None:
+                own.cache.renew()
+
     @contextlib.contextmanager
-    def first_read(self) -> Iterator[None]:
-        """In this process, reading may itself change the source, which must not count."""
+    def reading_here(self) -> Iterator[None]:
+        """Without processes, reading may itself change the source, which must not count."""
         with contextlib.ExitStack() as stack:
             for _, watch in () if self.workers.uses_processes else self._watched:
                 stack.enter_context(watch.by_reading())
-            self.has_read = True
             yield
 
     def submit(self, pool: Pool, draws: Draws, first_good_only: bool = False) -> Job:

@@ -1,7 +1,6 @@
 """One view of a source: its samples, their order, and the passes that are read from it."""
 
 import contextlib
-import copy
 import dataclasses
 import random
 import threading
@@ -96,7 +95,8 @@ class Loader:
         **changes: Any,
     ) -> "Loader":
         """Some of the samples, on the same workers. `changes` are to options about the order."""
-        view = copy.copy(self)
+        view = Loader.__new__(Loader)
+        view.__setstate__(vars(self))
         options = dataclasses.replace(
             self.options.ordered() if ordered else self.options, **changes
         )
@@ -123,6 +123,7 @@ class Loader:
         self._plan()
 
     def __getstate__(self) -> dict[str, Any]:
+        self.fetcher.take_up_changes(between_passes=True)  # The copy will know no earlier state.
         own = ("_views", "_lock", "_ahead", "observers")
         return {name: value for name, value in vars(self).items() if name not in own}
 
@@ -263,14 +264,17 @@ class Loader:
         else:
             number, first = self.passes.next_to_read()
             draws = (self.batches.draws(number, step) for step in range(first, len(self)))
-        return read_here(self.pipeline, draws, on_a_copy=self.fetcher.workers.uses_processes)
+        self.fetcher.take_up_changes(between_passes=True)
+        with self.fetcher.reading_here():
+            yield from read_here(self.pipeline, draws, self.fetcher.workers.uses_processes)
 
     def _read(self, cursor: Cursor, index: int, stand_in: bool = False) -> Batch:
         fetcher = self.fetcher
         with self._lock:
             fetcher.take_up_changes(between_passes=cursor.served == cursor.start)
             position, upcoming = cursor.advance(index)
-            with contextlib.nullcontext() if fetcher.has_read else fetcher.first_read():
+            has_read, fetcher.has_read = fetcher.has_read, True
+            with contextlib.nullcontext() if has_read else fetcher.reading_here():
                 while True:
                     pool = fetcher.workers.pool(lambda: cursor.cancelled)
                     with contextlib.suppress(PoolClosed):  # If another view closed it, start anew.
@@ -279,8 +283,8 @@ class Loader:
                         batch = ahead.get(position, upcoming, cursor.sequential)
                         if batch.values is None and stand_in:
                             self._stand_in(ahead, position, batch)
-                        if is_first:
-                            self.pipeline.check_pad_names(ahead.dtypes)
+                        if is_first and ahead.dtypes:
+                            self.pipeline.check_pad_value(ahead.dtypes)
                             self.has_text = any(it.hasobject for it in ahead.dtypes.values())
                         return batch
 
@@ -346,11 +350,11 @@ class Loader:
 class HasLoader:
     """What a sequence is to the parts that must not import Keras."""
 
-    _loader: Loader
+    _ks_loader: Loader
 
 
 def loader_of(sequence: HasLoader) -> Loader:
-    return sequence._loader
+    return sequence._ks_loader
 
 
 def changes_batches(sequence: Any) -> bool:

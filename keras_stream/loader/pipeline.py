@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import operator
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -119,7 +119,13 @@ class Pipeline:
         owner = self.owner_of(number)
         return owner.source.key(number - owner.first_number)
 
-    def check_pad_names(self, paths: Iterable[Path]) -> None:
+    def check_pad_value(self, paths: Mapping[Path, np.dtype[Any]]) -> None:
+        if isinstance(self.pad_value, str | bytes) and not any(
+            it.hasobject for it in paths.values()
+        ):
+            raise ArgumentError(
+                f"`pad_value` is the text {self.pad_value!r}, but all parts are numbers."
+            )
         if isinstance(self.pad_value, Mapping):
             names = {part.name for own in self.all() for part in own.source.parts.values()}
             names |= {key for path in paths for key in path if isinstance(key, str)}

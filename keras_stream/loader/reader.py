@@ -239,12 +239,11 @@ class Reader:
             return self.pipeline.pads if self._steps else self._source.pads
         return declared
 
-    def pad_value(self, path: Path, dtype: np.dtype[Any], inherited: Any = None) -> Any:
-        side, own = self._origin(path)
-        option = self.pipeline.pad_value if inherited is None else inherited
+    def pad_value(self, path: Path, dtype: np.dtype[Any], *of_zips: Any) -> Any:
+        (side, own), options = self._origin(path), (*of_zips, self.pipeline.pad_value)
         if side is not self:
-            return side.pad_value(own, dtype, option)
-        return pad_value_for(option, path, self._source.parts.get(path, _UNDECLARED), dtype)
+            return side.pad_value(own, dtype, *options)
+        return pad_value_for(options, path, self._source.parts.get(path, _UNDECLARED), dtype)
 
 
 class Outcome(NamedTuple):

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,9 @@ from keras_stream.errors import ArgumentError
 from keras_stream.source import Role, Sample
 
 Roles = dict[Path, Role]
+
+# While a user's function runs: the role of each target by its size, for any step that it calls.
+_targets: ContextVar[dict[object, Role] | None] = ContextVar("targets", default=None)
 
 
 class Step(abc.ABC):
@@ -28,7 +32,9 @@ class Step(abc.ABC):
         return [self]
 
     def __call__(self, x: Tree, y: Tree, rng: np.random.Generator) -> tuple[Tree, Tree]:
-        return self.apply((x, y, None), {}, rng)[:2]
+        targets, sizes = _targets.get() or {}, _sizes((None, y, None))
+        roles = {path: targets[size] for path, size in sizes.items() if size in targets}
+        return self.apply((x, y, None), roles, rng)[:2]
 
 
 class UserStep(Step):
@@ -41,21 +47,30 @@ class UserStep(Step):
         # Functions often work in place; that must reach neither the source nor an aliased target.
         (x, y), weight = map_leaves(_own_copy, sample[:2]), sample[2]
         extra = () if self._name == "transform" else (rng,)
-        if isinstance(self._function, Step) and getattr(weight, "ndim", 0) > 1:
-            x, (y, weight) = self._function(x, (y, weight), rng)  # Pixel weights move along.
-            returned: Any = x, y
-        else:
-            returned = self._function(x, y, *extra)
+        before = _sizes(sample) if roles else {}
+        pictures = (path for path, role in roles.items() if role in (Role.IMAGE, Role.MASK))
+        token = _targets.set({before.get(path): roles[path] for path in pictures if path[0] == 1})
+        try:
+            if isinstance(self._function, Step) and getattr(weight, "ndim", 0) > 1:
+                x, (y, weight) = self._function(x, (y, weight), rng)  # Pixel weights move along.
+                returned: Any = x, y
+            else:
+                returned = self._function(x, y, *extra)
+        finally:
+            _targets.reset(token)
         if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
             raise ArgumentError(
                 f"`{self._name}` must return (x, y), with y=None where there are no labels. "
                 f"It returned {type(returned).__name__}."
             )
         changed = returned[0], returned[1], returned[2] if len(returned) == 3 else weight
-        if roles:  # A part that keeps its shape is taken to be what it was.
-            before, after = _shapes(sample), _shapes(changed)
-            for path in [path for path in roles if before.get(path) != after.get(path)]:
-                del roles[path]
+        if roles:  # A part that keeps its size is taken to be what it was.
+            after = _sizes(changed)
+            for path, role in list(roles.items()):
+                if before.get(path) != after.get(path):
+                    del roles[path]
+                elif role is Role.IMAGE and path[0] and _form(sample, path) != _form(changed, path):
+                    roles[path] = Role.MASK  # It may now be class numbers.
         return changed
 
     def __repr__(self) -> str:
@@ -75,5 +90,11 @@ def _own_copy(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray | list) else value
 
 
-def _shapes(sample: Sample) -> dict[Path, object]:
-    return {path: getattr(leaf, "shape", None) for path, leaf in leaves_with_paths(sample)}
+def _sizes(sample: Sample) -> dict[Path, object]:
+    """Each part's shape, without the channels of an image."""
+    return {path: getattr(leaf, "shape", ())[:2] for path, leaf in leaves_with_paths(sample)}
+
+
+def _form(sample: Sample, path: Path) -> object:
+    leaf = np.asarray(dict(leaves_with_paths(sample))[path])
+    return leaf.shape, leaf.dtype.kind in "biu"

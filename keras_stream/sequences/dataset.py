@@ -38,21 +38,21 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
         self._adopt(loader)
 
     def _adopt(self, loader: Loader) -> None:
-        self._loader = loader
+        self._ks_loader = loader
         self._agreement, self._shapes = copy.copy(self._agreement), backends.TensorFlowShapes()
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self._ks_loader)
 
     @property
     def num_batches(self) -> int:
         """What Keras reads. Where it gives each host every n-th index, this counts all hosts'."""
-        hosts = self._loader.hosts
+        hosts = self._ks_loader.hosts
         return len(self) * (hosts.total if hosts.keras_deals else 1)
 
     def __getitem__(self, index: int) -> Any:
-        loader, read = self._loader, current_read.get()
-        if read is None or (read.only_own and read.dataset is not self):
+        loader, read = self._ks_loader, current_read.get()
+        if read is None or read.is_between_passes or (read.only_own and read.dataset is not self):
             index = _checked_index(index, len(self))
             return self._serve(loader.fetch(loader.passes.direct(len(self)), index), False)
         index = _checked_index(index, len(self) if read.only_own else self.num_batches)
@@ -69,7 +69,7 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
         return iterate(self, for_model=False)
 
     def _begin_pass(self, for_model: bool, **how: Any) -> Cursor:
-        loader = self._loader
+        loader = self._ks_loader
         self._agreement.check(loader, for_model)
         if dropped := loader.batches.share.dropped:
             loader.fetcher.reports.warn_once(
@@ -80,7 +80,7 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
         return loader.passes.begin(len(self), **how)
 
     def _begin_for_keras(self, read: Read) -> Cursor:
-        loader, steps = self._loader, len(self)
+        loader, steps = self._ks_loader, len(self)
         shuffle = loader.options.shuffle or loader.hosts.keras_deals
         if keras_hook.builds_model():
             return loader.passes.peek(steps, rebind=shuffle, probing=True)
@@ -92,7 +92,7 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
         return self._begin_pass(True, rebind=shuffle, order=None if shuffle else read.order(steps))
 
     def _probe(self, read: Read, index: int, for_model: bool) -> Any:
-        loader = self._loader
+        loader = self._ks_loader
         batch = loader.fetch(loader.passes.peek(len(self), probing=True), index)
         values = for_keras(batch)
         if not loader.pipeline.has_fixed_shapes(loader.random):
@@ -102,23 +102,25 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
     def _serve(self, batch: Batch, for_model: bool) -> Any:
         values = for_keras(batch)
         if not self._on_tensorflow:
-            backends.warn_of_narrowing(values, self._loader.fetcher.reports)
+            backends.warn_of_narrowing(values, self._ks_loader.fetcher.reports)
         if for_model:
             self._shapes.check(values)
         return self._hand_over(values, for_model)
 
     def _hand_over(self, values: Tree, for_model: bool) -> Any:
-        if self._loader.options.batch_size is None:
+        if self._ks_loader.options.batch_size is None:
             if for_model:
                 raise ArgumentError("A model needs batches, but this sequence has batch_size=None.")
             return map_leaves(lambda leaf: leaf[0], values)
-        return backends.text_to_tensors(values) if for_model and self._loader.has_text else values
+        return (
+            backends.text_to_tensors(values) if for_model and self._ks_loader.has_text else values
+        )
 
     def on_epoch_begin(self) -> None:
         """Keras calls this. There is no need to do so yourself."""
-        if current_read.get() is None and keras_hook.calling_model() is not None:
-            self._loader.passes.forget_direct_reads()  # Probes must not count towards a pass.
-            self._loader.fetcher.reports.warn_once(
+        if current_read.get() is None and keras_hook.calls_epoch_hook():
+            self._ks_loader.passes.forget_direct_reads()  # Probes must not count towards a pass.
+            self._ks_loader.fetcher.reports.warn_once(
                 "unknown Keras",
                 f"{keras_hook.unknown_keras()}. Each pass still has every sample once, but reading "
                 "is slower, and samples are shuffled and augmented anew only after an epoch that "
@@ -138,8 +140,8 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
         ```
         """
         # Keras also calls this before the first epoch and in the middle of a pass.
-        self._loader.passes.end_direct(only_if_finished=keras_hook.calling_model() is not None)
-        self._loader.fetcher.reports.sum_up()
+        self._ks_loader.passes.end_direct(only_if_finished=keras_hook.calls_epoch_hook())
+        self._ks_loader.fetcher.reports.sum_up()
 
     def close(self) -> None:
         """Stop the workers and free their memory. A later read starts new ones.
@@ -153,7 +155,7 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
         seq.close()
         ```
         """
-        self._loader.close()
+        self._ks_loader.close()
 
     def __enter__(self) -> Self:
         return self
@@ -186,7 +188,7 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
     @property
     def max_queue_size(self) -> int:
         """The most batches that are read ahead."""
-        return self._loader.max_queue_size
+        return self._ks_loader.max_queue_size
 
     @max_queue_size.setter
     def max_queue_size(self, value: int) -> None:
@@ -234,7 +236,7 @@ def iterate(
     sequence: LoaderDataset, for_model: bool, start: Position | None = None
 ) -> Iterator[Any]:
     """One pass. It goes through `sequence[index]`, so that a subclass takes part."""
-    loader = sequence._loader
+    loader = sequence._ks_loader
     cursor = sequence._begin_pass(for_model, start=start or loader.passes.upcoming)
     read = Read(sequence, for_model, cursors={loader: cursor}, only_own=True)
     cursor.loop = weakref.ref(read)

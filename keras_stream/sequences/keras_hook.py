@@ -43,6 +43,7 @@ class Read:
     dataset: Any
     for_model: bool = True
     probes_shapes: bool = False
+    is_between_passes: bool = False
     model: Callable[[], Any] = lambda: None
     generator: Callable[[], Any] = lambda: None
     """Weak references, because TensorFlow keeps what it is given in cycles."""
@@ -130,7 +131,7 @@ class _Hook:
         if bypassed:
             self._kind.on_epoch_begin(adapter)
         else:
-            self._read().call(self._kind.on_epoch_begin, adapter)
+            self._read(is_between_passes=True).call(self._kind.on_epoch_begin, adapter)
 
     def _tf_dataset(self) -> Any:
         import tensorflow as tf
@@ -201,6 +202,16 @@ def calling_model() -> Any:
     return next((model for _, model in _calling(keras.Model)), None)
 
 
+def calls_epoch_hook() -> bool:
+    """Whether Keras, and not the user's own loop, has called the epoch hook that is running."""
+    return any(
+        frame.f_code.co_name in ("on_epoch_begin", "on_epoch_end")
+        and frame.f_back is not None
+        and frame.f_back.f_globals.get("__name__", "").startswith("keras.")
+        for frame, _ in _calling(keras.utils.PyDataset)
+    )
+
+
 def builds_model() -> bool:
     """Whether Keras wants a batch only for its shapes. If we miss that, it uses up a pass."""
     return any(frame.f_code.co_name in _BUILD_METHODS for frame, _ in _calling(keras.Model))
@@ -256,9 +267,11 @@ class FitLoop:
         lists = [own for _, own in _calling(keras.callbacks.CallbackList)]
         if not (lists and _has(lists[-1], "callbacks")):
             raise FitLoop.refusal()
+        for each in lists:  # Given a callback without a list, Keras would call it on other threads.
+            each._async_train = False
         return lists[-1].callbacks  # type: ignore[no-any-return]
 
-    def runs(self, frame: FrameType | None) -> bool:
+    def runs(self, frame: FrameType | None = None) -> bool:
         """Whether `frame` is inside this `fit`, and not after it or in a later one."""
         methods = (it for it in _callers(frame) if isinstance(it.f_locals.get("self"), keras.Model))
         return any(value is self._epochs for it in methods for value in it.f_locals.values())

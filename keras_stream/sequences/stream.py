@@ -96,40 +96,40 @@ class StreamSequence(LoaderDataset):
     @property
     def num_samples(self) -> int:
         """The number of samples, or this host's share of them. `len(seq)` counts batches."""
-        return len(self._loader.batches.share.samples)
+        return len(self._ks_loader.batches.share.samples)
 
     @property
     def batch_size(self) -> int | None:
         """The number of samples in a full batch."""
-        return self._loader.options.batch_size
+        return self._ks_loader.options.batch_size
 
     @property
     def num_workers(self) -> int:
         """The number of worker processes or threads; 0 means the calling process reads."""
-        return self._loader.fetcher.workers.size
+        return self._ks_loader.fetcher.workers.size
 
     @property
     def class_names(self) -> list[str] | None:
         """The name of each class number, or `None`."""
-        names = self._loader.class_names
+        names = self._ks_loader.class_names
         return None if names is None else list(names)
 
     @property
     def labels(self) -> Array | None:
         """The label of each sample, in the order of `ordered()`. Classes are given as numbers."""
-        labels = self._loader.labels()
-        return None if labels is None else labels[as_array(self._loader.batches.share.samples)]
+        labels = self._ks_loader.labels()
+        return None if labels is None else labels[as_array(self._ks_loader.batches.share.samples)]
 
     @property
     def file_paths(self) -> list[str] | None:
         """The file of each sample, in the order of `ordered()`. The list is built on each use."""
-        source, samples = self._loader.source, self._loader.batches.share.samples
+        source, samples = self._ks_loader.source, self._ks_loader.batches.share.samples
         return source.file_paths(as_array(samples)) if isinstance(source, Stored) else None
 
     @property
     def skipped(self) -> list[Skipped]:
         """The samples left out so far by `on_error="skip"`, each with `key` and `reason`."""
-        return self._loader.fetcher.reports.skipped(self._loader.samples)
+        return self._ks_loader.fetcher.reports.skipped(self._ks_loader.samples)
 
     def ordered(self) -> Self:
         """Return a view with no shuffle, `balance` or `augment`, on the same workers.
@@ -140,7 +140,7 @@ class StreamSequence(LoaderDataset):
         predictions = model.predict(seq.ordered())  # In the order of `seq.file_paths`.
         ```
         """
-        return with_loader(self, self._loader.view(ordered=True))
+        return with_loader(self, self._ks_loader.view(ordered=True))
 
     def split(
         self,
@@ -169,8 +169,8 @@ class StreamSequence(LoaderDataset):
         train, validation = seq.split(0.2)
         ```
         """
-        training, validation = self._loader.split(validation_fraction, stratify, groups, seed)
-        views = self._loader.view(training), self._loader.view(validation, ordered=True)
+        training, validation = self._ks_loader.split(validation_fraction, stratify, groups, seed)
+        views = self._ks_loader.view(training), self._ks_loader.view(validation, ordered=True)
         return with_loader(self, views[0]), with_loader(self, views[1])
 
     def class_weights(self) -> dict[int, float]:
@@ -182,7 +182,9 @@ class StreamSequence(LoaderDataset):
         model.fit(seq, class_weight=seq.class_weights())
         ```
         """
-        classes = self._loader.require_classes("class_weights()")[as_array(self._loader.samples)]
+        classes = self._ks_loader.require_classes("class_weights()")[
+            as_array(self._ks_loader.samples)
+        ]
         present, counts = np.unique(classes, return_counts=True)
         weights = len(classes) / (len(present) * counts)
         return dict(zip(present.tolist(), weights.tolist(), strict=True))
@@ -213,7 +215,7 @@ class StreamSequence(LoaderDataset):
         seq.preview("sheet.png", count=8)
         ```
         """
-        sheet = draw(self._loader, None, count, columns, size)
+        sheet = draw(self._ks_loader, None, count, columns, size)
         if path is not None:
             sheet.save(path)
         return sheet
@@ -237,7 +239,7 @@ class StreamSequence(LoaderDataset):
         state = seq.get_state()
         ```
         """
-        return self._loader.get_state()
+        return self._ks_loader.get_state()
 
     def set_state(self, saved: dict[str, Any]) -> None:
         """Make the next `for` loop go on where `get_state` was called, with the same seed.
@@ -250,7 +252,7 @@ class StreamSequence(LoaderDataset):
         seq.set_state(seq.get_state())
         ```
         """
-        self._loader.set_state(saved)
+        self._ks_loader.set_state(saved)
 
     def to_tf_dataset(self, strategy: Any = None) -> Any:
         """Return a `tf.data.Dataset` with static shapes and a known cardinality.
@@ -284,5 +286,5 @@ class StreamSequence(LoaderDataset):
             )
         if validation_split:
             validates = subset == "validation"
-            half = self._loader.split(validation_split)[validates]
-            self._adopt(self._loader.view(half, ordered=validates))
+            half = self._ks_loader.split(validation_split)[validates]
+            self._adopt(self._ks_loader.view(half, ordered=validates))

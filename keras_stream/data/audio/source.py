@@ -61,7 +61,7 @@ class AudioSource(FileSource, Surveyed):
         self.surveys = {"lengths"} if self.pads else set()
         self.parts[X] = Part(Role.AUDIO, (0,) if self.pads else ())
         dtype = np.dtype(options.dtype)
-        self._fill = 0 if self.pads else pad_value_for(pad_value, X, self.parts[X], dtype)
+        self._fill = 0 if self.pads else pad_value_for([pad_value], X, self.parts[X], dtype)
 
     def _check(self, clip: Clip, name: str) -> None:
         if not self.rate:

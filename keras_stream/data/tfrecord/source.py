@@ -208,10 +208,10 @@ class RecordSource(LoadsBatches, Labelled, Surveyed, Stored, Cached):
             fill = decoder.feature._as_array(decoder.feature.pad_value)
             part = part._replace(pad_value=convert(fill, dtype, may_round=True)[()])
         is_bytes = dtype.hasobject and decoder.feature.encoding != "text"
-        usual = b"" if is_bytes else pad_value_for(None, path, Part(), dtype)
+        usual = b"" if is_bytes else pad_value_for((), path, Part(), dtype)
         part = part._replace(usual_pad_value=usual)
         # A value for all parts need not fit those that are never padded.
-        decoder.pad_value = pad_value_for(pad_option if part.varying else None, path, part, dtype)
+        decoder.pad_value = pad_value_for([pad_option] if part.varying else (), path, part, dtype)
         return part
 
     def shape_of(self, name: str) -> Shape:
