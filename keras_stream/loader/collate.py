@@ -23,6 +23,8 @@ from keras_stream.errors import DataError, Fix, sample_error
 from keras_stream.order.batches import Draws
 from keras_stream.source import Allocate, Axes, Finishes, Sample, Source
 
+_BRANCHES = (tuple, dict)
+
 
 def as_leaf(path: Path, value: Any) -> Array:
     """Convert one value of a sample to an array. Text becomes an object array."""
@@ -57,7 +59,14 @@ def as_leaf(path: Path, value: Any) -> Array:
 def flatten(sample: Sample) -> dict[Path, Array]:
     if sample[0] is None:
         raise DataError("x is None. A sample needs an input.")
-    return {path: as_leaf(path, value) for path, value in leaves_with_paths(sample)}
+    leaves: dict[Path, Array] = {}
+    for at, part in enumerate(sample):
+        if isinstance(part, _BRANCHES):
+            for path, value in leaves_with_paths(part, (at,)):
+                leaves[path] = as_leaf(path, value)
+        elif part is not None:  # The usual case, and a walk would cost more than the rest.
+            leaves[at,] = as_leaf((at,), part)
+    return leaves
 
 
 def finish(source: Source, batch: Sample, allocate: Allocate) -> Sample:
@@ -76,9 +85,13 @@ def finish(source: Source, batch: Sample, allocate: Allocate) -> Sample:
     return source.finish(batch, allocate) if isinstance(source, Finishes) else batch
 
 
+def needs_finishing(source: Source) -> bool:
+    return isinstance(source, Finishes) or _has_channels_first(source)
+
+
 def finish_one(source: Source, sample: Sample) -> Sample:
     """One sample as it would be in a batch."""
-    if not (isinstance(source, Finishes) or _has_channels_first(source)):
+    if not needs_finishing(source):
         return sample
     batch = map_with_paths(lambda path, leaf: as_leaf(path, leaf)[None], sample)
     finished: Sample = map_leaves(lambda leaf: leaf[0], finish(source, batch, np.empty))

@@ -273,6 +273,9 @@ class Loader:
         with self._lock:
             fetcher.take_up_changes(between_passes=cursor.served == cursor.start)
             position, upcoming = cursor.advance(index)
+            ahead = self._ahead
+            if ahead and position in ahead.ready and not (ahead.pool.closed or cursor.cancelled):
+                return ahead.ready.pop(position)  # Most small batches take this short way.
             has_read, fetcher.has_read = fetcher.has_read, True
             with contextlib.nullcontext() if has_read else fetcher.reading_here():
                 while True:

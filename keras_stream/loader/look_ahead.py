@@ -16,7 +16,7 @@ from keras_stream.order.batches import BatchSampler
 from keras_stream.workers.pool import Job, Pool
 
 TASKS_PER_WORKER = 4
-_JOINED_BYTES = 2 << 20
+_JOINED_BYTES = 4 << 20
 _JOINED_SECONDS = 0.02
 _MOST_JOINED = 32
 _BYTES_PER_WORKER = 96 << 20
@@ -43,15 +43,15 @@ class LookAhead:
         self._fetcher, self._batches = fetcher, batches
         self._most = most or TASKS_PER_WORKER * max(1, fetcher.workers.size)
         self._may_join = most is None and fetcher.pipeline.has_fixed_shapes(batches.random)
-        self._ready: dict[Position, Batch] = {}
+        self.ready: dict[Position, Batch] = {}
         self._span = 1
         self._requests = 0
         self._batch_bytes = 0
 
     def get(self, position: Position, upcoming: Iterator[Position], sequential: bool) -> Batch:
         """Small batches are joined, because a task has a cost of its own that would dominate."""
-        if position in self._ready:
-            return self._ready.pop(position)
+        if position in self.ready:
+            return self.ready.pop(position)
         span, steps = self._span if sequential and self._may_join else 1, self._batches.share.steps
         later = itertools.islice((p for p in upcoming if not p.step % span), self._most)
         return self._get(
@@ -102,11 +102,11 @@ class LookAhead:
         self.note(joined, run.steps)
         (number, first), start_of = run.start, self._batches.start
         bounds = [start_of(first + at) - start_of(first) for at in range(run.steps + 1)]
-        self._ready = {}
+        self.ready = {}
         for step, (start, stop) in enumerate(itertools.pairwise(bounds), first):
             values = map_leaves(operator.itemgetter(slice(start, stop)), joined.values)
-            self._ready[Position(number, step)] = Batch(values, joined.rows[start:stop])
-        batch = self._ready.pop(run.start)
+            self.ready[Position(number, step)] = Batch(values, joined.rows[start:stop])
+        batch = self.ready.pop(run.start)
         batch.notices, batch.cache_hits = joined.notices, joined.cache_hits
         return batch
 

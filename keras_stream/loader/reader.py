@@ -17,7 +17,14 @@ from keras_stream._util.padding import pad_value_for
 from keras_stream._util.trees import Array, Path, Tree
 from keras_stream.cache.lookup import Lookup
 from keras_stream.errors import KerasStreamError, blames_sample
-from keras_stream.loader.collate import Collator, finish, finish_one, finished_axes, flatten
+from keras_stream.loader.collate import (
+    Collator,
+    finish,
+    finish_one,
+    finished_axes,
+    flatten,
+    needs_finishing,
+)
 from keras_stream.loader.pipeline import Batch, Failure, Pipeline, Task
 from keras_stream.loader.steps import Roles
 from keras_stream.order.batches import Draws
@@ -129,17 +136,22 @@ class Reader:
         self, position: int, flat: bool = True, finished: bool = False
     ) -> tuple[Sample, dict[Path, Array]] | None:
         index = self._indices[position]
-        sides = [side._as_side(position, flat and not self._steps) for side in self._sides]
-        if any(side is None for side in sides):
+        sides = self._sides and self._row(position, flat and not self._steps)
+        if sides is None:
             return None
         try:
             self._workspace.begin(self.pipeline.first_number + index)
             sample = self._make(position, index, tuple(sides))
-            sample = finish_one(self._source, sample) if finished else sample
+            if finished and self._needs_finishing:
+                sample = finish_one(self._source, sample)
             return sample, flatten(sample) if flat else {}
         except (Exception, SystemExit) as error:
             self.report.failures.append(self.pipeline.failure(index, error, self.key(position)))
             return None
+
+    def _row(self, position: int, flat: bool) -> list[Tree] | None:
+        sides = [side._as_side(position, flat) for side in self._sides]
+        return None if any(side is None for side in sides) else sides
 
     def _make(self, position: int, index: int, sides: tuple[Tree, ...]) -> Sample:
         reading, draws, steps, pipeline = self._reading, self.draws, self._steps, self.pipeline
@@ -199,6 +211,10 @@ class Reader:
             return self, path
         side = self._sides[int(path[1])]
         return side, (0, *path[2:]) if side._is_bare or len(path) == 2 else path[2:]
+
+    @functools.cached_property
+    def _needs_finishing(self) -> bool:
+        return needs_finishing(self._source)
 
     @functools.cached_property
     def _declared_roles(self) -> Roles:
