@@ -24,12 +24,15 @@ from keras_stream.order.batches import Draws
 from keras_stream.source import Allocate, Axes, Finishes, Sample, Source
 
 _BRANCHES = (tuple, dict)
+_PLAIN_NUMBERS = frozenset([int, float, np.int32, np.int64, np.float32])
 
 
 def as_leaf(path: Path, value: Any) -> Array:
     """Convert one value of a sample to an array. Text becomes an object array."""
     if type(value) is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isnative:
         return value
+    if type(value) in _PLAIN_NUMBERS and (array := np.array(value)).dtype.kind != "O":
+        return array
     if isinstance(value, str | bytes):
         return np.array(value, dtype=object)
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):

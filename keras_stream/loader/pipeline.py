@@ -177,6 +177,9 @@ class Batch:
     """Cached samples that other runs stored, by the pipeline's `first_number` and the writer."""
     seconds: float = 0.0
 
+    def __reduce__(self) -> tuple[Any, ...]:  # By position, which is quicker to send.
+        return Batch, tuple([getattr(self, name) for name in self.__slots__])
+
 
 @dataclass
 class Survey(Task):

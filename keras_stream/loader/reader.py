@@ -133,10 +133,10 @@ class Reader:
         return None if read is None else read[0]
 
     def _checked_sample(
-        self, position: int, flat: bool = True, finished: bool = False
+        self, position: int, flat: bool = True, finished: bool = False, check_sides: bool = False
     ) -> tuple[Sample, dict[Path, Array]] | None:
         index = self._indices[position]
-        sides = self._sides and self._row(position, flat and not self._steps)
+        sides = self._sides and self._row(position, check_sides)
         if sides is None:
             return None
         try:
@@ -146,12 +146,17 @@ class Reader:
                 sample = finish_one(self._source, sample)
             return sample, flatten(sample) if flat else {}
         except (Exception, SystemExit) as error:
+            if sides and flat and not (self._steps or check_sides):  # Find the side at fault.
+                return self._checked_sample(position, flat, finished, check_sides=True)
             self.report.failures.append(self.pipeline.failure(index, error, self.key(position)))
             return None
 
     def _row(self, position: int, flat: bool) -> list[Tree] | None:
         sides = [side._as_side(position, flat) for side in self._sides]
-        return None if any(side is None for side in sides) else sides
+        for side in sides:
+            if side is None:
+                return None
+        return sides
 
     def _make(self, position: int, index: int, sides: tuple[Tree, ...]) -> Sample:
         reading, draws, steps, pipeline = self._reading, self.draws, self._steps, self.pipeline
@@ -162,7 +167,7 @@ class Reader:
         if rng is not None and pipeline.transform is None and pipeline.cache is None:
             reading.rows_needed = functools.partial(steps[0].rows_needed, rng)
         sample = self._source.assemble(index, sides or self._load(position, index))
-        self.roles = self._declared_roles.copy()
+        self.roles = self._declared_roles.copy() if steps else self._declared_roles
         for step in steps:
             sample = step.apply(sample, self.roles, rng)
         return sample

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -38,6 +39,9 @@ class Draws:
     """For rows of a zip, the samples that make them up."""
     spares: int = 0
     """How many samples at the end only stand by, to take the place of bad ones."""
+
+    def __reduce__(self) -> tuple[Any, ...]:  # By position, which is quicker to send.
+        return Draws, tuple([getattr(self, name) for name in self.__dataclass_fields__])
 
 
 @dataclass
