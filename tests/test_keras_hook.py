@@ -87,7 +87,8 @@ def test_resume_refuses_what_it_cannot_steer(monkeypatch, tmp_path):
 @on_each_backend
 def test_a_name_that_is_there_but_no_longer_used_is_noticed(monkeypatch, tmp_path):
     alter_adapter(monkeypatch, r"self\._get_iterator\(\)", "self._finite_generator()")
-    with pytest.raises(NotImplementedError, match="could not be exact"):
+    with warnings.catch_warnings(), pytest.raises(NotImplementedError, match="could not be exact"):
+        warnings.simplefilter("ignore")  # On PyTorch the sequence warns before Resume refuses.
         test_resume.train(tmp_path)
     with pytest.warns(ks.KerasStreamWarning, match="does not know"):
         seen = two_passes()
