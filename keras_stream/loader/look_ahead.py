@@ -44,14 +44,13 @@ class LookAhead:
         self._most = most or TASKS_PER_WORKER * max(1, fetcher.workers.size)
         self._may_join = most is None and fetcher.pipeline.has_fixed_shapes(batches.random)
         self.ready: dict[Position, Batch] = {}
+        """The rest of the last joined task. The loader looks here before it calls `get`."""
         self._span = 1
         self._requests = 0
         self._batch_bytes = 0
 
     def get(self, position: Position, upcoming: Iterator[Position], sequential: bool) -> Batch:
         """Small batches are joined, because a task has a cost of its own that would dominate."""
-        if position in self.ready:
-            return self.ready.pop(position)
         span, steps = self._span if sequential and self._may_join else 1, self._batches.share.steps
         later = itertools.islice((p for p in upcoming if not p.step % span), self._most)
         return self._get(
