@@ -8,11 +8,13 @@ import abc
 import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Path, Tree
+from keras_stream._util.dtypes import convert
+from keras_stream._util.trees import Array, Path, Tree, spell_path
+from keras_stream.errors import ArgumentError, DataError, Fix
 
 Sample: TypeAlias = tuple[Tree, Tree, Tree]
 """`(x, y, sample_weight)`; the last two may be `None`."""
@@ -24,6 +26,9 @@ Axes: TypeAlias = Mapping[Path, tuple[int, ...]]
 
 RowsNeeded: TypeAlias = Callable[[int, int], int]
 """From an image's height and width, how many of its top rows `augment` will look at."""
+
+ParallelMap: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any], Sequence[int]], list[Any]]
+"""Runs a function on workers for each of some files, whose sizes are given."""
 
 X: Path = (0,)
 Y: Path = (1,)
@@ -57,6 +62,24 @@ class Part(NamedTuple):
     """The part's rank, if batches are to have its last axis moved before height and width."""
     name: str = ""
     """What the files call it."""
+
+    def fill(self, options: Sequence[Any], path: Path, dtype: np.dtype[Any]) -> Any:
+        """What pads it: the user's choice by name, the source's, the user's for all, or ours."""
+        names = [*path[:0:-1], self.name, spell_path(path[:1])]
+        by_name = [it.get(name) for it in options if isinstance(it, Mapping) for name in names]
+        for_all = [it for it in options if not isinstance(it, Mapping) and path[0] != 2]
+        for value in (*by_name, self.pad_value, *for_all, self.usual_pad_value):
+            if value is not None and isinstance(value, str | bytes) == dtype.hasobject:
+                try:
+                    return value if dtype.hasobject else convert(np.asarray(value), dtype, True)[()]
+                except DataError as error:
+                    raise ArgumentError(
+                        f"{spell_path(path)} cannot be padded: {error}.",
+                        Fix("pad_value", '{"x": ..., "y": ...}', "to choose a value for each part"),
+                    ) from None
+        if dtype.hasobject:
+            return ""
+        return -1 if path[0] == 1 and dtype.kind == "i" else 0  # In labels, 0 is a class.
 
 
 @dataclass(slots=True)
@@ -219,19 +242,6 @@ class Changing(Source):
     @abc.abstractmethod
     def refresh(self) -> None:
         """Take up a change, or raise if that cannot be done."""
-
-
-class ParallelMap(Protocol):
-    """Lets a source spread set-up work over workers. `sizes` are bytes, for the progress bar."""
-
-    def __call__(
-        self,
-        function: Callable[[Any], Any],
-        items: Sequence[Any],
-        description: str,
-        sizes: Sequence[int] | None = None,
-        worthwhile: bool = True,
-    ) -> list[Any]: ...
 
 
 def classes_of(labels: Array) -> Array | None:

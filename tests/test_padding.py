@@ -86,6 +86,14 @@ def test_ctc_is_warned_of_and_right_with_the_fix(loss):
     assert fixed == pytest.approx(np.mean(unpadded), rel=1e-4)
 
 
+def test_ctc_is_warned_of_through_tf_data():
+    samples = [(np.zeros((20, 1), np.float32), np.int32(y)) for y in ([3, 1], [2, 5, 4, 1, 2])]
+    model = keras.Sequential([keras.Input((20, 1)), keras.layers.Dense(6)])
+    model.compile("sgd", "ctc")
+    with pytest.warns(ks.KerasStreamWarning, match="CTC"):
+        model.evaluate(padded(samples).to_tf_dataset(), verbose=0)
+
+
 def test_a_batch_too_large_for_memory_names_the_sample(monkeypatch):
     monkeypatch.setattr("keras_stream.loader.collate.usable_memory", lambda: 1 << 20)
     for at in (0, 5):

@@ -107,7 +107,7 @@ def test_the_index_is_kept_elsewhere_and_follows_the_shard(tmp_path, monkeypatch
 
 
 def test_indexing_runs_on_workers_with_progress(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(shard_index, "_WORTH_WORKERS", 0)
+    monkeypatch.setattr("keras_stream.workers.supervisor._WORTH_WORKERS", 0)
     monkeypatch.setattr(shard_index, "scan_shard", None)  # Only other processes still have it.
     monkeypatch.setattr("keras_stream._util.progress._DELAY_SECONDS", 0)
     for name in "abc":

@@ -64,3 +64,19 @@ def exact_array(value: Any) -> Array:
 def spread(total: int, count: int) -> Array:
     """At most `count` evenly spaced numbers below `total`, with the first and the last."""
     return np.unique(np.linspace(0, total - 1, count if total else 0).astype(np.int64))
+
+
+def pad_and_stack(
+    rows: list[Array], shape: tuple[int, ...], fill: Any, allocate: Callable[..., Array] = np.empty
+) -> Array:
+    stacked = allocate((len(rows), *shape), rows[0].dtype)
+    for at, row in enumerate(rows):
+        if row.shape == shape:
+            stacked[at, ...] = row
+        elif row.shape[1:] == shape[1:]:
+            stacked[at, : len(row)] = row
+            stacked[at, len(row) :] = fill
+        else:
+            stacked[at] = fill
+            stacked[at][tuple(slice(size) for size in row.shape)] = row
+    return stacked

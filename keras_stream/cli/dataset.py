@@ -33,7 +33,7 @@ from keras_stream.data.tfrecord.shard_set import ShardSet
 from keras_stream.data.tfrecord.source import RecordSource, Selection
 from keras_stream.errors import ArgumentError, DataError, UntypedBytesError, warn
 from keras_stream.source import Reading
-from keras_stream.workers.supervisor import Parallel
+from keras_stream.workers.supervisor import index_in_parallel
 
 _FLAGS_FOR = {
     "a table": ("path_column", "label_column", "directory"),
@@ -98,7 +98,9 @@ class ShardDataset(Dataset):
     def __init__(self, path: str, workers: int | str, tolerant: bool, **flags: list[Any]) -> None:
         x, y, masks, features, defaults = (flags.get(name, []) for name in _FLAGS_FOR["shards"])
         self.path = path
-        self._opened = ShardSet(path, Parallel(workers), tolerate_damage=tolerant)
+        self._opened = ShardSet(
+            path, functools.partial(index_in_parallel, workers=workers), tolerate_damage=tolerant
+        )
         self._catalog = self._opened.catalog
         self._declared = {name: Feature(dtype, shape) for name, dtype, shape in features}
         self._defaults = {name: self._as_stored(name, text) for name, text in defaults}

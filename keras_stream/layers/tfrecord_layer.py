@@ -19,7 +19,7 @@ from keras_stream.layers.decode_image import in_data_format, require_tensorflow
 from keras_stream.layers.decode_raw import dtype_on_device, reinterpret, reshape_rows
 from keras_stream.sequences.images import take_image_options
 from keras_stream.sequences.records import TFRecordSequence
-from keras_stream.workers.supervisor import Parallel
+from keras_stream.workers.supervisor import index_in_parallel
 
 CONFIG_VERSION = 1
 
@@ -86,7 +86,9 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
         layer = ks.TFRecordLayer.from_files("shards", x=["image", "label"])
         ```
         """
-        opened = ShardSet(files, Parallel(), tolerate_damage=True, storage_options=storage_options)
+        opened = ShardSet(
+            files, index_in_parallel, tolerate_damage=True, storage_options=storage_options
+        )
         image_options = take_image_options(dict(options))
         opened.catalog.tolerant = False
         source = RecordSource(opened, Selection(x, None, features, default=default), image_options)

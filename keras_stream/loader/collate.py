@@ -8,7 +8,6 @@ import numpy as np
 
 from keras_stream._util.checks import in_bytes
 from keras_stream._util.machine import usable_memory
-from keras_stream._util.padding import pad_and_stack
 from keras_stream._util.trees import (
     Array,
     Path,
@@ -17,6 +16,7 @@ from keras_stream._util.trees import (
     leaves_with_paths,
     map_leaves,
     map_with_paths,
+    pad_and_stack,
     spell_path,
 )
 from keras_stream.errors import DataError, Fix, sample_error

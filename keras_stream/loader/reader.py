@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import pickle
 import random
 import time
@@ -13,7 +14,6 @@ import cloudpickle
 import numpy as np
 import xxhash
 
-from keras_stream._util.padding import pad_value_for
 from keras_stream._util.trees import Array, Path, Tree
 from keras_stream.cache.lookup import Lookup
 from keras_stream.errors import KerasStreamError, blames_sample
@@ -35,7 +35,7 @@ _UNDECLARED = Part()
 
 
 class Reader:
-    """One pipeline at work on some draws. For a zip, it has a reader for each side."""
+    """One pipeline at work on some draws."""
 
     def __init__(
         self,
@@ -47,8 +47,7 @@ class Reader:
     ) -> None:
         self.pipeline, self.draws = pipeline, draws
         self.report = report or Batch(None)
-        self.roles: Roles = {}
-        """What the parts of the last sample are."""
+        self._roles: Roles | None = None
         self._workspace = workspace = workspace or private_workspace({})
         self._source, self._distrusted = pipeline.source, distrusted
         self._indices: list[int] = draws.indices.tolist()
@@ -56,12 +55,6 @@ class Reader:
         self._reading = Reading(
             draws.seed, 0, draws.random, workspace.isolated, notices=self.report.notices
         )
-        self._sides = [
-            Reader(side, own, workspace, self.report, distrusted)
-            for side, own in zip(pipeline.sides, draws.sides, strict=True)
-        ]
-        self._is_bare = True
-        self._spares_taken = 0
         self._lookups: list[Lookup] = []
         self._careful = workspace.careful or bool(
             workspace.banned
@@ -70,8 +63,6 @@ class Reader:
 
     def prepare(self) -> None:
         """Look all samples up in the cache at once, and start fetching the others."""
-        for side in self._sides:
-            side.prepare()
         # After a crash or a time-out, even a look at a file must be traceable to its sample.
         if not self._careful:
             wanted = self.draws.indices[: len(self._indices) - self.draws.spares]
@@ -97,9 +88,7 @@ class Reader:
                     "samples can be read. The values are right, but loading is slower than it "
                     "should be. Please report this."
                 )
-        self._flush()
-        counted = self._sides[0] if self._sides else self
-        report.cache_hits = sum(lookup.hits for lookup in counted._lookups)
+        report.cache_hits = self.flush()
         if report.values is not None:
             report.values = finish(self._source, report.values, self._workspace.allocate)
             if not self.pipeline.has_fixed_shapes(self.draws.random):
@@ -117,7 +106,7 @@ class Reader:
     def _read_one_by_one(self, wanted: int) -> None:
         collator = Collator(self, wanted, self._workspace.allocate)
         for position in range(len(self._indices)):
-            if read := self._checked_sample(position):
+            if read := self.flat_sample(position):
                 collator.add(position, *read)
                 if len(collator.positions) == wanted:
                     break
@@ -129,47 +118,49 @@ class Reader:
 
     def sample(self, position: int, finished: bool = False) -> Sample | None:
         """One sample, or `None` for one that is skipped; `report.failures` then ends with it."""
-        read = self._checked_sample(position, flat=False, finished=finished)
-        return None if read is None else read[0]
-
-    def _checked_sample(
-        self, position: int, flat: bool = True, finished: bool = False, check_sides: bool = False
-    ) -> tuple[Sample, dict[Path, Array]] | None:
-        index = self._indices[position]
-        sides = self._sides and self._row(position, check_sides)
-        if sides is None:
-            return None
         try:
-            self._workspace.begin(self.pipeline.first_number + index)
-            sample = self._make(position, index, tuple(sides))
-            if finished and self._needs_finishing:
-                sample = finish_one(self._source, sample)
-            return sample, flatten(sample) if flat else {}
+            sample = self._make(position)
+            return finish_one(self._source, sample) if finished and self._finishes else sample
         except (Exception, SystemExit) as error:
-            if sides and flat and not (self._steps or check_sides):  # Find the side at fault.
-                return self._checked_sample(position, flat, finished, check_sides=True)
-            self.report.failures.append(self.pipeline.failure(index, error, self.key(position)))
+            self._blame(position, error)
             return None
 
-    def _row(self, position: int, flat: bool) -> list[Tree] | None:
-        sides = [side._as_side(position, flat) for side in self._sides]
-        for side in sides:
-            if side is None:
-                return None
-        return sides
+    def flat_sample(self, position: int) -> tuple[Sample, dict[Path, Array]] | None:
+        try:
+            sample = self._make(position)
+            return sample, flatten(sample)
+        except (Exception, SystemExit) as error:
+            self._blame(position, error)
+            return None
 
-    def _make(self, position: int, index: int, sides: tuple[Tree, ...]) -> Sample:
+    def is_unfit(self, position: int, sample: Sample) -> bool:
+        """Whether the sample cannot go into a batch, which then counts as its failure."""
+        try:
+            flatten(sample)
+        except Exception as error:
+            self._blame(position, error)
+            return True
+        return False
+
+    def _blame(self, position: int, error: BaseException) -> None:
+        index = self._indices[position]
+        self.report.failures.append(self.pipeline.failure(index, error, self.key(position)))
+
+    def _make(self, position: int) -> Sample:
         reading, draws, steps, pipeline = self._reading, self.draws, self._steps, self.pipeline
-        number = draws.pass_number
+        index, number = self._indices[position], draws.pass_number
+        self._workspace.begin(pipeline.first_number + index)
         reading.pass_number = number if isinstance(number, int) else int(number[position])
         reading.repeat = 0 if draws.repeats is None else int(draws.repeats[position])
+        if not steps:
+            return self._source.assemble(index, self._load(position, index))
         rng = reading.rng(index) if draws.random and pipeline.augment is not None else None
         if rng is not None and pipeline.transform is None and pipeline.cache is None:
             reading.rows_needed = functools.partial(steps[0].rows_needed, rng)
-        sample = self._source.assemble(index, sides or self._load(position, index))
-        self.roles = self._declared_roles.copy() if steps else self._declared_roles
+        sample = self._source.assemble(index, self._load(position, index))
+        self._roles = roles = self._declared_roles.copy()
         for step in steps:
-            sample = step.apply(sample, self.roles, rng)
+            sample = step.apply(sample, roles, rng)
         return sample
 
     def _load(self, position: int, index: int) -> Tree:
@@ -190,46 +181,24 @@ class Reader:
                 self.report.from_other_runs[self.pipeline.first_number, writer] = found[:2]
         return self._lookups[-1]
 
-    def _flush(self) -> None:
-        for side in self._sides:
-            side._flush()
+    def flush(self) -> int:
+        """Write what is new to the cache, and count the samples that came from it."""
         for lookup in self._lookups:
             lookup.flush()
+        return sum(lookup.hits for lookup in self._lookups)
 
-    def _as_side(self, position: int, flat: bool) -> Tree:
-        """The sample in its final layout; just `x` where it has no labels."""
-        read, spares = self._checked_sample(position, flat, finished=True), self.draws.spares
-        for _ in range(spares if read is None else 0):
-            self._spares_taken += 1
-            spare = len(self._indices) - spares + (self._spares_taken - 1) % spares
-            if read := self._checked_sample(spare, flat, finished=True):
-                break
-        if read is None:
-            return None
-        x, y, weight = read[0]
-        self._is_bare = y is None and weight is None
-        return x if self._is_bare else (x, y) if weight is None else read[0]
-
-    def _origin(self, path: Path) -> tuple["Reader", Path]:
-        """The side that a part of a row came from, and its path there."""
-        if path[0] != 0 or len(path) < 2 or path[1] not in range(len(self._sides)):
-            return self, path
-        side = self._sides[int(path[1])]
-        return side, (0, *path[2:]) if side._is_bare or len(path) == 2 else path[2:]
+    @property
+    def roles(self) -> Roles:
+        """What the parts of the last sample are."""
+        return self._declared_roles if self._roles is None else self._roles
 
     @functools.cached_property
-    def _needs_finishing(self) -> bool:
+    def _finishes(self) -> bool:
         return needs_finishing(self._source)
 
     @functools.cached_property
     def _declared_roles(self) -> Roles:
-        roles: Roles = {
-            p: it.role for p, it in self._source.parts.items() if it.role != Role.UNKNOWN
-        }
-        for at, side in enumerate(self._sides):
-            for path, role in side.roles.items():
-                roles[(0, at, *path[side._is_bare :])] = role
-        return roles
+        return {p: it.role for p, it in self._source.parts.items() if it.role != Role.UNKNOWN}
 
     def final_axes(self, seen: dict[Path, tuple[int, ...]]) -> dict[Path, tuple[int, ...]]:
         """The axes of finished samples that are known or were `seen` to vary."""
@@ -240,31 +209,118 @@ class Reader:
     # What the collator asks.
 
     def key(self, position: int) -> str:
-        keys = [side.key(position) for side in self._sides]
-        return " + ".join(keys) or self._source.key(self._indices[position])
+        return self._source.key(self._indices[position])
 
     def known_to_vary(self, path: Path) -> tuple[int, ...]:
-        side, own = self._origin(path)
-        if self._steps:
-            return ()
-        if side is self:
-            return self._source.parts.get(path, _UNDECLARED).varying
-        return side.final_axes({}).get(own) or (side.known_to_vary(own) if side._sides else ())
+        return () if self._steps else self._source.parts.get(path, _UNDECLARED).varying
 
     def pads(self, path: Path) -> bool:
-        side, own = self._origin(path)
-        if self.pipeline.pad_to_largest or (side is not self and side.pads(own)):
-            return True
         declared = self._source.parts.get(path, _UNDECLARED).pads
         if declared is None:
-            return self.pipeline.pads if self._steps else self._source.pads
-        return declared
+            declared = self.pipeline.pads if self._steps else self._source.pads
+        return declared or self.pipeline.pad_to_largest
 
     def pad_value(self, path: Path, dtype: np.dtype[Any], *of_zips: Any) -> Any:
-        (side, own), options = self._origin(path), (*of_zips, self.pipeline.pad_value)
-        if side is not self:
-            return side.pad_value(own, dtype, *options)
-        return pad_value_for(options, path, self._source.parts.get(path, _UNDECLARED), dtype)
+        part = self._source.parts.get(path, _UNDECLARED)
+        return part.fill((*of_zips, self.pipeline.pad_value), path, dtype)
+
+
+class _Side:
+    """One side of a zip, with the spare samples that stand in for its bad ones."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader, self.is_bare = reader, True
+        draws = reader.draws
+        self._spares = itertools.cycle(range(len(draws.indices) - draws.spares, len(draws.indices)))
+
+    def sample(self, position: int, checked: bool) -> Tree:
+        """The sample in its final layout; just `x` where it has no labels."""
+        reader, spares = self.reader, self.reader.draws.spares
+        while True:
+            sample = reader.sample(position, finished=True)
+            if sample is not None and not (checked and reader.is_unfit(position, sample)):
+                x, y, weight = sample
+                self.is_bare = y is None and weight is None
+                return x if self.is_bare else (x, y) if weight is None else sample
+            if not spares:
+                return None
+            position, spares = next(self._spares), spares - 1
+
+
+class ZipReader(Reader):
+    """Has a reader for each side. A row is left out if a side has no sample for it."""
+
+    def __init__(self, pipeline: Pipeline, draws: Draws, *others: Any) -> None:
+        super().__init__(pipeline, draws, *others)
+        self._sides = [
+            _Side(reader_for(side, own, self._workspace, self.report, self._distrusted))
+            for side, own in zip(pipeline.sides, draws.sides, strict=True)
+        ]
+
+    def prepare(self) -> None:
+        for side in self._sides:
+            side.reader.prepare()
+
+    def flush(self) -> int:
+        hits = [side.reader.flush() for side in self._sides]
+        return hits[0]
+
+    def sample(self, position: int, finished: bool = False) -> Sample | None:
+        return super().sample(position) if self._read_sides(position, False) else None
+
+    def flat_sample(self, position: int) -> tuple[Sample, dict[Path, Array]] | None:
+        if not self._read_sides(position, False):
+            return None
+        if not self._steps:
+            with contextlib.suppress(Exception):  # Only then is the side at fault looked for.
+                return (sample := self._make(position)), flatten(sample)
+            if not self._read_sides(position, True):
+                return None
+        return super().flat_sample(position)
+
+    def _read_sides(self, position: int, checked: bool) -> bool:
+        self._row = tuple([side.sample(position, checked) for side in self._sides])
+        return not any([side is None for side in self._row])  # noqa: C419 (a list is quicker)
+
+    def _load(self, position: int, index: int) -> Tree:
+        return self._row
+
+    @functools.cached_property
+    def _declared_roles(self) -> Roles:
+        return {
+            (0, at, *path[side.is_bare :]): role
+            for at, side in enumerate(self._sides)
+            for path, role in side.reader.roles.items()
+        }
+
+    def _origin(self, path: Path) -> tuple[Reader, Path] | None:
+        """The side that a part of a row came from, and its path there."""
+        if path[0] != 0 or len(path) < 2 or path[1] not in range(len(self._sides)):
+            return None
+        side = self._sides[int(path[1])]
+        return side.reader, (0, *path[2:]) if side.is_bare or len(path) == 2 else path[2:]
+
+    def key(self, position: int) -> str:
+        return " + ".join(side.reader.key(position) for side in self._sides)
+
+    def known_to_vary(self, path: Path) -> tuple[int, ...]:
+        if self._steps or not (origin := self._origin(path)):
+            return ()
+        side, own = origin
+        return side.known_to_vary(own) if side.pipeline.sides else side.final_axes({}).get(own, ())
+
+    def pads(self, path: Path) -> bool:
+        origin = self._origin(path)
+        return super().pads(path) or bool(origin and origin[0].pads(origin[1]))
+
+    def pad_value(self, path: Path, dtype: np.dtype[Any], *of_zips: Any) -> Any:
+        if origin := self._origin(path):
+            return origin[0].pad_value(origin[1], dtype, *of_zips, self.pipeline.pad_value)
+        return super().pad_value(path, dtype, *of_zips)
+
+
+def reader_for(pipeline: Pipeline, draws: Draws, *others: Any) -> Reader:
+    return (ZipReader if pipeline.sides else Reader)(pipeline, draws, *others)
 
 
 class Outcome(NamedTuple):
@@ -289,7 +345,7 @@ def read_here(
             pipeline = pickle.loads(pickled, buffers=buffers)
             stack.callback(pipeline.close)
         for draws in tasks:
-            reader = Reader(pipeline, draws)
+            reader = reader_for(pipeline, draws)
             for position, number in enumerate(draws.indices.tolist()):
                 if (sample := reader.sample(position)) is not None:
                     yield Outcome(number, reader.key(position), sample, reader.roles, None)
@@ -311,13 +367,13 @@ class Read(Task):
         started = time.perf_counter()
         if workspace.isolated and not pipeline.has_fixed_shapes(self.draws.random):
             _seed_global_generators(self.draws)
-        reader = Reader(pipeline, self.draws, workspace, distrusted=self.distrusted)
+        reader = reader_for(pipeline, self.draws, workspace, None, self.distrusted)
         batch = reader.batch(self.first_good_only)
         batch.seconds = time.perf_counter() - started
         return batch
 
     def anticipate(self, pipeline: Pipeline) -> None:
-        Reader(pipeline, self.draws, distrusted=self.distrusted).prepare()
+        reader_for(pipeline, self.draws, None, None, self.distrusted).prepare()
 
     def __repr__(self) -> str:
         return f"the batch of the samples numbered {self.draws.indices.tolist()}"

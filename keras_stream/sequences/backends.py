@@ -75,7 +75,10 @@ def text_to_tensors(batch: Tree) -> Tree:
 class CtcCheck:
     """Keras's CTC loss takes only 0 for padding, and would count our -1 as labels in silence."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any = None) -> None:
+        self.watch(model)
+
+    def watch(self, model: Any) -> None:
         losses = keras.tree.flatten(getattr(model, "loss", None))
         self._watching = any(
             isinstance(loss, keras.losses.CTC)

@@ -84,6 +84,9 @@ def install() -> None:
 
         @functools.wraps(construct)
         def __init__(self: Any, *arguments: Any, **keywords: Any) -> None:
+            for given in (*arguments, *keywords.values()):
+                if isinstance(check := getattr(given, "keras_stream_check", None), CtcCheck):
+                    check.watch(calling_model())
             construct(self, *arguments, **keywords)
             adapter = self.data_adapter if _has(self, "data_adapter") else self
             names = ("_get_iterator", "get_tf_dataset", "on_epoch_begin")

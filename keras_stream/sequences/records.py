@@ -1,5 +1,6 @@
 """The sequence for TFRecord shards."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from keras_stream.data.tfrecord.source import RecordSource, Selection
 from keras_stream.loader.options import Options
 from keras_stream.sequences.images import split_image_options
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.workers.supervisor import Parallel
+from keras_stream.workers.supervisor import index_in_parallel
 
 
 class TFRecordSequence(StreamSequence):
@@ -71,7 +72,12 @@ class TFRecordSequence(StreamSequence):
         checked = Options(**options)
         opened = ShardSet(
             files,
-            Parallel(checked.workers, checked.use_multiprocessing, verbose),
+            functools.partial(
+                index_in_parallel,
+                workers=checked.workers,
+                processes=checked.use_multiprocessing,
+                verbose=verbose,
+            ),
             tolerate_damage=checked.on_error == "skip",
             check_crc=check_crc,
             inflate_limit=inflate_limit,

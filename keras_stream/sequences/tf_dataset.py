@@ -21,6 +21,7 @@ from keras_stream._util.trees import (
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.loader import Loader, loader_of
 from keras_stream.order.splits import Hosts, names_digest
+from keras_stream.sequences.backends import CtcCheck
 from keras_stream.sequences.dataset import LoaderDataset, for_keras, with_loader
 from keras_stream.sequences.hosts import compare_facts
 
@@ -60,8 +61,10 @@ def to_tf_dataset(seq: LoaderDataset, strategy: Any) -> Any:
 def _dataset(seq: LoaderDataset, parts: int) -> Any:
     """With `parts`, each batch is cut into one for each of the host's devices."""
 
+    check = CtcCheck()
+
     def batches() -> Iterator[Tree]:
-        for batch in seq:
+        for batch in map(check, seq):
             yield from [batch] if parts == 1 else _cut(batch, parts)
 
     dataset = tf.data.Dataset.from_generator(
@@ -70,7 +73,9 @@ def _dataset(seq: LoaderDataset, parts: int) -> Any:
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     known = tf.data.experimental.assert_cardinality(len(seq) * parts)
-    return dataset.apply(known).prefetch(parts).with_options(options)
+    dataset = dataset.apply(known).prefetch(parts).with_options(options)
+    dataset.keras_stream_check = check  # The hook tells it which model reads this.
+    return dataset
 
 
 def _cut(batch: Tree, parts: int) -> list[Tree]:

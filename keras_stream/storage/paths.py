@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from keras_stream._util.digest import digest_of
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import Array, spread
 from keras_stream.errors import BAD_FILE, StorageError
 from keras_stream.storage.local import Storage
 
@@ -141,7 +141,7 @@ class PathTable:
 
     def spread(self, count: int) -> list[int]:
         """A fixed, evenly spaced sample of at most `count` indices."""
-        return list(dict.fromkeys(np.linspace(0, len(self) - 1, count).astype(int).tolist()))
+        return list(spread(len(self), count).tolist())
 
 
 def files_signature(storage: Storage, paths: Sequence[str]) -> str:

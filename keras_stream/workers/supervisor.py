@@ -26,6 +26,8 @@ from keras_stream.workers.process_pool import ProcessPool
 
 _DEATHS_TO_BAN = 3
 _MOST_UNTRACED_DEATHS = 10
+# Less than this is scanned sooner than worker processes start.
+_WORTH_WORKERS = 16 << 20
 
 _exiting = threading.Event()
 atexit.register(_exiting.set)
@@ -110,33 +112,25 @@ def _call(function: Callable[[Any], Any], item: Any, workspace: Workspace) -> An
     return function(item)
 
 
-class Parallel:
+def index_in_parallel(
+    function: Callable[[Any], Any],
+    files: Sequence[Any],
+    sizes: Sequence[int],
+    workers: int | str = "auto",
+    processes: bool = True,
+    verbose: bool = True,
+) -> list[Any]:
     """A `ParallelMap` on short-lived workers, with a progress bar."""
-
-    def __init__(
-        self, workers: int | str = "auto", use_multiprocessing: bool = True, verbose: bool = True
-    ) -> None:
-        self._workers = automatic_workers() if workers == "auto" else int(workers)
-        self._processes, self._verbose = use_multiprocessing, verbose
-
-    def __call__(
-        self,
-        function: Callable[[Any], Any],
-        items: Sequence[Any],
-        description: str,
-        sizes: Sequence[int] | None = None,
-        worthwhile: bool = True,
-    ) -> list[Any]:
-        workers = min(self._workers, len(items)) if worthwhile else 0
-        handler = functools.partial(_call, function)
-        supervisor = Supervisor(handler, workers if workers > 1 else 0, self._processes)
-        steps, unit = (sizes, "B") if sizes is not None else ([1] * len(items), "tasks")
+    count = min(automatic_workers() if workers == "auto" else int(workers), len(files))
+    count *= count > 1 and sum(sizes) > _WORTH_WORKERS
+    with (
+        contextlib.closing(
+            Supervisor(functools.partial(_call, function), count, processes)
+        ) as pool,
+        progress_bar("Indexing", "B", sum(sizes), verbose) as bar,
+    ):
         results = []
-        with (
-            contextlib.closing(supervisor),
-            progress_bar(description, unit, sum(steps), self._verbose) as bar,
-        ):
-            for step, result in zip(steps, supervisor.map(items), strict=True):
-                results.append(result)
-                bar.update(step)
-        return results
+        for size, result in zip(sizes, pool.map(files), strict=True):
+            results.append(result)
+            bar.update(size)
+    return results

@@ -14,6 +14,7 @@ from keras_stream._util.trees import (
     map_leaves,
     map_with_paths,
     spell_path,
+    spread,
 )
 from keras_stream.data.arrays.stores import MemoryStore, Store, open_store
 from keras_stream.errors import ArgumentError, KerasStreamError, warn
@@ -149,8 +150,7 @@ class ArraySource(LoadsBatches, Labelled, Cached, Changing):
             if isinstance(store, MemoryStore):
                 return digest_of(store.array)
             count = max(2, min(_SIGNATURE_ROWS, _SIGNATURE_BYTES // max(1, store.row_bytes)))
-            rows = np.unique(np.linspace(0, self._length - 1, count).astype(np.int64))
-            return store.shape, digest_of(_rows(store, rows))
+            return store.shape, digest_of(_rows(store, spread(self._length, count)))
 
         return list(map(sampled, leaves(self._stores)))
 

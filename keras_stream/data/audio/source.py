@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.padding import pad_value_for
 from keras_stream._util.trees import Array, Tree
 from keras_stream.data.audio import clips as audio
 from keras_stream.data.audio.clips import AudioOptions, Clip
@@ -61,7 +60,7 @@ class AudioSource(FileSource, Surveyed):
         self.surveys = {"lengths"} if self.pads else set()
         self.parts[X] = Part(Role.AUDIO, (0,) if self.pads else ())
         dtype = np.dtype(options.dtype)
-        self._fill = 0 if self.pads else pad_value_for([pad_value], X, self.parts[X], dtype)
+        self._fill = 0 if self.pads else self.parts[X].fill([pad_value], X, dtype)
 
     def _check(self, clip: Clip, name: str) -> None:
         if not self.rate:

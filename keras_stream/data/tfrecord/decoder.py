@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.dtypes import STRING, as_dtype, convert, is_float
-from keras_stream._util.padding import pad_and_stack
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import Array, pad_and_stack
 from keras_stream.data.tfrecord.example_table import Column, ExampleTable
 from keras_stream.data.tfrecord.feature import SHAPE_SUFFIX, Feature, Shape, known_size
 from keras_stream.data.tfrecord.inference import explain_byte_count

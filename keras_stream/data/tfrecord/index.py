@@ -28,8 +28,6 @@ from keras_stream.storage.local import Storage
 
 INDEX_VERSION = 1
 DEFAULT_INFLATE_LIMIT = 32 << 30
-# Less than this is scanned sooner than worker processes start.
-_WORTH_WORKERS = 16 << 20
 _MOST_INDEXES_TIDIED = 1000
 # Until a file has been left alone this long, another process may be writing it.
 _ABANDONED_SECONDS = 600
@@ -118,7 +116,7 @@ def index_shards(
         jobs[number].room = jobs[number].room or room * size // max(1, sum(sizes))
     if pending:
         work = [jobs[number] for number in pending]
-        built = parallel_map(_build, work, "Indexing", sizes, sum(sizes) > _WORTH_WORKERS)
+        built = parallel_map(_build, work, sizes)
         for number, index in zip(pending, built, strict=True):
             indexes[number] = index
     return [

@@ -12,7 +12,6 @@ import numpy as np
 from keras_stream._util.checks import as_names, some_of
 from keras_stream._util.digest import hash_names
 from keras_stream._util.dtypes import STRING, as_dtype, convert, dtype_name
-from keras_stream._util.padding import pad_value_for
 from keras_stream._util.trees import Array, Path, Tree, leaves, leaves_with_paths, map_leaves
 from keras_stream.data.images.formats import ImageInfo
 from keras_stream.data.images.masks import MaskReader
@@ -208,10 +207,10 @@ class RecordSource(LoadsBatches, Labelled, Surveyed, Stored, Cached):
             fill = decoder.feature._as_array(decoder.feature.pad_value)
             part = part._replace(pad_value=convert(fill, dtype, may_round=True)[()])
         is_bytes = dtype.hasobject and decoder.feature.encoding != "text"
-        usual = b"" if is_bytes else pad_value_for((), path, Part(), dtype)
+        usual = b"" if is_bytes else Part().fill((), path, dtype)
         part = part._replace(usual_pad_value=usual)
         # A value for all parts need not fit those that are never padded.
-        decoder.pad_value = pad_value_for([pad_option] if part.varying else (), path, part, dtype)
+        decoder.pad_value = part.fill([pad_option] if part.varying else (), path, dtype)
         return part
 
     def shape_of(self, name: str) -> Shape:
