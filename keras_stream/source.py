@@ -43,6 +43,8 @@ class Role(enum.Enum):
     AUDIO = "audio"
     CLASS = "class"
     NUMBERS = "numbers"
+    TOKENS = "tokens"
+    """Numbers of varying length."""
     UNKNOWN = "unknown"
     """Whatever a user's own source or function made."""
 

@@ -1,5 +1,6 @@
 """Path lists and label tables."""
 
+import gzip
 import os
 
 import numpy as np
@@ -51,7 +52,7 @@ def with_labels(folder, cells, delimiter=",", **options):
         text(end="\r"),
         text(delimiter="\t").encode("utf-16"),
         text().encode("utf-16-be"),
-        text().encode("cp1252"),
+        gzip.compress(text().encode()),
         "sep=;\n" + text(delimiter=";").replace(".", ","),
         "\n" + text(end=",,\n,,,\n\n"),
         'Labels, by kind\n"second; "title\n# id,kind,score\n\n' + text(),

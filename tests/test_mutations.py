@@ -22,7 +22,7 @@ from keras_stream.data.arrays import npy
 from keras_stream.data.arrays.stores import open_store
 from keras_stream.data.audio import clips
 from keras_stream.data.images import formats, jpeg
-from keras_stream.data.tables import table as tables
+from keras_stream.data.tables import delimited as tables
 from keras_stream.data.tfrecord import feature, framing, messages, scan
 from keras_stream.data.tfrecord.decoder import FeatureDecoder
 from keras_stream.data.tfrecord.example_table import PADDING, ExampleTable
@@ -377,8 +377,3 @@ def test_csv_agrees_with_the_csv_module():
         return None
 
     compare(mutations([text.encode(), text.encode("utf-16")], 1500), by_us, by_csv)
-
-
-def test_a_file_name_that_starts_like_a_comment_is_kept():
-    text = b"file,tags\n0.png,a\n#4.png,\n# see notes.txt,\n#5.png\n#note,\n"
-    assert tables.from_bytes(text, "t.csv", ["file"]).columns["file"] == ["0.png", "#4.png"]

@@ -92,3 +92,15 @@ def as_names(argument: str, value: Any) -> Any:
     raise ArgumentError(
         f"`{argument}` must be a feature name or a list of names. Received: {value!r:.200}."
     )
+
+
+def check_class_names(names: Any) -> list[str] | None:
+    if names is None:
+        return None
+    is_list = np.iterable(names) and not isinstance(names, str | bytes | set | frozenset)
+    texts = [str(name) for name in names] if is_list else []
+    if not texts or len(set(texts)) != len(texts):
+        raise ArgumentError(
+            f"`class_names` must be a list of different names. Received: {names!r:.300}."
+        )
+    return texts

@@ -45,7 +45,7 @@ _LARGE_VALUES, _LARGE_BYTES = 16, 64
 
 def open_dataset(path: str, options: argparse.Namespace, tolerant: bool = True) -> Dataset:
     """With `tolerant`, damaged or missing samples fail only when they are read."""
-    if path.lower().endswith((".csv", ".tsv")):
+    if path.lower().removesuffix(".gz").endswith((".csv", ".tsv", ".txt")):
         if options.path_column is None:
             raise ArgumentError(
                 f"{path!r} is a table. Name its column of files with `--path-column NAME`, and "

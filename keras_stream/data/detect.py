@@ -19,8 +19,9 @@ from keras_stream.data.datasets import (
 )
 from keras_stream.data.files import index_folder
 from keras_stream.data.images.pairs import pair_by_stem
-from keras_stream.data.tables.file_lists import Column, read_table, resolve_files
-from keras_stream.data.tables.label_columns import LabelReader
+from keras_stream.data.tables.file_lists import read_table
+from keras_stream.data.tables.listed import ListOptions
+from keras_stream.data.tables.table import Column
 from keras_stream.errors import BAD_FILE, ArgumentError, warn
 from keras_stream.storage.listing import FileKind, Listing, is_litter
 from keras_stream.storage.local import Storage, is_subfolder, storage_for
@@ -180,21 +181,17 @@ def open_table(
     path: str, path_column: str, label_columns: list[str], directory: str | None, tolerant: bool
 ) -> FileDataset:
     """With `tolerant`, a missing file fails only when it is read."""
-    table, beside = read_table(path, [path_column, *label_columns], None)
-    paths = resolve_files(Column(table, path_column, beside), _ANY_FILE, directory, tolerant, None)
+    table = read_table(path, [path_column, *label_columns])
+    names = label_columns if label_columns[1:] else next(iter(label_columns), None)
+    paths, labels, _ = ListOptions(directory=directory, allow_missing=tolerant).read(
+        Column(table, path_column), None if names is None else Column(table, names), _ANY_FILE
+    )
     kind = _kind_of(paths[index] for index in paths.spread(_NAMES_LOOKED_AT))
     if kind is None:
         raise ArgumentError(
             f"{os.path.basename(paths[0])!r} in {path!r} is no image, audio or array file."
         )
-    labels, call = None, None
-    arguments: list[object] = [path, path_column]
-    if label_columns[1:]:
-        labels = LabelReader(table).several_columns(label_columns)
-        arguments.append(label_columns)
-    elif label_columns:
-        labels = LabelReader(table).one_column(label_columns[0])
-        arguments.append(label_columns[0])
+    call, arguments = None, [path, path_column, *([] if names is None else [names])]
     if sequence := kind.sequences[1]:
         keywords = {} if directory is None else {"directory": directory}
         call = partial(spell_call, f"{sequence}.from_table", *arguments, **keywords)

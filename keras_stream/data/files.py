@@ -10,14 +10,13 @@ from keras_stream._util.checks import check_choice, counted
 from keras_stream._util.digest import digest_of
 from keras_stream._util.trees import Array, Path, Tree
 from keras_stream.data.labels import LABEL_MODES, Labels
-from keras_stream.errors import ArgumentError
+from keras_stream.errors import ArgumentError, DataError
 from keras_stream.source import (
     Cached,
     CacheSpace,
     Labelled,
     Part,
     Reading,
-    Role,
     Sample,
     Stored,
     Y,
@@ -38,8 +37,8 @@ class FileSource(Labelled, Stored, Cached):
         self.parts: dict[Path, Part] = {}
         if labels is not None:
             self.class_names = labels.class_names
-            if labels.values.ndim <= 2:  # More axes than a row may be a picture.
-                self.parts[Y] = Part(Role.CLASS if labels.class_names else Role.NUMBERS)
+            self.parts[Y] = labels.part
+        self.fixed_shapes = not (labels and labels.part.varying)
         self.is_remote = paths.storage.is_remote
         self.order_may_differ = paths.given_as_list
         self._tables = [paths]
@@ -49,10 +48,18 @@ class FileSource(Labelled, Stored, Cached):
 
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
         y = None if self._labels is None else self._labels.encode(index)
+        if self._labels and self._labels.unread.size and np.isin(index, self._labels.unread).any():
+            raise DataError("it was missing when the sequence was made, so it has no label.")
         return loaded, y, None if self._weights is None else self._weights[index]
 
     def labels(self) -> Array | None:
-        return None if self._labels is None else self._labels.listed()
+        if self._labels is None:
+            return None
+        labels = self._labels.listed()
+        if self._labels.unread.size:
+            labels = np.ma.array(labels, copy=True)
+            labels[self._labels.unread] = np.ma.masked
+        return labels
 
     def classes(self) -> Array | None:
         return None if self._labels is None else self._labels.classes

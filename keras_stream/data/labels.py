@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import check_choice, counted, some_of
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import Array, pad_and_stack
 from keras_stream.errors import ArgumentError
-from keras_stream.source import classes_of
+from keras_stream.source import Part, Role, Y, classes_of
 
 LABEL_MODES = ("int", "categorical", "binary", None)
 
@@ -27,6 +27,9 @@ class Labels:
     values: Array
     class_names: list[str] | None = None
     mode: str = "int"
+    # Not a field, because resume state digests those.
+    unread = np.zeros(0, np.int64)
+    """The samples that had no file and no usable label. Each holds another sample's."""
 
     @classmethod
     def of_classes(cls, numbers: Array, class_names: list[str], mode: str) -> "Labels":
@@ -63,6 +66,12 @@ class Labels:
     def classes(self) -> Array | None:
         return classes_of(self.values)
 
+    @property
+    def part(self) -> Part:
+        if self.values.ndim > 2:  # More axes than a row may be a picture.
+            return Part()
+        return Part(Role.CLASS if self.class_names else Role.NUMBERS)
+
     def listed(self) -> Array:
         return self.values
 
@@ -96,3 +105,34 @@ class Tags(Labels):
         for place, row in enumerate(rows):
             hot[place, self.values[self.starts[row] : self.starts[row + 1]]] = 1
         return hot.reshape(*np.shape(index), -1)
+
+
+@dataclass
+class Sequences(Labels):
+    """Numbers of varying length. `values` has all of them end to end, cut at `starts`."""
+
+    starts: Array = field(default_factory=lambda: np.zeros(1, np.int64))
+    fill: Any = -1
+
+    @classmethod
+    def padded_with(
+        cls, pad_option: Any, values: Array, starts: Array, names: list[str] | None
+    ) -> "Sequences":
+        return cls(values, names, starts=starts, fill=Part().fill([pad_option], Y, values.dtype))
+
+    @property
+    def classes(self) -> None:
+        return None
+
+    def listed(self) -> Array:
+        return self.encode(np.arange(len(self.starts) - 1))
+
+    def encode(self, index: int | Array) -> Array:
+        rows = [self.values[self.starts[at] : self.starts[at + 1]] for at in np.ravel(index)]
+        if not np.ndim(index):
+            return rows[0]
+        return pad_and_stack(rows, (max(map(len, rows)), *self.values.shape[1:]), self.fill)
+
+    @property
+    def part(self) -> Part:
+        return Part(Role.TOKENS, varying=(0,), pads=True)

@@ -171,7 +171,7 @@ def make_cell(
             image = value
         elif role is Role.AUDIO:
             image, wave = None, value
-        elif role in (Role.CLASS, Role.NUMBERS):
+        elif role in (Role.CLASS, Role.NUMBERS, Role.TOKENS):
             image = wave = None
         elif image is not None and is_target and min(image.shape[:2]) <= 4:
             image = None
@@ -185,7 +185,7 @@ def make_cell(
         elif wave is not None and (not is_target or value.ndim == 2):
             waves.append(wave)
         else:
-            text = _spell(value, class_names if is_target else None)
+            text = _spell(value, class_names if is_target and role is not Role.TOKENS else None)
             text = f"{path[-1]}: {text}" if isinstance(path[-1], str) else text
             words.insert(0 if path == (1,) else len(words), text)
     panels = [

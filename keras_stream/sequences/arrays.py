@@ -7,8 +7,8 @@ from typing import Any
 from keras_stream.data.arrays.files import ARRAY_FILES, ArrayFilesSource
 from keras_stream.data.arrays.source import ArraySource
 from keras_stream.data.files import index_folder
-from keras_stream.data.tables.file_lists import resolve_files
-from keras_stream.data.tables.label_columns import labels_from_list
+from keras_stream.data.tables.file_lists import as_files
+from keras_stream.data.tables.listed import ListOptions, as_column
 from keras_stream.loader.options import Options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.storage.listing import Listing, as_patterns, expand
@@ -77,20 +77,22 @@ class ArrayFilesSequence(StreamSequence):
         storage_options: dict[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        skip = Options.from_keywords(type(self).__name__, options).on_error == "skip"
+        Options.from_keywords(type(self).__name__, options)
         if isinstance(labels, str):
             paths, found = index_folder(
                 files, ARRAY_FILES, labels, "int", None, False, True, storage_options
             )
         else:
-            paths = _find(files, skip, storage_options)
-            found = None if labels is None else labels_from_list(labels, len(paths))
+            listed = ListOptions(storage_options=storage_options, **ListOptions.shared(options))
+            if isinstance(files, str | os.PathLike):
+                paths = _find(files, storage_options)
+                found = listed.read_labels(as_column("labels", labels, len(paths)))
+            else:
+                paths, found, _ = listed.read(as_files(files, "files"), labels, ARRAY_FILES)
         super().__init__(ArrayFilesSource(paths, x, y, found), **options)
 
 
-def _find(files: Any, skip: bool, storage_options: dict[str, Any] | None) -> PathTable:
-    if not isinstance(files, str | os.PathLike):
-        return resolve_files(files, ARRAY_FILES, None, skip, storage_options, "files")
+def _find(files: Any, storage_options: dict[str, Any] | None) -> PathTable:
     (pattern,) = as_patterns(files)
     storage = storage_for(pattern, storage_options)
     if storage.is_folder(pattern):

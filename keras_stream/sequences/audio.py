@@ -9,10 +9,10 @@ from keras_stream._util.checks import check_choice
 from keras_stream.data.audio.clips import AudioOptions
 from keras_stream.data.audio.source import AUDIO_FILES, AudioSource
 from keras_stream.data.files import index_folder
-from keras_stream.data.tables.file_lists import as_weights
+from keras_stream.data.tables.listed import ListOptions
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.options import Options
-from keras_stream.sequences.listed import ListOptions, ListSequence
+from keras_stream.sequences.listed import ListSequence
 from keras_stream.sequences.stream import StreamSequence
 
 
@@ -119,11 +119,7 @@ class AudioListSequence(ListSequence):
     def __init__(self, paths: Any, labels: Any = None, **options: Any) -> None:
         listed = ListOptions.take(options)
         chosen = _split_audio_options(self, options)
-        table = listed.locate(paths, AUDIO_FILES)
-        found, weights = (
-            listed.read_labels(labels, len(table)),
-            as_weights(listed.sample_weight, len(table)),
-        )
+        table, found, weights = listed.read(paths, labels, AUDIO_FILES)
         super().__init__(
             AudioSource(table, chosen, found, weights, options.get("pad_value")), **options
         )

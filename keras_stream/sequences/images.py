@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_stream._util.checks import check_choice, some_of
 from keras_stream.data.files import index_folder
 from keras_stream.data.images.pairs import PairSource, SegmentationSource, pair_by_stem
 from keras_stream.data.images.reader import IMAGE_OPTION_NAMES, ImageOptions, ImageReader
 from keras_stream.data.images.source import IMAGE_FILES, ImageSource, sample_headers
-from keras_stream.data.tables.file_lists import Column, as_weights, resolve_files
-from keras_stream.data.tables.label_columns import as_column
+from keras_stream.data.tables.file_lists import resolve_files
+from keras_stream.data.tables.listed import ListOptions
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.options import Options
-from keras_stream.sequences.listed import ListOptions, ListSequence
+from keras_stream.sequences.listed import ListSequence
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.storage.listing import Listing
+from keras_stream.storage.paths import PathTable
 
 
 def take_image_options(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -128,8 +128,8 @@ class ImageListSequence(ListSequence):
 
     Args:
         paths: The files. Missing ones are reported here, unless `on_error="skip"`.
-        labels: One per file: class names, integers, numbers, rows of numbers, lists of tags, or
-            the paths of target images.
+        labels: One per file: class names, integers, numbers, rows of numbers, lists of tags,
+            arrays of tokens, or the paths of target images.
         image_size: `(height, width)`, or `None` to keep the stored size.
         target_options: For target images, the image options that differ from the inputs'.
         **options: The list options below, the image options of `ImageFolderSequence`, and the
@@ -137,7 +137,8 @@ class ImageListSequence(ListSequence):
 
     List options:
         label_mode: `"auto"` gives class numbers for names and integers, and float32 for other
-            numbers. Or `"int"`, `"categorical"`, `"binary"`, `"float"`, `"image"` or `None`.
+            numbers. Or `"int"`, `"categorical"`, `"binary"`, `"float"`, `"tags"` for multi-hot
+            rows, `"sequence"` for padded tokens, `"image"` or `None`.
         class_names: The classes, in order. By default they are sorted.
         label_separator: Splits each label into tags, which give multi-hot rows.
         sample_weight: One weight per file.
@@ -164,38 +165,22 @@ class ImageListSequence(ListSequence):
         listed = ListOptions.take(options)
         options["image_size"] = image_size
         chosen = split_image_options(self, options)
-        table = listed.locate(paths, IMAGE_FILES)
-        weights = as_weights(listed.sample_weight, len(table))
+        table, found, weights = listed.read(paths, labels, IMAGE_FILES, targets=True)
         source: ImageSource
-        if isinstance(labels, Column) or self._names_files(labels, listed.label_mode):
-            labels = (
-                labels if isinstance(labels, Column) else as_column("labels", labels, len(table))
-            )
-            targets = listed.locate(labels, IMAGE_FILES, "labels")
+        if isinstance(found, PathTable):
             if unknown := (target_options or {}).keys() - set(IMAGE_OPTION_NAMES):
                 raise ArgumentError(
                     f"`target_options` takes image options, not {some_of(unknown)}."
                 )
             reader = ImageReader(
-                ImageOptions(**chosen | (target_options or {})), sample_headers(targets)
+                ImageOptions(**chosen | (target_options or {})), sample_headers(found)
             )
-            source = PairSource(table, targets, ImageOptions(**chosen), reader, weights)
+            source = PairSource(table, found, ImageOptions(**chosen), reader, weights)
         elif target_options:
             raise ArgumentError('`target_options` needs images as labels: `label_mode="image"`.')
         else:
-            found = listed.read_labels(labels, len(table))
             source = ImageSource(table, ImageOptions(**chosen), found, weights)
         super().__init__(source, **options)
-
-    @staticmethod
-    def _names_files(labels: Any, label_mode: str | None) -> bool:
-        if label_mode != "auto" or not np.iterable(labels):
-            return label_mode == "image"
-        return all(
-            isinstance(label, str | os.PathLike)
-            and str(label).lower().endswith(IMAGE_FILES.extensions)
-            for label in labels
-        )
 
 
 class SegmentationSequence(StreamSequence):
@@ -248,7 +233,7 @@ class SegmentationSequence(StreamSequence):
         sides = [
             Listing(files, IMAGE_FILES, storage_options=storage_options).flat()
             if isinstance(files, str | os.PathLike)
-            else resolve_files(files, IMAGE_FILES, None, skip, storage_options, name)
+            else resolve_files(files, IMAGE_FILES, skip, storage_options, name)
             for name, files in (("images", images), ("masks", masks))
         ]
         paired = pair_by_stem(sides[0], sides[1], image_suffix, mask_suffix, skip)

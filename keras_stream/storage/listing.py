@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.checks import counted, some_of, suggestion
+from keras_stream._util.checks import check_class_names, counted, some_of, suggestion
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array
 from keras_stream.errors import (
@@ -151,13 +151,8 @@ class Listing:
         return paths, np.repeat(np.arange(len(names), dtype=np.int32), counts), names
 
     def _choose_classes(self, found: list[str], wanted: Sequence[str] | None) -> list[str]:
-        if wanted is None:
+        if (names := check_class_names(wanted)) is None:
             return found
-        names = [] if isinstance(wanted, str) else [str(name) for name in wanted]
-        if not names or len(set(names)) != len(names):
-            raise ArgumentError(
-                f"`class_names` must be a list of different names. Received: {wanted!r:.300}."
-            )
         if unknown := sorted(set(names) - set(found)):
             raise ArgumentError(
                 f"`class_names` must name folders in {self.directory!r}. Not found: "

@@ -36,6 +36,7 @@ class ArrayFilesSource(FileSource, Surveyed):
 
     def __init__(self, paths: PathTable, x: Any, y: Any, labels: Labels | None) -> None:
         super().__init__(paths, labels)
+        self.fixed_shapes = False
         if y is not None and labels is not None:
             raise ArgumentError("Pass `y` or `labels`, not both.")
         self._names = (as_names("x", x), as_names("y", y))

@@ -55,8 +55,8 @@ class AudioSource(FileSource, Surveyed):
         self._usual = self.key(next(usual, 0))
         for index, clip in clips.items():
             self._check(clip, repr(self.key(index)))
-        self.fixed_shapes = options.output_sequence_length is not None
-        self.pads = not self.fixed_shapes
+        self.pads = options.output_sequence_length is None
+        self.fixed_shapes &= not self.pads
         self.surveys = {"lengths"} if self.pads else set()
         self.parts[X] = Part(Role.AUDIO, (0,) if self.pads else ())
         dtype = np.dtype(options.dtype)

@@ -53,7 +53,7 @@ class ImageSource(FileSource, LoadsBatches):
     ) -> None:
         super().__init__(paths, labels, weights)
         self.reader = ImageReader(options, sample_headers(paths))
-        self.fixed_shapes = options.image_size is not None
+        self.fixed_shapes &= options.image_size is not None
         rank = 3 if options.data_format == "channels_first" else 0
         self.parts[X] = Part(Role.IMAGE, self.reader.varying_axes, channels_first=rank)
 

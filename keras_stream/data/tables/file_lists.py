@@ -4,17 +4,15 @@ import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_stream._util.checks import counted, some_of
-from keras_stream._util.trees import Array
-from keras_stream.data.tables import table as tables
-from keras_stream.data.tables.label_columns import LabelReader, as_column
-from keras_stream.data.tables.table import Table
-from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError
+from keras_stream._util.checks import counted, is_integer, some_of
+from keras_stream.data.tables.cells import plain_cells, require_filled
+from keras_stream.data.tables.delimited import from_bytes
+from keras_stream.data.tables.table import Column, Table, from_frame, listed
+from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError, warn
 from keras_stream.storage.listing import FileKind, as_path
 from keras_stream.storage.local import (
     Storage,
@@ -26,41 +24,28 @@ from keras_stream.storage.local import (
 from keras_stream.storage.paths import PathTable
 
 
-@dataclass
-class Column:
-    """A column of a table that stands in for a list, so that messages can name its lines."""
-
-    table: Table
-    name: str | int
-    beside: str = ""
-    """The table's own folder, where relative paths are looked for if they are not found."""
-
-
-def read_table(table: Any, columns: Sequence[Any], storage_options: Any) -> tuple[Table, str]:
-    wanted = list(dict.fromkeys(column for column in columns if column is not None))
+def read_table(
+    table: Any,
+    columns: Sequence[Any],
+    storage_options: Any = None,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+) -> Table:
+    """The first of `columns` holds the files."""
     if hasattr(table, "columns"):
-        return tables.from_frame(table, wanted), ""
+        if delimiter is not None or encoding is not None:
+            raise ArgumentError("`delimiter` and `encoding` are for files, not for a DataFrame.")
+        return from_frame(table, columns)
     path = as_path("table", table)
-    if len({isinstance(column, int) for column in wanted}) > 1:
-        raise ArgumentError(f"Give all columns by name or all by number. Received: {wanted}.")
+    if odd := [c for c in columns if not (isinstance(c, str) or (is_integer(c) and c >= 0))]:
+        raise ArgumentError(f"A column is a name, or a number from 0. Received: {some_of(odd)}.")
+    wanted = [column if isinstance(column, str) else int(column) for column in columns]
     storage = storage_for(path, storage_options if "://" in path else None)
     if not storage.is_file(path):
         raise MissingFileError(f"The table {path!r} does not exist.")
-    return tables.from_bytes(storage.read(path), path, wanted), os.path.dirname(path)
-
-
-def as_weights(weights: Any, count: int) -> Array | None:
-    if weights is None:
-        return None
-    cells = as_column("sample_weight", weights, count)
-    table = Table("the list", {"sample_weight": cells}, range(count), "item")
-    values = LabelReader(table).numbers("sample_weight")
-    if (values < 0).any():
-        raise DataError(
-            f"Sample weights must not be negative: "
-            f"{table.where(np.flatnonzero(values < 0).tolist())}."
-        )
-    return values
+    read = from_bytes(storage.read(path), path, list(dict.fromkeys(wanted)), delimiter, encoding)
+    read.folder = os.path.dirname(path)
+    return read
 
 
 def _folded(name: str) -> str:
@@ -90,63 +75,93 @@ class _Folder:
             self._loose = defaultdict(list)
             for real in sorted(self._names):
                 self._loose[_folded(real)].append(real)
-                if real.lower().endswith(self._kind.extensions):
+                if _has_ending(real, self._kind):
                     self._loose[_folded(os.path.splitext(real)[0])].append(real)
         found = self._loose.get(_folded(name), [])
         return [real for real in found if os.path.splitext(real)[0] == name] or found
 
 
-def resolve_files(
-    files: Any,
-    kind: FileKind,
-    directory: Any,
-    allow_missing: bool,
-    storage_options: Any,
-    argument: str = "paths",
-) -> PathTable:
-    """Turn a list or a `Column` into paths. Missing ones are counted and named."""
-    if not isinstance(files, Column):
-        if isinstance(files, str | bytes | os.PathLike) or not np.iterable(files):
-            raise ArgumentError(
-                f"`{argument}` must be a list of files. Received: {files!r:.200}. For a folder, "
-                f"use the folder sequence; for a CSV file, use `from_table`."
-            )
-        cells = list(files)
-        files = Column(
-            Table(f"`{argument}`", {argument: cells}, range(len(cells)), "item"), argument
+class Found(NamedTuple):
+    """The path of each row of a list."""
+
+    storage: Storage
+    paths: list[str]
+    missing: list[int]
+    """The rows whose file is not there. Those that are `no_samples` are not among them."""
+    no_samples: list[int]
+    """The rows that turned out to be comments or a header."""
+
+    def table(self) -> PathTable:
+        gone = set(self.no_samples)
+        kept = [path for row, path in enumerate(self.paths) if row not in gone]
+        return PathTable.from_list(self.storage, kept)
+
+
+def as_files(files: Any, argument: str) -> Column:
+    if isinstance(files, Column):
+        return files
+    if isinstance(files, str | bytes | os.PathLike) or not np.iterable(files):
+        raise ArgumentError(
+            f"`{argument}` must be a list of files. Received: {files!r:.200}. For a folder, "
+            f"use the folder sequence; for a CSV file, use `from_table`."
         )
+    return listed(argument, list(files))
+
+
+def find_files(
+    files: Column, kind: FileKind, directory: Any, allow_missing: bool, storage_options: Any
+) -> Found:
+    """Missing files are counted and named."""
     table, cells = files.table, files.table.columns[files.name]
-    if not cells:
+    if not len(cells):
         raise MissingFileError(
-            f"`{argument}` is empty. If it came from a glob, that matched nothing."
+            f"{table.about(files.name)} is empty. If it came from a glob, that matched nothing."
         )
-    LabelReader(table).require_filled(files.name)
-    names = [
-        as_path(argument, c) if isinstance(c, str | bytes | os.PathLike) else _id(c) for c in cells
-    ]
+    if not all(isinstance(cell, str | bytes | os.PathLike) and cell for cell in cells):
+        cells = plain_cells(table, files.name)
+    names = [as_path("", c) if isinstance(c, str | bytes | os.PathLike) else _id(c) for c in cells]
+    require_filled(table, files.name, map(str.strip, names))
     for name in names:
         check_no_credentials(name)
-    bases = (
-        [""] + [files.beside] * bool(files.beside)
-        if directory is None
-        else [as_path("directory", directory)]
-    )
+    bases = [""] + [table.folder] * bool(table.folder)
+    first = next((name for row, name in enumerate(names) if row not in table.doubtful), "")
     attempts = []
-    for base in bases:
-        storage = storage_for(names[0] if "://" in names[0] else base, storage_options)
-        attempts.append((*_look_up(storage, base, names, kind, table), storage, base))
-        if not attempts[-1][1]:
+    for base in bases if directory is None else [as_path("directory", directory)]:
+        storage = storage_for(first if "://" in first else base, storage_options)
+        attempts.append((_look_up(storage, base, names, kind, table), base))
+        if not attempts[-1][0].missing + attempts[-1][0].no_samples:
             break
-    paths, missing, storage, base = min(attempts, key=lambda attempt: len(attempt[1]))
-    if missing and not (allow_missing and len(missing) < len(paths)):
+    found, base = min(attempts, key=lambda it: (len(it[0].missing), len(it[0].no_samples)))
+    missing, total = found.missing, len(names) - len(found.no_samples)
+    if not total:
+        raise DataError(f"{table.name} has no rows that name a file.")
+    if missing and not (allow_missing and len(missing) < total):
+        header = " If that line is a header, give the columns by name."
         raise MissingFileError(
-            f"{len(missing):,} of the {counted(len(paths), 'file')} in {table.name} are missing: "
-            f"{table.where(missing, paths)}. Relative paths were looked for in "
-            f"{storage.identify(base)!r}.",
+            f"{len(missing):,} of the {counted(total, 'file')} in {table.name} are missing: "
+            f"{table.where(missing, found.paths)}. Relative paths were looked for in "
+            f"{found.storage.identify(base)!r}.{header * (missing == [0] and files.name == 0)}",
             Fix("directory", purpose="to look elsewhere"),
             Fix("on_error", '"skip"', "to go on without them"),
         )
-    return PathTable.from_list(storage, paths)
+    if told := [
+        r for r in found.no_samples if table.doubtful[r] == "header" or _has_ending(names[r], kind)
+    ]:
+        warn(
+            f"These lines of {table.name} name no file that exists, so they are taken for a header "
+            f"or for comments: {table.where(told, names)}."
+        )
+    return found
+
+
+def resolve_files(
+    files: Any, kind: FileKind, allow_missing: bool, storage_options: Any, argument: str
+) -> PathTable:
+    return find_files(as_files(files, argument), kind, None, allow_missing, storage_options).table()
+
+
+def _has_ending(name: str, kind: FileKind) -> bool:
+    return name.lower().endswith(kind.extensions)
 
 
 def _id(cell: Any) -> str:
@@ -154,11 +169,9 @@ def _id(cell: Any) -> str:
     return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
 
 
-def _look_up(
-    storage: Storage, base: str, names: list[str], kind: FileKind, table: Table
-) -> tuple[list[str], list[int]]:
+def _look_up(storage: Storage, base: str, names: list[str], kind: FileKind, table: Table) -> Found:
     folders: dict[str, _Folder] = {}
-    paths, missing = [], []
+    result = Found(storage, [], [], [])
     for row, name in enumerate(names):
         for spelling in dict.fromkeys([name, name.replace("\\", "/")]):
             path = spelling if "://" in spelling or not base else storage.join(base, spelling)
@@ -172,7 +185,9 @@ def _look_up(
                 f"{table.where([row], names)} of {table.name} could mean {some_of(found)}. "
                 "Give the full file name."
             )
-        paths.append(path[: len(path) - len(file)] + found[0] if found else path)
-        if not found:
-            missing.append(row)
-    return paths, missing
+        result.paths.append(path[: len(path) - len(file)] + found[0] if found else path)
+        if row not in table.doubtful:
+            result.missing.extend([] if found else [row])
+        elif not (found and (storage.lists_folders or _has_ending(name, kind))):
+            result.no_samples.append(row)
+    return result

@@ -1,0 +1,17 @@
+"""Recognises what stands in for a file of any kind after a checkout or download went wrong."""
+
+import re
+
+_STAND_INS = {
+    rb"\Z": "empty (0 bytes)",
+    rb"version https://(git-lfs|hawser)\.": "a Git LFS pointer. Run `git lfs pull`",
+    rb"(\.\./)*(\.git)?/annex/objects/": "a git-annex pointer. Run `git annex get`",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml|error)": (
+        "HTML or XML, as a failed download often is. Fetch it again"
+    ),
+}
+
+
+def stand_in(head: bytes) -> str | None:
+    """What a file that starts so is, and the fix, to follow "the file is"."""
+    return next((what for start, what in _STAND_INS.items() if re.match(start, head[:256])), None)
