@@ -24,9 +24,6 @@ Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 Axes: TypeAlias = Mapping[Path, tuple[int, ...]]
 
-RowsNeeded: TypeAlias = Callable[[int, int], int]
-"""From an image's height and width, how many of its top rows `augment` will look at."""
-
 ParallelMap: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any], Sequence[int]], list[Any]]
 """Runs a function on workers for each of some files, whose sizes are given."""
 
@@ -98,7 +95,6 @@ class Reading:
     """How often the sample has already been drawn in this pass."""
     notices: dict[str, str] = field(default_factory=dict)
     """Warnings by topic. The user gets the first of each topic, once."""
-    rows_needed: RowsNeeded | None = None
 
     def rng(self, index: int, stream: int = 0) -> np.random.Generator:
         key = (stream, self.pass_number, index, self.repeat)

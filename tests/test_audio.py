@@ -36,7 +36,10 @@ FORMATS = [
     ),
     (".wav", {"endian": "BIG"}),
     (".wav", {"format": "WAVEX"}),
-    *((suffix, {}) for suffix in (".flac", ".ogg", ".mp3")),
+    (".wav", {"format": "RF64"}),
+    (".wav", {"format": "NIST"}),
+    (".ogg", {"subtype": "OPUS"}),
+    *((suffix, {}) for suffix in (".flac", ".ogg", ".mp3", ".aiff", ".au", ".caf", ".w64", ".voc")),
 ]
 
 
@@ -55,10 +58,13 @@ def test_formats_match_soundfile(tmp_path, suffix, options):
 def test_truncated_files_are_named(tmp_path, suffix, options):
     path = write(tmp_path / f"a{suffix}", tone(80_000), **options)
     good = write(tmp_path / "good.wav", tone())
-    for size in (path.stat().st_size // 2, 10, 0):
+    for size in (path.stat().st_size - 7, path.stat().st_size // 2, 10, 0):
         os.truncate(path, size)
         with pytest.raises(ValueError, match=f"a{suffix}"):
             ks.AudioListSequence([good, path], **ORDERED)[0]
+        if size > 10_000 and suffix != ".flac":  # Also if only the start is read.
+            with pytest.raises(ValueError, match=f"a{suffix}"):
+                ks.AudioListSequence([good, path], output_sequence_length=9, **ORDERED)[0]
 
 
 @pytest.mark.parametrize("length", [None, 3000, 6000])

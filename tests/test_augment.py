@@ -4,9 +4,8 @@ import pytest
 import tensorflow as tf
 
 import keras_stream as ks
-from keras_stream.data.images import jpeg
 from keras_stream.data.images.reader import ImageOptions
-from tests.helpers import as_bytes, photo, save_image, stacked
+from tests.helpers import save_image, stacked
 
 A = ks.augment
 PLACES = np.arange(20 * 20, dtype="int32").reshape(20, 20)
@@ -136,49 +135,3 @@ def test_oblong_images_keep_their_shape_and_small_ones_are_named():
     assert {x.shape for x, _ in draws(A.RandomRotate90(), IMAGE[:5], count=20)} == {(5, 20, 3)}
     with pytest.raises(ValueError, match="smaller than the crop"):
         draws(A.RandomCrop(21))
-
-
-def same_with_and_without_partial_decoding(folder, monkeypatch):
-    partial, decode_top = [], jpeg.decode_top
-    monkeypatch.setattr(
-        jpeg, "decode_top", lambda *given: partial.append(decode_top(*given)) or partial[-1]
-    )
-    options = {
-        "labels": None,
-        "image_size": None,
-        "seed": 0,
-        "workers": 0,
-        "augment": A.Chain(A.RandomResizedCrop(48), A.RandomFlip()),
-    }
-    fast = ks.ImageFolderSequence(folder, **options)
-    plain = ks.ImageFolderSequence(folder, transform=lambda x, y: (x, y), **options)
-    for _ in range(3):
-        assert as_bytes(fast) == as_bytes(plain)
-    assert sum(pixels is not None for pixels in partial) > len(partial) / 4
-    return fast
-
-
-def test_decoding_only_the_needed_rows_changes_no_byte(tmp_path, monkeypatch):
-    noisy = photo(301, 203) // 2 + np.random.default_rng(0).integers(
-        0, 128, (301, 203, 3), np.uint8
-    )
-    kinds = [
-        {"subsampling": 0},
-        {"subsampling": 1},
-        {"subsampling": 2},
-        {"progressive": True},
-        {"restart_marker_rows": 1},
-    ]
-    for number, options in enumerate(kinds * 6):
-        save_image(
-            tmp_path / f"{number}.jpg", noisy[..., 0] if number % 7 == 0 else noisy, **options
-        )
-    data = same_with_and_without_partial_decoding(tmp_path, monkeypatch)
-    (tmp_path / "1.jpg").write_bytes((tmp_path / "1.jpg").read_bytes()[:-900])
-    for _ in range(5):
-        with pytest.raises(ValueError, match=r"1.jpg.*truncated"):
-            stacked(data)
-
-
-def test_partial_decoding_of_public_photos(public_data, monkeypatch):
-    same_with_and_without_partial_decoding(public_data / "photos", monkeypatch)

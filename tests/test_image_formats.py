@@ -60,7 +60,7 @@ FORMATS = [
     *(("PNG", mode, {}) for mode in ("RGB", "RGBA", "L", "LA", "P", "1")),
     *(("TIFF", mode, {}) for mode in ("RGB", "RGBA", "L", "LA", "P", "1", "CMYK")),
     *(("TIFF", "RGB", {"compression": name}) for name in ("tiff_lzw", "jpeg")),
-    ("GIF", "P", {"save_all": True, "append_images": [Image.new("RGB", (56, 40))]}),
+    ("GIF", "P", {}),
     *((name, "RGB", {}) for name in ("WEBP", "AVIF", "BMP", "PPM")),
     *((name, mode, {}) for name in ("BMP", "PPM") for mode in ("L", "1")),
 ]
@@ -249,6 +249,7 @@ def test_public_exif_photos(public_data):
         assert max(mean_difference(image, upright[0]) for image in upright) < 5
 
 
+@pytest.mark.filterwarnings("ignore:.*(only the first is|of which 3 are) read|.*without data")
 def test_public_unusual_files(public_data, decode, tmp_path):
     paths = sorted((public_data / "images/unusual").iterdir())
     for path in paths:
@@ -280,3 +281,67 @@ def test_a_cut_cmyk_jpeg_that_was_given_an_end_is_refused(decode):
     content = encoded(photo(200, 200), "JPEG", "CMYK")
     with pytest.raises(ValueError, match="truncated"):
         decode(content[: len(content) // 2] + b"\xff\xd9")
+
+
+def test_pages_and_frames_are_read_or_mentioned(decode):
+    more = {"save_all": True, "append_images": [Image.new("L", (56, 40), n) for n in (1, 2)]}
+    stack = encoded(np.zeros((40, 56), np.uint8), "TIFF", **more)
+    assert decode(stack, color_mode=None)[0, 0].tolist() == [0, 1, 2]
+    for format in ("TIFF", "GIF", "PNG", "WEBP"):
+        with pytest.warns(ks.KerasStreamWarning, match="(pages|frames), and only the first"):
+            assert decode(encoded(photo(), format, "L", lossless=True, **more)).shape == (40, 56, 3)
+    with pytest.warns(ks.KerasStreamWarning, match="has 6 pages"):
+        decode(as_tiff(np.zeros((2, 3, 40, 56), np.uint8), imagej=True), color_mode=None)
+    with tifffile.TiffWriter(file := io.BytesIO()) as pyramid:
+        pyramid.write(photo(), metadata=None)
+        pyramid.write(photo(10, 14), subfiletype=1, metadata=None)
+    np.testing.assert_array_equal(decode(file.getvalue()), photo())
+
+
+def test_a_fourth_band_that_is_no_alpha_is_mentioned(decode):
+    content = as_tiff(np.ones((8, 8, 4), np.uint8), photometric="rgb", extrasamples=[0])
+    assert decode(content, color_mode=None).shape == (8, 8, 4)
+    with pytest.warns(ks.KerasStreamWarning, match="4 bands, of which 3"):
+        decode(content)
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda values: imagecodecs.avif_encode(values, level=100, bitspersample=10),
+        lambda values: imagecodecs.jpeg8_encode(values, lossless=True, bitspersample=10),
+        lambda values: b"P5 32 32 1023 " + values.astype(">u2").tobytes(),
+        lambda values: b"P2 32 32 1023 " + " ".join(map(str, values.flat)).encode(),
+    ],
+    ids=["AVIF", "JPEG", "PGM", "plain PGM"],
+)
+def test_ten_bits_are_kept(decode, tmp_path, encode):
+    values = np.arange(1024, dtype=np.uint16).reshape(32, 32)
+    content = bytes(encode(values))
+    with pytest.warns(ks.KerasStreamWarning, match="stores white as 1,023"):
+        pixels = decode(content, color_mode="grayscale")[..., 0]
+    np.testing.assert_array_equal(pixels, np.rint(values / 1023 * 65535).astype("u2"), strict=True)
+    assert decode(content, dtype="uint16").max() == 65535
+    files = [tmp_path / "alone" / "x.jpg"], [shutil.copy(tmp_path / "alone/x.jpg", tmp_path)]
+    masks = ks.SegmentationSequence(*files, None, dtype="uint16", workers=0)[0][1]
+    np.testing.assert_array_equal(masks[0, ..., 0], values)
+
+
+def test_a_png_with_a_large_profile_keeps_its_depth(decode):
+    values = np.uint16([[0, 1000], [4000, 65535]])
+    content = encoded(values, "PNG", icc_profile=bytes(2 << 20))
+    np.testing.assert_array_equal(decode(content)[..., 0], values, strict=True)
+
+
+@pytest.mark.parametrize("interpolation", INTERPOLATIONS)
+@pytest.mark.parametrize(
+    ("dtype", "text"), [("int16", "-9999"), ("float32", "-3.402823e+38"), ("float32", "nan")]
+)
+def test_nodata_is_never_blended(decode, interpolation, dtype, text):
+    heights = np.tile(np.arange(100, 140), (40, 1)).astype(dtype)
+    heights[:, :13] = gap = np.finfo(dtype).min if "e" in text else float(text)
+    content = as_tiff(heights, extratags=[(42113, "s", 0, text, True)])
+    with pytest.warns(ks.KerasStreamWarning, match="pixels without data"):
+        row = decode(content, image_size=16, interpolation=interpolation, antialias=True)[8, :, 0]
+    np.testing.assert_array_equal(row[:5], np.float32(gap))
+    np.testing.assert_allclose(row[5:], 99.5 + 2.5 * np.arange(5.5, 16), atol=1)

@@ -277,7 +277,7 @@ def test_jpeg_headers_agree_with_pillow():
 
     def by_us(data):
         header = formats.describe(io.BytesIO(data))
-        pixels, orientation, _ = formats.decode_file(data, 1 << 16)
+        pixels, orientation, *_ = formats.decode_file(data, 1 << 16)
         assert (*pixels.shape[:2], orientation) == (
             header.height,
             header.width,
@@ -352,7 +352,8 @@ def test_wav_agrees_with_libsndfile():
 
     def by_libsndfile(data):
         with soundfile.SoundFile(io.BytesIO(data)) as file:
-            return file.samplerate, exactly(file.read(999, "float32", always_2d=True))
+            samples = file.read(999, "float32", always_2d=True)
+        return (file.samplerate, exactly(samples)) if len(samples) else None  # We read past a 0.
 
     compare(mutations(files, 1500, 48), by_us, by_libsndfile)
 

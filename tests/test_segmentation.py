@@ -115,3 +115,92 @@ def test_fit(tmp_path, image_size):
     model = keras.Model(inputs, keras.layers.Conv2D(3, 1)(ks.layers.Normalize(1 / 255)(inputs)))
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(True, ignore_class=255))
     assert np.isfinite(model.fit(data, epochs=2, verbose=0).history["loss"]).all()
+
+
+SHAPE = np.uint8(MASK == 1)
+
+
+def numbers(data):
+    return data[0][1][0, ..., 0]
+
+
+@pytest.mark.parametrize(
+    "mask", [SHAPE * 255, SHAPE > 0, np.dstack([SHAPE * 255] * 3), np.uint16(SHAPE) * 65535]
+)
+def test_a_threshold_gives_0_and_1(tmp_path, mask):
+    found = numbers(pairs(tmp_path, mask, mask_threshold=127))
+    np.testing.assert_array_equal(found, SHAPE, strict=True)
+
+
+def test_a_threshold_suits_lossy_masks_but_not_class_numbers(tmp_path):
+    for name in ("a.jpg", "a.webp"):
+        found = numbers(pairs(tmp_path / name, SHAPE * 255, name=name, mask_threshold=127))
+        np.testing.assert_array_equal(found, SHAPE)
+        with pytest.warns(ks.KerasStreamWarning, match="invents class numbers"):
+            pairs(tmp_path / name, SHAPE * 0, name=name)[0]
+    with pytest.warns(ks.KerasStreamWarning, match="leaves it empty"):
+        pairs(tmp_path, SHAPE, mask_threshold=127)[0]
+
+
+@pytest.mark.parametrize("colours", [1, 3])
+def test_a_mask_in_the_alpha_channel(tmp_path, colours):
+    mask = np.dstack([np.zeros_like(SHAPE)] * colours + [SHAPE * 255])
+    with pytest.raises(ValueError, match=r"shapes are in the alpha channel.*colors=lambda"):
+        pairs(tmp_path, mask)[0]
+    found = numbers(pairs(tmp_path, mask, colors=lambda rgba: rgba[..., 3] > 0))
+    np.testing.assert_array_equal(found, SHAPE)
+    mask[0, 0, :-1] = 1
+    with pytest.warns(ks.KerasStreamWarning, match="differ only in alpha"):
+        pairs(tmp_path, mask)[0]
+    mask[..., :-1] = SHAPE[..., None]  # A clear background loses nothing.
+    np.testing.assert_array_equal(numbers(pairs(tmp_path, mask)), SHAPE)
+
+
+def test_stored_numbers_in_less_usual_files(tmp_path):
+    files = [[save_image(tmp_path / "a.jpg", photo())], [tmp_path / "masks" / "a.png"]]
+    save_image(files[1][0], paletted(), icc_profile=bytes(2 << 20))
+    np.testing.assert_array_equal(numbers(ks.SegmentationSequence(*files, None, workers=0)), MASK)
+    files[1][0].write_bytes(b"P5 56 40 3\n" + (MASK % 4).tobytes())
+    found = numbers(ks.SegmentationSequence(*files, None, workers=0))
+    np.testing.assert_array_equal(found, MASK % 4)
+    with pytest.warns(ks.KerasStreamWarning, match="differ from its grey values"):
+        pairs(tmp_path / "gif", SHAPE * 7, name="a.gif")[0]
+
+
+def numbered_files(folder, names):
+    for number, name in enumerate(names):
+        save_image(folder / name, np.full((4, 4, 3), number, np.uint8), format="PNG")
+
+
+@pytest.mark.parametrize("ending", ["", ".png"])
+def test_cityscapes(tmp_path, ending):
+    kinds = ("color", "labelIds", "instanceIds")
+    numbered_files(tmp_path / "photos", [f"ulm/ulm_{n}_leftImg8bit.png" for n in (1, 2)])
+    numbered_files(tmp_path / "gt", [f"ulm/ulm_{n}_gtFine_{k}.png" for n in (1, 2) for k in kinds])
+    suffixes = {"image_suffix": "_leftImg8bit", "mask_suffix": "_gtFine_labelIds" + ending}
+    folders = tmp_path / "photos", tmp_path / "gt"
+    data = ks.SegmentationSequence(*folders, 4, shuffle=False, workers=0, **suffixes)
+    assert data[0][1][:, 0, 0, 0].tolist() == [1, 4]
+    (tmp_path / "gt/ulm/ulm_2_gtFine_labelIds.png").unlink()
+    with pytest.raises(ValueError, match="No mask for 1 image"):
+        ks.SegmentationSequence(*folders, **suffixes)
+
+
+def test_ade20k(tmp_path):
+    endings = (".jpg", "_parts_1.png", "/instance_000_ADE.png", "_seg.png")
+    numbered_files(tmp_path, [f"a/abbey/ADE_train_{n}{it}" for n in (1, 2) for it in endings])
+    options = {"mask_suffix": "_seg", "colors": lambda rgba: rgba[..., 0] * 256 + rgba[..., 1]}
+    with ks.SegmentationSequence(
+        tmp_path, tmp_path, 4, shuffle=False, workers=1, **options
+    ) as data:
+        assert [part[:, 0, 0, 0].tolist() for part in data[0]] == [[0, 4], [3 * 257, 7 * 257]]
+    numbered_files(tmp_path, ["a/abbey/ADE_train_1_2.jpg"])
+    with pytest.raises(ValueError, match="No mask for 1 image"):
+        ks.SegmentationSequence(tmp_path, tmp_path, **options)
+
+
+def test_pairs_from_different_subfolders_are_pointed_out(tmp_path):
+    numbered_files(tmp_path, ["images/train/a.png", "masks/val/a.png", "flat/a.png"])
+    assert ks.SegmentationSequence(tmp_path / "images", tmp_path / "flat").num_samples == 1
+    with pytest.warns(ks.KerasStreamWarning, match=r"different subfolders.*train/a.*val/a"):
+        ks.SegmentationSequence(tmp_path / "images", tmp_path / "masks")

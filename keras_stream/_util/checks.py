@@ -15,6 +15,10 @@ def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
+def is_real(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and value == value
+
+
 def check_integer(name: str, value: Any, minimum: int, alternative: str = "") -> int:
     if not is_integer(value) or value < minimum:
         raise ArgumentError(

@@ -1,4 +1,4 @@
-"""Recognises what stands in for a file of any kind after a checkout or download went wrong."""
+"""What can be wrong with a file of any kind, such as a pointer or an error page in its place."""
 
 import re
 
@@ -15,3 +15,11 @@ _STAND_INS = {
 def stand_in(head: bytes) -> str | None:
     """What a file that starts so is, and the fix, to follow "the file is"."""
     return next((what for start, what in _STAND_INS.items() if re.match(start, head[:256])), None)
+
+
+DAMAGE = "damage"
+"""The topic of a warning that is given for each file that it is about."""
+
+
+def may_be_damaged(doubt: str) -> str:
+    return f"is read, but may be damaged ({doubt}). Check it, or replace it."

@@ -73,14 +73,6 @@ class _Operation(Step):
             )
         return zoomed
 
-    def rows_needed(self, rng: np.random.Generator, height: int, width: int) -> int:
-        state = rng.bit_generator.state
-        try:
-            window = self._draw(height, width, rng).window
-        finally:
-            rng.bit_generator.state = state
-        return height if window is None else window.top + window.rows
-
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({arguments})"

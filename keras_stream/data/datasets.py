@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 import numpy as np
 
+from keras_stream._util.contents import DAMAGE, may_be_damaged
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array, spread
 from keras_stream.data.arrays.files import ARRAY_FILES, ArrayFilesSource
@@ -272,7 +273,7 @@ class ImageFiles(FileDataset):
         options = ImageOptions(size, **self.needed)
         if self.masks is None:
             return ImageSource(self.paths, options, self.labels)
-        return SegmentationSource(self.paths, self.masks, options, None, None, None)
+        return SegmentationSource(self.paths, self.masks, options)
 
     @functools.cached_property
     def needed(self) -> dict[str, Any]:
@@ -290,7 +291,9 @@ class ImageFiles(FileDataset):
 
     def stored(self, index: int) -> StoredSample:
         content = self.read(index)
-        pixels, _, is_colour = ImageReader(ImageOptions(), []).decode_upright(content)
+        pixels, _, is_colour, remarks, _ = ImageReader(ImageOptions(), []).decode_upright(content)
+        if DAMAGE in remarks:
+            raise DataError(f"it {remarks[DAMAGE]}")
         form = pixels.dtype.name + ("" if is_colour else f" in {pixels.shape[2]} bands")
         y = self._label(index)
         if self.masks is not None:
@@ -337,6 +340,8 @@ class AudioFiles(FileDataset):
 
     def stored(self, index: int) -> StoredSample:
         clip = open_clip(io.BytesIO(self.read(index)))
+        if clip.doubt:
+            raise DataError(f"it {may_be_damaged(clip.doubt)}")
         samples = decode(clip, AudioOptions(), None, lambda peak: None)
         channels = "mono" if clip.channels == 1 else f"{clip.channels} channels"
         form = f"{clip.rate} Hz, {channels}"

@@ -18,7 +18,7 @@ from keras_stream.data.datasets import (
     spell_call,
 )
 from keras_stream.data.files import index_folder
-from keras_stream.data.images.pairs import pair_by_stem
+from keras_stream.data.images.pairing import pair_by_stem
 from keras_stream.data.tables.file_lists import read_table
 from keras_stream.data.tables.listed import ListOptions
 from keras_stream.data.tables.table import Column
@@ -79,7 +79,7 @@ def _kind_of(names: Iterable[str]) -> type[FileDataset] | None:
         kind
         for name in itertools.islice(names, _NAMES_LOOKED_AT)
         for kind in KINDS
-        if name.lower().endswith(kind.files.extensions)
+        if name.lower().endswith(kind.files.extensions + kind.files.rare)
     )
     return max(votes, key=votes.__getitem__, default=None)
 
@@ -213,7 +213,8 @@ def open_pattern(path: str) -> FileDataset | None:
     matches = sorted(storage.glob(path)) if is_pattern else [path] * is_file
     if (kind := _kind_of(matches)) is None:
         return None
-    if others := [name for name in matches if not name.lower().endswith(kind.files.extensions)]:
+    endings = kind.files.extensions + kind.files.rare
+    if others := [name for name in matches if not name.lower().endswith(endings)]:
         raise ArgumentError(
             f"{path!r} matches {kind.files.noun}s, but also {some_of(others)}. "
             "Narrow the pattern, or name the folder."
@@ -237,7 +238,9 @@ def files_left_out(folder: str, datasets: Iterable[object]) -> list[str]:
     tables = [table for it in sets for table in (it.paths, it.masks) if table]
     included = {table[at] for table in tables for at in range(len(table))}
     kinds = {it.files for it in sets}
-    endings = _ANY_FILE.extensions + tuple(it for kind in kinds for it in kind.unsupported)
+    endings = _ANY_FILE.extensions + tuple(
+        it for kind in kinds for it in kind.unsupported + kind.rare
+    )
     files = Listing(folder, FileKind("file", ("",)), follow_links=True).flat()
     found, misses = [], Counter[str]()
     for path in (files[at] for at in range(len(files)) if files[at] not in included):

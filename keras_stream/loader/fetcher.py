@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from keras_stream.workers.shipping import check_can_ship
 from keras_stream.workers.supervisor import Supervisor
 
 _AUDIT_CANDIDATES = 64
+_MOST_OF_A_KIND = 100
 
 
 class Skipped(NamedTuple):
@@ -42,6 +44,7 @@ class Reports:
         self._failures: dict[tuple[int, str], Failure] = {}
         self._summed_up = 0
         self._topics: set[str] = set()
+        self._told: Counter[str] = Counter()
 
     def record(self, batch: Batch) -> None:
         for failure in batch.failures:
@@ -51,9 +54,14 @@ class Reports:
             self.warn_once(topic, message)
 
     def warn_once(self, topic: str, message: str) -> None:
+        """Topics such as "damage: a.jpg" are told for each file, up to a limit."""
         if topic not in self._topics:
             self._topics.add(topic)
-            warn(message)
+            self._told[kind := topic.partition(": ")[0]] += 1
+            if self._told[kind] < _MOST_OF_A_KIND:
+                warn(message)
+            elif self._told[kind] == _MOST_OF_A_KIND:
+                warn(f"{message} Further such files are not named; `keras-stream check` lists all.")
 
     def stuck(self, number: int, seconds: float) -> None:
         what = "one batch" if number == WHOLE_TASK else f"sample {self._pipeline.name(number)!r}"

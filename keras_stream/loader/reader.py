@@ -155,8 +155,6 @@ class Reader:
         if not steps:
             return self._source.assemble(index, self._load(position, index))
         rng = reading.rng(index) if draws.random and pipeline.augment is not None else None
-        if rng is not None and pipeline.transform is None and pipeline.cache is None:
-            reading.rows_needed = functools.partial(steps[0].rows_needed, rng)
         sample = self._source.assemble(index, self._load(position, index))
         self._roles = roles = self._declared_roles.copy()
         for step in steps:

@@ -24,10 +24,6 @@ class Step(abc.ABC):
     def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
         """Return the changed sample, and remove from `roles` what no longer holds."""
 
-    def rows_needed(self, rng: np.random.Generator, height: int, width: int) -> int:
-        """How many top rows of an image the next `apply` will look at. It draws nothing."""
-        return height
-
     def steps(self) -> Sequence["Step"]:
         return [self]
 

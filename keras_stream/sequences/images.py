@@ -8,7 +8,8 @@ import keras
 
 from keras_stream._util.checks import check_choice, some_of
 from keras_stream.data.files import index_folder
-from keras_stream.data.images.pairs import PairSource, SegmentationSource, pair_by_stem
+from keras_stream.data.images.pairing import pair_by_stem
+from keras_stream.data.images.pairs import PairSource, SegmentationSource
 from keras_stream.data.images.reader import IMAGE_OPTION_NAMES, ImageOptions, ImageReader
 from keras_stream.data.images.source import IMAGE_FILES, ImageSource, sample_headers
 from keras_stream.data.tables.file_lists import resolve_files
@@ -194,10 +195,13 @@ class SegmentationSequence(StreamSequence):
         images: A folder or a list of files.
         masks: Likewise. Files without a partner are an error, unless `on_error="skip"`.
         image_size: `(height, width)`, or `None` to keep the stored size.
-        mask_suffix: What a mask's stem has after its image's, such as `"_mask"`.
+        mask_suffix: What a mask's stem has after its image's, such as `"_mask"`. Other kinds of
+            mask in the folder are then passed over.
         image_suffix: Likewise for images.
-        colors: For masks in colour: each class's (red, green, blue), or a dict from colours to
-            class numbers.
+        colors: For masks in colour: each class's (red, green, blue), a dict from colours to class
+            numbers, or a function from int32 pixels of shape (height, width, 4) to class numbers.
+        mask_threshold: Pixels brighter than this become 1, and the others 0. For masks of 0 and
+            255, pass 127.
         class_weight: A weight per class, as a list or dict. Batches then have per-pixel weights of
             shape (height, width). Classes that are not listed weigh 1.
         ignore_index: Pixels with this number weigh 0, and padding gets it. They keep the number, so
@@ -225,6 +229,7 @@ class SegmentationSequence(StreamSequence):
         class_weight: Any = None,
         ignore_index: int | None = None,
         storage_options: dict[str, Any] | None = None,
+        mask_threshold: float | None = None,
         **options: Any,
     ) -> None:
         options["image_size"] = image_size
@@ -237,6 +242,7 @@ class SegmentationSequence(StreamSequence):
             for name, files in (("images", images), ("masks", masks))
         ]
         paired = pair_by_stem(sides[0], sides[1], image_suffix, mask_suffix, skip)
-        super().__init__(
-            SegmentationSource(*paired, chosen, colors, class_weight, ignore_index), **options
+        source = SegmentationSource(
+            *paired, chosen, colors, class_weight, ignore_index, mask_threshold
         )
+        super().__init__(source, **options)

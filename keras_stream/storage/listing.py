@@ -6,7 +6,7 @@ import itertools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,8 @@ class FileKind:
     """Extensions of the same kind of data in formats that we lack."""
     recognise: Callable[[bytes], object] | None = None
     """Tells from a file's first bytes whether it is of this kind."""
+    rare: tuple[str, ...] = ()
+    """Read only where there are no others, which may be their converted copies."""
 
 
 def as_path(name: str, value: Any) -> str:
@@ -112,6 +114,8 @@ class Listing:
         """All files below the folder."""
         with progress_bar("Listing", "files", show=self._verbose) as self._bar:
             paths = PathTable(self._storage, self._root, self._walk(""))
+        if not len(paths) and self._turn_to_rare():
+            return self.flat()
         self._report(len(paths))
         return paths
 
@@ -131,6 +135,8 @@ class Listing:
             names = self._choose_classes(sorted(entry.name for entry in subfolders), class_names)
             self._expect(names)
             paths = PathTable(self._storage, self._root, runs(names))
+        if not len(paths) and self._turn_to_rare():
+            return self.by_class(class_names)
         if loose and not len(paths):
             raise ArgumentError(
                 f"{self.directory!r} holds {counted(len(loose), self._kind.noun)} but no class "
@@ -149,6 +155,14 @@ class Listing:
                 f"get a class number: {some_of(empty)}. Remove them, or pass `class_names`."
             )
         return paths, np.repeat(np.arange(len(names), dtype=np.int32), counts), names
+
+    def _turn_to_rare(self) -> bool:
+        kind = self._kind
+        if not self._unread.keys() & kind.rare:
+            return False
+        self._kind = replace(kind, extensions=kind.extensions + kind.rare, rare=())
+        self._other, self._unread, self._unfollowed = Counter(), Counter(), []
+        return True
 
     def _choose_classes(self, found: list[str], wanted: Sequence[str] | None) -> list[str]:
         if (names := check_class_names(wanted)) is None:
@@ -239,7 +253,7 @@ class Listing:
             return False
         extension = os.path.splitext(name)[1].lower()
         sniffs = _SNIFFS_PER_EXTENSION if extension else _SNIFFS_WITHOUT_EXTENSION
-        if extension in self._kind.unsupported or extension in self._unread:
+        if extension in self._kind.unsupported + self._kind.rare or extension in self._unread:
             self._unread[extension] += 1
         elif self._other[extension] < sniffs and self._has_our_content(self._root + folder + name):
             if not extension:

@@ -12,6 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from keras_stream._util.contents import stand_in
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, KerasStreamError, MissingFileError, StorageError
 from keras_stream.storage.local import Storage, unless_outage
@@ -79,6 +80,10 @@ def check_is_npy(path: str) -> None:
         ".h5": 'Open it and pass a dataset, as in `h5py.File(path)["x"]`, after `pip install h5py`',
         ".zarr": "Open it and pass the array, as in `zarr.open(path)`, after `pip install zarr`",
     }.get(os.path.splitext(path.rstrip("/"))[1].lower().replace("hdf5", "h5"))
+    if advice and os.path.isfile(path):
+        with Storage().open(path) as file:
+            if what := stand_in(file.read(64)):
+                raise DataError(f"{path!r} is {what}.")
     if (advice and os.path.exists(path)) or os.path.isdir(path):
         raise DataError(
             f"{path!r} is not a .npy file. {advice or 'For a folder, use ArrayFilesSequence'}."
@@ -137,8 +142,11 @@ def _files_mapped_at(*arrays: Array) -> set[tuple[bytes, ...]]:
 def read_header(file: IO[bytes]) -> Header:
     start = file.read(8)
     if not start.startswith(_MAGIC) or len(start) < 8:
-        found = f"starts with {start!r}" if start else "is empty (0 bytes)"
-        raise DataError(f"it is not a NumPy file: it {found}. Pickles are never read.")
+        if what := stand_in(start + file.read(64)):
+            raise DataError(f"it is {what}.")
+        raise DataError(
+            f"it is not a NumPy file: it starts with {start!r}. Pickles are never read."
+        )
     length = int.from_bytes(file.read(2 if start[6] == 1 else 4), "little")
     return _parse_header(file.read(min(length, _LONGEST_HEADER)))
 

@@ -1,24 +1,33 @@
 """Audio files to (samples, channels) arrays."""
 
+import contextlib
 import dataclasses
+import functools
+import itertools
 import math
-import os
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from keras_stream._util.checks import check_choice, check_flag, check_integer
+from keras_stream._util.contents import stand_in
 from keras_stream._util.dtypes import dtype_name
 from keras_stream._util.trees import Array
+from keras_stream.data.audio import containers
+from keras_stream.data.audio.containers import Span, Stream
+from keras_stream.data.audio.mpeg import mpeg_stream
 from keras_stream.errors import ArgumentError, DataError, Fix
 
-_SIGNATURES = re.compile(rb"(RIFF|RIFX|RF64)....WAVE|fLaC|OggS|ID3|FORM....AIF", re.DOTALL)
-_HEAD_BYTES = 4096
-# What programs that write to a pipe put where the size belongs.
-_UNKNOWN_SIZE = 0x7FFF0000
+_SIGNATURES = re.compile(
+    rb"(RIFF|RIFX|RF64)....WAVE|fLaC|OggS|ID3|FORM....AIF|\.snd\0|caff\0|riff\x2e\x91|NIST_1A"
+    rb"|\xff[\xe3\xf3\xfb]",
+    re.DOTALL,
+)
+_PCM, _MPEG = 1, (0x50, 0x55)
+_READ_FRAMES = 1 << 16
 _MAX_VALUES = 1 << 30
 # Source samples on each side of a window, so that the resampling filter has settled.
 _MARGIN = 2048
@@ -55,113 +64,139 @@ class AudioOptions:
 
 
 class Clip(NamedTuple):
-    """An open file. `read(start, count)` gives float32, or int16 straight from 16-bit WAV."""
+    """An open file, to `read(start, count)` once: float32, or int16 straight from 16-bit WAV."""
 
     rate: int
     channels: int
     frames: int
     read: Callable[[int, int], Array]
     lossy: bool = False
+    doubt: str = ""
 
     def length_at(self, rate: int | None) -> int:
         return self.frames if rate is None else (self.frames * rate + self.rate // 2) // self.rate
 
 
 def open_clip(file: BinaryIO) -> Clip:
-    head = file.read(_HEAD_BYTES)
-    if not head:
-        raise DataError("the file is empty (0 bytes).")
-    clip = _plain_wav(file, head) if head.startswith((b"RIFF", b"RIFX")) else None
-    clip = clip or _with_libsndfile(file, head)
+    whole = span = Span(file)
+    while size := containers.tag_size(head := span.at(0, 64)):
+        if size >= span.size:
+            raise DataError("the file is truncated: it has a tag, but no audio.")
+        span = span.part(size)
+    if what := stand_in(head):
+        raise DataError(f"the file is {what}.")
+    if head[:4] in containers.CHUNKED:
+        clip = _from_chunks(containers.read_chunks(span, head))
+    elif head.startswith((b"OggS", b"fLaC")):
+        streams = containers.ogg_streams if head[:1] == b"O" else containers.flac_streams
+        clip = _end_to_end(list(map(_with_libsndfile, streams(span))))
+    else:
+        containers.check_header_length(span, head)
+        clip = _with_libsndfile(
+            mpeg_stream(span, span is not whole) or Stream(span), unchecked=True
+        )
     if not clip.frames:
         raise DataError("the file holds no audio samples.")
     return clip
 
 
-def _plain_wav(file: BinaryIO, head: bytes) -> Clip | None:
-    """Read 16-bit PCM directly. For any WAV, notice truncation, which libsndfile lets pass."""
-    at, form, little = 12, None, head.startswith(b"RIFF")
-    while at + 8 <= len(head):
-        name, size = struct.unpack_from("<4sI" if little else ">4sI", head, at)
-        at += 8
-        if little and name == b"fmt " and at + 16 <= len(head):
-            form = struct.unpack_from("<HHIIHH", head, at)
-        elif name == b"data":
-            break
-        at += size + size % 2
-    else:
-        return None
-    left = file.seek(0, os.SEEK_END) - at
-    if left < size < _UNKNOWN_SIZE:
-        raise DataError(
-            f"the WAV is truncated: it should have {size:,} bytes of audio, but has {left:,}."
-        )
-    if form is None or (form[0], form[5]) != (1, 16) or not all(form[1:3]) or not size:
-        return None
-    channels = form[1]
+def _from_chunks(chunks: containers.Chunks) -> Clip:
+    stream, audio, form = chunks
+    coding, channels, rate, _, _, bits = struct.unpack("<HHIIHH", form.ljust(16, b"\0"))
+    if audio is None or not (coding == _PCM and bits == 16 and channels and rate):
+        inner = audio and coding in _MPEG and mpeg_stream(audio, True)
+        return _with_libsndfile(inner or stream, unchecked=audio is None)
 
     def read(start: int, count: int) -> Array:
-        file.seek(at + start * channels * 2)
-        return np.frombuffer(file.read(count * channels * 2), "<i2").reshape(-1, channels)
+        content = audio.at(start * channels * 2, count * channels * 2)
+        return np.frombuffer(content, "<i2").reshape(-1, channels)
 
-    return Clip(form[2], channels, min(size, left) // (channels * 2), read)
-
-
-class _Guarded:
-    """libsndfile would take a failed read for the end of the file; this keeps the real error."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self.seek, self.tell = file, file.seek, file.tell
-        self._error: OSError | None = None
-
-    def read(self, size: int) -> bytes:
-        try:
-            return self._file.read(size)
-        except OSError as error:
-            self._error = error
-            return b""
-
-    def check(self) -> None:
-        if self._error is not None:
-            raise self._error
+    return Clip(rate, channels, audio.size // (channels * 2), read, doubt=stream.doubt)
 
 
-def _with_libsndfile(file: BinaryIO, head: bytes) -> Clip:
+@functools.cache
+def _sound_file() -> Any:
     import soundfile
 
-    file.seek(0)
-    guarded = _Guarded(file)
-    try:
-        sound = soundfile.SoundFile(guarded)
-    except RuntimeError as error:
-        guarded.check()
-        cause = getattr(error, "error_string", error)
-        raise DataError(
-            f"it is not readable audio ({cause}); it starts with {head[:12]!r}."
-        ) from None
-    guarded.check()
-    if sound.frames >= 1 << 62:
-        raise DataError(f"the {sound.format} file has no end; it is truncated.")
+    class InOrder(soundfile.SoundFile):  # type: ignore[misc]
+        """soundfile would seek after each read, which makes a lossy decoder lose its state."""
+
+        def seekable(self) -> bool:
+            return False
+
+    return InOrder
+
+
+def _with_libsndfile(stream: Stream, unchecked: bool = False) -> Clip:
+    """With `unchecked`, we do not know the format, and ask libsndfile's log whether it is cut."""
+    span = stream.span
+
+    @contextlib.contextmanager
+    def explained(problem: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            cause = str(getattr(error, "error_string", error)).rstrip(".")
+            raise DataError(f"{problem} ({cause}); it starts with {span.at(0, 12)!r}.") from None
+        finally:
+            if span.error is not None:
+                raise span.error
+
+    with explained("it is not readable audio"):
+        sound = _sound_file()(span)
+    frames, kind = sound.frames if stream.frames is None else stream.frames, sound.format
+    is_rare, doubt = unchecked and kind not in ("MP3", "AU", "NIST", "VOC"), stream.doubt
+    if frames >= 1 << 62 or (is_rare and re.search(r"should be|truncated", sound.extra_info)):
+        raise DataError(f"the {kind} file is truncated: it is shorter than its header says.")
+    if is_rare:
+        doubt = f"a cut is not always noticed in {kind} files, unlike in WAV"
+    run_up = _run_up(sound)
 
     def read(start: int, count: int) -> Array:
-        try:
-            if start:
-                sound.seek(start)
+        with explained(f"the {kind} file is truncated or damaged"):
+            first = min(start, frames - stream.last_page) - run_up
+            place = sound.seek(first) if first > 0 else 0
+            while place < start and (
+                more := len(sound.read(min(start - place, _READ_FRAMES), "int16"))
+            ):
+                place += more
             samples: Array = sound.read(count, "float32", always_2d=True)
-        except RuntimeError as error:
-            raise DataError(f"the {sound.format} file is truncated or damaged ({error}).") from None
-        finally:
-            guarded.check()
-        # An MP3's length can be an estimate.
-        if len(samples) < count - (2304 if sound.format == "MP3" else 0):
-            raise DataError(
-                f"the {sound.format} file is truncated after {start + len(samples):,} samples."
-            )
+        if len(samples) < count:
+            raise DataError(f"the {kind} file is truncated after {place + len(samples):,} samples.")
         return samples
 
-    return Clip(
-        sound.samplerate, sound.channels, sound.frames, read, sound.subtype.startswith(_LOSSY)
-    )
+    lossy = sound.subtype.startswith(_LOSSY)
+    return Clip(sound.samplerate, sound.channels, frames, read, lossy, doubt)
+
+
+def _run_up(sound: Any) -> float:
+    """How many samples before a window decoding must start, to give what it gives in the whole."""
+    if sound.subtype.startswith("MPEG"):  # A frame keeps its bits in up to 12, or 100, before it.
+        return 14 * 1152 if sound.samplerate >= 32000 else 100 * 576
+    if sound.subtype in ("VORBIS", "OPUS"):
+        return 2 * int(sound.samplerate) if sound.subtype == "OPUS" else 8192
+    is_exact = re.match(r"PCM|FLOAT|DOUBLE|[UA]LAW|ALAC|(IMA|MS)_ADPCM", sound.subtype)
+    return 0 if is_exact else math.inf
+
+
+def _end_to_end(clips: list[Clip]) -> Clip:
+    if len(clips) == 1:
+        return clips[0]
+    if len(forms := dict.fromkeys((clip.rate, clip.channels) for clip in clips)) > 1:
+        raise DataError(
+            f"it is several streams end to end, whose rates and channels differ: {list(forms)}. "
+            "Convert it to one stream."
+        )
+    starts = list(itertools.accumulate((clip.frames for clip in clips), initial=0))
+
+    def read(start: int, count: int) -> Array:
+        parts = []
+        for clip, offset in zip(clips, starts, strict=False):
+            first, end = max(0, start - offset), min(clip.frames, start + count - offset)
+            parts += [clip.read(first, end - first)] if first < end else []
+        return np.concatenate(parts)
+
+    return clips[0]._replace(frames=starts[-1], read=read, doubt=max(it.doubt for it in clips))
 
 
 def decode(

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_stream._util.contents import DAMAGE, may_be_damaged
 from keras_stream._util.trees import Array, Tree
 from keras_stream.data.audio import clips as audio
 from keras_stream.data.audio.clips import AudioOptions, Clip
@@ -21,7 +22,16 @@ from keras_stream.storage.paths import PathTable
 AUDIO_FILES = FileKind(
     "audio file",
     extensions=(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff"),
-    unsupported=(".m4a", ".aac", ".wma", ".amr", ".ape", ".wv", ".webm", ".mp4", ".sph", ".caf"),
+    unsupported=(
+        *(".m4a", ".m4b", ".aac", ".wma", ".amr", ".awb", ".ape", ".wv", ".webm", ".weba", ".mp4"),
+        *(".mka", ".ac3", ".eac3", ".dts", ".3gp", ".3ga", ".ra", ".spx", ".tta", ".shn", ".mpc"),
+        *(".dsf", ".dff", ".gsm", ".vox", ".pcm", ".raw", ".mid", ".midi", ".wv1", ".wv2"),
+        *(".voc", ".sf", ".8svx"),
+    ),
+    rare=(
+        *(".au", ".snd", ".aifc", ".caf", ".w64", ".rf64", ".bwf", ".sph", ".nist", ".mp2"),
+        ".mpga",
+    ),
     recognise=audio.sniff,
 )
 _WINDOW_STREAM = 1
@@ -85,6 +95,7 @@ class AudioSource(FileSource, Surveyed):
 
         usual = (self.options.sampling_rate or self.rate, self.options.mono or self.channels)
         return (self.options, usual, self._fill), (
+            2,  # It rises when we decode differently, so that caches are filled anew.
             soundfile.__libsndfile_version__,
             soxr.__version__,
         )
@@ -114,6 +125,9 @@ class AudioSource(FileSource, Surveyed):
         with self.paths.open(index) as file:
             clip = audio.open_clip(file)
             self._check(clip, "this file")
+            if clip.doubt:
+                name = self.key(index)
+                reading.notices[f"{DAMAGE}: {name}"] = f"{name!r} {may_be_damaged(clip.doubt)}"
             random = self.options.random_window and reading.random
             samples = audio.decode(clip, self.options, draw if random else None, too_loud)
         if self._fill and (length := clip.length_at(self.options.sampling_rate)) < len(samples):

@@ -1,17 +1,23 @@
 """Image files to pixels as they are stored. The content decides the format."""
 
+import contextlib
 import importlib
 import io
+import itertools
+import math
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 import imagecodecs
 import numpy as np
 
+from keras_stream._util.contents import DAMAGE, may_be_damaged, stand_in
 from keras_stream._util.trees import Array
-from keras_stream.data.images import jpeg
+from keras_stream.data.images import jpeg, jpeg_damage
+from keras_stream.data.images.geometry import turn_upright
+from keras_stream.data.images.tiff import Tiff
 from keras_stream.errors import DataError, Fix, KerasStreamError, blames_sample
 
 _SIGNATURES = re.compile(
@@ -24,12 +30,15 @@ _OTHER_CONTENT = {
     rb"....ftyp(hei|hev|mif1)": "a HEIC image, which is not read. Convert it to JPEG",
     rb"\xff\x0a|\0\0\0\x0cJXL ": "a JPEG XL image, which is not read. Convert it to JPEG or PNG",
     rb"\0\0\0\x0cjP  ": "a JPEG 2000 image, which is not read. Convert it to PNG or TIFF",
-    rb"(\xef\xbb\xbf)?\s*<": "HTML or XML, as a failed download often is. Fetch it again",
-    rb"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
+    rb"\s*<svg": "an SVG drawing, which is not read. Convert it to PNG",
     rb".?PNG\s": "a PNG whose signature is damaged, as after a transfer in text mode",
 }
-_DEEP_PPM = re.compile(rb"P([56])" + rb"(?:\s|#[^\n]*\n)+(\d+)" * 3 + rb"\s")
+_PPM = re.compile(rb"P([2356])" + rb"(?:\s|#[^\n]*\n)+(\d+)" * 3 + rb"\s")
+_PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
 _UINT8, _UINT16 = np.dtype(np.uint8), np.dtype(np.uint16)
+
+
+STRETCHED, LOSSY, FOURTH_BAND = "stretched", "lossy", "fourth band"
 
 
 class ImageInfo(NamedTuple):
@@ -50,6 +59,23 @@ class Decoded(NamedTuple):
     orientation: int = 1
     colour_bands: bool = True
     """False where the bands are not grey or RGB with or without alpha."""
+    remarks: Mapping[str, str] = {}
+    """What the user must be told, by topic. Each follows the file's name."""
+    gaps: Array | None = None
+    """True where the file says that it has no data."""
+
+    def upright(self) -> "Decoded":
+        if (turn := self.orientation) == 1:
+            return self
+        gaps = None if self.gaps is None else turn_upright(self.gaps, turn)
+        return self._replace(pixels=turn_upright(self.pixels, turn), gaps=gaps)
+
+    def tell(self, notices: dict[str, str], name: Callable[[], str], *topics: str) -> None:
+        """Pass on the remarks, except those on these topics. Each damaged file is named."""
+        for topic, remark in self.remarks.items():
+            if topic not in topics:
+                own = f"{DAMAGE}: {name()}" if topic == DAMAGE else topic
+                notices.setdefault(own, f"{name()!r} {remark}")
 
 
 def sniff(data: bytes) -> str | None:
@@ -74,8 +100,15 @@ def describe(file: BinaryIO) -> ImageInfo:
         if kind == "TIFF":
             tiff = Tiff(file)
             return ImageInfo(kind, tiff.height, tiff.width, tiff.dtype, tiff.orientation)
+        if kind == "PNG":
+            width, height, bits = struct.unpack_from(">IIB", head, 16)
+            chunks = itertools.takewhile(lambda it: it[0] != b"IDAT", _png_chunks(file))
+            orientation = _png_orientation(file, chunks)
+            return ImageInfo(kind, height, width, _UINT16 if bits == 16 else _UINT8, orientation)
+        head = file.read(1 << 16)
+        file.seek(0)
         image = _open_with_pillow(kind, file)
-        dtype = _UINT16 if (head[24] == 16 if kind == "PNG" else _deep_ppm(head)) else _UINT8
+        dtype = _UINT16 if _top_value(kind, head) > 255 else _UINT8
         return ImageInfo(kind, image.height, image.width, dtype, _orientation_of(image))
     except Exception as error:
         if isinstance(error, KerasStreamError) or not blames_sample(error):
@@ -97,13 +130,13 @@ def _orientation_of(image: Any) -> int:
 def decode_file(
     data: bytes, max_pixels: int, *, all_bands: bool = False, keep_indices: bool = False
 ) -> Decoded:
-    """With `keep_indices`, palette and 1- to 4-bit images give their stored numbers."""
+    """With `keep_indices`, the numbers are the stored ones, whatever the palette or depth."""
     kind = _format_of(data)
 
     def check(height: int, width: int, bands: int = 1) -> None:
         check_pixel_limit(height, width, bands, max_pixels)
 
-    try:
+    with _as_damage(kind):
         if kind == "PNG":
             return _decode_png(data, check, keep_indices)
         if kind == "TIFF":
@@ -111,19 +144,53 @@ def decode_file(
         if kind == "JPEG":
             header = jpeg.read_header(data)
             check(header.height, header.width)
-            if (pixels := jpeg.decode(data, header, grey=False)) is not None:
-                return Decoded(pixels, header.orientation)
-            if header.bits != 8:
-                pixels = np.atleast_3d(imagecodecs.jpeg8_decode(data))
-                return Decoded(_stretch(pixels, (1 << header.bits) - 1), header.orientation)
-            return Decoded(_decode_with_pillow(kind, data, check, False).pixels, header.orientation)
-        if kind == "PPM" and (match := _deep_ppm(data)):
-            return _decode_deep_ppm(data, match, check)
-        return _decode_with_pillow(kind, data, check, keep_indices)
+            return decode_jpeg(data, header, keep_indices=keep_indices)
+        if (top := _top_value(kind, data)) == 255:
+            return _decode_with_pillow(kind, data, check, keep_indices)
+        deep = (_decode_ppm if kind == "PPM" else _decode_avif)(data, check)
+        return deep if keep_indices else _stretched(deep, top)
+
+
+@contextlib.contextmanager
+def _as_damage(kind: str) -> Iterator[None]:
+    try:
+        yield
     except (KerasStreamError, MemoryError):
         raise
     except Exception as error:
         raise _damaged(kind, error) from None
+
+
+def decode_jpeg(
+    data: bytes,
+    header: jpeg.JpegHeader,
+    grey: bool = False,
+    reduction: int = 1,
+    keep_indices: bool = False,
+) -> Decoded:
+    """`grey` and `reduction` are only what would suffice."""
+
+    def leniently(content: bytes) -> Array:
+        if header.bits != 8:
+            return np.atleast_3d(imagecodecs.jpeg8_decode(content))
+        pixels = jpeg.decode(content, header, grey, reduction, strict=False)
+        if pixels is None:
+            return _decode_with_pillow("JPEG", content, lambda *size: None, False).pixels
+        return pixels
+
+    remarks = {LOSSY: "JPEG"} if keep_indices and not header.is_lossless else {}
+    if (pixels := jpeg.decode(data, header, grey, reduction)) is not None:
+        return Decoded(pixels, header.orientation, remarks=remarks)
+    with _as_damage("JPEG"):
+        tidy, doubt = jpeg_damage.inspect(data, header, leniently)
+        if doubt:
+            remarks[DAMAGE] = may_be_damaged(doubt)
+        elif doubt is None:
+            remarks["rare JPEG"] = "is a rare kind of JPEG, in which not all damage is noticed."
+        decoded = Decoded(leniently(tidy), header.orientation, remarks=remarks)
+    return (
+        decoded if header.bits == 8 or keep_indices else _stretched(decoded, (1 << header.bits) - 1)
+    )
 
 
 def check_pixel_limit(height: int, width: int, bands: int, max_pixels: int) -> None:
@@ -141,8 +208,8 @@ def check_pixel_limit(height: int, width: int, bands: int, max_pixels: int) -> N
 def _format_of(data: bytes) -> str:
     if kind := sniff(data):
         return kind
-    if not data:
-        raise DataError("the file is empty (0 bytes).")
+    if what := stand_in(data):
+        raise DataError(f"the file is {what}.")
     for pattern, description in _OTHER_CONTENT.items():
         if re.match(pattern, data[:64], re.DOTALL):
             raise DataError(f"the file is {description}.")
@@ -151,58 +218,111 @@ def _format_of(data: bytes) -> str:
     )
 
 
+def _png_chunks(file: BinaryIO) -> Iterator[tuple[bytes, int, int]]:
+    """Each chunk's name, and where the chunk starts and ends."""
+    at, name = 8, b""
+    while name != b"IEND":
+        file.seek(at)
+        if len(start := file.read(12)) < 12:
+            raise DataError("the PNG is truncated or damaged: it has no end.")
+        length, name = struct.unpack_from(">I4s", start)
+        yield name, at, (at := at + length + 12)
+
+
+def _png_orientation(file: BinaryIO, chunks: Iterable[tuple[bytes, int, int]]) -> int:
+    for name, start, end in chunks:
+        if name == b"eXIf":
+            file.seek(start + 8)
+            return jpeg.exif_orientation(file.read(end - start - 12).removeprefix(b"Exif\0\0"))
+    return 1
+
+
 def _decode_png(data: bytes, check: Callable[..., None], keep_indices: bool) -> Decoded:
     width, height, bits, colour_type = struct.unpack_from(">IIBB", data, 16)
     check(height, width)
-    at, orientation, chunk = 8, 1, b""
-    while chunk != b"IEND":
-        if at + 12 > len(data):
-            raise DataError(
-                f"the PNG is truncated or damaged: it has no end after {len(data):,} bytes."
-            )
-        length, chunk = struct.unpack_from(">I4s", data, at)
-        if chunk == b"eXIf":
-            exif = data[at + 8 : at + 8 + length].removeprefix(b"Exif\0\0")
-            orientation = jpeg.exif_orientation(exif)
-        at += length + 12
-    if keep_indices and colour_type == 3:
-        return _decode_with_pillow("PNG", data, check, keep_indices)
-    pixels = np.atleast_3d(imagecodecs.png_decode(data))
-    if keep_indices and bits < 8:
-        pixels = pixels // (255 // ((1 << bits) - 1))
-    return Decoded(pixels, orientation)
+    chunks = list(_png_chunks(file := io.BytesIO(data)))
+    if keep_indices and colour_type == 3:  # Pillow refuses a large profile or text.
+        bare = [data[start:end] for name, start, end in chunks if name in _PNG_PIXEL_CHUNKS]
+        pixels = _decode_with_pillow("PNG", b"".join([data[:8], *bare]), check, True).pixels
+    else:
+        pixels = np.atleast_3d(imagecodecs.png_decode(data))
+        if keep_indices and bits < 8:
+            pixels = pixels // (255 // ((1 << bits) - 1))
+    counts = (data[start + 8 : start + 12] for name, start, _ in chunks if name == b"acTL")
+    remarks = _first_of(int.from_bytes(next(counts, b"")), "frames")
+    return Decoded(pixels, _png_orientation(file, chunks), remarks=remarks)
+
+
+def _first_of(count: int, parts: str, fix: str = "") -> dict[str, str]:
+    return {parts: f"has {count:,} {parts}, and only the first is read.{fix}"} if count > 1 else {}
 
 
 def _decode_tiff(
     data: bytes, check: Callable[..., None], all_bands: bool, keep_indices: bool
 ) -> Decoded:
-
     tiff = Tiff(io.BytesIO(data), all_bands)
     check(tiff.height, tiff.width, tiff.bands)
+    as_bands = " With `color_mode=None`, grey pages of one size are read as bands."
+    remarks = _first_of(tiff.unread_pages + 1, "pages", as_bands * (not keep_indices))
+    if keep_indices and tiff.is_lossy:
+        remarks[LOSSY] = "TIFF"
     if tiff.needs_pillow:  # It turns the image upright itself.
-        return _decode_with_pillow("TIFF", data, check, keep_indices)
+        return _decode_with_pillow("TIFF", data, check, keep_indices)._replace(remarks=remarks)
+    pixels = tiff.pixels(keep_indices)
+    if gaps := None if keep_indices else tiff.gaps(pixels):
+        remarks["nodata"] = (
+            f"marks pixels without data with {gaps[1]:g}. They keep that value, also under "
+            "`image_size`, but any later resizing blends it in. Replace it in `transform`."
+        )
+    if tiff.bands == 4 and not (tiff.has_alpha or keep_indices):
+        remarks[FOURTH_BAND] = "has 4 bands, of which 3 are read. Pass `color_mode=None` for all."
     colour_bands = tiff.bands in (1, 3, 4) or (tiff.bands == 2 and tiff.has_alpha)
-    return Decoded(tiff.pixels(keep_indices), tiff.orientation, colour_bands)
+    return Decoded(pixels, tiff.orientation, colour_bands, remarks, gaps[0] if gaps else None)
 
 
-def _deep_ppm(data: bytes) -> "re.Match[bytes] | None":
-    """Match a binary PPM with more than 8 bits, which Pillow would cut to 8."""
-    match = _DEEP_PPM.match(data[:4096])
-    return match if match and int(match[4]) > 255 else None
+def _top_value(kind: str, data: bytes) -> int:
+    """The value of white, where Pillow would change it to 255."""
+    if kind == "PPM" and (match := _PPM.match(data[:4096])):
+        return int(match[4])
+    if kind == "AVIF" and (at := data.find(b"av1C", 0, 1 << 16)) > 0:
+        return {0x40: 1023, 0x60: 4095}.get(int.from_bytes(data[at + 6 : at + 7]) & 0x60, 255)
+    return 255
 
 
-def _decode_deep_ppm(data: bytes, match: "re.Match[bytes]", check: Callable[..., None]) -> Decoded:
-    width, height, top = map(int, match.groups()[1:])
+def _decode_ppm(data: bytes, check: Callable[..., None]) -> Decoded:
+    match = _PPM.match(data[:4096])
+    assert match is not None
+    variant, width, height, top = map(int, match.groups())
     check(height, width)
-    shape = (height, width, 3 if match[1] == b"6" else 1)
-    pixels = np.frombuffer(data, ">u2", height * width * shape[2], match.end()).reshape(shape)
-    return Decoded(_stretch(pixels, top))
+    shape, dtype = (height, width, 1 if variant % 3 else 3), _UINT16 if top > 255 else _UINT8
+    if variant > 4:
+        values = np.frombuffer(data, dtype.newbyteorder(">"), math.prod(shape), match.end())
+    else:
+        words = re.sub(rb"#[^\n]*", b" ", data[match.end() :]).split()
+        values = np.array(words[: math.prod(shape)]).astype(np.uint64)
+    if not values.max() <= top < 1 << 16:
+        raise DataError(f"the image has values up to {values.max()}, but its header allows {top}.")
+    return Decoded(values.astype(dtype).reshape(shape))
 
 
-def _stretch(pixels: Array, top: int) -> Array:
-    if pixels.max() > top:
-        raise DataError(f"the image has values up to {pixels.max()}, but its header allows {top}.")
-    return ((pixels.astype(np.uint32) * 65535 + top // 2) // top).astype(np.uint16)
+def _decode_avif(data: bytes, check: Callable[..., None]) -> Decoded:
+    image = _open_with_pillow("AVIF", io.BytesIO(data))
+    check(image.height, image.width)
+    pixels = np.atleast_3d(imagecodecs.avif_decode(data, index=0, numthreads=1))
+    return Decoded(pixels, _orientation_of(image), remarks=_first_of(image.n_frames, "frames"))
+
+
+def _stretched(decoded: Decoded, top: int) -> Decoded:
+    """Make white the highest value of the dtype, as it is in all other files."""
+    pixels, remarks = decoded.pixels, dict(decoded.remarks)
+    if (full := int(np.iinfo(pixels.dtype).max)) <= top:
+        return decoded
+    remarks[STRETCHED] = (
+        f"stores white as {top:,}, so its values are stretched to {pixels.dtype} from 0 to "
+        f"{full:,}. Pass `dtype=` to confirm that or to choose another depth."
+    )
+    wide = np.minimum(pixels, top).astype(np.uint32) * full + top // 2
+    return decoded._replace(pixels=(wide // top).astype(pixels.dtype), remarks=remarks)
 
 
 def _open_with_pillow(kind: str, file: BinaryIO) -> Any:
@@ -216,85 +336,26 @@ def _decode_with_pillow(
 ) -> Decoded:
     image = _open_with_pillow(kind, io.BytesIO(data))
     check(image.height, image.width)
+    remarks = {} if kind in ("JPEG", "TIFF") else _first_of(getattr(image, "n_frames", 1), "frames")
     image.load()
-    if image.mode == "I":
-        pixels = np.array(image).astype(np.uint16)
-    elif keep_indices and image.mode in ("P", "1"):
+    if keep_indices and image.mode in ("P", "1"):
         pixels = np.array(image).astype(np.uint8)
+        if kind == "GIF":
+            remarks |= _renumbered(pixels, np.array(image.convert("RGB")))
     else:
         mode = "L" if image.mode in ("1", "L") else "RGB"
         pixels = np.array(image.convert("RGBA" if image.has_transparency_data else mode))
-    return Decoded(np.atleast_3d(pixels), _orientation_of(image))
+    if keep_indices and kind == "WebP" and b"VP8L" not in data[: 1 << 16]:
+        remarks[LOSSY] = kind
+    return Decoded(np.atleast_3d(pixels), _orientation_of(image), remarks=remarks)
 
 
-_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6
-_JPEG_COMPRESSION = 7
-_MOST_BANDS_AS_PAGES = 512
-_TOO_NARROW_FOR_A_PAGE = 17
-
-
-class Tiff:
-    """The first image of a file; with `all_bands`, a stack of pages counts as one image."""
-
-    def __init__(self, file: BinaryIO, all_bands: bool = False) -> None:
-        import tifffile  # Slow to load, and most data has no TIFF.
-
-        self._file = tifffile.TiffFile(file)
-        if not self._file.pages:
-            raise DataError("the TIFF holds no image; it is truncated or damaged.")
-        self._page: Any = self._file.pages[0]
-        self._image, self._axes = self._choose_image(all_bands)
-        sizes = dict(zip(self._axes, self._image.shape, strict=True))
-        self.height, self.width, self.bands = sizes["Y"], sizes["X"], sizes.get("S", 1)
-        self.orientation = int(self._page.tags.valueof(274, 1))
-        self.has_alpha = any(kind in (1, 2) for kind in self._page.extrasamples)
-        photometric = self._page.photometric
-        self.needs_pillow = photometric > _PALETTE and not (
-            photometric == _YCBCR and self._page.compression == _JPEG_COMPRESSION
-        )
-        eight_bit = self.needs_pillow or photometric == _PALETTE or self._page.dtype == bool
-        self.dtype = np.dtype(np.uint8 if eight_bit else self._page.dtype)
-
-    def _choose_image(self, all_bands: bool) -> tuple[Any, str]:
-        file, page = self._file, self._page
-        if page.samplesperpixel == 1 and (file.is_shaped or file.is_imagej or file.is_ome):
-            stack = file.series[0]
-            if stack.ndim == 3:
-                # `tifffile.imwrite` stores a (height, width, bands) array as a page per row.
-                most = _MOST_BANDS_AS_PAGES if all_bands else _TOO_NARROW_FOR_A_PAGE
-                if file.is_shaped and stack.shape[2] < min(*stack.shape[:2], most):
-                    return stack, "YXS"
-                if all_bands:
-                    return stack, "SYX"
-        if set(page.axes) - set("YXS"):
-            raise DataError(f"the TIFF has the axes {page.axes}; expected a flat image.")
-        return page, page.axes
-
-    def pixels(self, keep_indices: bool) -> Array:
-        page = self._page
-        spans = zip(page.dataoffsets, page.databytecounts, strict=False)
-        end = max((offset + count for offset, count in spans), default=0)
-        if end > self._file.filehandle.size:
-            raise DataError(
-                f"the TIFF is truncated: its pixels end at byte {end:,}, "
-                f"but it has {self._file.filehandle.size:,} bytes."
-            )
-        pixels: Array = self._image.asarray(maxworkers=1)
-        if "S" not in self._axes:
-            pixels = pixels[..., None]
-        pixels = np.moveaxis(pixels, self._axes.find("S"), -1)
-        if pixels.dtype == bool:
-            pixels = pixels.astype(np.uint8)
-        if keep_indices:
-            return pixels
-        if page.photometric == _PALETTE:
-            colours = page.colormap.T
-            colours = colours >> 8 if colours.max() > 255 else colours
-            pixels = colours.astype(np.uint8)[pixels[..., 0]]
-        elif pixels.dtype.kind == "u" and isinstance(page.bitspersample, int):
-            top = (1 << page.bitspersample) - 1
-            if page.photometric == _WHITE_IS_ZERO:
-                pixels = top - pixels
-            if top < 255:
-                pixels = (pixels.astype(np.uint16) * 255 // top).astype(np.uint8)
-        return pixels
+def _renumbered(indices: Array, colours: Array) -> dict[str, str]:
+    """Saving grey values as a GIF may number them anew. Black and white become 0 and 1."""
+    grey = colours[..., 0]
+    if (colours != grey[..., None]).any() or ((grey == indices) | (grey == 255 * indices)).all():
+        return {}
+    return {
+        "renumbered": "is a GIF whose palette indices, which are read, differ from its grey "
+        "values. If those are the classes, save masks as PNG."
+    }

@@ -28,6 +28,8 @@ _KERNELS: dict[str, tuple[float, Callable[[Array], Array]]] = {
     "mitchellcubic": (2, _cubic(1 / 3, 1 / 3)),
 }
 INTERPOLATIONS = (*_KERNELS, "nearest", "area")
+BLURRING = ("gaussian", "mitchellcubic")
+"""These change an image even if they keep its size."""
 _OPENCV_DTYPES = frozenset(map(np.dtype, (np.uint8, np.uint16, np.float32)))
 
 
@@ -103,7 +105,7 @@ def resize(
 ) -> Array:
     """Resize a (height, width, channels) array. An image of that size is returned as it is."""
     height, width, channels = image.shape
-    if (height, width) == size and interpolation not in ("gaussian", "mitchellcubic"):
+    if (height, width) == size and interpolation not in BLURRING:
         return image
     if interpolation == "nearest":
         return image.take(_nearest(height, size[0]), axis=0).take(_nearest(width, size[1]), axis=1)

@@ -3,7 +3,6 @@
 import struct
 from typing import NamedTuple
 
-import numpy as np
 import simplejpeg
 
 from keras_stream._util.trees import Array
@@ -11,10 +10,6 @@ from keras_stream.errors import DataError
 
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _FRAME = struct.Struct(">BHHB")
-# Chroma is smoothed with its next row, and one of its rows covers up to 4 of the image's.
-_SMOOTHED_ROWS = 8
-# libjpeg's words for lost pixels. Its other warnings are about harmless oddities.
-_DAMAGE = ("remature end", "bad Huffman code", "bad arithmetic code", "instead of RST")
 
 
 class JpegHeader(NamedTuple):
@@ -25,8 +20,24 @@ class JpegHeader(NamedTuple):
     width: int
     components: int
     orientation: int
-    frame_offset: int
-    """Where the frame marker's second byte is."""
+    frame: bytes
+    """The start of the frame's segment, whose marker says how the pixels are coded."""
+
+    @property
+    def is_sequential(self) -> bool:
+        return self.frame[1] & 3 < 2
+
+    @property
+    def is_progressive(self) -> bool:
+        return self.frame[1] & 3 == 2
+
+    @property
+    def is_lossless(self) -> bool:
+        return self.frame[1] & 3 == 3
+
+    @property
+    def is_arithmetic(self) -> bool:
+        return self.frame[1] > 0xC8
 
 
 def read_header(data: bytes) -> JpegHeader:
@@ -35,7 +46,7 @@ def read_header(data: bytes) -> JpegHeader:
         marker = data[at + 1]
         if marker in _FRAME_MARKERS:
             bits, height, width, components = _FRAME.unpack_from(data, at + 4)
-            return JpegHeader(bits, height, width, components, orientation or 1, at + 1)
+            return JpegHeader(bits, height, width, components, orientation or 1, data[at : at + 5])
         if marker in (0xFF, 0x00):
             at += 1
             continue
@@ -63,43 +74,22 @@ def exif_orientation(exif: bytes) -> int:
     return 1
 
 
-def decode(data: bytes, header: JpegHeader, grey: bool, reduction: int = 1) -> Array | None:
-    """Decode at 1/`reduction` size. Returns `None` for the rare kinds that Pillow should read."""
-    if header.bits != 8:
+def decode(
+    data: bytes, header: JpegHeader, grey: bool, reduction: int = 1, strict: bool = True
+) -> Array | None:
+    """Decode at 1/`reduction` size; `None` for a rare kind, or if libjpeg has any complaint."""
+    if header.bits != 8 or header.components == 4:
         return None
-    space = {1: "GRAY", 4: "CMYK"}.get(header.components, "GRAY" if grey else "RGB")
+    if header.is_lossless:  # libjpeg cannot scale these, and would write past the smaller image.
+        reduction, grey = 1, False
     try:
         pixels: Array = simplejpeg.decode_jpeg(
             data,
-            space,
-            min_height=-(-header.height // reduction),
-            min_width=-(-header.width // reduction),
+            "GRAY" if grey or header.components == 1 else "RGB",
+            min_height=-(-header.height // reduction) * (reduction > 1),
+            min_width=-(-header.width // reduction) * (reduction > 1),
+            strict=strict,
         )
-    except ValueError as error:
-        if any(sign in str(error) for sign in _DAMAGE):
-            raise DataError(f"the JPEG is truncated or damaged ({error}).") from None
+    except ValueError:
         return None
-    return pixels if header.components != 4 else None  # CMYK was only checked for damage.
-
-
-def decode_top(data: bytes, header: JpegHeader, grey: bool, rows: int) -> Array | None:
-    """Decode only as far down as `rows`, to the same pixels; `None` where that cannot be done.
-
-    The header is rewritten to claim a shorter image, which makes the decoder stop early.
-    """
-    height = rows + _SMOOTHED_ROWS
-    sequential = data[header.frame_offset] == 0xC0 and header.components in (1, 3)
-    scan = data.find(b"\xff\xda", header.frame_offset)
-    if height >= header.height or not sequential or data.find(b"\xff\xdd\0\4", 0, scan) >= 0:
-        return None
-    at = header.frame_offset + 4
-    shorter = b"".join([data[:at], height.to_bytes(2), memoryview(data)[at + 2 :]])
-    pixels = np.empty((header.height, header.width, 1 if grey else header.components), np.uint8)
-    try:
-        simplejpeg.decode_jpeg(shorter, "RGB" if pixels.shape[2] == 3 else "GRAY", buffer=pixels)
-    except ValueError as error:
-        # The rest of the file is found unused only after every row has been written.
-        if "extraneous bytes before marker 0xd9" not in str(error):
-            return None
-    pixels[height:] = 0
     return pixels

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.checks import is_integer
+from keras_stream._util.checks import is_integer, is_real
+from keras_stream._util.digest import digest_of
 from keras_stream._util.dtypes import convert
 from keras_stream._util.trees import Array
-from keras_stream.data.images.formats import ImageInfo, decode_file
-from keras_stream.data.images.geometry import turn_upright
+from keras_stream.data.images.formats import FOURTH_BAND, LOSSY, STRETCHED, ImageInfo, decode_file
 from keras_stream.data.images.reader import ImageOptions, fit_to_size, size_facts
 from keras_stream.errors import ArgumentError, DataError, Fix
 
@@ -40,10 +40,13 @@ class ColourTable:
         if not valid or len(np.unique(_code(rgb))) != len(rgb):
             raise ArgumentError(
                 "`colors` must list a different (red, green, blue) for each class, or be a dict "
-                f"from such colours to class numbers. Received: {colours!r:.200}."
+                f"from such colours to class numbers, or a function. Received: {colours!r:.200}."
             )
         order = np.argsort(_code(rgb))
         self.codes, self.numbers = _code(rgb)[order], np.array(numbers, np.int64)[order]
+
+    def decoding(self) -> object:
+        return self.codes.tolist(), self.numbers.tolist()
 
     def look_up(self, pixels: Array) -> Array:
         codes = _code(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]])
@@ -56,6 +59,40 @@ class ColourTable:
         return np.asarray(self.numbers[found][..., None])
 
 
+class ColourRule:
+    """A user's function from (red, green, blue, alpha) pixels to class numbers."""
+
+    numbers = np.array([np.iinfo(np.int32).max])
+    """It may give any."""
+
+    def __init__(self, function: Callable[[Array], Any]) -> None:
+        self._function = function
+
+    def decoding(self) -> object:
+        return digest_of(self._function)
+
+    def look_up(self, pixels: Array) -> Array:
+        rgba = np.full((*pixels.shape[:2], 4), 255, np.int32)
+        colour, alpha = _apart(pixels)
+        rgba[..., :3] = colour
+        if alpha is not None:
+            rgba[..., 3] = alpha
+        numbers = np.atleast_3d(self._function(rgba))
+        if numbers.shape != (*pixels.shape[:2], 1) or numbers.dtype.kind not in "biu":
+            raise ArgumentError(
+                f"`colors` must return an integer for each pixel. For pixels of shape {rgba.shape} "
+                f"it returned {numbers.dtype} {numbers.shape}."
+            )
+        return numbers
+
+
+def _apart(pixels: Array) -> tuple[Array, Array | None]:
+    """The grey or colour, and the alpha."""
+    if pixels.shape[2] in (2, 4):
+        return pixels[..., :-1], pixels[..., -1]
+    return pixels[..., :3], None
+
+
 class MaskReader:
     """Decodes masks to (height, width, 1) with the geometry of the images they belong to."""
 
@@ -65,14 +102,25 @@ class MaskReader:
         self,
         options: ImageOptions,
         headers: Sequence[ImageInfo],
-        colours: ColourTable | None = None,
+        colours: Any = None,
         ignore_index: int | None = None,
+        threshold: float | None = None,
     ) -> None:
+        if ignore_index is not None and not is_integer(ignore_index):
+            raise ArgumentError(f"`ignore_index` must be an integer. Received: {ignore_index!r}.")
+        if threshold is not None and (colours is not None or not is_real(threshold)):
+            raise ArgumentError(
+                "`mask_threshold` must be a number, and does not go with `colors`. "
+                f"Received: mask_threshold={threshold!r}."
+            )
         self.options = dataclasses.replace(options, interpolation="nearest")
-        self.colours = colours
-        self.fill = ignore_index or 0
-        numbers = [self.fill, *(() if colours is None else colours.numbers.tolist())]
-        small = colours is not None or all(info.dtype == np.uint8 for info in headers)
+        self.colours: ColourTable | ColourRule | None = None
+        if colours is not None:
+            self.colours = ColourRule(colours) if callable(colours) else ColourTable(colours)
+        self.fill, self._threshold = ignore_index or 0, threshold
+        self._keeps_numbers = colours is None and threshold is None
+        numbers = [self.fill, *(self.colours.numbers.tolist() if self.colours else ())]
+        small = not self._keeps_numbers or all(info.dtype == np.uint8 for info in headers)
         self.dtype = np.dtype(
             np.uint8 if small and 0 <= min(numbers) <= max(numbers) < 256 else np.int32
         )
@@ -80,22 +128,34 @@ class MaskReader:
 
     def decoding(self) -> object:
         """All that decides the numbers."""
-        table = self.colours and (self.colours.codes.tolist(), self.colours.numbers.tolist())
-        return "mask", self.options, self.dtype.name, self.fill, table
+        table = self.colours and self.colours.decoding()
+        return "mask", self.options, self.dtype.name, self.fill, table, self._threshold
 
     def decode(self, data: bytes, notices: dict[str, str], name: Callable[[], str]) -> Array:
         return self.fit(self.decode_stored(data, notices, name))
 
     def decode_stored(self, data: bytes, notices: dict[str, str], name: Callable[[], str]) -> Array:
-        if data.startswith(b"\xff\xd8"):
-            notices.setdefault(
-                "lossy mask",
-                f"The mask {name()!r} is a JPEG, whose compression invents class numbers along "
-                "edges. Save masks as PNG, or threshold them in `transform`.",
+        decoded = decode_file(data, self.options.max_pixels, keep_indices=self._keeps_numbers)
+        pixels = (decoded.upright() if self.options.exif_transpose else decoded).pixels
+        decoded.tell(notices, name, LOSSY, STRETCHED, FOURTH_BAND, "nodata")
+        if not (decoded.colour_bands or isinstance(self.colours, ColourRule)):
+            raise DataError(f"the mask has {pixels.shape[2]} bands; expected one, or colours.")
+        problem = None
+        if kind := decoded.remarks.get(LOSSY):
+            problem = (
+                f"is a {kind}, whose compression invents class numbers along edges. Save masks as "
+                "PNG, or pass `mask_threshold` if there are two classes."
             )
-        decoded = decode_file(data, self.options.max_pixels, keep_indices=self.colours is None)
-        orientation = decoded.orientation if self.options.exif_transpose else 1
-        return turn_upright(decoded.pixels, orientation)
+        elif not isinstance(self.colours, ColourRule) and _needs_alpha(pixels):
+            problem = (
+                "has pixels that differ only in alpha, which is not read. To use it, pass a "
+                "function such as `colors=lambda rgba: rgba[..., 3] > 0`."
+            )
+        elif self._threshold is not None and pixels.max() == 1 <= self._threshold:
+            problem = f"has only 0 and 1, so `mask_threshold={self._threshold}` leaves it empty."
+        if problem:
+            notices.setdefault(f"mask {problem[:12]}", f"The mask {name()!r} {problem}")
+        return pixels
 
     def fit(self, pixels: Array) -> Array:
         padded = self.options.pad_to_aspect_ratio
@@ -103,6 +163,8 @@ class MaskReader:
             pixels = fit_to_size(pixels, self.options)
         if self.colours is not None:
             pixels = self.colours.look_up(pixels)
+        elif self._threshold is not None:
+            pixels = _apart(pixels)[0].max(axis=2, keepdims=True) > self._threshold
         elif pixels.shape[2] >= 3 and (pixels[..., 1:3] != pixels[..., :1]).any():
             raise DataError(
                 "the mask is in colour, so it holds no class numbers.",
@@ -115,3 +177,17 @@ class MaskReader:
                 f"{error}, the type of the other masks. Save all masks alike."
             ) from None
         return fit_to_size(numbers, self.options, self.fill) if padded else numbers
+
+
+def _needs_alpha(pixels: Array) -> bool:
+    """Whether some colour comes with two alphas. Raises if it is the only colour."""
+    colour, alpha = _apart(pixels)
+    if alpha is None or (clearest := alpha == alpha.min()).all():
+        return False
+    if (colour == colour[0, 0]).all():
+        raise DataError(
+            "the mask has one colour, and its shapes are in the alpha channel.",
+            Fix("colors", "lambda rgba: rgba[..., 3] > 0", "to SegmentationSequence"),
+        )
+    codes = _code(np.broadcast_to(colour, (*alpha.shape, 3)))
+    return bool(np.isin(codes[~clearest], np.unique(codes[clearest])).any())

@@ -1,90 +1,20 @@
 """Images whose targets are other images: masks, or pictures."""
 
 import operator
-import os
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from keras_stream._util.checks import counted, is_integer, some_of
 from keras_stream._util.trees import Array, Tree
-from keras_stream.data.images.masks import ColourTable, MaskReader
+from keras_stream.data.images.masks import MaskReader
 from keras_stream.data.images.reader import LIBRARIES, ImageOptions, ImageReader
 from keras_stream.data.images.source import ImageSource, sample_headers
-from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError, warn
+from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError
 from keras_stream.source import Allocate, Axes, Finishes, Reading, Role, Sample, X, Y
 from keras_stream.storage.paths import PathTable
 
 _ASPECT_TOLERANCE = 0.03
-
-
-def pair_by_stem(
-    images: PathTable, masks: PathTable, image_suffix: str, mask_suffix: str, skip: bool
-) -> tuple[PathTable, PathTable]:
-    """Match by file stem; where stems repeat in subfolders, by relative path without extension."""
-    sides = [[table[at] for at in range(len(table))] for table in (images, masks)]
-    if shared := set(sides[0]) & set(
-        sides[1]
-    ):  # Both are in one folder; the suffix tells them apart.
-        side, suffix = (
-            (1, mask_suffix) if len(mask_suffix) > len(image_suffix) else (0, image_suffix)
-        )
-        if not suffix:
-            raise ArgumentError(
-                f'{min(shared)!r} is both an image and a mask. Pass `mask_suffix`, such as "_mask".'
-            )
-        marked = {path for path in shared if os.path.splitext(path)[0].endswith(suffix)}
-        sides[side] = [path for path in sides[side] if path in marked or path not in shared]
-        sides[1 - side] = [path for path in sides[1 - side] if path not in marked]
-    for whole_path in (False, True):
-        stems: list[dict[str, list[str]]] = [defaultdict(list), defaultdict(list)]
-        for found, paths, table, suffix in zip(
-            stems, sides, (images, masks), (image_suffix, mask_suffix), strict=True
-        ):
-            for path in paths:
-                name = path[len(table.root) :] if whole_path else os.path.basename(path)
-                found[os.path.splitext(name)[0].removesuffix(suffix)].append(path)
-        clashes = [paths for found in stems for paths in found.values() if len(paths) > 1]
-        if not clashes:
-            break
-    else:
-        raise DataError(
-            f"These files have the same stem, so they cannot be paired: {some_of(clashes[0])}."
-        )
-    paired = [stem for stem in stems[0] if stem in stems[1]]
-    _report_unmatched(stems, skip and bool(paired))
-    return (
-        PathTable.from_list(images.storage, [stems[0][stem][0] for stem in paired]),
-        PathTable.from_list(masks.storage, [stems[1][stem][0] for stem in paired]),
-    )
-
-
-def _report_unmatched(stems: list[dict[str, list[str]]], go_on: bool) -> None:
-    problems = []
-    images, masks = stems
-    for own, other, noun, lacks in (
-        (images, masks, "image", "mask"),
-        (masks, images, "mask", "image"),
-    ):
-        if alone := [paths[0] for stem, paths in own.items() if stem not in other]:
-            problems.append(f"No {lacks} for {counted(len(alone), noun)}: {some_of(alone)}.")
-    if not problems:
-        return
-    if go_on:
-        warn(f"{' '.join(problems)} They are left out.")
-        return
-    first = next(iter(stems[0]), "")
-    longer = [stem[len(first) :] for stem in stems[1] if stem.startswith(first) and stem != first]
-    if longer and first not in stems[1]:
-        raise DataError(
-            f"{' '.join(problems)} Did you mean `mask_suffix={min(longer, key=len)!r}`?"
-        )
-    raise DataError(
-        f"{' '.join(problems)} Files are paired by stem, so rename them.",
-        Fix("on_error", '"skip"', "to leave them out"),
-    )
 
 
 class PairSource(ImageSource):
@@ -137,14 +67,12 @@ class SegmentationSource(PairSource, Finishes):
         paths: PathTable,
         masks: PathTable,
         options: ImageOptions,
-        colours: Any,
-        class_weight: Any,
-        ignore_index: int | None,
+        colours: Any = None,
+        class_weight: Any = None,
+        ignore_index: int | None = None,
+        threshold: float | None = None,
     ) -> None:
-        if ignore_index is not None and not is_integer(ignore_index):
-            raise ArgumentError(f"`ignore_index` must be an integer. Received: {ignore_index!r}.")
-        table = None if colours is None else ColourTable(colours)
-        self._masks = MaskReader(options, sample_headers(masks), table, ignore_index)
+        self._masks = MaskReader(options, sample_headers(masks), colours, ignore_index, threshold)
         super().__init__(paths, masks, options, self._masks)
         self.parts[Y] = self.parts[Y]._replace(pad_value=ignore_index, usual_pad_value=0)
         self._pixel_weights = _as_class_weights(class_weight)

@@ -16,18 +16,27 @@ import simplejpeg
 from keras_stream._util.checks import check_choice, check_flag, check_integer, check_size
 from keras_stream._util.trees import Array
 from keras_stream.data.images import jpeg
-from keras_stream.data.images.formats import Decoded, ImageInfo, check_pixel_limit, decode_file
+from keras_stream.data.images.formats import (
+    FOURTH_BAND,
+    STRETCHED,
+    Decoded,
+    ImageInfo,
+    check_pixel_limit,
+    decode_file,
+    decode_jpeg,
+)
 from keras_stream.data.images.geometry import (
+    BLURRING,
     INTERPOLATIONS,
     Geometry,
     crop_box,
     pad_box,
-    turn_upright,
 )
 from keras_stream.errors import ArgumentError, DataError, Fix
-from keras_stream.source import Role, RowsNeeded
+from keras_stream.source import Role
 
-LIBRARIES = [library.__version__ for library in (cv2, imagecodecs, PIL, simplejpeg)]
+# Its first item rises when we decode differently, so that caches are filled anew.
+LIBRARIES = [2, *(library.__version__ for library in (cv2, imagecodecs, PIL, simplejpeg))]
 CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4, None: None}
 _DTYPES = tuple(map(np.dtype, ("uint8", "uint16", "float32")))
 _UINT8, _UINT16, _FLOAT32 = _DTYPES
@@ -130,15 +139,17 @@ class ImageReader:
         """Return (height, width, channels). `name` is called only if a warning needs it."""
         return self.fit(self.decode_upright(data), notices, name)
 
-    def decode_upright(self, data: bytes, rows_needed: RowsNeeded | None = None) -> Decoded:
-        """With `rows_needed`, the rows below those may be left blank."""
-        decoded = self._decode_stored(data, rows_needed)
-        if not self.options.exif_transpose or decoded.orientation == 1:
-            return decoded
-        return decoded._replace(pixels=turn_upright(decoded.pixels, decoded.orientation))
+    def decode_upright(self, data: bytes) -> Decoded:
+        decoded = self._decode_stored(data)
+        return decoded.upright() if self.options.exif_transpose else decoded
 
     def fit(self, decoded: Decoded, notices: dict[str, str], name: Callable[[], str]) -> Array:
         options, pixels = self.options, decoded.pixels
+        if decoded.remarks:
+            settled = [STRETCHED] * bool(options.dtype) + [FOURTH_BAND] * (
+                self.channels in (None, 4)
+            )
+            decoded.tell(notices, name, *settled)
         if pixels.dtype != self.dtype:
             pixels = self._convert_depth(pixels, notices, name)
         channels = self.channels or pixels.shape[2]
@@ -148,27 +159,26 @@ class ImageReader:
                 Fix("color_mode", "None", "to keep all bands"),
             )
         if pixels.shape[2] == 1 and channels == 3:  # Resizing one channel is a third of the work.
-            return self._convert_channels(fit_to_size(pixels, options), channels)
+            return self._convert_channels(self._sized(pixels, decoded.gaps), channels)
         if pixels.shape[2] != channels:
             pixels = self._convert_channels(pixels, channels)
-        return fit_to_size(pixels, options)
+        return self._sized(pixels, decoded.gaps)
 
-    def _decode_stored(self, data: bytes, rows_needed: RowsNeeded | None) -> Decoded:
+    def _sized(self, pixels: Array, gaps: Array | None) -> Array:
+        if gaps is None:
+            return fit_to_size(pixels, self.options)
+        # Where a pixel without data would be blended in, the nearest pixel is taken whole.
+        touched = np.isnan(fit_to_size(np.where(gaps, np.float32("nan"), 0), self.options))
+        blended = fit_to_size(np.where(gaps, 0, pixels), self.options)
+        return np.where(touched, self.options.geometry(*gaps.shape[:2]).apply(pixels), blended)
+
+    def _decode_stored(self, data: bytes) -> Decoded:
         options = self.options
-        if data.startswith(b"\xff\xd8\xff"):
-            header = jpeg.read_header(data)
-            check_pixel_limit(header.height, header.width, 1, options.max_pixels)
-            grey = options.color_mode == "grayscale"
-            pixels = None
-            if rows_needed and options.image_size is None and header.orientation == 1:
-                pixels = jpeg.decode_top(
-                    data, header, grey, rows_needed(header.height, header.width)
-                )
-            if pixels is None:
-                pixels = jpeg.decode(data, header, grey, self._reduction(header))
-            if pixels is not None:
-                return Decoded(pixels, header.orientation)
-        return decode_file(data, options.max_pixels, all_bands=options.color_mode is None)
+        if not data.startswith(b"\xff\xd8\xff"):
+            return decode_file(data, options.max_pixels, all_bands=options.color_mode is None)
+        header = jpeg.read_header(data)
+        check_pixel_limit(header.height, header.width, 1, options.max_pixels)
+        return decode_jpeg(data, header, options.color_mode == "grayscale", self._reduction(header))
 
     def _reduction(self, header: jpeg.JpegHeader) -> int:
         """The largest of 1, 2, 4 and 8 that leaves at least the pixels that the output needs."""
@@ -234,6 +244,8 @@ def _fitting(height: int, width: int, size: tuple[int, int], crop: bool, pad: bo
 
 
 def fit_to_size(pixels: Array, options: ImageOptions, fill: Any = 0) -> Array:
+    if pixels.shape[:2] == options.image_size and options.interpolation not in BLURRING:
+        return pixels
     geometry = options.geometry(*pixels.shape[:2])
     return geometry.apply(pixels, options.interpolation, options.antialias, fill)
 

@@ -61,7 +61,7 @@ class ImageSource(FileSource, LoadsBatches):
         return self.reader.decoding(), LIBRARIES
 
     def load(self, index: int, reading: Reading) -> Tree:
-        decoded = self.reader.decode_upright(self.paths.read(index), reading.rows_needed)
+        decoded = self.reader.decode_upright(self.paths.read(index))
         return self.reader.fit(decoded, reading.notices, lambda: self.key(index))
 
     def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree | None:

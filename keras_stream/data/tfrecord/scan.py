@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from isal import isal_zlib
 
+from keras_stream._util.contents import stand_in
 from keras_stream._util.files import atomic_file
 from keras_stream._util.trees import Array
 from keras_stream.data.tfrecord import framing
@@ -230,7 +231,9 @@ class _Scan:
             )
         elif self._head and not self._framed and not starts_record(self._head):
             inside = f"{index.compression} content" if index.compression else "content"
-            index.unusable = f"is not a TFRecord file: its {inside} starts with {self._head!r}"
+            index.unusable = f"is not a TFRecord file: its {inside} starts with {self._head[:16]!r}"
+            if what := stand_in(self._head):
+                index.unusable += f". It is {what}"
         return index
 
     def _least_run(self) -> int:
@@ -248,7 +251,7 @@ class _Scan:
     def _watched(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         try:
             for chunk in chunks:
-                self._head += chunk[: 16 - len(self._head)]
+                self._head += chunk[: 64 - len(self._head)]
                 self._size += len(chunk)
                 yield chunk
                 if not self._framed and self._size > 64 << 20 and not starts_record(self._head):

@@ -1,0 +1,272 @@
+"""Finds how much audio a file really holds, and shows libsndfile a file that says so.
+
+libsndfile believes a stated or estimated length, and takes most cut files for short ones.
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+import re
+import struct
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+from keras_stream.errors import DataError
+
+# Up to this size, a file is searched whole for further streams. Of larger ones, only the ends are.
+_MOST_SEARCHED = 16 << 20
+_MOST_CHUNKS = 10_000
+
+
+class Span:
+    """A part of a file, perhaps with some bytes changed, as a file of its own."""
+
+    def __init__(self, file: BinaryIO, start: int = 0, size: int | None = None) -> None:
+        self._file, self._start, self._position = file, start, 0
+        self.size = file.seek(0, os.SEEK_END) - start if size is None else size
+        self._patch = (0, b"")
+        self.error: OSError | None = None
+        """libsndfile would take a failed `read` for the end of the file, so it is kept here."""
+
+    def part(self, start: int, size: int | None = None) -> "Span":
+        return Span(self._file, self._start + start, self.size - start if size is None else size)
+
+    def patched(self, at: int, content: bytes) -> "Span":
+        span = self.part(0)
+        span._patch = at, content
+        return span
+
+    def at(self, offset: int, size: int) -> bytes:
+        self._file.seek(self._start + offset)
+        data = self._file.read(max(0, min(size, self.size - offset)))
+        place, patch = self._patch[0] - offset, self._patch[1]
+        if patch and -len(patch) < place < len(data):
+            changed = data[: max(0, place)] + patch[max(0, -place) :] + data[place + len(patch) :]
+            return changed[: len(data)]
+        return data
+
+    def read(self, size: int) -> bytes:
+        try:
+            data = self.at(self._position, size)
+        except OSError as error:
+            self.error, data = error, b""
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = min(max(0, offset + (0, self._position, self.size)[whence]), 1 << 48)
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+
+class Stream(NamedTuple):
+    """One run of audio. Files that were joined end to end have several."""
+
+    span: Span
+    frames: int | None = None
+    """The length, where libsndfile would get it wrong."""
+    doubt: str = ""
+    last_page: int = 0
+    """The samples in an Ogg's last page, within which libsndfile seeks to the wrong place."""
+
+
+def cut(kind: str, stated: int, found: int, unit: str = "bytes of audio") -> DataError:
+    return DataError(
+        f"the {kind} is truncated: it should have {stated:,} {unit}, but has {found:,}."
+    )
+
+
+def tag_size(head: bytes) -> int:
+    """The size of the ID3 tag that starts here, if one does."""
+    if not head.startswith(b"ID3") or len(head) < 10:
+        return 0
+    size = functools.reduce(lambda total, byte: total << 7 | byte & 127, head[6:10], 0)
+    return size + (20 if head[5] & 0x10 else 10)
+
+
+class _Chunked(NamedTuple):
+    """A format that is a list of chunks, each with a name and a size."""
+
+    name: str
+    first: int
+    header: struct.Struct
+    audio: bytes
+    alignment: int
+    counts_header: bool = False
+
+
+_WAV = _Chunked("WAV", 12, struct.Struct("<4sI"), b"data", 2)
+CHUNKED = {
+    b"RIFF": _WAV,
+    b"RF64": _WAV,
+    b"RIFX": _WAV._replace(header=struct.Struct(">4sI")),
+    b"FORM": _Chunked("AIFF", 12, struct.Struct(">4sI"), b"SSND", 2),
+    b"caff": _Chunked("CAF", 8, struct.Struct(">4sQ"), b"data", 1),
+    b"riff": _Chunked("Wave64", 40, struct.Struct("<4s12xQ"), b"data", 8, counts_header=True),
+}
+
+
+def _is_unknown(size: int) -> bool:
+    """What programs that write to a pipe put where the size belongs."""
+    return 0x7F000000 <= size <= 0x80000100 or 0xFFFF0000 <= size < 1 << 32 or size >> 62 > 0
+
+
+class Chunks(NamedTuple):
+    """What the chunks of a file say about its audio."""
+
+    stream: Stream
+    audio: Span | None = None
+    form: bytes = b""
+    """The start of a little-endian WAV's format chunk."""
+
+
+def read_chunks(file: Span, head: bytes) -> Chunks:
+    layout, form, long_size_at = CHUNKED[head[:4]], b"", 0
+    at, header = layout.first, layout.header
+    for _ in range(_MOST_CHUNKS):
+        if len(start := file.at(at, header.size + 16)) < header.size:
+            break
+        name, size = header.unpack_from(start)
+        at, size = at + header.size, max(0, size - header.size * layout.counts_header)
+        if name == b"fmt " and layout is _WAV:
+            form = start[header.size :]
+        elif name == b"ds64":
+            long_size_at = at + 8
+        elif name == layout.audio:
+            width = 4 if header.size == 8 and not long_size_at else 8
+            size = int.from_bytes(file.at(long_size_at, 8), "little") if long_size_at else size
+            real, doubt = _true_size(file, head, at, size, layout)
+            stated = min(real + header.size * layout.counts_header, (1 << 8 * width) - 1)
+            field = stated.to_bytes(width, "little" if header.format[0] == "<" else "big")
+            span = file.patched(long_size_at or at - width, field)
+            return Chunks(Stream(span, doubt=doubt), file.part(at, real), form)
+        at += size + -size % layout.alignment
+    return Chunks(Stream(file))
+
+
+def _true_size(file: Span, head: bytes, at: int, size: int, layout: _Chunked) -> tuple[int, str]:
+    left = file.size - at
+    if size > left:
+        # Some writers count the header too. A size for the whole file that fits proves it whole.
+        whole = layout is _WAV and int.from_bytes(head[4:8], "little") in (file.size - 8, file.size)
+        if whole or _is_unknown(size) or size in (file.size, file.size - 8):
+            return left, ""
+        raise cut(layout.name, size, left)
+    if left - size < 64 or layout.alignment != 2:
+        return size or left, ""
+    after = file.at(at + size, 1024)
+    if re.match(rb"(?s)\0?([ -~]{4}(...\0|\0)|ID3|TAG)", after) or (size and not any(after)):
+        return size, ""
+    if not size or _is_unknown(size):
+        return left, ""
+    return size, f"its header states {size:,} bytes of audio, and {left - size:,} more follow"
+
+
+def check_header_length(file: Span, head: bytes) -> None:
+    """For the formats that have one header, with a length."""
+    if head.startswith((b".snd", b"dns.")) and len(head) >= 12:
+        offset, size = struct.unpack_from(">II" if head[:1] == b"." else "<II", head, 4)
+        if size > file.size - offset and not _is_unknown(size):
+            raise cut("AU file", size, max(0, file.size - offset))
+    elif head.startswith(b"Creative Voice"):
+        if not 0 <= file.size - 30 - int.from_bytes(head[27:30], "little") <= 16:
+            raise DataError("the VOC file is truncated, or has several blocks. Convert it to WAV.")
+    elif head.startswith(b"NIST_1A"):
+        text = file.at(0, 1024)
+        fields = dict(re.findall(rb"(\w+) -\w+ (\d+)", text))
+        with contextlib.suppress(KeyError):
+            size = int(fields[b"sample_count"]) * int(fields[b"sample_n_bytes"])
+            size *= int(fields.get(b"channel_count", 1))
+            if size > file.size - 1024 and b"shorten" not in text:
+                raise cut("SPHERE file", size, max(0, file.size - 1024))
+
+
+def _joined(file: Span, start: bytes, search: bool) -> list[Span]:
+    """Cut the file wherever a stream starts."""
+    content = file.at(0, file.size) if search or file.size <= _MOST_SEARCHED else b""
+    starts = [0, *(it.start() for it in re.compile(start).finditer(content, 1)), file.size]
+    return [file.part(first, end - first) for first, end in itertools.pairwise(starts)]
+
+
+_PAGE = re.compile(rb"OggS\0[\0-\x07]")
+_PAGE_HEADER, _LARGEST_PAGE, _LAST_PAGE = 27, 65307, 4
+
+
+def ogg_streams(file: Span) -> Iterator[Stream]:
+    other_stream_ends = _last_pages(file)[-1][14:18] != file.at(14, 4)
+    audio_starts = rb"(?s)OggS\0\x02.{20}\x01.(\x01vorbis|OpusHead)"
+    for span in _joined(file, audio_starts, other_stream_ends):
+        pages = _last_pages(span)
+        *_, before, end = [0, *(int.from_bytes(it[6:14], "little", signed=True) for it in pages)]
+        doubt = "" if pages[-1][5] & _LAST_PAGE else "its last page is not marked as the last"
+        yield Stream(span, doubt=doubt, last_page=end - before)
+
+
+def _last_pages(file: Span) -> list[bytes]:
+    """The headers of the last two."""
+    tail = file.at(max(0, file.size - 2 * _LARGEST_PAGE), 2 * _LARGEST_PAGE)
+    if starts := [found.start() for found in _PAGE.finditer(tail)]:
+        page = tail[starts[-1] :]
+        table_end = _PAGE_HEADER + int.from_bytes(page[_PAGE_HEADER - 1 : _PAGE_HEADER])
+        size = table_end + sum(page[_PAGE_HEADER:table_end])
+        if size == len(page) or (size < len(page) and not b"OggS\0".startswith(page[size:])):
+            return [tail[start : start + _PAGE_HEADER] for start in starts[-2:]]
+    raise DataError("the Ogg file is truncated: it ends in the middle of a page.")
+
+
+_LENGTH_AT, _LENGTH_BITS = 21, (1 << 36) - 1
+
+
+def flac_streams(file: Span) -> Iterator[Stream]:
+    for span in _joined(file, rb"fLaC[\0\x80]\0\0\x22", False):
+        field = int.from_bytes(span.at(_LENGTH_AT, 5))
+        stated = field & _LENGTH_BITS
+        real = _flac_length(span, stated)
+        if real < stated or not real:
+            raise cut("FLAC file", stated, real, "samples")
+        yield Stream(span.patched(_LENGTH_AT, (field - stated + (real & _LENGTH_BITS)).to_bytes(5)))
+
+
+def _flac_length(file: Span, stated: int) -> int:
+    """From the start of the first frame to the end of the last."""
+    at, last = 4, False
+    while not last and len(block := file.at(at, 4)) == 4:
+        at, last = at + 4 + int.from_bytes(block[1:]), block[0] > 127
+    header, usual = file.at(at, 16).ljust(16), int.from_bytes(file.at(10, 2))
+    if (first := _flac_frame(header, usual)) is None:
+        return stated if at + 16 < file.size else 0
+    tail_size = 2 * (int.from_bytes(file.at(15, 3)) or 1 << 19) + (1 << 12)
+    tail = file.at(max(at, file.size - tail_size), tail_size)
+    end = len(tail)
+    while (end := tail.rfind(header[:2], 0, end)) >= 0:
+        other = tail[end : end + 16].ljust(16)
+        is_alike = other[2] & 15 == header[2] & 15 and other[3] & 15 == header[3] & 15
+        if is_alike and (frame := _flac_frame(other, usual)):
+            return frame[1] - first[0]
+    return stated
+
+
+def _flac_frame(header: bytes, usual_size: int) -> tuple[int, int] | None:
+    """The samples that a frame spans, if this is the header of one."""
+    if header[:2] not in (b"\xff\xf8", b"\xff\xf9") or header[2] < 16:
+        return None
+    size_code, rate_code = divmod(header[2], 16)
+    width = max(1, 8 - (header[4] ^ 0xFF).bit_length())  # The number is coded like UTF-8.
+    number = header[4] & 0xFF >> width
+    for byte in header[5 : 4 + width]:
+        number = number << 6 | byte & 63
+    at, size = 4 + width, 192 if size_code == 1 else 144 << size_code
+    if size_code in (6, 7):
+        size, at = int.from_bytes(header[at : at + size_code - 5]) + 1, at + size_code - 5
+    elif size_code > 7:
+        size = 1 << size_code
+    checksum = 0
+    for byte in header[: at + {12: 1, 13: 2, 14: 2}.get(rate_code, 0) + 1]:
+        checksum ^= byte
+        for _ in range(8):
+            checksum = checksum << 1 ^ 0x107 * (checksum >> 7)
+    start = number if header[1] & 1 else number * usual_size
+    return None if checksum else (start, start + size)
