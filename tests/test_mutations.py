@@ -28,6 +28,7 @@ from keras_stream.data.tfrecord.decoder import FeatureDecoder
 from keras_stream.data.tfrecord.example_table import PADDING, ExampleTable
 from keras_stream.data.tfrecord.layouts import Layouts
 from keras_stream.data.tfrecord.shard_set import ShardSet
+from keras_stream.data.tfrecord.tfds import decode_tfds
 from tests.helpers import photo
 from tests.mutations import compare, exactly, mutations, ours
 from tests.records import tf_example, tf_sequence_example, tf_write
@@ -200,7 +201,7 @@ def test_tensors_agree_with_tensorflow():
 
 def test_schemas():
     features = {"a": ks.Feature("int16", (None, 2), "raw"), "b": ks.Feature("uint8", (), "image")}
-    tfds = (
+    description = (
         b'{"featuresDict":{"features":{"a":{"sequence":{"length":"-1","feature":{"tensor":'
         b'{"dtype":"int32","shape":{"dimensions":["2"]}}}}},"b":{"classLabel":{}}}}}'
     )
@@ -209,7 +210,7 @@ def test_schemas():
             feature.encode_schema(features, {"a": ["x"]}),
             lambda d: feature.decode_schema(d.decode(errors="replace"), "a"),
         ),
-        (tfds, lambda data: feature.decode_tfds(data, "a")),
+        (description, lambda data: decode_tfds(data, "a")[0]),
     ):
         found = [ours(decode, data) for data in mutations([original], 1500)]
         assert found[0].features.keys() == {"a", "b"} and None in found

@@ -97,7 +97,15 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
             shape = found[name].shape
             sides = shape[-3:-1] if reader.options.image_size else reader.usual_size or (None, None)
             found[name] = Feature(reader.dtype, (*shape[:-3], *sides, reader.channels), "image")
-        return cls({**as_features(features or {}), **found}, x or list(found), **options)
+        if source.readers.keys() & opened.catalog.packings:
+            options.setdefault("exif_transpose", False)
+        layer = cls({**as_features(features or {}), **found}, x or list(found), **options)
+        layer._spec.packed = [
+            name
+            for name, it in source.decoders.items()
+            if not it.packing.is_plain or (it.packing.content == "mask" and it.resized)
+        ]
+        return layer
 
     def make_input(self, serialized: bool = False) -> Any:
         """Return the `keras.Input` to call this layer on.
@@ -198,6 +206,12 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
 
         from keras_stream.layers.tf_examples import parse_feature
 
+        if self._spec.packed:
+            raise ArgumentError(
+                f"TFDS stores {some_of(self._spec.packed)} in a way that cannot be read from "
+                "serialized records. Use `make_input()` and `read`."
+            )
+
         def parse(name: str) -> Any:
             feature, image = self._spec.features[name], self._spec.options_for(name)
             batch = parse_feature(tf.reshape(records, [-1]), name, feature, image)
@@ -214,6 +228,7 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
             "features": [[name, dataclasses.asdict(it)] for name, it in spec.features.items()],
             "x": spec.names if isinstance(spec.names, str) else list(spec.names),
             "image_options": dict(spec.image_options),
+            **({"packed": list(spec.packed)} if spec.packed else {}),
         }
 
     @classmethod
@@ -227,7 +242,10 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
         # Keras wraps tuples and bytes when it saves them.
         plain = keras.saving.deserialize_keras_object
         features = {name: Feature(**plain(stored)) for name, stored in config.pop("features")}
-        return cls(features, **plain(config.pop("image_options")), **config)
+        packed = list(config.pop("packed", ()))
+        layer = cls(features, **plain(config.pop("image_options")), **config)
+        layer._spec.packed = packed
+        return layer
 
 
 class _Spec:
@@ -239,6 +257,8 @@ class _Spec:
         self.features = features
         self.names = names
         self.image_options = image_options
+        self.packed: list[str] = []
+        """Features that need TFDS's description to be read."""
         ImageOptions(**image_options)
 
     def options_for(self, name: str) -> ImageOptions | None:

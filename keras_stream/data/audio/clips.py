@@ -72,6 +72,7 @@ class Clip(NamedTuple):
     read: Callable[[int, int], Array]
     lossy: bool = False
     doubt: str = ""
+    bits: int = 16
 
     def length_at(self, rate: int | None) -> int:
         return self.frames if rate is None else (self.frames * rate + self.rate // 2) // self.rate
@@ -166,7 +167,14 @@ def _with_libsndfile(stream: Stream, unchecked: bool = False) -> Clip:
         return samples
 
     lossy = sound.subtype.startswith(_LOSSY)
-    return Clip(sound.samplerate, sound.channels, frames, read, lossy, doubt)
+    bits = (
+        32
+        if re.search(r"24|M_32|FLOAT|DOUBLE", sound.subtype)
+        else 8
+        if "8" in sound.subtype
+        else 16
+    )
+    return Clip(sound.samplerate, sound.channels, frames, read, lossy, doubt, bits)
 
 
 def _run_up(sound: Any) -> float:
@@ -240,6 +248,14 @@ def decode(
     if (rate != clip.rate or clip.lossy) and not loud:
         samples = samples.clip(-1, 1)  # Filters ring a little past full scale.
     return _fitted(samples, length or available, options.dtype, loud)
+
+
+def as_integers(clip: Clip, channels: int) -> Array:
+    """All samples as integers of 8, 16 or 32 bits, whichever holds those of the file."""
+    samples = decode(clip, AudioOptions(mono=channels == 1), None, lambda peak: None)
+    limit = 1 << clip.bits - 1
+    whole = np.floor(samples.astype(np.float64) * limit + 0.25).clip(-limit, limit - 1)
+    return np.repeat(whole.astype(np.int64), channels if clip.channels == 1 else 1, axis=1)
 
 
 def _fitted(samples: Array, length: int, dtype: Any, loud: bool) -> Array:

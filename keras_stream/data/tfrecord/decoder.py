@@ -1,6 +1,8 @@
 """Parsed Examples to typed arrays."""
 
 import dataclasses
+import io
+import itertools
 import math
 import zlib
 from collections.abc import Callable
@@ -10,8 +12,9 @@ import numpy as np
 
 from keras_stream._util.dtypes import STRING, as_dtype, convert, is_float
 from keras_stream._util.trees import Array, pad_and_stack
+from keras_stream.data.audio.clips import as_integers, open_clip
 from keras_stream.data.tfrecord.example_table import Column, ExampleTable
-from keras_stream.data.tfrecord.feature import SHAPE_SUFFIX, Feature, Shape, known_size
+from keras_stream.data.tfrecord.feature import SHAPE_SUFFIX, Feature, Packing, Shape, known_size
 from keras_stream.data.tfrecord.inference import explain_byte_count
 from keras_stream.data.tfrecord.messages import (
     BYTES,
@@ -30,6 +33,7 @@ from keras_stream.errors import DataError, Fix
 
 DecodeImage = Callable[[bytes], Array]
 _MAX_INFLATED_BYTES = 2**31
+PLAIN = Packing()
 
 
 @dataclasses.dataclass
@@ -40,9 +44,11 @@ class FeatureDecoder:
     feature: Feature
     cast: str | None = None
     pad_value: Any = 0
-    deflated: bool = False
+    packing: Packing = PLAIN
     resized: bool = False
     """Whether image options change the size, so that the stored shape cannot be checked."""
+    empty_image: Array | None = dataclasses.field(default=None, repr=False)
+    """A list of no images, with the shape and dtype that decoded ones have."""
 
     def __post_init__(self) -> None:
         self.dtype = as_dtype(self.feature.dtype)
@@ -60,6 +66,8 @@ class FeatureDecoder:
 
     def _decode(self, example: Example, usual_shape: Shape | None, image: DecodeImage) -> Array:
         shape = self.feature.shape
+        if self.packing.values:
+            return self._put_together(example, image)
         if self.name in example.steps:
             steps = [self._value(step, shape[1:], image) for step in example.steps[self.name]]
             return self._stack(steps, shape)
@@ -81,6 +89,42 @@ class FeatureDecoder:
             )
         return self._value(value, shape, image)
 
+    def _put_together(self, example: Example, image: DecodeImage) -> Array:
+        """A feature that TFDS spreads over several lists."""
+
+        def numbers(name: str) -> Array:
+            kind, parts = example.features.get(name, (INT, []))
+            values = decode_varints(packed(parts))
+            if kind not in (INT, UNSET) or (values < 0).any():
+                raise DataError(f"{name!r} does not hold sizes")
+            return values
+
+        shape, packing = self.feature.shape, self.packing
+        value, inner = example.features.get(packing.values, (UNSET, [])), shape[packing.depth :]
+        items: Any
+        if packing.shape:
+            sizes = _shaped(numbers(packing.shape), (len(value[1]), len(inner))).tolist()
+            pairs = zip(value[1], sizes, strict=True)
+            items = [_checked(self._item(part, tuple(own), image), inner) for part, own in pairs]
+            if not packing.depth:
+                return _checked(self._stack(items, (1, *inner))[0], shape)
+        else:
+            items = self._value(value, (None, *inner), image)
+        for level, name in reversed(list(enumerate(packing.lengths, 1))):
+            bounds = np.cumsum([0, *numbers(name)]).tolist()
+            if bounds[-1] != len(items):
+                raise DataError(f"{name!r} counts {bounds[-1]:,} values, not {len(items):,}")
+            rows = (list(items[start:end]) for start, end in itertools.pairwise(bounds))
+            items = [
+                self._stack([np.asarray(it, self._item_dtype) for it in row], shape[level:])
+                for row in rows
+            ]
+        return self._stack(items, shape)
+
+    @property
+    def _item_dtype(self) -> np.dtype[Any]:
+        return self.dtype if self.empty_image is None else self.empty_image.dtype
+
     def _value(self, value: Value, shape: Shape, image: DecodeImage) -> Array:
         kind, parts = value
         encoding = self.feature.encoding
@@ -89,11 +133,14 @@ class FeatureDecoder:
         if self.kind == FLOAT:
             return _shaped(convert(np.frombuffer(packed(parts), "<f4"), self.dtype), shape)
         if self.kind == INT:
-            return _shaped(convert(decode_varints(packed(parts)), self.dtype), shape)
+            numbers = decode_varints(packed(parts))
+            numbers = numbers.view(np.uint64) if self.packing.content == "wrapped" else numbers
+            return _shaped(convert(numbers, self.dtype), shape)
         if encoding in (None, "text"):
             strings = [str(part, "utf-8") if encoding else bytes(part) for part in parts]
             return _shaped(np.array(strings, object), shape)
-        if len(parts) == 1 and not (encoding == "image" and len(shape) == 4):
+        is_list = len(shape) == 4 if encoding == "image" else self.packing.depth > 0
+        if len(parts) == 1 and not is_list:
             return self._item(parts[0], shape, image)
         if not shape or (encoding == "image" and len(shape) == 3):
             raise DataError(f"it has {len(parts)} values here, not 1")
@@ -115,8 +162,11 @@ class FeatureDecoder:
                 raise DataError(f"it is a {tensor.dtype} tensor here, not {self.feature.dtype}")
             one_of_a_list = tensor.values.ndim == len(shape) - 1
             return _checked(tensor.values[None] if one_of_a_list else tensor.values, shape)
-        if self.deflated:
+        if self.packing.deflated:
             content = zlib.decompressobj().decompress(content, _MAX_INFLATED_BYTES)
+        if self.packing.content == "audio":
+            samples = as_integers(open_clip(io.BytesIO(content)), known_size(shape[1:]))
+            return _checked(convert(samples if shape[1:] else samples[:, 0], self.dtype), shape)
         try:
             return _valid(_shaped(np.frombuffer(content, self.dtype), shape))
         except ValueError as error:
@@ -125,8 +175,11 @@ class FeatureDecoder:
 
     def _stack(self, items: list[Array], shape: Shape) -> Array:
         if not items:
-            return _checked(np.empty((0, *(size or 0 for size in shape[1:])), self.dtype), shape)
-        if self.feature.encoding == "image" and len({item.shape for item in items}) > 1:
+            sizes = [size or 0 for size in shape[1:]]
+            if self.empty_image is not None:
+                sizes[-3:] = self.empty_image.shape[1:]
+            return _checked(np.empty((0, *sizes), self._item_dtype), (*shape[:1], *sizes))
+        if self.feature.encoding == "image" and len({it.shape[-3:] for it in items if it.size}) > 1:
             raise DataError(
                 "its images differ in size", Fix("image_size", purpose="to resize them")
             )
@@ -137,7 +190,7 @@ class FeatureDecoder:
     @property
     def decodes_columns(self) -> bool:
         feature = self.feature
-        simple = feature.encoding in (None, "raw", "text") and not self.deflated
+        simple = feature.encoding in (None, "raw", "text") and self.packing.is_plain
         return simple and None not in feature.shape[1:] and 0 not in feature.shape
 
     def decode_column(self, table: ExampleTable, column: Column | None) -> tuple[Array, Array]:

@@ -1,9 +1,9 @@
-"""The description of a stored feature, and the schemas that hold them: ours and TFDS's."""
+"""The description of a stored feature, and the schemas that hold them."""
 
 import dataclasses
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +60,7 @@ class Feature:
         values = (name, check_shape(shape), encoding, _plain(default), _plain(pad_value))
         for field, value in zip(dataclasses.fields(self), values, strict=True):
             object.__setattr__(self, field.name, value)
-        if encoding == "image" and len(self.shape) not in (0, 3, 4):
+        if encoding == "image" and len(self.shape) in (1, 2):
             raise ArgumentError(
                 "An image's `shape` is (height, width, channels), with a count before it for a "
                 f"list of images, or () to take it from the files. Received: shape={shape!r}."
@@ -151,13 +151,32 @@ SHAPE_SUFFIX = ":shape"
 """Names the extra feature of a record whose array differs from the schema past the first axis."""
 
 
+class Packing(NamedTuple):
+    """What TFDS does to a feature beyond its `Feature`."""
+
+    deflated: bool = False
+    content: str = ""
+    """"floats" in an RGBA image, a "mask", an "audio" file, or uint64 "wrapped" into int64."""
+    depth: int = 0
+    """The number of sequences around it."""
+    values: str = ""
+    """The name that its values are stored under, if that is not its own."""
+    shape: str = ""
+    """The name of the list with each tensor's shape."""
+    lengths: tuple[str, ...] = ()
+    """The names of the lists with the lengths of inner sequences, outermost first."""
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.deflated or self.values or self.content in ("floats", "audio", "wrapped"))
+
+
 class Schema(NamedTuple):
     """The types that are stored in a set of shards, or beside it."""
 
     features: dict[str, Feature]
     class_names: dict[str, list[str]]
-    deflated: frozenset[str] = frozenset()
-    """Features whose raw bytes TFDS compressed one by one."""
+    packings: Mapping[str, Packing] = {}
 
 
 def encode_schema(
@@ -188,48 +207,3 @@ def decode_schema(text: str, file: str) -> Schema:
         f"{file!r} has schema version {stored['keras_stream']!r}; this keras_stream reads version "
         f"{SCHEMA_VERSION}. Upgrade keras_stream."
     )
-
-
-def decode_tfds(text: bytes, file: str) -> Schema:
-    """Features of a kind that is not known here are left out, and so are inferred."""
-    schema, deflated = Schema({}, {}), set()
-    try:
-        for name, feature, detail in _tfds_leaves(json.loads(text), "", ()):
-            schema.features[name] = feature
-            if str(detail.get("encoding")).lower() == "zlib":
-                deflated.add(name)
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise DataError(
-            f"{file!r} is not a TFDS feature description ({error!r}). Repair or remove it."
-        ) from None
-    return schema._replace(deflated=frozenset(deflated))
-
-
-def _tfds_leaves(
-    node: dict[str, Any], name: str, outer: Shape
-) -> Iterator[tuple[str, Feature, dict[str, Any]]]:
-    kind = next((key for key in node if isinstance(node[key], dict)), "")
-    detail = node.get(kind, {})
-    if kind == "featuresDict":
-        for key, child in detail["features"].items():
-            yield from _tfds_leaves(child, f"{name}/{key}" if name else key, outer)
-        return
-    if kind == "sequence":
-        if not outer:  # Sequences of sequences are stored as several flat lists.
-            yield from _tfds_leaves(detail["feature"], name, (int(detail.get("length", -1)),))
-        return
-    shape = (*outer, *map(int, detail.get("shape", {}).get("dimensions", ())))
-    if kind == "classLabel":
-        yield name, Feature("int64", outer), detail
-    elif kind == "text":
-        yield name, Feature(STRING, outer, "text"), detail
-    elif kind == "image" and detail["dtype"] != "float32" and len(shape) <= 4:
-        yield name, Feature(detail["dtype"], shape, "image"), detail
-    elif kind == "image":
-        # TFDS packs the four bytes of each float into the channels of an RGBA PNG.
-        yield name, Feature("uint8", (*shape[:-1], 4), "image"), detail
-    elif kind == "tensor" and shape[len(outer) :].count(-1) <= 1:
-        raw = str(detail.get("encoding", "none")).lower() != "none" and detail["dtype"] != STRING
-        yield name, Feature(detail["dtype"], shape, "raw" if raw else None), detail
-    elif node.get("pythonClassName", "").endswith("BBoxFeature"):
-        yield name, Feature("float32", (*outer, 4)), detail

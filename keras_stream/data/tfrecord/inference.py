@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_stream._util.checks import counted, some_of, suggestion
 from keras_stream._util.dtypes import COMMON, STRING, as_dtype, is_float
-from keras_stream.data.tfrecord.feature import SHAPE_SUFFIX, Feature, Shape, known_size
+from keras_stream.data.tfrecord.feature import SHAPE_SUFFIX, Feature, Packing, Shape, known_size
 from keras_stream.data.tfrecord.messages import BYTES, FLOAT, INT, KIND_NAMES
 from keras_stream.data.tfrecord.stats import IMAGE_HEADERS, FeatureStats, Place
 from keras_stream.errors import ArgumentError, DataError, Fix, UntypedBytesError, warn
@@ -66,20 +66,32 @@ class FeatureCatalog:
     records: int
     stored: dict[str, Feature]
     stored_in: str = ""
-    deflated: frozenset[str] = frozenset()
+    packings: Mapping[str, Packing] = dataclasses.field(default_factory=dict)
     by_our_writer: bool = False
     tolerant: bool = False
     """Whether records that do not fit will be skipped, so that some may."""
 
     @property
     def names(self) -> list[str]:
-        shapes = {name + SHAPE_SUFFIX for name in self.stored}
-        found = sorted(name for name, it in self.stats.items() if it.kinds and name not in shapes)
-        return list(dict.fromkeys([*filter(set(found).__contains__, self.stored), *found]))
+        parts = {name + SHAPE_SUFFIX for name in self.stored}
+        for name, packing in self.packings.items():
+            if self.stored[name].encoding == "raw":
+                parts |= {packing.values, packing.shape}
+        found = sorted(name for name, it in self.stats.items() if it.kinds and name not in parts)
+        known = set(found)
+        stored = (name for name in self.stored if name in known or self._may_be_absent(name))
+        return list(dict.fromkeys([*stored, *found]))
+
+    def _may_be_absent(self, name: str) -> bool:
+        """For a feature of TFDS, which writes nothing for some empty values."""
+        stored = self.stored[name] if name in self.packings else None
+        return stored is not None and (stored.default is not None or _may_be_empty(stored))
 
     def resolve(self, name: str, declared: Feature | None = None, default: Any = None) -> Feature:
         """Return the feature with its encoding made explicit, or raise what is wrong."""
         stats = self.stats.get(name)
+        if (stats is None or not stats.kinds) and self._may_be_absent(name):
+            return declared or self._with_default(name, default, missing=True)
         if stats is None or not stats.kinds:
             optional = declared is not None and (
                 declared.default is not None or None in declared.shape[:1]
@@ -110,14 +122,19 @@ class FeatureCatalog:
             )
         if declared is not None:
             feature = self._check(name, declared, stats)
+        elif name in self.packings:
+            feature = self._with_default(name, default, missing=bool(stats.missing_at))
         elif name in self.stored:
             feature = self._as_stored(name, stats)
         else:
             feature = self._infer(name, stats, ignore_empty=default is not None)
         if default is not None and feature.default is None and feature.encoding != "image":
             feature = dataclasses.replace(feature, default=default)
-        may_be_empty = feature.shape[:1] == (None,) and feature.encoding != "image"
-        if stats.missing_at and feature.default is None and not (may_be_empty or self.tolerant):
+        if (
+            stats.missing_at
+            and feature.default is None
+            and not (_may_be_empty(feature) or self.tolerant)
+        ):
             fill = Fix("default", f"{{{name!r}: ...}}", "to fill it in")
             raise DataError(
                 f"Feature {name!r} is missing in {self.records - stats.present:,} of "
@@ -125,6 +142,17 @@ class FeatureCatalog:
                 Fix("x", purpose="to read only other features"),
                 *([] if feature.encoding == "image" else [fill]),
                 Fix("on_error", '"skip"', "to drop those records"),
+            )
+        return feature
+
+    def _with_default(self, name: str, default: Any, missing: bool) -> Feature:
+        feature = self.stored[name]
+        if feature.default is not None and default is not None:
+            return dataclasses.replace(feature, default=default)
+        if missing and feature.default not in (None, b""):
+            warn(
+                f"Some records lack the optional feature {name!r}. As in TFDS, they get "
+                f"{feature.default!r}. Pass `default={{{name!r}: ...}}` to choose a value."
             )
         return feature
 
@@ -221,12 +249,17 @@ class FeatureCatalog:
             declared = dataclasses.replace(declared, encoding="raw")
         if declared.encoding == "image":
             return dataclasses.replace(declared, shape=declared.shape or (None, None, None))
-        if name not in self.deflated and name + SHAPE_SUFFIX not in self.stats:
+        is_plain = self.packings.get(name, Packing()).is_plain
+        if is_plain and name + SHAPE_SUFFIX not in self.stats:
             misfits = list(_misfits(declared, stats, proven=stored is not None))
             amounts = stats.sizes if declared.encoding == "raw" else stats.counts
             if misfits and not (self.tolerant and len(misfits) < len(amounts)):
                 raise refuse(misfits[0][0], at(misfits[0][1]))
         return declared
+
+
+def _may_be_empty(feature: Feature) -> bool:
+    return feature.shape[:1] == (None,) and (feature.encoding != "image" or len(feature.shape) > 3)
 
 
 def _contradiction(declared: Feature, stored: Feature, as_list: bool, stats: FeatureStats) -> str:

@@ -7,11 +7,12 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from keras_stream._util.checks import check_flag, check_integer, counted, some_of
-from keras_stream.data.tfrecord.feature import Schema, Shape, decode_schema, decode_tfds
+from keras_stream.data.tfrecord.feature import Schema, Shape, decode_schema
 from keras_stream.data.tfrecord.index import DEFAULT_INFLATE_LIMIT, Shard, index_shards
 from keras_stream.data.tfrecord.inference import FeatureCatalog, common_shape
 from keras_stream.data.tfrecord.shards import Shards
 from keras_stream.data.tfrecord.stats import FeatureStats
+from keras_stream.data.tfrecord.tfds import read_tfds
 from keras_stream.data.tfrecord.writer import NUMBERED, check_not_half_published
 from keras_stream.errors import DataError, Fix, MissingFileError, warn
 from keras_stream.source import ParallelMap
@@ -137,13 +138,12 @@ class ShardSet:
         folders = {os.path.dirname(shard.path) for shard in indexed}
         description = self._storage.join(min(folders), "features.json")
         if len(folders) == 1 and self._storage.is_file(description):
-            schema = decode_tfds(self._storage.read(description), description)
-            catalog.stored, catalog.deflated = schema.features, schema.deflated
+            schema = read_tfds(self._storage, description)
+            catalog.stored, self.class_names, catalog.packings = schema
             catalog.stored_in = description
-            for name in schema.features:
-                labels = self._storage.join(min(folders), f"{name.replace('/', '-')}.labels.txt")
-                if self._storage.is_file(labels):
-                    self.class_names[name] = self._storage.read(labels).decode().splitlines()
+            for name, packing in schema.packings.items():
+                if packing.values in catalog.stats:
+                    catalog.stats[name] = catalog.stats[packing.values]
 
 
 def _pooled(indexed: list[Shard]) -> dict[str, FeatureStats]:

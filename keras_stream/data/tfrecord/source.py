@@ -13,11 +13,11 @@ from keras_stream._util.checks import as_names, some_of
 from keras_stream._util.digest import hash_names
 from keras_stream._util.dtypes import STRING, as_dtype, convert, dtype_name
 from keras_stream._util.trees import Array, Path, Tree, leaves, leaves_with_paths, map_leaves
-from keras_stream.data.images.formats import ImageInfo
+from keras_stream.data.images.formats import Decoded, ImageInfo, decode_file
 from keras_stream.data.images.masks import MaskReader
 from keras_stream.data.images.reader import LIBRARIES, ImageOptions, ImageReader, mode_for
 from keras_stream.data.tfrecord import framing
-from keras_stream.data.tfrecord.decoder import FeatureDecoder
+from keras_stream.data.tfrecord.decoder import PLAIN, FeatureDecoder
 from keras_stream.data.tfrecord.example_table import PADDING, ExampleTable
 from keras_stream.data.tfrecord.feature import Feature, Shape, as_features
 from keras_stream.data.tfrecord.layouts import Layouts
@@ -60,6 +60,20 @@ class Selection:
     pad_value: Any = None
 
 
+class _PackedFloatReader(ImageReader):
+    """TFDS keeps the four bytes of each float in the channels of an RGBA PNG."""
+
+    def __init__(self, options: ImageOptions, headers: Sequence[ImageInfo]) -> None:
+        floats = [header._replace(dtype=np.dtype(np.float32)) for header in headers]
+        super().__init__(options, floats)
+
+    def decode_upright(self, data: bytes) -> Decoded:
+        pixels = decode_file(data, self.options.max_pixels).pixels
+        if pixels.shape[2] != 4 or pixels.dtype != np.uint8:
+            raise DataError("it is no RGBA image, so it holds no floats.")
+        return Decoded(pixels.view("<f4"))
+
+
 class RecordSource(LoadsBatches, Labelled, Surveyed, Stored, Cached):
     """Decodes the chosen features of each record."""
 
@@ -98,7 +112,7 @@ class RecordSource(LoadsBatches, Labelled, Surveyed, Stored, Cached):
         )
         if isinstance(label := self._names[1], str):
             self.class_names = opened.class_names.get(label)
-            if self.class_names:
+            if self.class_names and label not in self.readers:
                 self.parts[Y] = self.parts[Y]._replace(role=Role.CLASS)
             if self.shape_of(label) in ((), (1,)) and self.dtype_of(label).kind in "biuf":
                 self.surveys = self.surveys | {"labels"}
@@ -145,7 +159,10 @@ class RecordSource(LoadsBatches, Labelled, Surveyed, Stored, Cached):
             raise ArgumentError(
                 f"`cast` converts between number types; {name!r} is {feature.dtype}."
             )
-        decoder = FeatureDecoder(name, feature, cast, deflated=name in catalog.deflated)
+        packing, stored = catalog.packings.get(name, PLAIN), catalog.stored.get(name)
+        if stored and packing.content != "mask" and feature.dtype != stored.dtype:
+            packing = packing._replace(content="")  # The user asks for it as it is stored.
+        decoder = FeatureDecoder(name, feature, cast, packing=packing)
         self.decoders[name] = decoder
         if feature.encoding == "image":
             found = catalog.stats[name].images if name in catalog.stats else []
@@ -155,12 +172,17 @@ class RecordSource(LoadsBatches, Labelled, Surveyed, Stored, Cached):
                 for f, h, w, d, o in found[::step][:IMAGE_HEADERS]
             ]
             usual: dict[str, Any] = {"color_mode": mode_for(feature.shape[-1:])}
-            if name in declared:
+            if name in declared or name in catalog.packings:
                 usual["dtype"] = feature.dtype
-            options = ImageOptions(**{**usual, **image_options})
-            is_mask = name in selection.masks
-            self.readers[name] = (MaskReader if is_mask else ImageReader)(options, headers)
-            decoder.resized = options.image_size is not None
+            if name in catalog.packings:  # TFDS does not turn images, and its boxes rely on that.
+                usual["exif_transpose"] = False
+            fixed = {"interpolation": "nearest"} if packing.content == "mask" else {}
+            options = ImageOptions(**{**usual, **image_options, **fixed})
+            kind = _PackedFloatReader if packing.content == "floats" else ImageReader
+            reader = (MaskReader if name in selection.masks else kind)(options, headers)
+            self.readers[name], decoder.resized = reader, options.image_size is not None
+            sides = (size or 0 for size in self.shape_of(name)[-3:])
+            decoder.empty_image = np.empty((0, *sides), reader.dtype)
 
     def _check_unused(self, selection: Selection, image_options: dict[str, Any]) -> None:
         defaults = selection.default if isinstance(selection.default, Mapping) else ()
@@ -195,10 +217,11 @@ class RecordSource(LoadsBatches, Labelled, Surveyed, Stored, Cached):
         part = Part(varying=tuple(a for a, size in enumerate(shape) if size is None), name=name)
         if (reader := self.readers.get(name)) is not None:
             role = reader.options.target_role if path[0] else Role.IMAGE
+            is_mask = isinstance(reader, MaskReader) or decoder.packing.content == "mask"
             listed = len(shape) - 3  # One more axis for a list of images.
             part = part._replace(
-                role=Role.MASK if isinstance(reader, MaskReader) else role,
-                varying=(0,) * (None in shape[:listed])
+                role=Role.MASK if is_mask else role,
+                varying=tuple(a for a in range(listed) if shape[a] is None)
                 + tuple(listed + a for a in reader.varying_axes),
                 pads=bool(listed),
                 channels_first=len(shape) * (reader.options.data_format == "channels_first"),
