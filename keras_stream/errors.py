@@ -115,6 +115,10 @@ class StorageError(KerasStreamError, OSError):
     """The disk or network failed. This says nothing about a sample, so it is never skipped."""
 
 
+class ForbiddenError(StorageError):
+    """A server answered 403. One that does not list its files says so of a missing file too."""
+
+
 class BackendError(KerasStreamError, NotImplementedError):
     """The Keras backend in use cannot do this."""
 

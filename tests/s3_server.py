@@ -18,6 +18,7 @@ SECRET = "dummy-secret-for-tests"
 
 def serve(folder):
     from moto.moto_server.werkzeug_app import create_backend_app
+    from werkzeug import Response
     from werkzeug.serving import make_server
 
     logging.getLogger("werkzeug").disabled = True
@@ -26,6 +27,13 @@ def serve(folder):
     def app(environ, start_response):
         faults = json.loads((folder / "faults.json").read_text())
         path = environ["PATH_INFO"]
+        sent = (environ.get(f"HTTP_{it}", "") for it in ("AUTHORIZATION", "X_AMZ_SECURITY_TOKEN"))
+        (folder / "credentials").write_text(" ".join(sent))
+        if faults.get("get_only"):  # Without the right to list, S3 does not say what is missing.
+            answer = Response.from_app(moto, environ)
+            if path.strip("/").count("/") == 0 or answer.status_code == 404 or "expired" in faults:
+                answer = Response("<Error><Code>AccessDenied</Code></Error>", 403)
+            return answer(environ, start_response)
         if environ["REQUEST_METHOD"] == "GET" and path.count("/") > 1:
             with (folder / "downloads").open("a") as log:
                 log.write(f"{path}\n")

@@ -2,6 +2,7 @@ import os
 import tracemalloc
 
 import h5py
+import hdf5plugin
 import keras
 import numpy as np
 import pytest
@@ -276,3 +277,25 @@ def test_public_arrays(public_data):
             np.testing.assert_array_equal(stacked(ks.ArraySequence(field, **ORDERED)), field)
         else:
             np.testing.assert_array_equal(stacked(ks.ArraySequence(path, **ORDERED)), np.load(path))
+
+
+@pytest.mark.parametrize("name", ["Blosc", "Zstd", "LZ4"])
+def test_hdf5_filters_from_plugins_work_on_the_workers(tmp_path, name):
+    values = np.arange(8000.0).reshape(8, 1000)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=values, chunks=(1, 1000), **getattr(hdf5plugin, name)())
+    with h5py.File(tmp_path / "a.h5") as file:
+        with ks.ArraySequence(file["x"], workers=1, shuffle=False) as data:
+            np.testing.assert_array_equal(data[0][0], values)
+            assert "1 process" in repr(data)
+
+
+def test_an_unknown_hdf5_filter_and_views_are_refused_by_name(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        odd = file.create_dataset("odd", (2,), "i4", compression=399, allow_unknown_filter=True)
+        with pytest.raises(ImportError, match=r"filter 399.*hdf5plugin"):
+            ks.ArraySequence(odd)
+        file["x"], file["text"], file["rows"] = [1], ["a"], np.zeros(2, [("a", "i4")])
+        for view in (file["x"].astype("f4"), file["text"].asstr(), file["rows"].fields("a")):
+            with pytest.raises(ks.KerasStreamError, match=f"{type(view).__name__} of h5py"):
+                ks.ArraySequence(view)

@@ -1,6 +1,7 @@
 """Array files and shards that are edited, replaced, cut or renamed while they are in use."""
 
 import contextlib
+import itertools
 import os
 import pickle
 import shutil
@@ -387,3 +388,23 @@ def test_workers_need_no_current_folder(tmp_path, options):
     os.rmdir(tmp_path / "gone")
     with ks.ArraySequence(tmp_path / "x", **options) as data:
         assert values(data) == [1]
+
+
+def test_inode_numbers_that_change_by_themselves_mean_nothing(tmp_path, monkeypatch):
+    """As on a mounted bucket."""
+    ks.write_tfrecords(({"n": n} for n in range(4)), tmp_path / "shards")
+    np.save(tmp_path / "a.npy", np.arange(4))
+    numbers, stat = itertools.count(), os.stat
+
+    def renumbered(*arguments, **keywords):
+        _, (fields, extras) = stat(*arguments, **keywords).__reduce__()
+        return os.stat_result((fields[0], next(numbers), *fields[2:]), extras)
+
+    monkeypatch.setattr(os, "stat", renumbered)
+    options = {"shuffle": False, "workers": 0}
+    array = np.load(tmp_path / "a.npy", "r")
+    for data in (
+        ks.TFRecordSequence(tmp_path / "shards", "n", **options),
+        ks.ArraySequence(array, **options),
+    ):
+        assert [x.tolist() for _ in range(2) for (x,) in data] == [[0, 1, 2, 3]] * 2

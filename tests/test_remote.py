@@ -8,18 +8,20 @@ import sys
 import threading
 import traceback
 import uuid
-from urllib.parse import parse_qs, urlsplit
 
+import fsspec
 import numpy as np
 import pytest
 import s3fs
 import soundfile
+import zarr
+from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
 import keras_stream as ks
 from keras_stream.storage import remote
-from keras_stream.storage.signed_reads import BucketSigner
+from keras_stream.storage.s3_reads import S3Reads
 from tests import s3_server
-from tests.helpers import as_bytes, image_folder, stacked
+from tests.helpers import ORDERED, as_bytes, image_folder, stacked
 from tests.records import numbered, tf_write
 
 pytestmark = pytest.mark.xdist_group("s3")
@@ -161,7 +163,7 @@ def test_credentials_in_a_url_and_a_missing_extra(bucket, monkeypatch):
 
 
 @pytest.mark.parametrize("extra", [{}, {"use_ssl": False}])
-def test_plain_options_read_by_signed_url_and_others_through_the_client(
+def test_plain_options_read_directly_and_others_through_the_client(
     bucket, tmp_path, monkeypatch, extra
 ):
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
@@ -179,21 +181,65 @@ def test_plain_options_read_by_signed_url_and_others_through_the_client(
 
 
 @pytest.mark.parametrize("credentials", ["options", "token", "environment", "anonymous"])
-def test_our_signatures_are_the_clients(bucket, monkeypatch, credentials):
-    options = bucket.options | {"config_kwargs": {"signature_version": "s3v4"}}
+def test_direct_reads_have_the_clients_credentials(bucket, monkeypatch, credentials):
+    options = dict(bucket.options)
     if credentials == "token":
-        options["token"] = "dummy/token+="
+        options["token"] = "dummy-token"
     elif credentials != "options":
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", options.pop("key"))
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", options.pop("secret"))
     client = s3fs.S3FileSystem(credentials == "anonymous", **options, skip_instance_cache=True)
-    for key in ["a.jpg", "a b+c/ü~=&%20#.jpg", "a//../b"]:
-        for _ in range(5):  # The two must be signed within one second.
-            ours = urlsplit(BucketSigner(client, "data").target(key))
-            theirs = urlsplit(client.sign(f"data/{key}", expiration=900))
-            if parse_qs(ours.query) == parse_qs(theirs.query):
-                break
-        assert (ours.path, parse_qs(ours.query)) == (theirs.path, parse_qs(theirs.query))
+    for key in ["a b+c/\u00fc~=&%20#.jpg", "100%.jpg"]:
+        bucket.files.call_s3("put_object", Bucket="data", Key=key, Body=b"0123", ACL="public-read")
+        assert S3Reads(client, 5).get(f"data/{key}", (1, 2), 9).content == b"12"
+        sent = (bucket.folder / "credentials").read_text()
+        assert ("dummy-key" in sent) == (credentials != "anonymous")
+        assert ("dummy-token" in sent) == (credentials == "token")
+
+
+def test_the_client_keeps_its_own_way_to_sign(bucket):
+    config = remote.RemoteStorage("s3://data", bucket.options)._connect().file_system.config_kwargs
+    assert "signature_version" not in config  # Any value turns off the sessions of S3 Express.
+
+
+def test_a_bucket_that_allows_only_get_object(bucket, tmp_path):
+    image_folder(tmp_path, {"a": 3})
+    (tmp_path / "t.csv").write_text("file,y\n" + "".join(f"a/00{n}.png,0\n" for n in (7, 0, 1, 2)))
+    (shard,) = ks.write_tfrecords(({"n": n} for n in range(3)), tmp_path)
+    url, options = bucket.upload(tmp_path), {"storage_options": bucket.options, **ORDERED}
+    bucket.fail(get_only=True)
+    records = ks.TFRecordSequence(f"{url}/{os.path.basename(shard)}", "n", **options)
+    assert records[0][0].tolist() == [0, 1, 2]
+    options.update(image_size=4, on_error="skip")
+    for cache in (True, None):
+        data = ks.ImageListSequence.from_table(f"{url}/t.csv", "file", "y", cache=cache, **options)
+        with pytest.warns(ks.KerasStreamWarning, match="007.png.*does not exist, or may not"):
+            assert stacked(data)[:, 0, 0, 0].tolist() == [0, 1, 2]
+    assert data.get_state()["num_samples"] == 4
+    bucket.fail(get_only=True, expired=True)
+    with pytest.raises(OSError, match="Check the network, the credentials"):
+        list(data)
+
+
+def test_a_remote_zarr_array_is_not_the_local_folder_of_that_name(bucket, tmp_path, monkeypatch):
+    zarr.create_array(tmp_path / "up/a", data=np.arange(4))
+    url = bucket.upload(tmp_path / "up") + "/a"
+    monkeypatch.chdir(tmp_path)
+    zarr.create_array(url.removeprefix("s3://"), data=np.zeros(4, int))
+    cached = {"s3": bucket.options, "filecache": {"cache_storage": str(tmp_path / "copies")}}
+    for files in (
+        s3fs.S3FileSystem(**bucket.options),
+        fsspec.url_to_fs(f"filecache::{url}", **cached)[0],
+    ):
+        store = zarr.storage.FsspecStore(
+            AsyncFileSystemWrapper(files), path=url.removeprefix("s3://")
+        )
+        assert ks.ArraySequence(zarr.open_array(store, mode="r"), shuffle=False)[0][0].tolist() == [
+            0,
+            1,
+            2,
+            3,
+        ]
 
 
 class FilesOnly(http.server.SimpleHTTPRequestHandler):
@@ -218,7 +264,7 @@ def test_a_list_of_http_urls_with_a_missing_and_a_changed_file(tmp_path):
         server.shutdown()
 
 
-@pytest.mark.parametrize("extra", [{}, {"use_ssl": False}], ids=["signed", "client"])
+@pytest.mark.parametrize("extra", [{}, {"use_ssl": False}], ids=["direct", "client"])
 def test_a_shard_that_is_replaced_while_it_is_read(bucket, tmp_path, monkeypatch, extra):
     monkeypatch.setattr(remote, "RECHECK_SECONDS", 0)
     old, new = (

@@ -18,6 +18,7 @@ from keras_stream.errors import (
     ArgumentError,
     DataError,
     Fix,
+    ForbiddenError,
     MissingFileError,
     StorageError,
     blames_sample,
@@ -134,6 +135,12 @@ class Storage:
     def is_file(self, path: str) -> bool:
         return stat.S_ISREG(self._mode(path))
 
+    def has_optional(self, path: str) -> bool:
+        """For a file that need not be there."""
+        with contextlib.suppress(ForbiddenError):
+            return self.is_file(path)
+        return False
+
     def _mode(self, path: str, follow_links: bool = True) -> int:
         with unless_outage(path):
             return os.stat(self.locate(path), follow_symlinks=follow_links).st_mode
@@ -211,9 +218,8 @@ class Storage:
     def pin(self, stamps: Mapping[str, tuple[int, ...]]) -> None:
         """Remember each file's `stamp`, or only its size, for `check_pinned`."""
         for path, stamp in stamps.items():
-            # Not the change time, which `chmod` and a new hard link also move.
             inode = (os.stat(self.locate(path)).st_ino,) if stamp[1:] else ()
-            self._pinned[path] = (*stamp[:2], *inode)
+            self._pinned[path] = (*stamp, *inode)
 
     def check_pinned(self, paths: Iterable[str]) -> None:
         """Raise unless what was read from these files until now is from the pinned versions."""
@@ -224,7 +230,10 @@ class Storage:
                     status = os.stat(file.descriptor if file else self.locate(path))
                 except (FileNotFoundError, NotADirectoryError, PermissionError):
                     raise replaced(path) from None
-                if (status.st_size, status.st_mtime_ns, status.st_ino)[: len(pinned)] != pinned:
+                if (status.st_size, status.st_mtime_ns)[: len(pinned)] != pinned[:2]:
+                    raise replaced(path)
+                # `chmod` moves the change time, and mounted buckets renumber their inodes.
+                if pinned[2:] and status.st_ctime_ns != pinned[2] and status.st_ino != pinned[3]:
                     raise replaced(path)
 
     def listed_stamps(self, paths: Iterable[str]) -> Array | None:

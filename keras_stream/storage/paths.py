@@ -11,10 +11,11 @@ import xxhash
 
 from keras_stream._util.digest import digest_of
 from keras_stream._util.trees import Array, spread
-from keras_stream.errors import BAD_FILE, StorageError
+from keras_stream.errors import BAD_FILE, ForbiddenError, MissingFileError, StorageError
 from keras_stream.storage.local import Storage
 
 _FILES_LOOKED_INTO = 256
+_WITNESSES = 16
 _END_BYTES = 1 << 16
 _T = TypeVar("_T")
 
@@ -89,21 +90,28 @@ class PathTable:
         return self.root + os.fsdecode(self.relative(index))
 
     def read(self, index: int) -> bytes:
-        return self._access(self.storage.read, self[index])
+        return self.access(self.storage.read, self[index])
 
     def open(self, index: int) -> BinaryIO:
-        return self._access(self.storage.open, self[index])
+        return self.access(self.storage.open, self[index])
 
-    def _access(self, action: Callable[[str], _T], path: str) -> _T:
+    def access(self, action: Callable[[str], _T], path: str) -> _T:
+        """Tell a failure of one file from one of the storage."""
         try:
             return action(path)
         except (FileNotFoundError, PermissionError):
             if not self.storage.has_vanished(self.root):
                 raise
-        raise StorageError(
-            f"{path!r} cannot be opened, and its data folder {self.root or '.'!r} is now gone, "
-            "empty or unreadable. Check that the disk or mount is still there."
-        )
+            raise StorageError(
+                f"{path!r} cannot be opened, and its data folder {self.root or '.'!r} is now gone, "
+                "empty or unreadable. Check that the disk or mount is still there."
+            ) from None
+        except ForbiddenError:
+            # The credentials are good as long as they open other files.
+            others = map(self.__getitem__, self.spread(_WITNESSES))
+            if self.storage.lists_folders or not any(map(self.storage.has_optional, others)):
+                raise
+        raise MissingFileError("the file does not exist, or may not be read (403).")
 
     def expect(self, indices: Array) -> None:
         self.storage.expect(lambda: [self[index] for index in indices.tolist()])
@@ -148,7 +156,7 @@ def files_signature(storage: Storage, paths: Sequence[str]) -> str:
     state = xxhash.xxh3_128()
     every = 1 + len(paths) // _FILES_LOOKED_INTO
     for number, path in enumerate(paths):
-        with contextlib.suppress(*BAD_FILE):
+        with contextlib.suppress(*BAD_FILE, ForbiddenError):
             stamp = storage.stamp(path)
             state.update(b"%a" % (stamp if storage.is_remote else stamp[:1],))
             if not (number % every or storage.is_remote):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import math
 import os
 import random
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, NamedTuple, TypeVar
+from urllib.parse import urlsplit
 
 import numpy as np
 import xxhash
@@ -20,11 +22,14 @@ from keras_stream._util.network_waits import waiting_for_network
 from keras_stream._util.trees import Array, leaves
 from keras_stream.errors import (
     ArgumentError,
+    ForbiddenError,
+    KerasStreamError,
     MissingExtraError,
     MissingFileError,
     StorageError,
     blames_sample,
 )
+from keras_stream.storage.http_ranges import ranged_size, ranges_ignored
 from keras_stream.storage.local import (
     MAX_FILE_BYTES,
     Storage,
@@ -32,7 +37,8 @@ from keras_stream.storage.local import (
     check_no_credentials,
     replaced,
 )
-from keras_stream.storage.signed_reads import SignedReads, can_sign
+from keras_stream.storage.range_file import RangeFile
+from keras_stream.storage.s3_reads import S3Reads, suits
 
 ATTEMPTS = 6
 FIRST_PAUSE_SECONDS = 0.25
@@ -75,8 +81,10 @@ class RemoteStorage(Storage):
         check_no_credentials(url)
         self._url, self._options = url, options
         self._protocol = url.partition("://")[0]
-        self.lists_folders = self._protocol not in ("http", "https")
-        self._signs = _EXTRAS.get(self._protocol) == "s3" and can_sign(options)
+        self._is_http = self._protocol in ("http", "https")
+        self.lists_folders = not self._is_http
+        self._serves_ranges: dict[str, bool] = {}
+        self._is_plain_s3 = _EXTRAS.get(self._protocol) == "s3" and suits(options)
         self._policy = (ATTEMPTS, FIRST_PAUSE_SECONDS, TIMEOUT_SECONDS)
         self._listed: dict[str, tuple[int, int]] = {}
         self._connection: _Connection | None = None
@@ -92,8 +100,8 @@ class RemoteStorage(Storage):
         with _connecting:
             if self._connection is None or self._connection.owner != os.getpid():
                 connection = _Connection(self._open_file_system())
-                if self._signs:
-                    connection.signed = SignedReads(connection.file_system, self._policy[2])
+                if self._is_plain_s3:
+                    connection.direct = S3Reads(connection.file_system, self._policy[2])
                 self._connection = connection
             return self._connection
 
@@ -102,7 +110,6 @@ class RemoteStorage(Storage):
         if _EXTRAS.get(self._protocol) == "s3":  # By default it has only 10 connections.
             options["config_kwargs"] = {
                 "max_pool_connections": _CONNECTIONS,
-                **({"signature_version": "s3v4"} if self._signs else {}),
                 **options.get("config_kwargs", {}),
             }
         try:
@@ -135,26 +142,27 @@ class RemoteStorage(Storage):
         attempts, pause, seconds = self._policy
         file_system = self._connect().file_system
         timeout = {"timeout": seconds} if file_system.async_impl else {}
+        kind = StorageError
         for attempt in range(1, attempts + 1):
             try:
                 return action(file_system, **timeout)
-            except (FileNotFoundError, NotADirectoryError) as error:
-                # fsspec's HTTP file system reports any failure as a missing file.
-                from_http = type(error.__cause__).__module__.startswith("aiohttp")
-                status = getattr(error.__cause__, "status", None if from_http else 404)
-                if status == 404 and blames_sample(error):
-                    raise MissingFileError("the file does not exist.") from None
-                cause = self._scrubbed(error.__cause__ or error)
+            except KerasStreamError:
+                raise
             except Exception as error:
-                cause = self._scrubbed(error)
-                if (
-                    isinstance(error, PermissionError | TypeError)
-                    or "Credentials" in type(error).__name__
-                ):
+                # fsspec's HTTP file system reports any failure as a missing file.
+                inner = error.__cause__ if self._is_http and error.__cause__ else error
+                status, cause = getattr(inner, "status", None), self._scrubbed(inner)
+                is_absent = isinstance(inner, FileNotFoundError | NotADirectoryError)
+                if status in (404, 410) or (is_absent and blames_sample(error)):
+                    raise MissingFileError("the file does not exist.") from None
+                if status == 403 or isinstance(error, PermissionError):
+                    kind, cause = ForbiddenError, f"{cause}, which can also mean that it is missing"
+                    break
+                if isinstance(error, TypeError) or "Credentials" in type(error).__name__:
                     break
             if attempt < attempts:
                 time.sleep(pause * 2 ** (attempt - 1) * _jitter.uniform(0.5, 1.5))
-        raise StorageError(
+        raise kind(
             f"Reading {path!r} failed {attempt} time(s), last with {cause}. "
             "Check the network, the credentials and `storage_options`."
         )
@@ -174,7 +182,10 @@ class RemoteStorage(Storage):
         return None
 
     def is_folder(self, path: str) -> bool:
-        return path not in self._listed and (self._info(path) or {}).get("type") == "directory"
+        try:
+            return path not in self._listed and (self._info(path) or {}).get("type") == "directory"
+        except ForbiddenError:  # A policy may allow only what is below this prefix.
+            return bool(self._list(self.join(path, "")))
 
     def is_file(self, path: str) -> bool:
         return path in self._listed or (self._info(path) or {}).get("type") == "file"
@@ -222,18 +233,42 @@ class RemoteStorage(Storage):
 
     def _current_stamp(self, path: str) -> tuple[int, int]:
         with waiting_for_network():
-            return _stamp_of(self._request(path, lambda fs, **limit: fs.info(path, **limit)))
+            info = self._request(path, lambda fs, **limit: fs.info(path, **limit))
+            if info["size"] is None and (size := self._ranged_size(path)) is not None:
+                info = {**info, "size": size}
+            elif info["size"] is None:  # Only the download itself tells.
+                content = self._fetch_through_client(path)
+                return len(content), xxhash.xxh3_64_intdigest(content) >> 1
+            return _stamp_of(info)
+
+    def _ranged_size(self, path: str) -> int | None:
+        if not self._is_http:
+            return None
+        return self._request(path, lambda fs, **limit: ranged_size(fs, path, **limit))
+
+    def _has_ranges(self, path: str) -> bool:
+        if self._is_http and (host := urlsplit(path).netloc) not in self._serves_ranges:
+            with waiting_for_network():
+                self._serves_ranges[host] = self._ranged_size(path) is not None
+        return not self._is_http or self._serves_ranges[host]
 
     def stamped(self, root: str, names: list[bytes]) -> list[bytes | None]:
+        def stamp(name: bytes) -> tuple[int, int]:
+            with contextlib.suppress(ForbiddenError):  # Reading it will tell why.
+                if info := self._info(root + os.fsdecode(name)):
+                    return _stamp_of(info)
+            return 0, 0
+
         with waiting_for_network():
-            infos = self._connect().threads.map(self._info, [root + os.fsdecode(n) for n in names])
-            stamps = [_stamp_of(info) if info else (0, 0) for info in infos]
+            stamps = list(self._connect().threads.map(stamp, names))
         return [
             b"%b\0%d %d" % (name, size, version) if version else None
             for name, (size, version) in zip(names, stamps, strict=True)
         ]
 
     def pin(self, stamps: Mapping[str, tuple[int, ...]]) -> None:
+        for path in itertools.filterfalse(self._has_ranges, stamps):
+            raise ranges_ignored(path)
         self._pinned.update(stamps)  # Each answer is checked as it arrives.
 
     def listed_stamps(self, paths: Iterable[str]) -> Array | None:
@@ -243,7 +278,7 @@ class RemoteStorage(Storage):
         return np.fromiter((size ^ version for size, version in stamps), np.uint64)
 
     def open(self, path: str) -> BinaryIO:
-        if path in self._connect().expected:
+        if path in self._connect().expected or not self._has_ranges(path):
             return io.BytesIO(self.read(path))
         return io.BufferedReader(RangeFile(self, path))
 
@@ -278,16 +313,17 @@ class RemoteStorage(Storage):
         try:
             with waiting_for_network():
                 return self._fetch(read) if future is None else future.result()
-        except StorageError:
-            expected.clear()  # The others met the same outage; a later read must try anew.
+        except StorageError as error:
+            if self.lists_folders or not isinstance(error, ForbiddenError):
+                expected.clear()  # The others met the same outage; a later read must try anew.
             raise
 
     def _fetch(self, read: _Read) -> bytes:
         path, span = (read, None) if isinstance(read, str) else (read[0], read[1:])
         if span is not None and not span[1]:
             return b""
-        signed = self._connect().signed
-        answer = signed.get(path, span, MAX_FILE_BYTES) if signed else None
+        direct = self._connect().direct
+        answer = direct.get(path, span, MAX_FILE_BYTES) if direct else None
         try:
             content, etag = answer or (self._fetch_through_client(read), None)
         except MissingFileError as error:
@@ -318,7 +354,9 @@ class RemoteStorage(Storage):
 
         def fetch_range(file_system: Any, **limit: Any) -> bytes:
             part: bytes = file_system.cat_file(path, start=offset, end=offset + size, **limit)
-            if len(part) != size:
+            if len(part) > size:
+                raise ranges_ignored(path)
+            if len(part) < size:
                 raise OSError(f"asked for {size:,} bytes and got {len(part):,}")
             return part
 
@@ -335,7 +373,7 @@ class _Connection:
     def __init__(self, file_system: Any) -> None:
         self.owner = os.getpid()
         self.file_system = file_system
-        self.signed: SignedReads | None = None
+        self.direct: S3Reads | None = None
         self.threads = ThreadPoolExecutor(_CONNECTIONS, "keras_stream fetch")
         self.expected: dict[_Read, Future[bytes]] = {}
         self.scans: dict[str, Future[list[_Entry]]] = {}
@@ -350,38 +388,3 @@ def _stamp_of(info: dict[str, Any]) -> tuple[int, int]:
 def _version_of(text: str) -> int:
     """0 where the server names none."""
     return xxhash.xxh3_64_intdigest(text.strip('"').encode()) >> 1 if text else 0
-
-
-_LEAST_BLOCK, _MOST_BLOCK = 1 << 16, 8 << 20
-
-
-class RangeFile(io.RawIOBase):
-    """Its ranged reads grow while they follow one another."""
-
-    def __init__(self, storage: Storage, path: str) -> None:
-        self.name = path
-        self._storage, self._size = storage, storage.stamp(path)[0]
-        self._position = self._start = 0
-        self._block = b""
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        end = self._start + len(self._block)
-        if not self._start <= self._position < end:
-            size = min(4 * len(self._block), _MOST_BLOCK) if self._position == end else 0
-            size = max(0, min(max(size, len(buffer), _LEAST_BLOCK), self._size - self._position))
-            (self._block,) = self._storage.read_ranges([(self.name, self._position, size)])
-            self._start = self._position
-        part = memoryview(self._block)[self._position - self._start :][: len(buffer)]
-        buffer[: len(part)] = part
-        self._position += len(part)
-        return len(part)

@@ -16,7 +16,8 @@ from keras_stream._util.trees import (
     spell_path,
     spread,
 )
-from keras_stream.data.arrays.stores import MemoryStore, Store, open_store
+from keras_stream.data.arrays.libraries import open_store
+from keras_stream.data.arrays.stores import MemoryStore, Store
 from keras_stream.errors import ArgumentError, KerasStreamError, warn
 from keras_stream.source import (
     Allocate,

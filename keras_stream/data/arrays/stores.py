@@ -1,22 +1,18 @@
-"""Rows of an array, wherever it lives: in memory, in a plain file, in HDF5 or in Zarr."""
+"""Rows of an array, wherever it lives: in memory, in a plain file, or in chunks."""
 
-import contextlib
 import math
 import mmap
 import os
 import threading
-import weakref
 from collections import OrderedDict, defaultdict
 from typing import Any
 
 import numpy as np
 
-from keras_stream._util.files import fingerprint
 from keras_stream._util.trees import Array
 from keras_stream.data.arrays import npy
-from keras_stream.errors import ArgumentTypeError, DataError, StorageError
-from keras_stream.storage.listing import as_path, check_folder
-from keras_stream.storage.local import Storage, nearest_stamp, stamps_below
+from keras_stream.errors import DataError, StorageError
+from keras_stream.storage.local import Storage
 
 CHUNK_CACHE_BYTES = 128 << 20
 # From this size on, a system call per row beats mapping, which would grow the page tables.
@@ -103,7 +99,8 @@ class Store:
         with _lock:
             try:
                 inode = os.stat(self._path).st_ino
-                if same_file and inode != self._inode:
+                # Mounted buckets renumber the inodes of files that have not changed.
+                if same_file and inode != self._inode and self._known not in ((), now):
                     raise DataError("another file took its name")
                 self._reopen(same_file)
             except (OSError, ValueError, KeyError) as error:
@@ -256,141 +253,3 @@ class ChunkedStore(Store):
                 while len(kept) > max(1, CHUNK_CACHE_BYTES // max(1, size * self.row_bytes)):
                     kept.popitem(last=False)
         return rows
-
-
-class Hdf5Store(ChunkedStore):
-    """Workers open the file by its name, if that leads to the file of the user's dataset."""
-
-    def __init__(self, dataset: Any) -> None:
-        file, path, self._name = dataset.file, "", dataset.name
-        self._writable = file.mode != "r"
-        self._in_one_file = not (dataset.is_virtual or dataset.external)
-        if self._writable:
-            file.flush()
-        with contextlib.suppress(OSError, NotImplementedError):  # Or a driver with no plain file.
-            if self._name and os.path.samestat(
-                os.stat(file.filename), os.fstat(file.id.get_vfd_handle())
-            ):
-                path = file.filename
-        super().__init__(dataset, path, dataset)
-        self.place += (self._name,) if path else ()
-
-    def version(self) -> object:
-        if self._writable and self._is_held():
-            self._given.file.flush()
-        if self._path and self._in_one_file:
-            return os.path.realpath(self._path), self._stat()
-        return super().version()
-
-    def _is_held(self) -> bool:
-        return bool(self._given)  # False once it is closed.
-
-    def _look(self, indices: Array | None) -> tuple[int, ...]:
-        if self._writable and self._is_held():
-            self._given.flush()
-        return super()._look(indices)
-
-    def _reopen(self, same_file: bool) -> None:
-        # A handle that only reads may have cached an older version, even if it is new.
-        is_needed = self._writable or not self._in_one_file
-        self._adopt(self._given if is_needed and self._is_held() else self._open(afresh=True))
-
-    def _dataset(self) -> Any:
-        if not self._handle and self._path:
-            self._handle = self._open(afresh=self._given is not None)
-        return self._handle
-
-    def _open(self, afresh: bool) -> Any:
-        import h5py
-
-        # HDF5 shares its caches among all who open a file by name; a file object is slower.
-        with contextlib.ExitStack() as stack:
-            file: Any = self._path
-            if afresh and self._in_one_file:
-                file = stack.enter_context(open(self._path, "rb", buffering=0))
-            # The user may have it open for writing.
-            dataset = stack.enter_context(h5py.File(file, "r", locking=False))[self._name]
-            weakref.finalize(dataset, stack.pop_all().close)
-        return dataset
-
-
-class ZarrStore(ChunkedStore):
-    """A local folder, opened anew: the user's array may go by a name that is relative."""
-
-    def __init__(self, array: Any, folder: str) -> None:
-        self._watched = "/zarr.json" if array.metadata.zarr_format == 3 else "/.zarray"
-        super().__init__(array, folder)
-
-    def version(self) -> object:
-        return os.path.realpath(self._path), self._stat(), fingerprint(stamps_below(self._path))
-
-    def _look(self, indices: Array | None) -> tuple[int, ...]:
-        """In place of the modification time: the latest that any chunk was seen to have."""
-        size, written, changed = self._stat()
-        if indices is None:
-            stamps = list(stamps_below(self._path).values())
-        else:  # Writing a row rewrites all of its chunks, so the first stands for them.
-            files = set((indices // self._rows_per_file).tolist())
-            stamps = [nearest_stamp(f"{self._path}/{self._key % number}") for number in files]
-        return size, max(written, *self._known[1:2], *(stamp[1] for stamp in stamps)), changed
-
-    def _reopen(self, same_file: bool) -> None:
-        self._adopt(array := self._open())
-        self._rows_per_file = (array.shards or (self._run,))[0]
-        self._key = array.metadata.encode_chunk_key((1, *[0] * (array.ndim - 1))).replace("1", "%d")
-
-    def _dataset(self) -> Any:
-        if self._handle is None:
-            self._handle = self._open()
-        return self._handle
-
-    def _open(self) -> Any:
-        import zarr
-
-        return zarr.open_array(self._path, mode="r")
-
-
-def open_store(value: Any) -> Store:
-    library = type(value).__module__.partition(".")[0]
-    if isinstance(value, str | os.PathLike):
-        npy.check_is_npy(path := as_path("array", value))
-        return FileStore(path, npy.read_layout(path))
-    if library in ("h5py", "zarr", "numpy") and not hasattr(value, "shape"):
-        raise ArgumentTypeError(
-            f"it is a {type(value).__name__} with the keys {list(value.keys())}. Pass one of its "
-            f"arrays."
-        )
-    if library in ("h5py", "zarr"):
-        npy.check_rows(value)
-        return Hdf5Store(value) if library == "h5py" else _open_zarr(value)
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise DataError(
-            "it is a masked array; choose a value for the masked places with `.filled`."
-        )
-    if library in ("dask", "xarray", "netCDF4", "scipy"):
-        raise ArgumentTypeError(
-            f"a {type(value).__name__} would be loaded whole. Save it as .npy, HDF5 or Zarr, or "
-            f"wrap it in a source for StreamSequence."
-        )
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        raise DataError(
-            "its rows differ in shape. Use StreamSequence with `pad_to_largest`."
-        ) from None
-    npy.check_rows(array)
-    memmap = npy.memmap_behind(array)
-    if memmap is not None and (layout := npy.layout_in_named_file(array, memmap)):
-        return FileStore(os.fspath(memmap.filename), layout, memmap)
-    return MemoryStore(array, memmap)
-
-
-def _open_zarr(array: Any) -> Store:
-    store = array.store
-    is_local = "file" in getattr(getattr(store, "fs", None), "protocol", ())
-    root = store.path if is_local else getattr(store, "root", None)
-    if not isinstance(root, str | os.PathLike):
-        return ChunkedStore(array)
-    # Zarr itself would give its fill value for every row.
-    check_folder(Storage(), folder := os.path.join(root, array.path))
-    return ZarrStore(array, folder)

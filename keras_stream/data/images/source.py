@@ -72,5 +72,5 @@ class ImageSource(FileSource, LoadsBatches):
         batch = allocate((len(indices), *size, channels), self.reader.dtype)
         read, decode = self.paths.storage.read, self.reader.decode
         for row, path in enumerate(self.paths.spelled(indices)):
-            batch[row] = decode(read(path), reading.notices, path.__str__)
+            batch[row] = decode(self.paths.access(read, path), reading.notices, path.__str__)
         return batch

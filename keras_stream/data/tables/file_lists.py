@@ -12,7 +12,14 @@ from keras_stream._util.checks import counted, is_integer, some_of
 from keras_stream.data.tables.cells import plain_cells, require_filled
 from keras_stream.data.tables.delimited import from_bytes
 from keras_stream.data.tables.table import Column, Table, from_frame, listed
-from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError, warn
+from keras_stream.errors import (
+    ArgumentError,
+    DataError,
+    Fix,
+    ForbiddenError,
+    MissingFileError,
+    warn,
+)
 from keras_stream.storage.listing import FileKind, as_path
 from keras_stream.storage.local import (
     Storage,
@@ -67,6 +74,8 @@ class _Folder:
                     self._names = {entry.name for entry in entries if not is_subfolder(entry)}
             except PermissionError:
                 self._names = None  # Its files may still be readable; reading will tell.
+            except ForbiddenError:
+                self._names, storage.lists_folders = None, False
 
     def find(self, name: str) -> list[str]:
         if self._names is None or name in self._names:

@@ -137,7 +137,7 @@ class ShardSet:
             return
         folders = {os.path.dirname(shard.path) for shard in indexed}
         description = self._storage.join(min(folders), "features.json")
-        if len(folders) == 1 and self._storage.is_file(description):
+        if len(folders) == 1 and self._storage.has_optional(description):
             schema = read_tfds(self._storage, description)
             catalog.stored, self.class_names, catalog.packings = schema
             catalog.stored_in = description

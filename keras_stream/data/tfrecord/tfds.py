@@ -40,10 +40,10 @@ class _Place(NamedTuple):
 def read_tfds(storage: Storage, file: str) -> Schema:
     """Features of a kind that is not known here are left out, and so are inferred."""
     schema, keys = decode_tfds(storage.read(file), file)
-    for name in schema.features:
+    for name in (it for it, feature in schema.features.items() if "int" in feature.dtype):
         for stem in ("-".join(key.replace("/", ".") for key in keys[name]), name.replace("/", "-")):
             labels = storage.join(os.path.dirname(file), f"{stem}.labels.txt")
-            if name not in schema.class_names and storage.is_file(labels):
+            if name not in schema.class_names and storage.has_optional(labels):
                 if (content := storage.read(labels)) and (what := stand_in(content)):
                     raise DataError(f"{labels!r} is {what}.")
                 lines = content.decode(errors="replace").split("\n")

@@ -99,7 +99,7 @@ class Destination:
 def check_not_half_published(storage: Storage, paths: Sequence[str]) -> None:
     found = ((os.path.dirname(path), NUMBERED.fullmatch(os.path.basename(path))) for path in paths)
     for folder, prefix in {(folder, match["prefix"]) for folder, match in found if match}:
-        if storage.is_file(storage.join(folder, _marker_name(prefix))):
+        if storage.has_optional(storage.join(folder, _marker_name(prefix))):
             raise DataError(
                 f"The shards named {prefix!r} in {folder!r} are incomplete: their writer was "
                 "stopped before it finished. Write them again."
