@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from keras_stream._util.checks import check_kind
 from keras_stream._util.files import (
     INDEX_FOLDER,
     SAMPLES_PREFIX,
@@ -64,6 +65,7 @@ def clear_caches(
     ks.caches.clear_caches(matching="photos")
     ```
     """
+    check_kind("matching", matching, str, "text")
     found = [(info, files) for info, files in _find(folder) if matching in info.data]
     for info, files in found:
         delete(Path(info.path), files)
@@ -71,6 +73,7 @@ def clear_caches(
 
 
 def _find(folder: str | os.PathLike[str] | None) -> Iterator[tuple[CacheInfo, list[Path]]]:
+    check_kind("folder", folder, str | os.PathLike | None, "a path")
     root = user_cache_folder() if folder is None else Path(folder).expanduser()
     for path in sorted(root.iterdir()) if root.is_dir() else ():
         data, files = None, []

@@ -284,10 +284,9 @@ def test_hdf5_filters_from_plugins_work_on_the_workers(tmp_path, name):
     values = np.arange(8000.0).reshape(8, 1000)
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", data=values, chunks=(1, 1000), **getattr(hdf5plugin, name)())
-    with h5py.File(tmp_path / "a.h5") as file:
-        with ks.ArraySequence(file["x"], workers=1, shuffle=False) as data:
-            np.testing.assert_array_equal(data[0][0], values)
-            assert "1 process" in repr(data)
+    with h5py.File(tmp_path / "a.h5") as file, ks.ArraySequence(file["x"], workers=1) as data:
+        np.testing.assert_array_equal(data.ordered()[0][0], values)
+        assert "1 process" in repr(data)
 
 
 def test_an_unknown_hdf5_filter_and_views_are_refused_by_name(tmp_path):

@@ -15,7 +15,7 @@ import zarr
 
 import keras_stream as ks
 from keras_stream.data.arrays import stores
-from keras_stream.data.arrays.stores import open_store
+from keras_stream.data.arrays.libraries import open_store
 from keras_stream.errors import StorageError, blames_sample
 from tests.array_files import (
     ROWS,
@@ -263,7 +263,7 @@ def test_cut_files_and_pipes_neither_crash_nor_hang(tmp_path):
         import os
         import numpy as np
         from keras_stream import KerasStreamError
-        from keras_stream.data.arrays.stores import open_store
+        from keras_stream.data.arrays.libraries import open_store
 
         def refusal(action):
             try:

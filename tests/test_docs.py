@@ -17,8 +17,8 @@ import soundfile
 import keras_stream as ks
 from keras_stream.data.audio.clips import AudioOptions
 from keras_stream.data.images.reader import ImageOptions
+from keras_stream.data.tables.listed import ListOptions
 from keras_stream.loader.options import Options
-from keras_stream.sequences.listed import ListOptions
 from tests.helpers import ROOT, photo, save_image
 from tests.models import pooling_model
 

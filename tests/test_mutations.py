@@ -19,7 +19,7 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 import keras_stream as ks
 from keras_stream._util.files import INDEX_FOLDER, user_cache_folder
 from keras_stream.data.arrays import npy
-from keras_stream.data.arrays.stores import open_store
+from keras_stream.data.arrays.libraries import open_store
 from keras_stream.data.audio import clips
 from keras_stream.data.images import formats, jpeg
 from keras_stream.data.tables import delimited as tables

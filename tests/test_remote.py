@@ -221,6 +221,7 @@ def test_a_bucket_that_allows_only_get_object(bucket, tmp_path):
         list(data)
 
 
+@pytest.mark.filterwarnings("ignore:.*asynchronous=True")
 def test_a_remote_zarr_array_is_not_the_local_folder_of_that_name(bucket, tmp_path, monkeypatch):
     zarr.create_array(tmp_path / "up/a", data=np.arange(4))
     url = bucket.upload(tmp_path / "up") + "/a"

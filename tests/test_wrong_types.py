@@ -15,7 +15,7 @@ from keras_stream.data.images.reader import IMAGE_OPTION_NAMES as IMAGE
 from keras_stream.loader.options import Options
 from tests.helpers import Numbered, image_folder
 
-VALUES = ["float32", 2.5, -1, True, None, [None], ["a"], {"a": {}}, np.ones(2), len, b"a"]
+VALUES = ["float32", 2.5, -1, True, None, [None], ["a"], {"a": {}}, object(), len, b"a"]
 SHARED = [field.name for field in dataclasses.fields(Options)]
 AUDIO = [field.name for field in dataclasses.fields(AudioOptions)]
 LISTED = ["label_mode", "class_names", "label_separator", "sample_weight", "directory"]

@@ -33,6 +33,11 @@ def check_flag(name: str, value: object) -> None:
         raise ArgumentTypeError(f"`{name}` must be True or False. Received: {name}={value!r}.")
 
 
+def check_kind(name: str, value: object, kind: Any, expected: str) -> None:
+    if not isinstance(value, kind):
+        raise ArgumentTypeError(f"`{name}` must be {expected}. Received: {name}={value!r:.200}.")
+
+
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if not any(
         value is choice or (isinstance(value, str) and value == choice) for choice in choices

@@ -283,6 +283,11 @@ def _numbers(name: str, value: Any) -> Array:
 
 
 def _batches(data: Any, steps: int | None) -> tuple[Iterator[Any], int | None]:
+    is_listed = hasattr(data, "__iter__") or hasattr(data, "__getitem__")
+    if not is_listed or isinstance(data, str | bytes | dict) or getattr(data, "ndim", 1) == 0:
+        raise ArgumentError(
+            f"`data` must be a sequence, an array or batches. Received: {data!r:.200}."
+        )
     batches: Any = data
     total = len(data) if isinstance(data, keras.utils.PyDataset | list) else None
     if hasattr(data, "shape"):
@@ -302,4 +307,7 @@ def _input_of(batch: Any) -> Array:
             f"`adapt` needs one input, but x is a {type(x).__name__} of {len(x)}. "
             "Pass the one you mean, as in `adapt(batch[0]['image'] for batch in seq)`."
         )
-    return np.asarray(ops.convert_to_numpy(x) if ops.is_tensor(x) else x)
+    values = np.asarray(ops.convert_to_numpy(x) if ops.is_tensor(x) else x)
+    if not values.ndim or values.dtype.kind in "OSU":
+        raise ArgumentError(f"`adapt` needs batches of numbers. Found {x!r:.200}.")
+    return values

@@ -12,7 +12,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from keras_stream._util.checks import check_integer, printable
+from keras_stream._util.checks import check_integer, check_kind, printable
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, Fix, StorageError
 from keras_stream.loader.loader import Loader
@@ -52,6 +52,7 @@ class Preview:
         seq.preview().save("sheet.png")
         ```
         """
+        check_kind("path", path, str | os.PathLike, "a path")
         name = os.fspath(path)
         if Image.registered_extensions().get(os.path.splitext(name)[1].lower()) not in Image.SAVE:
             raise ArgumentError(

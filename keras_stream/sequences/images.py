@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_stream._util.checks import check_choice, some_of
+from keras_stream._util.checks import check_choice, check_kind, some_of
 from keras_stream.data.files import index_folder
 from keras_stream.data.images.pairing import pair_by_stem
 from keras_stream.data.images.pairs import PairSource, SegmentationSource
@@ -163,6 +163,7 @@ class ImageListSequence(ListSequence):
         target_options: dict[str, Any] | None = None,
         **options: Any,
     ) -> None:
+        check_kind("target_options", target_options, dict | None, "a dict of image options")
         listed = ListOptions.take(options)
         options["image_size"] = image_size
         chosen = split_image_options(self, options)

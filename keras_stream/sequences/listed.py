@@ -57,7 +57,8 @@ class ListSequence(StreamSequence):
         several = np.iterable(label_columns) and not isinstance(label_columns, str)
         names: Any = list(label_columns) if several else label_columns  # type: ignore[arg-type]
         wanted = [path_column, *(names if several else [names]), weight_column]
-        if path_column is None or names == [] or not all(isinstance(c, Hashable) for c in wanted):
+        is_gap = path_column is None or (several and (not names or None in names))
+        if is_gap or not all(isinstance(c, Hashable) for c in wanted):
             raise ArgumentError(
                 "`path_column` and `weight_column` each name one column, and `label_columns` one "
                 f"or a list. Received: {[path_column, label_columns, weight_column]!r:.300}."

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_stream._util.checks import check_kind
 from keras_stream._util.files import atomic_file
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array
@@ -111,6 +112,9 @@ def predict(
         raise ArgumentTypeError(
             f"`seq` must be a keras_stream sequence. Received a {type(seq).__name__}."
         )
+    if not hasattr(model, "predict_on_batch"):
+        raise ArgumentTypeError(f"`model` must be a Keras model. Received: {model!r:.200}.")
+    check_kind("out", out, str | os.PathLike | None, "the path of a .npy file")
     if out is not None and (Path(out).suffix != ".npy" or not Path(out).parent.is_dir()):
         raise ArgumentError(f"`out` must be a .npy file in an existing folder. Received: {out!r}.")
     loader = loader_of(seq).each_once(shuffle=False)

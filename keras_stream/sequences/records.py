@@ -83,7 +83,6 @@ class TFRecordSequence(StreamSequence):
             inflate_limit=inflate_limit,
             storage_options=storage_options,
         )
-        masks = [masks] if isinstance(masks, str) else masks
         selection = Selection(
             x, y, features, sample_weight, default, cast, lengths, masks, checked.pad_value
         )

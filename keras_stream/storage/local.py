@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager
 from typing import Any, BinaryIO
 from urllib.parse import urlsplit
 
+from keras_stream._util.checks import check_kind
 from keras_stream._util.trees import Array
 from keras_stream.errors import (
     ArgumentError,
@@ -340,6 +341,7 @@ def check_no_credentials(url: str) -> None:
 
 
 def storage_for(path: str, storage_options: dict[str, Any] | None = None) -> Storage:
+    check_kind("storage_options", storage_options, Mapping | None, "a dict for fsspec")
     if "://" not in path:
         return Storage()
     from keras_stream.storage.remote import RemoteStorage

@@ -63,7 +63,7 @@ class ImageOptions:
             object.__setattr__(self, "image_size", check_size("image_size", self.image_size))
         object.__setattr__(self, "interpolation", str(self.interpolation).lower())
         if self.dtype is not None:
-            with contextlib.suppress(TypeError):
+            with contextlib.suppress(TypeError, ValueError):
                 object.__setattr__(
                     self, "dtype", np.dtype(getattr(self.dtype, "name", self.dtype)).name
                 )

@@ -26,7 +26,7 @@ from keras_stream.errors import DataError, MissingFileError
 from keras_stream.source import ParallelMap
 from keras_stream.storage.local import Storage
 
-INDEX_VERSION = 1
+INDEX_VERSION = 2
 DEFAULT_INFLATE_LIMIT = 32 << 30
 _MOST_INDEXES_TIDIED = 1000
 # Until a file has been left alone this long, another process may be writing it.

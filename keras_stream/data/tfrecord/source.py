@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_stream._util.checks import as_names, some_of
+from keras_stream._util.checks import as_names, check_kind, some_of
 from keras_stream._util.digest import hash_names
 from keras_stream._util.dtypes import STRING, as_dtype, convert, dtype_name
 from keras_stream._util.trees import Array, Path, Tree, leaves, leaves_with_paths, map_leaves
@@ -58,6 +58,11 @@ class Selection:
     lengths: bool = False
     masks: Sequence[str] = ()
     pad_value: Any = None
+
+    def __post_init__(self) -> None:
+        check_kind("cast", self.cast, Mapping | None, 'a dict such as {"depth": "float32"}')
+        check_kind("masks", self.masks, Iterable, "a list of feature names")
+        self.masks = [self.masks] if isinstance(self.masks, str) else list(map(str, self.masks))
 
 
 class _PackedFloatReader(ImageReader):

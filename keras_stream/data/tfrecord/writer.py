@@ -313,9 +313,12 @@ def write_tfrecords(
     paths = ks.write_tfrecords(samples, "waves", compression="ZLIB")
     ```
     """
-    if isinstance(samples, Mapping):
+    if isinstance(samples, Mapping) or not hasattr(samples, "__iter__") | hasattr(
+        samples, "__getitem__"
+    ):
         raise ArgumentError(
-            "`samples` must be an iterable of dicts, one for each sample, not one dict of columns."
+            "`samples` must be an iterable of dicts, one for each sample, not one dict of columns. "
+            f"Received a {type(samples).__name__}."
         )
     total = (
         len(samples) if isinstance(samples, Sized) and not hasattr(samples, "cardinality") else None
