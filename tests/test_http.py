@@ -28,7 +28,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
             first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
             body = whole[first : last + 1]
             self.send_header("Content-Range", f"bytes {first}-{last}/{len(whole)}")
-        if "no length" not in faults:
+        if "empty head" in faults and self.command == "HEAD":
+            self.send_header("Content-Length", "0")
+        elif "no length" not in faults:
             self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command == "GET":
@@ -52,7 +54,7 @@ def server(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "faults", [["no length"], ["no ranges"], ["no length", "no ranges"], ["hides"]]
+    "faults", [["no length"], ["no ranges"], ["no length", "no ranges"], ["hides"], ["empty head"]]
 )
 def test_files_and_shards_are_read_or_refused_with_the_cause(server, tmp_path, faults):
     soundfile.write(tmp_path / "a.flac", np.random.default_rng(0).uniform(-1, 1, 99_000), 8000)

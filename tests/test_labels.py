@@ -210,3 +210,15 @@ def test_tokens_train_with_the_ctc_loss():
     model.compile("adam", keras.losses.CTC())
     with data, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         assert np.isfinite(model.fit(data, epochs=2, verbose=0).history["loss"]).all()
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"), [(["True", "False"], [0, 1, 1]), (["no", "yes"], [1, 0, 0])]
+)
+def test_truth_values_follow_their_names(labelled, names, expected):
+    assert labelled([True, False, False], class_names=names).labels.tolist() == expected
+
+
+def test_a_name_among_lists_of_tags_is_one_tag(labelled):
+    data = labelled([["a", "b"], "b", "c"], label_mode="tags")
+    np.testing.assert_array_equal(data.labels, TAGGED)

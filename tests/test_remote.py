@@ -303,3 +303,11 @@ def test_the_sides_of_a_zip_are_fetched_together_and_once(bucket, tmp_path, monk
 def test_a_missing_bucket_is_named(bucket):
     with pytest.raises(FileNotFoundError, match="bucket or host 'absent'"):
         images("s3://absent/photos", bucket)
+
+
+def test_a_key_with_two_slashes_is_mentioned(bucket, tmp_path):
+    url = bucket.upload(image_folder(tmp_path, {"a": 1}))
+    key = url.removeprefix("s3://data/") + "/a//b.png"
+    bucket.files.call_s3("put_object", Bucket="data", Key=key, Body=b"b")
+    with pytest.warns(ks.KerasStreamWarning, match="second slash"):
+        ks.ImageFolderSequence(url, storage_options=bucket.options)

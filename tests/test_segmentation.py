@@ -204,3 +204,24 @@ def test_pairs_from_different_subfolders_are_pointed_out(tmp_path):
     assert ks.SegmentationSequence(tmp_path / "images", tmp_path / "flat").num_samples == 1
     with pytest.warns(ks.KerasStreamWarning, match=r"different subfolders.*train/a.*val/a"):
         ks.SegmentationSequence(tmp_path / "images", tmp_path / "masks")
+
+
+def test_a_bmp_with_8_bits_and_a_palette_of_black_and_white(tmp_path):
+    mask = Image.fromarray(SHAPE)
+    mask.putpalette([0, 0, 0, 255, 255, 255])
+    np.testing.assert_array_equal(numbers(pairs(tmp_path, mask, name="a.bmp")), SHAPE)
+    image = ks.ImageListSequence([tmp_path / "masks/a.bmp"], image_size=None, workers=0)[0][0]
+    np.testing.assert_array_equal(image[0, ..., 1], SHAPE * 255)
+
+
+def test_a_threshold_hides_neither_classes_nor_pixels_to_ignore(tmp_path):
+    with pytest.warns(ks.KerasStreamWarning, match="up to 3.*leaves it empty"):
+        pairs(tmp_path, SHAPE * 3, mask_threshold=127)[0]
+    with pytest.warns(ks.KerasStreamWarning, match="pixels of `ignore_index`"):
+        pairs(tmp_path, MASK, mask_threshold=0, ignore_index=255)[0]
+
+
+def test_a_picture_that_is_only_in_the_alpha_channel(tmp_path):
+    save_image(tmp_path / "a.png", np.dstack([SHAPE * 0] * 3 + [SHAPE * 255]))
+    with pytest.warns(ks.KerasStreamWarning, match="picture is in the alpha channel"):
+        ks.ImageListSequence([tmp_path / "a.png"], workers=0)[0]

@@ -128,9 +128,20 @@ def test_delimiter_and_encoding():
         (b"file\n\x81\x8d.png\n", {}, "Pass `encoding=`"),
         (b"file", {"encoding": "klingon"}, "`encoding` must be"),
         (b"file", {"delimiter": ", "}, "`delimiter` must be"),
-        (gzip.compress(b"file\n0.png\n")[:-6], {}, "truncated or damaged"),
+        (gzip.compress(b"file\n0.png\n", mtime=0)[:-6], {}, "truncated or damaged"),
     ],
 )
 def test_what_cannot_be_read_names_its_cause(content, options, message):
     with pytest.raises(ks.KerasStreamError, match=message):
         read(content, "file", **options)
+
+
+def test_labels_of_two_words_are_not_cut_in_silence():
+    with pytest.warns(ks.KerasStreamWarning, match="'golden eagle' only the first word"):
+        read("0.png golden retriever\n1.png golden eagle\n", 0, 1)
+
+
+def test_a_count_of_the_files_is_not_the_file_of_that_number():
+    with pytest.warns(ks.KerasStreamWarning, match="taken for a header"):
+        data = read("2\nSmile Male\n1.png -1 1\n2.png 1 -1\n", 0, 1)
+    assert (data.file_paths, data.labels.tolist()) == (["1.png", "2.png"], [-1, 1])

@@ -339,11 +339,9 @@ def expand(
             paths += matches
         else:
             raise MissingFileError(_explain_no_match(storage, pattern))
-    if twice := [
-        path
-        for path, count in Counter(os.path.normpath(storage.locate(p)) for p in paths).items()
-        if count > 1
-    ]:
+    places = {path: os.path.normpath(storage.locate(path)) for path in paths}
+    counts = Counter(map(places.__getitem__, paths))
+    if twice := [path for path, place in places.items() if counts[place] > 1]:
         raise ArgumentError(
             f"`files` names these more than once: {some_of(twice)}. List each once."
         )

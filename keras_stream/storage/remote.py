@@ -28,6 +28,7 @@ from keras_stream.errors import (
     MissingFileError,
     StorageError,
     blames_sample,
+    warn,
 )
 from keras_stream.storage.http_ranges import ranged_size, ranges_ignored
 from keras_stream.storage.local import (
@@ -171,7 +172,7 @@ class RemoteStorage(Storage):
         return path
 
     def join(self, folder: str, name: str) -> str:
-        return f"{folder.removesuffix('/')}/{name}"
+        return f"{folder.removesuffix('/')}/{name.replace('#', '%23') if self._is_http else name}"
 
     def identify(self, path: str) -> str:
         return path.removesuffix("/")
@@ -213,6 +214,11 @@ class RemoteStorage(Storage):
                 entries.append(_Entry(name, is_folder))
                 if self.lists_folders and not is_folder:  # A web page has no versions.
                     self._listed[self.join(folder, name)] = _stamp_of(info)
+            elif info["type"] == "directory" and _EXTRAS.get(self._protocol) == "s3":
+                warn(
+                    f"Keys in {folder!r} that go on with a second slash are left out. Rename "
+                    "them, or give the files as a list."
+                )
         return entries
 
     def glob(self, pattern: str) -> list[str]:
@@ -234,9 +240,10 @@ class RemoteStorage(Storage):
     def _current_stamp(self, path: str) -> tuple[int, int]:
         with waiting_for_network():
             info = self._request(path, lambda fs, **limit: fs.info(path, **limit))
-            if info["size"] is None and (size := self._ranged_size(path)) is not None:
+            is_unknown = info["size"] is None or (self._is_http and not info["size"])
+            if is_unknown and (size := self._ranged_size(path)) is not None:
                 info = {**info, "size": size}
-            elif info["size"] is None:  # Only the download itself tells.
+            elif is_unknown:  # Only the download itself tells.
                 content = self._fetch_through_client(path)
                 return len(content), xxhash.xxh3_64_intdigest(content) >> 1
             return _stamp_of(info)

@@ -167,8 +167,8 @@ def _parse_header(text: bytes) -> Header:
 def check_dtype(dtype: np.dtype[Any]) -> None:
     if dtype.hasobject:
         raise DataError(
-            "it is an object array, which only unpickling could read, and that can run any code. "
-            "Save arrays of one number type instead."
+            "it is an object array, whose items may be anything. Those of a NumPy file would have "
+            "to be unpickled, which can run any code. Save arrays of one number type instead."
         )
     if dtype.names:
         raise DataError(

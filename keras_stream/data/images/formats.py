@@ -10,6 +10,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
+import cv2
 import imagecodecs
 import numpy as np
 
@@ -337,6 +338,9 @@ def _decode_with_pillow(
     image = _open_with_pillow(kind, io.BytesIO(data))
     check(image.height, image.width)
     remarks = {} if kind in ("JPEG", "TIFF") else _first_of(getattr(image, "n_frames", 1), "frames")
+    if kind == "BMP" and image.mode in ("1", "L"):  # Pillow judges the depth by a grey palette.
+        grey: Any = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_GRAYSCALE)
+        return Decoded(grey[..., None] // (255 if keep_indices and image.mode == "1" else 1))
     image.load()
     if keep_indices and image.mode in ("P", "1"):
         pixels = np.array(image).astype(np.uint8)

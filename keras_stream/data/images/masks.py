@@ -10,7 +10,14 @@ from keras_stream._util.checks import is_integer, is_real
 from keras_stream._util.digest import digest_of
 from keras_stream._util.dtypes import convert
 from keras_stream._util.trees import Array
-from keras_stream.data.images.formats import FOURTH_BAND, LOSSY, STRETCHED, ImageInfo, decode_file
+from keras_stream.data.images.formats import (
+    FOURTH_BAND,
+    LOSSY,
+    STRETCHED,
+    ImageInfo,
+    decode_file,
+    sniff,
+)
 from keras_stream.data.images.reader import ImageOptions, fit_to_size, size_facts
 from keras_stream.errors import ArgumentError, DataError, Fix
 
@@ -151,11 +158,19 @@ class MaskReader:
                 "has pixels that differ only in alpha, which is not read. To use it, pass a "
                 "function such as `colors=lambda rgba: rgba[..., 3] > 0`."
             )
-        elif self._threshold is not None and pixels.max() == 1 <= self._threshold:
-            problem = f"has only 0 and 1, so `mask_threshold={self._threshold}` leaves it empty."
+        elif self._threshold is not None:
+            problem = self._doubt_threshold(_apart(pixels)[0], sniff(data) in ("JPEG", "WebP"))
         if problem:
             notices.setdefault(f"mask {problem[:12]}", f"The mask {name()!r} {problem}")
         return pixels
+
+    def _doubt_threshold(self, colour: Array, may_be_noisy: bool) -> str | None:
+        top, option = colour.max(), f"`mask_threshold={self._threshold}`"
+        if 0 < top <= self._threshold and not (may_be_noisy and top > 1):
+            return f"has only values up to {top}, so {option} leaves it empty."
+        if self.fill and (colour == self.fill).any() and colour[colour != self.fill].any():
+            return f"has pixels of `ignore_index`, which {option} turns into 0 or 1 like the rest."
+        return None
 
     def fit(self, pixels: Array) -> Array:
         padded = self.options.pad_to_aspect_ratio

@@ -158,6 +158,12 @@ class ImageReader:
                 f"the image has {pixels.shape[2]} bands, which are not {options.color_mode}.",
                 Fix("color_mode", "None", "to keep all bands"),
             )
+        if pixels.shape[2] in (2, 4) and channels in (1, 3) and _is_only_in_alpha(pixels):
+            notices.setdefault(
+                "only alpha",
+                f"{name()!r} has one colour, and its picture is in the alpha channel, which is "
+                'not read. Pass `color_mode="rgba"`.',
+            )
         if pixels.shape[2] == 1 and channels == 3:  # Resizing one channel is a third of the work.
             return self._convert_channels(self._sized(pixels, decoded.gaps), channels)
         if pixels.shape[2] != channels:
@@ -220,7 +226,10 @@ class ImageReader:
         with np.errstate(over="ignore"):
             converted = pixels.astype(self.dtype, copy=False)
         if stored.itemsize > 4 and np.isinf(converted).sum() != np.isinf(pixels).sum():
-            raise DataError(f"the image holds {stored} values that are too large for float32.")
+            raise DataError(
+                f"the image holds {stored} values that are too large for float32. If they mark "
+                "missing data, save it with NaN there."
+            )
         return converted
 
     def _convert_channels(self, pixels: Array, channels: int) -> Array:
@@ -248,6 +257,12 @@ def fit_to_size(pixels: Array, options: ImageOptions, fill: Any = 0) -> Array:
         return pixels
     geometry = options.geometry(*pixels.shape[:2])
     return geometry.apply(pixels, options.interpolation, options.antialias, fill)
+
+
+def _is_only_in_alpha(pixels: Array) -> bool:
+    first, rows = pixels[0, 0], (pixels[len(pixels) // 2], pixels)  # One row settles most.
+    is_plain = all((part[..., :-1] == first[:-1]).all() for part in rows)
+    return is_plain and bool((pixels[..., -1] != first[-1]).any())
 
 
 def _rescale(pixels: Array, target: np.dtype[Any]) -> Array:

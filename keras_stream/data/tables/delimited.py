@@ -264,6 +264,13 @@ def _by_number(lines: list[str], name: str, wanted: Sequence[Name], delimiters: 
             "numbered from 0.",
             Fix("delimiter", purpose="if they are separated by something unusual"),
         )
+    if delimiter == " " and len(places) > 1 and usual > max(places) + 1 and len(delimiters) > 1:
+        words = _split(lines[starts[-1]], " ")[max(places) :][:2]
+        if max(places) != places[0] and all(word[0].isalpha() for word in words):
+            warn(
+                f"In {name} spaces separate the cells, so of {' '.join(words)!r} only the first "
+                'word is read. Put quotes around such labels, or confirm with `delimiter=" "`.'
+            )
     return _Layout(lines, name, delimiter, places, usual)
 
 

@@ -199,4 +199,8 @@ def _look_up(storage: Storage, base: str, names: list[str], kind: FileKind, tabl
             result.missing.extend([] if found else [row])
         elif not (found and (storage.lists_folders or _has_ending(name, kind))):
             result.no_samples.append(row)
+    # CelebA's first line counts the files, and is also the stem of the last one.
+    heads = [row for row, what in table.doubtful.items() if what == "header"]
+    repeated = [row for row in heads if result.paths.count(result.paths[row]) > 1]
+    result.no_samples[:] = sorted({*result.no_samples, *repeated})
     return result

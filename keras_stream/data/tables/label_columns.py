@@ -48,6 +48,14 @@ def _are_flags(values: Array | None) -> bool:
     return values is not None and values.ndim == 2 and bool(((values == 0) | (values == 1)).all())
 
 
+def _as_flags(cells: Any, values: Array | None) -> Array | None:
+    """Truth values, also as a table spells them."""
+    if values is not None:
+        return values if values.dtype.kind == "b" else None
+    texts = [str(cell).lower() for cell in cells]
+    return np.array(texts) == "true" if set(texts) <= {"false", "true"} else None
+
+
 @dataclass
 class LabelReader:
     """Reads one column, or several as rows. The arguments have been checked."""
@@ -91,6 +99,8 @@ class LabelReader:
         if not any(text[0] in "[({" for text in texts) or texts <= set(self.class_names or ()):
             return cells
         groups = {text: saved_group(text) for text in texts}
+        if self.mode == "tags":  # A name that stands alone is one tag.
+            groups = {text: group for text, group in groups.items() if text[0] in "[({"}
         if unread := sorted(text for text, group in groups.items() if group is None):
             cut = [text for text in unread if re.fullmatch(r"(?s)\[.* \.\.\.\s.*\]", text)]
             if cut or len(unread) < len(texts) / 2:
@@ -100,6 +110,11 @@ class LabelReader:
                     f"{self._table.where([row], cells)} is no whole list. Repair it, and save "
                     "arrays with `.tolist()`.",
                     Fix("class_names", purpose="if the texts are the names of classes"),
+                )
+            if self.mode == "auto" and (lists := [it for it in texts if it[:2] == "['"]):
+                warn(
+                    f"{self._about} has both names and lists such as {min(lists)!r}, and each is "
+                    'read as one class. Pass `label_mode="int"` to confirm that, or "tags".'
                 )
             return cells
         pairs = as_numbers(list(groups.values()))
@@ -146,6 +161,12 @@ class LabelReader:
             self.mode == "auto" and not names and values is not None and values.dtype.kind == "f"
         ):
             return Labels(number_column(self._table, self._name), names)
+        if names and (flags := _as_flags(cells, values)) is not None:
+            spelled = [name.lower() for name in names]
+            if {"false", "true"} <= set(spelled):
+                return self._integers(np.where(flags, *map(spelled.index, ("true", "false"))))
+            if values is None and not set(map(str, cells)) <= set(names):
+                return self._integers(flags)
         is_whole = values is not None and values.dtype.kind != "f"
         if is_whole and not (names and {str(int(n)) for n in np.unique(cells)} <= set(names)):
             return self._integers(np.asarray(values))

@@ -199,7 +199,7 @@ class RecordSource(LoadsBatches, Labelled, Surveyed, Stored, Cached):
             if unknown := [name for name in names if name not in known]:
                 raise ArgumentError(
                     f"`{argument}` names {some_of(unknown)}, but applies only to "
-                    f"{some_of(known, limit=50)}."
+                    f"{some_of(known, limit=50) if known else 'encoded images'}."
                 )
         if not self.readers and (unused := sorted(image_options.keys() - {"data_format"})):
             raise ArgumentError(
