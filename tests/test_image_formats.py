@@ -226,6 +226,7 @@ def test_resize_matches_tensorflow(interpolation, antialias):
         )
 
 
+@pytest.mark.filterwarnings("ignore:.*its picture is in the alpha channel")
 def test_pngsuite(public_data, decode):
     paths = sorted((public_data / "images/pngsuite").glob("*.png"))
     assert len(paths) > 160
@@ -250,6 +251,7 @@ def test_public_exif_photos(public_data):
 
 
 @pytest.mark.filterwarnings("ignore:.*(only the first is|of which 3 are) read|.*without data")
+@pytest.mark.filterwarnings("ignore:.*its picture is in the alpha channel")
 def test_public_unusual_files(public_data, decode, tmp_path):
     paths = sorted((public_data / "images/unusual").iterdir())
     for path in paths:
