@@ -149,6 +149,40 @@ class LoadsBatches(Source):
         """Load and stack them, or return `None` to decline. Raise only for a bad sample."""
 
 
+class Begun(abc.ABC):
+    """A sample whose bytes have been read, but not yet decoded."""
+
+    __slots__ = ("result_bytes", "size", "work")
+    finish: Callable[[Reading], Tree]
+    """Gives what `load` does, whether or not `decode_together` has run."""
+    work: int
+    """How many of its bytes `decode_together` would work on."""
+    result_bytes: int
+    size: tuple[int, int] | None
+    """The height and width of x, where that is one image of which a part could be decoded."""
+
+    @abc.abstractmethod
+    def narrow(self, window: tuple[int, int, int, int], size: tuple[int, int] | None) -> None:
+        """Only this top, left, rows and columns of x will be used, and perhaps resized."""
+
+
+class LoadsTogether(Source):
+    """Decodes several samples faster together, although each is finished by itself."""
+
+    has_work = True
+    """Whether `decode_together` may have anything to do."""
+
+    @abc.abstractmethod
+    def begin(self, index: int) -> Begun: ...
+
+    @abc.abstractmethod
+    def decode_together(self, begun: Sequence[Begun]) -> Iterator[int]:
+        """Give the place of each sample as it becomes ready to be finished."""
+
+    def load(self, index: int, reading: Reading) -> Tree:
+        return self.begin(index).finish(reading)
+
+
 class Finishes(Source):
     """Has a last step, which follows the user's functions and works on whole batches."""
 

@@ -24,7 +24,7 @@ from keras_stream._util.trees import Array, Path, leaves, map_with_paths
 from keras_stream.data.images.geometry import INTERPOLATIONS, Box, Geometry
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_stream.loader.steps import Roles, Step, steps_of
-from keras_stream.source import Role, Sample
+from keras_stream.source import Begun, Role, Sample
 
 __all__ = ["Chain", "RandomCrop", "RandomFlip", "RandomResizedCrop", "RandomRotate90"]
 
@@ -39,7 +39,17 @@ class _Operation(Step):
     @abc.abstractmethod
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry: ...
 
-    def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
+    def drawn_for(self, begun: Begun, rng: Any) -> Step:
+        if begun.size is None:
+            return self
+        geometry = self._draw(*begun.size, rng)
+        if geometry.window is not None:
+            begun.narrow(geometry.window, geometry.size)
+        return _Drawn(self, geometry)
+
+    def apply(
+        self, sample: Sample, roles: Roles, rng: Any, drawn: Geometry | None = None
+    ) -> Sample:
         images = [leaf for leaf in leaves(sample[0]) if np.ndim(leaf) >= 2]
         if not images or max(map(np.ndim, images)) > 3:
             raise ArgumentError(
@@ -47,7 +57,7 @@ class _Operation(Step):
                 f"Found {[np.shape(leaf) for leaf in leaves(sample[0])]}."
             )
         first = np.asarray(max(images, key=np.ndim))
-        geometry = self._draw(first.shape[0], first.shape[1], rng)
+        geometry = drawn or self._draw(first.shape[0], first.shape[1], rng)
 
         def follow(path: Path, leaf: Any) -> Any:
             role = roles.get(path) or _likely_role(leaf, first, is_input=not path[0])
@@ -76,6 +86,16 @@ class _Operation(Step):
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
         return f"{type(self).__name__}({arguments})"
+
+
+class _Drawn(Step):
+    """An operation whose draw has been made."""
+
+    def __init__(self, operation: _Operation, geometry: Geometry) -> None:
+        self._operation, self._geometry = operation, geometry
+
+    def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
+        return self._operation.apply(sample, roles, rng, self._geometry)
 
 
 def _likely_role(leaf: Any, image: Array, is_input: bool) -> Role:

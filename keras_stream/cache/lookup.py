@@ -8,7 +8,7 @@ import xxhash
 from keras_stream._util.trees import Array, Tree
 from keras_stream.cache.folder import FAULTS, Cache, discard_if_damaged
 from keras_stream.cache.store import Entry, Layout, Uncacheable, encode, parse_layout
-from keras_stream.source import Allocate, Cached, Reading
+from keras_stream.source import Allocate, Begun, Cached, Reading
 
 # Samples wait for one write per batch, but not past this many bytes.
 _MOST_WAITING_BYTES = 32 << 20
@@ -95,13 +95,16 @@ class Lookup:
         self._count(layout, 1)
         return (layout.build(arrays, batched=False),)
 
-    def load(self, index: int) -> Tree:
+    def has(self, index: int) -> bool:
+        return index in self._found
+
+    def load(self, index: int, begun: Begun | None = None) -> Tree:
         if found := self.cached(index):
             return found[0]
         reading = self._reading
         earlier, reading.notices = reading.notices, {}
         try:
-            loaded = self._source.load(index, reading)
+            loaded = begun.finish(reading) if begun else self._source.load(index, reading)
         finally:
             own, reading.notices = reading.notices, earlier
             earlier.update({**own, **earlier})

@@ -16,11 +16,12 @@ from keras_stream._util.trees import Array, Tree, leaves
 from keras_stream.cli.dataset import open_one
 from keras_stream.cli.output import emit, table
 from keras_stream.data.datasets import Dataset
+from keras_stream.data.images import kernel
 from keras_stream.data.images.source import ImageSource
 from keras_stream.errors import DataError
 from keras_stream.loader.loader import Loader
 from keras_stream.loader.options import Options
-from keras_stream.source import Reading, Source
+from keras_stream.source import LoadsTogether, Reading, Source
 
 _MOST_STAGED = 256
 _MOST_SAMPLES = 1 << 16
@@ -47,6 +48,7 @@ def bench(options: argparse.Namespace) -> None:
         "samples": len(source),
         "samples_used": len(samples),
         "cores": cores,
+        "jpeg_decoder": kernel.describe() if _has_images(source) else None,
         "seconds_per_sample": stages,
         "trials": trials,
         "recommended": best,
@@ -54,6 +56,10 @@ def bench(options: argparse.Namespace) -> None:
         "python": dataset.python(options.size, **best),
     }
     emit(options, report, _lines(report))
+
+
+def _has_images(source: Source) -> bool:
+    return isinstance(source, LoadsTogether) and source.has_work
 
 
 def _time_stages(dataset: Dataset, source: Source, index: int) -> tuple[dict[str, float], Tree]:
@@ -161,6 +167,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         for trial in report["trials"]
     )
     yield ""
+    if report["jpeg_decoder"]:
+        yield f"In batches, JPEGs are decoded by {report['jpeg_decoder']}."
     if stages["read"] > sum(stages.values()) / 2:
         yield "Storage takes most of the time. Try a local disk or `keras-stream pack`."
     disk = f" The cache takes about {in_bytes(report['cache_bytes'])}." if "cache" in best else ""

@@ -72,6 +72,23 @@ def flatten(sample: Sample) -> dict[Path, Array]:
     return leaves
 
 
+def stack_alike(rows: list[Tree], allocate: Allocate) -> Tree | None:
+    """Stack trees of number arrays, or give `None` if they differ in any way."""
+    first = rows[0]
+    if isinstance(first, tuple | dict):  # One source made them, so they have the same branches.
+        keys: Any = first if isinstance(first, dict) else range(len(first))
+        columns = {key: stack_alike([row[key] for row in rows], allocate) for key in keys}
+        if any(column is None for column in columns.values()):
+            return None
+        return columns if isinstance(first, dict) else tuple(columns.values())
+    if first.dtype.hasobject or len({(row.shape, row.dtype) for row in rows}) > 1:
+        return None
+    stacked = allocate((len(rows), *first.shape), first.dtype)
+    for at, row in enumerate(rows):
+        stacked[at] = row
+    return stacked
+
+
 def finish(source: Source, batch: Sample, allocate: Allocate) -> Sample:
     """Give a batch its final layout."""
 

@@ -16,7 +16,7 @@ from keras_stream.errors import ArgumentTypeError, warn
 from keras_stream.loader.changes import Changes
 from keras_stream.loader.options import Options
 from keras_stream.loader.pipeline import Audit, Batch, Failure, Fill, Pipeline, Survey
-from keras_stream.loader.reader import Read
+from keras_stream.loader.reads import Read
 from keras_stream.order.batches import Draws
 from keras_stream.order.samplers import Samples, as_array
 from keras_stream.source import Changing, Surveyed

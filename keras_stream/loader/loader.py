@@ -21,7 +21,7 @@ from keras_stream.loader.look_ahead import TASKS_PER_WORKER, LookAhead
 from keras_stream.loader.options import Options
 from keras_stream.loader.passes import Cursor, Passes, Position, conditions, read_state, write_state
 from keras_stream.loader.pipeline import Batch, Pipeline, none_readable
-from keras_stream.loader.reader import Outcome, read_here
+from keras_stream.loader.reads import Outcome, read_here
 from keras_stream.order.batches import BatchSampler, Draws, Side, ZipMap
 from keras_stream.order.samplers import Bucketed, Buckets, Samples, as_array, sampler_for, take
 from keras_stream.order.splits import (

@@ -1,18 +1,11 @@
 """Reads the samples of one batch: load, transform, augment and stack."""
 
-import contextlib
 import functools
 import itertools
-import pickle
-import random
-import time
-from collections.abc import Container, Generator, Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Container
+from typing import Any
 
-import cloudpickle
 import numpy as np
-import xxhash
 
 from keras_stream._util.trees import Array, Path, Tree
 from keras_stream.cache.lookup import Lookup
@@ -24,14 +17,30 @@ from keras_stream.loader.collate import (
     finished_axes,
     flatten,
     needs_finishing,
+    stack_alike,
 )
-from keras_stream.loader.pipeline import Batch, Failure, Pipeline, Task
-from keras_stream.loader.steps import Roles
+from keras_stream.loader.pipeline import Batch, Pipeline
+from keras_stream.loader.steps import Roles, Step, UserStep
+from keras_stream.loader.together import Together
 from keras_stream.order.batches import Draws
-from keras_stream.source import Cached, LoadsBatches, Part, Reading, Role, Sample, Stored
+from keras_stream.source import (
+    Begun,
+    Cached,
+    LoadsBatches,
+    LoadsTogether,
+    Part,
+    Reading,
+    Role,
+    Sample,
+    Stored,
+)
 from keras_stream.workers.memory import WHOLE_TASK, Workspace, private_workspace
 
 _UNDECLARED = Part()
+
+
+def _is_ours(step: Step) -> bool:
+    return not isinstance(step, UserStep)
 
 
 class Reader:
@@ -55,7 +64,10 @@ class Reader:
         self._reading = Reading(
             draws.seed, 0, draws.random, workspace.isolated, notices=self.report.notices
         )
+        self._own_steps = list(itertools.takewhile(_is_ours, self._steps))
         self._lookups: list[Lookup] = []
+        self._together: Together | None = None
+        self._drawn: dict[int, tuple[Any, list[Step]]] = {}
         self._careful = workspace.careful or bool(
             workspace.banned
             and workspace.banned.keys() & (draws.indices + pipeline.first_number).tolist()
@@ -69,10 +81,14 @@ class Reader:
             lookup = self._look_up(wanted)
             if isinstance(self._source, Stored) and self._source.is_remote:
                 self._source.expect(lookup.missing() if lookup else wanted, self._reading)
+            if isinstance(self._source, LoadsTogether) and self._source.has_work:
+                self._together = Together(self._source, len(wanted), self._workspace)
 
     def batch(self, first_good_only: bool = False) -> Batch:
         report, failed = self.report, None
         self.prepare()
+        if first_good_only:
+            self._together = None
         if not (self._steps or self._careful or self.draws.pad_to or first_good_only):
             try:
                 report.values = self._read_at_once()
@@ -101,7 +117,17 @@ class Reader:
             loaded = self._lookups[0].load_batch(allocate)
         elif isinstance(self._source, LoadsBatches):
             loaded = self._source.load_batch(indices, allocate, self._reading)
+        if loaded is None and self._together and self._source.fixed_shapes:
+            loaded = self._stack_together(self._together)
         return None if loaded is None else self._source.assemble(indices, loaded)
+
+    def _stack_together(self, together: Together) -> Tree | None:
+        """Where this declines, the samples that it has made wait for their turn."""
+        together.make_group(0, self._begin, self._finish)
+        if together.errors or len(together.made) < len(self._indices):
+            return None
+        rows = [together.made[position] for position in range(len(self._indices))]
+        return stack_alike(rows, self._workspace.allocate)
 
     def _read_one_by_one(self, wanted: int) -> None:
         collator = Collator(self, wanted, self._workspace.allocate)
@@ -147,27 +173,65 @@ class Reader:
         self.report.failures.append(self.pipeline.failure(index, error, self.key(position)))
 
     def _make(self, position: int) -> Sample:
-        reading, draws, steps, pipeline = self._reading, self.draws, self._steps, self.pipeline
-        index, number = self._indices[position], draws.pass_number
-        self._workspace.begin(pipeline.first_number + index)
-        reading.pass_number = number if isinstance(number, int) else int(number[position])
-        reading.repeat = 0 if draws.repeats is None else int(draws.repeats[position])
-        if not steps:
-            return self._source.assemble(index, self._load(position, index))
-        rng = reading.rng(index) if draws.random and pipeline.augment is not None else None
-        sample = self._source.assemble(index, self._load(position, index))
+        together, index = self._together, self._indices[position]
+        if together is None or not together.covers(position):
+            made = self._finish(position, None)
+        else:
+            if position not in together.made:
+                together.make_group(position, self._begin, self._finish)
+            made = together.take(position)
+            self._workspace.begin(self.pipeline.first_number + index)
+        if not self._steps:
+            return self._source.assemble(index, made)
+        # A user's function may draw from a global generator, so it gets the samples in order.
+        sample: Sample = made[0]
         self._roles = roles = self._declared_roles.copy()
-        for step in steps:
-            sample = step.apply(sample, roles, rng)
+        for step in self._steps[len(self._own_steps) :]:
+            sample = step.apply(sample, roles, made[1])
         return sample
 
-    def _load(self, position: int, index: int) -> Tree:
+    def _turn_to(self, position: int) -> int:
+        reading, draws, index = self._reading, self.draws, self._indices[position]
+        self._workspace.begin(self.pipeline.first_number + index)
+        number = draws.pass_number
+        reading.pass_number = number if isinstance(number, int) else int(number[position])
+        reading.repeat = 0 if draws.repeats is None else int(draws.repeats[position])
+        return index
+
+    def _rng(self, index: int) -> np.random.Generator | None:
+        is_needed = self.draws.random and self.pipeline.augment is not None
+        return self._reading.rng(index) if is_needed else None
+
+    def _begin(self, position: int) -> Begun | None:
+        index, source = self._turn_to(position), self._source
+        assert isinstance(source, LoadsTogether)
+        if self._lookups and self._lookups[0].has(index):
+            return None
+        begun = source.begin(index)
+        if self._own_steps and begun.size and not self._lookups:  # A cache needs all the pixels.
+            rng, (first, *others) = self._rng(index), self._own_steps
+            self._drawn[position] = rng, [first.drawn_for(begun, rng), *others]
+        return begun
+
+    def _finish(self, position: int, begun: Begun | None) -> Any:
+        """What was loaded. With steps: the sample after our own first ones, and its generator."""
+        index = self._turn_to(position)
+        if not self._steps:
+            return self._load(position, begun)
+        rng, steps = self._drawn.pop(position, None) or (self._rng(index), self._own_steps)
+        sample = self._source.assemble(index, self._load(position, begun))
+        for step in steps:
+            sample = step.apply(sample, self._declared_roles, rng)
+        return sample, rng
+
+    def _load(self, position: int, begun: Begun | None) -> Tree:
+        index, reading = self._indices[position], self._reading
         if self.pipeline.cache is None:
-            return self._source.load(index, self._reading)
+            return begun.finish(reading) if begun else self._source.load(index, reading)
         looked_up = not self._careful and position < len(self._indices) - self.draws.spares
         lookup = self._lookups[0] if looked_up else self._look_up(np.array([index]))
         assert lookup is not None
-        return lookup.load(index)
+        return lookup.load(index, begun)
 
     def _look_up(self, indices: Array) -> Lookup | None:
         cache, source = self.pipeline.cache, self._source
@@ -221,166 +285,3 @@ class Reader:
     def pad_value(self, path: Path, dtype: np.dtype[Any], *of_zips: Any) -> Any:
         part = self._source.parts.get(path, _UNDECLARED)
         return part.fill((*of_zips, self.pipeline.pad_value), path, dtype)
-
-
-class _Side:
-    """One side of a zip, with the spare samples that stand in for its bad ones."""
-
-    def __init__(self, reader: Reader) -> None:
-        self.reader, self.is_bare = reader, True
-        draws = reader.draws
-        self._spares = itertools.cycle(range(len(draws.indices) - draws.spares, len(draws.indices)))
-
-    def sample(self, position: int, checked: bool) -> Tree:
-        """The sample in its final layout; just `x` where it has no labels."""
-        reader, spares = self.reader, self.reader.draws.spares
-        while True:
-            sample = reader.sample(position, finished=True)
-            if sample is not None and not (checked and reader.is_unfit(position, sample)):
-                x, y, weight = sample
-                self.is_bare = y is None and weight is None
-                return x if self.is_bare else (x, y) if weight is None else sample
-            if not spares:
-                return None
-            position, spares = next(self._spares), spares - 1
-
-
-class ZipReader(Reader):
-    """Has a reader for each side. A row is left out if a side has no sample for it."""
-
-    def __init__(self, pipeline: Pipeline, draws: Draws, *others: Any) -> None:
-        super().__init__(pipeline, draws, *others)
-        self._sides = [
-            _Side(reader_for(side, own, self._workspace, self.report, self._distrusted))
-            for side, own in zip(pipeline.sides, draws.sides, strict=True)
-        ]
-
-    def prepare(self) -> None:
-        for side in self._sides:
-            side.reader.prepare()
-
-    def flush(self) -> int:
-        hits = [side.reader.flush() for side in self._sides]
-        return hits[0]
-
-    def sample(self, position: int, finished: bool = False) -> Sample | None:
-        return super().sample(position) if self._read_sides(position, False) else None
-
-    def flat_sample(self, position: int) -> tuple[Sample, dict[Path, Array]] | None:
-        if not self._read_sides(position, False):
-            return None
-        if not self._steps:
-            with contextlib.suppress(Exception):  # Only then is the side at fault looked for.
-                return (sample := self._make(position)), flatten(sample)
-            if not self._read_sides(position, True):
-                return None
-        return super().flat_sample(position)
-
-    def _read_sides(self, position: int, checked: bool) -> bool:
-        self._row = tuple([side.sample(position, checked) for side in self._sides])
-        return not any([side is None for side in self._row])  # noqa: C419 (a list is quicker)
-
-    def _load(self, position: int, index: int) -> Tree:
-        return self._row
-
-    @functools.cached_property
-    def _declared_roles(self) -> Roles:
-        return {
-            (0, at, *path[side.is_bare :]): role
-            for at, side in enumerate(self._sides)
-            for path, role in side.reader.roles.items()
-        }
-
-    def _origin(self, path: Path) -> tuple[Reader, Path] | None:
-        """The side that a part of a row came from, and its path there."""
-        if path[0] != 0 or len(path) < 2 or path[1] not in range(len(self._sides)):
-            return None
-        side = self._sides[int(path[1])]
-        return side.reader, (0, *path[2:]) if side.is_bare or len(path) == 2 else path[2:]
-
-    def key(self, position: int) -> str:
-        return " + ".join(side.reader.key(position) for side in self._sides)
-
-    def known_to_vary(self, path: Path) -> tuple[int, ...]:
-        if self._steps or not (origin := self._origin(path)):
-            return ()
-        side, own = origin
-        return side.known_to_vary(own) if side.pipeline.sides else side.final_axes({}).get(own, ())
-
-    def pads(self, path: Path) -> bool:
-        origin = self._origin(path)
-        return super().pads(path) or bool(origin and origin[0].pads(origin[1]))
-
-    def pad_value(self, path: Path, dtype: np.dtype[Any], *of_zips: Any) -> Any:
-        if origin := self._origin(path):
-            return origin[0].pad_value(origin[1], dtype, *of_zips, self.pipeline.pad_value)
-        return super().pad_value(path, dtype, *of_zips)
-
-
-def reader_for(pipeline: Pipeline, draws: Draws, *others: Any) -> Reader:
-    return (ZipReader if pipeline.sides else Reader)(pipeline, draws, *others)
-
-
-class Outcome(NamedTuple):
-    """One sample as the user's functions left it, or why it was skipped."""
-
-    number: int
-    key: str
-    sample: Sample | None
-    roles: Roles
-    failure: Failure | None
-
-
-def read_here(
-    pipeline: Pipeline, tasks: Iterable[Draws], on_a_copy: bool
-) -> Generator[Outcome, None, None]:
-    """Looking writes no cache. A source that opens a file on first use must stay fit to send."""
-    pipeline = pipeline.copy(cache=None)
-    with contextlib.ExitStack() as stack:
-        if on_a_copy:
-            buffers: list[pickle.PickleBuffer] = []
-            pickled = cloudpickle.dumps(pipeline, protocol=5, buffer_callback=buffers.append)
-            pipeline = pickle.loads(pickled, buffers=buffers)
-            stack.callback(pipeline.close)
-        for draws in tasks:
-            reader = reader_for(pipeline, draws)
-            for position, number in enumerate(draws.indices.tolist()):
-                if (sample := reader.sample(position)) is not None:
-                    yield Outcome(number, reader.key(position), sample, reader.roles, None)
-                else:
-                    failure = reader.report.failures[-1]
-                    yield Outcome(number, failure.key, None, {}, failure)
-
-
-@dataclass
-class Read(Task):
-    """Read one batch."""
-
-    draws: Draws
-    distrusted: Container[int] = ()
-    """The runs whose cache entries have proved wrong."""
-    first_good_only: bool = False
-
-    def run(self, pipeline: Pipeline, workspace: Workspace) -> Batch:
-        started = time.perf_counter()
-        if workspace.isolated and not pipeline.has_fixed_shapes(self.draws.random):
-            _seed_global_generators(self.draws)
-        reader = reader_for(pipeline, self.draws, workspace, None, self.distrusted)
-        batch = reader.batch(self.first_good_only)
-        batch.seconds = time.perf_counter() - started
-        return batch
-
-    def anticipate(self, pipeline: Pipeline) -> None:
-        reader_for(pipeline, self.draws, None, None, self.distrusted).prepare()
-
-    def __repr__(self) -> str:
-        return f"the batch of the samples numbered {self.draws.indices.tolist()}"
-
-
-def _seed_global_generators(draws: Draws) -> None:
-    """Users' code often draws from these. On a worker process they are ours to seed."""
-    repeat = None if draws.repeats is None else draws.repeats.tolist()
-    facts = [draws.seed, draws.pass_number, draws.indices.tolist(), repeat]
-    key = xxhash.xxh3_128_digest(ascii(facts).encode())
-    random.seed(key)
-    np.random.seed(np.frombuffer(key, np.uint32))

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_stream._util.trees import Path, Tree, leaves_with_paths, map_leaves
 from keras_stream.errors import ArgumentError
-from keras_stream.source import Role, Sample
+from keras_stream.source import Begun, Role, Sample
 
 Roles = dict[Path, Role]
 
@@ -26,6 +26,10 @@ class Step(abc.ABC):
 
     def steps(self) -> Sequence["Step"]:
         return [self]
+
+    def drawn_for(self, begun: Begun, rng: Any) -> "Step":
+        """A crop draws its window before the image is decoded, which spares the rest."""
+        return self
 
     def __call__(self, x: Tree, y: Tree, rng: np.random.Generator) -> tuple[Tree, Tree]:
         targets, sizes = _targets.get() or {}, _sizes((None, y, None))

@@ -129,7 +129,7 @@ def resnet(settings):
     }
     if installed("torch"):
         files = photos.files_and_labels(photos.photo_folder(settings, 200 * BATCH))
-        contenders["torch, OpenCV"] = lambda: rate(peers.with_torch(*files, BATCH))
+        contenders["torch, simplejpeg"] = lambda: rate(peers.with_torch(*files, BATCH))
     rates = medians(contenders, settings.rounds)
     yield from ratio_rows("ResNet-50 from JPEG", rates, dict.fromkeys(list(rates)[2:]))
     yield from ratio_rows("ResNet-50, cached", rates, {"one constant batch": 0.95}, ours="cached")

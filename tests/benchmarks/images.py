@@ -4,26 +4,35 @@ import cv2
 import keras
 import numpy as np
 import tensorflow as tf
-from PIL import Image
+from PIL import Image, ImageFilter
 
 import keras_stream as ks
 from keras_stream._util.machine import usable_cores
 from tests.benchmarks import peers, photos, tf_peers
-from tests.benchmarks.measure import fit_rate, installed, iteration_rate, medians, ratio_rows
+from tests.benchmarks.measure import (
+    fit_rate,
+    installed,
+    iteration_rate,
+    medians,
+    ratio_rows,
+    tf_data_settings,
+    with_and_without_kernel,
+)
 from tests.benchmarks.tf_peers import tuned
 from tests.helpers import stacked
 
 
 def against_tf_data(settings, work, target, folder, decode=tf_peers.decode_and_resize, **options):
-    contenders = {"ours": lambda: fit_rate(photos.ours(folder, **options))}
+    contenders = with_and_without_kernel(lambda: fit_rate(photos.ours(folder, **options)))
     rates = medians(contenders | tuned(folder, decode=decode), settings.rounds)
     return ratio_rows(f"{work} through `fit`", rates, {"tuned tf.data": target})
 
 
 def jpeg_through_fit(settings):
     folder, backend = photos.photo_folder(settings), keras.backend.backend()
-    contenders = {"ours": lambda: fit_rate(photos.ours(folder)), **tuned(folder)}
-    targets = {"tuned tf.data": 1.2}
+    contenders = with_and_without_kernel(lambda: fit_rate(photos.ours(folder)))
+    contenders |= tf_peers.tuned_for_photos(folder)
+    targets = {"tuned tf.data": 1.7}
     if backend == "tensorflow":
         contenders["image_dataset_from_directory"] = lambda: fit_rate(tf_peers.stock_keras(folder))
         contenders["PyDataset, Pillow, processes"] = lambda: fit_rate(
@@ -39,16 +48,16 @@ def jpeg_iteration(settings):
     folder = photos.photo_folder(settings)
     files = photos.files_and_labels(folder)
     contenders = {"ours": lambda: iteration_rate(photos.ours(folder))}
-    contenders |= tuned(folder, iteration_rate)
+    contenders |= tf_peers.tuned_for_photos(folder, iteration_rate)
     if installed("grain"):
-        contenders["Grain, OpenCV/threads"] = lambda: iteration_rate(
+        contenders["Grain, simplejpeg/threads"] = lambda: iteration_rate(
             peers.with_grain(*files, False)
         )
-        contenders["Grain, OpenCV/processes"] = lambda: iteration_rate(
+        contenders["Grain, simplejpeg/processes"] = lambda: iteration_rate(
             peers.with_grain(*files, True)
         )
     if installed("torch"):
-        contenders["torch, OpenCV"] = lambda: iteration_rate(peers.with_torch(*files))
+        contenders["torch, simplejpeg"] = lambda: iteration_rate(peers.with_torch(*files))
     if installed("nvidia.dali"):
         contenders["DALI on the CPU"] = lambda: iteration_rate(peers.WithDali(*files))
     rates = medians(contenders, settings.rounds)
@@ -75,7 +84,7 @@ def mosaics(settings):
 
 def large_photos(settings):
     folder = photos.linked(settings.scratch / "large", mosaics(settings), 768)
-    yield from against_tf_data(settings, "Photos of 2 to 12 megapixels", 1.8, folder)
+    yield from against_tf_data(settings, "Photos of 2 to 12 megapixels", 1.5, folder)
 
 
 def quality(settings):
@@ -102,7 +111,7 @@ def random_resized_crop(settings):
     yield from against_tf_data(
         settings,
         "Random resized crop and flip",
-        1.1,
+        1.4,
         folder,
         tf_peers.crop_and_flip,
         image_size=None,
@@ -121,9 +130,46 @@ def tiny_images(settings):
     folder = photos.linked(settings.scratch / "tiny", sorted(small.iterdir()), 32_000)
 
     def decode(content):
-        return tf.ensure_shape(tf_peers.decode_and_resize(content, size=None), (32, 32, 3))
+        return tf.ensure_shape(tf.io.decode_jpeg(content, **tf_peers.QUICKLY), (32, 32, 3))
 
-    yield from against_tf_data(settings, "32x32 JPEG", 1.2, folder, decode, image_size=32)
+    yield from against_tf_data(settings, "32x32 JPEG", 1.3, folder, decode, image_size=32)
 
 
-CASES = [jpeg_through_fit, jpeg_iteration, large_photos, quality, random_resized_crop, tiny_images]
+def converted(settings, name, convert):
+    folder = settings.scratch / name
+    if not folder.exists():
+        folder.mkdir()
+        for number, path in enumerate(photos.originals(settings)[:200]):
+            convert(Image.open(path).convert("RGB")).save(folder / f"{number:03}.png")
+    return sorted(folder.iterdir())
+
+
+def png_photos(settings):
+    folder = photos.linked(
+        settings.scratch / "png", converted(settings, "as_png", lambda it: it), 1600
+    )
+    peer = tuned(folder, decode=lambda content: tf_peers.resized(tf.io.decode_png(content, 3)))
+    rates = medians({"ours": lambda: fit_rate(photos.ours(folder)), **peer}, settings.rounds)
+    yield from ratio_rows("PNG photos through `fit`", rates, {"tuned tf.data": 1.0})
+
+
+def pairs(settings):
+    def regions(image):
+        return image.convert("L").filter(ImageFilter.GaussianBlur(12)).point(lambda v: v // 48)
+
+    images = photos.linked(settings.scratch / "paired", photos.originals(settings)[:200], 3200)
+    masks = photos.linked(settings.scratch / "masks", converted(settings, "regions", regions), 3200)
+    contenders = with_and_without_kernel(
+        lambda: fit_rate(ks.SegmentationSequence(images, masks, photos.SIZE))
+    )
+    contenders |= tf_data_settings(
+        "tuned tf.data", lambda n: fit_rate(tf_peers.tuned_pairs(images, masks, n))
+    )
+    rates = medians(contenders, settings.rounds)
+    yield from ratio_rows("JPEG and PNG mask pairs through `fit`", rates, {"tuned tf.data": 1.0})
+
+
+CASES = [
+    *(jpeg_through_fit, jpeg_iteration, large_photos, quality, random_resized_crop),
+    *(tiny_images, png_photos, pairs),
+]

@@ -19,6 +19,7 @@ from keras_stream._util.machine import usable_cores
 # The clock starts after these batches, when start-up is over and any head start is used up.
 WARM_BATCHES = 16
 MOST_STOLEN_SHARE, MOST_TRIES = 0.05, 3
+NO_KERNEL = "without the kernel"
 
 
 def alone(run):
@@ -77,12 +78,22 @@ def tf_data_settings(name, run):
     return {f"{name}/{n}": functools.partial(run, n) for n in (-1, 2 * usable_cores())}
 
 
+def with_and_without_kernel(run, name="ours"):
+    def without():
+        os.environ["KERAS_STREAM_KERNEL"] = "0"
+        return run()
+
+    return {name: run, NO_KERNEL: without}
+
+
 def ratio_rows(work, rates, targets, ours="ours"):
     """A row for each peer in `targets`, which maps its name to the wanted ratio or `None`."""
     for peer, target in targets.items():
         ratio = rates[ours] / rates[peer]
         verdict = "" if target is None else f"{target}x" + ("" if ratio >= target else ", missed")
         yield work, f"{rates[ours]:,.0f}/s", peer, f"{rates[peer]:,.0f}/s", f"{ratio:.2f}x", verdict
+    if NO_KERNEL in rates and ours != NO_KERNEL:
+        yield from ratio_rows(f"{work}, {NO_KERNEL}", rates, {next(iter(targets)): None}, NO_KERNEL)
 
 
 def limit_row(work, value, limit, unit):

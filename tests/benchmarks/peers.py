@@ -1,13 +1,16 @@
 """Other loaders, each set up as its own guide says. They come with the `benchmark` extra."""
 
+from pathlib import Path
+
 import cv2
 import numpy as np
+import simplejpeg
 
 from keras_stream._util.machine import usable_cores
 from tests.benchmarks.photos import SIZE
 
 
-class OpenCVImages:
+class QuickImages:
     def __init__(self, paths, labels):
         self.paths, self.labels = paths, labels
 
@@ -16,14 +19,19 @@ class OpenCVImages:
 
     def __getitem__(self, index):
         cv2.setNumThreads(0)
-        image = cv2.imread(self.paths[index], cv2.IMREAD_COLOR_RGB)
+        content = Path(self.paths[index]).read_bytes()
+        height, width, *_ = simplejpeg.decode_jpeg_header(content)
+        by = max(n for n in (1, 2, 4, 8) if n == 1 or min(height, width) // n >= SIZE[0])
+        image = simplejpeg.decode_jpeg(
+            content, "RGB", True, True, -(-height // by), -(-width // by)
+        )
         return cv2.resize(image, SIZE), self.labels[index]
 
 
 def with_torch(paths, labels, batch_size=32):
     from torch.utils.data import DataLoader
 
-    source = OpenCVImages(paths, labels)
+    source = QuickImages(paths, labels)
     return DataLoader(
         source, batch_size, shuffle=True, num_workers=usable_cores(), persistent_workers=True
     )
@@ -34,7 +42,7 @@ def with_grain(paths, labels, processes):
     from absl import flags
 
     flags.FLAGS.mark_as_parsed()
-    data = grain.MapDataset.source(OpenCVImages(paths, labels)).shuffle(seed=0).batch(32)
+    data = grain.MapDataset.source(QuickImages(paths, labels)).shuffle(seed=0).batch(32)
     if not processes:
         return data.to_iter_dataset(grain.ReadOptions(usable_cores(), 8))
     options = grain.MultiprocessingOptions(usable_cores(), per_worker_buffer_size=4)
@@ -71,7 +79,7 @@ def with_ffcv(paths, labels, file):
     if not file.exists():
         fields = {"image": RGBImageField(write_mode="raw"), "label": IntField()}
         DatasetWriter(str(file), fields, num_workers=usable_cores()).from_indexed_dataset(
-            OpenCVImages(paths, labels)
+            QuickImages(paths, labels)
         )
     pipelines = {"image": [SimpleRGBImageDecoder()], "label": [IntDecoder()]}
     return Loader(

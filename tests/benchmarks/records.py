@@ -14,11 +14,13 @@ import keras_stream as ks
 from keras_stream.data.tfrecord.framing import frame
 from tests.benchmarks import photos, tf_peers
 from tests.benchmarks.measure import (
+    NO_KERNEL,
     iteration_rate,
     limit_row,
     medians,
     ratio_rows,
     tf_data_settings,
+    with_and_without_kernel,
 )
 from tests.records import tf_example, tf_write
 
@@ -76,10 +78,13 @@ def compare(
         return iteration_rate(data, batch_size, passes=2)
 
     contenders |= {writer: functools.partial(ours, paths) for writer, paths in sets.items()}
+    if "image_size" in options:
+        contenders |= with_and_without_kernel(contenders["us"], "us")
     rates = medians(contenders, settings.rounds)
-    for writer in sets:
+    for writer in reversed(sets):
         label = f"{work}, batch {batch_size}, written by {writer}"
         yield from ratio_rows(label, rates, {"tuned tf.data": target}, ours=writer)
+        rates.pop(NO_KERNEL, None)
 
 
 def raw_case(settings, work, shape, count, batch_sizes, buffer):
@@ -135,11 +140,11 @@ def jpeg_records(settings):
     def parse(record):
         spec = {"x": tf.io.FixedLenFeature([], tf.string), "y": tf.io.FixedLenFeature([], tf.int64)}
         parsed = tf.io.parse_single_example(record, spec)
-        return tf_peers.decode_and_resize(parsed["x"]), parsed["y"]
+        return tf_peers.decode_whole_and_resize(parsed["x"]), parsed["y"]
 
     sets = shards(settings, "jpeg_records", samples, 2048, None)
     options = {"x": "x", "y": "y", "image_size": photos.SIZE}
-    yield from compare(settings, "JPEG records", sets, parse, 1.1, 32, 512, each=True, **options)
+    yield from compare(settings, "JPEG records", sets, parse, 1.7, 32, 512, each=True, **options)
 
 
 def tabular(settings):

@@ -1,5 +1,7 @@
 """The TensorFlow and Keras pipelines that read photo folders."""
 
+import functools
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -13,9 +15,36 @@ def stock_keras(folder):
     return keras.utils.image_dataset_from_directory(folder, image_size=SIZE, verbose=False)
 
 
-def decode_and_resize(content, size=SIZE):
-    image = tf.io.decode_jpeg(content, channels=3, dct_method="INTEGER_FAST")
-    return tf.cast(tf.image.resize(image, size), tf.uint8) if size else image
+QUICKLY = {"channels": 3, "dct_method": "INTEGER_FAST", "fancy_upscaling": False}
+
+
+def resized(image):
+    return tf.cast(tf.image.resize(image, SIZE), tf.uint8)
+
+
+def decode_and_resize(content):
+    """At the smallest scale that leaves enough pixels, as we do."""
+    spare = tf.reduce_min(tf.io.extract_jpeg_shape(content)[:2] // SIZE)
+    branches = [
+        functools.partial(tf.io.decode_jpeg, content, ratio=n, **QUICKLY) for n in (1, 2, 4, 8)
+    ]
+    return resized(tf.switch_case(tf.reduce_sum(tf.cast(spare >= [2, 4, 8], tf.int32)), branches))
+
+
+def decode_whole_and_resize(content):
+    return resized(tf.io.decode_jpeg(content, **QUICKLY))
+
+
+def tuned_pairs(images, masks, parallel):
+    def read(image, mask):
+        mask = tf.io.decode_png(tf.io.read_file(mask), 1)
+        return decode_whole_and_resize(tf.io.read_file(image)), tf.image.resize(
+            mask, SIZE, "nearest"
+        )
+
+    paths = tuple(sorted(map(str, folder.rglob("*.*"))) for folder in (images, masks))
+    data = tf.data.Dataset.from_tensor_slices(paths).shuffle(len(paths[0]))
+    return data.map(read, parallel, deterministic=False).batch(32).prefetch(parallel)
 
 
 def tuned_tf_data(folder, parallel, decode=decode_and_resize, cache=False):
@@ -36,6 +65,12 @@ def tuned(folder, rate=fit_rate, name="tuned tf.data", **options):
     return tf_data_settings(name, lambda n: rate(tuned_tf_data(folder, n, **options)))
 
 
+def tuned_for_photos(folder, rate=fit_rate):
+    """Choosing a scale has a cost of its own, so decoding every photo whole also runs."""
+    whole = tuned(folder, rate, "tuned tf.data/whole", decode=decode_whole_and_resize)
+    return tuned(folder, rate) | whole
+
+
 def crop_and_flip(content):
     start, size, _ = tf.image.sample_distorted_bounding_box(
         tf.io.extract_jpeg_shape(content),
@@ -47,8 +82,8 @@ def crop_and_flip(content):
         use_image_if_no_bounding_boxes=True,
     )
     window = tf.concat([start[:2], size[:2]], axis=0)
-    image = tf.io.decode_and_crop_jpeg(content, window, channels=3, dct_method="INTEGER_FAST")
-    return tf.image.random_flip_left_right(tf.cast(tf.image.resize(image, SIZE), tf.uint8))
+    image = tf.io.decode_and_crop_jpeg(content, window, **QUICKLY)
+    return tf.image.random_flip_left_right(resized(image))
 
 
 class PillowDataset(keras.utils.PyDataset):

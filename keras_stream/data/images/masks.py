@@ -138,6 +138,9 @@ class MaskReader:
         table = self.colours and self.colours.decoding()
         return "mask", self.options, self.dtype.name, self.fill, table, self._threshold
 
+    def job_for(self, data: bytes) -> Any:
+        return data
+
     def decode(self, data: bytes, notices: dict[str, str], name: Callable[[], str]) -> Array:
         return self.fit(self.decode_stored(data, notices, name))
 

@@ -1,7 +1,8 @@
 """Images whose targets are other images: masks, or pictures."""
 
+import contextlib
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from keras_stream._util.trees import Array, Tree
 from keras_stream.data.images.masks import MaskReader
 from keras_stream.data.images.reader import LIBRARIES, ImageOptions, ImageReader
 from keras_stream.data.images.source import ImageSource, sample_headers
+from keras_stream.data.images.together import BegunImages
 from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError
 from keras_stream.source import Allocate, Axes, Finishes, Reading, Role, Sample, X, Y
 from keras_stream.storage.paths import PathTable
@@ -43,17 +45,30 @@ class PairSource(ImageSource):
     def _decoding(self) -> tuple[object, object]:
         return (self.reader.decoding(), self._target_reader.decoding()), LIBRARIES
 
-    def load(self, index: int, reading: Reading) -> Tree:
-        decoded = self.reader.decode_upright(self.paths.read(index))
+    def begin(self, index: int) -> BegunImages:
+        file = self.reader.job_for(self.paths.read(index))
+        with self._naming_target(index):
+            target_file = self._target_reader.job_for(self._targets.read(index))
+
+        def finish(reading: Reading) -> Tree:
+            decoded = self.reader.decode_upright(file)
+            with self._naming_target(index):
+                target = self._decode_target(index, target_file, decoded.pixels.shape[:2], reading)
+            return self.reader.fit(decoded, reading.notices, lambda: self.key(index)), target
+
+        return BegunImages([file, target_file], finish).shaped(self.reader.options.image_size, file)
+
+    @contextlib.contextmanager
+    def _naming_target(self, index: int) -> Iterator[None]:
         try:
-            target = self._load_target(index, decoded.pixels.shape[:2], reading)
+            yield
         except (DataError, MissingFileError) as error:
             raise error.within(f"its target {self._targets[index]!r}: ") from None
-        return self.reader.fit(decoded, reading.notices, lambda: self.key(index)), target
 
-    def _load_target(self, index: int, size: tuple[int, ...], reading: Reading) -> Array:
-        content = self._targets.read(index)
-        return self._target_reader.decode(content, reading.notices, lambda: self._targets[index])
+    def _decode_target(
+        self, index: int, file: Any, size: tuple[int, ...], reading: Reading
+    ) -> Array:
+        return self._target_reader.decode(file, reading.notices, lambda: self._targets[index])
 
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
         return loaded[0], loaded[1], super().assemble(index, None)[2]
@@ -79,9 +94,10 @@ class SegmentationSource(PairSource, Finishes):
         if ignore_index is not None:
             self._pixel_weights[ignore_index] = 0.0
 
-    def _load_target(self, index: int, size: tuple[int, ...], reading: Reading) -> Array:
-        content = self._targets.read(index)
-        mask = self._masks.decode_stored(content, reading.notices, lambda: self._targets[index])
+    def _decode_target(
+        self, index: int, file: Any, size: tuple[int, ...], reading: Reading
+    ) -> Array:
+        mask = self._masks.decode_stored(file, reading.notices, lambda: self._targets[index])
         height, width = mask.shape[:2]
         # The image may have been decoded at a reduced size, which rounds up.
         slack = _ASPECT_TOLERANCE + 1 / min(size)

@@ -15,7 +15,7 @@ import simplejpeg
 
 from keras_stream._util.checks import check_choice, check_flag, check_integer, check_size
 from keras_stream._util.trees import Array
-from keras_stream.data.images import jpeg
+from keras_stream.data.images import jpeg, kernel
 from keras_stream.data.images.formats import (
     FOURTH_BAND,
     STRETCHED,
@@ -32,6 +32,7 @@ from keras_stream.data.images.geometry import (
     crop_box,
     pad_box,
 )
+from keras_stream.data.images.kernel import Job
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.source import Role
 
@@ -135,12 +136,33 @@ class ImageReader:
         options = dataclasses.replace(self.options, data_format="channels_last")
         return options, self.dtype.name, self.usual_dtype.name
 
-    def decode(self, data: bytes, notices: dict[str, str], name: Callable[[], str]) -> Array:
+    def decode(self, data: Job | bytes, notices: dict[str, str], name: Callable[[], str]) -> Array:
         """Return (height, width, channels). `name` is called only if a warning needs it."""
         return self.fit(self.decode_upright(data), notices, name)
 
-    def decode_upright(self, data: bytes) -> Decoded:
-        decoded = self._decode_stored(data)
+    def job_for(self, data: bytes) -> Job | bytes:
+        """A job for the kernel, or else the bytes themselves. Both can be decoded."""
+        options = self.options
+        if not (data.startswith(b"\xff\xd8\xff") and kernel.library()):
+            return data
+        try:
+            header = jpeg.read_header(data)
+        except DataError:
+            return data
+        _, height, width, components, orientation, _ = header
+        if not header.is_sequential or height * width > options.max_pixels:
+            return data
+        reduction = self._reduction(header)
+        if reduction > 1 and max(height, width) < 8:  # The library reduces these in other steps.
+            return data
+        channels = 1 if self.channels == 1 else min(components, 3)
+        shape = (-(-height // reduction), -(-width // reduction), channels)
+        return Job(data, shape, reduction, orientation if options.exif_transpose else 1)
+
+    def decode_upright(self, data: Job | bytes) -> Decoded:
+        if isinstance(data, Job) and data.pixels is not None:
+            return Decoded(data.pixels, data.orientation).upright()
+        decoded = self._decode_stored(data.data if isinstance(data, Job) else data)
         return decoded.upright() if self.options.exif_transpose else decoded
 
     def fit(self, decoded: Decoded, notices: dict[str, str], name: Callable[[], str]) -> Array:

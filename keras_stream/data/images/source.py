@@ -6,9 +6,10 @@ from keras_stream._util.trees import Array, Tree
 from keras_stream.data.files import FileSource
 from keras_stream.data.images.formats import ImageInfo, describe, sniff
 from keras_stream.data.images.reader import LIBRARIES, ImageOptions, ImageReader
+from keras_stream.data.images.together import BegunImages, DecodesJpegs
 from keras_stream.data.labels import Labels
 from keras_stream.errors import blames_sample
-from keras_stream.source import Allocate, LoadsBatches, Part, Reading, Role, X
+from keras_stream.source import Part, Reading, Role, X
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
 
@@ -25,7 +26,6 @@ IMAGE_FILES = FileKind(
     recognise=sniff,
 )
 HEADER_SAMPLE = 64
-_THUMBNAIL_PIXELS = 96 * 96
 
 
 def sample_headers(paths: PathTable) -> list[ImageInfo]:
@@ -41,7 +41,7 @@ def sample_headers(paths: PathTable) -> list[ImageInfo]:
     return headers
 
 
-class ImageSource(FileSource, LoadsBatches):
+class ImageSource(FileSource, DecodesJpegs):
     """Decodes an image for each sample, to one size if the options name one."""
 
     def __init__(
@@ -60,17 +60,10 @@ class ImageSource(FileSource, LoadsBatches):
     def _decoding(self) -> tuple[object, object]:
         return self.reader.decoding(), LIBRARIES
 
-    def load(self, index: int, reading: Reading) -> Tree:
-        decoded = self.reader.decode_upright(self.paths.read(index))
-        return self.reader.fit(decoded, reading.notices, lambda: self.key(index))
+    def begin(self, index: int) -> BegunImages:
+        file = self.reader.job_for(self.paths.read(index))
 
-    def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree | None:
-        """For thumbnails, where handling each sample by itself would cost as much as decoding."""
-        size, channels = self.reader.options.image_size, self.reader.channels
-        if not (size and channels) or size[0] * size[1] > _THUMBNAIL_PIXELS or self._tables[1:]:
-            return None
-        batch = allocate((len(indices), *size, channels), self.reader.dtype)
-        read, decode = self.paths.storage.read, self.reader.decode
-        for row, path in enumerate(self.paths.spelled(indices)):
-            batch[row] = decode(self.paths.access(read, path), reading.notices, path.__str__)
-        return batch
+        def finish(reading: Reading) -> Tree:
+            return self.reader.decode(file, reading.notices, lambda: self.key(index))
+
+        return BegunImages([file], finish).shaped(self.reader.options.image_size, file)

@@ -31,7 +31,7 @@ from keras_stream.data.tfrecord.messages import (
 )
 from keras_stream.errors import DataError, Fix
 
-DecodeImage = Callable[[bytes], Array]
+DecodeImage = Callable[[Bytes], Array]
 _MAX_INFLATED_BYTES = 2**31
 PLAIN = Packing()
 
@@ -154,7 +154,7 @@ class FeatureDecoder:
 
     def _item(self, content: Bytes, shape: Shape, image: DecodeImage) -> Array:
         if self.feature.encoding == "image":
-            pixels = image(bytes(content))
+            pixels = image(content)
             return pixels if self.resized else _checked(pixels, (*shape[:2], None))
         if self.feature.encoding == "tensor":
             tensor = parse_tensor(content)

@@ -16,6 +16,7 @@ from keras_stream._util.trees import Array, Path, Tree, leaves, leaves_with_path
 from keras_stream.data.images.formats import Decoded, ImageInfo, decode_file
 from keras_stream.data.images.masks import MaskReader
 from keras_stream.data.images.reader import LIBRARIES, ImageOptions, ImageReader, mode_for
+from keras_stream.data.images.together import BegunImages, DecodesJpegs
 from keras_stream.data.tfrecord import framing
 from keras_stream.data.tfrecord.decoder import PLAIN, FeatureDecoder
 from keras_stream.data.tfrecord.example_table import PADDING, ExampleTable
@@ -72,14 +73,17 @@ class _PackedFloatReader(ImageReader):
         floats = [header._replace(dtype=np.dtype(np.float32)) for header in headers]
         super().__init__(options, floats)
 
-    def decode_upright(self, data: bytes) -> Decoded:
+    def job_for(self, data: bytes) -> bytes:
+        return data
+
+    def decode_upright(self, data: Any) -> Decoded:
         pixels = decode_file(data, self.options.max_pixels).pixels
         if pixels.shape[2] != 4 or pixels.dtype != np.uint8:
             raise DataError("it is no RGBA image, so it holds no floats.")
         return Decoded(pixels.view("<f4"))
 
 
-class RecordSource(LoadsBatches, Labelled, Surveyed, Stored, Cached):
+class RecordSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cached):
     """Decodes the chosen features of each record."""
 
     pads = True
@@ -100,6 +104,7 @@ class RecordSource(LoadsBatches, Labelled, Surveyed, Stored, Cached):
         for name in leaves(self._names):
             self._add_feature(opened, name, selection, declared, image_options)
         self._check_unused(selection, image_options)
+        self.has_work = bool(self.readers)
         if selection.lengths:
             self._add_lengths()
         self.parts: dict[Path, Part] = {
@@ -301,29 +306,53 @@ class RecordSource(LoadsBatches, Labelled, Surveyed, Stored, Cached):
     def close(self) -> None:
         self.shards.close()
 
-    def load(self, index: int, reading: Reading) -> Tree:
-        return self._load(index, self.decoders, reading)
-
     def example(self, index: int) -> Example:
         (framed,) = self.shards.read(np.array([index]))
         return parse_example(framing.unframe(framed, self._check_crc))
 
-    def _load(self, index: int, names: Any, reading: Reading) -> dict[str, Array]:
-        usual, values = self._usual_shapes[self.shards.shard_of(index)], {}
+    def begin(self, index: int, names: Any = None) -> BegunImages:
+        names = names or self.decoders
         try:
             example = self.example(index)
+        except DataError as error:
+            raise self._placed(error, index) from None
+        files = {
+            id(part): reader.job_for(bytes(part))
+            for name, reader in self.readers.items()
+            for part in (example.features.get(name, (0, ()))[1] if name in names else ())
+        }
+        begun = BegunImages(
+            list(files.values()), functools.partial(self._decode, index, names, example, files)
+        )
+        if len(self.readers) != 1:
+            return begun
+        ((name, reader),) = self.readers.items()
+        is_x = name == self._names[0] and leaves(self._names).count(name) == 1
+        is_whole_x = is_x and len(self.shape_of(name)) == 3 and not self.decoders[name].cast
+        x = next(iter(files.values()), None) if is_whole_x else None
+        return begun.shaped(reader.options.image_size, x)
+
+    def _decode(
+        self, index: int, names: Any, example: Example, files: dict[int, Any], reading: Reading
+    ) -> dict[str, Array]:
+        usual, values = self._usual_shapes[self.shards.shard_of(index)], {}
+        try:
             for name in names:
 
-                def image(data: bytes, name: str = name) -> Array:
-                    return self.readers[name].decode(data, reading.notices, lambda: self.key(index))
+                def image(part: Bytes, name: str = name) -> Array:
+                    file = files.get(id(part)) or bytes(part)
+                    return self.readers[name].decode(file, reading.notices, lambda: self.key(index))
 
                 values[name] = self.decoders[name].decode(example, usual.get(name), image)
         except DataError as error:
-            raise DataError(f"{self.shards.place(index)}: {error.problem}.", *error.fixes) from None
+            raise self._placed(error, index) from None
         for key, name in self._lengths.items():
             if name in values:
                 values[key] = np.array(len(values[name]), np.int32)
         return values
+
+    def _placed(self, error: DataError, index: int) -> DataError:
+        return DataError(f"{self.shards.place(index)}: {error.problem}.", *error.fixes)
 
     def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree | None:
         if not self._small:
@@ -367,7 +396,7 @@ class RecordSource(LoadsBatches, Labelled, Surveyed, Stored, Cached):
         )
         for row, index in enumerate(indices.tolist()):
             with contextlib.suppress(DataError):
-                value = self._load(index, [name], Reading())[name]
+                value = self.begin(index, [name]).finish(Reading())[name]
                 found[row] = value if what == "labels" else len(value)
         return found
 

@@ -1,0 +1,103 @@
+"""Our own JPEG decoder, which is optional. Its pixels are those of libjpeg-turbo."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.trees import Array
+
+_INTERFACE, _LANES = 1, 4
+_MOST_BYTES_IN_LANES = 128 << 20
+_NO_BYTES = ctypes.c_char * 0
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """One JPEG, and what is wanted of it."""
+
+    data: bytes
+    shape: tuple[int, int, int]
+    reduction: int = 1
+    orientation: int = 1
+    window: tuple[int, int, int, int] | None = None
+    """Top, left, rows and columns. The pixels outside it may hold anything."""
+    pixels: Array | None = None
+    """Stays `None` if the kernel declines the file."""
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.shape[1] * self.shape[2]
+
+
+def load(path: Path) -> Any:
+    """The library, or `None` if it was not built from these sources for this machine."""
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError:
+        return None
+    pointer = library.open_decoder.restype = ctypes.c_void_p
+    library.close_decoder.argtypes = library.finish_file.argtypes = [pointer]
+    library.start_file.argtypes = [pointer, pointer, ctypes.c_size_t, pointer, *[ctypes.c_int] * 8]
+    return library if library.interface() == _INTERFACE else None
+
+
+@functools.cache
+def _fastest() -> tuple[str, Any]:
+    portable = load(Path(__file__).with_name("kernel.portable.so"))
+    name = portable and ("", "portable", "avx2")[portable.fastest_build()]
+    return name, name and load(Path(__file__).with_name(f"kernel.{name}.so"))
+
+
+def library() -> Any:
+    return os.environ.get("KERAS_STREAM_KERNEL") != "0" and _fastest()[1]
+
+
+def describe() -> str:
+    """Which decoder runs, for a person to read."""
+    if library():
+        return f"our kernel ({_fastest()[0]})"
+    if _fastest()[1]:
+        return "libjpeg-turbo, because KERAS_STREAM_KERNEL=0"
+    if _fastest()[0] == "":
+        return "libjpeg-turbo, because our kernel needs AVX2 or a 64-bit ARM processor"
+    return "libjpeg-turbo, because our kernel is not built: install again with GCC or Clang"
+
+
+def decode(jobs: Iterable[Job], kernel: Any) -> Iterator[Job]:
+    """Decode several at a time, and give each job back as it ends."""
+    if not (decoder := kernel.open_decoder()):
+        raise MemoryError("there is no memory for a JPEG decoder.")
+    lanes: dict[int, tuple[Job, Array]] = {}
+    held = 0
+
+    def finished() -> Job:
+        nonlocal held
+        declined, lane = divmod(kernel.finish_file(decoder), _LANES)
+        job, pixels = lanes.pop(lane)
+        job.pixels, held = None if declined else pixels, held - pixels.size
+        return job
+
+    try:
+        for job in jobs:
+            while len(lanes) == _LANES or (lanes and held + job.size > _MOST_BYTES_IN_LANES):
+                yield finished()
+            pixels, data = np.empty(job.shape, np.uint8), job.data
+            top, left, rows, columns = job.window or (0, 0, *job.shape[:2])
+            wanted = (*job.shape, job.reduction, top, left, top + rows, left + columns)
+            lane = kernel.start_file(
+                decoder, data, len(data), _NO_BYTES.from_buffer(pixels.data), *wanted
+            )
+            if lane < 0:
+                yield job
+            else:
+                lanes[lane], held = (job, pixels), held + pixels.size
+        while lanes:
+            yield finished()
+    finally:
+        kernel.close_decoder(decoder)

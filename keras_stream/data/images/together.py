@@ -1,0 +1,54 @@
+"""Samples whose JPEGs the kernel decodes together with those of other samples."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from keras_stream._util.trees import Tree
+from keras_stream.data.images import kernel
+from keras_stream.data.images.kernel import Job
+from keras_stream.source import Begun, LoadsTogether, Reading
+
+# A sample with more, such as a long video, is decoded one image at a time.
+_MOST_BYTES = 1 << 30
+
+
+class BegunImages(Begun):
+    """Has a job for each JPEG that suits the kernel."""
+
+    __slots__ = ("finish", "jobs")
+
+    def __init__(self, files: Sequence[Job | bytes], finish: Callable[[Reading], Tree]) -> None:
+        self.finish, self.size = finish, None
+        self.jobs = [file for file in files if isinstance(file, Job)]
+        self.work = self.result_bytes = 0
+        for job in self.jobs:
+            self.work += len(job.data)
+            self.result_bytes += job.size
+        if self.result_bytes > _MOST_BYTES:
+            self.jobs, self.work = [], 0
+
+    def shaped(self, size: tuple[int, int] | None, x: Job | bytes | None) -> "BegunImages":
+        """Say what `size` the images get, and which file is all of x, if one is."""
+        if size is not None:
+            self.result_bytes = 3 * size[0] * size[1] * len(self.jobs)
+        elif self.jobs and x is self.jobs[0] and self.jobs[0].orientation == 1:
+            self.size = self.jobs[0].shape[:2]
+        return self
+
+    def narrow(self, window: tuple[int, int, int, int], size: tuple[int, int] | None) -> None:
+        self.jobs[0].window = window
+        self.shaped(size, None)
+
+
+class DecodesJpegs(LoadsTogether):
+    """A source whose `begin` gives `BegunImages`."""
+
+    def decode_together(self, begun: Sequence[Begun]) -> Iterator[int]:
+        samples = [it.jobs for it in begun if isinstance(it, BegunImages)]
+        owners = {job: number for number, jobs in enumerate(samples) for job in jobs}
+        left = list(map(len, samples))
+        for job in kernel.decode(owners, kernel.library()):
+            left[number := owners[job]] -= 1
+            if not left[number]:
+                yield number
+                for done in samples[number]:  # The next image gets this memory while it is warm.
+                    done.pixels, done.data = None, b""

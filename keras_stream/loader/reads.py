@@ -1,0 +1,85 @@
+"""The two ways to run a reader: as a task on a worker, or here, for a look at the samples."""
+
+import contextlib
+import pickle
+import random
+import time
+from collections.abc import Container, Generator, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cloudpickle
+import numpy as np
+import xxhash
+
+from keras_stream.loader.pipeline import Batch, Failure, Pipeline, Task
+from keras_stream.loader.steps import Roles
+from keras_stream.loader.zip_reader import reader_for
+from keras_stream.order.batches import Draws
+from keras_stream.source import Sample
+from keras_stream.workers.memory import Workspace
+
+
+class Outcome(NamedTuple):
+    """One sample as the user's functions left it, or why it was skipped."""
+
+    number: int
+    key: str
+    sample: Sample | None
+    roles: Roles
+    failure: Failure | None
+
+
+def read_here(
+    pipeline: Pipeline, tasks: Iterable[Draws], on_a_copy: bool
+) -> Generator[Outcome, None, None]:
+    """Looking writes no cache. A source that opens a file on first use must stay fit to send."""
+    pipeline = pipeline.copy(cache=None)
+    with contextlib.ExitStack() as stack:
+        if on_a_copy:
+            buffers: list[pickle.PickleBuffer] = []
+            pickled = cloudpickle.dumps(pipeline, protocol=5, buffer_callback=buffers.append)
+            pipeline = pickle.loads(pickled, buffers=buffers)
+            stack.callback(pipeline.close)
+        for draws in tasks:
+            reader = reader_for(pipeline, draws)
+            for position, number in enumerate(draws.indices.tolist()):
+                if (sample := reader.sample(position)) is not None:
+                    yield Outcome(number, reader.key(position), sample, reader.roles, None)
+                else:
+                    failure = reader.report.failures[-1]
+                    yield Outcome(number, failure.key, None, {}, failure)
+
+
+@dataclass
+class Read(Task):
+    """Read one batch."""
+
+    draws: Draws
+    distrusted: Container[int] = ()
+    """The runs whose cache entries have proved wrong."""
+    first_good_only: bool = False
+
+    def run(self, pipeline: Pipeline, workspace: Workspace) -> Batch:
+        started = time.perf_counter()
+        if workspace.isolated and not pipeline.has_fixed_shapes(self.draws.random):
+            _seed_global_generators(self.draws)
+        reader = reader_for(pipeline, self.draws, workspace, None, self.distrusted)
+        batch = reader.batch(self.first_good_only)
+        batch.seconds = time.perf_counter() - started
+        return batch
+
+    def anticipate(self, pipeline: Pipeline) -> None:
+        reader_for(pipeline, self.draws, None, None, self.distrusted).prepare()
+
+    def __repr__(self) -> str:
+        return f"the batch of the samples numbered {self.draws.indices.tolist()}"
+
+
+def _seed_global_generators(draws: Draws) -> None:
+    """Users' code often draws from these. On a worker process they are ours to seed."""
+    repeat = None if draws.repeats is None else draws.repeats.tolist()
+    facts = [draws.seed, draws.pass_number, draws.indices.tolist(), repeat]
+    key = xxhash.xxh3_128_digest(ascii(facts).encode())
+    random.seed(key)
+    np.random.seed(np.frombuffer(key, np.uint32))

@@ -1,0 +1,57 @@
+"""Builds the JPEG kernel in several ways, and compares it with libjpeg-turbo."""
+
+import os
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from keras_stream.data.images import jpeg, kernel
+from keras_stream.data.images.kernel import build_hook
+from keras_stream.errors import DataError
+
+SOURCES = Path(kernel.__file__).parent
+SANITIZERS = "-g -fsanitize=address,undefined -fno-sanitize-recover=all"
+
+
+def build(name, folder, flags="", **environment):
+    output = folder / f"{name}.so"
+    with mock.patch.dict(os.environ, CFLAGS=f"-Werror {flags}", **environment):
+        subprocess.run(build_hook.compile_command(SOURCES, name, output), check=True)
+    return output
+
+
+def job_for(data, reduction=1, grey=False, window=None):
+    """`window` has four shares from 0 to 1. Gives `None` for a file with no usable header."""
+    try:
+        header = jpeg.read_header(data)
+    except DataError:
+        return None
+    if not 0 < header.height * header.width <= 1 << 24:
+        return None
+    if max(header.height, header.width) < 8:
+        reduction = 1
+    height, width = -(-header.height // reduction), -(-header.width // reduction)
+    job = kernel.Job(data, (height, width, 1 if grey else min(header.components, 3)), reduction)
+    if window is not None:
+        top, left = int(window[0] * height), int(window[1] * width)
+        rows, columns = int(window[2] * (height - top)), int(window[3] * (width - left))
+        job.window = (top, left, rows + 1, columns + 1)
+    return job
+
+
+def compare(jobs, library):
+    """All that the kernel decodes must be what libjpeg-turbo does, with no complaint. Counts it."""
+    decoded = 0
+    for job in kernel.decode(filter(None, jobs), library):
+        if job.pixels is not None:
+            header = jpeg.read_header(job.data)
+            expected = jpeg.decode(job.data, header, job.shape[2] == 1, job.reduction)
+            assert expected is not None, f"libjpeg-turbo complains of {job.data!r}"
+            top, left, rows, columns = job.window or (0, 0, *job.shape[:2])
+            part = np.s_[top : top + rows, left : left + columns]
+            assert expected.shape == job.shape
+            assert np.array_equal(job.pixels[part], expected[part]), job
+            decoded += 1
+    return decoded

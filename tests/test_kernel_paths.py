@@ -1,0 +1,122 @@
+"""Every way to read JPEGs goes through the kernel, and gives what it would without."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import keras_stream as ks
+from keras_stream.data.images import jpeg, kernel
+from keras_stream.loader import together
+from keras_stream.storage.local import Storage
+from tests.helpers import as_bytes, photo, save_image
+from tests.kernel.files import SAMPLINGS, saved
+
+pytestmark = pytest.mark.skipif(not kernel.library(), reason="the kernel is not built")
+FILES = [f"photos/{'ab'[n % 2]}/{n}.jpg" for n in range(12)]
+CROP = ks.augment.Chain(ks.augment.RandomResizedCrop(16), ks.augment.RandomFlip())
+
+
+@pytest.fixture(autouse=True)
+def photos(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    for n, name in enumerate(FILES):
+        size, exif = rng.integers(24, 300, 2), Image.Exif()
+        exif[274] = turn = (1, 1, 6)[n % 3]
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(saved(rng, *size, list(SAMPLINGS)[n % 4], exif=exif))
+        mask = rng.integers(0, 4, size[:: 1 if turn == 1 else -1], np.uint8)
+        save_image(tmp_path / f"masks/{n}.png", mask)
+    ks.write_tfrecords([{"x": Path(name).read_bytes(), "y": 1} for name in FILES], "shards")
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(a) or original(*a, **k))
+    return calls
+
+
+def folder(**options):
+    return ks.ImageFolderSequence("photos", **options)
+
+
+KINDS = {
+    "folder": folder,
+    "list": lambda **it: ks.ImageListSequence(FILES, list(range(12)), **it),
+    "targets": lambda **it: ks.ImageListSequence(FILES, FILES, **it),
+    "masks": lambda **it: ks.SegmentationSequence("photos", "masks", **it),
+    "records": lambda **it: ks.TFRecordSequence("shards", "x", "y", **it),
+    "zip": lambda **it: ks.ZipSequence(folder(**it), folder(**it)),
+}
+OPTIONS = {
+    "plain": {},
+    "grey floats": {"color_mode": "grayscale", "dtype": "float32", "pad_to_aspect_ratio": True},
+    "transform": {"transform": lambda x, y: (x + np.uint8(random.randrange(9)), y)},
+    "augment": {"augment": ks.augment.Chain(CROP, lambda x, y, rng: (x * rng.random(), y))},
+    "window": {"augment": CROP, "image_size": None},
+    "plain window": {"augment": ks.augment.RandomCrop(20), "image_size": None},
+    "cached window": {"augment": CROP, "image_size": None, "cache": "cache"},
+    "cache": {"cache": "cache", "on_error": "skip"},
+}
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_path_uses_the_kernel_and_gives_the_same_bytes(kind, options, monkeypatch):
+    def batches():
+        random.seed(0)
+        ks.caches.clear_caches("cache")
+        usual = {"image_size": 20, "batch_size": 5, "seed": 0, "workers": 0}
+        data = KINDS[kind](**usual | OPTIONS[options])
+        return as_bytes(data), as_bytes(data)
+
+    by_library = count_calls(monkeypatch, jpeg, "decode")
+    ours = batches()
+    assert not by_library or (kind == "zip" and "cache" in options)  # The cache's audit.
+    monkeypatch.setenv("KERAS_STREAM_KERNEL", "0")
+    assert batches() == ours
+    assert by_library
+
+
+@pytest.mark.parametrize("processes", [True, False])
+def test_on_workers(processes):
+    options = {"image_size": None, "augment": CROP, "batch_size": 3, "seed": 0}
+    with folder(workers=2, use_multiprocessing=processes, **options) as data:
+        assert as_bytes(data) == as_bytes(folder(workers=0, **options))
+
+
+@pytest.mark.parametrize("options", ["plain", "window", "cache"])
+def test_a_bad_or_unusual_file_costs_only_itself(options, monkeypatch):
+    Path(FILES[3]).write_bytes(Path(FILES[3]).read_bytes()[:-40] + b"\xff\xd9")
+    save_image(Path(FILES[5]), photo(), progressive=True)
+    data = folder(**{"image_size": 20, "workers": 0, "on_error": "skip", **OPTIONS[options]})
+    by_library, reads = (
+        count_calls(monkeypatch, jpeg, "decode"),
+        count_calls(monkeypatch, Storage, "read"),
+    )
+    with pytest.warns(ks.KerasStreamWarning, match="3.jpg.*truncated"):
+        assert [len(x) for x, _ in data] == [11]
+    assert (len(by_library), len(reads)) == (2, 12)
+
+
+def test_only_a_bounded_part_of_a_batch_is_held(monkeypatch):
+    expected = as_bytes(folder(image_size=20, workers=0, seed=0))
+    monkeypatch.setattr(together, "_MOST_HELD_BYTES", 30_000)
+    monkeypatch.setattr(kernel, "_MOST_BYTES_IN_LANES", 1)
+    groups, finish, busy = (
+        count_calls(monkeypatch, kernel, "decode"),
+        kernel.library().finish_file,
+        [],
+    )
+    starts = count_calls(monkeypatch, kernel.library(), "start_file")
+    monkeypatch.setattr(
+        kernel.library(),
+        "finish_file",
+        lambda it: busy.append(len(starts) - len(busy)) or finish(it),
+    )
+    assert as_bytes(folder(image_size=20, workers=0, seed=0)) == expected
+    assert len(groups) > 2
+    assert busy == [1] * 12
