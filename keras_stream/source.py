@@ -179,6 +179,10 @@ class LoadsTogether(Source):
     def decode_together(self, begun: Sequence[Begun]) -> Iterator[int]:
         """Give the place of each sample as it becomes ready to be finished."""
 
+    def load_plain(self, indices: Array, allocate: Allocate) -> tuple[Array, list[int]] | None:
+        """Decode the samples that need nothing else straight into a batch, and list their rows."""
+        return None
+
     def load(self, index: int, reading: Reading) -> Tree:
         return self.begin(index).finish(reading)
 

@@ -178,7 +178,7 @@ def test_the_reference_explains_every_argument():
 def test_the_reference_has_the_real_options(title, options):
     written = dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", sections(API)[title], re.MULTILINE))
     real = {field.name: field.default for field in dataclasses.fields(options)}
-    shared = {"allow_missing", "pad_value", "storage_options"} if kind is ListOptions else set()
+    shared = {"allow_missing", "pad_value", "storage_options"} if options is ListOptions else set()
     assert written.keys() == real.keys() - shared
     for name, default in written.items():
         assert default[0] != "`" or eval(default.strip("`")) == real[name], name

@@ -49,7 +49,7 @@ class Lookup:
 
     def _find(self, distrusted: Container[int]) -> None:
         store = self._cache.store
-        rows = store.find([key for key, _ in self._keys.values()])
+        rows = store.places([key for key, _ in self._keys.values()])
         for index, (key, version) in self._keys.items():
             if key in rows:
                 _, stored_version, writer, offset, layout = rows[key]

@@ -14,7 +14,8 @@ import math
 import mmap
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -122,6 +123,7 @@ _MOST_ENTRIES_PER_SAMPLE = 3
 _LOCK_SECONDS = 30
 _MOST_PARAMETERS = 900
 _MOST_BUFFERS = 1000
+_MOST_REMEMBERED = 1 << 16  # About 20 MB.
 _MOST_MAPPED_BYTES = 16 << 30  # Page tables take 0.2% of what is mapped.
 
 
@@ -145,6 +147,8 @@ class CacheStore:
         )
         self._version: tuple[int, ...] = ()
         self._mapped: memoryview | None = None
+        self._known: dict[int, Any] = {}
+        self._remembered_at: tuple[int, ...] = ()
         try:
             self._index.execute("PRAGMA synchronous = OFF")
             self._index.execute("PRAGMA journal_mode = PERSIST")
@@ -196,6 +200,15 @@ class CacheStore:
             query = f"SELECT key, {columns} FROM entries WHERE key IN ({','.join('?' * len(some))})"
             found.update({row[0]: row for row in self._index.execute(query, some)})
         return found
+
+    def places(self, keys: Sequence[int]) -> Mapping[int, tuple[int, int, int, int, str]]:
+        """Like `find`, but it remembers the answers for as long as the data file is untouched."""
+        if (stamp := self._stamp()) != self._remembered_at or len(self._known) > _MOST_REMEMBERED:
+            self._known, self._remembered_at = {}, stamp
+        if unknown := [key for key in keys if key not in self._known]:
+            for key, (*row, layout) in self.find(unknown).items():
+                self._known[key] = (*row, sys.intern(layout))
+        return self._known
 
     def read(self, offset: int, buffers: list[Array], seed: int) -> bool:
         """Fill the uint8 `buffers`, and say whether the checksum proves them right."""

@@ -16,7 +16,7 @@ from keras_stream.order.batches import BatchSampler
 from keras_stream.workers.pool import Job, Pool
 
 TASKS_PER_WORKER = 4
-_JOINED_BYTES = 4 << 20
+_JOINED_BYTES = 20 << 20
 _JOINED_SECONDS = 0.02
 _MOST_JOINED = 32
 _BYTES_PER_WORKER = 96 << 20
@@ -57,18 +57,18 @@ class LookAhead:
             [_Run(p, min(span - p.step % span, steps - p.step)) for p in (position, *later)]
         )
 
-    def _depth(self) -> int:
+    def _depth(self, span: int) -> int:
         workers = self._fetcher.workers.size
         if not workers:
             return 0
         if not self._batch_bytes:
             return min(self._most, workers - 1)
-        affordable = _BYTES_PER_WORKER * max(2, workers) // self._batch_bytes
+        affordable = _BYTES_PER_WORKER * max(2, workers) // (self._batch_bytes * span)
         return min(self._most, max(1, affordable))
 
     def _get(self, wanted: list[_Run]) -> Batch:
         self._requests += 1
-        depth, run = self._depth(), wanted[0]
+        depth, run = self._depth(span := max(run.steps for run in wanted)), wanted[0]
         self._request(wanted[: depth + 1])
         for other, (_, last_wanted) in list(self.under_way.items()):
             if self._requests - last_wanted >= _PATIENCE:
@@ -78,7 +78,7 @@ class LookAhead:
             return self._split(job, run) or self._get([_Run(run.start)])
         batch = self._fetcher.result(self.pool, job)
         self.note(batch)
-        self._request(wanted[depth + 1 : self._depth() + 1])  # The first batch gave the size.
+        self._request(wanted[depth + 1 : self._depth(span) + 1])  # The first batch gave the size.
         return batch
 
     def _request(self, runs: list[_Run]) -> None:

@@ -123,11 +123,18 @@ class Reader:
 
     def _stack_together(self, together: Together) -> Tree | None:
         """Where this declines, the samples that it has made wait for their turn."""
+        source, allocate = self._source, self._workspace.allocate
+        assert isinstance(source, LoadsTogether)
+        if not self._lookups and (plain := source.load_plain(self.draws.indices, allocate)):
+            batch, done = plain
+            if len(done) == len(batch):
+                return batch
+            together.made.update({row: batch[row] for row in done})
         together.make_group(0, self._begin, self._finish)
         if together.errors or len(together.made) < len(self._indices):
             return None
         rows = [together.made[position] for position in range(len(self._indices))]
-        return stack_alike(rows, self._workspace.allocate)
+        return stack_alike(rows, allocate)
 
     def _read_one_by_one(self, wanted: int) -> None:
         collator = Collator(self, wanted, self._workspace.allocate)

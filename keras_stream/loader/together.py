@@ -40,6 +40,8 @@ class Together:
         held, self._next = 0, first
         while self._next < self._count and held < _MOST_HELD_BYTES:
             position, self._next = self._next, self._next + 1
+            if position in self.made:
+                continue
             self.made[position] = None
             begun = self._attempt(begin, position)
             if begun is not None and begun.work:

@@ -91,7 +91,7 @@ def install() -> None:
             adapter = self.data_adapter if _has(self, "data_adapter") else self
             names = ("_get_iterator", "get_tf_dataset", "on_epoch_begin")
             if _dataset_of(adapter) is not None and _has(adapter, *names):
-                _Hook(adapter)
+                weakref.finalize(self, _Hook(adapter).passes.clear)
 
         epochs.__init__ = __init__
 
@@ -109,6 +109,7 @@ class _Hook:
         self._model = (lambda: None) if model is None else weakref.ref(model)
         self.feed: Callable[[], Callable[[], Iterator[Any]] | None] = lambda: None
         """A weak reference to what replaces Keras's own order of indices."""
+        self.passes: dict[int, Iterator[Any]] = {}
         self._has_begun = self._is_used = False
         adapter._get_iterator, adapter.get_tf_dataset = self._iterator, self._tf_dataset
         adapter.on_epoch_begin, adapter.keras_stream_hook = self._on_epoch_begin, self
@@ -139,6 +140,8 @@ class _Hook:
     def _tf_dataset(self) -> Any:
         import tensorflow as tf
 
+        from keras_stream.sequences.tf_bridge import dataset_from
+
         read = self._read(probes_shapes=True)
         tuned = read.call(self._kind.get_tf_dataset, self._adapter())
         if not isinstance(read.dataset, HasLoader):
@@ -146,9 +149,8 @@ class _Hook:
         # The autotuner's buffer ignores bytes, and its thread can hold up an epoch's end for long.
         options = tf.data.Options()
         options.autotune.enabled = False
-        batches = tf.data.Dataset.from_generator(
-            self._iterator, output_signature=tuned.element_spec
-        )
+        options.experimental_optimization.apply_default_optimizations = False
+        batches = dataset_from(self._iterator, tuned.element_spec, self.passes)
         self._is_used = True
         return batches.prefetch(_PREFETCHED_BATCHES).with_options(options)
 

@@ -31,7 +31,7 @@ class PairSource(ImageSource):
         weights: Array | None = None,
     ) -> None:
         super().__init__(paths, options, weights=weights)
-        self._targets = targets
+        self._targets, self._is_plain = targets, False
         self._tables.append(targets)
         self._target_reader = target_reader
         self.fixed_shapes &= target_reader.options.image_size is not None

@@ -1,15 +1,21 @@
 """One image file per sample."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 
 from keras_stream._util.trees import Array, Tree
 from keras_stream.data.files import FileSource
+from keras_stream.data.images import jpeg, kernel
 from keras_stream.data.images.formats import ImageInfo, describe, sniff
+from keras_stream.data.images.geometry import BLURRING
+from keras_stream.data.images.kernel import Job
 from keras_stream.data.images.reader import LIBRARIES, ImageOptions, ImageReader
 from keras_stream.data.images.together import BegunImages, DecodesJpegs
 from keras_stream.data.labels import Labels
-from keras_stream.errors import blames_sample
-from keras_stream.source import Part, Reading, Role, X
+from keras_stream.errors import BAD_FILE, blames_sample
+from keras_stream.source import Allocate, Part, Reading, Role, X
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
 
@@ -52,7 +58,15 @@ class ImageSource(FileSource, DecodesJpegs):
         weights: Array | None = None,
     ) -> None:
         super().__init__(paths, labels, weights)
-        self.reader = ImageReader(options, sample_headers(paths))
+        self.reader = reader = ImageReader(options, headers := sample_headers(paths))
+        self._is_plain = (
+            {(it.format, it.height, it.width) for it in headers}
+            == {("JPEG", *(options.image_size or ()))}
+            and reader.dtype == np.uint8
+            and reader.channels in (1, 3)
+            and options.interpolation not in BLURRING
+            and headers[0].height * headers[0].width <= options.max_pixels
+        )
         self.fixed_shapes &= options.image_size is not None
         rank = 3 if options.data_format == "channels_first" else 0
         self.parts[X] = Part(Role.IMAGE, self.reader.varying_axes, channels_first=rank)
@@ -67,3 +81,25 @@ class ImageSource(FileSource, DecodesJpegs):
             return self.reader.decode(file, reading.notices, lambda: self.key(index))
 
         return BegunImages([file], finish).shaped(self.reader.options.image_size, file)
+
+    def load_plain(self, indices: Array, allocate: Allocate) -> tuple[Array, list[int]] | None:
+        """For JPEGs that have the wanted size. Thumbnails cost less to decode than to handle."""
+        if not (self._is_plain and kernel.library()):
+            return None
+        shape: Any = (*(self.reader.options.image_size or ()), self.reader.channels)
+        batch, read = allocate((len(indices), *shape), self.reader.dtype), self.paths.storage.read
+        rows: dict[Job, int] = {}
+
+        def jobs() -> Iterator[Job]:
+            for row, path in enumerate(self.paths.spelled(indices)):
+                try:
+                    data = self.paths.access(read, path)
+                    is_turned = b"Exif\0" in data and jpeg.read_header(data).orientation > 1
+                except BAD_FILE:  # `begin` will tell of it.
+                    continue
+                if not is_turned:
+                    rows[job := Job(data, shape, room=batch[row])] = row
+                    yield job
+
+        ended = ((rows.pop(job), job.pixels) for job in kernel.decode(jobs(), kernel.library()))
+        return batch, [row for row, pixels in ended if pixels is not None]

@@ -29,6 +29,8 @@ class Job:
     """Top, left, rows and columns. The pixels outside it may hold anything."""
     pixels: Array | None = None
     """Stays `None` if the kernel declines the file."""
+    room: Array | None = None
+    """Where to decode to: contiguous bytes of `shape`."""
 
     @property
     def size(self) -> int:
@@ -87,7 +89,7 @@ def decode(jobs: Iterable[Job], kernel: Any) -> Iterator[Job]:
         for job in jobs:
             while len(lanes) == _LANES or (lanes and held + job.size > _MOST_BYTES_IN_LANES):
                 yield finished()
-            pixels, data = np.empty(job.shape, np.uint8), job.data
+            pixels, data = np.empty(job.shape, np.uint8) if job.room is None else job.room, job.data
             top, left, rows, columns = job.window or (0, 0, *job.shape[:2])
             wanted = (*job.shape, job.reduction, top, left, top + rows, left + columns)
             lane = kernel.start_file(
