@@ -8,7 +8,9 @@ import pytest
 from PIL import Image
 
 import keras_stream as ks
+from keras_stream.cli.main import main
 from keras_stream.data.images import jpeg, kernel
+from keras_stream.data.images.source import ImageSource
 from keras_stream.loader import together
 from keras_stream.storage.local import Storage
 from tests.helpers import as_bytes, photo, save_image
@@ -120,3 +122,28 @@ def test_only_a_bounded_part_of_a_batch_is_held(monkeypatch):
     assert as_bytes(folder(image_size=20, workers=0, seed=0)) == expected
     assert len(groups) > 2
     assert busy == [1] * 12
+
+
+def test_files_of_the_wanted_size_go_straight_into_the_batch(tmp_path, monkeypatch):
+    rng, exif = np.random.default_rng(0), Image.Exif()
+    exif[274] = 3
+    odd = [{"exif": exif}, {"progressive": True}, {"sampling": "grey"}]
+    for name, options in zip(FILES, odd + [{}] * 9, strict=True):
+        Path(name).write_bytes(saved(rng, 20, 20, **options))
+    data = folder(image_size=20, workers=0, shuffle=False, batch_size=4, on_error="skip")
+    Path(FILES[7]).write_bytes(saved(rng, 30, 20))
+    Path(FILES[9]).unlink()
+    singly = count_calls(monkeypatch, ImageSource, "begin")
+    with pytest.warns(ks.KerasStreamWarning, match="Skipped 1"):
+        ours = as_bytes(data)
+    assert len(singly) == 5
+    monkeypatch.setenv("KERAS_STREAM_KERNEL", "0")
+    assert as_bytes(data) == ours
+
+
+@pytest.mark.parametrize("setting", ["1", "0"])
+def test_bench_names_the_decoder(setting, monkeypatch, capsys):
+    monkeypatch.setenv("KERAS_STREAM_KERNEL", setting)
+    main(["bench", "photos", "--seconds", "0.01", "--workers", "0"])
+    expected = "our kernel (" if setting == "1" else "libjpeg-turbo, because KERAS_STREAM_KERNEL=0"
+    assert f"decoded by {expected}" in capsys.readouterr().out

@@ -24,7 +24,7 @@ from keras_stream._util.trees import Array, Path, leaves, map_with_paths
 from keras_stream.data.images.geometry import INTERPOLATIONS, Box, Geometry
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_stream.loader.steps import Roles, Step, steps_of
-from keras_stream.source import Begun, Role, Sample
+from keras_stream.source import Begun, Role, Sample, X
 
 __all__ = ["Chain", "RandomCrop", "RandomFlip", "RandomResizedCrop", "RandomRotate90"]
 
@@ -50,6 +50,11 @@ class _Operation(Step):
     def apply(
         self, sample: Sample, roles: Roles, rng: Any, drawn: Geometry | None = None
     ) -> Sample:
+        x, y, weight = sample
+        if type(x) is np.ndarray and x.ndim == 3 and _is_flat(y) and _is_flat(weight):
+            geometry = drawn or self._draw(x.shape[0], x.shape[1], rng)
+            method = "nearest" if roles.get(X) is Role.MASK else self.interpolation
+            return geometry.apply(x, method, self.antialias), y, weight
         images = [leaf for leaf in leaves(sample[0]) if np.ndim(leaf) >= 2]
         if not images or max(map(np.ndim, images)) > 3:
             raise ArgumentError(
@@ -96,6 +101,11 @@ class _Drawn(Step):
 
     def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
         return self._operation.apply(sample, roles, rng, self._geometry)
+
+
+def _is_flat(part: Any) -> bool:
+    """The usual label, which spares a walk through the sample."""
+    return part is None or getattr(part, "ndim", 2) < 2
 
 
 def _likely_role(leaf: Any, image: Array, is_input: bool) -> Role:

@@ -45,7 +45,7 @@ class StreamSequence(LoaderDataset):
         workers: `"auto"` for about one per usable core, or a count. 0 reads in the calling process.
         use_multiprocessing: True by default; False makes the workers threads.
         max_queue_size: The most batches to read ahead; 4 per worker by default, where batches
-            that are read quickly count in groups of up to 2 MB. Fewer are read ahead if they would
+            that are read quickly count in groups of up to 20 MB. Fewer are read ahead if they would
             take more than 96 MB per worker.
         transform: `fn(x, y) -> (x, y)` for each sample, on the workers. `y` is `None` without
             labels.

@@ -105,6 +105,7 @@ class RecordSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cache
             self._add_feature(opened, name, selection, declared, image_options)
         self._check_unused(selection, image_options)
         self.has_work = bool(self.readers)
+        self._image_size = next((it.options.image_size for it in self.readers.values()), None)
         if selection.lengths:
             self._add_lengths()
         self.parts: dict[Path, Part] = {
@@ -324,13 +325,14 @@ class RecordSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cache
         begun = BegunImages(
             list(files.values()), functools.partial(self._decode, index, names, example, files)
         )
-        if len(self.readers) != 1:
-            return begun
-        ((name, reader),) = self.readers.items()
-        is_x = name == self._names[0] and leaves(self._names).count(name) == 1
-        is_whole_x = is_x and len(self.shape_of(name)) == 3 and not self.decoders[name].cast
-        x = next(iter(files.values()), None) if is_whole_x else None
-        return begun.shaped(reader.options.image_size, x)
+        x = next(iter(files.values()), None) if self._x_is_one_image else None
+        return begun.shaped(self._image_size, x)
+
+    @functools.cached_property
+    def _x_is_one_image(self) -> bool:
+        x = self._names[0]
+        is_alone = [x] == list(self.readers) and leaves(self._names).count(x) == 1
+        return is_alone and len(self.shape_of(x)) == 3 and not self.decoders[x].cast
 
     def _decode(
         self, index: int, names: Any, example: Example, files: dict[int, Any], reading: Reading
