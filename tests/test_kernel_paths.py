@@ -147,3 +147,15 @@ def test_bench_names_the_decoder(setting, monkeypatch, capsys):
     main(["bench", "photos", "--seconds", "0.01", "--workers", "0"])
     expected = "our kernel (" if setting == "1" else "libjpeg-turbo, because KERAS_STREAM_KERNEL=0"
     assert f"decoded by {expected}" in capsys.readouterr().out
+
+
+def test_a_small_crop_does_not_hold_its_photo():
+    whole = photo(300, 400)
+    crop, _ = ks.augment.RandomCrop(20)(whole, None, np.random.default_rng(0))
+    assert not np.shares_memory(crop, whole)
+
+
+def test_joined_batches_are_not_padded_to_the_bands_of_their_neighbours():
+    options = {"color_mode": None, "pad_to_largest": True, "batch_size": 1, "shuffle": False}
+    data = ks.ImageListSequence(FILES[:2] * 100, image_size=8, workers=0, **options)
+    assert [x.shape[-1] for (x,) in data] == [1, 3] * 100

@@ -63,7 +63,9 @@ class Geometry(NamedTuple):
         self, image: Array, interpolation: str = "nearest", antialias: bool = False, fill: Any = 0
     ) -> Array:
         if self.window is not None:
-            image = self.window.of(image)
+            part = self.window.of(image)
+            # A small view would keep a large photo in memory.
+            image = part.copy() if self.size is None and 2 * part.size < image.size else part
         if self.placed is not None and self.size is not None:
             canvas = np.full((*self.size, image.shape[2]), fill, image.dtype)
             self.placed.of(canvas)[...] = resize(image, self.placed[2:], interpolation, antialias)

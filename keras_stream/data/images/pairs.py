@@ -34,7 +34,7 @@ class PairSource(ImageSource):
         self._targets, self._is_plain = targets, False
         self._tables.append(targets)
         self._target_reader = target_reader
-        self.fixed_shapes &= target_reader.options.image_size is not None
+        self.fixed_shapes &= target_reader.options.fixes_shape
         role = (
             Role.MASK
             if isinstance(target_reader, MaskReader)

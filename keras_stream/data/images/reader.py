@@ -90,6 +90,10 @@ class ImageOptions:
         )
 
     @property
+    def fixes_shape(self) -> bool:
+        return self.image_size is not None and self.color_mode is not None
+
+    @property
     def target_role(self) -> Role:
         """The role of a label that is read so. One band may be class numbers, never to blend."""
         if self.interpolation == "nearest" or self.color_mode == "grayscale":

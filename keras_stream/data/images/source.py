@@ -67,7 +67,7 @@ class ImageSource(FileSource, DecodesJpegs):
             and options.interpolation not in BLURRING
             and headers[0].height * headers[0].width <= options.max_pixels
         )
-        self.fixed_shapes &= options.image_size is not None
+        self.fixed_shapes &= options.fixes_shape
         rank = 3 if options.data_format == "channels_first" else 0
         self.parts[X] = Part(Role.IMAGE, self.reader.varying_axes, channels_first=rank)
 
