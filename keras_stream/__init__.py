@@ -17,6 +17,7 @@ from keras_stream.errors import KerasStreamError, KerasStreamWarning
 
 if TYPE_CHECKING:
     from keras_stream import augment, caches, callbacks, layers
+    from keras_stream.data.loading import load_audio, load_image
     from keras_stream.data.tfrecord.feature import Feature
     from keras_stream.data.tfrecord.writer import TFRecordWriter, write_tfrecords
     from keras_stream.layers import TFRecordLayer
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
         ImageListSequence,
         SegmentationSequence,
     )
+    from keras_stream.sequences.joined import concat, mix
     from keras_stream.sequences.predict import predict
     from keras_stream.sequences.records import TFRecordSequence
     from keras_stream.sequences.stream import StreamSequence
@@ -54,7 +56,11 @@ __all__ = [
     "augment",
     "caches",
     "callbacks",
+    "concat",
     "layers",
+    "load_audio",
+    "load_image",
+    "mix",
     "pack",
     "predict",
     "write_tfrecords",
@@ -76,6 +82,10 @@ _HOMES = {
     "TFRecordSequence": "sequences.records",
     "TFRecordWriter": "data.tfrecord.writer",
     "ZipSequence": "sequences.zipped",
+    "concat": "sequences.joined",
+    "load_audio": "data.loading",
+    "load_image": "data.loading",
+    "mix": "sequences.joined",
     "pack": "packing",
     "predict": "sequences.predict",
     "write_tfrecords": "data.tfrecord.writer",

@@ -8,7 +8,7 @@ import abc
 import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -137,6 +137,10 @@ class Source(abc.ABC):
         """What tells this data from other data, wherever it is stored. Resume state holds it."""
         return None
 
+    def for_functions(self) -> Self:
+        """The source to use once there is a `transform` or the like."""
+        return self
+
     def close(self) -> None:  # noqa: B027
         """Let go of whatever reading has opened."""
 
@@ -197,19 +201,42 @@ class Finishes(Source):
     def finished_axes(self, axes: Axes) -> Axes:
         """Where `finish` puts these axes of a sample."""
 
+    @abc.abstractmethod
+    def finishing(self) -> object:
+        """All that decides what `finish` does; `None` if it does nothing."""
+
+
+class Decodes(Source):
+    """Has options for decoding, which a view may change."""
+
+    decode_option_names: Sequence[str] = ()
+
+    @abc.abstractmethod
+    def decode_options(self) -> dict[str, Any] | None:
+        """What makes `load_image` or `load_audio` give what `load` does."""
+
+    @abc.abstractmethod
+    def with_decoding(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with other options. It reads no file, so that workers can make it too."""
+
 
 class Labelled(Source):
     """May know its labels without the workers."""
 
-    class_names: list[str] | None = None
+    class_names: Any = None
+    """A list; or, where y is a dict, a dict of lists for the outputs that have classes."""
 
-    def labels(self) -> Array | None:
-        """The label of every sample."""
+    def labels(self) -> Tree:
+        """The label of every sample: an array, or a dict of them."""
         return None
+
+    def outputs(self) -> Mapping[str, Array]:
+        """Where y is a dict, the labels of each output."""
+        return labels if isinstance(labels := self.labels(), dict) else {}
 
     def classes(self) -> Array | None:
         """One class number per sample, where each sample has exactly one class."""
-        return None if (labels := self.labels()) is None else classes_of(labels)
+        return classes_of(labels) if isinstance(labels := self.labels(), np.ndarray) else None
 
 
 class Surveyed(Source):
@@ -282,6 +309,9 @@ class Changing(Source):
 
 def classes_of(labels: Array) -> Array | None:
     """One class number per sample, or `None` where the labels are not single classes."""
+    if np.ma.isMA(labels) and labels.dtype.kind in "biuf":
+        # A bad sample has no label, and must not count as a class of its own.
+        labels = np.ma.filled(labels, labels.min() if np.ma.count(labels) else 0)
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
     if labels.dtype.kind not in "biuf" or labels.ndim > 2:
@@ -292,3 +322,10 @@ def classes_of(labels: Array) -> Array | None:
     if labels.dtype.kind == "f":
         return labels.astype(np.int32) if ((labels == 0) | (labels == 1)).all() else None
     return labels.view(np.uint8) if labels.dtype.kind == "b" else labels
+
+
+def class_names_by_path(source: Source) -> dict[Path, list[str]]:
+    names = source.class_names if isinstance(source, Labelled) else None
+    if isinstance(names, dict):
+        return {(1, output): list(own) for output, own in names.items()}
+    return {Y: list(names)} if names else {}

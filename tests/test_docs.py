@@ -16,7 +16,7 @@ import soundfile
 
 import keras_stream as ks
 from keras_stream.data.audio.clips import AudioOptions
-from keras_stream.data.images.reader import ImageOptions
+from keras_stream.data.images.options import ImageOptions
 from keras_stream.data.tables.listed import ListOptions
 from keras_stream.loader.options import Options
 from tests.helpers import ROOT, photo, save_image
@@ -74,7 +74,7 @@ def workspace(tmp_path, monkeypatch):
         save_image(tmp_path / f"pairs/images/{number}.jpg", photo())
         save_image(tmp_path / f"pairs/masks/{number}.png", photo()[..., 0] // 128)
         np.savez(f"scans/{number}.npz", rad=np.zeros((3, 4)))
-    (tmp_path / "labels.csv").write_text("file,animal\ncat/0,cat\ndog/1,dog\n")
+    (tmp_path / "labels.csv").write_text("file,animal,weight,age\ncat/0,cat,4.5,2\ndog/1,dog,9,3\n")
     ks.write_tfrecords([{"image": photo(32, 32), "label": 1}] * 4, "shards")
     model = pooling_model((32, 32, 3), "uint8", 2, keras.losses.SparseCategoricalCrossentropy(True))
     seq = ks.ImageFolderSequence("photos", image_size=32, batch_size=4, workers=0)
@@ -177,7 +177,7 @@ def test_the_reference_explains_every_argument():
 )
 def test_the_reference_has_the_real_options(title, options):
     written = dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", sections(API)[title], re.MULTILINE))
-    real = {field.name: field.default for field in dataclasses.fields(options)}
+    real = {field.name: field.default for field in dataclasses.fields(options) if field.init}
     shared = {"allow_missing", "pad_value", "storage_options"} if options is ListOptions else set()
     assert written.keys() == real.keys() - shared
     for name, default in written.items():

@@ -11,7 +11,7 @@ import soundfile
 
 import keras_stream as ks
 from keras_stream.data.audio.clips import AudioOptions
-from keras_stream.data.images.reader import IMAGE_OPTION_NAMES as IMAGE
+from keras_stream.data.images.options import IMAGE_OPTION_NAMES as IMAGE
 from keras_stream.loader.options import Options
 from tests.helpers import Numbered, image_folder
 
@@ -64,6 +64,16 @@ CALLS = {
     "records": lambda: (ks.TFRecordSequence, {"files": "shards", **HERE}, SHARED),
     "zip": lambda: (lambda **it: ks.ZipSequence(sequence(), sequence(), **it), {}, SHARED),
     "split": lambda: (sequence().split, {"validation_fraction": 0.5}, []),
+    "folds": lambda: (sequence().folds, {"count": 2}, []),
+    "view": lambda: (sequence().with_options, {}, [*SHARED, *IMAGE]),
+    "subset": lambda: (sequence().subset, {}, []),
+    "sample": lambda: (sequence().sample, {"count": 1}, []),
+    "ordered": lambda: (sequence().ordered, {}, []),
+    "weights": lambda: (sequence().class_weights, {}, []),
+    "mix": lambda: (ks.mix, {"sequences": [sequence()], "weights": [1]}, SHARED),
+    "one image": lambda: (ks.load_image, {"path_or_bytes": FILES[0]}, [*IMAGE, *URL]),
+    "one clip": lambda: (ks.load_audio, {"path_or_bytes": "photos/a/a.wav"}, [*AUDIO, "pad_value"]),
+    "resize": lambda: (ks.augment.Resize, {"size": 4}, []),
     "preview": lambda: (sequence().preview, {}, []),
     "state": lambda: (sequence().set_state, {}, []),
     "feature": lambda: (ks.Feature, {"dtype": "int32"}, []),

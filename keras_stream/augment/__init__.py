@@ -1,4 +1,4 @@
-"""A few fast random operations for `augment=`. They run on the workers, one sample at a time.
+"""A few fast operations for `augment=` and `transform=`. They run on the workers, on each sample.
 
 Each takes `x` of shape (height, width, channels), or a tuple or dict of such. Masks, target
 images and pixel weights get the same draw. A label from a source of your own gets it only if its
@@ -12,115 +12,96 @@ seq = ks.ImageFolderSequence("photos", image_size=None, augment=augment)
 ```
 """
 
-import abc
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_stream._util.checks import check_choice, check_size
-from keras_stream._util.trees import Array, Path, leaves, map_with_paths
-from keras_stream.data.images.geometry import INTERPOLATIONS, Box, Geometry
+from keras_stream._util.checks import check_choice, check_integer, check_size
+from keras_stream.augment._operation import Operation
+from keras_stream.data.images.geometry import INTERPOLATIONS, Box, Geometry, with_shorter_side
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_stream.loader.steps import Roles, Step, steps_of
-from keras_stream.source import Begun, Role, Sample, X
+from keras_stream.source import Sample
 
-__all__ = ["Chain", "RandomCrop", "RandomFlip", "RandomResizedCrop", "RandomRotate90"]
-
-_SMALLEST_TARGET_SHARE = 1 / 8
-
-
-class _Operation(Step):
-    """Draws a geometry for the sample's image, and applies it to all that belongs to the image."""
-
-    interpolation, antialias = "nearest", False
-
-    @abc.abstractmethod
-    def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry: ...
-
-    def drawn_for(self, begun: Begun, rng: Any) -> Step:
-        if begun.size is None:
-            return self
-        geometry = self._draw(*begun.size, rng)
-        if geometry.window is not None:
-            begun.narrow(geometry.window, geometry.size)
-        return _Drawn(self, geometry)
-
-    def apply(
-        self, sample: Sample, roles: Roles, rng: Any, drawn: Geometry | None = None
-    ) -> Sample:
-        x, y, weight = sample
-        if type(x) is np.ndarray and x.ndim == 3 and _is_flat(y) and _is_flat(weight):
-            geometry = drawn or self._draw(x.shape[0], x.shape[1], rng)
-            method = "nearest" if roles.get(X) is Role.MASK else self.interpolation
-            return geometry.apply(x, method, self.antialias), y, weight
-        images = [leaf for leaf in leaves(sample[0]) if np.ndim(leaf) >= 2]
-        if not images or max(map(np.ndim, images)) > 3:
-            raise ArgumentError(
-                f"{type(self).__name__} needs images of shape (height, width, channels). "
-                f"Found {[np.shape(leaf) for leaf in leaves(sample[0])]}."
-            )
-        first = np.asarray(max(images, key=np.ndim))
-        geometry = drawn or self._draw(first.shape[0], first.shape[1], rng)
-
-        def follow(path: Path, leaf: Any) -> Any:
-            role = roles.get(path) or _likely_role(leaf, first, is_input=not path[0])
-            if role not in (Role.IMAGE, Role.MASK) or np.ndim(leaf) not in (2, 3):
-                return leaf
-            image = np.atleast_3d(leaf)
-            interpolation = self.interpolation if role is Role.IMAGE else "nearest"
-            changed = self._scaled(geometry, image).apply(image, interpolation, self.antialias)
-            return changed if np.ndim(leaf) == 3 else changed[..., 0]
-
-        changed: Sample = map_with_paths(follow, sample)
-        return changed
-
-    def _scaled(self, geometry: Geometry, image: Array) -> Geometry:
-        """A super-resolution target is a multiple of its input."""
-        if geometry.window is None or image.shape[:2] == geometry.source:
-            return geometry
-        zoomed = geometry.zoomed(image.shape[0] // geometry.source[0])
-        if image.shape[:2] != zoomed.source:
-            raise DataError(
-                f"{type(self).__name__} cannot crop {image.shape} like the {geometry.source[0]} x "
-                f"{geometry.source[1]} input: it must have that size or a whole multiple of it."
-            )
-        return zoomed
-
-    def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
-        return f"{type(self).__name__}({arguments})"
+__all__ = [
+    "CenterCrop",
+    "Chain",
+    "RandomCrop",
+    "RandomFlip",
+    "RandomResizedCrop",
+    "RandomRotate90",
+    "Resize",
+]
 
 
-class _Drawn(Step):
-    """An operation whose draw has been made."""
-
-    def __init__(self, operation: _Operation, geometry: Geometry) -> None:
-        self._operation, self._geometry = operation, geometry
-
-    def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
-        return self._operation.apply(sample, roles, rng, self._geometry)
+def _fitting_crop(size: tuple[int, int], height: int, width: int) -> tuple[int, int]:
+    if height < size[0] or width < size[1]:
+        raise DataError(
+            f"the image is {height} x {width}, smaller than the crop of {size[0]} x {size[1]}."
+        )
+    return size
 
 
-def _is_flat(part: Any) -> bool:
-    """The usual label, which spares a walk through the sample."""
-    return part is None or getattr(part, "ndim", 2) < 2
+class CenterCrop(Operation):
+    """Cuts out the middle, in `size`. It draws nothing, so it also serves as `transform`.
+
+    Example:
+
+    ```python
+    seq = ks.ImageFolderSequence("photos", shorter_side=36, transform=ks.augment.CenterCrop(32))
+    ```
+    """
+
+    is_random = False
+
+    def __init__(self, size: tuple[int, int] | int) -> None:
+        self.size = check_size("size", size)
+
+    def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
+        rows, columns = _fitting_crop(self.size, height, width)
+        window = Box((height - rows) // 2, (width - columns) // 2, rows, columns)
+        return Geometry((height, width), window)
 
 
-def _likely_role(leaf: Any, image: Array, is_input: bool) -> Role:
-    """For a part that no source has declared. A label must cover the image, at whatever scale."""
-    shape, (height, width) = np.shape(leaf), image.shape[:2]
-    fits = shape == (height, width) or (len(shape) == 3 and is_input)
-    if len(shape) == 3 and shape[0] >= _SMALLEST_TARGET_SHARE * height:
-        fits |= abs(shape[0] * width - shape[1] * height) < max(height, width)  # Within rounding.
-    if not fits:
-        return Role.NUMBERS
-    is_picture = shape[2:] >= (3,) and np.asarray(leaf).dtype == image.dtype
-    return Role.IMAGE if is_input or is_picture else Role.MASK
+class Resize(Operation):
+    """Resizes to `size`, or to a `shorter_side` with the aspect ratio kept.
+
+    It draws nothing, so it also serves as `transform`. Unlike the options of a sequence that have
+    these names, it runs after the cache. Masks are resized by nearest neighbour.
+
+    Example:
+
+    ```python
+    seq = ks.ImageFolderSequence("photos", image_size=None, transform=ks.augment.Resize(32))
+    ```
+    """
+
+    is_random = False
+
+    def __init__(
+        self,
+        size: tuple[int, int] | int | None = None,
+        interpolation: str = "bilinear",
+        antialias: bool = False,
+        *,
+        shorter_side: int | None = None,
+    ) -> None:
+        check_choice("interpolation", interpolation, INTERPOLATIONS)
+        if (size is None) == (shorter_side is None):
+            raise ArgumentError("Resize needs either `size` or `shorter_side`.")
+        self.size = None if size is None else check_size("size", size)
+        self.shorter_side = None if self.size else check_integer("shorter_side", shorter_side, 1)
+        self.interpolation, self.antialias = interpolation, antialias
+
+    def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
+        size = self.size or with_shorter_side(height, width, self.shorter_side or 0)
+        return Geometry((height, width), Box(0, 0, height, width), size)
 
 
-class RandomCrop(_Operation):
+class RandomCrop(Operation):
     """Cuts out a window of `size` at a random place.
 
     Example:
@@ -134,16 +115,12 @@ class RandomCrop(_Operation):
         self.size = check_size("size", size)
 
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
-        rows, columns = self.size
-        if height < rows or width < columns:
-            raise DataError(
-                f"the image is {height} x {width}, smaller than the crop of {rows} x {columns}."
-            )
+        rows, columns = _fitting_crop(self.size, height, width)
         top, left = int(rng.integers(height - rows + 1)), int(rng.integers(width - columns + 1))
         return Geometry((height, width), Box(top, left, rows, columns))
 
 
-class RandomResizedCrop(_Operation):
+class RandomResizedCrop(Operation):
     """Cuts out a window of random area and aspect ratio, and resizes it to `size`.
 
     With `image_size=None` it crops the full-size image. Masks are resized by nearest neighbour.
@@ -198,7 +175,7 @@ class RandomResizedCrop(_Operation):
         return Geometry((height, width), Box(top, left, rows, columns), self.size)
 
 
-class RandomFlip(_Operation):
+class RandomFlip(Operation):
     """Mirrors half of the samples: `"horizontal"`, `"vertical"` or `"horizontal_and_vertical"`.
 
     Example:
@@ -219,7 +196,7 @@ class RandomFlip(_Operation):
         return Geometry((height, width), orientation=(1, 2, 4, 3)[columns + 2 * rows])
 
 
-class RandomRotate90(_Operation):
+class RandomRotate90(Operation):
     """Turns by a random number of quarter turns. Oblong images get half turns, to keep their shape.
 
     Example:
@@ -234,8 +211,20 @@ class RandomRotate90(_Operation):
         return Geometry((height, width), orientation=(1, 8, 3, 6)[turns])
 
 
+def _kind_of(function: Any) -> str:
+    try:
+        inspect.signature(function).bind("x", "y", "rng")
+    except TypeError:
+        return "transform"
+    except ValueError:  # Compiled functions may have no signature.
+        pass
+    return "augment"
+
+
 class Chain(Step):
     """Applies several `fn(x, y, rng) -> (x, y)` in turn, ours and your own.
+
+    A function may also be `fn(x, y)`. A chain that draws nothing serves as `transform` too.
 
     Example:
 
@@ -253,7 +242,8 @@ class Chain(Step):
             raise ArgumentTypeError(
                 f"Chain takes functions `fn(x, y, rng)`. Received: {steps!r:.200}."
             )
-        self._steps = [inner for step in listed for inner in steps_of("augment", step)]
+        self._steps = [inner for step in listed for inner in steps_of(_kind_of(step), step)]
+        self.is_random = any(step.is_random for step in self._steps)
 
     def steps(self) -> Sequence[Step]:
         return self._steps

@@ -62,14 +62,19 @@ class Cache:
     def close(self) -> None:
         self._local = threading.local()
 
-    def reopened(self, source: Source, used: bool) -> "Cache | None":
-        """The cache for a source that has changed. What was `used` for it before is dead."""
-        cache = open_cache(source, self.folder.parent, self.limit, again=True)
+    def for_source(self, source: Source) -> "Cache | None":
+        """The cache in the same place for a source that decodes otherwise, or has changed."""
+        return open_cache(source, self.folder.parent, self.limit, again=True)
+
+    def reopen(self, source: Source, used: bool) -> None:
+        """Follow a source that has changed. What was `used` for it before is dead."""
+        cache = self.for_source(source)
         if used and (cache is None or cache.folder != self.folder):
             with contextlib.suppress(*FAULTS):
                 self.store.clear(len(source))
         self.close()
-        return cache
+        off = {"readable": False, "writable": False, "block_rows": 0}
+        vars(self).update(vars(cache) if cache else off)  # In place, since views share this.
 
 
 def open_cache(source: Source, where: Any, limit: int | None, again: bool = False) -> Cache | None:

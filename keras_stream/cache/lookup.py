@@ -1,6 +1,6 @@
 """The cache's part in reading one batch."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 import xxhash
@@ -61,24 +61,24 @@ class Lookup:
     def missing(self) -> Array:
         return np.array([index for index in self._indices if index not in self._found], np.int64)
 
-    def load_batch(self, allocate: Allocate) -> Tree | None:
-        """Read straight into a batch, if all samples are there and alike."""
+    def _batch_layout(self) -> Layout | None:
+        """The one layout of all samples, if all are there and can be stacked."""
         entries = [self._found.get(index) for index in self._indices]
         layout = entries[0] and entries[0][2]
-        if not layout or not layout.stacks or not all(e and e[2] is layout for e in entries):
-            return None
-        arrays = [allocate((len(entries), *shape), dtype) for dtype, shape in layout.parts]
-        rows = [array.reshape(len(array), -1).view(np.uint8) for array in arrays]
-        places = [(index, *self._found[index][:2]) for index in self._indices]
+        is_shared = layout and layout.stacks and all(e and e[2] is layout for e in entries)
+        return layout if layout and is_shared else None
+
+    def _read_into(self, arrays: list[Array], rows: Iterable[int]) -> bool:
+        columns = [array.reshape(len(array), -1).view(np.uint8) for array in arrays]
+        places = [
+            (index, *self._found[index][:2], row)
+            for index, row in zip(self._indices, rows, strict=True)
+        ]
         try:
-            if not self._cache.store.read_rows(
-                places, rows, len(self._source), self._reading.isolated
-            ):
-                return None
+            store, isolated = self._cache.store, self._reading.isolated
+            return store.read_rows(places, columns, len(self._source), isolated)
         except (*FAULTS, OverflowError, TypeError, ValueError):  # A damaged index says anything.
-            return None
-        self._count(layout, len(entries))
-        return layout.build(arrays, batched=True)
+            return False
 
     def cached(self, index: int) -> tuple[Tree] | None:
         """The stored sample, if it is there and whole."""
@@ -149,3 +149,22 @@ class Lookup:
             f"The cache in {str(self._cache.folder.parent)!r} {why}. Training goes on; "
             "samples that are not in it are decoded each time.",
         )
+
+
+def load_shared_batch(
+    parts: Sequence[tuple[Lookup | None, Array]], allocate: Allocate
+) -> Tree | None:
+    """Have each lookup read its rows straight into one batch, if all are there and alike."""
+    lookups = [(lookup, rows) for lookup, rows in parts if lookup]
+    layouts = [lookup._batch_layout() for lookup, _ in lookups]
+    if len(lookups) < len(parts) or not (layout := layouts[0]):
+        return None
+    if any(it is not layout for it in layouts):
+        return None
+    count = sum(len(rows) for _, rows in lookups)
+    arrays = [allocate((count, *shape), dtype) for dtype, shape in layout.parts]
+    if not all(lookup._read_into(arrays, rows.tolist()) for lookup, rows in lookups):
+        return None
+    for lookup, rows in lookups:
+        lookup._count(layout, len(rows))
+    return layout.build(arrays, batched=True)

@@ -227,9 +227,13 @@ class CacheStore:
         return bool(state.digest() == stored)
 
     def read_rows(
-        self, places: list[tuple[int, int, int]], columns: list[Array], samples: int, may_map: bool
+        self,
+        places: list[tuple[int, int, int, int]],
+        columns: list[Array],
+        samples: int,
+        may_map: bool,
     ) -> bool:
-        """Fill a row of each column from each (sample, offset, seed).
+        """Fill a row of each column from each (sample, offset, seed, row).
 
         While the file stays untouched, an entry that has proved right once is simply copied from a
         mapping. A mapped file that shrinks kills the process, so only workers may do that.
@@ -237,8 +241,10 @@ class CacheStore:
         version = self._stamp()
         if version != self._version or not may_map or not 0 < version[0] <= _MOST_MAPPED_BYTES:
             self._version, self._mapped = version, None
-            rows = zip(places, *columns, strict=True)
-            return all(self.read(offset, buffers, seed) for (_, offset, seed), *buffers in rows)
+            return all(
+                self.read(offset, [column[row] for column in columns], seed)
+                for _, offset, seed, row in places
+            )
         if self._mapped is None:
             memory = mmap.mmap(self._data.fileno(), version[0], access=mmap.ACCESS_READ)
             self._mapped, self._proved = (
@@ -247,7 +253,7 @@ class CacheStore:
             )
         mapped, proved = self._mapped, self._proved
         size = sum(column.shape[1] for column in columns)
-        for sample, offset, seed in places:
+        for sample, offset, seed, _ in places:
             if proved[sample] != seed ^ offset:
                 stored = mapped[offset + size : offset + size + CHECKSUM_BYTES]
                 if xxhash.xxh3_64_digest(mapped[offset : offset + size], seed) != stored:
@@ -256,7 +262,7 @@ class CacheStore:
         within = 0
         for column in columns:
             target, width = column.reshape(-1).data, column.shape[1]
-            for row, (_, offset, _) in enumerate(places):
+            for _, offset, _, row in places:
                 target[row * width : (row + 1) * width] = mapped[
                     offset + within : offset + within + width
                 ]

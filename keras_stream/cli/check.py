@@ -22,7 +22,8 @@ from keras_stream.cli.output import emit, explain, shortened
 from keras_stream.data.audio.clips import AudioOptions, decode, open_clip
 from keras_stream.data.datasets import Dataset, StoredSample, tally
 from keras_stream.data.detect import files_left_out, find_splits
-from keras_stream.data.images.reader import ImageOptions, ImageReader, mode_for
+from keras_stream.data.images.options import ImageOptions, mode_for
+from keras_stream.data.images.reader import ImageReader
 from keras_stream.data.tfrecord.feature import Shape
 from keras_stream.errors import DataError, warn
 from keras_stream.loader.loader import Loader

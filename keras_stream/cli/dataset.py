@@ -29,8 +29,9 @@ from keras_stream.data.datasets import (
 from keras_stream.data.images.formats import describe
 from keras_stream.data.tfrecord.feature import Feature, Shape
 from keras_stream.data.tfrecord.messages import BYTES, INT, KIND_NAMES
+from keras_stream.data.tfrecord.selection import Selection
 from keras_stream.data.tfrecord.shard_set import ShardSet
-from keras_stream.data.tfrecord.source import RecordSource, Selection
+from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.errors import ArgumentError, DataError, UntypedBytesError, warn
 from keras_stream.source import Reading
 from keras_stream.workers.supervisor import index_in_parallel

@@ -19,8 +19,9 @@ from keras_stream.data.arrays.files import ARRAY_FILES, ArrayFilesSource
 from keras_stream.data.audio.clips import AudioOptions, decode, open_clip
 from keras_stream.data.audio.source import AUDIO_FILES, AudioSource
 from keras_stream.data.images.formats import describe
+from keras_stream.data.images.options import ImageOptions, size_facts
 from keras_stream.data.images.pairs import SegmentationSource
-from keras_stream.data.images.reader import ImageOptions, ImageReader, size_facts
+from keras_stream.data.images.reader import ImageReader
 from keras_stream.data.images.source import IMAGE_FILES, ImageSource
 from keras_stream.data.labels import Labels
 from keras_stream.data.tfrecord.feature import Shape
@@ -291,7 +292,7 @@ class ImageFiles(FileDataset):
 
     def stored(self, index: int) -> StoredSample:
         content = self.read(index)
-        pixels, _, is_colour, remarks, _ = ImageReader(ImageOptions(), []).decode_upright(content)
+        pixels, _, is_colour, remarks, *_ = ImageReader(ImageOptions(), []).decode_upright(content)
         if DAMAGE in remarks:
             raise DataError(f"it {remarks[DAMAGE]}")
         form = pixels.dtype.name + ("" if is_colour else f" in {pixels.shape[2]} bands")

@@ -183,7 +183,7 @@ def open_table(
     """With `tolerant`, a missing file fails only when it is read."""
     table = read_table(path, [path_column, *label_columns])
     names = label_columns if label_columns[1:] else next(iter(label_columns), None)
-    paths, labels, _ = ListOptions(directory=directory, allow_missing=tolerant).read(
+    paths, labels, *_ = ListOptions(directory=directory, allow_missing=tolerant).read(
         Column(table, path_column), None if names is None else Column(table, names), _ANY_FILE
     )
     kind = _kind_of(paths[index] for index in paths.spread(_NAMES_LOOKED_AT))

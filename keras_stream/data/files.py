@@ -1,15 +1,15 @@
 """What all sources with one file per sample share."""
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_stream._util.checks import check_choice, counted
 from keras_stream._util.digest import digest_of
-from keras_stream._util.trees import Array, Path, Tree
-from keras_stream.data.labels import LABEL_MODES, Labels
+from keras_stream._util.trees import Array, Path, Tree, map_leaves
+from keras_stream.data.labels import LABEL_MODES, Labels, Outputs
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.source import (
     Cached,
@@ -17,9 +17,10 @@ from keras_stream.source import (
     Labelled,
     Part,
     Reading,
+    Role,
     Sample,
     Stored,
-    Y,
+    X,
 )
 from keras_stream.storage.listing import FileKind, Listing
 from keras_stream.storage.paths import PathTable
@@ -29,19 +30,34 @@ class FileSource(Labelled, Stored, Cached):
     """One file per sample, with labels and weights that are listed beside them."""
 
     def __init__(
-        self, paths: PathTable, labels: Labels | None = None, weights: Array | None = None
+        self, paths: PathTable, labels: Labels | Outputs | None = None, weights: Array | None = None
     ) -> None:
         self.paths = paths
         self._labels = labels
         self._weights = weights
         self.parts: dict[Path, Part] = {}
+        self._main: Path = X
+        self._inputs: Mapping[str, Array] = {}
         if labels is not None:
             self.class_names = labels.class_names
-            self.parts[Y] = labels.part
-        self.fixed_shapes = not (labels and labels.part.varying)
+            self.parts.update(labels.parts)
+        self._has_fixed_labels = not any(part.varying for part in self.parts.values())
+        self.fixed_shapes = self._has_fixed_labels
         self.is_remote = paths.storage.is_remote
         self.order_may_differ = paths.given_as_list
         self._tables = [paths]
+
+    def add_inputs(self, name: str, columns: Mapping[str, Array]) -> None:
+        """Make x a dict of these columns and, under `name`, of what the file holds."""
+        if name in columns:
+            raise ArgumentError(
+                f"x[{name!r}] is the file itself. Give that column another name, as in "
+                f'`input_columns={{"other": {name!r}}}`.'
+            )
+        if columns:
+            self._main, self._inputs = (0, name), columns
+            self.parts[self._main] = self.parts.pop(X)
+            self.parts.update({(0, column): Part(Role.NUMBERS) for column in columns})
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -50,16 +66,24 @@ class FileSource(Labelled, Stored, Cached):
         y = None if self._labels is None else self._labels.encode(index)
         if self._labels and self._labels.unread.size and np.isin(index, self._labels.unread).any():
             raise DataError("it was missing when the sequence was made, so it has no label.")
+        if self._inputs:
+            loaded = {
+                self._main[1]: loaded,
+                **{name: it[index] for name, it in self._inputs.items()},
+            }
         return loaded, y, None if self._weights is None else self._weights[index]
 
-    def labels(self) -> Array | None:
+    def labels(self) -> Tree:
         if self._labels is None:
             return None
-        labels = self._labels.listed()
-        if self._labels.unread.size:
+        unread = self._labels.unread
+
+        def masked(labels: Array) -> Array:
             labels = np.ma.array(labels, copy=True)
-            labels[self._labels.unread] = np.ma.masked
-        return labels
+            labels[unread] = np.ma.masked
+            return labels
+
+        return map_leaves(masked, self._labels.listed()) if unread.size else self._labels.listed()
 
     def classes(self) -> Array | None:
         return None if self._labels is None else self._labels.classes
@@ -86,7 +110,7 @@ class FileSource(Labelled, Stored, Cached):
 
     def signature(self) -> object:
         return [table.signature() for table in self._tables], digest_of(
-            (self._labels, self._weights)
+            (self._labels, self._weights, *[self._inputs] * bool(self._inputs))
         )
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import check_choice, counted, some_of
-from keras_stream._util.trees import Array, pad_and_stack
+from keras_stream._util.trees import Array, Path, pad_and_stack
 from keras_stream.errors import ArgumentError
 from keras_stream.source import Part, Role, Y, classes_of
 
@@ -72,6 +72,10 @@ class Labels:
             return Part()
         return Part(Role.CLASS if self.class_names else Role.NUMBERS)
 
+    @property
+    def parts(self) -> dict[Path, Part]:
+        return {Y: self.part}
+
     def listed(self) -> Array:
         return self.values
 
@@ -116,9 +120,9 @@ class Sequences(Labels):
 
     @classmethod
     def padded_with(
-        cls, pad_option: Any, values: Array, starts: Array, names: list[str] | None
+        cls, pad_option: Any, values: Array, starts: Array, names: list[str] | None, path: Path
     ) -> "Sequences":
-        return cls(values, names, starts=starts, fill=Part().fill([pad_option], Y, values.dtype))
+        return cls(values, names, starts=starts, fill=Part().fill([pad_option], path, values.dtype))
 
     @property
     def classes(self) -> None:
@@ -136,3 +140,33 @@ class Sequences(Labels):
     @property
     def part(self) -> Part:
         return Part(Role.TOKENS, varying=(0,), pads=True)
+
+
+@dataclass
+class Outputs:
+    """The labels of several outputs, which make y a dict."""
+
+    by_name: dict[str, Labels]
+
+    def __post_init__(self) -> None:
+        self.unread: Array = np.unique(np.concatenate([it.unread for it in self.by_name.values()]))
+
+    @property
+    def class_names(self) -> dict[str, list[str]] | None:
+        return {name: it.class_names for name, it in self.by_name.items() if it.class_names} or None
+
+    @property
+    def classes(self) -> Array | None:
+        """Those of the one output that has any."""
+        found = [it.classes for it in self.by_name.values() if it.class_names]
+        return found[0] if len(found) == 1 else None
+
+    @property
+    def parts(self) -> dict[Path, Part]:
+        return {(1, name): it.part for name, it in self.by_name.items()}
+
+    def listed(self) -> dict[str, Array]:
+        return {name: it.listed() for name, it in self.by_name.items()}
+
+    def encode(self, index: int | Array) -> dict[str, Array]:
+        return {name: it.encode(index) for name, it in self.by_name.items()}

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_stream.data.images.reader import CHANNELS, ImageOptions
+from keras_stream.data.images.options import CHANNELS, ImageOptions
 from keras_stream.data.tfrecord.feature import Shape
 from keras_stream.errors import ArgumentError, BackendError
 from keras_stream.sequences.images import take_image_options
@@ -77,4 +77,6 @@ class DecodeImage(keras.layers.Layer):  # type: ignore[misc]
         return in_data_format(shape, self.options.data_format)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **dataclasses.asdict(self.options)}
+        options = dataclasses.asdict(self.options)
+        del options["shorter_side"]  # The layer needs an `image_size`.
+        return {**super().get_config(), **options}

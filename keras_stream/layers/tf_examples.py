@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_stream._util.dtypes import STRING, as_dtype, is_float
-from keras_stream.data.images.reader import ImageOptions
+from keras_stream.data.images.options import ImageOptions
 from keras_stream.data.tfrecord.feature import SHAPE_SUFFIX, Feature, known_size
 from keras_stream.data.tfrecord.inference import explain_byte_count
 from keras_stream.data.tfrecord.messages import SCHEMA_FIELD

@@ -9,11 +9,12 @@ import keras
 from keras_stream._util.checks import as_names, some_of
 from keras_stream._util.dtypes import STRING
 from keras_stream._util.trees import leaves, map_leaves
-from keras_stream.data.images.reader import CHANNELS, IMAGE_OPTION_NAMES, ImageOptions, mode_for
+from keras_stream.data.images.options import CHANNELS, IMAGE_OPTION_NAMES, ImageOptions, mode_for
 from keras_stream.data.tfrecord.byte_inputs import ByteLayout, RecordBytesSource
 from keras_stream.data.tfrecord.feature import Feature, Shape, as_features
+from keras_stream.data.tfrecord.selection import Selection
 from keras_stream.data.tfrecord.shard_set import ShardSet
-from keras_stream.data.tfrecord.source import RecordSource, Selection
+from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.errors import ArgumentError, warn
 from keras_stream.layers.decode_image import in_data_format, require_tensorflow
 from keras_stream.layers.decode_raw import dtype_on_device, reinterpret, reshape_rows
@@ -259,7 +260,8 @@ class _Spec:
         self.image_options = image_options
         self.packed: list[str] = []
         """Features that need TFDS's description to be read."""
-        ImageOptions(**image_options)
+        if ImageOptions(**image_options).shorter_side:
+            raise ArgumentError("TFRecordLayer takes `image_size`, but not `shorter_side`.")
 
     def options_for(self, name: str) -> ImageOptions | None:
         feature = self.features[name]

@@ -106,7 +106,8 @@ def finish(source: Source, batch: Sample, allocate: Allocate) -> Sample:
 
 
 def needs_finishing(source: Source) -> bool:
-    return isinstance(source, Finishes) or _has_channels_first(source)
+    is_own = isinstance(source, Finishes) and source.finishing() is not None
+    return is_own or _has_channels_first(source)
 
 
 def finish_one(source: Source, sample: Sample) -> Sample:

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +16,22 @@ from keras_stream._util.trees import Array, spread
 from keras_stream.errors import ArgumentTypeError, warn
 from keras_stream.loader.changes import Changes
 from keras_stream.loader.options import Options
-from keras_stream.loader.pipeline import Audit, Batch, Failure, Fill, Pipeline, Survey
+from keras_stream.loader.pipeline import (
+    Audit,
+    Batch,
+    Failure,
+    Fill,
+    Pipeline,
+    Survey,
+    Task,
+    Variation,
+)
 from keras_stream.loader.reads import Read
 from keras_stream.order.batches import Draws
 from keras_stream.order.samplers import Samples, as_array
 from keras_stream.source import Changing, Surveyed
 from keras_stream.workers.memory import WHOLE_TASK
-from keras_stream.workers.pool import Job, Pool, Watch
+from keras_stream.workers.pool import Job, Pool, Variant, Watch
 from keras_stream.workers.shipping import check_can_ship
 from keras_stream.workers.supervisor import Supervisor
 
@@ -90,33 +100,55 @@ class Reports:
 
 
 def _functions_of(pipeline: Pipeline) -> list[object]:
-    return [it for own in pipeline.all() for it in (own.transform, own.augment) if it is not None]
+    of_samples = [it for own in pipeline.all() for it in (own.transform, own.augment)]
+    return [
+        it for it in (*of_samples, *(it.function for it in pipeline.batch_steps)) if it is not None
+    ]
+
+
+@dataclass
+class _Trust:
+    """Which other runs' cache entries have been checked, and which of those proved wrong."""
+
+    trusted: set[tuple[int, int]] = field(default_factory=set)
+    distrusted: frozenset[int] = frozenset()
 
 
 class Fetcher:
     """Has batches read, and lets none through that rests on an old source or a stale cache."""
 
-    def __init__(self, pipeline: Pipeline, options: Options) -> None:
-        self.pipeline = pipeline
-        self.reports = Reports(pipeline)
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        options: Options,
+        base: "Fetcher | None" = None,
+        variation: Variation | None = None,
+    ) -> None:
+        """With a `base`, its workers run this pipeline too, which is a `variation` of its own."""
+        self.pipeline, self._options, self.base = pipeline, options, base
+        self.variation = variation or Variation()
+        self._variant = Variant(pipeline, self.variation.derive) if base else None
+        self.reports: Reports = base.reports if base else Reports(pipeline)
         processes = options.use_multiprocessing and not pipeline.source.stays_here
         watch = Watch(options.timeout, self.reports.stuck)
-        self.workers = Supervisor(pipeline, options.workers, processes, watch)
-        self._options = options
-        self._surveys: dict[str, Array] = {}
-        self._trusted: set[tuple[int, int]] = set()
-        self._distrusted: frozenset[int] = frozenset()
+        self.workers: Supervisor = (
+            base.workers if base else Supervisor(pipeline, options.workers, processes, watch)
+        )
+        self._trust: _Trust = base._trust if base else _Trust()
+        is_same = base and base.pipeline.source is pipeline.source
+        self._surveys: dict[str, Array] = base._surveys if base and is_same else {}
         self.has_read = False
         self._lock = threading.Lock()
         self._watched: list[tuple[Pipeline | None, Changes]] = [
             (own, Changes(own.source.watched))
             for own in pipeline.all()
-            if isinstance(own.source, Changing)
+            if isinstance(own.source, Changing) and not base
         ]
         if _functions_of(pipeline):
             self._watched.append((None, Changes(functools.partial(_functions_of, pipeline))))
         self.is_cached = any(own.cache for own in pipeline.all())
-        self._distrust_cache()  # This may be a copy, which will go its own way.
+        if not base:
+            self._distrust_cache()  # This may be a copy, which will go its own way.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fetcher, (self.pipeline, self._options)
@@ -127,6 +159,9 @@ class Fetcher:
 
     def take_up_changes(self, between_passes: bool) -> None:
         """Start anew if the user has changed the source or a function."""
+        if self.base:
+            self.base.has_read |= self.has_read
+            self.base.take_up_changes(between_passes)
         copied = self.workers.uses_processes or self.is_cached
         if not (self._watched and (between_passes or copied or self.workers.size)):
             return
@@ -143,7 +178,8 @@ class Fetcher:
                 if change.settings and own is not None and isinstance(own.source, Changing):
                     self._surveys.clear()
                     own.source.refresh()
-                    own.cache = own.cache and own.cache.reopened(own.source, self.has_read)
+                    if own.cache is not None:
+                        own.cache.reopen(own.source, self.has_read)
         if names and copied and self.has_read and not between_passes:
             self.reports.warn_once(
                 "changed in mid-pass",
@@ -168,7 +204,7 @@ class Fetcher:
         return True
 
     def _distrust_cache(self) -> None:
-        self._trusted.clear()
+        self._trust.trusted.clear()
         for own in self.pipeline.all():
             if own.cache is not None:
                 own.cache.renew()
@@ -177,12 +213,14 @@ class Fetcher:
     def reading_here(self) -> Iterator[None]:
         """Without processes, reading may itself change the source, which must not count."""
         with contextlib.ExitStack() as stack:
-            for _, watch in () if self.workers.uses_processes else self._watched:
+            watched = self._watched + (self.base._watched if self.base else [])
+            for _, watch in () if self.workers.uses_processes else watched:
                 stack.enter_context(watch.by_reading())
             yield
 
     def submit(self, pool: Pool, draws: Draws, first_good_only: bool = False) -> Job:
-        return pool.submit(Job(Read(draws, self._distrusted, first_good_only)))
+        task = Read(draws, self._trust.distrusted, first_good_only)
+        return pool.submit(Job(task, variant=self._variant))
 
     def result(self, pool: Pool, job: Job) -> Batch:
         while True:
@@ -192,23 +230,26 @@ class Fetcher:
                 return batch
             job = self.submit(pool, job.task.draws, job.task.first_good_only)
 
+    def _map(self, tasks: Iterable[Task], pool: Pool | None = None) -> Iterator[Any]:
+        return self.workers.map(tasks, pool, self._variant)
+
     def _trusts(self, pool: Pool, origin: tuple[int, int], found: list[int]) -> bool:
         """Nothing but the result can tell whether another run made its samples as this one does."""
         number, writer = origin
-        if origin not in self._trusted and writer not in self._distrusted:
+        if origin not in self._trust.trusted and writer not in self._trust.distrusted:
             others = spread(len(self.pipeline.owner_of(number).source), _AUDIT_CANDIDATES)
-            (verdict,) = self.workers.map([Audit(number, np.union1d(found, others), writer)], pool)
+            (verdict,) = self._map([Audit(number, np.union1d(found, others), writer)], pool)
             if verdict == "same":
-                self._trusted.add(origin)
+                self._trust.trusted.add(origin)
             else:
-                self._distrusted |= {writer}
+                self._trust.distrusted |= {writer}
             if verdict == "random":
                 self.reports.warn_once(
                     "random source",
                     "The source gives other values each time that a sample is read, and the cache "
                     "keeps only this run's first ones. Move what is random into `augment`.",
                 )
-        return writer not in self._distrusted
+        return writer not in self._trust.distrusted
 
     def fill_blocks(self, pool: Pool, samples: Samples) -> None:
         """Cache data that is stored in blocks block by block; a shuffle would read each often."""
@@ -219,7 +260,7 @@ class Fetcher:
             blocks = np.split(indices, np.flatnonzero(np.diff(indices // own.cache.block_rows)) + 1)
             tasks = (Fill(own.first_number, block) for block in blocks)
             with progress_bar("Filling the cache", "blocks", len(blocks)) as bar:
-                for has_room in self.workers.map(tasks, pool):
+                for has_room in self._map(tasks, pool):
                     bar.update(1)
                     if not has_room:
                         break
@@ -234,7 +275,7 @@ class Fetcher:
             step = max(16, min(1024, total // 64))
             spans = (np.arange(at, min(total, at + step)) for at in range(0, total, step))
             with progress_bar(f"Reading {what}", "samples", total, source.verbose) as bar:
-                for part in self.workers.map(Survey(span, what) for span in spans):
+                for part in self._map(Survey(span, what) for span in spans):
                     parts.append(part)
                     bar.update(len(part))
             self._surveys[what] = np.ma.concatenate(parts)

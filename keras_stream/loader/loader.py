@@ -6,35 +6,43 @@ import random
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_stream._util.checks import check_flag, check_integer, counted
+from keras_stream._util.checks import counted
+from keras_stream._util.digest import digest_of
 from keras_stream._util.files import fingerprint
-from keras_stream._util.trees import Array
-from keras_stream.cache.folder import open_cache
+from keras_stream._util.trees import Array, Tree
 from keras_stream.errors import ArgumentError
-from keras_stream.loader.fetcher import Fetcher
+from keras_stream.loader import setup, strata
+from keras_stream.loader.batch_steps import run_steps
+from keras_stream.loader.collate import finish
 from keras_stream.loader.look_ahead import TASKS_PER_WORKER, LookAhead
 from keras_stream.loader.options import Options
 from keras_stream.loader.passes import Cursor, Passes, Position, conditions, read_state, write_state
 from keras_stream.loader.pipeline import Batch, Pipeline, none_readable
 from keras_stream.loader.reads import Outcome, read_here
 from keras_stream.order.batches import BatchSampler, Draws, Side, ZipMap
-from keras_stream.order.samplers import Bucketed, Buckets, Samples, as_array, sampler_for, take
+from keras_stream.order.samplers import (
+    Bucketed,
+    Buckets,
+    Mixed,
+    Mixing,
+    Samples,
+    as_array,
+    derive_key,
+    sampler_for,
+    take,
+)
 from keras_stream.order.splits import (
     Hosts,
-    choose_validation,
-    group_values,
-    identity_hashes,
     names_digest,
     share_of,
 )
-from keras_stream.source import Labelled, Source, classes_of
+from keras_stream.source import Labelled, Sample, Source
 from keras_stream.workers.pool import Pool, PoolClosed
-from keras_stream.workers.shipping import check_can_ship
 
 FindHosts = Callable[[Options], Hosts]
 _SEARCH_CHUNK = 256
@@ -63,47 +71,83 @@ class Loader:
         source: Source,
         options: Options,
         find_hosts: FindHosts = named_hosts,
-        sides: Sequence[tuple[Pipeline, Side]] = (),
+        pipelines: Sequence[Pipeline] = (),
+        sides: Sequence[Side] = (),
+        mixing: Mixing | None = None,
+        columns: Callable[[Any], Array] | None = None,
     ) -> None:
-        self.source, self.sides, self._find_hosts = source, [it for _, it in sides], find_hosts
-        self.pipeline = Pipeline(
-            source,
-            options.transform,
-            options.augment,
-            pad_to_largest=options.pad_to_largest,
-            pad_value=options.pad_value,
-            cache=open_cache(source, options.cache, options.cache_limit),
-            sides=[pipeline for pipeline, _ in sides],
-        ).copy(skip=options.on_error == "skip")
-        if options.workers and options.use_multiprocessing and not source.stays_here:
-            for own in self.pipeline.all():
-                check_can_ship("`transform`", own.transform)
-                check_can_ship("`augment`", own.augment)
-                check_can_ship("The source", own.source)
-        self.fetcher = Fetcher(self.pipeline, options)
-        # `keras.utils.set_random_seed` seeds Python's generator.
-        self._seed = random.getrandbits(48) if options.seed is None else options.seed
-        self._seed_is_random = options.seed is None
+        """`pipelines` are those of the parts of a zip or a join. Only a zip has `sides`."""
+        self.sides, self._mixing, self._find_hosts = sides, mixing, find_hosts
+        self.columns = columns
+        """Gives a column of the data's table, by name, for each sample of the source."""
+        self.fetcher = setup.new_fetcher(source, options, pipelines)
+        self._later_steps = setup.batch_steps(options, {})[1]
+        if any(step.mixes_labels for step in self._later_steps):
+            self._vary(options, options, (), {})
+        self._choose_seed(options.seed)
         self._detach()
         self._become_view(range(len(source)), options, True, None)
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self.fetcher.pipeline
+
+    @property
+    def source(self) -> Source:
+        return self.fetcher.pipeline.source
+
+    def _vary(
+        self,
+        before: Options,
+        options: Options,
+        changed: Collection[str],
+        decoding: Mapping[str, Any],
+    ) -> None:
+        mixes = any(step.mixes_labels for step in options.batch_steps())
+        counts = strata.class_counts(self) if mixes else {}
+        self.fetcher = setup.varied_fetcher(
+            self.fetcher, before, options, changed, decoding, counts
+        )
+        self._later_steps = setup.batch_steps(options, counts)[1]
 
     def view(
         self,
         samples: Samples | None = None,
         ordered: bool = False,
         hosts: Hosts | None = None,
+        decoding: Mapping[str, Any] | None = None,
         **changes: Any,
     ) -> "Loader":
-        """Some of the samples, on the same workers. `changes` are to options about the order."""
+        """Some of the samples, with other options, on the same workers."""
         view = Loader.__new__(Loader)
         view.__setstate__(vars(self))
         options = dataclasses.replace(
             self.options.ordered() if ordered else self.options, **changes
         )
+        if decoding or changes.keys() & setup.PIPELINE_OPTIONS:
+            view._vary(self.options, options, changes, decoding or {})
+        if "seed" in changes:
+            view._choose_seed(options.seed)
         samples = self.samples if samples is None else samples
         view._become_view(samples, options, self.random and not ordered, hosts)
         self._views.add(view)
         return view
+
+    def augmented_in_order(self, augment: Any, passes: int) -> list["Loader"]:
+        """Views that give every sample once, each with other draws of `augment` and of no more."""
+        plain = self.each_once(shuffle=False)
+        options = dataclasses.replace(plain.options, augment=augment, batch_augment=None)
+        plain._vary(plain.options, options, ["augment of sides"], {})
+        plain.options, plain.random = options, True
+        depth = max(1, self.max_queue_size // passes)
+        return [
+            plain.view(seed=derive_key(self._seed, n), max_queue_size=depth) for n in range(passes)
+        ]
+
+    def _choose_seed(self, seed: int | None) -> None:
+        # `keras.utils.set_random_seed` seeds Python's generator.
+        self._seed = random.getrandbits(48) if seed is None else seed
+        self._seed_is_random = seed is None
 
     def each_once(self, shuffle: bool, unpadded: bool = False) -> "Loader":
         """A view that gives every sample, unaugmented and always in batches."""
@@ -159,22 +203,47 @@ class Loader:
     def max_queue_size(self) -> int:
         return self.options.max_queue_size or TASKS_PER_WORKER * max(1, self.fetcher.workers.size)
 
+    @property
+    def active_mixing(self) -> Mixing | None:
+        return self._mixing if self.random and self.options.shuffle else None
+
     def _plan(self) -> None:
         options, hosts, size = self.options, self._hosts, self.options.batch_size or 1
-        share = share_of(self.source, self.samples, hosts, size, options.drop_remainder)
+        mixing = self.active_mixing
+        drawn = mixing.count_for(self.samples) if mixing else None
+        share = share_of(self.source, self.samples, hosts, size, options.drop_remainder, drawn)
         # Hosts cannot agree on a random seed. A zip's seed decides who gets which sample, so
         # there they must not differ either.
         if hosts.total > 1 and (self._seed_is_random or self.sides):
             self._seed = 0
-        classes = self.require_classes("balance=True") if options.balance else None
+        if mixing and options.balance:
+            raise ArgumentError("`balance` would undo the quotas of a mix. Balance its sides.")
+        classes = (
+            strata.require_classes(self, "balance", options.balance) if options.balance else None
+        )
         shuffle, seed = options.shuffle and not self.sides, self._seed
         sampler, buckets = sampler_for(share.samples, shuffle, classes, seed), self._buckets()
+        sampler = Mixed(mixing, share.samples, share.used, seed) if mixing else sampler
         if buckets is not None and shuffle:
             own = buckets.of(as_array(share.samples))
             sampler = Bucketed(sampler, own, share.used, share.steps, size, seed)
-        zip_map = ZipMap(self.sides, seed, self.random, self.pipeline.skip)
-        self._batches = BatchSampler(share, sampler, size, seed, self.random, buckets, zip_map)
+        sides = [
+            dataclasses.replace(it, shuffle=it.shuffle and options.shuffle) for it in self.sides
+        ]
+        zip_map = ZipMap(sides, seed, self.random, self.pipeline.skip)
+        self._batches = BatchSampler(
+            share, sampler, size, seed, self.random, buckets, zip_map, hosts
+        )
         self._ahead, self._first_good = None, 0
+        self._pairs_with_itself = self._has_twins()
+
+    def _has_twins(self) -> bool:
+        sides = [
+            (id(own.source), id(own.transform), as_array(side.samples).tobytes())
+            for own, side in zip(self.pipeline.sides, self.sides, strict=False)
+            if not (self.random and (side.shuffle or side.random))
+        ]
+        return len(set(sides)) < len(sides)
 
     def _buckets(self) -> Buckets | None:
         if self.options.buckets is None:
@@ -191,46 +260,17 @@ class Loader:
             )
         return Buckets.choose(lengths, self.options.buckets)
 
-    # Labels and splits.
+    # Labels.
 
     @property
-    def class_names(self) -> list[str] | None:
+    def class_names(self) -> Any:
         return self.source.class_names if isinstance(self.source, Labelled) else None
 
-    def labels(self) -> Array | None:
+    def labels(self) -> Tree:
         """The label of every sample of the source."""
         if (labels := self.fetcher.survey("labels")) is not None:
             return labels if np.ma.is_masked(labels) else np.asarray(labels)
         return self.source.labels() if isinstance(self.source, Labelled) else None
-
-    def classes(self) -> Array | None:
-        if (labels := self.fetcher.survey("labels")) is not None:
-            # A bad sample has no label, and must not count as a class of its own.
-            return classes_of(np.ma.filled(labels, labels.min() if np.ma.count(labels) else 0))
-        return self.source.classes() if isinstance(self.source, Labelled) else None
-
-    def require_classes(self, purpose: str) -> Array:
-        if (classes := self.classes()) is None:
-            raise ArgumentError(
-                f"`{purpose}` needs one class per sample, known before reading. This sequence has "
-                "no such labels; a source of your own can list them in a `labels` attribute."
-            )
-        return classes
-
-    def split(
-        self, fraction: float, stratify: bool = True, groups: Any = None, seed: int = 0
-    ) -> tuple[Array, Array]:
-        """The samples for training, and those for validation."""
-        check_flag("stratify", stratify)
-        indices, classes = as_array(self.samples), self.classes() if stratify else None
-        chosen = choose_validation(
-            identity_hashes(self.source, indices),
-            fraction,
-            None if classes is None else classes[indices],
-            None if groups is None else group_values(groups, self.source, indices),
-            check_integer("seed", seed, 0),
-        )
-        return indices[~chosen], indices[chosen]
 
     # Reading.
 
@@ -248,6 +288,13 @@ class Loader:
         self.passes.note_read(cursor)
         if not cursor.probing:
             self.fetcher.reports.record(batch)
+            if self._pairs_with_itself:
+                self.fetcher.reports.warn_once(
+                    "twins",
+                    "Two sides of this zip have the same samples in the same order, so each is "
+                    "paired with itself. For fixed random pairs, call `.ordered(seed=0)` on the "
+                    "zip or on one side.",
+                )
             if cursor.finished:
                 self.fetcher.reports.sum_up()
         return batch
@@ -257,7 +304,9 @@ class Loader:
         cursor = self.passes.peek(len(self), probing=True)
         return [self.fetch(cursor, index) for index in range(min(count, len(self)))]
 
-    def read_here(self, samples: Array | None = None) -> Generator[Outcome, None, None]:
+    def read_here(
+        self, samples: Array | None = None, whole_batches: bool = True
+    ) -> Generator[Outcome, None, None]:
         """Read these samples, or those that come next, in this process. It uses none up."""
         if samples is not None:
             draws: Iterable[Draws] = [self.batches.draws_of(samples)]
@@ -266,7 +315,8 @@ class Loader:
             draws = (self.batches.draws(number, step) for step in range(first, len(self)))
         self.fetcher.take_up_changes(between_passes=True)
         with self.fetcher.reading_here():
-            yield from read_here(self.pipeline, draws, self.fetcher.workers.uses_processes)
+            later = self._later_steps if whole_batches else None
+            yield from read_here(self.pipeline, draws, self.fetcher.workers.uses_processes, later)
 
     def _read(self, cursor: Cursor, index: int, stand_in: bool = False) -> Batch:
         fetcher = self.fetcher
@@ -286,10 +336,19 @@ class Loader:
                         batch = ahead.get(position, upcoming, cursor.sequential)
                         if batch.values is None and stand_in:
                             self._stand_in(ahead, position, batch)
+                        if batch.values is not None and self.pipeline.is_finished_later(
+                            self.random
+                        ):
+                            batch.values = self._finish_here(batch.values, position)
                         if is_first and ahead.dtypes:
                             self.pipeline.check_pad_value(ahead.dtypes)
                             self.has_text = any(it.hasobject for it in ahead.dtypes.values())
                         return batch
+
+    def _finish_here(self, values: Sample, position: Position) -> Sample:
+        draws, done = self._batches.draws(*position), self.pipeline.batch_steps
+        values = run_steps(self._later_steps, values, self.source, draws, done)
+        return finish(self.source, values, np.empty)
 
     def _look_ahead(self, pool: Pool) -> LookAhead:
         ahead = self._ahead
@@ -346,7 +405,10 @@ class Loader:
     def _conditions(self) -> dict[str, Any]:
         if self._data_digest is None:
             names = names_digest(self.source, self.samples, ordered=True)
-            self._data_digest = fingerprint(names, self.source.signature())
+            mixing, balance = self.active_mixing, self.options.balance
+            quotas = [digest_of(dataclasses.astuple(mixing))] if mixing else []
+            quotas += [balance] if isinstance(balance, str) else []
+            self._data_digest = fingerprint(names, self.source.signature(), *quotas)
         return conditions(self.options, len(self.samples), self.hosts.total, self._data_digest)
 
 

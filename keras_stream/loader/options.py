@@ -11,6 +11,8 @@ import numpy as np
 
 from keras_stream._util.checks import check_choice, check_flag, check_integer, suggestion
 from keras_stream.errors import ArgumentError, ArgumentTypeError
+from keras_stream.loader.batch_steps import BatchStep, batch_steps_of
+from keras_stream.loader.steps import Step
 
 MAX_WORKERS = 256
 # What other loaders call things.
@@ -48,17 +50,24 @@ class Options:
     timeout: float | None = None
     pad_to_largest: bool = False
     pad_value: Any = None
-    balance: bool = False
+    balance: bool | str = False
     buckets: int | Sequence[int] | None = None
     cache: bool | str | os.PathLike[str] | None = None
     cache_limit: int | None = None
     num_shards: int | None = None
     shard_index: int | None = None
+    batch_transform: Any = None
+    batch_augment: Any = None
 
     @classmethod
     def from_keywords(
         cls, owner: str, keywords: dict[str, Any], also_known: Sequence[str] = ()
     ) -> "Options":
+        cls.check_names(owner, keywords, also_known)
+        return cls(**keywords)
+
+    @classmethod
+    def check_names(cls, owner: str, keywords: dict[str, Any], also_known: Sequence[str]) -> None:
         known = [field.name for field in dataclasses.fields(cls)]
         for name in keywords.keys() - known:
             hint = _ELSEWHERE.get(name) or suggestion(name, [*known, *also_known])
@@ -66,10 +75,14 @@ class Options:
                 f"{owner} has no argument `{name}`.{hint} "
                 f"The options that every sequence takes are: {', '.join(known)}."
             )
-        return cls(**keywords)
 
     def ordered(self) -> "Options":
         return dataclasses.replace(self, shuffle=False, balance=False)
+
+    def batch_steps(self) -> list[BatchStep]:
+        return batch_steps_of(self.batch_transform, False) + batch_steps_of(
+            self.batch_augment, True
+        )
 
     def __post_init__(self) -> None:
         if isinstance(self.cache_limit, float) and self.cache_limit.is_integer():
@@ -86,6 +99,16 @@ class Options:
         self._check_data_options()
         _check_function("transform", self.transform, ("x", "y"))
         _check_function("augment", self.augment, ("x", "y", "rng"))
+        if isinstance(self.transform, Step) and self.transform.is_random:
+            raise ArgumentTypeError(
+                f"`transform` must be a function `fn(x, y) -> (x, y)`. Received "
+                f"{self.transform!r}, which draws at random: pass it as `augment`."
+            )
+        for step in self.batch_steps():
+            if not step.stays_here:
+                _check_function(step.option, step.function, ("x", "y", "rng")[: 2 + step.is_random])
+        if not isinstance(self.balance, str):
+            check_flag("balance", self.balance)
         if self.balance and not self.shuffle:
             raise ArgumentError(
                 "`balance=True` draws samples at random, so it needs `shuffle=True`. "
@@ -144,7 +167,7 @@ class Options:
 
 
 def _check_function(name: str, function: Any, parameters: tuple[str, ...]) -> None:
-    if function is None:
+    if function is None and not name.startswith("batch"):
         return
     expected = f"`{name}` must be a function `fn({', '.join(parameters)}) -> (x, y)`."
     if not callable(function):

@@ -27,8 +27,19 @@ from keras_stream.errors import (
     builtin_name,
     sample_error,
 )
+from keras_stream.loader.batch_steps import BatchStep
+from keras_stream.loader.joined_source import Joined, Renumbering
 from keras_stream.loader.steps import Step, steps_of
-from keras_stream.source import Cached, LoadsBatches, Reading, Sample, Source, Stored, Surveyed
+from keras_stream.source import (
+    Cached,
+    Decodes,
+    LoadsBatches,
+    Reading,
+    Sample,
+    Source,
+    Stored,
+    Surveyed,
+)
 from keras_stream.workers.memory import IDLE, Workspace
 
 _AUDITED = 8
@@ -52,9 +63,22 @@ def none_readable(tried: str, example: Failure) -> DataError:
     return DataError(problem + example.error.problem, *example.error.fixes)
 
 
+class Variation(NamedTuple):
+    """How a view's pipeline differs from the one that its workers were started with."""
+
+    on_top: Mapping[str, Any] = {}
+    in_all: Mapping[str, Any] = {}
+    decoding: Mapping[str, Any] = {}
+    caches: Mapping[int, Cache | None] = {}
+    """By the place in `Pipeline.all`."""
+
+    def derive(self, pipeline: "Pipeline") -> "Pipeline":
+        return pipeline.varied(self)
+
+
 @dataclass
 class Pipeline:
-    """A source with the user's functions, its cache and, for a zip, the pipelines of its sides."""
+    """A source with the user's functions, its cache and the pipelines of any sides."""
 
     source: Source
     transform: Callable[..., Any] | None = None
@@ -66,6 +90,12 @@ class Pipeline:
     sides: Sequence["Pipeline"] = ()
     first_number: int = 0
     """Where its samples start in a count over all sides, by which workers take the blame."""
+    batch_steps: Sequence[BatchStep] = ()
+    """Those that the workers run."""
+    later_steps: Sequence[bool] = ()
+    """Whether each of the others is random. The training process finishes batches after them."""
+    renumbering: Renumbering | None = None
+    """For a side whose classes have other numbers among those of all sides."""
 
     def __call__(self, task: "Task", workspace: Workspace) -> Any:
         return task.run(self, workspace)
@@ -100,12 +130,38 @@ class Pipeline:
         augment = self.augment if random else None
         return [*steps_of("transform", self.transform), *steps_of("augment", augment)]
 
+    def without_batch_steps(self) -> "Pipeline":
+        return dataclasses.replace(self.copy(), batch_steps=(), later_steps=())
+
+    def varied(self, variation: "Variation") -> "Pipeline":
+        varied = self.copy(**variation.in_all)
+        vars(varied).update(variation.on_top)
+        for number, own in reversed(list(enumerate(varied.all()))):
+            own.cache = variation.caches.get(number, own.cache)
+            if isinstance(own.source, Joined) and variation.decoding:
+                own.source = own.source.over([side.source for side in own.sides])
+            elif isinstance(own.source, Decodes) and variation.decoding:
+                known = own.source.decode_option_names
+                changes = {name: it for name, it in variation.decoding.items() if name in known}
+                own.source = own.source.with_decoding(changes) if changes else own.source
+        return varied
+
     def changes_samples(self, random: bool) -> bool:
-        return self.transform is not None or (random and self.augment is not None)
+        return any(
+            it.transform is not None or (random and it.augment is not None) for it in self.all()
+        )
+
+    def is_finished_later(self, random: bool) -> bool:
+        return any(random or not is_random for is_random in self.later_steps)
+
+    def changes_batches(self, random: bool) -> bool:
+        on_workers = any(random or not step.is_random for step in self.batch_steps)
+        return on_workers or self.is_finished_later(random)
 
     def has_fixed_shapes(self, random: bool) -> bool:
         """If so, reading several batches as one and cutting it up gives the same bytes."""
-        return self.source.fixed_shapes and not self.changes_samples(random)
+        is_changed = self.changes_samples(random) or self.changes_batches(random)
+        return self.source.fixed_shapes and not is_changed
 
     @property
     def pads(self) -> bool:

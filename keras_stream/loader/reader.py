@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.trees import Array, Path, Tree
-from keras_stream.cache.lookup import Lookup
+from keras_stream.cache.lookup import Lookup, load_shared_batch
 from keras_stream.errors import KerasStreamError, blames_sample
+from keras_stream.loader.batch_steps import run_steps
 from keras_stream.loader.collate import (
     Collator,
     finish,
@@ -24,6 +25,7 @@ from keras_stream.loader.steps import Roles, Step, UserStep
 from keras_stream.loader.together import Together
 from keras_stream.order.batches import Draws
 from keras_stream.source import (
+    Allocate,
     Begun,
     Cached,
     LoadsBatches,
@@ -67,6 +69,8 @@ class Reader:
         self._own_steps = list(itertools.takewhile(_is_ours, self._steps))
         self._lookups: list[Lookup] = []
         self._together: Together | None = None
+        self._is_prepared = False
+        self._is_changed = pipeline.changes_samples(draws.random)
         self._drawn: dict[int, tuple[Any, list[Step]]] = {}
         self._careful = workspace.careful or bool(
             workspace.banned
@@ -77,6 +81,7 @@ class Reader:
         """Look all samples up in the cache at once, and start fetching the others."""
         # After a crash or a time-out, even a look at a file must be traceable to its sample.
         if not self._careful:
+            self._is_prepared = True
             wanted = self.draws.indices[: len(self._indices) - self.draws.spares]
             lookup = self._look_up(wanted)
             if isinstance(self._source, Stored) and self._source.is_remote:
@@ -84,14 +89,21 @@ class Reader:
             if isinstance(self._source, LoadsTogether) and self._source.has_work:
                 self._together = Together(self._source, len(wanted), self._workspace)
 
-    def batch(self, first_good_only: bool = False) -> Batch:
-        report, failed = self.report, None
-        self.prepare()
-        if first_good_only:
-            self._together = None
-        if not (self._steps or self._careful or self.draws.pad_to or first_good_only):
+    @property
+    def may_read_at_once(self) -> bool:
+        return not (self._steps or self._careful or self.draws.pad_to)
+
+    @property
+    def lookup(self) -> Lookup | None:
+        return self._lookups[0] if self._lookups else None
+
+    def batch(self, first_good_only: bool = False, finished: bool = True) -> Batch:
+        report, failed, pipeline, draws = self.report, None, self.pipeline, self.draws
+        if not first_good_only:
+            self.prepare()
+        if self.may_read_at_once and not first_good_only:
             try:
-                report.values = self._read_at_once()
+                report.values = self.read_at_once(self._workspace.allocate)
             except Exception as error:
                 if not blames_sample(error) and isinstance(error, KerasStreamError):
                     raise
@@ -105,25 +117,38 @@ class Reader:
                     "should be. Please report this."
                 )
         report.cache_hits = self.flush()
-        if report.values is not None:
+        if report.values is None:
+            return report
+        if pipeline.batch_steps:
+            self._workspace.mark(WHOLE_TASK)
+            report.values = run_steps(pipeline.batch_steps, report.values, self._source, draws)
+        if finished and not pipeline.is_finished_later(draws.random):
             report.values = finish(self._source, report.values, self._workspace.allocate)
-            if not self.pipeline.has_fixed_shapes(self.draws.random):
-                report.varying_axes = dict(self.final_axes(report.varying_axes))
+        if not pipeline.has_fixed_shapes(draws.random):
+            report.varying_axes = dict(self.final_axes(report.varying_axes))
         return report
 
-    def _read_at_once(self) -> Sample | None:
-        indices, allocate, loaded = self.draws.indices, self._workspace.allocate, None
+    def read_at_once(self, allocate: Allocate) -> Sample | None:
+        indices, loaded = self.draws.indices, None
         if self._lookups:
-            loaded = self._lookups[0].load_batch(allocate)
+            loaded = load_shared_batch([(self._lookups[0], np.arange(len(indices)))], allocate)
         elif isinstance(self._source, LoadsBatches):
             loaded = self._source.load_batch(indices, allocate, self._reading)
         if loaded is None and self._together and self._source.fixed_shapes:
-            loaded = self._stack_together(self._together)
-        return None if loaded is None else self._source.assemble(indices, loaded)
+            loaded = self._stack_together(self._together, allocate)
+        return None if loaded is None else self.assemble(loaded)
 
-    def _stack_together(self, together: Together) -> Tree | None:
+    def assemble(self, loaded: Tree) -> Sample | None:
+        return self.renumbered(self._source.assemble(self.draws.indices, loaded))
+
+    def renumbered(self, sample: Sample) -> Sample:
+        if (renumbering := self.pipeline.renumbering) is None:
+            return sample
+        return sample[0], renumbering(sample[1]), sample[2]
+
+    def _stack_together(self, together: Together, allocate: Allocate) -> Tree | None:
         """Where this declines, the samples that it has made wait for their turn."""
-        source, allocate = self._source, self._workspace.allocate
+        source = self._source
         assert isinstance(source, LoadsTogether)
         if not self._lookups and (plain := source.load_plain(self.draws.indices, allocate)):
             batch, done = plain
@@ -189,12 +214,15 @@ class Reader:
             made = together.take(position)
             self._workspace.begin(self.pipeline.first_number + index)
         if not self._steps:
-            return self._source.assemble(index, made)
+            return self.renumbered(self._source.assemble(index, made))
         # A user's function may draw from a global generator, so it gets the samples in order.
         sample: Sample = made[0]
         self._roles = roles = self._declared_roles.copy()
         for step in self._steps[len(self._own_steps) :]:
             sample = step.apply(sample, roles, made[1])
+        if self.pipeline.renumbering is not None:
+            self.pipeline.renumbering.check_kept(made[0][1], sample[1])
+            sample = self.renumbered(sample)
         return sample
 
     def _turn_to(self, position: int) -> int:
@@ -235,7 +263,7 @@ class Reader:
         index, reading = self._indices[position], self._reading
         if self.pipeline.cache is None:
             return begun.finish(reading) if begun else self._source.load(index, reading)
-        looked_up = not self._careful and position < len(self._indices) - self.draws.spares
+        looked_up = self._is_prepared and position < len(self._indices) - self.draws.spares
         lookup = self._lookups[0] if looked_up else self._look_up(np.array([index]))
         assert lookup is not None
         return lookup.load(index, begun)
@@ -265,13 +293,17 @@ class Reader:
     def _finishes(self) -> bool:
         return needs_finishing(self._source)
 
-    @functools.cached_property
+    @property
     def _declared_roles(self) -> Roles:
+        return self._source_roles
+
+    @functools.cached_property
+    def _source_roles(self) -> Roles:
         return {p: it.role for p, it in self._source.parts.items() if it.role != Role.UNKNOWN}
 
     def final_axes(self, seen: dict[Path, tuple[int, ...]]) -> dict[Path, tuple[int, ...]]:
         """The axes of finished samples that are known or were `seen` to vary."""
-        parts = {} if self._steps else self._source.parts
+        parts = {} if self._is_changed else self._source.parts
         known = {path: part.varying for path, part in parts.items() if part.varying}
         return dict(finished_axes(self._source, {**known, **seen}))
 
@@ -281,7 +313,7 @@ class Reader:
         return self._source.key(self._indices[position])
 
     def known_to_vary(self, path: Path) -> tuple[int, ...]:
-        return () if self._steps else self._source.parts.get(path, _UNDECLARED).varying
+        return () if self._is_changed else self._source.parts.get(path, _UNDECLARED).varying
 
     def pads(self, path: Path) -> bool:
         declared = self._source.parts.get(path, _UNDECLARED).pads

@@ -1,10 +1,12 @@
 """The two ways to run a reader: as a task on a worker, or here, for a look at the samples."""
 
 import contextlib
+import itertools
+import operator
 import pickle
 import random
 import time
-from collections.abc import Container, Generator, Iterable
+from collections.abc import Container, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +14,10 @@ import cloudpickle
 import numpy as np
 import xxhash
 
+from keras_stream._util.trees import leaves, map_leaves
+from keras_stream.loader.batch_steps import BatchStep, run_steps
 from keras_stream.loader.pipeline import Batch, Failure, Pipeline, Task
+from keras_stream.loader.reader import Reader
 from keras_stream.loader.steps import Roles
 from keras_stream.loader.zip_reader import reader_for
 from keras_stream.order.batches import Draws
@@ -31,9 +36,15 @@ class Outcome(NamedTuple):
 
 
 def read_here(
-    pipeline: Pipeline, tasks: Iterable[Draws], on_a_copy: bool
+    pipeline: Pipeline,
+    tasks: Iterable[Draws],
+    on_a_copy: bool,
+    later_steps: Sequence[BatchStep] | None,
 ) -> Generator[Outcome, None, None]:
-    """Looking writes no cache. A source that opens a file on first use must stay fit to send."""
+    """Looking writes no cache. A source that opens a file on first use must stay fit to send.
+
+    Without `later_steps`, no step for whole batches runs.
+    """
     pipeline = pipeline.copy(cache=None)
     with contextlib.ExitStack() as stack:
         if on_a_copy:
@@ -43,12 +54,27 @@ def read_here(
             stack.callback(pipeline.close)
         for draws in tasks:
             reader = reader_for(pipeline, draws)
+            if later_steps is not None and pipeline.changes_batches(draws.random):
+                yield from _rows_of_batch(reader, later_steps)
+                continue
             for position, number in enumerate(draws.indices.tolist()):
                 if (sample := reader.sample(position)) is not None:
                     yield Outcome(number, reader.key(position), sample, reader.roles, None)
                 else:
                     failure = reader.report.failures[-1]
                     yield Outcome(number, failure.key, None, {}, failure)
+
+
+def _rows_of_batch(reader: Reader, later_steps: Sequence[BatchStep]) -> Iterator[Outcome]:
+    batch, draws, pipeline = reader.batch(finished=False), reader.draws, reader.pipeline
+    if batch.values is not None:
+        values = run_steps(later_steps, batch.values, pipeline.source, draws, pipeline.batch_steps)
+        numbers = itertools.cycle((draws.indices if batch.rows is None else batch.rows).tolist())
+        for row, number in zip(range(len(leaves(values)[0])), numbers, strict=False):
+            sample = map_leaves(operator.itemgetter(row), values)
+            yield Outcome(number, pipeline.source.key(number), sample, reader.roles, None)
+    for failure in batch.failures:
+        yield Outcome(failure.sample, failure.key, None, {}, failure)
 
 
 @dataclass

@@ -20,6 +20,8 @@ _targets: ContextVar[dict[object, Role] | None] = ContextVar("targets", default=
 class Step(abc.ABC):
     """A step of ours: it never changes its input, and it is told what each part is."""
 
+    is_random = True
+
     @abc.abstractmethod
     def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
         """Return the changed sample, and remove from `roles` what no longer holds."""
@@ -31,7 +33,11 @@ class Step(abc.ABC):
         """A crop draws its window before the image is decoded, which spares the rest."""
         return self
 
-    def __call__(self, x: Tree, y: Tree, rng: np.random.Generator) -> tuple[Tree, Tree]:
+    def __call__(
+        self, x: Tree, y: Tree = None, rng: np.random.Generator | None = None
+    ) -> tuple[Tree, Tree]:
+        if rng is None and self.is_random:
+            raise ArgumentError(f"{self!r} draws at random, so it needs `rng`.")
         targets, sizes = _targets.get() or {}, _sizes((None, y, None))
         roles = {path: targets[size] for path, size in sizes.items() if size in targets}
         return self.apply((x, y, None), roles, rng)[:2]
@@ -41,7 +47,7 @@ class UserStep(Step):
     """A user's function, about which nothing is known."""
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self._name, self._function = name, function
+        self._name, self._function, self.is_random = name, function, name == "augment"
 
     def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
         # Functions often work in place; that must reach neither the source nor an aliased target.

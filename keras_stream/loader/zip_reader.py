@@ -11,6 +11,8 @@ from keras_stream._util.trees import Array, Path, Tree
 from keras_stream.loader.collate import (
     flatten,
 )
+from keras_stream.loader.joined_reader import JoinedReader
+from keras_stream.loader.joined_source import Joined
 from keras_stream.loader.pipeline import Pipeline
 from keras_stream.loader.reader import Reader
 from keras_stream.loader.steps import Roles
@@ -79,7 +81,7 @@ class ZipReader(Reader):
         return self._row
 
     @functools.cached_property
-    def _declared_roles(self) -> Roles:
+    def _source_roles(self) -> Roles:
         return {
             (0, at, *path[side.is_bare :]): role
             for at, side in enumerate(self._sides)
@@ -100,7 +102,11 @@ class ZipReader(Reader):
         if self._steps or not (origin := self._origin(path)):
             return ()
         side, own = origin
-        return side.known_to_vary(own) if side.pipeline.sides else side.final_axes({}).get(own, ())
+        return (
+            side.known_to_vary(own)
+            if isinstance(side, ZipReader)
+            else side.final_axes({}).get(own, ())
+        )
 
     def pads(self, path: Path) -> bool:
         origin = self._origin(path)
@@ -113,4 +119,6 @@ class ZipReader(Reader):
 
 
 def reader_for(pipeline: Pipeline, draws: Draws, *others: Any) -> Reader:
+    if isinstance(pipeline.source, Joined):
+        return JoinedReader(reader_for, pipeline, draws, *others)
     return (ZipReader if pipeline.sides else Reader)(pipeline, draws, *others)

@@ -1,12 +1,11 @@
 """Unpaired sets side by side. `order.batches.ZipMap` says which samples make each row."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from keras_stream._util.trees import Tree
-from keras_stream.cache.folder import open_cache
 from keras_stream.errors import ArgumentError
+from keras_stream.loader import strata
 from keras_stream.loader.loader import FindHosts, Loader
 from keras_stream.loader.options import Options
 from keras_stream.order.batches import Side
@@ -41,32 +40,32 @@ class _Rows(Source):
 
 
 def zip_loaders(loaders: Sequence[Loader], options: Options, find_hosts: FindHosts) -> Loader:
-    sides, pipelines = [], []
+    if any(it.options.batch_steps() or it.active_mixing for it in loaders):
+        raise ArgumentError(
+            "A side of a zip cannot be a mix, or have `batch_transform` or `batch_augment`. Give "
+            "those functions to ZipSequence."
+        )
+    if any(it.options.buckets for it in loaders):
+        raise ArgumentError("Sequences with `buckets` cannot be zipped.")
+    sides = []
     for loader in loaders:
-        own, pipeline = loader.options, loader.pipeline.copy()
-        for part in pipeline.all():
-            if options.cache and part.cache is None and not part.sides:
-                part.cache = open_cache(part.source, options.cache, options.cache_limit)
-        classes = loader.require_classes("balance=True") if own.balance else None
+        own = loader.options
+        classes = strata.require_classes(loader, "balance", own.balance) if own.balance else None
         shuffle = own.shuffle and options.shuffle
         sides.append(Side(loader.samples, shuffle, loader.random, classes, loader.sides))
-        pipelines.append(pipeline)
-    rows = _Rows([pipeline.source for pipeline in pipelines], sides)
-    uncached = dataclasses.replace(options, cache=None, cache_limit=None)
-    return Loader(rows, uncached, find_hosts, list(zip(pipelines, sides, strict=True)))
+    rows = _Rows([loader.source for loader in loaders], sides)
+    return Loader(rows, options, find_hosts, [loader.pipeline for loader in loaders], sides)
 
 
-def inherited_options(sides: list[Options], given: dict[str, Any]) -> dict[str, Any]:
+def inherited_options(sides: list[Options], given: dict[str, Any], owner: str) -> dict[str, Any]:
     sizes = {side.batch_size for side in sides}
     if len(sizes) > 1 and "batch_size" not in given:
         raise ArgumentError(
             f"The sides have the batch sizes {[side.batch_size for side in sides]}. "
-            "Pass `batch_size=` to ZipSequence."
+            f"Pass `batch_size=` to {owner}."
         )
-    if any(side.num_shards or side.buckets for side in sides):
-        raise ArgumentError(
-            "Pass `num_shards` to ZipSequence, not to its sides; `buckets` cannot be zipped."
-        )
+    if any(side.num_shards for side in sides):
+        raise ArgumentError(f"Pass `num_shards` to {owner}, not to its sides.")
     seeds = [side.seed for side in sides if side.seed is not None]
     names = ("batch_size", "workers", "use_multiprocessing", "max_queue_size", "timeout")
     return {

@@ -16,7 +16,7 @@ from keras_stream.order.samplers import (
     sampler_for,
     take,
 )
-from keras_stream.order.splits import Share
+from keras_stream.order.splits import Hosts, Share
 
 _SPARES = 8
 
@@ -39,6 +39,8 @@ class Draws:
     """For rows of a zip, the samples that make them up."""
     spares: int = 0
     """How many samples at the end only stand by, to take the place of bad ones."""
+    step: int = 0
+    """The batch's number in its pass, counted over all hosts."""
 
     def __reduce__(self) -> tuple[Any, ...]:  # By position, which is quicker to send.
         return Draws, tuple([getattr(self, name) for name in self.__dataclass_fields__])
@@ -115,6 +117,7 @@ class BatchSampler:
     random: bool
     buckets: Buckets | None
     zip_map: ZipMap
+    hosts: Hosts
 
     def start(self, step: int) -> int:
         """The place in the pass at which a batch starts."""
@@ -124,7 +127,7 @@ class BatchSampler:
         places = np.arange(self.start(step), self.start(step + steps))
         positions, repeats = self.sampler.draw(pass_number, places)
         draws = self.draws_of(take(self.share.samples, positions), pass_number)
-        draws.repeats = repeats
+        draws.repeats, draws.step = repeats, step * self.hosts.total + self.hosts.own
         if self.buckets is not None:
             draws.lengths = self.buckets.lengths[draws.indices]
             draws.pad_to = int(self.buckets.bounds[self.buckets.of(draws.indices).max()])

@@ -14,7 +14,7 @@ _LARGEST_STORED = 1 << 18
 _BLOCK = 1 << 14
 _FEISTEL_ROUNDS = 8
 # What a key is derived for. The order of a seed depends on these numbers.
-ORDER, CLASS_MEMBERS, BATCH_ORDER, SPLIT, ZIP_SIDE, PACKING = range(1, 7)
+ORDER, CLASS_MEMBERS, BATCH_ORDER, SPLIT, ZIP_SIDE, PACKING, SOME, FIXED_ORDER = range(1, 9)
 
 
 def derive_key(seed: int, *purpose: int) -> int:
@@ -152,17 +152,49 @@ class Balanced(Shuffled):
         by_class = np.argsort(self._classes, kind="stable")
         return np.split(by_class, np.flatnonzero(np.diff(self._classes[by_class])) + 1)
 
+    def _span(self, turn: int, number: int) -> tuple[int, int]:
+        """Which part of a class's endless run this pass takes."""
+        count = len(self._members)
+        first, last = ((n * self._size - turn + count - 1) // count for n in (number, number + 1))
+        return first, last
+
     def _whole_pass(self, number: int) -> tuple[Array, Array]:
-        drawn, repeats, count = [], [], len(self._members)
+        drawn, repeats = [], []
         for turn, members in enumerate(self._members):
-            first, last = (
-                (n * self._size - turn + count - 1) // count for n in (number, number + 1)
-            )
+            first, last = self._span(turn, number)
             key = derive_key(self._seed, CLASS_MEMBERS, turn)
             drawn.append(members[_cycle_evenly(len(members), key, first, last)])
             repeats.append(np.arange(first, last) // len(members) - first // len(members))
         order = super()._whole_pass(number)[0][np.arange(self._size)]
         return np.concatenate(drawn)[order], np.concatenate(repeats)[order]
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """The group of every sample of a source, each group's weight, and the length of a pass."""
+
+    groups: Array
+    weights: Array
+    count: int
+
+    def count_for(self, samples: Samples) -> int:
+        """A part of the samples has a pass that is shorter in proportion."""
+        return max(1, self.count * len(samples) // len(self.groups))
+
+
+class Mixed(Balanced):
+    """Each group has the same quota in every pass."""
+
+    def __init__(self, mixing: Mixing, samples: Samples, size: int, seed: int) -> None:
+        super().__init__(mixing.groups[as_array(samples)], seed)
+        self._size, weights = size, mixing.weights[np.unique(self._classes)]
+        exact = size * (weights / weights.sum() if weights.any() else 1 / len(weights) + weights)
+        quotas = np.floor(exact + 1e-9).astype(np.int64)
+        quotas[np.argsort(quotas - exact, kind="stable")[: size - quotas.sum()]] += 1
+        self._quotas: list[int] = quotas.tolist()
+
+    def _span(self, turn: int, number: int) -> tuple[int, int]:
+        return number * self._quotas[turn], (number + 1) * self._quotas[turn]
 
 
 class Bucketed(Shuffled):

@@ -1,15 +1,14 @@
 """Divides samples between training and validation, and between hosts, by their keys alone."""
 
-import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_stream._util.checks import counted
+from keras_stream._util.checks import counted, is_real
 from keras_stream._util.digest import hash_names
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError
-from keras_stream.order.samplers import SPLIT, Samples, as_array, derive_key, scramble, take
+from keras_stream.order.samplers import SOME, SPLIT, Samples, as_array, derive_key, scramble, take
 from keras_stream.source import Source, Stored
 
 
@@ -18,36 +17,92 @@ def identity_hashes(source: Source, indices: Array) -> Array:
     return names if isinstance(names, np.ndarray) else hash_names(names)
 
 
-def choose_validation(
-    identities: Array, fraction: float, classes: Array | None, groups: Array | None, seed: int
-) -> Array:
-    """Return a mask that is True for the samples of the validation half."""
-    if isinstance(fraction, bool) or not isinstance(fraction, numbers.Real) or not 0 < fraction < 1:
+def _checked_fraction(fraction: Any) -> float:
+    if not is_real(fraction) or not 0 < fraction < 1:
         raise ArgumentError(
             f"The validation fraction must be between 0 and 1, such as 0.2. Received: {fraction!r}."
         )
-    if classes is None:
-        classes = np.zeros(len(identities), np.int32)
-    classes = np.unique(classes, return_inverse=True)[1]
+    return float(fraction)
+
+
+def validation_size(total: int, fraction: float) -> int:
+    return min(max(1, int(total * _checked_fraction(fraction) + 1e-9)), max(1, total - 1))
+
+
+def _numbered(classes: Array | None, count: int) -> Array:
+    return (
+        np.zeros(count, np.int32) if classes is None else np.unique(classes, return_inverse=True)[1]
+    )
+
+
+def _units(identities: Array, groups: Array | None, seed: int, least: int) -> tuple[int, Array]:
+    """How many things can be placed apart, and the shuffled number of each sample's."""
     if groups is not None:
         identities = hash_names(str(group).encode("utf-8", "replace") for group in groups.tolist())
     # A file that is listed twice is a group of two: it must not be on both sides either.
     units, unit_of = np.unique(scramble(identities, derive_key(seed, SPLIT)), return_inverse=True)
-    if len(units) < 2:
+    if len(units) < least:
         raise ArgumentError(
-            f"A split needs at least 2 {'samples' if groups is None else 'groups'}. "
+            f"A split needs at least {least} {'samples' if groups is None else 'groups'}. "
             f"Found {counted(len(units), 'distinct one')}."
         )
-    quotas = _quotas(np.bincount(classes), float(fraction))
-    if len(units) == len(unit_of):
+    return len(units), unit_of
+
+
+def choose_validation(
+    fraction: float, identities: Array, classes: Array | None, groups: Array | None, seed: int
+) -> Array:
+    """Return a mask that is True for the samples of the validation half."""
+    fraction, classes = _checked_fraction(fraction), _numbered(classes, len(identities))
+    units, unit_of = _units(identities, groups, seed, 2)
+    quotas = _quotas(np.bincount(classes), fraction)
+    if units == len(unit_of):
         return _first_of_each_class(unit_of, classes, quotas)
     chosen: Array = _whole_groups(unit_of, classes, quotas)[unit_of]
     return chosen
 
 
+def choose_some(count: int, identities: Array, classes: Array | None, seed: int) -> Array:
+    """A mask of exactly `count` samples, with the classes in proportion."""
+    classes = _numbered(classes, len(identities))
+    exact = np.bincount(classes) * count / len(classes)
+    quotas, key = np.floor(exact).astype(np.int64), derive_key(seed, SOME)
+    claims = np.lexsort((scramble(np.arange(len(exact)), key), quotas - exact, quotas > 0))
+    quotas[claims[quotas[claims] < exact[claims]][: count - quotas.sum()]] += 1
+    return _first_of_each_class(scramble(identities, key), classes, quotas)
+
+
+def choose_folds(
+    count: int, identities: Array, classes: Array | None, groups: Array | None, seed: int
+) -> Array:
+    """The fold in which each sample is validated."""
+    classes, (units, unit_of) = (
+        _numbered(classes, len(identities)),
+        _units(identities, groups, seed, count),
+    )
+    fold_of = np.zeros(units, np.int32)
+    if units == len(unit_of):
+        fold_of[np.lexsort((unit_of, classes))] = np.arange(units) % count
+        return fold_of
+    # The largest groups go first, each to the fold that has the least of its classes.
+    sizes = np.bincount(classes)
+    pairs, counts = np.unique(unit_of.astype(np.int64) * len(sizes) + classes, return_counts=True)
+    starts = np.searchsorted(pairs // len(sizes), np.arange(units + 1))
+    shares, totals = np.zeros((count, len(sizes))), np.zeros(count)
+    for unit in np.argsort(-np.bincount(unit_of), kind="stable").tolist():
+        own = slice(starts[unit], starts[unit + 1])
+        kinds = pairs[own] % len(sizes)
+        added = counts[own] / sizes[kinds]
+        crowding = (shares[:, kinds] * added).sum(axis=1).round(12)
+        fold = fold_of[unit] = np.lexsort((totals, crowding))[0]
+        shares[fold, kinds] += added
+        totals[fold] += counts[own].sum()
+    return fold_of[unit_of]
+
+
 def _quotas(sizes: Array, fraction: float) -> Array:
     """Share the validation samples out to the classes, by largest remainder."""
-    total = min(max(1, int(sizes.sum() * fraction + 1e-9)), sizes.sum() - 1)
+    total = validation_size(int(sizes.sum()), fraction)
     exact = sizes * fraction
     quotas: Array = np.minimum(np.floor(exact + 1e-9).astype(np.int64), sizes - 1)
     # A class gives up its last training sample only if no other class has one to spare.
@@ -86,19 +141,6 @@ def _whole_groups(group_of: Array, classes: Array, quotas: Array) -> Array:
     return chosen
 
 
-def group_values(groups: Any, source: Source, indices: Array) -> Array:
-    """One value per sample, from a list of them or a function of the key."""
-    if callable(groups):
-        groups = [groups(source.key(index)) for index in indices.tolist()]
-    values = np.fromiter(groups, object) if np.iterable(groups) else np.empty(0)
-    if isinstance(groups, str | dict) or len(values) != len(indices):
-        raise ArgumentError(
-            f"`groups` needs one value for each of the {len(indices):,} samples, or a function "
-            f"of a sample's key. Received a {type(groups).__name__} with {len(values):,}."
-        )
-    return values
-
-
 _CHUNK = 1 << 20
 
 
@@ -128,11 +170,19 @@ class Share(NamedTuple):
     used: int
     dropped: int
     """Over all hosts: how many are left out of a pass although the user did not ask for that."""
+    size: int
+    """The length of this host's pass before any are dropped."""
 
 
 def share_of(
-    source: Source, samples: Samples, hosts: Hosts, batch_size: int, drop_remainder: bool
+    source: Source,
+    samples: Samples,
+    hosts: Hosts,
+    batch_size: int,
+    drop_remainder: bool,
+    drawn: int | None = None,
 ) -> Share:
+    """`drawn` is the length of a pass over all hosts, if that is not the number of samples."""
     own = samples[hosts.own :: hosts.total]
     if hosts.total > 1 and isinstance(source, Stored) and source.order_may_differ:
         indices = as_array(samples)
@@ -142,21 +192,22 @@ def share_of(
             f"batch_size={batch_size} cannot be dealt out to this host's {hosts.devices} devices. "
             f"Use a multiple of {hosts.devices}."
         )
-    least = len(samples) // hosts.total
-    used, most, dropped = len(own), -(-len(samples) // hosts.total), 0
+    total = len(samples) if drawn is None else drawn
+    least, size = total // hosts.total, len(range(hosts.own, total, hosts.total))
+    used, most, dropped = size, -(-total // hosts.total), 0
     if drop_remainder:
         used = most = least - least % batch_size
     elif hosts.equal_sizes or -(-most // batch_size) > least:  # No host may run out of batches.
         used = most = least - least % hosts.devices
-        dropped = len(samples) - used * hosts.total
-    if not most:
+        dropped = total - used * hosts.total
+    if not most or len(samples) < hosts.total:
         where = f" over {hosts.total} hosts" if hosts.total > 1 else ""
         cause = "`drop_remainder=True`" if drop_remainder else "Sharing them out"
         raise ArgumentError(
-            f"{cause} leaves no batch: there are {len(samples)} samples{where}, and "
+            f"{cause} leaves no batch: there are {min(total, len(samples))} samples{where}, and "
             f"batch_size={batch_size}. Use a smaller batch or fewer hosts, or keep the remainder."
         )
-    return Share(own, -(-most // batch_size), used, dropped)
+    return Share(own, -(-most // batch_size), used, dropped, size)
 
 
 def names_digest(source: Source, samples: Samples, ordered: bool = False) -> int:

@@ -60,14 +60,14 @@ class Records:
             return dict(self.known_classes)
         source, label = self.pipeline.source, self.names[1]
         names = source.class_names if isinstance(source, Labelled) else None
-        if names and self.pipeline.transform is not None:
+        if names and self.pipeline.changes_samples(random=False):
             warn(
                 f"The class names {some_of(names)} are not stored, since `transform` may change "
                 f"the labels. Pass `class_names={{{label!r}: [...]}}` to store names, or "
                 "`class_names={}` for none."
             )
             return {}
-        return {label: names} if names else {}
+        return dict(names) if isinstance(names, dict) else {label: names} if names else {}
 
     def check_not_read_from(self, directory: str) -> None:
         for path in _shard_paths(self.pipeline):
@@ -109,6 +109,11 @@ def as_records(
                 "call. Move that into `transform`."
             )
         loader = loader_of(source)
+        if loader.options.batch_transform is not None:
+            raise ArgumentError(
+                "`pack` stores single samples, so it cannot run `batch_transform`. Pack "
+                "`seq.with_options(batch_transform=None)`."
+            )
     else:
         loader = Loader(
             source if isinstance(source, Source) else UserSource(source), Options(seed=0, workers=0)

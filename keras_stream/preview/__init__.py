@@ -17,6 +17,7 @@ from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, Fix, StorageError
 from keras_stream.loader.loader import Loader
 from keras_stream.preview.cells import PANEL_COLOUR, Cell, class_colour, make_cell
+from keras_stream.source import Y, class_names_by_path
 
 _GAP, _LINE, _SEAM = 10, 16, 2
 _USUAL_WIDTH = 1100
@@ -183,13 +184,13 @@ def draw(
             f"Received: count={count}, size={size}.",
             Fix("count", "", "with a lower number"),
         )
-    cells = []
+    cells, names = [], class_names_by_path(loader.source)
     with contextlib.closing(loader.read_here(samples)) as outcomes:
         for _, key, sample, roles, failure in itertools.islice(outcomes, count):
             if failure is not None:
                 cells.append(Cell([], failure.reason, key, failed=True))
             elif sample is not None:
-                cells.append(make_cell(sample, key, loader.class_names, roles, size))
+                cells.append(make_cell(sample, key, names, roles, size))
     if not cells:
         raise ArgumentError("There is nothing to preview: the sequence has no batches.")
-    return lay_out(cells, columns, size, loader.class_names)
+    return lay_out(cells, columns, size, names.get(Y))

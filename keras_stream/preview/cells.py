@@ -2,12 +2,12 @@
 
 import colorsys
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from keras_stream._util.trees import Array, leaves_with_paths
+from keras_stream._util.trees import Array, Path, leaves_with_paths
 from keras_stream.loader.steps import Roles
 from keras_stream.source import Role, Sample
 
@@ -150,13 +150,16 @@ def _spell(value: Array, names: Sequence[str] | None) -> str:
             return names[int(flat[0])]
         if flat.size == len(names) and np.isin(flat, (0, 1)).all():
             return ", ".join(names[at] for at in np.flatnonzero(flat).tolist()) or "no class"
+        if flat.size == len(names) and flat.min() >= 0 and abs(flat.sum() - 1) < 1e-3:  # Mixed.
+            shares = [at for at in np.argsort(-flat)[:3].tolist() if flat[at] >= 0.005]
+            return ", ".join(f"{flat[at]:.0%} {names[at]}" for at in shares)
     items = flat[:8].tolist()
     text = " ".join(f"{item:.4g}" if isinstance(item, float) else str(item) for item in items)
     return text + " ..." * (flat.size > 8)
 
 
 def make_cell(
-    sample: Sample, key: str, class_names: Sequence[str] | None, roles: Roles, side: int
+    sample: Sample, key: str, class_names: Mapping[Path, list[str]], roles: Roles, side: int
 ) -> Cell:
     images: list[Array] = []
     waves: list[Array] = []
@@ -170,7 +173,7 @@ def make_cell(
         if role in (Role.IMAGE, Role.MASK) and value.ndim == 3:
             image = value
         elif role is Role.AUDIO:
-            image, wave = None, value
+            image, wave = None, value.reshape(len(value), -1)
         elif role in (Role.CLASS, Role.NUMBERS, Role.TOKENS):
             image = wave = None
         elif image is not None and is_target and min(image.shape[:2]) <= 4:
@@ -185,7 +188,10 @@ def make_cell(
         elif wave is not None and (not is_target or value.ndim == 2):
             waves.append(wave)
         else:
-            text = _spell(value, class_names if is_target and role is not Role.TOKENS else None)
+            text = _spell(
+                value,
+                None if role is Role.TOKENS else class_names.get(path, class_names.get(path[:1])),
+            )
             text = f"{path[-1]}: {text}" if isinstance(path[-1], str) else text
             words.insert(0 if path == (1,) else len(words), text)
     panels = [

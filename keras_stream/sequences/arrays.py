@@ -9,7 +9,7 @@ from keras_stream.data.arrays.source import ArraySource
 from keras_stream.data.files import index_folder
 from keras_stream.data.tables.file_lists import as_files
 from keras_stream.data.tables.listed import ListOptions, as_column
-from keras_stream.loader.options import Options
+from keras_stream.sequences.batch_layers import checked_options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.storage.listing import Listing, as_patterns, expand
 from keras_stream.storage.local import storage_for
@@ -39,8 +39,8 @@ class ArraySequence(StreamSequence):
     """
 
     def __init__(self, x: Any, y: Any = None, sample_weight: Any = None, **options: Any) -> None:
-        checked = Options.from_keywords(type(self).__name__, options)
-        source = ArraySource(x, y, sample_weight, bool(checked.transform or checked.augment))
+        checked = checked_options(self, options)
+        source = ArraySource(x, y, sample_weight)
         if checked.shuffle and not checked.cache:
             source.warn_of_inflation()
         super().__init__(source, **options)
@@ -77,7 +77,7 @@ class ArrayFilesSequence(StreamSequence):
         storage_options: dict[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        Options.from_keywords(type(self).__name__, options)
+        checked_options(self, options)
         if isinstance(labels, str):
             paths, found = index_folder(
                 files, ARRAY_FILES, labels, "int", None, False, True, storage_options
@@ -88,7 +88,7 @@ class ArrayFilesSequence(StreamSequence):
                 paths = _find(files, storage_options)
                 found = listed.read_labels(as_column("labels", labels, len(paths)))
             else:
-                paths, found, _ = listed.read(as_files(files, "files"), labels, ARRAY_FILES)
+                paths, found, *_ = listed.read(as_files(files, "files"), labels, ARRAY_FILES)
         super().__init__(ArrayFilesSource(paths, x, y, found), **options)
 
 

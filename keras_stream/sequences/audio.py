@@ -12,6 +12,7 @@ from keras_stream.data.files import index_folder
 from keras_stream.data.tables.listed import ListOptions
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.options import Options
+from keras_stream.sequences.batch_layers import checked_options
 from keras_stream.sequences.listed import ListSequence
 from keras_stream.sequences.stream import StreamSequence
 
@@ -19,7 +20,7 @@ from keras_stream.sequences.stream import StreamSequence
 def _split_audio_options(owner: object, keywords: dict[str, Any]) -> AudioOptions:
     names = [field.name for field in dataclasses.fields(AudioOptions)]
     taken = {name: keywords.pop(name) for name in names if name in keywords}
-    Options.from_keywords(type(owner).__name__, keywords, also_known=names)
+    checked_options(owner, keywords, *names)
     return AudioOptions(**taken)
 
 
@@ -44,6 +45,7 @@ class AudioFolderSequence(StreamSequence):
         random_window: Crop at a new random place in each pass, reading only that part of the file.
             `ordered()` views crop at the start.
         dtype: `"float32"` or `"int16"`.
+        channel_axis: False gives mono clips as (batch, samples), as `MelSpectrogram` needs.
 
     Example:
 
@@ -119,7 +121,10 @@ class AudioListSequence(ListSequence):
     def __init__(self, paths: Any, labels: Any = None, **options: Any) -> None:
         listed = ListOptions.take(options)
         chosen = _split_audio_options(self, options)
-        table, found, weights = listed.read(paths, labels, AUDIO_FILES)
-        super().__init__(
-            AudioSource(table, chosen, found, weights, options.get("pad_value")), **options
+        read = listed.read(paths, labels, AUDIO_FILES)
+        source = AudioSource(
+            read.paths, chosen, read.labels, read.weights, options.get("pad_value")
         )
+        source.add_inputs("audio", read.inputs)
+        super().__init__(source, **options)
+        self._ks_loader.columns = read.columns

@@ -14,7 +14,7 @@ from keras_stream._util.trees import (
     map_with_paths,
     spell_path,
 )
-from keras_stream.errors import DataError, warn
+from keras_stream.errors import DataError
 from keras_stream.loader.fetcher import Reports
 
 _NARROWED = {np.dtype(np.int64): np.iinfo(np.int32), np.dtype(np.uint64): np.iinfo(np.uint32)}
@@ -70,34 +70,6 @@ def text_to_tensors(batch: Tree) -> Tree:
         return tf.constant(leaf, dtype=tf.string)
 
     return map_with_paths(convert, batch)
-
-
-class CtcCheck:
-    """Keras's CTC loss takes only 0 for padding, and would count our -1 as labels in silence."""
-
-    def __init__(self, model: Any = None) -> None:
-        self.watch(model)
-
-    def watch(self, model: Any) -> None:
-        losses = keras.tree.flatten(getattr(model, "loss", None))
-        self._watching = any(
-            isinstance(loss, keras.losses.CTC)
-            or str(getattr(loss, "__name__", loss)).lower() == "ctc"
-            for loss in losses
-        )
-
-    def __call__(self, batch: Any) -> Any:
-        for labels in (
-            keras.tree.flatten(batch[1:2]) if self._watching and isinstance(batch, tuple) else ()
-        ):
-            if isinstance(labels, np.ndarray) and labels.dtype.kind == "i" and (labels < 0).any():
-                self._watching = False
-                warn(
-                    f"The labels are padded with {labels.min()}, which `keras.losses.CTC` counts "
-                    'as labels, so the loss is wrong. Pass `pad_value={"y": 0}` to the sequence, '
-                    "and number the classes from 1."
-                )
-        return batch
 
 
 class TensorFlowShapes:

@@ -66,6 +66,7 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
         return self._serve(loader.fetch(read.cursors[loader], index), for_model)
 
     def __iter__(self) -> Iterator[Any]:
+        keras_hook.refuse_keras_hub()
         return iterate(self, for_model=False)
 
     def _begin_pass(self, for_model: bool, **how: Any) -> Cursor:

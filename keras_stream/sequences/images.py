@@ -8,18 +8,22 @@ import keras
 
 from keras_stream._util.checks import check_choice, check_kind, some_of
 from keras_stream.data.files import index_folder
+from keras_stream.data.images.options import IMAGE_OPTION_NAMES, ImageOptions
 from keras_stream.data.images.pairing import pair_by_stem
 from keras_stream.data.images.pairs import PairSource, SegmentationSource
-from keras_stream.data.images.reader import IMAGE_OPTION_NAMES, ImageOptions, ImageReader
+from keras_stream.data.images.reader import ImageReader
 from keras_stream.data.images.source import IMAGE_FILES, ImageSource, sample_headers
 from keras_stream.data.tables.file_lists import resolve_files
 from keras_stream.data.tables.listed import ListOptions
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.options import Options
+from keras_stream.sequences.batch_layers import checked_options
 from keras_stream.sequences.listed import ListSequence
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.storage.listing import Listing
 from keras_stream.storage.paths import PathTable
+
+_USUAL_SIZE = (256, 256)
 
 
 def take_image_options(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -31,7 +35,9 @@ def take_image_options(keywords: dict[str, Any]) -> dict[str, Any]:
 def split_image_options(owner: object, keywords: dict[str, Any]) -> dict[str, Any]:
     """Take the image options, and check the others before any slow listing."""
     taken = take_image_options(keywords)
-    Options.from_keywords(type(owner).__name__, keywords, also_known=IMAGE_OPTION_NAMES)
+    if taken.get("shorter_side") is not None and taken.get("image_size") is _USUAL_SIZE:
+        taken["image_size"] = None
+    checked_options(owner, keywords, *IMAGE_OPTION_NAMES)
     return taken
 
 
@@ -48,7 +54,7 @@ class ImageFolderSequence(StreamSequence):
         directory: The folder.
         labels: `"inferred"` from the subfolders, `None`, or one integer per file in sorted order.
         label_mode: `"int"`, `"categorical"`, `"binary"` or `None`.
-        class_names: The subfolders to read, in class order.
+        class_names: The classes, in order. Other subfolders are not read, and a class may lack one.
         color_mode: `"grayscale"`, `"rgb"`, `"rgba"`, or `None` for the bands as stored.
         image_size: `(height, width)`, or `None` to keep the stored size.
         validation_split: With `subset`, keep one half of `split(validation_split)`.
@@ -65,6 +71,7 @@ class ImageFolderSequence(StreamSequence):
             `StreamSequence`.
 
     Image options:
+        shorter_side: In place of `image_size`: resize so that the shorter side has this length.
         dtype: `"uint8"`, `"uint16"` or `"float32"`. By default, the commonest among 64 files.
         antialias: Filter when shrinking. Off by default, as in Keras.
         reduced_decode: Decode large JPEGs at 1/2, 1/4 or 1/8 size, never below `image_size`.
@@ -87,7 +94,7 @@ class ImageFolderSequence(StreamSequence):
         class_names: Sequence[str] | None = None,
         color_mode: str | None = "rgb",
         batch_size: int | None = Options.batch_size,
-        image_size: tuple[int, int] | int | None = (256, 256),
+        image_size: tuple[int, int] | int | None = _USUAL_SIZE,
         shuffle: bool = Options.shuffle,
         seed: int | None = None,
         validation_split: float | None = None,
@@ -130,7 +137,7 @@ class ImageListSequence(ListSequence):
     Args:
         paths: The files. Missing ones are reported here, unless `on_error="skip"`.
         labels: One per file: class names, integers, numbers, rows of numbers, lists of tags,
-            arrays of tokens, or the paths of target images.
+            arrays of tokens, or the paths of target images. A dict of such lists makes `y` a dict.
         image_size: `(height, width)`, or `None` to keep the stored size.
         target_options: For target images, the image options that differ from the inputs'.
         **options: The list options below, the image options of `ImageFolderSequence`, and the
@@ -159,7 +166,7 @@ class ImageListSequence(ListSequence):
         paths: Any,
         labels: Any = None,
         *,
-        image_size: tuple[int, int] | int | None = (256, 256),
+        image_size: tuple[int, int] | int | None = _USUAL_SIZE,
         target_options: dict[str, Any] | None = None,
         **options: Any,
     ) -> None:
@@ -167,7 +174,9 @@ class ImageListSequence(ListSequence):
         listed = ListOptions.take(options)
         options["image_size"] = image_size
         chosen = split_image_options(self, options)
-        table, found, weights = listed.read(paths, labels, IMAGE_FILES, targets=True)
+        table, found, weights, inputs, columns = listed.read(
+            paths, labels, IMAGE_FILES, targets=True
+        )
         source: ImageSource
         if isinstance(found, PathTable):
             if unknown := (target_options or {}).keys() - set(IMAGE_OPTION_NAMES):
@@ -175,14 +184,18 @@ class ImageListSequence(ListSequence):
                     f"`target_options` takes image options, not {some_of(unknown)}."
                 )
             reader = ImageReader(
-                ImageOptions(**chosen | (target_options or {})), sample_headers(found)
+                ImageOptions(**chosen).changed(target_options or {}), sample_headers(found)
             )
-            source = PairSource(table, found, ImageOptions(**chosen), reader, weights)
+            source = PairSource(
+                table, found, ImageOptions(**chosen), reader, weights, target_options
+            )
         elif target_options:
             raise ArgumentError('`target_options` needs images as labels: `label_mode="image"`.')
         else:
             source = ImageSource(table, ImageOptions(**chosen), found, weights)
+        source.add_inputs("image", inputs)
         super().__init__(source, **options)
+        self._ks_loader.columns = columns
 
 
 class SegmentationSequence(StreamSequence):
@@ -222,7 +235,7 @@ class SegmentationSequence(StreamSequence):
         self,
         images: Any,
         masks: Any,
-        image_size: tuple[int, int] | int | None = (256, 256),
+        image_size: tuple[int, int] | int | None = _USUAL_SIZE,
         *,
         mask_suffix: str = "",
         image_suffix: str = "",

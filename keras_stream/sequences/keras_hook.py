@@ -25,7 +25,7 @@ import keras
 from keras_stream.errors import BackendError
 from keras_stream.loader.loader import HasLoader, Loader
 from keras_stream.loader.passes import Cursor
-from keras_stream.sequences.backends import CtcCheck
+from keras_stream.sequences.model_checks import ModelChecks
 
 CHECKPOINT_COUNTERS = ("_batches_seen_since_last_saving", "_last_batch_seen")
 """What `ModelCheckpoint` counts when it saves every few steps."""
@@ -85,7 +85,7 @@ def install() -> None:
         @functools.wraps(construct)
         def __init__(self: Any, *arguments: Any, **keywords: Any) -> None:
             for given in (*arguments, *keywords.values()):
-                if isinstance(check := getattr(given, "keras_stream_check", None), CtcCheck):
+                if isinstance(check := getattr(given, "keras_stream_check", None), ModelChecks):
                     check.watch(calling_model())
             construct(self, *arguments, **keywords)
             adapter = self.data_adapter if _has(self, "data_adapter") else self
@@ -104,7 +104,7 @@ class _Hook:
         self._adapter, self._kind, self._check = (
             weakref.ref(adapter),
             type(adapter),
-            CtcCheck(model),
+            ModelChecks(model),
         )
         self._model = (lambda: None) if model is None else weakref.ref(model)
         self.feed: Callable[[], Callable[[], Iterator[Any]] | None] = lambda: None
@@ -215,6 +215,27 @@ def calls_epoch_hook() -> bool:
         and frame.f_back.f_globals.get("__name__", "").startswith("keras.")
         for frame, _ in _calling(keras.utils.PyDataset)
     )
+
+
+def refuse_keras_hub() -> None:
+    """KerasHub's tasks make one array of all that is not tf.data or Grain."""
+    passing = (
+        "keras_stream.",
+        "numpy.",
+        "tensorflow.",
+        "optree.",
+        "keras.src.tree",
+        "keras.src.backend",
+        "keras.src.ops",
+    )
+    modules = (str(frame.f_globals.get("__name__")) for frame in _callers())
+    caller = next((name for name in modules if not name.startswith(passing)), "")
+    if caller.startswith("keras_hub.") and current_read.get() is None:
+        raise BackendError(
+            "A KerasHub task takes no PyDataset, and would read all of this one into memory. Write "
+            "`task.fit(train.to_tf_dataset(), validation_data=validation.to_tf_dataset())`, and "
+            "`ks.predict(task, seq)` to predict."
+        )
 
 
 def builds_model() -> bool:

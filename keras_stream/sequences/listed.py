@@ -1,16 +1,19 @@
 """What the sequences that take a list of files share."""
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from keras_stream._util.checks import check_choice
+from keras_stream._util.checks import check_choice, check_kind
 from keras_stream.data.tables.file_lists import read_table
+from keras_stream.data.tables.other_columns import TableFiles, TableOrigin
 from keras_stream.data.tables.table import Column
 from keras_stream.errors import ArgumentError
 from keras_stream.sequences.stream import StreamSequence
+from keras_stream.storage.listing import as_path
+from keras_stream.storage.local import storage_for
 
 
 class ListSequence(StreamSequence):
@@ -21,13 +24,14 @@ class ListSequence(StreamSequence):
         cls,
         table: Any,
         path_column: str | int,
-        label_columns: str | int | Sequence[str | int] | None = None,
+        label_columns: Any = None,
         directory: str | os.PathLike[str] | None = None,
         *,
         weight_column: str | int | None = None,
         decimal: str | None = None,
         delimiter: str | None = None,
         encoding: str | None = None,
+        input_columns: Any = None,
         **options: Any,
     ) -> Self:
         """Read the files and labels from a CSV, TSV or space-separated file, or a DataFrame.
@@ -40,12 +44,16 @@ class ListSequence(StreamSequence):
             table: A DataFrame, or a path. The file may be compressed with gzip.
             path_column: The column of file names. They may lack the extension or use backslashes.
                 Columns may be given by number, from 0; for a file without a header, all must be.
-            label_columns: One column, or a list of numeric or one-hot columns.
+            label_columns: One column, or a list of numeric or one-hot columns. A dict from
+                the names of outputs to such makes `y` a dict; `label_mode`, `class_names` and
+                `label_separator` may then be dicts too.
             directory: Where relative paths start. By default the current folder, or the table's.
             weight_column: A column of sample weights.
             decimal: `"."` or `","`, for the rare column that reads either way, such as `1,234`.
             delimiter: The character between cells. `" "` stands for any run of spaces.
             encoding: Such as `"cp1251"`, for a file that is not Unicode.
+            input_columns: Make `x` a dict of "image" (or "audio") and these columns. In a dict from
+                names to columns, a list of columns gives a float32 row.
             **options: The constructor's, such as `label_mode` and `label_separator`.
 
         Example:
@@ -54,22 +62,43 @@ class ListSequence(StreamSequence):
         seq = ks.ImageListSequence.from_table("labels.csv", "file", "animal", directory="photos")
         ```
         """
-        several = np.iterable(label_columns) and not isinstance(label_columns, str)
-        names: Any = list(label_columns) if several else label_columns  # type: ignore[arg-type]
-        wanted = [path_column, *(names if several else [names]), weight_column]
-        is_gap = path_column is None or (several and (not names or None in names))
-        if is_gap or not all(isinstance(c, Hashable) for c in wanted):
+        if isinstance(input_columns, list | tuple | str):
+            listed = [input_columns] if isinstance(input_columns, str) else input_columns
+            input_columns = {str(column): column for column in listed}
+        check_kind("input_columns", input_columns, Mapping | None, "a list of columns, or a dict")
+        inputs = {str(name): _columns(it) for name, it in (input_columns or {}).items()}
+        is_dict = isinstance(label_columns, Mapping)
+        outputs = label_columns if is_dict else {} if label_columns is None else {"": label_columns}
+        outputs = {name: _columns(it) for name, it in outputs.items()}
+        wanted: list[Any] = [path_column, *([] if weight_column is None else [weight_column])]
+        for names in (*outputs.values(), *inputs.values()):
+            wanted += (names or [None]) if isinstance(names, list) else [names]
+        if not all(isinstance(it, Hashable) and it is not None for it in wanted):
             raise ArgumentError(
                 "`path_column` and `weight_column` each name one column, and `label_columns` one "
                 f"or a list. Received: {[path_column, label_columns, weight_column]!r:.300}."
             )
         check_choice("decimal", decimal, (None, ".", ","))
-        wanted = [column for column in wanted if column is not None]
-        read = read_table(table, wanted, options.get("storage_options"), delimiter, encoding)
+        how = options.get("storage_options"), delimiter, encoding
+        read = read_table(table, wanted, *how)
         read.decimal = decimal
         if weight_column is not None:
             options["sample_weight"] = Column(read, weight_column)
-        labels = None if names is None else Column(read, names)
+        labels = {name: Column(read, names) for name, names in outputs.items()}
+        place = (
+            table
+            if hasattr(table, "columns")
+            else storage_for(str(table), how[0]).locate(as_path("table", table))
+        )
+        origin = TableOrigin(place, wanted, how, read.lines, read.columns[path_column])
+        columns = {name: Column(read, names) for name, names in inputs.items()}
+        files = TableFiles(read, path_column, origin, columns)
         build: Any = cls
-        sequence: Self = build(Column(read, path_column), labels, directory=directory, **options)
+        sequence: Self = build(
+            files, labels if is_dict else labels.get(""), directory=directory, **options
+        )
         return sequence
+
+
+def _columns(given: Any) -> Any:
+    return list(given) if np.iterable(given) and not isinstance(given, str) else given

@@ -4,20 +4,32 @@ import contextlib
 import dataclasses
 import os
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_stream._util.checks import check_kind
+from keras_stream._util.checks import check_integer, check_kind
 from keras_stream._util.files import atomic_file
 from keras_stream._util.progress import progress_bar
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import (
+    Array,
+    Tree,
+    leaves,
+    leaves_with_paths,
+    map_leaves,
+    map_with_paths,
+)
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
-from keras_stream.loader.loader import loader_of
+from keras_stream.loader.loader import Loader, loader_of
+from keras_stream.loader.steps import Step, UserStep
+from keras_stream.order.samplers import as_array
 from keras_stream.sequences.dataset import iterate, with_loader
+from keras_stream.sequences.model_checks import ModelChecks
 from keras_stream.sequences.stream import StreamSequence
+from keras_stream.source import Labelled, Source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +38,8 @@ class Predictions:
 
     keys: list[str]
     values: Any
+    labels: Any = None
+    indices: Any = None
 
 
 class _InMemory:
@@ -86,6 +100,8 @@ def predict(
     out: str | os.PathLike[str] | None = None,
     *,
     verbose: bool = True,
+    augment: Any = None,
+    passes: int = 1,
 ) -> Predictions:
     """Predict every sample once, in sample order, whatever `shuffle`, `augment` and skipping.
 
@@ -95,11 +111,15 @@ def predict(
         out: A `.npy` file to stream the values to, so that they need not fit in memory. A model
             with several outputs gets a file for each, such as `out.0.npy`.
         verbose: Show progress.
+        augment: A function like that of a sequence, to run on each sample. It follows the seed of
+            the sequence.
+        passes: Average the predictions for this many draws of `augment`.
 
     Returns:
         An object with `keys`, a list of file paths or sample keys, and `values`, an array (mapped
         from disk with `out`) or the model's structure of arrays. Outputs whose shape varies come as
-        a list with one array per sample.
+        a list with one array per sample. `indices` has each sample's place in `seq.ordered()`, and
+        `labels` its label as in `seq.labels`, or else as in the batches; masks are left out.
 
     Example:
 
@@ -117,19 +137,18 @@ def predict(
     check_kind("out", out, str | os.PathLike | None, "the path of a .npy file")
     if out is not None and (Path(out).suffix != ".npy" or not Path(out).parent.is_dir()):
         raise ArgumentError(f"`out` must be a .npy file in an existing folder. Received: {out!r}.")
-    loader = loader_of(seq).each_once(shuffle=False)
-    latest: list[Array] = []
-    loader.observers.append(lambda delivery: latest.append(delivery.rows))
-    keys: list[str] = []
+    loaders = _loaders(loader_of(seq), augment, check_integer("passes", passes, 1))
+    source, samples = loaders[0].source, as_array(loaders[0].batches.share.samples)
+    listed = source.labels() if isinstance(source, Labelled) else None
+    rows_read: list[Array] = []
+    labels_read: list[Tree] = []
     sinks: list[_InMemory | _OnDisk] = []
     with (
         contextlib.ExitStack() as files,
-        progress_bar("Predicting", "batches", len(loader), verbose) as bar,
+        progress_bar("Predicting", "batches", len(loaders[0]), verbose) as bar,
     ):
-        for batch in iterate(with_loader(seq, loader), for_model=True):
-            rows = latest[-1]
-            latest.clear()
-            outputs = model.predict_on_batch(batch[0] if isinstance(batch, tuple) else batch)
+        for each in zip(*(_predicted(model, seq, loader) for loader in loaders), strict=True):
+            (rows, y, _), outputs = each[0], _averaged(each, source, augment)
             if not sinks:
                 sinks = [
                     _sink(out, place, files) for place, _ in keras.tree.flatten_with_path(outputs)
@@ -142,10 +161,77 @@ def predict(
                     )
                 if len(rows):  # Otherwise the batch only stood in for bad samples.
                     sink.add(np.asarray(values))
-            keys += map(loader.source.key, rows.tolist())
+            rows_read.append(rows)
+            if listed is None and len(rows) and all(np.ndim(it) <= 2 for it in leaves(y)):
+                labels_read.append(map_leaves(np.array, y))
             bar.update(1)
-    results = iter([sink.result() for sink in sinks])
-    return Predictions(keys, keras.tree.map_structure(lambda _: next(results), outputs))
+    results, rows = iter([sink.result() for sink in sinks]), np.concatenate(rows_read)
+    order = np.argsort(samples)
+    return Predictions(
+        list(map(source.key, rows.tolist())),
+        keras.tree.map_structure(lambda _: next(results), outputs),
+        _joined(labels_read)
+        if listed is None
+        else map_leaves(lambda it: np.asarray(it[rows]), listed),
+        order[samples.searchsorted(rows, sorter=order)],
+    )
+
+
+def _loaders(loader: Loader, augment: Any, passes: int) -> list[Loader]:
+    if augment is not None:
+        return loader.augmented_in_order(augment, passes)
+    if passes > 1:
+        raise ArgumentError(f"`passes={passes}` needs `augment`, or each pass would be the same.")
+    return [loader.each_once(shuffle=False)]
+
+
+def _predicted(
+    model: Any, seq: StreamSequence, loader: Loader
+) -> Iterator[tuple[Array, Tree, Tree]]:
+    """For each batch: its samples' numbers, its labels, and what the model gives."""
+    latest: list[Array] = []
+    loader.observers.append(lambda delivery: latest.append(delivery.rows))
+    check = ModelChecks(model)
+    for batch in iterate(with_loader(seq, loader), for_model=True):
+        x, y, *_ = (*check(batch), None) if isinstance(batch, tuple) else (batch, None)
+        rows = latest[-1]
+        latest.clear()
+        yield rows, y, model.predict_on_batch(x)
+
+
+def _averaged(each: Sequence[tuple[Array, Tree, Tree]], source: Source, augment: Any) -> Tree:
+    rows, _, first = each[0]
+    steps = augment.steps() if isinstance(augment, Step) else ()
+    if any(it.is_random and not isinstance(it, UserStep) for it in steps) and any(
+        np.ndim(output) > 3 for output in keras.tree.flatten(first)
+    ):
+        raise ArgumentError(
+            "`augment` moves the pixels, and the model's output has pixels of its own, which would "
+            "no longer lie where those of the file do. Predict each flip by itself, and undo it."
+        )
+    for other, _, _ in each[1:]:
+        for index in np.setxor1d(rows, other).tolist():
+            raise DataError(
+                f"`augment` failed for {source.key(index)!r} in only some of the passes."
+            )
+    if len(each) == 1:
+        return first
+
+    def mean(*outputs: Array) -> Array:
+        kind = outputs[0].dtype if outputs[0].dtype.kind not in "biu" else np.float32
+        return np.asarray(np.mean(outputs, axis=0, dtype=np.float64).astype(kind))
+
+    return keras.tree.map_structure(mean, *(outputs for _, _, outputs in each))
+
+
+def _joined(batches: list[Tree]) -> Tree:
+    def column(path: Any, _: Array) -> Any:
+        sink = _InMemory()
+        for batch in batches:
+            sink.add(dict(leaves_with_paths(batch))[path])
+        return sink.result()
+
+    return map_with_paths(column, batches[0]) if batches else None
 
 
 def _sink(out: Any, place: tuple[Any, ...], files: contextlib.ExitStack) -> _InMemory | _OnDisk:

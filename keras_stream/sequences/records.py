@@ -1,13 +1,21 @@
 """The sequence for TFRecord shards."""
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from keras_stream._util.trees import Array
 from keras_stream.data.tfrecord.index import DEFAULT_INFLATE_LIMIT
+from keras_stream.data.tfrecord.selection import Selection
 from keras_stream.data.tfrecord.shard_set import ShardSet
-from keras_stream.data.tfrecord.source import RecordSource, Selection
+from keras_stream.data.tfrecord.source import RecordSource
+from keras_stream.errors import ArgumentError
+from keras_stream.loader.loader import Loader
 from keras_stream.loader.options import Options
+from keras_stream.sequences.batch_layers import checked_options
 from keras_stream.sequences.images import split_image_options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.workers.supervisor import index_in_parallel
@@ -69,7 +77,7 @@ class TFRecordSequence(StreamSequence):
         **options: Any,
     ) -> None:
         image_options = split_image_options(self, options)
-        checked = Options(**options)
+        checked = checked_options(self, options)
         opened = ShardSet(
             files,
             functools.partial(
@@ -89,8 +97,27 @@ class TFRecordSequence(StreamSequence):
         source = self._make_source(opened, selection, image_options)
         source.verbose = verbose
         super().__init__(source, **options)
+        self._ks_loader.columns = functools.partial(
+            _feature_of_all, opened, features, checked.workers
+        )
 
     def _make_source(
         self, opened: ShardSet, selection: Selection, image_options: dict[str, Any]
     ) -> RecordSource:
         return RecordSource(opened, selection, image_options)
+
+
+def _feature_of_all(opened: ShardSet, features: Any, workers: Any, name: str) -> Array:
+    """One pass over the records for one small feature. A bad record gets another one's value."""
+    source = RecordSource(opened, Selection(name, features=features), {})
+    if source.shape_of(name) not in ((), (1,)):
+        raise ArgumentError(
+            f"Feature {name!r} has shape {source.shape_of(name)}; expected one value a record."
+        )
+    options = Options(1024, shuffle=False, seed=0, workers=workers, on_error="skip")
+    with contextlib.closing(Loader(source, options)) as loader:
+        read = [(batch.rows, batch.values[0].ravel()) for batch in loader if batch.values]
+    rows, values = map(np.concatenate, zip(*read, strict=True))
+    column = np.full(len(source), values[0], values.dtype)
+    column[rows] = values
+    return column

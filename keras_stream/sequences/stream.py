@@ -1,27 +1,39 @@
 """The base class of all sequences."""
 
 import os
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
 import keras
 import numpy as np
 
-from keras_stream._util.checks import check_choice
-from keras_stream._util.trees import Array
+from keras_stream._util.checks import check_choice, check_kind
+from keras_stream._util.trees import map_leaves
 from keras_stream.data.user import UserSource
 from keras_stream.errors import ArgumentError, ArgumentTypeError
+from keras_stream.loader import strata, subsets
 from keras_stream.loader.fetcher import Skipped
 from keras_stream.loader.loader import Loader
-from keras_stream.loader.options import Options
 from keras_stream.order.samplers import as_array
 from keras_stream.preview import DEFAULT_COUNT, DEFAULT_SIZE, Preview, draw
 from keras_stream.sequences import summary
-from keras_stream.sequences.dataset import LoaderDataset, with_loader
+from keras_stream.sequences.batch_layers import checked_options
 from keras_stream.sequences.hosts import find_hosts
-from keras_stream.source import Source, Stored
+from keras_stream.sequences.views import Views
+from keras_stream.source import Decodes, Source, Stored
 
 
-class StreamSequence(LoaderDataset):
+class _Fact:
+    """A property that gives way where a user's subclass has an attribute of its name."""
+
+    def __init__(self, getter: Callable[[Any], Any]) -> None:
+        self._getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, sequence: Any, kind: type) -> Any:
+        return self if sequence is None else self._getter(sequence)
+
+
+class StreamSequence(Views):
     """A `keras.utils.PyDataset` that reads any source of samples on worker processes.
 
     A batch is `(x, y)`, `(x, y, sample_weight)` or `(x,)`, as NumPy arrays in the data's own
@@ -51,12 +63,16 @@ class StreamSequence(LoaderDataset):
             labels.
         augment: `fn(x, y, rng) -> (x, y)` after `transform`, but not in `ordered()` views. `rng`
             is a `numpy.random.Generator` that depends only on the seed, pass and sample.
+        batch_transform: `fn(x, y) -> (x, y)` for each batch, a Keras layer, or a list of those.
+        batch_augment: Likewise, but `fn(x, y, rng)`, after `batch_transform` and not in `ordered()`
+            views. Keras's image layers, such as `MixUp`, get labels and masks too.
         on_error: `"raise"`, or `"skip"` to leave bad samples out and list them in `skipped`.
         timeout: Seconds after which a read counts as a bad sample. No limit by default.
         pad_to_largest: Pad samples of different shapes to the largest in their batch.
         pad_value: What fills padding: a number for all parts, or a dict such as `{"y": 0}`, with
             "x", "y" or names of parts. By default 0, but -1 for signed integer labels.
-        balance: Draw each class equally often. A pass keeps its length.
+        balance: Draw each class equally often. A pass keeps its length. Of several outputs,
+            name one.
         buckets: Batch samples of similar length together and pad them to their bucket's bound: a
             number of equally full buckets, or a list of bounds.
         cache: A folder, or True for the user's cache folder. The first pass stores each decoded and
@@ -89,14 +105,14 @@ class StreamSequence(LoaderDataset):
                 "which gives batches. To convert it, drop the base class and the batching: let "
                 "`__len__` return the number of samples and `__getitem__(i)` return one (x, y)."
             )
-        checked = Options.from_keywords(type(self).__name__, options)
+        checked = checked_options(self, options)
         source = source if isinstance(source, Source) else UserSource(source)
         super().__init__(Loader(source, checked, find_hosts))
 
     @property
     def num_samples(self) -> int:
         """The number of samples, or this host's share of them. `len(seq)` counts batches."""
-        return len(self._ks_loader.batches.share.samples)
+        return self._ks_loader.batches.share.size
 
     @property
     def batch_size(self) -> int | None:
@@ -109,16 +125,17 @@ class StreamSequence(LoaderDataset):
         return self._ks_loader.fetcher.workers.size
 
     @property
-    def class_names(self) -> list[str] | None:
-        """The name of each class number, or `None`."""
-        names = self._ks_loader.class_names
+    def class_names(self) -> Any:
+        """The name of each class number, or `None`. For several outputs, a dict of such lists."""
+        if isinstance(names := self._ks_loader.class_names, dict):
+            return {output: list(own) for output, own in names.items()}
         return None if names is None else list(names)
 
     @property
-    def labels(self) -> Array | None:
+    def labels(self) -> Any:
         """The label of each sample, in the order of `ordered()`. Classes are given as numbers."""
-        labels = self._ks_loader.labels()
-        return None if labels is None else labels[as_array(self._ks_loader.batches.share.samples)]
+        indices = as_array(self._ks_loader.batches.share.samples)
+        return map_leaves(lambda labels: labels[indices], self._ks_loader.labels())
 
     @property
     def file_paths(self) -> list[str] | None:
@@ -131,50 +148,25 @@ class StreamSequence(LoaderDataset):
         """The samples left out so far by `on_error="skip"`, each with `key` and `reason`."""
         return self._ks_loader.fetcher.reports.skipped(self._ks_loader.samples)
 
-    def ordered(self) -> Self:
-        """Return a view with no shuffle, `balance` or `augment`, on the same workers.
+    @_Fact
+    def training(self) -> bool:
+        """False in validation and `ordered()` views, where nothing is drawn at random."""
+        return self._ks_loader.random
 
-        Example:
+    @_Fact
+    def decode_options(self) -> dict[str, Any] | None:
+        """What makes `load_image` or `load_audio` decode as this does, as a dict fit for JSON."""
+        sources = (own.source for own in self._ks_loader.pipeline.all() if not own.sides)
+        first, *others = (
+            it.decode_options() if isinstance(it, Decodes) else None for it in sources
+        )
+        return first if all(other == first for other in others) else None
 
-        ```python
-        predictions = model.predict(seq.ordered())  # In the order of `seq.file_paths`.
-        ```
-        """
-        return with_loader(self, self._ks_loader.view(ordered=True))
-
-    def split(
-        self,
-        validation_fraction: float,
-        *,
-        stratify: bool = True,
-        groups: Any = None,
-        seed: int = 0,
-    ) -> tuple[Self, Self]:
-        """Return disjoint training and validation views; the second is `ordered()`.
-
-        The split depends only on the samples' keys, labels and groups and on this `seed`, so a
-        later script gets the same one, also after the data has moved.
+    def class_weights(self, output: str | None = None) -> dict[int, float]:
+        """Return weights for `fit(class_weight=...)` that give each class the same total.
 
         Args:
-            validation_fraction: The share of samples for validation, rounded down.
-            stratify: Give each class that share. Only single-class labels are stratified.
-            groups: One value per sample, such as a patient or speaker, in the order of
-                `ordered()`; or a function from a sample's key to that value. No group is on
-                both sides.
-            seed: Chooses the split. It has nothing to do with the sequence's `seed`.
-
-        Example:
-
-        ```python
-        train, validation = seq.split(0.2)
-        ```
-        """
-        training, validation = self._ks_loader.split(validation_fraction, stratify, groups, seed)
-        views = self._ks_loader.view(training), self._ks_loader.view(validation, ordered=True)
-        return with_loader(self, views[0]), with_loader(self, views[1])
-
-    def class_weights(self) -> dict[int, float]:
-        """Return weights for `fit(class_weight=...)` that give each class the same total.
+            output: Which of several outputs has the classes.
 
         Example:
 
@@ -182,8 +174,10 @@ class StreamSequence(LoaderDataset):
         model.fit(seq, class_weight=seq.class_weights())
         ```
         """
-        classes = self._ks_loader.require_classes("class_weights()")[
-            as_array(self._ks_loader.samples)
+        check_kind("output", output, str | None, "the name of an output")
+        loader = self._ks_loader
+        classes = strata.require_classes(loader, "class_weights()", output)[
+            as_array(loader.samples)
         ]
         present, counts = np.unique(classes, return_counts=True)
         weights = len(classes) / (len(present) * counts)
@@ -200,8 +194,8 @@ class StreamSequence(LoaderDataset):
         """Draw the first samples of the next pass, as the model will get them, and use none up.
 
         The grid shows images, masks over their images, or waveforms, with labels and keys. A
-        notebook shows the result inline. Samples are read in the calling process; what a subclass
-        does to whole batches in `__getitem__` is not shown.
+        notebook shows the result inline. Samples are read in the calling process. It shows what
+        `batch_augment` does, but not what a subclass does in `__getitem__`.
 
         Args:
             path: Also save the picture to this file.
@@ -286,5 +280,5 @@ class StreamSequence(LoaderDataset):
             )
         if validation_split:
             validates = subset == "validation"
-            half = self._ks_loader.split(validation_split)[validates]
+            half = subsets.split(self._ks_loader, validation_split)[validates]
             self._adopt(self._ks_loader.view(half, ordered=validates))

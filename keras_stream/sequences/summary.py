@@ -30,7 +30,7 @@ def _read_parts(loader: Loader) -> dict[str, str]:
     varying = finished_axes(source, {path: part.varying for path, part in known.items()})
     for index in take(samples, spread(len(samples), _SAMPLES_TRIED)):
         with contextlib.suppress(Exception):
-            ((_, _, sample, _, _),) = loader.read_here(np.array([index]))
+            (_, _, sample, _, _), *_ = loader.read_here(np.array([index]))
             assert sample is not None
             parts = {}
             for path, value in leaves_with_paths(finish_one(source, sample)):
@@ -58,6 +58,8 @@ def _parts(loader: Loader) -> dict[str, str]:
 
 def _classes(loader: Loader, limit: int, with_counts: bool) -> str:
     names, source = loader.class_names or [], loader.source
+    if isinstance(names, dict):
+        return ", ".join(f"{len(own):,} for {output!r}" for output, own in names.items())
     classes = source.classes() if with_counts and isinstance(source, Labelled) else None
     if classes is None:
         return f"{len(names):,} ({some_of(names, limit=limit)})"
@@ -73,12 +75,14 @@ def _facts(sequence: Any, in_full: bool) -> dict[str, str]:
     with contextlib.suppress(Exception):
         loader = loader_of(sequence)
         share, workers, options = loader.batches.share, loader.fetcher.workers, loader.options
-        facts["samples"] = f"{len(share.samples):,} in {counted(share.steps, 'batch', 'batches')}"
+        facts["samples"] = f"{share.size:,} in {counted(share.steps, 'batch', 'batches')}"
         if loader.class_names:
             facts["classes"] = _classes(loader, 20 if in_full else 5, in_full)
         facts.update(_parts(loader))
         order = "balanced" if options.balance else "shuffled" if options.shuffle else "fixed"
-        facts["order"] = order + ", augmented" * (loader.random and options.augment is not None)
+        order = "mixed" if loader.active_mixing else order
+        augments = options.augment is not None or options.batch_augment is not None
+        facts["order"] = order + ", augmented" * (loader.random and augments)
         kind = ("process", "processes") if workers.uses_processes else ("thread", "threads")
         facts["workers"] = counted(workers.size, *kind) if workers.size else "none"
         caches = [pipeline.cache for pipeline in loader.pipeline.all() if pipeline.cache]

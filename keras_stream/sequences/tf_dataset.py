@@ -21,9 +21,9 @@ from keras_stream._util.trees import (
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.loader import Loader, loader_of
 from keras_stream.order.splits import Hosts, names_digest
-from keras_stream.sequences.backends import CtcCheck
 from keras_stream.sequences.dataset import LoaderDataset, for_keras, with_loader
 from keras_stream.sequences.hosts import compare_facts
+from keras_stream.sequences.model_checks import ModelChecks
 
 
 def to_tf_dataset(seq: LoaderDataset, strategy: Any) -> Any:
@@ -61,7 +61,7 @@ def to_tf_dataset(seq: LoaderDataset, strategy: Any) -> Any:
 def _dataset(seq: LoaderDataset, parts: int) -> Any:
     """With `parts`, each batch is cut into one for each of the host's devices."""
 
-    check = CtcCheck()
+    check = ModelChecks()
 
     def batches() -> Iterator[Tree]:
         for batch in map(check, seq):

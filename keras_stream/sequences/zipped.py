@@ -1,13 +1,18 @@
 """Unpaired sequences, side by side."""
 
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from keras_stream.errors import ArgumentError, ArgumentTypeError
-from keras_stream.loader.loader import changes_batches, loader_of
+from keras_stream._util.checks import check_integer
+from keras_stream.errors import ArgumentError
 from keras_stream.loader.options import Options
 from keras_stream.loader.zipped import inherited_options, zip_loaders
+from keras_stream.order.samplers import derive_key
+from keras_stream.sequences.batch_layers import checked_options
 from keras_stream.sequences.dataset import LoaderDataset
 from keras_stream.sequences.hosts import find_hosts
+from keras_stream.sequences.joined import side_loaders
 from keras_stream.sequences.stream import StreamSequence
 
 
@@ -34,44 +39,80 @@ class ZipSequence(StreamSequence):
     ```
     """
 
+    _decoding: Mapping[str, Any] = {}
+
     def __init__(self, *sequences: StreamSequence, **options: Any) -> None:
-        if len(sequences) < 2 or not all(isinstance(side, StreamSequence) for side in sequences):
-            raise ArgumentTypeError(
-                "ZipSequence takes two or more keras_stream sequences. "
-                f"Received: {[type(side).__name__ for side in sequences]}."
-            )
-        for side in filter(changes_batches, sequences):
-            raise ArgumentError(
-                f"{type(side).__name__} changes batches in `__getitem__`, which a ZipSequence "
-                f"would not call. Move that into `transform`."
-            )
+        loaders = side_loaders("ZipSequence", sequences, 2)
         self._sides, self._given = sequences, dict(options)
-        loaders = list(map(loader_of, sequences))
-        options = {**inherited_options([it.options for it in loaders], options), **options}
-        checked = Options.from_keywords(type(self).__name__, options)
+        inherited = inherited_options([it.options for it in loaders], options, "ZipSequence")
+        checked = checked_options(self, inherited | options)
         LoaderDataset.__init__(self, zip_loaders(loaders, checked, find_hosts))
+
+    def with_options(self, **options: Any) -> Self:
+        view = super().with_options(**options)
+        shared = {name: it for name, it in options.items() if hasattr(Options, name)}
+        view._given = self._given | shared
+        view._decoding = {
+            **self._decoding,
+            **{n: it for n, it in options.items() if n not in shared},
+        }
+        return view
+
+    def ordered(self, seed: int | None = None) -> Self:
+        if seed is None:
+            return super().ordered()
+        seeds = (derive_key(check_integer("seed", seed, 0), n) for n in itertools.count())
+        return self._of([side.ordered(next(seeds)) for side in self._sides]).ordered()
+
+    def subset(self, selection: Any) -> Self:
+        raise ArgumentError(
+            "A zip has no samples of its own. Take subsets of its sides, and zip those."
+        )
+
+    def sample(self, count: int, seed: int = 0) -> Self:
+        return self._of([side.sample(count, seed) for side in self._sides])
 
     def split(
         self,
         validation_fraction: float,
         *,
-        stratify: bool = True,
+        stratify: Any = True,
         groups: Any = None,
         seed: int = 0,
+        shuffle: bool = True,
+        gap: int = 0,
     ) -> tuple[Self, Self]:
-        """Split each side by itself. `groups` must be a function of a sample's key.
+        """Split each side by itself. `groups` must be a name, or a function of a sample's key.
 
         Example:
 
         ```python
         train, validation = ks.ZipSequence(seq, seq).split(0.2)
+        validation = validation.ordered(seed=0)  # Or each sample would be paired with itself.
         ```
         """
-        halves = [
-            side.split(validation_fraction, stratify=stratify, groups=groups, seed=seed)
-            for side in self._sides
+        how: Any = {
+            "stratify": stratify,
+            "groups": groups,
+            "seed": seed,
+            "shuffle": shuffle,
+            "gap": gap,
+        }
+        return self._zip_pair([side.split(validation_fraction, **how) for side in self._sides])
+
+    def folds(
+        self, count: int, *, stratify: Any = True, groups: Any = None, seed: int = 0
+    ) -> list[tuple[Self, Self]]:
+        each = [
+            side.folds(count, stratify=stratify, groups=groups, seed=seed) for side in self._sides
         ]
-        train, validation = (
-            type(self)(*sides, **self._given) for sides in zip(*halves, strict=True)
-        )
+        return list(map(self._zip_pair, zip(*each, strict=True)))
+
+    def _zip_pair(self, halves: Sequence[Any]) -> tuple[Self, Self]:
+        train, validation = map(self._of, zip(*halves, strict=True))
         return train, validation.ordered()
+
+    def _of(self, sides: Sequence[StreamSequence]) -> Self:
+        zipped = type(self)(*sides, **self._given)
+        zipped = zipped.with_options(**self._decoding) if self._decoding else zipped
+        return zipped if self._ks_loader.random else zipped.ordered()

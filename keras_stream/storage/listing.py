@@ -126,14 +126,15 @@ class Listing:
         def runs(names: list[str]) -> Iterator[tuple[str, list[str]]]:
             for name in names:
                 counts.append(0)
-                for folder, files in self._walk(name):
+                for folder, files in self._walk(name) if name in present else ():
                     counts[-1] += len(files)
                     yield folder, files
 
         with progress_bar("Listing", "files", show=self._verbose) as self._bar:
             loose, subfolders = self._scan("")
-            names = self._choose_classes(sorted(entry.name for entry in subfolders), class_names)
-            self._expect(names)
+            present = {entry.name for entry in subfolders}
+            names = self._choose_classes(sorted(present), class_names)
+            self._expect(name for name in names if name in present)
             paths = PathTable(self._storage, self._root, runs(names))
         if not len(paths) and self._turn_to_rare():
             return self.by_class(class_names)
@@ -149,7 +150,9 @@ class Listing:
                 f"Left out {counted(len(loose), self._kind.noun)} in {self.directory!r} that are "
                 f"in no class folder: {some_of(loose)}."
             )
-        if empty := [name for name, count in zip(names, counts, strict=True) if not count]:
+        if empty := [
+            name for name, count in zip(names, counts, strict=True) if not count and name in present
+        ]:
             warn(
                 f"These class folders of {self.directory!r} hold no {self._kind.noun}s but still "
                 f"get a class number: {some_of(empty)}. Remove them, or pass `class_names`."
@@ -167,10 +170,20 @@ class Listing:
     def _choose_classes(self, found: list[str], wanted: Sequence[str] | None) -> list[str]:
         if (names := check_class_names(wanted)) is None:
             return found
-        if unknown := sorted(set(names) - set(found)):
+        absent, unlisted = sorted(set(names) - set(found)), sorted(set(found) - set(names))
+        lower = [name.lower() for name in unlisted[:2000]]
+        is_misspelt = any(
+            difflib.get_close_matches(it.lower(), lower, 1, 0.75) for it in absent[:50]
+        )
+        if is_misspelt or len(absent) == len(names):
             raise ArgumentError(
                 f"`class_names` must name folders in {self.directory!r}. Not found: "
-                f"{some_of(unknown)}. The folders are: {some_of(found, limit=20)}."
+                f"{some_of(absent)}. The folders are: {some_of(found, limit=20)}."
+            )
+        if absent and unlisted:
+            warn(
+                f"{self.directory!r} has no folder for the classes {some_of(absent)}, and its "
+                f"folders {some_of(unlisted)} are left out, because `class_names` lacks them."
             )
         return names
 

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import itertools
 import queue
 import threading
 import time
@@ -22,6 +23,7 @@ from keras_stream.workers.memory import (
 
 POLL_SECONDS = 0.1
 STUCK_SECONDS = 60.0
+_variant_numbers = itertools.count(1)
 
 
 class Interrupted(Exception):
@@ -40,13 +42,20 @@ class PoolClosed(WorkerError):
         super().__init__("The sequence was closed in the middle of this pass.")
 
 
+class Variant:
+    """Another handler for the same workers. A worker process derives it from the pool's own."""
+
+    def __init__(self, handler: Handler, derive: Callable[[Any], Handler]) -> None:
+        self.handler, self.derive, self.number = handler, derive, next(_variant_numbers)
+
+
 class Job:
     """A task and, once it is done, its outcome."""
 
-    __slots__ = ("careful", "done", "error", "task", "value")
+    __slots__ = ("careful", "done", "error", "task", "value", "variant")
 
-    def __init__(self, task: Any, careful: bool = False) -> None:
-        self.task = task
+    def __init__(self, task: Any, careful: bool = False, variant: Variant | None = None) -> None:
+        self.task, self.variant = task, variant
         self.careful = careful
         self.done = False
         self.value: Any = None
@@ -108,7 +117,9 @@ def _run_here(handler: Handler, job: Job, workspace: Workspace) -> Any:
     """Run a task in this process, with the same buffers and results as on a worker process."""
     value = None
     try:
-        value = workspace.run(handler, job.task, job.careful)
+        value = workspace.run(
+            job.variant.handler if job.variant else handler, job.task, job.careful
+        )
     finally:
         packed, segments = workspace.pack(value)
         workspace.mark(IDLE)

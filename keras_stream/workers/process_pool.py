@@ -34,9 +34,10 @@ from keras_stream.workers.pool import (
     Job,
     Pool,
     PoolClosed,
+    Variant,
     Watch,
 )
-from keras_stream.workers.shipping import ship
+from keras_stream.workers.shipping import as_message, ship
 
 # A fresh interpreter: fork is unsafe beside TensorFlow and JAX, and spawn re-runs `__main__`.
 _BOOTSTRAP = (
@@ -60,6 +61,7 @@ _ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
 }
 _EXIT_SECONDS = 2.0
+_MOST_VARIANTS = 32
 
 
 class WorkerProcess:
@@ -68,6 +70,7 @@ class WorkerProcess:
     def __init__(self, shipped: Packed, shared: list[Segment]) -> None:
         self.jobs: deque[Job] = deque()
         self._bans_sent = 0
+        self._variants = {0}
         self.segments: dict[int, Segment] = {}
         self.returned: deque[Segment] = deque()
         marker = Segment.shared(MARKER_BYTES)
@@ -80,12 +83,18 @@ class WorkerProcess:
         self.channel = Channel(ours)
         self.channel.send(shipped, [marker, *shared])
 
-    def assign(self, job: Job, banned: Banned) -> None:
+    def assign(self, job: Job, banned: Banned, recipe: Any) -> None:
+        number, forget = job.variant.number if job.variant else 0, False
+        if number in self._variants:
+            recipe = None
+        elif forget := len(self._variants) > _MOST_VARIANTS:
+            self._variants = {0}
+        self._variants.add(number)
         returned = [self.returned.popleft().handle.number for _ in range(len(self.returned))]
         self.jobs.append(job)
         bans = list(banned.items())[self._bans_sent :] if len(banned) > self._bans_sent else []
         self._bans_sent += len(bans)
-        self.channel.send((job.task, job.careful, bans, returned))
+        self.channel.send((job.task, number, job.careful, bans, returned, recipe, forget))
 
     def stop(self) -> None:
         self.process.kill()
@@ -176,6 +185,7 @@ class ProcessPool(Pool):
             gc.collect()  # Models are cycles, and may be all that keeps an old pool running.
         self._banned = banned
         self._shipment = ship("The source or one of your functions", handler)
+        self._recipes: weakref.WeakKeyDictionary[Variant, Any] = weakref.WeakKeyDictionary()
         self._size = size
         self._watch = watch
         self._lock = threading.RLock()
@@ -254,7 +264,10 @@ class ProcessPool(Pool):
         self._selector.register(worker.channel.socket, selectors.EVENT_READ, worker)
 
     def _assign(self, job: Job) -> None:
-        min(self._workers, key=lambda worker: len(worker.jobs)).assign(job, self._banned)
+        if job.variant and job.variant not in self._recipes:  # All workers must get the same.
+            self._recipes[job.variant] = as_message("One of your functions", job.variant.derive)
+        worker = min(self._workers, key=lambda worker: len(worker.jobs))
+        worker.assign(job, self._banned, job.variant and self._recipes[job.variant])
 
     def _pump(self, timeout: float) -> None:
         self._check_open()

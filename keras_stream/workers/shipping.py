@@ -44,6 +44,12 @@ def ship(name: str, value: Any) -> tuple[Packed, list[Segment]]:
     return Packed(pickled, spans), [segment]
 
 
+def as_message(name: str, value: Any) -> tuple[bytes, list[bytearray]]:
+    """The pickle of `value` and its buffers, as they are now."""
+    pickled, buffers = _dump(name, value)
+    return pickled, list(map(bytearray, buffers))
+
+
 def _dump(name: str, value: Any) -> tuple[bytes, list[memoryview]]:
     # Sending the user's code itself can fail on a global that importing its module would recreate.
     with contextlib.suppress(Exception):

@@ -20,6 +20,7 @@ from keras_stream.workers.pool import (
     Pool,
     PoolClosed,
     ThreadPool,
+    Variant,
     Watch,
 )
 from keras_stream.workers.process_pool import ProcessPool
@@ -81,14 +82,16 @@ class Supervisor:
             except Interrupted as stop:
                 deaths[stop.item] += 1
                 self._judge(job, stop, deaths[stop.item])
-                job = pool.submit(Job(job.task, careful=True))
+                job = pool.submit(Job(job.task, True, job.variant))
 
-    def map(self, tasks: Iterable[Any], pool: Pool | None = None) -> Iterator[Any]:
+    def map(
+        self, tasks: Iterable[Any], pool: Pool | None = None, variant: Variant | None = None
+    ) -> Iterator[Any]:
         """Yield the result of each task, with a few more under way."""
         pool = pool or self.pool()
         jobs: deque[Job] = deque()
         for task in tasks:
-            jobs.append(pool.submit(Job(task)))
+            jobs.append(pool.submit(Job(task, variant=variant)))
             if len(jobs) > 2 * self.size:
                 yield self.result(pool, jobs.popleft())
         while jobs:

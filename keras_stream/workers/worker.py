@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import select
 import signal
 import socket
@@ -9,6 +10,7 @@ import sys
 import threading
 import traceback
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from keras_stream.errors import KerasStreamError, WorkerError
@@ -65,32 +67,43 @@ class _Inbox:
             self._waiting.extend(self._channel.receive())
         return self._waiting.popleft()
 
-    def upcoming_tasks(self, count: int) -> list[Any]:
+    def upcoming_tasks(self, count: int, variant: int) -> list[Any]:
         if select.select([self._channel.socket], [], [], 0)[0]:
             self._waiting.extend(self._channel.receive())
-        return [task for (task, *_), _ in itertools.islice(self._waiting, count)]
+        upcoming = itertools.islice(self._waiting, count)
+        return [task for (task, own, *_), _ in upcoming if own == variant]
 
 
 def _serve(channel: Channel) -> None:
     inbox = _Inbox(channel)
     shipped, (marker, *shared) = inbox.take()
-    try:
-        handler = shipped.unpack({part.handle.number: part.as_array() for part in shared})
-    except Exception:
-        channel.send(("broken", traceback.format_exc()))
-        return
+    handlers: dict[int, Any] = {}
+
+    def adopt(number: int, make: Callable[..., Any], *arguments: Any) -> None:
+        try:
+            handlers[number] = make(*arguments)
+        except Exception:
+            channel.send(("broken", traceback.format_exc()))
+            raise EOFError from None
+        channel.send(("ready", sorted(FRAMEWORKS & sys.modules.keys())))
+
+    adopt(0, shipped.unpack, {part.handle.number: part.as_array() for part in shared})
     del shipped
-    channel.send(("ready", sorted(FRAMEWORKS & sys.modules.keys())))
     workspace = Workspace(Segment.shared, Marker(marker.as_array()), isolated=True)
     lent: dict[int, Segment] = {}
     announced: set[int] = set()
     while True:
-        (task, careful, bans, returned), _ = inbox.take()
+        (task, variant, careful, bans, returned, recipe, forget), _ = inbox.take()
+        if forget:
+            handlers = {0: handlers[0]}
+        if recipe:
+            adopt(variant, _derived, handlers[0], *recipe)
+        handler = handlers[variant]
         workspace.banned.update(bans)
         workspace.returned.extend(lent.pop(number) for number in returned)
         workspace.mark(WHOLE_TASK)
         if getattr(handler, "anticipates", False):
-            for upcoming in [task, *inbox.upcoming_tasks(1)]:
+            for upcoming in [task, *inbox.upcoming_tasks(1, variant)]:
                 handler.anticipate(upcoming)
         packed, segments = workspace.pack(_attempt(handler, task, careful, workspace))
         workspace.mark(IDLE)
@@ -102,6 +115,10 @@ def _serve(channel: Channel) -> None:
         for segment in new:
             announced.add(segment.handle.number)
             segment.close_descriptor()
+
+
+def _derived(handler: Any, pickled: bytes, buffers: list[bytearray]) -> Any:
+    return pickle.loads(pickled, buffers=buffers)(handler)
 
 
 def _attempt(

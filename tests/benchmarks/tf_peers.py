@@ -71,9 +71,9 @@ def tuned_for_photos(folder, rate=fit_rate):
     return tuned(folder, rate) | whole
 
 
-def crop_and_flip(content):
+def random_window(shape):
     start, size, _ = tf.image.sample_distorted_bounding_box(
-        tf.io.extract_jpeg_shape(content),
+        shape,
         tf.zeros((0, 0, 4)),
         min_object_covered=0,
         area_range=(0.08, 1),
@@ -81,9 +81,18 @@ def crop_and_flip(content):
         max_attempts=10,
         use_image_if_no_bounding_boxes=True,
     )
+    return start, size
+
+
+def crop(content):
+    start, size = random_window(tf.io.extract_jpeg_shape(content))
     window = tf.concat([start[:2], size[:2]], axis=0)
     image = tf.io.decode_and_crop_jpeg(content, window, **QUICKLY)
-    return tf.image.random_flip_left_right(resized(image))
+    return resized(image)
+
+
+def crop_and_flip(content):
+    return tf.image.random_flip_left_right(crop(content))
 
 
 class PillowDataset(keras.utils.PyDataset):

@@ -1,6 +1,8 @@
 """Arrays that are sliced on their first axis."""
 
-from typing import Any
+import copy
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 
@@ -57,7 +59,7 @@ class ArraySource(LoadsBatches, Labelled, Cached, Changing):
 
     fixed_shapes = True
 
-    def __init__(self, x: Any, y: Any, weight: Any, has_functions: bool) -> None:
+    def __init__(self, x: Any, y: Any, weight: Any) -> None:
         if x is None:
             raise ArgumentError(
                 "`x` must be an array, or a dict or tuple of arrays. Received None."
@@ -78,12 +80,16 @@ class ArraySource(LoadsBatches, Labelled, Cached, Changing):
         in_memory = [store for store in stores if isinstance(store, MemoryStore)]
         held = sum(store.array.nbytes for store in in_memory)
         # Copying rows needs no other process; user code and files do gain from one.
-        self.stays_here = (
-            held > MOST_SHARED_BYTES
-            or (len(in_memory) == len(stores) and not has_functions)
-            or any(not store.travels for store in stores if store not in in_memory)
-        )
         self._in_memory = len(in_memory) == len(stores)
+        self._cannot_travel = held > MOST_SHARED_BYTES or any(
+            not store.travels for store in stores if store not in in_memory
+        )
+        self.stays_here = self._cannot_travel or self._in_memory
+
+    def for_functions(self) -> Self:
+        source = copy.copy(self)
+        source.stays_here = self._cannot_travel
+        return source
 
     def warn_of_inflation(self) -> None:
         for path, store in leaves_with_paths(self._stores):
@@ -121,6 +127,11 @@ class ArraySource(LoadsBatches, Labelled, Cached, Changing):
     def labels(self) -> Array | None:
         store = self._label_store()
         return None if store is None else _rows(store, np.arange(self._length))
+
+    def outputs(self) -> Mapping[str, Array]:
+        stores = self._stores[1] if isinstance(self._stores[1], dict) else {}
+        rows = {name: it for name, it in stores.items() if len(getattr(it, "shape", "...")) <= 2}
+        return {name: _rows(store, np.arange(self._length)) for name, store in rows.items()}
 
     def classes(self) -> Array | None:
         """Labels may be as large as the inputs, so they are looked at a block at a time."""

@@ -47,12 +47,14 @@ class AudioOptions:
     mono: bool = False
     random_window: bool = False
     dtype: str = "float32"
+    channel_axis: bool = True
 
     def __post_init__(self) -> None:
         for name in ("sampling_rate", "output_sequence_length"):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), 1, "None")
         check_flag("mono", self.mono)
+        check_flag("channel_axis", self.channel_axis)
         check_flag("random_window", self.random_window)
         object.__setattr__(self, "dtype", dtype_name(self.dtype))
         check_choice("dtype", self.dtype, ("float32", "int16"))

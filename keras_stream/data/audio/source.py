@@ -1,9 +1,12 @@
 """One audio file per sample."""
 
 import contextlib
+import copy
+import dataclasses
+import functools
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,9 +16,9 @@ from keras_stream.data.audio import clips as audio
 from keras_stream.data.audio.clips import AudioOptions, Clip
 from keras_stream.data.files import FileSource
 from keras_stream.data.images.source import HEADER_SAMPLE
-from keras_stream.data.labels import Labels
+from keras_stream.data.labels import Labels, Outputs
 from keras_stream.errors import BAD_FILE, ArgumentError, DataError, Fix
-from keras_stream.source import CacheSpace, Part, Reading, Role, Surveyed, X
+from keras_stream.source import CacheSpace, Decodes, Part, Reading, Role, Surveyed, X
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
 
@@ -37,19 +40,51 @@ AUDIO_FILES = FileKind(
 _WINDOW_STREAM = 1
 
 
-class AudioSource(FileSource, Surveyed):
+def _check_channel_axis(clip: Clip, options: AudioOptions, name: str) -> None:
+    if clip.channels > 1 and not (options.channel_axis or options.mono):
+        raise ArgumentError(
+            f"`channel_axis=False` needs one channel, but {name} has {clip.channels}.",
+            Fix("mono", "True", "to mix each file down to one channel"),
+        )
+
+
+def decode_clip(
+    clip: Clip,
+    options: AudioOptions,
+    fill: Any,
+    notices: dict[str, str],
+    name: Callable[[], str],
+    draw: Callable[[int], int] | None = None,
+) -> Array:
+    def too_loud(peak: float) -> None:
+        message = f"{name()!r} has values up to {peak:.3g}; they are kept, outside -1 to 1."
+        notices.setdefault("loud audio", message)
+
+    if not options.channel_axis:
+        _check_channel_axis(clip, options, repr(name()))
+    if clip.doubt:
+        notices[f"{DAMAGE}: {name()}"] = f"{name()!r} {may_be_damaged(clip.doubt)}"
+    samples = audio.decode(clip, options, draw, too_loud)
+    if fill and (length := clip.length_at(options.sampling_rate)) < len(samples):
+        samples[length:] = fill
+    return samples if options.channel_axis else samples[:, 0]
+
+
+class AudioSource(FileSource, Surveyed, Decodes):
     """Decodes a clip for each sample. All have one rate and channel count, or are given one."""
+
+    decode_option_names = tuple(field.name for field in dataclasses.fields(AudioOptions))
 
     def __init__(
         self,
         paths: PathTable,
         options: AudioOptions,
-        labels: Labels | None = None,
+        labels: Labels | Outputs | None = None,
         weights: Array | None = None,
         pad_value: Any = None,
     ) -> None:
         super().__init__(paths, labels, weights)
-        self.options = options
+        self._pad_value = pad_value
         clips = {}
         for index in paths.spread(HEADER_SAMPLE):
             # A bad file is reported when it is read, where `on_error` applies.
@@ -63,14 +98,33 @@ class AudioSource(FileSource, Surveyed):
             if (clip.rate, clip.channels) == (self.rate, self.channels)
         )
         self._usual = self.key(next(usual, 0))
-        for index, clip in clips.items():
+        # They are closed by now, and their readers could not go to a worker.
+        self._clips = {at: clip._replace(read=None) for at, clip in clips.items()}  # type: ignore[arg-type]
+        self._use(options)
+
+    def _use(self, options: AudioOptions) -> None:
+        self.options = options
+        for index, clip in self._clips.items():
             self._check(clip, repr(self.key(index)))
+            _check_channel_axis(clip, options, repr(self.key(index)))
         self.pads = options.output_sequence_length is None
-        self.fixed_shapes &= not self.pads
+        self.fixed_shapes = self._has_fixed_labels and not self.pads
         self.surveys = {"lengths"} if self.pads else set()
-        self.parts[X] = Part(Role.AUDIO, (0,) if self.pads else ())
-        dtype = np.dtype(options.dtype)
-        self._fill = 0 if self.pads else self.parts[X].fill([pad_value], X, dtype)
+        part = Part(Role.AUDIO, (0,) if self.pads else ())
+        self.parts = {**self.parts, self._main: part}
+        self._fill = 0 if self.pads else part.fill([self._pad_value], X, np.dtype(options.dtype))
+
+    def decode_options(self) -> dict[str, Any]:
+        options = dataclasses.asdict(self.options)
+        del options["random_window"]
+        options["sampling_rate"] = int(self.options.sampling_rate or self.rate)
+        options["mono"] = bool(self.options.mono or self.channels == 1)
+        return options | ({"pad_value": np.asarray(self._fill).item()} if self._fill else {})
+
+    def with_decoding(self, changes: Mapping[str, Any]) -> Self:
+        source = copy.copy(self)
+        source._use(dataclasses.replace(self.options, **changes))
+        return source
 
     def _check(self, clip: Clip, name: str) -> None:
         if not self.rate:
@@ -116,23 +170,11 @@ class AudioSource(FileSource, Surveyed):
         def draw(last: int) -> int:
             return int(reading.rng(index, _WINDOW_STREAM).integers(last + 1))
 
-        def too_loud(peak: float) -> None:
-            message = (
-                f"{self.key(index)!r} has values up to {peak:.3g}; they are kept, outside -1 to 1."
-            )
-            reading.notices.setdefault("loud audio", message)
-
         with self.paths.open(index) as file:
-            clip = audio.open_clip(file)
-            self._check(clip, "this file")
-            if clip.doubt:
-                name = self.key(index)
-                reading.notices[f"{DAMAGE}: {name}"] = f"{name!r} {may_be_damaged(clip.doubt)}"
+            self._check(clip := audio.open_clip(file), "this file")
             random = self.options.random_window and reading.random
-            samples = audio.decode(clip, self.options, draw if random else None, too_loud)
-        if self._fill and (length := clip.length_at(self.options.sampling_rate)) < len(samples):
-            samples[length:] = self._fill
-        return samples
+            name, window = functools.partial(self.key, index), draw if random else None
+            return decode_clip(clip, self.options, self._fill, reading.notices, name, window)
 
     def survey(self, indices: Array, what: str) -> Array:
         lengths: Array = np.ma.masked_all(len(indices), np.int64)

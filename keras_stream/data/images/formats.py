@@ -64,12 +64,15 @@ class Decoded(NamedTuple):
     """What the user must be told, by topic. Each follows the file's name."""
     gaps: Array | None = None
     """True where the file says that it has no data."""
+    full_size: tuple[int, int] | None = None
+    """The height and width in the file, where the pixels may have been decoded at a smaller one."""
 
     def upright(self) -> "Decoded":
         if (turn := self.orientation) == 1:
             return self
         gaps = None if self.gaps is None else turn_upright(self.gaps, turn)
-        return self._replace(pixels=turn_upright(self.pixels, turn), gaps=gaps)
+        size: Any = self.full_size and self.full_size[:: -1 if turn > 4 else 1]
+        return self._replace(pixels=turn_upright(self.pixels, turn), gaps=gaps, full_size=size)
 
     def tell(self, notices: dict[str, str], name: Callable[[], str], *topics: str) -> None:
         """Pass on the remarks, except those on these topics. Each damaged file is named."""

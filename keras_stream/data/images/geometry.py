@@ -135,6 +135,11 @@ def resize(
     return resized.astype(image.dtype, order="C")
 
 
+def with_shorter_side(height: int, width: int, side: int) -> tuple[int, int]:
+    """The longer side is rounded down, as torchvision does."""
+    return height * side // min(height, width), width * side // min(height, width)
+
+
 def crop_box(height: int, width: int, size: tuple[int, int]) -> Box:
     """The largest central window with the aspect ratio of `size`."""
     rows = max(1, min(height, width * size[0] // size[1]))

@@ -1,8 +1,9 @@
 """Segmentation masks: class numbers, which must never be blended or rescaled."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from keras_stream.data.images.formats import (
     decode_file,
     sniff,
 )
-from keras_stream.data.images.reader import ImageOptions, fit_to_size, size_facts
+from keras_stream.data.images.options import ImageOptions, fit_to_size, size_facts
 from keras_stream.errors import ArgumentError, DataError, Fix
 
 
@@ -131,7 +132,14 @@ class MaskReader:
         self.dtype = np.dtype(
             np.uint8 if small and 0 <= min(numbers) <= max(numbers) < 256 else np.int32
         )
+        self.headers = headers
         self.usual_size, self.varying_axes = size_facts(headers, options)
+
+    def with_options(self, changes: Mapping[str, Any]) -> Self:
+        reader = copy.copy(self)
+        reader.options = self.options.changed({**changes, "interpolation": "nearest"})
+        reader.usual_size, reader.varying_axes = size_facts(self.headers, reader.options)
+        return reader
 
     def decoding(self) -> object:
         """All that decides the numbers."""
@@ -175,10 +183,12 @@ class MaskReader:
             return f"has pixels of `ignore_index`, which {option} turns into 0 or 1 like the rest."
         return None
 
-    def fit(self, pixels: Array) -> Array:
-        padded = self.options.pad_to_aspect_ratio
+    def fit(self, pixels: Array, image_size: tuple[int, ...] | None = None) -> Array:
+        """`image_size` is the stored size of its image."""
+        options = self.options.for_size(*(image_size or pixels.shape[:2]))
+        padded = options.pad_to_aspect_ratio
         if not padded:  # Nearest neighbour picks pixels, so the small mask needs less work.
-            pixels = fit_to_size(pixels, self.options)
+            pixels = fit_to_size(pixels, options)
         if self.colours is not None:
             pixels = self.colours.look_up(pixels)
         elif self._threshold is not None:
@@ -194,7 +204,7 @@ class MaskReader:
             raise DataError(
                 f"{error}, the type of the other masks. Save all masks alike."
             ) from None
-        return fit_to_size(numbers, self.options, self.fill) if padded else numbers
+        return fit_to_size(numbers, options, self.fill) if padded else numbers
 
 
 def _needs_alpha(pixels: Array) -> bool:

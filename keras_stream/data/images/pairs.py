@@ -3,17 +3,18 @@
 import contextlib
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from keras_stream._util.trees import Array, Tree
 from keras_stream.data.images.masks import MaskReader
-from keras_stream.data.images.reader import LIBRARIES, ImageOptions, ImageReader
+from keras_stream.data.images.options import ImageOptions
+from keras_stream.data.images.reader import LIBRARIES, ImageReader
 from keras_stream.data.images.source import ImageSource, sample_headers
 from keras_stream.data.images.together import BegunImages
 from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError
-from keras_stream.source import Allocate, Axes, Finishes, Reading, Role, Sample, X, Y
+from keras_stream.source import Allocate, Axes, Finishes, Part, Reading, Role, Sample, Y
 from keras_stream.storage.paths import PathTable
 
 _ASPECT_TOLERANCE = 0.03
@@ -29,18 +30,34 @@ class PairSource(ImageSource):
         options: ImageOptions,
         target_reader: ImageReader | MaskReader,
         weights: Array | None = None,
+        target_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(paths, options, weights=weights)
-        self._targets, self._is_plain = targets, False
+        self._targets, self._own_to_target = targets, set(target_options or ())
         self._tables.append(targets)
-        self._target_reader = target_reader
-        self.fixed_shapes &= target_reader.options.fixes_shape
-        role = (
-            Role.MASK
-            if isinstance(target_reader, MaskReader)
-            else target_reader.options.target_role
-        )
-        self.parts[Y] = self.parts[X]._replace(role=role, varying=target_reader.varying_axes)
+        self._use_for_targets(target_reader)
+
+    def _use_for_targets(self, reader: ImageReader | MaskReader) -> None:
+        self._target_reader, self._is_plain = reader, False
+        self.fixed_shapes &= reader.options.fixes_shape
+        role = Role.MASK if isinstance(reader, MaskReader) else reader.options.target_role
+        layout = {
+            "varying": reader.varying_axes,
+            "channels_first": self.parts[self._main].channels_first,
+        }
+        self.parts[Y] = self.parts.get(Y, Part())._replace(role=role, **layout)  # type: ignore[arg-type]
+
+    def with_decoding(self, changes: Mapping[str, Any]) -> Self:
+        sizes = {"image_size", "shorter_side"}
+        if sizes & changes.keys() and sizes & self._own_to_target:
+            raise ArgumentError(
+                "The targets have a size of their own in `target_options`, so a view cannot change "
+                "that of the inputs. Make a new sequence."
+            )
+        source = super().with_decoding(changes)
+        shared = {name: it for name, it in changes.items() if name not in self._own_to_target}
+        source._use_for_targets(self._target_reader.with_options(shared))
+        return source
 
     def _decoding(self) -> tuple[object, object]:
         return (self.reader.decoding(), self._target_reader.decoding()), LIBRARIES
@@ -52,11 +69,12 @@ class PairSource(ImageSource):
 
         def finish(reading: Reading) -> Tree:
             decoded = self.reader.decode_upright(file)
+            size = decoded.full_size or decoded.pixels.shape[:2]
             with self._naming_target(index):
-                target = self._decode_target(index, target_file, decoded.pixels.shape[:2], reading)
+                target = self._decode_target(index, target_file, size, reading)
             return self.reader.fit(decoded, reading.notices, lambda: self.key(index)), target
 
-        return BegunImages([file, target_file], finish).shaped(self.reader.options.image_size, file)
+        return BegunImages([file, target_file], finish).shaped(self.reader.options, file)
 
     @contextlib.contextmanager
     def _naming_target(self, index: int) -> Iterator[None]:
@@ -71,7 +89,8 @@ class PairSource(ImageSource):
         return self._target_reader.decode(file, reading.notices, lambda: self._targets[index])
 
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
-        return loaded[0], loaded[1], super().assemble(index, None)[2]
+        x, _, weight = super().assemble(index, loaded[0])
+        return x, loaded[1], weight
 
 
 class SegmentationSource(PairSource, Finishes):
@@ -87,8 +106,8 @@ class SegmentationSource(PairSource, Finishes):
         ignore_index: int | None = None,
         threshold: float | None = None,
     ) -> None:
-        self._masks = MaskReader(options, sample_headers(masks), colours, ignore_index, threshold)
-        super().__init__(paths, masks, options, self._masks)
+        reader = MaskReader(options, sample_headers(masks), colours, ignore_index, threshold)
+        super().__init__(paths, masks, options, reader)
         self.parts[Y] = self.parts[Y]._replace(pad_value=ignore_index, usual_pad_value=0)
         self._pixel_weights = _as_class_weights(class_weight)
         if ignore_index is not None:
@@ -97,11 +116,12 @@ class SegmentationSource(PairSource, Finishes):
     def _decode_target(
         self, index: int, file: Any, size: tuple[int, ...], reading: Reading
     ) -> Array:
-        mask = self._masks.decode_stored(file, reading.notices, lambda: self._targets[index])
+        reader = self._target_reader
+        assert isinstance(reader, MaskReader)
+        mask = reader.decode_stored(file, reading.notices, lambda: self._targets[index])
         height, width = mask.shape[:2]
-        # The image may have been decoded at a reduced size, which rounds up.
         slack = _ASPECT_TOLERANCE + 1 / min(size)
-        resized = self.reader.options.image_size is not None
+        resized = self.reader.options.least_size is not None
         if (height, width) != size and not (
             resized and abs(height * size[1] / (width * size[0]) - 1) < slack
         ):
@@ -110,7 +130,10 @@ class SegmentationSource(PairSource, Finishes):
                 f"{size[1]}.",
                 Fix("exif_transpose", "False", "if it was drawn without the photo's EXIF rotation"),
             )
-        return self._masks.fit(mask)
+        return reader.fit(mask, size)
+
+    def finishing(self) -> object:
+        return self._pixel_weights or None
 
     def finish(self, batch: Sample, allocate: Allocate) -> Sample:
         """Weights are made last, so that they follow whatever moved the mask."""

@@ -1,11 +1,10 @@
 """Encoded images to arrays of one size, dtype and number of channels."""
 
-import contextlib
+import copy
 import dataclasses
-import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import cv2
 import imagecodecs
@@ -13,7 +12,6 @@ import numpy as np
 import PIL
 import simplejpeg
 
-from keras_stream._util.checks import check_choice, check_flag, check_integer, check_size
 from keras_stream._util.trees import Array
 from keras_stream.data.images import jpeg, kernel
 from keras_stream.data.images.formats import (
@@ -25,115 +23,36 @@ from keras_stream.data.images.formats import (
     decode_file,
     decode_jpeg,
 )
-from keras_stream.data.images.geometry import (
-    BLURRING,
-    INTERPOLATIONS,
-    Geometry,
-    crop_box,
-    pad_box,
-)
 from keras_stream.data.images.kernel import Job
-from keras_stream.errors import ArgumentError, DataError, Fix
-from keras_stream.source import Role
+from keras_stream.data.images.options import CHANNELS, DTYPES, ImageOptions, fit_to_size, size_facts
+from keras_stream.errors import DataError, Fix
 
 # Its first item rises when we decode differently, so that caches are filled anew.
 LIBRARIES = [2, *(library.__version__ for library in (cv2, imagecodecs, PIL, simplejpeg))]
-CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4, None: None}
-_DTYPES = tuple(map(np.dtype, ("uint8", "uint16", "float32")))
-_UINT8, _UINT16, _FLOAT32 = _DTYPES
-
-
-@dataclasses.dataclass(frozen=True)
-class ImageOptions:
-    """See `ImageFolderSequence` for what each one means."""
-
-    image_size: tuple[int, int] | None = None
-    color_mode: str | None = "rgb"
-    interpolation: str = "bilinear"
-    crop_to_aspect_ratio: bool = False
-    pad_to_aspect_ratio: bool = False
-    data_format: str = "channels_last"
-    dtype: str | None = None
-    antialias: bool = False
-    reduced_decode: bool = True
-    exif_transpose: bool = True
-    max_pixels: int = 1 << 28
-
-    def __post_init__(self) -> None:
-        if self.image_size is not None:
-            object.__setattr__(self, "image_size", check_size("image_size", self.image_size))
-        object.__setattr__(self, "interpolation", str(self.interpolation).lower())
-        if self.dtype is not None:
-            with contextlib.suppress(TypeError, ValueError):
-                object.__setattr__(
-                    self, "dtype", np.dtype(getattr(self.dtype, "name", self.dtype)).name
-                )
-        check_choice("dtype", self.dtype, [*(dtype.name for dtype in _DTYPES), None])
-        check_choice("color_mode", self.color_mode, CHANNELS)
-        check_choice("interpolation", self.interpolation, INTERPOLATIONS)
-        check_choice("data_format", self.data_format, ("channels_last", "channels_first"))
-        check_integer("max_pixels", self.max_pixels, 1)
-        for field in dataclasses.fields(self):
-            if field.type is bool:
-                check_flag(field.name, getattr(self, field.name))
-        if self.crop_to_aspect_ratio and self.pad_to_aspect_ratio:
-            raise ArgumentError(
-                "Only one of `crop_to_aspect_ratio` and `pad_to_aspect_ratio` can be True."
-            )
-
-    def geometry(self, height: int, width: int) -> Geometry:
-        """What these options do to an upright image of this size."""
-        if self.image_size is None:
-            return Geometry((height, width))
-        return _fitting(
-            height, width, self.image_size, self.crop_to_aspect_ratio, self.pad_to_aspect_ratio
-        )
-
-    @property
-    def fixes_shape(self) -> bool:
-        return self.image_size is not None and self.color_mode is not None
-
-    @property
-    def target_role(self) -> Role:
-        """The role of a label that is read so. One band may be class numbers, never to blend."""
-        if self.interpolation == "nearest" or self.color_mode == "grayscale":
-            return Role.MASK
-        return Role.IMAGE if self.color_mode else Role.UNKNOWN
-
-
-IMAGE_OPTION_NAMES = tuple(field.name for field in dataclasses.fields(ImageOptions))
-
-
-def mode_for(channels: tuple[int | None, ...]) -> str | None:
-    """The colour mode for a declared channel count, which may be absent or unknown."""
-    count = channels[0] if channels else None
-    return {None: "rgb", 1: "grayscale", 3: "rgb", 4: "rgba"}.get(count)
-
-
-def size_facts(
-    headers: Sequence[ImageInfo], options: ImageOptions
-) -> tuple[tuple[int, int] | None, tuple[int, ...]]:
-    """The size that all sampled files share, if any, and the axes that vary once decoded."""
-    sizes = {
-        (info.width, info.height)
-        if options.exif_transpose and info.orientation > 4
-        else (info.height, info.width)
-        for info in headers
-    }
-    varying = (0, 1) if len(sizes) > 1 and options.image_size is None else ()
-    return sizes.pop() if len(sizes) == 1 else None, varying
+_UINT8, _UINT16, _FLOAT32 = DTYPES
 
 
 class ImageReader:
     """Decodes the images of one data set. A sample of their headers settles the dtype."""
 
     def __init__(self, options: ImageOptions, headers: Sequence[ImageInfo]) -> None:
-        self.options = options
+        self.options, self.headers = options, headers
         self.channels = CHANNELS[options.color_mode]
-        votes = Counter(info.dtype if info.dtype in _DTYPES else _FLOAT32 for info in headers)
+        votes = Counter(info.dtype if info.dtype in DTYPES else _FLOAT32 for info in headers)
         self.usual_dtype = max(votes, key=lambda kind: (votes[kind], kind.itemsize), default=_UINT8)
         self.dtype = np.dtype(options.dtype or self.usual_dtype)
         self.usual_size, self.varying_axes = size_facts(headers, options)
+
+    def with_options(self, changes: Mapping[str, Any]) -> Self:
+        reader = copy.copy(self)
+        ImageReader.__init__(reader, self.options.changed(changes), self.headers)
+        return reader
+
+    def public_options(self) -> dict[str, Any]:
+        size = self.options.image_size
+        settled = {"image_size": size and list(size), "dtype": self.dtype.name}
+        usual = {"usual_dtype": self.usual_dtype.name} if self.dtype == _FLOAT32 else {}
+        return dataclasses.asdict(self.options) | settled | usual
 
     def decoding(self) -> object:
         """All that decides the pixels, beside `LIBRARIES`."""
@@ -161,16 +80,18 @@ class ImageReader:
             return data
         channels = 1 if self.channels == 1 else min(components, 3)
         shape = (-(-height // reduction), -(-width // reduction), channels)
-        return Job(data, shape, reduction, orientation if options.exif_transpose else 1)
+        turn = orientation if options.exif_transpose else 1
+        return Job(data, shape, reduction, turn, (height, width))
 
     def decode_upright(self, data: Job | bytes) -> Decoded:
         if isinstance(data, Job) and data.pixels is not None:
-            return Decoded(data.pixels, data.orientation).upright()
+            return Decoded(data.pixels, data.orientation, full_size=data.full_size).upright()
         decoded = self._decode_stored(data.data if isinstance(data, Job) else data)
         return decoded.upright() if self.options.exif_transpose else decoded
 
     def fit(self, decoded: Decoded, notices: dict[str, str], name: Callable[[], str]) -> Array:
-        options, pixels = self.options, decoded.pixels
+        pixels = decoded.pixels
+        options = self.options.for_size(*(decoded.full_size or pixels.shape[:2]))
         if decoded.remarks:
             settled = [STRETCHED] * bool(options.dtype) + [FOURTH_BAND] * (
                 self.channels in (None, 4)
@@ -191,18 +112,10 @@ class ImageReader:
                 'not read. Pass `color_mode="rgba"`.',
             )
         if pixels.shape[2] == 1 and channels == 3:  # Resizing one channel is a third of the work.
-            return self._convert_channels(self._sized(pixels, decoded.gaps), channels)
+            return self._convert_channels(_sized(pixels, decoded.gaps, options), channels)
         if pixels.shape[2] != channels:
             pixels = self._convert_channels(pixels, channels)
-        return self._sized(pixels, decoded.gaps)
-
-    def _sized(self, pixels: Array, gaps: Array | None) -> Array:
-        if gaps is None:
-            return fit_to_size(pixels, self.options)
-        # Where a pixel without data would be blended in, the nearest pixel is taken whole.
-        touched = np.isnan(fit_to_size(np.where(gaps, np.float32("nan"), 0), self.options))
-        blended = fit_to_size(np.where(gaps, 0, pixels), self.options)
-        return np.where(touched, self.options.geometry(*gaps.shape[:2]).apply(pixels), blended)
+        return _sized(pixels, decoded.gaps, options)
 
     def _decode_stored(self, data: bytes) -> Decoded:
         options = self.options
@@ -210,11 +123,12 @@ class ImageReader:
             return decode_file(data, options.max_pixels, all_bands=options.color_mode is None)
         header = jpeg.read_header(data)
         check_pixel_limit(header.height, header.width, 1, options.max_pixels)
-        return decode_jpeg(data, header, options.color_mode == "grayscale", self._reduction(header))
+        decoded = decode_jpeg(data, header, self.channels == 1, self._reduction(header))
+        return decoded._replace(full_size=(header.height, header.width))
 
     def _reduction(self, header: jpeg.JpegHeader) -> int:
         """The largest of 1, 2, 4 and 8 that leaves at least the pixels that the output needs."""
-        options, size = self.options, self.options.image_size
+        options, size = self.options, self.options.least_size
         if size is None or not options.reduced_decode or options.interpolation == "nearest":
             return 1
         if options.exif_transpose and header.orientation > 4:
@@ -272,17 +186,13 @@ class ImageReader:
         return converted
 
 
-@functools.lru_cache(maxsize=64)
-def _fitting(height: int, width: int, size: tuple[int, int], crop: bool, pad: bool) -> Geometry:
-    window = crop_box(height, width, size) if crop else None
-    return Geometry((height, width), window, size, pad_box(height, width, size) if pad else None)
-
-
-def fit_to_size(pixels: Array, options: ImageOptions, fill: Any = 0) -> Array:
-    if pixels.shape[:2] == options.image_size and options.interpolation not in BLURRING:
-        return pixels
-    geometry = options.geometry(*pixels.shape[:2])
-    return geometry.apply(pixels, options.interpolation, options.antialias, fill)
+def _sized(pixels: Array, gaps: Array | None, options: ImageOptions) -> Array:
+    if gaps is None:
+        return fit_to_size(pixels, options)
+    # Where a pixel without data would be blended in, the nearest pixel is taken whole.
+    touched = np.isnan(fit_to_size(np.where(gaps, np.float32("nan"), 0), options))
+    blended = fit_to_size(np.where(gaps, 0, pixels), options)
+    return np.where(touched, options.geometry(*gaps.shape[:2]).apply(pixels), blended)
 
 
 def _is_only_in_alpha(pixels: Array) -> bool:

@@ -1,7 +1,8 @@
 """One image file per sample."""
 
-from collections.abc import Iterator
-from typing import Any
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,11 +12,12 @@ from keras_stream.data.images import jpeg, kernel
 from keras_stream.data.images.formats import ImageInfo, describe, sniff
 from keras_stream.data.images.geometry import BLURRING
 from keras_stream.data.images.kernel import Job
-from keras_stream.data.images.reader import LIBRARIES, ImageOptions, ImageReader
+from keras_stream.data.images.options import IMAGE_OPTION_NAMES, ImageOptions
+from keras_stream.data.images.reader import LIBRARIES, ImageReader
 from keras_stream.data.images.together import BegunImages, DecodesJpegs
-from keras_stream.data.labels import Labels
+from keras_stream.data.labels import Labels, Outputs
 from keras_stream.errors import BAD_FILE, blames_sample
-from keras_stream.source import Allocate, Part, Reading, Role, X
+from keras_stream.source import Allocate, Decodes, Part, Reading, Role
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
 
@@ -47,18 +49,23 @@ def sample_headers(paths: PathTable) -> list[ImageInfo]:
     return headers
 
 
-class ImageSource(FileSource, DecodesJpegs):
+class ImageSource(FileSource, DecodesJpegs, Decodes):
     """Decodes an image for each sample, to one size if the options name one."""
+
+    decode_option_names = IMAGE_OPTION_NAMES
 
     def __init__(
         self,
         paths: PathTable,
         options: ImageOptions,
-        labels: Labels | None = None,
+        labels: Labels | Outputs | None = None,
         weights: Array | None = None,
     ) -> None:
         super().__init__(paths, labels, weights)
-        self.reader = reader = ImageReader(options, headers := sample_headers(paths))
+        self._use(ImageReader(options, sample_headers(paths)))
+
+    def _use(self, reader: ImageReader) -> None:
+        self.reader, options, headers = reader, reader.options, reader.headers
         self._is_plain = (
             {(it.format, it.height, it.width) for it in headers}
             == {("JPEG", *(options.image_size or ()))}
@@ -67,9 +74,18 @@ class ImageSource(FileSource, DecodesJpegs):
             and options.interpolation not in BLURRING
             and headers[0].height * headers[0].width <= options.max_pixels
         )
-        self.fixed_shapes &= options.fixes_shape
+        self.fixed_shapes = self._has_fixed_labels and options.fixes_shape
         rank = 3 if options.data_format == "channels_first" else 0
-        self.parts[X] = Part(Role.IMAGE, self.reader.varying_axes, channels_first=rank)
+        image = Part(Role.IMAGE, reader.varying_axes, channels_first=rank)
+        self.parts = {**self.parts, self._main: image}
+
+    def decode_options(self) -> dict[str, Any]:
+        return self.reader.public_options()
+
+    def with_decoding(self, changes: Mapping[str, Any]) -> Self:
+        source = copy.copy(self)
+        source._use(self.reader.with_options(changes))
+        return source
 
     def _decoding(self) -> tuple[object, object]:
         return self.reader.decoding(), LIBRARIES
@@ -80,7 +96,7 @@ class ImageSource(FileSource, DecodesJpegs):
         def finish(reading: Reading) -> Tree:
             return self.reader.decode(file, reading.notices, lambda: self.key(index))
 
-        return BegunImages([file], finish).shaped(self.reader.options.image_size, file)
+        return BegunImages([file], finish).shaped(self.reader.options, file)
 
     def load_plain(self, indices: Array, allocate: Allocate) -> tuple[Array, list[int]] | None:
         """For JPEGs that have the wanted size. Thumbnails cost less to decode than to handle."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from keras_stream._util.trees import Tree
 from keras_stream.data.images import kernel
 from keras_stream.data.images.kernel import Job
+from keras_stream.data.images.options import ImageOptions
 from keras_stream.source import Begun, LoadsTogether, Reading
 
 # A sample with more, such as a long video, is decoded one image at a time.
@@ -26,17 +27,21 @@ class BegunImages(Begun):
         if self.result_bytes > _MOST_BYTES:
             self.jobs, self.work = [], 0
 
-    def shaped(self, size: tuple[int, int] | None, x: Job | bytes | None) -> "BegunImages":
-        """Say what `size` the images get, and which file is all of x, if one is."""
-        if size is not None:
-            self.result_bytes = 3 * size[0] * size[1] * len(self.jobs)
+    def shaped(self, options: ImageOptions | None, x: Job | bytes | None) -> "BegunImages":
+        """Say how the images are read, and which file is all of x, if one is."""
+        if options and options.least_size:
+            self._resized(options.least_size)
         elif self.jobs and x is self.jobs[0] and self.jobs[0].orientation == 1:
             self.size = self.jobs[0].shape[:2]
         return self
 
     def narrow(self, window: tuple[int, int, int, int], size: tuple[int, int] | None) -> None:
         self.jobs[0].window = window
-        self.shaped(size, None)
+        if size is not None:
+            self._resized(size)
+
+    def _resized(self, size: tuple[int, int]) -> None:
+        self.result_bytes = 3 * size[0] * size[1] * len(self.jobs)
 
 
 class DecodesJpegs(LoadsTogether):

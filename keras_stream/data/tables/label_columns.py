@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.dtypes import convert
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import Array, Path
 from keras_stream.data.labels import Labels, Sequences, Tags, narrow_integers
 from keras_stream.data.tables.cells import (
     GROUPS,
@@ -30,7 +30,7 @@ from keras_stream.data.tables.numbers import (
 )
 from keras_stream.data.tables.table import Column, loosely
 from keras_stream.errors import ArgumentError, DataError, Fix, warn
-from keras_stream.source import classes_of
+from keras_stream.source import Y, classes_of
 
 CLASS_MODES = ("int", "categorical", "binary")
 _NO_VALUE = re.compile(r"n/?a|nan|-?inf|null|none|-|\?|#.*", re.IGNORECASE)
@@ -65,6 +65,7 @@ class LabelReader:
     class_names: list[str] | None = None
     separator: str | None = None
     pad_value: Any = None
+    path: Path = Y
 
     def __post_init__(self) -> None:
         self._table, self._name = self.column.table, self.column.name
@@ -393,4 +394,4 @@ class LabelReader:
         else:
             joined = narrow_integers(joined)
         starts = np.cumsum([0, *map(len, rows)])
-        return Sequences.padded_with(self.pad_value, joined, starts, self.class_names)
+        return Sequences.padded_with(self.pad_value, joined, starts, self.class_names, self.path)

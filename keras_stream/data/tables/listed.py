@@ -4,39 +4,54 @@ import dataclasses
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_stream._util.checks import check_choice, check_class_names, some_of
 from keras_stream._util.trees import Array
-from keras_stream.data.labels import Labels
+from keras_stream.data.labels import Labels, Outputs
 from keras_stream.data.tables.cells import GROUPS, plain_cells, saved_group
 from keras_stream.data.tables.file_lists import Found, as_files, find_files
 from keras_stream.data.tables.label_columns import CLASS_MODES, LabelReader
 from keras_stream.data.tables.numbers import is_number, number_column
+from keras_stream.data.tables.other_columns import TableFiles, TableOrigin, input_values
 from keras_stream.data.tables.table import Column, listed
 from keras_stream.errors import ArgumentError, DataError, warn
+from keras_stream.source import Y
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
 
 _MODES = ("auto", *CLASS_MODES, "float", "tags", "sequence", "image", None)
 
 
+class Listed(NamedTuple):
+    """Files, and what is listed beside them."""
+
+    paths: PathTable
+    labels: Any
+    weights: Array | None
+    inputs: dict[str, Array]
+    columns: TableOrigin | None
+
+
 @dataclasses.dataclass
 class ListOptions:
     """See `ImageListSequence` for what each one means."""
 
-    label_mode: str | None = "auto"
+    label_mode: Any = "auto"
     class_names: Any = None
-    label_separator: str | None = None
+    label_separator: Any = None
     sample_weight: Any = None
     directory: str | os.PathLike[str] | None = None
     storage_options: dict[str, Any] | None = None
     allow_missing: bool = False
     pad_value: Any = None
+    output: str | None = dataclasses.field(default=None, init=False)
 
     def __post_init__(self) -> None:
+        if self._by_output():  # Each output's own are checked when it is read.
+            return
         check_choice("label_mode", self.label_mode, _MODES)
         self.class_names = check_class_names(self.class_names)
         separator = self.label_separator
@@ -48,6 +63,24 @@ class ListOptions:
                 f"label_mode={self.label_mode!r}, label_separator={separator!r}."
             )
 
+    def _by_output(self) -> dict[str, Mapping[str, Any]]:
+        names = ("label_mode", "class_names", "label_separator")
+        given = {name: getattr(self, name) for name in names}
+        if isinstance(self.class_names, Mapping) and not all(
+            isinstance(own, list | tuple | np.ndarray) for own in self.class_names.values()
+        ):
+            del given["class_names"]  # Its keys are the names.
+        return {name: it for name, it in given.items() if isinstance(it, Mapping)}
+
+    def _for_output(self, output: str) -> "ListOptions":
+        own = {
+            name: given.get(output, getattr(ListOptions, name))
+            for name, given in self._by_output().items()
+        }
+        options = dataclasses.replace(self, **own)
+        options.output = output
+        return options
+
     @staticmethod
     def shared(keywords: Mapping[str, Any]) -> dict[str, Any]:
         """What follows from the options of every sequence."""
@@ -57,31 +90,63 @@ class ListOptions:
     @classmethod
     def take(cls, keywords: dict[str, Any]) -> "ListOptions":
         shared = cls.shared(keywords)
-        names = [field.name for field in dataclasses.fields(cls) if field.name not in shared]
+        names = [
+            field.name
+            for field in dataclasses.fields(cls)
+            if field.init and field.name not in shared
+        ]
         return cls(**{name: keywords.pop(name) for name in names if name in keywords}, **shared)
 
-    def read(
-        self, paths: Any, labels: Any, kind: FileKind, targets: bool = False
-    ) -> tuple[PathTable, Any, Array | None]:
-        """The files, their `Labels` and their weights. With `targets`, labels may be files too."""
+    def read(self, paths: Any, labels: Any, kind: FileKind, targets: bool = False) -> Listed:
+        """With `targets`, labels may be files too."""
+        outputs = labels if isinstance(labels, Mapping) else {}
+        for name, given in self._by_output().items():
+            if unknown := [output for output in given if output not in outputs]:
+                raise ArgumentError(
+                    f"`{name}` names the outputs {some_of(unknown)}, but the labels have "
+                    f"{some_of(outputs) if outputs else 'no names'}."
+                )
+        if not all(isinstance(output, str) for output in outputs):
+            raise ArgumentError(
+                f"A dict of labels needs a name for each output. Found {some_of(outputs)}."
+            )
         found = self._find(as_files(paths, "paths"), kind)
         count, gone = len(found.paths), found.no_samples
-        column = self._in_class_order(labels if self.label_mode else None, count)
-        weights = as_column("sample_weight", self.sample_weight, count)
-        column, weights = (it and it.without(gone) for it in (column, weights))
         missing = (found.missing - np.searchsorted(gone, found.missing)).astype(int).tolist()
-        read: Labels | PathTable | None = None
-        if column and targets and self._names_files(column.without(missing), kind):
-            read = self._find(column, kind).table()
-        elif column and (strays := self._strays(column, missing)):
-            stand_in = min(set(range(count)) - set(missing))
-            column, weights = (it and it.filled(strays, stand_in) for it in (column, weights))
-            read = self.read_labels(column)
-            assert read is not None
-            read.unread = np.array(strays)
+        if outputs and self.label_mode:
+            each = {name: self._for_output(name) for name in outputs}
+            by_name = {n: it._labels(outputs[n], found, missing, None) for n, it in each.items()}
+            read: Any = Outputs({name: it for name, it in by_name.items() if it is not None})
         else:
-            read = self.read_labels(column)
-        return found.table(), read, _weights(weights) if weights else None
+            read = self._labels(labels, found, missing, kind if targets else None)
+
+        def kept(column: Column, rows: list[int]) -> Column:
+            """Rows without a file, such as a header, must not spoil a column."""
+            stand_in = min(set(range(count - len(gone))) - set(rows)) if rows else 0
+            return column.without(gone).filled(rows, stand_in) if rows else column.without(gone)
+
+        column = as_column("sample_weight", self.sample_weight, count)
+        unread = list(getattr(read, "unread", ()))
+        weights = _weights(kept(column, unread)) if column else None
+        if not isinstance(paths, TableFiles):
+            return Listed(found.table(), read, weights, {}, None)
+        inputs = {name: input_values(kept(it, unread)) for name, it in paths.inputs.items()}
+        origin = dataclasses.replace(paths.origin, no_samples=gone)
+        return Listed(found.table(), read, weights, inputs, origin)
+
+    def _labels(self, labels: Any, found: Found, missing: list[int], kind: FileKind | None) -> Any:
+        """`Labels`, or the files of this `kind` that they name."""
+        column = self._in_class_order(labels if self.label_mode else None, len(found.paths))
+        column = column and column.without(found.no_samples)
+        if column and kind and self._names_files(column.without(missing), kind):
+            return self._find(column, kind).table()
+        if not (column and (strays := self._strays(column, missing))):
+            return self.read_labels(column)
+        stand_in = min(set(range(len(column.table.lines))) - set(missing))
+        read = self.read_labels(column.filled(strays, stand_in))
+        assert read is not None
+        read.unread = np.array(strays)
+        return read
 
     def read_labels(self, column: Column | None) -> Labels | None:
         if column is None or self.label_mode is None:
@@ -91,8 +156,10 @@ class ListOptions:
         return self._reader(column).read()
 
     def _reader(self, column: Column) -> LabelReader:
-        mode = str(self.label_mode)
-        return LabelReader(column, mode, self.class_names, self.label_separator, self.pad_value)
+        mode, path = str(self.label_mode), Y if self.output is None else (1, self.output)
+        return LabelReader(
+            column, mode, self.class_names, self.label_separator, self.pad_value, path
+        )
 
     def _find(self, files: Column, kind: FileKind) -> Found:
         return find_files(files, kind, self.directory, self.allow_missing, self.storage_options)

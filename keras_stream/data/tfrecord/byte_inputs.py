@@ -88,6 +88,11 @@ class RecordBytesSource(RecordSource, Finishes):
     narrowed: Mapping[str, str]
     """The 64-bit features of which the device will see only 32 bits, with the type they get."""
 
+    decode_option_names = ()  # The layer decides them.
+
+    def finishing(self) -> object:
+        return self.layout.slots
+
     def finish(self, batch: Sample, allocate: Allocate) -> Sample:
         x, y, weight = batch
         values: dict[str, Any] = x if isinstance(x, dict) else dict.fromkeys(self.layout.slots, x)

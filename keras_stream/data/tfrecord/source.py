@@ -1,36 +1,42 @@
 """One Example per sample."""
 
 import contextlib
-import dataclasses
+import copy
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from keras_stream._util.checks import as_names, check_kind, some_of
+from keras_stream._util.checks import some_of
 from keras_stream._util.digest import hash_names
-from keras_stream._util.dtypes import STRING, as_dtype, convert, dtype_name
+from keras_stream._util.dtypes import as_dtype, convert
 from keras_stream._util.trees import Array, Path, Tree, leaves, leaves_with_paths, map_leaves
-from keras_stream.data.images.formats import Decoded, ImageInfo, decode_file
 from keras_stream.data.images.masks import MaskReader
-from keras_stream.data.images.reader import LIBRARIES, ImageOptions, ImageReader, mode_for
+from keras_stream.data.images.options import IMAGE_OPTION_NAMES
+from keras_stream.data.images.reader import LIBRARIES, ImageReader
 from keras_stream.data.images.together import BegunImages, DecodesJpegs
 from keras_stream.data.tfrecord import framing
-from keras_stream.data.tfrecord.decoder import PLAIN, FeatureDecoder
+from keras_stream.data.tfrecord.decoder import FeatureDecoder
 from keras_stream.data.tfrecord.example_table import PADDING, ExampleTable
-from keras_stream.data.tfrecord.feature import Feature, Shape, as_features
+from keras_stream.data.tfrecord.feature import Shape, as_features
 from keras_stream.data.tfrecord.layouts import Layouts
 from keras_stream.data.tfrecord.messages import Bytes, Example, parse_example
 from keras_stream.data.tfrecord.scan import is_small
+from keras_stream.data.tfrecord.selection import (
+    Selection,
+    choose_names,
+    fixed_options,
+    plan_feature,
+)
 from keras_stream.data.tfrecord.shard_set import ShardSet
-from keras_stream.data.tfrecord.stats import IMAGE_HEADERS
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.source import (
     Allocate,
     Cached,
     CacheSpace,
+    Decodes,
     Labelled,
     LoadsBatches,
     Part,
@@ -46,44 +52,7 @@ from keras_stream.storage.paths import files_signature
 LENGTH_SUFFIX = "_length"
 
 
-@dataclasses.dataclass
-class Selection:
-    """The arguments of `TFRecordSequence` that say what to read."""
-
-    x: Any = None
-    y: Any = None
-    features: Any = None
-    sample_weight: str | None = None
-    default: Any = None
-    cast: Mapping[str, Any] | None = None
-    lengths: bool = False
-    masks: Sequence[str] = ()
-    pad_value: Any = None
-
-    def __post_init__(self) -> None:
-        check_kind("cast", self.cast, Mapping | None, 'a dict such as {"depth": "float32"}')
-        check_kind("masks", self.masks, Iterable, "a list of feature names")
-        self.masks = [self.masks] if isinstance(self.masks, str) else list(map(str, self.masks))
-
-
-class _PackedFloatReader(ImageReader):
-    """TFDS keeps the four bytes of each float in the channels of an RGBA PNG."""
-
-    def __init__(self, options: ImageOptions, headers: Sequence[ImageInfo]) -> None:
-        floats = [header._replace(dtype=np.dtype(np.float32)) for header in headers]
-        super().__init__(options, floats)
-
-    def job_for(self, data: bytes) -> bytes:
-        return data
-
-    def decode_upright(self, data: Any) -> Decoded:
-        pixels = decode_file(data, self.options.max_pixels).pixels
-        if pixels.shape[2] != 4 or pixels.dtype != np.uint8:
-            raise DataError("it is no RGBA image, so it holds no floats.")
-        return Decoded(pixels.view("<f4"))
-
-
-class RecordSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cached):
+class RecordSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cached, Decodes):
     """Decodes the chosen features of each record."""
 
     pads = True
@@ -99,101 +68,64 @@ class RecordSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cache
         self._check_crc = opened.check_crc
         self._usual_shapes = opened.usual_shapes
         declared = as_features(selection.features or {})
-        self._names = self._choose_names(opened.catalog.names, selection, declared)
+        self._names = choose_names(opened.catalog.names, selection, declared)
         self._lengths: dict[str, str] = {}
         for name in leaves(self._names):
-            self._add_feature(opened, name, selection, declared, image_options)
+            self.decoders[name], reader = plan_feature(
+                opened, name, selection, declared, image_options
+            )
+            self.readers.update({name: reader} if reader else {})
         self._check_unused(selection, image_options)
-        self.has_work = bool(self.readers)
-        self._image_size = next((it.options.image_size for it in self.readers.values()), None)
+        self.has_work, self._pad_option = bool(self.readers), selection.pad_value
         if selection.lengths:
             self._add_lengths()
-        self.parts: dict[Path, Part] = {
-            path: self._describe(path, name, selection.pad_value)
-            for path, name in leaves_with_paths(self._names)
-            if name not in self._lengths
-        }
-        self.fixed_shapes = all(None not in self.shape_of(name) for name in self.decoders)
-        self.surveys = set() if self.bucketed_feature is None else {"lengths"}
+        label = self._names[1]
+        if isinstance(label, str):
+            self.class_names = opened.class_names.get(label)
+        self._declare_parts()
         self._layouts = Layouts(self.decoders, self._check_crc)
         self._small = is_small(self.shards.total_bytes / len(self), len(opened.catalog.stats))
         self._small &= all(
             decoder.decodes_columns and not getattr(opened.catalog.stats.get(name), "steps", None)
             for name, decoder in self.decoders.items()
         )
+
+    @property
+    def decode_option_names(self) -> Sequence[str]:  # type: ignore[override]
+        return IMAGE_OPTION_NAMES if self.readers else ()
+
+    def _declare_parts(self) -> None:
+        self._image_options = next((it.options for it in self.readers.values()), None)
+        for name, reader in self.readers.items():
+            sides = (size or 0 for size in self.shape_of(name)[-3:])
+            self.decoders[name].resized = reader.options.least_size is not None
+            self.decoders[name].empty_image = np.empty((0, *sides), reader.dtype)
+        self.parts: dict[Path, Part] = {
+            path: self._describe(path, name, self._pad_option)
+            for path, name in leaves_with_paths(self._names)
+            if name not in self._lengths
+        }
+        self.fixed_shapes = all(None not in self.shape_of(name) for name in self.decoders)
+        self.surveys = set() if self.bucketed_feature is None else {"lengths"}
         if isinstance(label := self._names[1], str):
-            self.class_names = opened.class_names.get(label)
             if self.class_names and label not in self.readers:
                 self.parts[Y] = self.parts[Y]._replace(role=Role.CLASS)
             if self.shape_of(label) in ((), (1,)) and self.dtype_of(label).kind in "biuf":
                 self.surveys = self.surveys | {"labels"}
 
-    def _choose_names(
-        self, found: list[str], selection: Selection, declared: Mapping[str, Feature]
-    ) -> Sample:
-        x, y = as_names("x", selection.x), as_names("y", selection.y)
-        weight = as_names("sample_weight", selection.sample_weight)
-        if x is None:
-            taken = leaves((y, weight))
-            rest = [name for name in declared if name not in taken]
-            x = {name: name for name in rest or found if name not in taken}
-            if not x:
-                raise ArgumentError(
-                    f"No feature is left for `x`: the records have only {some_of(found)}."
-                )
-        return x, y, weight
+    def decode_options(self) -> dict[str, Any] | None:
+        readers = (self.readers.get(name) for name in leaves(self._names[0]))
+        return next((it.public_options() for it in readers if isinstance(it, ImageReader)), None)
 
-    def _add_feature(
-        self,
-        opened: ShardSet,
-        name: str,
-        selection: Selection,
-        declared: Mapping[str, Feature],
-        image_options: dict[str, Any],
-    ) -> None:
-        catalog, default = opened.catalog, selection.default
-        if isinstance(default, Mapping):
-            default = default.get(name)
-        elif default is not None and name in catalog.stats:
-            # One default for all: only where something is missing, and as "" for text.
-            stats = catalog.stats[name]
-            if not stats.missing_at and stats.counts.keys() != {0, 1}:
-                default = None
-            elif (
-                stats.sizes and not isinstance(default, str | bytes) and "raw" not in stats.contents
-            ):
-                default = ""
-        feature = catalog.resolve(name, declared.get(name), default)
-        cast = (selection.cast or {}).get(name)
-        cast = None if cast is None else dtype_name(cast, f"cast[{name!r}]")
-        if cast is not None and STRING in (cast, feature.dtype):
-            raise ArgumentError(
-                f"`cast` converts between number types; {name!r} is {feature.dtype}."
-            )
-        packing, stored = catalog.packings.get(name, PLAIN), catalog.stored.get(name)
-        if stored and packing.content != "mask" and feature.dtype != stored.dtype:
-            packing = packing._replace(content="")  # The user asks for it as it is stored.
-        decoder = FeatureDecoder(name, feature, cast, packing=packing)
-        self.decoders[name] = decoder
-        if feature.encoding == "image":
-            found = catalog.stats[name].images if name in catalog.stats else []
-            step = max(1, len(found) // IMAGE_HEADERS)
-            headers = [
-                ImageInfo(f, h, w, np.dtype(d), o)
-                for f, h, w, d, o in found[::step][:IMAGE_HEADERS]
-            ]
-            usual: dict[str, Any] = {"color_mode": mode_for(feature.shape[-1:])}
-            if name in declared or name in catalog.packings:
-                usual["dtype"] = feature.dtype
-            if name in catalog.packings:  # TFDS does not turn images, and its boxes rely on that.
-                usual["exif_transpose"] = False
-            fixed = {"interpolation": "nearest"} if packing.content == "mask" else {}
-            options = ImageOptions(**{**usual, **image_options, **fixed})
-            kind = _PackedFloatReader if packing.content == "floats" else ImageReader
-            reader = (MaskReader if name in selection.masks else kind)(options, headers)
-            self.readers[name], decoder.resized = reader, options.image_size is not None
-            sides = (size or 0 for size in self.shape_of(name)[-3:])
-            decoder.empty_image = np.empty((0, *sides), reader.dtype)
+    def with_decoding(self, changes: Mapping[str, Any]) -> Self:
+        source = copy.copy(self)
+        source.decoders = {name: copy.copy(decoder) for name, decoder in self.decoders.items()}
+        source.readers = {
+            name: reader.with_options({**changes, **fixed_options(self.decoders[name].packing)})
+            for name, reader in self.readers.items()
+        }
+        source._declare_parts()
+        return source
 
     def _check_unused(self, selection: Selection, image_options: dict[str, Any]) -> None:
         defaults = selection.default if isinstance(selection.default, Mapping) else ()
@@ -253,7 +185,8 @@ class RecordSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cache
         if name not in self.readers:
             return shape
         reader = self.readers[name]
-        return (*shape[:-3], *(reader.options.image_size or shape[-3:-1]), reader.channels)
+        stored = (None, None) if reader.options.shorter_side else shape[-3:-1]
+        return (*shape[:-3], *(reader.options.image_size or stored), reader.channels)
 
     def dtype_of(self, name: str) -> np.dtype[Any]:
         decoder = self.decoders[name]
@@ -326,7 +259,7 @@ class RecordSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cache
             list(files.values()), functools.partial(self._decode, index, names, example, files)
         )
         x = next(iter(files.values()), None) if self._x_is_one_image else None
-        return begun.shaped(self._image_size, x)
+        return begun.shaped(self._image_options, x)
 
     @functools.cached_property
     def _x_is_one_image(self) -> bool:

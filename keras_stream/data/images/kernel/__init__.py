@@ -25,6 +25,7 @@ class Job:
     shape: tuple[int, int, int]
     reduction: int = 1
     orientation: int = 1
+    full_size: tuple[int, int] | None = None
     window: tuple[int, int, int, int] | None = None
     """Top, left, rows and columns. The pixels outside it may hold anything."""
     pixels: Array | None = None

@@ -1,0 +1,103 @@
+"""What all operations share: one draw for an image and for all that belongs to it."""
+
+import abc
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.trees import Array, Path, leaves, map_with_paths
+from keras_stream.data.images.geometry import Geometry
+from keras_stream.errors import ArgumentError, DataError
+from keras_stream.loader.steps import Roles, Step
+from keras_stream.source import Begun, Role, Sample, X
+
+_SMALLEST_TARGET_SHARE = 1 / 8
+
+
+class Operation(Step):
+    """Draws a geometry for the sample's image, and applies it to all that belongs to the image."""
+
+    interpolation, antialias = "nearest", False
+
+    @abc.abstractmethod
+    def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry: ...
+
+    def drawn_for(self, begun: Begun, rng: Any) -> Step:
+        if begun.size is None:
+            return self
+        geometry = self._draw(*begun.size, rng)
+        if geometry.window is not None:
+            begun.narrow(geometry.window, geometry.size)
+        return _Drawn(self, geometry)
+
+    def apply(
+        self, sample: Sample, roles: Roles, rng: Any, drawn: Geometry | None = None
+    ) -> Sample:
+        x, y, weight = sample
+        if type(x) is np.ndarray and x.ndim == 3 and _is_flat(y) and _is_flat(weight):
+            geometry = drawn or self._draw(x.shape[0], x.shape[1], rng)
+            method = "nearest" if roles.get(X) is Role.MASK else self.interpolation
+            return geometry.apply(x, method, self.antialias), y, weight
+        images = [leaf for leaf in leaves(sample[0]) if np.ndim(leaf) >= 2]
+        if not images or max(map(np.ndim, images)) > 3:
+            raise ArgumentError(
+                f"{type(self).__name__} needs images of shape (height, width, channels). "
+                f"Found {[np.shape(leaf) for leaf in leaves(sample[0])]}."
+            )
+        first = np.asarray(max(images, key=np.ndim))
+        geometry = drawn or self._draw(first.shape[0], first.shape[1], rng)
+
+        def follow(path: Path, leaf: Any) -> Any:
+            role = roles.get(path) or _likely_role(leaf, first, is_input=not path[0])
+            if role not in (Role.IMAGE, Role.MASK) or np.ndim(leaf) not in (2, 3):
+                return leaf
+            image = np.atleast_3d(leaf)
+            interpolation = self.interpolation if role is Role.IMAGE else "nearest"
+            changed = self._scaled(geometry, image).apply(image, interpolation, self.antialias)
+            return changed if np.ndim(leaf) == 3 else changed[..., 0]
+
+        changed: Sample = map_with_paths(follow, sample)
+        return changed
+
+    def _scaled(self, geometry: Geometry, image: Array) -> Geometry:
+        """A super-resolution target is a multiple of its input."""
+        if geometry.window is None or image.shape[:2] == geometry.source:
+            return geometry
+        zoomed = geometry.zoomed(image.shape[0] // geometry.source[0])
+        if image.shape[:2] != zoomed.source:
+            raise DataError(
+                f"{type(self).__name__} cannot crop {image.shape} like the {geometry.source[0]} x "
+                f"{geometry.source[1]} input: it must have that size or a whole multiple of it."
+            )
+        return zoomed
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({arguments})"
+
+
+class _Drawn(Step):
+    """An operation whose draw has been made."""
+
+    def __init__(self, operation: Operation, geometry: Geometry) -> None:
+        self._operation, self._geometry = operation, geometry
+
+    def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
+        return self._operation.apply(sample, roles, rng, self._geometry)
+
+
+def _is_flat(part: Any) -> bool:
+    """The usual label, which spares a walk through the sample."""
+    return part is None or getattr(part, "ndim", 2) < 2
+
+
+def _likely_role(leaf: Any, image: Array, is_input: bool) -> Role:
+    """For a part that no source has declared. A label must cover the image, at whatever scale."""
+    shape, (height, width) = np.shape(leaf), image.shape[:2]
+    fits = shape == (height, width) or (len(shape) == 3 and is_input)
+    if len(shape) == 3 and shape[0] >= _SMALLEST_TARGET_SHARE * height:
+        fits |= abs(shape[0] * width - shape[1] * height) < max(height, width)  # Within rounding.
+    if not fits:
+        return Role.NUMBERS
+    is_picture = shape[2:] >= (3,) and np.asarray(leaf).dtype == image.dtype
+    return Role.IMAGE if is_input or is_picture else Role.MASK

@@ -1,0 +1,107 @@
+"""What `batch_transform` and `batch_augment` are made of: steps that each change a whole batch."""
+
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.trees import Path, leaves_with_paths, map_with_paths, spell_path
+from keras_stream.errors import (
+    ArgumentError,
+    DataError,
+    KerasStreamError,
+    builtin_name,
+    sample_error,
+)
+from keras_stream.loader.collate import as_leaf
+from keras_stream.order.batches import Draws
+from keras_stream.source import Reading, Sample, Source
+
+_FIRST_STREAM = 2  # The earlier ones are those of single samples.
+
+
+@dataclass
+class BatchStep:
+    """A user's function."""
+
+    function: Callable[..., Any]
+    is_random: bool
+
+    stays_here = False
+    """Whether it must run in the training process, as must all steps after it."""
+    mixes_labels = False
+
+    @property
+    def option(self) -> str:
+        return "batch_augment" if self.is_random else "batch_transform"
+
+    def apply(self, batch: Sample, source: Source, rng: np.random.Generator) -> Sample:
+        returned = self.function(*batch[:2], *[rng] * self.is_random)
+        if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
+            raise ArgumentError(
+                f"it must return (x, y), with y=None where there are no labels. It returned "
+                f"{type(returned).__name__}."
+            )
+        return returned[0], returned[1], returned[2] if len(returned) == 3 else batch[2]
+
+
+def batch_steps_of(given: Any, is_random: bool) -> list[BatchStep]:
+    listed = given if isinstance(given, list | tuple) else [given] * (given is not None)
+    return [it if isinstance(it, BatchStep) else BatchStep(it, is_random) for it in listed]
+
+
+@dataclass
+class OneHot:
+    """Only rows can be mixed. Views that do not mix get rows too, so that one loss serves all."""
+
+    class_counts: Mapping[Path, int]
+
+    def __call__(self, x: Any, y: Any) -> tuple[Any, Any]:
+        def rows(path: Path, labels: Any) -> Any:
+            count = self.class_counts.get(path)
+            if not count or labels.dtype.kind not in "biu" or labels.shape[1:] not in ((), (1,)):
+                return labels
+            if not 0 <= labels.min() <= labels.max() < count:
+                raise DataError(
+                    f"labels from {labels.min()} to {labels.max()} are not those of {count} "
+                    "classes, so they cannot be mixed. Make them float rows in `batch_transform`."
+                )
+            return (labels.reshape(-1, 1) == np.arange(count)).astype(np.float32)
+
+        return x, map_with_paths(rows, y, (1,))
+
+
+def run_steps(
+    steps: Sequence[BatchStep],
+    batch: Sample,
+    source: Source,
+    draws: Draws,
+    done: Sequence[BatchStep] = (),
+) -> Sample:
+    """`done` are the steps that have already run elsewhere."""
+    reading = Reading(draws.seed, int(np.max(draws.pass_number)))
+    number = _FIRST_STREAM + sum(step.is_random for step in done)
+    for step in steps:
+        number += step.is_random
+        if step.is_random and not draws.random:
+            continue
+        try:
+            batch = _checked(step.apply(batch, source, reading.rng(draws.step, number)))
+        except Exception as error:
+            key = source.key(int(draws.indices[0]))
+            place = f"`{step.option}` failed on the batch that starts with sample {key!r}: "
+            if isinstance(error, KerasStreamError):
+                raise error.within(place) from None
+            problem, trace = f"{type(error).__name__}: {error}", traceback.format_exc()
+            raise sample_error(place + problem, builtin_name(error), trace=trace) from None
+    return batch
+
+
+def _checked(batch: Sample) -> Sample:
+    arrays: Sample = map_with_paths(as_leaf, batch)
+    sizes = {spell_path(path): leaf.shape[:1] for path, leaf in leaves_with_paths(arrays)}
+    if arrays[0] is None or len(set(sizes.values())) != 1 or {(), (0,)} & set(sizes.values()):
+        raise DataError(f"x and all other parts need one row for each sample. Found {sizes}.")
+    return arrays

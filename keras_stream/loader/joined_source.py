@@ -1,0 +1,203 @@
+"""The samples of several sources, one after another, with their classes matched by name."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.trees import Array, Path, Tree, leaves_with_paths, map_with_paths
+from keras_stream.errors import ArgumentError, DataError
+from keras_stream.order.samplers import Samples, as_array, scramble, take
+from keras_stream.order.splits import identity_hashes, names_digest
+from keras_stream.source import (
+    Allocate,
+    Axes,
+    Finishes,
+    Labelled,
+    Reading,
+    Sample,
+    Source,
+    Stored,
+    Surveyed,
+    Y,
+    classes_of,
+)
+
+
+@dataclass
+class Renumbering:
+    """For each label that has classes: the new number of each, and how many there now are."""
+
+    tables: Mapping[Path, tuple[Array, int]]
+
+    def __call__(self, labels: Tree) -> Tree:
+        """Works on one sample's labels, and on those of many."""
+        return map_with_paths(self._renumbered, labels, Y)
+
+    def _renumbered(self, path: Path, labels: Any) -> Any:
+        if path not in self.tables:
+            return labels
+        (table, count), labels = self.tables[path], np.asanyarray(labels)
+        if labels.dtype.kind in "iu" and (numbers := np.ma.filled(labels, -1)).max(initial=0) < len(
+            table
+        ):
+            renumbered = np.where(numbers < 0, numbers, table[numbers.clip(0)]).astype(np.int32)
+            return np.ma.array(renumbered, mask=labels.mask) if np.ma.isMA(labels) else renumbered
+        if labels.dtype.kind == "f" and labels.shape[-1:] == (len(table),):
+            rows = np.zeros((*labels.shape[:-1], count), labels.dtype)
+            rows[..., table] = labels
+            return rows
+        if labels.dtype.kind == "f" and labels.shape[-1:] == (1,) and len(table) == count == 2:
+            return 1 - labels if table[0] else labels
+        raise ArgumentError(
+            f"Labels of {labels.dtype} {labels.shape} for {len(table)} classes cannot be turned "
+            f"into those for the {count} classes of all sequences. Give each the same "
+            "`class_names`."
+        )
+
+    def check_kept(self, before: Tree, after: Tree) -> None:
+        old, new = (dict(leaves_with_paths(labels, Y)) for labels in (before, after))
+        if not all(np.array_equal(old[path], new.get(path, ())) for path in self.tables):
+            raise ArgumentError(
+                "A function of one of the joined sequences changes its labels, so their classes "
+                "cannot be matched by name. Give that function to `concat` or `mix` instead."
+            )
+
+
+class Joined(Labelled, Surveyed, Stored, Finishes):
+    """Numbers the samples of all sides. Their own pipelines read them."""
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        samples: Sequence[Samples],
+        random: Sequence[bool],
+        renumberings: Sequence[Renumbering | None],
+        class_names: Any,
+    ) -> None:
+        self._samples, self.random, self._renumberings = samples, random, renumberings
+        self.class_names, self.starts = class_names, np.cumsum([0, *map(len, samples)])
+        self._take_over(sources)
+
+    def _take_over(self, sources: Sequence[Source]) -> None:
+        self._sources = sources
+        self.fixed_shapes = all(it.fixed_shapes for it in sources)
+        self.pads = any(it.pads for it in sources)
+        self.stays_here = any(it.stays_here for it in sources)
+        self.order_may_differ = any(getattr(it, "order_may_differ", False) for it in sources)
+        self.verbose = all(it.verbose for it in sources if isinstance(it, Surveyed))
+        self.parts = {}
+        for path, part in (item for it in sources for item in it.parts.items()):
+            known = self.parts.get(path, part)
+            self.parts[path] = known._replace(
+                varying=tuple(sorted({*known.varying, *part.varying}))
+            )
+        surveys = [it.surveys if isinstance(it, Surveyed) else set() for it in sources]
+        self.surveys = {"lengths"} if all("lengths" in it for it in surveys) else set()
+        if any("labels" in it for it in surveys) and all(
+            "labels" in own or isinstance(self._listed(at), np.ndarray)
+            for at, own in enumerate(surveys)
+        ):
+            self.surveys = self.surveys | {"labels"}
+
+    def over(self, sources: Sequence[Source]) -> "Joined":
+        """The same samples of sources that decode otherwise."""
+        joined = copy.copy(self)
+        joined._take_over(sources)
+        return joined
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def by_side(self, indices: Array) -> Iterator[tuple[int, Array, Array]]:
+        """Each side that has some of these samples, their places, and its own numbers for them."""
+        sides = self.starts.searchsorted(indices, "right") - 1
+        for at, samples in enumerate(self._samples):
+            if len(places := np.flatnonzero(sides == at)):
+                yield at, places, take(samples, indices[places] - self.starts[at])
+
+    def load(self, index: int, reading: Reading) -> Tree:
+        raise DataError("joined samples are read by the pipelines of their sides.")
+
+    def assemble(self, index: int | Array, loaded: Tree) -> Sample:
+        sample: Sample = loaded
+        return sample
+
+    def finish(self, batch: Sample, allocate: Allocate) -> Sample:
+        first = self._sources[0]
+        return first.finish(batch, allocate) if isinstance(first, Finishes) else batch
+
+    def finished_axes(self, axes: Axes) -> Axes:
+        first = self._sources[0]
+        return first.finished_axes(axes) if isinstance(first, Finishes) else axes
+
+    def finishing(self) -> object:
+        return self._sources[0].finishing() if isinstance(self._sources[0], Finishes) else None
+
+    def key(self, index: int) -> str:
+        at = int(self.starts.searchsorted(index, "right")) - 1
+        key = self._sources[at].key(int(self._samples[at][index - self.starts[at]]))
+        return f"{at}:{key}" if key.isdecimal() else key
+
+    def identities(self, indices: Array) -> Array:
+        """A sample that comes twice, through two views of one source, has one identity."""
+        hashes = np.zeros(len(indices), np.uint64)
+        for at, places, own in self.by_side(indices):
+            source = self._sources[at]
+            is_numbered = isinstance(source.identities(own[:1]), np.ndarray)
+            salt = is_numbered * next(n for n, it in enumerate(self._sources) if it is source)
+            hashes[places] = scramble(identity_hashes(source, own), salt)
+        return hashes
+
+    def signature(self) -> object:
+        sides = zip(self._sources, self._samples, strict=True)
+        return [(names_digest(it, own, ordered=True), it.signature()) for it, own in sides]
+
+    def file_paths(self, indices: Array) -> list[str] | None:
+        paths = np.empty(len(indices), object)
+        for at, places, own in self.by_side(indices):
+            source = self._sources[at]
+            if not (isinstance(source, Stored) and (found := source.file_paths(own))):
+                return None
+            paths[places] = found
+        return list(paths)
+
+    def _listed(self, at: int) -> Tree:
+        source = self._sources[at]
+        return source.labels() if isinstance(source, Labelled) else None
+
+    def _renumbered(self, at: int, labels: Tree) -> Tree:
+        renumbering = self._renumberings[at]
+        return renumbering(labels) if renumbering else labels
+
+    def labels(self) -> Tree:
+        sides = [self._renumbered(at, self._listed(at)) for at in range(len(self._sources))]
+        columns = [dict(leaves_with_paths(labels)) for labels in sides]
+        if len({tuple(sorted((p, it.shape[1:]) for p, it in own.items())) for own in columns}) > 1:
+            return None
+
+        def joined(path: Path, _: Array) -> Array:
+            parts = (
+                own[path][as_array(it)] for own, it in zip(columns, self._samples, strict=True)
+            )
+            labels = np.ma.concatenate(list(parts))
+            return labels if np.ma.is_masked(labels) else np.asarray(labels)
+
+        return map_with_paths(joined, sides[0])
+
+    def classes(self) -> Array | None:
+        labels = self.labels()
+        return classes_of(labels) if isinstance(labels, np.ndarray) else None
+
+    def survey(self, indices: Array, what: str) -> Array:
+        """`indices` must rise."""
+        parts = []
+        for at, _, own in self.by_side(indices):
+            source = self._sources[at]
+            is_read = isinstance(source, Surveyed) and what in source.surveys
+            found = source.survey(own, what) if is_read else self._listed(at)[own]  # type: ignore[attr-defined]
+            parts.append(self._renumbered(at, found) if what == "labels" else found)
+        joined: Array = np.ma.concatenate(parts)
+        return joined

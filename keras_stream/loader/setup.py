@@ -1,0 +1,100 @@
+"""Turns options into a pipeline and its fetcher, for new data and for a view with other options."""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from keras_stream._util.trees import Path
+from keras_stream.cache.folder import open_cache
+from keras_stream.loader.batch_steps import BatchStep, OneHot, batch_steps_of
+from keras_stream.loader.fetcher import Fetcher
+from keras_stream.loader.options import Options
+from keras_stream.loader.pipeline import Pipeline, Variation
+from keras_stream.source import Changing, Source
+from keras_stream.workers.shipping import check_can_ship
+
+PIPELINE_OPTIONS = {
+    *("transform", "augment", "batch_transform", "batch_augment", "on_error"),
+    *("pad_to_largest", "pad_value", "cache", "cache_limit"),
+    *("workers", "use_multiprocessing", "timeout"),
+}
+_OF_WORKERS = ("workers", "use_multiprocessing", "timeout")
+
+
+def batch_steps(
+    options: Options, class_counts: Mapping[Path, int]
+) -> tuple[list[BatchStep], list[BatchStep]]:
+    """The steps for the workers, and those that follow in the training process."""
+    steps = batch_steps_of(options.batch_transform, False)
+    steps += [BatchStep(OneHot(class_counts), False)] * bool(class_counts)
+    steps += batch_steps_of(options.batch_augment, True)
+    first = list(itertools.takewhile(lambda step: not step.stays_here, steps))
+    return first, steps[len(first) :]
+
+
+def _settings(options: Options, class_counts: Mapping[Path, int]) -> dict[str, Any]:
+    first, later = batch_steps(options, class_counts)
+    names = ("transform", "augment", "pad_to_largest", "pad_value")
+    steps = {"batch_steps": first, "later_steps": [step.is_random for step in later]}
+    return {name: getattr(options, name) for name in names} | steps
+
+
+def _has_functions(options: Options) -> bool:
+    own = (not step.stays_here for step in options.batch_steps())
+    return options.transform is not None or options.augment is not None or any(own)
+
+
+def _check_can_ship(pipeline: Pipeline, options: Options, with_sources: bool) -> None:
+    if options.workers and options.use_multiprocessing and not pipeline.source.stays_here:
+        for step in pipeline.batch_steps:
+            check_can_ship(f"`{step.option}`", step.function)
+        for own in pipeline.all():
+            check_can_ship("`transform`", own.transform)
+            check_can_ship("`augment`", own.augment)
+            check_can_ship("The source", own.source if with_sources else None)
+
+
+def new_fetcher(source: Source, options: Options, sides: Sequence[Pipeline]) -> Fetcher:
+    source = source.for_functions() if _has_functions(options) else source
+    pipeline = Pipeline(source, sides=sides, **_settings(options, {}))
+    pipeline = pipeline.copy(skip=options.on_error == "skip")
+    for own in pipeline.all():
+        if own.cache is None and not own.sides:
+            own.cache = open_cache(own.source, options.cache, options.cache_limit)
+    _check_can_ship(pipeline, options, with_sources=True)
+    return Fetcher(pipeline, options)
+
+
+def varied_fetcher(
+    fetcher: Fetcher,
+    before: Options,
+    options: Options,
+    changed: Collection[str],
+    decoding: Mapping[str, Any],
+    class_counts: Mapping[Path, int],
+) -> Fetcher:
+    """It shares the workers, unless the options or the data call for other ones."""
+    base, earlier = fetcher.base or fetcher, fetcher.variation
+    in_all = {**earlier.in_all, "skip": options.on_error == "skip"}
+    if "augment of sides" in changed:
+        in_all["augment"] = None
+    sizes = (
+        {"image_size", "shorter_side"} if decoding.keys() & {"image_size", "shorter_side"} else ()
+    )
+    kept = {name: value for name, value in earlier.decoding.items() if name not in sizes}
+    caches = dict(earlier.caches)
+    variation = Variation(_settings(options, class_counts), in_all, {**kept, **decoding}, caches)
+    pipeline, is_new = variation.derive(base.pipeline), bool({"cache", "cache_limit"} & {*changed})
+    for number, own in enumerate(pipeline.all()):
+        if is_new and not own.sides:
+            own.cache = caches[number] = open_cache(own.source, options.cache, options.cache_limit)
+        elif decoding and own.cache is not None and not isinstance(own.source, Changing):
+            own.cache = caches[number] = own.cache.for_source(own.source)
+    source = pipeline.source.for_functions() if _has_functions(options) else pipeline.source
+    is_shared = source.stays_here == pipeline.source.stays_here
+    is_shared &= all(getattr(before, name) == getattr(options, name) for name in _OF_WORKERS)
+    # Only the fetcher that watches a source can move its cache along when it changes.
+    is_shared &= not (is_new and any(isinstance(it.source, Changing) for it in pipeline.all()))
+    pipeline.source = pipeline.source if is_shared else source
+    _check_can_ship(pipeline, options, with_sources=not is_shared)
+    return Fetcher(pipeline, options, base, variation) if is_shared else Fetcher(pipeline, options)

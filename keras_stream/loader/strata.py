@@ -1,0 +1,100 @@
+"""A value for each sample, to stratify, group, balance or weigh by."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from keras_stream._util.checks import is_integer, some_of
+from keras_stream._util.trees import Array, Path, leaves_with_paths
+from keras_stream.errors import ArgumentError
+from keras_stream.order.samplers import as_array
+from keras_stream.source import Labelled, Y, class_names_by_path, classes_of
+
+if TYPE_CHECKING:
+    from keras_stream.loader.loader import Loader
+
+
+def classes(loader: "Loader") -> Array | None:
+    """One class number for each sample of the source, where it has such."""
+    if (labels := loader.fetcher.survey("labels")) is not None:
+        return classes_of(labels)
+    return loader.source.classes() if isinstance(loader.source, Labelled) else None
+
+
+def named(loader: "Loader", name: str | int, as_names: bool = False) -> Array:
+    """An output's classes, or else a column, for each sample of the source."""
+    source = loader.source
+    outputs = source.outputs() if isinstance(source, Labelled) else {}
+    if isinstance(name, str) and name in outputs:
+        found = classes_of(outputs[name])
+        names = class_names_by_path(source).get((1, name))
+        if found is None:
+            return outputs[name]
+        return np.array(names)[found] if as_names and names else found
+    if loader.columns is None:
+        known = f"Its outputs are {some_of(outputs)}." if outputs else "Pass the values themselves."
+        raise ArgumentError(f"This sequence has no table, and no output named {name!r}. {known}")
+    return loader.columns(name)
+
+
+def require_classes(loader: "Loader", purpose: str, output: Any = True) -> Array:
+    if isinstance(output, str):
+        values = named(loader, output)
+        found = classes_of(values) if values.dtype.kind in "biuf" else _numbered(values)
+    else:
+        found = classes(loader)
+    if found is None:
+        raise ArgumentError(
+            f"`{purpose}` needs one class per sample, known before reading. This sequence has "
+            "no such labels; a source of your own can list them in a `labels` attribute. Of "
+            "several outputs, name one."
+        )
+    return found
+
+
+def class_counts(loader: "Loader") -> dict[Path, int]:
+    """How many classes each label has, by its names or else by its highest number."""
+    counts = {path: len(it) for path, it in class_names_by_path(loader.source).items()}
+    if not counts:
+        source = loader.source
+        outputs = source.outputs() if isinstance(source, Labelled) else {}
+        for path, labels in leaves_with_paths(outputs or loader.labels(), Y):
+            if labels.dtype.kind in "biu" and labels.shape[1:] in ((), (1,)):
+                counts[path] = max(2, int(labels.max()) + 1)
+    return counts
+
+
+def to_stratify_by(loader: "Loader", stratify: Any) -> Array | None:
+    if isinstance(stratify, bool | np.bool_):
+        found = classes(loader) if stratify else None
+        return None if found is None else found[as_array(loader.samples)]
+    values = per_sample(loader, "stratify", stratify)
+    numbers = _numbered(values)
+    if 2 * (np.bincount(numbers) == 1).sum() > max(len(numbers), 20):
+        raise ArgumentError(
+            f"Most values of `stratify` occur only once, such as {values[0]!r}. Put them in a few "
+            "bins first, as `numpy.digitize` does."
+        )
+    return numbers
+
+
+def per_sample(loader: "Loader", argument: str, given: Any) -> Array:
+    """One value for each sample of the view, from a list, a function of the key, or a name."""
+    indices = as_array(loader.samples)
+    if isinstance(given, str) or is_integer(given):
+        return named(loader, given)[indices]
+    if callable(given):
+        given = [given(loader.source.key(index)) for index in indices.tolist()]
+    values = np.fromiter(given, object) if np.iterable(given) else np.empty(0)
+    if isinstance(given, dict) or len(values) != len(indices):
+        raise ArgumentError(
+            f"`{argument}` needs one value for each of the {len(indices):,} samples, a function "
+            f"of a sample's key, or the name of a column. Received a {type(given).__name__} with "
+            f"{len(values):,}."
+        )
+    return values
+
+
+def _numbered(values: Array) -> Array:
+    texts = values if values.ndim == 1 and not values.dtype.hasobject else list(map(str, values))
+    return np.unique(texts, return_inverse=True)[1]

@@ -1,0 +1,101 @@
+"""Chooses the samples of a view from those of another."""
+
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.checks import check_flag, check_integer, some_of
+from keras_stream._util.trees import Array
+from keras_stream.errors import ArgumentError
+from keras_stream.loader import strata
+from keras_stream.loader.loader import Loader
+from keras_stream.order import splits
+from keras_stream.order.samplers import FIXED_ORDER, as_array, derive_key, shuffled_range
+
+
+def _criteria(
+    loader: Loader, stratify: Any, groups: Any, seed: int
+) -> tuple[Array, Array | None, Array | None, int]:
+    return (
+        splits.identity_hashes(loader.source, as_array(loader.samples)),
+        strata.to_stratify_by(loader, stratify),
+        None if groups is None else strata.per_sample(loader, "groups", groups),
+        check_integer("seed", seed, 0),
+    )
+
+
+def split(
+    loader: Loader,
+    fraction: float,
+    stratify: Any = True,
+    groups: Any = None,
+    seed: int = 0,
+    shuffle: bool = True,
+    gap: int = 0,
+) -> tuple[Array, Array]:
+    """The samples for training, and those for validation."""
+    check_flag("shuffle", shuffle)
+    indices, gap = as_array(loader.samples), check_integer("gap", gap, 0)
+    if not shuffle and groups is None and isinstance(stratify, bool):
+        start = len(indices) - splits.validation_size(len(indices), fraction)
+        if start <= gap:
+            raise ArgumentError(
+                f"`gap={gap}` leaves none of the {len(indices):,} samples for training."
+            )
+        return indices[: start - gap], indices[start:]
+    if gap or not shuffle:
+        raise ArgumentError(
+            "`shuffle=False` keeps the end for validation. `gap` needs it, and `groups` and values "
+            "for `stratify` do not go with it."
+        )
+    chosen = splits.choose_validation(fraction, *_criteria(loader, stratify, groups, seed))
+    return indices[~chosen], indices[chosen]
+
+
+def folds(
+    loader: Loader, count: int, stratify: Any, groups: Any, seed: int
+) -> list[tuple[Array, Array]]:
+    indices, count = as_array(loader.samples), check_integer("count", count, 2)
+    fold_of = splits.choose_folds(count, *_criteria(loader, stratify, groups, seed))
+    return [(indices[fold_of != fold], indices[fold_of == fold]) for fold in range(count)]
+
+
+def sample(loader: Loader, count: int, seed: int) -> Array:
+    indices, count = as_array(loader.samples), check_integer("count", count, 1)
+    identities, classes, _, seed = _criteria(loader, True, None, seed)
+    if count >= len(indices):
+        return indices
+    return indices[splits.choose_some(count, identities, classes, seed)]
+
+
+def shuffled(loader: Loader, seed: int) -> Array:
+    key = derive_key(check_integer("seed", seed, 0, "None"), FIXED_ORDER)
+    return as_array(loader.samples)[shuffled_range(len(loader.samples), key)]
+
+
+def subset(loader: Loader, selection: Any) -> Array:
+    indices = as_array(loader.samples)
+    total = len(indices)
+    if isinstance(selection, slice):
+        selection = range(total)[selection]
+    places = np.array(list(selection) if np.iterable(selection) else [None])
+    if places.dtype == bool and places.shape == (total,):
+        places = np.flatnonzero(places)
+    if not places.size:
+        raise ArgumentError("`selection` has no samples.")
+    if places.ndim != 1 or places.dtype.kind not in "iu":
+        raise ArgumentError(
+            f"`selection` must be integers, or True or False for each of the {total:,} samples. "
+            f"Received {places.dtype} of shape {places.shape}."
+        )
+    if (outside := places[(places < -total) | (places >= total)]).size:
+        raise ArgumentError(
+            f"`selection` has {some_of(outside.tolist())}, but there are {total:,} samples."
+        )
+    numbers, counts = np.unique(places := places.astype(np.int64) % total, return_counts=True)
+    if counts.max() > 1:
+        raise ArgumentError(
+            f"`selection` has {some_of(numbers[counts > 1].tolist())} more than once. A mask must "
+            "be True and False. To repeat samples, use `ks.mix` or `balance`."
+        )
+    return np.asarray(indices[places])

@@ -1,0 +1,117 @@
+"""Several sequences as one."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.checks import check_integer, is_real
+from keras_stream.errors import ArgumentError, ArgumentTypeError
+from keras_stream.loader.joined import join_loaders
+from keras_stream.loader.loader import Loader, changes_batches, loader_of
+from keras_stream.loader.zipped import inherited_options
+from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.sequences.dataset import LoaderDataset
+from keras_stream.sequences.hosts import find_hosts
+from keras_stream.sequences.stream import StreamSequence
+
+
+class JoinedSequence(StreamSequence):
+    """What `concat` and `mix` return."""
+
+    def __init__(self, loader: Loader) -> None:
+        LoaderDataset.__init__(self, loader)
+
+
+def concat(*sequences: StreamSequence, **options: Any) -> StreamSequence:
+    """Return a sequence with the samples of all of these, shuffled together.
+
+    Each keeps its own `transform`, `augment` and `cache`, and all share one set of workers. Classes
+    are matched by name, so each may lack some. Any other difference in the samples is an error.
+
+    Args:
+        *sequences: Our sequences, or views of them.
+        **options: The options of `StreamSequence`. By default the batch size, seed, workers and
+            error handling are the sequences'.
+
+    Example:
+
+    ```python
+    extra = ks.ImageListSequence(["photos/dog/0.jpg"], ["fox"], image_size=32, batch_size=4)
+    both = ks.concat(seq, extra)
+    assert both.class_names == ["cat", "dog", "fox"]
+    ```
+    """
+    is_listed = len(sequences) == 1 and isinstance(sequences[0], list | tuple)
+    return _join("concat", sequences[0] if is_listed else sequences, options)
+
+
+def mix(
+    sequences: Sequence[StreamSequence],
+    weights: Sequence[float],
+    num_samples: int | None = None,
+    **options: Any,
+) -> StreamSequence:
+    """Like `concat`, but each sequence has a fixed share of every pass.
+
+    A sequence repeats a sample only once all of its others have come, also from one pass to the
+    next. `ordered()` and validation views give each sample once.
+
+    Args:
+        sequences: Our sequences, or views of them.
+        weights: One for each; they need not add up to 1.
+        num_samples: The length of a pass. By default, that of all the sequences together.
+        **options: As for `concat`.
+
+    Example:
+
+    ```python
+    cats, dogs = seq.subset(seq.labels == 0), seq.subset(seq.labels == 1)
+    mostly_cats = ks.mix([cats, dogs], [3, 1], num_samples=40)
+    ```
+    """
+    shares = list(weights) if np.iterable(weights) else [None]
+    fits = not isinstance(sequences, list | tuple) or len(shares) == len(sequences)
+    if not (fits and all(is_real(it) and 0 <= it < math.inf for it in shares) and any(shares)):
+        raise ArgumentError(
+            "`weights` needs a number for each sequence, none negative and not all 0. "
+            f"Received: weights={weights!r:.200}."
+        )
+    if num_samples is not None:
+        num_samples = check_integer("num_samples", num_samples, 1, "None")
+    return _join("mix", sequences, {"shuffle": True, **options}, shares, num_samples)
+
+
+def side_loaders(owner: str, sequences: Any, least: int) -> list[Loader]:
+    sides: Any = sequences if isinstance(sequences, list | tuple) else [None]
+    if len(sides) < least or not all(isinstance(side, StreamSequence) for side in sides):
+        found = [type(it).__name__ for it in (sides if sides is sequences else [sequences])]
+        raise ArgumentTypeError(
+            f"{owner} takes {'two' if least == 2 else 'one'} or more keras_stream sequences. "
+            f"Received: {found}."
+        )
+    for side in filter(changes_batches, sides):
+        raise ArgumentError(
+            f"{type(side).__name__} changes batches in `__getitem__`, which {owner} "
+            f"would not call. Move that into `transform`."
+        )
+    return list(map(loader_of, sides))
+
+
+def _join(owner: str, sequences: Any, given: dict[str, Any], *quotas: Any) -> StreamSequence:
+    loaders = side_loaders(owner, sequences, 1)
+    own = [loader.options for loader in loaders]
+    options = inherited_options(own, given, owner)
+    for name in {"batch_transform", "batch_augment", "buckets", "pad_value"} - given.keys():
+        first, *others = values = [getattr(side, name) for side in own]
+        if any(it != first for it in others):
+            raise ArgumentError(
+                f"The sequences differ in `{name}`, which is about whole batches: "
+                f"{values!r:.300}. Pass `{name}=` to {owner}."
+            )
+        options[name] = first
+    checked = checked_options(owner, options | given)
+    loader = join_loaders(loaders, checked, find_hosts, *quotas)
+    is_validation = not (checked.shuffle or any(side.random for side in loaders))
+    return JoinedSequence(loader.view(ordered=True) if is_validation else loader)

@@ -1,0 +1,147 @@
+"""The methods that give views: some of a sequence's samples, or the same with other options."""
+
+from typing import Any, Self
+
+from keras_stream._util.checks import some_of
+from keras_stream._util.trees import Array
+from keras_stream.errors import ArgumentTypeError, warn
+from keras_stream.loader import subsets
+from keras_stream.loader.options import Options
+from keras_stream.sequences.batch_layers import with_layer_steps
+from keras_stream.sequences.dataset import LoaderDataset, with_loader
+from keras_stream.source import Decodes
+
+
+class Views(LoaderDataset):
+    """Every view shares the workers and the cache, and is of the user's class too."""
+
+    def with_options(self, **options: Any) -> Self:
+        """Return a view of the same samples with other options.
+
+        It takes the options of `StreamSequence`, and the image or audio options of this data.
+        Other ways to decode have a cache of their own, in the same folder. Another value for
+        `workers`, `use_multiprocessing` or `timeout` gives the view workers of its own.
+
+        Example:
+
+        ```python
+        flipped = seq.with_options(augment=ks.augment.RandomFlip(), batch_size=2)
+        larger = seq.with_options(image_size=48)
+        ```
+        """
+        loader = self._ks_loader
+        sources = [own.source for own in loader.pipeline.all() if isinstance(own.source, Decodes)]
+        known = [name for source in sources for name in source.decode_option_names]
+        decoding = {name: options.pop(name) for name in list(options) if name in known}
+        if fixed := sorted(options.keys() & {"label_mode", "class_names", "labels", "x", "y"}):
+            raise ArgumentTypeError(
+                f"A view has the labels of its sequence, so it cannot change {some_of(fixed)}. "
+                "Pass that to the constructor."
+            )
+        Options.check_names(f"This {type(self).__name__}.with_options", options, known)
+        if not loader.random and options.get("augment") is not None:
+            warn(
+                "`augment` has no effect in a validation or `ordered()` view. Use `transform`, or "
+                "`ks.predict(..., augment=...)`."
+            )
+        if options.get("shuffle") is False:
+            options.setdefault("balance", False)
+        if "cache" in options and not options["cache"]:
+            options.setdefault("cache_limit", None)
+        return with_loader(self, loader.view(decoding=decoding, **with_layer_steps(options)))
+
+    def ordered(self, seed: int | None = None) -> Self:
+        """Return a view with no shuffle, `balance`, `augment` or `batch_augment`.
+
+        Args:
+            seed: Shuffle once by this seed, and keep that order in every pass.
+
+        Example:
+
+        ```python
+        predictions = model.predict(seq.ordered())  # In the order of `seq.file_paths`.
+        ```
+        """
+        loader = self._ks_loader
+        samples = None if seed is None else subsets.shuffled(loader, seed)
+        return with_loader(self, loader.view(samples, ordered=True))
+
+    def subset(self, selection: Any) -> Self:
+        """Return a view of some samples.
+
+        Args:
+            selection: Their places in `ordered()`, in the order that you want; or True or False
+                for each sample. With several hosts, it is about the samples of all.
+
+        Example:
+
+        ```python
+        cats = seq.subset(seq.labels == 0)
+        ```
+        """
+        return with_loader(self, self._ks_loader.view(subsets.subset(self._ks_loader, selection)))
+
+    def sample(self, count: int, seed: int = 0) -> Self:
+        """Return a view of `count` random samples, with the classes in proportion.
+
+        Example:
+
+        ```python
+        model.fit(seq.sample(4))
+        ```
+        """
+        return with_loader(self, self._ks_loader.view(subsets.sample(self._ks_loader, count, seed)))
+
+    def split(
+        self,
+        validation_fraction: float,
+        *,
+        stratify: Any = True,
+        groups: Any = None,
+        seed: int = 0,
+        shuffle: bool = True,
+        gap: int = 0,
+    ) -> tuple[Self, Self]:
+        """Return disjoint training and validation views; the second is `ordered()`.
+
+        The split depends only on the samples' keys, labels and groups and on this `seed`, so a
+        later script gets the same one, also after the data has moved.
+
+        Args:
+            validation_fraction: The share of samples for validation, rounded down.
+            stratify: Give each class that share. True stratifies by single-class labels, where
+                there are such. Or any value per sample, in the forms that `groups` takes.
+            groups: One value per sample, such as a patient or speaker: a list in the order of
+                `ordered()`, a function of the sample's key, or the name of an output, a table's
+                column or a record's feature. No group is on both sides.
+            seed: Chooses the split. It has nothing to do with the sequence's `seed`.
+            shuffle: False keeps the last samples for validation, as for data in order of time.
+            gap: With `shuffle=False`, leave out this many samples before them.
+
+        Example:
+
+        ```python
+        train, validation = seq.split(0.2)
+        ```
+        """
+        how = stratify, groups, seed, shuffle, gap
+        return self._pair(*subsets.split(self._ks_loader, validation_fraction, *how))
+
+    def folds(
+        self, count: int, *, stratify: Any = True, groups: Any = None, seed: int = 0
+    ) -> list[tuple[Self, Self]]:
+        """Return `count` pairs like those of `split`, in which each sample is validated once.
+
+        Example:
+
+        ```python
+        for train, validation in seq.folds(2):
+            model.fit(train, validation_data=validation)
+        ```
+        """
+        halves = subsets.folds(self._ks_loader, count, stratify, groups, seed)
+        return [self._pair(training, validation) for training, validation in halves]
+
+    def _pair(self, training: Array, validation: Array) -> tuple[Self, Self]:
+        views = self._ks_loader.view(training), self._ks_loader.view(validation, ordered=True)
+        return with_loader(self, views[0]), with_loader(self, views[1])

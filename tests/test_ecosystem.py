@@ -1,0 +1,62 @@
+"""KerasHub and KerasTuner."""
+
+import os
+import sys
+from pathlib import Path
+
+import keras
+import keras_tuner
+import pytest
+
+import keras_stream as ks
+from tests.helpers import image_folder, run_script
+
+# KerasHub does not import on every Keras, so `.ci/run` puts it here, with a Keras that suits it.
+HUB = Path(sys.prefix, "keras_hub_and_its_keras")
+TRAIN_A_TASK = """
+import keras, keras_hub, numpy as np, keras_stream as ks
+
+data = ks.ImageFolderSequence("photos", image_size=24, batch_size=4, workers=1)
+train, validation = data.split(0.25)
+backbone = keras_hub.models.ResNetBackbone([64], [3], [64], [1], [1], "basic_block")
+converter = keras_hub.layers.ResNetImageConverter(image_size=(16, 16), scale=1 / 255)
+preprocessor = keras_hub.models.ResNetImageClassifierPreprocessor(converter)
+task = keras_hub.models.ImageClassifier(backbone, 2, preprocessor=preprocessor)
+for mistake in (
+    lambda: task.fit(train),
+    lambda: task.fit(train.to_tf_dataset(), validation_data=validation),
+    lambda: task.predict(validation),
+):
+    try:
+        mistake()
+    except ks.KerasStreamError as error:
+        print("refused" if "task.fit(train.to_tf_dataset()" in str(error) else error)
+held_out = validation.to_tf_dataset()
+history = task.fit(train.to_tf_dataset(), validation_data=held_out, epochs=2, verbose=0)
+print(np.isfinite(history.history["val_loss"]).sum(), int(task.optimizer.iterations.numpy()))
+print(ks.predict(task, validation).values.shape)
+"""
+
+
+@pytest.mark.skipif(not HUB.exists(), reason="needs KerasHub, as `.ci/run` installs it")
+def test_a_keras_hub_task_names_the_line_that_trains_it(tmp_path):
+    image_folder(tmp_path / "photos", {"a": 8, "b": 8})
+    path = os.pathsep.join([str(HUB), os.environ.get("PYTHONPATH", "")])
+    lines = run_script(tmp_path, TRAIN_A_TASK, env={"PYTHONPATH": path}).splitlines()
+    assert lines[-5:] == ["refused"] * 3 + ["2 6", "(4, 2)"]
+
+
+def test_keras_tuner_runs_a_search(tmp_path):
+    def build(choices):
+        layers = [keras.layers.Flatten(), keras.layers.Dense(choices.Choice("units", [2, 3]))]
+        model = keras.Sequential([keras.Input((8, 8, 3)), *layers])
+        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(True))
+        return model
+
+    folder = image_folder(tmp_path / "photos", {"a": 8, "b": 8})
+    with ks.ImageFolderSequence(folder, image_size=8, workers=1) as data:
+        train, validation = data.folds(4)[0]
+        tuner = keras_tuner.GridSearch(build, "val_loss", directory=tmp_path)
+        resume = ks.callbacks.Resume(train, tmp_path / "backup")
+        tuner.search(train, validation_data=validation, epochs=2, callbacks=[resume], verbose=0)
+    assert [trial.status for trial in tuner.oracle.trials.values()] == ["COMPLETED"] * 2
