@@ -286,6 +286,10 @@ class Stored(Source):
     @abc.abstractmethod
     def file_paths(self, indices: Array) -> list[str] | None: ...
 
+    def root(self) -> str:
+        """The folder that `identities` are relative to, if any. It ends in a slash."""
+        return ""
+
     def expect(self, indices: Array, reading: Reading) -> None:
         """Start fetching these samples, which will be loaded soon."""
 

@@ -151,3 +151,24 @@ def test_batches_that_contradict_the_input_are_pointed_out_once():
             model.evaluate(shades(transform=ks.augment.CenterCrop(6)), verbose=0)
         except ValueError as error:  # Some versions of Keras refuse them too.
             assert "shape" in str(error)
+
+
+@pytest.mark.backends
+def test_mixed_precision_rounds_no_label():
+    layer = layers.MixUp(dtype="mixed_float16")
+    x, y = np.zeros((8, 4, 4, 1), np.uint8), np.full(8, 250000.5, np.float32)
+    np.testing.assert_allclose(ks.ArraySequence(x, y, batch_augment=layer)[0][1], y, rtol=1e-6)
+
+
+@pytest.mark.backends
+def test_a_constant_border_is_ignored_in_the_mask(tmp_path):
+    save_image(tmp_path / "images/a.png", np.zeros((8, 8), np.uint8))
+    save_image(tmp_path / "masks/a.png", np.ones((8, 8), np.uint8))
+    shift = layers.RandomTranslation((0.5, 0.5), 0, fill_mode="constant", fill_value=128)
+    options = {"ignore_index": 255, "batch_augment": shift, "workers": 0}
+    data = ks.SegmentationSequence(tmp_path / "images", tmp_path / "masks", 8, **options)
+    x, masks, weights = data[0]
+    assert masks[0, :, 0, 0].tolist() == [255] * 4 + [1] * 4
+    assert (x[0, 0, 0, 0], weights.sum()) == (128, 32)
+    with pytest.raises(ValueError, match="cannot resize the masks"):
+        data.with_options(batch_augment=layers.ZeroPadding2D(2))[0]

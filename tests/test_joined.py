@@ -132,7 +132,7 @@ def test_mixes_compose():
     def sides(view):
         return np.bincount(stacked(view) // 100).tolist()
 
-    mixed = ks.mix([rows(0, 10), rows(100, 190)], [1, 1])
+    mixed = ks.mix([rows(0, 10), rows(0, 190).subset(range(100, 190))], [1, 1])
     train, validation = mixed.split(0.2, stratify=[0] * 10 + [1] * 90)
     assert (sides(train), sides(validation)) == ([40, 40], [2, 18])
     assert not set(stacked(train)) & set(stacked(validation))
@@ -169,3 +169,27 @@ def test_validation_views_make_a_validation_view():
 def test_wrong_weights(weights):
     with pytest.raises(ValueError, match="`weights` needs"):
         ks.mix([rows(0, 5), rows(5, 9)], weights)
+
+
+def test_a_sample_that_comes_through_two_sides_never_leaks(coloured):
+    array, folder = rows(0, 30), coloured("x", ["cat", "dog"])
+    cats = ks.ImageListSequence(folder.file_paths[:3], ["cat"] * 3, image_size=4)
+    for both in (
+        ks.concat(array, array.with_options(transform=lambda x, y: (x, y)), rows(0, 9)),
+        ks.concat(folder, cats),
+        ks.concat(ks.concat(cats, cats), folder, coloured("y", ["cat"])),
+    ):
+        for halves in both.folds(3):
+            train, validation = (set(it.file_paths or stacked(it)) for it in halves)
+            assert not train & validation
+
+
+def test_weights_samples_and_small_shares_of_a_mix():
+    even, odd = (rows(0, 40).subset(range(n, 40, 2)) for n in (0, 1))
+    mixed = ks.mix([even, odd], [9, 1], num_samples=1000)
+    assert mixed.class_weights() == pytest.approx({0: 5 / 9, 1: 5})
+    assert mixed.sample(10).num_samples == 10
+    with pytest.warns(ks.KerasStreamWarning, match="may never be drawn"):
+        ks.mix([even, odd], [1, 99])
+    augmented = ks.concat(even.ordered(), augment=lambda x, y, rng: (-x, y))
+    assert stacked(augmented).min() == -38

@@ -209,3 +209,10 @@ def test_test_time_augmentation_averages_its_passes():
     pictures = ks.ArraySequence(np.zeros((2, 4, 4, 1), "f4"), workers=0)
     with pytest.raises(ValueError, match="moves the pixels"):
         ks.predict(identity(4, 4, 1), pictures, augment=ks.augment.RandomFlip(), passes=2)
+
+
+def test_a_gap_does_not_turn_an_input_column_into_text():
+    save_image(Path("a.png"), photo())
+    Path("t.csv").write_text("file,age\na.png,3.5\na.png,NA\n")
+    with pytest.raises(ValueError, match="line 3"):
+        ks.ImageListSequence.from_table("t.csv", "file", input_columns=["age"])

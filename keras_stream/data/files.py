@@ -1,6 +1,7 @@
 """What all sources with one file per sample share."""
 
 import abc
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -118,6 +119,9 @@ class FileSource(Labelled, Stored, Cached):
 
     def key(self, index: int) -> str:
         return self.paths[index]
+
+    def root(self) -> str:
+        return self.paths.storage.identify(self.paths.root).replace(os.sep, "/").rstrip("/") + "/"
 
     def identities(self, indices: Array) -> Iterator[bytes]:
         return self.paths.identities(indices)

@@ -91,13 +91,14 @@ def _opened(file: Any, storage_options: Any) -> Iterator[tuple[bytes, str, dict[
     """The file's content and name, and where to put warnings. Errors get the name."""
     is_path = isinstance(file, str | os.PathLike)
     name = os.fsdecode(file) if is_path else str(getattr(file, "name", "the given bytes"))
+    is_binary = hasattr(file, "read") and not isinstance(file, io.TextIOBase)
     notices: dict[str, str] = {}
     try:
         if is_path:
             with contextlib.closing(storage_for(name, storage_options)) as storage:
                 content = storage.read(os.path.expanduser(name))
         else:
-            content = file.read() if hasattr(file, "read") else file
+            content = file.read() if is_binary else file
         if not isinstance(content, bytes | bytearray | memoryview):
             raise ArgumentTypeError(
                 "`path_or_bytes` must be a path, bytes, or a file that is open in binary mode. "

@@ -84,7 +84,13 @@ def _mixing(
         inner = mixing.weights[present] if mixing else np.ones(len(present))
         groups.append(numbered.astype(np.int32) + len(shares))
         shares += (weight * inner / inner.sum()).tolist()
-    return Mixing(np.concatenate(groups), np.array(shares), count or sum(sizes))
+    count = count or sum(sizes)
+    if any(0 < share * count < sum(shares) * (1 - 1e-9) for share in shares):
+        warn(
+            f"One of the weights comes to less than one sample in a pass of {count:,}, so its "
+            "samples may never be drawn. Raise it, or `num_samples`."
+        )
+    return Mixing(np.concatenate(groups), np.array(shares), count)
 
 
 def _is_counting(names: list[str]) -> bool:

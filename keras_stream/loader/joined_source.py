@@ -1,6 +1,7 @@
 """The samples of several sources, one after another, with their classes matched by name."""
 
 import copy
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +10,8 @@ import numpy as np
 
 from keras_stream._util.trees import Array, Path, Tree, leaves_with_paths, map_with_paths
 from keras_stream.errors import ArgumentError, DataError
-from keras_stream.order.samplers import Samples, as_array, scramble, take
-from keras_stream.order.splits import identity_hashes, names_digest
+from keras_stream.order.samplers import Samples, as_array, take
+from keras_stream.order.splits import names_digest
 from keras_stream.source import (
     Allocate,
     Axes,
@@ -141,15 +142,26 @@ class Joined(Labelled, Surveyed, Stored, Finishes):
         key = self._sources[at].key(int(self._samples[at][index - self.starts[at]]))
         return f"{at}:{key}" if key.isdecimal() else key
 
-    def identities(self, indices: Array) -> Array:
-        """A sample that comes twice, through two views of one source, has one identity."""
-        hashes = np.zeros(len(indices), np.uint64)
+    def _roots(self) -> list[str]:
+        return [it.root() if isinstance(it, Stored) else "" for it in self._sources]
+
+    def root(self) -> str:
+        shared = os.path.commonprefix([root for root in self._roots() if root])  # noqa: RUF071
+        return shared[: shared.rfind("/") + 1]
+
+    def identities(self, indices: Array) -> Iterator[bytes]:
+        """A sample that comes through two sides must have one identity, or a split would leak.
+
+        Numbers cannot tell whether two sides hold the same data, so equal ones stay together.
+        """
+        names, roots, cut = np.empty(len(indices), object), self._roots(), len(self.root())
         for at, places, own in self.by_side(indices):
-            source = self._sources[at]
-            is_numbered = isinstance(source.identities(own[:1]), np.ndarray)
-            salt = is_numbered * next(n for n, it in enumerate(self._sources) if it is source)
-            hashes[places] = scramble(identity_hashes(source, own), salt)
-        return hashes
+            found, folder = self._sources[at].identities(own), os.fsencode(roots[at][cut:])
+            if isinstance(found, np.ndarray):
+                found = (b"\0%d" % number for number in found.tolist())
+            listed = (name if name[:1] == b"\0" else folder + name for name in found)
+            names[places] = np.fromiter(listed, object, len(places))
+        return iter(names)
 
     def signature(self) -> object:
         sides = zip(self._sources, self._samples, strict=True)

@@ -16,7 +16,7 @@ from keras_stream._util.digest import digest_of
 from keras_stream._util.files import fingerprint
 from keras_stream._util.trees import Array, Tree
 from keras_stream.errors import ArgumentError
-from keras_stream.loader import setup, strata
+from keras_stream.loader import plan, setup, strata
 from keras_stream.loader.batch_steps import run_steps
 from keras_stream.loader.collate import finish
 from keras_stream.loader.look_ahead import TASKS_PER_WORKER, LookAhead
@@ -27,7 +27,6 @@ from keras_stream.loader.reads import Outcome, read_here
 from keras_stream.order.batches import BatchSampler, Draws, Side, ZipMap
 from keras_stream.order.samplers import (
     Bucketed,
-    Buckets,
     Mixed,
     Mixing,
     Samples,
@@ -116,9 +115,13 @@ class Loader:
         ordered: bool = False,
         hosts: Hosts | None = None,
         decoding: Mapping[str, Any] | None = None,
+        as_long: bool = False,
         **changes: Any,
     ) -> "Loader":
-        """Some of the samples, with other options, on the same workers."""
+        """Some of the samples, with other options, on the same workers.
+
+        With `as_long`, the pass of a mix has as many samples as the view.
+        """
         view = Loader.__new__(Loader)
         view.__setstate__(vars(self))
         options = dataclasses.replace(
@@ -126,6 +129,8 @@ class Loader:
         )
         if decoding or changes.keys() & setup.PIPELINE_OPTIONS:
             view._vary(self.options, options, changes, decoding or {})
+        if as_long and self._mixing:
+            view._mixing = dataclasses.replace(self._mixing, count=len(self._mixing.groups))
         if "seed" in changes:
             view._choose_seed(options.seed)
         samples = self.samples if samples is None else samples
@@ -222,7 +227,8 @@ class Loader:
             strata.require_classes(self, "balance", options.balance) if options.balance else None
         )
         shuffle, seed = options.shuffle and not self.sides, self._seed
-        sampler, buckets = sampler_for(share.samples, shuffle, classes, seed), self._buckets()
+        sampler = sampler_for(share.samples, shuffle, classes, seed)
+        buckets = plan.buckets(self.fetcher, options, hosts)
         sampler = Mixed(mixing, share.samples, share.used, seed) if mixing else sampler
         if buckets is not None and shuffle:
             own = buckets.of(as_array(share.samples))
@@ -235,30 +241,7 @@ class Loader:
             share, sampler, size, seed, self.random, buckets, zip_map, hosts
         )
         self._ahead, self._first_good = None, 0
-        self._pairs_with_itself = self._has_twins()
-
-    def _has_twins(self) -> bool:
-        sides = [
-            (id(own.source), id(own.transform), as_array(side.samples).tobytes())
-            for own, side in zip(self.pipeline.sides, self.sides, strict=False)
-            if not (self.random and (side.shuffle or side.random))
-        ]
-        return len(set(sides)) < len(sides)
-
-    def _buckets(self) -> Buckets | None:
-        if self.options.buckets is None:
-            return None
-        if self._hosts.equal_sizes and self._hosts.total > 1:
-            raise ArgumentError(
-                f"`buckets` gives hosts different shapes, which {self._hosts.engine} cannot take."
-            )
-        if (lengths := self.fetcher.survey("lengths")) is None:
-            raise ArgumentError(
-                "`buckets` needs samples of varying length: audio without "
-                "`output_sequence_length`, array files, or TFRecord features with a first axis "
-                "that varies."
-            )
-        return Buckets.choose(lengths, self.options.buckets)
+        self._pairs_with_itself = plan.has_twins(self.pipeline, sides, self.random)
 
     # Labels.
 

@@ -65,7 +65,7 @@ def class_counts(loader: "Loader") -> dict[Path, int]:
 
 
 def to_stratify_by(loader: "Loader", stratify: Any) -> Array | None:
-    if isinstance(stratify, bool | np.bool_):
+    if isinstance(stratify, bool | np.bool_ | None):
         found = classes(loader) if stratify else None
         return None if found is None else found[as_array(loader.samples)]
     values = per_sample(loader, "stratify", stratify)

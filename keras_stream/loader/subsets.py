@@ -36,7 +36,7 @@ def split(
     """The samples for training, and those for validation."""
     check_flag("shuffle", shuffle)
     indices, gap = as_array(loader.samples), check_integer("gap", gap, 0)
-    if not shuffle and groups is None and isinstance(stratify, bool):
+    if not shuffle and groups is None and isinstance(stratify, bool | None):
         start = len(indices) - splits.validation_size(len(indices), fraction)
         if start <= gap:
             raise ArgumentError(
@@ -76,6 +76,8 @@ def shuffled(loader: Loader, seed: int) -> Array:
 def subset(loader: Loader, selection: Any) -> Array:
     indices = as_array(loader.samples)
     total = len(indices)
+    if isinstance(selection, tuple) and len(selection) == 1 and np.ndim(selection[0]) == 1:
+        (selection,) = selection  # As `numpy.where` gives it.
     if isinstance(selection, slice):
         selection = range(total)[selection]
     places = np.array(list(selection) if np.iterable(selection) else [None])

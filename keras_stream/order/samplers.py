@@ -177,6 +177,11 @@ class Mixing:
     weights: Array
     count: int
 
+    def chances(self, samples: Samples) -> Array:
+        """How often each of these is drawn, relative to the others."""
+        own = self.groups[as_array(samples)]
+        return np.asarray(self.weights[own] / np.bincount(own)[own])
+
     def count_for(self, samples: Samples) -> int:
         """A part of the samples has a pass that is shorter in proportion."""
         return max(1, self.count * len(samples) // len(self.groups))

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_stream._util.trees import Array, Path, leaves_with_paths, map_with_paths, spell_path
-from keras_stream.errors import ArgumentError, DataError
+from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_stream.loader.batch_steps import BatchStep
 from keras_stream.loader.options import Options
 from keras_stream.source import Part, Role, Sample, Source
@@ -23,6 +23,9 @@ def checked_options(owner: object, keywords: dict[str, Any], *also_known: str) -
 
 
 def with_layer_steps(keywords: dict[str, Any]) -> dict[str, Any]:
+    for name in ("transform", "augment"):
+        if isinstance(keywords.get(name), keras.Layer):
+            raise ArgumentTypeError(f"A Keras layer works on batches. Pass it as `batch_{name}`.")
     steps = {
         name: list(_steps(keywords[name], name == "batch_augment")) or None
         for name in ("batch_transform", "batch_augment")
@@ -47,6 +50,9 @@ class LayerStep(BatchStep):
     stays_here = True
 
     def __init__(self, layer: Any, is_random: bool) -> None:
+        # Under mixed precision, labels and masks would be rounded along with the images.
+        if "float16" in layer.compute_dtype and hasattr(layer, "transform_images"):
+            layer = type(layer).from_config({**layer.get_config(), "dtype": "float32"})
         super().__init__(layer, is_random)
         self.mixes_labels = is_random and isinstance(
             layer, keras.layers.MixUp | keras.layers.CutMix
@@ -65,9 +71,22 @@ class LayerStep(BatchStep):
         if hasattr(layer, "transform_images"):
             self._transform(parts, images[0], source, rng)
         else:
-            parts[images[0]] = self._call(parts[images[0]], rng)
+            self._call_on_input(parts, images[0], source, rng)
         changed: Sample = map_with_paths(lambda path, _: parts[path], batch)
         return changed
+
+    def _call_on_input(
+        self, parts: dict[Path, Array], path: Path, source: Source, rng: np.random.Generator
+    ) -> None:
+        x = parts[path]
+        parts[path] = self._call(x.astype(np.float32, copy=False) if x.ndim == 4 else x, rng)
+        if x.ndim == 4 and parts[path].shape[1:3] != x.shape[1:3]:
+            for other, leaf in parts.items():
+                if source.parts.get(other, Part()).role is Role.MASK and other[0]:
+                    raise DataError(
+                        f"{type(self.function).__name__} resizes the images, but cannot "
+                        f"resize the masks, {leaf.shape[1:3]}. Call it in the model."
+                    )
 
     def _transform(
         self, parts: dict[Path, Array], image: Path, source: Source, rng: np.random.Generator
@@ -93,26 +112,27 @@ class LayerStep(BatchStep):
         data = {"images": pixels.transpose(order).astype(np.float32, copy=False)}
         if rows:
             data["labels"] = _side_by_side(rows, 1)
+        seed, back = int(rng.integers(1 << 62)), np.argsort(order)
+
+        def moved(plane: Array) -> Array:
+            """CutMix would give a mask the channels of the images, so each goes by itself."""
+            given = {**data, "segmentation_masks": plane[..., None].transpose(order)}
+            results.update(self._call(given, np.random.default_rng(seed)))
+            return results["segmentation_masks"].transpose(back)[..., 0]
+
+        results: dict[str, Array] = {} if targets else self._call(data, np.random.default_rng(seed))
         if targets:
-            data["segmentation_masks"] = _side_by_side(targets, 3).transpose(order)
-        # CutMix takes masks with as many channels as the images have, so each goes by itself.
-        layers = data.pop("segmentation_masks", None)
-        seed = int(rng.integers(1 << 62))
-        planes = (
-            [] if layers is None else np.split(layers, layers.shape[order.index(3)], order.index(3))
-        )
-        results = [
-            self._call({**data, **extra}, np.random.default_rng(seed))
-            for extra in [{"segmentation_masks": plane} for plane in planes] or [{}]
-        ]
-        back = np.argsort(order)
-        parts[image] = results[0]["images"].transpose(back)
+            planes = np.moveaxis(_side_by_side(targets, 3), 3, 0)
+            parts.update(_apart(np.stack(list(map(moved, planes)), axis=3), targets, 3))
+        for path, before in targets.items():
+            part = source.parts.get(path, Part())
+            if part.role is Role.MASK and getattr(layer, "fill_mode", None) == "constant":
+                is_border = moved(np.full_like(planes[0], layer.fill_value + 1)) == layer.fill_value
+                parts[path][is_border] = part.pad_value or 0
+            parts[path] = _as_before(parts[path], before, part.pad_value or 0, path, name)
+        parts[image] = results["images"].transpose(back)
         if rows:
-            parts.update(_apart(results[0]["labels"], rows, 1))
-        if targets:
-            moved = [it["segmentation_masks"].transpose(back)[..., :1] for it in results]
-            for path, leaf in _apart(np.concatenate(moved, axis=3), targets, 3).items():
-                parts[path] = _as_before(leaf, targets[path], path, name)
+            parts.update(_apart(results["labels"], rows, 1))
 
     def _check(self, pixels: Array, targets: dict[Path, Array], rows: dict[Path, Array]) -> None:
         name = type(self.function).__name__
@@ -125,7 +145,8 @@ class LayerStep(BatchStep):
                     f"{pixels.shape[1:3]}. Found {leaf.shape[1:3]}."
                 )
         for path, leaf in rows.items():
-            if leaf.dtype.kind != "f" or leaf.ndim > 2:
+            is_hot = path[0] == 1 and leaf.ndim == 2 and np.isin(leaf, (0, 1)).all()
+            if not (leaf.dtype.kind == "f" or is_hot) or leaf.ndim > 2:
                 raise DataError(
                     f"{name} mixes samples, so {spell_path(path)} must be classes or rows of "
                     f"floats. Found {leaf.dtype} {leaf.shape}. Convert it in `batch_transform`."
@@ -173,15 +194,15 @@ def _apart(joined: Array, parts: dict[Path, Array], axis: int) -> dict[Path, Arr
     return {path: piece if leaf.ndim > axis else piece[..., 0] for (path, leaf), piece in pieces}
 
 
-def _as_before(moved: Array, before: Array, path: Path, layer: str) -> Array:
+def _as_before(moved: Array, before: Array, fill: int, path: Path, layer: str) -> Array:
     """A layer may move a mask's numbers, and fill a corner, but never make new ones."""
     if before.dtype.kind == "f":
         return moved.astype(before.dtype)
     with np.errstate(invalid="ignore"):
         numbers = moved.astype(before.dtype)
-    if (numbers != moved).any() or len(np.setdiff1d(numbers, before)) > 1:
+    if (numbers != moved).any() or set(np.setdiff1d(numbers, before).tolist()) - {0, fill}:
         raise DataError(
-            f"{layer} changed the numbers in {spell_path(path)}, and not only their places. Under "
-            'mixed precision, give the layer `dtype="float32"`.'
+            f"{layer} changed the numbers in {spell_path(path)}, and not only their places. "
+            "Use another layer with masks."
         )
     return numbers

@@ -179,8 +179,11 @@ class StreamSequence(Views):
         classes = strata.require_classes(loader, "class_weights()", output)[
             as_array(loader.samples)
         ]
-        present, counts = np.unique(classes, return_counts=True)
-        weights = len(classes) / (len(present) * counts)
+        present, numbered = np.unique(classes, return_inverse=True)
+        mixing = loader.active_mixing
+        counts = np.bincount(numbered, mixing.chances(loader.samples) if mixing else None)
+        present, counts = present[counts > 0], counts[counts > 0]
+        weights = counts.sum() / (len(present) * counts)
         return dict(zip(present.tolist(), weights.tolist(), strict=True))
 
     def preview(

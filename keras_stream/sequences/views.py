@@ -90,7 +90,8 @@ class Views(LoaderDataset):
         model.fit(seq.sample(4))
         ```
         """
-        return with_loader(self, self._ks_loader.view(subsets.sample(self._ks_loader, count, seed)))
+        loader = self._ks_loader
+        return with_loader(self, loader.view(subsets.sample(loader, count, seed), as_long=True))
 
     def split(
         self,

@@ -33,7 +33,7 @@ from keras_stream.errors import ArgumentError, DataError, Fix, warn
 from keras_stream.source import Y, classes_of
 
 CLASS_MODES = ("int", "categorical", "binary")
-_NO_VALUE = re.compile(r"n/?a|nan|-?inf|null|none|-|\?|#.*", re.IGNORECASE)
+NO_VALUE = re.compile(r"n/?a|nan|-?inf|null|none|-|\?|#.*", re.IGNORECASE)
 _FLAGS = {"0", "1", "true", "false"}
 _MOST_CLASSES = 1 << 20
 _AS_TAGS = Fix("label_mode", '"tags"', "for multi-hot rows")
@@ -187,7 +187,7 @@ class LabelReader:
             mostly_fractions = len(numeric) > len(distinct) / 2 and not all(
                 map(is_plain_integer, numeric)
             )
-            if mostly_fractions or all(map(_NO_VALUE.fullmatch, distinct - numeric)):
+            if mostly_fractions or all(map(NO_VALUE.fullmatch, distinct - numeric)):
                 fix = Fix("label_mode", '"int"', "if they are class names")
                 return Labels(number_column(self._table, self._name, fix))
         return self._named(texts)

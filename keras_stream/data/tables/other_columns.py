@@ -9,6 +9,7 @@ from keras_stream._util.trees import Array, exact_array
 from keras_stream.data.labels import narrow_integers
 from keras_stream.data.tables.cells import as_numbers, plain_cells, require_filled
 from keras_stream.data.tables.file_lists import read_table
+from keras_stream.data.tables.label_columns import NO_VALUE
 from keras_stream.data.tables.numbers import is_number, is_plain_integer, number_column
 from keras_stream.data.tables.table import Column, Name, Table
 from keras_stream.errors import DataError
@@ -65,6 +66,8 @@ def _single_values(table: Table, name: Name, texts: list[str]) -> Array:
     if all(map(is_plain_integer, distinct)):
         numbers = exact_array(list(map(int, texts)))
         return np.array(texts, object) if numbers.dtype.hasobject else narrow_integers(numbers)
-    if 2 * sum(map(is_number, distinct)) > len(distinct):  # The error names any other cell.
+    numeric = set(filter(is_number, distinct))
+    has_only_gaps = numeric and all(map(NO_VALUE.fullmatch, distinct - numeric))
+    if has_only_gaps or 2 * len(numeric) > len(distinct):  # The error names any other cell.
         return number_column(table, name)
     return np.array(texts, object)
