@@ -185,7 +185,7 @@ def test_bad_folders_say_what_is_there(tmp_path):
     [
         ({"subset": "both", "validation_split": 0.3}, r"\.split\(0.3\)"),
         ({"subset": "training"}, "given together"),
-        ({"class_names": ["cat", "bird"]}, "Not found: 'bird'"),
+        ({"class_names": ["cat", "dogs"]}, "Not found: 'dogs'"),
         ({"class_names": ["cat"], "label_mode": "binary"}, "exactly 2 classes"),
         ({"labels": [0, 1]}, "each of the 8 files"),
         ({"labels": [1, 2] * 4, "label_mode": "categorical"}, "labels from 0 to 1"),
