@@ -14,6 +14,9 @@ from tests.helpers import image_folder, run_script
 # KerasHub does not import on every Keras, so `.ci/run` puts it here, with a Keras that suits it.
 HUB = Path(sys.prefix, "keras_hub_and_its_keras")
 TRAIN_A_TASK = """
+import sys
+
+sys.modules["grain"] = None
 import keras, keras_hub, numpy as np, keras_stream as ks
 
 data = ks.ImageFolderSequence("photos", image_size=24, batch_size=4, workers=1)
@@ -26,6 +29,7 @@ for mistake in (
     lambda: task.fit(train),
     lambda: task.fit(train.to_tf_dataset(), validation_data=validation),
     lambda: task.predict(validation),
+    lambda: keras_hub.src.utils.tensor_utils.convert_to_numpy(train),  # Its way with Grain.
 ):
     try:
         mistake()
@@ -43,7 +47,7 @@ def test_a_keras_hub_task_names_the_line_that_trains_it(tmp_path):
     image_folder(tmp_path / "photos", {"a": 8, "b": 8})
     path = os.pathsep.join([str(HUB), os.environ.get("PYTHONPATH", "")])
     lines = run_script(tmp_path, TRAIN_A_TASK, env={"PYTHONPATH": path}).splitlines()
-    assert lines[-5:] == ["refused"] * 3 + ["2 6", "(4, 2)"]
+    assert lines[-6:] == ["refused"] * 4 + ["2 6", "(4, 2)"]
 
 
 def test_keras_tuner_runs_a_search(tmp_path):

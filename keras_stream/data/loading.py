@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import io
+import numbers
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from keras_stream._util.checks import check_choice, suggestion
+from keras_stream._util.checks import check_choice, check_kind, suggestion
 from keras_stream._util.trees import Array
 from keras_stream.data.audio.clips import AudioOptions, open_clip
 from keras_stream.data.audio.source import decode_clip
@@ -68,6 +69,7 @@ def load_audio(path_or_bytes: File, **options: Any) -> Array:
         field.name for field in dataclasses.fields(AudioOptions) if field.name != "random_window"
     ]
     pad_value = options.pop("pad_value", None)
+    check_kind("pad_value", pad_value, numbers.Real | None, "a number")
     storage_options = _take_storage_options("load_audio", options, names)
     chosen = AudioOptions(**options)
     fill = Part().fill([pad_value], X, np.dtype(chosen.dtype))

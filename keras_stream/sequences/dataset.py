@@ -69,6 +69,13 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
         keras_hook.refuse_keras_hub()
         return iterate(self, for_model=False)
 
+    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> Any:
+        """Without Grain, KerasHub has TensorFlow convert what it is given."""
+        import tensorflow as tf
+
+        keras_hook.refuse_keras_hub()
+        return tf.convert_to_tensor([self[index] for index in range(len(self))], dtype, name=name)
+
     def _begin_pass(self, for_model: bool, **how: Any) -> Cursor:
         loader = self._ks_loader
         self._agreement.check(loader, for_model)

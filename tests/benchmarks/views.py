@@ -1,5 +1,8 @@
 """Views, joined sequences, and the standard recipe for images."""
 
+import statistics
+import time
+
 import tensorflow as tf
 
 import keras_stream as ks
@@ -15,29 +18,28 @@ from tests.benchmarks.measure import (
 
 
 def joined(settings):
-    halves = [
-        photos.linked(settings.scratch / f"half{n}", photos.originals(settings), 2000)
-        for n in (0, 1)
-    ]
-    for work, cache, passes in (("JPEG", None, 1), ("Cached", settings.scratch / "cache", 16)):
-
-        def sides(cache=cache):
-            return [photos.ours(half, cache=cache) for half in halves]
-
-        def rate(data, passes=passes):
-            return iteration_rate(warmed(warmed(data)) if passes > 1 else data, passes=passes)
-
-        def whole(cache=cache):
-            return photos.ours(photos.photo_folder(settings), cache=cache)
-
+    """All contenders are ours and nearly level, so they take many short turns in one process."""
+    for work, cache, count in (("JPEG", None, 1280), ("Cached", settings.scratch / "cache", 8000)):
+        files = photos.originals(settings)
+        halves = [
+            photos.linked(settings.scratch / f"half{n}of{count}", files, count // 2) for n in "12"
+        ]
+        sides = [photos.ours(half, cache=cache) for half in halves]
+        whole = photos.ours(photos.photo_folder(settings, count), cache=cache)
         contenders = {
-            "our plain sequence": lambda: rate(whole()),
-            "a view": lambda: rate(whole().subset(range(4000)).with_options(on_error="skip")),
-            "`concat`": lambda: rate(ks.concat(*sides())),
-            "`mix`": lambda: rate(ks.mix(sides(), [1, 1])),
+            "our plain sequence": whole,
+            "a view": whole.subset(range(count)).with_options(on_error="skip"),
+            "`concat`": ks.concat(*sides),
+            "`mix`": ks.mix(sides, [1, 1]),
         }
-        rates = medians(contenders, settings.rounds)
-        for name in list(contenders)[1:]:
+        figures = {name: [] for name in contenders}
+        for _ in range(2 + 4 * settings.rounds):
+            for name, data in contenders.items():
+                figures[name].append(iteration_rate(data))
+                time.sleep(0.15)  # Its workers read ahead into the next pass.
+        rates = {name: statistics.median(own[2:]) for name, own in figures.items()}
+        for name, data in list(contenders.items())[1:]:
+            data.close()
             yield from ratio_rows(f"{work}, {name}", rates, {"our plain sequence": 0.95}, name)
 
 
