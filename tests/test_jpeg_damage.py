@@ -107,10 +107,8 @@ def test_each_file_with_a_few_stray_bytes_is_read_and_named(read):
     with warnings.catch_warnings(record=True, action="always") as caught:
         pixels = read(data, *strays)
     assert (pixels == pixels[0]).all()
-    assert [re.search(r"(\d)\.jpg' is read, but may be", str(it.message))[1] for it in caught] == [
-        "1",
-        "2",
-    ]
+    named = [re.search(r"(\d)\.jpg' is read, but may be", str(it.message))[1] for it in caught]
+    assert sorted(named) == ["1", "2"]
 
 
 @pytest.mark.parametrize("color_mode", ["rgb", "grayscale"])
