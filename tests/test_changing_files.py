@@ -17,6 +17,7 @@ import keras_stream as ks
 from keras_stream.data.arrays import stores
 from keras_stream.data.arrays.libraries import open_store
 from keras_stream.errors import StorageError, blames_sample
+from keras_stream.loader.loader import loader_of
 from tests.array_files import (
     ROWS,
     Hdf5,
@@ -29,7 +30,7 @@ from tests.array_files import (
     Zarr,
     Zarr2,
 )
-from tests.helpers import LIGHT, image_folder, run_script, stacked
+from tests.helpers import LIGHT, eventually, image_folder, run_script, stacked
 
 
 @pytest.fixture(autouse=True)
@@ -338,12 +339,21 @@ UNHURRIED = {
 
 @each(Npy, Hdf5, Zarr)
 @pytest.mark.parametrize("change", ["edit", "replace"])
-def test_a_change_in_mid_pass_is_told_and_poisons_nothing(kind, change, options):
-    given = opened(kind)
-    options.update(UNHURRIED)
+def test_a_change_in_mid_pass_is_told_and_poisons_nothing(kind, change, options, tmp_path):
+    given, log = opened(kind), tmp_path / "reads"
+
+    def noted(x, y):
+        with log.open("a") as file:
+            file.write(".")
+        return x, y
+
+    options.update(UNHURRIED, transform=noted)
     with ks.ArraySequence(given, **options) as data:
         batches = iter(data)
         next(batches)
+        # A worker that is still reading ahead would meet a half-written file, which is an error.
+        started = 1 + len(loader_of(data)._ahead.under_way)
+        assert eventually(lambda: len(log.read_text()) >= started)
         if change == "edit":
             kind.edit(given, 2)
             with pytest.warns(ks.KerasStreamWarning, match="edited in the middle of a pass"):
