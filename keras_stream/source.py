@@ -175,6 +175,8 @@ class LoadsTogether(Source):
 
     has_work = True
     """Whether `decode_together` may have anything to do."""
+    has_plain = False
+    """Whether `load_plain` may."""
 
     @abc.abstractmethod
     def begin(self, index: int) -> Begun: ...
@@ -333,3 +335,7 @@ def class_names_by_path(source: Source) -> dict[Path, list[str]]:
     if isinstance(names, dict):
         return {(1, output): list(own) for output, own in names.items()}
     return {Y: list(names)} if names else {}
+
+
+def finishing_of(source: Source) -> object:
+    return source.finishing() if isinstance(source, Finishes) else None

@@ -193,3 +193,18 @@ def test_weights_samples_and_small_shares_of_a_mix():
         ks.mix([even, odd], [1, 99])
     augmented = ks.concat(even.ordered(), augment=lambda x, y, rng: (-x, y))
     assert stacked(augmented).min() == -38
+
+
+@pytest.mark.parametrize("options", [{}, {"cache": True}])
+def test_jpeg_records_of_several_sides_keep_their_classes(tmp_path, options):
+    sides = []
+    for name, classes in {"x": ["cat", "fox"], "y": ["ant", "dog", "fox"]}.items():
+        for label in classes:
+            for n in range(3):
+                pixels = np.full((16, 16, 3), 8 * (ord(label[0]) - 96), "u1")
+                save_image(tmp_path / name / label / f"{n}.jpg", pixels)
+        shards = ks.pack(tmp_path / name, tmp_path / f"{name}_packed", workers=0)
+        sides.append(ks.TFRecordSequence(shards, "image", "label", image_size=8, **options))
+    both = ks.concat(*sides, workers=0)
+    for x, y in [*both, *both]:
+        np.testing.assert_allclose(x[:, 0, 0, 0], np.array([8, 24, 32, 48])[y], atol=1)

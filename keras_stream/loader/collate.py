@@ -21,7 +21,7 @@ from keras_stream._util.trees import (
 )
 from keras_stream.errors import DataError, Fix, sample_error
 from keras_stream.order.batches import Draws
-from keras_stream.source import Allocate, Axes, Finishes, Sample, Source
+from keras_stream.source import Allocate, Axes, Finishes, Sample, Source, finishing_of
 
 _BRANCHES = (tuple, dict)
 _PLAIN_NUMBERS = frozenset([int, float, np.int32, np.int64, np.float32])
@@ -83,10 +83,7 @@ def stack_alike(rows: list[Tree], allocate: Allocate) -> Tree | None:
         return columns if isinstance(first, dict) else tuple(columns.values())
     if first.dtype.hasobject or len({(row.shape, row.dtype) for row in rows}) > 1:
         return None
-    stacked = allocate((len(rows), *first.shape), first.dtype)
-    for at, row in enumerate(rows):
-        stacked[at] = row
-    return stacked
+    return pad_and_stack(rows, first.shape, None, allocate)
 
 
 def finish(source: Source, batch: Sample, allocate: Allocate) -> Sample:
@@ -106,8 +103,7 @@ def finish(source: Source, batch: Sample, allocate: Allocate) -> Sample:
 
 
 def needs_finishing(source: Source) -> bool:
-    is_own = isinstance(source, Finishes) and source.finishing() is not None
-    return is_own or _has_channels_first(source)
+    return finishing_of(source) is not None or _has_channels_first(source)
 
 
 def finish_one(source: Source, sample: Sample) -> Sample:

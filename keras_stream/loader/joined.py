@@ -16,7 +16,7 @@ from keras_stream.loader.joined_source import Joined, Renumbering
 from keras_stream.loader.loader import FindHosts, Loader
 from keras_stream.loader.options import Options
 from keras_stream.order.samplers import Mixing, as_array
-from keras_stream.source import Finishes, Role, Y, class_names_by_path
+from keras_stream.source import Role, Y, class_names_by_path, finishing_of
 
 _SAMPLES_TRIED = 8
 
@@ -147,7 +147,7 @@ def _check_alike(joined: Loader, loaders: Sequence[Loader]) -> None:
     def layout(loader: Loader) -> object:
         source = loader.source
         first = {path: it.channels_first for path, it in source.parts.items() if it.channels_first}
-        return first, source.finishing() if isinstance(source, Finishes) else None
+        return first, finishing_of(source)
 
     if any(layout(loader) != layout(loaders[0]) for loader in loaders):
         raise ArgumentError(
@@ -188,12 +188,8 @@ def _form(joined: Loader, side: Loader, start: int) -> dict[Path, _Form]:
         for path, leaf in flatten(sample).items():
             part, free = side.source.parts.get(path), set[int]()
             if joined.pipeline.pads or (part and part.pads):
-                free = set(part.varying if part and part.varying else range(leaf.ndim))
-                free = (
-                    set()
-                    if part and side.source.fixed_shapes and not joined.options.pad_to_largest
-                    else free
-                )
+                is_fixed = part and side.source.fixed_shapes and not joined.options.pad_to_largest
+                free = set() if is_fixed else set((part and part.varying) or range(leaf.ndim))
             elif is_open and roles.get(path) in (Role.IMAGE, Role.MASK):
                 free = {0, 1}  # A view may still crop them.
             forms[path] = (

@@ -5,12 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Path, Tree, leaves_with_paths, map_with_paths
+from keras_stream._util.trees import (
+    Array,
+    Path,
+    Tree,
+    leaves_with_paths,
+    map_leaves,
+    map_with_paths,
+)
 from keras_stream.cache.lookup import load_shared_batch
+from keras_stream.loader.collate import stack_alike
 from keras_stream.loader.joined_source import Joined
 from keras_stream.loader.pipeline import Pipeline
 from keras_stream.loader.reader import Reader
 from keras_stream.loader.steps import Roles
+from keras_stream.loader.together import make_group
 from keras_stream.order.batches import Draws
 from keras_stream.source import Allocate, Begun, Sample
 
@@ -35,7 +44,7 @@ class JoinedReader(Reader):
             shared = self._workspace, self.report, self._distrusted
             self._sides.append((reader_for(pipeline.sides[at], own, *shared), places))
         self._origins: dict[int, tuple[Reader, int]] = {}
-        self._side = self._sides[0][0]
+        self._side, self._is_grouped = self._sides[0][0], False
 
     def prepare(self) -> None:
         for reader, _ in self._sides:
@@ -50,10 +59,15 @@ class JoinedReader(Reader):
         if len(self._sides) == 1:
             whole = self._side.read_at_once(allocate)
             return whole and self.renumbered(whole)
-        cached = load_shared_batch([(it.lookup, places) for it, places in self._sides], allocate)
+        shared = load_shared_batch([(it.lookup, places) for it, places in self._sides], allocate)
+        if shared is None:
+            shared = self._stack_sides(allocate)
         columns = []
-        for reader, _ in self._sides:
-            batch = reader.read_at_once(np.empty) if cached is None else reader.assemble(cached)
+        for reader, places in self._sides:
+            if shared is None:
+                batch = reader.read_at_once(np.empty)
+            else:
+                batch = self._assembled(reader, places, shared)
             if batch is None:
                 return None
             columns.append(dict(leaves_with_paths(batch)))
@@ -65,10 +79,41 @@ class JoinedReader(Reader):
                 return first
             rows = allocate((len(self._indices), *first.shape[1:]), first.dtype)
             for own, (_, places) in zip(columns, self._sides, strict=True):
-                rows[places] = own[path]
+                rows[places] = self._own_rows(own[path], places)
             return rows
 
         return self.renumbered(map_with_paths(merged, batch))
+
+    def _own_rows(self, leaf: Array, places: Array) -> Array:
+        return leaf[places] if len(leaf) == len(self._indices) else leaf
+
+    def _assembled(self, side: Reader, places: Array, shared: Tree) -> Sample:
+        """What the side loaded has the rows of all sides, and what it lists only its own."""
+        x, y, weight = side.pipeline.source.assemble(side.draws.indices, shared)
+        if side.pipeline.renumbering is not None:
+            y = map_leaves(lambda leaf: self._own_rows(leaf, places), y)
+        return side.renumbered((x, y, weight))
+
+    def _make_group(self) -> None:
+        if not self._is_grouped:
+            self._is_grouped = True
+            make_group([(it.together, it) for it, _ in self._sides if it.together])
+
+    def _stack_sides(self, allocate: Allocate) -> Tree | None:
+        """Decode the images of all sides in one group, and copy each to its row once."""
+        sides = [reader.together for reader, _ in self._sides]
+        if not all(it and it.source.fixed_shapes and not it.source.has_plain for it in sides):
+            return None
+        self._make_group()
+        rows: dict[int, Tree] = {}
+        for together, (_, places) in zip(sides, self._sides, strict=True):
+            if not (together and (made := together.all_made())):
+                return None
+            rows.update(zip(places.tolist(), made, strict=True))
+        firsts = [dict(leaves_with_paths(rows[places[0]])).keys() for _, places in self._sides]
+        if any(paths != firsts[0] for paths in firsts):
+            return None
+        return stack_alike([rows[at] for at in range(len(rows))], allocate)
 
     def sample(self, position: int, finished: bool = False) -> Sample | None:
         return super().sample(position, finished) if self._read_side(position) else None
@@ -78,6 +123,7 @@ class JoinedReader(Reader):
 
     def _read_side(self, position: int) -> bool:
         if not self._origins:
+            self._make_group()
             for reader, places in self._sides:
                 self._origins.update((row, (reader, at)) for at, row in enumerate(places.tolist()))
         self._side, own = self._origins[position]

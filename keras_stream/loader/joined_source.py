@@ -23,7 +23,7 @@ from keras_stream.source import (
     Stored,
     Surveyed,
     Y,
-    classes_of,
+    finishing_of,
 )
 
 
@@ -135,7 +135,7 @@ class Joined(Labelled, Surveyed, Stored, Finishes):
         return first.finished_axes(axes) if isinstance(first, Finishes) else axes
 
     def finishing(self) -> object:
-        return self._sources[0].finishing() if isinstance(self._sources[0], Finishes) else None
+        return finishing_of(self._sources[0])
 
     def key(self, index: int) -> str:
         at = int(self.starts.searchsorted(index, "right")) - 1
@@ -198,10 +198,6 @@ class Joined(Labelled, Surveyed, Stored, Finishes):
             return labels if np.ma.is_masked(labels) else np.asarray(labels)
 
         return map_with_paths(joined, sides[0])
-
-    def classes(self) -> Array | None:
-        labels = self.labels()
-        return classes_of(labels) if isinstance(labels, np.ndarray) else None
 
     def survey(self, indices: Array, what: str) -> Array:
         """`indices` must rise."""

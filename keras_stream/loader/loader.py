@@ -142,7 +142,7 @@ class Loader:
         """Views that give every sample once, each with other draws of `augment` and of no more."""
         plain = self.each_once(shuffle=False)
         options = dataclasses.replace(plain.options, augment=augment, batch_augment=None)
-        plain._vary(plain.options, options, ["augment of sides"], {})
+        plain._vary(plain.options, options, [setup.AUGMENT_OF_SIDES], {})
         plain.options, plain.random = options, True
         depth = max(1, self.max_queue_size // passes)
         return [

@@ -22,7 +22,7 @@ from keras_stream.loader.collate import (
 )
 from keras_stream.loader.pipeline import Batch, Pipeline
 from keras_stream.loader.steps import Roles, Step, UserStep
-from keras_stream.loader.together import Together
+from keras_stream.loader.together import Together, make_group
 from keras_stream.order.batches import Draws
 from keras_stream.source import (
     Allocate,
@@ -68,7 +68,7 @@ class Reader:
         )
         self._own_steps = list(itertools.takewhile(_is_ours, self._steps))
         self._lookups: list[Lookup] = []
-        self._together: Together | None = None
+        self.together: Together | None = None
         self._is_prepared = False
         self._is_changed = pipeline.changes_samples(draws.random)
         self._drawn: dict[int, tuple[Any, list[Step]]] = {}
@@ -87,7 +87,7 @@ class Reader:
             if isinstance(self._source, Stored) and self._source.is_remote:
                 self._source.expect(lookup.missing() if lookup else wanted, self._reading)
             if isinstance(self._source, LoadsTogether) and self._source.has_work:
-                self._together = Together(self._source, len(wanted), self._workspace)
+                self.together = Together(self._source, len(wanted), self._workspace)
 
     @property
     def may_read_at_once(self) -> bool:
@@ -134,12 +134,9 @@ class Reader:
             loaded = load_shared_batch([(self._lookups[0], np.arange(len(indices)))], allocate)
         elif isinstance(self._source, LoadsBatches):
             loaded = self._source.load_batch(indices, allocate, self._reading)
-        if loaded is None and self._together and self._source.fixed_shapes:
-            loaded = self._stack_together(self._together, allocate)
-        return None if loaded is None else self.assemble(loaded)
-
-    def assemble(self, loaded: Tree) -> Sample | None:
-        return self.renumbered(self._source.assemble(self.draws.indices, loaded))
+        if loaded is None and self.together and self._source.fixed_shapes:
+            loaded = self._stack_together(self.together, allocate)
+        return None if loaded is None else self.renumbered(self._source.assemble(indices, loaded))
 
     def renumbered(self, sample: Sample) -> Sample:
         if (renumbering := self.pipeline.renumbering) is None:
@@ -150,16 +147,15 @@ class Reader:
         """Where this declines, the samples that it has made wait for their turn."""
         source = self._source
         assert isinstance(source, LoadsTogether)
-        if not self._lookups and (plain := source.load_plain(self.draws.indices, allocate)):
+        if not (self._lookups or together.made) and (
+            plain := source.load_plain(self.draws.indices, allocate)
+        ):
             batch, done = plain
             if len(done) == len(batch):
                 return batch
             together.made.update({row: batch[row] for row in done})
-        together.make_group(0, self._begin, self._finish)
-        if together.errors or len(together.made) < len(self._indices):
-            return None
-        rows = [together.made[position] for position in range(len(self._indices))]
-        return stack_alike(rows, allocate)
+        make_group([(together, self)])
+        return stack_alike(rows, allocate) if (rows := together.all_made()) else None
 
     def _read_one_by_one(self, wanted: int) -> None:
         collator = Collator(self, wanted, self._workspace.allocate)
@@ -205,12 +201,12 @@ class Reader:
         self.report.failures.append(self.pipeline.failure(index, error, self.key(position)))
 
     def _make(self, position: int) -> Sample:
-        together, index = self._together, self._indices[position]
+        together, index = self.together, self._indices[position]
         if together is None or not together.covers(position):
-            made = self._finish(position, None)
+            made = self.finish(position, None)
         else:
             if position not in together.made:
-                together.make_group(position, self._begin, self._finish)
+                make_group([(together, self)], position)
             made = together.take(position)
             self._workspace.begin(self.pipeline.first_number + index)
         if not self._steps:
@@ -237,7 +233,7 @@ class Reader:
         is_needed = self.draws.random and self.pipeline.augment is not None
         return self._reading.rng(index) if is_needed else None
 
-    def _begin(self, position: int) -> Begun | None:
+    def begin(self, position: int) -> Begun | None:
         index, source = self._turn_to(position), self._source
         assert isinstance(source, LoadsTogether)
         if self._lookups and self._lookups[0].has(index):
@@ -248,7 +244,7 @@ class Reader:
             self._drawn[position] = rng, [first.drawn_for(begun, rng), *others]
         return begun
 
-    def _finish(self, position: int, begun: Begun | None) -> Any:
+    def finish(self, position: int, begun: Begun | None) -> Any:
         """What was loaded. With steps: the sample after our own first ones, and its generator."""
         index = self._turn_to(position)
         if not self._steps:
@@ -293,12 +289,8 @@ class Reader:
     def _finishes(self) -> bool:
         return needs_finishing(self._source)
 
-    @property
-    def _declared_roles(self) -> Roles:
-        return self._source_roles
-
     @functools.cached_property
-    def _source_roles(self) -> Roles:
+    def _declared_roles(self) -> Roles:
         return {p: it.role for p, it in self._source.parts.items() if it.role != Role.UNKNOWN}
 
     def final_axes(self, seen: dict[Path, tuple[int, ...]]) -> dict[Path, tuple[int, ...]]:

@@ -13,12 +13,13 @@ from keras_stream.loader.pipeline import Pipeline, Variation
 from keras_stream.source import Changing, Source
 from keras_stream.workers.shipping import check_can_ship
 
+_OF_WORKERS = ("workers", "use_multiprocessing", "timeout")
 PIPELINE_OPTIONS = {
     *("transform", "augment", "batch_transform", "batch_augment", "on_error"),
-    *("pad_to_largest", "pad_value", "cache", "cache_limit"),
-    *("workers", "use_multiprocessing", "timeout"),
+    *("pad_to_largest", "pad_value", "cache", "cache_limit", *_OF_WORKERS),
 }
-_OF_WORKERS = ("workers", "use_multiprocessing", "timeout")
+AUGMENT_OF_SIDES = "augment of sides"
+"""As a changed option, it turns off the `augment` of each side."""
 
 
 def batch_steps(
@@ -76,7 +77,7 @@ def varied_fetcher(
     """It shares the workers, unless the options or the data call for other ones."""
     base, earlier = fetcher.base or fetcher, fetcher.variation
     in_all = {**earlier.in_all, "skip": options.on_error == "skip"}
-    if "augment of sides" in changed:
+    if AUGMENT_OF_SIDES in changed:
         in_all["augment"] = None
     sizes = (
         {"image_size", "shorter_side"} if decoding.keys() & {"image_size", "shorter_side"} else ()

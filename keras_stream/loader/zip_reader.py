@@ -81,7 +81,7 @@ class ZipReader(Reader):
         return self._row
 
     @functools.cached_property
-    def _source_roles(self) -> Roles:
+    def _declared_roles(self) -> Roles:
         return {
             (0, at, *path[side.is_bare :]): role
             for at, side in enumerate(self._sides)

@@ -38,7 +38,7 @@ class PairSource(ImageSource):
         self._use_for_targets(target_reader)
 
     def _use_for_targets(self, reader: ImageReader | MaskReader) -> None:
-        self._target_reader, self._is_plain = reader, False
+        self._target_reader, self.has_plain = reader, False
         self.fixed_shapes &= reader.options.fixes_shape
         role = Role.MASK if isinstance(reader, MaskReader) else reader.options.target_role
         layout = {

@@ -66,7 +66,7 @@ class ImageSource(FileSource, DecodesJpegs, Decodes):
 
     def _use(self, reader: ImageReader) -> None:
         self.reader, options, headers = reader, reader.options, reader.headers
-        self._is_plain = (
+        self.has_plain = (
             {(it.format, it.height, it.width) for it in headers}
             == {("JPEG", *(options.image_size or ()))}
             and reader.dtype == np.uint8
@@ -100,7 +100,7 @@ class ImageSource(FileSource, DecodesJpegs, Decodes):
 
     def load_plain(self, indices: Array, allocate: Allocate) -> tuple[Array, list[int]] | None:
         """For JPEGs that have the wanted size. Thumbnails cost less to decode than to handle."""
-        if not (self._is_plain and kernel.library()):
+        if not (self.has_plain and kernel.library()):
             return None
         shape: Any = (*(self.reader.options.image_size or ()), self.reader.channels)
         batch, read = allocate((len(indices), *shape), self.reader.dtype), self.paths.storage.read
