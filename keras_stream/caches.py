@@ -16,6 +16,8 @@ from pathlib import Path
 
 from keras_stream._util.checks import check_kind
 from keras_stream._util.files import (
+    COPIES_PREFIX,
+    COPY_FILE,
     INDEX_FOLDER,
     SAMPLES_PREFIX,
     SHARD_FILE,
@@ -84,5 +86,8 @@ def _find(folder: str | os.PathLike[str] | None) -> Iterator[tuple[CacheInfo, li
             files = [file for file in path.iterdir() if SHARD_FILE.fullmatch(file.name)]
         elif path.name.startswith(SAMPLES_PREFIX):
             data, files = str(read_about(path).get("data", "")), files_of(path)
+        elif path.name.startswith(COPIES_PREFIX):
+            data = f"Index and copies of {read_about(path).get('data', 'a file')}"
+            files = [file for file in path.iterdir() if COPY_FILE.fullmatch(file.name)]
         if data and files:
             yield CacheInfo(str(path), data, sum(file.stat().st_size for file in files)), files

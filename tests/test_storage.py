@@ -14,7 +14,8 @@ import keras_stream as ks
 from keras_stream.data.arrays.npy import ArrayFile
 from keras_stream.errors import StorageError, blames_sample
 from keras_stream.storage import remote
-from keras_stream.storage.local import Storage, storage_for
+from keras_stream.storage.choice import storage_for
+from keras_stream.storage.local import Storage
 from keras_stream.storage.paths import PathTable
 from tests.helpers import ORDERED, image_folder, stacked
 

@@ -16,6 +16,8 @@ SHARD_FILE = re.compile(
 )
 SAMPLES_PREFIX = ".keras_stream-"
 ABOUT_FILE, DATA_FILE = "about.json", "samples.bin"
+COPIES_PREFIX = "copies-"
+COPY_FILE = re.compile(r"\.?[0-9a-f]{24}\.[0-9a-f]{24}(\.[0-9a-f]{8}\.partial)?|about\.json")
 INDEX_FILES = ("index.sqlite", "index.sqlite-wal", "index.sqlite-shm", "index.sqlite-journal")
 
 

@@ -13,8 +13,8 @@ from PIL import Image, ImageDraw
 import keras_stream as ks
 from keras_stream.data.detect import as_images_and_masks, find_splits
 from keras_stream.errors import ArgumentError, warn
+from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import check_folder
-from keras_stream.storage.local import storage_for
 
 _SHAPES = ("circle", "square", "triangle")
 

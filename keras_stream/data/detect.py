@@ -23,8 +23,9 @@ from keras_stream.data.tables.file_lists import read_table
 from keras_stream.data.tables.listed import ListOptions
 from keras_stream.data.tables.table import Column
 from keras_stream.errors import BAD_FILE, ArgumentError, warn
+from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import FileKind, Listing, is_litter
-from keras_stream.storage.local import Storage, is_subfolder, storage_for
+from keras_stream.storage.local import Storage, is_subfolder
 from keras_stream.storage.paths import PathTable
 
 KINDS = (ImageFiles, AudioFiles, ArrayFiles)

@@ -19,7 +19,8 @@ from keras_stream.data.images.options import IMAGE_OPTION_NAMES, ImageOptions
 from keras_stream.data.images.reader import ImageReader
 from keras_stream.errors import ArgumentTypeError, DataError, MissingFileError, warn
 from keras_stream.source import Part, X
-from keras_stream.storage.local import storage_for
+from keras_stream.storage.choice import storage_for
+from keras_stream.storage.listing import as_path
 
 File = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO
 
@@ -92,13 +93,13 @@ def _take_storage_options(owner: str, options: dict[str, Any], known: Sequence[s
 def _opened(file: Any, storage_options: Any) -> Iterator[tuple[bytes, str, dict[str, str]]]:
     """The file's content and name, and where to put warnings. Errors get the name."""
     is_path = isinstance(file, str | os.PathLike)
-    name = os.fsdecode(file) if is_path else str(getattr(file, "name", "the given bytes"))
+    name = as_path("", file) if is_path else str(getattr(file, "name", "the given bytes"))
     is_binary = hasattr(file, "read") and not isinstance(file, io.TextIOBase)
     notices: dict[str, str] = {}
     try:
         if is_path:
             with contextlib.closing(storage_for(name, storage_options)) as storage:
-                content = storage.read(os.path.expanduser(name))
+                content = storage.read(name)
         else:
             content = file.read() if is_binary else file
         if not isinstance(content, bytes | bytearray | memoryview):

@@ -20,8 +20,8 @@ from keras_stream.loader.options import Options
 from keras_stream.loader.pipeline import Pipeline
 from keras_stream.loader.reader import Reader
 from keras_stream.source import Labelled, Role, Source, X, Y
+from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path, check_folder
-from keras_stream.storage.local import storage_for
 
 _FEATURE_OF = {Role.IMAGE: "image", Role.AUDIO: "audio", Role.MASK: MASK_FEATURE}
 

@@ -11,8 +11,8 @@ from keras_stream.data.tables.file_lists import as_files
 from keras_stream.data.tables.listed import ListOptions, as_column
 from keras_stream.sequences.batch_layers import checked_options
 from keras_stream.sequences.stream import StreamSequence
+from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import Listing, as_patterns, expand
-from keras_stream.storage.local import storage_for
 from keras_stream.storage.paths import PathTable
 
 

@@ -12,8 +12,8 @@ from keras_stream.data.tables.other_columns import TableFiles, TableOrigin
 from keras_stream.data.tables.table import Column
 from keras_stream.errors import ArgumentError
 from keras_stream.sequences.stream import StreamSequence
+from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path
-from keras_stream.storage.local import storage_for
 
 
 class ListSequence(StreamSequence):
@@ -85,11 +85,9 @@ class ListSequence(StreamSequence):
         if weight_column is not None:
             options["sample_weight"] = Column(read, weight_column)
         labels = {name: Column(read, names) for name, names in outputs.items()}
-        place = (
-            table
-            if hasattr(table, "columns")
-            else storage_for(str(table), how[0]).locate(as_path("table", table))
-        )
+        place = table
+        if isinstance(table, str | bytes | os.PathLike):
+            place = storage_for(path := as_path("table", table), how[0]).locate(path)
         origin = TableOrigin(place, wanted, how, read.lines, read.columns[path_column])
         columns = {name: Column(read, names) for name, names in inputs.items()}
         files = TableFiles(read, path_column, origin, columns)

@@ -22,12 +22,13 @@ from keras_stream.errors import (
     StorageError,
     warn,
 )
+from keras_stream.storage.archived import ARCHIVE_ENDING
+from keras_stream.storage.choice import storage_for, unchained
 from keras_stream.storage.local import (
     WILDCARD,
     Storage,
     check_no_credentials,
     is_subfolder,
-    storage_for,
     unless_outage,
 )
 from keras_stream.storage.paths import PathTable
@@ -56,7 +57,7 @@ class FileKind:
 def as_path(name: str, value: Any) -> str:
     if not isinstance(value, str | bytes | os.PathLike):
         raise ArgumentTypeError(f"`{name}` must be a path. Received: {name}={value!r:.200}.")
-    return os.path.expanduser(os.fsdecode(value))
+    return unchained(os.path.expanduser(os.fsdecode(value)))
 
 
 def nearest_folder(storage: Storage, path: str) -> tuple[str, str, list[str]]:
@@ -78,7 +79,8 @@ def check_folder(storage: Storage, directory: str) -> None:
         return
     if storage.is_file(directory):
         raise MissingFileError(
-            f"Expected a folder, but {directory!r} is a file. If it is an archive, unpack it first."
+            f"Expected a folder, but {directory!r} is a file. An archive is read like a folder if "
+            "its name ends in .zip, .tar, .tar.gz or the like."
         )
     folder, name, names = nearest_folder(storage, directory)
     raise MissingFileError(
@@ -370,3 +372,16 @@ def _explain_no_match(storage: Storage, pattern: str) -> str:
         f"The nearest names there are {some_of(nearest, len(names))}." if names else "It is empty."
     )
     return f"No file matches {pattern!r}. The folder searched was {folder!r}. {found}"
+
+
+def lone_member(storage: Storage, path: str) -> str:
+    """For the likes of `train.csv.zip`, the one file in it."""
+    if not (ARCHIVE_ENDING.search(os.path.basename(path)) and storage.is_folder(path)):
+        return path
+    names = [name for name in storage.names_in(path) if not is_litter(name)]
+    if len(names) != 1 or storage.is_folder(member := storage.join(path, names[0])):
+        raise ArgumentError(
+            f"Expected one file, but {path!r} holds {some_of(names)}. Name the one to read, as in "
+            f"{storage.join(path, 'train.csv')!r}."
+        )
+    return member

@@ -10,10 +10,9 @@ import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import urlsplit
 
-from keras_stream._util.checks import check_kind
 from keras_stream._util.trees import Array
 from keras_stream.errors import (
     ArgumentError,
@@ -71,6 +70,20 @@ def is_subfolder(entry: Any) -> bool:
     return False
 
 
+class Entry(NamedTuple):
+    """Stands in for `os.DirEntry`."""
+
+    name: str
+    folder: bool
+    link: bool = False
+
+    def is_dir(self) -> bool:
+        return self.folder
+
+    def is_symlink(self) -> bool:
+        return self.link
+
+
 class _OpenFile:
     """Closes when its last user lets go, so eviction cannot pull it from under another thread."""
 
@@ -112,9 +125,10 @@ class Storage:
             self._start = os.path.join(os.getcwd(), "")
         self._pinned: dict[str, tuple[int, ...]] = {}
         self._open_files: dict[str, _OpenFile] = {}
+        self._maps: dict[str, mmap.mmap] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_open_files": {}}
+        return {**vars(self), "_open_files": {}, "_maps": {}}
 
     def locate(self, path: str) -> str:
         return path if path[:1] == "/" or os.path.isabs(path) else self._start + path
@@ -277,6 +291,17 @@ class Storage:
                 return [_OpenFile(self.locate(path)).map() for path in paths]
         return None
 
+    def mapped(self, path: str) -> mmap.mmap | None:
+        """A map of the file at its present size, which stays open for the next call."""
+        memory = self._maps.get(path)
+        if memory is None or memory.size() < len(memory):
+            if not (maps := self.map_files([path])):
+                return None
+            if len(self._maps) >= _MAX_OPEN_FILES:
+                self._maps.pop(next(iter(self._maps.copy()), ""), None)
+            memory = self._maps[path] = maps[0]
+        return memory
+
     def expect(self, reads: Callable[[], Sequence[str | tuple[str, int, int]]]) -> None:
         """Announce files or ranges that will be read soon."""
 
@@ -285,6 +310,7 @@ class Storage:
 
     def close(self) -> None:
         self._open_files.clear()
+        self._maps.clear()
 
     def _keep_open(self, path: str) -> _OpenFile:
         if len(self._open_files) >= _MAX_OPEN_FILES:
@@ -338,12 +364,3 @@ def check_no_credentials(url: str) -> None:
             f"A {parts.scheme}:// path has a password or signature in it. Take it out of the path.",
             Fix("storage_options", purpose="with the credentials, unless the environment has them"),
         )
-
-
-def storage_for(path: str, storage_options: dict[str, Any] | None = None) -> Storage:
-    check_kind("storage_options", storage_options, Mapping | None, "a dict for fsspec")
-    if "://" not in path:
-        return Storage()
-    from keras_stream.storage.remote import RemoteStorage
-
-    return RemoteStorage(path, storage_options or {})

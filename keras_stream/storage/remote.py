@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, TypeVar
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -30,15 +30,16 @@ from keras_stream.errors import (
     blames_sample,
     warn,
 )
+from keras_stream.storage.extent import Extent
 from keras_stream.storage.http_ranges import ranged_size, ranges_ignored
 from keras_stream.storage.local import (
     MAX_FILE_BYTES,
+    Entry,
     Storage,
     check_file_size,
     check_no_credentials,
     replaced,
 )
-from keras_stream.storage.range_file import RangeFile
 from keras_stream.storage.s3_reads import S3Reads, suits
 
 ATTEMPTS = 6
@@ -56,19 +57,6 @@ _SECRET_NAME = re.compile(r"key|secret|token|pass|credential|auth|sas|connection
 
 _T = TypeVar("_T")
 _Read = str | tuple[str, int, int]
-
-
-class _Entry(NamedTuple):
-    """Stands in for `os.DirEntry`."""
-
-    name: str
-    folder: bool
-
-    def is_dir(self) -> bool:
-        return self.folder
-
-    def is_symlink(self) -> bool:
-        return False
 
 
 class RemoteStorage(Storage):
@@ -203,7 +191,7 @@ class RemoteStorage(Storage):
         for folder in folders:
             connection.scans[folder] = connection.threads.submit(self._list, folder)
 
-    def _list(self, folder: str) -> list[_Entry]:
+    def _list(self, folder: str) -> list[Entry]:
         entries = []
         # A listing may take many pages, so it has only the client's time-out for each.
         own = self._connect().file_system._strip_protocol(folder).strip("/")
@@ -211,7 +199,7 @@ class RemoteStorage(Storage):
             if info["name"].strip("/") != own:  # Some tools store a folder as an empty object.
                 name = info["name"].rstrip("/").rpartition("/")[2]
                 is_folder = info["type"] == "directory" or info["name"].endswith("/")
-                entries.append(_Entry(name, is_folder))
+                entries.append(Entry(name, is_folder))
                 if self.lists_folders and not is_folder:  # A web page has no versions.
                     self._listed[self.join(folder, name)] = _stamp_of(info)
             elif info["type"] == "directory" and _EXTRAS.get(self._protocol) == "s3":
@@ -276,7 +264,10 @@ class RemoteStorage(Storage):
     def pin(self, stamps: Mapping[str, tuple[int, ...]]) -> None:
         for path in itertools.filterfalse(self._has_ranges, stamps):
             raise ranges_ignored(path)
-        self._pinned.update(stamps)  # Each answer is checked as it arrives.
+        self._pinned.update(stamps)
+
+    def check_pinned(self, paths: Iterable[str]) -> None:
+        """Each answer has been checked as it arrived."""
 
     def listed_stamps(self, paths: Iterable[str]) -> Array | None:
         if not self.lists_folders:
@@ -287,7 +278,7 @@ class RemoteStorage(Storage):
     def open(self, path: str) -> BinaryIO:
         if path in self._connect().expected or not self._has_ranges(path):
             return io.BytesIO(self.read(path))
-        return io.BufferedReader(RangeFile(self, path))
+        return Extent(self, path, 0, self.stamp(path)[0]).open()
 
     def read(self, path: str) -> bytes:
         return self._take(path)
@@ -383,7 +374,7 @@ class _Connection:
         self.direct: S3Reads | None = None
         self.threads = ThreadPoolExecutor(_CONNECTIONS, "keras_stream fetch")
         self.expected: dict[_Read, Future[bytes]] = {}
-        self.scans: dict[str, Future[list[_Entry]]] = {}
+        self.scans: dict[str, Future[list[Entry]]] = {}
         self.checked: dict[str, float] = {}
 
 

@@ -14,6 +14,8 @@ from keras_stream._util.trees import Array
 from keras_stream.data.arrays import npy
 from keras_stream.data.arrays.stores import ChunkedStore, FileStore, MemoryStore, Store
 from keras_stream.errors import ArgumentTypeError, DataError, MissingExtraError
+from keras_stream.storage.archived import ArchiveStorage
+from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path, check_folder
 from keras_stream.storage.local import Storage, nearest_stamp, stamps_below
 
@@ -137,7 +139,10 @@ class ZarrStore(ChunkedStore):
 def open_store(value: Any) -> Store:
     library = type(value).__module__.partition(".")[0]
     if isinstance(value, str | os.PathLike):
-        npy.check_is_npy(path := as_path("array", value))
+        storage = storage_for(path := as_path("array", value))
+        if isinstance(storage, ArchiveStorage) and not storage.is_remote and storage.holds(path):
+            return open_store(npy.map_member(storage, path))
+        npy.check_is_npy(path)
         return FileStore(path, npy.read_layout(path))
     if library in ("h5py", "zarr", "numpy") and hasattr(value, "keys"):
         raise ArgumentTypeError(

@@ -12,9 +12,12 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from keras_stream._util.checks import some_of
 from keras_stream._util.contents import stand_in
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, KerasStreamError, MissingFileError, StorageError
+from keras_stream.storage.archived import ArchiveStorage
+from keras_stream.storage.listing import lone_member, nearest_folder
 from keras_stream.storage.local import Storage, unless_outage
 
 MAX_ARRAY_BYTES = 1 << 32
@@ -67,6 +70,24 @@ def read_layout(path: str) -> Layout:
         ) from None
 
 
+def map_member(storage: ArchiveStorage, path: str) -> Array:
+    """A `.npy` file in an archive, as a memmap of the archive or of the member's copy."""
+    if not storage.is_file(path := lone_member(storage, path)):
+        folder, _, names = nearest_folder(storage, path)
+        raise MissingFileError(f"{path!r} does not exist. {folder!r} holds {some_of(names)}.")
+    extent = storage.extent(path)
+    try:
+        header = read_header(file := extent.open())
+    except DataError as error:
+        raise error.within(f"{path!r}: ") from None
+    if file.tell() + header.size > extent.size:
+        raise DataError(f"{path!r} is truncated: its array needs {header.size:,} bytes.")
+    check_rows(header)
+    order: Any = "F" if header.fortran_order else "C"
+    place, offset = extent.storage.locate(extent.path), extent.start + file.tell()
+    return np.memmap(place, header.dtype, "r", offset, header.shape, order)
+
+
 def header_text(path: str) -> bytes:
     """Empty for a file of another kind."""
     with Storage().open(path) as file:
@@ -76,7 +97,7 @@ def header_text(path: str) -> bytes:
 
 def check_is_npy(path: str) -> None:
     advice = {
-        ".npz": "An .npz archive cannot be read in parts: save each array with `np.save`",
+        ".npz": f"Name one array of the .npz archive, as in {path + '/x.npy'!r}",
         ".h5": 'Open it and pass a dataset, as in `h5py.File(path)["x"]`, after `pip install h5py`',
         ".zarr": "Open it and pass the array, as in `zarr.open(path)`, after `pip install zarr`",
     }.get(os.path.splitext(path.rstrip("/"))[1].lower().replace("hdf5", "h5"))

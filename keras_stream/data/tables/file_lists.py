@@ -20,12 +20,12 @@ from keras_stream.errors import (
     MissingFileError,
     warn,
 )
-from keras_stream.storage.listing import FileKind, as_path
+from keras_stream.storage.choice import storage_for, with_archives
+from keras_stream.storage.listing import FileKind, as_path, lone_member
 from keras_stream.storage.local import (
     Storage,
     check_no_credentials,
     is_subfolder,
-    storage_for,
     unless_outage,
 )
 from keras_stream.storage.paths import PathTable
@@ -47,11 +47,12 @@ def read_table(
     if odd := [c for c in columns if not (isinstance(c, str) or (is_integer(c) and c >= 0))]:
         raise ArgumentError(f"A column is a name, or a number from 0. Received: {some_of(odd)}.")
     wanted = [column if isinstance(column, str) else int(column) for column in columns]
-    storage = storage_for(path, storage_options if "://" in path else None)
+    storage = with_archives(path, storage_options)
+    folder, path = os.path.dirname(path), lone_member(storage, path)
     if not storage.is_file(path):
         raise MissingFileError(f"The table {path!r} does not exist.")
     read = from_bytes(storage.read(path), path, list(dict.fromkeys(wanted)), delimiter, encoding)
-    read.folder = os.path.dirname(path)
+    read.folder = folder
     return read
 
 
@@ -136,7 +137,7 @@ def find_files(
     first = next((name for row, name in enumerate(names) if row not in table.doubtful), "")
     attempts = []
     for base in bases if directory is None else [as_path("directory", directory)]:
-        storage = storage_for(first if "://" in first else base, storage_options)
+        storage = storage_for(first if "://" in first else base, storage_options, (base, *names))
         attempts.append((_look_up(storage, base, names, kind, table), base))
         if not attempts[-1][0].missing + attempts[-1][0].no_samples:
             break

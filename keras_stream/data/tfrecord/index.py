@@ -162,7 +162,8 @@ def _is_dead(index_file: Path) -> bool:
             return bool(header["version"] < INDEX_VERSION)
         is_here = header.get("host", platform.node()) == platform.node()
         known = "://" not in header["path"] and (is_here or _age(index_file) > _FOREIGN_SECONDS)
-        return known and not Storage().is_file(header["path"])
+        holders = (Path(header["path"]), *Path(header["path"]).parents)  # It may be in an archive.
+        return known and not any(Storage().is_file(str(path)) for path in holders)
     except (ValueError, KeyError, TypeError):
         return _age(index_file) > _FOREIGN_SECONDS
 

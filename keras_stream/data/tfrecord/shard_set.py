@@ -16,8 +16,9 @@ from keras_stream.data.tfrecord.tfds import read_tfds
 from keras_stream.data.tfrecord.writer import NUMBERED, check_not_half_published
 from keras_stream.errors import DataError, Fix, MissingFileError, warn
 from keras_stream.source import ParallelMap
+from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_patterns, expand, is_litter
-from keras_stream.storage.local import is_subfolder, storage_for
+from keras_stream.storage.local import is_subfolder
 
 # What lies beside shards in a folder.
 _NOT_SHARDS = re.compile(
@@ -44,7 +45,7 @@ class ShardSet:
         check_flag("check_crc", check_crc)
         check_integer("inflate_limit", inflate_limit, 0)
         patterns = as_patterns(files)
-        self._storage = storage = storage_for(patterns[0], storage_options)
+        self._storage = storage = storage_for(patterns[0], storage_options, patterns)
         paths = expand(storage, patterns, self._shards_in)
         check_not_half_published(storage, paths)
         if not any(_PICKS_SOME.search(pattern) or storage.is_file(pattern) for pattern in patterns):

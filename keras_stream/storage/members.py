@@ -1,0 +1,198 @@
+"""Lists the members of a zip or tar archive, and says why if that cannot be done."""
+
+import bz2
+import contextlib
+import errno
+import itertools
+import lzma
+import stat
+import struct
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from isal import igzip, isal_zlib
+
+from keras_stream._util.contents import stand_in
+from keras_stream._util.progress import progress_bar
+from keras_stream.errors import DataError, KerasStreamError
+from keras_stream.storage.copies import Copies
+from keras_stream.storage.extent import Extent
+
+STORED, DEFLATED, BZIP2, LZMA = 0, 8, 12, 14
+"""The methods of zip. Those below are ours."""
+PLAIN, FOLDER, LINK, HARD_LINK = 252, 253, 254, 255
+LINKED = "\0"
+"""The `target` of a link in a zip, until its content has been read."""
+LOCAL_HEADER = struct.Struct("<4s22xHH")
+INFLATING_ERRORS = (EOFError, zlib.error, isal_zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+
+_OTHER_METHODS = {6: "Implode", 9: "Deflate64", 93: "Zstandard", 95: "xz", 98: "PPMd"}
+_INFLATERS: dict[bytes, Any] = {b"\x1f\x8b": igzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
+_NOT_READ = {
+    b"7z\xbc\xaf": "a 7z archive",
+    b"Rar!": "a RAR archive",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
+    b"PK\7\x08": "one part of a split zip archive",
+}
+_UTF8_FLAG, _UNICODE_NAME = 1 << 11, 0x7075
+_MOST_AROUND_CONTENT = LOCAL_HEADER.size + 2 * 0xFFFF
+# Each request to a server has a delay, so there it pays to read past small members.
+_REMOTE_BUFFER = 8 << 20
+
+
+class Member(NamedTuple):
+    """One entry of an archive."""
+
+    name: str
+    method: int
+    offset: int = 0
+    """Where the content starts, or in a zip the header before it."""
+    span: int = 0
+    """How many bytes from there are sure to hold all of it."""
+    stored: int = 0
+    size: int = 0
+    crc: int = 0
+    target: str = ""
+    """What a link leads to."""
+
+
+def is_tar(head: bytes) -> bool:
+    with contextlib.suppress(tarfile.HeaderError):
+        return bool(tarfile.TarInfo.frombuf(head[:512], "utf-8", "surrogateescape"))
+    return head[:512] == bytes(512)
+
+
+def uncompressed(extent: Extent, name: str, copies: Copies) -> Extent:
+    """The archive itself, or the copy of a compressed tar."""
+    head = extent.read(0, 512)
+    if is_tar(head):
+        return extent
+    if what := stand_in(head):
+        raise DataError(f"{name!r} is {what}.")
+    for start, kind in _NOT_READ.items():
+        if head.startswith(start):
+            raise DataError(f"{name!r} is {kind}, which is not read. Make a zip or tar of it.")
+    for start, inflater in _INFLATERS.items():
+        if head.startswith(start):
+            with as_damage(name), inflater(extent.open()) as stream:
+                return copies.made("inflated", lambda copy: copy.take_all(stream))
+    return extent
+
+
+@contextlib.contextmanager
+def as_damage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except KerasStreamError:
+        raise
+    except (*INFLATING_ERRORS, tarfile.TarError, struct.error, ValueError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise
+        raise DataError(f"{name!r} is cut short or damaged ({error}). Copy it again.") from None
+
+
+def tar_members(extent: Extent, name: str) -> Iterator[Member]:
+    """In their order. `tarfile` takes a damaged header for the end, so the end is checked here."""
+    if not is_tar(head := extent.read(0, 512)):
+        raise DataError(
+            f"{name!r} is no tar archive, or is cut short: it starts with {head[:12]!r}."
+        )
+    file, at = extent.open(_REMOTE_BUFFER if extent.storage.is_remote else 512), 0
+    with as_damage(name), progress_bar("Indexing", "B", extent.size) as bar:
+        while at < extent.size:  # Archives may be joined end to end.
+            file.seek(at)
+            tar: Any = tarfile.TarFile(fileobj=file, encoding="utf-8")
+            while info := tar.next():
+                tar.members.clear()
+                bar.update(tar.offset - bar.n)
+                if tar.offset > extent.size:
+                    raise EOFError(f"it ends within {info.name!r}")
+                yield from _of_tar(info, name)
+            file.seek(at := tar.offset)
+            while (block := file.read(512)) and not block.strip(b"\0"):
+                at += len(block)
+            if at - tar.offset < 512:
+                raise EOFError(f"there is neither a member nor an end at byte {tar.offset:,}")
+
+
+def _of_tar(info: tarfile.TarInfo, name: str) -> Iterator[Member]:
+    if info.issparse():
+        raise DataError(
+            f"{name!r} holds {info.name!r} as a sparse file, which is not read. Make the archive "
+            "without `--sparse`."
+        )
+    if info.isfile():
+        yield Member(info.name, PLAIN, info.offset_data, info.size, info.size, info.size)
+    elif info.isdir():
+        yield Member(info.name, FOLDER)
+    elif info.issym() or info.islnk():
+        yield Member(info.name, LINK if info.issym() else HARD_LINK, target=info.linkname)
+
+
+def zip_members(
+    extent: Extent, name: str, encoding: str | None, guessed: list[str]
+) -> list[Member]:
+    """Names in an unknown code page are added to `guessed`."""
+    with as_damage(name):
+        try:
+            archive: Any = zipfile.ZipFile(extent.open())
+        except (zipfile.BadZipFile, NotImplementedError) as error:
+            if (head := extent.read(0, 12)).startswith(b"PK") or "not a zip" not in str(error):
+                raise EOFError(f"its list of members cannot be read: {error}") from None
+            raise DataError(
+                f"{name!r} is no zip or tar archive: it starts with {head!r}."
+            ) from None
+        infos = archive.infolist()
+        starts = sorted({info.header_offset for info in infos} | {archive.start_dir})
+        ends, members = dict(itertools.pairwise(starts)), []
+        with progress_bar("Indexing", "members", len(infos)) as bar:
+            for info in infos:
+                own = _zip_name(info, encoding, guessed)
+                _check_readable(info, own, name)
+                offset, stored = info.header_offset, info.compress_size
+                if not 0 <= offset < archive.start_dir or info.volume:
+                    raise EOFError(f"{own!r} is not in it, as in one part of a split archive")
+                span = min(ends[offset] - offset, stored + _MOST_AROUND_CONTENT)
+                method = FOLDER if own.endswith("/") else info.compress_type
+                target = LINKED * stat.S_ISLNK(info.external_attr >> 16)
+                members.append(
+                    Member(own, method, offset, span, stored, info.file_size, info.CRC, target)
+                )
+                bar.update(1)
+    return members
+
+
+def _check_readable(info: zipfile.ZipInfo, own: str, name: str) -> None:
+    if info.flag_bits & 1:
+        raise DataError(
+            f"{name!r} is encrypted: {own!r} needs a password. Unpack it, or zip it without one."
+        )
+    if info.compress_type not in (STORED, DEFLATED, BZIP2, LZMA):
+        method = _OTHER_METHODS.get(info.compress_type, f"method {info.compress_type}")
+        raise DataError(
+            f"{name!r} holds {own!r} compressed with {method}, which is not read. Unpack it, or "
+            "zip it again with Deflate or no compression."
+        )
+
+
+def _zip_name(info: zipfile.ZipInfo, encoding: str | None, guessed: list[str]) -> str:
+    name = info.orig_filename
+    if not (info.flag_bits & _UTF8_FLAG or (name.isascii() and b"up" not in info.extra)):
+        raw = name.encode("cp437")
+        try:  # macOS writes UTF-8 without saying so.
+            name = _unicode_name(info.extra, raw) or raw.decode(encoding or "utf-8")
+        except UnicodeDecodeError:
+            guessed.append(name)
+    return name.replace("\\", "/")
+
+
+def _unicode_name(extra: bytes, raw: bytes) -> str | None:
+    while len(extra) >= 4:
+        kind, size = struct.unpack_from("<HH", extra)
+        field, extra = extra[4 : 4 + size], extra[4 + size :]
+        if kind == _UNICODE_NAME and field[1:5] == zlib.crc32(raw).to_bytes(4, "little"):
+            return field[5:].decode()
+    return None
