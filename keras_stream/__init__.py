@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from keras_stream.sequences.predict import predict
     from keras_stream.sequences.records import TFRecordSequence
     from keras_stream.sequences.stream import StreamSequence
+    from keras_stream.sequences.tables import TableSequence, WebDatasetSequence
     from keras_stream.sequences.zipped import ZipSequence
 
 __version__ = "0.1.0"
@@ -52,6 +53,8 @@ __all__ = [
     "TFRecordLayer",
     "TFRecordSequence",
     "TFRecordWriter",
+    "TableSequence",
+    "WebDatasetSequence",
     "ZipSequence",
     "augment",
     "caches",
@@ -81,6 +84,8 @@ _HOMES = {
     "TFRecordLayer": "layers",
     "TFRecordSequence": "sequences.records",
     "TFRecordWriter": "data.tfrecord.writer",
+    "TableSequence": "sequences.tables",
+    "WebDatasetSequence": "sequences.tables",
     "ZipSequence": "sequences.zipped",
     "concat": "sequences.joined",
     "load_audio": "data.loading",

@@ -42,6 +42,8 @@ class Role(enum.Enum):
     NUMBERS = "numbers"
     TOKENS = "tokens"
     """Numbers of varying length."""
+    PRESENCE = "presence"
+    """True for each token that is no padding."""
     UNKNOWN = "unknown"
     """Whatever a user's own source or function made."""
 
@@ -64,6 +66,8 @@ class Part(NamedTuple):
 
     def fill(self, options: Sequence[Any], path: Path, dtype: np.dtype[Any]) -> Any:
         """What pads it: the user's choice by name, the source's, the user's for all, or ours."""
+        if self.role is Role.PRESENCE:
+            return False
         names = [*path[:0:-1], self.name, spell_path(path[:1])]
         by_name = [it.get(name) for it in options if isinstance(it, Mapping) for name in names]
         for_all = [it for it in options if not isinstance(it, Mapping) and path[0] != 2]

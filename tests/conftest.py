@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
+from tests import s3_server
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -51,3 +52,19 @@ def mixed_shards(tmp_path):
     ]
     ks.write_tfrecords(samples, tmp_path / "shards")
     return tmp_path / "shards"
+
+
+@pytest.fixture(scope="session")
+def upload(tmp_path_factory):
+    """Puts files into "s3://bucket" on a server of our own, and gives the `storage_options`."""
+    import s3fs
+
+    with s3_server.running(tmp_path_factory.mktemp("s3")) as options:
+        files = s3fs.S3FileSystem(**options, skip_instance_cache=True)
+        files.mkdir("bucket")
+
+        def put(*paths):
+            files.pipe({f"bucket/{Path(it).name}": Path(it).read_bytes() for it in paths})
+            return options
+
+        yield put

@@ -1,6 +1,7 @@
 """Argument checks, and fragments of messages that are fit to show to a person."""
 
 import difflib
+import importlib
 import itertools
 import numbers
 from collections.abc import Collection, Iterable
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream.errors import ArgumentError, ArgumentTypeError
+from keras_stream.errors import ArgumentError, ArgumentTypeError, MissingExtraError
 
 
 def is_integer(value: object) -> bool:
@@ -113,3 +114,14 @@ def check_class_names(names: Any) -> list[str] | None:
             f"`class_names` must be a list of different names. Received: {names!r:.300}."
         )
     return texts
+
+
+def extra(module: str, name: str, purpose: str) -> Any:
+    """Import a module that comes with the extra of this name."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{purpose} needs an extra ({error}). From the keras_stream checkout, run "
+            f'`pip install ".[{name}]"`.'
+        ) from None

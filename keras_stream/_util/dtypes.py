@@ -70,6 +70,8 @@ def convert(values: Array, dtype: np.dtype[Any], may_round: bool = False) -> Arr
         elif is_float(dtype) or is_float(values.dtype):
             lost = (converted != values) & (values == values)
             lost |= (values != values) & (not is_float(dtype))
+            if values.dtype.kind in "iu":  # NumPy has compared them as floats.
+                lost |= converted.astype(values.dtype) != values
         else:
             lost = (converted.astype(values.dtype) != values) | ((converted < 0) != (values < 0))
     if lost.any():

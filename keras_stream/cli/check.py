@@ -90,7 +90,7 @@ def _converter(dataset: Dataset, target: Dataset) -> Convert | None:
     def only_finds(what: str) -> None:
         warn(f"{_holds(target)}, so a sample of {dataset.path!r} is found only {what}.")
 
-    own, wanted, is_files = dataset.input_types, target.input_types, dataset.kind != "shards"
+    own, wanted, is_files = dataset.input_types, target.input_types, dataset.layout != "shards"
     if _only_dtype(wanted) == "bytes" and (is_files or _only_dtype(own) == "images"):
         only_finds("if those are the bytes of its file")
         return _as_file if is_files else as_stored
@@ -145,6 +145,9 @@ class _Summaries(Source):
 
     dataset: Dataset
     convert: Convert
+
+    def __post_init__(self) -> None:
+        self.stays_here = self.dataset.stays_here
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -246,7 +249,7 @@ def check(options: argparse.Namespace) -> int:
         checked.append(group)
     for first, second in itertools.product(*checked) if shared else ():
         report["leaks"] += _leaks(*first, *second, "shared")
-    report["ok"] = not any(report[name] for name in _FINDINGS)
+    report["ok"] = report["compared"] is not False and not any(report[it] for it in _FINDINGS)
     emit(options, report, _lines(report, options))
     return 0 if report["ok"] else 1
 

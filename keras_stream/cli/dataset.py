@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import functools
 import io
-import re
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from keras_stream._util.dtypes import STRING
 from keras_stream._util.trees import exact_array
 from keras_stream.data import detect
 from keras_stream.data.datasets import (
+    LABEL_NAME,
     MASK_FEATURE,
     RATE_FEATURE,
     USUAL_IMAGE_SIZE,
@@ -21,12 +21,14 @@ from keras_stream.data.datasets import (
     Size,
     StoredSample,
     mostly_bands,
+    one_or_list,
     sized,
     some_samples,
     spell_call,
     tally,
 )
 from keras_stream.data.images.formats import describe
+from keras_stream.data.rows.dataset import TABLE, kind_of
 from keras_stream.data.tfrecord.feature import Feature, Shape
 from keras_stream.data.tfrecord.messages import BYTES, INT, KIND_NAMES
 from keras_stream.data.tfrecord.selection import Selection
@@ -39,21 +41,27 @@ from keras_stream.workers.supervisor import index_in_parallel
 _FLAGS_FOR = {
     "a table": ("path_column", "label_column", "directory"),
     "shards": ("x", "y", "mask", "feature", "default"),
+    "rows": ("x", "y", "mask", "default", "directory"),
 }
-_LABEL = re.compile(r"(.*[/_])?(labels?|class|target|y)", re.IGNORECASE)
 _LARGE_VALUES, _LARGE_BYTES = 16, 64
 
 
 def open_dataset(path: str, options: argparse.Namespace, tolerant: bool = True) -> Dataset:
     """With `tolerant`, damaged or missing samples fail only when they are read."""
-    if path.lower().removesuffix(".gz").endswith((".csv", ".tsv", ".txt")):
-        if options.path_column is None:
-            raise ArgumentError(
-                f"{path!r} is a table. Name its column of files with `--path-column NAME`, and "
-                "its labels with `--label-column NAME`."
-            )
+    if options.path_column is not None and (
+        path.lower().removesuffix(".gz").endswith(".txt") or kind_of(path) == TABLE
+    ):
         columns = (options.path_column, options.label_column, options.directory)
         return detect.open_table(path, *columns, tolerant)
+    if path.lower().removesuffix(".gz").endswith(".txt") or (
+        options.label_column and kind_of(path)
+    ):
+        raise ArgumentError(
+            f"{path!r} is a table. Name its column of files with `--path-column NAME`, and "
+            "its labels with `--label-column NAME`."
+        )
+    if rows := detect.open_rows(path, **{it: getattr(options, it) for it in _FLAGS_FOR["rows"]}):
+        return rows
     # The progress bar is wanted, but "Found ..." would spoil the JSON.
     with contextlib.redirect_stdout(io.StringIO()):
         found = detect.open_folder(path, tolerant, verbose=True) or detect.open_pattern(path)
@@ -82,9 +90,10 @@ def open_one(options: argparse.Namespace) -> Dataset:
 
 def check_flags(options: argparse.Namespace, datasets: list[Dataset]) -> None:
     """Each flag must apply to one of the sets."""
+    used = {name for it in datasets for name in _FLAGS_FOR.get(it.layout, ())}
     for layout, names in _FLAGS_FOR.items():
-        given = [f"--{name.replace('_', '-')}" for name in names if getattr(options, name)]
-        if given and all(it.layout != layout for it in datasets):
+        idle = [name for name in names if getattr(options, name) and name not in used]
+        if given := [f"--{name.replace('_', '-')}" for name in idle]:
             raise ArgumentError(
                 f"Leave out {', '.join(given)}: that is for {layout}, but {datasets[0].path!r} "
                 f"is read as {datasets[0].layout}."
@@ -159,7 +168,7 @@ class ShardDataset(Dataset):
         return [MASK_FEATURE] if pairs else []
 
     def _guess_y(self) -> list[str]:
-        named = [name for name in self._features if _LABEL.fullmatch(name)]
+        named = [name for name in self._features if LABEL_NAME.fullmatch(name)]
         labelled = [name for name in self._opened.class_names if name in self._features]
         found = self._masks or self._packed_masks() or labelled or named
         return found[:1] if len(self._features) > 1 else []
@@ -196,8 +205,8 @@ class ShardDataset(Dataset):
         """The arguments of `TFRecordSequence` that read these features."""
         used = [*x, *y]
         return {
-            "x": x if x[1:] else next(iter(x), None),
-            "y": y if y[1:] else next(iter(y), None),
+            "x": one_or_list(x),
+            "y": one_or_list(y),
             "features": {name: it for name, it in self._declared.items() if name in used},
             "default": {name: it for name, it in self._defaults.items() if name in used},
             "masks": [name for name in self._masks if name in used],

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from keras_stream.loader.options import Options
 _NOUNS = {kind.kind: kind.files.noun for kind in KINDS}
 _TALLIES = ("formats", "sizes", "dtypes", "sampling_rates", "channels", "arrays")
 _MOST_DECODED = 64
+_MODULES = ("glob", "h5py", "zarr")
 
 
 def inspect(options: argparse.Namespace) -> None:
@@ -27,9 +29,15 @@ def inspect(options: argparse.Namespace) -> None:
         report["misfits"] = misfits
     skip = {"on_error": "skip"} if misfits or report.get("unreadable") else {}
     report["python"] = python = dataset.python(None, **skip)
-    lines = list((_shard_lines if "features" in report else _file_lines)(report, options))
+    spell = (
+        _shard_lines if "features" in report else _row_lines if "columns" in report else _file_lines
+    )
+    lines = list(spell(report, options))
     if python:
-        modules = "glob, " * ("(sorted(glob." in python) + "keras_stream as ks"
+        modules = (
+            "".join(f"{it}, " for it in _MODULES if re.search(rf"[( ]{it}\.\w+\(", python))
+            + "keras_stream as ks"
+        )
         lines += ["", f"To load it, after `import {modules}`:", f"seq = {python}"]
     elif "features" not in report:
         lines += ["", "To load it, convert it with `keras-stream pack`."]
@@ -75,6 +83,28 @@ def _file_lines(report: dict[str, Any], options: argparse.Namespace) -> Iterator
         yield from shortened(f"  {it['key']}: {explain(it['reason'], options)}" for it in misfits)
 
 
+def _remarks(part: dict[str, Any], noun: str, lack: str = "missing") -> str:
+    remarks = [_spell(part["images"]) if part.get("images") else part.get("encoding")]
+    if names := part.get("class_names"):
+        remarks.append(f"{counted(len(names), 'class', 'classes')}: {some_of(names)}")
+    if part.get("missing"):
+        remarks.append(f"{lack} in {counted(part['missing'], noun)}")
+    return "; ".join(filter(None, remarks))
+
+
+def _row_lines(report: dict[str, Any], options: argparse.Namespace) -> Iterator[str]:
+    size = "" if report["bytes"] is None else f", {in_bytes(report['bytes'])}"
+    count, files = counted(report["samples"], "sample"), counted(report["files"], "file")
+    yield from (f"{report['path']}: {count} in {files}{size}", "")
+    rows = [
+        (n, it["dtype"], it["shape"], _remarks(it, "sample", "missing or bad"))
+        for n, it in report["columns"].items()
+    ]
+    yield from table([("name", "dtype", "shape", ""), *rows])
+    notes = [*(explain(it, options) for it in report["unread"]), *report["notes"]]
+    yield from ["", *shortened(notes)] if notes else ()
+
+
 def _shard_lines(report: dict[str, Any], options: argparse.Namespace) -> Iterator[str]:
     yield (
         f"{report['path']}: {counted(report['samples'], 'record')} in "
@@ -85,13 +115,8 @@ def _shard_lines(report: dict[str, Any], options: argparse.Namespace) -> Iterato
         yield f"Damaged: {counted(report['damaged'], 'place')}; `keras-stream check` lists them"
     rows, notes = [("feature", "kind", "dtype", "shape", "")], []
     for name, it in report["features"].items():
-        remarks = [_spell(it["images"]) if it["images"] else it["encoding"]]
-        if names := it["class_names"]:
-            remarks.append(f"{counted(len(names), 'class', 'classes')}: {some_of(names)}")
-        if it["missing"]:
-            remarks.append(f"missing in {counted(it['missing'], 'record')}")
         shape = "?" if it["shape"] is None else str(it["shape"])
-        rows.append((name, it["kind"], it["dtype"] or "?", shape, "; ".join(filter(None, remarks))))
+        rows.append((name, it["kind"], it["dtype"] or "?", shape, _remarks(it, "record")))
         if it["problem"]:
             notes += ["", explain(it["problem"], options)]
         if it["candidates"] is not None:

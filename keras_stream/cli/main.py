@@ -14,7 +14,13 @@ from keras_stream import __version__
 from keras_stream.errors import KerasStreamError, KerasStreamWarning
 
 _IN_OWN_MODULE = ("bench", "check", "demo", "inspect")
-_PATH = "a folder or quoted pattern of images, audio, arrays or shards; or a CSV or TSV table"
+_PATH = "a folder, archive or quoted pattern of files or shards; a table; or a file of arrays"
+
+
+def _path(text: str) -> str:
+    from keras_stream.storage.listing import as_path
+
+    return as_path("path", text)
 
 
 def _whole(text: str) -> int:
@@ -73,16 +79,16 @@ def _data_command(
     commands: Any, name: str, purpose: str, argument: str = "path"
 ) -> argparse.ArgumentParser:
     parser = _command(commands, name, purpose)
-    parser.add_argument(argument, metavar=argument.upper(), help=_PATH)
+    parser.add_argument(argument, type=_path, metavar=argument.upper(), help=_PATH)
     parser.add_argument(
         "--workers", type=_workers, default="auto", help="default: about one a core"
     )
     many: dict[str, Any] = {"action": "append", "default": [], "metavar": "NAME"}
-    table = parser.add_argument_group("for a table")
+    table = parser.add_argument_group("for a table that names files")
     table.add_argument("--path-column", metavar="NAME", help="the column that names the files")
     table.add_argument("--label-column", **many, help="a column of labels; may be repeated")
     table.add_argument("--directory", help="where the files are; default: beside the table")
-    shards = parser.add_argument_group("for shards; each may be repeated")
+    shards = parser.add_argument_group("for shards, tables and arrays; each may be repeated")
     shards.add_argument("--x", **many, help="an input feature; default: images, else arrays")
     shards.add_argument("--y", **many, help="a label feature; default: one named like a label")
     shards.add_argument("--mask", **many, help="an image feature that holds class numbers")
@@ -109,14 +115,18 @@ def _build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     demo = commands.add_parser("demo", help="train a small network on a folder of images")
-    demo.add_argument("folder", nargs="?", help="a folder per class; default: generated shapes")
+    demo.add_argument(
+        "folder", nargs="?", type=_path, help="a folder per class; default: generated shapes"
+    )
     demo.add_argument("--epochs", type=_positive, default=5)
     demo.add_argument("--size", type=_positive, default=48, help="image height and width")
 
     _data_command(commands, "inspect", "show what a path holds, and the Python that loads it")
 
     check = _data_command(commands, "check", "find bad samples, odd dtypes, duplicates and leaks")
-    check.add_argument("other", nargs="?", metavar="OTHER", help="a set that must share no sample")
+    check.add_argument(
+        "other", nargs="?", type=_path, metavar="OTHER", help="a set that must share no sample"
+    )
 
     pack = _data_command(commands, "pack", "write shuffled, typed shards", "source")
     pack.add_argument("dest", metavar="DEST", help="the folder to write into")

@@ -1,39 +1,26 @@
-"""One interface to what a path holds, and its implementation for a file per sample."""
+"""One interface to what a path holds, for the command line and `pack`."""
 
 import abc
 import contextlib
-import dataclasses
-import functools
 import io
-import os
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, BinaryIO, ClassVar, NamedTuple
-
-import numpy as np
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from keras_stream._util.contents import DAMAGE, may_be_damaged
-from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array, spread
-from keras_stream.data.arrays.files import ARRAY_FILES, ArrayFilesSource
 from keras_stream.data.audio.clips import AudioOptions, decode, open_clip
-from keras_stream.data.audio.source import AUDIO_FILES, AudioSource
-from keras_stream.data.images.formats import describe
-from keras_stream.data.images.options import ImageOptions, size_facts
-from keras_stream.data.images.pairs import SegmentationSource
+from keras_stream.data.images.options import ImageOptions
 from keras_stream.data.images.reader import ImageReader
-from keras_stream.data.images.source import IMAGE_FILES, ImageSource
-from keras_stream.data.labels import Labels
 from keras_stream.data.tfrecord.feature import Shape
 from keras_stream.errors import BAD_FILE, DataError
 from keras_stream.source import Reading, Source
-from keras_stream.storage.listing import FileKind
-from keras_stream.storage.paths import PathTable
 
 USUAL_IMAGE_SIZE = (224, 224)
 RATE_FEATURE, MASK_FEATURE = "sampling_rate", "mask"
-_HEADERS, _REMOTE_HEADERS = 500, 32
-_TIFFS_DECODED, _SAMPLES_TRIED = 5, 16
+LABEL_NAME = re.compile(r"(.*[/_])?(labels?|class|cls|target|y)", re.IGNORECASE)
+_SAMPLES_TRIED = 16
 
 Size = tuple[int, int] | None
 
@@ -63,6 +50,7 @@ class Dataset(abc.ABC):
     """Features of raw bytes whose dtype is unknown. They are read as bytes, never as a guess."""
     faults: Mapping[str, DataError] = {}
     """Features that cannot be read at all."""
+    stays_here = False
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -149,6 +137,36 @@ def mostly_bands(files: Iterable[bytes]) -> bool:
     return votes[False] > votes[True]
 
 
+def stored_image(content: bytes) -> tuple[Array, str]:
+    """The pixels, and what should be the same for all images."""
+    pixels, _, is_colour, remarks, *_ = ImageReader(ImageOptions(), []).decode_upright(content)
+    if DAMAGE in remarks:
+        raise DataError(f"it {remarks[DAMAGE]}")
+    return pixels, pixels.dtype.name + ("" if is_colour else f" in {pixels.shape[2]} bands")
+
+
+def stored_clip(content: bytes) -> tuple[Array, str]:
+    clip = open_clip(io.BytesIO(content))
+    if clip.doubt:
+        raise DataError(f"it {may_be_damaged(clip.doubt)}")
+    channels = "mono" if clip.channels == 1 else f"{clip.channels} channels"
+    return decode(clip, AudioOptions(), None, lambda peak: None), f"{clip.rate} Hz, {channels}"
+
+
+def audio_needs(forms: Sequence[tuple[int, int]]) -> dict[str, Any]:
+    """The options that bring clips of these rates and channel counts together."""
+    needed: dict[str, Any] = {}
+    if len(rates := Counter(rate for rate, _ in forms)) > 1:
+        needed["sampling_rate"] = rates.most_common(1)[0][0]
+    if len({channels for _, channels in forms}) > 1:
+        needed["mono"] = True
+    return needed
+
+
+def one_or_list(names: Sequence[Any]) -> Any:
+    return list(names) if names[1:] else next(iter(names), None)
+
+
 def some_samples(source: Source) -> Iterator[dict[str, Array]]:
     """The named arrays of a few samples spread over all; none for a sample that is bad."""
     for index in spread(len(source), _SAMPLES_TRIED).tolist():
@@ -156,232 +174,3 @@ def some_samples(source: Source) -> Iterator[dict[str, Array]]:
             yield source.load(index, Reading())
         except BAD_FILE:
             yield {}
-
-
-@dataclasses.dataclass
-class FileDataset(Dataset):
-    """A folder, table or pattern with a file per sample. Each kind of file has a subclass."""
-
-    files: ClassVar[FileKind]
-    sequences: ClassVar[tuple[str, str | None]]
-    """The sequence for a folder of such files, and the one for a list or table."""
-
-    path: str
-    layout: str
-    paths: PathTable
-    labels: Labels | None
-    call: Callable[..., str] | None
-    """Spells the call of the sequence, given further options."""
-    verbose: bool = False
-    masks: PathTable | None = None
-    mask_folder: str | None = None
-
-    def __post_init__(self) -> None:
-        names = self.labels and self.labels.class_names
-        self.class_names = {"label": names} if names else {}
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def key(self, index: int) -> str:
-        return self.paths[index]
-
-    def close(self) -> None:
-        self.paths.storage.close()
-
-    def read(self, index: int) -> bytes:
-        return self.paths.read(index)
-
-    def python(self, size: Size = None, **options: Any) -> str | None:
-        keywords = {**sized(self.image_size(size)), **self.needed, **options}
-        return self.call(**keywords) if self.call else None
-
-    @property
-    def input_types(self) -> dict[str, tuple[str, Shape]]:
-        return {"": (self.kind, ())}
-
-    def describe(self) -> dict[str, Any]:
-        sizes, total = self._sampled[0], len(self)
-        return {
-            "samples": total,
-            "classes": self._class_counts(),
-            "extensions": tally(os.path.splitext(self.paths[at])[1].lower() for at in range(total)),
-            "looked_at": len(sizes),
-            "unreadable": len(sizes) - len(self._headers),
-            "misfits": [],
-            "masks": self.mask_folder,
-            "bytes": sum(sizes) * total // len(sizes),
-            "ranges": {},
-        }
-
-    def _read_header(self, file: BinaryIO) -> Any:
-        return None
-
-    @functools.cached_property
-    def _plain(self) -> Source:
-        return self.source()
-
-    @functools.cached_property
-    def _sampled(self) -> tuple[list[int], dict[int, Any]]:
-        """The sizes of some files spread over all, and the headers of the readable ones."""
-        storage, sizes, headers = self.paths.storage, [], {}
-        indices = self.paths.spread(_REMOTE_HEADERS if storage.is_remote else _HEADERS)
-        with progress_bar("Reading headers", "files", len(indices), self.verbose) as bar:
-            for index in indices:
-                size = 0
-                with contextlib.suppress(*BAD_FILE), storage.open(self.paths[index]) as file:
-                    size = file.seek(0, os.SEEK_END)
-                    file.seek(0)
-                    with contextlib.suppress(Exception):  # Parsers raise all kinds on damage.
-                        headers[index] = self._read_header(file)
-                sizes.append(size)
-                bar.update(1)
-        return sizes, headers
-
-    @property
-    def _headers(self) -> list[Any]:
-        return list(self._sampled[1].values())
-
-    def _label(self, index: int) -> dict[str, Any]:
-        return {} if self.labels is None else {"label": self.labels.encode(index)}
-
-    def _class_counts(self) -> dict[str, int]:
-        if self.labels is None or not (names := self.labels.class_names):
-            return {}
-        if self.labels.classes is None:  # Several classes per sample.
-            counts = np.count_nonzero(self.labels.listed().reshape(len(self), -1), axis=0)
-        else:
-            counts = np.bincount(self.labels.classes, minlength=len(names))
-        return dict(zip(names, counts.tolist(), strict=False))
-
-
-def _ranges(**measures: list[float]) -> dict[str, dict[str, float]]:
-    return {
-        name: {"min": min(values), "median": float(np.median(values)), "max": max(values)}
-        for name, values in measures.items()
-        if values
-    }
-
-
-class ImageFiles(FileDataset):
-    """Images, each with a label, a mask or neither."""
-
-    kind, files = "images", IMAGE_FILES
-    sequences = "ImageFolderSequence", "ImageListSequence"
-    _read_header = staticmethod(describe)
-
-    def source(self, size: Size = None, whole: bool = False) -> Source:
-        options = ImageOptions(size, **self.needed)
-        if self.masks is None:
-            return ImageSource(self.paths, options, self.labels)
-        return SegmentationSource(self.paths, self.masks, options)
-
-    @functools.cached_property
-    def needed(self) -> dict[str, Any]:
-        tiffs = [at for at, info in self._sampled[1].items() if info.format == "TIFF"]
-        some = map(self.read, tiffs[:: 1 + len(tiffs) // _TIFFS_DECODED])
-        bands = 2 * len(tiffs) > len(self._headers) and mostly_bands(some)
-        return {"color_mode": None} if bands else {}
-
-    def image_size(self, asked: Size = None) -> Size:
-        return asked or size_facts(self._headers, ImageOptions())[0] or USUAL_IMAGE_SIZE
-
-    def image_files(self, index: int) -> dict[str, Any]:
-        mask = {} if self.masks is None else {MASK_FEATURE: self.masks.read(index)}
-        return {"image": self.read(index), **mask}
-
-    def stored(self, index: int) -> StoredSample:
-        content = self.read(index)
-        pixels, _, is_colour, remarks, *_ = ImageReader(ImageOptions(), []).decode_upright(content)
-        if DAMAGE in remarks:
-            raise DataError(f"it {remarks[DAMAGE]}")
-        form = pixels.dtype.name + ("" if is_colour else f" in {pixels.shape[2]} bands")
-        y = self._label(index)
-        if self.masks is not None:
-            y = {MASK_FEATURE: self._plain.load(index, Reading())[1]}
-        return StoredSample({"": [content]}, y, [pixels], form)
-
-    def doubtful(self) -> list[int]:
-        every = self.masks is not None or self.needed
-        headers = self._sampled[1].items()
-        return [at for at, it in headers if every or it.format == "TIFF" or it.dtype.kind != "u"]
-
-    def describe(self) -> dict[str, Any]:
-        headers = self._headers
-        return super().describe() | {
-            "formats": tally(it.format for it in headers),
-            "sizes": tally(f"{it.height}x{it.width}" for it in headers),
-            "dtypes": tally(it.dtype for it in headers),
-            "ranges": _ranges(
-                height=[it.height for it in headers], width=[it.width for it in headers]
-            ),
-        }
-
-
-class AudioFiles(FileDataset):
-    """Clips, which may differ in rate and channels."""
-
-    kind, files = "audio", AUDIO_FILES
-    sequences = "AudioFolderSequence", "AudioListSequence"
-
-    def _read_header(self, file: BinaryIO) -> Any:
-        return open_clip(file)._replace(read=None)  # type: ignore[arg-type]  # It will be closed.
-
-    def source(self, size: Size = None, whole: bool = False) -> Source:
-        return AudioSource(self.paths, AudioOptions(**self.needed), self.labels)
-
-    @functools.cached_property
-    def needed(self) -> dict[str, Any]:
-        needed: dict[str, Any] = {}
-        if len(rates := Counter(clip.rate for clip in self._headers)) > 1:
-            needed["sampling_rate"] = rates.most_common(1)[0][0]
-        if len({clip.channels for clip in self._headers}) > 1:
-            needed["mono"] = True
-        return needed
-
-    def stored(self, index: int) -> StoredSample:
-        clip = open_clip(io.BytesIO(self.read(index)))
-        if clip.doubt:
-            raise DataError(f"it {may_be_damaged(clip.doubt)}")
-        samples = decode(clip, AudioOptions(), None, lambda peak: None)
-        channels = "mono" if clip.channels == 1 else f"{clip.channels} channels"
-        form = f"{clip.rate} Hz, {channels}"
-        return StoredSample({"": [samples]}, self._label(index), [samples], form)
-
-    def describe(self) -> dict[str, Any]:
-        clips = self._headers
-        return super().describe() | {
-            "sampling_rates": tally(clip.rate for clip in clips),
-            "channels": tally(clip.channels for clip in clips),
-            "ranges": _ranges(seconds=[round(clip.frames / clip.rate, 3) for clip in clips]),
-        }
-
-
-class ArrayFiles(FileDataset):
-    """`.npy` and `.npz` files."""
-
-    kind, files = "arrays", ARRAY_FILES
-    sequences = "ArrayFilesSequence", None
-
-    def source(self, size: Size = None, whole: bool = False) -> Source:
-        return ArrayFilesSource(self.paths, None, None, self.labels)
-
-    def stored(self, index: int) -> StoredSample:
-        arrays = self._plain.load(index, Reading())
-        x = {name: [arrays[name]] for name in sorted(arrays)}
-        return StoredSample(x, self._label(index), arrays.values())
-
-    @functools.cached_property
-    def input_types(self) -> dict[str, tuple[str, Shape]]:
-        arrays = sorted(next(filter(None, some_samples(self._plain)), {}).items())
-        return {name: (it.dtype.name, (None, *it.shape[1:])[: it.ndim]) for name, it in arrays}
-
-    def doubtful(self) -> list[int]:
-        return list(self._sampled[1])
-
-    def describe(self) -> dict[str, Any]:
-        forms = []
-        for arrays in some_samples(self._plain):
-            found = [f"{name} {it.dtype} {it.shape}".strip() for name, it in arrays.items()]
-            forms += found or ["unreadable"]
-        return super().describe() | {"arrays": tally(forms)}

@@ -9,16 +9,12 @@ from functools import partial
 from typing import Any
 
 from keras_stream._util.checks import some_of
-from keras_stream.data.datasets import (
-    ArrayFiles,
-    AudioFiles,
-    Code,
-    FileDataset,
-    ImageFiles,
-    spell_call,
-)
+from keras_stream.data.arrays.dataset import StoreDataset, is_store
+from keras_stream.data.datasets import Code, Dataset, spell_call
+from keras_stream.data.file_datasets import ArrayFiles, AudioFiles, FileDataset, ImageFiles
 from keras_stream.data.files import index_folder
 from keras_stream.data.images.pairing import pair_by_stem
+from keras_stream.data.rows.dataset import RowDataset, kind_of
 from keras_stream.data.tables.file_lists import read_table
 from keras_stream.data.tables.listed import ListOptions
 from keras_stream.data.tables.table import Column
@@ -33,13 +29,6 @@ _ANY_FILE = FileKind("file", tuple(end for kind in KINDS for end in kind.files.e
 _NAMES_LOOKED_AT = 200
 _MOST_LAYOUT_FOLDERS = 8
 _SNIFFS_PER_EXTENSION = 3
-# A file that holds many samples, and how Python opens it.
-_STORES = {
-    (".npy",): "{!r}",
-    (".npz",): "np.load({!r})[NAME]",
-    (".h5", ".hdf5"): "h5py.File({!r})[NAME]",
-    (".zarr",): "zarr.open({!r})",
-}
 _SPLIT = re.compile(
     r"(?:[a-z]+[-_])?(train|test|val|dev|eval)(?:ing|id|idation|uation)?"
     r"(?:[-_ ]?(?:set|data|images|\d+))?",
@@ -115,7 +104,7 @@ def _data_folders(storage: Storage, path: str, kinds: Container[object]) -> list
 
 
 def _folder_kind(storage: Storage, path: str) -> type[FileDataset] | None:
-    if not storage.is_folder(path):
+    if not storage.is_folder(path) or path.lower().rstrip("/").endswith(".zarr"):
         return None
     names = list(itertools.islice(_some_files(storage, path), _NAMES_LOOKED_AT))
     return None if any(".tfrecord" in it and "/" not in it for it in names) else _kind_of(names)
@@ -199,17 +188,18 @@ def open_table(
     return kind(path, "a table", paths, labels, call, verbose=True)
 
 
+def open_rows(path: str, storage_options: Any = None, **flags: Any) -> Dataset | None:
+    """A table, WebDataset shards or a store of arrays; `None` if the path is none of those."""
+    if is_store(path):
+        return StoreDataset(path, flags.get("x", ()), flags.get("y", ()))
+    kind = kind_of(path, storage_options)
+    return RowDataset(path, kind, storage_options, **flags) if kind else None
+
+
 def open_pattern(path: str) -> FileDataset | None:
     """One file or a pattern of files; `None` if they may be shards."""
     storage = storage_for(path)
     is_file, is_folder = storage.is_file(path), storage.is_folder(path)
-    for endings, opening in _STORES.items():
-        if (is_file or is_folder) and path.lower().rstrip("/").endswith(endings):
-            raise ArgumentError(
-                f"{path!r} is a store of arrays, but the commands read shards, or a file per "
-                f"sample. In Python, `ks.ArraySequence({opening.format(path)})` reads its rows, "
-                "and `ks.pack` takes that sequence."
-            )
     is_pattern = not (is_file or is_folder) and bool(set("*?[") & set(path))
     matches = sorted(storage.glob(path)) if is_pattern else [path] * is_file
     if (kind := _kind_of(matches)) is None:

@@ -1,7 +1,6 @@
 """Our decoders for one file, for serving and for sources of your own. They need no Keras."""
 
 import contextlib
-import dataclasses
 import io
 import numbers
 import os
@@ -13,7 +12,7 @@ import numpy as np
 from keras_stream._util.checks import check_choice, check_kind, suggestion
 from keras_stream._util.trees import Array
 from keras_stream.data.audio.clips import AudioOptions, open_clip
-from keras_stream.data.audio.source import decode_clip
+from keras_stream.data.audio.reader import AUDIO_OPTION_NAMES, decode_clip
 from keras_stream.data.images.formats import ImageInfo, describe
 from keras_stream.data.images.options import IMAGE_OPTION_NAMES, ImageOptions
 from keras_stream.data.images.reader import ImageReader
@@ -66,9 +65,7 @@ def load_audio(path_or_bytes: File, **options: Any) -> Array:
     clip = ks.load_audio("sounds/low/0.wav", sampling_rate=16000, mono=True)
     ```
     """
-    names = [
-        field.name for field in dataclasses.fields(AudioOptions) if field.name != "random_window"
-    ]
+    names = [name for name in AUDIO_OPTION_NAMES if name != "random_window"]
     pad_value = options.pop("pad_value", None)
     check_kind("pad_value", pad_value, numbers.Real | None, "a number")
     storage_options = _take_storage_options("load_audio", options, names)

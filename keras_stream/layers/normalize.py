@@ -137,7 +137,8 @@ class Normalize(keras.layers.Layer):  # type: ignore[misc]
         padding, `augment` or `balance`, and its order is not disturbed.
 
         Args:
-            data: A sequence, any other iterable of batches, or an array.
+            data: A sequence, any other iterable of batches, or an array. Where x is a dict, one of
+                its parts must be a row or an image, and the others single values.
             steps: Read only this many batches.
             verbose: Show progress.
 
@@ -302,6 +303,9 @@ def _batches(data: Any, steps: int | None) -> tuple[Iterator[Any], int | None]:
 
 def _input_of(batch: Any) -> Array:
     x = batch[0] if isinstance(batch, tuple | list) else batch
+    if isinstance(x, dict):  # In a table's batch, the row of numbers beside single values.
+        rows = [it for it in x.values() if len(x) == 1 or len(getattr(it, "shape", ())) > 1]
+        x = rows[0] if len(rows) == 1 else x
     if isinstance(x, tuple | list | dict):
         raise ArgumentError(
             f"`adapt` needs one input, but x is a {type(x).__name__} of {len(x)}. "

@@ -81,7 +81,8 @@ def stack_alike(rows: list[Tree], allocate: Allocate) -> Tree | None:
         if any(column is None for column in columns.values()):
             return None
         return columns if isinstance(first, dict) else tuple(columns.values())
-    if first.dtype.hasobject or len({(row.shape, row.dtype) for row in rows}) > 1:
+    is_text = isinstance(first, str | bytes) or first.dtype.hasobject
+    if is_text or len({(row.shape, row.dtype) for row in rows}) > 1:
         return None
     return pad_and_stack(rows, first.shape, None, allocate)
 

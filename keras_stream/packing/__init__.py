@@ -70,7 +70,8 @@ def pack(
 
     Args:
         source: A folder, which gives the features "image" (or "audio", or "x") and "label" (or
-            "mask"); one of our sequences, with its `transform`, `data_format` and `timeout` but
+            "mask"); the path of a table, of WebDataset shards or of a file of arrays; one of
+            our sequences, with its `transform`, `data_format` and `timeout` but
             not its `augment`; or any object with `__len__` and `__getitem__` that returns a dict
             or `(x, y)`. Unnamed parts are called "x", "y" and "weight". Audio without a
             `transform` also gets the feature "sampling_rate".

@@ -9,17 +9,16 @@ import numpy as np
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.trees import leaves_with_paths
-from keras_stream.data.audio.source import AudioSource
 from keras_stream.data.datasets import MASK_FEATURE, RATE_FEATURE, Dataset
-from keras_stream.data.detect import find_splits, open_folder
+from keras_stream.data.detect import find_splits, open_folder, open_rows
 from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.data.user import UserSource
-from keras_stream.errors import ArgumentError, warn
+from keras_stream.errors import ArgumentError, DataError, warn
 from keras_stream.loader.loader import HasLoader, Loader, changes_batches, loader_of
 from keras_stream.loader.options import Options
 from keras_stream.loader.pipeline import Pipeline
 from keras_stream.loader.reader import Reader
-from keras_stream.source import Labelled, Role, Source, X, Y
+from keras_stream.source import Decodes, Labelled, Role, Source, X, Y
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path, check_folder
 
@@ -49,8 +48,9 @@ class Records:
             if name in record:
                 raise ArgumentError(f"Both x and y have a part named {name!r}. Rename one.")
             record[name] = value
-        if isinstance(source, AudioSource) and self.pipeline.transform is None:
-            record[RATE_FEATURE] = np.int32(source.options.sampling_rate or source.rate)
+        options = isinstance(source, Decodes) and source.decode_options()
+        if options and RATE_FEATURE in options and self.pipeline.transform is None:
+            record[RATE_FEATURE] = np.int32(options[RATE_FEATURE])
         # Kept files have now proved that they decode.
         return record | self.kept_files(index) if self.kept_files else record
 
@@ -123,6 +123,10 @@ def as_records(
 
 
 def _open(path: str, skip: bool, storage_options: Any) -> Dataset:
+    if rows := open_rows(path, storage_options):
+        for fault in rows.faults.values():
+            raise DataError(f"{fault.problem} To pack the other columns, pass a sequence of them.")
+        return rows
     check_folder(storage_for(path, storage_options), path)
     check_not_split(path, storage_options)
     if (files := open_folder(path, skip, storage_options=storage_options)) is None:

@@ -169,6 +169,8 @@ def make_cell(
         value = np.asarray(leaf, object if isinstance(leaf, bytes) else None)
         is_target = path[0] == 1
         role = roles.get(path, Role.UNKNOWN)
+        if role is Role.PRESENCE:
+            continue
         image, wave = _as_image(value), _as_wave(value)
         if role in (Role.IMAGE, Role.MASK) and value.ndim == 3:
             image = value

@@ -1,12 +1,12 @@
 """Sequences of audio files."""
 
-import dataclasses
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from keras_stream._util.checks import check_choice
 from keras_stream.data.audio.clips import AudioOptions
+from keras_stream.data.audio.reader import AUDIO_OPTION_NAMES
 from keras_stream.data.audio.source import AUDIO_FILES, AudioSource
 from keras_stream.data.files import index_folder
 from keras_stream.data.tables.listed import ListOptions
@@ -18,9 +18,8 @@ from keras_stream.sequences.stream import StreamSequence
 
 
 def _split_audio_options(owner: object, keywords: dict[str, Any]) -> AudioOptions:
-    names = [field.name for field in dataclasses.fields(AudioOptions)]
-    taken = {name: keywords.pop(name) for name in names if name in keywords}
-    checked_options(owner, keywords, *names)
+    taken = {name: keywords.pop(name) for name in AUDIO_OPTION_NAMES if name in keywords}
+    checked_options(owner, keywords, *AUDIO_OPTION_NAMES)
     return AudioOptions(**taken)
 
 

@@ -34,14 +34,14 @@ class ListSequence(StreamSequence):
         input_columns: Any = None,
         **options: Any,
     ) -> Self:
-        """Read the files and labels from a CSV, TSV or space-separated file, or a DataFrame.
+        """Read the files and labels from a table.
 
         The encoding, the delimiter and the header row are found from the content, and column names
         match in any letter case. Cells stay text until their column's kind is known, so `007` is an
         id and `NA` a class. Empty labels and missing files are reported here, with their lines.
 
         Args:
-            table: A DataFrame, or a path. The file may be compressed with gzip.
+            table: A CSV, TSV or space-separated file, or anything that `TableSequence` reads.
             path_column: The column of file names. They may lack the extension or use backslashes.
                 Columns may be given by number, from 0; for a file without a header, all must be.
             label_columns: One column, or a list of numeric or one-hot columns. A dict from
@@ -84,6 +84,9 @@ class ListSequence(StreamSequence):
         read.decimal = decimal
         if weight_column is not None:
             options["sample_weight"] = Column(read, weight_column)
+        own = {n: read.class_names.get(it) for n, it in outputs.items() if not isinstance(it, list)}
+        if (named := {n: it for n, it in own.items() if it}) and options.get("class_names") is None:
+            options["class_names"] = named if is_dict else named[""]
         labels = {name: Column(read, names) for name, names in outputs.items()}
         place = table
         if isinstance(table, str | bytes | os.PathLike):

@@ -75,7 +75,8 @@ class Archive:
     def _build(self, encoding: str | None) -> Facts:
         guessed: list[str] = []
         if members.is_tar(self.extent.read(0, 512)):
-            listed: Any = members.tar_members(self.extent, self._name)
+            file = members.scanning(self.extent)
+            listed: Any = members.tar_members(file, self.extent.size, self._name)
         else:
             listed = members.zip_members(self.extent, self._name, encoding, guessed)
         found, twice = {"": Member("", FOLDER)}, []

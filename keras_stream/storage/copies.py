@@ -76,11 +76,16 @@ class Copy:
 class Copies:
     """All that is kept of one version of a file. No name in it comes from the file."""
 
-    def __init__(self, identity: str, stamp: object, local: Storage | None = None) -> None:
-        """Copies that are read through one `local` storage share its limit on open files."""
+    def __init__(
+        self, identity: str, stamp: object, local: Storage | None = None, among: object = ""
+    ) -> None:
+        """Copies that are read through one `local` storage share its limit on open files.
+
+        `among` tells sets of files apart that start with the same one.
+        """
         self._identity, self._version = identity, fingerprint(_VERSION, stamp)
         self._local = local or Storage()
-        self._folder = user_cache_folder() / f"{COPIES_PREFIX}{fingerprint(identity)}"
+        self._folder = user_cache_folder() / f"{COPIES_PREFIX}{fingerprint(identity, among)}"
 
     def _path(self, what: object) -> Path:
         return self._folder / f"{self._version}.{fingerprint(what)}"

@@ -147,6 +147,12 @@ class Listing:
                 Fix("labels", "None", "to read the files without labels"),
             )
         self._report(len(paths))
+        is_archive = ARCHIVE_ENDING.search(os.path.basename(self.directory.rstrip("/")))
+        if is_archive and len(names) == 1 and class_names is None:
+            warn(
+                f"{self.directory!r} has one folder at its top, so all files are of one class. If "
+                f"the classes are inside it, pass {self._root + names[0]!r}."
+            )
         if loose:
             warn(
                 f"Left out {counted(len(loose), self._kind.noun)} in {self.directory!r} that are "
@@ -321,19 +327,17 @@ def _tally(extensions: Counter[str]) -> str:
     )
 
 
-def as_patterns(files: Any) -> list[str]:
+def as_patterns(files: Any, name: str = "files") -> list[str]:
     if isinstance(files, str | bytes | os.PathLike):
-        return [as_path("files", files)]
+        return [as_path(name, files)]
     if not hasattr(files, "__iter__"):
         raise ArgumentTypeError(
-            f"`files` must be a path, folder, glob or list of them. Received: {files!r:.200}."
+            f"`{name}` must be a path, folder, glob or list of them. Received: {files!r:.200}."
         )
-    patterns = [
-        as_path("files", item.numpy() if hasattr(item, "numpy") else item) for item in files
-    ]
+    patterns = [as_path(name, item.numpy() if hasattr(item, "numpy") else item) for item in files]
     if not patterns:
         raise MissingFileError(
-            "`files` is an empty list. If it came from a glob, that matched nothing: pass the "
+            f"`{name}` is an empty list. If it came from a glob, that matched nothing: pass the "
             "pattern itself to see where it looked."
         )
     return patterns

@@ -11,7 +11,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from isal import igzip, isal_zlib
 
@@ -94,21 +94,26 @@ def as_damage(name: str) -> Iterator[None]:
         raise DataError(f"{name!r} is cut short or damaged ({error}). Copy it again.") from None
 
 
-def tar_members(extent: Extent, name: str) -> Iterator[Member]:
+def scanning(extent: Extent) -> BinaryIO:
+    """The extent as a file, for a pass that skips much of it."""
+    return extent.open(_REMOTE_BUFFER if extent.storage.is_remote else 512)
+
+
+def tar_members(file: BinaryIO, size: int, name: str, show: bool = True) -> Iterator[Member]:
     """In their order. `tarfile` takes a damaged header for the end, so the end is checked here."""
-    if not is_tar(head := extent.read(0, 512)):
+    if not is_tar(head := file.read(512)):
         raise DataError(
             f"{name!r} is no tar archive, or is cut short: it starts with {head[:12]!r}."
         )
-    file, at = extent.open(_REMOTE_BUFFER if extent.storage.is_remote else 512), 0
-    with as_damage(name), progress_bar("Indexing", "B", extent.size) as bar:
-        while at < extent.size:  # Archives may be joined end to end.
+    at = 0
+    with as_damage(name), progress_bar("Indexing", "B", size, show) as bar:
+        while at < size:  # Archives may be joined end to end.
             file.seek(at)
             tar: Any = tarfile.TarFile(fileobj=file, encoding="utf-8")
             while info := tar.next():
                 tar.members.clear()
                 bar.update(tar.offset - bar.n)
-                if tar.offset > extent.size:
+                if tar.offset > size:
                     raise EOFError(f"it ends within {info.name!r}")
                 yield from _of_tar(info, name)
             file.seek(at := tar.offset)

@@ -9,6 +9,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from keras_stream._util.checks import counted
 from keras_stream._util.contents import stand_in
@@ -29,7 +30,6 @@ _NOT_TEXT = {
     b"\xfd7zXZ": "compressed with xz",
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
     b"BZh91AY&SY": "compressed with bzip2",
-    b"PAR1": "a Parquet file",
 }
 
 
@@ -41,6 +41,55 @@ def from_bytes(
     encoding: str | None = None,
 ) -> Table:
     """The first of `wanted` holds the files. If any is a name, there is a header."""
+    name, warnings = repr(file), list[str]()
+    text = _decode(_unpacked(data, name), name, encoding, warnings)[0]
+    for message in warnings:
+        warn(message)
+    return _layout(text, name, wanted, _checked(delimiter) or _DELIMITERS).read(wanted)
+
+
+class Start(NamedTuple):
+    """What the first lines of a large file say about all of it."""
+
+    encoding: str
+    delimiter: str
+    quote: str | bool
+    header: list[str] | None
+    width: int
+    body_at: int
+    has_rows: bool
+
+
+def read_start(
+    head: bytes,
+    is_whole: bool,
+    file: str,
+    wanted: Sequence[Name],
+    delimiter: str | None,
+    encoding: str | None,
+    warnings: list[str],
+) -> Start:
+    """There is a header unless all of `wanted` are numbers."""
+    if not is_whole:  # No character may be cut in two.
+        end = head.rfind(b"\n") + 1
+        head = head[: end + (head[end : end + 1] == b"\0" and end % 2)] if end else head
+    name = repr(file)
+    text, encoding = _decode(_unpacked(head, name), name, encoding, warnings)
+    layout = _layout(text, name, wanted, _checked(delimiter) or _DELIMITERS.strip(" "))
+    lines, body_at = layout.lines, layout.body_at
+    starts = range(body_at, min(len(lines) - (not is_whole) * 20, body_at + _HEAD_LINES * 10))
+    # Tab-separated files often have no quoting at all, so there a stray quote is text.
+    is_literal = layout.delimiter == "\t" and any(
+        len((_parse(lines, at, "\t", strict=True) or [[]])[0]) < layout.width
+        for at in starts
+        if len(_split(lines[at], "\t")) == layout.width
+    )
+    has_rows = any(map(str.strip, lines[body_at:]))
+    quote = False if is_literal else '"'
+    return Start(encoding, layout.delimiter, quote, layout.header, layout.width, body_at, has_rows)
+
+
+def _checked(delimiter: Any) -> str | None:
     if delimiter is not None and not (
         isinstance(delimiter, str) and re.fullmatch(r'[^"\r\n]', delimiter)
     ):
@@ -48,14 +97,16 @@ def from_bytes(
             f'`delimiter` must be one character, such as "," or "\\t"; " " stands for any run of '
             f"spaces and tabs. Received: {delimiter!r}."
         )
-    name = repr(file)
-    text = _decode(_unpacked(data, name), name, encoding).replace("\ufeff", "").rstrip(_PADDING)
-    if not text.strip():
+    return delimiter
+
+
+def _layout(text: str, name: str, wanted: Sequence[Name], delimiters: str) -> "_Layout":
+    if not (text := text.replace("\ufeff", "").rstrip(_PADDING)).strip():
         raise DataError(f"{name} is empty.")
     csv.field_size_limit(max(csv.field_size_limit(), _LARGEST_CELL))
+    is_numbered = wanted and not any(isinstance(column, str) for column in wanted)
     lines = list(io.StringIO(text, newline=None))
-    layout = _by_header if any(isinstance(column, str) for column in wanted) else _by_number
-    return layout(lines, name, wanted, delimiter or _DELIMITERS).read(wanted)
+    return (_by_number if is_numbered else _by_header)(lines, name, wanted, delimiters)
 
 
 def _unpacked(data: bytes, name: str) -> bytes:
@@ -74,10 +125,11 @@ def _unpacked(data: bytes, name: str) -> bytes:
     return data
 
 
-def _decode(data: bytes, name: str, encoding: str | None) -> str:
+def _decode(data: bytes, name: str, encoding: str | None, warnings: list[str]) -> tuple[str, str]:
+    """The text, and its encoding."""
     if encoding is not None:
         try:
-            return data.decode(encoding)
+            return data.decode(encoding), encoding
         except (LookupError, TypeError):
             raise ArgumentError(
                 f'`encoding` must be a name such as "cp1251". Received: {encoding!r}.'
@@ -99,11 +151,11 @@ def _decode(data: bytes, name: str, encoding: str | None) -> str:
         )
     if reading.encoding == "cp1252":
         example = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", str(reading))
-        warn(
+        warnings.append(
             f"{name} is not Unicode, so it is read as Windows-1252 (cp1252), which gives text such "
             f"as {example and example[0]!r}. Pass `encoding=` to confirm that or to name another."
         )
-    return str(reading)
+    return str(reading), reading.encoding
 
 
 def _line_ends(text: str) -> int:
@@ -297,7 +349,7 @@ def _by_header(lines: list[str], name: str, wanted: Sequence[Name], delimiters: 
             if spaces and body and all(len(row) == len(header) + 1 for row in body):
                 header = ["", *header]  # As R and CelebA write it: the first column has no name.
             places = [c if isinstance(c, int) else place_of(c, header, name) for c in wanted]
-            if max(places) >= len(header):
+            if max(places, default=0) >= len(header):
                 raise no_column([max(places)], header, name)
             return _Layout(lines, name, delimiter, places, len(header), header, at, end)
     present = set(map(loosely, likeliest[2]))

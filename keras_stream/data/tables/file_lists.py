@@ -9,6 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.checks import counted, is_integer, some_of
+from keras_stream.data.rows.opening import (
+    ARROW,
+    JSON,
+    JSON_LINES,
+    PARQUET,
+    format_by_name,
+    format_of,
+    is_hub_dataset,
+    open_table,
+)
+from keras_stream.data.rows.whole import whole_columns
 from keras_stream.data.tables.cells import plain_cells, require_filled
 from keras_stream.data.tables.delimited import from_bytes
 from keras_stream.data.tables.table import Column, Table, from_frame, listed
@@ -23,6 +34,7 @@ from keras_stream.errors import (
 from keras_stream.storage.choice import storage_for, with_archives
 from keras_stream.storage.listing import FileKind, as_path, lone_member
 from keras_stream.storage.local import (
+    WILDCARD,
     Storage,
     check_no_credentials,
     is_subfolder,
@@ -43,17 +55,27 @@ def read_table(
         if delimiter is not None or encoding is not None:
             raise ArgumentError("`delimiter` and `encoding` are for files, not for a DataFrame.")
         return from_frame(table, columns)
-    path = as_path("table", table)
     if odd := [c for c in columns if not (isinstance(c, str) or (is_integer(c) and c >= 0))]:
         raise ArgumentError(f"A column is a name, or a number from 0. Received: {some_of(odd)}.")
-    wanted = [column if isinstance(column, str) else int(column) for column in columns]
-    storage = with_archives(path, storage_options)
-    folder, path = os.path.dirname(path), lone_member(storage, path)
-    if not storage.is_file(path):
-        raise MissingFileError(f"The table {path!r} does not exist.")
-    read = from_bytes(storage.read(path), path, list(dict.fromkeys(wanted)), delimiter, encoding)
-    read.folder = folder
-    return read
+    wanted = list(dict.fromkeys(it if isinstance(it, str) else int(it) for it in columns))
+    if not isinstance(table, list | tuple) and not is_hub_dataset(table):
+        storage = with_archives(path := as_path("table", table), storage_options)
+        folder = os.path.dirname(path)
+        if not format_by_name(path) or path.lower().endswith(("tar", "gz")):
+            path = lone_member(storage, path)
+        if storage.is_file(path) and format_of(storage, path) not in (
+            PARQUET,
+            ARROW,
+            JSON_LINES,
+            JSON,
+        ):
+            read = from_bytes(storage.read(path), path, wanted, delimiter, encoding)
+            read.folder = folder
+            return read
+        if not (storage.is_file(path) or storage.is_folder(path) or WILDCARD.search(path)):
+            raise MissingFileError(f"The table {path!r} does not exist.")
+    how = {"delimiter": delimiter, "encoding": encoding, "named": wanted}
+    return whole_columns(open_table(table, storage_options, **how), wanted)
 
 
 def _folded(name: str) -> str:

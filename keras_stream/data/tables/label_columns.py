@@ -56,6 +56,20 @@ def _as_flags(cells: Any, values: Array | None) -> Array | None:
     return np.array(texts) == "true" if set(texts) <= {"false", "true"} else None
 
 
+def in_class_order(names: set[str]) -> list[str]:
+    spellings = defaultdict(list)
+    for name in sorted(names):
+        spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
+    if alike := [group for group in spellings.values() if len(group) > 1 and len(group[0]) > 1]:
+        warn(
+            f"These labels differ only in letter case, Unicode form or a last full stop, and "
+            f"count as different classes: {some_of(alike)}."
+        )
+    if len(names) == 1 and (only := min(names)).lower() == "true":
+        names = {only, {"true": "false", "TRUE": "FALSE"}.get(only, "False")}  # True is 1.
+    return sorted(names, key=int) if all(map(is_plain_integer, names)) else sorted(names)
+
+
 @dataclass
 class LabelReader:
     """Reads one column, or several as rows. The arguments have been checked."""
@@ -227,18 +241,7 @@ class LabelReader:
                     f"{some_of(self.class_names, limit=20)}."
                 )
             return {name: number for number, name in enumerate(self.class_names)}
-        spellings = defaultdict(list)
-        for name in sorted(names):
-            spellings[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
-        if alike := [group for group in spellings.values() if len(group) > 1 and len(group[0]) > 1]:
-            warn(
-                f"These labels differ only in letter case, Unicode form or a last full stop, and "
-                f"count as different classes: {some_of(alike)}."
-            )
-        if len(names) == 1 and (only := min(names)).lower() == "true":
-            names = {only, {"true": "false", "TRUE": "FALSE"}.get(only, "False")}  # True is 1.
-        ordered = sorted(names, key=int) if all(map(is_plain_integer, names)) else sorted(names)
-        return {name: number for number, name in enumerate(ordered)}
+        return {name: number for number, name in enumerate(in_class_order(names))}
 
     # Several values for each sample.
 

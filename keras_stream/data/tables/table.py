@@ -26,6 +26,8 @@ class Table:
     decimal: str | None = None
     folder: str = ""
     """Where relative paths are looked for if they are not in the current folder."""
+    class_names: dict[Name, list[str]] = dataclasses.field(default_factory=dict)
+    """For the columns of numbers whose classes the table itself names."""
     doubtful: Mapping[int, str] = dataclasses.field(default_factory=dict)
     """Rows that are a "comment" or a "header", unless the file that they name exists."""
 

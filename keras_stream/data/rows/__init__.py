@@ -1,0 +1,1 @@
+"""Tables whose rows are the samples: Parquet, Arrow, CSV, JSON Lines and WebDataset."""

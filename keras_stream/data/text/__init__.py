@@ -1,0 +1,1 @@
+"""Text, and the token ids that are made from it."""

@@ -1,0 +1,92 @@
+"""One text of a sample to its token ids, padded and with a mask if that is asked for."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.checks import check_flag, check_integer, some_of
+from keras_stream._util.digest import digest_of
+from keras_stream._util.trees import Array, Path, Tree
+from keras_stream.data.text.tokenizers import Tokenizer
+from keras_stream.errors import ArgumentError
+from keras_stream.source import Part, Role
+
+IDS, MASK = "token_ids", "padding_mask"
+
+
+@dataclasses.dataclass(frozen=True)
+class TextOptions:
+    """See `TextFolderSequence` for what each one means."""
+
+    tokenizer: Any = None
+    sequence_length: int | None = None
+    padding_mask: bool = False
+
+    def __post_init__(self) -> None:
+        check_flag("padding_mask", self.padding_mask)
+        if self.sequence_length is not None:
+            check_integer("sequence_length", self.sequence_length, 1, "None")
+        if self.tokenizer is None and (self.sequence_length or self.padding_mask):
+            raise ArgumentError("`sequence_length` and `padding_mask` need a `tokenizer`.")
+
+    @classmethod
+    def take(cls, keywords: dict[str, Any]) -> "TextOptions":
+        return cls(**{name: keywords.pop(name) for name in TEXT_OPTION_NAMES if name in keywords})
+
+    def by_name(self, inputs: Sequence[Any], labels: Sequence[Any]) -> dict[Any, "Tokens"]:
+        """Given the names of the texts. One tokenizer is for those in x, or else those in y."""
+        if self.tokenizer is None:
+            return {}
+        texts, given = [*inputs, *labels], self.tokenizer
+        chosen = given if isinstance(given, Mapping) else dict.fromkeys(inputs or labels, given)
+        if not chosen or any(name not in texts for name in chosen):
+            raise ArgumentError(
+                f"`tokenizer` is for text in `x` or `y`, and the texts there are {some_of(texts)}."
+                + f" It names {some_of(chosen)}." * bool(chosen)
+            )
+        return {name: Tokens(it, self) for name, it in chosen.items()}
+
+
+TEXT_OPTION_NAMES = tuple(field.name for field in dataclasses.fields(TextOptions))
+
+
+class Tokens:
+    """Call `placed` before use, since the padding depends on where in the sample they are."""
+
+    def __init__(self, tokenizer: Any, options: TextOptions) -> None:
+        self._tokenizer = Tokenizer(tokenizer, options.sequence_length)
+        self._has_mask = options.padding_mask
+        self.length, self.stays_here = self._tokenizer.limit, self._tokenizer.stays_here
+        self.parts: dict[Path, Part] = {}
+
+    def placed(self, path: Path, name: str, pad_option: Any) -> "Tokens":
+        placed, own = copy.copy(self), (*path, IDS) if self._has_mask else path
+        usual = None if path[0] else self._tokenizer.pad_id
+        part = Part(Role.TOKENS, () if self.length else (0,), True, None, usual, name=name)
+        placed._fill = part.fill([pad_option], own, np.dtype(np.int32))
+        placed.parts = {own: part}
+        if self._has_mask:
+            placed.parts[*path, MASK] = Part(Role.PRESENCE, part.varying, True)
+        return placed
+
+    def decoding(self) -> tuple[object, object]:
+        """What the user chose, and the code that makes the ids."""
+        return (self.length, self._has_mask, int(self._fill)), digest_of(self._tokenizer)
+
+    def ids(self, text: str) -> Array:
+        return self._tokenizer(text)
+
+    def __call__(self, text: str) -> Tree:
+        return self.of_ids(self._tokenizer(text))
+
+    def of_ids(self, ids: Array) -> Tree:
+        count = len(ids)
+        if self.length and count < self.length:
+            ids, own = np.full(self.length, self._fill, np.int32), ids
+            ids[:count] = own
+        return {IDS: ids, MASK: np.arange(len(ids)) < count} if self._has_mask else ids
+
+    _fill: Any = 0
