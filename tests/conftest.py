@@ -61,7 +61,7 @@ def upload(tmp_path_factory):
 
     with s3_server.running(tmp_path_factory.mktemp("s3")) as options:
         files = s3fs.S3FileSystem(**options, skip_instance_cache=True)
-        files.mkdir("bucket")
+        files.call_s3("create_bucket", Bucket="bucket")
 
         def put(*paths):
             files.pipe({f"bucket/{Path(it).name}": Path(it).read_bytes() for it in paths})

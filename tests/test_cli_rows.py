@@ -21,7 +21,7 @@ def make(kind, folder):
     if kind in ("parquet", "arrow"):
         return write(folder / f"t.{kind}", {"image": images, "label": LABELS})
     if kind in ("csv", "jsonl"):
-        return write(folder / f"t.{kind}", {"a": PIXELS[:, 0, 0, 0], "label": LABELS})
+        return write(folder / f"t.{kind}", {"a": range(6), "label": LABELS})
     if kind == "tar":
         pairs = ([(f"{n}.png", it), (f"{n}.cls", b"%d" % (n % 2))] for n, it in enumerate(images))
         return tar(folder / "t.tar", [member for pair in pairs for member in pair])

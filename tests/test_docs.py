@@ -21,6 +21,7 @@ from keras_stream.data.tables.listed import ListOptions
 from keras_stream.loader.options import Options
 from tests.helpers import ROOT, photo, save_image
 from tests.models import pooling_model
+from tests.tables import archived, encoded, tar
 
 PAGES = {
     path.name: path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
@@ -75,6 +76,12 @@ def workspace(tmp_path, monkeypatch):
         save_image(tmp_path / f"pairs/masks/{number}.png", photo()[..., 0] // 128)
         np.savez(f"scans/{number}.npz", rad=np.zeros((3, 4)))
     (tmp_path / "labels.csv").write_text("file,animal,weight,age\ncat/0,cat,4.5,2\ndog/1,dog,9,3\n")
+    archived(tmp_path / "photos", "zip")
+    (tmp_path / "tars").mkdir()
+    for number in range(2):
+        tar(
+            f"tars/train-{number}.tar", {"a.jpg": encoded(photo(), "JPEG"), "a.cls": b"%d" % number}
+        )
     ks.write_tfrecords([{"image": photo(32, 32), "label": 1}] * 4, "shards")
     model = pooling_model((32, 32, 3), "uint8", 2, keras.losses.SparseCategoricalCrossentropy(True))
     seq = ks.ImageFolderSequence("photos", image_size=32, batch_size=4, workers=0)
@@ -152,7 +159,7 @@ def test_the_reference_has_every_public_name_and_member():
             if issubclass(value, ks.StreamSequence) and hasattr(ks.StreamSequence, name):
                 assert f"`seq.{name}" in API or name == "on_epoch_begin", name
             elif isinstance(member, property):
-                assert f"`layer.{name}`" in API, name
+                assert f"`layer.{name}`" in API or f"`seq.{name}`" in API, name
             elif callable(member) and blocks(member.__doc__ or ""):
                 assert member in written, member
 

@@ -176,7 +176,10 @@ def test_fit_on_a_row_and_codes(tmp_path):
     with ks.TableSequence(table, x, "y", categorical="town", sample_weight="w", workers=2) as seq:
         (normalize := ks.layers.Normalize()).adapt(seq)
         np.testing.assert_allclose(normalize.mean, [a.mean(), b.mean()])
-        inputs = {"row": keras.Input((2,)), "town": keras.Input((), dtype="int32")}
+        inputs = {
+            "row": keras.Input((2,), name="row"),
+            "town": keras.Input((), dtype="int32", name="town"),
+        }
         joined = [normalize(inputs["row"]), keras.layers.Embedding(3, 2)(inputs["town"])]
         model = keras.Model(inputs, keras.layers.Dense(2, "softmax")(keras.ops.hstack(joined)))
         model.compile(

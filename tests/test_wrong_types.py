@@ -14,11 +14,13 @@ from keras_stream.data.audio.clips import AudioOptions
 from keras_stream.data.images.options import IMAGE_OPTION_NAMES as IMAGE
 from keras_stream.loader.options import Options
 from tests.helpers import Numbered, image_folder
+from tests.tables import tar
 
 VALUES = ["float32", 2.5, -1, True, None, [None], ["a"], {"a": {}}, object(), len, b"a"]
 SHARED = [field.name for field in dataclasses.fields(Options)]
 AUDIO = [field.name for field in dataclasses.fields(AudioOptions)]
 LISTED = ["label_mode", "class_names", "label_separator", "sample_weight", "directory"]
+COLUMNS = [*LISTED, "default", "cast", "lengths", "masks", "categorical", "verbose"]
 URL = ["storage_options"]
 WRITER = ["prefix", "shard_size", "features", "class_names", "overwrite"]
 FILES = ["photos/a/000.png", "photos/b/001.png"]
@@ -62,6 +64,8 @@ CALLS = {
     "arrays": lambda: (ks.ArraySequence, {"x": np.ones(2), **HERE}, []),
     "array files": lambda: (ks.ArrayFilesSequence, {"files": "photos", **HERE}, []),
     "records": lambda: (ks.TFRecordSequence, {"files": "shards", **HERE}, SHARED),
+    "rows": lambda: (ks.TableSequence, {"table": "t.csv", "y": "y", **HERE}, [*COLUMNS, *URL]),
+    "tars": lambda: (ks.WebDatasetSequence, {"files": "t.tar", "y": "cls", **HERE}, COLUMNS),
     "zip": lambda: (lambda **it: ks.ZipSequence(sequence(), sequence(), **it), {}, SHARED),
     "split": lambda: (sequence().split, {"validation_fraction": 0.5}, []),
     "folds": lambda: (sequence().folds, {"count": 2}, []),
@@ -104,6 +108,7 @@ def test_a_wrong_type_works_or_gets_our_error(tmp_path, monkeypatch, name):
     soundfile.write("photos/a/a.wav", np.zeros(9), 8000)
     np.save("photos/a/a.npy", np.zeros(2))
     (tmp_path / "t.csv").write_text(f"file,y\n{FILES[0]},0\n{FILES[1]},1\n")
+    tar("t.tar", {"a.txt": b"a", "a.cls": b"1"})
     ks.write_tfrecords([{"n": 1}, {"n": 2}], "shards")
     function, usual, more = CALLS[name]()
     parameters = inspect.signature(function).parameters.values()

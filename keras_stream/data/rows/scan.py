@@ -117,8 +117,8 @@ class Scan:
 
     def _look_at(self, name: Name, want: Want, cells: Cells) -> None:
         values = cells.values
-        is_chosen = want.default is not None and np.isnan(np.asarray(want.default, float)).any()
-        if values.dtype.kind == "f" and not is_chosen and np.isnan(values).any():
+        has_nan = values.dtype.kind == "f" and np.isnan(values).any()
+        if has_nan and (want.default is None or not np.isnan(want.default).any()):
             self._warnings.append(
                 f"Column {name!r} has NaN, which is a value and no null, so it is kept. It makes "
                 "a loss NaN. Replace it in the table or in `batch_transform`."
