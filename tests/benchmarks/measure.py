@@ -73,6 +73,18 @@ def medians(contenders, rounds):
     return best
 
 
+def in_turns(sequences, turns):
+    """Sequences of ours are nearly level, so they take many short turns in one process."""
+    figures = {name: [] for name in sequences}
+    for _ in range(2 + turns):
+        for name, data in sequences.items():
+            figures[name].append(iteration_rate(data))
+            time.sleep(0.15)  # Its workers read ahead into the next pass.
+    for data in sequences.values():
+        data.close()
+    return {name: statistics.median(own[2:]) for name, own in figures.items()}
+
+
 def tf_data_settings(name, run):
     """AUTOTUNE does not always win on few cores, so a fixed parallelism also runs."""
     return {f"{name}/{n}": functools.partial(run, n) for n in (-1, 2 * usable_cores())}

@@ -10,6 +10,14 @@ from keras_stream._util.machine import usable_cores
 from tests.benchmarks.photos import SIZE
 
 
+def quick_decode(content):
+    cv2.setNumThreads(0)
+    height, width, *_ = simplejpeg.decode_jpeg_header(content)
+    by = max(n for n in (1, 2, 4, 8) if n == 1 or min(height, width) // n >= SIZE[0])
+    image = simplejpeg.decode_jpeg(content, "RGB", True, True, -(-height // by), -(-width // by))
+    return cv2.resize(image, SIZE)
+
+
 class QuickImages:
     def __init__(self, paths, labels):
         self.paths, self.labels = paths, labels
@@ -18,14 +26,7 @@ class QuickImages:
         return len(self.paths)
 
     def __getitem__(self, index):
-        cv2.setNumThreads(0)
-        content = Path(self.paths[index]).read_bytes()
-        height, width, *_ = simplejpeg.decode_jpeg_header(content)
-        by = max(n for n in (1, 2, 4, 8) if n == 1 or min(height, width) // n >= SIZE[0])
-        image = simplejpeg.decode_jpeg(
-            content, "RGB", True, True, -(-height // by), -(-width // by)
-        )
-        return cv2.resize(image, SIZE), self.labels[index]
+        return quick_decode(Path(self.paths[index]).read_bytes()), self.labels[index]
 
 
 def with_torch(paths, labels, batch_size=32):

@@ -1,15 +1,12 @@
 """Views, joined sequences, and the standard recipe for images."""
 
-import statistics
-import time
-
 import tensorflow as tf
 
 import keras_stream as ks
 from tests.benchmarks import photos, tf_peers
 from tests.benchmarks.measure import (
     fit_rate,
-    iteration_rate,
+    in_turns,
     medians,
     ratio_rows,
     tf_data_settings,
@@ -18,7 +15,6 @@ from tests.benchmarks.measure import (
 
 
 def joined(settings):
-    """All contenders are ours and nearly level, so they take many short turns in one process."""
     for work, cache, count in (("JPEG", None, 1280), ("Cached", settings.scratch / "cache", 8000)):
         files = photos.originals(settings)
         halves = [
@@ -32,14 +28,8 @@ def joined(settings):
             "`concat`": ks.concat(*sides),
             "`mix`": ks.mix(sides, [1, 1]),
         }
-        figures = {name: [] for name in contenders}
-        for _ in range(2 + 4 * settings.rounds):
-            for name, data in contenders.items():
-                figures[name].append(iteration_rate(data))
-                time.sleep(0.15)  # Its workers read ahead into the next pass.
-        rates = {name: statistics.median(own[2:]) for name, own in figures.items()}
-        for name, data in list(contenders.items())[1:]:
-            data.close()
+        rates = in_turns(contenders, 4 * settings.rounds)
+        for name in list(contenders)[1:]:
             yield from ratio_rows(f"{work}, {name}", rates, {"our plain sequence": 0.95}, name)
 
 
