@@ -63,6 +63,8 @@ class Part(NamedTuple):
     """The part's rank, if batches are to have its last axis moved before height and width."""
     name: str = ""
     """What the files call it."""
+    codes: str = ""
+    """Stands for what its numbers mean, where parts that differ in that must not be joined."""
 
     def fill(self, options: Sequence[Any], path: Path, dtype: np.dtype[Any]) -> Any:
         """What pads it: the user's choice by name, the source's, the user's for all, or ours."""

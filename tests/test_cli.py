@@ -189,7 +189,7 @@ def test_pack_a_folder(cli, photos, tmp_path):
 def test_a_table(cli, photos, tmp_path):
     table = photos / "labels.csv"
     table.write_text("file,kind\ncat/000.png,old\ndog/004.png,young\n")
-    assert "--path-column" in cli("inspect", table, status=1)
+    assert "--path-column" in cli("inspect", table)
     columns = ("--path-column", "file", "--label-column", "kind")
     for line in (("inspect", table), ("pack", table, tmp_path / "out", "--no-shuffle")):
         seq = loaded(cli(*line, *columns))

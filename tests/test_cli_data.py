@@ -82,7 +82,7 @@ def test_sets_that_cannot_be_compared_are_not_called_clean(cli, warnings_of, pho
         cli("pack", photos, tmp_path / str(size), "--size", size)
     for pair in ((tmp_path / "4", tmp_path / "6"), (photos, fill(tmp_path / "wav", "wav"))):
         assert "cannot be compared" in warnings_of("check", *pair)
-        assert "could not be looked for" in cli("check", *pair)
+        assert "could not be looked for" in cli("check", *pair, status=1)
         assert cli("check", *pair, "--json")["compared"] is False
 
 
@@ -179,8 +179,8 @@ def test_a_pattern_or_one_file(cli, tmp_path):
         assert loaded(cli("inspect", fill(tmp_path / kind, kind) / f"*/*.{kind}")).num_samples == 3
     (folder / "notes.h5").touch()
     assert "Narrow the pattern" in cli("check", folder / "*", status=1)
-    assert "ks.ArraySequence(h5py.File(" in cli("inspect", folder / "notes.h5", status=1)
-    assert "ks.ArraySequence('" in cli("inspect", tmp_path / "npy/a/0.npy", status=1)
+    assert "cannot be opened" in cli("inspect", folder / "notes.h5", status=1)
+    assert "ks.ArraySequence('" in cli("inspect", tmp_path / "npy/a/0.npy")
 
 
 def test_the_printed_line_reads_a_mixed_folder_to_its_end(cli, photos, tmp_path):

@@ -57,7 +57,7 @@ def test_adapt_takes_arrays_and_iterables_and_shows_progress(monkeypatch, capsys
     with pytest.raises(ValueError, match="no finite value"):
         layer.adapt(np.full((2, 3), np.nan))
     with pytest.raises(ValueError, match="needs one input"):
-        layer.adapt([({"a": first},)])
+        layer.adapt([({"a": first, "b": first},)])
 
 
 def test_adapt_leaves_the_order_alone_and_skips_augmentation():

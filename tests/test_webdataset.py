@@ -69,6 +69,7 @@ def test_fit(shards):
         assert np.isfinite(model.fit(seq, verbose=0).history["loss"]).all()
 
 
+@pytest.mark.filterwarnings("ignore:.*not next to each other")
 def test_only_neighbours_group_and_case_does_not_count(tmp_path):
     image = encoded(photo())
     members = [("a.PNG", image), ("a.cls", b"1\n"), ("._a.png", b"litter"), ("README", b"")]

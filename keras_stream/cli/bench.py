@@ -101,7 +101,9 @@ def _stages(
     return means, max(1, sum(sizes) // len(sizes))
 
 
-def _size(leaf: Array) -> int:
+def _size(leaf: Array | str | bytes) -> int:
+    if isinstance(leaf, str | bytes):
+        return len(leaf)
     return sum(map(len, leaf.flat)) if leaf.dtype.hasobject else leaf.nbytes
 
 

@@ -63,6 +63,16 @@ def _as_pixels(
         return files
 
 
+def _widened(dtype: str) -> str:
+    return "float64" if dtype == "int64" else dtype
+
+
+def _as_floats(dataset: Dataset, index: int, sample: StoredSample) -> list[Any]:
+    """In a text file, a column of floats may happen to have only whole numbers."""
+    parts = as_stored(dataset, index, sample)
+    return [it.astype(float) if getattr(it, "dtype", "") == np.int64 else it for it in parts]
+
+
 def _only_dtype(types: Types) -> str | None:
     return next(iter(types.values()))[0] if len(types) == 1 else None
 
@@ -117,6 +127,11 @@ def converters(first: Dataset, second: Dataset) -> tuple[Convert, Convert] | Non
     rates = {first.sampling_rate, second.sampling_rate} - {None}
     if len(rates) < 2 and _may_be_equal(first.input_types, second.input_types):
         return as_stored, as_stored
+    widened = [
+        {n: (_widened(d), s) for n, (d, s) in it.input_types.items()} for it in (first, second)
+    ]
+    if first.layout == second.layout == "rows" and _may_be_equal(*widened):
+        return _as_floats, _as_floats
     if convert := _converter(first, second):
         return convert, as_stored
     if convert := _converter(second, first):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -154,6 +155,13 @@ def _check_alike(joined: Loader, loaders: Sequence[Loader]) -> None:
             "The sequences differ in `data_format`, in their pixel weights or in the layer that "
             "they feed. Give them the same."
         )
+    codes = {(path, it.codes) for own in loaders for path, it in own.source.parts.items()}
+    for path, count in Counter(path for path, own in codes if own).items():
+        if count > 1:
+            raise ArgumentError(
+                f"The codes in {spell_path(path)} come from different vocabularies. Pass the same "
+                "to each sequence, as in `categorical=first.vocabularies`."
+            )
     if joined.options.timeout is not None:  # Only workers can honour it.
         return
     assert isinstance(joined.source, Joined)

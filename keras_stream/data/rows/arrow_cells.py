@@ -32,6 +32,7 @@ Locate = Callable[[Any], int | None]
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _TEXTS = (pa.string(), pa.large_string())
 _BINARIES = (pa.binary(), pa.large_binary())
+_DATE_UNITS = {"date32": "D", "date64": "ms"}
 _MEDIA = {"Image": IMAGE, "Audio": AUDIO}
 
 
@@ -86,7 +87,17 @@ def from_arrow(
     cells = _cells(array, locate)
     if cells.form and cells.form.kind == NUMBERS and feature.get("_type") == "ClassLabel":
         cells.form = cells.form._replace(class_names=feature.get("names"))
+    elif cells.form and cells.form.kind == NUMBERS:
+        cells.form = cells.form._replace(unit=_unit(column.type, steps))
     return cells
+
+
+def _unit(kind: Any, steps: list[str]) -> str:
+    if isinstance(kind, (*_LISTS, pa.DictionaryType)):
+        return _unit(kind.value_type, steps)
+    if steps and pa.types.is_struct(kind) and steps[0] in kind.names:
+        return _unit(kind.field(steps[0]).type, steps[1:])
+    return str(getattr(kind, "unit", _DATE_UNITS.get(str(kind)[:6], "")))
 
 
 def _plain(array: Any) -> Any:

@@ -129,6 +129,12 @@ class _Remembering(io.RawIOBase):
         self._file = extent.open()
         self.reads: deque[tuple[int, Any]] = deque(maxlen=2)
 
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = 0) -> int:
         return self._file.seek(offset, whence)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import check_class_names, counted, some_of
+from keras_stream._util.digest import digest_of
 from keras_stream._util.trees import Array, Path, leaves, map_with_paths, spell_path
 from keras_stream.data.audio.clips import AudioOptions
 from keras_stream.data.images.options import ImageOptions
@@ -122,7 +123,9 @@ class Builder:
 
     def _codes(self, path: Path, column: Name) -> Codes:
         table = _renumbering(self._store.codes[column], self.vocabularies[column])
-        return Codes(path, column, self._store.forms[column], table, None)
+        field = Codes(path, column, self._store.forms[column], table, None)
+        field.parts[path] = field.parts[path]._replace(codes=digest_of(self.vocabularies[column]))
+        return field
 
     def _label(self, path: Path, column: Name, mode: str) -> Numbers:
         form, own = self._store.forms[column], self._store.codes[column]
@@ -147,7 +150,11 @@ class Builder:
             table = _renumbering(own, names) if own != names or not form.class_names else None
             if table is not None and form.class_names:
                 table = np.append(table, np.int32(-1))  # For no label.
-        names = names or own if own else self._numbered(column, names, mode)
+        keys = None if own or not names else self._as_names(column, names)
+        if keys is not None and names:
+            table = _renumbering(list(map(str, keys.tolist())), names)
+        else:
+            names = names or own if own else self._numbered(column, names, mode)
         if mode in ("categorical", "binary") and form.shape:
             raise ArgumentError(
                 f"{column!r} holds lists.", Fix("label_mode", '"tags"', "for multi-hot rows")
@@ -155,14 +162,30 @@ class Builder:
         if mode in ("categorical", "binary"):
             Labels.of_classes(np.zeros(1, int), names, mode)  # It checks their count.
         mode = "int" if mode in ("auto", "text") else mode
-        return Codes(path, column, form, table, names).encoded_as(mode)
+        field = Codes(path, column, form, table, names)
+        field.keys = keys
+        return field.encoded_as(mode)
+
+    def _integers(self, column: Name) -> Iterator[Array]:
+        for indices, good in good_blocks(self._store):
+            if good.any():
+                numbers = self._store.pick(indices[good]).numbers(column)
+                yield np.concatenate(numbers) if isinstance(numbers, list) else numbers
+
+    def _as_names(self, column: Name, names: list[str]) -> Array | None:
+        """The integers of a column, if each is one of the names, as in part of a column of text."""
+        found: set[int] = set()
+        for numbers in self._integers(column):
+            found.update(np.unique(numbers).tolist())
+            if not set(map(str, found)) <= set(names):
+                return None
+        is_plain = all(names[it : it + 1] == [str(it)] for it in found)
+        return None if is_plain or bool in map(type, found) else np.array(sorted(found))
 
     def _numbered(self, column: Name, names: list[str] | None, mode: str) -> list[str]:
         """The names for a column of integers, all of which must be class numbers."""
         low = high = 0
-        for indices, good in good_blocks(self._store):
-            numbers = self._store.pick(indices[good]).numbers(column)
-            numbers = np.concatenate([*numbers, [0]]) if isinstance(numbers, list) else numbers
+        for numbers in self._integers(column):
             low, high = min(low, numbers.min(initial=0)), max(high, int(numbers.max(initial=0)))
         count = len(names) if names else min(max(high + 1, 2 * (mode == "binary")), 1 << 20)
         if low < 0 or high >= count:

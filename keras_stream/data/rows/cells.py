@@ -26,6 +26,8 @@ class Form(NamedTuple):
     """What the table declares its bytes to be."""
     class_names: list[str] | None = None
     rate: int | None = None
+    unit: str = ""
+    """Such as "ms", for integers that are times."""
     fields: Sequence[str] = ()
     """Those of records, each of which is a column of its own after a dot."""
 

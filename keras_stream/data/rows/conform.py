@@ -29,6 +29,11 @@ def conform(cells: Cells, want: Want) -> Cells:
         form.shape[1:],
     ):
         raise DataError(f"holds {found}, but earlier rows hold {form}")
+    elif found.unit != form.unit:
+        raise DataError(
+            f"counts time in {found.unit or 'plain numbers'}, but earlier files count it in "
+            f"{form.unit or 'plain numbers'}. Save all with one unit"
+        )
     elif found.class_names and form.class_names and found.class_names != form.class_names:
         raise DataError("has other class names than the earlier files, so its numbers differ too")
     if form.kind == NUMBERS:

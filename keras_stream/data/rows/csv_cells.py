@@ -17,6 +17,7 @@ from keras_stream.data.tables.numbers import is_number, is_plain_integer, parse_
 _MISSING = ["NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"]
 _NO_NUMBER = [*_MISSING, "na", "None", "none", "-", "?", "."]
 _INFINITY = re.compile(r"[-+]?inf(inity)?", re.IGNORECASE)
+_ID = re.compile(r"[-+]?0[0-9]+")
 _TRUTH = {"true": True, "false": False}
 
 
@@ -44,7 +45,8 @@ def from_text(column: Any, want: Want, spelling: Spelling) -> tuple[Cells, str]:
             else ""
         )
         return Cells(form, values.to_pylist(), np.array(values.is_null())), doubt
-    if form.dtype != "bool" and spelling.decimal != ",":
+    has_ids = pc.any(pc.match_substring_regex(present, r"^[-+]?0[\dxX]")).as_py()
+    if form.dtype != "bool" and spelling.decimal != "," and not has_ids:
         with contextlib.suppress(pa.ArrowInvalid):
             numbers = present.cast("float64" if "float" in form.dtype else "int64")
             values = numbers.fill_null(0).to_numpy()
@@ -53,7 +55,8 @@ def from_text(column: Any, want: Want, spelling: Spelling) -> tuple[Cells, str]:
                     form._replace(dtype=values.dtype.name), values, np.array(no_number)
                 ), ""
     cells = present.to_pylist()
-    parsed = _parsed(list(set(filter(None, cells))), spelling)
+    numbers = {it for it in cells if it and (want.cast or not _ID.fullmatch(it))}
+    parsed = _parsed(list(numbers), spelling)
     return from_python([parsed.get(it, it) for it in cells], want._replace(form=form)), ""
 
 

@@ -22,6 +22,7 @@ from keras_stream.data.rows.media import Audio, Decoded, Images
 from keras_stream.data.rows.selection import Selection
 from keras_stream.data.rows.source import RowSource
 from keras_stream.data.rows.store import columns_of, forms_of
+from keras_stream.data.rows.table import Table
 from keras_stream.data.tables.cells import as_number
 from keras_stream.data.tfrecord.feature import Shape
 from keras_stream.errors import ArgumentError, DataError
@@ -61,14 +62,15 @@ class RowDataset(Dataset):
         self.path, self.kind, self._storage_options = path, kind, storage_options
         x, y, self._masks = (list(flags.get(name, ())) for name in ("x", "y", "mask"))
         self._directory = flags.get("directory")
+        self._is_numbered = False
         self._table = (
             opening.open_shards(path, storage_options)
             if kind == WEBDATASET
-            else opening.open_table(path, storage_options, named=[*x, *y])
+            else self._open_table([*x, *y])
         )
         self._forms: dict[str, Form] = {}
         self.faults: dict[str, DataError] = {}
-        self._find_forms([*x, *y] if x else list(dict.fromkeys([*columns_of(self._table), *y])))
+        self._find_forms([*x, *y] if x else list(dict.fromkeys([*self._columns(), *y])))
         if not self._forms or self.faults.keys() & {*x, *y}:
             raise next(iter(self.faults.values()), DataError(f"{path!r} has no columns."))
         self._defaults = {name: self._typed(name, text) for name, text in flags.get("default", ())}
@@ -81,6 +83,20 @@ class RowDataset(Dataset):
         media = [it for it in self._rest if isinstance(self._fields[it], Decoded)]
         self._x = x or media or self._rest
         self.class_names = self._all.class_names or {}
+
+    def _open_table(self, named: list[str]) -> Table:
+        """Flags are text, so digits are the numbers of columns only where no header has them."""
+        table = opening.open_table(self.path, self._storage_options, named=named)
+        if named and all(map(str.isdecimal, named)):
+            try:
+                columns_of(table)
+            except ArgumentError:
+                self._is_numbered, numbers = True, list(map(int, named))
+                return opening.open_table(self.path, self._storage_options, named=numbers)
+        return table
+
+    def _columns(self) -> list[str]:
+        return list(map(str, columns_of(self._table)))
 
     def _find_forms(self, columns: list[str]) -> None:
         try:
@@ -146,7 +162,8 @@ class RowDataset(Dataset):
         return self._source(self._rest, self._y, self.needed | datasets.sized(size) | any_bands)
 
     def python(self, size: Size = None, **options: Any) -> str | None:
-        keywords = self._arguments(one_or_list(self._x), one_or_list(self._y))
+        spell = int if self._is_numbered else str
+        keywords = self._arguments(*(one_or_list([*map(spell, it)]) for it in (self._x, self._y)))
         if self._all.store.bad_counts.keys() & {*self._x, *self._y}:
             keywords["on_error"] = "skip"
         keywords |= datasets.sized(self.image_size(size)) | self.needed | options

@@ -66,6 +66,8 @@ class Codes(Numbers):
     ) -> None:
         super().__init__(path, column, form)
         self._path, self._table, self.class_names, self._mode = path, table, names, "int"
+        self.keys: Array | None = None
+        """The stored numbers, sorted, where those are names and not places in `table`."""
         if table is not None:
             self.dtype = table.dtype
         if names and not form.shape:
@@ -78,11 +80,15 @@ class Codes(Numbers):
             self.parts[self._path] = Part(Role.CLASS, name=str(self.column))
         return self
 
+    def _final(self, stored: Array) -> Array:
+        assert self._table is not None
+        return self._table[stored if self.keys is None else self.keys[:-1].searchsorted(stored)]
+
     def labels(self, rows: Picked) -> Any:
-        numbers, table = rows.numbers(self.column), self._table
-        if table is not None:
+        numbers = rows.numbers(self.column)
+        if self._table is not None:
             is_list = isinstance(numbers, list)
-            numbers = [table[it] for it in numbers] if is_list else table[numbers]
+            numbers = list(map(self._final, numbers)) if is_list else self._final(numbers)
         if self._mode != "tags":
             return numbers
         hot = np.zeros((len(numbers), len(self.class_names or ())), np.float32)
@@ -105,7 +111,8 @@ class Stack(Numbers):
         self._ends = np.cumsum([int(np.prod(it.shape)) for it in fields]).tolist()  # type: ignore[arg-type]
         self.shape = (self._ends[-1],)
         self.dtype = as_dtype(cast) if cast else np.result_type(*(it.dtype for it in fields))
-        self.parts = {path: Part(Role.NUMBERS, name=self.column)}
+        codes = "".join(it.parts[path].codes for it in fields)
+        self.parts = {path: Part(Role.NUMBERS, name=self.column, codes=codes)}
 
     def values(self, rows: Picked) -> Array:
         stacked, start = np.empty((len(rows.indices), self._ends[-1]), self.dtype), 0

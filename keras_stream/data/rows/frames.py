@@ -50,7 +50,8 @@ class Frame(TablePart):
         if present.dtype.kind in "biufmM" and present.ndim == 1 and want.cast != STRING:
             values = np.zeros(len(rows), np.int64 if present.dtype.kind in "mM" else present.dtype)
             values[~nulls] = present.view(values.dtype)
-            return Cells(Form(NUMBERS, values.dtype.name), values, nulls)
+            unit = np.datetime_data(present.dtype)[0] if present.dtype.kind in "mM" else ""
+            return Cells(Form(NUMBERS, values.dtype.name, unit=unit), values, nulls)
         cells = zip(column.to_list(), nulls.tolist(), strict=True)
         items = [None if null else field_of({roots[0]: it}, name) for it, null in cells]
         return from_python(items, want)

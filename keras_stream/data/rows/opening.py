@@ -16,7 +16,6 @@ from keras_stream.data.rows.frames import Frame
 from keras_stream.data.rows.python_cells import from_python
 from keras_stream.data.rows.shards import KEY, Shard
 from keras_stream.data.rows.table import Chunk, Table, TablePart
-from keras_stream.data.tables.numbers import is_plain_integer
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, MissingFileError, warn
 from keras_stream.storage import members
 from keras_stream.storage.archived import TAR_ENDING, ArchiveStorage
@@ -37,7 +36,10 @@ _ENDINGS = {
     TAR: TAR_ENDING,
 }
 _SIGNATURES = {b"PAR1": PARQUET, b"ARROW1": ARROW, b"\xff\xff\xff\xff": ARROW}
-_SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(ing|id|idation|uation)?(?![a-z])")
+_SPLIT = re.compile(
+    r"(?<![a-z])(train|test|val|dev|eval|holdout|unsupervised)"
+    r"(?:ing|id|idation|uation)?(?:set|data)?(?![a-z])"
+)
 _BRACES = re.compile(r"\{([^{}]*(?:,|\.\.)[^{}]*)\}")
 _MOST_FILES = 1_000_000
 _DEEPEST = 16
@@ -83,8 +85,10 @@ def open_table(table: Any, storage_options: Any = None, **csv_options: Any) -> T
         patterns = [found]
     options = text_files.CsvOptions(**csv_options)
     opened = _of_files(storage, patterns, [it for it in _ENDINGS if it != TAR])
-    address = 0
-    for path in opened.paths:
+    address, top = 0, len(WILDCARD.split(patterns[0])[0])
+    top = patterns[0].rfind("/", 0, top) + 1 if top < len(patterns[0]) else top
+    below = [os.path.dirname(it[top:]) if not patterns[1:] else "" for it in opened.paths]
+    for path, values in zip(opened.paths, _partitions(below), strict=True):
         kind = format_by_name(path)
         kind = kind if kind in (PARQUET, ARROW) and opened.parts else format_of(storage, path)
         if kind in (PARQUET, ARROW):
@@ -96,9 +100,7 @@ def open_table(table: Any, storage_options: Any = None, **csv_options: Any) -> T
             part = (text_files.CsvFile if kind == CSV else text_files.JsonFile)(
                 path, storage, options
             )
-        folders = os.path.dirname(path[len(patterns[0]) :]) if not patterns[1:] else ""
-        is_below = storage.is_folder(patterns[0]) if "=" in folders else False
-        opened.parts.append(_Partition(part, folders) if is_below else part)
+        opened.parts.append(_Partition(part, values) if values else part)
     opened.version = opened.version, options
     return opened
 
@@ -161,7 +163,7 @@ def _splits(paths: list[str]) -> list[str]:
     start = max(paths[0].rfind(mark, 0, shared) for mark in "/\\") + 1
     found: dict[object, str] = {}
     for path in paths:
-        if names := frozenset(name for name, _ in _SPLIT.findall(path[start:].lower())):
+        if names := frozenset(_SPLIT.findall(path[start:].lower())):
             found.setdefault(names, path)
     return list(found.values()) if len(found) > 1 else []
 
@@ -245,15 +247,30 @@ def _of_hub(dataset: Any, storage_options: Any) -> Table:
     return table
 
 
+def _partitions(folders: list[str]) -> list[dict[str, Any]]:
+    """The columns that each path of folders spells. All values of one have one type."""
+    found: list[dict[str, Any]] = [
+        {
+            name: None if text == "__HIVE_DEFAULT_PARTITION__" else urllib.parse.unquote(text)
+            for name, text in re.findall(r"([^/\\=]+)=([^/\\]*)", path)
+        }
+        for path in folders
+    ]
+    pairs = (pair for values in found for pair in values.items())
+    texts = {
+        name for name, it in pairs if it is not None and not re.fullmatch(r"-?[0-9]{1,18}", it)
+    }
+    return [
+        {name: it if it is None or name in texts else int(it) for name, it in values.items()}
+        for values in found
+    ]
+
+
 class _Partition(TablePart):
     """A file below folders such as `year=2024`, each of which is one more column."""
 
-    def __init__(self, part: TablePart, folders: str) -> None:
-        self._part, self.name = part, part.name
-        self._values: dict[Any, Any] = {}
-        for name, text in re.findall(r"([^/\\=]+)=([^/\\]*)", folders):
-            value = None if text == "__HIVE_DEFAULT_PARTITION__" else urllib.parse.unquote(text)
-            self._values[name] = int(value) if value and is_plain_integer(value) else value
+    def __init__(self, part: TablePart, values: dict[Any, Any]) -> None:
+        self._part, self.name, self._values = part, part.name, values
 
     def columns(self) -> list[Any]:
         return list(dict.fromkeys([*self._part.columns(), *self._values]))

@@ -49,7 +49,7 @@ def from_python(values: list[Any], want: Want) -> Cells:
         problems = {row: it for row, it in enumerate(values) if isinstance(it, Problem)}
         values = [None if row in problems else _plain(it) for row, it in enumerate(values)]
     if want.cast == STRING:
-        values = [str(it) if isinstance(it, int | float) else it for it in values]
+        values = [_as_text(it) if isinstance(it, int | float) else it for it in values]
     nulls = np.array([it is None for it in values], bool)
     cells = Cells(want.form or _usual_form(values), values, nulls, problems=problems)
     if (form := cells.form) is None or form.kind == RECORDS:
@@ -60,6 +60,11 @@ def from_python(values: list[Any], want: Want) -> Cells:
         if not (value is None or _suits(value, form)):
             values[row], problems[row] = None, misfit(value, form)._replace(argument="")
     return cells
+
+
+def _as_text(number: float) -> str:
+    """One gap makes pandas turn a column of integers into floats."""
+    return str(number).removesuffix(".0")
 
 
 def _plain(value: Any) -> Any:

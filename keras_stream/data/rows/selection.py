@@ -81,8 +81,10 @@ class Selection:
             given = [given] if isinstance(given, str) else () if given is None else given
             check_kind(argument, given, Iterable, "a list of columns")
             own = given if isinstance(given, Mapping) else {}
+            # JSON turns the numbers of columns into text.
+            columns = {str(it): it for it in columns_in(self.tree)}
             names = [_as_name(argument, it) for it in given]
-            setattr(self, argument, {name: own.get(name) for name in names})
+            setattr(self, argument, {columns.get(str(it), it): own.get(it) for it in names})
         modes = self.label_mode
         for mode in modes.values() if isinstance(modes, Mapping) else [modes]:
             check_choice("label_mode", mode, _LABEL_MODES)
@@ -180,7 +182,7 @@ class Plan:
             if not isinstance(it, list)
         )
         is_class = form.kind == TEXT and is_label and column not in self.tokens
-        cast = cast if form.kind == NUMBERS and cast != STRING else None
+        cast = cast if (form.kind, cast == STRING) in ((NUMBERS, False), (TEXT, True)) else None
         default = self._default(column, form._replace(dtype=cast or form.dtype))
         return Want(form, cast, default, is_class or column in selection.categorical)
 

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
@@ -104,6 +105,12 @@ class Shard(TablePart):
 
     def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
         for samples in self._samples(lambda it: any(_names(column, it) for column in wants)):
+            ((key, count),) = Counter(it[KEY] for it in samples).most_common(1)
+            if count > 1:
+                warnings.append(
+                    f"In {self.name!r}, the members of {key!r} are not next to each other, so they "
+                    "count as several samples. Make the shard with `tar --sort=name`."
+                )
             cells = {}
             for column, want in wants.items():
                 with self.naming(column):

@@ -8,12 +8,14 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
 from keras_stream._util.checks import in_bytes
 from keras_stream._util.contents import stand_in
+from keras_stream._util.trees import Array
 from keras_stream.data.rows.arrow_files import as_damage
 from keras_stream.data.rows.cells import CHUNK_BYTES, Problem, Wants
 from keras_stream.data.rows.csv_cells import Spelling, from_text
@@ -50,7 +52,11 @@ class _TextFile(TablePart):
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Any]:
-        with self._storage.open(self.name) as file, as_damage(self.name):
+        try:
+            opened: Any = self._storage.open(self.name)
+        except DataError as error:
+            raise error.within(f"Could not read {self.name!r}: ") from None
+        with opened as file, as_damage(self.name):
             head = file.read(256)
             file.seek(0)
             if what := stand_in(head):
@@ -61,7 +67,7 @@ class _TextFile(TablePart):
                 with members.as_damage(self.name), lzma.open(file) as stream:
                     yield stream
             else:
-                yield file
+                yield file if hasattr(file, "peek") else io.BufferedReader(file)
 
 
 class JsonFile(_TextFile):
@@ -148,14 +154,15 @@ class CsvFile(_TextFile):
         start = self._layout(warnings)
         header, last = start.header or [], str(start.width - 1)
         places = {
-            name: name if isinstance(name, int) else place_of(name, header, repr(self.name))
+            name: place_of(name, header, repr(self.name))
+            if header and isinstance(name, str)
+            else name
             for name in wants
         }
         used = sorted({*map(str, places.values()), "0", last})
         spelling = Spelling(start.delimiter, self._options.decimal, self._options.na_values)
-        for rows in self._batches(start, used):
-            rows = _samples_of(rows, header)
-            self._check_quotes(rows.column(last), start, warnings)
+        for rows in _samples_of(self._batches(start, used), header):
+            self._check_quotes(rows, last, start, warnings)
             cells = {}
             for name, want in wants.items():
                 with self.naming(name):
@@ -197,9 +204,9 @@ class CsvFile(_TextFile):
             except (pa.ArrowInvalid, UnicodeError) as error:
                 if wrong:
                     raise DataError(
-                        f"A row of {self.name!r} has {wrong[0].actual_columns} cells, but the "
-                        f"others have {start.width}: {wrong[0].text!r:.200}. Put quotes around "
-                        f"cells that contain {start.delimiter!r}, and close every quote.",
+                        f"Line {wrong[0].number} of {self.name!r} has {wrong[0].actual_columns} "
+                        f"cells, but the others have {start.width}: {wrong[0].text!r:.200}. Put "
+                        f"quotes around cells with {start.delimiter!r}, and close every quote.",
                         Fix("delimiter", purpose="if the cells are separated by something else"),
                     ) from None
                 if isinstance(error, UnicodeError) or "UTF8" in str(error):
@@ -210,30 +217,40 @@ class CsvFile(_TextFile):
                 if start.has_rows:
                     raise
 
-    def _check_quotes(self, last: Any, start: delimited.Start, warnings: list[str]) -> None:
-        """In any other column, a quote that never closes leaves its row too short."""
-        mark, broken = re.escape(start.delimiter), pc.match_substring(last, "\n")
-        like_rows = rf"\A[^\n]*(\n([^\n{mark}]*{mark}){{{min(start.width - 1, 999)}}}[^\n]*)+\n?\z"
-        if start.width > 1 and pc.any(broken).as_py():
-            last = last.filter(broken)
-            found = last.filter(pc.match_substring_regex(last, like_rows)).to_pylist()
+    def _check_quotes(
+        self, rows: Any, last: str, start: delimited.Start, warnings: list[str]
+    ) -> None:
+        """One quote that never closes shows in the last column; two stray ones, in any."""
+        mark, more = re.escape(start.delimiter), min(start.width - 1, 999)
+        row = rf"\n([^\n{mark}]*{mark}){{{more}}}[^\n]*"
+        # Prose has commas by chance, but no tabs.
+        patterns = dict.fromkeys(rows.schema.names * (start.delimiter == "\t"), r"\t[^\n]*\n")
+        for name, pattern in (patterns | {last: rf"\A[^\n]*({row})+\n?\z"}).items() if more else ():
+            cells = rows.column(name)
+            cells = cells.filter(pc.match_substring(cells, "\n"))
             warnings += [
                 f"A quoted cell of {self.name!r} runs over lines that look like rows of their own: "
                 f'{it!r:.200}. If a quote there is stray, write it as "" and quote its cell.'
-                for it in found[:1]
+                for it in cells.filter(pc.match_substring_regex(cells, pattern))[:1].to_pylist()
             ]
 
 
-def _samples_of(rows: Any, header: list[str]) -> Any:
-    """Without the header where it comes again, and the empty rows that spreadsheets leave."""
-    for expected in ([""] * len(header), header) if len(header) > 1 else ():
-        matches = None
-        for name in rows.schema.names:
+def _matching(rows: Any, expected: list[str]) -> Array:
+    matches = np.full(rows.num_rows, len(expected) > 1)
+    for name in rows.schema.names:
+        if matches.any():
             cells = pc.utf8_trim(rows.column(name), " \ufeff")
-            same = pc.equal(cells, expected[int(name)])
-            matches = same if matches is None else pc.and_(matches, same)
-            if not pc.any(matches).as_py():
-                break
-        else:
-            rows = rows.filter(pc.invert(matches))
-    return rows
+            matches &= np.asarray(pc.equal(cells, expected[int(name)]))
+    return matches
+
+
+def _samples_of(batches: Iterator[Any], header: list[str]) -> Iterator[Any]:
+    """Without the header where it comes again, and the empty rows that end a spreadsheet."""
+    empty: list[Any] = []
+    for rows in batches:
+        if (repeated := _matching(rows, header)).any():
+            rows = rows.filter(~repeated)
+        if (filled := np.flatnonzero(~_matching(rows, [""] * len(header)))).size:
+            yield from (*filter(len, empty), rows.slice(0, filled[-1] + 1))
+            empty, rows = [], rows.slice(filled[-1] + 1)
+        empty.append(rows)

@@ -11,8 +11,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from keras_stream._util.checks import counted
+from keras_stream._util.checks import counted, some_of
 from keras_stream._util.contents import stand_in
+from keras_stream.data.tables.numbers import NO_VALUE, is_number
 from keras_stream.data.tables.table import Name, Table, loosely, no_column, place_of
 from keras_stream.errors import ArgumentError, DataError, Fix, warn
 from keras_stream.storage.local import MAX_FILE_BYTES
@@ -85,8 +86,34 @@ def read_start(
         if len(_split(lines[at], "\t")) == layout.width
     )
     has_rows = any(map(str.strip, lines[body_at:]))
+    body = [_stripped(_split(it, layout.delimiter)) for it in lines[body_at:][:20] if it.strip()]
+    _check_header(layout.header, body, name, wanted)
     quote = False if is_literal else '"'
     return Start(encoding, layout.delimiter, quote, layout.header, layout.width, body_at, has_rows)
+
+
+def _check_header(
+    header: list[str] | None, body: list[list[str]], name: str, wanted: Sequence[Name]
+) -> None:
+    """A name that the user gives proves the header. Nothing else does."""
+    if header is None:
+        for first, *others in zip(*body, strict=False) if body[2:] else ():
+            is_word = re.search(r"[^\W\d]", first) and not NO_VALUE.fullmatch(first)
+            if is_word and not is_number(first) and all(map(is_number, others)):
+                raise ArgumentError(
+                    f"Columns are given by number, but {name} seems to have a header: "
+                    f"{some_of(body[0])}. Give them by name."
+                )
+    elif all(is_number(str(it)) for it in wanted):
+        numbers = list(filter(is_number, header))
+        are_counted = all(
+            b == str(int(a) + 1) for a, b in itertools.pairwise(numbers) if a.isdigit()
+        )
+        if numbers and not (are_counted and numbers[1:] and all(map(str.isdigit, numbers))):
+            raise ArgumentError(
+                f"{name} seems to have no header: it starts with {some_of(header)}. Give the "
+                "columns by number, from 0. If that is its header, give a column by name."
+            )
 
 
 def _checked(delimiter: Any) -> str | None:

@@ -23,6 +23,7 @@ from keras_stream.data.tables.cells import (
     saved_group,
 )
 from keras_stream.data.tables.numbers import (
+    NO_VALUE,
     is_number,
     is_plain_integer,
     number_column,
@@ -33,7 +34,6 @@ from keras_stream.errors import ArgumentError, DataError, Fix, warn
 from keras_stream.source import Y, classes_of
 
 CLASS_MODES = ("int", "categorical", "binary")
-NO_VALUE = re.compile(r"n/?a|nan|-?inf|null|none|-|\?|#.*", re.IGNORECASE)
 _FLAGS = {"0", "1", "true", "false"}
 _MOST_CLASSES = 1 << 20
 _AS_TAGS = Fix("label_mode", '"tags"', "for multi-hot rows")

@@ -12,6 +12,7 @@ from keras_stream.data.tables.cells import as_numbers, plain_cells, require_fill
 from keras_stream.data.tables.table import Name, Table
 from keras_stream.errors import DataError, Fix
 
+NO_VALUE = re.compile(r"n/?a|nan|-?inf|null|none|-|\?|#.*", re.IGNORECASE)
 _SPELLINGS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})
 _TRUTH = {"true": "1", "false": "0"}
 _PLAIN_INTEGER = re.compile(r"[-+]?(0|[1-9]\d*)", re.ASCII)

@@ -9,8 +9,7 @@ from keras_stream._util.trees import Array, exact_array
 from keras_stream.data.labels import narrow_integers
 from keras_stream.data.tables.cells import as_numbers, plain_cells, require_filled
 from keras_stream.data.tables.file_lists import read_table
-from keras_stream.data.tables.label_columns import NO_VALUE
-from keras_stream.data.tables.numbers import is_number, is_plain_integer, number_column
+from keras_stream.data.tables.numbers import NO_VALUE, is_number, is_plain_integer, number_column
 from keras_stream.data.tables.table import Column, Name, Table
 from keras_stream.errors import DataError
 
