@@ -1,7 +1,7 @@
 """The order of a pass: a pure function of seed and pass, the same on every machine."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -12,7 +12,7 @@ from keras_stream._util.trees import Array
 # Up to here a permutation is sorted out in full; beyond, it is computed a block at a time.
 _LARGEST_STORED = 1 << 18
 _BLOCK = 1 << 14
-_FEISTEL_ROUNDS = 8
+_FEISTEL_ROUNDS, _MOST_TABLED_BITS = 8, 28
 # What a key is derived for. The order of a seed depends on these numbers.
 ORDER, CLASS_MEMBERS, BATCH_ORDER, SPLIT, ZIP_SIDE, PACKING, SOME, FIXED_ORDER = range(1, 9)
 
@@ -56,23 +56,35 @@ class Permutation:
         return np.asarray(values[positions - first])
 
     def _compute(self, positions: Array) -> Array:
-        values = self._feistel(positions.astype(np.uint64))
+        values = self._feistel(positions.astype(np.int64))
         # The network permutes a power of two; walking on from values past the end stays exact.
         outside = np.flatnonzero(values >= self._size)
         while outside.size:
             values[outside] = self._feistel(values[outside])
             outside = outside[values[outside] >= self._size]
-        return values.astype(np.int64)
+        return values
 
     def _feistel(self, values: Array) -> Array:
+        low_bits = (self._size - 1).bit_length() // 2
+        high, low = values >> low_bits, values & ((1 << low_bits) - 1)
+        for hashed in self._rounds:
+            high, low = low, high ^ hashed(low)
+        return np.asarray((high << low_bits) | low)
+
+    @functools.cached_property
+    def _rounds(self) -> Sequence[Callable[[Array], Array]]:
+        """Each hashes one half of a value to the width of the other; a table is quicker."""
         bits = (self._size - 1).bit_length()
-        low_bits, high_bits = bits // 2, bits - bits // 2
-        high, low = values >> np.uint64(low_bits), values & np.uint64((1 << low_bits) - 1)
-        for round_key in scramble(np.arange(_FEISTEL_ROUNDS), self._key).tolist():
-            high, low = low, high ^ (scramble(low, round_key) >> np.uint64(64 - high_bits))
-            high_bits, low_bits = low_bits, high_bits
-        result: Array = (high << np.uint64(low_bits)) | low
-        return result
+        widths, rounds = (bits - bits // 2, bits // 2), []
+        for at, key in enumerate(scramble(np.arange(_FEISTEL_ROUNDS), self._key).tolist()):
+            hashed = functools.partial(_top_bits, key, widths[at % 2])
+            is_small = bits <= _MOST_TABLED_BITS
+            rounds.append(hashed(np.arange(1 << widths[0])).take if is_small else hashed)
+        return rounds
+
+
+def _top_bits(key: int, bits: int, values: Array) -> Array:
+    return (scramble(values, key) >> np.uint64(64 - bits)).view(np.int64)
 
 
 Samples: TypeAlias = range | Array

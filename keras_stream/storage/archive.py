@@ -21,7 +21,7 @@ from keras_stream.errors import DataError, warn
 from keras_stream.storage import members
 from keras_stream.storage.copies import Copies, Copy, Facts
 from keras_stream.storage.extent import Extent
-from keras_stream.storage.local import Entry, check_file_size
+from keras_stream.storage.local import Entry, SortedEntries, check_file_size
 from keras_stream.storage.members import FOLDER, LOCAL_HEADER, PLAIN, STORED, Member
 from keras_stream.storage.range_file import RangeFile
 
@@ -114,16 +114,12 @@ class Archive:
             return None
         return Member(name, *[column.item(at) for column in self._columns])
 
-    def entries(self, folder: Member) -> Iterator[Entry]:
+    def entries(self, folder: Member) -> SortedEntries:
         block = self._index["names"][folder.offset : folder.offset + folder.span]
         text = isal_zlib.decompress(block).decode(errors="surrogateescape")
         files, folders, links = (part.split("\0")[:-1] for part in text.split("/"))
-        for names, kind in (
-            (files, (False, False)),
-            (folders, (True, False)),
-            (links, (True, True)),
-        ):
-            yield from (tuple.__new__(Entry, (name, *kind)) for name in names)
+        linked = [Entry(name, True, True) for name in links]
+        return SortedEntries(files, [Entry(name, True) for name in folders] + linked)
 
     def read(self, member: Member) -> bytes:
         if member.method not in (PLAIN, STORED) and member.size > MAX_INFLATED_BYTES:

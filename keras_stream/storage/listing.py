@@ -26,6 +26,7 @@ from keras_stream.storage.archived import ARCHIVE_ENDING
 from keras_stream.storage.choice import storage_for, unchained
 from keras_stream.storage.local import (
     WILDCARD,
+    SortedEntries,
     Storage,
     check_no_credentials,
     is_subfolder,
@@ -223,6 +224,8 @@ class Listing:
         subfolders: list[Any] = []
         try:
             with self._storage.scan(self._root + folder) as found:
+                if isinstance(found, SortedEntries):
+                    files, found = self._select(folder, found.files), found.folders
                 entries = iter(found)
                 while True:
                     before, names = len(subfolders), []

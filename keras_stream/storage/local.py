@@ -1,6 +1,7 @@
 """Access to files. Every source goes through this, so that each works on object storage too."""
 
 import contextlib
+import dataclasses
 import errno
 import fnmatch
 import mmap
@@ -13,6 +14,7 @@ from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import urlsplit
 
+from keras_stream._util.machine import usable_memory
 from keras_stream._util.trees import Array
 from keras_stream.errors import (
     ArgumentError,
@@ -84,6 +86,18 @@ class Entry(NamedTuple):
         return self.link
 
 
+@dataclasses.dataclass
+class SortedEntries:
+    """What a scan may give where it knows the files from the folders without a look at each."""
+
+    files: list[str]
+    folders: list[Entry]
+
+    def __iter__(self) -> Iterator[Entry]:
+        yield from self.folders
+        yield from (Entry(name, False) for name in self.files)
+
+
 class _OpenFile:
     """Closes when its last user lets go, so eviction cannot pull it from under another thread."""
 
@@ -102,7 +116,8 @@ class _OpenFile:
 
     def map(self) -> mmap.mmap:
         memory = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
-        if hasattr(mmap, "MADV_RANDOM"):
+        # Reading ahead warms a cold file a hundred times sooner, but is wasted if it cannot stay.
+        if hasattr(mmap, "MADV_RANDOM") and len(memory) > usable_memory() / 4:
             memory.madvise(mmap.MADV_RANDOM)
         return memory
 

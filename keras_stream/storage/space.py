@@ -21,11 +21,16 @@ class Space:
 
     def _by_extent(self, addresses: Array) -> Iterator[tuple[Extent, Any, Array]]:
         """Each extent that has some of the addresses, their places, and its own offsets."""
-        owners = self._start_array.searchsorted(addresses, "right") - 1
-        offsets = addresses - self._start_array[owners]
-        if len(owners) and owners.min() == owners.max():
-            yield self._extents[owners[0]], slice(None), offsets
-        elif len(owners):
+        if not len(addresses):
+            return
+        first, last = (
+            self._start_array.searchsorted([addresses.min(), addresses.max()], "right") - 1
+        )
+        if first == last:
+            yield self._extents[first], slice(None), addresses - self._starts[first]
+        else:
+            owners = self._start_array.searchsorted(addresses, "right") - 1
+            offsets = addresses - self._start_array[owners]
             order = owners.argsort(kind="stable")
             for places in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
                 yield self._extents[owners[places[0]]], places, offsets[places]

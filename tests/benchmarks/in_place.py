@@ -210,7 +210,8 @@ def numbers(settings):
 
         data = tf.data.FixedLengthRecordDataset(str(copy), 80, 128, buffer_size=1 << 22)
         data = data.shuffle(100_000).batch(BATCH)
-        data = data.map(lambda it: tf.io.decode_raw(it, tf.float32), parallel, deterministic=False)
+        decode = functools.partial(tf.io.decode_raw, out_type=tf.float32)
+        data = data.map(decode, parallel, deterministic=False)
         return rate(data.prefetch(parallel))
 
     copy, start = mapped_copy(), time.perf_counter()

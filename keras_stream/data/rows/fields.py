@@ -111,10 +111,14 @@ class Stack(Numbers):
         self._ends = np.cumsum([int(np.prod(it.shape)) for it in fields]).tolist()  # type: ignore[arg-type]
         self.shape = (self._ends[-1],)
         self.dtype = as_dtype(cast) if cast else np.result_type(*(it.dtype for it in fields))
+        are_plain = all(type(it) is Numbers and not it.shape for it in fields)
+        self._plain = [it.column for it in fields] * are_plain
         codes = "".join(it.parts[path].codes for it in fields)
         self.parts = {path: Part(Role.NUMBERS, name=self.column, codes=codes)}
 
     def values(self, rows: Picked) -> Array:
+        if self._plain and (stored := rows.side_by_side(self._plain, self.dtype)) is not None:
+            return stored
         stacked, start = np.empty((len(rows.indices), self._ends[-1]), self.dtype), 0
         for field, end in zip(self._fields, self._ends, strict=True):
             values = field.values(rows)

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,8 +66,13 @@ class RowStore:
         self._key_column = table.key_column
         self._columns = list(wants)
         self._file_firsts = np.cumsum([0, *facts["counts"]])
-        self._firsts, self._addresses = facts["firsts"], facts["addresses"]
+        self._firsts = facts["firsts"]
         self._blocks = [np.dtype([(it[0], it[1]) for it in block]) for block in facts["blocks"]]
+        self._origins = []
+        """For each kind of record and each chunk, where row 0 would lie; once, if all agree."""
+        for block, addresses in zip(self._blocks, facts["addresses"], strict=True):
+            origins = addresses - self._firsts * block.itemsize
+            self._origins.append(origins[:1] if (origins == origins[0]).all() else origins)
         self._fields = {
             self._columns[int(field)]: (number, field)
             for number, block in enumerate(self._blocks)
@@ -172,19 +177,35 @@ class Picked:
 
     def __init__(self, store: RowStore, indices: Array) -> None:
         self._store, self.indices = store, indices
-        self._chunks = store._firsts.searchsorted(indices, "right") - 1
-        self._within = indices - store._firsts[self._chunks]
         self._records: dict[int, Array] = {}
 
     def cells(self, column: Name) -> Array:
         """Single numbers; for anything else, each address and size."""
-        store = self._store
-        number, field = store._fields[column]
+        number, field = self._store._fields[column]
+        return self._record(number)[field]
+
+    def _record(self, number: int) -> Array:
         if number not in self._records:
-            block = store._blocks[number]
-            addresses = store._addresses[number][self._chunks] + self._within * block.itemsize
+            store, block = self._store, self._store._blocks[number]
+            origins = store._origins[number]
+            chunks = (
+                store._firsts.searchsorted(self.indices, "right") - 1 if origins[1:].size else 0
+            )
+            addresses = origins[chunks] + self.indices.astype(np.int64) * block.itemsize
             self._records[number] = store.space.gather(addresses, block.itemsize).view(block)[:, 0]
-        return self._records[number][field]
+        return self._records[number]
+
+    def side_by_side(self, columns: Sequence[Name], dtype: np.dtype[Any]) -> Array | None:
+        """Single numbers as rows, without a copy, if they are stored next to each other."""
+        numbers, fields = zip(*map(self._store._fields.__getitem__, columns), strict=True)
+        layout: Any = self._store._blocks[numbers[0]].fields
+        start = layout[fields[0]][1]
+        expected = [(dtype, start + at * dtype.itemsize) for at in range(len(fields))]
+        if list(map(layout.get, fields)) != expected:
+            return None
+        record = self._record(numbers[0])
+        rows = record[:, None].view(np.uint8)
+        return rows[:, start : start + len(fields) * dtype.itemsize].view(dtype)
 
     def contents(self, column: Name) -> list[bytes]:
         spans = self.cells(column)
