@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from keras_stream.packing import pack
     from keras_stream.sequences.arrays import ArrayFilesSequence, ArraySequence
     from keras_stream.sequences.audio import AudioFolderSequence, AudioListSequence
+    from keras_stream.sequences.boxes import DetectionSequence
     from keras_stream.sequences.images import (
         ImageFolderSequence,
         ImageListSequence,
@@ -32,8 +33,11 @@ if TYPE_CHECKING:
     from keras_stream.sequences.joined import concat, mix
     from keras_stream.sequences.predict import predict
     from keras_stream.sequences.records import TFRecordSequence
+    from keras_stream.sequences.series import WindowSequence
     from keras_stream.sequences.stream import StreamSequence
     from keras_stream.sequences.tables import TableSequence, WebDatasetSequence
+    from keras_stream.sequences.text import TextFolderSequence, TokenSequence
+    from keras_stream.sequences.video import VideoFolderSequence, VideoListSequence
     from keras_stream.sequences.zipped import ZipSequence
 
 __version__ = "0.1.0"
@@ -43,6 +47,7 @@ __all__ = [
     "ArraySequence",
     "AudioFolderSequence",
     "AudioListSequence",
+    "DetectionSequence",
     "Feature",
     "ImageFolderSequence",
     "ImageListSequence",
@@ -54,7 +59,12 @@ __all__ = [
     "TFRecordSequence",
     "TFRecordWriter",
     "TableSequence",
+    "TextFolderSequence",
+    "TokenSequence",
+    "VideoFolderSequence",
+    "VideoListSequence",
     "WebDatasetSequence",
+    "WindowSequence",
     "ZipSequence",
     "augment",
     "caches",
@@ -86,6 +96,12 @@ _HOMES = {
     "TFRecordWriter": "data.tfrecord.writer",
     "TableSequence": "sequences.tables",
     "WebDatasetSequence": "sequences.tables",
+    "DetectionSequence": "sequences.boxes",
+    "TextFolderSequence": "sequences.text",
+    "TokenSequence": "sequences.text",
+    "VideoFolderSequence": "sequences.video",
+    "VideoListSequence": "sequences.video",
+    "WindowSequence": "sequences.series",
     "ZipSequence": "sequences.zipped",
     "concat": "sequences.joined",
     "load_audio": "data.loading",

@@ -35,6 +35,7 @@ class Role(enum.Enum):
     """What a part of a sample is."""
 
     IMAGE = "image"
+    """With four axes, the frames of a clip."""
     MASK = "mask"
     """Laid out like an image, but its numbers must never be blended."""
     AUDIO = "audio"
@@ -44,14 +45,32 @@ class Role(enum.Enum):
     """Numbers of varying length."""
     PRESENCE = "presence"
     """True for each token that is no padding."""
+    SERIES = "series"
+    """Numbers whose first axis is time."""
+    BOX_CLASSES = "box classes"
+    """The class of each of the boxes that lie beside it in a dict; -1 for padding."""
     UNKNOWN = "unknown"
     """Whatever a user's own source or function made."""
+
+
+class BoxRole(enum.Enum):
+    """The role of boxes in an image, which also says what their four numbers are."""
+
+    XYXY = "xyxy"
+    YXYX = "yxyx"
+    XYWH = "xywh"
+    CENTER_XYWH = "center_xywh"
+    CENTER_YXHW = "center_yxhw"
+    REL_XYXY = "rel_xyxy"
+    REL_YXYX = "rel_yxyx"
+    REL_XYWH = "rel_xywh"
+    REL_CENTER_XYWH = "rel_center_xywh"
 
 
 class Part(NamedTuple):
     """What a source declares about one array of its samples."""
 
-    role: Role = Role.UNKNOWN
+    role: Role | BoxRole = Role.UNKNOWN
     varying: tuple[int, ...] = ()
     """The axes that are known to differ between samples."""
     pads: bool | None = None
@@ -202,6 +221,9 @@ class LoadsTogether(Source):
 class Finishes(Source):
     """Has a last step, which follows the user's functions and works on whole batches."""
 
+    room = 0
+    """How far `finish` pads. Of sources that are joined, the one with the most does it."""
+
     @abc.abstractmethod
     def finish(self, batch: Sample, allocate: Allocate) -> Sample: ...
 
@@ -319,6 +341,18 @@ class Changing(Source):
         """Take up a change, or raise if that cannot be done."""
 
 
+class Overlapping(Source):
+    """Has samples that share rows, so that a random split would leak."""
+
+    @abc.abstractmethod
+    def rows_spanned(self, indices: Array) -> tuple[Array, Array]:
+        """The first and last row of each sample. All span equally many."""
+
+    @abc.abstractmethod
+    def time_of(self, rows: Array) -> Array:
+        """Rises with the rows of each series, and is on one scale for all."""
+
+
 def classes_of(labels: Array) -> Array | None:
     """One class number per sample, or `None` where the labels are not single classes."""
     if np.ma.isMA(labels) and labels.dtype.kind in "biuf":
@@ -340,7 +374,12 @@ def class_names_by_path(source: Source) -> dict[Path, list[str]]:
     names = source.class_names if isinstance(source, Labelled) else None
     if isinstance(names, dict):
         return {(1, output): list(own) for output, own in names.items()}
-    return {Y: list(names)} if names else {}
+    return {class_path(source): list(names)} if names else {}
+
+
+def class_path(source: Source) -> Path:
+    """The part that a plain list of class names is about."""
+    return next((path for path, it in source.parts.items() if it.role is Role.BOX_CLASSES), Y)
 
 
 def finishing_of(source: Source) -> object:

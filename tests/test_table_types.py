@@ -125,3 +125,10 @@ def test_members_that_are_not_neighbours_are_told(tmp_path):
     shard = tar(tmp_path / "a.tar", {"a.txt": b"a", "b.txt": b"b", "a.cls": b"0", "b.cls": b"1"})
     with pytest.warns(ks.KerasStreamWarning, match="not next to"), pytest.raises(ValueError):
         ks.WebDatasetSequence(shard, "txt", "cls")
+
+
+def test_a_point_that_may_part_thousands_is_not_guessed(tmp_path):
+    file = text(tmp_path / "a.csv", "price;count\n4,5;1.200\n9,25;3\n")
+    with pytest.raises(ValueError, match="decimal"):
+        rows(file, "count")
+    assert whole(rows(file, "count", decimal=","))[0].tolist() == [1200, 3]

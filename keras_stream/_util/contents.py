@@ -17,6 +17,11 @@ def stand_in(head: bytes) -> str | None:
     return next((what for start, what in _STAND_INS.items() if re.match(start, head[:256])), None)
 
 
+def is_pointer(text: str) -> bool:
+    """Whether a text stands in for a file. Unlike other kinds, text may be empty or be HTML."""
+    return text.startswith(("version https://git-lfs.", "/annex/objects/"))
+
+
 DAMAGE = "damage"
 """The topic of a warning that is given for each file that it is about."""
 

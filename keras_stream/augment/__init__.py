@@ -1,8 +1,8 @@
 """A few fast operations for `augment=` and `transform=`. They run on the workers, on each sample.
 
 Each takes `x` of shape (height, width, channels), or a tuple or dict of such. Masks, target
-images and pixel weights get the same draw. A label from a source of your own gets it only if its
-height and width fit the image's, so boxes and keypoints need a function of your own.
+images, pixel weights, the boxes of a `DetectionSequence` and all frames of a video get the same
+draw. A label from a source of your own gets it only if its height and width fit the image's.
 
 Example:
 

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Path, leaves, map_with_paths
+from keras_stream._util.trees import Array, Path, leaves, leaves_with_paths, map_with_paths
+from keras_stream.data.boxes.corners import from_corners, moved, to_corners
 from keras_stream.data.images.geometry import Geometry
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.loader.steps import Roles, Step
-from keras_stream.source import Begun, Role, Sample, X
+from keras_stream.source import Begun, BoxRole, Role, Sample, X
 
 _SMALLEST_TARGET_SHARE = 1 / 8
 
@@ -38,7 +39,12 @@ class Operation(Step):
             geometry = drawn or self._draw(x.shape[0], x.shape[1], rng)
             method = "nearest" if roles.get(X) is Role.MASK else self.interpolation
             return geometry.apply(x, method, self.antialias), y, weight
-        images = [leaf for leaf in leaves(sample[0]) if np.ndim(leaf) >= 2]
+        inputs = [(roles.get(path), np.asarray(it)) for path, it in leaves_with_paths(x, X)]
+        images = [
+            leaf[0] if role is Role.IMAGE and leaf.ndim == 4 and len(leaf) else leaf
+            for role, leaf in inputs
+            if leaf.ndim >= 2 and not isinstance(role, BoxRole)
+        ]
         if not images or max(map(np.ndim, images)) > 3:
             raise ArgumentError(
                 f"{type(self).__name__} needs images of shape (height, width, channels). "
@@ -49,14 +55,19 @@ class Operation(Step):
 
         def follow(path: Path, leaf: Any) -> Any:
             role = roles.get(path) or _likely_role(leaf, first, is_input=not path[0])
-            if role not in (Role.IMAGE, Role.MASK) or np.ndim(leaf) not in (2, 3):
+            if role not in (Role.IMAGE, Role.MASK) or np.ndim(leaf) not in (2, 3, 4):
                 return leaf
+            if np.ndim(leaf) == 4:
+                return np.stack([follow(path, frame) for frame in leaf])
             image = np.atleast_3d(leaf)
             interpolation = self.interpolation if role is Role.IMAGE else "nearest"
             changed = self._scaled(geometry, image).apply(image, interpolation, self.antialias)
             return changed if np.ndim(leaf) == 3 else changed[..., 0]
 
         changed: Sample = map_with_paths(follow, sample)
+        for path, role in roles.items():
+            if isinstance(role, BoxRole):
+                changed = _with_boxes_moved(changed, path, role, roles, geometry)
         return changed
 
     def _scaled(self, geometry: Geometry, image: Array) -> Geometry:
@@ -84,6 +95,24 @@ class _Drawn(Step):
 
     def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
         return self._operation.apply(sample, roles, rng, self._geometry)
+
+
+def _with_boxes_moved(
+    sample: Sample, own: Path, role: BoxRole, roles: Roles, geometry: Geometry
+) -> Sample:
+    """A box that is cropped away takes its class with it."""
+    if (boxes := dict(leaves_with_paths(sample)).get(own)) is None:
+        return sample
+    corners, kept = moved(to_corners(boxes, role, geometry.source), geometry)
+
+    def follow(path: Path, leaf: Any) -> Any:
+        if path == own:
+            return from_corners(corners[kept], role, geometry.result)
+        is_beside = path[:-1] == own[:-1] and roles.get(path) is Role.BOX_CLASSES
+        return np.asarray(leaf)[kept] if is_beside else leaf
+
+    changed: Sample = map_with_paths(follow, sample)
+    return changed
 
 
 def _is_flat(part: Any) -> bool:

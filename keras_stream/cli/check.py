@@ -34,7 +34,7 @@ Convert = Callable[[Dataset, int, StoredSample], Sequence[bytes | Array]]
 """Gives the content of a sample, to be compared with that of others."""
 
 Types = dict[str, tuple[str, Shape]]
-_WHOLE_FILES = ("images", "audio", "bytes")
+_WHOLE_FILES = ("images", "audio", "video", "bytes")
 
 
 def as_stored(

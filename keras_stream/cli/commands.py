@@ -12,7 +12,7 @@ from keras_stream import packing
 from keras_stream._util.checks import counted, in_bytes
 from keras_stream._util.files import user_cache_folder
 from keras_stream.caches import clear_caches, list_caches
-from keras_stream.cli.dataset import ShardDataset, check_flags, open_dataset, open_one
+from keras_stream.cli.dataset import check_flags, open_dataset, open_one, open_shards
 from keras_stream.cli.output import emit, table
 from keras_stream.errors import DataError, Fix, MissingFileError, warn
 from keras_stream.loader.loader import Loader
@@ -48,7 +48,7 @@ def pack(options: argparse.Namespace) -> None:
     names = f"{glob.escape(options.prefix)}-{'[0-9]' * 5}-of-*"
     alone = len(os.listdir(options.dest)) == len(paths)
     path = options.dest if alone else os.path.join(glob.escape(options.dest), names)
-    written = ShardDataset(path, options.workers, tolerant=False)
+    written = open_shards(path, options.workers, tolerant=False)
     count, size = len(written), sum(map(os.path.getsize, paths))
     skipped = len(dataset) - count
     report = {"paths": paths, "samples": count, "skipped": skipped, "bytes": size}

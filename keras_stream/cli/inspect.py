@@ -13,10 +13,11 @@ from keras_stream.cli.dataset import open_one
 from keras_stream.cli.output import emit, explain, shortened, table
 from keras_stream.data.datasets import Dataset
 from keras_stream.data.detect import KINDS
+from keras_stream.data.file_datasets import TextFiles
 from keras_stream.loader.loader import Loader
 from keras_stream.loader.options import Options
 
-_NOUNS = {kind.kind: kind.files.noun for kind in KINDS}
+_NOUNS = {kind.kind: kind.files.noun for kind in (*KINDS, TextFiles)}
 _TALLIES = ("formats", "sizes", "dtypes", "sampling_rates", "channels", "arrays")
 _MOST_DECODED = 64
 _MODULES = ("glob", "h5py", "zarr")
@@ -67,6 +68,8 @@ def _file_lines(report: dict[str, Any], options: argparse.Namespace) -> Iterator
     yield f"Extensions: {_spell(report['extensions'])}"
     if report["masks"]:
         yield f"Each has a mask in {report['masks']}"
+    if "boxes" in report:
+        yield f"They have {counted(report['boxes'], 'box', 'boxes')}, from {report['annotations']}"
     if classes := report["classes"]:
         yield from ("", f"{counted(len(classes), 'class', 'classes')}:")
         yield from shortened(table((name, f"{count:,}") for name, count in classes.items()))
@@ -94,8 +97,8 @@ def _remarks(part: dict[str, Any], noun: str, lack: str = "missing") -> str:
 
 def _row_lines(report: dict[str, Any], options: argparse.Namespace) -> Iterator[str]:
     size = "" if report["bytes"] is None else f", {in_bytes(report['bytes'])}"
-    count, files = counted(report["samples"], "sample"), counted(report["files"], "file")
-    yield from (f"{report['path']}: {count} in {files}{size}", "")
+    files = f" in {counted(report['files'], 'file')}" if report["files"] else ""
+    yield from (f"{report['path']}: {counted(report['samples'], 'sample')}{files}{size}", "")
     rows = [
         (n, it["dtype"], it["shape"], _remarks(it, "sample", "missing or bad"))
         for n, it in report["columns"].items()

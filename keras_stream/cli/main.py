@@ -14,7 +14,7 @@ from keras_stream import __version__
 from keras_stream.errors import KerasStreamError, KerasStreamWarning
 
 _IN_OWN_MODULE = ("bench", "check", "demo", "inspect")
-_PATH = "a folder, archive or quoted pattern of files or shards; a table; or a file of arrays"
+_PATH = "a folder, archive or quoted pattern; a table; or a file of boxes, arrays or tokens"
 
 
 def _path(text: str) -> str:
@@ -104,6 +104,11 @@ def _data_command(
         type=_default,
         help="the value for records that lack a feature",
     )
+    windows = parser.add_argument_group("for time series and tokens")
+    windows.add_argument("--sequence-length", type=_positive, help="read windows of so many rows")
+    windows.add_argument("--series", metavar="NAME", help="the column that tells series apart")
+    windows.add_argument("--times", metavar="NAME", help="the column of times, to find gaps")
+    windows.add_argument("--dtype", help="read the file as tokens of this type, such as uint16")
     return parser
 
 

@@ -10,8 +10,16 @@ from typing import Any
 
 from keras_stream._util.checks import some_of
 from keras_stream.data.arrays.dataset import StoreDataset, is_store
+from keras_stream.data.boxes.dataset import BoxFiles, has_annotations
 from keras_stream.data.datasets import Code, Dataset, spell_call
-from keras_stream.data.file_datasets import ArrayFiles, AudioFiles, FileDataset, ImageFiles
+from keras_stream.data.file_datasets import (
+    ArrayFiles,
+    AudioFiles,
+    FileDataset,
+    ImageFiles,
+    TextFiles,
+    VideoFiles,
+)
 from keras_stream.data.files import index_folder
 from keras_stream.data.images.pairing import pair_by_stem
 from keras_stream.data.rows.dataset import RowDataset, kind_of
@@ -24,7 +32,8 @@ from keras_stream.storage.listing import FileKind, Listing, is_litter
 from keras_stream.storage.local import Storage, is_subfolder
 from keras_stream.storage.paths import PathTable
 
-KINDS = (ImageFiles, AudioFiles, ArrayFiles)
+# Text lies beside all other data, so it counts only where there is nothing else.
+KINDS = (ImageFiles, AudioFiles, ArrayFiles, VideoFiles)
 _ANY_FILE = FileKind("file", tuple(end for kind in KINDS for end in kind.files.extensions))
 _NAMES_LOOKED_AT = 200
 _MOST_LAYOUT_FOLDERS = 8
@@ -99,7 +108,7 @@ def _data_folders(storage: Storage, path: str, kinds: Container[object]) -> list
     return [
         name
         for name in (folders if len(folders) <= _MOST_LAYOUT_FOLDERS else ())
-        if _kind_of(_some_files(storage, storage.join(path, name))) in kinds
+        if _folder_kind(storage, storage.join(path, name)) in kinds
     ]
 
 
@@ -107,31 +116,46 @@ def _folder_kind(storage: Storage, path: str) -> type[FileDataset] | None:
     if not storage.is_folder(path) or path.lower().rstrip("/").endswith(".zarr"):
         return None
     names = list(itertools.islice(_some_files(storage, path), _NAMES_LOOKED_AT))
-    return None if any(".tfrecord" in it and "/" not in it for it in names) else _kind_of(names)
+    return (
+        None if any(".tfrecord" in it and "/" not in it for it in names) else _kind_or_text(names)
+    )
+
+
+def _kind_or_text(names: list[str]) -> type[FileDataset] | None:
+    is_text = 2 * sum(it.lower().endswith(".txt") for it in names) > max(2, len(names))
+    return _kind_of(names) or (TextFiles if is_text else None)
 
 
 def find_splits(path: str, storage_options: Any = None) -> list[str]:
     """The paths of the subfolders, the one for training first, if they are splits."""
     storage = storage_for(path, storage_options)
-    if _folder_kind(storage, path) is None:
+    if (kind := _folder_kind(storage, path)) is None:
         return []
-    return [storage.join(path, name) for name in _as_splits(_data_folders(storage, path, KINDS))]
+    folders = _data_folders(storage, path, (*KINDS, kind))
+    return [storage.join(path, name) for name in _as_splits(folders)]
 
 
 def open_folder(
-    path: str, tolerant: bool, verbose: bool = False, storage_options: Any = None
+    path: str,
+    tolerant: bool,
+    verbose: bool = False,
+    storage_options: Any = None,
+    images: Any = None,
 ) -> FileDataset | None:
-    """`None` if `path` is no folder of a file per sample; it may then be shards.
+    """`None` if `path` is no folder of a file per sample, nor annotations; it may then be shards.
 
-    With `tolerant`, an image that lacks its mask is left out.
+    With `tolerant`, an image that lacks its mask is left out. `images` is for annotations.
     """
     storage = storage_for(path, storage_options)
-    if (kind := _folder_kind(storage, path)) is None:
-        return None
+    kind = _folder_kind(storage, path)
     if kind is ImageFiles and (pair := as_images_and_masks(_data_folders(storage, path, [kind]))):
         warn(f"The folders {some_of(pair)} in {path!r} are read as images and masks, not classes.")
         folders = [storage.join(path, name) for name in pair]
         return _open_pairs(path, folders, tolerant, verbose, storage_options)
+    if has_annotations(path, storage_options):
+        return BoxFiles(path, images, tolerant, storage_options)
+    if kind is None:
+        return None
 
     def labelled(labels: str | None) -> FileDataset:
         found = index_folder(path, kind.files, labels, "int", None, False, verbose, storage_options)
@@ -192,7 +216,7 @@ def open_rows(path: str, storage_options: Any = None, **flags: Any) -> Dataset |
     """A table, WebDataset shards or a store of arrays; `None` if the path is none of those."""
     if is_store(path):
         return StoreDataset(path, flags.get("x", ()), flags.get("y", ()))
-    kind = kind_of(path, storage_options)
+    kind = not has_annotations(path, storage_options) and kind_of(path, storage_options)
     return RowDataset(path, kind, storage_options, **flags) if kind else None
 
 

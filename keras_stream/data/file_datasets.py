@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import os
 from collections.abc import Callable
 from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
+from keras_stream._util.dtypes import STRING
 from keras_stream._util.progress import progress_bar
 from keras_stream.data.arrays.files import ARRAY_FILES, ArrayFilesSource
 from keras_stream.data.audio.clips import AudioOptions, open_clip
@@ -32,7 +34,10 @@ from keras_stream.data.images.options import ImageOptions, size_facts
 from keras_stream.data.images.pairs import SegmentationSource
 from keras_stream.data.images.source import IMAGE_FILES, ImageSource
 from keras_stream.data.labels import Labels
+from keras_stream.data.text.source import TEXT_FILES, TextSource
 from keras_stream.data.tfrecord.feature import Shape
+from keras_stream.data.video.frames import Video, library
+from keras_stream.data.video.source import VIDEO_FILES, VideoOptions, VideoSource
 from keras_stream.errors import BAD_FILE
 from keras_stream.source import Reading, Source
 from keras_stream.storage.listing import FileKind
@@ -49,6 +54,7 @@ class FileDataset(Dataset):
     files: ClassVar[FileKind]
     sequences: ClassVar[tuple[str, str | None]]
     """The sequence for a folder of such files, and the one for a list or table."""
+    most_headers: ClassVar[int] = _HEADERS
 
     path: str
     layout: str
@@ -109,7 +115,7 @@ class FileDataset(Dataset):
     def _sampled(self) -> tuple[list[int], dict[int, Any]]:
         """The sizes of some files spread over all, and the headers of the readable ones."""
         storage, sizes, headers = self.paths.storage, [], {}
-        indices = self.paths.spread(_REMOTE_HEADERS if storage.is_remote else _HEADERS)
+        indices = self.paths.spread(_REMOTE_HEADERS if storage.is_remote else self.most_headers)
         with progress_bar("Reading headers", "files", len(indices), self.verbose) as bar:
             for index in indices:
                 size = 0
@@ -139,7 +145,7 @@ class FileDataset(Dataset):
         return dict(zip(names, counts.tolist(), strict=False))
 
 
-def _ranges(**measures: list[float]) -> dict[str, dict[str, float]]:
+def ranges(**measures: list[float]) -> dict[str, dict[str, float]]:
     return {
         name: {"min": min(values), "median": float(np.median(values)), "max": max(values)}
         for name, values in measures.items()
@@ -192,7 +198,7 @@ class ImageFiles(FileDataset):
             "formats": tally(it.format for it in headers),
             "sizes": tally(f"{it.height}x{it.width}" for it in headers),
             "dtypes": tally(it.dtype for it in headers),
-            "ranges": _ranges(
+            "ranges": ranges(
                 height=[it.height for it in headers], width=[it.width for it in headers]
             ),
         }
@@ -223,7 +229,7 @@ class AudioFiles(FileDataset):
         return super().describe() | {
             "sampling_rates": tally(clip.rate for clip in clips),
             "channels": tally(clip.channels for clip in clips),
-            "ranges": _ranges(seconds=[round(clip.frames / clip.rate, 3) for clip in clips]),
+            "ranges": ranges(seconds=[round(clip.frames / clip.rate, 3) for clip in clips]),
         }
 
 
@@ -255,3 +261,63 @@ class ArrayFiles(FileDataset):
             found = [f"{name} {it.dtype} {it.shape}".strip() for name, it in arrays.items()]
             forms += found or ["unreadable"]
         return super().describe() | {"arrays": tally(forms)}
+
+
+class VideoFiles(FileDataset):
+    """Clips. They are compared by their files, and stored in shards as frames."""
+
+    kind, files = "video", VIDEO_FILES
+    sequences = "VideoFolderSequence", "VideoListSequence"
+    most_headers = _REMOTE_HEADERS  # Each is read to its end, since it may declare anything.
+
+    def _read_header(self, file: BinaryIO) -> Any:
+        with Video(file, np.asarray, ImageOptions.max_pixels).opened() as video:
+            seconds, codec = video.seconds(video.timeline().shown), video.codec
+            return codec.name, f"{codec.height}x{codec.width}", len(seconds), round(seconds[-1], 3)
+
+    def source(self, size: Size = None, whole: bool = False) -> Source:
+        options = VideoOptions(image=ImageOptions(self.image_size(size)))
+        return VideoSource(self.paths, options, self.labels)
+
+    def image_size(self, asked: Size = None) -> Size:
+        return asked or USUAL_IMAGE_SIZE
+
+    def stored(self, index: int) -> StoredSample:
+        frames = self._plain.load(index, Reading())
+        with self.paths.open(index) as file:
+            content = hashlib.file_digest(file, "sha1").digest()  # type: ignore[arg-type]
+        return StoredSample({"": [content]}, self._label(index), [frames])
+
+    def describe(self) -> dict[str, Any]:
+        library()
+        codecs, sizes, frames, seconds = ([it[at] for it in self._headers] for at in range(4))
+        lengths = ranges(frames=frames, seconds=seconds)
+        return super().describe() | {
+            "formats": tally(codecs),
+            "sizes": tally(sizes),
+            "ranges": lengths,
+        }
+
+
+class TextFiles(FileDataset):
+    """Texts in UTF-8."""
+
+    kind, files = "text", TEXT_FILES
+    sequences = "TextFolderSequence", None
+
+    def _read_header(self, file: BinaryIO) -> Any:
+        return len(file.read().decode())
+
+    def source(self, size: Size = None, whole: bool = False) -> Source:
+        return TextSource(self.paths, self.labels)
+
+    def stored(self, index: int) -> StoredSample:
+        text = np.array(self._plain.load(index, Reading()), object)
+        return StoredSample({"": [text]}, self._label(index), [text])
+
+    @property
+    def input_types(self) -> dict[str, tuple[str, Shape]]:
+        return {"": (STRING, ())}
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"ranges": ranges(characters=self._headers)}

@@ -22,6 +22,7 @@ from keras_stream.source import (
     Sample,
     Stored,
     X,
+    Y,
 )
 from keras_stream.storage.listing import FileKind, Listing
 from keras_stream.storage.paths import PathTable
@@ -40,8 +41,8 @@ class FileSource(Labelled, Stored, Cached):
         self._main: Path = X
         self._inputs: Mapping[str, Array] = {}
         if labels is not None:
-            self.class_names = labels.class_names
-            self.parts.update(labels.parts)
+            self.class_names, self.stays_here = labels.class_names, labels.stays_here
+            self.parts.update(labels.parts_at(Y))
         self._has_fixed_labels = not any(part.varying for part in self.parts.values())
         self.fixed_shapes = self._has_fixed_labels
         self.is_remote = paths.storage.is_remote

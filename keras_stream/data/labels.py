@@ -9,7 +9,7 @@ import numpy as np
 from keras_stream._util.checks import check_choice, counted, some_of
 from keras_stream._util.trees import Array, Path, pad_and_stack
 from keras_stream.errors import ArgumentError
-from keras_stream.source import Part, Role, Y, classes_of
+from keras_stream.source import Part, Role, classes_of
 
 LABEL_MODES = ("int", "categorical", "binary", None)
 
@@ -72,9 +72,12 @@ class Labels:
             return Part()
         return Part(Role.CLASS if self.class_names else Role.NUMBERS)
 
+    def parts_at(self, path: Path) -> dict[Path, Part]:
+        return {path: self.part}
+
     @property
-    def parts(self) -> dict[Path, Part]:
-        return {Y: self.part}
+    def stays_here(self) -> bool:
+        return False
 
     def listed(self) -> Array:
         return self.values
@@ -161,9 +164,13 @@ class Outputs:
         found = [it.classes for it in self.by_name.values() if it.class_names]
         return found[0] if len(found) == 1 else None
 
+    def parts_at(self, path: Path) -> dict[Path, Part]:
+        each = (it.parts_at((*path, name)) for name, it in self.by_name.items())
+        return {own: part for parts in each for own, part in parts.items()}
+
     @property
-    def parts(self) -> dict[Path, Part]:
-        return {(1, name): it.part for name, it in self.by_name.items()}
+    def stays_here(self) -> bool:
+        return any(it.stays_here for it in self.by_name.values())
 
     def listed(self) -> dict[str, Array]:
         return {name: it.listed() for name, it in self.by_name.items()}

@@ -17,7 +17,7 @@ from keras_stream.loader.joined_source import Joined, Renumbering
 from keras_stream.loader.loader import FindHosts, Loader
 from keras_stream.loader.options import Options
 from keras_stream.order.samplers import Mixing, as_array
-from keras_stream.source import Role, Y, class_names_by_path, finishing_of
+from keras_stream.source import Role, class_names_by_path, class_path, finishing_of
 
 _SAMPLES_TRIED = 8
 
@@ -41,7 +41,9 @@ def join_loaders(
         [it.samples for it in loaders],
         [it.random for it in loaders],
         renumberings,
-        names.get(Y) or {str(path[-1]): own for path, own in names.items()} or None,
+        names.get(class_path(loaders[0].source))
+        or {str(path[-1]): own for path, own in names.items()}
+        or None,
     )
     mixing = _mixing(loaders, weights, count)
     if mixing is not None and (options.balance or not options.shuffle):
@@ -152,8 +154,8 @@ def _check_alike(joined: Loader, loaders: Sequence[Loader]) -> None:
 
     if any(layout(loader) != layout(loaders[0]) for loader in loaders):
         raise ArgumentError(
-            "The sequences differ in `data_format`, in their pixel weights or in the layer that "
-            "they feed. Give them the same."
+            "The sequences differ in `data_format`, in their pixel weights, in the form of their "
+            "boxes or in the layer that they feed. Give them the same."
         )
     codes = {(path, it.codes) for own in loaders for path, it in own.source.parts.items()}
     for path, count in Counter(path for path, own in codes if own).items():

@@ -84,6 +84,9 @@ class Joined(Labelled, Surveyed, Stored, Finishes):
 
     def _take_over(self, sources: Sequence[Source]) -> None:
         self._sources = sources
+        finishing = (it for it in sources if isinstance(it, Finishes))
+        self._finisher = max(finishing, key=lambda it: it.room, default=None)
+        self.room = self._finisher.room if self._finisher else 0
         self.fixed_shapes = all(it.fixed_shapes for it in sources)
         self.pads = any(it.pads for it in sources)
         self.stays_here = any(it.stays_here for it in sources)
@@ -127,12 +130,10 @@ class Joined(Labelled, Surveyed, Stored, Finishes):
         return sample
 
     def finish(self, batch: Sample, allocate: Allocate) -> Sample:
-        first = self._sources[0]
-        return first.finish(batch, allocate) if isinstance(first, Finishes) else batch
+        return self._finisher.finish(batch, allocate) if self._finisher else batch
 
     def finished_axes(self, axes: Axes) -> Axes:
-        first = self._sources[0]
-        return first.finished_axes(axes) if isinstance(first, Finishes) else axes
+        return self._finisher.finished_axes(axes) if self._finisher else axes
 
     def finishing(self) -> object:
         return finishing_of(self._sources[0])

@@ -1,20 +1,23 @@
 """What `transform` and `augment` are made of: steps that each change one sample."""
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Path, Tree, leaves_with_paths, map_leaves
+from keras_stream._util.dtypes import convert
+from keras_stream._util.trees import Path, Tree, leaves_with_paths, map_leaves, map_with_paths
 from keras_stream.errors import ArgumentError
-from keras_stream.source import Begun, Role, Sample
+from keras_stream.source import Begun, BoxRole, Role, Sample
 
-Roles = dict[Path, Role]
+Roles = dict[Path, Role | BoxRole]
 
-# While a user's function runs: the role of each target by its size, for any step that it calls.
-_targets: ContextVar[dict[object, Role] | None] = ContextVar("targets", default=None)
+# While a user's function runs, for any step that it calls: the role of each target by its size,
+# and those that do not depend on a size by their path.
+_told: ContextVar[tuple[dict[object, Role | BoxRole], Roles]] = ContextVar("told")
 
 
 class Step(abc.ABC):
@@ -38,9 +41,9 @@ class Step(abc.ABC):
     ) -> tuple[Tree, Tree]:
         if rng is None and self.is_random:
             raise ArgumentError(f"{self!r} draws at random, so it needs `rng`.")
-        targets, sizes = _targets.get() or {}, _sizes((None, y, None))
+        (targets, lasting), sizes = _told.get(({}, {})), _sizes((None, y, None))
         roles = {path: targets[size] for path, size in sizes.items() if size in targets}
-        return self.apply((x, y, None), roles, rng)[:2]
+        return self.apply((x, y, None), roles | lasting, rng)[:2]
 
 
 class UserStep(Step):
@@ -55,7 +58,8 @@ class UserStep(Step):
         extra = () if self._name == "transform" else (rng,)
         before = _sizes(sample) if roles else {}
         pictures = (path for path, role in roles.items() if role in (Role.IMAGE, Role.MASK))
-        token = _targets.set({before.get(path): roles[path] for path in pictures if path[0] == 1})
+        targets = {before.get(path): roles[path] for path in pictures if path[0] == 1}
+        token = _told.set((targets, lasting := _lasting(sample, roles)))
         try:
             if isinstance(self._function, Step) and getattr(weight, "ndim", 0) > 1:
                 x, (y, weight) = self._function(x, (y, weight), rng)  # Pixel weights move along.
@@ -63,17 +67,20 @@ class UserStep(Step):
             else:
                 returned = self._function(x, y, *extra)
         finally:
-            _targets.reset(token)
+            _told.reset(token)
         if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
             raise ArgumentError(
                 f"`{self._name}` must return (x, y), with y=None where there are no labels. "
                 f"It returned {type(returned).__name__}."
             )
         changed = returned[0], returned[1], returned[2] if len(returned) == 3 else weight
+        if lasting:
+            changed = map_with_paths(functools.partial(_as_declared, lasting), changed)
+            lasting = _lasting(changed, lasting)
         if roles:  # A part that keeps its size is taken to be what it was.
             after = _sizes(changed)
             for path, role in list(roles.items()):
-                if before.get(path) != after.get(path):
+                if before.get(path) != after.get(path) and path not in lasting:
                     del roles[path]
                 elif role is Role.IMAGE and path[0] and _form(sample, path) != _form(changed, path):
                     roles[path] = Role.MASK  # It may now be class numbers.
@@ -90,6 +97,27 @@ def steps_of(name: str, function: Callable[..., Any] | None) -> Sequence[Step]:
     if isinstance(function, Step) and type(function).__call__ is Step.__call__:
         return function.steps()
     return [UserStep(name, function)]
+
+
+def _lasting(sample: Sample, roles: Roles) -> Roles:
+    """Boxes and clips stay what they are, however many boxes or frames a function leaves."""
+
+    def lasts(role: Role | BoxRole | None, leaf: Any) -> bool:
+        if role is Role.IMAGE or role is Role.BOX_CLASSES:
+            return getattr(leaf, "ndim", 0) == (4 if role is Role.IMAGE else 1)
+        return isinstance(role, BoxRole) and np.shape(leaf)[1:] == (4,)
+
+    parts = leaves_with_paths(sample) if roles else ()
+    return {path: roles[path] for path, leaf in parts if lasts(roles.get(path), leaf)}
+
+
+def _as_declared(roles: Roles, path: Path, leaf: Any) -> Any:
+    """Other libraries return boxes as lists, which may be empty, and their classes as floats."""
+    if isinstance(role := roles.get(path), BoxRole) and np.shape(leaf)[1:] in ((), (4,)):
+        return np.asarray(leaf, np.float32).reshape(-1, 4)
+    if role is Role.BOX_CLASSES and np.ndim(leaf) == 1:
+        return convert(np.asarray(leaf), np.dtype(np.int32))
+    return leaf
 
 
 def _own_copy(value: Any) -> Any:

@@ -9,8 +9,9 @@ from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError
 from keras_stream.loader import strata
 from keras_stream.loader.loader import Loader
-from keras_stream.order import splits
+from keras_stream.order import by_time, splits
 from keras_stream.order.samplers import FIXED_ORDER, as_array, derive_key, shuffled_range
+from keras_stream.source import Overlapping
 
 
 def _criteria(
@@ -22,6 +23,21 @@ def _criteria(
         None if groups is None else strata.per_sample(loader, "groups", groups),
         check_integer("seed", seed, 0),
     )
+
+
+def _windows(loader: Loader, stratify: Any, groups: Any) -> Overlapping | None:
+    """The source, if its samples share rows."""
+    source, *sides = (own.source for own in loader.pipeline.all())
+    if any(isinstance(side, Overlapping) for side in sides):
+        raise ArgumentError(
+            "Windows share rows, so they are split by time, which joined sequences do not have. "
+            "Split each sequence first, and join the parts."
+        )
+    if not isinstance(source, Overlapping):
+        return None
+    if groups is None and not isinstance(stratify, bool | None):
+        raise ArgumentError("Windows are split by time, so `stratify` needs `groups`.")
+    return source
 
 
 def split(
@@ -36,6 +52,8 @@ def split(
     """The samples for training, and those for validation."""
     check_flag("shuffle", shuffle)
     indices, gap = as_array(loader.samples), check_integer("gap", gap, 0)
+    if (windows := _windows(loader, stratify, groups)) and groups is None:
+        return by_time.split(windows, indices, fraction, gap)
     if not shuffle and groups is None and isinstance(stratify, bool | None):
         start = len(indices) - splits.validation_size(len(indices), fraction)
         if start <= gap:
@@ -49,6 +67,8 @@ def split(
             "for `stratify` do not go with it."
         )
     chosen = splits.choose_validation(fraction, *_criteria(loader, stratify, groups, seed))
+    if windows:
+        by_time.check_apart(windows, indices, chosen)
     return indices[~chosen], indices[chosen]
 
 
@@ -56,7 +76,11 @@ def folds(
     loader: Loader, count: int, stratify: Any, groups: Any, seed: int
 ) -> list[tuple[Array, Array]]:
     indices, count = as_array(loader.samples), check_integer("count", count, 2)
+    if (windows := _windows(loader, stratify, groups)) and groups is None:
+        return by_time.folds(windows, indices, count)
     fold_of = splits.choose_folds(count, *_criteria(loader, stratify, groups, seed))
+    if windows:
+        by_time.check_apart(windows, indices, fold_of)
     return [(indices[fold_of != fold], indices[fold_of == fold]) for fold in range(count)]
 
 

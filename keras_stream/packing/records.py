@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.trees import leaves_with_paths
+from keras_stream.data.boxes.dataset import has_annotations
 from keras_stream.data.datasets import MASK_FEATURE, RATE_FEATURE, Dataset
 from keras_stream.data.detect import find_splits, open_folder, open_rows
 from keras_stream.data.tfrecord.source import RecordSource
@@ -22,7 +23,7 @@ from keras_stream.source import Decodes, Labelled, Role, Source, X, Y
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path, check_folder
 
-_FEATURE_OF = {Role.IMAGE: "image", Role.AUDIO: "audio", Role.MASK: MASK_FEATURE}
+_FEATURE_OF: dict[object, str] = {Role.IMAGE: "image", Role.AUDIO: "audio", Role.MASK: MASK_FEATURE}
 
 
 @dataclasses.dataclass
@@ -127,10 +128,11 @@ def _open(path: str, skip: bool, storage_options: Any) -> Dataset:
         for fault in rows.faults.values():
             raise DataError(f"{fault.problem} To pack the other columns, pass a sequence of them.")
         return rows
-    check_folder(storage_for(path, storage_options), path)
+    if not has_annotations(path, storage_options):
+        check_folder(storage_for(path, storage_options), path)
     check_not_split(path, storage_options)
     if (files := open_folder(path, skip, storage_options=storage_options)) is None:
-        raise ArgumentError(f"{path!r} holds no images, audio or array files to pack.")
+        raise ArgumentError(f"{path!r} holds no images, audio, video, text or array files to pack.")
     return files
 
 

@@ -6,7 +6,6 @@ import io
 import itertools
 import math
 import os
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,12 +15,13 @@ from keras_stream._util.checks import check_integer, check_kind, printable
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, Fix, StorageError
 from keras_stream.loader.loader import Loader
-from keras_stream.preview.cells import PANEL_COLOUR, Cell, class_colour, make_cell
-from keras_stream.source import Y, class_names_by_path
+from keras_stream.preview.cells import Cell, make_cell
+from keras_stream.preview.panels import PANEL_COLOUR, class_colour
+from keras_stream.source import class_names_by_path, class_path
 
 _GAP, _LINE, _SEAM = 10, 16, 2
 _USUAL_WIDTH = 1100
-_MOST_IN_LEGEND = 40
+_MOST_IN_LEGEND, _MOST_LABEL_LINES = 40, 4
 _BLACK, _GREY, _RED = (20, 20, 20), (105, 108, 115), (190, 30, 30)
 
 
@@ -87,10 +87,13 @@ def _font() -> tuple[Any, int]:
     return ImageFont.load_default(12), 0x80
 
 
+def _drawable(text: str) -> str:
+    """Escapes tell names apart; the boxes drawn for missing letters do not."""
+    return "".join(c if ord(c) < _font()[1] else ascii(c)[1:-1] for c in printable(text))
+
+
 def _fitted(text: str, width: int, keep_end: bool = False) -> str:
-    font, limit = _font()
-    # Escapes tell names apart; the boxes drawn for missing letters do not.
-    text = "".join(c if ord(c) < limit else ascii(c)[1:-1] for c in printable(text))
+    font, text = _font()[0], _drawable(text)
     shown, length = text, min(len(text), width // 2)
     while length and font.getlength(shown) > width:
         length -= 1
@@ -104,21 +107,37 @@ def _captions(keys: list[str]) -> list[str]:
     return [key[max(shared.rfind("/"), shared.rfind(os.sep)) + 1 :] for key in keys]
 
 
+def _wrapped(text: str, width: int, most: int) -> list[str]:
+    """Lines that break between words where they can. The last has what is left."""
+    lines = [""]
+    for word in _drawable(text).split():
+        longer = f"{lines[-1]} {word}".lstrip()
+        if lines[-1] and len(lines) < most and _font()[0].getlength(longer) > width:
+            lines.append(word)
+        else:
+            lines[-1] = longer
+    return [_fitted(line, width) for line in lines if line]
+
+
+def _label_lines(cell: Cell, width: int) -> list[str]:
+    """Those under the pictures."""
+    return _wrapped(cell.label, width, _MOST_LABEL_LINES) if cell.panels else []
+
+
 def _draw_cell(
     sheet: Image.Image, cell: Cell, caption: str, left: int, top: int, width: int, side: int
 ) -> None:
-    draw, font = ImageDraw.Draw(sheet), _font()[0]
+    draw, font, below = ImageDraw.Draw(sheet), _font()[0], top + side + 2
     for at, panel in enumerate(cell.panels):
         sheet.paste(panel, (left + at * (side + _SEAM), top))
     colour = _RED if cell.failed else _BLACK
-    if cell.panels:
-        draw.text((left, top + side + 2), _fitted(cell.label, width), colour, font)
-    else:
+    if not cell.panels:
         draw.rectangle((left, top, left + width - 1, top + side - 1), PANEL_COLOUR)
-        lines = textwrap.wrap(printable(cell.label), max(1, width // 7 - 1))
-        for row, line in enumerate(lines[: (side - 4) // _LINE]):
-            draw.text((left + 4, top + 4 + row * _LINE), _fitted(line, width - 8), colour, font)
-    below = top + side + 2 + _LINE * bool(cell.panels and cell.label)
+        for row, line in enumerate(_wrapped(cell.label, width - 8, (side - 4) // _LINE)):
+            draw.text((left + 4, top + 4 + row * _LINE), line, colour, font)
+    for line in _label_lines(cell, width):
+        draw.text((left, below), line, colour, font)
+        below += _LINE
     draw.text((left, below), _fitted(caption, width, keep_end=True), _GREY, font)
 
 
@@ -127,7 +146,7 @@ def _legend(
 ) -> list[tuple[int, int, int, str]]:
     """The class number, left edge, row and text of each entry."""
     entries, left, row = [], _GAP, 0
-    for number in sorted({n for cell in cells for n in cell.mask_classes})[:_MOST_IN_LEGEND]:
+    for number in sorted({n for cell in cells for n in cell.classes})[:_MOST_IN_LEGEND]:
         name = names[number] if names and 0 <= number < len(names) else f"class {number}"
         text = _fitted(name, width - 2 * _GAP - _LINE)
         needed = _LINE + int(_font()[0].getlength(text)) + _GAP
@@ -146,7 +165,8 @@ def lay_out(
         fewest_rows = math.ceil(len(cells) / max(1, _USUAL_WIDTH // (width + _GAP)))
         columns = math.ceil(len(cells) / fewest_rows)
     columns = min(columns, len(cells))
-    across, down = width + _GAP, side + 2 * _LINE + _GAP
+    lines = max(1, *(len(_label_lines(cell, width)) for cell in cells))
+    across, down = width + _GAP, side + (lines + 1) * _LINE + _GAP
     right, bottom = _GAP + columns * across, _GAP + math.ceil(len(cells) / columns) * down
     legend = _legend(cells, class_names, right)
     extra = (legend[-1][2] + 1) * _LINE + _GAP if legend else 0
@@ -193,4 +213,4 @@ def draw(
                 cells.append(make_cell(sample, key, names, roles, size))
     if not cells:
         raise ArgumentError("There is nothing to preview: the sequence has no batches.")
-    return lay_out(cells, columns, size, names.get(Y))
+    return lay_out(cells, columns, size, names.get(class_path(loader.source)))

@@ -1,92 +1,23 @@
 """One sample to the small pictures and the words that show it."""
 
-import colorsys
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 
-from keras_stream._util.trees import Array, Path, leaves_with_paths
+from keras_stream._util.checks import counted
+from keras_stream._util.trees import Array, Path, leaves_with_paths, spread
+from keras_stream.data.boxes.corners import to_corners
 from keras_stream.loader.steps import Roles
-from keras_stream.source import Role, Sample
-
-PANEL_COLOUR = (240, 241, 244)
-_INK = (31, 104, 184)
-_MASK_OPACITY = 0.5
-_USUAL_VOID = 255
-
-
-def class_colour(number: int) -> tuple[int, int, int]:
-    """The same in every picture. Golden-ratio steps keep neighbouring numbers far apart."""
-    if number < 0 or number == _USUAL_VOID:
-        return 255, 255, 255
-    red, green, blue = colorsys.hsv_to_rgb((number - 1) * 0.618034 % 1, 0.9, 1)
-    return int(red * 255), int(green * 255), int(blue * 255)
-
-
-def _as_bytes(pixels: Array) -> Array:
-    if pixels.dtype == np.uint8:
-        return pixels
-    values = pixels.astype(np.float64)
-    finite = values[np.isfinite(values)]
-    low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
-    # The usual ranges are kept, so that a change of brightness shows. Others are stretched.
-    if low >= 0 and high <= 1:
-        low, high = 0, 1
-    elif low >= 0 and 32 < high <= 255:
-        low, high = 0, 255
-    scaled = np.nan_to_num((values - low) / (high - low or 1), posinf=1, neginf=0)
-    return np.asarray(np.rint(scaled * 255), np.uint8)
-
-
-def image_panel(pixels: Array, mask: Array | None, side: int) -> Image.Image:
-    """`pixels` is (height, width, channels). Class 0 of `mask` is left clear."""
-    transparent = pixels.shape[2] == 4 and pixels.dtype == np.uint8
-    bands = [0, 1, 2, 3] if transparent else [0, 1, 2] if pixels.shape[2] > 2 else [0, 0, 0]
-    image = Image.fromarray(np.ascontiguousarray(_as_bytes(pixels[..., bands])))
-    scale = side / max(image.size)
-    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
-    image = image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BOX)
-    if transparent:
-        image = Image.alpha_composite(Image.new("RGBA", size, PANEL_COLOUR), image).convert("RGB")
-    if mask is not None:
-        rows, columns = (
-            ((np.arange(new) + 0.5) * old / new).astype(int)
-            for new, old in zip(size[::-1], mask.shape, strict=True)
-        )
-        small, blended = mask[np.ix_(rows, columns)], np.array(image, np.float32)
-        for number in np.unique(small[small != 0]).tolist():
-            inside = small == number
-            blended[inside] += _MASK_OPACITY * (class_colour(number) - blended[inside])
-        image = Image.fromarray(blended.astype(np.uint8))
-    panel = Image.new("RGB", (side, side), PANEL_COLOUR)
-    panel.paste(image, ((side - size[0]) // 2, (side - size[1]) // 2))
-    return panel
-
-
-def wave_panel(samples: Array, side: int) -> Image.Image:
-    """`samples` is (time, channels); each channel gets a lane, scaled to the common peak."""
-    panel = Image.new("RGB", (side, side), PANEL_COLOUR)
-    draw = ImageDraw.Draw(panel)
-    values = np.nan_to_num(samples.astype(np.float64), posinf=0, neginf=0)
-    values /= np.abs(values).max() or 1
-    lane = side / values.shape[1]
-    starts = np.unique(np.arange(side) * len(values) // side)
-    across = np.linspace(0, side - 1, len(starts)).repeat(2).tolist()
-    for number, channel in enumerate(values.T):
-        middle = (number + 0.5) * lane
-        draw.line([(0, middle), (side, middle)], fill=(200, 203, 210))
-        # The extremes of each column, because taking every n-th value would lose peaks.
-        extremes = np.stack([f.reduceat(channel, starts) for f in (np.minimum, np.maximum)], 1)
-        heights = (middle - extremes.ravel() * lane * 0.45).tolist()
-        draw.line(list(zip(across, heights, strict=True)), fill=_INK)
-    return panel
-
+from keras_stream.preview.panels import draw_boxes, image_panel, series_panel, wave_panel
+from keras_stream.source import BoxRole, Role, Sample
 
 _SHORTEST_WAVE = 16
 _LONGEST_BYTES = 32
-_MOST_PANELS = 4
+_MOST_SPELLED = 8
+_MOST_PANELS, _FRAMES_SHOWN = 4, 3
 _MOST_MASK_CLASSES = 64
 
 
@@ -97,7 +28,7 @@ class Cell:
     panels: list[Image.Image]
     label: str
     key: str
-    mask_classes: set[int] = dataclasses.field(default_factory=set)
+    classes: set[int] = dataclasses.field(default_factory=set)
     failed: bool = False
 
 
@@ -153,9 +84,18 @@ def _spell(value: Array, names: Sequence[str] | None) -> str:
         if flat.size == len(names) and flat.min() >= 0 and abs(flat.sum() - 1) < 1e-3:  # Mixed.
             shares = [at for at in np.argsort(-flat)[:3].tolist() if flat[at] >= 0.005]
             return ", ".join(f"{flat[at]:.0%} {names[at]}" for at in shares)
-    items = flat[:8].tolist()
+    items = flat[:_MOST_SPELLED].tolist()
     text = " ".join(f"{item:.4g}" if isinstance(item, float) else str(item) for item in items)
-    return text + " ..." * (flat.size > 8)
+    return text + " ..." * (flat.size > _MOST_SPELLED)
+
+
+def _boxes(sample: Sample, roles: Roles, size: Any) -> tuple[Array, Array] | None:
+    """The corners and classes of those that are no padding."""
+    parts = {roles.get(path): leaf for path, leaf in leaves_with_paths(sample)}
+    role = next((it for it in parts if isinstance(it, BoxRole)), None)
+    if role is None or (classes := parts.get(Role.BOX_CLASSES)) is None:
+        return None
+    return to_corners(parts[role], role, size)[classes >= 0], classes[classes >= 0]
 
 
 def make_cell(
@@ -164,19 +104,26 @@ def make_cell(
     images: list[Array] = []
     waves: list[Array] = []
     words: list[str] = []
+    series: list[Array] = []
     mask = None
     for path, leaf in leaves_with_paths(sample[:2]):
         value = np.asarray(leaf, object if isinstance(leaf, bytes) else None)
         is_target = path[0] == 1
         role = roles.get(path, Role.UNKNOWN)
-        if role is Role.PRESENCE:
+        if role in (Role.PRESENCE, Role.BOX_CLASSES) or isinstance(role, BoxRole):
+            continue
+        if role is Role.IMAGE and value.ndim == 4 and len(value):
+            images += list(value[spread(len(value), _FRAMES_SHOWN)])
+            continue
+        if role is Role.SERIES and len(value) > 1:
+            series.append(value)
             continue
         image, wave = _as_image(value), _as_wave(value)
         if role in (Role.IMAGE, Role.MASK) and value.ndim == 3:
             image = value
         elif role is Role.AUDIO:
             image, wave = None, value.reshape(len(value), -1)
-        elif role in (Role.CLASS, Role.NUMBERS, Role.TOKENS):
+        elif role in (Role.CLASS, Role.NUMBERS, Role.TOKENS, Role.SERIES):
             image = wave = None
         elif image is not None and is_target and min(image.shape[:2]) <= 4:
             image = None
@@ -201,5 +148,10 @@ def make_cell(
         for at, image in enumerate(images[:_MOST_PANELS])
     ]
     panels += [wave_panel(wave, side) for wave in waves[: _MOST_PANELS - len(panels)]]
+    panels += [series_panel(it, side) for it in series[: _MOST_PANELS - len(panels)]]
     classes = set() if mask is None else set(np.unique(mask).tolist()) - {0}
+    if images and (boxes := _boxes(sample, roles, images[0].shape[:2])):
+        draw_boxes(panels[0], images[0].shape[:2], *boxes)
+        words.insert(0, counted(len(boxes[1]), "box", "boxes"))
+        classes |= set(boxes[1].tolist())
     return Cell(panels, " | ".join(words), key, classes)

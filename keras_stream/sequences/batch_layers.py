@@ -8,10 +8,12 @@ import keras
 import numpy as np
 
 from keras_stream._util.trees import Array, Path, leaves_with_paths, map_with_paths, spell_path
+from keras_stream.data.boxes.corners import clipped, extent, from_corners, to_corners
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_stream.loader.batch_steps import BatchStep
 from keras_stream.loader.options import Options
-from keras_stream.source import Part, Role, Sample, Source
+from keras_stream.loader.steps import Roles
+from keras_stream.source import BoxRole, Part, Role, Sample, Source
 
 # A layer's seeds are set for each batch, and TensorFlow reads on threads of its own.
 _seeding = threading.RLock()
@@ -82,10 +84,11 @@ class LayerStep(BatchStep):
         parts[path] = self._call(x.astype(np.float32, copy=False) if x.ndim == 4 else x, rng)
         if x.ndim == 4 and parts[path].shape[1:3] != x.shape[1:3]:
             for other, leaf in parts.items():
-                if source.parts.get(other, Part()).role is Role.MASK and other[0]:
+                role = source.parts.get(other, Part()).role
+                if (role is Role.MASK or isinstance(role, BoxRole)) and other[0]:
                     raise DataError(
                         f"{type(self.function).__name__} resizes the images, but cannot "
-                        f"resize the masks, {leaf.shape[1:3]}. Call it in the model."
+                        f"resize the masks or boxes, {leaf.shape[1:3]}. Call it in the model."
                     )
 
     def _transform(
@@ -98,6 +101,10 @@ class LayerStep(BatchStep):
                 f"{name} needs images of shape (batch, height, width, channels), but "
                 f"{spell_path(image)} has shape {pixels.shape}."
             )
+        roles = {path: source.parts.get(path, Part()).role for path in parts}
+        if any(isinstance(role, BoxRole) for role in roles.values()):
+            self._transform_with_boxes(parts, image, roles, rng)
+            return
         others = {path: leaf for path, leaf in parts.items() if path != image}
         targets = {
             path: leaf
@@ -134,6 +141,40 @@ class LayerStep(BatchStep):
         if rows:
             parts.update(_apart(results["labels"], rows, 1))
 
+    def _transform_with_boxes(
+        self, parts: dict[Path, Array], image: Path, roles: Roles, rng: np.random.Generator
+    ) -> None:
+        """The layer gets corners in pixels, the one format that all of Keras's layers get right."""
+        layer: Any = self.function
+        own, role = next((p, it) for p, it in roles.items() if isinstance(it, BoxRole))
+        beside = next(path for path, it in roles.items() if it is Role.BOX_CLASSES)
+        refusal = f"{type(layer).__name__} cannot move boxes. Use another layer."
+        if self.mixes_labels:
+            raise ArgumentError(refusal)
+        order = (0, 3, 1, 2) if layer.data_format == "channels_first" else (0, 1, 2, 3)
+        pixels, classes = parts[image], parts[beside]
+        size: Any = pixels.shape[1:3]
+        one_more = ((0, 0), (0, not classes.shape[1]))  # No layer takes a batch without boxes.
+        corners = np.pad(to_corners(parts[own], role, size), (*one_more, (0, 0)))
+        classes = np.pad(classes, one_more, constant_values=-1)
+        data = {
+            "images": pixels.transpose(order).astype(np.float32, copy=False),
+            "bounding_boxes": {"boxes": corners.astype(np.float32), "labels": classes},
+        }
+        try:
+            results = self._call(data, rng, bounding_box_format="xyxy")
+        except NotImplementedError:
+            raise ArgumentError(refusal) from None
+        parts[image] = results["images"].transpose(np.argsort(order))
+        size, found = parts[image].shape[1:3], results["bounding_boxes"]
+        corners, kept = clipped(found["boxes"], extent(size))
+        kept &= found["labels"] >= 0
+        first = np.argsort(~kept, axis=1, kind="stable")
+        boxes = np.where(kept[..., None], from_corners(corners, role, size), 0)
+        parts[own] = np.take_along_axis(boxes, first[..., None], 1)
+        classes = np.where(kept, found["labels"], -1).astype(classes.dtype)
+        parts[beside] = np.take_along_axis(classes, first, 1)
+
     def _check(self, pixels: Array, targets: dict[Path, Array], rows: dict[Path, Array]) -> None:
         name = type(self.function).__name__
         if targets and isinstance(self.function, keras.layers.MixUp):
@@ -152,12 +193,17 @@ class LayerStep(BatchStep):
                     f"floats. Found {leaf.dtype} {leaf.shape}. Convert it in `batch_transform`."
                 )
 
-    def _call(self, data: Any, rng: np.random.Generator) -> Any:
+    def _call(self, data: Any, rng: np.random.Generator, **settings: Any) -> Any:
+        """`settings` hold for this call only, also in the layers within it."""
         layer: Any = self.function
+        within = [it for it in (layer, *vars(layer).values()) if isinstance(it, keras.Layer)]
         seeds = [it for it in layer.variables if it.name == "seed_generator_state"]
         with _seeding:
             before = list(map(keras.ops.convert_to_numpy, seeds))
+            kept = [(it, n, getattr(it, n)) for it in within for n in settings if hasattr(it, n)]
             try:
+                for it, name, _ in kept:
+                    setattr(it, name, settings[name])
                 for seed, value in zip(seeds, before, strict=True):
                     seed.assign(np.array([rng.integers(1 << 30), 0], value.dtype))
                 tensors = keras.tree.map_structure(_as_tensor, data)
@@ -165,9 +211,15 @@ class LayerStep(BatchStep):
             finally:
                 for seed, value in zip(seeds, before, strict=True):  # A model may have it too.
                     seed.assign(value)
+                for setting in kept:
+                    setattr(*setting)
 
 
 def _as_tensor(array: Array) -> Any:
+    if array.dtype.hasobject:  # Only TensorFlow has tensors of text, and such layers run on it.
+        import tensorflow as tf
+
+        return tf.constant(array, tf.string)
     is_wide = array.dtype.kind == "u" and array.itemsize > 1  # PyTorch has no sums for these.
     return keras.ops.convert_to_tensor(np.ascontiguousarray(array, np.float32 if is_wide else None))
 

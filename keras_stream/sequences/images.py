@@ -23,7 +23,12 @@ from keras_stream.sequences.stream import StreamSequence
 from keras_stream.storage.listing import Listing
 from keras_stream.storage.paths import PathTable
 
-_USUAL_SIZE = (256, 256)
+
+class UsualSize(tuple[int, int]):
+    """A default, which gives way to `shorter_side`."""
+
+
+_USUAL_SIZE = UsualSize((256, 256))
 
 
 def take_image_options(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -35,7 +40,7 @@ def take_image_options(keywords: dict[str, Any]) -> dict[str, Any]:
 def split_image_options(owner: object, keywords: dict[str, Any]) -> dict[str, Any]:
     """Take the image options, and check the others before any slow listing."""
     taken = take_image_options(keywords)
-    if taken.get("shorter_side") is not None and taken.get("image_size") is _USUAL_SIZE:
+    if taken.get("shorter_side") is not None and isinstance(taken.get("image_size"), UsualSize):
         taken["image_size"] = None
     checked_options(owner, keywords, *IMAGE_OPTION_NAMES)
     return taken
@@ -140,8 +145,9 @@ class ImageListSequence(ListSequence):
             arrays of tokens, or the paths of target images. A dict of such lists makes `y` a dict.
         image_size: `(height, width)`, or `None` to keep the stored size.
         target_options: For target images, the image options that differ from the inputs'.
-        **options: The list options below, the image options of `ImageFolderSequence`, and the
-            options of `StreamSequence`.
+        **options: The list options below, the image options of `ImageFolderSequence`, the text
+            options of `TextFolderSequence` for labels such as captions, and the options of
+            `StreamSequence`.
 
     List options:
         label_mode: `"auto"` gives class numbers for names and integers, and float32 for other

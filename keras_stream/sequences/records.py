@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.trees import Array
+from keras_stream.data.text.records import TokenizedRecords
+from keras_stream.data.text.tokens import TextOptions
 from keras_stream.data.tfrecord.index import DEFAULT_INFLATE_LIMIT
 from keras_stream.data.tfrecord.selection import Selection
 from keras_stream.data.tfrecord.shard_set import ShardSet
@@ -48,7 +50,8 @@ class TFRecordSequence(StreamSequence):
         storage_options: Passed to fsspec, for URLs.
         verbose: Show progress while indexing, and while reading labels or lengths.
         **options: The options of `StreamSequence`. For encoded images, also `image_size` (by
-            default the stored size) and the other image options of `ImageFolderSequence`.
+            default the stored size) and the other image options of `ImageFolderSequence`. For
+            text, the text options of `TextFolderSequence`.
 
     Example:
 
@@ -76,7 +79,7 @@ class TFRecordSequence(StreamSequence):
         verbose: bool = True,
         **options: Any,
     ) -> None:
-        image_options = split_image_options(self, options)
+        text, image_options = TextOptions.take(options), split_image_options(self, options)
         checked = checked_options(self, options)
         opened = ShardSet(
             files,
@@ -94,7 +97,10 @@ class TFRecordSequence(StreamSequence):
         selection = Selection(
             x, y, features, sample_weight, default, cast, lengths, masks, checked.pad_value
         )
-        source = self._make_source(opened, selection, image_options)
+        if text.tokenizer is None:
+            source = self._make_source(opened, selection, image_options)
+        else:
+            source = TokenizedRecords(opened, selection, image_options, text)
         source.verbose = verbose
         super().__init__(source, **options)
         self._ks_loader.columns = functools.partial(

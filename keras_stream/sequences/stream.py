@@ -196,7 +196,7 @@ class StreamSequence(Views):
     ) -> Preview:
         """Draw the first samples of the next pass, as the model will get them, and use none up.
 
-        The grid shows images, masks over their images, or waveforms, with labels and keys. A
+        The grid shows images with their masks or boxes, frames, waveforms, series or text. A
         notebook shows the result inline. Samples are read in the calling process. It shows what
         `batch_augment` does, but not what a subclass does in `__getitem__`.
 

@@ -106,7 +106,8 @@ class Views(LoaderDataset):
         """Return disjoint training and validation views; the second is `ordered()`.
 
         The split depends only on the samples' keys, labels and groups and on this `seed`, so a
-        later script gets the same one, also after the data has moved.
+        later script gets the same one, also after the data has moved. The windows of a
+        `WindowSequence` are split by time, or by `groups`, so that no row is on both sides.
 
         Args:
             validation_fraction: The share of samples for validation, rounded down.

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import itertools
 import os
 import threading
 from collections import Counter, deque
@@ -28,7 +29,7 @@ from keras_stream.workers.process_pool import ProcessPool
 _DEATHS_TO_BAN = 3
 _MOST_UNTRACED_DEATHS = 10
 # Less than this is scanned sooner than worker processes start.
-_WORTH_WORKERS = 16 << 20
+_WORTH_WORKERS, _TASKS_WORTH_WORKERS = 16 << 20, 4
 
 _exiting = threading.Event()
 atexit.register(_exiting.set)
@@ -113,6 +114,18 @@ class Supervisor:
 
 def _call(function: Callable[[Any], Any], item: Any, workspace: Workspace) -> Any:
     return function(item)
+
+
+def map_in_parallel(
+    function: Callable[[Any], Any], tasks: Iterable[Any], workers: int | str, processes: bool
+) -> Iterator[Any]:
+    """Like `map`. A few tasks are done sooner than worker processes start."""
+    tasks = iter(tasks)
+    first = list(itertools.islice(tasks, _TASKS_WORTH_WORKERS))
+    count = workers if len(first) == _TASKS_WORTH_WORKERS else 0
+    handler = functools.partial(_call, function)
+    with contextlib.closing(Supervisor(handler, count, processes)) as pool:
+        yield from pool.map(itertools.chain(first, tasks))
 
 
 def index_in_parallel(

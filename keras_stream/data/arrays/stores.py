@@ -1,5 +1,6 @@
 """Rows of an array, wherever it lives: in memory, in a plain file, or in chunks."""
 
+import itertools
 import math
 import mmap
 import os
@@ -227,6 +228,8 @@ class ChunkedStore(Store):
 
     def _copy(self, indices: Array, out: Array) -> None:
         kept, size = self._kept, self._run
+        if size == 1 and self._copy_slices(indices, out):
+            return
         rows_by_run = defaultdict(list)
         for row, run in enumerate((indices // size).tolist()):
             rows_by_run[run].append(row)
@@ -240,6 +243,16 @@ class ChunkedStore(Store):
             else:
                 at = rows[0] if len(rows) == 1 else np.array(rows)  # A number is far quicker.
                 out[at] = self._rows_of(run, size, kept)[indices[at] - run * size]
+
+    def _copy_slices(self, indices: Array, out: Array) -> bool:
+        """Where the rows come in even steps, as in windows, each stretch takes one read."""
+        steps = np.diff(indices.astype(np.int64))
+        if not len(steps) or (step := int(steps[0])) < 1:
+            return False
+        bounds = [0, *(np.flatnonzero(steps != step) + 1).tolist(), len(indices)]
+        for start, end in itertools.pairwise(bounds):
+            out[start:end] = self._dataset()[int(indices[start]) : int(indices[end - 1]) + 1 : step]
+        return True
 
     def _rows_of(self, run: int, size: int, kept: OrderedDict[int, Array]) -> Array:
         with _lock:

@@ -16,7 +16,7 @@ from keras_stream.source import Part, Reading, Role, X
 
 AUDIO_OPTION_NAMES = tuple(field.name for field in dataclasses.fields(AudioOptions))
 RANDOM_WINDOWS = "Random windows are read anew each time; only `ordered()` views are cached."
-_WINDOW_STREAM = 1
+WINDOW_STREAM = 1
 
 
 def _check_channel_axis(clip: Clip, options: AudioOptions, name: str) -> None:
@@ -121,7 +121,7 @@ class AudioReader:
         self, file: BinaryIO, index: int, reading: Reading, name: Callable[[], str]
     ) -> Array:
         def draw(last: int) -> int:
-            return int(reading.rng(index, _WINDOW_STREAM).integers(last + 1))
+            return int(reading.rng(index, WINDOW_STREAM).integers(last + 1))
 
         self._check(clip := open_clip(file), "this file")
         window = draw if self.is_random(reading) else None

@@ -59,6 +59,12 @@ class Geometry(NamedTuple):
     orientation: int = 1
     """A turn or flip, as the EXIF orientation that it undoes."""
 
+    @property
+    def result(self) -> tuple[int, int]:
+        """The height and width that it ends with."""
+        rows, columns = self.size or (self.window[2:] if self.window else self.source)
+        return (columns, rows) if self.orientation > 4 else (rows, columns)
+
     def apply(
         self, image: Array, interpolation: str = "nearest", antialias: bool = False, fill: Any = 0
     ) -> Array:

@@ -45,8 +45,10 @@ def from_text(column: Any, want: Want, spelling: Spelling) -> tuple[Cells, str]:
             else ""
         )
         return Cells(form, values.to_pylist(), np.array(values.is_null())), doubt
-    has_ids = pc.any(pc.match_substring_regex(present, r"^[-+]?0[\dxX]")).as_py()
-    if form.dtype != "bool" and spelling.decimal != "," and not has_ids:
+    # Arrow would read ids as numbers, and a point between thousands as the decimal mark.
+    unusual = r"^[-+]?0[\dxX]" + r"|^[-+]?\d{1,3}\.\d{3}$" * (spelling.delimiter == ";")
+    is_usual = not pc.any(pc.match_substring_regex(present, unusual)).as_py()
+    if form.dtype != "bool" and spelling.decimal != "," and is_usual:
         with contextlib.suppress(pa.ArrowInvalid):
             numbers = present.cast("float64" if "float" in form.dtype else "int64")
             values = numbers.fill_null(0).to_numpy()

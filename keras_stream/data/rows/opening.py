@@ -6,7 +6,7 @@ import os
 import re
 import urllib.parse
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from keras_stream._util.checks import extra, some_of
@@ -191,13 +191,17 @@ def _in_folder(storage: Storage, folder: str, formats: list[str]) -> list[str]:
             f"{some_of(storage.names_in(folder))}."
         )
     paths, others = found[kinds[0]], [found[it][0] for it in kinds[1:] if it != JSON]
-    if examples := _splits(paths) or [paths[0], *others] * bool(others):
+    refuse_splits(folder, paths, [paths[0], *others] * bool(others))
+    return paths
+
+
+def refuse_splits(folder: str, paths: list[str], unlike: Sequence[str] = ()) -> None:
+    if examples := _splits(paths) or unlike:
         raise ArgumentError(
             f"{folder!r} holds parts of different splits or tables, such as {some_of(examples)}. "
             "Name one, with a pattern if it has several files, or pass a list of files to read "
             "them together."
         )
-    return paths
 
 
 def _saved_files(storage: Storage, folder: str) -> list[str]:

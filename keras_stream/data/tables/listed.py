@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.checks import check_choice, check_class_names, some_of
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import Array, Path
 from keras_stream.data.labels import Labels, Outputs
 from keras_stream.data.tables.cells import GROUPS, plain_cells, saved_group
 from keras_stream.data.tables.file_lists import Found, as_files, find_files
@@ -17,6 +17,8 @@ from keras_stream.data.tables.label_columns import CLASS_MODES, LabelReader
 from keras_stream.data.tables.numbers import is_number, number_column
 from keras_stream.data.tables.other_columns import TableFiles, TableOrigin, input_values
 from keras_stream.data.tables.table import Column, listed
+from keras_stream.data.text.tokens import TextOptions, Tokens
+from keras_stream.data.text.transcripts import Transcripts
 from keras_stream.errors import ArgumentError, DataError, warn
 from keras_stream.source import Y
 from keras_stream.storage.listing import FileKind
@@ -47,6 +49,7 @@ class ListOptions:
     storage_options: dict[str, Any] | None = None
     allow_missing: bool = False
     pad_value: Any = None
+    text: TextOptions = dataclasses.field(default_factory=TextOptions)
     output: str | None = dataclasses.field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -89,7 +92,7 @@ class ListOptions:
 
     @classmethod
     def take(cls, keywords: dict[str, Any]) -> "ListOptions":
-        shared = cls.shared(keywords)
+        shared = {**cls.shared(keywords), "text": TextOptions.take(keywords)}
         names = [
             field.name
             for field in dataclasses.fields(cls)
@@ -110,15 +113,18 @@ class ListOptions:
             raise ArgumentError(
                 f"A dict of labels needs a name for each output. Found {some_of(outputs)}."
             )
+        tokens = self._tokens(list(outputs) or ["y"] * (labels is not None))
         found = self._find(as_files(paths, "paths"), kind)
         count, gone = len(found.paths), found.no_samples
         missing = (found.missing - np.searchsorted(gone, found.missing)).astype(int).tolist()
         if outputs and self.label_mode:
-            each = {name: self._for_output(name) for name in outputs}
-            by_name = {n: it._labels(outputs[n], found, missing, None) for n, it in each.items()}
+            by_name = {
+                name: self._for_output(name)._labels(it, found, missing, None, tokens.get(name))
+                for name, it in outputs.items()
+            }
             read: Any = Outputs({name: it for name, it in by_name.items() if it is not None})
         else:
-            read = self._labels(labels, found, missing, kind if targets else None)
+            read = self._labels(labels, found, missing, kind if targets else None, tokens.get("y"))
 
         def kept(column: Column, rows: list[int]) -> Column:
             """Rows without a file, such as a header, must not spoil a column."""
@@ -134,10 +140,25 @@ class ListOptions:
         origin = dataclasses.replace(paths.origin, no_samples=gone)
         return Listed(found.table(), read, weights, inputs, origin)
 
-    def _labels(self, labels: Any, found: Found, missing: list[int], kind: FileKind | None) -> Any:
+    def _tokens(self, outputs: list[str]) -> dict[str, Tokens]:
+        if outputs[1:] and not isinstance(self.text.tokenizer, Mapping | None):
+            raise ArgumentError(
+                f"Say which outputs are text, as in `tokenizer={{{outputs[0]!r}: tokenizer}}`."
+            )
+        return self.text.by_name([], outputs)
+
+    @property
+    def _path(self) -> Path:
+        return Y if self.output is None else (1, self.output)
+
+    def _labels(
+        self, labels: Any, found: Found, missing: list[int], kind: Any, tokens: Tokens | None
+    ) -> Any:
         """`Labels`, or the files of this `kind` that they name."""
         column = self._in_class_order(labels if self.label_mode else None, len(found.paths))
         column = column and column.without(found.no_samples)
+        if column and tokens:
+            return Transcripts.of(column, tokens.placed(self._path, "", self.pad_value))
         if column and kind and self._names_files(column.without(missing), kind):
             return self._find(column, kind).table()
         if not (column and (strays := self._strays(column, missing))):
@@ -156,7 +177,7 @@ class ListOptions:
         return self._reader(column).read()
 
     def _reader(self, column: Column) -> LabelReader:
-        mode, path = str(self.label_mode), Y if self.output is None else (1, self.output)
+        mode, path = str(self.label_mode), self._path
         return LabelReader(
             column, mode, self.class_names, self.label_separator, self.pad_value, path
         )

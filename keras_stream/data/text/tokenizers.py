@@ -1,8 +1,10 @@
 """Whatever a user passes as `tokenizer`, as one function from text to ids."""
 
+import array
 import copy
 import functools
 import importlib
+import itertools
 import string
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +13,7 @@ import numpy as np
 
 from keras_stream._util.dtypes import convert
 from keras_stream._util.trees import Array
-from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
+from keras_stream.errors import ArgumentError, ArgumentTypeError
 
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _STANDARDS = {
@@ -63,13 +65,13 @@ class Tokenizer:
         if isinstance(result, Mapping) and "input_ids" in result:
             result = result["input_ids"]
         ids = getattr(result, "ids", result)
-        if type(ids) is list:
-            ids = ids[: self.limit]
         try:
-            array = np.asarray(ids.cpu() if hasattr(ids, "cpu") else ids)
-            if array.ndim == 1 and (array.dtype.kind in "iu" or not array.size):
-                return convert(array[: self.limit], _INT32)
-        except (ValueError, DataError):
+            if type(ids) is list:  # This takes only integers that fit, and is the quickest.
+                return np.frombuffer(array.array("i", ids[: self.limit]), _INT32)
+            values = np.asarray(ids.cpu() if hasattr(ids, "cpu") else ids)
+            if values.ndim == 1 and (values.dtype.kind in "iu" or not values.size):
+                return convert(values[: self.limit], _INT32)
+        except (ValueError, TypeError, OverflowError):
             pass
         raise ArgumentError(
             f"`tokenizer` must return a flat list of integers that fit int32. For {text[:60]!r} "
@@ -117,5 +119,5 @@ class _Vectorizer:
     def __call__(self, text: str) -> list[int]:
         plain, find = text.encode().translate(*self._standard), self._ids.get
         if self._split == "whitespace":
-            return [find(word, 1) for word in plain.split()]
+            return list(map(find, plain.split(), itertools.repeat(1)))
         return [find(letter.encode(), 1) for letter in plain.decode()]

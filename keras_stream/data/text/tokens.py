@@ -2,17 +2,17 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_stream._util.checks import check_flag, check_integer, some_of
 from keras_stream._util.digest import digest_of
-from keras_stream._util.trees import Array, Path, Tree
+from keras_stream._util.trees import Path, Tree, pad_and_stack
 from keras_stream.data.text.tokenizers import Tokenizer
 from keras_stream.errors import ArgumentError
-from keras_stream.source import Part, Role
+from keras_stream.source import Allocate, Part, Role
 
 IDS, MASK = "token_ids", "padding_mask"
 
@@ -24,6 +24,8 @@ class TextOptions:
     tokenizer: Any = None
     sequence_length: int | None = None
     padding_mask: bool = False
+    has_buckets: bool = False
+    """With them, `sequence_length` only cuts the inputs, and they decide the padding."""
 
     def __post_init__(self) -> None:
         check_flag("padding_mask", self.padding_mask)
@@ -34,7 +36,8 @@ class TextOptions:
 
     @classmethod
     def take(cls, keywords: dict[str, Any]) -> "TextOptions":
-        return cls(**{name: keywords.pop(name) for name in TEXT_OPTION_NAMES if name in keywords})
+        taken = {name: keywords.pop(name) for name in TEXT_OPTION_NAMES if name in keywords}
+        return cls(**taken, has_buckets=keywords.get("buckets") is not None)
 
     def by_name(self, inputs: Sequence[Any], labels: Sequence[Any]) -> dict[Any, "Tokens"]:
         """Given the names of the texts. One tokenizer is for those in x, or else those in y."""
@@ -50,7 +53,7 @@ class TextOptions:
         return {name: Tokens(it, self) for name, it in chosen.items()}
 
 
-TEXT_OPTION_NAMES = tuple(field.name for field in dataclasses.fields(TextOptions))
+TEXT_OPTION_NAMES = ("tokenizer", "sequence_length", "padding_mask")
 
 
 class Tokens:
@@ -58,14 +61,16 @@ class Tokens:
 
     def __init__(self, tokenizer: Any, options: TextOptions) -> None:
         self._tokenizer = Tokenizer(tokenizer, options.sequence_length)
-        self._has_mask = options.padding_mask
+        self._has_mask, self._has_buckets = options.padding_mask, options.has_buckets
+        self._fill: Any = 0
         self.length, self.stays_here = self._tokenizer.limit, self._tokenizer.stays_here
         self.parts: dict[Path, Part] = {}
 
     def placed(self, path: Path, name: str, pad_option: Any) -> "Tokens":
         placed, own = copy.copy(self), (*path, IDS) if self._has_mask else path
         usual = None if path[0] else self._tokenizer.pad_id
-        part = Part(Role.TOKENS, () if self.length else (0,), True, None, usual, name=name)
+        placed.length = None if self._has_buckets and not path[0] else self.length
+        part = Part(Role.TOKENS, () if placed.length else (0,), True, None, usual, name=name)
         placed._fill = part.fill([pad_option], own, np.dtype(np.int32))
         placed.parts = {own: part}
         if self._has_mask:
@@ -76,17 +81,20 @@ class Tokens:
         """What the user chose, and the code that makes the ids."""
         return (self.length, self._has_mask, int(self._fill)), digest_of(self._tokenizer)
 
-    def ids(self, text: str) -> Array:
-        return self._tokenizer(text)
+    def count(self, text: str) -> int:
+        return len(self._tokenizer(text))
 
     def __call__(self, text: str) -> Tree:
-        return self.of_ids(self._tokenizer(text))
-
-    def of_ids(self, ids: Array) -> Tree:
-        count = len(ids)
+        count = len(ids := self._tokenizer(text))
         if self.length and count < self.length:
             ids, own = np.full(self.length, self._fill, np.int32), ids
             ids[:count] = own
         return {IDS: ids, MASK: np.arange(len(ids)) < count} if self._has_mask else ids
 
-    _fill: Any = 0
+    def stacked(self, texts: Iterable[str], allocate: Allocate = np.empty) -> Tree:
+        rows = list(map(self._tokenizer, texts))
+        counts = np.array(list(map(len, rows)))
+        ids = pad_and_stack(rows, (self.length or int(counts.max()),), self._fill, allocate)
+        return (
+            {IDS: ids, MASK: np.arange(ids.shape[1]) < counts[:, None]} if self._has_mask else ids
+        )

@@ -278,13 +278,16 @@ class RecordSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cache
                     file = files.get(id(part)) or bytes(part)
                     return self.readers[name].decode(file, reading.notices, lambda: self.key(index))
 
-                values[name] = self.decoders[name].decode(example, usual.get(name), image)
+                values[name] = self._value(name, example, usual.get(name), image)
         except DataError as error:
             raise self._placed(error, index) from None
         for key, name in self._lengths.items():
             if name in values:
-                values[key] = np.array(len(values[name]), np.int32)
+                values[key] = np.array(len(leaves(values[name])[0]), np.int32)
         return values
+
+    def _value(self, name: str, example: Example, usual: Shape | None, image: Any) -> Tree:
+        return self.decoders[name].decode(example, usual, image)
 
     def _placed(self, error: DataError, index: int) -> DataError:
         return DataError(f"{self.shards.place(index)}: {error.problem}.", *error.fixes)
@@ -332,7 +335,7 @@ class RecordSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cache
         for row, index in enumerate(indices.tolist()):
             with contextlib.suppress(DataError):
                 value = self.begin(index, [name]).finish(Reading())[name]
-                found[row] = value if what == "labels" else len(value)
+                found[row] = value if what == "labels" else len(leaves(value)[0])
         return found
 
     @property

@@ -1,0 +1,1 @@
+"""Images with the boxes of the objects in them."""

@@ -1,0 +1,115 @@
+"""COCO's JSON files."""
+
+import json
+import os
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.checks import some_of
+from keras_stream._util.contents import stand_in
+from keras_stream.data.boxes.annotations import Annotations
+from keras_stream.errors import DataError
+from keras_stream.storage.copies import Copies, Facts
+from keras_stream.storage.local import Storage
+
+# Polygons are most of a file, and parsing their numbers would be most of the time and memory.
+_POLYGONS = re.compile(rb'"segmentation"\s*:\s*\[[][\s\d.,eE+-]*\]')
+_ARRAYS = ("corners", "classes", "starts", "sizes")
+_WORTH_KEEPING = 4 << 20
+
+
+def read(storage: Storage, path: str) -> tuple[list[str], Annotations]:
+    """The file name of each image, in the file's order, and the boxes."""
+
+    def parse() -> Facts:
+        content = storage.read(path)
+        if what := stand_in(content):
+            raise DataError(f"{path!r} is {what}.")
+        try:
+            content = _POLYGONS.sub(b'"":0', content)
+            return _facts(json.loads(content, object_hook=_slim))
+        except DataError as error:
+            raise error.within(f"{path!r} ") from None
+        except json.JSONDecodeError as error:
+            raise DataError(f"{path!r} is cut short or is no JSON ({error.msg}).") from None
+        except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            raise DataError(
+                f"{path!r} is no COCO file of boxes ({error!r:.200}). It needs `images` with `id` "
+                "and `file_name`, `categories` with `id` and `name`, and `annotations` with "
+                "`image_id`, `category_id` and a `bbox` of four numbers."
+            ) from None
+
+    stamp = storage.stamp(path)
+    is_large = stamp[0] > _WORTH_KEEPING
+    facts = Copies(storage.identify(path), stamp).facts("coco", parse) if is_large else parse()
+    corners, classes, starts, sizes = map(facts.__getitem__, _ARRAYS)
+    return facts["files"], Annotations(corners, classes, starts, sizes, facts["names"])
+
+
+def image_folders(path: str) -> list[str]:
+    """Where tools put the images of such a file, as steps from its folder."""
+    stem = os.path.splitext(os.path.basename(path))[0]
+    splits = dict.fromkeys([stem.rpartition("_")[2], stem])
+    named = [f"{above}{it}" for above in ("../", "../images/", "", "images/") for it in splits]
+    return [*named, "", "images", "data", "../images", ".."]
+
+
+def _slim(record: dict[str, Any]) -> Any:
+    if "image_id" in record and "bbox" in record:
+        is_crowd = record.get("iscrowd") not in (0, "0", None)
+        return record["image_id"], record["category_id"], record["bbox"], is_crowd
+    return record
+
+
+def _places(ids: list[Any], what: str) -> dict[Any, int]:
+    if twice := [it for it, count in Counter(ids).items() if count > 1]:
+        raise DataError(f"has several {what} with the ids {some_of(twice)}. Give each its own.")
+    return {it: at for at, it in enumerate(ids)}
+
+
+def _numbered(ids: list[Any], places: dict[Any, int], what: str) -> Any:
+    if unknown := set(ids) - places.keys():
+        raise DataError(f"has annotations for {what} that it does not list: {some_of(unknown)}.")
+    return np.fromiter(map(places.__getitem__, ids), np.int32, len(ids))
+
+
+def _classes(categories: list[Any], used: set[Any]) -> tuple[list[Any], list[str]]:
+    """The ids and names, without the heading that Roboflow adds as category 0."""
+    headings = {it.get("supercategory") for it in categories if it["id"] != 0}
+    kept = [it for it in categories if it["id"] != 0 or 0 in used or it["name"] not in headings]
+    kept.sort(key=lambda it: it["id"])
+    counts = Counter(it["name"] for it in kept)
+    names = [str(it["name"]) + f" ({it['id']})" * (counts[it["name"]] > 1) for it in kept]
+    return [it["id"] for it in kept], names
+
+
+def _facts(data: Any) -> Facts:
+    images, listed = data["images"], data.get("annotations") or []
+    if not images:
+        raise DataError("lists no images.")
+    if odd := [it for it in listed if type(it) is not tuple or len(it[2]) != 4]:
+        raise DataError(f"has annotations without a `bbox` of four numbers: {odd[0]!r:.200}.")
+    objects = [it for it in listed if not it[3]]
+    image_ids, category_ids, boxes = ([it[at] for it in objects] for at in range(3))
+    ids, names = _classes(data["categories"], {it[1] for it in listed})
+    owners = _numbered(image_ids, _places([it["id"] for it in images], "images"), "images")
+    order = owners.argsort(kind="stable")
+    corners = np.array(boxes, np.float64).reshape(-1, 4)[order]
+    corners[:, 2:] += corners[:, :2]
+    sizes = [(it.get("height") or 0, it.get("width") or 0) for it in images]
+    return {
+        "files": [str(it.get("file_name") or _in_url(it["coco_url"])) for it in images],
+        "names": names,
+        "corners": corners.astype(np.float32),
+        "classes": _numbered(category_ids, _places(ids, "categories"), "categories")[order],
+        "starts": owners[order].searchsorted(np.arange(len(images) + 1)),
+        "sizes": np.array(sizes, np.float64).astype(np.int32),
+    }
+
+
+def _in_url(url: str) -> str:
+    """LVIS names its images only so."""
+    return "/".join(url.split("/")[-2:])

@@ -1,0 +1,65 @@
+"""Boxes as their left, top, right and bottom in pixels, and Keras's other ways to write them."""
+
+import numpy as np
+
+from keras_stream._util.trees import Array
+from keras_stream.data.images.geometry import Geometry
+from keras_stream.source import BoxRole
+
+Size = tuple[int, int]
+_SWAPPED = [1, 0, 3, 2]
+# A box that is cut to less than this many pixels is what rounding has left of one at the edge.
+_THINNEST = 1e-3
+
+
+def extent(size: Size) -> Array:
+    """The right or bottom edge, for each of a box's four numbers."""
+    return np.array([size[1], size[0]] * 2, np.float64)
+
+
+def to_corners(boxes: Array, role: BoxRole, size: Size) -> Array:
+    name, corners = role.value, np.array(boxes, np.float64)
+    if "yx" in name.replace("xyxy", ""):
+        corners = corners[..., _SWAPPED]
+    if "center" in name:
+        corners[..., :2] -= corners[..., 2:] / 2
+    if "w" in name:
+        corners[..., 2:] += corners[..., :2]
+    return corners * extent(size) if "rel" in name else corners
+
+
+def from_corners(corners: Array, role: BoxRole, size: Size) -> Array:
+    name = role.value
+    boxes = corners / extent(size) if "rel" in name else corners.astype(np.float64)
+    if "w" in name:
+        boxes[..., 2:] -= boxes[..., :2]
+    if "center" in name:
+        boxes[..., :2] += boxes[..., 2:] / 2
+    return (boxes[..., _SWAPPED] if "yx" in name.replace("xyxy", "") else boxes).astype(np.float32)
+
+
+def clipped(corners: Array, edges: Array) -> tuple[Array, Array]:
+    """The boxes within these edges, and whether anything is left of each."""
+    corners = np.minimum(np.maximum(corners, 0), edges)
+    sides = corners[..., 2:] - corners[..., :2]
+    return corners, np.minimum(sides[..., 0], sides[..., 1]) > _THINNEST
+
+
+def moved(corners: Array, geometry: Geometry) -> tuple[Array, Array]:
+    """Where a geometry takes boxes, and whether anything is left of each."""
+    window, placed, size = geometry.window, geometry.placed, geometry.source
+    if window is not None:
+        corners, size = corners - extent(window[:2]), window[2:]
+    corners, kept = clipped(corners, edges := extent(size))
+    if geometry.size is not None:
+        corners, size = (
+            corners * extent(placed[2:] if placed else geometry.size) / edges,
+            geometry.size,
+        )
+        corners = corners + extent(placed[:2]) if placed else corners
+    if (turn := geometry.orientation) > 4:
+        corners, size = corners[:, _SWAPPED], size[::-1]
+    for axis, is_flipped in enumerate((turn in (2, 3, 6, 7), turn in (3, 4, 7, 8))):
+        if is_flipped:
+            corners[:, axis::2] = size[1 - axis] - corners[:, axis::2][:, ::-1]
+    return corners, kept

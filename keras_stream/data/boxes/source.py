@@ -1,0 +1,255 @@
+"""One image with its boxes per sample."""
+
+import abc
+import dataclasses
+import functools
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import xxhash
+
+from keras_stream._util.checks import check_choice, check_class_names, check_integer, check_kind
+from keras_stream._util.digest import digest_of
+from keras_stream._util.trees import Array, Tree
+from keras_stream.data.boxes import opening, records
+from keras_stream.data.boxes.annotations import Annotations, overhanging, reach_outside
+from keras_stream.data.boxes.corners import Size, extent, from_corners, moved
+from keras_stream.data.images.formats import describe
+from keras_stream.data.images.geometry import Geometry
+from keras_stream.data.images.kernel import Job
+from keras_stream.data.images.options import ImageOptions
+from keras_stream.data.images.source import ImageSource
+from keras_stream.data.images.together import BegunImages
+from keras_stream.data.tfrecord.selection import Selection
+from keras_stream.data.tfrecord.shard_set import ShardSet
+from keras_stream.data.tfrecord.source import RecordSource
+from keras_stream.errors import ArgumentError, DataError
+from keras_stream.source import (
+    Allocate,
+    Axes,
+    BoxRole,
+    Cached,
+    CacheSpace,
+    Decodes,
+    Finishes,
+    Labelled,
+    ParallelMap,
+    Part,
+    Reading,
+    Role,
+    Sample,
+)
+from keras_stream.storage.choice import storage_for
+from keras_stream.storage.listing import as_patterns
+
+BOXES, CLASSES = (1, "boxes"), (1, "labels")
+USUAL_SIZE = (640, 640)
+_UNDONE = {6: 8, 8: 6}
+
+
+@dataclasses.dataclass
+class BoxOptions:
+    """See `DetectionSequence` for what each one means."""
+
+    images: Any = None
+    bounding_box_format: str = "xyxy"
+    max_boxes: int | None = None
+    subset: str | None = None
+    class_names: Any = None
+    storage_options: Any = None
+    verbose: bool = True
+    tolerant: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("bounding_box_format", self.bounding_box_format, [it.value for it in BoxRole])
+        check_kind("subset", self.subset, str | None, 'a name such as "val"')
+        self.class_names = check_class_names(self.class_names)
+        if self.max_boxes is not None:
+            self.max_boxes = check_integer("max_boxes", self.max_boxes, 1, "None")
+
+
+class Detection(Labelled, Cached, Decodes, Finishes):
+    """Adds boxes to the source of images that follows it among the bases."""
+
+    reader: Any
+    kind: str
+
+    def annotate(self, kind: str, found: Annotations, options: BoxOptions) -> Self:
+        if options.class_names:
+            found.renumber(options.class_names)
+        found.check(self.key, options.max_boxes, options.tolerant)
+        self.kind, self.annotations, self.class_names = kind, found, found.class_names
+        self._role, self._most = BoxRole(options.bounding_box_format), options.max_boxes
+        self.room = self._most or max(1, int(found.counts.max()))
+        return self._declared()
+
+    def _declared(self) -> Self:
+        self.fixed_shapes = self.pads = self.has_plain = False
+        self.parts = {
+            **self.parts,
+            BOXES: Part(self._role, (0,), True, pad_value=0),
+            CLASSES: Part(Role.BOX_CLASSES, (0,), True, pad_value=-1),
+        }
+        return self
+
+    def with_decoding(self, changes: Mapping[str, Any]) -> Self:
+        return super().with_decoding(changes)._declared()  # type: ignore[safe-super]
+
+    @abc.abstractmethod
+    def content(self, index: int) -> bytes:
+        """The image's file."""
+
+    def begin(self, index: int) -> BegunImages:
+        if problem := self.annotations.problems.get(index):
+            raise DataError(f"{problem}.")
+        file = self.reader.job_for(self.content(index))
+        finish = functools.partial(self._finish, index, file)
+        return BegunImages([file], finish).shaped(self.reader.options, file)
+
+    def _finish(self, index: int, file: Job | bytes, reading: Reading) -> Tree:
+        decoded, found = self.reader.decode_upright(file), self.annotations
+        small, span = decoded.pixels.shape[:2], found.span(index)
+        size = decoded.full_size or small
+        corners = self._in_pixels(index, found.corners[span], size, file, reading)
+        geometry = self.reader.options.for_size(*size).geometry(*small)
+        if small != size:
+            corners = corners * extent(small) / extent(size)
+        corners, kept = moved(corners, geometry)
+        pixels = self.reader.fit(decoded, reading.notices, lambda: self.key(index))
+        boxes = from_corners(corners[kept], self._role, geometry.result)
+        return pixels, boxes, found.classes[span][kept]
+
+    def _in_pixels(
+        self, index: int, corners: Array, size: Size, file: Job | bytes, reading: Reading
+    ) -> Array:
+        """The boxes in the image as it was decoded, which has this `size`."""
+        height, width = self.annotations.sizes[index].tolist()
+        declared = (height, width) if height > 0 and width > 0 else size
+        if self.annotations.is_relative:
+            corners = corners * extent(declared)
+        elif declared is size and (count := overhanging(corners, extent(size)).sum()):
+            key = self.key(index)
+            reading.notices[f"boxes: {key}"] = f"{reach_outside(count)} That is so in {key!r}."
+        if declared == size:
+            return corners
+        turn = describe(io.BytesIO(file.data if isinstance(file, Job) else file)).orientation
+        if turn <= 4 or declared != size[::-1]:
+            raise DataError(
+                f"its boxes are for an image of {height} x {width}, but it is {size[0]} x "
+                f"{size[1]}. If it was resized after it was labelled, scale the boxes too; if only "
+                "the declared size is wrong, correct that."
+            )
+        if self.reader.options.exif_transpose:
+            reading.notices.setdefault(
+                "turned boxes",
+                f"The boxes of {self.key(index)!r} were drawn without its EXIF rotation, and are "
+                "turned with it. For square or upside-down photos the size cannot tell that, so "
+                "pass `exif_transpose=False` if all boxes were drawn so.",
+            )
+        else:
+            turn = _UNDONE.get(turn, turn)
+        return moved(corners, Geometry(declared, orientation=turn))[0]
+
+    def assemble(self, index: int | Array, loaded: Tree) -> Sample:
+        return loaded[0], {BOXES[1]: loaded[1], CLASSES[1]: loaded[2]}, None
+
+    def finishing(self) -> object:
+        return self._role, self._most
+
+    def finish(self, batch: Sample, allocate: Allocate) -> Sample:
+        """All batches get one shape. A function may have made other targets of the boxes."""
+        x, y, weight = batch
+        boxes, classes = (
+            y.get(it[1], ()) if isinstance(y, dict) else () for it in (BOXES, CLASSES)
+        )
+        if np.ndim(classes) != 2 or np.shape(boxes) != (*np.shape(classes), 4):
+            return batch
+        boxes, classes = np.asarray(boxes), np.asarray(classes)
+        if classes.shape[1] > (self._most or np.inf):
+            raise ArgumentError(
+                f"A function has made {classes.shape[1]} boxes for one image, more than "
+                f"`max_boxes={self._most}`. Raise that."
+            )
+        padded = {}
+        for name, values, fill in ((BOXES[1], boxes, 0), (CLASSES[1], classes, -1)):
+            shape = (len(values), max(self.room, values.shape[1]), *values.shape[2:])
+            padded[name] = room = allocate(shape, values.dtype)
+            room[:, : values.shape[1]], room[:, values.shape[1] :] = values, fill
+        return x, y | padded, weight
+
+    def finished_axes(self, axes: Axes) -> Axes:
+        return {path: own for path, own in axes.items() if path not in (BOXES, CLASSES)}
+
+    def cache_space(self) -> CacheSpace:
+        space: CacheSpace = super().cache_space()  # type: ignore[safe-super, assignment]
+        return space._replace(settings=(space.settings, self._role.value, self.kind))
+
+    def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
+        found = self.annotations
+
+        def with_boxes(index: int, key: bytes | None) -> bytes | None:
+            if key is None or index in found.problems:
+                return None
+            span = found.span(index)
+            parts = found.corners[span], found.classes[span], found.sizes[index]
+            return b"%b %d" % (
+                key,
+                xxhash.xxh3_64_intdigest(b"".join(map(np.ndarray.tobytes, parts))),
+            )
+
+        keys = super().cache_keys(indices, reading)  # type: ignore[safe-super]
+        return list(map(with_boxes, indices.tolist(), keys))
+
+    def signature(self) -> object:
+        found = self.annotations
+        return super().signature(), digest_of((found.corners, found.classes, found.starts))
+
+
+class DetectionFiles(Detection, ImageSource):
+    """The images are files."""
+
+    def content(self, index: int) -> bytes:
+        return self.paths.read(index)
+
+
+class DetectionRecords(Detection, RecordSource):  # type: ignore[misc]
+    """The images are in records."""
+
+    @property
+    def reader(self) -> Any:
+        return self.readers[records.IMAGE]
+
+    def content(self, index: int) -> bytes:
+        if not (parts := self.example(index).features.get(records.IMAGE, (0, ()))[1]):
+            raise DataError(f"it has no {records.IMAGE!r}.")
+        return bytes(parts[0])
+
+    def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> None:
+        return None
+
+
+def open_detection(
+    annotations: Any, options: BoxOptions, decoding: dict[str, Any], run: ParallelMap
+) -> Detection:
+    first, *others = paths = as_patterns(annotations, "annotations")
+    storage = storage_for(first, options.storage_options, [str(options.images)])
+    kind, path = opening.kind_of(storage, first)
+    names, tolerant, verbose = options.class_names, options.tolerant, options.verbose
+    if kind != opening.RECORDS:
+        if others:
+            raise ArgumentError("Make a sequence of each set, and join them with `ks.concat`.")
+        how = options.images, options.subset, names, tolerant, verbose, options.storage_options
+        files, found = opening.Opener(storage, path, *how).open(kind)
+        return DetectionFiles(files, ImageOptions(**decoding)).annotate(kind, found, options)
+    if options.images is not None or options.subset is not None:
+        raise ArgumentError("Records hold their images, so they take no `images` and no `subset`.")
+    opened = ShardSet(paths, run, tolerate_damage=tolerant, storage_options=options.storage_options)
+    return of_records(opened, options, decoding)
+
+
+def of_records(opened: ShardSet, options: BoxOptions, decoding: dict[str, Any]) -> Detection:
+    found = records.read(opened, options.class_names, options.verbose)
+    source = DetectionRecords(opened, Selection(records.IMAGE), decoding)
+    return source.annotate(opening.RECORDS, found, options)

@@ -1,0 +1,89 @@
+"""YOLO's sets: a description, and a text file of boxes for each image."""
+
+import os
+import re
+from typing import Any, NamedTuple
+
+from keras_stream._util.checks import some_of
+from keras_stream.data.boxes.annotations import Objects
+from keras_stream.errors import ArgumentError, DataError
+
+NAME_FILES = ("classes.txt", "obj.names", "../classes.txt", "../obj.names")
+_SUBSETS = ("train", "val", "valid", "validation", "test")
+_IMAGES = re.compile(r"(.*(?:^|[/\\]))(?:images|JPEGImages)([/\\].*)", re.DOTALL)
+_MOST_CLASSES = 1 << 20
+
+
+class Description(NamedTuple):
+    """What Ultralytics's YAML file or Darknet's `obj.data` says."""
+
+    places: list[str]
+    """The folders of images of one subset, or the files that list them."""
+    root: str
+    names: list[str] | str | None
+    """Or the file that lists them."""
+    has_keypoints: bool
+
+
+def describe(content: bytes, path: str, subset: str) -> Description:
+    import yaml
+
+    try:
+        text = content.decode("utf-8-sig")
+        if path.lower().endswith(".data"):
+            facts: Any = dict(re.findall(r"^\s*(\w+)\s*=\s*(.*?)\s*$", text, re.MULTILINE))
+        else:  # This loader makes only text, so that a class may be called "no" or "007".
+            facts = yaml.load(text, yaml.BaseLoader)
+        names = facts.get("names")
+        if isinstance(names, dict):
+            numbered = {int(number): name for number, name in names.items()}
+            count = min(max(numbered) + 1, _MOST_CLASSES)
+            names = [numbered.get(number, str(number)) for number in range(count)]
+        known = {it: facts[it] for it in _SUBSETS if facts.get(it)}
+        texts = [*(names or ()), *(it for own in known.values() for it in own)]
+        if not all(isinstance(it, str) for it in texts):
+            raise ValueError("the names and paths must be plain lists")
+    except (yaml.YAMLError, ValueError, AttributeError, RecursionError) as error:
+        raise DataError(
+            f"{path!r} describes no YOLO set ({' '.join(str(error).split())})."
+        ) from None
+    alike = (it for it in known if it[:3] == subset[:3] and subset in _SUBSETS)
+    if not (places := known.get(next(alike, ""))):
+        raise ArgumentError(f"{path!r} has no subset {subset!r}. It has {some_of(known)}.")
+    places = [places] if isinstance(places, str) else places
+    return Description(places, str(facts.get("path") or ""), names, "kpt_shape" in facts)
+
+
+def label_files(image: str) -> list[str]:
+    """Where the boxes of an image may be: in "labels" in place of "images", or beside it."""
+    stem = os.path.splitext(image)[0]
+    found = _IMAGES.fullmatch(stem)
+    return [f"{found[1]}labels{found[2]}.txt", f"{stem}.txt"] if found else [f"{stem}.txt"]
+
+
+def parse(content: bytes, path: str, class_count: int | None, has_keypoints: bool) -> Objects:
+    corners, classes, number = [], [], 0
+    try:
+        for number, line in enumerate(content.decode("utf-8-sig").splitlines(), 1):  # noqa: B007
+            if not line.strip():
+                continue
+            kind, *values = map(float, line.split()[: 5 if has_keypoints else None])
+            if not (kind.is_integer() and 0 <= kind < (class_count or _MOST_CLASSES)):
+                raise ValueError(f"{kind:g} is not the number of one of the classes")
+            corners.append(_corners(values))
+            classes.append(int(kind))
+    except ValueError as error:
+        return Objects(problem=f"line {max(number, 1)} of {path!r} is no YOLO box ({error})")
+    return Objects((0, 0), corners, classes)
+
+
+def _corners(values: list[float]) -> tuple[float, ...]:
+    if len(values) < 4 or len(values) % 2:
+        raise ValueError("expected a class and 4 numbers, or a class and the points of a polygon")
+    if max(values) >= 2:
+        raise ValueError(f"expected shares of the image from 0 to 1, found {max(values):g}")
+    if len(values) > 4:
+        across, down = values[::2], values[1::2]
+        return min(across), min(down), max(across), max(down)
+    x, y, width, height = values
+    return x - width / 2, y - height / 2, x + width / 2, y + height / 2

@@ -1,0 +1,137 @@
+"""Opens the data, targets, series and times of windows, from arrays or from a table."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.checks import some_of
+from keras_stream._util.trees import Array, leaves
+from keras_stream.data.arrays.source import ArraySource
+from keras_stream.data.rows.cells import Want
+from keras_stream.data.rows.opening import is_hub_dataset, open_table
+from keras_stream.data.rows.scan import check_columns
+from keras_stream.data.rows.selection import Selection, columns_in
+from keras_stream.data.rows.source import RowSource, column_of
+from keras_stream.data.rows.store import columns_of, forms_of
+from keras_stream.data.series.runs import Runs, per_row
+from keras_stream.data.series.source import ROW, WindowOptions, WindowSource
+from keras_stream.errors import ArgumentError, Fix, KerasStreamError
+from keras_stream.source import LoadsBatches
+
+
+def _is_table(data: Any) -> bool:
+    first = data[0] if isinstance(data, list) and data else data
+    if isinstance(first, str | os.PathLike):
+        return not os.fspath(first).lower().rstrip("/").endswith((".npy", ".npz", ".h5", ".zarr"))
+    return hasattr(data, "columns") or is_hub_dataset(data)
+
+
+def _are_names(value: Any) -> bool:
+    names = leaves(tuple(value) if isinstance(value, list) else value)
+    return bool(names) and all(
+        _are_names(it) if isinstance(it, list) else isinstance(it, str) and it[-4:] != ".npy"
+        for it in names
+    )
+
+
+def _of_arrays(name: str, arrays: Any) -> ArraySource:
+    try:
+        # A list of rows is one array here, as in Keras.
+        return ArraySource(np.asarray(arrays) if type(arrays) is list else arrays, None, None)
+    except KerasStreamError as error:
+        error.problem = error.problem.replace("`x", f"`{name}")
+        raise error.within("") from None
+    except ValueError:
+        raise ArgumentError(f"The rows of `{name}` differ in shape.") from None
+
+
+@dataclasses.dataclass
+class Windows:
+    """See `WindowSequence` for what each one means."""
+
+    options: WindowOptions
+    series: Any = None
+    times: Any = None
+    max_gap: Any = None
+    table: dict[str, Any] = dataclasses.field(default_factory=dict)
+    csv: dict[str, Any] = dataclasses.field(default_factory=dict)
+    storage_options: Any = None
+    tolerant: bool = False
+    verbose: bool = False
+
+    def open(self, data: Any, targets: Any) -> WindowSource:
+        horizon = self.options.horizon
+        rows: LoadsBatches
+        if is_table := _is_table(data):
+            rows = self._open_table(data, targets)
+        elif given := [name for name, it in (self.table | self.csv).items() if it is not None]:
+            raise ArgumentError(f"{some_of(given)} apply to a table, but `data` is none.")
+        else:
+            rows = _of_arrays("data", data)
+        own: LoadsBatches | None = rows if horizon else None
+        if is_table and _are_names(targets):
+            if horizon is None:
+                raise ArgumentError(
+                    "`targets` names columns, so it must be said from which rows.",
+                    Fix("horizon", "1", "for the row after the window"),
+                    Fix("horizon", "[0]", "for its last row"),
+                )
+            own = self._columns(targets)
+        elif targets is not None:
+            own = _of_arrays("targets", targets)
+        is_aligned = horizon or self.series is not None or self.times is not None
+        if own and is_aligned and len(own) != len(rows):
+            raise ArgumentError(
+                "With `horizon`, `series` or `times`, `targets` needs one value for each of the "
+                f"{len(rows):,} rows, and no shift. Found {len(own):,}."
+            )
+        series, times = (self._per_row(it, len(rows), is_table) for it in ("series", "times"))
+        runs = Runs(*self.options.bounds(len(rows)), series, times, self.max_gap)
+        return WindowSource(rows, own, self.options, runs)
+
+    def _open_table(self, data: Any, targets: Any) -> RowSource:
+        columns = self.table.get("columns")
+        beside = [it for it in (self.series, self.times) if isinstance(it, str)]
+        given = [
+            it
+            for it in (columns, _are_names(targets) and targets)
+            if it is not None and it is not False
+        ]
+        named = [*(name for it in given for name in columns_in(Selection(it).tree)), *beside]
+        self._table = open_table(data, self.storage_options, named=named, **self.csv)
+        if columns is None:
+            columns = [it for it in columns_of(self._table) if it not in beside]
+        for name in ("default", "cast"):
+            if isinstance(value := self.table.get(name), Mapping):
+                own = {ROW, *(columns if isinstance(columns, Mapping) else ())}
+                check_columns(self._table, dict.fromkeys(value.keys() - own, Want()))
+        return self._columns(columns)
+
+    def _columns(self, names: Any) -> RowSource:
+        """A list of columns is one row."""
+        x = names if isinstance(names, Mapping) else {ROW: names}
+        used = {*columns_in(Selection(x).tree), *x}
+        chosen = {
+            name: it for name, it in self.table.items() if name != "columns" and it is not None
+        }
+        for name, value in chosen.items():
+            if isinstance(value, Mapping):
+                chosen[name] = {it: own for it, own in value.items() if it in used}
+            elif name == "cast":
+                chosen[name] = dict.fromkeys(x, value)
+        source = RowSource(self._table, Selection(x, **chosen), {}, self.tolerant, self.verbose)
+        if not source.fixed_shapes or source.has_work:
+            raise ArgumentError(f"Windows need columns of numbers, but {names!r:.200} has others.")
+        return source
+
+    def _per_row(self, name: str, count: int, is_table: bool) -> Array | None:
+        if (given := getattr(self, name)) is None:
+            return None
+        if not (is_table and isinstance(given, str)):
+            return per_row(name, given, count)
+        form = forms_of(self._table, {given: Want()})[given]
+        values = column_of(self._table, None, self.verbose, given, tolerant=False)
+        return values.astype(f"datetime64[{form.unit}]") if form.unit else values

@@ -1,0 +1,126 @@
+"""Finds the stretches of rows that a window may lie in: one series each, with no gap in time."""
+
+import datetime
+import warnings
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.checks import is_real
+from keras_stream._util.trees import Array
+from keras_stream.errors import ArgumentError, DataError, Fix
+
+# Months differ by a tenth, and clocks jitter; one missing row doubles the step.
+_USUAL_STEPS_IN_A_GAP = 1.5
+
+
+def per_row(name: str, values: Any, count: int) -> Array:
+    if getattr(getattr(values, "dtype", None), "tz", None):  # From pandas, in a time zone.
+        values = getattr(values, "dt", values).tz_convert(None)
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        array = np.empty(0)
+    if array.shape != (count,):
+        raise ArgumentError(
+            f"`{name}` needs one value for each of the {count:,} rows, or the name of a table's "
+            f"column. Received: {values!r:.100}."
+        )
+    return array
+
+
+def _as_times(values: Array) -> Array:
+    if values.dtype.kind in "OSUT":
+        try:
+            with warnings.catch_warnings(action="ignore"):  # It tells that it turns zones to UTC.
+                values = values.astype(str).astype("datetime64[us]")
+        except ValueError as error:
+            raise DataError(
+                f"`times` must be numbers, or dates as in 2024-01-31 13:00 ({error}). For other "
+                "spellings, parse them first, and pass the result."
+            ) from None
+    if values.dtype.kind not in "iufmM":
+        raise ArgumentError(f"`times` must be numbers or dates. Found {values.dtype}.")
+    if (missing := np.flatnonzero(values != values)).size:
+        raise DataError(f"`times` has no value in row {missing[0]:,} (counted from 0).")
+    return values
+
+
+def _longest_step(steps: Array, max_gap: Any) -> Any:
+    is_dated = steps.dtype.kind == "m"
+    if max_gap is None:
+        return np.sort(steps)[(len(steps) - 1) // 2].astype(float) * _USUAL_STEPS_IN_A_GAP
+    if is_dated and isinstance(max_gap, datetime.timedelta | np.timedelta64):
+        return np.timedelta64(max_gap) / np.ones((), steps.dtype)
+    if is_real(max_gap) and (not is_dated or max_gap == np.inf):
+        return max_gap
+    expected = "a `datetime.timedelta`" if is_dated else "a number"
+    raise ArgumentError(f"For these `times`, `max_gap` must be {expected}. Found {max_gap!r}.")
+
+
+class Runs:
+    """Its places count through the rows with each series together, which they need not be."""
+
+    def __init__(self, first: int, end: int, series: Any, times: Any, max_gap: Any) -> None:
+        if times is None and max_gap is not None:
+            raise ArgumentError("`max_gap` needs `times`.")
+        self._first, self.has_gaps = first, False
+        self._order: Array | None = None
+        self._ids: Array | None = None
+        self._times: Array | None = None
+        is_new = np.zeros(0, bool)
+        if series is not None:
+            is_new = self._group(series[first:end])
+        self._series_starts = np.r_[0, np.flatnonzero(is_new) + 1, end - first]
+        if times is not None:
+            is_new = np.zeros(end - first - 1, bool) if series is None else is_new
+            is_new = is_new | self._gaps(_as_times(times), is_new, max_gap)
+        self.starts = np.r_[0, np.flatnonzero(is_new) + 1, end - first]
+
+    def _group(self, ids: Array) -> Array:
+        """Whether each place after the first begins a series."""
+        ids = (
+            ids.astype(str) if ids.dtype.hasobject and all(ids == ids) and None not in ids else ids
+        )
+        if ids.dtype.hasobject or (ids != ids).any():
+            raise DataError("`series` has no value in some rows. Fill these in, or drop them.")
+        is_new = ids[1:] != ids[:-1]
+        heads = ids[np.r_[0, np.flatnonzero(is_new) + 1]]
+        if len(np.unique(heads)) < len(heads):
+            self._order = ids.argsort(kind="stable")
+            ids = ids[self._order]
+            is_new = ids[1:] != ids[:-1]
+        self._ids = ids[np.r_[0, np.flatnonzero(is_new) + 1]]
+        return np.asarray(is_new)
+
+    def _gaps(self, times: Array, is_new: Array, max_gap: Any) -> Array:
+        self._times = times = times[self.rows(np.arange(len(is_new) + 1))]
+        if (back := np.flatnonzero((times[1:] <= times[:-1]) & ~is_new)).size:
+            raise DataError(
+                f"`times` must rise within a series, but row {self.rows(back[:1] + 1)[0]:,} "
+                f"(counted from 0) has {times[back[0] + 1]} after {times[back[0]]}. Sort the rows "
+                "by time, and drop repeated ones.",
+                *[Fix("series", purpose="if there are several")] * (self._ids is None),
+            )
+        steps = np.diff(times)
+        longest = _longest_step(steps[~is_new], max_gap) if not is_new.all() else np.inf
+        gaps = (steps.astype(float) > longest) & ~is_new
+        self.has_gaps = bool(gaps.any())
+        return np.asarray(gaps)
+
+    def rows(self, places: Array) -> Array:
+        rows = places if self._order is None else self._order[places]
+        return rows + self._first if self._first else rows
+
+    def _series_of(self, places: Array) -> Array:
+        return self._series_starts.searchsorted(places, "right") - 1
+
+    def ids(self, places: Array) -> Array | None:
+        return None if self._ids is None else self._ids[self._series_of(places)]
+
+    def time_of(self, places: Array) -> Array:
+        """Without times, it is how far through its series each place is."""
+        if self._times is not None:
+            return self._times[places]
+        series, starts = self._series_of(places), self._series_starts
+        return np.asarray((places - starts[series]) / np.diff(starts)[series])

@@ -1,0 +1,143 @@
+"""Tokenises text once, into one file of ids in the user's cache folder."""
+
+import io
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.checks import check_integer
+from keras_stream._util.digest import digest_of
+from keras_stream._util.progress import progress_bar
+from keras_stream._util.trees import Array
+from keras_stream.data.rows.cells import TEXT, Form, Want
+from keras_stream.data.rows.conform import conform
+from keras_stream.data.rows.opening import format_by_name, open_table
+from keras_stream.data.rows.scan import check_columns
+from keras_stream.data.text.source import TEXT_FILES, check_encoding, checked, not_text
+from keras_stream.data.text.token_files import TokenFile, find_files
+from keras_stream.data.text.tokenizers import Tokenizer
+from keras_stream.errors import ArgumentError, DataError, Fix
+from keras_stream.storage.copies import Copies, Copy
+from keras_stream.storage.extent import Held
+from keras_stream.storage.local import Storage
+
+Piece = tuple[bool, str]
+"""Whether it begins a document, and its text."""
+StreamMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
+"""Like `map`, on workers."""
+
+# A tokenizer may need a hundred times the memory of its text.
+_PIECE_CHARACTERS, _TASK_CHARACTERS = 1 << 21, 1 << 19
+_LAST_BREAK = (re.compile(r"(?s).*\S\r?\n(?=\S)"), re.compile(r"(?s).*\S(?= \S)"))
+_PROBE_CHARACTERS, _PROBES = 20_000, 4
+_NO_TEXTS = (".npy", ".bin", ".gz", ".zst", ".xz", ".bz2")
+
+
+class Corpus:
+    """Each text file is a document, and so is each row of a table's `column`."""
+
+    def __init__(self, files: Any, column: Any, encoding: Any, storage_options: Any) -> None:
+        self._column, self._encoding = column, check_encoding(encoding)
+        if column is not None:
+            self._table = table = open_table(files, storage_options, named=[column])
+            check_columns(table, {column: Want()})
+            self.name, self._copies, self._version = table.name, table.copies, table.version
+            return
+        self._storage, self._paths = storage, paths = find_files(files, TEXT_FILES, storage_options)
+        if odd := [it for it in paths if format_by_name(it) or it.lower().endswith(_NO_TEXTS)]:
+            raise ArgumentError(
+                f"`tokenizer` needs text, but {odd[0]!r} is no plain text file.",
+                Fix("column", purpose="if it is a table"),
+            )
+        places = list(map(storage.identify, paths))
+        self.name, self._version = repr(paths[0]), (places, list(map(storage.stamp, paths)))
+        self._copies = Copies(places[0], self._version, among=places)
+
+    def _pieces(self) -> Iterator[Piece]:
+        if self._column is None:
+            for path in self._paths:
+                yield from _of_file(self._storage, path, self._encoding)
+            return
+        want = Want(Form(TEXT), default="")  # A null is a document with nothing in it.
+        for part in self._table.parts:
+            for _, chunk in part.chunks({self._column: want}, []):
+                with part.naming(self._column):
+                    cells = conform(chunk[self._column], want)
+                    if cells.problems:
+                        raise DataError(next(iter(cells.problems.values())).text)
+                yield from ((True, text) for text in cells.values if text)
+
+    def tokenized(self, given: Any, end_token: Any, run: StreamMap, verbose: bool) -> TokenFile:
+        tokenizer = Tokenizer(given)
+        tokenizer.limit = None
+        if end_token is not False and end_token is not None:
+            check_integer("end_token", end_token, 0, "False")
+        end = tokenizer.end_id if end_token is None else end_token
+        # No digest of code is complete, so what it makes of some text counts too.
+        probes = [text[:_PROBE_CHARACTERS] for _, text in itertools.islice(self._pieces(), _PROBES)]
+        what = digest_of(
+            (tokenizer, list(map(tokenizer, probes)), end, self._column, self._encoding)
+        )
+
+        def write(copy: Copy | io.BytesIO) -> None:
+            tasks = _tasks(self._pieces(), end)
+            with progress_bar("Tokenising", "tokens", show=verbose) as bar:
+                for ids in (map if tokenizer.stays_here else run)(_Encode(tokenizer), tasks):
+                    copy.write(ids.data)
+                    bar.update(len(ids))
+
+        if self._copies is None:
+            write(held := io.BytesIO())
+            return TokenFile(self.name, Held(held.getbuffer()), np.dtype(np.int32))
+        return TokenFile(self.name, self._copies.made(what, write), np.dtype(np.int32))
+
+
+def _of_file(storage: Storage, path: str, encoding: str) -> Iterator[Piece]:
+    """A long file is cut where a line or a word begins, which changes the fewest tokens."""
+    with storage.open(path) as file:
+        stream, rest, is_first = io.TextIOWrapper(file, encoding, newline=""), "", True
+        while True:
+            try:
+                more = checked(stream.read(_PIECE_CHARACTERS), encoding)
+            except (UnicodeError, DataError) as error:
+                cause = error if isinstance(error, DataError) else not_text(encoding, error)
+                raise cause.within(f"Could not read {path!r}: ") from None
+            if not (text := rest + more):
+                return
+            breaks = (it.match(text) for it in _LAST_BREAK if len(more) == _PIECE_CHARACTERS)
+            end = next((found.end() for found in breaks if found), len(text))
+            yield is_first, text[:end]
+            rest, is_first = text[end:], False
+
+
+def _tasks(pieces: Iterator[Piece], end: int | bool | None) -> Iterator[list[str | int]]:
+    task: list[str | int] = []
+    size = 0
+    for number, (begins, text) in enumerate(pieces):
+        if begins and number and end is None:
+            raise ArgumentError(
+                "There are several documents, and the tokenizer has no token to put between them.",
+                Fix("end_token", purpose="with its id"),
+                Fix("end_token", "False", "for none"),
+            )
+        task += (
+            [end, text] if begins and number and end is not False and end is not None else [text]
+        )
+        if (size := size + len(text)) >= _TASK_CHARACTERS:
+            yield task
+            task, size = [], 0
+    yield from [task] * bool(task)
+
+
+class _Encode:
+    """Texts and single ids, to one array."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+
+    def __call__(self, task: list[str | int]) -> Array:
+        parts = (self._tokenizer(it) if isinstance(it, str) else [it] for it in task)
+        return np.concatenate(list(parts), dtype=np.int32)

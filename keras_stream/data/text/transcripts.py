@@ -1,0 +1,54 @@
+"""Texts as the labels of listed files, such as captions and transcripts."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.trees import Array, Path
+from keras_stream.data.labels import Labels
+from keras_stream.data.tables.cells import GROUPS, plain_cells, require_filled
+from keras_stream.data.tables.table import Column
+from keras_stream.data.text.tokens import Tokens
+from keras_stream.errors import DataError
+from keras_stream.source import Part
+
+
+@dataclass
+class Transcripts(Labels):
+    """`values` has the bytes of all texts end to end, cut at `starts`."""
+
+    starts: Array = field(default_factory=lambda: np.zeros(1, np.int64))
+    tokens: Any = None
+
+    @classmethod
+    def of(cls, column: Column, tokens: Tokens) -> "Transcripts":
+        cells = [] if isinstance(column.name, list) else plain_cells(column.table, column.name)
+        if not cells or any(isinstance(cell, GROUPS) for cell in cells):
+            raise DataError("`tokenizer` needs one text for each file, but the labels are lists.")
+        require_filled(column.table, column.name, cells)
+        texts = [str(cell).encode(errors="replace") for cell in cells]
+        values, starts = np.frombuffer(b"".join(texts), np.uint8), np.cumsum([0, *map(len, texts)])
+        return cls(values, starts=starts, tokens=tokens)
+
+    @property
+    def stays_here(self) -> bool:
+        return bool(self.tokens.stays_here)
+
+    @property
+    def classes(self) -> None:
+        return None
+
+    def parts_at(self, path: Path) -> dict[Path, Part]:
+        return dict(self.tokens.parts)
+
+    def _text(self, index: int) -> str:
+        return self.values[self.starts[index] : self.starts[index + 1]].tobytes().decode()
+
+    def listed(self) -> Array:
+        return np.fromiter(map(self._text, range(len(self.starts) - 1)), object)
+
+    def encode(self, index: Any) -> Any:
+        if np.ndim(index):
+            return self.tokens.stacked(map(self._text, index))
+        return self.tokens(self._text(index))

@@ -1,0 +1,209 @@
+"""Decodes some frames of a file, and gives the same ones as a decode of all would."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from keras_stream._util.checks import extra
+from keras_stream._util.contents import stand_in
+from keras_stream._util.trees import Array
+from keras_stream.data.images.formats import check_pixel_limit
+from keras_stream.data.images.geometry import turn_upright
+from keras_stream.data.video.cuts import is_cut
+from keras_stream.errors import DataError
+
+# Others, such as playlists, would open whatever files or addresses they name.
+_CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif"
+# These store when a frame is decoded, but not when it is shown.
+_WITHOUT_STAMPS = ("avi", "asf", "mpeg")
+_TURNS = {(0, 0): (1, 5), (1, 0): (2, 6), (1, 1): (3, 7), (0, 1): (4, 8)}
+
+
+class Timeline(NamedTuple):
+    """What a pass over the packets finds. What a header declares is often wrong."""
+
+    shown: Array
+    """The time stamp of each frame, in the order in which they are shown."""
+    stamps: Array
+    """That of each packet, in the stored order; none if they cannot be trusted for seeking."""
+    keys: Array
+    """The places of the key frames among the packets."""
+
+
+Choose = Callable[[Array], Array]
+"""Gives the numbers of the wanted frames, from the seconds at which each is shown."""
+
+
+def library() -> Any:
+    return extra("av", "video", "Reading video")
+
+
+class _Astray(Exception):
+    """Seeking did not lead to the frames that the packets promised."""
+
+
+class Video:
+    """The first video stream of an open file. `fit` is applied to each upright RGB frame."""
+
+    def __init__(self, file: BinaryIO, fit: Callable[[Array], Array], max_pixels: int) -> None:
+        self._av, self._file, self._fit, self._max_pixels = library(), file, fit, max_pixels
+        self._converter, self._turn = self._av.video.reformatter.VideoReformatter(), 0
+        self._container: Any = None
+        if what := stand_in(file.read(256)):
+            raise DataError(f"the file is {what}.")
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator["Video"]:
+        try:
+            self._open()
+            yield self
+        except self._av.FFmpegError as error:
+            if isinstance(error, MemoryError):
+                raise
+            cause = "cut short" if is_cut(self._file) else "damaged, or no video that can be read"
+            problem = f"the file is {cause} ({error.strerror})."
+        else:
+            return
+        finally:
+            if self._container is not None:
+                self._container.close()
+        raise DataError(problem)  # Out here it has no cause, which would count as a disk's fault.
+
+    def _open(self) -> None:
+        if self._container is not None:
+            self._container.close()
+        self._file.seek(0)
+        allowed = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
+        self._container = self._av.open(
+            self._file, "r", container_options=allowed, metadata_errors="replace"
+        )
+        cover = self._av.stream.Disposition.attached_pic
+        streams = [it for it in self._container.streams.video if not it.disposition & cover]
+        if not streams or streams[0].codec_context is None:
+            raise DataError("the file has no video stream that can be decoded.")
+        self._stream, self.codec = streams[0], streams[0].codec_context
+        check_pixel_limit(self.codec.height, self.codec.width, 1, self._max_pixels)
+        self.codec.thread_count = 1  # Each worker has a core.
+        self.codec.options = {"err_detect": "explode"}
+
+    def _packets(self) -> Iterator[Any]:
+        return (it for it in self._container.demux(self._stream) if it.size)
+
+    def timeline(self) -> Timeline:
+        rows = [
+            (it.pts, it.dts, it.is_keyframe, it.is_discard, it.is_corrupt) for it in self._packets()
+        ]
+        place = self._file.tell()
+        if is_cut(self._file) or any(row[4] for row in rows):
+            raise DataError("the file is cut short or damaged. Copy it again.")
+        self._file.seek(place)
+        if not (keys := [at for at, row in enumerate(rows) if row[2]]):
+            raise DataError("the file has no frames, or no key frame to start from.")
+        is_guessed = self.codec.has_b_frames and self._container.format.name in _WITHOUT_STAMPS
+        is_guessed = is_guessed or any(row[0] is None for row in rows)
+        stamps = self._filled([row[1 if is_guessed else 0] for row in rows])
+        is_shown = (stamps >= stamps[keys[0]]) & ~np.array([row[3] for row in rows])
+        is_trusted = not is_guessed and len(np.unique(stamps)) == len(stamps)
+        return Timeline(
+            np.sort(stamps[is_shown]), stamps[: len(stamps) * is_trusted], np.array(keys)
+        )
+
+    def _filled(self, stamps: list[int | None]) -> Array:
+        if None not in stamps:
+            return np.array(stamps, np.int64)
+        step = 1 / ((self._stream.guessed_rate or 25) * self._stream.time_base)
+        return (np.arange(len(stamps)) * float(step)).round().astype(np.int64)
+
+    def seconds(self, shown: Array) -> Array:
+        if not len(shown):
+            raise DataError("the file has no frames.")
+        return np.asarray((shown - shown[0]) * float(self._stream.time_base))
+
+    def frames(self, timeline: Timeline, choose: Choose) -> list[Array]:
+        wanted = choose(self.seconds(timeline.shown))
+        if len(timeline.stamps):
+            with contextlib.suppress(_Astray, self._av.FFmpegError):
+                found = self._by_seeking(timeline, set(stamps := timeline.shown[wanted].tolist()))
+                return [found[stamp] for stamp in stamps]
+        found, shown = self._in_order(set(wanted.tolist()))
+        if len(shown) != len(timeline.shown):
+            wanted = choose(self.seconds(shown))
+            found = self._in_order(set(wanted.tolist()))[0]
+        return [found[number] for number in wanted.tolist()]
+
+    def _in_order(self, wanted: set[int]) -> tuple[dict[int, Array], Array]:
+        """Decode all. Gives the wanted frames by number, and the stamps of all."""
+        self._open()
+        found, stamps = {}, []
+        packets = itertools.dropwhile(lambda it: not it.is_keyframe, self._packets())
+        for number, frame in enumerate(self._decoded(packets)):
+            stamps.append(frame.pts)
+            if number in wanted:
+                found[number] = self._pixels(frame)
+        return found, np.sort(self._filled(stamps))
+
+    def _decoded(self, packets: Iterator[Any]) -> Iterator[Any]:
+        for packet in itertools.chain(packets, [None]):
+            yield from self.codec.decode(packet)
+
+    def _by_seeking(self, timeline: Timeline, wanted: set[int]) -> dict[int, Array]:
+        _, stamps, keys = timeline
+        runs: list[list[int]] = []
+        for place in np.flatnonzero(np.isin(stamps, list(wanted))).tolist():
+            # A frame may be stored after a key frame, but be shown before it.
+            usable = keys[(keys <= place) & (stamps[keys] <= stamps[place])]
+            if not len(usable):
+                raise _Astray
+            if runs and usable[-1] <= runs[-1][1] + 1:
+                runs[-1] = [min(runs[-1][0], usable[-1]), place]
+            else:
+                runs.append([usable[-1], place])
+        found = {}
+        for first, last in runs:
+            for frame in self._decoded(self._run(timeline, first, last, wanted)):
+                if frame.pts in wanted and frame.pts not in found:
+                    found[frame.pts] = self._pixels(frame)
+        if len(found) < len(wanted):
+            raise _Astray
+        return found
+
+    def _run(self, timeline: Timeline, first: int, last: int, wanted: set[int]) -> Iterator[Any]:
+        """The packets from one place to another. Seeking is inexact, so each is checked."""
+        stamps, keys = timeline.stamps, timeline.keys
+        before = stamps[keys[keys < first][-1:]].tolist() or [stamps[0] - (1 << 20)]
+        for target in (stamps[first], *before):
+            self._container.seek(int(target), stream=self._stream)
+            packets = self._packets()
+            landed = next(packets, None)
+            if places := np.flatnonzero(stamps[: first + 1] == (landed and landed.pts)).tolist():
+                break
+        else:
+            raise _Astray
+        self.codec.flush_buffers()
+        packets = itertools.islice(itertools.chain([landed], packets), first - places[0], None)
+        may_skip = self.codec.name == "h264"
+        for stamp, packet in zip(stamps[first : last + 1].tolist(), packets, strict=False):
+            if packet.pts != stamp:
+                raise _Astray
+            if may_skip:  # No frame depends on such a one.
+                self.codec.skip_frame = "DEFAULT" if stamp in wanted else "NONREF"
+            yield packet
+
+    def _pixels(self, frame: Any) -> Array:
+        if frame.is_corrupt:
+            raise DataError("a frame of the file is damaged.")
+        self._turn = self._turn or _orientation(frame)
+        pixels = self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        return self._fit(turn_upright(pixels, self._turn))
+
+
+def _orientation(frame: Any) -> int:
+    """The display matrix, as the EXIF orientation that means the same."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return 1
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    is_turned = abs(b) > abs(a)
+    return _TURNS[(c < 0, b < 0) if is_turned else (a < 0, d < 0)][is_turned]

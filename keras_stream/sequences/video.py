@@ -1,0 +1,117 @@
+"""Sequences of video files."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_stream.data.files import index_folder
+from keras_stream.data.tables.listed import ListOptions
+from keras_stream.data.video.source import (
+    VIDEO_FILES,
+    VIDEO_OPTION_NAMES,
+    VideoOptions,
+    VideoSource,
+)
+from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.sequences.listed import ListSequence
+from keras_stream.sequences.stream import StreamSequence
+
+_USUAL_SIZE = (224, 224)
+
+
+def _split_video_options(owner: object, keywords: dict[str, Any], **named: Any) -> VideoOptions:
+    taken = {name: keywords.pop(name) for name in VIDEO_OPTION_NAMES if name in keywords}
+    checked_options(owner, keywords, *VIDEO_OPTION_NAMES)
+    taken["data_format"] = taken.get("data_format") or keras.config.image_data_format()
+    if taken.get("shorter_side") is not None and named["image_size"] is _USUAL_SIZE:
+        del named["image_size"]
+    return VideoOptions().changed(taken | named)
+
+
+class VideoFolderSequence(StreamSequence):
+    """Reads a folder with one subfolder of videos per class. It needs the `video` extra.
+
+    Batches are uint8 of shape (batch, frames, height, width, 3). A rotation that the file declares
+    is applied, and a clip that is too short repeats its last frame.
+
+    Args:
+        directory: The folder.
+        frames: The number of frames in a sample. By default they are spread over the whole clip.
+        fps: Take this many frames a second, by their time stamps, from the start of the clip.
+        image_size: `(height, width)`, or `None` to keep the stored size.
+        random_window: With `fps`, start at a new random frame in each pass. `ordered()` views
+            start at the first.
+        labels, label_mode, class_names, validation_split, subset, follow_links, verbose: As for
+            `ImageFolderSequence`.
+        storage_options: Passed to fsspec, for URLs.
+        **options: `shorter_side`, `color_mode`, `interpolation`, `antialias`, `max_pixels`,
+            `crop_to_aspect_ratio`, `pad_to_aspect_ratio` and `data_format`, which apply to each
+            frame as to an image; and the options of `StreamSequence`.
+
+    Example:
+
+    ```python
+    seq = ks.VideoFolderSequence("clips", frames=4, fps=5, image_size=32, random_window=True)
+    ```
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        frames: int = VideoOptions.frames,
+        fps: float | None = None,
+        image_size: tuple[int, int] | int | None = _USUAL_SIZE,
+        random_window: bool = False,
+        *,
+        labels: Any = "inferred",
+        label_mode: str | None = "int",
+        class_names: Sequence[str] | None = None,
+        validation_split: float | None = None,
+        subset: str | None = None,
+        follow_links: bool = False,
+        verbose: bool = True,
+        storage_options: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        timing = {"frames": frames, "fps": fps, "random_window": random_window}
+        chosen = _split_video_options(self, options, image_size=image_size, **timing)
+        how = label_mode, class_names, follow_links, verbose, storage_options
+        paths, found = index_folder(directory, VIDEO_FILES, labels, *how)
+        super().__init__(VideoSource(paths, chosen, found), **options)
+        self._keep_subset(validation_split, subset)
+
+
+class VideoListSequence(ListSequence):
+    """Reads a list of videos. `from_table` takes the list from a CSV file or a DataFrame.
+
+    Args:
+        paths: The files.
+        labels: One per file, as for `ImageListSequence`.
+        image_size: `(height, width)`, or `None` to keep the stored size.
+        **options: The list options of `ImageListSequence`; `frames`, `fps`, `random_window` and
+            the other options of `VideoFolderSequence`; and the options of `StreamSequence`.
+
+    Example:
+
+    ```python
+    seq = ks.VideoListSequence(["clips/up/0.mp4", "clips/down/0.mp4"], ["up", "down"], frames=4)
+    ```
+    """
+
+    def __init__(
+        self,
+        paths: Any,
+        labels: Any = None,
+        *,
+        image_size: tuple[int, int] | int | None = _USUAL_SIZE,
+        **options: Any,
+    ) -> None:
+        listed = ListOptions.take(options)
+        chosen = _split_video_options(self, options, image_size=image_size)
+        read = listed.read(paths, labels, VIDEO_FILES)
+        source = VideoSource(read.paths, chosen, read.labels, read.weights)
+        source.add_inputs("video", read.inputs)
+        super().__init__(source, **options)
+        self._ks_loader.columns = read.columns

@@ -1,0 +1,305 @@
+"""Detection, against pycocotools, Keras's converter, and the pixels themselves."""
+
+import keras
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+from pycocotools.coco import COCO
+
+import keras_stream as ks
+from keras_stream.source import BoxRole
+from tests import shapes
+from tests.helpers import ORDERED, as_bytes
+from tests.shapes import NAMES, coco, scenes
+from tests.tables import archived, whole
+from tests.test_cli import cli  # noqa: F401
+
+A = ks.augment
+SCENES = list(scenes())
+WRITERS = [shapes.coco, shapes.voc, shapes.yolo, shapes.records]
+
+
+def detection(*arguments, **options):
+    return ks.DetectionSequence(*arguments, **{**ORDERED, "seed": 0, **options})
+
+
+def listed(seq):
+    """The boxes of each image, with their classes."""
+    return [
+        np.column_stack([boxes, labels])[labels >= 0].round(3).tolist()
+        for _, y in seq.with_options(batch_size=1)
+        for boxes, labels in zip(y["boxes"], y["labels"], strict=True)
+    ]
+
+
+def expected(images=SCENES):
+    return [list(map(list, boxes)) for _, boxes in images]
+
+
+def check_against_pixels(seq, slack=1.0):
+    """Each box is around the pixels of its colour, and each colour has a box."""
+    count = 0
+    for x, y in seq:
+        role = seq._ks_loader.source.parts[1, "boxes"].role.value
+        corners = keras.utils.bounding_boxes.convert_format(y["boxes"], role, "xyxy", *x.shape[1:3])
+        assert (y["boxes"][y["labels"] < 0] == 0).all()
+        for image, boxes, labels in zip(
+            x, keras.ops.convert_to_numpy(corners), y["labels"], strict=True
+        ):
+            for kind in range(3):
+                rows, columns = np.nonzero(image[..., kind] > 127)
+                if not (own := boxes[labels == kind]).size:
+                    assert not rows.size or min(np.ptp(rows), np.ptp(columns)) < slack
+                elif rows.size or (own[0, 2:] - own[0, :2]).min() > slack:
+                    seen = columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
+                    np.testing.assert_allclose(own[0], seen, atol=slack)
+                    count += 1
+    assert count
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_each_format_gives_the_boxes(tmp_path, writer):
+    path = writer(tmp_path / "set", SCENES)
+    assert listed(detection(path, None, None, class_names=NAMES)) == expected()
+    inside = archived(tmp_path / "set", "zip") + str(path)[len(str(tmp_path)) :]
+    with detection(inside, image_size=(40, 60), workers=1) as seq:
+        assert seq.class_names == (sorted(NAMES) if writer is shapes.voc else NAMES)
+        y = seq[0][1]
+    assert (y["boxes"].shape, y["boxes"].dtype, y["labels"].dtype) == ((6, 3, 4), "f4", "i4")
+    assert y["labels"][0].tolist() == [-1] * 3
+
+
+@pytest.mark.parametrize("role", BoxRole)
+def test_each_of_the_formats_of_keras(tmp_path, role):
+    augment = A.Chain(A.RandomCrop((30, 50)), A.RandomFlip())
+    check_against_pixels(
+        detection(coco(tmp_path, SCENES), None, (60, 90), role.value, augment=augment)
+    )
+
+
+@pytest.mark.parametrize("suffix", [".png", ".jpg"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"image_size": (12, 20)},
+        {"image_size": (90, 40), "crop_to_aspect_ratio": True},
+        {"image_size": 64, "pad_to_aspect_ratio": True},
+        {"shorter_side": 32, "transform": A.CenterCrop(24)},
+        {"image_size": None, "augment": A.RandomResizedCrop(32, (0.3, 1))},
+        {"image_size": None, "augment": A.Chain(A.Resize(40), A.RandomRotate90())},
+        {"image_size": 48, "augment": A.RandomFlip("horizontal_and_vertical")},
+        {"image_size": 48, "augment": lambda x, y, rng: A.RandomCrop(20)(x, y, rng)},
+    ],
+)
+def test_boxes_follow_the_pixels(tmp_path, suffix, options):
+    check_against_pixels(detection(coco(tmp_path, scenes(12), suffix), **options))
+
+
+@pytest.mark.backends
+@pytest.mark.parametrize("name", ["rel_center_xywh", "yxyx"])
+def test_the_layers_of_keras_move_boxes(tmp_path, name):
+    seq = detection(coco(tmp_path, SCENES), None, (48, 64), name)
+    layers = keras.layers
+    for layer in (
+        layers.RandomFlip(),
+        layers.RandomTranslation(0.4, 0.4, "constant"),
+        layers.RandomZoom(0.3, fill_mode="constant"),
+        layers.RandomCrop(30, 30),
+        layers.Resizing(24, 40),
+        layers.RandomContrast(0.1),
+    ):
+        check_against_pixels(seq.with_options(batch_augment=layer), 1.6)
+    with pytest.raises(ValueError, match="MixUp cannot move boxes"):
+        seq.with_options(batch_augment=layers.MixUp())[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*drawn without its EXIF")
+@pytest.mark.parametrize("orientation", [5, 6, 7, 8])
+@pytest.mark.parametrize("drawn_upright", [True, False])
+def test_the_declared_size_tells_how_the_boxes_were_drawn(tmp_path, orientation, drawn_upright):
+    path = coco(tmp_path, SCENES, ".jpg")
+    for file, (pixels, _) in zip(sorted(tmp_path.glob("val/*")), SCENES, strict=True):
+        image = Image.fromarray(pixels)
+        if drawn_upright:
+            image.getexif()[274] = {6: 8, 8: 6}.get(orientation, orientation)
+            image = ImageOps.exif_transpose(image)
+        (exif := Image.Exif())[274] = orientation
+        image.save(file, exif=exif, quality=98, subsampling=0)
+    for turns in (True, False):
+        check_against_pixels(detection(path, image_size=(40, 56), exif_transpose=turns))
+
+
+def test_a_function_may_return_lists_or_other_targets(tmp_path):
+    def without_the_first(x, y, rng):
+        return x, {
+            "boxes": y["boxes"][1:].tolist(),
+            "labels": [float(it) for it in y["labels"][1:]],
+        }
+
+    seq = detection(coco(tmp_path, SCENES), image_size=None, batch_size=1)
+    assert listed(seq.with_options(augment=without_the_first)) == [it[1:] for it in expected()]
+    check_against_pixels(seq.with_options(transform=lambda x, y: (x, y), augment=A.RandomCrop(30)))
+    counting = seq.with_options(transform=lambda x, y: (x, len(y["boxes"])))
+    assert [y.item() for _, y in counting] == list(map(len, expected()))
+
+
+def test_what_is_wrong_is_told_by_file(tmp_path):
+    def spoil(data):
+        data["annotations"][0]["bbox"] = [70, -5, 30, 10]
+        data["annotations"][-1]["bbox"][2] = 0
+        data["images"][2]["width"] = 160
+
+    path = coco(tmp_path, SCENES, edit=spoil)
+    with pytest.warns(ks.KerasStreamWarning) as told:
+        seq = detection(path, image_size=None, batch_size=1)
+    assert "no width" in str(told[0].message) and "a.0005.png" in str(told[0].message)
+    assert "outside the image" in str(told[1].message) and "a.0001.png" in str(told[1].message)
+    assert seq[1][1]["boxes"][0, 0].tolist() == [70, 0, 80, 5]
+    with pytest.raises(ValueError, match=r"a\.0002\.png.*64 x 160, but it is 64 x 80"):
+        seq[2]
+    path, crowded = coco(tmp_path, SCENES), sum(len(it) > 2 for it in expected())
+    with pytest.raises(ValueError, match=r"more boxes than `max_boxes=2`.*\.png.*max_boxes=3"):
+        detection(path, max_boxes=2)
+    with pytest.warns(ks.KerasStreamWarning, match=f"Skipped {crowded}"):
+        y = whole(detection(path, None, 8, max_boxes=2, on_error="skip"))[1]
+    assert y["labels"].shape == (6 - crowded, 2)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda it: it["annotations"][0].update(image_id=99), "images that it does not list"),
+        (lambda it: it["annotations"][0].update(category_id=2), "categories that it does not"),
+        (lambda it: it["annotations"][0].pop("bbox"), "without a `bbox`"),
+        (lambda it: it["annotations"][0].update(bbox=[0, None, 1, 1]), "four finite numbers"),
+        (lambda it: it["images"][0].update(id=-1), "several images with the ids -1"),
+        (lambda it: it["images"][0].update(file_name="gone.png"), r"missing.*gone\.png"),
+        (lambda it: it.pop("images"), "no COCO file"),
+    ],
+)
+def test_broken_coco_files(tmp_path, edit, message):
+    with pytest.raises(ValueError, match=message):
+        detection(coco(tmp_path, SCENES, edit=edit))
+
+
+@pytest.mark.parametrize(
+    "row", ["3 .5 .5 .1 .1", "0 50 50 9 9", "0 .5 .5 .1 .1 .9", "red .5 .5 .1 .1"]
+)
+def test_broken_yolo_rows(tmp_path, row):
+    path = shapes.yolo(tmp_path, SCENES)
+    (tmp_path / "labels/train/a.0001.txt").write_text(f"\n{row}\n")
+    with pytest.raises(ValueError, match=r"line 2 of .*a\.0001\.txt"):
+        detection(path)
+    with pytest.raises(FileNotFoundError, match="images/val"):
+        detection(path, subset="val")
+
+
+def test_subsets_and_folders_of_labels(tmp_path):
+    shapes.yolo(tmp_path / "yolo", SCENES)
+    assert listed(detection(tmp_path / "yolo/labels/train", None, None)) == expected()
+    (shapes.voc(tmp_path, SCENES) / "ImageSets/Main").mkdir(parents=True)
+    (tmp_path / "ImageSets/Main/val.txt").write_text("a.0004\na.0001\n")
+    seq = detection(tmp_path, None, None, subset="val", class_names=NAMES)
+    assert listed(seq) == expected([SCENES[4], SCENES[1]])
+
+
+def test_crowds_and_the_heading_of_roboflow_are_no_objects(tmp_path):
+    def edit(data):
+        data["annotations"].append({**data["annotations"][0], "iscrowd": 1})
+        data["categories"] = [it | {"supercategory": "all"} for it in data["categories"]]
+        data["categories"].append({"id": 0, "name": "all", "supercategory": "none"})
+
+    seq = detection(coco(tmp_path, SCENES, edit=edit), image_size=None)
+    assert (seq.class_names, listed(seq)) == (NAMES, expected())
+
+
+@pytest.mark.filterwarnings("ignore:.*(no width or height|outside the image)")
+def test_public_sets(public_data):
+    place = public_data / "detection"
+    for path in (place / "roboflow_potholes/_annotations.coco.json", *place.glob("coco*/*/*.json")):
+        oracle, seq = COCO(path), detection(path, None, None, "xywh")
+        ids = sorted(oracle.cats)
+        assert seq.class_names == [oracle.cats[it]["name"] for it in ids]
+        for image, found in zip(oracle.imgs, listed(seq), strict=True):
+            objects = [it for it in oracle.imgToAnns[image] if not it["iscrowd"]]
+            boxes = [[*it["bbox"], ids.index(it["category_id"])] for it in objects]
+            np.testing.assert_allclose(found, boxes, atol=0.01)
+    potholes = place / "roboflow_potholes"
+    polygons = detection(potholes / "data.yaml", potholes / "images")
+    boxes = detection(potholes / "_annotations.coco.json")
+    for ours, theirs in zip(
+        listed(polygons), listed(boxes.subset(np.argsort(boxes.file_paths))), strict=True
+    ):
+        np.testing.assert_allclose(ours, theirs, atol=1.5)
+    assert listed(detection(place / "voc_datumaro", None, None)) == [
+        [[1, 2, 3, 4, 0], [4, 5, 6, 7, 1]]
+    ]
+    assert detection(place / "voc_bccd").class_names == ["Platelets", "RBC", "WBC"]
+    darknet = detection(place / "yolo_darknet/obj.data", None, None)
+    assert listed(darknet) == [[[0, 2, 4, 4, 2], [3, 3, 5, 6, 4]]]
+
+
+def test_the_cache_follows_the_annotations(tmp_path, any_workers):
+    options = {"image_size": 32, "cache": tmp_path / "cache", **any_workers}
+    for shift in (0, 1):
+        path = tmp_path / "annotations/instances_val.json"
+        if shift:
+            path.write_text(path.read_text().replace('"category_id": 1}', '"category_id": 4}'))
+        with detection(path if shift else coco(tmp_path, SCENES), **options) as seq:
+            assert as_bytes(seq) == as_bytes(seq) == as_bytes(detection(path, image_size=32))
+
+
+def test_joined_sets_match_their_classes_by_name(tmp_path):
+    few = list(scenes(3, most=1))
+    first, second = coco(tmp_path / "a", few), shapes.voc(tmp_path / "b", SCENES)
+    joined = ks.concat(detection(first, None, 32), detection(second, None, 32), workers=0)
+    assert joined.class_names == NAMES
+    assert {y["labels"].shape[1] for _, y in joined.with_options(batch_size=1)} == {3}
+    check_against_pixels(joined.with_options(augment=A.RandomFlip()))
+    with pytest.raises(ValueError, match="form of their boxes"):
+        ks.concat(detection(first), detection(second, bounding_box_format="xywh"))
+
+
+def test_the_preview_draws_boxes(tmp_path):
+    seq = detection(
+        coco(tmp_path, [(np.zeros((80, 160, 3), "uint8"), [(20, 10, 60, 50, 1)])]), None, None
+    )
+    sheet = seq.preview(count=1)
+    rows, columns = np.nonzero((np.array(sheet.image)[10:170, 10:170] == (255, 25, 25)).all(axis=2))
+    assert (columns.min(), rows.min() - 40, columns.max() + 1, rows.max() - 39) == (20, 10, 60, 50)
+    assert sheet.labels == ["1 box"]
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_the_command_line(tmp_path, cli, writer):  # noqa: F811
+    path = writer(tmp_path / "set", SCENES)
+    seq = eval(cli("inspect", path, "--json")["python"])
+    assert (type(seq), seq.num_samples) == (ks.DetectionSequence, 6)
+    assert cli("preview", path, "-o", tmp_path / "a.png", "--json")["labels"][0] == "0 boxes"
+    assert cli("check", path, "--json")["ok"]
+    assert cli("bench", path, "--seconds", 0.01, "--size", 8, "--json")["samples"] == 6
+    packed = eval(cli("pack", path, tmp_path / "shards", "--no-shuffle", "--json")["python"])
+    assert packed.class_names == seq.class_names
+    views = (it.ordered().with_options(workers=0, image_size=None) for it in (packed, seq))
+    assert listed(next(views)) == listed(next(views))
+
+
+@pytest.mark.backends
+def test_a_small_detector_finds_the_shapes(tmp_path):
+    keras.utils.set_random_seed(0)
+    path = coco(tmp_path, list(scenes(301, (32, 32), most=1))[1:])
+    options = {"augment": A.RandomFlip("horizontal_and_vertical"), "workers": 0}
+    train, validation = ks.DetectionSequence(path, None, 16, "rel_xyxy", **options).split(0.1)
+    layers, images = keras.layers, keras.Input((16, 16, 3), dtype="uint8")
+    x = layers.Dense(128, "relu")(layers.Flatten()(ks.layers.Normalize(scale=1 / 255)(images)))
+    boxes, labels = (layers.Reshape((1, n))(layers.Dense(n)(x)) for n in (4, 3))
+    model = keras.Model(images, {"boxes": boxes, "labels": labels})
+    losses = {"boxes": "mae", "labels": keras.losses.SparseCategoricalCrossentropy(True)}
+    model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.003, 270)), losses)
+    model.fit(train, epochs=30, verbose=0)
+    found, truth = model.predict(validation, verbose=0), whole(validation)[1]
+    assert (found["labels"].argmax(-1) == truth["labels"]).mean() > 0.95
+    overlaps = keras.utils.bounding_boxes.compute_iou(
+        found["boxes"] * 16, truth["boxes"] * 16, "xyxy"
+    )
+    assert (keras.ops.convert_to_numpy(overlaps) > 0.5).mean() > 0.9
