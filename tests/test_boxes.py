@@ -15,7 +15,7 @@ from tests.tables import archived, whole
 from tests.test_cli import cli  # noqa: F401
 
 A = ks.augment
-SCENES = list(scenes())
+SCENES = list(scenes(seed=1))
 WRITERS = [shapes.coco, shapes.voc, shapes.yolo, shapes.records]
 
 

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import keras_stream as ks
-from keras_stream.preview.cells import PANEL_COLOUR
+from keras_stream.preview.panels import PANEL_COLOUR
 from tests.helpers import Numbered, as_bytes, children, image_folder, save_image
 
 

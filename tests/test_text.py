@@ -85,7 +85,7 @@ def test_a_hugging_face_tokenizer_keeps_its_closing_token(reviews):
     ends = {
         "type": "TemplateProcessing",
         "single": single,
-        "pair": single,
+        "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}],
         "special_tokens": special,
     }
     described = {

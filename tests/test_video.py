@@ -24,7 +24,7 @@ KINDS = {
     "h264.ts": {"g": 7},
     "h264.flv": {"g": 7},
     "h264.avi": {"g": 7},
-    "hevc.mov": {"codec": "libx265", "x265-params": "keyint=7:log-level=none"},
+    "hevc.mov": {"codec": "libx265", "size": (128, 128), "x265-params": "keyint=7:log-level=none"},
     "vp8.webm": {"codec": "libvpx", "g": 7},
     "live.webm": {"codec": "libvpx", "g": 7, "muxing": {"live": "1"}},
     "mpeg4.avi": {"codec": "mpeg4", "g": 7},

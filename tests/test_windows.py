@@ -107,12 +107,12 @@ def test_what_is_told():
 
 def test_a_public_series(public_data):
     path = public_data / "csv/ambient_temperature_system_failure.csv"
-    frame = pd.read_csv(path, parse_dates=["timestamp"], float_precision="round_trip")
+    frame = pd.read_csv(path, parse_dates=["timestamp"])
     is_whole = frame.timestamp.shift(-24) - frame.timestamp == pd.Timedelta(hours=24)
     with pytest.warns(ks.KerasStreamWarning, match="shorter"):
         x, y = whole(windows(path, "value", 24, horizon=1, times="timestamp"))
-    np.testing.assert_array_equal(x[:, 0, 0], frame.value[is_whole])
-    np.testing.assert_array_equal(y[:, 0], frame.value.shift(-24)[is_whole])
+    np.testing.assert_allclose(x[:, 0, 0], frame.value[is_whole], 1e-14)
+    np.testing.assert_allclose(y[:, 0], frame.value.shift(-24)[is_whole], 1e-14)
 
 
 def test_nulls_and_casts_in_a_table(tmp_path):

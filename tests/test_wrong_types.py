@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import shutil
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -13,7 +14,9 @@ import keras_stream as ks
 from keras_stream.data.audio.clips import AudioOptions
 from keras_stream.data.images.options import IMAGE_OPTION_NAMES as IMAGE
 from keras_stream.loader.options import Options
+from tests.clips import write_video
 from tests.helpers import Numbered, image_folder
+from tests.shapes import scenes, yolo
 from tests.tables import tar
 
 VALUES = ["float32", 2.5, -1, True, None, [None], ["a"], {"a": {}}, object(), len, b"a"]
@@ -25,6 +28,8 @@ URL = ["storage_options"]
 WRITER = ["prefix", "shard_size", "features", "class_names", "overwrite"]
 FILES = ["photos/a/000.png", "photos/b/001.png"]
 HERE = {"workers": 0}
+TEXT = ["tokenizer", "sequence_length", "padding_mask"]
+BYTES = {"tokenizer": lambda text: list(text.encode())}
 
 
 def sequence():
@@ -66,6 +71,30 @@ CALLS = {
     "records": lambda: (ks.TFRecordSequence, {"files": "shards", **HERE}, SHARED),
     "rows": lambda: (ks.TableSequence, {"table": "t.csv", "y": "y", **HERE}, [*COLUMNS, *URL]),
     "tars": lambda: (ks.WebDatasetSequence, {"files": "t.tar", "y": "cls", **HERE}, COLUMNS),
+    "texts": lambda: (ks.TextFolderSequence, {"directory": "photos", **BYTES, **HERE}, TEXT),
+    "captions": lambda: (ks.ImageListSequence, {"paths": FILES, "labels": FILES, **HERE}, TEXT),
+    "tokens": lambda: (ks.TokenSequence, {"files": "ids.npy", "sequence_length": 2, **HERE}, []),
+    "corpus": lambda: (
+        ks.TokenSequence,
+        {"files": "photos/a/a.txt", "sequence_length": 2, **BYTES, **HERE},
+        [],
+    ),
+    "windows": lambda: (
+        ks.WindowSequence,
+        {"data": np.arange(9), "targets": None, "sequence_length": 2, **HERE},
+        [],
+    ),
+    "table windows": lambda: (
+        ks.WindowSequence,
+        {"data": "t.csv", "targets": None, "sequence_length": 1, "columns": ["y"], **HERE},
+        [],
+    ),
+    "boxes": lambda: (
+        ks.DetectionSequence,
+        {"annotations": yolo(Path("y"), scenes(2)), **HERE},
+        [],
+    ),
+    "videos": lambda: (ks.VideoFolderSequence, {"directory": "photos", **HERE}, ["shorter_side"]),
     "zip": lambda: (lambda **it: ks.ZipSequence(sequence(), sequence(), **it), {}, SHARED),
     "split": lambda: (sequence().split, {"validation_fraction": 0.5}, []),
     "folds": lambda: (sequence().folds, {"count": 2}, []),
@@ -107,6 +136,9 @@ def test_a_wrong_type_works_or_gets_our_error(tmp_path, monkeypatch, name):
     shutil.copytree(image_folder(tmp_path / "photos", {"a": 1, "b": 1}, (4, 4)), "masks")
     soundfile.write("photos/a/a.wav", np.zeros(9), 8000)
     np.save("photos/a/a.npy", np.zeros(2))
+    np.save("ids.npy", np.arange(9))
+    Path("photos/a/a.txt").write_text("A text.")
+    write_video(Path("photos/a/a.mp4"), 2)
     (tmp_path / "t.csv").write_text(f"file,y\n{FILES[0]},0\n{FILES[1]},1\n")
     tar("t.tar", {"a.txt": b"a", "a.cls": b"1"})
     ks.write_tfrecords([{"n": 1}, {"n": 2}], "shards")

@@ -31,8 +31,11 @@ def open_dataset(path: str, options: argparse.Namespace, tolerant: bool = True) 
     """With `tolerant`, damaged or missing samples fail only when they are read."""
     length = options.sequence_length
     if options.dtype or (length and path.lower().endswith(".bin")):
-        if not length:
-            raise ArgumentError("Tokens are read in windows. Pass `--sequence-length` too.")
+        if not (length and options.dtype):
+            raise ArgumentError(
+                "Tokens are read in windows, and their type is never guessed. Pass both "
+                "`--sequence-length` and `--dtype`."
+            )
         return open_tokens(path, length, options.dtype)
     if length:
         beside = {"series": options.series, "times": options.times}

@@ -21,8 +21,9 @@ _FLAG_OF = {
     "masks": "--mask",
     "num_shards": "--shards",
     "batch_size": "--batch-size",
+    "images": "--directory",
     **{name: f"--{name}" for name in ("x", "y", "directory", "prefix", "overwrite")},
-    **{name: f"--{name}" for name in ("workers", "count", "columns")},
+    **{name: f"--{name}" for name in ("workers", "count", "columns", "series")},
 }
 
 

@@ -285,7 +285,7 @@ class VideoFiles(FileDataset):
     def stored(self, index: int) -> StoredSample:
         frames = self._plain.load(index, Reading())
         with self.paths.open(index) as file:
-            content = hashlib.file_digest(file, "sha1").digest()  # type: ignore[arg-type]
+            content = hashlib.file_digest(file, "sha1").digest()  # type: ignore[call-overload]
         return StoredSample({"": [content]}, self._label(index), [frames])
 
     def describe(self) -> dict[str, Any]:

@@ -20,9 +20,8 @@ def buckets(fetcher: Fetcher, options: Options, hosts: Hosts) -> Buckets | None:
         )
     if (lengths := fetcher.survey("lengths")) is None:
         raise ArgumentError(
-            "`buckets` needs samples of varying length: audio without "
-            "`output_sequence_length`, array files, or TFRecord features with a first axis "
-            "that varies."
+            "`buckets` needs samples of varying length: text with a `tokenizer`, audio without "
+            "`output_sequence_length`, array files, or features or columns that are lists."
         )
     return Buckets.choose(lengths, options.buckets)
 

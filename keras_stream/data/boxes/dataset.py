@@ -72,9 +72,10 @@ class BoxFiles(ImageFiles):
 
     def __init__(self, path: str, images: str | None, tolerant: bool, storage_options: Any) -> None:
         options = BoxOptions(images, storage_options=storage_options, tolerant=tolerant)
-        self._boxes: Any = open_detection([path], options, {}, None)  # type: ignore[arg-type]
+        opened: Any = open_detection([path], options, {}, None)  # type: ignore[arg-type]
+        self._boxes = opened
         call = functools.partial(spell_call, "DetectionSequence", path, *filter(None, [images]))
-        super().__init__(path, "boxes", self._boxes.paths, None, call, verbose=True)
+        super().__init__(path, "boxes", opened.paths, None, call, verbose=True)
         self.class_names = {records.ID: ["background", *self._boxes.class_names]}
 
     def source(self, size: Size = None, whole: bool = False) -> Source:

@@ -161,12 +161,10 @@ class Detection(Labelled, Cached, Decodes, Finishes):
     def finish(self, batch: Sample, allocate: Allocate) -> Sample:
         """All batches get one shape. A function may have made other targets of the boxes."""
         x, y, weight = batch
-        boxes, classes = (
-            y.get(it[1], ()) if isinstance(y, dict) else () for it in (BOXES, CLASSES)
-        )
-        if np.ndim(classes) != 2 or np.shape(boxes) != (*np.shape(classes), 4):
+        targets = y if isinstance(y, dict) else {}
+        boxes, classes = (np.asarray(targets.get(it[1], ())) for it in (BOXES, CLASSES))
+        if classes.ndim != 2 or list(boxes.shape) != [*classes.shape, 4]:
             return batch
-        boxes, classes = np.asarray(boxes), np.asarray(classes)
         if classes.shape[1] > (self._most or np.inf):
             raise ArgumentError(
                 f"A function has made {classes.shape[1]} boxes for one image, more than "

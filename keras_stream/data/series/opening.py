@@ -121,7 +121,8 @@ class Windows:
             if isinstance(value, Mapping):
                 chosen[name] = {it: own for it, own in value.items() if it in used}
             elif name == "cast":
-                chosen[name] = dict.fromkeys(x, value)
+                cast = (row if isinstance(it, list) else it for row, it in x.items())
+                chosen[name] = dict.fromkeys(cast, value)
         source = RowSource(self._table, Selection(x, **chosen), {}, self.tolerant, self.verbose)
         if not source.fixed_shapes or source.has_work:
             raise ArgumentError(f"Windows need columns of numbers, but {names!r:.200} has others.")

@@ -109,11 +109,11 @@ class Runs:
         return np.asarray(gaps)
 
     def rows(self, places: Array) -> Array:
-        rows = places if self._order is None else self._order[places]
-        return rows + self._first if self._first else rows
+        rows: Array = places if self._order is None else self._order[places]
+        return np.add(rows, self._first) if self._first else rows
 
     def _series_of(self, places: Array) -> Array:
-        return self._series_starts.searchsorted(places, "right") - 1
+        return np.asarray(self._series_starts.searchsorted(places, "right") - 1)
 
     def ids(self, places: Array) -> Array | None:
         return None if self._ids is None else self._ids[self._series_of(places)]

@@ -83,7 +83,8 @@ class Video:
         cover = self._av.stream.Disposition.attached_pic
         streams = [it for it in self._container.streams.video if not it.disposition & cover]
         if not streams or streams[0].codec_context is None:
-            raise DataError("the file has no video stream that can be decoded.")
+            cause = "is cut short, and " * is_cut(self._file)
+            raise DataError(f"the file {cause}has no video stream that can be decoded.")
         self._stream, self.codec = streams[0], streams[0].codec_context
         check_pixel_limit(self.codec.height, self.codec.width, 1, self._max_pixels)
         self.codec.thread_count = 1  # Each worker has a core.
