@@ -30,7 +30,12 @@ __all__ = ["CacheInfo", "clear_caches", "list_caches"]
 
 @dataclass(frozen=True)
 class CacheInfo:
-    """One cache: its folder, the data that it is for, and its size in bytes.
+    """One cache.
+
+    Attributes:
+        path: Its folder.
+        data: The data that it is for.
+        size: Its size in bytes.
 
     Example:
 
@@ -45,7 +50,10 @@ class CacheInfo:
 
 
 def list_caches(folder: str | os.PathLike[str] | None = None) -> list[CacheInfo]:
-    """List the caches in `folder`, by default the user's cache folder.
+    """Return a `CacheInfo` for each cache.
+
+    Args:
+        folder: Where to look. By default it is the user's cache folder.
 
     Example:
 
@@ -59,7 +67,11 @@ def list_caches(folder: str | os.PathLike[str] | None = None) -> list[CacheInfo]
 def clear_caches(
     folder: str | os.PathLike[str] | None = None, matching: str = ""
 ) -> list[CacheInfo]:
-    """Delete the caches in `folder` whose `data` contains `matching`, and return them.
+    """Delete caches, and return a `CacheInfo` for each.
+
+    Args:
+        folder: As for `list_caches`.
+        matching: Delete only those whose `data` contains this text.
 
     Example:
 

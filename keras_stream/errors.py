@@ -30,7 +30,8 @@ class KerasStreamError(Exception):
     """The base of every error that keras_stream raises.
 
     Each one also derives from the built-in that a caller would catch, such as
-    `ValueError` or `FileNotFoundError`.
+    `ValueError` or `FileNotFoundError`. Inside `fit` on TensorFlow, its text arrives within one of
+    `tf.errors`, as that of any `PyDataset` does.
 
     Example:
 
@@ -63,7 +64,7 @@ class KerasStreamError(Exception):
 
 
 class KerasStreamWarning(UserWarning):
-    """The category of every warning that keras_stream gives.
+    """The category of every warning that keras_stream gives. It is a `UserWarning`.
 
     Example:
 

@@ -2,8 +2,8 @@
 
 import ast
 import dataclasses
-import functools
 import inspect
+import json
 import re
 import textwrap
 import warnings
@@ -15,17 +15,14 @@ import pytest
 import soundfile
 
 import keras_stream as ks
-from keras_stream.data.audio.clips import AudioOptions
-from keras_stream.data.images.options import ImageOptions
-from keras_stream.data.tables.listed import ListOptions
-from keras_stream.loader.options import Options
+from tests import reference
+from tests.clips import write_video
 from tests.helpers import ROOT, photo, save_image
 from tests.models import pooling_model
 from tests.tables import archived, encoded, tar
 
-PAGES = {
-    path.name: path.read_text() for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-}
+PATHS = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+PAGES = {path.name: path.read_text("utf-8") for path in PATHS}
 
 
 def public_objects():
@@ -75,6 +72,20 @@ def workspace(tmp_path, monkeypatch):
         save_image(tmp_path / f"pairs/images/{number}.jpg", photo())
         save_image(tmp_path / f"pairs/masks/{number}.png", photo()[..., 0] // 128)
         np.savez(f"scans/{number}.npz", rad=np.zeros((3, 4)))
+    for name in ("up", "down"):
+        (tmp_path / "clips" / name).mkdir(parents=True)
+        write_video(tmp_path / f"clips/{name}/0.mp4")
+        (tmp_path / "reviews" / name).mkdir(parents=True)
+        for number in range(3):
+            (tmp_path / f"reviews/{name}/{number}.txt").write_text(f"Thumbs {name}. " * 40)
+    images = [{"id": 1, "file_name": "cat/0.jpg"}]
+    boxes = [{"id": 1, "image_id": 1, "category_id": 5, "bbox": [2, 3, 20, 12]}]
+    coco = {"images": images, "annotations": boxes, "categories": [{"id": 5, "name": "cat"}]}
+    (tmp_path / "boxes.json").write_text(json.dumps(coco))
+    rows = [
+        f"{'ab'[row // 60]},{np.datetime64('2024-01') + row % 60}-01,{row},1" for row in range(120)
+    ]
+    (tmp_path / "sales.csv").write_text("\n".join(["shop,month,sold,price", *rows]))
     (tmp_path / "labels.csv").write_text("file,animal,weight,age\ncat/0,cat,4.5,2\ndog/1,dog,9,3\n")
     archived(tmp_path / "photos", "zip")
     (tmp_path / "tars").mkdir()
@@ -116,79 +127,36 @@ def test_links_lead_somewhere():
             path = ROOT / ("" if name == "README.md" else "docs") / (target or name)
             assert path.exists(), target
             if anchor:
-                titles = (re.sub(r"[^\w -]", "", title) for title in sections(path.read_text()))
+                titles = (
+                    re.sub(r"[^\w -]", "", title) for title in sections(path.read_text("utf-8"))
+                )
                 assert anchor in {title.lower().replace(" ", "-") for title in titles}, anchor
 
 
-API = PAGES["api.md"]
+def test_the_reference_follows_the_docstrings():
+    assert PAGES["api.md"] == reference.page(), "Run `python -m tests.reference`."
 
 
-def written_signatures(text):
-    """The object and the argument list of each signature in a part of the reference."""
-    found = re.findall(r"^ks\.([\w.]+)\((.*(?:\n    .*)*)\)$", text, re.MULTILINE)
-    for name, arguments in re.findall(r"`seq\.(\w+)\((.*?)\)`", text):
-        found.append((f"StreamSequence.{name}", arguments))
-    return [(functools.reduce(getattr, name.split("."), ks), rest) for name, rest in found]
-
-
-def parameters(function):
-    found = inspect.signature(function).parameters.values()
-    return [(one.name, one.kind, one.default) for one in found if one.name != "self"]
-
-
-def test_the_reference_has_the_real_signatures():
-    for value, arguments in written_signatures(API):
-        assert parameters(eval(f"(lambda {arguments}: None)")) == parameters(value), value
-
-
-def test_the_reference_has_every_public_name_and_member():
-    written = [value for value, _ in written_signatures(API)]
-    inherited = {*dir(keras.layers.Layer), *dir(keras.callbacks.Callback)}
-    for value in public_objects():
-        if inspect.ismodule(value):
-            continue
-        if inspect.isclass(value) and issubclass(value, Exception):
-            assert f"`ks.{value.__name__}`" in API
-            continue
-        assert value in written, value
-        if not inspect.isclass(value):
-            continue
-        for name, member in inspect.getmembers(value):
-            if name[0] == "_" or name in inherited:
-                continue
-            if issubclass(value, ks.StreamSequence) and hasattr(ks.StreamSequence, name):
-                assert f"`seq.{name}" in API or name == "on_epoch_begin", name
-            elif isinstance(member, property):
-                assert f"`layer.{name}`" in API or f"`seq.{name}`" in API, name
-            elif callable(member) and blocks(member.__doc__ or ""):
-                assert member in written, member
-
-
-def test_the_reference_explains_every_argument():
-    parts = sections(API, "##")
-    for text in parts.values():
-        explained = text + parts["Sequences"] + parts["Images"]
-        for value, _ in written_signatures(re.sub(r"`seq\..*", "", text)):
-            for name, _, _ in parameters(value):
-                assert f"`{name}`" in explained or name == "options", (value, name)
+def test_the_reference_has_every_public_name():
+    written = {reference.named(n) for part in reference.PARTS for n in reference.names_in(part)}
+    assert written == {value for value in public_objects() if not inspect.ismodule(value)}
 
 
 @pytest.mark.parametrize(
-    ("title", "options"),
+    ("title", "described_elsewhere"),
     [
-        ("Options of every sequence", Options),
-        ("Image options", ImageOptions),
-        ("List options", ListOptions),
-        ("Audio options", AudioOptions),
+        ("Options of every sequence", ""),
+        ("Image options", ""),
+        ("Audio options", ""),
+        ("Video options", "image"),
+        ("Text options", "has_buckets"),
+        ("List options", "allow_missing pad_value storage_options verbose text"),
+        ("Column options", "x y text pad_value is_probing"),
     ],
 )
-def test_the_reference_has_the_real_options(title, options):
-    written = dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", sections(API)[title], re.MULTILINE))
-    real = {field.name: field.default for field in dataclasses.fields(options) if field.init}
-    shared = {"allow_missing", "pad_value", "storage_options"} if options is ListOptions else set()
-    assert written.keys() == real.keys() - shared
-    for name, default in written.items():
-        assert default[0] != "`" or eval(default.strip("`")) == real[name], name
+def test_the_reference_has_every_option(title, described_elsewhere):
+    real = {field.name for field in dataclasses.fields(reference.GROUPS[title]) if field.init}
+    assert reference.option_groups()[title].keys() == real - set(described_elsewhere.split())
 
 
 def quoted_messages(title):
@@ -207,7 +175,7 @@ def never_found(patterns, texts):
 def source_texts():
     """Every string in the package but its docstrings, with a NUL for each value put into it."""
     for path in (ROOT / "keras_stream").rglob("*.py"):
-        nodes = list(ast.walk(ast.parse(path.read_text())))
+        nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
         described = {node.value for node in nodes if isinstance(node, ast.Expr)}
         for node in nodes:
             if isinstance(node, ast.JoinedStr):

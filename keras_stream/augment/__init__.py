@@ -48,6 +48,9 @@ def _fitting_crop(size: tuple[int, int], height: int, width: int) -> tuple[int, 
 class CenterCrop(Operation):
     """Cuts out the middle, in `size`. It draws nothing, so it also serves as `transform`.
 
+    Args:
+        size: `(height, width)`, or one side for a square.
+
     Example:
 
     ```python
@@ -71,6 +74,10 @@ class Resize(Operation):
 
     It draws nothing, so it also serves as `transform`. Unlike the options of a sequence that have
     these names, it runs after the cache. Masks are resized by nearest neighbour.
+
+    Args:
+        size: `(height, width)`, or one side for a square.
+        interpolation, antialias, shorter_side: As in the image options.
 
     Example:
 
@@ -104,6 +111,9 @@ class Resize(Operation):
 class RandomCrop(Operation):
     """Cuts out a window of `size` at a random place.
 
+    Args:
+        size: `(height, width)`, or one side for a square.
+
     Example:
 
     ```python
@@ -129,8 +139,7 @@ class RandomResizedCrop(Operation):
         size: `(height, width)` of the result.
         scale: The range of the window's share of the area.
         ratio: The range of the window's width over its height.
-        interpolation: As for `ImageFolderSequence`.
-        antialias: Filter when shrinking.
+        interpolation, antialias: As in the image options.
 
     Example:
 
@@ -176,7 +185,10 @@ class RandomResizedCrop(Operation):
 
 
 class RandomFlip(Operation):
-    """Mirrors half of the samples: `"horizontal"`, `"vertical"` or `"horizontal_and_vertical"`.
+    """Mirrors half of the samples.
+
+    Args:
+        mode: `"horizontal"`, `"vertical"` or `"horizontal_and_vertical"`.
 
     Example:
 
@@ -222,9 +234,11 @@ def _kind_of(function: Any) -> str:
 
 
 class Chain(Step):
-    """Applies several `fn(x, y, rng) -> (x, y)` in turn, ours and your own.
+    """Applies several steps in turn. A chain that draws nothing serves as `transform` too.
 
-    A function may also be `fn(x, y)`. A chain that draws nothing serves as `transform` too.
+    Args:
+        *steps: Those of `ks.augment`, or functions `fn(x, y, rng)` or `fn(x, y)` that return
+            `(x, y)`.
 
     Example:
 

@@ -29,8 +29,9 @@ def load_image(path_or_bytes: File, **options: Any) -> Array:
 
     Args:
         path_or_bytes: A path or URL, the file's content, or a file that is open for reading.
-        **options: The image options of `ImageFolderSequence`, where `image_size` is by default the
-            stored size; and `storage_options`. `seq.decode_options` has those of a sequence.
+        **options: The image options, and `storage_options`. `seq.decode_options` has those of a
+            sequence. With `dtype="float32"`, `usual_dtype` is the depth whose range the values
+            keep.
 
     Example:
 
@@ -56,8 +57,8 @@ def load_audio(path_or_bytes: File, **options: Any) -> Array:
 
     Args:
         path_or_bytes: As for `load_image`.
-        **options: The audio options of `AudioFolderSequence` but `random_window`; `pad_value`; and
-            `storage_options`. Without `sampling_rate`, the clip keeps its own.
+        **options: The audio options but `random_window`, and `pad_value` and `storage_options`.
+            Without `sampling_rate`, the clip keeps its own.
 
     Example:
 

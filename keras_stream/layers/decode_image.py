@@ -32,8 +32,7 @@ class DecodeImage(keras.layers.Layer):  # type: ignore[misc]
 
     Args:
         image_size: `(height, width)`.
-        **options: The image options that the sequence had, such as `color_mode`, `interpolation`,
-            `crop_to_aspect_ratio`, `antialias` and `dtype` (uint8 by default).
+        **options: The image options that the sequence had. `dtype` is uint8 by default.
 
     Example:
 

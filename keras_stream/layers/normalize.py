@@ -74,7 +74,7 @@ class Normalize(keras.layers.Layer):  # type: ignore[misc]
     dtype, so 16-bit data is safe under `mixed_float16`.
 
     Args:
-        scale: A number.
+        scale: A number, such as `1 / 255`.
         mean: A number, or one per channel.
         std: A positive number, or one per channel.
         invert: Compute the inverse, to turn a model's output back into pixels.
@@ -118,8 +118,9 @@ class Normalize(keras.layers.Layer):  # type: ignore[misc]
     def from_preset(cls, name: str, **kwargs: Any) -> Self:
         """Make the layer for 8-bit images that a pretrained model expects.
 
-        "unit" gives 0 to 1. "symmetric" (-1 to 1), "imagenet" and "caffe" equal the tf, torch and
-        caffe modes of `keras.applications.imagenet_utils.preprocess_input`.
+        Args:
+            name: `"unit"` gives 0 to 1. `"symmetric"` (-1 to 1), `"imagenet"` and `"caffe"` equal
+                the tf, torch and caffe modes of Keras's `preprocess_input`.
 
         Example:
 

@@ -36,7 +36,7 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
     Args:
         features: A dict of `ks.Feature` or `tf.io` feature specs. `from_files` finds them itself.
         x: The feature to output, or a list of them, which gives a dict. By default, all.
-        **options: For encoded images, the image options of `ImageFolderSequence`.
+        **options: For encoded images, the image options.
 
     Example:
 
@@ -81,6 +81,10 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
     ) -> Self:
         """Make the layer from what the shards hold, with the checks of `TFRecordSequence`.
 
+        Args:
+            files, features, default, storage_options: As for `TFRecordSequence`.
+            x, **options: As for the constructor.
+
         Example:
 
         ```python
@@ -112,7 +116,10 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
         """Return the `keras.Input` to call this layer on.
 
         It is one uint8 input, or a dict of them if there are several features and some vary in
-        length. With `serialized`, it is a string input for serialized Examples (TensorFlow only).
+        length.
+
+        Args:
+            serialized: Make it a string input for serialized Examples. This needs TensorFlow.
 
         Example:
 
@@ -133,7 +140,10 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
     def read(
         self, files: Any, y: str | Sequence[str] | None = None, **options: Any
     ) -> TFRecordSequence:
-        """Return a sequence that feeds `make_input()`. It takes the options of `TFRecordSequence`.
+        """Return a sequence that feeds `make_input()`.
+
+        Args:
+            files, y, **options: As for `TFRecordSequence`.
 
         Example:
 

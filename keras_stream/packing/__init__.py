@@ -79,14 +79,14 @@ def pack(
         compression: `None`, `"GZIP"` or `"ZLIB"`.
         image_size: For a folder of images, store pixels of this size, not the files' own bytes.
         num_shards: By default, as many as makes them about 256 MiB.
-        shuffle: Shuffle across all shards, by `seed`.
+        shuffle: Shuffle across all shards.
+        seed: Fixes that order.
         on_error: `"raise"`, or `"skip"` to leave bad samples out, with a warning.
         workers: The number of local worker processes.
         executor: Run the tasks on this `concurrent.futures.Executor`, such as Dask's, instead.
         prefix, class_names, overwrite: As for `TFRecordWriter`. By default the source's class
             names are stored, unless it has a `transform`, which could change the labels.
-        storage_options: Passed to fsspec, where `source` is a URL.
-        verbose: Show progress.
+        storage_options, verbose: As in the file options.
 
     Example:
 

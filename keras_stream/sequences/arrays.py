@@ -26,9 +26,8 @@ class ArraySequence(StreamSequence):
 
     Args:
         x: An array, memmap, `.npy` path, h5py dataset or Zarr array, or a dict or tuple of them.
-        y: Likewise.
-        sample_weight: Likewise.
-        **options: The options of `StreamSequence`.
+        y, sample_weight: Likewise.
+        **options: The options of every sequence.
 
     Example:
 
@@ -57,8 +56,7 @@ class ArrayFilesSequence(StreamSequence):
             if there are several.
         y: Likewise. By default there are no labels.
         labels: In place of `y`: one label per file, or `"inferred"` for a folder per class.
-        storage_options: Passed to fsspec, for URLs.
-        **options: The options of `StreamSequence`.
+        **options: The file options and options of every sequence.
 
     Example:
 
@@ -75,26 +73,27 @@ class ArrayFilesSequence(StreamSequence):
         *,
         labels: Any = None,
         storage_options: dict[str, Any] | None = None,
+        verbose: bool = True,
         **options: Any,
     ) -> None:
         checked_options(self, options)
         if isinstance(labels, str):
             paths, found = index_folder(
-                files, ARRAY_FILES, labels, "int", None, False, True, storage_options
+                files, ARRAY_FILES, labels, "int", None, False, verbose, storage_options
             )
         else:
             listed = ListOptions(storage_options=storage_options, **ListOptions.shared(options))
             if isinstance(files, str | os.PathLike):
-                paths = _find(files, storage_options)
+                paths = _find(files, verbose, storage_options)
                 found = listed.read_labels(as_column("labels", labels, len(paths)))
             else:
                 paths, found, *_ = listed.read(as_files(files, "files"), labels, ARRAY_FILES)
         super().__init__(ArrayFilesSource(paths, x, y, found), **options)
 
 
-def _find(files: Any, storage_options: dict[str, Any] | None) -> PathTable:
+def _find(files: Any, verbose: bool, storage_options: dict[str, Any] | None) -> PathTable:
     (pattern,) = as_patterns(files)
     storage = storage_for(pattern, storage_options)
     if storage.is_folder(pattern):
-        return Listing(pattern, ARRAY_FILES, storage_options=storage_options).flat()
+        return Listing(pattern, ARRAY_FILES, False, verbose, storage_options).flat()
     return PathTable.from_list(storage, expand(storage, [pattern], storage.names_in))

@@ -26,24 +26,25 @@ def _split_audio_options(owner: object, keywords: dict[str, Any]) -> AudioOption
 class AudioFolderSequence(StreamSequence):
     """Reads a folder with one subfolder of WAV, FLAC, Ogg or MP3 files per class.
 
-    It takes the arguments of `keras.utils.audio_dataset_from_directory`; those about the folder and
-    labels are as in `ImageFolderSequence`. Batches are (batch, samples, channels) in -1 to 1.
+    It takes the arguments of `keras.utils.audio_dataset_from_directory`. Batches are
+    (batch, samples, channels), with values from -1 to 1.
 
     Every read is shuffled unless `shuffle=False`; for predictions use `ordered()` or `ks.predict`.
 
     Args:
+        directory: The folder.
+        ragged: It must be False, because batches are NumPy arrays.
+        format: It has no effect, and is accepted so that Keras's calls work unchanged.
+        **options: The folder options, audio options, file options and options of every sequence.
+
+    Audio options:
         sampling_rate: Resample to this rate. Without it, mixed rates are an error.
         output_sequence_length: Pad or crop each clip to this many samples. By default a batch is
             padded to its longest clip; `buckets=` cuts that padding.
-        ragged: Must be False; batches are NumPy arrays.
-        **options: The audio options below, `storage_options` for URLs, and the options of
-            `StreamSequence`.
-
-    Audio options:
-        mono: Average the channels. Without it, mixed channel counts are an error.
         random_window: Crop at a new random place in each pass, reading only that part of the file.
             `ordered()` views crop at the start.
-        dtype: `"float32"` or `"int16"`.
+        mono: Average the channels. Without it, mixed channel counts are an error.
+        dtype: Or `"int16"`.
         channel_axis: False gives mono clips as (batch, samples), as `MelSpectrogram` needs.
 
     Example:
@@ -106,9 +107,8 @@ class AudioListSequence(ListSequence):
     Args:
         paths: The files.
         labels: One per file, as for `ImageListSequence`.
-        **options: The list options of `ImageListSequence`; `sampling_rate`,
-            `output_sequence_length` and the audio options of `AudioFolderSequence`; and the options
-            of `StreamSequence`.
+        **options: The list options, audio options, file options and options of every sequence.
+            For transcripts, also the text options.
 
     Example:
 
@@ -124,6 +124,7 @@ class AudioListSequence(ListSequence):
         source = AudioSource(
             read.paths, chosen, read.labels, read.weights, options.get("pad_value")
         )
+        source.verbose = listed.verbose
         source.add_inputs("audio", read.inputs)
         super().__init__(source, **options)
         self._ks_loader.columns = read.columns

@@ -25,16 +25,13 @@ class DetectionSequence(StreamSequence):
         annotations: A COCO JSON file; a folder of Pascal VOC files, or the one above it; the YAML
             file or `obj.data` of a YOLO set, or its folder of labels; or TFRecord shards.
         images: The folder of the images. By default it is looked for in the usual places.
-        image_size: `(height, width)`, or `None` to keep the stored size.
         bounding_box_format: `"xyxy"`, `"yxyx"`, `"xywh"`, `"center_xywh"`, `"center_yxhw"`,
             `"rel_xyxy"`, `"rel_yxyx"`, `"rel_xywh"` or `"rel_center_xywh"`, as in Keras.
         max_boxes: The number of boxes to pad to. By default it is the most that an image has.
         subset: For YOLO, `"train"` (the default), `"val"` or `"test"`. For Pascal VOC, a list in
             `ImageSets/Main`; by default all files are read.
         class_names: The classes, in order. Give a test set those of the training set.
-        storage_options: Passed to fsspec, for URLs.
-        verbose: Print the counts, and show progress.
-        **options: The image options of `ImageFolderSequence`, and the options of `StreamSequence`.
+        **options: The image options, file options and options of every sequence.
 
     Example:
 

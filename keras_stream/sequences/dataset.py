@@ -46,7 +46,7 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
 
     @property
     def num_batches(self) -> int:
-        """What Keras reads. Where it gives each host every n-th index, this counts all hosts'."""
+        """The batches in a pass; those of all hosts, where Keras shares them out itself."""
         hosts = self._ks_loader.hosts
         return len(self) * (hosts.total if hosts.keras_deals else 1)
 
@@ -153,6 +153,8 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
 
     def close(self) -> None:
         """Stop the workers and free their memory. A later read starts new ones.
+
+        Leaving a `with seq:` block calls this.
 
         Batches already handed out stay valid. `with seq:` calls this, and so does dropping the
         last view of the data.

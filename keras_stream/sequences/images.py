@@ -57,31 +57,37 @@ class ImageFolderSequence(StreamSequence):
 
     Args:
         directory: The folder.
+        format: It has no effect, and is accepted so that Keras's calls work unchanged.
+        **options: The folder options, image options, file options and options of every sequence.
+
+    Folder options:
         labels: `"inferred"` from the subfolders, `None`, or one integer per file in sorted order.
         label_mode: `"int"`, `"categorical"`, `"binary"` or `None`.
         class_names: The classes, in order. Other subfolders are not read, and a class may lack one.
-        color_mode: `"grayscale"`, `"rgb"`, `"rgba"`, or `None` for the bands as stored.
-        image_size: `(height, width)`, or `None` to keep the stored size.
         validation_split: With `subset`, keep one half of `split(validation_split)`.
         subset: `"training"` or `"validation"`. For both, call `split`.
-        interpolation: `"bilinear"`, `"nearest"`, `"bicubic"`, `"area"`, `"lanczos3"`,
-            `"lanczos5"`, `"gaussian"` or `"mitchellcubic"`.
         follow_links: Also read linked folders inside the class folders.
+
+    Image options:
+        image_size: `(height, width)`, one side for a square, or `None` to keep the stored size.
+            Where the signature gives no size, as for records and tables, the stored size is kept.
+        shorter_side: In place of `image_size`: resize so that the shorter side has this length.
+            The layers do not take it.
+        color_mode: Or `"grayscale"`, `"rgba"`, or `None` for the bands as stored.
+        interpolation: Or `"nearest"`, `"bicubic"`, `"area"`, `"lanczos3"`, `"lanczos5"`,
+            `"gaussian"` or `"mitchellcubic"`.
+        antialias: Filter when shrinking.
         crop_to_aspect_ratio: Cut the edges off rather than stretch.
         pad_to_aspect_ratio: Add black bars rather than stretch.
         data_format: The layout of batches. `transform` and `augment` always see channels last.
-        format: Accepted so that Keras's calls work unchanged; batches are NumPy arrays.
-        verbose: Print the file count, and show progress for long listings.
-        **options: The image options below, `storage_options` for URLs, and the options of
-            `StreamSequence`.
-
-    Image options:
-        shorter_side: In place of `image_size`: resize so that the shorter side has this length.
         dtype: `"uint8"`, `"uint16"` or `"float32"`. By default, the commonest among 64 files.
-        antialias: Filter when shrinking. Off by default, as in Keras.
         reduced_decode: Decode large JPEGs at 1/2, 1/4 or 1/8 size, never below `image_size`.
-        exif_transpose: Apply the EXIF orientation. On by default.
-        max_pixels: Refuse larger images from their header. 2**28 (268 million) by default.
+        exif_transpose: Apply the EXIF orientation.
+        max_pixels: Refuse larger images from their header.
+
+    File options:
+        storage_options: Settings for URLs, such as credentials, in the form that fsspec takes.
+        verbose: Print what was found, and show progress for long work.
 
     Example:
 
@@ -143,11 +149,9 @@ class ImageListSequence(ListSequence):
         paths: The files. Missing ones are reported here, unless `on_error="skip"`.
         labels: One per file: class names, integers, numbers, rows of numbers, lists of tags,
             arrays of tokens, or the paths of target images. A dict of such lists makes `y` a dict.
-        image_size: `(height, width)`, or `None` to keep the stored size.
         target_options: For target images, the image options that differ from the inputs'.
-        **options: The list options below, the image options of `ImageFolderSequence`, the text
-            options of `TextFolderSequence` for labels such as captions, and the options of
-            `StreamSequence`.
+        **options: The list options, image options, file options and options of every sequence.
+            For labels such as captions, also the text options.
 
     List options:
         label_mode: `"auto"` gives class numbers for names and integers, and float32 for other
@@ -156,8 +160,7 @@ class ImageListSequence(ListSequence):
         class_names: The classes, in order. By default they are sorted.
         label_separator: Splits each label into tags, which give multi-hot rows.
         sample_weight: One weight per file.
-        directory: Where relative paths start.
-        storage_options: Passed to fsspec, for URLs.
+        directory: Where relative paths start. By default it is the current folder, or the table's.
 
     Example:
 
@@ -214,7 +217,6 @@ class SegmentationSequence(StreamSequence):
     Args:
         images: A folder or a list of files.
         masks: Likewise. Files without a partner are an error, unless `on_error="skip"`.
-        image_size: `(height, width)`, or `None` to keep the stored size.
         mask_suffix: What a mask's stem has after its image's, such as `"_mask"`. Other kinds of
             mask in the folder are then passed over.
         image_suffix: Likewise for images.
@@ -226,8 +228,7 @@ class SegmentationSequence(StreamSequence):
             shape (height, width). Classes that are not listed weigh 1.
         ignore_index: Pixels with this number weigh 0, and padding gets it. They keep the number, so
             give the loss `ignore_class=` too.
-        storage_options: Passed to fsspec, for URLs.
-        **options: The image options of `ImageFolderSequence`, and the options of `StreamSequence`.
+        **options: The image options, file options and options of every sequence.
 
     Example:
 
@@ -250,13 +251,14 @@ class SegmentationSequence(StreamSequence):
         ignore_index: int | None = None,
         storage_options: dict[str, Any] | None = None,
         mask_threshold: float | None = None,
+        verbose: bool = True,
         **options: Any,
     ) -> None:
         options["image_size"] = image_size
         chosen = ImageOptions(**split_image_options(self, options))
         skip = options.get("on_error") == "skip"
         sides = [
-            Listing(files, IMAGE_FILES, storage_options=storage_options).flat()
+            Listing(files, IMAGE_FILES, False, verbose, storage_options).flat()
             if isinstance(files, str | os.PathLike)
             else resolve_files(files, IMAGE_FILES, skip, storage_options, name)
             for name, files in (("images", images), ("masks", masks))

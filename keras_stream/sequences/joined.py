@@ -32,7 +32,7 @@ def concat(*sequences: StreamSequence, **options: Any) -> StreamSequence:
 
     Args:
         *sequences: Our sequences, or views of them.
-        **options: The options of `StreamSequence`. By default the batch size, seed, workers and
+        **options: The options of every sequence. By default the batch size, seed, workers and
             error handling are the sequences'.
 
     Example:

@@ -52,8 +52,8 @@ class ListSequence(StreamSequence):
             decimal: `"."` or `","`, for the rare column that reads either way, such as `1,234`.
             delimiter: The character between cells. `" "` stands for any run of spaces.
             encoding: Such as `"cp1251"`, for a file that is not Unicode.
-            input_columns: Make `x` a dict of "image" (or "audio") and these columns. In a dict from
-                names to columns, a list of columns gives a float32 row.
+            input_columns: Make `x` a dict of "image", "audio" or "video", and these columns. In a
+                dict from names to columns, a list of columns gives a float32 row.
             **options: The constructor's, such as `label_mode` and `label_separator`.
 
         Example:

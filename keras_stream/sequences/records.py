@@ -47,11 +47,8 @@ class TFRecordSequence(StreamSequence):
         check_crc: Check both checksums of every record that is read.
         inflate_limit: Other people's compressed shards are inflated into the cache folder, up to
             this many bytes (32 GiB) and half of the free disk. The rest is read in place, slowly.
-        storage_options: Passed to fsspec, for URLs.
-        verbose: Show progress while indexing, and while reading labels or lengths.
-        **options: The options of `StreamSequence`. For encoded images, also `image_size` (by
-            default the stored size) and the other image options of `ImageFolderSequence`. For
-            text, the text options of `TextFolderSequence`.
+        **options: The file options and options of every sequence. For encoded images, also the
+            image options, and for text the text options.
 
     Example:
 

@@ -26,7 +26,7 @@ class WindowSequence(StreamSequence):
         sequence_stride: The number of rows from the start of one window to that of the next.
         sampling_rate: The number of rows from one step to the next.
         start_index, end_index: Use only the rows from the first to just before the second.
-        format: Accepted so that Keras's calls work unchanged.
+        format: It has no effect, and is accepted so that Keras's calls work unchanged.
         horizon: Take the targets from after the window: a number for so many next steps, or a list
             such as `[24]` for just those steps, where 0 is the window's last. `targets` then has a
             value for each row, and is by default `data`. `y` gets an axis for the steps.
@@ -37,9 +37,8 @@ class WindowSequence(StreamSequence):
         columns: The columns of a table that make up a row, or a dict of such lists for several
             inputs. By default it is all but `series` and `times`.
         cast: A dtype for the rows of a table, or a dict by column.
-        default, delimiter, encoding, decimal, na_values, storage_options, verbose: As for
-            `TableSequence`.
-        **options: The options of `StreamSequence`.
+        default, delimiter, encoding, decimal, na_values: As for `TableSequence`.
+        **options: The file options and options of every sequence.
 
     Example:
 

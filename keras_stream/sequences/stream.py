@@ -36,8 +36,13 @@ class _Fact:
 class StreamSequence(Views):
     """A `keras.utils.PyDataset` that reads any source of samples on worker processes.
 
-    A batch is `(x, y)`, `(x, y, sample_weight)` or `(x,)`, as NumPy arrays in the data's own
-    dtype; `x` and `y` may be tuples or dicts. Each pass gives every sample exactly once.
+    Every sequence is one of these, and has its options and members. A batch is `(x, y)`,
+    `(x, y, sample_weight)` or `(x,)`, as NumPy arrays in the data's own dtype; `x` and `y` may be
+    tuples or dicts.
+
+    `for batch in seq` runs one new pass, which gives every sample exactly once. `seq[i]` is a batch
+    of one pass, which stays the same until you call `seq.on_epoch_end()`. `len(seq)` counts
+    batches.
 
     A sequence cannot tell `fit` from `predict`, so `shuffle` and `augment` apply to every read.
     For predictions that line up with `labels` and `file_paths`, use `ordered()` or `ks.predict`.
@@ -47,39 +52,43 @@ class StreamSequence(Views):
             also have `labels`, `class_names`, `file_paths`, `key(i)` and, for `cache`,
             `version(i)`. Only the source and the two functions go to the workers, so you may
             subclass this class freely.
-        **options: The options that every sequence takes, below.
+        **options: The options of every sequence.
 
-    Options:
-        batch_size: Samples per batch, 32 by default. `None` gives single samples.
+    Options of every sequence:
+        batch_size: The number of samples in a batch. `None` gives single samples.
         drop_remainder: Leave out the last batch if it is short.
-        shuffle: Shuffle all samples anew for each pass. True by default.
+        shuffle: Shuffle all samples anew for each pass.
         seed: Fixes the order and `augment`. `None` follows `keras.utils.set_random_seed`.
-        workers: `"auto"` for about one per usable core, or a count. 0 reads in the calling process.
-        use_multiprocessing: True by default; False makes the workers threads.
-        max_queue_size: The most batches to read ahead; 4 per worker by default, where batches
-            that are read quickly count in groups of up to 20 MB. Fewer are read ahead if they would
-            take more than 96 MB per worker.
+        workers: The number of workers; 0 reads in the calling process. `"auto"` starts one for
+            each core that the process may use, leaves one core in eight to training, and stops at
+            32.
+        use_multiprocessing: False makes the workers threads.
+        max_queue_size: The most batches to read ahead. By default it is 4 for each worker, where
+            batches that are read quickly count in groups of up to 20 MB. Fewer are read ahead if
+            they would take more than 96 MB for each worker.
         transform: `fn(x, y) -> (x, y)` for each sample, on the workers. `y` is `None` without
             labels.
         augment: `fn(x, y, rng) -> (x, y)` after `transform`, but not in `ordered()` views. `rng`
             is a `numpy.random.Generator` that depends only on the seed, pass and sample.
         batch_transform: `fn(x, y) -> (x, y)` for each batch, a Keras layer, or a list of those.
         batch_augment: Likewise, but `fn(x, y, rng)`, after `batch_transform` and not in `ordered()`
-            views. Keras's image layers, such as `MixUp`, get labels and masks too.
-        on_error: `"raise"`, or `"skip"` to leave bad samples out and list them in `skipped`.
-        timeout: Seconds after which a read counts as a bad sample. No limit by default.
-        pad_to_largest: Pad samples of different shapes to the largest in their batch.
+            views. Keras's image layers, such as `MixUp`, get labels, masks and boxes too.
+        on_error: `"skip"` leaves bad samples out, and lists them in `seq.skipped`.
+        timeout: The seconds after which a read counts as a bad sample.
+        pad_to_largest: Pad samples of different shapes to the largest in their batch; otherwise
+            they are an error. Audio, tokens, array files and lists in records are always padded.
         pad_value: What fills padding: a number for all parts, or a dict such as `{"y": 0}`, with
-            "x", "y" or names of parts. By default 0, but -1 for signed integer labels.
-        balance: Draw each class equally often. A pass keeps its length. Of several outputs,
-            name one.
+            "x", "y" or names of parts. By default it is 0, but -1 for signed integer labels.
         buckets: Batch samples of similar length together and pad them to their bucket's bound: a
             number of equally full buckets, or a list of bounds.
+        balance: Draw each class equally often. A pass keeps its length. Of several outputs,
+            name one.
         cache: A folder, or True for the user's cache folder. The first pass stores each decoded and
             resized sample there; later passes and runs read it. `transform` and `augment` run anew.
         cache_limit: The most bytes that the cache may take; by default half of the free disk.
-        num_shards, shard_index: Read only this host's share. Found automatically under
-            `keras.distribution` and `torch.distributed`; pass 1 and 0 to read everything there.
+        num_shards: The number of hosts, of which each reads its own share. It is found under
+            `keras.distribution` and `torch.distributed`; pass 1 to read everything there.
+        shard_index: This host's number, from 0. It goes with `num_shards`.
 
     Example:
 
@@ -133,7 +142,10 @@ class StreamSequence(Views):
 
     @property
     def labels(self) -> Any:
-        """The label of each sample, in the order of `ordered()`. Classes are given as numbers."""
+        """The label of each sample, in the order of `ordered()`. Classes are given as numbers.
+
+        Where the labels are inside records, the first use reads them all.
+        """
         indices = as_array(self._ks_loader.batches.share.samples)
         return map_leaves(lambda labels: labels[indices], self._ks_loader.labels())
 
@@ -243,6 +255,9 @@ class StreamSequence(Views):
 
         A state for other data, another batch size or another number of hosts is refused.
 
+        Args:
+            saved: What `get_state` returned.
+
         Example:
 
         ```python
@@ -254,9 +269,11 @@ class StreamSequence(Views):
     def to_tf_dataset(self, strategy: Any = None) -> Any:
         """Return a `tf.data.Dataset` with static shapes and a known cardinality.
 
-        The batch axis is static where all batches are full. Under a multi-worker `strategy` (by
-        default the one in scope) the result is a distributed dataset of this host's share, and
-        `batch_size` counts per host.
+        The batch axis is static where all batches are full.
+
+        Args:
+            strategy: By default the one in scope. Under a multi-worker strategy, the result is a
+                distributed dataset of this host's share, and `batch_size` counts per host.
 
         Example:
 

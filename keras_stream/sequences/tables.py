@@ -64,9 +64,8 @@ class TableSequence(_RowSequence):
         decimal: `"."` or `","`, for a CSV column that reads either way, such as `1,234`.
         na_values: The texts that stand for a null in a CSV file, beside an empty cell. By default
             `NA`, `null`, `?` and the like do, but only among numbers.
-        **options: The column options below; the image options of `ImageFolderSequence`, where
-            `image_size` is by default the stored size; the audio options of `AudioFolderSequence`;
-            the text options of `TextFolderSequence`; and the options of `StreamSequence`.
+        **options: The column options, file options and options of every sequence, and by what the
+            columns hold, the image options, audio options or text options.
 
     Column options:
         sample_weight: A column of weights.
@@ -83,8 +82,6 @@ class TableSequence(_RowSequence):
             for multi-hot rows from lists, or `"text"` to keep text. Or a dict by output.
         directory: Where paths start, for cells that have a path and no bytes. By default, the
             table's folder.
-        storage_options: Passed to fsspec, for URLs.
-        verbose: Show progress during the first use. True by default.
 
     Example:
 

@@ -28,12 +28,10 @@ class TextFolderSequence(StreamSequence):
 
     Args:
         directory: The folder.
-        labels, label_mode, class_names, validation_split, subset, follow_links, format, verbose:
-            As for `ImageFolderSequence`.
         max_length: Keep only this many characters of each file.
+        format: It has no effect, and is accepted so that Keras's calls work unchanged.
         encoding: That of the files.
-        storage_options: Passed to fsspec, for URLs.
-        **options: The text options below, and the options of `StreamSequence`.
+        **options: The folder options, text options, file options and options of every sequence.
 
     Text options:
         tokenizer: A function from a string to ids, a Hugging Face tokenizer, or an adapted
@@ -102,9 +100,7 @@ class TokenSequence(StreamSequence):
         end_token: The id to put between documents, or False for none. By default it is the
             tokenizer's `eos_token_id`.
         encoding: That of text files.
-        storage_options: Passed to fsspec, for URLs.
-        verbose: Show progress while tokenising.
-        **options: The options of `StreamSequence`.
+        **options: The file options and options of every sequence.
 
     Example:
 

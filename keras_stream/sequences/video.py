@@ -15,17 +15,18 @@ from keras_stream.data.video.source import (
     VideoSource,
 )
 from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.sequences.images import UsualSize
 from keras_stream.sequences.listed import ListSequence
 from keras_stream.sequences.stream import StreamSequence
 
-_USUAL_SIZE = (224, 224)
+_USUAL_SIZE = UsualSize((224, 224))
 
 
 def _split_video_options(owner: object, keywords: dict[str, Any], **named: Any) -> VideoOptions:
     taken = {name: keywords.pop(name) for name in VIDEO_OPTION_NAMES if name in keywords}
     checked_options(owner, keywords, *VIDEO_OPTION_NAMES)
     taken["data_format"] = taken.get("data_format") or keras.config.image_data_format()
-    if taken.get("shorter_side") is not None and named["image_size"] is _USUAL_SIZE:
+    if taken.get("shorter_side") is not None and isinstance(named["image_size"], UsualSize):
         del named["image_size"]
     return VideoOptions().changed(taken | named)
 
@@ -38,17 +39,15 @@ class VideoFolderSequence(StreamSequence):
 
     Args:
         directory: The folder.
+        **options: The folder options, video options, file options and options of every sequence.
+            The image options apply to each frame, but for `dtype`, `reduced_decode` and
+            `exif_transpose`.
+
+    Video options:
         frames: The number of frames in a sample. By default they are spread over the whole clip.
         fps: Take this many frames a second, by their time stamps, from the start of the clip.
-        image_size: `(height, width)`, or `None` to keep the stored size.
         random_window: With `fps`, start at a new random frame in each pass. `ordered()` views
             start at the first.
-        labels, label_mode, class_names, validation_split, subset, follow_links, verbose: As for
-            `ImageFolderSequence`.
-        storage_options: Passed to fsspec, for URLs.
-        **options: `shorter_side`, `color_mode`, `interpolation`, `antialias`, `max_pixels`,
-            `crop_to_aspect_ratio`, `pad_to_aspect_ratio` and `data_format`, which apply to each
-            frame as to an image; and the options of `StreamSequence`.
 
     Example:
 
@@ -89,9 +88,8 @@ class VideoListSequence(ListSequence):
     Args:
         paths: The files.
         labels: One per file, as for `ImageListSequence`.
-        image_size: `(height, width)`, or `None` to keep the stored size.
-        **options: The list options of `ImageListSequence`; `frames`, `fps`, `random_window` and
-            the other options of `VideoFolderSequence`; and the options of `StreamSequence`.
+        **options: The list options, video options, file options and options of every sequence, and
+            the image options that `VideoFolderSequence` takes.
 
     Example:
 

@@ -18,9 +18,12 @@ class Views(LoaderDataset):
     def with_options(self, **options: Any) -> Self:
         """Return a view of the same samples with other options.
 
-        It takes the options of `StreamSequence`, and the image or audio options of this data.
         Other ways to decode have a cache of their own, in the same folder. Another value for
         `workers`, `use_multiprocessing` or `timeout` gives the view workers of its own.
+
+        Args:
+            **options: The options of every sequence, and the image options, audio options or video
+                options of this data.
 
         Example:
 
@@ -84,6 +87,10 @@ class Views(LoaderDataset):
     def sample(self, count: int, seed: int = 0) -> Self:
         """Return a view of `count` random samples, with the classes in proportion.
 
+        Args:
+            count: The number of samples.
+            seed: Chooses them.
+
         Example:
 
         ```python
@@ -133,6 +140,12 @@ class Views(LoaderDataset):
         self, count: int, *, stratify: Any = True, groups: Any = None, seed: int = 0
     ) -> list[tuple[Self, Self]]:
         """Return `count` pairs like those of `split`, in which each sample is validated once.
+
+        With `drop_remainder`, a short last batch of each validation view is left out.
+
+        Args:
+            count: The number of folds.
+            stratify, groups, seed: As for `split`.
 
         Example:
 

@@ -27,7 +27,7 @@ class ZipSequence(StreamSequence):
 
     Args:
         *sequences: Two or more of our sequences.
-        **options: The options of `StreamSequence`. By default the batch size, seed, workers and
+        **options: The options of every sequence. By default the batch size, seed, workers and
             error handling are the sides'.
 
     Example:

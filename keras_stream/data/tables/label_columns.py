@@ -1,4 +1,4 @@
-"""Decides what kind of labels a list or table holds, by the rules in `docs/data.md`."""
+"""Decides what kind of labels a list or table holds, by the rules in `docs/labels.md`."""
 
 import re
 import unicodedata

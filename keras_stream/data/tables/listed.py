@@ -47,6 +47,7 @@ class ListOptions:
     sample_weight: Any = None
     directory: str | os.PathLike[str] | None = None
     storage_options: dict[str, Any] | None = None
+    verbose: bool = True
     allow_missing: bool = False
     pad_value: Any = None
     text: TextOptions = dataclasses.field(default_factory=TextOptions)

@@ -200,6 +200,9 @@ class TFRecordWriter:
     def write(self, sample: Mapping[str, Any]) -> None:
         """Add one sample. One that is refused leaves the writer as it was.
 
+        Args:
+            sample: A dict of arrays, numbers, text and the bytes of image files.
+
         Example:
 
         ```python
@@ -224,7 +227,7 @@ class TFRecordWriter:
             self._shard.write(record)
 
     def close(self) -> list[str]:
-        """Give the shards their names and return their paths. `with` calls this.
+        """Give the shards their names and return their paths, also as `paths`. `with` calls this.
 
         Example:
 
