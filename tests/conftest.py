@@ -9,6 +9,7 @@ from tests import s3_server
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["HF_HUB_OFFLINE"] = os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
 PUBLIC_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 

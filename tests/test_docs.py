@@ -3,26 +3,18 @@
 import ast
 import dataclasses
 import inspect
-import json
 import re
-import textwrap
 import warnings
 from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
-import soundfile
 
 import keras_stream as ks
 from tests import reference
-from tests.clips import write_video
-from tests.helpers import ROOT, photo, save_image
-from tests.models import pooling_model
-from tests.tables import archived, encoded, tar
-
-PATHS = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-PAGES = {path.name: path.read_text("utf-8") for path in PATHS}
+from tests.helpers import ROOT
+from tests.manual import PAGES, blocks, make_workspace, sections
 
 
 def public_objects():
@@ -50,53 +42,17 @@ def docstrings():
     return found
 
 
-def blocks(text):
-    return [textwrap.dedent(code) for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL)]
-
-
 TEXTS = {
-    name: text for name, text in sorted({**PAGES, **docstrings()}.items()) if blocks(text or "")
+    name: text
+    for name, text in sorted({**PAGES, **docstrings()}.items())
+    if blocks(text or "") and name != "recipes.md"  # Those have a test each.
 }
 
 
 @pytest.fixture
 def workspace(tmp_path, monkeypatch):
-    """The files and names that the examples take for granted."""
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "scans").mkdir()
-    for number in range(5):
-        for animal, pitch in (("cat", "low"), ("dog", "high")):
-            save_image(tmp_path / f"photos/{animal}/{number}.jpg", photo(seed=number))
-            (tmp_path / "sounds" / pitch).mkdir(parents=True, exist_ok=True)
-            soundfile.write(f"sounds/{pitch}/{number}.wav", np.zeros(3000 + number), 8000)
-        save_image(tmp_path / f"pairs/images/{number}.jpg", photo())
-        save_image(tmp_path / f"pairs/masks/{number}.png", photo()[..., 0] // 128)
-        np.savez(f"scans/{number}.npz", rad=np.zeros((3, 4)))
-    for name in ("up", "down"):
-        (tmp_path / "clips" / name).mkdir(parents=True)
-        write_video(tmp_path / f"clips/{name}/0.mp4")
-        (tmp_path / "reviews" / name).mkdir(parents=True)
-        for number in range(3):
-            (tmp_path / f"reviews/{name}/{number}.txt").write_text(f"Thumbs {name}. " * 40)
-    images = [{"id": 1, "file_name": "cat/0.jpg"}]
-    boxes = [{"id": 1, "image_id": 1, "category_id": 5, "bbox": [2, 3, 20, 12]}]
-    coco = {"images": images, "annotations": boxes, "categories": [{"id": 5, "name": "cat"}]}
-    (tmp_path / "boxes.json").write_text(json.dumps(coco))
-    rows = [
-        f"{'ab'[row // 60]},{np.datetime64('2024-01') + row % 60}-01,{row},1" for row in range(120)
-    ]
-    (tmp_path / "sales.csv").write_text("\n".join(["shop,month,sold,price", *rows]))
-    (tmp_path / "labels.csv").write_text("file,animal,weight,age\ncat/0,cat,4.5,2\ndog/1,dog,9,3\n")
-    archived(tmp_path / "photos", "zip")
-    (tmp_path / "tars").mkdir()
-    for number in range(2):
-        tar(
-            f"tars/train-{number}.tar", {"a.jpg": encoded(photo(), "JPEG"), "a.cls": b"%d" % number}
-        )
-    ks.write_tfrecords([{"image": photo(32, 32), "label": 1}] * 4, "shards")
-    model = pooling_model((32, 32, 3), "uint8", 2, keras.losses.SparseCategoricalCrossentropy(True))
-    seq = ks.ImageFolderSequence("photos", image_size=32, batch_size=4, workers=0)
-    return {"keras": keras, "ks": ks, "np": np, "model": model, "seq": seq, "__name__": "__main__"}
+    return make_workspace(tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:Training waited for data")
@@ -113,12 +69,6 @@ def test_examples_run(name, workspace):
 def test_each_public_name_has_an_example():
     for value in public_objects():
         assert blocks(value.__doc__), value.__name__
-
-
-def sections(text, marks="#+"):
-    """The text under each heading."""
-    parts = re.split(rf"^{marks} (.*)\n", text, flags=re.MULTILINE)
-    return dict(zip(parts[1::2], parts[2::2], strict=True))
 
 
 def test_links_lead_somewhere():

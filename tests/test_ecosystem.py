@@ -1,8 +1,6 @@
 """KerasHub and KerasTuner."""
 
 import os
-import sys
-from pathlib import Path
 
 import keras
 import keras_tuner
@@ -10,9 +8,8 @@ import pytest
 
 import keras_stream as ks
 from tests.helpers import image_folder, run_script
+from tests.manual import KERAS_HUB
 
-# KerasHub does not import on every Keras, so `.ci/run` puts it here, with a Keras that suits it.
-HUB = Path(sys.prefix, "keras_hub_and_its_keras")
 TRAIN_A_TASK = """
 import sys
 
@@ -42,10 +39,10 @@ print(ks.predict(task, validation).values.shape)
 """
 
 
-@pytest.mark.skipif(not HUB.exists(), reason="needs KerasHub, as `.ci/run` installs it")
+@pytest.mark.skipif(not KERAS_HUB.exists(), reason="needs KerasHub, as `.ci/run` installs it")
 def test_a_keras_hub_task_names_the_line_that_trains_it(tmp_path):
     image_folder(tmp_path / "photos", {"a": 8, "b": 8})
-    path = os.pathsep.join([str(HUB), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join([str(KERAS_HUB), os.environ.get("PYTHONPATH", "")])
     lines = run_script(tmp_path, TRAIN_A_TASK, env={"PYTHONPATH": path}).splitlines()
     assert lines[-6:] == ["refused"] * 4 + ["2 6", "(4, 2)"]
 

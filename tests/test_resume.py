@@ -110,13 +110,11 @@ SCRIPT = """
 
 
 @pytest.mark.backends
-@pytest.mark.parametrize(
-    ("how", "code", "step"), [("kill", -signal.SIGKILL, 7), ("term", -signal.SIGTERM, 8)]
-)
-def test_a_kill_in_mid_save_and_sigterm(tmp_path, how, code, step):
+@pytest.mark.parametrize(("how", "step"), [("kill", 7), ("term", 8)])
+def test_a_kill_in_mid_save_and_sigterm(tmp_path, how, step):
     process = start_script(tmp_path, SCRIPT, how, 2)
     errors = process.communicate()[1]
-    assert process.returncode == code, errors
+    assert process.returncode == -signal.Signals[f"SIG{how.upper()}"], errors
     assert [path.name for path in (tmp_path / "backup").glob("host*")] == [f"host0-step{step}.zip"]
     assert train(tmp_path / "backup", seed=5, data_options={"workers": 1})[0] == train(None)[0]
     assert not os.listdir(tmp_path / "backup")

@@ -195,9 +195,9 @@ STUCK = """
 @pytest.mark.parametrize(
     ("how", "stuck", "portable"),
     [
-        pytest.param(signal.SIGKILL, "spin", "", marks=linux_only),
-        (signal.SIGKILL, "sleep", "1"),
-        (signal.SIGINT, "sleep", ""),
+        pytest.param("SIGKILL", "spin", "", marks=linux_only),
+        ("SIGKILL", "sleep", "1"),
+        ("SIGINT", "sleep", ""),
     ],
 )
 def test_workers_die_with_their_parent(tmp_path, how, stuck, portable):
