@@ -66,6 +66,17 @@ def test_examples_run(name, workspace):
                 assert len(value[0]) in (1, 2, 3)
 
 
+def test_each_line_in_the_table_of_data_loads_it(workspace):
+    np.save("x.npy", np.zeros((4, 3)))
+    np.save("y.npy", np.arange(4))
+    workspace |= {"tokenizer": lambda text: list(text.encode()), "source": [(0.5, 1)] * 3}
+    lines = re.findall(r"\| `(ks\..*?)`", sections(PAGES["README.md"])["My data is..."])
+    assert len(lines) == 16
+    for line in lines:
+        with eval(line, workspace).with_options(workers=0) as seq:
+            assert len(seq[0]) == 1 + ("ArrayFiles" not in line), line
+
+
 def test_each_public_name_has_an_example():
     for value in public_objects():
         assert blocks(value.__doc__), value.__name__

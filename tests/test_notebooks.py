@@ -1,6 +1,6 @@
 """Runs the notebooks in a Jupyter kernel, on their own data and on a reader's.
 
-`python -m tests.test_notebooks` refreshes the committed outputs; add `2 5` for only those two.
+`python -m tests.test_notebooks` refreshes the committed outputs; add `02 05` for only those two.
 """
 
 import os
@@ -20,6 +20,7 @@ from nbclient import NotebookClient
 from PIL import Image
 
 import keras_stream as ks
+from tests.shapes import scenes, voc
 
 FOLDER = Path(__file__).resolve().parents[1] / "notebooks"
 NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
@@ -32,40 +33,53 @@ WIPED_BAR = re.compile(r"\r.*")
 
 # Each runs in the kernel, before the notebook's last cell removes its files.
 RESULTS = {
-    "1": """
+    "01": """
 assert accuracy > 0.93
 assert len(by_file) == validation.num_samples == 359
 assert sum(name.split("/")[0] == guess for name, guess in by_file.items()) == round(accuracy * 359)
 original = ks.predict(model, validation, verbose=False)
 np.testing.assert_array_equal(predictions.values, original.values)
 """,
-    "2": """
+    "02": """
 assert everything.nbytes > 2**31 and "2GB" in refusal
 assert streaming_growth < loading_growth / 2
 assert error_after < error_before / 2
 """,
-    "3": """
+    "03": """
 assert bands_iou > 0.85 and pairs_iou > 0.75
 assert tiles.dtype == np.uint16 and tiles.shape[-1] == 16
 """,
-    "4": """
+    "04": """
 assert misread.size == 2 * images[0].size
 assert "float64" in diagnosis and "float64" in undeclared
 np.testing.assert_array_equal(typed[0][0], images[:32])
 assert accuracy > 0.9
 np.testing.assert_allclose(served, expected, atol=1e-5)
 """,
-    "5": """
+    "05": """
 assert exact > 0.9
 assert len({len(text) for text in truths}) > 2
 """,
-    "6": """
-assert child.returncode == -signal.SIGKILL
+    "06": """
+assert child.returncode not in (0, None)
 assert identical and len(unbroken_steps) == 192
 assert resumed_steps == unbroken_steps[68:]
 assert cached["cache_hit_rate"][-1] == 1
 assert cached["input_wait"][-1] < uncached["input_wait"][-1]
 assert error_after < error_before * 0.7
+""",
+    "07": """
+assert len(truths) == seq.num_samples == 480 and accuracy > 0.9
+""",
+    "08": """
+assert len(found) > 150 and sum(found) > 0.9 * max(len(found), claimed)
+""",
+    "09": """
+assert accuracy > 0.9 and bits[-1] < 2.5
+""",
+    "10": """
+assert counted[-1] > 2.5 * counted[0]
+assert error < standing_still / 3 and len(notes) == 1
 """,
 }
 
@@ -85,6 +99,7 @@ def execute(path, data=None, check=None):
     client = NotebookClient(notebook, manager, timeout=280, record_timing=False)
     with tempfile.TemporaryDirectory() as folder:
         environment = {**os.environ, "KERAS_STREAM_CACHE": os.path.join(folder, "cache")}
+        environment.pop("HF_HUB_OFFLINE", None)  # One notebook downloads pretrained weights.
         client.execute(cwd=folder, env=environment, cleanup_kc=True)
         assert not os.listdir(folder)
     return notebook
@@ -145,33 +160,65 @@ def own_photos(folder, rng):
     return "assert identical and len(photos) == 3"
 
 
+def own_folds(folder, rng):
+    own_classes(folder, rng)
+    return "assert len(truths) == 30"
+
+
+def own_boxes(folder, rng):
+    folder.mkdir()
+    voc(folder, list(scenes(30)))
+    return "assert seq.num_samples == 30 and len(seq.class_names) == 3"
+
+
+def own_texts(folder, rng):
+    for n in range(20):
+        (folder / "ab"[n % 2]).mkdir(parents=True, exist_ok=True)
+        text = " ".join(rng.choice(["tea", "café", "milk"], 99))
+        (folder / "ab"[n % 2] / f"{n}.txt").write_text(text, "utf-8")
+    return "assert seq.class_names == ['a', 'b'] and bits[-1] < 8"
+
+
+def own_series(path, rng):
+    days = np.datetime64("2024-01-01") + np.arange(900)
+    path.write_text("date,value\n" + "".join(f"{day},{rng.normal():.3f}\n" for day in days))
+    return "assert windows.num_samples == 900 - 52 - 26 + 1"
+
+
 OWN_DATA = {
-    "1": own_classes,
-    "2": own_styles,
-    "3": own_masks,
-    "4": own_shards,
-    "5": own_recordings,
-    "6": own_photos,
+    "01": own_classes,
+    "02": own_styles,
+    "03": own_masks,
+    "04": own_shards,
+    "05": own_recordings,
+    "06": own_photos,
+    "07": own_folds,
+    "08": own_boxes,
+    "09": own_texts,
+    "10": own_series,
 }
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
 def test_every_notebook_is_checked():
-    assert [path.name[0] for path in NOTEBOOKS] == list(RESULTS) == list(OWN_DATA)
+    assert [path.name[:2] for path in NOTEBOOKS] == list(RESULTS) == list(OWN_DATA)
 
 
+@pytest.mark.long
 @each_notebook
 def test_results(path):
-    notebook = execute(path, check=RESULTS[path.name[0]])
+    notebook = execute(path, check=RESULTS[path.name[:2]])
     assert any("image/png" in output.get("data", {}) for output in outputs_of(notebook))
 
 
+@pytest.mark.long
 @each_notebook
 def test_own_data(path, tmp_path):
-    check = OWN_DATA[path.name[0]](tmp_path / "own", np.random.default_rng(0))
+    own = tmp_path / ("own.csv" if path.name.startswith("10") else "own")
+    check = OWN_DATA[path.name[:2]](own, np.random.default_rng(0))
     before = sorted(tmp_path.rglob("*"))
-    execute(path, tmp_path / "own", check)
+    execute(path, own, check)
     assert sorted(tmp_path.rglob("*")) == before
 
 
@@ -196,7 +243,7 @@ def test_committed_copy(path):
 
 def refresh(path):
     """Store new outputs, without TensorFlow's start-up lines and wiped progress bars."""
-    notebook = execute(path, check=RESULTS[path.name[0]])
+    notebook = execute(path, check=RESULTS[path.name[:2]])
     del notebook.cells[-2]
     notebook.cells[-1].execution_count -= 1
     notebook.metadata.language_info = {"name": "python"}

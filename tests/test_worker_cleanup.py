@@ -208,7 +208,7 @@ def test_workers_die_with_their_parent(tmp_path, how, stuck, portable):
     try:
         assert parent.stdout.readline().startswith("stuck")
         workers = children(parent.pid)
-        os.killpg(parent.pid, how)  # As a terminal does.
+        os.killpg(parent.pid, signal.Signals[how])  # As a terminal does.
         output, errors = parent.communicate(timeout=60)
     finally:
         parent.kill()
@@ -216,7 +216,7 @@ def test_workers_die_with_their_parent(tmp_path, how, stuck, portable):
     assert eventually(lambda: not any(map(is_alive, workers)))
     assert not list(temporary.iterdir())
     assert "Traceback" not in errors
-    assert ("after (1, 20000)" in output) == (how == signal.SIGINT)
+    assert ("after (1, 20000)" in output) == (how == "SIGINT")
 
 
 def test_a_forked_child_gets_workers_of_its_own(tmp_path):
