@@ -73,6 +73,7 @@ def test_imbalance(cook):
     assert names["train"].class_weights() == pytest.approx({0: 2, 1: 2 / 3})
 
 
+@pytest.mark.filterwarnings("ignore:The source or one of your functions uses torch")
 def test_albumentations(cook):
     pixels = np.zeros_like(photo())
     pixels[3:15, 2:22] = 255  # Where the box is.
@@ -155,7 +156,7 @@ def test_a_hub_data_set(cook, monkeypatch):
 SAVE_A_PRESET = """
 import keras, keras_hub, numpy as np, keras_stream as ks
 
-backbone = keras_hub.models.ResNetBackbone([8], [3], [8], [1], [1], "basic_block")
+backbone = keras_hub.models.ResNetBackbone([64], [3], [64], [1], [1], "basic_block")
 converter = keras_hub.layers.ResNetImageConverter(image_size=(16, 16), scale=1 / 255)
 preprocessor = keras_hub.models.ResNetImageClassifierPreprocessor(converter)
 keras_hub.models.ImageClassifier(backbone, 5, preprocessor=preprocessor).save_to_preset("preset")

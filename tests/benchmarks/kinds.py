@@ -16,6 +16,7 @@ import keras_stream as ks
 from tests.benchmarks import photos
 from tests.benchmarks.in_place import for_a_while, held_by, made, under_torch
 from tests.benchmarks.measure import (
+    OneBatch,
     alone,
     fit_rate,
     in_turns,
@@ -63,16 +64,24 @@ def text_folder(settings):
         data = warmed(data.unbatch().cache()).shuffle(4096).batch(32) if cached else data
         return fit_rate(data.prefetch(parallel), epochs=2)
 
+    def floor():
+        data = ks.TextFolderSequence(folder, tokenizer=layer(), workers=0, verbose=False)
+        return fit_rate(OneBatch(data[0], len(data)), epochs=2)
+
     peer, in_ram = "text_dataset_from_directory", "tf.data, cache in RAM"
+    constant = "one constant batch"
     contenders = {
         "ours": functools.partial(ours, None),
         "cached": functools.partial(ours, True),
         **tf_data_settings(peer, functools.partial(theirs, False)),
         in_ram: functools.partial(theirs, True, 4),
+        constant: floor,
     }
     rates, work = medians(contenders, settings.rounds), "Text files with a tokenizer through `fit`"
     yield from ratio_rows(work, rates, {peer: 1})
-    yield from ratio_rows(f"{work}, cached", rates, {peer: 3, in_ram: None}, "cached")
+    yield from ratio_rows(
+        f"{work}, cached", rates, {peer: 3, in_ram: None, constant: None}, "cached"
+    )
 
 
 def token_file(settings, gigabytes):
