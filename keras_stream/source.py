@@ -30,6 +30,9 @@ ParallelMap: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any], Sequence
 X: Path = (0,)
 Y: Path = (1,)
 
+SIZE_OPTIONS = frozenset({"image_size", "shorter_side"})
+"""Two ways to say one thing: a view that gives either replaces both."""
+
 
 class Role(enum.Enum):
     """What a part of a sample is."""

@@ -11,8 +11,8 @@ import keras
 import keras_stream as ks
 from keras_stream.data.audio.clips import AudioOptions
 from keras_stream.data.images.options import ImageOptions
-from keras_stream.data.rows.selection import Selection
-from keras_stream.data.tables.listed import ListOptions
+from keras_stream.data.lists.listed import ListOptions
+from keras_stream.data.tables.selection import Selection
 from keras_stream.data.text.tokens import TextOptions
 from keras_stream.data.video.source import VideoOptions
 from keras_stream.loader.options import Options

@@ -22,7 +22,7 @@ from keras_stream.data.arrays import npy
 from keras_stream.data.arrays.libraries import open_store
 from keras_stream.data.audio import clips
 from keras_stream.data.images import formats, jpeg
-from keras_stream.data.tables import delimited as tables
+from keras_stream.data.lists import delimited as tables
 from keras_stream.data.tfrecord import feature, framing, messages, scan
 from keras_stream.data.tfrecord.decoder import FeatureDecoder
 from keras_stream.data.tfrecord.example_table import PADDING, ExampleTable

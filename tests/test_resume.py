@@ -9,14 +9,7 @@ import pytest
 
 import keras_stream as ks
 from keras_stream.callbacks.backup import variables_of, warn_of_foreign_optimizers
-from tests.helpers import (
-    Numbered,
-    as_bytes,
-    ids,
-    image_folder,
-    save_image,
-    start_script,
-)
+from tests.helpers import Numbered, as_bytes, ids, image_folder, save_image, start_script
 from tests.models import compile_or_skip, recording_model
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
-from keras_stream.data.tables.delimited import from_bytes
+from keras_stream.data.lists.delimited import from_bytes
 from tests.helpers import save_image
 
 FILES = ["0.png", "1.png", "2.png", "3.png"]

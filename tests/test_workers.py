@@ -12,15 +12,7 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
-from tests.helpers import (
-    LIGHT,
-    Numbered,
-    children,
-    eventually,
-    ids,
-    run_script,
-    stacked,
-)
+from tests.helpers import LIGHT, Numbered, children, eventually, ids, run_script, stacked
 
 
 def count_frameworks(x, y):

@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
@@ -26,6 +26,13 @@ def hash_names(names: Iterable[bytes]) -> Array:
     for name in names:
         digests += hashlib.blake2b(name, digest_size=8).digest()
     return np.frombuffer(digests, "<u8")
+
+
+def hash_rows(paths: Sequence[str], files: Array, rows: Array) -> Array:
+    """A hash for each row of one of these files, which stays the same if their folder moves."""
+    root = len(os.path.commonprefix([os.path.dirname(path) for path in paths]))  # noqa: RUF071
+    names = (os.fsencode(path[root:].lstrip("/\\").replace("\\", "/")) for path in paths)
+    return np.asarray(hash_names(names)[files] + rows.astype(np.uint64))
 
 
 def digest_of(value: Any) -> str:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 Tree: TypeAlias = Any
 Path: TypeAlias = tuple[int | str, ...]
+Shape: TypeAlias = tuple[int | None, ...]
 
 
 def leaves_with_paths(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:

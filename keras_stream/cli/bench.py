@@ -15,7 +15,7 @@ from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array, Tree, leaves
 from keras_stream.cli.dataset import open_one
 from keras_stream.cli.output import emit, table
-from keras_stream.data.datasets import Dataset
+from keras_stream.data.datasets.base import Dataset
 from keras_stream.data.images import kernel
 from keras_stream.data.images.source import ImageSource
 from keras_stream.errors import DataError

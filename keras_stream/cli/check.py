@@ -16,15 +16,14 @@ import xxhash
 from keras_stream._util.checks import counted, some_of
 from keras_stream._util.machine import automatic_workers
 from keras_stream._util.progress import progress_bar
-from keras_stream._util.trees import Array, Tree
+from keras_stream._util.trees import Array, Shape, Tree
 from keras_stream.cli.dataset import check_flags, open_dataset
 from keras_stream.cli.output import emit, explain, shortened
 from keras_stream.data.audio.clips import AudioOptions, decode, open_clip
-from keras_stream.data.datasets import Dataset, StoredSample, tally
-from keras_stream.data.detect import files_left_out, find_splits
+from keras_stream.data.datasets.base import Dataset, StoredSample, tally
+from keras_stream.data.datasets.detect import files_left_out, find_splits
 from keras_stream.data.images.options import ImageOptions, mode_for
 from keras_stream.data.images.reader import ImageReader
-from keras_stream.data.tfrecord.feature import Shape
 from keras_stream.errors import DataError, warn
 from keras_stream.loader.loader import Loader
 from keras_stream.loader.options import Options

@@ -7,12 +7,10 @@ import io
 from typing import Any
 
 from keras_stream._util.checks import some_of
-from keras_stream.data import detect
-from keras_stream.data.datasets import (
-    Dataset,
-)
-from keras_stream.data.rows.dataset import TABLE, kind_of
-from keras_stream.data.source_dataset import open_tokens, open_windows
+from keras_stream.data.datasets import detect
+from keras_stream.data.datasets.base import Dataset
+from keras_stream.data.datasets.sources import open_tokens, open_windows
+from keras_stream.data.tables.dataset import TABLE, kind_of
 from keras_stream.data.tfrecord.dataset import ShardDataset
 from keras_stream.errors import ArgumentError, warn
 from keras_stream.workers.supervisor import index_in_parallel

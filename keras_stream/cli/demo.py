@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 import keras_stream as ks
-from keras_stream.data.detect import as_images_and_masks, find_splits
+from keras_stream.data.datasets.detect import as_images_and_masks, find_splits
 from keras_stream.errors import ArgumentError, warn
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import check_folder

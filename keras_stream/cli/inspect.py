@@ -11,9 +11,9 @@ import numpy as np
 from keras_stream._util.checks import counted, in_bytes, some_of
 from keras_stream.cli.dataset import open_one
 from keras_stream.cli.output import emit, explain, shortened, table
-from keras_stream.data.datasets import Dataset
-from keras_stream.data.detect import KINDS
-from keras_stream.data.file_datasets import TextFiles
+from keras_stream.data.datasets.base import Dataset
+from keras_stream.data.datasets.detect import KINDS
+from keras_stream.data.datasets.files import TextFiles
 from keras_stream.loader.loader import Loader
 from keras_stream.loader.options import Options
 

@@ -10,15 +10,7 @@ import numpy as np
 from keras_stream._util.digest import attributes_of, digest_of
 from keras_stream._util.trees import Array, Tree
 from keras_stream.errors import ArgumentError, ArgumentTypeError, warn
-from keras_stream.source import (
-    Cached,
-    CacheSpace,
-    Changing,
-    Labelled,
-    Reading,
-    Sample,
-    Stored,
-)
+from keras_stream.source import Cached, CacheSpace, Changing, Labelled, Reading, Sample, Stored
 from keras_stream.storage.local import Storage
 from keras_stream.storage.paths import files_signature
 

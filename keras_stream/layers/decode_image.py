@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 
+from keras_stream._util.trees import Shape
 from keras_stream.data.images.options import CHANNELS, ImageOptions
-from keras_stream.data.tfrecord.feature import Shape
 from keras_stream.errors import ArgumentError, BackendError
 from keras_stream.sequences.images import take_image_options
 

@@ -10,7 +10,8 @@ from keras import ops
 
 from keras_stream._util.checks import check_choice
 from keras_stream._util.dtypes import STRING, as_dtype, dtype_name
-from keras_stream.data.tfrecord.feature import Feature, Shape, check_shape
+from keras_stream._util.trees import Shape
+from keras_stream.data.tfrecord.feature import Feature, check_shape
 from keras_stream.data.tfrecord.inference import explain_byte_count
 from keras_stream.errors import ArgumentError
 from keras_stream.sequences.backends import narrows_64_bits

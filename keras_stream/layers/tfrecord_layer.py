@@ -8,10 +8,10 @@ import keras
 
 from keras_stream._util.checks import as_names, some_of
 from keras_stream._util.dtypes import STRING
-from keras_stream._util.trees import leaves, map_leaves
+from keras_stream._util.trees import Shape, leaves, map_leaves
 from keras_stream.data.images.options import CHANNELS, IMAGE_OPTION_NAMES, ImageOptions, mode_for
 from keras_stream.data.tfrecord.byte_inputs import ByteLayout, RecordBytesSource
-from keras_stream.data.tfrecord.feature import Feature, Shape, as_features
+from keras_stream.data.tfrecord.feature import Feature, as_features
 from keras_stream.data.tfrecord.selection import Selection
 from keras_stream.data.tfrecord.shard_set import ShardSet
 from keras_stream.data.tfrecord.source import RecordSource

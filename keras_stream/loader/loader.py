@@ -35,11 +35,7 @@ from keras_stream.order.samplers import (
     sampler_for,
     take,
 )
-from keras_stream.order.splits import (
-    Hosts,
-    names_digest,
-    share_of,
-)
+from keras_stream.order.splits import Hosts, names_digest, share_of
 from keras_stream.source import Labelled, Sample, Source
 from keras_stream.workers.pool import Pool, PoolClosed
 

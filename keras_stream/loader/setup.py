@@ -10,7 +10,7 @@ from keras_stream.loader.batch_steps import BatchStep, OneHot, batch_steps_of
 from keras_stream.loader.fetcher import Fetcher
 from keras_stream.loader.options import Options
 from keras_stream.loader.pipeline import Pipeline, Variation
-from keras_stream.source import Changing, Source
+from keras_stream.source import SIZE_OPTIONS, Changing, Source
 from keras_stream.workers.shipping import check_can_ship
 
 _OF_WORKERS = ("workers", "use_multiprocessing", "timeout")
@@ -79,9 +79,7 @@ def varied_fetcher(
     in_all = {**earlier.in_all, "skip": options.on_error == "skip"}
     if AUGMENT_OF_SIDES in changed:
         in_all["augment"] = None
-    sizes = (
-        {"image_size", "shorter_side"} if decoding.keys() & {"image_size", "shorter_side"} else ()
-    )
+    sizes = SIZE_OPTIONS if decoding.keys() & SIZE_OPTIONS else ()
     kept = {name: value for name, value in earlier.decoding.items() if name not in sizes}
     caches = dict(earlier.caches)
     variation = Variation(_settings(options, class_counts), in_all, {**kept, **decoding}, caches)

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.trees import Array, Path, Tree
-from keras_stream.loader.collate import (
-    flatten,
-)
+from keras_stream.loader.collate import flatten
 from keras_stream.loader.joined_reader import JoinedReader
 from keras_stream.loader.joined_source import Joined
 from keras_stream.loader.pipeline import Pipeline

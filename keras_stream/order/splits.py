@@ -76,10 +76,8 @@ def choose_folds(
     count: int, identities: Array, classes: Array | None, groups: Array | None, seed: int
 ) -> Array:
     """The fold in which each sample is validated."""
-    classes, (units, unit_of) = (
-        _numbered(classes, len(identities)),
-        _units(identities, groups, seed, count),
-    )
+    classes = _numbered(classes, len(identities))
+    units, unit_of = _units(identities, groups, seed, count)
     fold_of = np.zeros(units, np.int32)
     if units == len(unit_of):
         fold_of[np.lexsort((unit_of, classes))] = np.arange(units) % count

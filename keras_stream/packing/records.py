@@ -10,8 +10,8 @@ import numpy as np
 from keras_stream._util.checks import some_of
 from keras_stream._util.trees import leaves_with_paths
 from keras_stream.data.boxes.dataset import has_annotations
-from keras_stream.data.datasets import MASK_FEATURE, RATE_FEATURE, Dataset
-from keras_stream.data.detect import find_splits, open_folder, open_rows
+from keras_stream.data.datasets.base import MASK_FEATURE, RATE_FEATURE, Dataset
+from keras_stream.data.datasets.detect import find_splits, open_folder, open_rows
 from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.data.user import UserSource
 from keras_stream.errors import ArgumentError, DataError, warn

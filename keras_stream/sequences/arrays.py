@@ -7,8 +7,8 @@ from typing import Any
 from keras_stream.data.arrays.files import ARRAY_FILES, ArrayFilesSource
 from keras_stream.data.arrays.source import ArraySource
 from keras_stream.data.files import index_folder
-from keras_stream.data.tables.file_lists import as_files
-from keras_stream.data.tables.listed import ListOptions, as_column
+from keras_stream.data.lists.file_lists import as_files
+from keras_stream.data.lists.listed import ListOptions, as_column
 from keras_stream.sequences.batch_layers import checked_options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.storage.choice import storage_for

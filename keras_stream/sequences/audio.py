@@ -9,7 +9,7 @@ from keras_stream.data.audio.clips import AudioOptions
 from keras_stream.data.audio.reader import AUDIO_OPTION_NAMES
 from keras_stream.data.audio.source import AUDIO_FILES, AudioSource
 from keras_stream.data.files import index_folder
-from keras_stream.data.tables.listed import ListOptions
+from keras_stream.data.lists.listed import ListOptions
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.options import Options
 from keras_stream.sequences.batch_layers import checked_options

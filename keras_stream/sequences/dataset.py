@@ -154,10 +154,8 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
     def close(self) -> None:
         """Stop the workers and free their memory. A later read starts new ones.
 
-        Leaving a `with seq:` block calls this.
-
-        Batches already handed out stay valid. `with seq:` calls this, and so does dropping the
-        last view of the data.
+        Batches already handed out stay valid. Leaving a `with seq:` block calls this, and so does
+        dropping the last view of the data.
 
         Example:
 

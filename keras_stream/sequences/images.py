@@ -13,8 +13,8 @@ from keras_stream.data.images.pairing import pair_by_stem
 from keras_stream.data.images.pairs import PairSource, SegmentationSource
 from keras_stream.data.images.reader import ImageReader
 from keras_stream.data.images.source import IMAGE_FILES, ImageSource, sample_headers
-from keras_stream.data.tables.file_lists import resolve_files
-from keras_stream.data.tables.listed import ListOptions
+from keras_stream.data.lists.file_lists import resolve_files
+from keras_stream.data.lists.listed import ListOptions
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.options import Options
 from keras_stream.sequences.batch_layers import checked_options

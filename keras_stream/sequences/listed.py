@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from keras_stream._util.checks import check_choice, check_kind
-from keras_stream.data.tables.file_lists import read_table
-from keras_stream.data.tables.other_columns import TableFiles, TableOrigin
-from keras_stream.data.tables.table import Column
+from keras_stream.data.lists.file_lists import read_table
+from keras_stream.data.lists.other_columns import TableFiles, TableOrigin
+from keras_stream.data.lists.table import Column
 from keras_stream.errors import ArgumentError
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.storage.choice import storage_for

@@ -6,10 +6,10 @@ from typing import Any
 
 from keras_stream._util.checks import check_choice, check_kind
 from keras_stream.data.audio.reader import AUDIO_OPTION_NAMES
-from keras_stream.data.rows.opening import open_shards, open_table
-from keras_stream.data.rows.selection import Selection, columns_in
-from keras_stream.data.rows.source import RowSource, column_of
-from keras_stream.data.rows.table import Table
+from keras_stream.data.tables.opening import open_shards, open_table
+from keras_stream.data.tables.selection import Selection, columns_in
+from keras_stream.data.tables.source import RowSource, column_of
+from keras_stream.data.tables.table import Table
 from keras_stream.data.text.tokens import TextOptions
 from keras_stream.sequences.images import split_image_options
 from keras_stream.sequences.stream import StreamSequence

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_stream.data.files import index_folder
-from keras_stream.data.tables.listed import ListOptions
+from keras_stream.data.lists.listed import ListOptions
 from keras_stream.data.video.source import (
     VIDEO_FILES,
     VIDEO_OPTION_NAMES,

@@ -8,10 +8,17 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import extra, some_of, suggestion
+from keras_stream._util.trees import Shape
 from keras_stream.data.arrays.libraries import open_store
 from keras_stream.data.arrays.source import ArraySource
-from keras_stream.data.datasets import LABEL_NAME, Code, Dataset, Size, StoredSample, spell_call
-from keras_stream.data.tfrecord.feature import Shape
+from keras_stream.data.datasets.base import (
+    LABEL_NAME,
+    Code,
+    Dataset,
+    Size,
+    StoredSample,
+    spell_call,
+)
 from keras_stream.errors import ArgumentError, DataError, KerasStreamError
 from keras_stream.source import Reading
 from keras_stream.storage.choice import storage_for

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_stream._util.checks import counted, some_of
 from keras_stream._util.trees import Array
-from keras_stream.data.tables.label_columns import in_class_order
+from keras_stream.data.lists.label_columns import in_class_order
 from keras_stream.errors import DataError, Fix, warn
 
 # Tools count pixels from 0 or from 1, and round what they write.

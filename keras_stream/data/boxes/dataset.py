@@ -12,8 +12,8 @@ from keras_stream._util.trees import Tree
 from keras_stream.data.boxes import opening, records
 from keras_stream.data.boxes.corners import extent
 from keras_stream.data.boxes.source import USUAL_SIZE, BoxOptions, Detection, open_detection
-from keras_stream.data.datasets import Size, StoredSample, spell_call, stored_image
-from keras_stream.data.file_datasets import ImageFiles, ranges
+from keras_stream.data.datasets.base import Size, StoredSample, spell_call, stored_image
+from keras_stream.data.datasets.files import ImageFiles, ranges
 from keras_stream.errors import ArgumentError, MissingFileError
 from keras_stream.source import Reading, Source
 from keras_stream.storage.choice import storage_for

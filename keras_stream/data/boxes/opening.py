@@ -12,8 +12,8 @@ from keras_stream._util.progress import progress_bar
 from keras_stream.data.boxes import coco, voc, yolo
 from keras_stream.data.boxes.annotations import Annotations, Objects
 from keras_stream.data.images.source import IMAGE_FILES
-from keras_stream.data.tables.file_lists import find_files
-from keras_stream.data.tables.table import Column, Table
+from keras_stream.data.lists.file_lists import find_files
+from keras_stream.data.lists.table import Column, Table
 from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError, warn
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import Listing, as_path, check_folder

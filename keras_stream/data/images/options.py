@@ -10,10 +10,7 @@ import numpy as np
 
 from keras_stream._util.checks import check_choice, check_flag, check_integer, check_size
 from keras_stream._util.trees import Array
-from keras_stream.data.images.formats import (
-    ImageInfo,
-    check_pixel_limit,
-)
+from keras_stream.data.images.formats import ImageInfo, check_pixel_limit
 from keras_stream.data.images.geometry import (
     BLURRING,
     INTERPOLATIONS,

@@ -14,7 +14,17 @@ from keras_stream.data.images.reader import LIBRARIES, ImageReader
 from keras_stream.data.images.source import ImageSource, sample_headers
 from keras_stream.data.images.together import BegunImages
 from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError
-from keras_stream.source import Allocate, Axes, Finishes, Part, Reading, Role, Sample, Y
+from keras_stream.source import (
+    SIZE_OPTIONS,
+    Allocate,
+    Axes,
+    Finishes,
+    Part,
+    Reading,
+    Role,
+    Sample,
+    Y,
+)
 from keras_stream.storage.paths import PathTable
 
 _ASPECT_TOLERANCE = 0.03
@@ -48,8 +58,7 @@ class PairSource(ImageSource):
         self.parts[Y] = self.parts.get(Y, Part())._replace(role=role, **layout)  # type: ignore[arg-type]
 
     def with_decoding(self, changes: Mapping[str, Any]) -> Self:
-        sizes = {"image_size", "shorter_side"}
-        if sizes & changes.keys() and sizes & self._own_to_target:
+        if SIZE_OPTIONS & changes.keys() and SIZE_OPTIONS & self._own_to_target:
             raise ArgumentError(
                 "The targets have a size of their own in `target_options`, so a view cannot change "
                 "that of the inputs. Make a new sequence."

@@ -10,14 +10,14 @@ import numpy as np
 from keras_stream._util.checks import some_of
 from keras_stream._util.trees import Array, leaves
 from keras_stream.data.arrays.source import ArraySource
-from keras_stream.data.rows.cells import Want
-from keras_stream.data.rows.opening import is_hub_dataset, open_table
-from keras_stream.data.rows.scan import check_columns
-from keras_stream.data.rows.selection import Selection, columns_in
-from keras_stream.data.rows.source import RowSource, column_of
-from keras_stream.data.rows.store import columns_of, forms_of
 from keras_stream.data.series.runs import Runs, per_row
 from keras_stream.data.series.source import ROW, WindowOptions, WindowSource
+from keras_stream.data.tables.cells import Want
+from keras_stream.data.tables.opening import is_hub_dataset, open_table
+from keras_stream.data.tables.scan import check_columns
+from keras_stream.data.tables.selection import Selection, columns_in
+from keras_stream.data.tables.source import RowSource, column_of
+from keras_stream.data.tables.store import columns_of, forms_of
 from keras_stream.errors import ArgumentError, Fix, KerasStreamError
 from keras_stream.source import LoadsBatches
 

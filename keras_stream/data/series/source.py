@@ -10,8 +10,8 @@ import numpy as np
 from keras_stream._util.checks import check_integer, counted, is_integer, some_of
 from keras_stream._util.digest import digest_of
 from keras_stream._util.trees import Array, Tree, leaves_with_paths, map_leaves
-from keras_stream.data.rows.source import RowSource
 from keras_stream.data.series.runs import Runs
+from keras_stream.data.tables.source import RowSource
 from keras_stream.errors import ArgumentError, Fix, warn
 from keras_stream.source import (
     Allocate,

@@ -1,1 +1,1 @@
-"""Tables that list files and their labels."""
+"""Tables whose rows are the samples: Parquet, Arrow, CSV, JSON Lines and WebDataset."""

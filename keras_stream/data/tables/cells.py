@@ -1,124 +1,103 @@
-"""What one cell of a table or one item of a list holds."""
+"""The one form in which every format hands over its columns, some neighbouring rows at a time."""
 
-import contextlib
-import decimal
-import enum
-import json
-import numbers
-import os
-import re
-from ast import literal_eval
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_stream._util.trees import Array, exact_array
-from keras_stream.data.tables.table import Name, Table
-from keras_stream.errors import DataError, Fix
+from keras_stream._util.trees import Array, Shape
+from keras_stream.data.lists.table import Name
 
-GROUPS = (list, tuple, set, np.ndarray)
-_TEXT = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_NUMPY_SCALAR = re.compile(rf"np\.\w+\(({_TEXT}|[^()]*)\)|np\.(True|False)_|({_TEXT})")
-_TOKEN = re.compile(rf"{_TEXT}|[][(){{}}]|[^][(){{}}\s,]+")
-_BRACKETS: dict[str, tuple[str, Any]] = {"[": ("]", list), "(": (")", tuple), "{": ("}", set)}
-_DEEPEST = 8
+NUMBERS, TEXT, BYTES, RECORDS = "numbers", "text", "bytes", "records"
+IMAGE, AUDIO = "image", "audio"
+CHUNK_BYTES = 32 << 20
 
 
-def plain_cells(table: Table, column: Name) -> list[Any]:
-    """Each cell as text ("" if it is empty), a number, or one of `GROUPS` that holds those."""
-    cells = table.columns[column]
-    plain = []
-    for row, cell in enumerate(cells):
-        try:
-            plain.append(cell.strip() if type(cell) is str else _plain(cell))
-        except (TypeError, UnicodeDecodeError) as error:
-            raise DataError(
-                f"{table.about(column)} must hold text, numbers or lists of them, but "
-                f"{table.where([row], cells)} holds {error}. Convert it to one of those."
-            ) from None
-    return plain
+class Form(NamedTuple):
+    """What a column holds."""
+
+    kind: str
+    dtype: str = ""
+    shape: Shape = ()
+    """Not empty for lists, which may differ in their first axis."""
+    media: str = ""
+    """What the table declares its bytes to be."""
+    class_names: list[str] | None = None
+    rate: int | None = None
+    unit: str = ""
+    """Such as "ms", for integers that are times."""
+    fields: Sequence[str] = ()
+    """Those of records, each of which is a column of its own after a dot."""
+
+    @classmethod
+    def from_json(cls, items: list[Any]) -> "Form":
+        return cls(*items)._replace(shape=tuple(items[2]), fields=tuple(items[-1]))
+
+    def __str__(self) -> str:
+        one = self.media or self.dtype or self.kind
+        return f"lists of {one} {self.shape}" if self.shape else one
 
 
-def _plain(cell: Any) -> Any:
-    if isinstance(cell, numbers.Integral | np.bool_):
-        return int(cell)
-    if isinstance(cell, numbers.Real | decimal.Decimal):
-        # Through text, a float32 0.1 stays 0.1.
-        return "" if cell != cell else float(str(cell) if isinstance(cell, np.generic) else cell)
-    if isinstance(cell, bytes | os.PathLike):
-        return (cell.decode() if isinstance(cell, bytes) else os.fsdecode(cell)).strip()
-    if isinstance(cell, str | enum.Enum):
-        return str(cell).strip()
-    if cell is None or cell is np.ma.masked or type(cell).__name__ in ("NAType", "NaTType"):
-        return ""
-    if isinstance(cell, list | tuple | range):
-        return [_plain(item) for item in cell]
-    if isinstance(cell, set | frozenset):
-        return {_plain(item) for item in cell}
-    if hasattr(cell, "__array__") and not isinstance(cell, np.generic):
-        array = np.asanyarray(cell)
-        if array.ndim and array.dtype.kind in "biuf" and not np.ma.is_masked(array):
-            return np.asarray(array)
-        return [_plain(item) for item in array] if array.ndim else _plain(array[()])
-    raise TypeError(f"a {type(cell).__name__}")
+class Want(NamedTuple):
+    """How a column is to be stored."""
+
+    form: Form | None = None
+    """`None` while it is being found out."""
+    cast: str | None = None
+    default: Any = None
+    is_coded: bool = False
+    """Whether each distinct value gets a number."""
 
 
-def is_empty(cell: Any) -> bool:
-    return isinstance(cell, str) and not cell
+Wants = Mapping[Name, Want]
 
 
-def require_filled(table: Table, column: Name, cells: Iterable[Any], *fixes: Fix) -> None:
-    if empty := [row for row, cell in enumerate(cells) if is_empty(cell)]:
-        problem = table.emptiness(column, empty)
-        raise DataError(f"{problem} Fill these in or remove the rows.", *fixes)
+class Problem(NamedTuple):
+    """What is wrong with one cell."""
+
+    text: str
+    """To follow the name of the column."""
+    argument: str = ""
+    """The one that gets past it."""
 
 
-def as_numbers(cells: Any) -> Array | None:
-    """One array, if all cells are numbers or groups of numbers of one shape."""
-    if not (len(cells) and isinstance(cells[0], str)) and not np.ma.is_masked(cells):
-        with contextlib.suppress(ValueError, TypeError):
-            if (values := exact_array(cells)).dtype.kind in "biuf":
-                return values
-    return None
+@dataclass
+class Cells:
+    """One column of some rows."""
+
+    form: Form | None
+    """`None` if all are null or empty lists, which tell no type."""
+    values: Any
+    """Numbers are one array, with lists end to end. Others are a list, with an item a row. Among
+    bytes, text is the path of a file."""
+    nulls: Array
+    sizes: Array | None = None
+    """The length of each list of numbers, or of the bytes at each of `places`."""
+    places: Array | None = None
+    """The address at which each row's bytes lie as they are, or -1."""
+    gaps: Array | None = None
+    """The nulls within lists of numbers."""
+    problems: dict[int, Problem] = field(default_factory=dict)
+
+    @classmethod
+    def absent(cls, count: int) -> "Cells":
+        return cls(None, [None] * count, np.ones(count, bool))
+
+    def __len__(self) -> int:
+        return len(self.nulls)
+
+    def to_list(self) -> list[Any]:
+        """Each cell as Python has it."""
+        if not isinstance(self.values, np.ndarray):
+            return list(self.values)
+        values = np.ma.array(self.values, mask=False if self.gaps is None else self.gaps)
+        if self.sizes is None:
+            items = values.tolist()
+        else:
+            items = [part.tolist() for part in np.split(values, self.sizes.cumsum()[:-1])]
+        return [None if null else it for it, null in zip(items, self.nulls.tolist(), strict=True)]
 
 
-def as_number(text: str) -> int | float:
-    """As programs spell it. Raises `ValueError` for other text."""
-    if text.lower() in ("true", "false"):
-        return int(text.lower() == "true")
-    return int(text) if re.fullmatch(r"[-+]?\d+", text) else float(text.replace("_", " "))
-
-
-def saved_group(text: str) -> Any:
-    """The list, tuple, set or array that Python, NumPy or JSON wrote as this text, or `None`."""
-    if text == "set()":
-        return set()
-    if text[:1] not in _BRACKETS:
-        return None
-    bare = _NUMPY_SCALAR.sub(lambda found: found[1] or found[2] or found[3], text)
-    tokens = _TOKEN.findall(bare)[::-1]
-    try:
-        group = _take(tokens, 0)
-    except (ValueError, SyntaxError, TypeError, IndexError):
-        return None
-    # Only NumPy writes no commas.
-    spaced = isinstance(group, list) and "," not in text and len(group) > 1
-    array = as_numbers(group) if spaced else None
-    return None if tokens else group if array is None else array
-
-
-def _take(tokens: list[str], depth: int) -> Any:
-    token = tokens.pop()
-    if token[0] in "'\"":
-        return (json.loads(token) if token[0] == '"' else literal_eval(token)).strip()
-    if token in ("None", "null"):
-        return ""
-    if token not in _BRACKETS or depth == _DEEPEST:
-        return as_number(token)
-    closing, kind = _BRACKETS[token]
-    items = []
-    while tokens[-1] != closing:
-        items.append(_take(tokens, depth + 1))
-    tokens.pop()
-    return kind(items)
+def misfit(value: object, expected: object) -> Problem:
+    return Problem(f"holds {value!r:.80}, but other rows hold {expected}", "cast")

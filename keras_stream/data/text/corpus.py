@@ -12,10 +12,10 @@ from keras_stream._util.checks import check_integer
 from keras_stream._util.digest import digest_of
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array
-from keras_stream.data.rows.cells import TEXT, Form, Want
-from keras_stream.data.rows.conform import conform
-from keras_stream.data.rows.opening import format_by_name, open_table
-from keras_stream.data.rows.scan import check_columns
+from keras_stream.data.tables.cells import TEXT, Form, Want
+from keras_stream.data.tables.conform import conform
+from keras_stream.data.tables.opening import format_by_name, open_table
+from keras_stream.data.tables.scan import check_columns
 from keras_stream.data.text.source import TEXT_FILES, check_encoding, checked, not_text
 from keras_stream.data.text.token_files import TokenFile, find_files
 from keras_stream.data.text.tokenizers import Tokenizer

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Tree, leaves, leaves_with_paths
+from keras_stream._util.trees import Shape, Tree, leaves, leaves_with_paths
 from keras_stream.data.text.tokens import TextOptions, Tokens
-from keras_stream.data.tfrecord.feature import Shape
 from keras_stream.data.tfrecord.messages import Example
 from keras_stream.data.tfrecord.selection import Selection
 from keras_stream.data.tfrecord.shard_set import ShardSet

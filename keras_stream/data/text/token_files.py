@@ -12,7 +12,7 @@ from keras_stream._util.digest import digest_of
 from keras_stream._util.dtypes import convert
 from keras_stream._util.trees import Array, Tree, spread
 from keras_stream.data.arrays import npy
-from keras_stream.data.rows.opening import refuse_splits
+from keras_stream.data.tables.opening import refuse_splits
 from keras_stream.errors import ArgumentError, DataError, Fix, warn
 from keras_stream.source import Allocate, LoadsBatches, Part, Reading, Role, Sample, Stored, X, Y
 from keras_stream.storage.archived import ArchiveStorage

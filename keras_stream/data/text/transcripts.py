@@ -7,8 +7,8 @@ import numpy as np
 
 from keras_stream._util.trees import Array, Path
 from keras_stream.data.labels import Labels
-from keras_stream.data.tables.cells import GROUPS, plain_cells, require_filled
-from keras_stream.data.tables.table import Column
+from keras_stream.data.lists.cells import GROUPS, plain_cells, require_filled
+from keras_stream.data.lists.table import Column
 from keras_stream.data.text.tokens import Tokens
 from keras_stream.errors import DataError
 from keras_stream.source import Part

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.dtypes import as_dtype, convert
-from keras_stream._util.trees import Array, Path
-from keras_stream.data.tfrecord.feature import Shape
+from keras_stream._util.trees import Array, Path, Shape
 from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.errors import DataError
 from keras_stream.source import Allocate, Axes, Finishes, Sample

@@ -9,10 +9,10 @@ import numpy as np
 
 from keras_stream._util.checks import some_of, suggestion
 from keras_stream._util.dtypes import STRING
-from keras_stream._util.trees import exact_array
+from keras_stream._util.trees import Shape, exact_array
 from keras_stream.data.boxes.records import has_boxes
 from keras_stream.data.boxes.source import BoxOptions, of_records
-from keras_stream.data.datasets import (
+from keras_stream.data.datasets.base import (
     LABEL_NAME,
     MASK_FEATURE,
     RATE_FEATURE,
@@ -28,7 +28,7 @@ from keras_stream.data.datasets import (
     tally,
 )
 from keras_stream.data.images.formats import describe
-from keras_stream.data.tfrecord.feature import Feature, Shape
+from keras_stream.data.tfrecord.feature import Feature
 from keras_stream.data.tfrecord.messages import BYTES, INT, KIND_NAMES
 from keras_stream.data.tfrecord.selection import Selection
 from keras_stream.data.tfrecord.shard_set import ShardSet

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.dtypes import STRING, as_dtype, convert, is_float
-from keras_stream._util.trees import Array, pad_and_stack
+from keras_stream._util.trees import Array, Shape, pad_and_stack
 from keras_stream.data.audio.clips import as_integers, open_clip
 from keras_stream.data.tfrecord.example_table import Column, ExampleTable
-from keras_stream.data.tfrecord.feature import SHAPE_SUFFIX, Feature, Packing, Shape, known_size
+from keras_stream.data.tfrecord.feature import SHAPE_SUFFIX, Feature, Packing, known_size
 from keras_stream.data.tfrecord.inference import explain_byte_count
 from keras_stream.data.tfrecord.messages import (
     BYTES,

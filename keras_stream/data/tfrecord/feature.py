@@ -10,10 +10,8 @@ import numpy as np
 
 from keras_stream._util.checks import check_choice, is_integer
 from keras_stream._util.dtypes import STRING, as_dtype, convert, dtype_name
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import Array, Shape
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
-
-Shape = tuple[int | None, ...]
 
 
 @dataclasses.dataclass(frozen=True, init=False)

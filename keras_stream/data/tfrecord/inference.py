@@ -8,7 +8,8 @@ import numpy as np
 
 from keras_stream._util.checks import counted, some_of, suggestion
 from keras_stream._util.dtypes import COMMON, STRING, as_dtype, is_float
-from keras_stream.data.tfrecord.feature import SHAPE_SUFFIX, Feature, Packing, Shape, known_size
+from keras_stream._util.trees import Shape
+from keras_stream.data.tfrecord.feature import SHAPE_SUFFIX, Feature, Packing, known_size
 from keras_stream.data.tfrecord.messages import BYTES, FLOAT, INT, KIND_NAMES
 from keras_stream.data.tfrecord.stats import IMAGE_HEADERS, FeatureStats, Place
 from keras_stream.errors import ArgumentError, DataError, Fix, UntypedBytesError, warn

@@ -18,9 +18,7 @@ from keras_stream.data.tfrecord.feature import Feature, Packing
 from keras_stream.data.tfrecord.shard_set import ShardSet
 from keras_stream.data.tfrecord.stats import IMAGE_HEADERS
 from keras_stream.errors import ArgumentError, DataError
-from keras_stream.source import (
-    Sample,
-)
+from keras_stream.source import Sample
 
 
 @dataclasses.dataclass

@@ -7,7 +7,8 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from keras_stream._util.checks import check_flag, check_integer, counted, some_of
-from keras_stream.data.tfrecord.feature import Schema, Shape, decode_schema
+from keras_stream._util.trees import Shape
+from keras_stream.data.tfrecord.feature import Schema, decode_schema
 from keras_stream.data.tfrecord.index import DEFAULT_INFLATE_LIMIT, Shard, index_shards
 from keras_stream.data.tfrecord.inference import FeatureCatalog, common_shape
 from keras_stream.data.tfrecord.shards import Shards

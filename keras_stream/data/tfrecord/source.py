@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 
 from keras_stream._util.checks import some_of
-from keras_stream._util.digest import hash_names
+from keras_stream._util.digest import hash_rows
 from keras_stream._util.dtypes import as_dtype, convert
-from keras_stream._util.trees import Array, Path, Tree, leaves, leaves_with_paths, map_leaves
+from keras_stream._util.trees import Array, Path, Shape, Tree, leaves, leaves_with_paths, map_leaves
 from keras_stream.data.images.masks import MaskReader
 from keras_stream.data.images.options import IMAGE_OPTION_NAMES
 from keras_stream.data.images.reader import LIBRARIES, ImageReader
@@ -20,7 +20,7 @@ from keras_stream.data.images.together import BegunImages, DecodesJpegs
 from keras_stream.data.tfrecord import framing
 from keras_stream.data.tfrecord.decoder import FeatureDecoder
 from keras_stream.data.tfrecord.example_table import PADDING, ExampleTable
-from keras_stream.data.tfrecord.feature import Shape, as_features
+from keras_stream.data.tfrecord.feature import as_features
 from keras_stream.data.tfrecord.layouts import Layouts
 from keras_stream.data.tfrecord.messages import Bytes, Example, parse_example
 from keras_stream.data.tfrecord.scan import is_small
@@ -201,11 +201,8 @@ class RecordSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cache
         return self.shards.key(index)
 
     def identities(self, indices: Array) -> Array:
-        paths = self.shards.paths
-        root = len(os.path.commonprefix([os.path.dirname(path) for path in paths]))  # noqa: RUF071
-        names = (os.fsencode(path[root:].lstrip("/\\").replace("\\", "/")) for path in paths)
-        hashes, shards = hash_names(names), self.shards.shard_of(indices)
-        return np.asarray(hashes[shards] + (indices - self.shards.firsts[shards]).astype(np.uint64))
+        shards = self.shards.shard_of(indices)
+        return hash_rows(self.shards.paths, shards, indices - self.shards.firsts[shards])
 
     def file_paths(self, indices: Array) -> list[str]:
         return [self.shards.paths[shard] for shard in self.shards.shard_of(indices).tolist()]

@@ -10,7 +10,8 @@ import numpy as np
 
 from keras_stream._util.contents import stand_in
 from keras_stream._util.dtypes import STRING
-from keras_stream.data.tfrecord.feature import Feature, Packing, Schema, Shape
+from keras_stream._util.trees import Shape
+from keras_stream.data.tfrecord.feature import Feature, Packing, Schema
 from keras_stream.errors import DataError
 from keras_stream.storage.local import Storage
 

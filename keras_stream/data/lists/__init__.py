@@ -1,0 +1,1 @@
+"""Tables that list files and their labels."""

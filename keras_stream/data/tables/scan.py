@@ -1,0 +1,201 @@
+"""One pass over a table, which stores each row so that it can be read by its number.
+
+What lies in the table's own files as it is stays there. The rest goes into one copy, in which the
+numbers of a row, and the address and size of each of its other cells, lie side by side.
+"""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.checks import some_of, suggestion
+from keras_stream._util.progress import progress_bar
+from keras_stream._util.trees import Array
+from keras_stream.data.lists.table import Name
+from keras_stream.data.tables.cells import BYTES, NUMBERS, Cells, Form, Problem, Want, Wants
+from keras_stream.data.tables.conform import coded, conform
+from keras_stream.data.tables.table import Table
+from keras_stream.errors import ArgumentError, DataError
+from keras_stream.storage.copies import Facts
+
+TEXT_END = b"\xff"
+"""Follows each text of a list. UTF-8 never has this byte."""
+SPAN = "2i8"
+"""An address and a size. The size of a path is negative."""
+_MOST_PROBLEMS = 1000
+_MOST_WARNINGS = 20
+
+
+def check_columns(table: Table, wants: Wants) -> None:
+    first = table.parts[0]
+    for name, want in wants.items():
+        if want.default is None and not first.has(name):
+            known = first.columns()
+            raise ArgumentError(
+                f"There is no column {name!r} in {first.name!r}."
+                f"{suggestion(name, map(str, known))} It has {some_of(known, limit=30)}."
+            )
+
+
+def find_forms(table: Table, wants: Wants) -> dict[Name, Form]:
+    """The form of each column, from the first rows that have a value in it."""
+    check_columns(table, wants)
+    forms: dict[Name, Form] = {}
+    problems: dict[Name, Problem] = {}
+    for part in table.parts:
+        with contextlib.closing(part.chunks(wants, [])) as chunks:  # type: ignore[type-var]
+            for _, chunk in chunks:
+                forms = {name: it.form for name, it in chunk.items() if it.form} | forms
+                problems |= {n: p for n, it in chunk.items() for p in it.problems.values()}
+                if len(forms) == len(wants):
+                    return forms
+    name = next(name for name in wants if name not in forms)
+    cause = problems[name].text if name in problems else "has no value in any row"
+    raise DataError(f"Column {name!r} of {table.name} {cause}.")
+
+
+class Scan:
+    """Writes the copy, and gives the facts that say where each cell is."""
+
+    def __init__(self, table: Table, wants: Wants, copy: Any) -> None:
+        self._table, self._wants, self._copy = table, wants, copy
+        self._start = sum(extent.size for extent in table.extents)
+        self._rows = 0
+        self._blocks: list[list[tuple[str, str]]] = []
+        """The fields of each kind of record. The first is that of the copy."""
+        self._firsts: list[int] = []
+        self._addresses: list[list[int]] = []
+        self._codes: dict[Name, dict[str, int]] = defaultdict(dict)
+        self._lengths: dict[Name, set[int]] = defaultdict(set)
+        self._problems: dict[tuple[int, str, str], int] = {}
+        self._bad: list[Array] = [np.zeros((0, 2), np.int64)]
+        self._counts: Counter[str] = Counter()
+        self._warnings: list[str] = []
+        self._linked: set[int] = set()
+
+    def run(self, verbose: bool) -> Facts:
+        counts = []
+        with progress_bar("Indexing", "rows", show=verbose) as bar:
+            for part in self._table.parts:
+                before = self._rows
+                for count, chunk in part.chunks(self._wants, self._warnings):
+                    if count:
+                        self._add(count, list(self._conformed(part, chunk)))
+                    self._warnings[:] = list(dict.fromkeys(self._warnings))[:_MOST_WARNINGS]
+                    bar.update(count)
+                counts.append(self._rows - before)
+        lengths = [self._lengths[name] for name in self._wants]
+        return {
+            "counts": np.array(counts, np.int64),
+            "firsts": np.array(self._firsts, np.int64),
+            "addresses": np.array(self._addresses, np.int64).T.copy(),
+            "blocks": self._blocks,
+            "lengths": [min(it) if len(it) == 1 else None for it in lengths],
+            "codes": [list(self._codes[name]) for name in self._wants],
+            "linked": sorted(self._linked),
+            "bad": np.concatenate(self._bad).T.copy(),
+            "problems": list(self._problems),
+            "bad counts": self._counts,
+            "warnings": self._warnings,
+        }
+
+    def _conformed(self, part: Any, chunk: dict[Name, Cells]) -> Iterator[Cells]:
+        is_remote = self._table.storage.is_remote
+        for name, want in self._wants.items():
+            with part.naming(name):
+                cells = conform(chunk[name], want)
+                cells = coded(cells, self._codes[name]) if want.is_coded else cells
+            assert cells.form is not None
+            if is_remote and cells.form.kind != BYTES:  # Each read would be a request.
+                cells.places = None
+            if cells.form.kind == NUMBERS:
+                self._look_at(name, want, cells)
+            yield cells
+
+    def _look_at(self, name: Name, want: Want, cells: Cells) -> None:
+        values = cells.values
+        has_nan = values.dtype.kind == "f" and np.isnan(values).any()
+        if has_nan and (want.default is None or not np.isnan(want.default).any()):
+            self._warnings.append(
+                f"Column {name!r} has NaN, which is a value and no null, so it is kept. It makes "
+                "a loss NaN. Replace it in the table or in `batch_transform`."
+            )
+        if cells.sizes is not None and len(self._lengths[name]) < 2:
+            self._lengths[name].update(
+                np.unique(np.delete(cells.sizes, list(cells.problems))).tolist()
+            )
+
+    def _add(self, count: int, columns: list[Cells]) -> None:
+        if not self._blocks:
+            self._lay_out(columns)
+        self._note_problems(columns)
+        rows = np.zeros(count, self._blocks[0])
+        for field, kind in self._blocks[0]:
+            cells = columns[int(field)]
+            rows[field] = self._spans(int(field), cells) if kind == SPAN else cells.values
+        addresses = [self._write(rows)]
+        for ((field, _),) in self._blocks[1:]:
+            cells = columns[int(field)]
+            addresses.append(self._write(cells.values) if cells.places is None else cells.places[0])
+        self._addresses.append(addresses)
+        self._firsts.append(self._rows)
+        self._rows += count
+
+    def _lay_out(self, columns: list[Cells]) -> None:
+        self._blocks = [[]]
+        for number, cells in enumerate(columns):
+            assert cells.form is not None
+            is_scalar = cells.form.kind == NUMBERS and not cells.form.shape
+            field = (str(number), cells.values.dtype.name if is_scalar else SPAN)
+            if is_scalar and cells.places is not None:
+                self._blocks.append([field])
+            else:
+                self._blocks[0].append(field)
+
+    def _write(self, content: Array | bytes) -> int:
+        address: int = self._start + self._copy.tell()
+        self._copy.write(content if isinstance(content, bytes) else content.tobytes())
+        return address
+
+    def _spans(self, number: int, cells: Cells) -> Array:
+        spans = np.full((len(cells), 2), -1)
+        if cells.sizes is not None and isinstance(values := cells.values, np.ndarray):
+            spans[:, 1] = sizes = cells.sizes * (values[:1].nbytes)
+            starts = sizes.cumsum() - sizes
+            spans[:, 0] = self._write(values) + starts if cells.places is None else cells.places
+            return spans
+        if cells.places is not None:
+            spans[:, 0], spans[:, 1] = cells.places, cells.sizes
+        rows = np.flatnonzero(spans[:, 0] < 0)
+        values = [cells.values[row] for row in rows.tolist()]
+        contents = list(map(_as_bytes, values))
+        spans[rows, 1] = sizes = np.array(list(map(len, contents)), np.int64)
+        spans[rows, 0] = self._write(b"".join(contents)) + sizes.cumsum() - sizes
+        if cells.form and cells.form.kind == BYTES:
+            paths = rows[np.array([isinstance(it, str) for it in values], bool)]
+            spans[paths, 1] *= -1
+            self._linked |= {number} if len(paths) else set()
+        return spans
+
+    def _note_problems(self, columns: list[Cells]) -> None:
+        bad: dict[int, int] = {}
+        for number, cells in enumerate(columns):
+            self._counts.update({str(number): len(cells.problems)} if cells.problems else {})
+            for row, problem in sorted(cells.problems.items()):
+                key = (number, *problem)
+                if key not in self._problems and len(self._problems) >= _MOST_PROBLEMS:
+                    key = (number, "cannot be read, as in earlier rows", problem.argument)
+                bad.setdefault(
+                    self._rows + row, self._problems.setdefault(key, len(self._problems))
+                )
+        self._bad.append(np.array(sorted(bad.items()), np.int64).reshape(-1, 2))
+
+
+def _as_bytes(value: Any) -> bytes:
+    if isinstance(value, list):
+        return b"".join(_as_bytes(item) + TEXT_END for item in value)
+    # JSON can hold half of a surrogate pair, as cut tweets do.
+    return value.encode(errors="replace") if isinstance(value, str) else bytes(value)

@@ -1,0 +1,221 @@
+"""The wanted columns of a table, by row number. It needs none of the formats' libraries."""
+
+import io
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.checks import counted, some_of
+from keras_stream._util.digest import digest_of, hash_rows
+from keras_stream._util.dtypes import as_dtype
+from keras_stream._util.trees import Array
+from keras_stream.data.lists.table import Name
+from keras_stream.data.tables.cells import NUMBERS, Form, Wants
+from keras_stream.data.tables.scan import Scan, find_forms
+from keras_stream.data.tables.table import Table
+from keras_stream.errors import DataError, Fix, warn
+from keras_stream.storage.copies import Facts
+from keras_stream.storage.extent import Extent, Held
+from keras_stream.storage.paths import files_signature
+from keras_stream.storage.space import Space
+
+
+def _kept(table: Table, what: object, build: Callable[[], Facts]) -> Facts:
+    return table.copies.facts(digest_of((what, table.version)), build) if table.copies else build()
+
+
+def columns_of(table: Table) -> list[Any]:
+    return list(_kept(table, "columns", lambda: {"all": table.parts[0].columns()})["all"])
+
+
+def forms_of(table: Table, wants: Wants) -> dict[Name, Form]:
+    def find() -> Facts:
+        forms = find_forms(table, wants)
+        return {"forms": [forms[name] for name in wants]}
+
+    found = _kept(table, ("forms", dict(wants)), find)["forms"]
+    return dict(zip(wants, map(Form.from_json, found), strict=True))
+
+
+def _scanned(table: Table, wants: Wants, verbose: bool) -> tuple[Facts, Extent]:
+    if table.copies is None:
+        facts = Scan(table, wants, held := io.BytesIO()).run(verbose)
+        content = digest_of((np.frombuffer(held.getbuffer(), np.uint8), facts["codes"]))
+        return facts | {"content": content}, Held(held.getbuffer())
+    what = digest_of((dict(wants), table.version))
+    facts, extent = table.copies.load(("facts", what)), table.copies.extent(what)  # type: ignore[assignment]
+    while facts is None or extent is None or extent.size != facts["size"]:
+        with table.copies.writing(what) as copy:
+            facts = Scan(table, wants, copy).run(verbose) | {"size": copy.tell()}
+        table.copies.save(("facts", what), facts)
+        extent = table.copies.extent(what)
+    return facts, extent
+
+
+class RowStore:
+    """Scans the table, unless an earlier run has. Each of `wants` has its form."""
+
+    def __init__(self, table: Table, wants: Wants, verbose: bool = False) -> None:
+        facts, copy = _scanned(table, wants, verbose)
+        if not facts["counts"].sum():
+            raise DataError(f"{table.name} has no rows.")
+        self.name, self.storage, self.paths = table.name, table.storage, table.paths
+        self.space = Space([*table.extents, copy])
+        self._key_column = table.key_column
+        self._columns = list(wants)
+        self._file_firsts = np.cumsum([0, *facts["counts"]])
+        self._firsts = facts["firsts"]
+        self._blocks = [np.dtype([(it[0], it[1]) for it in block]) for block in facts["blocks"]]
+        self._origins = []
+        """For each kind of record and each chunk, where row 0 would lie; once, if all agree."""
+        for block, addresses in zip(self._blocks, facts["addresses"], strict=True):
+            origins = addresses - self._firsts * block.itemsize
+            self._origins.append(origins[:1] if (origins == origins[0]).all() else origins)
+        self._fields = {
+            self._columns[int(field)]: (number, field)
+            for number, block in enumerate(self._blocks)
+            for field in block.names or ()
+        }
+        (self.bad, self._why), self._problems = facts["bad"], facts["problems"]
+        self.bad_counts = {self._columns[int(at)]: n for at, n in facts["bad counts"].items()}
+        self.linked = [self._columns[at] for at in facts["linked"]]
+        """The columns in which some cells are paths."""
+        self.codes: dict[Name, list[str]] = dict(zip(wants, facts["codes"], strict=True))
+        self.forms: dict[Name, Form] = {}
+        for (name, want), length in zip(wants.items(), facts["lengths"], strict=True):
+            form = want.form
+            assert form is not None
+            if want.is_coded or form.kind == NUMBERS:
+                dtype = "int32" if want.is_coded else want.cast or form.dtype
+                shape = (length or None, *form.shape[1:]) if form.shape else ()
+                form = form._replace(kind=NUMBERS, dtype=dtype, shape=shape)
+            self.forms[name] = form
+        self.warnings: list[str] = facts["warnings"]
+        self.version: str = facts.get("content") or digest_of(table.version)
+        self._signature = facts.get("content") or table.fingerprint
+
+    def __len__(self) -> int:
+        return int(self._file_firsts[-1])
+
+    def tell(self, tolerant: bool) -> None:
+        """Give the warnings of the scan, and unless `tolerant`, raise for its first bad row."""
+        for message in self.warnings:
+            warn(message)
+        if len(self.bad) and not tolerant:
+            error, others = self.problem(first := int(self.bad[0])), list(self.bad_counts)[1:]
+            raise DataError(
+                f"{counted(len(self.bad), 'row')} of {self.name} cannot be read. In "
+                f"{self.place(first)}, {error.problem}"
+                + f" The columns with such rows are {some_of(self.bad_counts)}."
+                * bool(others),
+                *error.fixes,
+                Fix("on_error", '"skip"', "to leave those rows out"),
+            )
+
+    def problem(self, index: int) -> DataError:
+        number, text, argument = self._problems[self._why[self.bad.searchsorted(index)]]
+        column = self._columns[number]
+        fixes = {
+            "default": Fix("default", f"{{{column!r}: ...}}", "to fill such cells"),
+            "cast": Fix("cast", f"{{{column!r}: ...}}", "with a type that holds all its values"),
+            "encoding": Fix("encoding", purpose="with the one that the file has"),
+        }
+        return DataError(f"column {column!r} {text}.", *[fixes[argument]] if argument else [])
+
+    def are_bad(self, indices: Array) -> Array:
+        if not len(self.bad):
+            return np.zeros(len(indices), bool)
+        return np.asarray(self.bad.take(self.bad.searchsorted(indices), mode="clip") == indices)
+
+    def check(self, indices: Array) -> None:
+        if len(self.bad) and (bad := indices[self.are_bad(indices)]).size:
+            raise self.problem(int(bad[0]))
+
+    def pick(self, indices: Array) -> "Picked":
+        return Picked(self, indices)
+
+    def file_of(self, indices: Any) -> Any:
+        return self._file_firsts.searchsorted(indices, "right") - 1
+
+    def place(self, index: int) -> str:
+        if self._key_column:
+            return f"the sample {self.key(index)!r}"
+        file = self.file_of(index)
+        where = f" of {self.paths[file]!r}" if self.paths[1:] else ""
+        return f"row {index - self._file_firsts[file]:,}{where} (counted from 0)"
+
+    def key(self, index: int) -> str:
+        if not self.paths:
+            return str(index)
+        path = self.paths[file := self.file_of(index)]
+        if self._key_column:
+            return f"{path}/{self.pick(np.array([index])).contents(self._key_column)[0].decode()}"
+        return f"{path}#{index - self._file_firsts[file]}"
+
+    def identities(self, indices: Array) -> Array:
+        if not self.paths:
+            return indices
+        files = self.file_of(indices)
+        return hash_rows(self.paths, files, indices - self._file_firsts[files])
+
+    def signature(self) -> object:
+        return self._signature or files_signature(self.storage, self.paths)
+
+    def close(self) -> None:
+        self.space.close()
+        self.storage.close()
+
+
+class Picked:
+    """Some rows. Each record of theirs is read once, when a column first needs it."""
+
+    def __init__(self, store: RowStore, indices: Array) -> None:
+        self._store, self.indices = store, indices
+        self._records: dict[int, Array] = {}
+
+    def cells(self, column: Name) -> Array:
+        """Single numbers; for anything else, each address and size."""
+        number, field = self._store._fields[column]
+        return self._record(number)[field]
+
+    def _record(self, number: int) -> Array:
+        if number not in self._records:
+            store, block = self._store, self._store._blocks[number]
+            origins = store._origins[number]
+            chunks = (
+                store._firsts.searchsorted(self.indices, "right") - 1 if origins[1:].size else 0
+            )
+            addresses = origins[chunks] + self.indices.astype(np.int64) * block.itemsize
+            self._records[number] = store.space.gather(addresses, block.itemsize).view(block)[:, 0]
+        return self._records[number]
+
+    def side_by_side(self, columns: Sequence[Name], dtype: np.dtype[Any]) -> Array | None:
+        """Single numbers as rows, without a copy, if they are stored next to each other."""
+        numbers, fields = zip(*map(self._store._fields.__getitem__, columns), strict=True)
+        layout: Any = self._store._blocks[numbers[0]].fields
+        start = layout[fields[0]][1]
+        expected = [(dtype, start + at * dtype.itemsize) for at in range(len(fields))]
+        if list(map(layout.get, fields)) != expected:
+            return None
+        record = self._record(numbers[0])
+        rows = record[:, None].view(np.uint8)
+        return rows[:, start : start + len(fields) * dtype.itemsize].view(dtype)
+
+    def contents(self, column: Name) -> list[bytes]:
+        spans = self.cells(column)
+        return self._store.space.read_each(spans[:, 0], np.abs(spans[:, 1]))
+
+    def numbers(self, column: Name) -> Any:
+        """One array, or for lists that differ in length, a list of arrays."""
+        form = self._store.forms[column]
+        if not form.shape:
+            return self.cells(column)
+        dtype = as_dtype(form.dtype)
+        inner: Any = form.shape[1:]
+        if form.shape[0] is None:
+            return [np.frombuffer(it, dtype).reshape(-1, *inner) for it in self.contents(column)]
+        shape: Any = form.shape
+        width = int(np.prod(shape)) * dtype.itemsize
+        rows = self._store.space.gather(self.cells(column)[:, 0], width)
+        return rows.view(dtype).reshape(-1, *shape)
