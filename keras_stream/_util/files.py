@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+# Until a file has been left alone this long, another process may be writing it.
+ABANDONED_SECONDS = 600
 INDEX_FOLDER = "tfrecord-index"
 SHARD_FILE = re.compile(
     r"\.?(?P<stem>[0-9a-f]{24})\.(index|[0-9a-f]{24}\.inflated)(\.[0-9a-f]{8}\.partial)?"

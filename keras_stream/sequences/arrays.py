@@ -12,8 +12,9 @@ from keras_stream.data.lists.listed import ListOptions, as_column
 from keras_stream.sequences.batch_layers import checked_options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.storage.choice import storage_for
-from keras_stream.storage.listing import Listing, as_patterns, expand
+from keras_stream.storage.listing import Listing
 from keras_stream.storage.paths import PathTable
+from keras_stream.storage.patterns import as_patterns, expand
 
 
 class ArraySequence(StreamSequence):

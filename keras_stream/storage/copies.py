@@ -16,6 +16,7 @@ import numpy as np
 
 from keras_stream._util.checks import in_bytes
 from keras_stream._util.files import (
+    ABANDONED_SECONDS,
     ABOUT_FILE,
     COPIES_PREFIX,
     COPY_FILE,
@@ -32,8 +33,6 @@ from keras_stream.storage.local import Storage
 _VERSION = 1
 _LIMIT_VARIABLE = "KERAS_STREAM_COPY_LIMIT"
 _CHUNK = 4 << 20
-# Until a file has been left alone this long, another process may be writing it.
-_ABANDONED_SECONDS = 600
 
 Facts = dict[str, Any]
 """Arrays, and values that are fit for JSON."""
@@ -169,7 +168,7 @@ def _remove_dead(root: Path) -> None:
             )
             for file in filter(lambda it: COPY_FILE.fullmatch(it.name), list(folder.iterdir())):
                 age = time.time() - file.stat().st_mtime
-                if is_dead or (file.suffix == ".partial" and age > _ABANDONED_SECONDS):
+                if is_dead or (file.suffix == ".partial" and age > ABANDONED_SECONDS):
                     file.unlink()
             if is_dead:
                 folder.rmdir()

@@ -1,4 +1,4 @@
-"""Finds the files of a folder, in the order of Keras's loaders, or those of a pattern."""
+"""Finds the files of a folder, in the order of Keras's loaders."""
 
 import difflib
 import heapq
@@ -25,10 +25,8 @@ from keras_stream.errors import (
 from keras_stream.storage.archived import ARCHIVE_ENDING
 from keras_stream.storage.choice import storage_for, unchained
 from keras_stream.storage.local import (
-    WILDCARD,
     SortedEntries,
     Storage,
-    check_no_credentials,
     is_subfolder,
     unless_outage,
 )
@@ -328,67 +326,3 @@ def _tally(extensions: Counter[str]) -> str:
         f"{count:,} {extension!r}" if extension else f"{count:,} without an extension"
         for extension, count in extensions.most_common(8)
     )
-
-
-def as_patterns(files: Any, name: str = "files") -> list[str]:
-    if isinstance(files, str | bytes | os.PathLike):
-        return [as_path(name, files)]
-    if not hasattr(files, "__iter__"):
-        raise ArgumentTypeError(
-            f"`{name}` must be a path, folder, glob or list of them. Received: {files!r:.200}."
-        )
-    patterns = [as_path(name, item.numpy() if hasattr(item, "numpy") else item) for item in files]
-    if not patterns:
-        raise MissingFileError(
-            f"`{name}` is an empty list. If it came from a glob, that matched nothing: pass the "
-            "pattern itself to see where it looked."
-        )
-    return patterns
-
-
-def expand(
-    storage: Storage, patterns: list[str], in_folder: Callable[[str], list[str]]
-) -> list[str]:
-    """Every pattern must match something, and no file may come twice."""
-    paths = []
-    for pattern in patterns:
-        check_no_credentials(pattern)
-        if storage.is_file(pattern):
-            paths.append(pattern)
-        elif storage.is_folder(pattern):
-            paths += in_folder(pattern)
-        elif WILDCARD.search(pattern) and (matches := storage.glob(pattern)):
-            paths += matches
-        else:
-            raise MissingFileError(_explain_no_match(storage, pattern))
-    places = {path: os.path.normpath(storage.locate(path)) for path in paths}
-    counts = Counter(map(places.__getitem__, paths))
-    if twice := [path for path, place in places.items() if counts[place] > 1]:
-        raise ArgumentError(
-            f"`files` names these more than once: {some_of(twice)}. List each once."
-        )
-    return paths
-
-
-def _explain_no_match(storage: Storage, pattern: str) -> str:
-    fixed = WILDCARD.split(pattern)[0]
-    folder, _, names = nearest_folder(storage, fixed + "x" if fixed != pattern else pattern)
-    wanted = WILDCARD.sub("", os.path.basename(pattern))
-    nearest = difflib.get_close_matches(wanted, names[:2000], n=5, cutoff=0)
-    found = (
-        f"The nearest names there are {some_of(nearest, len(names))}." if names else "It is empty."
-    )
-    return f"No file matches {pattern!r}. The folder searched was {folder!r}. {found}"
-
-
-def lone_member(storage: Storage, path: str) -> str:
-    """For the likes of `train.csv.zip`, the one file in it."""
-    if not (ARCHIVE_ENDING.search(os.path.basename(path)) and storage.is_folder(path)):
-        return path
-    names = [name for name in storage.names_in(path) if not is_litter(name)]
-    if len(names) != 1 or storage.is_folder(member := storage.join(path, names[0])):
-        raise ArgumentError(
-            f"Expected one file, but {path!r} holds {some_of(names)}. Name the one to read, as in "
-            f"{storage.join(path, 'train.csv')!r}."
-        )
-    return member

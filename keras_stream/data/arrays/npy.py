@@ -17,8 +17,9 @@ from keras_stream._util.contents import stand_in
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, KerasStreamError, MissingFileError, StorageError
 from keras_stream.storage.archived import ArchiveStorage
-from keras_stream.storage.listing import lone_member, nearest_folder
+from keras_stream.storage.listing import nearest_folder
 from keras_stream.storage.local import Storage, unless_outage
+from keras_stream.storage.patterns import lone_member
 
 MAX_ARRAY_BYTES = 1 << 32
 _MAGIC = b"\x93NUMPY"

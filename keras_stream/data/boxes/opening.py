@@ -24,6 +24,7 @@ COCO, VOC, YOLO, RECORDS = "COCO", "Pascal VOC", "YOLO", "records"
 _BY_ENDING = {".json": COCO, ".yaml": YOLO, ".yml": YOLO, ".data": YOLO}
 _VOC_FOLDERS = ("", "Annotations", "annotations")
 _SPLIT = re.compile(r"train|val|test", re.IGNORECASE)
+_ENDINGS = ("", ".jpg", ".png", ".jpeg", ".JPG", ".JPEG", ".PNG", ".tif", ".bmp", ".webp")
 _AT_ONCE = 256
 _IMAGES = Fix("images", purpose="with the folder of the images")
 
@@ -99,20 +100,9 @@ class Opener:
         some = [it.replace("\\", "/") for it in names[:: 1 + len(names) // 8]]
 
         def count(folder: str) -> int:
-            endings = (
-                "",
-                ".jpg",
-                ".png",
-                ".jpeg",
-                ".JPG",
-                ".JPEG",
-                ".PNG",
-                ".tif",
-                ".bmp",
-                ".webp",
-            )
             paths = (self.storage.join(folder, name) for name in some)
-            return sum(any(self.storage.has_optional(it + end) for end in endings) for it in paths)
+            has = self.storage.has_optional
+            return sum(any(has(it + end) for end in _ENDINGS) for it in paths)
 
         tried = list(dict.fromkeys(map(self._near, usual)))
         counts = {it: count(it) for it in tried if self.storage.is_folder(it or ".")}

@@ -42,7 +42,7 @@ from keras_stream.source import (
     Sample,
 )
 from keras_stream.storage.choice import storage_for
-from keras_stream.storage.listing import as_patterns
+from keras_stream.storage.patterns import as_patterns
 
 BOXES, CLASSES = (1, "boxes"), (1, "labels")
 USUAL_SIZE = (640, 640)

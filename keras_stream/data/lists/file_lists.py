@@ -32,7 +32,7 @@ from keras_stream.errors import (
     warn,
 )
 from keras_stream.storage.choice import storage_for, with_archives
-from keras_stream.storage.listing import FileKind, as_path, lone_member
+from keras_stream.storage.listing import FileKind, as_path
 from keras_stream.storage.local import (
     WILDCARD,
     Storage,
@@ -41,6 +41,7 @@ from keras_stream.storage.local import (
     unless_outage,
 )
 from keras_stream.storage.paths import PathTable
+from keras_stream.storage.patterns import lone_member
 
 
 def read_table(

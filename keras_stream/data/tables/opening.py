@@ -21,8 +21,9 @@ from keras_stream.storage import members
 from keras_stream.storage.archived import TAR_ENDING, ArchiveStorage
 from keras_stream.storage.choice import with_archives
 from keras_stream.storage.copies import Copies
-from keras_stream.storage.listing import as_patterns, expand, is_litter, lone_member
+from keras_stream.storage.listing import is_litter
 from keras_stream.storage.local import WILDCARD, Storage, is_subfolder
+from keras_stream.storage.patterns import as_patterns, expand, lone_member
 
 PARQUET, ARROW, JSON_LINES, CSV, JSON, TAR = "Parquet", "Arrow", "JSON Lines", "CSV", "JSON", "tar"
 _PACKED = r"(\.(gz|bz2|xz|zstd?))?"

@@ -18,7 +18,8 @@ from keras_stream.source import Allocate, LoadsBatches, Part, Reading, Role, Sam
 from keras_stream.storage.archived import ArchiveStorage
 from keras_stream.storage.choice import with_archives
 from keras_stream.storage.extent import Extent
-from keras_stream.storage.listing import FileKind, Listing, as_patterns, expand
+from keras_stream.storage.listing import FileKind, Listing
+from keras_stream.storage.patterns import as_patterns, expand
 
 TOKEN_FILES = FileKind("token file", (".bin", ".npy"))
 # The header of llm.c: a mark, a version and the count, in 256 integers.

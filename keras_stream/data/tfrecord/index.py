@@ -15,6 +15,7 @@ import numpy as np
 from isal import isal_zlib
 
 from keras_stream._util.files import (
+    ABANDONED_SECONDS,
     INDEX_FOLDER,
     SHARD_FILE,
     atomic_file,
@@ -29,8 +30,6 @@ from keras_stream.storage.local import Storage
 INDEX_VERSION = 2
 DEFAULT_INFLATE_LIMIT = 32 << 30
 _MOST_INDEXES_TIDIED = 1000
-# Until a file has been left alone this long, another process may be writing it.
-_ABANDONED_SECONDS = 600
 # Hosts that share the cache folder may have shards that this one cannot see.
 _FOREIGN_SECONDS = 30 * 86400
 
@@ -145,7 +144,7 @@ def _tidy(folder: Path) -> None:
                 dead = index in files and _is_dead(index)
                 for file in files:
                     stray = file.suffix == ".partial" or index not in files
-                    if dead or (stray and _age(file) > _ABANDONED_SECONDS):
+                    if dead or (stray and _age(file) > ABANDONED_SECONDS):
                         file.unlink()
 
 

@@ -18,8 +18,9 @@ from keras_stream.data.tfrecord.writer import NUMBERED, check_not_half_published
 from keras_stream.errors import DataError, Fix, MissingFileError, warn
 from keras_stream.source import ParallelMap
 from keras_stream.storage.choice import storage_for
-from keras_stream.storage.listing import as_patterns, expand, is_litter
+from keras_stream.storage.listing import is_litter
 from keras_stream.storage.local import is_subfolder
+from keras_stream.storage.patterns import as_patterns, expand
 
 # What lies beside shards in a folder.
 _NOT_SHARDS = re.compile(
