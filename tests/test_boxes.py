@@ -14,6 +14,7 @@ from tests.shapes import NAMES, coco, scenes
 from tests.tables import archived, whole
 from tests.test_cli import cli  # noqa: F401
 
+pytestmark = pytest.mark.filterwarnings("ignore:No box in .* has the class ids")
 A = ks.augment
 SCENES = list(scenes(seed=1))
 WRITERS = [shapes.coco, shapes.voc, shapes.yolo, shapes.records]
@@ -143,6 +144,26 @@ def test_a_function_may_return_lists_or_other_targets(tmp_path):
     assert [y.item() for _, y in counting] == list(map(len, expected()))
 
 
+def test_no_step_moves_pixels_after_the_boxes_are_gone(tmp_path):
+    seq = detection(coco(tmp_path, SCENES), image_size=32)
+    for target in (lambda y: (y["boxes"], y["labels"]), lambda y: y["boxes"].sum(axis=-2)):
+
+        def change(x, y, target=target):
+            return x, target(y)
+
+        with pytest.raises(ValueError, match="RandomFlip moves the pixels, but cannot move y"):
+            seq.with_options(transform=change, augment=A.RandomFlip())[0]
+        whole_batches = seq.with_options(batch_transform=change)
+        with pytest.raises(ValueError, match="RandomRotation moves the pixels, but cannot move y"):
+            whole_batches.with_options(batch_augment=keras.layers.RandomRotation(0.2))[0]
+        brighter = whole_batches.with_options(batch_augment=keras.layers.RandomBrightness(0.2))
+        assert as_bytes([brighter[0][1]]) == as_bytes([whole_batches[0][1]])
+    counts = seq.with_options(transform=lambda x, y: (x, len(y["boxes"])), augment=A.RandomFlip())
+    assert counts[0][1].tolist() == list(map(len, expected()))
+    with pytest.raises(ValueError, match="RandomCrop misplaces"):
+        seq.with_options(batch_augment=keras.layers.RandomCrop(40, 20))[0]
+
+
 def test_what_is_wrong_is_told_by_file(tmp_path):
     def spoil(data):
         data["annotations"][0]["bbox"] = [70, -5, 30, 10]
@@ -172,6 +193,8 @@ def test_what_is_wrong_is_told_by_file(tmp_path):
         (lambda it: it["annotations"][0].update(category_id=2), "categories that it does not"),
         (lambda it: it["annotations"][0].pop("bbox"), "without a `bbox`"),
         (lambda it: it["annotations"][0].update(bbox=[0, None, 1, 1]), "four finite numbers"),
+        (lambda it: it["annotations"][0].update(bbox=[]), r"a\.0001\.png.*four finite numbers"),
+        (lambda it: [a.update(bbox=[0.1] * 4) for a in it["annotations"]], "the first pixel"),
         (lambda it: it["images"][0].update(id=-1), "several images with the ids -1"),
         (lambda it: it["images"][0].update(file_name="gone.png"), r"missing.*gone\.png"),
         (lambda it: it.pop("images"), "no COCO file"),
@@ -201,6 +224,77 @@ def test_subsets_and_folders_of_labels(tmp_path):
     (tmp_path / "ImageSets/Main/val.txt").write_text("a.0004\na.0001\n")
     seq = detection(tmp_path, None, None, subset="val", class_names=NAMES)
     assert listed(seq) == expected([SCENES[4], SCENES[1]])
+
+
+@pytest.fixture
+def yolo_set(tmp_path):
+    """The last two of its images are for validation."""
+    shapes.yolo(tmp_path / "set", SCENES)
+    for kind in ("images", "labels"):
+        (val := tmp_path / f"set/{kind}/val").mkdir()
+        for path in list(tmp_path.glob(f"set/{kind}/train/a.000[45].*")):
+            path.rename(val / path.name)
+    return tmp_path / "set"
+
+
+def test_a_subset_never_gets_the_images_of_another(yolo_set):
+    path, images = yolo_set / "data.yaml", yolo_set / "images"
+    assert listed(detection(path, images, None)) == expected(SCENES[:4])
+    for given in (images, images / "val"):
+        assert listed(detection(path, given, None, subset="val")) == expected(SCENES[4:])
+    with pytest.raises(ValueError, match="cannot be told which images"):
+        detection(path, images / "train", subset="val")
+    (yolo_set / "v.txt").write_text("/gone/a.0005.png\n")
+    path.write_text(f"Train: images\nValidation: v.txt\ntest: ../gone/images\nnames: {NAMES}")
+    assert listed(detection(path, images, None, subset="val")) == expected(SCENES[5:])
+    with pytest.raises(FileNotFoundError, match="gone/images"):
+        detection(path, subset="test")
+
+
+def test_a_folder_of_labels_knows_its_set(yolo_set, cli):  # noqa: F811
+    with (yolo_set / "data.yaml").open("a") as file:
+        file.write("kpt_shape: [2, 2]\n")
+    (yolo_set / "labels/val/a.0004.txt").write_text("1 .5 .5 .5 .5 .1 .1 .2 .2")
+    (yolo_set / "labels/val/a.0005.txt").rename(yolo_set / "labels/val/a.0005.png.txt")
+    with pytest.warns(ks.KerasStreamWarning, match=r"1 image, while .*a\.0005\.png\.txt"):
+        seq = detection(yolo_set / "labels/val", None, 40)
+    assert (seq.class_names, listed(seq)) == (NAMES, [[[10, 10, 30, 30, 1]], []])
+    assert cli("inspect", yolo_set, "--json")["annotations"] == "YOLO"
+    with pytest.warns(ks.KerasStreamWarning, match="about the subset 'train'.*For 'val'"):
+        ks.pack(yolo_set, yolo_set.parent / "shards", workers=0)
+
+
+def test_classes_keep_their_numbers_in_a_part_that_lacks_one(tmp_path):
+    images = [(SCENES[0][0], [(1, 1, 9, 9, kind)]) for kind in range(3)]
+    (shapes.voc(tmp_path, images) / "ImageSets/Main").mkdir(parents=True)
+    (tmp_path / "ImageSets/Main/val.txt").write_text("a.0000\n")
+    seq = detection(tmp_path, None, None, subset="val")
+    assert (seq.class_names, listed(seq)) == (sorted(NAMES), [[[1, 1, 9, 9, 2]]])
+    with pytest.warns(ks.KerasStreamWarning, match="class ids 2.*same `class_names`"):
+        detection(shapes.records(tmp_path / "records", images[::2]))
+
+
+def test_the_exports_of_labelling_tools(tmp_path):
+    def edit(data):
+        data["annotations"][0] |= {"bbox": [20, 25, 40, 10], "attributes": {"rotation": 90}}
+        for image in data["images"]:
+            image["file_name"] = f"/data/upload/1/{image['file_name']}"
+
+    found = listed(detection(coco(tmp_path / "coco", SCENES, edit=edit), None, None))
+    assert found[1][0][:4] == [35, 10, 45, 50] and found[2:] == expected()[2:]
+    file = shapes.voc(tmp_path, [(SCENES[1][0], [(20, 25, 60, 35, 0)])]) / "Annotations/a.0000.xml"
+    turn = "<attributes><attribute><name>rotation</name><value>90</value></attribute></attributes>"
+    file.write_text(file.read_text().replace("</bndbox>", f"</bndbox>{turn}"))
+    assert listed(detection(tmp_path, None, None)) == [[[35, 10, 45, 50, 0]]]
+    shapes.yolo(tmp_path / "studio", SCENES).rename(tmp_path / "studio/notes.json")
+    assert listed(detection(tmp_path / "studio", None, None)) == expected()
+
+
+def test_a_packed_view_is_read_back(tmp_path):
+    seq = detection(coco(tmp_path, SCENES), None, 32, "rel_center_xywh", pad_to_aspect_ratio=True)
+    shards = ks.pack(seq.subset([4, 2]), tmp_path / "shards", shuffle=False, workers=0)
+    packed = detection(shards, None, None)
+    assert (packed.class_names, listed(packed)) == (NAMES, expected([SCENES[4], SCENES[2]]))
 
 
 def test_crowds_and_the_heading_of_roboflow_are_no_objects(tmp_path):

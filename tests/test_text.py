@@ -77,7 +77,8 @@ def test_buckets_decide_the_padding(reviews):
     assert sorted(x["padding_mask"].shape for x, _ in seq) == [(2, 10), (2, 20)]
 
 
-def test_a_hugging_face_tokenizer_keeps_its_closing_token(reviews):
+@pytest.fixture
+def tokenizer():
     words = {word: at for at, word in enumerate(["?", "<", ">", "good", "film", "bad"])}
     special = {it: {"id": it, "ids": [words[it]], "tokens": [it]} for it in "<>"}
     single = [{"SpecialToken": {"id": it, "type_id": 0}} for it in "<>"]
@@ -94,7 +95,56 @@ def test_a_hugging_face_tokenizer_keeps_its_closing_token(reviews):
         "post_processor": ends,
         "model": {"type": "WordLevel", "vocab": words, "unk_token": "?"},
     }
-    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(described))
+    return tokenizers.Tokenizer.from_str(json.dumps(described))
+
+
+def test_a_hugging_face_tokenizer_keeps_its_own_settings(reviews, tokenizer):
+    tokenizer.truncation = tokenizers.Truncation(4, direction="left")
+    last = tokenizer.compile().encode(TEXTS[1]).ids
+    assert folder(reviews, tokenizer=tokenizer)[0][0][1].tolist() == last == [1, 0, 5, 2]
+    assert folder(reviews, tokenizer=tokenizer, sequence_length=3)[0][0][1].tolist() == [1, 5, 2]
+    tokenizer.padding = tokenizers.Padding(direction="left")
+    with pytest.warns(ks.KerasStreamWarning, match="pads on the left"):
+        folder(reviews, tokenizer=tokenizer)
+
+
+def test_a_document_is_opened_and_closed_once(reviews, tokenizer, monkeypatch):
+    monkeypatch.setattr(corpus, "_PIECE_CHARACTERS", 12)
+    expected = [it for text in TEXTS if text for it in tokenizer.compile().encode(text).ids]
+    tokenizer.truncation = tokenizers.Truncation(3)
+    assert stream_of(tokens(reviews, 1, None, tokenizer, end_token=False)) == expected
+
+
+@pytest.mark.parametrize("cache", [None, True])
+def test_the_mask_of_a_function_that_pads(reviews, cache):
+    def left_padded(text):
+        return {"input_ids": [1, 1, 5], "attention_mask": [0, 0, 1]}
+
+    seq = folder(reviews, tokenizer=left_padded, sequence_length=4, padding_mask=True, cache=cache)
+    assert [it[0].tolist() for it in seq[0][0].values()] == [[1, 1, 5, 0], [0, 0, 1, 0]]
+
+
+def test_pad_value_is_never_passed_over(reviews):
+    seq, expected = folder(reviews, tokenizer=letters), padded(list(map(letters, TEXTS)), fill=9)
+    with pytest.raises(TypeError, match="cannot change `pad_value`"):
+        seq.with_options(pad_value=9)
+    assert ks.concat(seq, seq, pad_value=9, **ORDERED)[0][0].tolist() == expected * 2
+    assert ks.ZipSequence(seq, seq, pad_value=9, **ORDERED)[0][0][0][0].tolist() == expected
+
+
+def test_answers_do_not_become_classes_in_silence():
+    frame = pd.DataFrame({"question": "why", "answer": [f"because {n}" for n in range(200)]})
+    with pytest.warns(ks.KerasStreamWarning, match="Nearly every row"):
+        ks.TableSequence(frame, "question", "answer", tokenizer=letters)
+
+
+def test_a_row_that_starts_with_a_hashtag_is_no_comment(tmp_path):
+    (tmp_path / "a.csv").write_text("text,y\n" + "#win best day,1\n" * 9 + "#fail, worst day,0\n")
+    with pytest.raises(ValueError, match=r"Line 11 .* has 3 cells"):
+        ks.TableSequence(tmp_path / "a.csv", "text", "y")
+
+
+def test_a_hugging_face_tokenizer_keeps_its_closing_token(reviews, tokenizer):
     with folder(reviews, tokenizer=tokenizer, sequence_length=4, pad_value=9, workers=1) as seq:
         assert seq[0][0].tolist() == [[1, 0, 4, 2], [1, 0, 0, 2], [1, 2, 9, 9], [1, 3, 3, 2]]
 
@@ -223,6 +273,13 @@ def test_a_dtype_is_never_guessed(tmp_path):
     (tmp_path / "a.npy").write_bytes(pickle.dumps([1] * 99))
     with pytest.raises(ValueError, match="Pickles are never read"):
         tokens(tmp_path / "a.npy", 8, "uint8")
+
+
+def test_an_archive_is_no_run_of_tokens(tmp_path):
+    np.savez(tmp_path / "a.npz", train=np.arange(20))
+    with pytest.raises(ValueError, match="an archive"):
+        tokens(tmp_path / "a.npz", 8, "uint16")
+    assert stream_of(tokens(tmp_path / "a.npz/train.npy", 8)) == list(range(17))
 
 
 def test_public_tokens(public_data):

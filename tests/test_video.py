@@ -2,6 +2,7 @@
 
 import shutil
 
+import av
 import cv2
 import numpy as np
 import pytest
@@ -120,6 +121,21 @@ def test_the_display_matrix_is_applied(tmp_path, degrees, mirror):
     turned = np.rot90(plain, degrees // 90, (1, 2))
     path = write_video(tmp_path / "turned.mp4", 2, rotation=(degrees, mirror))
     np.testing.assert_array_equal(clip(path, frames=2), turned[:, :, :: -1 if mirror else 1])
+
+
+@pytest.mark.parametrize("ending", ["mp4", "mkv"])
+def test_a_clip_that_was_cut_out_of_open_groups(tmp_path, ending):
+    options = {"x264-params": "open-gop=1:keyint=15:b-adapt=0:scenecut=0"}
+    with (
+        av.open(write_video(tmp_path / "whole.mp4", 60, **options)) as whole,
+        av.open(path := tmp_path / f"part.{ending}", "w") as part,
+    ):
+        stream = part.add_stream_from_template(whole.streams.video[0])
+        packets = [it for it in whole.demux() if it.size]
+        for packet in packets[[at for at, it in enumerate(packets) if it.is_keyframe][1] :]:
+            packet.stream = stream
+            part.mux(packet)
+    np.testing.assert_array_equal(clip(path, frames=5), all_frames(path, spread(5)))
 
 
 def test_one_draw_serves_all_frames(clips):

@@ -86,10 +86,49 @@ def test_no_window_crosses_a_gap(tmp_path, kind):
     elif isinstance(times, str):
         data = {"n": COUNT[:10], "when": HOURS}
         data = pd.DataFrame(data) if kind == "frame" else write(tmp_path / f"a.{kind}", data)
-    assert whole(windows(data, None, 4, times=times))[0][:, 0, 0].tolist() == [0, 1, 5, 6]
+    with pytest.warns(ks.KerasStreamWarning, match="43% of the windows .* 1 gap"):
+        assert whole(windows(data, None, 4, times=times))[0][:, 0, 0].tolist() == [0, 1, 5, 6]
     assert windows(data, None, 4, times=times, max_gap=gap).num_samples == 7
     with pytest.raises(ValueError, match=r"longest stretch of rows has 5.*max_gap"):
         windows(data, None, 6, times=times)
+
+
+def test_gaps_are_judged_by_the_rate_of_their_series():
+    series, times = [0] * 10 + [1] * 40, np.r_[0:5, 9:14, np.arange(40) * 10]
+    starts = whole(windows(COUNT[:50], None, 3, series=series, times=times))[0][:, 0]
+    assert starts.tolist() == [0, 1, 2, 5, 6, 7, *range(10, 48)]
+    assert windows(COUNT, None, 3, times=COUNT / 10, max_gap=0.1).num_samples == 98
+    months, most = np.arange("2020-01", "2020-10", dtype="M8[M]"), datetime.timedelta(31)
+    assert windows(COUNT[:9], None, 3, times=months, max_gap=most).num_samples == 7
+    frame = pd.DataFrame({"n": COUNT[:9], "month": pd.period_range("2020-01", periods=9, freq="M")})
+    assert windows(frame, None, 3, times="month").num_samples == 7
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_the_columns_that_make_a_window_unasked(tmp_path, kind):
+    path = write(tmp_path / f"a.{kind}", {"when": HOURS[:5], "n": COUNT[:5], "y": -COUNT[:5]})
+    times = "When" if kind == "csv" else "when"
+    assert windows(path, "y", 2, horizon=[0], times=times)[0][0][1].tolist() == [[1], [2]]
+    assert windows(path, "y", 2, horizon=1, times=times)[0][0][1].tolist() == [[1, -1], [2, -2]]
+    with pytest.raises(ValueError, match=r"dates or text in 'when'.*times="):
+        windows(path, "y", 2, horizon=1)
+
+
+def test_series_in_files_and_ids_that_look_like_numbers(tmp_path):
+    for at in (1, 2):
+        (tmp_path / f"m{at}.csv").write_text(f"id,n\n1.1,{at}0\n1.1,{at}1\n1.10,5\n1.10,6\n")
+    with pytest.warns(ks.KerasStreamWarning, match="read as one series"):
+        assert windows(tmp_path, None, 2).num_samples == 7
+    x = whole(windows(tmp_path, None, 4, series="__file__", columns=["n"]))[0]
+    assert x[..., 0].tolist() == [[10, 11, 5, 6], [20, 21, 5, 6]]
+    assert whole(windows(tmp_path / "m1.csv", None, 2, series="id"))[0][:, 0, 0].tolist() == [10, 5]
+
+
+def test_a_blank_line_in_one_column_is_a_null(tmp_path):
+    (path := tmp_path / "a.csv").write_text("n\r\n1\r\n2\r\n\r\n4\r\n\r\n")
+    assert windows(path, None, 4, default=0)[0][0].tolist() == [[[1], [2], [0], [4]]]
+    path.write_text("1,10\n2,20\n3,30\n")
+    assert windows(path, 1, 2, horizon=1, columns=[0])[0][1].tolist() == [[30]]
 
 
 def test_what_is_told():

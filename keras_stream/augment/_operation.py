@@ -9,7 +9,7 @@ from keras_stream._util.trees import Array, Path, leaves, leaves_with_paths, map
 from keras_stream.data.boxes.corners import from_corners, moved, to_corners
 from keras_stream.data.images.geometry import Geometry
 from keras_stream.errors import ArgumentError, DataError
-from keras_stream.loader.steps import Roles, Step
+from keras_stream.loader.steps import LOST_BOXES, Roles, Step, check_not_made_of_boxes
 from keras_stream.source import Begun, BoxRole, Role, Sample, X
 
 _SMALLEST_TARGET_SHARE = 1 / 8
@@ -35,6 +35,9 @@ class Operation(Step):
         self, sample: Sample, roles: Roles, rng: Any, drawn: Geometry | None = None
     ) -> Sample:
         x, y, weight = sample
+        if LOST_BOXES in roles:
+            size, fix = np.shape(leaves(x)[0])[:2], "afterwards, such as in `batch_transform`"
+            check_not_made_of_boxes(dict(leaves_with_paths(sample)), size, type(self).__name__, fix)
         if type(x) is np.ndarray and x.ndim == 3 and _is_flat(y) and _is_flat(weight):
             geometry = drawn or self._draw(x.shape[0], x.shape[1], rng)
             method = "nearest" if roles.get(X) is Role.MASK else self.interpolation

@@ -12,7 +12,7 @@ from keras_stream.data.datasets.base import Dataset
 from keras_stream.data.datasets.sources import open_tokens, open_windows
 from keras_stream.data.tables.dataset import TABLE, kind_of
 from keras_stream.data.tfrecord.dataset import ShardDataset
-from keras_stream.errors import ArgumentError, warn
+from keras_stream.errors import ArgumentError, DataError, warn
 from keras_stream.workers.supervisor import index_in_parallel
 
 _FLAGS_FOR = {
@@ -47,8 +47,10 @@ def open_dataset(path: str, options: argparse.Namespace, tolerant: bool = True) 
         options.label_column and kind_of(path)
     ):
         raise ArgumentError(
-            f"{path!r} is a table. Name its column of files with `--path-column NAME`, and "
+            f"{path!r} is a table here. Name its column of files with `--path-column NAME`, and "
             "its labels with `--label-column NAME`."
+            + " Plain text needs a tokenizer: read it with `ks.TokenSequence`."
+            * (not options.label_column)
         )
     if rows := detect.open_rows(path, **{it: getattr(options, it) for it in _FLAGS_FOR["rows"]}):
         return rows
@@ -57,7 +59,14 @@ def open_dataset(path: str, options: argparse.Namespace, tolerant: bool = True) 
         found = detect.open_folder(path, tolerant, True, images=options.directory)
     found = found or detect.open_pattern(path)
     flags = {name: getattr(options, name) for name in _FLAGS_FOR["shards"]}
-    return found or open_shards(path, options.workers, tolerant, **flags)
+    try:
+        return found or open_shards(path, options.workers, tolerant, **flags)
+    except DataError as error:
+        if path.lower().endswith(".bin"):
+            raise DataError(
+                f"{error.problem} If it holds tokens, pass `--sequence-length` and `--dtype`."
+            ) from None
+        raise
 
 
 def open_one(options: argparse.Namespace) -> Dataset:

@@ -56,6 +56,9 @@ class JoinedReader(Reader):
     def read_at_once(self, allocate: Allocate) -> Sample | None:
         if not all(reader.may_read_at_once for reader, _ in self._sides):
             return None
+        padding = (it.pipeline for it, _ in self._sides if not it.pipeline.source.fixed_shapes)
+        if any(side.pad_value != self.pipeline.pad_value for side in padding):
+            return None  # A side would pad its batch with its own value.
         if len(self._sides) == 1:
             whole = self._side.read_at_once(allocate)
             return whole and self.renumbered(whole)

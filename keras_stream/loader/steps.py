@@ -2,18 +2,27 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from keras_stream._util.dtypes import convert
-from keras_stream._util.trees import Path, Tree, leaves_with_paths, map_leaves, map_with_paths
+from keras_stream._util.trees import (
+    Path,
+    Tree,
+    leaves_with_paths,
+    map_leaves,
+    map_with_paths,
+    spell_path,
+)
 from keras_stream.errors import ArgumentError
 from keras_stream.source import Begun, BoxRole, Role, Sample
 
 Roles = dict[Path, Role | BoxRole]
+LOST_BOXES: Path = (1, "")
+"""Keeps the role of boxes that a function has turned into something else."""
 
 # While a user's function runs, for any step that it calls: the role of each target by its size,
 # and those that do not depend on a size by their path.
@@ -80,7 +89,9 @@ class UserStep(Step):
         if roles:  # A part that keeps its size is taken to be what it was.
             after = _sizes(changed)
             for path, role in list(roles.items()):
-                if before.get(path) != after.get(path) and path not in lasting:
+                if isinstance(role, BoxRole) and path not in lasting:
+                    roles[LOST_BOXES] = roles.pop(path)
+                elif before.get(path) != after.get(path) and path not in lasting:
                     del roles[path]
                 elif role is Role.IMAGE and path[0] and _form(sample, path) != _form(changed, path):
                     roles[path] = Role.MASK  # It may now be class numbers.
@@ -88,6 +99,19 @@ class UserStep(Step):
 
     def __repr__(self) -> str:
         return repr(self._function)
+
+
+def check_not_made_of_boxes(
+    parts: Mapping[Path, Any], size: tuple[int, ...], step: str, fix: str
+) -> None:
+    """For a step that moves pixels after the boxes were lost. Classes and maps do no harm."""
+    for path, leaf in parts.items():
+        array = np.asarray(leaf)
+        if path[0] == 1 and array.dtype.kind == "f" and array.shape[:2] not in ((), size):
+            raise ArgumentError(
+                f"{step} moves the pixels, but cannot move {spell_path(path)}, which a function "
+                f'has made of `{{"boxes", "labels"}}`. Call that function {fix}.'
+            )
 
 
 def steps_of(name: str, function: Callable[..., Any] | None) -> Sequence[Step]:

@@ -9,7 +9,8 @@ import numpy as np
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.trees import leaves_with_paths
-from keras_stream.data.boxes.dataset import has_annotations
+from keras_stream.data.boxes.dataset import AsRecords, has_annotations
+from keras_stream.data.boxes.source import Detection
 from keras_stream.data.datasets.base import MASK_FEATURE, RATE_FEATURE, Dataset
 from keras_stream.data.datasets.detect import find_splits, open_folder, open_rows
 from keras_stream.data.tfrecord.source import RecordSource
@@ -19,7 +20,8 @@ from keras_stream.loader.loader import HasLoader, Loader, changes_batches, loade
 from keras_stream.loader.options import Options
 from keras_stream.loader.pipeline import Pipeline
 from keras_stream.loader.reader import Reader
-from keras_stream.source import Decodes, Labelled, Role, Source, X, Y
+from keras_stream.order.samplers import Samples
+from keras_stream.source import BoxRole, Decodes, Labelled, Role, Source, X, Y
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path, check_folder
 
@@ -83,6 +85,7 @@ class Records:
 
 def _shard_paths(pipeline: Pipeline) -> Iterator[str]:
     for source in (own.source for own in pipeline.all()):
+        source = source.boxes if isinstance(source, AsRecords) else source
         if isinstance(source, RecordSource):
             yield from source.shards.paths
         elif isinstance(source, UserSource) and isinstance(source.samples, HasLoader):
@@ -115,12 +118,29 @@ def as_records(
                 "`pack` stores single samples, so it cannot run `batch_transform`. Pack "
                 "`seq.with_options(batch_transform=None)`."
             )
+        if isinstance(loader.source, Detection) and loader.options.transform is None:
+            return _of_boxes(loader.source, loader.samples, skip)
+        if any(isinstance(part.role, BoxRole) for part in loader.source.parts.values()):
+            warn(
+                "These boxes are stored as plain numbers, which no augmentation will move. For "
+                "shards that DetectionSequence reads, pack each sequence alone and without "
+                "`transform`."
+            )
     else:
         loader = Loader(
             source if isinstance(source, Source) else UserSource(source), Options(seed=0, workers=0)
         )
     # Shards outlast any cache, so nothing is taken from one.
     return loader.each_once(False), Records(loader.pipeline.copy(skip=skip, cache=None))
+
+
+def _of_boxes(boxes: Detection, samples: Samples, skip: bool) -> tuple[Loader, Records]:
+    """Such records hold each image's own file."""
+    whole = {"image_size": None, "crop_to_aspect_ratio": False, "pad_to_aspect_ratio": False}
+    source = AsRecords(boxes.with_decoding(whole))
+    loader = Loader(source, Options(seed=0, workers=0)).view(samples)
+    records = Records(loader.pipeline.copy(skip=skip), known_classes=source.names)
+    return loader.each_once(False), records
 
 
 def _open(path: str, skip: bool, storage_options: Any) -> Dataset:

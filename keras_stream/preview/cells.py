@@ -15,7 +15,7 @@ from keras_stream.preview.panels import draw_boxes, image_panel, series_panel, w
 from keras_stream.source import BoxRole, Role, Sample
 
 _SHORTEST_WAVE = 16
-_LONGEST_BYTES = 32
+_LONGEST_BYTES, _LONGEST_TEXT = 32, 200
 _MOST_SPELLED = 8
 _MOST_PANELS, _FRAMES_SHOWN = 4, 3
 _MOST_MASK_CLASSES = 64
@@ -69,7 +69,8 @@ def _as_mask(target: Array, image: Array, is_mask: bool) -> Array | None:
 def _as_text(item: object) -> str:
     if isinstance(item, bytes) and len(item) > _LONGEST_BYTES:
         return f"<{len(item):,} bytes>"
-    return f"{item!s:.200}"
+    text = str(item)
+    return text[:_LONGEST_TEXT] + "..." * (len(text) > _LONGEST_TEXT)
 
 
 def _spell(value: Array, names: Sequence[str] | None) -> str:

@@ -12,12 +12,19 @@ _INK = (31, 104, 184)
 _MASK_OPACITY = 0.5
 _USUAL_VOID = 255
 _MOST_LANES = 6
+# Chosen by eye, since steps in hue alone give several greens.
+_FIRST_COLOURS = (
+    *((25, 220, 80), (255, 25, 25), (25, 95, 255), (255, 230, 0)),
+    *((255, 25, 240), (0, 235, 235), (255, 140, 0), (140, 60, 220)),
+)
 
 
 def class_colour(number: int) -> tuple[int, int, int]:
     """The same in every picture. Golden-ratio steps keep neighbouring numbers far apart."""
     if number < 0 or number == _USUAL_VOID:
         return 255, 255, 255
+    if number < len(_FIRST_COLOURS):
+        return _FIRST_COLOURS[number]
     red, green, blue = colorsys.hsv_to_rgb((number - 1) * 0.618034 % 1, 0.9, 1)
     return int(red * 255), int(green * 255), int(blue * 255)
 

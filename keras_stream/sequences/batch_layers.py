@@ -1,5 +1,6 @@
 """Keras layers as `batch_transform` or `batch_augment`. They run in the training process."""
 
+import copy
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -9,10 +10,11 @@ import numpy as np
 
 from keras_stream._util.trees import Array, Path, leaves_with_paths, map_with_paths, spell_path
 from keras_stream.data.boxes.corners import clipped, extent, from_corners, to_corners
+from keras_stream.data.boxes.source import BOXES, CLASSES
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_stream.loader.batch_steps import BatchStep
 from keras_stream.loader.options import Options
-from keras_stream.loader.steps import Roles
+from keras_stream.loader.steps import Roles, check_not_made_of_boxes
 from keras_stream.source import BoxRole, Part, Role, Sample, Source
 
 # A layer's seeds are set for each batch, and TensorFlow reads on threads of its own.
@@ -105,6 +107,8 @@ class LayerStep(BatchStep):
         if any(isinstance(role, BoxRole) for role in roles.values()):
             self._transform_with_boxes(parts, image, roles, rng)
             return
+        if any(isinstance(part.role, BoxRole) for part in source.parts.values()):
+            self._check_lost_boxes(parts, image, rng)
         others = {path: leaf for path, leaf in parts.items() if path != image}
         targets = {
             path: leaf
@@ -141,6 +145,20 @@ class LayerStep(BatchStep):
         if rows:
             parts.update(_apart(results["labels"], rows, 1))
 
+    def _check_lost_boxes(self, parts: dict[Path, Array], image: Path, rng: Any) -> None:
+        """A function has made other targets of them. Try on one box whether the layer moves it."""
+        if self.mixes_labels:
+            return
+        count, height, width, _ = parts[image].shape
+        box = np.tile(np.array([1, 2, width / 2, height / 3], np.float32), (count, 1, 1))
+        trial = {image: parts[image], BOXES: box, CLASSES: np.zeros((count, 1), np.int32)}
+        roles: Roles = {BOXES: BoxRole.XYXY, CLASSES: Role.BOX_CLASSES}
+        self._transform_with_boxes(trial, image, roles, copy.deepcopy(rng))
+        if not np.allclose(trial[BOXES], box, atol=0.01):
+            rows = {path: leaf[0] for path, leaf in parts.items()}
+            fix = "after the layer in `batch_augment`, and as `batch_transform` of validation"
+            check_not_made_of_boxes(rows, (height, width), type(self.function).__name__, fix)
+
     def _transform_with_boxes(
         self, parts: dict[Path, Array], image: Path, roles: Roles, rng: np.random.Generator
     ) -> None:
@@ -154,6 +172,12 @@ class LayerStep(BatchStep):
         order = (0, 3, 1, 2) if layer.data_format == "channels_first" else (0, 1, 2, 3)
         pixels, classes = parts[image], parts[beside]
         size: Any = pixels.shape[1:3]
+        is_crop = isinstance(layer, keras.layers.RandomCrop)
+        if is_crop and (layer.height > size[0] or layer.width > size[1]):
+            raise ArgumentError(
+                f"RandomCrop misplaces boxes if its crop does not fit the images, {size}. Choose a "
+                "smaller crop or a larger `image_size`."
+            )
         one_more = ((0, 0), (0, not classes.shape[1]))  # No layer takes a batch without boxes.
         corners = np.pad(to_corners(parts[own], role, size), (*one_more, (0, 0)))
         classes = np.pad(classes, one_more, constant_values=-1)

@@ -30,12 +30,14 @@ class WindowSequence(StreamSequence):
         horizon: Take the targets from after the window: a number for so many next steps, or a list
             such as `[24]` for just those steps, where 0 is the window's last. `targets` then has a
             value for each row, and is by default `data`. `y` gets an axis for the steps.
-        series: An id for each row, or the name of a column. No window crosses between series.
+        series: An id for each row, the name of a column, or `"__file__"` if each file of a table is
+            a series. No window crosses between series.
         times: A number or date for each row, or the name of a column. No window crosses a gap.
         max_gap: The longest step in time that is no gap, as a number or a `datetime.timedelta`. By
             default it is 1.5 times the median step.
         columns: The columns of a table that make up a row, or a dict of such lists for several
-            inputs. By default it is all but `series` and `times`.
+            inputs. By default it is all but `series` and `times`, and but the targets if `horizon`
+            has 0.
         cast: A dtype for the rows of a table, or a dict by column.
         default, delimiter, encoding, decimal, na_values: As for `TableSequence`.
         **options: The file options and options of every sequence.

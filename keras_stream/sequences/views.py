@@ -22,8 +22,8 @@ class Views(LoaderDataset):
         `workers`, `use_multiprocessing` or `timeout` gives the view workers of its own.
 
         Args:
-            **options: The options of every sequence, and the image options, audio options or video
-                options of this data.
+            **options: The options of every sequence but `pad_value`, and the image options, audio
+                options or video options of this data.
 
         Example:
 
@@ -41,6 +41,8 @@ class Views(LoaderDataset):
                 f"A view has the labels of its sequence, so it cannot change {some_of(fixed)}. "
                 "Pass that to the constructor."
             )
+        if "pad_value" in options:  # Sources pad too, and some before the cache.
+            raise ArgumentTypeError("A view cannot change `pad_value`. Pass it to the constructor.")
         Options.check_names(f"This {type(self).__name__}.with_options", options, known)
         if not loader.random and options.get("augment") is not None:
             warn(

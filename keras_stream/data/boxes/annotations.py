@@ -92,13 +92,18 @@ class Annotations:
                 f"{key(first := min(self.problems))!r}, {self.problems[first]}.",
                 _SKIP,
             )
+        if not self.is_relative and self.corners.size and (self.corners <= 1 + _SLACK_SHARE).all():
+            raise DataError(
+                f"All boxes, such as those of {key(owners[0])!r}, lie within the first pixel. This "
+                "format counts in pixels, so multiply shares by the width and height."
+            )
         edges = np.where(self.sizes > 0, self.sizes, np.inf)[:, [1, 0, 1, 0]][owners]
         edges = np.ones(4) if self.is_relative else edges
         is_empty = (self.corners[:, 2:] <= self.corners[:, :2]).any(axis=1)
         if is_empty.any():
             warn(
-                f"Left out {counted(is_empty.sum(), 'box', 'boxes')} with no width or height, in "
-                f"{files(np.unique(owners[is_empty]))}."
+                f"Left out {counted(is_empty.sum(), 'box', 'boxes')} with no width or height, or "
+                f"with swapped corners, in {files(np.unique(owners[is_empty]))}."
             )
         if (is_out := overhanging(self.corners, edges, self.is_relative) & ~is_empty).any():
             warn(f"{reach_outside(is_out.sum())} That is so in {files(np.unique(owners[is_out]))}.")

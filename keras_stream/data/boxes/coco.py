@@ -11,6 +11,7 @@ import numpy as np
 from keras_stream._util.checks import some_of
 from keras_stream._util.contents import stand_in
 from keras_stream.data.boxes.annotations import Annotations
+from keras_stream.data.boxes.corners import turned_sides
 from keras_stream.errors import DataError
 from keras_stream.storage.copies import Copies, Facts
 from keras_stream.storage.local import Storage
@@ -60,7 +61,11 @@ def image_folders(path: str) -> list[str]:
 def _slim(record: dict[str, Any]) -> Any:
     if "image_id" in record and "bbox" in record:
         is_crowd = record.get("iscrowd") not in (0, "0", None)
-        return record["image_id"], record["category_id"], record["bbox"], is_crowd
+        box: Any = record["bbox"] if len(record["bbox"] or ()) == 4 else [None] * 4
+        if isinstance(more := record.get("attributes"), dict) and more.get("rotation"):
+            width, height = turned_sides(box[2], box[3], float(more["rotation"]))
+            box = [box[0] + (box[2] - width) / 2, box[1] + (box[3] - height) / 2, width, height]
+        return record["image_id"], record["category_id"], box, is_crowd
     return record
 
 
@@ -78,8 +83,13 @@ def _numbered(ids: list[Any], places: dict[Any, int], what: str) -> Any:
 
 def _classes(categories: list[Any], used: set[Any]) -> tuple[list[Any], list[str]]:
     """The ids and names, without the heading that Roboflow adds as category 0."""
-    headings = {it.get("supercategory") for it in categories if it["id"] != 0}
-    kept = [it for it in categories if it["id"] != 0 or 0 in used or it["name"] not in headings]
+    above = {it.get("supercategory") for it in categories if it["id"] != 0}
+
+    def is_heading(category: Any) -> bool:
+        is_top = category.get("supercategory") == "none" and above == {category["name"]}
+        return is_top and category["id"] == 0 and 0 not in used
+
+    kept = [it for it in categories if not is_heading(it)]
     kept.sort(key=lambda it: it["id"])
     counts = Counter(it["name"] for it in kept)
     names = [str(it["name"]) + f" ({it['id']})" * (counts[it["name"]] > 1) for it in kept]
@@ -90,7 +100,7 @@ def _facts(data: Any) -> Facts:
     images, listed = data["images"], data.get("annotations") or []
     if not images:
         raise DataError("lists no images.")
-    if odd := [it for it in listed if type(it) is not tuple or len(it[2]) != 4]:
+    if odd := [it for it in listed if type(it) is not tuple]:
         raise DataError(f"has annotations without a `bbox` of four numbers: {odd[0]!r:.200}.")
     objects = [it for it in listed if not it[3]]
     image_ids, category_ids, boxes = ([it[at] for it in objects] for at in range(3))

@@ -1,5 +1,7 @@
 """Boxes as their left, top, right and bottom in pixels, and Keras's other ways to write them."""
 
+import math
+
 import numpy as np
 
 from keras_stream._util.trees import Array
@@ -63,3 +65,9 @@ def moved(corners: Array, geometry: Geometry) -> tuple[Array, Array]:
         if is_flipped:
             corners[:, axis::2] = size[1 - axis] - corners[:, axis::2][:, ::-1]
     return corners, kept
+
+
+def turned_sides(width: float, height: float, degrees: float) -> tuple[float, float]:
+    """Those of the upright box around one that CVAT has turned about its centre."""
+    cos, sin = (abs(it(math.radians(degrees))) for it in (math.cos, math.sin))
+    return width * cos + height * sin, width * sin + height * cos

@@ -3,26 +3,31 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import re
 from typing import Any
 
 import numpy as np
 
+from keras_stream._util.checks import some_of
 from keras_stream._util.trees import Tree
-from keras_stream.data.boxes import opening, records
-from keras_stream.data.boxes.corners import extent
+from keras_stream.data.boxes import opening, records, yolo
+from keras_stream.data.boxes.corners import extent, to_corners
 from keras_stream.data.boxes.source import USUAL_SIZE, BoxOptions, Detection, open_detection
 from keras_stream.data.datasets.base import Size, StoredSample, spell_call, stored_image
 from keras_stream.data.datasets.files import ImageFiles, ranges
-from keras_stream.errors import ArgumentError, MissingFileError
+from keras_stream.data.tables.opening import files_below
+from keras_stream.errors import ArgumentError, DataError, MissingFileError, warn
 from keras_stream.source import Reading, Source
 from keras_stream.storage.choice import storage_for
+from keras_stream.storage.local import Storage
 
 _COCO_LISTS = [re.compile(rb'"%b"\s*:\s*\[' % it) for it in (b"images", b"categories")]
+_TEXTS_TRIED, _LARGEST_LABEL_FILE = 20, 1 << 20
 
 
 def has_annotations(path: str, storage_options: Any = None) -> bool:
-    """For a folder, only Pascal VOC files count. The other kinds are named by their file."""
+    """A COCO file counts only where it is named itself."""
     storage = storage_for(path, storage_options)
     with contextlib.suppress(ArgumentError, MissingFileError):
         kind, found = opening.kind_of(storage, path)
@@ -30,19 +35,52 @@ def has_annotations(path: str, storage_options: Any = None) -> bool:
             first = next(it for it in storage.names_in(found) if it.lower().endswith(".xml"))
             return b"<annotation" in storage.read(storage.join(found, first))
         if kind == opening.COCO and found == path:
-            with storage.open(path) as file:
-                head = file.read(1 << 20)
-            is_one_record = re.match(rb"(\xef\xbb\xbf)?\s*\{", head) and b"\n{" not in head
-            return bool(is_one_record) and all(it.search(storage.read(path)) for it in _COCO_LISTS)
-        return kind == opening.YOLO and storage.is_file(path)
+            return _is_coco(storage, path)
+        return kind == opening.YOLO and (storage.is_file(path) or _is_yolo(storage, found))
     return False
 
 
+def _is_yolo(storage: Storage, path: str) -> bool:
+    """Whether a description has subsets, or a folder has a text file of boxes near its start."""
+    with contextlib.suppress(DataError):
+        if storage.is_file(path):
+            return bool(yolo.describe(storage.read(path), path).subsets)
+        first = itertools.islice(files_below(storage, path), 10 * _TEXTS_TRIED)
+        texts = (it for it in first if it.endswith(".txt"))
+        small = (it for it in texts if storage.stamp(it)[0] < _LARGEST_LABEL_FILE)
+        some = itertools.islice(small, _TEXTS_TRIED)
+        return any(len(yolo.parse(storage.read(it), it, None, False).classes) for it in some)
+    return False
+
+
+def warn_of_annotations(storage: Storage, folder: str) -> None:
+    """For a folder that is read as plain images."""
+    names = (it for it in storage.names_in(folder) if it.endswith((".json", ".yaml")))
+    paths = (storage.join(folder, it) for it in itertools.islice(names, _TEXTS_TRIED))
+    if found := [it for it in paths if _describes_boxes(storage, it)]:
+        warn(f"{folder!r} is read without its boxes. To read them, name {some_of(found)}.")
+
+
+def _describes_boxes(storage: Storage, path: str) -> bool:
+    return _is_coco(storage, path) if path.endswith(".json") else _is_yolo(storage, path)
+
+
+def _is_coco(storage: Storage, path: str) -> bool:
+    with storage.open(path) as file:
+        head = file.read(1 << 20)
+    is_one_record = re.match(rb"(\xef\xbb\xbf)?\s*\{", head) and b"\n{" not in head
+    return bool(is_one_record) and all(it.search(storage.read(path)) for it in _COCO_LISTS)
+
+
 @dataclasses.dataclass
-class _AsRecords(Source):
+class AsRecords(Source):
     """The features of the Object Detection API, which `DetectionSequence` reads back."""
 
     boxes: Detection
+
+    @property
+    def names(self) -> dict[str, list[str]]:
+        return {records.ID: ["background", *self.boxes.class_names]}
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -57,8 +95,9 @@ class _AsRecords(Source):
         self.boxes.close()
 
     def load(self, index: int, reading: Reading) -> Tree:
-        pixels, corners, classes = self.boxes.load(index, reading)
-        shares = (corners / extent(pixels.shape[:2])).astype(np.float32)
+        pixels, boxes, classes = self.boxes.load(index, reading)
+        size = pixels.shape[:2]
+        shares = (to_corners(boxes, self.boxes.role, size) / extent(size)).astype(np.float32)
         return {
             records.IMAGE: self.boxes.content(index),
             **dict(zip(records.SIZE, map(np.int64, pixels.shape), strict=False)),
@@ -76,11 +115,20 @@ class BoxFiles(ImageFiles):
         self._boxes = opened
         call = functools.partial(spell_call, "DetectionSequence", path, *filter(None, [images]))
         super().__init__(path, "boxes", opened.paths, None, call, verbose=True)
-        self.class_names = {records.ID: ["background", *self._boxes.class_names]}
+        self.class_names = AsRecords(opened).names
+        storage = storage_for(path, storage_options)
+        kind, found = opening.kind_of(storage, path)
+        if kind == opening.YOLO and storage.is_file(found):
+            subsets = yolo.describe(storage.read(found), found).subsets
+            if others := [name for name, it in subsets.items() if it != subsets.get("train")]:
+                warn(
+                    f"This is about the subset 'train' of {found!r}. For {some_of(others)}, name "
+                    "the folder of its labels."
+                )
 
     def source(self, size: Size = None, whole: bool = False) -> Source:
         boxes: Detection = self._boxes.with_decoding({"image_size": size, **self.needed})
-        return _AsRecords(boxes) if whole else boxes
+        return AsRecords(boxes) if whole else boxes
 
     def image_size(self, asked: Size = None) -> Size:
         return asked or USUAL_SIZE

@@ -14,7 +14,7 @@ from keras_stream.data.tfrecord.feature import Feature
 from keras_stream.data.tfrecord.selection import Selection
 from keras_stream.data.tfrecord.shard_set import ShardSet
 from keras_stream.data.tfrecord.source import RecordSource
-from keras_stream.errors import DataError
+from keras_stream.errors import DataError, warn
 from keras_stream.source import Reading
 from keras_stream.storage.copies import Copies, Facts
 
@@ -46,13 +46,20 @@ def read(opened: ShardSet, class_names: list[str] | None, verbose: bool) -> Anno
         )
     places = list(map(shards.storage.identify, shards.paths))
     copies = Copies(places[0], (places, shards.stamps), among=places)
-    facts = copies.facts("boxes", lambda: _scan(opened, verbose))
+    facts = copies.facts("boxes and ids", lambda: _scan(opened, verbose))
     facts["problems"] = dict(facts["problems"])
-    is_named, found = facts.pop("is_named"), Annotations(**facts)
+    is_named, lacking_ids = facts.pop("is_named"), facts.pop("lacking_ids")
+    found = Annotations(**facts)
     if stored := opened.class_names.get(ID):
         if not is_named:
             found.class_names = stored[1 : len(found.class_names) + 1]
         found.renumber(stored[1:])
+    elif lacking_ids and not class_names:
+        warn(
+            f"No box in {shards.paths[0]!r} or the other shards has the class ids "
+            f"{some_of(lacking_ids)}. Classes are numbered without gaps, so a set that has those "
+            "gets other numbers. Pass the same `class_names` to both."
+        )
     elif class_names and not is_named:
         if len(found.class_names) > len(class_names):
             raise DataError(
@@ -99,7 +106,10 @@ def _scan(opened: ShardSet, verbose: bool) -> Facts:
     renamed = (it._replace(classes=[numbers[pair] for pair in it.classes]) for it in images)
     facts = vars(Annotations.of(renamed, names, is_relative=True))
     is_named = by_name or any(name for _, name in pairs)
-    return facts | {"problems": list(facts["problems"].items()), "is_named": is_named}
+    ids = {number for number, _ in pairs} if is_named and not by_name else set()
+    lacking = [it for it in range(1, min(max(ids, default=0), _MOST_CLASSES)) if it not in ids]
+    problems = list(facts["problems"].items())
+    return facts | {"problems": problems, "is_named": is_named, "lacking_ids": lacking[:100]}
 
 
 def _numbering(pairs: set[tuple[int, str | None]]) -> tuple[list[str], dict[Any, Any]]:

@@ -81,7 +81,7 @@ class Detection(Labelled, Cached, Decodes, Finishes):
             found.renumber(options.class_names)
         found.check(self.key, options.max_boxes, options.tolerant)
         self.kind, self.annotations, self.class_names = kind, found, found.class_names
-        self._role, self._most = BoxRole(options.bounding_box_format), options.max_boxes
+        self.role, self._most = BoxRole(options.bounding_box_format), options.max_boxes
         self.room = self._most or max(1, int(found.counts.max()))
         return self._declared()
 
@@ -89,7 +89,7 @@ class Detection(Labelled, Cached, Decodes, Finishes):
         self.fixed_shapes = self.pads = self.has_plain = False
         self.parts = {
             **self.parts,
-            BOXES: Part(self._role, (0,), True, pad_value=0),
+            BOXES: Part(self.role, (0,), True, pad_value=0),
             CLASSES: Part(Role.BOX_CLASSES, (0,), True, pad_value=-1),
         }
         return self
@@ -118,7 +118,7 @@ class Detection(Labelled, Cached, Decodes, Finishes):
             corners = corners * extent(small) / extent(size)
         corners, kept = moved(corners, geometry)
         pixels = self.reader.fit(decoded, reading.notices, lambda: self.key(index))
-        boxes = from_corners(corners[kept], self._role, geometry.result)
+        boxes = from_corners(corners[kept], self.role, geometry.result)
         return pixels, boxes, found.classes[span][kept]
 
     def _in_pixels(
@@ -156,7 +156,7 @@ class Detection(Labelled, Cached, Decodes, Finishes):
         return loaded[0], {BOXES[1]: loaded[1], CLASSES[1]: loaded[2]}, None
 
     def finishing(self) -> object:
-        return self._role, self._most
+        return self.role, self._most
 
     def finish(self, batch: Sample, allocate: Allocate) -> Sample:
         """All batches get one shape. A function may have made other targets of the boxes."""
@@ -182,7 +182,7 @@ class Detection(Labelled, Cached, Decodes, Finishes):
 
     def cache_space(self) -> CacheSpace:
         space: CacheSpace = super().cache_space()  # type: ignore[safe-super, assignment]
-        return space._replace(settings=(space.settings, self._role.value, self.kind))
+        return space._replace(settings=(space.settings, self.role.value, self.kind))
 
     def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
         found = self.annotations
@@ -239,7 +239,7 @@ def open_detection(
         if others:
             raise ArgumentError("Make a sequence of each set, and join them with `ks.concat`.")
         how = options.images, options.subset, names, tolerant, verbose, options.storage_options
-        files, found = opening.Opener(storage, path, *how).open(kind)
+        files, found = opening.OPENERS[kind](storage, path, *how).open()
         return DetectionFiles(files, ImageOptions(**decoding)).annotate(kind, found, options)
     if options.images is not None or options.subset is not None:
         raise ArgumentError("Records hold their images, so they take no `images` and no `subset`.")

@@ -3,6 +3,7 @@
 from xml.etree import ElementTree
 
 from keras_stream.data.boxes.annotations import Objects
+from keras_stream.data.boxes.corners import turned_sides
 from keras_stream.storage.listing import FileKind
 
 VOC_FILES = FileKind("XML file", (".xml",))
@@ -20,10 +21,19 @@ def parse(content: bytes, path: str) -> tuple[str, Objects]:
         name = (root.findtext("filename") or "").strip().replace("\\", "/").rpartition("/")[2]
         height, width = (int(float(root.findtext(f"size/{it}") or 0)) for it in ("height", "width"))
         objects = root.findall("object")
-        corners = [[float(_text(it, f"bndbox/{tag}")) for tag in _CORNERS] for it in objects]
+        corners = list(map(_corners, objects))
         return name, Objects((height, width), corners, [_text(it, "name") for it in objects])
     except (ElementTree.ParseError, ValueError, LookupError, OverflowError) as error:
         return name, Objects(problem=f"{path!r} is no Pascal VOC file ({error})")
+
+
+def _corners(element: ElementTree.Element) -> list[float]:
+    left, top, right, bottom = (float(_text(element, f"bndbox/{tag}")) for tag in _CORNERS)
+    if not (turn := float(element.findtext("attributes/attribute[name='rotation']/value") or 0)):
+        return [left, top, right, bottom]
+    width, height = turned_sides(right - left, bottom - top, turn)
+    across, down = left + right, top + bottom
+    return [(across - width) / 2, (down - height) / 2, (across + width) / 2, (down + height) / 2]
 
 
 def _text(element: ElementTree.Element, path: str) -> str:

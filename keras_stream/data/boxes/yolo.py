@@ -8,7 +8,7 @@ from keras_stream._util.checks import some_of
 from keras_stream.data.boxes.annotations import Objects
 from keras_stream.errors import ArgumentError, DataError
 
-NAME_FILES = ("classes.txt", "obj.names", "../classes.txt", "../obj.names")
+NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels", "../classes.txt", "../obj.names")
 _SUBSETS = ("train", "val", "valid", "validation", "test")
 _IMAGES = re.compile(r"(.*(?:^|[/\\]))(?:images|JPEGImages)([/\\].*)", re.DOTALL)
 _MOST_CLASSES = 1 << 20
@@ -17,15 +17,29 @@ _MOST_CLASSES = 1 << 20
 class Description(NamedTuple):
     """What Ultralytics's YAML file or Darknet's `obj.data` says."""
 
-    places: list[str]
-    """The folders of images of one subset, or the files that list them."""
+    path: str
+    subsets: dict[str, list[str]]
+    """The folders of images of each, or the files that list them."""
     root: str
     names: list[str] | str | None
     """Or the file that lists them."""
     has_keypoints: bool
 
+    def places(self, subset: str) -> list[str]:
+        if subset.lower() in _SUBSETS:
+            for name, places in self.subsets.items():
+                if is_same_subset(name, subset):
+                    return places
+        raise ArgumentError(
+            f"{self.path!r} has no subset {subset!r}. It has {some_of(self.subsets)}."
+        )
 
-def describe(content: bytes, path: str, subset: str) -> Description:
+
+def is_same_subset(one: str, other: str) -> bool:
+    return one[:3].lower() == other[:3].lower()
+
+
+def describe(content: bytes, path: str) -> Description:
     import yaml
 
     try:
@@ -39,7 +53,8 @@ def describe(content: bytes, path: str, subset: str) -> Description:
             numbered = {int(number): name for number, name in names.items()}
             count = min(max(numbered) + 1, _MOST_CLASSES)
             names = [numbered.get(number, str(number)) for number in range(count)]
-        known = {it: facts[it] for it in _SUBSETS if facts.get(it)}
+        given = {name.lower(): it for name, it in facts.items() if it and name.lower() in _SUBSETS}
+        known = {name: [it] if isinstance(it, str) else it for name, it in given.items()}
         texts = [*(names or ()), *(it for own in known.values() for it in own)]
         if not all(isinstance(it, str) for it in texts):
             raise ValueError("the names and paths must be plain lists")
@@ -47,11 +62,7 @@ def describe(content: bytes, path: str, subset: str) -> Description:
         raise DataError(
             f"{path!r} describes no YOLO set ({' '.join(str(error).split())})."
         ) from None
-    alike = (it for it in known if it[:3] == subset[:3] and subset in _SUBSETS)
-    if not (places := known.get(next(alike, ""))):
-        raise ArgumentError(f"{path!r} has no subset {subset!r}. It has {some_of(known)}.")
-    places = [places] if isinstance(places, str) else places
-    return Description(places, str(facts.get("path") or ""), names, "kpt_shape" in facts)
+    return Description(path, known, str(facts.get("path") or ""), names, "kpt_shape" in facts)
 
 
 def label_files(image: str) -> list[str]:

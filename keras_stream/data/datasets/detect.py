@@ -10,7 +10,7 @@ from typing import Any
 
 from keras_stream._util.checks import some_of
 from keras_stream.data.arrays.dataset import StoreDataset, is_store
-from keras_stream.data.boxes.dataset import BoxFiles, has_annotations
+from keras_stream.data.boxes.dataset import BoxFiles, has_annotations, warn_of_annotations
 from keras_stream.data.datasets.base import Code, Dataset, spell_call
 from keras_stream.data.datasets.files import (
     ArrayFiles,
@@ -156,6 +156,8 @@ def open_folder(
         return BoxFiles(path, images, tolerant, storage_options)
     if kind is None:
         return None
+    if kind is ImageFiles:
+        warn_of_annotations(storage, path)
 
     def labelled(labels: str | None) -> FileDataset:
         found = index_folder(path, kind.files, labels, "int", None, False, verbose, storage_options)

@@ -7,29 +7,37 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.checks import some_of
+from keras_stream._util.checks import is_integer, some_of
+from keras_stream._util.dtypes import STRING
 from keras_stream._util.trees import Array, leaves
 from keras_stream.data.arrays.source import ArraySource
+from keras_stream.data.lists.table import Name, loosely
 from keras_stream.data.series.runs import Runs, per_row
 from keras_stream.data.series.source import ROW, WindowOptions, WindowSource
-from keras_stream.data.tables.cells import Want
+from keras_stream.data.tables.cells import NUMBERS, Want
 from keras_stream.data.tables.opening import is_hub_dataset, open_table
 from keras_stream.data.tables.scan import check_columns
 from keras_stream.data.tables.selection import Selection, columns_in
 from keras_stream.data.tables.source import RowSource, column_of
 from keras_stream.data.tables.store import columns_of, forms_of
-from keras_stream.errors import ArgumentError, Fix, KerasStreamError
+from keras_stream.errors import ArgumentError, Fix, KerasStreamError, warn
 from keras_stream.source import LoadsBatches
+
+EACH_FILE = "__file__"
+"""As `series`, it makes each file of a table one."""
+_ARRAY_ENDINGS = (".npy", ".npz", ".h5", ".hdf", ".hdf5", ".zarr")
 
 
 def _is_table(data: Any) -> bool:
     first = data[0] if isinstance(data, list) and data else data
     if isinstance(first, str | os.PathLike):
-        return not os.fspath(first).lower().rstrip("/").endswith((".npy", ".npz", ".h5", ".zarr"))
+        return not os.fspath(first).lower().rstrip("/").endswith(_ARRAY_ENDINGS)
     return hasattr(data, "columns") or is_hub_dataset(data)
 
 
 def _are_names(value: Any) -> bool:
+    if is_integer(value):  # A list of integers is a target for each row.
+        return True
     names = leaves(tuple(value) if isinstance(value, list) else value)
     return bool(names) and all(
         _are_names(it) if isinstance(it, list) else isinstance(it, str) and it[-4:] != ".npy"
@@ -88,27 +96,51 @@ class Windows:
                 "With `horizon`, `series` or `times`, `targets` needs one value for each of the "
                 f"{len(rows):,} rows, and no shift. Found {len(own):,}."
             )
-        series, times = (self._per_row(it, len(rows), is_table) for it in ("series", "times"))
+        series, times = (self._per_row(it, rows) for it in ("series", "times"))
         runs = Runs(*self.options.bounds(len(rows)), series, times, self.max_gap)
         return WindowSource(rows, own, self.options, runs)
 
     def _open_table(self, data: Any, targets: Any) -> RowSource:
         columns = self.table.get("columns")
-        beside = [it for it in (self.series, self.times) if isinstance(it, str)]
-        given = [
-            it
-            for it in (columns, _are_names(targets) and targets)
-            if it is not None and it is not False
-        ]
-        named = [*(name for it in given for name in columns_in(Selection(it).tree)), *beside]
-        self._table = open_table(data, self.storage_options, named=named, **self.csv)
+        beside = [it for it in (self.series, self.times) if isinstance(it, str) and it != EACH_FILE]
+        of_y = columns_in(Selection(targets).tree) if _are_names(targets) else []
+        of_x = [] if columns is None else columns_in(Selection(columns).tree)
+        named = [*of_x, *of_y, *beside]
+        self._table = table = open_table(data, self.storage_options, named=named, **self.csv)
+        is_ordered = isinstance(data, list) or self.series is not None or self.times is not None
+        if table.paths[1:] and not is_ordered:
+            warn(
+                f"The files {some_of(table.paths)} are read as one series, in this order. If each "
+                f'is a series, pass `series="{EACH_FILE}"`. If not, pass `times`, or list them.'
+            )
         if columns is None:
-            columns = [it for it in columns_of(self._table) if it not in beside]
+            # A target in the window's last row would be an input too.
+            others = {*map(loosely, beside + of_y * (0 in (self.options.horizon or ())))}
+            columns = [it for it in columns_of(table) if loosely(it) not in others]
+            self._check_unnamed(columns)
         for name in ("default", "cast"):
             if isinstance(value := self.table.get(name), Mapping):
                 own = {ROW, *(columns if isinstance(columns, Mapping) else ())}
                 check_columns(self._table, dict.fromkeys(value.keys() - own, Want()))
         return self._columns(columns)
+
+    def _check_unnamed(self, columns: list[Name]) -> None:
+        """Columns that the user has not chosen must be plain numbers."""
+        if not columns:
+            raise ArgumentError(
+                f"No column of {self._table.name} is left for the windows.",
+                Fix("columns", purpose="to name them"),
+            )
+        cast = self.table.get("cast")
+        casts = cast if isinstance(cast, Mapping) else {}
+        forms = forms_of(self._table, {it: Want() for it in columns if it not in casts})
+        if odd := [name for name, form in forms.items() if form.kind != NUMBERS or form.unit]:
+            raise ArgumentError(
+                f"A window is made of numbers, but there are dates or text in {some_of(odd)}.",
+                *[Fix("times", purpose="with the column of dates")] * (self.times is None),
+                *[Fix("series", purpose="with a column of ids")] * (self.series is None),
+                Fix("columns", purpose="with those to use"),
+            )
 
     def _columns(self, names: Any) -> RowSource:
         """A list of columns is one row."""
@@ -123,16 +155,24 @@ class Windows:
             elif name == "cast":
                 cast = (row if isinstance(it, list) else it for row, it in x.items())
                 chosen[name] = dict.fromkeys(cast, value)
-        source = RowSource(self._table, Selection(x, **chosen), {}, self.tolerant, self.verbose)
+        try:
+            source = RowSource(self._table, Selection(x, **chosen), {}, self.tolerant, self.verbose)
+        except ArgumentError as error:
+            fixes = (it for it in error.fixes if it.argument != "categorical")
+            raise ArgumentError(error.problem.replace(f"x[{ROW!r}]", "A step"), *fixes) from None
         if not source.fixed_shapes or source.has_work:
             raise ArgumentError(f"Windows need columns of numbers, but {names!r:.200} has others.")
         return source
 
-    def _per_row(self, name: str, count: int, is_table: bool) -> Array | None:
+    def _per_row(self, name: str, rows: LoadsBatches) -> Array | None:
         if (given := getattr(self, name)) is None:
             return None
-        if not (is_table and isinstance(given, str)):
-            return per_row(name, given, count)
+        if not (isinstance(rows, RowSource) and isinstance(given, str)):
+            return per_row(name, given, len(rows))
+        if (name, given) == ("series", EACH_FILE):
+            return np.asarray(rows.store.file_of(np.arange(len(rows))))
         form = forms_of(self._table, {given: Want()})[given]
-        values = column_of(self._table, None, self.verbose, given, tolerant=False)
+        # As numbers, the ids 1.1 and 1.10 would be one.
+        cast = {given: STRING} if name == "series" and "float" in form.dtype else None
+        values = column_of(self._table, None, self.verbose, given, tolerant=False, cast=cast)
         return values.astype(f"datetime64[{form.unit}]") if form.unit else values

@@ -12,6 +12,7 @@ from keras_stream.errors import ArgumentError, DataError, Fix
 
 # Months differ by a tenth, and clocks jitter; one missing row doubles the step.
 _USUAL_STEPS_IN_A_GAP = 1.5
+_ROUNDING = 1e-4
 
 
 def per_row(name: str, values: Any, count: int) -> Array:
@@ -41,19 +42,29 @@ def _as_times(values: Array) -> Array:
             ) from None
     if values.dtype.kind not in "iufmM":
         raise ArgumentError(f"`times` must be numbers or dates. Found {values.dtype}.")
+    if values.dtype.kind == "M" and np.datetime_data(values.dtype)[0] in "YM":
+        values = values.astype("datetime64[D]")  # Months and years have no one length.
     if (missing := np.flatnonzero(values != values)).size:
         raise DataError(f"`times` has no value in row {missing[0]:,} (counted from 0).")
     return values
 
 
-def _longest_step(steps: Array, max_gap: Any) -> Any:
+def _usual_steps(steps: Array, series: Array) -> Array:
+    """The median step of each series, but no longer than that of all: a sparse one has gaps."""
+    order = np.lexsort((steps, series))
+    starts = series.searchsorted(np.arange(series[-1] + 2))
+    own = steps[order[np.maximum(0, (starts[:-1] + starts[1:] - 1) // 2)]]
+    return np.asarray(np.minimum(own, np.sort(steps)[(len(steps) - 1) // 2])[series], float)
+
+
+def _longest_step(steps: Array, series: Array, max_gap: Any) -> Any:
     is_dated = steps.dtype.kind == "m"
     if max_gap is None:
-        return np.sort(steps)[(len(steps) - 1) // 2].astype(float) * _USUAL_STEPS_IN_A_GAP
+        return _usual_steps(steps, series) * _USUAL_STEPS_IN_A_GAP
     if is_dated and isinstance(max_gap, datetime.timedelta | np.timedelta64):
         return np.timedelta64(max_gap) / np.ones((), steps.dtype)
     if is_real(max_gap) and (not is_dated or max_gap == np.inf):
-        return max_gap
+        return max_gap * (1 + _ROUNDING * (steps.dtype.kind == "f"))
     expected = "a `datetime.timedelta`" if is_dated else "a number"
     raise ArgumentError(f"For these `times`, `max_gap` must be {expected}. Found {max_gap!r}.")
 
@@ -64,14 +75,14 @@ class Runs:
     def __init__(self, first: int, end: int, series: Any, times: Any, max_gap: Any) -> None:
         if times is None and max_gap is not None:
             raise ArgumentError("`max_gap` needs `times`.")
-        self._first, self.has_gaps = first, False
+        self._first, self.gaps, self.has_own_limit = first, 0, max_gap is not None
         self._order: Array | None = None
         self._ids: Array | None = None
         self._times: Array | None = None
         is_new = np.zeros(0, bool)
         if series is not None:
             is_new = self._group(series[first:end])
-        self._series_starts = np.r_[0, np.flatnonzero(is_new) + 1, end - first]
+        self.series_starts = np.r_[0, np.flatnonzero(is_new) + 1, end - first]
         if times is not None:
             is_new = np.zeros(end - first - 1, bool) if series is None else is_new
             is_new = is_new | self._gaps(_as_times(times), is_new, max_gap)
@@ -102,18 +113,19 @@ class Runs:
                 "by time, and drop repeated ones.",
                 *[Fix("series", purpose="if there are several")] * (self._ids is None),
             )
-        steps = np.diff(times)
-        longest = _longest_step(steps[~is_new], max_gap) if not is_new.all() else np.inf
-        gaps = (steps.astype(float) > longest) & ~is_new
-        self.has_gaps = bool(gaps.any())
-        return np.asarray(gaps)
+        gaps = np.zeros(len(is_new), bool)
+        if (within := ~is_new).any():
+            steps, series = np.diff(times)[within], is_new.cumsum()[within]
+            gaps[within] = steps.astype(float) > _longest_step(steps, series, max_gap)
+        self.gaps = int(gaps.sum())
+        return gaps
 
     def rows(self, places: Array) -> Array:
         rows: Array = places if self._order is None else self._order[places]
         return np.add(rows, self._first) if self._first else rows
 
     def _series_of(self, places: Array) -> Array:
-        return np.asarray(self._series_starts.searchsorted(places, "right") - 1)
+        return np.asarray(self.series_starts.searchsorted(places, "right") - 1)
 
     def ids(self, places: Array) -> Array | None:
         return None if self._ids is None else self._ids[self._series_of(places)]
@@ -122,5 +134,5 @@ class Runs:
         """Without times, it is how far through its series each place is."""
         if self._times is not None:
             return self._times[places]
-        series, starts = self._series_of(places), self._series_starts
+        series, starts = self._series_of(places), self.series_starts
         return np.asarray((places - starts[series]) / np.diff(starts)[series])

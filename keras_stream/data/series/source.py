@@ -29,6 +29,8 @@ ROW = "row"
 """The name in a table's x that stands for all of it."""
 _LABELS_AT_ONCE = 1 << 16
 _LARGEST_LABEL = 1024
+_FEWEST_KEPT = 0.75
+"""With a smaller share of the windows, weekends or the like may have been taken for gaps."""
 
 
 @dataclasses.dataclass
@@ -82,11 +84,8 @@ class WindowSource(LoadsBatches, Labelled, Overlapping, Changing):
         self, data: LoadsBatches, targets: LoadsBatches | None, options: WindowOptions, runs: Runs
     ) -> None:
         self._data, self._targets, self._runs, self._options = data, targets, runs, options
-        self._stride, self._span, rate = (
-            options.sequence_stride,
-            options.span,
-            options.sampling_rate,
-        )
+        self._stride, self._span = options.sequence_stride, options.span
+        rate = options.sampling_rate
         lengths = np.diff(runs.starts)
         places = np.maximum(0, lengths - min(self._span, lengths.max() + 1) + 1)
         if targets is not None and len(targets) != len(data):
@@ -104,21 +103,30 @@ class WindowSource(LoadsBatches, Labelled, Overlapping, Changing):
         }
 
     def _check_lengths(self, lengths: Array) -> None:
-        gaps = [Fix("max_gap", purpose="to allow longer steps in time")] * self._runs.has_gaps
+        runs, span, told = self._runs, self._span, []
         if not len(self):
             raise ArgumentError(
-                f"A window needs {counted(self._span, 'row')} with its horizon, and a target, but "
-                f"the longest stretch of rows has {lengths.max():,}.",
-                *gaps,
+                f"A window needs {counted(span, 'row')} with its horizon, and a target, but the "
+                f"longest stretch of rows has {lengths.max():,}.",
+                *[Fix("max_gap", purpose="to allow longer steps in time")] * bool(runs.gaps),
             )
-        if (short := np.flatnonzero(lengths < self._span)).size:
-            rows = self._runs.rows(self._runs.starts[short]).tolist()
-            warn(
+        kept, whole = (
+            np.maximum(0, it - span + 1).sum() for it in (lengths, np.diff(runs.series_starts))
+        )
+        if kept < _FEWEST_KEPT * whole and not runs.has_own_limit:
+            told.append(
+                f"{1 - kept / whole:.0%} of the windows would span one of "
+                f"{counted(runs.gaps, 'gap')} in `times`, and are left out."
+            )
+        if (short := np.flatnonzero(lengths < span)).size:
+            told.append(
                 f"Left out {counted(lengths[short].sum(), 'row')} in stretches that are shorter "
-                f"than a window of {self._span:,}. They begin at the rows {some_of(rows)}."
-                + " Pass `max_gap=` to allow longer steps in time."
-                * self._runs.has_gaps
+                f"than a window of {span:,}. They begin at the rows "
+                f"{some_of(runs.rows(runs.starts[short]).tolist())}."
             )
+        if told:
+            longer = "Pass `max_gap=` to choose the longest step in time that is no gap."
+            warn(" ".join(told + [longer] * bool(runs.gaps)))
 
     def _sources(self) -> list[LoadsBatches]:
         return [self._data] + ([] if self._targets is None else [self._targets])

@@ -140,7 +140,7 @@ class Builder:
             return Numbers(path, column, form)
         if self._store.codes[column] and not names:
             names = in_class_order(set(own))
-            _doubt_classes(column, names, mode)
+            _doubt_classes(column, names, mode, len(self._store))
         if own and names:
             if unknown := sorted(set(own) - set(names)):
                 raise DataError(
@@ -218,11 +218,17 @@ def _renumbering(stored: list[str], names: list[str]) -> Array:
     return np.array([numbers.get(name, len(names)) for name in stored], np.int32)
 
 
-def _doubt_classes(column: Name, names: list[str], mode: str) -> None:
+def _doubt_classes(column: Name, names: list[str], mode: str, rows: int) -> None:
     others = [name for name in names if not is_number(name)]
     if mode == "auto" and others and len(names) > max(10, 4 * len(others)):
         warn(
             f"Column {column!r} has mostly numbers, but also {some_of(others)}, so each value is "
             f'read as a class. Pass `label_mode="int"` to confirm that, or '
             f'`cast={{{column!r}: "float32"}}` to find the cells that are no numbers.'
+        )
+    elif mode == "auto" and len(names) > max(100, 0.9 * rows):
+        warn(
+            f"Nearly every row has its own text in {column!r}, and each is read as a class. Pass "
+            f'`label_mode="int"` to confirm that, `label_mode="text"` to keep the text, or '
+            f"`tokenizer={{{column!r}: ..., ...}}` with a tokenizer for each column of text."
         )

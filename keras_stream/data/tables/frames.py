@@ -42,6 +42,8 @@ class Frame(TablePart):
             raise DataError("is there more than once. Rename all but one")
         column = rows[roots[0]]
         is_pandas = hasattr(column, "isna")
+        if str(column.dtype).startswith("period["):
+            column = column.dt.to_timestamp()
         nulls = np.array(column.isna() if is_pandas else column.is_null(), bool)
         # With their nulls, integers would come out as floats.
         present = np.asarray((column.dropna() if is_pandas else column.drop_nulls()).to_numpy())

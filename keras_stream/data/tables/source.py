@@ -301,10 +301,12 @@ def _naming(field: Media) -> Iterator[None]:
         raise error.within(f"column {field.files.column!r}: ") from None
 
 
-def column_of(table: Table, default: Any, verbose: bool, name: Any, tolerant: bool = True) -> Array:
+def column_of(
+    table: Table, default: Any, verbose: bool, name: Any, tolerant: bool = True, cast: Any = None
+) -> Array:
     """One small column for each row. Those that lack it count as 0, or as empty text."""
     own = {name: default[name]} if isinstance(default, Mapping) and name in default else None
-    selection = Selection(name, default=own if isinstance(default, Mapping) else default)
+    selection = Selection(name, cast=cast, default=own if isinstance(default, Mapping) else default)
     with contextlib.closing(RowSource(table, selection, {}, tolerant, verbose)) as source:
         store, field = source.store, source.layout[0]
         if not isinstance(field, Batched) or store.forms[name].shape:

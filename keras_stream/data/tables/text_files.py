@@ -161,7 +161,7 @@ class CsvFile(_TextFile):
         }
         used = sorted({*map(str, places.values()), "0", last})
         spelling = Spelling(start.delimiter, self._options.decimal, self._options.na_values)
-        for rows in _samples_of(self._batches(start, used), header):
+        for rows in _samples_of(self._batches(start, used), header, start.width):
             self._check_quotes(rows, last, start, warnings)
             cells = {}
             for name, want in wants.items():
@@ -174,7 +174,8 @@ class CsvFile(_TextFile):
         wrong = []
 
         def judge(row: Any) -> str:
-            if not row.text.strip(f" \t\r\0\x1a{start.delimiter}") or row.text.startswith("#"):
+            is_remark = row.text[:1] == "#" and (row.text[1:2] in " #" or row.actual_columns == 1)
+            if is_remark or not row.text.strip(f" \t\r\0\x1a{start.delimiter}"):
                 return "skip"
             wrong.append(row)
             return "error"
@@ -192,6 +193,7 @@ class CsvFile(_TextFile):
             delimiter=start.delimiter,
             quote_char=start.quote,
             newlines_in_values=True,
+            ignore_empty_lines=start.width > 1,  # That is how one empty cell is saved.
             invalid_row_handler=judge,
         )
         converting = pyarrow.csv.ConvertOptions(
@@ -236,7 +238,7 @@ class CsvFile(_TextFile):
 
 
 def _matching(rows: Any, expected: list[str]) -> Array:
-    matches = np.full(rows.num_rows, len(expected) > 1)
+    matches = np.full(rows.num_rows, True)
     for name in rows.schema.names:
         if matches.any():
             cells = pc.utf8_trim(rows.column(name), " \ufeff")
@@ -244,13 +246,13 @@ def _matching(rows: Any, expected: list[str]) -> Array:
     return matches
 
 
-def _samples_of(batches: Iterator[Any], header: list[str]) -> Iterator[Any]:
+def _samples_of(batches: Iterator[Any], header: list[str], width: int) -> Iterator[Any]:
     """Without the header where it comes again, and the empty rows that end a spreadsheet."""
     empty: list[Any] = []
     for rows in batches:
-        if (repeated := _matching(rows, header)).any():
+        if header[1:] and (repeated := _matching(rows, header)).any():
             rows = rows.filter(~repeated)
-        if (filled := np.flatnonzero(~_matching(rows, [""] * len(header)))).size:
+        if (filled := np.flatnonzero(~_matching(rows, [""] * width))).size:
             yield from (*filter(len, empty), rows.slice(0, filled[-1] + 1))
             empty, rows = [], rows.slice(filled[-1] + 1)
         empty.append(rows)

@@ -1,5 +1,6 @@
 """Tokenises text once, into one file of ids in the user's cache folder."""
 
+import contextlib
 import io
 import itertools
 import re
@@ -71,8 +72,7 @@ class Corpus:
                 yield from ((True, text) for text in cells.values if text)
 
     def tokenized(self, given: Any, end_token: Any, run: StreamMap, verbose: bool) -> TokenFile:
-        tokenizer = Tokenizer(given)
-        tokenizer.limit = None
+        tokenizer = Tokenizer(given, never_cuts=True)
         if end_token is not False and end_token is not None:
             check_integer("end_token", end_token, 0, "False")
         end = tokenizer.end_id if end_token is None else end_token
@@ -83,9 +83,10 @@ class Corpus:
         )
 
         def write(copy: Copy | io.BytesIO) -> None:
-            tasks = _tasks(self._pieces(), end)
+            encode = _Encode(tokenizer, probes[0] if probes else "")
+            tasks = _tasks(self._pieces(), end, encode.opening, encode.closing)
             with progress_bar("Tokenising", "tokens", show=verbose) as bar:
-                for ids in (map if tokenizer.stays_here else run)(_Encode(tokenizer), tasks):
+                for ids in (map if tokenizer.stays_here else run)(encode, tasks):
                     copy.write(ids.data)
                     bar.update(len(ids))
 
@@ -113,31 +114,52 @@ def _of_file(storage: Storage, path: str, encoding: str) -> Iterator[Piece]:
             rest, is_first = text[end:], False
 
 
-def _tasks(pieces: Iterator[Piece], end: int | bool | None) -> Iterator[list[str | int]]:
+def _tasks(
+    pieces: Iterator[Piece], end: int | bool | None, opening: list[int], closing: list[int]
+) -> Iterator[list[str | int]]:
     task: list[str | int] = []
-    size = 0
+    size, number = 0, -1
     for number, (begins, text) in enumerate(pieces):
-        if begins and number and end is None:
-            raise ArgumentError(
-                "There are several documents, and the tokenizer has no token to put between them.",
-                Fix("end_token", purpose="with its id"),
-                Fix("end_token", "False", "for none"),
-            )
-        task += (
-            [end, text] if begins and number and end is not False and end is not None else [text]
-        )
+        if begins and number:
+            if end is None:
+                raise ArgumentError(
+                    "There are several documents, and the tokenizer has no token to put between "
+                    "them.",
+                    Fix("end_token", purpose="with its id"),
+                    Fix("end_token", "False", "for none"),
+                )
+            task += closing if end is False else [*closing, end]
+        task += [*opening, text] if begins else [text]
         if (size := size + len(text)) >= _TASK_CHARACTERS:
             yield task
             task, size = [], 0
+    task += closing if number >= 0 else []
     yield from [task] * bool(task)
 
 
 class _Encode:
-    """Texts and single ids, to one array."""
+    """Texts and single ids, to one array.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    What a tokenizer puts around every text belongs around a document, and not around each of its
+    pieces. So it is taken off here, and comes as single ids.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, example: str) -> None:
         self._tokenizer = tokenizer
+        self.opening: list[int] = []
+        self.closing: list[int] = []
+        ids, around = self._ids(example).tolist(), []
+        with contextlib.suppress(Exception):  # A function need not take an empty text.
+            around = self._ids("").tolist()
+        for cut in range(len(around) + 1) if len(ids) > len(around) else ():
+            if ids[:cut] + ids[len(ids) - len(around) + cut :] == around:
+                self.opening, self.closing = around[:cut], around[cut:]
+
+    def _ids(self, text: str) -> Array:
+        ids, is_real = self._tokenizer.with_mask(text)
+        own: Array = ids[is_real][len(self.opening) : -len(self.closing) or None]
+        return own
 
     def __call__(self, task: list[str | int]) -> Array:
-        parts = (self._tokenizer(it) if isinstance(it, str) else [it] for it in task)
+        parts = (self._ids(it) if isinstance(it, str) else [it] for it in task)
         return np.concatenate(list(parts), dtype=np.int32)

@@ -25,7 +25,8 @@ TOKEN_FILES = FileKind("token file", (".bin", ".npy"))
 # The header of llm.c: a mark, a version and the count, in 256 integers.
 _MARKS, _HEADER_BYTES = {20240520: "uint16", 20240801: "uint32"}, 1024
 _INT32 = np.dtype(np.int32)
-_LARGEST_LIKELY_ID = 1 << 24
+_LARGEST_LIKELY_ID = 1 << 20
+_PACKED = (".npz", ".zip", ".gz", ".zst", ".xz", ".bz2")
 _SIGNATURE_WINDOWS = 64
 
 
@@ -84,6 +85,11 @@ def _open(path: str, extent: Extent, given: np.dtype[Any] | None) -> TokenFile:
     head = extent.read(0, 256)
     if what := stand_in(head):
         raise DataError(f"it is {what}.")
+    if path.lower().endswith(_PACKED) or head.startswith(b"PK\3\4"):
+        raise DataError(
+            "it is compressed or an archive. Unpack it, or name a file in a zip or npz, as in "
+            '"tokens.npz/train.npy".'
+        )
     if head.startswith(b"\x93NUMPY") or path.lower().endswith(".npy"):
         shape, _, dtype = npy.read_header(file := extent.open())
         if len(shape) != 1 or dtype.kind not in "iu":

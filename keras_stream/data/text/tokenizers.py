@@ -33,25 +33,34 @@ def _kinds(value: object) -> set[str]:
 class Tokenizer:
     """Gives at most `limit` ids. A Hugging Face tokenizer keeps its closing tokens at a cut."""
 
-    def __init__(self, given: Any, limit: int | None = None) -> None:
+    def __init__(self, given: Any, limit: int | None = None, never_cuts: bool = False) -> None:
+        """Without a `limit`, the tokenizer's own holds, unless it `never_cuts`."""
         kinds = _kinds(given)
         self.pad_id: int | None = getattr(given, "pad_token_id", None)
         self.end_id: int | None = getattr(given, "eos_token_id", None)
         self.stays_here = False
+        self.pads_left = getattr(given, "padding_side", None) == "left"
         self.limit = limit
         self._encode: Callable[[str], Any] = given
         if "keras.TextVectorization" in kinds:
             self._encode = _Vectorizer(given)
-            self.limit = limit or given.get_config()["output_sequence_length"]
+            own = given.get_config()["output_sequence_length"]
+            self.limit = None if never_cuts else limit or own
         elif "transformers.PreTrainedTokenizerBase" in kinds:
             if backend := getattr(given, "backend_tokenizer", None):  # It loads no framework.
-                self._encode = _Backend(backend, limit)
+                self._encode = _Backend(backend, limit, given.truncation_side)
             else:
                 self._encode = functools.partial(given, truncation=bool(limit), max_length=limit)
-        elif kinds & {"tokenizers.Tokenizer", "tokenizers.CompiledTokenizer"}:
-            self._encode, padding = _Backend(given, limit), getattr(given, "padding", None)
-            is_dict = isinstance(padding, Mapping)
-            self.pad_id = padding["pad_id"] if is_dict else getattr(padding, "pad_id", None)  # type: ignore[index]
+        elif "tokenizers.Tokenizer" in kinds:
+            cut = limit or (None if never_cuts else _setting(given.truncation, "max_length"))
+            self._encode = _Backend(given, cut, _setting(given.truncation, "direction") or "right")
+            self.pad_id = _setting(given.padding, "pad_id")
+            self.pads_left = _setting(given.padding, "direction") == "left"
+        elif "tokenizers.CompiledTokenizer" in kinds:
+            raise ArgumentTypeError(
+                "A compiled tokenizer does not tell how it cuts and pads. As `tokenizer`, pass the "
+                "`Tokenizer` that it was compiled from."
+            )
         elif callable(given) and not isinstance(given, type):
             self.stays_here = "keras.Layer" in kinds
         else:
@@ -61,7 +70,15 @@ class Tokenizer:
             )
 
     def __call__(self, text: str) -> Array:
-        result = self._encode(text)
+        return self._ids(text, self._encode(text))
+
+    def with_mask(self, text: str) -> tuple[Array, Array]:
+        """The ids, and which of them are not padding that a function has added itself."""
+        ids = self._ids(text, result := self._encode(text))
+        mask = _setting(result, "attention_mask")
+        return ids, np.ones(len(ids), bool) if mask is None else self._ids(text, mask) != 0
+
+    def _ids(self, text: str, result: Any) -> Array:
         if isinstance(result, Mapping) and "input_ids" in result:
             result = result["input_ids"]
         ids = getattr(result, "ids", result)
@@ -69,7 +86,7 @@ class Tokenizer:
             if type(ids) is list:  # This takes only integers that fit, and is the quickest.
                 return np.frombuffer(array.array("i", ids[: self.limit]), _INT32)
             values = np.asarray(ids.cpu() if hasattr(ids, "cpu") else ids)
-            if values.ndim == 1 and (values.dtype.kind in "iu" or not values.size):
+            if values.ndim == 1 and (values.dtype.kind in "biu" or not values.size):
                 return convert(values[: self.limit], _INT32)
         except (ValueError, TypeError, OverflowError):
             pass
@@ -79,18 +96,23 @@ class Tokenizer:
         )
 
 
+def _setting(holder: Any, name: str) -> Any:
+    """Before version 1, the tokenizers library has dicts where it now has objects."""
+    return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
+
+
 class _Backend:
     """A copy of a tokenizer of the tokenizers library, which pads nothing and cuts as we ask."""
 
-    def __init__(self, tokenizer: Any, limit: int | None) -> None:
+    def __init__(self, tokenizer: Any, limit: int | None, side: str) -> None:
         self._options: dict[str, Any] = {}
         if hasattr(tokenizer, "no_padding"):  # Before version 1.
-            self._tokenizer = copy.deepcopy(tokenizer)
-            self._tokenizer.no_padding()
-            self._tokenizer.enable_truncation(limit) if limit else self._tokenizer.no_truncation()
+            self._tokenizer = own = copy.deepcopy(tokenizer)
+            own.no_padding()
+            own.enable_truncation(limit, direction=side) if limit else own.no_truncation()
         else:
             self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-            cut = limit and importlib.import_module("tokenizers").Truncation(limit)
+            cut = limit and importlib.import_module("tokenizers").Truncation(limit, direction=side)
             self._options = {"padding": None, "truncation": cut}
 
     def __call__(self, text: str) -> Any:

@@ -9,9 +9,9 @@ import numpy as np
 
 from keras_stream._util.checks import check_flag, check_integer, some_of
 from keras_stream._util.digest import digest_of
-from keras_stream._util.trees import Path, Tree, pad_and_stack
+from keras_stream._util.trees import Array, Path, Tree, pad_and_stack
 from keras_stream.data.text.tokenizers import Tokenizer
-from keras_stream.errors import ArgumentError
+from keras_stream.errors import ArgumentError, warn
 from keras_stream.source import Allocate, Part, Role
 
 IDS, MASK = "token_ids", "padding_mask"
@@ -61,6 +61,11 @@ class Tokens:
 
     def __init__(self, tokenizer: Any, options: TextOptions) -> None:
         self._tokenizer = Tokenizer(tokenizer, options.sequence_length)
+        if self._tokenizer.pads_left:
+            warn(
+                "The tokenizer pads on the left, but batches are padded on the right. Set it to "
+                "the right, or pass a function that pads each text to one length itself."
+            )
         self._has_mask, self._has_buckets = options.padding_mask, options.has_buckets
         self._fill: Any = 0
         self.length, self.stays_here = self._tokenizer.limit, self._tokenizer.stays_here
@@ -85,16 +90,23 @@ class Tokens:
         return len(self._tokenizer(text))
 
     def __call__(self, text: str) -> Tree:
-        count = len(ids := self._tokenizer(text))
-        if self.length and count < self.length:
-            ids, own = np.full(self.length, self._fill, np.int32), ids
-            ids[:count] = own
-        return {IDS: ids, MASK: np.arange(len(ids)) < count} if self._has_mask else ids
+        if not self._has_mask:
+            return self._padded(self._tokenizer(text), self._fill)
+        ids, mask = self._tokenizer.with_mask(text)
+        return {IDS: self._padded(ids, self._fill), MASK: self._padded(mask, False)}
+
+    def _padded(self, row: Array, fill: Any) -> Array:
+        if not self.length or len(row) == self.length:
+            return row
+        padded = np.full(self.length, fill, row.dtype)
+        padded[: len(row)] = row
+        return padded
 
     def stacked(self, texts: Iterable[str], allocate: Allocate = np.empty) -> Tree:
-        rows = list(map(self._tokenizer, texts))
-        counts = np.array(list(map(len, rows)))
-        ids = pad_and_stack(rows, (self.length or int(counts.max()),), self._fill, allocate)
-        return (
-            {IDS: ids, MASK: np.arange(ids.shape[1]) < counts[:, None]} if self._has_mask else ids
-        )
+        def stack(rows: Sequence[Array], fill: Any) -> Array:
+            return pad_and_stack(list(rows), (self.length or max(map(len, rows)),), fill, allocate)
+
+        if not self._has_mask:
+            return stack(list(map(self._tokenizer, texts)), self._fill)
+        ids, masks = zip(*map(self._tokenizer.with_mask, texts), strict=True)
+        return {IDS: stack(ids, self._fill), MASK: stack(masks, False)}

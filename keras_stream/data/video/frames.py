@@ -82,13 +82,17 @@ class Video:
         )
         cover = self._av.stream.Disposition.attached_pic
         streams = [it for it in self._container.streams.video if not it.disposition & cover]
-        if not streams or streams[0].codec_context is None:
+        usual = self._av.stream.Disposition.default
+        self._stream: Any = max(streams, key=lambda it: bool(it.disposition & usual), default=None)
+        if self._stream is None or self._stream.codec_context is None:
             cause = "is cut short, and " * is_cut(self._file)
             raise DataError(f"the file {cause}has no video stream that can be decoded.")
-        self._stream, self.codec = streams[0], streams[0].codec_context
+        self.codec = self._stream.codec_context
         check_pixel_limit(self.codec.height, self.codec.width, 1, self._max_pixels)
         self.codec.thread_count = 1  # Each worker has a core.
-        self.codec.options = {"err_detect": "explode"}
+        # H.264 marks its damaged frames, and would also stop at a harmless start on an open GOP.
+        if self.codec.name != "h264":
+            self.codec.options = {"err_detect": "explode"}
 
     def _packets(self) -> Iterator[Any]:
         return (it for it in self._container.demux(self._stream) if it.size)
@@ -126,7 +130,7 @@ class Video:
     def frames(self, timeline: Timeline, choose: Choose) -> list[Array]:
         wanted = choose(self.seconds(timeline.shown))
         if len(timeline.stamps):
-            with contextlib.suppress(_Astray, self._av.FFmpegError):
+            with contextlib.suppress(_Astray, DataError, self._av.FFmpegError):
                 found = self._by_seeking(timeline, set(stamps := timeline.shown[wanted].tolist()))
                 return [found[stamp] for stamp in stamps]
         found, shown = self._in_order(set(wanted.tolist()))
@@ -148,7 +152,10 @@ class Video:
 
     def _decoded(self, packets: Iterator[Any]) -> Iterator[Any]:
         for packet in itertools.chain(packets, [None]):
-            yield from self.codec.decode(packet)
+            for frame in self.codec.decode(packet):
+                if frame.is_corrupt:
+                    raise DataError("a frame of the file is damaged.")
+                yield frame
 
     def _by_seeking(self, timeline: Timeline, wanted: set[int]) -> dict[int, Array]:
         _, stamps, keys = timeline
@@ -194,8 +201,6 @@ class Video:
             yield packet
 
     def _pixels(self, frame: Any) -> Array:
-        if frame.is_corrupt:
-            raise DataError("a frame of the file is damaged.")
         self._turn = self._turn or _orientation(frame)
         pixels = self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
         return self._fit(turn_upright(pixels, self._turn))
