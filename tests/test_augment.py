@@ -135,3 +135,10 @@ def test_oblong_images_keep_their_shape_and_small_ones_are_named():
     assert {x.shape for x, _ in draws(A.RandomRotate90(), IMAGE[:5], count=20)} == {(5, 20, 3)}
     with pytest.raises(ValueError, match="smaller than the crop"):
         draws(A.RandomCrop(21))
+
+
+@pytest.mark.parametrize(("small", "large"), [((20, 30), (41, 60)), ((10, 15), (33, 33))])
+def test_a_target_picture_of_nearly_or_other_proportions_is_flipped_too(small, large):
+    x, y = (np.tile(np.arange(w, dtype="uint8")[:, None], (h, 1, 3)) for h, w in (small, large))
+    x, y = ks.StreamSequence([(x, y)] * 32, augment=A.RandomFlip(), seed=0, workers=0)[0]
+    assert x[:, 0, 0, 0].any() and np.array_equal(x[:, 0, 0, 0] > 0, y[:, 0, 0, 0] > 0)

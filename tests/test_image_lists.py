@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import keras_stream as ks
-from tests.helpers import photo, save_image, stacked
+from tests.helpers import ORDERED, photo, save_image, stacked
 from tests.models import pooling_model
 
 OPTIONS = {"image_size": 4, "shuffle": False, "workers": 0}
@@ -232,3 +232,30 @@ def test_images_as_targets_and_a_table_through_fit(folder):
         from_table(folder, text(), "id", "score"), verbose=0
     )
     assert np.isfinite(history.history["loss"]).all()
+
+
+def test_categories_beside_the_files(tmp_path):
+    file = save_image(tmp_path / "a.png", photo())
+
+    def houses(towns, categorical):
+        (tmp_path / "a.csv").write_text("file,town\n" + "".join(f"{file},{it}\n" for it in towns))
+        options = {"input_columns": ["town"], "categorical": categorical, **ORDERED}
+        return ks.ImageListSequence.from_table(tmp_path / "a.csv", "file", **options)
+
+    train = houses(["York", "Bath", "York"], ["town"])
+    assert train.ordered().vocabularies == {"town": ["Bath", "York"]}
+    assert (train[0][0]["town"].tolist(), train[0][0]["town"].dtype) == ([1, 0, 1], np.int32)
+    with pytest.warns(ks.KerasStreamWarning, match="lacks: 'Hull'"):
+        assert houses(["York", "Hull"], train.vocabularies)[0][0]["town"].tolist() == [1, 2]
+    with pytest.raises(ValueError, match="differ"):
+        ks.concat(train, houses(["York"], ["town"]))
+    with pytest.raises(ValueError, match="line 3"):
+        houses(["York", ""], ["town"])
+    with pytest.raises(ValueError, match="`categorical` names 'file'"):
+        houses(["York"], ["file"])
+
+
+def test_tags_that_lack_their_separator(tmp_path):
+    paths = [save_image(tmp_path / "a.png", photo())] * 2
+    with pytest.warns(ks.KerasStreamWarning, match="label_separator=';'"):
+        ks.ImageListSequence(paths, ["beach", "beach;dog"], label_mode="tags")

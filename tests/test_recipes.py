@@ -92,6 +92,17 @@ def test_albumentations(cook):
     assert len(seen) > 3
 
 
+def test_autoencoders(cook):
+    names = cook("Autoencoders")
+    for view in (names["train"], names["validation"]):
+        small, sharp = view[0]
+        assert (small.shape[1:], sharp.shape[1:]) == ((16, 16, 3), (32, 32, 3))
+        assert abs(small - sharp.reshape(-1, 16, 2, 16, 2, 3).mean(axis=(2, 4))).mean() < 5
+    ((first, clean),), ((second, _),) = names["held_out"], names["held_out"]
+    assert (first == second).all() and 23 < (first - clean).std() < 27
+    assert 23 < np.subtract(*names["noisy"][0]).std() < 27
+
+
 def test_two_views(cook):
     names = cook("Two views")
     assert names["first"].shape == names["second"].shape == (10, 32, 32, 3)

@@ -132,6 +132,14 @@ def test_pad_value_is_never_passed_over(reviews):
     assert ks.ZipSequence(seq, seq, pad_value=9, **ORDERED)[0][0][0][0].tolist() == expected
 
 
+@pytest.mark.backends
+def test_the_padding_of_labels_does_not_reach_an_embedding_in_silence(reviews):
+    layers = [keras.Input((None,), dtype="int32"), keras.layers.Embedding(7, 2)]
+    seq = folder(reviews, tokenizer=lambda text: [1, *letters(text)], pad_value=-1)
+    with pytest.raises(Exception, match="its rows end in -1"):
+        keras.Sequential(layers).predict(seq, verbose=0)
+
+
 def test_answers_do_not_become_classes_in_silence():
     frame = pd.DataFrame({"question": "why", "answer": [f"because {n}" for n in range(200)]})
     with pytest.warns(ks.KerasStreamWarning, match="Nearly every row"):

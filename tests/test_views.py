@@ -269,3 +269,12 @@ def test_a_zip_of_a_view_with_itself():
         assert (pairs[:, 0] == pairs[:, 1]).mean() < 0.3
         assert as_bytes(fixed) == as_bytes(fixed)
     assert [it.num_samples for it in ks.ZipSequence(numbers(), numbers(30)).folds(3)[0]] == [40, 20]
+
+
+@pytest.mark.parametrize("repeats", [1, 3])
+def test_amounts_are_not_split_by_their_size(repeats):
+    prices = np.arange(600) // repeats * 1000
+    seq = ks.ArraySequence(np.zeros((600, 1)), prices, workers=0)
+    for seed in range(3):
+        train, validation = seq.split(0.2, seed=seed)
+        assert validation.labels.mean() == pytest.approx(train.labels.mean(), rel=0.2)

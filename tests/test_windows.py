@@ -121,6 +121,8 @@ def test_series_in_files_and_ids_that_look_like_numbers(tmp_path):
         assert windows(tmp_path, None, 2).num_samples == 7
     x = whole(windows(tmp_path, None, 4, series="__file__", columns=["n"]))[0]
     assert x[..., 0].tolist() == [[10, 11, 5, 6], [20, 21, 5, 6]]
+    seq = windows(tmp_path / "m1.csv", None, 2, series="id", columns=["n"])
+    assert seq.preview().keys == ["rows 0 to 1 of series 1.1", "rows 2 to 3 of series 1.10"]
     assert whole(windows(tmp_path / "m1.csv", None, 2, series="id"))[0][:, 0, 0].tolist() == [10, 5]
 
 

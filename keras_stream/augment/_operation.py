@@ -13,6 +13,7 @@ from keras_stream.loader.steps import LOST_BOXES, Roles, Step, check_not_made_of
 from keras_stream.source import Begun, BoxRole, Role, Sample, X
 
 _SMALLEST_TARGET_SHARE = 1 / 8
+_SMALLEST_PICTURE = 32
 
 
 class Operation(Step):
@@ -81,7 +82,8 @@ class Operation(Step):
         if image.shape[:2] != zoomed.source:
             raise DataError(
                 f"{type(self).__name__} cannot crop {image.shape} like the {geometry.source[0]} x "
-                f"{geometry.source[1]} input: it must have that size or a whole multiple of it."
+                f"{geometry.source[1]} input: it must have that size or a whole multiple of it. "
+                "If one is made from the other, crop first and resize afterwards."
             )
         return zoomed
 
@@ -128,8 +130,11 @@ def _likely_role(leaf: Any, image: Array, is_input: bool) -> Role:
     shape, (height, width) = np.shape(leaf), image.shape[:2]
     fits = shape == (height, width) or (len(shape) == 3 and is_input)
     if len(shape) == 3 and shape[0] >= _SMALLEST_TARGET_SHARE * height:
-        fits |= abs(shape[0] * width - shape[1] * height) < max(height, width)  # Within rounding.
+        rounding = max(height, width, *shape[:2])
+        fits |= abs(shape[0] * width - shape[1] * height) < rounding
+    is_picture = shape[2:] >= (3,) and np.asarray(leaf).dtype == image.dtype
+    # No list of points is this large both ways and in the unsigned type of the pixels.
+    fits |= is_picture and image.dtype.kind == "u" and min(shape[:2]) >= _SMALLEST_PICTURE
     if not fits:
         return Role.NUMBERS
-    is_picture = shape[2:] >= (3,) and np.asarray(leaf).dtype == image.dtype
     return Role.IMAGE if is_input or is_picture else Role.MASK

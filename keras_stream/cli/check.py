@@ -251,7 +251,7 @@ def check(options: argparse.Namespace) -> int:
     datasets = [dataset for side in sides for dataset in side]
     check_flags(options, datasets)
     shared = converters(sides[0][0], sides[1][0]) if sides[1:] else None
-    report: dict[str, Any] = {"samples": sum(map(len, datasets)), "repeats": 0}
+    report: dict[str, Any] = {"samples": sum(map(len, datasets)), "repeats": 0, "copies": []}
     report |= {name: [] for name in _FINDINGS}
     report["compared"] = shared is not None if sides[1:] else None
     checked = []
@@ -286,6 +286,7 @@ def _check_one(dataset: Dataset, convert: Convert, workers: Any, report: dict[st
             report["conflicts"].append(members)
         else:
             report["repeats"] += len(group) - 1
+            report["copies"].append([_key(dataset, row) for row in rows[group]])
     return rows
 
 
@@ -339,6 +340,7 @@ def _lines(report: dict[str, Any], options: argparse.Namespace) -> Iterator[str]
             yield from (f"{title}: {len(lines):,}", *shortened(lines), "")
     if report["repeats"]:
         yield f"Exact copies with the same label, which count as no problem: {report['repeats']:,}"
+        yield from shortened(list(map(_same, report["copies"])))
     found = sum(map(len, sections.values()))
     verdict = counted(found, "problem") if found else "no problems"
     if report["compared"] is False:

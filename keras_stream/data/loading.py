@@ -30,8 +30,8 @@ def load_image(path_or_bytes: File, **options: Any) -> Array:
     Args:
         path_or_bytes: A path or URL, the file's content, or a file that is open for reading.
         **options: The image options, and `storage_options`. `seq.decode_options` has those of a
-            sequence. With `dtype="float32"`, `usual_dtype` is the depth whose range the values
-            keep.
+            sequence. With `dtype="float32"`, `usual_dtype` sets the range: `"uint8"` gives values
+            up to 255, and `"uint16"` up to 65,535.
 
     Example:
 

@@ -308,9 +308,10 @@ def _input_of(batch: Any) -> Array:
         rows = [it for it in x.values() if len(x) == 1 or len(getattr(it, "shape", ())) > 1]
         x = rows[0] if len(rows) == 1 else x
     if isinstance(x, tuple | list | dict):
+        keys = list(x) if isinstance(x, dict) else list(range(len(x)))
         raise ArgumentError(
-            f"`adapt` needs one input, but x is a {type(x).__name__} of {len(x)}. "
-            "Pass the one you mean, as in `adapt(batch[0]['image'] for batch in seq)`."
+            f"`adapt` needs one input, but x is a {type(x).__name__} with {keys!r:.200}. Pass the "
+            "one you mean, as in `adapt(batch[0][key] for batch in seq.ordered())`."
         )
     values = np.asarray(ops.convert_to_numpy(x) if ops.is_tensor(x) else x)
     if not values.ndim or values.dtype.kind in "OSU":

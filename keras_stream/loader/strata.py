@@ -46,8 +46,8 @@ def require_classes(loader: "Loader", purpose: str, output: Any = True) -> Array
     if found is None:
         raise ArgumentError(
             f"`{purpose}` needs one class per sample, known before reading. This sequence has "
-            "no such labels; a source of your own can list them in a `labels` attribute. Of "
-            "several outputs, name one."
+            "no such labels; tags and amounts are none. A source of your own can list them in a "
+            "`labels` attribute. Of several outputs, name one."
         )
     return found
 

@@ -66,7 +66,11 @@ def split(
             "`shuffle=False` keeps the end for validation. `gap` needs it, and `groups` and values "
             "for `stratify` do not go with it."
         )
-    chosen = splits.choose_validation(fraction, *_criteria(loader, stratify, groups, seed))
+    identities, classes, groups, seed = _criteria(loader, stratify, groups, seed)
+    is_unnamed = isinstance(stratify, bool | np.bool_) and not loader.class_names
+    if is_unnamed and classes is not None and splits.are_amounts(classes, fraction):
+        classes = None
+    chosen = splits.choose_validation(fraction, identities, classes, groups, seed)
     if windows:
         by_time.check_apart(windows, indices, chosen)
     return indices[~chosen], indices[chosen]

@@ -11,6 +11,8 @@ from keras_stream.errors import ArgumentError
 from keras_stream.order.samplers import SOME, SPLIT, Samples, as_array, derive_key, scramble, take
 from keras_stream.source import Source, Stored
 
+_FEW_AMOUNTS, _MANY_AMOUNTS = 8, 20
+
 
 def identity_hashes(source: Source, indices: Array) -> Array:
     names = source.identities(indices)
@@ -47,6 +49,14 @@ def _units(identities: Array, groups: Array | None, seed: int, least: int) -> tu
             f"Found {counted(len(units), 'distinct one')}."
         )
     return len(units), unit_of
+
+
+def are_amounts(labels: Array, fraction: float) -> bool:
+    """Whether integers are too varied for quotas, as prices are. The lowest would get them all."""
+    sizes = np.unique(labels, return_counts=True)[1]
+    usual = np.median(sizes)
+    is_rare = usual * _checked_fraction(fraction) < 1
+    return bool(is_rare and len(sizes) >= (_FEW_AMOUNTS if usual == 1 else _MANY_AMOUNTS))
 
 
 def choose_validation(

@@ -1,15 +1,17 @@
 """What the sequences that take a list of files share."""
 
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from keras_stream._util.checks import check_choice, check_kind
+from keras_stream._util.checks import check_choice, check_kind, some_of
+from keras_stream._util.digest import digest_of
 from keras_stream.data.lists.file_lists import read_table
 from keras_stream.data.lists.other_columns import TableFiles, TableOrigin
 from keras_stream.data.lists.table import Column
+from keras_stream.data.lists.vocabulary import as_codes
 from keras_stream.errors import ArgumentError
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.storage.choice import storage_for
@@ -18,6 +20,13 @@ from keras_stream.storage.listing import as_path
 
 class ListSequence(StreamSequence):
     """A sequence of listed files, which a table may name."""
+
+    _ks_vocabularies: Mapping[str, list[str]] = {}
+
+    @property
+    def vocabularies(self) -> dict[str, list[str]]:
+        """The value of each code, as text, for each input of `categorical`."""
+        return {name: list(values) for name, values in self._ks_vocabularies.items()}
 
     @classmethod
     def from_table(
@@ -32,6 +41,7 @@ class ListSequence(StreamSequence):
         delimiter: str | None = None,
         encoding: str | None = None,
         input_columns: Any = None,
+        categorical: Any = (),
         **options: Any,
     ) -> Self:
         """Read the files and labels from a table.
@@ -54,6 +64,8 @@ class ListSequence(StreamSequence):
             encoding: Such as `"cp1251"`, for a file that is not Unicode.
             input_columns: Make `x` a dict of "image", "audio" or "video", and these columns. In a
                 dict from names to columns, a list of columns gives a float32 row.
+            categorical: The inputs that become int32 codes, as in `TableSequence`. For a test set,
+                pass the `vocabularies` of the training set.
             **options: The constructor's, such as `label_mode` and `label_separator`.
 
         Example:
@@ -93,12 +105,32 @@ class ListSequence(StreamSequence):
             place = storage_for(path := as_path("table", table), how[0]).locate(path)
         origin = TableOrigin(place, wanted, how, read.lines, read.columns[path_column])
         columns = {name: Column(read, names) for name, names in inputs.items()}
+        vocabularies = {}
+        for name, given in _categories(categorical, inputs).items():
+            columns[name], vocabularies[name] = as_codes(columns[name], given)
         files = TableFiles(read, path_column, origin, columns)
         build: Any = cls
         sequence: Self = build(
             files, labels if is_dict else labels.get(""), directory=directory, **options
         )
+        sequence._ks_vocabularies, source = vocabularies, sequence._ks_loader.source
+        for name, values in vocabularies.items():
+            coded = source.parts[0, name]._replace(codes=digest_of(values))
+            source.parts = {**source.parts, (0, name): coded}
         return sequence
+
+
+def _categories(given: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The vocabulary for each name, or `None` where it is to be found."""
+    given = [given] if isinstance(given, str) else given or ()
+    check_kind("categorical", given, Iterable, "a list of inputs")
+    chosen = {str(it): given[it] if isinstance(given, Mapping) else None for it in given}
+    if unknown := [it for it in chosen if isinstance(inputs.get(it, []), list)]:
+        raise ArgumentError(
+            f"`categorical` names {some_of(unknown)}, but applies only to single columns among "
+            f"`input_columns`, which are {some_of(inputs)}."
+        )
+    return chosen
 
 
 def _columns(given: Any) -> Any:

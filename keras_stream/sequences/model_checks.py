@@ -26,6 +26,8 @@ class ModelChecks:
         inputs = (getattr(model, "inputs", None) or ()) if is_plain else ()
         self._inputs = [(it.name, tuple(it.shape), it.dtype) for it in inputs]
         self._seen: set[object] = set()
+        layers = getattr(model, "layers", ())
+        self._embeds = any(isinstance(it, keras.layers.Embedding) for it in layers)
 
     def __call__(self, batch: Any) -> Any:
         if self._has_ctc and isinstance(batch, tuple):
@@ -58,7 +60,8 @@ class ModelChecks:
         is_first = not self._seen
         self._seen = {shapes}
         for part, (name, shape, dtype) in zip(parts, self._inputs, strict=True):
-            if problem := _other_size(part, shape) or (is_first and _lost_values(part, dtype)):
+            problem = _other_size(part, shape) or (is_first and _lost_values(part, dtype))
+            if problem := problem or (is_first and self._embeds and _label_padding(part)):
                 self._inputs = []
                 warn(f"The batches contradict the model's input {name!r}: {problem}")
                 return
@@ -84,4 +87,15 @@ def _lost_values(part: Any, dtype: str) -> str:
     return (
         f"it is {dtype}, but they hold {part.dtype} values from {low} to {high}, which Keras casts "
         "to it. Give `keras.Input` the dtype of the batches."
+    )
+
+
+def _label_padding(part: Any) -> str:
+    if part.dtype.kind != "i" or part.ndim != 2 or not part.size:
+        return ""
+    if part.min() != -1 or (part[:, 0] < 0).any() or (part[:, -1] >= 0).all():
+        return ""
+    return (
+        "its rows end in -1, which pads labels, but an Embedding has no such row. If they are made "
+        "from the labels, pass `pad_value=0` to the sequence."
     )

@@ -36,8 +36,8 @@ class WindowSequence(StreamSequence):
         max_gap: The longest step in time that is no gap, as a number or a `datetime.timedelta`. By
             default it is 1.5 times the median step.
         columns: The columns of a table that make up a row, or a dict of such lists for several
-            inputs. By default it is all but `series` and `times`, and but the targets if `horizon`
-            has 0.
+            inputs. By default all columns do, except `series` and `times`. If `horizon` has 0, the
+            targets are left out too.
         cast: A dtype for the rows of a table, or a dict by column.
         default, delimiter, encoding, decimal, na_values: As for `TableSequence`.
         **options: The file options and options of every sequence.

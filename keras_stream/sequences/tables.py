@@ -39,7 +39,7 @@ class _RowSequence(StreamSequence):
 
     @property
     def vocabularies(self) -> dict[Any, list[str]]:
-        """The value of each code, for each column of `categorical`. It is fit for JSON."""
+        """The value of each code, as text, for each column of `categorical`."""
         source: Any = self._ks_loader.source
         return {column: list(values) for column, values in source.vocabularies.items()}
 
@@ -76,7 +76,8 @@ class TableSequence(_RowSequence):
         lengths: Make `x` a dict that also has `"<column>_length"` for each padded column.
         masks: The image columns that hold class numbers, as in `SegmentationSequence`.
         categorical: The columns of `x` that become int32 codes. For a test set, pass the
-            `vocabularies` of the training set. A value that a vocabulary lacks gets its length.
+            `vocabularies` of the training set. A value that a vocabulary lacks gets the code after
+            its last.
         class_names: The classes of `y`, in order. For several outputs, a dict of such lists.
         label_mode: `"auto"` or `"int"` for class numbers, `"categorical"`, `"binary"`, `"tags"`
             for multi-hot rows from lists, or `"text"` to keep text. Or a dict by output.

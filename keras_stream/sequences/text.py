@@ -36,7 +36,8 @@ class TextFolderSequence(StreamSequence):
     Text options:
         tokenizer: A function from a string to ids, a Hugging Face tokenizer, or an adapted
             `TextVectorization` layer. It runs on the workers. Where a sample has several texts, it
-            is for those in `x`, or else those in `y`; a dict by name chooses otherwise.
+            is for those in `x`, or else those in `y`; a dict from columns to tokenizers chooses
+            otherwise.
         sequence_length: Cut and pad each text to this many ids. By default a batch is padded to its
             longest. With `buckets`, this only cuts.
         padding_mask: Give `{"token_ids", "padding_mask"}` in place of the ids, as KerasHub's models

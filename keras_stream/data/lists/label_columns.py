@@ -98,6 +98,8 @@ class LabelReader:
             return self._sequences(self._split(cells))
         if self.mode == "tags":
             is_hot = _are_flags(values) and len(cells[0]) > 1
+            if not (self.separator or self.class_names):
+                self._doubt_single_tags(cells)
             return self._rows(np.asarray(values)) if is_hot else self._tags(self._split(cells))
         if self.separator is not None:
             cells = self._split(cells)
@@ -107,6 +109,14 @@ class LabelReader:
         if values is None and any(isinstance(cell, GROUPS) for cell in cells):
             return self._other_groups(cells)
         return self._single_values(cells, values)
+
+    def _doubt_single_tags(self, cells: Any) -> None:
+        marks = (re.search("[;|,]", cell) for cell in cells if isinstance(cell, str))
+        if found := next(filter(None, marks), None):
+            warn(
+                f"{self._about} has {found.string!r:.100}, which is read as one tag. If it is "
+                f"several, pass `label_separator={found[0]!r}`; if not, `class_names`."
+            )
 
     def _unsaved(self, cells: list[Any]) -> list[Any]:
         """Turn lists that were saved as text into lists again."""

@@ -140,7 +140,7 @@ class Windows:
                 *[Fix("times", purpose="with the column of dates")] * (self.times is None),
                 *[Fix("series", purpose="with a column of ids")] * (self.series is None),
                 Fix("columns", purpose="with those to use"),
-                Fix("cast", f'{{{odd[0]!r}: "float32"}}', "to find the cells that are no numbers"),
+                Fix("cast", f'{{{odd[0]!r}: "float32"}}', "if it should hold numbers"),
             )
 
     def _columns(self, names: Any) -> RowSource:

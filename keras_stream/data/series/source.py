@@ -115,8 +115,8 @@ class WindowSource(LoadsBatches, Labelled, Overlapping, Changing):
         )
         if kept < _FEWEST_KEPT * whole and not runs.has_own_limit:
             told.append(
-                f"{1 - kept / whole:.0%} of the windows would span one of "
-                f"{counted(runs.gaps, 'gap')} in `times`, and are left out."
+                f"{1 - kept / whole:.0%} of the windows are left out, because `times` has "
+                f"{counted(runs.gaps, 'gap')}."
             )
         if (short := np.flatnonzero(lengths < span)).size:
             told.append(
@@ -195,7 +195,8 @@ class WindowSource(LoadsBatches, Labelled, Overlapping, Changing):
 
     def key(self, index: int) -> str:
         first, last = self._runs.rows(np.concatenate(self.rows_spanned(np.array([index]))))
-        return f"rows {first} to {last}"
+        ids = self._runs.ids(self._places(np.array([index])))
+        return f"rows {first} to {last}" + ("" if ids is None else f" of series {ids[0]}")
 
     def signature(self) -> object:
         layout = (

@@ -14,6 +14,7 @@ from keras_stream.data.labels import Labels
 from keras_stream.data.lists.label_columns import in_class_order
 from keras_stream.data.lists.numbers import is_number
 from keras_stream.data.lists.table import Name
+from keras_stream.data.lists.vocabulary import vocabulary_of
 from keras_stream.data.tables.cells import AUDIO, BYTES, IMAGE, NUMBERS
 from keras_stream.data.tables.fields import Codes, Field, Numbers, Stack, Texts, TokenIds
 from keras_stream.data.tables.media import Audio, Decoded, Files, Images, Media
@@ -50,36 +51,20 @@ class Builder:
             self._folder = as_path("directory", selection.directory)
             self._storage = with_archives(self._folder, storage_options)
         self.vocabularies = {
-            it: self._vocabulary(it, own) for it, own in selection.categorical.items()
+            it: vocabulary_of(it, store.codes[it], own) for it, own in selection.categorical.items()
         }
         self.layout = map_with_paths(self._field, plan.tree)
         decoded = [it for it in leaves(self.layout) if isinstance(it, Decoded)]
         known = {"data_format", *(name for it in decoded for name in it.option_names)}
         if unused := sorted(decoding.keys() - known):
             raise ArgumentError(
-                f"{some_of(unused)} apply to encoded images or audio, and none of "
+                f"Only encoded images or audio take {some_of(unused)}, and none of "
                 f"{some_of(plan.forms)} is of that kind. For a column of file names, use "
                 "`ImageListSequence.from_table` or `AudioListSequence.from_table`."
             )
         has_classes = any(it.class_names for it in leaves(self.layout[1]))
         if selection.class_names is not None and not has_classes:
             raise ArgumentError("`class_names` needs a `y` with text or integers.")
-
-    def _vocabulary(self, column: Name, given: Any) -> list[str]:
-        found = self._store.codes[column]
-        try:
-            known = check_class_names(given) or in_class_order(set(found))
-        except ArgumentError:
-            raise ArgumentError(
-                f"The vocabulary of {column!r} in `categorical` must be a list of different "
-                f"values. Received: {given!r:.200}."
-            ) from None
-        if new := sorted(set(found) - set(known)):
-            warn(
-                f"Column {column!r} has {counted(len(new), 'value')} that its vocabulary lacks: "
-                f"{some_of(new)}. They get the code {len(known)}."
-            )
-        return known
 
     def _field(self, path: Path, column: Any) -> Field:
         if isinstance(column, list):

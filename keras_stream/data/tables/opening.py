@@ -70,7 +70,7 @@ def open_table(table: Any, storage_options: Any = None, **csv_options: Any) -> T
     """Whatever `TableSequence` takes."""
     if is_hub_dataset(table):
         return _of_hub(table, storage_options)
-    if hasattr(table, "columns"):
+    if hasattr(table, "columns") or isinstance(table, dict):
         if not (hasattr(table, "iloc") or hasattr(table, "drop_nulls")):
             raise ArgumentTypeError(
                 "`table` must be a path, a DataFrame or a Hugging Face Dataset. Received a "
