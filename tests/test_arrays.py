@@ -140,7 +140,7 @@ def test_bad_arrays_fail_in_the_constructor(tmp_path):
         (DATA, {"k": DATA[:20]}, r"x has 21, y\['k'\] has 20"),
         (saved(tmp_path, np.array([{}, {}])), None, "object array"),
         (cut, None, "truncated"),
-        (tmp_path / "a.npz", None, "np.save"),
+        (tmp_path / "a.npz", None, r"a\.npz/x\.npy"),
         (tmp_path / "missing.npy", None, "does not exist"),
         (in_hdf5(tmp_path).file, None, r"keys \['group'\]"),
         (np.zeros(3, "i4,f4"), None, "structured array"),

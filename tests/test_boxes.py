@@ -381,7 +381,7 @@ def test_the_command_line(tmp_path, cli, writer):  # noqa: F811
 @pytest.mark.backends
 def test_a_small_detector_finds_the_shapes(tmp_path):
     keras.utils.set_random_seed(0)
-    path = coco(tmp_path, list(scenes(301, (32, 32), most=1))[1:])
+    path = coco(tmp_path, list(scenes(801, (32, 32), most=1))[1:])
     options = {"augment": A.RandomFlip("horizontal_and_vertical"), "workers": 0}
     train, validation = ks.DetectionSequence(path, None, 16, "rel_xyxy", **options).split(0.1)
     layers, images = keras.layers, keras.Input((16, 16, 3), dtype="uint8")
@@ -389,7 +389,7 @@ def test_a_small_detector_finds_the_shapes(tmp_path):
     boxes, labels = (layers.Reshape((1, n))(layers.Dense(n)(x)) for n in (4, 3))
     model = keras.Model(images, {"boxes": boxes, "labels": labels})
     losses = {"boxes": "mae", "labels": keras.losses.SparseCategoricalCrossentropy(True)}
-    model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.003, 270)), losses)
+    model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.003, 690)), losses)
     model.fit(train, epochs=30, verbose=0)
     found, truth = model.predict(validation, verbose=0), whole(validation)[1]
     assert (found["labels"].argmax(-1) == truth["labels"]).mean() > 0.95

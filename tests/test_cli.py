@@ -149,7 +149,7 @@ def test_check_finds_each_kind_of_problem_and_changes_nothing(cli, photos):
         {"key": str(photos / "dog/deep.png"), "found": "uint16", "usual": "uint8"}
     ]
     assert [[it["label"] for it in group] for group in report["conflicts"]] == [["cat", "dog"]]
-    assert report["repeats"] == 1
+    assert (report["repeats"], [len(it) for it in report["copies"]]) == (1, [2])
     assert "Checked 9 samples: 3 problems." in cli("check", photos, status=1)
     assert before == {path: path.stat().st_mtime_ns for path in photos.rglob("*")}
 

@@ -83,7 +83,7 @@ def test_sets_that_cannot_be_compared_are_not_called_clean(cli, warnings_of, pho
     for pair in ((tmp_path / "4", tmp_path / "6"), (photos, fill(tmp_path / "wav", "wav"))):
         assert "cannot be compared" in warnings_of("check", *pair)
         assert "could not be looked for" in cli("check", *pair, status=1)
-        assert cli("check", *pair, "--json")["compared"] is False
+        assert cli("check", *pair, "--json", status=1)["compared"] is False
 
 
 def test_nan_and_infinity_are_odd_even_in_the_majority(cli, tmp_path):

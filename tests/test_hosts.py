@@ -250,6 +250,7 @@ RESUMING = """
 
 
 @pytest.mark.skipif(not FITS_ON_MANY_HOSTS, reason="this Keras cannot fit on many hosts")
+@pytest.mark.long
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_hosts_that_were_killed_one_save_apart_resume_together(tmp_path, backend):
     with two_hosts(tmp_path, backend, RESUMING, DIES="1") as runs:

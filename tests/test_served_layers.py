@@ -17,10 +17,9 @@ pytestmark = pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason=
 def test_serialized_examples_in_tf_data(mixed_shards):
     layer = ks.TFRecordLayer.from_files(mixed_shards)
     records = tf.data.TFRecordDataset([str(path) for path in mixed_shards.iterdir()])
+    (parsed,) = records.batch(12).map(layer)
     for name, expected in read(mixed_shards)[0][0].items():
-        np.testing.assert_array_equal(
-            next(iter(records.batch(12).map(layer)))[name], expected, strict=True
-        )
+        np.testing.assert_array_equal(parsed[name], expected, strict=True)
     assert next(iter(records.map(layer)))["image"].shape == (4, 5, 3)
 
 
