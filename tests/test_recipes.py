@@ -93,7 +93,7 @@ def test_albumentations(cook):
 
 
 def test_autoencoders(cook):
-    names = cook("Autoencoders")
+    names = cook("Autoencoders and")
     for view in (names["train"], names["validation"]):
         small, sharp = view[0]
         assert (small.shape[1:], sharp.shape[1:]) == ((16, 16, 3), (32, 32, 3))
