@@ -127,7 +127,7 @@ def test_the_reported_geometry_says_where_the_pixels_went(how):
     geometry = ImageOptions((4, 8), **{how: True}).geometry(20, 20)
     box = (5, 0, 10, 20) if how == "crop_to_aspect_ratio" else (0, 2, 4, 4)
     assert (geometry.window or geometry.placed) == box
-    resize = keras.ops.image.resize(IMAGE + 1, (4, 8), "nearest", **{how: True})
+    resize = keras.ops.image.resize(np.float32(IMAGE + 1), (4, 8), "nearest", **{how: True})
     assert np.array_equal(geometry.apply(IMAGE + 1), resize)
 
 

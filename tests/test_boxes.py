@@ -42,7 +42,10 @@ def check_against_pixels(seq, slack=1.0):
     count = 0
     for x, y in seq:
         role = seq._ks_loader.source.parts[1, "boxes"].role.value
-        corners = keras.utils.bounding_boxes.convert_format(y["boxes"], role, "xyxy", *x.shape[1:3])
+        given, (height, width) = y["boxes"], x.shape[1:3]
+        if role == "rel_center_xywh":  # Keras 3.12 swaps the height and width of this one.
+            given, role = given * np.float32([width, height] * 2), "center_xywh"
+        corners = keras.utils.bounding_boxes.convert_format(given, role, "xyxy", height, width)
         assert (y["boxes"][y["labels"] < 0] == 0).all()
         for image, boxes, labels in zip(
             x, keras.ops.convert_to_numpy(corners), y["labels"], strict=True

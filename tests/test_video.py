@@ -138,6 +138,14 @@ def test_a_clip_that_was_cut_out_of_open_groups(tmp_path, ending):
     np.testing.assert_array_equal(clip(path, frames=5), all_frames(path, spread(5)))
 
 
+def test_a_title_that_is_not_utf_8(tmp_path):
+    path = write_video(tmp_path / "a.mp4")
+    expected = all_frames(path, spread(3))
+    path.write_bytes(path.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert b"\xe9oHandler" in path.read_bytes()
+    np.testing.assert_array_equal(clip(path, frames=3), expected)
+
+
 def test_one_draw_serves_all_frames(clips):
     crop = ks.augment.Chain(ks.augment.RandomCrop(20), ks.augment.RandomFlip())
 

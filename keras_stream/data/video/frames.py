@@ -77,9 +77,9 @@ class Video:
             self._container.close()
         self._file.seek(0)
         allowed = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
-        self._container = self._av.open(
-            self._file, "r", container_options=allowed, metadata_errors="replace"
-        )
+        # Version 18 stops at a title that is not UTF-8. Later ones do not, and lack the option.
+        lenient = {"metadata_errors": "replace"} if self._av.__version__.startswith("18.") else {}
+        self._container = self._av.open(self._file, "r", container_options=allowed, **lenient)
         cover = self._av.stream.Disposition.attached_pic
         streams = [it for it in self._container.streams.video if not it.disposition & cover]
         usual = self._av.stream.Disposition.default
