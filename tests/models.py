@@ -4,6 +4,8 @@ import keras
 import pytest
 from keras import ops
 
+import keras_stream as ks
+
 CAPACITY = 400
 
 
@@ -60,3 +62,12 @@ def pooling_model(shape, dtype="float32", outputs=1, loss="mse"):
     model = keras.Model(inputs, keras.layers.Dense(outputs)(x / 255))
     model.compile(keras.optimizers.SGD(1e-3), loss)
     return model
+
+
+IS_OLDEST_KERAS = keras.__version__.startswith("3.12.")
+moves_targets = pytest.mark.xfail(
+    IS_OLDEST_KERAS and keras.backend.backend() == "torch",
+    reason="we refuse these layers, which misplace masks and boxes",
+    raises=ks.KerasStreamError,
+    strict=True,
+)

@@ -8,7 +8,7 @@ import pytest
 
 import keras_stream as ks
 from tests.helpers import as_bytes, save_image, stacked
-from tests.models import pooling_model
+from tests.models import IS_OLDEST_KERAS, moves_targets, pooling_model
 
 layers = keras.layers
 SHADES = np.uint8([0, 100, 200])
@@ -95,6 +95,7 @@ def test_layers_follow_seed_pass_and_step_and_stay_off_the_workers():
         lambda: layers.RandomCrop(6, 6),
     ],
 )
+@moves_targets
 def test_masks_and_their_weights_move_with_the_image(tmp_path, make, data_format):
     for n, mask in enumerate(np.random.default_rng(0).integers(0, 3, (4, 8, 8), np.uint8)):
         save_image(tmp_path / f"images/{n}.png", SHADES[mask])
@@ -106,7 +107,7 @@ def test_masks_and_their_weights_move_with_the_image(tmp_path, make, data_format
     np.testing.assert_array_equal(x, np.broadcast_to(SHADES[masks], x.shape))
     np.testing.assert_array_equal(weights.ravel(), masks.ravel() + 1)
     assert masks.tobytes() != data[0][1].tobytes()
-    if not keras.__version__.startswith("3.12."):  # Its RandAugment fails on any mask.
+    if not IS_OLDEST_KERAS:  # Its RandAugment fails on any mask.
         for _, kept, _ in data.with_options(batch_augment=layers.RandAugment()):
             assert set(np.unique(kept)) <= {0, 1, 2}
     with pytest.raises(ValueError, match="Use CutMix"):
@@ -162,6 +163,7 @@ def test_mixed_precision_rounds_no_label():
 
 
 @pytest.mark.backends
+@moves_targets
 def test_a_constant_border_is_ignored_in_the_mask(tmp_path):
     save_image(tmp_path / "images/a.png", np.zeros((8, 8), np.uint8))
     save_image(tmp_path / "masks/a.png", np.ones((8, 8), np.uint8))

@@ -10,6 +10,7 @@ import keras_stream as ks
 from keras_stream.source import BoxRole
 from tests import shapes
 from tests.helpers import ORDERED, as_bytes
+from tests.models import moves_targets
 from tests.shapes import NAMES, coco, scenes
 from tests.tables import archived, whole
 from tests.test_cli import cli  # noqa: F401
@@ -101,6 +102,7 @@ def test_boxes_follow_the_pixels(tmp_path, suffix, options):
 
 @pytest.mark.backends
 @pytest.mark.parametrize("name", ["rel_center_xywh", "yxyx"])
+@moves_targets
 def test_the_layers_of_keras_move_boxes(tmp_path, name):
     seq = detection(coco(tmp_path, SCENES), None, (48, 64), name)
     layers = keras.layers

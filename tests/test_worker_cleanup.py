@@ -25,7 +25,7 @@ from tests.helpers import (
     run_script,
     start_script,
 )
-from tests.models import recording_model
+from tests.models import IS_OLDEST_KERAS, recording_model
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -86,7 +86,8 @@ def test_workers_of_finished_trials_do_not_pile_up(in_a_cycle):
     before = children()
     gc.disable()
     try:
-        assert max(trial() for _ in range(5)) <= 1 + in_a_cycle
+        # On JAX, Keras 3.12 makes a cycle of its own.
+        assert max(trial() for _ in range(5)) <= 1 + (in_a_cycle or IS_OLDEST_KERAS)
     finally:
         gc.enable()
 

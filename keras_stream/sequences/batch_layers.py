@@ -1,6 +1,7 @@
 """Keras layers as `batch_transform` or `batch_augment`. They run in the training process."""
 
 import copy
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -169,6 +170,7 @@ class LayerStep(BatchStep):
         refusal = f"{type(layer).__name__} cannot move boxes. Use another layer."
         if self.mixes_labels:
             raise ArgumentError(refusal)
+        _check_keras_moves_targets(type(layer).__name__)
         order = (0, 3, 1, 2) if layer.data_format == "channels_first" else (0, 1, 2, 3)
         pixels, classes = parts[image], parts[beside]
         size: Any = pixels.shape[1:3]
@@ -201,6 +203,8 @@ class LayerStep(BatchStep):
 
     def _check(self, pixels: Array, targets: dict[Path, Array], rows: dict[Path, Array]) -> None:
         name = type(self.function).__name__
+        if targets:
+            _check_keras_moves_targets(name)
         if targets and isinstance(self.function, keras.layers.MixUp):
             raise ArgumentError("MixUp cannot blend masks or target images. Use CutMix.")
         for path, leaf in targets.items():
@@ -237,6 +241,19 @@ class LayerStep(BatchStep):
                     seed.assign(value)
                 for setting in kept:
                     setattr(*setting)
+
+
+@functools.cache
+def _check_keras_moves_targets(layer: str) -> None:
+    """On PyTorch, Keras 3.12 changes a draw as it uses it, so the targets get another one."""
+    shift = np.array([[1, 0, 2, 0, 1, 3, 0, 0]], np.float32)
+    used = _as_tensor(shift.copy())
+    keras.ops.image.affine_transform(np.zeros((1, 4, 4, 4), np.float32), used)
+    if not np.array_equal(_as_array(used), shift):
+        raise ArgumentError(
+            f"On this backend, the layers of Keras {keras.__version__} misplace masks and boxes, "
+            f"so {layer} is refused. Upgrade Keras, or use `ks.augment`."
+        )
 
 
 def _as_tensor(array: Array) -> Any:
