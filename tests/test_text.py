@@ -226,7 +226,7 @@ def test_files_that_are_not_utf_8(reviews):
         assert folder(reviews, encoding=encoding, batch_size=1)[0][0][0] in ("Café", "a")
 
 
-@pytest.mark.parametrize("result", [["a"], [[1]], [0.5], [2**31], "ab", None])
+@pytest.mark.parametrize("result", [["a"], [[1]], [0.5], [2**31], np.ones(2, bool), "ab", None])
 def test_a_tokenizer_must_give_ids(reviews, result):
     with pytest.raises(ValueError, match="flat list of integers"):
         folder(reviews, tokenizer=lambda text: result, on_error="skip")[0]

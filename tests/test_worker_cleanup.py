@@ -9,6 +9,7 @@ import time
 import types
 from pathlib import Path
 
+import keras
 import numpy as np
 import psutil
 import pytest
@@ -86,8 +87,8 @@ def test_workers_of_finished_trials_do_not_pile_up(in_a_cycle):
     before = children()
     gc.disable()
     try:
-        # On JAX, Keras 3.12 makes a cycle of its own.
-        assert max(trial() for _ in range(5)) <= 1 + (in_a_cycle or IS_OLDEST_KERAS)
+        keras_makes_a_cycle = IS_OLDEST_KERAS and keras.backend.backend() == "jax"
+        assert max(trial() for _ in range(5)) <= 1 + (in_a_cycle or keras_makes_a_cycle)
     finally:
         gc.enable()
 

@@ -122,6 +122,11 @@ class Annotations:
             self.problems[index] = f"it has {count} boxes, more than `max_boxes={most}`"
 
 
+def bare_name(path: str) -> str:
+    """Without the folders, which a labelling tool may have written on any system."""
+    return path.replace("\\", "/").rpartition("/")[2]
+
+
 def overhanging(corners: Array, edges: Array, is_relative: bool = False) -> Array:
     slack = _SLACK_SHARE if is_relative else _SLACK_PIXELS
     return np.asarray(((corners < -slack) | (corners > edges + slack)).any(axis=1))

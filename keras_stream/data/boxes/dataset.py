@@ -68,8 +68,10 @@ def _describes_boxes(storage: Storage, path: str) -> bool:
 def _is_coco(storage: Storage, path: str) -> bool:
     with storage.open(path) as file:
         head = file.read(1 << 20)
-    is_one_record = re.match(rb"(\xef\xbb\xbf)?\s*\{", head) and b"\n{" not in head
-    return bool(is_one_record) and all(it.search(storage.read(path)) for it in _COCO_LISTS)
+    if not re.match(rb"(\xef\xbb\xbf)?\s*\{", head) or b"\n{" in head:  # It is not one record.
+        return False
+    content = storage.read(path)
+    return all(it.search(content) for it in _COCO_LISTS)
 
 
 @dataclasses.dataclass

@@ -6,7 +6,7 @@ import os
 
 from keras_stream._util.checks import counted, some_of
 from keras_stream.data.boxes import coco, voc
-from keras_stream.data.boxes.annotations import Annotations
+from keras_stream.data.boxes.annotations import Annotations, bare_name
 from keras_stream.data.boxes.opener import Opened, Opener
 from keras_stream.data.boxes.yolo_sets import YoloOpener
 from keras_stream.data.lists.label_columns import in_class_order
@@ -62,7 +62,7 @@ class CocoOpener(Opener):
             return self._paths(names), found
         except MissingFileError:
             # Labelling servers write paths of their own.
-            bare = [it.replace("\\", "/").rpartition("/")[2] for it in names]
+            bare = list(map(bare_name, names))
             if bare != names and len(set(bare)) == len(bare):
                 with contextlib.suppress(MissingFileError):
                     return self._paths(bare), found

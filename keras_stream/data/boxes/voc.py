@@ -2,7 +2,7 @@
 
 from xml.etree import ElementTree
 
-from keras_stream.data.boxes.annotations import Objects
+from keras_stream.data.boxes.annotations import Objects, bare_name
 from keras_stream.data.boxes.corners import turned_sides
 from keras_stream.storage.listing import FileKind
 
@@ -18,7 +18,7 @@ def parse(content: bytes, path: str) -> tuple[str, Objects]:
         root = ElementTree.fromstring(content.strip())
         if root.tag != "annotation":
             raise ValueError(f"it starts with <{root.tag}>, and not <annotation>")
-        name = (root.findtext("filename") or "").strip().replace("\\", "/").rpartition("/")[2]
+        name = bare_name((root.findtext("filename") or "").strip())
         height, width = (int(float(root.findtext(f"size/{it}") or 0)) for it in ("height", "width"))
         objects = root.findall("object")
         corners = list(map(_corners, objects))

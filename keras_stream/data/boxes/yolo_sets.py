@@ -9,15 +9,11 @@ from typing import Any
 
 from keras_stream._util.checks import counted, some_of
 from keras_stream.data.boxes import yolo
-from keras_stream.data.boxes.annotations import Annotations, Objects
+from keras_stream.data.boxes.annotations import Annotations, Objects, bare_name
 from keras_stream.data.boxes.opener import NAME_THE_IMAGES, Opened, Opener
 from keras_stream.errors import ArgumentError, MissingFileError, warn
 
 _SPLIT = re.compile(r"train|val|test", re.IGNORECASE)
-
-
-def _last_step(path: str) -> str:
-    return path.replace("\\", "/").rpartition("/")[2]
 
 
 class YoloOpener(Opener):
@@ -60,8 +56,8 @@ class YoloOpener(Opener):
         lists = [it for it in (self._find(place, starts) for place in places) if it is not None]
         if lists and all(map(self.storage.is_file, lists)):
             self._is_listed = True
-            wanted = {_last_step(line) for it in lists for line in self._lines(it)}
-            found = [it for it in self._listed(folder) if _last_step(it) in wanted]
+            wanted = {bare_name(line) for it in lists for line in self._lines(it)}
+            found = [it for it in self._listed(folder) if bare_name(it) in wanted]
             if len(found) == len(wanted):
                 return found
         inside = {it: self.storage.join(folder, it) for it in self.storage.names_in(folder)}

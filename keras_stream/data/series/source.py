@@ -194,8 +194,8 @@ class WindowSource(LoadsBatches, Labelled, Overlapping, Changing):
         return self._runs.time_of(rows)
 
     def key(self, index: int) -> str:
-        first, last = self._runs.rows(np.concatenate(self.rows_spanned(np.array([index]))))
-        ids = self._runs.ids(self._places(np.array([index])))
+        places = np.concatenate(self.rows_spanned(np.array([index])))
+        (first, last), ids = self._runs.rows(places), self._runs.ids(places)
         return f"rows {first} to {last}" + ("" if ids is None else f" of series {ids[0]}")
 
     def signature(self) -> object:

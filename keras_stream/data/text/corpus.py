@@ -118,7 +118,7 @@ def _tasks(
     pieces: Iterator[Piece], end: int | bool | None, opening: list[int], closing: list[int]
 ) -> Iterator[list[str | int]]:
     task: list[str | int] = []
-    size, number = 0, -1
+    size = 0
     for number, (begins, text) in enumerate(pieces):
         if begins and number:
             if end is None:
@@ -133,7 +133,7 @@ def _tasks(
         if (size := size + len(text)) >= _TASK_CHARACTERS:
             yield task
             task, size = [], 0
-    task += closing if number >= 0 else []
+    task += closing
     yield from [task] * bool(task)
 
 

@@ -75,8 +75,9 @@ class Tokenizer:
     def with_mask(self, text: str) -> tuple[Array, Array]:
         """The ids, and which of them are not padding that a function has added itself."""
         ids = self._ids(text, result := self._encode(text))
-        mask = _setting(result, "attention_mask")
-        return ids, np.ones(len(ids), bool) if mask is None else self._ids(text, mask) != 0
+        if (mask := _setting(result, "attention_mask")) is None:
+            return ids, np.ones(len(ids), bool)
+        return ids, _as_array(mask)[: self.limit] != 0
 
     def _ids(self, text: str, result: Any) -> Array:
         if isinstance(result, Mapping) and "input_ids" in result:
@@ -85,8 +86,8 @@ class Tokenizer:
         try:
             if type(ids) is list:  # This takes only integers that fit, and is the quickest.
                 return np.frombuffer(array.array("i", ids[: self.limit]), _INT32)
-            values = np.asarray(ids.cpu() if hasattr(ids, "cpu") else ids)
-            if values.ndim == 1 and (values.dtype.kind in "biu" or not values.size):
+            values = _as_array(ids)
+            if values.ndim == 1 and (values.dtype.kind in "iu" or not values.size):
                 return convert(values[: self.limit], _INT32)
         except (ValueError, TypeError, OverflowError):
             pass
@@ -94,6 +95,10 @@ class Tokenizer:
             f"`tokenizer` must return a flat list of integers that fit int32. For {text[:60]!r} "
             f"it returned {result!r:.200}."
         )
+
+
+def _as_array(values: Any) -> Array:
+    return np.asarray(values.cpu() if hasattr(values, "cpu") else values)
 
 
 def _setting(holder: Any, name: str) -> Any:
