@@ -70,6 +70,15 @@ class BoxRole(enum.Enum):
     REL_CENTER_XYWH = "rel_center_xywh"
 
 
+class Vocabulary(NamedTuple):
+    """The values that the codes of a column of categories stand for."""
+
+    column: str
+    values: tuple[str, ...]
+    places: range | None = None
+    """Where the codes lie in a row that has several columns."""
+
+
 class Part(NamedTuple):
     """What a source declares about one array of its samples."""
 
@@ -85,8 +94,8 @@ class Part(NamedTuple):
     """The part's rank, if batches are to have its last axis moved before height and width."""
     name: str = ""
     """What the files call it."""
-    codes: str = ""
-    """Stands for what its numbers mean, where parts that differ in that must not be joined."""
+    codes: tuple[Vocabulary, ...] = ()
+    """What its numbers mean, if they are codes of categories."""
 
     def fill(self, options: Sequence[Any], path: Path, dtype: np.dtype[Any]) -> Any:
         """What pads it: the user's choice by name, the source's, the user's for all, or ours."""

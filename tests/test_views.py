@@ -261,9 +261,15 @@ def test_a_subclass_may_have_a_training_attribute_of_its_own():
 def test_a_zip_of_a_view_with_itself():
     _, validation = ks.ZipSequence(numbers(), numbers()).split(0.5)
     _, own = numbers().split(0.5)
-    with pytest.warns(ks.KerasStreamWarning, match="paired with itself"):
-        ks.ZipSequence(own, own)[0]
-    for fixed in (ks.ZipSequence(own, own.ordered(seed=0)), validation.ordered(seed=0)):
+    (((left, _), (right, _)),) = ks.ZipSequence(own, own, shuffle=False)[0]
+    assert left.tolist() == right.tolist()
+    seq = numbers()
+    for fixed in (
+        ks.ZipSequence(own, own),
+        ks.ZipSequence(seq, seq).split(0.5)[1],
+        ks.ZipSequence(own, own.ordered(seed=0)),
+        validation.ordered(seed=0),
+    ):
         pairs = np.concatenate([np.stack([a[0], b[0]], 1) for ((a, b),) in fixed])
         assert sorted(pairs[:, 0]) == sorted(pairs[:, 1]) == members(own)
         assert (pairs[:, 0] == pairs[:, 1]).mean() < 0.3

@@ -11,7 +11,7 @@ import numpy as np
 from keras_stream._util.trees import Array, Path, Tree, leaves_with_paths, map_with_paths
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.order.samplers import Samples, as_array, take
-from keras_stream.order.splits import names_digest
+from keras_stream.order.shares import names_digest
 from keras_stream.source import (
     Allocate,
     Axes,

@@ -12,30 +12,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.checks import counted
-from keras_stream._util.digest import digest_of
-from keras_stream._util.files import fingerprint
 from keras_stream._util.trees import Array, Tree
-from keras_stream.errors import ArgumentError
 from keras_stream.loader import plan, setup, strata
 from keras_stream.loader.batch_steps import run_steps
 from keras_stream.loader.collate import finish
 from keras_stream.loader.look_ahead import TASKS_PER_WORKER, LookAhead
 from keras_stream.loader.options import Options
-from keras_stream.loader.passes import Cursor, Passes, Position, conditions, read_state, write_state
+from keras_stream.loader.passes import Cursor, Passes, Position
 from keras_stream.loader.pipeline import Batch, Pipeline, none_readable
 from keras_stream.loader.reads import Outcome, read_here
+from keras_stream.loader.state import read_state, write_state
 from keras_stream.order.batches import BatchSampler, Draws, Side, ZipMap
 from keras_stream.order.samplers import (
-    Bucketed,
-    Mixed,
     Mixing,
     Samples,
-    as_array,
     derive_key,
-    sampler_for,
     take,
 )
-from keras_stream.order.splits import Hosts, names_digest, share_of
+from keras_stream.order.shares import Hosts
 from keras_stream.source import Labelled, Sample, Source
 from keras_stream.workers.pool import Pool, PoolClosed
 
@@ -73,6 +67,10 @@ class Loader:
     ) -> None:
         """`pipelines` are those of the parts of a zip or a join. Only a zip has `sides`."""
         self.sides, self._mixing, self._find_hosts = sides, mixing, find_hosts
+        self.shuffles_in_training = options.shuffle
+        """Stays True in the ordered views of a loader that shuffles."""
+        self.is_filled = False
+        """True if the reader evens the batches out between hosts, so that none is dropped."""
         self.columns = columns
         """Gives a column of the data's table, by name, for each sample of the source."""
         self.fetcher = setup.new_fetcher(source, options, pipelines)
@@ -127,6 +125,8 @@ class Loader:
             view._vary(self.options, options, changes, decoding or {})
         if as_long and self._mixing:
             view._mixing = dataclasses.replace(self._mixing, count=len(self._mixing.groups))
+        if "shuffle" in changes and not ordered:
+            view.shuffles_in_training = options.shuffle
         if "seed" in changes:
             view._choose_seed(options.seed)
         samples = self.samples if samples is None else samples
@@ -163,7 +163,7 @@ class Loader:
         self.samples, self.options, self.random = samples, options, random
         self.passes = Passes()
         self._hosts = hosts or self._find_hosts(options)
-        self._data_digest: str | None = None
+        self.data_digest: str | None = None
         self.has_text = False
         self._plan()
 
@@ -210,25 +210,12 @@ class Loader:
 
     def _plan(self) -> None:
         options, hosts, size = self.options, self._hosts, self.options.batch_size or 1
-        mixing = self.active_mixing
-        drawn = mixing.count_for(self.samples) if mixing else None
-        share = share_of(self.source, self.samples, hosts, size, options.drop_remainder, drawn)
         # Hosts cannot agree on a random seed. A zip's seed decides who gets which sample, so
         # there they must not differ either.
         if hosts.total > 1 and (self._seed_is_random or self.sides):
             self._seed = 0
-        if mixing and options.balance:
-            raise ArgumentError("`balance` would undo the quotas of a mix. Balance its sides.")
-        classes = (
-            strata.require_classes(self, "balance", options.balance) if options.balance else None
-        )
-        shuffle, seed = options.shuffle and not self.sides, self._seed
-        sampler = sampler_for(share.samples, shuffle, classes, seed)
-        buckets = plan.buckets(self.fetcher, options, hosts)
-        sampler = Mixed(mixing, share.samples, share.used, seed) if mixing else sampler
-        if buckets is not None and shuffle:
-            own = buckets.of(as_array(share.samples))
-            sampler = Bucketed(sampler, own, share.used, share.steps, size, seed)
+        seed = self._seed
+        share, sampler, buckets = plan.order(self, hosts, seed)
         sides = [
             dataclasses.replace(it, shuffle=it.shuffle and options.shuffle) for it in self.sides
         ]
@@ -237,7 +224,6 @@ class Loader:
             share, sampler, size, seed, self.random, buckets, zip_map, hosts
         )
         self._ahead, self._first_good = None, 0
-        self._pairs_with_itself = plan.has_twins(self.pipeline, sides, self.random)
 
     # Labels.
 
@@ -267,13 +253,6 @@ class Loader:
         self.passes.note_read(cursor)
         if not cursor.probing:
             self.fetcher.reports.record(batch)
-            if self._pairs_with_itself:
-                self.fetcher.reports.warn_once(
-                    "twins",
-                    "Two sides of this zip have the same samples in the same order, so each is "
-                    "paired with itself. For fixed random pairs, call `.ordered(seed=0)` on the "
-                    "zip or on one side.",
-                )
             if cursor.finished:
                 self.fetcher.reports.sum_up()
         return batch
@@ -369,26 +348,16 @@ class Loader:
     # The position.
 
     def get_state(self, position: Position | None = None) -> dict[str, Any]:
-        now = self._conditions()
-        return write_state(self._seed, position or self.passes.position, now)
+        return write_state(self, self._seed, position or self.passes.position)
 
     def set_state(self, saved: Any) -> Position:
-        now, chosen = self._conditions(), None if self.options.seed is None else self._seed
-        seed, position = read_state(saved, now, len(self), chosen)
+        chosen = None if self.options.seed is None else self._seed
+        seed, position = read_state(self, saved, chosen)
         if seed != self._seed:
             self._seed, self._seed_is_random = seed, False
             self._plan()
         self.passes.move_to(position)
         return position
-
-    def _conditions(self) -> dict[str, Any]:
-        if self._data_digest is None:
-            names = names_digest(self.source, self.samples, ordered=True)
-            mixing, balance = self.active_mixing, self.options.balance
-            quotas = [digest_of(dataclasses.astuple(mixing))] if mixing else []
-            quotas += [balance] if isinstance(balance, str) else []
-            self._data_digest = fingerprint(names, self.source.signature(), *quotas)
-        return conditions(self.options, len(self.samples), self.hosts.total, self._data_digest)
 
 
 class HasLoader:

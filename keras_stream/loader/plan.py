@@ -1,17 +1,19 @@
-"""What the order of a view must know about its data."""
+"""Plans the order of a view: this host's share, and how a pass goes through it."""
 
-from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from keras_stream.errors import ArgumentError
+from keras_stream.loader import strata
 from keras_stream.loader.fetcher import Fetcher
 from keras_stream.loader.options import Options
-from keras_stream.loader.pipeline import Pipeline
-from keras_stream.order.batches import Side
-from keras_stream.order.samplers import Buckets, as_array
-from keras_stream.order.splits import Hosts
+from keras_stream.order.samplers import Bucketed, Buckets, Mixed, Sampler, as_array, sampler_for
+from keras_stream.order.shares import Hosts, Share, share_of
+
+if TYPE_CHECKING:
+    from keras_stream.loader.loader import Loader
 
 
-def buckets(fetcher: Fetcher, options: Options, hosts: Hosts) -> Buckets | None:
+def _buckets(fetcher: Fetcher, options: Options, hosts: Hosts) -> Buckets | None:
     if options.buckets is None:
         return None
     if hosts.equal_sizes and hosts.total > 1:
@@ -26,11 +28,24 @@ def buckets(fetcher: Fetcher, options: Options, hosts: Hosts) -> Buckets | None:
     return Buckets.choose(lengths, options.buckets)
 
 
-def has_twins(pipeline: Pipeline, sides: Sequence[Side], random: bool) -> bool:
-    """Whether two sides of a zip give the very same in each row."""
-    fixed = [
-        (id(own.source), id(own.transform), as_array(side.samples).tobytes())
-        for own, side in zip(pipeline.sides, sides, strict=False)
-        if not (random and (side.shuffle or side.random))
-    ]
-    return len(set(fixed)) < len(fixed)
+def order(loader: "Loader", hosts: Hosts, seed: int) -> tuple[Share, Sampler, Buckets | None]:
+    options, mixing = loader.options, loader.active_mixing
+    size = options.batch_size or 1
+    drawn = mixing.count_for(loader.samples) if mixing else None
+    share = share_of(
+        loader.source, loader.samples, hosts, size, options.drop_remainder, drawn, loader.is_filled
+    )
+    if mixing and options.balance:
+        raise ArgumentError("`balance` would undo the quotas of a mix. Balance its sides.")
+    classes = (
+        strata.require_classes(loader, "balance", options.balance) if options.balance else None
+    )
+    shuffle = options.shuffle and not loader.sides
+    sampler = sampler_for(share.samples, shuffle, classes, seed)
+    buckets = _buckets(loader.fetcher, options, hosts)
+    if mixing:
+        sampler = Mixed(mixing, share.samples, share.used, seed)
+    if buckets is not None and shuffle:
+        own = buckets.of(as_array(share.samples))
+        sampler = Bucketed(sampler, own, share.used, share.steps, size, seed)
+    return share, sampler, buckets

@@ -3,14 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from keras_stream._util.trees import Tree
 from keras_stream.errors import ArgumentError
 from keras_stream.loader import strata
 from keras_stream.loader.loader import FindHosts, Loader
 from keras_stream.loader.options import Options
 from keras_stream.order.batches import Side
-from keras_stream.order.samplers import derive_key
-from keras_stream.order.splits import names_digest
+from keras_stream.order.samplers import (
+    ZIP_SIDE,
+    Samples,
+    as_array,
+    derive_key,
+    shuffled_range,
+    take,
+)
+from keras_stream.order.shares import names_digest
 from keras_stream.source import Reading, Source
 
 
@@ -29,7 +38,8 @@ class _Rows(Source):
 
     def key(self, index: int) -> str:
         return " + ".join(
-            source.key(int(side.samples[index % len(side.samples)])) for source, side in self._sides
+            source.key(int(side.unshuffled[index % len(side.samples)]))
+            for source, side in self._sides
         )
 
     def signature(self) -> object:
@@ -39,7 +49,25 @@ class _Rows(Source):
         ]
 
 
-def zip_loaders(loaders: Sequence[Loader], options: Options, find_hosts: FindHosts) -> Loader:
+def _apart_from_twins(loader: Loader, earlier: Sequence[Loader]) -> Samples:
+    """The samples of a side, in a fixed order that pairs none of them with itself."""
+    twins = sum(
+        other.source is loader.source
+        and other.options.transform is loader.options.transform
+        and np.array_equal(as_array(other.samples), as_array(loader.samples))
+        for other in earlier
+    )
+    if not (twins and loader.shuffles_in_training):
+        return loader.samples
+    ring = shuffled_range(len(loader.samples), derive_key(0, ZIP_SIDE))
+    partners = np.empty_like(ring)
+    partners[ring] = np.roll(ring, twins)
+    return take(loader.samples, partners)
+
+
+def zip_loaders(
+    loaders: Sequence[Loader], options: Options, find_hosts: FindHosts, pairs_in_order: bool
+) -> Loader:
     if any(it.options.batch_steps() or it.active_mixing for it in loaders):
         raise ArgumentError(
             "A side of a zip cannot be a mix, or have `batch_transform` or `batch_augment`. Give "
@@ -48,11 +76,14 @@ def zip_loaders(loaders: Sequence[Loader], options: Options, find_hosts: FindHos
     if any(it.options.buckets for it in loaders):
         raise ArgumentError("Sequences with `buckets` cannot be zipped.")
     sides = []
-    for loader in loaders:
+    for at, loader in enumerate(loaders):
         own = loader.options
         classes = strata.require_classes(loader, "balance", own.balance) if own.balance else None
         shuffle = own.shuffle and options.shuffle
-        sides.append(Side(loader.samples, shuffle, loader.random, classes, loader.sides))
+        unshuffled = loader.samples if pairs_in_order else _apart_from_twins(loader, loaders[:at])
+        sides.append(
+            Side(loader.samples, shuffle, loader.random, classes, loader.sides, unshuffled)
+        )
     rows = _Rows([loader.source for loader in loaders], sides)
     return Loader(rows, options, find_hosts, [loader.pipeline for loader in loaders], sides)
 

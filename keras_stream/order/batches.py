@@ -16,7 +16,7 @@ from keras_stream.order.samplers import (
     sampler_for,
     take,
 )
-from keras_stream.order.splits import Hosts, Share
+from keras_stream.order.shares import Hosts, Share
 
 _SPARES = 8
 
@@ -56,6 +56,8 @@ class Side:
     balanced_classes: Array | None
     sides: Sequence["Side"]
     """A side may itself be a zip."""
+    unshuffled: Samples
+    """The same samples, in the order that they have where nothing is drawn at random."""
 
 
 class ZipMap:
@@ -97,7 +99,8 @@ class ZipMap:
             own = rounds == number
             positions[own], drawn_before = sampler.draw(number, places[own])
             repeats[own] = 0 if drawn_before is None else drawn_before
-        indices, random = take(side.samples, positions), side.random and self._random
+        samples = side.samples if side.shuffle and self._random else side.unshuffled
+        indices, random = take(samples, positions), side.random and self._random
         sides = inner(indices, rounds)
         return Draws(indices, seed, rounds, random, repeats, sides=sides, spares=spares)
 
@@ -121,7 +124,8 @@ class BatchSampler:
 
     def start(self, step: int) -> int:
         """The place in the pass at which a batch starts."""
-        return min(step * self.batch_size, self.share.used - (self.share.steps - step))
+        kept_back = 0 if self.share.is_filled else self.share.steps - step
+        return min(step * self.batch_size, self.share.used - kept_back)
 
     def draws(self, pass_number: int, step: int, steps: int = 1) -> Draws:
         places = np.arange(self.start(step), self.start(step + steps))

@@ -32,7 +32,7 @@ from keras_stream.loader.loader import Loader
 from keras_stream.loader.options import Options
 from keras_stream.order.batches import Draws
 from keras_stream.order.samplers import PACKING, Permutation, derive_key, take
-from keras_stream.order.splits import names_digest
+from keras_stream.order.shares import names_digest
 from keras_stream.packing.records import as_records
 from keras_stream.packing.shards import Receipt, ShardWriter, prime
 from keras_stream.source import Cached

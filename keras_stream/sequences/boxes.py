@@ -6,8 +6,9 @@ from typing import Any
 
 from keras_stream._util.checks import counted
 from keras_stream.data.boxes.source import USUAL_SIZE, BoxOptions, open_detection
+from keras_stream.data.images.options import UsualSize
 from keras_stream.sequences.batch_layers import checked_options
-from keras_stream.sequences.images import UsualSize, split_image_options
+from keras_stream.sequences.images import split_image_options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.workers.supervisor import index_in_parallel
 

@@ -10,7 +10,7 @@ import numpy as np
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.loader.loader import Loader, named_hosts
 from keras_stream.loader.options import Options
-from keras_stream.order.splits import Hosts, names_digest
+from keras_stream.order.shares import Hosts, names_digest
 
 KERAS, TORCH = "keras.distribution", "torch.distributed"
 _sites: Counter[str] = Counter()

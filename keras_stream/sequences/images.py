@@ -8,7 +8,7 @@ import keras
 
 from keras_stream._util.checks import check_choice, check_kind, some_of
 from keras_stream.data.files import index_folder
-from keras_stream.data.images.options import IMAGE_OPTION_NAMES, ImageOptions
+from keras_stream.data.images.options import IMAGE_OPTION_NAMES, ImageOptions, UsualSize
 from keras_stream.data.images.pairing import pair_by_stem
 from keras_stream.data.images.pairs import PairSource, SegmentationSource
 from keras_stream.data.images.reader import ImageReader
@@ -22,11 +22,6 @@ from keras_stream.sequences.listed import ListSequence
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.storage.listing import Listing
 from keras_stream.storage.paths import PathTable
-
-
-class UsualSize(tuple[int, int]):
-    """A default, which gives way to `shorter_side`."""
-
 
 _USUAL_SIZE = UsualSize((256, 256))
 

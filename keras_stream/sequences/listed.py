@@ -7,13 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from keras_stream._util.checks import check_choice, check_kind, some_of
-from keras_stream._util.digest import digest_of
 from keras_stream.data.lists.file_lists import read_table
 from keras_stream.data.lists.other_columns import TableFiles, TableOrigin
 from keras_stream.data.lists.table import Column
 from keras_stream.data.lists.vocabulary import as_codes
 from keras_stream.errors import ArgumentError
 from keras_stream.sequences.stream import StreamSequence
+from keras_stream.source import Vocabulary
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path
 
@@ -115,7 +115,7 @@ class ListSequence(StreamSequence):
         )
         sequence._ks_vocabularies, source = vocabularies, sequence._ks_loader.source
         for name, values in vocabularies.items():
-            coded = source.parts[0, name]._replace(codes=digest_of(values))
+            coded = source.parts[0, name]._replace(codes=(Vocabulary(name, tuple(values)),))
             source.parts = {**source.parts, (0, name): coded}
         return sequence
 

@@ -20,7 +20,7 @@ from keras_stream._util.trees import (
 )
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.loader import Loader, loader_of
-from keras_stream.order.splits import Hosts, names_digest
+from keras_stream.order.shares import Hosts, names_digest
 from keras_stream.sequences.dataset import LoaderDataset, for_keras, with_loader
 from keras_stream.sequences.hosts import compare_facts
 from keras_stream.sequences.model_checks import ModelChecks

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from keras_stream.data.files import index_folder
+from keras_stream.data.images.options import UsualSize
 from keras_stream.data.lists.listed import ListOptions
 from keras_stream.data.video.source import (
     VIDEO_FILES,
@@ -15,7 +16,6 @@ from keras_stream.data.video.source import (
     VideoSource,
 )
 from keras_stream.sequences.batch_layers import checked_options
-from keras_stream.sequences.images import UsualSize
 from keras_stream.sequences.listed import ListSequence
 from keras_stream.sequences.stream import StreamSequence
 

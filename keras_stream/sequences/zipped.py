@@ -46,7 +46,8 @@ class ZipSequence(StreamSequence):
         self._sides, self._given = sequences, dict(options)
         inherited = inherited_options([it.options for it in loaders], options, "ZipSequence")
         checked = checked_options(self, inherited | options)
-        LoaderDataset.__init__(self, zip_loaders(loaders, checked, find_hosts))
+        pairs_in_order = not options.get("shuffle", True)
+        LoaderDataset.__init__(self, zip_loaders(loaders, checked, find_hosts, pairs_in_order))
 
     def with_options(self, **options: Any) -> Self:
         view = super().with_options(**options)
@@ -88,7 +89,6 @@ class ZipSequence(StreamSequence):
 
         ```python
         train, validation = ks.ZipSequence(seq, seq).split(0.2)
-        validation = validation.ordered(seed=0)  # Or each sample would be paired with itself.
         ```
         """
         how: Any = {

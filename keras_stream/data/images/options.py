@@ -26,6 +26,10 @@ CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4, None: None}
 DTYPES = tuple(map(np.dtype, ("uint8", "uint16", "float32")))
 
 
+class UsualSize(tuple[int, int]):
+    """A size that the user did not choose. It gives way to `shorter_side`."""
+
+
 @dataclasses.dataclass(frozen=True)
 class ImageOptions:
     """See `ImageFolderSequence` for what each one means."""

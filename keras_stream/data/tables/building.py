@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import check_class_names, counted, some_of
-from keras_stream._util.digest import digest_of
 from keras_stream._util.trees import Array, Path, leaves, map_with_paths, spell_path
 from keras_stream.data.audio.clips import AudioOptions
 from keras_stream.data.images.options import ImageOptions
@@ -21,6 +20,7 @@ from keras_stream.data.tables.media import Audio, Decoded, Files, Images, Media
 from keras_stream.data.tables.selection import Plan, Selection
 from keras_stream.data.tables.store import RowStore
 from keras_stream.errors import ArgumentError, DataError, Fix, warn
+from keras_stream.source import Vocabulary
 from keras_stream.storage.choice import with_archives
 from keras_stream.storage.listing import as_path
 
@@ -109,7 +109,8 @@ class Builder:
     def _codes(self, path: Path, column: Name) -> Codes:
         table = _renumbering(self._store.codes[column], self.vocabularies[column])
         field = Codes(path, column, self._store.forms[column], table, None)
-        field.parts[path] = field.parts[path]._replace(codes=digest_of(self.vocabularies[column]))
+        vocabulary = Vocabulary(str(column), tuple(self.vocabularies[column]))
+        field.parts[path] = field.parts[path]._replace(codes=(vocabulary,))
         return field
 
     def _label(self, path: Path, column: Name, mode: str) -> Numbers:

@@ -113,7 +113,11 @@ class Stack(Numbers):
         self.dtype = as_dtype(cast) if cast else np.result_type(*(it.dtype for it in fields))
         are_plain = all(type(it) is Numbers and not it.shape for it in fields)
         self._plain = [it.column for it in fields] * are_plain
-        codes = "".join(it.parts[path].codes for it in fields)
+        codes = tuple(
+            vocabulary._replace(places=range(start, end))
+            for field, start, end in zip(fields, [0, *self._ends], self._ends, strict=False)
+            for vocabulary in field.parts[path].codes
+        )
         self.parts = {path: Part(Role.NUMBERS, name=self.column, codes=codes)}
 
     def values(self, rows: Picked) -> Array:
