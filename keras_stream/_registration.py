@@ -1,23 +1,23 @@
-"""Lets `keras.saving.load_model` find our layers without this package importing Keras."""
+"""Runs code of ours once another library is loaded, without this package importing it."""
 
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_LAYERS = "keras_stream.layers"
 
+class _AfterImport:
+    """An import hook that calls a function once one module has finished loading."""
 
-class _AfterKerasImport:
-    """An import hook that loads our layers once Keras has finished loading."""
-
-    def __init__(self) -> None:
+    def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
+        self._name, self._action = name, action
         self._searching = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "keras" or self._searching:
+        if name != self._name or self._searching:
             return None
         self._searching = True
         try:
@@ -26,19 +26,24 @@ class _AfterKerasImport:
             self._searching = False
         if spec is None or spec.loader is None:
             return spec
-        load_keras = spec.loader.exec_module
+        load = spec.loader.exec_module
 
-        def load_keras_then_layers(module: ModuleType) -> None:
-            load_keras(module)
-            if module.__name__ == "keras":
-                importlib.import_module(_LAYERS)
+        def load_then_act(module: ModuleType) -> None:
+            load(module)
+            if module.__name__ == self._name:
+                self._action(module)
 
-        spec.loader.exec_module = load_keras_then_layers  # type: ignore[method-assign]
+        spec.loader.exec_module = load_then_act  # type: ignore[method-assign]
         return spec
 
 
-def register_layers_with_keras() -> None:
-    if "keras" in sys.modules:
-        importlib.import_module(_LAYERS)
+def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
+    if name in sys.modules:
+        action(sys.modules[name])
     else:
-        sys.meta_path.insert(0, _AfterKerasImport())
+        sys.meta_path.insert(0, _AfterImport(name, action))
+
+
+def register_layers_with_keras() -> None:
+    """Lets `keras.saving.load_model` find our layers."""
+    after_import("keras", lambda _: importlib.import_module("keras_stream.layers"))

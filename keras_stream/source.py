@@ -30,6 +30,9 @@ ParallelMap: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any], Sequence
 X: Path = (0,)
 Y: Path = (1,)
 
+NO_CLASS = -1
+"""What pads labels, in which 0 is a class."""
+
 SIZE_OPTIONS = frozenset({"image_size", "shorter_side"})
 """Two ways to say one thing: a view that gives either replaces both."""
 
@@ -96,6 +99,10 @@ class Part(NamedTuple):
     """What the files call it."""
     codes: tuple[Vocabulary, ...] = ()
     """What its numbers mean, if they are codes of categories."""
+    void: int | None = None
+    """In a mask of classes, the number of the pixels that belong to none."""
+    shrunk_to: tuple[int, int] | None = None
+    """The size that images are shrunk to, if that is only a default."""
 
     def fill(self, options: Sequence[Any], path: Path, dtype: np.dtype[Any]) -> Any:
         """What pads it: the user's choice by name, the source's, the user's for all, or ours."""
@@ -115,7 +122,7 @@ class Part(NamedTuple):
                     ) from None
         if dtype.hasobject:
             return ""
-        return -1 if path[0] == 1 and dtype.kind == "i" else 0  # In labels, 0 is a class.
+        return NO_CLASS if path[0] == 1 and dtype.kind == "i" else 0
 
 
 @dataclass(slots=True)

@@ -53,6 +53,13 @@ def compile_or_skip(model, *arguments, **options):
         raise
 
 
+def echo(dtype="float32"):
+    """Gives its input back, so that its loss is the distance from the labels."""
+    model = keras.Sequential([keras.Input((1,), dtype=dtype), keras.layers.Identity()])
+    model.compile("sgd", "mae")
+    return model
+
+
 def pooling_model(shape, dtype="float32", outputs=1, loss="mse"):
     """Averages all but the last axis, so it takes any size."""
     inputs = keras.Input(shape, dtype=dtype)

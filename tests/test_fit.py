@@ -72,12 +72,11 @@ def test_unshuffled_sequence(fit_shuffles):
     assert (seen == ALL * 2) != fit_shuffles
 
 
-@pytest.mark.filterwarnings("ignore:Your input ran out of data")
-@pytest.mark.parametrize(("steps", "epochs"), [(4, 4), (3, 6), (1, 16), (8, 2)])
+@pytest.mark.parametrize(("steps", "epochs"), [(3, 8), (1, 24), (12, 2)])
 def test_steps_per_epoch_runs_on_through_the_pass(steps, epochs):
     model, recorder = recording_model()
     model.fit(sequence(), steps_per_epoch=steps, epochs=epochs, verbose=0)
-    assert recorder.seen() == planned(2)
+    assert recorder.seen() == planned(3)
 
 
 def test_validation_data():
@@ -136,7 +135,7 @@ def test_evaluate(built):
 @pytest.mark.parametrize(("built", "steps_per_execution"), [(True, 1), (False, 1), (True, 3)])
 def test_predict_is_in_order(built, steps_per_execution):
     model, _ = recording_model(built, steps_per_execution=steps_per_execution)
-    assert model.predict(sequence().ordered(), verbose=0)[:, 0].tolist() == ALL
+    assert model.predict(sequence(), verbose=0)[:, 0].tolist() == ALL
 
 
 def test_a_subclass_may_change_batches():
@@ -199,16 +198,8 @@ def test_errors_stand_alone_inside_fit():
         return x, y
 
     model, _ = recording_model()
-    with pytest.raises(Exception, match=r"(?s)sample '29'.*no good.*in fail"):
+    with pytest.raises(ks.KerasStreamError, match=r"(?s)sample '29'.*no good.*in fail"):
         model.fit(sequence(transform=fail, shuffle=False), verbose=0)
-
-
-def test_64_bit_values_that_would_not_survive_get_one_warning(recwarn):
-    list(ks.StreamSequence([(np.int64([7]), 0.5)] * 4, batch_size=1, workers=0))
-    assert not recwarn.list
-    list(ks.StreamSequence([(np.int64([2**40]), 0)] * 4, batch_size=1, workers=0))
-    survives = int(keras.ops.cumsum(keras.ops.convert_to_tensor(np.int64([2**40])))[0]) == 2**40
-    assert sum("narrows" in str(warning.message) for warning in recwarn) == (not survives)
 
 
 def test_text_reaches_tensorflow_and_is_refused_elsewhere():

@@ -3,7 +3,6 @@
 import inspect
 import re
 import time
-import warnings
 
 import keras
 import numpy as np
@@ -50,53 +49,37 @@ def resumed_and_unbroken(folder):
 
 @on_each_backend
 @pytest.mark.parametrize(
-    "name", ["_finite_generator", "_output_signature", r"\bindices\b", r"(?<=self\.)py_dataset"]
+    ("old", "new"),
+    [
+        (
+            r"_finite_generator|_output_signature|_standardize_batch|(?<=self\.)py_dataset",
+            r"\g<0>2",
+        ),
+        ("_get_iterator", "_make_iterator"),
+    ],
+    ids=["names that we do not use", "the name that we use"],
 )
-def test_names_that_we_do_not_need_may_change(name, monkeypatch, tmp_path):
-    alter_adapter(monkeypatch, name, "renamed")
+def test_passes_and_resume_stay_exact_whatever_the_adapter_calls_things(
+    old, new, monkeypatch, tmp_path
+):
+    alter_adapter(monkeypatch, old, new)
     planned = sequence()
     assert two_passes() == ids(planned) + ids(planned)
     resumed, unbroken = resumed_and_unbroken(tmp_path)
     assert resumed == unbroken
 
 
-@on_each_backend
-def test_without_a_name_that_we_need_passes_stay_exact_and_resume_refuses(monkeypatch, tmp_path):
+def test_an_epoch_that_cannot_be_ended_early_is_refused(monkeypatch):
     alter_adapter(monkeypatch, "_get_iterator", "_make_iterator")
-    with pytest.warns(ks.KerasStreamWarning, match=r"does not know.*_get_iterator"):
-        seen = two_passes()
-    assert sorted(seen[:24]) == sorted(seen[24:]) == ALL
-    model, recorder = recording_model()
-    with pytest.warns(ks.KerasStreamWarning, match="does not know"):
-        model.fit(sequence(), epochs=2, shuffle=False, verbose=0)
-    first, second = recorder.seen()[:24], recorder.seen()[24:]
-    assert (sorted(first), sorted(second), first != second) == (ALL, ALL, True)
-    with warnings.catch_warnings(), pytest.raises(NotImplementedError, match="could not be exact"):
-        warnings.simplefilter("ignore")
-        test_resume.train(tmp_path)
-
-
-@on_each_backend
-def test_resume_refuses_what_it_cannot_steer(monkeypatch, tmp_path):
-    alter_adapter(monkeypatch, "_standardize_batch", "_tidy_batch")
-    with pytest.raises(NotImplementedError, match="_standardize_batch"):
-        test_resume.train(tmp_path)
-
-
-@pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="there we make the iterator")
-@on_each_backend
-def test_a_name_that_is_there_but_no_longer_used_is_noticed(monkeypatch, tmp_path):
-    alter_adapter(monkeypatch, r"self\._get_iterator\(\)", "self._finite_generator()")
-    with warnings.catch_warnings(), pytest.raises(NotImplementedError, match="could not be exact"):
-        warnings.simplefilter("ignore")  # On PyTorch the sequence warns before Resume refuses.
-        test_resume.train(tmp_path)
-    with pytest.warns(ks.KerasStreamWarning, match="does not know"):
-        seen = two_passes()
-    assert sorted(seen[:24]) == sorted(seen[24:]) == ALL
+    data = sequence()
+    next(iter(data))
+    data.set_state(data.get_state())
+    with pytest.raises(Exception, match=r"does not know.*_get_iterator.*end an epoch early"):
+        recording_model()[0].fit(data, verbose=0)
 
 
 ALTERED_LOOP = """
-    import importlib.machinery, re, sys, warnings
+    import importlib.machinery, re, sys
     old, new = sys.argv[1:]
     class Loader(importlib.machinery.SourceFileLoader):
         def get_code(self, name):
@@ -106,25 +89,22 @@ ALTERED_LOOP = """
     plain = importlib.machinery.SourceFileLoader.get_code
     importlib.machinery.SourceFileLoader.get_code = Loader.get_code
     from tests import test_keras_hook as test
-    with warnings.catch_warnings(record=True) as caught:
-        seen = test.two_passes()
-        assert sorted(seen[:24]) == sorted(seen[24:]) == test.ALL
-        print("warned" if any("does not know" in str(it.message) for it in caught) else "quiet")
-        try:
-            resumed, unbroken = test.resumed_and_unbroken("backup")
-            print("exact" if resumed == unbroken else "wrong")
-        except NotImplementedError:
-            print("refused")
+    planned = test.sequence()
+    assert test.two_passes() == test.ids(planned) + test.ids(planned)
+    try:
+        resumed, unbroken = test.resumed_and_unbroken("backup")
+        print("exact" if resumed == unbroken else "wrong")
+    except NotImplementedError:
+        print("refused")
 """
 
 
 @pytest.mark.parametrize(
     ("old", "new", "outcome"),
     [
-        (r"\bEpochIterator\b", "Epochs", "warned refused"),
-        ("_steps_seen", "_steps", "quiet refused"),
-        (r"self\._initial_epoch or ", "", "quiet refused"),
-        (r"\bepoch_iterator\b(?! import)", "epochs_of_fit", "quiet exact"),
+        (r"\bEpochIterator\b", "Epochs", "refused"),
+        (r"self\._initial_epoch or ", "", "refused"),
+        (r"\bepoch_iterator\b(?! import)", "epochs_of_fit", "exact"),
     ],
 )
 def test_an_altered_training_loop(tmp_path, old, new, outcome):
@@ -171,7 +151,7 @@ def test_tensorflow_prefetches_a_few_batches_and_runs_no_autotuner():
 
     class Watching(keras.callbacks.Callback):
         def on_train_begin(self, logs=None):
-            self.dataset = FitLoop(self.model)._adapter.get_tf_dataset()
+            self.dataset = FitLoop(self.model)._epochs.data_adapter.get_tf_dataset()
             self.probes, self.ahead = data.handed_out, []
 
         def on_train_batch_end(self, batch, logs=None):

@@ -21,9 +21,10 @@ MAY_IMPORT = {
     "augment": {"data", "loader"},
     "packing": LOADING | {"storage", "data"},
     "preview": LOADING | {"data"},
-    "sequences": FREE_OF_KERAS | FRAMEWORKS,
-    "layers": FREE_OF_KERAS | FRAMEWORKS | {"sequences"},
-    "callbacks": FREE_OF_KERAS | FRAMEWORKS | {"sequences"},
+    "bridge": LOADING | FRAMEWORKS,
+    "sequences": FREE_OF_KERAS | FRAMEWORKS | {"bridge"},
+    "layers": FREE_OF_KERAS | FRAMEWORKS | {"bridge", "sequences"},
+    "callbacks": FREE_OF_KERAS | FRAMEWORKS | {"bridge", "sequences"},
     "cli": FREE_OF_KERAS | FRAMEWORKS | {"caches"},
 }
 

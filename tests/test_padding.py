@@ -73,27 +73,6 @@ def test_values_that_cannot_work_are_refused(pad_value, message):
         padded(pad_value=pad_value, on_error="skip")[0]
 
 
-@pytest.mark.backends
-@pytest.mark.parametrize("loss", [keras.losses.CTC(), keras.losses.ctc], ids=["class", "function"])
-def test_ctc_is_warned_of_and_right_with_the_fix(loss):
-    samples = [(np.zeros((20, 1), np.float32), np.int32(y)) for y in ([3, 1], [2, 5, 4, 1, 2])]
-    model = keras.Sequential([keras.Input((20, 1)), keras.layers.Dense(6)])
-    model.compile("sgd", loss)
-    with pytest.warns(ks.KerasStreamWarning, match=r'pad_value=\{"y": 0\}'):
-        model.evaluate(padded(samples), verbose=0)
-    unpadded = [model.evaluate(padded([sample]), verbose=0) for sample in samples]
-    fixed = model.evaluate(padded(samples, pad_value={"y": 0}), verbose=0)
-    assert fixed == pytest.approx(np.mean(unpadded), rel=1e-4)
-
-
-def test_ctc_is_warned_of_through_tf_data():
-    samples = [(np.zeros((20, 1), np.float32), np.int32(y)) for y in ([3, 1], [2, 5, 4, 1, 2])]
-    model = keras.Sequential([keras.Input((20, 1)), keras.layers.Dense(6)])
-    model.compile("sgd", "ctc")
-    with pytest.warns(ks.KerasStreamWarning, match="CTC"):
-        model.evaluate(padded(samples).to_tf_dataset(), verbose=0)
-
-
 def test_a_batch_too_large_for_memory_names_the_sample(monkeypatch):
     monkeypatch.setattr("keras_stream.loader.collate.usable_memory", lambda: 1 << 20)
     for at in (0, 5):

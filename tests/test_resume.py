@@ -59,12 +59,11 @@ def train(
 
 
 @pytest.mark.backends
-@pytest.mark.filterwarnings("ignore:Your input ran out of data")
 @pytest.mark.parametrize(
     ("options", "stops"),
     [
         ({}, range(1, 11)),
-        ({"steps_per_epoch": 3, "epochs": 4}, (2, 4, 5, 9)),
+        ({"steps_per_epoch": 3, "epochs": 4}, (2, 5, 6, 11)),
         ({"compile_options": {"steps_per_execution": 2}}, (2, 3, 5)),
         ({"data_options": {"shuffle": False}, "shuffle": False, "save_freq": 3}, (2, 9)),
     ],

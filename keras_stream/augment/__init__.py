@@ -20,7 +20,8 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import check_choice, check_integer, check_size
-from keras_stream.augment._operation import Operation
+from keras_stream.augment._centred import CentredCrop
+from keras_stream.augment._operation import Crop, Operation
 from keras_stream.data.images.geometry import INTERPOLATIONS, Box, Geometry, with_shorter_side
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_stream.loader.steps import Roles, Step, steps_of
@@ -45,7 +46,7 @@ def _fitting_crop(size: tuple[int, int], height: int, width: int) -> tuple[int, 
     return size
 
 
-class CenterCrop(Operation):
+class CenterCrop(Crop):
     """Cuts out the middle, in `size`. It draws nothing, so it also serves as `transform`.
 
     Args:
@@ -62,6 +63,9 @@ class CenterCrop(Operation):
 
     def __init__(self, size: tuple[int, int] | int) -> None:
         self.size = check_size("size", size)
+
+    def centred(self) -> Step:
+        return self
 
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
         rows, columns = _fitting_crop(self.size, height, width)
@@ -103,13 +107,16 @@ class Resize(Operation):
         self.shorter_side = None if self.size else check_integer("shorter_side", shorter_side, 1)
         self.interpolation, self.antialias = interpolation, antialias
 
+    def centred(self) -> Step:
+        return self
+
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
         size = self.size or with_shorter_side(height, width, self.shorter_side or 0)
         return Geometry((height, width), Box(0, 0, height, width), size)
 
 
-class RandomCrop(Operation):
-    """Cuts out a window of `size` at a random place.
+class RandomCrop(Crop):
+    """Cuts out a window of `size` at a random place. Scores and predictions get the middle.
 
     Args:
         size: `(height, width)`, or one side for a square.
@@ -124,16 +131,21 @@ class RandomCrop(Operation):
     def __init__(self, size: tuple[int, int] | int) -> None:
         self.size = check_size("size", size)
 
+    def centred(self) -> Step:
+        return CentredCrop(self.size)
+
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
         rows, columns = _fitting_crop(self.size, height, width)
         top, left = int(rng.integers(height - rows + 1)), int(rng.integers(width - columns + 1))
         return Geometry((height, width), Box(top, left, rows, columns))
 
 
-class RandomResizedCrop(Operation):
+class RandomResizedCrop(Crop):
     """Cuts out a window of random area and aspect ratio, and resizes it to `size`.
 
     With `image_size=None` it crops the full-size image. Masks are resized by nearest neighbour.
+    Scores and predictions get the middle in `size`. Where that would show less of the image than
+    the average draw does, a window of that share is resized to it.
 
     Args:
         size: `(height, width)` of the result.
@@ -167,6 +179,10 @@ class RandomResizedCrop(Operation):
         self.size = check_size("size", size)
         self.scale, self.ratio = scale, ratio
         self.interpolation, self.antialias = interpolation, antialias
+
+    def centred(self) -> Step:
+        usual_side = math.sqrt(sum(self.scale) / 2)
+        return CentredCrop(self.size, usual_side, self.interpolation, self.antialias)
 
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
         (least, most), (narrow, wide) = self.scale, self.ratio

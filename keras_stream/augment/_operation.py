@@ -92,6 +92,16 @@ class Operation(Step):
         return f"{type(self).__name__}({arguments})"
 
 
+class Crop(Operation):
+    """An operation whose result is a window of the image, in `size`."""
+
+    size: tuple[int, int]
+
+    @property
+    def crop_size(self) -> tuple[int, int]:  # type: ignore[override]
+        return self.size
+
+
 class _Drawn(Step):
     """An operation whose draw has been made."""
 

@@ -7,15 +7,16 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections import deque
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import xxhash
 
-from keras_stream._util.checks import check_integer, some_of
+from keras_stream._util.checks import check_choice, check_integer, some_of
+from keras_stream.bridge.feed import Feed
 from keras_stream.callbacks.backup import (
     Backups,
     callback_state,
@@ -26,8 +27,9 @@ from keras_stream.callbacks.backup import (
 )
 from keras_stream.callbacks.input_monitor import SequenceCallback
 from keras_stream.errors import ArgumentError, StorageError, warn
+from keras_stream.loader.loader import Loader
 from keras_stream.loader.passes import Position
-from keras_stream.sequences.dataset import for_keras, iterate
+from keras_stream.loader.state import ChangedDataError
 from keras_stream.sequences.hosts import gather
 from keras_stream.sequences.keras_hook import FitLoop
 from keras_stream.sequences.stream import StreamSequence
@@ -45,6 +47,7 @@ class Keeper:
     backups: Backups
     every: int | None
     deletes: bool
+    takes_changed_data: bool
     saved: int = 0
 
     def is_due(self, steps: int) -> bool:
@@ -56,7 +59,7 @@ class Resume(SequenceCallback):
 
     It saves the model, optimizer, seed-generator and metric variables together with the position
     in the data, atomically: every `save_freq` steps, between epochs, and on SIGTERM. Run the same
-    script again to go on. Changed data, batch size or model are refused.
+    script again to go on. Another batch size or model is refused, and by default changed data.
 
     It also saves what `ModelCheckpoint`, `EarlyStopping` and `ReduceLROnPlateau` remember, and the
     state of each callback of yours that has `get_state()` and `set_state(state)`. It may stand
@@ -68,6 +71,8 @@ class Resume(SequenceCallback):
         save_freq: A number of steps, or `"epoch"`.
         delete_checkpoint: Remove the backup when `fit` ends. If False, a rerun restores the final
             weights and trains only the epochs that are left.
+        on_changed_data: `"next_epoch"` goes on with other samples, labels or another split. It
+            restores everything but the position, and begins the next epoch with a new pass.
 
     Example:
 
@@ -82,8 +87,11 @@ class Resume(SequenceCallback):
         backup_dir: str | os.PathLike[str],
         save_freq: int | str = "epoch",
         delete_checkpoint: bool = True,
+        on_changed_data: Literal["raise", "next_epoch"] = "raise",
     ) -> None:
         super().__init__(seq)
+        check_choice("on_changed_data", on_changed_data, ("raise", "next_epoch"))
+        self._takes_changed_data = on_changed_data == "next_epoch"
         self._every = (
             None if save_freq == "epoch" else check_integer("save_freq", save_freq, 1, '"epoch"')
         )
@@ -99,19 +107,21 @@ class Resume(SequenceCallback):
         backups = self._keeper().backups
         # Already here, so that the batches with which Keras probes come from after the stop.
         for number in backups.numbers()[-1:]:
-            self._ks_loader.set_state(backups.facts(number)["data"])
+            _move_to(self._ks_loader, backups.facts(number)["data"], self._takes_changed_data)
 
     def _keeper(self, trial: str = "") -> Keeper:
         hosts = self._ks_loader.hosts
         kept = KEPT_WITH_OTHER_HOSTS if hosts.total > 1 else 1
         backups = Backups(self._folder, f"{trial}host{hosts.own}-step", kept)
         # A trial's next execution must not take a finished one for its own.
-        return Keeper(self, backups, self._every, self._delete or bool(trial))
+        return Keeper(
+            self, backups, self._every, self._delete or bool(trial), self._takes_changed_data
+        )
 
     def on_train_begin(self, logs: Any = None) -> None:
         """Restores the model here, and leaves all else to a `Run` behind the other callbacks."""
         everyone, loop = FitLoop.callbacks(), FitLoop(self.model)
-        if loop.dataset is not self._seq:
+        if not (isinstance(loop.dataset, Feed) and loop.dataset.dataset is self._seq):
             raise ArgumentError(
                 "Resume needs the very sequence that `fit` trains on, not a view or wrapper."
             )
@@ -129,6 +139,21 @@ class Resume(SequenceCallback):
         run.set_model(self.model)
         run.start(verbose=bool((self.params or {}).get("verbose")))
         everyone.append(run)
+
+
+def _move_to(loader: Loader, state: dict[str, Any], takes_changed_data: bool) -> bool:
+    """Set the position. Returns False if the data has changed, and a new pass begins instead."""
+    try:
+        loader.set_state(state)
+    except ChangedDataError:
+        if not takes_changed_data:
+            raise
+        following = state["pass"] + bool(state["step"])
+        loader.set_state(
+            {**loader.get_state(), "seed": state["seed"], "pass": following, "step": 0}
+        )
+        return False
+    return True
 
 
 def _trial_name(callback: Any) -> str:
@@ -153,23 +178,23 @@ class Run(SequenceCallback):
             "steps_per_epoch": loop.steps_per_epoch,
             "steps_per_execution": loop.steps_per_execution,
         }
-        self._stride, self._steps = loop.steps_per_execution, len(seq)
-        self._position = Position(self._ks_loader.passes.upcoming.pass_number, 0)
+        self._stride, self._feed = loop.steps_per_execution, loop.dataset
+        self._position: Position = self._feed.start()
         latest = {keeper: self._latest_on_all_hosts(keeper.backups) for keeper in keepers}
         newest = max(keepers, key=latest.__getitem__)
         self._backups, self._total = newest.backups, latest[newest]
-        self._restoring = self._total or None
+        self._restoring, self._takes_changed_data = self._total or None, newest.takes_changed_data
         for keeper in keepers:
             keeper.saved = self._total
-        self._done = self._before = 0
+        self._done = 0
         self._terminating = self._is_ready = False
         self._previous_handler: Any = None
 
     def start(self, verbose: bool) -> None:
         warn_of_foreign_optimizers(self.model)
         self._first_epoch = self._resume(self._total, verbose) if self._total else None
-        self._next_pass = self._position
-        self._fit.feed_from(self._read_pass)
+        self._feed.next_start, self._feed.positions = self._position, deque()
+        self._feed.schedule.shuffle = False
         if threading.current_thread() is threading.main_thread():
             # A `fit` that raised has left its handler behind.
             owner = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
@@ -199,16 +224,20 @@ class Run(SequenceCallback):
                     f"Cannot resume, because `{name}` was {facts[name]} and is now {value}. "
                     "Undo that, or start a new run in another folder."
                 )
-        self._position = self._ks_loader.set_state(facts["data"])
+        is_exact = _move_to(self._ks_loader, facts["data"], self._takes_changed_data)
+        self._position = self._ks_loader.passes.upcoming
         if not self._backups.fits(number, variables_of(self.model)):
             with contextlib.suppress(Exception):  # `restore` says what is still missing.
-                self._fit.build(for_keras(self._ks_loader.peek(1)[0]))
+                self._fit.build(self._feed.probes[0].batch)
         self._backups.restore(number, variables_of(self.model))
-        self._done, self._before = facts["epoch_steps_done"], facts["pass_steps_before_epoch"]
+        epoch, self._done = int(facts["epoch"]), facts["epoch_steps_done"]
         self._epoch_begun = facts["epoch_begun"]
+        if self._done and not is_exact:
+            epoch, self._done, self._epoch_begun = epoch + 1, 0, False
         if verbose:
-            print(f"Resuming after step {self._done} of epoch {facts['epoch'] + 1}.")
-        return int(facts["epoch"])
+            changed = "" if is_exact else ", with a new pass through the changed data"
+            print(f"Resuming after step {self._done} of epoch {epoch + 1}{changed}.")
+        return epoch
 
     def on_train_begin(self, logs: Any = None) -> None:
         """The other callbacks have just reset themselves."""
@@ -223,15 +252,11 @@ class Run(SequenceCallback):
                 )
             if any(map(_has_stopped, self._callbacks.values())):
                 self._first_epoch = sys.maxsize
-        self._fit.start_at(self._first_epoch, self._done, self._before, self._before_steps)
+        self._fit.start_at(self._first_epoch, self._done, self._before_steps)
         self._is_ready = True
 
     def is_under_way(self) -> bool:
         return self._fit.runs()
-
-    def _read_pass(self) -> Iterator[Any]:
-        start, self._next_pass = self._next_pass, Position(self._next_pass.pass_number + 1, 0)
-        return iterate(self._seq, for_model=True, start=start)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         first, self._first_epoch = self._first_epoch if self._is_ready else -1, None
@@ -242,7 +267,7 @@ class Run(SequenceCallback):
     def _before_steps(self) -> None:
         restoring, self._restoring = self._restoring, None
         if restoring is None:
-            self._done, self._before = 0, self._position.step
+            self._done = 0
             self._save(self.keepers)
         elif self._epoch_begun:
             # Keras has reset the metrics since, and a schedule may have changed the rate again.
@@ -255,11 +280,14 @@ class Run(SequenceCallback):
         self._fit.check_step()
         self._done += self._stride
         self._total += self._stride
-        number, step = self._position.pass_number, self._position.step + self._stride
-        self._position = Position(number, step) if step < self._steps else Position(number + 1, 0)
+        steps_per_epoch, positions = self._loop["steps_per_epoch"], self._feed.positions
+        for _ in range(self._stride):
+            self._position = positions.popleft()
+            if not (steps_per_epoch or self._position.step):
+                break
         # An epoch's last step is saved when the next begins, with what validation and the
         # callbacks did in between. Keras cannot run an epoch that has no step left.
-        last = step >= self._steps or self._done >= (self._loop["steps_per_epoch"] or self._steps)
+        last = self._done >= steps_per_epoch if steps_per_epoch else not self._position.step
         if not last:
             self._save([it for it in self.keepers if self._terminating or it.is_due(self._total)])
 
@@ -270,7 +298,6 @@ class Run(SequenceCallback):
                     "epoch": self._epoch + (not epoch_begun),
                     "epoch_begun": epoch_begun,
                     "epoch_steps_done": self._done,
-                    "pass_steps_before_epoch": self._before,
                     **self._loop,
                     "data": self._ks_loader.get_state(self._position),
                 }
@@ -285,7 +312,7 @@ class Run(SequenceCallback):
         if keeping := [it for it in self.keepers if self._terminating or not it.deletes]:
             if not self._loop["steps_per_epoch"]:
                 self._position = following  # Training may have been stopped in mid-pass.
-            self._done, self._before = 0, self._position.step
+            self._done = 0
             self._save(keeping, epoch_begun=False)
         self._release_sigterm()
         self._ks_loader.passes.move_to(following)

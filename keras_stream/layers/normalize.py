@@ -174,6 +174,16 @@ class Normalize(keras.layers.Layer):  # type: ignore[misc]
         self._set_statistics((moments.mean * self.scale)[order], std[order])
 
     @property
+    def _is_8_bit_preset(self) -> bool:
+        """True if it has the values of a preset, which are all made for pixels up to 255."""
+        return not self.invert and any(
+            self.scale == preset.get("scale", 1.0)
+            and self._mean.tolist() == preset.get("mean", 0.0)
+            and self._std.tolist() == preset.get("std", 1.0)
+            for preset in _PRESETS.values()
+        )
+
+    @property
     def mean(self) -> Array:
         """The mean that is in use."""
         return self._in_use(self._mean, 0) * self.scale if self.built else self._mean.copy()

@@ -34,6 +34,15 @@ class BatchStep:
     mixes_labels = False
 
     @property
+    def crop_size(self) -> tuple[int, int] | None:
+        """The height and width of its result, if it crops."""
+        return None
+
+    def centred(self) -> "BatchStep | None":
+        """The step that gives images the same size without a draw; `None` if it sets no size."""
+        return None
+
+    @property
     def option(self) -> str:
         return "batch_augment" if self.is_random else "batch_transform"
 

@@ -20,6 +20,7 @@ from keras_stream._util.trees import (
     spell_path,
 )
 from keras_stream.errors import DataError, Fix, sample_error
+from keras_stream.loader.padding import Padding
 from keras_stream.order.batches import Draws
 from keras_stream.source import Allocate, Axes, Finishes, Sample, Source, finishing_of
 
@@ -162,6 +163,7 @@ class Collator:
         self.positions: list[int] = []
         self.varying_axes: dict[Path, tuple[int, ...]] = {}
         """The axes that are known or were seen to vary."""
+        self.padding: dict[Path, Padding] = {}
 
     def add(self, position: int, sample: Sample, leaves: dict[Path, Array]) -> None:
         row = len(self.positions)
@@ -254,6 +256,7 @@ class Collator:
         self.varying_axes[path] = tuple(axes)
         at = int(shapes.prod(axis=1).argmax())
         room = self._room(path, (len(rows), *shape), rows[at], self.positions[at])
-        return pad_and_stack(
-            rows, tuple(shape), self._rules.pad_value(path, room.dtype), lambda *_: room
-        )
+        fill = self._rules.pad_value(path, room.dtype)
+        if path[0] == 1:
+            self.padding[path] = Padding(shapes, tuple(shape), fill)
+        return pad_and_stack(rows, tuple(shape), fill, lambda *_: room)

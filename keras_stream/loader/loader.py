@@ -14,23 +14,27 @@ import numpy as np
 from keras_stream._util.checks import counted
 from keras_stream._util.trees import Array, Tree
 from keras_stream.loader import plan, setup, strata
-from keras_stream.loader.batch_steps import run_steps
+from keras_stream.loader.batch_steps import batch_steps_of, run_steps
 from keras_stream.loader.collate import finish
 from keras_stream.loader.look_ahead import TASKS_PER_WORKER, LookAhead
+from keras_stream.loader.mode import ONE_DRAW, ORDERED, Mode
 from keras_stream.loader.options import Options
 from keras_stream.loader.passes import Cursor, Passes, Position
 from keras_stream.loader.pipeline import Batch, Pipeline, none_readable
 from keras_stream.loader.reads import Outcome, read_here
+from keras_stream.loader.recoding import Recoding
 from keras_stream.loader.state import read_state, write_state
+from keras_stream.loader.steps import centred_steps
 from keras_stream.order.batches import BatchSampler, Draws, Side, ZipMap
 from keras_stream.order.samplers import (
     Mixing,
     Samples,
     derive_key,
+    shuffled_range,
     take,
 )
 from keras_stream.order.shares import Hosts
-from keras_stream.source import Labelled, Sample, Source
+from keras_stream.source import Decodes, Labelled, Sample, Source
 from keras_stream.workers.pool import Pool, PoolClosed
 
 FindHosts = Callable[[Options], Hosts]
@@ -69,8 +73,7 @@ class Loader:
         self.sides, self._mixing, self._find_hosts = sides, mixing, find_hosts
         self.shuffles_in_training = options.shuffle
         """Stays True in the ordered views of a loader that shuffles."""
-        self.is_filled = False
-        """True if the reader evens the batches out between hosts, so that none is dropped."""
+        self.mode = Mode()
         self.columns = columns
         """Gives a column of the data's table, by name, for each sample of the source."""
         self.fetcher = setup.new_fetcher(source, options, pipelines)
@@ -79,7 +82,7 @@ class Loader:
             self._vary(options, options, (), {})
         self._choose_seed(options.seed)
         self._detach()
-        self._become_view(range(len(source)), options, True, None)
+        self._become_view(range(len(source)), options, None)
 
     @property
     def pipeline(self) -> Pipeline:
@@ -88,6 +91,18 @@ class Loader:
     @property
     def source(self) -> Source:
         return self.fetcher.pipeline.source
+
+    @property
+    def random(self) -> bool:
+        return self.mode.random
+
+    @property
+    def is_filled(self) -> bool:
+        return self.mode.is_filled
+
+    @property
+    def keeps_one_draw(self) -> bool:
+        return self.mode.random and self.mode.is_fixed
 
     def _vary(
         self,
@@ -98,8 +113,11 @@ class Loader:
     ) -> None:
         mixes = any(step.mixes_labels for step in options.batch_steps())
         counts = strata.class_counts(self) if mixes else {}
+        recoding = self.mode.recoding
+        if mixes and recoding:
+            counts |= {path: count for path, (_, count) in recoding.labels.tables.items()}
         self.fetcher = setup.varied_fetcher(
-            self.fetcher, before, options, changed, decoding, counts
+            self.fetcher, before, options, changed, decoding, counts, recoding
         )
         self._later_steps = setup.batch_steps(options, counts)[1]
 
@@ -110,6 +128,7 @@ class Loader:
         hosts: Hosts | None = None,
         decoding: Mapping[str, Any] | None = None,
         as_long: bool = False,
+        mode: Mode | None = None,
         **changes: Any,
     ) -> "Loader":
         """Some of the samples, with other options, on the same workers.
@@ -121,8 +140,11 @@ class Loader:
         options = dataclasses.replace(
             self.options.ordered() if ordered else self.options, **changes
         )
-        if decoding or changes.keys() & setup.PIPELINE_OPTIONS:
+        view.mode = mode or (ORDERED if ordered else self.mode)
+        is_recoded = view.mode.recoding is not self.mode.recoding
+        if decoding or is_recoded or changes.keys() & setup.PIPELINE_OPTIONS:
             view._vary(self.options, options, changes, decoding or {})
+        view._settle_crops(options)
         if as_long and self._mixing:
             view._mixing = dataclasses.replace(self._mixing, count=len(self._mixing.groups))
         if "shuffle" in changes and not ordered:
@@ -130,16 +152,51 @@ class Loader:
         if "seed" in changes:
             view._choose_seed(options.seed)
         samples = self.samples if samples is None else samples
-        view._become_view(samples, options, self.random and not ordered, hosts)
+        view._become_view(samples, options, hosts)
         self._views.add(view)
         return view
 
+    def _settle_crops(self, options: Options) -> None:
+        pipelines = list(self.pipeline.all())
+        if self.random:
+            centres = False
+        elif self.mode.centres_crops:
+            centres = any(centred_steps(own.augment) for own in pipelines)
+        else:
+            is_batched = (options.batch_size or 1) > 1
+            centres = is_batched and any(own.needs_crop_to_batch() for own in pipelines)
+        if centres != self.pipeline.centres_crops:
+            self.fetcher = setup.cropping_fetcher(self.fetcher, options, centres)
+
+    def for_scores(self, recoding: Recoding | None = None, shuffle: bool = False) -> "Loader":
+        """The view that a model is scored on: every sample once, and the same in every pass.
+
+        With `shuffle`, the order is one fixed random one, so that its start is a fair sample.
+        """
+        keeps_draw = self.keeps_one_draw
+        mode = Mode(keeps_draw, True, centres_crops=True, is_filled=True, recoding=recoding)
+        changes: dict[str, Any] = {"drop_remainder": False}
+        crops = [step.centred() for step in batch_steps_of(self.options.batch_augment, True)]
+        if any(crops) and not keeps_draw:
+            steps = batch_steps_of(self.options.batch_transform, False)
+            changes["batch_transform"] = [*steps, *filter(None, crops)]
+        samples = None
+        if shuffle and self.sides:  # The rows of a zip are never shuffled, only its sides.
+            samples = take(self.samples, shuffled_range(len(self.samples), 0))
+        elif shuffle:
+            changes.update(shuffle=True, seed=self._seed if keeps_draw else 0)
+        return self.view(samples, ordered=True, mode=mode, **changes)
+
+    def with_one_draw(self, samples: Samples | None = None) -> "Loader":
+        """An ordered view that augments, alike in every pass and in every run."""
+        return self.view(samples, ordered=True, mode=ONE_DRAW, seed=self.options.seed or 0)
+
     def augmented_in_order(self, augment: Any, passes: int) -> list["Loader"]:
         """Views that give every sample once, each with other draws of `augment` and of no more."""
-        plain = self.each_once(shuffle=False)
+        plain = self.view(ordered=True, mode=ONE_DRAW)
         options = dataclasses.replace(plain.options, augment=augment, batch_augment=None)
         plain._vary(plain.options, options, [setup.AUGMENT_OF_SIDES], {})
-        plain.options, plain.random = options, True
+        plain.options = options
         depth = max(1, self.max_queue_size // passes)
         return [
             plain.view(seed=derive_key(self._seed, n), max_queue_size=depth) for n in range(passes)
@@ -151,16 +208,18 @@ class Loader:
         self._seed_is_random = seed is None
 
     def each_once(self, shuffle: bool, unpadded: bool = False) -> "Loader":
-        """A view that gives every sample, unaugmented and always in batches."""
+        """A view that gives every sample, unaugmented and always in batches.
+
+        With `unpadded`, it gives the values that a model would get, and no others.
+        """
         changes: dict[str, Any] = {"batch_size": self.options.batch_size or 1}
         if unpadded and self.pipeline.pads and not self.source.fixed_shapes:
             changes.update(batch_size=1, buckets=None)
-        return self.view(ordered=True, shuffle=shuffle, drop_remainder=False, **changes)
+        mode = Mode(random=False, centres_crops=unpadded)
+        return self.view(ordered=True, mode=mode, shuffle=shuffle, drop_remainder=False, **changes)
 
-    def _become_view(
-        self, samples: Samples, options: Options, random: bool, hosts: Hosts | None
-    ) -> None:
-        self.samples, self.options, self.random = samples, options, random
+    def _become_view(self, samples: Samples, options: Options, hosts: Hosts | None) -> None:
+        self.samples, self.options = samples, options
         self.passes = Passes()
         self._hosts = hosts or self._find_hosts(options)
         self.data_digest: str | None = None
@@ -206,7 +265,8 @@ class Loader:
 
     @property
     def active_mixing(self) -> Mixing | None:
-        return self._mixing if self.random and self.options.shuffle else None
+        is_drawn = self.random and self.options.shuffle and not self.mode.is_fixed
+        return self._mixing if is_drawn else None
 
     def _plan(self) -> None:
         options, hosts, size = self.options, self._hosts, self.options.batch_size or 1
@@ -217,15 +277,23 @@ class Loader:
         seed = self._seed
         share, sampler, buckets = plan.order(self, hosts, seed)
         sides = [
-            dataclasses.replace(it, shuffle=it.shuffle and options.shuffle) for it in self.sides
+            dataclasses.replace(side, shuffle=side.shuffle and options.shuffle)
+            for side in self.sides
         ]
         zip_map = ZipMap(sides, seed, self.random, self.pipeline.skip)
         self._batches = BatchSampler(
-            share, sampler, size, seed, self.random, buckets, zip_map, hosts
+            share, sampler, size, seed, self.random, buckets, zip_map, hosts, self.mode.is_fixed
         )
         self._ahead, self._first_good = None, 0
 
     # Labels.
+
+    @property
+    def decode_option_names(self) -> list[str]:
+        sources = (own.source for own in self.pipeline.all())
+        return [
+            name for own in sources if isinstance(own, Decodes) for name in own.decode_option_names
+        ]
 
     @property
     def class_names(self) -> Any:
@@ -245,7 +313,10 @@ class Loader:
         return (self._read(cursor, step) for step in range(cursor.start, cursor.steps))
 
     def fetch(self, cursor: Cursor, index: int) -> Batch:
-        """A batch that is never empty. What went wrong on the way is told to the user."""
+        """A batch that always has values: where it has no rows, they are those of a stand-in.
+
+        What went wrong on the way is told to the user.
+        """
         asked = time.perf_counter()
         batch = self._read(cursor, index, stand_in=True)
         for observer in self.observers:
@@ -282,7 +353,9 @@ class Loader:
             fetcher.take_up_changes(between_passes=cursor.served == cursor.start)
             position, upcoming = cursor.advance(index)
             ahead = self._ahead
-            if ahead and position in ahead.ready and not (ahead.pool.closed or cursor.cancelled):
+            is_empty = self._batches.is_empty(position.step)
+            is_ready = ahead and position in ahead.ready and not is_empty
+            if ahead and is_ready and not (ahead.pool.closed or cursor.cancelled):
                 return ahead.ready.pop(position)  # Most small batches take this short way.
             has_read, fetcher.has_read = fetcher.has_read, True
             with contextlib.nullcontext() if has_read else fetcher.reading_here():
@@ -291,7 +364,10 @@ class Loader:
                     with contextlib.suppress(PoolClosed):  # If another view closed it, start anew.
                         ahead = self._look_ahead(pool)
                         is_first = not ahead.dtypes
-                        batch = ahead.get(position, upcoming, cursor.sequential)
+                        if is_empty:
+                            batch = Batch(None, np.zeros(0, np.int64))
+                        else:
+                            batch = ahead.get(position, upcoming, cursor.sequential)
                         if batch.values is None and stand_in:
                             self._stand_in(ahead, position, batch)
                         if batch.values is not None and self.pipeline.is_finished_later(
@@ -317,8 +393,8 @@ class Loader:
         return ahead
 
     def _stand_in(self, ahead: LookAhead, position: Position, batch: Batch) -> None:
-        """Keras cannot take an empty batch, so repeat the view's first good sample."""
-        samples = self._batches.share.samples
+        """Give a batch without a good sample the values of the view's first good one."""
+        samples, failures = self.samples, batch.failures
         for start in range(self._first_good, len(samples), _SEARCH_CHUNK):
             indices = take(samples, np.arange(start, min(len(samples), start + _SEARCH_CHUNK)))
             draws = self._batches.draws_of(indices, position.pass_number)
@@ -327,12 +403,9 @@ class Loader:
                 self._first_good = start + int((indices == found.rows[0]).argmax())
                 ahead.note(found)
                 batch.values, batch.varying_axes = found.values, found.varying_axes
-                batch.notices["empty batch"] = (
-                    "Every sample of a batch was bad. Keras cannot take an empty batch, so "
-                    f"{self.source.key(int(found.rows[0]))!r} is repeated in its place."
-                )
                 return
-        raise none_readable(counted(len(samples), "sample"), batch.failures[0])
+            failures = failures or found.failures
+        raise none_readable(counted(len(samples), "sample"), failures[0])
 
     def close(self) -> None:
         self._cancel()
@@ -363,7 +436,9 @@ class Loader:
 class HasLoader:
     """What a sequence is to the parts that must not import Keras."""
 
-    _ks_loader: Loader
+    @property
+    def _ks_loader(self) -> Loader:
+        raise NotImplementedError
 
 
 def loader_of(sequence: HasLoader) -> Loader:

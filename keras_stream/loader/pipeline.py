@@ -29,12 +29,15 @@ from keras_stream.errors import (
 )
 from keras_stream.loader.batch_steps import BatchStep
 from keras_stream.loader.joined_source import Joined, Renumbering
-from keras_stream.loader.steps import Step, steps_of
+from keras_stream.loader.padding import Padding
+from keras_stream.loader.recoding import Recoding
+from keras_stream.loader.steps import Step, centred_steps, steps_of
 from keras_stream.source import (
     Cached,
     Decodes,
     LoadsBatches,
     Reading,
+    Role,
     Sample,
     Source,
     Stored,
@@ -96,6 +99,11 @@ class Pipeline:
     """Whether each of the others is random. The training process finishes batches after them."""
     renumbering: Renumbering | None = None
     """For a side whose classes have other numbers among those of all sides."""
+    recoding: Recoding | None = None
+    centres_crops: bool = False
+    """True if reads that draw nothing get centre crops in place of the crops of `augment`."""
+    label_lengths_needed: bool = False
+    """Set by reading, once the padding of a whole batch has proved to look like labels."""
 
     def __call__(self, task: "Task", workspace: Workspace) -> Any:
         return task.run(self, workspace)
@@ -127,8 +135,21 @@ class Pipeline:
                 pipeline.cache.close()
 
     def steps(self, random: bool) -> list[Step]:
-        augment = self.augment if random else None
-        return [*steps_of("transform", self.transform), *steps_of("augment", augment)]
+        steps = [*steps_of("transform", self.transform)]
+        if random:
+            steps += steps_of("augment", self.augment)
+        elif self.centres_crops:
+            steps += centred_steps(self.augment)
+        return steps
+
+    def needs_crop_to_batch(self) -> bool:
+        """True if only a step of `augment` is sure to give the images one size."""
+        if self.pad_to_largest or not centred_steps(self.augment):
+            return False
+        if any(step.crop_size for step in centred_steps(self.transform)):
+            return False
+        images = [part for part in self.source.parts.values() if part.role is Role.IMAGE]
+        return any(part.varying for part in images) if images else not self.source.fixed_shapes
 
     def without_batch_steps(self) -> "Pipeline":
         return dataclasses.replace(self.copy(), batch_steps=(), later_steps=())
@@ -147,9 +168,7 @@ class Pipeline:
         return varied
 
     def changes_samples(self, random: bool) -> bool:
-        return any(
-            it.transform is not None or (random and it.augment is not None) for it in self.all()
-        )
+        return any(own.steps(random) for own in self.all())
 
     def is_finished_later(self, random: bool) -> bool:
         return any(random or not is_random for is_random in self.later_steps)
@@ -232,6 +251,8 @@ class Batch:
     from_other_runs: dict[tuple[int, int], list[int]] = field(default_factory=dict)
     """Cached samples that other runs stored, by the pipeline's `first_number` and the writer."""
     seconds: float = 0.0
+    padding: dict[Path, Padding] = field(default_factory=dict)
+    """For each label that was padded one sample at a time."""
 
     def __reduce__(self) -> tuple[Any, ...]:  # By position, which is quicker to send.
         return Batch, tuple([getattr(self, name) for name in self.__slots__])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Path, Tree
+from keras_stream._util.trees import Array, Path, Tree, leaves_with_paths
 from keras_stream.cache.lookup import Lookup, load_shared_batch
 from keras_stream.errors import KerasStreamError, blames_sample
 from keras_stream.loader.batch_steps import run_steps
@@ -20,6 +20,7 @@ from keras_stream.loader.collate import (
     needs_finishing,
     stack_alike,
 )
+from keras_stream.loader.padding import is_recognisable
 from keras_stream.loader.pipeline import Batch, Pipeline
 from keras_stream.loader.steps import Roles, Step, UserStep
 from keras_stream.loader.together import Together, make_group
@@ -35,6 +36,7 @@ from keras_stream.source import (
     Role,
     Sample,
     Stored,
+    Y,
 )
 from keras_stream.workers.memory import WHOLE_TASK, Workspace, private_workspace
 
@@ -101,13 +103,15 @@ class Reader:
         report, failed, pipeline, draws = self.report, None, self.pipeline, self.draws
         if not first_good_only:
             self.prepare()
-        if self.may_read_at_once and not first_good_only:
+        if self.may_read_at_once and not (first_good_only or pipeline.label_lengths_needed):
             try:
                 report.values = self.read_at_once(self._workspace.allocate)
             except Exception as error:
                 if not blames_sample(error) and isinstance(error, KerasStreamError):
                     raise
                 failed = f"{type(error).__name__}: {error}"
+        if report.values is not None and self._hides_padding(report.values[1]):
+            report.values, pipeline.label_lengths_needed = None, True
         if report.values is None:
             self._read_one_by_one(1 if first_good_only else len(self._indices))
             if failed and not report.failures:
@@ -128,6 +132,15 @@ class Reader:
             report.varying_axes = dict(self.final_axes(report.varying_axes))
         return report
 
+    def _hides_padding(self, labels: Tree) -> bool:
+        """True if a source has padded these labels with a value that a label may have too."""
+        return not self._source.fixed_shapes and any(
+            self.known_to_vary(path)
+            and self.pads(path)
+            and not is_recognisable(self.pad_value(path, leaf.dtype), leaf.dtype)
+            for path, leaf in leaves_with_paths(labels, Y)
+        )
+
     def read_at_once(self, allocate: Allocate) -> Sample | None:
         indices, loaded = self.draws.indices, None
         if self._lookups:
@@ -138,9 +151,13 @@ class Reader:
             loaded = self._stack_together(self.together, allocate)
         return None if loaded is None else self.renumbered(self._source.assemble(indices, loaded))
 
+    def _recoded(self, sample: Sample) -> Sample:
+        recoding = self.pipeline.recoding
+        return sample if recoding is None else recoding(sample)
+
     def renumbered(self, sample: Sample) -> Sample:
         if (renumbering := self.pipeline.renumbering) is None:
-            return sample
+            return self._recoded(sample)
         return sample[0], renumbering(sample[1]), sample[2]
 
     def _stack_together(self, together: Together, allocate: Allocate) -> Tree | None:
@@ -166,7 +183,7 @@ class Reader:
                     break
         self._workspace.mark(WHOLE_TASK)
         self.report.values = collator.finish() if collator.positions else None
-        self.report.varying_axes = collator.varying_axes
+        self.report.varying_axes, self.report.padding = collator.varying_axes, collator.padding
         if len(collator.positions) < len(self._indices):
             self.report.rows = self.draws.indices[collator.positions]
 
@@ -250,7 +267,7 @@ class Reader:
         if not self._steps:
             return self._load(position, begun)
         rng, steps = self._drawn.pop(position, None) or (self._rng(index), self._own_steps)
-        sample = self._source.assemble(index, self._load(position, begun))
+        sample = self._recoded(self._source.assemble(index, self._load(position, begun)))
         for step in steps:
             sample = step.apply(sample, self._declared_roles, rng)
         return sample, rng

@@ -4,12 +4,16 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from keras_stream._util.trees import Path
 from keras_stream.cache.folder import open_cache
+from keras_stream.errors import ArgumentError, Fix
 from keras_stream.loader.batch_steps import BatchStep, OneHot, batch_steps_of
 from keras_stream.loader.fetcher import Fetcher
 from keras_stream.loader.options import Options
 from keras_stream.loader.pipeline import Pipeline, Variation
+from keras_stream.loader.recoding import Recoding
 from keras_stream.source import SIZE_OPTIONS, Changing, Source
 from keras_stream.workers.shipping import check_can_ship
 
@@ -55,6 +59,23 @@ def _check_can_ship(pipeline: Pipeline, options: Options, with_sources: bool) ->
             check_can_ship("The source", own.source if with_sources else None)
 
 
+def _check_crops(pipeline: Pipeline, options: Options) -> None:
+    """A crop as large as the default `image_size` would show the whole shrunken image."""
+    for own in pipeline.all():
+        sizes = [step.crop_size for step in own.steps(True) if step.centred()]
+        if own is pipeline:
+            sizes += [step.crop_size for step in options.batch_steps() if step.crop_size]
+        crop = sizes[0] if sizes else None
+        for part in own.source.parts.values():
+            if crop and part.shrunk_to and min(np.subtract(crop, part.shrunk_to)) >= 0:
+                raise ArgumentError(
+                    f"The crop of {crop} would get images that the default `image_size` has "
+                    f"already shrunk to {part.shrunk_to}.",
+                    Fix("image_size", "None", "to crop them at their stored size"),
+                    Fix("shorter_side", purpose="with a size above the crop's"),
+                )
+
+
 def new_fetcher(source: Source, options: Options, sides: Sequence[Pipeline]) -> Fetcher:
     source = source.for_functions() if _has_functions(options) else source
     pipeline = Pipeline(source, sides=sides, **_settings(options, {}))
@@ -62,6 +83,7 @@ def new_fetcher(source: Source, options: Options, sides: Sequence[Pipeline]) -> 
     for own in pipeline.all():
         if own.cache is None and not own.sides:
             own.cache = open_cache(own.source, options.cache, options.cache_limit)
+    _check_crops(pipeline, options)
     _check_can_ship(pipeline, options, with_sources=True)
     return Fetcher(pipeline, options)
 
@@ -73,6 +95,7 @@ def varied_fetcher(
     changed: Collection[str],
     decoding: Mapping[str, Any],
     class_counts: Mapping[Path, int],
+    recoding: Recoding | None,
 ) -> Fetcher:
     """It shares the workers, unless the options or the data call for other ones."""
     base, earlier = fetcher.base or fetcher, fetcher.variation
@@ -82,7 +105,8 @@ def varied_fetcher(
     sizes = SIZE_OPTIONS if decoding.keys() & SIZE_OPTIONS else ()
     kept = {name: value for name, value in earlier.decoding.items() if name not in sizes}
     caches = dict(earlier.caches)
-    variation = Variation(_settings(options, class_counts), in_all, {**kept, **decoding}, caches)
+    on_top = {**_settings(options, class_counts), "recoding": recoding}
+    variation = Variation(on_top, in_all, {**kept, **decoding}, caches)
     pipeline, is_new = variation.derive(base.pipeline), bool({"cache", "cache_limit"} & {*changed})
     for number, own in enumerate(pipeline.all()):
         if is_new and not own.sides:
@@ -95,5 +119,14 @@ def varied_fetcher(
     # Only the fetcher that watches a source can move its cache along when it changes.
     is_shared &= not (is_new and any(isinstance(it.source, Changing) for it in pipeline.all()))
     pipeline.source = pipeline.source if is_shared else source
+    _check_crops(pipeline, options)
     _check_can_ship(pipeline, options, with_sources=not is_shared)
     return Fetcher(pipeline, options, base, variation) if is_shared else Fetcher(pipeline, options)
+
+
+def cropping_fetcher(fetcher: Fetcher, options: Options, centres_crops: bool) -> Fetcher:
+    """The same, but with or without centre crops in place of random ones."""
+    earlier = fetcher.variation
+    variation = earlier._replace(in_all={**earlier.in_all, "centres_crops": centres_crops})
+    base = fetcher.base or fetcher
+    return Fetcher(variation.derive(base.pipeline), options, base, variation)

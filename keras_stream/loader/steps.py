@@ -18,7 +18,7 @@ from keras_stream._util.trees import (
     spell_path,
 )
 from keras_stream.errors import ArgumentError
-from keras_stream.source import Begun, BoxRole, Role, Sample
+from keras_stream.source import NO_CLASS, Begun, BoxRole, Role, Sample, Y
 
 Roles = dict[Path, Role | BoxRole]
 LOST_BOXES: Path = (1, "")
@@ -33,6 +33,8 @@ class Step(abc.ABC):
     """A step of ours: it never changes its input, and it is told what each part is."""
 
     is_random = True
+    crop_size: tuple[int, int] | None = None
+    """The height and width of its result, if it crops."""
 
     @abc.abstractmethod
     def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
@@ -40,6 +42,10 @@ class Step(abc.ABC):
 
     def steps(self) -> Sequence["Step"]:
         return [self]
+
+    def centred(self) -> "Step | None":
+        """The step that gives images the same size without a draw; `None` if it sets no size."""
+        return None
 
     def drawn_for(self, begun: Begun, rng: Any) -> "Step":
         """A crop draws its window before the image is decoded, which spares the rest."""
@@ -83,6 +89,8 @@ class UserStep(Step):
                 f"It returned {type(returned).__name__}."
             )
         changed = returned[0], returned[1], returned[2] if len(returned) == 3 else weight
+        if roles.get(Y) is Role.MASK:
+            _check_bars_kept(self._name, sample[1], changed[1])
         if lasting:
             changed = map_with_paths(functools.partial(_as_declared, lasting), changed)
             lasting = _lasting(changed, lasting)
@@ -99,6 +107,27 @@ class UserStep(Step):
 
     def __repr__(self) -> str:
         return repr(self._function)
+
+
+def _check_bars_kept(function: str, mask: Any, changed: Any) -> None:
+    """One-hot rows or a threshold would make a class of the bars around a mask."""
+    if not (isinstance(mask, np.ndarray) and isinstance(changed, np.ndarray)):
+        return
+    is_recoded = changed.dtype != mask.dtype or changed.size != mask.size
+    if not (is_recoded and mask.dtype.kind == "i" and changed.shape[:2] == mask.shape[:2]):
+        return
+    if mask.min(initial=0) == NO_CLASS and changed.min(initial=0) >= 0:
+        raise ArgumentError(
+            f"`{function}` has turned the bars of a mask, which are {NO_CLASS}, into a class. Keep "
+            "them negative, as `np.where(y < 0, -1, changed)` does, or leave "
+            "`pad_to_aspect_ratio` out."
+        )
+
+
+def centred_steps(augment: Callable[..., Any] | None) -> list[Step]:
+    """What is left of `augment` where nothing is drawn: the steps that size the images."""
+    centred = (step.centred() for step in steps_of("augment", augment))
+    return [step for step in centred if step is not None]
 
 
 def check_not_made_of_boxes(

@@ -121,6 +121,12 @@ class BatchSampler:
     buckets: Buckets | None
     zip_map: ZipMap
     hosts: Hosts
+    is_fixed: bool = False
+    """True if every pass is the first."""
+
+    def is_empty(self, step: int) -> bool:
+        """True for a step that is only there because other hosts have samples left."""
+        return self.share.is_filled and self.start(step) >= self.share.used
 
     def start(self, step: int) -> int:
         """The place in the pass at which a batch starts."""
@@ -128,6 +134,9 @@ class BatchSampler:
         return min(step * self.batch_size, self.share.used - kept_back)
 
     def draws(self, pass_number: int, step: int, steps: int = 1) -> Draws:
+        if self.is_empty(step):  # Reading ahead asks for it, but nothing uses it.
+            return self.draws_of(np.zeros(1, np.int64))
+        pass_number = 0 if self.is_fixed else pass_number
         places = np.arange(self.start(step), self.start(step + steps))
         positions, repeats = self.sampler.draw(pass_number, places)
         draws = self.draws_of(take(self.share.samples, positions), pass_number)

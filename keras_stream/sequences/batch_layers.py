@@ -63,6 +63,20 @@ class LayerStep(BatchStep):
             layer, keras.layers.MixUp | keras.layers.CutMix
         )
 
+    @property
+    def crop_size(self) -> tuple[int, int] | None:
+        layer: Any = self.function
+        is_crop = isinstance(layer, keras.layers.RandomCrop | keras.layers.CenterCrop)
+        return (layer.height, layer.width) if is_crop else None
+
+    def centred(self) -> BatchStep | None:
+        layer: Any = self.function
+        if self.crop_size:
+            layer = keras.layers.CenterCrop(*self.crop_size, data_format=layer.data_format)
+        elif not isinstance(layer, keras.layers.Resizing):
+            return None
+        return LayerStep(layer, is_random=False)
+
     def apply(self, batch: Sample, source: Source, rng: np.random.Generator) -> Sample:
         layer: Any = self.function
         parts = dict(leaves_with_paths(batch))
@@ -138,10 +152,13 @@ class LayerStep(BatchStep):
             parts.update(_apart(np.stack(list(map(moved, planes)), axis=3), targets, 3))
         for path, before in targets.items():
             part = source.parts.get(path, Part())
-            if part.role is Role.MASK and getattr(layer, "fill_mode", None) == "constant":
+            fill = (part.pad_value or 0) if part.void is None else part.void
+            if part.role is Role.MASK and _fills_with_constant(layer):
                 is_border = moved(np.full_like(planes[0], layer.fill_value + 1)) == layer.fill_value
-                parts[path][is_border] = part.pad_value or 0
-            parts[path] = _as_before(parts[path], before, part.pad_value or 0, path, name)
+                parts[path][is_border] = fill
+                if fill < 0 and before.dtype.kind in "bu":
+                    before = before.astype(np.int32)
+            parts[path] = _as_before(parts[path], before, fill, path, name)
         parts[image] = results["images"].transpose(back)
         if rows:
             parts.update(_apart(results["labels"], rows, 1))
@@ -241,6 +258,12 @@ class LayerStep(BatchStep):
                     seed.assign(value)
                 for setting in kept:
                     setattr(*setting)
+
+
+def _fills_with_constant(layer: Any) -> bool:
+    if isinstance(layer, keras.layers.RandomPerspective):  # It has no other mode.
+        return True
+    return getattr(layer, "fill_mode", None) == "constant"
 
 
 @functools.cache

@@ -1,8 +1,8 @@
 """Speaks the `PyDataset` protocol to Keras on behalf of a `Loader`."""
 
 import copy
-import functools
 import operator
+import sys
 import weakref
 from collections.abc import Iterator
 from types import TracebackType
@@ -10,64 +10,100 @@ from typing import Any, Self, TypeVar
 
 import keras
 
+from keras_stream._util.digest import is_library
 from keras_stream._util.trees import Tree, map_leaves
-from keras_stream.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    BatchIndexError,
-    ReadOnlyError,
-    warn,
-)
-from keras_stream.loader.loader import HasLoader, Loader, changes_batches
-from keras_stream.loader.passes import Cursor, Position
+from keras_stream.bridge import calls
+from keras_stream.bridge.reading import Delivered, Read, current_read, is_left_out, pass_on
+from keras_stream.errors import ArgumentError, ArgumentTypeError, BatchIndexError, ReadOnlyError
+from keras_stream.loader.loader import HasLoader, Loader
+from keras_stream.loader.options import Options
+from keras_stream.loader.passes import Cursor
 from keras_stream.loader.pipeline import Batch
-from keras_stream.sequences import backends, keras_hook
+from keras_stream.sequences import keras_hook
 from keras_stream.sequences.hosts import Agreement
-from keras_stream.sequences.keras_hook import Read, current_read
 
-keras_hook.install()
+calls.install()
+
+# What Keras's older iterators call things.
+_OUR_NAMES = {
+    "classes": "`labels`, which has the class of each sample",
+    "class_indices": "`class_names`, in which each name stands at its number",
+    "filenames": "`file_paths`",
+    "filepaths": "`file_paths`",
+    "samples": "`num_samples`",
+}
 
 
 class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
-    """Hands a loader's batches to Keras, to `for` loops and to plain indexing."""
+    """Hands a loader's batches to models, to `for` loops and to plain indexing."""
 
     def __init__(self, loader: Loader) -> None:
         super().__init__()
         self._agreement = Agreement()
-        self._on_tensorflow = keras.backend.backend() == "tensorflow"
         self._adopt(loader)
 
     def _adopt(self, loader: Loader) -> None:
-        self._ks_loader = loader
-        self._agreement, self._shapes = copy.copy(self._agreement), backends.TensorFlowShapes()
+        self._ks_own_loader, self._agreement = loader, copy.copy(self._agreement)
+
+    @property
+    def _ks_loader(self) -> Loader:
+        """While a model reads, this is the view for its purpose, so that all members follow."""
+        read = current_read.get()
+        return self._ks_own_loader if read is None else read.view_of(self._ks_own_loader)
 
     def __len__(self) -> int:
         return len(self._ks_loader)
 
     @property
     def num_batches(self) -> int:
-        """The batches in a pass; those of all hosts, where Keras shares them out itself."""
-        hosts = self._ks_loader.hosts
-        return len(self) * (hosts.total if hosts.keras_deals else 1)
+        """The number of batches in a pass, as `len` gives it."""
+        return len(self)
 
     def __getitem__(self, index: int) -> Any:
         loader, read = self._ks_loader, current_read.get()
-        if read is None or read.is_between_passes or (read.only_own and read.dataset is not self):
-            index = _checked_index(index, len(self))
-            return self._serve(loader.fetch(loader.passes.direct(len(self)), index), False)
-        index = _checked_index(index, len(self) if read.only_own else self.num_batches)
-        # A subclass or a wrapper gets plain arrays, whatever the model will need.
-        for_model = read.for_model and read.dataset is self
-        for_model = for_model and (read.only_own or not changes_batches(self))
-        if read.probes_shapes:
-            return self._probe(read, index, for_model)
+        index = _checked_index(index, len(loader))
+        if read is None:
+            _refuse_hidden_wrapper()
+        if read is None or read.is_between_passes or read.only not in (None, self):
+            cursor = loader.passes.direct(len(loader))
+        else:
+            cursor = self._cursor_for(read, loader)
+        token = current_read.set(None)  # The source may be a sequence too, which has its own way.
+        try:
+            batch = loader.fetch(cursor, index)
+        finally:
+            current_read.reset(token)
+        values = for_keras(batch)
+        if read is not None and read.delivered is not None:
+            read.delivered.append(Delivered(loader, batch))
+        elif not len(batch.rows):
+            return map_leaves(lambda leaf: leaf[:0], values)
+        if loader.options.batch_size is not None:
+            return values
+        if read is not None and read.dataset is self:
+            raise ArgumentError("A model needs batches, but this sequence has batch_size=None.")
+        return map_leaves(lambda leaf: leaf[0], values)
+
+    def _cursor_for(self, read: Read, loader: Loader) -> Cursor:
         if loader not in read.cursors:
-            read.cursors[loader] = self._begin_for_keras(read)
-        return self._serve(loader.fetch(read.cursors[loader], index), for_model)
+            with read.lock:
+                if loader not in read.cursors:
+                    self._before_pass(loader, read)
+                    read.cursors[loader] = read.begin_pass(loader)
+        return read.cursors[loader]
+
+    def _before_pass(self, loader: Loader, read: Read) -> None:
+        self._agreement.check(loader, read.for_model)
+        if (dropped := loader.batches.share.dropped) and not read.is_probe:
+            loader.fetcher.reports.warn_once(
+                f"dropped from {len(loader.samples)}",
+                f"{dropped:,} of {len(loader.samples):,} samples are left out of each pass, "
+                f"so that all hosts and devices get batches that fit together.",
+            )
 
     def __iter__(self) -> Iterator[Any]:
         keras_hook.refuse_keras_hub()
-        return iterate(self, for_model=False)
+        return _Loop(self)
 
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> Any:
         """Without Grain, KerasHub has TensorFlow convert what it is given."""
@@ -76,64 +112,28 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
         keras_hook.refuse_keras_hub()
         return tf.convert_to_tensor([self[index] for index in range(len(self))], dtype, name=name)
 
-    def _begin_pass(self, for_model: bool, **how: Any) -> Cursor:
-        loader = self._ks_loader
-        self._agreement.check(loader, for_model)
-        if dropped := loader.batches.share.dropped:
-            loader.fetcher.reports.warn_once(
-                f"dropped from {len(loader.samples)}",
-                f"{dropped:,} of {len(loader.samples):,} samples are left out of each pass, "
-                f"so that all hosts and devices get batches that fit together.",
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An option that is assigned would have no effect. A subclass may use the name itself."""
+        is_refused = not name.startswith("_") and self._is_option(name) and not self._has_own(name)
+        if is_refused and sys._getframe(1).f_locals.get("self") is not self:
+            raise ReadOnlyError(
+                f"`{name}` cannot be assigned. Write `seq = seq.with_options({name}=...)`, which "
+                "gives a view with that option."
             )
-        return loader.passes.begin(len(self), **how)
+        super().__setattr__(name, value)
 
-    def _begin_for_keras(self, read: Read) -> Cursor:
-        loader, steps = self._ks_loader, len(self)
-        shuffle = loader.options.shuffle or loader.hosts.keras_deals
-        if keras_hook.builds_model():
-            return loader.passes.peek(steps, rebind=shuffle, probing=True)
-        if loader.passes.upcoming.step:
-            warn(
-                "Keras reads whole passes, so the one that `set_state` was in starts "
-                "again. To resume `fit` in mid-epoch, use `ks.callbacks.Resume`."
-            )
-        return self._begin_pass(True, rebind=shuffle, order=None if shuffle else read.order(steps))
+    def _has_own(self, name: str) -> bool:
+        classes = (kind for kind in type(self).__mro__ if not is_library(kind.__module__))
+        return any(name in vars(owner) for owner in (self, *classes))
 
-    def _probe(self, read: Read, index: int, for_model: bool) -> Any:
-        loader = self._ks_loader
-        batch = loader.fetch(loader.passes.peek(len(self), probing=True), index)
-        values = for_keras(batch)
-        if not loader.pipeline.has_fixed_shapes(loader.random):
-            values = self._shapes.probe(index, values, batch.varying_axes, read.model())
-        return self._hand_over(values, for_model)
+    def _is_option(self, name: str) -> bool:
+        loader = vars(self).get("_ks_own_loader")
+        return hasattr(Options, name) or (loader is not None and name in loader.decode_option_names)
 
-    def _serve(self, batch: Batch, for_model: bool) -> Any:
-        values = for_keras(batch)
-        if not self._on_tensorflow:
-            backends.warn_of_narrowing(values, self._ks_loader.fetcher.reports)
-        if for_model:
-            self._shapes.check(values)
-        return self._hand_over(values, for_model)
-
-    def _hand_over(self, values: Tree, for_model: bool) -> Any:
-        if self._ks_loader.options.batch_size is None:
-            if for_model:
-                raise ArgumentError("A model needs batches, but this sequence has batch_size=None.")
-            return map_leaves(lambda leaf: leaf[0], values)
-        return (
-            backends.text_to_tensors(values) if for_model and self._ks_loader.has_text else values
-        )
-
-    def on_epoch_begin(self) -> None:
-        """Keras calls this. There is no need to do so yourself."""
-        if current_read.get() is None and keras_hook.calls_epoch_hook():
-            self._ks_loader.passes.forget_direct_reads()  # Probes must not count towards a pass.
-            self._ks_loader.fetcher.reports.warn_once(
-                "unknown Keras",
-                f"{keras_hook.unknown_keras()}. Each pass still has every sample once, but reading "
-                "is slower, and samples are shuffled and augmented anew only after an epoch that "
-                "has read a whole pass. Upgrade keras_stream.",
-            )
+    def __getattr__(self, name: str) -> Any:
+        if name in _OUR_NAMES:
+            raise AttributeError(f"{type(self).__name__} has no `{name}`. Use {_OUR_NAMES[name]}.")
+        return object.__getattribute__(self, name)  # A property that failed says why.
 
     def on_epoch_end(self) -> None:
         """Move plain `seq[i]` on to the next pass. Iteration and Keras need no such call.
@@ -148,7 +148,10 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
         ```
         """
         # Keras also calls this before the first epoch and in the middle of a pass.
-        self._ks_loader.passes.end_direct(only_if_finished=keras_hook.calls_epoch_hook())
+        read = current_read.get()
+        self._ks_loader.passes.end_direct(
+            only_if_finished=read is not None and read.dataset is not None
+        )
         self._ks_loader.fetcher.reports.sum_up()
 
     def close(self) -> None:
@@ -218,7 +221,7 @@ def _checked_index(index: int, count: int) -> int:
 def _read_only(name: str) -> ReadOnlyError:
     return ReadOnlyError(
         f"`{name}` cannot be set: it would start Keras's own queue, which repeats and drops "
-        f"batches. Pass `{name}=` to the constructor instead."
+        f"batches. Write `seq = seq.with_options({name}=...)` instead."
     )
 
 
@@ -240,14 +243,50 @@ def with_loader(sequence: _Sequence, loader: Loader) -> _Sequence:
     return view
 
 
-def iterate(
-    sequence: LoaderDataset, for_model: bool, start: Position | None = None
-) -> Iterator[Any]:
-    """One pass. It goes through `sequence[index]`, so that a subclass takes part."""
-    loader = sequence._ks_loader
-    cursor = sequence._begin_pass(for_model, start=start or loader.passes.upcoming)
-    read = Read(sequence, for_model, cursors={loader: cursor}, only_own=True)
-    cursor.loop = weakref.ref(read)
-    return map(
-        functools.partial(read.call, sequence.__getitem__), range(cursor.start, len(sequence))
-    )
+def _refuse_hidden_wrapper() -> None:
+    if keras_hook.is_asked_by_keras():
+        raise ArgumentError(
+            "A model is reading this sequence through a PyDataset in which it could not be found, "
+            "so it cannot tell `fit` from `predict`. Keep it as an attribute of that PyDataset."
+        )
+
+
+class _Loop:
+    """One pass of a `for` loop. It uses `sequence[index]`, so that a subclass takes part."""
+
+    def __init__(self, sequence: LoaderDataset) -> None:
+        self._sequence = sequence
+        self._begin(current_read.get())
+
+    def _begin(self, outer: Read | None) -> None:
+        """`outer` is the read of a model that gets the batches through a user's generator."""
+        sequence = self._sequence
+        loader = self._loader = sequence._ks_loader
+        self._read = Read.within(outer, only=sequence)
+        sequence._before_pass(loader, self._read)
+        cursor = loader.passes.begin(len(loader), start=loader.passes.upcoming)
+        self._read.cursors[loader], cursor.loop = cursor, weakref.ref(self._read)
+        self._indices, self._has_read = iter(range(cursor.start, cursor.steps)), False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        outer = current_read.get()
+        if outer and not self._has_read and self._sequence._ks_loader is not self._loader:
+            self._begin(outer)  # A generator expression opens its loop before the model reads it.
+        self._has_read = True
+        for index in self._indices:
+            batch, origins = self._read.collect(self._sequence.__getitem__, index)
+            pass_on(origins)
+            own = [origin for origin in origins if origin.loader is self._loader]
+            if is_left_out(own):
+                continue
+            if any(origin.is_stand_in for origin in own) and not self._read.for_model:
+                self._loader.fetcher.reports.warn_once(
+                    "empty batch",
+                    "Every sample of a batch was bad. All hosts need the same number of steps, so "
+                    "a good sample is repeated in its place.",
+                )
+            return batch
+        raise StopIteration

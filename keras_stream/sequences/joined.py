@@ -113,6 +113,8 @@ def _join(owner: str, sequences: Any, given: dict[str, Any], *quotas: Any) -> St
         options[name] = first
     checked = checked_options(owner, options | given)
     loader = join_loaders(loaders, checked, find_hosts, *quotas)
+    if not checked.shuffle and all(side.keeps_one_draw for side in loaders):
+        return JoinedSequence(loader.with_one_draw())
     is_random = checked.shuffle or given.get("augment") or given.get("batch_augment")
     is_validation = not (is_random or any(side.random for side in loaders))
     return JoinedSequence(loader.view(ordered=True) if is_validation else loader)

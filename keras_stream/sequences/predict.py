@@ -22,12 +22,16 @@ from keras_stream._util.trees import (
     map_leaves,
     map_with_paths,
 )
+from keras_stream.augment import Chain
+from keras_stream.bridge.feed import Feed
+from keras_stream.bridge.handover import Handover
+from keras_stream.bridge.reading import Purpose
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_stream.loader.loader import Loader, loader_of
-from keras_stream.loader.steps import Step, UserStep
+from keras_stream.loader.steps import Step, UserStep, centred_steps
 from keras_stream.order.samplers import as_array
-from keras_stream.sequences.dataset import iterate, with_loader
-from keras_stream.sequences.model_checks import ModelChecks
+from keras_stream.sequences.dataset import with_loader
+from keras_stream.sequences.keras_hook import is_hub_task
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.source import Labelled, Source
 
@@ -120,6 +124,7 @@ def predict(
         from disk with `out`) or the model's structure of arrays. Outputs whose shape varies come as
         a list with one array per sample. `indices` has each sample's place in `seq.ordered()`, and
         `labels` its label as in `seq.labels`, or else as in the batches; masks are left out.
+        Classes have the numbers that the model was trained with.
 
     Example:
 
@@ -132,22 +137,26 @@ def predict(
         raise ArgumentTypeError(
             f"`seq` must be a keras_stream sequence. Received a {type(seq).__name__}."
         )
-    if not hasattr(model, "predict_on_batch"):
+    if not isinstance(model, keras.Model):
         raise ArgumentTypeError(f"`model` must be a Keras model. Received: {model!r:.200}.")
     check_kind("out", out, str | os.PathLike | None, "the path of a .npy file")
     if out is not None and (Path(out).suffix != ".npy" or not Path(out).parent.is_dir()):
         raise ArgumentError(f"`out` must be a .npy file in an existing folder. Received: {out!r}.")
     loaders = _loaders(loader_of(seq), augment, check_integer("passes", passes, 1))
-    source, samples = loaders[0].source, as_array(loaders[0].batches.share.samples)
+    feeds = [_feed(model, with_loader(seq, loader)) for loader in loaders]
+    view = feeds[0].handover.view_of(loaders[0])
+    source, samples = view.source, as_array(view.batches.share.samples)
     listed = source.labels() if isinstance(source, Labelled) else None
+    if view.mode.recoding is not None:
+        listed = view.mode.recoding.labels(listed)
     rows_read: list[Array] = []
     labels_read: list[Tree] = []
     sinks: list[_InMemory | _OnDisk] = []
     with (
         contextlib.ExitStack() as files,
-        progress_bar("Predicting", "batches", len(loaders[0]), verbose) as bar,
+        progress_bar("Predicting", "batches", len(view), verbose) as bar,
     ):
-        for each in zip(*(_predicted(model, seq, loader) for loader in loaders), strict=True):
+        for each in zip(*(_predicted(model, feed) for feed in feeds), strict=True):
             (rows, y, _), outputs = each[0], _averaged(each, source, augment)
             if not sinks:
                 sinks = [
@@ -178,25 +187,36 @@ def predict(
 
 
 def _loaders(loader: Loader, augment: Any, passes: int) -> list[Loader]:
+    loader = loader.view(batch_size=loader.options.batch_size or 1)
     if augment is not None:
-        return loader.augmented_in_order(augment, passes)
+        # The images get the size that they have without `augment`, unless it crops them itself.
+        sizing = [] if centred_steps(augment) else centred_steps(loader.options.augment)
+        return loader.augmented_in_order(Chain(*sizing, augment) if sizing else augment, passes)
     if passes > 1:
         raise ArgumentError(f"`passes={passes}` needs `augment`, or each pass would be the same.")
-    return [loader.each_once(shuffle=False)]
+    return [loader]
 
 
-def _predicted(
-    model: Any, seq: StreamSequence, loader: Loader
-) -> Iterator[tuple[Array, Tree, Tree]]:
+def _feed(model: Any, seq: StreamSequence) -> Feed:
+    handover = Handover(model, Purpose.PREDICTION)
+    handover.may_skip = True
+    feed = Feed(seq, handover)
+    feed.keeps_stand_ins = True  # The passes of `augment` must stay in step.
+    return feed
+
+
+def _predicted(model: Any, feed: Feed) -> Iterator[tuple[Array, Tree, Tree]]:
     """For each batch: its samples' numbers, its labels, and what the model gives."""
-    latest: list[Array] = []
-    loader.observers.append(lambda delivery: latest.append(delivery.rows))
-    check = ModelChecks(model)
-    for batch in iterate(with_loader(seq, loader), for_model=True):
-        x, y, *_ = (*check(batch), None) if isinstance(batch, tuple) else (batch, None)
-        rows = latest[-1]
-        latest.clear()
-        yield rows, y, model.predict_on_batch(x)
+    # The feed has already run a task's preprocessor.
+    predict_on_batch = (keras.Model if is_hub_task(model) else type(model)).predict_on_batch
+    for ready in feed.ready_batches():
+        x, y, _ = keras.utils.unpack_x_y_sample_weight(ready.batch)
+        outputs = predict_on_batch(model, x)
+        if ready.rows < ready.size:
+            y, outputs = keras.tree.map_structure(
+                lambda part, rows=ready.rows: None if part is None else part[:rows], (y, outputs)
+            )
+        yield ready.origins[-1].batch.rows, y, outputs
 
 
 def _averaged(each: Sequence[tuple[Array, Tree, Tree]], source: Source, augment: Any) -> Tree:

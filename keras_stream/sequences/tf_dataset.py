@@ -1,5 +1,6 @@
 """A sequence as a `tf.data.Dataset`, for `tf.distribute`."""
 
+import dataclasses
 import json
 import operator
 import os
@@ -18,16 +19,19 @@ from keras_stream._util.trees import (
     map_leaves,
     map_with_paths,
 )
+from keras_stream.bridge.outlets import Outlet
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.loader import Loader, loader_of
 from keras_stream.order.shares import Hosts, names_digest
 from keras_stream.sequences.dataset import LoaderDataset, for_keras, with_loader
 from keras_stream.sequences.hosts import compare_facts
-from keras_stream.sequences.model_checks import ModelChecks
 
 
 def to_tf_dataset(seq: LoaderDataset, strategy: Any) -> Any:
     loader, strategy = loader_of(seq), strategy or tf.distribute.get_strategy()
+    if not loader.random:  # Its shapes are fixed now, and must be those that a model gets.
+        loader = loader.view(mode=dataclasses.replace(loader.mode, centres_crops=True))
+        seq = with_loader(seq, loader) if loader.pipeline is not loader_of(seq).pipeline else seq
     if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
         cluster = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
         if sum(map(len, cluster.values())) > 1 and loader.options.num_shards is None:
@@ -60,22 +64,27 @@ def to_tf_dataset(seq: LoaderDataset, strategy: Any) -> Any:
 
 def _dataset(seq: LoaderDataset, parts: int) -> Any:
     """With `parts`, each batch is cut into one for each of the host's devices."""
-
-    check = ModelChecks()
+    loader = loader_of(seq)
+    signature = _signature(loader, parts)
+    outlet = Outlet(seq, has_full_batches=_has_full_batches(loader))
 
     def batches() -> Iterator[Tree]:
-        for batch in map(check, seq):
+        for batch in outlet.batches():
             yield from [batch] if parts == 1 else _cut(batch, parts)
 
-    dataset = tf.data.Dataset.from_generator(
-        batches, output_signature=_signature(loader_of(seq), parts)
-    )
+    dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
+    if not loader.pipeline.skip or loader.hosts.total > 1:  # Or wholly bad batches are left out.
+        dataset = dataset.apply(tf.data.experimental.assert_cardinality(len(seq) * parts))
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    known = tf.data.experimental.assert_cardinality(len(seq) * parts)
-    dataset = dataset.apply(known).prefetch(parts).with_options(options)
-    dataset.keras_stream_check = check  # The hook tells it which model reads this.
+    dataset = dataset.prefetch(parts).with_options(options)
+    outlet.attach_to(dataset)
     return dataset
+
+
+def _has_full_batches(loader: Loader) -> bool:
+    share, options = loader.batches.share, loader.options
+    return share.used == share.steps * (options.batch_size or 1) and options.on_error == "raise"
 
 
 def _cut(batch: Tree, parts: int) -> list[Tree]:
@@ -85,13 +94,13 @@ def _cut(batch: Tree, parts: int) -> list[Tree]:
 
 
 def _signature(loader: Loader, parts: int) -> Tree:
-    options, plan, peeked = loader.options, loader.batches.share, loader.peek(2)
+    options, peeked = loader.options, loader.peek(2)
     last = {path: leaf.shape for path, leaf in leaves_with_paths(peeked[-1].values)}
     varying = {
         (p, a + 1) for batch in peeked for p, axes in batch.varying_axes.items() for a in axes
     }
     pads = loader.pipeline.pads and not loader.source.fixed_shapes
-    full = plan.used == plan.steps * (options.batch_size or 1) and options.on_error == "raise"
+    full = _has_full_batches(loader)
 
     def spec(path: Path, leaf: Array) -> Any:
         sizes: list[int | None] = [

@@ -2,14 +2,14 @@
 
 from typing import Any, Self
 
-from keras_stream._util.checks import some_of
+from keras_stream._util.checks import check_flag, some_of
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentTypeError, warn
 from keras_stream.loader import subsets
 from keras_stream.loader.options import Options
+from keras_stream.loader.steps import centred_steps
 from keras_stream.sequences.batch_layers import with_layer_steps
 from keras_stream.sequences.dataset import LoaderDataset, with_loader
-from keras_stream.source import Decodes
 
 
 class Views(LoaderDataset):
@@ -33,8 +33,7 @@ class Views(LoaderDataset):
         ```
         """
         loader = self._ks_loader
-        sources = [own.source for own in loader.pipeline.all() if isinstance(own.source, Decodes)]
-        known = [name for source in sources for name in source.decode_option_names]
+        known = loader.decode_option_names
         decoding = {name: options.pop(name) for name in list(options) if name in known}
         if fixed := sorted(options.keys() & {"label_mode", "class_names", "labels", "x", "y"}):
             raise ArgumentTypeError(
@@ -44,10 +43,11 @@ class Views(LoaderDataset):
         if "pad_value" in options:  # Sources pad too, and some before the cache.
             raise ArgumentTypeError("A view cannot change `pad_value`. Pass it to the constructor.")
         Options.check_names(f"This {type(self).__name__}.with_options", options, known)
-        if not loader.random and options.get("augment") is not None:
+        augment = options.get("augment")
+        if not loader.random and augment is not None and not centred_steps(augment):
             warn(
-                "`augment` has no effect in a validation or `ordered()` view. Use `transform`, or "
-                "`ks.predict(..., augment=...)`."
+                "`augment` has no effect in a validation or `ordered()` view, unless you go on "
+                "with `.ordered(augment=True)` for one fixed draw."
             )
         if options.get("shuffle") is False:
             options.setdefault("balance", False)
@@ -55,21 +55,28 @@ class Views(LoaderDataset):
             options.setdefault("cache_limit", None)
         return with_loader(self, loader.view(decoding=decoding, **with_layer_steps(options)))
 
-    def ordered(self, seed: int | None = None) -> Self:
-        """Return a view with no shuffle, `balance`, `augment` or `batch_augment`.
+    def ordered(self, seed: int | None = None, *, augment: bool = False) -> Self:
+        """Return a view with every sample once, and no `augment` or `batch_augment`.
+
+        `predict`, `evaluate` and `validation_data=` read any sequence like this by themselves.
 
         Args:
             seed: Shuffle once by this seed, and keep that order in every pass.
+            augment: Keep one draw of the augmentation, the same in every pass and also for scores.
+                A self-supervised model needs this for validation.
 
         Example:
 
         ```python
-        predictions = model.predict(seq.ordered())  # In the order of `seq.file_paths`.
+        for x, y in seq.ordered():  # In the order of `seq.file_paths`.
+            print(y)
         ```
         """
+        check_flag("augment", augment)
         loader = self._ks_loader
         samples = None if seed is None else subsets.shuffled(loader, seed)
-        return with_loader(self, loader.view(samples, ordered=True))
+        view = loader.with_one_draw(samples) if augment else loader.view(samples, ordered=True)
+        return with_loader(self, view)
 
     def subset(self, selection: Any) -> Self:
         """Return a view of some samples.
@@ -143,7 +150,7 @@ class Views(LoaderDataset):
     ) -> list[tuple[Self, Self]]:
         """Return `count` pairs like those of `split`, in which each sample is validated once.
 
-        With `drop_remainder`, a short last batch of each validation view is left out.
+        The folds of a `WindowSequence` train only on what comes before their validation.
 
         Args:
             count: The number of folds.

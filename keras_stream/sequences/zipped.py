@@ -1,6 +1,5 @@
 """Unpaired sequences, side by side."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -22,8 +21,6 @@ class ZipSequence(StreamSequence):
     Each side shuffles by itself and keeps its own `transform`, `augment`, `balance` and `cache`. A
     pass follows the longest side; a shorter one is shuffled anew each time it ends. A side with
     labels gives `(x, y)` in place of `x`. All sides share one set of workers.
-
-    Every read is shuffled unless `shuffle=False`; for predictions use `ordered()` or `ks.predict`.
 
     Args:
         *sequences: Two or more of our sequences.
@@ -47,7 +44,10 @@ class ZipSequence(StreamSequence):
         inherited = inherited_options([it.options for it in loaders], options, "ZipSequence")
         checked = checked_options(self, inherited | options)
         pairs_in_order = not options.get("shuffle", True)
-        LoaderDataset.__init__(self, zip_loaders(loaders, checked, find_hosts, pairs_in_order))
+        loader = zip_loaders(loaders, checked, find_hosts, pairs_in_order)
+        if all(side.keeps_one_draw for side in loaders):
+            loader = loader.with_one_draw()
+        LoaderDataset.__init__(self, loader)
 
     def with_options(self, **options: Any) -> Self:
         view = super().with_options(**options)
@@ -59,11 +59,14 @@ class ZipSequence(StreamSequence):
         }
         return view
 
-    def ordered(self, seed: int | None = None) -> Self:
-        if seed is None:
+    def ordered(self, seed: int | None = None, *, augment: bool = False) -> Self:
+        if seed is None and not augment:
             return super().ordered()
-        seeds = (derive_key(check_integer("seed", seed, 0), n) for n in itertools.count())
-        return self._of([side.ordered(next(seeds)) for side in self._sides]).ordered()
+        sides = []
+        for number, side in enumerate(self._sides):
+            own = None if seed is None else derive_key(check_integer("seed", seed, 0), number)
+            sides.append(side.ordered(own, augment=augment))
+        return self._of(sides) if augment else self._of(sides).ordered()
 
     def subset(self, selection: Any) -> Self:
         raise ArgumentError(
@@ -115,4 +118,8 @@ class ZipSequence(StreamSequence):
     def _of(self, sides: Sequence[StreamSequence]) -> Self:
         zipped = type(self)(*sides, **self._given)
         zipped = zipped.with_options(**self._decoding) if self._decoding else zipped
-        return zipped if self._ks_loader.random else zipped.ordered()
+        return (
+            zipped
+            if self._ks_loader.random or zipped._ks_loader.keeps_one_draw
+            else zipped.ordered()
+        )

@@ -21,6 +21,7 @@ from keras_stream.data.images.formats import (
 )
 from keras_stream.data.images.options import ImageOptions, fit_to_size, size_facts
 from keras_stream.errors import ArgumentError, DataError, Fix
+from keras_stream.source import NO_CLASS
 
 
 def _code(colours: Array) -> Array:
@@ -121,30 +122,35 @@ class MaskReader:
                 "`mask_threshold` must be a number, and does not go with `colors`. "
                 f"Received: mask_threshold={threshold!r}."
             )
-        self.options = dataclasses.replace(options, interpolation="nearest")
         self.colours: ColourTable | ColourRule | None = None
         if colours is not None:
             self.colours = ColourRule(colours) if callable(colours) else ColourTable(colours)
-        self.fill, self._threshold = ignore_index or 0, threshold
+        self._ignore_index, self._threshold = ignore_index, threshold
+        self.void = NO_CLASS if ignore_index is None else ignore_index
+        """The number of the pixels that belong to no class, such as those of bars."""
         self._keeps_numbers = colours is None and threshold is None
-        numbers = [self.fill, *(self.colours.numbers.tolist() if self.colours else ())]
-        small = not self._keeps_numbers or all(info.dtype == np.uint8 for info in headers)
+        self.headers = headers
+        self._use(dataclasses.replace(options, interpolation="nearest"))
+
+    def _use(self, options: ImageOptions) -> None:
+        self.options = options
+        numbers = [self.void if options.pad_to_aspect_ratio else self._ignore_index or 0]
+        numbers += self.colours.numbers.tolist() if self.colours else []
+        small = not self._keeps_numbers or all(info.dtype == np.uint8 for info in self.headers)
         self.dtype = np.dtype(
             np.uint8 if small and 0 <= min(numbers) <= max(numbers) < 256 else np.int32
         )
-        self.headers = headers
-        self.usual_size, self.varying_axes = size_facts(headers, options)
+        self.usual_size, self.varying_axes = size_facts(self.headers, options)
 
     def with_options(self, changes: Mapping[str, Any]) -> Self:
         reader = copy.copy(self)
-        reader.options = self.options.changed({**changes, "interpolation": "nearest"})
-        reader.usual_size, reader.varying_axes = size_facts(self.headers, reader.options)
+        reader._use(self.options.changed({**changes, "interpolation": "nearest"}))
         return reader
 
     def decoding(self) -> object:
         """All that decides the numbers."""
         table = self.colours and self.colours.decoding()
-        return "mask", self.options, self.dtype.name, self.fill, table, self._threshold
+        return "mask", self.options, self.dtype.name, self.void, table, self._threshold
 
     def job_for(self, data: bytes) -> Any:
         return data
@@ -179,7 +185,8 @@ class MaskReader:
         top, option = colour.max(), f"`mask_threshold={self._threshold}`"
         if 0 < top <= self._threshold and not (may_be_noisy and top > 1):
             return f"has only values up to {top}, so {option} leaves it empty."
-        if self.fill and (colour == self.fill).any() and colour[colour != self.fill].any():
+        ignored = self._ignore_index
+        if ignored and (colour == ignored).any() and colour[colour != ignored].any():
             return f"has pixels of `ignore_index`, which {option} turns into 0 or 1 like the rest."
         return None
 
@@ -204,7 +211,7 @@ class MaskReader:
             raise DataError(
                 f"{error}, the type of the other masks. Save all masks alike."
             ) from None
-        return fit_to_size(numbers, options, self.fill) if padded else numbers
+        return fit_to_size(numbers, options, self.void) if padded else numbers
 
 
 def _needs_alpha(pixels: Array) -> bool:

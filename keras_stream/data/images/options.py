@@ -48,7 +48,7 @@ class ImageOptions:
     shorter_side: int | None = None
 
     def __post_init__(self) -> None:
-        if self.image_size is not None:
+        if self.image_size is not None and not isinstance(self.image_size, UsualSize):
             object.__setattr__(self, "image_size", check_size("image_size", self.image_size))
         if self.shorter_side is not None:
             side = check_integer("shorter_side", self.shorter_side, 1, "None")
@@ -95,6 +95,14 @@ class ImageOptions:
                 "pad_to_aspect_ratio": False,
             }
         return dataclasses.replace(self, **{**usual, **changes})
+
+    def shrinks_by_default(self, headers: Sequence[ImageInfo]) -> tuple[int, int] | None:
+        """The `image_size`, if the user did not choose it and some of these images are larger."""
+        size = self.image_size
+        if not isinstance(size, UsualSize):
+            return None
+        is_larger = any(info.height > size[0] or info.width > size[1] for info in headers)
+        return size if is_larger else None
 
     def for_size(self, height: int, width: int) -> "ImageOptions":
         """The same with an `image_size`, for an upright image of this size."""

@@ -117,10 +117,12 @@ class SegmentationSource(PairSource, Finishes):
     ) -> None:
         reader = MaskReader(options, sample_headers(masks), colours, ignore_index, threshold)
         super().__init__(paths, masks, options, reader)
-        self.parts[Y] = self.parts[Y]._replace(pad_value=ignore_index, usual_pad_value=0)
+        self.parts[Y] = self.parts[Y]._replace(
+            pad_value=ignore_index, usual_pad_value=0, void=reader.void
+        )
         self._pixel_weights = _as_class_weights(class_weight)
-        if ignore_index is not None:
-            self._pixel_weights[ignore_index] = 0.0
+        if self._pixel_weights or ignore_index is not None:
+            self._pixel_weights[reader.void] = 0.0
 
     def _decode_target(
         self, index: int, file: Any, size: tuple[int, ...], reading: Reading

@@ -76,7 +76,8 @@ class ImageSource(FileSource, DecodesJpegs, Decodes):
         )
         self.fixed_shapes = self._has_fixed_labels and options.fixes_shape
         rank = 3 if options.data_format == "channels_first" else 0
-        image = Part(Role.IMAGE, reader.varying_axes, channels_first=rank)
+        shrunk_to = options.shrinks_by_default(headers)
+        image = Part(Role.IMAGE, reader.varying_axes, channels_first=rank, shrunk_to=shrunk_to)
         self.parts = {**self.parts, self._main: image}
 
     def decode_options(self) -> dict[str, Any]:

@@ -12,12 +12,23 @@ import tensorflow as tf
 
 # Keras reads one pass at a time, and makes the iterator for the next one early.
 _OPEN_PASSES = 2
+_PREFETCHED_BATCHES = 2
 
 
 def dataset_from(
     new_pass: Callable[[], Iterator[Any]], signature: Any, passes: dict[int, Iterator[Any]]
 ) -> Any:
     """The caller empties `passes` when it is done, because TensorFlow lets go only much later."""
+    # The autotuner's buffer ignores bytes, and its thread can hold up an epoch's end for long.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    return _pulled(new_pass, signature, passes).prefetch(_PREFETCHED_BATCHES).with_options(options)
+
+
+def _pulled(
+    new_pass: Callable[[], Iterator[Any]], signature: Any, passes: dict[int, Iterator[Any]]
+) -> Any:
     specs = tf.nest.flatten(signature)
     if not all(type(spec) is tf.TensorSpec and spec.shape.rank for spec in specs):
         return tf.data.Dataset.from_generator(new_pass, output_signature=signature)

@@ -1,0 +1,34 @@
+"""What a random crop becomes where nothing may be drawn."""
+
+import numpy as np
+
+from keras_stream.augment._operation import Crop
+from keras_stream.data.images.geometry import Box, Geometry, crop_box
+
+
+class CentredCrop(Crop):
+    """Cuts out the middle, in `size`. An image that is too small for that is enlarged."""
+
+    is_random = False
+
+    def __init__(
+        self,
+        size: tuple[int, int],
+        least_side: float = 0,
+        interpolation: str = "bilinear",
+        antialias: bool = False,
+    ) -> None:
+        """`least_side` is the least share of the largest window that is shown, along each side."""
+        self.size, self.least_side = size, least_side
+        self.interpolation, self.antialias = interpolation, antialias
+
+    def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
+        largest = crop_box(height, width, self.size)
+        rows, columns = self.size
+        if rows > height or columns > width:
+            rows, columns = largest.rows, largest.columns
+        elif rows < self.least_side * largest.rows:
+            rows = round(self.least_side * largest.rows)
+            columns = round(self.least_side * largest.columns)
+        window = Box((height - rows) // 2, (width - columns) // 2, rows, columns)
+        return Geometry((height, width), window, None if window[2:] == self.size else self.size)

@@ -1,0 +1,137 @@
+"""What each backend needs from a batch on its way into the model."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+
+from keras_stream._util.trees import Path, Tree, leaves_with_paths, map_with_paths, spell_path
+from keras_stream.errors import DataError
+
+if TYPE_CHECKING:
+    from keras_stream.bridge.handover import Handover, Ready
+
+
+def narrows_64_bits() -> bool:
+    backend = keras.backend.backend()
+    if backend == "tensorflow":
+        return False
+    if hasattr(keras.config, "x64_mode") and keras.config.x64_mode() != "off":
+        return False
+    if backend == "jax":
+        import jax
+
+        return not jax.config.jax_enable_x64
+    return True
+
+
+def symbolic(leaf: Any) -> Any:
+    dtype = "string" if leaf.dtype == object else keras.backend.standardize_dtype(leaf.dtype)
+    return keras.KerasTensor(leaf.shape, dtype)
+
+
+def text_to_tensors(batch: Tree) -> Tree:
+    def convert(path: Path, leaf: Any) -> Any:
+        if not (isinstance(leaf, np.ndarray) and leaf.dtype.hasobject):
+            return leaf
+        if keras.backend.backend() != "tensorflow":
+            raise DataError(
+                f"{spell_path(path)} is text, and {keras.backend.backend()} has no string tensors. "
+                "Turn it into numbers in `transform`, or leave it out."
+            )
+        import tensorflow as tf
+
+        return tf.constant(leaf, dtype=tf.string)
+
+    return map_with_paths(convert, batch)
+
+
+class TensorFlowShapes:
+    """The shapes that TensorFlow's batches may have.
+
+    Keras fixes every axis that is equal in the two batches that it probes. This opens those again
+    that are known to vary, and those that the model leaves open.
+    """
+
+    def __init__(self, usual: Any, probes: Sequence["Ready"], handover: "Handover") -> None:
+        import tensorflow as tf
+
+        open_axes = _open_in_model(handover, probes[0].batch)
+        for probe in probes:
+            open_axes |= _known_to_vary(probe)
+        share = probes[0].origins[-1].loader.batches.share
+        is_full = probes[0].size * share.steps == share.used or share.is_filled
+        rows = probes[0].size if handover.needs_full_batches and is_full else None
+
+        def opened(path: Path, spec: Any) -> Any:
+            if type(spec) is not tf.TensorSpec or not spec.shape.rank:
+                return spec
+            sizes = [
+                None if (path, axis) in open_axes else size for axis, size in enumerate(spec.shape)
+            ]
+            return tf.TensorSpec([rows, *sizes[1:]], spec.dtype)
+
+        self.signature = map_with_paths(opened, usual)
+        self._shapes = {
+            path: list(spec.shape)
+            for path, spec in leaves_with_paths(self.signature)
+            if hasattr(spec, "shape")
+        }
+
+    def check(self, batch: Tree) -> None:
+        fix = (
+            "Start the model with a `keras.Input` that has None for each axis that varies, or give "
+            "all samples one shape."
+        )
+        for path, leaf in leaves_with_paths(batch):
+            if (expected := self._shapes.get(path)) is None:
+                raise DataError(
+                    f"On TensorFlow, Keras fixes the form of all batches from the first two, but a "
+                    f"later one has other parts, or is the first with padded labels. {fix}"
+                )
+            for axis, size in enumerate(expected):
+                if axis and size is not None and tuple(leaf.shape)[axis:][:1] != (size,):
+                    raise DataError(
+                        f"{spell_path(path)} has shape {tuple(leaf.shape)}, but Keras fixed axis "
+                        f"{axis} at {size} from the first two batches. {fix}"
+                    )
+
+
+def _known_to_vary(probe: "Ready") -> set[tuple[Path, int]]:
+    """Parts that a wrapper has moved, and masks, vary where they have the size of such an axis."""
+    found: set[tuple[Path, int]] = set()
+    for origin in probe.origins:
+        shapes = {path: leaf.shape[1:] for path, leaf in leaves_with_paths(origin.batch.values)}
+        varying = {path: own for path, own in origin.batch.varying_axes.items() if path in shapes}
+        sizes = {
+            size
+            for path, own in varying.items()
+            for axis, size in enumerate(shapes[path])
+            if axis in own
+        }
+        for path, leaf in leaves_with_paths(probe.batch):
+            shape = tuple(leaf.shape)[1:]
+            if shapes.get(path) == shape:
+                found |= {(path, axis + 1) for axis in varying.get(path, ())}
+            else:
+                found |= {(path, axis + 1) for axis, size in enumerate(shape) if size in sizes}
+    return found
+
+
+def _open_in_model(handover: "Handover", batch: Tree) -> set[tuple[Path, int]]:
+    """The axes that the model's inputs leave open, and those of the other parts that match them."""
+    shapes = {path: tuple(leaf.shape) for path, leaf in leaves_with_paths(batch)}
+    found = set()
+    for path, wanted in handover.inputs.items():
+        if wanted.shape is None or len(wanted.shape) != len(shapes[path]):
+            continue
+        for axis in (axis for axis in range(1, len(wanted.shape)) if wanted.shape[axis] is None):
+            found.add((path, axis))
+            size = shapes[path][axis : axis + 1]
+            found |= {
+                (other, axis)
+                for other, own in shapes.items()
+                if other[0] and own[axis : axis + 1] == size
+            }
+    return found

@@ -1,0 +1,279 @@
+"""The data set that Keras gets in place of a sequence, or of a wrapper around sequences."""
+
+import itertools
+import random
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+
+from keras_stream.bridge import backends
+from keras_stream.bridge.handover import Handover, Ready
+from keras_stream.bridge.reading import Delivered, Purpose, Read, is_left_out
+from keras_stream.errors import ArgumentError, BackendError
+from keras_stream.loader.loader import HasLoader, Loader
+from keras_stream.loader.passes import Position
+from keras_stream.sequences import keras_hook
+
+_Fetched = tuple[Any, list[Delivered]]
+
+
+@dataclass
+class Schedule:
+    """The arguments of `fit` that decide which batches an epoch has."""
+
+    shuffle: bool = False
+    steps_per_epoch: int | None = None
+    initial_epoch: int = 0
+    epochs: int = 1
+
+
+class Feed(keras.utils.PyDataset):  # type: ignore[misc]
+    """Reads a data set for one purpose, and decides where each pass and epoch begins.
+
+    Keras takes `batches()` from it through the hook. A Keras that we do not know asks for the
+    indices in order instead, which gives the same.
+    """
+
+    def __init__(self, dataset: Any, handover: Handover, schedule: Schedule | None = None) -> None:
+        super().__init__()
+        self.dataset, self.handover, self.schedule = dataset, handover, schedule or Schedule()
+        self.next_start: Position | None = None
+        """Where the next pass begins, once that is settled."""
+        self.positions: deque[Position] | None = None
+        """If set, it gets the position after each batch that is handed out."""
+        self.handed: list[tuple[int, int]] = []
+        """For each batch of a prediction, how many of its rows are samples, and how many it has."""
+        self.keeps_stand_ins = False
+        self.error: Exception | None = None
+        """What reading has raised. TensorFlow passes on only its text."""
+        self.tensorflow_passes: dict[int, Iterator[Any]] = {}
+        self._is_probed = True
+        self._is_closed = False
+        self._indexed: Iterator[Any] = iter(())
+        self._shapes: backends.TensorFlowShapes | None = None
+        self._origins: list[Delivered] = []
+        self.steps = self.count_steps(dataset, handover)
+        self.probes = self._probe()
+        self._check_length()
+
+    @staticmethod
+    def count_steps(dataset: Any, handover: Handover) -> int | None:
+        steps: int | None = handover.read(is_probe=True).call(getattr, dataset, "num_batches")
+        return steps
+
+    def _read(self, **how: Any) -> Read:
+        return self.handover.read(dataset=self.dataset, **how)
+
+    def _probe(self) -> list[Ready]:
+        """The batches by which Keras builds the model. What is wrong with them is raised here."""
+        wanted = 2 if keras.backend.backend() == "tensorflow" else 1
+        read = self._read(is_probe=True)
+        indices = range(wanted if self.steps is None else min(wanted, self.steps))
+        fetched = [read.collect(self.dataset.__getitem__, index) for index in indices]
+        for batch, origins in fetched if fetched[1:] else ():
+            self._ready(batch, origins)  # The second may show that the first needs masks too.
+        return [self._ready(batch, origins) for batch, origins in fetched]
+
+    def _ready(self, batch: Any, origins: list[Delivered]) -> Ready:
+        # A wrapper may make some batches of other data, which still must have the same form.
+        self._origins = origins or self._origins
+        if not self._origins:
+            return Ready(batch, 1, 1, [])
+        known = origins or [own.without_facts() for own in self._origins]
+        return self.handover.prepare(batch, known)
+
+    @property
+    def loaders(self) -> list[Loader]:
+        """The views that are read."""
+        return list(dict.fromkeys(self.handover.views.values()))
+
+    # What Keras asks.
+
+    @property
+    def num_batches(self) -> int | None:
+        if self.steps is None or self.schedule.steps_per_epoch:
+            return None  # Without an end, epochs run on into the next pass.
+        return self.steps * self._dealt_to
+
+    @property
+    def _dealt_to(self) -> int:
+        """Keras gives each of so many hosts every n-th index."""
+        hosts = (loader.hosts for loader in self.loaders)
+        return max((own.total for own in hosts if own.keras_deals), default=1)
+
+    def on_epoch_begin(self) -> None:
+        self._is_probed = keras_hook.builds_model()
+        if not self._is_probed:
+            self.handover.look_at_outputs()
+        self._read(is_between_passes=True).call(self.dataset.on_epoch_begin)
+
+    def on_epoch_end(self) -> None:
+        self._read(is_between_passes=True).call(self.dataset.on_epoch_end)
+
+    def __getitem__(self, index: int) -> Any:
+        if self._is_probed:
+            return self.probes[index % len(self.probes)].batch
+        if index < self._dealt_to:
+            self._indexed = self.batches()
+        if (batch := next(self._indexed, None)) is None:
+            raise BackendError(
+                f"{keras_hook.unknown_keras()}, so it cannot end an epoch early. Upgrade "
+                "keras_stream."
+            )
+        return batch
+
+    def batches(self) -> Iterator[Any]:
+        """What one of Keras's iterators gives. Nothing begins until the first batch is pulled."""
+        if self._is_probed:
+            yield from itertools.repeat(self.probes[0].batch)
+        try:
+            self.handed = []
+            for ready in self.ready_batches():
+                if self._is_closed:  # TensorFlow's thread reads on after the call.
+                    return
+                if self.handover.purpose is Purpose.PREDICTION:
+                    self.handed.append((ready.rows, ready.size))
+                if self._shapes is not None:
+                    self._shapes.check(ready.batch)
+                yield ready.batch
+        except Exception as error:
+            self.error = error
+            raise
+
+    def tf_dataset(self, usual: Any) -> Any:
+        """`usual` is what Keras has made of the probes."""
+        from keras_stream.bridge.tf_bridge import dataset_from
+
+        if not self.probes[0].origins:
+            return usual
+        self._shapes = backends.TensorFlowShapes(usual.element_spec, self.probes, self.handover)
+        own = weakref.ref(self)  # TensorFlow keeps what it is given long after the call.
+
+        def new_pass() -> Iterator[Any]:
+            feed = own()
+            return iter(()) if feed is None else feed.batches()
+
+        return dataset_from(new_pass, self._shapes.signature, self.tensorflow_passes)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self.tensorflow_passes.clear()
+        self._indexed = iter(())
+
+    # A model's own `evaluate` gets this in place of `validation_data`.
+
+    def __len__(self) -> int:
+        return len(self.dataset) if self.steps is None else self.steps
+
+    def __iter__(self) -> Iterator[Any]:
+        return (batch for batch, _ in self._fetched(self._read(), range(len(self))))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "dataset":
+            raise AttributeError(name)
+        return getattr(self.dataset, name)
+
+    # The order.
+
+    def start(self) -> Position:
+        """Where the next pass begins. `initial_epoch` goes on where that epoch would have begun."""
+        if self.next_start is not None:
+            return self.next_start
+        if self.handover.purpose is Purpose.TRAINING and (epoch := self._first_epoch()):
+            if self.schedule.steps_per_epoch and self.steps:
+                return Position(*divmod(epoch * self._epoch_steps(), self.steps))
+            return Position(epoch, 0)
+        upcoming = [(loader.passes.upcoming, len(loader)) for loader in self.loaders]
+        position, steps = max(upcoming, default=(Position(0, 0), self.steps))
+        return position if steps == self.steps else Position(position.pass_number, 0)
+
+    def _first_epoch(self) -> int:
+        return keras_hook.restored_epoch(self.handover.model) or self.schedule.initial_epoch
+
+    def _epoch_steps(self) -> int:
+        """Keras runs whole executions."""
+        stride = int(getattr(self.handover.model, "steps_per_execution", 1))
+        return -(-(self.schedule.steps_per_epoch or 0) // stride) * stride
+
+    def ready_batches(self) -> Iterator[Ready]:
+        if not self.schedule.steps_per_epoch:
+            return self._pass()
+        passes = itertools.chain.from_iterable(self._pass() for _ in itertools.count())
+        # Reading ahead must not begin a pass that training never reaches.
+        epochs = self.schedule.epochs - (0 if self.positions is not None else self._first_epoch())
+        return itertools.islice(passes, max(0, epochs) * self._epoch_steps())
+
+    def _pass(self) -> Iterator[Ready]:
+        start = self.start()
+        self.next_start = Position(start.pass_number + 1, 0)
+        steps = self.steps
+        order = self._shuffled(start.pass_number)
+        read = self._read(start=start, steps=steps, order=order)
+        indices: Iterable[int] = (
+            itertools.count() if steps is None else (order or range(steps))[start.step :]
+        )
+        numbered = enumerate(self._fetched(read, indices), start.step)
+        kept: Iterator[tuple[int, _Fetched]] = (
+            (step, own) for step, own in numbered if self._is_kept(own[1])
+        )
+        if self.positions is not None:
+            kept = self._noting_positions(kept, start.pass_number)
+        for _, (batch, origins) in kept:
+            yield self._ready(batch, origins)
+
+    def _is_kept(self, origins: list[Delivered]) -> bool:
+        self.handover.check_lined_up(origins)
+        return self.keeps_stand_ins or not is_left_out(origins)
+
+    def _shuffled(self, pass_number: int) -> Sequence[int] | None:
+        """As Keras would, unless the batches are shuffled already."""
+        is_own = isinstance(self.dataset, HasLoader)
+        if not (self.schedule.shuffle and self.steps) or (
+            is_own and self.loaders[0].options.shuffle
+        ):
+            return None
+        return random.Random(pass_number).sample(range(self.steps), self.steps)
+
+    def _fetched(self, read: Read, indices: Iterable[int]) -> Iterator[_Fetched]:
+        dataset = self.dataset
+        threads = 1 if dataset.use_multiprocessing else dataset.workers
+        if threads <= 1:
+            yield from (read.collect(dataset.__getitem__, index) for index in indices)
+            return
+        with ThreadPoolExecutor(threads) as pool:  # A wrapper has asked for them.
+            waiting: deque[Future[_Fetched]] = deque()
+            for index in indices:
+                waiting.append(pool.submit(read.collect, dataset.__getitem__, index))
+                if len(waiting) > threads:
+                    yield waiting.popleft().result()
+            yield from (future.result() for future in waiting)
+
+    def _noting_positions(
+        self, batches: Iterator[tuple[int, _Fetched]], pass_number: int
+    ) -> Iterator[tuple[int, _Fetched]]:
+        """Where batches may be left out, the position is that of the next one that is not."""
+        assert self.positions is not None and self.steps is not None
+        if self.loaders[0].pipeline.skip:
+            ahead = itertools.pairwise(itertools.chain(batches, [(self.steps, (None, []))]))
+            pairs = ((own, following[0]) for own, following in ahead)
+        else:
+            pairs = ((own, own[0] + 1) for own in batches)
+        for own, step in pairs:
+            is_last = step >= self.steps
+            self.positions.append(Position(pass_number + is_last, 0 if is_last else step))
+            yield own
+
+    def _check_length(self) -> None:
+        """A wrapper may have kept the length that its sequence has in training."""
+        for loader, view in self.handover.views.items():
+            if self.steps == len(loader) != len(view):
+                raise ArgumentError(
+                    f"{type(self.dataset).__name__} has {self.steps:,} batches, as its sequence "
+                    f"has in training, but every sample once takes {len(view):,}. Let its "
+                    "`__len__` ask the sequence each time."
+                )

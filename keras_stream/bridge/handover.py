@@ -1,0 +1,238 @@
+"""The one place where batches are made ready for a model."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_stream._util.trees import (
+    Array,
+    Path,
+    Tree,
+    leaves_with_paths,
+    map_leaves,
+    map_with_paths,
+    spell_path,
+)
+from keras_stream.bridge import backends, counting, hub, trained
+from keras_stream.bridge.labels import ClassWeights, LabelMasks, channels_last
+from keras_stream.bridge.model_checks import (
+    Input,
+    InputChecks,
+    checked_labels,
+    doubt_shape,
+    fixed_batch_size,
+    match_inputs,
+)
+from keras_stream.bridge.reading import Delivered, Purpose, Read
+from keras_stream.bridge.targets import CTC, Target, targets_of
+from keras_stream.errors import DataError
+from keras_stream.loader.loader import Loader
+from keras_stream.source import NO_CLASS, Part
+
+_UNDECLARED = Part()
+
+
+class Ready(NamedTuple):
+    """A batch as the model gets it."""
+
+    batch: Any
+    rows: int
+    """How many of its rows are samples. Filler follows them."""
+    size: int
+    origins: list[Delivered]
+
+
+class Handover:
+    """Serves one call of `fit`, `evaluate` or `predict` with one data set."""
+
+    def __init__(self, model: Any, purpose: Purpose, class_weight: Any = None) -> None:
+        self.model, self.purpose = model, purpose
+        self.in_random_order = False
+        """True if only the start of a pass is scored, which must then be a fair sample."""
+        self.may_skip = purpose is not Purpose.PREDICTION
+        """False if nobody would know which samples were left out."""
+        self.checks = InputChecks(model)
+        self.needs_full_batches = fixed_batch_size(self.checks.inputs) is not None
+        self.views: dict[Loader, Loader] = {}
+        """For each loader that was read, the view that suits the purpose."""
+        self._class_weights = ClassWeights(class_weight) if class_weight else None
+        self._preprocess = hub.preprocessing_of(model)
+        self._label_masks = LabelMasks()
+        self._paths: list[Path] = []
+        self.inputs: dict[Path, Input] = {}
+        self._targets: dict[Path, Target] = {}
+        self._unbuilt_input: Tree = None
+        self._has_begun = False
+
+    def read(self, **how: Any) -> Read:
+        return Read(self.view_of, for_model=True, **how)
+
+    def view_of(self, loader: Loader) -> Loader:
+        if loader not in self.views:
+            view = loader
+            if self.purpose is not Purpose.TRAINING and loader not in self.views.values():
+                is_scored = self.purpose is Purpose.EVALUATION
+                recoding = trained.recoding_for(self.model, loader, is_scored)
+                view = loader.for_scores(recoding, self.in_random_order)
+            self.views.setdefault(loader, view)
+        return self.views[loader]
+
+    def check_lined_up(self, origins: list[Delivered]) -> None:
+        failures = [failure for own in origins for failure in own.batch.failures]
+        if failures and not self.may_skip:
+            failure = failures[0]
+            raise DataError(
+                f"Sample {failure.key!r} cannot be read ({failure.reason}), and without its row "
+                "the predictions would not line up with the samples. `ks.predict(model, seq)` "
+                "leaves bad samples out, and says which are left."
+            )
+
+    def prepare(self, batch: Any, origins: list[Delivered]) -> Ready:
+        """`origins` are the batches of ours that a data set has made this one of."""
+        origin, batch = origins[-1], _as_tuple(batch)
+        if self._preprocess is not None:
+            batch = _as_tuple(self._preprocess(batch))
+        parts = dict(leaves_with_paths(batch))
+        if list(parts) != self._paths:
+            self._begin(batch, parts, origin)
+        masks = self._check(parts, origin)
+        batch = map_with_paths(lambda path, _: parts[path], batch)
+        if self._class_weights is not None:
+            batch = self._class_weights.added_to(batch, self._targets.get((1,), Target()))
+        size = len(next(iter(parts.values())))
+        rows = 0 if any(own.is_stand_in for own in origins) else size
+        if (full := self._full_size(origin.loader, size)) > size:
+            batch = map_leaves(lambda leaf: _filled(leaf, full), batch)
+            masks = {path: _filled(mask, full) for path, mask in masks.items()}
+        if origin.loader.has_text:
+            batch = backends.text_to_tensors(batch)
+        if self.purpose is not Purpose.PREDICTION and (masks or self._has_filler(origin.loader)):
+            batch = _with_masks(batch, np.arange(full) < rows, masks)
+        return Ready(batch, rows, full, origins)
+
+    def _begin(self, batch: tuple[Tree, ...], parts: dict[Path, Any], origin: Delivered) -> None:
+        loader, self._paths = origin.loader, list(parts)
+        self.inputs = match_inputs(self.checks.inputs, [path for path in parts if path[0] == 0])
+        labels = [path for path in parts if path[0] == 1]
+        if self.purpose is not Purpose.PREDICTION:
+            self._targets = targets_of(self.model, labels)
+        if any(own.is_sparse and own.width is None for own in self._targets.values()):
+            self._unbuilt_input = map_leaves(backends.symbolic, batch[0])
+            self.look_at_outputs()
+        if self._has_begun:
+            return
+        self._has_begun = True
+        for path, wanted in self.inputs.items():
+            if isinstance(parts.get(path), np.ndarray):
+                doubt_shape(path, parts[path], wanted, origin.batch.varying_axes.get(path, ()))
+        if self.purpose is Purpose.TRAINING:
+            self.remember_training(loader, parts)
+        else:
+            trained.check_range(self.model, parts)
+        may_be_masked = any(np.ndim(parts[path]) > 1 for path in labels) and (
+            loader.pipeline.pads
+            or any(part.pads or part.void is not None for part in loader.source.parts.values())
+            or any(own.ignore_class is not None for own in self._targets.values())
+        )
+        if self.purpose is not Purpose.PREDICTION and (may_be_masked or self._has_filler(loader)):
+            counting.prepare(self.model, self.purpose is Purpose.TRAINING)
+
+    def remember_training(self, loader: Loader, parts: dict[Path, Any]) -> None:
+        if len(self.views) == 1:  # A wrapper around several may number its classes in any way.
+            trained.remember(self.model, loader, parts)
+
+    def refuse_padding(self, parts: dict[Path, Any], origin: Delivered) -> None:
+        """For a batch that goes through steps of tf.data, and so can carry no masks."""
+        labels = [path for path in parts if path[0] == 1 and np.ndim(parts[path]) > 1]
+        if self.purpose is Purpose.PREDICTION or not labels:
+            return
+        self._targets = self._targets or targets_of(self.model, labels)
+        for path, target in self._targets.items():
+            real = self._label_masks.of(path, parts[path], origin, target) if target.loss else None
+            if real is None or real.all():
+                continue
+            ignored = 0 if target.loss == CTC else target.ignore_class
+            part = origin.loader.source.parts.get(path, _UNDECLARED)
+            if ignored is None or (channels_last(parts[path], part)[~real] != ignored).any():
+                raise DataError(
+                    f"{spell_path(path)} is padded, and behind further steps of tf.data the "
+                    "padding would count in the loss. Give the model the sequence itself, with "
+                    "those steps as its `batch_transform`, or pad with what the loss ignores."
+                )
+
+    def look_at_outputs(self) -> None:
+        """A subclass of `Model` shows how many classes it has only once it is built."""
+        if self._unbuilt_input is not None and self.model.built:
+            x, self._unbuilt_input = self._unbuilt_input, None
+            with contextlib.suppress(Exception):  # Not every model can be traced.
+                outputs = self.model.compute_output_spec(x)
+                self._targets = targets_of(self.model, list(self._targets), outputs)
+
+    def _check(self, parts: dict[Path, Any], origin: Delivered) -> dict[Path, Array]:
+        """Convert the parts in place, and return the masks of the labels."""
+        declared, masks = origin.loader.source.parts, {}
+        for path, wanted in self.inputs.items():
+            if isinstance(values := parts[path], np.ndarray):
+                part = declared.get(path, _UNDECLARED)
+                parts[path] = self.checks.checked(
+                    path, values, wanted, part, origin.loader.pipeline
+                )
+        for path, target in self._targets.items():
+            if not isinstance(labels := parts[path], np.ndarray):
+                continue
+            part = declared.get(path, _UNDECLARED)
+            real = self._label_masks.of(path, labels, origin, target)
+            if real is not None:
+                masks[path] = real
+                if part.void == NO_CLASS and labels.dtype.kind in "if":
+                    labels = np.maximum(labels, 0)  # No loss of a user's expects -1 in a mask.
+            counted = channels_last(labels, part)
+            parts[path] = checked_labels(path, labels, counted, real, target, part)
+        return masks
+
+    def _fills(self, loader: Loader) -> bool:
+        """True if short batches are filled up to the batch size."""
+        if not (loader.hosts.equal_sizes or self.needs_full_batches):
+            return False
+        return self._may_be_short(loader)
+
+    def _may_be_short(self, loader: Loader) -> bool:
+        """Training drops what does not come out even, but must fill where it skips."""
+        step = (loader.options.batch_size or 1) * loader.hosts.total
+        is_uneven = loader.is_filled and len(loader.samples) % step != 0
+        return is_uneven or loader.pipeline.skip
+
+    def _has_filler(self, loader: Loader) -> bool:
+        return self._fills(loader) or (loader.hosts.total > 1 and self._may_be_short(loader))
+
+    def _full_size(self, loader: Loader, size: int) -> int:
+        if not self._fills(loader):
+            return size
+        devices = loader.hosts.devices
+        return max(loader.options.batch_size or 1, -(-size // devices) * devices)
+
+
+def _as_tuple(batch: Any) -> tuple[Tree, ...]:
+    """The forms that Keras takes from a `PyDataset`."""
+    if type(batch) is tuple and all(type(part) is np.ndarray for part in batch):
+        return batch
+    batch = keras.tree.lists_to_tuples(batch)
+    return batch if isinstance(batch, tuple) else (batch,)
+
+
+def _filled(leaf: Any, size: int) -> Array:
+    """Copies of the last row, which no layer can trip over."""
+    rows = leaf if isinstance(leaf, np.ndarray) else keras.ops.convert_to_numpy(leaf)
+    return np.asarray(rows[np.minimum(np.arange(size), len(rows) - 1)])
+
+
+def _with_masks(batch: tuple[Tree, ...], rows: Array, masks: dict[Path, Array]) -> Any:
+    in_keras_order = keras.tree.flatten_with_path(batch[1]) if masks else []
+    numbers = {(1, *path): number for number, (path, _) in enumerate(in_keras_order)}
+    by_number = {
+        numbers[path]: mask & rows.reshape(-1, *[1] * (mask.ndim - 1))
+        for path, mask in masks.items()
+    }
+    return counting.with_masks(batch, rows, by_number)

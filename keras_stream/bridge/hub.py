@@ -1,0 +1,34 @@
+"""Lets a KerasHub task take a sequence as it is."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_stream._util.trees import Tree, map_leaves
+from keras_stream.sequences import keras_hook
+
+
+def preprocessing_of(model: Any) -> Callable[[tuple[Tree, ...]], Any] | None:
+    """What a task would have mapped over its data set; `None` for any other model."""
+    if not keras_hook.is_hub_task(model):
+        return None
+
+    def preprocess(batch: tuple[Tree, ...]) -> Any:
+        parts = map_leaves(lambda leaf: leaf.tolist() if _is_text(leaf) else leaf, batch)
+        made = model.preprocess_samples(*parts)
+        return keras.tree.map_structure(_as_array, made)
+
+    return preprocess
+
+
+def _is_text(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype.hasobject
+
+
+def _as_array(tensor: Any) -> Any:
+    """A preprocessor may give TensorFlow's tensors on any backend."""
+    if tensor is None:
+        return None
+    return keras.ops.convert_to_numpy(tensor) if keras.ops.is_tensor(tensor) else np.asarray(tensor)

@@ -1,0 +1,76 @@
+"""Where a sequence enters tf.data, whose threads and steps hide who is reading."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from keras_stream._util.trees import leaves_with_paths
+from keras_stream.bridge.handover import Handover
+from keras_stream.bridge.reading import Delivered, Purpose
+from keras_stream.errors import ArgumentError
+from keras_stream.loader.loader import loader_of
+from keras_stream.sequences import keras_hook
+
+_ATTRIBUTE = "keras_stream_outlet"
+_END = object()
+
+
+class Outlet:
+    """The sequence behind a `to_tf_dataset()`.
+
+    A model that is given that very data set reads the sequence itself. Behind further steps, such
+    as `map`, it can only choose the view, and refuse what it would get wrong.
+    """
+
+    def __init__(self, sequence: Any, has_full_batches: bool) -> None:
+        self.sequence, self.has_full_batches = sequence, has_full_batches
+        self._handover: Handover | None = None
+
+    def attach_to(self, dataset: Any) -> None:
+        setattr(dataset, _ATTRIBUTE, self)
+
+    @contextlib.contextmanager
+    def read_by(self, handover: Handover) -> Iterator[None]:
+        loader = loader_of(self.sequence)
+        view = handover.view_of(loader)
+        if (len(view), view.batches.share.used) != (len(loader), loader.batches.share.used):
+            raise ArgumentError(
+                f"`{handover.purpose.value}` needs every sample once, but this tf.data.Dataset was "
+                "made for a pass of another length. Pass the sequence itself, or begin with "
+                "`seq.with_options(drop_remainder=False).ordered().to_tf_dataset()`."
+            )
+        batch = view.peek(1)[0]
+        parts = dict(leaves_with_paths(batch.values))
+        if handover.purpose is Purpose.TRAINING:
+            handover.remember_training(view, {})
+        handover.refuse_padding(parts, Delivered(view, batch))
+        before, self._handover = self._handover, handover
+        try:
+            yield
+        finally:
+            self._handover = before
+
+    def batches(self) -> Iterator[Any]:
+        if (handover := self._handover) is None:
+            yield from self.sequence
+            return
+        read = handover.read(is_between_passes=True)
+        loop = read.call(iter, self.sequence)
+        while True:
+            batch, origins = read.collect(next, loop, _END)
+            handover.check_lined_up(origins)
+            if batch is _END:
+                return
+            handover.refuse_padding(dict(leaves_with_paths(batch)), origins[-1])
+            yield batch
+
+
+def outlet_of(dataset: Any) -> Outlet | None:
+    outlet = getattr(dataset, "__dict__", {}).get(_ATTRIBUTE)
+    return outlet if isinstance(outlet, Outlet) else None
+
+
+def outlets_behind(dataset: Any) -> list[Outlet]:
+    """Those of the data sets that this one is made of."""
+    found = (outlet_of(own) for own in keras_hook.tf_datasets_behind(dataset))
+    return list(dict.fromkeys(outlet for outlet in found if outlet is not None))

@@ -1,0 +1,101 @@
+"""What the compiled loss and the outputs of a model say about each label."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+
+from keras_stream._util.trees import Path
+
+CTC = "ctc"
+POOLED = frozenset({"dice", "tversky"})
+"""Losses that sum over all positions before they divide."""
+_SPARSE = frozenset({"sparse_categorical_crossentropy", "sparse_categorical_focal_crossentropy"})
+_OF_CHANCES = POOLED | {
+    "binary_crossentropy",
+    "binary_focal_crossentropy",
+    "categorical_crossentropy",
+    "categorical_focal_crossentropy",
+}
+_LOSS_STEPS = ("train_step", "test_step", "compute_loss")
+
+
+def is_of_keras(value: object) -> bool:
+    return str(getattr(value, "__module__", "")).startswith("keras.")
+
+
+def stock_name(loss: Any) -> str | None:
+    """The name of the function behind one of Keras's own losses; `None` for a user's."""
+    if isinstance(loss, str):
+        with contextlib.suppress(ValueError):
+            loss = keras.losses.get(loss)
+    function = getattr(loss, "fn", loss)
+    return (
+        getattr(function, "__name__", None) if is_of_keras(loss) and is_of_keras(function) else None
+    )
+
+
+class Target(NamedTuple):
+    """What the model does with one label."""
+
+    loss: str | None = None
+    """The name of one of Keras's losses; `None` for any other, or where that is not known."""
+    ignore_class: int | None = None
+    class_axis: int = -1
+    output_shape: tuple[int | None, ...] | None = None
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.loss in _SPARSE
+
+    @property
+    def takes_chances(self) -> bool:
+        return self.loss in _OF_CHANCES
+
+    @property
+    def width(self) -> int | None:
+        """The number of values that the model gives for each position."""
+        shape = self.output_shape
+        return shape[self.class_axis] if shape and len(shape) > 1 else None
+
+
+def targets_of(model: Any, labels: Sequence[Path], outputs: Any = None) -> dict[Path, Target]:
+    """`outputs` are those of a model that has none of its own, as a subclass."""
+    with contextlib.suppress(AttributeError, ValueError):
+        outputs = model.outputs[0] if len(model.outputs) == 1 else model.output
+    names = list(getattr(model, "output_names", None) or ())
+    # A step of the user's may change the labels before the loss gets them.
+    is_stock = all(is_of_keras(getattr(type(model), name)) for name in _LOSS_STEPS)
+    losses = getattr(model, "loss", None) if is_stock else None
+    targets = {}
+    for path in labels:
+        loss, output = (_part_for(it, path, len(labels), names) for it in (losses, outputs))
+        name = stock_name(loss)
+        config = loss.get_config() if name and isinstance(loss, keras.losses.Loss) else {}
+        axis = config.get("axis")
+        targets[path] = Target(
+            name,
+            config.get("ignore_class"),
+            axis if isinstance(axis, int) and name not in POOLED else -1,
+            None if output is None else tuple(output.shape),
+        )
+    return targets
+
+
+def _part_for(given: Any, path: Path, count: int, names: list[str]) -> Any:
+    """The one of the losses or outputs that belongs to this label, or `None` if that is unclear."""
+    if not keras.tree.is_nested(given):
+        return given
+    if count == 1 and len(flat := keras.tree.flatten(given)) == 1:
+        return flat[0]
+    if len(path) != 2:
+        return None
+    key = path[1]
+    if isinstance(given, dict):
+        is_numbered = isinstance(key, int) and key < len(names)
+        found = given.get(names[int(key)] if is_numbered else key)
+    else:
+        place = names.index(key) if key in names else key
+        found = given[place] if isinstance(place, int) and place < len(given) else None
+    return None if keras.tree.is_nested(found) else found

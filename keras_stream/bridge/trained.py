@@ -1,0 +1,216 @@
+"""Remembers what each model was trained on, and holds other data to it."""
+
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_stream._util.checks import counted, some_of
+from keras_stream._util.trees import Array, Path, spell_path
+from keras_stream.bridge.targets import targets_of
+from keras_stream.errors import ArgumentError, Fix
+from keras_stream.loader.joined_source import Joined, Renumbering
+from keras_stream.loader.loader import Loader
+from keras_stream.loader.pipeline import Pipeline
+from keras_stream.loader.recoding import CodeTable, Recoding
+from keras_stream.order.samplers import as_array
+from keras_stream.source import Decodes, Labelled, Stored, Vocabulary, class_names_by_path
+
+_KEYS_AT_ONCE = 1 << 16
+_MOST_IF_SCALED, _LEAST_IF_RAW = 8, 64
+_SCALES = {"dtype": "another bit depth", "sampling_rate": "another sample rate"}
+
+
+class Meanings(NamedTuple):
+    """What the numbers of some data stand for."""
+
+    classes: Mapping[Path, list[str]]
+    vocabularies: Mapping[tuple[Path, str], Vocabulary]
+    scales: Mapping[str, set[Any]]
+    """The values that the data has for each option of `_SCALES`."""
+    scaled: frozenset[Path] = frozenset()
+    """The images that a function has scaled to small floats."""
+
+
+_trained: weakref.WeakKeyDictionary[Any, Meanings] = weakref.WeakKeyDictionary()
+
+
+def remember(model: Any, loader: Loader, first_batch: Mapping[Path, Any]) -> None:
+    scaled = {
+        path
+        for path, pixels in _images(first_batch)
+        if pixels.dtype.kind == "f" and 0 < np.abs(pixels).max() < _MOST_IF_SCALED
+    }
+    _trained[model] = _meanings(loader)._replace(scaled=frozenset(scaled))
+
+
+def forget(model: Any) -> None:
+    _trained.pop(model, None)
+
+
+def _images(batch: Mapping[Path, Any]) -> Iterator[tuple[Path, Array]]:
+    for path, leaf in batch.items():
+        if path[0] == 0 and isinstance(leaf, np.ndarray) and leaf.ndim >= 4 and leaf.size:
+            yield path, leaf
+
+
+def check_range(model: Any, first_batch: Mapping[Path, Any]) -> None:
+    """Scaling that only the training set has, as in `augment`, would ruin every score."""
+    scaled = _trained[model].scaled if model in _trained else ()
+    for path, pixels in _images(first_batch):
+        if path in scaled and pixels.dtype.kind == "u" and pixels.max() > _LEAST_IF_RAW:
+            raise ArgumentError(
+                f"The model was trained on small floats, but {spell_path(path)} has raw "
+                f"{pixels.dtype} pixels up to {pixels.max()}. Scale them in the model, or in a "
+                "`transform` that both sets have: `augment` does not run for scores."
+            )
+
+
+def _meanings(loader: Loader) -> Meanings:
+    source = loader.source
+    classes = class_names_by_path(source)
+    if any(all(map(str.isdecimal, names)) for names in classes.values()) and len(classes) == 1:
+        # Integer labels may be named after themselves, and then they are no places in the list.
+        numbers = source.classes() if isinstance(source, Labelled) else None
+        if numbers is not None and numbers.max() >= len(*classes.values()):
+            classes = {}
+    vocabularies = {
+        (path, vocabulary.column): vocabulary
+        for path, part in source.parts.items()
+        for vocabulary in part.codes
+    }
+    scales: dict[str, set[Any]] = {}
+    for own in loader.pipeline.all():
+        options = own.source.decode_options() if isinstance(own.source, Decodes) else None
+        for name, value in _scales(options or {}).items():
+            scales.setdefault(name, set()).add(value)
+    return Meanings(classes, vocabularies, scales)
+
+
+def _scales(options: Mapping[str, Any]) -> dict[str, Any]:
+    scales = {name: options[name] for name in _SCALES if name in options}
+    # Images that are read as floats keep the range of their files.
+    return scales | {"dtype": options["usual_dtype"]} if "usual_dtype" in options else scales
+
+
+def recoding_for(model: Any, loader: Loader, is_scored: bool) -> Recoding | None:
+    """What gives this data the numbers that the model was trained with, where they differ."""
+    if (trained := _trained.get(model)) is None:
+        return None
+    own = _meanings(loader)
+    for name, values in own.scales.items():
+        expected = trained.scales.get(name, values)
+        if not values <= expected:
+            value, found = next(iter(expected)), next(iter(values - expected))
+            raise ArgumentError(
+                f"This data has {_SCALES[name]} than the model was trained with: `{name}` is "
+                f"{found!r} here, and was {value!r}. Open it with `train.like(...)`.",
+                Fix(name, repr(value), "to convert it"),
+            )
+    tables = {}
+    for path, names in own.classes.items():
+        known = trained.classes.get(path)
+        if known is not None and known != names and _are_comparable(known, names):
+            if is_scored:
+                _check_no_new_class(model, path, known, names)
+            united = {name: at for at, name in enumerate(dict.fromkeys([*known, *names]))}
+            tables[path] = np.array([united[name] for name in names], np.int32), len(united)
+    inputs: dict[Path, list[CodeTable]] = {}
+    for (path, column), vocabulary in own.vocabularies.items():
+        other = trained.vocabularies.get((path, column), vocabulary)
+        if other.values != vocabulary.values:
+            codes, unknown = {value: at for at, value in enumerate(other.values)}, len(other.values)
+            table = np.array([*(codes.get(value, unknown) for value in vocabulary.values), unknown])
+            inputs.setdefault(path, []).append(CodeTable(table, vocabulary.places))
+    return Recoding(Renumbering(tables), inputs) if tables or inputs else None
+
+
+def _are_comparable(known: list[str], names: list[str]) -> bool:
+    """Names that only count from 0 say no more than the numbers, unless the others are alike."""
+    counting = [own == list(map(str, range(len(own)))) for own in (known, names)]
+    if all(counting):
+        return False
+    return not any(counting) or all(map(str.isdecimal, [*known, *names]))
+
+
+def _check_no_new_class(model: Any, path: Path, known: list[str], names: list[str]) -> None:
+    """A model that learns distances, and not classes, is meant to be tried on new ones."""
+    if not (new := sorted(set(names) - set(known))):
+        return
+    target = targets_of(model, [path])[path]
+    if target.is_sparse or target.takes_chances or target.width in (1, len(known)):
+        raise ArgumentError(
+            f"{spell_path(path)} has {counted(len(new), 'class', 'classes')} that the model was "
+            f"not trained with: {some_of(new)}. It knows {some_of(known, limit=20)}. Correct the "
+            "names, or leave those samples out.",
+            Fix("class_names", purpose="with all classes to the training set too"),
+        )
+
+
+def check_apart(training: Loader, validation: Loader) -> None:
+    """Validating on training samples alone is a choice. On some of them, it is a mistake."""
+    shared, total, example = 0, 0, ""
+    for own, indices in _leaves(validation.pipeline, as_array(validation.samples)):
+        is_shared = np.zeros(len(indices), bool)
+        for other, others in _leaves(training.pipeline, as_array(training.samples)):
+            if _origin(own, validation) is _origin(other, training):
+                is_shared |= np.isin(indices, others)
+            else:
+                is_shared |= _in_same_files(own, indices, other, others)
+        if is_shared.any():
+            example = own.source.key(int(indices[is_shared.argmax()]))
+        shared, total = shared + int(is_shared.sum()), total + len(indices)
+    if 0 < shared < total:
+        raise ArgumentError(
+            f"{shared:,} of the {total:,} validation samples are training samples too, such as "
+            f"{example!r}, so the score would be too good. Take both sets from one `split`, or "
+            "give both the same `validation_split`."
+        )
+
+
+def _leaves(pipeline: Pipeline, indices: Array) -> Iterator[tuple[Pipeline, Array]]:
+    """The pipelines that read these samples, each with its own numbers for them."""
+    if isinstance(pipeline.source, Joined):
+        for side, _, own in pipeline.source.by_side(indices):
+            yield from _leaves(pipeline.sides[side], own)
+    elif not pipeline.sides:
+        yield pipeline, indices
+
+
+def _origin(pipeline: Pipeline, loader: Loader) -> object:
+    """A view that decodes otherwise has a copy of the source."""
+    base = loader.fetcher.base
+    return base.pipeline.source if base and pipeline is loader.pipeline else pipeline.source
+
+
+def _in_same_files(own: Pipeline, indices: Array, other: Pipeline, others: Array) -> Array:
+    """True for each of the `indices` whose sample is among the `others` by its file and key."""
+    is_shared = np.zeros(len(indices), bool)
+    files = {file for chunk in _files(own, indices) for file in chunk}
+    keys = {_absolute(other.source.key(index)) for index in _within(other, others, files).tolist()}
+    if keys:
+        is_shared[:] = [_absolute(own.source.key(index)) in keys for index in indices.tolist()]
+    return is_shared
+
+
+def _files(pipeline: Pipeline, indices: Array) -> Iterator[list[str]]:
+    source = pipeline.source
+    for start in range(0, len(indices), _KEYS_AT_ONCE) if isinstance(source, Stored) else ():
+        assert isinstance(source, Stored)
+        paths = source.file_paths(indices[start : start + _KEYS_AT_ONCE]) or []
+        absolute = {path: _absolute(path) for path in set(paths)}
+        yield list(map(absolute.__getitem__, paths))
+
+
+def _within(pipeline: Pipeline, indices: Array, files: set[str]) -> Array:
+    """Those of the samples that lie in one of these files."""
+    found = (
+        [file in files for chunk in _files(pipeline, indices) for file in chunk] if files else []
+    )
+    return indices[np.flatnonzero(found)]
+
+
+def _absolute(path: str) -> str:
+    return path if "://" in path else os.path.abspath(path)

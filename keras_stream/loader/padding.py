@@ -1,0 +1,48 @@
+"""Tells the labels of a batch from the padding around them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_stream._util.trees import Array
+
+
+class Padding(NamedTuple):
+    """How one part of a batch was padded."""
+
+    sizes: Array
+    """The shape that each sample had, as one row for each."""
+    shape: tuple[int, ...]
+    """The shape that they were padded to."""
+    fill: Any
+
+    def real_positions(self, labels: Array) -> Array | None:
+        """True for what is no padding, or `None` if a function has left no way to tell.
+
+        The mask lacks the axes after the last one that was padded.
+        """
+        padded_axes = np.flatnonzero((self.sizes != self.shape).any(axis=0))
+        if not len(padded_axes) or len(labels) != len(self.sizes):
+            return None
+        rank = int(padded_axes[-1]) + 1
+        if labels.shape[1 : rank + 1] == self.shape[:rank]:
+            real = np.ones(labels.shape[: rank + 1], bool)
+            for axis, places in enumerate(np.indices(self.shape[:rank], sparse=True)):
+                real &= places < self.sizes[:, axis].reshape(-1, *[1] * rank)
+            return real
+        if rank > 1 or labels.ndim < 2:
+            return None
+        # A function has cut the rows, as for teacher forcing. What is left of the padding is last.
+        most = self.shape[0] - self.sizes[:, :1]
+        return before_tail(labels, self.fill) | (np.arange(labels.shape[1])[::-1] >= most)
+
+
+def before_tail(labels: Array, fill: Any) -> Array:
+    """True for each step of each row that comes before its last run of `fill`."""
+    differs = (labels != fill).reshape(*labels.shape[:2], -1).any(axis=2)
+    return np.logical_or.accumulate(differs[:, ::-1], axis=1)[:, ::-1]
+
+
+def is_recognisable(fill: Any, dtype: np.dtype[Any]) -> bool:
+    """True if labels that were padded with this value need no record of their lengths."""
+    return dtype.hasobject or (dtype.kind == "i" and fill < 0)
