@@ -174,21 +174,7 @@ def test_views_share_it_and_it_may_lie_in_the_data_folder(folder):
     assert (hits(again), again.class_names) == (20, ["b", "c"])
 
 
-def test_a_source_of_your_own(tmp_path):
-    def read(source):
-        with pytest.warns(ks.KerasStreamWarning, match=r"version\(i\)"):
-            return hits(ks.StreamSequence(source, cache=True, workers=0))
-
-    class Other(Numbered):
-        def __getitem__(self, i):
-            return np.float32([-i]), 0
-
-    assert [read(source) for source in (Numbered(5), Numbered(5), Numbered(5, 2), Other(5))] == [
-        0,
-        5,
-        0,
-        0,
-    ]
+def test_arrays_in_memory_are_not_cached():
     with pytest.warns(ks.KerasStreamWarning, match="no effect"):
         ks.ArraySequence(np.zeros(3), cache=True)
 
@@ -210,6 +196,17 @@ class Scaled:
 def test_a_versioned_source_may_grow_but_its_settings_count():
     sources = Scaled(5, 1), Scaled(7, 1), Scaled(7, 100)
     assert [hits(ks.StreamSequence(it, cache=True, workers=0)) for it in sources] == [0, 5, 0]
+
+
+def test_a_versioned_source_with_keys_may_change_its_order():
+    class Keyed(Scaled):
+        def key(self, i):
+            return self.values[i]
+
+    first, second = Keyed(6, 1), Keyed(6, 1)
+    second.values.reverse()
+    found = [hits(ks.StreamSequence(source, cache=True, workers=0)) for source in (first, second)]
+    assert found == [0, 6]
 
 
 def test_an_edit_to_a_module_that_the_source_calls_is_noticed():

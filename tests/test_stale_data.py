@@ -68,16 +68,6 @@ def test_patches_of_one_file_stay_apart(tmp_path):
     assert values(data) == values(data) == [0, 1, 2, 3]
 
 
-def test_a_random_source_is_pointed_out():
-    class Noisy(Scaled):
-        def __getitem__(self, i):
-            return (np.random.default_rng().random(1),)
-
-    list(ks.StreamSequence(Noisy(4, 1), cache=True, workers=0))
-    with pytest.warns(ks.KerasStreamWarning, match="other values each time"):
-        list(ks.StreamSequence(Noisy(4, 1), cache=True, workers=0))
-
-
 @caching
 def test_settings_that_change_between_passes_are_taken_up(any_workers, cache):
     source = Scaled(12, 1)
@@ -199,8 +189,11 @@ def test_a_look_at_the_source_or_a_layer_in_it_restarts_nothing():
     source[9]
     assert set(stacked(data, 1)) == workers
     source.scale = 2
-    with pytest.warns(ks.KerasStreamWarning, match="'scale'.*keep the old values"):
-        list(data)
+    for message in ("'scale'.*no longer be sent", "no longer be sent"):
+        with pytest.raises(TypeError, match=message):
+            list(data)
+    source.database = None
+    assert sum(values(data)) == 132
     source = Scaled(4, 1)
     source.layer = keras.layers.Rescaling(2)
     data = ks.StreamSequence(source, cache=True, workers=0)

@@ -8,6 +8,7 @@ import shutil
 import socket
 import sqlite3
 import threading
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -23,30 +24,80 @@ from keras_stream._util.files import (
     fingerprint,
     user_cache_folder,
 )
+from keras_stream.cache.repeats import RepeatCheck
 from keras_stream.cache.store import CacheStore
 from keras_stream.errors import ArgumentError, warn
-from keras_stream.source import Cached, CacheSpace, Source
+from keras_stream.source import Cached, CacheSpace, Changing, Source
 
 CACHE_VERSION = 2
 FAULTS = (sqlite3.Error, OSError)
+_LOCK_FILE = "owner.lock"
+
+
+class _Claim:
+    """Marks a private cache as in use, and deletes it when the last user is gone.
+
+    The mark is a lock, which the system lifts however the process ends.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        weakref.finalize(self, _release, folder, _lock(folder), os.getpid())
+
+
+def _lock(folder: Path) -> sqlite3.Connection:
+    """Raises if it is taken. SQLite's locks work on all systems, and also within one process."""
+    lock = sqlite3.connect(folder / _LOCK_FILE, timeout=0, check_same_thread=False)
+    try:
+        lock.execute("PRAGMA journal_mode = OFF")
+        lock.execute("BEGIN EXCLUSIVE")
+    except BaseException:
+        lock.close()
+        raise
+    return lock
+
+
+def _release(folder: Path, lock: sqlite3.Connection, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child has no say.
+        with contextlib.suppress(*FAULTS):
+            lock.close()
+            delete(folder, files_of(folder))
 
 
 class Cache:
     """One run's use of a cache. Its entries name it as their `writer`."""
 
-    def __init__(self, folder: Path, limit: int, space: CacheSpace) -> None:
+    def __init__(self, folder: Path, limit: int, space: CacheSpace, claim: _Claim | None) -> None:
         self.folder, self.limit, self.block_rows = folder, limit, space.block_rows
         self.maker = xxhash.xxh3_64_intdigest(ascii((__version__, space.maker)).encode())
-        self.renew()
         self.readable = self.writable = True
+        self._space, self._claim = space, claim
+        self._repeat_check: RepeatCheck | None = None
+        self._is_taken = False
         self._local = threading.local()
+        self.renew()
 
     def renew(self) -> None:
         """Count as another run from now on, so that what was stored until now is checked."""
         self.writer = secrets.randbits(62)
+        self.is_random = False
+        """Whether this process has seen the source give other values for one sample."""
+
+    def take(self, source: Source) -> None:
+        """Start to serve a set of workers. The source may have changed since an earlier set."""
+        if self._is_taken and isinstance(source, Cached) and isinstance(source, Changing):
+            is_borrowed = self._space.is_private and self._claim is None
+            if is_borrowed or source.cache_space() != self._space:
+                self.reopen(source, used=False)
+        self._is_taken = True
+        self.renew()
+
+    def repeat_check(self, source: Source) -> RepeatCheck | None:
+        if self._space.may_be_random and self._repeat_check is None:
+            self._repeat_check = RepeatCheck(source)
+        return self._repeat_check
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_local": None}
+        return {**vars(self), "_local": None, "_claim": None, "_repeat_check": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _local=threading.local())
@@ -70,11 +121,15 @@ class Cache:
         """Follow a source that has changed. What was `used` for it before is dead."""
         cache = self.for_source(source)
         if used and (cache is None or cache.folder != self.folder):
-            with contextlib.suppress(*FAULTS):
-                self.store.clear(len(source))
+            self.clear(len(source))
         self.close()
         off = {"readable": False, "writable": False, "block_rows": 0}
         vars(self).update(vars(cache) if cache else off)  # In place, since views share this.
+        self._is_taken = True
+
+    def clear(self, samples: int) -> None:
+        with contextlib.suppress(*FAULTS):
+            self.store.clear(samples)
 
 
 def open_cache(source: Source, where: Any, limit: int | None, again: bool = False) -> Cache | None:
@@ -90,15 +145,22 @@ def open_cache(source: Source, where: Any, limit: int | None, again: bool = Fals
     if space.caveat and not again:
         warn(space.caveat)
     root = user_cache_folder() if where is True else Path(where).expanduser().absolute()
+    name = fingerprint(CACHE_VERSION, space.data, space.settings)
     # A hidden name keeps a cache inside the data folder from being listed as a class.
-    folder = root / (SAMPLES_PREFIX + fingerprint(CACHE_VERSION, space.data, space.settings))
+    folder = root / (SAMPLES_PREFIX + (secrets.token_hex(12) if space.is_private else name))
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        claim = _Claim(folder) if space.is_private else None
         _remove_dead_caches(root)
         if not (folder / ABOUT_FILE).exists():
-            about = {"keras_stream_cache": CACHE_VERSION, "data": space.data}
+            about = {
+                "keras_stream_cache": CACHE_VERSION,
+                "data": space.data,
+                "host": socket.gethostname(),
+                "private": space.is_private,
+            }
             with atomic_file(folder / ABOUT_FILE) as file:
-                file.write(json.dumps({**about, "host": socket.gethostname()}).encode())
+                file.write(json.dumps(about).encode())
         _prepare(folder, len(source))
         held, free = (folder / DATA_FILE).stat().st_size, shutil.disk_usage(folder).free
     except FAULTS as error:
@@ -111,7 +173,7 @@ def open_cache(source: Source, where: Any, limit: int | None, again: bool = Fals
             "Pass a folder on a local disk as `cache=`."
         )
         return None
-    return Cache(folder, (held + free) // 2 if limit is None else limit, space)
+    return Cache(folder, (held + free) // 2 if limit is None else limit, space, claim)
 
 
 def _prepare(folder: Path, samples: int, retry: bool = True) -> None:
@@ -133,11 +195,13 @@ def discard_if_damaged(folder: Path, error: Exception) -> bool:
 
 
 def _remove_dead_caches(root: Path) -> None:
-    """Those in an older format, and those of a folder that was deleted from this machine."""
+    """Those in an older format, of a folder deleted from this machine, or left by a killed run."""
     for folder in root.glob(SAMPLES_PREFIX + "*"):
-        with contextlib.suppress(OSError, KeyError, TypeError):
+        with contextlib.suppress(*FAULTS, KeyError, TypeError):
             about = read_about(folder)
-            if about["keras_stream_cache"] < CACHE_VERSION or (
+            if about.get("private"):
+                _release(folder, _lock(folder), os.getpid())
+            elif about["keras_stream_cache"] < CACHE_VERSION or (
                 about["host"] == socket.gethostname() and _was_deleted(Path(about["data"]))
             ):
                 delete(folder, files_of(folder))
@@ -158,7 +222,7 @@ def read_about(folder: Path) -> dict[str, Any]:
 
 
 def files_of(folder: Path) -> list[Path]:
-    paths = (folder / name for name in (DATA_FILE, *INDEX_FILES, ABOUT_FILE))
+    paths = (folder / name for name in (DATA_FILE, *INDEX_FILES, _LOCK_FILE, ABOUT_FILE))
     return [path for path in paths if path.exists()]
 
 

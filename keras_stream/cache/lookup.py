@@ -35,9 +35,11 @@ class Lookup:
         self.by_writer: dict[int, list[int]] = {}
         """The samples that were found, by the run that stored them."""
         digest = xxhash.xxh3_64_intdigest
+        # A run that distrusts itself has found its source to be random.
+        is_on = cache.readable and cache.writer not in distrusted
         # Stamps are taken before the read, so a file that changes meanwhile is read again.
         for index, key in zip(self._indices, source.cache_keys(indices, reading), strict=True):
-            if key is not None and cache.readable:
+            if key is not None and is_on:
                 name = key.partition(b"\0")[0]
                 self._keys[index] = (digest(name) >> 1, digest(key, cache.maker) >> 1)
         try:
@@ -102,17 +104,34 @@ class Lookup:
         if found := self.cached(index):
             return found[0]
         reading = self._reading
+        check = self._cache.repeat_check(self._source) if self._would_keep(index) else None
+        must_repeat = check.begin() if check else None
         earlier, reading.notices = reading.notices, {}
         try:
             loaded = begun.finish(reading) if begun else self._source.load(index, reading)
         finally:
             own, reading.notices = reading.notices, earlier
             earlier.update({**own, **earlier})
+        if must_repeat and must_repeat():
+            loaded = self._load_again(index, loaded)
         self.keep(index, loaded, own)
         return loaded
 
+    def _load_again(self, index: int, first: Tree) -> Tree:
+        try:
+            expected = encode(first, {})  # Now, since the source may write to the same buffer.
+            again = self._source.load(index, self._reading)
+            if encode(again, {}) != expected:
+                self._cache.is_random = True
+        except Uncacheable:  # `keep` tells the user.
+            return first
+        return again
+
+    def _would_keep(self, index: int) -> bool:
+        return self._cache.writable and not self._cache.is_random and index in self._keys
+
     def keep(self, index: int, loaded: Tree, notices: dict[str, str]) -> None:
-        if not (self._cache.writable and index in self._keys):
+        if not self._would_keep(index):
             return
         try:
             layout, content = encode(loaded, notices)
@@ -128,7 +147,8 @@ class Lookup:
     def flush(self) -> None:
         cache, waiting, self._waiting, self._waiting_bytes = self._cache, self._waiting, {}, 0
         try:
-            if waiting and not cache.store.write(waiting, cache.writer, cache.limit):
+            is_due = waiting and not cache.is_random
+            if is_due and not cache.store.write(waiting, cache.writer, cache.limit):
                 self._stop(f"has reached its limit of {cache.limit:,} bytes (raise `cache_limit`)")
         except (*FAULTS, TypeError) as error:
             self._give_up(error)

@@ -9,7 +9,8 @@ import numpy as np
 
 from keras_stream._util.digest import attributes_of, digest_of
 from keras_stream._util.trees import Array, Tree
-from keras_stream.errors import ArgumentError, ArgumentTypeError, warn
+from keras_stream._util.user_code import does_nothing
+from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_stream.source import Cached, CacheSpace, Changing, Labelled, Reading, Sample, Stored
 from keras_stream.storage.local import Storage
 from keras_stream.storage.paths import files_signature
@@ -18,34 +19,32 @@ from keras_stream.storage.paths import files_signature
 class UserSource(Labelled, Stored, Cached, Changing):
     """Also picks up the object's `labels`, `class_names`, `file_paths`, `key` and `version`."""
 
-    def __init__(self, samples: Any) -> None:
+    def __init__(self, samples: Any, has_epochs: bool = True) -> None:
         _check_kind(samples)
+        if has_epochs:
+            _check_hooks(samples)
         self.samples = samples
         self._length = len(samples)
         if not self._length:
             raise ArgumentError(f"The source has no samples: len({type(samples).__name__}) is 0.")
-        if hasattr(samples, "on_epoch_end"):
-            warn(
-                f"{type(samples).__name__}.on_epoch_end is never called: the sequence shuffles by "
-                "itself. Remove it, and move anything else that it does into a Keras callback."
-            )
         self._storage = Storage()
+        self._keys_are_names = False
         self.refresh()
 
     def watched(self) -> list[object]:
-        return [self.samples]
+        return [self.samples, len(self.samples)]
 
     def refresh(self) -> None:
         if len(self.samples) != self._length:
-            warn(
-                f"The source had {self._length:,} samples and now has {len(self.samples):,}, but a "
-                "sequence keeps its length. Make a new sequence."
+            raise DataError(
+                f"The source had {self._length:,} samples when the sequence was made, and now has "
+                f"{len(self.samples):,}. The order, splits and steps of a sequence rest on that "
+                "number, so make a new sequence."
             )
         names = getattr(self.samples, "class_names", None)
         self.class_names = None if names is None else list(names)
         self._paths = self._per_sample("file_paths")
         self.order_may_differ = self._paths is not None or self._has("key")
-        self._keys_are_names = False
 
     def _has(self, method: str) -> bool:
         return callable(getattr(self.samples, method, None))
@@ -96,23 +95,25 @@ class UserSource(Labelled, Stored, Cached, Changing):
         return type(self.samples).__name__, own, digest_of(self.labels())
 
     def cache_space(self) -> CacheSpace:
-        kind, caveat = type(self.samples), ""
+        kind = type(self.samples)
         settings: Any = attributes_of(self.samples)
         if not settings or isinstance(self.samples, list | dict | np.ndarray):
             settings = self.samples
         elif self._has("version"):
             # `version` answers for what grows with the samples, so the source may grow.
             settings = {name: value for name, value in settings.items() if not self._grows(value)}
-        if self._has("version") and self.order_may_differ:
-            self._keys_are_names = len(set(map(self.key, range(self._length)))) == self._length
-        elif not self._has("version") and self._paths is None:
-            caveat = (
-                "The cache notices changes to your source's attributes, and checks a few samples "
-                "in each run, but can miss an edit to files or databases that it reads. Give it a "
-                "`file_paths` list, or a `version(i)` method whose result changes whenever sample "
-                "i does."
-            )
-        return CacheSpace(kind.__qualname__, digest_of(settings), digest_of(kind), caveat)
+        self._keys_are_names = (
+            self._has("version")
+            and self.order_may_differ
+            and len(set(map(self.key, range(self._length)))) == self._length
+        )
+        return CacheSpace(
+            kind.__qualname__,
+            digest_of(settings),
+            digest_of(kind),
+            is_private=not self._has("version") and self._paths is None,
+            may_be_random=True,
+        )
 
     def _grows(self, value: Any) -> bool:
         with contextlib.suppress(TypeError):
@@ -141,6 +142,18 @@ class UserSource(Labelled, Stored, Cached, Changing):
             values = values.to_numpy()  # type: ignore[union-attr]
         usable = isinstance(values, list | tuple | np.ndarray) and len(values) == self._length
         return values if usable else None
+
+
+def _check_hooks(samples: Any) -> None:
+    for name in ("on_epoch_begin", "on_epoch_end"):
+        hook = getattr(samples, name, None)
+        if callable(hook) and not does_nothing(hook):
+            raise ArgumentError(
+                f"{type(samples).__name__} has an `{name}`, which a sequence does not call. If it "
+                "only shuffles, remove it: the sequence shuffles by itself. Otherwise rename it, "
+                "say to `advance`, and give `fit` the callback `keras.callbacks.LambdaCallback("
+                f"{name}=lambda *_: source.advance())`. The workers take up what it changes."
+            )
 
 
 def _check_kind(samples: Any) -> None:

@@ -1,27 +1,26 @@
 """Notices that the user has changed what the workers or the cache were given."""
 
 import contextlib
-import dis
 import functools
 import numbers
-from collections.abc import Callable, Iterator
-from types import FunctionType
+import pathlib
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
-import xxhash
 
 from keras_stream._util.digest import attributes_of, is_library
-from keras_stream._util.trees import spread
+from keras_stream._util.user_code import globals_named, names_in, reading_methods
+from keras_stream.loader.snapshot import is_of_keras, snapshot
 
-# A look at one attribute ends here, so that it stays quick for a source that holds all its data.
-_MOST_BYTES, _MOST_OBJECTS = 64 << 20, 10_000
-_LARGEST_WHOLE_ARRAY, _PIECES, _PIECE_VALUES = 16 << 20, 256, 256
 _DEEPEST = 4
+_CONSTANTS = (bool, int, float, str, bytes, pathlib.PurePath)
 
 _Name = tuple[Any, ...]
-"""The number of a watched object, then the attributes that lead to a value."""
+"""The number of a watched object, or "global"; then the attributes that lead to a value."""
+Place = tuple[str | type, str]
+"""A module's name or a class, and the name of one of its variables."""
 
 
 class Change(NamedTuple):
@@ -31,30 +30,47 @@ class Change(NamedTuple):
     """Attributes that only the user can have changed."""
     is_suspect: bool = False
     """Whether something else differs, which reading also writes to, such as a buffer."""
+    is_partial: bool = False
+    """Whether something was too large to be looked at whole."""
 
 
 class Changes:
-    """Watches some objects attribute by attribute, also those of the user's objects in them."""
+    """Watches some objects by attribute, with the user's objects in them and the globals they read.
 
-    def __init__(self, objects: Callable[[], list[object]]) -> None:
-        self._objects = objects
+    Unless it is to look `at_everything`, it takes only pieces of a large value.
+    """
+
+    def __init__(self, objects: Callable[[], list[object]], at_everything: bool) -> None:
+        self._objects, self._at_everything = objects, at_everything
         self._by_reading: set[_Name] = set()
-        self._values: dict[_Name, object] = {}
+        self._ever_changed: set[_Name] = set()
         self._digests: dict[_Name, bytes] = {}
         self._settings: list[tuple[_Name, object]] = []
         self._look()
 
     def found(self, thorough: bool) -> Change:
-        """Only a `thorough` look sees changes in place."""
+        """Only a `thorough` look sees changes in place, and to globals."""
         if not thorough and all(
             getattr(owner, name[-1], None) is self._values[name] for name, owner in self._settings
         ):
             return Change([])
         changed = self._look()
+        self._ever_changed |= changed - self._by_reading
         settings = sorted(".".join(name[1:]) for name in changed - self._by_reading)
         # A number that reading changes is a counter.
         others = (self._values.get(name) for name in changed & self._by_reading)
-        return Change(settings, any(not isinstance(value, numbers.Number) for value in others))
+        is_suspect = any(not isinstance(value, numbers.Number) for value in others)
+        return Change(settings, is_suspect, not self._has_seen_all)
+
+    def variables(self) -> dict[Place, object]:
+        """The variables of modules and classes that an import may give other values than these."""
+        changed = {name[:end] for name in self._ever_changed for end in range(1, len(name) + 1)}
+        return {
+            place: self._values[name]
+            for name, place in self._places.items()
+            if name not in self._by_reading
+            and (name in changed or isinstance(self._values[name], _CONSTANTS))
+        }
 
     @contextlib.contextmanager
     def by_reading(self) -> Iterator[None]:
@@ -63,11 +79,16 @@ class Changes:
             yield
         finally:
             self._by_reading |= {name for name in self._look() if name[1:]}
-            self._settings = [it for it in self._settings if it[0] not in self._by_reading]
+            self._settings = [pair for pair in self._settings if pair[0] not in self._by_reading]
 
     def _look(self) -> set[_Name]:
-        self._values, self._settings, old = {}, [], self._digests
-        self._digests = {}
+        old, self._digests = self._digests, {}
+        self._values: dict[_Name, object] = {}
+        self._settings = []
+        self._places: dict[_Name, Place] = {}
+        self._seen_globals: set[Place] = set()
+        self._snapshots: dict[int, bytes] = {}
+        self._has_seen_all = True
         for number, value in enumerate(self._objects()):
             self._visit((number,), value)
         new = self._digests
@@ -77,89 +98,72 @@ class Changes:
         kind: Any = type(value)
         is_open = len(name) == 1 or (len(name) < _DEEPEST and not is_library(kind.__module__))
         is_open &= not isinstance(value, FunctionType | type | list | dict | tuple | np.ndarray)
-        is_open &= not _is_of_keras(kind)
-        attributes = {**_class_attributes(kind), **attributes_of(value)} if is_open else {}
+        is_open &= not (is_of_keras(kind) or isinstance(value, functools.partial | MethodType))
+        own_attributes = attributes_of(value) if is_open else {}
+        of_classes = _class_attributes(kind) if is_open else {}
+        attributes = {key: getattr(base, key) for key, base in of_classes.items()} | own_attributes
         self._values[name] = value
-        self._digests[name] = kind.__qualname__.encode() if attributes else _digest(value)
+        self._digests[name] = kind.__qualname__.encode() if attributes else self._digest(value)
         for attribute, inner in attributes.items():
             own = (*name, attribute)
             if name in self._by_reading or attribute in _assigned_by_reading(kind):
                 self._by_reading.add(own)
             if own not in self._by_reading and getattr(value, attribute, None) is inner:
                 self._settings.append((own, value))
+            if attribute not in own_attributes:
+                self._places[own] = of_classes[attribute], attribute
             self._visit(own, inner)
+        self._visit_globals(_functions_run_by(value))
+
+    def _visit_globals(self, functions: Iterable[FunctionType]) -> None:
+        for variable in globals_named(functions):
+            place = variable.module, variable.name
+            if place not in self._seen_globals:
+                self._seen_globals.add(place)
+                name = ("global", ".".join(place).removeprefix("__main__."))
+                self._places[name] = place
+                if variable.is_assigned:
+                    self._by_reading.add(name)
+                self._visit(name, variable.value)
+
+    def _digest(self, value: object) -> bytes:
+        if id(value) not in self._snapshots:  # `_values` keeps it alive, and so its id its own.
+            self._snapshots[id(value)], is_whole = snapshot(value, self._at_everything)
+            self._has_seen_all &= is_whole
+        return self._snapshots[id(value)]
 
 
-def _class_attributes(kind: type) -> dict[str, Any]:
-    own = [base for base in reversed(kind.__mro__) if not is_library(base.__module__)]
-    items = (item for base in own for item in vars(base).items() if item[0][0] != "_")
-    return {name: value for name, value in items if not hasattr(value, "__get__")}
+def _functions_run_by(value: object) -> Iterable[FunctionType]:
+    if isinstance(value, functools.partial):
+        return _functions_run_by(value.func)
+    if isinstance(value, MethodType):
+        return _functions_run_by(value.__func__)
+    if isinstance(value, FunctionType):
+        return [value]
+    kind: type = type(value)
+    return () if is_library(kind.__module__) else reading_methods(kind)
+
+
+def _class_attributes(kind: type) -> dict[str, type]:
+    """The class that holds each value."""
+    return {
+        name: base
+        for base in reversed(kind.__mro__)
+        if not is_library(base.__module__)
+        for name, value in vars(base).items()
+        if not name.startswith("_") and not hasattr(value, "__get__")
+    }
 
 
 @functools.lru_cache(maxsize=256)
 def _assigned_by_reading(kind: type) -> frozenset[str]:
     """The attributes that reading a sample may assign, such as a file opened on first use."""
-    waiting, seen, assigned = ["__getitem__", "__call__"], set(), set()
-    while waiting:
-        seen.add(name := waiting.pop())
-        for base in kind.__mro__:
-            member = vars(base).get(name)
-            if isinstance(member, functools.cached_property):
-                assigned.add(name)
-            function = getattr(member, "fget", None) or getattr(member, "func", member)
-            if isinstance(function, FunctionType):
-                steps = dis.get_instructions(function)
-                assigned |= {step.argval for step in steps if step.opname == "STORE_ATTR"}
-                waiting += set(function.__code__.co_names) - seen
-    return frozenset(assigned)
-
-
-class _Enough(Exception):
-    """The look has reached its limit."""
-
-
-class _Digest:
-    """The file that a value is pickled into."""
-
-    def __init__(self) -> None:
-        self.state, self._bytes = xxhash.xxh3_128(), 0
-
-    def write(self, data: Any) -> None:
-        self.state.update(data)
-        self._bytes += memoryview(data).nbytes
-        if self._bytes > _MOST_BYTES:
-            raise _Enough
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Sees what a worker would be sent, but only pieces of large arrays, and nothing of models."""
-
-    def __init__(self, digest: _Digest) -> None:
-        super().__init__(digest, protocol=5)
-        self._digest, self._objects = digest, 0
-
-    def reducer_override(self, value: Any) -> Any:
-        self._objects += 1
-        if self._objects > _MOST_OBJECTS:
-            raise _Enough
-        if _is_of_keras(type(value)):  # Its pickle holds the time of day.
-            return int, (id(value),)
-        if not isinstance(value, np.ndarray) or value.dtype.hasobject:
-            return super().reducer_override(value)
-        if value.nbytes <= _LARGEST_WHOLE_ARRAY:
-            self._digest.write(value.tobytes())
-        else:
-            for start in spread(value.size - _PIECE_VALUES, _PIECES).tolist():
-                self._digest.write(value.flat[start : start + _PIECE_VALUES].tobytes())
-        return str, (f"{value.dtype.str} {value.shape}",)
-
-
-def _is_of_keras(kind: type) -> bool:
-    return any(str(base.__module__).startswith("keras.") for base in kind.__mro__)
-
-
-def _digest(value: object) -> bytes:
-    digest = _Digest()
-    with contextlib.suppress(Exception):  # What came before a lock or an open file still counts.
-        _Pickler(digest).dump(value)
-    return bytes(digest.state.digest())
+    methods = reading_methods(kind)
+    assigned = [names_in(method.__code__).assigned_attributes for method in methods]
+    cached = [
+        name
+        for base in kind.__mro__
+        for name, member in vars(base).items()
+        if isinstance(member, functools.cached_property) and member.func in methods
+    ]
+    return frozenset(cached).union(*assigned)

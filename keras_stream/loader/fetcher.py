@@ -14,10 +14,9 @@ from keras_stream._util.checks import counted, some_of
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array, spread
 from keras_stream.errors import ArgumentTypeError, warn
-from keras_stream.loader.changes import Changes
+from keras_stream.loader.changes import Change, Changes
 from keras_stream.loader.options import Options
 from keras_stream.loader.pipeline import (
-    Audit,
     Batch,
     Failure,
     Fill,
@@ -26,7 +25,7 @@ from keras_stream.loader.pipeline import (
     Task,
     Variation,
 )
-from keras_stream.loader.reads import Read
+from keras_stream.loader.reads import RandomSources, Read, SeededAudit
 from keras_stream.order.batches import Draws
 from keras_stream.order.samplers import Samples, as_array
 from keras_stream.source import Changing, Surveyed
@@ -112,6 +111,8 @@ class _Trust:
 
     trusted: set[tuple[int, int]] = field(default_factory=set)
     distrusted: frozenset[int] = frozenset()
+    random: frozenset[int] = frozenset()
+    """Those of the distrusted that are this run's own, because the source is random."""
 
 
 class Fetcher:
@@ -139,16 +140,22 @@ class Fetcher:
         self._surveys: dict[str, Array] = base._surveys if base and is_same else {}
         self.has_read = False
         self._lock = threading.Lock()
-        self._watched: list[tuple[Pipeline | None, Changes]] = [
-            (own, Changes(own.source.watched))
-            for own in pipeline.all()
-            if isinstance(own.source, Changing) and not base
-        ]
-        if _functions_of(pipeline):
-            self._watched.append((None, Changes(functools.partial(_functions_of, pipeline))))
+        self._must_restart = False
+        self._unrefreshed: list[Pipeline] = []
         self.is_cached = any(own.cache for own in pipeline.all())
-        if not base:
-            self._distrust_cache()  # This may be a copy, which will go its own way.
+        # Where the data is copied, an edit that is missed would be missed for good.
+        self._is_copied = self.workers.uses_processes or self.is_cached
+        self._watched: list[tuple[Pipeline | None, Changes]] = []
+        for own in () if base else pipeline.all():
+            if isinstance(own.source, Changing):
+                own.source.refresh()  # It may have changed since its own sequence last looked.
+                self._watched.append((own, Changes(own.source.watched, self._is_copied)))
+            if own.cache is not None:
+                own.cache.take(own.source)
+        if _functions_of(pipeline):
+            functions = functools.partial(_functions_of, pipeline)
+            self._watched.append((None, Changes(functions, self.workers.uses_processes)))
+        self._tell_variables()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fetcher, (self.pipeline, self._options)
@@ -162,25 +169,24 @@ class Fetcher:
         if self.base:
             self.base.has_read |= self.has_read
             self.base.take_up_changes(between_passes)
-        copied = self.workers.uses_processes or self.is_cached
-        if not (self._watched and (between_passes or copied or self.workers.size)):
+        may_be_old = between_passes or self._is_copied or self.workers.size or self._must_restart
+        if not (self._watched and may_be_old):
             return
         with self._lock:
             changes = [(own, watch.found(between_passes)) for own, watch in self._watched]
             names = [name for _, change in changes for name in change.settings]
-            if not (names or any(change.is_suspect for _, change in changes)):
-                return
-            if not self._can_restart(names):
-                return
-            self.close()
-            self._distrust_cache()
-            for own, change in changes:
-                if change.settings and own is not None and isinstance(own.source, Changing):
-                    self._surveys.clear()
-                    own.source.refresh()
-                    if own.cache is not None:
-                        own.cache.reopen(own.source, self.has_read)
-        if names and copied and self.has_read and not between_passes:
+            is_suspect = any(change.is_suspect for _, change in changes)
+            if names or (is_suspect and self._why_not_sendable() is None):
+                self._must_restart = True
+                self._unrefreshed += [
+                    own for own, change in changes if own and self._is_new(change)
+                ]
+            if self._must_restart:
+                self._restart(names)
+            elif any(change.is_partial for _, change in changes):
+                # Reading again what threads have read ahead costs less than looking at everything.
+                self.workers.close()
+        if names and self._is_copied and self.has_read and not between_passes:
             self.reports.warn_once(
                 "changed in mid-pass",
                 f"{some_of(filter(None, names))} of the source or a function changed in the middle "
@@ -188,20 +194,45 @@ class Fetcher:
                 "workers and the cache. Make such changes between epochs.",
             )
 
-    def _can_restart(self, changed: list[str]) -> bool:
+    def _is_new(self, change: Change) -> bool:
+        """What worker processes read does not change the source here, so the user has done that."""
+        return bool(change.settings) or (change.is_suspect and self.workers.uses_processes)
+
+    def _restart(self, changed: list[str]) -> None:
+        """If this raises, it stays due, so that no later read gets the old values."""
+        self.close()
+        self._distrust_cache()
+        while self._unrefreshed:
+            own = self._unrefreshed[-1]
+            assert isinstance(own.source, Changing)
+            self._surveys.clear()
+            own.source.refresh()
+            if own.cache is not None:
+                own.cache.reopen(own.source, self.has_read)
+            self._unrefreshed.pop()
+        self._tell_variables()
+        if cause := self._why_not_sendable():
+            names = [name for name in changed if name]
+            raise ArgumentTypeError(
+                f"{some_of(names) if names else 'Something'} of the source or a function changed, "
+                f"but it can no longer be sent to the worker processes ({cause}). Reading a sample "
+                "yourself may have opened a file in it. Set that attribute back to None, leave it "
+                "out in `__getstate__`, or pass `use_multiprocessing=False`."
+            ) from cause
+        self._must_restart = False
+
+    def _why_not_sendable(self) -> BaseException | None:
         """Reading a sample yourself may have opened a file in the source since it was sent."""
         try:
             if self.workers.uses_processes and self.has_read:
                 check_can_ship("it", self.pipeline)
         except ArgumentTypeError as error:
-            if changed:
-                warn(
-                    f"{some_of(filter(None, changed))} of the source or a function changed, but "
-                    f"the workers keep the old values, because it can no longer be sent to them "
-                    f"({error.__cause__}). Close the files that it holds, and make a new sequence."
-                )
-            return False
-        return True
+            return error.__cause__
+        return None
+
+    def _tell_variables(self) -> None:
+        for _, watch in self._watched:
+            self.workers.variables.update(watch.variables())
 
     def _distrust_cache(self) -> None:
         self._trust.trusted.clear()
@@ -224,11 +255,28 @@ class Fetcher:
 
     def result(self, pool: Pool, job: Job) -> Batch:
         while True:
-            batch: Batch = self.workers.result(pool, job)
-            if all(self._trusts(pool, *origin) for origin in batch.from_other_runs.items()):
+            batch: Batch | RandomSources = self.workers.result(pool, job)
+            if isinstance(batch, RandomSources):
+                self._stop_caching(batch.writers)
+            elif self._trust.random <= job.task.distrusted and all(
+                self._trusts(pool, *origin) for origin in batch.from_other_runs.items()
+            ):
                 batch.rows = job.task.draws.indices if batch.rows is None else batch.rows
                 return batch
             job = self.submit(pool, job.task.draws, job.task.first_good_only)
+
+    def _stop_caching(self, writers: list[int]) -> None:
+        new = set(writers) - self._trust.random
+        self._trust.distrusted |= new
+        self._trust.random |= new
+        for own in self.pipeline.all():
+            if own.cache is not None and own.cache.writer in new:
+                own.cache.clear(len(own.source))
+        self.reports.warn_once(
+            "random source",
+            "The source gives other values each time that a sample is read, so it is read anew in "
+            "each pass, and `cache` has no effect. Move what is random into `augment`.",
+        )
 
     def _map(self, tasks: Iterable[Task], pool: Pool | None = None) -> Iterator[Any]:
         return self.workers.map(tasks, pool, self._variant)
@@ -238,17 +286,11 @@ class Fetcher:
         number, writer = origin
         if origin not in self._trust.trusted and writer not in self._trust.distrusted:
             others = spread(len(self.pipeline.owner_of(number).source), _AUDIT_CANDIDATES)
-            (verdict,) = self._map([Audit(number, np.union1d(found, others), writer)], pool)
+            (verdict,) = self._map([SeededAudit(number, np.union1d(found, others), writer)], pool)
             if verdict == "same":
                 self._trust.trusted.add(origin)
             else:
                 self._trust.distrusted |= {writer}
-            if verdict == "random":
-                self.reports.warn_once(
-                    "random source",
-                    "The source gives other values each time that a sample is read, and the cache "
-                    "keeps only this run's first ones. Move what is random into `augment`.",
-                )
         return writer not in self._trust.distrusted
 
     def fill_blocks(self, pool: Pool, samples: Samples) -> None:

@@ -1,23 +1,22 @@
 """The two ways to run a reader: as a task on a worker, or here, for a look at the samples."""
 
 import contextlib
+import functools
 import itertools
 import operator
 import pickle
-import random
 import time
 from collections.abc import Container, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import cloudpickle
-import numpy as np
-import xxhash
 
 from keras_stream._util.trees import leaves, map_leaves
 from keras_stream.loader.batch_steps import BatchStep, run_steps
-from keras_stream.loader.pipeline import Batch, Failure, Pipeline, Task
+from keras_stream.loader.pipeline import Audit, Batch, Failure, Pipeline, Task
 from keras_stream.loader.reader import Reader
+from keras_stream.loader.seeding import seeder_of
 from keras_stream.loader.steps import Roles
 from keras_stream.loader.zip_reader import reader_for
 from keras_stream.order.batches import Draws
@@ -77,6 +76,13 @@ def _rows_of_batch(reader: Reader, later_steps: Sequence[BatchStep]) -> Iterator
         yield Outcome(failure.sample, failure.key, None, {}, failure)
 
 
+class RandomSources(NamedTuple):
+    """What a read gives in place of its batch once a cached source has proved to be random."""
+
+    writers: list[int]
+    """The runs of the caches that must no longer be used."""
+
+
 @dataclass
 class Read(Task):
     """Read one batch."""
@@ -86,10 +92,18 @@ class Read(Task):
     """The runs whose cache entries have proved wrong."""
     first_good_only: bool = False
 
-    def run(self, pipeline: Pipeline, workspace: Workspace) -> Batch:
-        started = time.perf_counter()
+    def run(self, pipeline: Pipeline, workspace: Workspace) -> Batch | RandomSources:
+        read = functools.partial(self._read, pipeline, workspace)
         if workspace.isolated and not pipeline.has_fixed_shapes(self.draws.random):
-            _seed_global_generators(self.draws)
+            batch = seeder_of(pipeline).run(self.draws, read)
+        else:
+            batch = read()
+        random = [own.cache.writer for own in pipeline.all() if own.cache and own.cache.is_random]
+        news = [writer for writer in random if writer not in self.distrusted]
+        return RandomSources(news) if news else batch
+
+    def _read(self, pipeline: Pipeline, workspace: Workspace) -> Batch:
+        started = time.perf_counter()
         reader = reader_for(pipeline, self.draws, workspace, None, self.distrusted)
         batch = reader.batch(self.first_good_only)
         batch.seconds = time.perf_counter() - started
@@ -102,10 +116,10 @@ class Read(Task):
         return f"the batch of the samples numbered {self.draws.indices.tolist()}"
 
 
-def _seed_global_generators(draws: Draws) -> None:
-    """Users' code often draws from these. On a worker process they are ours to seed."""
-    repeat = None if draws.repeats is None else draws.repeats.tolist()
-    facts = [draws.seed, draws.pass_number, draws.indices.tolist(), repeat]
-    key = xxhash.xxh3_128_digest(ascii(facts).encode())
-    random.seed(key)
-    np.random.seed(np.frombuffer(key, np.uint32))
+class SeededAudit(Audit):
+    """An audit that leaves the draws of later batches as they would be without it."""
+
+    def run(self, pipeline: Pipeline, workspace: Workspace) -> object:
+        if workspace.isolated:
+            seeder_of(pipeline)
+        return super().run(pipeline, workspace)

@@ -37,7 +37,7 @@ from keras_stream.workers.pool import (
     Variant,
     Watch,
 )
-from keras_stream.workers.shipping import as_message, ship
+from keras_stream.workers.shipping import Variables, WithVariables, as_message, ship
 
 # A fresh interpreter: fork is unsafe beside TensorFlow and JAX, and spawn re-runs `__main__`.
 _BOOTSTRAP = (
@@ -180,11 +180,14 @@ if hasattr(os, "register_at_fork"):
 class ProcessPool(Pool):
     """Workers as processes, each of which is replaced when it dies or overstays."""
 
-    def __init__(self, handler: Handler, size: int, watch: Watch, banned: Banned) -> None:
+    def __init__(
+        self, handler: Handler, size: int, watch: Watch, banned: Banned, variables: Variables
+    ) -> None:
         if sum(not pool.closed for pool in _live_pools) > 1:
             gc.collect()  # Models are cycles, and may be all that keeps an old pool running.
-        self._banned = banned
-        self._shipment = ship("The source or one of your functions", handler)
+        self._banned, self._variables = banned, variables
+        shipped = WithVariables(handler, variables)
+        self._shipment = ship("The source or one of your functions", shipped)
         self._recipes: weakref.WeakKeyDictionary[Variant, Any] = weakref.WeakKeyDictionary()
         self._size = size
         self._watch = watch
@@ -265,7 +268,8 @@ class ProcessPool(Pool):
 
     def _assign(self, job: Job) -> None:
         if job.variant and job.variant not in self._recipes:  # All workers must get the same.
-            self._recipes[job.variant] = as_message("One of your functions", job.variant.derive)
+            derive = WithVariables(job.variant.derive, self._variables)
+            self._recipes[job.variant] = as_message("One of your functions", derive)
         worker = min(self._workers, key=lambda worker: len(worker.jobs))
         worker.assign(job, self._banned, job.variant and self._recipes[job.variant])
 

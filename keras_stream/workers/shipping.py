@@ -8,7 +8,7 @@ import pickle
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -23,6 +23,50 @@ FRAMEWORKS = frozenset({"keras", "tf_keras", "tensorflow", "jax", "jaxlib", "tor
 _INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 _SMALLEST_SHARED = 1 << 16
 _registry_lock = threading.Lock()
+
+
+Variables = Mapping[tuple[str | type, str], object]
+"""Values by a module's name or a class, and the name of one of its variables."""
+
+
+class WithVariables:
+    """Unpickles as `value`, and sets variables of the modules and classes that this imports."""
+
+    def __init__(self, value: object, variables: Variables) -> None:
+        self._value = value
+        # A variable that has come to hold open files is one that each worker fills for itself.
+        self._variables = {
+            place: variable
+            for place, variable in variables.items()
+            if _is_imported(place[0]) and _can_pickle(variable)
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _set_variables, (self._value, self._variables)
+
+
+def _is_imported(owner: str | type) -> bool:
+    """Whether a worker gets this module or class from its file, and not from this process."""
+    name = owner if isinstance(owner, str) else owner.__module__
+    module = sys.modules.get(name)
+    return module is not None and _is_users(module) and not _goes_by_value(module)
+
+
+def _can_pickle(value: object) -> bool:
+    try:
+        cloudpickle.dumps(value, protocol=5, buffer_callback=lambda _: False)
+    except Exception:
+        return False
+    return True
+
+
+def _set_variables(value: object, variables: Variables) -> object:
+    for (owner, name), variable in variables.items():
+        target = sys.modules.get(owner) if isinstance(owner, str) else owner
+        if target is not None:
+            with contextlib.suppress(AttributeError):  # The members of an enum are fixed.
+                setattr(target, name, variable)
+    return value
 
 
 def check_can_ship(name: str, value: Any) -> None:
@@ -66,9 +110,7 @@ def _dump(name: str, value: Any) -> tuple[bytes, list[memoryview]]:
 
 def _culprit(value: Any) -> str:
     for name, part in _parts(value):
-        try:
-            cloudpickle.dumps(part, protocol=5, buffer_callback=lambda _: False)
-        except Exception:
+        if not _can_pickle(part):
             return f", because it uses `{name}` ({type(part).__name__})"
     return ""
 
@@ -120,9 +162,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._seen.add(name)
         if name in cloudpickle.list_registry_pickle_by_value() or not _is_users(module):
             return
-        if not _is_importable(name) or _loads_framework(module, set()):
+        if _goes_by_value(module):
             cloudpickle.register_pickle_by_value(module)
             self._registered.append(module)
+
+
+def _goes_by_value(module: ModuleType) -> bool:
+    return not _is_importable(module.__name__) or _loads_framework(module, set())
 
 
 def _is_users(module: ModuleType) -> bool:

@@ -44,6 +44,8 @@ class Supervisor:
         self.size = automatic_workers() if workers == "auto" else int(workers)
         self.uses_processes = bool(self.size and processes)
         self.banned: Banned = {}
+        self.variables: dict[tuple[str | type, str], object] = {}
+        """What worker processes set in the user's modules and classes, after importing them."""
         self._handler, self._watch = handler, watch or Watch()
         self._pool: Pool | None = None
         self._owner = os.getpid()
@@ -56,13 +58,15 @@ class Supervisor:
             if _exiting.is_set() or cancelled():
                 raise PoolClosed
             if self._pool is None or self._pool.closed:
-                kind = ProcessPool if self.uses_processes else ThreadPool
-                self._pool = (
-                    kind(self._handler, self.size, self._watch, self.banned)
-                    if self.size
-                    else InlinePool(self._handler)
-                )
+                self._pool = self._new_pool()
             return self._pool
+
+    def _new_pool(self) -> Pool:
+        if self.uses_processes:
+            return ProcessPool(self._handler, self.size, self._watch, self.banned, self.variables)
+        if self.size:
+            return ThreadPool(self._handler, self.size, self._watch, self.banned)
+        return InlinePool(self._handler)
 
     def close(self) -> None:
         with self._own_lock():
