@@ -311,6 +311,10 @@ class CacheSpace(NamedTuple):
     caveat: str = ""
     block_rows: int = 0
     """How many neighbouring samples are stored together, where reading one costs reading all."""
+    is_private: bool = False
+    """True where edits between runs cannot be noticed, so that the cache ends with its sequence."""
+    may_be_random: bool = False
+    """True where the code is the user's, which may give other values on each read."""
 
 
 class Cached(Source):

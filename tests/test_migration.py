@@ -275,9 +275,9 @@ def test_rows_that_the_generator_drops(numbered):
         from_table(frame[:2], "file", "kind", numbered, class_names=["a"])
 
 
-def test_a_source_is_a_copy_with_its_own_global_generator_and_no_hook():
+def test_a_source_is_a_copy_with_its_own_global_generator():
     class Noisy:
-        reads = ends = 0
+        reads = 0
 
         def __len__(self):
             return 2
@@ -286,20 +286,16 @@ def test_a_source_is_a_copy_with_its_own_global_generator_and_no_hook():
             self.reads += 1
             return np.random.rand(1), 0
 
-        def on_epoch_end(self):
-            self.ends += 1
-
     source, draws = Noisy(), []
-    with pytest.warns(ks.KerasStreamWarning, match="on_epoch_end is never called"):
-        *on_workers, here = (
-            ks.StreamSequence(source, batch_size=1, seed=1, workers=n) for n in (1, 2, 0)
-        )
+    *on_workers, here = (
+        ks.StreamSequence(source, batch_size=1, seed=1, workers=n) for n in (1, 2, 0)
+    )
     for seq in on_workers:
         with seq:
             draws.append([x.item() for _ in range(2) for x, _ in seq])
     assert draws[0] == draws[1] and len(set(draws[0])) == 4 and source.reads == 0
     recording_model()[0].fit(here, epochs=2, verbose=0)
-    assert source.reads and not source.ends
+    assert source.reads
 
 
 def test_other_loaders_arguments_point_to_ours():

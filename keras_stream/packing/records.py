@@ -127,9 +127,8 @@ def as_records(
                 "`transform`."
             )
     else:
-        loader = Loader(
-            source if isinstance(source, Source) else UserSource(source), Options(seed=0, workers=0)
-        )
+        source = source if isinstance(source, Source) else UserSource(source, has_epochs=False)
+        loader = Loader(source, Options(seed=0, workers=0))
     # Shards outlast any cache, so nothing is taken from one.
     return loader.each_once(False), Records(loader.pipeline.copy(skip=skip, cache=None))
 

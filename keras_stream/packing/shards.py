@@ -16,6 +16,7 @@ from keras_stream.data.tfrecord.encoder import RecordEncoder
 from keras_stream.data.tfrecord.writer import RECORDS_WITH_SCHEMA, ShardFile, make_encoder
 from keras_stream.errors import SampleError
 from keras_stream.loader.pipeline import none_readable
+from keras_stream.loader.seeding import seeder_of
 from keras_stream.loader.zip_reader import reader_for
 from keras_stream.order.batches import Draws
 from keras_stream.packing.records import Records
@@ -37,7 +38,7 @@ class _Encoding:
 
     def __call__(self, position: int, encode: Callable[[dict[str, Any]], bytes]) -> bytes | None:
         try:
-            record = self._records(self._reader, position)
+            record = self._record(position)
             self._workspace.mark(IDLE)
             return None if record is None else encode(record)
         except SampleError:
@@ -46,6 +47,17 @@ class _Encoding:
             index = int(self._reader.draws.indices[position])
             self.failures.append(self._records.pipeline.failure(index, error))
             return None
+
+    def _record(self, position: int) -> dict[str, Any] | None:
+        pipeline, earlier_failures = self._records.pipeline, len(self.failures)
+
+        def read() -> dict[str, Any] | None:
+            del self.failures[earlier_failures:]  # A seeder may read twice.
+            return self._records(self._reader, position)
+
+        if not self._workspace.isolated or pipeline.has_fixed_shapes(random=False):
+            return read()
+        return seeder_of(pipeline).run(Draws(self._reader.draws.indices[[position]]), read)
 
 
 def prime(
