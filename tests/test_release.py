@@ -1,15 +1,16 @@
 """Holds the package to what its release gave. A failure means that users' work would break."""
 
 import contextlib
+import shutil
 from functools import partial
 
 import pytest
 
 import keras_stream as ks
-from tests.release import stored
+from tests.release import backups, stored
 from tests.release.inputs import NAMES, PHOTOS, SOUNDS, Labelled, write_inputs
 from tests.release.programs import PROGRAMS, rest_of_run, summaries
-from tests.release.record import recorded
+from tests.release.record import RESUMABLE, recorded
 from tests.release.surface import is_compatible, parameters, surface
 
 RESULTS, STATES, SURFACE = map(recorded, ("results", "states", "surface"))
@@ -47,7 +48,7 @@ def case(name, program):
 
 def test_no_recording_has_lost_its_program():
     assert RESULTS.keys() == PROGRAMS.keys()
-    assert STATES.keys() == stored.RESUMABLE.keys()
+    assert STATES.keys() == RESUMABLE.keys()
 
 
 @pytest.mark.parametrize("name", [case(*item) for item in PROGRAMS.items()])
@@ -56,11 +57,20 @@ def test_a_program_gives_what_it_gave(name):
     assert program.result() == roughly(RESULTS[name], program.tolerance)
 
 
-@pytest.mark.parametrize("name", stored.RESUMABLE)
+@pytest.mark.filterwarnings("ignore::keras_stream.KerasStreamWarning")
+@pytest.mark.parametrize("name", RESUMABLE)
 def test_a_saved_state_leads_to_the_same_batches(name):
-    with stored.RESUMABLE[name]() as seq:
+    with RESUMABLE[name]() as seq:
         seq.set_state(STATES[name]["state"])
         assert rest_of_run(seq, iter(seq)) == STATES[name]["rest"]
+
+
+@pytest.mark.backends
+@pytest.mark.parametrize("name", backups.RUNS)
+def test_a_backup_goes_on_at_its_batch_with_its_weights_and_callbacks(name, tmp_path):
+    folder = shutil.copytree(backups.path_of(name), tmp_path / "backup")
+    (first,) = backups.run(name, folder, stop_at=1, start=9)
+    assert first == roughly(recorded("backups")[f"{name} on {stored.BACKEND}"], 1e-6)
 
 
 def test_signatures_options_and_flags_have_only_grown():

@@ -3,6 +3,7 @@
 Resume states hash these bytes, paths and class names, so add to them but change nothing.
 """
 
+import json
 import random
 import struct
 import wave
@@ -108,6 +109,7 @@ def write_inputs():
         _new(f"many/{n:03}.png").write_bytes(png(pixels(n, 1, 1)))
     for n in range(6):
         _write_wav(f"long/{n}.wav", n, 70_000)
+    write_text_inputs()
 
 
 class Plain:
@@ -155,3 +157,53 @@ def draw(x, y, rng):
 
 def draw_globally(x, y):
     return np.append(x, [np.random.randint(1000), random.randrange(1000)]), y
+
+
+def rows(first=0, count=24):
+    """The columns of a table."""
+    numbers = range(first, first + count)
+    return {
+        "id": list(numbers),
+        "name": ["dog" if n % 3 == 0 else "cat" for n in numbers],
+        "number": [n % 3 for n in numbers],
+        "real": [n / 4 for n in numbers],
+        "holes": [None if n % 5 == 0 else n / 2 for n in numbers],
+        "town": [("Oslo", "Lima", "Pune")[n % 7 % 3] for n in numbers],
+        "text": [f"text {'x' * (n % 4)}{n}" for n in numbers],
+        "shop": [n // 12 for n in numbers],
+    }
+
+
+def write_text_inputs():
+    """Tables as CSV and JSON Lines, texts, tokens and boxes."""
+    for name, table in {"rows": rows(), "parts/a": rows(), "parts/b": rows(24, 12)}.items():
+        cells = list(zip(*table.values(), strict=True))
+        lines = [",".join("" if cell is None else str(cell) for cell in row) for row in cells]
+        _new(f"{name}.csv").write_bytes("\n".join([",".join(table), *lines]).encode())
+        records = [json.dumps(dict(zip(table, row, strict=True))) for row in cells]
+        _new(f"lines/{name}.jsonl").write_bytes("\n".join(records).encode())
+    for n in NUMBERS:
+        _new(f"texts/{NAMES[n]}/{n:02}.txt").write_bytes(f"text {'y' * n} {n}".encode())
+        _new(f"yolo/images/{n:02}.png").write_bytes(png(pixels(n)))
+        _new(f"yolo/labels/{n:02}.txt").write_bytes(b"%d 0.5 0.5 0.25 0.5" % (n % 2))
+        corners = "<xmin>1</xmin><ymin>2</ymin><xmax>5</xmax><ymax>7</ymax>"
+        box = f"<object><name>{NAMES[n]}</name><bndbox>{corners}</bndbox></object>"
+        voc = f"<annotation><filename>{n:02}.png</filename>{box}</annotation>"
+        _new(f"voc/{n:02}.xml").write_bytes(voc.encode())
+    np.arange(70, dtype="<u2").tofile(_new("tokens/a.bin"))
+    np.arange(100, 135, dtype="<u2").tofile(_new("tokens/b.bin"))
+    np.save("tokens.npy", np.arange(400, dtype="<i4"))
+    coco = {
+        "images": [{"id": n, "file_name": f"{n:02}.png", "height": 8, "width": 8} for n in NUMBERS],
+        "annotations": [
+            {"id": n, "image_id": n % 12, "category_id": 1 + n % 2, "bbox": [1, n % 3, 4, 3]}
+            for n in range(17)
+        ],
+        "categories": [{"id": 1, "name": "cat"}, {"id": 2, "name": "dog"}],
+    }
+    Path("coco.json").write_text(json.dumps(coco))
+    Path("gone.csv").write_text(Path("photos.csv").read_text() + "\nphotos/gone.png,,,,,1")
+
+
+def tokenize(text):
+    return list(text.encode())

@@ -12,12 +12,13 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from tests.release import stored
+from tests.release import backups, kinds, stored
 from tests.release.inputs import write_inputs
 from tests.release.programs import PROGRAMS, as_json, rest_of_run
 from tests.release.surface import surface
 
 HERE = Path(__file__).resolve().parent
+RESUMABLE = {**stored.RESUMABLE, **kinds.RESUMABLE}
 
 
 def recorded(name):
@@ -56,7 +57,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         os.environ["KERAS_STREAM_CACHE"] = str(Path(scratch, "cache"))
         write_inputs()
-        for path, write in stored.WRITERS.items():
+        for path, write in {**stored.WRITERS, **kinds.WRITERS}.items():
             if not path.exists():
                 write(path)
         programs = {
@@ -65,7 +66,8 @@ def main():
             if stored.BACKEND == "tensorflow" or not program.tensorflow_only
         }
         add_missing("results", {**programs, "stored backup": unbroken_run})
-        add_missing("states", {k: partial(mid_pass, v) for k, v in stored.RESUMABLE.items()})
+        add_missing("states", {k: partial(mid_pass, v) for k, v in RESUMABLE.items()})
+        add_missing("backups", backups.MAKERS)
         add_missing("surface", {k: partial(list, v) for k, v in surface().items()})
 
 
