@@ -67,12 +67,90 @@ def test_state_that_cannot_be_saved_or_is_missing_is_named(tmp_path):
 
     unsavable = Decay()
     unsavable.get_state = lambda: {"file": tmp_path}
-    with pytest.warns(ks.KerasStreamWarning, match="cannot save Decay.*nothing is pickled"):
+    with pytest.raises(ks.KerasStreamError, match=r"cannot save Decay.*nothing is pickled"):
         fit(unsavable)
     with pytest.raises(Stopped):
         fit(StopAt(3))
     with pytest.warns(ks.KerasStreamWarning, match=r"no state for 'EarlyStopping\(loss\)"):
         fit(keras.callbacks.EarlyStopping("loss"))
+
+
+class Wrapper:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def apply_gradients(self, pairs):
+        self.inner.apply_gradients(pairs)
+
+
+def test_an_optimizer_in_a_wrapper_or_a_callback_goes_on_where_it_stopped(tmp_path):
+    def steps(*more):
+        held = [keras.optimizers.Adam() for _ in range(2)]
+        variable = keras.Variable(np.ones(2, np.float32))
+        for optimizer in held:
+            optimizer.build([variable])
+
+        class Steps(keras.callbacks.Callback):
+            def on_train_batch_end(self, batch, logs=None):
+                for optimizer in (self.model.wrapped, self.own["optimizer"]):
+                    optimizer.apply_gradients([(keras.ops.ones(2), variable)])
+
+        def callbacks(data, model):
+            model.wrapped, stepper = Wrapper(held[0]), Steps()
+            stepper.own = {"optimizer": held[1]}
+            return [ks.callbacks.Resume(data, tmp_path, 1), stepper, *more]
+
+        steps_trained(callbacks)
+        return [int(optimizer.iterations.numpy()) for optimizer in held]
+
+    with pytest.raises(Stopped):
+        steps(StopAt(7))
+    assert steps() == [8, 8]
+
+
+@pytest.mark.parametrize("holder", ["model", "callback"])
+def test_an_optimizer_that_cannot_be_saved_is_refused(tmp_path, holder):
+    def callbacks(data, model):
+        other = keras.callbacks.Callback()
+        (model if holder == "model" else other).held = types.SimpleNamespace(own=Wrapper(None))
+        return [ks.callbacks.Resume(data, tmp_path), other]
+
+    with pytest.raises(ks.KerasStreamError, match="cannot save the optimizer Wrapper"):
+        steps_trained(callbacks)
+
+
+@pytest.mark.backends
+@pytest.mark.skipif(keras.backend.backend() != "torch", reason="it trains with torch.optim")
+def test_a_torch_optimizer_and_its_scheduler_resume_exactly(tmp_path):
+    import torch
+
+    class Model(keras.Sequential):
+        def train_step(self, data):
+            self.zero_grad()
+            loss = ((self(data[0]) - keras.ops.convert_to_tensor(data[1])) ** 2).mean()
+            loss.backward()
+            self.own.step()
+            return {"loss": loss.detach()}
+
+    def run(name, stop=-1, more=()):
+        x = np.arange(8, dtype=np.float32)[:, None]
+        data = ks.ArraySequence(x, x * 3, batch_size=2, seed=0, workers=0)
+        model = Model([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="zeros")])
+        model.compile()
+        model.own = torch.optim.Adam([*model.parameters(), *more], lr=0.1)
+        scheduler = torch.optim.lr_scheduler.MultiStepLR(model.own, [3, 9], 0.5)
+        decay = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda batch, logs: scheduler.step()
+        )
+        callbacks = [ks.callbacks.Resume(data, tmp_path / name, 1), decay, StopAt(stop)]
+        model.fit(data, epochs=3, callbacks=callbacks, verbose=0)
+        return [weight.tolist() for weight in model.get_weights()]
+
+    with pytest.raises(Stopped):
+        run("broken", stop=7)
+    assert run("broken") == run("whole")
+    with pytest.raises(ks.KerasStreamError, match="optimizer Adam trains: 1 of its 3"):
+        run("loose", more=[torch.zeros(1, requires_grad=True)])
 
 
 @pytest.mark.backends

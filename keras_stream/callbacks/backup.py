@@ -1,8 +1,8 @@
 """A backup: all that training changes, and the position in the data, in one atomic file."""
 
+import functools
 import json
 import re
-import sys
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,9 +15,11 @@ import numpy as np
 from keras_stream._util.dtypes import as_dtype
 from keras_stream._util.files import atomic_file
 from keras_stream._util.trees import Array
-from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, StorageError, warn
+from keras_stream.callbacks.optimizers import OtherOptimizers, check_optimizers, has_own_state
+from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, StorageError
 from keras_stream.sequences.keras_hook import CHECKPOINT_COUNTERS, global_seed_state
 
+_OPTIMIZERS = "optimizers"
 _STOCK_STATE = {
     keras.callbacks.ModelCheckpoint: ("best", *CHECKPOINT_COUNTERS),
     keras.callbacks.EarlyStopping: ("best", "wait", "stopped_epoch", "best_epoch", "best_weights"),
@@ -50,13 +52,8 @@ def variables_of(model: Any) -> list[Any]:
 
 
 def warn_of_foreign_optimizers(model: Any) -> None:
-    optim = sys.modules.get("torch.optim")
-    for value in _held_by(model) if optim else ():
-        if optim and isinstance(value, optim.Optimizer):
-            warn(
-                f"Resume cannot save the state of {type(value).__name__}, which is not a Keras "
-                "optimizer, so a resumed run will differ. Use one from `keras.optimizers`."
-            )
+    """Raise if the model holds an optimizer that cannot be saved."""
+    check_optimizers(model, [model])
 
 
 def _torch_generators() -> list[Any]:
@@ -85,11 +82,18 @@ def restore_global_generators(states: dict[str, Any]) -> None:
 
 
 def stateful_callbacks(callbacks: Sequence[Any]) -> dict[str, Any]:
-    """Those that remember something, each under a name that it will have again in a later run."""
-    found: dict[str, Any] = {}
+    """Those that remember something, each under a name that it will have again in a later run.
+
+    One more entry stands for the optimizers that `variables_of` does not reach.
+    """
+    callbacks = list(unnested(callbacks))
+    models = (getattr(callback, "model", None) for callback in callbacks)
+    model = next(model for model in models if model is not None)
+    optimizers = OtherOptimizers(model, callbacks, functools.partial(variables_of, model))
+    found: dict[str, Any] = {_OPTIMIZERS: optimizers}
     turns: Counter[str] = Counter()
-    for callback in unnested(callbacks):
-        if _stock_names(callback) or _has_own_state(callback):
+    for callback in callbacks:
+        if _stock_names(callback) or has_own_state(callback):
             name = f"{type(callback).__name__}({getattr(callback, 'monitor', '')})"
             turns[name] += 1
             found[f"{name} #{turns[name]}"] = callback
@@ -106,29 +110,32 @@ def _stock_names(callback: Any) -> list[str]:
     return [n for kind, names in _STOCK_STATE.items() if isinstance(callback, kind) for n in names]
 
 
-def _has_own_state(callback: Any) -> bool:
-    return all(callable(getattr(callback, name, None)) for name in ("get_state", "set_state"))
-
-
 def callback_state(callback: Any) -> dict[str, Any]:
-    if lacking := [name for name in _stock_names(callback) if not hasattr(callback, name)]:
-        warn(f"Resume cannot save {lacking} of {type(callback).__name__}: this Keras lacks them.")
-    stock = {
-        name: getattr(callback, name) for name in _stock_names(callback) if name not in lacking
-    }
-    if _has_own_state(callback):
+    """All that it remembers. It raises if a backup could not hold that."""
+    name = type(callback).__name__
+    if lacking := [each for each in _stock_names(callback) if not hasattr(callback, each)]:
+        raise ArgumentError(
+            f"Resume cannot save {name}: it expected the attributes {lacking}, which Keras "
+            f"{keras.__version__} does not give it. Upgrade keras_stream, or leave that callback "
+            "out of `callbacks`."
+        )
+    state = {"stock": {each: getattr(callback, each) for each in _stock_names(callback)}}
+    if isinstance(callback, OtherOptimizers):
+        callback.check()
+        name = "an optimizer or its scheduler"
+    if has_own_state(callback):
+        state["own"] = callback.get_state()
         try:
-            _plain(own := callback.get_state(), [])
-            return {"stock": stock, "own": own}
-        except Exception as error:  # The method may have been written for something else.
-            warn(f"Resume cannot save {type(callback).__name__}, which will start anew. {error}")
-    return {"stock": stock}
+            _plain(state["own"], [])
+        except ArgumentTypeError as error:
+            raise error.within(f"Resume cannot save {name}. ") from None
+    return state
 
 
 def restore_callback(callback: Any, state: dict[str, Any]) -> None:
     for name, value in state["stock"].items():
         setattr(callback, name, value)
-    if "own" in state and _has_own_state(callback):
+    if "own" in state and has_own_state(callback):
         callback.set_state(state["own"])
 
 
@@ -153,8 +160,9 @@ def _plain(value: Any, arrays: list[Array]) -> Any:
     array = np.asarray(keras.ops.convert_to_numpy(value) if is_tensor else value)
     if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
         raise ArgumentTypeError(
-            "A callback's `get_state` must give numbers, text, arrays, and lists or dicts of them, "
-            f"because nothing is pickled. Found a {type(value).__name__}."
+            "Its state, as `get_state` or `state_dict` gives it, must be numbers, text, arrays, "
+            "and lists or dicts of them, because nothing is pickled. "
+            f"Found a {type(value).__name__}."
         )
     arrays.append(array)
     return {
@@ -264,7 +272,8 @@ class Backups:
         for name in callbacks.keys() & saved.keys():
             state = _rebuilt(saved[name], lambda at: self._read(number, [f"callbacks/{at}.bin"])[0])
             restore_callback(callbacks[name], state)
-        return [name for name in callbacks if name not in saved]
+        anew = [name for name in callbacks if name not in saved]
+        return [name for name in anew if name != _OPTIMIZERS or callbacks[name].found()]
 
     def restore_generators(self, number: int) -> None:
         restore_global_generators(self.facts(number)["generators"])
