@@ -3,6 +3,7 @@
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import keras_stream as ks
@@ -184,13 +185,22 @@ def test_a_sample_that_comes_through_two_sides_never_leaks(coloured):
             assert not train & validation
 
 
-def test_weights_samples_and_small_shares_of_a_mix():
+def test_classes_that_differ_only_in_letter_case_need_one_side_to_have_both():
+    def side(*names):
+        return ks.TableSequence(
+            pd.DataFrame({"x": range(len(names)), "y": names}), "x", "y", class_names=names
+        )
+
+    with pytest.raises(ValueError, match="only in letter case: 'Cat', 'cat'"):
+        ks.concat(side("Cat", "dog"), side("cat", "dog"))
+    assert ks.concat(side("A", "a"), side("a", "b")).class_names == ["A", "a", "b"]
+
+
+def test_weights_and_samples_of_a_mix():
     even, odd = (rows(0, 40).subset(range(n, 40, 2)) for n in (0, 1))
     mixed = ks.mix([even, odd], [9, 1], num_samples=1000)
     assert mixed.class_weights() == pytest.approx({0: 5 / 9, 1: 5})
     assert mixed.sample(10).num_samples == 10
-    with pytest.warns(ks.KerasStreamWarning, match="may never be drawn"):
-        ks.mix([even, odd], [1, 99])
     augmented = ks.concat(even.ordered(), augment=lambda x, y, rng: (-x, y))
     assert stacked(augmented).min() == -38
 

@@ -1,14 +1,22 @@
 """Holds the package to what its release gave. A failure means that users' work would break."""
 
 import contextlib
+import json
+import os
+import re
 import shutil
+import subprocess
+import sys
 from functools import partial
 
 import pytest
 
 import keras_stream as ks
+from keras_stream.loader.state import ChangedDataError
+from tests.helpers import ROOT
 from tests.release import backups, stored
 from tests.release.inputs import NAMES, PHOTOS, SOUNDS, Labelled, write_inputs
+from tests.release.kinds import CORRECTED
 from tests.release.programs import PROGRAMS, rest_of_run, summaries
 from tests.release.record import RESUMABLE, recorded
 from tests.release.surface import is_compatible, parameters, surface
@@ -58,10 +66,53 @@ def test_a_program_gives_what_it_gave(name):
 
 
 @pytest.mark.filterwarnings("ignore::keras_stream.KerasStreamWarning")
-@pytest.mark.parametrize("name", RESUMABLE)
+@pytest.mark.parametrize("name", sorted(CORRECTED))
+def test_a_saved_state_is_refused_where_other_batches_would_follow(name):
+    saved = STATES[name]["state"]
+    with RESUMABLE[name]() as seq:
+        with pytest.raises(ChangedDataError, match='on_changed_data="next_epoch"'):
+            seq.set_state(saved)
+        seq.set_state({**seq.get_state(), "pass": saved["pass"], "step": saved["step"]})
+        assert rest_of_run(seq, iter(seq)) != STATES[name]["rest"]
+
+
+def test_states_do_not_depend_on_the_names_of_our_classes_and_modules(tmp_path):
+    """Renames and moves things in a copy of the package, which must open both versions."""
+    names = ["folder int", "list tags", "list sequences", "list transcripts, mask", "coco"]
+    names += ["table outputs", "rows of jsonl, options", "concat of files", "mix", "zip"]
+    states = {name: [STATES[name]["state"], RESUMABLE[name]().get_state()] for name in names}
+    words = ("Labels", "Tags", "Sequences", "Outputs", "Transcripts", "Tokens", "Tokenizer")
+    words += ("Want", "Form", "Part", "Role", "Mixing")
+    package = shutil.copytree(ROOT / "keras_stream", tmp_path / "keras_stream")
+    moves = {"data/labels": "data/targets", "data/tables/cells": "data/tables/forms"}
+    for old, new in moves.items():
+        (package / f"{old}.py").rename(package / f"{new}.py")
+    for path in package.rglob("*.py"):
+        code = path.read_text()
+        if path.name != "state_v1.py":
+            code = re.sub(rf"(?<!\.)\b({'|'.join(words)})\b", r"New\1", code)
+        for old, new in moves.items():
+            code = code.replace(*(f"stream/{path} ".replace("/", ".") for path in (old, new)))
+        path.write_text(code)
+    script = f"""if True:
+        from keras_stream.data.targets import NewLabels
+        from tests.release.record import RESUMABLE
+        for name, both in {states!r}.items():
+            for state in both:
+                RESUMABLE[name]().set_state(state)
+    """
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+@pytest.mark.filterwarnings("ignore::keras_stream.KerasStreamWarning")
+@pytest.mark.parametrize("name", [name for name in RESUMABLE if name not in CORRECTED])
 def test_a_saved_state_leads_to_the_same_batches(name):
     with RESUMABLE[name]() as seq:
+        with pytest.raises(ChangedDataError):
+            seq.set_state({**STATES[name]["state"], "data": "0" * 24})
         seq.set_state(STATES[name]["state"])
+        seq.set_state(json.loads(json.dumps(seq.get_state())))
         assert rest_of_run(seq, iter(seq)) == STATES[name]["rest"]
 
 

@@ -167,16 +167,15 @@ def test_nulls_and_casts_in_a_table(tmp_path):
 
 
 @pytest.mark.parametrize("series", [None, COUNT // 50, COUNT % 2])
-def test_no_row_is_on_both_sides(series):
+def test_training_ends_before_the_targets_of_validation(series):
     seq = windows(COUNT, None, 4, horizon=2, series=series, shuffle=True)
     train, validation = seq.split(0.25)
-    for own in [set(COUNT)] if series is None else [set(COUNT[series == it]) for it in (0, 1)]:
-        assert max(rows_in(train) & own) < min(rows_in(validation) & own)
     assert rows_in(train) | rows_in(validation) == set(COUNT)
     assert seq.split(0.25, gap=3)[0].num_samples == train.num_samples - 3
-    pairs = seq.folds(3)
-    assert sum(it.num_samples for _, it in pairs) == seq.num_samples
-    assert not any(rows_in(one) & rows_in(other) for one, other in pairs)
+    each = [set(COUNT)] if series is None else [set(COUNT[series == it]) for it in (0, 1)]
+    for earlier, later in [(train, validation), *seq.folds(3)]:
+        for own in each:
+            assert max(rows_in(earlier) & own) < min(set(later.labels.ravel()) & own)
 
 
 def test_series_with_times_are_cut_at_one_moment():

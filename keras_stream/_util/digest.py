@@ -1,7 +1,8 @@
 """Digests that are the same in every run. Splits and resume state hold them, so they must stay.
 
 Of a user's code, only what is named directly counts. No digest of code can be complete, so
-whatever rests on one also makes a few samples anew and compares them.
+whatever rests on one also makes a few samples anew and compares them. `digest_of` includes the
+names of classes and modules, so what must outlive a rename is never given an object of ours.
 """
 
 import contextlib
@@ -17,9 +18,6 @@ import xxhash
 
 from keras_stream._util.trees import Array
 
-# Resume state of version 1 digests the labels under this module name.
-_HOMES_IN_STATE = {"keras_stream.data.labels": "keras_stream.sources.labels"}
-
 
 def hash_names(names: Iterable[bytes]) -> Array:
     digests = bytearray()
@@ -33,6 +31,11 @@ def hash_rows(paths: Sequence[str], files: Array, rows: Array) -> Array:
     root = len(os.path.commonprefix([os.path.dirname(path) for path in paths]))  # noqa: RUF071
     names = (os.fsencode(path[root:].lstrip("/\\").replace("\\", "/")) for path in paths)
     return np.asarray(hash_names(names)[files] + rows.astype(np.uint64))
+
+
+def row_identities(paths: Sequence[str], files: Array, rows: Array) -> Array:
+    """What names each row. A lone file needs no name, so it may get another."""
+    return hash_rows(paths, files, rows) if len(paths) > 1 else rows
 
 
 def digest_of(value: Any) -> str:
@@ -93,7 +96,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, CodeType):
         return [value.co_code, value.co_consts, value.co_names]
     if isinstance(value, FunctionType | type) and is_library(value.__module__):
-        return [_HOMES_IN_STATE.get(value.__module__, value.__module__), value.__qualname__]
+        return [value.__module__, value.__qualname__]
     if isinstance(value, FunctionType):
         return _function_parts(value)
     if isinstance(value, type):

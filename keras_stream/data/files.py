@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import check_choice, counted
-from keras_stream._util.digest import digest_of
+from keras_stream._util.signatures import Signature
 from keras_stream._util.trees import Array, Path, Tree, map_leaves
 from keras_stream.data.labels import LABEL_MODES, Labels, Outputs
 from keras_stream.errors import ArgumentError, DataError
@@ -110,10 +110,28 @@ class FileSource(Labelled, Stored, Cached):
             first = [a and b and b"%b//%b %b" % (b.partition(b"\0")[0], a, b) for a, b in pairs]
         return first
 
-    def signature(self) -> object:
-        return [table.signature() for table in self._tables], digest_of(
-            (self._labels, self._weights, *[self._inputs] * bool(self._inputs))
-        )
+    def strata(self) -> Array | None:
+        """What to split by where there are no `classes`, so that `label_mode` does not matter."""
+        if self._labels is not None:
+            return self._labels.strata()
+        if self.paths.given_as_list or self.paths.unused_classes is not None:
+            return self.paths.unused_classes
+        return None if any(path[0] == 1 for path in self.parts) else self.paths.top_folders()
+
+    def signature(self) -> Signature:
+        # Labels that are not listed are files of their own, or named arrays in the samples' files.
+        arrays = [part.name for path, part in self.parts.items() if path[0] == 1 and part.name]
+        label_files = None
+        if len(self._tables) > 1 or (arrays and self._labels is None):
+            label_files = [self._tables[-1].content_signature(), arrays]
+        return {
+            "kind": "files",
+            "files": [table.signature() for table in self._tables],
+            "labels": None if self._labels is None else self._labels.signature(),
+            "label files": label_files,
+            "weights": self._weights,
+            "inputs": self._inputs,
+        }
 
     def close(self) -> None:
         self.paths.storage.close()
@@ -155,6 +173,8 @@ def index_folder(
     found = None
     if labels is None or label_mode is None:
         paths = listing.flat()
+        if labels is not None and not inferred and np.shape(labels) == (len(paths),):
+            paths.unused_classes = Labels(np.asarray(labels)).strata()
     elif inferred:
         paths, numbers, names = listing.by_class(class_names)
         found = Labels.of_classes(numbers, names, label_mode)

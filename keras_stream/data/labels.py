@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import check_choice, counted, some_of
+from keras_stream._util.signatures import Signature
 from keras_stream._util.trees import Array, Path, pad_and_stack
 from keras_stream.errors import ArgumentError
 from keras_stream.source import Part, Role, classes_of
@@ -27,7 +28,6 @@ class Labels:
     values: Array
     class_names: list[str] | None = None
     mode: str = "int"
-    # Not a field, because resume state digests those.
     unread = np.zeros(0, np.int64)
     """The samples that had no file and no usable label. Each holds another sample's."""
 
@@ -66,6 +66,22 @@ class Labels:
     def classes(self) -> Array | None:
         return classes_of(self.values)
 
+    def strata(self) -> Array | None:
+        """The classes that these labels would be in another `label_mode`."""
+        values = self.values
+        if values.ndim == 1 and values.dtype.kind == "f" and (values == np.floor(values)).all():
+            return values
+        return self.classes
+
+    def signature(self) -> Signature:
+        return {
+            "kind": "one",
+            "values": self.values,
+            "class_names": self.class_names,
+            "mode": self.mode,
+            "unread": self.unread,
+        }
+
     @property
     def part(self) -> Part:
         if self.values.ndim > 2:  # More axes than a row may be a picture.
@@ -103,6 +119,12 @@ class Tags(Labels):
     def classes(self) -> None:
         return None
 
+    def strata(self) -> Array | None:
+        return self.values if (np.diff(self.starts) == 1).all() else None
+
+    def signature(self) -> Signature:
+        return {**super().signature(), "kind": "tags", "starts": self.starts}
+
     def listed(self) -> Array:
         return self.encode(np.arange(len(self.starts) - 1))
 
@@ -130,6 +152,18 @@ class Sequences(Labels):
     @property
     def classes(self) -> None:
         return None
+
+    def strata(self) -> Array | None:
+        is_single = self.values.ndim == 1 and (np.diff(self.starts) == 1).all()
+        return Labels(self.values).strata() if is_single else None
+
+    def signature(self) -> Signature:
+        return {
+            **super().signature(),
+            "kind": "sequences",
+            "starts": self.starts,
+            "fill": self.fill,
+        }
 
     def listed(self) -> Array:
         return self.encode(np.arange(len(self.starts) - 1))
@@ -163,6 +197,13 @@ class Outputs:
         """Those of the one output that has any."""
         found = [it.classes for it in self.by_name.values() if it.class_names]
         return found[0] if len(found) == 1 else None
+
+    def strata(self) -> Array | None:
+        return self.classes
+
+    def signature(self) -> Signature:
+        outputs = {name: labels.signature() for name, labels in self.by_name.items()}
+        return {"kind": "outputs", "outputs": outputs, "unread": self.unread}
 
     def parts_at(self, path: Path) -> dict[Path, Part]:
         each = (it.parts_at((*path, name)) for name, it in self.by_name.items())

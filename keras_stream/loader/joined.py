@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.trees import Array, Path, spell_path, spread
-from keras_stream.errors import ArgumentError, DataError, SampleError, warn
+from keras_stream.errors import ArgumentError, DataError, SampleError
 from keras_stream.loader import strata
 from keras_stream.loader.collate import flatten
 from keras_stream.loader.joined_source import Joined, Renumbering
@@ -87,13 +87,7 @@ def _mixing(
         inner = mixing.weights[present] if mixing else np.ones(len(present))
         groups.append(numbered.astype(np.int32) + len(shares))
         shares += (weight * inner / inner.sum()).tolist()
-    count = count or sum(sizes)
-    if any(0 < share * count < sum(shares) * (1 - 1e-9) for share in shares):
-        warn(
-            f"One of the weights comes to less than one sample in a pass of {count:,}, so its "
-            "samples may never be drawn. Raise it, or `num_samples`."
-        )
-    return Mixing(np.concatenate(groups), np.array(shares), count)
+    return Mixing(np.concatenate(groups), np.array(shares), count or sum(sizes))
 
 
 def _is_counting(names: list[str]) -> bool:
@@ -137,13 +131,25 @@ def _has_int64_classes(loader: Loader, path: Path) -> bool:
 def _united(lists: list[list[str]]) -> list[str]:
     """Sorted names stay sorted, as they would be in one folder. Otherwise the first order holds."""
     names = list(dict.fromkeys(name for own in lists for name in own))
-    if len({name.casefold() for name in names}) < max(len(names), 1) and any(
-        it != lists[0] for it in lists
-    ):
-        warn(f"Classes that differ only in letter case count as two: {some_of(names, limit=20)}.")
+    _check_letter_case(names, lists)
     order: Any = int if all(map(str.isdecimal, names)) else str
     is_sorted = all(own == sorted(own, key=order) for own in lists)
     return sorted(names, key=order) if is_sorted else names
+
+
+def _check_letter_case(names: list[str], lists: list[list[str]]) -> None:
+    """Names such as "a" and "A" are two classes only if one sequence has them both."""
+    spellings = defaultdict(set)
+    for name in names:
+        spellings[name.casefold()].add(name)
+    sides = [set(own) for own in lists]
+    for alike in spellings.values():
+        if not any(alike <= side for side in sides):
+            raise ArgumentError(
+                f"The sequences have classes that differ only in letter case: "
+                f"{some_of(sorted(alike))}. If they are one class, spell it alike in all. If not, "
+                "list them all in the `class_names` of one sequence."
+            )
 
 
 def _check_alike(joined: Loader, loaders: Sequence[Loader]) -> None:

@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from keras_stream._util.digest import hash_rows
+from keras_stream._util.signatures import VERSION_1, Signature
 from keras_stream._util.trees import Array, Path, Tree, leaves_with_paths, map_with_paths
 from keras_stream.errors import ArgumentError, DataError
+from keras_stream.loader.strata import HasStrata
 from keras_stream.order.samplers import Samples, as_array, take
 from keras_stream.order.shares import names_digest
 from keras_stream.source import (
@@ -65,6 +68,18 @@ class Renumbering:
                 "A function of one of the joined sequences changes its labels, so their classes "
                 "cannot be matched by name. Give that function to `concat` or `mix` instead."
             )
+
+
+def _is_numbered(source: Source) -> bool:
+    return isinstance(source.identities(np.zeros(1, int)), np.ndarray)
+
+
+def _lone_file(source: Source) -> str | None:
+    """The file of a source whose samples are the rows of one file, and known by number alone."""
+    if not (isinstance(source, Stored) and _is_numbered(source)):
+        return None
+    paths = source.file_paths(np.array([0, len(source) - 1]))
+    return paths[0] if paths and paths[0] == paths[1] else None
 
 
 class Joined(Labelled, Surveyed, Stored, Finishes):
@@ -156,17 +171,52 @@ class Joined(Labelled, Surveyed, Stored, Finishes):
         Numbers cannot tell whether two sides hold the same data, so equal ones stay together.
         """
         names, roots, cut = np.empty(len(indices), object), self._roots(), len(self.root())
+        lone_files = [_lone_file(source) for source in self._sources]
+        has_one_file = len(set(lone_files)) == 1
         for at, places, own in self.by_side(indices):
             found, folder = self._sources[at].identities(own), os.fsencode(roots[at][cut:])
             if isinstance(found, np.ndarray):
+                if (path := lone_files[at]) and not has_one_file:  # Here it is one of several.
+                    found = hash_rows([path], np.zeros(len(own), int), found)
                 found = (b"\0%d" % number for number in found.tolist())
             listed = (name if name[:1] == b"\0" else folder + name for name in found)
             names[places] = np.fromiter(listed, object, len(places))
         return iter(names)
 
-    def signature(self) -> object:
-        sides = zip(self._sources, self._samples, strict=True)
-        return [(names_digest(it, own, ordered=True), it.signature()) for it, own in sides]
+    def _is_ordered_by_key(self) -> bool:
+        """Whether a side is a list of named samples, which is so on all hosts or on none."""
+        return any(
+            isinstance(source, Stored) and source.order_may_differ and not _is_numbered(source)
+            for source in self._sources
+        )
+
+    def canonical_order(self, indices: Array) -> Array:
+        """A host that has its files sorted does not ask, so the order must be that host's."""
+        if self._is_ordered_by_key():
+            return super().canonical_order(indices)
+        parts = []
+        for at, places, own in self.by_side(indices):
+            source = self._sources[at]
+            if isinstance(source, Stored) and source.order_may_differ:
+                places = places[source.canonical_order(own)]
+            parts.append(places)
+        return np.concatenate(parts)
+
+    def strata(self) -> Array | None:
+        parts = []
+        for source, samples in zip(self._sources, self._samples, strict=True):
+            if not isinstance(source, HasStrata) or (found := source.strata()) is None:
+                return None
+            parts.append(found[as_array(samples)])
+        return np.concatenate(parts)
+
+    def signature(self) -> Signature:
+        sources = list(zip(self._sources, self._samples, strict=True))
+        sides = [
+            {"samples": names_digest(source, samples, ordered=True), "source": source.signature()}
+            for source, samples in sources
+        ]
+        return {"kind": "joined", "sides": sides, VERSION_1: {"sides": sources}}
 
     def file_paths(self, indices: Array) -> list[str] | None:
         paths = np.empty(len(indices), object)

@@ -1,6 +1,6 @@
 """A value for each sample, to stratify, group, balance or weigh by."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -12,6 +12,14 @@ from keras_stream.source import Labelled, Y, class_names_by_path, classes_of
 
 if TYPE_CHECKING:
     from keras_stream.loader.loader import Loader
+
+
+@runtime_checkable
+class HasStrata(Protocol):
+    """A source that splits by the same classes, whether or not its `label_mode` gives them."""
+
+    def strata(self) -> Array | None:
+        """The number or the name of each sample's class."""
 
 
 def classes(loader: "Loader") -> Array | None:
@@ -67,6 +75,8 @@ def class_counts(loader: "Loader") -> dict[Path, int]:
 def to_stratify_by(loader: "Loader", stratify: Any) -> Array | None:
     if isinstance(stratify, bool | np.bool_ | None):
         found = classes(loader) if stratify else None
+        if stratify and found is None and isinstance(loader.source, HasStrata):
+            found = loader.source.strata()
         return None if found is None else found[as_array(loader.samples)]
     values = per_sample(loader, "stratify", stratify)
     numbers = _numbered(values)
@@ -76,6 +86,14 @@ def to_stratify_by(loader: "Loader", stratify: Any) -> Array | None:
             "bins first, as `numpy.digitize` does."
         )
     return numbers
+
+
+def are_numbers(loader: "Loader", values: Array) -> bool:
+    """Whether the classes that `to_stratify_by` found have no names but numbers."""
+    if values.dtype.kind == "U":
+        return bool(np.char.isdecimal(values).all())
+    named = class_names_by_path(loader.source).values()
+    return all(str(name).isdecimal() for names in named for name in names)
 
 
 def per_sample(loader: "Loader", argument: str, given: Any) -> Array:

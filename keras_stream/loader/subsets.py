@@ -25,7 +25,7 @@ def _criteria(
     )
 
 
-def _windows(loader: Loader, stratify: Any, groups: Any) -> Overlapping | None:
+def _windows(loader: Loader, stratify: Any, groups: Any) -> by_time.Windows | None:
     """The source, if its samples share rows."""
     source, *sides = (own.source for own in loader.pipeline.all())
     if any(isinstance(side, Overlapping) for side in sides):
@@ -33,7 +33,7 @@ def _windows(loader: Loader, stratify: Any, groups: Any) -> Overlapping | None:
             "Windows share rows, so they are split by time, which joined sequences do not have. "
             "Split each sequence first, and join the parts."
         )
-    if not isinstance(source, Overlapping):
+    if not isinstance(source, by_time.Windows):
         return None
     if groups is None and not isinstance(stratify, bool | None):
         raise ArgumentError("Windows are split by time, so `stratify` needs `groups`.")
@@ -67,9 +67,9 @@ def split(
             "for `stratify` do not go with it."
         )
     identities, classes, groups, seed = _criteria(loader, stratify, groups, seed)
-    is_unnamed = isinstance(stratify, bool | np.bool_) and not loader.class_names
-    if is_unnamed and classes is not None and splits.are_amounts(classes, fraction):
-        classes = None
+    is_by_labels = isinstance(stratify, bool | np.bool_)
+    if is_by_labels and classes is not None and strata.are_numbers(loader, classes):
+        classes = splits.with_rare_as_one(classes, fraction)
     chosen = splits.choose_validation(fraction, identities, classes, groups, seed)
     if windows:
         by_time.check_apart(windows, indices, chosen)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_stream._util.signatures import VERSION_1, Signature
 from keras_stream._util.trees import Tree
 from keras_stream.errors import ArgumentError
 from keras_stream.loader import strata
@@ -42,11 +43,19 @@ class _Rows(Source):
             for source, side in self._sides
         )
 
-    def signature(self) -> object:
-        return [
-            (names_digest(source, side.samples, ordered=True), source.signature(), side.shuffle)
+    def signature(self) -> Signature:
+        sides = [
+            {
+                "samples": names_digest(source, side.samples, ordered=True),
+                "unshuffled": names_digest(source, side.unshuffled, ordered=True),
+                "source": source.signature(),
+                "shuffle": side.shuffle,
+                "balance": side.balanced_classes,
+            }
             for source, side in self._sides
         ]
+        sources = [(source, side.samples) for source, side in self._sides]
+        return {"kind": "zip", "sides": sides, VERSION_1: {"sides": sources}}
 
 
 def _apart_from_twins(loader: Loader, earlier: Sequence[Loader]) -> Samples:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -170,13 +171,19 @@ class Balanced(Shuffled):
         first, last = ((n * self._size - turn + count - 1) // count for n in (number, number + 1))
         return first, last
 
+    def _items(self, turn: int, number: int) -> range:
+        """Those of a class's endless run that this host takes in this pass."""
+        return range(*self._span(turn, number))
+
     def _whole_pass(self, number: int) -> tuple[Array, Array]:
         drawn, repeats = [], []
         for turn, members in enumerate(self._members):
-            first, last = self._span(turn, number)
+            items = self._items(turn, number)
             key = derive_key(self._seed, CLASS_MEMBERS, turn)
-            drawn.append(members[_cycle_evenly(len(members), key, first, last)])
-            repeats.append(np.arange(first, last) // len(members) - first // len(members))
+            run = _cycle_evenly(len(members), key, items.start, items.stop)
+            drawn.append(members[run[:: items.step]])
+            first = items.start - items.start % items.step
+            repeats.append(as_array(items) // len(members) - first // len(members))
         order = super()._whole_pass(number)[0][np.arange(self._size)]
         return np.concatenate(drawn)[order], np.concatenate(repeats)[order]
 
@@ -199,19 +206,80 @@ class Mixing:
         return max(1, self.count * len(samples) // len(self.groups))
 
 
+def exact_quotas(weights: Array, size: int) -> Array:
+    """Each group's share of `size` samples. Weights that are all 0 count as equal."""
+    return np.asarray(
+        size * (weights / weights.sum() if weights.any() else 1 / len(weights) + weights)
+    )
+
+
+def whole_quotas(weights: Array, size: int) -> Array:
+    """Those shares, rounded by largest remainder."""
+    exact = exact_quotas(weights, size)
+    quotas: Array = np.floor(exact + 1e-9).astype(np.int64)
+    quotas[np.argsort(quotas - exact, kind="stable")[: size - quotas.sum()]] += 1
+    return quotas
+
+
 class Mixed(Balanced):
     """Each group has the same quota in every pass."""
 
     def __init__(self, mixing: Mixing, samples: Samples, size: int, seed: int) -> None:
         super().__init__(mixing.groups[as_array(samples)], seed)
-        self._size, weights = size, mixing.weights[np.unique(self._classes)]
-        exact = size * (weights / weights.sum() if weights.any() else 1 / len(weights) + weights)
-        quotas = np.floor(exact + 1e-9).astype(np.int64)
-        quotas[np.argsort(quotas - exact, kind="stable")[: size - quotas.sum()]] += 1
-        self._quotas: list[int] = quotas.tolist()
+        self._size, self._groups = size, np.unique(self._classes)
+        self._weights = mixing.weights[self._groups]
+        self._quotas: list[int] = whole_quotas(self._weights, size).tolist()
 
     def _span(self, turn: int, number: int) -> tuple[int, int]:
         return number * self._quotas[turn], (number + 1) * self._quotas[turn]
+
+
+class MixedOverPasses(Mixed):
+    """Carries each group's fraction of a sample over to the next pass.
+
+    Every host has all samples of the `common` groups, and takes every n-th of their endless run.
+    """
+
+    def __init__(
+        self,
+        mixing: Mixing,
+        samples: Samples,
+        size: int,
+        seed: int,
+        common: Array,
+        host: int,
+        hosts: int,
+    ) -> None:
+        super().__init__(mixing, samples, size, seed)
+        self._is_common = np.isin(self._groups, common)
+        self._host, self._hosts = host, hosts
+        self._totals: dict[int, list[int]] = {}
+
+    def _drawn_before(self, number: int) -> list[int]:
+        """How many samples of each group the earlier passes have had.
+
+        Each group, the rarest first, takes its share of what is left. So no count ever falls, and
+        they add up. Hosts round at different points, so that their errors cancel out.
+        """
+        shares = [Fraction(share) for share in exact_quotas(self._weights, 1).tolist()]
+        offset = Fraction(2 * self._host + 1, 2 * self._hosts)
+        counts, left, rest = [0] * len(shares), number * self._size, sum(shares)
+        for turn in np.argsort(self._weights, kind="stable").tolist():
+            counts[turn] = int(left * shares[turn] / rest + offset)
+            left, rest = left - counts[turn], rest - shares[turn]
+        return counts
+
+    def _span(self, turn: int, number: int) -> tuple[int, int]:
+        totals = self._totals
+        if number not in totals or number + 1 not in totals:
+            self._totals = totals = {n: self._drawn_before(n) for n in (number, number + 1)}
+        return totals[number][turn], totals[number + 1][turn]
+
+    def _items(self, turn: int, number: int) -> range:
+        first, last = self._span(turn, number)
+        if not self._is_common[turn]:
+            return range(first, last)
+        return range(first * self._hosts + self._host, last * self._hosts + self._host, self._hosts)
 
 
 class Bucketed(Shuffled):
@@ -221,11 +289,11 @@ class Bucketed(Shuffled):
         self, inner: Sampler, buckets: Array, used: int, steps: int, batch_size: int, seed: int
     ) -> None:
         super().__init__(used, seed)
-        self._inner, self._buckets, self._batch_size = inner, buckets, batch_size
+        self.inner, self._buckets, self._batch_size = inner, buckets, batch_size
         self._full = min(steps, (used - steps) // (batch_size - 1)) if batch_size > 1 else steps
 
     def _whole_pass(self, number: int) -> tuple[Array, Array | None]:
-        order, repeats = self._inner.draw(number, np.arange(self._size))
+        order, repeats = self.inner.draw(number, np.arange(self._size))
         count = self._full * self._batch_size
         by_bucket = np.argsort(self._buckets[order[:count]], kind="stable")
         turns = shuffled_range(self._full, derive_key(self._seed, BATCH_ORDER, number))

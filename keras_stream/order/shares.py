@@ -1,9 +1,12 @@
 """Divides samples between hosts, by their keys alone."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
+from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError
 from keras_stream.order.samplers import Samples, as_array, scramble, take
 from keras_stream.order.splits import identity_hashes
@@ -43,6 +46,18 @@ class Share(NamedTuple):
     is_filled: bool = False
 
 
+def _may_differ(source: Source, hosts: Hosts) -> TypeGuard[Stored]:
+    return hosts.total > 1 and isinstance(source, Stored) and source.order_may_differ
+
+
+def in_dealing_order(source: Source, samples: Samples, hosts: Hosts) -> Samples:
+    """The samples in an order that all hosts agree on. Each host gets every n-th."""
+    if not _may_differ(source, hosts):
+        return samples
+    indices = as_array(samples)
+    return np.asarray(indices[source.canonical_order(indices)])
+
+
 def share_of(
     source: Source,
     samples: Samples,
@@ -57,10 +72,9 @@ def share_of(
     `drawn` is the length of a pass over all hosts, if that is not the number of samples. If the
     batches will be evened out with filler, nothing is dropped, and the last may have no sample.
     """
-    own = samples[hosts.own :: hosts.total]
-    if hosts.total > 1 and isinstance(source, Stored) and source.order_may_differ:
-        indices = as_array(samples)
-        own = np.sort(indices[source.canonical_order(indices)[hosts.own :: hosts.total]])
+    own = in_dealing_order(source, samples, hosts)[hosts.own :: hosts.total]
+    if _may_differ(source, hosts):
+        own = np.sort(own)
     if batch_size % hosts.devices:
         raise ArgumentError(
             f"batch_size={batch_size} cannot be dealt out to this host's {hosts.devices} devices. "
@@ -88,10 +102,14 @@ def share_of(
 
 def names_digest(source: Source, samples: Samples, ordered: bool = False) -> int:
     """A 64-bit digest of which samples these are and, with `ordered`, of their order."""
+    return digest_of_hashes(functools.partial(identity_hashes, source), samples, ordered)
+
+
+def digest_of_hashes(hashes_of: Callable[[Array], Array], samples: Samples, ordered: bool) -> int:
     total = len(samples)
     for start in range(0, len(samples), _CHUNK):
         positions = np.arange(start, min(len(samples), start + _CHUNK))
-        hashes = scramble(identity_hashes(source, take(samples, positions)), 0)
+        hashes = scramble(hashes_of(take(samples, positions)), 0)
         total += int(
             (scramble(hashes + positions.astype(np.uint64), 0) if ordered else hashes).sum()
         )

@@ -1,5 +1,6 @@
 """Divides samples between training and validation, by their keys alone."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from keras_stream.errors import ArgumentError
 from keras_stream.order.samplers import SOME, SPLIT, derive_key, scramble
 from keras_stream.source import Source
 
-_FEW_AMOUNTS, _MANY_AMOUNTS = 8, 20
+_MANY_SINGLE_VALUES = 20
+_SIZE_TOLERANCE = 0.1
+"""How far a split by groups may miss its size in order to keep the classes in proportion."""
 
 
 def identity_hashes(source: Source, indices: Array) -> Array:
@@ -51,12 +54,15 @@ def _units(identities: Array, groups: Array | None, seed: int, least: int) -> tu
     return len(units), unit_of
 
 
-def are_amounts(labels: Array, fraction: float) -> bool:
-    """Whether integers are too varied for quotas, as prices are. The lowest would get them all."""
-    sizes = np.unique(labels, return_counts=True)[1]
-    usual = np.median(sizes)
-    is_rare = usual * _checked_fraction(fraction) < 1
-    return bool(is_rare and len(sizes) >= (_FEW_AMOUNTS if usual == 1 else _MANY_AMOUNTS))
+def with_rare_as_one(classes: Array, fraction: float) -> Array:
+    """For labels that are numbers: if many occur once, those too rare for a share count as one.
+
+    Each class keeps a sample for training, so the rarest prices would never be validated.
+    """
+    _, numbers, sizes = np.unique(classes, return_inverse=True, return_counts=True)
+    if (sizes == 1).sum() < _MANY_SINGLE_VALUES:
+        return classes
+    return np.where(sizes[numbers] * _checked_fraction(fraction) < 1, -1, numbers)
 
 
 def choose_validation(
@@ -65,7 +71,10 @@ def choose_validation(
     """Return a mask that is True for the samples of the validation half."""
     fraction, classes = _checked_fraction(fraction), _numbered(classes, len(identities))
     units, unit_of = _units(identities, groups, seed, 2)
-    quotas = _quotas(np.bincount(classes), fraction)
+    # Lots go by a class's samples, so that it does not matter which number the class has.
+    lots = np.full(classes.max() + 1, units)
+    np.minimum.at(lots, classes, unit_of)
+    quotas = _quotas(np.bincount(classes), fraction, lots)
     if units == len(unit_of):
         return _first_of_each_class(unit_of, classes, quotas)
     chosen: Array = _whole_groups(unit_of, classes, quotas)[unit_of]
@@ -108,13 +117,13 @@ def choose_folds(
     return fold_of[unit_of]
 
 
-def _quotas(sizes: Array, fraction: float) -> Array:
-    """Share the validation samples out to the classes, by largest remainder."""
+def _quotas(sizes: Array, fraction: float, lots: Array) -> Array:
+    """Share the validation samples out to the classes, by largest remainder and then by lot."""
     total = validation_size(int(sizes.sum()), fraction)
     exact = sizes * fraction
     quotas: Array = np.minimum(np.floor(exact + 1e-9).astype(np.int64), sizes - 1)
     # A class gives up its last training sample only if no other class has one to spare.
-    claims = np.lexsort((quotas - exact, quotas > 0, quotas + 1 == sizes))
+    claims = np.lexsort((lots, (quotas - exact).round(9), quotas > 0, quotas + 1 == sizes))
     quotas[claims[: max(0, total - quotas.sum())]] += 1
     return quotas
 
@@ -142,8 +151,41 @@ def _whole_groups(group_of: Array, classes: Array, quotas: Array) -> Array:
             for kind, count in own:
                 wanted[kind] -= count
     chosen = gains > 0
+    target, group_sizes = int(quotas.sum()), np.bincount(group_of)
+    if abs(group_sizes[chosen].sum() - target) > _SIZE_TOLERANCE * target:
+        groups = [members[start:end] for start, end in itertools.pairwise(starts)]
+        chosen = _nearer_in_size(chosen, groups, quotas, sizes)
     if not chosen.any():
         chosen[gains.argmax()] = True
     if chosen.all():
         chosen[gains.argmin()] = False
     return chosen
+
+
+def _nearer_in_size(
+    chosen: Array, groups: list[list[tuple[int, int]]], quotas: Array, sizes: list[int]
+) -> Array:
+    """Choose anew with the size first, and keep whichever choice is nearer to it.
+
+    Each of `groups` has its count of each class.
+    """
+    target, group_sizes = int(quotas.sum()), np.array([sum(n for _, n in own) for own in groups])
+    fitted, taken, room = np.zeros(len(groups), bool), [0] * len(sizes), target
+
+    def is_wanted(group: int) -> bool:
+        return all(taken[kind] < quotas[kind] for kind, _ in groups[group])
+
+    def leaves_some(group: int) -> bool:
+        return all(taken[kind] + count < sizes[kind] for kind, count in groups[group])
+
+    # A class goes wholly into validation only if the size cannot be reached otherwise.
+    for rules in ([chosen.__getitem__], [is_wanted, leaves_some], [leaves_some], []):
+        for group in np.flatnonzero(~fitted).tolist():
+            if group_sizes[group] <= room and all(rule(group) for rule in rules):
+                fitted[group], room = True, room - group_sizes[group]
+                for kind, count in groups[group]:
+                    taken[kind] += count
+    smallest = np.where(fitted, np.inf, group_sizes).argmin()
+    if group_sizes[smallest] < 2 * room:
+        fitted[smallest], room = True, room - group_sizes[smallest]
+    return fitted if abs(room) < abs(group_sizes[chosen].sum() - target) else chosen

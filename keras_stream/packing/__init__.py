@@ -20,6 +20,7 @@ from keras_stream._util.digest import digest_of
 from keras_stream._util.files import fingerprint
 from keras_stream._util.machine import automatic_workers
 from keras_stream._util.progress import progress_bar
+from keras_stream._util.signatures import plain_digest
 from keras_stream._util.trees import Array, spread
 from keras_stream.data.tfrecord.writer import (
     DEFAULT_SHARD_BYTES,
@@ -159,7 +160,7 @@ def _origin(loader: Loader) -> str:
     data = loader.source
     return fingerprint(
         names_digest(data, loader.samples, True),
-        data.signature(),
+        plain_digest(data.signature()),
         data.cache_space() if isinstance(data, Cached) else None,
         data.parts,
         digest_of(loader.options.transform),

@@ -1,6 +1,7 @@
 """Millions of paths in a few arrays, which the workers share instead of copying."""
 
 import contextlib
+import itertools
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 import xxhash
 
 from keras_stream._util.digest import digest_of
+from keras_stream._util.signatures import blocks_to_compare
 from keras_stream._util.trees import Array, spread
 from keras_stream.errors import BAD_FILE, ForbiddenError, MissingFileError, StorageError
 from keras_stream.storage.local import Storage
@@ -64,6 +66,8 @@ class PathTable:
         self.storage = storage
         self.root = root
         self.given_as_list = False
+        self.unused_classes: Array | None = None
+        """The class of each file, where labels were given that `label_mode=None` leaves out."""
         self._names = StringTable(names())
         self._folders = StringTable([folders])
         self._folder_of = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
@@ -72,11 +76,10 @@ class PathTable:
     @classmethod
     def from_list(cls, storage: Storage, paths: Sequence[str]) -> "PathTable":
         """Keep the order and spelling of `paths`; what they all start with becomes the root."""
-        common = os.path.commonprefix([min(paths), max(paths)])  # noqa: RUF071 (cut below)
-        cut = max(common.rfind("/"), common.rfind(os.sep)) + 1
+        root = common_folder(paths)
         chunks = (paths[start : start + 65536] for start in range(0, len(paths), 65536))
-        runs = (("", [path[cut:] for path in chunk]) for chunk in chunks)
-        table = cls(storage, common[:cut], runs)
+        runs = (("", [path[len(root) :] for path in chunk]) for chunk in chunks)
+        table = cls(storage, root, runs)
         table.given_as_list = True
         return table
 
@@ -143,6 +146,16 @@ class PathTable:
         paths = sorted(self[index] for index in range(len(self)))
         return files_signature(self.storage, paths)
 
+    def content_signature(self) -> str | None:
+        """For files that hold labels."""
+        return content_signature(self.storage, sorted(self.spelled(np.arange(len(self)))))
+
+    def top_folders(self) -> Array:
+        """For each file, the folder that it is in or below, right under the root."""
+        folders = map(os.fsdecode, self._folders.take(np.arange(len(self._folders))))
+        tops = [folder.partition(self.storage.separator)[0] for folder in folders]
+        return np.asarray(np.array(tops)[self._folder_of])
+
     def identities(self, indices: Array) -> Iterator[bytes]:
         separator = os.fsencode(os.sep)
         return (self.relative(index).replace(separator, b"/") for index in map(int, indices))
@@ -150,6 +163,12 @@ class PathTable:
     def spread(self, count: int) -> list[int]:
         """A fixed, evenly spaced sample of at most `count` indices."""
         return list(spread(len(self), count).tolist())
+
+
+def common_folder(paths: Sequence[str]) -> str:
+    """What all paths start with, up to its last separator."""
+    common = os.path.commonprefix([min(paths), max(paths)])  # noqa: RUF071 (cut below)
+    return common[: max(common.rfind("/"), common.rfind(os.sep)) + 1]
 
 
 def files_signature(storage: Storage, paths: Sequence[str]) -> str:
@@ -164,4 +183,20 @@ def files_signature(storage: Storage, paths: Sequence[str]) -> str:
                     state.update(file.read(_END_BYTES))
                     file.seek(max(0, stamp[0] - _END_BYTES))
                     state.update(file.read())
+    return str(state.hexdigest())
+
+
+def content_signature(storage: Storage, paths: Sequence[str]) -> str | None:
+    """A digest of what files with labels hold. A server's stamps already tell of any change."""
+    if storage.is_remote:
+        return None
+    state, sizes = xxhash.xxh3_128(), [0] * len(paths)
+    for number, path in enumerate(paths):
+        with contextlib.suppress(*BAD_FILE, ForbiddenError):
+            sizes[number] = storage.stamp(path)[0]
+    for number, blocks in itertools.groupby(blocks_to_compare(sizes), operator.itemgetter(0)):
+        with contextlib.suppress(*BAD_FILE, ForbiddenError), storage.open(paths[number]) as file:
+            for _, offset, size in blocks:
+                file.seek(offset)
+                state.update(file.read(size))
     return str(state.hexdigest())

@@ -236,8 +236,27 @@ RESUMABLE = {
     "host of windows, listed backwards": lambda: windows(
         PARTS[::-1], None, 3, columns=["id"], series="__file__", **HOST
     ),
+    "host of three, windows listed backwards": lambda: windows(
+        PARTS[::-1], None, 3, columns=["id"], series="__file__", num_shards=3, shard_index=1
+    ),
     "host of a concat": lambda: ks.concat(listed(PHOTOS[6:]), listed(PHOTOS[:6]), **HOST),
     "host of a mix": lambda: ks.mix(sides(), [1, 2], **HOST),
     "host of a mix, rounded": lambda: ks.mix(sides(), [5, 1], **HOST),
-    "host of a mix, lone sample": lambda: ks.mix([plain(19), plain(1, 100)], [1, 1], **HOST),
+    "host of a mix, lone sample": lambda: ks.mix([plain(1, 100), plain(19)], [1, 1], **HOST),
+}
+
+# The release split these, or drew from them, in a way that has been corrected since.
+CORRECTED = {
+    "mix, tiny side",
+    "sample of a table",
+    "folds of windows",
+    "split with ties",
+    "split without labels",
+    "split of a table",
+    "split of own files",
+    "split of windows",
+    "zip with itself, ordered",
+    "host of three, windows listed backwards",
+    "host of a mix, rounded",
+    "host of a mix, lone sample",
 }

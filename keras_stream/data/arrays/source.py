@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
+import xxhash
 
 from keras_stream._util.digest import digest_of
+from keras_stream._util.signatures import Signature, as_bytes, rows_to_compare
 from keras_stream._util.trees import (
     Array,
     Path,
@@ -37,6 +39,7 @@ from keras_stream.source import (
 MOST_SHARED_BYTES = 256 << 20
 _WASTEFUL_INFLATION = 4
 _LABEL_BLOCK_BYTES = 1 << 20
+_DIGEST_BLOCK_BYTES = 8 << 20
 _SIGNATURE_ROWS, _SIGNATURE_BYTES = 256, 32 << 20
 
 
@@ -157,14 +160,30 @@ class ArraySource(LoadsBatches, Labelled, Cached, Changing):
         for store in leaves(self._stores):
             store.refresh()
 
-    def signature(self) -> object:
+    def signature(self) -> Signature:
         def sampled(store: Store) -> object:
             if isinstance(store, MemoryStore):
                 return digest_of(store.array)
             count = max(2, min(_SIGNATURE_ROWS, _SIGNATURE_BYTES // max(1, store.row_bytes)))
             return store.shape, digest_of(_rows(store, spread(self._length, count)))
 
-        return list(map(sampled, leaves(self._stores)))
+        return {
+            "kind": "arrays",
+            "arrays": list(map(sampled, leaves(self._stores))),
+            "labels": [self.values_digest(1), self.values_digest(2)],
+        }
+
+    def values_digest(self, side: int) -> str:
+        """A digest of x, y or the weights, where those are on disk. `signature` has the others."""
+        state = xxhash.xxh3_128()
+        for store in leaves(self._stores[side]):
+            if isinstance(store, MemoryStore):
+                continue
+            rows = rows_to_compare(self._length, self._length * store.row_bytes)
+            step = max(1, _DIGEST_BLOCK_BYTES // max(1, store.row_bytes))
+            for start in range(0, len(rows), step):
+                state.update(as_bytes(_rows(store, rows[start : start + step])))
+        return str(state.hexdigest())
 
     def cache_space(self) -> CacheSpace | None:
         stores = dict(leaves_with_paths(self._stores))

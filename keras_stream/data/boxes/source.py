@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from keras_stream._util.checks import check_choice, check_class_names, check_integer, check_kind
-from keras_stream._util.digest import digest_of
+from keras_stream._util.signatures import Signature
 from keras_stream._util.trees import Array, Tree
 from keras_stream.data.boxes import opening, records
 from keras_stream.data.boxes.annotations import Annotations, overhanging, reach_outside
@@ -200,9 +200,11 @@ class Detection(Labelled, Cached, Decodes, Finishes):
         keys = super().cache_keys(indices, reading)  # type: ignore[safe-super]
         return list(map(with_boxes, indices.tolist(), keys))
 
-    def signature(self) -> object:
+    def signature(self) -> Signature:
         found = self.annotations
-        return super().signature(), digest_of((found.corners, found.classes, found.starts))
+        images: Any = super().signature()
+        boxes = {"corners": found.corners, "classes": found.classes, "starts": found.starts}
+        return {**images, "boxes": boxes, "class_names": self.class_names}
 
 
 class DetectionFiles(Detection, ImageSource):

@@ -171,7 +171,9 @@ class Windows:
         if not (isinstance(rows, RowSource) and isinstance(given, str)):
             return per_row(name, given, len(rows))
         if (name, given) == ("series", EACH_FILE):
-            return np.asarray(rows.store.file_of(np.arange(len(rows))))
+            # A file's number does not depend on the order of the list, so that hosts agree.
+            ranks = np.argsort(np.argsort(rows.store.paths or [""]))
+            return np.asarray(ranks[rows.store.file_of(np.arange(len(rows)))])
         form = forms_of(self._table, {given: Want()})[given]
         # As numbers, the ids 1.1 and 1.10 would be one.
         cast = {given: STRING} if name == "series" and "float" in form.dtype else None

@@ -120,6 +120,11 @@ class Runs:
         self.gaps = int(gaps.sum())
         return gaps
 
+    @property
+    def is_sorted_by_id(self) -> bool:
+        """Whether the series had to be gathered, which puts them in the order of their ids."""
+        return self._order is not None
+
     def rows(self, places: Array) -> Array:
         rows: Array = places if self._order is None else self._order[places]
         return np.add(rows, self._first) if self._first else rows

@@ -8,8 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from keras_stream._util.checks import check_integer, counted, is_integer, some_of
-from keras_stream._util.digest import digest_of
+from keras_stream._util.signatures import VERSION_1, Signature
 from keras_stream._util.trees import Array, Tree, leaves_with_paths, map_leaves
+from keras_stream.data.arrays.source import ArraySource
 from keras_stream.data.series.runs import Runs
 from keras_stream.data.tables.source import RowSource
 from keras_stream.errors import ArgumentError, Fix, warn
@@ -23,6 +24,7 @@ from keras_stream.source import (
     Reading,
     Role,
     Sample,
+    Stored,
 )
 
 ROW = "row"
@@ -75,7 +77,7 @@ class WindowOptions:
         return int((self.sequence_length - 1 + ahead) * self.sampling_rate + 1)
 
 
-class WindowSource(LoadsBatches, Labelled, Overlapping, Changing):
+class WindowSource(LoadsBatches, Labelled, Overlapping, Changing, Stored):
     """`data` and `targets` are sources of single rows, which they give as their x."""
 
     fixed_shapes = True
@@ -96,11 +98,23 @@ class WindowSource(LoadsBatches, Labelled, Overlapping, Changing):
         self._ahead = np.array(0) if options.horizon is None else np.array(options.horizon)
         self._ahead = self._ahead * rate + self._steps[-1] * (options.horizon is not None)
         self.stays_here = any(it.stays_here for it in self._sources())
+        self._sorted_firsts = self._firsts_in_sorted_files()
+        self.order_may_differ = not np.array_equal(self._sorted_firsts, self._firsts[:-1])
         first = [self._some_row(it) for it in self._sources()]
         self.parts = {
             path: Part(_role(rows, is_window=not path[0] or options.horizon is not None))
             for path, rows in leaves_with_paths(tuple(first))
         }
+
+    def _firsts_in_sorted_files(self) -> Array:
+        """The number that each run's first window would have if the files were listed sorted."""
+        data, runs = self._data, self._runs
+        if not (isinstance(data, RowSource) and data.order_may_differ) or runs.is_sorted_by_id:
+            return self._firsts[:-1]
+        order = data.canonical_order(runs.rows(runs.starts[:-1]))
+        counts, firsts = np.diff(self._firsts)[order], np.empty(len(order), np.int64)
+        firsts[order] = counts.cumsum() - counts
+        return firsts
 
     def _check_lengths(self, lengths: Array) -> None:
         runs, span, told = self._runs, self._span, []
@@ -190,6 +204,10 @@ class WindowSource(LoadsBatches, Labelled, Overlapping, Changing):
         places = self._places(indices)
         return places, places + self._span - 1
 
+    def first_target_rows(self, indices: Array) -> Array:
+        """Without a `horizon`, any of a window's rows may be what its target is about."""
+        return self._places(indices) + int(self._ahead.min())
+
     def time_of(self, rows: Array) -> Array:
         return self._runs.time_of(rows)
 
@@ -198,15 +216,33 @@ class WindowSource(LoadsBatches, Labelled, Overlapping, Changing):
         (first, last), ids = self._runs.rows(places), self._runs.ids(places)
         return f"rows {first} to {last}" + ("" if ids is None else f" of series {ids[0]}")
 
-    def signature(self) -> object:
-        layout = (
-            self._runs.starts,
-            self._steps,
-            self._ahead,
-            self._stride,
-            self._options.start_index,
-        )
-        return [it.signature() for it in self._sources()], digest_of(layout)
+    def identities(self, indices: Array) -> Array:
+        runs = self._firsts.searchsorted(indices, "right") - 1
+        return np.asarray(self._sorted_firsts[runs] + indices - self._firsts[runs])
+
+    def canonical_order(self, indices: Array) -> Array:
+        return np.argsort(self.identities(indices))
+
+    def file_paths(self, indices: Array) -> None:
+        return None
+
+    def signature(self) -> Signature:
+        runs, labels = self._runs, None
+        if isinstance(self._targets, RowSource | ArraySource):
+            labels = self._targets.values_digest(0)
+        data = self._data.signature()
+        sources = [data if own is self._data else own.signature() for own in self._sources()]
+        return {
+            "kind": "windows",
+            "sources": sources,
+            "labels": labels,
+            "starts": runs.starts,
+            "first rows": runs.rows(runs.starts[:-1]),
+            "steps": self._steps,
+            "ahead": self._ahead,
+            "stride": self._stride,
+            VERSION_1: {"start_index": self._options.start_index},
+        }
 
     def watched(self) -> list[object]:
         return [own for it in self._sources() if isinstance(it, Changing) for own in it.watched()]

@@ -12,6 +12,7 @@ import numpy as np
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.digest import digest_of
+from keras_stream._util.signatures import VERSION_1, Signature
 from keras_stream._util.trees import (
     Array,
     Path,
@@ -21,14 +22,16 @@ from keras_stream._util.trees import (
     map_leaves,
     map_with_paths,
     pad_and_stack,
+    spread,
 )
 from keras_stream.data.audio.reader import RANDOM_WINDOWS
 from keras_stream.data.images.masks import MaskReader
 from keras_stream.data.images.together import BegunImages, DecodesJpegs
 from keras_stream.data.tables.building import Builder, good_blocks
-from keras_stream.data.tables.fields import Batched, Field, Numbers, TokenIds
+from keras_stream.data.tables.cells import TEXT, Want
+from keras_stream.data.tables.fields import Batched, Field, Numbers, Texts, TokenIds
 from keras_stream.data.tables.media import Audio, Decoded, Images, Media
-from keras_stream.data.tables.selection import Plan, Selection
+from keras_stream.data.tables.selection import Plan, Selection, columns_in
 from keras_stream.data.tables.store import Picked, RowStore
 from keras_stream.data.tables.table import Table
 from keras_stream.data.tfrecord.source import LENGTH_SUFFIX
@@ -50,6 +53,7 @@ from keras_stream.source import (
 
 _FIRST = operator.itemgetter(0)
 _LABEL_BLOCK_VALUES = 1 << 18
+_TOKENIZED_ROWS = 16
 
 
 class RowSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cached, Decodes):
@@ -77,6 +81,8 @@ class RowSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cached, 
         )
         self._pad_option, self._has_lengths = selection.pad_value, selection.lengths
         self._chosen = digest_of((plan.tree, plan.wants))
+        self._columns, self._label_mode = plan.tree, selection.label_mode
+        self._wants = {name: _plain_want(want) for name, want in plan.wants.items()}
         y = built.layout[1]
         names = {path[-1]: it.class_names for path, it in leaves_with_paths(y, (1,))}
         named = {output: own for output, own in names.items() if own}
@@ -214,6 +220,18 @@ class RowSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cached, 
             blocks.append(block)
         return np.concatenate(blocks)
 
+    def strata(self) -> Array | None:
+        """The texts that would be classes but for `label_mode="text"`, unless most are unique."""
+        field = self.layout[1]
+        if not isinstance(field, Texts):
+            return None
+        if (form := self.store.forms[self._columns[1]]).kind != TEXT or form.shape:
+            return None
+        names = np.full(len(self), "", object)
+        for indices, good in good_blocks(self.store):
+            names[indices[good]] = field.values(self.store.pick(indices[good]))
+        return names.astype(str) if 2 * len(set(names)) <= len(names) else None
+
     def survey(self, indices: Array, what: str) -> Array:
         """The length of the first part that varies."""
         (path, field), good = self._padded[0], np.flatnonzero(~self.store.are_bad(indices))
@@ -261,8 +279,35 @@ class RowSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cached, 
         ranks = np.argsort(np.argsort(self.store.paths))
         return np.argsort(ranks[self.store.file_of(indices)], kind="stable")
 
-    def signature(self) -> object:
-        return self.store.signature(), self._chosen
+    def signature(self) -> Signature:
+        store = self.store
+        content = store.signature()
+        return {
+            "kind": "table",
+            "content": self.values_digest(0) if store.is_in_memory else content,
+            "columns": self._columns,
+            "filling": {
+                name: [want["cast"], want["default"]] for name, want in self._wants.items()
+            },
+            "vocabularies": self.vocabularies,
+            "labels": [self.values_digest(1), self.values_digest(2)],
+            "label tokens": self._some_label_tokens(),
+            "label_mode": self._label_mode,
+            "class_names": self.class_names,
+            VERSION_1: {"paths": store.paths, "content": content, "wants": self._wants},
+        }
+
+    def values_digest(self, side: int) -> list[str]:
+        """A digest of each column of x, y or the weights."""
+        return self.store.column_digests(columns_in(self._columns[side]))
+
+    def _some_label_tokens(self) -> list[Tree]:
+        """What the tokenizers of the labels make of a few rows."""
+        indices = spread(len(self), _TOKENIZED_ROWS)
+        if not (indices := indices[~self.store.are_bad(indices)]).size:
+            return []
+        fields = (field for field in leaves(self.layout[1]) if isinstance(field, TokenIds))
+        return [field.values(self.store.pick(indices)) for field in fields]
 
     def cache_space(self) -> CacheSpace:
         store = self.store
@@ -287,6 +332,24 @@ class RowSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cached, 
         self.store.close()
         for field in self._media:
             field.files.close()
+
+
+def _plain_want(want: Want) -> dict[str, Any]:
+    form = want.form
+    assert form is not None
+    return {
+        "kind": form.kind,
+        "dtype": form.dtype,
+        "shape": form.shape,
+        "media": form.media,
+        "class_names": form.class_names,
+        "rate": form.rate,
+        "unit": form.unit,
+        "fields": form.fields,
+        "cast": want.cast,
+        "default": want.default,
+        "is_coded": want.is_coded,
+    }
 
 
 def _is_label(field: Field) -> bool:

@@ -1,14 +1,16 @@
 """The wanted columns of a table, by row number. It needs none of the formats' libraries."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from keras_stream._util.checks import counted, some_of
-from keras_stream._util.digest import digest_of, hash_rows
+from keras_stream._util.digest import digest_of, hash_names, row_identities
 from keras_stream._util.dtypes import as_dtype
+from keras_stream._util.signatures import as_bytes, rows_to_compare
 from keras_stream._util.trees import Array
 from keras_stream.data.lists.table import Name
 from keras_stream.data.tables.cells import NUMBERS, Form, Wants
@@ -19,6 +21,8 @@ from keras_stream.storage.copies import Facts
 from keras_stream.storage.extent import Extent, Held
 from keras_stream.storage.paths import files_signature
 from keras_stream.storage.space import Space
+
+_DIGEST_BLOCK_BYTES = 8 << 20
 
 
 def _kept(table: Table, what: object, build: Callable[[], Facts]) -> Facts:
@@ -64,6 +68,7 @@ class RowStore:
         self.space = Space([*table.extents, copy])
         self._key_column = table.key_column
         self._columns = list(wants)
+        self._coded = {name for name, want in wants.items() if want.is_coded}
         self._file_firsts = np.cumsum([0, *facts["counts"]])
         self._firsts = facts["firsts"]
         self._blocks = [np.dtype([(it[0], it[1]) for it in block]) for block in facts["blocks"]]
@@ -94,6 +99,7 @@ class RowStore:
         self.warnings: list[str] = facts["warnings"]
         self.version: str = facts.get("content") or digest_of(table.version)
         self._signature = facts.get("content") or table.fingerprint
+        self.is_in_memory = "content" in facts
 
     def __len__(self) -> int:
         return int(self._file_firsts[-1])
@@ -157,10 +163,46 @@ class RowStore:
         if not self.paths:
             return indices
         files = self.file_of(indices)
-        return hash_rows(self.paths, files, indices - self._file_firsts[files])
+        return row_identities(self.paths, files, indices - self._file_firsts[files])
 
     def signature(self) -> object:
         return self._signature or files_signature(self.storage, self.paths)
+
+    def column_digests(self, columns: Sequence[Name]) -> list[str]:
+        """For each column, a digest of what its good cells hold, however they are stored."""
+        if not columns:
+            return []
+        good = np.flatnonzero(~self.are_bad(np.arange(len(self))))
+        states = {column: xxhash.xxh3_128() for column in columns}
+        names = {
+            column: hash_names(text.encode(errors="replace") for text in self.codes[column])
+            for column in self._coded.intersection(columns)
+        }
+        forms = {column: self.forms[column] for column in columns}
+        sizes = {name: 0 for name, form in forms.items() if form.kind != NUMBERS or form.shape}
+        for rows in self._in_blocks(good):
+            for column in columns:  # They share their records, which are read once.
+                cells = rows.cells(column)
+                if column in sizes:
+                    sizes[column] += int(np.abs(cells[:, 1]).sum())
+                else:
+                    states[column].update(
+                        as_bytes(names[column][cells] if column in names else cells)
+                    )
+        for column, size in sizes.items():
+            for rows in self._in_blocks(
+                good[rows_to_compare(len(good), size)], size // max(1, len(good))
+            ):
+                for content in rows.contents(column):
+                    if column in names:
+                        content = names[column][np.frombuffer(content, np.int32)].tobytes()
+                    states[column].update(b"%d %b" % (len(content), content))
+        return [states[column].hexdigest() for column in columns]
+
+    def _in_blocks(self, indices: Array, content_bytes: int = 0) -> Iterator["Picked"]:
+        row_bytes = content_bytes + sum(block.itemsize for block in self._blocks)
+        step = max(1, _DIGEST_BLOCK_BYTES // row_bytes)
+        return (self.pick(indices[at : at + step]) for at in range(0, len(indices), step))
 
     def close(self) -> None:
         self.space.close()

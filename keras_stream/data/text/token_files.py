@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from keras_stream._util.checks import check_integer, counted
 from keras_stream._util.contents import stand_in
-from keras_stream._util.digest import digest_of
 from keras_stream._util.dtypes import convert
+from keras_stream._util.signatures import Signature, blocks_to_compare
 from keras_stream._util.trees import Array, Tree, spread
 from keras_stream.data.arrays import npy
-from keras_stream.data.tables.opening import refuse_splits
+from keras_stream.data.tables.opening import is_hub_dataset, refuse_splits
 from keras_stream.errors import ArgumentError, DataError, Fix, warn
 from keras_stream.source import Allocate, LoadsBatches, Part, Reading, Role, Sample, Stored, X, Y
 from keras_stream.storage.archived import ArchiveStorage
@@ -62,6 +63,21 @@ def find_files(files: Any, kind: FileKind, options: Any) -> tuple[ArchiveStorage
         return paths
 
     return storage, expand(storage, patterns, in_folder)
+
+
+def in_shared_order(files: Any, has_other_hosts: bool) -> tuple[Any, bool]:
+    """The files in an order that all hosts agree on, and whether it is their sorted order.
+
+    Windows run on from one file into the next, so the order decides what each sample is. A host on
+    its own keeps the order that it was given.
+    """
+    is_table = hasattr(files, "columns") or isinstance(files, dict) or is_hub_dataset(files)
+    if is_table or not np.iterable(files):
+        return files, True
+    patterns = as_patterns(files)
+    if has_other_hosts:
+        return sorted(patterns), True
+    return patterns, patterns == sorted(patterns)
 
 
 def open_token_files(files: Any, dtype: Any, storage_options: Any) -> list[TokenFile]:
@@ -135,7 +151,8 @@ class TokenSource(LoadsBatches, Stored):
     fixed_shapes = True
     parts = {X: Part(Role.TOKENS), Y: Part(Role.TOKENS)}  # noqa: RUF012
 
-    def __init__(self, files: Sequence[TokenFile], length: int) -> None:
+    def __init__(self, files: Sequence[TokenFile], length: int, is_sorted: bool = True) -> None:
+        self.order_may_differ = not is_sorted
         self._files, self._length = files, check_integer("sequence_length", length, 1)
         self._starts = np.cumsum([0, *map(len, files)])
         self.tokens = int(self._starts[-1])
@@ -204,9 +221,26 @@ class TokenSource(LoadsBatches, Stored):
     def file_paths(self, indices: Array) -> None:
         return None
 
-    def signature(self) -> object:
+    def canonical_order(self, indices: Array) -> Array:
+        raise ArgumentError(
+            "Hosts can share tokens out only if `files` is in one order on all of them, and this "
+            "sequence was made before the hosts were known. Pass `sorted(files)`, or make it after "
+            "setting the distribution, or give `num_shards` to the constructor."
+        )
+
+    def signature(self) -> Signature:
         some = self.load_batch(spread(len(self), _SIGNATURE_WINDOWS), np.empty, Reading())
-        return self._starts.tolist(), digest_of(some)
+        state = xxhash.xxh3_128()
+        if not self.is_remote:
+            extents = [file.extent for file in self._files]
+            for number, offset, size in blocks_to_compare([extent.size for extent in extents]):
+                state.update(extents[number].read(offset, size))
+        return {
+            "kind": "tokens",
+            "starts": self._starts.tolist(),
+            "windows": some,
+            "labels": state.hexdigest(),
+        }
 
     def close(self) -> None:
         for file in self._files:

@@ -10,8 +10,9 @@ from typing import Any, Self
 import numpy as np
 
 from keras_stream._util.checks import some_of
-from keras_stream._util.digest import hash_rows
+from keras_stream._util.digest import row_identities
 from keras_stream._util.dtypes import as_dtype, convert
+from keras_stream._util.signatures import VERSION_1, Signature
 from keras_stream._util.trees import Array, Path, Shape, Tree, leaves, leaves_with_paths, map_leaves
 from keras_stream.data.images.masks import MaskReader
 from keras_stream.data.images.options import IMAGE_OPTION_NAMES
@@ -47,7 +48,7 @@ from keras_stream.source import (
     Surveyed,
     Y,
 )
-from keras_stream.storage.paths import files_signature
+from keras_stream.storage.paths import content_signature, files_signature
 
 LENGTH_SUFFIX = "_length"
 
@@ -202,7 +203,7 @@ class RecordSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cache
 
     def identities(self, indices: Array) -> Array:
         shards = self.shards.shard_of(indices)
-        return hash_rows(self.shards.paths, shards, indices - self.shards.firsts[shards])
+        return row_identities(self.shards.paths, shards, indices - self.shards.firsts[shards])
 
     def file_paths(self, indices: Array) -> list[str]:
         return [self.shards.paths[shard] for shard in self.shards.shard_of(indices).tolist()]
@@ -231,8 +232,17 @@ class RecordSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cache
         ranks = np.argsort(np.argsort(self.shards.paths))
         return np.argsort(ranks[self.shards.shard_of(indices)], kind="stable")
 
-    def signature(self) -> object:
-        return files_signature(self.shards.storage, self.shards.paths), self._names
+    def signature(self) -> Signature:
+        storage, paths = self.shards.storage, self.shards.paths
+        has_labels = bool(leaves(self._names[1:]))
+        return {
+            "kind": "records",
+            "files": files_signature(storage, paths),
+            "features": self._names,
+            "labels": content_signature(storage, paths) if has_labels else None,
+            "class_names": self.class_names,
+            VERSION_1: {"paths": paths},
+        }
 
     def close(self) -> None:
         self.shards.close()
