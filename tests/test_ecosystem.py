@@ -22,29 +22,24 @@ backbone = keras_hub.models.ResNetBackbone([64], [3], [64], [1], [1], "basic_blo
 converter = keras_hub.layers.ResNetImageConverter(image_size=(16, 16), scale=1 / 255)
 preprocessor = keras_hub.models.ResNetImageClassifierPreprocessor(converter)
 task = keras_hub.models.ImageClassifier(backbone, 2, preprocessor=preprocessor)
-for mistake in (
-    lambda: task.fit(train),
-    lambda: task.fit(train.to_tf_dataset(), validation_data=validation),
-    lambda: task.predict(validation),
-    lambda: keras_hub.src.utils.tensor_utils.convert_to_numpy(train),  # Its way with Grain.
-):
-    try:
-        mistake()
-    except ks.KerasStreamError as error:
-        print("refused" if "task.fit(train.to_tf_dataset()" in str(error) else error)
-held_out = validation.to_tf_dataset()
-history = task.fit(train.to_tf_dataset(), validation_data=held_out, epochs=2, verbose=0)
+resume = ks.callbacks.Resume(train, "backup", save_freq=1)
+history = task.fit(train, validation_data=validation, epochs=2, callbacks=[resume], verbose=0)
 print(np.isfinite(history.history["val_loss"]).sum(), int(task.optimizer.iterations.numpy()))
-print(ks.predict(task, validation).values.shape)
+pixels, labels = (np.concatenate(part) for part in zip(*data.ordered()))
+expected = task.predict(pixels, verbose=0)
+for found in (task.predict(data, verbose=0), ks.predict(task, data, verbose=False).values):
+    print(np.allclose(found, expected, atol=1e-5))
+scores = (task.evaluate(data, verbose=0), task.evaluate(pixels, labels, verbose=0))
+print(np.allclose(*scores, atol=1e-5))
 """
 
 
 @pytest.mark.skipif(not KERAS_HUB.exists(), reason="needs KerasHub, as `.ci/run` installs it")
-def test_a_keras_hub_task_names_the_line_that_trains_it(tmp_path):
+def test_a_keras_hub_task_takes_a_sequence(tmp_path):
     image_folder(tmp_path / "photos", {"a": 8, "b": 8})
     path = os.pathsep.join([str(KERAS_HUB), os.environ.get("PYTHONPATH", "")])
     lines = run_script(tmp_path, TRAIN_A_TASK, env={"PYTHONPATH": path}).splitlines()
-    assert lines[-6:] == ["refused"] * 4 + ["2 6", "(4, 2)"]
+    assert lines[-4:] == ["2 6", "True", "True", "True"]
 
 
 def test_keras_tuner_runs_a_search(tmp_path):

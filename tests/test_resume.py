@@ -221,8 +221,8 @@ def test_state_for_loops_of_your_own(tmp_path):
         rest = [*again, *again]
         assert as_bytes(rest) == as_bytes(seen[done:][: len(rest)])
         assert len(rest) == 10 - done % 5
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
-        data.set_state({**json.loads(states[0]), "version": 2})
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
+        data.set_state({**json.loads(states[0]), "version": 3})
 
 
 def test_the_state_follows_whichever_way_of_reading_came_last():

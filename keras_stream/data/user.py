@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.digest import attributes_of, digest_of
+from keras_stream._util.signatures import VERSION_1, Signature
 from keras_stream._util.trees import Array, Tree
 from keras_stream._util.user_code import does_nothing
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_stream.source import Cached, CacheSpace, Changing, Labelled, Reading, Sample, Stored
 from keras_stream.storage.local import Storage
-from keras_stream.storage.paths import files_signature
+from keras_stream.storage.paths import common_folder, files_signature
 
 
 class UserSource(Labelled, Stored, Cached, Changing):
@@ -73,7 +74,20 @@ class UserSource(Labelled, Stored, Cached, Changing):
     def identities(self, indices: Array) -> Iterator[bytes] | Array:
         if not self.order_may_differ:
             return indices
-        return (os.fsencode(self.key(index)) for index in indices.tolist())
+        cut = len(self._folder())
+        names = (self.key(index)[cut:] for index in indices.tolist())
+        return (os.fsencode(name.replace(os.sep, "/") if cut else name) for name in names)
+
+    def _folder(self) -> str:
+        """The folder that all `file_paths` start with, where those are the keys."""
+        if self._paths is None or self._has("key"):
+            return ""
+        return common_folder(list(map(str, self._paths)))
+
+    def root(self) -> str:
+        if self._paths is None or self._has("key"):
+            return ""
+        return self._storage.identify(self._folder()).replace(os.sep, "/").rstrip("/") + "/"
 
     def file_paths(self, indices: Array) -> list[str] | None:
         return None if self._paths is None else [str(self._paths[at]) for at in indices.tolist()]
@@ -85,14 +99,23 @@ class UserSource(Labelled, Stored, Cached, Changing):
                 return np.asarray(labels)
         return None
 
-    def signature(self) -> object:
+    def signature(self) -> Signature:
         if self._has("version"):
             own = digest_of([self.samples.version(index) for index in range(len(self))])
         elif self._paths is not None:
             own = files_signature(self._storage, list(map(os.fspath, self._paths)))
         else:
             own = digest_of(self.samples if isinstance(self.samples, list | np.ndarray) else None)
-        return type(self.samples).__name__, own, digest_of(self.labels())
+        labels = self.labels()
+        return {
+            "kind": "own",
+            "name": type(self.samples).__name__,
+            "samples": own,
+            "labels": digest_of(labels),
+            "ragged labels": digest_of(self._per_sample("labels")) if labels is None else None,
+            "class_names": list(map(str, self.class_names or ())),
+            VERSION_1: {"has keys": self.order_may_differ},
+        }
 
     def cache_space(self) -> CacheSpace:
         kind = type(self.samples)

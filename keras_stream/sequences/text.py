@@ -9,11 +9,12 @@ from keras_stream._util.checks import check_choice, check_integer, check_kind
 from keras_stream.data.files import index_folder
 from keras_stream.data.text.corpus import Corpus
 from keras_stream.data.text.source import TEXT_FILES, TextSource
-from keras_stream.data.text.token_files import TokenSource, open_token_files
+from keras_stream.data.text.token_files import TokenSource, in_shared_order, open_token_files
 from keras_stream.data.text.tokens import TEXT_OPTION_NAMES, TextOptions
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.options import Options
 from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.sequences.hosts import find_hosts
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.source import X
 from keras_stream.workers.supervisor import map_in_parallel
@@ -130,6 +131,7 @@ class TokenSequence(StreamSequence):
         check_kind("column", column, str | None, "the name of a column")
         if tokenizer is None and (column is not None or end_token is not None):
             raise ArgumentError("`column` and `end_token` are for text, and need a `tokenizer`.")
+        files, is_sorted = in_shared_order(files, find_hosts(checked).total > 1)
         if tokenizer is None:
             opened = open_token_files(files, dtype, storage_options)
         elif dtype is not None:
@@ -140,4 +142,4 @@ class TokenSequence(StreamSequence):
             )
             corpus = Corpus(files, column, encoding, storage_options)
             opened = [corpus.tokenized(tokenizer, end_token, run, verbose)]
-        super().__init__(TokenSource(opened, sequence_length), **options)
+        super().__init__(TokenSource(opened, sequence_length, is_sorted), **options)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from keras_stream._util.signatures import Signature
 from keras_stream._util.trees import Array, Tree
 from keras_stream.data.images.masks import MaskReader
 from keras_stream.data.images.options import ImageOptions
@@ -120,6 +121,7 @@ class SegmentationSource(PairSource, Finishes):
         self.parts[Y] = self.parts[Y]._replace(
             pad_value=ignore_index, usual_pad_value=0, void=reader.void
         )
+        self._numbering = [reader.colours and reader.colours.decoding(), threshold, ignore_index]
         self._pixel_weights = _as_class_weights(class_weight)
         if self._pixel_weights or ignore_index is not None:
             self._pixel_weights[reader.void] = 0.0
@@ -142,6 +144,9 @@ class SegmentationSource(PairSource, Finishes):
                 Fix("exif_transpose", "False", "if it was drawn without the photo's EXIF rotation"),
             )
         return reader.fit(mask, size)
+
+    def signature(self) -> Signature:
+        return {**super().signature(), "mask classes": self._numbering}
 
     def finishing(self) -> object:
         return self._pixel_weights or None

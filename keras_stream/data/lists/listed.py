@@ -1,8 +1,10 @@
 """A list of files with its labels and weights, from Python lists or from a table."""
 
+import contextlib
 import dataclasses
 import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +21,7 @@ from keras_stream.data.lists.other_columns import TableFiles, TableOrigin, input
 from keras_stream.data.lists.table import Column, listed
 from keras_stream.data.text.tokens import TextOptions, Tokens
 from keras_stream.data.text.transcripts import Transcripts
-from keras_stream.errors import ArgumentError, DataError, warn
+from keras_stream.errors import ArgumentError, DataError, KerasStreamError, warn
 from keras_stream.source import Y
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
@@ -135,11 +137,22 @@ class ListOptions:
         column = as_column("sample_weight", self.sample_weight, count)
         unread = list(getattr(read, "unread", ()))
         weights = _weights(kept(column, unread)) if column else None
+        table = found.table()
+        if self.label_mode is None and labels is not None and not outputs:
+            table.unused_classes = self._unused_classes(labels, found, missing)
         if not isinstance(paths, TableFiles):
-            return Listed(found.table(), read, weights, {}, None)
+            return Listed(table, read, weights, {}, None)
         inputs = {name: input_values(kept(it, unread)) for name, it in paths.inputs.items()}
         origin = dataclasses.replace(paths.origin, no_samples=gone)
-        return Listed(found.table(), read, weights, inputs, origin)
+        return Listed(table, read, weights, inputs, origin)
+
+    def _unused_classes(self, labels: Any, found: Found, missing: list[int]) -> Array | None:
+        """A split goes by them too. The labels are not wanted, so nothing is said of them."""
+        with contextlib.suppress(KerasStreamError), warnings.catch_warnings(action="ignore"):
+            options = dataclasses.replace(self, label_mode="auto")
+            classes: Array | None = options._labels(labels, found, missing, None, None).strata()
+            return classes
+        return None
 
     def _tokens(self, outputs: list[str]) -> dict[str, Tokens]:
         if outputs[1:] and not isinstance(self.text.tokenizer, Mapping | None):

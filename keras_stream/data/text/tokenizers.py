@@ -72,6 +72,19 @@ class Tokenizer:
     def __call__(self, text: str) -> Array:
         return self._ids(text, self._encode(text))
 
+    def settings(self) -> dict[str, Any]:
+        """All that it holds, without a class of ours. Resume state of version 1 needs that."""
+        encode = self._encode
+        is_ours = isinstance(encode, _Backend | _Vectorizer)
+        return {
+            "pad_id": self.pad_id,
+            "end_id": self.end_id,
+            "stays_here": self.stays_here,
+            "pads_left": self.pads_left,
+            "limit": self.limit,
+            **(encode.settings() if is_ours else {"function": encode}),  # type: ignore[attr-defined]
+        }
+
     def with_mask(self, text: str) -> tuple[Array, Array]:
         """The ids, and which of them are not padding that a function has added itself."""
         ids = self._ids(text, result := self._encode(text))
@@ -120,6 +133,9 @@ class _Backend:
             cut = limit and importlib.import_module("tokenizers").Truncation(limit, direction=side)
             self._options = {"padding": None, "truncation": cut}
 
+    def settings(self) -> dict[str, Any]:
+        return {"backend": self._tokenizer, "options": self._options}
+
     def __call__(self, text: str) -> Any:
         return self._tokenizer.encode(text, **self._options)
 
@@ -142,6 +158,9 @@ class _Vectorizer:
             )
         self._standard = _STANDARDS[standard]
         self._ids = {str(word).encode(): number for number, word in enumerate(words)}
+
+    def settings(self) -> dict[str, Any]:
+        return {"split": self._split, "standard": self._standard, "words": self._ids}
 
     def __call__(self, text: str) -> list[int]:
         plain, find = text.encode().translate(*self._standard), self._ids.get

@@ -86,6 +86,21 @@ class Tokens:
         """What the user chose, and the code that makes the ids."""
         return (self.length, self._has_mask, int(self._fill)), digest_of(self._tokenizer)
 
+    def settings(self) -> dict[str, Any]:
+        """All that it holds, without a class of ours. Resume state of version 1 needs that."""
+        parts = {
+            path: (part.role.value, part.varying, part.usual_pad_value, part.name)
+            for path, part in self.parts.items()
+        }
+        return {
+            "tokenizer": self._tokenizer.settings(),
+            "has_mask": self._has_mask,
+            "has_buckets": self._has_buckets,
+            "fill": self._fill,
+            "length": self.length,
+            "parts": parts,
+        }
+
     def count(self, text: str) -> int:
         return len(self._tokenizer(text))
 

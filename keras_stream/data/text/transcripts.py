@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Path
+from keras_stream._util.signatures import VERSION_1, Signature
+from keras_stream._util.trees import Array, Path, spread
 from keras_stream.data.labels import Labels
 from keras_stream.data.lists.cells import GROUPS, plain_cells, require_filled
 from keras_stream.data.lists.table import Column
 from keras_stream.data.text.tokens import Tokens
 from keras_stream.errors import DataError
 from keras_stream.source import Part
+
+_TOKENIZED_TEXTS = 16
 
 
 @dataclass
@@ -38,6 +41,16 @@ class Transcripts(Labels):
     @property
     def classes(self) -> None:
         return None
+
+    def signature(self) -> Signature:
+        some = spread(len(self.starts) - 1, _TOKENIZED_TEXTS).tolist()
+        return {
+            **super().signature(),
+            "kind": "transcripts",
+            "starts": self.starts,
+            "tokens": [self.encode(index) for index in some],
+            VERSION_1: self.tokens.settings(),
+        }
 
     def parts_at(self, path: Path) -> dict[Path, Part]:
         return dict(self.tokens.parts)

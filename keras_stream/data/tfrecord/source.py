@@ -168,6 +168,7 @@ class RecordSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cache
                 varying=tuple(a for a in range(listed) if shape[a] is None)
                 + tuple(listed + a for a in reader.varying_axes),
                 pads=bool(listed),
+                void=reader.void if isinstance(reader, MaskReader) else None,
                 channels_first=len(shape) * (reader.options.data_format == "channels_first"),
             )
         if decoder.feature.pad_value is not None:
