@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
-from keras_stream.callbacks.backup import variables_of, warn_of_foreign_optimizers
+from keras_stream.callbacks.backup import check_model_optimizers, variables_of
 from tests.helpers import Numbered, as_bytes, ids, image_folder, save_image, start_script
 from tests.models import compile_or_skip, recording_model
 
@@ -174,7 +174,7 @@ def test_optimizers_are_found_wherever_the_model_keeps_them():
 
         model.native = torch.optim.Adam(model.parameters())
         with pytest.warns(ks.KerasStreamWarning, match="Adam, which is not a Keras optimizer"):
-            warn_of_foreign_optimizers(model)
+            check_model_optimizers(model)
 
 
 def test_sigterm_is_not_held_back_in_a_later_fit(tmp_path):

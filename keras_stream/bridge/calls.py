@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 from keras_stream._util.trees import leaves_with_paths, spell_path
-from keras_stream.bridge import trained
+from keras_stream.bridge import keras_hook, trained
 from keras_stream.bridge.feed import Feed, Schedule
 from keras_stream.bridge.finding import may_hold_sequences
 from keras_stream.bridge.handover import Handover
@@ -22,7 +22,6 @@ from keras_stream.bridge.outlets import outlet_of, outlets_behind
 from keras_stream.bridge.reading import Purpose, Read, current_read, is_left_out, pass_on
 from keras_stream.errors import ArgumentError, SampleError
 from keras_stream.loader.loader import Loader
-from keras_stream.sequences import keras_hook
 
 Arguments = dict[str, Any]
 _END = object()

@@ -16,8 +16,8 @@ import keras
 from keras import ops
 
 from keras_stream._util.trees import Array, Tree
+from keras_stream.bridge import keras_hook
 from keras_stream.bridge.targets import CTC, POOLED, is_of_keras, stock_name
-from keras_stream.sequences import keras_hook
 
 _KEY = "keras_stream"
 _PREPARED = "_keras_stream_counts"

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_stream._util.trees import Tree, map_leaves
-from keras_stream.sequences import keras_hook
+from keras_stream.bridge import keras_hook
 
 
 def preprocessing_of(model: Any) -> Callable[[tuple[Tree, ...]], Any] | None:

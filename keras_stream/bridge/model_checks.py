@@ -8,10 +8,10 @@ import numpy as np
 
 from keras_stream._util.trees import Array, Path, spell_path
 from keras_stream.bridge.backends import narrows_64_bits
+from keras_stream.bridge.keras_hook import layers_of
 from keras_stream.bridge.targets import CTC, Target
 from keras_stream.errors import DataError, Fix, warn
 from keras_stream.loader.pipeline import Pipeline
-from keras_stream.sequences.keras_hook import layers_of
 from keras_stream.source import NO_CLASS, Part, Role
 
 _NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32"}

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from keras_stream._util.trees import leaves_with_paths
+from keras_stream.bridge import keras_hook
 from keras_stream.bridge.handover import Handover
 from keras_stream.bridge.reading import Delivered, Purpose
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.loader import loader_of
-from keras_stream.sequences import keras_hook
 
 _ATTRIBUTE = "keras_stream_outlet"
 _END = object()

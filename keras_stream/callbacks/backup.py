@@ -15,9 +15,9 @@ import numpy as np
 from keras_stream._util.dtypes import as_dtype
 from keras_stream._util.files import atomic_file
 from keras_stream._util.trees import Array
+from keras_stream.bridge.keras_hook import CHECKPOINT_COUNTERS, global_seed_state
 from keras_stream.callbacks.optimizers import OtherOptimizers, check_optimizers, has_own_state
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, StorageError
-from keras_stream.sequences.keras_hook import CHECKPOINT_COUNTERS, global_seed_state
 
 _OPTIMIZERS = "optimizers"
 _STOCK_STATE = {
@@ -51,7 +51,7 @@ def variables_of(model: Any) -> list[Any]:
     return list({id(v): v for v in [*model.variables, *model.metrics_variables, *own]}.values())
 
 
-def warn_of_foreign_optimizers(model: Any) -> None:
+def check_model_optimizers(model: Any) -> None:
     """Raise if the model holds an optimizer that cannot be saved."""
     check_optimizers(model, [model])
 

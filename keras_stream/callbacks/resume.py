@@ -17,13 +17,14 @@ import xxhash
 
 from keras_stream._util.checks import check_choice, check_integer, some_of
 from keras_stream.bridge.feed import Feed
+from keras_stream.bridge.keras_hook import FitLoop
 from keras_stream.callbacks.backup import (
     Backups,
     callback_state,
+    check_model_optimizers,
     stateful_callbacks,
     unnested,
     variables_of,
-    warn_of_foreign_optimizers,
 )
 from keras_stream.callbacks.input_monitor import SequenceCallback
 from keras_stream.errors import ArgumentError, StorageError, warn
@@ -31,7 +32,6 @@ from keras_stream.loader.loader import Loader
 from keras_stream.loader.passes import Position
 from keras_stream.loader.state import ChangedDataError
 from keras_stream.sequences.hosts import gather
-from keras_stream.sequences.keras_hook import FitLoop
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.storage.listing import as_path
 
@@ -191,7 +191,7 @@ class Run(SequenceCallback):
         self._previous_handler: Any = None
 
     def start(self, verbose: bool) -> None:
-        warn_of_foreign_optimizers(self.model)
+        check_model_optimizers(self.model)
         self._first_epoch = self._resume(self._total, verbose) if self._total else None
         self._feed.next_start, self._feed.positions = self._position, deque()
         self._feed.schedule.shuffle = False

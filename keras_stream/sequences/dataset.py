@@ -12,14 +12,13 @@ import keras
 
 from keras_stream._util.digest import is_library
 from keras_stream._util.trees import Tree, map_leaves
-from keras_stream.bridge import calls
+from keras_stream.bridge import calls, keras_hook
 from keras_stream.bridge.reading import Delivered, Read, current_read, is_left_out, pass_on
 from keras_stream.errors import ArgumentError, ArgumentTypeError, BatchIndexError, ReadOnlyError
 from keras_stream.loader.loader import HasLoader, Loader
 from keras_stream.loader.options import Options
 from keras_stream.loader.passes import Cursor
 from keras_stream.loader.pipeline import Batch
-from keras_stream.sequences import keras_hook
 from keras_stream.sequences.hosts import Agreement
 
 calls.install()
