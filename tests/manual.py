@@ -40,6 +40,9 @@ def make_workspace(folder):
             save_image(folder / f"photos/{animal}/{number}.jpg", photo(seed=number))
             (folder / "sounds" / pitch).mkdir(parents=True, exist_ok=True)
             soundfile.write(f"sounds/{pitch}/{number}.wav", np.zeros(3000 + number), 8000)
+            for split in ("train", "val") if number < 2 else ("train",):
+                save_image(folder / f"data/{split}/{animal}/{number}.jpg", photo(seed=number))
+        save_image(folder / f"data/test/{number}.jpg", photo(seed=number))
         save_image(folder / f"pairs/images/{number}.jpg", photo())
         save_image(folder / f"pairs/masks/{number}.png", photo()[..., 0] // 128)
         np.savez(f"scans/{number}.npz", rad=np.zeros((3, 4)))
@@ -57,6 +60,9 @@ def make_workspace(folder):
     rows = [f"{shop},{month}-01,{at},1" for shop in "ab" for at, month in enumerate(months)]
     (folder / "sales.csv").write_text("\n".join(["shop,month,sold,price", *rows]))
     (folder / "labels.csv").write_text("file,animal,weight,age\ncat/0,cat,4.5,2\ndog/1,dog,9,3\n")
+    (folder / "houses").mkdir()
+    (folder / "houses/train.csv").write_text("town,rooms,price\nAsh,3,2.5\nElm,4,3.5\n")
+    (folder / "houses/test.csv").write_text("town,rooms\nElm,2\n")
     archived(folder / "photos", "zip")
     (folder / "tars").mkdir()
     for number in range(2):

@@ -113,6 +113,37 @@ def test_splits_are_not_classes(cli, warnings_of, tmp_path):
     assert loaded(cli("inspect", vehicles)).class_names == ["bus", "train"]
 
 
+@pytest.mark.parametrize("layout", ["classes", "inside", "masks", "yolo", "table", "shards"])
+def test_inspect_prints_the_line_that_loads_all_splits(cli, tmp_path, layout):
+    root = tmp_path / "root"
+    for split, numbers in (("train", (0, 1, 2)), ("val", (3, 4))):
+        for n in numbers:
+            pixels, name = np.full((16, 16, 3), n, np.uint8), "ab"[n % 2]
+            if layout in ("classes", "inside"):
+                folders = (split, name) if layout == "classes" else (name, split)
+                save_image(root.joinpath(*folders, f"{n}.png"), pixels)
+            elif layout in ("masks", "yolo"):
+                save_image(root / f"images/{split}/{n}.png", pixels)
+                (root / "labels" / split).mkdir(parents=True, exist_ok=True)
+                if layout == "masks":
+                    save_image(root / f"labels/{split}/{n}.png", pixels[..., 0])
+                else:
+                    (root / f"labels/{split}/{n}.txt").write_text("0 .5 .5 .5 .5")
+        if layout == "table":
+            root.mkdir(exist_ok=True)
+            (root / f"{split}.csv").write_text("n,label\n" + "".join(f"{n},1\n" for n in numbers))
+        if layout == "shards":
+            for n in numbers:
+                ks.write_tfrecords([{"n": n, "label": 1}], root, prefix=f"{split}{n}")
+    report = cli("inspect", root, "--json")
+    sets = eval(report["splits"], {"ks": ks})
+    assert {name: own.num_samples for name, own in sets.items()} == {"train": 3, "validation": 2}
+    assert eval(report["python"], {"ks": ks}).num_samples == 3
+    assert f"sets = {report['splits']}" in cli("inspect", root)
+    assert cli("check", root, "--json", "--workers", "0")["samples"] == 5
+    assert "Pack each one" in cli("pack", root, tmp_path / "out", status=1)
+
+
 @pytest.mark.parametrize("suffix", ["", "_mask"])
 def test_images_and_masks_are_not_classes(cli, warnings_of, tmp_path, suffix):
     root, mask = tmp_path / "root", np.zeros((16, 16), np.uint8)

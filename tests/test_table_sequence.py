@@ -263,7 +263,7 @@ def test_unlabelled_rows_and_other_class_orders(tmp_path):
     ]
     with pytest.raises(ValueError, match="has a transform"):
         rows(dataset.with_transform(dict))
-    with pytest.raises(ValueError, match="holds the splits 'train'"):
+    with pytest.raises(ValueError, match=r"such as 'train'.*`splits`"):
         rows(datasets.DatasetDict(train=dataset))
 
 
@@ -296,7 +296,7 @@ def test_splits_in_one_folder_are_not_mixed_unasked(tmp_path):
     paths = [write(tmp_path / f"data/{name}-00000.parquet", COLUMNS) for name in ("train", "test")]
     with pytest.raises(ValueError, match="different splits"):
         rows(tmp_path)
-    with pytest.warns(ks.KerasStreamWarning, match="different splits"):
+    with pytest.raises(ValueError, match="different splits"):
         rows(tmp_path / "data/*.parquet")
     assert (rows(paths).num_samples, rows(tmp_path / "data/train*").num_samples) == (60, 30)
 

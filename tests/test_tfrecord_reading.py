@@ -246,7 +246,7 @@ def test_tfds_features(tmp_path):
     assert (data.class_names, data[0][0]["grid"].tolist()) == (["no", "yes"], [[[1], [2]]])
     np.testing.assert_array_equal(data[0][0]["steps/ok"], [[True, False]], strict=True)
     tf_write(tmp_path / "set-test.tfrecord-00000-of-00001", [sample])
-    with pytest.warns(ks.KerasStreamWarning, match="several splits"):
+    with pytest.raises(ValueError, match="different splits"):
         read(tmp_path)
 
 

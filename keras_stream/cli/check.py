@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from keras_stream._util.checks import counted, some_of
+from keras_stream._util.checks import counted
 from keras_stream._util.machine import automatic_workers
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array, Shape, Tree
-from keras_stream.cli.dataset import check_flags, open_dataset
+from keras_stream.cli.dataset import check_flags, open_dataset, splits_of, tell_of_splits
 from keras_stream.cli.output import emit, explain, shortened
 from keras_stream.data.audio.clips import AudioOptions, decode, open_clip
 from keras_stream.data.datasets.base import Dataset, StoredSample, tally
-from keras_stream.data.datasets.detect import files_left_out, find_splits
+from keras_stream.data.datasets.detect import files_left_out
 from keras_stream.data.images.options import ImageOptions, mode_for
 from keras_stream.data.images.reader import ImageReader
 from keras_stream.errors import DataError, warn
@@ -237,10 +237,9 @@ def _summarise(dataset: Dataset, convert: Convert, workers: Any, bad: list[Any])
 
 
 def _open(path: str, options: argparse.Namespace) -> list[Dataset]:
-    if splits := find_splits(path):
-        warn(
-            f"The folders in {path!r} are splits, not classes: {some_of(splits)}. "
-            "Each is checked as a set that must share no sample with the others."
+    if splits := splits_of(path, options):
+        tell_of_splits(
+            path, splits, "Each is checked as a set that must share no sample with the others."
         )
     return [open_dataset(split, options) for split in splits or [path]]
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import io
 from typing import Any
@@ -11,8 +12,10 @@ from keras_stream.data.datasets import detect
 from keras_stream.data.datasets.base import Dataset
 from keras_stream.data.datasets.sources import open_tokens, open_windows
 from keras_stream.data.tables.dataset import TABLE, kind_of
+from keras_stream.data.text.token_files import TOKEN_FILES
 from keras_stream.data.tfrecord.dataset import ShardDataset
-from keras_stream.errors import ArgumentError, DataError, warn
+from keras_stream.errors import ArgumentError, DataError, MissingFileError, warn
+from keras_stream.storage.split_search import SplitSearch
 from keras_stream.workers.supervisor import index_in_parallel
 
 _FLAGS_FOR = {
@@ -69,14 +72,27 @@ def open_dataset(path: str, options: argparse.Namespace, tolerant: bool = True) 
         raise
 
 
+def splits_of(path: str, options: argparse.Namespace) -> list[str]:
+    """The path of each split in `path`, the one for training first, if it holds such."""
+    if not options.dtype:
+        return detect.find_splits(path)
+    search = dataclasses.replace(SplitSearch.of_samples(path, TOKEN_FILES, None), takes_files=True)
+    with contextlib.suppress(MissingFileError, ArgumentError):  # Opening it will tell of that.
+        places = list(search.places().values())
+        return places if len(places) > 1 and all(isinstance(own, str) for own in places) else []
+    return []
+
+
+def tell_of_splits(path: str, splits: list[str], what_follows: str) -> None:
+    names = [getattr(split, "split_name", split) for split in splits]
+    warn(f"The parts of {path!r} are splits, not classes: {some_of(names)}. {what_follows}")
+
+
 def open_one(options: argparse.Namespace) -> Dataset:
     """Open PATH, or its training split."""
     path = options.path
-    if splits := detect.find_splits(path):
-        warn(
-            f"The folders in {path!r} are splits, not classes: {some_of(splits)}. "
-            f"This is about {splits[0]!r} only."
-        )
+    if splits := splits_of(path, options):
+        tell_of_splits(path, splits, "This is about the first only.")
         path = splits[0]
     dataset = open_dataset(path, options)
     check_flags(options, [dataset])

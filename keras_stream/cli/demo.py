@@ -11,7 +11,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 import keras_stream as ks
-from keras_stream.data.datasets.detect import as_images_and_masks, find_splits
+from keras_stream.data.datasets.detect import find_splits
+from keras_stream.data.images.pair_folders import as_images_and_masks
 from keras_stream.errors import ArgumentError, warn
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import check_folder
@@ -32,7 +33,8 @@ def demo(options: argparse.Namespace) -> None:
 
 
 def _class_folder(folder: str) -> str:
-    if splits := find_splits(folder):
+    is_paired = as_images_and_masks(storage_for(folder).names_in(folder))
+    if not is_paired and (splits := find_splits(folder)):
         warn(f"The folders in {folder!r} are splits, not classes. The demo uses {splits[0]!r}.")
         folder = splits[0]
     if pair := as_images_and_masks(storage_for(folder).names_in(folder)):

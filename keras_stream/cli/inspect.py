@@ -11,11 +11,12 @@ import numpy as np
 from keras_stream._util.checks import counted, in_bytes, some_of
 from keras_stream.cli.dataset import open_one
 from keras_stream.cli.output import emit, explain, shortened, table
-from keras_stream.data.datasets.base import Dataset
+from keras_stream.data.datasets.base import Call, Dataset
 from keras_stream.data.datasets.detect import KINDS
 from keras_stream.data.datasets.files import TextFiles
 from keras_stream.loader.loader import Loader
 from keras_stream.loader.options import Options
+from keras_stream.storage.split_names import SplitOfClasses
 
 _NOUNS = {kind.kind: kind.files.noun for kind in (*KINDS, TextFiles)}
 _TALLIES = ("formats", "sizes", "dtypes", "sampling_rates", "channels", "arrays")
@@ -30,6 +31,11 @@ def inspect(options: argparse.Namespace) -> None:
         report["misfits"] = misfits
     skip = {"on_error": "skip"} if misfits or report.get("unreadable") else {}
     report["python"] = python = dataset.python(None, **skip)
+    is_one_split = dataset.path != options.path or isinstance(dataset.path, SplitOfClasses)
+    if is_one_split and isinstance(python, Call) and "from_table" not in python.name:
+        report["splits"] = python.for_splits(options.path)
+    if isinstance(dataset.path, SplitOfClasses):  # No path names that split alone.
+        report["python"] = python = f'{report["splits"]}["train"]'
     spell = (
         _shard_lines if "features" in report else _row_lines if "columns" in report else _file_lines
     )
@@ -39,6 +45,8 @@ def inspect(options: argparse.Namespace) -> None:
             "".join(f"{it}, " for it in _MODULES if re.search(rf"[( ]{it}\.\w+\(", python))
             + "keras_stream as ks"
         )
+        if "splits" in report:
+            lines += ["", "To load all its splits:", f"sets = {report['splits']}"]
         lines += ["", f"To load it, after `import {modules}`:", f"seq = {python}"]
     elif "features" not in report:
         lines += ["", "To load it, convert it with `keras-stream pack`."]

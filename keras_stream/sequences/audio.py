@@ -9,12 +9,14 @@ from keras_stream.data.audio.clips import AudioOptions
 from keras_stream.data.audio.reader import AUDIO_OPTION_NAMES
 from keras_stream.data.audio.source import AUDIO_FILES, AudioSource
 from keras_stream.data.files import index_folder
-from keras_stream.data.lists.listed import ListOptions
+from keras_stream.data.lists.like import FileRecipe
+from keras_stream.data.lists.listed import Listed, ListOptions
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.options import Options
 from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.listed import ListSequence
-from keras_stream.sequences.stream import StreamSequence
+from keras_stream.source import Source
 
 
 def _split_audio_options(owner: object, keywords: dict[str, Any]) -> AudioOptions:
@@ -23,13 +25,19 @@ def _split_audio_options(owner: object, keywords: dict[str, Any]) -> AudioOption
     return AudioOptions(**taken)
 
 
-class AudioFolderSequence(StreamSequence):
+def _audio_like(original: Source, listed: Listed) -> AudioSource:
+    assert isinstance(original, AudioSource)
+    reader = original.reader
+    source = AudioSource(listed.paths, reader.options, listed.labels, listed.weights, like=reader)
+    source.verbose = original.verbose
+    return source
+
+
+class AudioFolderSequence(FileSequence):
     """Reads a folder with one subfolder of WAV, FLAC, Ogg or MP3 files per class.
 
     It takes the arguments of `keras.utils.audio_dataset_from_directory`. Batches are
     (batch, samples, channels), with values from -1 to 1.
-
-    Every read is shuffled unless `shuffle=False`; for predictions use `ordered()` or `ks.predict`.
 
     Args:
         directory: The folder.
@@ -53,6 +61,8 @@ class AudioFolderSequence(StreamSequence):
     seq = ks.AudioFolderSequence("sounds", sampling_rate=8000, output_sequence_length=4000)
     ```
     """
+
+    _ks_kind = AUDIO_FILES
 
     def __init__(
         self,
@@ -96,13 +106,17 @@ class AudioFolderSequence(StreamSequence):
         source = AudioSource(paths, chosen, found, None, options.get("pad_value"))
         source.verbose = verbose
         super().__init__(source, **options)
+        self._ks_recipe = FileRecipe.of_folder(
+            AUDIO_FILES, found, labels, class_names, follow_links, verbose, storage_options
+        )
         self._keep_subset(validation_split, subset)
+
+    def _source_like(self, listed: Listed) -> Source:
+        return _audio_like(self._ks_loader.source, listed)
 
 
 class AudioListSequence(ListSequence):
     """Reads a list of audio files. `from_table` takes the list from a CSV file or a DataFrame.
-
-    Every read is shuffled unless `shuffle=False`; for predictions use `ordered()` or `ks.predict`.
 
     Args:
         paths: The files.
@@ -117,6 +131,8 @@ class AudioListSequence(ListSequence):
     ```
     """
 
+    _ks_kind = AUDIO_FILES
+
     def __init__(self, paths: Any, labels: Any = None, **options: Any) -> None:
         listed = ListOptions.take(options)
         chosen = _split_audio_options(self, options)
@@ -128,3 +144,9 @@ class AudioListSequence(ListSequence):
         source.add_inputs("audio", read.inputs)
         super().__init__(source, **options)
         self._ks_loader.columns = read.columns
+        self._ks_recipe = FileRecipe.of_list(AUDIO_FILES, listed, read)
+
+    def _source_like(self, listed: Listed) -> Source:
+        return self._with_inputs(
+            _audio_like(self._ks_loader.source, listed), "audio", listed.inputs
+        )

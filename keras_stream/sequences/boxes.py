@@ -1,15 +1,20 @@
 """The sequence for object detection."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from keras_stream._util.checks import counted
-from keras_stream.data.boxes.source import USUAL_SIZE, BoxOptions, open_detection
+from keras_stream.data.boxes.like import open_like
+from keras_stream.data.boxes.source import USUAL_SIZE, BoxOptions, Detection, open_detection
+from keras_stream.data.boxes.splits import BoxSplit, find_box_splits
 from keras_stream.data.images.options import UsualSize
+from keras_stream.loader.options import Options
 from keras_stream.sequences.batch_layers import checked_options
 from keras_stream.sequences.images import split_image_options
 from keras_stream.sequences.stream import StreamSequence
+from keras_stream.source import ParallelMap
 from keras_stream.workers.supervisor import index_in_parallel
 
 _USUAL_SIZE = UsualSize(USUAL_SIZE)
@@ -31,7 +36,7 @@ class DetectionSequence(StreamSequence):
         max_boxes: The number of boxes to pad to. By default it is the most that an image has.
         subset: For YOLO, `"train"` (the default), `"val"` or `"test"`. For Pascal VOC, a list in
             `ImageSets/Main`; by default all files are read.
-        class_names: The classes, in order. Give a test set those of the training set.
+        class_names: The classes, in order.
         **options: The image options, file options and options of every sequence.
 
     Example:
@@ -62,11 +67,57 @@ class DetectionSequence(StreamSequence):
             *(images, bounding_box_format, max_boxes, subset, class_names, storage_options),
             *(verbose, checked.on_error == "skip"),
         )
-        how = {"workers": checked.workers, "processes": checked.use_multiprocessing}
-        run = functools.partial(index_in_parallel, **how, verbose=verbose)  # type: ignore[arg-type]
-        source = open_detection(annotations, chosen, decoding, run)
+        source = open_detection(annotations, chosen, decoding, _on_workers(checked, verbose))
         if verbose:
-            boxes = counted(len(source.annotations.classes), "box", "boxes")
-            classes = counted(len(source.class_names), "class", "classes")
-            print(f"Found {counted(len(source), 'image')} with {boxes} of {classes}.")
+            _tell(source)
         super().__init__(source, **options)
+        self._ks_box_options = dataclasses.replace(chosen, class_names=source.class_names)
+        self._ks_room = source.room
+
+    def like(self, data: Any, images: Any = None, subset: str | None = None) -> Self:
+        """Return an ordered view of other images, with this sequence's options and classes.
+
+        Without `max_boxes`, it pads to as many boxes as this sequence, or to more if it needs to.
+
+        Args:
+            data: Annotations as in the constructor; or a folder or list of images without any.
+            images: By default they are looked for in the usual places, and then where this
+                sequence has its own, unless that folder is named as one split.
+            subset: As in the constructor.
+        """
+        options, first = self._ks_loader.options, self._ks_box_options
+        tolerant = options.on_error == "skip"
+        chosen = dataclasses.replace(first, images=images, subset=subset, tolerant=tolerant)
+        run = _on_workers(options, chosen.verbose)
+        source = open_like(self._ks_loader.source, data, chosen, self._ks_room, first.images, run)
+        if chosen.verbose and isinstance(source, Detection):
+            _tell(source)
+        return self._view_of_other(source)
+
+    @classmethod
+    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
+        return find_box_splits(root, options.pop("images", None), options.get("storage_options"))
+
+    @classmethod
+    def _open_training_set(cls, place: tuple[Any, ...], options: dict[str, Any]) -> Self:
+        if isinstance(place, BoxSplit):
+            return place.opened_by(functools.partial(cls, **options))
+        return cls(*place, **options)
+
+    def _open_other_set(self, place: tuple[Any, ...]) -> Self:
+        return place.opened_by(self.like) if isinstance(place, BoxSplit) else self.like(*place)
+
+
+def _on_workers(options: Options, verbose: bool) -> ParallelMap:
+    return functools.partial(
+        index_in_parallel,
+        workers=options.workers,
+        processes=options.use_multiprocessing,
+        verbose=verbose,
+    )
+
+
+def _tell(source: Detection) -> None:
+    boxes = counted(len(source.annotations.classes), "box", "boxes")
+    classes = counted(len(source.class_names), "class", "classes")
+    print(f"Found {counted(len(source), 'image')} with {boxes} of {classes}.")

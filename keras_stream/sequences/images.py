@@ -2,24 +2,29 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self, cast
 
 import keras
 
 from keras_stream._util.checks import check_choice, check_kind, some_of
 from keras_stream.data.files import index_folder
+from keras_stream.data.images.like import source_like
 from keras_stream.data.images.options import IMAGE_OPTION_NAMES, ImageOptions, UsualSize
+from keras_stream.data.images.pair_folders import find_pair_splits, images_and_masks_in
 from keras_stream.data.images.pairing import pair_by_stem
 from keras_stream.data.images.pairs import PairSource, SegmentationSource
 from keras_stream.data.images.reader import ImageReader
 from keras_stream.data.images.source import IMAGE_FILES, ImageSource, sample_headers
 from keras_stream.data.lists.file_lists import resolve_files
-from keras_stream.data.lists.listed import ListOptions
+from keras_stream.data.lists.like import FileRecipe
+from keras_stream.data.lists.listed import Listed, ListOptions
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.options import Options
 from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.listed import ListSequence
 from keras_stream.sequences.stream import StreamSequence
+from keras_stream.source import Source
 from keras_stream.storage.listing import Listing
 from keras_stream.storage.paths import PathTable
 
@@ -41,14 +46,22 @@ def split_image_options(owner: object, keywords: dict[str, Any]) -> dict[str, An
     return taken
 
 
-class ImageFolderSequence(StreamSequence):
+def _images_like(original: Source, listed: Listed, target_options: Any = None) -> ImageSource:
+    assert isinstance(original, ImageSource)
+    options = original.reader.options
+    if not isinstance(targets := listed.labels, PathTable):
+        return source_like(original, ImageSource(listed.paths, options, targets, listed.weights))
+    reader = ImageReader(options.changed(target_options or {}), sample_headers(targets))
+    pairs = PairSource(listed.paths, targets, options, reader, listed.weights, target_options)
+    return source_like(original, pairs)
+
+
+class ImageFolderSequence(FileSequence):
     """Reads a folder with one subfolder of images per class.
 
     It takes the arguments of `keras.utils.image_dataset_from_directory`, with the same class order
     and label shapes. Batches keep the files' dtype, usually uint8: scale them in the model with
     `ks.layers.Normalize`. It reads JPEG, PNG, TIFF, WebP, AVIF, BMP, GIF and PPM.
-
-    Every read is shuffled unless `shuffle=False`; for predictions use `ordered()` or `ks.predict`.
 
     Args:
         directory: The folder.
@@ -92,6 +105,8 @@ class ImageFolderSequence(StreamSequence):
     ```
     """
 
+    _ks_kind = IMAGE_FILES
+
     def __init__(
         self,
         directory: str | os.PathLike[str],
@@ -132,13 +147,17 @@ class ImageFolderSequence(StreamSequence):
             storage_options,
         )
         super().__init__(ImageSource(paths, image_options, found), **options)
+        self._ks_recipe = FileRecipe.of_folder(
+            IMAGE_FILES, found, labels, class_names, follow_links, verbose, storage_options
+        )
         self._keep_subset(validation_split, subset)
+
+    def _source_like(self, listed: Listed) -> Source:
+        return _images_like(self._ks_loader.source, listed)
 
 
 class ImageListSequence(ListSequence):
     """Reads a list of image files. `from_table` takes the list from a CSV file or a DataFrame.
-
-    Every read is shuffled unless `shuffle=False`; for predictions use `ordered()` or `ks.predict`.
 
     Args:
         paths: The files. Missing ones are reported here, unless `on_error="skip"`.
@@ -165,6 +184,8 @@ class ImageListSequence(ListSequence):
     ```
     """
 
+    _ks_kind = IMAGE_FILES
+
     def __init__(
         self,
         paths: Any,
@@ -178,9 +199,8 @@ class ImageListSequence(ListSequence):
         listed = ListOptions.take(options)
         options["image_size"] = image_size
         chosen = split_image_options(self, options)
-        table, found, weights, inputs, columns = listed.read(
-            paths, labels, IMAGE_FILES, targets=True
-        )
+        read = listed.read(paths, labels, IMAGE_FILES, targets=True)
+        table, found, weights, inputs, columns = read
         source: ImageSource
         if isinstance(found, PathTable):
             if unknown := (target_options or {}).keys() - set(IMAGE_OPTION_NAMES):
@@ -200,14 +220,37 @@ class ImageListSequence(ListSequence):
         source.add_inputs("image", inputs)
         super().__init__(source, **options)
         self._ks_loader.columns = columns
+        self._ks_recipe = FileRecipe.of_list(IMAGE_FILES, listed, read)
+        self._ks_target_options = target_options
+
+    def _source_like(self, listed: Listed) -> Source:
+        source = _images_like(self._ks_loader.source, listed, self._ks_target_options)
+        return self._with_inputs(source, "image", listed.inputs)
+
+
+class _Pairing(NamedTuple):
+    """How the images and masks of a `SegmentationSequence` are found."""
+
+    image_suffix: str
+    mask_suffix: str
+    storage_options: dict[str, Any] | None
+    verbose: bool
+
+    def files(self, argument: str, files: Any, skip: bool) -> PathTable:
+        if isinstance(files, str | os.PathLike):
+            return Listing(files, IMAGE_FILES, False, self.verbose, self.storage_options).flat()
+        return resolve_files(files, IMAGE_FILES, skip, self.storage_options, argument)
+
+    def pair(self, images: Any, masks: Any, skip: bool) -> tuple[PathTable, PathTable]:
+        sides = self.files("images", images, skip), self.files("masks", masks, skip)
+        return pair_by_stem(*sides, self.image_suffix, self.mask_suffix, skip)
 
 
 class SegmentationSequence(StreamSequence):
     """Reads images with their masks, paired by file stem.
 
     Masks come as (height, width, 1) class numbers, resized by nearest neighbour. Palette masks keep
-    their indices, 255 included. Every read is shuffled unless `shuffle=False`; for predictions use
-    `ordered()` or `ks.predict`.
+    their indices, 255 included.
 
     Args:
         images: A folder or a list of files.
@@ -251,15 +294,31 @@ class SegmentationSequence(StreamSequence):
     ) -> None:
         options["image_size"] = image_size
         chosen = ImageOptions(**split_image_options(self, options))
-        skip = options.get("on_error") == "skip"
-        sides = [
-            Listing(files, IMAGE_FILES, False, verbose, storage_options).flat()
-            if isinstance(files, str | os.PathLike)
-            else resolve_files(files, IMAGE_FILES, skip, storage_options, name)
-            for name, files in (("images", images), ("masks", masks))
-        ]
-        paired = pair_by_stem(sides[0], sides[1], image_suffix, mask_suffix, skip)
-        source = SegmentationSource(
-            *paired, chosen, colors, class_weight, ignore_index, mask_threshold
-        )
-        super().__init__(source, **options)
+        self._ks_pairing = _Pairing(image_suffix, mask_suffix, storage_options, verbose)
+        self._ks_mask_options = colors, class_weight, ignore_index, mask_threshold
+        paired = self._ks_pairing.pair(images, masks, options.get("on_error") == "skip")
+        super().__init__(SegmentationSource(*paired, chosen, *self._ks_mask_options), **options)
+
+    def like(self, data: Any, masks: Any = None) -> Self:
+        """Return an ordered view of other images, with this sequence's options.
+
+        Args:
+            data: A folder or a list of images, or a folder that holds their masks too.
+            masks: A folder or a list of masks. Without any, there are no labels.
+        """
+        original, pairing = cast(ImageSource, self._ks_loader.source), self._ks_pairing
+        options, skip = original.reader.options, self._ks_loader.options.on_error == "skip"
+        if masks is None and isinstance(data, str | os.PathLike):
+            data, masks = images_and_masks_in(data, pairing.mask_suffix, pairing.storage_options)
+        source: ImageSource
+        if masks is None:
+            source = ImageSource(pairing.files("data", data, skip), options)
+        else:
+            paired = pairing.pair(data, masks, skip)
+            source = SegmentationSource(*paired, options, *self._ks_mask_options)
+        return self._view_of_other(source_like(original, source))
+
+    @classmethod
+    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
+        masks, suffix = options.pop("masks", None), options.get("mask_suffix", "")
+        return find_pair_splits(root, masks, suffix, options.get("storage_options"))

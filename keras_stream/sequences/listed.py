@@ -1,24 +1,29 @@
 """What the sequences that take a list of files share."""
 
+import dataclasses
 import os
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
-import numpy as np
-
-from keras_stream._util.checks import check_choice, check_kind, some_of
-from keras_stream.data.lists.file_lists import read_table
-from keras_stream.data.lists.other_columns import TableFiles, TableOrigin
-from keras_stream.data.lists.table import Column
-from keras_stream.data.lists.vocabulary import as_codes
-from keras_stream.errors import ArgumentError
-from keras_stream.sequences.stream import StreamSequence
-from keras_stream.source import Vocabulary
-from keras_stream.storage.choice import storage_for
-from keras_stream.storage.listing import as_path
+from keras_stream.data.files import FileSource
+from keras_stream.data.lists.table_columns import TableColumns
+from keras_stream.data.tables.opening import search_tables
+from keras_stream.errors import ArgumentError, MissingFileError
+from keras_stream.sequences.files import FileSequence
+from keras_stream.source import Source, Vocabulary
+from keras_stream.storage.split_names import TEST
+from keras_stream.storage.split_search import SplitSearch
 
 
-class ListSequence(StreamSequence):
+@dataclasses.dataclass
+class _TableBesideFolder:
+    """A table whose files may lie in a folder that is named as its split."""
+
+    table: Any
+    folder: str | None
+
+
+class ListSequence(FileSequence):
     """A sequence of listed files, which a table may name."""
 
     _ks_vocabularies: Mapping[str, list[str]] = {}
@@ -64,8 +69,8 @@ class ListSequence(StreamSequence):
             encoding: Such as `"cp1251"`, for a file that is not Unicode.
             input_columns: Make `x` a dict of "image", "audio" or "video", and these columns. In a
                 dict from names to columns, a list of columns gives a float32 row.
-            categorical: The inputs that become int32 codes, as in `TableSequence`. For a test set,
-                pass the `vocabularies` of the training set.
+            categorical: The inputs that become int32 codes, as in `TableSequence`. A test set from
+                `like` gets the same codes.
             **options: The constructor's, such as `label_mode` and `label_separator`.
 
         Example:
@@ -74,64 +79,76 @@ class ListSequence(StreamSequence):
         seq = ks.ImageListSequence.from_table("labels.csv", "file", "animal", directory="photos")
         ```
         """
-        if isinstance(input_columns, list | tuple | str):
-            listed = [input_columns] if isinstance(input_columns, str) else input_columns
-            input_columns = {str(column): column for column in listed}
-        check_kind("input_columns", input_columns, Mapping | None, "a list of columns, or a dict")
-        inputs = {str(name): _columns(it) for name, it in (input_columns or {}).items()}
-        is_dict = isinstance(label_columns, Mapping)
-        outputs = label_columns if is_dict else {} if label_columns is None else {"": label_columns}
-        outputs = {name: _columns(it) for name, it in outputs.items()}
-        wanted: list[Any] = [path_column, *([] if weight_column is None else [weight_column])]
-        for names in (*outputs.values(), *inputs.values()):
-            wanted += (names or [None]) if isinstance(names, list) else [names]
-        if not all(isinstance(it, Hashable) and it is not None for it in wanted):
-            raise ArgumentError(
-                "`path_column` and `weight_column` each name one column, and `label_columns` one "
-                f"or a list. Received: {[path_column, label_columns, weight_column]!r:.300}."
-            )
-        check_choice("decimal", decimal, (None, ".", ","))
-        how = options.get("storage_options"), delimiter, encoding
-        read = read_table(table, wanted, *how)
-        read.decimal = decimal
-        if weight_column is not None:
-            options["sample_weight"] = Column(read, weight_column)
-        own = {n: read.class_names.get(it) for n, it in outputs.items() if not isinstance(it, list)}
-        if (named := {n: it for n, it in own.items() if it}) and options.get("class_names") is None:
-            options["class_names"] = named if is_dict else named[""]
-        labels = {name: Column(read, names) for name, names in outputs.items()}
-        place = table
-        if isinstance(table, str | bytes | os.PathLike):
-            place = storage_for(path := as_path("table", table), how[0]).locate(path)
-        origin = TableOrigin(place, wanted, how, read.lines, read.columns[path_column])
-        columns = {name: Column(read, names) for name, names in inputs.items()}
-        vocabularies = {}
-        for name, given in _categories(categorical, inputs).items():
-            columns[name], vocabularies[name] = as_codes(columns[name], given)
-        files = TableFiles(read, path_column, origin, columns)
-        build: Any = cls
-        sequence: Self = build(
-            files, labels if is_dict else labels.get(""), directory=directory, **options
+        columns = TableColumns(
+            *(path_column, label_columns, weight_column, input_columns, categorical),
+            *(decimal, delimiter, encoding),
         )
-        sequence._ks_vocabularies, source = vocabularies, sequence._ks_loader.source
-        for name, values in vocabularies.items():
-            coded = source.parts[0, name]._replace(codes=(Vocabulary(name, tuple(values)),))
-            source.parts = {**source.parts, (0, name): coded}
+        contents = columns.read(table, options.get("storage_options"))
+        if contents.weights is not None:
+            options["sample_weight"] = contents.weights
+        if contents.class_names and options.get("class_names") is None:
+            options["class_names"] = contents.class_names
+        build: Any = cls
+        sequence: Self = build(contents.files, contents.labels, directory=directory, **options)
+        sequence._ks_vocabularies = contents.vocabularies
+        sequence._ks_recipe.columns = dataclasses.replace(
+            columns, categorical=contents.vocabularies
+        )
+        sequence._declare_codes(sequence._ks_loader.source)
         return sequence
 
+    def _declare_codes(self, source: Source) -> None:
+        for name, values in self._ks_vocabularies.items():
+            coded = source.parts[0, name]._replace(codes=(Vocabulary(name, tuple(values)),))
+            source.parts = {**source.parts, (0, name): coded}
 
-def _categories(given: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """The vocabulary for each name, or `None` where it is to be found."""
-    given = [given] if isinstance(given, str) else given or ()
-    check_kind("categorical", given, Iterable, "a list of inputs")
-    chosen = {str(it): given[it] if isinstance(given, Mapping) else None for it in given}
-    if unknown := [it for it in chosen if isinstance(inputs.get(it, []), list)]:
-        raise ArgumentError(
-            f"`categorical` names {some_of(unknown)}, but applies only to single columns among "
-            f"`input_columns`, which are {some_of(inputs)}."
-        )
-    return chosen
+    def _with_inputs(self, source: FileSource, name: str, inputs: Mapping[str, Any]) -> Source:
+        """For `like`. In x, the file itself gets this `name`."""
+        source.add_inputs(name, inputs)
+        self._declare_codes(source)
+        return source
 
+    @classmethod
+    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
+        if "path_column" not in options:
+            raise ArgumentError(
+                f"{cls.__name__}.splits reads a table for each split, so it needs the arguments of "
+                "`from_table`, such as `path_column`. For class folders, use the folder sequence."
+            )
+        storage_options = options.get("storage_options")
+        tables = search_tables(root, storage_options).places()
+        start = root if options.get("directory") is None else options["directory"]
+        try:
+            folders = SplitSearch.of_samples(start, cls._ks_kind, storage_options).places()
+        except (MissingFileError, ArgumentError):  # The tables may well say where the files are.
+            folders = {}
+        found: dict[str, Any] = {
+            name: _TableBesideFolder(table, folders.get(name, folders.get("train")))
+            for name, table in tables.items()
+        }
+        if TEST in folders and not options.get("input_columns"):
+            found.setdefault(TEST, folders[TEST])
+        return found
 
-def _columns(given: Any) -> Any:
-    return list(given) if np.iterable(given) and not isinstance(given, str) else given
+    @classmethod
+    def _open_training_set(cls, place: tuple[Any, ...], options: dict[str, Any]) -> Self:
+        if "path_column" not in options:
+            return cls(*place, **options)
+        if not isinstance(found := place[0], _TableBesideFolder):
+            return cls.from_table(*place, **options)
+        try:
+            return cls.from_table(found.table, **options)
+        except MissingFileError:
+            if found.folder is None:
+                raise
+        return cls.from_table(found.table, **{**options, "directory": found.folder})
+
+    def _open_other_set(self, place: tuple[Any, ...]) -> Self:
+        if not isinstance(found := place[0], _TableBesideFolder):
+            return self.like(*place)
+        try:
+            return self.like(found.table)
+        except MissingFileError:
+            if found.folder is None:
+                raise
+        return self.like(found.table, directory=found.folder)

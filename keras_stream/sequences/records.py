@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,8 +11,9 @@ from keras_stream._util.trees import Array
 from keras_stream.data.text.records import TokenizedRecords
 from keras_stream.data.text.tokens import TextOptions
 from keras_stream.data.tfrecord.index import DEFAULT_INFLATE_LIMIT
+from keras_stream.data.tfrecord.like import RecordRecipe
 from keras_stream.data.tfrecord.selection import Selection
-from keras_stream.data.tfrecord.shard_set import ShardSet
+from keras_stream.data.tfrecord.shard_set import ShardSet, search_records
 from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.loader import Loader
@@ -28,8 +29,6 @@ class TFRecordSequence(StreamSequence):
 
     The first use reads each shard once to index it and to learn its features; the index is kept in
     the user's cache folder. Compression is detected from content. TensorFlow is not needed.
-
-    Every read is shuffled unless `shuffle=False`; for predictions use `ordered()` or `ks.predict`.
 
     Args:
         files: A path, folder, glob, or list of them.
@@ -78,36 +77,73 @@ class TFRecordSequence(StreamSequence):
     ) -> None:
         text, image_options = TextOptions.take(options), split_image_options(self, options)
         checked = checked_options(self, options)
-        opened = ShardSet(
-            files,
-            functools.partial(
-                index_in_parallel,
-                workers=checked.workers,
-                processes=checked.use_multiprocessing,
-                verbose=verbose,
-            ),
-            tolerate_damage=checked.on_error == "skip",
-            check_crc=check_crc,
-            inflate_limit=inflate_limit,
-            storage_options=storage_options,
-        )
+        self._ks_shard_options = verbose, check_crc, inflate_limit, storage_options
+        opened = _open_shards(files, checked, *self._ks_shard_options)
         selection = Selection(
             x, y, features, sample_weight, default, cast, lengths, masks, checked.pad_value
         )
-        if text.tokenizer is None:
-            source = self._make_source(opened, selection, image_options)
-        else:
-            source = TokenizedRecords(opened, selection, image_options, text)
+        source = self._source_of(opened, selection, image_options, text)
         source.verbose = verbose
         super().__init__(source, **options)
+        self._ks_recipe = RecordRecipe.of(opened, selection, text, source)
         self._ks_loader.columns = functools.partial(
             _feature_of_all, opened, features, checked.workers
         )
+
+    def like(self, data: Any) -> Self:
+        """Return an ordered view of other shards, with this sequence's features and classes.
+
+        Args:
+            data: As `files` in the constructor. The records may lack `y` and `sample_weight`.
+        """
+        original, options = self._ks_loader.source, self._ks_loader.options
+        assert isinstance(original, RecordSource)
+        opened = _open_shards(data, options, *self._ks_shard_options)
+        selection, text = self._ks_recipe.for_other_shards(opened, original)
+        source = self._source_of(opened, selection, {}, text)
+        source.verbose = original.verbose
+        columns = functools.partial(_feature_of_all, opened, selection.features, options.workers)
+        return self._view_of_other(source, columns)
+
+    @classmethod
+    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
+        return search_records(root, options.get("storage_options")).places()
+
+    def _source_of(
+        self, opened: ShardSet, selection: Selection, decoding: dict[str, Any], text: TextOptions
+    ) -> RecordSource:
+        if text.tokenizer is None:
+            return self._make_source(opened, selection, decoding)
+        return TokenizedRecords(opened, selection, decoding, text)
 
     def _make_source(
         self, opened: ShardSet, selection: Selection, image_options: dict[str, Any]
     ) -> RecordSource:
         return RecordSource(opened, selection, image_options)
+
+
+def _open_shards(
+    files: Any,
+    options: Options,
+    verbose: bool,
+    check_crc: bool,
+    inflate_limit: int,
+    storage_options: dict[str, Any] | None,
+) -> ShardSet:
+    run = functools.partial(
+        index_in_parallel,
+        workers=options.workers,
+        processes=options.use_multiprocessing,
+        verbose=verbose,
+    )
+    return ShardSet(
+        files,
+        run,
+        tolerate_damage=options.on_error == "skip",
+        check_crc=check_crc,
+        inflate_limit=inflate_limit,
+        storage_options=storage_options,
+    )
 
 
 def _feature_of_all(opened: ShardSet, features: Any, workers: Any, name: str) -> Array:

@@ -2,11 +2,16 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from keras_stream._util.checks import check_choice
+from keras_stream.data.arrays.dataset import is_store
+from keras_stream.data.arrays.splits import find_array_splits
+from keras_stream.data.series.like import WindowRecipe
 from keras_stream.data.series.opening import Windows
 from keras_stream.data.series.source import WindowOptions
+from keras_stream.data.tables.opening import search_tables
+from keras_stream.errors import MissingFileError
 from keras_stream.sequences.batch_layers import checked_options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.sequences.tables import csv_options
@@ -88,7 +93,43 @@ class WindowSequence(StreamSequence):
         table = {"columns": columns, "cast": cast, "default": default}
         csv = csv_options(delimiter, encoding, decimal, na_values)
         how = table, csv, storage_options, skips, bool(verbose)
-        source = Windows(chosen, series, times, max_gap, *how).open(data, targets)
+        windows = Windows(chosen, series, times, max_gap, *how)
+        source = windows.open(data, targets)
+        self._ks_recipe = WindowRecipe.of(windows, source, targets)
         super().__init__(source, **options)
         column = series if isinstance(series, str) else None
         self._ks_loader.columns = functools.partial(source.series_ids, column=column)
+
+    def like(
+        self, data: Any, targets: Any = None, *, series: Any = None, times: Any = None
+    ) -> Self:
+        """Return an ordered view of the windows of other rows, with this sequence's options.
+
+        All rows are used, whatever `start_index` and `end_index` were.
+
+        Args:
+            data: As in the constructor.
+            targets: As in the constructor. By default they are the same columns, if a table has
+                them, or `data` itself where that was so. Without any, there is no `y`.
+            series, times: By default the same columns. Arrays must be given anew.
+        """
+        skips = self._ks_loader.options.on_error == "skip"
+        windows, targets = self._ks_recipe.for_other_rows(data, targets, series, times, skips)
+        source = windows.open(data, targets)
+        column = windows.series if isinstance(windows.series, str) else None
+        return self._view_of_other(source, functools.partial(source.series_ids, column=column))
+
+    @classmethod
+    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
+        search = search_tables(root, options.get("storage_options"))
+        if not is_store(search.root) and (candidates := search.candidates()):
+            return search.places(candidates)
+        try:
+            found = find_array_splits(root, None, options.pop("targets", None), None)
+        except MissingFileError:
+            raise search.none_found() from None
+        return {name: (data, targets) for name, (data, targets, _) in found.items()}
+
+    @classmethod
+    def _open_training_set(cls, place: tuple[Any, ...], options: dict[str, Any]) -> Self:
+        return cls(*place, **(options if place[1:] else {"targets": None, **options}))

@@ -1,16 +1,17 @@
 """The base class of all sequences."""
 
+import copy
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import keras
 import numpy as np
 
 from keras_stream._util.checks import check_choice, check_kind
-from keras_stream._util.trees import map_leaves
+from keras_stream._util.trees import Array, map_leaves
 from keras_stream.data.user import UserSource
-from keras_stream.errors import ArgumentError, ArgumentTypeError
+from keras_stream.errors import ArgumentError, ArgumentTypeError, KerasStreamError
 from keras_stream.loader import strata, subsets
 from keras_stream.loader.fetcher import Skipped
 from keras_stream.loader.loader import Loader
@@ -18,9 +19,13 @@ from keras_stream.order.samplers import as_array
 from keras_stream.preview import DEFAULT_COUNT, DEFAULT_SIZE, Preview, draw
 from keras_stream.sequences import summary
 from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.sequences.dataset import LoaderDataset
 from keras_stream.sequences.hosts import find_hosts
+from keras_stream.sequences.like import loader_like
 from keras_stream.sequences.views import Views
-from keras_stream.source import Decodes, Source, Stored
+from keras_stream.source import Decodes, Labelled, Source, Stored
+from keras_stream.storage.split_names import TRAIN
+from keras_stream.storage.split_search import named_sets
 
 
 class _Fact:
@@ -31,6 +36,20 @@ class _Fact:
 
     def __get__(self, sequence: Any, kind: type) -> Any:
         return self if sequence is None else self._getter(sequence)
+
+
+def _as_arguments(place: Any) -> tuple[Any, ...]:
+    return place if isinstance(place, tuple) else (place,)
+
+
+def _as_source(source: Any) -> Source:
+    if isinstance(source, keras.utils.PyDataset):
+        raise ArgumentTypeError(
+            f"The source must give single samples, but {type(source).__name__} is a PyDataset, "
+            "which gives batches. To convert it, drop the base class and the batching: let "
+            "`__len__` return the number of samples and `__getitem__(i)` return one (x, y)."
+        )
+    return source if isinstance(source, Source) else UserSource(source)
 
 
 class StreamSequence(Views):
@@ -107,16 +126,12 @@ class StreamSequence(Views):
     ```
     """
 
+    _ks_class_names: Any = None
+    """Those of the original, in a sequence that `like` made of data without labels."""
+
     def __init__(self, source: Any, **options: Any) -> None:
-        if isinstance(source, keras.utils.PyDataset):
-            raise ArgumentTypeError(
-                f"The source must give single samples, but {type(source).__name__} is a PyDataset, "
-                "which gives batches. To convert it, drop the base class and the batching: let "
-                "`__len__` return the number of samples and `__getitem__(i)` return one (x, y)."
-            )
-        checked = checked_options(self, options)
-        source = source if isinstance(source, Source) else UserSource(source)
-        super().__init__(Loader(source, checked, find_hosts))
+        source = _as_source(source)
+        super().__init__(Loader(source, checked_options(self, options), find_hosts))
 
     @property
     def num_samples(self) -> int:
@@ -136,7 +151,9 @@ class StreamSequence(Views):
     @property
     def class_names(self) -> Any:
         """The name of each class number, or `None`. For several outputs, a dict of such lists."""
-        if isinstance(names := self._ks_loader.class_names, dict):
+        names = self._ks_loader.class_names
+        names = self._ks_class_names if names is None else names
+        if isinstance(names, dict):
             return {output: list(own) for output, own in names.items()}
         return None if names is None else list(names)
 
@@ -173,6 +190,97 @@ class StreamSequence(Views):
             it.decode_options() if isinstance(it, Decodes) else None for it in sources
         )
         return first if all(other == first for other in others) else None
+
+    @classmethod
+    def splits(cls, root: Any, **options: Any) -> dict[str, Self]:
+        """Open the training, validation and test sets that the names of files or folders mark.
+
+        The keys are `"train"` and, where there are such, `"validation"` and `"test"`. The last two
+        come from `like`, so they are ordered, share the classes of the first, and may lack labels.
+
+        Args:
+            root: The folder that holds the splits, or a glob of tables or shards. Or a dict from
+                the names of splits to their data, such as a Hugging Face `DatasetDict`; a tuple in
+                it stands for several arguments, such as `(x, y)`.
+            **options: The constructor's other arguments, by name. For a list sequence, those of
+                `from_table`.
+
+        Example:
+
+        ```python
+        sets = ks.ImageFolderSequence.splits("data", image_size=32)
+        model.fit(sets["train"], validation_data=sets["validation"])
+        ```
+        """
+        if given := [name for name in ("subset", "validation_split") if options.get(name)]:
+            raise ArgumentError(
+                f"`splits` opens whole sets, so it takes no `{given[0]}`. To divide the training "
+                'set, call `sets["train"].split`.'
+            )
+        found = named_sets(root) if isinstance(root, Mapping) else None
+        found = found or cls._find_splits(root, options)
+        places = {name: _as_arguments(place) for name, place in found.items()}
+        sets = {TRAIN: cls._open_training_set(places.pop(TRAIN), options)}
+        for name, place in places.items():
+            try:
+                sets[name] = sets[TRAIN]._open_other_set(place)
+            except KerasStreamError as error:
+                raise error.within(f"The {name} set: ") from None
+        return sets
+
+    @classmethod
+    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
+        """The data of each set. It takes the options that only serve the search."""
+        raise ArgumentTypeError(
+            f"{cls.__name__} reads no files itself, so `splits` needs a dict of sources, such as "
+            f'`{{"train": ..., "test": ...}}`. Received: {root!r:.200}.'
+        )
+
+    @classmethod
+    def _open_training_set(cls, place: tuple[Any, ...], options: dict[str, Any]) -> Self:
+        return cls(*place, **options)
+
+    def _open_other_set(self, place: tuple[Any, ...]) -> Self:
+        return self.like(*place)
+
+    def like(self, data: Any) -> Self:
+        """Return an ordered view of other data, read as this sequence reads its own.
+
+        It has this view's options, classes and vocabularies, and what was settled from the data,
+        such as the depth of images, the sample rate and the types of columns. The labels may be
+        absent. A class that this sequence lacks is an error.
+
+        Args:
+            data: What the constructor takes first. More may follow where the constructor takes
+                more data: `labels`, `masks`, `y`, `targets` or `images`.
+
+        Example:
+
+        ```python
+        unseen = seq.like("data/test")
+        predictions = model.predict(unseen)
+        ```
+        """
+        if self._ks_loader.pipeline.sides:
+            raise ArgumentError(
+                "This sequence joins others, which may each read their data in another way. Call "
+                "`like` on one of those, or on each, and join the results."
+            )
+        source = _as_source(data)
+        names = source.class_names if isinstance(source, Labelled) else None
+        if names and self.class_names and names != self.class_names:
+            raise ArgumentError(
+                f"The source has the classes {names!r:.300}, but the original sequence has "
+                f"{self.class_names!r:.300}. Number its labels by the original's `class_names`."
+            )
+        return self._view_of_other(source)
+
+    def _view_of_other(self, source: Source, columns: Callable[[Any], Array] | None = None) -> Self:
+        """A copy of this sequence, of the user's class too, that reads `source` in order."""
+        view = copy.copy(self)
+        LoaderDataset.__init__(view, loader_like(self._ks_loader, source, columns))
+        view._ks_class_names = self.class_names
+        return view
 
     def class_weights(self, output: str | None = None) -> dict[int, float]:
         """Return weights for `fit(class_weight=...)` that give each class the same total.

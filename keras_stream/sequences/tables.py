@@ -1,12 +1,13 @@
 """Sequences of the rows of a table, and of WebDataset shards."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self, cast
 
 from keras_stream._util.checks import check_choice, check_kind
 from keras_stream.data.audio.reader import AUDIO_OPTION_NAMES
-from keras_stream.data.tables.opening import open_shards, open_table
+from keras_stream.data.tables.like import note_classes, open_by_inputs, selection_like
+from keras_stream.data.tables.opening import open_shards, open_table, search_shards, search_tables
 from keras_stream.data.tables.selection import Selection, columns_in
 from keras_stream.data.tables.source import RowSource, column_of
 from keras_stream.data.tables.table import Table
@@ -23,19 +24,43 @@ _SELECTING = (
 class _RowSequence(StreamSequence):
     """What both kinds share."""
 
-    def __init__(
-        self, opener: Callable[[Selection, Any], Table], x: Any, y: Any, options: dict[str, Any]
-    ) -> None:
+    def __init__(self, data: Any, x: Any, y: Any, options: dict[str, Any]) -> None:
         chosen = {name: options.pop(name) for name in _SELECTING if name in options}
         text, storage_options = TextOptions.take(options), options.pop("storage_options", None)
         verbose = options.pop("verbose", True)
         audio = {name: options.pop(name) for name in AUDIO_OPTION_NAMES if name in options}
         decoding = {**split_image_options(self, options), **audio}
         selection = Selection(x, y, **chosen, text=text, pad_value=options.get("pad_value"))
-        table, skips = opener(selection, storage_options), options.get("on_error") == "skip"
+        self._ks_selection, self._ks_storage_options = selection, storage_options
+        table, skips = (
+            self._open_rows(data, columns_in(selection.tree)),
+            options.get("on_error") == "skip",
+        )
         source = RowSource(table, selection, decoding, skips, bool(verbose), storage_options)
+        note_classes(selection, source)
         super().__init__(source, **options)
         self._ks_loader.columns = functools.partial(column_of, table, selection.default, verbose)
+
+    def _open_rows(self, data: Any, named: list[Any]) -> Table:
+        """`named` are columns that it is known to have."""
+        raise NotImplementedError
+
+    def like(self, data: Any) -> Self:
+        """Return an ordered view of other rows, with this sequence's columns, types and codes.
+
+        Args:
+            data: What the constructor takes first. It may lack the columns of `y` and of
+                `sample_weight`, or have no value in them.
+        """
+        original, settled = cast(RowSource, self._ks_loader.source), self._ks_selection.settled
+        assert settled is not None
+        inputs, others = columns_in(settled.tree[0]), columns_in(settled.tree[1:])
+        table = open_by_inputs(functools.partial(self._open_rows, data), inputs, others)
+        selection = selection_like(self._ks_selection, original, table)
+        skips, verbose = self._ks_loader.options.on_error == "skip", original.verbose
+        source = RowSource(table, selection, {}, skips, verbose, self._ks_storage_options)
+        columns = functools.partial(column_of, table, selection.default, verbose)
+        return self._view_of_other(source, columns)
 
     @property
     def vocabularies(self) -> dict[Any, list[str]]:
@@ -49,8 +74,6 @@ class TableSequence(_RowSequence):
 
     The first use reads the named columns once. What cannot be read in place is copied into the
     user's cache folder. Files need the `tables` extra.
-
-    Every read is shuffled unless `shuffle=False`; for predictions use `ordered()` or `ks.predict`.
 
     Args:
         table: A file, folder, glob or list of them; a `save_to_disk` folder; a DataFrame; or a
@@ -75,9 +98,8 @@ class TableSequence(_RowSequence):
             value that does not fit is an error. `"string"` reads numbers as text.
         lengths: Make `x` a dict that also has `"<column>_length"` for each padded column.
         masks: The image columns that hold class numbers, as in `SegmentationSequence`.
-        categorical: The columns of `x` that become int32 codes. For a test set, pass the
-            `vocabularies` of the training set. A value that a vocabulary lacks gets the code after
-            its last.
+        categorical: The columns of `x` that become int32 codes. A test set from `like` gets the
+            same codes. A value that a vocabulary lacks gets the code after its last.
         class_names: The classes of `y`, in order. For several outputs, a dict of such lists.
         label_mode: `"auto"` or `"int"` for class numbers, `"categorical"`, `"binary"`, `"tags"`
             for multi-hot rows from lists, or `"text"` to keep text. Or a dict by output.
@@ -103,12 +125,15 @@ class TableSequence(_RowSequence):
         na_values: Sequence[str] | None = None,
         **options: Any,
     ) -> None:
-        how = csv_options(delimiter, encoding, decimal, na_values)
+        self._ks_csv = csv_options(delimiter, encoding, decimal, na_values)
+        super().__init__(table, x, y, options)
 
-        def opener(selection: Selection, storage_options: Any) -> Table:
-            return open_table(table, storage_options, named=columns_in(selection.tree), **how)
+    def _open_rows(self, data: Any, named: list[Any]) -> Table:
+        return open_table(data, self._ks_storage_options, named=named, **self._ks_csv)
 
-        super().__init__(opener, x, y, options)
+    @classmethod
+    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
+        return search_tables(root, options.get("storage_options")).places()
 
 
 def csv_options(delimiter: Any, encoding: Any, decimal: Any, na_values: Any) -> dict[str, Any]:
@@ -128,8 +153,6 @@ class WebDatasetSequence(_RowSequence):
     Images, audio, `cls`, `txt`, `json`, `npy` and `npz` are decoded, also with `.gz`. Other members
     stay bytes, and pickles are refused.
 
-    Every read is shuffled unless `shuffle=False`; for predictions use `ordered()` or `ks.predict`.
-
     Args:
         files: A shard, folder, glob, brace pattern such as `"train-{000..127}.tar"`, or a list.
         x: An extension such as `"jpg"`, alternatives such as `"jpg;png"`, a field such as
@@ -146,4 +169,11 @@ class WebDatasetSequence(_RowSequence):
     """
 
     def __init__(self, files: Any, x: Any = None, y: Any = None, **options: Any) -> None:
-        super().__init__(lambda _, storage: open_shards(files, storage), x, y, options)
+        super().__init__(files, x, y, options)
+
+    def _open_rows(self, data: Any, named: list[Any]) -> Table:
+        return open_shards(data, self._ks_storage_options)
+
+    @classmethod
+    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
+        return search_shards(root, options.get("storage_options")).places()

@@ -1,25 +1,34 @@
 """Sequences of text files, and of the tokens of a language model."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from keras_stream._util.checks import check_choice, check_integer, check_kind
 from keras_stream.data.files import index_folder
+from keras_stream.data.lists.like import FileRecipe
+from keras_stream.data.lists.listed import Listed
+from keras_stream.data.tables.opening import search_tables
 from keras_stream.data.text.corpus import Corpus
 from keras_stream.data.text.source import TEXT_FILES, TextSource
-from keras_stream.data.text.token_files import TokenSource, open_token_files
+from keras_stream.data.text.token_files import TOKEN_FILES, TokenSource, open_token_files
 from keras_stream.data.text.tokens import TEXT_OPTION_NAMES, TextOptions
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.options import Options
 from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.source import X
+from keras_stream.source import Source, X
+from keras_stream.storage.split_search import SplitSearch
 from keras_stream.workers.supervisor import map_in_parallel
 
+# WikiText names its files `wiki.train.raw` and `wiki.train.tokens`.
+_CORPUS_FILES = dataclasses.replace(TEXT_FILES, rare=(".raw", ".tokens"))
 
-class TextFolderSequence(StreamSequence):
+
+class TextFolderSequence(FileSequence):
     """Reads a folder with one subfolder of `.txt` files per class.
 
     It takes the arguments of `keras.utils.text_dataset_from_directory`. With a `tokenizer`, batches
@@ -49,6 +58,8 @@ class TextFolderSequence(StreamSequence):
     seq = ks.TextFolderSequence("reviews", tokenizer=lambda text: list(text.encode()))
     ```
     """
+
+    _ks_kind = TEXT_FILES
 
     def __init__(
         self,
@@ -80,7 +91,42 @@ class TextFolderSequence(StreamSequence):
         source = TextSource(paths, found, tokens, encoding, max_length)
         source.verbose = verbose
         super().__init__(source, **options)
+        self._ks_text_options = tokens, encoding, max_length
+        self._ks_recipe = FileRecipe.of_folder(
+            TEXT_FILES, found, labels, class_names, follow_links, verbose, storage_options
+        )
         self._keep_subset(validation_split, subset)
+
+    def _source_like(self, listed: Listed) -> Source:
+        if listed.weights is not None:
+            raise ArgumentError("A `TextFolderSequence` takes no `sample_weight`.")
+        source = TextSource(listed.paths, listed.labels, *self._ks_text_options)
+        source.verbose = self._ks_recipe.options.verbose
+        return source
+
+
+class _TokenRecipe(NamedTuple):
+    """See `TokenSequence` for what each one means."""
+
+    sequence_length: int
+    dtype: Any
+    tokenizer: Any
+    column: str | None
+    end_token: int | bool | None
+    encoding: str
+    storage_options: dict[str, Any] | None
+    verbose: bool
+
+    def open(self, files: Any, options: Options) -> TokenSource:
+        if self.tokenizer is None:
+            opened = open_token_files(files, self.dtype, self.storage_options)
+        else:
+            run = functools.partial(
+                map_in_parallel, workers=options.workers, processes=options.use_multiprocessing
+            )
+            corpus = Corpus(files, self.column, self.encoding, self.storage_options)
+            opened = [corpus.tokenized(self.tokenizer, self.end_token, run, self.verbose)]
+        return TokenSource(opened, self.sequence_length)
 
 
 class TokenSequence(StreamSequence):
@@ -130,14 +176,26 @@ class TokenSequence(StreamSequence):
         check_kind("column", column, str | None, "the name of a column")
         if tokenizer is None and (column is not None or end_token is not None):
             raise ArgumentError("`column` and `end_token` are for text, and need a `tokenizer`.")
-        if tokenizer is None:
-            opened = open_token_files(files, dtype, storage_options)
-        elif dtype is not None:
+        if tokenizer is not None and dtype is not None:
             raise ArgumentError("`dtype` is for files of ids, and `tokenizer` for text. Pass one.")
-        else:
-            run = functools.partial(
-                map_in_parallel, workers=checked.workers, processes=checked.use_multiprocessing
-            )
-            corpus = Corpus(files, column, encoding, storage_options)
-            opened = [corpus.tokenized(tokenizer, end_token, run, verbose)]
-        super().__init__(TokenSource(opened, sequence_length), **options)
+        self._ks_recipe = _TokenRecipe(
+            sequence_length, dtype, tokenizer, column, end_token, encoding, storage_options, verbose
+        )
+        super().__init__(self._ks_recipe.open(files, checked), **options)
+
+    def like(self, data: Any) -> Self:
+        """Return an ordered view of other tokens or text, with this sequence's options.
+
+        Args:
+            data: As `files` in the constructor.
+        """
+        return self._view_of_other(self._ks_recipe.open(data, self._ks_loader.options))
+
+    @classmethod
+    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
+        storage_options = options.get("storage_options")
+        if options.get("column") is not None:
+            return search_tables(root, storage_options).places()
+        kind = TOKEN_FILES if options.get("tokenizer") is None else _CORPUS_FILES
+        search = SplitSearch.of_samples(root, kind, storage_options)
+        return dataclasses.replace(search, takes_files=True).places()

@@ -8,7 +8,8 @@ import keras
 
 from keras_stream.data.files import index_folder
 from keras_stream.data.images.options import UsualSize
-from keras_stream.data.lists.listed import ListOptions
+from keras_stream.data.lists.like import FileRecipe
+from keras_stream.data.lists.listed import Listed, ListOptions
 from keras_stream.data.video.source import (
     VIDEO_FILES,
     VIDEO_OPTION_NAMES,
@@ -16,8 +17,9 @@ from keras_stream.data.video.source import (
     VideoSource,
 )
 from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.listed import ListSequence
-from keras_stream.sequences.stream import StreamSequence
+from keras_stream.source import Source
 
 _USUAL_SIZE = UsualSize((224, 224))
 
@@ -31,7 +33,12 @@ def _split_video_options(owner: object, keywords: dict[str, Any], **named: Any) 
     return VideoOptions().changed(taken | named)
 
 
-class VideoFolderSequence(StreamSequence):
+def _videos_like(original: Source, listed: Listed) -> VideoSource:
+    assert isinstance(original, VideoSource)
+    return VideoSource(listed.paths, original.options, listed.labels, listed.weights)
+
+
+class VideoFolderSequence(FileSequence):
     """Reads a folder with one subfolder of videos per class. It needs the `video` extra.
 
     Batches are uint8 of shape (batch, frames, height, width, 3). A rotation that the file declares
@@ -56,6 +63,8 @@ class VideoFolderSequence(StreamSequence):
     ```
     """
 
+    _ks_kind = VIDEO_FILES
+
     def __init__(
         self,
         directory: str | os.PathLike[str],
@@ -79,7 +88,13 @@ class VideoFolderSequence(StreamSequence):
         how = label_mode, class_names, follow_links, verbose, storage_options
         paths, found = index_folder(directory, VIDEO_FILES, labels, *how)
         super().__init__(VideoSource(paths, chosen, found), **options)
+        self._ks_recipe = FileRecipe.of_folder(
+            VIDEO_FILES, found, labels, class_names, follow_links, verbose, storage_options
+        )
         self._keep_subset(validation_split, subset)
+
+    def _source_like(self, listed: Listed) -> Source:
+        return _videos_like(self._ks_loader.source, listed)
 
 
 class VideoListSequence(ListSequence):
@@ -98,6 +113,8 @@ class VideoListSequence(ListSequence):
     ```
     """
 
+    _ks_kind = VIDEO_FILES
+
     def __init__(
         self,
         paths: Any,
@@ -113,3 +130,8 @@ class VideoListSequence(ListSequence):
         source.add_inputs("video", read.inputs)
         super().__init__(source, **options)
         self._ks_loader.columns = read.columns
+        self._ks_recipe = FileRecipe.of_list(VIDEO_FILES, listed, read)
+
+    def _source_like(self, listed: Listed) -> Source:
+        source = _videos_like(self._ks_loader.source, listed)
+        return self._with_inputs(source, "video", listed.inputs)

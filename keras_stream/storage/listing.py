@@ -17,6 +17,7 @@ from keras_stream._util.trees import Array
 from keras_stream.errors import (
     ArgumentError,
     ArgumentTypeError,
+    DataError,
     Fix,
     MissingFileError,
     StorageError,
@@ -31,12 +32,15 @@ from keras_stream.storage.local import (
     unless_outage,
 )
 from keras_stream.storage.paths import PathTable
+from keras_stream.storage.split_names import SplitOfClasses, refuse_splits, split_of
 
 _LITTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir"})
 # Of each unknown extension, this many files are opened to see whether they hold data after all.
 _SNIFFS_PER_EXTENSION = 3
 _SNIFFS_WITHOUT_EXTENSION = 100
 _CHUNK = 1 << 15
+# Some loaders need a class folder, so data without labels is often put into one of these.
+_NO_CLASS = frozenset({"images", "data", "unknown", "unlabeled", "unlabelled"})
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,7 @@ class Listing:
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         self.directory = as_path("directory", directory)
+        self._split = directory.split_name if isinstance(directory, SplitOfClasses) else None
         self._storage = storage_for(self.directory, storage_options)
         check_folder(self._storage, self.directory)
         self._root = self._storage.join(self.directory, "")
@@ -109,34 +114,28 @@ class Listing:
         self._other: Counter[str] = Counter()
         self._unread: Counter[str] = Counter()
         self._unfollowed: list[str] = []
+        self._filled: list[str] = []
+        """The folders in which files were found."""
         self._bar: Any = None
 
-    def flat(self) -> PathTable:
-        """All files below the folder."""
+    def flat(self, any_splits: bool = False) -> PathTable:
+        """All files below the folder. Unless `any_splits`, they must be of one split."""
         with progress_bar("Listing", "files", show=self._verbose) as self._bar:
             paths = PathTable(self._storage, self._root, self._walk(""))
         if not len(paths) and self._turn_to_rare():
-            return self.flat()
+            return self.flat(any_splits)
+        if not any_splits:
+            refuse_splits(self.directory, self._filled)
         self._report(len(paths))
         return paths
 
     def by_class(self, class_names: Sequence[str] | None) -> tuple[PathTable, Array, list[str]]:
         """The files below each subfolder, the class number of each, and the class names."""
-        counts: list[int] = []
-
-        def runs(names: list[str]) -> Iterator[tuple[str, list[str]]]:
-            for name in names:
-                counts.append(0)
-                for folder, files in self._walk(name) if name in present else ():
-                    counts[-1] += len(files)
-                    yield folder, files
-
         with progress_bar("Listing", "files", show=self._verbose) as self._bar:
             loose, subfolders = self._scan("")
             present = {entry.name for entry in subfolders}
             names = self._choose_classes(sorted(present), class_names)
-            self._expect(name for name in names if name in present)
-            paths = PathTable(self._storage, self._root, runs(names))
+            paths, counts = self._walk_classes(names, present)
         if not len(paths) and self._turn_to_rare():
             return self.by_class(class_names)
         if loose and not len(paths):
@@ -145,6 +144,10 @@ class Listing:
                 "folders with any. Put each class in a folder of its own.",
                 Fix("labels", "None", "to read the files without labels"),
             )
+        if class_names is None:
+            tops = [name for name, count in zip(names, counts, strict=True) if count]
+            refuse_splits(self.directory, tops, Fix("class_names", purpose="if they are classes"))
+        self._refuse_splits_in_classes()
         self._report(len(paths))
         is_archive = ARCHIVE_ENDING.search(os.path.basename(self.directory.rstrip("/")))
         if is_archive and len(names) == 1 and class_names is None:
@@ -152,11 +155,7 @@ class Listing:
                 f"{self.directory!r} has one folder at its top, so all files are of one class. If "
                 f"the classes are inside it, pass {self._root + names[0]!r}."
             )
-        if loose:
-            warn(
-                f"Left out {counted(len(loose), self._kind.noun)} in {self.directory!r} that are "
-                f"in no class folder: {some_of(loose)}."
-            )
+        self._warn_of_loose(loose)
         if empty := [
             name for name, count in zip(names, counts, strict=True) if not count and name in present
         ]:
@@ -166,12 +165,75 @@ class Listing:
             )
         return paths, np.repeat(np.arange(len(names), dtype=np.int32), counts), names
 
+    def by_known_class(
+        self, class_names: list[str], skips_others: bool
+    ) -> tuple[PathTable, Array | None]:
+        """The files with their numbers among the classes of other data; `None` if in no class."""
+        with progress_bar("Listing", "files", show=self._verbose) as self._bar:
+            loose, subfolders = self._scan("")
+            present = {entry.name for entry in subfolders}
+            others = sorted(present - set(class_names))
+            if skips_others and len(others) < len(present):
+                others = []
+            paths, counts = self._walk_classes([*class_names, *others], present)
+        known, rest = counts[: len(class_names)], counts[len(class_names) :]
+        new = [name for name, count in zip(others, rest, strict=True) if count]
+        if not any(known) and (loose or new) and all(map(self._is_no_class, new)):
+            self._forget()
+            return self.flat(), None
+        if not len(paths) and self._turn_to_rare():
+            return self.by_known_class(class_names, skips_others)
+        if new:
+            refuse_splits(self.directory, new)
+            raise DataError(
+                f"{self.directory!r} has the classes {some_of(new)}, which the original sequence "
+                f"lacks. It has {some_of(class_names, limit=20)}. Give the original all classes in "
+                "`class_names`.",
+                Fix("labels", "None", "to `like` to read the files without labels"),
+            )
+        self._refuse_splits_in_classes()
+        self._report(len(paths))
+        self._warn_of_loose(loose)
+        return paths, np.repeat(np.arange(len(class_names), dtype=np.int32), known)
+
+    def _is_no_class(self, name: str) -> bool:
+        own = split_of(os.path.basename(self.directory.rstrip("/" + os.sep)))
+        return name.lower() in _NO_CLASS or (own is not None and split_of(name) == own)
+
+    def _walk_classes(self, names: list[str], present: set[str]) -> tuple[PathTable, list[int]]:
+        counts: list[int] = []
+
+        def runs() -> Iterator[tuple[str, list[str]]]:
+            for name in names:
+                counts.append(0)
+                for folder, files in self._walk(name) if name in present else ():
+                    counts[-1] += len(files)
+                    yield folder, files
+
+        self._expect(name for name in names if name in present)
+        return PathTable(self._storage, self._root, runs()), counts
+
+    def _refuse_splits_in_classes(self) -> None:
+        below = (folder.partition(self._storage.separator)[2] for folder in self._filled)
+        refuse_splits(self.directory, list(set(below)))
+
+    def _warn_of_loose(self, loose: list[str]) -> None:
+        if loose:
+            warn(
+                f"Left out {counted(len(loose), self._kind.noun)} in {self.directory!r} that are "
+                f"in no class folder: {some_of(loose)}."
+            )
+
+    def _forget(self) -> None:
+        """Before another walk."""
+        self._other, self._unread, self._unfollowed, self._filled = Counter(), Counter(), [], []
+
     def _turn_to_rare(self) -> bool:
         kind = self._kind
         if not self._unread.keys() & kind.rare:
             return False
         self._kind = replace(kind, extensions=kind.extensions + kind.rare, rare=())
-        self._other, self._unread, self._unfollowed = Counter(), Counter(), []
+        self._forget()
         return True
 
     def _choose_classes(self, found: list[str], wanted: Sequence[str] | None) -> list[str]:
@@ -206,6 +268,12 @@ class Listing:
                     continue  # A link to a folder above it would never end.
                 above = (*above, real)
             files, subfolders = self._scan(prefix)
+            if self._split and prefix.count(self._storage.separator) < 2:
+                files = []
+                if prefix:
+                    subfolders = [own for own in subfolders if split_of(own.name) == self._split]
+            if files:
+                self._filled.append(prefix)
             self._expect(prefix + entry.name for entry in subfolders)
             yield prefix, files
             for entry in subfolders:

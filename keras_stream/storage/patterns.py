@@ -19,6 +19,7 @@ from keras_stream.storage.local import (
     Storage,
     check_no_credentials,
 )
+from keras_stream.storage.split_names import refuse_splits
 
 
 def as_patterns(files: Any, name: str = "files") -> list[str]:
@@ -40,15 +41,17 @@ def as_patterns(files: Any, name: str = "files") -> list[str]:
 def expand(
     storage: Storage, patterns: list[str], in_folder: Callable[[str], list[str]]
 ) -> list[str]:
-    """Every pattern must match something, and no file may come twice."""
+    """Every pattern must match something, all of one split, and no file may come twice."""
     paths = []
     for pattern in patterns:
         check_no_credentials(pattern)
         if storage.is_file(pattern):
             paths.append(pattern)
         elif storage.is_folder(pattern):
-            paths += in_folder(pattern)
+            refuse_splits(pattern, found := in_folder(pattern))
+            paths += found
         elif WILDCARD.search(pattern) and (matches := storage.glob(pattern)):
+            refuse_splits(pattern, matches)
             paths += matches
         else:
             raise MissingFileError(_explain_no_match(storage, pattern))

@@ -35,7 +35,7 @@ def is_store(path: str) -> bool:
     return storage.is_file(path) or storage.is_folder(path)
 
 
-def _arrays(path: str) -> Iterator[tuple[str, Any, str]]:
+def arrays_in(path: str) -> Iterator[tuple[str, Any, str]]:
     """Each array's name, the array or its path, and the Python that gives that."""
     ending = os.path.splitext(path.lower().rstrip("/"))[1]
     if ending == ".npy":
@@ -75,7 +75,7 @@ class StoreDataset(Dataset):
         self._code: dict[str, str] = {}
         self._types: dict[str, tuple[str, tuple[int, ...]]] = {}
         self._unread: dict[str, KerasStreamError] = {}
-        for name, array, self._code[name] in _arrays(path):
+        for name, array, self._code[name] in arrays_in(path):
             try:
                 store = open_store(array)
                 self._types[name] = (
@@ -111,7 +111,7 @@ class StoreDataset(Dataset):
         return values(names[0]) if names else None
 
     def source(self, size: Size = None, whole: bool = False) -> ArraySource:
-        arrays = {name: array for name, array, _ in _arrays(self.path)}
+        arrays = {name: array for name, array, _ in arrays_in(self.path)}
         x, y = (self._tree(names, arrays.get, whole) for names in (self._x, self._y))
         return ArraySource(x, y, None)
 

@@ -29,6 +29,16 @@ def _form(header: Header | Array) -> tuple[str, tuple[int | None, ...]]:
     return dtype, (None, *header.shape[1:]) if header.shape else ()
 
 
+def has_any_key(paths: PathTable, keys: str | list[str] | None) -> bool:
+    """Whether some of the files have one of these arrays."""
+    wanted = {keys} if isinstance(keys, str) else set(keys or ())
+    for index in paths.spread(16) if wanted else ():
+        with contextlib.suppress(DataError, MissingFileError), paths.open(index) as file:
+            if wanted & set(ArrayFile(file).keys):
+                return True
+    return False
+
+
 class ArrayFilesSource(FileSource, Surveyed):
     """Reads the named arrays of each file. Only their first axis may vary."""
 
@@ -57,6 +67,11 @@ class ArrayFilesSource(FileSource, Surveyed):
         )
         if dtype != "text" and not shape:
             self.surveys = self.surveys | {"labels"}
+
+    @property
+    def keys(self) -> list[Any]:
+        """The `x` and `y` that read the same arrays from other files."""
+        return [list(names) if isinstance(names, dict) else names for names in self._names]
 
     def _sample_headers(self) -> dict[int, dict[str, Header]]:
         sampled, errors = {}, []

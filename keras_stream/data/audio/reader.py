@@ -49,6 +49,11 @@ def decode_clip(
     return samples if options.channel_axis else samples[:, 0]
 
 
+def _without_readers(clips: Mapping[str, Clip]) -> dict[str, Clip]:
+    """They are closed by now, and their readers could not go to a worker."""
+    return {name: clip._replace(read=None) for name, clip in clips.items()}  # type: ignore[arg-type]
+
+
 class AudioReader:
     """Some of the clips, given by name, settle what is usual."""
 
@@ -58,8 +63,7 @@ class AudioReader:
         self.rate, self.channels = usual = max(votes, key=votes.__getitem__, default=(0, 0))
         self.forms = list(forms.values())
         self._usual = next((name for name, form in forms.items() if form == usual), "")
-        # They are closed by now, and their readers could not go to a worker.
-        self._clips = {name: clip._replace(read=None) for name, clip in clips.items()}  # type: ignore[arg-type]
+        self._clips = _without_readers(clips)
         self._pad_value = pad_value
         self._use(options)
 
@@ -77,6 +81,16 @@ class AudioReader:
         reader = copy.copy(self)
         reader._use(dataclasses.replace(self.options, **changes))
         return reader
+
+    def for_other_clips(self, clips: Mapping[str, Clip]) -> Self:
+        """A reader that brings these clips to the rate and the channels of this one's."""
+        reader = copy.copy(self)
+        reader._clips = _without_readers(clips)
+        rate, mono = (
+            self.options.sampling_rate or self.rate,
+            self.options.mono or self.channels == 1,
+        )
+        return reader.with_options({"sampling_rate": int(rate), "mono": bool(mono)})
 
     def public_options(self) -> dict[str, Any]:
         options = dataclasses.asdict(self.options)

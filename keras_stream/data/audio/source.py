@@ -49,14 +49,16 @@ class AudioSource(FileSource, Surveyed, Decodes):
         labels: Labels | Outputs | None = None,
         weights: Array | None = None,
         pad_value: Any = None,
+        like: AudioReader | None = None,
     ) -> None:
+        """`like` is the reader of other clips, which takes the place of the options."""
         super().__init__(paths, labels, weights)
         clips = {}
         for index in paths.spread(HEADER_SAMPLE):
             # A bad file is reported when it is read, where `on_error` applies.
             with contextlib.suppress(*BAD_FILE), paths.open(index) as file:
                 clips[self.key(index)] = audio.open_clip(file)
-        self._use(AudioReader(options, clips, pad_value))
+        self._use(like.for_other_clips(clips) if like else AudioReader(options, clips, pad_value))
 
     def _use(self, reader: AudioReader) -> None:
         self.reader, self.pads = reader, reader.varies

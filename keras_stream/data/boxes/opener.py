@@ -25,6 +25,12 @@ NAME_THE_IMAGES = Fix("images", purpose="with the folder of the images")
 Opened = tuple[PathTable, Annotations]
 
 
+class NoBoxesError(MissingFileError):
+    """The images were found, but none has a file of boxes."""
+
+    images: list[str]
+
+
 @dataclasses.dataclass
 class Opener(abc.ABC):
     """Opens one kind of annotations at `path`."""
@@ -91,8 +97,10 @@ class Opener(abc.ABC):
         except MissingFileError as error:
             raise MissingFileError(error.problem, NAME_THE_IMAGES, *error.fixes[1:]) from None
 
-    def _listed(self, folder: str, kind: Any = IMAGE_FILES) -> list[str]:
-        table = Listing(folder or ".", kind, True, self.verbose, self.storage_options).flat()
+    def _listed(self, folder: str, kind: Any = IMAGE_FILES, any_splits: bool = False) -> list[str]:
+        """`any_splits` is for a folder in which the files of one split are only looked up."""
+        listing = Listing(folder or ".", kind, True, self.verbose, self.storage_options)
+        table = listing.flat(any_splits)
         return [table[index] for index in range(len(table))]
 
     def _contents(self, paths: Sequence[str | None]) -> Iterator[bytes]:

@@ -14,6 +14,7 @@ from keras_stream.errors import ArgumentError, DataError, MissingFileError, warn
 from keras_stream.storage.listing import check_folder
 from keras_stream.storage.local import Storage
 from keras_stream.storage.paths import PathTable
+from keras_stream.storage.split_names import refuse_splits
 
 COCO, VOC, YOLO, RECORDS = "COCO", "Pascal VOC", "YOLO", "records"
 _BY_ENDING = {".json": COCO, ".yaml": YOLO, ".yml": YOLO, ".data": YOLO}
@@ -46,6 +47,7 @@ def kind_of(storage: Storage, path: str) -> tuple[str, str]:
         return kind_of(storage, storage.join(path, files[0]))
     if not files and ("labels" in names or any(it.endswith(".txt") for it in names)):
         return YOLO, storage.join(path, "labels") if "labels" in names else path
+    refuse_splits(path, files or names)
     raise ArgumentError(
         f"{path!r} holds {some_of(files or names)}. Name one COCO file, one YAML file of YOLO, a "
         "folder of Pascal VOC or YOLO files, or TFRecord shards."
@@ -76,7 +78,8 @@ class VocOpener(Opener):
     """`path` is the folder of XML files."""
 
     def open(self) -> Opened:
-        files, start = self._listed(self.path, voc.VOC_FILES), len(self.storage.join(self.path, ""))
+        files = self._listed(self.path, voc.VOC_FILES, any_splits=self.subset is not None)
+        start = len(self.storage.join(self.path, ""))
         by_stem = {it[start:-4].replace(os.sep, "/"): it for it in files}
         parsed = dict(zip(by_stem, map(voc.parse, self._contents(files), files), strict=True))
         # A subset may lack a class, but must have the numbers of the others.
@@ -93,7 +96,7 @@ class VocOpener(Opener):
         named, objects = zip(*map(parsed.__getitem__, stems), strict=True)
         folder = self._folder_with([*stems, *filter(None, named)], voc.IMAGE_FOLDERS)
         start = len(self.storage.join(folder or ".", ""))
-        images = [it[start:].replace(os.sep, "/") for it in self._listed(folder)]
+        images = [it[start:].replace(os.sep, "/") for it in self._listed(folder, any_splits=True)]
         present, full = {os.path.splitext(it)[0] for it in images}, set(images)
         # Renaming files leaves the name inside them behind, so that counts only second.
         names = [

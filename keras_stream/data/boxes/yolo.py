@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from keras_stream._util.checks import some_of
 from keras_stream.data.boxes.annotations import Objects
 from keras_stream.errors import ArgumentError, DataError
+from keras_stream.storage.split_names import split_of
 
 NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels", "../classes.txt", "../obj.names")
 _SUBSETS = ("train", "val", "valid", "validation", "test")
@@ -36,7 +37,7 @@ class Description(NamedTuple):
 
 
 def is_same_subset(one: str, other: str) -> bool:
-    return one[:3].lower() == other[:3].lower()
+    return split_of(one) is not None and split_of(one) == split_of(other)
 
 
 def describe(content: bytes, path: str) -> Description:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterable, Sequence
 from posixpath import normpath
 from typing import Any
@@ -10,10 +9,9 @@ from typing import Any
 from keras_stream._util.checks import counted, some_of
 from keras_stream.data.boxes import yolo
 from keras_stream.data.boxes.annotations import Annotations, Objects, bare_name
-from keras_stream.data.boxes.opener import NAME_THE_IMAGES, Opened, Opener
+from keras_stream.data.boxes.opener import NAME_THE_IMAGES, NoBoxesError, Opened, Opener
 from keras_stream.errors import ArgumentError, MissingFileError, warn
-
-_SPLIT = re.compile(r"train|val|test", re.IGNORECASE)
+from keras_stream.storage.split_names import split_of
 
 
 class YoloOpener(Opener):
@@ -24,7 +22,7 @@ class YoloOpener(Opener):
         if "://" in place or (os.path.isabs(place) and self._exists(place)):
             return place
         steps = place.replace("\\", "/").split("/")
-        last = max((at for at, it in enumerate(steps) if _SPLIT.match(it)), default=len(steps) - 1)
+        last = max((at for at, it in enumerate(steps) if split_of(it)), default=len(steps) - 1)
         last -= last > 0 and steps[last - 1] == "images"
         tried = (self._near("/".join(steps[at:]), it) for at in range(last + 1) for it in starts)
         return next(filter(self._exists, tried), None)
@@ -57,11 +55,11 @@ class YoloOpener(Opener):
         if lists and all(map(self.storage.is_file, lists)):
             self._is_listed = True
             wanted = {bare_name(line) for it in lists for line in self._lines(it)}
-            found = [it for it in self._listed(folder) if bare_name(it) in wanted]
+            found = [it for it in self._listed(folder, any_splits=True) if bare_name(it) in wanted]
             if len(found) == len(wanted):
                 return found
         inside = {it: self.storage.join(folder, it) for it in self.storage.names_in(folder)}
-        parts = [it for it in inside if _SPLIT.match(it) and self.storage.is_folder(inside[it])]
+        parts = [it for it in inside if split_of(it) and self.storage.is_folder(inside[it])]
         if own := [it for it in parts if yolo.is_same_subset(it, subset)]:
             return [image for it in own for image in self._listed(inside[it])]
         steps = self.storage.identify(folder).replace("\\", "/").split("/")[-2:]
@@ -72,12 +70,21 @@ class YoloOpener(Opener):
             )
         return self._listed(folder)
 
+    def _described(self) -> tuple[yolo.Description, list[str]]:
+        """The description, and the folders at which its paths may start."""
+        facts = yolo.describe(self.storage.read(self.path), self.path)
+        return facts, [self._find(facts.root, [self._folder]) or self._folder, self._folder]
+
+    def has(self, subset: str) -> bool:
+        """Whether the description names images for this subset that exist."""
+        facts, starts = self._described()
+        return any(self._find(place, starts) for place in facts.places(subset))
+
     def open(self) -> Opened:
         self._is_listed = False
         if self._is_folder:
             return self._of_folder()
-        facts = yolo.describe(self.storage.read(self.path), self.path)
-        starts = [self._find(facts.root, [self._folder]) or self._folder, self._folder]
+        facts, starts = self._described()
         places = facts.places(self.subset or "train")
         if self.images:
             images = self._images_of_user(places, starts)
@@ -126,10 +133,12 @@ class YoloOpener(Opener):
             return name in listings[folder]
 
         if not any(found := [next(filter(is_there, own), None) for own in files]):
-            raise MissingFileError(
+            error = NoBoxesError(
                 f"No image of {self.path!r} has a file of boxes. They were looked for in "
                 f"{some_of(listings)}, under the image's name with .txt."
             )
+            error.images = images
+            raise error
         if None in found and not self._is_listed:
             used = {*found, *(self._near(it, own) for it in yolo.NAME_FILES for own in listings)}
             texts = (self.storage.join(own, it) for own in listings for it in listings[own])

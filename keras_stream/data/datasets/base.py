@@ -20,6 +20,11 @@ USUAL_IMAGE_SIZE = (224, 224)
 RATE_FEATURE, MASK_FEATURE = "sampling_rate", "mask"
 LABEL_NAME = re.compile(r"(.*[/_])?(labels?|class|cls|target|y)", re.IGNORECASE)
 _SAMPLES_TRIED = 16
+_LATER_ARGUMENTS = {
+    "DetectionSequence": ("images",),
+    "TokenSequence": ("sequence_length",),
+    "WindowSequence": ("targets", "sequence_length"),
+}
 
 Size = tuple[int, int] | None
 
@@ -114,9 +119,25 @@ class Code(str):
         return str(self)
 
 
-def spell_call(name: str, /, *arguments: object, **keywords: object) -> Code:
+class Call(Code):
+    """The call of a sequence."""
+
+    name: str
+    arguments: tuple[object, ...]
+    keywords: dict[str, object]
+
+    def for_splits(self, root: str) -> Code:
+        """The call that opens all the splits in `root` as this one opens its own."""
+        names = _LATER_ARGUMENTS.get(self.name, ())
+        named = dict(zip(names, self.arguments[1:], strict=False))
+        return spell_call(f"{self.name}.splits", root, **named, **self.keywords)
+
+
+def spell_call(name: str, /, *arguments: object, **keywords: object) -> Call:
     spelled = [*map(repr, arguments), *(f"{key}={value!r}" for key, value in keywords.items())]
-    return Code(f"ks.{name}({', '.join(spelled)})")
+    call = Call(f"ks.{name}({', '.join(spelled)})")
+    call.name, call.arguments, call.keywords = name, arguments, keywords
+    return call
 
 
 def sized(size: Size) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """Tells from names and layout what kind of files a path holds, and opens them without Keras."""
 
+import contextlib
 import itertools
 import os
-import re
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import partial
@@ -11,6 +11,7 @@ from typing import Any
 from keras_stream._util.checks import some_of
 from keras_stream.data.arrays.dataset import StoreDataset, is_store
 from keras_stream.data.boxes.dataset import BoxFiles, has_annotations, warn_of_annotations
+from keras_stream.data.boxes.splits import find_box_splits
 from keras_stream.data.datasets.base import Code, Dataset, spell_call
 from keras_stream.data.datasets.files import (
     ArrayFiles,
@@ -21,16 +22,21 @@ from keras_stream.data.datasets.files import (
     VideoFiles,
 )
 from keras_stream.data.files import index_folder
+from keras_stream.data.images.pair_folders import as_images_and_masks
 from keras_stream.data.images.pairing import pair_by_stem
 from keras_stream.data.lists.file_lists import read_table
 from keras_stream.data.lists.listed import ListOptions
 from keras_stream.data.lists.table import Column
 from keras_stream.data.tables.dataset import RowDataset, kind_of
-from keras_stream.errors import BAD_FILE, ArgumentError, warn
+from keras_stream.data.tables.opening import search_shards, search_tables
+from keras_stream.data.tfrecord.shard_set import search_records
+from keras_stream.errors import BAD_FILE, ArgumentError, MissingFileError, warn
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import FileKind, Listing, is_litter
 from keras_stream.storage.local import Storage, is_subfolder
 from keras_stream.storage.paths import PathTable
+from keras_stream.storage.split_names import SplitOfClasses, several_splits, split_of
+from keras_stream.storage.split_search import SplitSearch
 
 # Text lies beside all other data, so it counts only where there is nothing else.
 KINDS = (ImageFiles, AudioFiles, ArrayFiles, VideoFiles)
@@ -38,26 +44,13 @@ _ANY_FILE = FileKind("file", tuple(end for kind in KINDS for end in kind.files.e
 _NAMES_LOOKED_AT = 200
 _MOST_LAYOUT_FOLDERS = 8
 _SNIFFS_PER_EXTENSION = 3
-_SPLIT = re.compile(
-    r"(?:[a-z]+[-_])?(train|test|val|dev|eval)(?:ing|id|idation|uation)?"
-    r"(?:[-_ ]?(?:set|data|images|\d+))?",
-    re.IGNORECASE,
-)
-_IMAGES = re.compile(r"(jpeg)?(images?|imgs?)", re.IGNORECASE)
-_MASKS = re.compile(r"masks?|labels?|annotations?|segmentation(s|class)?|trimaps|gt", re.IGNORECASE)
 
 
 def _as_splits(folders: Sequence[str]) -> list[str]:
     """All the folders, the one for training first, if they are splits. "train" may be a class."""
-    roles = {name: match[1].lower() for name in folders if (match := _SPLIT.fullmatch(name))}
-    if len(set(roles.values())) < 2 and [name.lower() for name in folders] != ["train"]:
+    if not several_splits(folders) and [name.lower() for name in folders] != ["train"]:
         return []
-    return sorted(folders, key=lambda name: (roles.get(name) != "train", name not in roles, name))
-
-
-def as_images_and_masks(folders: Sequence[str]) -> tuple[str, str] | None:
-    images, masks = (list(filter(pattern.fullmatch, folders)) for pattern in (_IMAGES, _MASKS))
-    return (images[0], masks[0]) if len(images) == len(masks) == 1 else None
+    return sorted(folders, key=lambda name: (split_of(name) != "train", not split_of(name), name))
 
 
 def _mask_suffix(images: PathTable, masks: PathTable) -> str:
@@ -127,12 +120,48 @@ def _kind_or_text(names: list[str]) -> type[FileDataset] | None:
 
 
 def find_splits(path: str, storage_options: Any = None) -> list[str]:
-    """The paths of the subfolders, the one for training first, if they are splits."""
+    """The folder, file or pattern of each split, the one for training first, if there are such."""
     storage = storage_for(path, storage_options)
-    if (kind := _folder_kind(storage, path)) is None:
-        return []
+    if kind := _folder_kind(storage, path):
+        return _split_folders(storage, path, kind, storage_options)
+    for search in (search_tables, search_shards, search_records):
+        with contextlib.suppress(MissingFileError, ArgumentError):  # Opening it will tell of that.
+            places = list(search(path, storage_options).places().values())
+            if len(places) > 1 and all(isinstance(place, str) for place in places):
+                return places
+    return []
+
+
+def _split_folders(
+    storage: Storage, path: str, kind: type[FileDataset], storage_options: Any
+) -> list[str]:
     folders = _data_folders(storage, path, (*KINDS, kind))
-    return [storage.join(path, name) for name in _as_splits(folders)]
+    if names := _as_splits(folders):
+        return [storage.join(path, name) for name in names]
+    if pair := as_images_and_masks(folders):
+        images = storage.join(path, pair[0])
+        names = _as_splits(_data_folders(storage, images, [ImageFiles]))
+        return [storage.join(images, name) for name in names] if names[1:] else []
+    with contextlib.suppress(MissingFileError, ArgumentError):  # Opening it will tell of that.
+        if has_annotations(path, storage_options):
+            found = find_box_splits(path, None, storage_options).values()
+            places = [own.annotations for own in found if has_annotations(own.annotations)]
+            return places if len(set(places)) > 1 else []
+        inner = (storage.join(path, name) for name in _entries(storage, path, 100)[1][:3])
+        if any(several_splits(_entries(storage, folder, 100)[1]) for folder in inner):
+            return list(SplitSearch.of_samples(path, kind.files, storage_options).places().values())
+    return []
+
+
+def _masks_beside(storage: Storage, path: str) -> str | None:
+    """For the likes of `images/train`, the folder `masks/train`."""
+    above, split = os.path.split(path.rstrip("/"))
+    root, name = os.path.split(above)
+    if not split_of(split) or not as_images_and_masks([name, "masks"]):
+        return None
+    pair = as_images_and_masks(_data_folders(storage, root or ".", [ImageFiles]))
+    masks = storage.join(storage.join(root, pair[1]), split) if pair else None
+    return masks if masks and storage.is_folder(masks) else None
 
 
 def open_folder(
@@ -152,6 +181,8 @@ def open_folder(
         warn(f"The folders {some_of(pair)} in {path!r} are read as images and masks, not classes.")
         folders = [storage.join(path, name) for name in pair]
         return _open_pairs(path, folders, tolerant, verbose, storage_options)
+    if kind is ImageFiles and (masks := _masks_beside(storage, path)):
+        return _open_pairs(path, [path, masks], tolerant, verbose, storage_options)
     if has_annotations(path, storage_options):
         return BoxFiles(path, images, tolerant, storage_options)
     if kind is None:
@@ -168,7 +199,7 @@ def open_folder(
 
     files, folders = _entries(storage, path, None)
     loose = sum(name.lower().endswith(kind.files.extensions) for name in files)
-    if loose or not folders:
+    if (loose or not folders) and not isinstance(path, SplitOfClasses):
         everything = labelled(None)
         if 2 * loose >= len(everything):  # A stray subfolder makes no class.
             return everything
@@ -258,7 +289,7 @@ def files_left_out(folder: str, datasets: Iterable[object]) -> list[str]:
     endings = _ANY_FILE.extensions + tuple(
         it for kind in kinds for it in kind.unsupported + kind.rare
     )
-    files = Listing(folder, FileKind("file", ("",)), follow_links=True).flat()
+    files = Listing(folder, FileKind("file", ("",)), follow_links=True).flat(any_splits=True)
     found, misses = [], Counter[str]()
     for path in (files[at] for at in range(len(files)) if files[at] not in included):
         extension = os.path.splitext(path)[1].lower()

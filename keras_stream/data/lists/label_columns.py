@@ -5,7 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -70,6 +70,34 @@ def in_class_order(names: set[str]) -> list[str]:
     return sorted(names, key=int) if all(map(is_plain_integer, names)) else sorted(names)
 
 
+class LabelKind(NamedTuple):
+    """What some labels turned out to be, so that those of other data are read the same way."""
+
+    mode: str
+    class_names: list[str] | None = None
+    is_one_class: bool = False
+    by_name: bool = False
+    """Whether the labels were the names of their classes, and not the numbers."""
+    dtype: np.dtype[Any] | None = None
+    row_shape: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, labels: Labels, asked: str, by_name: bool) -> "LabelKind":
+        """`asked` is the `label_mode` that gave these labels."""
+        values, names, is_one_class = labels.values, labels.class_names, False
+        if isinstance(labels, Tags | Sequences):
+            mode = "tags" if isinstance(labels, Tags) else "sequence"
+        elif values.ndim > 1:
+            mode = "float" if asked == "auto" else asked
+        elif values.dtype.kind == "f":
+            mode = "float"
+        elif names and 0 <= values.min() <= values.max() < len(names):
+            mode, is_one_class = labels.mode, True
+        else:
+            mode, names = "auto", None
+        return cls(mode, names, is_one_class, by_name, values.dtype, values.shape[1:])
+
+
 @dataclass
 class LabelReader:
     """Reads one column, or several as rows. The arguments have been checked."""
@@ -80,14 +108,40 @@ class LabelReader:
     separator: str | None = None
     pad_value: Any = None
     path: Path = Y
+    like: LabelKind | None = None
+    """That of other data, which takes the place of `mode` and `class_names`."""
 
     def __post_init__(self) -> None:
+        self._by_name = False
+        if self.like:
+            self.mode, self.class_names = self.like.mode, self.like.class_names
         self._table, self._name = self.column.table, self.column.name
         self._about = self._table.about(self._name)
         if self.separator is not None and self.mode in ("auto", "categorical"):
             self.mode = "tags"
 
     def read(self) -> Labels:
+        labels = self._read()
+        return self._conformed(labels, self.like) if self.like else labels
+
+    def kind_of(self, labels: Labels) -> LabelKind:
+        """For what `read` has returned."""
+        return LabelKind.of(labels, self.mode, self._by_name)
+
+    def _conformed(self, labels: Labels, like: LabelKind) -> Labels:
+        own = self.kind_of(labels)
+        are_numbers = like.mode == "auto" and not own.by_name  # Integers or not, as they come.
+        if own.row_shape != like.row_shape or not (own.mode == like.mode or are_numbers):
+            mode = "integer" if like.mode == "auto" else repr(like.mode)
+            shape = f" of shape {like.row_shape}" if like.row_shape else ""
+            cells = self._table.columns[self.column.names[0]]
+            raise self._refusal(f"{mode} labels{shape}, as the original sequence has", 0, cells)
+        if like.dtype is not None and like.dtype.kind == "f":
+            labels.values = labels.values.astype(like.dtype, copy=False)
+        labels.class_names = like.class_names
+        return labels
+
+    def _read(self) -> Labels:
         if isinstance(self._name, list):
             return self._several_columns(self._name)
         cells = self._table.columns[self._name]
@@ -182,6 +236,13 @@ class LabelReader:
 
     def _single_values(self, cells: Any, values: Array | None) -> Labels:
         names = self.class_names
+        if self.like and names and self.like.is_one_class:
+            # Among a few labels, "1" may fit both as a name and as a number.
+            texts = [_as_text(cell) for cell in cells]
+            if all(map(is_plain_integer, set(texts))):
+                if self.like.by_name and any(map(is_plain_integer, names)):
+                    return self._named(texts)
+                return self._integers(np.array(list(map(int, texts))))
         if self.mode == "float" or (
             self.mode == "auto" and not names and values is not None and values.dtype.kind == "f"
         ):
@@ -239,7 +300,7 @@ class LabelReader:
         return low, count
 
     def _named(self, texts: list[str]) -> Labels:
-        numbers = self._numbered(set(texts))
+        numbers, self._by_name = self._numbered(set(texts)), True
         values = np.fromiter(map(numbers.__getitem__, texts), np.int32, len(texts))
         return Labels.of_classes(values, list(numbers), "int" if self.mode == "auto" else self.mode)
 

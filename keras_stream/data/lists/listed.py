@@ -13,7 +13,7 @@ from keras_stream._util.trees import Array, Path
 from keras_stream.data.labels import Labels, Outputs
 from keras_stream.data.lists.cells import GROUPS, plain_cells, saved_group
 from keras_stream.data.lists.file_lists import Found, as_files, find_files
-from keras_stream.data.lists.label_columns import CLASS_MODES, LabelReader
+from keras_stream.data.lists.label_columns import CLASS_MODES, LabelKind, LabelReader
 from keras_stream.data.lists.numbers import is_number, number_column
 from keras_stream.data.lists.other_columns import TableFiles, TableOrigin, input_values
 from keras_stream.data.lists.table import Column, listed
@@ -52,6 +52,8 @@ class ListOptions:
     pad_value: Any = None
     text: TextOptions = dataclasses.field(default_factory=TextOptions)
     output: str | None = dataclasses.field(default=None, init=False)
+    kinds: dict[str | None, LabelKind] = dataclasses.field(default_factory=dict, init=False)
+    """What the first labels of each output turned out to be. Later ones are read as that."""
 
     def __post_init__(self) -> None:
         if self._by_output():  # Each output's own are checked when it is read.
@@ -82,7 +84,18 @@ class ListOptions:
             for name, given in self._by_output().items()
         }
         options = dataclasses.replace(self, **own)
-        options.output = output
+        options.output, options.kinds = output, self.kinds
+        return options
+
+    def for_other_files(
+        self, labelled: bool = True, weights: Any = None, allow_missing: bool = False
+    ) -> "ListOptions":
+        """The same for other files, which have these weights, and labels of the same kinds."""
+        options = dataclasses.replace(self, sample_weight=weights, allow_missing=allow_missing)
+        options.kinds = self.kinds
+        if not labelled:
+            options.label_mode, options.class_names, options.label_separator = "auto", None, None
+            options.text = TextOptions()
         return options
 
     @staticmethod
@@ -113,6 +126,13 @@ class ListOptions:
         if not all(isinstance(output, str) for output in outputs):
             raise ArgumentError(
                 f"A dict of labels needs a name for each output. Found {some_of(outputs)}."
+            )
+        read_outputs = {name for name in outputs if self._for_output(name).label_mode} or {None}
+        if self.kinds and labels is not None and read_outputs != set(self.kinds):
+            known = some_of(self.kinds) if None not in self.kinds else "no names"
+            raise ArgumentError(
+                f"The labels of the original sequence have {known}, but these have "
+                f"{some_of(outputs) if outputs else 'no names'}."
             )
         tokens = self._tokens(list(outputs) or ["y"] * (labels is not None))
         found = self._find(as_files(paths, "paths"), kind)
@@ -159,8 +179,10 @@ class ListOptions:
         column = self._in_class_order(labels if self.label_mode else None, len(found.paths))
         column = column and column.without(found.no_samples)
         if column and tokens:
+            self.kinds.setdefault(self.output, LabelKind("text"))
             return Transcripts.of(column, tokens.placed(self._path, "", self.pad_value))
         if column and kind and self._names_files(column.without(missing), kind):
+            self.kinds.setdefault(self.output, LabelKind("image"))
             return self._find(column, kind).table()
         if not (column and (strays := self._strays(column, missing))):
             return self.read_labels(column)
@@ -175,12 +197,18 @@ class ListOptions:
             return None
         if self.label_mode == "image":
             raise ArgumentError('`label_mode="image"` needs one column, beside images as inputs.')
-        return self._reader(column).read()
+        labels = (reader := self._reader(column)).read()
+        self.kinds.setdefault(self.output, reader.kind_of(labels))
+        return labels
+
+    def read_weights(self, count: int) -> Array | None:
+        column = as_column("sample_weight", self.sample_weight, count)
+        return _weights(column) if column else None
 
     def _reader(self, column: Column) -> LabelReader:
-        mode, path = str(self.label_mode), self._path
+        mode, path, like = str(self.label_mode), self._path, self.kinds.get(self.output)
         return LabelReader(
-            column, mode, self.class_names, self.label_separator, self.pad_value, path
+            column, mode, self.class_names, self.label_separator, self.pad_value, path, like
         )
 
     def _find(self, files: Column, kind: FileKind) -> Found:
@@ -194,6 +222,8 @@ class ListOptions:
         return listed("labels", labels.to_numpy()[:, order])
 
     def _names_files(self, column: Column, kind: FileKind) -> bool:
+        if like := self.kinds.get(self.output):
+            return like.mode == "image"
         if isinstance(column.name, list) or self.label_mode != "auto":
             return self.label_mode == "image" and not isinstance(column.name, list)
         return all(

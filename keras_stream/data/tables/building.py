@@ -8,6 +8,7 @@ import numpy as np
 from keras_stream._util.checks import check_class_names, counted, some_of
 from keras_stream._util.trees import Array, Path, leaves, map_with_paths, spell_path
 from keras_stream.data.audio.clips import AudioOptions
+from keras_stream.data.audio.reader import AudioReader
 from keras_stream.data.images.options import ImageOptions
 from keras_stream.data.labels import Labels
 from keras_stream.data.lists.label_columns import in_class_order
@@ -185,6 +186,10 @@ class Builder:
     def _media(self, path: Path, column: Name) -> Field:
         form, store = self._plan.forms[column], self._store
         files = Files(store, column, self._storage, self._folder)
+        if like := self._selection.settled and self._selection.settled.readers.get(column):
+            if isinstance(like, AudioReader):
+                return Audio(path, files, like.options, store, None, like)
+            return Images(path, files, like.options, False, like)
         kind = form.media or files.media()
         own = (Images if kind == IMAGE else Audio).option_names
         options = {name: it for name, it in self._decoding.items() if name in own}

@@ -120,6 +120,10 @@ class Stack(Numbers):
         )
         self.parts = {path: Part(Role.NUMBERS, name=self.column, codes=codes)}
 
+    @property
+    def columns(self) -> list[Name]:
+        return [field.column for field in self._fields]
+
     def values(self, rows: Picked) -> Array:
         if self._plain and (stored := rows.side_by_side(self._plain, self.dtype)) is not None:
             return stored

@@ -14,6 +14,7 @@ from keras_stream._util.trees import Array, Path, spread
 from keras_stream.data.audio import clips
 from keras_stream.data.audio.reader import AUDIO_OPTION_NAMES, AudioReader
 from keras_stream.data.images import formats
+from keras_stream.data.images.like import reader_like
 from keras_stream.data.images.masks import MaskReader
 from keras_stream.data.images.options import IMAGE_OPTION_NAMES, ImageOptions
 from keras_stream.data.images.reader import LIBRARIES, ImageReader
@@ -131,7 +132,15 @@ class Images(Decoded):
 
     option_names = IMAGE_OPTION_NAMES
 
-    def __init__(self, path: Path, files: Files, options: ImageOptions, is_mask: bool) -> None:
+    def __init__(
+        self,
+        path: Path,
+        files: Files,
+        options: ImageOptions,
+        is_mask: bool,
+        like: ImageReader | MaskReader | None = None,
+    ) -> None:
+        """`like` is the reader of another table, which takes the place of the options."""
         super().__init__(path, files)
         headers = []
         for _, content in files.some():
@@ -140,7 +149,8 @@ class Images(Decoded):
             except Exception as error:
                 if not blames_sample(error):
                     raise
-        self._use((MaskReader if is_mask else ImageReader)(options, headers))
+        kind = MaskReader if is_mask else ImageReader
+        self._use(reader_like(like, headers) if like else kind(options, headers))
 
     def _use(self, reader: ImageReader | MaskReader) -> None:
         self.reader, options = reader, reader.options
@@ -171,14 +181,21 @@ class Audio(Decoded):
     option_names = AUDIO_OPTION_NAMES
 
     def __init__(
-        self, path: Path, files: Files, options: clips.AudioOptions, store: RowStore, fill: Any
+        self,
+        path: Path,
+        files: Files,
+        options: clips.AudioOptions,
+        store: RowStore,
+        fill: Any,
+        like: AudioReader | None = None,
     ) -> None:
+        """`like` is the reader of another table, which takes the place of the options."""
         super().__init__(path, files)
         found = {}
         for index, content in files.some():
             with contextlib.suppress(*BAD_FILE):
                 found[store.key(index)] = clips.open_clip(io.BytesIO(content))
-        self._use(AudioReader(options, found, fill))
+        self._use(like.for_other_clips(found) if like else AudioReader(options, found, fill))
 
     def _use(self, reader: AudioReader) -> None:
         self.reader, self.has_fixed_shape = reader, not reader.varies

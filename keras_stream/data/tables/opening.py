@@ -6,7 +6,7 @@ import os
 import re
 import urllib.parse
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from keras_stream._util.checks import extra, some_of
@@ -16,14 +16,17 @@ from keras_stream.data.tables.frames import Frame
 from keras_stream.data.tables.python_cells import from_python
 from keras_stream.data.tables.shards import KEY, Shard
 from keras_stream.data.tables.table import Chunk, Table, TablePart
-from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, MissingFileError, warn
+from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, MissingFileError
 from keras_stream.storage import members
 from keras_stream.storage.archived import TAR_ENDING, ArchiveStorage
 from keras_stream.storage.choice import with_archives
 from keras_stream.storage.copies import Copies
-from keras_stream.storage.listing import is_litter
+from keras_stream.storage.listing import as_path, is_litter
 from keras_stream.storage.local import WILDCARD, Storage, is_subfolder
 from keras_stream.storage.patterns import as_patterns, expand, lone_member
+from keras_stream.storage.split_names import holds_splits
+from keras_stream.storage.split_names import refuse_splits as refuse_splits
+from keras_stream.storage.split_search import SplitSearch
 
 PARQUET, ARROW, JSON_LINES, CSV, JSON, TAR = "Parquet", "Arrow", "JSON Lines", "CSV", "JSON", "tar"
 _PACKED = r"(\.(gz|bz2|xz|zstd?))?"
@@ -37,10 +40,6 @@ _ENDINGS = {
     TAR: TAR_ENDING,
 }
 _SIGNATURES = {b"PAR1": PARQUET, b"ARROW1": ARROW, b"\xff\xff\xff\xff": ARROW}
-_SPLIT = re.compile(
-    r"(?<![a-z])(train|test|val|dev|eval|holdout|unsupervised)"
-    r"(?:ing|id|idation|uation)?(?:set|data)?(?![a-z])"
-)
 _BRACES = re.compile(r"\{([^{}]*(?:,|\.\.)[^{}]*)\}")
 _MOST_FILES = 1_000_000
 _DEEPEST = 16
@@ -146,11 +145,6 @@ def _lone_table(storage: Storage, path: str) -> str | None:
 
 def _of_files(storage: ArchiveStorage, patterns: list[str], formats: list[str]) -> Table:
     paths = expand(storage, patterns, lambda folder: _in_folder(storage, folder, formats))
-    if not patterns[1:] and WILDCARD.search(patterns[0]) and (splits := _splits(paths)):
-        warn(
-            f"{patterns[0]!r} matches parts of different splits, such as {some_of(splits)}, and "
-            "all are read. Narrow the pattern, or pass a list of files to confirm that."
-        )
     places = list(map(storage.identify, paths))
     version = list(zip(places, map(storage.stamp, paths), strict=True))
     copies = Copies(places[0], version, among=list(map(storage.identify, patterns)))
@@ -158,15 +152,19 @@ def _of_files(storage: ArchiveStorage, patterns: list[str], formats: list[str]) 
     return Table(name, [], storage, [], copies, version, paths)
 
 
-def _splits(paths: list[str]) -> list[str]:
-    """A file of each split, if there are several."""
-    shared = len(os.path.commonprefix([os.path.dirname(path) + "/" for path in paths]))  # noqa: RUF071
-    start = max(paths[0].rfind(mark, 0, shared) for mark in "/\\") + 1
-    found: dict[object, str] = {}
-    for path in paths:
-        if names := frozenset(_SPLIT.findall(path[start:].lower())):
-            found.setdefault(names, path)
-    return list(found.values()) if len(found) > 1 else []
+def search_tables(root: Any, storage_options: Any) -> SplitSearch:
+    def is_table(name: str) -> bool:
+        is_packed = name.lower().endswith(".zip")
+        return format_by_name(name[:-4] if is_packed else name) not in (None, TAR)
+
+    path = as_path("root", root)
+    return SplitSearch(path, with_archives(path, storage_options), "table", is_table)
+
+
+def search_shards(root: Any, storage_options: Any) -> SplitSearch:
+    storage = with_archives(path := as_path("root", root), storage_options)
+    storage.tars_are_files = True
+    return SplitSearch(path, storage, "shard", lambda name: format_by_name(name) == TAR)
 
 
 def files_below(storage: Storage, folder: str, depth: int = 0) -> Iterator[str]:
@@ -192,17 +190,14 @@ def _in_folder(storage: Storage, folder: str, formats: list[str]) -> list[str]:
             f"{some_of(storage.names_in(folder))}."
         )
     paths, others = found[kinds[0]], [found[it][0] for it in kinds[1:] if it != JSON]
-    refuse_splits(folder, paths, [paths[0], *others] * bool(others))
-    return paths
-
-
-def refuse_splits(folder: str, paths: list[str], unlike: Sequence[str] = ()) -> None:
-    if examples := _splits(paths) or unlike:
+    refuse_splits(folder, [*paths, *others])
+    if others:
         raise ArgumentError(
-            f"{folder!r} holds parts of different splits or tables, such as {some_of(examples)}. "
+            f"{folder!r} holds parts of different tables, such as {some_of([paths[0], *others])}. "
             "Name one, with a pattern if it has several files, or pass a list of files to read "
             "them together."
         )
+    return paths
 
 
 def _saved_files(storage: Storage, folder: str) -> list[str]:
@@ -215,10 +210,7 @@ def _saved_files(storage: Storage, folder: str) -> list[str]:
             except (ValueError, KeyError, TypeError, AttributeError) as error:
                 raise DataError(f"{path!r} is damaged ({error!r}). Copy it again.") from None
             if splits := state.get("splits"):
-                raise ArgumentError(
-                    f"{folder!r} holds the splits {some_of(splits)}. Name one, as in "
-                    f"{storage.join(folder, splits[0])!r}."
-                )
+                raise holds_splits(repr(folder), splits)
             paths = [storage.join(folder, os.path.basename(it)) for it in files]
             if missing := list(itertools.filterfalse(storage.is_file, paths)):
                 raise MissingFileError(f"{path!r} lists {some_of(missing)}, which do not exist.")
@@ -228,7 +220,7 @@ def _saved_files(storage: Storage, folder: str) -> list[str]:
 
 def _of_hub(dataset: Any, storage_options: Any) -> Table:
     if isinstance(dataset, dict):
-        raise ArgumentError(f"`table` holds the splits {some_of(dataset)}. Pass one of them.")
+        raise holds_splits("`table`", dataset)
     if not hasattr(dataset, "cache_files"):
         raise ArgumentTypeError(
             f"A {type(dataset).__name__} has no length and no exact shuffle. Load it without "

@@ -11,6 +11,7 @@ from keras_stream._util.dtypes import STRING, dtype_name
 from keras_stream._util.trees import Path, Tree, leaves, leaves_with_paths, map_leaves
 from keras_stream.data.lists.table import Name
 from keras_stream.data.tables.cells import BYTES, NUMBERS, RECORDS, TEXT, Form, Want
+from keras_stream.data.tables.scan import check_columns
 from keras_stream.data.tables.store import columns_of, forms_of
 from keras_stream.data.tables.table import Table
 from keras_stream.data.text.tokens import TextOptions, Tokens
@@ -50,6 +51,18 @@ def columns_in(tree: Tree) -> list[Name]:
 
 
 @dataclasses.dataclass
+class Settled:
+    """What the first table that a selection was read from has decided for later ones."""
+
+    tree: Tree
+    wants: dict[Name, Want]
+    tokens: dict[Name, Tokens]
+    class_names: dict[Path, list[str]] = dataclasses.field(default_factory=dict)
+    readers: dict[Name, Any] = dataclasses.field(default_factory=dict)
+    """For each column of images or audio, the reader to follow."""
+
+
+@dataclasses.dataclass
 class Selection:
     """The arguments of `TableSequence` that say what to read."""
 
@@ -68,6 +81,8 @@ class Selection:
     pad_value: Any = None
     is_probing: bool = False
     """Whether clips are only looked at, so that they need not agree in rate and channels."""
+    settled: Settled | None = dataclasses.field(default=None, init=False)
+    """Set by the first `Plan`."""
 
     def __post_init__(self) -> None:
         weight = self.sample_weight
@@ -91,6 +106,8 @@ class Selection:
 
     def for_label(self, argument: str, path: Path) -> Any:
         """The `class_names` or `label_mode` of one output."""
+        if argument == "class_names" and self.settled and path in self.settled.class_names:
+            return self.settled.class_names[path]
         given = getattr(self, argument)
         if not isinstance(given, Mapping):
             return given
@@ -106,8 +123,41 @@ class Selection:
 class Plan:
     """The columns of a selection in one table, with the form that each has there."""
 
+    tree: Tree
+    forms: dict[Name, Form]
+    wants: dict[Name, Want]
+    tokens: dict[Name, Tokens]
+
     def __init__(self, table: Table, selection: Selection) -> None:
-        self._selection, (x, y, weight) = selection, selection.tree
+        self._selection = selection
+        if selection.settled is None:
+            self._find(table)
+            selection.settled = Settled(self.tree, dict(self.wants), self.tokens)
+        else:
+            self._follow(table, selection.settled)
+        if table.key_column:
+            self.wants.setdefault(table.key_column, Want(Form(TEXT)))
+
+    def _follow(self, table: Table, settled: Settled) -> None:
+        """Read `table` like further rows of the first, but for the classes that it declares."""
+        self.tree, self.tokens, self.wants = settled.tree, settled.tokens, dict(settled.wants)
+        check_columns(table, self.wants)
+        self.forms = {column: want.form for column, want in self.wants.items() if want.form}
+        for path, column in leaves_with_paths(self.tree[1], (1,)):
+            if path in settled.class_names and self.forms[column].kind in (NUMBERS, TEXT):
+                self._follow_classes(table, column)
+
+    def _follow_classes(self, table: Table, column: Name) -> None:
+        """One table may spell its classes out where another numbers them."""
+        want, first = self.wants[column], self.forms[column]
+        own = forms_of(table, {column: Want()})[column]
+        if own.class_names or (own.kind == TEXT and first.kind == NUMBERS):
+            default = want.default if own.kind == first.kind else None
+            self.forms[column], self.wants[column] = own, Want(own, None, default, own.kind == TEXT)
+
+    def _find(self, table: Table) -> None:
+        selection = self._selection
+        x, y, weight = selection.tree
         if x is None:
             known, taken = columns_of(table), list(map(str, columns_in((y, weight))))
             x = {str(it): it for it in known if not any(_covers(it, own) for own in taken)}
@@ -115,7 +165,7 @@ class Plan:
                 raise ArgumentError(f"No column is left for `x`: there are only {some_of(known)}.")
         if selection.lengths and not isinstance(x, dict):
             x = {str(x): x}
-        self.tree: Tree = (x, y, weight)
+        self.tree = (x, y, weight)
         for _ in range(_DEEPEST):
             wants = {it: self._hint(it) for it in columns_in(self.tree)}
             self.forms = forms_of(table, wants)
@@ -127,10 +177,8 @@ class Plan:
                 f"{table.name} has records within records past a depth of {_DEEPEST}."
             )
         self._check_unused()
-        self.tokens: dict[Name, Tokens] = selection.text.by_name(*map(self._texts_in, (0, 1)))
+        self.tokens = selection.text.by_name(*map(self._texts_in, (0, 1)))
         self.wants = {column: self._want(column, form) for column, form in self.forms.items()}
-        if table.key_column:
-            self.wants.setdefault(table.key_column, Want(Form(TEXT)))
 
     def _with_fields(self, column: Any) -> Tree:
         if isinstance(column, list):

@@ -252,6 +252,25 @@ class FeatureDecoder:
         return np.array(strings, object)[column.filled], column.filled
 
 
+@dataclasses.dataclass
+class RenumberingDecoder(FeatureDecoder):
+    """Gives classes the numbers that they have in other shards."""
+
+    numbers: tuple[int, ...] = ()
+    """The new number for each stored one."""
+
+    def decode(self, example: Example, usual_shape: Shape | None, image: DecodeImage) -> Array:
+        stored = super().decode(example, usual_shape, image)
+        if (stored >= len(self.numbers)).any():
+            raise DataError(f"feature {self.name!r}: {stored.max()} is none of its classes")
+        renumbered = np.take(self.numbers, np.maximum(stored, 0).astype(np.int64))
+        return convert(np.where(stored < 0, stored, renumbered), stored.dtype)
+
+    @property
+    def decodes_columns(self) -> bool:
+        return False
+
+
 def _valid(values: Array) -> Array:
     if values.dtype == bool and values.view(np.uint8).max(initial=0) > 1:
         raise DataError("it has bytes other than 0 and 1, so it is not bool")

@@ -10,10 +10,11 @@ from keras_stream._util.checks import as_names, check_kind, some_of
 from keras_stream._util.dtypes import STRING, dtype_name
 from keras_stream._util.trees import leaves
 from keras_stream.data.images.formats import Decoded, ImageInfo, decode_file
+from keras_stream.data.images.like import reader_like
 from keras_stream.data.images.masks import MaskReader
 from keras_stream.data.images.options import ImageOptions, mode_for
 from keras_stream.data.images.reader import ImageReader
-from keras_stream.data.tfrecord.decoder import PLAIN, FeatureDecoder
+from keras_stream.data.tfrecord.decoder import PLAIN, FeatureDecoder, RenumberingDecoder
 from keras_stream.data.tfrecord.feature import Feature, Packing
 from keras_stream.data.tfrecord.shard_set import ShardSet
 from keras_stream.data.tfrecord.stats import IMAGE_HEADERS
@@ -34,6 +35,10 @@ class Selection:
     lengths: bool = False
     masks: Sequence[str] = ()
     pad_value: Any = None
+    readers: Mapping[str, ImageReader | MaskReader] = dataclasses.field(default_factory=dict)
+    """For some images, the reader of other shards to follow."""
+    renumbering: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    """For some classes, the new number for each stored one."""
 
     def __post_init__(self) -> None:
         check_kind("cast", self.cast, Mapping | None, 'a dict such as {"depth": "float32"}')
@@ -102,12 +107,16 @@ def plan_feature(
     if stored and packing.content != "mask" and feature.dtype != stored.dtype:
         packing = packing._replace(content="")  # The user asks for it as it is stored.
     decoder = FeatureDecoder(name, feature, cast, packing=packing)
+    if numbers := selection.renumbering.get(name):
+        decoder = RenumberingDecoder(name, feature, cast, packing=packing, numbers=numbers)
     if feature.encoding == "image":
         found = catalog.stats[name].images if name in catalog.stats else []
         step = max(1, len(found) // IMAGE_HEADERS)
         headers = [
             ImageInfo(f, h, w, np.dtype(d), o) for f, h, w, d, o in found[::step][:IMAGE_HEADERS]
         ]
+        if name in selection.readers:
+            return decoder, reader_like(selection.readers[name], headers)
         usual: dict[str, Any] = {"color_mode": mode_for(feature.shape[-1:])}
         if name in declared or name in catalog.packings:
             usual["dtype"] = feature.dtype

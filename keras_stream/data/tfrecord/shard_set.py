@@ -18,9 +18,11 @@ from keras_stream.data.tfrecord.writer import NUMBERED, check_not_half_published
 from keras_stream.errors import DataError, Fix, MissingFileError, warn
 from keras_stream.source import ParallelMap
 from keras_stream.storage.choice import storage_for
-from keras_stream.storage.listing import is_litter
+from keras_stream.storage.listing import as_path, is_litter
 from keras_stream.storage.local import is_subfolder
 from keras_stream.storage.patterns import as_patterns, expand
+from keras_stream.storage.split_names import refuse_splits
+from keras_stream.storage.split_search import SplitSearch
 
 # What lies beside shards in a folder.
 _NOT_SHARDS = re.compile(
@@ -28,7 +30,7 @@ _NOT_SHARDS = re.compile(
     re.IGNORECASE,
 )
 _PICKS_SOME = re.compile(r"[?\[]|\d\*|\*\d")
-_SPLIT_NAME = re.compile(r"(?<![a-z])(train|val|test|dev|eval)", re.IGNORECASE)
+_NAMED_AS_SHARD = re.compile(r"\.(tf)?rec|-of-\d+", re.IGNORECASE)
 
 
 class ShardSet:
@@ -84,11 +86,11 @@ class ShardSet:
             if not (is_folder or is_litter(name) or _NOT_SHARDS.fullmatch(name))
         )
         if not names:
+            refuse_splits(folder, [name for name, is_folder in listed.items() if is_folder])
             raise MissingFileError(
                 f"Found no shards in {folder!r}. It holds {some_of(sorted(listed))}. Subfolders "
                 'are read only through a pattern such as "folder/**/*.tfrecord".'
             )
-        _warn_of_mixed(folder, names)
         return [self._storage.join(folder, name) for name in names]
 
     def _check(self, indexed: list[Shard], tolerate_damage: bool) -> None:
@@ -187,13 +189,13 @@ def _agree(schemas: dict[str, Schema]) -> Schema:
     return merged
 
 
-def _warn_of_mixed(folder: str, names: list[str]) -> None:
-    splits = {found[1].lower() for name in names if (found := _SPLIT_NAME.search(name))}
-    if len(splits) > 1:
-        warn(
-            f"{folder!r} holds shards of several splits ({some_of(sorted(splits))}), and all are "
-            'read together. To read one, pass a pattern such as "folder/*train*".'
-        )
+def is_named_as_shard(name: str) -> bool:
+    return bool(_NAMED_AS_SHARD.search(name)) and not _NOT_SHARDS.fullmatch(name)
+
+
+def search_records(root: Any, storage_options: Any) -> SplitSearch:
+    path = as_path("root", root)
+    return SplitSearch(path, storage_for(path, storage_options), "shard", is_named_as_shard)
 
 
 def _warn_of_missing(paths: list[str]) -> None:

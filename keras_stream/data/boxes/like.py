@@ -1,0 +1,58 @@
+"""Opens other images, with or without boxes, as those of one detection set were opened."""
+
+import dataclasses
+import os
+from typing import Any
+
+from keras_stream.data.boxes import records
+from keras_stream.data.boxes.opener import NoBoxesError
+from keras_stream.data.boxes.source import BoxOptions, Detection, open_detection
+from keras_stream.data.boxes.splits import has_only_images
+from keras_stream.data.images.like import reader_like
+from keras_stream.data.images.source import IMAGE_FILES, ImageSource
+from keras_stream.data.lists.like import FileRecipe
+from keras_stream.data.lists.listed import ListOptions
+from keras_stream.errors import MissingFileError
+from keras_stream.source import ParallelMap, Source
+from keras_stream.storage.listing import as_path
+from keras_stream.storage.split_names import split_of
+
+
+def open_like(
+    original: Any, data: Any, options: BoxOptions, room: int, usual_images: Any, run: ParallelMap
+) -> Source:
+    """`room` is the original's number of boxes an image, and `usual_images` its `images`."""
+    reader, source = original.reader, _open(data, options, original.reader, usual_images, run)
+    if isinstance(source, Detection):
+        source.room = max(source.room, room)
+    if isinstance(source, ImageSource):
+        source.reader = reader_like(reader, source.reader.headers)
+    else:
+        source.readers[records.IMAGE] = reader_like(reader, source.reader.headers)
+    decoding: Source = source.with_decoding({})
+    return decoding
+
+
+def _open(data: Any, options: BoxOptions, reader: Any, usual_images: Any, run: ParallelMap) -> Any:
+    if options.images is None and has_only_images(data, options.storage_options):
+        return _without_boxes(data, options, reader)
+    try:
+        return open_detection(data, options, {}, run)
+    except NoBoxesError as error:
+        return _without_boxes(error.images, options, reader)
+    except MissingFileError:
+        if options.images is not None or usual_images is None or _is_one_split(usual_images):
+            raise
+    return _open(data, dataclasses.replace(options, images=usual_images), reader, None, run)
+
+
+def _is_one_split(folder: Any) -> bool:
+    """Such a folder may have other images under the same names."""
+    names = as_path("images", folder).replace(os.sep, "/").rstrip("/").split("/")
+    return bool(split_of(names[-1]) or (names[-1].lower() == "images" and split_of(names[-2:][0])))
+
+
+def _without_boxes(files: Any, options: BoxOptions, reader: Any) -> ImageSource:
+    listing = ListOptions(storage_options=options.storage_options, verbose=options.verbose)
+    listed = FileRecipe(IMAGE_FILES, listing, True).read(files, None, None, None, options.tolerant)
+    return ImageSource(listed.paths, reader.options)

@@ -1,0 +1,44 @@
+"""Reads other images as those of one data set are read."""
+
+import copy
+from collections.abc import Sequence
+from typing import TypeVar
+
+from keras_stream.data.images.formats import ImageInfo
+from keras_stream.data.images.masks import MaskReader
+from keras_stream.data.images.pairs import PairSource
+from keras_stream.data.images.reader import ImageReader
+from keras_stream.data.images.source import ImageSource
+from keras_stream.errors import DataError, Fix
+
+_Reader = TypeVar("_Reader", bound=ImageReader | MaskReader)
+_Source = TypeVar("_Source", bound=ImageSource)
+
+
+def reader_like(original: _Reader, headers: Sequence[ImageInfo]) -> _Reader:
+    """A reader with the options and the depth of `original`, for the files with these headers."""
+    reader = copy.copy(original)
+    if isinstance(original, ImageReader):
+        _check_depth(original, ImageReader(original.options, headers))
+        headers = [header._replace(dtype=original.usual_dtype) for header in headers]
+    reader.headers = headers
+    return reader.with_options({})  # type: ignore[return-value]
+
+
+def _check_depth(original: ImageReader, own: ImageReader) -> None:
+    """Integers are rescaled by their range, but floats have none."""
+    is_unlike = own.headers and own.usual_dtype.kind != original.usual_dtype.kind
+    if is_unlike and original.options.dtype is None:
+        raise DataError(
+            f"These images hold {own.usual_dtype} values, but those of the original sequence hold "
+            f"{original.usual_dtype}, and there is no range to convert by.",
+            Fix("dtype", '"float32"', "to the original if both have one scale"),
+        )
+
+
+def source_like(original: ImageSource, source: _Source) -> _Source:
+    """`source`, decoding its images and their targets as `original` does."""
+    source.reader = reader_like(original.reader, source.reader.headers)
+    if isinstance(source, PairSource) and isinstance(original, PairSource):
+        source._target_reader = reader_like(original._target_reader, source._target_reader.headers)
+    return source.with_decoding({})
