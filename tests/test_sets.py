@@ -98,8 +98,10 @@ def test_a_perfect_model_scores_1_on_a_set_that_lacks_a_class(tmp_path):
             save_image(tmp_path / split / name / "0.png", flat("abc".index(name)))
     darken = lambda x, y, rng: (x * 0, y)  # noqa: E731
     sets = ks.ImageFolderSequence.splits(tmp_path, augment=darken, **SMALL)
-    pixel = keras.layers.Lambda(lambda x: keras.ops.one_hot(x[:, 0, 0, 0], 3))
-    model = keras.Sequential([keras.Input((4, 4, 3), dtype="int32"), pixel])
+    pixel = keras.layers.Lambda(lambda x: x[:, 0, 0, :1] == keras.ops.arange(3))
+    model = keras.Sequential(
+        [keras.Input((4, 4, 3), dtype="int32"), pixel, keras.layers.Rescaling(1.0)]
+    )
     model.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"])
     assert model.evaluate(sets["validation"], verbose=0)[1] == 1
 
@@ -401,6 +403,19 @@ def test_a_row_of_floats_takes_fractions_and_empty_columns(tmp_path):
     )
     assert (x["row"].tolist(), x["row"].dtype) == ([[1.5, 2, 7]], first["row"].dtype)
     assert other_y.dtype == y.dtype
+
+
+@pytest.mark.parametrize(
+    ("first", "names", "expected"),
+    [(["1", "2", "x"], None, 1), ([0, 1, 2], ["1", "2", "3"], 2), ([1, 2, 3], ["1", "2", "3"], 1)],
+)
+def test_an_integer_means_what_it_did_in_the_first_table(first, names, expected):
+    frame = pd.DataFrame({"ids": [[1], [1, 2], [3]], "y": first})
+    original = ks.TableSequence(frame, y="y", class_names=names, lengths=True, **HERE)
+    x, y = original.like(pd.DataFrame({"ids": [[4]], "y": [2]}))[0]
+    assert (x["ids_length"].tolist(), y.tolist()) == ([1], [expected])
+    with pytest.raises(ValueError, match="7"):
+        original.like(pd.DataFrame({"ids": [[4]], "y": [7]}))
 
 
 def test_floats_get_the_width_of_the_first_table():

@@ -6,7 +6,7 @@ from typing import Any, Self, cast
 
 from keras_stream._util.checks import check_choice, check_kind
 from keras_stream.data.audio.reader import AUDIO_OPTION_NAMES
-from keras_stream.data.tables.like import note_classes, open_by_inputs, selection_like
+from keras_stream.data.tables.like import note_contents, open_by_inputs, selection_like
 from keras_stream.data.tables.opening import open_shards, open_table, search_shards, search_tables
 from keras_stream.data.tables.selection import Selection, columns_in
 from keras_stream.data.tables.source import RowSource, column_of
@@ -37,7 +37,7 @@ class _RowSequence(StreamSequence):
             options.get("on_error") == "skip",
         )
         source = RowSource(table, selection, decoding, skips, bool(verbose), storage_options)
-        note_classes(selection, source)
+        note_contents(selection, source)
         super().__init__(source, **options)
         self._ks_loader.columns = functools.partial(column_of, table, selection.default, verbose)
 

@@ -54,6 +54,10 @@ class Builder:
         self.vocabularies = {
             it: vocabulary_of(it, store.codes[it], own) for it, own in selection.categorical.items()
         }
+        self._settled = selection.settled
+        for column in self._settled.varying & store.forms.keys() if self._settled else ():
+            form = store.forms[column]  # A few lists may all have one length by chance.
+            store.forms[column] = form._replace(shape=(None, *form.shape[1:]))
         self.layout = map_with_paths(self._field, plan.tree)
         decoded = [it for it in leaves(self.layout) if isinstance(it, Decoded)]
         known = {"data_format", *(name for it in decoded for name in it.option_names)}
@@ -137,7 +141,8 @@ class Builder:
             table = _renumbering(own, names) if own != names or not form.class_names else None
             if table is not None and form.class_names:
                 table = np.append(table, np.int32(-1))  # For no label.
-        keys = None if own or not names else self._as_names(column, names)
+        are_numbers = self._settled is not None and path in self._settled.class_names
+        keys = None if own or are_numbers or not names else self._as_names(column, names)
         if keys is not None and names:
             table = _renumbering(list(map(str, keys.tolist())), names)
         else:
@@ -186,7 +191,7 @@ class Builder:
     def _media(self, path: Path, column: Name) -> Field:
         form, store = self._plan.forms[column], self._store
         files = Files(store, column, self._storage, self._folder)
-        if like := self._selection.settled and self._selection.settled.readers.get(column):
+        if like := self._settled and self._settled.readers.get(column):
             if isinstance(like, AudioReader):
                 return Audio(path, files, like.options, store, None, like)
             return Images(path, files, like.options, False, like)

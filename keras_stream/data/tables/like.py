@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from keras_stream._util.dtypes import STRING
 from keras_stream._util.trees import leaves, leaves_with_paths
 from keras_stream.data.lists.table import Name
-from keras_stream.data.tables.cells import NUMBERS, Want
-from keras_stream.data.tables.fields import Stack
+from keras_stream.data.tables.cells import NUMBERS, TEXT, Form, Want
+from keras_stream.data.tables.fields import Codes, Stack
 from keras_stream.data.tables.media import Decoded
 from keras_stream.data.tables.selection import Selection, columns_in
 from keras_stream.data.tables.source import RowSource
@@ -83,12 +84,24 @@ def selection_like(selection: Selection, source: RowSource, table: Table) -> Sel
     if weight is not None and not has_values(table, [weight]):
         weight = None
     used, types = columns_in((x, y, weight)), number_types(source)
+    named_by_integers = {
+        field.column
+        for field in leaves(source.layout[1])
+        if isinstance(field, Codes) and field.keys is not None
+    }
     wants = {}
     for column in used:
         want = selection.settled.wants[column]
-        if want.form and column in types and not want.cast:
+        form = want.form
+        assert form is not None
+        if column in named_by_integers:
+            default = None if want.default is None else str(want.default)
+            want = Want(Form(TEXT, shape=form.shape), STRING, default, is_coded=True)
+        elif form == Form(TEXT):  # A few of its cells may all look like numbers.
+            want = want._replace(cast=STRING)
+        elif column in types and not want.cast:
             cast = types[column] if "float" in types[column] else None  # A cast may round.
-            want = want._replace(form=want.form._replace(dtype=types[column]), cast=cast)
+            want = want._replace(form=form._replace(dtype=types[column]), cast=cast)
         wants[column] = want
     like = copy.copy(selection)
     like.categorical = source.vocabularies
@@ -106,9 +119,11 @@ def selection_like(selection: Selection, source: RowSource, table: Table) -> Sel
     return like
 
 
-def note_classes(selection: Selection, source: RowSource) -> None:
-    """Keep the classes of each output with what `selection` has settled."""
+def note_contents(selection: Selection, source: RowSource) -> None:
+    """Add to what `selection` has settled all that only reading every row tells."""
     assert selection.settled is not None
     for path, field in leaves_with_paths(source.layout[1], (1,)):
         if field.class_names:
             selection.settled.class_names[path] = field.class_names
+    forms = source.store.forms
+    selection.settled.varying = {column for column in forms if forms[column].shape[:1] == (None,)}

@@ -58,6 +58,8 @@ class Settled:
     wants: dict[Name, Want]
     tokens: dict[Name, Tokens]
     class_names: dict[Path, list[str]] = dataclasses.field(default_factory=dict)
+    varying: set[Name] = dataclasses.field(default_factory=set)
+    """The columns of lists that differ in length."""
     readers: dict[Name, Any] = dataclasses.field(default_factory=dict)
     """For each column of images or audio, the reader to follow."""
 
