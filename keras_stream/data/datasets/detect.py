@@ -124,6 +124,8 @@ def find_splits(path: str, storage_options: Any = None) -> list[str]:
     storage = storage_for(path, storage_options)
     if kind := _folder_kind(storage, path):
         return _split_folders(storage, path, kind, storage_options)
+    if storage.is_file(path):
+        return []
     for search in (search_tables, search_shards, search_records):
         with contextlib.suppress(MissingFileError, ArgumentError):  # Opening it will tell of that.
             places = list(search(path, storage_options).places().values())
