@@ -4,7 +4,7 @@ Example:
 
 ```python
 model = keras.Sequential([
-    keras.Input((32, 32, 3), dtype="uint8"),
+    keras.Input((32, 32, 3)),
     ks.layers.Normalize.from_preset("imagenet"),
 ])
 ```

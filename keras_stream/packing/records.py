@@ -158,7 +158,7 @@ def _open(path: str, skip: bool, storage_options: Any) -> Dataset:
 def check_not_split(path: str, storage_options: Any = None) -> None:
     if splits := find_splits(path, storage_options):
         raise ArgumentError(
-            f"The folders in {path!r} are splits, not classes: {some_of(splits)}. Pack each one "
+            f"The parts of {path!r} are splits: {some_of(splits)}. Pack each one "
             f"by itself, starting with {splits[0]!r}."
         )
 

@@ -31,6 +31,7 @@ _OUR_NAMES = {
     "filepaths": "`file_paths`",
     "samples": "`num_samples`",
 }
+_FROM_THE_DATA = frozenset({"class_names", "file_paths", "label_mode", "labels", "num_samples"})
 
 
 class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
@@ -113,12 +114,18 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
         """An option that is assigned would have no effect. A subclass may use the name itself."""
-        is_refused = not name.startswith("_") and self._is_option(name) and not self._has_own(name)
-        if is_refused and sys._getframe(1).f_locals.get("self") is not self:
-            raise ReadOnlyError(
-                f"`{name}` cannot be assigned. Write `seq = seq.with_options({name}=...)`, which "
-                "gives a view with that option."
-            )
+        is_own = name.startswith("_") or self._has_own(name)
+        if not is_own and sys._getframe(1).f_locals.get("self") is not self:
+            if self._is_option(name):
+                raise ReadOnlyError(
+                    f"`{name}` cannot be assigned. Write `seq = seq.with_options({name}=...)`, "
+                    "which gives a view with that option."
+                )
+            if name in _FROM_THE_DATA:
+                raise ReadOnlyError(
+                    f"`{name}` cannot be assigned, and `with_options` cannot change it either: it "
+                    "follows from the data and from the arguments of the constructor."
+                )
         super().__setattr__(name, value)
 
     def _has_own(self, name: str) -> bool:

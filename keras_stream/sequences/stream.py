@@ -1,16 +1,17 @@
 """The base class of all sequences."""
 
+import copy
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import keras
 import numpy as np
 
 from keras_stream._util.checks import check_choice, check_kind
-from keras_stream._util.trees import map_leaves
+from keras_stream._util.trees import Array, map_leaves
 from keras_stream.data.user import UserSource
-from keras_stream.errors import ArgumentError, ArgumentTypeError
+from keras_stream.errors import ArgumentError, ArgumentTypeError, KerasStreamError
 from keras_stream.loader import strata, subsets
 from keras_stream.loader.fetcher import Skipped
 from keras_stream.loader.loader import Loader
@@ -18,9 +19,13 @@ from keras_stream.order.samplers import as_array
 from keras_stream.preview import DEFAULT_COUNT, DEFAULT_SIZE, Preview, draw
 from keras_stream.sequences import summary
 from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.sequences.dataset import LoaderDataset
 from keras_stream.sequences.hosts import find_hosts
+from keras_stream.sequences.like import loader_like
 from keras_stream.sequences.views import Views
-from keras_stream.source import Decodes, Source, Stored
+from keras_stream.source import Decodes, Labelled, Source, Stored
+from keras_stream.storage.split_names import TRAIN
+from keras_stream.storage.split_search import named_sets
 
 
 class _Fact:
@@ -31,6 +36,20 @@ class _Fact:
 
     def __get__(self, sequence: Any, kind: type) -> Any:
         return self if sequence is None else self._getter(sequence)
+
+
+def _as_arguments(place: Any) -> tuple[Any, ...]:
+    return place if isinstance(place, tuple) else (place,)
+
+
+def _as_source(source: Any) -> Source:
+    if isinstance(source, keras.utils.PyDataset):
+        raise ArgumentTypeError(
+            f"The source must give single samples, but {type(source).__name__} is a PyDataset, "
+            "which gives batches. To convert it, drop the base class and the batching: let "
+            "`__len__` return the number of samples and `__getitem__(i)` return one (x, y)."
+        )
+    return source if isinstance(source, Source) else UserSource(source)
 
 
 class StreamSequence(Views):
@@ -44,8 +63,8 @@ class StreamSequence(Views):
     of one pass, which stays the same until you call `seq.on_epoch_end()`. `len(seq)` counts
     batches.
 
-    A sequence cannot tell `fit` from `predict`, so `shuffle` and `augment` apply to every read.
-    For predictions that line up with `labels` and `file_paths`, use `ordered()` or `ks.predict`.
+    `shuffle`, `augment`, `balance` and `drop_remainder` are for training. `predict`, `evaluate` and
+    `validation_data=` get every sample once, in the order of `labels` and `file_paths`.
 
     Args:
         source: An object with `__len__` and `__getitem__(i) -> (x, y)` for one sample. It may
@@ -68,17 +87,18 @@ class StreamSequence(Views):
             they would take more than 96 MB for each worker.
         transform: `fn(x, y) -> (x, y)` for each sample, on the workers. `y` is `None` without
             labels.
-        augment: `fn(x, y, rng) -> (x, y)` after `transform`, but not in `ordered()` views. `rng`
+        augment: `fn(x, y, rng) -> (x, y)` after `transform`, in training only. `rng`
             is a `numpy.random.Generator` that depends only on the seed, pass and sample.
         batch_transform: `fn(x, y) -> (x, y)` for each batch, a Keras layer, or a list of those.
-        batch_augment: Likewise, but `fn(x, y, rng)`, after `batch_transform` and not in `ordered()`
-            views. Keras's image layers, such as `MixUp`, get labels, masks and boxes too.
+        batch_augment: Likewise, but `fn(x, y, rng)`, after `batch_transform` and in training
+            only. Keras's image layers, such as `MixUp`, get labels, masks and boxes too.
         on_error: `"skip"` leaves bad samples out, and lists them in `seq.skipped`.
         timeout: The seconds after which a read counts as a bad sample.
         pad_to_largest: Pad samples of different shapes to the largest in their batch; otherwise
             they are an error. Audio, tokens, array files and lists in records are always padded.
         pad_value: What fills padding: a number for all parts, or a dict such as `{"y": 0}`, with
-            "x", "y" or names of parts. By default it is 0, but -1 for signed integer labels.
+            "x", "y" or names of parts. By default it is 0, but -1 for signed integer labels. The
+            padding of labels counts in no loss or metric.
         buckets: Batch samples of similar length together and pad them to their bucket's bound: a
             number of equally full buckets, or a list of bounds.
         balance: Draw each class equally often. A pass keeps its length. Of several outputs,
@@ -107,23 +127,19 @@ class StreamSequence(Views):
     ```
     """
 
-    def __init__(self, source: Any, **options: Any) -> None:
-        if isinstance(source, keras.utils.PyDataset):
-            raise ArgumentTypeError(
-                f"The source must give single samples, but {type(source).__name__} is a PyDataset, "
-                "which gives batches. To convert it, drop the base class and the batching: let "
-                "`__len__` return the number of samples and `__getitem__(i)` return one (x, y)."
-            )
-        checked = checked_options(self, options)
-        source = source if isinstance(source, Source) else UserSource(source)
-        super().__init__(Loader(source, checked, find_hosts))
+    _ks_class_names: Any = None
+    """Those of the original, in a sequence that `like` made of data without labels."""
 
-    @property
+    def __init__(self, source: Any, **options: Any) -> None:
+        source = _as_source(source)
+        super().__init__(Loader(source, checked_options(self, options), find_hosts))
+
+    @_Fact
     def num_samples(self) -> int:
         """The number of samples, or this host's share of them. `len(seq)` counts batches."""
         return self._ks_loader.batches.share.size
 
-    @property
+    @_Fact
     def batch_size(self) -> int | None:
         """The number of samples in a full batch."""
         return self._ks_loader.options.batch_size
@@ -133,14 +149,16 @@ class StreamSequence(Views):
         """The number of worker processes or threads; 0 means the calling process reads."""
         return self._ks_loader.fetcher.workers.size
 
-    @property
+    @_Fact
     def class_names(self) -> Any:
         """The name of each class number, or `None`. For several outputs, a dict of such lists."""
-        if isinstance(names := self._ks_loader.class_names, dict):
+        names = self._ks_loader.class_names
+        names = self._ks_class_names if names is None else names
+        if isinstance(names, dict):
             return {output: list(own) for output, own in names.items()}
         return None if names is None else list(names)
 
-    @property
+    @_Fact
     def labels(self) -> Any:
         """The label of each sample, in the order of `ordered()`. Classes are given as numbers.
 
@@ -149,7 +167,7 @@ class StreamSequence(Views):
         indices = as_array(self._ks_loader.batches.share.samples)
         return map_leaves(lambda labels: labels[indices], self._ks_loader.labels())
 
-    @property
+    @_Fact
     def file_paths(self) -> list[str] | None:
         """The file of each sample, in the order of `ordered()`. The list is built on each use."""
         source, samples = self._ks_loader.source, self._ks_loader.batches.share.samples
@@ -162,8 +180,8 @@ class StreamSequence(Views):
 
     @_Fact
     def training(self) -> bool:
-        """False in validation and `ordered()` views, where nothing is drawn at random."""
-        return self._ks_loader.random
+        """False in validation and `ordered()` views, and while a model is scored or predicts."""
+        return self._ks_loader.random and not self._ks_loader.keeps_one_draw
 
     @_Fact
     def decode_options(self) -> dict[str, Any] | None:
@@ -173,6 +191,97 @@ class StreamSequence(Views):
             it.decode_options() if isinstance(it, Decodes) else None for it in sources
         )
         return first if all(other == first for other in others) else None
+
+    @classmethod
+    def splits(cls, root: Any, **options: Any) -> dict[str, Self]:
+        """Open the training, validation and test sets that the names of files or folders mark.
+
+        The keys are `"train"` and, where there are such, `"validation"` and `"test"`. The last two
+        come from `like`, so they are ordered, share the classes of the first, and may lack labels.
+
+        Args:
+            root: The folder that holds the splits, or a glob of tables or shards. Or a dict from
+                the names of splits to their data, such as a Hugging Face `DatasetDict`; a tuple in
+                it stands for several arguments, such as `(x, y)`.
+            **options: The constructor's other arguments, by name. For a list sequence, those of
+                `from_table`.
+
+        Example:
+
+        ```python
+        sets = ks.ImageFolderSequence.splits("data", image_size=32)
+        model.fit(sets["train"], validation_data=sets["validation"])
+        ```
+        """
+        if given := [name for name in ("subset", "validation_split") if options.get(name)]:
+            raise ArgumentError(
+                f"`splits` opens whole sets, so it takes no `{given[0]}`. To divide the training "
+                'set, call `sets["train"].split`.'
+            )
+        found = named_sets(root) if isinstance(root, Mapping) else None
+        found = found or cls._find_splits(root, options)
+        places = {name: _as_arguments(place) for name, place in found.items()}
+        sets = {TRAIN: cls._open_training_set(places.pop(TRAIN), options)}
+        for name, place in places.items():
+            try:
+                sets[name] = sets[TRAIN]._open_other_set(place)
+            except KerasStreamError as error:
+                raise error.within(f"The {name} set: ") from None
+        return sets
+
+    @classmethod
+    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
+        """The data of each set. It takes the options that only serve the search."""
+        raise ArgumentTypeError(
+            f"{cls.__name__} reads no files itself, so `splits` needs a dict of sources, such as "
+            f'`{{"train": ..., "test": ...}}`. Received: {root!r:.200}.'
+        )
+
+    @classmethod
+    def _open_training_set(cls, place: tuple[Any, ...], options: dict[str, Any]) -> Self:
+        return cls(*place, **options)
+
+    def _open_other_set(self, place: tuple[Any, ...]) -> Self:
+        return self.like(*place)
+
+    def like(self, data: Any) -> Self:
+        """Return an ordered view of other data, read as this sequence reads its own.
+
+        It has this view's options, classes and vocabularies, and what was settled from the data,
+        such as the depth of images, the sample rate and the types of columns. The labels may be
+        absent. A class that this sequence lacks is an error.
+
+        Args:
+            data: What the constructor takes first. More may follow where the constructor takes
+                more data: `labels`, `masks`, `y`, `targets` or `images`.
+
+        Example:
+
+        ```python
+        unseen = seq.like("data/test")
+        predictions = model.predict(unseen)
+        ```
+        """
+        if self._ks_loader.pipeline.sides:
+            raise ArgumentError(
+                "This sequence joins others, which may each read their data in another way. Call "
+                "`like` on one of those, or on each, and join the results."
+            )
+        source = _as_source(data)
+        names = source.class_names if isinstance(source, Labelled) else None
+        if names and self.class_names and names != self.class_names:
+            raise ArgumentError(
+                f"The source has the classes {names!r:.300}, but the original sequence has "
+                f"{self.class_names!r:.300}. Number its labels by the original's `class_names`."
+            )
+        return self._view_of_other(source)
+
+    def _view_of_other(self, source: Source, columns: Callable[[Any], Array] | None = None) -> Self:
+        """A copy of this sequence, of the user's class too, that reads `source` in order."""
+        view = copy.copy(self)
+        LoaderDataset.__init__(view, loader_like(self._ks_loader, source, columns))
+        view._ks_class_names = self.class_names
+        return view
 
     def class_weights(self, output: str | None = None) -> dict[int, float]:
         """Return weights for `fit(class_weight=...)` that give each class the same total.
@@ -251,7 +360,7 @@ class StreamSequence(Views):
         return self._ks_loader.get_state()
 
     def set_state(self, saved: dict[str, Any]) -> None:
-        """Make the next `for` loop go on where `get_state` was called, with the same seed.
+        """Make the next `for` loop or `fit` go on where `get_state` was called, with the same seed.
 
         A state for other data, another batch size or another number of hosts is refused.
 
@@ -269,7 +378,8 @@ class StreamSequence(Views):
     def to_tf_dataset(self, strategy: Any = None) -> Any:
         """Return a `tf.data.Dataset` with static shapes and a known cardinality.
 
-        The batch axis is static where all batches are full.
+        The batch axis is static where all batches are full. Scores and predictions get every sample
+        once and in order through it too.
 
         Args:
             strategy: By default the one in scope. Under a multi-worker strategy, the result is a
@@ -278,7 +388,7 @@ class StreamSequence(Views):
         Example:
 
         ```python
-        model.fit(seq.to_tf_dataset(), shuffle=False)
+        model.fit(seq.to_tf_dataset())
         ```
         """
         from keras_stream.sequences.tf_dataset import to_tf_dataset

@@ -123,7 +123,8 @@ class Views(LoaderDataset):
 
         The split depends only on the samples' keys, labels and groups and on this `seed`, so a
         later script gets the same one, also after the data has moved. The windows of a
-        `WindowSequence` are split by time, or by `groups`, so that no row is on both sides.
+        `WindowSequence` are split by `groups`, or by time: training ends before the targets of
+        validation begin.
 
         Args:
             validation_fraction: The share of samples for validation, rounded down.
@@ -150,7 +151,8 @@ class Views(LoaderDataset):
     ) -> list[tuple[Self, Self]]:
         """Return `count` pairs like those of `split`, in which each sample is validated once.
 
-        The folds of a `WindowSequence` train only on what comes before their validation.
+        The folds of a `WindowSequence` train only on what comes before their validation, so its
+        first stretch is never validated.
 
         Args:
             count: The number of folds.

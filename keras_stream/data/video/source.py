@@ -16,7 +16,7 @@ from keras_stream._util.checks import check_choice, check_flag, check_integer, i
 from keras_stream._util.trees import Array, Tree
 from keras_stream.data.audio.reader import RANDOM_WINDOWS, WINDOW_STREAM
 from keras_stream.data.files import FileSource
-from keras_stream.data.images.options import ImageOptions, fit_to_size
+from keras_stream.data.images.options import ImageOptions, UsualSize, fit_to_size
 from keras_stream.data.labels import Labels, Outputs
 from keras_stream.data.video.cuts import sniff
 from keras_stream.data.video.frames import Timeline, Video, library
@@ -104,6 +104,8 @@ class VideoSource(FileSource, Decodes):
         self.fixed_shapes = self._has_fixed_labels and image.fixes_shape
         rank = 4 * (image.data_format == "channels_first")
         part = Part(Role.IMAGE, () if image.fixes_shape else (1, 2), channels_first=rank)
+        if isinstance(image.image_size, UsualSize):
+            part = part._replace(shrunk_to=image.image_size)
         self.parts = {**self.parts, self._main: part}
 
     def decode_options(self) -> None:
