@@ -13,7 +13,12 @@ from keras_stream.data.lists.listed import Listed
 from keras_stream.data.tables.opening import search_tables
 from keras_stream.data.text.corpus import Corpus
 from keras_stream.data.text.source import TEXT_FILES, TextSource
-from keras_stream.data.text.token_files import TOKEN_FILES, TokenSource, in_shared_order, open_token_files
+from keras_stream.data.text.token_files import (
+    TOKEN_FILES,
+    TokenSource,
+    in_shared_order,
+    open_token_files,
+)
 from keras_stream.data.text.tokens import TEXT_OPTION_NAMES, TextOptions
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.options import Options

@@ -24,8 +24,7 @@ from keras_stream.storage.copies import Copies
 from keras_stream.storage.listing import as_path, is_litter
 from keras_stream.storage.local import WILDCARD, Storage, is_subfolder
 from keras_stream.storage.patterns import as_patterns, expand, lone_member
-from keras_stream.storage.split_names import holds_splits
-from keras_stream.storage.split_names import refuse_splits as refuse_splits
+from keras_stream.storage.split_names import holds_splits, refuse_splits
 from keras_stream.storage.split_search import SplitSearch
 
 PARQUET, ARROW, JSON_LINES, CSV, JSON, TAR = "Parquet", "Arrow", "JSON Lines", "CSV", "JSON", "tar"

@@ -13,7 +13,7 @@ from keras_stream._util.dtypes import convert
 from keras_stream._util.signatures import Signature, blocks_to_compare
 from keras_stream._util.trees import Array, Tree, spread
 from keras_stream.data.arrays import npy
-from keras_stream.data.tables.opening import is_hub_dataset, refuse_splits
+from keras_stream.data.tables.opening import is_hub_dataset
 from keras_stream.errors import ArgumentError, DataError, Fix, warn
 from keras_stream.source import Allocate, LoadsBatches, Part, Reading, Role, Sample, Stored, X, Y
 from keras_stream.storage.archived import ArchiveStorage
@@ -58,9 +58,7 @@ def find_files(files: Any, kind: FileKind, options: Any) -> tuple[ArchiveStorage
 
     def in_folder(folder: str) -> list[str]:
         table = Listing(folder, kind, storage_options=options).flat()
-        paths = table.spelled(np.arange(len(table)))
-        refuse_splits(folder, paths)
-        return paths
+        return table.spelled(np.arange(len(table)))
 
     return storage, expand(storage, patterns, in_folder)
 
