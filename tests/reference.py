@@ -197,21 +197,22 @@ class Writer:
             for base in ours
             for inner, member in vars(base).items()
             if inner[0] != "_"
-            and (isinstance(member, property) or "```python" in (member.__doc__ or ""))
+            and member.__doc__
+            and (hasattr(member, "fget") or "```python" in member.__doc__)
             and (inner not in _CALLED_BY_KERAS or (is_sequence and inner == "on_epoch_end"))
             and self._is_new((owner if is_sequence else kind, inner))
         }
         rows = [
             [f"`{owner}.{inner}`", " ".join(Docstring.of(member).paragraphs)]
             for inner, member in members.items()
-            if isinstance(member, property)
+            if hasattr(member, "fget")
         ]
         if kind is ks.StreamSequence:
             yield "### Members of every sequence"
         if rows:
             yield _table(["Attribute", "Meaning"], rows)
         for inner, member in members.items():
-            if not isinstance(member, property):
+            if not hasattr(member, "fget"):
                 path = f"ks.{name}.{inner}" if inspect.ismethod(member) else f"{owner}.{inner}"
                 yield f"#### {path.removeprefix('ks.')}"
                 yield from self._callable(path, member)

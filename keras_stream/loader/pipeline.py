@@ -139,8 +139,14 @@ class Pipeline:
         if random:
             steps += steps_of("augment", self.augment)
         elif self.centres_crops:
-            steps += centred_steps(self.augment)
+            steps += self._centre_crops()
         return steps
+
+    def _centre_crops(self) -> list[Step]:
+        """None are needed where `transform` already crops to their size."""
+        own, wanted = centred_steps(self.transform), centred_steps(self.augment)
+        is_done = own and wanted and own[-1].crop_size and own[-1].crop_size == wanted[-1].crop_size
+        return [] if is_done else wanted
 
     def needs_crop_to_batch(self) -> bool:
         """True if only a step of `augment` is sure to give the images one size."""

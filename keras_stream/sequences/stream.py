@@ -32,10 +32,10 @@ class _Fact:
     """A property that gives way where a user's subclass has an attribute of its name."""
 
     def __init__(self, getter: Callable[[Any], Any]) -> None:
-        self._getter, self.__doc__ = getter, getter.__doc__
+        self.fget, self.__doc__ = getter, getter.__doc__
 
     def __get__(self, sequence: Any, kind: type) -> Any:
-        return self if sequence is None else self._getter(sequence)
+        return self if sequence is None else self.fget(sequence)
 
 
 def _as_arguments(place: Any) -> tuple[Any, ...]:
