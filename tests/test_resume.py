@@ -206,6 +206,68 @@ def test_other_conditions_are_refused_with_the_reason(tmp_path):
             train(tmp_path, **options)
 
 
+@pytest.mark.backends
+def test_changed_data_goes_on_with_the_next_epoch_if_that_is_asked_for(tmp_path):
+    def run(count, *callbacks, **options):
+        data = ks.StreamSequence(Numbered(count), batch_size=4, workers=0)
+        model, recorder = recording_model()
+        resume = ks.callbacks.Resume(data, tmp_path, 1, **options)
+        history = model.fit(data, epochs=3, verbose=0, callbacks=[resume, *callbacks])
+        return history.epoch, recorder.seen(), int(model.optimizer.iterations.numpy())
+
+    with pytest.raises(Stopped):
+        run(16, StopAt(7))
+    with pytest.raises(ValueError, match="on_changed_data"):
+        run(20)
+    epochs, seen, steps = run(20, on_changed_data="next_epoch")
+    assert (epochs, steps) == ([2], 6 + 5)
+    assert (sorted(seen[:16]), sorted(seen[24:])) == (list(range(16)), list(range(20)))
+
+
+def test_a_checkpoint_that_is_new_to_the_backup_keeps_its_best_model(tmp_path):
+    def run(*callbacks):
+        data = ks.StreamSequence(Numbered(8), batch_size=2, workers=0)
+        resume = ks.callbacks.Resume(data, tmp_path, 1)
+        recording_model()[0].fit(data, verbose=0, callbacks=[resume, *callbacks])
+
+    def checkpoint(**options):
+        return keras.callbacks.ModelCheckpoint(best, "loss", save_best_only=True, **options)
+
+    (best := tmp_path / "best.keras").write_text("the best so far")
+    with pytest.raises(Stopped):
+        run(StopAt(2))
+    with pytest.raises(ValueError, match="initial_value_threshold"):
+        run(checkpoint())
+    with pytest.warns(ks.KerasStreamWarning, match="start anew"):
+        run(checkpoint(initial_value_threshold=1e-9))
+    assert best.read_text() == "the best so far"
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_batches_that_are_left_out_do_not_shift_the_position(tmp_path):
+    def fail(x, y):
+        if x[0] in (2, 3, 8, 9):
+            raise ValueError("no good")
+        return x, y
+
+    def run(*callbacks):
+        options = {"batch_size": 2, "shuffle": False, "on_error": "skip", "workers": 0}
+        data = ks.StreamSequence(Numbered(10), transform=fail, **options)
+        model, recorder = recording_model()
+        model.fit(
+            data,
+            epochs=2,
+            verbose=0,
+            callbacks=[ks.callbacks.Resume(data, tmp_path, 1), *callbacks],
+        )
+        return recorder.seen()
+
+    for stop in (3, 4):
+        with pytest.raises(Stopped):
+            run(StopAt(stop))
+        assert run() == [0, 1, 4, 5, 6, 7] * 2
+
+
 def test_state_for_loops_of_your_own(tmp_path):
     def make(**options):
         return ks.StreamSequence(Numbered(18), batch_size=4, augment=jitter, **options)

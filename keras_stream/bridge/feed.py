@@ -74,6 +74,8 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
         read = self._read(is_probe=True)
         indices = range(wanted if self.steps is None else min(wanted, self.steps))
         fetched = [read.collect(self.dataset.__getitem__, index) for index in indices]
+        if self.loaders and not fetched[0][1]:
+            self._origins = [Delivered(self.loaders[0], self.loaders[0].peek(1)[0])]
         for batch, origins in fetched if fetched[1:] else ():
             self._ready(batch, origins)  # The second may show that the first needs masks too.
         return [self._ready(batch, origins) for batch, origins in fetched]
@@ -148,8 +150,6 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
         """`usual` is what Keras has made of the probes."""
         from keras_stream.bridge.tf_bridge import dataset_from
 
-        if not self.probes[0].origins:
-            return usual
         self._shapes = backends.TensorFlowShapes(usual.element_spec, self.probes, self.handover)
         own = weakref.ref(self)  # TensorFlow keeps what it is given long after the call.
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import keras
@@ -37,6 +37,8 @@ def _held_by(value: Any) -> Iterable[Any]:
         return value.__self__, value.__func__
     if isinstance(value, FunctionType):
         return () if is_library(value.__module__) else _named_by(value)
+    if isinstance(value, GeneratorType):
+        return value.gi_frame.f_locals.values() if value.gi_frame else ()
     if isinstance(value, property):
         return (value.fget,)
     if isinstance(value, ModuleType | type | keras.Layer):

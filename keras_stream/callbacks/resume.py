@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import signal
 import sys
@@ -242,14 +243,12 @@ class Run(SequenceCallback):
     def on_train_begin(self, logs: Any = None) -> None:
         """The other callbacks have just reset themselves."""
         for callback in self._callbacks.values():
-            callback_state(callback)  # Warns now of what cannot be saved.
+            callback_state(callback)  # Refuses now what cannot be saved.
         if self._restoring is not None:
             if anew := self._backups.restore_callbacks(self._restoring, self._callbacks):
-                warn(
-                    f"The backup holds no state for {some_of(anew)}, which start anew. A "
-                    "`ModelCheckpoint` among them may replace its best model with a worse one: "
-                    "copy that file first."
-                )
+                for name in anew:
+                    _check_keeps_best_model(self._callbacks[name])
+                warn(f"The backup holds no state for {some_of(anew)}, which start anew.")
             if any(map(_has_stopped, self._callbacks.values())):
                 self._first_epoch = sys.maxsize
         self._fit.start_at(self._first_epoch, self._done, self._before_steps)
@@ -341,3 +340,16 @@ def _has_stopped(callback: Any) -> bool:
     """Other stops, such as a time limit's, leave the run to go on."""
     is_kind = isinstance(callback, keras.callbacks.EarlyStopping)
     return bool(is_kind and callback.stopped_epoch and callback.wait >= callback.patience)
+
+
+def _check_keeps_best_model(callback: Any) -> None:
+    """A checkpoint that has forgotten its best value would save the next model, however bad."""
+    if not (isinstance(callback, keras.callbacks.ModelCheckpoint) and callback.save_best_only):
+        return
+    has_no_best = callback.best is None or math.isinf(callback.best)
+    if has_no_best and os.path.exists(callback.filepath):
+        raise ArgumentError(
+            f"The backup does not say how good the model in {str(callback.filepath)!r} is, so "
+            "`ModelCheckpoint` would replace it with a worse one. Give it that model's score as "
+            "`initial_value_threshold`, or another `filepath`."
+        )
