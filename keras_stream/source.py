@@ -372,6 +372,10 @@ class Overlapping(Source):
         """The first and last row of each sample. All span equally many."""
 
     @abc.abstractmethod
+    def are_among(self, indices: Array, other: Source, others: Array) -> Array:
+        """True for each of these samples that is also one of the other source's `others`."""
+
+    @abc.abstractmethod
     def time_of(self, rows: Array) -> Array:
         """Rises with the rows of each series, and is on one scale for all."""
 

@@ -141,21 +141,6 @@ def test_preview_shows_the_mixed_batch(tmp_path):
 
 
 @pytest.mark.backends
-def test_batches_that_contradict_the_input_are_pointed_out_once():
-    model = keras.Sequential([keras.Input((8, 8, 3), dtype="uint8"), ks.layers.Normalize()])
-    model.add(layers.GlobalAveragePooling2D())
-    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(True))
-    with pytest.warns(ks.KerasStreamWarning, match="it is uint8, but they hold float") as caught:
-        model.evaluate(shades(batch_transform=lambda x, y: (x / np.float32(255), y)), verbose=0)
-    assert len([it for it in caught if it.category is ks.KerasStreamWarning]) == 1
-    with pytest.warns(ks.KerasStreamWarning, match=r"\(8, 8, 3\), but theirs \(6, 6, 3\)"):
-        try:
-            model.evaluate(shades(transform=ks.augment.CenterCrop(6)), verbose=0)
-        except ValueError as error:  # Some versions of Keras refuse them too.
-            assert "shape" in str(error)
-
-
-@pytest.mark.backends
 def test_mixed_precision_rounds_no_label():
     layer = layers.MixUp(dtype="mixed_float16")
     x, y = np.zeros((8, 4, 4, 1), np.uint8), np.full(8, 250000.5, np.float32)

@@ -107,7 +107,7 @@ def test_splits_are_not_classes(cli, warnings_of, tmp_path):
     leak = {"first": [str(root / "train/cat/000.png")], "second": [str(root / "test/cat/000.png")]}
     assert (report["samples"], report["leaks"], report["unchecked"]) == (6, [leak], [])
     assert "Pack each one" in cli("pack", root, tmp_path / "out", status=1)
-    with pytest.raises(ValueError, match="splits, not classes"):
+    with pytest.raises(ValueError, match="are splits"):
         ks.pack(root, tmp_path / "out")
     vehicles = image_folder(tmp_path / "vehicles", {"bus": 1, "train": 1})
     assert loaded(cli("inspect", vehicles)).class_names == ["bus", "train"]

@@ -203,7 +203,7 @@ def test_the_quoted_messages_of_other_libraries_are_produced(workspace):
         lambda: keras.utils.image_dataset_from_directory("photos/cat"),
         lambda: list(tf.data.Dataset.range(1, 3).map(tf.range).batch(2)),
         lambda: exec("from keras.preprocessing.image import ImageDataGenerator"),
-        lambda: model.fit(seq.to_tf_dataset().prefetch(1), steps_per_epoch=len(seq) + 1),
+        lambda: model.fit(seq.to_tf_dataset().take(9), steps_per_epoch=len(seq) + 1),
         lambda: fit("sparse_categorical_crossentropy", keras.layers.Conv2D(1, 1)),
         lambda: fit("categorical_crossentropy"),
         lambda: fit("sparse_categorical_crossentropy", label_mode="categorical"),

@@ -60,7 +60,7 @@ def test_a_new_class_is_refused_for_scores_alone(tmp_path):
     with pytest.raises(ValueError, match="1 class that the model was not trained with: 'z'"):
         model.evaluate(other, verbose=0)
     assert ks.predict(model, other, verbose=False).labels.tolist() == [1, 3]
-    model.fit(np.zeros((1, 4, 4, 3)), np.zeros(1), verbose=0)  # Now we know nothing of its classes.
+    model.fit(np.zeros((1, 4, 4, 3)), np.zeros(1), verbose=0)  # It may have other classes now.
     assert model.evaluate(other, verbose=0)[1] == 0
 
 
@@ -108,7 +108,7 @@ def test_scaling_that_only_training_has_is_refused(tmp_path):
         folder, image_size=4, augment=lambda x, y, rng: (x / np.float32(255), y), **HERE
     )
     train, validation = data.split(0.2)
-    with pytest.raises(ValueError, match="trained on small floats"):
+    with pytest.raises(ValueError, match="trained on scaled pixels"):
         perfect().fit(train, validation_data=validation, verbose=0)
 
 

@@ -73,13 +73,15 @@ COMMON = """
     {set_up}
     import keras, numpy as np
     import keras_stream as ks
+    from keras_stream.bridge.reading import current_read
     from tests.helpers import Numbered
 
     class Noting(ks.StreamSequence):
         asked = []
         def __getitem__(self, index):
             batch = super().__getitem__(index)
-            self.asked.append(batch[0][:, 0].astype(int).tolist())
+            if not current_read.get().is_probe:
+                self.asked.append(batch[0][:, 0].astype(int).tolist())
             return batch
 
     def network():
@@ -278,10 +280,17 @@ def test_fit_under_a_mirrored_strategy(tmp_path):
             model.compile(keras.optimizers.SGD(1e-5), "mse", metrics=[Total(name="total")])
         data = ks.StreamSequence(Numbered(22, classes=99), batch_size=4).to_tf_dataset()
         print(model.fit(data, epochs=2, shuffle=False, verbose=0).history["total"])
+        from tests import test_padded_scores as padded
+        with model.distribute_strategy.scope():
+            model = padded.passing((None, 3), padded.SPARSE, metrics=["accuracy"])
+        data = padded.tagged(padded.TAGS[:4], padded.CHANCES[:4], batch_size=4).to_tf_dataset()
+        print(round(model.fit(data, verbose=0).history["accuracy"][0], 4))
     """
-    assert (
-        run_script(tmp_path, code, env={"KERAS_BACKEND": "tensorflow"}).strip() == "[231.0, 231.0]"
-    )
+    totals, accuracy = run_script(tmp_path, code, env={"KERAS_BACKEND": "tensorflow"}).splitlines()
+    assert totals == "[231.0, 231.0]"
+    from tests.test_padded_scores import ALL_CHANCES, ALL_TAGS
+
+    assert float(accuracy) == round((ALL_CHANCES.argmax(axis=1) == ALL_TAGS)[:13].mean(), 4)
 
 
 def test_zips_with_different_seeds_do_not_overlap():

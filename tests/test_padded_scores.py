@@ -166,7 +166,7 @@ def test_ctc_gets_0_for_padding(loss):
 
 
 def test_padding_behind_steps_of_tf_data_is_ignored_by_the_loss_or_refused():
-    data = tagged(batch_size=5).to_tf_dataset().prefetch(1)
+    data = tagged(batch_size=5).to_tf_dataset().map(lambda x, y: (x, y))
     with pytest.raises(ValueError, match="Give the model the sequence itself"):
         passing((None, 3), SPARSE).evaluate(data, verbose=0)
     model = passing((None, 3), keras.losses.SparseCategoricalCrossentropy(ignore_class=-1))
@@ -244,7 +244,7 @@ def test_a_function_may_not_make_a_class_of_the_bars(tmp_path):
     def keeping_bars(x, y):
         return x, np.where(y < 0, -1, one_hot(x, y)[1])
 
-    with pytest.raises(ValueError, match="bars of a mask"):
+    with pytest.raises(ValueError, match="bars or corners of a mask"):
         scenes(tmp_path, **BARS, transform=one_hot)[0]
     model = constant([0.1, 0.9], "categorical_crossentropy")
     score = model.evaluate(scenes(tmp_path, **BARS, transform=keeping_bars), verbose=0)

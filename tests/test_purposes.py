@@ -61,8 +61,10 @@ WAYS = {
     "a wrapper with threads": lambda: Wrapper(for_training(), workers=2),
     "a generator": lambda: generated(for_training()),
     "a generator expression": lambda: (batch for batch in for_training()),
-    "tf.data": lambda: for_training().to_tf_dataset(),
-    "steps of tf.data": lambda: for_training(drop_remainder=False).to_tf_dataset().prefetch(1),
+    "tf.data": lambda: for_training().to_tf_dataset().prefetch(1),
+    "steps of tf.data": lambda: (
+        for_training(drop_remainder=False).to_tf_dataset().map(lambda x, y: (x, y))
+    ),
 }
 
 
@@ -89,7 +91,7 @@ def test_one_data_set_trains_and_validates(way):
 
 def test_steps_of_tf_data_that_were_made_for_a_shorter_pass_are_refused():
     with pytest.raises(ValueError, match=r"drop_remainder=False\)\.ordered\(\)\.to_tf_dataset"):
-        echo().predict(for_training().to_tf_dataset().prefetch(1), verbose=0)
+        echo().predict(for_training().to_tf_dataset().map(lambda x, y: (x, y)), verbose=0)
 
 
 def test_a_wrapper_that_keeps_the_length_of_training_is_refused():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
-from keras_stream.sequences.backends import narrows_64_bits
+from keras_stream.bridge.backends import narrows_64_bits
 from tests.helpers import ORDERED, photo, read, run_script, save_image
 from tests.models import pooling_model
 

@@ -98,7 +98,7 @@ def test_a_perfect_model_scores_1_on_a_set_that_lacks_a_class(tmp_path):
             save_image(tmp_path / split / name / "0.png", flat("abc".index(name)))
     darken = lambda x, y, rng: (x * 0, y)  # noqa: E731
     sets = ks.ImageFolderSequence.splits(tmp_path, augment=darken, **SMALL)
-    pixel = keras.layers.Lambda(lambda x: x[:, 0, 0, :1] == keras.ops.arange(3))
+    pixel = keras.layers.Lambda(lambda x: keras.ops.equal(x[:, 0, 0, :1], keras.ops.arange(3)))
     model = keras.Sequential(
         [keras.Input((4, 4, 3), dtype="int32"), pixel, keras.layers.Rescaling(1.0)]
     )

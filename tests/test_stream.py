@@ -215,7 +215,7 @@ def test_keras_queue_stays_off():
     assert (data.workers, data.use_multiprocessing) == (0, False)
     assert (data.num_workers, data.max_queue_size) == (3, 5)
     for name in ("workers", "use_multiprocessing"):
-        with pytest.raises(AttributeError, match="constructor"):
+        with pytest.raises(AttributeError, match="with_options"):
             setattr(data, name, 2)
 
 

@@ -136,7 +136,7 @@ def test_pad_value_is_never_passed_over(reviews):
 def test_the_padding_of_labels_does_not_reach_an_embedding_in_silence(reviews):
     layers = [keras.Input((None,), dtype="int32"), keras.layers.Embedding(7, 2)]
     seq = folder(reviews, tokenizer=lambda text: [1, *letters(text)], pad_value=-1)
-    with pytest.raises(Exception, match="its rows end in -1"):
+    with pytest.raises(ValueError, match="goes into an Embedding"):
         keras.Sequential(layers).predict(seq, verbose=0)
 
 

@@ -180,16 +180,13 @@ def test_skipping_lists_each_sample_once_and_warns_once(any_workers):
     assert sum(len(half.skipped) for half in data.split(0.5)) == 2
 
 
-def test_a_wholly_bad_batch_repeats_a_good_sample_and_a_wholly_bad_set_raises():
+def test_a_wholly_bad_batch_is_left_out_unless_hosts_wait_and_a_wholly_bad_set_raises():
     options = {"batch_size": 2, "shuffle": False, "on_error": "skip", "workers": 1}
-    with pytest.warns(ks.KerasStreamWarning) as caught:
-        assert ids(ks.StreamSequence(Numbered(6), transform=failing_at(0, 1, 2), **options)) == [
-            3,
-            3,
-            4,
-            5,
-        ]
-    assert "'3' is repeated" in str(caught[0].message)
+    data = ks.StreamSequence(Numbered(8), transform=failing_at(0, 1, 2), **options)
+    with pytest.warns(ks.KerasStreamWarning, match="Skipped 3"):
+        assert ids(data) == [3, 4, 5, 6, 7]
+    with pytest.warns(ks.KerasStreamWarning, match="a good sample is repeated"):
+        assert ids(data.with_options(num_shards=2, shard_index=0)) == [3, 4, 6]
     with pytest.raises(ValueError, match="None of the 2 samples can be read"):
         ks.StreamSequence(Numbered(2), transform=failing_at(0, 1), **options)[0]
 

@@ -4,6 +4,7 @@ Data that holds none of our sequences reaches Keras as it was given.
 """
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -21,7 +22,7 @@ from keras_stream.bridge.handover import Handover
 from keras_stream.bridge.outlets import outlet_of, outlets_behind
 from keras_stream.bridge.reading import Purpose, Read, current_read, is_left_out, pass_on
 from keras_stream.errors import ArgumentError, SampleError
-from keras_stream.loader.loader import Loader
+from keras_stream.loader.loader import HasLoader, Loader, changes_batches
 
 Arguments = dict[str, Any]
 _END = object()
@@ -75,7 +76,7 @@ class _Call:
     def __init__(self, model: Any, method: Callable[..., Any], stack: contextlib.ExitStack) -> None:
         self.model, self._method, self._stack = model, method, stack
         self._feeds: list[Feed] = []
-        self._handovers: list[Handover] = []
+        self.handovers: list[Handover] = []
 
     def opened(
         self, data: Any, purpose: Purpose, schedule: Schedule | None = None, **arguments: Any
@@ -94,10 +95,15 @@ class _Call:
         handover = self._handover(purpose, arguments.get("class_weight"))
         if outlet is not None:
             handover.needs_full_batches |= outlet.has_full_batches
-            schedule = schedule and Schedule(**{**vars(schedule), "shuffle": False})
+            schedule = schedule and dataclasses.replace(schedule, shuffle=False)
         if (steps := arguments.get("steps")) and purpose is Purpose.EVALUATION:
-            handover.in_random_order = steps < (Feed.count_steps(dataset, handover) or 0)
-            handover.views.clear()
+            is_part = steps < (Feed.count_steps(dataset, handover) or 0)
+            # A user's `__getitem__` may pair a batch with other data by its index.
+            if isinstance(dataset, HasLoader) and not changes_batches(dataset):
+                handover.in_random_order = is_part
+                handover.views.clear()
+            else:
+                schedule = Schedule(shuffle=is_part)
         with self.explaining():
             feed = Feed(dataset, handover, schedule)
         if not handover.views:
@@ -107,8 +113,8 @@ class _Call:
         return feed
 
     def _handover(self, purpose: Purpose, class_weight: Any = None) -> Handover:
-        self._handovers.append(Handover(self.model, purpose, class_weight))
-        return self._handovers[-1]
+        self.handovers.append(Handover(self.model, purpose, class_weight))
+        return self.handovers[-1]
 
     def run(self, arguments: Arguments) -> Any:
         with self.explaining():
@@ -126,7 +132,7 @@ class _Call:
         try:
             yield
         except Exception as error:
-            scoring = [own for own in self._handovers if own.purpose is not Purpose.TRAINING]
+            scoring = [own for own in self.handovers if own.purpose is not Purpose.TRAINING]
             is_training = any(feed.handover.purpose is Purpose.TRAINING for feed in self._feeds)
             if not isinstance(error, SampleError) and not (is_training and self._feeds[1:]):
                 for loader in (loader for own in scoring for loader in own.views):
@@ -149,7 +155,7 @@ def _handed_over(generator: Iterator[Any], handover_of: Callable[[], Handover]) 
         if not origins:
             yield batch
         elif not is_left_out(origins[-1:]):
-            yield handover_of().prepare(batch, origins[-1:]).batch
+            yield handover_of().hand_out(handover_of().prepare(batch, origins[-1:]))
 
 
 def _forms(batch: Any) -> dict[str, tuple[int, ...]]:
@@ -176,13 +182,11 @@ def _refusal_without_augment(loader: Loader) -> ArgumentError | None:
 
 
 def _fit(call: _Call, arguments: Arguments) -> Any:
-    trained.forget(call.model)
     steps = arguments.get("steps_per_epoch")
     schedule = Schedule(
         bool(arguments.get("shuffle", True)),
         steps if steps and steps > 0 else None,
         arguments.get("initial_epoch", 0),
-        arguments.get("epochs", 1),
     )
     class_weight = arguments.get("class_weight")
     training = call.opened(
@@ -190,7 +194,9 @@ def _fit(call: _Call, arguments: Arguments) -> Any:
     )
     arguments["x"] = training
     if isinstance(training, Feed):
-        arguments.update(shuffle=False, class_weight=None)
+        arguments.update(shuffle=False, class_weight=None, steps_per_epoch=None)
+    elif not outlets_behind(training):
+        trained.doubt(call.model)
     validation = arguments.get("validation_data")
     if isinstance(validation, tuple | list) and len(validation) == 1:
         (validation,) = validation
@@ -243,13 +249,13 @@ def _predict(call: _Call, arguments: Arguments) -> Any:
     if "x" not in arguments:
         return call.run(arguments)
     feed = arguments["x"] = call.opened(arguments["x"], Purpose.PREDICTION)
-    if not isinstance(feed, Feed):
-        return call.run(arguments)
-    _limit_steps(arguments, "steps", feed)
-    return without_filler(call.run(arguments), feed.handed)
+    if isinstance(feed, Feed):
+        _limit_steps(arguments, "steps", feed)
+    outputs = call.run(arguments)
+    return _without_filler(outputs, [sizes for own in call.handovers for sizes in own.handed])
 
 
-def without_filler(outputs: Any, handed: list[tuple[int, int]]) -> Any:
+def _without_filler(outputs: Any, handed: list[tuple[int, int]]) -> Any:
     """`handed` has the number of samples and of rows in each batch."""
     if all(rows == size for rows, size in handed):
         return outputs

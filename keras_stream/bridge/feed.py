@@ -28,7 +28,6 @@ class Schedule:
     shuffle: bool = False
     steps_per_epoch: int | None = None
     initial_epoch: int = 0
-    epochs: int = 1
 
 
 class Feed(keras.utils.PyDataset):  # type: ignore[misc]
@@ -45,8 +44,8 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
         """Where the next pass begins, once that is settled."""
         self.positions: deque[Position] | None = None
         """If set, it gets the position after each batch that is handed out."""
-        self.handed: list[tuple[int, int]] = []
-        """For each batch of a prediction, how many of its rows are samples, and how many it has."""
+        self.steps_done = 0
+        """How many steps of the next epoch an earlier run has taken."""
         self.keeps_stand_ins = False
         self.error: Exception | None = None
         """What reading has raised. TensorFlow passes on only its text."""
@@ -54,6 +53,7 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
         self._is_probed = True
         self._is_closed = False
         self._indexed: Iterator[Any] = iter(())
+        self._endless: Iterator[Ready] | None = None
         self._shapes: backends.TensorFlowShapes | None = None
         self._origins: list[Delivered] = []
         self.steps = self.count_steps(dataset, handover)
@@ -97,9 +97,8 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
 
     @property
     def num_batches(self) -> int | None:
-        if self.steps is None or self.schedule.steps_per_epoch:
-            return None  # Without an end, epochs run on into the next pass.
-        return self.steps * self._dealt_to
+        steps = self.schedule.steps_per_epoch or self.steps
+        return None if steps is None else steps * self._dealt_to
 
     @property
     def _dealt_to(self) -> int:
@@ -133,15 +132,13 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
         if self._is_probed:
             yield from itertools.repeat(self.probes[0].batch)
         try:
-            self.handed = []
+            self.handover.handed = []
             for ready in self.ready_batches():
                 if self._is_closed:  # TensorFlow's thread reads on after the call.
                     return
-                if self.handover.purpose is Purpose.PREDICTION:
-                    self.handed.append((ready.rows, ready.size))
                 if self._shapes is not None:
                     self._shapes.check(ready.batch)
-                yield ready.batch
+                yield self.handover.hand_out(ready)
         except Exception as error:
             self.error = error
             raise
@@ -162,7 +159,7 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
     def close(self) -> None:
         self._is_closed = True
         self.tensorflow_passes.clear()
-        self._indexed = iter(())
+        self._indexed, self._endless = iter(()), None
 
     # A model's own `evaluate` gets this in place of `validation_data`.
 
@@ -185,7 +182,7 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
             return self.next_start
         if self.handover.purpose is Purpose.TRAINING and (epoch := self._first_epoch()):
             if self.schedule.steps_per_epoch and self.steps:
-                return Position(*divmod(epoch * self._epoch_steps(), self.steps))
+                return Position(*divmod(epoch * self.schedule.steps_per_epoch, self.steps))
             return Position(epoch, 0)
         upcoming = [(loader.passes.upcoming, len(loader)) for loader in self.loaders]
         position, steps = max(upcoming, default=(Position(0, 0), self.steps))
@@ -194,18 +191,14 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
     def _first_epoch(self) -> int:
         return keras_hook.restored_epoch(self.handover.model) or self.schedule.initial_epoch
 
-    def _epoch_steps(self) -> int:
-        """Keras runs whole executions."""
-        stride = int(getattr(self.handover.model, "steps_per_execution", 1))
-        return -(-(self.schedule.steps_per_epoch or 0) // stride) * stride
-
     def ready_batches(self) -> Iterator[Ready]:
-        if not self.schedule.steps_per_epoch:
+        """Those of one epoch. Nothing is read for the next, which a callback may still change."""
+        steps, done, self.steps_done = self.schedule.steps_per_epoch, self.steps_done, 0
+        if not steps:
             return self._pass()
-        passes = itertools.chain.from_iterable(self._pass() for _ in itertools.count())
-        # Reading ahead must not begin a pass that training never reaches.
-        epochs = self.schedule.epochs - (0 if self.positions is not None else self._first_epoch())
-        return itertools.islice(passes, max(0, epochs) * self._epoch_steps())
+        if self._endless is None:
+            self._endless = itertools.chain.from_iterable(self._pass() for _ in itertools.count())
+        return itertools.islice(self._endless, steps - done)
 
     def _pass(self) -> Iterator[Ready]:
         start = self.start()
@@ -232,11 +225,11 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
     def _shuffled(self, pass_number: int) -> Sequence[int] | None:
         """As Keras would, unless the batches are shuffled already."""
         is_own = isinstance(self.dataset, HasLoader)
-        if not (self.schedule.shuffle and self.steps) or (
-            is_own and self.loaders[0].options.shuffle
-        ):
+        is_shuffled = is_own and self.loaders[0].options.shuffle
+        if is_shuffled or not (self.schedule.shuffle and self.steps):
             return None
-        return random.Random(pass_number).sample(range(self.steps), self.steps)
+        seed = pass_number if self.handover.purpose is Purpose.TRAINING else 0
+        return random.Random(seed).sample(range(self.steps), self.steps)
 
     def _fetched(self, read: Read, indices: Iterable[int]) -> Iterator[_Fetched]:
         dataset = self.dataset

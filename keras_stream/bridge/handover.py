@@ -16,7 +16,8 @@ from keras_stream._util.trees import (
     spell_path,
 )
 from keras_stream.bridge import backends, counting, hub, trained
-from keras_stream.bridge.labels import ClassWeights, LabelMasks, channels_last
+from keras_stream.bridge.labels import ClassWeights, LabelMasks, channels_last, part_of
+from keras_stream.bridge.masked import Mask
 from keras_stream.bridge.model_checks import (
     Input,
     InputChecks,
@@ -29,7 +30,7 @@ from keras_stream.bridge.reading import Delivered, Purpose, Read
 from keras_stream.bridge.targets import CTC, Target, targets_of
 from keras_stream.errors import DataError
 from keras_stream.loader.loader import Loader
-from keras_stream.source import NO_CLASS, Part
+from keras_stream.source import NO_CLASS, Part, Y
 
 _UNDECLARED = Part()
 
@@ -53,6 +54,8 @@ class Handover:
         """True if only the start of a pass is scored, which must then be a fair sample."""
         self.may_skip = purpose is not Purpose.PREDICTION
         """False if nobody would know which samples were left out."""
+        self.handed: list[tuple[int, int]] = []
+        """For each batch of a prediction, how many of its rows are samples, and how many it has."""
         self.checks = InputChecks(model)
         self.needs_full_batches = fixed_batch_size(self.checks.inputs) is not None
         self.views: dict[Loader, Loader] = {}
@@ -91,7 +94,7 @@ class Handover:
 
     def prepare(self, batch: Any, origins: list[Delivered]) -> Ready:
         """`origins` are the batches of ours that a data set has made this one of."""
-        origin, batch = origins[-1], _as_tuple(batch)
+        origin, batch = _origin_of_labels(origins), _as_tuple(batch)
         if self._preprocess is not None:
             batch = _as_tuple(self._preprocess(batch))
         parts = dict(leaves_with_paths(batch))
@@ -100,17 +103,25 @@ class Handover:
         masks = self._check(parts, origin)
         batch = map_with_paths(lambda path, _: parts[path], batch)
         if self._class_weights is not None:
-            batch = self._class_weights.added_to(batch, self._targets.get((1,), Target()))
+            batch = self._class_weights.added_to(
+                batch, self._targets.get(Y, Target()), masks.get(Y)
+            )
         size = len(next(iter(parts.values())))
         rows = 0 if any(own.is_stand_in for own in origins) else size
         if (full := self._full_size(origin.loader, size)) > size:
             batch = map_leaves(lambda leaf: _filled(leaf, full), batch)
-            masks = {path: _filled(mask, full) for path, mask in masks.items()}
+            masks = {path: Mask(_filled(real, full), unit) for path, (real, unit) in masks.items()}
         if origin.loader.has_text:
             batch = backends.text_to_tensors(batch)
         if self.purpose is not Purpose.PREDICTION and (masks or self._has_filler(origin.loader)):
             batch = _with_masks(batch, np.arange(full) < rows, masks)
         return Ready(batch, rows, full, origins)
+
+    def hand_out(self, ready: Ready) -> Any:
+        """Note a batch that the model will really get, as opposed to a probe."""
+        if self.purpose is Purpose.PREDICTION:
+            self.handed.append((ready.rows, ready.size))
+        return ready.batch
 
     def _begin(self, batch: tuple[Tree, ...], parts: dict[Path, Any], origin: Delivered) -> None:
         loader, self._paths = origin.loader, list(parts)
@@ -130,18 +141,20 @@ class Handover:
         if self.purpose is Purpose.TRAINING:
             self.remember_training(loader, parts)
         else:
-            trained.check_range(self.model, parts)
-        may_be_masked = any(np.ndim(parts[path]) > 1 for path in labels) and (
-            loader.pipeline.pads
-            or any(part.pads or part.void is not None for part in loader.source.parts.values())
-            or any(own.ignore_class is not None for own in self._targets.values())
-        )
+            trained.check_range(self.model, loader, parts)
+        has_positions = any(np.ndim(parts[path]) > 1 for path in labels)
+        declared = loader.source.parts.values()
+        may_pad = loader.pipeline.pads or any(own.pads or own.void is not None for own in declared)
+        ignores = any(own.ignore_class is not None for own in self._targets.values())
+        may_be_masked = ignores or (has_positions and may_pad)
         if self.purpose is not Purpose.PREDICTION and (may_be_masked or self._has_filler(loader)):
             counting.prepare(self.model, self.purpose is Purpose.TRAINING)
 
     def remember_training(self, loader: Loader, parts: dict[Path, Any]) -> None:
         if len(self.views) == 1:  # A wrapper around several may number its classes in any way.
             trained.remember(self.model, loader, parts)
+        else:
+            trained.doubt(self.model)
 
     def refuse_padding(self, parts: dict[Path, Any], origin: Delivered) -> None:
         """For a batch that goes through steps of tf.data, and so can carry no masks."""
@@ -150,16 +163,19 @@ class Handover:
             return
         self._targets = self._targets or targets_of(self.model, labels)
         for path, target in self._targets.items():
-            real = self._label_masks.of(path, parts[path], origin, target) if target.loss else None
-            if real is None or real.all():
+            mask = self._label_masks.of(path, parts, origin, target) if target.loss else None
+            if mask is None or mask.real.all():
                 continue
-            ignored = 0 if target.loss == CTC else target.ignore_class
             part = origin.loader.source.parts.get(path, _UNDECLARED)
-            if ignored is None or (channels_last(parts[path], part)[~real] != ignored).any():
+            fills = np.unique(channels_last(parts[path], part)[~mask.real]).tolist()
+            if fills == [0] and (target.loss == CTC or self.checks.masks_zeros):
+                continue
+            has_metrics = len(self.model.metrics) > 1
+            if has_metrics or fills != [target.ignore_class]:
                 raise DataError(
                     f"{spell_path(path)} is padded, and behind further steps of tf.data the "
-                    "padding would count in the loss. Give the model the sequence itself, with "
-                    "those steps as its `batch_transform`, or pad with what the loss ignores."
+                    "padding would count in the scores. Give the model the sequence itself, with "
+                    "those steps as its `batch_transform`."
                 )
 
     def look_at_outputs(self) -> None:
@@ -170,7 +186,7 @@ class Handover:
                 outputs = self.model.compute_output_spec(x)
                 self._targets = targets_of(self.model, list(self._targets), outputs)
 
-    def _check(self, parts: dict[Path, Any], origin: Delivered) -> dict[Path, Array]:
+    def _check(self, parts: dict[Path, Any], origin: Delivered) -> dict[Path, Mask]:
         """Convert the parts in place, and return the masks of the labels."""
         declared, masks = origin.loader.source.parts, {}
         for path, wanted in self.inputs.items():
@@ -182,36 +198,44 @@ class Handover:
         for path, target in self._targets.items():
             if not isinstance(labels := parts[path], np.ndarray):
                 continue
-            part = declared.get(path, _UNDECLARED)
-            real = self._label_masks.of(path, labels, origin, target)
-            if real is not None:
-                masks[path] = real
+            part, real = part_of(path, labels, declared), None
+            if (mask := self._label_masks.of(path, parts, origin, target)) is not None:
+                masks[path], real = mask, mask.real
                 if part.void == NO_CLASS and labels.dtype.kind in "if":
-                    labels = np.maximum(labels, 0)  # No loss of a user's expects -1 in a mask.
+                    labels = np.maximum(labels, 0)  # A user's Dice loss would take -1 for a label.
             counted = channels_last(labels, part)
             parts[path] = checked_labels(path, labels, counted, real, target, part)
         return masks
 
-    def _fills(self, loader: Loader) -> bool:
-        """True if short batches are filled up to the batch size."""
-        if not (loader.hosts.equal_sizes or self.needs_full_batches):
-            return False
-        return self._may_be_short(loader)
-
-    def _may_be_short(self, loader: Loader) -> bool:
-        """Training drops what does not come out even, but must fill where it skips."""
-        step = (loader.options.batch_size or 1) * loader.hosts.total
-        is_uneven = loader.is_filled and len(loader.samples) % step != 0
-        return is_uneven or loader.pipeline.skip
+    def _multiple(self, loader: Loader) -> int:
+        """What the number of rows in each batch must be a multiple of."""
+        hosts = loader.hosts
+        if self.needs_full_batches or (hosts.equal_sizes and hosts.total > 1):
+            return loader.options.batch_size or 1
+        return hosts.devices
 
     def _has_filler(self, loader: Loader) -> bool:
-        return self._fills(loader) or (loader.hosts.total > 1 and self._may_be_short(loader))
+        """Training drops what does not come out even, but must fill where it skips."""
+        multiple, hosts = self._multiple(loader), loader.hosts.total
+        if multiple == 1 and hosts == 1:
+            return False
+        is_uneven = loader.is_filled and len(loader.samples) % (multiple * hosts) != 0
+        has_short_batch = multiple > 1 or len(loader.samples) < hosts * len(loader)
+        return loader.pipeline.skip or (is_uneven and has_short_batch)
 
     def _full_size(self, loader: Loader, size: int) -> int:
-        if not self._fills(loader):
-            return size
-        devices = loader.hosts.devices
-        return max(loader.options.batch_size or 1, -(-size // devices) * devices)
+        multiple = self._multiple(loader)
+        return -(-size // multiple) * multiple if self._has_filler(loader) else size
+
+
+def _origin_of_labels(origins: list[Delivered]) -> Delivered:
+    """Of the sequences that a wrapper has read, the one whose labels may be padded, if any."""
+
+    def rank(origin: Delivered) -> tuple[bool, bool]:
+        has_labels = origin.batch.values is not None and origin.batch.values[1] is not None
+        return has_labels, origin.loader.pipeline.pads
+
+    return max(origins, key=rank) if origins[1:] else origins[0]
 
 
 def _as_tuple(batch: Any) -> tuple[Tree, ...]:
@@ -223,16 +247,16 @@ def _as_tuple(batch: Any) -> tuple[Tree, ...]:
 
 
 def _filled(leaf: Any, size: int) -> Array:
-    """Copies of the last row, which no layer can trip over."""
+    """The rows begin again, since no layer can trip over a real sample."""
     rows = leaf if isinstance(leaf, np.ndarray) else keras.ops.convert_to_numpy(leaf)
-    return np.asarray(rows[np.minimum(np.arange(size), len(rows) - 1)])
+    return np.asarray(rows[np.arange(size) % len(rows)])
 
 
-def _with_masks(batch: tuple[Tree, ...], rows: Array, masks: dict[Path, Array]) -> Any:
+def _with_masks(batch: tuple[Tree, ...], rows: Array, masks: dict[Path, Mask]) -> Any:
     in_keras_order = keras.tree.flatten_with_path(batch[1]) if masks else []
     numbers = {(1, *path): number for number, (path, _) in enumerate(in_keras_order)}
     by_number = {
-        numbers[path]: mask & rows.reshape(-1, *[1] * (mask.ndim - 1))
-        for path, mask in masks.items()
+        numbers[path]: Mask(real & rows.reshape(-1, *[1] * (real.ndim - 1)), unit)
+        for path, (real, unit) in masks.items()
     }
     return counting.with_masks(batch, rows, by_number)

@@ -70,9 +70,11 @@ def layers_of(model: Any) -> list[Any]:
     return list(model._flatten_layers() if _has(model, "_flatten_layers") else model.layers)
 
 
-def function_of(metric: Any) -> Any:
-    """The function that a `MeanMetricWrapper` averages; `None` for any other metric."""
-    return getattr(metric, "_fn", None)
+def function_of(metric: Any) -> "functools.partial[Any] | None":
+    """The function that a plain `MeanMetricWrapper` averages; `None` for any other metric."""
+    if type(metric) is not keras.metrics.MeanMetricWrapper or not _has(metric, "_fn", "_fn_kwargs"):
+        return None
+    return functools.partial(metric._fn, **metric._fn_kwargs)
 
 
 def mask_of(tensor: Any) -> Any:
@@ -80,14 +82,13 @@ def mask_of(tensor: Any) -> Any:
     return _needed("backend.common.masking", "get_keras_mask")(tensor)
 
 
-def wrap_metric_updates(update: Callable[[Any, Any, Any, Any], bool]) -> None:
-    """Offer each update of a compiled metric to `update`, which returns False to decline it."""
+def wrap_metric_updates(update: Callable[[Any, Any, Any, Any], None]) -> None:
+    """Have `update(metric, y_true, y_pred, weights)` make each update of a compiled metric."""
     metrics_list = _needed("trainers.compile_utils", "MetricsList")
 
     def update_state(self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         for metric in self.metrics:
-            if not update(metric, y_true, y_pred, sample_weight):
-                metric.update_state(y_true, y_pred, sample_weight=sample_weight)
+            update(metric, y_true, y_pred, sample_weight)
 
     metrics_list.update_state = update_state
 
@@ -109,6 +110,12 @@ def tf_datasets_behind(dataset: Any) -> Iterator[Any]:
         inputs = waiting.pop()._inputs()
         waiting += inputs
         yield from inputs
+
+
+def before_prefetch(dataset: Any) -> Any:
+    """The data set that this one only reads ahead in; `None` if it does anything else."""
+    is_prefetch = type(dataset).__name__.endswith("PrefetchDataset")
+    return next(tf_datasets_behind(dataset), None) if is_prefetch else None
 
 
 def open_keras_hub(is_ours: Callable[[Any], bool]) -> None:
@@ -218,13 +225,12 @@ class FitLoop:
         kind = _private("trainers.epoch_iterator", "EpochIterator") or ()
         self._epochs: Any = next((value for value in values if isinstance(value, kind)), None)
         self._model = model
-        names = ("data_adapter", "_enumerate_iterator", "steps_per_epoch", "steps_per_execution")
+        names = ("data_adapter", "_enumerate_iterator", "steps_per_execution")
         if self._epochs is None or not (
             _has(self._epochs, *names) and _has(model, "_initial_epoch", "_symbolic_build")
         ):
             raise self.refusal()
         self.dataset = _dataset_of(self._epochs.data_adapter)
-        self.steps_per_epoch: int | None = self._epochs.steps_per_epoch
         self.steps_per_execution: int = self._epochs.steps_per_execution
         self._has_stepped = False
 

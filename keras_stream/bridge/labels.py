@@ -1,5 +1,6 @@
 """Finds the positions of a batch's labels that count, and weighs them by class."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,11 +8,12 @@ import numpy as np
 
 from keras_stream._util.checks import check_kind
 from keras_stream._util.trees import Array, Path, Tree
+from keras_stream.bridge.masked import Mask
 from keras_stream.bridge.reading import Delivered
 from keras_stream.bridge.targets import Target
 from keras_stream.errors import ArgumentError
-from keras_stream.loader.padding import before_tail, is_recognisable
-from keras_stream.source import NO_CLASS, BoxRole, Part, Role
+from keras_stream.loader.padding import before_tail
+from keras_stream.source import NO_CLASS, BoxRole, Part, Role, Y
 
 
 class LabelMasks:
@@ -21,19 +23,28 @@ class LabelMasks:
         self._first_shapes: dict[Path, tuple[int, ...]] = {}
         self._ranks: dict[Path, int] = {}
 
-    def of(self, path: Path, labels: Array, origin: Delivered, target: Target) -> Array | None:
+    def of(
+        self, path: Path, batch: Mapping[Path, Any], origin: Delivered, target: Target
+    ) -> Mask | None:
         """False where a label is padding or belongs to no class; `None` if none ever does."""
-        parts = origin.loader.source.parts
-        if labels.ndim < 2 or labels.dtype.kind not in "biuf":
+        labels, parts = batch[path], origin.loader.source.parts
+        if labels.dtype.kind not in "biuf":
             return None
+        is_one_class = len(target.output_shape or ()) == 2 and labels.shape[1:] == (1,)
+        if labels.ndim == 1 or is_one_class:
+            ignored = target.ignore_class
+            return None if ignored is None else Mask(labels.reshape(-1) != ignored, 1.0)
         if any(isinstance(part.role, BoxRole) for part in parts.values()):
             return None  # Only a user's own loss takes boxes, and it knows them by their -1.
-        part = parts.get(path, Part())
+        part = part_of(path, labels, parts)
         labels = channels_last(labels, part)
-        masks = [
-            *self._of_padding(path, labels, origin, part, target),
-            *_of_voids(labels, part, target),
-        ]
+        first = self._first_shapes.setdefault(path, labels.shape)
+        masks = _of_voids(labels, part, target)
+        if origin.loader.pipeline.pads or any(own.pads for own in parts.values()):
+            if varying := self._varying_axes(path, labels, origin, target):
+                masks.append(np.ones(labels.shape[: max(varying) + 1], bool))
+            if (real := _of_padding(path, labels, batch, origin)) is not None:
+                masks.append(real)
         if not masks and path not in self._ranks:
             return None
         least = labels.ndim - 1 if labels.ndim > 2 else 2
@@ -41,32 +52,14 @@ class LabelMasks:
         real = np.ones(labels.shape[:rank], bool)
         for mask in masks:
             real &= mask.reshape(*mask.shape, *[1] * (rank - mask.ndim))
-        return real
-
-    def _of_padding(
-        self, path: Path, labels: Array, origin: Delivered, part: Part, target: Target
-    ) -> list[Array]:
-        pipeline, masks = origin.loader.pipeline, []
-        if not (pipeline.pads or part.pads):
-            return []
-        if varying := self._varying_axes(path, labels, origin, target):
-            masks.append(np.ones(labels.shape[: max(varying) + 1], bool))
-        padding = origin.batch.padding.get(path)
-        if padding is not None and (real := padding.real_positions(labels)) is not None:
-            masks.append(real)
-        elif padding is None and labels.dtype.kind == "i":
-            is_filled_up = part.role is Role.TOKENS and part.pads and not part.varying
-            if is_filled_up or varying:
-                fill = part.fill([pipeline.pad_value], path, labels.dtype)
-                if is_filled_up or is_recognisable(fill, labels.dtype):
-                    masks.append(before_tail(labels, fill))
-        return masks
+        # Any batches before the first mask had the first shape, and Keras weighed them by rows.
+        return Mask(real, 1 / max(1, math.prod(first[1:rank])))
 
     def _varying_axes(
         self, path: Path, labels: Array, origin: Delivered, target: Target
     ) -> set[int]:
         """Those that are known to vary, were seen to, or are left open by the model."""
-        first = self._first_shapes.setdefault(path, labels.shape)
+        first = self._first_shapes[path]
         axes = {
             axis for axis in range(1, labels.ndim) if first[axis:][:1] != labels.shape[axis:][:1]
         }
@@ -82,6 +75,49 @@ class LabelMasks:
         return {axis for axis in axes if axis < labels.ndim}
 
 
+def _of_padding(
+    path: Path, labels: Array, batch: Mapping[Path, Any], origin: Delivered
+) -> Array | None:
+    records, parts = origin.batch.padding, origin.loader.source.parts
+    if path in records:
+        return records[path].real_positions(labels)
+    if labels.dtype.kind != "i" or labels.ndim != 2:
+        return None
+    pad_value = origin.loader.pipeline.pad_value
+    if path in parts:
+        part = parts[path]
+        is_filled_up = part.role is Role.TOKENS and part.pads and not part.varying
+        return (
+            before_tail(labels, part.fill([pad_value], path, labels.dtype))
+            if is_filled_up
+            else None
+        )
+    for padding in records.values():  # A function may have moved the labels.
+        if len(padding.shape) == 1 and padding.fill == NO_CLASS:
+            return padding.before_tail(labels)
+    for own, part in parts.items():
+        if own[0] == 0 and part.role is Role.TOKENS and part.pads and _are_next_ids(labels, batch):
+            return before_tail(labels, part.fill([pad_value], own, labels.dtype))
+    return None
+
+
+def _are_next_ids(labels: Array, batch: Mapping[Path, Any]) -> bool:
+    """True for the labels of a language model, which a function has made of its padded input."""
+    inputs = (ids for path, ids in batch.items() if path[0] == 0)
+    return labels.shape[1] > 1 and any(
+        np.shape(ids) == labels.shape and np.array_equal(ids[:, 1:], labels[:, :-1])
+        for ids in inputs
+    )
+
+
+def part_of(path: Path, labels: Array, declared: Mapping[Path, Part]) -> Part:
+    """A function may have made several labels of one mask, as for deep supervision."""
+    if path in declared:
+        return declared[path]
+    mask = declared.get(Y, Part())
+    return mask if mask.void is not None and labels.ndim > 2 else Part()
+
+
 def channels_last(labels: Array, part: Part) -> Array:
     return np.moveaxis(labels, 1, -1) if part.channels_first and labels.ndim == 4 else labels
 
@@ -92,7 +128,7 @@ def _of_voids(labels: Array, part: Part, target: Target) -> list[Array]:
         masks.append(labels >= 0)
     elif part.void not in (None, NO_CLASS):
         masks.append(labels != part.void)
-    if target.ignore_class is not None and labels.shape[1:] != (1,):
+    if target.ignore_class is not None and (target.output_shape or labels.shape[1:] != (1,)):
         masks.append(labels != target.ignore_class)
     has_channels = labels.ndim > 3 or (labels.ndim == 3 and labels.shape[2] == 1)
     return [np.asarray(mask.all(axis=-1)) if has_channels else mask for mask in masks]
@@ -113,16 +149,20 @@ class ClassWeights:
         self._numbers = np.array([*sorted(weights), np.inf])
         self._weights = np.array([*(weights[number] for number in sorted(weights)), 1], np.float32)
 
-    def added_to(self, batch: tuple[Tree, ...], target: Target) -> tuple[Tree, ...]:
+    def added_to(
+        self, batch: tuple[Tree, ...], target: Target, mask: Mask | None
+    ) -> tuple[Tree, ...]:
         if len(batch) != 2 or isinstance(batch[1], tuple | dict):
             raise ArgumentError(
                 "`class_weight` needs batches of (x, y) with one label, and no weights of their "
-                "own. Put the weights of the classes into `sample_weight` instead."
+                "own, which `ignore_index` makes too. Pass `class_weight` to SegmentationSequence, "
+                "or put the weights of the classes into `sample_weight`."
             )
         classes = np.asarray(batch[1])
-        if classes.ndim > 1 and classes.shape[-1] == 1:
+        has_class_axis = classes.ndim > (1 if mask is None else mask.real.ndim)
+        if has_class_axis and classes.shape[-1] == 1:
             classes = classes[..., 0]
-        elif classes.ndim > 1 and not target.is_sparse:
+        elif has_class_axis and not target.is_sparse:
             classes = classes.argmax(axis=-1)
         classes = np.round(classes) if classes.dtype.kind == "f" else classes
         places = self._numbers.searchsorted(classes)

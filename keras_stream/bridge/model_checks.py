@@ -62,7 +62,8 @@ class InputChecks:
     def __init__(self, model: Any) -> None:
         self.inputs = inputs_of(model)
         layers = layers_of(model)
-        self._embeds = any(isinstance(layer, keras.layers.Embedding) for layer in layers)
+        embeddings = [layer for layer in layers if isinstance(layer, keras.layers.Embedding)]
+        self._embeds, self.masks_zeros = bool(embeddings), any(own.mask_zero for own in embeddings)
         self._for_8_bits = next(filter(_expects_8_bits, layers), None)
 
     def checked(

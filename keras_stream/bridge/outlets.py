@@ -8,7 +8,7 @@ from keras_stream._util.trees import leaves_with_paths
 from keras_stream.bridge import keras_hook
 from keras_stream.bridge.handover import Handover
 from keras_stream.bridge.reading import Delivered, Purpose
-from keras_stream.errors import ArgumentError
+from keras_stream.errors import ArgumentError, DataError
 from keras_stream.loader.loader import loader_of
 
 _ATTRIBUTE = "keras_stream_outlet"
@@ -18,8 +18,8 @@ _END = object()
 class Outlet:
     """The sequence behind a `to_tf_dataset()`.
 
-    A model that is given that very data set reads the sequence itself. Behind further steps, such
-    as `map`, it can only choose the view, and refuse what it would get wrong.
+    A model that is given that data set, or only a prefetch of it, reads the sequence itself.
+    Behind other steps, such as `map`, it can only choose the view, and refuse what would go wrong.
     """
 
     def __init__(self, sequence: Any, has_full_batches: bool) -> None:
@@ -61,13 +61,21 @@ class Outlet:
             handover.check_lined_up(origins)
             if batch is _END:
                 return
+            if origins[-1].is_stand_in:
+                raise DataError(
+                    "This host has no sample for a step that the others take, and behind further "
+                    "steps of tf.data its filler would count. Give the model the sequence itself."
+                )
             handover.refuse_padding(dict(leaves_with_paths(batch)), origins[-1])
             yield batch
 
 
 def outlet_of(dataset: Any) -> Outlet | None:
     outlet = getattr(dataset, "__dict__", {}).get(_ATTRIBUTE)
-    return outlet if isinstance(outlet, Outlet) else None
+    if isinstance(outlet, Outlet):
+        return outlet
+    earlier = keras_hook.before_prefetch(dataset)
+    return None if earlier is None else outlet_of(earlier)
 
 
 def outlets_behind(dataset: Any) -> list[Outlet]:

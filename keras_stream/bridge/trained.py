@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_stream._util.checks import counted, some_of
 from keras_stream._util.trees import Array, Path, spell_path
+from keras_stream.bridge.keras_hook import layers_of
 from keras_stream.bridge.targets import targets_of
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.loader.joined_source import Joined, Renumbering
@@ -16,7 +17,15 @@ from keras_stream.loader.loader import Loader
 from keras_stream.loader.pipeline import Pipeline
 from keras_stream.loader.recoding import CodeTable, Recoding
 from keras_stream.order.samplers import as_array
-from keras_stream.source import Decodes, Labelled, Stored, Vocabulary, class_names_by_path
+from keras_stream.source import (
+    Decodes,
+    Labelled,
+    Overlapping,
+    Role,
+    Stored,
+    Vocabulary,
+    class_names_by_path,
+)
 
 _KEYS_AT_ONCE = 1 << 16
 _MOST_IF_SCALED, _LEAST_IF_RAW = 8, 64
@@ -31,23 +40,82 @@ class Meanings(NamedTuple):
     scales: Mapping[str, set[Any]]
     """The values that the data has for each option of `_SCALES`."""
     scaled: frozenset[Path] = frozenset()
-    """The images that a function has scaled to small floats."""
+    """The images that a function has scaled."""
+    is_certain: bool = True
+    """False once the model has also been trained on data that is not ours."""
 
 
 _trained: weakref.WeakKeyDictionary[Any, Meanings] = weakref.WeakKeyDictionary()
 
 
 def remember(model: Any, loader: Loader, first_batch: Mapping[Path, Any]) -> None:
-    scaled = {
-        path
-        for path, pixels in _images(first_batch)
-        if pixels.dtype.kind == "f" and 0 < np.abs(pixels).max() < _MOST_IF_SCALED
-    }
-    _trained[model] = _meanings(loader)._replace(scaled=frozenset(scaled))
+    scaled = frozenset(path for path, pixels in _images(first_batch) if _are_scaled(pixels))
+    own = _meanings(loader)._replace(scaled=scaled)
+    if (earlier := _trained.get(model)) is not None and earlier.is_certain:
+        check_same_numbers(_names(earlier), _names(own))
+        # Training on some of the classes makes the model forget none of the others.
+        classes = {
+            path: known
+            if (known := earlier.classes.get(path, []))[: len(names)] == names
+            else names
+            for path, names in own.classes.items()
+        }
+        own = own._replace(classes=classes)
+    _trained[model] = own
 
 
-def forget(model: Any) -> None:
-    _trained.pop(model, None)
+def doubt(model: Any) -> None:
+    """After training on data of which we know nothing, names are matched but nothing is refused."""
+    if (earlier := _trained.get(model)) is not None:
+        _trained[model] = Meanings(earlier.classes, earlier.vocabularies, {}, is_certain=False)
+
+
+def _memory_of(model: Any) -> Meanings | None:
+    """A model that only wraps a trained one, and adds no weights, means the same."""
+    if model in _trained:
+        return _trained[model]
+    for inner in layers_of(model):
+        if inner in _trained and set(map(id, model.trainable_weights)) <= set(
+            map(id, inner.weights)
+        ):
+            return _trained[inner]._replace(scaled=frozenset())
+    return None
+
+
+def names_of(loader: Loader) -> dict[str, list[str]]:
+    """The name of each class and category, by the argument that sets them, fit for JSON."""
+    return _names(_meanings(loader))
+
+
+def _names(meanings: Meanings) -> dict[str, list[str]]:
+    names = {f"`class_names` of {spell_path(path)}": own for path, own in meanings.classes.items()}
+    for (_, column), vocabulary in meanings.vocabularies.items():
+        names[f"`categorical` of {column!r}"] = list(vocabulary.values)
+    return names
+
+
+def check_same_numbers(earlier: Mapping[str, list[str]], now: Mapping[str, list[str]]) -> None:
+    """Further training must not renumber what the model knows. Mostly new names are a new task."""
+    for what in earlier.keys() & now.keys():
+        if not _are_comparable(earlier[what], now[what]):
+            continue
+        numbers = {name: number for number, name in enumerate(earlier[what])}
+        moved = [name for at, name in enumerate(now[what]) if numbers.get(name, at) != at]
+        if moved and 2 * len(numbers.keys() & set(now[what])) > len(now[what]):
+            raise ArgumentError(
+                f"The model was trained with other numbers for {some_of(moved)}. Give the new "
+                f"training set the earlier {what}, with any new names at the end: "
+                f"{some_of(earlier[what], limit=20)}."
+            )
+
+
+def _are_scaled(pixels: Array) -> bool:
+    """True for small floats, and for pixels from which a mean has been taken."""
+    if pixels.dtype.kind != "f":
+        return False
+    return bool(
+        0 < np.abs(pixels).max() < _MOST_IF_SCALED or (pixels < -_LEAST_IF_RAW).mean() > 0.05
+    )
 
 
 def _images(batch: Mapping[Path, Any]) -> Iterator[tuple[Path, Array]]:
@@ -56,15 +124,17 @@ def _images(batch: Mapping[Path, Any]) -> Iterator[tuple[Path, Array]]:
             yield path, leaf
 
 
-def check_range(model: Any, first_batch: Mapping[Path, Any]) -> None:
+def check_range(model: Any, loader: Loader, first_batch: Mapping[Path, Any]) -> None:
     """Scaling that only the training set has, as in `augment`, would ruin every score."""
     scaled = _trained[model].scaled if model in _trained else ()
+    augments = loader.options.augment is not None or loader.options.batch_augment is not None
     for path, pixels in _images(first_batch):
-        if path in scaled and pixels.dtype.kind == "u" and pixels.max() > _LEAST_IF_RAW:
+        may_be_raw = pixels.dtype.kind == "u" or (augments and not loader.random)
+        if path in scaled and may_be_raw and pixels.min() >= 0 and pixels.max() > _LEAST_IF_RAW:
             raise ArgumentError(
-                f"The model was trained on small floats, but {spell_path(path)} has raw "
-                f"{pixels.dtype} pixels up to {pixels.max()}. Scale them in the model, or in a "
-                "`transform` that both sets have: `augment` does not run for scores."
+                f"The model was trained on scaled pixels, but {spell_path(path)} has raw ones up "
+                f"to {pixels.max()}. Scale them in the model, or in a `transform` that both sets "
+                "have: `augment` and `batch_augment` do not run for scores."
             )
 
 
@@ -97,7 +167,7 @@ def _scales(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def recoding_for(model: Any, loader: Loader, is_scored: bool) -> Recoding | None:
     """What gives this data the numbers that the model was trained with, where they differ."""
-    if (trained := _trained.get(model)) is None:
+    if (trained := _memory_of(model)) is None:
         return None
     own = _meanings(loader)
     for name, values in own.scales.items():
@@ -113,8 +183,10 @@ def recoding_for(model: Any, loader: Loader, is_scored: bool) -> Recoding | None
     for path, names in own.classes.items():
         known = trained.classes.get(path)
         if known is not None and known != names and _are_comparable(known, names):
+            if not (trained.is_certain or set(names) <= set(known)):
+                continue
             if is_scored:
-                _check_no_new_class(model, path, known, names)
+                _check_no_new_class(model, loader, path, known, names)
             united = {name: at for at, name in enumerate(dict.fromkeys([*known, *names]))}
             tables[path] = np.array([united[name] for name in names], np.int32), len(united)
     inputs: dict[Path, list[CodeTable]] = {}
@@ -135,11 +207,16 @@ def _are_comparable(known: list[str], names: list[str]) -> bool:
     return not any(counting) or all(map(str.isdecimal, [*known, *names]))
 
 
-def _check_no_new_class(model: Any, path: Path, known: list[str], names: list[str]) -> None:
+def _check_no_new_class(
+    model: Any, loader: Loader, path: Path, known: list[str], names: list[str]
+) -> None:
     """A model that learns distances, and not classes, is meant to be tried on new ones."""
     if not (new := sorted(set(names) - set(known))):
         return
     target = targets_of(model, [path])[path]
+    is_one_class = path in loader.source.parts and loader.source.parts[path].role is Role.CLASS
+    if is_one_class and len(target.output_shape or ()) > 2:
+        return  # A function has put something else in the place of the class, such as a picture.
     if target.is_sparse or target.takes_chances or target.width in (1, len(known)):
         raise ArgumentError(
             f"{spell_path(path)} has {counted(len(new), 'class', 'classes')} that the model was "
@@ -157,6 +234,8 @@ def check_apart(training: Loader, validation: Loader) -> None:
         for other, others in _leaves(training.pipeline, as_array(training.samples)):
             if _origin(own, validation) is _origin(other, training):
                 is_shared |= np.isin(indices, others)
+            elif isinstance(own.source, Overlapping):
+                is_shared |= own.source.are_among(indices, other.source, others)
             else:
                 is_shared |= _in_same_files(own, indices, other, others)
         if is_shared.any():

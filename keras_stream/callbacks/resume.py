@@ -17,6 +17,7 @@ import keras
 import xxhash
 
 from keras_stream._util.checks import check_choice, check_integer, some_of
+from keras_stream.bridge import trained
 from keras_stream.bridge.feed import Feed
 from keras_stream.bridge.keras_hook import FitLoop
 from keras_stream.callbacks.backup import (
@@ -176,7 +177,7 @@ class Run(SequenceCallback):
         super().__init__(seq)
         self.keepers, self._fit, self._callbacks = keepers, loop, stateful_callbacks(callbacks)
         self._loop = {
-            "steps_per_epoch": loop.steps_per_epoch,
+            "steps_per_epoch": loop.dataset.schedule.steps_per_epoch,
             "steps_per_execution": loop.steps_per_execution,
         }
         self._stride, self._feed = loop.steps_per_execution, loop.dataset
@@ -188,6 +189,7 @@ class Run(SequenceCallback):
         for keeper in keepers:
             keeper.saved = self._total
         self._done = 0
+        self._names = trained.names_of(self._ks_loader)
         self._terminating = self._is_ready = False
         self._previous_handler: Any = None
 
@@ -195,7 +197,7 @@ class Run(SequenceCallback):
         check_model_optimizers(self.model)
         self._first_epoch = self._resume(self._total, verbose) if self._total else None
         self._feed.next_start, self._feed.positions = self._position, deque()
-        self._feed.schedule.shuffle = False
+        self._feed.schedule.shuffle, self._feed.steps_done = False, self._done
         if threading.current_thread() is threading.main_thread():
             # A `fit` that raised has left its handler behind.
             owner = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
@@ -227,6 +229,8 @@ class Run(SequenceCallback):
                 )
         is_exact = _move_to(self._ks_loader, facts["data"], self._takes_changed_data)
         self._position = self._ks_loader.passes.upcoming
+        if not is_exact:
+            trained.check_same_numbers(facts.get("names", {}), self._names)
         if not self._backups.fits(number, variables_of(self.model)):
             with contextlib.suppress(Exception):  # `restore` says what is still missing.
                 self._fit.build(self._feed.probes[0].batch)
@@ -272,15 +276,14 @@ class Run(SequenceCallback):
             # Keras has reset the metrics since, and a schedule may have changed the rate again.
             self._backups.restore(restoring, variables_of(self.model))
             self._backups.restore_callbacks(restoring, self._callbacks)
-        elif self._loop["steps_per_epoch"]:  # An unbroken run would have made no new iterator.
-            self._backups.restore_generators(restoring)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._fit.check_step()
+        steps_per_epoch, positions = self._loop["steps_per_epoch"], self._feed.positions
+        steps = min(self._stride, steps_per_epoch - self._done) if steps_per_epoch else self._stride
         self._done += self._stride
         self._total += self._stride
-        steps_per_epoch, positions = self._loop["steps_per_epoch"], self._feed.positions
-        for _ in range(self._stride):
+        for _ in range(steps):
             self._position = positions.popleft()
             if not (steps_per_epoch or self._position.step):
                 break
@@ -299,6 +302,7 @@ class Run(SequenceCallback):
                     "epoch_steps_done": self._done,
                     **self._loop,
                     "data": self._ks_loader.get_state(self._position),
+                    "names": self._names,
                 }
                 keeper.backups.save(self._total, facts, variables_of(self.model), self._callbacks)
                 keeper.saved = self._total

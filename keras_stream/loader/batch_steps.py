@@ -16,8 +16,9 @@ from keras_stream.errors import (
     sample_error,
 )
 from keras_stream.loader.collate import as_leaf
+from keras_stream.loader.steps import check_bars_kept
 from keras_stream.order.batches import Draws
-from keras_stream.source import Reading, Sample, Source
+from keras_stream.source import NO_CLASS, Reading, Sample, Source, Y
 
 _FIRST_STREAM = 2  # The earlier ones are those of single samples.
 
@@ -53,6 +54,8 @@ class BatchStep:
                 f"it must return (x, y), with y=None where there are no labels. It returned "
                 f"{type(returned).__name__}."
             )
+        if Y in source.parts and source.parts[Y].void == NO_CLASS:
+            check_bars_kept(self.option, batch[1], returned[1], axes=3)
         return returned[0], returned[1], returned[2] if len(returned) == 3 else batch[2]
 
 

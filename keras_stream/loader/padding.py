@@ -30,9 +30,12 @@ class Padding(NamedTuple):
             for axis, places in enumerate(np.indices(self.shape[:rank], sparse=True)):
                 real &= places < self.sizes[:, axis].reshape(-1, *[1] * rank)
             return real
-        if rank > 1 or labels.ndim < 2:
+        return self.before_tail(labels) if rank == 1 else None
+
+    def before_tail(self, labels: Array) -> Array | None:
+        """For rows that a function has cut or moved. What is left of the padding is last."""
+        if labels.ndim < 2 or len(labels) != len(self.sizes):
             return None
-        # A function has cut the rows, as for teacher forcing. What is left of the padding is last.
         most = self.shape[0] - self.sizes[:, :1]
         return before_tail(labels, self.fill) | (np.arange(labels.shape[1])[::-1] >= most)
 
@@ -43,6 +46,13 @@ def before_tail(labels: Array, fill: Any) -> Array:
     return np.logical_or.accumulate(differs[:, ::-1], axis=1)[:, ::-1]
 
 
-def is_recognisable(fill: Any, dtype: np.dtype[Any]) -> bool:
-    """True if labels that were padded with this value need no record of their lengths."""
-    return dtype.hasobject or (dtype.kind == "i" and fill < 0)
+def recognised(labels: Array, fill: Any) -> Padding | None:
+    """The padding of a whole batch by its value, or `None` if labels may have that value too."""
+    if labels.dtype.kind != "i" or fill >= 0:
+        return None
+    real = before_tail(labels, fill)
+    if (labels[real] == fill).any():
+        return None
+    sizes = np.tile(labels.shape[1:], (len(labels), 1))
+    sizes[:, 0] = real.sum(axis=1)
+    return Padding(sizes, labels.shape[1:], fill)

@@ -258,7 +258,7 @@ class Batch:
     """Cached samples that other runs stored, by the pipeline's `first_number` and the writer."""
     seconds: float = 0.0
     padding: dict[Path, Padding] = field(default_factory=dict)
-    """For each label that was padded one sample at a time."""
+    """For each label that was padded to the longest in the batch."""
 
     def __reduce__(self) -> tuple[Any, ...]:  # By position, which is quicker to send.
         return Batch, tuple([getattr(self, name) for name in self.__slots__])

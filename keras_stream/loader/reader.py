@@ -20,7 +20,7 @@ from keras_stream.loader.collate import (
     needs_finishing,
     stack_alike,
 )
-from keras_stream.loader.padding import is_recognisable
+from keras_stream.loader.padding import recognised
 from keras_stream.loader.pipeline import Batch, Pipeline
 from keras_stream.loader.steps import Roles, Step, UserStep
 from keras_stream.loader.together import Together, make_group
@@ -110,7 +110,7 @@ class Reader:
                 if not blames_sample(error) and isinstance(error, KerasStreamError):
                     raise
                 failed = f"{type(error).__name__}: {error}"
-        if report.values is not None and self._hides_padding(report.values[1]):
+        if report.values is not None and not self._note_padding(report.values[1]):
             report.values, pipeline.label_lengths_needed = None, True
         if report.values is None:
             self._read_one_by_one(1 if first_good_only else len(self._indices))
@@ -132,14 +132,15 @@ class Reader:
             report.varying_axes = dict(self.final_axes(report.varying_axes))
         return report
 
-    def _hides_padding(self, labels: Tree) -> bool:
-        """True if a source has padded these labels with a value that a label may have too."""
-        return not self._source.fixed_shapes and any(
-            self.known_to_vary(path)
-            and self.pads(path)
-            and not is_recognisable(self.pad_value(path, leaf.dtype), leaf.dtype)
-            for path, leaf in leaves_with_paths(labels, Y)
-        )
+    def _note_padding(self, y: Tree) -> bool:
+        """Returns False if a source has padded the labels with what a label may be too."""
+        for path, labels in () if self._source.fixed_shapes else leaves_with_paths(y, Y):
+            if self.known_to_vary(path) and self.pads(path) and not labels.dtype.hasobject:
+                padding = recognised(labels, self.pad_value(path, labels.dtype))
+                if padding is None or self.known_to_vary(path) != (0,):
+                    return False
+                self.report.padding[path] = padding
+        return True
 
     def read_at_once(self, allocate: Allocate) -> Sample | None:
         indices, loaded = self.draws.indices, None

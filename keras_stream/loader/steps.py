@@ -90,7 +90,7 @@ class UserStep(Step):
             )
         changed = returned[0], returned[1], returned[2] if len(returned) == 3 else weight
         if roles.get(Y) is Role.MASK:
-            _check_bars_kept(self._name, sample[1], changed[1])
+            check_bars_kept(self._name, sample[1], changed[1], axes=2)
         if lasting:
             changed = map_with_paths(functools.partial(_as_declared, lasting), changed)
             lasting = _lasting(changed, lasting)
@@ -109,18 +109,20 @@ class UserStep(Step):
         return repr(self._function)
 
 
-def _check_bars_kept(function: str, mask: Any, changed: Any) -> None:
-    """One-hot rows or a threshold would make a class of the bars around a mask."""
+def check_bars_kept(function: str, mask: Any, changed: Any, axes: int) -> None:
+    """One-hot rows or a threshold would make a class of the bars or the filled corners of a mask.
+
+    `axes` is the number of those before the channels.
+    """
     if not (isinstance(mask, np.ndarray) and isinstance(changed, np.ndarray)):
         return
     is_recoded = changed.dtype != mask.dtype or changed.size != mask.size
-    if not (is_recoded and mask.dtype.kind == "i" and changed.shape[:2] == mask.shape[:2]):
+    if not (is_recoded and mask.dtype.kind == "i" and changed.shape[:axes] == mask.shape[:axes]):
         return
     if mask.min(initial=0) == NO_CLASS and changed.min(initial=0) >= 0:
         raise ArgumentError(
-            f"`{function}` has turned the bars of a mask, which are {NO_CLASS}, into a class. Keep "
-            "them negative, as `np.where(y < 0, -1, changed)` does, or leave "
-            "`pad_to_aspect_ratio` out."
+            f"`{function}` has turned the bars or corners of a mask, which are {NO_CLASS}, into a "
+            "class. Keep them negative, as `np.where(y < 0, -1, changed)` does."
         )
 
 

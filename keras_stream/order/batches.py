@@ -130,7 +130,7 @@ class BatchSampler:
 
     def start(self, step: int) -> int:
         """The place in the pass at which a batch starts."""
-        kept_back = 0 if self.share.is_filled else self.share.steps - step
+        kept_back = self.share.steps - step if self.share.used >= self.share.steps else 0
         return min(step * self.batch_size, self.share.used - kept_back)
 
     def draws(self, pass_number: int, step: int, steps: int = 1) -> Draws:

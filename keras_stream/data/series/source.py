@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from keras_stream._util.checks import check_integer, counted, is_integer, some_of
-from keras_stream._util.signatures import VERSION_1, Signature
+from keras_stream._util.signatures import VERSION_1, Signature, plain_digest
 from keras_stream._util.trees import Array, Tree, leaves_with_paths, map_leaves
 from keras_stream.data.arrays.source import ArraySource
 from keras_stream.data.series.runs import Runs
@@ -24,6 +24,7 @@ from keras_stream.source import (
     Reading,
     Role,
     Sample,
+    Source,
     Stored,
 )
 
@@ -207,6 +208,15 @@ class WindowSource(LoadsBatches, Labelled, Overlapping, Changing, Stored):
     def first_target_rows(self, indices: Array) -> Array:
         """Without a `horizon`, any of a window's rows may be what its target is about."""
         return self._places(indices) + int(self._ahead.min())
+
+    def are_among(self, indices: Array, other: Source, others: Array) -> Array:
+        none = np.zeros(len(indices), bool)
+        if not isinstance(other, WindowSource) or len(other._data) != len(self._data):
+            return none
+        if plain_digest(other._data.signature()) != plain_digest(self._data.signature()):
+            return none
+        last_rows = self._runs.rows(self.rows_spanned(indices)[1])
+        return np.isin(last_rows, other._runs.rows(other.rows_spanned(others)[1]))
 
     def time_of(self, rows: Array) -> Array:
         return self._runs.time_of(rows)
