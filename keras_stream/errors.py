@@ -30,8 +30,8 @@ class KerasStreamError(Exception):
     """The base of every error that keras_stream raises.
 
     Each one also derives from the built-in that a caller would catch, such as
-    `ValueError` or `FileNotFoundError`. Inside `fit` on TensorFlow, its text arrives within one of
-    `tf.errors`, as that of any `PyDataset` does.
+    `ValueError` or `FileNotFoundError`. Behind steps of tf.data, its text arrives within one of
+    `tf.errors`.
 
     Example:
 

@@ -9,6 +9,7 @@ import soundfile
 import keras_stream as ks
 from tests.helpers import image_folder, photo, save_image
 from tests.models import echo
+from tests.test_resume import StopAt, Stopped
 
 on_each_backend = pytest.mark.backends
 HERE = {"workers": 0, "verbose": False}
@@ -62,6 +63,30 @@ def test_a_new_class_is_refused_for_scores_alone(tmp_path):
     assert ks.predict(model, other, verbose=False).labels.tolist() == [1, 3]
     model.fit(np.zeros((1, 4, 4, 3)), np.zeros(1), verbose=0)  # It may have other classes now.
     assert model.evaluate(other, verbose=0)[1] == 0
+
+
+def test_a_model_around_a_trained_one_has_its_classes(tmp_path):
+    model = perfect()
+    model.fit(coloured(tmp_path / "train", "abc"), verbose=0)
+    outer = keras.Sequential([model, keras.layers.Identity()])
+    outer.compile("sgd", SPARSE, metrics=["accuracy"])
+    assert outer.evaluate(coloured(tmp_path / "other", "bc"), verbose=0)[1] == 1
+
+
+def test_further_training_may_not_renumber_the_classes(tmp_path):
+    def fit(model, data):
+        resume = ks.callbacks.Resume(data, tmp_path / "backup", 1, on_changed_data="next_epoch")
+        model.fit(data, epochs=3, verbose=0, callbacks=[resume, StopAt(2)])
+
+    model, fewer = perfect(), coloured(tmp_path / "fewer", "bc")
+    with pytest.raises(Stopped):
+        fit(model, coloured(tmp_path / "all", "abc"))
+    with pytest.raises(ValueError, match="trained with other numbers for 'b', 'c'"):
+        model.fit(fewer, verbose=0)
+    with pytest.raises(ValueError, match="trained with other numbers for 'b', 'c'"):
+        fit(perfect(), fewer)
+    named = coloured(tmp_path / "fewer", "bc", class_names=list("abc"))
+    assert model.fit(named, verbose=0).history["accuracy"] == [1]
 
 
 def test_integer_labels_keep_their_numbers(tmp_path):
@@ -123,6 +148,17 @@ def test_a_validation_set_may_not_partly_overlap_training(tmp_path):
 
 
 @on_each_backend
+def test_windows_for_validation_may_not_be_training_windows():
+    series = np.arange(100, dtype="float32")[:, None]
+    train = ks.WindowSequence(series, series, 5, end_index=70, **HERE)
+    model = keras.Sequential([keras.Input((5, 1)), keras.layers.Flatten(), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.0), "mae")
+    late, later = (ks.WindowSequence(series, series, 5, start_index=at, **HERE) for at in (50, 70))
+    with pytest.raises(ValueError, match="validation samples are training samples too"):
+        model.fit(train, validation_data=late, verbose=0)
+    assert model.fit(train, validation_data=later, verbose=0).history["val_loss"][0] > 0
+
+
 def test_64_bit_numbers_survive_or_are_refused():
     times = ks.ArraySequence(np.int64([[1_700_000_000_000], [7]]), workers=0)
     assert echo().predict(times, verbose=0)[:, 0] == pytest.approx([1.7e12, 7])

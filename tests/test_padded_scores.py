@@ -128,6 +128,91 @@ def test_a_users_own_loss_metrics_and_step():
     assert scores == pytest.approx({"loss": expected, "squared": expected, "longest": 7}, rel=1e-5)
 
 
+def flat_entropy(y_true, y_pred):
+    labels, chances = keras.ops.reshape(y_true, (-1,)), keras.ops.reshape(y_pred, (-1, 3))
+    return keras.losses.sparse_categorical_crossentropy(labels, chances)
+
+
+def nested_entropy(y_true, y_pred):
+    return keras.losses.SparseCategoricalCrossentropy()(y_true, y_pred)
+
+
+def self_masking_entropy(y_true, y_pred):
+    real = keras.ops.cast(y_true >= 0, "float32")
+    each = keras.losses.sparse_categorical_crossentropy(keras.ops.maximum(y_true, 0), y_pred)
+    return keras.ops.sum(each * real) / keras.ops.sum(real)
+
+
+@on_each_backend
+@pytest.mark.parametrize("function", [flat_entropy, nested_entropy, self_masking_entropy])
+def test_a_users_function_may_flatten_call_keras_or_mask_by_itself(function):
+    model = passing((None, 3), function, metrics=[function])
+    assert model.evaluate(tagged(batch_size=5), verbose=0) == pytest.approx([ENTROPY] * 2, rel=1e-5)
+
+
+def test_a_step_that_updates_metrics_of_its_own():
+    class Scoring(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.hits = keras.metrics.SparseCategoricalAccuracy(name="hits")
+
+        def call(self, x):
+            return x
+
+        def test_step(self, data):
+            x, y = data
+            self.hits.update_state(y, self(x))
+            return {"hits": self.hits.result()}
+
+    model = Scoring()
+    model.compile()
+    assert model.evaluate(tagged(), verbose=0, return_dict=True)["hits"] == pytest.approx(ACCURACY)
+
+
+@on_each_backend
+def test_weights_of_rows_and_of_binary_classes():
+    weights = np.arange(1, 6, dtype="float32")
+    samples = list(zip(CHANCES, TAGS, weights, strict=True))
+    data = ks.StreamSequence(samples, batch_size=2, pad_to_largest=True, pad_value=1, workers=0)
+    each = -np.log(ALL_CHANCES[np.arange(len(ALL_TAGS)), ALL_TAGS])
+    loss = passing((None, 3), SPARSE).fit(data, verbose=0).history["loss"][0]
+    assert loss == pytest.approx(np.mean(each * weights.repeat(LENGTHS)), rel=1e-5)
+
+    data = tagged([it % 2 for it in TAGS], [it[:, :1] for it in CHANCES])
+    model, is_one = passing((None, 1), "binary_crossentropy"), ALL_TAGS == 1
+    loss = model.fit(data, class_weight={1: 5}, verbose=0).history["loss"][0]
+    each = -np.where(is_one, 5 * np.log(ALL_CHANCES[:, 0]), np.log(1 - ALL_CHANCES[:, 0]))
+    assert loss == pytest.approx(each.mean(), rel=1e-5)
+
+
+def test_a_wrapper_may_read_another_sequence_beside_the_padded_one():
+    class Both(keras.utils.PyDataset):
+        num_batches = 3
+
+        def __getitem__(self, index):
+            return [data[index] for data in self.parts][1]
+
+    both = Both()
+    other = ks.ArraySequence(np.zeros((5, 1)), batch_size=2, workers=0)
+    both.parts = [other, tagged(pad_value=0), other]
+    assert passing((None, 3), SPARSE).evaluate(both, verbose=0) == pytest.approx(ENTROPY, rel=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"sequence_length": 9}], ids=["to the longest", "fixed"])
+def test_next_tokens_that_a_function_takes_from_the_input(options):
+    frame = pd.DataFrame({"text": ["abd", "abcdefg", "ac"]})
+    data = ks.TableSequence(
+        frame,
+        "text",
+        tokenizer=lambda text: [ord(letter) - 96 for letter in text],
+        transform=lambda x, _: (x[:-1], x[1:]),
+        **options,
+        **HERE,
+    )
+    steps = np.concatenate([np.diff(list(text.encode())) for text in frame.text])
+    assert passing((None,), "mae").evaluate(data, verbose=0) == pytest.approx(steps.mean())
+
+
 def test_several_outputs_weights_and_other_data_afterwards():
     inputs = keras.Input((None, 3))
     model = keras.Model(inputs, {"tags": inputs * 1, "first": inputs[:, 0, :1]})
@@ -224,6 +309,14 @@ def test_ignored_pixels_need_no_ignore_class(tmp_path):
     assert model.evaluate(data, verbose=0) == pytest.approx([-np.log(0.9), 1], rel=1e-5)
 
 
+def test_bars_in_a_mask_that_serves_two_outputs(tmp_path):
+    inner = constant([0.1, 0.9], SPARSE)
+    model = keras.Model(inner.inputs[0], [inner.outputs[0] * 1, inner.outputs[0] * 1])
+    model.compile("sgd", [SPARSE, SPARSE])
+    data = scenes(tmp_path, **BARS, transform=lambda x, y: (x, (y, y)))
+    assert model.evaluate(data, verbose=0)[0] == pytest.approx(2 * PIXEL_ENTROPY, rel=1e-5)
+
+
 @moves_targets
 def test_corners_that_a_rotation_fills(tmp_path):
     save_image(tmp_path / "images/a.png", np.full((16, 16, 3), 200, np.uint8))
@@ -237,7 +330,8 @@ def test_corners_that_a_rotation_fills(tmp_path):
     assert history["loss"] + history["accuracy"] == pytest.approx([-np.log(0.9), 1], rel=1e-5)
 
 
-def test_a_function_may_not_make_a_class_of_the_bars(tmp_path):
+@pytest.mark.parametrize("step", ["transform", "batch_transform"])
+def test_a_function_may_not_make_a_class_of_the_bars(tmp_path, step):
     def one_hot(x, y):
         return x, np.eye(2, dtype="float32")[y[..., 0]]
 
@@ -245,7 +339,7 @@ def test_a_function_may_not_make_a_class_of_the_bars(tmp_path):
         return x, np.where(y < 0, -1, one_hot(x, y)[1])
 
     with pytest.raises(ValueError, match="bars or corners of a mask"):
-        scenes(tmp_path, **BARS, transform=one_hot)[0]
+        scenes(tmp_path, **BARS, **{step: one_hot})[0]
     model = constant([0.1, 0.9], "categorical_crossentropy")
-    score = model.evaluate(scenes(tmp_path, **BARS, transform=keeping_bars), verbose=0)
+    score = model.evaluate(scenes(tmp_path, **BARS, **{step: keeping_bars}), verbose=0)
     assert score == pytest.approx(PIXEL_ENTROPY, rel=1e-5)

@@ -129,6 +129,33 @@ def test_a_few_validation_steps_read_one_fixed_random_order():
     assert recorder.seen(training=False)[24:] == list(range(40))
 
 
+def test_a_few_steps_keep_a_wrappers_own_arrays_in_line():
+    x = np.arange(40, dtype="float32")[:, None]
+
+    class Labelling(Wrapper):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[0], x[4 * index : 4 * index + 4]
+
+    data = Labelling(ks.ArraySequence(x, batch_size=4, shuffle=False, workers=0))
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
+    model.compile("sgd", "mae")
+    assert model.evaluate(data, steps=3, verbose=0) == 0
+
+
+@on_each_backend
+def test_each_epoch_of_steps_sees_a_change_to_the_source():
+    def change(epoch, logs):
+        samples[:] = [(np.float32([epoch + 2]), np.float32(0))] * 8
+
+    change(-1, samples := [])
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    model.compile(keras.optimizers.SGD(0.0), "mae")
+    data = ks.StreamSequence(samples, batch_size=2, workers=0)
+    callback = keras.callbacks.LambdaCallback(on_epoch_end=change)
+    history = model.fit(data, epochs=3, steps_per_epoch=4, callbacks=[callback], verbose=0).history
+    assert history["loss"] == [1, 2, 3]
+
+
 @on_each_backend
 @pytest.mark.parametrize("steps", [None, 2, 5])
 def test_initial_epoch_goes_on_where_that_epoch_would_have_begun(steps):
@@ -272,6 +299,7 @@ def test_a_model_with_a_fixed_batch_size_gets_the_last_samples_too():
     model = keras.Sequential([keras.Input((1,), batch_size=4), keras.layers.Identity()])
     model.compile("sgd", "mae", metrics=["mae"])
     assert model.predict(for_training(), verbose=0)[:, 0].tolist() == ALL
+    assert model.predict(generated(for_training()), verbose=0)[:, 0].tolist() == ALL
     assert model.evaluate(for_training(), verbose=0) == pytest.approx([3.6, 3.6])
 
 
