@@ -343,3 +343,30 @@ def test_a_function_may_not_make_a_class_of_the_bars(tmp_path, step):
     model = constant([0.1, 0.9], "categorical_crossentropy")
     score = model.evaluate(scenes(tmp_path, **BARS, **{step: keeping_bars}), verbose=0)
     assert score == pytest.approx(PIXEL_ENTROPY, rel=1e-5)
+
+
+def own_dice(y_true, y_pred):
+    labels = keras.ops.cast(y_true, "float32")
+    return 1 - 2 * keras.ops.sum(labels * y_pred) / keras.ops.sum(labels + y_pred)
+
+
+@on_each_backend
+def test_a_users_function_that_would_pool_the_padding_is_refused(tmp_path):
+    def of_keras(y_true, y_pred):
+        return keras.losses.Dice()(y_true, y_pred)
+
+    def mean_entropy(y_true, y_pred):
+        return keras.ops.mean(keras.losses.sparse_categorical_crossentropy(y_true, y_pred))
+
+    data, dice = scenes(tmp_path, **BARS), 1 - 2 * 0.9 * 0.75 / (0.9 + 0.75)
+    for model in (constant([0.9], own_dice), constant([0.9], "dice", metrics=[own_dice])):
+        with pytest.raises(ValueError, match="`own_dice` pools over positions"):
+            model.fit(data, verbose=0)
+    late = [1] * 6 + [0, 1]  # Only the last batch has padding.
+    tags = tagged([TAGS[at] for at in late], [CHANCES[at] for at in late], pad_value=0)
+    with pytest.raises(ValueError, match="`mean_entropy` pools over positions"):
+        passing((None, 3), mean_entropy).evaluate(tags, verbose=0)
+    model = constant([0.9], of_keras, metrics=[of_keras])
+    assert model.evaluate(data, verbose=0) == pytest.approx([dice, dice], rel=1e-5)
+    unpadded = scenes(tmp_path, image_size=None, batch_size=1)
+    assert constant([0.9], own_dice).evaluate(unpadded, verbose=0) == pytest.approx(dice, rel=1e-5)

@@ -49,11 +49,23 @@ def _applying(extra: dict[str, Any], y: Any) -> Iterator[Masks]:
         if real is not None:
             real = Mask(ops.cast(real, "bool"), ops.max(extra[f"unit {number}"], initial=0.0))
         of_labels[id(labels)] = real
-    token = _masks.set(masks := Masks(ops.cast(extra["rows"], "bool"), of_labels))
+    with _using(Masks(ops.cast(extra["rows"], "bool"), of_labels)) as masks:
+        yield masks
+
+
+@contextlib.contextmanager
+def _using(masks: Masks) -> Iterator[Masks]:
+    token = _masks.set(masks)
     try:
         yield masks
     finally:
         _masks.reset(token)
+
+
+def only(labels: Any, mask: Mask) -> contextlib.AbstractContextManager[Masks]:
+    """For a loss that is called on these labels outside of a step."""
+    _install()
+    return _using(Masks(ops.ones(labels.shape[:1], "bool"), {id(labels): mask}))
 
 
 def prepare(model: Any, training: bool) -> None:

@@ -15,7 +15,7 @@ from keras_stream._util.trees import (
     map_with_paths,
     spell_path,
 )
-from keras_stream.bridge import backends, counting, hub, trained
+from keras_stream.bridge import backends, counting, hub, own_scores, trained
 from keras_stream.bridge.labels import ClassWeights, LabelMasks, channels_last, part_of
 from keras_stream.bridge.masked import Mask
 from keras_stream.bridge.model_checks import (
@@ -66,6 +66,7 @@ class Handover:
         self._paths: list[Path] = []
         self.inputs: dict[Path, Input] = {}
         self._targets: dict[Path, Target] = {}
+        self._tried: set[Path] = set()
         self._unbuilt_input: Tree = None
         self._has_begun = False
 
@@ -205,7 +206,20 @@ class Handover:
                     labels = np.maximum(labels, 0)  # A user's Dice loss would take -1 for a label.
             counted = channels_last(labels, part)
             parts[path] = checked_labels(path, labels, counted, real, target, part)
+            is_of_classes = labels.dtype.kind in "iu" or part.void is not None
+            is_alone = origin.loader.hosts.total == 1  # Others would not join in the trial.
+            if real is not None and is_of_classes and is_alone and not part.channels_first:
+                self._try_own_functions(path, parts, real)
         return masks
+
+    def _try_own_functions(self, path: Path, parts: dict[Path, Any], real: Array) -> None:
+        """Once, on the first batch that has padding."""
+        target = self._targets[path]
+        if not target.own_functions or path in self._tried:
+            return
+        if len(rows := own_scores.partly_real_rows(real)):
+            self._tried.add(path)
+            own_scores.check_padding_is_left_out(path, parts, real, int(rows[0]), target)
 
     def _multiple(self, loader: Loader) -> int:
         """What the number of rows in each batch must be a multiple of."""

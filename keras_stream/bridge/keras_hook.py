@@ -70,6 +70,13 @@ def layers_of(model: Any) -> list[Any]:
     return list(model._flatten_layers() if _has(model, "_flatten_layers") else model.layers)
 
 
+def given_metrics(model: Any) -> list[Any]:
+    """The `metrics` and `weighted_metrics` of `compile`, as they were passed."""
+    compiled = getattr(model, "_compile_metrics", None)
+    given = [getattr(compiled, name, None) for name in ("_user_metrics", "_user_weighted_metrics")]
+    return list(keras.tree.flatten(given))
+
+
 def function_of(metric: Any) -> "functools.partial[Any] | None":
     """The function that a plain `MeanMetricWrapper` averages; `None` for any other metric."""
     if type(metric) is not keras.metrics.MeanMetricWrapper or not _has(metric, "_fn", "_fn_kwargs"):

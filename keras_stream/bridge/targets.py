@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_stream._util.trees import Path
+from keras_stream.bridge import keras_hook
 
 CTC = "ctc"
 POOLED = frozenset({"dice", "tversky"})
@@ -44,6 +45,8 @@ class Target(NamedTuple):
     ignore_class: int | None = None
     class_axis: int = -1
     output_shape: tuple[int | None, ...] | None = None
+    own_functions: tuple[Any, ...] = ()
+    """The user's own loss and metric functions that are known to get this label."""
 
     @property
     def is_sparse(self) -> bool:
@@ -68,6 +71,7 @@ def targets_of(model: Any, labels: Sequence[Path], outputs: Any = None) -> dict[
     # A step of the user's may change the labels before the loss gets them.
     is_stock = all(is_of_keras(getattr(type(model), name)) for name in _LOSS_STEPS)
     losses = getattr(model, "loss", None) if is_stock else None
+    metrics = keras_hook.given_metrics(model) if is_stock and len(labels) == 1 else []
     targets = {}
     for path in labels:
         loss, output = (_part_for(it, path, len(labels), names) for it in (losses, outputs))
@@ -79,8 +83,13 @@ def targets_of(model: Any, labels: Sequence[Path], outputs: Any = None) -> dict[
             config.get("ignore_class"),
             axis if isinstance(axis, int) and name not in POOLED else -1,
             None if output is None else tuple(output.shape),
+            tuple(filter(_is_own_function, [loss, *metrics])),
         )
     return targets
+
+
+def _is_own_function(value: Any) -> bool:
+    return callable(value) and not is_of_keras(value) and not isinstance(value, keras.Metric)
 
 
 def _part_for(given: Any, path: Path, count: int, names: list[str]) -> Any:
