@@ -50,7 +50,8 @@ def test_each_recipe_has_a_test():
 def test_transfer_learning(cook):
     names = cook("Transfer learning", '"imagenet"', "None")  # Tests download nothing.
     assert steps(names["model"]) == 2
-    assert names["validation"][0][0].shape == (2, 224, 224, 3)
+    passing = keras.Sequential([keras.Input((None, None, 3)), keras.layers.Identity()])
+    assert passing.predict(names["validation"], verbose=0).shape == (2, 224, 224, 3)
 
 
 def test_cross_validation(cook):

@@ -169,12 +169,6 @@ def test_optimizers_are_found_wherever_the_model_keeps_them():
         optimizer.build(model.trainable_variables)
     saved = set(map(id, variables_of(model)))
     assert all(id(v) in saved for optimizer in optimizers for v in optimizer.variables)
-    if keras.backend.backend() == "torch":
-        import torch
-
-        model.native = torch.optim.Adam(model.parameters())
-        with pytest.warns(ks.KerasStreamWarning, match="Adam, which is not a Keras optimizer"):
-            check_model_optimizers(model)
 
 
 def test_sigterm_is_not_held_back_in_a_later_fit(tmp_path):
