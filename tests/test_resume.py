@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
-from keras_stream.callbacks.backup import check_model_optimizers, variables_of
+from keras_stream.callbacks.backup import variables_of
 from tests.helpers import Numbered, as_bytes, ids, image_folder, save_image, start_script
 from tests.models import compile_or_skip, recording_model
 
