@@ -147,7 +147,8 @@ def self_masking_entropy(y_true, y_pred):
 @pytest.mark.parametrize("function", [flat_entropy, nested_entropy, self_masking_entropy])
 def test_a_users_function_may_flatten_call_keras_or_mask_by_itself(function):
     model = passing((None, 3), function, metrics=[function])
-    assert model.evaluate(tagged(batch_size=5), verbose=0) == pytest.approx([ENTROPY] * 2, rel=1e-5)
+    data = tagged(batch_size=2 if function is flat_entropy else 5)  # Sizes that vary, or one.
+    assert model.evaluate(data, verbose=0) == pytest.approx([ENTROPY] * 2, rel=1e-5)
 
 
 def test_a_step_that_updates_metrics_of_its_own():

@@ -272,9 +272,11 @@ def test_no_stand_in_for_a_bad_batch_counts(tmp_path):
     data, model = with_bad_files(tmp_path), mean_pixel()
     scores = pytest.approx([7 / 3, 25 / 3], rel=1e-5)
     assert model.evaluate(data, verbose=0) == scores
-    history = model.fit(data, epochs=2, verbose=0).history
+    steps = []
+    counter = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, _: steps.append(step))
+    history = model.fit(data, epochs=2, verbose=0, callbacks=[counter]).history
     assert [history["loss"][1], history["mse"][1]] == scores
-    assert int(model.optimizer.iterations.numpy()) == 4
+    assert steps == [0, 1, 0, 1]
     assert [len(x) for x, _ in data] == [1, 2]
     assert data[1][0].shape == (0, 4, 4, 3)
     with pytest.raises(ValueError, match=r"001\.png.*ks\.predict"):

@@ -153,8 +153,12 @@ def _users_values(
             if not known:
                 del masks.of_labels[id(labels)]
 
-    values = call(_zeroed(y, mask.real))
-    return values if _has_positions(values, mask.real) else call(y)
+    values = call(zeroed := _zeroed(y, mask.real))
+    if _has_positions(values, mask.real):
+        return values
+    if None in tuple(values.shape):  # TensorFlow knows only when it runs.
+        return call(ops.where(_size(values) == _size(mask.real), zeroed, y))
+    return call(y)
 
 
 def loss_values(masks: Masks, loss: Any, y_true: Any, y_pred: Any, weights: Any) -> tuple[Any, Any]:
