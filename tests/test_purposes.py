@@ -273,7 +273,7 @@ def test_no_stand_in_for_a_bad_batch_counts(tmp_path):
     scores = pytest.approx([7 / 3, 25 / 3], rel=1e-5)
     assert model.evaluate(data, verbose=0) == scores
     steps = []
-    counter = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, _: steps.append(step))
+    counter = keras.callbacks.LambdaCallback(on_train_batch_end=lambda n, logs: steps.append(n))
     history = model.fit(data, epochs=2, verbose=0, callbacks=[counter]).history
     assert [history["loss"][1], history["mse"][1]] == scores
     assert steps == [0, 1, 0, 1]
