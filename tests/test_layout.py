@@ -9,17 +9,18 @@ from tests.helpers import ROOT, run_script
 PACKAGE = ROOT / "keras_stream"
 FRAMEWORKS = {"keras", "tensorflow", "jax", "torch"}
 LOADING = {"order", "workers", "cache", "loader"}
-FREE_OF_KERAS = LOADING | {"storage", "data", "augment", "packing", "preview"}
+FREE_OF_KERAS = LOADING | {"storage", "data", "sources", "augment", "packing", "preview"}
 MAY_IMPORT = {
     "storage": set(),
     "data": {"storage"},
+    "sources": LOADING | {"storage", "data"},
     "order": set(),
     "workers": set(),
     "cache": set(),
     "caches": {"cache"},
     "loader": LOADING,
     "augment": {"data", "loader"},
-    "packing": LOADING | {"storage", "data"},
+    "packing": LOADING | {"storage", "data", "sources"},
     "preview": LOADING | {"data"},
     "bridge": LOADING | FRAMEWORKS,
     "sequences": FREE_OF_KERAS | FRAMEWORKS | {"bridge"},
