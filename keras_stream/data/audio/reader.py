@@ -11,12 +11,12 @@ import numpy as np
 from keras_stream._util.contents import DAMAGE, may_be_damaged
 from keras_stream._util.trees import Array
 from keras_stream.data.audio.clips import AudioOptions, Clip, decode, open_clip
+from keras_stream.data.random_windows import RANDOM_WINDOWS as RANDOM_WINDOWS
+from keras_stream.data.random_windows import WINDOW_STREAM
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.source import Part, Reading, Role, X
 
 AUDIO_OPTION_NAMES = tuple(field.name for field in dataclasses.fields(AudioOptions))
-RANDOM_WINDOWS = "Random windows are read anew each time; only `ordered()` views are cached."
-WINDOW_STREAM = 1
 
 
 def _check_channel_axis(clip: Clip, options: AudioOptions, name: str) -> None:

@@ -11,30 +11,15 @@ import numpy as np
 from keras_stream._util.trees import Array, Tree
 from keras_stream.data.audio import clips as audio
 from keras_stream.data.audio.clips import AudioOptions
-from keras_stream.data.audio.reader import AUDIO_OPTION_NAMES, RANDOM_WINDOWS, AudioReader
+from keras_stream.data.audio.files import AUDIO_FILES as AUDIO_FILES
+from keras_stream.data.audio.reader import AUDIO_OPTION_NAMES, AudioReader
 from keras_stream.data.files import FileSource
-from keras_stream.data.images.source import HEADER_SAMPLE
+from keras_stream.data.images.files import HEADER_SAMPLE
 from keras_stream.data.labels import Labels, Outputs
+from keras_stream.data.random_windows import RANDOM_WINDOWS
 from keras_stream.errors import BAD_FILE
 from keras_stream.source import CacheSpace, Decodes, Reading, Surveyed
-from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
-
-AUDIO_FILES = FileKind(
-    "audio file",
-    extensions=(".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff"),
-    unsupported=(
-        *(".m4a", ".m4b", ".aac", ".wma", ".amr", ".awb", ".ape", ".wv", ".webm", ".weba", ".mp4"),
-        *(".mka", ".ac3", ".eac3", ".dts", ".3gp", ".3ga", ".ra", ".spx", ".tta", ".shn", ".mpc"),
-        *(".dsf", ".dff", ".gsm", ".vox", ".pcm", ".raw", ".mid", ".midi", ".wv1", ".wv2"),
-        *(".voc", ".sf", ".8svx"),
-    ),
-    rare=(
-        *(".au", ".snd", ".aifc", ".caf", ".w64", ".rf64", ".bwf", ".sph", ".nist", ".mp2"),
-        ".mpga",
-    ),
-    recognise=audio.sniff,
-)
 
 
 class AudioSource(FileSource, Surveyed, Decodes):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from keras_stream.data.boxes import opening, yolo
 from keras_stream.data.boxes.yolo_sets import YoloOpener
-from keras_stream.data.images.source import IMAGE_FILES
+from keras_stream.data.images.files import IMAGE_FILES
 from keras_stream.data.tfrecord.shard_set import is_named_as_shard
 from keras_stream.errors import ArgumentError, MissingFileError
 from keras_stream.storage.choice import storage_for

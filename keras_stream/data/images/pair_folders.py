@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from keras_stream._util.checks import some_of
-from keras_stream.data.images.source import IMAGE_FILES
+from keras_stream.data.images.files import IMAGE_FILES
 from keras_stream.errors import ArgumentError
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 
 from keras_stream._util.checks import counted, some_of
-from keras_stream.data.images.source import IMAGE_FILES
+from keras_stream.data.images.files import IMAGE_FILES
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, Fix, warn
 from keras_stream.storage.paths import PathTable
 

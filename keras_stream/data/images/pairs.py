@@ -9,10 +9,11 @@ import numpy as np
 
 from keras_stream._util.signatures import Signature
 from keras_stream._util.trees import Array, Tree
+from keras_stream.data.images.files import sample_headers
 from keras_stream.data.images.masks import MaskReader
 from keras_stream.data.images.options import ImageOptions
 from keras_stream.data.images.reader import LIBRARIES, ImageReader
-from keras_stream.data.images.source import ImageSource, sample_headers
+from keras_stream.data.images.source import ImageSource
 from keras_stream.data.images.together import BegunImages
 from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError
 from keras_stream.source import (

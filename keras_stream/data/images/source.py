@@ -9,44 +9,18 @@ import numpy as np
 from keras_stream._util.trees import Array, Tree
 from keras_stream.data.files import FileSource
 from keras_stream.data.images import jpeg, kernel
-from keras_stream.data.images.formats import ImageInfo, describe, sniff
+from keras_stream.data.images.files import HEADER_SAMPLE as HEADER_SAMPLE
+from keras_stream.data.images.files import IMAGE_FILES as IMAGE_FILES
+from keras_stream.data.images.files import sample_headers as sample_headers
 from keras_stream.data.images.geometry import BLURRING
 from keras_stream.data.images.kernel import Job
 from keras_stream.data.images.options import IMAGE_OPTION_NAMES, ImageOptions
 from keras_stream.data.images.reader import LIBRARIES, ImageReader
 from keras_stream.data.images.together import BegunImages, DecodesJpegs
 from keras_stream.data.labels import Labels, Outputs
-from keras_stream.errors import BAD_FILE, blames_sample
+from keras_stream.errors import BAD_FILE
 from keras_stream.source import Allocate, Decodes, Part, Reading, Role
-from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
-
-IMAGE_FILES = FileKind(
-    "image",
-    extensions=(
-        *(".jpg", ".jpeg", ".png", ".jpe", ".jfif", ".mpo", ".tif", ".tiff", ".webp", ".avif"),
-        *(".bmp", ".gif", ".ppm", ".pgm", ".pbm", ".pnm"),
-    ),
-    unsupported=(
-        *(".heic", ".heif", ".jxl", ".jp2", ".j2k", ".svg", ".psd", ".exr", ".hdr", ".tga"),
-        *(".ico", ".pcx", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
-    ),
-    recognise=sniff,
-)
-HEADER_SAMPLE = 64
-
-
-def sample_headers(paths: PathTable) -> list[ImageInfo]:
-    headers = []
-    paths.expect(np.array(paths.spread(HEADER_SAMPLE)))
-    for index in paths.spread(HEADER_SAMPLE):
-        try:
-            with paths.open(index) as file:
-                headers.append(describe(file))
-        except Exception as error:
-            if not blames_sample(error):  # A bad file is reported when it is read.
-                raise
-    return headers
 
 
 class ImageSource(FileSource, DecodesJpegs, Decodes):

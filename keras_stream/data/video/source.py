@@ -2,9 +2,7 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -12,75 +10,21 @@ from typing import Any, Self
 import cv2
 import numpy as np
 
-from keras_stream._util.checks import check_choice, check_flag, check_integer, is_real
 from keras_stream._util.trees import Array, Tree
-from keras_stream.data.audio.reader import RANDOM_WINDOWS, WINDOW_STREAM
 from keras_stream.data.files import FileSource
-from keras_stream.data.images.options import ImageOptions, UsualSize, fit_to_size
+from keras_stream.data.images.options import UsualSize, fit_to_size
 from keras_stream.data.labels import Labels, Outputs
-from keras_stream.data.video.cuts import sniff
+from keras_stream.data.random_windows import RANDOM_WINDOWS, WINDOW_STREAM
+from keras_stream.data.video.files import VIDEO_FILES as VIDEO_FILES
 from keras_stream.data.video.frames import Timeline, Video, library
-from keras_stream.errors import ArgumentError, DataError, Fix
+from keras_stream.data.video.options import VIDEO_OPTION_NAMES as VIDEO_OPTION_NAMES
+from keras_stream.data.video.options import VideoOptions as VideoOptions
+from keras_stream.errors import DataError, Fix
 from keras_stream.source import CacheSpace, Decodes, Part, Reading, Role
 from keras_stream.storage.copies import Copies
-from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
 
-VIDEO_FILES = FileKind(
-    "video",
-    extensions=(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv"),
-    unsupported=(".h264", ".h265", ".hevc", ".yuv", ".y4m", ".rm", ".rmvb", ".mxf", ".dv", ".m3u8"),
-    rare=(".ts", ".mts", ".m2ts", ".3gp", ".ogv", ".asf", ".vob", ".gif"),
-    recognise=sniff,
-)
-_OF_TIME = ("frames", "fps", "random_window")
-_NOT_FOR_VIDEO = ("dtype", "reduced_decode", "exif_transpose")
-VIDEO_OPTION_NAMES = (
-    *_OF_TIME,
-    *(it.name for it in dataclasses.fields(ImageOptions) if it.name not in _NOT_FOR_VIDEO),
-)
-_MOST_FRAMES = 100_000
 _LONG_FILE = 32 << 20
-_ROUNDING_SECONDS = 0.0011  # Matroska keeps whole milliseconds.
-
-
-@dataclasses.dataclass(frozen=True)
-class VideoOptions:
-    """See `VideoFolderSequence` for what each one means."""
-
-    frames: int = 16
-    fps: float | None = None
-    random_window: bool = False
-    image: ImageOptions = dataclasses.field(default_factory=ImageOptions)
-
-    def __post_init__(self) -> None:
-        if check_integer("frames", self.frames, 1) > _MOST_FRAMES:
-            raise ArgumentError(f"`frames` may be at most {_MOST_FRAMES:,}. Found {self.frames}.")
-        check_flag("random_window", self.random_window)
-        check_choice("color_mode", self.image.color_mode, ("rgb", "grayscale"))
-        if self.fps is not None and not (is_real(self.fps) and 0 < self.fps < math.inf):
-            raise ArgumentError(f"`fps` must be a positive number or None. Found {self.fps!r}.")
-        if self.random_window and self.fps is None:
-            raise ArgumentError(
-                "Without `fps` the frames span the whole clip, so there is no window to move.",
-                Fix("fps", purpose="with `random_window=True`"),
-            )
-
-    def changed(self, changes: Mapping[str, Any]) -> "VideoOptions":
-        image = self.image.changed({n: it for n, it in changes.items() if n not in _OF_TIME})
-        own = {name: it for name, it in changes.items() if name in _OF_TIME}
-        return dataclasses.replace(self, image=image, **own)
-
-    def choose(self, seconds: Array, draw: float = 0) -> Array:
-        """Frame numbers. `draw`, from 0 to below 1, places the window."""
-        last = len(seconds) - 1
-        if self.fps is None:
-            numbers = np.linspace(0, max(last, self.frames - 1), self.frames).round()
-            return np.minimum(numbers.astype(np.int64), last)
-        times = np.arange(self.frames) / self.fps
-        starts = seconds.searchsorted(seconds[-1] - times[-1] + _ROUNDING_SECONDS, "right")
-        times += seconds[int(draw * starts)] + _ROUNDING_SECONDS
-        return seconds.searchsorted(times, "right") - 1
 
 
 class VideoSource(FileSource, Decodes):
