@@ -1,7 +1,7 @@
 """The contract between the loader, which knows no format, and the sources, which do.
 
-`Source` is all that a kind of data must have. Each class after it is one more thing that a source
-may be able to do, and says so by inheriting from it.
+A kind of data subclasses `Source`, writes `__len__` and `load`, and overrides the defaults that it
+can improve on. Four subclasses mark the sources that the loader must treat in another way.
 """
 
 import abc
@@ -147,6 +147,24 @@ class Reading:
         )
 
 
+class CacheSpace(NamedTuple):
+    """Says which cache a source uses."""
+
+    data: str
+    """What users call this data."""
+    settings: object
+    """What the user chose. Each choice has a cache of its own."""
+    maker: object = None
+    """The code that makes the samples. When it changes, new entries replace the old ones."""
+    caveat: str = ""
+    block_rows: int = 0
+    """How many neighbouring samples are stored together, where reading one costs reading all."""
+    is_private: bool = False
+    """True where edits between runs cannot be noticed, so that the cache ends with its sequence."""
+    may_be_random: bool = False
+    """True where the code is the user's, which may give other values on each read."""
+
+
 class Source(abc.ABC):
     """Maps a sample number to a sample. A copy goes to each worker, so it holds no open file."""
 
@@ -156,7 +174,7 @@ class Source(abc.ABC):
     pads = False
     """Whether samples of different shapes are padded to the largest in their batch."""
     stays_here = False
-    """Whether the data cannot go to another process without a copy, so that threads read it."""
+    """True if threads must read it, because another process would need a copy of all the data."""
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -168,6 +186,15 @@ class Source(abc.ABC):
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
         """Add the labels to what `load` or `load_batch` gave."""
         return loaded, None, None
+
+    def for_functions(self) -> Self:
+        """The source to use once there is a `transform` or the like."""
+        return self
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of whatever reading has opened."""
+
+    # Names.
 
     def key(self, index: int) -> str:
         """What messages and results call the sample."""
@@ -181,12 +208,103 @@ class Source(abc.ABC):
         """What tells this data from other data, wherever it is stored. Resume state holds it."""
         return None
 
-    def for_functions(self) -> Self:
-        """The source to use once there is a `transform` or the like."""
+    # Labels and other columns.
+
+    class_names: Any = None
+    """The names of the classes: a list or, where y is a dict, a dict of lists."""
+    surveys: Set[str] = frozenset()
+    """Which of "labels" and "lengths" the workers can find with `survey`."""
+    verbose = True
+    """Whether a survey shows its progress."""
+
+    def labels(self) -> Tree:
+        """The label of every sample, as an array or a dict of them, if no survey is needed."""
+        return None
+
+    def outputs(self) -> Mapping[str, Array]:
+        """The labels of each output, where y is a dict."""
+        labels = self.labels()
+        return labels if isinstance(labels, dict) else {}
+
+    def classes(self) -> Array | None:
+        """One class number per sample, where each sample has exactly one class."""
+        labels = self.labels()
+        return classes_of(labels) if isinstance(labels, np.ndarray) else None
+
+    def column(self, name: str | int) -> Array | None:
+        """A column of the data's table, with a value per sample, or `None` if there is no table.
+
+        It serves `split(groups="name")` and the like, and is called only in the training process.
+        A name that the table lacks is an `ArgumentError`.
+        """
+        return None
+
+    def survey(self, indices: Array, what: str) -> Array:
+        """Read one of `surveys` for these samples, as an array that masks the bad ones."""
+        raise NotImplementedError
+
+    # Files.
+
+    is_remote = False
+    """Whether the files lie on a server, so that `expect` is worth calling."""
+    order_may_differ = False
+    """Whether two hosts could number the same samples differently."""
+
+    def file_paths(self, indices: Array) -> list[str] | None:
+        """The file of each of these samples, or `None` if they are not in files."""
+        return None
+
+    def root(self) -> str:
+        """The folder that `identities` are relative to, if any. It ends in a slash."""
+        return ""
+
+    def expect(self, indices: Array, reading: Reading) -> None:  # noqa: B027
+        """Start fetching these samples, which will be loaded soon."""
+
+    def canonical_order(self, indices: Array) -> Array:
+        """Positions that sort these samples alike on all hosts."""
+        keys = [self.key(index) for index in indices.tolist()]
+        return np.array(sorted(range(len(keys)), key=keys.__getitem__))
+
+    # The cache.
+
+    def cache_space(self) -> CacheSpace | None:
+        """Which cache it uses, or `None` if it cannot tell when a sample has changed."""
+        return None
+
+    def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
+        """Each sample's name, a zero byte, and its version; `None` where it must not be cached."""
+        return [None] * len(indices)
+
+    # Decoding.
+
+    decode_option_names: Sequence[str] = ()
+    """The options for decoding that a view may change through `with_decoding`."""
+
+    def decode_options(self) -> dict[str, Any] | None:
+        """The arguments that make `load_image` or `load_audio` give what `load` does, if any."""
+        return None
+
+    def with_decoding(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with other options. It reads no file, so that workers can make it too."""
         return self
 
-    def close(self) -> None:  # noqa: B027
-        """Let go of whatever reading has opened."""
+    # The last step.
+
+    room = 0
+    """The number of boxes that `finish` pads to. `concat` uses the largest."""
+
+    def finishing(self) -> object:
+        """All that decides what `finish` does, or `None` if it does nothing."""
+        return None
+
+    def finish(self, batch: Sample, allocate: Allocate) -> Sample:
+        """Give a whole batch its final form, after the user's functions have run."""
+        return batch
+
+    def finished_axes(self, axes: Axes) -> Axes:
+        """Where `finish` puts these axes of a sample."""
+        return axes
 
 
 class LoadsBatches(Source):
@@ -238,118 +356,27 @@ class LoadsTogether(Source):
 
 
 class Finishes(Source):
-    """Has a last step, which follows the user's functions and works on whole batches."""
-
-    room = 0
-    """How far `finish` pads. Of sources that are joined, the one with the most does it."""
-
-    @abc.abstractmethod
-    def finish(self, batch: Sample, allocate: Allocate) -> Sample: ...
-
-    @abc.abstractmethod
-    def finished_axes(self, axes: Axes) -> Axes:
-        """Where `finish` puts these axes of a sample."""
-
-    @abc.abstractmethod
-    def finishing(self) -> object:
-        """All that decides what `finish` does; `None` if it does nothing."""
+    """Says nothing any more. Inherit from `Source`."""
 
 
 class Decodes(Source):
-    """Has options for decoding, which a view may change."""
-
-    decode_option_names: Sequence[str] = ()
-
-    @abc.abstractmethod
-    def decode_options(self) -> dict[str, Any] | None:
-        """What makes `load_image` or `load_audio` give what `load` does."""
-
-    @abc.abstractmethod
-    def with_decoding(self, changes: Mapping[str, Any]) -> Self:
-        """A copy with other options. It reads no file, so that workers can make it too."""
+    """Says nothing any more. Inherit from `Source`."""
 
 
 class Labelled(Source):
-    """May know its labels without the workers."""
-
-    class_names: Any = None
-    """A list; or, where y is a dict, a dict of lists for the outputs that have classes."""
-
-    def labels(self) -> Tree:
-        """The label of every sample: an array, or a dict of them."""
-        return None
-
-    def outputs(self) -> Mapping[str, Array]:
-        """Where y is a dict, the labels of each output."""
-        return labels if isinstance(labels := self.labels(), dict) else {}
-
-    def classes(self) -> Array | None:
-        """One class number per sample, where each sample has exactly one class."""
-        return classes_of(labels) if isinstance(labels := self.labels(), np.ndarray) else None
+    """Says nothing any more. Inherit from `Source`."""
 
 
 class Surveyed(Source):
-    """Has "labels" or "lengths" that the workers must read."""
-
-    surveys: Set[str] = frozenset()
-    verbose = True
-
-    @abc.abstractmethod
-    def survey(self, indices: Array, what: str) -> Array:
-        """One of `surveys` for these samples, as an array that masks the bad ones."""
-
-
-class CacheSpace(NamedTuple):
-    """Says which cache a source uses."""
-
-    data: str
-    """What users call this data."""
-    settings: object
-    """What the user chose. Each choice has a cache of its own."""
-    maker: object = None
-    """The code that makes the samples. When it changes, new entries replace the old ones."""
-    caveat: str = ""
-    block_rows: int = 0
-    """How many neighbouring samples are stored together, where reading one costs reading all."""
-    is_private: bool = False
-    """True where edits between runs cannot be noticed, so that the cache ends with its sequence."""
-    may_be_random: bool = False
-    """True where the code is the user's, which may give other values on each read."""
+    """Says nothing any more. Inherit from `Source`."""
 
 
 class Cached(Source):
-    """Can tell when a sample has changed."""
-
-    @abc.abstractmethod
-    def cache_space(self) -> CacheSpace | None:
-        """`None` where nothing can be cached."""
-
-    @abc.abstractmethod
-    def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
-        """Each sample's name, a zero byte, and its version; `None` where it must not be cached."""
+    """Says nothing any more. Inherit from `Source`."""
 
 
 class Stored(Source):
-    """Has its samples in files."""
-
-    is_remote = False
-    order_may_differ = False
-    """Whether two hosts could number the same samples differently."""
-
-    @abc.abstractmethod
-    def file_paths(self, indices: Array) -> list[str] | None: ...
-
-    def root(self) -> str:
-        """The folder that `identities` are relative to, if any. It ends in a slash."""
-        return ""
-
-    def expect(self, indices: Array, reading: Reading) -> None:
-        """Start fetching these samples, which will be loaded soon."""
-
-    def canonical_order(self, indices: Array) -> Array:
-        """Positions that sort these samples alike on all hosts."""
-        keys = [self.key(index) for index in indices.tolist()]
-        return np.array(sorted(range(len(keys)), key=keys.__getitem__))
+    """Says nothing any more. Inherit from `Source`."""
 
 
 class Changing(Source):
@@ -398,7 +425,7 @@ def classes_of(labels: Array) -> Array | None:
 
 
 def class_names_by_path(source: Source) -> dict[Path, list[str]]:
-    names = source.class_names if isinstance(source, Labelled) else None
+    names = source.class_names
     if isinstance(names, dict):
         return {(1, output): list(own) for output, own in names.items()}
     return {class_path(source): list(names)} if names else {}
@@ -410,4 +437,4 @@ def class_path(source: Source) -> Path:
 
 
 def finishing_of(source: Source) -> object:
-    return source.finishing() if isinstance(source, Finishes) else None
+    return source.finishing()

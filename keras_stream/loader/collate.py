@@ -22,7 +22,7 @@ from keras_stream._util.trees import (
 from keras_stream.errors import DataError, Fix, sample_error
 from keras_stream.loader.padding import Padding
 from keras_stream.order.batches import Draws
-from keras_stream.source import Allocate, Axes, Finishes, Sample, Source, finishing_of
+from keras_stream.source import Allocate, Axes, Sample, Source
 
 _BRANCHES = (tuple, dict)
 _PLAIN_NUMBERS = frozenset([int, float, np.int32, np.int64, np.float32])
@@ -101,11 +101,11 @@ def finish(source: Source, batch: Sample, allocate: Allocate) -> Sample:
 
     if _has_channels_first(source):
         batch = map_with_paths(arrange, batch)
-    return source.finish(batch, allocate) if isinstance(source, Finishes) else batch
+    return source.finish(batch, allocate)
 
 
 def needs_finishing(source: Source) -> bool:
-    return finishing_of(source) is not None or _has_channels_first(source)
+    return source.finishing() is not None or _has_channels_first(source)
 
 
 def finish_one(source: Source, sample: Sample) -> Sample:
@@ -124,7 +124,7 @@ def finished_axes(source: Source, axes: Axes) -> Axes:
         if rank := _image_rank(source, path):
             order = [*range(rank - 3), rank - 1, rank - 3, rank - 2]
             moved[path] = tuple(order.index(axis) for axis in own if axis < rank)
-    return source.finished_axes(moved) if isinstance(source, Finishes) else moved
+    return source.finished_axes(moved)
 
 
 def _has_channels_first(source: Source) -> bool:

@@ -28,7 +28,7 @@ from keras_stream.loader.pipeline import (
 from keras_stream.loader.reads import RandomSources, Read, SeededAudit
 from keras_stream.order.batches import Draws
 from keras_stream.order.samplers import Samples, as_array
-from keras_stream.source import Changing, Surveyed
+from keras_stream.source import Changing
 from keras_stream.workers.memory import WHOLE_TASK
 from keras_stream.workers.pool import Job, Pool, Variant, Watch
 from keras_stream.workers.shipping import check_can_ship
@@ -310,7 +310,7 @@ class Fetcher:
     def survey(self, what: str) -> Array | None:
         """Ask the workers for the labels or lengths of all samples, once. Bad ones are masked."""
         source = self.pipeline.source
-        if not (isinstance(source, Surveyed) and what in source.surveys):
+        if what not in source.surveys:
             return None
         if what not in self._surveys:
             total, parts = len(source), []

@@ -17,7 +17,7 @@ from keras_stream.loader.joined_source import Joined, Renumbering
 from keras_stream.loader.loader import FindHosts, Loader
 from keras_stream.loader.options import Options
 from keras_stream.order.samplers import Mixing, as_array
-from keras_stream.source import Role, class_names_by_path, class_path, finishing_of
+from keras_stream.source import Role, class_names_by_path, class_path
 
 _SAMPLES_TRIED = 8
 
@@ -156,7 +156,7 @@ def _check_alike(joined: Loader, loaders: Sequence[Loader]) -> None:
     def layout(loader: Loader) -> object:
         source = loader.source
         first = {path: it.channels_first for path, it in source.parts.items() if it.channels_first}
-        return first, finishing_of(source)
+        return first, source.finishing()
 
     if any(layout(loader) != layout(loaders[0]) for loader in loaders):
         raise ArgumentError(

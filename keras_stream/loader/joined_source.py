@@ -26,7 +26,6 @@ from keras_stream.source import (
     Stored,
     Surveyed,
     Y,
-    finishing_of,
 )
 
 
@@ -76,7 +75,7 @@ def _is_numbered(source: Source) -> bool:
 
 def _lone_file(source: Source) -> str | None:
     """The file of a source whose samples are the rows of one file, and known by number alone."""
-    if not (isinstance(source, Stored) and _is_numbered(source)):
+    if not _is_numbered(source):
         return None
     paths = source.file_paths(np.array([0, len(source) - 1]))
     return paths[0] if paths and paths[0] == paths[1] else None
@@ -99,21 +98,20 @@ class Joined(Labelled, Surveyed, Stored, Finishes):
 
     def _take_over(self, sources: Sequence[Source]) -> None:
         self._sources = sources
-        finishing = (it for it in sources if isinstance(it, Finishes))
-        self._finisher = max(finishing, key=lambda it: it.room, default=None)
-        self.room = self._finisher.room if self._finisher else 0
+        self._finisher = max(sources, key=lambda source: source.room)
+        self.room = self._finisher.room
         self.fixed_shapes = all(it.fixed_shapes for it in sources)
         self.pads = any(it.pads for it in sources)
         self.stays_here = any(it.stays_here for it in sources)
-        self.order_may_differ = any(getattr(it, "order_may_differ", False) for it in sources)
-        self.verbose = all(it.verbose for it in sources if isinstance(it, Surveyed))
+        self.order_may_differ = any(it.order_may_differ for it in sources)
+        self.verbose = all(it.verbose for it in sources)
         self.parts = {}
         for path, part in (item for it in sources for item in it.parts.items()):
             known = self.parts.get(path, part)
             self.parts[path] = known._replace(
                 varying=tuple(sorted({*known.varying, *part.varying}))
             )
-        surveys = [it.surveys if isinstance(it, Surveyed) else set() for it in sources]
+        surveys = [it.surveys for it in sources]
         self.surveys = {"lengths"} if all("lengths" in it for it in surveys) else set()
         if any("labels" in it for it in surveys) and all(
             "labels" in own or isinstance(self._listed(at), np.ndarray)
@@ -145,13 +143,13 @@ class Joined(Labelled, Surveyed, Stored, Finishes):
         return sample
 
     def finish(self, batch: Sample, allocate: Allocate) -> Sample:
-        return self._finisher.finish(batch, allocate) if self._finisher else batch
+        return self._finisher.finish(batch, allocate)
 
     def finished_axes(self, axes: Axes) -> Axes:
-        return self._finisher.finished_axes(axes) if self._finisher else axes
+        return self._finisher.finished_axes(axes)
 
     def finishing(self) -> object:
-        return finishing_of(self._sources[0])
+        return self._finisher.finishing()
 
     def key(self, index: int) -> str:
         at = int(self.starts.searchsorted(index, "right")) - 1
@@ -159,7 +157,7 @@ class Joined(Labelled, Surveyed, Stored, Finishes):
         return f"{at}:{key}" if key.isdecimal() else key
 
     def _roots(self) -> list[str]:
-        return [it.root() if isinstance(it, Stored) else "" for it in self._sources]
+        return [it.root() for it in self._sources]
 
     def root(self) -> str:
         shared = os.path.commonprefix([root for root in self._roots() if root])  # noqa: RUF071
@@ -185,10 +183,7 @@ class Joined(Labelled, Surveyed, Stored, Finishes):
 
     def _is_ordered_by_key(self) -> bool:
         """Whether a side is a list of named samples, which is so on all hosts or on none."""
-        return any(
-            isinstance(source, Stored) and source.order_may_differ and not _is_numbered(source)
-            for source in self._sources
-        )
+        return any(source.order_may_differ and not _is_numbered(source) for source in self._sources)
 
     def canonical_order(self, indices: Array) -> Array:
         """A host that has its files sorted does not ask, so the order must be that host's."""
@@ -197,7 +192,7 @@ class Joined(Labelled, Surveyed, Stored, Finishes):
         parts = []
         for at, places, own in self.by_side(indices):
             source = self._sources[at]
-            if isinstance(source, Stored) and source.order_may_differ:
+            if source.order_may_differ:
                 places = places[source.canonical_order(own)]
             parts.append(places)
         return np.concatenate(parts)
@@ -222,14 +217,13 @@ class Joined(Labelled, Surveyed, Stored, Finishes):
         paths = np.empty(len(indices), object)
         for at, places, own in self.by_side(indices):
             source = self._sources[at]
-            if not (isinstance(source, Stored) and (found := source.file_paths(own))):
+            if not (found := source.file_paths(own)):
                 return None
             paths[places] = found
         return list(paths)
 
     def _listed(self, at: int) -> Tree:
-        source = self._sources[at]
-        return source.labels() if isinstance(source, Labelled) else None
+        return self._sources[at].labels()
 
     def _renumbered(self, at: int, labels: Tree) -> Tree:
         renumbering = self._renumberings[at]
@@ -255,8 +249,8 @@ class Joined(Labelled, Surveyed, Stored, Finishes):
         parts = []
         for at, _, own in self.by_side(indices):
             source = self._sources[at]
-            is_read = isinstance(source, Surveyed) and what in source.surveys
-            found = source.survey(own, what) if is_read else self._listed(at)[own]  # type: ignore[attr-defined]
+            is_read = what in source.surveys
+            found = source.survey(own, what) if is_read else self._listed(at)[own]
             parts.append(self._renumbered(at, found) if what == "labels" else found)
         joined: Array = np.ma.concatenate(parts)
         return joined

@@ -34,7 +34,7 @@ from keras_stream.order.samplers import (
     take,
 )
 from keras_stream.order.shares import Hosts
-from keras_stream.source import Decodes, Labelled, Sample, Source
+from keras_stream.source import Sample, Source
 from keras_stream.workers.pool import Pool, PoolClosed
 
 FindHosts = Callable[[Options], Hosts]
@@ -290,20 +290,17 @@ class Loader:
 
     @property
     def decode_option_names(self) -> list[str]:
-        sources = (own.source for own in self.pipeline.all())
-        return [
-            name for own in sources if isinstance(own, Decodes) for name in own.decode_option_names
-        ]
+        return [name for own in self.pipeline.all() for name in own.source.decode_option_names]
 
     @property
     def class_names(self) -> Any:
-        return self.source.class_names if isinstance(self.source, Labelled) else None
+        return self.source.class_names
 
     def labels(self) -> Tree:
         """The label of every sample of the source."""
         if (labels := self.fetcher.survey("labels")) is not None:
             return labels if np.ma.is_masked(labels) else np.asarray(labels)
-        return self.source.labels() if isinstance(self.source, Labelled) else None
+        return self.source.labels()
 
     # Reading.
 

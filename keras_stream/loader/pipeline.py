@@ -33,15 +33,11 @@ from keras_stream.loader.padding import Padding
 from keras_stream.loader.recoding import Recoding
 from keras_stream.loader.steps import Step, centred_steps, steps_of
 from keras_stream.source import (
-    Cached,
-    Decodes,
     LoadsBatches,
     Reading,
     Role,
     Sample,
     Source,
-    Stored,
-    Surveyed,
 )
 from keras_stream.workers.memory import IDLE, Workspace
 
@@ -113,7 +109,7 @@ class Pipeline:
 
     @functools.cached_property
     def anticipates(self) -> bool:
-        return any(isinstance(it.source, Stored) and it.source.is_remote for it in self.all())
+        return any(own.source.is_remote for own in self.all())
 
     def all(self) -> Iterator["Pipeline"]:
         yield self
@@ -167,7 +163,7 @@ class Pipeline:
             own.cache = variation.caches.get(number, own.cache)
             if isinstance(own.source, Joined) and variation.decoding:
                 own.source = own.source.over([side.source for side in own.sides])
-            elif isinstance(own.source, Decodes) and variation.decoding:
+            elif variation.decoding:
                 known = own.source.decode_option_names
                 changes = {name: it for name, it in variation.decoding.items() if name in known}
                 own.source = own.source.with_decoding(changes) if changes else own.source
@@ -272,7 +268,6 @@ class Survey(Task):
     what: str
 
     def run(self, pipeline: Pipeline, workspace: Workspace) -> Array:
-        assert isinstance(pipeline.source, Surveyed)
         workspace.mark(IDLE)  # `timeout` is for one sample.
         return pipeline.source.survey(self.indices, self.what)
 
@@ -286,7 +281,7 @@ class _CacheTask(Task):
 
     def run(self, pipeline: Pipeline, workspace: Workspace) -> Any:
         own, reading = pipeline.owner_of(self.first_number), Reading()
-        assert own.cache is not None and isinstance(own.source, Cached)
+        assert own.cache is not None
         workspace.mark(IDLE)
         return self._run(own, Lookup(own.cache, own.source, self.indices, reading), workspace)
 

@@ -28,14 +28,12 @@ from keras_stream.order.batches import Draws
 from keras_stream.source import (
     Allocate,
     Begun,
-    Cached,
     LoadsBatches,
     LoadsTogether,
     Part,
     Reading,
     Role,
     Sample,
-    Stored,
     Y,
 )
 from keras_stream.workers.memory import WHOLE_TASK, Workspace, private_workspace
@@ -86,7 +84,7 @@ class Reader:
             self._is_prepared = True
             wanted = self.draws.indices[: len(self._indices) - self.draws.spares]
             lookup = self._look_up(wanted)
-            if isinstance(self._source, Stored) and self._source.is_remote:
+            if self._source.is_remote:
                 self._source.expect(lookup.missing() if lookup else wanted, self._reading)
             if isinstance(self._source, LoadsTogether) and self._source.has_work:
                 self.together = Together(self._source, len(wanted), self._workspace)
@@ -284,7 +282,7 @@ class Reader:
 
     def _look_up(self, indices: Array) -> Lookup | None:
         cache, source = self.pipeline.cache, self._source
-        if cache is None or not isinstance(source, Cached):
+        if cache is None:
             return None
         self._lookups.append(Lookup(cache, source, indices, self._reading, self._distrusted))
         for writer, found in self._lookups[-1].by_writer.items():

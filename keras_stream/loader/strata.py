@@ -8,7 +8,7 @@ from keras_stream._util.checks import is_integer, some_of
 from keras_stream._util.trees import Array, Path, leaves_with_paths
 from keras_stream.errors import ArgumentError
 from keras_stream.order.samplers import as_array
-from keras_stream.source import Labelled, Y, class_names_by_path, classes_of
+from keras_stream.source import Y, class_names_by_path, classes_of
 
 if TYPE_CHECKING:
     from keras_stream.loader.loader import Loader
@@ -26,19 +26,21 @@ def classes(loader: "Loader") -> Array | None:
     """One class number for each sample of the source, where it has such."""
     if (labels := loader.fetcher.survey("labels")) is not None:
         return classes_of(labels)
-    return loader.source.classes() if isinstance(loader.source, Labelled) else None
+    return loader.source.classes()
 
 
 def named(loader: "Loader", name: str | int, as_names: bool = False) -> Array:
     """An output's classes, or else a column, for each sample of the source."""
     source = loader.source
-    outputs = source.outputs() if isinstance(source, Labelled) else {}
+    outputs = source.outputs()
     if isinstance(name, str) and name in outputs:
         found = classes_of(outputs[name])
         names = class_names_by_path(source).get((1, name))
         if found is None:
             return outputs[name]
         return np.array(names)[found] if as_names and names else found
+    if (column := source.column(name)) is not None:
+        return column
     if loader.columns is None:
         known = f"Its outputs are {some_of(outputs)}." if outputs else "Pass the values themselves."
         raise ArgumentError(f"This sequence has no table, and no output named {name!r}. {known}")
@@ -64,8 +66,7 @@ def class_counts(loader: "Loader") -> dict[Path, int]:
     """How many classes each label has, by its names or else by its highest number."""
     counts = {path: len(it) for path, it in class_names_by_path(loader.source).items()}
     if not counts:
-        source = loader.source
-        outputs = source.outputs() if isinstance(source, Labelled) else {}
+        outputs = loader.source.outputs()
         for path, labels in leaves_with_paths(outputs or loader.labels(), Y):
             if labels.dtype.kind in "biu" and labels.shape[1:] in ((), (1,)):
                 counts[path] = max(2, int(labels.max()) + 1)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError
 from keras_stream.order.samplers import Samples, as_array, scramble, take
 from keras_stream.order.splits import identity_hashes
-from keras_stream.source import Source, Stored
+from keras_stream.source import Source
 
 _CHUNK = 1 << 20
 
@@ -46,8 +46,8 @@ class Share(NamedTuple):
     is_filled: bool = False
 
 
-def _may_differ(source: Source, hosts: Hosts) -> TypeGuard[Stored]:
-    return hosts.total > 1 and isinstance(source, Stored) and source.order_may_differ
+def _may_differ(source: Source, hosts: Hosts) -> bool:
+    return hosts.total > 1 and source.order_may_differ
 
 
 def in_dealing_order(source: Source, samples: Samples, hosts: Hosts) -> Samples:
