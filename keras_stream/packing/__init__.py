@@ -36,7 +36,6 @@ from keras_stream.order.samplers import PACKING, Permutation, derive_key, take
 from keras_stream.order.shares import names_digest
 from keras_stream.packing.records import as_records
 from keras_stream.packing.shards import Receipt, ShardWriter, prime
-from keras_stream.source import Cached
 from keras_stream.storage.listing import as_path
 from keras_stream.workers.memory import Handler, private_workspace
 from keras_stream.workers.pool import Watch
@@ -161,14 +160,14 @@ def _origin(loader: Loader) -> str:
     return fingerprint(
         names_digest(data, loader.samples, True),
         plain_digest(data.signature()),
-        data.cache_space() if isinstance(data, Cached) else None,
+        data.cache_space(),
         data.parts,
         digest_of(loader.options.transform),
     )
 
 
 def _remove_staging(folder: Path, prefix: str) -> None:
-    """Also that of runs with other data or options, which nothing else would ever remove."""
+    """Remove this prefix's unfinished shards, also those of runs with other data or options."""
     for path in folder.iterdir():
         if re.fullmatch(rf"\.{re.escape(prefix)}\.[0-9a-f]+\.partial", path.name):
             shutil.rmtree(path, ignore_errors=True)

@@ -21,7 +21,7 @@ from keras_stream.loader.options import Options
 from keras_stream.loader.pipeline import Pipeline
 from keras_stream.loader.reader import Reader
 from keras_stream.order.samplers import Samples
-from keras_stream.source import BoxRole, Decodes, Labelled, Role, Source, X, Y
+from keras_stream.source import BoxRole, Role, Source, X, Y
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path, check_folder
 
@@ -51,7 +51,7 @@ class Records:
             if name in record:
                 raise ArgumentError(f"Both x and y have a part named {name!r}. Rename one.")
             record[name] = value
-        options = isinstance(source, Decodes) and source.decode_options()
+        options = source.decode_options()
         if options and RATE_FEATURE in options and self.pipeline.transform is None:
             record[RATE_FEATURE] = np.int32(options[RATE_FEATURE])
         # Kept files have now proved that they decode.
@@ -62,7 +62,7 @@ class Records:
         if self.known_classes is not None:
             return dict(self.known_classes)
         source, label = self.pipeline.source, self.names[1]
-        names = source.class_names if isinstance(source, Labelled) else None
+        names = source.class_names
         if names and self.pipeline.changes_samples(random=False):
             warn(
                 f"The class names {some_of(names)} are not stored, since `transform` may change "

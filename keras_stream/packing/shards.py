@@ -20,7 +20,7 @@ from keras_stream.loader.seeding import seeder_of
 from keras_stream.loader.zip_reader import reader_for
 from keras_stream.order.batches import Draws
 from keras_stream.packing.records import Records
-from keras_stream.source import Cached, Reading
+from keras_stream.source import Reading
 from keras_stream.workers.memory import IDLE, Workspace
 
 _PROBES = 8
@@ -75,21 +75,22 @@ def prime(
 
     def encode(record: dict[str, Any]) -> bytes:
         nonlocal encoder
-        names = {name: it for name, it in class_names.items() if given or name in record}
+        names = {name: own for name, own in class_names.items() if given or name in record}
         tried = encoder or make_encoder(None, names)
         encoded = tried.encode(record, with_schema=False)
         encoder = tried
         return encoded
 
     encoding = _Encoding(records, draws, workspace)
-    sizes = [len(it) for at in range(len(draws.indices)) if (it := encoding(at, encode))]
+    encoded = (encoding(position, encode) for position in range(len(draws.indices)))
+    sizes = [len(record) for record in encoded if record is not None]
     if encoder is None:
         raise none_readable("samples tried", encoding.failures[0])
     return encoder, sum(sizes) // len(sizes)
 
 
 class Receipt(NamedTuple):
-    """Written once its shard is complete."""
+    """The proof that a shard is complete, and of what it was made."""
 
     file: str
     versions: str
@@ -101,7 +102,7 @@ class Receipt(NamedTuple):
 
 @dataclasses.dataclass
 class ShardWriter:
-    """What the workers are given. Each task is a shard's number and its samples."""
+    """Writes shards on a worker. Each task is a shard's number and its samples."""
 
     records: Records
     encoder: RecordEncoder
@@ -126,15 +127,14 @@ class ShardWriter:
 
     def _versions(self, indices: Array) -> str:
         state, source = xxhash.xxh3_128(), self.records.pipeline.source
-        if not isinstance(source, Cached):
-            return ""
         for start in range(0, len(indices), _KEYS_AT_ONCE):
             keys = source.cache_keys(indices[start : start + _KEYS_AT_ONCE], Reading())
             state.update(ascii(list(keys)).encode())
         return str(state.hexdigest())
 
     def _still_holds(self, receipt: Receipt, versions: str, encoding: _Encoding) -> bool:
-        """Versions miss what a source or a transform reads on the side, so records are compared."""
+        """True if the shard of an earlier run would come out the same."""
+        # Versions miss what a source or a transform reads on the side, so records are compared.
         probes = ((self._encode(encoding, at, schema), old) for at, schema, old in receipt.probes)
         return (
             receipt.versions == versions
