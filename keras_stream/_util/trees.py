@@ -1,6 +1,10 @@
-"""Nested tuples and dicts of arrays. Workers cannot use `keras.tree`, which imports Keras."""
+"""Nested tuples and mappings of arrays. Workers cannot use `keras.tree`, which imports Keras.
 
-from collections.abc import Callable, Iterator
+Any mapping is a branch, such as what a Hugging Face tokenizer returns, and comes back as a dict.
+Each walk rules out an array first, because the test for a mapping is slow.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,32 +18,40 @@ Shape: TypeAlias = tuple[int | None, ...]
 
 def leaves_with_paths(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Yield each leaf with the keys that lead to it. `None` is an empty branch."""
+    if tree is None:
+        return
     if isinstance(tree, tuple):
         for position, branch in enumerate(tree):
             yield from leaves_with_paths(branch, (*path, position))
-    elif isinstance(tree, dict):
+    elif type(tree) is not np.ndarray and isinstance(tree, Mapping):
         for key, branch in tree.items():
             yield from leaves_with_paths(branch, (*path, key))
-    elif tree is not None:
+    else:
         yield path, tree
 
 
 def map_with_paths(function: Callable[[Path, Any], Any], tree: Tree, path: Path = ()) -> Tree:
+    """The same tree, with `function(path, leaf)` in place of each leaf."""
+    if tree is None:
+        return None
     if isinstance(tree, tuple):
         return tuple(
             [map_with_paths(function, branch, (*path, at)) for at, branch in enumerate(tree)]
         )
-    if isinstance(tree, dict):
+    if type(tree) is not np.ndarray and isinstance(tree, Mapping):
         return {key: map_with_paths(function, branch, (*path, key)) for key, branch in tree.items()}
-    return None if tree is None else function(path, tree)
+    return function(path, tree)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
+    """The same tree, with `function(leaf)` in place of each leaf."""
+    if tree is None:
+        return None
     if isinstance(tree, tuple):
         return tuple([map_leaves(function, branch) for branch in tree])
-    if isinstance(tree, dict):
+    if type(tree) is not np.ndarray and isinstance(tree, Mapping):
         return {key: map_leaves(function, branch) for key, branch in tree.items()}
-    return None if tree is None else function(tree)
+    return function(tree)
 
 
 def leaves(tree: Tree) -> list[Any]:
@@ -68,16 +80,26 @@ def spread(total: int, count: int) -> Array:
 
 
 def pad_and_stack(
-    rows: list[Array], shape: tuple[int, ...], fill: Any, allocate: Callable[..., Array] = np.empty
+    rows: list[Array],
+    shape: tuple[int, ...],
+    fill: Any,
+    allocate: Callable[..., Array] = np.empty,
+    left: bool = False,
 ) -> Array:
+    """Stack rows that are padded to `shape`. With `left`, their first axis is padded in front."""
     stacked = allocate((len(rows), *shape), rows[0].dtype)
     for at, row in enumerate(rows):
         if row.shape == shape:
             stacked[at, ...] = row
-        elif row.shape[1:] == shape[1:]:
+            continue
+        start = shape[0] - len(row) if left else 0
+        if row.shape[1:] != shape[1:]:
+            stacked[at] = fill
+            stacked[at, start:][tuple(slice(size) for size in row.shape)] = row
+        elif left:
+            stacked[at, :start] = fill
+            stacked[at, start:] = row
+        else:
             stacked[at, : len(row)] = row
             stacked[at, len(row) :] = fill
-        else:
-            stacked[at] = fill
-            stacked[at][tuple(slice(size) for size in row.shape)] = row
     return stacked
