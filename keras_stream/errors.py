@@ -21,6 +21,8 @@ class Fix(NamedTuple):
     """As Python code; empty where the user must choose."""
     purpose: str = ""
     """Such as "to leave bad samples out"."""
+    name: str = ""
+    """The column or feature that `value` names, if any. The command line puts it in the flag."""
 
     def in_python(self) -> str:
         return f"pass `{self.argument}={self.value}` {self.purpose}".rstrip()

@@ -187,6 +187,14 @@ class Source(abc.ABC):
         """Add the labels to what `load` or `load_batch` gave."""
         return loaded, None, None
 
+    def raw(self, index: int) -> Sample:
+        """The sample as it is stored: an encoded image or audio clip is the bytes of its file.
+
+        A part that is a list of images is a list of such bytes. All other parts are as in a
+        batch's row.
+        """
+        return self.assemble(index, self.load(index, Reading()))
+
     def for_functions(self) -> Self:
         """The source to use once there is a `transform` or the like."""
         return self
@@ -230,6 +238,10 @@ class Source(abc.ABC):
         """One class number per sample, where each sample has exactly one class."""
         labels = self.labels()
         return classes_of(labels) if isinstance(labels, np.ndarray) else None
+
+    def strata(self) -> Array | None:
+        """The number or name of each sample's class, for splits, where y does not give it."""
+        return None
 
     def column(self, name: str | int) -> Array | None:
         """A column of the data's table, with a value per sample, or `None` if there is no table.
