@@ -79,7 +79,8 @@ def load_audio(path_or_bytes: File, **options: Any) -> Array:
 
 def _take_storage_options(owner: str, options: dict[str, Any], known: Sequence[str]) -> Any:
     storage_options = options.pop("storage_options", None)
-    for name in options.keys() - set(known):
+    if unknown := options.keys() - set(known):
+        name = min(unknown)
         raise ArgumentTypeError(
             f"{owner} has no argument `{name}`.{suggestion(name, known)} Its options are: "
             f"{', '.join(known)}."

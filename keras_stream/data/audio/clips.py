@@ -40,7 +40,7 @@ def sniff(head: bytes) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class AudioOptions:
-    """See `AudioFolderSequence` for what each one means."""
+    """How audio is decoded. `AudioFolderSequence` describes each option."""
 
     sampling_rate: int | None = None
     output_sequence_length: int | None = None
@@ -82,10 +82,12 @@ class Clip(NamedTuple):
 
 def open_clip(file: BinaryIO) -> Clip:
     whole = span = Span(file)
-    while size := containers.tag_size(head := span.at(0, 64)):
+    head = span.at(0, 64)
+    while size := containers.tag_size(head):
         if size >= span.size:
             raise DataError("the file is truncated: it has a tag, but no audio.")
         span = span.part(size)
+        head = span.at(0, 64)
     if what := stand_in(head):
         raise DataError(f"the file is {what}.")
     if head[:4] in containers.CHUNKED:
@@ -95,9 +97,8 @@ def open_clip(file: BinaryIO) -> Clip:
         clip = _end_to_end(list(map(_with_libsndfile, streams(span))))
     else:
         containers.check_header_length(span, head)
-        clip = _with_libsndfile(
-            mpeg_stream(span, span is not whole) or Stream(span), unchecked=True
-        )
+        stream = mpeg_stream(span, may_start_late=span is not whole) or Stream(span)
+        clip = _with_libsndfile(stream, unchecked=True)
     if not clip.frames:
         raise DataError("the file holds no audio samples.")
     return clip
@@ -107,8 +108,9 @@ def _from_chunks(chunks: containers.Chunks) -> Clip:
     stream, audio, form = chunks
     coding, channels, rate, _, _, bits = struct.unpack("<HHIIHH", form.ljust(16, b"\0"))
     if audio is None or not (coding == _PCM and bits == 16 and channels and rate):
-        inner = audio and coding in _MPEG and mpeg_stream(audio, True)
-        return _with_libsndfile(inner or stream, unchecked=audio is None)
+        if audio is not None and coding in _MPEG:
+            stream = mpeg_stream(audio, may_start_late=True) or stream
+        return _with_libsndfile(stream, unchecked=audio is None)
 
     def read(start: int, count: int) -> Array:
         content = audio.at(start * channels * 2, count * channels * 2)
@@ -122,7 +124,10 @@ def _sound_file() -> Any:
     import soundfile
 
     class InOrder(soundfile.SoundFile):  # type: ignore[misc]
-        """soundfile would seek after each read, which makes a lossy decoder lose its state."""
+        """A file that is read without seeking.
+
+        soundfile would seek after each read, which makes a lossy decoder lose its state.
+        """
 
         def seekable(self) -> bool:
             return False
@@ -131,7 +136,10 @@ def _sound_file() -> Any:
 
 
 def _with_libsndfile(stream: Stream, unchecked: bool = False) -> Clip:
-    """With `unchecked`, we do not know the format, and ask libsndfile's log whether it is cut."""
+    """Open a stream with libsndfile.
+
+    With `unchecked`, we do not know the format, and ask libsndfile's log whether it is cut.
+    """
     span = stream.span
 
     @contextlib.contextmanager
@@ -147,8 +155,10 @@ def _with_libsndfile(stream: Stream, unchecked: bool = False) -> Clip:
 
     with explained("it is not readable audio"):
         sound = _sound_file()(span)
-    frames, kind = sound.frames if stream.frames is None else stream.frames, sound.format
-    is_rare, doubt = unchecked and kind not in ("MP3", "AU", "NIST", "VOC"), stream.doubt
+    kind = sound.format
+    frames = sound.frames if stream.frames is None else stream.frames
+    doubt = stream.doubt
+    is_rare = unchecked and kind not in ("MP3", "AU", "NIST", "VOC")
     if frames >= 1 << 62 or (is_rare and re.search(r"should be|truncated", sound.extra_info)):
         raise DataError(f"the {kind} file is truncated: it is shorter than its header says.")
     if is_rare:
@@ -159,24 +169,25 @@ def _with_libsndfile(stream: Stream, unchecked: bool = False) -> Clip:
         with explained(f"the {kind} file is truncated or damaged"):
             first = min(start, frames - stream.last_page) - run_up
             place = sound.seek(first) if first > 0 else 0
-            while place < start and (
-                more := len(sound.read(min(start - place, _READ_FRAMES), "int16"))
-            ):
-                place += more
+            while place < start:
+                passed = len(sound.read(min(start - place, _READ_FRAMES), "int16"))
+                if not passed:
+                    break
+                place += passed
             samples: Array = sound.read(count, "float32", always_2d=True)
         if len(samples) < count:
             raise DataError(f"the {kind} file is truncated after {place + len(samples):,} samples.")
         return samples
 
     lossy = sound.subtype.startswith(_LOSSY)
-    bits = (
-        32
-        if re.search(r"24|M_32|FLOAT|DOUBLE", sound.subtype)
-        else 8
-        if "8" in sound.subtype
-        else 16
-    )
-    return Clip(sound.samplerate, sound.channels, frames, read, lossy, doubt, bits)
+    return Clip(sound.samplerate, sound.channels, frames, read, lossy, doubt, _bits(sound.subtype))
+
+
+def _bits(subtype: str) -> int:
+    """The width of the integers that hold samples of one of libsndfile's subtypes."""
+    if re.search(r"24|M_32|FLOAT|DOUBLE", subtype):
+        return 32
+    return 8 if "8" in subtype else 16
 
 
 def _run_up(sound: Any) -> float:
@@ -192,7 +203,8 @@ def _run_up(sound: Any) -> float:
 def _end_to_end(clips: list[Clip]) -> Clip:
     if len(clips) == 1:
         return clips[0]
-    if len(forms := dict.fromkeys((clip.rate, clip.channels) for clip in clips)) > 1:
+    forms = dict.fromkeys((clip.rate, clip.channels) for clip in clips)
+    if len(forms) > 1:
         raise DataError(
             f"it is several streams end to end, whose rates and channels differ: {list(forms)}. "
             "Convert it to one stream."
@@ -202,11 +214,13 @@ def _end_to_end(clips: list[Clip]) -> Clip:
     def read(start: int, count: int) -> Array:
         parts = []
         for clip, offset in zip(clips, starts, strict=False):
-            first, end = max(0, start - offset), min(clip.frames, start + count - offset)
-            parts += [clip.read(first, end - first)] if first < end else []
+            first = max(0, start - offset)
+            end = min(clip.frames, start + count - offset)
+            if first < end:
+                parts.append(clip.read(first, end - first))
         return np.concatenate(parts)
 
-    return clips[0]._replace(frames=starts[-1], read=read, doubt=max(it.doubt for it in clips))
+    return clips[0]._replace(frames=starts[-1], read=read, doubt=max(clip.doubt for clip in clips))
 
 
 def decode(
@@ -215,8 +229,12 @@ def decode(
     draw: Callable[[int], int] | None,
     too_loud: Callable[[float], None],
 ) -> Array:
-    """`draw(n)` picks the start of a window from 0 to n; without it, the window is at the start."""
-    rate, length = options.sampling_rate or clip.rate, options.output_sequence_length
+    """The samples of a clip, at the rate and in the length that the options ask for.
+
+    `draw(n)` picks the start of a window from 0 to n; without it, the window is at the start.
+    """
+    rate = options.sampling_rate or clip.rate
+    length = options.output_sequence_length
     available = clip.length_at(rate)
     wanted = min(available, length or available)
     if wanted * clip.channels * max(1, clip.rate // rate) > _MAX_VALUES:
@@ -236,10 +254,12 @@ def decode(
     samples = clip.read(first, count)
     mixes = options.mono and clip.channels > 1
     if samples.dtype.kind == "i" and (mixes or rate != clip.rate or options.dtype == "float32"):
-        samples, loud = samples * np.float32(1 / 32768), False
+        samples = samples * np.float32(1 / 32768)
+        loud = False
     else:
         peak = float(np.abs(samples).max(initial=0)) if samples.dtype.kind == "f" else 0
-        if loud := not (peak <= 1 or clip.lossy):
+        loud = not (peak <= 1 or clip.lossy)
+        if loud:
             too_loud(peak)
     if mixes:
         samples = samples.mean(axis=1, keepdims=True)
@@ -255,12 +275,13 @@ def decode(
 def as_integers(clip: Clip, channels: int) -> Array:
     """All samples as integers of 8, 16 or 32 bits, whichever holds those of the file."""
     samples = decode(clip, AudioOptions(mono=channels == 1), None, lambda peak: None)
-    limit = 1 << clip.bits - 1
+    limit = 1 << (clip.bits - 1)
     whole = np.floor(samples.astype(np.float64) * limit + 0.25).clip(-limit, limit - 1)
     return np.repeat(whole.astype(np.int64), channels if clip.channels == 1 else 1, axis=1)
 
 
-def _fitted(samples: Array, length: int, dtype: Any, loud: bool) -> Array:
+def _fitted(samples: Array, length: int, dtype: str, loud: bool) -> Array:
+    """The samples in `dtype`, padded with silence to `length`."""
     if samples.dtype != dtype:
         if loud:
             raise DataError(

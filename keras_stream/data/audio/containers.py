@@ -4,7 +4,6 @@ libsndfile believes a stated or estimated length, and takes most cut files for s
 """
 
 import contextlib
-import functools
 import itertools
 import os
 import re
@@ -23,11 +22,13 @@ class Span:
     """A part of a file, perhaps with some bytes changed, as a file of its own."""
 
     def __init__(self, file: BinaryIO, start: int = 0, size: int | None = None) -> None:
-        self._file, self._start, self._position = file, start, 0
+        self._file = file
+        self._start = start
+        self._position = 0
         self.size = file.seek(0, os.SEEK_END) - start if size is None else size
         self._patch = (0, b"")
         self.error: OSError | None = None
-        """libsndfile would take a failed `read` for the end of the file, so it is kept here."""
+        """The error of a failed `read`, which libsndfile would take for the end of the file."""
 
     def part(self, start: int, size: int | None = None) -> "Span":
         return Span(self._file, self._start + start, self.size - start if size is None else size)
@@ -40,7 +41,8 @@ class Span:
     def at(self, offset: int, size: int) -> bytes:
         self._file.seek(self._start + offset)
         data = self._file.read(max(0, min(size, self.size - offset)))
-        place, patch = self._patch[0] - offset, self._patch[1]
+        patch_start, patch = self._patch
+        place = patch_start - offset
         if patch and -len(patch) < place < len(data):
             changed = data[: max(0, place)] + patch[max(0, -place) :] + data[place + len(patch) :]
             return changed[: len(data)]
@@ -55,7 +57,8 @@ class Span:
         return data
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = min(max(0, offset + (0, self._position, self.size)[whence]), 1 << 48)
+        origin = (0, self._position, self.size)[whence]
+        self._position = min(max(0, origin + offset), 1 << 48)
         return self._position
 
     def tell(self) -> int:
@@ -83,7 +86,9 @@ def tag_size(head: bytes) -> int:
     """The size of the ID3 tag that starts here, if one does."""
     if not head.startswith(b"ID3") or len(head) < 10:
         return 0
-    size = functools.reduce(lambda total, byte: total << 7 | byte & 127, head[6:10], 0)
+    size = 0
+    for byte in head[6:10]:
+        size = (size << 7) | (byte & 127)
     return size + (20 if head[5] & 0x10 else 10)
 
 
@@ -110,7 +115,7 @@ CHUNKED = {
 
 
 def _is_unknown(size: int) -> bool:
-    """What programs that write to a pipe put where the size belongs."""
+    """True for what programs that write to a pipe put where the size belongs."""
     return 0x7F000000 <= size <= 0x80000100 or 0xFFFF0000 <= size < 1 << 32 or size >> 62 > 0
 
 
@@ -124,22 +129,29 @@ class Chunks(NamedTuple):
 
 
 def read_chunks(file: Span, head: bytes) -> Chunks:
-    layout, form, long_size_at = CHUNKED[head[:4]], b"", 0
-    at, header = layout.first, layout.header
+    layout = CHUNKED[head[:4]]
+    header = layout.header
+    counted_header = header.size if layout.counts_header else 0
+    form = b""
+    long_size_at = 0
+    at = layout.first
     for _ in range(_MOST_CHUNKS):
-        if len(start := file.at(at, header.size + 16)) < header.size:
+        start = file.at(at, header.size + 16)
+        if len(start) < header.size:
             break
         name, size = header.unpack_from(start)
-        at, size = at + header.size, max(0, size - header.size * layout.counts_header)
+        size = max(0, size - counted_header)
+        at += header.size
         if name == b"fmt " and layout is _WAV:
             form = start[header.size :]
         elif name == b"ds64":
             long_size_at = at + 8
         elif name == layout.audio:
             width = 4 if header.size == 8 and not long_size_at else 8
-            size = int.from_bytes(file.at(long_size_at, 8), "little") if long_size_at else size
+            if long_size_at:
+                size = int.from_bytes(file.at(long_size_at, 8), "little")
             real, doubt = _true_size(file, head, at, size, layout)
-            stated = min(real + header.size * layout.counts_header, (1 << 8 * width) - 1)
+            stated = min(real + counted_header, (1 << 8 * width) - 1)
             field = stated.to_bytes(width, "little" if header.format[0] == "<" else "big")
             span = file.patched(long_size_at or at - width, field)
             return Chunks(Stream(span, doubt=doubt), file.part(at, real), form)
@@ -148,6 +160,7 @@ def read_chunks(file: Span, head: bytes) -> Chunks:
 
 
 def _true_size(file: Span, head: bytes, at: int, size: int, layout: _Chunked) -> tuple[int, str]:
+    """The bytes of audio in the chunk at `at` that states `size`, and any doubt."""
     left = file.size - at
     if size > left:
         # Some writers count the header too. A size for the whole file that fits proves it whole.
@@ -166,7 +179,7 @@ def _true_size(file: Span, head: bytes, at: int, size: int, layout: _Chunked) ->
 
 
 def check_header_length(file: Span, head: bytes) -> None:
-    """For the formats that have one header, with a length."""
+    """Raise if a file is shorter than it says, in the formats whose one header has a length."""
     if head.startswith((b".snd", b"dns.")) and len(head) >= 12:
         offset, size = struct.unpack_from(">II" if head[:1] == b"." else "<II", head, 4)
         if size > file.size - offset and not _is_unknown(size):
@@ -187,7 +200,7 @@ def check_header_length(file: Span, head: bytes) -> None:
 def _joined(file: Span, start: bytes, search: bool) -> list[Span]:
     """Cut the file wherever a stream starts."""
     content = file.at(0, file.size) if search or file.size <= _MOST_SEARCHED else b""
-    starts = [0, *(it.start() for it in re.compile(start).finditer(content, 1)), file.size]
+    starts = [0, *(found.start() for found in re.compile(start).finditer(content, 1)), file.size]
     return [file.part(first, end - first) for first, end in itertools.pairwise(starts)]
 
 
@@ -200,13 +213,14 @@ def ogg_streams(file: Span) -> Iterator[Stream]:
     audio_starts = rb"(?s)OggS\0\x02.{20}\x01.(\x01vorbis|OpusHead)"
     for span in _joined(file, audio_starts, other_stream_ends):
         pages = _last_pages(span)
-        *_, before, end = [0, *(int.from_bytes(it[6:14], "little", signed=True) for it in pages)]
+        positions = [int.from_bytes(page[6:14], "little", signed=True) for page in pages]
+        before, end = [0, *positions][-2:]
         doubt = "" if pages[-1][5] & _LAST_PAGE else "its last page is not marked as the last"
         yield Stream(span, doubt=doubt, last_page=end - before)
 
 
 def _last_pages(file: Span) -> list[bytes]:
-    """The headers of the last two."""
+    """The headers of the last two pages of an Ogg file."""
     tail = file.at(max(0, file.size - 2 * _LARGEST_PAGE), 2 * _LARGEST_PAGE)
     if starts := [found.start() for found in _PAGE.finditer(tail)]:
         page = tail[starts[-1] :]
@@ -231,12 +245,16 @@ def flac_streams(file: Span) -> Iterator[Stream]:
 
 
 def _flac_length(file: Span, stated: int) -> int:
-    """From the start of the first frame to the end of the last."""
-    at, last = 4, False
-    while not last and len(block := file.at(at, 4)) == 4:
-        at, last = at + 4 + int.from_bytes(block[1:]), block[0] > 127
-    header, usual = file.at(at, 16).ljust(16), int.from_bytes(file.at(10, 2))
-    if (first := _flac_frame(header, usual)) is None:
+    """The number of samples from the start of the first frame to the end of the last."""
+    at = 4
+    is_last = False
+    while not is_last and len(block := file.at(at, 4)) == 4:
+        is_last = block[0] > 127
+        at += 4 + int.from_bytes(block[1:])
+    header = file.at(at, 16).ljust(16)
+    usual = int.from_bytes(file.at(10, 2))
+    first = _flac_frame(header, usual)
+    if first is None:
         return stated if at + 16 < file.size else 0
     tail_size = 2 * (int.from_bytes(file.at(15, 3)) or 1 << 19) + (1 << 12)
     tail = file.at(max(at, file.size - tail_size), tail_size)
@@ -255,18 +273,34 @@ def _flac_frame(header: bytes, usual_size: int) -> tuple[int, int] | None:
         return None
     size_code, rate_code = divmod(header[2], 16)
     width = max(1, 8 - (header[4] ^ 0xFF).bit_length())  # The number is coded like UTF-8.
-    number = header[4] & 0xFF >> width
+    number = header[4] & (0xFF >> width)
     for byte in header[5 : 4 + width]:
-        number = number << 6 | byte & 63
-    at, size = 4 + width, 192 if size_code == 1 else 144 << size_code
-    if size_code in (6, 7):
-        size, at = int.from_bytes(header[at : at + size_code - 5]) + 1, at + size_code - 5
-    elif size_code > 7:
+        number = (number << 6) | (byte & 63)
+    at = 4 + width
+    if size_code == 1:
+        size = 192
+    elif size_code < 6:
+        size = 144 << size_code
+    elif size_code < 8:  # The size follows, in one byte or two.
+        size_end = at + size_code - 5
+        size = int.from_bytes(header[at:size_end]) + 1
+        at = size_end
+    else:
         size = 1 << size_code
+    at += {12: 1, 13: 2, 14: 2}.get(rate_code, 0)  # So may the rate.
+    if _crc8(header[: at + 1]):
+        return None
+    start = number if header[1] & 1 else number * usual_size
+    return start, start + size
+
+
+def _crc8(content: bytes) -> int:
+    """FLAC's checksum of a frame header. It is 0 for content that ends with its own."""
     checksum = 0
-    for byte in header[: at + {12: 1, 13: 2, 14: 2}.get(rate_code, 0) + 1]:
+    for byte in content:
         checksum ^= byte
         for _ in range(8):
-            checksum = checksum << 1 ^ 0x107 * (checksum >> 7)
-    start = number if header[1] & 1 else number * usual_size
-    return None if checksum else (start, start + size)
+            checksum <<= 1
+            if checksum & 0x100:
+                checksum ^= 0x107
+    return checksum

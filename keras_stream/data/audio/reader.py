@@ -35,6 +35,8 @@ def decode_clip(
     name: Callable[[], str],
     draw: Callable[[int], int] | None = None,
 ) -> Array:
+    """Decode an open clip, pad it with `fill`, and put what the user must know in `notices`."""
+
     def too_loud(peak: float) -> None:
         message = f"{name()!r} has values up to {peak:.3g}; they are kept, outside -1 to 1."
         notices.setdefault("loud audio", message)
@@ -50,17 +52,18 @@ def decode_clip(
 
 
 def _without_readers(clips: Mapping[str, Clip]) -> dict[str, Clip]:
-    """They are closed by now, and their readers could not go to a worker."""
+    """The clips without their `read`, whose file is closed by now and could not go to a worker."""
     return {name: clip._replace(read=None) for name, clip in clips.items()}  # type: ignore[arg-type]
 
 
 class AudioReader:
-    """Some of the clips, given by name, settle what is usual."""
+    """Decodes the clips of one data set. A sample of them, given by name, settles what is usual."""
 
     def __init__(self, options: AudioOptions, clips: Mapping[str, Clip], pad_value: Any) -> None:
         forms = {name: (clip.rate, clip.channels) for name, clip in clips.items()}
         votes = Counter(forms.values())
-        self.rate, self.channels = usual = max(votes, key=votes.__getitem__, default=(0, 0))
+        usual = max(votes, key=votes.__getitem__, default=(0, 0))
+        self.rate, self.channels = usual
         self.forms = list(forms.values())
         self._usual = next((name for name, form in forms.items() if form == usual), "")
         self._clips = _without_readers(clips)
@@ -86,10 +89,8 @@ class AudioReader:
         """A reader that brings these clips to the rate and the channels of this one's."""
         reader = copy.copy(self)
         reader._clips = _without_readers(clips)
-        rate, mono = (
-            self.options.sampling_rate or self.rate,
-            self.options.mono or self.channels == 1,
-        )
+        rate = self.options.sampling_rate or self.rate
+        mono = self.options.mono or self.channels == 1
         return reader.with_options({"sampling_rate": int(rate), "mono": bool(mono)})
 
     def public_options(self) -> dict[str, Any]:
@@ -97,7 +98,9 @@ class AudioReader:
         del options["random_window"]
         options["sampling_rate"] = int(self.options.sampling_rate or self.rate)
         options["mono"] = bool(self.options.mono or self.channels == 1)
-        return options | ({"pad_value": np.asarray(self._fill).item()} if self._fill else {})
+        if self._fill:
+            options["pad_value"] = np.asarray(self._fill).item()
+        return options
 
     def _check(self, clip: Clip, name: str) -> None:
         if not self.rate:
@@ -122,11 +125,9 @@ class AudioReader:
         import soxr
 
         usual = (self.options.sampling_rate or self.rate, self.options.mono or self.channels)
-        return (self.options, usual, self._fill), (
-            2,  # It rises when we decode differently, so that caches are filled anew.
-            soundfile.__libsndfile_version__,
-            soxr.__version__,
-        )
+        # The first item rises when we decode differently, so that caches are filled anew.
+        versions = (2, soundfile.__libsndfile_version__, soxr.__version__)
+        return (self.options, usual, self._fill), versions
 
     def is_random(self, reading: Reading) -> bool:
         return self.options.random_window and reading.random
@@ -137,7 +138,8 @@ class AudioReader:
         def draw(last: int) -> int:
             return int(reading.rng(index, WINDOW_STREAM).integers(last + 1))
 
-        self._check(clip := open_clip(file), "this file")
+        clip = open_clip(file)
+        self._check(clip, "this file")
         window = draw if self.is_random(reading) else None
         return decode_clip(clip, self.options, self._fill, reading.notices, name, window)
 

@@ -36,7 +36,7 @@ class AudioSource(FileSource, Surveyed, Decodes):
         pad_value: Any = None,
         like: AudioReader | None = None,
     ) -> None:
-        """`like` is the reader of other clips, which takes the place of the options."""
+        """Sample the clips. `like`, the reader of other clips, takes the place of the options."""
         super().__init__(paths, labels, weights)
         clips = {}
         for index in paths.spread(HEADER_SAMPLE):
@@ -46,7 +46,8 @@ class AudioSource(FileSource, Surveyed, Decodes):
         self._use(like.for_other_clips(clips) if like else AudioReader(options, clips, pad_value))
 
     def _use(self, reader: AudioReader) -> None:
-        self.reader, self.pads = reader, reader.varies
+        self.reader = reader
+        self.pads = reader.varies
         self.fixed_shapes = self._has_fixed_labels and not self.pads
         self.surveys = {"lengths"} if self.pads else set()
         self.parts = {**self.parts, self._main: reader.part}
@@ -63,7 +64,7 @@ class AudioSource(FileSource, Surveyed, Decodes):
         return self.reader.decoding()
 
     def cache_space(self) -> CacheSpace:
-        caveat = RANDOM_WINDOWS * self.reader.options.random_window
+        caveat = RANDOM_WINDOWS if self.reader.options.random_window else ""
         return super().cache_space()._replace(caveat=caveat)
 
     def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:

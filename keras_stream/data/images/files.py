@@ -23,9 +23,11 @@ HEADER_SAMPLE = 64
 
 
 def sample_headers(paths: PathTable) -> list[ImageInfo]:
+    """The headers of some files that are spread over the table, without the unreadable ones."""
     headers = []
-    paths.expect(np.array(paths.spread(HEADER_SAMPLE)))
-    for index in paths.spread(HEADER_SAMPLE):
+    sampled = paths.spread(HEADER_SAMPLE)
+    paths.expect(np.array(sampled))
+    for index in sampled:
         try:
             with paths.open(index) as file:
                 headers.append(describe(file))

@@ -38,7 +38,7 @@ _PPM = re.compile(rb"P([2356])" + rb"(?:\s|#[^\n]*\n)+(\d+)" * 3 + rb"\s")
 _PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
 _UINT8, _UINT16 = np.dtype(np.uint8), np.dtype(np.uint16)
 
-
+# Topics of remarks that a reader may settle by itself.
 STRETCHED, LOSSY, FOURTH_BAND = "stretched", "lossy", "fourth band"
 
 
@@ -68,27 +68,31 @@ class Decoded(NamedTuple):
     """The height and width in the file, where the pixels may have been decoded at a smaller one."""
 
     def upright(self) -> "Decoded":
-        if (turn := self.orientation) == 1:
+        turn = self.orientation
+        if turn == 1:
             return self
         gaps = None if self.gaps is None else turn_upright(self.gaps, turn)
-        size: Any = self.full_size and self.full_size[:: -1 if turn > 4 else 1]
+        size = self.full_size
+        if size is not None and turn > 4:
+            size = size[::-1]
         return self._replace(pixels=turn_upright(self.pixels, turn), gaps=gaps, full_size=size)
 
     def tell(self, notices: dict[str, str], name: Callable[[], str], *topics: str) -> None:
         """Pass on the remarks, except those on these topics. Each damaged file is named."""
         for topic, remark in self.remarks.items():
             if topic not in topics:
-                own = f"{DAMAGE}: {name()}" if topic == DAMAGE else topic
-                notices.setdefault(own, f"{name()!r} {remark}")
+                key = f"{DAMAGE}: {name()}" if topic == DAMAGE else topic
+                notices.setdefault(key, f"{name()!r} {remark}")
 
 
 def sniff(data: bytes) -> str | None:
+    """The name of the format that these first bytes belong to, if it is one that we read."""
     match = _SIGNATURES.match(data)
     return match.lastgroup if match else None
 
 
 def describe(file: BinaryIO) -> ImageInfo:
-    """Read only the header."""
+    """The size, dtype and orientation of an image, from its header alone."""
     head = file.read(512)
     file.seek(0)
     kind = _format_of(head)
@@ -106,7 +110,7 @@ def describe(file: BinaryIO) -> ImageInfo:
             return ImageInfo(kind, tiff.height, tiff.width, tiff.dtype, tiff.orientation)
         if kind == "PNG":
             width, height, bits = struct.unpack_from(">IIB", head, 16)
-            chunks = itertools.takewhile(lambda it: it[0] != b"IDAT", _png_chunks(file))
+            chunks = itertools.takewhile(lambda chunk: chunk[0] != b"IDAT", _png_chunks(file))
             orientation = _png_orientation(file, chunks)
             return ImageInfo(kind, height, width, _UINT16 if bits == 16 else _UINT8, orientation)
         head = file.read(1 << 16)
@@ -134,24 +138,25 @@ def _orientation_of(image: Any) -> int:
 def decode_file(
     data: bytes, max_pixels: int, *, all_bands: bool = False, keep_indices: bool = False
 ) -> Decoded:
-    """With `keep_indices`, the numbers are the stored ones, whatever the palette or depth."""
-    kind = _format_of(data)
+    """Decode an image of any format.
 
-    def check(height: int, width: int, bands: int = 1) -> None:
-        check_pixel_limit(height, width, bands, max_pixels)
+    With `keep_indices`, the numbers are the stored ones, whatever the palette or depth.
+    """
+    kind = _format_of(data)
 
     with _as_damage(kind):
         if kind == "PNG":
-            return _decode_png(data, check, keep_indices)
+            return _decode_png(data, max_pixels, keep_indices)
         if kind == "TIFF":
-            return _decode_tiff(data, check, all_bands, keep_indices)
+            return _decode_tiff(data, max_pixels, all_bands, keep_indices)
         if kind == "JPEG":
             header = jpeg.read_header(data)
-            check(header.height, header.width)
+            check_pixel_limit(header.height, header.width, 1, max_pixels)
             return decode_jpeg(data, header, keep_indices=keep_indices)
-        if (top := _top_value(kind, data)) == 255:
-            return _decode_with_pillow(kind, data, check, keep_indices)
-        deep = (_decode_ppm if kind == "PPM" else _decode_avif)(data, check)
+        top = _top_value(kind, data)
+        if top == 255:
+            return _decode_with_pillow(kind, data, max_pixels, keep_indices)
+        deep = _decode_ppm(data, max_pixels) if kind == "PPM" else _decode_avif(data, max_pixels)
         return deep if keep_indices else _stretched(deep, top)
 
 
@@ -172,14 +177,17 @@ def decode_jpeg(
     reduction: int = 1,
     keep_indices: bool = False,
 ) -> Decoded:
-    """`grey` and `reduction` are only what would suffice."""
+    """Decode a JPEG, and look into any complaint of libjpeg's.
+
+    `grey` and `reduction` say what would suffice. The result may have colour, or be larger.
+    """
 
     def leniently(content: bytes) -> Array:
         if header.bits != 8:
             return np.atleast_3d(imagecodecs.jpeg8_decode(content))
         pixels = jpeg.decode(content, header, grey, reduction, strict=False)
         if pixels is None:
-            return _decode_with_pillow("JPEG", content, lambda *size: None, False).pixels
+            return _decode_with_pillow("JPEG", content, max_pixels=None, keep_indices=False).pixels
         return pixels
 
     remarks = {LOSSY: "JPEG"} if keep_indices and not header.is_lossless else {}
@@ -192,9 +200,9 @@ def decode_jpeg(
         elif doubt is None:
             remarks["rare JPEG"] = "is a rare kind of JPEG, in which not all damage is noticed."
         decoded = Decoded(leniently(tidy), header.orientation, remarks=remarks)
-    return (
-        decoded if header.bits == 8 or keep_indices else _stretched(decoded, (1 << header.bits) - 1)
-    )
+    if header.bits == 8 or keep_indices:
+        return decoded
+    return _stretched(decoded, (1 << header.bits) - 1)
 
 
 def check_pixel_limit(height: int, width: int, bands: int, max_pixels: int) -> None:
@@ -224,13 +232,16 @@ def _format_of(data: bytes) -> str:
 
 def _png_chunks(file: BinaryIO) -> Iterator[tuple[bytes, int, int]]:
     """Each chunk's name, and where the chunk starts and ends."""
-    at, name = 8, b""
+    at = 8
+    name = b""
     while name != b"IEND":
         file.seek(at)
         if len(start := file.read(12)) < 12:
             raise DataError("the PNG is truncated or damaged: it has no end.")
         length, name = struct.unpack_from(">I4s", start)
-        yield name, at, (at := at + length + 12)
+        end = at + length + 12
+        yield name, at, end
+        at = end
 
 
 def _png_orientation(file: BinaryIO, chunks: Iterable[tuple[bytes, int, int]]) -> int:
@@ -241,13 +252,14 @@ def _png_orientation(file: BinaryIO, chunks: Iterable[tuple[bytes, int, int]]) -
     return 1
 
 
-def _decode_png(data: bytes, check: Callable[..., None], keep_indices: bool) -> Decoded:
+def _decode_png(data: bytes, max_pixels: int, keep_indices: bool) -> Decoded:
     width, height, bits, colour_type = struct.unpack_from(">IIBB", data, 16)
-    check(height, width)
-    chunks = list(_png_chunks(file := io.BytesIO(data)))
+    check_pixel_limit(height, width, 1, max_pixels)
+    file = io.BytesIO(data)
+    chunks = list(_png_chunks(file))
     if keep_indices and colour_type == 3:  # Pillow refuses a large profile or text.
         bare = [data[start:end] for name, start, end in chunks if name in _PNG_PIXEL_CHUNKS]
-        pixels = _decode_with_pillow("PNG", b"".join([data[:8], *bare]), check, True).pixels
+        pixels = _decode_with_pillow("PNG", b"".join([data[:8], *bare]), max_pixels, True).pixels
     else:
         pixels = np.atleast_3d(imagecodecs.png_decode(data))
         if keep_indices and bits < 8:
@@ -258,30 +270,31 @@ def _decode_png(data: bytes, check: Callable[..., None], keep_indices: bool) -> 
 
 
 def _first_of(count: int, parts: str, fix: str = "") -> dict[str, str]:
+    """A remark that only the first of several frames or pages is read, if there are several."""
     return {parts: f"has {count:,} {parts}, and only the first is read.{fix}"} if count > 1 else {}
 
 
-def _decode_tiff(
-    data: bytes, check: Callable[..., None], all_bands: bool, keep_indices: bool
-) -> Decoded:
+def _decode_tiff(data: bytes, max_pixels: int, all_bands: bool, keep_indices: bool) -> Decoded:
     tiff = Tiff(io.BytesIO(data), all_bands)
-    check(tiff.height, tiff.width, tiff.bands)
+    check_pixel_limit(tiff.height, tiff.width, tiff.bands, max_pixels)
     as_bands = " With `color_mode=None`, grey pages of one size are read as bands."
-    remarks = _first_of(tiff.unread_pages + 1, "pages", as_bands * (not keep_indices))
+    remarks = _first_of(tiff.unread_pages + 1, "pages", "" if keep_indices else as_bands)
     if keep_indices and tiff.is_lossy:
         remarks[LOSSY] = "TIFF"
     if tiff.needs_pillow:  # It turns the image upright itself.
-        return _decode_with_pillow("TIFF", data, check, keep_indices)._replace(remarks=remarks)
+        return _decode_with_pillow("TIFF", data, max_pixels, keep_indices)._replace(remarks=remarks)
     pixels = tiff.pixels(keep_indices)
-    if gaps := None if keep_indices else tiff.gaps(pixels):
+    gaps = None
+    if not keep_indices and (marked := tiff.gaps(pixels)):
+        gaps, nodata = marked
         remarks["nodata"] = (
-            f"marks pixels without data with {gaps[1]:g}. They keep that value, also under "
+            f"marks pixels without data with {nodata:g}. They keep that value, also under "
             "`image_size`, but any later resizing blends it in. Replace it in `transform`."
         )
     if tiff.bands == 4 and not (tiff.has_alpha or keep_indices):
         remarks[FOURTH_BAND] = "has 4 bands, of which 3 are read. Pass `color_mode=None` for all."
     colour_bands = tiff.bands in (1, 3, 4) or (tiff.bands == 2 and tiff.has_alpha)
-    return Decoded(pixels, tiff.orientation, colour_bands, remarks, gaps[0] if gaps else None)
+    return Decoded(pixels, tiff.orientation, colour_bands, remarks, gaps)
 
 
 def _top_value(kind: str, data: bytes) -> int:
@@ -293,12 +306,13 @@ def _top_value(kind: str, data: bytes) -> int:
     return 255
 
 
-def _decode_ppm(data: bytes, check: Callable[..., None]) -> Decoded:
+def _decode_ppm(data: bytes, max_pixels: int) -> Decoded:
     match = _PPM.match(data[:4096])
     assert match is not None
     variant, width, height, top = map(int, match.groups())
-    check(height, width)
-    shape, dtype = (height, width, 1 if variant % 3 else 3), _UINT16 if top > 255 else _UINT8
+    check_pixel_limit(height, width, 1, max_pixels)
+    shape = (height, width, 3 if variant in (3, 6) else 1)
+    dtype = _UINT16 if top > 255 else _UINT8
     if variant > 4:
         values = np.frombuffer(data, dtype.newbyteorder(">"), math.prod(shape), match.end())
     else:
@@ -309,18 +323,20 @@ def _decode_ppm(data: bytes, check: Callable[..., None]) -> Decoded:
     return Decoded(values.astype(dtype).reshape(shape))
 
 
-def _decode_avif(data: bytes, check: Callable[..., None]) -> Decoded:
+def _decode_avif(data: bytes, max_pixels: int) -> Decoded:
     image = _open_with_pillow("AVIF", io.BytesIO(data))
-    check(image.height, image.width)
+    check_pixel_limit(image.height, image.width, 1, max_pixels)
     pixels = np.atleast_3d(imagecodecs.avif_decode(data, index=0, numthreads=1))
     return Decoded(pixels, _orientation_of(image), remarks=_first_of(image.n_frames, "frames"))
 
 
 def _stretched(decoded: Decoded, top: int) -> Decoded:
     """Make white the highest value of the dtype, as it is in all other files."""
-    pixels, remarks = decoded.pixels, dict(decoded.remarks)
-    if (full := int(np.iinfo(pixels.dtype).max)) <= top:
+    pixels = decoded.pixels
+    full = int(np.iinfo(pixels.dtype).max)
+    if full <= top:
         return decoded
+    remarks = dict(decoded.remarks)
     remarks[STRETCHED] = (
         f"stores white as {top:,}, so its values are stretched to {pixels.dtype} from 0 to "
         f"{full:,}. Pass `dtype=` to confirm that or to choose another depth."
@@ -336,10 +352,12 @@ def _open_with_pillow(kind: str, file: BinaryIO) -> Any:
 
 
 def _decode_with_pillow(
-    kind: str, data: bytes, check: Callable[..., None], keep_indices: bool
+    kind: str, data: bytes, max_pixels: int | None, keep_indices: bool
 ) -> Decoded:
+    """Decode with Pillow. `max_pixels` is `None` if the size has been checked already."""
     image = _open_with_pillow(kind, io.BytesIO(data))
-    check(image.height, image.width)
+    if max_pixels is not None:
+        check_pixel_limit(image.height, image.width, 1, max_pixels)
     remarks = {} if kind in ("JPEG", "TIFF") else _first_of(getattr(image, "n_frames", 1), "frames")
     if kind == "BMP" and image.mode in ("1", "L"):  # Pillow judges the depth by a grey palette.
         grey: Any = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_GRAYSCALE)
@@ -358,7 +376,10 @@ def _decode_with_pillow(
 
 
 def _renumbered(indices: Array, colours: Array) -> dict[str, str]:
-    """Saving grey values as a GIF may number them anew. Black and white become 0 and 1."""
+    """A remark if a grey GIF's indices are not its grey values, as saving may cause.
+
+    Black and white may be 0 and 1.
+    """
     grey = colours[..., 0]
     if (colours != grey[..., None]).any() or ((grey == indices) | (grey == 255 * indices)).all():
         return {}

@@ -11,6 +11,8 @@ from keras_stream._util.trees import Array
 
 
 def _cubic(b: float, c: float) -> Callable[[Array], Array]:
+    """The Mitchell-Netravali kernel with these two parameters."""
+
     def kernel(x: Array) -> Array:
         near = ((12 - 9 * b - 6 * c) * x + (12 * b + 6 * c - 18)) * x * x + 6 - 2 * b
         far = (((-b - 6 * c) * x + 6 * b + 30 * c) * x - 12 * b - 48 * c) * x + 8 * b + 24 * c
@@ -29,7 +31,7 @@ _KERNELS: dict[str, tuple[float, Callable[[Array], Array]]] = {
 }
 INTERPOLATIONS = (*_KERNELS, "nearest", "area")
 BLURRING = ("gaussian", "mitchellcubic")
-"""These change an image even if they keep its size."""
+"""The interpolations that change an image even if they keep its size."""
 _OPENCV_DTYPES = frozenset(map(np.dtype, (np.uint8, np.uint16, np.float32)))
 
 
@@ -82,12 +84,19 @@ class Geometry(NamedTuple):
 
     def zoomed(self, zoom: int) -> "Geometry":
         """The same for an image that is `zoom` times as large."""
-        window, placed = (
-            box and Box(*(zoom * n for n in box)) for box in (self.window, self.placed)
-        )
-        source, size = (self.source[0] * zoom, self.source[1] * zoom), self.size
+
+        def scaled_size(size: tuple[int, int]) -> tuple[int, int]:
+            return size[0] * zoom, size[1] * zoom
+
+        def scaled_box(box: Box | None) -> Box | None:
+            return None if box is None else Box(*(number * zoom for number in box))
+
         return Geometry(
-            source, window, size and (size[0] * zoom, size[1] * zoom), placed, self.orientation
+            scaled_size(self.source),
+            scaled_box(self.window),
+            None if self.size is None else scaled_size(self.size),
+            scaled_box(self.placed),
+            self.orientation,
         )
 
 
@@ -142,7 +151,7 @@ def resize(
 
 
 def with_shorter_side(height: int, width: int, side: int) -> tuple[int, int]:
-    """The longer side is rounded down, as torchvision does."""
+    """The size whose shorter side is `side`. The longer is rounded down, as torchvision does."""
     return height * side // min(height, width), width * side // min(height, width)
 
 
@@ -156,7 +165,8 @@ def crop_box(height: int, width: int, size: tuple[int, int]) -> Box:
 
 def pad_box(height: int, width: int, size: tuple[int, int]) -> Box:
     """Where an image lies on a canvas of `size`, with the rounding of `resize_with_pad`."""
-    sides, target = np.array([height, width], np.float32), np.array(size, np.float32)
+    sides = np.array([height, width], np.float32)
+    target = np.array(size, np.float32)
     scaled = sides / (sides / target).max()
     rows, columns = np.maximum(1, np.floor(scaled)).astype(int).tolist()
     top, left = np.maximum(0, np.floor((target - scaled) / 2)).astype(int).tolist()
@@ -164,9 +174,9 @@ def pad_box(height: int, width: int, size: tuple[int, int]) -> Box:
 
 
 def _nearest(old: int, new: int) -> Array:
-    centres = (np.arange(new, dtype=np.float32) + np.float32(0.5)) * (
-        np.float32(old) / np.float32(new)
-    )
+    """For each output row, the input row that is nearest, in TensorFlow's float32 arithmetic."""
+    scale = np.float32(old) / np.float32(new)
+    centres = (np.arange(new, dtype=np.float32) + np.float32(0.5)) * scale
     return np.minimum(centres.astype(np.intp), old - 1)
 
 

@@ -1,4 +1,4 @@
-"""JPEG, the hot path."""
+"""Reads the header of a JPEG, and decodes the usual kinds with libjpeg-turbo."""
 
 import struct
 from typing import NamedTuple
@@ -41,7 +41,8 @@ class JpegHeader(NamedTuple):
 
 
 def read_header(data: bytes) -> JpegHeader:
-    at, orientation = 2, 0
+    at = 2
+    orientation = 0
     while 0 <= (at := data.find(b"\xff", at)) < len(data) - 9:
         marker = data[at + 1]
         if marker in _FRAME_MARKERS:
@@ -82,12 +83,16 @@ def decode(
         return None
     if header.is_lossless:  # libjpeg cannot scale these, and would write past the smaller image.
         reduction, grey = 1, False
+    least_height = least_width = 0
+    if reduction > 1:
+        least_height = -(-header.height // reduction)
+        least_width = -(-header.width // reduction)
     try:
         pixels: Array = simplejpeg.decode_jpeg(
             data,
             "GRAY" if grey or header.components == 1 else "RGB",
-            min_height=-(-header.height // reduction) * (reduction > 1),
-            min_width=-(-header.width // reduction) * (reduction > 1),
+            min_height=least_height,
+            min_width=least_width,
             strict=strict,
         )
     except ValueError:

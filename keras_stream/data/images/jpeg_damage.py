@@ -45,23 +45,31 @@ def inspect(
 
 def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
     """Each marker, with where its segment starts and ends."""
-    at, marker = 2, 0
+    at = 2
+    marker = 0
     while marker != _END and (found := _MARKER.search(data, at)):
-        start, marker = found.start(), found[0][1]
-        at = start + 2 + (marker != _END) * int.from_bytes(data[start + 2 : start + 4])
+        start = found.start()
+        marker = found[0][1]
+        at = start + 2
+        if marker != _END:
+            at += int.from_bytes(data[start + 2 : start + 4])
         yield marker, start, at
 
 
 def _tidied(data: bytes, header: JpegHeader) -> tuple[bytes, str]:
+    """The file without what is known to be harmless, and any doubt about its header."""
     segments = list(_segments(data))
     scans = [data[start:end] for marker, start, end in segments if marker == _SCAN]
     if not scans:
         raise DataError("the JPEG is truncated or damaged: it ends before its pixels.")
-    parts, done, doubt = [data[:2]], 2, ""
+    parts = [data[:2]]
+    done = 2
+    doubt = ""
     for marker, start, end in segments:
         if data[done:start].strip(b"\0\xff"):
             doubt = f"its header has {start - done:,} stray bytes"
-        segment, done = data[start:end], end
+        segment = data[start:end]
+        done = end
         if marker == _JFIF and segment[4:9] == b"JFIF\0":
             parts.append(segment[:9] + b"\1\1" + segment[11:])
         elif marker == _ADOBE and segment[4:9] == b"Adobe" and any(segment[15:16]):
@@ -80,9 +88,14 @@ def _tidied(data: bytes, header: JpegHeader) -> tuple[bytes, str]:
 
 
 def _is_complete(scans: list[bytes], header: JpegHeader) -> bool:
-    """A decoder notices a cut within a Huffman-coded scan, but not one between two scans."""
+    """True if the scans cover every coefficient of every component.
+
+    A decoder notices a cut within a Huffman-coded scan, but not one between two scans.
+    """
     done: set[tuple[int, int]] = set()
-    for scan in (it for it in scans if len(it) >= 10):
+    for scan in scans:
+        if len(scan) < 10:
+            continue
         first, last, bits = scan[-3:] if header.is_progressive else (0, 63, 0)
         if not bits & 15:
             done.update((part, at) for part in scan[5:-3:2] for at in range(first, last + 1))
@@ -90,6 +103,7 @@ def _is_complete(scans: list[bytes], header: JpegHeader) -> bool:
 
 
 def _complaint(tidy: bytes, header: JpegHeader) -> str:
+    """What libjpeg says against the file; empty if it decodes without a word."""
     if header.bits != 8:  # The codes are alike at any depth, and the pixels are not used.
         tidy = tidy.replace(header.frame[:5], header.frame[:4] + b"\x08", 1)
     space = {1: "GRAY", 4: "CMYK"}.get(header.components, "RGB")
@@ -101,7 +115,7 @@ def _complaint(tidy: bytes, header: JpegHeader) -> str:
 
 
 def _check_not_cut(tidy: bytes, header: JpegHeader, decode: Callable[[bytes], Array]) -> None:
-    """For a decoder that never complains: more data must change no pixel."""
+    """Raise if more data would change a pixel. This serves a decoder that never complains."""
     longer = tidy[:-2] + b"\x55" * 32 + tidy[-2:]
     if not (header.is_arithmetic or np.array_equal(decode(longer), decode(tidy))):
         raise DataError("the JPEG is truncated or damaged: its data ends before its pixels do.")

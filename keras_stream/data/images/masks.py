@@ -25,6 +25,7 @@ from keras_stream.source import NO_CLASS
 
 
 def _code(colours: Array) -> Array:
+    """One number for each RGB colour."""
     wide = colours.astype(np.int64)
     return np.asarray(wide[..., 0] << 32 | wide[..., 1] << 16 | wide[..., 2])
 
@@ -34,16 +35,10 @@ class ColourTable:
 
     def __init__(self, colours: Any) -> None:
         try:
-            pairs = (
-                colours.items()
-                if isinstance(colours, Mapping)
-                else ((c, n) for n, c in enumerate(colours))
-            )
-            keys, numbers = zip(*pairs, strict=True)
-            rgb = np.array(keys)
-            valid = (
-                rgb.shape[1:] == (3,) and rgb.dtype.kind in "iu" and all(map(is_integer, numbers))
-            )
+            rgb = np.array(list(colours))
+            numbers = list(colours.values() if isinstance(colours, Mapping) else range(len(rgb)))
+            are_colours = rgb.shape[1:] == (3,) and rgb.dtype.kind in "iu"
+            valid = are_colours and all(map(is_integer, numbers))
         except (TypeError, ValueError):
             valid = False
         if not valid or len(np.unique(_code(rgb))) != len(rgb):
@@ -52,7 +47,8 @@ class ColourTable:
                 f"from such colours to class numbers, or a function. Received: {colours!r:.200}."
             )
         order = np.argsort(_code(rgb))
-        self.codes, self.numbers = _code(rgb)[order], np.array(numbers, np.int64)[order]
+        self.codes = _code(rgb)[order]
+        self.numbers = np.array(numbers, np.int64)[order]
 
     def decoding(self) -> object:
         return self.codes.tolist(), self.numbers.tolist()
@@ -72,7 +68,7 @@ class ColourRule:
     """A user's function from (red, green, blue, alpha) pixels to class numbers."""
 
     numbers = np.array([np.iinfo(np.int32).max])
-    """It may give any."""
+    """The largest class number to expect, since a function may give any."""
 
     def __init__(self, function: Callable[[Array], Any]) -> None:
         self._function = function
@@ -125,7 +121,8 @@ class MaskReader:
         self.colours: ColourTable | ColourRule | None = None
         if colours is not None:
             self.colours = ColourRule(colours) if callable(colours) else ColourTable(colours)
-        self._ignore_index, self._threshold = ignore_index, threshold
+        self._ignore_index = ignore_index
+        self._threshold = threshold
         self.void = NO_CLASS if ignore_index is None else ignore_index
         """The number of the pixels that belong to no class, such as those of bars."""
         self._keeps_numbers = colours is None and threshold is None
@@ -135,11 +132,11 @@ class MaskReader:
     def _use(self, options: ImageOptions) -> None:
         self.options = options
         numbers = [self.void if options.pad_to_aspect_ratio else self._ignore_index or 0]
-        numbers += self.colours.numbers.tolist() if self.colours else []
-        small = not self._keeps_numbers or all(info.dtype == np.uint8 for info in self.headers)
-        self.dtype = np.dtype(
-            np.uint8 if small and 0 <= min(numbers) <= max(numbers) < 256 else np.int32
-        )
+        if self.colours is not None:
+            numbers += self.colours.numbers.tolist()
+        is_small = not self._keeps_numbers or all(info.dtype == np.uint8 for info in self.headers)
+        fits_a_byte = is_small and 0 <= min(numbers) <= max(numbers) < 256
+        self.dtype = np.dtype(np.uint8 if fits_a_byte else np.int32)
         self.usual_size, self.varying_axes = size_facts(self.headers, options)
 
     def with_options(self, changes: Mapping[str, Any]) -> Self:
@@ -182,7 +179,8 @@ class MaskReader:
         return pixels
 
     def _doubt_threshold(self, colour: Array, may_be_noisy: bool) -> str | None:
-        top, option = colour.max(), f"`mask_threshold={self._threshold}`"
+        top = colour.max()
+        option = f"`mask_threshold={self._threshold}`"
         if 0 < top <= self._threshold and not (may_be_noisy and top > 1):
             return f"has only values up to {top}, so {option} leaves it empty."
         ignored = self._ignore_index
@@ -191,7 +189,7 @@ class MaskReader:
         return None
 
     def fit(self, pixels: Array, image_size: tuple[int, ...] | None = None) -> Array:
-        """`image_size` is the stored size of its image."""
+        """The class numbers of a mask, in the size that its image of `image_size` gets."""
         options = self.options.for_size(*(image_size or pixels.shape[:2]))
         padded = options.pad_to_aspect_ratio
         if not padded:  # Nearest neighbour picks pixels, so the small mask needs less work.
@@ -217,7 +215,10 @@ class MaskReader:
 def _needs_alpha(pixels: Array) -> bool:
     """Whether some colour comes with two alphas. Raises if it is the only colour."""
     colour, alpha = _apart(pixels)
-    if alpha is None or (clearest := alpha == alpha.min()).all():
+    if alpha is None:
+        return False
+    clearest = alpha == alpha.min()
+    if clearest.all():
         return False
     if (colour == colour[0, 0]).all():
         raise DataError(

@@ -32,7 +32,7 @@ class UsualSize(tuple[int, int]):
 
 @dataclasses.dataclass(frozen=True)
 class ImageOptions:
-    """See `ImageFolderSequence` for what each one means."""
+    """How images are decoded. `ImageFolderSequence` describes each option."""
 
     image_size: tuple[int, int] | None = None
     color_mode: str | None = "rgb"
@@ -61,9 +61,8 @@ class ImageOptions:
         object.__setattr__(self, "interpolation", str(self.interpolation).lower())
         if self.dtype is not None:
             with contextlib.suppress(TypeError, ValueError):
-                object.__setattr__(
-                    self, "dtype", np.dtype(getattr(self.dtype, "name", self.dtype)).name
-                )
+                name = np.dtype(getattr(self.dtype, "name", self.dtype)).name
+                object.__setattr__(self, "dtype", name)
         check_choice("dtype", self.dtype, [*(dtype.name for dtype in DTYPES), None])
         check_choice("color_mode", self.color_mode, CHANNELS)
         check_choice("interpolation", self.interpolation, INTERPOLATIONS)
@@ -86,7 +85,7 @@ class ImageOptions:
         )
 
     def changed(self, changes: Mapping[str, Any]) -> "ImageOptions":
-        """Each way to give a size takes the place of the other."""
+        """A copy with these changes. Each way to give a size takes the place of the other."""
         usual: dict[str, Any] = {"shorter_side": None} if "image_size" in changes else {}
         if changes.get("shorter_side") is not None:
             usual = {
@@ -112,7 +111,10 @@ class ImageOptions:
 
     @property
     def least_size(self) -> tuple[int, int] | None:
-        return (self.shorter_side,) * 2 if self.shorter_side else self.image_size
+        """The height and width that every image has at least, if these options resize."""
+        if self.shorter_side:
+            return self.shorter_side, self.shorter_side
+        return self.image_size
 
     @property
     def fixes_shape(self) -> bool:

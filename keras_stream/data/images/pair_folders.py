@@ -30,9 +30,12 @@ def as_images_and_masks(folders: Sequence[str]) -> tuple[str, str] | None:
     return (images[0], masks[0]) if len(images) == len(masks) == 1 else None
 
 
-def images_and_masks_in(folder: Any, mask_suffix: str, storage_options: Any) -> tuple[str, Any]:
+def images_and_masks_in(
+    folder: Any, mask_suffix: str, storage_options: Any
+) -> tuple[str, str | None]:
     """Where in a folder the images are, and where the masks, if it has any."""
-    storage = storage_for(path := as_path("data", folder), storage_options)
+    path = as_path("data", folder)
+    storage = storage_for(path, storage_options)
     if not storage.is_folder(path):
         return path, None
     folders = [name for name, is_folder in entries_of(storage, path) if is_folder]
@@ -50,7 +53,8 @@ def images_and_masks_in(folder: Any, mask_suffix: str, storage_options: Any) -> 
     def is_mask(name: str) -> bool:
         return name.endswith(mask_suffix) or os.path.splitext(name)[0].endswith(mask_suffix)
 
-    return path, path if mask_suffix and holds(storage, path, is_mask) else None
+    has_masks = mask_suffix and holds(storage, path, is_mask)
+    return path, (path if has_masks else None)
 
 
 def _holds_masks(candidate: Candidate) -> bool:
@@ -70,12 +74,12 @@ def find_pair_splits(
     else:
         images = search.places(candidates)
         masks = SplitSearch.of_samples(mask_root, IMAGE_FILES, storage_options).places()
-    found = {
-        name: (folder, masks[name])
-        if name in masks
-        else images_and_masks_in(folder, mask_suffix, storage_options)
-        for name, folder in images.items()
-    }
+    found: dict[str, tuple[Any, Any]] = {}
+    for name, folder in images.items():
+        if name in masks:
+            found[name] = folder, masks[name]
+        else:
+            found[name] = images_and_masks_in(folder, mask_suffix, storage_options)
     if found[TRAIN][1] is None:
         raise ArgumentError(
             f"Found no masks for {images[TRAIN]!r}. Expected folders such as `masks/train` or "

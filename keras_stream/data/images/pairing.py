@@ -10,6 +10,7 @@ from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, Fix
 from keras_stream.storage.paths import PathTable
 
 _Stems = dict[str, list[str]]
+"""The paths of the files that have each stem."""
 _KIND = re.compile(r"[-_. ](?=[^\W\d_])")
 
 
@@ -17,41 +18,51 @@ def pair_by_stem(
     images: PathTable, masks: PathTable, image_suffix: str, mask_suffix: str, skip: bool
 ) -> tuple[PathTable, PathTable]:
     """Match by file stem; where stems repeat in subfolders, by relative path without extension."""
-    tables, suffixes = (images, masks), (image_suffix, mask_suffix)
-    if not all(isinstance(suffix, str) for suffix in suffixes):
+    if not (isinstance(image_suffix, str) and isinstance(mask_suffix, str)):
         raise ArgumentTypeError(
-            f"`image_suffix` and `mask_suffix` must be text. Received: {list(suffixes)!r:.200}."
+            "`image_suffix` and `mask_suffix` must be text. "
+            f"Received: {[image_suffix, mask_suffix]!r:.200}."
         )
-    sides = [[table[at] for at in range(len(table))] for table in tables]
-    if shared := set(sides[0]) & set(sides[1]):  # In one folder, the suffix tells them apart.
-        side = int(len(mask_suffix) > len(image_suffix))
-        if not suffixes[side]:
-            raise ArgumentError(
-                f'{min(shared)!r} is both an image and a mask. Pass `mask_suffix`, such as "_mask".'
-            )
-        marked = {path for path in shared if _stem(path, suffixes[side])[1]}
-        sides[side] = [path for path in sides[side] if path in marked or path not in shared]
-        sides[1 - side] = [path for path in sides[1 - side] if path not in marked]
+    image_paths = [images[index] for index in range(len(images))]
+    mask_paths = [masks[index] for index in range(len(masks))]
+    shared = set(image_paths) & set(mask_paths)
+    if shared:
+        are_masks = _masks_among(shared, image_suffix, mask_suffix)
+        image_paths = [path for path in image_paths if path not in are_masks]
+        mask_paths = [path for path in mask_paths if path in are_masks or path not in shared]
     for whole_path in (False, True):
-        stems = [_by_stem(*it, whole_path) for it in zip(sides, tables, suffixes, strict=True)]
-        paired = [stem for stem in stems[0] if stem in stems[1]]
-        stems = [
-            _without_other_kinds(own, set(paired), suffix, shared)
-            for own, suffix in zip(stems, suffixes, strict=True)
-        ]
-        clashes = [paths for found in stems for paths in found.values() if len(paths) > 1]
+        image_stems = _by_stem(image_paths, images, image_suffix, whole_path)
+        mask_stems = _by_stem(mask_paths, masks, mask_suffix, whole_path)
+        paired = [stem for stem in image_stems if stem in mask_stems]
+        image_stems = _without_other_kinds(image_stems, set(paired), image_suffix, shared)
+        mask_stems = _without_other_kinds(mask_stems, set(paired), mask_suffix, shared)
+        groups = [*image_stems.values(), *mask_stems.values()]
+        clashes = [paths for paths in groups if len(paths) > 1]
         if not clashes:
             break
     else:
         raise DataError(
             f"These files have the same stem, so they cannot be paired: {some_of(clashes[0])}."
         )
-    _report_unmatched(stems, skip and bool(paired))
-    chosen = [[found[stem][0] for stem in paired] for found in stems]
-    _report_other_folders(chosen, tables)
-    return PathTable.from_list(images.storage, chosen[0]), PathTable.from_list(
-        masks.storage, chosen[1]
+    _report_unmatched(image_stems, mask_stems, go_on=skip and bool(paired))
+    image_paths = [image_stems[stem][0] for stem in paired]
+    mask_paths = [mask_stems[stem][0] for stem in paired]
+    _report_other_folders(image_paths, images.root, mask_paths, masks.root)
+    return (
+        PathTable.from_list(images.storage, image_paths),
+        PathTable.from_list(masks.storage, mask_paths),
     )
+
+
+def _masks_among(shared: set[str], image_suffix: str, mask_suffix: str) -> set[str]:
+    """The masks among files that both sides list. The longer suffix tells them apart."""
+    if not (image_suffix or mask_suffix):
+        raise ArgumentError(
+            f'{min(shared)!r} is both an image and a mask. Pass `mask_suffix`, such as "_mask".'
+        )
+    if len(mask_suffix) > len(image_suffix):
+        return {path for path in shared if _stem(path, mask_suffix)[1]}
+    return {path for path in shared if not _stem(path, image_suffix)[1]}
 
 
 def _stem(name: str, suffix: str) -> tuple[str, bool]:
@@ -63,13 +74,16 @@ def _stem(name: str, suffix: str) -> tuple[str, bool]:
 
 
 def _by_stem(paths: list[str], table: PathTable, suffix: str, whole_path: bool) -> _Stems:
-    """Where a stem has a file with the suffix, those without it do not count."""
+    """The files of each stem. Where one has the suffix, those without it do not count."""
     stems: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for path in paths:
-        stem, has_suffix = _stem(
-            path[len(table.root) :] if whole_path else os.path.basename(path), suffix
-        )
-        stems[stem][has_suffix].append(path)
+        name = path[len(table.root) :] if whole_path else os.path.basename(path)
+        stem, has_suffix = _stem(name, suffix)
+        plain, marked = stems[stem]
+        if has_suffix:
+            marked.append(path)
+        else:
+            plain.append(path)
     return {stem: marked or plain for stem, (plain, marked) in stems.items()}
 
 
@@ -78,9 +92,8 @@ def _without_other_kinds(stems: _Stems, paired: set[str], suffix: str, shared: s
 
     def belongs_to_a_pair(stem: str, path: str) -> bool:
         folder = os.path.dirname(stem) or os.path.basename(os.path.dirname(path))
-        return folder in paired or any(
-            stem[: cut.start()] in paired for cut in _KIND.finditer(stem)
-        )
+        beginnings = (stem[: cut.start()] for cut in _KIND.finditer(stem))
+        return folder in paired or any(beginning in paired for beginning in beginnings)
 
     def is_other_kind(stem: str, path: str) -> bool:
         if stem in paired or not paired or (suffix and _stem(path, suffix)[1]):
@@ -90,23 +103,28 @@ def _without_other_kinds(stems: _Stems, paired: set[str], suffix: str, shared: s
     return {stem: paths for stem, paths in stems.items() if not is_other_kind(stem, paths[0])}
 
 
-def _report_other_folders(chosen: list[list[str]], tables: tuple[PathTable, PathTable]) -> None:
-    folders = [
-        [os.path.dirname(path[len(table.root) :]).replace(os.sep, "/") for path in paths]
-        for paths, table in zip(chosen, tables, strict=True)
-    ]
-    apart = [at for at, (one, other) in enumerate(zip(*folders, strict=True)) if one != other]
-    if apart and all(map(any, folders)):  # A side without subfolders says nothing about them.
+def _subfolders(paths: list[str], root: str) -> list[str]:
+    return [os.path.dirname(path[len(root) :]).replace(os.sep, "/") for path in paths]
+
+
+def _report_other_folders(
+    images: list[str], image_root: str, masks: list[str], mask_root: str
+) -> None:
+    image_folders = _subfolders(images, image_root)
+    mask_folders = _subfolders(masks, mask_root)
+    if not (any(image_folders) and any(mask_folders)):
+        return  # A side without subfolders says nothing about them.
+    apart = [pair for pair, folder in enumerate(image_folders) if folder != mask_folders[pair]]
+    if apart:
         warn(
             f"In {counted(len(apart), 'pair')} the files have the same stem but lie in different "
-            f"subfolders, such as {chosen[0][apart[0]]!r} and {chosen[1][apart[0]]!r}. Check that "
+            f"subfolders, such as {images[apart[0]]!r} and {masks[apart[0]]!r}. Check that "
             "they belong together."
         )
 
 
-def _report_unmatched(stems: list[dict[str, list[str]]], go_on: bool) -> None:
+def _report_unmatched(images: _Stems, masks: _Stems, go_on: bool) -> None:
     problems = []
-    images, masks = stems
     for own, other, noun, lacks in (
         (images, masks, "image", "mask"),
         (masks, images, "mask", "image"),
@@ -118,9 +136,9 @@ def _report_unmatched(stems: list[dict[str, list[str]]], go_on: bool) -> None:
     if go_on:
         warn(f"{' '.join(problems)} They are left out.")
         return
-    first = next(iter(stems[0]), "")
-    longer = [stem[len(first) :] for stem in stems[1] if stem.startswith(first) and stem != first]
-    if longer and first not in stems[1]:
+    first = next(iter(images), "")
+    longer = [stem[len(first) :] for stem in masks if stem.startswith(first) and stem != first]
+    if longer and first not in masks:
         raise DataError(
             f"{' '.join(problems)} Did you mean `mask_suffix={min(longer, key=len)!r}`?"
         )

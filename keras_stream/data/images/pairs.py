@@ -33,7 +33,7 @@ _ASPECT_TOLERANCE = 0.03
 
 
 class PairSource(ImageSource):
-    """Each image has a target image."""
+    """A source of images, each with a target image."""
 
     def __init__(
         self,
@@ -45,19 +45,20 @@ class PairSource(ImageSource):
         target_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(paths, options, weights=weights)
-        self._targets, self._own_to_target = targets, set(target_options or ())
+        self._targets = targets
+        self._own_to_target = set(target_options or ())
         self._tables.append(targets)
         self._use_for_targets(target_reader)
 
     def _use_for_targets(self, reader: ImageReader | MaskReader) -> None:
-        self._target_reader, self.has_plain = reader, False
+        self._target_reader = reader
+        self.has_plain = False
         self.fixed_shapes &= reader.options.fixes_shape
         role = Role.MASK if isinstance(reader, MaskReader) else reader.options.target_role
-        layout = {
-            "varying": reader.varying_axes,
-            "channels_first": self.parts[self._main].channels_first,
-        }
-        self.parts[Y] = self.parts.get(Y, Part())._replace(role=role, **layout)  # type: ignore[arg-type]
+        channels_first = self.parts[self._main].channels_first
+        self.parts[Y] = self.parts.get(Y, Part())._replace(
+            role=role, varying=reader.varying_axes, channels_first=channels_first
+        )
 
     def with_decoding(self, changes: Mapping[str, Any]) -> Self:
         if SIZE_OPTIONS & changes.keys() and SIZE_OPTIONS & self._own_to_target:
@@ -66,7 +67,7 @@ class PairSource(ImageSource):
                 "that of the inputs. Make a new sequence."
             )
         source = super().with_decoding(changes)
-        shared = {name: it for name, it in changes.items() if name not in self._own_to_target}
+        shared = {name: value for name, value in changes.items() if name not in self._own_to_target}
         source._use_for_targets(self._target_reader.with_options(shared))
         return source
 
@@ -105,7 +106,7 @@ class PairSource(ImageSource):
 
 
 class SegmentationSource(PairSource, Finishes):
-    """Each image has a mask, and perhaps a weight for each pixel."""
+    """A source of images, each with a mask and perhaps a weight for each pixel."""
 
     def __init__(
         self,
@@ -135,10 +136,9 @@ class SegmentationSource(PairSource, Finishes):
         mask = reader.decode_stored(file, reading.notices, lambda: self._targets[index])
         height, width = mask.shape[:2]
         slack = _ASPECT_TOLERANCE + 1 / min(size)
-        resized = self.reader.options.least_size is not None
-        if (height, width) != size and not (
-            resized and abs(height * size[1] / (width * size[0]) - 1) < slack
-        ):
+        is_resized = self.reader.options.least_size is not None
+        has_same_aspect = abs(height * size[1] / (width * size[0]) - 1) < slack
+        if (height, width) != size and not (is_resized and has_same_aspect):
             raise DataError(
                 f"the mask is {height} x {width}, which does not fit the image's {size[0]} x "
                 f"{size[1]}.",
@@ -153,7 +153,7 @@ class SegmentationSource(PairSource, Finishes):
         return self._pixel_weights or None
 
     def finish(self, batch: Sample, allocate: Allocate) -> Sample:
-        """Weights are made last, so that they follow whatever moved the mask."""
+        """Add the weights of the pixels. They are made last, to follow whatever moved the mask."""
         x, masks, weights = batch
         if self._pixel_weights:
             numbers = masks
@@ -173,17 +173,17 @@ class SegmentationSource(PairSource, Finishes):
         return x, masks, weights
 
     def finished_axes(self, axes: Axes) -> Axes:
-        moved = bool(self.parts[Y].channels_first)
-        return {**axes, (2,): tuple(axis - moved for axis in axes.get(Y, ()) if axis >= moved)}
+        of_weights = axes.get(Y, ())
+        if self.parts[Y].channels_first:  # The weights lack the axis of the channels.
+            of_weights = tuple(axis - 1 for axis in of_weights if axis >= 1)
+        return {**axes, (2,): of_weights}
 
 
 def _as_class_weights(weights: Any) -> dict[int, float]:
+    if weights is None:
+        return {}
     try:
-        pairs = (
-            weights.items()
-            if isinstance(weights, Mapping)
-            else enumerate(() if weights is None else weights)
-        )
+        pairs = weights.items() if isinstance(weights, Mapping) else enumerate(weights)
         checked = {operator.index(number): float(weight) for number, weight in pairs}
         if all(0 <= weight < np.inf for weight in checked.values()):
             return checked

@@ -36,7 +36,8 @@ class ImageReader:
     """Decodes the images of one data set. A sample of their headers settles the dtype."""
 
     def __init__(self, options: ImageOptions, headers: Sequence[ImageInfo]) -> None:
-        self.options, self.headers = options, headers
+        self.options = options
+        self.headers = headers
         self.channels = CHANNELS[options.color_mode]
         votes = Counter(info.dtype if info.dtype in DTYPES else _FLOAT32 for info in headers)
         self.usual_dtype = max(votes, key=lambda kind: (votes[kind], kind.itemsize), default=_UINT8)
@@ -93,9 +94,11 @@ class ImageReader:
         pixels = decoded.pixels
         options = self.options.for_size(*(decoded.full_size or pixels.shape[:2]))
         if decoded.remarks:
-            settled = [STRETCHED] * bool(options.dtype) + [FOURTH_BAND] * (
-                self.channels in (None, 4)
-            )
+            settled = []
+            if options.dtype:
+                settled.append(STRETCHED)
+            if self.channels in (None, 4):
+                settled.append(FOURTH_BAND)
             decoded.tell(notices, name, *settled)
         if pixels.dtype != self.dtype:
             pixels = self._convert_depth(pixels, notices, name)
@@ -128,14 +131,18 @@ class ImageReader:
 
     def _reduction(self, header: jpeg.JpegHeader) -> int:
         """The largest of 1, 2, 4 and 8 that leaves at least the pixels that the output needs."""
-        options, size = self.options, self.options.least_size
+        options = self.options
+        size = options.least_size
         if size is None or not options.reduced_decode or options.interpolation == "nearest":
             return 1
         if options.exif_transpose and header.orientation > 4:
             size = size[::-1]
         spare = (header.height // size[0], header.width // size[1])
         most = max(spare) if options.pad_to_aspect_ratio else min(spare)
-        return 8 if most >= 8 else 4 if most >= 4 else 2 if most >= 2 else 1
+        for reduction in (8, 4, 2):
+            if most >= reduction:
+                return reduction
+        return 1
 
     def _convert_depth(
         self, pixels: Array, notices: dict[str, str], name: Callable[[], str]
@@ -196,13 +203,17 @@ def _sized(pixels: Array, gaps: Array | None, options: ImageOptions) -> Array:
 
 
 def _is_only_in_alpha(pixels: Array) -> bool:
-    first, rows = pixels[0, 0], (pixels[len(pixels) // 2], pixels)  # One row settles most.
-    is_plain = all((part[..., :-1] == first[:-1]).all() for part in rows)
+    """True if all pixels have one colour, but differ in alpha."""
+    first = pixels[0, 0]
+    middle_row = pixels[len(pixels) // 2]  # It settles most images, so it is looked at first.
+    is_plain = all((part[..., :-1] == first[:-1]).all() for part in (middle_row, pixels))
     return is_plain and bool((pixels[..., -1] != first[-1]).any())
 
 
 def _rescale(pixels: Array, target: np.dtype[Any]) -> Array:
-    stored, top = np.iinfo(pixels.dtype), np.iinfo(target).max
+    """Map the whole range of one integer type to that of another."""
+    stored = np.iinfo(pixels.dtype)
+    top = np.iinfo(target).max
     exact: Any = np.float32 if pixels.dtype.itemsize <= 2 and target == _UINT8 else np.float64
     scaled = (pixels.astype(exact) - stored.min) * (top / (stored.max - stored.min))
     rescaled: Array = np.rint(scaled).astype(target)

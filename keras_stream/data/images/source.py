@@ -23,6 +23,22 @@ from keras_stream.source import Allocate, Decodes, Part, Reading, Role
 from keras_stream.storage.paths import PathTable
 
 
+def _are_plain(reader: ImageReader) -> bool:
+    """True if the sampled files are JPEGs that need nothing but decoding."""
+    options = reader.options
+    if options.image_size is None:
+        return False
+    height, width = options.image_size
+    forms = {(header.format, header.height, header.width) for header in reader.headers}
+    return (
+        forms == {("JPEG", height, width)}
+        and reader.dtype == np.uint8
+        and reader.channels in (1, 3)
+        and options.interpolation not in BLURRING
+        and height * width <= options.max_pixels
+    )
+
+
 class ImageSource(FileSource, DecodesJpegs, Decodes):
     """Decodes an image for each sample, to one size if the options name one."""
 
@@ -39,18 +55,12 @@ class ImageSource(FileSource, DecodesJpegs, Decodes):
         self._use(ImageReader(options, sample_headers(paths)))
 
     def _use(self, reader: ImageReader) -> None:
-        self.reader, options, headers = reader, reader.options, reader.headers
-        self.has_plain = (
-            {(it.format, it.height, it.width) for it in headers}
-            == {("JPEG", *(options.image_size or ()))}
-            and reader.dtype == np.uint8
-            and reader.channels in (1, 3)
-            and options.interpolation not in BLURRING
-            and headers[0].height * headers[0].width <= options.max_pixels
-        )
+        self.reader = reader
+        options = reader.options
+        self.has_plain = _are_plain(reader)
         self.fixed_shapes = self._has_fixed_labels and options.fixes_shape
         rank = 3 if options.data_format == "channels_first" else 0
-        shrunk_to = options.shrinks_by_default(headers)
+        shrunk_to = options.shrinks_by_default(reader.headers)
         image = Part(Role.IMAGE, reader.varying_axes, channels_first=rank, shrunk_to=shrunk_to)
         self.parts = {**self.parts, self._main: image}
 
@@ -74,11 +84,15 @@ class ImageSource(FileSource, DecodesJpegs, Decodes):
         return BegunImages([file], finish).shaped(self.reader.options, file)
 
     def load_plain(self, indices: Array, allocate: Allocate) -> tuple[Array, list[int]] | None:
-        """For JPEGs that have the wanted size. Thumbnails cost less to decode than to handle."""
+        """Decode the JPEGs of the wanted size straight into a batch, and list their rows.
+
+        Thumbnails cost less to decode than to handle one by one.
+        """
         if not (self.has_plain and kernel.library()):
             return None
         shape: Any = (*(self.reader.options.image_size or ()), self.reader.channels)
-        batch, read = allocate((len(indices), *shape), self.reader.dtype), self.paths.storage.read
+        batch = allocate((len(indices), *shape), self.reader.dtype)
+        read = self.paths.storage.read
         rows: dict[Job, int] = {}
 
         def jobs() -> Iterator[Job]:
@@ -89,7 +103,8 @@ class ImageSource(FileSource, DecodesJpegs, Decodes):
                 except BAD_FILE:  # `begin` will tell of it.
                     continue
                 if not is_turned:
-                    rows[job := Job(data, shape, room=batch[row])] = row
+                    job = Job(data, shape, room=batch[row])
+                    rows[job] = row
                     yield job
 
         ended = ((rows.pop(job), job.pixels) for job in kernel.decode(jobs(), kernel.library()))

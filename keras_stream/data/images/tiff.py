@@ -44,13 +44,13 @@ class Tiff:
 
     @property
     def unread_pages(self) -> int:
-        """Smaller copies of the image, and its transparency, do not count."""
+        """The number of pages beyond the image, its smaller copies and its transparency."""
         if not self._may_be_stack:
             return 0
-        own = [
-            it for it in self._file.series if not (it.keyframe.is_reduced or it.keyframe.is_mask)
-        ]
-        pages = sum(it.size // it.keyframe.size for it in own)
+        pages = 0
+        for series in self._file.series:
+            if not (series.keyframe.is_reduced or series.keyframe.is_mask):
+                pages += series.size // series.keyframe.size
         return int(max(0, pages - math.prod(self._image.shape) // self._page.size))
 
     def gaps(self, pixels: Array) -> tuple[Array, float] | None:
@@ -61,15 +61,16 @@ class Tiff:
                 found = pixels == value
             elif abs(value) > 1e30:  # Writers round the largest float in many ways.
                 found = np.sign(value) * pixels > min(abs(value), 3.4e38) * 0.999
+            elif math.isnan(value):
+                found = np.isnan(pixels)
             else:
-                found = (
-                    np.isnan(pixels) if math.isnan(value) else pixels == pixels.dtype.type(value)
-                )
+                found = pixels == pixels.dtype.type(value)
             if found.any():
                 return found.any(axis=2, keepdims=True), value
         return None
 
     def _choose_image(self, all_bands: bool) -> tuple[Any, str]:
+        """The page or stack of pages that is read, and the names of its axes."""
         file, page = self._file, self._page
         is_grey = page.samplesperpixel == 1 and page.photometric != _PALETTE
         if is_grey and self._may_be_stack:

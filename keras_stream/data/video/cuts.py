@@ -27,6 +27,7 @@ def is_cut(file: BinaryIO) -> bool:
 
 
 def _has_cut_box(file: BinaryIO, size: int) -> bool:
+    """True if a box of an MP4 that holds frames or their index ends after the file does."""
     at = 0
     while at + 8 <= size:
         file.seek(at)
@@ -41,17 +42,20 @@ def _has_cut_box(file: BinaryIO, size: int) -> bool:
 
 
 def _has_cut_element(file: BinaryIO, size: int) -> bool:
-    """Those of open length, as a live recording has, are entered; the others are passed."""
+    """True if an element of a Matroska file ends after the file does."""
     at = 0
     while at < size:
         file.seek(at)
         head = file.read(12)
-        if (id_bytes := 9 - head[0].bit_length()) > 4:
+        id_bytes = 9 - head[0].bit_length()
+        if id_bytes > 4:
             return False
         if len(head) <= id_bytes:
             return True
         count = 9 - head[id_bytes].bit_length()
         open_ended = (1 << 7 * count) - 1
         length = int.from_bytes(head[id_bytes : id_bytes + count]) & open_ended
-        at += id_bytes + count + length * (length != open_ended)
+        at += id_bytes + count
+        if length != open_ended:  # One of open length, as a live recording has, is entered.
+            at += length
     return at > size

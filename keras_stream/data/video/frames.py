@@ -19,7 +19,9 @@ from keras_stream.errors import DataError
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,gif"
 # These store when a frame is decoded, but not when it is shown.
 _WITHOUT_STAMPS = ("avi", "asf", "mpeg")
-_TURNS = {(0, 0): (1, 5), (1, 0): (2, 6), (1, 1): (3, 7), (0, 1): (4, 8)}
+# EXIF orientations, by which two entries of a display matrix are negative.
+_UNTURNED = {(False, False): 1, (True, False): 2, (True, True): 3, (False, True): 4}
+_TURNED = {(False, False): 5, (True, False): 6, (True, True): 7, (False, True): 8}
 
 
 class Timeline(NamedTuple):
@@ -28,7 +30,7 @@ class Timeline(NamedTuple):
     shown: Array
     """The time stamp of each frame, in the order in which they are shown."""
     stamps: Array
-    """That of each packet, in the stored order; none if they cannot be trusted for seeking."""
+    """The stamp of each packet, in the stored order; empty if seeking cannot trust them."""
     keys: Array
     """The places of the key frames among the packets."""
 
@@ -49,8 +51,12 @@ class Video:
     """The first video stream of an open file. `fit` is applied to each upright RGB frame."""
 
     def __init__(self, file: BinaryIO, fit: Callable[[Array], Array], max_pixels: int) -> None:
-        self._av, self._file, self._fit, self._max_pixels = library(), file, fit, max_pixels
-        self._converter, self._turn = self._av.video.reformatter.VideoReformatter(), 0
+        self._av = library()
+        self._file = file
+        self._fit = fit
+        self._max_pixels = max_pixels
+        self._converter = self._av.video.reformatter.VideoReformatter()
+        self._turn = 0
         self._container: Any = None
         if what := stand_in(file.read(256)):
             raise DataError(f"the file is {what}.")
@@ -81,11 +87,15 @@ class Video:
         lenient = {"metadata_errors": "replace"} if self._av.__version__.startswith("18.") else {}
         self._container = self._av.open(self._file, "r", container_options=allowed, **lenient)
         cover = self._av.stream.Disposition.attached_pic
-        streams = [it for it in self._container.streams.video if not it.disposition & cover]
+        streams = [
+            stream for stream in self._container.streams.video if not stream.disposition & cover
+        ]
         usual = self._av.stream.Disposition.default
-        self._stream: Any = max(streams, key=lambda it: bool(it.disposition & usual), default=None)
+        self._stream: Any = max(
+            streams, key=lambda stream: bool(stream.disposition & usual), default=None
+        )
         if self._stream is None or self._stream.codec_context is None:
-            cause = "is cut short, and " * is_cut(self._file)
+            cause = "is cut short, and " if is_cut(self._file) else ""
             raise DataError(f"the file {cause}has no video stream that can be decoded.")
         self.codec = self._stream.codec_context
         check_pixel_limit(self.codec.height, self.codec.width, 1, self._max_pixels)
@@ -95,28 +105,35 @@ class Video:
             self.codec.options = {"err_detect": "explode"}
 
     def _packets(self) -> Iterator[Any]:
-        return (it for it in self._container.demux(self._stream) if it.size)
+        return (packet for packet in self._container.demux(self._stream) if packet.size)
 
     def timeline(self) -> Timeline:
-        rows = [
-            (it.pts, it.dts, it.is_keyframe, it.is_discard, it.is_corrupt) for it in self._packets()
-        ]
+        """Go through all packets, without decoding any."""
+        shown_at, decoded_at, keys, is_discarded = [], [], [], []
+        is_corrupt = False
+        for number, packet in enumerate(self._packets()):
+            shown_at.append(packet.pts)
+            decoded_at.append(packet.dts)
+            is_discarded.append(packet.is_discard)
+            is_corrupt |= packet.is_corrupt
+            if packet.is_keyframe:
+                keys.append(number)
         place = self._file.tell()
-        if is_cut(self._file) or any(row[4] for row in rows):
+        if is_cut(self._file) or is_corrupt:
             raise DataError("the file is cut short or damaged. Copy it again.")
         self._file.seek(place)
-        if not (keys := [at for at, row in enumerate(rows) if row[2]]):
+        if not keys:
             raise DataError("the file has no frames, or no key frame to start from.")
-        is_guessed = self.codec.has_b_frames and self._container.format.name in _WITHOUT_STAMPS
-        is_guessed = is_guessed or any(row[0] is None for row in rows)
-        stamps = self._filled([row[1 if is_guessed else 0] for row in rows])
-        is_shown = (stamps >= stamps[keys[0]]) & ~np.array([row[3] for row in rows])
+        lacks_stamps = self.codec.has_b_frames and self._container.format.name in _WITHOUT_STAMPS
+        is_guessed = lacks_stamps or None in shown_at
+        stamps = self._filled(decoded_at if is_guessed else shown_at)
+        is_shown = (stamps >= stamps[keys[0]]) & ~np.array(is_discarded)
         is_trusted = not is_guessed and len(np.unique(stamps)) == len(stamps)
-        return Timeline(
-            np.sort(stamps[is_shown]), stamps[: len(stamps) * is_trusted], np.array(keys)
-        )
+        for_seeking = stamps if is_trusted else stamps[:0]
+        return Timeline(np.sort(stamps[is_shown]), for_seeking, np.array(keys))
 
     def _filled(self, stamps: list[int | None]) -> Array:
+        """The stamps as an array. If any is missing, all are made from the frame rate."""
         if None not in stamps:
             return np.array(stamps, np.int64)
         step = 1 / ((self._stream.guessed_rate or 25) * self._stream.time_base)
@@ -131,7 +148,8 @@ class Video:
         wanted = choose(self.seconds(timeline.shown))
         if len(timeline.stamps):
             with contextlib.suppress(_Astray, DataError, self._av.FFmpegError):
-                found = self._by_seeking(timeline, set(stamps := timeline.shown[wanted].tolist()))
+                stamps = timeline.shown[wanted].tolist()
+                found = self._by_seeking(timeline, set(stamps))
                 return [found[stamp] for stamp in stamps]
         found, shown = self._in_order(set(wanted.tolist()))
         if len(shown) != len(timeline.shown):
@@ -140,10 +158,10 @@ class Video:
         return [found[number] for number in wanted.tolist()]
 
     def _in_order(self, wanted: set[int]) -> tuple[dict[int, Array], Array]:
-        """Decode all. Gives the wanted frames by number, and the stamps of all."""
+        """Decode all frames. Returns the wanted ones by number, and the stamps of all."""
         self._open()
         found, stamps = {}, []
-        packets = itertools.dropwhile(lambda it: not it.is_keyframe, self._packets())
+        packets = itertools.dropwhile(lambda packet: not packet.is_keyframe, self._packets())
         for number, frame in enumerate(self._decoded(packets)):
             stamps.append(frame.pts)
             if number in wanted:
@@ -158,6 +176,7 @@ class Video:
                 yield frame
 
     def _by_seeking(self, timeline: Timeline, wanted: set[int]) -> dict[int, Array]:
+        """The wanted frames by stamp, each decoded from the nearest key frame that serves."""
         _, stamps, keys = timeline
         runs: list[list[int]] = []
         for place in np.flatnonzero(np.isin(stamps, list(wanted))).tolist():
@@ -186,7 +205,8 @@ class Video:
             self._container.seek(int(target), stream=self._stream)
             packets = self._packets()
             landed = next(packets, None)
-            if places := np.flatnonzero(stamps[: first + 1] == (landed and landed.pts)).tolist():
+            places = np.flatnonzero(stamps[: first + 1] == (landed and landed.pts)).tolist()
+            if places:
                 break
         else:
             raise _Astray
@@ -212,4 +232,4 @@ def _orientation(frame: Any) -> int:
         return 1
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
     is_turned = abs(b) > abs(a)
-    return _TURNS[(c < 0, b < 0) if is_turned else (a < 0, d < 0)][is_turned]
+    return _TURNED[c < 0, b < 0] if is_turned else _UNTURNED[a < 0, d < 0]

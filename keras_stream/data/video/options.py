@@ -9,14 +9,14 @@ import numpy as np
 
 from keras_stream._util.checks import check_choice, check_flag, check_integer, is_real
 from keras_stream._util.trees import Array
-from keras_stream.data.images.options import ImageOptions
+from keras_stream.data.images.options import IMAGE_OPTION_NAMES, ImageOptions
 from keras_stream.errors import ArgumentError, Fix
 
 _OF_TIME = ("frames", "fps", "random_window")
 _NOT_FOR_VIDEO = ("dtype", "reduced_decode", "exif_transpose")
 VIDEO_OPTION_NAMES = (
     *_OF_TIME,
-    *(it.name for it in dataclasses.fields(ImageOptions) if it.name not in _NOT_FOR_VIDEO),
+    *(name for name in IMAGE_OPTION_NAMES if name not in _NOT_FOR_VIDEO),
 )
 _MOST_FRAMES = 100_000
 _ROUNDING_SECONDS = 0.0011  # Matroska keeps whole milliseconds.
@@ -24,7 +24,7 @@ _ROUNDING_SECONDS = 0.0011  # Matroska keeps whole milliseconds.
 
 @dataclasses.dataclass(frozen=True)
 class VideoOptions:
-    """See `VideoFolderSequence` for what each one means."""
+    """How videos are decoded. `VideoFolderSequence` describes each option."""
 
     frames: int = 16
     fps: float | None = None
@@ -45,12 +45,12 @@ class VideoOptions:
             )
 
     def changed(self, changes: Mapping[str, Any]) -> "VideoOptions":
-        image = self.image.changed({n: it for n, it in changes.items() if n not in _OF_TIME})
-        own = {name: it for name, it in changes.items() if name in _OF_TIME}
-        return dataclasses.replace(self, image=image, **own)
+        of_image = {name: value for name, value in changes.items() if name not in _OF_TIME}
+        of_time = {name: value for name, value in changes.items() if name in _OF_TIME}
+        return dataclasses.replace(self, image=self.image.changed(of_image), **of_time)
 
     def choose(self, seconds: Array, draw: float = 0) -> Array:
-        """Frame numbers. `draw`, from 0 to below 1, places the window."""
+        """The numbers of the frames to read. `draw`, from 0 to below 1, places the window."""
         last = len(seconds) - 1
         if self.fps is None:
             numbers = np.linspace(0, max(last, self.frames - 1), self.frames).round()

@@ -44,9 +44,10 @@ class VideoSource(FileSource, Decodes):
         self._use(options)
 
     def _use(self, options: VideoOptions) -> None:
-        self.options, image = options, options.image
+        self.options = options
+        image = options.image
         self.fixed_shapes = self._has_fixed_labels and image.fixes_shape
-        rank = 4 * (image.data_format == "channels_first")
+        rank = 4 if image.data_format == "channels_first" else 0
         part = Part(Role.IMAGE, () if image.fixes_shape else (1, 2), channels_first=rank)
         if isinstance(image.image_size, UsualSize):
             part = part._replace(shrunk_to=image.image_size)
@@ -68,14 +69,15 @@ class VideoSource(FileSource, Decodes):
         return self.options.random_window and reading.random
 
     def cache_space(self) -> CacheSpace:
-        return super().cache_space()._replace(caveat=RANDOM_WINDOWS * self.options.random_window)
+        caveat = RANDOM_WINDOWS if self.options.random_window else ""
+        return super().cache_space()._replace(caveat=caveat)
 
     def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
         random = self._is_random(reading)
         return [None] * len(indices) if random else super().cache_keys(indices, reading)
 
     def expect(self, indices: Array, reading: Reading) -> None:
-        """Files may be long, and are read by seeking."""
+        """Fetch nothing ahead, since files may be long and are read by seeking."""
 
     def _fit(self, pixels: Array) -> Array:
         pixels = fit_to_size(pixels, self.options.image.for_size(*pixels.shape[:2]))
@@ -84,7 +86,7 @@ class VideoSource(FileSource, Decodes):
 
     @contextlib.contextmanager
     def video(self, index: int) -> Iterator[tuple[Video, Timeline]]:
-        """The packets of a long file are gone through only once."""
+        """Open a file, with its timeline. That of a long file is kept, so it is made only once."""
         with self.paths.open(index) as file:
             is_long = file.seek(0, os.SEEK_END) > _LONG_FILE
             file.seek(0)

@@ -44,20 +44,27 @@ def load(path: Path) -> Any:
         library = ctypes.CDLL(str(path))
     except OSError:
         return None
-    pointer = library.open_decoder.restype = ctypes.c_void_p
+    pointer = ctypes.c_void_p
+    library.open_decoder.restype = pointer
     library.close_decoder.argtypes = library.finish_file.argtypes = [pointer]
     library.start_file.argtypes = [pointer, pointer, ctypes.c_size_t, pointer, *[ctypes.c_int] * 8]
     return library if library.interface() == _INTERFACE else None
 
 
 @functools.cache
-def _fastest() -> tuple[str, Any]:
+def _fastest() -> tuple[str | None, Any]:
+    """The name and library of the best build. The name is "" if none suits this processor."""
     portable = load(Path(__file__).with_name("kernel.portable.so"))
-    name = portable and ("", "portable", "avx2")[portable.fastest_build()]
-    return name, name and load(Path(__file__).with_name(f"kernel.{name}.so"))
+    if portable is None:
+        return None, None
+    name = ("", "portable", "avx2")[portable.fastest_build()]
+    if not name:
+        return name, None
+    return name, load(Path(__file__).with_name(f"kernel.{name}.so"))
 
 
 def library() -> Any:
+    """The kernel to decode with. It is false where libjpeg-turbo must do all the work."""
     return os.environ.get("KERAS_STREAM_KERNEL") != "0" and _fastest()[1]
 
 
@@ -83,23 +90,24 @@ def decode(jobs: Iterable[Job], kernel: Any) -> Iterator[Job]:
         nonlocal held
         declined, lane = divmod(kernel.finish_file(decoder), _LANES)
         job, pixels = lanes.pop(lane)
-        job.pixels, held = None if declined else pixels, held - pixels.size
+        job.pixels = None if declined else pixels
+        held -= pixels.size
         return job
 
     try:
         for job in jobs:
             while len(lanes) == _LANES or (lanes and held + job.size > _MOST_BYTES_IN_LANES):
                 yield finished()
-            pixels, data = np.empty(job.shape, np.uint8) if job.room is None else job.room, job.data
+            pixels = np.empty(job.shape, np.uint8) if job.room is None else job.room
             top, left, rows, columns = job.window or (0, 0, *job.shape[:2])
             wanted = (*job.shape, job.reduction, top, left, top + rows, left + columns)
-            lane = kernel.start_file(
-                decoder, data, len(data), _NO_BYTES.from_buffer(pixels.data), *wanted
-            )
+            output = _NO_BYTES.from_buffer(pixels.data)
+            lane = kernel.start_file(decoder, job.data, len(job.data), output, *wanted)
             if lane < 0:
                 yield job
             else:
-                lanes[lane], held = (job, pixels), held + pixels.size
+                lanes[lane] = job, pixels
+                held += pixels.size
         while lanes:
             yield finished()
     finally:

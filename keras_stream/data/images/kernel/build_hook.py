@@ -22,12 +22,16 @@ def compile_command(folder: Path, build: str, output: Path) -> list[str]:
 
 
 class KernelHook(BuildHookInterface):  # type: ignore[misc]
-    """The libraries need no Python headers, so one wheel serves every version of Python."""
+    """The step of the build that compiles the kernel.
+
+    The libraries need no Python headers, so one wheel serves every version of Python.
+    """
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         folder = Path(self.root, FOLDER)
         is_x86 = platform.machine().lower() in ("x86_64", "amd64")
-        outputs = {name: folder / f"kernel.{name}.so" for name in list(BUILDS)[: 1 + is_x86]}
+        builds = list(BUILDS) if is_x86 else ["portable"]
+        outputs = {name: folder / f"kernel.{name}.so" for name in builds}
         try:
             for name, output in outputs.items():
                 output.unlink(missing_ok=True)  # A running process keeps the file that it maps.
