@@ -27,7 +27,7 @@ from keras_stream._util.files import (
 from keras_stream.cache.repeats import RepeatCheck
 from keras_stream.cache.store import CacheStore
 from keras_stream.errors import ArgumentError, warn
-from keras_stream.source import Cached, CacheSpace, Changing, Source
+from keras_stream.source import CacheSpace, Changing, Source
 
 CACHE_VERSION = 2
 FAULTS = (sqlite3.Error, OSError)
@@ -84,7 +84,7 @@ class Cache:
 
     def take(self, source: Source) -> None:
         """Start to serve a set of workers. The source may have changed since an earlier set."""
-        if self._is_taken and isinstance(source, Cached) and isinstance(source, Changing):
+        if self._is_taken and isinstance(source, Changing):
             is_borrowed = self._space.is_private and self._claim is None
             if is_borrowed or source.cache_space() != self._space:
                 self.reopen(source, used=False)
@@ -135,7 +135,7 @@ class Cache:
 def open_cache(source: Source, where: Any, limit: int | None, again: bool = False) -> Cache | None:
     if where is None or where is False:
         return None
-    space = source.cache_space() if isinstance(source, Cached) else None
+    space = source.cache_space()
     if space is None:
         warn(
             "`cache` has no effect here: the data is in memory, or changes to it could not be "

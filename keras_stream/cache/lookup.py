@@ -8,7 +8,7 @@ import xxhash
 from keras_stream._util.trees import Array, Tree
 from keras_stream.cache.folder import FAULTS, Cache, discard_if_damaged
 from keras_stream.cache.store import Entry, Layout, Uncacheable, encode, parse_layout
-from keras_stream.source import Allocate, Begun, Cached, Reading
+from keras_stream.source import Allocate, Begun, Reading, Source
 
 # Samples wait for one write per batch, but not past this many bytes.
 _MOST_WAITING_BYTES = 32 << 20
@@ -20,7 +20,7 @@ class Lookup:
     def __init__(
         self,
         cache: Cache,
-        source: Cached,
+        source: Source,
         indices: Array,
         reading: Reading,
         distrusted: Container[int] = (),
