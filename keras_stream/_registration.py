@@ -6,17 +6,17 @@ import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 
 class _AfterImport:
     """An import hook that calls a function once one module has finished loading."""
 
     def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
-        self._name, self._action = name, action
+        self._name = name
+        self._action = action
         self._searching = False
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != self._name or self._searching:
             return None
         self._searching = True
@@ -38,6 +38,7 @@ class _AfterImport:
 
 
 def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
+    """Call `action` with the module of this name: now if it is loaded, or else once it is."""
     if name in sys.modules:
         action(sys.modules[name])
     else:

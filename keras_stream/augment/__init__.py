@@ -14,7 +14,7 @@ seq = ks.ImageFolderSequence("photos", image_size=None, augment=augment)
 
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,11 @@ __all__ = [
     "RandomRotate90",
     "Resize",
 ]
+
+
+# EXIF orientations: by whether columns and rows are flipped, and by the number of quarter turns.
+_FLIPS = {(False, False): 1, (True, False): 2, (False, True): 4, (True, True): 3}
+_QUARTER_TURNS = (1, 8, 3, 6)
 
 
 def _fitting_crop(size: tuple[int, int], height: int, width: int) -> tuple[int, int]:
@@ -105,7 +110,8 @@ class Resize(Operation):
             raise ArgumentError("Resize needs either `size` or `shorter_side`.")
         self.size = None if size is None else check_size("size", size)
         self.shorter_side = None if self.size else check_integer("shorter_side", shorter_side, 1)
-        self.interpolation, self.antialias = interpolation, antialias
+        self.interpolation = interpolation
+        self.antialias = antialias
 
     def centred(self) -> Step:
         return self
@@ -136,7 +142,8 @@ class RandomCrop(Crop):
 
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
         rows, columns = _fitting_crop(self.size, height, width)
-        top, left = int(rng.integers(height - rows + 1)), int(rng.integers(width - columns + 1))
+        top = int(rng.integers(height - rows + 1))
+        left = int(rng.integers(width - columns + 1))
         return Geometry((height, width), Box(top, left, rows, columns))
 
 
@@ -177,15 +184,18 @@ class RandomResizedCrop(Crop):
                     f"{pair!r}."
                 )
         self.size = check_size("size", size)
-        self.scale, self.ratio = scale, ratio
-        self.interpolation, self.antialias = interpolation, antialias
+        self.scale = scale
+        self.ratio = ratio
+        self.interpolation = interpolation
+        self.antialias = antialias
 
     def centred(self) -> Step:
         usual_side = math.sqrt(sum(self.scale) / 2)
         return CentredCrop(self.size, usual_side, self.interpolation, self.antialias)
 
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
-        (least, most), (narrow, wide) = self.scale, self.ratio
+        least, most = self.scale
+        narrow, wide = self.ratio
         down, across, *tries = rng.random(22).tolist()
         for share, shape in zip(tries[::2], tries[1::2], strict=True):
             area = height * width * (least + share * (most - least))
@@ -218,10 +228,9 @@ class RandomFlip(Operation):
         self.mode = mode
 
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
-        columns, rows = (
-            name in self.mode and rng.random() < 0.5 for name in ("horizontal", "vertical")
-        )
-        return Geometry((height, width), orientation=(1, 2, 4, 3)[columns + 2 * rows])
+        flips_columns = "horizontal" in self.mode and rng.random() < 0.5
+        flips_rows = "vertical" in self.mode and rng.random() < 0.5
+        return Geometry((height, width), orientation=_FLIPS[flips_columns, flips_rows])
 
 
 class RandomRotate90(Operation):
@@ -235,11 +244,14 @@ class RandomRotate90(Operation):
     """
 
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
-        turns = int(rng.integers(4)) * (1 if height == width else 2) % 4
-        return Geometry((height, width), orientation=(1, 8, 3, 6)[turns])
+        turns = int(rng.integers(4))
+        if height != width:
+            turns = 2 * turns % 4
+        return Geometry((height, width), orientation=_QUARTER_TURNS[turns])
 
 
-def _kind_of(function: Any) -> str:
+def _kind_of(function: Callable[..., Any]) -> str:
+    """The argument that a function would suit: "augment" if it takes an `rng`, or "transform"."""
     try:
         inspect.signature(function).bind("x", "y", "rng")
     except TypeError:

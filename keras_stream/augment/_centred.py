@@ -7,7 +7,10 @@ from keras_stream.data.images.geometry import Box, Geometry, crop_box
 
 
 class CentredCrop(Crop):
-    """Cuts out the middle, in `size`. An image that is too small for that is enlarged."""
+    """Cuts out the middle, in `size`. An image that is too small for that is enlarged.
+
+    `least_side` is the least share of the largest window that is shown, along each side.
+    """
 
     is_random = False
 
@@ -18,9 +21,10 @@ class CentredCrop(Crop):
         interpolation: str = "bilinear",
         antialias: bool = False,
     ) -> None:
-        """`least_side` is the least share of the largest window that is shown, along each side."""
-        self.size, self.least_side = size, least_side
-        self.interpolation, self.antialias = interpolation, antialias
+        self.size = size
+        self.least_side = least_side
+        self.interpolation = interpolation
+        self.antialias = antialias
 
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
         largest = crop_box(height, width, self.size)

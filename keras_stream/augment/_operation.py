@@ -19,7 +19,8 @@ _SMALLEST_PICTURE = 32
 class Operation(Step):
     """Draws a geometry for the sample's image, and applies it to all that belongs to the image."""
 
-    interpolation, antialias = "nearest", False
+    interpolation = "nearest"
+    antialias = False
 
     @abc.abstractmethod
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry: ...
@@ -37,13 +38,15 @@ class Operation(Step):
     ) -> Sample:
         x, y, weight = sample
         if LOST_BOXES in roles:
-            size, fix = np.shape(leaves(x)[0])[:2], "afterwards, such as in `batch_transform`"
+            size = np.shape(leaves(x)[0])[:2]
+            fix = "afterwards, such as in `batch_transform`"
             check_not_made_of_boxes(dict(leaves_with_paths(sample)), size, type(self).__name__, fix)
+        # The usual sample needs no walk through its parts.
         if type(x) is np.ndarray and x.ndim == 3 and _is_flat(y) and _is_flat(weight):
             geometry = drawn or self._draw(x.shape[0], x.shape[1], rng)
             method = "nearest" if roles.get(X) is Role.MASK else self.interpolation
             return geometry.apply(x, method, self.antialias), y, weight
-        inputs = [(roles.get(path), np.asarray(it)) for path, it in leaves_with_paths(x, X)]
+        inputs = [(roles.get(path), np.asarray(leaf)) for path, leaf in leaves_with_paths(x, X)]
         images = [
             leaf[0] if role is Role.IMAGE and leaf.ndim == 4 and len(leaf) else leaf
             for role, leaf in inputs
@@ -75,7 +78,7 @@ class Operation(Step):
         return changed
 
     def _scaled(self, geometry: Geometry, image: Array) -> Geometry:
-        """A super-resolution target is a multiple of its input."""
+        """The geometry for an image that may be a multiple of the input, as in super-resolution."""
         if geometry.window is None or image.shape[:2] == geometry.source:
             return geometry
         zoomed = geometry.zoomed(image.shape[0] // geometry.source[0])
@@ -106,24 +109,26 @@ class _Drawn(Step):
     """An operation whose draw has been made."""
 
     def __init__(self, operation: Operation, geometry: Geometry) -> None:
-        self._operation, self._geometry = operation, geometry
+        self._operation = operation
+        self._geometry = geometry
 
     def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
         return self._operation.apply(sample, roles, rng, self._geometry)
 
 
 def _with_boxes_moved(
-    sample: Sample, own: Path, role: BoxRole, roles: Roles, geometry: Geometry
+    sample: Sample, boxes_path: Path, role: BoxRole, roles: Roles, geometry: Geometry
 ) -> Sample:
-    """A box that is cropped away takes its class with it."""
-    if (boxes := dict(leaves_with_paths(sample)).get(own)) is None:
+    """The sample with its boxes moved. One that is cropped away takes its class with it."""
+    boxes = dict(leaves_with_paths(sample)).get(boxes_path)
+    if boxes is None:
         return sample
     corners, kept = moved(to_corners(boxes, role, geometry.source), geometry)
 
     def follow(path: Path, leaf: Any) -> Any:
-        if path == own:
+        if path == boxes_path:
             return from_corners(corners[kept], role, geometry.result)
-        is_beside = path[:-1] == own[:-1] and roles.get(path) is Role.BOX_CLASSES
+        is_beside = path[:-1] == boxes_path[:-1] and roles.get(path) is Role.BOX_CLASSES
         return np.asarray(leaf)[kept] if is_beside else leaf
 
     changed: Sample = map_with_paths(follow, sample)
@@ -131,13 +136,17 @@ def _with_boxes_moved(
 
 
 def _is_flat(part: Any) -> bool:
-    """The usual label, which spares a walk through the sample."""
+    """True for a part with fewer than two axes, as usual labels are."""
     return part is None or getattr(part, "ndim", 2) < 2
 
 
 def _likely_role(leaf: Any, image: Array, is_input: bool) -> Role:
-    """For a part that no source has declared. A label must cover the image, at whatever scale."""
-    shape, (height, width) = np.shape(leaf), image.shape[:2]
+    """The role of a part that no source has declared, judged from its shape.
+
+    A label follows the image only if it covers it, at whatever scale.
+    """
+    shape = np.shape(leaf)
+    height, width = image.shape[:2]
     fits = shape == (height, width) or (len(shape) == 3 and is_input)
     if len(shape) == 3 and shape[0] >= _SMALLEST_TARGET_SHARE * height:
         rounding = max(height, width, *shape[:2])

@@ -18,11 +18,8 @@ from keras_stream.loader.pipeline import Pipeline
 from keras_stream.loader.recoding import CodeTable, Recoding
 from keras_stream.order.samplers import as_array
 from keras_stream.source import (
-    Decodes,
-    Labelled,
     Overlapping,
     Role,
-    Stored,
     Vocabulary,
     class_names_by_path,
 )
@@ -143,7 +140,7 @@ def _meanings(loader: Loader) -> Meanings:
     classes = class_names_by_path(source)
     if any(all(map(str.isdecimal, names)) for names in classes.values()) and len(classes) == 1:
         # Integer labels may be named after themselves, and then they are no places in the list.
-        numbers = source.classes() if isinstance(source, Labelled) else None
+        numbers = source.classes()
         if numbers is not None and numbers.max() >= len(*classes.values()):
             classes = {}
     vocabularies = {
@@ -153,7 +150,7 @@ def _meanings(loader: Loader) -> Meanings:
     }
     scales: dict[str, set[Any]] = {}
     for own in loader.pipeline.all():
-        options = own.source.decode_options() if isinstance(own.source, Decodes) else None
+        options = own.source.decode_options()
         for name, value in _scales(options or {}).items():
             scales.setdefault(name, set()).add(value)
     return Meanings(classes, vocabularies, scales)
@@ -275,10 +272,9 @@ def _in_same_files(own: Pipeline, indices: Array, other: Pipeline, others: Array
 
 
 def _files(pipeline: Pipeline, indices: Array) -> Iterator[list[str]]:
-    source = pipeline.source
-    for start in range(0, len(indices), _KEYS_AT_ONCE) if isinstance(source, Stored) else ():
-        assert isinstance(source, Stored)
-        paths = source.file_paths(indices[start : start + _KEYS_AT_ONCE]) or []
+    """The absolute paths of the files that hold these samples, a chunk at a time."""
+    for start in range(0, len(indices), _KEYS_AT_ONCE):
+        paths = pipeline.source.file_paths(indices[start : start + _KEYS_AT_ONCE]) or []
         absolute = {path: _absolute(path) for path in set(paths)}
         yield list(map(absolute.__getitem__, paths))
 

@@ -42,7 +42,9 @@ class Preview:
     """
 
     def __init__(self, image: Image.Image, keys: list[str], labels: list[str]) -> None:
-        self.image, self.keys, self.labels = image, keys, labels
+        self.image = image
+        self.keys = keys
+        self.labels = labels
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the picture in the format that the extension names.
@@ -88,13 +90,19 @@ def _font() -> tuple[Any, int]:
 
 
 def _drawable(text: str) -> str:
-    """Escapes tell names apart; the boxes drawn for missing letters do not."""
-    return "".join(c if ord(c) < _font()[1] else ascii(c)[1:-1] for c in printable(text))
+    """The text with escapes for letters that the font may lack, which would all look alike."""
+    _, limit = _font()
+    return "".join(
+        letter if ord(letter) < limit else ascii(letter)[1:-1] for letter in printable(text)
+    )
 
 
 def _fitted(text: str, width: int, keep_end: bool = False) -> str:
-    font, text = _font()[0], _drawable(text)
-    shown, length = text, min(len(text), width // 2)
+    """The text, cut to fit a width in pixels."""
+    font, _ = _font()
+    text = _drawable(text)
+    shown = text
+    length = min(len(text), width // 2)
     while length and font.getlength(shown) > width:
         length -= 1
         shown = "..." + text[len(text) - length :] if keep_end else text[:length] + "..."
@@ -120,14 +128,16 @@ def _wrapped(text: str, width: int, most: int) -> list[str]:
 
 
 def _label_lines(cell: Cell, width: int) -> list[str]:
-    """Those under the pictures."""
+    """The lines of text under the pictures. A cell without pictures has its text inside."""
     return _wrapped(cell.label, width, _MOST_LABEL_LINES) if cell.panels else []
 
 
 def _draw_cell(
     sheet: Image.Image, cell: Cell, caption: str, left: int, top: int, width: int, side: int
 ) -> None:
-    draw, font, below = ImageDraw.Draw(sheet), _font()[0], top + side + 2
+    draw = ImageDraw.Draw(sheet)
+    font, _ = _font()
+    below = top + side + 2
     for at, panel in enumerate(cell.panels):
         sheet.paste(panel, (left + at * (side + _SEAM), top))
     colour = _RED if cell.failed else _BLACK
@@ -145,8 +155,9 @@ def _legend(
     cells: Sequence[Cell], names: Sequence[str] | None, width: int
 ) -> list[tuple[int, int, int, str]]:
     """The class number, left edge, row and text of each entry."""
-    entries, left, row = [], _GAP, 0
-    for number in sorted({n for cell in cells for n in cell.classes})[:_MOST_IN_LEGEND]:
+    entries = []
+    left, row = _GAP, 0
+    for number in sorted({number for cell in cells for number in cell.classes})[:_MOST_IN_LEGEND]:
         name = names[number] if names and 0 <= number < len(names) else f"class {number}"
         text = _fitted(name, width - 2 * _GAP - _LINE)
         needed = _LINE + int(_font()[0].getlength(text)) + _GAP
@@ -166,8 +177,10 @@ def lay_out(
         columns = math.ceil(len(cells) / fewest_rows)
     columns = min(columns, len(cells))
     lines = max(1, *(len(_label_lines(cell, width)) for cell in cells))
-    across, down = width + _GAP, side + (lines + 1) * _LINE + _GAP
-    right, bottom = _GAP + columns * across, _GAP + math.ceil(len(cells) / columns) * down
+    across = width + _GAP
+    down = side + (lines + 1) * _LINE + _GAP
+    right = _GAP + columns * across
+    bottom = _GAP + math.ceil(len(cells) / columns) * down
     legend = _legend(cells, class_names, right)
     extra = (legend[-1][2] + 1) * _LINE + _GAP if legend else 0
     sheet = Image.new("RGB", (right, bottom + extra), "white")
@@ -195,7 +208,8 @@ def draw(
     size: int = DEFAULT_SIZE,
 ) -> Preview:
     """Draw `count` of `samples`, or of those that come next. A skipped one shows its reason."""
-    count, size = check_integer("count", count, 1), check_integer("size", size, 32)
+    count = check_integer("count", count, 1)
+    size = check_integer("size", size, 32)
     if columns is not None:
         columns = check_integer("columns", columns, 1, "None")
     if min(count, len(loader.source)) * size * size > _MOST_PIXELS:
@@ -204,7 +218,8 @@ def draw(
             f"Received: count={count}, size={size}.",
             Fix("count", "", "with a lower number"),
         )
-    cells, names = [], class_names_by_path(loader.source)
+    cells = []
+    names = class_names_by_path(loader.source)
     with contextlib.closing(loader.read_here(samples)) as outcomes:
         for _, key, sample, roles, failure in itertools.islice(outcomes, count):
             if failure is not None:

@@ -70,7 +70,7 @@ def _as_text(item: object) -> str:
     if isinstance(item, bytes) and len(item) > _LONGEST_BYTES:
         return f"<{len(item):,} bytes>"
     text = str(item)
-    return text[:_LONGEST_TEXT] + "..." * (len(text) > _LONGEST_TEXT)
+    return f"{text[:_LONGEST_TEXT]}..." if len(text) > _LONGEST_TEXT else text
 
 
 def _spell(value: Array, names: Sequence[str] | None) -> str:
@@ -87,14 +87,15 @@ def _spell(value: Array, names: Sequence[str] | None) -> str:
             return ", ".join(f"{flat[at]:.0%} {names[at]}" for at in shares)
     items = flat[:_MOST_SPELLED].tolist()
     text = " ".join(f"{item:.4g}" if isinstance(item, float) else str(item) for item in items)
-    return text + " ..." * (flat.size > _MOST_SPELLED)
+    return f"{text} ..." if flat.size > _MOST_SPELLED else text
 
 
 def _boxes(sample: Sample, roles: Roles, size: Any) -> tuple[Array, Array] | None:
-    """The corners and classes of those that are no padding."""
+    """The corners and classes of a sample's boxes, without padding; `None` if it has none."""
     parts = {roles.get(path): leaf for path, leaf in leaves_with_paths(sample)}
-    role = next((it for it in parts if isinstance(it, BoxRole)), None)
-    if role is None or (classes := parts.get(Role.BOX_CLASSES)) is None:
+    role = next((role for role in parts if isinstance(role, BoxRole)), None)
+    classes = parts.get(Role.BOX_CLASSES)
+    if role is None or classes is None:
         return None
     return to_corners(parts[role], role, size)[classes >= 0], classes[classes >= 0]
 
@@ -138,10 +139,8 @@ def make_cell(
         elif wave is not None and (not is_target or value.ndim == 2):
             waves.append(wave)
         else:
-            text = _spell(
-                value,
-                None if role is Role.TOKENS else class_names.get(path, class_names.get(path[:1])),
-            )
+            names = class_names.get(path, class_names.get(path[:1]))
+            text = _spell(value, None if role is Role.TOKENS else names)
             text = f"{path[-1]}: {text}" if isinstance(path[-1], str) else text
             words.insert(0 if path == (1,) else len(words), text)
     panels = [
@@ -149,7 +148,7 @@ def make_cell(
         for at, image in enumerate(images[:_MOST_PANELS])
     ]
     panels += [wave_panel(wave, side) for wave in waves[: _MOST_PANELS - len(panels)]]
-    panels += [series_panel(it, side) for it in series[: _MOST_PANELS - len(panels)]]
+    panels += [series_panel(values, side) for values in series[: _MOST_PANELS - len(panels)]]
     classes = set() if mask is None else set(np.unique(mask).tolist()) - {0}
     if images and (boxes := _boxes(sample, roles, images[0].shape[:2])):
         draw_boxes(panels[0], images[0].shape[:2], *boxes)

@@ -20,7 +20,7 @@ _FIRST_COLOURS = (
 
 
 def class_colour(number: int) -> tuple[int, int, int]:
-    """The same in every picture. Golden-ratio steps keep neighbouring numbers far apart."""
+    """The colour of a class in every picture. Golden-ratio steps keep neighbours far apart."""
     if number < 0 or number == _USUAL_VOID:
         return 255, 255, 255
     if number < len(_FIRST_COLOURS):
@@ -45,9 +45,14 @@ def _as_bytes(pixels: Array) -> Array:
 
 
 def image_panel(pixels: Array, mask: Array | None, side: int) -> Image.Image:
-    """`pixels` is (height, width, channels). Class 0 of `mask` is left clear."""
+    """A square picture of (height, width, channels) pixels, under a mask whose class 0 is clear."""
     transparent = pixels.shape[2] == 4 and pixels.dtype == np.uint8
-    bands = [0, 1, 2, 3] if transparent else [0, 1, 2] if pixels.shape[2] > 2 else [0, 0, 0]
+    if transparent:
+        bands = [0, 1, 2, 3]
+    elif pixels.shape[2] > 2:
+        bands = [0, 1, 2]
+    else:
+        bands = [0, 0, 0]
     image = Image.fromarray(np.ascontiguousarray(_as_bytes(pixels[..., bands])))
     scale = side / max(image.size)
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
@@ -59,7 +64,8 @@ def image_panel(pixels: Array, mask: Array | None, side: int) -> Image.Image:
             ((np.arange(new) + 0.5) * old / new).astype(int)
             for new, old in zip(size[::-1], mask.shape, strict=True)
         )
-        small, blended = mask[np.ix_(rows, columns)], np.array(image, np.float32)
+        small = mask[np.ix_(rows, columns)]
+        blended = np.array(image, np.float32)
         for number in np.unique(small[small != 0]).tolist():
             inside = small == number
             blended[inside] += _MASK_OPACITY * (class_colour(number) - blended[inside])
@@ -70,7 +76,7 @@ def image_panel(pixels: Array, mask: Array | None, side: int) -> Image.Image:
 
 
 def wave_panel(samples: Array, side: int) -> Image.Image:
-    """`samples` is (time, channels); each channel gets a lane, scaled to the common peak."""
+    """A square picture of (time, channels) samples, with a lane for each channel on one scale."""
     panel = Image.new("RGB", (side, side), PANEL_COLOUR)
     draw = ImageDraw.Draw(panel)
     values = np.nan_to_num(samples.astype(np.float64), posinf=0, neginf=0)
@@ -82,15 +88,18 @@ def wave_panel(samples: Array, side: int) -> Image.Image:
         middle = (number + 0.5) * lane
         draw.line([(0, middle), (side, middle)], fill=(200, 203, 210))
         # The extremes of each column, because taking every n-th value would lose peaks.
-        extremes = np.stack([f.reduceat(channel, starts) for f in (np.minimum, np.maximum)], 1)
+        lows = np.minimum.reduceat(channel, starts)
+        highs = np.maximum.reduceat(channel, starts)
+        extremes = np.stack([lows, highs], axis=1)
         heights = (middle - extremes.ravel() * lane * 0.45).tolist()
         draw.line(list(zip(across, heights, strict=True)), fill=_INK)
     return panel
 
 
 def draw_boxes(panel: Image.Image, size: tuple[int, ...], corners: Array, classes: Array) -> None:
-    """On the panel of an image that has this height and width."""
-    scale, draw = panel.width / max(size), ImageDraw.Draw(panel)
+    """Draw boxes on the panel of an image that has this height and width."""
+    scale = panel.width / max(size)
+    draw = ImageDraw.Draw(panel)
     margins = [(panel.width - round(side * scale)) // 2 for side in size[::-1]] * 2
     for box, number in zip(corners * scale + margins, classes.tolist(), strict=True):
         left, top, right, bottom = box.round().tolist()
@@ -99,7 +108,7 @@ def draw_boxes(panel: Image.Image, size: tuple[int, ...], corners: Array, classe
 
 
 def series_panel(values: Array, side: int) -> Image.Image:
-    """Each of the first few columns gets a lane, scaled to its own range."""
+    """A square picture with a lane for each of the first few columns, each on its own scale."""
     lanes = np.nan_to_num(values.reshape(len(values), -1)[:, :_MOST_LANES].astype(np.float64))
     low, high = lanes.min(axis=0), lanes.max(axis=0)
     return wave_panel((lanes - (low + high) / 2) / np.where(high > low, high - low, 1), side)

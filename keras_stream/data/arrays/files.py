@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import as_names
-from keras_stream._util.trees import Array, Tree, leaves, leaves_with_paths, map_leaves
+from keras_stream._util.trees import Array, Shape, Tree, leaves, leaves_with_paths, map_leaves
 from keras_stream.data.arrays.npy import ArrayFile, Header, read_array, read_header
 from keras_stream.data.files import FileSource
 from keras_stream.data.labels import Labels
@@ -23,8 +23,8 @@ _ONLY = ""
 """Stands for the one array of a `.npy` file."""
 
 
-def _form(header: Header | Array) -> tuple[str, tuple[int | None, ...]]:
-    """What all files must share. The length of text may differ."""
+def _form(header: Header | Array) -> tuple[str, Shape]:
+    """The dtype and shape that all files must share. The length of text may differ."""
     dtype = "text" if header.dtype.kind in "SU" else header.dtype.name
     return dtype, (None, *header.shape[1:]) if header.shape else ()
 
@@ -32,7 +32,9 @@ def _form(header: Header | Array) -> tuple[str, tuple[int | None, ...]]:
 def has_any_key(paths: PathTable, keys: str | list[str] | None) -> bool:
     """Whether some of the files have one of these arrays."""
     wanted = {keys} if isinstance(keys, str) else set(keys or ())
-    for index in paths.spread(16) if wanted else ():
+    if not wanted:
+        return False
+    for index in paths.spread(16):
         with contextlib.suppress(DataError, MissingFileError), paths.open(index) as file:
             if wanted & set(ArrayFile(file).keys):
                 return True
@@ -51,22 +53,28 @@ class ArrayFilesSource(FileSource, Surveyed):
             raise ArgumentError("Pass `y` or `labels`, not both.")
         self._names = (as_names("x", x), as_names("y", y))
         sampled = self._sample_headers()
-        self._forms, self._usual = {}, {}
+        self._forms: dict[str, tuple[str, Shape]] = {}
+        self._usual: dict[str, int] = {}
+        """For each array, a file in which it has the usual form."""
         for path, name in leaves_with_paths(self._names):
-            forms = Counter(_form(headers[name]) for headers in sampled.values())
-            form = self._forms[name] = max(forms, key=forms.__getitem__)
-            self._usual[name] = next(at for at in sampled if _form(sampled[at][name]) == form)
-            varies = form[1] and len({headers[name].shape[:1] for headers in sampled.values()}) > 1
+            headers = {index: arrays[name] for index, arrays in sampled.items()}
+            forms = Counter(map(_form, headers.values()))
+            form = max(forms, key=forms.__getitem__)
+            self._forms[name] = form
+            self._usual[name] = next(index for index in headers if _form(headers[index]) == form)
+            lengths = {header.shape[:1] for header in headers.values()}
+            varies = form[1] and len(lengths) > 1
             self.parts[path] = Part(varying=(0,) if varies else (), name=name)
-        self._bucketed = next(
-            (n for _, n in leaves_with_paths(self._names) if self._forms[n][1]), None
-        )
-        self.surveys = set() if self._bucketed is None else {"lengths"}
-        dtype, shape = (
-            self._forms[label] if isinstance(label := self._names[1], str) else ("text", ())
-        )
-        if dtype != "text" and not shape:
-            self.surveys = self.surveys | {"labels"}
+        with_axes = (name for name in leaves(self._names) if self._forms[name][1])
+        self._bucketed: str | None = next(with_axes, None)
+        """The array whose length counts as that of a sample."""
+        surveys = set() if self._bucketed is None else {"lengths"}
+        label = self._names[1]
+        if isinstance(label, str):
+            dtype, shape = self._forms[label]
+            if dtype != "text" and not shape:
+                surveys.add("labels")
+        self.surveys = surveys
 
     @property
     def keys(self) -> list[Any]:
@@ -117,8 +125,9 @@ class ArrayFilesSource(FileSource, Surveyed):
             array = read_array(member)
         if _form(array) != self._forms[name]:
             dtype, shape = self._forms[name]
+            subject = f"its key {name!r}" if name else "it"
             raise DataError(
-                f"{f'its key {name!r}' if name else 'it'} is {array.dtype} {array.shape}, but the "
+                f"{subject} is {array.dtype} {array.shape}, but the "
                 f"other files, such as {self.key(self._usual[name])!r}, are {dtype} {shape}. Only "
                 "the first axis may vary."
             )
@@ -126,13 +135,14 @@ class ArrayFilesSource(FileSource, Surveyed):
 
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
         x, y = map_leaves(loaded.__getitem__, self._names)
-        return x, super().assemble(index, None)[1] if y is None else y, None
+        if y is None:
+            _, y, _ = super().assemble(index, None)
+        return x, y, None
 
     def survey(self, indices: Array, what: str) -> Array:
         label = self._names[1]
-        found: Array = np.ma.masked_all(
-            len(indices), self._forms[label][0] if what == "labels" else np.int64
-        )
+        dtype = self._forms[label][0] if what == "labels" else np.int64
+        found: Array = np.ma.masked_all(len(indices), dtype)
         for row, index in enumerate(indices.tolist()):
             with (
                 contextlib.suppress(DataError, FileNotFoundError, IndexError),

@@ -23,24 +23,25 @@ _FILTERS_OF_H5PY = {1, 2, 3, 4, 5, 6, 32000}
 
 
 class Hdf5Store(ChunkedStore):
-    """Workers open the file by its name, if that leads to the file of the user's dataset."""
+    """A dataset of an HDF5 file.
+
+    Workers open the file by its name, if that leads to the file of the user's dataset.
+    """
 
     def __init__(self, dataset: Any) -> None:
-        file, path, self._name = dataset.file, "", dataset.name
+        file = dataset.file
+        self._name = dataset.name
         self._writable = file.mode != "r"
         self._in_one_file = not (dataset.is_virtual or dataset.external)
         if self._writable:
             file.flush()
-        with contextlib.suppress(OSError, NotImplementedError):  # Or a driver with no plain file.
-            if self._name and os.path.samestat(
-                os.stat(file.filename), os.fstat(file.id.get_vfd_handle())
-            ):
-                path = file.filename
+        path = file.filename if self._name and _is_found_by_name(file) else ""
         workers_can_read = _load_filters(dataset)
         self._needs_plugins = "hdf5plugin" in sys.modules
         super().__init__(dataset, path, dataset)
         self.travels &= workers_can_read
-        self.place += (self._name,) if path else ()
+        if path:
+            self.place += (self._name,)
 
     def version(self) -> object:
         if self._writable and self._is_held():
@@ -83,8 +84,19 @@ class Hdf5Store(ChunkedStore):
         return dataset
 
 
+def _is_found_by_name(file: Any) -> bool:
+    """True if the name of an open HDF5 file still leads to that very file."""
+    try:
+        return os.path.samestat(os.stat(file.filename), os.fstat(file.id.get_vfd_handle()))
+    except (OSError, NotImplementedError):  # Or its driver has no plain file.
+        return False
+
+
 def _load_filters(dataset: Any) -> bool:
-    """Says whether a worker can load them too, which it cannot if the user registered them."""
+    """Load the compression filters of a dataset, and say whether a worker can do so too.
+
+    It cannot load those that the user has registered.
+    """
     import h5py
 
     settings = dataset.id.get_create_plist()
@@ -101,7 +113,7 @@ def _load_filters(dataset: Any) -> bool:
 
 
 class ZarrStore(ChunkedStore):
-    """A local folder, opened anew: the user's array may go by a name that is relative."""
+    """A Zarr array in a local folder. It is opened anew, since the user's path may be relative."""
 
     def __init__(self, array: Any, folder: str) -> None:
         self._watched = "/zarr.json" if array.metadata.zarr_format == 3 else "/.zarray"
@@ -111,7 +123,7 @@ class ZarrStore(ChunkedStore):
         return os.path.realpath(self._path), self._stat(), fingerprint(stamps_below(self._path))
 
     def _look(self, indices: Array | None) -> tuple[int, ...]:
-        """In place of the modification time: the latest that any chunk was seen to have."""
+        """The stamp of the array, with the latest modification time that any chunk has shown."""
         size, written, changed = self._stat()
         if indices is None:
             stamps = list(stamps_below(self._path).values())
@@ -121,9 +133,11 @@ class ZarrStore(ChunkedStore):
         return size, max(written, *self._known[1:2], *(stamp[1] for stamp in stamps)), changed
 
     def _reopen(self, same_file: bool) -> None:
-        self._adopt(array := self._open())
+        array = self._open()
+        self._adopt(array)
         self._rows_per_file = (array.shards or (self._run,))[0]
-        self._key = array.metadata.encode_chunk_key((1, *[0] * (array.ndim - 1))).replace("1", "%d")
+        second_chunk = array.metadata.encode_chunk_key((1, *[0] * (array.ndim - 1)))
+        self._key = second_chunk.replace("1", "%d")
 
     def _dataset(self) -> Any:
         if self._handle is None:
@@ -137,9 +151,11 @@ class ZarrStore(ChunkedStore):
 
 
 def open_store(value: Any) -> Store:
+    """The store for an array of any library, or for the path of a `.npy` file."""
     library = type(value).__module__.partition(".")[0]
     if isinstance(value, str | os.PathLike):
-        storage = storage_for(path := as_path("array", value))
+        path = as_path("array", value)
+        storage = storage_for(path)
         if isinstance(storage, ArchiveStorage) and not storage.is_remote and storage.holds(path):
             return open_store(npy.map_member(storage, path))
         npy.check_is_npy(path)
@@ -188,6 +204,6 @@ def _open_zarr(array: Any) -> Store:
         root = store.root if type(store).__name__ == "LocalStore" else None
     if not isinstance(root, str | os.PathLike):
         return ChunkedStore(array)
-    # Zarr itself would give its fill value for every row.
-    check_folder(Storage(), folder := os.path.join(root, array.path))
+    folder = os.path.join(root, array.path)
+    check_folder(Storage(), folder)  # Zarr itself would give its fill value for every row.
     return ZarrStore(array, folder)

@@ -8,7 +8,7 @@ import mmap
 import os
 import zipfile
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -34,11 +34,15 @@ class Header(NamedTuple):
     dtype: np.dtype[Any]
 
     @property
+    def order(self) -> Literal["C", "F"]:
+        return "F" if self.fortran_order else "C"
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Layout(NamedTuple):
+class ArrayLayout(NamedTuple):
     """Where the values of an array lie in a file."""
 
     shape: tuple[int, ...]
@@ -47,7 +51,10 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]
 
     def check_fits(self, path: str, size: int) -> None:
-        spans = (max(0, s * (n - 1)) for s, n in zip(self.strides, self.shape, strict=True))
+        spans = (
+            max(0, stride * (length - 1))
+            for stride, length in zip(self.strides, self.shape, strict=True)
+        )
         end = self.offset + self.dtype.itemsize + sum(spans)
         if size < end and all(self.shape):
             raise DataError(f"{path!r} is truncated: it needs {end:,} bytes, and has {size:,}.")
@@ -57,12 +64,14 @@ def c_strides(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
 
 
-def read_layout(path: str) -> Layout:
+def read_layout(path: str) -> ArrayLayout:
     try:
         with Storage().open(path) as file:
             shape, fortran_order, dtype = read_header(file)
-            order = slice(None, None, -1 if fortran_order else 1)
-            return Layout(shape, dtype, file.tell(), c_strides(shape[order], dtype)[order])
+            strides = (
+                c_strides(shape[::-1], dtype)[::-1] if fortran_order else c_strides(shape, dtype)
+            )
+            return ArrayLayout(shape, dtype, file.tell(), strides)
     except DataError as error:
         raise error.within(f"{path!r}: ") from None
     except MissingFileError:
@@ -73,24 +82,26 @@ def read_layout(path: str) -> Layout:
 
 def map_member(storage: ArchiveStorage, path: str) -> Array:
     """A `.npy` file in an archive, as a memmap of the archive or of the member's copy."""
-    if not storage.is_file(path := lone_member(storage, path)):
+    path = lone_member(storage, path)
+    if not storage.is_file(path):
         folder, _, names = nearest_folder(storage, path)
         raise MissingFileError(f"{path!r} does not exist. {folder!r} holds {some_of(names)}.")
     extent = storage.extent(path)
     try:
-        header = read_header(file := extent.open())
+        file = extent.open()
+        header = read_header(file)
     except DataError as error:
         raise error.within(f"{path!r}: ") from None
     if file.tell() + header.size > extent.size:
         raise DataError(f"{path!r} is truncated: its array needs {header.size:,} bytes.")
     check_rows(header)
-    order: Any = "F" if header.fortran_order else "C"
-    place, offset = extent.storage.locate(extent.path), extent.start + file.tell()
-    return np.memmap(place, header.dtype, "r", offset, header.shape, order)
+    place = extent.storage.locate(extent.path)
+    offset = extent.start + file.tell()
+    return np.memmap(place, header.dtype, "r", offset, header.shape, header.order)
 
 
 def header_text(path: str) -> bytes:
-    """Empty for a file of another kind."""
+    """The bytes of a `.npy` file's header; empty for a file of another kind."""
     with Storage().open(path) as file:
         start = file.read(12)
         return start + file.readline(_LONGEST_HEADER) if start.startswith(_MAGIC) else b""
@@ -124,8 +135,9 @@ def memmap_behind(array: Array) -> Any:
 
 
 def check_not_cut(memmap: Any) -> None:
-    """Touching a mapping past the end of its file would kill the process."""
-    needed, size = memmap.offset + memmap.nbytes, memmap.base.size()
+    """Raise if a memmap's file has shrunk. Touching it past the end would kill the process."""
+    needed = memmap.offset + memmap.nbytes
+    size = memmap.base.size()
     if size < needed:
         raise StorageError(
             f"{str(memmap.filename)!r} is truncated: its memmap needs {needed:,} bytes, and it has "
@@ -133,8 +145,11 @@ def check_not_cut(memmap: Any) -> None:
         )
 
 
-def layout_in_named_file(array: Array, memmap: Any) -> Layout | None:
-    """`None` if the memmap's file name, which may by now belong to another file, is of no use."""
+def layout_in_named_file(array: Array, memmap: Any) -> ArrayLayout | None:
+    """Where a view of a memmap lies in the file that the memmap names.
+
+    `None` if that name is of no use, as when it belongs to another file by now.
+    """
     path = os.fspath(memmap.filename or "")
     if memmap.mode == "c" or not Storage().is_file(path):
         return None
@@ -144,15 +159,20 @@ def layout_in_named_file(array: Array, memmap: Any) -> Layout | None:
         if len(memory) != memmap.base.size():
             return None
         twin = np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
-        ends = [[a[row, ...].flat[:1024].tobytes() for row in (0, -1)] for a in (array, twin)]
-        if ends[0] == ends[1] and len(_files_mapped_at(array, twin)) <= 1:
-            return Layout(array.shape, array.dtype, offset, array.strides)
+        if _ends(array) == _ends(twin) and len(_files_mapped_at(array, twin)) <= 1:
+            return ArrayLayout(array.shape, array.dtype, offset, array.strides)
     return None
 
 
+def _ends(array: Array) -> list[bytes]:
+    """The start of the first row and of the last."""
+    return [array[row, ...].flat[:1024].tobytes() for row in (0, -1)]
+
+
 def _files_mapped_at(*arrays: Array) -> set[tuple[bytes, ...]]:
-    """Their devices and inodes. Only Linux tells."""
-    found, addresses = set(), [array.ctypes.data for array in arrays]
+    """The device and inode of each file that these arrays map. Only Linux tells."""
+    found = set()
+    addresses = [array.ctypes.data for array in arrays]
     with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as lines:
         for span, _, _, *file in map(bytes.split, lines):
             start, stop = (int(bound, 16) for bound in span.split(b"-"))
@@ -220,8 +240,7 @@ def read_array(file: IO[bytes]) -> Array:
         raise DataError(
             f"it is truncated: its array needs {header.size:,} bytes, and it has {len(content):,}."
         )
-    order: Any = "F" if header.fortran_order else "C"
-    array = np.frombuffer(content, header.dtype).reshape(header.shape, order=order)
+    array = np.frombuffer(content, header.dtype).reshape(header.shape, order=header.order)
     return array.astype(header.dtype.newbyteorder("="), copy=False)
 
 
@@ -262,6 +281,7 @@ def _as_data_error(file: IO[bytes]) -> Iterator[None]:
         raise
     except Exception as error:  # Damage comes out of `zipfile` as a dozen kinds of error.
         with unless_outage(getattr(file, "name", "")):
-            if isinstance(cause := error.__context__ or error, OSError):
+            cause = error.__context__ or error
+            if isinstance(cause, OSError):
                 raise cause from None
         raise DataError(f"the .npz archive is truncated or damaged ({error}).") from None

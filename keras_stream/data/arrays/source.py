@@ -51,14 +51,14 @@ def _open(path: Path, value: Any) -> Store:
 
 
 def _lists_as_tuples(tree: Any) -> Any:
-    """As in `model.fit`, a list of arrays means several inputs."""
+    """A list of arrays as a tuple, since it means several inputs, as in `model.fit`."""
     if isinstance(tree, list) and tree and all(getattr(part, "shape", ()) for part in tree):
         return tuple(tree)
     return tree
 
 
 class ArraySource(LoadsBatches, Labelled, Cached, Changing):
-    """Sample i is row i of each array."""
+    """A source whose sample i is row i of each array."""
 
     fixed_shapes = True
 
@@ -132,15 +132,22 @@ class ArraySource(LoadsBatches, Labelled, Cached, Changing):
         return None if store is None else _rows(store, np.arange(self._length))
 
     def outputs(self) -> Mapping[str, Array]:
-        stores = self._stores[1] if isinstance(self._stores[1], dict) else {}
-        rows = {name: it for name, it in stores.items() if len(getattr(it, "shape", "...")) <= 2}
-        return {name: _rows(store, np.arange(self._length)) for name, store in rows.items()}
+        labels = self._stores[1]
+        if not isinstance(labels, dict):
+            return {}
+        return {
+            name: _rows(store, np.arange(self._length))
+            for name, store in labels.items()
+            if isinstance(store, Store) and len(store.shape) <= 2
+        }
 
     def classes(self) -> Array | None:
-        """Labels may be as large as the inputs, so they are looked at a block at a time."""
-        if (store := self._label_store()) is None:
+        """The class of each sample, found a block at a time, since labels may be very large."""
+        store = self._label_store()
+        if store is None:
             return None
-        step, blocks = max(1, _LABEL_BLOCK_BYTES // max(1, store.row_bytes)), []
+        step = max(1, _LABEL_BLOCK_BYTES // max(1, store.row_bytes))
+        blocks = []
         for start in range(0, self._length, step):
             block = classes_of(_rows(store, np.arange(start, min(self._length, start + step))))
             if block is None:
@@ -187,18 +194,21 @@ class ArraySource(LoadsBatches, Labelled, Cached, Changing):
 
     def cache_space(self) -> CacheSpace | None:
         stores = dict(leaves_with_paths(self._stores))
-        versions = [digest_of(it) if isinstance(it, np.ndarray) else it for it in self.watched()]
+        versions = [
+            digest_of(watched) if isinstance(watched, np.ndarray) else watched
+            for watched in self.watched()
+        ]
         if self._in_memory or any(version is None for version in versions):
             return None
         # Edited or replaced files take over the room of the old ones.
         settings = [
-            (path, it.place, it.shape[1:], it.stored_dtype.str) for path, it in stores.items()
+            (path, store.place, store.shape[1:], store.stored_dtype.str)
+            for path, store in stores.items()
         ]
         block = int(max(store.inflation for store in stores.values()))
         data = next(store.place[0] for store in stores.values() if store.place)
-        return CacheSpace(
-            data, settings, versions, block_rows=block * (block >= _WASTEFUL_INFLATION)
-        )
+        block_rows = block if block >= _WASTEFUL_INFLATION else 0
+        return CacheSpace(data, settings, versions, block_rows=block_rows)
 
     def cache_keys(self, indices: Array, reading: Reading) -> list[bytes]:
         stamps = b" ".join([store.stamp() for store in leaves(self._stores)])

@@ -2,12 +2,11 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from keras_stream._util.checks import some_of
-from keras_stream.data.arrays.dataset import arrays_in, is_store
-from keras_stream.data.datasets.base import LABEL_NAME
+from keras_stream.data.arrays.named import LABEL_NAME, arrays_in, is_store
 from keras_stream.errors import ArgumentError, Fix, MissingFileError
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path, check_folder
@@ -17,6 +16,8 @@ from keras_stream.storage.split_search import entries_of
 _INPUT_NAMES = ("x", "images", "inputs", "features", "data")
 _DEEPEST = 2
 
+_Names = str | Sequence[str] | None
+
 
 def _arrays_below(path: str, names: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Each array, with the names of the folders, the file and the groups that lead to it."""
@@ -24,9 +25,9 @@ def _arrays_below(path: str, names: tuple[str, ...] = ()) -> Iterator[tuple[tupl
     if is_store(path):
         stem = os.path.splitext(os.path.basename(path.rstrip("/")))[0]
         names = (*names[:-1], stem) if names else ()
-        is_one = path.lower().endswith(".npy")
-        for inner, array, _ in arrays_in(path):
-            yield names if is_one else (*names, *inner.split("/")), array
+        for inner, array in arrays_in(path).items():
+            inner_names = inner.split("/") if inner else []
+            yield (*names, *inner_names), array
     elif len(names) <= _DEEPEST and storage.is_folder(path):
         for name, _ in entries_of(storage, path):
             yield from _arrays_below(storage.join(path, name), (*names, name))
@@ -51,9 +52,13 @@ def _by_split(root: str) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _picked(arrays: dict[str, Any], wanted: Any) -> Any:
-    """A name gives its array, and a list of names a dict; `None` if none of them is there."""
-    names = [] if wanted is None else [wanted] if isinstance(wanted, str) else list(wanted)
+def _listed(names: _Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
+
+
+def _picked(arrays: dict[str, Any], wanted: _Names) -> Any:
+    """The array that has this name, or a dict for a list of names; `None` if none is there."""
+    names = _listed(wanted)
     found = {name: arrays.get("_".join(words_in(name))) for name in names}
     missing = [name for name, array in found.items() if array is None]
     if len(missing) == len(names):
@@ -63,9 +68,11 @@ def _picked(arrays: dict[str, Any], wanted: Any) -> Any:
     return found[wanted] if isinstance(wanted, str) else found
 
 
-def _usual_names(root: str, arrays: dict[str, Any], x: Any, y: Any, weight: Any) -> tuple[Any, Any]:
-    given = [[own] if isinstance(own, str) else own or [] for own in (x, y, weight)]
-    taken = {"_".join(words_in(name)) for names in given for name in names}
+def _usual_names(
+    root: str, arrays: dict[str, Any], x: _Names, y: _Names, weight: _Names
+) -> tuple[_Names, _Names]:
+    """The names of x and y, where those that the user has not given are told by convention."""
+    taken = {"_".join(words_in(name)) for name in [*_listed(x), *_listed(y), *_listed(weight)]}
     free = [name for name in arrays if name not in taken]
     labels = [name for name in free if LABEL_NAME.fullmatch(name.removesuffix("s"))]
     labels = labels or [name for name in free if name == "classes"]
@@ -78,12 +85,17 @@ def _usual_names(root: str, arrays: dict[str, Any], x: Any, y: Any, weight: Any)
             "names do not tell the inputs from the labels.",
             Fix("x", "...", "and `y=...` with those names"),
         )
-    return inputs[0] if x is None else x, labels[0] if y is None and labels else y
+    if x is None:
+        x = inputs[0]
+    if y is None and labels:
+        y = labels[0]
+    return x, y
 
 
 def find_array_splits(root: Any, x: Any, y: Any, weight: Any) -> dict[str, tuple[Any, ...]]:
     """The x, y and weights of each set. The arguments are their names, without the split."""
-    if not is_store(path := as_path("root", root)):
+    path = as_path("root", root)
+    if not is_store(path):
         check_folder(storage_for(path), path)
     by_split = _by_split(path)
     sets = sets_among(by_split)
@@ -95,12 +107,13 @@ def find_array_splits(root: Any, x: Any, y: Any, weight: Any) -> dict[str, tuple
     wanted = (*_usual_names(path, by_split[sets[TRAIN]], x, y, weight), weight)
     found = {}
     for name, split in sets.items():
-        found[name] = parts = tuple(_picked(by_split[split], own) for own in wanted)
+        parts = tuple(_picked(by_split[split], names) for names in wanted)
+        found[name] = parts
         needed = len(wanted) if name == TRAIN else 1
-        for own, part in zip(wanted[:needed], parts, strict=False):
-            if own is not None and part is None:
+        for names, part in zip(wanted[:needed], parts, strict=False):
+            if names is not None and part is None:
                 raise MissingFileError(
-                    f"The {name} set in {path!r} has no array {own!r}. It has "
+                    f"The {name} set in {path!r} has no array {names!r}. It has "
                     f"{some_of(by_split[split])}."
                 )
     return found

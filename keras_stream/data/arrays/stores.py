@@ -23,7 +23,10 @@ _lock = threading.Lock()
 
 
 class Store:
-    """Reads rows. Each read ends with a look at the file, so it covers all that was read."""
+    """Reads the rows of one array.
+
+    Each read ends with a look at the file, so that it notices a change to anything that was read.
+    """
 
     travels = True
     """Whether a worker process can open the data by itself."""
@@ -34,7 +37,8 @@ class Store:
 
     def __init__(self, array: Any, path: str = "", given: Any = None) -> None:
         self.shape = tuple(array.shape)
-        self.stored_dtype = dtype = np.dtype(array.dtype)
+        dtype = np.dtype(array.dtype)
+        self.stored_dtype = dtype
         self.dtype = np.dtype(object) if dtype.kind in "OSUT" else dtype.newbyteorder("=")
         self.row_bytes = math.prod(self.shape[1:]) * dtype.itemsize
         self._path = path and Storage().locate(path)
@@ -49,27 +53,32 @@ class Store:
         return {**vars(self), "_given": None, "_handle": None}
 
     def read(self, indices: Array, out: Array) -> bool:
-        """Returns whether the file was edited in place. The rows are then all new."""
+        """Copy these rows to `out`, and say whether the file was edited in place.
+
+        After an edit, all of the rows are new ones.
+        """
         first = self._known
         for _ in range(_MOST_ATTEMPTS):
             known = self._known
             try:
                 self._copy(indices, out)
             except Exception:
-                if (now := self._look(indices)) == known:
+                now = self._look(indices)
+                if now == known:
                     raise
             else:
-                if (now := self._look(indices)) == known:
+                now = self._look(indices)
+                if now == known:
                     return known[:2] != first[:2]  # `chmod` moves only the change time.
             self._take_up(now, same_file=True)
         raise self._changed("keeps changing")
 
     def stamp(self) -> bytes:
-        """Changes with the file, for the price of one system call."""
+        """A value that changes with the file, for the price of one system call."""
         return b"%d %d %d" % self._stat() if self._path else b""
 
     def version(self) -> object:
-        """Changes whenever the data does; `None` if that cannot be told."""
+        """A value that changes whenever the data does; `None` if that cannot be told."""
         return None
 
     def refresh(self) -> None:
@@ -106,7 +115,8 @@ class Store:
                 self._reopen(same_file)
             except (OSError, ValueError, KeyError) as error:
                 raise self._changed(f"has changed: {str(error).rstrip('.')}") from error
-            self._known, self._inode = now, inode
+            self._known = now
+            self._inode = inode
 
     def _check_form(self, found: Any) -> None:
         if (found.shape, found.dtype) != (self.shape, self.stored_dtype):
@@ -153,13 +163,13 @@ def _gather(array: Array, indices: Array, out: Array) -> None:
 class FileStore(Store):
     """A `.npy` file, or any strided view of the file behind a `memmap`."""
 
-    def __init__(self, path: str, layout: npy.Layout, memmap: Any = None) -> None:
+    def __init__(self, path: str, layout: npy.ArrayLayout, memmap: Any = None) -> None:
         npy.check_rows(layout)
         layout.check_fits(path, os.path.getsize(path))
         super().__init__(layout, path, memmap)
         self._view = None if memmap is None else layout
         self._header = npy.header_text(path)
-        self.place += (self._view and self._view[2:],)
+        self.place += (None if self._view is None else (layout.offset, layout.strides),)
         self.refresh()
 
     def version(self) -> object:
@@ -168,14 +178,17 @@ class FileStore(Store):
         return os.path.realpath(self._path), self._stat()
 
     def _reopen(self, same_file: bool) -> None:
-        header, layout = npy.header_text(self._path), self._view or npy.read_layout(self._path)
+        header = npy.header_text(self._path)
+        layout = self._view or npy.read_layout(self._path)
         self._check_form(layout)
         if same_file and header != self._header:
             raise DataError(f"its header is now {header[10:].strip()!r}")
         layout.check_fits(self._path, os.path.getsize(self._path))
         packed = layout.strides[1:] == npy.c_strides(self.shape, layout.dtype)[1:]
         self._direct = packed and layout.dtype == self.dtype and self.row_bytes >= _LEAST_READ_ROW
-        self._header, self._layout, self._handle = header, layout, None
+        self._header = header
+        self._layout = layout
+        self._handle = None
 
     def _copy(self, indices: Array, out: Array) -> None:
         shape, dtype, offset, strides = self._layout
@@ -218,7 +231,8 @@ class ChunkedStore(Store):
         self._check_form(dataset)
         rows = (getattr(dataset, "chunks", None) or (1,))[0]
         self._run = min(rows if isinstance(rows, int) else rows[0], self.shape[0])
-        self.inflation = self._run * (self.shape[0] * self.row_bytes > CHUNK_CACHE_BYTES)
+        fits_in_cache = self.shape[0] * self.row_bytes <= CHUNK_CACHE_BYTES
+        self.inflation = 0 if fits_in_cache else self._run
         self._handle = dataset
         # A new one, since another thread may be about to add old rows to the last.
         self._kept = OrderedDict()
@@ -245,10 +259,14 @@ class ChunkedStore(Store):
                 out[at] = self._rows_of(run, size, kept)[indices[at] - run * size]
 
     def _copy_slices(self, indices: Array, out: Array) -> bool:
-        """Where the rows come in even steps, as in windows, each stretch takes one read."""
+        """Copy rows that come in even steps, as in windows, with one read for each stretch.
+
+        Returns False, having copied nothing, if the first step does not rise.
+        """
         steps = np.diff(indices.astype(np.int64))
-        if not len(steps) or (step := int(steps[0])) < 1:
+        if not len(steps) or steps[0] < 1:
             return False
+        step = int(steps[0])
         bounds = [0, *(np.flatnonzero(steps != step) + 1).tolist(), len(indices)]
         for start, end in itertools.pairwise(bounds):
             out[start:end] = self._dataset()[int(indices[start]) : int(indices[end - 1]) + 1 : step]

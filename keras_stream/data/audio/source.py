@@ -18,7 +18,7 @@ from keras_stream.data.images.files import HEADER_SAMPLE
 from keras_stream.data.labels import Labels, Outputs
 from keras_stream.data.random_windows import RANDOM_WINDOWS
 from keras_stream.errors import BAD_FILE
-from keras_stream.source import CacheSpace, Decodes, Reading, Surveyed
+from keras_stream.source import CacheSpace, Decodes, Reading, Sample, Surveyed
 from keras_stream.storage.paths import PathTable
 
 
@@ -74,6 +74,9 @@ class AudioSource(FileSource, Surveyed, Decodes):
     def expect(self, indices: Array, reading: Reading) -> None:
         if not self.reader.options.random_window:  # Windows are read by seeking.
             super().expect(indices, reading)
+
+    def raw(self, index: int) -> Sample:
+        return self.assemble(index, self.paths.read(index))
 
     def load(self, index: int, reading: Reading) -> Tree:
         with self.paths.open(index) as file:

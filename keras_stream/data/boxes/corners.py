@@ -20,7 +20,8 @@ def extent(size: Size) -> Array:
 
 
 def to_corners(boxes: Array, role: BoxRole, size: Size) -> Array:
-    name, corners = role.value, np.array(boxes, np.float64)
+    name = role.value
+    corners = np.array(boxes, np.float64)
     if "yx" in name.replace("xyxy", ""):
         corners = corners[..., _SWAPPED]
     if "center" in name:
@@ -49,25 +50,32 @@ def clipped(corners: Array, edges: Array) -> tuple[Array, Array]:
 
 def moved(corners: Array, geometry: Geometry) -> tuple[Array, Array]:
     """Where a geometry takes boxes, and whether anything is left of each."""
-    window, placed, size = geometry.window, geometry.placed, geometry.source
+    window, placed = geometry.window, geometry.placed
+    size = geometry.source
     if window is not None:
-        corners, size = corners - extent(window[:2]), window[2:]
-    corners, kept = clipped(corners, edges := extent(size))
+        corners = corners - extent(window[:2])
+        size = window[2:]
+    edges = extent(size)
+    corners, kept = clipped(corners, edges)
     if geometry.size is not None:
-        corners, size = (
-            corners * extent(placed[2:] if placed else geometry.size) / edges,
-            geometry.size,
-        )
-        corners = corners + extent(placed[:2]) if placed else corners
-    if (turn := geometry.orientation) > 4:
-        corners, size = corners[:, _SWAPPED], size[::-1]
-    for axis, is_flipped in enumerate((turn in (2, 3, 6, 7), turn in (3, 4, 7, 8))):
-        if is_flipped:
-            corners[:, axis::2] = size[1 - axis] - corners[:, axis::2][:, ::-1]
+        size = geometry.size
+        if placed is None:
+            corners = corners * extent(size) / edges
+        else:
+            corners = corners * extent(placed[2:]) / edges + extent(placed[:2])
+    turn = geometry.orientation
+    if turn > 4:
+        corners = corners[:, _SWAPPED]
+        size = size[::-1]
+    if turn in (2, 3, 6, 7):
+        corners[:, 0::2] = size[1] - corners[:, 2::-2]
+    if turn in (3, 4, 7, 8):
+        corners[:, 1::2] = size[0] - corners[:, 3::-2]
     return corners, kept
 
 
 def turned_sides(width: float, height: float, degrees: float) -> tuple[float, float]:
-    """Those of the upright box around one that CVAT has turned about its centre."""
-    cos, sin = (abs(it(math.radians(degrees))) for it in (math.cos, math.sin))
+    """The sides of the upright box around one that CVAT has turned about its centre."""
+    cos = abs(math.cos(math.radians(degrees)))
+    sin = abs(math.sin(math.radians(degrees)))
     return width * cos + height * sin, width * sin + height * cos

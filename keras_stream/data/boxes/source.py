@@ -47,11 +47,12 @@ from keras_stream.storage.patterns import as_patterns
 BOXES, CLASSES = (1, "boxes"), (1, "labels")
 USUAL_SIZE = (640, 640)
 _UNDONE = {6: 8, 8: 6}
+"""The EXIF orientation that undoes each quarter turn. All others undo themselves."""
 
 
 @dataclasses.dataclass
 class BoxOptions:
-    """See `DetectionSequence` for what each one means."""
+    """How boxes are found and given. `DetectionSequence` describes each option."""
 
     images: Any = None
     bounding_box_format: str = "xyxy"
@@ -63,7 +64,9 @@ class BoxOptions:
     tolerant: bool = False
 
     def __post_init__(self) -> None:
-        check_choice("bounding_box_format", self.bounding_box_format, [it.value for it in BoxRole])
+        check_choice(
+            "bounding_box_format", self.bounding_box_format, [role.value for role in BoxRole]
+        )
         check_kind("subset", self.subset, str | None, 'a name such as "val"')
         self.class_names = check_class_names(self.class_names)
         if self.max_boxes is not None:
@@ -80,8 +83,11 @@ class Detection(Labelled, Cached, Decodes, Finishes):
         if options.class_names:
             found.renumber(options.class_names)
         found.check(self.key, options.max_boxes, options.tolerant)
-        self.kind, self.annotations, self.class_names = kind, found, found.class_names
-        self.role, self._most = BoxRole(options.bounding_box_format), options.max_boxes
+        self.kind = kind
+        self.annotations = found
+        self.class_names = found.class_names
+        self.role = BoxRole(options.bounding_box_format)
+        self._most = options.max_boxes
         self.room = self._most or max(1, int(found.counts.max()))
         return self._declared()
 
@@ -95,11 +101,16 @@ class Detection(Labelled, Cached, Decodes, Finishes):
         return self
 
     def with_decoding(self, changes: Mapping[str, Any]) -> Self:
-        return super().with_decoding(changes)._declared()  # type: ignore[safe-super]
+        return super().with_decoding(changes)._declared()
 
     @abc.abstractmethod
     def content(self, index: int) -> bytes:
         """The image's file."""
+
+    def raw(self, index: int) -> Sample:
+        found = self.annotations
+        span = found.span(index)
+        return self.assemble(index, (self.content(index), found.corners[span], found.classes[span]))
 
     def begin(self, index: int) -> BegunImages:
         if problem := self.annotations.problems.get(index):
@@ -109,8 +120,10 @@ class Detection(Labelled, Cached, Decodes, Finishes):
         return BegunImages([file], finish).shaped(self.reader.options, file)
 
     def _finish(self, index: int, file: Job | bytes, reading: Reading) -> Tree:
-        decoded, found = self.reader.decode_upright(file), self.annotations
-        small, span = decoded.pixels.shape[:2], found.span(index)
+        decoded = self.reader.decode_upright(file)
+        small = decoded.pixels.shape[:2]
+        found = self.annotations
+        span = found.span(index)
         size = decoded.full_size or small
         corners = self._in_pixels(index, found.corners[span], size, file, reading)
         geometry = self.reader.options.for_size(*size).geometry(*small)
@@ -159,10 +172,14 @@ class Detection(Labelled, Cached, Decodes, Finishes):
         return self.role, self._most
 
     def finish(self, batch: Sample, allocate: Allocate) -> Sample:
-        """All batches get one shape. A function may have made other targets of the boxes."""
+        """Pad the boxes, so that all batches have one shape.
+
+        Other targets that a function has made of the boxes pass as they are.
+        """
         x, y, weight = batch
         targets = y if isinstance(y, dict) else {}
-        boxes, classes = (np.asarray(targets.get(it[1], ())) for it in (BOXES, CLASSES))
+        boxes = np.asarray(targets.get(BOXES[1], ()))
+        classes = np.asarray(targets.get(CLASSES[1], ()))
         if classes.ndim != 2 or list(boxes.shape) != [*classes.shape, 4]:
             return batch
         if classes.shape[1] > (self._most or np.inf):
@@ -172,16 +189,18 @@ class Detection(Labelled, Cached, Decodes, Finishes):
             )
         padded = {}
         for name, values, fill in ((BOXES[1], boxes, 0), (CLASSES[1], classes, -1)):
-            shape = (len(values), max(self.room, values.shape[1]), *values.shape[2:])
-            padded[name] = room = allocate(shape, values.dtype)
-            room[:, : values.shape[1]], room[:, values.shape[1] :] = values, fill
+            count = values.shape[1]
+            shape = (len(values), max(self.room, count), *values.shape[2:])
+            padded[name] = allocate(shape, values.dtype)
+            padded[name][:, :count] = values
+            padded[name][:, count:] = fill
         return x, y | padded, weight
 
     def finished_axes(self, axes: Axes) -> Axes:
-        return {path: own for path, own in axes.items() if path not in (BOXES, CLASSES)}
+        return {path: varying for path, varying in axes.items() if path not in (BOXES, CLASSES)}
 
     def cache_space(self) -> CacheSpace:
-        space: CacheSpace = super().cache_space()  # type: ignore[safe-super, assignment]
+        space: CacheSpace = super().cache_space()  # type: ignore[assignment]
         return space._replace(settings=(space.settings, self.role.value, self.kind))
 
     def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
@@ -192,12 +211,10 @@ class Detection(Labelled, Cached, Decodes, Finishes):
                 return None
             span = found.span(index)
             parts = found.corners[span], found.classes[span], found.sizes[index]
-            return b"%b %d" % (
-                key,
-                xxhash.xxh3_64_intdigest(b"".join(map(np.ndarray.tobytes, parts))),
-            )
+            content = b"".join(part.tobytes() for part in parts)
+            return b"%b %d" % (key, xxhash.xxh3_64_intdigest(content))
 
-        keys = super().cache_keys(indices, reading)  # type: ignore[safe-super]
+        keys = super().cache_keys(indices, reading)
         return list(map(with_boxes, indices.tolist(), keys))
 
     def signature(self) -> Signature:
@@ -208,21 +225,22 @@ class Detection(Labelled, Cached, Decodes, Finishes):
 
 
 class DetectionFiles(Detection, ImageSource):
-    """The images are files."""
+    """Boxes for images that are files."""
 
     def content(self, index: int) -> bytes:
         return self.paths.read(index)
 
 
 class DetectionRecords(Detection, RecordSource):  # type: ignore[misc]
-    """The images are in records."""
+    """Boxes for images that lie in TFRecord shards."""
 
     @property
     def reader(self) -> Any:
         return self.readers[records.IMAGE]
 
     def content(self, index: int) -> bytes:
-        if not (parts := self.example(index).features.get(records.IMAGE, (0, ()))[1]):
+        _, parts = self.example(index).features.get(records.IMAGE, (0, ()))
+        if not parts:
             raise DataError(f"it has no {records.IMAGE!r}.")
         return bytes(parts[0])
 
@@ -233,19 +251,31 @@ class DetectionRecords(Detection, RecordSource):  # type: ignore[misc]
 def open_detection(
     annotations: Any, options: BoxOptions, decoding: dict[str, Any], run: ParallelMap
 ) -> Detection:
-    first, *others = paths = as_patterns(annotations, "annotations")
+    """Open annotations of any kind, with their images. `decoding` has the image options."""
+    paths = as_patterns(annotations, "annotations")
+    first, *others = paths
     storage = storage_for(first, options.storage_options, [str(options.images)])
     kind, path = opening.kind_of(storage, first)
-    names, tolerant, verbose = options.class_names, options.tolerant, options.verbose
     if kind != opening.RECORDS:
         if others:
             raise ArgumentError("Make a sequence of each set, and join them with `ks.concat`.")
-        how = options.images, options.subset, names, tolerant, verbose, options.storage_options
-        files, found = opening.OPENERS[kind](storage, path, *how).open()
+        opener = opening.OPENERS[kind](
+            storage,
+            path,
+            images=options.images,
+            subset=options.subset,
+            class_names=options.class_names,
+            tolerant=options.tolerant,
+            verbose=options.verbose,
+            storage_options=options.storage_options,
+        )
+        files, found = opener.open()
         return DetectionFiles(files, ImageOptions(**decoding)).annotate(kind, found, options)
     if options.images is not None or options.subset is not None:
         raise ArgumentError("Records hold their images, so they take no `images` and no `subset`.")
-    opened = ShardSet(paths, run, tolerate_damage=tolerant, storage_options=options.storage_options)
+    opened = ShardSet(
+        paths, run, tolerate_damage=options.tolerant, storage_options=options.storage_options
+    )
     return of_records(opened, options, decoding)
 
 

@@ -56,14 +56,16 @@ def find_box_splits(root: Any, images: Any, storage_options: Any) -> dict[str, B
     except (MissingFileError, ArgumentError):  # All splits may share one folder.
         return found
     if images is not None:
-        found = {name: own._replace(own_images=folders.get(name)) for name, own in found.items()}
+        found = {
+            name: split._replace(own_images=folders.get(name)) for name, split in found.items()
+        }
     if TEST in folders:
         found.setdefault(TEST, BoxSplit(folders[TEST]))
     return found
 
 
 def _subsets(storage: Storage, path: str, images: Any) -> dict[str, str]:
-    """Those that a YOLO description or Pascal VOC's `ImageSets` list."""
+    """The subset of each split that a YOLO description or Pascal VOC's `ImageSets` lists."""
     names: list[str] = []
     with contextlib.suppress(ArgumentError, MissingFileError):
         kind, place = opening.kind_of(storage, path)

@@ -19,17 +19,22 @@ def parse(content: bytes, path: str) -> tuple[str, Objects]:
         if root.tag != "annotation":
             raise ValueError(f"it starts with <{root.tag}>, and not <annotation>")
         name = bare_name((root.findtext("filename") or "").strip())
-        height, width = (int(float(root.findtext(f"size/{it}") or 0)) for it in ("height", "width"))
+        height, width = (
+            int(float(root.findtext(f"size/{side}") or 0)) for side in ("height", "width")
+        )
         objects = root.findall("object")
         corners = list(map(_corners, objects))
-        return name, Objects((height, width), corners, [_text(it, "name") for it in objects])
+        return name, Objects(
+            (height, width), corners, [_text(element, "name") for element in objects]
+        )
     except (ElementTree.ParseError, ValueError, LookupError, OverflowError) as error:
         return name, Objects(problem=f"{path!r} is no Pascal VOC file ({error})")
 
 
 def _corners(element: ElementTree.Element) -> list[float]:
     left, top, right, bottom = (float(_text(element, f"bndbox/{tag}")) for tag in _CORNERS)
-    if not (turn := float(element.findtext("attributes/attribute[name='rotation']/value") or 0)):
+    turn = float(element.findtext("attributes/attribute[name='rotation']/value") or 0)
+    if not turn:
         return [left, top, right, bottom]
     width, height = turned_sides(right - left, bottom - top, turn)
     across, down = left + right, top + bottom
@@ -37,6 +42,7 @@ def _corners(element: ElementTree.Element) -> list[float]:
 
 
 def _text(element: ElementTree.Element, path: str) -> str:
-    if not (text := (element.findtext(path) or "").strip()):
+    text = (element.findtext(path) or "").strip()
+    if not text:
         raise ValueError(f"an object has no <{path}>")
     return text

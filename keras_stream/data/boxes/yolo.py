@@ -8,6 +8,7 @@ from keras_stream._util.checks import some_of
 from keras_stream.data.boxes.annotations import Objects
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.storage.split_names import split_of
+from keras_stream.storage.text import decode_text
 
 NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels", "../classes.txt", "../obj.names")
 _SUBSETS = ("train", "val", "valid", "validation", "test")
@@ -20,10 +21,10 @@ class Description(NamedTuple):
 
     path: str
     subsets: dict[str, list[str]]
-    """The folders of images of each, or the files that list them."""
+    """The folders of images of each subset, or the files that list them."""
     root: str
     names: list[str] | str | None
-    """Or the file that lists them."""
+    """The class names, or the file that lists them."""
     has_keypoints: bool
 
     def places(self, subset: str) -> list[str]:
@@ -40,11 +41,19 @@ def is_same_subset(one: str, other: str) -> bool:
     return split_of(one) is not None and split_of(one) == split_of(other)
 
 
+def _text(content: bytes) -> str:
+    """The text of one of a set's files, which YOLO's tools read as UTF-8."""
+    try:
+        return decode_text(content, None, "utf-8")
+    except DataError as error:  # Its fix is `encoding`, which a set of boxes does not take.
+        raise ValueError(error.problem.rstrip(".")) from None
+
+
 def describe(content: bytes, path: str) -> Description:
     import yaml
 
     try:
-        text = content.decode("utf-8-sig")
+        text = _text(content)
         if path.lower().endswith(".data"):
             facts: Any = dict(re.findall(r"^\s*(\w+)\s*=\s*(.*?)\s*$", text, re.MULTILINE))
         else:  # This loader makes only text, so that a class may be called "no" or "007".
@@ -54,10 +63,12 @@ def describe(content: bytes, path: str) -> Description:
             numbered = {int(number): name for number, name in names.items()}
             count = min(max(numbered) + 1, _MOST_CLASSES)
             names = [numbered.get(number, str(number)) for number in range(count)]
-        given = {name.lower(): it for name, it in facts.items() if it and name.lower() in _SUBSETS}
-        known = {name: [it] if isinstance(it, str) else it for name, it in given.items()}
-        texts = [*(names or ()), *(it for own in known.values() for it in own)]
-        if not all(isinstance(it, str) for it in texts):
+        known = {}
+        for name, places in facts.items():
+            if places and name.lower() in _SUBSETS:
+                known[name.lower()] = [places] if isinstance(places, str) else places
+        entries = [*(names or ()), *(place for places in known.values() for place in places)]
+        if not all(isinstance(entry, str) for entry in entries):
             raise ValueError("the names and paths must be plain lists")
     except (yaml.YAMLError, ValueError, AttributeError, RecursionError) as error:
         raise DataError(
@@ -74,9 +85,11 @@ def label_files(image: str) -> list[str]:
 
 
 def parse(content: bytes, path: str, class_count: int | None, has_keypoints: bool) -> Objects:
-    corners, classes, number = [], [], 0
+    """The boxes in one image's text file."""
+    corners, classes = [], []
+    number = 1
     try:
-        for number, line in enumerate(content.decode("utf-8-sig").splitlines(), 1):  # noqa: B007
+        for number, line in enumerate(_text(content).splitlines(), 1):  # noqa: B007
             if not line.strip():
                 continue
             kind, *values = map(float, line.split()[: 5 if has_keypoints else None])
@@ -85,7 +98,7 @@ def parse(content: bytes, path: str, class_count: int | None, has_keypoints: boo
             corners.append(_corners(values))
             classes.append(int(kind))
     except ValueError as error:
-        return Objects(problem=f"line {max(number, 1)} of {path!r} is no YOLO box ({error})")
+        return Objects(problem=f"line {number} of {path!r} is no YOLO box ({error})")
     return Objects((0, 0), corners, classes)
 
 

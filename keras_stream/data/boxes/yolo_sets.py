@@ -15,16 +15,23 @@ from keras_stream.storage.split_names import split_of
 
 
 class YoloOpener(Opener):
-    """`path` is a description of the set, or a folder of labels."""
+    """Opens a YOLO set, whose `path` is a description or a folder of labels."""
 
     def _find(self, place: str, starts: Sequence[str]) -> str | None:
-        """A path from another machine may have more in front. A split's name is never dropped."""
+        """Where a path of the description leads here, if anywhere.
+
+        A path from another machine may have more in front, so folders are dropped from it one by
+        one. A split's name is never dropped.
+        """
         if "://" in place or (os.path.isabs(place) and self._exists(place)):
             return place
         steps = place.replace("\\", "/").split("/")
-        last = max((at for at, it in enumerate(steps) if split_of(it)), default=len(steps) - 1)
-        last -= last > 0 and steps[last - 1] == "images"
-        tried = (self._near("/".join(steps[at:]), it) for at in range(last + 1) for it in starts)
+        last = max((at for at, step in enumerate(steps) if split_of(step)), default=len(steps) - 1)
+        if last > 0 and steps[last - 1] == "images":
+            last -= 1
+        tried = (
+            self._near("/".join(steps[at:]), start) for at in range(last + 1) for start in starts
+        )
         return next(filter(self._exists, tried), None)
 
     def _exists(self, path: str) -> bool:
@@ -32,10 +39,12 @@ class YoloOpener(Opener):
 
     def _images_at(self, place: str, starts: Sequence[str], facts: yolo.Description) -> list[str]:
         found = self._find(place, starts)
-        others = (it for own in facts.subsets.values() for it in own if len(it) < len(place))
+        named = (other for places in facts.subsets.values() for other in places)
+        others = (other for other in named if len(other) < len(place))
         # With its front dropped, a path that is gone may name the folder of another subset.
         is_taken = found != place and any(
-            self._find(it, starts) == found and normpath(it) != normpath(place) for it in others
+            self._find(other, starts) == found and normpath(other) != normpath(place)
+            for other in others
         )
         if found is None or is_taken:
             raise MissingFileError(
@@ -44,26 +53,33 @@ class YoloOpener(Opener):
         if self.storage.is_folder(found or "."):
             return self._listed(found)
         self._is_listed = True
-        lines, starts = self._lines(found), [os.path.dirname(found), *starts]
-        folders = {it: self._find(it, starts) or it for it in set(map(os.path.dirname, lines))}
-        return [self.storage.join(folders[a], b) for a, b in map(os.path.split, lines)]
+        lines = self._lines(found)
+        starts = [os.path.dirname(found), *starts]
+        listed = set(map(os.path.dirname, lines))
+        folders = {folder: self._find(folder, starts) or folder for folder in listed}
+        return [
+            self.storage.join(folders[folder], name) for folder, name in map(os.path.split, lines)
+        ]
 
     def _images_of_user(self, places: list[str], starts: Sequence[str]) -> list[str]:
-        """Those of the subset, in a folder that may have the other subsets too."""
-        subset, folder = self.subset or "train", str(self.images)
-        lists = [it for it in (self._find(place, starts) for place in places) if it is not None]
+        """The images of the subset, in the user's folder, which may have the other subsets too."""
+        subset = self.subset or "train"
+        folder = str(self.images)
+        resolved = (self._find(place, starts) for place in places)
+        lists = [path for path in resolved if path is not None]
         if lists and all(map(self.storage.is_file, lists)):
             self._is_listed = True
-            wanted = {bare_name(line) for it in lists for line in self._lines(it)}
-            found = [it for it in self._listed(folder, any_splits=True) if bare_name(it) in wanted]
+            wanted = {bare_name(line) for path in lists for line in self._lines(path)}
+            images = self._listed(folder, any_splits=True)
+            found = [image for image in images if bare_name(image) in wanted]
             if len(found) == len(wanted):
                 return found
-        inside = {it: self.storage.join(folder, it) for it in self.storage.names_in(folder)}
-        parts = [it for it in inside if split_of(it) and self.storage.is_folder(inside[it])]
-        if own := [it for it in parts if yolo.is_same_subset(it, subset)]:
-            return [image for it in own for image in self._listed(inside[it])]
+        inside = {name: self.storage.join(folder, name) for name in self.storage.names_in(folder)}
+        parts = [name for name in inside if split_of(name) and self.storage.is_folder(inside[name])]
+        if matching := [name for name in parts if yolo.is_same_subset(name, subset)]:
+            return [image for name in matching for image in self._listed(inside[name])]
         steps = self.storage.identify(folder).replace("\\", "/").split("/")[-2:]
-        if parts or (self.subset and not any(yolo.is_same_subset(it, subset) for it in steps)):
+        if parts or (self.subset and not any(yolo.is_same_subset(step, subset) for step in steps)):
             raise ArgumentError(
                 f"It cannot be told which images in {folder!r} are those of {subset!r}. As "
                 "`images`, pass the folder of that subset alone, and leave `subset` out."
@@ -89,7 +105,7 @@ class YoloOpener(Opener):
         if self.images:
             images = self._images_of_user(places, starts)
         else:
-            images = [it for place in places for it in self._images_at(place, starts, facts)]
+            images = [image for place in places for image in self._images_at(place, starts, facts)]
         names = facts.names
         if isinstance(names, str):
             names = self._lines(self._find(names, starts) or names)
@@ -99,10 +115,11 @@ class YoloOpener(Opener):
         self._refuse_subset()
         above, name = os.path.split(self.storage.identify(self.path))
         is_labels = "labels" in (name, os.path.basename(above))
-        usual = ["../images", f"../../images/{name}"] * is_labels
+        usual = ["../images", f"../../images/{name}"] if is_labels else []
         folder = self.images or next(filter(self._exists, map(self._near, usual)), self.path)
-        images, start = self._listed(folder), len(self.storage.join(folder, ""))
-        stems = (os.path.splitext(it[start:])[0] for it in images)
+        images = self._listed(folder)
+        start = len(self.storage.join(folder, ""))
+        stems = (os.path.splitext(image[start:])[0] for image in images)
         files = ([self.storage.join(self.path, f"{stem}.txt")] for stem in stems)
         if is_labels and (facts := self._described_above()):
             return self._boxes(images, files, facts.names, facts.has_keypoints)
@@ -113,7 +130,9 @@ class YoloOpener(Opener):
         """The set that a folder of labels belongs to."""
         for folder in map(self._near, ("..", "../..")):
             with contextlib.suppress(OSError, ValueError):
-                (name,) = (it for it in self.storage.names_in(folder) if it.endswith(".yaml"))
+                (name,) = (
+                    entry for entry in self.storage.names_in(folder) if entry.endswith(".yaml")
+                )
                 path = self.storage.join(folder, name)
                 facts = yolo.describe(self.storage.read(path), path)
                 if facts.subsets and isinstance(facts.names, list):
@@ -132,7 +151,8 @@ class YoloOpener(Opener):
                 listings[folder] = set(self.storage.names_in(folder or ".") if is_folder else ())
             return name in listings[folder]
 
-        if not any(found := [next(filter(is_there, own), None) for own in files]):
+        found = [next(filter(is_there, candidates), None) for candidates in files]
+        if not any(found):
             error = NoBoxesError(
                 f"No image of {self.path!r} has a file of boxes. They were looked for in "
                 f"{some_of(listings)}, under the image's name with .txt."
@@ -140,9 +160,14 @@ class YoloOpener(Opener):
             error.images = images
             raise error
         if None in found and not self._is_listed:
-            used = {*found, *(self._near(it, own) for it in yolo.NAME_FILES for own in listings)}
-            texts = (self.storage.join(own, it) for own in listings for it in listings[own])
-            if unused := sorted(it for it in texts if it.endswith(".txt") and it not in used):
+            used = set(found)
+            texts = []
+            for folder, listing in listings.items():
+                used.update(self._near(name, folder) for name in yolo.NAME_FILES)
+                texts += [
+                    self.storage.join(folder, name) for name in listing if name.endswith(".txt")
+                ]
+            if unused := sorted(path for path in texts if path not in used):
                 warn(
                     f"There is no file of boxes for {counted(found.count(None), 'image')}, "
                     f"while {some_of(unused)} belong to no image. If those are their "
@@ -153,6 +178,6 @@ class YoloOpener(Opener):
             yolo.parse(content, path or "", len(names) if names else None, has_keypoints)
             for content, path in zip(self._contents(found), found, strict=True)
         ]
-        count = 1 + max((number for it in objects for number in it.classes), default=0)
+        count = 1 + max((number for image in objects for number in image.classes), default=0)
         names = names or list(map(str, range(count)))
         return self._files(images, ""), Annotations.of(objects, names, is_relative=True)

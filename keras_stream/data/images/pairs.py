@@ -74,6 +74,11 @@ class PairSource(ImageSource):
     def _decoding(self) -> tuple[object, object]:
         return (self.reader.decoding(), self._target_reader.decoding()), LIBRARIES
 
+    def raw(self, index: int) -> Sample:
+        file = self.paths.read(index)
+        with self._naming_target(index):
+            return self.assemble(index, (file, self._targets.read(index)))
+
     def begin(self, index: int) -> BegunImages:
         file = self.reader.job_for(self.paths.read(index))
         with self._naming_target(index):

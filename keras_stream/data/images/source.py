@@ -19,7 +19,7 @@ from keras_stream.data.images.reader import LIBRARIES, ImageReader
 from keras_stream.data.images.together import BegunImages, DecodesJpegs
 from keras_stream.data.labels import Labels, Outputs
 from keras_stream.errors import BAD_FILE
-from keras_stream.source import Allocate, Decodes, Part, Reading, Role
+from keras_stream.source import Allocate, Decodes, Part, Reading, Role, Sample
 from keras_stream.storage.paths import PathTable
 
 
@@ -74,6 +74,9 @@ class ImageSource(FileSource, DecodesJpegs, Decodes):
 
     def _decoding(self) -> tuple[object, object]:
         return self.reader.decoding(), LIBRARIES
+
+    def raw(self, index: int) -> Sample:
+        return self.assemble(index, self.paths.read(index))
 
     def begin(self, index: int) -> BegunImages:
         file = self.reader.job_for(self.paths.read(index))
