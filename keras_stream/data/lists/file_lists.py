@@ -50,6 +50,10 @@ def read_table(
     storage_options: Any = None,
     delimiter: str | None = None,
     encoding: str | None = None,
+    *,
+    decimal: str | None = None,
+    na_values: Any = None,
+    as_text: Sequence[Any] = (),
 ) -> Table:
     """The first of `columns` holds the files."""
     if hasattr(table, "columns"):

@@ -12,6 +12,12 @@ from keras_stream.data.lists.cells import as_numbers, plain_cells, require_fille
 from keras_stream.data.lists.table import Name, Table
 from keras_stream.errors import DataError, Fix
 
+MISSING_WORDS = frozenset(
+    ["NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "null", "\\N", "?"]
+)
+"""The words that stand for a missing value, even among text."""
+NO_NUMBER_WORDS = MISSING_WORDS | {"na", "None", "none", "-", ".", "#DIV/0!", "#VALUE!", "#NUM!"}
+"""Those that do so among numbers."""
 NO_VALUE = re.compile(r"n/?a|nan|-?inf|null|none|-|\?|#.*", re.IGNORECASE)
 _SPELLINGS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})
 _TRUTH = {"true": "1", "false": "0"}

@@ -28,6 +28,8 @@ class Table:
     """Where relative paths are looked for if they are not in the current folder."""
     class_names: dict[Name, list[str]] = dataclasses.field(default_factory=dict)
     """For the columns of numbers whose classes the table itself names."""
+    has_na_values: bool = False
+    """True if the user has said which texts stand for a null."""
     doubtful: Mapping[int, str] = dataclasses.field(default_factory=dict)
     """Rows that are a "comment" or a "header", unless the file that they name exists."""
 

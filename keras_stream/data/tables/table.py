@@ -57,3 +57,5 @@ class Table:
     """Tells a table that has no files of its own from others."""
     key_column: str | None = None
     """Has the name of each row."""
+    has_na_values: bool = False
+    """True if the user has said which texts stand for a null."""
