@@ -15,22 +15,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from keras_stream._util.checks import check_kind
-from keras_stream._util.files import (
-    COPIES_PREFIX,
-    COPY_FILE,
-    INDEX_FOLDER,
-    SAMPLES_PREFIX,
-    SHARD_FILE,
-    user_cache_folder,
-)
+from keras_stream._util.files import SAMPLES_PREFIX, user_cache_folder
 from keras_stream.cache.folder import delete, files_of, read_about
+from keras_stream.storage import copy_folders
 
 __all__ = ["CacheInfo", "clear_caches", "list_caches"]
 
 
 @dataclass(frozen=True)
 class CacheInfo:
-    """One cache.
+    """One cache: the decoded samples of a data set, or its indexes and copies.
 
     Attributes:
         path: Its folder.
@@ -89,17 +83,19 @@ def clear_caches(
 def _find(folder: str | os.PathLike[str] | None) -> Iterator[tuple[CacheInfo, list[Path]]]:
     check_kind("folder", folder, str | os.PathLike | None, "a path")
     root = user_cache_folder() if folder is None else Path(folder).expanduser()
-    for path in sorted(root.iterdir()) if root.is_dir() else ():
-        data, files = None, []
-        if path.is_symlink() or not path.is_dir():
-            continue
-        if path.name == INDEX_FOLDER:
-            data = "TFRecord indexes and inflated shards"
-            files = [file for file in path.iterdir() if SHARD_FILE.fullmatch(file.name)]
-        elif path.name.startswith(SAMPLES_PREFIX):
-            data, files = str(read_about(path).get("data", "")), files_of(path)
-        elif path.name.startswith(COPIES_PREFIX):
-            data = f"Index and copies of {read_about(path).get('data', 'a file')}"
-            files = [file for file in path.iterdir() if COPY_FILE.fullmatch(file.name)]
-        if data and files:
+    for path, data, files in (*_sample_caches(root), *_copies(root)):
+        if files:
             yield CacheInfo(str(path), data, sum(file.stat().st_size for file in files)), files
+
+
+def _sample_caches(root: Path) -> Iterator[tuple[Path, str, list[Path]]]:
+    for path in sorted(root.glob(f"{SAMPLES_PREFIX}*")):
+        if data := read_about(path).get("data"):
+            yield path, str(data), files_of(path)
+
+
+def _copies(root: Path) -> Iterator[tuple[Path, str, list[Path]]]:
+    for path in copy_folders.folders_in(root):
+        about = copy_folders.read_about(path)
+        data = f"of {about.data}" if about else "in another format"
+        yield path, f"Indexes and copies {data}", copy_folders.files_in(path)

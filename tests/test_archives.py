@@ -6,6 +6,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import soundfile
 
@@ -35,6 +36,13 @@ def test_the_same_batches_and_split_as_the_folder(folder, kind):
     path = archived(folder, kind)
     for spelling in (f"{path}/train", f"{kind[-3:]}://train::{path}", Path(path, "train/")):
         assert halves(images(spelling)) == halves(images(folder))
+
+
+@pytest.mark.parametrize("ending", ["tar.zst", "tzst"])
+def test_a_tar_compressed_with_zstandard(folder, tmp_path, ending):
+    content = Path(archived(folder, "tar")).read_bytes()
+    (tmp_path / f"a.{ending}").write_bytes(pa.compress(content, "zstd", asbytes=True))
+    assert halves(images(tmp_path / f"a.{ending}/train")) == halves(images(folder))
 
 
 def test_workers_cache_and_object_storage(folder, any_workers, upload):

@@ -11,11 +11,12 @@ import pytest
 import tensorflow as tf
 
 import keras_stream as ks
-from keras_stream._util.files import INDEX_FOLDER, user_cache_folder
+from keras_stream._util.files import user_cache_folder
 from keras_stream.data.tfrecord import index as shard_index
 from keras_stream.data.tfrecord.framing import masked_crc
 from keras_stream.data.tfrecord.shard_set import ShardSet
 from keras_stream.errors import StorageError
+from keras_stream.storage.copies import Limit
 from keras_stream.storage.local import Storage
 from tests.helpers import photo, read, save_image, stacked
 from tests.records import tf_example, tf_write
@@ -206,8 +207,8 @@ def test_a_batch_looks_at_each_of_its_shards_once(tmp_path, monkeypatch):
     assert len(looks) == 2
 
 
-def kept_files(pattern="*"):
-    return sorted((user_cache_folder() / INDEX_FOLDER).glob(pattern))
+def inflated_copies():
+    return list(user_cache_folder().glob("copies-*/*.copy"))
 
 
 def test_a_refused_shard_leaves_no_inflated_copy(tmp_path):
@@ -219,7 +220,7 @@ def test_a_refused_shard_leaves_no_inflated_copy(tmp_path):
         for on_error in ("raise", "skip"):
             with pytest.raises(ks.KerasStreamError):
                 read(path, on_error=on_error)
-    assert not kept_files("*inflated*")
+    assert not inflated_copies()
 
 
 def test_a_damaged_shard_is_inflated_only_for_those_who_go_on_with_it(tmp_path):
@@ -227,37 +228,5 @@ def test_a_damaged_shard_is_inflated_only_for_those_who_go_on_with_it(tmp_path):
     (tmp_path / "a").write_bytes(gzip.compress(plain.read_bytes()))
     for tolerate in (False, False, True):
         paths = [str(tmp_path / "a")]
-        (shard,) = shard_index.index_shards(Storage(), paths, True, 1 << 20, in_turn, tolerate)
-        assert (bool(shard.copy), len(kept_files("*inflated*"))) == (tolerate, tolerate)
-
-
-def test_indexing_removes_what_no_run_can_use(tmp_path, monkeypatch):
-    def index(name):
-        before = set(kept_files())
-        read(tf_write(tmp_path / name, SAMPLES, "GZIP"))
-        return set(kept_files()) - before
-
-    def plant(name, age):
-        path = user_cache_folder() / INDEX_FOLDER / name
-        path.touch()
-        os.utime(path, (time.time() - age,) * 2)
-        return path
-
-    staying = index("stays")
-    index("removed")
-    with monkeypatch.context() as patch:
-        patch.setattr(shard_index.platform, "node", lambda: "another host")
-        staying |= index("elsewhere")
-    for version in (0, 2):
-        with monkeypatch.context() as patch:
-            patch.setattr(shard_index, "_tidy", lambda folder: None)
-            patch.setattr(shard_index, "INDEX_VERSION", version)
-            made = index(f"version {version}")
-            staying |= made if version > 1 else set()
-    for name in ("removed", "elsewhere"):
-        (tmp_path / name).unlink()
-    inflated = f"{'a' * 24}.{'b' * 24}.inflated"
-    plant(inflated, 9000), plant(f".{inflated}.00000000.partial", 9000)
-    staying |= {plant(f".{inflated}.11111111.partial", 1), plant("notes.partial", 9000)}
-    staying |= index("next")
-    assert (set(kept_files()), len(staying)) == (staying, 10)
+        (shard,) = shard_index.index_shards(Storage(), paths, True, Limit(), in_turn, tolerate)
+        assert (bool(shard.copy), len(inflated_copies())) == (tolerate, tolerate)

@@ -3,35 +3,33 @@
 import contextlib
 import hashlib
 import os
-import re
 import secrets
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-# Until a file has been left alone this long, another process may be writing it.
-ABANDONED_SECONDS = 600
 INDEX_FOLDER = "tfrecord-index"
-SHARD_FILE = re.compile(
-    r"\.?(?P<stem>[0-9a-f]{24})\.(index|[0-9a-f]{24}\.inflated)(\.[0-9a-f]{8}\.partial)?"
-)
 SAMPLES_PREFIX = ".keras_stream-"
 ABOUT_FILE, DATA_FILE = "about.json", "samples.bin"
-COPIES_PREFIX = "copies-"
-COPY_FILE = re.compile(r"\.?[0-9a-f]{24}\.[0-9a-f]{24}(\.[0-9a-f]{8}\.partial)?|about\.json")
-INDEX_FILES = ("index.sqlite", "index.sqlite-wal", "index.sqlite-shm", "index.sqlite-journal")
+INDEX_FILES = ("index.sqlite", "index.sqlite-journal")
 
 
 def user_cache_folder() -> Path:
+    """The folder for copies, and for sample caches that name no other."""
+    return Path(user_cache_path())
+
+
+def user_cache_path() -> str:
+    """The same as text, which is far quicker where it is needed for each of many files."""
     if chosen := os.environ.get("KERAS_STREAM_CACHE"):
-        return Path(chosen).expanduser().absolute()
+        return os.path.abspath(os.path.expanduser(chosen))
     base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     if sys.platform == "win32":
         base = os.environ.get("LOCALAPPDATA") or base
     elif sys.platform == "darwin":
         base = "~/Library/Caches"
-    return Path(os.path.expanduser(base), "keras_stream")
+    return os.path.join(os.path.expanduser(base), "keras_stream")
 
 
 def fingerprint(*parts: object) -> str:
@@ -40,15 +38,18 @@ def fingerprint(*parts: object) -> str:
 
 
 @contextlib.contextmanager
-def atomic_file(path: Path, durable: bool = False) -> Iterator[BinaryIO]:
-    """With `durable`, the content is on disk before the name is, so a power cut is safe too."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+def atomic_file(path: str | Path, durable: bool = False) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all, with `durable` even after a power cut."""
+    folder, name = os.path.split(path)
+    temporary = os.path.join(folder, f".{name}.{secrets.token_hex(4)}.partial")
     try:
-        with temporary.open("wb") as file:
+        with open(temporary, "wb") as file:
             yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+        os.replace(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise

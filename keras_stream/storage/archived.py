@@ -16,11 +16,12 @@ import xxhash
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, ForbiddenError, MissingFileError
 from keras_stream.storage.archive import Archive
+from keras_stream.storage.compression import COMPRESSED_ENDING
 from keras_stream.storage.extent import Extent
 from keras_stream.storage.local import WILDCARD, Storage
 from keras_stream.storage.members import FOLDER, Member
 
-TAR_ENDING = r"\.(?P<tar>tar(\.(gz|bz2|xz|zst))?|tgz|tbz2?|txz)"
+TAR_ENDING = rf"\.(?P<tar>tar({COMPRESSED_ENDING})?|tgz|tbz2?|txz|tzst)"
 ARCHIVE_ENDING = re.compile(rf"(\.(zip|7z|rar)|{TAR_ENDING})(?=[/\\]|$)|\.npz(?=[/\\].)", re.I)
 
 

@@ -6,11 +6,10 @@ import lzma
 import os
 import re
 import sys
-import zlib
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
-from isal import igzip, isal_zlib
+from isal import igzip_lib
 
 from keras_stream._util.checks import in_bytes
 from keras_stream.errors import DataError
@@ -22,27 +21,46 @@ else:
 
 COMPRESSED_ENDING = r"\.(?:gz|bz2|xz|zstd?)"
 """A pattern for how the names of such files end. Reading goes by the content alone."""
-DECOMPRESSION_ERRORS = (EOFError, zlib.error, isal_zlib.error, lzma.LZMAError, zstd.ZstdError)
-_MAGIC_BYTES, _BUFFER_BYTES = 10, 1 << 16
+_DAMAGE = (OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
+_MAGIC_BYTES, _BUFFER_BYTES = 10, 1 << 17
 
 
-def _open_zstd(file: BinaryIO) -> io.BufferedIOBase:
+class _Decompressor(Protocol):
+    """What the libraries of all four formats have for reading one stream."""
+
+    @property
+    def eof(self) -> bool: ...
+
+    @property
+    def needs_input(self) -> bool: ...
+
+    @property
+    def unused_data(self) -> bytes: ...
+
+    def decompress(self, data: bytes, max_length: int, /) -> bytes: ...
+
+
+def _gzip() -> _Decompressor:
+    return igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)
+
+
+def _zstd() -> _Decompressor:
     # By default, the library refuses the windows of `zstd --long=31`.
     window = zstd.DecompressionParameter.window_log_max
-    return zstd.ZstdFile(file, options={window: window.bounds()[1]})
+    return zstd.ZstdDecompressor(options={window: window.bounds()[1]})
 
 
-_OPENERS: dict[bytes, Callable[[BinaryIO], Any]] = {
-    rb"\x1f\x8b": igzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,  # A block follows, or the end of an empty stream.
-    rb"\xfd7zXZ": lzma.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstd,  # A frame, or a skippable frame.
+_FORMATS: dict[bytes, Callable[[], _Decompressor]] = {
+    rb"\x1f\x8b": _gzip,
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.BZ2Decompressor,  # A block follows, or else the end.
+    rb"\xfd7zXZ": lzma.LZMADecompressor,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _zstd,  # A frame, or a skippable frame.
 }
 
 
 def is_compressed(head: bytes) -> bool:
     """True if a file that starts with these bytes is one that `decompressed` unpacks."""
-    return any(re.match(magic, head) for magic in _OPENERS)
+    return any(re.match(magic, head) for magic in _FORMATS)
 
 
 def decompressed(file: BinaryIO, name: str | None) -> BinaryIO:
@@ -53,9 +71,9 @@ def decompressed(file: BinaryIO, name: str | None) -> BinaryIO:
     """
     head = file.read(_MAGIC_BYTES)
     file.seek(0)
-    for magic, opener in _OPENERS.items():
+    for magic, start_stream in _FORMATS.items():
         if re.match(magic, head):
-            return io.BufferedReader(_Decompressing(opener(file), name), _BUFFER_BYTES)
+            return io.BufferedReader(_Decompressing(file, start_stream, name), _BUFFER_BYTES)
     return file
 
 
@@ -72,10 +90,21 @@ def decompress(content: bytes, name: str | None, limit: int) -> bytes:
 
 
 class _Decompressing(io.RawIOBase):
-    """A library's stream of decompressed bytes, with our error in place of its own."""
+    """The content of all streams in a file, one after the other.
 
-    def __init__(self, stream: io.BufferedIOBase, name: str | None) -> None:
-        self._stream, self._name = stream, name
+    `bz2.open` and `lzma.open` will not do: at padding or damage between two streams, they end
+    without a word.
+    """
+
+    def __init__(
+        self, file: BinaryIO, start_stream: Callable[[], _Decompressor], name: str | None
+    ) -> None:
+        self._file, self._start_stream, self._name = file, start_stream, name
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self._file.seek(0)
+        self._stream, self._position, self._is_drained = self._start_stream(), 0, False
 
     def readable(self) -> bool:
         return True
@@ -84,30 +113,49 @@ class _Decompressing(io.RawIOBase):
         return True
 
     def tell(self) -> int:
-        return self._stream.tell()
+        return self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        return self._checked(lambda: self._stream.seek(offset, whence))
+        if whence != os.SEEK_SET:
+            raise io.UnsupportedOperation("A compressed file can seek only from its start.")
+        if offset < self._position:
+            self._rewind()
+        while self.read(min(offset - self._position, _BUFFER_BYTES)):
+            pass
+        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        return self._checked(lambda: self._stream.readinto(buffer))
+        content = b""
+        while len(buffer) and not content and (data := self._next_input()) is not None:
+            try:
+                content = self._stream.decompress(data, len(buffer))
+            except _DAMAGE as error:
+                raise self._damaged(error) from None
+            if not (data or content or self._stream.eof) and self._is_drained:
+                raise self._damaged("its compressed data does not end")
+        memoryview(buffer).cast("B")[: len(content)] = content
+        self._position += len(content)
+        return len(content)
 
-    def _checked(self, step: Callable[[], int]) -> int:
-        try:
-            return step()
-        except (*DECOMPRESSION_ERRORS, OSError) as error:
-            if not is_damage(error):
-                raise
-            raise DataError(
-                f"{_subject(self._name)} is cut short or damaged ({error}). Copy it again."
-            ) from None
+    def _next_input(self) -> bytes | None:
+        """What the stream needs to go on, which may be nothing. `None` is the end of the file."""
+        if self._stream.eof:
+            data = self._stream.unused_data
+            while not (data := data.lstrip(b"\0")):  # Zeros may pad a stream.
+                if not (data := self._file.read(_BUFFER_BYTES)):
+                    return None
+            self._stream = self._start_stream()
+            return data
+        if not self._stream.needs_input:
+            return b""
+        data = self._file.read(_BUFFER_BYTES)
+        self._is_drained = not data  # The stream may still hold content.
+        return data
 
-
-def is_damage(error: Exception) -> bool:
-    """True if a decompressor blames its input, and false if the disk or network failed."""
-    # gzip and bzip2 raise an `OSError` too, but one without a number.
-    is_unnumbered = type(error) in (OSError, igzip.BadGzipFile) and not getattr(error, "errno", 0)
-    return is_unnumbered or isinstance(error, DECOMPRESSION_ERRORS)
+    def _damaged(self, cause: object) -> DataError:
+        return DataError(
+            f"{_subject(self._name)} is cut short or damaged ({cause}). Copy it again."
+        )
 
 
 def _subject(name: str | None) -> str:

@@ -1,70 +1,105 @@
-"""What is made once from a file and kept in the user's cache folder: indexes and plain copies."""
+"""The one store of what is made from a file and kept in the cache folder: indexes and copies."""
 
 import contextlib
-import functools
-import json
 import os
-import platform
 import shutil
-import time
-import zipfile
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
-import numpy as np
-
 from keras_stream._util.checks import in_bytes
-from keras_stream._util.files import (
-    ABANDONED_SECONDS,
-    ABOUT_FILE,
-    COPIES_PREFIX,
-    COPY_FILE,
-    atomic_file,
-    fingerprint,
-    user_cache_folder,
-)
+from keras_stream._util.files import atomic_file, user_cache_path
 from keras_stream._util.progress import progress_bar
 from keras_stream.errors import ArgumentError, StorageError
+from keras_stream.storage import copy_folders
+from keras_stream.storage.copy_folders import short_digest
 from keras_stream.storage.extent import Extent
+from keras_stream.storage.facts_file import read_facts, write_facts
 from keras_stream.storage.local import Storage
 
-# It rises when anything here is stored differently, so that all of it is made anew.
-_VERSION = 1
-_LIMIT_VARIABLE = "KERAS_STREAM_COPY_LIMIT"
+LIMIT_VARIABLE = "KERAS_STREAM_COPY_LIMIT"
 _CHUNK = 4 << 20
 
 Facts = dict[str, Any]
 """Arrays, and values that are fit for JSON."""
 
 
-class Copy:
-    """A copy that is being written. It may take half of the disk's free space."""
+class NoRoomError(StorageError):
+    """A copy was not made, since it would pass the limit or the cache folder cannot take it."""
 
-    def __init__(self, file: BinaryIO, name: str, folder: Path) -> None:
-        self._file, self._name, self._folder = file, name, folder
-        chosen = os.environ.get(_LIMIT_VARIABLE)
+
+class Limit:
+    """The bytes that the copies of one data set may take together.
+
+    That is half of the free disk, unless `KERAS_STREAM_COPY_LIMIT` names a number. `at_most` can
+    only lower it.
+    """
+
+    def __init__(self, at_most: int | None = None) -> None:
+        self._at_most = at_most
+        self._sizes: dict[str, int] = {}
+        self.used = 0
+
+    def count(self, path: str, size: int) -> None:
+        """Note a copy that is in use."""
+        self.used += size - self._sizes.get(path, 0)
+        self._sizes[path] = size
+
+    def total(self) -> int:
+        """The limit, which counts the copies in use as free space."""
+        chosen = os.environ.get(LIMIT_VARIABLE)
         if chosen and not chosen.isdecimal():
-            raise ArgumentError(f"{_LIMIT_VARIABLE} must be a number of bytes. Found {chosen!r}.")
-        self._limit = int(chosen) if chosen else shutil.disk_usage(folder).free // 2
+            raise ArgumentError(f"{LIMIT_VARIABLE} must be a number of bytes. Found {chosen!r}.")
+        limit = int(chosen) if chosen else (_free_bytes() + self.used) // 2
+        return limit if self._at_most is None else min(limit, self._at_most)
+
+    def room(self) -> int:
+        """What is left for more copies."""
+        return max(0, self.total() - self.used)
+
+    def explain(self) -> str:
+        """Where the limit lies and how to raise it, to follow "would pass"."""
+        return (
+            f"the limit of {in_bytes(self.total())} for copies in {user_cache_path()!r}. "
+            f"That is half of the free space, unless {LIMIT_VARIABLE} names a number of bytes. "
+            "Set that, or set KERAS_STREAM_CACHE to a folder on a larger disk."
+        )
+
+
+def _free_bytes() -> int:
+    try:
+        return shutil.disk_usage(copy_folders.nearest_existing(user_cache_path())).free
+    except OSError:
+        return 0
+
+
+class Copy:
+    """A copy that is being written."""
+
+    def __init__(self, file: BinaryIO, name: str, limit: Limit) -> None:
+        self._file, self._name, self._limit = file, name, limit
+        self._room = limit.room()
 
     def tell(self) -> int:
         return self._file.tell()
 
     def reserve(self, size: int) -> None:
-        if self.tell() + size > self._limit:
-            raise StorageError(
-                f"{self._name!r} cannot be read in place, and its copy would take more than the "
-                f"limit of {in_bytes(self._limit)} in {str(self._folder)!r}. That is half of the "
-                f"free space, unless {_LIMIT_VARIABLE} names a number of bytes. Set that, or set "
-                "KERAS_STREAM_CACHE to a folder on a larger disk."
+        """Raise at once if this many more bytes would pass the limit."""
+        if self.tell() + size > self._room:
+            raise NoRoomError(
+                f"{self._name!r} cannot be read in place, and its copy would pass "
+                + self._limit.explain()
             )
 
     def write(self, content: Any) -> None:
         self.reserve(memoryview(content).nbytes)
-        self._file.write(content)
+        try:
+            self._file.write(content)
+        except OSError as error:
+            raise _not_written(self._name, error) from None
 
-    def take_all(self, stream: Any, size: int | None = None) -> None:
+    def take_all(self, stream: BinaryIO, size: int | None = None) -> None:
+        """Write the rest of a stream, whose `size` may be known."""
         self.reserve(size or 0)
         with progress_bar("Copying", "B", size) as bar:
             while chunk := stream.read(_CHUNK):
@@ -72,103 +107,125 @@ class Copy:
                 bar.update(len(chunk))
 
 
+def _not_written(name: str, error: OSError) -> NoRoomError:
+    return NoRoomError(
+        f"{name!r} needs a copy, but {user_cache_path()!r} cannot be written to "
+        f"({error.strerror}). Set KERAS_STREAM_CACHE to another folder."
+    )
+
+
 class Copies:
-    """All that is kept of one version of a file. No name in it comes from the file."""
+    """The facts and copies that are kept of one version of a file.
+
+    Each is known by a `what`, which is any value with a stable `repr`.
+
+    Args:
+        identity: The file, as `Storage.identify` spells it. For a group of files, the first.
+        stamp: Whatever changes when the content does.
+        local: Reads the copies. Those that share one also share its limit on open files.
+        among: Tells groups of files apart that start with the same one.
+        by_folder: True if the data set is the file's folder, as with shards.
+        limit: The one that the files of a data set share.
+    """
 
     def __init__(
-        self, identity: str, stamp: object, local: Storage | None = None, among: object = ""
+        self,
+        identity: str,
+        stamp: object,
+        local: Storage | None = None,
+        among: object = "",
+        *,
+        by_folder: bool = False,
+        limit: Limit | None = None,
     ) -> None:
-        """Copies that are read through one `local` storage share its limit on open files.
+        self.limit = limit or Limit()
+        self._identity, self._local = identity, local or Storage()
+        self._data = os.path.dirname(identity) if by_folder else identity
+        self._folder = copy_folders.folder_for(self._data)
+        self._stem, self._version = copy_folders.name_stem(identity, among), short_digest(stamp)
+        self._is_prepared = False
 
-        `among` tells sets of files apart that start with the same one.
-        """
-        self._identity, self._version = identity, fingerprint(_VERSION, stamp)
-        self._local = local or Storage()
-        self._folder = user_cache_folder() / f"{COPIES_PREFIX}{fingerprint(identity, among)}"
-
-    def _path(self, what: object) -> Path:
-        return self._folder / f"{self._version}.{fingerprint(what)}"
+    def _path(self, what: object, kind: str) -> str:
+        return f"{self._folder}{os.sep}{self._stem}.{self._version}.{short_digest(what)}.{kind}"
 
     def extent(self, what: object) -> Extent | None:
-        with contextlib.suppress(OSError):
-            # Another process may write it again, but under that name only with the same content.
-            path = self._path(what)
-            return Extent.of_file(self._local, str(path), (path.stat().st_size,))
-        return None
+        """The copy, if it is there."""
+        path = self._path(what, "copy")
+        try:
+            size = os.stat(path).st_size
+        except OSError:
+            return None
+        self.limit.count(path, size)
+        # Another process may write it again, but under that name only with the same content.
+        return Extent.of_file(self._local, path, (size,))
 
     def made(self, what: object, write: Callable[[Copy], object]) -> Extent:
+        """The copy, which `write` makes if it is not there."""
         while (extent := self.extent(what)) is None:
             with self.writing(what) as copy:
                 write(copy)
         return extent
 
     @contextlib.contextmanager
-    def writing(self, what: object) -> Iterator[Copy]:
+    def writing(self, what: object, durable: bool = True) -> Iterator[Copy]:
+        """Write a copy, which appears if the block ends without an error.
+
+        Waiting for the disk can be saved, with `durable=False`, where readers check what they read.
+        """
+        path = self._path(what, "copy")
+        self.limit.count(path, 0)  # It replaces any that is there.
         with contextlib.ExitStack() as stack:
             try:
                 self._prepare()
-                file = stack.enter_context(atomic_file(self._path(what), durable=True))
+                file = stack.enter_context(atomic_file(path, durable))
             except OSError as error:
-                raise StorageError(
-                    f"{self._identity!r} needs a copy, but {str(self._folder.parent)!r} cannot be "
-                    f"written to ({error.strerror}). Set KERAS_STREAM_CACHE to another folder."
-                ) from None
-            yield Copy(file, self._identity, self._folder.parent)
+                raise _not_written(self._identity, error) from None
+            yield Copy(file, self._identity, self.limit)
+            try:
+                stack.close()
+            except OSError as error:
+                raise _not_written(self._identity, error) from None
+
+    def discard(self, what: object) -> None:
+        """Remove a copy that is of no use."""
+        with contextlib.suppress(OSError):
+            os.unlink(self._path(what, "copy"))
 
     def facts(self, what: object, build: Callable[[], Facts]) -> Facts:
-        """Without a cache folder, they are just not kept."""
+        """The facts, which `build` makes if they are not there."""
         if (facts := self.load(what)) is None:
-            self.save(what, facts := build())
+            facts = build()
+            self.save(what, facts)
         return facts
 
     def load(self, what: object) -> Facts | None:
+        """The facts, if they are there and whole."""
         with (
-            contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
-            self._path(what).open("rb") as file,
-            np.load(file) as stored,
+            contextlib.suppress(OSError, ValueError),
+            open(self._path(what, "facts"), "rb") as file,
         ):
-            facts = dict(stored)
-            return {**json.loads(facts.pop("plain").tobytes()), **facts}
+            return read_facts(file)
         return None
 
     def save(self, what: object, facts: Facts) -> None:
-        arrays: Any = {name: it for name, it in facts.items() if isinstance(it, np.ndarray)}
-        plain = json.dumps({name: it for name, it in facts.items() if name not in arrays})
+        """Keep the facts, unless the cache folder cannot be written to."""
         with contextlib.suppress(OSError):
             self._prepare()
-            with atomic_file(self._path(what)) as file:
-                np.savez(file, plain=np.frombuffer(plain.encode(), np.uint8), **arrays)
+            with atomic_file(self._path(what, "facts")) as file:
+                write_facts(file, facts)
 
     def _prepare(self) -> None:
-        _remove_dead(self._folder.parent)
-        self._folder.mkdir(parents=True, exist_ok=True)
-        about = self._folder / ABOUT_FILE
-        marker = self._folder / f"{self._version}.{self._version}"
-        if not marker.exists():
-            for file in self._folder.iterdir():
-                if COPY_FILE.fullmatch(file.name) and self._version not in file.name:
-                    file.unlink(missing_ok=True)
-            holders = (Path(self._identity), *Path(self._identity).parents)
-            held = next((str(it) for it in holders if it.is_absolute() and it.is_file()), None)
-            facts = {"data": self._identity, "file": held, "host": platform.node()}
-            about.write_text(json.dumps(facts))
-            marker.touch()
+        if not (self._is_prepared and os.path.isdir(self._folder)):
+            self.prepare_all([self])
 
-
-@functools.cache
-def _remove_dead(root: Path) -> None:
-    """Once a run: what belongs to files that were deleted, and what killed writers left."""
-    for folder in root.glob(f"{COPIES_PREFIX}*"):
-        with contextlib.suppress(OSError, ValueError, KeyError):  # Whatever is in doubt stays.
-            about = json.loads((folder / ABOUT_FILE).read_bytes())
-            is_ours = about["file"] and about["host"] == platform.node()
-            # Where the folder is gone too, a disk may only be unmounted.
-            is_dead = is_ours and os.path.basename(about["file"]) not in os.listdir(
-                os.path.dirname(about["file"])
-            )
-            for file in filter(lambda it: COPY_FILE.fullmatch(it.name), list(folder.iterdir())):
-                age = time.time() - file.stat().st_mtime
-                if is_dead or (file.suffix == ".partial" and age > ABANDONED_SECONDS):
-                    file.unlink()
-            if is_dead:
-                folder.rmdir()
+    @staticmethod
+    def prepare_all(stores: Iterable["Copies"]) -> None:
+        """Get ready to write, which removes outdated files. For many, this lists a folder once."""
+        by_folder: dict[str, list[Copies]] = defaultdict(list)
+        for store in stores:
+            by_folder[store._folder].append(store)
+        for folder, neighbours in by_folder.items():
+            versions = {store._stem: store._version for store in neighbours}
+            copy_folders.prepare(folder, neighbours[0]._data, versions)
+            for store in neighbours:
+                store._is_prepared = True

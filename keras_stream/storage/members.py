@@ -1,6 +1,5 @@
 """Lists the members of a zip or tar archive, and says why if that cannot be done."""
 
-import bz2
 import contextlib
 import errno
 import itertools
@@ -13,11 +12,12 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-from isal import igzip, isal_zlib
+from isal import isal_zlib
 
 from keras_stream._util.contents import stand_in
 from keras_stream._util.progress import progress_bar
 from keras_stream.errors import DataError, KerasStreamError
+from keras_stream.storage.compression import decompressed, is_compressed
 from keras_stream.storage.copies import Copies
 from keras_stream.storage.extent import Extent
 
@@ -30,11 +30,9 @@ LOCAL_HEADER = struct.Struct("<4s22xHH")
 INFLATING_ERRORS = (EOFError, zlib.error, isal_zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 _OTHER_METHODS = {6: "Implode", 9: "Deflate64", 93: "Zstandard", 95: "xz", 98: "PPMd"}
-_INFLATERS: dict[bytes, Any] = {b"\x1f\x8b": igzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _NOT_READ = {
     b"7z\xbc\xaf": "a 7z archive",
     b"Rar!": "a RAR archive",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard",
     b"PK\7\x08": "one part of a split zip archive",
 }
 _UTF8_FLAG, _UNICODE_NAME = 1 << 11, 0x7075
@@ -75,10 +73,10 @@ def uncompressed(extent: Extent, name: str, copies: Copies) -> Extent:
     for start, kind in _NOT_READ.items():
         if head.startswith(start):
             raise DataError(f"{name!r} is {kind}, which is not read. Make a zip or tar of it.")
-    for start, inflater in _INFLATERS.items():
-        if head.startswith(start):
-            with as_damage(name), inflater(extent.open()) as stream:
-                return copies.made("inflated", lambda copy: copy.take_all(stream))
+    if is_compressed(head):
+        return copies.made(
+            "inflated", lambda copy: copy.take_all(decompressed(extent.open(), name))
+        )
     return extent
 
 

@@ -108,6 +108,8 @@ class Damage(NamedTuple):
 
     offset: int
     reason: str
+    is_cut_off: bool = False
+    """True if the stream ends within a record."""
 
 
 def split_records(
@@ -140,9 +142,8 @@ def split_records(
         buffer, offset = buffer[at:], offset + at
     if buffer and not lost:
         needs = f"{wanted:,} bytes" if wanted > HEADER else f"a {HEADER}-byte header"
-        yield Damage(
-            offset, f"the file is cut off: the record needs {needs}, and {len(buffer):,} are left"
-        )
+        reason = f"the file is cut off: the record needs {needs}, and {len(buffer):,} are left"
+        yield Damage(offset, reason, is_cut_off=True)
 
 
 def _walk(buffer: bytes, at: int, check_crc: bool) -> tuple[Array, int]:
@@ -200,7 +201,8 @@ INFLATE_ERRORS = (zlib.error, isal_zlib.error)
 
 
 def detect_compression(head: bytes) -> str | None:
-    """A valid length checksum comes first: a plain record's length can look like either header."""
+    """The compression of a shard that starts with these bytes."""
+    # A valid length checksum comes first: a plain record's length can look like either header.
     if starts_record(head) or len(head) < 2:
         return None
     if head.startswith(b"\x1f\x8b\x08"):

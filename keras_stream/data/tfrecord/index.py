@@ -1,37 +1,23 @@
-"""Keeps each shard's index in the user's cache folder, and rebuilds it when the shard changes."""
+"""Gives each shard its index and, if it needs one, its inflated copy, from the store of copies."""
 
 import contextlib
 import dataclasses
-import json
-import os
-import platform
-import random
-import shutil
-import time
+import functools
 from collections.abc import Sequence
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from isal import isal_zlib
 
-from keras_stream._util.files import (
-    ABANDONED_SECONDS,
-    INDEX_FOLDER,
-    SHARD_FILE,
-    atomic_file,
-    fingerprint,
-    user_cache_folder,
-)
 from keras_stream.data.tfrecord.scan import ShardIndex, scan_shard
+from keras_stream.data.tfrecord.stats import FeatureStats
 from keras_stream.errors import DataError, MissingFileError
 from keras_stream.source import ParallelMap
+from keras_stream.storage.copies import Copies, Facts, Limit
 from keras_stream.storage.local import Storage
 
-INDEX_VERSION = 2
-DEFAULT_INFLATE_LIMIT = 32 << 30
-_MOST_INDEXES_TIDIED = 1000
-# Hosts that share the cache folder may have shards that this one cannot see.
-_FOREIGN_SECONDS = 30 * 86400
+INDEX_VERSION = 3
+DEFAULT_INFLATE_LIMIT = None
+_INFLATED = "inflated"
 
 
 @dataclasses.dataclass
@@ -39,132 +25,99 @@ class Shard:
     """One file, with the index of the version that has this stamp."""
 
     path: str
+    identity: str
     stamp: tuple[int, ...]
     index: ShardIndex
-    copy: str | None
+    copy: str | None = None
     """The inflated copy of a foreign compressed shard."""
 
 
-@dataclasses.dataclass
-class _Job:
-    """One shard to index, and the bytes that its inflated copy may take."""
+class _Job(NamedTuple):
+    """What a worker needs to index one shard."""
 
     storage: Storage
     path: str
-    stamp: tuple[int, ...]
+    copies: Copies
     check_crc: bool
-    index_file: Path
     tolerate_damage: bool
-    room: int = 0
-
-    def wants_copy(self, index: ShardIndex) -> bool:
-        """A shard that will be refused gets none."""
-        usable = index.examples > 0 and (self.tolerate_damage or not index.problems)
-        return usable and needs_copy(index)
-
-    @property
-    def copy(self) -> Path:
-        return self.index_file.with_name(
-            f"{self.index_file.stem}.{fingerprint(self.stamp)}.inflated"
-        )
-
-    def has_copy(self, index: ShardIndex) -> bool:
-        with contextlib.suppress(OSError):
-            return bool(self.copy.stat().st_size == index.offsets[-1])
-        return False
 
 
 def needs_copy(index: ShardIndex) -> bool:
+    """True if the shard is compressed as one stream, so that its records have no place in it."""
     return index.compression is not None and not index.blocks.size and len(index.offsets) > 1
+
+
+def _wants_copy(index: ShardIndex, tolerate_damage: bool) -> bool:
+    """A shard that will be refused gets no copy."""
+    is_usable = index.examples > 0 and (tolerate_damage or not index.problems)
+    return is_usable and needs_copy(index)
 
 
 def index_shards(
     storage: Storage,
     paths: Sequence[str],
     check_crc: bool,
-    inflate_limit: int,
+    limit: Limit,
     parallel_map: ParallelMap,
     tolerate_damage: bool,
 ) -> list[Shard]:
-    folder = user_cache_folder() / INDEX_FOLDER
-    jobs = []
-    for path in paths:
-        file = folder / f"{fingerprint(storage.identify(path), check_crc)}.index"
-        jobs.append(_Job(storage, path, _stamp(storage, path), check_crc, file, tolerate_damage))
-    indexes = [_load(job) for job in jobs]
-    free = 0
-    with contextlib.suppress(OSError):  # Without a cache folder, the index is just not kept.
-        folder.mkdir(parents=True, exist_ok=True)
-        if not all(indexes):
-            _tidy(folder)
-        free = shutil.disk_usage(folder).free
-    pending, room = [], inflate_limit
-    for job, index in zip(jobs, indexes, strict=True):
-        if index is not None and needs_copy(index) and job.has_copy(index):
-            room -= int(index.offsets[-1])
-    room = max(0, min(room, free // 2))
-    for number, (job, index) in enumerate(zip(jobs, indexes, strict=True)):
-        if index is None:
-            pending.append(number)
-        elif job.wants_copy(index) and not job.has_copy(index) and index.offsets[-1] <= room:
-            job.room = int(index.offsets[-1])
-            room -= job.room
-            pending.append(number)
-    sizes = [jobs[number].stamp[0] for number in pending]
-    for number, size in zip(pending, sizes, strict=True):
-        jobs[number].room = jobs[number].room or room * size // max(1, sum(sizes))
-    if pending:
-        work = [jobs[number] for number in pending]
-        built = parallel_map(_build, work, sizes)
-        for number, index in zip(pending, built, strict=True):
-            indexes[number] = index
+    """Load or build the index of each shard, and inflate as many as fit within the limit."""
+    identities = [storage.identify(path) for path in paths]
+    stamps = [_stamp(storage, path) for path in paths]
+    local = Storage()
+    stores = [
+        Copies(identity, stamp, local, by_folder=True, limit=limit)
+        for identity, stamp in zip(identities, stamps, strict=True)
+    ]
+    loaded = (store.load(_index_key(check_crc)) for store in stores)
+    indexes = {number: _as_index(facts) for number, facts in enumerate(loaded) if facts}
+
+    def scan(rooms: dict[int, int]) -> None:
+        """Scan these shards, each with so many bytes for its copy."""
+        jobs = []
+        for number, room in rooms.items():
+            copies = Copies(identities[number], stamps[number], by_folder=True, limit=Limit(room))
+            jobs.append(_Job(storage, paths[number], copies, check_crc, tolerate_damage))
+        with contextlib.suppress(OSError):  # Without a cache folder, the index is just not kept.
+            Copies.prepare_all(job.copies for job in jobs)
+        sizes = [stamps[number][0] for number in rooms]
+        indexes.update(zip(rooms, parallel_map(_build, jobs, sizes), strict=True))
+
+    def find_copies() -> dict[int, str | None]:
+        return {number: _copy_of(stores[number], index) for number, index in indexes.items()}
+
+    copies = find_copies()
+    # A new shard is inflated while it is scanned. Its size is not known yet, so it gets a share.
+    if new := {number: stamp[0] for number, stamp in enumerate(stamps) if number not in indexes}:
+        room, total = limit.room(), max(1, sum(new.values()))
+        scan({number: room * size // total for number, size in new.items()})
+        copies = find_copies()
+    lacking = {
+        number: int(index.offsets[-1])
+        for number, index in sorted(indexes.items())
+        if copies[number] is None and _wants_copy(index, tolerate_damage)
+    }
+    if lacking and (fitting := _fitting(lacking, limit.room())):
+        scan(fitting)
+        copies = find_copies()
     return [
-        Shard(
-            job.path,
-            job.stamp,
-            index,
-            str(job.copy) if needs_copy(index) and job.has_copy(index) else None,
-        )
-        for job, index in zip(jobs, indexes, strict=True)
-        if index is not None
+        Shard(path, identities[number], stamps[number], indexes[number], copies[number])
+        for number, path in enumerate(paths)
     ]
 
 
-def _tidy(folder: Path) -> None:
-    """Remove what no run can use. Indexes are small, so of many only a sample is looked at."""
-    owned: dict[str, list[Path]] = {}
-    for name in os.listdir(folder):
-        if match := SHARD_FILE.fullmatch(name):
-            owned.setdefault(match["stem"], []).append(folder / name)
-    sample = set(random.Random().sample(list(owned), min(len(owned), _MOST_INDEXES_TIDIED)))
-    for stem, files in owned.items():
-        index = folder / f"{stem}.index"
-        if files != [index] or stem in sample:
-            with contextlib.suppress(OSError):  # Whatever is in doubt stays.
-                dead = index in files and _is_dead(index)
-                for file in files:
-                    stray = file.suffix == ".partial" or index not in files
-                    if dead or (stray and _age(file) > ABANDONED_SECONDS):
-                        file.unlink()
+def _fitting(sizes: dict[int, int], room: int) -> dict[int, int]:
+    chosen = {}
+    for number, size in sizes.items():
+        if size <= room:
+            chosen[number] = size
+            room -= size
+    return chosen
 
 
-def _age(file: Path) -> float:
-    return time.time() - file.stat().st_mtime
-
-
-def _is_dead(index_file: Path) -> bool:
-    with index_file.open("rb") as file:
-        start = file.read(1 << 15).partition(b', "stamp": ')[0]  # The rest can be megabytes.
-    try:
-        header = json.loads(start + b"}")
-        if header["version"] != INDEX_VERSION:
-            return bool(header["version"] < INDEX_VERSION)
-        is_here = header.get("host", platform.node()) == platform.node()
-        known = "://" not in header["path"] and (is_here or _age(index_file) > _FOREIGN_SECONDS)
-        holders = (Path(header["path"]), *Path(header["path"]).parents)  # It may be in an archive.
-        return known and not any(Storage().is_file(str(path)) for path in holders)
-    except (ValueError, KeyError, TypeError):
-        return _age(index_file) > _FOREIGN_SECONDS
+def _copy_of(store: Copies, index: ShardIndex) -> str | None:
+    extent = store.extent(_INFLATED) if needs_copy(index) else None
+    return extent.path if extent and extent.size == index.offsets[-1] else None
 
 
 def _stamp(storage: Storage, path: str) -> tuple[int, ...]:
@@ -175,54 +128,33 @@ def _stamp(storage: Storage, path: str) -> tuple[int, ...]:
 
 
 def _build(job: _Job) -> ShardIndex:
-    if job.index_file.exists():
-        for outdated in job.index_file.parent.glob(f"{job.index_file.stem}.*.inflated"):
-            outdated.unlink(missing_ok=True)
+    # The copy's size is compared with the index, and each of its records has a checksum.
+    new_copy = functools.partial(job.copies.writing, _INFLATED, durable=False)
     try:
         with job.storage.open(job.path) as file:
-            index = scan_shard(file, job.check_crc, job.copy if job.room else None, job.room)
+            index = scan_shard(file, job.check_crc, new_copy)
     except (PermissionError, DataError) as error:
         raise DataError(f"{job.path!r} cannot be read: {error}") from None
-    with contextlib.suppress(OSError):
-        if not job.wants_copy(index):
-            job.copy.unlink(missing_ok=True)
-        _save(job, index)
+    if index.compression and not _wants_copy(index, job.tolerate_damage):
+        job.copies.discard(_INFLATED)
+    job.copies.save(_index_key(job.check_crc), _as_facts(index))
     return index
 
 
-def _save(job: _Job, index: ShardIndex) -> None:
+@functools.cache
+def _index_key(check_crc: bool) -> str:
+    statistics = [field.name for field in dataclasses.fields(FeatureStats)]
+    return f"index {INDEX_VERSION} {check_crc} {statistics}"
+
+
+def _as_facts(index: ShardIndex) -> Facts:
+    if not index.blocks.size:
+        return {name: value for name, value in vars(index).items() if name != "blocks"}
     # Blocks are stored as steps, which keeps a shard of one-record blocks within 24 bytes a record.
-    arrays = index.offsets.astype("<i8").tobytes()
-    arrays += np.diff(index.blocks, prepend=0).astype("<u4").tobytes()
-    facts = {
-        name: value for name, value in vars(index).items() if name not in ("offsets", "blocks")
-    }
-    header = {
-        "version": INDEX_VERSION,
-        "path": job.storage.identify(job.path),
-        "host": platform.node(),
-        "stamp": job.stamp,
-        "records": len(index.offsets) - 1,
-        "facts": facts,
-    }
-    content = json.dumps(header).encode() + b"\n" + arrays
-    with atomic_file(job.index_file) as file:
-        file.write(content + isal_zlib.crc32(content).to_bytes(4))
+    return vars(index) | {"blocks": np.diff(index.blocks, prepend=0).astype(np.uint32)}
 
 
-def _load(job: _Job) -> ShardIndex | None:
-    try:
-        content = job.index_file.read_bytes()
-        if isal_zlib.crc32(memoryview(content)[:-4]).to_bytes(4) != content[-4:]:
-            return None
-        start = content.index(b"\n") + 1
-        header = json.loads(content[:start])
-    except (OSError, ValueError):
-        return None
-    if header["version"] != INDEX_VERSION or tuple(header["stamp"]) != job.stamp:
-        return None
-    offsets = np.frombuffer(content, "<i8", header["records"] + 1, start)
-    steps = np.frombuffer(memoryview(content)[start + offsets.nbytes : -4], "<u4").reshape(2, -1)
-    return ShardIndex(
-        offsets=offsets, blocks=steps.cumsum(axis=1, dtype=np.int64), **header["facts"]
-    )
+def _as_index(facts: Facts) -> ShardIndex:
+    if "blocks" in facts:
+        facts["blocks"] = facts["blocks"].cumsum(axis=1, dtype=np.int64)
+    return ShardIndex(**facts)

@@ -2,15 +2,14 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, BinaryIO
 
 import numpy as np
 from isal import isal_zlib
 
 from keras_stream._util.contents import stand_in
-from keras_stream._util.files import atomic_file
 from keras_stream._util.trees import Array
 from keras_stream.data.tfrecord import framing
 from keras_stream.data.tfrecord.example_table import PADDING, ExampleTable
@@ -25,6 +24,7 @@ from keras_stream.data.tfrecord.framing import (
 from keras_stream.data.tfrecord.messages import Example, WireError, parse_example
 from keras_stream.data.tfrecord.stats import Survey
 from keras_stream.errors import DataError
+from keras_stream.storage.copies import Copy, NoRoomError
 
 # Copying this much costs about what it does to parse a record, or a feature, by itself.
 _SMALL_RECORD_BYTES, _SMALL_FEATURE_BYTES = 1 << 15, 1 << 11
@@ -36,13 +36,16 @@ _GROUP_BYTES = 1 << 20
 
 
 def is_small(mean_record_bytes: float, feature_count: int) -> bool:
-    """Whether such records are parsed faster many at a time, which copies their bytes."""
+    """True if such records are parsed faster many at a time, which copies their bytes."""
     return mean_record_bytes < _SMALL_RECORD_BYTES + _SMALL_FEATURE_BYTES * (feature_count - 1)
 
 
 @dataclasses.dataclass
 class ShardIndex:
-    """A damaged stretch counts as one record, which fails when it is read."""
+    """Where the records of a shard are, and what they hold.
+
+    A damaged stretch counts as one record, which fails when it is read.
+    """
 
     compression: str | None = None
     offsets: Array = dataclasses.field(default_factory=lambda: np.zeros(1, np.int64))
@@ -57,16 +60,14 @@ class ShardIndex:
     """Why the file is no shard of Examples at all."""
 
 
-class _NoRoom(Exception):
-    """The inflated copy cannot be written."""
-
-
 class _NoBlocks(Exception):
     """The stream is not from our writer."""
 
 
-def scan_shard(file: BinaryIO, check_crc: bool, copy_to: Path | None, room: int) -> ShardIndex:
-    """A foreign compressed shard is also inflated into `copy_to`, if it fits into `room` bytes."""
+def scan_shard(
+    file: BinaryIO, check_crc: bool, new_copy: Callable[[], AbstractContextManager[Copy]]
+) -> ShardIndex:
+    """Index a shard. A foreign compressed one is also inflated into a copy, if there is room."""
     head = file.read(HEADER)
     kind = framing.detect_compression(head)
     file.seek(0)
@@ -78,30 +79,16 @@ def scan_shard(file: BinaryIO, check_crc: bool, copy_to: Path | None, room: int)
         if by_block is not None and not by_block.problems:
             return by_block
     index = None
-    if copy_to is not None:
-        with contextlib.suppress(_NoRoom), _copy(copy_to) as target:
-            index = _Scan(kind, check_crc).run(_copied(_inflated(file, kind), target, room))
+    with contextlib.suppress(NoRoomError), new_copy() as copy:
+        index = _Scan(kind, check_crc).run(_copied(_inflated(file, kind), copy))
     index = index or _Scan(kind, check_crc).run(_inflated(file, kind))
     # Either one of ours is damaged, or it was compressed again and only looks like ours.
     return by_block if by_block is not None and by_block.examples >= index.examples else index
 
 
-@contextlib.contextmanager
-def _copy(path: Path) -> Iterator[BinaryIO]:
-    try:
-        with atomic_file(path) as file:
-            yield file
-    except OSError as error:
-        if error.errno is None:  # Reading failed, not writing.
-            raise
-        raise _NoRoom from None
-
-
-def _copied(chunks: Iterable[bytes], target: BinaryIO, room: int) -> Iterator[bytes]:
+def _copied(chunks: Iterable[bytes], copy: Copy) -> Iterator[bytes]:
     for chunk in chunks:
-        if target.tell() + len(chunk) > room:
-            raise _NoRoom
-        target.write(chunk)
+        copy.write(chunk)
         yield chunk
 
 
@@ -154,10 +141,13 @@ def _blocks(file: BinaryIO, start: int) -> Iterator[tuple[int, bytes]]:
         if block.damaged and not (at_flush or any_good):
             raise _NoBlocks
         if block.damaged or (at_flush and block.whole == len(block.content)):
-            yield start, bytes(block.content[: block.whole]) + b"\xff" * HEADER * block.damaged
+            wrong_header = b"\xff" * HEADER if block.damaged else b""
+            yield start, bytes(block.content[: block.whole]) + wrong_header
             block, start, any_good = _Block(), position, any_good or not block.damaged
     if block.content or not block.state.eof:
-        yield start, bytes(block.content) + b"\0" * (block.whole == len(block.content))
+        # The file is cut off. Where that fell between two records, one more byte shows it.
+        stub = b"\0" if block.whole == len(block.content) else b""
+        yield start, bytes(block.content) + stub
 
 
 class _Block:
@@ -202,12 +192,13 @@ class _Scan:
         self._head = b""
         self._framed = 0
         self._stream_error: str | None = None
+        self._why_no_example: str | None = None
 
     def run(self, chunks: Iterable[bytes]) -> ShardIndex:
         index, cut_off = self._index, False
         for found in split_records(self._watched(chunks), self._check_crc, self._least_run):
             if isinstance(found, Damage):
-                cut_off = "cut off" in found.reason
+                cut_off = found.is_cut_off
                 self._add_damage(found.offset, found.reason)
             else:
                 cut_off = False
@@ -223,11 +214,11 @@ class _Scan:
             self._add_damage(self._size, self._stream_error)
         index.offsets = np.concatenate([*self._offsets, [self._size]]).astype(np.int64)
         index.examples = self._survey.records
-        index.features = {n: dataclasses.asdict(s) for n, s in self._survey.features.items()}
+        index.features = {name: vars(stats) for name, stats in self._survey.features.items()}
         if self._framed and not index.examples:
-            reason = next(reason for _, reason in index.problems if "Example" in reason)
             index.unusable = (
-                f"is a TFRecord file, but holds no Examples (record 0, offset 0: {reason})"
+                "is a TFRecord file, but holds no Examples "
+                f"(record 0, offset 0: {self._why_no_example})"
             )
         elif self._head and not self._framed and not starts_record(self._head):
             inside = f"{index.compression} content" if index.compression else "content"
@@ -277,6 +268,7 @@ class _Scan:
             except WireError as error:
                 reason = f"it is no tf.train.Example: {error}"
                 self._index.problems.append((int(numbers[row]), reason))
+                self._why_no_example = self._why_no_example or reason
                 continue
             examples.append((int(numbers[row]), example))
             if example.schema is not None:

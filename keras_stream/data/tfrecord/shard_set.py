@@ -6,10 +6,10 @@ import re
 from collections import Counter, defaultdict
 from typing import Any
 
-from keras_stream._util.checks import check_flag, check_integer, counted, some_of
+from keras_stream._util.checks import check_flag, check_integer, counted, in_bytes, some_of
 from keras_stream._util.trees import Shape
 from keras_stream.data.tfrecord.feature import Schema, decode_schema
-from keras_stream.data.tfrecord.index import DEFAULT_INFLATE_LIMIT, Shard, index_shards
+from keras_stream.data.tfrecord.index import Shard, index_shards
 from keras_stream.data.tfrecord.inference import FeatureCatalog, common_shape
 from keras_stream.data.tfrecord.shards import Shards
 from keras_stream.data.tfrecord.stats import FeatureStats
@@ -18,6 +18,7 @@ from keras_stream.data.tfrecord.writer import NUMBERED, check_not_half_published
 from keras_stream.errors import DataError, Fix, MissingFileError, warn
 from keras_stream.source import ParallelMap
 from keras_stream.storage.choice import storage_for
+from keras_stream.storage.copies import Copies, Limit
 from keras_stream.storage.listing import as_path, is_litter
 from keras_stream.storage.local import is_subfolder
 from keras_stream.storage.patterns import as_patterns, expand
@@ -43,20 +44,24 @@ class ShardSet:
         *,
         tolerate_damage: bool = False,
         check_crc: bool = True,
-        inflate_limit: int = DEFAULT_INFLATE_LIMIT,
+        inflate_limit: int | None = None,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         check_flag("check_crc", check_crc)
-        check_integer("inflate_limit", inflate_limit, 0)
+        if inflate_limit is not None:
+            check_integer("inflate_limit", inflate_limit, 0)
         patterns = as_patterns(files)
         self._storage = storage = storage_for(patterns[0], storage_options, patterns)
         paths = expand(storage, patterns, self._shards_in)
         check_not_half_published(storage, paths)
         if not any(_PICKS_SOME.search(pattern) or storage.is_file(pattern) for pattern in patterns):
             _warn_of_missing(paths)
-        indexed = index_shards(
-            storage, paths, check_crc, inflate_limit, parallel_map, tolerate_damage
-        )
+        limit = Limit(inflate_limit)
+        indexed = index_shards(storage, paths, check_crc, limit, parallel_map, tolerate_damage)
+        places = [shard.identity for shard in indexed]
+        stamps = [shard.stamp for shard in indexed]
+        self.copies = Copies(places[0], stamps, among=places, by_folder=True)
+        """Keeps facts about these shards as a whole."""
         self.check_crc = check_crc
         self.shards = Shards(storage, indexed)
         self._check(indexed, tolerate_damage)
@@ -68,14 +73,7 @@ class ShardSet:
         )
         self._adopt_schema(indexed)
         if self.shards.in_place:
-            warn(
-                f"{counted(len(self.shards.in_place), 'compressed shard')} would take "
-                f"{self.shards.in_place_bytes:,} bytes inflated, past "
-                f"`inflate_limit={inflate_limit:,}` or the room in the cache folder. They are read "
-                f"in place instead. The shuffle stays exact, but a random read inflates up to "
-                f"{self.shards.spacing:,} bytes, which is slow. Give the sequence a higher "
-                "limit, or rewrite them with `keras-stream pack`."
-            )
+            _warn_of_slow_reads(self.shards, limit, inflate_limit)
 
     def _shards_in(self, folder: str) -> list[str]:
         with self._storage.scan(folder) as entries:
@@ -199,9 +197,21 @@ def search_records(root: Any, storage_options: Any) -> SplitSearch:
 
 
 def _warn_of_missing(paths: list[str]) -> None:
-    found = filter(None, map(NUMBERED.fullmatch, paths))
-    for (prefix, total), present in Counter(
-        (it["prefix"], int(it["total"])) for it in found
-    ).items():
+    numbered = filter(None, map(NUMBERED.fullmatch, paths))
+    counts = Counter((match["prefix"], int(match["total"])) for match in numbered)
+    for (prefix, total), present in counts.items():
         if 1 < present < total:
             warn(f"Only {present} of the {total} shards named {prefix!r} are there.")
+
+
+def _warn_of_slow_reads(shards: Shards, limit: Limit, inflate_limit: int | None) -> None:
+    passed = limit.explain()
+    if limit.total() == inflate_limit:
+        passed = f"`inflate_limit={inflate_limit:,}`."
+    warn(
+        f"{counted(len(shards.in_place), 'compressed shard')} would take "
+        f"{in_bytes(shards.in_place_bytes)} inflated, which the cache folder cannot take or would "
+        f"pass {passed} They are read in place instead. The shuffle stays exact, but a random read "
+        f"inflates up to {in_bytes(shards.spacing)}, which is slow. Shards that "
+        "`keras-stream pack` has rewritten need no copy."
+    )
