@@ -6,9 +6,14 @@ from typing import Any
 import keras
 
 from keras_stream._util.trees import Shape
-from keras_stream.data.images.options import CHANNELS, ImageOptions
+from keras_stream.data.images.options import CHANNELS, IMAGE_OPTION_NAMES, ImageOptions
 from keras_stream.errors import ArgumentError, BackendError
-from keras_stream.sequences.images import take_image_options
+
+
+def take_image_options(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Remove the image options from `keywords`; the data format defaults to Keras's setting."""
+    taken = {name: keywords.pop(name) for name in IMAGE_OPTION_NAMES if name in keywords}
+    return {**taken, "data_format": taken.get("data_format") or keras.config.image_data_format()}
 
 
 def require_tensorflow(what: str, instead: str) -> None:

@@ -16,9 +16,8 @@ from keras_stream.data.tfrecord.selection import Selection
 from keras_stream.data.tfrecord.shard_set import ShardSet
 from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.errors import ArgumentError, warn
-from keras_stream.layers.decode_image import in_data_format, require_tensorflow
+from keras_stream.layers.decode_image import in_data_format, require_tensorflow, take_image_options
 from keras_stream.layers.decode_raw import dtype_on_device, reinterpret, reshape_rows
-from keras_stream.sequences.images import take_image_options
 from keras_stream.sequences.records import TFRecordSequence
 from keras_stream.workers.supervisor import index_in_parallel
 

@@ -9,20 +9,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from keras_stream._util.checks import check_choice, check_flag, check_integer, suggestion
+from keras_stream._util.checks import check_choice, check_flag, check_integer
 from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.loader.batch_steps import BatchStep, batch_steps_of
 from keras_stream.loader.steps import Step
 
+Workers = int | Literal["auto"]
+Cache = bool | str | os.PathLike[str] | None
+Transform = Callable[..., Any]
+Augment = Callable[..., Any]
+OnError = Literal["raise", "skip"]
+
 MAX_WORKERS = 256
-# What other loaders call things.
-_ELSEWHERE = {
-    "class_mode": " Use `label_mode`.",
-    "target_size": " Use `image_size`.",
-    "num_workers": " Use `workers`.",
-    "drop_last": " Use `drop_remainder`.",
-    "rescale": " Scale in the model, with `ks.layers.Normalize(scale=...)`.",
-}
 _MINIMUMS = {
     "batch_size": 1,
     "seed": 0,
@@ -41,40 +39,28 @@ class Options:
     drop_remainder: bool = False
     shuffle: bool = True
     seed: int | None = None
-    workers: int | Literal["auto"] = "auto"
+    workers: Workers = "auto"
     use_multiprocessing: bool = True
     max_queue_size: int | None = None
-    transform: Callable[..., Any] | None = None
-    augment: Callable[..., Any] | None = None
-    on_error: Literal["raise", "skip"] = "raise"
+    transform: Transform | None = None
+    augment: Augment | None = None
+    on_error: OnError = "raise"
     timeout: float | None = None
     pad_to_largest: bool = False
     pad_value: Any = None
     balance: bool | str = False
     buckets: int | Sequence[int] | None = None
-    cache: bool | str | os.PathLike[str] | None = None
+    cache: Cache = None
     cache_limit: int | None = None
     num_shards: int | None = None
     shard_index: int | None = None
     batch_transform: Any = None
     batch_augment: Any = None
 
-    @classmethod
-    def from_keywords(
-        cls, owner: str, keywords: dict[str, Any], also_known: Sequence[str] = ()
-    ) -> "Options":
-        cls.check_names(owner, keywords, also_known)
-        return cls(**keywords)
-
-    @classmethod
-    def check_names(cls, owner: str, keywords: dict[str, Any], also_known: Sequence[str]) -> None:
-        known = [field.name for field in dataclasses.fields(cls)]
-        for name in keywords.keys() - known:
-            hint = _ELSEWHERE.get(name) or suggestion(name, [*known, *also_known])
-            raise ArgumentTypeError(
-                f"{owner} has no argument `{name}`.{hint} "
-                f"The options that every sequence takes are: {', '.join(known)}."
-            )
+    @property
+    def skips(self) -> bool:
+        """True if bad samples are left out."""
+        return self.on_error == "skip"
 
     def ordered(self) -> "Options":
         return dataclasses.replace(self, shuffle=False, balance=False)

@@ -1,30 +1,20 @@
 """Sequences of arrays."""
 
-import dataclasses
-import os
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-import numpy as np
-
-from keras_stream.data.arrays.files import ARRAY_FILES, ArrayFilesSource, has_any_key
-from keras_stream.data.arrays.source import ArraySource
-from keras_stream.data.arrays.splits import find_array_splits
-from keras_stream.data.files import index_folder
-from keras_stream.data.lists.file_lists import as_files
-from keras_stream.data.lists.like import FileRecipe
-from keras_stream.data.lists.listed import Listed, ListOptions, as_column
-from keras_stream.errors import ArgumentError
-from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
+from keras_stream.sequences.caller import keras_caller
 from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.source import Source
-from keras_stream.storage.choice import storage_for
-from keras_stream.storage.listing import Listing
-from keras_stream.storage.paths import PathTable
-from keras_stream.storage.patterns import as_patterns, expand
-from keras_stream.storage.split_names import refuse_splits
-from keras_stream.storage.split_search import SplitSearch
+from keras_stream.sources.arguments import FileOptions
+from keras_stream.sources.arrays import (
+    ArrayFiles,
+    find_arrays_splits,
+    open_array_files,
+    open_arrays,
+)
+from keras_stream.sources.keywords import MoreKeywords
 
 
 class ArraySequence(StreamSequence):
@@ -46,12 +36,40 @@ class ArraySequence(StreamSequence):
     ```
     """
 
-    def __init__(self, x: Any, y: Any = None, sample_weight: Any = None, **options: Any) -> None:
-        checked = checked_options(self, options)
-        source = ArraySource(x, y, sample_weight)
-        if checked.shuffle and not checked.cache:
-            source.warn_of_inflation()
-        super().__init__(source, **options)
+    _find_splits = staticmethod(find_arrays_splits)
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        batch_size: int | None = Options.batch_size,
+        shuffle: bool = Options.shuffle,
+        seed: int | None = None,
+        workers: Workers = Options.workers,
+        cache: Cache = None,
+        transform: Transform | None = None,
+        augment: Augment | None = None,
+        on_error: OnError = Options.on_error,
+        **options: Unpack[MoreKeywords],
+    ) -> None:
+        opened = open_arrays(
+            x,
+            y,
+            sample_weight,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            workers=workers,
+            cache=cache,
+            transform=transform,
+            augment=augment,
+            on_error=on_error,
+            caller=keras_caller(self),
+            **options,
+        )
+        self._start(opened)
 
     def like(self, data: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Return an ordered view of other arrays, with this sequence's options.
@@ -60,12 +78,7 @@ class ArraySequence(StreamSequence):
             data: As `x` in the constructor.
             y, sample_weight: As in the constructor.
         """
-        return self._view_of_other(ArraySource(data, y, sample_weight))
-
-    @classmethod
-    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
-        names = [options.pop(part, None) for part in ("x", "y", "sample_weight")]
-        return find_array_splits(root, *names)
+        return self._like(data, y, sample_weight)
 
 
 class ArrayFilesSequence(FileSequence):
@@ -86,7 +99,7 @@ class ArrayFilesSequence(FileSequence):
     ```
     """
 
-    _ks_kind = ARRAY_FILES
+    _find_splits = staticmethod(ArrayFiles.find_splits)
 
     def __init__(
         self,
@@ -96,49 +109,33 @@ class ArrayFilesSequence(FileSequence):
         *,
         labels: Any = None,
         storage_options: dict[str, Any] | None = None,
-        verbose: bool = True,
-        **options: Any,
+        verbose: bool = FileOptions.verbose,
+        batch_size: int | None = Options.batch_size,
+        shuffle: bool = Options.shuffle,
+        seed: int | None = None,
+        workers: Workers = Options.workers,
+        cache: Cache = None,
+        transform: Transform | None = None,
+        augment: Augment | None = None,
+        on_error: OnError = Options.on_error,
+        **options: Unpack[MoreKeywords],
     ) -> None:
-        checked_options(self, options)
-        if isinstance(labels, str):
-            paths, found = index_folder(
-                files, ARRAY_FILES, labels, "int", None, False, verbose, storage_options
-            )
-            recipe = FileRecipe.of_folder(
-                ARRAY_FILES, found, labels, None, False, verbose, storage_options
-            )
-        else:
-            shared = ListOptions.shared(options)
-            listed = ListOptions(storage_options=storage_options, verbose=verbose, **shared)
-            if isinstance(files, str | os.PathLike):
-                paths = _find(files, verbose, storage_options)
-                found = listed.read_labels(as_column("labels", labels, len(paths)))
-            else:
-                paths, found, *_ = listed.read(as_files(files, "files"), labels, ARRAY_FILES)
-            recipe = FileRecipe(ARRAY_FILES, listed)
-        source = ArrayFilesSource(paths, x, y, found)
-        super().__init__(source, **options)
-        self._ks_recipe, self._ks_keys = recipe, source.keys
-
-    def _source_like(self, listed: Listed) -> Source:
-        if listed.weights is not None:
-            raise ArgumentError("An `ArrayFilesSequence` takes no `sample_weight`.")
-        x, y = self._ks_keys
-        y = y if has_any_key(listed.paths, y) else None
-        return ArrayFilesSource(listed.paths, x, y, listed.labels)
-
-    @classmethod
-    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
-        search = SplitSearch.of_samples(root, ARRAY_FILES, options.get("storage_options"))
-        return dataclasses.replace(search, takes_files=options.get("labels") is None).places()
-
-
-def _find(files: Any, verbose: bool, storage_options: dict[str, Any] | None) -> PathTable:
-    (pattern,) = as_patterns(files)
-    storage = storage_for(pattern, storage_options)
-    if storage.is_folder(pattern):
-        folder = files if isinstance(files, str) else pattern
-        paths = Listing(folder, ARRAY_FILES, False, verbose, storage_options).flat()
-        refuse_splits(pattern, paths.spelled(np.arange(len(paths))))
-        return paths
-    return PathTable.from_list(storage, expand(storage, [pattern], storage.names_in))
+        opened = open_array_files(
+            files,
+            x,
+            y,
+            labels=labels,
+            storage_options=storage_options,
+            verbose=verbose,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            workers=workers,
+            cache=cache,
+            transform=transform,
+            augment=augment,
+            on_error=on_error,
+            caller=keras_caller(self),
+            **options,
+        )
+        self._start(opened)

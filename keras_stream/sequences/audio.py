@@ -1,36 +1,22 @@
 """Sequences of audio files."""
 
-import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
-from keras_stream._util.checks import check_choice
 from keras_stream.data.audio.clips import AudioOptions
-from keras_stream.data.audio.reader import AUDIO_OPTION_NAMES
-from keras_stream.data.audio.source import AUDIO_FILES, AudioSource
-from keras_stream.data.files import index_folder
-from keras_stream.data.lists.like import FileRecipe
-from keras_stream.data.lists.listed import Listed, ListOptions
-from keras_stream.errors import ArgumentError
-from keras_stream.loader.options import Options
-from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
+from keras_stream.sequences.caller import keras_caller
 from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.listed import ListSequence
-from keras_stream.source import Source
-
-
-def _split_audio_options(owner: object, keywords: dict[str, Any]) -> AudioOptions:
-    taken = {name: keywords.pop(name) for name in AUDIO_OPTION_NAMES if name in keywords}
-    checked_options(owner, keywords, *AUDIO_OPTION_NAMES)
-    return AudioOptions(**taken)
-
-
-def _audio_like(original: Source, listed: Listed) -> AudioSource:
-    assert isinstance(original, AudioSource)
-    reader = original.reader
-    source = AudioSource(listed.paths, reader.options, listed.labels, listed.weights, like=reader)
-    source.verbose = original.verbose
-    return source
+from keras_stream.sources.arguments import FORMAT, FileOptions
+from keras_stream.sources.audio import (
+    MoreAudioListKeywords,
+    Sounds,
+    open_audio_folder,
+    open_audio_list,
+)
+from keras_stream.sources.files import FolderOptions
+from keras_stream.sources.keywords import Folder, MoreKeywords
 
 
 class AudioFolderSequence(FileSequence):
@@ -62,13 +48,13 @@ class AudioFolderSequence(FileSequence):
     ```
     """
 
-    _ks_kind = AUDIO_FILES
+    _find_splits = staticmethod(Sounds.find_splits)
 
     def __init__(
         self,
-        directory: str | os.PathLike[str],
-        labels: Any = "inferred",
-        label_mode: str | None = "int",
+        directory: Folder,
+        labels: Any = FolderOptions.labels,
+        label_mode: str | None = FolderOptions.label_mode,
         class_names: Sequence[str] | None = None,
         batch_size: int | None = Options.batch_size,
         sampling_rate: int | None = None,
@@ -78,41 +64,52 @@ class AudioFolderSequence(FileSequence):
         seed: int | None = None,
         validation_split: float | None = None,
         subset: str | None = None,
-        follow_links: bool = False,
-        format: str = "tf",
-        verbose: bool = True,
-        **options: Any,
+        follow_links: bool = FolderOptions.follow_links,
+        format: str = FORMAT,
+        verbose: bool = FileOptions.verbose,
+        *,
+        random_window: bool = AudioOptions.random_window,
+        mono: bool = AudioOptions.mono,
+        dtype: Any = AudioOptions.dtype,
+        channel_axis: bool = AudioOptions.channel_axis,
+        storage_options: dict[str, Any] | None = None,
+        workers: Workers = Options.workers,
+        cache: Cache = None,
+        transform: Transform | None = None,
+        augment: Augment | None = None,
+        on_error: OnError = Options.on_error,
+        **options: Unpack[MoreKeywords],
     ) -> None:
-        check_choice("format", format, ("tf", "grain"))
-        if ragged:
-            raise ArgumentError(
-                "`ragged=True` needs TensorFlow's ragged tensors. Leave it out to pad each batch, "
-                "and pass `buckets=` or `batch_size=1` for less padding or none."
-            )
-        options.update(batch_size=batch_size, shuffle=shuffle, seed=seed)
-        options.update(sampling_rate=sampling_rate, output_sequence_length=output_sequence_length)
-        storage_options = options.pop("storage_options", None)
-        chosen = _split_audio_options(self, options)
-        paths, found = index_folder(
+        opened = open_audio_folder(
             directory,
-            AUDIO_FILES,
-            labels,
-            label_mode,
-            class_names,
-            follow_links,
-            verbose,
-            storage_options,
+            labels=labels,
+            label_mode=label_mode,
+            class_names=class_names,
+            batch_size=batch_size,
+            sampling_rate=sampling_rate,
+            output_sequence_length=output_sequence_length,
+            ragged=ragged,
+            shuffle=shuffle,
+            seed=seed,
+            validation_split=validation_split,
+            subset=subset,
+            follow_links=follow_links,
+            format=format,
+            verbose=verbose,
+            random_window=random_window,
+            mono=mono,
+            dtype=dtype,
+            channel_axis=channel_axis,
+            storage_options=storage_options,
+            workers=workers,
+            cache=cache,
+            transform=transform,
+            augment=augment,
+            on_error=on_error,
+            caller=keras_caller(self),
+            **options,
         )
-        source = AudioSource(paths, chosen, found, None, options.get("pad_value"))
-        source.verbose = verbose
-        super().__init__(source, **options)
-        self._ks_recipe = FileRecipe.of_folder(
-            AUDIO_FILES, found, labels, class_names, follow_links, verbose, storage_options
-        )
-        self._keep_subset(validation_split, subset)
-
-    def _source_like(self, listed: Listed) -> Source:
-        return _audio_like(self._ks_loader.source, listed)
+        self._start(opened)
 
 
 class AudioListSequence(ListSequence):
@@ -131,22 +128,35 @@ class AudioListSequence(ListSequence):
     ```
     """
 
-    _ks_kind = AUDIO_FILES
+    _ks_medium = Sounds
 
-    def __init__(self, paths: Any, labels: Any = None, **options: Any) -> None:
-        listed = ListOptions.take(options)
-        chosen = _split_audio_options(self, options)
-        read = listed.read(paths, labels, AUDIO_FILES)
-        source = AudioSource(
-            read.paths, chosen, read.labels, read.weights, options.get("pad_value")
+    def __init__(
+        self,
+        paths: Any,
+        labels: Any = None,
+        *,
+        batch_size: int | None = Options.batch_size,
+        shuffle: bool = Options.shuffle,
+        seed: int | None = None,
+        workers: Workers = Options.workers,
+        cache: Cache = None,
+        transform: Transform | None = None,
+        augment: Augment | None = None,
+        on_error: OnError = Options.on_error,
+        **options: Unpack[MoreAudioListKeywords],
+    ) -> None:
+        opened = open_audio_list(
+            paths,
+            labels,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            workers=workers,
+            cache=cache,
+            transform=transform,
+            augment=augment,
+            on_error=on_error,
+            caller=keras_caller(self),
+            **options,
         )
-        source.verbose = listed.verbose
-        source.add_inputs("audio", read.inputs)
-        super().__init__(source, **options)
-        self._ks_loader.columns = read.columns
-        self._ks_recipe = FileRecipe.of_list(AUDIO_FILES, listed, read)
-
-    def _source_like(self, listed: Listed) -> Source:
-        return self._with_inputs(
-            _audio_like(self._ks_loader.source, listed), "audio", listed.inputs
-        )
+        self._start(opened)

@@ -3,7 +3,6 @@
 import copy
 import functools
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -12,41 +11,13 @@ import numpy as np
 from keras_stream._util.trees import Array, Path, leaves_with_paths, map_with_paths, spell_path
 from keras_stream.data.boxes.corners import clipped, extent, from_corners, to_corners
 from keras_stream.data.boxes.source import BOXES, CLASSES
-from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
+from keras_stream.errors import ArgumentError, DataError
 from keras_stream.loader.batch_steps import BatchStep
-from keras_stream.loader.options import Options
 from keras_stream.loader.steps import Roles, check_not_made_of_boxes
 from keras_stream.source import BoxRole, Part, Role, Sample, Source
 
 # A layer's seeds are set for each batch, and TensorFlow reads on threads of its own.
 _seeding = threading.RLock()
-
-
-def checked_options(owner: object, keywords: dict[str, Any], *also_known: str) -> Options:
-    name = owner if isinstance(owner, str) else type(owner).__name__
-    return Options.from_keywords(name, with_layer_steps(keywords), also_known)
-
-
-def with_layer_steps(keywords: dict[str, Any]) -> dict[str, Any]:
-    for name in ("transform", "augment"):
-        if isinstance(keywords.get(name), keras.Layer):
-            raise ArgumentTypeError(f"A Keras layer works on batches. Pass it as `batch_{name}`.")
-    steps = {
-        name: list(_steps(keywords[name], name == "batch_augment")) or None
-        for name in ("batch_transform", "batch_augment")
-        if keywords.get(name) is not None
-    }
-    return {**keywords, **steps}
-
-
-def _steps(given: Any, is_random: bool) -> Iterator[Any]:
-    if isinstance(given, list | tuple | keras.Sequential | keras.layers.Pipeline):
-        for step in given if isinstance(given, list | tuple) else given.layers:
-            yield from _steps(step, is_random)
-    elif isinstance(given, type) and issubclass(given, keras.Layer):
-        raise ArgumentError(f"Pass a layer, such as `{given.__name__}()`, and not its class.")
-    else:
-        yield LayerStep(given, is_random) if isinstance(given, keras.Layer) else given
 
 
 class LayerStep(BatchStep):

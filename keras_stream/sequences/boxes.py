@@ -1,23 +1,16 @@
 """The sequence for object detection."""
 
-import dataclasses
-import functools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from keras_stream._util.checks import counted
-from keras_stream.data.boxes.like import open_like
-from keras_stream.data.boxes.source import USUAL_SIZE, BoxOptions, Detection, open_detection
-from keras_stream.data.boxes.splits import BoxSplit, find_box_splits
-from keras_stream.data.images.options import UsualSize
-from keras_stream.loader.options import Options
-from keras_stream.sequences.batch_layers import checked_options
-from keras_stream.sequences.images import split_image_options
+from keras_stream.data.boxes.source import BoxOptions
+from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
+from keras_stream.sequences.caller import keras_caller
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.source import ParallelMap
-from keras_stream.workers.supervisor import index_in_parallel
-
-_USUAL_SIZE = UsualSize(USUAL_SIZE)
+from keras_stream.sources.arguments import FileOptions
+from keras_stream.sources.boxes import DETECTION_SIZE, find_detection_splits, open_boxes
+from keras_stream.sources.images import MorePictureKeywords
+from keras_stream.sources.keywords import Size
 
 
 class DetectionSequence(StreamSequence):
@@ -47,32 +40,52 @@ class DetectionSequence(StreamSequence):
     ```
     """
 
+    _find_splits = staticmethod(find_detection_splits)
+
     def __init__(
         self,
         annotations: Any,
         images: Any = None,
-        image_size: tuple[int, int] | int | None = _USUAL_SIZE,
-        bounding_box_format: str = "xyxy",
+        image_size: Size = DETECTION_SIZE,
+        bounding_box_format: str = BoxOptions.bounding_box_format,
         max_boxes: int | None = None,
         *,
         subset: str | None = None,
         class_names: Sequence[str] | None = None,
         storage_options: dict[str, Any] | None = None,
-        verbose: bool = True,
-        **options: Any,
+        verbose: bool = FileOptions.verbose,
+        batch_size: int | None = Options.batch_size,
+        shuffle: bool = Options.shuffle,
+        seed: int | None = None,
+        workers: Workers = Options.workers,
+        cache: Cache = None,
+        transform: Transform | None = None,
+        augment: Augment | None = None,
+        on_error: OnError = Options.on_error,
+        **options: Unpack[MorePictureKeywords],
     ) -> None:
-        options["image_size"] = image_size
-        decoding, checked = split_image_options(self, options), checked_options(self, options)
-        chosen = BoxOptions(
-            *(images, bounding_box_format, max_boxes, subset, class_names, storage_options),
-            *(verbose, checked.on_error == "skip"),
+        opened = open_boxes(
+            annotations,
+            images,
+            image_size,
+            bounding_box_format,
+            max_boxes,
+            subset=subset,
+            class_names=class_names,
+            storage_options=storage_options,
+            verbose=verbose,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            workers=workers,
+            cache=cache,
+            transform=transform,
+            augment=augment,
+            on_error=on_error,
+            caller=keras_caller(self),
+            **options,
         )
-        source = open_detection(annotations, chosen, decoding, _on_workers(checked, verbose))
-        if verbose:
-            _tell(source)
-        super().__init__(source, **options)
-        self._ks_box_options = dataclasses.replace(chosen, class_names=source.class_names)
-        self._ks_room = source.room
+        self._start(opened)
 
     def like(self, data: Any, images: Any = None, subset: str | None = None) -> Self:
         """Return an ordered view of other images, with this sequence's options and classes.
@@ -85,39 +98,4 @@ class DetectionSequence(StreamSequence):
                 sequence has its own, unless that folder is named as one split.
             subset: As in the constructor.
         """
-        options, first = self._ks_loader.options, self._ks_box_options
-        tolerant = options.on_error == "skip"
-        chosen = dataclasses.replace(first, images=images, subset=subset, tolerant=tolerant)
-        run = _on_workers(options, chosen.verbose)
-        source = open_like(self._ks_loader.source, data, chosen, self._ks_room, first.images, run)
-        if chosen.verbose and isinstance(source, Detection):
-            _tell(source)
-        return self._view_of_other(source)
-
-    @classmethod
-    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
-        return find_box_splits(root, options.pop("images", None), options.get("storage_options"))
-
-    @classmethod
-    def _open_training_set(cls, place: tuple[Any, ...], options: dict[str, Any]) -> Self:
-        if isinstance(place, BoxSplit):
-            return place.opened_by(functools.partial(cls, **options))
-        return cls(*place, **options)
-
-    def _open_other_set(self, place: tuple[Any, ...]) -> Self:
-        return place.opened_by(self.like) if isinstance(place, BoxSplit) else self.like(*place)
-
-
-def _on_workers(options: Options, verbose: bool) -> ParallelMap:
-    return functools.partial(
-        index_in_parallel,
-        workers=options.workers,
-        processes=options.use_multiprocessing,
-        verbose=verbose,
-    )
-
-
-def _tell(source: Detection) -> None:
-    boxes = counted(len(source.annotations.classes), "box", "boxes")
-    classes = counted(len(source.class_names), "class", "classes")
-    print(f"Found {counted(len(source), 'image')} with {boxes} of {classes}.")
+        return self._like(data, images, subset)

@@ -1,20 +1,13 @@
 """What the sequences with a file for each sample share."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
-from keras_stream.data.lists.like import INFERRED, FileRecipe
-from keras_stream.data.lists.listed import Listed
+from keras_stream.data.lists.like import INFERRED
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.source import Source
-from keras_stream.storage.listing import FileKind
-from keras_stream.storage.split_search import SplitSearch
 
 
 class FileSequence(StreamSequence):
     """A sequence of the files of a folder, a list or a table."""
-
-    _ks_kind: ClassVar[FileKind]
-    _ks_recipe: FileRecipe
 
     def like(
         self,
@@ -35,14 +28,4 @@ class FileSequence(StreamSequence):
             directory: Where the relative paths of a list or table start. By default it is this
                 sequence's, or its neighbour that is named as the table's split.
         """
-        skips = self._ks_loader.options.on_error == "skip"
-        listed = self._ks_recipe.read(data, labels, sample_weight, directory, skips)
-        return self._view_of_other(self._source_like(listed), listed.columns)
-
-    def _source_like(self, listed: Listed) -> Source:
-        """A source of these files that decodes as this sequence's does."""
-        raise NotImplementedError
-
-    @classmethod
-    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
-        return SplitSearch.of_samples(root, cls._ks_kind, options.get("storage_options")).places()
+        return self._like(data, labels, sample_weight=sample_weight, directory=directory)

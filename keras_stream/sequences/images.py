@@ -1,59 +1,27 @@
 """Sequences of image files."""
 
-import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, Self, Unpack
 
-import keras
-
-from keras_stream._util.checks import check_choice, check_kind, some_of
-from keras_stream.data.files import index_folder
-from keras_stream.data.images.like import source_like
-from keras_stream.data.images.options import IMAGE_OPTION_NAMES, ImageOptions, UsualSize
-from keras_stream.data.images.pair_folders import find_pair_splits, images_and_masks_in
-from keras_stream.data.images.pairing import pair_by_stem
-from keras_stream.data.images.pairs import PairSource, SegmentationSource
-from keras_stream.data.images.reader import ImageReader
-from keras_stream.data.images.source import IMAGE_FILES, ImageSource, sample_headers
-from keras_stream.data.lists.file_lists import resolve_files
-from keras_stream.data.lists.like import FileRecipe
-from keras_stream.data.lists.listed import Listed, ListOptions
-from keras_stream.errors import ArgumentError
-from keras_stream.loader.options import Options
-from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.data.images.options import ImageOptions
+from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
+from keras_stream.sequences.caller import keras_caller
 from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.listed import ListSequence
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.source import Source
-from keras_stream.storage.listing import Listing
-from keras_stream.storage.paths import PathTable
-
-_USUAL_SIZE = UsualSize((256, 256))
-
-
-def take_image_options(keywords: dict[str, Any]) -> dict[str, Any]:
-    """Remove the image options from `keywords`; the data format defaults to Keras's setting."""
-    taken = {name: keywords.pop(name) for name in IMAGE_OPTION_NAMES if name in keywords}
-    return {**taken, "data_format": taken.get("data_format") or keras.config.image_data_format()}
-
-
-def split_image_options(owner: object, keywords: dict[str, Any]) -> dict[str, Any]:
-    """Take the image options, and check the others before any slow listing."""
-    taken = take_image_options(keywords)
-    if taken.get("shorter_side") is not None and isinstance(taken.get("image_size"), UsualSize):
-        taken["image_size"] = None
-    checked_options(owner, keywords, *IMAGE_OPTION_NAMES)
-    return taken
-
-
-def _images_like(original: Source, listed: Listed, target_options: Any = None) -> ImageSource:
-    assert isinstance(original, ImageSource)
-    options = original.reader.options
-    if not isinstance(targets := listed.labels, PathTable):
-        return source_like(original, ImageSource(listed.paths, options, targets, listed.weights))
-    reader = ImageReader(options.changed(target_options or {}), sample_headers(targets))
-    pairs = PairSource(listed.paths, targets, options, reader, listed.weights, target_options)
-    return source_like(original, pairs)
+from keras_stream.sources.arguments import FORMAT, FileOptions
+from keras_stream.sources.files import FolderOptions
+from keras_stream.sources.images import (
+    IMAGE_SIZE,
+    Images,
+    MoreImageListKeywords,
+    MorePictureKeywords,
+    find_segmentation_splits,
+    open_image_folder,
+    open_image_list,
+    open_segmentation,
+)
+from keras_stream.sources.keywords import Folder, MoreKeywords, Size
 
 
 class ImageFolderSequence(FileSequence):
@@ -105,55 +73,78 @@ class ImageFolderSequence(FileSequence):
     ```
     """
 
-    _ks_kind = IMAGE_FILES
+    _find_splits = staticmethod(Images.find_splits)
 
     def __init__(
         self,
-        directory: str | os.PathLike[str],
-        labels: Any = "inferred",
-        label_mode: str | None = "int",
+        directory: Folder,
+        labels: Any = FolderOptions.labels,
+        label_mode: str | None = FolderOptions.label_mode,
         class_names: Sequence[str] | None = None,
-        color_mode: str | None = "rgb",
+        color_mode: str | None = ImageOptions.color_mode,
         batch_size: int | None = Options.batch_size,
-        image_size: tuple[int, int] | int | None = _USUAL_SIZE,
+        image_size: Size = IMAGE_SIZE,
         shuffle: bool = Options.shuffle,
         seed: int | None = None,
         validation_split: float | None = None,
         subset: str | None = None,
         interpolation: str = ImageOptions.interpolation,
-        follow_links: bool = False,
-        crop_to_aspect_ratio: bool = False,
-        pad_to_aspect_ratio: bool = False,
+        follow_links: bool = FolderOptions.follow_links,
+        crop_to_aspect_ratio: bool = ImageOptions.crop_to_aspect_ratio,
+        pad_to_aspect_ratio: bool = ImageOptions.pad_to_aspect_ratio,
         data_format: str | None = None,
-        format: str = "tf",
-        verbose: bool = True,
-        **options: Any,
+        format: str = FORMAT,
+        verbose: bool = FileOptions.verbose,
+        *,
+        shorter_side: int | None = None,
+        antialias: bool = ImageOptions.antialias,
+        dtype: Any = None,
+        reduced_decode: bool = ImageOptions.reduced_decode,
+        exif_transpose: bool = ImageOptions.exif_transpose,
+        max_pixels: int = ImageOptions.max_pixels,
+        storage_options: dict[str, Any] | None = None,
+        workers: Workers = Options.workers,
+        cache: Cache = None,
+        transform: Transform | None = None,
+        augment: Augment | None = None,
+        on_error: OnError = Options.on_error,
+        **options: Unpack[MoreKeywords],
     ) -> None:
-        check_choice("format", format, ("tf", "grain"))
-        options.update(batch_size=batch_size, shuffle=shuffle, seed=seed)
-        options.update(color_mode=color_mode, image_size=image_size, interpolation=interpolation)
-        options.update(crop_to_aspect_ratio=crop_to_aspect_ratio, data_format=data_format)
-        options.update(pad_to_aspect_ratio=pad_to_aspect_ratio)
-        storage_options = options.pop("storage_options", None)
-        image_options = ImageOptions(**split_image_options(self, options))
-        paths, found = index_folder(
+        opened = open_image_folder(
             directory,
-            IMAGE_FILES,
-            labels,
-            label_mode,
-            class_names,
-            follow_links,
-            verbose,
-            storage_options,
+            labels=labels,
+            label_mode=label_mode,
+            class_names=class_names,
+            color_mode=color_mode,
+            batch_size=batch_size,
+            image_size=image_size,
+            shuffle=shuffle,
+            seed=seed,
+            validation_split=validation_split,
+            subset=subset,
+            interpolation=interpolation,
+            follow_links=follow_links,
+            crop_to_aspect_ratio=crop_to_aspect_ratio,
+            pad_to_aspect_ratio=pad_to_aspect_ratio,
+            data_format=data_format,
+            format=format,
+            verbose=verbose,
+            shorter_side=shorter_side,
+            antialias=antialias,
+            dtype=dtype,
+            reduced_decode=reduced_decode,
+            exif_transpose=exif_transpose,
+            max_pixels=max_pixels,
+            storage_options=storage_options,
+            workers=workers,
+            cache=cache,
+            transform=transform,
+            augment=augment,
+            on_error=on_error,
+            caller=keras_caller(self),
+            **options,
         )
-        super().__init__(ImageSource(paths, image_options, found), **options)
-        self._ks_recipe = FileRecipe.of_folder(
-            IMAGE_FILES, found, labels, class_names, follow_links, verbose, storage_options
-        )
-        self._keep_subset(validation_split, subset)
-
-    def _source_like(self, listed: Listed) -> Source:
-        return _images_like(self._ks_loader.source, listed)
+        self._start(opened)
 
 
 class ImageListSequence(ListSequence):
@@ -184,66 +175,42 @@ class ImageListSequence(ListSequence):
     ```
     """
 
-    _ks_kind = IMAGE_FILES
+    _ks_medium = Images
 
     def __init__(
         self,
         paths: Any,
         labels: Any = None,
         *,
-        image_size: tuple[int, int] | int | None = _USUAL_SIZE,
+        image_size: Size = IMAGE_SIZE,
         target_options: dict[str, Any] | None = None,
-        **options: Any,
+        batch_size: int | None = Options.batch_size,
+        shuffle: bool = Options.shuffle,
+        seed: int | None = None,
+        workers: Workers = Options.workers,
+        cache: Cache = None,
+        transform: Transform | None = None,
+        augment: Augment | None = None,
+        on_error: OnError = Options.on_error,
+        **options: Unpack[MoreImageListKeywords],
     ) -> None:
-        check_kind("target_options", target_options, dict | None, "a dict of image options")
-        listed = ListOptions.take(options)
-        options["image_size"] = image_size
-        chosen = split_image_options(self, options)
-        read = listed.read(paths, labels, IMAGE_FILES, targets=True)
-        table, found, weights, inputs, columns = read
-        source: ImageSource
-        if isinstance(found, PathTable):
-            if unknown := (target_options or {}).keys() - set(IMAGE_OPTION_NAMES):
-                raise ArgumentError(
-                    f"`target_options` takes image options, not {some_of(unknown)}."
-                )
-            reader = ImageReader(
-                ImageOptions(**chosen).changed(target_options or {}), sample_headers(found)
-            )
-            source = PairSource(
-                table, found, ImageOptions(**chosen), reader, weights, target_options
-            )
-        elif target_options:
-            raise ArgumentError('`target_options` needs images as labels: `label_mode="image"`.')
-        else:
-            source = ImageSource(table, ImageOptions(**chosen), found, weights)
-        source.add_inputs("image", inputs)
-        super().__init__(source, **options)
-        self._ks_loader.columns = columns
-        self._ks_recipe = FileRecipe.of_list(IMAGE_FILES, listed, read)
-        self._ks_target_options = target_options
-
-    def _source_like(self, listed: Listed) -> Source:
-        source = _images_like(self._ks_loader.source, listed, self._ks_target_options)
-        return self._with_inputs(source, "image", listed.inputs)
-
-
-class _Pairing(NamedTuple):
-    """How the images and masks of a `SegmentationSequence` are found."""
-
-    image_suffix: str
-    mask_suffix: str
-    storage_options: dict[str, Any] | None
-    verbose: bool
-
-    def files(self, argument: str, files: Any, skip: bool) -> PathTable:
-        if isinstance(files, str | os.PathLike):
-            return Listing(files, IMAGE_FILES, False, self.verbose, self.storage_options).flat()
-        return resolve_files(files, IMAGE_FILES, skip, self.storage_options, argument)
-
-    def pair(self, images: Any, masks: Any, skip: bool) -> tuple[PathTable, PathTable]:
-        sides = self.files("images", images, skip), self.files("masks", masks, skip)
-        return pair_by_stem(*sides, self.image_suffix, self.mask_suffix, skip)
+        opened = open_image_list(
+            paths,
+            labels,
+            image_size=image_size,
+            target_options=target_options,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            workers=workers,
+            cache=cache,
+            transform=transform,
+            augment=augment,
+            on_error=on_error,
+            caller=keras_caller(self),
+            **options,
+        )
+        self._start(opened)
 
 
 class SegmentationSequence(StreamSequence):
@@ -276,28 +243,56 @@ class SegmentationSequence(StreamSequence):
     ```
     """
 
+    _find_splits = staticmethod(find_segmentation_splits)
+
     def __init__(
         self,
         images: Any,
         masks: Any,
-        image_size: tuple[int, int] | int | None = _USUAL_SIZE,
+        image_size: Size = IMAGE_SIZE,
         *,
         mask_suffix: str = "",
         image_suffix: str = "",
         colors: Any = None,
+        mask_threshold: float | None = None,
         class_weight: Any = None,
         ignore_index: int | None = None,
         storage_options: dict[str, Any] | None = None,
-        mask_threshold: float | None = None,
-        verbose: bool = True,
-        **options: Any,
+        verbose: bool = FileOptions.verbose,
+        batch_size: int | None = Options.batch_size,
+        shuffle: bool = Options.shuffle,
+        seed: int | None = None,
+        workers: Workers = Options.workers,
+        cache: Cache = None,
+        transform: Transform | None = None,
+        augment: Augment | None = None,
+        on_error: OnError = Options.on_error,
+        **options: Unpack[MorePictureKeywords],
     ) -> None:
-        options["image_size"] = image_size
-        chosen = ImageOptions(**split_image_options(self, options))
-        self._ks_pairing = _Pairing(image_suffix, mask_suffix, storage_options, verbose)
-        self._ks_mask_options = colors, class_weight, ignore_index, mask_threshold
-        paired = self._ks_pairing.pair(images, masks, options.get("on_error") == "skip")
-        super().__init__(SegmentationSource(*paired, chosen, *self._ks_mask_options), **options)
+        opened = open_segmentation(
+            images,
+            masks,
+            image_size,
+            mask_suffix=mask_suffix,
+            image_suffix=image_suffix,
+            colors=colors,
+            mask_threshold=mask_threshold,
+            class_weight=class_weight,
+            ignore_index=ignore_index,
+            storage_options=storage_options,
+            verbose=verbose,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            workers=workers,
+            cache=cache,
+            transform=transform,
+            augment=augment,
+            on_error=on_error,
+            caller=keras_caller(self),
+            **options,
+        )
+        self._start(opened)
 
     def like(self, data: Any, masks: Any = None) -> Self:
         """Return an ordered view of other images, with this sequence's options.
@@ -306,19 +301,4 @@ class SegmentationSequence(StreamSequence):
             data: A folder or a list of images, or a folder that holds their masks too.
             masks: A folder or a list of masks. Without any, there are no labels.
         """
-        original, pairing = cast(ImageSource, self._ks_loader.source), self._ks_pairing
-        options, skip = original.reader.options, self._ks_loader.options.on_error == "skip"
-        if masks is None and isinstance(data, str | os.PathLike):
-            data, masks = images_and_masks_in(data, pairing.mask_suffix, pairing.storage_options)
-        source: ImageSource
-        if masks is None:
-            source = ImageSource(pairing.files("data", data, skip), options)
-        else:
-            paired = pairing.pair(data, masks, skip)
-            source = SegmentationSource(*paired, options, *self._ks_mask_options)
-        return self._view_of_other(source_like(original, source))
-
-    @classmethod
-    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
-        masks, suffix = options.pop("masks", None), options.get("mask_suffix", "")
-        return find_pair_splits(root, masks, suffix, options.get("storage_options"))
+        return self._like(data, masks)

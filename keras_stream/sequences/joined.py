@@ -11,7 +11,7 @@ from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.loader.joined import join_loaders
 from keras_stream.loader.loader import Loader, changes_batches, loader_of
 from keras_stream.loader.zipped import inherited_options
-from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.sequences.caller import checked_options
 from keras_stream.sequences.dataset import LoaderDataset
 from keras_stream.sequences.hosts import find_hosts
 from keras_stream.sequences.stream import StreamSequence

@@ -1,37 +1,25 @@
 """What the sequences that take a list of files share."""
 
-import dataclasses
-import os
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-from keras_stream.data.files import FileSource
-from keras_stream.data.lists.table_columns import TableColumns
-from keras_stream.data.tables.opening import search_tables
-from keras_stream.errors import ArgumentError, MissingFileError
 from keras_stream.sequences.files import FileSequence
-from keras_stream.source import Source, Vocabulary
-from keras_stream.storage.split_names import TEST
-from keras_stream.storage.split_search import SplitSearch
-
-
-@dataclasses.dataclass
-class _TableBesideFolder:
-    """A table whose files may lie in a folder that is named as its split."""
-
-    table: Any
-    folder: str | None
+from keras_stream.sources.files import FilesRecipe, Medium
+from keras_stream.sources.keywords import Folder
+from keras_stream.sources.lists import find_list_splits, open_from_table
+from keras_stream.sources.splits import Splits
 
 
 class ListSequence(FileSequence):
     """A sequence of listed files, which a table may name."""
 
-    _ks_vocabularies: Mapping[str, list[str]] = {}
+    _ks_medium: ClassVar[type[Medium]]
+    _ks_recipe: FilesRecipe
 
     @property
     def vocabularies(self) -> dict[str, list[str]]:
         """The value of each code, as text, for each input of `categorical`."""
-        return {name: list(values) for name, values in self._ks_vocabularies.items()}
+        return {name: list(values) for name, values in self._ks_recipe.vocabularies.items()}
 
     @classmethod
     def from_table(
@@ -39,7 +27,7 @@ class ListSequence(FileSequence):
         table: Any,
         path_column: str | int,
         label_columns: Any = None,
-        directory: str | os.PathLike[str] | None = None,
+        directory: Folder | None = None,
         *,
         weight_column: str | int | None = None,
         decimal: str | None = None,
@@ -79,76 +67,27 @@ class ListSequence(FileSequence):
         seq = ks.ImageListSequence.from_table("labels.csv", "file", "animal", directory="photos")
         ```
         """
-        columns = TableColumns(
-            *(path_column, label_columns, weight_column, input_columns, categorical),
-            *(decimal, delimiter, encoding),
+        return open_from_table(
+            cls,
+            table,
+            path_column,
+            label_columns,
+            directory,
+            weight_column=weight_column,
+            decimal=decimal,
+            delimiter=delimiter,
+            encoding=encoding,
+            input_columns=input_columns,
+            categorical=categorical,
+            **options,
         )
-        contents = columns.read(table, options.get("storage_options"))
-        if contents.weights is not None:
-            options["sample_weight"] = contents.weights
-        if contents.class_names and options.get("class_names") is None:
-            options["class_names"] = contents.class_names
-        build: Any = cls
-        sequence: Self = build(contents.files, contents.labels, directory=directory, **options)
-        sequence._ks_vocabularies = contents.vocabularies
-        sequence._ks_recipe.columns = dataclasses.replace(
-            columns, categorical=contents.vocabularies
-        )
-        sequence._declare_codes(sequence._ks_loader.source)
-        return sequence
-
-    def _declare_codes(self, source: Source) -> None:
-        for name, values in self._ks_vocabularies.items():
-            coded = source.parts[0, name]._replace(codes=(Vocabulary(name, tuple(values)),))
-            source.parts = {**source.parts, (0, name): coded}
-
-    def _with_inputs(self, source: FileSource, name: str, inputs: Mapping[str, Any]) -> Source:
-        """For `like`. In x, the file itself gets this `name`."""
-        source.add_inputs(name, inputs)
-        self._declare_codes(source)
-        return source
 
     @classmethod
-    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
-        if "path_column" not in options:
-            raise ArgumentError(
-                f"{cls.__name__}.splits reads a table for each split, so it needs the arguments of "
-                "`from_table`, such as `path_column`. For class folders, use the folder sequence."
-            )
-        storage_options = options.get("storage_options")
-        tables = search_tables(root, storage_options).places()
-        start = root if options.get("directory") is None else options["directory"]
-        try:
-            folders = SplitSearch.of_samples(start, cls._ks_kind, storage_options).places()
-        except (MissingFileError, ArgumentError):  # The tables may well say where the files are.
-            folders = {}
-        found: dict[str, Any] = {
-            name: _TableBesideFolder(table, folders.get(name, folders.get("train")))
-            for name, table in tables.items()
-        }
-        if TEST in folders and not options.get("input_columns"):
-            found.setdefault(TEST, folders[TEST])
-        return found
+    def _find_splits(cls, root: Any, options: Mapping[str, Any]) -> Splits:
+        return find_list_splits(cls._ks_medium, root, options)
 
     @classmethod
-    def _open_training_set(cls, place: tuple[Any, ...], options: dict[str, Any]) -> Self:
-        if "path_column" not in options:
-            return cls(*place, **options)
-        if not isinstance(found := place[0], _TableBesideFolder):
-            return cls.from_table(*place, **options)
-        try:
-            return cls.from_table(found.table, **options)
-        except MissingFileError:
-            if found.folder is None:
-                raise
-        return cls.from_table(found.table, **{**options, "directory": found.folder})
-
-    def _open_other_set(self, place: tuple[Any, ...]) -> Self:
-        if not isinstance(found := place[0], _TableBesideFolder):
-            return self.like(*place)
-        try:
-            return self.like(found.table)
-        except MissingFileError:
-            if found.folder is None:
-                raise
-        return self.like(found.table, directory=found.folder)
+    def _open_training_set(cls, *data: Any, **options: Any) -> Self:
+        if "path_column" in options:
+            return cls.from_table(*data, **options)
+        return cls(*data, **options)

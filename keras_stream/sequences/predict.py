@@ -33,7 +33,7 @@ from keras_stream.loader.steps import Step, UserStep, centred_steps
 from keras_stream.order.samplers import as_array
 from keras_stream.sequences.dataset import with_loader
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.source import Labelled, Source
+from keras_stream.source import Source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +146,7 @@ def predict(
     feeds = [_feed(model, with_loader(seq, loader)) for loader in loaders]
     view = feeds[0].handover.view_of(loaders[0])
     source, samples = view.source, as_array(view.batches.share.samples)
-    listed = source.labels() if isinstance(source, Labelled) else None
+    listed = source.labels()
     if view.mode.recoding is not None:
         listed = view.mode.recoding.labels(listed)
     rows_read: list[Array] = []

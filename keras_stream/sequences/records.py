@@ -1,27 +1,21 @@
 """The sequence for TFRecord shards."""
 
-import contextlib
-import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-import numpy as np
-
-from keras_stream._util.trees import Array
-from keras_stream.data.text.records import TokenizedRecords
-from keras_stream.data.text.tokens import TextOptions
-from keras_stream.data.tfrecord.index import DEFAULT_INFLATE_LIMIT
-from keras_stream.data.tfrecord.like import RecordRecipe
 from keras_stream.data.tfrecord.selection import Selection
-from keras_stream.data.tfrecord.shard_set import ShardSet, search_records
+from keras_stream.data.tfrecord.shard_set import ShardSet
 from keras_stream.data.tfrecord.source import RecordSource
-from keras_stream.errors import ArgumentError
-from keras_stream.loader.loader import Loader
-from keras_stream.loader.options import Options
-from keras_stream.sequences.batch_layers import checked_options
-from keras_stream.sequences.images import split_image_options
+from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
+from keras_stream.sequences.caller import keras_caller
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.workers.supervisor import index_in_parallel
+from keras_stream.sources.arguments import FileOptions
+from keras_stream.sources.records import (
+    MoreRecordKeywords,
+    ShardOptions,
+    find_record_splits,
+    open_records,
+)
 
 
 class TFRecordSequence(StreamSequence):
@@ -57,6 +51,8 @@ class TFRecordSequence(StreamSequence):
     ```
     """
 
+    _find_splits = staticmethod(find_record_splits)
+
     def __init__(
         self,
         files: Any,
@@ -69,26 +65,47 @@ class TFRecordSequence(StreamSequence):
         cast: Mapping[str, Any] | None = None,
         lengths: bool = False,
         masks: Sequence[str] = (),
-        check_crc: bool = True,
-        inflate_limit: int = DEFAULT_INFLATE_LIMIT,
+        check_crc: bool = ShardOptions.check_crc,
+        inflate_limit: int | None = None,
         storage_options: dict[str, Any] | None = None,
-        verbose: bool = True,
-        **options: Any,
+        verbose: bool = FileOptions.verbose,
+        batch_size: int | None = Options.batch_size,
+        shuffle: bool = Options.shuffle,
+        seed: int | None = None,
+        workers: Workers = Options.workers,
+        cache: Cache = None,
+        transform: Transform | None = None,
+        augment: Augment | None = None,
+        on_error: OnError = Options.on_error,
+        **options: Unpack[MoreRecordKeywords],
     ) -> None:
-        text, image_options = TextOptions.take(options), split_image_options(self, options)
-        checked = checked_options(self, options)
-        self._ks_shard_options = verbose, check_crc, inflate_limit, storage_options
-        opened = _open_shards(files, checked, *self._ks_shard_options)
-        selection = Selection(
-            x, y, features, sample_weight, default, cast, lengths, masks, checked.pad_value
+        opened = open_records(
+            files,
+            x,
+            y,
+            features,
+            sample_weight=sample_weight,
+            default=default,
+            cast=cast,
+            lengths=lengths,
+            masks=masks,
+            check_crc=check_crc,
+            inflate_limit=inflate_limit,
+            storage_options=storage_options,
+            verbose=verbose,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            workers=workers,
+            cache=cache,
+            transform=transform,
+            augment=augment,
+            on_error=on_error,
+            caller=keras_caller(self),
+            make_source=self._make_source,
+            **options,
         )
-        source = self._source_of(opened, selection, image_options, text)
-        source.verbose = verbose
-        super().__init__(source, **options)
-        self._ks_recipe = RecordRecipe.of(opened, selection, text, source)
-        self._ks_loader.columns = functools.partial(
-            _feature_of_all, opened, features, checked.workers
-        )
+        self._start(opened)
 
     def like(self, data: Any) -> Self:
         """Return an ordered view of other shards, with this sequence's features and classes.
@@ -96,67 +113,9 @@ class TFRecordSequence(StreamSequence):
         Args:
             data: As `files` in the constructor. The records may lack `y` and `sample_weight`.
         """
-        original, options = self._ks_loader.source, self._ks_loader.options
-        assert isinstance(original, RecordSource)
-        opened = _open_shards(data, options, *self._ks_shard_options)
-        selection, text = self._ks_recipe.for_other_shards(opened, original)
-        source = self._source_of(opened, selection, {}, text)
-        source.verbose = original.verbose
-        columns = functools.partial(_feature_of_all, opened, selection.features, options.workers)
-        return self._view_of_other(source, columns)
-
-    @classmethod
-    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
-        return search_records(root, options.get("storage_options")).places()
-
-    def _source_of(
-        self, opened: ShardSet, selection: Selection, decoding: dict[str, Any], text: TextOptions
-    ) -> RecordSource:
-        if text.tokenizer is None:
-            return self._make_source(opened, selection, decoding)
-        return TokenizedRecords(opened, selection, decoding, text)
+        return self._like(data, make_source=self._make_source)
 
     def _make_source(
         self, opened: ShardSet, selection: Selection, image_options: dict[str, Any]
     ) -> RecordSource:
         return RecordSource(opened, selection, image_options)
-
-
-def _open_shards(
-    files: Any,
-    options: Options,
-    verbose: bool,
-    check_crc: bool,
-    inflate_limit: int,
-    storage_options: dict[str, Any] | None,
-) -> ShardSet:
-    run = functools.partial(
-        index_in_parallel,
-        workers=options.workers,
-        processes=options.use_multiprocessing,
-        verbose=verbose,
-    )
-    return ShardSet(
-        files,
-        run,
-        tolerate_damage=options.on_error == "skip",
-        check_crc=check_crc,
-        inflate_limit=inflate_limit,
-        storage_options=storage_options,
-    )
-
-
-def _feature_of_all(opened: ShardSet, features: Any, workers: Any, name: str) -> Array:
-    """One pass over the records for one small feature. A bad record gets another one's value."""
-    source = RecordSource(opened, Selection(name, features=features), {})
-    if source.shape_of(name) not in ((), (1,)):
-        raise ArgumentError(
-            f"Feature {name!r} has shape {source.shape_of(name)}; expected one value a record."
-        )
-    options = Options(1024, shuffle=False, seed=0, workers=workers, on_error="skip")
-    with contextlib.closing(Loader(source, options)) as loader:
-        read = [(batch.rows, batch.values[0].ravel()) for batch in loader if batch.values]
-    rows, values = map(np.concatenate, zip(*read, strict=True))
-    column = np.full(len(source), values[0], values.dtype)
-    column[rows] = values
-    return column

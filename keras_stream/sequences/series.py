@@ -1,20 +1,19 @@
 """The sequence for time series."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from keras_stream._util.checks import check_choice
-from keras_stream.data.arrays.dataset import is_store
-from keras_stream.data.arrays.splits import find_array_splits
-from keras_stream.data.series.like import WindowRecipe
-from keras_stream.data.series.opening import Windows
-from keras_stream.data.series.source import WindowOptions
-from keras_stream.data.tables.opening import search_tables
-from keras_stream.errors import MissingFileError
-from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
+from keras_stream.sequences.caller import keras_caller
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.sequences.tables import csv_options
+from keras_stream.sources.arguments import FORMAT, FileOptions
+from keras_stream.sources.keywords import MoreKeywords
+from keras_stream.sources.series import (
+    WINDOW_BATCH_SIZE,
+    WINDOW_SHUFFLE,
+    find_window_splits,
+    open_windows,
+)
 
 
 class WindowSequence(StreamSequence):
@@ -56,6 +55,8 @@ class WindowSequence(StreamSequence):
     ```
     """
 
+    _find_splits = staticmethod(find_window_splits)
+
     def __init__(
         self,
         data: Any,
@@ -63,12 +64,12 @@ class WindowSequence(StreamSequence):
         sequence_length: int,
         sequence_stride: int = 1,
         sampling_rate: int = 1,
-        batch_size: int | None = 128,
-        shuffle: bool = False,
+        batch_size: int | None = WINDOW_BATCH_SIZE,
+        shuffle: bool = WINDOW_SHUFFLE,
         seed: int | None = None,
         start_index: int | None = None,
         end_index: int | None = None,
-        format: str = "tf",
+        format: str = FORMAT,
         *,
         horizon: int | Sequence[int] | None = None,
         series: Any = None,
@@ -77,28 +78,57 @@ class WindowSequence(StreamSequence):
         columns: Any = None,
         cast: Any = None,
         default: Any = None,
+        label_mode: Any = "auto",
+        class_names: Any = None,
         delimiter: str | None = None,
         encoding: str | None = None,
         decimal: str | None = None,
         na_values: Sequence[str] | None = None,
         storage_options: dict[str, Any] | None = None,
-        verbose: bool = True,
-        **options: Any,
+        verbose: bool = FileOptions.verbose,
+        workers: Workers = Options.workers,
+        cache: Cache = None,
+        transform: Transform | None = None,
+        augment: Augment | None = None,
+        on_error: OnError = Options.on_error,
+        **options: Unpack[MoreKeywords],
     ) -> None:
-        check_choice("format", format, ("tf", "grain"))
-        options.update(batch_size=batch_size, shuffle=shuffle, seed=seed)
-        skips = checked_options(self, options).on_error == "skip"
-        steps = sequence_length, sequence_stride, sampling_rate
-        chosen = WindowOptions(*steps, start_index, end_index, horizon)
-        table = {"columns": columns, "cast": cast, "default": default}
-        csv = csv_options(delimiter, encoding, decimal, na_values)
-        how = table, csv, storage_options, skips, bool(verbose)
-        windows = Windows(chosen, series, times, max_gap, *how)
-        source = windows.open(data, targets)
-        self._ks_recipe = WindowRecipe.of(windows, source, targets)
-        super().__init__(source, **options)
-        column = series if isinstance(series, str) else None
-        self._ks_loader.columns = functools.partial(source.series_ids, column=column)
+        opened = open_windows(
+            data,
+            targets,
+            sequence_length,
+            sequence_stride,
+            sampling_rate,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            start_index=start_index,
+            end_index=end_index,
+            format=format,
+            horizon=horizon,
+            series=series,
+            times=times,
+            max_gap=max_gap,
+            columns=columns,
+            cast=cast,
+            default=default,
+            label_mode=label_mode,
+            class_names=class_names,
+            delimiter=delimiter,
+            encoding=encoding,
+            decimal=decimal,
+            na_values=na_values,
+            storage_options=storage_options,
+            verbose=verbose,
+            workers=workers,
+            cache=cache,
+            transform=transform,
+            augment=augment,
+            on_error=on_error,
+            caller=keras_caller(self),
+            **options,
+        )
+        self._start(opened)
 
     def like(
         self, data: Any, targets: Any = None, *, series: Any = None, times: Any = None
@@ -113,23 +143,10 @@ class WindowSequence(StreamSequence):
                 them, or `data` itself where that was so. Without any, there is no `y`.
             series, times: By default the same columns. Arrays must be given anew.
         """
-        skips = self._ks_loader.options.on_error == "skip"
-        windows, targets = self._ks_recipe.for_other_rows(data, targets, series, times, skips)
-        source = windows.open(data, targets)
-        column = windows.series if isinstance(windows.series, str) else None
-        return self._view_of_other(source, functools.partial(source.series_ids, column=column))
+        return self._like(data, targets, series=series, times=times)
 
     @classmethod
-    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
-        search = search_tables(root, options.get("storage_options"))
-        if not is_store(search.root) and (candidates := search.candidates()):
-            return search.places(candidates)
-        try:
-            found = find_array_splits(root, None, options.pop("targets", None), None)
-        except MissingFileError:
-            raise search.none_found() from None
-        return {name: (data, targets) for name, (data, targets, _) in found.items()}
-
-    @classmethod
-    def _open_training_set(cls, place: tuple[Any, ...], options: dict[str, Any]) -> Self:
-        return cls(*place, **(options if place[1:] else {"targets": None, **options}))
+    def _open_training_set(cls, *data: Any, **options: Any) -> Self:
+        if len(data) == 1:
+            options.setdefault("targets", None)
+        return cls(*data, **options)

@@ -3,29 +3,28 @@
 import copy
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import keras
 import numpy as np
 
-from keras_stream._util.checks import check_choice, check_kind
-from keras_stream._util.trees import Array, map_leaves
-from keras_stream.data.user import UserSource
-from keras_stream.errors import ArgumentError, ArgumentTypeError, KerasStreamError
-from keras_stream.loader import strata, subsets
+from keras_stream._util.checks import check_kind
+from keras_stream._util.trees import map_leaves
+from keras_stream.errors import ArgumentError, ArgumentTypeError
+from keras_stream.loader import strata
 from keras_stream.loader.fetcher import Skipped
-from keras_stream.loader.loader import Loader
+from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.order.samplers import as_array
 from keras_stream.preview import DEFAULT_COUNT, DEFAULT_SIZE, Preview, draw
 from keras_stream.sequences import summary
-from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.sequences.caller import keras_caller
 from keras_stream.sequences.dataset import LoaderDataset
 from keras_stream.sequences.hosts import find_hosts
-from keras_stream.sequences.like import loader_like
 from keras_stream.sequences.views import Views
-from keras_stream.source import Decodes, Labelled, Source, Stored
-from keras_stream.storage.split_names import TRAIN
-from keras_stream.storage.split_search import named_sets
+from keras_stream.sources.keywords import MoreKeywords
+from keras_stream.sources.opened import Opened, Recipe
+from keras_stream.sources.splits import Splits, open_splits
+from keras_stream.sources.user import open_source
 
 
 class _Fact:
@@ -38,18 +37,13 @@ class _Fact:
         return self if sequence is None else self.fget(sequence)
 
 
-def _as_arguments(place: Any) -> tuple[Any, ...]:
-    return place if isinstance(place, tuple) else (place,)
-
-
-def _as_source(source: Any) -> Source:
+def _refuse_batches(source: object) -> None:
     if isinstance(source, keras.utils.PyDataset):
         raise ArgumentTypeError(
             f"The source must give single samples, but {type(source).__name__} is a PyDataset, "
             "which gives batches. To convert it, drop the base class and the batching: let "
             "`__len__` return the number of samples and `__getitem__(i)` return one (x, y)."
         )
-    return source if isinstance(source, Source) else UserSource(source)
 
 
 class StreamSequence(Views):
@@ -127,12 +121,46 @@ class StreamSequence(Views):
     ```
     """
 
+    _ks_recipe: Recipe
     _ks_class_names: Any = None
     """Those of the original, in a sequence that `like` made of data without labels."""
 
-    def __init__(self, source: Any, **options: Any) -> None:
-        source = _as_source(source)
-        super().__init__(Loader(source, checked_options(self, options), find_hosts))
+    def __init__(
+        self,
+        source: Any,
+        *,
+        batch_size: int | None = Options.batch_size,
+        shuffle: bool = Options.shuffle,
+        seed: int | None = None,
+        workers: Workers = Options.workers,
+        cache: Cache = None,
+        transform: Transform | None = None,
+        augment: Augment | None = None,
+        on_error: OnError = Options.on_error,
+        **options: Unpack[MoreKeywords],
+    ) -> None:
+        _refuse_batches(source)
+        opened = open_source(
+            source,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            workers=workers,
+            cache=cache,
+            transform=transform,
+            augment=augment,
+            on_error=on_error,
+            caller=keras_caller(self),
+            **options,
+        )
+        self._start(opened)
+
+    def _start(self, opened: Opened[Recipe]) -> None:
+        """Every constructor ends here, with what its opener has returned."""
+        if opened.report:
+            print(opened.report)
+        LoaderDataset.__init__(self, opened.loader(find_hosts))
+        self._ks_recipe = opened.recipe
 
     @_Fact
     def num_samples(self) -> int:
@@ -171,7 +199,7 @@ class StreamSequence(Views):
     def file_paths(self) -> list[str] | None:
         """The file of each sample, in the order of `ordered()`. The list is built on each use."""
         source, samples = self._ks_loader.source, self._ks_loader.batches.share.samples
-        return source.file_paths(as_array(samples)) if isinstance(source, Stored) else None
+        return source.file_paths(as_array(samples))
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -187,9 +215,7 @@ class StreamSequence(Views):
     def decode_options(self) -> dict[str, Any] | None:
         """What makes `load_image` or `load_audio` decode as this does, as a dict fit for JSON."""
         sources = (own.source for own in self._ks_loader.pipeline.all() if not own.sides)
-        first, *others = (
-            it.decode_options() if isinstance(it, Decodes) else None for it in sources
-        )
+        first, *others = (source.decode_options() for source in sources)
         return first if all(other == first for other in others) else None
 
     @classmethod
@@ -213,36 +239,18 @@ class StreamSequence(Views):
         model.fit(sets["train"], validation_data=sets["validation"])
         ```
         """
-        if given := [name for name in ("subset", "validation_split") if options.get(name)]:
-            raise ArgumentError(
-                f"`splits` opens whole sets, so it takes no `{given[0]}`. To divide the training "
-                'set, call `sets["train"].split`.'
-            )
-        found = named_sets(root) if isinstance(root, Mapping) else None
-        found = found or cls._find_splits(root, options)
-        places = {name: _as_arguments(place) for name, place in found.items()}
-        sets = {TRAIN: cls._open_training_set(places.pop(TRAIN), options)}
-        for name, place in places.items():
-            try:
-                sets[name] = sets[TRAIN]._open_other_set(place)
-            except KerasStreamError as error:
-                raise error.within(f"The {name} set: ") from None
-        return sets
+        return open_splits(root, options, cls._find_splits, cls._open_training_set)
 
     @classmethod
-    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
-        """The data of each set. It takes the options that only serve the search."""
+    def _find_splits(cls, root: Any, options: Mapping[str, Any]) -> Splits:
         raise ArgumentTypeError(
             f"{cls.__name__} reads no files itself, so `splits` needs a dict of sources, such as "
             f'`{{"train": ..., "test": ...}}`. Received: {root!r:.200}.'
         )
 
     @classmethod
-    def _open_training_set(cls, place: tuple[Any, ...], options: dict[str, Any]) -> Self:
-        return cls(*place, **options)
-
-    def _open_other_set(self, place: tuple[Any, ...]) -> Self:
-        return self.like(*place)
+    def _open_training_set(cls, *data: Any, **options: Any) -> Self:
+        return cls(*data, **options)
 
     def like(self, data: Any) -> Self:
         """Return an ordered view of other data, read as this sequence reads its own.
@@ -267,19 +275,17 @@ class StreamSequence(Views):
                 "This sequence joins others, which may each read their data in another way. Call "
                 "`like` on one of those, or on each, and join the results."
             )
-        source = _as_source(data)
-        names = source.class_names if isinstance(source, Labelled) else None
-        if names and self.class_names and names != self.class_names:
-            raise ArgumentError(
-                f"The source has the classes {names!r:.300}, but the original sequence has "
-                f"{self.class_names!r:.300}. Number its labels by the original's `class_names`."
-            )
-        return self._view_of_other(source)
+        _refuse_batches(data)
+        return self._like(data, class_names=self.class_names)
 
-    def _view_of_other(self, source: Source, columns: Callable[[Any], Array] | None = None) -> Self:
-        """A copy of this sequence, of the user's class too, that reads `source` in order."""
+    def _like(self, *data: Any, **more: Any) -> Self:
+        """A copy of this sequence, of the user's class too, that reads other data in order."""
+        loader = self._ks_loader
+        opened = self._ks_recipe.like(loader.source, loader.options, *data, **more)
+        if opened.report:
+            print(opened.report)
         view = copy.copy(self)
-        LoaderDataset.__init__(view, loader_like(self._ks_loader, source, columns))
+        LoaderDataset.__init__(view, opened.loader_like(loader, find_hosts))
         view._ks_class_names = self.class_names
         return view
 
@@ -394,21 +400,3 @@ class StreamSequence(Views):
         from keras_stream.sequences.tf_dataset import to_tf_dataset
 
         return to_tf_dataset(self, strategy)
-
-    def _keep_subset(self, validation_split: float | None, subset: str | None) -> None:
-        """Apply the `validation_split` and `subset` of Keras's folder loaders."""
-        if subset == "both":
-            raise ArgumentError(
-                'A constructor gives one sequence, so `subset="both"` cannot work. Use `split`: '
-                f"`train, val = {type(self).__name__}(...).split({validation_split or 0.2})`."
-            )
-        check_choice("subset", subset, ("training", "validation", None))
-        if bool(validation_split) != bool(subset):
-            raise ArgumentError(
-                "`validation_split` and `subset` must be given together. Received: "
-                f"validation_split={validation_split!r}, subset={subset!r}. Or use `split`."
-            )
-        if validation_split:
-            validates = subset == "validation"
-            half = subsets.split(self._ks_loader, validation_split)[validates]
-            self._adopt(self._ks_loader.view(half, ordered=validates))

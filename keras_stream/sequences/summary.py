@@ -13,7 +13,6 @@ from keras_stream.loader.collate import as_leaf, finish_one, finished_axes
 from keras_stream.loader.fetcher import Fetcher
 from keras_stream.loader.loader import Loader, loader_of
 from keras_stream.order.samplers import as_array, take
-from keras_stream.source import Labelled
 
 _SAMPLES_TRIED = 4
 _MOST_PARTS = 12
@@ -60,7 +59,7 @@ def _classes(loader: Loader, limit: int, with_counts: bool) -> str:
     names, source = loader.class_names or [], loader.source
     if isinstance(names, dict):
         return ", ".join(f"{len(own):,} for {output!r}" for output, own in names.items())
-    classes = source.classes() if with_counts and isinstance(source, Labelled) else None
+    classes = source.classes() if with_counts else None
     if classes is None:
         return f"{len(names):,} ({some_of(names, limit=limit)})"
     own = classes[as_array(loader.batches.share.samples)]

@@ -1,49 +1,22 @@
 """Sequences of the rows of a table, and of WebDataset shards."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any, Self, cast
+from typing import Any, Self, Unpack
 
-from keras_stream._util.checks import check_choice, check_kind
-from keras_stream.data.audio.reader import AUDIO_OPTION_NAMES
-from keras_stream.data.tables.like import note_contents, open_by_inputs, selection_like
-from keras_stream.data.tables.opening import open_shards, open_table, search_shards, search_tables
-from keras_stream.data.tables.selection import Selection, columns_in
-from keras_stream.data.tables.source import RowSource, column_of
-from keras_stream.data.tables.table import Table
-from keras_stream.data.text.tokens import TextOptions
-from keras_stream.sequences.images import split_image_options
+from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
+from keras_stream.sequences.caller import keras_caller
 from keras_stream.sequences.stream import StreamSequence
-
-_SELECTING = (
-    *("sample_weight", "default", "cast", "lengths", "masks"),
-    *("categorical", "class_names", "label_mode", "directory"),
+from keras_stream.sources.tables import (
+    MoreRowKeywords,
+    find_table_splits,
+    find_webdataset_splits,
+    open_table,
+    open_webdataset,
 )
 
 
 class _RowSequence(StreamSequence):
-    """What both kinds share."""
-
-    def __init__(self, data: Any, x: Any, y: Any, options: dict[str, Any]) -> None:
-        chosen = {name: options.pop(name) for name in _SELECTING if name in options}
-        text, storage_options = TextOptions.take(options), options.pop("storage_options", None)
-        verbose = options.pop("verbose", True)
-        audio = {name: options.pop(name) for name in AUDIO_OPTION_NAMES if name in options}
-        decoding = {**split_image_options(self, options), **audio}
-        selection = Selection(x, y, **chosen, text=text, pad_value=options.get("pad_value"))
-        self._ks_selection, self._ks_storage_options = selection, storage_options
-        table, skips = (
-            self._open_rows(data, columns_in(selection.tree)),
-            options.get("on_error") == "skip",
-        )
-        source = RowSource(table, selection, decoding, skips, bool(verbose), storage_options)
-        note_contents(selection, source)
-        super().__init__(source, **options)
-        self._ks_loader.columns = functools.partial(column_of, table, selection.default, verbose)
-
-    def _open_rows(self, data: Any, named: list[Any]) -> Table:
-        """`named` are columns that it is known to have."""
-        raise NotImplementedError
+    """A sequence of rows with named columns."""
 
     def like(self, data: Any) -> Self:
         """Return an ordered view of other rows, with this sequence's columns, types and codes.
@@ -52,15 +25,7 @@ class _RowSequence(StreamSequence):
             data: What the constructor takes first. It may lack the columns of `y` and of
                 `sample_weight`, or have no value in them.
         """
-        original, settled = cast(RowSource, self._ks_loader.source), self._ks_selection.settled
-        assert settled is not None
-        inputs, others = columns_in(settled.tree[0]), columns_in(settled.tree[1:])
-        table = open_by_inputs(functools.partial(self._open_rows, data), inputs, others)
-        selection = selection_like(self._ks_selection, original, table)
-        skips, verbose = self._ks_loader.options.on_error == "skip", original.verbose
-        source = RowSource(table, selection, {}, skips, verbose, self._ks_storage_options)
-        columns = functools.partial(column_of, table, selection.default, verbose)
-        return self._view_of_other(source, columns)
+        return self._like(data)
 
     @property
     def vocabularies(self) -> dict[Any, list[str]]:
@@ -113,6 +78,8 @@ class TableSequence(_RowSequence):
     ```
     """
 
+    _find_splits = staticmethod(find_table_splits)
+
     def __init__(
         self,
         table: Any,
@@ -123,26 +90,36 @@ class TableSequence(_RowSequence):
         encoding: str | None = None,
         decimal: str | None = None,
         na_values: Sequence[str] | None = None,
-        **options: Any,
+        batch_size: int | None = Options.batch_size,
+        shuffle: bool = Options.shuffle,
+        seed: int | None = None,
+        workers: Workers = Options.workers,
+        cache: Cache = None,
+        transform: Transform | None = None,
+        augment: Augment | None = None,
+        on_error: OnError = Options.on_error,
+        **options: Unpack[MoreRowKeywords],
     ) -> None:
-        self._ks_csv = csv_options(delimiter, encoding, decimal, na_values)
-        super().__init__(table, x, y, options)
-
-    def _open_rows(self, data: Any, named: list[Any]) -> Table:
-        return open_table(data, self._ks_storage_options, named=named, **self._ks_csv)
-
-    @classmethod
-    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
-        return search_tables(root, options.get("storage_options")).places()
-
-
-def csv_options(delimiter: Any, encoding: Any, decimal: Any, na_values: Any) -> dict[str, Any]:
-    check_choice("decimal", decimal, (None, ".", ","))
-    check_kind("encoding", encoding, str | None, 'a name such as "cp1251"')
-    check_kind("na_values", na_values, str | list | tuple | set | None, "a list of texts")
-    texts = [na_values] if isinstance(na_values, str) else na_values
-    texts = None if texts is None else sorted(map(str, texts))
-    return {"delimiter": delimiter, "encoding": encoding, "decimal": decimal, "na_values": texts}
+        opened = open_table(
+            table,
+            x,
+            y,
+            delimiter=delimiter,
+            encoding=encoding,
+            decimal=decimal,
+            na_values=na_values,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            workers=workers,
+            cache=cache,
+            transform=transform,
+            augment=augment,
+            on_error=on_error,
+            caller=keras_caller(self),
+            **options,
+        )
+        self._start(opened)
 
 
 class WebDatasetSequence(_RowSequence):
@@ -168,12 +145,37 @@ class WebDatasetSequence(_RowSequence):
     ```
     """
 
-    def __init__(self, files: Any, x: Any = None, y: Any = None, **options: Any) -> None:
-        super().__init__(files, x, y, options)
+    _find_splits = staticmethod(find_webdataset_splits)
 
-    def _open_rows(self, data: Any, named: list[Any]) -> Table:
-        return open_shards(data, self._ks_storage_options)
-
-    @classmethod
-    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
-        return search_shards(root, options.get("storage_options")).places()
+    def __init__(
+        self,
+        files: Any,
+        x: Any = None,
+        y: Any = None,
+        *,
+        batch_size: int | None = Options.batch_size,
+        shuffle: bool = Options.shuffle,
+        seed: int | None = None,
+        workers: Workers = Options.workers,
+        cache: Cache = None,
+        transform: Transform | None = None,
+        augment: Augment | None = None,
+        on_error: OnError = Options.on_error,
+        **options: Unpack[MoreRowKeywords],
+    ) -> None:
+        opened = open_webdataset(
+            files,
+            x,
+            y,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            workers=workers,
+            cache=cache,
+            transform=transform,
+            augment=augment,
+            on_error=on_error,
+            caller=keras_caller(self),
+            **options,
+        )
+        self._start(opened)

@@ -1,37 +1,23 @@
 """Sequences of text files, and of the tokens of a language model."""
 
-import dataclasses
-import functools
-import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self, Unpack
 
-from keras_stream._util.checks import check_choice, check_integer, check_kind
-from keras_stream.data.files import index_folder
-from keras_stream.data.lists.like import FileRecipe
-from keras_stream.data.lists.listed import Listed
-from keras_stream.data.tables.opening import search_tables
-from keras_stream.data.text.corpus import Corpus
-from keras_stream.data.text.source import TEXT_FILES, TextSource
-from keras_stream.data.text.token_files import (
-    TOKEN_FILES,
-    TokenSource,
-    in_shared_order,
-    open_token_files,
-)
-from keras_stream.data.text.tokens import TEXT_OPTION_NAMES, TextOptions
-from keras_stream.errors import ArgumentError
-from keras_stream.loader.options import Options
-from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
+from keras_stream.sequences.caller import keras_caller
 from keras_stream.sequences.files import FileSequence
-from keras_stream.sequences.hosts import find_hosts
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.source import Source, X
-from keras_stream.storage.split_search import SplitSearch
-from keras_stream.workers.supervisor import map_in_parallel
-
-# WikiText names its files `wiki.train.raw` and `wiki.train.tokens`.
-_CORPUS_FILES = dataclasses.replace(TEXT_FILES, rare=(".raw", ".tokens"))
+from keras_stream.sources.arguments import FORMAT, FileOptions
+from keras_stream.sources.files import FolderOptions
+from keras_stream.sources.keywords import Folder, MoreKeywords
+from keras_stream.sources.text import (
+    ENCODING,
+    MoreTextFolderKeywords,
+    Texts,
+    find_token_splits,
+    open_text_folder,
+    open_tokens,
+)
 
 
 class TextFolderSequence(FileSequence):
@@ -65,13 +51,13 @@ class TextFolderSequence(FileSequence):
     ```
     """
 
-    _ks_kind = TEXT_FILES
+    _find_splits = staticmethod(Texts.find_splits)
 
     def __init__(
         self,
-        directory: str | os.PathLike[str],
-        labels: Any = "inferred",
-        label_mode: str | None = "int",
+        directory: Folder,
+        labels: Any = FolderOptions.labels,
+        label_mode: str | None = FolderOptions.label_mode,
         class_names: Sequence[str] | None = None,
         batch_size: int | None = Options.batch_size,
         max_length: int | None = None,
@@ -79,61 +65,44 @@ class TextFolderSequence(FileSequence):
         seed: int | None = None,
         validation_split: float | None = None,
         subset: str | None = None,
-        follow_links: bool = False,
-        format: str = "tf",
-        verbose: bool = True,
+        follow_links: bool = FolderOptions.follow_links,
+        format: str = FORMAT,
+        verbose: bool = FileOptions.verbose,
         *,
-        encoding: str = "utf-8",
+        encoding: str = ENCODING,
         storage_options: dict[str, Any] | None = None,
-        **options: Any,
+        workers: Workers = Options.workers,
+        cache: Cache = None,
+        transform: Transform | None = None,
+        augment: Augment | None = None,
+        on_error: OnError = Options.on_error,
+        **options: Unpack[MoreTextFolderKeywords],
     ) -> None:
-        check_choice("format", format, ("tf", "grain"))
-        options.update(batch_size=batch_size, shuffle=shuffle, seed=seed)
-        tokens = TextOptions.take(options).by_name(["x"], []).get("x")
-        checked = checked_options(self, options, *TEXT_OPTION_NAMES)
-        how = label_mode, class_names, follow_links, verbose, storage_options
-        paths, found = index_folder(directory, TEXT_FILES, labels, *how)
-        tokens = tokens and tokens.placed(X, "", checked.pad_value)
-        source = TextSource(paths, found, tokens, encoding, max_length)
-        source.verbose = verbose
-        super().__init__(source, **options)
-        self._ks_text_options = tokens, encoding, max_length
-        self._ks_recipe = FileRecipe.of_folder(
-            TEXT_FILES, found, labels, class_names, follow_links, verbose, storage_options
+        opened = open_text_folder(
+            directory,
+            labels=labels,
+            label_mode=label_mode,
+            class_names=class_names,
+            batch_size=batch_size,
+            max_length=max_length,
+            shuffle=shuffle,
+            seed=seed,
+            validation_split=validation_split,
+            subset=subset,
+            follow_links=follow_links,
+            format=format,
+            verbose=verbose,
+            encoding=encoding,
+            storage_options=storage_options,
+            workers=workers,
+            cache=cache,
+            transform=transform,
+            augment=augment,
+            on_error=on_error,
+            caller=keras_caller(self),
+            **options,
         )
-        self._keep_subset(validation_split, subset)
-
-    def _source_like(self, listed: Listed) -> Source:
-        if listed.weights is not None:
-            raise ArgumentError("A `TextFolderSequence` takes no `sample_weight`.")
-        source = TextSource(listed.paths, listed.labels, *self._ks_text_options)
-        source.verbose = self._ks_recipe.options.verbose
-        return source
-
-
-class _TokenRecipe(NamedTuple):
-    """See `TokenSequence` for what each one means."""
-
-    sequence_length: int
-    dtype: Any
-    tokenizer: Any
-    column: str | None
-    end_token: int | bool | None
-    encoding: str
-    storage_options: dict[str, Any] | None
-    verbose: bool
-
-    def open(self, files: Any, options: Options) -> TokenSource:
-        files, is_sorted = in_shared_order(files, find_hosts(options).total > 1)
-        if self.tokenizer is None:
-            opened = open_token_files(files, self.dtype, self.storage_options)
-        else:
-            run = functools.partial(
-                map_in_parallel, workers=options.workers, processes=options.use_multiprocessing
-            )
-            corpus = Corpus(files, self.column, self.encoding, self.storage_options)
-            opened = [corpus.tokenized(self.tokenizer, self.end_token, run, self.verbose)]
-        return TokenSource(opened, self.sequence_length, is_sorted)
+        self._start(opened)
 
 
 class TokenSequence(StreamSequence):
@@ -164,6 +133,8 @@ class TokenSequence(StreamSequence):
     ```
     """
 
+    _find_splits = staticmethod(find_token_splits)
+
     def __init__(
         self,
         files: Any,
@@ -173,22 +144,41 @@ class TokenSequence(StreamSequence):
         *,
         column: str | None = None,
         end_token: int | bool | None = None,
-        encoding: str = "utf-8",
+        encoding: str = ENCODING,
         storage_options: dict[str, Any] | None = None,
-        verbose: bool = True,
-        **options: Any,
+        verbose: bool = FileOptions.verbose,
+        batch_size: int | None = Options.batch_size,
+        shuffle: bool = Options.shuffle,
+        seed: int | None = None,
+        workers: Workers = Options.workers,
+        cache: Cache = None,
+        transform: Transform | None = None,
+        augment: Augment | None = None,
+        on_error: OnError = Options.on_error,
+        **options: Unpack[MoreKeywords],
     ) -> None:
-        checked = checked_options(self, options)
-        check_integer("sequence_length", sequence_length, 1)
-        check_kind("column", column, str | None, "the name of a column")
-        if tokenizer is None and (column is not None or end_token is not None):
-            raise ArgumentError("`column` and `end_token` are for text, and need a `tokenizer`.")
-        if tokenizer is not None and dtype is not None:
-            raise ArgumentError("`dtype` is for files of ids, and `tokenizer` for text. Pass one.")
-        self._ks_recipe = _TokenRecipe(
-            sequence_length, dtype, tokenizer, column, end_token, encoding, storage_options, verbose
+        opened = open_tokens(
+            files,
+            sequence_length,
+            dtype,
+            tokenizer,
+            column=column,
+            end_token=end_token,
+            encoding=encoding,
+            storage_options=storage_options,
+            verbose=verbose,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            workers=workers,
+            cache=cache,
+            transform=transform,
+            augment=augment,
+            on_error=on_error,
+            caller=keras_caller(self),
+            **options,
         )
-        super().__init__(self._ks_recipe.open(files, checked), **options)
+        self._start(opened)
 
     def like(self, data: Any) -> Self:
         """Return an ordered view of other tokens or text, with this sequence's options.
@@ -196,13 +186,4 @@ class TokenSequence(StreamSequence):
         Args:
             data: As `files` in the constructor.
         """
-        return self._view_of_other(self._ks_recipe.open(data, self._ks_loader.options))
-
-    @classmethod
-    def _find_splits(cls, root: Any, options: dict[str, Any]) -> dict[str, Any]:
-        storage_options = options.get("storage_options")
-        if options.get("column") is not None:
-            return search_tables(root, storage_options).places()
-        kind = TOKEN_FILES if options.get("tokenizer") is None else _CORPUS_FILES
-        search = SplitSearch.of_samples(root, kind, storage_options)
-        return dataclasses.replace(search, takes_files=True).places()
+        return self._like(data)

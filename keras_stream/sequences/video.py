@@ -1,41 +1,24 @@
 """Sequences of video files."""
 
-import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
-import keras
-
-from keras_stream.data.files import index_folder
-from keras_stream.data.images.options import UsualSize
-from keras_stream.data.lists.like import FileRecipe
-from keras_stream.data.lists.listed import Listed, ListOptions
-from keras_stream.data.video.source import (
-    VIDEO_FILES,
-    VIDEO_OPTION_NAMES,
-    VideoOptions,
-    VideoSource,
-)
-from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.data.video.options import VideoOptions
+from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
+from keras_stream.sequences.caller import keras_caller
 from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.listed import ListSequence
-from keras_stream.source import Source
-
-_USUAL_SIZE = UsualSize((224, 224))
-
-
-def _split_video_options(owner: object, keywords: dict[str, Any], **named: Any) -> VideoOptions:
-    taken = {name: keywords.pop(name) for name in VIDEO_OPTION_NAMES if name in keywords}
-    checked_options(owner, keywords, *VIDEO_OPTION_NAMES)
-    taken["data_format"] = taken.get("data_format") or keras.config.image_data_format()
-    if taken.get("shorter_side") is not None and isinstance(named["image_size"], UsualSize):
-        del named["image_size"]
-    return VideoOptions().changed(taken | named)
-
-
-def _videos_like(original: Source, listed: Listed) -> VideoSource:
-    assert isinstance(original, VideoSource)
-    return VideoSource(listed.paths, original.options, listed.labels, listed.weights)
+from keras_stream.sources.arguments import FileOptions
+from keras_stream.sources.files import FolderOptions
+from keras_stream.sources.keywords import Folder, Size
+from keras_stream.sources.video import (
+    FRAME_SIZE,
+    MoreVideoFolderKeywords,
+    MoreVideoListKeywords,
+    Videos,
+    open_video_folder,
+    open_video_list,
+)
 
 
 class VideoFolderSequence(FileSequence):
@@ -63,38 +46,60 @@ class VideoFolderSequence(FileSequence):
     ```
     """
 
-    _ks_kind = VIDEO_FILES
+    _find_splits = staticmethod(Videos.find_splits)
 
     def __init__(
         self,
-        directory: str | os.PathLike[str],
+        directory: Folder,
         frames: int = VideoOptions.frames,
         fps: float | None = None,
-        image_size: tuple[int, int] | int | None = _USUAL_SIZE,
-        random_window: bool = False,
+        image_size: Size = FRAME_SIZE,
+        random_window: bool = VideoOptions.random_window,
         *,
-        labels: Any = "inferred",
-        label_mode: str | None = "int",
+        labels: Any = FolderOptions.labels,
+        label_mode: str | None = FolderOptions.label_mode,
         class_names: Sequence[str] | None = None,
         validation_split: float | None = None,
         subset: str | None = None,
-        follow_links: bool = False,
-        verbose: bool = True,
+        follow_links: bool = FolderOptions.follow_links,
+        verbose: bool = FileOptions.verbose,
         storage_options: dict[str, Any] | None = None,
-        **options: Any,
+        batch_size: int | None = Options.batch_size,
+        shuffle: bool = Options.shuffle,
+        seed: int | None = None,
+        workers: Workers = Options.workers,
+        cache: Cache = None,
+        transform: Transform | None = None,
+        augment: Augment | None = None,
+        on_error: OnError = Options.on_error,
+        **options: Unpack[MoreVideoFolderKeywords],
     ) -> None:
-        timing = {"frames": frames, "fps": fps, "random_window": random_window}
-        chosen = _split_video_options(self, options, image_size=image_size, **timing)
-        how = label_mode, class_names, follow_links, verbose, storage_options
-        paths, found = index_folder(directory, VIDEO_FILES, labels, *how)
-        super().__init__(VideoSource(paths, chosen, found), **options)
-        self._ks_recipe = FileRecipe.of_folder(
-            VIDEO_FILES, found, labels, class_names, follow_links, verbose, storage_options
+        opened = open_video_folder(
+            directory,
+            frames=frames,
+            fps=fps,
+            image_size=image_size,
+            random_window=random_window,
+            labels=labels,
+            label_mode=label_mode,
+            class_names=class_names,
+            validation_split=validation_split,
+            subset=subset,
+            follow_links=follow_links,
+            verbose=verbose,
+            storage_options=storage_options,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            workers=workers,
+            cache=cache,
+            transform=transform,
+            augment=augment,
+            on_error=on_error,
+            caller=keras_caller(self),
+            **options,
         )
-        self._keep_subset(validation_split, subset)
-
-    def _source_like(self, listed: Listed) -> Source:
-        return _videos_like(self._ks_loader.source, listed)
+        self._start(opened)
 
 
 class VideoListSequence(ListSequence):
@@ -113,25 +118,37 @@ class VideoListSequence(ListSequence):
     ```
     """
 
-    _ks_kind = VIDEO_FILES
+    _ks_medium = Videos
 
     def __init__(
         self,
         paths: Any,
         labels: Any = None,
         *,
-        image_size: tuple[int, int] | int | None = _USUAL_SIZE,
-        **options: Any,
+        image_size: Size = FRAME_SIZE,
+        batch_size: int | None = Options.batch_size,
+        shuffle: bool = Options.shuffle,
+        seed: int | None = None,
+        workers: Workers = Options.workers,
+        cache: Cache = None,
+        transform: Transform | None = None,
+        augment: Augment | None = None,
+        on_error: OnError = Options.on_error,
+        **options: Unpack[MoreVideoListKeywords],
     ) -> None:
-        listed = ListOptions.take(options)
-        chosen = _split_video_options(self, options, image_size=image_size)
-        read = listed.read(paths, labels, VIDEO_FILES)
-        source = VideoSource(read.paths, chosen, read.labels, read.weights)
-        source.add_inputs("video", read.inputs)
-        super().__init__(source, **options)
-        self._ks_loader.columns = read.columns
-        self._ks_recipe = FileRecipe.of_list(VIDEO_FILES, listed, read)
-
-    def _source_like(self, listed: Listed) -> Source:
-        source = _videos_like(self._ks_loader.source, listed)
-        return self._with_inputs(source, "video", listed.inputs)
+        opened = open_video_list(
+            paths,
+            labels,
+            image_size=image_size,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            workers=workers,
+            cache=cache,
+            transform=transform,
+            augment=augment,
+            on_error=on_error,
+            caller=keras_caller(self),
+            **options,
+        )
+        self._start(opened)

@@ -6,10 +6,11 @@ from keras_stream._util.checks import check_flag, some_of
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentTypeError, warn
 from keras_stream.loader import subsets
-from keras_stream.loader.options import Options
 from keras_stream.loader.steps import centred_steps
-from keras_stream.sequences.batch_layers import with_layer_steps
+from keras_stream.sequences.caller import with_layer_steps
 from keras_stream.sequences.dataset import LoaderDataset, with_loader
+from keras_stream.sources.arguments import check_names
+from keras_stream.sources.keywords import SequenceKeywords
 
 
 class Views(LoaderDataset):
@@ -42,7 +43,8 @@ class Views(LoaderDataset):
             )
         if "pad_value" in options:  # Sources pad too, and some before the cache.
             raise ArgumentTypeError("A view cannot change `pad_value`. Pass it to the constructor.")
-        Options.check_names(f"This {type(self).__name__}.with_options", options, known)
+        owner = f"This {type(self).__name__}.with_options"
+        check_names(owner, options, [*SequenceKeywords.__annotations__, *known])
         augment = options.get("augment")
         if not loader.random and augment is not None and not centred_steps(augment):
             warn(

@@ -8,7 +8,7 @@ from keras_stream.errors import ArgumentError
 from keras_stream.loader.options import Options
 from keras_stream.loader.zipped import inherited_options, zip_loaders
 from keras_stream.order.samplers import derive_key
-from keras_stream.sequences.batch_layers import checked_options
+from keras_stream.sequences.caller import checked_options
 from keras_stream.sequences.dataset import LoaderDataset
 from keras_stream.sequences.hosts import find_hosts
 from keras_stream.sequences.joined import side_loaders
@@ -42,7 +42,7 @@ class ZipSequence(StreamSequence):
         loaders = side_loaders("ZipSequence", sequences, 2)
         self._sides, self._given = sequences, dict(options)
         inherited = inherited_options([it.options for it in loaders], options, "ZipSequence")
-        checked = checked_options(self, inherited | options)
+        checked = checked_options(type(self).__name__, inherited | options)
         pairs_in_order = not options.get("shuffle", True)
         loader = zip_loaders(loaders, checked, find_hosts, pairs_in_order)
         if all(side.keeps_one_draw for side in loaders):

@@ -1,0 +1,72 @@
+"""What an opener returns."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from keras_stream._util.trees import Array
+from keras_stream.loader import subsets
+from keras_stream.loader.loader import FindHosts, Loader, named_hosts
+from keras_stream.loader.options import Options
+from keras_stream.source import Source
+
+
+class Recipe(Protocol):
+    """How one data set was read, and what was settled from it. It holds none of the data."""
+
+    def like(self, original: Any, options: Options, /, *data: Any, **more: Any) -> "Opened[Any]":
+        """Open other data as the source `original` was opened.
+
+        Both are those of the view that is asked. The arguments of the sequence's `like` follow.
+        """
+
+
+_Recipe = TypeVar("_Recipe", bound=Recipe, covariant=True)
+
+
+class Half(NamedTuple):
+    """The side of `split(fraction)` that Keras's `validation_split` and `subset` choose."""
+
+    fraction: float
+    is_validation: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Opened(Generic[_Recipe]):
+    """A data set that is ready to be read."""
+
+    source: Source
+    options: Options
+    recipe: _Recipe
+    columns: Callable[[Any], Array] | None = None
+    half: Half | None = None
+    report: str = ""
+    """What was found, for the sequence to print. It is empty unless `verbose` is set."""
+
+    def loader(self, find_hosts: FindHosts = named_hosts) -> Loader:
+        loader = Loader(self.source, self.options, find_hosts, columns=self.columns)
+        if self.half is None:
+            return loader
+        training, validation = subsets.split(loader, self.half.fraction)
+        if self.half.is_validation:
+            return loader.view(validation, ordered=True)
+        return loader.view(training)
+
+    def loader_like(self, original: Loader, find_hosts: FindHosts = named_hosts) -> Loader:
+        """An ordered loader, for data that `like` has opened beside that of `original`."""
+        options = self.options.ordered()
+        if isinstance(options.pad_value, Mapping):
+            absent = _part_names(original.source) - _part_names(self.source)
+            kept = {name: value for name, value in options.pad_value.items() if name not in absent}
+            options = dataclasses.replace(options, pad_value=kept)
+        loader = Loader(self.source, options, find_hosts, columns=self.columns)
+        loader.shuffles_in_training = original.shuffles_in_training
+        return loader.view(ordered=True)
+
+    def like(self, *data: Any, **more: Any) -> "Opened[Any]":
+        """Open other data in the same way. It takes the arguments of the sequence's `like`."""
+        return self.recipe.like(self.source, self.options, *data, **more)
+
+
+def _part_names(source: Source) -> set[object]:
+    return {name for path, part in source.parts.items() for name in (*path, part.name)}

@@ -1,0 +1,109 @@
+"""Opens the windows of a time series."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+from keras_stream.data.arrays.named import is_store
+from keras_stream.data.arrays.splits import find_array_splits
+from keras_stream.data.series.like import WindowRecipe
+from keras_stream.data.series.opening import Windows
+from keras_stream.data.series.source import WindowOptions
+from keras_stream.data.tables.opening import search_tables
+from keras_stream.errors import MissingFileError
+from keras_stream.loader.options import Options
+from keras_stream.source import Source
+from keras_stream.sources.arguments import FORMAT, WITHOUT_KERAS, Caller, FileOptions, check_format
+from keras_stream.sources.keywords import SequenceKeywords
+from keras_stream.sources.opened import Opened
+from keras_stream.sources.splits import Splits
+from keras_stream.sources.tables import csv_options
+
+# Keras's defaults for windows, which differ from those of other data.
+WINDOW_BATCH_SIZE, WINDOW_SHUFFLE = 128, False
+
+
+@dataclasses.dataclass(frozen=True)
+class SeriesRecipe:
+    """How some rows were cut into windows."""
+
+    windows: WindowRecipe
+
+    def like(
+        self,
+        original: Source,
+        options: Options,
+        data: Any,
+        targets: Any = None,
+        *,
+        series: Any = None,
+        times: Any = None,
+    ) -> "Opened[SeriesRecipe]":
+        windows, targets = self.windows.for_other_rows(data, targets, series, times, options.skips)
+        source = windows.open(data, targets)
+        column = windows.series if isinstance(windows.series, str) else None
+        return Opened(source, options, self, functools.partial(source.series_ids, column=column))
+
+
+def open_windows(
+    data: Any,
+    targets: Any,
+    sequence_length: int,
+    sequence_stride: int = 1,
+    sampling_rate: int = 1,
+    *,
+    start_index: int | None = None,
+    end_index: int | None = None,
+    format: str = FORMAT,
+    horizon: int | Sequence[int] | None = None,
+    series: Any = None,
+    times: Any = None,
+    max_gap: Any = None,
+    columns: Any = None,
+    cast: Any = None,
+    default: Any = None,
+    label_mode: Any = "auto",
+    class_names: Any = None,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    na_values: Sequence[str] | None = None,
+    storage_options: dict[str, Any] | None = None,
+    verbose: bool = FileOptions.verbose,
+    caller: Caller = WITHOUT_KERAS,
+    **options: Unpack[SequenceKeywords],
+) -> Opened[SeriesRecipe]:
+    """Open what `WindowSequence` reads."""
+    usual = {"batch_size": WINDOW_BATCH_SIZE, "shuffle": WINDOW_SHUFFLE}
+    checked = caller.check(open_windows, {**usual, **options})
+    check_format(format)
+    windows = Windows(
+        WindowOptions(
+            sequence_length, sequence_stride, sampling_rate, start_index, end_index, horizon
+        ),
+        series=series,
+        times=times,
+        max_gap=max_gap,
+        table={"columns": columns, "cast": cast, "default": default},
+        csv=csv_options(delimiter, encoding, decimal, na_values),
+        storage_options=storage_options,
+        tolerant=checked.skips,
+        verbose=bool(verbose),
+    )
+    source = windows.open(data, targets)
+    recipe = SeriesRecipe(WindowRecipe.of(windows, source, targets))
+    column = series if isinstance(series, str) else None
+    return Opened(source, checked, recipe, functools.partial(source.series_ids, column=column))
+
+
+def find_window_splits(root: Any, options: Mapping[str, Any]) -> Splits:
+    search = search_tables(root, options.get("storage_options"))
+    if not is_store(search.root) and (candidates := search.candidates()):
+        return Splits(search.places(candidates))
+    try:
+        found = find_array_splits(root, None, options.get("targets"), None)
+    except MissingFileError:
+        raise search.none_found() from None
+    places = {name: (data, targets) for name, (data, targets, _) in found.items()}
+    return Splits(places, used=("targets",))

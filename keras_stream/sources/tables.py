@@ -1,0 +1,134 @@
+"""Opens the rows of a table, and WebDataset shards."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+from keras_stream._util.checks import check_choice, check_kind
+from keras_stream.data.tables import opening
+from keras_stream.data.tables.like import note_contents, open_by_inputs, selection_like
+from keras_stream.data.tables.selection import Selection, columns_in
+from keras_stream.data.tables.source import RowSource, column_of
+from keras_stream.data.tables.table import Table
+from keras_stream.loader.options import Options
+from keras_stream.sources.arguments import WITHOUT_KERAS, Caller, file_options, text_options
+from keras_stream.sources.keywords import (
+    AudioKeywords,
+    ColumnKeywords,
+    CommonKeywords,
+    FileKeywords,
+    ImageKeywords,
+    MoreKeywords,
+    TextKeywords,
+    pick,
+)
+from keras_stream.sources.opened import Opened
+from keras_stream.sources.splits import Splits
+
+
+class MoreRowKeywords(
+    ColumnKeywords, ImageKeywords, AudioKeywords, TextKeywords, FileKeywords, MoreKeywords
+):
+    """The `**options` of `TableSequence` and `WebDatasetSequence`."""
+
+
+class RowKeywords(MoreRowKeywords, CommonKeywords):
+    """The `**options` of their openers."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RowRecipe:
+    """How some rows were read, and what they have settled."""
+
+    selection: Selection
+    storage_options: dict[str, Any] | None
+    csv: dict[str, Any] | None
+    """The options of a table's files, or `None` for WebDataset shards."""
+
+    def open_rows(self, data: Any, named: list[Any]) -> Table:
+        """`named` are columns that the data is known to have."""
+        if self.csv is None:
+            return opening.open_shards(data, self.storage_options)
+        return opening.open_table(data, self.storage_options, named=named, **self.csv)
+
+    def like(self, original: RowSource, options: Options, data: Any) -> "Opened[RowRecipe]":
+        settled = self.selection.settled
+        assert settled is not None
+        inputs, others = columns_in(settled.tree[0]), columns_in(settled.tree[1:])
+        table = open_by_inputs(functools.partial(self.open_rows, data), inputs, others)
+        selection = selection_like(self.selection, original, table)
+        verbose = original.verbose
+        source = RowSource(table, selection, {}, options.skips, verbose, self.storage_options)
+        columns = functools.partial(column_of, table, selection.default, verbose)
+        return Opened(source, options, self, columns)
+
+
+def open_table(
+    table: Any,
+    x: Any = None,
+    y: Any = None,
+    *,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    na_values: Sequence[str] | None = None,
+    caller: Caller = WITHOUT_KERAS,
+    **options: Unpack[RowKeywords],
+) -> Opened[RowRecipe]:
+    """Open what `TableSequence` reads."""
+    checked = caller.check(open_table, options)
+    csv = csv_options(delimiter, encoding, decimal, na_values)
+    return _open_rows(table, x, y, csv, caller, options, checked)
+
+
+def open_webdataset(
+    files: Any,
+    x: Any = None,
+    y: Any = None,
+    *,
+    caller: Caller = WITHOUT_KERAS,
+    **options: Unpack[RowKeywords],
+) -> Opened[RowRecipe]:
+    """Open what `WebDatasetSequence` reads."""
+    checked = caller.check(open_webdataset, options)
+    return _open_rows(files, x, y, None, caller, options, checked)
+
+
+def _open_rows(
+    data: Any,
+    x: Any,
+    y: Any,
+    csv: dict[str, Any] | None,
+    caller: Caller,
+    options: RowKeywords,
+    checked: Options,
+) -> Opened[RowRecipe]:
+    files, text = file_options(options), text_options(options, checked)
+    decoding = caller.image_options(options) | pick(options, AudioKeywords)
+    chosen = pick(options, ColumnKeywords)
+    selection = Selection(x, y, **chosen, text=text, pad_value=checked.pad_value)
+    recipe = RowRecipe(selection, files.storage_options, csv)
+    table = recipe.open_rows(data, columns_in(selection.tree))
+    verbose = bool(files.verbose)
+    source = RowSource(table, selection, decoding, checked.skips, verbose, files.storage_options)
+    note_contents(selection, source)
+    columns = functools.partial(column_of, table, selection.default, verbose)
+    return Opened(source, checked, recipe, columns)
+
+
+def csv_options(delimiter: Any, encoding: Any, decimal: Any, na_values: Any) -> dict[str, Any]:
+    check_choice("decimal", decimal, (None, ".", ","))
+    check_kind("encoding", encoding, str | None, 'a name such as "cp1251"')
+    check_kind("na_values", na_values, str | list | tuple | set | None, "a list of texts")
+    texts = [na_values] if isinstance(na_values, str) else na_values
+    texts = None if texts is None else sorted(map(str, texts))
+    return {"delimiter": delimiter, "encoding": encoding, "decimal": decimal, "na_values": texts}
+
+
+def find_table_splits(root: Any, options: Mapping[str, Any]) -> Splits:
+    return Splits(opening.search_tables(root, options.get("storage_options")).places())
+
+
+def find_webdataset_splits(root: Any, options: Mapping[str, Any]) -> Splits:
+    return Splits(opening.search_shards(root, options.get("storage_options")).places())
