@@ -1,6 +1,6 @@
 """What the sequences that take a list of files share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 from keras_stream.sequences.files import FileSequence
@@ -33,6 +33,7 @@ class ListSequence(FileSequence):
         decimal: str | None = None,
         delimiter: str | None = None,
         encoding: str | None = None,
+        na_values: Sequence[str] | None = None,
         input_columns: Any = None,
         categorical: Any = (),
         **options: Any,
@@ -55,6 +56,7 @@ class ListSequence(FileSequence):
             decimal: `"."` or `","`, for the rare column that reads either way, such as `1,234`.
             delimiter: The character between cells. `" "` stands for any run of spaces.
             encoding: Such as `"cp1251"`, for a file that is not Unicode.
+            na_values: As for `TableSequence`.
             input_columns: Make `x` a dict of "image", "audio" or "video", and these columns. In a
                 dict from names to columns, a list of columns gives a float32 row.
             categorical: The inputs that become int32 codes, as in `TableSequence`. A test set from
@@ -77,6 +79,7 @@ class ListSequence(FileSequence):
             decimal=decimal,
             delimiter=delimiter,
             encoding=encoding,
+            na_values=na_values,
             input_columns=input_columns,
             categorical=categorical,
             **options,

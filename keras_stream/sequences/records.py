@@ -8,7 +8,7 @@ from keras_stream.data.tfrecord.shard_set import ShardSet
 from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.sequences.caller import keras_caller
-from keras_stream.sequences.stream import StreamSequence
+from keras_stream.sequences.tables import RowSequence
 from keras_stream.sources.arguments import FileOptions
 from keras_stream.sources.records import (
     MoreRecordKeywords,
@@ -18,7 +18,7 @@ from keras_stream.sources.records import (
 )
 
 
-class TFRecordSequence(StreamSequence):
+class TFRecordSequence(RowSequence):
     """Reads TFRecord shards, ours and everyone else's, with a length and an exact shuffle.
 
     The first use reads each shard once to index it and to learn its features; the index is kept in
@@ -56,15 +56,19 @@ class TFRecordSequence(StreamSequence):
     def __init__(
         self,
         files: Any,
-        x: str | Sequence[str] | None = None,
-        y: str | Sequence[str] | None = None,
+        x: Any = None,
+        y: Any = None,
         features: Mapping[str, Any] | None = None,
         *,
-        sample_weight: str | None = None,
+        sample_weight: Any = None,
         default: Any = None,
         cast: Mapping[str, Any] | None = None,
         lengths: bool = False,
         masks: Sequence[str] = (),
+        categorical: Sequence[str] | Mapping[str, Any] = (),
+        class_names: Sequence[str] | Mapping[str, Any] | None = None,
+        label_mode: str | Mapping[str, str] = "auto",
+        label_separator: str | Mapping[str, str | None] | None = None,
         check_crc: bool = ShardOptions.check_crc,
         inflate_limit: int | None = None,
         storage_options: dict[str, Any] | None = None,
@@ -89,6 +93,10 @@ class TFRecordSequence(StreamSequence):
             cast=cast,
             lengths=lengths,
             masks=masks,
+            categorical=categorical,
+            class_names=class_names,
+            label_mode=label_mode,
+            label_separator=label_separator,
             check_crc=check_crc,
             inflate_limit=inflate_limit,
             storage_options=storage_options,

@@ -15,7 +15,7 @@ from keras_stream.sources.tables import (
 )
 
 
-class _RowSequence(StreamSequence):
+class RowSequence(StreamSequence):
     """A sequence of rows with named columns."""
 
     def like(self, data: Any) -> Self:
@@ -34,7 +34,7 @@ class _RowSequence(StreamSequence):
         return {column: list(values) for column, values in source.vocabularies.items()}
 
 
-class TableSequence(_RowSequence):
+class TableSequence(RowSequence):
     """Reads the rows of Parquet, Arrow, CSV or JSON Lines files, with an exact shuffle.
 
     The first use reads the named columns once. What cannot be read in place is copied into the
@@ -122,7 +122,7 @@ class TableSequence(_RowSequence):
         self._start(opened)
 
 
-class WebDatasetSequence(_RowSequence):
+class WebDatasetSequence(RowSequence):
     """Reads WebDataset shards, with a length and an exact shuffle.
 
     Neighbouring members of a tar archive whose paths agree up to the first dot of the name are one

@@ -89,7 +89,7 @@ class ListKeywords(LabelKeywords, total=False):
 class ColumnKeywords(TypedDict, total=False):
     """The column options."""
 
-    sample_weight: str | int | None
+    sample_weight: Any
     default: Any
     cast: Mapping[Any, Any] | None
     lengths: bool
@@ -97,6 +97,7 @@ class ColumnKeywords(TypedDict, total=False):
     categorical: Sequence[str | int] | Mapping[Any, Any]
     class_names: Sequence[str] | Mapping[str, Any] | None
     label_mode: str | Mapping[str, str]
+    label_separator: str | Mapping[str, str | None] | None
     directory: Folder | None
 
 

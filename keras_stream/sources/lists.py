@@ -1,7 +1,7 @@
 """Opens a list of files with its labels, from Python lists or from a table."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from keras_stream.data.lists.like import FileRecipe
@@ -65,6 +65,7 @@ def open_from_table(
     decimal: str | None = None,
     delimiter: str | None = None,
     encoding: str | None = None,
+    na_values: Sequence[str] | None = None,
     input_columns: Any = None,
     categorical: Any = (),
     **options: Any,

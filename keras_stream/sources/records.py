@@ -25,7 +25,13 @@ from keras_stream.sources.arguments import (
     on_workers,
     text_options,
 )
-from keras_stream.sources.keywords import CommonKeywords, ImageKeywords, MoreKeywords, TextKeywords
+from keras_stream.sources.keywords import (
+    AudioKeywords,
+    CommonKeywords,
+    ImageKeywords,
+    MoreKeywords,
+    TextKeywords,
+)
 from keras_stream.sources.opened import Opened
 from keras_stream.sources.splits import Splits
 
@@ -33,7 +39,7 @@ MakeSource = Callable[[ShardSet, Selection, dict[str, Any]], RecordSource]
 """Makes the source, given the image options. `TFRecordLayer.read` has one of its own."""
 
 
-class MoreRecordKeywords(ImageKeywords, TextKeywords, MoreKeywords):
+class MoreRecordKeywords(ImageKeywords, AudioKeywords, TextKeywords, MoreKeywords):
     """The `**options` of `TFRecordSequence`."""
 
 
@@ -84,15 +90,19 @@ class ShardRecipe:
 
 def open_records(
     files: Any,
-    x: str | Sequence[str] | None = None,
-    y: str | Sequence[str] | None = None,
+    x: Any = None,
+    y: Any = None,
     features: Mapping[str, Any] | None = None,
     *,
-    sample_weight: str | None = None,
+    sample_weight: Any = None,
     default: Any = None,
     cast: Mapping[str, Any] | None = None,
     lengths: bool = False,
     masks: Sequence[str] = (),
+    categorical: Sequence[str] | Mapping[str, Any] = (),
+    class_names: Sequence[str] | Mapping[str, Any] | None = None,
+    label_mode: str | Mapping[str, str] = "auto",
+    label_separator: str | Mapping[str, str | None] | None = None,
     check_crc: bool = ShardOptions.check_crc,
     inflate_limit: int | None = None,
     storage_options: dict[str, Any] | None = None,
