@@ -1,4 +1,4 @@
-"""The kind of a label, which must not depend on what holds it."""
+"""Labels beside a list of files, in the forms that only Python can hold."""
 
 import datetime
 import shutil
@@ -30,18 +30,15 @@ def arrays(rows, dtype=None):
     return [np.array(row, dtype) for row in rows]
 
 
-@pytest.fixture(params=["list", "Series", "DataFrame", "file"])
+@pytest.fixture(params=["list", "Series", "file"])
 def labelled(request):
     def make(labels, **options):
         series = pd.Series(labels, index=[7, 5, 6])
         if request.param in ("list", "Series"):
             given = labels if request.param == "list" else series
             return ks.ImageListSequence(FILES, given, **{**OPTIONS, **options})
-        table = pd.DataFrame({"file": FILES, "y": series})
-        if request.param == "file":
-            table.to_csv("table.csv")
-            table = "table.csv"
-        return ks.ImageListSequence.from_table(table, "file", "y", **{**OPTIONS, **options})
+        pd.DataFrame({"file": FILES, "y": series}).to_csv("table.csv")
+        return ks.ImageListSequence.from_table("table.csv", "file", "y", **{**OPTIONS, **options})
 
     return make
 
@@ -52,19 +49,12 @@ ABC = ["a", "b", "c"]
 @pytest.mark.parametrize(
     ("labels", "options", "names", "expected"),
     [
-        (["b", "a", "[b]"], {}, ["[b]", "a", "b"], np.int32([2, 1, 0])),
-        ([2, 0, 1], {}, ["0", "1", "2"], np.int32([2, 0, 1])),
-        ([1.0, 0.0, 1e-7], {}, None, np.float32([1, 0, 1e-7])),
-        ([1.0, 0.0, 1.0], {"label_mode": "binary"}, ["0", "1"], np.float32([[1], [0], [1]])),
-        (HOT, {}, None, np.float32(HOT)),
         (arrays(HOT), {"class_names": ABC}, ABC, np.float32(HOT)),
         (arrays(HOT, bool), {"label_mode": "tags"}, None, np.float32(HOT)),
         (arrays(HOT, "float32"), {"label_mode": "categorical"}, None, np.float32(HOT)),
         ([list(row) for row in np.float64(HOT)], {}, None, np.float32(HOT)),
         (np.eye(3).tolist(), {"label_mode": "int"}, None, np.int32([0, 1, 2])),
-        ([[3, 7], [1, 4], [2, 2]], {}, None, np.float32([[3, 7], [1, 4], [2, 2]])),
         (arrays(np.ones((3, 2, 2))), {}, None, np.ones((3, 2, 2), np.float32)),
-        ([["a", "b"], ["b"], ["c"]], {}, ABC, TAGGED),
         ([("a", "b"), ("b",), ("c",)], {}, ABC, TAGGED),
         ([{"a", "b"}, {"b"}, {"c"}], {}, ABC, TAGGED),
         (arrays([["a", "b"], ["b"], ["c"]]), {}, ABC, TAGGED),
@@ -72,20 +62,13 @@ ABC = ["a", "b", "c"]
         ([["a", "b"], ["b", "b"], ["c", "c"]], {"label_separator": ","}, ABC, TAGGED),
         ([["it's", 'x, "y"'], ['x, "y"'], ["z]"]], {}, ["it's", 'x, "y"', "z]"], TAGGED),
         (['["a","b"]', '["b"]', '["\\u00e9"]'], {}, ["a", "b", "\u00e9"], TAGGED),
-        (["[a, b]", "[b]", "[c]"], {"label_separator": ","}, ABC, TAGGED),
-        (["a", "b", "c"], {"label_mode": "tags"}, ABC, np.eye(3, dtype=np.float32)),
-        ([[2, 10], [10], [11]], {"label_mode": "tags"}, ["2", "10", "11"], TAGGED),
         (arrays([[0, 1], [1], [2]]), {"label_mode": "tags", "class_names": ABC}, ABC, TAGGED),
         ([{0, 1}, {1}, {2}], {}, ["0", "1", "2"], TAGGED),
         (arrays([[3, 1, 1], [2, 5], [7]]), {}, None, TOKENS),
-        ([[3, 1, 1], [2, 5], [7]], {"label_mode": "sequence"}, None, TOKENS),
-        (["3 1 1", "2  5", "7"], {"label_mode": "sequence"}, None, TOKENS),
         (HOT, {"label_mode": "sequence"}, None, np.int32(HOT)),
         ([[1], [], [2, 3]], {"label_mode": "sequence", "pad_value": {"y": 0}}, None,
          np.int32([[1, 0], [0, 0], [2, 3]])),
         ([[0.5], [1.5, 2], [1]], {}, None, np.float32([[0.5, 0], [1.5, 2], [1, 0]])),
-        (["1;2", "3;4", "5;6.5"], {"label_mode": "float", "label_separator": ";"}, None,
-         np.float32([[1, 2], [3, 4], [5, 6.5]])),
     ],
 )  # fmt: skip
 def test_each_kind_reads_alike_from_any_holder(labelled, labels, options, names, expected):
@@ -101,21 +84,10 @@ def test_true_is_always_1(labelled, labels):
     assert labelled(labels)[0][1].tolist() == labels
 
 
-@pytest.mark.parametrize(
-    ("labels", "message", "expected"),
-    [
-        ([[0, 1], [1], [2]], '"sequence" if they are tokens', TAGGED),
-        (["(0, 2)", "(4, 6)", "(0, 2)"], "read as class names", [0, 1, 0]),
-        ([["a", 1], ["a"], ["b"]], "both text and integers", TAGGED),
-        ([["a", "b"], [], ["b"]], "get no tag", [[1, 1], [0, 0], [0, 1]]),
-        ([[2**24 + 1], [1], [2]], "float32 rounds", [[2**24], [1], [2]]),
-    ],
-)
-def test_what_reads_two_ways_is_read_as_released_with_a_warning(
-    labelled, labels, message, expected
-):
-    with pytest.warns(ks.KerasStreamWarning, match=message):
-        np.testing.assert_array_equal(labelled(labels)[0][1], expected)
+def test_an_empty_cell_among_tags_is_pointed_out(labelled):
+    with pytest.warns(ks.KerasStreamWarning, match="get no tag"):
+        assert labelled([["a", "b"], None, ["b"]])[0][1].tolist() == [[1, 1], [0, 0], [0, 1]]
+    assert labelled([["a", "b"], [], ["b"]])[0][1].tolist() == [[1, 1], [0, 0], [0, 1]]
 
 
 @pytest.mark.parametrize(
@@ -124,12 +96,8 @@ def test_what_reads_two_ways_is_read_as_released_with_a_warning(
         ([("cat", 1.5), ("dog", 2.5), ("cat", 1.0)], {}, "names or integers as tags"),
         ([[1, 0], None, [0, 1]], {}, "empty in 1 row"),
         ([[1, 0], [0, float("nan")], [0, 1]], {}, "NaN in"),
-        ([1.5, float("inf"), 2.0], {}, "expected numbers"),
-        (HOT, {"class_names": ["a", "b"]}, "2 names, but each row of labels has 3"),
-        ([["a"], ["b"], ["a", "b"]], {"label_mode": "int"}, "one class or a one-hot row"),
-        (["a b", "c", "d"], {"label_mode": "sequence"}, "lists of numbers"),
-        (["['a']", "['b']", "['a', 'b"], {}, "is no whole list"),
-        ([str(np.arange(2000))] * 3, {}, "is no whole list"),
+        ([1.5, float("inf"), 2.0], {}, "infinity"),
+        ([["a", 1], ["a"], ["b"]], {}, "both text and integers"),
     ],
 )
 def test_labels_that_have_no_reading_are_refused(labelled, labels, options, message):
@@ -141,6 +109,11 @@ def test_labels_that_have_no_reading_are_refused(labelled, labels, options, mess
 def test_no_object_becomes_a_class(label):
     with pytest.raises(ks.KerasStreamError, match=r"item 1 .* holds a (dict|object|date|complex)"):
         ks.ImageListSequence(FILES, ["a", label, "b"], **OPTIONS)
+
+
+def test_the_names_beside_a_folder_are_indexed_by_label():
+    assert ks.ImageFolderSequence(".", labels=[1, 2, 3], **OPTIONS).class_names is None
+    assert ks.ImageFolderSequence(".", labels=[1, 0, 1], **OPTIONS).class_names == ["0", "1"]
 
 
 def test_class_names_stay_on_their_columns():

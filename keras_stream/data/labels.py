@@ -21,6 +21,32 @@ def narrow_integers(values: Array) -> Array:
     return narrow if np.array_equal(narrow, values) else values
 
 
+def check_class_count(class_names: Sequence[str], mode: str) -> None:
+    if mode == "binary" and len(class_names) != 2:
+        raise ArgumentError(
+            f'`label_mode="binary"` needs exactly 2 classes. Found {len(class_names)}: '
+            f"{some_of(class_names)}."
+        )
+
+
+def encode_classes(numbers: Array, class_names: Sequence[str] | None, mode: str) -> Array:
+    """Class numbers in the shape that Keras's loaders give them in this `label_mode`."""
+    if mode == "binary":
+        return np.asarray(numbers, np.float32)[..., None]
+    if mode == "categorical":
+        hot: Array = np.asarray(numbers)[..., None] == np.arange(len(class_names or ()))
+        return hot.astype(np.float32)
+    return numbers
+
+
+def multi_hot(tags: Sequence[Array] | Array, class_count: int) -> Array:
+    """A row of 0 and 1 for the class numbers of each sample. A -1 among them is no class."""
+    hot = np.zeros((len(tags), class_count + 1), np.float32)
+    for row, numbers in zip(hot, tags, strict=True):
+        row[numbers] = 1
+    return np.ascontiguousarray(hot[:, :-1])
+
+
 @dataclass
 class Labels:
     """One label per sample. Class labels are stored as numbers and encoded when read."""
@@ -34,11 +60,7 @@ class Labels:
     @classmethod
     def of_classes(cls, numbers: Array, class_names: list[str], mode: str) -> "Labels":
         check_choice("label_mode", mode, LABEL_MODES)
-        if mode == "binary" and len(class_names) != 2:
-            raise ArgumentError(
-                f'`label_mode="binary"` needs exactly 2 classes. Found {len(class_names)}: '
-                f"{some_of(class_names)}."
-            )
+        check_class_count(class_names, mode)
         if mode != "int" and not 0 <= numbers.min() <= numbers.max() < len(class_names):
             raise ArgumentError(
                 f"`label_mode={mode!r}` needs labels from 0 to {len(class_names) - 1}, one for "
@@ -60,7 +82,10 @@ class Labels:
                 return cls(values.astype(np.float32))
             raise ArgumentError(f"`labels` must be integers. Found {some_of(values[:3].tolist())}.")
         values = narrow_integers(values)
-        return cls.of_classes(values, [str(value) for value in np.unique(values)], mode)
+        found = np.unique(values)
+        if mode == "int" and not np.array_equal(found, np.arange(len(found))):
+            return cls(values)  # With gaps, a list of names would not be indexed by label.
+        return cls.of_classes(values, [str(value) for value in found], mode)
 
     @property
     def classes(self) -> Array | None:
@@ -99,14 +124,7 @@ class Labels:
         return self.values
 
     def encode(self, index: int | Array) -> Array:
-        values: Array = self.values[index]
-        if self.mode == "binary":
-            return np.asarray(values, np.float32)[..., None]
-        if self.mode == "categorical":
-            assert self.class_names is not None
-            hot: Array = np.asarray(values)[..., None] == np.arange(len(self.class_names))
-            return hot.astype(np.float32)
-        return values
+        return encode_classes(self.values[index], self.class_names, self.mode)
 
 
 @dataclass
@@ -129,10 +147,8 @@ class Tags(Labels):
         return self.encode(np.arange(len(self.starts) - 1))
 
     def encode(self, index: int | Array) -> Array:
-        rows = np.ravel(index).tolist()
-        hot = np.zeros((len(rows), len(self.class_names or ())), np.float32)
-        for place, row in enumerate(rows):
-            hot[place, self.values[self.starts[row] : self.starts[row + 1]]] = 1
+        tags = [self.values[self.starts[row] : self.starts[row + 1]] for row in np.ravel(index)]
+        hot = multi_hot(tags, len(self.class_names or ()))
         return hot.reshape(*np.shape(index), -1)
 
 

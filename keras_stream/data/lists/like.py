@@ -10,7 +10,8 @@ import numpy as np
 from keras_stream._util.checks import counted, some_of
 from keras_stream.data.labels import Labels
 from keras_stream.data.lists.cells import plain_cells
-from keras_stream.data.lists.label_columns import LabelKind
+from keras_stream.data.lists.label_options import CLASS_MODES
+from keras_stream.data.lists.label_rule import LabelKind
 from keras_stream.data.lists.listed import Listed, ListOptions
 from keras_stream.data.lists.table_columns import TableColumns, TableContents
 from keras_stream.data.tables.opening import format_by_name, is_hub_dataset
@@ -51,7 +52,7 @@ class FileRecipe:
         """`found` is what `index_folder` made of `labels` and `class_names`."""
         options = ListOptions(storage_options=storage_options, verbose=verbose)
         if found is not None:
-            options.kinds[None] = LabelKind.of(found, found.mode, by_name=isinstance(labels, str))
+            options.kinds[None] = LabelKind.of_folder(found, by_name=isinstance(labels, str))
         return cls(kind, options, follow_links, class_names is not None)
 
     @classmethod
@@ -124,33 +125,15 @@ class FileRecipe:
             options.directory = folder_for_split(
                 storage_for(folder, storage_options), folder, split
             )
-        self._spell_out_classes(contents.labels)
         listed = options.read(contents.files, contents.labels, self.kind, targets=True)
         inputs = {name: self._as_input(name, listed, contents) for name in listed.inputs}
         return listed._replace(inputs=inputs)
-
-    def _spell_out_classes(self, labels: Any) -> None:
-        """A table that declares other classes than the original has other numbers for them."""
-        for output, column in labels.items() if isinstance(labels, dict) else [(None, labels)]:
-            if column is None or isinstance(column.name, list):
-                continue
-            declared = column.table.class_names.get(column.name)
-            kind = self.options.kinds.get(output)
-            if declared and kind and declared != kind.class_names:
-                names, cells = dict(enumerate(declared)), column.table.columns[column.name]
-                cells[:] = [
-                    [names.get(tag, "") for tag in cell]
-                    if isinstance(cell, list)
-                    else names.get(cell, "")
-                    for cell in cells
-                ]
 
     def _as_input(self, name: str, listed: Listed, contents: TableContents) -> Any:
         """A few rows may look like integers where the original has fractions or text."""
         values, dtype = listed.inputs[name], self.input_dtypes[name]
         if dtype.hasobject and not values.dtype.hasobject:
-            assert listed.columns is not None
-            column = contents.files.inputs[name].without(listed.columns.no_samples)
+            column = contents.files.inputs[name]
             return np.array(list(map(str, plain_cells(column.table, column.name))), object)
         if values.dtype.hasobject and not dtype.hasobject:
             column = contents.files.inputs[name]
@@ -166,7 +149,7 @@ class FileRecipe:
             folder, self.kind, self.follow_links, options.verbose, options.storage_options
         )
         kind, found = self.options.kinds.get(None), None
-        if inferred and kind and kind.class_names and kind.is_one_class:
+        if inferred and kind and kind.class_names and kind.mode in CLASS_MODES:
             paths, numbers = listing.by_known_class(kind.class_names, self.skips_other_folders)
             if numbers is not None:
                 found = Labels.of_classes(numbers, kind.class_names, kind.mode)

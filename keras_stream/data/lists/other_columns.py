@@ -41,30 +41,3 @@ class TableFiles(Column):
 
     origin: TableOrigin
     inputs: dict[str, Column]
-
-
-def input_values(column: Column) -> Array:
-    """Integers stay integers, other numbers are float32, and several columns are a row."""
-    table = column.table
-    if isinstance(column.name, list):
-        return np.stack([number_column(table, name) for name in column.name], axis=1)
-    cells = plain_cells(table, column.name)
-    require_filled(table, column.name, cells)
-    values = as_numbers(cells)
-    if values is not None and values.ndim > 1:
-        return narrow_integers(values) if values.dtype.kind in "biu" else values.astype(np.float32)
-    return _single_values(table, column.name, [str(cell) for cell in cells])
-
-
-def _single_values(table: Table, name: Name, texts: list[str]) -> Array:
-    distinct = set(texts)
-    if {text.lower() for text in distinct} <= {"true", "false"}:
-        return np.array([text.lower() == "true" for text in texts], np.int32)
-    if all(map(is_plain_integer, distinct)):
-        numbers = exact_array(list(map(int, texts)))
-        return np.array(texts, object) if numbers.dtype.hasobject else narrow_integers(numbers)
-    numeric = set(filter(is_number, distinct))
-    has_only_gaps = numeric and all(map(NO_VALUE.fullmatch, distinct - numeric))
-    if has_only_gaps or 2 * len(numeric) > len(distinct):  # The error names any other cell.
-        return number_column(table, name)
-    return np.array(texts, object)

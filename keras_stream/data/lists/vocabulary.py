@@ -6,7 +6,7 @@ from typing import Any
 
 from keras_stream._util.checks import check_class_names, counted, some_of
 from keras_stream.data.lists.cells import as_id, is_empty, plain_cells
-from keras_stream.data.lists.label_columns import in_class_order
+from keras_stream.data.lists.class_names import in_class_order
 from keras_stream.data.lists.table import Column, Name
 from keras_stream.errors import ArgumentError, warn
 
