@@ -7,20 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.checks import check_choice, counted
+from keras_stream._util.checks import check_choice
 from keras_stream._util.signatures import Signature
 from keras_stream._util.trees import Array, Path, Tree, map_leaves
 from keras_stream.data.labels import LABEL_MODES, Labels, Outputs
+from keras_stream.data.lists.other_columns import TableOrigin
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.source import (
-    Cached,
     CacheSpace,
-    Labelled,
     Part,
     Reading,
     Role,
     Sample,
-    Stored,
+    Source,
     X,
     Y,
 )
@@ -28,7 +27,7 @@ from keras_stream.storage.listing import FileKind, Listing
 from keras_stream.storage.paths import PathTable
 
 
-class FileSource(Labelled, Stored, Cached):
+class FileSource(Source):
     """One file per sample, with labels and weights that are listed beside them."""
 
     def __init__(
@@ -48,6 +47,8 @@ class FileSource(Labelled, Stored, Cached):
         self.is_remote = paths.storage.is_remote
         self.order_may_differ = paths.given_as_list
         self._tables = [paths]
+        self.origin: TableOrigin | None = None
+        """The table that lists the files, if one does."""
 
     def add_inputs(self, name: str, columns: Mapping[str, Array]) -> None:
         """Make x a dict of these columns and, under `name`, of what the file holds."""
@@ -69,10 +70,8 @@ class FileSource(Labelled, Stored, Cached):
         if self._labels and self._labels.unread.size and np.isin(index, self._labels.unread).any():
             raise DataError("it was missing when the sequence was made, so it has no label.")
         if self._inputs:
-            loaded = {
-                self._main[1]: loaded,
-                **{name: it[index] for name, it in self._inputs.items()},
-            }
+            inputs = {name: values[index] for name, values in self._inputs.items()}
+            loaded = {self._main[1]: loaded, **inputs}
         return loaded, y, None if self._weights is None else self._weights[index]
 
     def labels(self) -> Tree:
@@ -86,6 +85,9 @@ class FileSource(Labelled, Stored, Cached):
             return labels
 
         return map_leaves(masked, self._labels.listed()) if unread.size else self._labels.listed()
+
+    def column(self, name: str | int) -> Array | None:
+        return None if self.origin is None else self.origin.column(name)
 
     def classes(self) -> Array | None:
         return None if self._labels is None else self._labels.classes
@@ -104,11 +106,10 @@ class FileSource(Labelled, Stored, Cached):
         """The options, and the library versions, that decide what `load` makes of a file."""
 
     def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
-        first, *others = [table.versions(indices) for table in self._tables]
-        for other in others:
-            pairs = zip(first, other, strict=True)
-            first = [a and b and b"%b//%b %b" % (b.partition(b"\0")[0], a, b) for a, b in pairs]
-        return first
+        keys, *others = [table.versions(indices) for table in self._tables]
+        for own in others:
+            keys = [_joined_key(*pair) for pair in zip(keys, own, strict=True)]
+        return keys
 
     def strata(self) -> Array | None:
         """What to split by where there are no `classes`, so that `label_mode` does not matter."""
@@ -149,6 +150,13 @@ class FileSource(Labelled, Stored, Cached):
         return self.paths.spelled(indices)
 
 
+def _joined_key(first: bytes | None, second: bytes | None) -> bytes | None:
+    """One cache key for two files, with both names before the zero byte."""
+    if not (first and second):
+        return None
+    return b"%b//%b %b" % (second.partition(b"\0")[0], first, second)
+
+
 def index_folder(
     directory: Any,
     kind: FileKind,
@@ -181,8 +189,4 @@ def index_folder(
     else:
         paths = listing.flat()
         found = Labels.from_integers(labels, len(paths), label_mode)
-    if verbose:
-        classes = found.class_names if found else None
-        belonging = f" belonging to {counted(len(classes), 'class', 'classes')}" if classes else ""
-        print(f"Found {counted(len(paths), 'file')}{belonging}.")
     return paths, found

@@ -202,16 +202,18 @@ class Outputs:
     by_name: dict[str, Labels]
 
     def __post_init__(self) -> None:
-        self.unread: Array = np.unique(np.concatenate([it.unread for it in self.by_name.values()]))
+        unread = [labels.unread for labels in self.by_name.values()]
+        self.unread: Array = np.unique(np.concatenate(unread))
 
     @property
     def class_names(self) -> dict[str, list[str]] | None:
-        return {name: it.class_names for name, it in self.by_name.items() if it.class_names} or None
+        outputs = self.by_name.items()
+        return {name: labels.class_names for name, labels in outputs if labels.class_names} or None
 
     @property
     def classes(self) -> Array | None:
         """Those of the one output that has any."""
-        found = [it.classes for it in self.by_name.values() if it.class_names]
+        found = [labels.classes for labels in self.by_name.values() if labels.class_names]
         return found[0] if len(found) == 1 else None
 
     def strata(self) -> Array | None:
@@ -222,15 +224,15 @@ class Outputs:
         return {"kind": "outputs", "outputs": outputs, "unread": self.unread}
 
     def parts_at(self, path: Path) -> dict[Path, Part]:
-        each = (it.parts_at((*path, name)) for name, it in self.by_name.items())
+        each = (labels.parts_at((*path, name)) for name, labels in self.by_name.items())
         return {own: part for parts in each for own, part in parts.items()}
 
     @property
     def stays_here(self) -> bool:
-        return any(it.stays_here for it in self.by_name.values())
+        return any(labels.stays_here for labels in self.by_name.values())
 
     def listed(self) -> dict[str, Array]:
-        return {name: it.listed() for name, it in self.by_name.items()}
+        return {name: labels.listed() for name, labels in self.by_name.items()}
 
     def encode(self, index: int | Array) -> dict[str, Array]:
-        return {name: it.encode(index) for name, it in self.by_name.items()}
+        return {name: labels.encode(index) for name, labels in self.by_name.items()}

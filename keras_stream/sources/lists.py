@@ -50,7 +50,11 @@ def open_list(
     vocabularies = {}
     if table:
         vocabularies = table.contents.vocabularies
-        listing.columns = dataclasses.replace(table.columns, categorical=vocabularies)
+        columns = table.columns.input_columns
+        texts = [columns[name] for name, dtype in listing.input_dtypes.items() if dtype.hasobject]
+        listing.columns = dataclasses.replace(
+            table.columns, categorical=vocabularies, as_text=[*table.columns.as_text, *texts]
+        )
     return FilesRecipe(medium, listing, vocabularies).opened(medium.source(listed), listed, checked)
 
 
@@ -80,12 +84,12 @@ def open_from_table(
         decimal=decimal,
         delimiter=delimiter,
         encoding=encoding,
+        na_values=na_values,
     )
+    columns.keep_text_of_labels(options)
     contents = columns.read(table, options.get("storage_options"))
     if contents.weights is not None:
         options["sample_weight"] = contents.weights
-    if contents.class_names and options.get("class_names") is None:
-        options["class_names"] = contents.class_names
     paths = _TableOfFiles(contents, columns)
     return open_list(paths, contents.labels, directory=directory, **options)
 

@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.trees import Array, exact_array
-from keras_stream.data.lists.cells import GROUPS, as_id, as_number, as_numbers, is_empty, saved_group
+from keras_stream.data.lists.cells import (
+    GROUPS,
+    as_id,
+    as_number,
+    as_numbers,
+    is_empty,
+    saved_group,
+)
 from keras_stream.data.lists.class_names import name_key
 from keras_stream.data.lists.label_options import CLASS_MODES, LabelOptions
 from keras_stream.data.lists.label_values import Block, HeldValues, Origin

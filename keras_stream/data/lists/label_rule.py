@@ -86,7 +86,11 @@ def _conformed(kind: LabelKind, like: LabelKind, values: LabelValues) -> LabelKi
     is_same_mode = kind.mode == like.mode or (are_amounts and kind.mode == "float")
     if like.mode == "stored" and values.shape and not values.texts:
         return dataclasses.replace(like, dtype=np.result_type(like.dtype, values.dtype))
-    if not is_same_mode or kind.row_shape != like.row_shape or (like.has_own_names and kind.by_name):
+    if (
+        not is_same_mode
+        or kind.row_shape != like.row_shape
+        or (like.has_own_names and kind.by_name)
+    ):
         expected = "integer" if like.has_own_names else repr(like.mode)
         shape = f" of shape {like.row_shape}" if like.row_shape else ""
         found = f"text such as {values.texts[0]!r}" if values.texts else f"{values.dtype} numbers"

@@ -71,22 +71,6 @@ class ListOptions:
             options.text = TextOptions()
         return options
 
-    @staticmethod
-    def shared(keywords: Mapping[str, Any]) -> dict[str, Any]:
-        """What follows from the options of every sequence."""
-        skips = isinstance(choice := keywords.get("on_error"), str) and choice == "skip"
-        return {"allow_missing": skips, "pad_value": keywords.get("pad_value")}
-
-    @classmethod
-    def take(cls, keywords: dict[str, Any]) -> "ListOptions":
-        shared = {**cls.shared(keywords), "text": TextOptions.take(keywords)}
-        names = [
-            field.name
-            for field in dataclasses.fields(cls)
-            if field.init and field.name not in shared
-        ]
-        return cls(**{name: keywords.pop(name) for name in names if name in keywords}, **shared)
-
     def read(self, paths: Any, labels: Any, kind: FileKind, targets: bool = False) -> Listed:
         """Find the files, and read what is listed beside them. With `targets`, that may be files."""
         outputs = list(labels) if isinstance(labels, Mapping) else []

@@ -1,41 +1,52 @@
-"""A table's columns beside the files and labels: as more inputs, or to group and stratify by."""
+"""What a table has beside the files and labels: more inputs, and columns to split by."""
 
-from dataclasses import dataclass, field
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Array, exact_array
-from keras_stream.data.labels import narrow_integers
-from keras_stream.data.lists.cells import as_id, as_numbers, plain_cells, require_filled
-from keras_stream.data.lists.file_lists import read_table
-from keras_stream.data.lists.numbers import NO_VALUE, is_number, is_plain_integer, number_column
+from keras_stream._util.digest import digest_of
+from keras_stream._util.trees import Array
+from keras_stream.data.lists.cells import as_id, plain_cells, require_filled
 from keras_stream.data.lists.table import Column, Name, Table
-from keras_stream.errors import DataError
+from keras_stream.errors import ArgumentError, DataError
 
 
-@dataclass
+@dataclasses.dataclass
 class TableOrigin:
-    """How to read a table again, for a column that is asked for later."""
+    """Reads a table again, for a column that is asked for later."""
 
     table: Any
-    columns: list[Name]
-    how: tuple[Any, ...]
-    lines: Any
-    files: Any
-    no_samples: list[int] = field(default_factory=list)
+    read: Callable[[Any, Name], Table]
+    """Reads the column of files of a table, and one more as text."""
+    path_column: Name
+    files_digest: str
 
-    def __call__(self, name: Name) -> Array:
-        read = read_table(self.table, [*self.columns, name], *self.how)
-        if list(read.lines) != list(self.lines) or read.columns[self.columns[0]] != self.files:
-            raise DataError(f"{read.name} has changed since the sequence was made. Make it again.")
-        kept = Column(read, name).without(self.no_samples).table
-        cells = plain_cells(kept, name)
-        require_filled(kept, name, cells)
+    def column(self, name: Name) -> Array:
+        if self.table is None:
+            raise ArgumentError(
+                f"A pickled sequence no longer has its DataFrame, so {name!r} cannot be read. "
+                "Pass the values of that column in place of its name."
+            )
+        table = self.read(self.table, name)
+        if files_digest(table, self.path_column) != self.files_digest:
+            raise DataError(f"{table.name} has changed since the sequence was made. Make it again.")
+        cells = plain_cells(table, name)
+        require_filled(table, name, cells)
         return np.array([as_id(cell) for cell in cells])
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A table in memory may be large, and no worker needs it."""
+        is_on_disk = isinstance(self.table, str | list | tuple)
+        return {**vars(self), "table": self.table if is_on_disk else None}
 
-@dataclass
+
+def files_digest(table: Table, path_column: Name) -> str:
+    return digest_of("\0".join(map(str, table.columns[path_column])))
+
+
+@dataclasses.dataclass
 class TableFiles(Column):
     """The column of files, with what else their table has."""
 

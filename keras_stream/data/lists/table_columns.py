@@ -2,16 +2,18 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_stream._util.checks import check_choice, check_kind, some_of
+from keras_stream._util.checks import check_kind, some_of
 from keras_stream.data.lists.cells import is_empty
 from keras_stream.data.lists.file_lists import read_table
-from keras_stream.data.lists.other_columns import TableFiles, TableOrigin
+from keras_stream.data.lists.label_options import LIST_MODES, options_by_output
+from keras_stream.data.lists.other_columns import TableFiles, TableOrigin, files_digest
 from keras_stream.data.lists.table import Column, Name, Table
 from keras_stream.data.lists.vocabulary import as_codes
 from keras_stream.errors import ArgumentError
@@ -25,8 +27,6 @@ class TableContents(NamedTuple):
     files: TableFiles
     labels: Any
     weights: Column | None
-    class_names: Any
-    """Those that the table itself declares."""
     vocabularies: dict[str, list[str]]
 
 
@@ -42,6 +42,9 @@ class TableColumns:
     decimal: str | None
     delimiter: str | None
     encoding: str | None
+    na_values: Any
+    as_text: list[Name] = dataclasses.field(default_factory=list)
+    """The columns whose text must not be taken for numbers."""
 
     def __post_init__(self) -> None:
         inputs = self.input_columns
@@ -60,7 +63,20 @@ class TableColumns:
                 "`path_column` and `weight_column` each name one column, and `label_columns` one "
                 f"or a list. Received: {received!r:.300}."
             )
-        check_choice("decimal", self.decimal, (None, ".", ","))
+        self.as_text = [*self.as_text, *map(self.input_columns.get, self._categories())]
+
+    def keep_text_of_labels(self, options: Mapping[str, Any]) -> None:
+        """Note which labels these options of the constructor read as text."""
+        outputs = self.label_columns if isinstance(self.label_columns, dict) else ()
+        given = (options.get(name) for name in ("class_names", "label_separator"))
+        chosen = options_by_output(options.get("label_mode", "auto"), *given, outputs, LIST_MODES)
+        tokenizer: Any = options.get("tokenizer")
+        for output, columns in self._outputs.items():
+            own = chosen[output or None]
+            by_output = isinstance(tokenizer, Mapping)
+            has_tokenizer = (output or "y") in tokenizer if by_output else tokenizer is not None
+            if own.reads_text or own.mode in ("text", "image") or has_tokenizer:
+                self.as_text += _flattened([columns])
 
     @property
     def _outputs(self) -> dict[str, Any]:
@@ -75,7 +91,20 @@ class TableColumns:
         return [self.path_column, *weights, *others]
 
     def _read(self, table: Any, wanted: list[Name], storage_options: Any) -> Table:
-        return read_table(table, wanted, storage_options, self.delimiter, self.encoding)
+        return read_table(
+            table,
+            wanted,
+            storage_options,
+            self.delimiter,
+            self.encoding,
+            decimal=self.decimal,
+            na_values=self.na_values,
+            as_text=[name for name in self.as_text if name in wanted],
+        )
+
+    def _read_one_more(self, storage_options: Any, table: Any, name: Name) -> Table:
+        own = dataclasses.replace(self, as_text=[*self.as_text, name])
+        return own._read(table, [*self._wanted, name], storage_options)
 
     def read(self, table: Any, storage_options: Any) -> TableContents:
         return self._contents(
@@ -108,28 +137,23 @@ class TableColumns:
             return False
 
     def _contents(self, table: Any, read: Table, storage_options: Any) -> TableContents:
-        read.decimal = self.decimal
         place = table
         if isinstance(table, str | bytes | os.PathLike):
             path = as_path("table", table)
             place = storage_for(path, storage_options).locate(path)
-        how = storage_options, self.delimiter, self.encoding
-        origin = TableOrigin(place, self._wanted, how, read.lines, read.columns[self.path_column])
+        read_more = functools.partial(self._read_one_more, storage_options)
+        digest = files_digest(read, self.path_column)
+        origin = TableOrigin(place, read_more, self.path_column, digest)
         inputs = {name: Column(read, own) for name, own in self.input_columns.items()}
         vocabularies = {}
         for name, given in self._categories().items():
             inputs[name], vocabularies[name] = as_codes(inputs[name], given)
         labels: Any = {name: Column(read, own) for name, own in self._outputs.items()}
-        class_names: Any = {
-            name: read.class_names[own]
-            for name, own in self._outputs.items()
-            if not isinstance(own, list) and read.class_names.get(own)
-        }
         if not isinstance(self.label_columns, dict):
-            labels, class_names = labels.get(""), class_names.get("")
+            labels = labels.get("")
         weights = None if self.weight_column is None else Column(read, self.weight_column)
         files = TableFiles(read, self.path_column, origin, inputs)
-        return TableContents(files, labels, weights, class_names or None, vocabularies)
+        return TableContents(files, labels, weights, vocabularies)
 
     def _categories(self) -> dict[str, Any]:
         """The vocabulary for each name, or `None` where it is to be found."""

@@ -13,7 +13,7 @@ from keras_stream.data.lists.label_options import CLASS_MODES, LabelOptions
 from keras_stream.data.lists.label_rule import LabelKind, decide_labels
 from keras_stream.data.lists.label_values import Block, LabelValues, Origin
 from keras_stream.data.tables.fields import Numbers
-from keras_stream.data.tables.store import Picked, RowStore
+from keras_stream.data.tables.rows import Ragged, Rows, Store
 from keras_stream.source import Part, Role
 
 _FIRST_BLOCK_ROWS, _BLOCK_VALUES = 256, 1 << 18
@@ -38,7 +38,7 @@ class LabelField(Numbers):
             part = part._replace(role=Role.CLASS)
         self.parts = {path: part}
 
-    def labels(self, rows: Picked) -> Any:
+    def labels(self, rows: Rows) -> Any:
         """Like `values`, but a class is its number in every mode."""
         stored = self._stored.values(rows)
         if isinstance(stored, list):
@@ -51,11 +51,17 @@ class LabelField(Numbers):
             return list(numbers[:, None])
         return numbers
 
-    def values(self, rows: Picked) -> Any:
+    def values(self, rows: Rows) -> Any:
         labels = self.labels(rows)
         if self.kind.mode in CLASS_MODES:
             return encode_classes(labels, self.class_names, self.kind.mode)
         return labels
+
+    def batch(self, rows: Rows) -> Any:
+        is_list = self.kind.mode == "sequence" and self._stored.shape
+        if is_list and (lists := rows.ragged(self.column)):
+            return Ragged(self.kind.numbers(lists.values), lists.lengths)
+        return self.values(rows)
 
 
 class TextLabelField(LabelField):
@@ -67,7 +73,7 @@ class TextLabelField(LabelField):
         if isinstance(of_texts, Sequences):
             self.shape = (None, *of_texts.values.shape[1:])
 
-    def labels(self, rows: Picked) -> Any:
+    def labels(self, rows: Rows) -> Any:
         codes = self._stored.values(rows)
         if isinstance(self._of_texts, Sequences):
             return list(map(self._of_texts.encode, codes))
@@ -80,7 +86,7 @@ class TextLabelField(LabelField):
 class _StoredValues(LabelValues):
     """Labels that are read from a store, a block at a time."""
 
-    store: RowStore
+    store: Store
     field: Numbers
     is_cheap_to_read: bool
 
@@ -94,9 +100,10 @@ class _StoredValues(LabelValues):
         while start < len(self.store):
             rows = np.arange(start, min(len(self.store), start + count))
             start, count = start + count, most_rows
-            if not (rows := rows[~self.store.are_bad(rows)]).size:
+            picked = self.store.pick_good(rows, self.field.columns)
+            if not (rows := picked.indices).size:
                 continue
-            values = self.field.values(self.store.pick(rows))
+            values = self.field.values(picked)
             if isinstance(values, list):
                 yield Block(rows, np.concatenate(values), np.array(list(map(len, values))))
             else:
@@ -106,7 +113,7 @@ class _StoredValues(LabelValues):
 def label_field(
     path: Path,
     stored: Numbers,
-    store: RowStore,
+    store: Store,
     options: LabelOptions,
     like: LabelKind | None = None,
     *,
