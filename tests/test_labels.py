@@ -96,7 +96,7 @@ def test_an_empty_cell_among_tags_is_pointed_out(labelled):
         ([("cat", 1.5), ("dog", 2.5), ("cat", 1.0)], {}, "names or integers as tags"),
         ([[1, 0], None, [0, 1]], {}, "empty in 1 row"),
         ([[1, 0], [0, float("nan")], [0, 1]], {}, "NaN in"),
-        ([1.5, float("inf"), 2.0], {}, "infinity"),
+        ([1.5, float("inf"), 2.0], {}, "expected numbers"),
         ([["a", 1], ["a"], ["b"]], {}, "both text and integers"),
     ],
 )

@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "order": set(),
     "workers": set(),
     "cache": set(),
-    "caches": {"cache"},
+    "caches": {"cache", "storage"},
     "loader": LOADING,
     "augment": {"data", "loader"},
     "packing": LOADING | {"storage", "data", "sources"},

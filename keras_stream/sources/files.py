@@ -70,7 +70,8 @@ class FilesRecipe:
         for name, values in self.vocabularies.items():
             coded = source.parts[0, name]._replace(codes=(Vocabulary(name, tuple(values)),))
             source.parts = {**source.parts, (0, name): coded}
-        return Opened(source, options, self, listed.columns)
+        source.origin = listed.columns
+        return Opened(source, options, self)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -184,7 +184,7 @@ def _check_not_joined(texts: Sequence[str], origin: Origin, mode: str | None) ->
 
 
 def _joined_rows(texts: Sequence[str], mark: str) -> list[int]:
-    """The texts that `mark` cuts into tags. Names have commas and spaces too, but do not combine."""
+    """The texts that `mark` cuts into tags. Names with commas or spaces do not combine."""
     rows = [row for row, text in enumerate(texts) if mark in text.strip()]
     if not rows or (mark == "," and _most_are(_is_amount, texts)):
         return []

@@ -53,7 +53,8 @@ def options_by_output(
             )
     shares_names = len(outputs) > 1 and "class_names" not in by_output
     options: dict[str | None, LabelOptions] = {}
-    for output in outputs or [None]:
+    names: Collection[str | None] = outputs or [None]
+    for output in names:
         own = {name: values.get(output, _DEFAULTS[name]) for name, values in by_output.items()}
         options[output] = _checked(modes, **(given | own))._replace(shares_names=shares_names)
     return options

@@ -64,7 +64,7 @@ class LabelKind:
     def numbers(self, stored: Array) -> Array:
         """The class numbers or the amounts that these stored numbers stand for."""
         if self.from_one_hot:
-            return stored.argmax(axis=-1).astype(np.int32)
+            return np.asarray(stored.argmax(axis=-1), np.int32)
         if self.table is None:
             return convert(stored, self.dtype, may_round=True)
         return self.table[stored if self.keys is None else self.keys[:-1].searchsorted(stored)]
@@ -145,6 +145,7 @@ class _Rule:
             mode = self._mode_of_named_lists()
         elif mode == "auto":
             mode = "int"
+        table: Array | None
         if values.texts:
             names, table = self._numbered_texts(values.texts)
         else:

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.trees import Array
-from keras_stream.data.labels import Outputs
+from keras_stream.data.labels import Labels, Outputs
 from keras_stream.data.lists.file_lists import Found, as_files, find_files
 from keras_stream.data.lists.held_labels import in_order_of_names
 from keras_stream.data.lists.label_options import LIST_MODES, LabelOptions, options_by_output
@@ -31,6 +31,8 @@ from keras_stream.errors import ArgumentError, KerasStreamError
 from keras_stream.source import Y
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
+
+_NEEDS_IMAGES = '`label_mode="image"` needs one column, beside images as inputs.'
 
 
 class Listed(NamedTuple):
@@ -72,7 +74,7 @@ class ListOptions:
         return options
 
     def read(self, paths: Any, labels: Any, kind: FileKind, targets: bool = False) -> Listed:
-        """Find the files, and read what is listed beside them. With `targets`, that may be files."""
+        """Find the files, and read what is listed beside them. `targets` allows more files."""
         outputs = list(labels) if isinstance(labels, Mapping) else []
         options = self._options_by_output(outputs, labels is not None)
         tokens = self._tokens(outputs) if labels is not None else self.text.by_name([], [])
@@ -102,6 +104,17 @@ class ListOptions:
         }
         return Listed(table, read, weights, inputs, paths.origin)
 
+    def read_labels(self, column: Column | None) -> Labels | None:
+        """Labels that lie beside other samples than files."""
+        options = self._options_by_output((), column is not None)[None]
+        if column is None or options.mode is None:
+            return None
+        if options.mode == "image":
+            raise ArgumentError(_NEEDS_IMAGES)
+        labels, kind = read_labels(column, options, self.kinds.get(None), Y, self.pad_value)
+        self.kinds.setdefault(None, kind)
+        return labels
+
     def read_weights(self, count: int) -> Array | None:
         column = as_column("sample_weight", self.sample_weight, count)
         return read_weights(column) if column else None
@@ -126,7 +139,7 @@ class ListOptions:
         return options
 
     def _unused_classes(self, labels: Any, found: Found, options: LabelOptions) -> Array | None:
-        """The classes that a split goes by. The labels are not wanted, so nothing is said of them."""
+        """The classes that a split goes by. The labels are unwanted, so none is reported."""
         options = options._replace(mode="auto" if options.separator is None else "tags")
         with contextlib.suppress(KerasStreamError), warnings.catch_warnings(action="ignore"):
             read = dataclasses.replace(self)._labels(labels, found, None, options)
@@ -164,7 +177,7 @@ class ListOptions:
             self.kinds.setdefault(output, LabelKind("image"))
             return self._find(column, target_kind).table()
         if mode == "image":
-            raise ArgumentError('`label_mode="image"` needs one column, beside images as inputs.')
+            raise ArgumentError(_NEEDS_IMAGES)
         strays = rows_with_stray_labels(column, found.missing, options)
         column = _covered(column, strays, found.missing)
         read, kind = read_labels(column, options, like, path, self.pad_value)

@@ -68,8 +68,13 @@ class TableColumns:
     def keep_text_of_labels(self, options: Mapping[str, Any]) -> None:
         """Note which labels these options of the constructor read as text."""
         outputs = self.label_columns if isinstance(self.label_columns, dict) else ()
-        given = (options.get(name) for name in ("class_names", "label_separator"))
-        chosen = options_by_output(options.get("label_mode", "auto"), *given, outputs, LIST_MODES)
+        chosen = options_by_output(
+            options.get("label_mode", "auto"),
+            options.get("class_names"),
+            options.get("label_separator"),
+            outputs,
+            LIST_MODES,
+        )
         tokenizer: Any = options.get("tokenizer")
         for output, columns in self._outputs.items():
             own = chosen[output or None]
