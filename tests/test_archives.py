@@ -3,6 +3,7 @@
 import shutil
 import tarfile
 import zipfile
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +44,16 @@ def test_a_tar_compressed_with_zstandard(folder, tmp_path, ending):
     content = Path(archived(folder, "tar")).read_bytes()
     (tmp_path / f"a.{ending}").write_bytes(pa.compress(content, "zstd", asbytes=True))
     assert halves(images(tmp_path / f"a.{ending}/train")) == halves(images(folder))
+
+
+def test_a_zip_compressed_with_zstandard(folder, tmp_path):
+    writer = (
+        zipfile if hasattr(zipfile, "ZIP_ZSTANDARD") else import_module("backports.zstd.zipfile")
+    )
+    with writer.ZipFile(tmp_path / "a.zip", "w", writer.ZIP_ZSTANDARD) as archive:
+        for path in folder.rglob("*"):
+            archive.write(path, path.relative_to(folder))
+    assert halves(images(tmp_path / "a.zip")) == halves(images(folder))
 
 
 def test_workers_cache_and_object_storage(folder, any_workers, upload):
@@ -144,7 +155,7 @@ def test_member_names_never_become_paths(tmp_path):
         archive.addfile(link)
     with pytest.raises(FileNotFoundError):
         ks.load_image(tmp_path / "b.tar/a.png")
-    assert sorted(it.name for it in tmp_path.iterdir()) == ["a.tgz", "b.tar", "secret.png"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.tgz", "b.tar", "secret.png"]
 
 
 def test_a_replaced_archive_is_noticed(folder):
@@ -166,5 +177,5 @@ def test_public_archives(public_data):
     assert names("unicode-path-extra-field.zip") != [""]
     for file in ("zip64.zip", "test-prefix.zip", "go-no-datadesc-sig.zip", "lj_speech_dummy.zip"):
         with zipfile.ZipFile(path := str(public_data / "zip" / file)) as archive:
-            for name in (it for it in archive.namelist() if it[-1] != "/"):
+            for name in (name for name in archive.namelist() if name[-1] != "/"):
                 assert storage_for(path).read(f"{path}/{name}") == archive.read(name)

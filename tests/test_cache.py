@@ -195,7 +195,7 @@ class Scaled:
 
 def test_a_versioned_source_may_grow_but_its_settings_count():
     sources = Scaled(5, 1), Scaled(7, 1), Scaled(7, 100)
-    assert [hits(ks.StreamSequence(it, cache=True, workers=0)) for it in sources] == [0, 5, 0]
+    assert [hits(ks.StreamSequence(one, cache=True, workers=0)) for one in sources] == [0, 5, 0]
 
 
 def test_a_versioned_source_with_keys_may_change_its_order():
@@ -336,7 +336,7 @@ def test_the_monitor_logs_waiting_and_advises_once(capsys):
         history = recording_model()[0].fit(
             data, epochs=2, verbose=0, callbacks=[ks.callbacks.InputMonitor(data)]
         )
-    assert [it.filename for it in caught if it.category is ks.KerasStreamWarning] == [__file__]
+    assert [one.filename for one in caught if one.category is ks.KerasStreamWarning] == [__file__]
     assert history.history["input_wait"][1] > 0.25
     assert history.history["samples_per_second"][1] > 0
     assert "0% from the cache" in capsys.readouterr().out

@@ -27,7 +27,7 @@ def values(data):
 
 
 def cached_bytes():
-    return sum(os.path.getsize(f"{it.path}/samples.bin") for it in ks.caches.list_caches())
+    return sum(os.path.getsize(f"{cache.path}/samples.bin") for cache in ks.caches.list_caches())
 
 
 class FromFile(Scaled):
@@ -93,7 +93,7 @@ def test_a_setting_that_changes_in_mid_pass_holds_from_the_next_batch(any_worker
     source.scale = -1
     assert values(batches) == list(range(-11, -1))
     is_costly = cache or (any_workers["workers"] and any_workers["use_multiprocessing"])
-    assert sum("'scale'" in str(it.message) for it in recwarn) == bool(is_costly)
+    assert sum("'scale'" in str(warning.message) for warning in recwarn) == bool(is_costly)
 
 
 def test_functions_and_arrays_that_change_between_passes_are_taken_up(any_workers):
@@ -157,7 +157,7 @@ class Subset:
 
 
 @caching
-@pytest.mark.parametrize("wrap", [Subset, lambda it: it], ids=["wrapped", "bare"])
+@pytest.mark.parametrize("wrap", [Subset, lambda source: source], ids=["wrapped", "bare"])
 def test_what_reading_sets_hides_no_change_and_is_none(any_workers, cache, wrap):
     class Own(Lazy):
         gain = 1
@@ -260,7 +260,7 @@ def test_caches_of_older_releases_and_deleted_folders_are_removed(tmp_path):
             list(data)
         if name != "kept":
             shutil.rmtree(tmp_path / name)
-    left = {os.path.basename(it.data) for it in ks.caches.list_caches(old.parent)}
+    left = {os.path.basename(cache.data) for cache in ks.caches.list_caches(old.parent)}
     assert (left, old.exists()) == ({"unmounted", "kept"}, False)
 
 

@@ -18,7 +18,7 @@ def stand_in(head: bytes) -> str | None:
 
 
 def is_pointer(text: str) -> bool:
-    """Whether a text stands in for a file. Unlike other kinds, text may be empty or be HTML."""
+    """True if a text stands in for a file. Unlike other kinds, text may be empty or be HTML."""
     return text.startswith(("version https://git-lfs.", "/annex/objects/"))
 
 
@@ -27,4 +27,5 @@ DAMAGE = "damage"
 
 
 def may_be_damaged(doubt: str) -> str:
+    """The warning for a file that is read despite a doubt, to follow its name."""
     return f"is read, but may be damaged ({doubt}). Check it, or replace it."

@@ -45,7 +45,7 @@ class _Claim:
 
 
 def _lock(folder: Path) -> sqlite3.Connection:
-    """Raises if it is taken. SQLite's locks work on all systems, and also within one process."""
+    """Take the folder's lock, or raise. SQLite's works on all systems, and within one process."""
     lock = sqlite3.connect(folder / _LOCK_FILE, timeout=0, check_same_thread=False)
     try:
         lock.execute("PRAGMA journal_mode = OFF")
@@ -132,7 +132,13 @@ class Cache:
             self.store.clear(samples)
 
 
-def open_cache(source: Source, where: Any, limit: int | None, again: bool = False) -> Cache | None:
+def open_cache(
+    source: Source,
+    where: bool | str | os.PathLike[str] | None,
+    limit: int | None,
+    again: bool = False,
+) -> Cache | None:
+    """The cache that `cache=where` asks for, or `None` if there can be none."""
     if where is None or where is False:
         return None
     space = source.cache_space()
@@ -187,15 +193,17 @@ def _prepare(folder: Path, samples: int, retry: bool = True) -> None:
 
 
 def discard_if_damaged(folder: Path, error: Exception) -> bool:
-    damaged = getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
-    for name in (*INDEX_FILES, DATA_FILE) if damaged else ():
+    """Delete a cache's content if the error says that its index is damaged, and tell if so."""
+    if not getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+        return False
+    for name in (*INDEX_FILES, DATA_FILE):
         with contextlib.suppress(OSError):
             (folder / name).unlink()
-    return damaged
+    return True
 
 
 def _remove_dead_caches(root: Path) -> None:
-    """Those in an older format, of a folder deleted from this machine, or left by a killed run."""
+    """Remove caches in an older format, of deleted data, or left by a killed run."""
     for folder in root.glob(SAMPLES_PREFIX + "*"):
         with contextlib.suppress(*FAULTS, KeyError, TypeError):
             about = read_about(folder)
@@ -208,12 +216,12 @@ def _remove_dead_caches(root: Path) -> None:
 
 
 def _was_deleted(data: Path) -> bool:
-    """A disk that is not mounted leaves an empty folder, or none."""
+    """True if the data is gone for good. An unmounted disk leaves an empty folder, or none."""
     return data.is_absolute() and not os.path.lexists(data) and any(data.parent.iterdir())
 
 
 def read_about(folder: Path) -> dict[str, Any]:
-    """Empty for a folder that is not ours."""
+    """What a cache says of itself, which is nothing for a folder that is not ours."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         about = json.loads((folder / ABOUT_FILE).read_bytes())
         if about["keras_stream_cache"] and not folder.is_symlink():

@@ -67,8 +67,9 @@ class Lookup:
         """The one layout of all samples, if all are there and can be stacked."""
         entries = [self._found.get(index) for index in self._indices]
         layout = entries[0] and entries[0][2]
-        is_shared = layout and layout.stacks and all(e and e[2] is layout for e in entries)
-        return layout if layout and is_shared else None
+        if not (layout and layout.stacks):
+            return None
+        return layout if all(entry and entry[2] is layout for entry in entries) else None
 
     def _read_into(self, arrays: list[Array], rows: Iterable[int]) -> bool:
         columns = [array.reshape(len(array), -1).view(np.uint8) for array in arrays]
@@ -179,7 +180,7 @@ def load_shared_batch(
     layouts = [lookup._batch_layout() for lookup, _ in lookups]
     if len(lookups) < len(parts) or not (layout := layouts[0]):
         return None
-    if any(it is not layout for it in layouts):
+    if any(other is not layout for other in layouts):
         return None
     count = sum(len(rows) for _, rows in lookups)
     arrays = [allocate((count, *shape), dtype) for dtype, shape in layout.parts]

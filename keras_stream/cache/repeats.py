@@ -21,7 +21,7 @@ class RepeatCheck:
         self._reads = itertools.count()
 
     def begin(self) -> Callable[[], bool]:
-        """Call this before a read. What it returns says, after the read, whether to repeat it."""
+        """Start to watch a read. The result says, once it is over, whether to repeat it."""
         number = next(self._reads)
         if number < _ALL_OF_THE_FIRST or number % _THEN_ONE_IN == 0:
             return lambda: True

@@ -48,11 +48,16 @@ class Layout(NamedTuple):
 
 
 def encode(loaded: Tree, notices: dict[str, str]) -> tuple[str, bytes]:
+    """A sample's layout as JSON, and the bytes of its arrays."""
     arrays: list[Array] = []
     node = _describe(loaded, arrays)
-    parts = [[a.dtype.name if a.dtype.kind == "V" else a.dtype.str, a.shape] for a in arrays]
+    parts = [[_spelled(array.dtype), array.shape] for array in arrays]
     text = _to_json([node, parts, notices])
     return text, b"".join([array.tobytes() for array in arrays])
+
+
+def _spelled(dtype: np.dtype[Any]) -> str:
+    return dtype.name if dtype.kind == "V" else dtype.str  # bfloat16 has no code of its own.
 
 
 def _describe(value: Any, arrays: list[Array]) -> Any:
@@ -247,10 +252,8 @@ class CacheStore:
             )
         if self._mapped is None:
             memory = mmap.mmap(self._data.fileno(), version[0], access=mmap.ACCESS_READ)
-            self._mapped, self._proved = (
-                memoryview(memory),
-                np.zeros(samples, np.uint64).data,
-            )
+            self._mapped = memoryview(memory)
+            self._proved = np.zeros(samples, np.uint64).data
         mapped, proved = self._mapped, self._proved
         size = sum(column.shape[1] for column in columns)
         for sample, offset, seed, _ in places:
@@ -263,9 +266,8 @@ class CacheStore:
         for column in columns:
             target, width = column.reshape(-1).data, column.shape[1]
             for _, offset, _, row in places:
-                target[row * width : (row + 1) * width] = mapped[
-                    offset + within : offset + within + width
-                ]
+                start = offset + within
+                target[row * width : (row + 1) * width] = mapped[start : start + width]
             within += width
         return self._stamp() == version  # Or else an entry may have been replaced meanwhile.
 
@@ -300,7 +302,9 @@ class CacheStore:
                     cost = size + _INDEX_BYTES_PER_ENTRY + len(layout)
                     if total + cost > limit:
                         continue
-                    total, dead, count = total + cost, dead + room, count + (not room)
+                    total, dead = total + cost, dead + room
+                    if not room:
+                        count += 1
                     offset, room, end = end, size, end + size
                 rows.append((key, version, writer, offset, layout, room))
             self._index.executemany("REPLACE INTO entries VALUES (?, ?, ?, ?, ?, ?)", rows)

@@ -1,6 +1,5 @@
 """One zip or tar archive: an index of a few bytes a member, and reads by offset."""
 
-import bz2
 import contextlib
 import functools
 import io
@@ -8,7 +7,7 @@ import posixpath
 import weakref
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -19,6 +18,7 @@ from keras_stream._util.checks import counted, in_bytes, some_of
 from keras_stream._util.progress import progress_bar
 from keras_stream.errors import DataError, warn
 from keras_stream.storage import members
+from keras_stream.storage.compression import decompressed
 from keras_stream.storage.copies import Copies, Copy, Facts
 from keras_stream.storage.extent import Extent
 from keras_stream.storage.local import Entry, SortedEntries, check_file_size
@@ -48,7 +48,10 @@ _open_indexes: weakref.WeakValueDictionary[object, _Index] = weakref.WeakValueDi
 
 
 class Archive:
-    """Members are found by the hash of their name. Each folder has its names as one block."""
+    """An open zip or tar archive.
+
+    Members are found by the hash of their name. Each folder has its names as one block.
+    """
 
     def __init__(
         self, extent: Extent, name: str, identity: str, stamp: object, encoding: str | None
@@ -56,7 +59,8 @@ class Archive:
         self.stamp, self._name = stamp, name
         self._copies = Copies(identity, stamp)
         self.extent = members.uncompressed(extent, name, self._copies)
-        if (index := _open_indexes.get(key := (identity, stamp, encoding))) is None:
+        key = identity, stamp, encoding
+        if (index := _open_indexes.get(key)) is None:
             built = self._copies.facts(("index", encoding), lambda: self._build(encoding))
             index = _open_indexes[key] = _Index(built)
         self._index, self._columns = index, [index[column] for column in _COLUMNS]
@@ -76,7 +80,7 @@ class Archive:
         guessed: list[str] = []
         if members.is_tar(self.extent.read(0, 512)):
             file = members.scanning(self.extent)
-            listed: Any = members.tar_members(file, self.extent.size, self._name)
+            listed: Iterable[Member] = members.tar_members(file, self.extent.size, self._name)
         else:
             listed = members.zip_members(self.extent, self._name, encoding, guessed)
         found, twice = {"": Member("", FOLDER)}, []
@@ -88,14 +92,15 @@ class Archive:
                 member = Member(name, members.LINK, target=target)
             elif member.method == members.HARD_LINK:
                 member = found.get(_as_unpacked(member.target), member)
-            twice += [name] * (member.method != FOLDER and name in found)
+            if member.method != FOLDER and name in found:
+                twice.append(name)
             found[name] = member
             while (name := name.rpartition("/")[0]) not in found:
                 found[name] = Member(name, FOLDER)
         links = {
-            name: posixpath.normpath(posixpath.join(posixpath.dirname(name), it.target))
-            for name, it in found.items()
-            if it.method in (members.LINK, members.HARD_LINK)
+            name: posixpath.normpath(posixpath.join(posixpath.dirname(name), member.target))
+            for name, member in found.items()
+            if member.method in (members.LINK, members.HARD_LINK)
         }
         return {**_tables(found, links), "guessed": guessed[:1], "twice": sorted(set(twice))}
 
@@ -191,8 +196,8 @@ class Archive:
 
 def _followed(name: str, links: dict[str, str]) -> str:
     """The name with no link in it. One that leads out of the archive names nothing in it."""
-    for _ in range(_MOST_LINKS_FOLLOWED if links else 0):
-        head = name
+    for _ in range(_MOST_LINKS_FOLLOWED):
+        head = name if links else ""
         while head and head not in links:
             head = head.rpartition("/")[0]
         if not head:
@@ -205,9 +210,14 @@ def _tables(found: dict[str, Member], links: dict[str, str]) -> Facts:
     children: dict[str, tuple[list[str], ...]] = defaultdict(lambda: ([], [], []))
     for name in list(found)[1:]:
         member = found.get(_followed(name, links)) if name in links else found[name]
-        is_folder = member is not None and member.method == FOLDER
         folder, _, own = name.rpartition("/")
-        children[folder][is_folder + (is_folder and name in links)].append(own + "\0")
+        files, folders, linked_folders = children[folder]
+        if member is None or member.method != FOLDER:
+            files.append(own + "\0")
+        elif name in links:
+            linked_folders.append(own + "\0")
+        else:
+            folders.append(own + "\0")
     names = bytearray()
     for name in [name for name, member in found.items() if member.method == FOLDER]:
         text = "/".join("".join(sorted(group)) for group in children[name])
@@ -231,9 +241,9 @@ def _content_start(header: bytes) -> int:
     return int(LOCAL_HEADER.size + name + extra)
 
 
-def _inflating(member: Member, stored: BinaryIO) -> Any:
-    if member.method == members.BZIP2:  # `zipfile` would put no limit on what it gives.
-        return bz2.BZ2File(stored)
+def _inflating(member: Member, stored: BinaryIO) -> BinaryIO | zipfile.ZipExtFile:
+    if member.method in (members.BZIP2, members.ZSTANDARD, members.XZ):
+        return decompressed(stored, None)  # These are whole files of their formats.
     info = zipfile.ZipInfo(member.name)
     info.compress_type, info.CRC = member.method, member.crc
     info.compress_size, info.file_size = member.stored, member.size
@@ -244,9 +254,7 @@ def _inflating(member: Member, stored: BinaryIO) -> Any:
 def _as_bad_member() -> Iterator[None]:
     try:
         yield
-    except (*members.INFLATING_ERRORS, OSError) as error:
-        if isinstance(error, OSError) and (type(error) is not OSError or error.errno):
-            raise
+    except members.INFLATING_ERRORS as error:
         raise DataError(f"it is damaged in the archive ({error}).") from None
 
 

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import glob
+import mmap
 import os
 import re
 import stat
@@ -26,7 +27,7 @@ ARCHIVE_ENDING = re.compile(rf"(\.(zip|7z|rar)|{TAR_ENDING})(?=[/\\]|$)|\.npz(?=
 
 
 class ArchiveStorage(Storage):
-    """Shows each archive as a folder, and leaves all other paths to the storage beneath it."""
+    """A storage that shows each archive as a folder, and leaves other paths to the one beneath."""
 
     def __init__(self, beneath: Storage, encoding: str | None) -> None:
         super().__init__()
@@ -77,7 +78,7 @@ class ArchiveStorage(Storage):
         return member
 
     def holds(self, path: str) -> bool:
-        """Whether the path leads into an archive."""
+        """True if the path leads into an archive."""
         return self._place(path)[0] is not None
 
     def locate(self, path: str) -> str:
@@ -103,9 +104,12 @@ class ArchiveStorage(Storage):
     def _mode(self, path: str, follow_links: bool = True) -> int:
         archive, name = self._place(path)
         if archive is None:
-            return stat.S_IFDIR if self.is_folder(path) else stat.S_IFREG * self.is_file(path)
-        member = archive.find(name)
-        return 0 if member is None else stat.S_IFDIR if member.method == FOLDER else stat.S_IFREG
+            if self.is_folder(path):
+                return stat.S_IFDIR
+            return stat.S_IFREG if self.is_file(path) else 0
+        if (member := archive.find(name)) is None:
+            return 0
+        return stat.S_IFDIR if member.method == FOLDER else stat.S_IFREG
 
     def has_vanished(self, folder: str) -> bool:
         return not self.holds(folder) and self._beneath.has_vanished(folder)
@@ -151,8 +155,8 @@ class ArchiveStorage(Storage):
             return self._beneath.stamped(root, names)
         archives = [self._place(root + os.fsdecode(name))[0] for name in names]
         return [
-            b"%b\0%a" % (name, it.stamp) if it else self._beneath.stamped(root, [name])[0]
-            for name, it in zip(names, archives, strict=True)
+            b"%b\0%a" % (name, archive.stamp) if archive else self._beneath.stamped(root, [name])[0]
+            for name, archive in zip(names, archives, strict=True)
         ]
 
     def listed_stamps(self, paths: Iterable[str]) -> Array | None:
@@ -171,7 +175,7 @@ class ArchiveStorage(Storage):
         return self._extents[path]
 
     def pin(self, stamps: Mapping[str, tuple[int, ...]]) -> None:
-        self._beneath.pin({path: it for path, it in stamps.items() if not self.holds(path)})
+        self._beneath.pin({path: stamp for path, stamp in stamps.items() if not self.holds(path)})
         for path in filter(self.holds, stamps):
             self.extent(path)
 
@@ -193,11 +197,13 @@ class ArchiveStorage(Storage):
         self.expect(lambda: wanted)
         return [self.extent(path).read(offset, size) for path, offset, size in wanted]
 
-    def map_files(self, paths: Sequence[str]) -> Any:
+    def map_files(self, paths: Sequence[str]) -> list[mmap.mmap] | None:
         return None if any(map(self.holds, paths)) else self._beneath.map_files(paths)
 
     def expect(self, reads: Callable[[], Sequence[str | tuple[str, int, int]]]) -> None:
-        for read in reads() if self.is_remote else ():
+        if not self.is_remote:
+            return
+        for read in reads():
             archive, name = self._place(read if isinstance(read, str) else read[0])
             if archive is None:
                 self._beneath.expect(functools.partial(list, [read]))

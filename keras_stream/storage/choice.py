@@ -1,6 +1,5 @@
 """Chooses the storage for a path."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -10,6 +9,7 @@ from keras_stream._util.checks import check_kind
 from keras_stream.errors import ArgumentError
 from keras_stream.storage.archived import ARCHIVE_ENDING, ArchiveStorage
 from keras_stream.storage.local import Storage
+from keras_stream.storage.text import check_encoding
 
 _CHAINED = re.compile(r"(?:zip|tar)://(.*?)::(.+)", re.DOTALL)
 
@@ -27,19 +27,20 @@ def unchained(path: str) -> str:
 def storage_for(
     path: str, storage_options: Mapping[str, Any] | None = None, others: Iterable[str] = ()
 ) -> Storage:
-    """`others` are more paths that the same storage must serve."""
+    """The storage that serves a path, and any `others` too."""
     if ARCHIVE_ENDING.search(path) or any(map(ARCHIVE_ENDING.search, others)):
         return with_archives(path, storage_options)
     return _beneath(path, storage_options)
 
 
 def with_archives(path: str, storage_options: Mapping[str, Any] | None = None) -> ArchiveStorage:
+    """The storage for a path, able to look into archives."""
     check_kind("storage_options", storage_options, Mapping | None, "a dict for fsspec")
     options = dict(storage_options or {})
     encoding = options.pop("metadata_encoding", None)
     try:
-        codecs.lookup("utf-8" if encoding is None else encoding)
-    except (LookupError, TypeError):
+        check_encoding(encoding)
+    except ArgumentError:
         raise ArgumentError(
             f'"metadata_encoding" must be a name such as "gbk". Received: {encoding!r}.'
         ) from None

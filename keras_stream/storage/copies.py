@@ -58,7 +58,7 @@ class Limit:
         return max(0, self.total() - self.used)
 
     def explain(self) -> str:
-        """Where the limit lies and how to raise it, to follow "would pass"."""
+        """The end of a sentence that names the limit, and then how to raise it."""
         return (
             f"the limit of {in_bytes(self.total())} for copies in {user_cache_path()!r}. "
             f"That is half of the free space, unless {LIMIT_VARIABLE} names a number of bytes. "

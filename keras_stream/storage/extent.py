@@ -17,7 +17,7 @@ Ranges = Iterable[tuple[int, int]]
 
 @dataclass
 class Extent:
-    """What is read from a pinned file is sure to come from the version that was pinned."""
+    """A run of bytes in a file. What is read is sure to come from the version that was pinned."""
 
     storage: Storage
     path: str

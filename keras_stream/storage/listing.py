@@ -156,9 +156,8 @@ class Listing:
                 f"the classes are inside it, pass {self._root + names[0]!r}."
             )
         self._warn_of_loose(loose)
-        if empty := [
-            name for name, count in zip(names, counts, strict=True) if not count and name in present
-        ]:
+        unfilled = [name for name, count in zip(names, counts, strict=True) if not count]
+        if empty := [name for name in unfilled if name in present]:
             warn(
                 f"These class folders of {self.directory!r} hold no {self._kind.noun}s but still "
                 f"get a class number: {some_of(empty)}. Remove them, or pass `class_names`."
@@ -206,7 +205,9 @@ class Listing:
         def runs() -> Iterator[tuple[str, list[str]]]:
             for name in names:
                 counts.append(0)
-                for folder, files in self._walk(name) if name in present else ():
+                if name not in present:
+                    continue
+                for folder, files in self._walk(name):
                     counts[-1] += len(files)
                     yield folder, files
 
@@ -225,7 +226,7 @@ class Listing:
             )
 
     def _forget(self) -> None:
-        """Before another walk."""
+        """Drop what the last walk passed over, before another."""
         self._other, self._unread, self._unfollowed, self._filled = Counter(), Counter(), [], []
 
     def _turn_to_rare(self) -> bool:
@@ -242,7 +243,7 @@ class Listing:
         absent, unlisted = sorted(set(names) - set(found)), sorted(set(found) - set(names))
         lower = [name.lower() for name in unlisted[:2000]]
         is_misspelt = any(
-            difflib.get_close_matches(it.lower(), lower, 1, 0.75) for it in absent[:50]
+            difflib.get_close_matches(name.lower(), lower, 1, 0.75) for name in absent[:50]
         )
         if is_misspelt or len(absent) == len(names):
             raise ArgumentError(

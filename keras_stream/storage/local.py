@@ -63,7 +63,7 @@ def unless_outage(path: str) -> Iterator[None]:
 
 
 def is_subfolder(entry: Any) -> bool:
-    """For an entry of `Storage.scan`, whose own `is_dir` raises for a link that loops."""
+    """True if an entry of `Storage.scan` is a folder. Its `is_dir` raises for a looping link."""
     try:
         return bool(entry.is_dir())
     except OSError:
@@ -73,7 +73,7 @@ def is_subfolder(entry: Any) -> bool:
 
 
 class Entry(NamedTuple):
-    """Stands in for `os.DirEntry`."""
+    """A name in a folder that is not on a local disk, with the methods of `os.DirEntry`."""
 
     name: str
     folder: bool
@@ -88,7 +88,7 @@ class Entry(NamedTuple):
 
 @dataclasses.dataclass
 class SortedEntries:
-    """What a scan may give where it knows the files from the folders without a look at each."""
+    """The entries of a folder, from a storage that already has its files and folders apart."""
 
     files: list[str]
     folders: list[Entry]
@@ -99,7 +99,7 @@ class SortedEntries:
 
 
 class _OpenFile:
-    """Closes when its last user lets go, so eviction cannot pull it from under another thread."""
+    """An open file. It closes when its last user lets go, so any thread may evict it."""
 
     descriptor = -1
 
@@ -166,7 +166,7 @@ class Storage:
         return stat.S_ISREG(self._mode(path))
 
     def has_optional(self, path: str) -> bool:
-        """For a file that need not be there."""
+        """True if a file is there that need not be. A server's refusal counts as absence."""
         with contextlib.suppress(ForbiddenError):
             return self.is_file(path)
         return False
@@ -177,7 +177,7 @@ class Storage:
         return 0
 
     def has_vanished(self, folder: str) -> bool:
-        """Whether a folder that held files is gone, empty or unreadable, as a lost mount is."""
+        """True if a folder that held files is gone, empty or unreadable, as a lost mount is."""
         with unless_outage(folder), self.scan(folder) as entries:
             return not any(True for _ in entries)
         return True
@@ -197,7 +197,8 @@ class Storage:
         # The `glob` module takes a folder that it fails to list for an empty one.
         folder, name = os.path.split(pattern)
         varies = WILDCARD.search(folder) and folder != pattern
-        for parent in self._matches(folder) if varies else [folder]:
+        parents = self._matches(folder) if varies else [folder]
+        for parent in parents:
             if name == "**" and self.is_folder(parent):
                 yield from self._below(parent)
             elif WILDCARD.search(name):
@@ -208,7 +209,9 @@ class Storage:
     def _children(self, folder: str, pattern: str) -> list[str]:
         with unless_outage(folder):
             names = fnmatch.filter(self.names_in(folder), pattern)
-            return [os.path.join(folder, n) for n in names if n[0] != "." or pattern[0] == "."]
+            if not pattern.startswith("."):
+                names = [name for name in names if not name.startswith(".")]
+            return [os.path.join(folder, name) for name in names]
         return []
 
     def _below(self, path: str, above: tuple[str, ...] = ()) -> Iterator[str]:
@@ -335,7 +338,7 @@ class Storage:
 
 
 def nearest_stamp(path: str) -> tuple[int, ...]:
-    """For a missing file, the stamp of the folder above, which its removal changed."""
+    """The stamp of a file or, if it is missing, of the folder that its removal changed."""
     try:
         status = os.stat(path)
     except FileNotFoundError:
@@ -356,6 +359,7 @@ def stamps_below(folder: str) -> dict[str, tuple[int, ...]]:
 
 
 def replaced(path: str) -> StorageError:
+    """The error for a file that is no longer the version that was pinned."""
     return StorageError(
         f"{path!r} was replaced or removed after it was indexed. Make the sequence again."
     )
@@ -368,7 +372,7 @@ def check_file_size(size: int) -> int:
 
 
 def check_no_credentials(url: str) -> None:
-    """Paths appear in messages, results and cache keys, so they must hold no secret."""
+    """Refuse a URL with a secret in it, since paths appear in messages and cache keys."""
     if "://" not in url:
         return
     parts = urlsplit(url)

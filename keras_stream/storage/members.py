@@ -21,7 +21,7 @@ from keras_stream.storage.compression import decompressed, is_compressed
 from keras_stream.storage.copies import Copies
 from keras_stream.storage.extent import Extent
 
-STORED, DEFLATED, BZIP2, LZMA = 0, 8, 12, 14
+STORED, DEFLATED, BZIP2, LZMA, ZSTANDARD, XZ = 0, 8, 12, 14, 93, 95
 """The methods of zip. Those below are ours."""
 PLAIN, FOLDER, LINK, HARD_LINK = 252, 253, 254, 255
 LINKED = "\0"
@@ -29,7 +29,7 @@ LINKED = "\0"
 LOCAL_HEADER = struct.Struct("<4s22xHH")
 INFLATING_ERRORS = (EOFError, zlib.error, isal_zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
-_OTHER_METHODS = {6: "Implode", 9: "Deflate64", 93: "Zstandard", 95: "xz", 98: "PPMd"}
+_OTHER_METHODS = {6: "Implode", 9: "Deflate64", 98: "PPMd"}
 _NOT_READ = {
     b"7z\xbc\xaf": "a 7z archive",
     b"Rar!": "a RAR archive",
@@ -58,6 +58,7 @@ class Member(NamedTuple):
 
 
 def is_tar(head: bytes) -> bool:
+    """True if these bytes start a tar archive, which may be empty."""
     with contextlib.suppress(tarfile.HeaderError):
         return bool(tarfile.TarInfo.frombuf(head[:512], "utf-8", "surrogateescape"))
     return head[:512] == bytes(512)
@@ -82,6 +83,7 @@ def uncompressed(extent: Extent, name: str, copies: Copies) -> Extent:
 
 @contextlib.contextmanager
 def as_damage(name: str) -> Iterator[None]:
+    """Report what the readers of archives raise within the block as damage to this file."""
     try:
         yield
     except KerasStreamError:
@@ -98,8 +100,9 @@ def scanning(extent: Extent) -> BinaryIO:
 
 
 def tar_members(file: BinaryIO, size: int, name: str, show: bool = True) -> Iterator[Member]:
-    """In their order. `tarfile` takes a damaged header for the end, so the end is checked here."""
-    if not is_tar(head := file.read(512)):
+    """The members of a tar archive, in their order."""
+    head = file.read(512)
+    if not is_tar(head):
         raise DataError(
             f"{name!r} is no tar archive, or is cut short: it starts with {head[:12]!r}."
         )
@@ -114,7 +117,9 @@ def tar_members(file: BinaryIO, size: int, name: str, show: bool = True) -> Iter
                 if tar.offset > size:
                     raise EOFError(f"it ends within {info.name!r}")
                 yield from _of_tar(info, name)
-            file.seek(at := tar.offset)
+            # `tarfile` takes a damaged header for the end, so the end is checked here.
+            at = tar.offset
+            file.seek(at)
             while (block := file.read(512)) and not block.strip(b"\0"):
                 at += len(block)
             if at - tar.offset < 512:
@@ -138,12 +143,13 @@ def _of_tar(info: tarfile.TarInfo, name: str) -> Iterator[Member]:
 def zip_members(
     extent: Extent, name: str, encoding: str | None, guessed: list[str]
 ) -> list[Member]:
-    """Names in an unknown code page are added to `guessed`."""
+    """The members of a zip archive. Names in an unknown code page are added to `guessed`."""
     with as_damage(name):
         try:
             archive: Any = zipfile.ZipFile(extent.open())
         except (zipfile.BadZipFile, NotImplementedError) as error:
-            if (head := extent.read(0, 12)).startswith(b"PK") or "not a zip" not in str(error):
+            head = extent.read(0, 12)
+            if head.startswith(b"PK") or zipfile.is_zipfile(extent.open()):
                 raise EOFError(f"its list of members cannot be read: {error}") from None
             raise DataError(
                 f"{name!r} is no zip or tar archive: it starts with {head!r}."
@@ -160,7 +166,7 @@ def zip_members(
                     raise EOFError(f"{own!r} is not in it, as in one part of a split archive")
                 span = min(ends[offset] - offset, stored + _MOST_AROUND_CONTENT)
                 method = FOLDER if own.endswith("/") else info.compress_type
-                target = LINKED * stat.S_ISLNK(info.external_attr >> 16)
+                target = LINKED if stat.S_ISLNK(info.external_attr >> 16) else ""
                 members.append(
                     Member(own, method, offset, span, stored, info.file_size, info.CRC, target)
                 )
@@ -173,7 +179,7 @@ def _check_readable(info: zipfile.ZipInfo, own: str, name: str) -> None:
         raise DataError(
             f"{name!r} is encrypted: {own!r} needs a password. Unpack it, or zip it without one."
         )
-    if info.compress_type not in (STORED, DEFLATED, BZIP2, LZMA):
+    if info.compress_type not in (STORED, DEFLATED, BZIP2, LZMA, ZSTANDARD, XZ):
         method = _OTHER_METHODS.get(info.compress_type, f"method {info.compress_type}")
         raise DataError(
             f"{name!r} holds {own!r} compressed with {method}, which is not read. Unpack it, or "

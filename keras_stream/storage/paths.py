@@ -75,7 +75,7 @@ class PathTable:
 
     @classmethod
     def from_list(cls, storage: Storage, paths: Sequence[str]) -> "PathTable":
-        """Keep the order and spelling of `paths`; what they all start with becomes the root."""
+        """A table of these paths, in their order and spelling, with their common folder as root."""
         root = common_folder(paths)
         chunks = (paths[start : start + 65536] for start in range(0, len(paths), 65536))
         runs = (("", [path[len(root) :] for path in chunk]) for chunk in chunks)
@@ -99,7 +99,7 @@ class PathTable:
         return self.access(self.storage.open, self[index])
 
     def access(self, action: Callable[[str], _T], path: str) -> _T:
-        """Tell a failure of one file from one of the storage."""
+        """Run an action on a file, and tell a failure of that file from one of the storage."""
         try:
             return action(path)
         except (FileNotFoundError, PermissionError):
@@ -140,14 +140,14 @@ class PathTable:
         return list(map(operator.add, folders, self._names.take(indices)))
 
     def signature(self) -> object:
-        """Every file's size, and both ends of some. Times would not survive a copy."""
+        """A digest of every file's size, and both ends of some. Times would not survive a copy."""
         if self._listed_stamps is not None:
             return digest_of(np.sort(self._listed_stamps))
         paths = sorted(self[index] for index in range(len(self)))
         return files_signature(self.storage, paths)
 
     def content_signature(self) -> str | None:
-        """For files that hold labels."""
+        """A digest of what the files hold, for those that hold labels."""
         return content_signature(self.storage, sorted(self.spelled(np.arange(len(self)))))
 
     def top_folders(self) -> Array:

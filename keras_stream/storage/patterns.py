@@ -41,14 +41,18 @@ def as_patterns(files: Any, name: str = "files") -> list[str]:
 def expand(
     storage: Storage, patterns: list[str], in_folder: Callable[[str], list[str]]
 ) -> list[str]:
-    """Every pattern must match something, all of one split, and no file may come twice."""
+    """The files that some paths, folders and patterns name.
+
+    Each must match something, all of one split, and no file may come twice.
+    """
     paths = []
     for pattern in patterns:
         check_no_credentials(pattern)
         if storage.is_file(pattern):
             paths.append(pattern)
         elif storage.is_folder(pattern):
-            refuse_splits(pattern, found := in_folder(pattern))
+            found = in_folder(pattern)
+            refuse_splits(pattern, found)
             paths += found
         elif WILDCARD.search(pattern) and (matches := storage.glob(pattern)):
             refuse_splits(pattern, matches)
@@ -76,7 +80,7 @@ def _explain_no_match(storage: Storage, pattern: str) -> str:
 
 
 def lone_member(storage: Storage, path: str) -> str:
-    """For the likes of `train.csv.zip`, the one file in it."""
+    """The one file in an archive such as `train.csv.zip`. Any other path stays as it is."""
     if not (ARCHIVE_ENDING.search(os.path.basename(path)) and storage.is_folder(path)):
         return path
     names = [name for name in storage.names_in(path) if not is_litter(name)]

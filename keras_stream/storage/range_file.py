@@ -10,7 +10,7 @@ _LEAST_BLOCK, _MOST_BLOCK = 1 << 16, 8 << 20
 
 
 class RangeFile(io.RawIOBase):
-    """Its ranged reads grow while they follow one another."""
+    """A file that is read by ranges, which grow while they follow one another."""
 
     def __init__(self, name: str, size: int, read: Callable[[int, int], bytes]) -> None:
         self.name, self._size, self._read = name, size, read

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import itertools
 import math
 import os
 import random
@@ -60,7 +59,10 @@ _Read = str | tuple[str, int, int]
 
 
 class RemoteStorage(Storage):
-    """Every request has a time-out and is retried. A failure that stays is never a bad sample."""
+    """Files on a server.
+
+    Every request has a time-out and is retried. A failure that stays is never a bad sample.
+    """
 
     separator = "/"
     is_remote = True
@@ -120,9 +122,8 @@ class RemoteStorage(Storage):
         text = re.sub(r"(://)[^/\s]*@|\?\S+", r"\1", f"{type(error).__name__}: {error}")
         secrets = [value for name, value in os.environ.items() if _SECRET_NAME.search(name)]
         secrets += [value for value in leaves(self._options) if "://" not in str(value)]
-        for secret in sorted(
-            {s for s in secrets if isinstance(s, str) and len(s) > 3}, key=len, reverse=True
-        ):
+        telling = {secret for secret in secrets if isinstance(secret, str) and len(secret) > 3}
+        for secret in sorted(telling, key=len, reverse=True):
             text = text.replace(secret, "***")
         return text
 
@@ -217,7 +218,8 @@ class RemoteStorage(Storage):
         stamps = {
             start + name: _stamp_of(info) for name, info in found.items() if info["type"] == "file"
         }
-        self._listed.update(stamps if self.lists_folders else {})
+        if self.lists_folders:
+            self._listed.update(stamps)
         return sorted(path for path in stamps if not path.rpartition("/")[2].startswith("."))
 
     def stamp(self, path: str) -> tuple[int, ...]:
@@ -262,12 +264,13 @@ class RemoteStorage(Storage):
         ]
 
     def pin(self, stamps: Mapping[str, tuple[int, ...]]) -> None:
-        for path in itertools.filterfalse(self._has_ranges, stamps):
-            raise ranges_ignored(path)
+        for path in stamps:
+            if not self._has_ranges(path):
+                raise ranges_ignored(path)
         self._pinned.update(stamps)
 
     def check_pinned(self, paths: Iterable[str]) -> None:
-        """Each answer has been checked as it arrived."""
+        """Nothing is left to check, since each answer was checked as it arrived."""
 
     def listed_stamps(self, paths: Iterable[str]) -> Array | None:
         if not self.lists_folders:
@@ -331,7 +334,10 @@ class RemoteStorage(Storage):
         return content
 
     def _check_unchanged(self, path: str, etag: str | None) -> None:
-        """Where the answer names no version, asking costs a request, so it is done now and then."""
+        """Raise if the file is no longer the pinned version.
+
+        Where the answer names no version, asking costs a request, so it is done now and then.
+        """
         checked, pinned = self._connect().checked, self._pinned[path][1]
         if etag:
             unchanged = _version_of(etag) == pinned
@@ -384,5 +390,5 @@ def _stamp_of(info: dict[str, Any]) -> tuple[int, int]:
 
 
 def _version_of(text: str) -> int:
-    """0 where the server names none."""
+    """A number for the version that a server names, or 0 where it names none."""
     return xxhash.xxh3_64_intdigest(text.strip('"').encode()) >> 1 if text else 0

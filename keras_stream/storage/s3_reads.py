@@ -14,20 +14,17 @@ from typing import Any, NamedTuple
 _USED_SECONDS = 240  # The client renews temporary credentials at least 10 minutes early.
 _GIVE_UP_AFTER = 100
 # With any other option, the request needs headers or settings that only the client knows.
-_PLAIN_OPTIONS = {
-    "": {
-        *("anon", "key", "secret", "token", "profile"),
-        *("endpoint_url", "client_kwargs", "config_kwargs"),
-    },
+_PLAIN_GROUPS = {
     "client_kwargs": {"region_name", "endpoint_url"},
     "config_kwargs": {"retries", "max_pool_connections"},
 }
+_PLAIN_OPTIONS = {"anon", "key", "secret", "token", "profile", "endpoint_url", *_PLAIN_GROUPS}
 
 
 def suits(options: dict[str, Any]) -> bool:
-    plain = all(
-        set(options.get(group) or () if group else options) <= names
-        for group, names in _PLAIN_OPTIONS.items()
+    """True if obstore is installed, and can make the same requests as the client."""
+    plain = options.keys() <= _PLAIN_OPTIONS and all(
+        set(options.get(group) or ()) <= names for group, names in _PLAIN_GROUPS.items()
     )
     proxied = urllib.request.getproxies().keys() & {"http", "https", "all"}
     return plain and not proxied and importlib.util.find_spec("obstore") is not None
@@ -41,7 +38,7 @@ class Answer(NamedTuple):
 
 
 class S3Reads:
-    """Keeps a store for each bucket."""
+    """Reads from S3 through obstore, with a store for each bucket."""
 
     def __init__(self, file_system: Any, seconds: float) -> None:
         self._file_system, self._seconds = file_system, seconds
@@ -60,9 +57,8 @@ class S3Reads:
         try:
             options = {"range": (span[0], span[0] + span[1])} if span else None
             result = self._store(bucket).get(key, options=options)
-            if (size := result.range[1] - result.range[0]) <= most and (
-                not span or size == span[1]
-            ):
+            size = result.range[1] - result.range[0]
+            if size <= most and (not span or size == span[1]):
                 etag = result.meta["e_tag"]
                 answer = Answer(result.bytes().to_bytes(), etag)  # Raises if it is cut short.
         except Exception:

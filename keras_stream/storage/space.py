@@ -3,7 +3,6 @@
 import bisect
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,14 +11,14 @@ from keras_stream.storage.extent import Extent
 
 
 class Space:
-    """No read goes across two extents."""
+    """Extents under one run of addresses. No read goes across two of them."""
 
     def __init__(self, extents: Sequence[Extent]) -> None:
         self._extents = extents
         self._starts = [0, *itertools.accumulate(extent.size for extent in extents[:-1])]
         self._start_array = np.array(self._starts)
 
-    def _by_extent(self, addresses: Array) -> Iterator[tuple[Extent, Any, Array]]:
+    def _by_extent(self, addresses: Array) -> Iterator[tuple[Extent, Array | slice, Array]]:
         """Each extent that has some of the addresses, their places, and its own offsets."""
         if not len(addresses):
             return

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from keras_stream._util.checks import some_of
 from keras_stream.errors import ArgumentError, Fix
+from keras_stream.storage.paths import common_folder
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 _SPELLINGS = {
@@ -112,14 +113,15 @@ def several_splits(names: Iterable[str]) -> list[str]:
     for name, found in named.items():
         by_stem[found.stem].setdefault(found.split, name)
         by_split.setdefault(found.split, name)
-    groups = [*by_stem.values(), by_split] if 2 * len(named) > len(distinct) else by_stem.values()
+    groups = list(by_stem.values())
+    if 2 * len(named) > len(distinct):
+        groups.append(by_split)
     return next((list(group.values()) for group in groups if len(group) > 1), [])
 
 
 def below_common_folder(paths: Sequence[str]) -> list[list[str]]:
     """The names that make up each path, from where the paths part."""
-    common = os.path.commonprefix([min(paths), max(paths)])  # noqa: RUF071 (cut below)
-    start = max(common.rfind("/"), common.rfind(os.sep)) + 1
+    start = len(common_folder(paths))
     return [path[start:].replace(os.sep, "/").split("/") for path in paths]
 
 

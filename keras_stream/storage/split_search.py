@@ -51,13 +51,15 @@ def _names_below(storage: Storage, folder: str, depth: int = 0) -> Iterator[str]
                 subfolders.append(entry.name)
             elif not is_litter(entry.name):
                 yield entry.name
-    for name in subfolders if depth < 2 * _DEEPEST else ():
+    if depth >= 2 * _DEEPEST:
+        return
+    for name in subfolders:
         if not is_litter(name):
             yield from _names_below(storage, storage.join(folder, name), depth + 1)
 
 
 def holds(storage: Storage, folder: str, is_data: Callable[[str], object]) -> bool:
-    """Whether a file below a folder has a name that `is_data` accepts."""
+    """True if a file below a folder has a name that `is_data` accepts."""
     return any(map(is_data, _names_below(storage, folder)))
 
 
@@ -69,7 +71,7 @@ def named_like(kind: FileKind) -> Callable[[str], bool]:
 
 @dataclass
 class SplitSearch:
-    """Looks in the root, and then in the folders below it, until it finds a training set."""
+    """A search for splits, in the root and then in the folders below it."""
 
     root: str
     storage: Storage
@@ -117,7 +119,9 @@ class SplitSearch:
 
     def _matches(self) -> list[Candidate]:
         paths, found = self.storage.glob(self.root), []
-        for path, names in zip(paths, below_common_folder(paths) if paths else (), strict=True):
+        if not paths:
+            return []
+        for path, names in zip(paths, below_common_folder(paths), strict=True):
             for depth, name in enumerate(names):
                 if named := parse(name):
                     found.append(Candidate(path, tuple(names[:depth]), named, False))
@@ -168,7 +172,7 @@ class SplitSearch:
         )
 
     def _within_classes(self, candidates: list[Candidate]) -> dict[str, str]:
-        """For the likes of `cat/train`, `cat/test`, `dog/train` and `dog/test`."""
+        """The sets of a folder whose classes each hold their splits, as in `cat/train`."""
         classes = {candidate.above for candidate in candidates}
         if len(classes) < 2 or any(len(above) != 1 for above in classes):
             return {}
@@ -191,7 +195,7 @@ class SplitSearch:
         return pattern if is_exact else paths
 
     def _unwrapped(self, folder: Candidate) -> str:
-        """Unpacking `train.zip` often gives `train/train`."""
+        """The folder with a split's data. Unpacking `train.zip` often gives `train/train`."""
         (name, is_folder), *others = entries_of(self.storage, folder.path)
         if is_folder and not others and split_of(name) == folder.name.split:
             return self.storage.join(folder.path, name)
@@ -239,7 +243,7 @@ def named_sets(given: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def folder_for_split(storage: Storage, folder: str, split: str | None) -> str:
-    """For a folder that is named as another split, its neighbour for this one, if there is one."""
+    """The folder's neighbour that is named as `split`, or else the folder itself."""
     above, name = os.path.split(folder.rstrip("/" + os.sep))
     own = parse(name)
     if own is None or split in (None, own.split):

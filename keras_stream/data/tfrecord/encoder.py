@@ -23,7 +23,7 @@ from keras_stream.errors import ArgumentError, DataError, Fix
 
 
 class RecordEncoder:
-    """The first sample fixes each feature's dtype and rank, unless `declared` does."""
+    """Turns samples into records. The first fixes each dtype and rank, unless `declared` does."""
 
     def __init__(
         self, declared: Mapping[str, Feature], class_names: Mapping[str, Sequence[str]]
@@ -73,7 +73,7 @@ class RecordEncoder:
         if feature.encoding == "image":
             if not all(isinstance(item, bytes) and sniff(item) for item in array.flat):
                 raise DataError("it must be the bytes of an image file")
-            if array.ndim != (len(feature.shape) == 4):
+            if array.ndim != (1 if len(feature.shape) == 4 else 0):
                 raise DataError("it must be one image in every sample, or a list in every sample")
             return feature, {name: (BYTES, list(array.flat))}
         _check(array, feature, self._declared.get(name))
@@ -129,7 +129,8 @@ def _describe(array: Array, declared: Feature | None) -> Feature:
     encoding = declared.encoding if declared else None
     first = array.flat[0] if array.size else None
     if encoding == "image" or (not declared and isinstance(first, bytes) and sniff(first)):
-        return Feature(dtype if declared else "uint8", (None,) * (3 + bool(array.ndim)), "image")
+        rank = 4 if array.ndim else 3  # A list of images has one more axis.
+        return Feature(dtype if declared else "uint8", (None,) * rank, "image")
     if dtype == STRING:
         return Feature(
             STRING, array.shape, encoding or ("text" if isinstance(first, str) else None)
@@ -162,7 +163,7 @@ def _to_value(array: Array, feature: Feature) -> Value:
         strings = [item.encode() if isinstance(item, str) else item for item in array.flat]
         if feature.encoding == "text":
             for string in strings:
-                string.decode()
+                string.decode()  # It raises for bytes that are not UTF-8.
         return BYTES, strings
     if feature.encoding is None and feature.dtype != "float32":
         return INT, [encode_varints(array)]

@@ -65,7 +65,7 @@ def unframe(framed: Bytes, check_crc: bool) -> memoryview:
 
 
 def intact(buffer: bytes, starts: Array, ends: Array, check_crc: bool) -> Array:
-    """For framed records in one buffer: whether the length and both checksums are right."""
+    """Which framed records of a buffer have the right length and checksums."""
     words = np.ndarray((len(buffer) - 3,), "<u4", buffer, strides=(1,))
     sizes = ends - starts - (HEADER + FOOTER)
     good: Array = (words[starts] == sizes) & (words[starts + 4] == 0)

@@ -24,6 +24,7 @@ from keras_stream.data.tfrecord.framing import (
 from keras_stream.data.tfrecord.messages import Example, WireError, parse_example
 from keras_stream.data.tfrecord.stats import Survey
 from keras_stream.errors import DataError
+from keras_stream.storage.compression import is_compressed
 from keras_stream.storage.copies import Copy, NoRoomError
 
 # Copying this much costs about what it does to parse a record, or a feature, by itself.
@@ -225,6 +226,8 @@ class _Scan:
             index.unusable = f"is not a TFRecord file: its {inside} starts with {self._head[:16]!r}"
             if what := stand_in(self._head):
                 index.unusable += f". It is {what}"
+            elif is_compressed(self._head):
+                index.unusable += ". It is compressed, but not as TFRecord's one GZIP or ZLIB layer"
         return index
 
     def _least_run(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 from keras_stream._util.checks import check_flag, check_integer, counted, in_bytes, some_of
 from keras_stream._util.trees import Shape
-from keras_stream.data.tfrecord.feature import Schema, decode_schema
+from keras_stream.data.tfrecord.feature import Feature, Schema, decode_schema
 from keras_stream.data.tfrecord.index import Shard, index_shards
 from keras_stream.data.tfrecord.inference import FeatureCatalog, common_shape
 from keras_stream.data.tfrecord.shards import Shards
@@ -69,7 +69,10 @@ class ShardSet:
         self.usual_shapes: list[dict[str, Shape]] = [{}] * len(indexed)
         """For each shard of ours, the shapes that its records have unless they say otherwise."""
         self.catalog = FeatureCatalog(
-            _pooled(indexed), sum(s.index.examples for s in indexed), {}, tolerant=tolerate_damage
+            _pooled(indexed),
+            sum(shard.index.examples for shard in indexed),
+            {},
+            tolerant=tolerate_damage,
         )
         self._adopt_schema(indexed)
         if self.shards.in_place:
@@ -119,7 +122,9 @@ class ShardSet:
         schemas = {text: decode_schema(text, path) for text, path in texts.items()}
         # Damage may have taken a shard's schema with it; an intact shard without one is foreign.
         bare = [
-            s.path for s in indexed if s.index.examples and not (s.index.schema or s.index.problems)
+            shard.path
+            for shard in indexed
+            if shard.index.examples and not (shard.index.schema or shard.index.problems)
         ]
         if schemas and bare:
             catalog.stored_in = next(iter(texts.values()))
@@ -131,10 +136,7 @@ class ShardSet:
             agreed = _agree({texts[text]: schema for text, schema in schemas.items()})
             catalog.stored, self.class_names = agreed[:2]
             catalog.stored_in, catalog.by_our_writer = min(texts.values()), True
-            shapes = {
-                text: {n: f.shape for n, f in schema.features.items() if f.encoding != "image"}
-                for text, schema in schemas.items()
-            }
+            shapes = {text: _array_shapes(schema) for text, schema in schemas.items()}
             usual = next(iter(shapes.values()))
             self.usual_shapes = [shapes.get(shard.index.schema or "", usual) for shard in indexed]
             return
@@ -155,9 +157,20 @@ def _pooled(indexed: list[Shard]) -> dict[str, FeatureStats]:
         for name, stored in shard.index.features.items():
             pooled[name].merge(FeatureStats.from_json(stored, shard.path))
     for shard in indexed:
-        for name in pooled.keys() - shard.index.features.keys() if shard.index.examples else ():
+        if not shard.index.examples:
+            continue
+        for name in pooled.keys() - shard.index.features.keys():
             pooled[name].missing_at = pooled[name].missing_at or [shard.path, 0]
     return dict(pooled)
+
+
+def _array_shapes(schema: Schema) -> dict[str, Shape]:
+    features = schema.features.items()
+    return {name: feature.shape for name, feature in features if feature.encoding != "image"}
+
+
+def _form(feature: Feature) -> str:
+    return f"{feature.dtype} of rank {len(feature.shape)} ({feature.encoding or 'plain'})"
 
 
 def _agree(schemas: dict[str, Schema]) -> Schema:
@@ -168,14 +181,10 @@ def _agree(schemas: dict[str, Schema]) -> Schema:
         for name, feature in schema.features.items():
             known = merged.features.setdefault(name, feature)
             origin = origins.setdefault(name, path)
-            forms = [
-                (f.dtype, f"of rank {len(f.shape)}", f"({f.encoding or 'plain'})")
-                for f in (known, feature)
-            ]
-            if forms[0] != forms[1]:
+            if _form(known) != _form(feature):
                 raise DataError(
-                    f"Feature {name!r} is {' '.join(forms[0])} in {origin!r} but "
-                    f"{' '.join(forms[1])} in {path!r}. Read them apart, or write them again."
+                    f"Feature {name!r} is {_form(known)} in {origin!r} but {_form(feature)} in "
+                    f"{path!r}. Read them apart, or write them again."
                 )
             shape = common_shape([known.shape, feature.shape])
             merged.features[name] = dataclasses.replace(known, shape=shape)
@@ -205,13 +214,15 @@ def _warn_of_missing(paths: list[str]) -> None:
 
 
 def _warn_of_slow_reads(shards: Shards, limit: Limit, inflate_limit: int | None) -> None:
-    passed = limit.explain()
-    if limit.total() == inflate_limit:
-        passed = f"`inflate_limit={inflate_limit:,}`."
+    if shards.in_place_bytes <= limit.room():
+        cause = "but the cache folder cannot be written to."
+    elif limit.total() == inflate_limit:
+        cause = f"past `inflate_limit={inflate_limit:,}`."
+    else:
+        cause = f"past {limit.explain()}"
     warn(
         f"{counted(len(shards.in_place), 'compressed shard')} would take "
-        f"{in_bytes(shards.in_place_bytes)} inflated, which the cache folder cannot take or would "
-        f"pass {passed} They are read in place instead. The shuffle stays exact, but a random read "
-        f"inflates up to {in_bytes(shards.spacing)}, which is slow. Shards that "
-        "`keras-stream pack` has rewritten need no copy."
+        f"{in_bytes(shards.in_place_bytes)} inflated, {cause} They are read in place instead. The "
+        f"shuffle stays exact, but a random read inflates up to {in_bytes(shards.spacing)}, which "
+        "is slow. Shards that `keras-stream pack` has rewritten need no copy."
     )

@@ -4,7 +4,7 @@ import bisect
 import mmap
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -21,7 +21,7 @@ _LARGEST_MAPPED_RECORD = 1 << 13  # A cold mapped record is fetched one page at 
 
 
 class Shards:
-    """Numbers the records of all shards in one run, with their offsets in one shared array."""
+    """The records of all shards under one run of numbers, with their offsets in one array."""
 
     def __init__(self, storage: Storage, shards: Sequence[Shard]) -> None:
         self.paths = [shard.path for shard in shards]
@@ -34,7 +34,9 @@ class Shards:
             for number, reason in shard.index.problems
         }
         self.total_bytes = sum(int(shard.index.offsets[-1]) for shard in shards)
-        self.in_place = [at for at, s in enumerate(shards) if needs_copy(s.index) and not s.copy]
+        self.in_place = [
+            at for at, shard in enumerate(shards) if needs_copy(shard.index) and not shard.copy
+        ]
         self.in_place_bytes = sum(int(shards[at].index.offsets[-1]) for at in self.in_place)
         self.spacing = max(_LEAST_SPACING, self.in_place_bytes // _MOST_SEEK_POINTS)
         self.storage = storage
@@ -50,7 +52,9 @@ class Shards:
         self._maps: list[mmap.mmap] | None = None
         storage.pin({shard.path: shard.stamp for shard in shards if not shard.copy})
         # Another process may write a copy again, but under that name only with the same content.
-        self._local.pin({s.copy: (int(s.index.offsets[-1]),) for s in shards if s.copy})
+        self._local.pin(
+            {shard.copy: (int(shard.index.offsets[-1]),) for shard in shards if shard.copy}
+        )
         self._walkers: dict[int, _Walker] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -126,14 +130,11 @@ class Shards:
 
     def _block_of(self, shard: int, offset: int) -> tuple[tuple[str, int, int], int, int]:
         """The block's range in the file, and its offset and size once inflated."""
-        stored, inflated = self._blocks[
-            :, self._first_blocks[shard] : self._first_blocks[shard + 1]
-        ]
+        own = slice(self._first_blocks[shard], self._first_blocks[shard + 1])
+        stored, inflated = self._blocks[:, own]
         at = min(int(inflated.searchsorted(offset, side="right")), len(inflated) - 1)
-        (start, stop), (first, last) = (
-            stored[at - 1 : at + 1].tolist(),
-            inflated[at - 1 : at + 1].tolist(),
-        )
+        start, stop = stored[at - 1 : at + 1].tolist()
+        first, last = inflated[at - 1 : at + 1].tolist()
         return (self.paths[shard], start, stop - start), first, last - first
 
     def _read_one(
@@ -164,13 +165,13 @@ class _Walker:
         self._latest = self._points[0]
         self._lock = threading.Lock()
 
-    def read(self, file: Any, offset: int, size: int) -> bytes:
+    def read(self, file: BinaryIO, offset: int, size: int) -> bytes:
         with self._lock:
             at = bisect.bisect_right(self._points, offset, key=lambda point: point.produced)
             nearest = self._points[at - 1]
-            inflater = (
-                self._latest if nearest.produced <= self._latest.produced <= offset else nearest
-            ).copy()
+            if nearest.produced <= self._latest.produced <= offset:
+                nearest = self._latest
+            inflater = nearest.copy()
             while inflater.produced < offset:
                 if not inflater.read(file, min(_LEAST_SPACING, offset - inflater.produced)):
                     break

@@ -14,6 +14,7 @@ from keras_stream._util.trees import Shape
 from keras_stream.data.tfrecord.feature import Feature, Packing, Schema
 from keras_stream.errors import DataError
 from keras_stream.storage.local import Storage
+from keras_stream.storage.text import decode_text
 
 # The older form names only the class.
 _KINDS = {
@@ -39,21 +40,34 @@ class _Place(NamedTuple):
 
 
 def read_tfds(storage: Storage, file: str) -> Schema:
-    """Features of a kind that is not known here are left out, and so are inferred."""
+    """The schema in a `features.json`, with the class names that lie beside it.
+
+    Features of a kind that is not known here are left out, and so are inferred.
+    """
     schema, keys = decode_tfds(storage.read(file), file)
-    for name in (it for it, feature in schema.features.items() if "int" in feature.dtype):
+    for name, feature in schema.features.items():
+        if "int" not in feature.dtype:
+            continue
         for stem in ("-".join(key.replace("/", ".") for key in keys[name]), name.replace("/", "-")):
             labels = storage.join(os.path.dirname(file), f"{stem}.labels.txt")
             if name not in schema.class_names and storage.has_optional(labels):
-                if (content := storage.read(labels)) and (what := stand_in(content)):
-                    raise DataError(f"{labels!r} is {what}.")
-                lines = content.decode(errors="replace").split("\n")
-                schema.class_names[name] = list(filter(None, map(str.strip, lines)))
+                schema.class_names[name] = _read_names(storage, labels)
     return schema
 
 
+def _read_names(storage: Storage, file: str) -> list[str]:
+    content = storage.read(file)
+    if content and (what := stand_in(content)):
+        raise DataError(f"{file!r} is {what}.")
+    try:
+        lines = decode_text(content, file, "utf-8").split("\n")
+    except DataError as error:  # Records take no `encoding`, since TFDS writes only UTF-8.
+        raise DataError(f"{error.problem} Save it as UTF-8.") from None
+    return list(filter(None, map(str.strip, lines)))
+
+
 def decode_tfds(text: bytes, file: str) -> tuple[Schema, dict[str, tuple[str, ...]]]:
-    """Also gives the keys that make up each name, which may have slashes of their own."""
+    """The schema, and the keys that make up each name, which may have slashes of their own."""
     if what := stand_in(text):
         raise DataError(f"{file!r} is {what}.")
     features, packings, keys = {}, {}, {}
@@ -70,8 +84,12 @@ def decode_tfds(text: bytes, file: str) -> tuple[Schema, dict[str, tuple[str, ..
 
 
 def _with_keys(name: str, depth: int, packing: Packing) -> Packing:
-    """A tensor of free shape is two features, and a sequence of sequences is several flat lists."""
-    values, flat = f"{name}/value" if packing.shape else name, "/ragged_flat_values" * (depth > 1)
+    """The packing with the names under which its parts are stored.
+
+    A tensor of free shape is two features, and a sequence of sequences is several flat lists.
+    """
+    values = f"{name}/value" if packing.shape else name
+    flat = "/ragged_flat_values" if depth > 1 else ""
     return packing._replace(
         depth=depth,
         values=values + flat if packing.shape or flat else "",
@@ -84,18 +102,15 @@ def _opened(node: dict[str, Any]) -> tuple[str, str, dict[str, Any]]:
     """The node's kind, its class and its settings. The first two are in lower case."""
     is_old = "type" in node and "content" in node
     owner = str(node.get("type" if is_old else "pythonClassName")).rpartition(".")[2].lower()
-    field = "content" if is_old else next((k for k in node if isinstance(node[k], dict)), "")
+    field = "content" if is_old else next((key for key in node if isinstance(node[key], dict)), "")
     detail = node.get(field, {})
     if field == "jsonFeature":
         is_old, detail = True, detail["json"]
     detail = json.loads(detail) if isinstance(detail, str) else detail
     kind = _KINDS.get(owner, owner) if is_old else field.lower()
     if kind == "featuresdict":
-        return (
-            kind,
-            owner,
-            detail if is_old and "proto_cls" not in node else detail.get("features", {}),
-        )
+        is_bare = is_old and "proto_cls" not in node
+        return kind, owner, detail if is_bare else detail.get("features", {})
     return kind, owner, {key.replace("_", "").lower(): value for key, value in detail.items()}
 
 
@@ -106,7 +121,8 @@ def _shape(stored: Any) -> Shape:
 
 def _leaves(node: dict[str, Any], place: _Place) -> Iterator[tuple[_Place, Feature, Packing]]:
     kind, owner, detail = _opened(node)
-    shape, plain = _shape(detail.get("shape")) if kind != "featuresdict" else (), Packing()
+    shape = () if kind == "featuresdict" else _shape(detail.get("shape"))
+    plain = Packing()
     if kind == "featuresdict":
         for key, child in detail.items():
             yield from _leaves(child, place.child(key))
@@ -115,7 +131,8 @@ def _leaves(node: dict[str, Any], place: _Place) -> Iterator[tuple[_Place, Featu
     elif kind == "translation":
         varies = detail.get("variablelanguagesperexample") or "variable" in owner
         inner = place.listed(None) if varies else place
-        for key in ("language", "translation") if varies else detail["languages"]:
+        keys = ("language", "translation") if varies else detail["languages"]
+        for key in keys:
             yield inner.child(key), Feature(STRING, inner.outer, "text"), plain
     elif kind == "text" and not (detail.get("useencoder") or detail.get("encoder")):
         yield place, Feature(STRING, place.outer, "text"), plain
@@ -136,17 +153,25 @@ def _leaves(node: dict[str, Any], place: _Place) -> Iterator[tuple[_Place, Featu
         yield from _tensor(place, shape, detail)
 
 
-def _tensor(place: _Place, shape: Shape, detail: Any) -> Iterator[tuple[_Place, Feature, Packing]]:
+def _tensor(
+    place: _Place, shape: Shape, detail: dict[str, Any]
+) -> Iterator[tuple[_Place, Feature, Packing]]:
     dtype, encoding = detail["dtype"], str(detail.get("encoding") or "none").lower()
     is_audio = bool(detail.get("lazydecode"))
     is_raw = is_audio or (encoding != "none" and dtype not in (STRING, "str", "object"))
     feature = Feature(dtype, (*place.outer, *shape), "raw" if is_raw else None)
     if detail.get("optional") and None not in feature.shape:
         feature = dataclasses.replace(feature, default=_lowest(feature.dtype))
-    if is_raw or shape.count(None) + bool(place.outer and None in shape) <= 1:
-        content = "audio" if is_audio else "wrapped" * (feature.dtype == "uint64" and not is_raw)
-        has_shape = "shape" * (shape.count(None) > 1 and not is_audio)
-        yield place, feature, Packing(encoding == "zlib", content, shape=has_shape)
+    free_axes = shape.count(None)
+    if not is_raw and (free_axes > 1 or (free_axes and place.outer)):
+        return
+    content = ""
+    if is_audio:
+        content = "audio"
+    elif feature.dtype == "uint64" and not is_raw:
+        content = "wrapped"
+    shape_key = "shape" if free_axes > 1 and not is_audio else ""
+    yield place, feature, Packing(encoding == "zlib", content, shape=shape_key)
 
 
 def _lowest(dtype: str) -> Any:

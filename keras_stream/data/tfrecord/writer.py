@@ -37,7 +37,7 @@ def _marker_name(prefix: str) -> str:
 
 
 class Destination:
-    """Shards are written into a hidden folder, and get their real names when all are complete."""
+    """The folder for a set of shards, which stay hidden until all are complete."""
 
     def __init__(
         self, directory: str, prefix: str, compression: str | None, overwrite: bool
@@ -97,6 +97,7 @@ class Destination:
 
 
 def check_not_half_published(storage: Storage, paths: Sequence[str]) -> None:
+    """Refuse shards whose writer was stopped while it gave them their names."""
     found = ((os.path.dirname(path), NUMBERED.fullmatch(os.path.basename(path))) for path in paths)
     for folder, prefix in {(folder, match["prefix"]) for folder, match in found if match}:
         if storage.has_optional(storage.join(folder, _marker_name(prefix))):
@@ -137,7 +138,9 @@ class ShardFile:
 
     def write(self, record: bytes) -> None:
         parts = frame(record)
-        for part in [self._deflater.add(b"".join(parts))] if self._deflater else parts:
+        if self._deflater:
+            parts = [self._deflater.add(b"".join(parts))]
+        for part in parts:
             self.size += self.file.write(part)
         self.records += 1
 
@@ -253,7 +256,10 @@ class TFRecordWriter:
     def __exit__(
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
-        self.close() if kind is None else self._abandon()
+        if kind is None:
+            self.close()
+        else:
+            self._abandon()
 
     def _check_open(self) -> None:
         if not self._clean_up.alive:
@@ -316,16 +322,15 @@ def write_tfrecords(
     paths = ks.write_tfrecords(samples, "waves", compression="ZLIB")
     ```
     """
-    if isinstance(samples, Mapping) or not hasattr(samples, "__iter__") | hasattr(
-        samples, "__getitem__"
-    ):
+    is_iterable = hasattr(samples, "__iter__") or hasattr(samples, "__getitem__")
+    if isinstance(samples, Mapping) or not is_iterable:
         raise ArgumentError(
             "`samples` must be an iterable of dicts, one for each sample, not one dict of columns. "
             f"Received a {type(samples).__name__}."
         )
-    total = (
-        len(samples) if isinstance(samples, Sized) and not hasattr(samples, "cardinality") else None
-    )
+    total = None
+    if isinstance(samples, Sized) and not hasattr(samples, "cardinality"):  # tf.data may not know.
+        total = len(samples)
     with (
         TFRecordWriter(directory, compression, **options) as writer,
         progress_bar("Writing", "samples", total, verbose) as bar,
