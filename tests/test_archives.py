@@ -46,7 +46,8 @@ def test_a_tar_compressed_with_zstandard(folder, tmp_path, ending):
     assert halves(images(tmp_path / f"a.{ending}/train")) == halves(images(folder))
 
 
-def test_a_zip_compressed_with_zstandard(folder, tmp_path):
+def test_a_zip_compressed_with_zstandard(tmp_path):
+    folder = image_folder(tmp_path / "train", {"cat": 4, "dog": 4})
     writer = (
         zipfile if hasattr(zipfile, "ZIP_ZSTANDARD") else import_module("backports.zstd.zipfile")
     )

@@ -256,6 +256,8 @@ def _as_bad_member() -> Iterator[None]:
         yield
     except members.INFLATING_ERRORS as error:
         raise DataError(f"it is damaged in the archive ({error}).") from None
+    except DataError:
+        raise DataError("it is damaged in the archive: it cannot be decompressed.") from None
 
 
 def _check(member: Member, size: int, crc: int) -> None:

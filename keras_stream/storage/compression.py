@@ -41,7 +41,8 @@ class _Decompressor(Protocol):
 
 
 def _gzip() -> _Decompressor:
-    return igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)
+    decompressor: _Decompressor = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)
+    return decompressor
 
 
 def _zstd() -> _Decompressor:
