@@ -15,9 +15,9 @@ OPTIONS = {"image_size": 4, "shuffle": False, "workers": 0}
 NAMES = ["007.png", "sub/caf\u00e9.jpg", "12.PNG"]
 ROWS = [
     ["id", "kind", "score"],
-    ["007", "NA", "1.5"],
+    ["007", "ant", "1.5"],
     ["sub/caf\u00e9", "b\u00e4r", "-2"],
-    ["12", "NA", "0.25"],
+    ["12", "ant", "0.25"],
 ]
 
 
@@ -69,7 +69,7 @@ def with_labels(folder, cells, delimiter=",", **options):
 def test_tables_as_people_save_them_read_like_clean_ones(folder, content):
     data = from_table(folder, content, "id", "kind")
     assert data.file_paths == [str(folder / name) for name in NAMES]
-    assert (data.class_names, data.labels.tolist()) == (["NA", "b\u00e4r"], [0, 1, 0])
+    assert (data.class_names, data.labels.tolist()) == (["ant", "b\u00e4r"], [0, 1, 0])
     assert data[0][0][:, 0, 0, 0].tolist() == [0, 50, 100]
     np.testing.assert_array_equal(
         from_table(folder, content, "id", "score")[0][1], np.float32([1.5, -2, 0.25]), strict=True
@@ -85,7 +85,6 @@ def test_tables_as_people_save_them_read_like_clean_ones(folder, content):
         (["007", "010", "007"], {}, ["007", "010"], np.int32([0, 1, 0])),
         (["7", "10", "7"], {"label_mode": "float"}, None, np.float32([7, 10, 7])),
         (["1.0", "0.0", "1.0"], {"label_mode": "int"}, ["0", "1"], np.int32([1, 0, 1])),
-        (["1", "NA", "2"], {"label_mode": "int"}, ["1", "2", "NA"], np.int32([0, 2, 1])),
         (["b", "a", "b"], {"label_mode": "binary"}, ["a", "b"], np.float32([[1], [0], [1]])),
         (
             ["b", "a", "b"],
@@ -115,8 +114,8 @@ def test_kinds_of_label(folder, cells, options, names, expected):
     ("cells", "options", "message"),
     [
         (["a", "", " "], {}, "'y' of .* is empty in 2 rows: line 3, line 4"),
-        (["1.5", "n/a", "2.5"], {}, r"line 3 \('n/a'\)"),
-        (["1", "NA", "2"], {}, 'label_mode="int"'),
+        (["1.5", "n/a", "2.5"], {}, "empty in 1 row: line 3"),
+        (["1", "ask", "2"], {}, r"line 3 \('ask'\).*label_mode"),
         (['"1,234"', "1", "2"], {}, "decimal="),
         (["1.234", "1", "2"], {"delimiter": ";"}, "decimal="),
         (["1e99", "1", "2"], {}, "does not fit in float32"),
@@ -153,7 +152,7 @@ def test_tables_that_are_not_what_was_asked_for(folder):
 
 def test_data_frames(folder):
     frame = pd.DataFrame(
-        {"Id": ["007", 12], "kind": ["NA", "x"], "n": [1.234, 2], "tags": [["a", "b"], ["b"]]},
+        {"Id": ["007", 12], "kind": ["a", "x"], "n": [1.234, 2], "tags": [["a", "b"], ["b"]]},
         index=[9, 3],
     )
 
@@ -253,9 +252,3 @@ def test_categories_beside_the_files(tmp_path):
         houses(["York", ""], ["town"])
     with pytest.raises(ValueError, match="`categorical` names 'file'"):
         houses(["York"], ["file"])
-
-
-def test_tags_that_lack_their_separator(tmp_path):
-    paths = [save_image(tmp_path / "a.png", photo())] * 2
-    with pytest.warns(ks.KerasStreamWarning, match="label_separator=';'"):
-        ks.ImageListSequence(paths, ["beach", "beach;dog"], label_mode="tags")

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from keras_stream._util.checks import check_class_names, counted, some_of
-from keras_stream.data.lists.cells import as_id, is_empty, plain_cells
+from keras_stream.data.lists.cells import as_id, plain_cells
 from keras_stream.data.lists.class_names import in_class_order
 from keras_stream.data.lists.table import Column, Name
 from keras_stream.errors import ArgumentError, warn
 
 
 def vocabulary_of(column: Name, values: Iterable[str], given: Any) -> list[str]:
+    """The `given` vocabulary of a column, or else its sorted values."""
     found = set(values)
     try:
         known = check_class_names(given) or in_class_order(found)
@@ -29,10 +30,10 @@ def vocabulary_of(column: Name, values: Iterable[str], given: Any) -> list[str]:
 
 
 def as_codes(column: Column, given: Any) -> tuple[Column, list[str]]:
-    """Empty cells stay empty, to be reported with the other gaps."""
+    """The column with codes, and its vocabulary. Empty cells stay, to be reported as gaps."""
     table, name = column.table, column.name
-    texts = ["" if is_empty(it) else as_id(it) for it in plain_cells(table, name)]
+    texts = [as_id(cell) for cell in plain_cells(table, name)]
     known = vocabulary_of(name, filter(None, texts), given)
-    codes = {value: str(code) for code, value in enumerate(known)}
-    cells = [text and codes.get(text, str(len(known))) for text in texts]
+    codes = {value: code for code, value in enumerate(known)}
+    cells = [codes.get(text, len(known)) if text else "" for text in texts]
     return Column(dataclasses.replace(table, columns={name: cells}), name), known
