@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def narrows_64_bits() -> bool:
+    """True if this backend, as it is set up, turns 64-bit data into 32-bit data."""
     backend = keras.backend.backend()
     if backend == "tensorflow":
         return False
@@ -31,9 +32,15 @@ def symbolic(leaf: Any) -> Any:
     return keras.KerasTensor(leaf.shape, dtype)
 
 
+def is_text(leaf: object) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype.hasobject
+
+
 def text_to_tensors(batch: Tree) -> Tree:
+    """The batch with TensorFlow's string tensors for its text. Other backends refuse text."""
+
     def convert(path: Path, leaf: Any) -> Any:
-        if not (isinstance(leaf, np.ndarray) and leaf.dtype.hasobject):
+        if not is_text(leaf):
             return leaf
         if keras.backend.backend() != "tensorflow":
             raise DataError(
@@ -85,7 +92,8 @@ class TensorFlowShapes:
             "all samples one shape."
         )
         for path, leaf in leaves_with_paths(batch):
-            if (expected := self._shapes.get(path)) is None:
+            expected = self._shapes.get(path)
+            if expected is None:
                 raise DataError(
                     f"On TensorFlow, Keras fixes the form of all batches from the first two, but a "
                     f"later one has other parts, or is the first with padded labels. {fix}"
@@ -99,16 +107,19 @@ class TensorFlowShapes:
 
 
 def _known_to_vary(probe: "Ready") -> set[tuple[Path, int]]:
-    """Parts that a wrapper has moved, and masks, vary where they have the size of such an axis."""
+    """The axes of a batch that its sequences know to vary.
+
+    Parts that a wrapper has moved, and masks, vary where they have the size of such an axis.
+    """
     found: set[tuple[Path, int]] = set()
     for origin in probe.origins:
         shapes = {path: leaf.shape[1:] for path, leaf in leaves_with_paths(origin.batch.values)}
-        varying = {path: own for path, own in origin.batch.varying_axes.items() if path in shapes}
+        varying = {path: axes for path, axes in origin.batch.varying_axes.items() if path in shapes}
         sizes = {
             size
-            for path, own in varying.items()
+            for path, axes in varying.items()
             for axis, size in enumerate(shapes[path])
-            if axis in own
+            if axis in axes
         }
         for path, leaf in leaves_with_paths(probe.batch):
             shape = tuple(leaf.shape)[1:]
@@ -126,12 +137,14 @@ def _open_in_model(handover: "Handover", batch: Tree) -> set[tuple[Path, int]]:
     for path, wanted in handover.inputs.items():
         if wanted.shape is None or len(wanted.shape) != len(shapes[path]):
             continue
-        for axis in (axis for axis in range(1, len(wanted.shape)) if wanted.shape[axis] is None):
+        for axis in range(1, len(wanted.shape)):
+            if wanted.shape[axis] is not None:
+                continue
             found.add((path, axis))
             size = shapes[path][axis : axis + 1]
             found |= {
                 (other, axis)
-                for other, own in shapes.items()
-                if other[0] and own[axis : axis + 1] == size
+                for other, shape in shapes.items()
+                if other[0] and shape[axis : axis + 1] == size
             }
     return found

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import GeneratorType
 from typing import Any
 
@@ -30,6 +30,7 @@ _END = object()
 
 @functools.cache
 def install() -> None:
+    """Wrap the methods of Keras that read data. Only the first call does anything."""
     for name, wrapper in (("fit", _fit), ("evaluate", _evaluate), ("predict", _predict)):
         setattr(keras.Model, name, _wrapped(getattr(keras.Model, name), wrapper))
     keras.utils.PyDataset.__iter__ = _as_one_pass(keras.utils.PyDataset.__iter__)
@@ -40,11 +41,12 @@ def install() -> None:
 
 
 def _as_one_pass(iterate: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
-    """A `for` loop over a user's wrapper is a new pass of the sequences in it."""
+    """Wrap `PyDataset.__iter__`, so that a loop over a wrapper is a new pass of its sequences."""
 
     @functools.wraps(iterate)
     def __iter__(self: Any) -> Iterator[Any]:
-        batches, read = iterate(self), Read.within(current_read.get())
+        batches = iterate(self)
+        read = Read.within(current_read.get())
         while True:
             batch, origins = read.collect(next, batches, _END)
             pass_on(origins)
@@ -74,12 +76,20 @@ class _Call:
     """One call of a model's method, with all that must end when it does."""
 
     def __init__(self, model: Any, method: Callable[..., Any], stack: contextlib.ExitStack) -> None:
-        self.model, self._method, self._stack = model, method, stack
+        self.model = model
+        self._method = method
+        self._stack = stack
         self._feeds: list[Feed] = []
         self.handovers: list[Handover] = []
 
     def opened(
-        self, data: Any, purpose: Purpose, schedule: Schedule | None = None, **arguments: Any
+        self,
+        data: Any,
+        purpose: Purpose,
+        schedule: Schedule | None = None,
+        *,
+        steps: int | None = None,
+        class_weight: Mapping[int, float] | None = None,
     ) -> Any:
         """What Keras is given in place of `data`."""
         outlet = outlet_of(data)
@@ -92,11 +102,12 @@ class _Call:
             return data
         if not may_hold_sequences(dataset):
             return data
-        handover = self._handover(purpose, arguments.get("class_weight"))
+        handover = self._handover(purpose, class_weight)
         if outlet is not None:
             handover.needs_full_batches |= outlet.has_full_batches
-            schedule = schedule and dataclasses.replace(schedule, shuffle=False)
-        if (steps := arguments.get("steps")) and purpose is Purpose.EVALUATION:
+            if schedule is not None:
+                schedule = dataclasses.replace(schedule, shuffle=False)
+        if steps and purpose is Purpose.EVALUATION:
             is_part = steps < (Feed.count_steps(dataset, handover) or 0)
             # A user's `__getitem__` may pair a batch with other data by its index.
             if isinstance(dataset, HasLoader) and not changes_batches(dataset):
@@ -112,11 +123,14 @@ class _Call:
         self._stack.callback(feed.close)
         return feed
 
-    def _handover(self, purpose: Purpose, class_weight: Any = None) -> Handover:
+    def _handover(
+        self, purpose: Purpose, class_weight: Mapping[int, float] | None = None
+    ) -> Handover:
         self.handovers.append(Handover(self.model, purpose, class_weight))
         return self.handovers[-1]
 
     def run(self, arguments: Arguments) -> Any:
+        """Call Keras's method. An error of ours that TensorFlow has wrapped is raised as it was."""
         with self.explaining():
             try:
                 return self._method(self.model, **arguments)
@@ -128,14 +142,17 @@ class _Call:
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
-        """A model that fails on plain samples may need what `augment` makes of them."""
+        """Say so if the model fails because it needs what `augment` makes of the samples."""
         try:
             yield
         except Exception as error:
-            scoring = [own for own in self.handovers if own.purpose is not Purpose.TRAINING]
             is_training = any(feed.handover.purpose is Purpose.TRAINING for feed in self._feeds)
-            if not isinstance(error, SampleError) and not (is_training and self._feeds[1:]):
-                for loader in (loader for own in scoring for loader in own.views):
+            if isinstance(error, SampleError) or (is_training and len(self._feeds) > 1):
+                raise
+            for handover in self.handovers:
+                if handover.purpose is Purpose.TRAINING:
+                    continue
+                for loader in handover.views:
                     if refusal := _refusal_without_augment(loader):
                         raise refusal from error
             raise
@@ -163,13 +180,13 @@ def _forms(batch: Any) -> dict[str, tuple[int, ...]]:
 
 
 def _refusal_without_augment(loader: Loader) -> ArgumentError | None:
-    augments = any(own.augment is not None for own in loader.pipeline.all())
+    """The error to give if this loader's samples have other shapes without augmentation."""
+    augments = any(pipeline.augment is not None for pipeline in loader.pipeline.all())
     if loader.keeps_one_draw or not (augments or loader.options.batch_augment):
         return None
     try:
-        plain, drawn = (
-            _forms(view.for_scores().peek(1)[0].values) for view in (loader, loader.with_one_draw())
-        )
+        plain = _forms(loader.for_scores().peek(1)[0].values)
+        drawn = _forms(loader.with_one_draw().for_scores().peek(1)[0].values)
     except Exception:  # The error that led here says more.
         return None
     if plain == drawn:
@@ -184,9 +201,9 @@ def _refusal_without_augment(loader: Loader) -> ArgumentError | None:
 def _fit(call: _Call, arguments: Arguments) -> Any:
     steps = arguments.get("steps_per_epoch")
     schedule = Schedule(
-        bool(arguments.get("shuffle", True)),
-        steps if steps and steps > 0 else None,
-        arguments.get("initial_epoch", 0),
+        shuffle=bool(arguments.get("shuffle", True)),
+        steps_per_epoch=steps if steps and steps > 0 else None,
+        initial_epoch=arguments.get("initial_epoch", 0),
     )
     class_weight = arguments.get("class_weight")
     training = call.opened(
@@ -215,23 +232,23 @@ def _fit(call: _Call, arguments: Arguments) -> Any:
 
 
 def _check_validation(training: Feed, validation: Feed) -> None:
-    """What would otherwise show only after the first epoch, or never."""
+    """Refuse a validation set for faults that would show only after the first epoch, or never."""
     for loader in validation.handover.views:
         for other in training.loaders:
             trained.check_apart(other, loader)
     ranks = [
-        {name: len(shape) for name, shape in _forms(own.batch.values).items()}
+        {name: len(shape) for name, shape in _forms(origin.batch.values).items()}
         for feed in (training, validation)
-        for own in feed.probes[0].origins[-1:]
+        for origin in feed.probes[0].origins[-1:]
     ]
-    if ranks[1:] and ranks[0] != ranks[1]:
+    if len(ranks) == 2 and ranks[0] != ranks[1]:
         for loader in validation.handover.views:
             if refusal := _refusal_without_augment(loader):
                 raise refusal
 
 
 def _limit_steps(arguments: Arguments, name: str, feed: Feed) -> None:
-    """No sample is scored twice."""
+    """Drop a number of steps that covers the whole pass, so that no sample is scored twice."""
     if feed.steps is not None and (arguments.get(name) or 0) >= feed.steps:
         arguments[name] = None
 
@@ -248,15 +265,18 @@ def _evaluate(call: _Call, arguments: Arguments) -> Any:
 def _predict(call: _Call, arguments: Arguments) -> Any:
     if "x" not in arguments:
         return call.run(arguments)
-    feed = arguments["x"] = call.opened(arguments["x"], Purpose.PREDICTION)
+    feed = call.opened(arguments["x"], Purpose.PREDICTION)
+    arguments["x"] = feed
     if isinstance(feed, Feed):
         _limit_steps(arguments, "steps", feed)
     outputs = call.run(arguments)
-    return _without_filler(outputs, [sizes for own in call.handovers for sizes in own.handed])
+    return _without_filler(
+        outputs, [sizes for handover in call.handovers for sizes in handover.handed]
+    )
 
 
 def _without_filler(outputs: Any, handed: list[tuple[int, int]]) -> Any:
-    """`handed` has the number of samples and of rows in each batch."""
+    """The predictions of real samples. `handed` has each batch's number of samples and of rows."""
     if all(rows == size for rows, size in handed):
         return outputs
     is_sample = np.concatenate([np.arange(size) < rows for rows, size in handed])

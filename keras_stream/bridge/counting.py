@@ -27,17 +27,23 @@ _masks: contextvars.ContextVar[Masks | None] = contextvars.ContextVar("masks", d
 
 
 def with_masks(batch: tuple[Tree, ...], rows: Array, masks: Mapping[int, Mask]) -> Tree:
-    """`rows` is False for filler, and `masks` are by the number of their label."""
-    x, y, *weight = batch if len(batch) > 1 else (*batch, ())
+    """The batch with its masks in place of its weights.
+
+    `rows` is False for filler, and `masks` are by the number of their label.
+    """
+    x, y, *weight = batch if len(batch) > 1 else (batch[0], ())
     # To build a model, tf.distribute adds the parts of a batch up, which it cannot do with bools.
     extra: dict[str, Tree] = {"rows": rows.view(np.uint8)}
     for number, mask in masks.items():
         extra[f"label {number}"] = mask.real.view(np.uint8)
         extra[f"unit {number}"] = np.full(len(rows), mask.unit, np.float32)
-    return x, y, {_KEY: extra | {"weight": weight[0]} if weight else extra}
+    if weight:
+        extra["weight"] = weight[0]
+    return x, y, {_KEY: extra}
 
 
 def _extra_of(weight: Any) -> dict[str, Any] | None:
+    """What `with_masks` has put in place of the weights; `None` for a user's own weights."""
     return weight.get(_KEY) if isinstance(weight, dict) else None
 
 
@@ -63,7 +69,7 @@ def _using(masks: Masks) -> Iterator[Masks]:
 
 
 def only(labels: Any, mask: Mask) -> contextlib.AbstractContextManager[Masks]:
-    """For a loss that is called on these labels outside of a step."""
+    """A context in which a loss of these labels heeds this mask, outside of any step."""
     _install()
     return _using(Masks(ops.ones(labels.shape[:1], "bool"), {id(labels): mask}))
 
@@ -71,9 +77,8 @@ def only(labels: Any, mask: Mask) -> contextlib.AbstractContextManager[Masks]:
 def prepare(model: Any, training: bool) -> None:
     """Make the model's step for training or evaluation take batches from `with_masks`."""
     _install()
-    step, function = (
-        ("train_step", "train_function") if training else ("test_step", "test_function")
-    )
+    step = "train_step" if training else "test_step"
+    function = "train_function" if training else "test_function"
     if not hasattr(getattr(model, step), _PREPARED):
         setattr(model, step, _counting_step(model, getattr(model, step)))
         setattr(model, function, None)  # It was made of the plain step.
@@ -84,13 +89,14 @@ def prepare(model: Any, training: bool) -> None:
 
 
 def _for_building(method: Callable[..., Any]) -> Callable[..., Any]:
-    """To build a model, Keras calls these methods itself with the parts of a batch."""
+    """Wrap a method that Keras calls itself, with the parts of a batch, to build a model."""
     names = ("x", "y", "y_pred", "sample_weight")
 
     @functools.wraps(method)
     def call(*arguments: Any, **keywords: Any) -> Any:
         given = dict(zip(names, arguments, strict=False)) | keywords
-        if (extra := _extra_of(given.get("sample_weight"))) is None:
+        extra = _extra_of(given.get("sample_weight"))
+        if extra is None:
             return method(*arguments, **keywords)
         if "sample_weight" in keywords:
             keywords["sample_weight"] = extra.get("weight")
@@ -112,7 +118,7 @@ def _counting_step(model: Any, step: Callable[..., Any]) -> Callable[..., Any]:
             return step(*arguments)
         x, y, _ = data
         batch = (x, y, extra["weight"]) if "weight" in extra else (x, y)
-        trackers = (_StatelessTrackers if state else _Trackers)(model, *state)
+        trackers = _StatelessTrackers(model, *state) if state else _Trackers(model)
         with _applying(extra, y) as masks:
             result = step(*trackers.emptied(), batch if masks.of_labels else (x,))
         return trackers.added(result, masks.weight_of_batch())
@@ -122,21 +128,20 @@ def _counting_step(model: Any, step: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _mask_own_metrics(model: Any) -> None:
-    """A user's step may update metrics that the model was not compiled with."""
+    """Mask the metrics that the model was not compiled with, which a user's step may update."""
 
     def masked(metric: Any) -> Callable[..., Any]:
         update = functools.partial(type(metric).update_state, metric)
 
         def update_state(*arguments: Any, **keywords: Any) -> None:
-            given = (
-                dict(zip(("y_true", "y_pred", "sample_weight"), arguments, strict=False)) | keywords
-            )
+            names = ("y_true", "y_pred", "sample_weight")
+            given = dict(zip(names, arguments, strict=False)) | keywords
             labels, y_pred = given.get("y_true"), given.get("y_pred")
-            own = _masks.get()
-            if own is None or id(labels) not in own.of_labels or not ops.is_tensor(y_pred):
+            masks = _masks.get()
+            if masks is None or id(labels) not in masks.of_labels or not ops.is_tensor(y_pred):
                 update(*arguments, **keywords)
             else:
-                update_metric(own, metric, update, labels, y_pred, given.get("sample_weight"))
+                update_metric(masks, metric, update, labels, y_pred, given.get("sample_weight"))
 
         return update_state
 
@@ -159,17 +164,20 @@ class _Trackers:
 
     def emptied(self) -> list[Any]:
         """Set them to 0, and return the step's arguments before the batch."""
-        for variable in (variable for mean in self._means() for variable in mean.variables):
-            self._before[id(variable)] = ops.copy(self._get(variable))
-            self._set(variable, ops.zeros_like(self._before[id(variable)]))
+        for mean in self._means():
+            for variable in mean.variables:
+                before = ops.copy(self._get(variable))
+                self._before[id(variable)] = before
+                self._set(variable, ops.zeros_like(before))
         return []
 
     def added(self, logs: Any, weight: Any) -> Any:
+        """Weigh the step's means into the earlier ones, and return the step's result with those."""
         for mean in self._means():
             scale = ops.divide_no_nan(ops.cast(weight, mean.dtype), self._get(mean.count))
             for variable in mean.variables:
-                own = self._get(variable) * scale
-                self._set(variable, self._before.get(id(variable), 0) + own)
+                of_step = self._get(variable) * scale
+                self._set(variable, self._before.get(id(variable), 0) + of_step)
             if isinstance(logs, dict) and mean.name in logs:
                 logs[mean.name] = ops.divide_no_nan(self._get(mean.total), self._get(mean.count))
         return logs
@@ -182,12 +190,16 @@ class _Trackers:
 
 
 class _StatelessTrackers(_Trackers):
-    """On JAX, a step takes and returns the values of all variables, with the metrics' last."""
+    """The running means on JAX, whose step takes and returns the values of all variables.
+
+    Those of the metrics come last.
+    """
 
     def __init__(self, model: Any, state: Any) -> None:
         super().__init__(model)
         self._places = {id(variable): at for at, variable in enumerate(model.metrics_variables)}
-        self._others, self._values = state[:-1], list(state[-1])
+        self._others = state[:-1]
+        self._values = list(state[-1])
 
     def emptied(self) -> list[Any]:
         super().emptied()

@@ -39,11 +39,13 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
 
     def __init__(self, dataset: Any, handover: Handover, schedule: Schedule | None = None) -> None:
         super().__init__()
-        self.dataset, self.handover, self.schedule = dataset, handover, schedule or Schedule()
+        self.dataset = dataset
+        self.handover = handover
+        self.schedule = schedule or Schedule()
         self.next_start: Position | None = None
         """Where the next pass begins, once that is settled."""
         self.positions: deque[Position] | None = None
-        """If set, it gets the position after each batch that is handed out."""
+        """The position after each batch that is handed out. It is kept only if this is set."""
         self.steps_done = 0
         """How many steps of the next epoch an earlier run has taken."""
         self.keeps_stand_ins = False
@@ -65,19 +67,17 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
         steps: int | None = handover.read(is_probe=True).call(getattr, dataset, "num_batches")
         return steps
 
-    def _read(self, **how: Any) -> Read:
-        return self.handover.read(dataset=self.dataset, **how)
-
     def _probe(self) -> list[Ready]:
         """The batches by which Keras builds the model. What is wrong with them is raised here."""
         wanted = 2 if keras.backend.backend() == "tensorflow" else 1
-        read = self._read(is_probe=True)
+        read = self.handover.read(self.dataset, is_probe=True)
         indices = range(wanted if self.steps is None else min(wanted, self.steps))
         fetched = [read.collect(self.dataset.__getitem__, index) for index in indices]
         if self.loaders and not fetched[0][1]:
             self._origins = [Delivered(self.loaders[0], self.loaders[0].peek(1)[0])]
-        for batch, origins in fetched if fetched[1:] else ():
-            self._ready(batch, origins)  # The second may show that the first needs masks too.
+        if len(fetched) > 1:  # The second may show that the first needs masks too.
+            for batch, origins in fetched:
+                self._ready(batch, origins)
         return [self._ready(batch, origins) for batch, origins in fetched]
 
     def _ready(self, batch: Any, origins: list[Delivered]) -> Ready:
@@ -85,7 +85,7 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
         self._origins = origins or self._origins
         if not self._origins:
             return Ready(batch, 1, 1, [])
-        known = origins or [own.without_facts() for own in self._origins]
+        known = origins or [origin.without_facts() for origin in self._origins]
         return self.handover.prepare(batch, known)
 
     @property
@@ -102,25 +102,26 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
 
     @property
     def _dealt_to(self) -> int:
-        """Keras gives each of so many hosts every n-th index."""
-        hosts = (loader.hosts for loader in self.loaders)
-        return max((own.total for own in hosts if own.keras_deals), default=1)
+        """The number of hosts among which Keras deals out the indices, each getting every n-th."""
+        totals = (loader.hosts.total for loader in self.loaders if loader.hosts.keras_deals)
+        return max(totals, default=1)
 
     def on_epoch_begin(self) -> None:
         self._is_probed = keras_hook.builds_model()
         if not self._is_probed:
             self.handover.look_at_outputs()
-        self._read(is_between_passes=True).call(self.dataset.on_epoch_begin)
+        self.handover.read(self.dataset, is_between_passes=True).call(self.dataset.on_epoch_begin)
 
     def on_epoch_end(self) -> None:
-        self._read(is_between_passes=True).call(self.dataset.on_epoch_end)
+        self.handover.read(self.dataset, is_between_passes=True).call(self.dataset.on_epoch_end)
 
     def __getitem__(self, index: int) -> Any:
         if self._is_probed:
             return self.probes[index % len(self.probes)].batch
         if index < self._dealt_to:
             self._indexed = self.batches()
-        if (batch := next(self._indexed, None)) is None:
+        batch = next(self._indexed, None)
+        if batch is None:
             raise BackendError(
                 f"{keras_hook.unknown_keras()}, so it cannot end an epoch early. Upgrade "
                 "keras_stream."
@@ -144,14 +145,14 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
             raise
 
     def tf_dataset(self, usual: Any) -> Any:
-        """`usual` is what Keras has made of the probes."""
+        """The batches as tf.data. `usual` is the data set that Keras has made of the probes."""
         from keras_stream.bridge.tf_bridge import dataset_from
 
         self._shapes = backends.TensorFlowShapes(usual.element_spec, self.probes, self.handover)
-        own = weakref.ref(self)  # TensorFlow keeps what it is given long after the call.
+        weak_feed = weakref.ref(self)  # TensorFlow keeps what it is given long after the call.
 
         def new_pass() -> Iterator[Any]:
-            feed = own()
+            feed = weak_feed()
             return iter(()) if feed is None else feed.batches()
 
         return dataset_from(new_pass, self._shapes.signature, self.tensorflow_passes)
@@ -159,7 +160,8 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
     def close(self) -> None:
         self._is_closed = True
         self.tensorflow_passes.clear()
-        self._indexed, self._endless = iter(()), None
+        self._indexed = iter(())
+        self._endless = None
 
     # A model's own `evaluate` gets this in place of `validation_data`.
 
@@ -167,7 +169,8 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
         return len(self.dataset) if self.steps is None else self.steps
 
     def __iter__(self) -> Iterator[Any]:
-        return (batch for batch, _ in self._fetched(self._read(), range(len(self))))
+        read = self.handover.read(self.dataset)
+        return (batch for batch, _ in self._fetched(read, range(len(self))))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "dataset":
@@ -192,8 +195,10 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
         return keras_hook.restored_epoch(self.handover.model) or self.schedule.initial_epoch
 
     def ready_batches(self) -> Iterator[Ready]:
-        """Those of one epoch. Nothing is read for the next, which a callback may still change."""
-        steps, done, self.steps_done = self.schedule.steps_per_epoch, self.steps_done, 0
+        """The batches of one epoch. None is read for the next, which a callback may yet change."""
+        steps = self.schedule.steps_per_epoch
+        done = self.steps_done
+        self.steps_done = 0
         if not steps:
             return self._pass()
         if self._endless is None:
@@ -205,13 +210,15 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
         self.next_start = Position(start.pass_number + 1, 0)
         steps = self.steps
         order = self._shuffled(start.pass_number)
-        read = self._read(start=start, steps=steps, order=order)
-        indices: Iterable[int] = (
-            itertools.count() if steps is None else (order or range(steps))[start.step :]
-        )
+        read = self.handover.read(self.dataset, start=start, steps=steps, order=order)
+        indices: Iterable[int] = itertools.count()
+        if steps is not None:
+            indices = (order or range(steps))[start.step :]
         numbered = enumerate(self._fetched(read, indices), start.step)
         kept: Iterator[tuple[int, _Fetched]] = (
-            (step, own) for step, own in numbered if self._is_kept(own[1])
+            (step, (batch, origins))
+            for step, (batch, origins) in numbered
+            if self._is_kept(origins)
         )
         if self.positions is not None:
             kept = self._noting_positions(kept, start.pass_number)
@@ -223,7 +230,7 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
         return self.keeps_stand_ins or not is_left_out(origins)
 
     def _shuffled(self, pass_number: int) -> Sequence[int] | None:
-        """As Keras would, unless the batches are shuffled already."""
+        """An order for the batches, as Keras would shuffle them; `None` if they need none."""
         is_own = isinstance(self.dataset, HasLoader)
         is_shuffled = is_own and self.loaders[0].options.shuffle
         if is_shuffled or not (self.schedule.shuffle and self.steps):
@@ -248,20 +255,25 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
     def _noting_positions(
         self, batches: Iterator[tuple[int, _Fetched]], pass_number: int
     ) -> Iterator[tuple[int, _Fetched]]:
-        """Where batches may be left out, the position is that of the next one that is not."""
+        """Pass the batches on, and add the position after each to `positions`.
+
+        Where batches may be left out, it is the position of the next one that is not.
+        """
         assert self.positions is not None and self.steps is not None
         if self.loaders[0].pipeline.skip:
             ahead = itertools.pairwise(itertools.chain(batches, [(self.steps, (None, []))]))
-            pairs = ((own, following[0]) for own, following in ahead)
+            pairs = ((numbered, following[0]) for numbered, following in ahead)
         else:
-            pairs = ((own, own[0] + 1) for own in batches)
-        for own, step in pairs:
+            pairs = ((numbered, numbered[0] + 1) for numbered in batches)
+        for numbered, step in pairs:
             is_last = step >= self.steps
-            self.positions.append(Position(pass_number + is_last, 0 if is_last else step))
-            yield own
+            self.positions.append(
+                Position(pass_number + 1, 0) if is_last else Position(pass_number, step)
+            )
+            yield numbered
 
     def _check_length(self) -> None:
-        """A wrapper may have kept the length that its sequence has in training."""
+        """Refuse a wrapper that has kept the length which its sequence has in training."""
         for loader, view in self.handover.views.items():
             if self.steps == len(loader) != len(view):
                 raise ArgumentError(

@@ -15,8 +15,9 @@ _DEEPEST, _MOST_ITEMS, _MOST_OBJECTS = 6, 64, 5000
 
 
 def may_hold_sequences(dataset: object) -> bool:
-    """True if one is among its attributes, or among the names that its methods use."""
-    level, seen = [dataset], {id(dataset)}
+    """True if a sequence is among a data set's attributes, or the names that its methods use."""
+    level = [dataset]
+    seen = {id(dataset)}
     for _ in range(_DEEPEST):
         if any(isinstance(value, HasLoader) for value in level):
             return True
@@ -36,7 +37,7 @@ def _held_by(value: Any) -> Iterable[Any]:
     if isinstance(value, MethodType):
         return value.__self__, value.__func__
     if isinstance(value, FunctionType):
-        return () if is_library(value.__module__) else _named_by(value)
+        return named_by(value)
     if isinstance(value, GeneratorType):
         return value.gi_frame.f_locals.values() if value.gi_frame else ()
     if isinstance(value, property):
@@ -48,7 +49,10 @@ def _held_by(value: Any) -> Iterable[Any]:
     return *getattr(value, "__dict__", {}).values(), *members
 
 
-def _named_by(function: FunctionType) -> Iterator[Any]:
+def named_by(function: FunctionType) -> Iterator[Any]:
+    """The globals and closure variables of a user's function; nothing for that of a library."""
+    if is_library(function.__module__):
+        return
     yield from (function.__globals__.get(name) for name in function.__code__.co_names)
     for cell in function.__closure__ or ():
         try:

@@ -1,6 +1,7 @@
 """The one place where batches are made ready for a model."""
 
 import contextlib
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -30,6 +31,7 @@ from keras_stream.bridge.reading import Delivered, Purpose, Read
 from keras_stream.bridge.targets import CTC, Target, targets_of
 from keras_stream.errors import DataError
 from keras_stream.loader.loader import Loader
+from keras_stream.loader.passes import Position
 from keras_stream.source import NO_CLASS, Part, Y
 
 _UNDECLARED = Part()
@@ -48,8 +50,11 @@ class Ready(NamedTuple):
 class Handover:
     """Serves one call of `fit`, `evaluate` or `predict` with one data set."""
 
-    def __init__(self, model: Any, purpose: Purpose, class_weight: Any = None) -> None:
-        self.model, self.purpose = model, purpose
+    def __init__(
+        self, model: Any, purpose: Purpose, class_weight: Mapping[int, float] | None = None
+    ) -> None:
+        self.model = model
+        self.purpose = purpose
         self.in_random_order = False
         """True if only the start of a pass is scored, which must then be a fair sample."""
         self.may_skip = purpose is not Purpose.PREDICTION
@@ -70,10 +75,30 @@ class Handover:
         self._unbuilt_input: Tree = None
         self._has_begun = False
 
-    def read(self, **how: Any) -> Read:
-        return Read(self.view_of, for_model=True, **how)
+    def read(
+        self,
+        dataset: object = None,
+        *,
+        is_probe: bool = False,
+        is_between_passes: bool = False,
+        start: Position | None = None,
+        steps: int | None = None,
+        order: Sequence[int] | None = None,
+    ) -> Read:
+        """A way through the data for this model. `Read` describes the arguments."""
+        return Read(
+            self.view_of,
+            for_model=True,
+            dataset=dataset,
+            is_probe=is_probe,
+            is_between_passes=is_between_passes,
+            start=start,
+            steps=steps,
+            order=order,
+        )
 
     def view_of(self, loader: Loader) -> Loader:
+        """The view of a loader that suits the purpose."""
         if loader not in self.views:
             view = loader
             if self.purpose is not Purpose.TRAINING and loader not in self.views.values():
@@ -84,7 +109,8 @@ class Handover:
         return self.views[loader]
 
     def check_lined_up(self, origins: list[Delivered]) -> None:
-        failures = [failure for own in origins for failure in own.batch.failures]
+        """Refuse a batch that lacks a bad sample, unless samples may be skipped."""
+        failures = [failure for origin in origins for failure in origin.batch.failures]
         if failures and not self.may_skip:
             failure = failures[0]
             raise DataError(
@@ -94,8 +120,9 @@ class Handover:
             )
 
     def prepare(self, batch: Any, origins: list[Delivered]) -> Ready:
-        """`origins` are the batches of ours that a data set has made this one of."""
-        origin, batch = _origin_of_labels(origins), _as_tuple(batch)
+        """Check and convert a batch. `origins` are the batches of ours that it was made of."""
+        origin = _origin_of_labels(origins)
+        batch = _as_tuple(batch)
         if self._preprocess is not None:
             batch = _as_tuple(self._preprocess(batch))
         parts = dict(leaves_with_paths(batch))
@@ -108,8 +135,9 @@ class Handover:
                 batch, self._targets.get(Y, Target()), masks.get(Y)
             )
         size = len(next(iter(parts.values())))
-        rows = 0 if any(own.is_stand_in for own in origins) else size
-        if (full := self._full_size(origin.loader, size)) > size:
+        rows = 0 if any(delivered.is_stand_in for delivered in origins) else size
+        full = self._full_size(origin.loader, size)
+        if full > size:
             batch = map_leaves(lambda leaf: _filled(leaf, full), batch)
             masks = {path: Mask(_filled(real, full), unit) for path, (real, unit) in masks.items()}
         if origin.loader.has_text:
@@ -125,12 +153,14 @@ class Handover:
         return ready.batch
 
     def _begin(self, batch: tuple[Tree, ...], parts: dict[Path, Any], origin: Delivered) -> None:
-        loader, self._paths = origin.loader, list(parts)
+        """Match the parts to the model's inputs and outputs, whenever their paths are new."""
+        loader = origin.loader
+        self._paths = list(parts)
         self.inputs = match_inputs(self.checks.inputs, [path for path in parts if path[0] == 0])
         labels = [path for path in parts if path[0] == 1]
         if self.purpose is not Purpose.PREDICTION:
             self._targets = targets_of(self.model, labels)
-        if any(own.is_sparse and own.width is None for own in self._targets.values()):
+        if any(target.is_sparse and target.width is None for target in self._targets.values()):
             self._unbuilt_input = map_leaves(backends.symbolic, batch[0])
             self.look_at_outputs()
         if self._has_begun:
@@ -145,8 +175,10 @@ class Handover:
             trained.check_range(self.model, loader, parts)
         has_positions = any(np.ndim(parts[path]) > 1 for path in labels)
         declared = loader.source.parts.values()
-        may_pad = loader.pipeline.pads or any(own.pads or own.void is not None for own in declared)
-        ignores = any(own.ignore_class is not None for own in self._targets.values())
+        may_pad = loader.pipeline.pads or any(
+            part.pads or part.void is not None for part in declared
+        )
+        ignores = any(target.ignore_class is not None for target in self._targets.values())
         may_be_masked = ignores or (has_positions and may_pad)
         if self.purpose is not Purpose.PREDICTION and (may_be_masked or self._has_filler(loader)):
             counting.prepare(self.model, self.purpose is Purpose.TRAINING)
@@ -158,7 +190,7 @@ class Handover:
             trained.doubt(self.model)
 
     def refuse_padding(self, parts: dict[Path, Any], origin: Delivered) -> None:
-        """For a batch that goes through steps of tf.data, and so can carry no masks."""
+        """Refuse padded labels in a batch that goes through tf.data, and so can carry no masks."""
         labels = [path for path in parts if path[0] == 1 and np.ndim(parts[path]) > 1]
         if self.purpose is Purpose.PREDICTION or not labels:
             return
@@ -180,28 +212,35 @@ class Handover:
                 )
 
     def look_at_outputs(self) -> None:
-        """A subclass of `Model` shows how many classes it has only once it is built."""
+        """Find the number of classes of a subclass of `Model`, which shows once it is built."""
         if self._unbuilt_input is not None and self.model.built:
-            x, self._unbuilt_input = self._unbuilt_input, None
+            x = self._unbuilt_input
+            self._unbuilt_input = None
             with contextlib.suppress(Exception):  # Not every model can be traced.
                 outputs = self.model.compute_output_spec(x)
                 self._targets = targets_of(self.model, list(self._targets), outputs)
 
     def _check(self, parts: dict[Path, Any], origin: Delivered) -> dict[Path, Mask]:
         """Convert the parts in place, and return the masks of the labels."""
-        declared, masks = origin.loader.source.parts, {}
+        declared = origin.loader.source.parts
+        masks = {}
         for path, wanted in self.inputs.items():
-            if isinstance(values := parts[path], np.ndarray):
+            values = parts[path]
+            if isinstance(values, np.ndarray):
                 part = declared.get(path, _UNDECLARED)
                 parts[path] = self.checks.checked(
                     path, values, wanted, part, origin.loader.pipeline
                 )
         for path, target in self._targets.items():
-            if not isinstance(labels := parts[path], np.ndarray):
+            labels = parts[path]
+            if not isinstance(labels, np.ndarray):
                 continue
-            part, real = part_of(path, labels, declared), None
-            if (mask := self._label_masks.of(path, parts, origin, target)) is not None:
-                masks[path], real = mask, mask.real
+            part = part_of(path, labels, declared)
+            mask = self._label_masks.of(path, parts, origin, target)
+            real = None
+            if mask is not None:
+                masks[path] = mask
+                real = mask.real
                 if part.void == NO_CLASS and labels.dtype.kind in "if":
                     labels = np.maximum(labels, 0)  # A user's Dice loss would take -1 for a label.
             counted = channels_last(labels, part)
@@ -213,11 +252,12 @@ class Handover:
         return masks
 
     def _try_own_functions(self, path: Path, parts: dict[Path, Any], real: Array) -> None:
-        """Once, on the first batch that has padding."""
+        """Try the user's losses and metrics out, on the first batch that has padding."""
         target = self._targets[path]
         if not target.own_functions or path in self._tried:
             return
-        if len(rows := own_scores.partly_real_rows(real)):
+        rows = own_scores.partly_real_rows(real)
+        if len(rows):
             self._tried.add(path)
             own_scores.check_padding_is_left_out(path, parts, real, int(rows[0]), target)
 
@@ -229,8 +269,12 @@ class Handover:
         return hosts.devices
 
     def _has_filler(self, loader: Loader) -> bool:
-        """Training drops what does not come out even, but must fill where it skips."""
-        multiple, hosts = self._multiple(loader), loader.hosts.total
+        """True if some batch of this loader may be filled up with rows that are no samples.
+
+        Training drops what does not come out even, but must fill where it skips.
+        """
+        multiple = self._multiple(loader)
+        hosts = loader.hosts.total
         if multiple == 1 and hosts == 1:
             return False
         is_uneven = loader.is_filled and len(loader.samples) % (multiple * hosts) != 0
@@ -249,11 +293,11 @@ def _origin_of_labels(origins: list[Delivered]) -> Delivered:
         has_labels = origin.batch.values is not None and origin.batch.values[1] is not None
         return has_labels, origin.loader.pipeline.pads
 
-    return max(origins, key=rank) if origins[1:] else origins[0]
+    return max(origins, key=rank) if len(origins) > 1 else origins[0]
 
 
 def _as_tuple(batch: Any) -> tuple[Tree, ...]:
-    """The forms that Keras takes from a `PyDataset`."""
+    """A batch as a tuple, from any of the forms that Keras takes from a `PyDataset`."""
     if type(batch) is tuple and all(type(part) is np.ndarray for part in batch):
         return batch
     batch = keras.tree.lists_to_tuples(batch)
@@ -261,7 +305,7 @@ def _as_tuple(batch: Any) -> tuple[Tree, ...]:
 
 
 def _filled(leaf: Any, size: int) -> Array:
-    """The rows begin again, since no layer can trip over a real sample."""
+    """The leaf with its rows repeated up to `size`. No layer can trip over a real sample."""
     rows = leaf if isinstance(leaf, np.ndarray) else keras.ops.convert_to_numpy(leaf)
     return np.asarray(rows[np.arange(size) % len(rows)])
 

@@ -28,7 +28,8 @@ _lacking: set[str] = set()
 
 def install(feed_class: type) -> None:
     """Have Keras take its iterators from a feed, so that the feed may end one early."""
-    if not (epochs := _private("trainers.epoch_iterator", "EpochIterator")):
+    epochs = _private("trainers.epoch_iterator", "EpochIterator")
+    if not epochs:
         return
     construct = epochs.__init__
 
@@ -44,8 +45,11 @@ def install(feed_class: type) -> None:
 
 
 def _hook(adapter: Any, feed: Any) -> None:
-    """TensorFlow keeps the adapter's methods long after the call, so they hold only weakly."""
-    weak_adapter, weak_feed, usual = weakref.ref(adapter), weakref.proxy(feed), type(adapter)
+    """Have an adapter take its batches from the feed."""
+    # TensorFlow keeps the adapter's methods long after the call, so they hold only weakly.
+    weak_adapter = weakref.ref(adapter)
+    weak_feed = weakref.proxy(feed)
+    usual = type(adapter)
     adapter._get_iterator = lambda: weak_feed.batches()
     adapter.get_tf_dataset = lambda: weak_feed.tf_dataset(usual.get_tf_dataset(weak_adapter()))
 
@@ -66,7 +70,7 @@ def restored_epoch(model: Any) -> int | None:
 
 
 def layers_of(model: Any) -> list[Any]:
-    """Its layers, and those within them."""
+    """The layers of a model, and those within them."""
     return list(model._flatten_layers() if _has(model, "_flatten_layers") else model.layers)
 
 
@@ -101,7 +105,8 @@ def wrap_metric_updates(update: Callable[[Any, Any, Any, Any], None]) -> None:
 
 
 def _needed(module: str, name: str) -> Any:
-    if (found := _private(module, name)) is None:
+    found = _private(module, name)
+    if found is None:
         raise BackendError(
             f"{unknown_keras()}, so padding and filler would count in the scores. Upgrade "
             "keras_stream."
@@ -126,7 +131,10 @@ def before_prefetch(dataset: Any) -> Any:
 
 
 def open_keras_hub(is_ours: Callable[[Any], bool]) -> None:
-    """Its tasks make one array of all that is not tf.data or Grain. Let ours through."""
+    """Have KerasHub's tasks let our data through.
+
+    They would make one array of all that is not tf.data or Grain.
+    """
 
     def let_through(module: ModuleType) -> None:
         if not _has(module, "_build_dataset"):
@@ -174,10 +182,10 @@ def _callers(frame: FrameType | None = None) -> Iterator[FrameType]:
 def _calling(kind: type) -> Iterator[tuple[FrameType, Any]]:
     """The methods of this class that are on the stack, innermost first, with their objects."""
     for frame in _callers():
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(
-            own := frame.f_locals.get("self"), kind
-        ):
-            yield frame, own
+        if frame.f_code.co_varnames[:1] == ("self",):
+            instance = frame.f_locals.get("self")
+            if isinstance(instance, kind):
+                yield frame, instance
 
 
 def is_asked_by_keras() -> bool:
@@ -187,7 +195,7 @@ def is_asked_by_keras() -> bool:
 
 
 def refuse_keras_hub() -> None:
-    """For a KerasHub whose tasks `open_keras_hub` could not reach."""
+    """Raise if the caller is a KerasHub whose tasks `open_keras_hub` could not reach."""
     passing = (
         "keras_stream.",
         "numpy.",
@@ -251,27 +259,33 @@ class FitLoop:
     @staticmethod
     def callbacks() -> list[Any]:
         """The very list that is being called, or the outermost of nested ones."""
-        lists = [own for _, own in _calling(keras.callbacks.CallbackList)]
+        lists = [found for _, found in _calling(keras.callbacks.CallbackList)]
         if not (lists and _has(lists[-1], "callbacks")):
             raise FitLoop.refusal()
-        for each in lists:  # Given a callback without a list, Keras would call it on other threads.
-            each._async_train = False
+        for (
+            callback_list
+        ) in lists:  # Given a callback without a list, Keras would call it on other threads.
+            callback_list._async_train = False
         return lists[-1].callbacks  # type: ignore[no-any-return]
 
     def runs(self, frame: FrameType | None = None) -> bool:
         """Whether `frame` is inside this `fit`, and not after it or in a later one."""
-        methods = (it for it in _callers(frame) if isinstance(it.f_locals.get("self"), keras.Model))
-        return any(value is self._epochs for it in methods for value in it.f_locals.values())
+        for caller in _callers(frame):
+            is_method = isinstance(caller.f_locals.get("self"), keras.Model)
+            if is_method and any(value is self._epochs for value in caller.f_locals.values()):
+                return True
+        return False
 
     def start_at(self, epoch: int | None, done: int, before: Callable[[], None]) -> None:
         """Pass over `done` steps of the first epoch. `before` runs before each epoch's steps."""
         whole_epoch = self._epochs._enumerate_iterator
         self._model._initial_epoch = epoch
-        skipping = [done]
 
         def rest_of_epoch() -> Iterator[Any]:
+            nonlocal done
             self.forget_start()  # `fit` has read it by now.
-            skip = skipping.pop() if skipping else 0
+            skip = done
+            done = 0  # Later epochs are whole.
             for number, step in enumerate(whole_epoch()):
                 if not number:  # Only now has torch made its iterator, which draws a random number.
                     before()

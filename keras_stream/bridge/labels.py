@@ -17,7 +17,10 @@ from keras_stream.source import NO_CLASS, BoxRole, Part, Role, Y
 
 
 class LabelMasks:
-    """Once a label has had a mask, it has one in every batch, so that their form stays the same."""
+    """Finds the mask of each label, batch after batch.
+
+    Once a label has had a mask, it has one in every batch, so that their form stays the same.
+    """
 
     def __init__(self) -> None:
         self._first_shapes: dict[Path, tuple[int, ...]] = {}
@@ -26,8 +29,9 @@ class LabelMasks:
     def of(
         self, path: Path, batch: Mapping[Path, Any], origin: Delivered, target: Target
     ) -> Mask | None:
-        """False where a label is padding or belongs to no class; `None` if none ever does."""
-        labels, parts = batch[path], origin.loader.source.parts
+        """The mask that is False for padding and for no class; `None` if a label needs none."""
+        labels = batch[path]
+        parts = origin.loader.source.parts
         if labels.dtype.kind not in "biuf":
             return None
         is_one_class = len(target.output_shape or ()) == 2 and labels.shape[1:] == (1,)
@@ -40,15 +44,17 @@ class LabelMasks:
         labels = channels_last(labels, part)
         first = self._first_shapes.setdefault(path, labels.shape)
         masks = _of_voids(labels, part, target)
-        if origin.loader.pipeline.pads or any(own.pads for own in parts.values()):
+        if origin.loader.pipeline.pads or any(declared.pads for declared in parts.values()):
             if varying := self._varying_axes(path, labels, origin, target):
                 masks.append(np.ones(labels.shape[: max(varying) + 1], bool))
-            if (real := _of_padding(path, labels, batch, origin)) is not None:
+            real = _of_padding(path, labels, batch, origin)
+            if real is not None:
                 masks.append(real)
         if not masks and path not in self._ranks:
             return None
         least = labels.ndim - 1 if labels.ndim > 2 else 2
-        rank = self._ranks[path] = max(self._ranks.get(path, least), least, *map(np.ndim, masks))
+        rank = max(self._ranks.get(path, least), least, *map(np.ndim, masks))
+        self._ranks[path] = rank
         real = np.ones(labels.shape[:rank], bool)
         for mask in masks:
             real &= mask.reshape(*mask.shape, *[1] * (rank - mask.ndim))
@@ -58,16 +64,16 @@ class LabelMasks:
     def _varying_axes(
         self, path: Path, labels: Array, origin: Delivered, target: Target
     ) -> set[int]:
-        """Those that are known to vary, were seen to, or are left open by the model."""
+        """The axes that are known to vary, were seen to, or are left open by the model."""
         first = self._first_shapes[path]
         axes = {
             axis for axis in range(1, labels.ndim) if first[axis:][:1] != labels.shape[axis:][:1]
         }
-        for other, own in origin.batch.varying_axes.items():
+        for other, varying in origin.batch.varying_axes.items():
             # A function or a wrapper may have moved the labels, which then still end in -1.
             is_moved = other[0] == 1 and labels.dtype.kind == "i" and labels.ndim == 2
-            if other == path or (is_moved and path not in origin.batch.varying_axes and own):
-                axes |= {axis + 1 for axis in own}
+            if other == path or (is_moved and path not in origin.batch.varying_axes and varying):
+                axes |= {axis + 1 for axis in varying}
         output = target.output_shape or ()
         axes |= {axis for axis in range(1, len(output)) if output[axis] is None}
         if origin.loader.source.parts.get(path, Part()).channels_first and labels.ndim == 4:
@@ -78,7 +84,9 @@ class LabelMasks:
 def _of_padding(
     path: Path, labels: Array, batch: Mapping[Path, Any], origin: Delivered
 ) -> Array | None:
-    records, parts = origin.batch.padding, origin.loader.source.parts
+    """False where the labels are padding; `None` if nothing tells of any."""
+    records = origin.batch.padding
+    parts = origin.loader.source.parts
     if path in records:
         return records[path].real_positions(labels)
     if labels.dtype.kind != "i" or labels.ndim != 2:
@@ -87,17 +95,20 @@ def _of_padding(
     if path in parts:
         part = parts[path]
         is_filled_up = part.role is Role.TOKENS and part.pads and not part.varying
-        return (
-            before_tail(labels, part.fill([pad_value], path, labels.dtype))
-            if is_filled_up
-            else None
-        )
+        if not is_filled_up:
+            return None
+        return before_tail(labels, part.fill([pad_value], path, labels.dtype))
     for padding in records.values():  # A function may have moved the labels.
         if len(padding.shape) == 1 and padding.fill == NO_CLASS:
             return padding.before_tail(labels)
-    for own, part in parts.items():
-        if own[0] == 0 and part.role is Role.TOKENS and part.pads and _are_next_ids(labels, batch):
-            return before_tail(labels, part.fill([pad_value], own, labels.dtype))
+    for other, part in parts.items():
+        if (
+            other[0] == 0
+            and part.role is Role.TOKENS
+            and part.pads
+            and _are_next_ids(labels, batch)
+        ):
+            return before_tail(labels, part.fill([pad_value], other, labels.dtype))
     return None
 
 
@@ -111,7 +122,10 @@ def _are_next_ids(labels: Array, batch: Mapping[Path, Any]) -> bool:
 
 
 def part_of(path: Path, labels: Array, declared: Mapping[Path, Part]) -> Part:
-    """A function may have made several labels of one mask, as for deep supervision."""
+    """What a source declares about a label.
+
+    A function may have made several labels of one mask, as for deep supervision. Each counts as it.
+    """
     if path in declared:
         return declared[path]
     mask = declared.get(Y, Part())
@@ -123,6 +137,7 @@ def channels_last(labels: Array, part: Part) -> Array:
 
 
 def _of_voids(labels: Array, part: Part, target: Target) -> list[Array]:
+    """The masks that are False where a label belongs to no class, or to the ignored one."""
     masks = []
     if part.void == NO_CLASS and labels.dtype.kind in "if":
         masks.append(labels >= 0)

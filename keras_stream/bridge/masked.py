@@ -16,29 +16,32 @@ class Mask(NamedTuple):
     """The positions of one label that count."""
 
     real: Any
-    """It has the axes of the label, apart from one for classes or channels."""
+    """True where it counts. It has the label's axes, apart from one for classes or channels."""
     unit: Any
     """What a position weighs in a mean over batches. A row of the first batch weighs 1."""
 
 
 @dataclass
 class Masks:
-    """Those of the batch that a model is working on."""
+    """The masks of the batch that a model is working on."""
 
     rows: Any
     """False for filler."""
     of_labels: dict[int, Mask | None]
-    """By the `id` of each label."""
+    """The mask of each label, by the `id` of its tensor."""
     averaged: list[tuple[Mask | None, Any]] = field(default_factory=list)
     """For each loss so far, the mask of its label, and whether it is a mean over the positions."""
 
     def weight_of_batch(self) -> Any:
         """What the batch's loss weighs among those of other batches."""
         rows = ops.sum(ops.cast(self.rows, "float32"))
-        if len(self.averaged) != 1 or (mask := self.averaged[0][0]) is None:
+        if len(self.averaged) != 1:
+            return rows
+        mask, is_over_positions = self.averaged[0]
+        if mask is None:
             return rows
         positions = ops.sum(ops.cast(mask.real, "float32")) * mask.unit
-        return ops.where(self.averaged[0][1], positions, rows)
+        return ops.where(is_over_positions, positions, rows)
 
 
 def _rank(tensor: Any) -> int:
@@ -46,7 +49,7 @@ def _rank(tensor: Any) -> int:
 
 
 def _size(tensor: Any) -> Any:
-    """A plain number, unless TensorFlow knows it only when it runs."""
+    """The number of values. It is a plain number, unless TensorFlow knows it only when it runs."""
     size = 1
     for side in ops.shape(tensor):
         size = size * side
@@ -73,21 +76,21 @@ def _is_channels_first(tensor: Any, mask: Any) -> bool:
 
 
 def _by_position(tensor: Any, mask: Any) -> Any:
-    """With the axes of the mask, and then one for the values of a position."""
+    """The tensor with the axes of the mask, and then one for the values of a position."""
     if _is_channels_first(tensor, mask):
         return ops.moveaxis(tensor, 1, -1)
     return _with_rank(tensor, _rank(mask) + 1)
 
 
 def _zeroed(tensor: Any, mask: Any) -> Any:
-    """0 where the mask is False."""
+    """The tensor with 0 where the mask is False."""
     if _is_channels_first(tensor, mask):
         mask = ops.expand_dims(mask, 1)
     return ops.where(_with_rank(mask, _rank(tensor)), tensor, ops.zeros_like(tensor))
 
 
 def _with_own_mask(mask: Any, tensor: Any) -> Any:
-    """A model may mask its outputs too, as after an Embedding with `mask_zero`."""
+    """The mask joined with any that the tensor carries, as after an Embedding with `mask_zero`."""
     own = keras_hook.mask_of(tensor)
     return mask if own is None or _rank(own) != _rank(mask) else ops.logical_and(mask, own)
 
@@ -137,9 +140,10 @@ def _weights_for(values: Any, weights: Any, real: Any) -> Any:
 def _users_values(
     masks: Masks, function: Callable[..., Any], y: Any, y_pred: Any, mask: Mask
 ) -> Any:
-    """Where we can leave the padding out, the function gets 0 for it, which none trips over.
+    """What a user's loss or metric function gives for padded labels.
 
-    Otherwise it gets the padding as it is, so that it can look for it.
+    Where we can leave the padding out, the function gets 0 for it, which none trips over. Otherwise
+    it gets the padding as it is, so that it can look for it.
     """
     depth = len(masks.averaged)
 
@@ -153,7 +157,8 @@ def _users_values(
             if not known:
                 del masks.of_labels[id(labels)]
 
-    values = call(zeroed := _zeroed(y, mask.real))
+    zeroed = _zeroed(y, mask.real)
+    values = call(zeroed)
     if _has_positions(values, mask.real):
         return values
     if None in tuple(values.shape):  # TensorFlow knows only when it runs.
@@ -163,9 +168,11 @@ def _users_values(
 
 def loss_values(masks: Masks, loss: Any, y_true: Any, y_pred: Any, weights: Any) -> tuple[Any, Any]:
     """The loss of each position or row, and the weights that make its reduction right."""
-    mask, name = masks.of_labels.get(id(y_true)), stock_name(loss)
+    mask = masks.of_labels.get(id(y_true))
+    name = stock_name(loss)
     real = None if mask is None else _with_own_mask(mask.real, y_pred)
-    y, predicted = (ops.cast(tensor, loss.dtype) for tensor in (y_true, y_pred))
+    y = ops.cast(y_true, loss.dtype)
+    predicted = ops.cast(y_pred, loss.dtype)
     if name in POOLED:
         counting = masks.rows if real is None else real
         values = loss.call(_zeroed(y, counting), _zeroed(predicted, counting))
@@ -197,8 +204,9 @@ def loss_values(masks: Masks, loss: Any, y_true: Any, y_pred: Any, weights: Any)
 def update_metric(
     masks: Masks, metric: Any, update: Callable[..., Any], y_true: Any, y_pred: Any, weights: Any
 ) -> None:
-    """`update` is the metric's own `update_state`."""
-    mask, function = masks.of_labels.get(id(y_true)), keras_hook.function_of(metric)
+    """Update a metric with only what counts. `update` is the metric's own `update_state`."""
+    mask = masks.of_labels.get(id(y_true))
+    function = keras_hook.function_of(metric)
     weights = None if weights is None else ops.cast(weights, "float32")
     if function is not None and not is_of_keras(function.func):
         _update_users_mean(masks, metric, function, y_true, y_pred, weights)
@@ -206,9 +214,11 @@ def update_metric(
         _update_by_position(masks, metric, update, y_true, y_pred, weights)
     else:
         # A user's class may take weights for each position, flat or not, for each row, or none.
-        real = [] if mask is None else [_with_own_mask(mask.real, y_pred)]
-        choices = [_counted(metric, own, weights) for own in (*real, masks.rows)]
-        choices[1:1] = [ops.reshape(choices[0], (-1,))] if real else []
+        choices = []
+        if mask is not None:
+            by_position = _counted(metric, _with_own_mask(mask.real, y_pred), weights)
+            choices += [by_position, ops.reshape(by_position, (-1,))]
+        choices.append(_counted(metric, masks.rows, weights))
         for choice in choices:
             with contextlib.suppress(ValueError, TypeError, RuntimeError):
                 update(y_true, y_pred, sample_weight=choice)
@@ -225,8 +235,10 @@ def _counted(metric: Any, mask: Any, weights: Any) -> Any:
 def _update_users_mean(
     masks: Masks, metric: Any, function: Callable[..., Any], y_true: Any, y_pred: Any, weights: Any
 ) -> None:
-    if (mask := masks.of_labels.get(id(y_true))) is None:
-        real, values = None, function(y_true, y_pred)
+    mask = masks.of_labels.get(id(y_true))
+    if mask is None:
+        real = None
+        values = function(y_true, y_pred)
     else:
         real = _with_own_mask(mask.real, y_pred)
         values = _users_values(masks, function, y_true, y_pred, mask)
@@ -249,8 +261,12 @@ def _update_users_mean(
 def _update_by_position(
     masks: Masks, metric: Any, update: Callable[..., Any], y_true: Any, y_pred: Any, weights: Any
 ) -> None:
-    """Each position becomes a row, the one form in which all of Keras's metrics take weights."""
-    if (mask := masks.of_labels.get(id(y_true))) is None:  # All axes but the last are positions.
+    """Update one of Keras's metrics with a row for each position.
+
+    That is the one form in which all of them take weights.
+    """
+    mask = masks.of_labels.get(id(y_true))
+    if mask is None:  # All axes but the last are positions.
         positions = ops.shape(y_pred)[:-1]
         real = ops.broadcast_to(_with_rank(masks.rows, len(positions)), positions)
     else:

@@ -31,7 +31,7 @@ class Input(NamedTuple):
 
 
 def inputs_of(model: Any) -> list[Input]:
-    """Empty for a model that does not declare them."""
+    """The inputs of a model; empty if it does not declare them."""
     tensors = []
     with contextlib.suppress(AttributeError, ValueError):
         tensors = list(model.inputs or ())
@@ -48,7 +48,7 @@ def inputs_of(model: Any) -> list[Input]:
 
 def match_inputs(inputs: list[Input], paths: list[Path]) -> dict[Path, Input]:
     """Pairs the parts of x with the inputs as Keras does: by name, or else in order."""
-    by_name: dict[Path, Input] = {(0, own.name): own for own in inputs}
+    by_name: dict[Path, Input] = {(0, wanted.name): wanted for wanted in inputs}
     if inputs and by_name.keys() <= set(paths):
         return by_name
     if len(paths) != len(inputs):
@@ -63,7 +63,8 @@ class InputChecks:
         self.inputs = inputs_of(model)
         layers = layers_of(model)
         embeddings = [layer for layer in layers if isinstance(layer, keras.layers.Embedding)]
-        self._embeds, self.masks_zeros = bool(embeddings), any(own.mask_zero for own in embeddings)
+        self._embeds = bool(embeddings)
+        self.masks_zeros = any(layer.mask_zero for layer in embeddings)
         self._for_8_bits = next(filter(_expects_8_bits, layers), None)
 
     def checked(
@@ -85,7 +86,8 @@ class InputChecks:
         return values
 
     def _check_depth(self, path: Path, pixels: Array) -> None:
-        if (top := pixels.max()) > 255 and self._for_8_bits is not None:
+        top = pixels.max()
+        if top > 255 and self._for_8_bits is not None:
             raise DataError(
                 f"{spell_path(path)} has 16-bit pixels up to {top}, but the model's layer "
                 f"{self._for_8_bits.name!r} is made for values up to 255. Give that layer "
@@ -102,7 +104,10 @@ def _expects_8_bits(layer: Any) -> bool:
 
 
 def doubt_shape(path: Path, values: Array, wanted: Input, varying: tuple[int, ...]) -> None:
-    """A `Sequential` model takes any size that its layers do. Whether that is meant is open."""
+    """Warn if the values lack the shape that the model's input declares.
+
+    A `Sequential` model takes any size that its layers do, so we cannot know whether that is meant.
+    """
     shape = wanted.shape
     if shape is None or len(shape) != values.ndim:
         return
@@ -143,7 +148,8 @@ def convertible(path: Path, values: Array, dtype: str | None) -> Array:
     if values.itemsize == 8 and narrows_64_bits():
         travels_as = _NARROWED[travels_as]
         if dtype is not None and np.dtype(dtype).kind == "f" and values.dtype.kind != "f":
-            values, travels_as = values.astype(np.float32), "float32"  # Or they would wrap first.
+            values = values.astype(np.float32)  # Or they would wrap first.
+            travels_as = "float32"
         elif not _fits(values, np.dtype(travels_as)):
             raise DataError(
                 f"{_holds(path, values)}, which do not survive: Keras narrows 64-bit data to 32 "
@@ -164,7 +170,7 @@ def convertible(path: Path, values: Array, dtype: str | None) -> Array:
 
 
 def _whole(path: Path, values: Array, dtype: np.dtype[Any]) -> Array:
-    """Keras would cut fractions off. Only those of blended pixels may go."""
+    """The values as whole numbers. Keras would cut fractions off, which only pixels may lose."""
     rounded: Array = np.rint(values)
     are_pixels = dtype.kind == "u" and values.ndim >= 4 and values.max() > 1
     if not (are_pixels or np.array_equal(rounded, values)):
@@ -193,7 +199,10 @@ def _holds(path: Path, values: Array) -> str:
 def checked_labels(
     path: Path, labels: Array, arranged: Array, real: Array | None, target: Target, part: Part
 ) -> Array:
-    """`arranged` has the labels with any channels last, and `real` is False for their padding."""
+    """The labels as the model gets them. Raises for those that its loss would misread.
+
+    `arranged` has the labels with any channels last, and `real` is False for their padding.
+    """
     if labels.dtype.kind not in "iuf" or not labels.size:
         return labels
     if target.loss == CTC:
@@ -208,9 +217,9 @@ def checked_labels(
 
 
 def _check_no_blank(path: Path, labels: Array) -> None:
-    if labels.ndim == 2 and (
-        labels.min() < 0 or ((labels[:, :-1] == 0) & (labels[:, 1:] > 0)).any()
-    ):
+    if labels.ndim != 2:
+        return
+    if labels.min() < 0 or ((labels[:, :-1] == 0) & (labels[:, 1:] > 0)).any():
         raise DataError(
             f"{spell_path(path)} has labels below 1, but `keras.losses.CTC` takes 0 for the blank "
             "and for padding. Number the classes from 1."
@@ -233,7 +242,8 @@ def _check_classes(
     if fits(labels):  # Most batches need no closer look.
         return
     labels = labels if real is None else labels[real]
-    if fits(labels := labels[labels != target.ignore_class]):
+    labels = labels[labels != target.ignore_class]
+    if fits(labels):
         return
     low, high = labels.min(), labels.max()
     problem = f"{spell_path(path)} holds labels from {low} to {high}, but the model's loss, "
@@ -252,4 +262,4 @@ def _check_classes(
 
 def fixed_batch_size(inputs: list[Input]) -> int | None:
     """The number of rows that the model insists on, as a stateful one does."""
-    return next((own.shape[0] for own in inputs if own.shape), None)
+    return next((wanted.shape[0] for wanted in inputs if wanted.shape), None)

@@ -23,7 +23,8 @@ class Outlet:
     """
 
     def __init__(self, sequence: Any, has_full_batches: bool) -> None:
-        self.sequence, self.has_full_batches = sequence, has_full_batches
+        self.sequence = sequence
+        self.has_full_batches = has_full_batches
         self._handover: Handover | None = None
 
     def attach_to(self, dataset: Any) -> None:
@@ -44,14 +45,16 @@ class Outlet:
         if handover.purpose is Purpose.TRAINING:
             handover.remember_training(view, {})
         handover.refuse_padding(parts, Delivered(view, batch))
-        before, self._handover = self._handover, handover
+        before = self._handover
+        self._handover = handover
         try:
             yield
         finally:
             self._handover = before
 
     def batches(self) -> Iterator[Any]:
-        if (handover := self._handover) is None:
+        handover = self._handover
+        if handover is None:
             yield from self.sequence
             return
         read = handover.read(is_between_passes=True)
@@ -79,6 +82,6 @@ def outlet_of(dataset: Any) -> Outlet | None:
 
 
 def outlets_behind(dataset: Any) -> list[Outlet]:
-    """Those of the data sets that this one is made of."""
-    found = (outlet_of(own) for own in keras_hook.tf_datasets_behind(dataset))
+    """The outlets of the data sets that this one is made of."""
+    found = (outlet_of(earlier) for earlier in keras_hook.tf_datasets_behind(dataset))
     return list(dict.fromkeys(outlet for outlet in found if outlet is not None))

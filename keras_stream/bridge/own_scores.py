@@ -23,11 +23,16 @@ _MOST_VALUES = 1 << 25
 def check_padding_is_left_out(
     path: Path, batch: Mapping[Path, Any], real: Array, row: int, target: Target
 ) -> None:
-    """`row` has both padding and real positions."""
-    inputs = [part for own, part in batch.items() if own[0] == 0]
-    if (shape := _shape_of_one_output(target, real, inputs)) is None:
+    """Raise if a user's loss or metric depends on the predictions for padding.
+
+    It is tried on `row`, which has both padding and real positions.
+    """
+    inputs = [part for place, part in batch.items() if place[0] == 0]
+    shape = _shape_of_one_output(target, real, inputs)
+    if shape is None:
         return
-    labels, real = batch[path][row : row + 1], real[row : row + 1]
+    labels = batch[path][row : row + 1]
+    real = real[row : row + 1]
     usual = np.random.default_rng(0).uniform(0.2, 0.8, shape).astype(np.float32)
     is_first = np.arange(shape[-1]) == 0
     changed = [
@@ -54,13 +59,18 @@ def partly_real_rows(real: Array) -> Array:
 
 
 def _shape_of_one_output(target: Target, real: Array, inputs: list[Any]) -> tuple[int, ...] | None:
-    """`None` unless the model gives some values for each position of the labels, unlike for CTC."""
+    """The shape of the model's output for a batch of one row.
+
+    `None` unless the model gives some values for each position of the labels, unlike for CTC.
+    """
     output = target.output_shape or ()
     if len(output) != real.ndim + 1 or output[-1] is None:
         return None
-    is_as_input = any(tuple(getattr(own, "shape", ()))[: real.ndim] == real.shape for own in inputs)
+    is_as_input = any(
+        tuple(getattr(part, "shape", ()))[: real.ndim] == real.shape for part in inputs
+    )
     pairs = zip(output[1:-1], real.shape[1:], strict=True)
-    if not all(side == own or (side is None and is_as_input) for side, own in pairs):
+    if not all(side == labelled or (side is None and is_as_input) for side, labelled in pairs):
         return None
     shape = (1, *real.shape[1:], output[-1])
     return shape if math.prod(shape) <= _MOST_VALUES else None
@@ -71,7 +81,9 @@ def _scores(function: Any, labels: Array, real: Array, predictions: list[Array])
     scorer.compile(None, function)
     y = keras.ops.convert_to_tensor(labels)
     scores = []
-    for own in predictions:
+    for predicted in predictions:
         with counting.only(y, Mask(keras.ops.convert_to_tensor(real), 1.0)):
-            scores.append(float(scorer.compute_loss(None, y, keras.ops.convert_to_tensor(own))))
+            scores.append(
+                float(scorer.compute_loss(None, y, keras.ops.convert_to_tensor(predicted)))
+            )
     return scores

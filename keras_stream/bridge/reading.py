@@ -71,9 +71,11 @@ class Read:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     @classmethod
-    def within(cls, outer: "Read | None", **how: Any) -> "Read":
+    def within(cls, outer: "Read | None", only: object = None) -> "Read":
         """A loop of the user's. Inside a generator that a model reads, it has the model's views."""
-        return cls(**how) if outer is None else cls(outer.view_of, outer.for_model, **how)
+        if outer is None:
+            return cls(only=only)
+        return cls(outer.view_of, outer.for_model, only=only)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         token = current_read.set(self)
@@ -84,17 +86,20 @@ class Read:
 
     def collect(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, list[Delivered]]:
         """The function's result, and the batches that sequences gave it."""
-        own = copy.copy(self)  # A wrapper may be read on several threads.
-        delivered = own.delivered = []
-        return own.call(function, *arguments), delivered
+        collecting = copy.copy(self)  # A wrapper may be read on several threads.
+        collecting.delivered = []
+        return collecting.call(function, *arguments), collecting.delivered
 
     def begin_pass(self, loader: Loader) -> Cursor:
-        steps, passes = len(loader), loader.passes
+        steps = len(loader)
+        passes = loader.passes
         if self.is_probe:
             return passes.peek(steps, probing=True)
         start, order = self.start, self.order
         if steps != self.steps:
-            start, order = start and Position(start.pass_number, 0), None
+            order = None
+            if start is not None:
+                start = Position(start.pass_number, 0)
         # Any batch of a shuffled pass is as good as another, so they come in the planned order.
         rebind = loader.options.shuffle
         return passes.begin(steps, start=start, rebind=rebind, order=None if rebind else order)
@@ -112,4 +117,4 @@ def pass_on(origins: list[Delivered]) -> None:
 
 def is_left_out(origins: list[Delivered]) -> bool:
     """True for a batch that was made of a stand-in, unless other hosts wait for its step."""
-    return any(own.is_stand_in and own.loader.hosts.total == 1 for own in origins)
+    return any(origin.is_stand_in and origin.loader.hosts.total == 1 for origin in origins)

@@ -32,9 +32,9 @@ def stock_name(loss: Any) -> str | None:
         with contextlib.suppress(ValueError):
             loss = keras.losses.get(loss)
     function = getattr(loss, "fn", loss)
-    return (
-        getattr(function, "__name__", None) if is_of_keras(loss) and is_of_keras(function) else None
-    )
+    if is_of_keras(loss) and is_of_keras(function):
+        return getattr(function, "__name__", None)
+    return None
 
 
 class Target(NamedTuple):
@@ -64,7 +64,10 @@ class Target(NamedTuple):
 
 
 def targets_of(model: Any, labels: Sequence[Path], outputs: Any = None) -> dict[Path, Target]:
-    """`outputs` are those of a model that has none of its own, as a subclass."""
+    """What the model does with each of these labels.
+
+    `outputs` stand in for those of a model that declares none, such as a subclass.
+    """
     with contextlib.suppress(AttributeError, ValueError):
         outputs = model.outputs[0] if len(model.outputs) == 1 else model.output
     names = list(getattr(model, "output_names", None) or ())
@@ -74,16 +77,17 @@ def targets_of(model: Any, labels: Sequence[Path], outputs: Any = None) -> dict[
     metrics = keras_hook.given_metrics(model) if is_stock and len(labels) == 1 else []
     targets = {}
     for path in labels:
-        loss, output = (_part_for(it, path, len(labels), names) for it in (losses, outputs))
+        loss = _part_for(losses, path, len(labels), names)
+        output = _part_for(outputs, path, len(labels), names)
         name = stock_name(loss)
         config = loss.get_config() if name and isinstance(loss, keras.losses.Loss) else {}
         axis = config.get("axis")
         targets[path] = Target(
-            name,
-            config.get("ignore_class"),
-            axis if isinstance(axis, int) and name not in POOLED else -1,
-            None if output is None else tuple(output.shape),
-            tuple(filter(_is_own_function, [loss, *metrics])),
+            loss=name,
+            ignore_class=config.get("ignore_class"),
+            class_axis=axis if isinstance(axis, int) and name not in POOLED else -1,
+            output_shape=None if output is None else tuple(output.shape),
+            own_functions=tuple(filter(_is_own_function, [loss, *metrics])),
         )
     return targets
 
@@ -96,7 +100,8 @@ def _part_for(given: Any, path: Path, count: int, names: list[str]) -> Any:
     """The one of the losses or outputs that belongs to this label, or `None` if that is unclear."""
     if not keras.tree.is_nested(given):
         return given
-    if count == 1 and len(flat := keras.tree.flatten(given)) == 1:
+    flat = keras.tree.flatten(given)
+    if count == 1 and len(flat) == 1:
         return flat[0]
     if len(path) != 2:
         return None

@@ -18,7 +18,10 @@ _PREFETCHED_BATCHES = 2
 def dataset_from(
     new_pass: Callable[[], Iterator[Any]], signature: Any, passes: dict[int, Iterator[Any]]
 ) -> Any:
-    """The caller empties `passes` when it is done, because TensorFlow lets go only much later."""
+    """A data set that calls `new_pass` for each of its iterators, and keeps the result in `passes`.
+
+    The caller empties `passes` when it is done, because TensorFlow lets go only much later.
+    """
     # The autotuner's buffer ignores bytes, and its thread can hold up an epoch's end for long.
     options = tf.data.Options()
     options.autotune.enabled = False
@@ -33,15 +36,23 @@ def _pulled(
     if not all(type(spec) is tf.TensorSpec and spec.shape.rank for spec in specs):
         return tf.data.Dataset.from_generator(new_pass, output_signature=signature)
     dtypes = [spec.dtype.as_numpy_dtype for spec in specs]
-    no_rows = list(map(np.zeros, ([size or 0 for size in spec.shape] for spec in specs), dtypes))
+    no_rows = [
+        np.zeros([size or 0 for size in spec.shape], dtype)
+        for spec, dtype in zip(specs, dtypes, strict=True)
+    ]
     numbers = itertools.count(1)
 
     def pull(number: Any) -> list[Any]:
-        """Each iterator keeps the number of its pass, so an abandoned one takes from no other."""
+        """The number of the pass, whether it has another batch, and the parts of that batch.
+
+        Each iterator keeps the number of its pass, so an abandoned one takes from no other.
+        """
         if not number:
-            passes[number := next(numbers)] = new_pass()
+            number = next(numbers)
+            passes[number] = new_pass()
             passes.pop(number - _OPEN_PASSES, None)
-        if (batch := next(passes.get(int(number), iter(())), None)) is None:
+        batch = next(passes.get(int(number), iter(())), None)
+        if batch is None:
             return [np.int64(number), np.False_, *no_rows]
         tf.nest.assert_same_structure(signature, batch, check_types=False)
         return [np.int64(number), np.True_, *map(np.asarray, tf.nest.flatten(batch), dtypes)]

@@ -46,35 +46,35 @@ _trained: weakref.WeakKeyDictionary[Any, Meanings] = weakref.WeakKeyDictionary()
 
 
 def remember(model: Any, loader: Loader, first_batch: Mapping[Path, Any]) -> None:
+    """Note what the numbers of this training data stand for."""
     scaled = frozenset(path for path, pixels in _images(first_batch) if _are_scaled(pixels))
-    own = _meanings(loader)._replace(scaled=scaled)
-    if (earlier := _trained.get(model)) is not None and earlier.is_certain:
-        check_same_numbers(_names(earlier), _names(own))
-        # Training on some of the classes makes the model forget none of the others.
-        classes = {
-            path: known
-            if (known := earlier.classes.get(path, []))[: len(names)] == names
-            else names
-            for path, names in own.classes.items()
-        }
-        own = own._replace(classes=classes)
-    _trained[model] = own
+    meanings = _meanings(loader)._replace(scaled=scaled)
+    earlier = _trained.get(model)
+    if earlier is not None and earlier.is_certain:
+        check_same_numbers(_names(earlier), _names(meanings))
+        classes = {}
+        for path, names in meanings.classes.items():
+            # Training on some of the classes makes the model forget none of the others.
+            known = earlier.classes.get(path, [])
+            classes[path] = known if known[: len(names)] == names else names
+        meanings = meanings._replace(classes=classes)
+    _trained[model] = meanings
 
 
 def doubt(model: Any) -> None:
-    """After training on data of which we know nothing, names are matched but nothing is refused."""
+    """Note training on data of which we know nothing. Names are then matched, but never refused."""
     if (earlier := _trained.get(model)) is not None:
         _trained[model] = Meanings(earlier.classes, earlier.vocabularies, {}, is_certain=False)
 
 
 def _memory_of(model: Any) -> Meanings | None:
-    """A model that only wraps a trained one, and adds no weights, means the same."""
+    """What a model was trained on. One that wraps a trained one and adds no weights is like it."""
     if model in _trained:
         return _trained[model]
     for inner in layers_of(model):
-        if inner in _trained and set(map(id, model.trainable_weights)) <= set(
-            map(id, inner.weights)
-        ):
+        if inner not in _trained:
+            continue
+        if set(map(id, model.trainable_weights)) <= set(map(id, inner.weights)):
             return _trained[inner]._replace(scaled=frozenset())
     return None
 
@@ -85,14 +85,20 @@ def names_of(loader: Loader) -> dict[str, list[str]]:
 
 
 def _names(meanings: Meanings) -> dict[str, list[str]]:
-    names = {f"`class_names` of {spell_path(path)}": own for path, own in meanings.classes.items()}
+    names = {
+        f"`class_names` of {spell_path(path)}": classes
+        for path, classes in meanings.classes.items()
+    }
     for (_, column), vocabulary in meanings.vocabularies.items():
         names[f"`categorical` of {column!r}"] = list(vocabulary.values)
     return names
 
 
 def check_same_numbers(earlier: Mapping[str, list[str]], now: Mapping[str, list[str]]) -> None:
-    """Further training must not renumber what the model knows. Mostly new names are a new task."""
+    """Refuse further training that renumbers what the model knows.
+
+    Where most names are new, it is a new task, which may number them in any way.
+    """
     for what in earlier.keys() & now.keys():
         if not _are_comparable(earlier[what], now[what]):
             continue
@@ -122,7 +128,7 @@ def _images(batch: Mapping[Path, Any]) -> Iterator[tuple[Path, Array]]:
 
 
 def check_range(model: Any, loader: Loader, first_batch: Mapping[Path, Any]) -> None:
-    """Scaling that only the training set has, as in `augment`, would ruin every score."""
+    """Refuse raw pixels for a model that was trained on scaled ones, as made by `augment`."""
     scaled = _trained[model].scaled if model in _trained else ()
     augments = loader.options.augment is not None or loader.options.batch_augment is not None
     for path, pixels in _images(first_batch):
@@ -149,8 +155,8 @@ def _meanings(loader: Loader) -> Meanings:
         for vocabulary in part.codes
     }
     scales: dict[str, set[Any]] = {}
-    for own in loader.pipeline.all():
-        options = own.source.decode_options()
+    for pipeline in loader.pipeline.all():
+        options = pipeline.source.decode_options()
         for name, value in _scales(options or {}).items():
             scales.setdefault(name, set()).add(value)
     return Meanings(classes, vocabularies, scales)
@@ -164,20 +170,22 @@ def _scales(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def recoding_for(model: Any, loader: Loader, is_scored: bool) -> Recoding | None:
     """What gives this data the numbers that the model was trained with, where they differ."""
-    if (trained := _memory_of(model)) is None:
+    trained = _memory_of(model)
+    if trained is None:
         return None
-    own = _meanings(loader)
-    for name, values in own.scales.items():
+    meanings = _meanings(loader)
+    for name, values in meanings.scales.items():
         expected = trained.scales.get(name, values)
         if not values <= expected:
-            value, found = next(iter(expected)), next(iter(values - expected))
+            value = next(iter(expected))
+            found = next(iter(values - expected))
             raise ArgumentError(
                 f"This data has {_SCALES[name]} than the model was trained with: `{name}` is "
                 f"{found!r} here, and was {value!r}. Open it with `train.like(...)`.",
                 Fix(name, repr(value), "to convert it"),
             )
     tables = {}
-    for path, names in own.classes.items():
+    for path, names in meanings.classes.items():
         known = trained.classes.get(path)
         if known is not None and known != names and _are_comparable(known, names):
             if not (trained.is_certain or set(names) <= set(known)):
@@ -187,18 +195,22 @@ def recoding_for(model: Any, loader: Loader, is_scored: bool) -> Recoding | None
             united = {name: at for at, name in enumerate(dict.fromkeys([*known, *names]))}
             tables[path] = np.array([united[name] for name in names], np.int32), len(united)
     inputs: dict[Path, list[CodeTable]] = {}
-    for (path, column), vocabulary in own.vocabularies.items():
+    for (path, column), vocabulary in meanings.vocabularies.items():
         other = trained.vocabularies.get((path, column), vocabulary)
         if other.values != vocabulary.values:
-            codes, unknown = {value: at for at, value in enumerate(other.values)}, len(other.values)
+            codes = {value: code for code, value in enumerate(other.values)}
+            unknown = len(other.values)
             table = np.array([*(codes.get(value, unknown) for value in vocabulary.values), unknown])
             inputs.setdefault(path, []).append(CodeTable(table, vocabulary.places))
     return Recoding(Renumbering(tables), inputs) if tables or inputs else None
 
 
 def _are_comparable(known: list[str], names: list[str]) -> bool:
-    """Names that only count from 0 say no more than the numbers, unless the others are alike."""
-    counting = [own == list(map(str, range(len(own)))) for own in (known, names)]
+    """True if two lists of class names can be matched by name.
+
+    Names that only count from 0 say no more than the numbers, unless the others are numbers too.
+    """
+    counting = [side == list(map(str, range(len(side)))) for side in (known, names)]
     if all(counting):
         return False
     return not any(counting) or all(map(str.isdecimal, [*known, *names]))
@@ -207,8 +219,12 @@ def _are_comparable(known: list[str], names: list[str]) -> bool:
 def _check_no_new_class(
     model: Any, loader: Loader, path: Path, known: list[str], names: list[str]
 ) -> None:
-    """A model that learns distances, and not classes, is meant to be tried on new ones."""
-    if not (new := sorted(set(names) - set(known))):
+    """Refuse classes that the model has no output for.
+
+    A model that learns distances, and not classes, is meant to be tried on new ones.
+    """
+    new = sorted(set(names) - set(known))
+    if not new:
         return
     target = targets_of(model, [path])[path]
     is_one_class = path in loader.source.parts and loader.source.parts[path].role is Role.CLASS
@@ -224,20 +240,25 @@ def _check_no_new_class(
 
 
 def check_apart(training: Loader, validation: Loader) -> None:
-    """Validating on training samples alone is a choice. On some of them, it is a mistake."""
-    shared, total, example = 0, 0, ""
-    for own, indices in _leaves(validation.pipeline, as_array(validation.samples)):
+    """Refuse a validation set of which a part is training samples.
+
+    Validating on training samples alone is a choice, and passes.
+    """
+    shared = total = 0
+    example = ""
+    for pipeline, indices in _leaves(validation.pipeline, as_array(validation.samples)):
         is_shared = np.zeros(len(indices), bool)
         for other, others in _leaves(training.pipeline, as_array(training.samples)):
-            if _origin(own, validation) is _origin(other, training):
+            if _origin(pipeline, validation) is _origin(other, training):
                 is_shared |= np.isin(indices, others)
-            elif isinstance(own.source, Overlapping):
-                is_shared |= own.source.are_among(indices, other.source, others)
+            elif isinstance(pipeline.source, Overlapping):
+                is_shared |= pipeline.source.are_among(indices, other.source, others)
             else:
-                is_shared |= _in_same_files(own, indices, other, others)
+                is_shared |= _in_same_files(pipeline, indices, other, others)
         if is_shared.any():
-            example = own.source.key(int(indices[is_shared.argmax()]))
-        shared, total = shared + int(is_shared.sum()), total + len(indices)
+            example = pipeline.source.key(int(indices[is_shared.argmax()]))
+        shared += int(is_shared.sum())
+        total += len(indices)
     if 0 < shared < total:
         raise ArgumentError(
             f"{shared:,} of the {total:,} validation samples are training samples too, such as "
@@ -249,25 +270,25 @@ def check_apart(training: Loader, validation: Loader) -> None:
 def _leaves(pipeline: Pipeline, indices: Array) -> Iterator[tuple[Pipeline, Array]]:
     """The pipelines that read these samples, each with its own numbers for them."""
     if isinstance(pipeline.source, Joined):
-        for side, _, own in pipeline.source.by_side(indices):
-            yield from _leaves(pipeline.sides[side], own)
+        for side, _, of_side in pipeline.source.by_side(indices):
+            yield from _leaves(pipeline.sides[side], of_side)
     elif not pipeline.sides:
         yield pipeline, indices
 
 
 def _origin(pipeline: Pipeline, loader: Loader) -> object:
-    """A view that decodes otherwise has a copy of the source."""
+    """The source that a pipeline began with. A view that decodes otherwise has a copy of it."""
     base = loader.fetcher.base
     return base.pipeline.source if base and pipeline is loader.pipeline else pipeline.source
 
 
-def _in_same_files(own: Pipeline, indices: Array, other: Pipeline, others: Array) -> Array:
+def _in_same_files(pipeline: Pipeline, indices: Array, other: Pipeline, others: Array) -> Array:
     """True for each of the `indices` whose sample is among the `others` by its file and key."""
     is_shared = np.zeros(len(indices), bool)
-    files = {file for chunk in _files(own, indices) for file in chunk}
+    files = {file for chunk in _files(pipeline, indices) for file in chunk}
     keys = {_absolute(other.source.key(index)) for index in _within(other, others, files).tolist()}
     if keys:
-        is_shared[:] = [_absolute(own.source.key(index)) in keys for index in indices.tolist()]
+        is_shared[:] = [_absolute(pipeline.source.key(index)) in keys for index in indices.tolist()]
     return is_shared
 
 
@@ -281,9 +302,9 @@ def _files(pipeline: Pipeline, indices: Array) -> Iterator[list[str]]:
 
 def _within(pipeline: Pipeline, indices: Array, files: set[str]) -> Array:
     """Those of the samples that lie in one of these files."""
-    found = (
-        [file in files for chunk in _files(pipeline, indices) for file in chunk] if files else []
-    )
+    if not files:
+        return indices[:0]
+    found = [file in files for chunk in _files(pipeline, indices) for file in chunk]
     return indices[np.flatnonzero(found)]
 
 

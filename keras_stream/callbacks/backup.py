@@ -16,10 +16,12 @@ from keras_stream._util.dtypes import as_dtype
 from keras_stream._util.files import atomic_file
 from keras_stream._util.trees import Array
 from keras_stream.bridge.keras_hook import CHECKPOINT_COUNTERS, global_seed_state
-from keras_stream.callbacks.optimizers import OtherOptimizers, check_optimizers, has_own_state
+from keras_stream.callbacks.optimizers import OtherOptimizers, has_own_state
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, StorageError
 
-_OPTIMIZERS = "optimizers"
+OPTIMIZERS = "optimizers"
+"""The name under which `stateful_callbacks` has the `OtherOptimizers`."""
+BACKUP_VERSION = 1
 _STOCK_STATE = {
     keras.callbacks.ModelCheckpoint: ("best", *CHECKPOINT_COUNTERS),
     keras.callbacks.EarlyStopping: ("best", "wait", "stopped_epoch", "best_epoch", "best_weights"),
@@ -29,7 +31,8 @@ _STOCK_STATE = {
 
 def _held_by(model: Any) -> Iterator[Any]:
     """The attributes of the model and its layers, also inside lists and dicts, in a fixed order."""
-    waiting, seen = [model], set()
+    waiting = [model]
+    seen = set()
     while waiting:
         value = waiting.pop()
         if id(value) in seen:
@@ -46,18 +49,15 @@ def _held_by(model: Any) -> Iterator[Any]:
 
 def variables_of(model: Any) -> list[Any]:
     """Weights, seed generators, metrics, and every optimizer that the model holds."""
-    optimizers = [model.optimizer, *_held_by(model)]
-    own = [v for o in optimizers if isinstance(o, keras.optimizers.Optimizer) for v in o.variables]
-    return list({id(v): v for v in [*model.variables, *model.metrics_variables, *own]}.values())
-
-
-def check_model_optimizers(model: Any) -> None:
-    """Raise if the model holds an optimizer that cannot be saved."""
-    check_optimizers(model, [model])
+    variables = [*model.variables, *model.metrics_variables]
+    for held in [model.optimizer, *_held_by(model)]:
+        if isinstance(held, keras.optimizers.Optimizer):
+            variables += held.variables
+    return list({id(variable): variable for variable in variables}.values())
 
 
 def _torch_generators() -> list[Any]:
-    """On PyTorch, `Dropout` without a seed draws from these rather than from a variable."""
+    """PyTorch's global generators, from which `Dropout` without a seed draws."""
     if keras.backend.backend() != "torch":
         return []
     import torch
@@ -69,7 +69,9 @@ def global_generator_states() -> dict[str, Any]:
     state = global_seed_state(create=False)
     return {
         "keras": None if state is None else keras.ops.convert_to_numpy(state).tolist(),
-        "torch": [it.get_state().numpy().tobytes().hex() for it in _torch_generators()],
+        "torch": [
+            generator.get_state().numpy().tobytes().hex() for generator in _torch_generators()
+        ],
     }
 
 
@@ -82,7 +84,7 @@ def restore_global_generators(states: dict[str, Any]) -> None:
 
 
 def stateful_callbacks(callbacks: Sequence[Any]) -> dict[str, Any]:
-    """Those that remember something, each under a name that it will have again in a later run.
+    """The callbacks that remember something, each under a name that a later run gives it too.
 
     One more entry stands for the optimizers that `variables_of` does not reach.
     """
@@ -90,7 +92,7 @@ def stateful_callbacks(callbacks: Sequence[Any]) -> dict[str, Any]:
     models = (getattr(callback, "model", None) for callback in callbacks)
     model = next(model for model in models if model is not None)
     optimizers = OtherOptimizers(model, callbacks, functools.partial(variables_of, model))
-    found: dict[str, Any] = {_OPTIMIZERS: optimizers}
+    found: dict[str, Any] = {OPTIMIZERS: optimizers}
     turns: Counter[str] = Counter()
     for callback in callbacks:
         if _stock_names(callback) or has_own_state(callback):
@@ -102,24 +104,33 @@ def stateful_callbacks(callbacks: Sequence[Any]) -> dict[str, Any]:
 
 def unnested(callbacks: Sequence[Any]) -> Iterator[Any]:
     for callback in callbacks:
-        is_list = isinstance(callback, keras.callbacks.CallbackList)
-        yield from unnested(callback.callbacks) if is_list else [callback]
+        if isinstance(callback, keras.callbacks.CallbackList):
+            yield from unnested(callback.callbacks)
+        else:
+            yield callback
 
 
 def _stock_names(callback: Any) -> list[str]:
-    return [n for kind, names in _STOCK_STATE.items() if isinstance(callback, kind) for n in names]
+    """The attributes in which a callback remembers, as far as it is one of Keras's own."""
+    return [
+        name for kind, names in _STOCK_STATE.items() if isinstance(callback, kind) for name in names
+    ]
 
 
 def callback_state(callback: Any) -> dict[str, Any]:
-    """All that it remembers. It raises if a backup could not hold that."""
+    """All that a callback remembers. Raises if a backup could not hold that."""
     name = type(callback).__name__
-    if lacking := [each for each in _stock_names(callback) if not hasattr(callback, each)]:
+    if lacking := [
+        attribute for attribute in _stock_names(callback) if not hasattr(callback, attribute)
+    ]:
         raise ArgumentError(
             f"Resume cannot save {name}: it expected the attributes {lacking}, which Keras "
             f"{keras.__version__} does not give it. Upgrade keras_stream, or leave that callback "
             "out of `callbacks`."
         )
-    state = {"stock": {each: getattr(callback, each) for each in _stock_names(callback)}}
+    state = {
+        "stock": {attribute: getattr(callback, attribute) for attribute in _stock_names(callback)}
+    }
     if isinstance(callback, OtherOptimizers):
         callback.check()
         name = "an optimizer or its scheduler"
@@ -139,9 +150,6 @@ def restore_callback(callback: Any, state: dict[str, Any]) -> None:
         callback.set_state(state["own"])
 
 
-BACKUP_VERSION = 1
-
-
 def _describe(variables: list[Any]) -> list[list[Any]]:
     return [[str(variable.dtype), list(variable.shape)] for variable in variables]
 
@@ -151,9 +159,8 @@ def _plain(value: Any, arrays: list[Array]) -> Any:
     if isinstance(value, Mapping):
         return {"dict": [_plain(item, arrays) for item in value.items()]}
     if isinstance(value, list | tuple):
-        return {
-            "list" if isinstance(value, list) else "tuple": [_plain(it, arrays) for it in value]
-        }
+        kind = "list" if isinstance(value, list) else "tuple"
+        return {kind: [_plain(item, arrays) for item in value]}
     if value is None or type(value) in (bool, int, float) or isinstance(value, str):
         return value
     is_tensor = keras.ops.is_tensor(value) or isinstance(value, keras.Variable)
@@ -171,6 +178,7 @@ def _plain(value: Any, arrays: list[Array]) -> Any:
 
 
 def _rebuilt(value: Any, read: Callable[[int], bytes]) -> Any:
+    """The state that `_plain` was given. `read` gives the bytes of an array by its number."""
     if not isinstance(value, dict):
         return value
     ((kind, content),) = value.items()
@@ -210,7 +218,10 @@ class Backups:
             "variables": _describe(variables),
             "stored_as": [],
             "generators": global_generator_states(),
-            "callbacks": {n: _plain(callback_state(it), arrays) for n, it in callbacks.items()},
+            "callbacks": {
+                name: _plain(callback_state(callback), arrays)
+                for name, callback in callbacks.items()
+            },
         }
         try:
             with (
@@ -252,8 +263,13 @@ class Backups:
     def restore(self, number: int, variables: list[Any]) -> None:
         about = self.facts(number)
         if not self.fits(number, variables):
-            pairs = zip(about["variables"], _describe(variables), variables, strict=False)
-            first = next((f"; {v.path} was {a} and is {b}" for a, b, v in pairs if a != b), "")
+            first = ""
+            for before, now, variable in zip(
+                about["variables"], _describe(variables), variables, strict=False
+            ):
+                if before != now:
+                    first = f"; {variable.path} was {before} and is {now}"
+                    break
             raise ArgumentError(
                 f"Cannot resume from {str(self.path(number))!r}, because the model, optimizer or "
                 f"metrics have changed: there were {len(about['variables'])} variables and there "
@@ -267,13 +283,13 @@ class Backups:
         self.restore_generators(number)
 
     def restore_callbacks(self, number: int, callbacks: dict[str, Any]) -> list[str]:
-        """Returns the names of those of which the backup knows nothing."""
-        saved = self.facts(number).get("callbacks", {})
+        """Restore the callbacks, and return the names of those that the backup lacks."""
+        saved = self.facts(number)["callbacks"]
         for name in callbacks.keys() & saved.keys():
             state = _rebuilt(saved[name], lambda at: self._read(number, [f"callbacks/{at}.bin"])[0])
             restore_callback(callbacks[name], state)
         anew = [name for name in callbacks if name not in saved]
-        return [name for name in anew if name != _OPTIMIZERS or callbacks[name].found()]
+        return [name for name in anew if name != OPTIMIZERS or callbacks[name].found()]
 
     def restore_generators(self, number: int) -> None:
         restore_global_generators(self.facts(number)["generators"])

@@ -29,10 +29,11 @@ class SequenceCallback(keras.callbacks.Callback):  # type: ignore[misc]
                 "`seq` must be the keras_stream sequence that `fit` trains on. "
                 f"Received a {type(seq).__name__}."
             )
-        self._seq, self._ks_loader = seq, loader_of(seq)
+        self._seq = seq
+        self._ks_loader = loader_of(seq)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """KerasTuner copies callbacks for each trial, but not the data. `fit` resets the rest."""
+        """A copy that shares the data, for KerasTuner's trials. `fit` resets all the rest."""
         return copy.copy(self)
 
 
@@ -110,14 +111,16 @@ class InputMonitor(SequenceCallback):
                 self._waited += max(0.0, delivery.delivered - max(delivery.asked, self._last))
         self._last = time.perf_counter()
         if not self._warm:
-            self._warm, self._start = True, self._last
+            self._warm = True
+            self._start = self._last
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if not self._samples:
             warn("InputMonitor saw no batch. Give it the same sequence that `fit` trains on.")
             return
         seconds = max(self._last - self._start, 1e-9)
-        wait, rate = min(1.0, self._waited / seconds), self._timed / seconds
+        wait = min(1.0, self._waited / seconds)
+        rate = self._timed / seconds
         hits = min(1.0, self._hits / self._samples)
         if logs is not None:
             logs.update(input_wait=wait, samples_per_second=rate, cache_hit_rate=hits)
@@ -134,18 +137,18 @@ class InputMonitor(SequenceCallback):
             warn(f"Training waited for data {wait:.0%} of the time. {self._advice(hits)}")
 
     def _advice(self, hits: float) -> str:
-        seq, options = self._seq, self._ks_loader.options
-        if seq.num_workers < automatic_workers():
+        options = self._ks_loader.options
+        if self._seq.num_workers < automatic_workers():
             return f'There are cores for {automatic_workers()} workers: use `workers="auto"`.'
         functions = options.transform or options.augment
         if functions and not options.use_multiprocessing:
             return "Threads share one interpreter lock: use `use_multiprocessing=True`."
         cached = self._ks_loader.fetcher.is_cached
         if not (cached or options.cache or self._ks_loader.source.stays_here):
-            also = (
-                " If that is not enough, speed up `transform` and `augment`." if functions else ""
-            )
-            return f"Pass `cache=True` to decode each sample only once.{also}"
+            advice = "Pass `cache=True` to decode each sample only once."
+            if functions:
+                advice += " If that is not enough, speed up `transform` and `augment`."
+            return advice
         if cached and hits < 0.9:
             return (
                 f"Only {hits:.0%} came from the cache: raise `cache_limit`, or use a larger disk."

@@ -1,6 +1,5 @@
 """Finds the optimizers that a model or its callbacks hold, and saves or refuses each."""
 
-import contextlib
 import functools
 import inspect
 import sys
@@ -13,6 +12,7 @@ import keras
 import numpy as np
 
 from keras_stream._util.digest import attributes_of, is_library
+from keras_stream.bridge.finding import named_by
 from keras_stream.errors import ArgumentError
 
 _LONGEST_SEARCHED = 1000
@@ -45,20 +45,10 @@ def _is_optimizer(value: Any) -> bool:
     )
 
 
-def _named_by(function: FunctionType) -> list[Any]:
-    """The optimizers that a user's function names directly."""
-    if is_library(function.__module__):
-        return []
-    named = [function.__globals__.get(name) for name in function.__code__.co_names]
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            named.append(cell.cell_contents)
-    return list(filter(_is_optimizer, named))
-
-
 def _inside(value: Any) -> list[Any]:
+    """What a value holds directly, as far as that may lead to an optimizer."""
     if isinstance(value, FunctionType):
-        return _named_by(value)
+        return list(filter(_is_optimizer, named_by(value)))
     if isinstance(value, MethodType):
         return [value.__self__]
     if isinstance(value, functools.partial):
@@ -79,8 +69,9 @@ def _inside(value: Any) -> list[Any]:
 
 
 def optimizers_in(holders: Sequence[Any]) -> Iterator[Any]:
-    """All that these hold, however deeply, in a fixed order."""
-    waiting, seen = list(reversed(holders)), {}
+    """All optimizers that these objects hold, however deeply, in a fixed order."""
+    waiting = list(reversed(holders))
+    seen = {}  # It keeps the objects alive, so that no other gets one of their ids.
     while waiting:
         value = waiting.pop()
         if id(value) not in seen:
@@ -105,27 +96,25 @@ def _can_be_saved(optimizer: Any) -> bool:
     return is_keras or _has_methods(optimizer, "state_dict", "load_state_dict")
 
 
-def check_optimizers(model: Any, holders: Sequence[Any]) -> None:
-    """Raise if a resumed run would differ because of an optimizer that `holders` have."""
-    for optimizer in optimizers_in(holders):
-        name = type(optimizer).__name__
-        # A wrapper is saved through the optimizers inside it.
-        if not any(map(_can_be_saved, optimizers_in([optimizer]))):
+def _check_optimizer(optimizer: Any, model: Any) -> None:
+    name = type(optimizer).__name__
+    # A wrapper is saved through the optimizers inside it.
+    if not any(map(_can_be_saved, optimizers_in([optimizer]))):
+        raise ArgumentError(
+            f"Resume cannot save the optimizer {name}, so a resumed run would differ. Use one "
+            "from `keras.optimizers` or `torch.optim`, or keep it in a callback that has "
+            "`get_state` and `set_state`."
+        )
+    if "Optimizer" in _torch_kinds(optimizer):
+        weights = {id(variable.value) for variable in model.variables}
+        trained = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        if count := sum(id(tensor) not in weights for tensor in trained):
             raise ArgumentError(
-                f"Resume cannot save the optimizer {name}, so a resumed run would differ. Use one "
-                "from `keras.optimizers` or `torch.optim`, or keep it in a callback that has "
+                f"Resume cannot save what the optimizer {name} trains: {count} of its "
+                f"{len(trained)} parameters are no weights of the model. Make them weights of "
+                "the model, or keep the optimizer and its parameters in a callback that has "
                 "`get_state` and `set_state`."
             )
-        if "Optimizer" in _torch_kinds(optimizer):
-            own = {id(variable.value) for variable in model.variables}
-            trained = [tensor for group in optimizer.param_groups for tensor in group["params"]]
-            if count := sum(id(tensor) not in own for tensor in trained):
-                raise ArgumentError(
-                    f"Resume cannot save what the optimizer {name} trains: {count} of its "
-                    f"{len(trained)} parameters are no weights of the model. Make them weights of "
-                    "the model, or keep the optimizer and its parameters in a callback that has "
-                    "`get_state` and `set_state`."
-                )
 
 
 class OtherOptimizers:
@@ -137,13 +126,19 @@ class OtherOptimizers:
     def __init__(
         self, model: Any, callbacks: Sequence[Any], saved: Callable[[], list[Any]]
     ) -> None:
-        """`saved` lists the variables that a backup has anyway."""
-        self._model, self._callbacks, self._saved = model, callbacks, saved
+        self._model = model
+        self._callbacks = callbacks
+        self._saved = saved
+        """Lists the variables that a backup has anyway."""
 
     def check(self) -> None:
-        """A callback that saves its own state answers for its optimizers."""
+        """Raise if a resumed run would differ because of an optimizer.
+
+        A callback that saves its own state answers for those that it holds.
+        """
         others = [callback for callback in self._callbacks if not has_own_state(callback)]
-        check_optimizers(self._model, [self._model, *others])
+        for optimizer in optimizers_in([self._model, *others]):
+            _check_optimizer(optimizer, self._model)
 
     def found(self) -> list[Any]:
         saved = set(map(id, self._saved()))
@@ -160,7 +155,8 @@ class OtherOptimizers:
 
     def set_state(self, state: list[Any]) -> None:
         optimizers = self.found()
-        before, now = [layout for layout, _ in state], list(map(_layout, optimizers))
+        before = [layout for layout, _ in state]
+        now = list(map(_layout, optimizers))
         if before != now:
             raise ArgumentError(
                 f"Cannot resume, because the optimizers were {before!r:.300} and are now "
@@ -176,7 +172,7 @@ class OtherOptimizers:
 
 
 def _layout(optimizer: Any) -> list[Any]:
-    """Its kind, and the shapes of its variables or parameters."""
+    """The kind of an optimizer, and the shapes of its variables or parameters."""
     if isinstance(optimizer, keras.optimizers.Optimizer):
         tensors = optimizer.variables
     else:
@@ -212,7 +208,8 @@ def _with_tensors(state: Any) -> Any:
     if not isinstance(state, dict):
         return state
     if _TENSOR in state:
-        torch, (content, dtype, shape) = sys.modules["torch"], state[_TENSOR]
+        torch = sys.modules["torch"]
+        content, dtype, shape = state[_TENSOR]
         return torch.from_numpy(np.array(content)).view(getattr(torch, dtype)).reshape(shape)
     if _COUNTER in state:
         return Counter(state[_COUNTER])

@@ -21,9 +21,9 @@ from keras_stream.bridge import trained
 from keras_stream.bridge.feed import Feed
 from keras_stream.bridge.keras_hook import FitLoop
 from keras_stream.callbacks.backup import (
+    OPTIMIZERS,
     Backups,
     callback_state,
-    check_model_optimizers,
     stateful_callbacks,
     unnested,
     variables_of,
@@ -108,36 +108,40 @@ class Resume(SequenceCallback):
             raise StorageError(f"{folder!r} cannot be made a folder: {error.strerror}.") from None
         backups = self._keeper().backups
         # Already here, so that the batches with which Keras probes come from after the stop.
-        for number in backups.numbers()[-1:]:
-            _move_to(self._ks_loader, backups.facts(number)["data"], self._takes_changed_data)
+        if numbers := backups.numbers():
+            _move_to(self._ks_loader, backups.facts(numbers[-1])["data"], self._takes_changed_data)
 
     def _keeper(self, trial: str = "") -> Keeper:
         hosts = self._ks_loader.hosts
         kept = KEPT_WITH_OTHER_HOSTS if hosts.total > 1 else 1
         backups = Backups(self._folder, f"{trial}host{hosts.own}-step", kept)
         # A trial's next execution must not take a finished one for its own.
-        return Keeper(
-            self, backups, self._every, self._delete or bool(trial), self._takes_changed_data
-        )
+        deletes = self._delete or bool(trial)
+        return Keeper(self, backups, self._every, deletes, self._takes_changed_data)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        """Restores the model here, and leaves all else to a `Run` behind the other callbacks."""
-        everyone, loop = FitLoop.callbacks(), FitLoop(self.model)
+        """Restore the model here, and leave all else to a `RunTracker` behind the others."""
+        everyone = FitLoop.callbacks()
+        loop = FitLoop(self.model)
         if not (isinstance(loop.dataset, Feed) and loop.dataset.dataset is self._seq):
             raise ArgumentError(
                 "Resume needs the very sequence that `fit` trains on, not a view or wrapper."
             )
-        for run in [it for it in everyone if isinstance(it, Run)]:
+        for run in [callback for callback in everyone if isinstance(callback, RunTracker)]:
             if not run.is_under_way():
                 everyone.remove(run)
             elif any(keeper.owner is self for keeper in run.keepers):
                 return
             else:
                 raise ArgumentError("With several Resume callbacks, give each to `fit` itself.")
-        others = [it for it in unnested(everyone) if isinstance(it, Resume) and it is not self]
+        others = [
+            callback
+            for callback in unnested(everyone)
+            if isinstance(callback, Resume) and callback is not self
+        ]
         trial = "".join(map(_trial_name, everyone))
         keepers = [resume._keeper(trial) for resume in (self, *others)]
-        run = Run(self._seq, loop, keepers, everyone)
+        run = RunTracker(self._seq, loop, keepers, everyone)
         run.set_model(self.model)
         run.start(verbose=bool((self.params or {}).get("verbose")))
         everyone.append(run)
@@ -150,7 +154,7 @@ def _move_to(loader: Loader, state: dict[str, Any], takes_changed_data: bool) ->
     except ChangedDataError:
         if not takes_changed_data:
             raise
-        following = state["pass"] + bool(state["step"])
+        following = state["pass"] + 1 if state["step"] else state["pass"]
         loader.set_state(
             {**loader.get_state(), "seed": state["seed"], "pass": following, "step": 0}
         )
@@ -159,7 +163,10 @@ def _move_to(loader: Loader, state: dict[str, Any], takes_changed_data: bool) ->
 
 
 def _trial_name(callback: Any) -> str:
-    """KerasTuner gives all trials one folder, and each a callback. A new search reuses the ids."""
+    """The prefix for the backups of a KerasTuner trial, if this is the callback of one.
+
+    All trials share one folder, and a new search reuses their ids, so the values count too.
+    """
     trial: Any = getattr(callback, "trial", None)
     if not hasattr(trial, "trial_id"):
         return ""
@@ -168,24 +175,32 @@ def _trial_name(callback: Any) -> str:
     return f"trial{trial.trial_id}-{digest}-"
 
 
-class Run(SequenceCallback):
-    """Stands last among the callbacks, so that a step counts only once all others have seen it."""
+class RunTracker(SequenceCallback):
+    """Counts the steps of one `fit`, and saves its backups.
+
+    It stands last among the callbacks, so that a step counts only once all others have seen it.
+    """
 
     def __init__(
         self, seq: StreamSequence, loop: FitLoop, keepers: list[Keeper], callbacks: list[Any]
     ) -> None:
         super().__init__(seq)
-        self.keepers, self._fit, self._callbacks = keepers, loop, stateful_callbacks(callbacks)
+        self.keepers = keepers
+        self._fit = loop
+        self._callbacks = stateful_callbacks(callbacks)
         self._loop = {
             "steps_per_epoch": loop.dataset.schedule.steps_per_epoch,
             "steps_per_execution": loop.steps_per_execution,
         }
-        self._stride, self._feed = loop.steps_per_execution, loop.dataset
+        self._stride = loop.steps_per_execution
+        self._feed = loop.dataset
         self._position: Position = self._feed.start()
         latest = {keeper: self._latest_on_all_hosts(keeper.backups) for keeper in keepers}
         newest = max(keepers, key=latest.__getitem__)
-        self._backups, self._total = newest.backups, latest[newest]
-        self._restoring, self._takes_changed_data = self._total or None, newest.takes_changed_data
+        self._backups = newest.backups
+        self._total = latest[newest]
+        self._restoring = self._total or None
+        self._takes_changed_data = newest.takes_changed_data
         for keeper in keepers:
             keeper.saved = self._total
         self._done = 0
@@ -194,14 +209,17 @@ class Run(SequenceCallback):
         self._previous_handler: Any = None
 
     def start(self, verbose: bool) -> None:
-        check_model_optimizers(self.model)
+        """Restore the model and the position from any backup, and begin to heed SIGTERM."""
+        self._callbacks[OPTIMIZERS].check()
         self._first_epoch = self._resume(self._total, verbose) if self._total else None
-        self._feed.next_start, self._feed.positions = self._position, deque()
-        self._feed.schedule.shuffle, self._feed.steps_done = False, self._done
+        self._feed.next_start = self._position
+        self._feed.positions = deque()
+        self._feed.schedule.shuffle = False
+        self._feed.steps_done = self._done
         if threading.current_thread() is threading.main_thread():
             # A `fit` that raised has left its handler behind.
             owner = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
-            if isinstance(owner, Run):
+            if isinstance(owner, RunTracker):
                 owner._release_sigterm()
             self._previous_handler = (
                 signal.signal(signal.SIGTERM, self._on_sigterm) or signal.SIG_DFL
@@ -230,22 +248,26 @@ class Run(SequenceCallback):
         is_exact = _move_to(self._ks_loader, facts["data"], self._takes_changed_data)
         self._position = self._ks_loader.passes.upcoming
         if not is_exact:
+            # Version 1 of a backup need not have the names.
             trained.check_same_numbers(facts.get("names", {}), self._names)
         if not self._backups.fits(number, variables_of(self.model)):
             with contextlib.suppress(Exception):  # `restore` says what is still missing.
                 self._fit.build(self._feed.probes[0].batch)
         self._backups.restore(number, variables_of(self.model))
-        epoch, self._done = int(facts["epoch"]), facts["epoch_steps_done"]
+        epoch = int(facts["epoch"])
+        self._done = facts["epoch_steps_done"]
         self._epoch_begun = facts["epoch_begun"]
         if self._done and not is_exact:
-            epoch, self._done, self._epoch_begun = epoch + 1, 0, False
+            epoch += 1
+            self._done = 0
+            self._epoch_begun = False
         if verbose:
             changed = "" if is_exact else ", with a new pass through the changed data"
             print(f"Resuming after step {self._done} of epoch {epoch + 1}{changed}.")
         return epoch
 
     def on_train_begin(self, logs: Any = None) -> None:
-        """The other callbacks have just reset themselves."""
+        """Restore the other callbacks, which have just reset themselves, and choose the start."""
         for callback in self._callbacks.values():
             callback_state(callback)  # Refuses now what cannot be saved.
         if self._restoring is not None:
@@ -262,13 +284,15 @@ class Run(SequenceCallback):
         return self._fit.runs()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        first, self._first_epoch = self._first_epoch if self._is_ready else -1, None
-        if first not in (None, epoch):
+        first = self._first_epoch
+        self._first_epoch = None
+        if not self._is_ready or first not in (None, epoch):
             raise FitLoop.refusal()
         self._epoch = epoch
 
     def _before_steps(self) -> None:
-        restoring, self._restoring = self._restoring, None
+        restoring = self._restoring
+        self._restoring = None
         if restoring is None:
             self._done = 0
             self._save(self.keepers)
@@ -279,25 +303,31 @@ class Run(SequenceCallback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._fit.check_step()
-        steps_per_epoch, positions = self._loop["steps_per_epoch"], self._feed.positions
+        steps_per_epoch = self._loop["steps_per_epoch"]
         steps = min(self._stride, steps_per_epoch - self._done) if steps_per_epoch else self._stride
         self._done += self._stride
         self._total += self._stride
         for _ in range(steps):
-            self._position = positions.popleft()
+            self._position = self._feed.positions.popleft()
             if not (steps_per_epoch or self._position.step):
                 break
         # An epoch's last step is saved when the next begins, with what validation and the
         # callbacks did in between. Keras cannot run an epoch that has no step left.
         last = self._done >= steps_per_epoch if steps_per_epoch else not self._position.step
         if not last:
-            self._save([it for it in self.keepers if self._terminating or it.is_due(self._total)])
+            self._save(
+                [
+                    keeper
+                    for keeper in self.keepers
+                    if self._terminating or keeper.is_due(self._total)
+                ]
+            )
 
     def _save(self, keepers: list[Keeper], epoch_begun: bool = True) -> None:
         for keeper in keepers:
             if self._total != keeper.saved:
                 facts = {
-                    "epoch": self._epoch + (not epoch_begun),
+                    "epoch": self._epoch if epoch_begun else self._epoch + 1,
                     "epoch_begun": epoch_begun,
                     "epoch_steps_done": self._done,
                     **self._loop,
@@ -311,8 +341,11 @@ class Run(SequenceCallback):
 
     def on_train_end(self, logs: Any = None) -> None:
         self._fit.forget_start()
-        following = Position(self._position.pass_number + bool(self._position.step), 0)
-        if keeping := [it for it in self.keepers if self._terminating or not it.deletes]:
+        pass_number, step = self._position
+        following = Position(pass_number + 1 if step else pass_number, 0)
+        if keeping := [
+            keeper for keeper in self.keepers if self._terminating or not keeper.deletes
+        ]:
             if not self._loop["steps_per_epoch"]:
                 self._position = following  # Training may have been stopped in mid-pass.
             self._done = 0
@@ -335,19 +368,20 @@ class Run(SequenceCallback):
         signal.raise_signal(signal.SIGTERM)
 
     def _release_sigterm(self) -> None:
-        handler, self._previous_handler = self._previous_handler, None
+        handler = self._previous_handler
+        self._previous_handler = None
         if handler is not None:
             signal.signal(signal.SIGTERM, handler)
 
 
 def _has_stopped(callback: Any) -> bool:
-    """Other stops, such as a time limit's, leave the run to go on."""
+    """True if `EarlyStopping` has ended the run. After any other stop, a run goes on."""
     is_kind = isinstance(callback, keras.callbacks.EarlyStopping)
     return bool(is_kind and callback.stopped_epoch and callback.wait >= callback.patience)
 
 
 def _check_keeps_best_model(callback: Any) -> None:
-    """A checkpoint that has forgotten its best value would save the next model, however bad."""
+    """Refuse a checkpoint that has forgotten its best value, and would save a worse model."""
     if not (isinstance(callback, keras.callbacks.ModelCheckpoint) and callback.save_best_only):
         return
     has_no_best = callback.best is None or math.isinf(callback.best)

@@ -34,9 +34,9 @@ def reinterpret(data: Any, dtype: str) -> Any:
         return ops.not_equal(data[..., 0], 0)
     if dtype.startswith("complex"):
         half = f"float{size * 4}"
-        return _complex(
-            *(reinterpret(part, half) for part in (data[..., : size // 2], data[..., size // 2 :]))
-        )
+        real = reinterpret(data[..., : size // 2], half)
+        imaginary = reinterpret(data[..., size // 2 :], half)
+        return _complex(real, imaginary)
     if dtype_on_device(dtype) == dtype:
         return _bitcast(data, dtype)
     if dtype != "float64":
@@ -76,16 +76,20 @@ def _round_to_float32(high: Any, low: Any) -> Any:
     import jax
     import jax.numpy as jnp
 
-    exponent = (high >> 20 & 0x7FF).astype("int32") - (1023 - 127)
+    exponent = ((high >> 20) & 0x7FF).astype("int32") - (1023 - 127)
+    # The leading 1, the first 25 bits of the fraction, and in the last whether any other is set.
+    fraction = (((high & 0xFFFFF) | 0x100000) << 5) | (low >> 27) | ((low & 0x7FFFFFF) != 0)
     # Below the normal range the leading 1 becomes part of the fraction, and more bits drop out.
-    fraction = (high & 0xFFFFF | 0x100000) << 5 | low >> 27 | (low & 0x7FFFFFF != 0)
     dropped = jnp.clip(3 - exponent, 2, 28).astype("uint32")
-    kept, rest, half = fraction >> dropped, fraction & (1 << dropped) - 1, 1 << dropped - 1
-    kept += (rest > half) | ((rest == half) & (kept & 1 == 1))
+    kept = fraction >> dropped
+    rest = fraction & ((1 << dropped) - 1)
+    half = 1 << (dropped - 1)
+    kept += (rest > half) | ((rest == half) & ((kept & 1) == 1))
     bits = (jnp.clip(exponent - 1, 0, 254).astype("uint32") << 23) + kept
     bits = jnp.minimum(bits, 0x7F800000)
-    is_nan = (exponent == 2047 - (1023 - 127)) & (high & 0xFFFFF | low != 0)
-    bits = jnp.where(is_nan, jnp.uint32(0x7FC00000), bits) | high >> 31 << 31
+    is_nan = (exponent == 2047 - (1023 - 127)) & (((high & 0xFFFFF) | low) != 0)
+    sign = (high >> 31) << 31
+    bits = jnp.where(is_nan, jnp.uint32(0x7FC00000), bits) | sign
     return jax.lax.bitcast_convert_type(bits, "float32")
 
 
@@ -144,14 +148,16 @@ class DecodeRaw(keras.layers.Layer):  # type: ignore[misc]
         )
 
     def call(self, inputs: Any) -> Any:
-        shape, size = self._shape_for(inputs), as_dtype(self.stored_dtype).itemsize
+        shape = self._shape_for(inputs)
+        size = as_dtype(self.stored_dtype).itemsize
         if self.byte_order == "big":
             parts = 2 if self.stored_dtype.startswith("complex") else 1
             inputs = ops.flip(reshape_rows(inputs, (None, size // parts)), axis=-1)
         return reinterpret(reshape_rows(inputs, (*shape, size)), self.stored_dtype)
 
     def _shape_for(self, inputs: Any) -> Shape:
-        dtype, sizes = keras.backend.standardize_dtype(inputs.dtype), tuple(inputs.shape)[1:]
+        dtype = keras.backend.standardize_dtype(inputs.dtype)
+        sizes = tuple(inputs.shape)[1:]
         if dtype != "uint8" or not sizes:
             raise ArgumentError(
                 f"DecodeRaw takes a batch of uint8 bytes. Received {dtype} of shape "

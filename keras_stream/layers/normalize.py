@@ -21,7 +21,10 @@ _CHUNK = 1 << 18
 
 
 class Moments:
-    """Merges chunks by Chan's method, which does not cancel as a sum of squares does."""
+    """The running mean, deviation and range of each channel.
+
+    It merges chunks by Chan's method, which does not cancel as a sum of squares does.
+    """
 
     def __init__(self, channels: int) -> None:
         self.count = np.zeros(channels)
@@ -204,9 +207,9 @@ class Normalize(keras.layers.Layer):  # type: ignore[misc]
                 f"Normalize was built for {channels} channels, but now has values for "
                 f"{max(self._mean.size, self._std.size)}. Call `adapt` before building the model."
             )
-        exact = np.stack(
-            [np.resize(v, channels) for v in (self._mean / self.scale, self.scale / self._std)]
-        )
+        offset = np.resize(self._mean / self.scale, channels)
+        gain = np.resize(self.scale / self._std, channels)
+        exact = np.stack([offset, gain])
         rounded = exact.astype(np.float32)
         return np.stack([rounded, exact - rounded], axis=1).astype(np.float32)
 
@@ -215,7 +218,8 @@ class Normalize(keras.layers.Layer):  # type: ignore[misc]
             raise ArgumentError(f"`std` must be positive. Received: std={std.tolist()}.")
         if mean.size > 1 and std.size not in (1, mean.size):
             raise ArgumentError(f"`mean` has {mean.size} channels, but `std` has {std.size}.")
-        self._mean, self._std = mean, std
+        self._mean = mean
+        self._std = std
         if self.built:
             self.statistics.assign(self._as_weights(self.statistics.shape[-1]))
 
@@ -253,10 +257,8 @@ class Normalize(keras.layers.Layer):  # type: ignore[misc]
         dtype = "float64" if wide else "float32"
 
         statistics = ops.cast(self.statistics, dtype)
-        if (
-            max(self._mean.size, self._std.size) == 1
-            and tuple(inputs.shape)[axis:][:1] != tuple(statistics.shape)[2:]
-        ):
+        has_one_value = max(self._mean.size, self._std.size) == 1
+        if has_one_value and tuple(inputs.shape)[axis:][:1] != tuple(statistics.shape)[2:]:
             statistics = statistics[..., :1]  # One value serves any number of channels.
         shape = [-1 if at == axis else 1 for at in range(rank)]
         # Subtracting first keeps the precision of data with a large offset.
@@ -295,6 +297,7 @@ def _numbers(name: str, value: Any) -> Array:
 
 
 def _batches(data: Any, steps: int | None) -> tuple[Iterator[Any], int | None]:
+    """The batches that `adapt` reads, and their number if it is known."""
     is_listed = hasattr(data, "__iter__") or hasattr(data, "__getitem__")
     if not is_listed or isinstance(data, str | bytes | dict) or getattr(data, "ndim", 1) == 0:
         raise ArgumentError(
@@ -304,10 +307,12 @@ def _batches(data: Any, steps: int | None) -> tuple[Iterator[Any], int | None]:
     total = len(data) if isinstance(data, keras.utils.PyDataset | list) else None
     if hasattr(data, "shape"):
         starts = range(0, data.shape[0], _ADAPT_ROWS)
-        batches, total = (data[start : start + _ADAPT_ROWS] for start in starts), len(starts)
+        batches = (data[start : start + _ADAPT_ROWS] for start in starts)
+        total = len(starts)
     elif isinstance(data, StreamSequence):
         batches = with_loader(data, loader_of(data).each_once(steps is not None, unpadded=True))
-        steps = steps and steps * (data.batch_size or 1) // batches.batch_size
+        if steps is not None:
+            steps = steps * (data.batch_size or 1) // batches.batch_size
         total = len(batches)
     return itertools.islice(batches, steps), min(filter(None, (total, steps)), default=None)
 
@@ -315,7 +320,7 @@ def _batches(data: Any, steps: int | None) -> tuple[Iterator[Any], int | None]:
 def _input_of(batch: Any) -> Array:
     x = batch[0] if isinstance(batch, tuple | list) else batch
     if isinstance(x, dict):  # In a table's batch, the row of numbers beside single values.
-        rows = [it for it in x.values() if len(x) == 1 or len(getattr(it, "shape", ())) > 1]
+        rows = [part for part in x.values() if len(x) == 1 or len(getattr(part, "shape", ())) > 1]
         x = rows[0] if len(rows) == 1 else x
     if isinstance(x, tuple | list | dict):
         keys = list(x) if isinstance(x, dict) else list(range(len(x)))

@@ -90,7 +90,10 @@ def _field(messages: Any, number: int) -> tuple[Any, Any]:
 
 
 def _holds_bytes(records: Any, name: str) -> Any:
-    """TensorFlow's parsers must be told a feature's kind, so find it with the generic one."""
+    """True if the records store a feature as bytes, and not as a list of numbers.
+
+    TensorFlow's parsers must be told a feature's kind, so the generic one finds it.
+    """
 
     def every(messages: Any, number: int) -> Any:
         sizes, values = _field(messages, number)
@@ -131,13 +134,13 @@ def _require(condition: Any, value: Any, *message: Any) -> Any:
 
 def _raw_values(strings: Any, name: str, feature: Feature) -> Any:
     width = as_dtype(feature.dtype).itemsize
-    sizes = tf.reduce_sum(
-        strings.with_values(tf.cast(tf.strings.length(strings.values), tf.int64)), axis=1
-    )
+    lengths = strings.with_values(tf.cast(tf.strings.length(strings.values), tf.int64))
+    sizes = tf.reduce_sum(lengths, axis=1)
     needed = known_size(feature.shape) * width
-    fits = (
-        sizes % max(needed, 1) == 0 if None in feature.shape else (sizes == needed) | (sizes == 0)
-    )
+    if None in feature.shape:
+        fits = sizes % max(needed, 1) == 0
+    else:
+        fits = (sizes == needed) | (sizes == 0)
     found = tf.reduce_max(tf.where(fits, tf.zeros_like(sizes), sizes))
     # The graph cannot word a message, so those for the likely sizes are made here.
     problem = tf.strings.join(
@@ -166,9 +169,8 @@ def _tensor_values(strings: Any, feature: Feature) -> Any:
         return tf.reshape(tensor, [-1])
 
     spec = tf.RaggedTensorSpec([None], feature.dtype, ragged_rank=0)
-    return strings.with_values(
-        tf.map_fn(parse, strings.values, fn_output_signature=spec)
-    ).merge_dims(1, 2)
+    tensors = tf.map_fn(parse, strings.values, fn_output_signature=spec)
+    return strings.with_values(tensors).merge_dims(1, 2)
 
 
 def _converted(values: Any, name: str, dtype: str) -> Any:
@@ -180,7 +182,10 @@ def _converted(values: Any, name: str, dtype: str) -> Any:
 
 
 def _to_batch(values: Any, name: str, feature: Feature) -> Any:
-    shape, counts, inner = feature.shape, values.row_lengths(), known_size(feature.shape)
+    """Ragged rows of values as a dense batch, with the feature's default and padding."""
+    shape = feature.shape
+    counts = values.row_lengths()
+    inner = known_size(feature.shape)
     message = f"Feature {name!r} is missing or does not fill {feature.dtype} {shape}. Values:"
     default = None
     if feature.default is not None:
@@ -209,7 +214,8 @@ def _to_batch(values: Any, name: str, feature: Feature) -> Any:
 
 
 def _images(strings: Any, name: str, feature: Feature, options: ImageOptions) -> Any:
-    counts, many = strings.row_lengths(), len(feature.shape) == 4
+    counts = strings.row_lengths()
+    many = len(feature.shape) == 4
     wanted = feature.shape[0] if many else 1
     fits = tf.constant(True) if wanted is None else counts == wanted
     contents = _require(

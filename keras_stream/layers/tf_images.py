@@ -48,7 +48,9 @@ def _decode(content: Any, options: ImageOptions, spec: Any) -> Any:
         pixels = tf.image.convert_image_dtype(
             _decode_jpeg(content, orientation, options, channels), depth
         )
-        return tf.cast(_with_channels(pixels, 4 * (channels == 4)), tf.float32)
+        if channels == 4:
+            pixels = _with_channels(pixels, 4)
+        return tf.cast(pixels, tf.float32)
 
     is_png = tf.strings.substr(content, 0, 4) == b"\x89PNG"
     image = tf.ensure_shape(
@@ -123,9 +125,9 @@ def _orientation(content: Any, is_jpeg: Any) -> Any:
         return tf.reduce_sum(digits * 256 ** tf.where(little, places, size - 1 - places), axis=-1)
 
     def is_exif(at: Any) -> Any:
-        named = number(at + 4, 4) == tf.where(
-            is_jpeg, *(tf.constant(int.from_bytes(n), tf.int64) for n in (b"Exif", b"eXIf"))
-        )
+        jpeg_name = tf.constant(int.from_bytes(b"Exif"), tf.int64)
+        png_name = tf.constant(int.from_bytes(b"eXIf"), tf.int64)
+        named = number(at + 4, 4) == tf.where(is_jpeg, jpeg_name, png_name)
         return named & (~is_jpeg | (number(at, 2) == 0xFFE1))
 
     def goes_on(at: Any) -> Any:
@@ -141,6 +143,7 @@ def _orientation(content: Any, is_jpeg: Any) -> Any:
     directory = start + number(start + 4, 4, little)
     count = tf.minimum(number(directory, 2, little), _MOST_TAGS)
     entries = directory + 2 + 12 * tf.range(count)
-    values = number(entries + 8, 2, little) * tf.cast(number(entries, 2, little) == 274, tf.int64)
+    is_orientation = number(entries, 2, little) == 274
+    values = tf.where(is_orientation, number(entries + 8, 2, little), 0)
     value = tf.cast(tf.reduce_max(tf.pad(values, [(0, 1)])), tf.int32)
     return tf.where(is_exif(found) & (value >= 1) & (value <= 8), value, 1)

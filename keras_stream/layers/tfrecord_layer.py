@@ -106,8 +106,9 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
         layer = cls({**as_features(features or {}), **found}, x or list(found), **options)
         layer._spec.packed = [
             name
-            for name, it in source.decoders.items()
-            if not it.packing.is_plain or (it.packing.content == "mask" and it.resized)
+            for name, decoder in source.decoders.items()
+            if not decoder.packing.is_plain
+            or (decoder.packing.content == "mask" and decoder.resized)
         ]
         return layer
 
@@ -183,9 +184,8 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
         for name, shape in layout.inputs.items():
             found = tuple(inputs[name].shape)[1:]
             pairs = zip(shape, found, strict=False)
-            if len(found) != len(shape) or any(
-                None not in pair and pair[0] != pair[1] for pair in pairs
-            ):
+            sizes_fit = all(None in pair or pair[0] == pair[1] for pair in pairs)
+            if len(found) != len(shape) or not sizes_fit:
                 raise ArgumentError(
                     f"TFRecordLayer expects {shape} bytes per sample, but got {found}. "
                     "Feed it with `layer.read(files)`."
@@ -223,7 +223,8 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
             )
 
         def parse(name: str) -> Any:
-            feature, image = self._spec.features[name], self._spec.options_for(name)
+            feature = self._spec.features[name]
+            image = self._spec.options_for(name)
             batch = parse_feature(tf.reshape(records, [-1]), name, feature, image)
             batch = tf.ensure_shape(batch, (None, *self._spec.output(name)[1]))
             return batch if records.shape.rank != 0 else batch[0]
@@ -235,10 +236,12 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
         return {
             **super().get_config(),
             "version": CONFIG_VERSION,
-            "features": [[name, dataclasses.asdict(it)] for name, it in spec.features.items()],
+            "features": [
+                [name, dataclasses.asdict(feature)] for name, feature in spec.features.items()
+            ],
             "x": spec.names if isinstance(spec.names, str) else list(spec.names),
             "image_options": dict(spec.image_options),
-            **({"packed": list(spec.packed)} if spec.packed else {}),
+            "packed": list(spec.packed),
         }
 
     @classmethod
@@ -252,7 +255,7 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
         # Keras wraps tuples and bytes when it saves them.
         plain = keras.saving.deserialize_keras_object
         features = {name: Feature(**plain(stored)) for name, stored in config.pop("features")}
-        packed = list(config.pop("packed", ()))
+        packed = list(config.pop("packed", ()))  # Saved models may leave an empty list out.
         layer = cls(features, **plain(config.pop("image_options")), **config)
         layer._spec.packed = packed
         return layer
@@ -280,7 +283,8 @@ class _Spec:
         return ImageOptions(**{**usual, **self.image_options})
 
     def output(self, name: str) -> tuple[str, Shape]:
-        feature, image = self.features[name], self.options_for(name)
+        feature = self.features[name]
+        image = self.options_for(name)
         if image is None:
             return feature.dtype, feature.shape
         stored = feature.shape or (None, None, None)

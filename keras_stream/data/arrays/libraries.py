@@ -150,9 +150,18 @@ class ZarrStore(ChunkedStore):
         return zarr.open_array(self._path, mode="r")
 
 
+def _library_of(value: object) -> str:
+    return type(value).__module__.partition(".")[0]
+
+
+def is_group(value: object) -> bool:
+    """True for an open `.npz` file, or a group of HDF5 or Zarr, whose arrays a user must name."""
+    return _library_of(value) in ("h5py", "zarr", "numpy") and hasattr(value, "keys")
+
+
 def open_store(value: Any) -> Store:
     """The store for an array of any library, or for the path of a `.npy` file."""
-    library = type(value).__module__.partition(".")[0]
+    library = _library_of(value)
     if isinstance(value, str | os.PathLike):
         path = as_path("array", value)
         storage = storage_for(path)
@@ -160,7 +169,7 @@ def open_store(value: Any) -> Store:
             return open_store(npy.map_member(storage, path))
         npy.check_is_npy(path)
         return FileStore(path, npy.read_layout(path))
-    if library in ("h5py", "zarr", "numpy") and hasattr(value, "keys"):
+    if is_group(value):
         raise ArgumentTypeError(
             f"it is a {type(value).__name__} with the keys {list(value.keys())}. Pass one of its "
             f"arrays."

@@ -20,7 +20,7 @@ from keras_stream._util.trees import (
     spell_path,
     spread,
 )
-from keras_stream.data.arrays.libraries import open_store
+from keras_stream.data.arrays.libraries import is_group, open_store
 from keras_stream.data.arrays.stores import MemoryStore, Store
 from keras_stream.errors import ArgumentError, KerasStreamError, warn
 from keras_stream.source import (
@@ -43,11 +43,18 @@ _DIGEST_BLOCK_BYTES = 8 << 20
 _SIGNATURE_ROWS, _SIGNATURE_BYTES = 256, 32 << 20
 
 
-def _open(path: Path, value: Any) -> Store:
+def _open_all(tree: Tree, name: str) -> Tree:
+    """The same tree with a store for each array. `name` is what messages call it."""
+    if tree is None:
+        return None
+    if isinstance(tree, tuple):
+        return tuple(_open_all(branch, f"{name}[{place}]") for place, branch in enumerate(tree))
+    if isinstance(tree, Mapping) and not is_group(tree):
+        return {key: _open_all(branch, f"{name}[{key!r}]") for key, branch in tree.items()}
     try:
-        return open_store(value)
+        return open_store(tree)
     except KerasStreamError as error:
-        raise error.within(f"`{spell_path(path)}` cannot be read: ") from None
+        raise error.within(f"`{name}` cannot be read: ") from None
 
 
 def _lists_as_tuples(tree: Any) -> Any:
@@ -62,14 +69,20 @@ class ArraySource(LoadsBatches, Labelled, Cached, Changing):
 
     fixed_shapes = True
 
-    def __init__(self, x: Any, y: Any, weight: Any) -> None:
+    def __init__(self, x: Any, y: Any, weight: Any, x_name: str = "x") -> None:
+        """Open the arrays. `x_name` is what messages call `x`."""
         if x is None:
             raise ArgumentError(
-                "`x` must be an array, or a dict or tuple of arrays. Received None."
+                f"`{x_name}` must be an array, or a dict or tuple of arrays. Received None."
             )
-        self._stores: Sample = map_with_paths(_open, tuple(map(_lists_as_tuples, (x, y, weight))))
+        self._x_name = x_name
+        self._stores: Sample = (
+            _open_all(_lists_as_tuples(x), x_name),
+            _open_all(_lists_as_tuples(y), "y"),
+            _open_all(_lists_as_tuples(weight), "sample_weight"),
+        )
         lengths = {
-            spell_path(path): store.shape[0] for path, store in leaves_with_paths(self._stores)
+            self._spell(path): store.shape[0] for path, store in leaves_with_paths(self._stores)
         }
         if len(set(lengths.values())) != 1:
             found = ", ".join(
@@ -89,6 +102,11 @@ class ArraySource(LoadsBatches, Labelled, Cached, Changing):
         )
         self.stays_here = self._cannot_travel or self._in_memory
 
+    def _spell(self, path: Path) -> str:
+        if path[0] != 0:
+            return spell_path(path)
+        return self._x_name + "".join(f"[{key!r}]" for key in path[1:])
+
     def for_functions(self) -> Self:
         source = copy.copy(self)
         source.stays_here = self._cannot_travel
@@ -98,10 +116,10 @@ class ArraySource(LoadsBatches, Labelled, Cached, Changing):
         for path, store in leaves_with_paths(self._stores):
             if store.inflation >= _WASTEFUL_INFLATION:
                 warn(
-                    f"`{spell_path(path)}` is stored in chunks of {store.inflation:,} rows, and is "
-                    f"too large to keep inflated, so a shuffled pass inflates a chunk for most "
-                    f"samples. Pass `cache=True` to pay that only once, or store it with one row "
-                    f"per chunk."
+                    f"`{self._spell(path)}` is stored in chunks of {store.inflation:,} rows, "
+                    "and is too large to keep inflated, so a shuffled pass inflates a chunk for "
+                    "most samples. Pass `cache=True` to pay that only once, or store it with one "
+                    "row per chunk."
                 )
 
     def __len__(self) -> int:
@@ -112,8 +130,8 @@ class ArraySource(LoadsBatches, Labelled, Cached, Changing):
             rows = allocate((len(indices), *store.shape[1:]), store.dtype)
             if store.read(indices, rows):
                 reading.notices["edited array"] = (
-                    f"The file of `{spell_path(path)}` was edited in the middle of a pass, so that "
-                    "pass has both old and new rows. Edit it between epochs."
+                    f"The file of `{self._spell(path)}` was edited in the middle of a pass, so "
+                    "that pass has both old and new rows. Edit it between epochs."
                 )
             return rows
 
