@@ -103,6 +103,8 @@ class Part(NamedTuple):
     """In a mask of classes, the number of the pixels that belong to none."""
     shrunk_to: tuple[int, int] | None = None
     """The size that images are shrunk to, if that is only a default."""
+    pads_left: bool | None = None
+    """The side on which a tokenizer pads its ids and mask. Other parts leave it to `pads_left`."""
 
     def fill(self, options: Sequence[Any], path: Path, dtype: np.dtype[Any]) -> Any:
         """What pads it: the user's choice by name, the source's, the user's for all, or ours."""
@@ -123,6 +125,19 @@ class Part(NamedTuple):
         if dtype.hasobject:
             return ""
         return NO_CLASS if path[0] == 1 and dtype.kind == "i" else 0
+
+
+def pads_left(parts: Mapping[Path, Part], path: Path) -> bool:
+    """True if a part is padded in front.
+
+    Lists follow a tokenizer in x, so that labels for each token stay with their tokens.
+    """
+    part = parts.get(path, Part())
+    if part.pads_left is not None:
+        return part.pads_left
+    if part.role in (Role.IMAGE, Role.MASK, Role.AUDIO):
+        return False
+    return any(other.pads_left for other_path, other in parts.items() if other_path[0] == 0)
 
 
 @dataclass(slots=True)
@@ -413,6 +428,10 @@ class Overlapping(Source):
     @abc.abstractmethod
     def are_among(self, indices: Array, other: Source, others: Array) -> Array:
         """True for each of these samples that is also one of the other source's `others`."""
+
+    @abc.abstractmethod
+    def first_target_rows(self, indices: Array) -> Array:
+        """The first row that each sample's target may be about."""
 
     @abc.abstractmethod
     def time_of(self, rows: Array) -> Array:

@@ -11,7 +11,7 @@ import keras_stream as ks
 from keras_stream.cli.main import main
 from keras_stream.data.images import jpeg, kernel
 from keras_stream.data.images.source import ImageSource
-from keras_stream.loader import together
+from keras_stream.loader import source_reader
 from keras_stream.storage.local import Storage
 from tests.helpers import as_bytes, photo, save_image
 from tests.kernel.files import SAMPLINGS, saved
@@ -106,7 +106,7 @@ def test_a_bad_or_unusual_file_costs_only_itself(options, monkeypatch):
 
 def test_only_a_bounded_part_of_a_batch_is_held(monkeypatch):
     expected = as_bytes(folder(image_size=20, workers=0, seed=0))
-    monkeypatch.setattr(together, "_MOST_HELD_BYTES", 30_000)
+    monkeypatch.setattr(source_reader, "_MOST_HELD_BYTES", 30_000)
     monkeypatch.setattr(kernel, "_MOST_BYTES_IN_LANES", 1)
     groups, finish, busy = (
         count_calls(monkeypatch, kernel, "decode"),

@@ -60,7 +60,7 @@ class UserSource(Labelled, Stored, Cached, Changing):
                 "The source must return a tuple (x,), (x, y) or (x, y, sample_weight), or x alone "
                 f"as an array or dict. It returned a {type(sample).__name__} of {len(sample)}."
             )
-        return sample if isinstance(sample, tuple) else (sample,)
+        return with_dicts(sample if isinstance(sample, tuple) else (sample,))
 
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
         parts = [*loaded, None, None]
@@ -90,7 +90,7 @@ class UserSource(Labelled, Stored, Cached, Changing):
         return self._storage.identify(self._folder()).replace(os.sep, "/").rstrip("/") + "/"
 
     def file_paths(self, indices: Array) -> list[str] | None:
-        return None if self._paths is None else [str(self._paths[at]) for at in indices.tolist()]
+        return None if self._paths is None else [str(self._paths[i]) for i in indices.tolist()]
 
     def labels(self) -> Array | None:
         labels = self._per_sample("labels")

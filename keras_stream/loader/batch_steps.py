@@ -25,7 +25,7 @@ _FIRST_STREAM = 2  # The earlier ones are those of single samples.
 
 @dataclass
 class BatchStep:
-    """A user's function."""
+    """A user's function of a whole batch."""
 
     function: Callable[..., Any]
     is_random: bool
@@ -48,7 +48,8 @@ class BatchStep:
         return "batch_augment" if self.is_random else "batch_transform"
 
     def apply(self, batch: Sample, source: Source, rng: np.random.Generator) -> Sample:
-        returned = self.function(*batch[:2], *[rng] * self.is_random)
+        x, y, _ = batch
+        returned = self.function(x, y, rng) if self.is_random else self.function(x, y)
         if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
             raise ArgumentError(
                 f"it must return (x, y), with y=None where there are no labels. It returned "
@@ -60,13 +61,19 @@ class BatchStep:
 
 
 def batch_steps_of(given: Any, is_random: bool) -> list[BatchStep]:
-    listed = given if isinstance(given, list | tuple) else [given] * (given is not None)
-    return [it if isinstance(it, BatchStep) else BatchStep(it, is_random) for it in listed]
+    """The steps of `batch_augment` or `batch_transform`: nothing, a function or a list of them."""
+    if given is None:
+        return []
+    listed = given if isinstance(given, list | tuple) else [given]
+    return [step if isinstance(step, BatchStep) else BatchStep(step, is_random) for step in listed]
 
 
 @dataclass
 class OneHot:
-    """Only rows can be mixed. Views that do not mix get rows too, so that one loss serves all."""
+    """Turns class numbers into one-hot rows, since only rows can be mixed.
+
+    Views that do not mix get rows too, so that one loss serves all.
+    """
 
     class_counts: Mapping[Path, int]
 
@@ -92,13 +99,14 @@ def run_steps(
     draws: Draws,
     done: Sequence[BatchStep] = (),
 ) -> Sample:
-    """`done` are the steps that have already run elsewhere."""
+    """Run the steps on a batch. `done` are those that have already run elsewhere."""
     reading = Reading(draws.seed, int(np.max(draws.pass_number)))
     number = _FIRST_STREAM + sum(step.is_random for step in done)
     for step in steps:
-        number += step.is_random
-        if step.is_random and not draws.random:
-            continue
+        if step.is_random:
+            number += 1
+            if not draws.random:
+                continue
         try:
             batch = _checked(step.apply(batch, source, reading.rng(draws.step, number)))
         except Exception as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -26,6 +27,7 @@ from keras_stream.source import Allocate, Axes, Sample, Source
 
 _BRANCHES = (tuple, dict)
 _PLAIN_NUMBERS = frozenset([int, float, np.int32, np.int64, np.float32])
+_PLAIN_PARTS = _PLAIN_NUMBERS | {np.ndarray, str, type(None)}
 
 
 def as_leaf(path: Path, value: Any) -> Array:
@@ -40,6 +42,10 @@ def as_leaf(path: Path, value: Any) -> Array:
         raise DataError(
             f"{spell_path(path)} is a masked array, and a batch cannot carry its mask. "
             "Choose a value for the masked places with `.filled(value)`."
+        )
+    if _holds_mappings(value):  # NumPy would make an array of their keys.
+        raise DataError(
+            f"{spell_path(path)} is a list of dicts. Use one dict, with an array for each key."
         )
     try:
         array = exact_array(value)
@@ -60,16 +66,31 @@ def as_leaf(path: Path, value: Any) -> Array:
     )
 
 
+def with_dicts(parts: tuple[Tree, ...]) -> Tree:
+    """The parts of a sample, with a dict in place of any other mapping that user code gave."""
+    for part in parts:
+        if type(part) not in _PLAIN_PARTS:
+            return map_leaves(lambda leaf: leaf, parts)
+    return parts
+
+
+def _holds_mappings(value: object) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, Mapping)
+
+
 def flatten(sample: Sample) -> dict[Path, Array]:
+    """The arrays of a sample by their paths."""
     if sample[0] is None:
         raise DataError("x is None. A sample needs an input.")
     leaves: dict[Path, Array] = {}
-    for at, part in enumerate(sample):
+    for number, part in enumerate(sample):
         if isinstance(part, _BRANCHES):
-            for path, value in leaves_with_paths(part, (at,)):
+            for path, value in leaves_with_paths(part, (number,)):
                 leaves[path] = as_leaf(path, value)
         elif part is not None:  # The usual case, and a walk would cost more than the rest.
-            leaves[at,] = as_leaf((at,), part)
+            leaves[number,] = as_leaf((number,), part)
     return leaves
 
 
@@ -146,6 +167,8 @@ class Rules(Protocol):
 
     def pads(self, path: Path) -> bool: ...
 
+    def pads_left(self, path: Path) -> bool: ...
+
     def pad_value(self, path: Path, dtype: np.dtype[Any]) -> Any: ...
 
     def known_to_vary(self, path: Path) -> tuple[int, ...]: ...
@@ -170,8 +193,8 @@ class Collator:
         if not row:
             self._begin(position, sample, leaves)
         elif leaves.keys() != self._first.keys():
-            parts = (sorted(map(spell_path, paths)) for paths in (self._first, leaves))
-            raise self._refusal(position, "parts", next(parts), next(parts))
+            expected, found = sorted(map(spell_path, self._first)), sorted(map(spell_path, leaves))
+            raise self._refusal(position, "parts", expected, found)
         for path, leaf in leaves.items():
             first = self._first[path]
             if leaf.dtype != first.dtype or leaf.shape != first.shape:
@@ -195,12 +218,14 @@ class Collator:
             if axes and leaf.ndim and self._rules.pads(path):
                 self._ragged[path] = []
             else:
-                self._stacked[path] = self._room(
-                    path, (self._capacity, *leaf.shape), leaf, position
-                )
+                shape = (self._capacity, *leaf.shape)
+                self._stacked[path] = self._new_array(path, shape, leaf, position)
 
-    def _room(self, path: Path, shape: tuple[int, ...], largest: Array, position: int) -> Array:
-        """The system grants memory that it does not have, and kills whoever then uses it."""
+    def _new_array(self, path: Path, shape: tuple[int, ...], largest: Array, position: int) -> Array:
+        """Allocate a batch array, but refuse more than half of the memory.
+
+        Linux would overcommit, and then kill the worker.
+        """
         size = math.prod(shape) * largest.itemsize
         if size <= usable_memory() / 2:
             with contextlib.suppress(MemoryError):
@@ -254,9 +279,9 @@ class Collator:
                 shape[0] = draws.pad_to
                 axes.add(0)
         self.varying_axes[path] = tuple(axes)
-        at = int(shapes.prod(axis=1).argmax())
-        room = self._room(path, (len(rows), *shape), rows[at], self.positions[at])
-        fill = self._rules.pad_value(path, room.dtype)
+        largest = int(shapes.prod(axis=1).argmax())
+        batch = self._new_array(path, (len(rows), *shape), rows[largest], self.positions[largest])
+        fill, left = self._rules.pad_value(path, batch.dtype), self._rules.pads_left(path)
         if path[0] == 1:
-            self.padding[path] = Padding(shapes, tuple(shape), fill)
-        return pad_and_stack(rows, tuple(shape), fill, lambda *_: room)
+            self.padding[path] = Padding(shapes, tuple(shape), fill, left)
+        return pad_and_stack(rows, tuple(shape), fill, lambda *_: batch, left)

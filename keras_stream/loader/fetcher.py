@@ -16,16 +16,8 @@ from keras_stream._util.trees import Array, spread
 from keras_stream.errors import ArgumentTypeError, warn
 from keras_stream.loader.changes import Change, Changes
 from keras_stream.loader.options import Options
-from keras_stream.loader.pipeline import (
-    Batch,
-    Failure,
-    Fill,
-    Pipeline,
-    Survey,
-    Task,
-    Variation,
-)
-from keras_stream.loader.reads import RandomSources, Read, SeededAudit
+from keras_stream.loader.pipeline import Batch, Failure, Pipeline, Task, Variation
+from keras_stream.loader.tasks import AuditTask, BatchTask, FillTask, RandomSources, SurveyTask
 from keras_stream.order.batches import Draws
 from keras_stream.order.samplers import Samples, as_array
 from keras_stream.source import Changing
@@ -250,7 +242,7 @@ class Fetcher:
             yield
 
     def submit(self, pool: Pool, draws: Draws, first_good_only: bool = False) -> Job:
-        task = Read(draws, self._trust.distrusted, first_good_only)
+        task = BatchTask(draws, self._trust.distrusted, first_good_only)
         return pool.submit(Job(task, variant=self._variant))
 
     def result(self, pool: Pool, job: Job) -> Batch:
@@ -286,7 +278,7 @@ class Fetcher:
         number, writer = origin
         if origin not in self._trust.trusted and writer not in self._trust.distrusted:
             others = spread(len(self.pipeline.owner_of(number).source), _AUDIT_CANDIDATES)
-            (verdict,) = self._map([SeededAudit(number, np.union1d(found, others), writer)], pool)
+            (verdict,) = self._map([AuditTask(number, np.union1d(found, others), writer)], pool)
             if verdict == "same":
                 self._trust.trusted.add(origin)
             else:
@@ -300,7 +292,7 @@ class Fetcher:
                 continue
             indices = np.sort(as_array(samples if own is self.pipeline else range(len(own.source))))
             blocks = np.split(indices, np.flatnonzero(np.diff(indices // own.cache.block_rows)) + 1)
-            tasks = (Fill(own.first_number, block) for block in blocks)
+            tasks = (FillTask(own.first_number, block) for block in blocks)
             with progress_bar("Filling the cache", "blocks", len(blocks)) as bar:
                 for has_room in self._map(tasks, pool):
                     bar.update(1)
@@ -317,7 +309,7 @@ class Fetcher:
             step = max(16, min(1024, total // 64))
             spans = (np.arange(at, min(total, at + step)) for at in range(0, total, step))
             with progress_bar(f"Reading {what}", "samples", total, source.verbose) as bar:
-                for part in self._map(Survey(span, what) for span in spans):
+                for part in self._map(SurveyTask(span, what) for span in spans):
                     parts.append(part)
                     bar.update(len(part))
             self._surveys[what] = np.ma.concatenate(parts)

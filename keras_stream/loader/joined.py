@@ -13,9 +13,10 @@ from keras_stream._util.trees import Array, Path, spell_path, spread
 from keras_stream.errors import ArgumentError, DataError, SampleError
 from keras_stream.loader import strata
 from keras_stream.loader.collate import flatten
-from keras_stream.loader.joined_source import Joined, Renumbering
+from keras_stream.loader.joined_source import Joined
 from keras_stream.loader.loader import FindHosts, Loader
 from keras_stream.loader.options import Options
+from keras_stream.loader.recoding import Renumbering
 from keras_stream.order.samplers import Mixing, as_array
 from keras_stream.source import Role, class_names_by_path, class_path
 
@@ -162,6 +163,13 @@ def _check_alike(joined: Loader, loaders: Sequence[Loader]) -> None:
         raise ArgumentError(
             "The sequences differ in `data_format`, in their pixel weights, in the form of their "
             "boxes or in the layer that they feed. Give them the same."
+        )
+    padded_left = [
+ {path for path, part in loader.source.parts.items() if part.pads_left} for loader in loaders]
+    if any(paths != padded_left[0] for paths in padded_left):
+        raise ArgumentError(
+            "The sequences are padded on different sides. Give each `tokenizer` the same "
+            "`padding_side`."
         )
     codes = {(path, it.codes) for own in loaders for path, it in own.source.parts.items()}
     for path, count in Counter(path for path, own in codes if own).items():

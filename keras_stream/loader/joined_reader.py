@@ -1,7 +1,8 @@
 """Reads a batch whose samples come from several sides."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,139 +16,153 @@ from keras_stream._util.trees import (
 )
 from keras_stream.cache.lookup import load_shared_batch
 from keras_stream.loader.collate import stack_alike
-from keras_stream.loader.joined_source import Joined
 from keras_stream.loader.pipeline import Pipeline
-from keras_stream.loader.reader import Reader
-from keras_stream.loader.steps import Roles
-from keras_stream.loader.together import make_group
+from keras_stream.loader.reader import Reader, Shared
+from keras_stream.loader.source_reader import SourceReader, load_group
 from keras_stream.order.batches import Draws
-from keras_stream.source import Allocate, Begun, Sample
+from keras_stream.source import Allocate, LoadsTogether, Sample
+
+
+class JoinedSide(NamedTuple):
+    """The reader of one side, and the positions in the batch that its samples take."""
+
+    reader: Reader
+    positions: Array
 
 
 class JoinedReader(Reader):
     """Has a reader for each side that the batch draws from."""
 
     def __init__(
-        self, reader_for: Callable[..., Reader], pipeline: Pipeline, draws: Draws, *others: Any
+        self, pipeline: Pipeline, draws: Draws, shared: Shared, sides: Sequence[JoinedSide]
     ) -> None:
-        super().__init__(pipeline, draws, *others)
-        source, self._sides = pipeline.source, []
-        assert isinstance(source, Joined)
-        for at, places, indices in source.by_side(draws.indices):
-            own = Draws(
-                indices,
-                draws.seed + (at + 1 << 128),  # Or two views of one sample would get one draw.
-                draws.pass_number[places] if np.ndim(draws.pass_number) else draws.pass_number,  # type: ignore[index]
-                draws.random and source.random[at],
-                None if draws.repeats is None else draws.repeats[places],
-            )
-            shared = self._workspace, self.report, self._distrusted
-            self._sides.append((reader_for(pipeline.sides[at], own, *shared), places))
-        self._origins: dict[int, tuple[Reader, int]] = {}
-        self._side, self._is_grouped = self._sides[0][0], False
+        super().__init__(pipeline, draws, shared)
+        self._sides = sides
+        self._direct = [side.reader for side in sides if isinstance(side.reader, SourceReader)]
+        """The readers of the sides that are no joins themselves."""
+        self._is_grouped = False
+        self.roles = sides[0].reader.roles
 
     def prepare(self) -> None:
-        for reader, _ in self._sides:
-            reader.prepare()
+        for side in self._sides:
+            side.reader.prepare()
 
     def flush(self) -> int:
-        return sum(reader.flush() for reader, _ in self._sides)
+        return sum(side.reader.flush() for side in self._sides)
 
     def read_at_once(self, allocate: Allocate) -> Sample | None:
-        if not all(reader.may_read_at_once for reader, _ in self._sides):
+        """If it can, it writes each row once. Otherwise each side makes a batch, to be merged."""
+        if not all(self._side_may_read_at_once(side.reader) for side in self._sides):
             return None
-        padding = (it.pipeline for it, _ in self._sides if not it.pipeline.source.fixed_shapes)
-        if any(side.pad_value != self.pipeline.pad_value for side in padding):
-            return None  # A side would pad its batch with its own value.
         if len(self._sides) == 1:
-            whole = self._side.read_at_once(allocate)
-            return whole and self.renumbered(whole)
-        shared = load_shared_batch([(it.lookup, places) for it, places in self._sides], allocate)
-        if shared is None:
-            shared = self._stack_sides(allocate)
-        columns = []
-        for reader, places in self._sides:
-            if shared is None:
-                batch = reader.read_at_once(np.empty)
+            whole = self._sides[0].reader.read_at_once(allocate)
+            return None if whole is None else self.renumbered(whole)
+        loaded = self._from_caches(allocate)
+        if loaded is None:
+            loaded = self._from_group(allocate)
+        batches = []
+        for side in self._sides:
+            if loaded is None:
+                batch = side.reader.read_at_once(np.empty)
             else:
-                batch = self._assembled(reader, places, shared)
+                batch = self._assembled(side, loaded)
             if batch is None:
                 return None
-            columns.append(dict(leaves_with_paths(batch)))
-        if any(_forms(own) != _forms(columns[0]) for own in columns):
+            batches.append(batch)
+        return self._merged(batches, allocate)
+
+    def _side_may_read_at_once(self, reader: Reader) -> bool:
+        side = reader.pipeline
+        pads_alike = side.source.fixed_shapes or side.pad_value == self.pipeline.pad_value
+        return reader.may_read_at_once and pads_alike
+
+    def _from_caches(self, allocate: Allocate) -> Tree | None:
+        if len(self._direct) < len(self._sides):
+            return None
+        pairs = zip(self._direct, self._sides, strict=True)
+        return load_shared_batch([(reader.lookup, side.positions) for reader, side in pairs], allocate)
+
+    def _from_group(self, allocate: Allocate) -> Tree | None:
+        """Decode the images of all sides in one group, and copy each to its row."""
+        if len(self._direct) < len(self._sides) or not all(map(_stacks_groups, self._direct)):
+            return None
+        self._load_first_group()
+        rows: list[Tree] = [None] * len(self._indices)
+        layouts = set()
+        for reader, side in zip(self._direct, self._sides, strict=True):
+            if not (loaded := reader.all_loaded()):
+                return None
+            layouts.add(frozenset(path for path, _ in leaves_with_paths(loaded[0])))
+            for position, row in zip(side.positions.tolist(), loaded, strict=True):
+                rows[position] = row
+        return stack_alike(rows, allocate) if len(layouts) == 1 else None
+
+    def _load_first_group(self) -> None:
+        self._is_grouped = True
+        load_group([reader for reader in self._direct if reader.decodes_together])
+
+    def _assembled(self, side: JoinedSide, loaded: Tree) -> Sample:
+        """A side's batch. What was `loaded` has the rows of all sides, and the rest its own."""
+        reader = side.reader
+        x, y, weight = reader.pipeline.source.assemble(reader.draws.indices, loaded)
+        if reader.pipeline.renumbering is not None:
+            y = map_leaves(lambda leaf: self._rows_of(side, leaf), y)
+        return reader.renumbered((x, y, weight))
+
+    def _rows_of(self, side: JoinedSide, leaf: Array) -> Array:
+        return leaf[side.positions] if len(leaf) == len(self._indices) else leaf
+
+    def _merged(self, batches: list[Sample], allocate: Allocate) -> Sample | None:
+        """One batch of those of the sides, or `None` if they differ in a shape or dtype."""
+        by_side = [dict(leaves_with_paths(batch)) for batch in batches]
+        if any(_forms(leaves) != _forms(by_side[0]) for leaves in by_side):
             return None
 
-        def merged(path: Path, first: Array) -> Array:
-            if all(own[path] is first for own in columns):
+        def merge(path: Path, first: Array) -> Array:
+            if all(leaves[path] is first for leaves in by_side):
                 return first
             rows = allocate((len(self._indices), *first.shape[1:]), first.dtype)
-            for own, (_, places) in zip(columns, self._sides, strict=True):
-                rows[places] = self._own_rows(own[path], places)
+            for leaves, side in zip(by_side, self._sides, strict=True):
+                rows[side.positions] = self._rows_of(side, leaves[path])
             return rows
 
-        return self.renumbered(map_with_paths(merged, batch))
+        return self.renumbered(map_with_paths(merge, batches[-1]))
 
-    def _own_rows(self, leaf: Array, places: Array) -> Array:
-        return leaf[places] if len(leaf) == len(self._indices) else leaf
-
-    def _assembled(self, side: Reader, places: Array, shared: Tree) -> Sample:
-        """What the side loaded has the rows of all sides, and what it lists only its own."""
-        x, y, weight = side.pipeline.source.assemble(side.draws.indices, shared)
-        if side.pipeline.renumbering is not None:
-            y = map_leaves(lambda leaf: self._own_rows(leaf, places), y)
-        return side.renumbered((x, y, weight))
-
-    def _make_group(self) -> None:
+    def _make(self, position: int) -> Sample | None:
         if not self._is_grouped:
-            self._is_grouped = True
-            make_group([(it.together, it) for it, _ in self._sides if it.together])
-
-    def _stack_sides(self, allocate: Allocate) -> Tree | None:
-        """Decode the images of all sides in one group, and copy each to its row once."""
-        sides = [reader.together for reader, _ in self._sides]
-        if not all(it and it.source.fixed_shapes and not it.source.has_plain for it in sides):
+            self._load_first_group()
+        reader, own_position = self._origins[position]
+        sample = reader.sample(own_position)
+        if sample is None:  # Views know their samples by our numbers.
+            number = self.pipeline.first_number + self._indices[position]
+            failures = self.report.failures
+            failures[-1] = failures[-1]._replace(sample=number, key=self.key(position))
             return None
-        self._make_group()
-        rows: dict[int, Tree] = {}
-        for together, (_, places) in zip(sides, self._sides, strict=True):
-            if not (together and (made := together.all_made())):
-                return None
-            rows.update(zip(places.tolist(), made, strict=True))
-        firsts = [dict(leaves_with_paths(rows[places[0]])).keys() for _, places in self._sides]
-        if any(paths != firsts[0] for paths in firsts):
+        try:
+            return self._apply_steps(self._turn_to(position), sample, reader.roles)
+        except (Exception, SystemExit) as error:
+            self._blame(position, error)
             return None
-        return stack_alike([rows[at] for at in range(len(rows))], allocate)
 
-    def sample(self, position: int, finished: bool = False) -> Sample | None:
-        return super().sample(position, finished) if self._read_side(position) else None
-
-    def flat_sample(self, position: int) -> tuple[Sample, dict[Path, Array]] | None:
-        return super().flat_sample(position) if self._read_side(position) else None
-
-    def _read_side(self, position: int) -> bool:
-        if not self._origins:
-            self._make_group()
-            for reader, places in self._sides:
-                self._origins.update((row, (reader, at)) for at, row in enumerate(places.tolist()))
-        self._side, own = self._origins[position]
-        self._row = self._side.sample(own)
-        if self._row is None:  # Views know their samples by our numbers.
-            number, failures = self._indices[position], self.report.failures
-            failures[-1] = failures[-1]._replace(
-                sample=self.pipeline.first_number + number, key=self.key(position)
-            )
-        return self._row is not None
-
-    def _load(self, position: int, begun: Begun | None) -> Tree:
-        return self._row
-
-    @property
-    def _declared_roles(self) -> Roles:
-        return self._side.roles
+    @functools.cached_property
+    def _origins(self) -> dict[int, tuple[Reader, int]]:
+        """For each position, the reader of its side and the position there."""
+        return {
+            position: (side.reader, own_position)
+            for side in self._sides
+            for own_position, position in enumerate(side.positions.tolist())
+        }
 
     def pads(self, path: Path) -> bool:
-        return super().pads(path) or any(reader.pads(path) for reader, _ in self._sides)
+        return super().pads(path) or any(side.reader.pads(path) for side in self._sides)
 
 
-def _forms(column: dict[Path, Array]) -> dict[Path, object]:
-    return {path: (leaf.shape[1:], leaf.dtype) for path, leaf in column.items()}
+def _stacks_groups(reader: SourceReader) -> bool:
+    """True if a group is the quickest way to the batch of this side."""
+    source = reader.pipeline.source
+    has_plain = isinstance(source, LoadsTogether) and source.has_plain
+    return reader.decodes_together and source.fixed_shapes and not has_plain
+
+
+def _forms(leaves: dict[Path, Array]) -> dict[Path, object]:
+    return {path: (leaf.shape[1:], leaf.dtype) for path, leaf in leaves.items()}

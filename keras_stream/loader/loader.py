@@ -21,7 +21,7 @@ from keras_stream.loader.mode import ONE_DRAW, ORDERED, Mode
 from keras_stream.loader.options import Options
 from keras_stream.loader.passes import Cursor, Passes, Position
 from keras_stream.loader.pipeline import Batch, Pipeline, none_readable
-from keras_stream.loader.reads import Outcome, read_here
+from keras_stream.loader.read_here import Outcome, read_here
 from keras_stream.loader.recoding import Recoding
 from keras_stream.loader.state import read_state, write_state
 from keras_stream.loader.steps import centred_steps

@@ -15,12 +15,17 @@ class Padding(NamedTuple):
     shape: tuple[int, ...]
     """The shape that they were padded to."""
     fill: Any
+    left: bool = False
+    """True if the first axis was padded in front."""
 
     def real_positions(self, labels: Array) -> Array | None:
         """True for what is no padding, or `None` if a function has left no way to tell.
 
         The mask lacks the axes after the last one that was padded.
         """
+        if self.left and labels.ndim > 1:
+            real = self._replace(left=False).real_positions(labels[:, ::-1])
+            return None if real is None else real[:, ::-1]
         padded_axes = np.flatnonzero((self.sizes != self.shape).any(axis=0))
         if not len(padded_axes) or len(labels) != len(self.sizes):
             return None
@@ -33,26 +38,29 @@ class Padding(NamedTuple):
         return self.before_tail(labels) if rank == 1 else None
 
     def before_tail(self, labels: Array) -> Array | None:
-        """For rows that a function has cut or moved. What is left of the padding is last."""
+        """True for what is no padding, in rows that a function has cut or moved."""
         if labels.ndim < 2 or len(labels) != len(self.sizes):
             return None
-        most = self.shape[0] - self.sizes[:, :1]
-        return before_tail(labels, self.fill) | (np.arange(labels.shape[1])[::-1] >= most)
+        most_padding = self.shape[0] - self.sizes[:, :1]
+        from_edge = np.arange(labels.shape[1])[:: 1 if self.left else -1]
+        return before_tail(labels, self.fill, self.left) | (from_edge >= most_padding)
 
 
-def before_tail(labels: Array, fill: Any) -> Array:
-    """True for each step of each row that comes before its last run of `fill`."""
+def before_tail(labels: Array, fill: Any, left: bool = False) -> Array:
+    """True for each step of each row, but for the run of `fill` at its end, or on the `left`."""
+    if left:
+        return before_tail(labels[:, ::-1], fill)[:, ::-1]
     differs = (labels != fill).reshape(*labels.shape[:2], -1).any(axis=2)
     return np.logical_or.accumulate(differs[:, ::-1], axis=1)[:, ::-1]
 
 
-def recognised(labels: Array, fill: Any) -> Padding | None:
+def recognised(labels: Array, fill: Any, left: bool = False) -> Padding | None:
     """The padding of a whole batch by its value, or `None` if labels may have that value too."""
     if labels.dtype.kind != "i" or fill >= 0:
         return None
-    real = before_tail(labels, fill)
+    real = before_tail(labels, fill, left)
     if (labels[real] == fill).any():
         return None
     sizes = np.tile(labels.shape[1:], (len(labels), 1))
     sizes[:, 0] = real.sum(axis=1)
-    return Padding(sizes, labels.shape[1:], fill)
+    return Padding(sizes, labels.shape[1:], fill, left)

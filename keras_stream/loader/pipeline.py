@@ -1,22 +1,18 @@
-"""What the workers are given, and the tasks that they run with it."""
+"""What the workers are given, and what they give back."""
 
 import abc
-import contextlib
 import dataclasses
 import functools
-import operator
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from keras_stream._util.checks import some_of
-from keras_stream._util.trees import Array, Path, map_leaves, spread
+from keras_stream._util.trees import Path, Tree
 from keras_stream.cache.folder import Cache
-from keras_stream.cache.lookup import Lookup
-from keras_stream.cache.store import encode
 from keras_stream.errors import (
     ArgumentError,
     DataError,
@@ -28,20 +24,30 @@ from keras_stream.errors import (
     sample_error,
 )
 from keras_stream.loader.batch_steps import BatchStep
-from keras_stream.loader.joined_source import Joined, Renumbering
 from keras_stream.loader.padding import Padding
-from keras_stream.loader.recoding import Recoding
+from keras_stream.loader.recoding import Recoding, Renumbering
 from keras_stream.loader.steps import Step, centred_steps, steps_of
-from keras_stream.source import (
-    LoadsBatches,
-    Reading,
-    Role,
-    Sample,
-    Source,
-)
-from keras_stream.workers.memory import IDLE, Workspace
+from keras_stream.order.batches import Draws
+from keras_stream.source import Reading, Role, Sample, Source
+from keras_stream.workers.memory import Workspace
 
-_AUDITED = 8
+if TYPE_CHECKING:
+    from keras_stream.loader.reader import Reader, Shared
+
+
+class CombinedSource(Source):
+    """Numbers and names the samples of a join or a zip. The pipelines of its sides load them."""
+
+    @abc.abstractmethod
+    def reader(self, pipeline: "Pipeline", draws: Draws, shared: "Shared") -> "Reader":
+        """The reader of one batch, which has a reader for each side."""
+
+    def over(self, sources: Sequence[Source]) -> "CombinedSource":
+        """The same samples, of sides that now have these sources."""
+        return self
+
+    def load(self, index: int, reading: Reading) -> Tree:
+        raise NotImplementedError("The pipelines of the sides load the samples.")
 
 
 class Failure(NamedTuple):
@@ -66,10 +72,13 @@ class Variation(NamedTuple):
     """How a view's pipeline differs from the one that its workers were started with."""
 
     on_top: Mapping[str, Any] = {}
+    """New values for fields of the pipeline itself."""
     in_all: Mapping[str, Any] = {}
-    decoding: Mapping[str, Any] = {}
+    """New values for fields of the pipeline and of all its sides."""
+    decodings: Sequence[Mapping[str, Any]] = ()
+    """The changes of decoding that each view on the way to this one has made."""
     caches: Mapping[int, Cache | None] = {}
-    """By the place in `Pipeline.all`."""
+    """New caches, by the place in `Pipeline.all`."""
 
     def derive(self, pipeline: "Pipeline") -> "Pipeline":
         return pipeline.varied(self)
@@ -88,18 +97,19 @@ class Pipeline:
     cache: Cache | None = None
     sides: Sequence["Pipeline"] = ()
     first_number: int = 0
-    """Where its samples start in a count over all sides, by which workers take the blame."""
+    """The offset that makes sample numbers unique over all sides, to trace a crash to a sample."""
     batch_steps: Sequence[BatchStep] = ()
-    """Those that the workers run."""
+    """The steps for whole batches that the workers run."""
     later_steps: Sequence[bool] = ()
-    """Whether each of the others is random. The training process finishes batches after them."""
+    """For each step that the training process runs after those, whether it is random."""
     renumbering: Renumbering | None = None
-    """For a side whose classes have other numbers among those of all sides."""
+    """Turns the class numbers of a side into those of its join."""
     recoding: Recoding | None = None
+    """Turns classes and categories into the numbers that the model was trained with."""
     centres_crops: bool = False
     """True if reads that draw nothing get centre crops in place of the crops of `augment`."""
     label_lengths_needed: bool = False
-    """Set by reading, once the padding of a whole batch has proved to look like labels."""
+    """True once padding has proved to look like labels, so that samples must be stacked here."""
 
     def __call__(self, task: "Task", workspace: Workspace) -> Any:
         return task.run(self, workspace)
@@ -118,7 +128,8 @@ class Pipeline:
 
     def copy(self, **changes: Any) -> "Pipeline":
         """A copy with these changes, also in its sides."""
-        copy = dataclasses.replace(self, sides=[it.copy(**changes) for it in self.sides], **changes)
+        sides = [side.copy(**changes) for side in self.sides]
+        copy = dataclasses.replace(self, sides=sides, **changes)
         number = 0
         for pipeline in copy.all():
             pipeline.first_number, number = number, number + len(pipeline.source)
@@ -139,7 +150,7 @@ class Pipeline:
         return steps
 
     def _centre_crops(self) -> list[Step]:
-        """None are needed where `transform` already crops to their size."""
+        """The crops of `augment`, centred, unless `transform` already crops to their size."""
         own, wanted = centred_steps(self.transform), centred_steps(self.augment)
         is_done = own and wanted and own[-1].crop_size and own[-1].crop_size == wanted[-1].crop_size
         return [] if is_done else wanted
@@ -161,13 +172,17 @@ class Pipeline:
         vars(varied).update(variation.on_top)
         for number, own in reversed(list(enumerate(varied.all()))):
             own.cache = variation.caches.get(number, own.cache)
-            if isinstance(own.source, Joined) and variation.decoding:
-                own.source = own.source.over([side.source for side in own.sides])
-            elif variation.decoding:
-                known = own.source.decode_option_names
-                changes = {name: it for name, it in variation.decoding.items() if name in known}
-                own.source = own.source.with_decoding(changes) if changes else own.source
+            for decoding in variation.decodings:
+                own._change_decoding(decoding)
         return varied
+
+    def _change_decoding(self, decoding: Mapping[str, Any]) -> None:
+        if isinstance(self.source, CombinedSource):
+            self.source = self.source.over([side.source for side in self.sides])
+            return
+        known = self.source.decode_option_names
+        if changes := {name: value for name, value in decoding.items() if name in known}:
+            self.source = self.source.with_decoding(changes)
 
     def changes_samples(self, random: bool) -> bool:
         return any(own.steps(random) for own in self.all())
@@ -180,32 +195,32 @@ class Pipeline:
         return on_workers or self.is_finished_later(random)
 
     def has_fixed_shapes(self, random: bool) -> bool:
-        """If so, reading several batches as one and cutting it up gives the same bytes."""
+        """True if all samples have one shape, so that several batches can be read as one."""
         is_changed = self.changes_samples(random) or self.changes_batches(random)
         return self.source.fixed_shapes and not is_changed
 
     @property
     def pads(self) -> bool:
-        return any(it.pad_to_largest or it.source.pads for it in self.all())
+        return any(own.pad_to_largest or own.source.pads for own in self.all())
 
     def owner_of(self, number: int) -> "Pipeline":
         """The pipeline or side of a sample that is numbered over all sides."""
-        return [it for it in self.all() if it.first_number <= number][-1]
+        return [own for own in self.all() if own.first_number <= number][-1]
 
     def name(self, number: int) -> str:
         owner = self.owner_of(number)
         return owner.source.key(number - owner.first_number)
 
-    def check_pad_value(self, paths: Mapping[Path, np.dtype[Any]]) -> None:
-        if isinstance(self.pad_value, str | bytes) and not any(
-            it.hasobject for it in paths.values()
-        ):
+    def check_pad_value(self, dtypes: Mapping[Path, np.dtype[Any]]) -> None:
+        """Refuse a `pad_value` that is for no part of batches with these `dtypes`."""
+        has_text = any(dtype.hasobject for dtype in dtypes.values())
+        if isinstance(self.pad_value, str | bytes) and not has_text:
             raise ArgumentError(
                 f"`pad_value` is the text {self.pad_value!r}, but all parts are numbers."
             )
         if isinstance(self.pad_value, Mapping):
             names = {part.name for own in self.all() for part in own.source.parts.values()}
-            names |= {key for path in paths for key in path if isinstance(key, str)}
+            names |= {key for path in dtypes for key in path if isinstance(key, str)}
             known = ["x", "y", "sample_weight", *sorted(names - {""})]
             if unknown := [name for name in self.pad_value if name not in known]:
                 raise ArgumentError(
@@ -225,7 +240,8 @@ class Pipeline:
             if self.skip:
                 return Failure(self.first_number + index, key, described)
             described.fixes += (Fix("on_error", '"skip"', "to leave bad samples out"),)
-            described.problem += "" if described.problem.endswith((".", "?")) else "."
+            if not described.problem.endswith((".", "?")):
+                described.problem += "."
         raise described.within(f"Could not read sample {key!r}: ") from None
 
 
@@ -254,74 +270,7 @@ class Batch:
     """Cached samples that other runs stored, by the pipeline's `first_number` and the writer."""
     seconds: float = 0.0
     padding: dict[Path, Padding] = field(default_factory=dict)
-    """For each label that was padded to the longest in the batch."""
+    """The padding of each label that was padded to the longest in the batch."""
 
     def __reduce__(self) -> tuple[Any, ...]:  # By position, which is quicker to send.
         return Batch, tuple([getattr(self, name) for name in self.__slots__])
-
-
-@dataclass
-class Survey(Task):
-    """Read the labels or lengths of some samples."""
-
-    indices: Array
-    what: str
-
-    def run(self, pipeline: Pipeline, workspace: Workspace) -> Array:
-        workspace.mark(IDLE)  # `timeout` is for one sample.
-        return pipeline.source.survey(self.indices, self.what)
-
-
-@dataclass
-class _CacheTask(Task):
-    """Works on some samples of the pipeline, or side, with this `first_number`."""
-
-    first_number: int
-    indices: Array
-
-    def run(self, pipeline: Pipeline, workspace: Workspace) -> Any:
-        own, reading = pipeline.owner_of(self.first_number), Reading()
-        assert own.cache is not None
-        workspace.mark(IDLE)
-        return self._run(own, Lookup(own.cache, own.source, self.indices, reading), workspace)
-
-    @abc.abstractmethod
-    def _run(self, pipeline: Pipeline, lookup: Lookup, workspace: Workspace) -> Any: ...
-
-
-@dataclass
-class Audit(_CacheTask):
-    """Make a few samples anew that another run has cached, and say "same", "stale" or "random"."""
-
-    writer: int
-
-    def _run(self, pipeline: Pipeline, lookup: Lookup, workspace: Workspace) -> str:
-        def make(index: int) -> object:
-            return encode(pipeline.source.load(index, Reading()), {})
-
-        found = lookup.by_writer.get(self.writer, [])
-        for index in [found[at] for at in spread(len(found), _AUDITED)]:
-            try:
-                workspace.begin(pipeline.first_number + index)
-                cached, fresh = lookup.cached(index), make(index)
-                if cached and encode(cached[0], {}) != fresh:
-                    return "stale" if make(index) == fresh else "random"
-            except (Exception, SystemExit) as error:
-                if not blames_sample(error):
-                    pipeline.failure(index, error)
-                return "stale"  # The read that follows says what is wrong.
-        return "same"
-
-
-class Fill(_CacheTask):
-    """Cache neighbouring samples in one go, and say whether there is room for more."""
-
-    def _run(self, pipeline: Pipeline, lookup: Lookup, workspace: Workspace) -> bool:
-        source, missing = pipeline.source, lookup.missing()
-        assert pipeline.cache is not None and isinstance(source, LoadsBatches)
-        with contextlib.suppress(Exception):  # Reading the batches reports whatever is wrong.
-            rows = source.load_batch(missing, np.empty, Reading()) if len(missing) else None
-            for row, index in enumerate(missing.tolist()):
-                lookup.keep(index, map_leaves(operator.itemgetter(row), rows), {})
-        lookup.flush()
-        return pipeline.cache.writable

@@ -1,14 +1,14 @@
-"""Reads the samples of one batch: load, transform, augment and stack."""
+"""Reads one batch: load the samples, transform and augment each, and stack them."""
 
+import abc
 import functools
 import itertools
-from collections.abc import Container
-from typing import Any
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_stream._util.trees import Array, Path, Tree, leaves_with_paths
-from keras_stream.cache.lookup import Lookup, load_shared_batch
 from keras_stream.errors import KerasStreamError, blames_sample
 from keras_stream.loader.batch_steps import run_steps
 from keras_stream.loader.collate import (
@@ -18,106 +18,83 @@ from keras_stream.loader.collate import (
     finished_axes,
     flatten,
     needs_finishing,
-    stack_alike,
 )
 from keras_stream.loader.padding import recognised
 from keras_stream.loader.pipeline import Batch, Pipeline
 from keras_stream.loader.steps import Roles, Step, UserStep
-from keras_stream.loader.together import Together, make_group
 from keras_stream.order.batches import Draws
-from keras_stream.source import (
-    Allocate,
-    Begun,
-    LoadsBatches,
-    LoadsTogether,
-    Part,
-    Reading,
-    Role,
-    Sample,
-    Y,
-)
-from keras_stream.workers.memory import WHOLE_TASK, Workspace, private_workspace
+from keras_stream.source import Allocate, Part, Reading, Sample, Y, pads_left
+from keras_stream.workers.memory import WHOLE_TASK, Workspace
 
 _UNDECLARED = Part()
 
 
-def _is_ours(step: Step) -> bool:
-    return not isinstance(step, UserStep)
+class Shared(NamedTuple):
+    """What the reader of a batch shares with the readers of its sides."""
+
+    workspace: Workspace
+    report: Batch
+    """The batch in the making, which collects failures and notices."""
+    distrusted: Container[int]
+    """The runs whose cache entries have proved wrong."""
 
 
-class Reader:
-    """One pipeline at work on some draws."""
+class Reader(abc.ABC):
+    """Makes one batch with one pipeline. A subclass says where the samples come from.
 
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        draws: Draws,
-        workspace: Workspace | None = None,
-        report: Batch | None = None,
-        distrusted: Container[int] = (),
-    ) -> None:
+    A position is a sample's place in `draws.indices`, and an index is its number in the source.
+    """
+
+    def __init__(self, pipeline: Pipeline, draws: Draws, shared: Shared) -> None:
         self.pipeline, self.draws = pipeline, draws
-        self.report = report or Batch(None)
-        self._roles: Roles | None = None
-        self._workspace = workspace = workspace or private_workspace({})
-        self._source, self._distrusted = pipeline.source, distrusted
+        self._workspace, self.report, self._distrusted = shared
+        self._source = pipeline.source
         self._indices: list[int] = draws.indices.tolist()
-        self._steps = pipeline.steps(draws.random)
         self._reading = Reading(
-            draws.seed, 0, draws.random, workspace.isolated, notices=self.report.notices
+            draws.seed, 0, draws.random, self._workspace.isolated, notices=self.report.notices
         )
-        self._own_steps = list(itertools.takewhile(_is_ours, self._steps))
-        self._lookups: list[Lookup] = []
-        self.together: Together | None = None
-        self._is_prepared = False
+        self._steps = pipeline.steps(draws.random)
+        self._early_steps = list(itertools.takewhile(_is_ours, self._steps))
+        """Our own steps before the user's first function. They may run in any order of samples."""
+        self._late_steps = self._steps[len(self._early_steps) :]
         self._is_changed = pipeline.changes_samples(draws.random)
-        self._drawn: dict[int, tuple[Any, list[Step]]] = {}
-        self._careful = workspace.careful or bool(
-            workspace.banned
-            and workspace.banned.keys() & (draws.indices + pipeline.first_number).tolist()
-        )
+        self._one_at_a_time = self._workspace.after_crash or self._has_banned_sample()
+        """True if even a look at a file must be traceable to its sample."""
+        self.roles: Roles = {}
+        """What the parts of the last sample are."""
 
+    def _has_banned_sample(self) -> bool:
+        banned, first = self._workspace.banned, self.pipeline.first_number
+        return bool(banned) and any(first + index in banned for index in self._indices)
+
+    # What a subclass supplies.
+
+    @abc.abstractmethod
     def prepare(self) -> None:
         """Look all samples up in the cache at once, and start fetching the others."""
-        # After a crash or a time-out, even a look at a file must be traceable to its sample.
-        if not self._careful:
-            self._is_prepared = True
-            wanted = self.draws.indices[: len(self._indices) - self.draws.spares]
-            lookup = self._look_up(wanted)
-            if self._source.is_remote:
-                self._source.expect(lookup.missing() if lookup else wanted, self._reading)
-            if isinstance(self._source, LoadsTogether) and self._source.has_work:
-                self.together = Together(self._source, len(wanted), self._workspace)
 
-    @property
-    def may_read_at_once(self) -> bool:
-        return not (self._steps or self._careful or self.draws.pad_to)
+    @abc.abstractmethod
+    def read_at_once(self, allocate: Allocate) -> Sample | None:
+        """The whole batch in one go, or `None` if it must be read one sample at a time."""
 
-    @property
-    def lookup(self) -> Lookup | None:
-        return self._lookups[0] if self._lookups else None
+    @abc.abstractmethod
+    def _make(self, position: int) -> Sample | None:
+        """Load one sample and run all steps. If it is bad, blame it and give `None`."""
+
+    @abc.abstractmethod
+    def flush(self) -> int:
+        """Write what is new to the cache, and count the samples that came from it."""
+
+    # A batch.
 
     def batch(self, first_good_only: bool = False, finished: bool = True) -> Batch:
-        report, failed, pipeline, draws = self.report, None, self.pipeline, self.draws
-        if not first_good_only:
+        """Read the batch. `SourceReader.read_at_once` lists the ways in which that is tried."""
+        report, pipeline, draws = self.report, self.pipeline, self.draws
+        if first_good_only:
+            report.values = self._read_one_by_one(1)
+        else:
             self.prepare()
-        if self.may_read_at_once and not (first_good_only or pipeline.label_lengths_needed):
-            try:
-                report.values = self.read_at_once(self._workspace.allocate)
-            except Exception as error:
-                if not blames_sample(error) and isinstance(error, KerasStreamError):
-                    raise
-                failed = f"{type(error).__name__}: {error}"
-        if report.values is not None and not self._note_padding(report.values[1]):
-            report.values, pipeline.label_lengths_needed = None, True
-        if report.values is None:
-            self._read_one_by_one(1 if first_good_only else len(self._indices))
-            if failed and not report.failures:
-                report.notices["fast path"] = (
-                    f"Reading a whole batch at once failed ({failed}), although each of its "
-                    "samples can be read. The values are right, but loading is slower than it "
-                    "should be. Please report this."
-                )
+            report.values = self._read_all()
         report.cache_hits = self.flush()
         if report.values is None:
             return report
@@ -127,117 +104,103 @@ class Reader:
         if finished and not pipeline.is_finished_later(draws.random):
             report.values = finish(self._source, report.values, self._workspace.allocate)
         if not pipeline.has_fixed_shapes(draws.random):
-            report.varying_axes = dict(self.final_axes(report.varying_axes))
+            report.varying_axes = self.final_axes(report.varying_axes)
         return report
 
+    @property
+    def may_read_at_once(self) -> bool:
+        return not (self._steps or self._one_at_a_time or self.draws.pad_to)
+
+    def _read_all(self) -> Sample | None:
+        values, fault = None, None
+        if self.may_read_at_once and not self.pipeline.label_lengths_needed:
+            try:
+                values = self.read_at_once(self._workspace.allocate)
+            except Exception as error:
+                if isinstance(error, KerasStreamError) and not blames_sample(error):
+                    raise
+                fault = f"{type(error).__name__}: {error}"
+        if values is not None:
+            if self._note_padding(values[1]):
+                return values
+            self.pipeline.label_lengths_needed = True
+        values = self._read_one_by_one(len(self._indices))
+        if fault and not self.report.failures:
+            self.report.notices["fast path"] = (
+                f"Reading a whole batch at once failed ({fault}), although each of its "
+                "samples can be read. The values are right, but loading is slower than it "
+                "should be. Please report this."
+            )
+        return values
+
     def _note_padding(self, y: Tree) -> bool:
-        """Returns False if a source has padded the labels with what a label may be too."""
-        for path, labels in () if self._source.fixed_shapes else leaves_with_paths(y, Y):
+        """Find the padding in labels that a source has stacked. False if it looks like labels."""
+        if self._source.fixed_shapes:
+            return True
+        for path, labels in leaves_with_paths(y, Y):
             if self.known_to_vary(path) and self.pads(path) and not labels.dtype.hasobject:
-                padding = recognised(labels, self.pad_value(path, labels.dtype))
+                fill = self.pad_value(path, labels.dtype)
+                padding = recognised(labels, fill, self.pads_left(path))
                 if padding is None or self.known_to_vary(path) != (0,):
                     return False
                 self.report.padding[path] = padding
         return True
 
-    def read_at_once(self, allocate: Allocate) -> Sample | None:
-        indices, loaded = self.draws.indices, None
-        if self._lookups:
-            loaded = load_shared_batch([(self._lookups[0], np.arange(len(indices)))], allocate)
-        elif isinstance(self._source, LoadsBatches):
-            loaded = self._source.load_batch(indices, allocate, self._reading)
-        if loaded is None and self.together and self._source.fixed_shapes:
-            loaded = self._stack_together(self.together, allocate)
-        return None if loaded is None else self.renumbered(self._source.assemble(indices, loaded))
-
-    def _recoded(self, sample: Sample) -> Sample:
-        recoding = self.pipeline.recoding
-        return sample if recoding is None else recoding(sample)
-
-    def renumbered(self, sample: Sample) -> Sample:
-        if (renumbering := self.pipeline.renumbering) is None:
-            return self._recoded(sample)
-        return sample[0], renumbering(sample[1]), sample[2]
-
-    def _stack_together(self, together: Together, allocate: Allocate) -> Tree | None:
-        """Where this declines, the samples that it has made wait for their turn."""
-        source = self._source
-        assert isinstance(source, LoadsTogether)
-        if not (self._lookups or together.made) and (
-            plain := source.load_plain(self.draws.indices, allocate)
-        ):
-            batch, done = plain
-            if len(done) == len(batch):
-                return batch
-            together.made.update({row: batch[row] for row in done})
-        make_group([(together, self)])
-        return stack_alike(rows, allocate) if (rows := together.all_made()) else None
-
-    def _read_one_by_one(self, wanted: int) -> None:
+    def _read_one_by_one(self, wanted: int) -> Sample | None:
+        """Stack the first `wanted` good samples, or give `None` if there is none."""
         collator = Collator(self, wanted, self._workspace.allocate)
         for position in range(len(self._indices)):
-            if read := self.flat_sample(position):
+            if read := self._sample_and_leaves(position):
                 collator.add(position, *read)
                 if len(collator.positions) == wanted:
                     break
         self._workspace.mark(WHOLE_TASK)
-        self.report.values = collator.finish() if collator.positions else None
         self.report.varying_axes, self.report.padding = collator.varying_axes, collator.padding
         if len(collator.positions) < len(self._indices):
             self.report.rows = self.draws.indices[collator.positions]
+        return collator.finish() if collator.positions else None
+
+    # A sample.
 
     def sample(self, position: int, finished: bool = False) -> Sample | None:
-        """One sample, or `None` for one that is skipped; `report.failures` then ends with it."""
-        try:
-            sample = self._make(position)
-            return finish_one(self._source, sample) if finished and self._finishes else sample
-        except (Exception, SystemExit) as error:
-            self._blame(position, error)
-            return None
+        """One sample, or `None` for one that is skipped; `report.failures` then ends with it.
 
-    def flat_sample(self, position: int) -> tuple[Sample, dict[Path, Array]] | None:
+        If `finished`, it has the layout that it would have in a batch.
+        """
+        sample = self._make(position)
+        if sample is None or not (finished and self._needs_finishing):
+            return sample
         try:
-            sample = self._make(position)
-            return sample, flatten(sample)
-        except (Exception, SystemExit) as error:
-            self._blame(position, error)
-            return None
-
-    def is_unfit(self, position: int, sample: Sample) -> bool:
-        """Whether the sample cannot go into a batch, which then counts as its failure."""
-        try:
-            flatten(sample)
+            return finish_one(self._source, sample)
         except Exception as error:
             self._blame(position, error)
-            return True
-        return False
+            return None
+
+    @functools.cached_property
+    def _needs_finishing(self) -> bool:
+        return needs_finishing(self._source)
+
+    def _sample_and_leaves(self, position: int) -> tuple[Sample, dict[Path, Array]] | None:
+        sample = self._make(position)
+        if sample is None or (leaves := self.leaves_of(position, sample)) is None:
+            return None
+        return sample, leaves
+
+    def leaves_of(self, position: int, sample: Sample) -> dict[Path, Array] | None:
+        """The sample's arrays. If it cannot go into a batch, `None`, and that is its failure."""
+        try:
+            return flatten(sample)
+        except Exception as error:
+            self._blame(position, error)
+            return None
 
     def _blame(self, position: int, error: BaseException) -> None:
+        """Record a bad sample, or raise where it may not be skipped."""
         index = self._indices[position]
         self.report.failures.append(self.pipeline.failure(index, error, self.key(position)))
 
-    def _make(self, position: int) -> Sample:
-        together, index = self.together, self._indices[position]
-        if together is None or not together.covers(position):
-            made = self.finish(position, None)
-        else:
-            if position not in together.made:
-                make_group([(together, self)], position)
-            made = together.take(position)
-            self._workspace.begin(self.pipeline.first_number + index)
-        if not self._steps:
-            return self.renumbered(self._source.assemble(index, made))
-        # A user's function may draw from a global generator, so it gets the samples in order.
-        sample: Sample = made[0]
-        self._roles = roles = self._declared_roles.copy()
-        for step in self._steps[len(self._own_steps) :]:
-            sample = step.apply(sample, roles, made[1])
-        if self.pipeline.renumbering is not None:
-            self.pipeline.renumbering.check_kept(made[0][1], sample[1])
-            sample = self.renumbered(sample)
-        return sample
-
     def _turn_to(self, position: int) -> int:
+        """Make a sample the one that draws are for and that a crash is traced to."""
         reading, draws, index = self._reading, self.draws, self._indices[position]
         self._workspace.begin(self.pipeline.first_number + index)
         number = draws.pass_number
@@ -249,65 +212,41 @@ class Reader:
         is_needed = self.draws.random and self.pipeline.augment is not None
         return self._reading.rng(index) if is_needed else None
 
-    def begin(self, position: int) -> Begun | None:
-        index, source = self._turn_to(position), self._source
-        assert isinstance(source, LoadsTogether)
-        if self._lookups and self._lookups[0].has(index):
-            return None
-        begun = source.begin(index)
-        if self._own_steps and begun.size and not self._lookups:  # A cache needs all the pixels.
-            rng, (first, *others) = self._rng(index), self._own_steps
-            self._drawn[position] = rng, [first.drawn_for(begun, rng), *others]
-        return begun
-
-    def finish(self, position: int, begun: Begun | None) -> Any:
-        """What was loaded. With steps: the sample after our own first ones, and its generator."""
-        index = self._turn_to(position)
+    def _apply_steps(self, index: int, sample: Sample, roles: Roles) -> Sample:
         if not self._steps:
-            return self._load(position, begun)
-        rng, steps = self._drawn.pop(position, None) or (self._rng(index), self._own_steps)
-        sample = self._recoded(self._source.assemble(index, self._load(position, begun)))
+            self.roles = roles
+            return self.renumbered(sample)
+        rng = self._rng(index)
+        sample = self._apply_early_steps(self._early_steps, sample, roles, rng)
+        return self._apply_late_steps(sample, roles, rng)
+
+    def _apply_early_steps(
+        self, steps: Sequence[Step], sample: Sample, roles: Roles, rng: np.random.Generator | None
+    ) -> Sample:
+        if self.pipeline.recoding is not None:
+            sample = self.pipeline.recoding(sample)
         for step in steps:
-            sample = step.apply(sample, self._declared_roles, rng)
-        return sample, rng
+            sample = step.apply(sample, roles, rng)
+        return sample
 
-    def _load(self, position: int, begun: Begun | None) -> Tree:
-        index, reading = self._indices[position], self._reading
-        if self.pipeline.cache is None:
-            return begun.finish(reading) if begun else self._source.load(index, reading)
-        looked_up = self._is_prepared and position < len(self._indices) - self.draws.spares
-        lookup = self._lookups[0] if looked_up else self._look_up(np.array([index]))
-        assert lookup is not None
-        return lookup.load(index, begun)
+    def _apply_late_steps(
+        self, sample: Sample, roles: Roles, rng: np.random.Generator | None
+    ) -> Sample:
+        labels, renumbering = sample[1], self.pipeline.renumbering
+        self.roles = roles.copy()
+        for step in self._late_steps:
+            sample = step.apply(sample, self.roles, rng)
+        if renumbering is None:
+            return sample
+        renumbering.check_kept(labels, sample[1])
+        return self.renumbered(sample)
 
-    def _look_up(self, indices: Array) -> Lookup | None:
-        cache, source = self.pipeline.cache, self._source
-        if cache is None:
-            return None
-        self._lookups.append(Lookup(cache, source, indices, self._reading, self._distrusted))
-        for writer, found in self._lookups[-1].by_writer.items():
-            if writer != cache.writer:
-                self.report.from_other_runs[self.pipeline.first_number, writer] = found[:2]
-        return self._lookups[-1]
-
-    def flush(self) -> int:
-        """Write what is new to the cache, and count the samples that came from it."""
-        for lookup in self._lookups:
-            lookup.flush()
-        return sum(lookup.hits for lookup in self._lookups)
-
-    @property
-    def roles(self) -> Roles:
-        """What the parts of the last sample are."""
-        return self._declared_roles if self._roles is None else self._roles
-
-    @functools.cached_property
-    def _finishes(self) -> bool:
-        return needs_finishing(self._source)
-
-    @functools.cached_property
-    def _declared_roles(self) -> Roles:
-        return {p: it.role for p, it in self._source.parts.items() if it.role != Role.UNKNOWN}
+    def renumbered(self, sample: Sample) -> Sample:
+        """A sample or batch with the class numbers of its join, or those that the model knows."""
+        pipeline = self.pipeline
+        if pipeline.renumbering is not None:
+            return sample[0], pipeline.renumbering(sample[1]), sample[2]
+        return sample if pipeline.recoding is None else pipeline.recoding(sample)
 
     def final_axes(self, seen: dict[Path, tuple[int, ...]]) -> dict[Path, tuple[int, ...]]:
         """The axes of finished samples that are known or were `seen` to vary."""
@@ -329,6 +268,14 @@ class Reader:
             declared = self.pipeline.pads if self._steps else self._source.pads
         return declared or self.pipeline.pad_to_largest
 
-    def pad_value(self, path: Path, dtype: np.dtype[Any], *of_zips: Any) -> Any:
+    def pads_left(self, path: Path) -> bool:
+        return pads_left(self._source.parts, path)
+
+    def pad_value(self, path: Path, dtype: np.dtype[Any], of_zips: Sequence[Any] = ()) -> Any:
+        """What pads a part. `of_zips` has the `pad_value` of each zip around this reader."""
         part = self._source.parts.get(path, _UNDECLARED)
         return part.fill((*of_zips, self.pipeline.pad_value), path, dtype)
+
+
+def _is_ours(step: Step) -> bool:
+    return not isinstance(step, UserStep)

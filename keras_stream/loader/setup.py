@@ -14,7 +14,7 @@ from keras_stream.loader.fetcher import Fetcher
 from keras_stream.loader.options import Options
 from keras_stream.loader.pipeline import Pipeline, Variation
 from keras_stream.loader.recoding import Recoding
-from keras_stream.source import SIZE_OPTIONS, Changing, Source
+from keras_stream.source import Changing, Source
 from keras_stream.workers.shipping import check_can_ship
 
 _OF_WORKERS = ("workers", "use_multiprocessing", "timeout")
@@ -23,7 +23,7 @@ PIPELINE_OPTIONS = {
     *("pad_to_largest", "pad_value", "cache", "cache_limit", *_OF_WORKERS),
 }
 AUGMENT_OF_SIDES = "augment of sides"
-"""As a changed option, it turns off the `augment` of each side."""
+"""A name among the changed options that turns off the `augment` of each side."""
 
 
 def batch_steps(
@@ -31,7 +31,8 @@ def batch_steps(
 ) -> tuple[list[BatchStep], list[BatchStep]]:
     """The steps for the workers, and those that follow in the training process."""
     steps = batch_steps_of(options.batch_transform, False)
-    steps += [BatchStep(OneHot(class_counts), False)] * bool(class_counts)
+    if class_counts:
+        steps.append(BatchStep(OneHot(class_counts), False))
     steps += batch_steps_of(options.batch_augment, True)
     first = list(itertools.takewhile(lambda step: not step.stays_here, steps))
     return first, steps[len(first) :]
@@ -60,7 +61,7 @@ def _check_can_ship(pipeline: Pipeline, options: Options, with_sources: bool) ->
 
 
 def _check_crops(pipeline: Pipeline, options: Options) -> None:
-    """A crop as large as the default `image_size` would show the whole shrunken image."""
+    """Refuse a crop as large as the default `image_size`: it would show the whole image."""
     for own in pipeline.all():
         sizes = [step.crop_size for step in own.steps(True) if step.centred()]
         if own is pipeline:
@@ -77,6 +78,7 @@ def _check_crops(pipeline: Pipeline, options: Options) -> None:
 
 
 def new_fetcher(source: Source, options: Options, sides: Sequence[Pipeline]) -> Fetcher:
+    """The fetcher of a new loader, with workers and caches of its own."""
     source = source.for_functions() if _has_functions(options) else source
     pipeline = Pipeline(source, sides=sides, **_settings(options, {}))
     pipeline = pipeline.copy(skip=options.on_error == "skip")
@@ -97,19 +99,19 @@ def varied_fetcher(
     class_counts: Mapping[Path, int],
     recoding: Recoding | None,
 ) -> Fetcher:
-    """It shares the workers, unless the options or the data call for other ones."""
+    """The fetcher of a view. It shares the workers, unless options or data call for others."""
     base, earlier = fetcher.base or fetcher, fetcher.variation
     in_all = {**earlier.in_all, "skip": options.on_error == "skip"}
     if AUGMENT_OF_SIDES in changed:
         in_all["augment"] = None
-    sizes = SIZE_OPTIONS if decoding.keys() & SIZE_OPTIONS else ()
-    kept = {name: value for name, value in earlier.decoding.items() if name not in sizes}
+    decodings = [*earlier.decodings, decoding] if decoding else earlier.decodings
     caches = dict(earlier.caches)
     on_top = {**_settings(options, class_counts), "recoding": recoding}
-    variation = Variation(on_top, in_all, {**kept, **decoding}, caches)
-    pipeline, is_new = variation.derive(base.pipeline), bool({"cache", "cache_limit"} & {*changed})
+    variation = Variation(on_top, in_all, decodings, caches)
+    pipeline = variation.derive(base.pipeline)
+    has_new_cache = "cache" in changed or "cache_limit" in changed
     for number, own in enumerate(pipeline.all()):
-        if is_new and not own.sides:
+        if has_new_cache and not own.sides:
             own.cache = caches[number] = open_cache(own.source, options.cache, options.cache_limit)
         elif decoding and own.cache is not None and not isinstance(own.source, Changing):
             own.cache = caches[number] = own.cache.for_source(own.source)
@@ -117,15 +119,17 @@ def varied_fetcher(
     is_shared = source.stays_here == pipeline.source.stays_here
     is_shared &= all(getattr(before, name) == getattr(options, name) for name in _OF_WORKERS)
     # Only the fetcher that watches a source can move its cache along when it changes.
-    is_shared &= not (is_new and any(isinstance(it.source, Changing) for it in pipeline.all()))
-    pipeline.source = pipeline.source if is_shared else source
+    if has_new_cache and any(isinstance(own.source, Changing) for own in pipeline.all()):
+        is_shared = False
+    if not is_shared:
+        pipeline.source = source
     _check_crops(pipeline, options)
     _check_can_ship(pipeline, options, with_sources=not is_shared)
     return Fetcher(pipeline, options, base, variation) if is_shared else Fetcher(pipeline, options)
 
 
 def cropping_fetcher(fetcher: Fetcher, options: Options, centres_crops: bool) -> Fetcher:
-    """The same, but with or without centre crops in place of random ones."""
+    """A fetcher like this one, but with or without centre crops in place of random ones."""
     earlier = fetcher.variation
     variation = earlier._replace(in_all={**earlier.in_all, "centres_crops": centres_crops})
     base = fetcher.base or fetcher

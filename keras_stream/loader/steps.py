@@ -18,11 +18,12 @@ from keras_stream._util.trees import (
     spell_path,
 )
 from keras_stream.errors import ArgumentError
+from keras_stream.loader.collate import with_dicts
 from keras_stream.source import NO_CLASS, Begun, BoxRole, Role, Sample, Y
 
 Roles = dict[Path, Role | BoxRole]
 LOST_BOXES: Path = (1, "")
-"""Keeps the role of boxes that a function has turned into something else."""
+"""The path that keeps the role of boxes which a function has turned into something else."""
 
 # While a user's function runs, for any step that it calls: the role of each target by its size,
 # and those that do not depend on a size by their path.
@@ -48,7 +49,7 @@ class Step(abc.ABC):
         return None
 
     def drawn_for(self, begun: Begun, rng: Any) -> "Step":
-        """A crop draws its window before the image is decoded, which spares the rest."""
+        """The step for one image that is yet to be decoded. A crop draws its window now."""
         return self
 
     def __call__(
@@ -65,12 +66,12 @@ class UserStep(Step):
     """A user's function, about which nothing is known."""
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self._name, self._function, self.is_random = name, function, name == "augment"
+        self._name, self._function = name, function
+        self.is_random = name == "augment"
 
     def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
         # Functions often work in place; that must reach neither the source nor an aliased target.
         (x, y), weight = map_leaves(_own_copy, sample[:2]), sample[2]
-        extra = () if self._name == "transform" else (rng,)
         before = _sizes(sample) if roles else {}
         pictures = (path for path, role in roles.items() if role in (Role.IMAGE, Role.MASK))
         targets = {before.get(path): roles[path] for path in pictures if path[0] == 1}
@@ -79,8 +80,10 @@ class UserStep(Step):
             if isinstance(self._function, Step) and getattr(weight, "ndim", 0) > 1:
                 x, (y, weight) = self._function(x, (y, weight), rng)  # Pixel weights move along.
                 returned: Any = x, y
+            elif self.is_random:
+                returned = self._function(x, y, rng)
             else:
-                returned = self._function(x, y, *extra)
+                returned = self._function(x, y)
         finally:
             _told.reset(token)
         if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
@@ -88,7 +91,9 @@ class UserStep(Step):
                 f"`{self._name}` must return (x, y), with y=None where there are no labels. "
                 f"It returned {type(returned).__name__}."
             )
-        changed = returned[0], returned[1], returned[2] if len(returned) == 3 else weight
+        if len(returned) == 3:
+            weight = returned[2]
+        changed: Sample = with_dicts((returned[0], returned[1], weight))
         if roles.get(Y) is Role.MASK:
             check_bars_kept(self._name, sample[1], changed[1], axes=2)
         if lasting:
@@ -110,9 +115,9 @@ class UserStep(Step):
 
 
 def check_bars_kept(function: str, mask: Any, changed: Any, axes: int) -> None:
-    """One-hot rows or a threshold would make a class of the bars or the filled corners of a mask.
+    """Refuse a function that has made a class of the bars or the filled corners of a mask.
 
-    `axes` is the number of those before the channels.
+    One-hot rows or a threshold would do so. `axes` is the number of those before the channels.
     """
     if not (isinstance(mask, np.ndarray) and isinstance(changed, np.ndarray)):
         return
@@ -135,7 +140,7 @@ def centred_steps(augment: Callable[..., Any] | None) -> list[Step]:
 def check_not_made_of_boxes(
     parts: Mapping[Path, Any], size: tuple[int, ...], step: str, fix: str
 ) -> None:
-    """For a step that moves pixels after the boxes were lost. Classes and maps do no harm."""
+    """Refuse to move pixels under targets that were made of boxes. Classes and maps may stay."""
     for path, leaf in parts.items():
         array = np.asarray(leaf)
         if path[0] == 1 and array.dtype.kind == "f" and array.shape[:2] not in ((), size):
@@ -146,6 +151,7 @@ def check_not_made_of_boxes(
 
 
 def steps_of(name: str, function: Callable[..., Any] | None) -> Sequence[Step]:
+    """The steps of the option `name`, which is "transform" or "augment"."""
     if function is None:
         return []
     # A subclass with a `__call__` of its own may do anything first.
@@ -155,7 +161,7 @@ def steps_of(name: str, function: Callable[..., Any] | None) -> Sequence[Step]:
 
 
 def _lasting(sample: Sample, roles: Roles) -> Roles:
-    """Boxes and clips stay what they are, however many boxes or frames a function leaves."""
+    """The roles of boxes and clips, which hold however many boxes or frames a function leaves."""
 
     def lasts(role: Role | BoxRole | None, leaf: Any) -> bool:
         if role is Role.IMAGE or role is Role.BOX_CLASSES:
@@ -167,7 +173,7 @@ def _lasting(sample: Sample, roles: Roles) -> Roles:
 
 
 def _as_declared(roles: Roles, path: Path, leaf: Any) -> Any:
-    """Other libraries return boxes as lists, which may be empty, and their classes as floats."""
+    """Boxes and their classes as our arrays. Other libraries return lists and float classes."""
     if isinstance(role := roles.get(path), BoxRole) and np.shape(leaf)[1:] in ((), (4,)):
         return np.asarray(leaf, np.float32).reshape(-1, 4)
     if role is Role.BOX_CLASSES and np.ndim(leaf) == 1:

@@ -1,6 +1,6 @@
 """A value for each sample, to stratify, group, balance or weigh by."""
 
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,14 +12,6 @@ from keras_stream.source import Y, class_names_by_path, classes_of
 
 if TYPE_CHECKING:
     from keras_stream.loader.loader import Loader
-
-
-@runtime_checkable
-class HasStrata(Protocol):
-    """A source that splits by the same classes, whether or not its `label_mode` gives them."""
-
-    def strata(self) -> Array | None:
-        """The number or the name of each sample's class."""
 
 
 def classes(loader: "Loader") -> Array | None:
@@ -76,7 +68,7 @@ def class_counts(loader: "Loader") -> dict[Path, int]:
 def to_stratify_by(loader: "Loader", stratify: Any) -> Array | None:
     if isinstance(stratify, bool | np.bool_ | None):
         found = classes(loader) if stratify else None
-        if stratify and found is None and isinstance(loader.source, HasStrata):
+        if stratify and found is None:
             found = loader.source.strata()
         return None if found is None else found[as_array(loader.samples)]
     values = per_sample(loader, "stratify", stratify)

@@ -25,7 +25,7 @@ def _criteria(
     )
 
 
-def _windows(loader: Loader, stratify: Any, groups: Any) -> by_time.Windows | None:
+def _windows(loader: Loader, stratify: Any, groups: Any) -> Overlapping | None:
     """The source, if its samples share rows."""
     source, *sides = (own.source for own in loader.pipeline.all())
     if any(isinstance(side, Overlapping) for side in sides):
@@ -33,7 +33,7 @@ def _windows(loader: Loader, stratify: Any, groups: Any) -> by_time.Windows | No
             "Windows share rows, so they are split by time, which joined sequences do not have. "
             "Split each sequence first, and join the parts."
         )
-    if not isinstance(source, by_time.Windows):
+    if not isinstance(source, Overlapping):
         return None
     if groups is None and not isinstance(stratify, bool | None):
         raise ArgumentError("Windows are split by time, so `stratify` needs `groups`.")

@@ -3,51 +3,57 @@
 import contextlib
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_stream._util.trees import Array, Path, Tree
 from keras_stream.loader.collate import flatten
-from keras_stream.loader.joined_reader import JoinedReader
-from keras_stream.loader.joined_source import Joined
 from keras_stream.loader.pipeline import Pipeline
-from keras_stream.loader.reader import Reader
+from keras_stream.loader.reader import Reader, Shared
+from keras_stream.loader.readers import reader_for as reader_for
+from keras_stream.loader.readers import reader_sharing
 from keras_stream.loader.steps import Roles
 from keras_stream.order.batches import Draws
-from keras_stream.source import Begun, Sample
+from keras_stream.source import Allocate, Sample
 
 
 class _Side:
-    """One side of a zip, with the spare samples that stand in for its bad ones."""
+    """One side of a zip, with the spare samples that take the place of its bad ones."""
 
     def __init__(self, reader: Reader) -> None:
-        self.reader, self.is_bare = reader, True
-        draws = reader.draws
-        self._spares = itertools.cycle(range(len(draws.indices) - draws.spares, len(draws.indices)))
+        self.reader = reader
+        self.is_bare = True
+        """True if its samples have no labels, so that a row holds just their `x`."""
+        count = len(reader.draws.indices)
+        self._spares = itertools.cycle(range(count - reader.draws.spares, count))
 
     def sample(self, position: int, checked: bool) -> Tree:
-        """The sample in its final layout; just `x` where it has no labels."""
-        reader, spares = self.reader, self.reader.draws.spares
+        """Its part of a row, or `None`. If `checked`, a sample that fits no batch is a bad one."""
+        reader, spares_left = self.reader, self.reader.draws.spares
         while True:
             sample = reader.sample(position, finished=True)
-            if sample is not None and not (checked and reader.is_unfit(position, sample)):
-                x, y, weight = sample
-                self.is_bare = y is None and weight is None
-                return x if self.is_bare else (x, y) if weight is None else sample
-            if not spares:
+            if sample is not None and (not checked or reader.leaves_of(position, sample)):
+                break
+            if not spares_left:
                 return None
-            position, spares = next(self._spares), spares - 1
+            position, spares_left = next(self._spares), spares_left - 1
+        x, y, weight = sample
+        self.is_bare = y is None and weight is None
+        if self.is_bare:
+            return x
+        return (x, y) if weight is None else sample
 
 
 class ZipReader(Reader):
     """Has a reader for each side. A row is left out if a side has no sample for it."""
 
-    def __init__(self, pipeline: Pipeline, draws: Draws, *others: Any) -> None:
-        super().__init__(pipeline, draws, *others)
+    def __init__(self, pipeline: Pipeline, draws: Draws, shared: Shared) -> None:
+        super().__init__(pipeline, draws, shared)
         self._sides = [
-            _Side(reader_for(side, own, self._workspace, self.report, self._distrusted))
-            for side, own in zip(pipeline.sides, draws.sides, strict=True)
+            _Side(reader_sharing(side, own_draws, shared))
+            for side, own_draws in zip(pipeline.sides, draws.sides, strict=True)
         ]
 
     def prepare(self) -> None:
@@ -58,40 +64,51 @@ class ZipReader(Reader):
         hits = [side.reader.flush() for side in self._sides]
         return hits[0]
 
-    def sample(self, position: int, finished: bool = False) -> Sample | None:
-        return super().sample(position) if self._read_sides(position, False) else None
+    def read_at_once(self, allocate: Allocate) -> None:
+        return None
 
-    def flat_sample(self, position: int) -> tuple[Sample, dict[Path, Array]] | None:
-        if not self._read_sides(position, False):
+    def _make(self, position: int) -> Sample | None:
+        return self._row(position, checked=False)
+
+    def _row(self, position: int, checked: bool) -> Sample | None:
+        parts = tuple([side.sample(position, checked) for side in self._sides])
+        if any([part is None for part in parts]):  # noqa: C419 (a list is quicker)
             return None
-        if not self._steps:
-            with contextlib.suppress(Exception):  # Only then is the side at fault looked for.
-                return (sample := self._make(position)), flatten(sample)
-            if not self._read_sides(position, True):
-                return None
-        return super().flat_sample(position)
+        try:
+            return self._apply_steps(self._turn_to(position), (parts, None, None), self._row_roles)
+        except (Exception, SystemExit) as error:
+            self._blame(position, error)
+            return None
 
-    def _read_sides(self, position: int, checked: bool) -> bool:
-        self._row = tuple([side.sample(position, checked) for side in self._sides])
-        return not any([side is None for side in self._row])  # noqa: C419 (a list is quicker)
-
-    def _load(self, position: int, begun: Begun | None) -> Tree:
-        return self._row
+    def _sample_and_leaves(self, position: int) -> tuple[Sample, dict[Path, Array]] | None:
+        if self._steps:
+            return super()._sample_and_leaves(position)
+        if (row := self._row(position, checked=False)) is None:
+            return None
+        with contextlib.suppress(Exception):
+            return row, flatten(row)
+        # Checking each side costs time, so the side at fault is looked for only now.
+        row = self._row(position, checked=True)
+        if row is None or (leaves := self.leaves_of(position, row)) is None:
+            return None
+        return row, leaves
 
     @functools.cached_property
-    def _declared_roles(self) -> Roles:
-        return {
-            (0, at, *path[side.is_bare :]): role
-            for at, side in enumerate(self._sides)
-            for path, role in side.reader.roles.items()
-        }
+    def _row_roles(self) -> Roles:
+        """The roles of the sides, by their paths in a row. It needs a sample of each side."""
+        roles: Roles = {}
+        for number, side in enumerate(self._sides):
+            for path, role in side.reader.roles.items():
+                inner = path[1:] if side.is_bare else path
+                roles[0, number, *inner] = role
+        return roles
 
     def _origin(self, path: Path) -> tuple[Reader, Path] | None:
         """The side that a part of a row came from, and its path there."""
         if path[0] != 0 or len(path) < 2 or path[1] not in range(len(self._sides)):
             return None
-        side = self._sides[int(path[1])]
-        return side.reader, (0, *path[2:]) if side.is_bare or len(path) == 2 else path[2:]
+        side, inner = self._sides[int(path[1])], path[2:]
+        return side.reader, (0, *inner) if side.is_bare or not inner else inner
 
     def key(self, position: int) -> str:
         return " + ".join(side.reader.key(position) for side in self._sides)
@@ -99,24 +116,25 @@ class ZipReader(Reader):
     def known_to_vary(self, path: Path) -> tuple[int, ...]:
         if self._steps or not (origin := self._origin(path)):
             return ()
-        side, own = origin
-        return (
-            side.known_to_vary(own)
-            if isinstance(side, ZipReader)
-            else side.final_axes({}).get(own, ())
-        )
+        reader, own_path = origin
+        if isinstance(reader, ZipReader):
+            return reader.known_to_vary(own_path)
+        return reader.final_axes({}).get(own_path, ())
 
     def pads(self, path: Path) -> bool:
-        origin = self._origin(path)
-        return super().pads(path) or bool(origin and origin[0].pads(origin[1]))
-
-    def pad_value(self, path: Path, dtype: np.dtype[Any], *of_zips: Any) -> Any:
         if origin := self._origin(path):
-            return origin[0].pad_value(origin[1], dtype, *of_zips, self.pipeline.pad_value)
-        return super().pad_value(path, dtype, *of_zips)
+            reader, own_path = origin
+            return reader.pads(own_path) or super().pads(path)
+        return super().pads(path)
 
+    def pads_left(self, path: Path) -> bool:
+        if origin := self._origin(path):
+            reader, own_path = origin
+            return reader.pads_left(own_path)
+        return False
 
-def reader_for(pipeline: Pipeline, draws: Draws, *others: Any) -> Reader:
-    if isinstance(pipeline.source, Joined):
-        return JoinedReader(reader_for, pipeline, draws, *others)
-    return (ZipReader if pipeline.sides else Reader)(pipeline, draws, *others)
+    def pad_value(self, path: Path, dtype: np.dtype[Any], of_zips: Sequence[Any] = ()) -> Any:
+        if origin := self._origin(path):
+            reader, own_path = origin
+            return reader.pad_value(own_path, dtype, (*of_zips, self.pipeline.pad_value))
+        return super().pad_value(path, dtype, of_zips)

@@ -1,16 +1,18 @@
-"""Unpaired sets side by side. `order.batches.ZipMap` says which samples make each row."""
+"""Makes one loader of unpaired sets, side by side.
+
+`order.batches.ZipMap` says which samples make each row.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_stream._util.signatures import VERSION_1, Signature
-from keras_stream._util.trees import Tree
 from keras_stream.errors import ArgumentError
 from keras_stream.loader import strata
 from keras_stream.loader.loader import FindHosts, Loader
 from keras_stream.loader.options import Options
+from keras_stream.loader.zip_source import ZipSource
 from keras_stream.order.batches import Side
 from keras_stream.order.samplers import (
     ZIP_SIDE,
@@ -20,42 +22,6 @@ from keras_stream.order.samplers import (
     shuffled_range,
     take,
 )
-from keras_stream.order.shares import names_digest
-from keras_stream.source import Reading, Source
-
-
-class _Rows(Source):
-    """Counts and names the rows of a zip. All that is in them comes from the sides."""
-
-    def __init__(self, sources: Sequence[Source], sides: Sequence[Side]) -> None:
-        self._sides = list(zip(sources, sides, strict=True))
-        self.stays_here = any(source.stays_here for source in sources)
-
-    def __len__(self) -> int:
-        return max(len(side.samples) for _, side in self._sides)
-
-    def load(self, index: int, reading: Reading) -> Tree:
-        return ()
-
-    def key(self, index: int) -> str:
-        return " + ".join(
-            source.key(int(side.unshuffled[index % len(side.samples)]))
-            for source, side in self._sides
-        )
-
-    def signature(self) -> Signature:
-        sides = [
-            {
-                "samples": names_digest(source, side.samples, ordered=True),
-                "unshuffled": names_digest(source, side.unshuffled, ordered=True),
-                "source": source.signature(),
-                "shuffle": side.shuffle,
-                "balance": side.balanced_classes,
-            }
-            for source, side in self._sides
-        ]
-        sources = [(source, side.samples) for source, side in self._sides]
-        return {"kind": "zip", "sides": sides, VERSION_1: {"sides": sources}}
 
 
 def _apart_from_twins(loader: Loader, earlier: Sequence[Loader]) -> Samples:
@@ -77,27 +43,29 @@ def _apart_from_twins(loader: Loader, earlier: Sequence[Loader]) -> Samples:
 def zip_loaders(
     loaders: Sequence[Loader], options: Options, find_hosts: FindHosts, pairs_in_order: bool
 ) -> Loader:
-    if any(it.options.batch_steps() or it.active_mixing for it in loaders):
+    """A loader whose rows have one sample of each of `loaders`."""
+    if any(loader.options.batch_steps() or loader.active_mixing for loader in loaders):
         raise ArgumentError(
             "A side of a zip cannot be a mix, or have `batch_transform` or `batch_augment`. Give "
             "those functions to ZipSequence."
         )
-    if any(it.options.buckets for it in loaders):
+    if any(loader.options.buckets for loader in loaders):
         raise ArgumentError("Sequences with `buckets` cannot be zipped.")
     sides = []
-    for at, loader in enumerate(loaders):
+    for number, loader in enumerate(loaders):
         own = loader.options
         classes = strata.require_classes(loader, "balance", own.balance) if own.balance else None
         shuffle = own.shuffle and options.shuffle
-        unshuffled = loader.samples if pairs_in_order else _apart_from_twins(loader, loaders[:at])
+        unshuffled = loader.samples if pairs_in_order else _apart_from_twins(loader, loaders[:number])
         sides.append(
             Side(loader.samples, shuffle, loader.random, classes, loader.sides, unshuffled)
         )
-    rows = _Rows([loader.source for loader in loaders], sides)
+    rows = ZipSource([loader.source for loader in loaders], sides)
     return Loader(rows, options, find_hosts, [loader.pipeline for loader in loaders], sides)
 
 
 def inherited_options(sides: list[Options], given: dict[str, Any], owner: str) -> dict[str, Any]:
+    """The options that a zip or a join takes from its sides, unless they are `given`."""
     sizes = {side.batch_size for side in sides}
     if len(sizes) > 1 and "batch_size" not in given:
         raise ArgumentError(

@@ -189,7 +189,7 @@ class Workspace:
         self.isolated = isolated
         self.marker = marker
         self.mark = marker.set
-        self.careful = False
+        self.after_crash = False
         """Set after a crash, so that the handler does nothing that no item could be blamed for."""
         self.banned: Banned = {}
         self.returned: deque[Segment] = deque()
@@ -200,8 +200,8 @@ class Workspace:
         self._task_bytes = 0
         self._last_task_bytes = 0
 
-    def run(self, handler: "Handler", task: Any, careful: bool) -> Any:
-        self.careful = careful
+    def run(self, handler: "Handler", task: Any, after_crash: bool) -> Any:
+        self.after_crash = after_crash
         network_waits.listener.set(self.marker.set_on_network)
         self.mark(WHOLE_TASK)
         return handler(task, self)

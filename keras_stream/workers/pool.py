@@ -52,11 +52,11 @@ class Variant:
 class Job:
     """A task and, once it is done, its outcome."""
 
-    __slots__ = ("careful", "done", "error", "task", "value", "variant")
+    __slots__ = ("after_crash", "done", "error", "task", "value", "variant")
 
-    def __init__(self, task: Any, careful: bool = False, variant: Variant | None = None) -> None:
+    def __init__(self, task: Any, after_crash: bool = False, variant: Variant | None = None) -> None:
         self.task, self.variant = task, variant
-        self.careful = careful
+        self.after_crash = after_crash
         self.done = False
         self.value: Any = None
         self.error: BaseException | None = None
@@ -118,7 +118,7 @@ def _run_here(handler: Handler, job: Job, workspace: Workspace) -> Any:
     value = None
     try:
         value = workspace.run(
-            job.variant.handler if job.variant else handler, job.task, job.careful
+            job.variant.handler if job.variant else handler, job.task, job.after_crash
         )
     finally:
         packed, segments = workspace.pack(value)

@@ -94,7 +94,7 @@ class WorkerProcess:
         self.jobs.append(job)
         bans = list(banned.items())[self._bans_sent :] if len(banned) > self._bans_sent else []
         self._bans_sent += len(bans)
-        self.channel.send((job.task, number, job.careful, bans, returned, recipe, forget))
+        self.channel.send((job.task, number, job.after_crash, bans, returned, recipe, forget))
 
     def stop(self) -> None:
         self.process.kill()

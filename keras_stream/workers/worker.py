@@ -93,7 +93,7 @@ def _serve(channel: Channel) -> None:
     lent: dict[int, Segment] = {}
     announced: set[int] = set()
     while True:
-        (task, variant, careful, bans, returned, recipe, forget), _ = inbox.take()
+        (task, variant, after_crash, bans, returned, recipe, forget), _ = inbox.take()
         if forget:
             handlers = {0: handlers[0]}
         if recipe:
@@ -105,7 +105,7 @@ def _serve(channel: Channel) -> None:
         if getattr(handler, "anticipates", False):
             for upcoming in [task, *inbox.upcoming_tasks(1, variant)]:
                 handler.anticipate(upcoming)
-        packed, segments = workspace.pack(_attempt(handler, task, careful, workspace))
+        packed, segments = workspace.pack(_attempt(handler, task, after_crash, workspace))
         workspace.mark(IDLE)
         lent.update((segment.handle.number, segment) for segment in segments)
         new = [segment for segment in segments if segment.handle.number not in announced]
@@ -122,10 +122,10 @@ def _derived(handler: Any, pickled: bytes, buffers: list[bytearray]) -> Any:
 
 
 def _attempt(
-    handler: Any, task: Any, careful: bool, workspace: Workspace
+    handler: Any, task: Any, after_crash: bool, workspace: Workspace
 ) -> tuple[Any, Exception | None]:
     try:
-        return workspace.run(handler, task, careful), None
+        return workspace.run(handler, task, after_crash), None
     except KerasStreamError as error:
         return None, error
     except Exception:
