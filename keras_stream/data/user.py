@@ -10,7 +10,7 @@ import numpy as np
 from keras_stream._util.digest import attributes_of, digest_of
 from keras_stream._util.signatures import VERSION_1, Signature
 from keras_stream._util.trees import Array, Tree
-from keras_stream._util.user_code import does_nothing
+from keras_stream._util.user_code import does_nothing, with_dicts
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_stream.source import Cached, CacheSpace, Changing, Labelled, Reading, Sample, Stored
 from keras_stream.storage.local import Storage

@@ -27,7 +27,6 @@ from keras_stream.source import Allocate, Axes, Sample, Source
 
 _BRANCHES = (tuple, dict)
 _PLAIN_NUMBERS = frozenset([int, float, np.int32, np.int64, np.float32])
-_PLAIN_PARTS = _PLAIN_NUMBERS | {np.ndarray, str, type(None)}
 
 
 def as_leaf(path: Path, value: Any) -> Array:
@@ -64,14 +63,6 @@ def as_leaf(path: Path, value: Any) -> Array:
         f"{spell_path(path)} must be an array of numbers, a number or text. "
         f"Found {type(value).__name__} with dtype {array.dtype}. Convert it to a number type."
     )
-
-
-def with_dicts(parts: tuple[Tree, ...]) -> Tree:
-    """The parts of a sample, with a dict in place of any other mapping that user code gave."""
-    for part in parts:
-        if type(part) not in _PLAIN_PARTS:
-            return map_leaves(lambda leaf: leaf, parts)
-    return parts
 
 
 def _holds_mappings(value: object) -> bool:
@@ -221,7 +212,9 @@ class Collator:
                 shape = (self._capacity, *leaf.shape)
                 self._stacked[path] = self._new_array(path, shape, leaf, position)
 
-    def _new_array(self, path: Path, shape: tuple[int, ...], largest: Array, position: int) -> Array:
+    def _new_array(
+        self, path: Path, shape: tuple[int, ...], largest: Array, position: int
+    ) -> Array:
         """Allocate a batch array, but refuse more than half of the memory.
 
         Linux would overcommit, and then kill the worker.

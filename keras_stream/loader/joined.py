@@ -165,7 +165,8 @@ def _check_alike(joined: Loader, loaders: Sequence[Loader]) -> None:
             "boxes or in the layer that they feed. Give them the same."
         )
     padded_left = [
- {path for path, part in loader.source.parts.items() if part.pads_left} for loader in loaders]
+        {path for path, part in loader.source.parts.items() if part.pads_left} for loader in loaders
+    ]
     if any(paths != padded_left[0] for paths in padded_left):
         raise ArgumentError(
             "The sequences are padded on different sides. Give each `tokenizer` the same "

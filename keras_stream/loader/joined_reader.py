@@ -80,7 +80,9 @@ class JoinedReader(Reader):
         if len(self._direct) < len(self._sides):
             return None
         pairs = zip(self._direct, self._sides, strict=True)
-        return load_shared_batch([(reader.lookup, side.positions) for reader, side in pairs], allocate)
+        return load_shared_batch(
+            [(reader.lookup, side.positions) for reader, side in pairs], allocate
+        )
 
     def _from_group(self, allocate: Allocate) -> Tree | None:
         """Decode the images of all sides in one group, and copy each to its row."""

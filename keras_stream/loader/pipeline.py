@@ -75,8 +75,8 @@ class Variation(NamedTuple):
     """New values for fields of the pipeline itself."""
     in_all: Mapping[str, Any] = {}
     """New values for fields of the pipeline and of all its sides."""
-    decodings: Sequence[Mapping[str, Any]] = ()
-    """The changes of decoding that each view on the way to this one has made."""
+    decoding: Mapping[str, Any] = {}
+    """New options for decoding, for each source that has them."""
     caches: Mapping[int, Cache | None] = {}
     """New caches, by the place in `Pipeline.all`."""
 
@@ -172,8 +172,8 @@ class Pipeline:
         vars(varied).update(variation.on_top)
         for number, own in reversed(list(enumerate(varied.all()))):
             own.cache = variation.caches.get(number, own.cache)
-            for decoding in variation.decodings:
-                own._change_decoding(decoding)
+            if variation.decoding:
+                own._change_decoding(variation.decoding)
         return varied
 
     def _change_decoding(self, decoding: Mapping[str, Any]) -> None:

@@ -14,7 +14,7 @@ from keras_stream.loader.fetcher import Fetcher
 from keras_stream.loader.options import Options
 from keras_stream.loader.pipeline import Pipeline, Variation
 from keras_stream.loader.recoding import Recoding
-from keras_stream.source import Changing, Source
+from keras_stream.source import SIZE_OPTIONS, Changing, Source
 from keras_stream.workers.shipping import check_can_ship
 
 _OF_WORKERS = ("workers", "use_multiprocessing", "timeout")
@@ -104,10 +104,11 @@ def varied_fetcher(
     in_all = {**earlier.in_all, "skip": options.on_error == "skip"}
     if AUGMENT_OF_SIDES in changed:
         in_all["augment"] = None
-    decodings = [*earlier.decodings, decoding] if decoding else earlier.decodings
+    replaced = SIZE_OPTIONS if decoding.keys() & SIZE_OPTIONS else ()
+    kept = {name: value for name, value in earlier.decoding.items() if name not in replaced}
     caches = dict(earlier.caches)
     on_top = {**_settings(options, class_counts), "recoding": recoding}
-    variation = Variation(on_top, in_all, decodings, caches)
+    variation = Variation(on_top, in_all, {**kept, **decoding}, caches)
     pipeline = variation.derive(base.pipeline)
     has_new_cache = "cache" in changed or "cache_limit" in changed
     for number, own in enumerate(pipeline.all()):

@@ -34,7 +34,9 @@ class SourceReader(Reader):
     def __init__(self, pipeline: Pipeline, draws: Draws, shared: Shared) -> None:
         super().__init__(pipeline, draws, shared)
         parts = self._source.parts.items()
-        self._declared_roles: Roles = {path: part.role for path, part in parts if part.role != Role.UNKNOWN}
+        self._declared_roles: Roles = {
+            path: part.role for path, part in parts if part.role != Role.UNKNOWN
+        }
         self.roles = self._declared_roles
         self._wanted = len(self._indices) - draws.spares
         self.lookup: Lookup | None = None
@@ -174,7 +176,8 @@ class SourceReader(Reader):
             index = self._turn_to(position)
             loaded = self._load(position, pending)
             if self._early_steps:
-                steps, rng = self._drawn.pop(position, None) or (self._early_steps, self._rng(index))
+                drawn = self._drawn.pop(position, None)
+                steps, rng = drawn or (self._early_steps, self._rng(index))
                 sample = self._source.assemble(index, loaded)
                 sample = self._apply_early_steps(steps, sample, self._declared_roles, rng)
                 self._stepped[position] = sample, rng

@@ -17,8 +17,8 @@ from keras_stream._util.trees import (
     map_with_paths,
     spell_path,
 )
+from keras_stream._util.user_code import with_dicts
 from keras_stream.errors import ArgumentError
-from keras_stream.loader.collate import with_dicts
 from keras_stream.source import NO_CLASS, Begun, BoxRole, Role, Sample, Y
 
 Roles = dict[Path, Role | BoxRole]

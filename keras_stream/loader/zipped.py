@@ -56,7 +56,9 @@ def zip_loaders(
         own = loader.options
         classes = strata.require_classes(loader, "balance", own.balance) if own.balance else None
         shuffle = own.shuffle and options.shuffle
-        unshuffled = loader.samples if pairs_in_order else _apart_from_twins(loader, loaders[:number])
+        unshuffled = (
+            loader.samples if pairs_in_order else _apart_from_twins(loader, loaders[:number])
+        )
         sides.append(
             Side(loader.samples, shuffle, loader.random, classes, loader.sides, unshuffled)
         )

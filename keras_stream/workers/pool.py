@@ -54,7 +54,9 @@ class Job:
 
     __slots__ = ("after_crash", "done", "error", "task", "value", "variant")
 
-    def __init__(self, task: Any, after_crash: bool = False, variant: Variant | None = None) -> None:
+    def __init__(
+        self, task: Any, after_crash: bool = False, variant: Variant | None = None
+    ) -> None:
         self.task, self.variant = task, variant
         self.after_crash = after_crash
         self.done = False
