@@ -33,4 +33,6 @@ def all_frames(path, pick=None):
     with av.open(str(path)) as container:
         frames = list(container.decode(video=0))
     frames = frames if pick is None else [frames[at] for at in pick(len(frames))]
-    return np.array([np.rot90(it.to_ndarray(format="rgb24"), it.rotation // 90) for it in frames])
+    return np.array(
+        [np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90) for frame in frames]
+    )

@@ -31,7 +31,7 @@ def _saved(folder, images, suffix=".png"):
 
 def coco(folder, images, suffix=".png", edit=None):
     data = {"images": [], "annotations": []}
-    data["categories"] = [{"id": 3 * at + 1, "name": it} for at, it in enumerate(NAMES)][::-1]
+    data["categories"] = [{"id": 3 * at + 1, "name": name} for at, name in enumerate(NAMES)][::-1]
     for at, (path, (height, width, _), boxes) in enumerate(_saved(folder / "val", images, suffix)):
         data["images"].append({"id": -at, "file_name": path.name, "height": height, "width": width})
         for left, top, right, bottom, kind in boxes:
@@ -89,9 +89,11 @@ def records(folder, images):
                 shares = table[:, at] / (width, height)[at % 2]
                 features[f"image/object/bbox/{name}"].float_list.value.extend(shares)
             kinds = [box[4] for box in boxes]
-            features["image/object/class/label"].int64_list.value.extend(2 * it + 1 for it in kinds)
+            features["image/object/class/label"].int64_list.value.extend(
+                2 * kind + 1 for kind in kinds
+            )
             features["image/object/class/text"].bytes_list.value.extend(
-                NAMES[it].encode() for it in kinds
+                NAMES[kind].encode() for kind in kinds
             )
             writer.write(example.SerializeToString())
     return folder / "a.record"

@@ -172,7 +172,7 @@ def npz_files(tmp_path):
         save = np.savez_compressed if number % 2 else np.savez
         save(
             tmp_path / f"{number}.npz",
-            rad=np.full((3 + 2 * (number == 7), 4), number, ">f4", "F"),
+            rad=np.full((5 if number == 7 else 3, 4), number, ">f4", "F"),
             label=number % 2,
         )
     return tmp_path

@@ -135,7 +135,7 @@ def test_loud_float_files_are_not_clipped_in_silence(tmp_path):
 @pytest.mark.backends
 def test_varying_lengths_from_a_table_through_fit(tmp_path):
     for number in range(6):
-        write(tmp_path / f"{number}.flac", tone(100 + 50 * (number == 5)))
+        write(tmp_path / f"{number}.flac", tone(150 if number == 5 else 100))
     (tmp_path / "t.csv").write_text("id,y\n" + "".join(f"{n},0.{n}\n" for n in range(6)))
     data = ks.AudioListSequence.from_table(tmp_path / "t.csv", "id", "y", batch_size=2, **ORDERED)
     assert np.isfinite(pooling_model((None, 1)).fit(data, verbose=0).history["loss"]).all()

@@ -76,7 +76,8 @@ def test_a_smaller_map_of_the_image_is_flipped_with_it():
 
 def test_a_declared_mask_is_never_blended_also_as_an_input(tmp_path):
     files = [
-        save_image(tmp_path / f"{n}.png", it) for n, it in enumerate([IMAGE, IMAGE[..., 0] * 9])
+        save_image(tmp_path / f"{n}.png", pixels)
+        for n, pixels in enumerate([IMAGE, IMAGE[..., 0] * 9])
     ]
     record = {"image": files[0].read_bytes(), "mask": files[1].read_bytes()}
     shards = ks.write_tfrecords([record] * 4, tmp_path / "shards")

@@ -139,11 +139,13 @@ def test_a_function_may_return_lists_or_other_targets(tmp_path):
     def without_the_first(x, y, rng):
         return x, {
             "boxes": y["boxes"][1:].tolist(),
-            "labels": [float(it) for it in y["labels"][1:]],
+            "labels": [float(label) for label in y["labels"][1:]],
         }
 
     seq = detection(coco(tmp_path, SCENES), image_size=None, batch_size=1)
-    assert listed(seq.with_options(augment=without_the_first)) == [it[1:] for it in expected()]
+    assert listed(seq.with_options(augment=without_the_first)) == [
+        boxes[1:] for boxes in expected()
+    ]
     check_against_pixels(seq.with_options(transform=lambda x, y: (x, y), augment=A.RandomCrop(30)))
     counting = seq.with_options(transform=lambda x, y: (x, len(y["boxes"])))
     assert [y.item() for _, y in counting] == list(map(len, expected()))
@@ -183,7 +185,7 @@ def test_what_is_wrong_is_told_by_file(tmp_path):
     assert seq[1][1]["boxes"][0, 0].tolist() == [70, 0, 80, 5]
     with pytest.raises(ValueError, match=r"a\.0002\.png.*64 x 160, but it is 64 x 80"):
         seq[2]
-    path, crowded = coco(tmp_path, SCENES), sum(len(it) > 2 for it in expected())
+    path, crowded = coco(tmp_path, SCENES), sum(len(boxes) > 2 for boxes in expected())
     with pytest.raises(ValueError, match=r"more boxes than `max_boxes=2`.*\.png.*max_boxes=3"):
         detection(path, max_boxes=2)
     with pytest.warns(ks.KerasStreamWarning, match=f"Skipped {crowded}"):
@@ -194,15 +196,15 @@ def test_what_is_wrong_is_told_by_file(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda it: it["annotations"][0].update(image_id=99), "images that it does not list"),
-        (lambda it: it["annotations"][0].update(category_id=2), "categories that it does not"),
-        (lambda it: it["annotations"][0].pop("bbox"), "without a `bbox`"),
-        (lambda it: it["annotations"][0].update(bbox=[0, None, 1, 1]), "four finite numbers"),
-        (lambda it: it["annotations"][0].update(bbox=[]), r"a\.0001\.png.*four finite numbers"),
-        (lambda it: [a.update(bbox=[0.1] * 4) for a in it["annotations"]], "the first pixel"),
-        (lambda it: it["images"][0].update(id=-1), "several images with the ids -1"),
-        (lambda it: it["images"][0].update(file_name="gone.png"), r"missing.*gone\.png"),
-        (lambda it: it.pop("images"), "no COCO file"),
+        (lambda data: data["annotations"][0].update(image_id=99), "images that it does not list"),
+        (lambda data: data["annotations"][0].update(category_id=2), "categories that it does not"),
+        (lambda data: data["annotations"][0].pop("bbox"), "without a `bbox`"),
+        (lambda data: data["annotations"][0].update(bbox=[0, None, 1, 1]), "four finite numbers"),
+        (lambda data: data["annotations"][0].update(bbox=[]), r"a\.0001\.png.*four finite numbers"),
+        (lambda data: [a.update(bbox=[0.1] * 4) for a in data["annotations"]], "the first pixel"),
+        (lambda data: data["images"][0].update(id=-1), "several images with the ids -1"),
+        (lambda data: data["images"][0].update(file_name="gone.png"), r"missing.*gone\.png"),
+        (lambda data: data.pop("images"), "no COCO file"),
     ],
 )
 def test_broken_coco_files(tmp_path, edit, message):
@@ -305,7 +307,9 @@ def test_a_packed_view_is_read_back(tmp_path):
 def test_crowds_and_the_heading_of_roboflow_are_no_objects(tmp_path):
     def edit(data):
         data["annotations"].append({**data["annotations"][0], "iscrowd": 1})
-        data["categories"] = [it | {"supercategory": "all"} for it in data["categories"]]
+        data["categories"] = [
+            category | {"supercategory": "all"} for category in data["categories"]
+        ]
         data["categories"].append({"id": 0, "name": "all", "supercategory": "none"})
 
     seq = detection(coco(tmp_path, SCENES, edit=edit), image_size=None)
@@ -318,10 +322,10 @@ def test_public_sets(public_data):
     for path in (place / "roboflow_potholes/_annotations.coco.json", *place.glob("coco*/*/*.json")):
         oracle, seq = COCO(path), detection(path, None, None, "xywh")
         ids = sorted(oracle.cats)
-        assert seq.class_names == [oracle.cats[it]["name"] for it in ids]
+        assert seq.class_names == [oracle.cats[category]["name"] for category in ids]
         for image, found in zip(oracle.imgs, listed(seq), strict=True):
-            objects = [it for it in oracle.imgToAnns[image] if not it["iscrowd"]]
-            boxes = [[*it["bbox"], ids.index(it["category_id"])] for it in objects]
+            objects = [found for found in oracle.imgToAnns[image] if not found["iscrowd"]]
+            boxes = [[*found["bbox"], ids.index(found["category_id"])] for found in objects]
             np.testing.assert_allclose(found, boxes, atol=0.01)
     potholes = place / "roboflow_potholes"
     polygons = detection(potholes / "data.yaml", potholes / "images")
@@ -379,7 +383,7 @@ def test_the_command_line(tmp_path, cli, writer):  # noqa: F811
     assert cli("bench", path, "--seconds", 0.01, "--size", 8, "--json")["samples"] == 6
     packed = eval(cli("pack", path, tmp_path / "shards", "--no-shuffle", "--json")["python"])
     assert packed.class_names == seq.class_names
-    views = (it.ordered().with_options(workers=0, image_size=None) for it in (packed, seq))
+    views = (whole.ordered().with_options(workers=0, image_size=None) for whole in (packed, seq))
     assert listed(next(views)) == listed(next(views))
 
 

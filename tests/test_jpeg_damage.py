@@ -107,7 +107,9 @@ def test_each_file_with_a_few_stray_bytes_is_read_and_named(read):
     with warnings.catch_warnings(record=True, action="always") as caught:
         pixels = read(data, *strays)
     assert (pixels == pixels[0]).all()
-    named = [re.search(r"(\d)\.jpg' is read, but may be", str(it.message))[1] for it in caught]
+    named = [
+        re.search(r"(\d)\.jpg' is read, but may be", str(warning.message))[1] for warning in caught
+    ]
     assert sorted(named) == ["1", "2"]
 
 

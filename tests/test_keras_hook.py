@@ -146,7 +146,9 @@ def test_tensorflow_prefetches_a_few_batches_and_runs_no_autotuner():
 
         def __getitem__(self, index):
             self.handed_out += 1
-            time.sleep(0.05 * (index % 5 == 0))  # A buffer that runs dry makes the tuner grow it.
+            time.sleep(
+                0.05 if index % 5 == 0 else 0
+            )  # A buffer that runs dry makes the tuner grow it.
             return super().__getitem__(index)
 
     class Watching(keras.callbacks.Callback):
@@ -155,7 +157,7 @@ def test_tensorflow_prefetches_a_few_batches_and_runs_no_autotuner():
             self.probes, self.ahead = data.handed_out, []
 
         def on_train_batch_end(self, batch, logs=None):
-            time.sleep(0.3 * (batch % 15 == 14))
+            time.sleep(0.3 if batch % 15 == 14 else 0)
             self.ahead.append(data.handed_out - self.probes - batch - 1)
 
     data, watching = Counting(Numbered(60), batch_size=1, workers=0), Watching()
@@ -193,7 +195,7 @@ def test_the_users_own_epoch_hooks_count_inside_a_model():
             return ids(short_passes(data))
 
     planned = sequence()
-    assert OwnLoop().fit(sequence()) == [it for _ in range(3) for it in ids(planned)[:4]]
+    assert OwnLoop().fit(sequence()) == [batch for _ in range(3) for batch in ids(planned)[:4]]
 
 
 @on_each_backend

@@ -19,7 +19,7 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler"),
     pytest.mark.xdist_group("kernel"),
 ]
-BUILDS = ["portable", *["avx2"] * ("avx2" in kernel.describe())]
+BUILDS = ["portable", "avx2"] if "avx2" in kernel.describe() else ["portable"]
 REDUCTIONS = (1, 2, 4, 8)
 
 
@@ -55,14 +55,18 @@ def test_every_quality_and_restart_interval(library, rng, sampling):
 
 
 def test_any_huffman_table(library, rng):
-    files = [encoded(rng, 20, 40, it, restart=n % 3) for n in range(40) for it in SAMPLINGS]
+    files = [
+        encoded(rng, 20, 40, sampling, restart=n % 3) for n in range(40) for sampling in SAMPLINGS
+    ]
     assert all_equal((job_for(file, by) for file in files for by in REDUCTIONS), library)
 
 
 def test_coefficients_that_no_image_has_are_equal_or_declined(library, rng):
     extremes = itertools.product(SAMPLINGS, (30, 1023), (3, 5, 9, 255, 32767))
     jobs = [
-        job_for(encoded(rng, 8, 9, it, 0, *rest), by) for it, *rest in extremes for by in REDUCTIONS
+        job_for(encoded(rng, 8, 9, sampling, 0, *rest), by)
+        for sampling, *rest in extremes
+        for by in REDUCTIONS
     ]
     assert 0 < compare(jobs, library) < len(jobs)
 
@@ -76,13 +80,17 @@ def test_any_window(library, rng, sampling):
 
 def test_public_files(library):
     paths = [
-        it for it in (ROOT.parent / "shared/data").rglob("*") if it.suffix.lower()[:3] == ".jp"
+        path
+        for path in (ROOT.parent / "shared/data").rglob("*")
+        if path.suffix.lower()[:3] == ".jp"
     ]
     if not paths:
         pytest.skip("needs the public files")
     photos = [path.read_bytes() for path in paths if "photos" in path.parts]
     assert all_equal((job_for(file, by) for file in photos for by in REDUCTIONS), library)
-    assert compare((job_for(it.read_bytes()) for it in paths if "photos" not in it.parts), library)
+    assert compare(
+        (job_for(path.read_bytes()) for path in paths if "photos" not in path.parts), library
+    )
 
 
 def test_other_kinds_and_damage_are_declined_beside_good_files(library, rng):

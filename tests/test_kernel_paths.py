@@ -47,11 +47,11 @@ def folder(**options):
 
 KINDS = {
     "folder": folder,
-    "list": lambda **it: ks.ImageListSequence(FILES, list(range(12)), **it),
-    "targets": lambda **it: ks.ImageListSequence(FILES, FILES, **it),
-    "masks": lambda **it: ks.SegmentationSequence("photos", "masks", **it),
-    "records": lambda **it: ks.TFRecordSequence("shards", "x", "y", **it),
-    "zip": lambda **it: ks.ZipSequence(folder(**it), folder(**it)),
+    "list": lambda **options: ks.ImageListSequence(FILES, list(range(12)), **options),
+    "targets": lambda **options: ks.ImageListSequence(FILES, FILES, **options),
+    "masks": lambda **options: ks.SegmentationSequence("photos", "masks", **options),
+    "records": lambda **options: ks.TFRecordSequence("shards", "x", "y", **options),
+    "zip": lambda **options: ks.ZipSequence(folder(**options), folder(**options)),
 }
 OPTIONS = {
     "plain": {},
@@ -117,7 +117,7 @@ def test_only_a_bounded_part_of_a_batch_is_held(monkeypatch):
     monkeypatch.setattr(
         kernel.library(),
         "finish_file",
-        lambda it: busy.append(len(starts) - len(busy)) or finish(it),
+        lambda decoder: busy.append(len(starts) - len(busy)) or finish(decoder),
     )
     assert as_bytes(folder(image_size=20, workers=0, seed=0)) == expected
     assert len(groups) > 2

@@ -42,7 +42,7 @@ def tagged(labels=TAGS, inputs=CHANCES, **options):
         (SPARSE, TAGS, None),
         (SPARSE, TAGS, 0),
         (keras.losses.SparseCategoricalCrossentropy(ignore_class=255), TAGS, None),
-        ("categorical_crossentropy", [np.eye(3, dtype="float32")[it] for it in TAGS], None),
+        ("categorical_crossentropy", [np.eye(3, dtype="float32")[tags] for tags in TAGS], None),
     ],
     ids=["default", "0 is a class too", "ignore_class", "one-hot"],
 )
@@ -70,8 +70,8 @@ def test_padding_gives_no_gradient():
 
 @on_each_backend
 def test_series_of_numbers():
-    inputs = [it[:, 0] for it in CHANCES]
-    labels = [it.astype("float32") for it in TAGS]
+    inputs = [chances[:, 0] for chances in CHANCES]
+    labels = [tags.astype("float32") for tags in TAGS]
     errors = np.concatenate(inputs) - ALL_TAGS
     model = passing((None,), "mse", metrics=["mae", keras.metrics.RootMeanSquaredError()])
     expected = [np.mean(errors**2), np.abs(errors).mean(), np.mean(errors**2) ** 0.5]
@@ -179,7 +179,7 @@ def test_weights_of_rows_and_of_binary_classes():
     loss = passing((None, 3), SPARSE).fit(data, verbose=0).history["loss"][0]
     assert loss == pytest.approx(np.mean(each * weights.repeat(LENGTHS)), rel=1e-5)
 
-    data = tagged([it % 2 for it in TAGS], [it[:, :1] for it in CHANCES])
+    data = tagged([tags % 2 for tags in TAGS], [chances[:, :1] for chances in CHANCES])
     model, is_one = passing((None, 1), "binary_crossentropy"), ALL_TAGS == 1
     loss = model.fit(data, class_weight={1: 5}, verbose=0).history["loss"][0]
     each = -np.where(is_one, 5 * np.log(ALL_CHANCES[:, 0]), np.log(1 - ALL_CHANCES[:, 0]))
@@ -220,7 +220,7 @@ def test_several_outputs_weights_and_other_data_afterwards():
     model.compile("sgd", {"tags": SPARSE, "first": "mae"}, metrics={"tags": "accuracy"})
     labels = [{"tags": tags, "first": np.float32([0])} for tags in TAGS]
     scores = model.evaluate(tagged(labels, batch_size=5), verbose=0, return_dict=True)
-    first = np.mean([it[0, 0] for it in CHANCES])
+    first = np.mean([chances[0, 0] for chances in CHANCES])
     expected = {"loss": ENTROPY + first, "first_loss": first, "tags_loss": ENTROPY}
     assert scores == pytest.approx({**expected, "tags_accuracy": ACCURACY}, rel=1e-5)
     arrays = {"tags": ALL_TAGS[None], "first": np.zeros((1, 1))}

@@ -188,7 +188,9 @@ def test_cityscapes(tmp_path, ending):
 
 def test_ade20k(tmp_path):
     endings = (".jpg", "_parts_1.png", "/instance_000_ADE.png", "_seg.png")
-    numbered_files(tmp_path, [f"a/abbey/ADE_train_{n}{it}" for n in (1, 2) for it in endings])
+    numbered_files(
+        tmp_path, [f"a/abbey/ADE_train_{n}{ending}" for n in (1, 2) for ending in endings]
+    )
     options = {"mask_suffix": "_seg", "colors": lambda rgba: rgba[..., 0] * 256 + rgba[..., 1]}
     with ks.SegmentationSequence(
         tmp_path, tmp_path, 4, shuffle=False, workers=1, **options

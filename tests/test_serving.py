@@ -90,7 +90,7 @@ def test_several_outputs(table):
     )
     assert data.labels["where"].tolist() == [0] * 4 + [1] * 4
     assert data.class_weights("ill") == {0: 2, 1: 8 / 12}
-    assert [it.labels["ill"].sum() for _, it in data.folds(2, stratify="ill")] == [3, 3]
+    assert [fold.labels["ill"].sum() for _, fold in data.folds(2, stratify="ill")] == [3, 3]
     assert data.with_options(shuffle=True, balance="ill")[0][1]["ill"].sum() == 4
     assert data.preview().labels[0].startswith("ill: no")
     assert "2 for 'ill'" in repr(data)

@@ -59,7 +59,7 @@ def test_the_frames_are_those_of_a_full_decode(tmp_path, name):
         np.testing.assert_array_equal(clip(path, frames=count), whole[spread(count)(45)])
 
 
-@pytest.mark.parametrize("name", [it for it in KINDS if it[-3:] not in ("mpg", "flv", "wmv")])
+@pytest.mark.parametrize("name", [name for name in KINDS if name[-3:] not in ("mpg", "flv", "wmv")])
 def test_a_cut_file_is_a_bad_sample(tmp_path, name):
     content = write_video(tmp_path / name, 45, **KINDS[name]).read_bytes()
     for share in (0.31, 0.6, 0.83):
@@ -82,7 +82,7 @@ def test_a_long_file_is_read_by_seeking(tmp_path, monkeypatch, name):
     monkeypatch.setattr(source, "_LONG_FILE", 0)
     first, packets, read = clip(path, frames=3), decoding.Video._packets, []
     monkeypatch.setattr(
-        decoding.Video, "_packets", lambda it: (read.append(0) or p for p in packets(it))
+        decoding.Video, "_packets", lambda video: (read.append(0) or p for p in packets(video))
     )
     np.testing.assert_array_equal(clip(path, frames=3), first)
     np.testing.assert_array_equal(first, all_frames(path, spread(3)))
@@ -131,8 +131,8 @@ def test_a_clip_that_was_cut_out_of_open_groups(tmp_path, ending):
         av.open(path := tmp_path / f"part.{ending}", "w") as part,
     ):
         stream = part.add_stream_from_template(whole.streams.video[0])
-        packets = [it for it in whole.demux() if it.size]
-        for packet in packets[[at for at, it in enumerate(packets) if it.is_keyframe][1] :]:
+        packets = [packet for packet in whole.demux() if packet.size]
+        for packet in packets[[at for at, packet in enumerate(packets) if packet.is_keyframe][1] :]:
             packet.stream = stream
             part.mux(packet)
     np.testing.assert_array_equal(clip(path, frames=5), all_frames(path, spread(5)))
@@ -158,7 +158,9 @@ def test_one_draw_serves_all_frames(clips):
             plain[0][0], plain.with_options(augment=augment)[0][0], strict=True
         ):
             windows = (before[::step, a : a + 20, b : b + 20] for a in range(13) for b in range(29))
-            assert any(np.array_equal(after, it[:, :, ::n]) for it in windows for n in (1, -1))
+            assert any(
+                np.array_equal(after, window[:, :, ::n]) for window in windows for n in (1, -1)
+            )
 
 
 def test_shared_options(clips, tmp_path, any_workers):

@@ -11,7 +11,9 @@ import keras
 from keras_stream._util.digest import is_library
 from keras_stream.loader.loader import HasLoader
 
-_DEEPEST, _MOST_ITEMS, _MOST_OBJECTS = 6, 64, 5000
+_DEEPEST = 6
+_MOST_ITEMS = 64
+_MOST_OBJECTS = 5000
 
 
 def may_hold_sequences(dataset: object) -> bool:

@@ -167,7 +167,7 @@ class ClassWeights:
     def added_to(
         self, batch: tuple[Tree, ...], target: Target, mask: Mask | None
     ) -> tuple[Tree, ...]:
-        if len(batch) != 2 or isinstance(batch[1], tuple | dict):
+        if len(batch) != 2 or isinstance(batch[1], tuple | Mapping):
             raise ArgumentError(
                 "`class_weight` needs batches of (x, y) with one label, and no weights of their "
                 "own, which `ignore_index` makes too. Pass `class_weight` to SegmentationSequence, "

@@ -233,7 +233,8 @@ def _check_classes(
         top = np.inf if target.width is None else target.width - 1
         expected = "class numbers from 0" + (f" to {top}" if target.width else "")
     else:
-        top, expected = 1, "values from 0 to 1"
+        top = 1
+        expected = "values from 0 to 1"
 
     def fits(values: Array) -> bool:
         lowest, highest = values.min(initial=0), values.max(initial=0)

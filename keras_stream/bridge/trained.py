@@ -25,7 +25,8 @@ from keras_stream.source import (
 )
 
 _KEYS_AT_ONCE = 1 << 16
-_MOST_IF_SCALED, _LEAST_IF_RAW = 8, 64
+_MOST_IF_SCALED = 8
+_LEAST_IF_RAW = 64
 _SCALES = {"dtype": "another bit depth", "sampling_rate": "another sample rate"}
 
 
@@ -301,7 +302,7 @@ def _files(pipeline: Pipeline, indices: Array) -> Iterator[list[str]]:
 
 
 def _within(pipeline: Pipeline, indices: Array, files: set[str]) -> Array:
-    """Those of the samples that lie in one of these files."""
+    """The samples that lie in one of these files."""
     if not files:
         return indices[:0]
     found = [file in files for chunk in _files(pipeline, indices) for file in chunk]

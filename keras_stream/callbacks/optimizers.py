@@ -17,7 +17,8 @@ from keras_stream.errors import ArgumentError
 
 _LONGEST_SEARCHED = 1000
 """A longer list or dict is data."""
-_TENSOR, _COUNTER = "torch.Tensor", "collections.Counter"
+_TENSOR = "torch.Tensor"
+_COUNTER = "collections.Counter"
 _TORCH_KINDS = {"Optimizer", "LRScheduler", "_LRScheduler", "ReduceLROnPlateau", "GradScaler"}
 _HOLDERS = (keras.Layer, keras.callbacks.Callback, keras.optimizers.Optimizer, SimpleNamespace)
 

@@ -19,10 +19,15 @@ from keras_stream.preview.cells import Cell, make_cell
 from keras_stream.preview.panels import PANEL_COLOUR, class_colour
 from keras_stream.source import class_names_by_path, class_path
 
-_GAP, _LINE, _SEAM = 10, 16, 2
+_GAP = 10
+_LINE = 16
+_SEAM = 2
 _USUAL_WIDTH = 1100
-_MOST_IN_LEGEND, _MOST_LABEL_LINES = 40, 4
-_BLACK, _GREY, _RED = (20, 20, 20), (105, 108, 115), (190, 30, 30)
+_MOST_IN_LEGEND = 40
+_MOST_LABEL_LINES = 4
+_BLACK = (20, 20, 20)
+_GREY = (105, 108, 115)
+_RED = (190, 30, 30)
 
 
 class Preview:
@@ -196,7 +201,8 @@ def lay_out(
     return Preview(sheet, keys, [cell.label for cell in cells])
 
 
-DEFAULT_COUNT, DEFAULT_SIZE = 12, 160
+DEFAULT_COUNT = 12
+DEFAULT_SIZE = 160
 _MOST_PIXELS = 1 << 26
 
 

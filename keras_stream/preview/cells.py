@@ -15,9 +15,11 @@ from keras_stream.preview.panels import draw_boxes, image_panel, series_panel, w
 from keras_stream.source import BoxRole, Role, Sample
 
 _SHORTEST_WAVE = 16
-_LONGEST_BYTES, _LONGEST_TEXT = 32, 200
+_LONGEST_BYTES = 32
+_LONGEST_TEXT = 200
 _MOST_SPELLED = 8
-_MOST_PANELS, _FRAMES_SHOWN = 4, 3
+_MOST_PANELS = 4
+_FRAMES_SHOWN = 3
 _MOST_MASK_CLASSES = 64
 
 
@@ -124,7 +126,8 @@ def make_cell(
         if role in (Role.IMAGE, Role.MASK) and value.ndim == 3:
             image = value
         elif role is Role.AUDIO:
-            image, wave = None, value.reshape(len(value), -1)
+            image = None
+            wave = value.reshape(len(value), -1)
         elif role in (Role.CLASS, Role.NUMBERS, Role.TOKENS, Role.SERIES):
             image = wave = None
         elif image is not None and is_target and min(image.shape[:2]) <= 4:

@@ -53,7 +53,7 @@ def _block_bits(rng, difference, dc, ac, largest):
         sixteens, run = divmod(place - last - 1, 16)
         parts += [ac[0xF0] * sixteens, ac[run << 4 | size], bits]
         last = place
-    return "".join([*parts, ac[0] * (last < 63)])
+    return "".join([*parts, ac[0] if last < 63 else ""])
 
 
 def encoded(rng, height, width, sampling, restart=0, largest=200, coarsest=2):
@@ -81,7 +81,8 @@ def encoded(rng, height, width, sampling, restart=0, largest=200, coarsest=2):
                     bits += _block_bits(rng, mean - before[n], *codes[n], largest)
                     before[n] = mean
         bits += "1" * (-len(bits) % 8)
-        head.append(bytes([0xFF, 0xD0 + (number - 1) % 8]) * bool(number))
+        if number:
+            head.append(bytes([0xFF, 0xD0 + (number - 1) % 8]))
         head.append(int(bits, 2).to_bytes(len(bits) // 8).replace(b"\xff", b"\xff\0"))
     return b"".join([*head, b"\xff\xd9"])
 

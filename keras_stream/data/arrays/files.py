@@ -13,7 +13,7 @@ from keras_stream.data.arrays.npy import ArrayFile, Header, read_array, read_hea
 from keras_stream.data.files import FileSource
 from keras_stream.data.labels import Labels
 from keras_stream.errors import ArgumentError, DataError, MissingFileError
-from keras_stream.source import Part, Reading, Sample, Surveyed
+from keras_stream.source import Part, Reading, Sample
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
 
@@ -41,7 +41,7 @@ def has_any_key(paths: PathTable, keys: str | list[str] | None) -> bool:
     return False
 
 
-class ArrayFilesSource(FileSource, Surveyed):
+class ArrayFilesSource(FileSource):
     """Reads the named arrays of each file. Only their first axis may vary."""
 
     pads = True

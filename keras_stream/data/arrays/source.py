@@ -25,10 +25,8 @@ from keras_stream.data.arrays.stores import MemoryStore, Store
 from keras_stream.errors import ArgumentError, KerasStreamError, warn
 from keras_stream.source import (
     Allocate,
-    Cached,
     CacheSpace,
     Changing,
-    Labelled,
     LoadsBatches,
     Reading,
     Sample,
@@ -40,7 +38,8 @@ MOST_SHARED_BYTES = 256 << 20
 _WASTEFUL_INFLATION = 4
 _LABEL_BLOCK_BYTES = 1 << 20
 _DIGEST_BLOCK_BYTES = 8 << 20
-_SIGNATURE_ROWS, _SIGNATURE_BYTES = 256, 32 << 20
+_SIGNATURE_ROWS = 256
+_SIGNATURE_BYTES = 32 << 20
 
 
 def _open_all(tree: Tree, name: str) -> Tree:
@@ -64,7 +63,7 @@ def _lists_as_tuples(tree: Any) -> Any:
     return tree
 
 
-class ArraySource(LoadsBatches, Labelled, Cached, Changing):
+class ArraySource(LoadsBatches, Changing):
     """A source whose sample i is row i of each array."""
 
     fixed_shapes = True

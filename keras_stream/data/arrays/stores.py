@@ -122,10 +122,10 @@ class Store:
         if (found.shape, found.dtype) != (self.shape, self.stored_dtype):
             raise DataError(f"it now holds {found.dtype} {found.shape}")
 
-    def _changed(self, how: str) -> StorageError:
+    def _changed(self, change: str) -> StorageError:
         return StorageError(
             f"{self._path!r} held {self.stored_dtype} {self.shape} when the sequence was made, but "
-            f"{how}. Once it is complete, open it and make the sequence again."
+            f"{change}. Once it is complete, open it and make the sequence again."
         )
 
 

@@ -26,7 +26,8 @@ _SIGNATURES = re.compile(
     rb"|\xff[\xe3\xf3\xfb]",
     re.DOTALL,
 )
-_PCM, _MPEG = 1, (0x50, 0x55)
+_PCM = 1
+_MPEG = (0x50, 0x55)
 _READ_FRAMES = 1 << 16
 _MAX_VALUES = 1 << 30
 # Source samples on each side of a window, so that the resampling filter has settled.

@@ -52,7 +52,8 @@ class Span:
         try:
             data = self.at(self._position, size)
         except OSError as error:
-            self.error, data = error, b""
+            self.error = error
+            data = b""
         self._position += len(data)
         return data
 
@@ -205,7 +206,9 @@ def _joined(file: Span, start: bytes, search: bool) -> list[Span]:
 
 
 _PAGE = re.compile(rb"OggS\0[\0-\x07]")
-_PAGE_HEADER, _LARGEST_PAGE, _LAST_PAGE = 27, 65307, 4
+_PAGE_HEADER = 27
+_LARGEST_PAGE = 65307
+_LAST_PAGE = 4
 
 
 def ogg_streams(file: Span) -> Iterator[Stream]:
@@ -231,7 +234,8 @@ def _last_pages(file: Span) -> list[bytes]:
     raise DataError("the Ogg file is truncated: it ends in the middle of a page.")
 
 
-_LENGTH_AT, _LENGTH_BITS = 21, (1 << 36) - 1
+_LENGTH_AT = 21
+_LENGTH_BITS = (1 << 36) - 1
 
 
 def flac_streams(file: Span) -> Iterator[Stream]:

@@ -62,7 +62,7 @@ def _frame(header: bytes) -> _Frame | None:
 
 
 def _next_frame(data: bytes, at: int) -> int | None:
-    """Where frames go on. One header may be chance; three in a row are not."""
+    """The next place where frames go on. One header may be chance; three in a row are not."""
     for found in _SYNC.finditer(data, at):
         place = found.start()
         run = 0

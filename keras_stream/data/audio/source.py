@@ -18,11 +18,11 @@ from keras_stream.data.images.files import HEADER_SAMPLE
 from keras_stream.data.labels import Labels, Outputs
 from keras_stream.data.random_windows import RANDOM_WINDOWS
 from keras_stream.errors import BAD_FILE
-from keras_stream.source import CacheSpace, Decodes, Reading, Sample, Surveyed
+from keras_stream.source import CacheSpace, Reading, Sample
 from keras_stream.storage.paths import PathTable
 
 
-class AudioSource(FileSource, Surveyed, Decodes):
+class AudioSource(FileSource):
     """Decodes a clip for each sample."""
 
     decode_option_names = AUDIO_OPTION_NAMES

@@ -8,11 +8,12 @@ import numpy as np
 
 from keras_stream._util.checks import counted, some_of
 from keras_stream._util.trees import Array
-from keras_stream.data.lists.label_columns import in_class_order
+from keras_stream.data.lists.class_names import in_class_order
 from keras_stream.errors import DataError, Fix, warn
 
 # Tools count pixels from 0 or from 1, and round what they write.
-_SLACK_PIXELS, _SLACK_SHARE = 1.01, 0.005
+_SLACK_PIXELS = 1.01
+_SLACK_SHARE = 0.005
 _SKIP = Fix("on_error", '"skip"', "to leave those images out")
 
 

@@ -30,21 +30,19 @@ from keras_stream.source import (
     Allocate,
     Axes,
     BoxRole,
-    Cached,
     CacheSpace,
-    Decodes,
-    Finishes,
-    Labelled,
     ParallelMap,
     Part,
     Reading,
     Role,
     Sample,
+    Source,
 )
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.patterns import as_patterns
 
-BOXES, CLASSES = (1, "boxes"), (1, "labels")
+BOXES = (1, "boxes")
+CLASSES = (1, "labels")
 USUAL_SIZE = (640, 640)
 _UNDONE = {6: 8, 8: 6}
 """The EXIF orientation that undoes each quarter turn. All others undo themselves."""
@@ -73,7 +71,7 @@ class BoxOptions:
             self.max_boxes = check_integer("max_boxes", self.max_boxes, 1, "None")
 
 
-class Detection(Labelled, Cached, Decodes, Finishes):
+class Detection(Source):
     """Adds boxes to the source of images that follows it among the bases."""
 
     reader: Any

@@ -2,8 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from keras_stream.data.boxes import opening, yolo
 from keras_stream.data.boxes.yolo_sets import YoloOpener
@@ -16,7 +15,6 @@ from keras_stream.storage.local import Storage
 from keras_stream.storage.split_names import TEST, TRAIN, sets_among, split_of, words_in
 from keras_stream.storage.split_search import SplitSearch, holds
 
-_Opened = TypeVar("_Opened")
 _NO_BOXES = {"captions", "keypoints", "panoptic", "stuff", "info"}
 """The other files of COCO have these words in their names."""
 
@@ -29,12 +27,6 @@ class BoxSplit(NamedTuple):
     subset: str | None = None
     own_images: str | None = None
     """The folder within `images` that is named as this split. The annotations may name it too."""
-
-    def opened_by(self, opener: Callable[..., _Opened]) -> _Opened:
-        if self.own_images is not None:
-            with contextlib.suppress(MissingFileError):
-                return opener(self.annotations, self.own_images, subset=self.subset)
-        return opener(self.annotations, self.images, subset=self.subset)
 
 
 def is_annotation(name: str) -> bool:

@@ -36,10 +36,13 @@ _OTHER_CONTENT = {
 }
 _PPM = re.compile(rb"P([2356])" + rb"(?:\s|#[^\n]*\n)+(\d+)" * 3 + rb"\s")
 _PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
-_UINT8, _UINT16 = np.dtype(np.uint8), np.dtype(np.uint16)
+_UINT8 = np.dtype(np.uint8)
+_UINT16 = np.dtype(np.uint16)
 
 # Topics of remarks that a reader may settle by itself.
-STRETCHED, LOSSY, FOURTH_BAND = "stretched", "lossy", "fourth band"
+STRETCHED = "stretched"
+LOSSY = "lossy"
+FOURTH_BAND = "fourth band"
 
 
 class ImageInfo(NamedTuple):

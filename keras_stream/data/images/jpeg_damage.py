@@ -15,7 +15,11 @@ from keras_stream.data.images.jpeg import JpegHeader
 from keras_stream.errors import DataError
 
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")
-_JFIF, _ADOBE, _SCAN, _END, _COMMENT = 0xE0, 0xEE, 0xDA, 0xD9, 0xFE
+_JFIF = 0xE0
+_ADOBE = 0xEE
+_SCAN = 0xDA
+_END = 0xD9
+_COMMENT = 0xFE
 _LEFTOVER = re.compile(r"(\d+) extraneous bytes")
 _UNSUPPORTED = re.compile(r"subsampling|color conversion")
 # Some cameras leave a few bytes after the pixels. Damage leaves hundreds, but may leave few.

@@ -20,7 +20,6 @@ from keras_stream.source import (
     SIZE_OPTIONS,
     Allocate,
     Axes,
-    Finishes,
     Part,
     Reading,
     Role,
@@ -110,7 +109,7 @@ class PairSource(ImageSource):
         return x, loaded[1], weight
 
 
-class SegmentationSource(PairSource, Finishes):
+class SegmentationSource(PairSource):
     """A source of images, each with a mask and perhaps a weight for each pixel."""
 
     def __init__(

@@ -19,7 +19,7 @@ from keras_stream.data.images.reader import LIBRARIES, ImageReader
 from keras_stream.data.images.together import BegunImages, DecodesJpegs
 from keras_stream.data.labels import Labels, Outputs
 from keras_stream.errors import BAD_FILE
-from keras_stream.source import Allocate, Decodes, Part, Reading, Role, Sample
+from keras_stream.source import Allocate, Part, Reading, Role, Sample
 from keras_stream.storage.paths import PathTable
 
 
@@ -39,7 +39,7 @@ def _are_plain(reader: ImageReader) -> bool:
     )
 
 
-class ImageSource(FileSource, DecodesJpegs, Decodes):
+class ImageSource(FileSource, DecodesJpegs):
     """Decodes an image for each sample, to one size if the options name one."""
 
     decode_option_names = IMAGE_OPTION_NAMES

@@ -9,7 +9,11 @@ import numpy as np
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError
 
-_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6
+_WHITE_IS_ZERO = 0
+_BLACK_IS_ZERO = 1
+_RGB = 2
+_PALETTE = 3
+_YCBCR = 6
 _JPEG_COMPRESSION = 7
 _NODATA_TAG = 42113
 _MOST_BANDS_AS_PAGES = 512

@@ -5,7 +5,8 @@ from typing import BinaryIO
 
 _MP4_STARTS = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
 _MATROSKA = b"\x1a\x45\xdf\xa3"
-_TS_SYNC, _TS_PACKET = b"\x47", 188
+_TS_SYNC = b"\x47"
+_TS_PACKET = 188
 
 
 def sniff(head: bytes) -> bool:

@@ -20,14 +20,14 @@ from keras_stream.data.video.frames import Timeline, Video, library
 from keras_stream.data.video.options import VIDEO_OPTION_NAMES as VIDEO_OPTION_NAMES
 from keras_stream.data.video.options import VideoOptions as VideoOptions
 from keras_stream.errors import DataError, Fix
-from keras_stream.source import CacheSpace, Decodes, Part, Reading, Role
+from keras_stream.source import CacheSpace, Part, Reading, Role
 from keras_stream.storage.copies import Copies
 from keras_stream.storage.paths import PathTable
 
 _LONG_FILE = 32 << 20
 
 
-class VideoSource(FileSource, Decodes):
+class VideoSource(FileSource):
     """Decodes some frames for each sample."""
 
     decode_option_names = VIDEO_OPTION_NAMES
@@ -52,9 +52,6 @@ class VideoSource(FileSource, Decodes):
         if isinstance(image.image_size, UsualSize):
             part = part._replace(shrunk_to=image.image_size)
         self.parts = {**self.parts, self._main: part}
-
-    def decode_options(self) -> None:
-        return None
 
     def with_decoding(self, changes: Mapping[str, Any]) -> Self:
         source = copy.copy(self)
@@ -94,8 +91,9 @@ class VideoSource(FileSource, Decodes):
                 if not is_long:
                     yield video, video.timeline()
                     return
-                storage, path = self.paths.storage, self.paths[index]
-                copies = Copies(storage.identify(path), storage.stamp(path))
+                storage = self.paths.storage
+                path = self.paths[index]
+                copies = Copies(storage.identify(path), storage.stamp(path), by_folder=True)
                 what = "timeline", library().__version__
                 yield video, Timeline(**copies.facts(what, lambda: video.timeline()._asdict()))
 

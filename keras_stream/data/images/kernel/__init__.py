@@ -12,7 +12,8 @@ import numpy as np
 
 from keras_stream._util.trees import Array
 
-_INTERFACE, _LANES = 1, 4
+_INTERFACE = 1
+_LANES = 4
 _MOST_BYTES_IN_LANES = 128 << 20
 _NO_BYTES = ctypes.c_char * 0
 
