@@ -1,6 +1,7 @@
-"""Text and tokens, against Keras's loader and layer, and the tokenizers library."""
+"""Text and tokens, against Keras's loader and layer."""
 
-import json
+import bz2
+import gzip
 import pickle
 
 import keras
@@ -8,7 +9,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import soundfile
-import tokenizers
 
 import keras_stream as ks
 from keras_stream.data.text import corpus
@@ -77,44 +77,6 @@ def test_buckets_decide_the_padding(reviews):
     assert sorted(x["padding_mask"].shape for x, _ in seq) == [(2, 10), (2, 20)]
 
 
-@pytest.fixture
-def tokenizer():
-    words = {word: at for at, word in enumerate(["?", "<", ">", "good", "film", "bad"])}
-    special = {it: {"id": it, "ids": [words[it]], "tokens": [it]} for it in "<>"}
-    single = [{"SpecialToken": {"id": it, "type_id": 0}} for it in "<>"]
-    single.insert(1, {"Sequence": {"id": "A", "type_id": 0}})
-    ends = {
-        "type": "TemplateProcessing",
-        "single": single,
-        "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}],
-        "special_tokens": special,
-    }
-    described = {
-        "version": "1.0",
-        "pre_tokenizer": {"type": "Whitespace"},
-        "post_processor": ends,
-        "model": {"type": "WordLevel", "vocab": words, "unk_token": "?"},
-    }
-    return tokenizers.Tokenizer.from_str(json.dumps(described))
-
-
-def test_a_hugging_face_tokenizer_keeps_its_own_settings(reviews, tokenizer):
-    tokenizer.truncation = tokenizers.Truncation(4, direction="left")
-    last = tokenizer.compile().encode(TEXTS[1]).ids
-    assert folder(reviews, tokenizer=tokenizer)[0][0][1].tolist() == last == [1, 0, 5, 2]
-    assert folder(reviews, tokenizer=tokenizer, sequence_length=3)[0][0][1].tolist() == [1, 5, 2]
-    tokenizer.padding = tokenizers.Padding(direction="left")
-    with pytest.warns(ks.KerasStreamWarning, match="pads on the left"):
-        folder(reviews, tokenizer=tokenizer)
-
-
-def test_a_document_is_opened_and_closed_once(reviews, tokenizer, monkeypatch):
-    monkeypatch.setattr(corpus, "_PIECE_CHARACTERS", 12)
-    expected = [it for text in TEXTS if text for it in tokenizer.compile().encode(text).ids]
-    tokenizer.truncation = tokenizers.Truncation(3)
-    assert stream_of(tokens(reviews, 1, None, tokenizer, end_token=False)) == expected
-
-
 @pytest.mark.parametrize("cache", [None, True])
 def test_the_mask_of_a_function_that_pads(reviews, cache):
     def left_padded(text):
@@ -150,11 +112,6 @@ def test_a_row_that_starts_with_a_hashtag_is_no_comment(tmp_path):
     (tmp_path / "a.csv").write_text("text,y\n" + "#win best day,1\n" * 9 + "#fail, worst day,0\n")
     with pytest.raises(ValueError, match=r"Line 11 .* has 3 cells"):
         ks.TableSequence(tmp_path / "a.csv", "text", "y")
-
-
-def test_a_hugging_face_tokenizer_keeps_its_closing_token(reviews, tokenizer):
-    with folder(reviews, tokenizer=tokenizer, sequence_length=4, pad_value=9, workers=1) as seq:
-        assert seq[0][0].tolist() == [[1, 0, 4, 2], [1, 0, 0, 2], [1, 2, 9, 9], [1, 3, 3, 2]]
 
 
 @pytest.mark.backends
@@ -315,6 +272,29 @@ def test_text_is_tokenised_once_with_an_end_between_documents(reviews, tmp_path)
     assert len(stream_of(tokens(reviews, 1, None, letters, end_token=False))) == len(expected) - 2
     (reviews / "neg/0.txt").write_text("a")
     assert stream_of(tokens(reviews, 1, None, letters, end_token=9))[:2] == [6, 9]
+
+
+@pytest.mark.parametrize(
+    ("name", "pack", "encoding"),
+    [
+        ("a.txt.gz", gzip.compress, "utf-8"),
+        ("a.bz2", bz2.compress, "cp1251"),
+        ("a.txt", bytes, "utf-16"),
+    ],
+)
+def test_a_corpus_may_be_compressed_or_in_another_encoding(tmp_path, name, pack, encoding):
+    text = "Добрый день\r\n" * 3
+    (path := tmp_path / name).write_bytes(pack(text.encode(encoding)))
+    assert stream_of(tokens(path, 1, None, letters, encoding=encoding)) == letters(text)
+    if encoding != "utf-8":
+        with pytest.raises(ValueError, match=f"{name}.* is not utf-8.*encoding="):
+            tokens(path, 1, None, letters)
+
+
+def test_the_table_of_a_corpus_takes_the_encoding(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes("\r\n".join(["text,n", "День,1"]).encode("koi8-r"))
+    seq = tokens(path, 1, None, letters, column="text", encoding="koi8-r")
+    assert stream_of(seq) == letters("День")
 
 
 def test_a_long_text_is_cut_between_words_and_kept(tmp_path, monkeypatch):

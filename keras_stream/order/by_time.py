@@ -1,46 +1,41 @@
 """Divides windows that overlap by time, so that training sees no target of validation."""
 
-from typing import Protocol, runtime_checkable
-
 import numpy as np
 
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError
 from keras_stream.order.splits import validation_size
+from keras_stream.source import Overlapping
 
 _TOO_FEW = "Use shorter windows, a smaller share for validation, or more rows."
 
 
-@runtime_checkable
-class Windows(Protocol):
-    """An `Overlapping` source that knows which of its rows are targets."""
-
-    def rows_spanned(self, indices: Array) -> tuple[Array, Array]: ...
-
-    def time_of(self, rows: Array) -> Array: ...
-
-    def first_target_rows(self, indices: Array) -> Array: ...
-
-
-def _times(source: Windows, indices: Array) -> tuple[Array, Array]:
+def _times(source: Overlapping, indices: Array) -> tuple[Array, Array]:
     """The time of each window's first target, and that of its last row or target."""
     last = source.rows_spanned(indices)[1]
     return source.time_of(source.first_target_rows(indices)), source.time_of(last)
 
 
-def split(source: Windows, indices: Array, fraction: float, gap: int) -> tuple[Array, Array]:
-    """The latest windows validate. Those that end before the first of their targets train."""
+def split(source: Overlapping, indices: Array, fraction: float, gap: int) -> tuple[Array, Array]:
+    """The windows for training, and the latest ones for validation.
+
+    Training ends before the first target of validation, and `gap` more windows earlier.
+    """
     first, last = _times(source, indices)
     cut = np.sort(first)[-validation_size(len(indices), fraction)]
     training = np.flatnonzero(last < cut)
     latest_first = np.argsort(last[training], kind="stable")[::-1]
-    if not (training := np.sort(training[latest_first[gap:]])).size:
+    training = np.sort(training[latest_first[gap:]])
+    if not training.size:
         raise ArgumentError(f"No window ends before those for validation begin. {_TOO_FEW}")
     return indices[training], indices[first >= cut]
 
 
-def folds(source: Windows, indices: Array, count: int) -> list[tuple[Array, Array]]:
-    """Of `count + 1` stretches of time, each but the first validates against all before it."""
+def folds(source: Overlapping, indices: Array, count: int) -> list[tuple[Array, Array]]:
+    """The windows for training and for validation in each fold.
+
+    Of `count + 1` stretches of time, each but the first validates, and all before it train.
+    """
     too_few = ArgumentError(f"There are too few windows for {count} folds. {_TOO_FEW}")
     if count >= len(indices):
         raise too_few
@@ -53,11 +48,13 @@ def folds(source: Windows, indices: Array, count: int) -> list[tuple[Array, Arra
     return pairs
 
 
-def check_apart(source: Windows, indices: Array, sides: Array) -> None:
-    """`sides` has the side of each window."""
+def check_apart(source: Overlapping, indices: Array, sides: Array) -> None:
+    """Refuse a split in which windows on two sides share rows. `sides` has each one's side."""
     first, last = source.rows_spanned(indices)
     order = first.argsort()
-    if ((first[order][1:] <= last[order][:-1]) & (sides[order][1:] != sides[order][:-1])).any():
+    first, last, sides = first[order], last[order], sides[order]
+    overlaps_next = first[1:] <= last[:-1]
+    if (overlaps_next & (sides[1:] != sides[:-1])).any():
         raise ArgumentError(
             "With these `groups`, windows that share rows would be on both sides. Group by "
             "series, or leave `groups` out to split by time."

@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,16 +17,16 @@ from keras_stream.data.tables.cells import TEXT, Form, Want
 from keras_stream.data.tables.conform import conform
 from keras_stream.data.tables.opening import format_by_name, open_table
 from keras_stream.data.tables.scan import check_columns
-from keras_stream.data.text.source import TEXT_FILES, check_encoding, checked, not_text
+from keras_stream.data.text.source import TEXT_FILES, check_text
 from keras_stream.data.text.token_files import TokenFile, find_files
 from keras_stream.data.text.tokenizers import Tokenizer
-from keras_stream.errors import ArgumentError, DataError, Fix
+from keras_stream.errors import ArgumentError, DataError, Fix, warn
+from keras_stream.storage.compression import decompressed
 from keras_stream.storage.copies import Copies, Copy
-from keras_stream.storage.extent import Held
+from keras_stream.storage.extent import Extent, Held
 from keras_stream.storage.local import Storage
+from keras_stream.storage.text import UTF8, check_encoding, open_text
 
-Piece = tuple[bool, str]
-"""Whether it begins a document, and its text."""
 StreamMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 """Like `map`, on workers."""
 
@@ -34,44 +34,63 @@ StreamMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 _PIECE_CHARACTERS, _TASK_CHARACTERS = 1 << 21, 1 << 19
 _LAST_BREAK = (re.compile(r"(?s).*\S\r?\n(?=\S)"), re.compile(r"(?s).*\S(?= \S)"))
 _PROBE_CHARACTERS, _PROBES = 20_000, 4
-_NO_TEXTS = (".npy", ".bin", ".gz", ".zst", ".xz", ".bz2")
+_TOKEN_ENDINGS = (".npy", ".bin")
+
+
+class _Piece(NamedTuple):
+    """A document, or a part of a long one."""
+
+    begins_document: bool
+    text: str
 
 
 class Corpus:
-    """Each text file is a document, and so is each row of a table's `column`."""
+    """Documents of text: one for each file, or for each row of a table's `column`."""
 
-    def __init__(self, files: Any, column: Any, encoding: Any, storage_options: Any) -> None:
-        self._column, self._encoding = column, check_encoding(encoding)
+    def __init__(
+        self, files: Any, column: str | None, encoding: str, storage_options: dict[str, Any] | None
+    ) -> None:
+        self._column, self._encoding = column, check_encoding(encoding) or UTF8
+        self._warnings: list[str] = []
         if column is not None:
-            self._table = table = open_table(files, storage_options, named=[column])
+            # The default leaves it to the table's reader, which takes no encoding for some formats.
+            named = None if self._encoding == UTF8 else encoding
+            self._table = table = open_table(files, storage_options, named=[column], encoding=named)
             check_columns(table, {column: Want()})
             self.name, self._copies, self._version = table.name, table.copies, table.version
             return
         self._storage, self._paths = storage, paths = find_files(files, TEXT_FILES, storage_options)
-        if odd := [it for it in paths if format_by_name(it) or it.lower().endswith(_NO_TEXTS)]:
-            raise ArgumentError(
-                f"`tokenizer` needs text, but {odd[0]!r} is no plain text file.",
-                Fix("column", purpose="if it is a table"),
-            )
+        for path in paths:
+            if format_by_name(path) or path.lower().endswith(_TOKEN_ENDINGS):
+                raise ArgumentError(
+                    f"`tokenizer` needs text, but {path!r} is no plain text file.",
+                    Fix("column", purpose="if it is a table"),
+                )
         places = list(map(storage.identify, paths))
         self.name, self._version = repr(paths[0]), (places, list(map(storage.stamp, paths)))
-        self._copies = Copies(places[0], self._version, among=places)
+        self._copies = Copies(places[0], self._version, among=places, by_folder=len(places) > 1)
 
-    def _pieces(self) -> Iterator[Piece]:
-        if self._column is None:
-            for path in self._paths:
-                yield from _of_file(self._storage, path, self._encoding)
+    def _pieces(self) -> Iterator[_Piece]:
+        if self._column is not None:
+            yield from self._rows(self._column)
             return
+        for path in self._paths:
+            yield from _of_file(self._storage, path, self._encoding)
+
+    def _rows(self, column: str) -> Iterator[_Piece]:
         want = Want(Form(TEXT), default="")  # A null is a document with nothing in it.
         for part in self._table.parts:
-            for _, chunk in part.chunks({self._column: want}, []):
-                with part.naming(self._column):
-                    cells = conform(chunk[self._column], want)
+            for _, chunk in part.chunks({column: want}, self._warnings):
+                with part.naming(column):
+                    cells = conform(chunk[column], want)
                     if cells.problems:
                         raise DataError(next(iter(cells.problems.values())).text)
-                yield from ((True, text) for text in cells.values if text)
+                yield from (_Piece(True, text) for text in cells.values if text)
 
-    def tokenized(self, given: Any, end_token: Any, run: StreamMap, verbose: bool) -> TokenFile:
+    def tokenized(
+        self, given: Any, end_token: int | bool | None, run: StreamMap, verbose: bool
+    ) -> TokenFile:
+        """The ids of all documents. They are made now, unless an earlier run has kept them."""
         tokenizer = Tokenizer(given, never_cuts=True)
         if end_token is not False and end_token is not None:
             check_integer("end_token", end_token, 0, "False")
@@ -92,31 +111,43 @@ class Corpus:
 
         if self._copies is None:
             write(held := io.BytesIO())
-            return TokenFile(self.name, Held(held.getbuffer()), np.dtype(np.int32))
-        return TokenFile(self.name, self._copies.made(what, write), np.dtype(np.int32))
+            extent: Extent = Held(held.getbuffer())
+        else:
+            extent = self._copies.made(what, write)
+        for message in dict.fromkeys(self._warnings):
+            warn(message)
+        return TokenFile(self.name, extent, np.dtype(np.int32))
 
 
-def _of_file(storage: Storage, path: str, encoding: str) -> Iterator[Piece]:
-    """A long file is cut where a line or a word begins, which changes the fewest tokens."""
-    with storage.open(path) as file:
-        stream, rest, is_first = io.TextIOWrapper(file, encoding, newline=""), "", True
+def _of_file(storage: Storage, path: str, codec: str) -> Iterator[_Piece]:
+    """The text of a file, which may be compressed, in pieces."""
+    with (
+        storage.open(path) as file,
+        open_text(decompressed(file, path), path, codec, newline="") as stream,
+    ):
+        rest, is_first = "", True
         while True:
-            try:
-                more = checked(stream.read(_PIECE_CHARACTERS), encoding)
-            except (UnicodeError, DataError) as error:
-                cause = error if isinstance(error, DataError) else not_text(encoding, error)
-                raise cause.within(f"Could not read {path!r}: ") from None
+            more = stream.read(_PIECE_CHARACTERS)
+            check_text(more, path, codec)
             if not (text := rest + more):
                 return
-            breaks = (it.match(text) for it in _LAST_BREAK if len(more) == _PIECE_CHARACTERS)
-            end = next((found.end() for found in breaks if found), len(text))
-            yield is_first, text[:end]
+            end = _last_break(text) if len(more) == _PIECE_CHARACTERS else len(text)
+            yield _Piece(is_first, text[:end])
             rest, is_first = text[end:], False
 
 
+def _last_break(text: str) -> int:
+    """Where the last line or else the last word begins. A cut there changes the fewest tokens."""
+    for pattern in _LAST_BREAK:
+        if found := pattern.match(text):
+            return found.end()
+    return len(text)
+
+
 def _tasks(
-    pieces: Iterator[Piece], end: int | bool | None, opening: list[int], closing: list[int]
+    pieces: Iterator[_Piece], end: int | bool | None, opening: list[int], closing: list[int]
 ) -> Iterator[list[str | int]]:
+    """Work for one worker at a time: texts, and the single ids that go between them."""
     task: list[str | int] = []
     size = 0
     for number, (begins, text) in enumerate(pieces):
@@ -134,11 +165,12 @@ def _tasks(
             yield task
             task, size = [], 0
     task += closing
-    yield from [task] * bool(task)
+    if task:
+        yield task
 
 
 class _Encode:
-    """Texts and single ids, to one array.
+    """Turns a task's texts and single ids into one array.
 
     What a tokenizer puts around every text belongs around a document, and not around each of its
     pieces. So it is taken off here, and comes as single ids.
@@ -151,7 +183,9 @@ class _Encode:
         ids, around = self._ids(example).tolist(), []
         with contextlib.suppress(Exception):  # A function need not take an empty text.
             around = self._ids("").tolist()
-        for cut in range(len(around) + 1) if len(ids) > len(around) else ():
+        if len(ids) <= len(around):
+            return
+        for cut in range(len(around) + 1):
             if ids[:cut] + ids[len(ids) - len(around) + cut :] == around:
                 self.opening, self.closing = around[:cut], around[cut:]
 
@@ -161,5 +195,5 @@ class _Encode:
         return own
 
     def __call__(self, task: list[str | int]) -> Array:
-        parts = (self._ids(it) if isinstance(it, str) else [it] for it in task)
+        parts = (self._ids(item) if isinstance(item, str) else [item] for item in task)
         return np.concatenate(list(parts), dtype=np.int32)

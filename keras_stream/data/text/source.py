@@ -1,8 +1,6 @@
 """One text file per sample."""
 
-import codecs
 import contextlib
-from typing import Any
 
 import numpy as np
 
@@ -12,42 +10,27 @@ from keras_stream._util.trees import Array, Tree
 from keras_stream.data.files import FileSource
 from keras_stream.data.labels import Labels
 from keras_stream.data.text.tokens import Tokens
-from keras_stream.errors import BAD_FILE, ArgumentError, DataError, Fix
-from keras_stream.source import Allocate, LoadsBatches, Part, Reading, Surveyed, X
+from keras_stream.errors import BAD_FILE, DataError
+from keras_stream.source import Allocate, LoadsBatches, Part, Reading, X
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
+from keras_stream.storage.text import UTF8, check_encoding, decode_text, not_text
 
 TEXT_FILES = FileKind(
     "text file", (".txt",), unsupported=(".text", ".doc", ".docx", ".pdf", ".rtf")
 )
 
 
-def check_encoding(encoding: Any) -> str:
-    """UTF-8 may start with a mark, which is no part of the text."""
-    try:
-        "".encode(encoding)
-        name = codecs.lookup(encoding).name
-    except (LookupError, TypeError):
-        raise ArgumentError(
-            f'`encoding` must be a name such as "cp1251". Received: {encoding!r}.'
-        ) from None
-    return "utf-8-sig" if name == "utf-8" else name
-
-
-def not_text(encoding: str, cause: object) -> DataError:
-    problem = f"it is not {encoding.removesuffix('-sig')} text ({cause})."
-    return DataError(problem, Fix("encoding", purpose="with the one that it has"))
-
-
-def checked(text: str, encoding: str) -> str:
+def check_text(text: str, name: str | None, codec: str) -> None:
+    """Refuse what could be decoded, but is not the file's text."""
     if "\0" in text:
-        raise not_text(encoding, "it has zero bytes, as UTF-16 and binary files do")
+        raise not_text(name, codec, "it has zero bytes, as UTF-16 and binary files do")
     if is_pointer(text):
-        raise DataError(f"it is {stand_in(text[:256].encode())}.")
-    return text
+        subject = "it" if name is None else repr(name)
+        raise DataError(f"{subject} is {stand_in(text[:256].encode())}.")
 
 
-class TextSource(FileSource, LoadsBatches, Surveyed):
+class TextSource(FileSource, LoadsBatches):
     """Gives each file's text, or its tokens."""
 
     def __init__(
@@ -59,8 +42,10 @@ class TextSource(FileSource, LoadsBatches, Surveyed):
         max_length: int | None = None,
     ) -> None:
         super().__init__(paths, labels)
-        self._tokens, self._encoding = tokens, check_encoding(encoding)
-        self._most = None if max_length is None else check_integer("max_length", max_length, 1)
+        if max_length is not None:
+            max_length = check_integer("max_length", max_length, 1)
+        self._tokens, self._max_length = tokens, max_length
+        self._encoding = check_encoding(encoding) or UTF8
         self.parts.update(tokens.parts if tokens else {X: Part()})
         if tokens:
             self.stays_here, self.fixed_shapes = tokens.stays_here, bool(tokens.length)
@@ -68,14 +53,13 @@ class TextSource(FileSource, LoadsBatches, Surveyed):
 
     def _decoding(self) -> tuple[object, object]:
         chosen, code = self._tokens.decoding() if self._tokens else (None, None)
-        return (chosen, self._encoding, self._most), code
+        return (chosen, self._encoding, self._max_length), code
 
     def _text(self, path: str) -> str:
-        try:
-            text = self.paths.access(self.paths.storage.read, path).decode(self._encoding)
-        except UnicodeError as error:
-            raise not_text(self._encoding, error) from None
-        return checked(text, self._encoding)[: self._most]
+        content = self.paths.access(self.paths.storage.read, path)
+        text = decode_text(content, None, self._encoding)
+        check_text(text, None, self._encoding)
+        return text[: self._max_length]
 
     def load(self, index: int, reading: Reading) -> Tree:
         text = self._text(self.paths[index])

@@ -1,6 +1,7 @@
 """Files of token ids, and the windows in which a language model reads them."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from keras_stream.errors import ArgumentError, DataError, Fix, warn
 from keras_stream.source import Allocate, LoadsBatches, Part, Reading, Role, Sample, Stored, X, Y
 from keras_stream.storage.archived import ArchiveStorage
 from keras_stream.storage.choice import with_archives
+from keras_stream.storage.compression import COMPRESSED_ENDING
 from keras_stream.storage.extent import Extent
 from keras_stream.storage.listing import FileKind, Listing
 from keras_stream.storage.patterns import as_patterns, expand
@@ -27,13 +29,13 @@ TOKEN_FILES = FileKind("token file", (".bin", ".npy"))
 _MARKS, _HEADER_BYTES = {20240520: "uint16", 20240801: "uint32"}, 1024
 _INT32 = np.dtype(np.int32)
 _LARGEST_LIKELY_ID = 1 << 20
-_PACKED = (".npz", ".zip", ".gz", ".zst", ".xz", ".bz2")
+_PACKED = rf"(?:\.npz|\.zip|{COMPRESSED_ENDING})$"
 _SIGNATURE_WINDOWS = 64
 
 
 @dataclasses.dataclass
 class TokenFile:
-    """Ids, end to end."""
+    """A run of token ids in a file."""
 
     name: str
     extent: Extent
@@ -46,7 +48,7 @@ class TokenFile:
         return [(start * self.dtype.itemsize, count * self.dtype.itemsize) for start in starts]
 
     def read(self, starts: Sequence[int], count: int) -> Array:
-        """It maps nothing, so that memory does not grow with what has been read."""
+        """`count` ids from each start. It maps nothing, so memory does not grow with reading."""
         content = b"".join(self.extent.read_each(self.ranges(starts, count)))
         ids = np.frombuffer(content, self.dtype).reshape(len(starts), count)
         return ids if np.can_cast(self.dtype, _INT32) else convert(ids, _INT32)
@@ -99,7 +101,7 @@ def _open(path: str, extent: Extent, given: np.dtype[Any] | None) -> TokenFile:
     head = extent.read(0, 256)
     if what := stand_in(head):
         raise DataError(f"it is {what}.")
-    if path.lower().endswith(_PACKED) or head.startswith(b"PK\3\4"):
+    if re.search(_PACKED, path.lower()) or head.startswith(b"PK\3\4"):
         raise DataError(
             "it is compressed or an archive. Unpack it, or name a file in a zip or npz, as in "
             '"tokens.npz/train.npy".'
@@ -137,14 +139,20 @@ def _raw(path: str, extent: Extent, dtype: np.dtype[Any] | None) -> TokenFile:
     if extent.size % dtype.itemsize:
         raise DataError(f"its {extent.size:,} bytes are no whole number of {dtype} tokens.")
     some = np.frombuffer(extent.read(0, 4096), dtype)
+    # Ids that are read at half their width alternate with their nearly empty upper halves.
     is_halved = len(some) >= 64 and some[1::2].max() <= 3 < 16 < some[::2].max()
-    if is_halved or some.min() < 0 or some.max() > _LARGEST_LIKELY_ID:
+    if some.min() < 0:
+        raise DataError(
+            f"as {dtype} it has the token {some.min()}, but no id is negative.",
+            Fix("dtype", purpose="with the one that it was written with"),
+        )
+    if is_halved or some.max() > _LARGEST_LIKELY_ID:  # Unlikely, but such ids may be meant.
         warn(f"As {dtype}, {path!r} starts with {some[:8].tolist()}. Check `dtype`.")
     return TokenFile(repr(path), extent, dtype)
 
 
 class TokenSource(LoadsBatches, Stored):
-    """The files are one run of tokens. Each window ends with the one that the next begins with."""
+    """Windows over files that count as one run of tokens. Each ends where the next begins."""
 
     fixed_shapes = True
     parts = {X: Part(Role.TOKENS), Y: Part(Role.TOKENS)}  # noqa: RUF012
@@ -156,10 +164,10 @@ class TokenSource(LoadsBatches, Stored):
         self.tokens = int(self._starts[-1])
         self.is_remote = files[0].extent.storage.is_remote
         if len(self) < 1:
+            others = " and the other files" if len(files) > 1 else ""
             raise ArgumentError(
-                f"{files[0].name}{' and the other files' * bool(files[1:])}: "
-                f"{counted(self.tokens, 'token')} in all, but `sequence_length={length}` needs at "
-                f"least {length + 1:,}."
+                f"{files[0].name}{others}: {counted(self.tokens, 'token')} in all, but "
+                f"`sequence_length={length}` needs at least {length + 1:,}."
             )
 
     def __len__(self) -> int:
@@ -182,7 +190,7 @@ class TokenSource(LoadsBatches, Stored):
         return found
 
     def _across_files(self, index: Array) -> Array:
-        number, start = (it.item() for it in self._places(index))
+        number, start = map(int, self._places(index))
         parts, left = [], self._length + 1
         for file in self._files[number:]:
             if count := min(left, len(file) - start):

@@ -6,6 +6,7 @@ import functools
 import importlib
 import itertools
 import string
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,40 +23,49 @@ _STANDARDS = {
     "strip_punctuation": (None, string.punctuation.encode()),
     "lower_and_strip_punctuation": (_LOWER, string.punctuation.encode()),
 }
+_UNKNOWN_WORD = 1
 _INT32 = np.dtype(np.int32)
-
-
-def _kinds(value: object) -> set[str]:
-    """Its classes, each with its library, so that none of those need be imported."""
-    return {f"{it.__module__.partition('.')[0]}.{it.__name__}" for it in type(value).__mro__}
+_NO_MAX_LENGTH = 2**31
+"""transformers gives a tokenizer without a longest length a huge one."""
+_TARGET_MODE = "_switch_to_target_mode"
+_STEPS_OF_A_CALL = {"__call__", "_encode_plus", "_batch_encode_plus", "__getstate__", _TARGET_MODE}
+# A tokenizer of transformers changes its own settings during a call.
+_ONE_CALL_AT_A_TIME = threading.Lock()
 
 
 class Tokenizer:
-    """Gives at most `limit` ids. A Hugging Face tokenizer keeps its closing tokens at a cut."""
+    """A function from a text to its ids, with the settings of the tokenizer behind it.
 
-    def __init__(self, given: Any, limit: int | None = None, never_cuts: bool = False) -> None:
-        """Without a `limit`, the tokenizer's own holds, unless it `never_cuts`."""
-        kinds = _kinds(given)
+    `limit` is the most ids to give. Without it the tokenizer's own longest length holds, unless it
+    `never_cuts`. A Hugging Face tokenizer keeps its closing tokens at a cut, and one for
+    translation reads a text that `is_target` in its target language.
+    """
+
+    def __init__(
+        self,
+        given: Any,
+        limit: int | None = None,
+        never_cuts: bool = False,
+        is_target: bool = False,
+    ) -> None:
         self.pad_id: int | None = getattr(given, "pad_token_id", None)
         self.end_id: int | None = getattr(given, "eos_token_id", None)
-        self.stays_here = False
         self.pads_left = getattr(given, "padding_side", None) == "left"
+        self.stays_here = False
         self.limit = limit
+        self._least_length, self._length_multiple = 0, 1
         self._encode: Callable[[str], Any] = given
+        kinds = _kinds(given)
         if "keras.TextVectorization" in kinds:
             self._encode = _Vectorizer(given)
-            own = given.get_config()["output_sequence_length"]
-            self.limit = None if never_cuts else limit or own
+            if not limit and not never_cuts:
+                self.limit = given.get_config()["output_sequence_length"]
         elif "transformers.PreTrainedTokenizerBase" in kinds:
-            if backend := getattr(given, "backend_tokenizer", None):  # It loads no framework.
-                self._encode = _Backend(backend, limit, given.truncation_side)
-            else:
-                self._encode = functools.partial(given, truncation=bool(limit), max_length=limit)
+            self._encode = _of_transformers(given, limit, never_cuts, is_target)
+        elif "tokenizers.BaseTokenizer" in kinds:  # Such as BertWordPieceTokenizer.
+            self._take_backend(given._tokenizer, never_cuts)
         elif "tokenizers.Tokenizer" in kinds:
-            cut = limit or (None if never_cuts else _setting(given.truncation, "max_length"))
-            self._encode = _Backend(given, cut, _setting(given.truncation, "direction") or "right")
-            self.pad_id = _setting(given.padding, "pad_id")
-            self.pads_left = _setting(given.padding, "direction") == "left"
+            self._take_backend(given, never_cuts)
         elif "tokenizers.CompiledTokenizer" in kinds:
             raise ArgumentTypeError(
                 "A compiled tokenizer does not tell how it cuts and pads. As `tokenizer`, pass the "
@@ -69,28 +79,49 @@ class Tokenizer:
                 f"a TextVectorization layer. Received: tokenizer={given!r:.200}."
             )
 
+    def _take_backend(self, backend: Any, never_cuts: bool) -> None:
+        """Follow a `tokenizers.Tokenizer`."""
+        truncation, padding = backend.truncation, backend.padding
+        own_limit = None if never_cuts else _setting(truncation, "max_length")
+        self._encode = _Backend(
+            backend,
+            self.limit or own_limit,
+            _setting(truncation, "direction") or "right",
+            splits_special_tokens=getattr(backend, "encode_special_tokens", False),
+        )
+        self.pad_id = _setting(padding, "pad_id")
+        self.pads_left = _setting(padding, "direction") == "left"
+        self._least_length = _setting(padding, "length") or 0
+        self._length_multiple = _setting(padding, "pad_to_multiple_of") or 1
+
     def __call__(self, text: str) -> Array:
         return self._ids(text, self._encode(text))
 
+    def with_mask(self, text: str) -> tuple[Array, Array]:
+        """The ids, and which of them are not padding that a function has added itself."""
+        result = self._encode(text)
+        ids, mask = self._ids(text, result), _setting(result, "attention_mask")
+        if mask is None:
+            return ids, np.ones(len(ids), bool)
+        return ids, _as_array(mask)[: self.limit] != 0
+
+    def padded_length(self, count: int) -> int:
+        """The length to which the tokenizer's own settings pad this many ids."""
+        length = max(count, self._least_length)
+        return length + -length % self._length_multiple
+
     def settings(self) -> dict[str, Any]:
-        """All that it holds, without a class of ours. Resume state of version 1 needs that."""
+        """What it holds, as plain values. Resume state of version 1 is checked against them."""
         encode = self._encode
-        is_ours = isinstance(encode, _Backend | _Vectorizer)
+        is_wrapped = isinstance(encode, _Backend | _Transformers | _Vectorizer)
         return {
             "pad_id": self.pad_id,
             "end_id": self.end_id,
             "stays_here": self.stays_here,
             "pads_left": self.pads_left,
             "limit": self.limit,
-            **(encode.settings() if is_ours else {"function": encode}),  # type: ignore[attr-defined]
+            **(encode.settings() if is_wrapped else {"function": encode}),  # type: ignore[attr-defined]
         }
-
-    def with_mask(self, text: str) -> tuple[Array, Array]:
-        """The ids, and which of them are not padding that a function has added itself."""
-        ids = self._ids(text, result := self._encode(text))
-        if (mask := _setting(result, "attention_mask")) is None:
-            return ids, np.ones(len(ids), bool)
-        return ids, _as_array(mask)[: self.limit] != 0
 
     def _ids(self, text: str, result: Any) -> Array:
         if isinstance(result, Mapping) and "input_ids" in result:
@@ -110,38 +141,123 @@ class Tokenizer:
         )
 
 
+def _kinds(value: object) -> set[str]:
+    """The names of its classes, each with its library, so that none of those need be imported."""
+    return {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in type(value).__mro__}
+
+
 def _as_array(values: Any) -> Array:
     return np.asarray(values.cpu() if hasattr(values, "cpu") else values)
 
 
 def _setting(holder: Any, name: str) -> Any:
-    """Before version 1, the tokenizers library has dicts where it now has objects."""
+    """An entry or an attribute. Version 1 of the tokenizers library has objects for its dicts."""
     return holder.get(name) if isinstance(holder, Mapping) else getattr(holder, name, None)
 
 
-class _Backend:
-    """A copy of a tokenizer of the tokenizers library, which pads nothing and cuts as we ask."""
+def _of_transformers(
+    given: Any, limit: int | None, never_cuts: bool, is_target: bool
+) -> Callable[[str], Any]:
+    """The backend alone where it does all the work, which saves workers loading transformers."""
+    own_limit = None
+    if not limit and not never_cuts and given.model_max_length < _NO_MAX_LENGTH:
+        own_limit = int(given.model_max_length)
+    own_methods = {
+        name
+        for base in type(given).__mro__[:-1]
+        if not base.__module__.startswith(("transformers.tokenization_", "transformers.utils."))
+        for name in vars(base)
+    }
+    backend = getattr(given, "backend_tokenizer", None)
+    if backend is None or own_methods & _STEPS_OF_A_CALL:
+        return _Transformers(given, limit, own_limit, is_target and _TARGET_MODE in own_methods)
+    return _Backend(
+        backend,
+        limit or own_limit,
+        given.truncation_side,
+        splits_special_tokens=given.split_special_tokens,
+        cuts_as_model=own_limit is not None,
+    )
 
-    def __init__(self, tokenizer: Any, limit: int | None, side: str) -> None:
-        self._options: dict[str, Any] = {}
-        if hasattr(tokenizer, "no_padding"):  # Before version 1.
-            self._tokenizer = own = copy.deepcopy(tokenizer)
-            own.no_padding()
-            own.enable_truncation(limit, direction=side) if limit else own.no_truncation()
-        else:
-            self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-            cut = limit and importlib.import_module("tokenizers").Truncation(limit, direction=side)
-            self._options = {"padding": None, "truncation": cut}
+
+class _Transformers:
+    """Calls a copy of a tokenizer of transformers, which is slow or has steps of its own."""
+
+    def __init__(
+        self, tokenizer: Any, limit: int | None, own_limit: int | None, is_target: bool
+    ) -> None:
+        self._tokenizer, self._limit = copy.deepcopy(tokenizer), limit
+        self._is_target = is_target
+        cut = limit or own_limit
+        self._options = {"padding": False, "truncation": bool(cut), "max_length": cut}
 
     def settings(self) -> dict[str, Any]:
-        return {"backend": self._tokenizer, "options": self._options}
+        limit = self._limit
+        function = functools.partial(self._tokenizer, truncation=bool(limit), max_length=limit)
+        return {"function": function}
+
+    def __call__(self, text: str) -> Any:
+        with _ONE_CALL_AT_A_TIME:
+            if self._is_target:
+                return self._tokenizer(text_target=text, **self._options, verbose=False)
+            return self._tokenizer(text, **self._options, verbose=False)
+
+
+class _Backend:
+    """Calls a copy of a `tokenizers.Tokenizer`, which pads nothing and cuts as we ask."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        limit: int | None,
+        side: str,
+        splits_special_tokens: bool,
+        cuts_as_model: bool = False,
+    ) -> None:
+        self._splits_special_tokens, self._cuts_as_model = splits_special_tokens, cuts_as_model
+        self._options: dict[str, Any] = {}
+        if not hasattr(tokenizer, "no_padding"):  # From version 1 on.
+            library = importlib.import_module("tokenizers")
+            truncation = library.Truncation(limit, direction=side) if limit else None
+            self._tokenizer = tokenizer.compile()
+            self._options = {"padding": None, "truncation": truncation}
+            return
+        try:
+            self._tokenizer = copy.deepcopy(tokenizer)
+        except Exception as error:  # The library raises no class of its own.
+            raise ArgumentError(
+                f"`tokenizer` cannot be copied ({error}). Pass a function that calls it, as in "
+                "`tokenizer=lambda text: own.encode(text)`."
+            ) from None
+        self._tokenizer.no_padding()
+        if limit:
+            self._tokenizer.enable_truncation(limit, direction=side)
+        else:
+            self._tokenizer.no_truncation()
+        self._restore_flag()
+
+    def _restore_flag(self) -> None:
+        """Set the one setting that the library loses in a copy or a pickle."""
+        if self._splits_special_tokens:
+            self._tokenizer.encode_special_tokens = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._restore_flag()
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "backend": self._tokenizer,
+            "options": self._options,
+            "cuts_as_model": self._cuts_as_model,
+        }
 
     def __call__(self, text: str) -> Any:
         return self._tokenizer.encode(text, **self._options)
 
 
 class _Vectorizer:
-    """What a TextVectorization layer does, without TensorFlow, which workers do not load."""
+    """Does what a TextVectorization layer does, without TensorFlow, which workers do not load."""
 
     def __init__(self, layer: Any) -> None:
         config, words = layer.get_config(), layer.get_vocabulary()
@@ -165,5 +281,5 @@ class _Vectorizer:
     def __call__(self, text: str) -> list[int]:
         plain, find = text.encode().translate(*self._standard), self._ids.get
         if self._split == "whitespace":
-            return list(map(find, plain.split(), itertools.repeat(1)))
-        return [find(letter.encode(), 1) for letter in plain.decode()]
+            return list(map(find, plain.split(), itertools.repeat(_UNKNOWN_WORD)))
+        return [find(letter.encode(), _UNKNOWN_WORD) for letter in plain.decode()]
