@@ -21,13 +21,9 @@ from tests.helpers import image_folder, photo, run_script, save_image, stacked
 from tests.records import tf_write
 
 
-def command(*arguments):
-    line = [sys.executable, "-m", "keras_stream", *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True)
-
-
 def test_the_demo_learns_its_own_images():
-    result = command("demo", "--epochs", 2)
+    line = [sys.executable, "-m", "keras_stream", "demo", "--epochs", "2"]
+    result = subprocess.run(line, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert float(re.search(r"accuracy: ([\d.]+)%", result.stdout)[1]) > 80
     assert re.search(r"[\d,]+ images/s", result.stdout)
@@ -40,11 +36,10 @@ def test_the_demo_on_a_folder(tmp_path, capsys):
     assert "Found 30 files belonging to 3 classes" in capsys.readouterr().out
 
 
-def test_a_failure_is_a_plain_message(tmp_path):
-    result = command("demo", tmp_path / "missing")
-    assert result.returncode == 1
-    assert "does not exist" in result.stderr
-    assert "Traceback" not in result.stderr
+def test_a_failure_is_a_plain_message(tmp_path, capsys):
+    assert main(["demo", str(tmp_path / "missing")]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("keras-stream: ") and "does not exist" in line
 
 
 @pytest.fixture
@@ -269,15 +264,19 @@ def test_names_cannot_steer_the_terminal(cli, tmp_path):
     ("fix", "spelled"),
     [
         (Fix("on_error", '"skip"', "to go on"), "Pass `--skip-bad` to go on."),
-        (Fix("default", repr({"it's": ...})), "Pass `--default it's=VALUE`."),
-        (Fix("features", "{'a': ks.Feature(dtype, shape)}"), "Pass `--feature a=DTYPE:SHAPE`."),
+        (Fix("default", "{'a b': ...}", name="a b"), "Pass `--default 'a b=VALUE'`."),
+        (Fix("features", "{'a': ...}", name="a"), "Pass `--feature a=DTYPE:SHAPE`."),
+        (Fix("features"), "Pass `--feature NAME=DTYPE:SHAPE`."),
+        (Fix("label_mode", '"tags"'), 'Pass `--label-mode "tags"`.'),
         (Fix("workers", "0"), "Pass `--workers 0`."),
         (Fix("mono", "True"), "In Python, give the sequence `mono=True`."),
         (Fix("overwrite", "True"), "In Python, give the sequence `overwrite=True`."),
     ],
 )
 def test_a_fix_is_a_flag_where_the_command_has_it(fix, spelled):
-    flags = argparse.Namespace(skip_bad=False, default=[], feature=[], workers="auto")
+    flags = argparse.Namespace(
+        skip_bad=False, default=[], feature=[], label_mode=None, workers="auto"
+    )
     assert explain(DataError("Bad.", fix), flags) == f"Bad. {spelled}"
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import statistics
 import tempfile
 import time
 from collections.abc import Iterator
@@ -13,15 +14,16 @@ from keras_stream._util.checks import counted, in_bytes
 from keras_stream._util.machine import automatic_workers
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array, Tree, leaves
-from keras_stream.cli.dataset import open_one
 from keras_stream.cli.output import emit, table
-from keras_stream.data.datasets.base import Dataset
+from keras_stream.cli.paths import find_one
+from keras_stream.data.files import FileSource
 from keras_stream.data.images import kernel
 from keras_stream.data.images.source import ImageSource
 from keras_stream.errors import DataError
 from keras_stream.loader.loader import Loader
 from keras_stream.loader.options import Options
 from keras_stream.source import LoadsTogether, Reading, Source
+from keras_stream.sources.detect.stored import media_paths
 
 _MOST_STAGED = 256
 _MOST_SAMPLES = 1 << 16
@@ -31,11 +33,12 @@ _WORTH_CHANGING, _WORTH_CACHING = 1.15, 1.5
 
 
 def bench(options: argparse.Namespace) -> None:
-    dataset = open_one(options)
-    source = dataset.source(dataset.image_size(options.size))
+    found = find_one(options)
+    opened = found.open(options.size or found.usual_size)
+    source = opened.source
     count = min(len(source), _MOST_SAMPLES)
     samples = np.random.default_rng(0).choice(len(source), count, replace=False)
-    stages, sample_bytes = _stages(dataset, source, samples[:_MOST_STAGED], options.seconds)
+    stages, sample_bytes = _stages(source, samples[:_MOST_STAGED], options.seconds)
     # Every setting gets the same samples: few enough to cache, and to read in about the time given.
     cores = automatic_workers()
     affordable = min(
@@ -53,7 +56,7 @@ def bench(options: argparse.Namespace) -> None:
         "trials": trials,
         "recommended": best,
         "cache_bytes": sample_bytes * len(source),
-        "python": dataset.python(options.size, **best),
+        "python": opened.call.with_options(**best).python(),
     }
     emit(options, report, _lines(report))
 
@@ -62,10 +65,16 @@ def _has_images(source: Source) -> bool:
     return isinstance(source, LoadsTogether) and source.has_work
 
 
-def _time_stages(dataset: Dataset, source: Source, index: int) -> tuple[dict[str, float], Tree]:
+def _time_stages(source: Source, index: int) -> tuple[dict[str, float], Tree]:
+    """The seconds that one sample takes in each stage, and the sample."""
     clock, reading = time.perf_counter, Reading()
     started = clock()
-    content = dataset.read(index)
+    if not isinstance(source, FileSource) and not media_paths(
+        source
+    ):  # Numbers and text are read in one step.
+        loaded = source.load(index, reading)
+        return {"read and decode": clock() - started}, loaded
+    content: Any = source.paths.read(index) if isinstance(source, FileSource) else source.raw(index)
     read = clock()
     if type(source) is not ImageSource:  # Only that can tell resizing from decoding.
         loaded = source.load(index, reading)  # It reads again, but from the system's file cache.
@@ -76,15 +85,13 @@ def _time_stages(dataset: Dataset, source: Source, index: int) -> tuple[dict[str
     return {"read": read - started, "decode": ready - read, "resize": clock() - ready}, loaded
 
 
-def _stages(
-    dataset: Dataset, source: Source, samples: Array, seconds: float
-) -> tuple[dict[str, float], int]:
+def _stages(source: Source, samples: Array, seconds: float) -> tuple[dict[str, float], int]:
     """Mean seconds per sample in each stage on one core, and the mean decoded size."""
     loader = Loader(source, Options(workers=0, on_error="skip"))
     timings, sizes, deadline = [], [], time.perf_counter() + seconds
     for index in samples.tolist():
         try:
-            stages, loaded = _time_stages(dataset, source, index)
+            stages, loaded = _time_stages(source, index)
         except Exception as error:
             # The loader raises where the sample is not to blame.
             failure = next(loader.read_here(np.array([index]))).failure
@@ -97,7 +104,7 @@ def _stages(
     if not timings:
         key = source.key(index)
         raise example.within(f"None of the samples tried can be read. For example {key!r}: ")
-    means = {name: sum(it[name] for it in timings) / len(timings) for name in timings[0]}
+    means = {name: statistics.fmean(timing[name] for timing in timings) for name in timings[0]}
     return means, max(1, sum(sizes) // len(sizes))
 
 
@@ -171,7 +178,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield ""
     if report["jpeg_decoder"]:
         yield f"In batches, JPEGs are decoded by {report['jpeg_decoder']}."
-    if stages["read"] > sum(stages.values()) / 2:
+    if stages.get("read", 0) > sum(stages.values()) / 2:
         yield "Storage takes most of the time. Try a local disk or `keras-stream pack`."
     disk = f" The cache takes about {in_bytes(report['cache_bytes'])}." if "cache" in best else ""
     yield f"Use {_spell(best)}.{disk}"

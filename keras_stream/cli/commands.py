@@ -12,27 +12,32 @@ from keras_stream import packing
 from keras_stream._util.checks import counted, in_bytes
 from keras_stream._util.files import user_cache_folder
 from keras_stream.caches import clear_caches, list_caches
-from keras_stream.cli.dataset import check_flags, open_dataset, open_one, open_shards
-from keras_stream.cli.output import emit, table
+from keras_stream.cli.output import emit, flag_with, table
+from keras_stream.cli.paths import check_flags, find, find_one
 from keras_stream.errors import DataError, Fix, MissingFileError, warn
 from keras_stream.loader.loader import Loader
 from keras_stream.loader.options import Options
 from keras_stream.packing.records import check_not_split
 from keras_stream.preview import DEFAULT_COUNT, draw
+from keras_stream.sources.detect.call import OpenCall, RunOptions
+from keras_stream.sources.detect.found import Hints
+from keras_stream.sources.detect.shards import detect_shards
 
 
 def pack(options: argparse.Namespace) -> None:
     check_not_split(options.source)
-    dataset = open_dataset(options.source, options, tolerant=options.skip_bad)
-    check_flags(options, [dataset])
-    if not options.x and (fault := next(iter(dataset.faults.values()), None)):
+    found = find(options.source, options, tolerant=options.skip_bad)
+    check_flags(options, [found])
+    if found.faults and not options.x:
+        fault = next(iter(found.faults.values()))
         others = [fix for fix in fault.fixes if fix.argument != "x"]
         raise DataError(fault.problem, Fix("x", purpose="to pack only some features"), *others)
-    for name in dataset.untyped:
+    for name in found.untyped:
         if not options.x or name in (*options.x, *options.y):
-            warn(f"{name!r} has no stored dtype and stays bytes. To give it one, pass `--feature`.")
+            flag = flag_with("--feature", name)
+            warn(f"{name!r} has no stored dtype and stays bytes. To give it one, pass `{flag}`.")
     paths = packing.pack(
-        dataset,
+        found,
         options.dest,
         None if options.compression == "none" else options.compression,
         image_size=options.size,
@@ -44,24 +49,32 @@ def pack(options: argparse.Namespace) -> None:
         prefix=options.prefix,
         overwrite=options.overwrite,
     )
-    # Reading the result back proves it, and leaves its index ready for the first epoch.
-    names = f"{glob.escape(options.prefix)}-{'[0-9]' * 5}-of-*"
-    alone = len(os.listdir(options.dest)) == len(paths)
-    path = options.dest if alone else os.path.join(glob.escape(options.dest), names)
-    written = open_shards(path, options.workers, tolerant=False)
-    count, size = len(written), sum(map(os.path.getsize, paths))
-    skipped = len(dataset) - count
-    report = {"paths": paths, "samples": count, "skipped": skipped, "bytes": size}
-    report["python"] = written.python()
+    written = _read_back(options, len(paths))
+    count, size = len(written.source), sum(map(os.path.getsize, paths))
+    skipped = len(found.whole.source) - count
+    python = written.call.python()
+    report = {"paths": paths, "samples": count, "skipped": skipped, "bytes": size, "python": python}
     summary = (
         f"Wrote {counted(count, 'record')} to {counted(len(paths), 'shard')} in {options.dest}, "
-        f"{in_bytes(size)}" + f"; left out {skipped:,}" * bool(skipped)
+        f"{in_bytes(size)}"
     )
-    emit(options, report, [summary, f"seq = {report['python']}"])
+    if skipped:
+        summary += f"; left out {skipped:,}"
+    emit(options, report, [summary, f"seq = {python}"])
+
+
+def _read_back(options: argparse.Namespace, shard_count: int) -> OpenCall:
+    """Open the new shards. That proves them, and leaves their index ready for the first epoch."""
+    path = options.dest
+    if len(os.listdir(path)) != shard_count:
+        names = f"{glob.escape(options.prefix)}-{'[0-9]' * 5}-of-*"
+        path = os.path.join(glob.escape(path), names)
+    written = detect_shards(path, Hints(), RunOptions(tolerant=False, workers=options.workers))
+    return written.open(written.usual_size)
 
 
 def preview(options: argparse.Namespace) -> None:
-    source = open_one(options).source(options.size)
+    source = find_one(options).open(options.size).source
     count = min(options.count or DEFAULT_COUNT, len(source))
     chosen = np.sort(np.random.default_rng(options.seed).choice(len(source), count, replace=False))
     with contextlib.closing(Loader(source, Options(workers=0, on_error="skip"))) as loader:
@@ -81,8 +94,10 @@ def cache(options: argparse.Namespace) -> None:
     if options.action == "clear":
         caches, verb = clear_caches(folder, options.matching), "Cleared"
     else:
-        caches, verb = [it for it in list_caches(folder) if options.matching in it.data], "Found"
+        matching = (cache for cache in list_caches(folder) if options.matching in cache.data)
+        caches, verb = list(matching), "Found"
     total = sum(cache.size for cache in caches)
     report = {"folder": folder, "caches": list(map(dataclasses.asdict, caches)), "bytes": total}
     summary = f"{verb} {counted(len(caches), 'cache')} in {folder}, {in_bytes(total)}"
-    emit(options, report, [*table((in_bytes(it.size), it.data) for it in caches), summary])
+    rows = ((in_bytes(cache.size), cache.data) for cache in caches)
+    emit(options, report, [*table(rows), summary])

@@ -104,6 +104,11 @@ def _data_command(
         type=_default,
         help="the value for records that lack a feature",
     )
+    parser.add_argument(
+        "--label-mode",
+        metavar="MODE",
+        help="for tables and shards: what the labels are, as in Python",
+    )
     windows = parser.add_argument_group("for time series and tokens")
     windows.add_argument("--sequence-length", type=_positive, help="read windows of so many rows")
     windows.add_argument("--series", metavar="NAME", help="the column that tells series apart")
@@ -166,6 +171,7 @@ def _build_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
     options = _build_parser().parse_args(arguments)
     from keras_stream.cli.output import complain, explain
 

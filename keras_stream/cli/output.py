@@ -1,9 +1,9 @@
 """Prints a command's result and its errors, for a person or for a script."""
 
 import argparse
-import ast
 import functools
 import json
+import shlex
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -12,30 +12,49 @@ from keras_stream._util.checks import printable
 from keras_stream.errors import Fix, KerasStreamError
 
 _MOST_LISTED = 20
-# The flag that does what a Python argument does. {} stands for a feature's name.
-_FLAG_OF = {
-    "on_error": "--skip-bad",
+# The flag that does what a Python argument does.
+_FLAGS = {
+    "batch_size": "--batch-size",
+    "columns": "--x",
+    "count": "--count",
+    "default": "--default",
+    "directory": "--directory",
+    "features": "--feature",
     "image_size": "--size",
-    "features": "--feature {}=DTYPE:SHAPE",
-    "default": "--default {}=VALUE",
+    "images": "--directory",
+    "label_mode": "--label-mode",
     "masks": "--mask",
     "num_shards": "--shards",
-    "batch_size": "--batch-size",
-    "images": "--directory",
-    **{name: f"--{name}" for name in ("x", "y", "directory", "prefix", "overwrite")},
-    **{name: f"--{name}" for name in ("workers", "count", "columns", "series")},
+    "on_error": "--skip-bad",
+    "overwrite": "--overwrite",
+    "prefix": "--prefix",
+    "series": "--series",
+    "times": "--times",
+    "workers": "--workers",
+    "x": "--x",
+    "y": "--y",
 }
+_AFTER_THE_NAME = {"--default": "=VALUE", "--feature": "=DTYPE:SHAPE"}
+
+# These take a number or one quoted word, which a shell reads as Python does.
+_SPELT_AS_IN_PYTHON = ("--batch-size", "--count", "--label-mode", "--shards", "--workers")
+
+
+def flag_with(flag: str, name: str) -> str:
+    """A flag with the name of a column or feature, as it must be typed in a shell."""
+    value = name + _AFTER_THE_NAME.get(flag, "")
+    separator = "=" if value.startswith("-") else " "  # It would be taken for another flag.
+    return f"{flag}{separator}{shlex.quote(value)}"
 
 
 def _spell(options: argparse.Namespace, fix: Fix) -> str:
-    flag = _FLAG_OF.get(fix.argument, "")
-    if flag[2:].split(" ")[0].replace("-", "_") not in options:  # This command has no such flag.
+    flag = _FLAGS.get(fix.argument)
+    if flag is None or flag.removeprefix("--").replace("-", "_") not in options:
         return f"in Python, give the sequence `{fix.argument}={fix.value}` {fix.purpose}".rstrip()
-    if "{}" in flag:
-        nodes = ast.walk(ast.parse(fix.value))
-        flag = flag.format(next((it.value for it in nodes if isinstance(it, ast.Constant)), "NAME"))
-    elif fix.value.isdecimal():
-        flag += f" {fix.value}"
+    if fix.name or flag in _AFTER_THE_NAME:
+        flag = flag_with(flag, fix.name or "NAME")
+    elif fix.value and flag in _SPELT_AS_IN_PYTHON:
+        flag = f"{flag} {fix.value}"
     return f"pass `{flag}` {fix.purpose}".rstrip()
 
 
@@ -47,7 +66,7 @@ def explain(error: BaseException, options: argparse.Namespace) -> str:
 
 
 def emit(options: argparse.Namespace, report: dict[str, Any], lines: Iterable[str]) -> None:
-    """The report may hold errors, which the JSON gives as the library words them."""
+    """Print the lines, or with `--json` the report. Errors in it are worded as for Python."""
     if options.json:
         print(json.dumps(report, indent=2, default=KerasStreamError.explain))
         return
@@ -69,5 +88,6 @@ def table(rows: Iterable[Sequence[object]]) -> Iterator[str]:
 
 def shortened(lines: Iterable[str]) -> list[str]:
     listed = list(lines)
-    more = len(listed) - _MOST_LISTED
-    return listed[:_MOST_LISTED] + [f"  and {more:,} more; --json lists all"] * (more > 0)
+    if len(listed) <= _MOST_LISTED:
+        return listed
+    return [*listed[:_MOST_LISTED], f"  and {len(listed) - _MOST_LISTED:,} more; --json lists all"]

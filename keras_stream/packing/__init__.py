@@ -36,6 +36,7 @@ from keras_stream.order.samplers import PACKING, Permutation, derive_key, take
 from keras_stream.order.shares import names_digest
 from keras_stream.packing.records import as_records
 from keras_stream.packing.shards import Receipt, ShardWriter, prime
+from keras_stream.sources.detect.call import RunOptions
 from keras_stream.storage.listing import as_path
 from keras_stream.workers.memory import Handler, private_workspace
 from keras_stream.workers.pool import Watch
@@ -98,7 +99,8 @@ def pack(
     checked = Options(shuffle=shuffle, seed=seed, on_error=on_error, workers=workers)  # type: ignore[arg-type]
     kind, folder = check_compression(compression), as_path("directory", directory)
     make_encoder(None, class_names)  # It checks them.
-    loader, records = as_records(source, image_size, checked.on_error == "skip", storage_options)
+    opening = RunOptions(checked.on_error == "skip", workers, verbose, storage_options)
+    loader, records = as_records(source, image_size, opening)
     records.check_not_read_from(folder)
     own, total = dataclasses.replace(loader.options, workers=checked.workers), len(loader.samples)
     _check_executor(executor, own.timeout)

@@ -2,17 +2,14 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_stream._util.checks import some_of
-from keras_stream._util.trees import leaves_with_paths
-from keras_stream.data.boxes.dataset import AsRecords, has_annotations
+from keras_stream._util.trees import Path, leaves_with_paths
 from keras_stream.data.boxes.source import Detection
-from keras_stream.data.datasets.base import MASK_FEATURE, RATE_FEATURE, Dataset
-from keras_stream.data.datasets.detect import find_splits, open_folder, open_rows
 from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.data.user import UserSource
 from keras_stream.errors import ArgumentError, DataError, warn
@@ -21,7 +18,15 @@ from keras_stream.loader.options import Options
 from keras_stream.loader.pipeline import Pipeline
 from keras_stream.loader.reader import Reader
 from keras_stream.order.samplers import Samples
-from keras_stream.source import BoxRole, Role, Source, X, Y
+from keras_stream.packing.boxes import BoxRecords
+from keras_stream.source import BoxRole, Part, Role, Source, X, Y
+from keras_stream.sources.detect import detect_rows
+from keras_stream.sources.detect.annotations import has_annotations
+from keras_stream.sources.detect.call import RunOptions
+from keras_stream.sources.detect.files import detect_folder
+from keras_stream.sources.detect.found import MASK_FEATURE, RATE_FEATURE, Found, Hints, Size
+from keras_stream.sources.detect.layouts import VIDEO, find_splits
+from keras_stream.sources.detect.stored import image_paths, raw_parts
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path, check_folder
 
@@ -30,32 +35,39 @@ _FEATURE_OF: dict[object, str] = {Role.IMAGE: "image", Role.AUDIO: "audio", Role
 
 @dataclasses.dataclass
 class Records:
-    """Sample number to the dict that is stored."""
+    """Makes of each sample the dict that is stored."""
 
     pipeline: Pipeline
     names: tuple[str, str, str] = ("x", "y", "weight")
-    kept_files: Callable[[int], dict[str, Any]] | None = None
-    """Gives the features that are stored as their files' own bytes."""
+    """The features for the parts of x, y and the weights that have no name of their own."""
+    kept_files: Sequence[Path] = ()
+    """The parts that are stored as the bytes of their image files."""
     known_classes: Mapping[str, list[str]] | None = None
     """The class names by feature, where a path is packed."""
 
     def __call__(self, reader: Reader, position: int) -> dict[str, Any] | None:
-        """`None` for a sample that is skipped."""
+        """The record, or `None` for a sample that is skipped."""
         source, index = self.pipeline.source, int(reader.draws.indices[position])
         if (sample := reader.sample(position, finished=True)) is None:
             return None
         record = {}
-        for (part, *keys), value in leaves_with_paths(sample):
-            named = keys and isinstance(keys[0], str)
-            name = "/".join(map(str, keys if named else [self.names[int(part)], *keys]))
+        for path, value in leaves_with_paths(sample):
+            name = _feature_name(path, self.names)
             if name in record:
                 raise ArgumentError(f"Both x and y have a part named {name!r}. Rename one.")
             record[name] = value
         options = source.decode_options()
         if options and RATE_FEATURE in options and self.pipeline.transform is None:
             record[RATE_FEATURE] = np.int32(options[RATE_FEATURE])
-        # Kept files have now proved that they decode.
-        return record | self.kept_files(index) if self.kept_files else record
+        if self.kept_files:  # They have now proved that they decode.
+            stored = raw_parts(source, index)
+            for path in self.kept_files:
+                files = stored[path]
+                is_list = isinstance(files, list)
+                record[_feature_name(path, self.names)] = (
+                    np.array(files, object) if is_list else files
+                )
+        return record
 
     def class_names(self) -> dict[str, list[str]]:
         """The source's names, where they are sure to describe the stored labels."""
@@ -83,27 +95,32 @@ class Records:
                 )
 
 
+def _feature_name(path: Path, names: tuple[str, str, str]) -> str:
+    side, *keys = path
+    is_named = keys and isinstance(keys[0], str)
+    return "/".join(map(str, keys if is_named else [names[int(side)], *keys]))
+
+
 def _shard_paths(pipeline: Pipeline) -> Iterator[str]:
     for source in (own.source for own in pipeline.all()):
-        source = source.boxes if isinstance(source, AsRecords) else source
+        source = source.boxes if isinstance(source, BoxRecords) else source
         if isinstance(source, RecordSource):
             yield from source.shards.paths
         elif isinstance(source, UserSource) and isinstance(source.samples, HasLoader):
             yield from _shard_paths(loader_of(source.samples).pipeline)
 
 
-def as_records(
-    source: Any, image_size: Any, skip: bool, storage_options: Any
-) -> tuple[Loader, Records]:
+def as_records(source: Any, image_size: Size | None, options: RunOptions) -> tuple[Loader, Records]:
     """A loader that says which samples there are, and how each is stored."""
+    skip = options.tolerant
     if isinstance(source, str | os.PathLike):
-        source = _open(as_path("source", source), skip, storage_options)
-    elif storage_options is not None:
+        source = _detect(as_path("source", source), options)
+    elif options.storage_options is not None:
         raise ArgumentError(
             "`storage_options` is for a source that is a URL. Give it to the sequence instead."
         )
-    if isinstance(source, Dataset):
-        return _of_dataset(source, image_size, skip)
+    if isinstance(source, Found):
+        return _of_path(source, image_size, skip)
     if image_size is not None:
         raise ArgumentError("`image_size` is for a folder or table of images. Leave it out.")
     if isinstance(source, HasLoader):
@@ -119,7 +136,7 @@ def as_records(
                 "`seq.with_options(batch_transform=None)`."
             )
         if isinstance(loader.source, Detection) and loader.options.transform is None:
-            return _of_boxes(loader.source, loader.samples, skip)
+            return _of_boxes(loader.source, skip, loader.samples)
         if any(isinstance(part.role, BoxRole) for part in loader.source.parts.values()):
             warn(
                 "These boxes are stored as plain numbers, which no augmentation will move. For "
@@ -133,24 +150,29 @@ def as_records(
     return loader.each_once(False), Records(loader.pipeline.copy(skip=skip, cache=None))
 
 
-def _of_boxes(boxes: Detection, samples: Samples, skip: bool) -> tuple[Loader, Records]:
-    """Such records hold each image's own file."""
+def _of_boxes(
+    boxes: Detection, skip: bool, samples: Samples | None = None
+) -> tuple[Loader, Records]:
+    """Records of boxes, which hold each image's own file."""
     whole = {"image_size": None, "crop_to_aspect_ratio": False, "pad_to_aspect_ratio": False}
-    source = AsRecords(boxes.with_decoding(whole))
-    loader = Loader(source, Options(seed=0, workers=0)).view(samples)
+    source = BoxRecords(boxes.with_decoding(whole))
+    loader = Loader(source, Options(seed=0, workers=0))
+    if samples is not None:
+        loader = loader.view(samples)
     records = Records(loader.pipeline.copy(skip=skip), known_classes=source.names)
     return loader.each_once(False), records
 
 
-def _open(path: str, skip: bool, storage_options: Any) -> Dataset:
-    if rows := open_rows(path, storage_options):
+def _detect(path: str, options: RunOptions) -> Found:
+    storage_options = options.storage_options
+    if rows := detect_rows(path, Hints(), options):
         for fault in rows.faults.values():
             raise DataError(f"{fault.problem} To pack the other columns, pass a sequence of them.")
         return rows
     if not has_annotations(path, storage_options):
         check_folder(storage_for(path, storage_options), path)
     check_not_split(path, storage_options)
-    if (files := open_folder(path, skip, storage_options=storage_options)) is None:
+    if (files := detect_folder(path, Hints(), options)) is None:
         raise ArgumentError(f"{path!r} holds no images, audio, video, text or array files to pack.")
     return files
 
@@ -163,21 +185,29 @@ def check_not_split(path: str, storage_options: Any = None) -> None:
         )
 
 
-def _of_dataset(dataset: Dataset, image_size: Any, skip: bool) -> tuple[Loader, Records]:
-    source = dataset.source(image_size, whole=True)
-    roles = {path: part.role for path, part in source.parts.items()}
-    if image_size is not None and not {Role.IMAGE, Role.MASK} & {*roles.values()}:
-        raise ArgumentError(
-            f"A size is for a folder or table of images, but {dataset.path!r} is {dataset.layout}. "
-            "Leave it out."
-        )
-    if rate := dataset.needed.get("sampling_rate"):
+def _of_path(found: Found, image_size: Size | None, skip: bool) -> tuple[Loader, Records]:
+    source, images = found.whole.source, image_paths(found.whole.source)
+    if isinstance(source, Detection):
+        if image_size is not None:
+            raise ArgumentError("Records of boxes keep each image's own file. Leave the size out.")
+        return _of_boxes(source, skip)
+    if image_size is not None:
+        if not images:
+            raise ArgumentError(
+                f"A size is for a folder or table of images, but {found.path!r} has none. "
+                "Leave it out."
+            )
+        source = found.whole_at(image_size)
+    if rate := found.whole.call.keywords.get("sampling_rate"):
         warn(f"The sample rates are mixed, so all clips are stored at the most common, {rate} Hz.")
-    if dataset.needed.get("mono"):
+    if found.whole.call.keywords.get("mono"):
         warn("The channel counts are mixed, so all clips are stored as mono.")
-    x = _FEATURE_OF.get(roles.get(X, Role.UNKNOWN), "x")
-    y = _FEATURE_OF.get(roles.get(Y, Role.UNKNOWN), "label")
-    kept = dataset.image_files if image_size is None else None
+    x_role, y_role = (source.parts.get(path, Part()).role for path in (X, Y))
+    names = (_FEATURE_OF.get(x_role, "x"), _FEATURE_OF.get(y_role, "label"), "weight")
+    keeps_files = image_size is None and found.kind != VIDEO.name
+    classes = {_feature_name(path, names): own for path, own in found.class_names.items()}
     loader = Loader(source, Options(seed=0, workers=0))
-    records = Records(loader.pipeline.copy(skip=skip), (x, y, "weight"), kept, dataset.class_names)
+    records = Records(
+        loader.pipeline.copy(skip=skip), names, images if keeps_files else (), classes
+    )
     return loader.each_once(False), records

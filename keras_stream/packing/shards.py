@@ -16,8 +16,8 @@ from keras_stream.data.tfrecord.encoder import RecordEncoder
 from keras_stream.data.tfrecord.writer import RECORDS_WITH_SCHEMA, ShardFile, make_encoder
 from keras_stream.errors import SampleError
 from keras_stream.loader.pipeline import none_readable
+from keras_stream.loader.readers import reader_for
 from keras_stream.loader.seeding import seeder_of
-from keras_stream.loader.zip_reader import reader_for
 from keras_stream.order.batches import Draws
 from keras_stream.packing.records import Records
 from keras_stream.source import Reading

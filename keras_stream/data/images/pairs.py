@@ -44,7 +44,7 @@ class PairSource(ImageSource):
         target_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(paths, options, weights=weights)
-        self._targets = targets
+        self.targets = targets
         self._own_to_target = set(target_options or ())
         self._tables.append(targets)
         self._use_for_targets(target_reader)
@@ -76,12 +76,12 @@ class PairSource(ImageSource):
     def raw(self, index: int) -> Sample:
         file = self.paths.read(index)
         with self._naming_target(index):
-            return self.assemble(index, (file, self._targets.read(index)))
+            return self.assemble(index, (file, self.targets.read(index)))
 
     def begin(self, index: int) -> BegunImages:
         file = self.reader.job_for(self.paths.read(index))
         with self._naming_target(index):
-            target_file = self._target_reader.job_for(self._targets.read(index))
+            target_file = self._target_reader.job_for(self.targets.read(index))
 
         def finish(reading: Reading) -> Tree:
             decoded = self.reader.decode_upright(file)
@@ -97,12 +97,12 @@ class PairSource(ImageSource):
         try:
             yield
         except (DataError, MissingFileError) as error:
-            raise error.within(f"its target {self._targets[index]!r}: ") from None
+            raise error.within(f"its target {self.targets[index]!r}: ") from None
 
     def _decode_target(
         self, index: int, file: Any, size: tuple[int, ...], reading: Reading
     ) -> Array:
-        return self._target_reader.decode(file, reading.notices, lambda: self._targets[index])
+        return self._target_reader.decode(file, reading.notices, lambda: self.targets[index])
 
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
         x, _, weight = super().assemble(index, loaded[0])
@@ -137,7 +137,7 @@ class SegmentationSource(PairSource):
     ) -> Array:
         reader = self._target_reader
         assert isinstance(reader, MaskReader)
-        mask = reader.decode_stored(file, reading.notices, lambda: self._targets[index])
+        mask = reader.decode_stored(file, reading.notices, lambda: self.targets[index])
         height, width = mask.shape[:2]
         slack = _ASPECT_TOLERANCE + 1 / min(size)
         is_resized = self.reader.options.least_size is not None

@@ -1,0 +1,46 @@
+"""Images with boxes, as the records of TensorFlow's Object Detection API."""
+
+import dataclasses
+
+import numpy as np
+
+from keras_stream._util.trees import Tree
+from keras_stream.data.boxes import records
+from keras_stream.data.boxes.corners import extent, to_corners
+from keras_stream.data.boxes.source import Detection
+from keras_stream.source import Reading, Source
+
+
+@dataclasses.dataclass
+class BoxRecords(Source):
+    """Gives the features of each image and its boxes, which `DetectionSequence` reads back."""
+
+    boxes: Detection
+
+    @property
+    def names(self) -> dict[str, list[str]]:
+        """The class names to store. The API keeps the number 0 for the background."""
+        return {records.ID: ["background", *self.boxes.class_names]}
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+    def key(self, index: int) -> str:
+        return self.boxes.key(index)
+
+    def signature(self) -> object:
+        return self.boxes.signature()
+
+    def close(self) -> None:
+        self.boxes.close()
+
+    def load(self, index: int, reading: Reading) -> Tree:
+        pixels, boxes, classes = self.boxes.load(index, reading)
+        size = pixels.shape[:2]
+        shares = (to_corners(boxes, self.boxes.role, size) / extent(size)).astype(np.float32)
+        return {
+            records.IMAGE: self.boxes.content(index),
+            **dict(zip(records.SIZE, map(np.int64, size), strict=True)),
+            **dict(zip(records.CORNERS, shares.T.copy(), strict=True)),
+            records.ID: classes.astype(np.int64) + 1,
+        }

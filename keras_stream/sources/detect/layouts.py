@@ -1,0 +1,194 @@
+"""Tells from names which kind of files a folder holds, and whether its subfolders are splits."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from keras_stream.data.arrays.files import ARRAY_FILES
+from keras_stream.data.audio.files import AUDIO_FILES
+from keras_stream.data.boxes.splits import find_box_splits
+from keras_stream.data.images.files import IMAGE_FILES
+from keras_stream.data.images.pair_folders import as_images_and_masks
+from keras_stream.data.tables.opening import search_shards, search_tables
+from keras_stream.data.text.source import TEXT_FILES
+from keras_stream.data.text.token_files import TOKEN_FILES
+from keras_stream.data.tfrecord.shard_set import search_records
+from keras_stream.data.video.files import VIDEO_FILES
+from keras_stream.errors import ArgumentError, MissingFileError
+from keras_stream.sources.detect.annotations import has_annotations
+from keras_stream.storage.choice import storage_for
+from keras_stream.storage.listing import FileKind, is_litter
+from keras_stream.storage.local import Storage, is_subfolder
+from keras_stream.storage.split_names import several_splits, split_of
+from keras_stream.storage.split_search import SplitSearch
+
+NAMES_LOOKED_AT = 200
+_NAMES_FROM_EACH_FOLDER = 50
+_MOST_ENTRIES = 10_000
+_DEEPEST = 6
+_MOST_LAYOUT_FOLDERS = 8
+
+
+class SampleKind(NamedTuple):
+    """A kind of data with a file per sample, and the sequences that read it."""
+
+    name: str
+    files: FileKind
+    folder_sequence: str
+    list_sequence: str | None
+
+
+IMAGES = SampleKind("images", IMAGE_FILES, "ImageFolderSequence", "ImageListSequence")
+AUDIO = SampleKind("audio", AUDIO_FILES, "AudioFolderSequence", "AudioListSequence")
+ARRAYS = SampleKind("arrays", ARRAY_FILES, "ArrayFilesSequence", None)
+VIDEO = SampleKind("video", VIDEO_FILES, "VideoFolderSequence", "VideoListSequence")
+TEXT = SampleKind("text", TEXT_FILES, "TextFolderSequence", None)
+KINDS = (IMAGES, AUDIO, ARRAYS, VIDEO)
+"""All but text, which lies beside all other data and so counts only where there is nothing else."""
+
+
+def kind_by_names(names: Iterable[str]) -> SampleKind | None:
+    """The kind that most of the first files have."""
+    votes = Counter(
+        kind
+        for name in itertools.islice(names, NAMES_LOOKED_AT)
+        for kind in KINDS
+        if name.lower().endswith(kind.files.extensions + kind.files.rare)
+    )
+    return max(votes, key=votes.__getitem__, default=None)
+
+
+def kind_of_folder(storage: Storage, path: str) -> SampleKind | None:
+    """The kind of the files below a folder, or `None` if it is no folder of a file per sample."""
+    if not storage.is_folder(path) or path.lower().rstrip("/").endswith(".zarr"):
+        return None
+    names = list(itertools.islice(_some_files(storage, path), NAMES_LOOKED_AT))
+    if any(".tfrecord" in name and "/" not in name for name in names):
+        return None
+    if kind := kind_by_names(names):
+        return kind
+    texts = sum(name.lower().endswith(".txt") for name in names)
+    return TEXT if 2 * texts > max(2, len(names)) else None
+
+
+def files_and_folders(
+    storage: Storage, folder: str, most: int | None = _MOST_ENTRIES
+) -> tuple[list[str], list[str]]:
+    """The names of the files and of the subfolders, among a folder's first entries."""
+    files, folders = [], []
+    with storage.scan(folder) as entries:
+        for entry in itertools.islice(entries, most):
+            if is_litter(entry.name):
+                continue
+            if is_subfolder(entry):
+                folders.append(entry.name)
+            else:
+                files.append(entry.name)
+    return files, sorted(folders)
+
+
+def _some_files(storage: Storage, folder: str, depth: int = 0) -> Iterator[str]:
+    """A few names from each folder, as paths below the top one."""
+    files, folders = files_and_folders(storage, folder)
+    yield from files[:_NAMES_FROM_EACH_FOLDER]
+    if depth == _DEEPEST:
+        return
+    for name in folders:
+        for file in _some_files(storage, storage.join(folder, name), depth + 1):
+            yield f"{name}/{file}"
+
+
+def _folders_of(storage: Storage, path: str, kinds: Container[SampleKind | None]) -> list[str]:
+    """The subfolders that hold such files. There are none where so many must be classes."""
+    _, folders = files_and_folders(storage, path)
+    if len(folders) > _MOST_LAYOUT_FOLDERS:
+        return []
+    return [name for name in folders if kind_of_folder(storage, storage.join(path, name)) in kinds]
+
+
+def images_and_masks_in(storage: Storage, path: str) -> tuple[str, str] | None:
+    """The names of the two subfolders, if they hold images and their masks."""
+    pair = as_images_and_masks(_folders_of(storage, path, [IMAGES]))
+    return (pair[0], pair[1]) if pair else None
+
+
+def masks_beside(storage: Storage, path: str) -> str | None:
+    """The folder `masks/train`, for a path such as `images/train`."""
+    above, split = os.path.split(path.rstrip("/"))
+    root, name = os.path.split(above)
+    if not split_of(split) or not as_images_and_masks([name, "masks"]):
+        return None
+    if (pair := images_and_masks_in(storage, root or ".")) is None:
+        return None
+    masks = storage.join(storage.join(root, pair[1]), split)
+    return masks if storage.is_folder(masks) else None
+
+
+def find_splits(path: str, storage_options: Any = None) -> list[str]:
+    """The folder, file or pattern of each split, the one for training first, if there are such."""
+    storage = storage_for(path, storage_options)
+    if kind := kind_of_folder(storage, path):
+        return _split_folders(storage, path, kind, storage_options)
+    if storage.is_file(path):
+        return []
+    for search in (search_tables, search_shards, search_records):
+        if places := _places_of(search(path, storage_options)):
+            return places
+    return []
+
+
+def find_token_splits(path: str) -> list[str]:
+    """As `find_splits`, for files of tokens."""
+    search = SplitSearch.of_samples(path, TOKEN_FILES, None)
+    return _places_of(dataclasses.replace(search, takes_files=True))
+
+
+def _places_of(search: SplitSearch) -> list[str]:
+    """What the search finds, if that is several splits and one path names each."""
+    try:
+        places = list(search.places().values())
+    except (MissingFileError, ArgumentError):  # Opening the path will tell of that.
+        return []
+    return places if len(places) > 1 and all(isinstance(place, str) for place in places) else []
+
+
+def _as_splits(folders: Sequence[str]) -> list[str]:
+    """All the folders, the one for training first, if they are splits. "train" may be a class."""
+    if not several_splits(folders) and [name.lower() for name in folders] != ["train"]:
+        return []
+    return sorted(folders, key=lambda name: (split_of(name) != "train", not split_of(name), name))
+
+
+def _split_folders(
+    storage: Storage, path: str, kind: SampleKind, storage_options: Any
+) -> list[str]:
+    folders = _folders_of(storage, path, (*KINDS, kind))
+    if names := _as_splits(folders):
+        return [storage.join(path, name) for name in names]
+    if pair := as_images_and_masks(folders):
+        images = storage.join(path, pair[0])
+        names = _as_splits(_folders_of(storage, images, [IMAGES]))
+        return [storage.join(images, name) for name in names] if len(names) > 1 else []
+    with contextlib.suppress(MissingFileError, ArgumentError):  # Opening it will tell of that.
+        if has_annotations(path, storage_options):
+            splits = find_box_splits(path, None, storage_options).values()
+            places = [split.annotations for split in splits]
+            places = [place for place in places if has_annotations(place, storage_options)]
+            return places if len(set(places)) > 1 else []
+        if _classes_hold_splits(storage, path):
+            return list(SplitSearch.of_samples(path, kind.files, storage_options).places().values())
+    return []
+
+
+def _classes_hold_splits(storage: Storage, path: str) -> bool:
+    """True for the layout `cat/train`, `cat/test`, `dog/train` and so on."""
+    _, classes = files_and_folders(storage, path, 100)
+    for name in classes[:3]:
+        _, inner = files_and_folders(storage, storage.join(path, name), 100)
+        if several_splits(inner):
+            return True
+    return False
