@@ -28,7 +28,9 @@ from keras_stream.sources.detect.shards import FoundShards
 from keras_stream.sources.detect.stored import first_raw_sample, image_paths, some_raw_samples
 from keras_stream.sources.detect.stores import FoundStore
 from keras_stream.sources.detect.tables import FoundTable
+from keras_stream.sources.text import ENCODING
 from keras_stream.storage.choice import storage_for
+from keras_stream.storage.text import decode_text
 
 Report: TypeAlias = dict[str, Any]
 
@@ -67,14 +69,19 @@ def _read_video(file: BinaryIO) -> _VideoHeader:
         return _VideoHeader(codec.name, size, len(times), round(times[-1], 3))
 
 
+def _count_characters(file: BinaryIO) -> int:
+    return len(decode_text(file.read(), None, ENCODING))
+
+
 def headers_of(found: FoundFiles) -> Headers:
+    """The headers that detection has read, or else those that describe this kind of file."""
     verbose = found.run_options.verbose
     if found.headers is not None:
         return found.headers
     if found.sample_kind is VIDEO:  # Each is read to its end, since it may declare anything.
         return read_headers(found.paths, _read_video, verbose, FEW_HEADERS)
     if found.sample_kind is TEXTS:
-        return read_headers(found.paths, lambda file: len(file.read().decode()), verbose)
+        return read_headers(found.paths, _count_characters, verbose)
     return read_headers(found.paths, lambda file: None, verbose)
 
 

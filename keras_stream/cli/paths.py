@@ -9,7 +9,7 @@ from keras_stream.errors import ArgumentError, warn
 from keras_stream.sources.detect import detect
 from keras_stream.sources.detect.call import RunOptions
 from keras_stream.sources.detect.found import Found, Hints, Layout
-from keras_stream.sources.detect.layouts import find_splits, find_token_splits
+from keras_stream.sources.detect.layouts import find_splits, splits_found_by
 from keras_stream.storage.split_names import SplitOfClasses
 
 _HINTS = [field.name for field in dataclasses.fields(Hints)]
@@ -36,7 +36,7 @@ def find(path: str, options: argparse.Namespace, tolerant: bool = True) -> Found
 
 def splits_of(path: str, options: argparse.Namespace, what_follows: str) -> list[str]:
     """The path of each split in `path`, the one for training first, or else `path` alone."""
-    splits = find_token_splits(path) if options.dtype else find_splits(path)
+    splits = splits_found_by("TokenSequence", path) if options.dtype else find_splits(path)
     if not splits:
         return [path]
     names = [split.split_name if isinstance(split, SplitOfClasses) else split for split in splits]

@@ -14,7 +14,12 @@ from keras_stream.data.audio.clips import AudioOptions, decode, open_clip
 from keras_stream.errors import DataError
 from keras_stream.source import BoxRole, Reading, Role, Source
 from keras_stream.sources.detect.found import Found, Layout
-from keras_stream.sources.detect.stored import decode_as_stored, encoded_files, raw_parts
+from keras_stream.sources.detect.stored import (
+    decode_as_stored,
+    encoded_files,
+    media_paths,
+    raw_parts,
+)
 
 _LARGEST_EXACT_INTEGER = 2**53
 _MOST_VALUES_SPELLED = 8
@@ -53,6 +58,7 @@ class Summaries(Source):
             part.role is Role.MASK or isinstance(part.role, BoxRole)
             for part in source.parts.values()
         )
+        self._media = set(media_paths(source))
         self._compared = comparison.names if comparison else None
         self._decoder = None
         if comparison and comparison.decoding is not None:
@@ -93,7 +99,7 @@ class Summaries(Source):
         }
 
     def _as_stored(self, path: Path, value: Any) -> _Part:
-        files = encoded_files(self._source, path, value)
+        files = encoded_files(self._source, path, value) if path in self._media else None
         if files is None:
             array = (
                 np.array(value, object) if isinstance(value, str | bytes) else exact_array(value)

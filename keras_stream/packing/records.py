@@ -24,7 +24,7 @@ from keras_stream.sources.detect import detect_rows
 from keras_stream.sources.detect.annotations import has_annotations
 from keras_stream.sources.detect.call import RunOptions
 from keras_stream.sources.detect.files import detect_folder
-from keras_stream.sources.detect.found import MASK_FEATURE, RATE_FEATURE, Found, Hints, Size
+from keras_stream.sources.detect.found import MASK_FEATURE, RATE_FEATURE, Found, Hints, Layout, Size
 from keras_stream.sources.detect.layouts import VIDEO, find_splits
 from keras_stream.sources.detect.stored import image_paths, raw_parts
 from keras_stream.storage.choice import storage_for
@@ -63,10 +63,8 @@ class Records:
             stored = raw_parts(source, index)
             for path in self.kept_files:
                 files = stored[path]
-                is_list = isinstance(files, list)
-                record[_feature_name(path, self.names)] = (
-                    np.array(files, object) if is_list else files
-                )
+                name = _feature_name(path, self.names)
+                record[name] = np.array(files, object) if isinstance(files, list) else files
         return record
 
     def class_names(self) -> dict[str, list[str]]:
@@ -82,7 +80,9 @@ class Records:
                 "`class_names={}` for none."
             )
             return {}
-        return dict(names) if isinstance(names, dict) else {label: names} if names else {}
+        if isinstance(names, dict):
+            return dict(names)
+        return {label: names} if names else {}
 
     def check_not_read_from(self, directory: str) -> None:
         for path in _shard_paths(self.pipeline):
@@ -166,7 +166,7 @@ def _of_boxes(
 def _detect(path: str, options: RunOptions) -> Found:
     storage_options = options.storage_options
     if rows := detect_rows(path, Hints(), options):
-        for fault in rows.faults.values():
+        if fault := next(iter(rows.faults.values()), None):
             raise DataError(f"{fault.problem} To pack the other columns, pass a sequence of them.")
         return rows
     if not has_annotations(path, storage_options):
@@ -197,7 +197,10 @@ def _of_path(found: Found, image_size: Size | None, skip: bool) -> tuple[Loader,
                 f"A size is for a folder or table of images, but {found.path!r} has none. "
                 "Leave it out."
             )
-        source = found.whole_at(image_size)
+        source = source.with_decoding({"image_size": image_size})
+    elif images and found.layout in (Layout.ROWS, Layout.SHARDS):
+        # These stay encoded and are decoded only as a test, which any number of bands passes.
+        source = source.with_decoding({"color_mode": None})
     if rate := found.whole.call.keywords.get("sampling_rate"):
         warn(f"The sample rates are mixed, so all clips are stored at the most common, {rate} Hz.")
     if found.whole.call.keywords.get("mono"):

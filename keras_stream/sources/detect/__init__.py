@@ -3,6 +3,8 @@
 The command line and `pack` run a call through the openers, and print the same one as Python.
 """
 
+import re
+
 from keras_stream.data.arrays.named import is_store
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.sources.detect.annotations import has_annotations
@@ -12,12 +14,15 @@ from keras_stream.sources.detect.found import Found, Hints, Layout, given
 from keras_stream.sources.detect.shards import detect_shards
 from keras_stream.sources.detect.stores import detect_store
 from keras_stream.sources.detect.tables import TABLE, detect_table, kind_of_rows
+from keras_stream.storage.compression import COMPRESSED_ENDING
+
+_TEXT_FILE = re.compile(rf"\.txt({COMPRESSED_ENDING})?$", re.IGNORECASE)
 
 
 def detect(path: str, hints: Hints, options: RunOptions) -> Found:
     """Find the call for any path that the command line takes."""
     is_binary = path.lower().endswith(".bin")
-    is_text = path.lower().removesuffix(".gz").endswith(".txt")
+    is_text = bool(_TEXT_FILE.search(path))
     if hints.dtype or (hints.sequence_length and is_binary):
         return _detect_tokens(path, hints, options)
     if hints.sequence_length:

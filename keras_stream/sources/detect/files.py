@@ -35,6 +35,7 @@ from keras_stream.sources.detect.found import (
 )
 from keras_stream.sources.detect.layouts import ARRAYS, AUDIO, IMAGES, KINDS, VIDEO, SampleKind
 from keras_stream.sources.detect.stored import (
+    TIFFS_DECODED,
     options_for_bands,
     options_for_clips,
     run_with_any_clips,
@@ -48,7 +49,6 @@ from keras_stream.storage.paths import PathTable
 from keras_stream.storage.split_names import SplitOfClasses
 
 MANY_HEADERS, FEW_HEADERS = 500, 32
-_TIFFS_DECODED = 5
 
 
 class Headers(NamedTuple):
@@ -118,7 +118,7 @@ def _found(
         size = shared_size or USUAL_IMAGE_SIZE
         tiffs = [index for index, header in headers.by_index.items() if header.format == "TIFF"]
         if 2 * len(tiffs) > len(headers.by_index):
-            some = map(paths.read, tiffs[:: 1 + len(tiffs) // _TIFFS_DECODED])
+            some = map(paths.read, tiffs[:: 1 + len(tiffs) // TIFFS_DECODED])
             opened = opened.with_decoding(**options_for_bands(some))
     elif kind is AUDIO:
         headers = read_headers(paths, open_clip, options.verbose)
@@ -131,7 +131,7 @@ def detect_folder(path: str, hints: Hints, options: RunOptions) -> FoundFiles | 
     """The call for a folder of a file per sample or for annotations, if the path is either."""
     storage = storage_for(path, options.storage_options)
     kind = layouts.kind_of_folder(storage, path)
-    if kind is IMAGES and (pair := layouts.images_and_masks_in(storage, path)):
+    if kind is IMAGES and (pair := layouts.paired_folders(storage, path)):
         warn(f"The folders {some_of(pair)} in {path!r} are read as images and masks, not classes.")
         images, masks = (storage.join(path, name) for name in pair)
         return _detect_pairs(path, images, masks, options)

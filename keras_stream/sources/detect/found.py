@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from keras_stream._util.trees import Path, Shape
 from keras_stream.errors import DataError, KerasStreamError, warn
-from keras_stream.source import Source, class_names_by_path
+from keras_stream.source import class_names_by_path
 from keras_stream.sources.detect.call import Call, OpenCall, RunOptions
 from keras_stream.sources.detect.stored import image_paths, run_with_any_clips
 
@@ -106,14 +106,6 @@ class Found:
         if self.choice.is_y_guessed:
             return run_with_guessed_labels(call, call.without("y"), self.run_options)
         return call.run(self.run_options)
-
-    def whole_at(self, image_size: Size) -> Source:
-        """The source of every feature, with images resized as the user's call would."""
-        if self.chosen is None:
-            return self.whole.with_decoding(image_size=image_size).source
-        bands = {name: own for name, own in self.chosen.keywords.items() if name == "color_mode"}
-        call = self.whole.call.without("color_mode").with_options(image_size=image_size, **bands)
-        return call.run(self.run_options).source
 
     @property
     def has_images(self) -> bool:

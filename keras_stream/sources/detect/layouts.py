@@ -1,7 +1,6 @@
 """Tells from names which kind of files a folder holds, and whether its subfolders are splits."""
 
 import contextlib
-import dataclasses
 import itertools
 import os
 from collections import Counter
@@ -13,12 +12,10 @@ from keras_stream.data.audio.files import AUDIO_FILES
 from keras_stream.data.boxes.splits import find_box_splits
 from keras_stream.data.images.files import IMAGE_FILES
 from keras_stream.data.images.pair_folders import as_images_and_masks
-from keras_stream.data.tables.opening import search_shards, search_tables
 from keras_stream.data.text.source import TEXT_FILES
-from keras_stream.data.text.token_files import TOKEN_FILES
-from keras_stream.data.tfrecord.shard_set import search_records
 from keras_stream.data.video.files import VIDEO_FILES
 from keras_stream.errors import ArgumentError, MissingFileError
+from keras_stream.sources import kinds
 from keras_stream.sources.detect.annotations import has_annotations
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import FileKind, is_litter
@@ -102,15 +99,15 @@ def _some_files(storage: Storage, folder: str, depth: int = 0) -> Iterator[str]:
             yield f"{name}/{file}"
 
 
-def _folders_of(storage: Storage, path: str, kinds: Container[SampleKind | None]) -> list[str]:
+def _folders_of(storage: Storage, path: str, wanted: Container[SampleKind | None]) -> list[str]:
     """The subfolders that hold such files. There are none where so many must be classes."""
     _, folders = files_and_folders(storage, path)
     if len(folders) > _MOST_LAYOUT_FOLDERS:
         return []
-    return [name for name in folders if kind_of_folder(storage, storage.join(path, name)) in kinds]
+    return [name for name in folders if kind_of_folder(storage, storage.join(path, name)) in wanted]
 
 
-def images_and_masks_in(storage: Storage, path: str) -> tuple[str, str] | None:
+def paired_folders(storage: Storage, path: str) -> tuple[str, str] | None:
     """The names of the two subfolders, if they hold images and their masks."""
     pair = as_images_and_masks(_folders_of(storage, path, [IMAGES]))
     return (pair[0], pair[1]) if pair else None
@@ -122,7 +119,7 @@ def masks_beside(storage: Storage, path: str) -> str | None:
     root, name = os.path.split(above)
     if not split_of(split) or not as_images_and_masks([name, "masks"]):
         return None
-    if (pair := images_and_masks_in(storage, root or ".")) is None:
+    if (pair := paired_folders(storage, root or ".")) is None:
         return None
     masks = storage.join(storage.join(root, pair[1]), split)
     return masks if storage.is_folder(masks) else None
@@ -135,24 +132,19 @@ def find_splits(path: str, storage_options: Any = None) -> list[str]:
         return _split_folders(storage, path, kind, storage_options)
     if storage.is_file(path):
         return []
-    for search in (search_tables, search_shards, search_records):
-        if places := _places_of(search(path, storage_options)):
+    for sequence in ("TableSequence", "WebDatasetSequence", "TFRecordSequence"):
+        if places := splits_found_by(sequence, path, storage_options):
             return places
     return []
 
 
-def find_token_splits(path: str) -> list[str]:
-    """As `find_splits`, for files of tokens."""
-    search = SplitSearch.of_samples(path, TOKEN_FILES, None)
-    return _places_of(dataclasses.replace(search, takes_files=True))
-
-
-def _places_of(search: SplitSearch) -> list[str]:
-    """What the search finds, if that is several splits and one path names each."""
+def splits_found_by(sequence: str, path: str, storage_options: Any = None) -> list[str]:
+    """The splits that this sequence's `splits` finds, if they are several and a path names each."""
     try:
-        places = list(search.places().values())
+        splits = kinds.KINDS[sequence].find_splits(path, {"storage_options": storage_options})
     except (MissingFileError, ArgumentError):  # Opening the path will tell of that.
         return []
+    places = list(splits.places.values())
     return places if len(places) > 1 and all(isinstance(place, str) for place in places) else []
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from keras_stream._util.checks import some_of, suggestion
 from keras_stream._util.dtypes import STRING
@@ -15,7 +14,6 @@ from keras_stream.data.tfrecord.inference import FeatureCatalog
 from keras_stream.data.tfrecord.messages import BYTES, INT
 from keras_stream.data.tfrecord.shard_set import ShardSet
 from keras_stream.errors import ArgumentError, DataError, UntypedBytesError
-from keras_stream.source import Source
 from keras_stream.sources.detect.call import Call, Expression, RunOptions
 from keras_stream.sources.detect.found import (
     MASK_FEATURE,
@@ -29,17 +27,10 @@ from keras_stream.sources.detect.found import (
     given,
     one_or_list,
 )
-from keras_stream.sources.detect.stored import (
-    clip_options_of,
-    encoded_files,
-    options_for_bands,
-    run_with_any_clips,
-    some_raw_samples,
-)
+from keras_stream.sources.detect.stored import decoding_for, run_with_any_clips
 from keras_stream.workers.supervisor import index_in_parallel
 
 _LARGE_VALUES, _LARGE_BYTES = 16, 64
-_TIFFS_DECODED = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,9 +53,6 @@ def detect_shards(path: str, hints: Hints, options: RunOptions) -> FoundShards:
 
     everything = [*x, *y] if hints.x else list(features.types)
     call = features.call(everything, []).with_options(x=everything)  # A dict, even of one.
-    if features.images_among(everything):
-        # Images that stay encoded are decoded only as a test, which any number of bands passes.
-        call = call.with_options(color_mode=None)
     whole = run_with_any_clips(call, options)
 
     size: Size | None
@@ -72,9 +60,9 @@ def detect_shards(path: str, hints: Hints, options: RunOptions) -> FoundShards:
     if are_boxes:
         chosen, size = Call.of("DetectionSequence", path, image_size=None), USUAL_SIZE
     else:
-        bands = features.options_for_bands(x, whole.source)
-        clips, mode = clip_options_of(whole, [*x, *y]), given(label_mode=hints.label_mode)
-        chosen = features.call(x, y).with_options(**mode, **bands, **clips)
+        decoding = decoding_for(whole, {*x, *y})
+        chosen = features.call(x, y).with_options(**given(label_mode=hints.label_mode), **decoding)
+        whole = whole.with_decoding(**decoding)
         size = USUAL_IMAGE_SIZE if features.vary_in_size([*x, *y]) else None
     return FoundShards(
         path,
@@ -173,15 +161,6 @@ class _Features:
             if len({(height, width) for _, height, width, *_ in headers}) > 1:
                 return True
         return False
-
-    def options_for_bands(self, names: Sequence[str], whole: Source) -> dict[str, Any]:
-        files: list[bytes] = []
-        for name in self.images_among(names):
-            if {header[0] for header in self._catalog.stats[name].images} != {"TIFF"}:
-                continue
-            for sample in filter(None, some_raw_samples(whole, _TIFFS_DECODED)):
-                files += encoded_files(whole, (0, name), sample[0, name]) or []
-        return options_for_bands(files)
 
     def call(self, x: Sequence[str], y: Sequence[str]) -> Call:
         """The call that reads these features."""

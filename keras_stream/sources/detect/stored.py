@@ -11,13 +11,14 @@ import numpy as np
 from keras_stream._util.trees import Path, leaves_with_paths, spread
 from keras_stream.data.audio.clips import open_clip
 from keras_stream.data.images.files import HEADER_SAMPLE
-from keras_stream.data.images.formats import Decoded
+from keras_stream.data.images.formats import Decoded, sniff
 from keras_stream.data.images.options import ImageOptions
 from keras_stream.data.images.reader import ImageReader
 from keras_stream.errors import BAD_FILE, ArgumentError
 from keras_stream.source import Role, Source
 from keras_stream.sources.detect.call import Call, OpenCall, RunOptions
 
+TIFFS_DECODED = 5
 _IMAGE_ROLES = (Role.IMAGE, Role.MASK)
 _MEDIA_ROLES = (*_IMAGE_ROLES, Role.AUDIO)
 _SAMPLES_TRIED = 1000
@@ -109,9 +110,19 @@ def _clip_forms(source: Source) -> Iterator[tuple[int, int]]:
                 yield clip.rate, clip.channels
 
 
-def clip_options_of(whole: OpenCall, names: Container[object]) -> dict[str, Any]:
-    """What `run_with_any_clips` has added to a call, if one of these features has clips."""
-    parts = whole.source.parts.items()
-    if not any(part.role is Role.AUDIO and path[-1] in names for path, part in parts):
-        return {}
-    return {name: value for name, value in whole.call.keywords.items() if name in _ANY_CLIPS}
+def decoding_for(whole: OpenCall, names: Container[object]) -> dict[str, Any]:
+    """The options that the images and clips among these features need."""
+    source = whole.source
+    paths = [path for path in media_paths(source) if path[-1] in names]
+    images = [path for path in paths if source.parts[path].role is not Role.AUDIO]
+    options = options_for_bands(_some_tiffs(source, images)) if images else {}
+    if len(images) < len(paths):  # `run_with_any_clips` has found what the clips need.
+        options |= {name: own for name, own in whole.call.keywords.items() if name in _ANY_CLIPS}
+    return options
+
+
+def _some_tiffs(source: Source, paths: Sequence[Path]) -> Iterator[bytes]:
+    for sample in filter(None, some_raw_samples(source, TIFFS_DECODED)):
+        for path in paths:
+            files = encoded_files(source, path, sample[path]) or []
+            yield from (content for content in files if sniff(content) == "TIFF")

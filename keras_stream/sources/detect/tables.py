@@ -26,7 +26,7 @@ from keras_stream.sources.detect.found import (
     run_with_guessed_labels,
 )
 from keras_stream.sources.detect.stored import (
-    clip_options_of,
+    decoding_for,
     image_paths,
     media_paths,
     run_with_any_clips,
@@ -81,18 +81,16 @@ def detect_table(path: str, kind: str, hints: Hints, options: RunOptions) -> Fou
     x_and_y = {*choice.x, *choice.y}
     images = [place for place in image_paths(whole.source) if place[-1] in x_and_y]
     vary_in_size = any(whole.source.parts[place].varying for place in images)
-    if image_paths(whole.source):
-        # Images that stay encoded are decoded only as a test, which any number of bands passes.
-        whole = whole.with_decoding(color_mode=None)
+    decoding = decoding_for(whole, x_and_y)
     return FoundTable(
         path,
         kind,
         Layout.ROWS,
         options,
-        whole,
+        whole.with_decoding(**decoding),
         columns.table,
         columns.forms,
-        chosen=columns.call(x, y).with_options(**clip_options_of(whole, x_and_y)),
+        chosen=columns.call(x, y).with_options(**decoding),
         choice=choice,
         usual_size=USUAL_IMAGE_SIZE if vary_in_size else None,
         faults=columns.faults,
