@@ -101,9 +101,8 @@ class Summaries(Source):
     def _as_stored(self, path: Path, value: Any) -> _Part:
         files = encoded_files(self._source, path, value) if path in self._media else None
         if files is None:
-            array = (
-                np.array(value, object) if isinstance(value, str | bytes) else exact_array(value)
-            )
+            is_text = isinstance(value, str | bytes)
+            array = np.array(value, object) if is_text else exact_array(value)
             return _Part([array], [array])
         if self._source.parts[path].role is Role.AUDIO:
             return _clip(files[0])

@@ -206,7 +206,8 @@ def _of_path(found: Found, image_size: Size | None, skip: bool) -> tuple[Loader,
     if found.whole.call.keywords.get("mono"):
         warn("The channel counts are mixed, so all clips are stored as mono.")
     x_role, y_role = (source.parts.get(path, Part()).role for path in (X, Y))
-    names = (_FEATURE_OF.get(x_role, "x"), _FEATURE_OF.get(y_role, "label"), "weight")
+    y_name = "target" if y_role is Role.IMAGE else _FEATURE_OF.get(y_role, "label")
+    names = (_FEATURE_OF.get(x_role, "x"), y_name, "weight")
     keeps_files = image_size is None and found.kind != VIDEO.name
     classes = {_feature_name(path, names): own for path, own in found.class_names.items()}
     loader = Loader(source, Options(seed=0, workers=0))
