@@ -243,3 +243,11 @@ def test_no_flag_is_ignored(cli, photos, foreign, tmp_path):
     audio = fill(tmp_path / "wav", "wav")
     for name in ("preview", "bench"):
         assert "--size resizes encoded images" in cli(name, audio, "--size", 20, status=1)
+
+
+def test_a_table_of_target_images_is_packed_as_it_is_read(cli, photos, tmp_path):
+    (table := photos / "t.csv").write_text("noisy,clean\ncat/001.png,dog/004.png\n")
+    columns = ("--path-column", "noisy", "--label-column", "clean")
+    for line in (("inspect", table), ("pack", table, tmp_path / "out")):
+        x, y = loaded(cli(*line, *columns))[0]
+        assert (x[0, 0, 0, 0], y[0, 0, 0, 0]) == (1, 4)

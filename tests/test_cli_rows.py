@@ -80,3 +80,20 @@ def test_check_names_nulls_and_fails_where_it_cannot_compare(tmp_path, run):
     assert [it["key"] for it in run("check", table, status=1)["bad"]] == [f"{table}#1"]
     assert run("check", table, "--default", "a=0")["ok"]
     assert run("check", make("npy", tmp_path), make("csv", tmp_path), status=1)["compared"] is False
+
+
+def test_a_guessed_label_that_is_none_is_left_out(tmp_path, capsys, run):
+    table = write(tmp_path / "t.csv", {"a": range(4), "label": ["1.5", "2.5", "3.5", "x"]})
+    assert main(["inspect", str(table)]) == 0
+    out, err = capsys.readouterr()
+    assert "read without labels" in err and "y=" not in out.splitlines()[-1]
+    assert main(["inspect", str(table), "--y", "label"]) == 1
+    assert '`--label-mode "int"`' in capsys.readouterr().err
+    line = run("inspect", table, "--label-mode", "int")["python"]
+    assert eval(line, {"ks": ks}).class_names == ["1.5", "2.5", "3.5", "x"]
+
+
+def test_pack_keeps_the_type_of_a_label(tmp_path, run):
+    table = write(tmp_path / "t.parquet", {"a": [1, 2], "target": [0.1, 2.0**60]})
+    run("pack", table, tmp_path / "out", "--no-shuffle")
+    assert whole(read(tmp_path / "out", "target"))[0].tolist() == [0.1, 2.0**60]
