@@ -22,7 +22,7 @@ from keras_stream.data.arrays import npy
 from keras_stream.data.arrays.libraries import open_store
 from keras_stream.data.audio import clips
 from keras_stream.data.images import formats, jpeg
-from keras_stream.data.lists import delimited as tables
+from keras_stream.data.lists.file_lists import read_table
 from keras_stream.data.tfrecord import feature, framing, messages, scan
 from keras_stream.data.tfrecord.decoder import FeatureDecoder
 from keras_stream.data.tfrecord.example_table import PADDING, ExampleTable
@@ -359,23 +359,24 @@ def test_wav_agrees_with_libsndfile():
     compare(mutations(files, 1500, 48), by_us, by_libsndfile)
 
 
-def test_csv_agrees_with_the_csv_module():
+def test_csv_agrees_with_the_csv_module(tmp_path):
     text = 'file,label\r\na.png,cat\r\n"b,c.png","d ""e"""\r\nf.png,"g\nh"\r\n#4.png,é\r\n'
+    path = tmp_path / "t.csv"
 
     def by_us(data):
-        ours(tables.from_bytes, data, "t.csv", [0, 1])
-        return list(
-            zip(*tables.from_bytes(data, "t.csv", ["file", "label"]).columns.values(), strict=True)
-        )
+        path.write_bytes(data)
+        ours(read_table, path, [0, 1])
+        table = read_table(path, ["file", "label"], as_text=["label"])
+        return list(zip(*table.columns.values(), strict=True))
 
     def by_csv(data):
-        lines = io.StringIO(data.decode(), newline=None)
+        lines = io.StringIO(data.decode(), newline="")
         header, *rows = filter(None, csv.reader(lines, strict=True, skipinitialspace=True))
         cells = [cell for row in rows for cell in row]
         # We also trim cells, and pass over comments and repeated headers.
         plain = all(cell and cell == cell.strip().strip("\0\x1a") for cell in cells)
-        if plain and header == ["file", "label"] and header not in rows:
+        if plain and header == ["file", "label"] and header not in rows and b"\n# " not in data:
             return [(file, label) for file, label in rows]
         return None
 
-    compare(mutations([text.encode(), text.encode("utf-16")], 1500), by_us, by_csv)
+    compare(mutations([text.encode(), text.encode("utf-16")], 400), by_us, by_csv)

@@ -1,5 +1,6 @@
 """Files that the user lists or a table names, checked with one listing per folder."""
 
+import contextlib
 import os
 import unicodedata
 from collections import defaultdict
@@ -10,18 +11,8 @@ import numpy as np
 
 from keras_stream._util.checks import counted, is_integer, some_of
 from keras_stream.data.lists.cells import as_id, plain_cells, require_filled
-from keras_stream.data.lists.delimited import from_bytes
-from keras_stream.data.lists.table import Column, Table, from_frame, listed
-from keras_stream.data.tables.opening import (
-    ARROW,
-    JSON,
-    JSON_LINES,
-    PARQUET,
-    format_by_name,
-    format_of,
-    is_hub_dataset,
-    open_table,
-)
+from keras_stream.data.lists.table import Column, Table, listed
+from keras_stream.data.tables.opening import is_frame, lone_table, open_table
 from keras_stream.data.tables.whole import whole_columns
 from keras_stream.errors import (
     ArgumentError,
@@ -29,19 +20,16 @@ from keras_stream.errors import (
     Fix,
     ForbiddenError,
     MissingFileError,
-    warn,
 )
-from keras_stream.storage.choice import storage_for, with_archives
+from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import FileKind, as_path
 from keras_stream.storage.local import (
-    WILDCARD,
     Storage,
     check_no_credentials,
     is_subfolder,
     unless_outage,
 )
 from keras_stream.storage.paths import PathTable
-from keras_stream.storage.patterns import lone_member
 
 
 def read_table(
@@ -55,32 +43,41 @@ def read_table(
     na_values: Any = None,
     as_text: Sequence[Any] = (),
 ) -> Table:
-    """The first of `columns` holds the files."""
-    if hasattr(table, "columns"):
-        if delimiter is not None or encoding is not None:
-            raise ArgumentError("`delimiter` and `encoding` are for files, not for a DataFrame.")
-        return from_frame(table, columns)
-    if odd := [c for c in columns if not (isinstance(c, str) or (is_integer(c) and c >= 0))]:
-        raise ArgumentError(f"A column is a name, or a number from 0. Received: {some_of(odd)}.")
-    wanted = list(dict.fromkeys(it if isinstance(it, str) else int(it) for it in columns))
-    if not isinstance(table, list | tuple) and not is_hub_dataset(table):
-        storage = with_archives(path := as_path("table", table), storage_options)
-        folder = os.path.dirname(path)
-        if not format_by_name(path) or path.lower().endswith(("tar", "gz")):
-            path = lone_member(storage, path)
-        if storage.is_file(path) and format_of(storage, path) not in (
-            PARQUET,
-            ARROW,
-            JSON_LINES,
-            JSON,
-        ):
-            read = from_bytes(storage.read(path), path, wanted, delimiter, encoding)
-            read.folder = folder
-            return read
-        if not (storage.is_file(path) or storage.is_folder(path) or WILDCARD.search(path)):
-            raise MissingFileError(f"The table {path!r} does not exist.")
-    how = {"delimiter": delimiter, "encoding": encoding, "named": wanted}
-    return whole_columns(open_table(table, storage_options, **how), wanted)
+    """Whole columns of whatever `TableSequence` takes, with the types that they have there.
+
+    The first of `columns` holds the files. In a CSV file, it and those of `as_text` stay text.
+    """
+    if not is_frame(table):
+        if odd := [name for name in columns if not _is_column(name)]:
+            raise ArgumentError(
+                f"A column is a name, or a number from 0. Received: {some_of(odd)}."
+            )
+    elif delimiter is not None or encoding is not None:
+        raise ArgumentError("`delimiter` and `encoding` are for files, not for a DataFrame.")
+    wanted = list(dict.fromkeys(int(name) if is_integer(name) else name for name in columns))
+    opened = open_table(
+        table,
+        storage_options,
+        named=wanted,
+        delimiter=delimiter,
+        encoding=encoding,
+        decimal=decimal,
+        na_values=na_values,
+        lists_files=True,
+    )
+    with contextlib.closing(opened.storage):
+        read = whole_columns(opened, wanted, {wanted[0], *as_text})
+        read.decimal = decimal
+        read.folder = os.path.dirname(opened.paths[0]) if opened.paths else ""
+        if isinstance(table, str | bytes | os.PathLike):
+            path = as_path("table", table)
+            if [lone_table(opened.storage, path)] == opened.paths:
+                read.folder = os.path.dirname(path)  # Beside `labels.csv.zip`, not in it.
+    return read
+
+
+def _is_column(name: Any) -> bool:
+    return isinstance(name, str) or (is_integer(name) and name >= 0)
 
 
 def _folded(name: str) -> str:
@@ -124,14 +121,10 @@ class Found(NamedTuple):
     storage: Storage
     paths: list[str]
     missing: list[int]
-    """The rows whose file is not there. Those that are `no_samples` are not among them."""
-    no_samples: list[int]
-    """The rows that turned out to be comments or a header."""
+    """The rows whose file is not there."""
 
     def table(self) -> PathTable:
-        gone = set(self.no_samples)
-        kept = [path for row, path in enumerate(self.paths) if row not in gone]
-        return PathTable.from_list(self.storage, kept)
+        return PathTable.from_list(self.storage, self.paths)
 
 
 def as_files(files: Any, argument: str) -> Column:
@@ -148,7 +141,7 @@ def as_files(files: Any, argument: str) -> Column:
 def find_files(
     files: Column, kind: FileKind, directory: Any, allow_missing: bool, storage_options: Any
 ) -> Found:
-    """Missing files are counted and named."""
+    """The path of each row. Missing files are counted and named."""
     table, cells = files.table, files.table.columns[files.name]
     if not len(cells):
         raise MissingFileError(
@@ -157,38 +150,32 @@ def find_files(
     if not all(isinstance(cell, str | bytes | os.PathLike) and cell for cell in cells):
         cells = plain_cells(table, files.name)
     names = [
-        as_path("", c) if isinstance(c, str | bytes | os.PathLike) else as_id(c) for c in cells
+        as_path("", cell) if isinstance(cell, str | bytes | os.PathLike) else as_id(cell)
+        for cell in cells
     ]
     require_filled(table, files.name, map(str.strip, names))
     for name in names:
         check_no_credentials(name)
-    bases = [""] + [table.folder] * bool(table.folder)
-    first = next((name for row, name in enumerate(names) if row not in table.doubtful), "")
+    bases = ["", table.folder] if table.folder else [""]
     attempts = []
     for base in bases if directory is None else [as_path("directory", directory)]:
-        storage = storage_for(first if "://" in first else base, storage_options, (base, *names))
+        first = names[0] if "://" in names[0] else base
+        storage = storage_for(first, storage_options, (base, *names))
         attempts.append((_look_up(storage, base, names, kind, table), base))
-        if not attempts[-1][0].missing + attempts[-1][0].no_samples:
+        if not attempts[-1][0].missing:
             break
-    found, base = min(attempts, key=lambda it: (len(it[0].missing), len(it[0].no_samples)))
-    missing, total = found.missing, len(names) - len(found.no_samples)
-    if not total:
-        raise DataError(f"{table.name} has no rows that name a file.")
+    found, base = min(attempts, key=lambda attempt: len(attempt[0].missing))
+    missing, total = found.missing, len(names)
     if missing and not (allow_missing and len(missing) < total):
-        header = " If that line is a header, give the columns by name."
+        hint = ""
+        if missing == [0] and isinstance(files.name, int):
+            hint = " If that line is a header, give the columns by name."
         raise MissingFileError(
             f"{len(missing):,} of the {counted(total, 'file')} in {table.name} are missing: "
             f"{table.where(missing, found.paths)}. Relative paths were looked for in "
-            f"{found.storage.identify(base)!r}.{header * (missing == [0] and files.name == 0)}",
+            f"{found.storage.identify(base)!r}.{hint}",
             Fix("directory", purpose="to look elsewhere"),
             Fix("on_error", '"skip"', "to go on without them"),
-        )
-    if told := [
-        r for r in found.no_samples if table.doubtful[r] == "header" or _has_ending(names[r], kind)
-    ]:
-        warn(
-            f"These lines of {table.name} name no file that exists, so they are taken for a header "
-            f"or for comments: {table.where(told, names)}."
         )
     return found
 
@@ -205,9 +192,9 @@ def _has_ending(name: str, kind: FileKind) -> bool:
 
 def _look_up(storage: Storage, base: str, names: list[str], kind: FileKind, table: Table) -> Found:
     folders: dict[str, _Folder] = {}
-    result = Found(storage, [], [], [])
+    result = Found(storage, [], [])
     for row, name in enumerate(names):
-        for spelling in dict.fromkeys([name, name.replace("\\", "/")]):
+        for spelling in dict.fromkeys([name, name.strip(), name.strip().replace("\\", "/")]):
             path = spelling if "://" in spelling or not base else storage.join(base, spelling)
             folder, file = os.path.split(path)
             if folder not in folders:
@@ -220,12 +207,6 @@ def _look_up(storage: Storage, base: str, names: list[str], kind: FileKind, tabl
                 "Give the full file name."
             )
         result.paths.append(path[: len(path) - len(file)] + found[0] if found else path)
-        if row not in table.doubtful:
-            result.missing.extend([] if found else [row])
-        elif not (found and (storage.lists_folders or _has_ending(name, kind))):
-            result.no_samples.append(row)
-    # CelebA's first line counts the files, and is also the stem of the last one.
-    heads = [row for row, what in table.doubtful.items() if what == "header"]
-    repeated = [row for row in heads if result.paths.count(result.paths[row]) > 1]
-    result.no_samples[:] = sorted({*result.no_samples, *repeated})
+        if not found:
+            result.missing.append(row)
     return result

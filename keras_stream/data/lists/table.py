@@ -3,20 +3,20 @@
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_stream._util.checks import counted, some_of, suggestion
-from keras_stream.errors import ArgumentError, DataError
+from keras_stream._util.checks import counted
+from keras_stream.errors import DataError
 
 Name = str | int
 
 
 @dataclasses.dataclass
 class Table:
-    """No cell is converted, so `007` and `NA` stay what they are."""
+    """Whole columns of Python's values, and where each row comes from."""
 
     name: str
     columns: dict[Name, Any]
@@ -30,8 +30,6 @@ class Table:
     """For the columns of numbers whose classes the table itself names."""
     has_na_values: bool = False
     """True if the user has said which texts stand for a null."""
-    doubtful: Mapping[int, str] = dataclasses.field(default_factory=dict)
-    """Rows that are a "comment" or a "header", unless the file that they name exists."""
 
     def where(self, rows: Sequence[int], cells: Sequence[Any] | None = None) -> str:
         """Name the first few rows, with their cells."""
@@ -50,7 +48,7 @@ class Table:
 
 @dataclasses.dataclass
 class Column:
-    """Stands in for a list, so that messages can name the lines. With a list of names, rows."""
+    """A column, or with a list of names several, whose table lets messages name the lines."""
 
     table: Table
     name: Any
@@ -72,23 +70,11 @@ class Column:
         table, rows = self.table, rows.tolist()
         columns = {name: [table.columns[name][row] for row in rows] for name in self.names}
         lines = [table.lines[row] for row in rows]
-        return Column(
-            dataclasses.replace(table, columns=columns, lines=lines, doubtful={}), self.name
-        )
+        return Column(dataclasses.replace(table, columns=columns, lines=lines), self.name)
 
 
 def listed(argument: str, cells: Any) -> Column:
     return Column(Table(f"`{argument}`", {argument: cells}, range(len(cells)), "item"), argument)
-
-
-def from_frame(frame: Any, wanted: Sequence[Name]) -> Table:
-    header, columns = list(frame.columns), {}
-    for name in wanted:
-        column = frame[header[place_of(name, header, "the DataFrame")]]
-        missing = (column.isna() if hasattr(column, "isna") else column.is_null()).to_list()
-        values = zip(column.to_list(), missing, strict=True)
-        columns[name] = ["" if gap else v.strip() if isinstance(v, str) else v for v, gap in values]
-    return Table("the DataFrame", columns, range(len(frame)), "row")
 
 
 def loosely(name: object) -> str:
@@ -96,21 +82,24 @@ def loosely(name: object) -> str:
     return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFC", str(name))).strip().casefold()
 
 
-def place_of(wanted: Name, header: Sequence[Any], table: str) -> int:
-    found = [at for at, cell in enumerate(header) if cell == wanted]
-    found = found or [at for at, cell in enumerate(header) if loosely(cell) == loosely(wanted)]
-    if len(found) > 1:
-        raise DataError(
-            f"{len(found)} columns of {table} are named {wanted!r}. Rename all but one."
-        )
-    if not found:
-        raise no_column([wanted], header, table)
-    return found[0]
+class Header:
+    """The names of a table's columns, to look up as they are or `loosely`."""
 
+    def __init__(self, names: Sequence[Name], table: str) -> None:
+        self.names, self._table = names, table
+        self._exact: dict[Name, list[int]] = {}
+        self._loose: dict[str, list[int]] = {}
+        for place, name in enumerate(names):
+            self._exact.setdefault(name, []).append(place)
+            self._loose.setdefault(loosely(name), []).append(place)
 
-def no_column(missing: Sequence[Any], header: Sequence[Any], table: str) -> ArgumentError:
-    return ArgumentError(
-        f"There is no column {some_of(missing)} in {table}."
-        f"{suggestion(missing[0], map(str, header))} The columns seem to be "
-        f"{some_of(header, limit=30)}. For a file without a header, give column numbers."
-    )
+    def count(self, name: Name) -> int:
+        return len(self._exact.get(name, ()))
+
+    def place_of(self, name: Name) -> int | None:
+        found = self._exact.get(name) or self._loose.get(loosely(name), [])
+        if len(found) > 1:
+            raise DataError(
+                f"{len(found)} columns of {self._table} are named {name!r}. Rename all but one."
+            )
+        return found[0] if found else None

@@ -1,5 +1,6 @@
 """Cells from Arrow's arrays, with the features that Hugging Face declares for them."""
 
+import contextlib
 import json
 import math
 from collections.abc import Callable
@@ -23,8 +24,8 @@ from keras_stream.data.tables.cells import (
     Form,
     Want,
 )
-from keras_stream.data.tables.python_cells import field_of
-from keras_stream.errors import DataError
+from keras_stream.data.tables.table import root_of
+from keras_stream.errors import DataError, Fix
 
 Locate = Callable[[Any], int | None]
 """Gives the address of an Arrow buffer that lies in one of the table's files as it is."""
@@ -55,25 +56,13 @@ def _without_lists(feature: Any) -> Any:
     return {name: _without_lists(inner) for name, inner in feature.items()}
 
 
-def root_of(name: Any, columns: list[str]) -> str | None:
-    """The column that is or holds what a name with dots names."""
-    roots = (it for it in columns if it == name or str(name).startswith(f"{it}."))
-    return max(roots, key=len, default=None)
-
-
 def from_arrow(
-    table: Any, name: Any, want: Want, features: dict[str, Any], locate: Locate = nowhere
+    column: Any, steps: list[str], want: Want, feature: Any = None, locate: Locate = nowhere
 ) -> Cells:
-    """One column of a table or a record batch."""
-    if (root := root_of(name, table.schema.names)) is None:
-        return Cells.absent(table.num_rows)
-    if table.schema.names.count(root) > 1:
-        raise DataError("is there more than once. Rename all but one")
-    column, steps = table.column(root), name[len(root) :].split(".")[1:]
+    """One column, or the field of it to which `steps` lead."""
     column.validate(full=True)
     chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
-    first = _inside(chunks[0], steps)
-    feature: Any = field_of(features, name) or {}
+    first, feature = _inside(chunks[0], steps), feature or {}
     if _is_file(first.type):
         form = Form(BYTES, media=_MEDIA.get(feature.get("_type"), ""))
         parts = [_files(_inside(chunk, steps), locate) for chunk in chunks]
@@ -82,14 +71,43 @@ def from_arrow(
         nulls = (places < 0) & np.array([value is None for value in values], bool)
         return Cells(form._replace(rate=feature.get("sampling_rate")), values, nulls, sizes, places)
     array = _inside(pa.concat_arrays(chunks), steps) if chunks[1:] else first
-    if want.cast == STRING and not isinstance(array.type, _LISTS):
-        array = array.cast(pa.string())
-    cells = _cells(array, locate)
+    if want.cast == STRING and not pa.types.is_nested(array.type):
+        array = _as_text(array)
+    cells = _cells(array, want, locate)
     if cells.form and cells.form.kind == NUMBERS and feature.get("_type") == "ClassLabel":
         cells.form = cells.form._replace(class_names=feature.get("names"))
     elif cells.form and cells.form.kind == NUMBERS:
         cells.form = cells.form._replace(unit=_unit(column.type, steps))
     return cells
+
+
+def texts_of(array: Any, want: Want) -> list[Any]:
+    """Each cell as Python's text. Categories repeat, so each of those is made only once."""
+    if not (want.is_coded and array.type in _TEXTS):
+        return list(array.to_pylist())
+    coded = array.dictionary_encode(null_encoding="encode")
+    return list(np.array(coded.dictionary.to_pylist(), object)[coded.indices.to_numpy()])
+
+
+def _as_text(array: Any) -> Any:
+    if pa.types.is_floating(array.type):
+        array = pc.if_else(array.is_null(nan_is_null=True), None, array)
+    return array if array.type in _TEXTS else array.cast(pa.string())
+
+
+def _without_decimals(array: Any, want: Want) -> Any:
+    """Whole numbers become int64, or text if they are too long for it, as only ids are."""
+    if array.type.scale or "float" in (want.cast or ""):
+        return array.cast(pa.string()).cast(pa.float64())  # Through text, each gets the nearest.
+    if not (want.form and want.form.kind == TEXT):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return array.cast(pa.int64())
+    if want.form and want.form.kind == NUMBERS:
+        raise DataError(
+            "holds a number that is too large for int64",
+            Fix("cast", purpose='with "string" or "float64" for it'),
+        )
+    return array.cast(pa.string())
 
 
 def _unit(kind: Any, steps: list[str]) -> str:
@@ -102,11 +120,8 @@ def _unit(kind: Any, steps: list[str]) -> str:
 
 def _plain(array: Any) -> Any:
     kind = array.type
-    if isinstance(kind, pa.FixedShapeTensorType) and not kind.permutation:
-        values = array.storage.flatten()
-        for size in kind.shape[::-1] if not array.null_count else ():
-            values = pa.FixedSizeListArray.from_arrays(values, size)
-        return array.storage if array.null_count else values
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return _as_lists(array)
     if isinstance(kind, pa.BaseExtensionType):
         return _plain(array.storage)
     if pa.types.is_dictionary(kind):
@@ -115,11 +130,25 @@ def _plain(array: Any) -> Any:
         return array.cast(pa.large_string())
     if pa.types.is_binary_view(kind) or pa.types.is_fixed_size_binary(kind):
         return array.cast(pa.large_binary())
-    if pa.types.is_decimal(kind):  # Through text, each gets the nearest float.
-        return array.cast(pa.int64()) if not kind.scale else array.cast("string").cast("float64")
     if pa.types.is_temporal(kind):
         return array.view(f"int{kind.bit_width}")
     return array
+
+
+def _as_lists(tensors: Any) -> Any:
+    """Tensors as lists within lists, with their axes in the order that their type declares."""
+    kind, storage = tensors.type, tensors.storage
+    size = math.prod(kind.shape)
+    values = storage.values.slice(storage.offset * size, len(storage) * size)
+    order = (
+        np.arange(size).reshape(kind.shape).transpose(kind.permutation or range(len(kind.shape)))
+    )
+    if (order.ravel() != np.arange(size)).any():
+        values = values.take((np.arange(len(storage))[:, None] * size + order.ravel()).ravel())
+    for length in order.shape[:0:-1]:
+        values = pa.FixedSizeListArray.from_arrays(values, length)
+    nulls = storage.is_null() if storage.null_count else None
+    return pa.FixedSizeListArray.from_arrays(values, order.shape[0], mask=nulls)
 
 
 def _inside(array: Any, steps: list[str]) -> Any:
@@ -130,10 +159,11 @@ def _inside(array: Any, steps: list[str]) -> Any:
         ends = pa.array(np.r_[0, _lengths(array).cumsum()])
         inner = _inside(array.flatten(), steps)
         return pa.LargeListArray.from_arrays(ends, inner, mask=array.is_null())
-    fields = [it.name for it in array.type] if pa.types.is_struct(array.type) else []
+    fields = [field.name for field in array.type] if pa.types.is_struct(array.type) else []
     if (root := root_of(".".join(steps), fields)) is None:
         raise DataError(f"does not exist: the fields before {steps[0]!r} are {some_of(fields)}")
-    return _inside(pc.struct_field(array, [fields.index(root)]), steps[root.count(".") + 1 :])
+    rest = steps[str(root).count(".") + 1 :]
+    return _inside(pc.struct_field(array, [fields.index(root)]), rest)
 
 
 def _lengths(lists: Any) -> Array:
@@ -145,7 +175,7 @@ def _nulls(array: Any) -> Array:
 
 
 def _is_file(kind: Any) -> bool:
-    fields = {it.name for it in kind} if pa.types.is_struct(kind) else set()
+    fields = {field.name for field in kind} if pa.types.is_struct(kind) else set()
     return kind in _BINARIES or ("bytes" in fields and fields <= {"bytes", "path"})
 
 
@@ -172,18 +202,20 @@ def _files(array: Any, locate: Locate) -> tuple[list[Any], Array, Array]:
     return values, places, sizes
 
 
-def _cells(array: Any, locate: Locate) -> Cells:
+def _cells(array: Any, want: Want, locate: Locate) -> Cells:
     nulls, levels, leaf = _nulls(array), [], array
     while isinstance(leaf.type, _LISTS):
         levels.append(leaf)
         leaf = _plain(leaf.flatten())
+    if pa.types.is_decimal(leaf.type):
+        leaf = _without_decimals(leaf, want._replace(form=Form(NUMBERS)) if levels else want)
+        array = array if levels else leaf
     if pa.types.is_null(leaf.type):
         return Cells(None, array.to_pylist(), nulls)
     if leaf.type in _TEXTS and len(levels) < 2:
         places, sizes = (None, None) if levels else _spans(array, locate)
-        return Cells(
-            Form(TEXT, shape=(None,) * len(levels)), array.to_pylist(), nulls, sizes, places
-        )
+        form = Form(TEXT, shape=(None,) * len(levels))
+        return Cells(form, texts_of(array, want), nulls, sizes, places)
     if pa.types.is_struct(leaf.type) and not _is_file(leaf.type):
         return Cells(Form(RECORDS, fields=leaf.type.names), array.to_pylist(), nulls)
     if not pa.types.is_primitive(leaf.type):

@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from keras_stream.data.tables.arrow_cells import Locate, features_of, from_arrow, nowhere, root_of
+from keras_stream.data.tables.arrow_cells import Locate, features_of, from_arrow, nowhere
 from keras_stream.data.tables.cells import BYTES, CHUNK_BYTES, Cells, Wants
-from keras_stream.data.tables.table import Chunk, TablePart
+from keras_stream.data.tables.python_cells import field_of
+from keras_stream.data.tables.table import Chunk, TablePart, root_of
 from keras_stream.errors import DataError, KerasStreamError
 from keras_stream.storage.extent import Extent
 
@@ -42,46 +43,68 @@ def _rows_per_chunk(rows: int, size: int) -> int:
 
 
 class _ArrowPart(TablePart):
-    """Has its rows in Arrow's arrays."""
+    """A part that has its rows in Arrow's arrays."""
 
     def _chunk(self, rows: Any, wants: Wants, features: dict[str, Any], locate: Locate) -> Chunk:
-        cells = {}
+        cells, counts = {}, Counter(rows.schema.names)
         for name, want in wants.items():
+            if (root := root_of(name, counts)) is None:
+                cells[name] = Cells.absent(rows.num_rows)
+                continue
             with self.naming(name):
-                cells[name] = from_arrow(rows, name, want, features, locate)
+                if counts[root] > 1:
+                    raise DataError("is there more than once. Rename all but one")
+                steps = str(name)[len(str(root)) :].split(".")[1:]
+                feature = field_of(features, name)
+                cells[name] = from_arrow(rows.column(root), steps, want, feature, locate)
         return rows.num_rows, cells
 
 
+def _roots(wants: Wants, columns: Sequence[str]) -> list[str]:
+    """The stored columns that are wanted, or that have a wanted field."""
+    known = set(columns)
+    return sorted({str(root) for name in wants if (root := root_of(name, known)) is not None})
+
+
 class ParquetFile(_ArrowPart):
-    """Its values are encoded, but files in a column that is not compressed lie there whole."""
+    """A Parquet file. Images and audio in a column that is not compressed are read in place."""
 
     def __init__(self, name: str, extent: Extent, address: int) -> None:
         self.name, self._extent, self._address = name, extent, address
 
     def _open(self) -> Any:
         file = self._extent.open()
-        options = {"buffer_size": _READ_AHEAD, "pre_buffer": False}
-        return pq.ParquetFile(file, page_checksum_verification=True, **options)
+        return pq.ParquetFile(
+            file,
+            buffer_size=_READ_AHEAD,
+            pre_buffer=False,
+            page_checksum_verification=True,
+            # In nanoseconds, Spark's times would wrap around after the year 2262.
+            coerce_int96_timestamp_unit="us",
+        )
 
     def columns(self) -> list[str]:
         with as_damage(self.name):
-            return [it for it in self._open().schema_arrow.names if "__index_level_" not in it]
+            return list(self._open().schema_arrow.names)
 
     def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
         with as_damage(self.name):
             file = self._open()
-            features, names = features_of(file.schema_arrow), file.schema_arrow.names
-            roots = sorted(filter(None, {root_of(name, names) for name in wants}))
+            schema = file.schema_arrow
+            features, roots = features_of(schema), _roots(wants, schema.names)
+            wanted = set(roots)
             for number in range(file.num_row_groups):
                 group = file.metadata.row_group(number)
-                stored = [group.column(at) for at in range(group.num_columns)]
-                stored = [it for it in stored if root_of(it.path_in_schema, roots)]
-                size = sum(it.total_uncompressed_size for it in stored)
+                if not group.num_rows:
+                    continue
+                every = map(group.column, range(group.num_columns))
+                stored = [column for column in every if root_of(column.path_in_schema, wanted)]
+                size = sum(column.total_uncompressed_size for column in stored)
                 finders = {
-                    it.path_in_schema.removesuffix(".bytes"): _Finder(self._extent, it)
-                    for it in stored
-                    if it.compression == "UNCOMPRESSED"
-                    and it.total_uncompressed_size >= _WORTH_FINDING * group.num_rows
+                    column.path_in_schema.removesuffix(".bytes"): _Finder(self._extent, column)
+                    for column in stored
+                    if column.compression == "UNCOMPRESSED"
+                    and column.total_uncompressed_size >= _WORTH_FINDING * group.num_rows
                 }
                 step = _rows_per_chunk(group.num_rows, size)
                 for rows in file.iter_batches(step, [number], roots, use_threads=False):
@@ -123,7 +146,7 @@ class _Finder:
 
 
 class _Remembering(io.RawIOBase):
-    """Arrow takes over what it reads, so a buffer's place in memory tells its offset."""
+    """A file that keeps its last reads, so that a buffer's place in memory tells its offset."""
 
     def __init__(self, extent: Extent) -> None:
         self._file = extent.open()
@@ -145,7 +168,7 @@ class _Remembering(io.RawIOBase):
 
 
 class ArrowFile(_ArrowPart):
-    """In the file format or the stream format. What is not compressed is read in place."""
+    """An Arrow file or stream. What is not compressed is read in place."""
 
     def __init__(self, name: str, extent: Extent, address: int) -> None:
         self.name, self._extent, self._address = name, extent, address
@@ -195,10 +218,18 @@ class HubDataset(_ArrowPart):
     def columns(self) -> list[str]:
         return list(self._dataset.column_names)
 
+    def order(self) -> str:
+        """A digest of the rows that a filter or a shuffle has chosen, in their order."""
+        state = xxhash.xxh3_128()
+        if (chosen := self._dataset._indices) is not None:
+            for chunk in chosen.column(0).chunks:
+                state.update(chunk.to_numpy().tobytes())
+        return str(state.hexdigest())
+
     def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
         dataset = self._dataset
         features = features_of(dataset.features.arrow_schema)
-        roots = sorted(filter(None, {root_of(name, self.columns()) for name in wants}))
+        roots = _roots(wants, self.columns())
         for rows in dataset.with_format("arrow", columns=roots).iter(1000):
             pieces = rows.to_batches()
             for piece in pieces if len(pieces) <= 2 else [rows]:
@@ -216,7 +247,7 @@ class HubDataset(_ArrowPart):
         return None if start is None else int(start + buffer.address - whole.address)
 
     def _address_of(self, whole: Any) -> int | None:
-        """That of the file whose map this is. Nothing says which, so their bytes are compared."""
+        """The address of the file whose map this is. Only their bytes tell which that is."""
         memory, address = np.frombuffer(whole, np.uint8), 0
         for extent in self._extents:
             if extent.size == whole.size and all(

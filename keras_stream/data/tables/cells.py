@@ -1,4 +1,4 @@
-"""The one form in which every format hands over its columns, some neighbouring rows at a time."""
+"""The one form in which every format hands over its columns, some rows at a time."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -48,6 +48,8 @@ class Want(NamedTuple):
     default: Any = None
     is_coded: bool = False
     """Whether each distinct value gets a number."""
+    na_values: tuple[str, ...] | None = None
+    """The values that the user has declared to be nulls. The table fills this in."""
 
 
 Wants = Mapping[Name, Want]
@@ -60,6 +62,8 @@ class Problem(NamedTuple):
     """To follow the name of the column."""
     argument: str = ""
     """The one that gets past it."""
+    value: Any = None
+    """What the cell holds, if it could be read at all."""
 
 
 @dataclass
@@ -79,6 +83,8 @@ class Cells:
     gaps: Array | None = None
     """The nulls within lists of numbers."""
     problems: dict[int, Problem] = field(default_factory=dict)
+    lines: Array | None = None
+    """In a CSV file, the line on which each row starts."""
 
     @classmethod
     def absent(cls, count: int) -> "Cells":
@@ -87,17 +93,6 @@ class Cells:
     def __len__(self) -> int:
         return len(self.nulls)
 
-    def to_list(self) -> list[Any]:
-        """Each cell as Python has it."""
-        if not isinstance(self.values, np.ndarray):
-            return list(self.values)
-        values = np.ma.array(self.values, mask=False if self.gaps is None else self.gaps)
-        if self.sizes is None:
-            items = values.tolist()
-        else:
-            items = [part.tolist() for part in np.split(values, self.sizes.cumsum()[:-1])]
-        return [None if null else it for it, null in zip(items, self.nulls.tolist(), strict=True)]
-
 
 def misfit(value: object, expected: object) -> Problem:
-    return Problem(f"holds {value!r:.80}, but other rows hold {expected}", "cast")
+    return Problem(f"holds {value!r:.80}, but other rows hold {expected}", "cast", value)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.dtypes import as_dtype, convert
-from keras_stream._util.trees import Array
-from keras_stream.data.tables.cells import BYTES, NUMBERS, TEXT, Cells, Form, Problem, Want, misfit
-from keras_stream.data.tfrecord.feature import Feature
+from keras_stream._util.trees import Array, Shape
+from keras_stream.data.tables.cells import BYTES, NUMBERS, Cells, Form, Problem, Want, misfit
+from keras_stream.data.tables.defaults import default_cell
 from keras_stream.errors import DataError, Fix
 
 MOST_CODES = 1 << 22
@@ -18,17 +18,16 @@ _UNLABELLED = Problem("is -1, which stands for no label", "default")
 
 
 def conform(cells: Cells, want: Want) -> Cells:
-    """Afterwards there are no nulls: each has its default, or is one of the `problems`."""
+    """The cells in their column's form. Each null gets its default, or is one of the `problems`."""
     form, found = want.form, cells.form
     assert form is not None
+    if found is not None and _layout(found) != _layout(form):
+        if not cells.nulls.all():
+            raise DataError(f"holds {found}, but earlier rows hold {form}")
+        # Writers give a column of nothing but nulls any type.
+        cells, found = Cells.absent(len(cells)), None
     if found is None:
         cells = _untyped(cells, form)
-    elif (found.kind, len(found.shape), found.shape[1:]) != (
-        form.kind,
-        len(form.shape),
-        form.shape[1:],
-    ):
-        raise DataError(f"holds {found}, but earlier rows hold {form}")
     elif found.unit != form.unit:
         raise DataError(
             f"counts time in {found.unit or 'plain numbers'}, but earlier files count it in "
@@ -45,9 +44,14 @@ def conform(cells: Cells, want: Want) -> Cells:
     return cells
 
 
+def _layout(form: Form) -> tuple[str, int, Shape]:
+    return form.kind, len(form.shape), form.shape[1:]
+
+
 def _untyped(cells: Cells, form: Form) -> Cells:
-    for row in () if form.shape else np.flatnonzero(~cells.nulls).tolist():
-        cells.problems[row], cells.values[row] = misfit(cells.values[row], form), None
+    if not form.shape:
+        for row in np.flatnonzero(~cells.nulls).tolist():
+            cells.problems[row], cells.values[row] = misfit(cells.values[row], form), None
     if form.kind == NUMBERS:
         inner: Any = form.shape[1:]
         cells.values = np.zeros((0, *inner) if form.shape else len(cells), form.dtype)
@@ -95,16 +99,13 @@ def _fill_numbers(cells: Cells, form: Form, default: Any) -> None:
     if default is None:
         cells.problems = why | cells.problems
     elif why:
-        fill, cells.places = (
-            Feature(values.dtype, form.shape, default=default)._default_array(),
-            None,
-        )
+        fill, cells.places = default_cell(default, values.dtype.name, form.shape), None
         if cells.sizes is None:
             cells.values = values.copy()
             cells.values[list(why)] = fill
         else:
             rows = np.split(values, cells.sizes.cumsum()[:-1])
-            rows = [fill if row in why else it for row, it in enumerate(rows)]
+            rows = [fill if row in why else items for row, items in enumerate(rows)]
             cells.values, cells.sizes = np.concatenate(rows), np.array(list(map(len, rows)))
 
 
@@ -115,11 +116,12 @@ def _fill_others(cells: Cells, form: Form, default: Any) -> None:
         values[row] = whole
         if default is None:
             cells.problems.setdefault(row, _NULL)
-    for row, texts in enumerate(values if is_list else ()):
-        if texts and None in texts:
-            values[row] = [default if it is None else it for it in texts]
-            if not isinstance(default, str):
-                cells.problems[row] = _NULL_WITHIN
+    if is_list:
+        for row, texts in enumerate(values):
+            if texts and None in texts:
+                values[row] = [default if text is None else text for text in texts]
+                if not isinstance(default, str):
+                    cells.problems[row] = _NULL_WITHIN
     for row in cells.problems:
         values[row] = [] if is_list else b"" if form.kind == BYTES else ""
 
@@ -128,16 +130,27 @@ def coded(cells: Cells, numbers: dict[str, int]) -> Cells:
     """Each distinct value as its number in `numbers`, to which new ones are added."""
     form, values, sizes = cells.form, cells.values, cells.sizes
     assert form is not None
-    if form.kind == TEXT and form.shape:
-        sizes, values = np.array(list(map(len, values))), [it for row in values for it in row]
-    elif form.kind == NUMBERS:
-        values = [str(int(it)) if float(it).is_integer() else str(it) for it in values.tolist()]
+    if len(form.shape) > 1:
+        raise DataError("holds lists within lists, which cannot be categories")
+    if form.kind == NUMBERS:
+        values = _as_texts(values)
     elif form.kind == BYTES:
-        values = [it.decode(errors="backslashreplace") for it in values]
-    for row in () if form.shape else cells.problems:
-        values[row] = None
-    number = numbers.setdefault
-    codes = np.array([0 if it is None else number(it, len(numbers)) for it in values], np.int32)
+        values = [content.decode(errors="backslashreplace") for content in values]
+    elif form.shape:
+        sizes, values = np.array(list(map(len, values))), [text for row in values for text in row]
+    if not form.shape:
+        for row in cells.problems:
+            values[row] = None
+    elif form.kind == NUMBERS and cells.problems:  # The zeros that stand in are no categories.
+        assert sizes is not None
+        are_bad = np.isin(np.arange(len(cells)), list(cells.problems))
+        for at in np.flatnonzero(np.repeat(are_bad, sizes)).tolist():
+            values[at] = None
+    own = {
+        text: 0 if text is None else numbers.setdefault(text, len(numbers))
+        for text in dict.fromkeys(values)
+    }
+    codes = np.fromiter(map(own.__getitem__, values), np.int32, len(values))
     if len(numbers) > MOST_CODES:
         raise DataError(
             f"has more than the limit of {MOST_CODES:,} different values for classes or codes",
@@ -145,3 +158,13 @@ def coded(cells: Cells, numbers: dict[str, int]) -> Cells:
         )
     shape, sizes = form.shape, sizes if form.shape else None
     return Cells(Form(NUMBERS, "int32", shape), codes, cells.nulls, sizes, problems=cells.problems)
+
+
+def _as_texts(values: Array) -> list[str]:
+    distinct, places = np.unique(values, return_inverse=True)
+    texts = [
+        str(int(number)) if float(number).is_integer() else str(number)
+        for number in distinct.tolist()
+    ]
+    spelt: list[str] = np.array(texts, object)[places].tolist()
+    return spelt

@@ -1,8 +1,8 @@
 """Cells from the text of a CSV file. The first rows settle a column's type."""
 
 import contextlib
+import functools
 import re
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,88 +10,120 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from keras_stream._util.dtypes import STRING
-from keras_stream.data.lists.numbers import is_number, is_plain_integer, parse_numbers
+from keras_stream._util.trees import Array
+from keras_stream.data.lists.numbers import (
+    NO_NUMBER_WORDS,
+    is_number,
+    is_plain_integer,
+    parse_numbers,
+    without_digit_groups,
+)
+from keras_stream.data.tables.arrow_cells import texts_of
 from keras_stream.data.tables.cells import NUMBERS, TEXT, Cells, Form, Want
 from keras_stream.data.tables.python_cells import from_python
+from keras_stream.errors import DataError
 
-_MISSING = ["NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"]
-_NO_NUMBER = [*_MISSING, "na", "None", "none", "-", "?", "."]
-_INFINITY = re.compile(r"[-+]?inf(inity)?", re.IGNORECASE)
+_PADDING = " \t\u00a0\ufeff\0\x1a"
+_NOT_FINITE = re.compile(r"[-+]?(inf(inity)?|nan)", re.IGNORECASE)
 _ID = re.compile(r"[-+]?0[0-9]+")
+_INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
 _TRUTH = {"true": True, "false": False}
+_FIRST_CELLS = 8
 
 
 class Spelling(NamedTuple):
-    """How a file writes numbers, and the lack of a value."""
+    """How a file writes numbers."""
 
     delimiter: str
     decimal: str | None
-    na_values: Sequence[str] | None
 
 
-def from_text(column: Any, want: Want, spelling: Spelling) -> tuple[Cells, str]:
-    """The cells, and any doubt about them."""
-    texts, given = pc.utf8_trim(column, " \t\u00a0\0\x1a"), spelling.na_values
-    no_number = _among(texts, ["", *(_NO_NUMBER if given is None else given)])
-    present = pc.if_else(no_number, None, texts)
-    form = want.form or _form(pc.unique(present).drop_null().to_pylist(), want)
-    if form is None or form.kind == TEXT:
-        values = pc.if_else(_among(texts, ["", *(given or ())]), None, texts)
-        odd = values.filter(_among(values, _MISSING if given is None else []))
-        doubt = (
-            f"has the text {odd[0].as_py()!r}, which is kept as text. If it stands for a missing "
-            f"value, pass `na_values=[{odd[0].as_py()!r}]`; if not, `na_values=[]`."
-            if len(odd)
-            else ""
-        )
-        return Cells(form, values.to_pylist(), np.array(values.is_null())), doubt
-    # Arrow would read ids as numbers, and a point between thousands as the decimal mark.
-    unusual = r"^[-+]?0[\dxX]" + r"|^[-+]?\d{1,3}\.\d{3}$" * (spelling.delimiter == ";")
-    is_usual = not pc.any(pc.match_substring_regex(present, unusual)).as_py()
-    if form.dtype != "bool" and spelling.decimal != "," and is_usual:
-        with contextlib.suppress(pa.ArrowInvalid):
-            numbers = present.cast("float64" if "float" in form.dtype else "int64")
-            values = numbers.fill_null(0).to_numpy()
-            if values.dtype.kind == "i" or not (np.abs(values) >= 2**53).any():
-                return Cells(
-                    form._replace(dtype=values.dtype.name), values, np.array(no_number)
-                ), ""
-    cells = present.to_pylist()
-    numbers = {it for it in cells if it and (want.cast or not _ID.fullmatch(it))}
-    parsed = _parsed(list(numbers), spelling)
-    return from_python([parsed.get(it, it) for it in cells], want._replace(form=form)), ""
+def from_text(column: Any, are_exact: Array, want: Want, spelling: Spelling) -> Cells:
+    """One column. Text keeps the spaces at its ends only in the rows that `are_exact`."""
+    trimmed = pc.utf8_trim(column, _PADDING)
+    form = want.form or _cast_form(want.cast)
+    if form is None or form.kind != TEXT:
+        words = NO_NUMBER_WORDS if want.na_values is None else want.na_values
+        present, nulls = _without(trimmed, words)
+        # Most columns of text show it at once, and most of numbers are as Arrow reads them.
+        likely = form or _form(list(filter(None, present[:_FIRST_CELLS].to_pylist())))
+        if likely and likely.kind == NUMBERS and likely.dtype != "bool":
+            values = _plain_numbers(present, "float" in likely.dtype, spelling)
+            if values is not None:
+                return Cells(likely._replace(dtype=values.dtype.name), values, nulls)
+        if form is None:
+            is_text = likely and likely.kind == TEXT
+            form = likely if is_text else _form(pc.unique(present).drop_null().to_pylist())
+        if form and form.kind != TEXT:
+            return _spelt_numbers(present.to_pylist(), want._replace(form=form), spelling)
+    texts = pc.if_else(are_exact, column, trimmed) if are_exact.any() else trimmed
+    texts, nulls = _without(texts, want.na_values or ())
+    return Cells(form, texts_of(texts, want), nulls)
 
 
-def _among(texts: Any, values: Sequence[str]) -> Any:
-    return pc.is_in(texts, pa.array(values, pa.string()))
+@functools.lru_cache(16)
+def _lookup(words: frozenset[str] | tuple[str, ...]) -> Any:
+    return pc.SetLookupOptions(pa.array(["", *words], pa.string()))
 
 
-def _form(texts: list[str], want: Want) -> Form | None:
-    if want.cast == STRING:
-        return Form(TEXT)
-    if want.cast:
-        return Form(NUMBERS, want.cast)
+def _without(texts: Any, words: frozenset[str] | tuple[str, ...]) -> tuple[Any, Array]:
+    """The texts with a null for each empty one and for these words, and where the nulls are."""
+    are_words = pc.is_in(texts, options=_lookup(words))
+    nulls = np.array(are_words)
+    return pc.if_else(are_words, None, texts) if nulls.any() else texts, nulls
+
+
+def _cast_form(cast: str | None) -> Form | None:
+    if cast is None:
+        return None
+    return Form(TEXT) if cast == STRING else Form(NUMBERS, cast)
+
+
+def _form(texts: list[str]) -> Form | None:
     if not texts:
         return None
-    if all(map(is_plain_integer, texts)):  # A longer one can only be an id.
-        fits = all(len(it) < 19 or (len(it) < 21 and abs(int(it)) < 2**63) for it in texts)
-        return Form(NUMBERS, "int64") if fits else Form(TEXT)
-    if all(it.lower() in _TRUTH for it in texts):
+    if all(is_plain_integer(without_digit_groups(text)) for text in texts):
+        digits = map(without_digit_groups, texts)
+        fits = all(len(text) < 19 or (len(text) < 21 and abs(int(text)) < 2**63) for text in digits)
+        return Form(NUMBERS, "int64") if fits else Form(TEXT)  # A longer one can only be an id.
+    if all(text.lower() in _TRUTH for text in texts):
         return Form(NUMBERS, "bool")
-    if all(is_number(it) or _INFINITY.fullmatch(it) for it in texts):
+    if all(is_number(text) or _NOT_FINITE.fullmatch(text) for text in texts):
         return Form(NUMBERS, "float64")
     return Form(TEXT)
 
 
-def _parsed(texts: list[str], spelling: Spelling) -> dict[str, Any]:
-    """The value of each text that has one."""
-    values: dict[str, Any] = {}
-    numbers = parse_numbers(texts, spelling.delimiter, spelling.decimal)
-    for text, number in zip(texts, numbers, strict=True):
-        if re.fullmatch(r"[-+]?[0-9]{1,30}", text):
-            values[text] = int(text)
-        elif number is not None or _INFINITY.fullmatch(text):
+def _plain_numbers(texts: Any, are_floats: bool, spelling: Spelling) -> Array | None:
+    """The numbers, if all are spelt as programs spell them."""
+    # Arrow would read ids as numbers, and a point between thousands as the decimal mark.
+    unusual = r"^[-+]?0[\dxX]"
+    if spelling.delimiter == ";" and spelling.decimal is None:
+        unusual += r"|^[-+]?\d{1,3}\.\d{3}$"
+    if are_floats and spelling.decimal == ",":
+        return None
+    if pc.match_substring_regex(texts, unusual).true_count:
+        return None
+    with contextlib.suppress(pa.ArrowInvalid):
+        numbers = texts.cast(pa.float64() if are_floats else pa.int64())
+        values: Array = (numbers.fill_null(0) if numbers.null_count else numbers).to_numpy()
+        if not (are_floats and (np.abs(values) >= 2**53).any()):
+            return values
+    return None
+
+
+def _spelt_numbers(texts: list[str | None], want: Want, spelling: Spelling) -> Cells:
+    """Numbers as people spell them. Any other text is a problem of its row."""
+    distinct = [text for text in set(texts) if text and (want.cast or not _ID.fullmatch(text))]
+    try:
+        numbers = parse_numbers(distinct, spelling.delimiter, spelling.decimal)
+    except DataError as error:
+        raise error.within("is ambiguous: ") from None
+    values: dict[str | None, Any] = {}
+    for text, number in zip(distinct, numbers, strict=True):
+        if _INTEGER.fullmatch(digits := without_digit_groups(text)):
+            values[text] = int(digits)
+        elif number is not None or _NOT_FINITE.fullmatch(text):
             values[text] = float(text) if number is None else number
         elif text.lower() in _TRUTH:
             values[text] = _TRUTH[text.lower()]
-    return values
+    return from_python([values.get(text, text) for text in texts], want)

@@ -1,59 +1,79 @@
 """DataFrames of pandas and Polars."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from keras_stream._util.dtypes import STRING
-from keras_stream.data.tables.cells import NUMBERS, Cells, Form, Want, Wants
+from keras_stream.data.lists.table import Name
+from keras_stream.data.tables.arrow_cells import from_arrow
+from keras_stream.data.tables.cells import Cells, Want, Wants
 from keras_stream.data.tables.python_cells import field_of, from_python
-from keras_stream.data.tables.table import Chunk, TablePart
+from keras_stream.data.tables.table import Chunk, TablePart, root_of
 from keras_stream.errors import DataError
 
 _ROWS = 1 << 16
 
 
 class Frame(TablePart):
-    """Its rows count by position, whatever its index."""
+    """A DataFrame. Its rows count by position, whatever its index."""
 
     name = "the DataFrame"
 
     def __init__(self, frame: Any) -> None:
-        self._frame = frame
+        self._frame, self._is_pandas = frame, hasattr(frame, "iloc")
+        self._counts = Counter(self.columns())
 
-    def columns(self) -> list[Any]:
+    def columns(self) -> list[Name]:
         return list(self._frame.columns)
 
+    def name_at(self, number: int) -> Name | None:
+        """Where columns have numbers for names, a number is a name."""
+        if any(isinstance(column, int) for column in self._counts):
+            return None
+        return super().name_at(number)
+
     def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
+        by_position = self._frame.iloc if self._is_pandas else self._frame
         for start in range(0, len(self._frame), _ROWS):
-            rows, cells = getattr(self._frame, "iloc", self._frame)[start : start + _ROWS], {}
+            rows, cells = by_position[start : start + _ROWS], {}
             for name, want in wants.items():
                 with self.naming(name):
                     cells[name] = self._cells(rows, name, want)
             yield len(rows), cells
 
-    def _cells(self, rows: Any, name: Any, want: Want) -> Cells:
-        roots = [it for it in self.columns() if it == name]
-        roots = roots or [it for it in self.columns() if str(name).startswith(f"{it}.")][:1]
-        if not roots:
+    def _cells(self, rows: Any, name: Name, want: Want) -> Cells:
+        if (root := root_of(name, self._counts)) is None:
             return Cells.absent(len(rows))
-        if roots[1:]:
+        if self._counts[root] > 1:
             raise DataError("is there more than once. Rename all but one")
-        column = rows[roots[0]]
-        is_pandas = hasattr(column, "isna")
+        column = rows[root]
         if str(column.dtype).startswith("period["):
             column = column.dt.to_timestamp()
-        nulls = np.array(column.isna() if is_pandas else column.is_null(), bool)
-        # With their nulls, integers would come out as floats.
-        present = np.asarray((column.dropna() if is_pandas else column.drop_nulls()).to_numpy())
-        if is_pandas and getattr(column.dtype, "tz", None):
-            present = column.dropna().dt.tz_convert(None).to_numpy()
-        if present.dtype.kind in "biufmM" and present.ndim == 1 and want.cast != STRING:
-            values = np.zeros(len(rows), np.int64 if present.dtype.kind in "mM" else present.dtype)
-            values[~nulls] = present.view(values.dtype)
-            unit = np.datetime_data(present.dtype)[0] if present.dtype.kind in "mM" else ""
-            return Cells(Form(NUMBERS, values.dtype.name, unit=unit), values, nulls)
-        cells = zip(column.to_list(), nulls.tolist(), strict=True)
-        items = [None if null else field_of({roots[0]: it}, name) for it, null in cells]
-        return from_python(items, want)
+        if (typed := self._as_arrow(column, want)) is not None:
+            cells = from_arrow(typed, str(name)[len(str(root)) :].split(".")[1:], want)
+            if cells.form and cells.form.unit:
+                cells.form = cells.form._replace(dtype="int64")
+                cells.values = cells.values.astype(np.int64, copy=False)
+            return cells
+        nulls = column.isna() if self._is_pandas else column.is_null()
+        pairs = zip(column.to_list(), nulls.to_list(), strict=True)
+        values = [None if is_null else value for value, is_null in pairs]
+        if root != name:
+            values = [field_of({root: value}, name) for value in values]
+        return from_python(values, want)
+
+    def _as_arrow(self, column: Any, want: Want) -> Any:
+        """The column with its type and its nulls, or `None` if Python's values tell more."""
+        if str(column.dtype).lower() == "object":
+            return None
+        try:
+            typed = pa.array(column, from_pandas=True) if self._is_pandas else column.to_arrow()
+        except (pa.ArrowException, UnicodeError):
+            return None
+        kind = typed.type.value_type if pa.types.is_dictionary(typed.type) else typed.type
+        # As text, a frame's numbers, truth values and times have Python's spelling.
+        return None if want.cast == STRING and pa.types.is_primitive(kind) else typed

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import decimal
+import os
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -22,10 +23,20 @@ from keras_stream.data.tables.cells import (
     Want,
     misfit,
 )
+from keras_stream.data.tables.table import root_of
 from keras_stream.errors import DataError
 
-_PLAIN = frozenset([int, float, bool, type(None)])
+_NONE = type(None)
+_PLAIN_NUMBERS = frozenset([int, float, bool, _NONE])
+_PLAIN = _PLAIN_NUMBERS | {str}
 _EXACT_IN_FLOAT = 2**53
+
+Numbers = tuple[Array, Array | None]
+"""An array, and where there were nulls in it."""
+
+
+class _Path(str):
+    """Names the file that holds a cell's bytes."""
 
 
 def field_of(record: Any, name: Any) -> Any:
@@ -36,59 +47,86 @@ def field_of(record: Any, name: Any) -> Any:
         return None
     if name in record:
         return record[name]
-    heads = (key for key in record if str(name).startswith(f"{key}."))
-    head = max(heads, key=len, default=None)
-    return None if head is None else field_of(record[head], name[len(head) + 1 :])
+    root = root_of(name, record)
+    return None if root is None else field_of(record[root], name[len(str(root)) + 1 :])
 
 
 def from_python(values: list[Any], want: Want) -> Cells:
-    """A value may be a `Problem` already. Without a wanted form, most of the values decide it."""
+    """One column. Without a wanted form, most of the values decide it.
+
+    A value may be a `Problem` already.
+    """
     kinds = set(map(type, values))
     problems = {}
-    if not (kinds <= _PLAIN or kinds <= {str, type(None)}):
-        problems = {row: it for row, it in enumerate(values) if isinstance(it, Problem)}
-        values = [None if row in problems else _plain(it) for row, it in enumerate(values)]
+    if not kinds <= _PLAIN:
+        problems = {row: value for row, value in enumerate(values) if isinstance(value, Problem)}
+        values = [None if row in problems else _plain(value) for row, value in enumerate(values)]
+    if not (kinds <= _PLAIN_NUMBERS or kinds <= {str, _NONE}) or want.cast == STRING:
+        values = [None if _is_null(value, want) else value for value in values]
     if want.cast == STRING:
-        values = [_as_text(it) if isinstance(it, int | float) else it for it in values]
-    nulls = np.array([it is None for it in values], bool)
-    cells = Cells(want.form or _usual_form(values), values, nulls, problems=problems)
-    if (form := cells.form) is None or form.kind == RECORDS:
-        return cells
-    if form.kind == NUMBERS:
-        return _numbers(cells, form, want.cast)
-    for row, value in enumerate(values):
-        if not (value is None or _suits(value, form)):
-            values[row], problems[row] = None, misfit(value, form)._replace(argument="")
+        values = [_as_text(value) if isinstance(value, int | float) else value for value in values]
+    kinds = set(map(type, values))
+    nulls = np.zeros(len(values), bool)
+    if _NONE in kinds:
+        nulls = np.array([value is None for value in values], bool)
+    cells = Cells(want.form or _usual_form(values, kinds), values, nulls, problems=problems)
+    if cells.form is None:
+        _note_unread(cells)
+    elif cells.form.kind == NUMBERS:
+        _make_numbers(cells, cells.form, kinds, None if want.cast == STRING else want.cast)
+    elif cells.form.kind != RECORDS and not (cells.form == Form(TEXT) and kinds <= {str, _NONE}):
+        for row, value in enumerate(values):
+            if not (value is None or _suits(value, cells.form)):
+                values[row], problems[row] = None, misfit(value, cells.form)._replace(argument="")
     return cells
 
 
+def _is_null(value: Any, want: Want) -> bool:
+    if isinstance(value, str):
+        return value in (want.na_values or ())
+    return isinstance(value, float) and value != value
+
+
 def _as_text(number: float) -> str:
-    """One gap makes pandas turn a column of integers into floats."""
+    # One gap makes pandas turn a column of integers into floats.
     return str(number).removesuffix(".0")
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping) and value and value.keys() <= {"bytes", "path"}:
         return value.get("bytes") or (_Path(value["path"]) if value.get("path") else None)
-    if isinstance(value, np.ndarray) and (value.dtype.kind in "OSU" or not value.ndim):
-        return value.tolist() if value.ndim or value.dtype.kind in "OSU" else value
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
+        return value.tolist()
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, decimal.Decimal):
         return int(value) if value.as_tuple().exponent == 0 else float(value)
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, set | frozenset):  # Its items have no order, so they can only be names.
+        return sorted(map(str, value))
     return list(value) if isinstance(value, tuple) else value
-
-
-class _Path(str):
-    """Names the file that holds a cell's bytes."""
 
 
 def _suits(value: Any, form: Form) -> bool:
     if form.kind == BYTES:
         return isinstance(value, bytes | _Path)
     if form.shape:
-        return isinstance(value, list) and all(isinstance(it, str | None) for it in value)
+        return isinstance(value, list) and all(isinstance(item, str | None) for item in value)
     return isinstance(value, str)
+
+
+def _note_unread(cells: Cells) -> None:
+    """Where no value has told a form, each is a null, an empty list, or nothing that we read."""
+    for row, value in enumerate(cells.values):
+        if value is None or _as_array(value) is not None or isinstance(value, Mapping):
+            continue
+        if isinstance(value, int):
+            problem = Problem(f"holds {value!r:.80}, which is too large for int64", "cast", value)
+        else:
+            text = f"holds {value!r:.80}, which is no number, text, file or regular list"
+            problem = Problem(text, value=value)
+        cells.values[row], cells.problems[row] = None, problem
 
 
 def _form_of(value: Any) -> Form | None:
@@ -101,33 +139,45 @@ def _form_of(value: Any) -> Form | None:
     if isinstance(value, Mapping):
         return Form(RECORDS, fields=tuple(map(str, value))) if value else None
     if (found := _as_array(value)) is None:
-        if isinstance(value, list) and value and isinstance(value[0], Mapping):
-            return _form_of(value[0])
-        raise DataError(f"holds {value!r:.80}, which is no number, text, file or regular list")
+        is_records = isinstance(value, list) and value and isinstance(value[0], Mapping)
+        return _form_of(value[0]) if is_records else None
     array, gaps = found
     is_telling = array.size and (gaps is None or not gaps.all())
     return Form(NUMBERS, array.dtype.name, array.shape) if is_telling else None
 
 
-def _usual_form(values: list[Any]) -> Form | None:
-    forms = Counter(_form_of(it) for it in values if it is not None)
-    votes: Counter[object] = Counter()
-    for form in filter(None, forms):
-        votes[form.kind, len(form.shape)] += forms[form]
-    alike = [it for it in forms if it and (it.kind, len(it.shape)) == votes.most_common(1)[0][0]]
-    if not alike:
+def _usual_form(values: list[Any], kinds: set[type]) -> Form | None:
+    if kinds - {_NONE} == {str}:
+        return Form(TEXT)
+    if kinds <= _PLAIN_NUMBERS and kinds != {_NONE}:
+        dtype = _plain_numbers(values, kinds).dtype
+        if not dtype.hasobject:
+            return Form(NUMBERS, dtype.name)
+    forms = Counter(filter(None, (_form_of(value) for value in values if value is not None)))
+    if not forms:
         return None
+    votes: Counter[tuple[str, int]] = Counter()
+    for form, count in forms.items():
+        votes[form.kind, len(form.shape)] += count
+    winner = max(votes, key=votes.__getitem__)
+    alike = [form for form in forms if (form.kind, len(form.shape)) == winner]
     usual = max(alike, key=forms.__getitem__)
     if usual.kind != NUMBERS:
-        return usual._replace(fields=tuple({name: 0 for it in alike for name in it.fields}))
-    dtypes = {it.dtype for it in alike}
-    dtype = "uint64" if dtypes == {"int64", "uint64"} else np.result_type(*dtypes).name
-    is_even = len({it.shape[:1] for it in alike}) == 1
-    return Form(NUMBERS, dtype, usual.shape if is_even else (None, *usual.shape[1:]))
+        return usual._replace(fields=tuple({name: 0 for form in alike for name in form.fields}))
+    dtypes = {form.dtype for form in alike}
+    name = "uint64" if dtypes == {"int64", "uint64"} else np.result_type(*dtypes).name
+    is_even = len({form.shape[:1] for form in alike}) == 1
+    return Form(NUMBERS, name, usual.shape if is_even else (None, *usual.shape[1:]))
 
 
-def _as_array(value: Any) -> tuple[Array, Array | None] | None:
-    """Numbers, and where there were nulls among them."""
+def _plain_numbers(values: list[Any], kinds: set[type]) -> Array:
+    """Single numbers, with 0 for each null."""
+    if _NONE in kinds:
+        values = [False if value is None else value for value in values]
+    return exact_array(values)
+
+
+def _as_array(value: Any) -> Numbers | None:
     with contextlib.suppress(ValueError, TypeError):
         array, gaps = exact_array(value), None
         if array.dtype.hasobject and array.ndim:
@@ -138,18 +188,22 @@ def _as_array(value: Any) -> tuple[Array, Array | None] | None:
     return None
 
 
-def _numbers(cells: Cells, form: Form, cast: str | None) -> Cells:
+def _make_numbers(cells: Cells, form: Form, kinds: set[type], cast: str | None) -> None:
     dtype, values = np.dtype(cast or form.dtype), cells.values
-    if not form.shape and (kinds := set(map(type, values))) <= _PLAIN:
-        whole = exact_array([False if it is None else it for it in values])
+    # `true` among amounts is no 1, unless the user casts it.
+    takes_truth = bool(cast) or dtype.kind == "b"
+    if not form.shape and kinds <= _PLAIN_NUMBERS and (takes_truth or bool not in kinds):
+        whole = _plain_numbers(values, kinds)
         if not (whole.dtype.hasobject or ({int, float} <= kinds and _is_huge(whole))):
             cells.form, cells.values = form._replace(dtype=whole.dtype.name), whole
-            return cells
+            return
     inner: Any = form.shape[1:]
     nothing = np.zeros((0, *inner) if form.shape else (), dtype)
     rows, gaps = [], []
     for row, value in enumerate(values):
-        found = None if value is None else _converted(value, form, dtype, bool(cast))
+        found = None
+        if value is not None and (takes_truth or not isinstance(value, bool | np.bool_)):
+            found = _converted(value, form, dtype, may_round=bool(cast))
         if value is not None and found is None:
             cells.problems[row] = misfit(value, form._replace(dtype=dtype.name))
         array, gap = found or (nothing, None)
@@ -160,15 +214,19 @@ def _numbers(cells: Cells, form: Form, cast: str | None) -> Cells:
     cells.sizes = np.array(list(map(len, rows)), np.int64) if form.shape else None
     if any(gap is not None for gap in gaps):
         pairs = zip(rows, gaps, strict=True)
-        cells.gaps = np.concatenate([np.zeros(a.shape, bool) if g is None else g for a, g in pairs])
-    return cells
+        cells.gaps = np.concatenate(
+            [np.zeros(array.shape, bool) if gap is None else gap for array, gap in pairs]
+        )
 
 
 def _is_huge(values: Array) -> bool:
     return bool((np.abs(values) >= _EXACT_IN_FLOAT).any())
 
 
-def _converted(value: Any, form: Form, dtype: Any, may_round: bool) -> tuple[Array, Any] | None:
+def _converted(value: Any, form: Form, dtype: np.dtype[Any], may_round: bool) -> Numbers | None:
+    if may_round and dtype.kind == "f" and isinstance(value, int):
+        with contextlib.suppress(OverflowError):
+            value = float(value)
     if (found := _as_array(value)) is None:
         return None
     array, gaps = found

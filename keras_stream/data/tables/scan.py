@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import some_of, suggestion
+from keras_stream._util.dtypes import STRING
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array
 from keras_stream.data.lists.table import Name
-from keras_stream.data.tables.cells import BYTES, NUMBERS, Cells, Form, Problem, Want, Wants
+from keras_stream.data.tables.cells import BYTES, NUMBERS, TEXT, Cells, Form, Problem, Want, Wants
 from keras_stream.data.tables.conform import coded, conform
-from keras_stream.data.tables.table import Table
-from keras_stream.errors import ArgumentError, DataError
+from keras_stream.data.tables.table import Table, TablePart
+from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.storage.copies import Facts
 
 TEXT_END = b"\xff"
@@ -30,31 +31,80 @@ _MOST_WARNINGS = 20
 
 
 def check_columns(table: Table, wants: Wants) -> None:
-    first = table.parts[0]
+    """Raise for a column that the table lacks, unless it has a default."""
     for name, want in wants.items():
-        if want.default is None and not first.has(name):
-            known = first.columns()
-            raise ArgumentError(
-                f"There is no column {name!r} in {first.name!r}."
-                f"{suggestion(name, map(str, known))} It has {some_of(known, limit=30)}."
-            )
+        if want.default is None and not table.parts[0].has(name):
+            raise _no_column(table, name)
+
+
+def _no_column(table: Table, name: Name) -> ArgumentError:
+    first = table.parts[0]
+    known = first.columns()
+    advice = " For a file without a header, give column numbers." if first.delimiter else ""
+    return ArgumentError(
+        f"There is no column {name!r} in {first.name!r}."
+        f"{suggestion(name, map(str, known))} It has {some_of(known, limit=30)}.{advice}"
+    )
 
 
 def find_forms(table: Table, wants: Wants) -> dict[Name, Form]:
-    """The form of each column, from the first rows that have a value in it."""
+    """The form of each column, from the first rows that have a value in it, or from its default."""
     check_columns(table, wants)
+    if all(part.knows_all_columns for part in table.parts):
+        _check_present(table, wants)
     forms: dict[Name, Form] = {}
     problems: dict[Name, Problem] = {}
+    has_rows = False
     for part in table.parts:
-        with contextlib.closing(part.chunks(wants, [])) as chunks:  # type: ignore[type-var]
-            for _, chunk in chunks:
-                forms = {name: it.form for name, it in chunk.items() if it.form} | forms
-                problems |= {n: p for n, it in chunk.items() for p in it.problems.values()}
+        unknown = {name: want for name, want in wants.items() if name not in forms}
+        with contextlib.closing(part.chunks(unknown, [])) as chunks:  # type: ignore[type-var]
+            for count, chunk in chunks:
+                has_rows = has_rows or count > 0
+                for name, cells in chunk.items():
+                    if cells.form and _tells_form(cells, wants[name]):
+                        forms.setdefault(name, cells.form)
+                    elif cells.problems:
+                        problems.setdefault(name, next(iter(cells.problems.values())))
                 if len(forms) == len(wants):
                     return forms
-    name = next(name for name in wants if name not in forms)
-    cause = problems[name].text if name in problems else "has no value in any row"
-    raise DataError(f"Column {name!r} of {table.name} {cause}.")
+    if not has_rows:
+        raise DataError(f"{table.name} has no rows.")
+    empty = {name: want for name, want in wants.items() if name not in forms}
+    _check_present(table, empty)
+    for name, want in empty.items():
+        if name in problems:
+            text, argument, _ = problems[name]
+            fixes = [Fix(argument, f"{{{name!r}: ...}}", "to choose a type")] if argument else []
+            raise DataError(f"Column {name!r} of {table.name} {text}.", *fixes)
+        if want.default is None:
+            raise DataError(
+                f"Column {name!r} of {table.name} has no value in any row.",
+                Fix("default", f"{{{name!r}: ...}}", "to fill it", name=str(name)),
+            )
+        forms[name] = _form_of_default(want)
+    return forms
+
+
+def _check_present(table: Table, wants: Wants) -> None:
+    """A default must not hide a misspelt name."""
+    for name in wants:
+        if not any(part.has(name) for part in table.parts):
+            raise _no_column(table, name)
+
+
+def _tells_form(cells: Cells, want: Want) -> bool:
+    # pandas makes floats of any column without a value.
+    return not (isinstance(want.default, str) and not want.cast and cells.nulls.all())
+
+
+def _form_of_default(want: Want) -> Form:
+    default = np.asarray(want.default)
+    shape = (None, *default.shape[1:]) if default.ndim else ()
+    if isinstance(want.default, bytes):
+        return Form(BYTES)
+    if want.cast == STRING or default.dtype.kind not in "biuf":
+        return Form(TEXT, shape=shape[:1])
+    return Form(NUMBERS, want.cast or default.dtype.name, shape)
 
 
 class Scan:
@@ -72,6 +122,8 @@ class Scan:
         self._lengths: dict[Name, set[int]] = defaultdict(set)
         self._problems: dict[tuple[int, str, str], int] = {}
         self._bad: list[Array] = [np.zeros((0, 2), np.int64)]
+        self._bad_lines: list[Array] = [np.zeros(0, np.int64)]
+        """For each bad row, its line in a CSV file, or else 0."""
         self._counts: Counter[str] = Counter()
         self._warnings: list[str] = []
         self._linked: set[int] = set()
@@ -83,7 +135,8 @@ class Scan:
                 before = self._rows
                 for count, chunk in part.chunks(self._wants, self._warnings):
                     if count:
-                        self._add(count, list(self._conformed(part, chunk)))
+                        lines = (cells.lines for cells in chunk.values() if cells.lines is not None)
+                        self._add(count, next(lines, None), list(self._conformed(part, chunk)))
                     self._warnings[:] = list(dict.fromkeys(self._warnings))[:_MOST_WARNINGS]
                     bar.update(count)
                 counts.append(self._rows - before)
@@ -93,16 +146,17 @@ class Scan:
             "firsts": np.array(self._firsts, np.int64),
             "addresses": np.array(self._addresses, np.int64).T.copy(),
             "blocks": self._blocks,
-            "lengths": [min(it) if len(it) == 1 else None for it in lengths],
+            "lengths": [min(own) if len(own) == 1 else None for own in lengths],
             "codes": [list(self._codes[name]) for name in self._wants],
             "linked": sorted(self._linked),
             "bad": np.concatenate(self._bad).T.copy(),
+            "bad lines": np.concatenate(self._bad_lines),
             "problems": list(self._problems),
             "bad counts": self._counts,
             "warnings": self._warnings,
         }
 
-    def _conformed(self, part: Any, chunk: dict[Name, Cells]) -> Iterator[Cells]:
+    def _conformed(self, part: TablePart, chunk: dict[Name, Cells]) -> Iterator[Cells]:
         is_remote = self._table.storage.is_remote
         for name, want in self._wants.items():
             with part.naming(name):
@@ -117,21 +171,21 @@ class Scan:
 
     def _look_at(self, name: Name, want: Want, cells: Cells) -> None:
         values = cells.values
-        has_nan = values.dtype.kind == "f" and np.isnan(values).any()
-        if has_nan and (want.default is None or not np.isnan(want.default).any()):
+        has_infinity = values.dtype.kind == "f" and np.isinf(values).any()
+        if has_infinity and (want.default is None or not np.isinf(want.default).any()):
             self._warnings.append(
-                f"Column {name!r} has NaN, which is a value and no null, so it is kept. It makes "
-                "a loss NaN. Replace it in the table or in `batch_transform`."
+                f"Column {name!r} has infinity, which is kept, and can make a loss NaN. In a "
+                'table, `na_values=["inf", "-inf"]` reads it as a null.'
             )
         if cells.sizes is not None and len(self._lengths[name]) < 2:
             self._lengths[name].update(
                 np.unique(np.delete(cells.sizes, list(cells.problems))).tolist()
             )
 
-    def _add(self, count: int, columns: list[Cells]) -> None:
+    def _add(self, count: int, lines: Array | None, columns: list[Cells]) -> None:
         if not self._blocks:
             self._lay_out(columns)
-        self._note_problems(columns)
+        self._note_problems(columns, lines)
         rows = np.zeros(count, self._blocks[0])
         for field, kind in self._blocks[0]:
             cells = columns[int(field)]
@@ -175,27 +229,32 @@ class Scan:
         spans[rows, 1] = sizes = np.array(list(map(len, contents)), np.int64)
         spans[rows, 0] = self._write(b"".join(contents)) + sizes.cumsum() - sizes
         if cells.form and cells.form.kind == BYTES:
-            paths = rows[np.array([isinstance(it, str) for it in values], bool)]
+            paths = rows[np.array([isinstance(value, str) for value in values], bool)]
             spans[paths, 1] *= -1
-            self._linked |= {number} if len(paths) else set()
+            if len(paths):
+                self._linked.add(number)
         return spans
 
-    def _note_problems(self, columns: list[Cells]) -> None:
+    def _note_problems(self, columns: list[Cells], lines: Array | None) -> None:
         bad: dict[int, int] = {}
         for number, cells in enumerate(columns):
-            self._counts.update({str(number): len(cells.problems)} if cells.problems else {})
+            if cells.problems:
+                self._counts[str(number)] += len(cells.problems)
             for row, problem in sorted(cells.problems.items()):
-                key = (number, *problem)
+                key = (number, problem.text, problem.argument)
                 if key not in self._problems and len(self._problems) >= _MOST_PROBLEMS:
                     key = (number, "cannot be read, as in earlier rows", problem.argument)
                 bad.setdefault(
                     self._rows + row, self._problems.setdefault(key, len(self._problems))
                 )
         self._bad.append(np.array(sorted(bad.items()), np.int64).reshape(-1, 2))
+        rows = self._bad[-1][:, 0] - self._rows
+        self._bad_lines.append(np.zeros_like(rows) if lines is None else lines[rows])
 
 
 def _as_bytes(value: Any) -> bytes:
+    if isinstance(value, str):
+        return value.encode("utf-8", "replace")  # JSON can hold half of a surrogate pair.
     if isinstance(value, list):
         return b"".join(_as_bytes(item) + TEXT_END for item in value)
-    # JSON can hold half of a surrogate pair, as cut tweets do.
-    return value.encode(errors="replace") if isinstance(value, str) else bytes(value)
+    return bytes(value)

@@ -1,10 +1,11 @@
 """WebDataset shards: tar archives in which neighbouring members with one key are a sample."""
 
-import gzip
+import functools
 import io
 import json
 import re
-from collections import Counter
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
@@ -12,8 +13,8 @@ import numpy as np
 
 from keras_stream._util.checks import in_bytes
 from keras_stream.data.arrays.npy import read_array
-from keras_stream.data.audio.source import AUDIO_FILES
-from keras_stream.data.images.source import IMAGE_FILES
+from keras_stream.data.audio.files import AUDIO_FILES
+from keras_stream.data.images.files import IMAGE_FILES
 from keras_stream.data.tables.cells import (
     AUDIO,
     BYTES,
@@ -25,20 +26,22 @@ from keras_stream.data.tables.cells import (
     Want,
     Wants,
 )
+from keras_stream.data.tables.nulls import mark_nulls
 from keras_stream.data.tables.python_cells import field_of, from_python
 from keras_stream.data.tables.table import Chunk, TablePart
 from keras_stream.errors import DataError
 from keras_stream.storage.archive import MAX_INFLATED_BYTES
+from keras_stream.storage.compression import COMPRESSED_ENDING, decompress
 from keras_stream.storage.extent import Extent
 from keras_stream.storage.members import (
     HARD_LINK,
-    INFLATING_ERRORS,
     LINK,
     PLAIN,
     Member,
     scanning,
     tar_members,
 )
+from keras_stream.storage.text import decode_text
 
 KEY = "__key__"
 _KEY_AND_EXTENSION = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
@@ -49,16 +52,19 @@ _MEDIA = {
     **{ending[1:]: IMAGE for ending in (*IMAGE_FILES.extensions, ".img", ".image")},
     **{ending[1:]: AUDIO for ending in AUDIO_FILES.extensions + AUDIO_FILES.rare},
 }
-_DECODERS: dict[str, Callable[[bytes], Any]] = {
-    **dict.fromkeys(("txt", "text", "transcript"), lambda it: it.decode("utf-8-sig")),
-    **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), int),
-    **dict.fromkeys(("json", "jsn"), json.loads),
-    "npy": lambda it: read_array(io.BytesIO(it)),
-    "npz": lambda it: _arrays(it),
-}
+_COMPRESSED = re.compile(f"{COMPRESSED_ENDING}$")
+_DAMAGE = (ValueError, RecursionError, EOFError, zipfile.BadZipFile, zlib.error)
 
 Sample = dict[str, Any]
 """By extension: each member's value, or the member itself where it stays in place."""
+
+
+def _text(content: bytes) -> str:
+    return decode_text(content, None, "utf-8")
+
+
+def _array(content: bytes) -> Any:
+    return read_array(io.BytesIO(content))
 
 
 def _arrays(content: bytes) -> dict[str, Any]:
@@ -66,13 +72,28 @@ def _arrays(content: bytes) -> dict[str, Any]:
         return dict(arrays)
 
 
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    **dict.fromkeys(("txt", "text", "transcript"), _text),
+    **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), int),
+    **dict.fromkeys(("json", "jsn"), json.loads),
+    "npy": _array,
+    "npz": _arrays,
+}
+
+
+@functools.lru_cache(256)
+def _unpacked(extension: str) -> str:
+    """An extension without the ending of a compressed file."""
+    return _COMPRESSED.sub("", extension)
+
+
 def _kind(extension: str) -> str:
-    return extension.removesuffix(".gz").rpartition(".")[2]
+    return _unpacked(extension).rpartition(".")[2]
 
 
 def _names(column: Any, extension: str) -> bool:
-    """Whether a column such as "jpg;png" or "json.label" needs the member."""
-    own = extension.removesuffix(".gz")
+    """True if a column such as "jpg;png" or "json.label" needs the member."""
+    own = _unpacked(extension)
     return any(
         name.lower() in (own, extension) or name.lower().startswith(f"{own}.")
         for name in str(column).split(";")
@@ -80,42 +101,52 @@ def _names(column: Any, extension: str) -> bool:
 
 
 class Shard(TablePart):
-    """Its columns are the extensions. Images, audio and unknown members stay where they are."""
+    """A tar archive whose columns are extensions. Images, audio and unknown members stay in it."""
+
+    knows_all_columns = False
 
     def __init__(self, name: str, extent: Extent, address: int) -> None:
         self.name, self._extent, self._address = name, extent, address
 
     def columns(self) -> list[str]:
         samples = next(self._samples(lambda extension: False), [])
-        return list({it.removesuffix(".gz"): 0 for sample in samples for it in sample if it != KEY})
+        extensions = (extension for sample in samples for extension in sample if extension != KEY)
+        return list(dict.fromkeys(map(_unpacked, extensions)))
 
     def is_webdataset(self) -> bool:
-        """As opposed to a folder of media, arrays or other shards, whose files each stand alone."""
+        """False for a folder of media, arrays or other shards, whose files each stand alone."""
         samples = next(self._samples(lambda extension: False), [])
-        kinds = {_kind(it) for sample in samples for it in sample}
-        is_folder = any(it in _MEDIA or re.match(_OF_FOLDERS, it) for it in kinds)
+        kinds = {_kind(extension) for sample in samples for extension in sample}
+        is_folder = any(kind in _MEDIA or re.match(_OF_FOLDERS, kind) for kind in kinds)
         return bool(samples) and (
-            2 * sum(len(it) > 2 for it in samples) > len(samples) or not is_folder
+            2 * sum(len(sample) > 2 for sample in samples) > len(samples) or not is_folder
         )
 
     def has(self, column: Any) -> bool:
-        return column == KEY or any(
-            _names(column, it) or _names(column, f"{it}.gz") for it in self.columns()
-        )
+        return column == KEY or any(_names(column, extension) for extension in self.known_columns)
 
     def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
-        for samples in self._samples(lambda it: any(_names(column, it) for column in wants)):
-            ((key, count),) = Counter(it[KEY] for it in samples).most_common(1)
-            if count > 1:
-                warnings.append(
-                    f"In {self.name!r}, the members of {key!r} are not next to each other, so they "
-                    "count as several samples. Make the shard with `tar --sort=name`."
-                )
+        def is_wanted(extension: str) -> bool:
+            return any(_names(column, extension) for column in wants)
+
+        earlier: dict[str, frozenset[str]] = {}
+        for samples in self._samples(is_wanted):
+            self._check_neighbours(samples, earlier)
             cells = {}
             for column, want in wants.items():
                 with self.naming(column):
-                    cells[column] = self._cells(samples, str(column), want)
+                    cells[column] = mark_nulls(self._cells(samples, str(column), want), want)
             yield len(samples), cells
+
+    def _check_neighbours(self, samples: list[Sample], earlier: dict[str, frozenset[str]]) -> None:
+        """A key may come again with the same members, but not with only the rest of them."""
+        for sample in samples:
+            members = _shared(frozenset(sample))
+            if earlier.setdefault(sample[KEY], members) & members == {KEY}:
+                raise DataError(
+                    f"In {self.name!r}, the members of {sample[KEY]!r} are not next to each other, "
+                    "so they form no sample. Make the shard with `tar --sort=name`."
+                )
 
     def _samples(self, is_wanted: Callable[[str], bool]) -> Iterator[list[Sample]]:
         samples: list[Sample] = []
@@ -141,18 +172,21 @@ class Shard(TablePart):
                 value = Problem(f"is there twice in a row, as {found[0]!r}")
             elif member.method != PLAIN:
                 value = Problem("is a link. Make the shard with `tar --dereference`")
-            elif wanted[extension] and (extension.endswith(".gz") or _kind(extension) in _DECODERS):
+            elif wanted[extension] and _needs_decoding(extension):
                 value, size = _decoded(file, member, extension), size + member.size
             samples[-1][extension] = value
-        yield from [samples] * bool(samples)
+        if samples:
+            yield samples
 
     def _cells(self, samples: list[Sample], column: str, want: Want) -> Cells:
         names = column.split(";")
         if any(_kind(name.lower()) in _PICKLES for name in names):
             raise DataError("holds pickles, which can run any code and are never read")
         values = [_first_of(sample, names) for sample in samples]
-        placed = {row: it for row, it in enumerate(values) if isinstance(it, Member)}
-        cells = from_python([b"" if row in placed else it for row, it in enumerate(values)], want)
+        placed = {row: value for row, value in enumerate(values) if isinstance(value, Member)}
+        for row in placed:
+            values[row] = b""
+        cells = from_python(values, want)
         if cells.form and cells.form.kind == BYTES:
             cells.form = Form(BYTES, media=_MEDIA.get(_kind(names[0].lower()), ""))
             cells.places, cells.sizes = np.full((2, len(values)), -1)
@@ -161,22 +195,33 @@ class Shard(TablePart):
         return cells
 
 
+@functools.lru_cache(256)
+def _shared(members: frozenset[str]) -> frozenset[str]:
+    """One object for equal sets, of which a shard has one for each sample."""
+    return members
+
+
+def _needs_decoding(extension: str) -> bool:
+    return extension != _unpacked(extension) or _kind(extension) in _DECODERS
+
+
 def _is_about(name: str) -> bool:
     return bool(re.match(r"__[^/]*__($|/)", name))
 
 
 def _first_of(sample: Sample, names: list[str]) -> Any:
     for name in names:
-        for extension in (name.lower(), f"{name.lower()}.gz"):
-            if extension in sample:
-                return sample[extension]
+        if name.lower() in sample:
+            return sample[name.lower()]
         for extension, value in sample.items():
-            own = extension.removesuffix(".gz")
+            own = _unpacked(extension)
+            if own == name.lower():
+                return value
             if name.lower().startswith(f"{own}.") and _kind(own) in ("json", "jsn", "npz"):
-                is_bad = isinstance(value, Problem)
-                if (
-                    found := value if is_bad else field_of(value, name[len(own) + 1 :])
-                ) is not None:
+                found = value
+                if not isinstance(value, Problem):
+                    found = field_of(value, name[len(own) + 1 :])
+                if found is not None:
                     return found
     return None
 
@@ -185,15 +230,13 @@ def _decoded(file: BinaryIO, member: Member, extension: str) -> Any:
     file.seek(member.offset)
     try:
         content = file.read(min(member.size, MAX_INFLATED_BYTES + 1))
-        if extension.endswith(".gz"):
-            content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_INFLATED_BYTES + 1)
+        if extension != _unpacked(extension):
+            content = decompress(content, None, MAX_INFLATED_BYTES)
         if len(content) > MAX_INFLATED_BYTES:
             return Problem(
                 f"is past the limit of {in_bytes(MAX_INFLATED_BYTES)} in {member.name!r}"
             )
         return _DECODERS.get(_kind(extension), bytes)(content)
-    except (ValueError, RecursionError, *_DAMAGE) as error:
-        return Problem(f"cannot be read from {member.name!r} ({str(error).rstrip('.')})")
-
-
-_DAMAGE = (*INFLATING_ERRORS, gzip.BadGzipFile)
+    except _DAMAGE as error:
+        cause = error.problem if isinstance(error, DataError) else str(error)
+        return Problem(f"cannot be read from {member.name!r} ({cause.rstrip('.')})")

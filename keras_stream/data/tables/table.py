@@ -2,9 +2,10 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_stream.data.lists.table import Name
 from keras_stream.data.tables.cells import Cells, Wants
@@ -17,10 +18,36 @@ Chunk = tuple[int, dict[Name, Cells]]
 """A number of rows, and the wanted columns that they have."""
 
 
+class ReadOptions(NamedTuple):
+    """How a table is read. See `TableSequence` for the first four."""
+
+    delimiter: str | None = None
+    encoding: str | None = None
+    decimal: str | None = None
+    na_values: tuple[str, ...] | None = None
+    named: tuple[Name, ...] = ()
+    """The columns that the user has named, by which the header is found."""
+    skip_empty_rows: bool = False
+    """True if a CSV row of nothing but delimiters is a blank one, and no row of nulls."""
+    lists_files: bool = False
+    """True if each row names a file, so that no empty row is a sample."""
+
+
+def root_of(name: Name, columns: Container[Any]) -> Name | None:
+    """The column that is or holds what a name with dots names."""
+    while name not in columns:
+        name, dot, _ = str(name).rpartition(".")
+        if not dot:
+            return None
+    return name
+
+
 class TablePart(abc.ABC):
     """One file of a table, or all of a table that is in memory."""
 
     name: str
+    knows_all_columns = True
+    """False where later rows may bring more columns than the first ones have."""
 
     @abc.abstractmethod
     def columns(self) -> list[Any]: ...
@@ -28,8 +55,26 @@ class TablePart(abc.ABC):
     @abc.abstractmethod
     def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]: ...
 
+    @functools.cached_property
+    def known_columns(self) -> dict[Any, None]:
+        """The columns in their order, read once and quick to look up."""
+        return dict.fromkeys(self.columns())
+
+    @property
+    def delimiter(self) -> str:
+        """Empty unless it is a CSV file."""
+        return ""
+
     def has(self, column: Name) -> bool:
-        return any(it == column or str(column).startswith(f"{it}.") for it in self.columns())
+        return root_of(column, self.known_columns) is not None
+
+    def name_at(self, number: int) -> Name | None:
+        """The column with this number, counted from 0."""
+        return self._in_order[number] if number < len(self._in_order) else None
+
+    @functools.cached_property
+    def _in_order(self) -> list[Name]:
+        return self.columns()
 
     @contextlib.contextmanager
     def naming(self, column: Name) -> Iterator[None]:

@@ -1,258 +1,157 @@
-"""CSV and JSON Lines files, which are read from start to end."""
+"""What CSV and JSON files share, and the reader of CSV files."""
 
 import contextlib
-import io
-import json
-import lzma
-import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+import functools
+import itertools
+import os
+from collections.abc import Iterator
+from typing import BinaryIO, TextIO
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
-from keras_stream._util.checks import in_bytes
 from keras_stream._util.contents import stand_in
-from keras_stream._util.trees import Array
-from keras_stream.data.lists import delimited
-from keras_stream.data.lists.table import Name, loosely, place_of
-from keras_stream.data.tables.arrow_files import as_damage
-from keras_stream.data.tables.cells import CHUNK_BYTES, Problem, Wants
+from keras_stream._util.dtypes import STRING
+from keras_stream.data.lists.table import Header, Name
+from keras_stream.data.tables.cells import Cells, Problem, Want, Wants
 from keras_stream.data.tables.csv_cells import Spelling, from_text
-from keras_stream.data.tables.python_cells import field_of, from_python
-from keras_stream.data.tables.table import Chunk, TablePart
-from keras_stream.errors import DataError, Fix
-from keras_stream.storage import members
+from keras_stream.data.tables.csv_layout import Head, Layout
+from keras_stream.data.tables.csv_lines import PADDING
+from keras_stream.data.tables.csv_rows import LONGEST_ROW, RowReader, Rows
+from keras_stream.data.tables.table import Chunk, ReadOptions, TablePart
+from keras_stream.errors import DataError
+from keras_stream.storage.compression import decompressed
 from keras_stream.storage.local import Storage
+from keras_stream.storage.text import open_text
 
-_CODECS = {b"\x1f\x8b": "gzip", b"BZh91AY&SY": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
-_HEAD_BYTES, _BLOCK_BYTES = 1 << 20, 8 << 20
-_JSON_ROWS = 10_000
-_LONGEST_JSON = 1 << 30
-
-
-class CsvOptions(NamedTuple):
-    """See `TableSequence` for what each one means."""
-
-    delimiter: str | None = None
-    encoding: str | None = None
-    decimal: str | None = None
-    na_values: Sequence[str] | None = None
-    named: Sequence[Name] = ()
-    """The columns that the user has named, by which the header is found."""
+_HEAD_LINES, _LEAST_HEAD_LINES, _HEAD_CHARACTERS = 1000, 20, 1 << 18
+_WORKBOOKS = {
+    b"PK\3\4": "an Excel workbook or a zip archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+}
 
 
-class _TextFile(TablePart):
-    """It may be compressed."""
+class TextFile(TablePart):
+    """A file that is read from start to end. It may be compressed."""
 
-    def __init__(self, name: str, storage: Storage, options: CsvOptions) -> None:
-        self.name, self._storage, self._options = name, storage, options
+    def __init__(self, name: str, storage: Storage, options: ReadOptions, is_shard: bool) -> None:
+        """One of several shards may be empty."""
+        self.name, self._storage, self._options, self._is_shard = name, storage, options, is_shard
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[Any]:
+    def _open(self, warnings: list[str]) -> Iterator[TextIO]:
         try:
-            opened: Any = self._storage.open(self.name)
+            opened = self._storage.open(self.name)
         except DataError as error:
             raise error.within(f"Could not read {self.name!r}: ") from None
-        with opened as file, as_damage(self.name):
-            head = file.read(256)
-            file.seek(0)
-            if what := stand_in(head):
-                raise DataError(f"{self.name!r} is {what}.")
-            if codec := next((it for start, it in _CODECS.items() if head.startswith(start)), None):
-                yield io.BufferedReader(pa.input_stream(file, compression=codec))
-            elif head.startswith(b"\xfd7zXZ"):
-                with members.as_damage(self.name), lzma.open(file) as stream:
-                    yield stream
-            else:
-                yield file if hasattr(file, "peek") else io.BufferedReader(file)
+        with opened as file:
+            content = decompressed(file, self.name)
+            self._check_start(content, content is file, warnings)
+            encoding = self._options.encoding
+            with open_text(content, self.name, encoding, warnings.append, newline="") as text:
+                yield text
+
+    def _check_start(self, content: BinaryIO, is_plain: bool, warnings: list[str]) -> None:
+        start = content.read(256)
+        content.seek(0)
+        if self._is_shard and not start:
+            # Spark and Hadoop write such files. Elsewhere it may be a download that failed.
+            if is_plain and not os.path.basename(self.name).startswith("part-"):
+                warnings.append(f"{self.name!r} is empty (0 bytes), so it gives no rows.")
+        elif what := stand_in(start):
+            raise DataError(f"{self.name!r} is {what}.")
+        for magic, kind in _WORKBOOKS.items():
+            if start.startswith(magic):
+                raise DataError(f"{self.name!r} is {kind}. Save it as CSV, or pass a DataFrame.")
 
 
-class JsonFile(_TextFile):
-    """A record on each line, or one list of all records."""
+class CsvFile(TextFile):
+    """A file of cells between delimiters. Its first lines tell its layout."""
 
-    def _records(self) -> Iterator[list[Any]]:
-        with self._open() as file:
-            marked = file.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff")
-            encoding = self._options.encoding or ("utf-16" if marked else "utf-8-sig")
-            text = io.TextIOWrapper(file, encoding, "surrogateescape")
-            records, size = list[Any](), 0
-            for number, line in enumerate(iter(lambda: text.readline(_LONGEST_JSON), ""), 1):
-                if not (records or size) and line.lstrip().startswith("["):
-                    yield from self._listed(line + text.read(_LONGEST_JSON - len(line)))
-                    return
-                records += [_record(line, number)] if line.strip() else []
-                size += len(line.strip())
-                if len(records) == _JSON_ROWS or size > CHUNK_BYTES:
-                    yield records
-                    records, size = [], 1
-            yield from [records] * bool(records)
+    @functools.cached_property
+    def _layout(self) -> Layout | None:
+        """`None` for an empty shard."""
+        lines: list[str] = []
+        size = 0
+        with self._open([]) as text:
+            for line in itertools.islice(iter(lambda: text.readline(LONGEST_ROW), ""), _HEAD_LINES):
+                lines.append(line)
+                size += len(line)
+                if size > (_HEAD_CHARACTERS if len(lines) >= _LEAST_HEAD_LINES else LONGEST_ROW):
+                    break
+        if any(line.strip(PADDING) for line in lines):
+            options = self._options
+            na_values = options.na_values or ()
+            return Head(lines, self.name, options.named, options.delimiter, na_values).layout()
+        if self._is_shard:
+            return None
+        raise DataError(f"{self.name!r} is empty.")
 
-    def _listed(self, text: str) -> Iterator[list[Any]]:
-        try:
-            records = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise DataError(
-                f"{self.name!r} has neither a record on each line, nor one list of records within "
-                f"the limit of {in_bytes(_LONGEST_JSON)} ({error})."
-            ) from None
-        for start in range(0, len(records), _JSON_ROWS):
-            yield [_checked(it, "it") for it in records[start : start + _JSON_ROWS]]
+    @functools.cached_property
+    def _header(self) -> Header:
+        return Header((self._layout and self._layout.header) or [], repr(self.name))
 
-    def columns(self) -> list[str]:
-        records = next(self._records(), [])
-        if records and all(isinstance(it, Problem) for it in records):
-            raise DataError(f"{self.name!r} {records[0].text}. Save one record on each line.")
-        return list({key: 0 for it in records if isinstance(it, dict) for key in it})
+    @property
+    def delimiter(self) -> str:
+        return self._layout.delimiter if self._layout else ","
 
-    def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
-        for records in self._records():
-            cells = {}
-            for name, want in wants.items():
-                values = [it if isinstance(it, Problem) else field_of(it, name) for it in records]
-                with self.naming(name):
-                    cells[name] = from_python(values, want)
-            yield len(records), cells
+    def columns(self) -> list[Name]:
+        if (layout := self._layout) is None:
+            return []
+        return list(range(layout.width) if layout.header is None else filter(None, layout.header))
 
-
-def _record(line: str, number: int) -> Any:
-    try:
-        return _checked(json.loads(line.encode()), f"line {number:,}")
-    except UnicodeError:
-        return Problem(f"cannot be read: line {number:,} is not UTF-8", "encoding")
-    except (ValueError, RecursionError) as error:
-        cause = getattr(error, "msg", error)
-        return Problem(f"cannot be read: line {number:,} is no whole JSON record ({cause})")
-
-
-def _checked(record: Any, where: str) -> Any:
-    if isinstance(record, dict):
-        return record
-    return Problem(f"cannot be read: {where} holds {record!r:.40}, which is no record")
-
-
-class CsvFile(_TextFile):
-    """Its start tells the encoding, the delimiter and the header. All cells are read as text."""
-
-    def _layout(self, warnings: list[str]) -> delimited.Start:
-        with self._open() as file:
-            head = file.read(_HEAD_BYTES)
-        delimiter, encoding, _, _, named = self._options
-        is_whole = len(head) < _HEAD_BYTES
-        return delimited.read_start(head, is_whole, self.name, named, delimiter, encoding, warnings)
-
-    def columns(self) -> list[Any]:
-        start = self._layout([])
-        return [it for it in start.header if it] if start.header else list(range(start.width))
+    def name_at(self, number: int) -> Name | None:
+        if self._layout is None or number >= self._layout.width:
+            return None
+        header = self._layout.header
+        is_named = header and header[number] and self._header.count(header[number]) == 1
+        return header[number] if header and is_named else number
 
     def has(self, column: Name) -> bool:
-        return isinstance(column, int) or loosely(column) in map(loosely, self.columns())
+        return self._layout is not None and self._place(column, self._layout) is not None
 
     def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
-        start = self._layout(warnings)
-        header, last = start.header or [], str(start.width - 1)
-        places = {
-            name: place_of(name, header, repr(self.name))
-            if header and isinstance(name, str)
-            else name
-            for name in wants
-        }
-        used = sorted({*map(str, places.values()), "0", last})
-        spelling = Spelling(start.delimiter, self._options.decimal, self._options.na_values)
-        for rows in _samples_of(self._batches(start, used), header, start.width):
-            self._check_quotes(rows, last, start, warnings)
-            cells = {}
-            for name, want in wants.items():
-                with self.naming(name):
-                    cells[name], doubt = from_text(rows.column(str(places[name])), want, spelling)
-                warnings += [f"Column {name!r} {doubt}"] * bool(doubt)
-            yield rows.num_rows, cells
+        layout = self._layout
+        with self._open(warnings) as text:
+            if layout is None:
+                return
+            if layout.warning:
+                warnings.append(layout.warning)
+            places = {name: self._place(name, layout) for name in wants}
+            used = sorted({place for place in places.values() if place is not None})
+            reader = RowReader(self.name, layout, self._keeps_empty_rows(layout), warnings)
+            spelling = Spelling(layout.delimiter, self._options.decimal)
+            headers = layout.more_headers
+            for rows in reader.read(text, used):
+                cells = {}
+                for name, want in wants.items():
+                    with self.naming(name):
+                        cells[name] = _cells(rows, places[name], want, spelling, headers)
+                    cells[name].lines = rows.lines
+                yield len(rows.lines), cells
+                headers = 0
 
-    def _batches(self, start: delimited.Start, used: list[str]) -> Iterator[Any]:
-        wrong = []
+    def _place(self, name: Name, layout: Layout) -> int | None:
+        if isinstance(name, int):
+            return name if name < layout.width else None
+        return self._header.place_of(name)
 
-        def judge(row: Any) -> str:
-            is_remark = row.text[:1] == "#" and (row.text[1:2] in " #" or row.actual_columns == 1)
-            if is_remark or not row.text.strip(f" \t\r\0\x1a{start.delimiter}"):
-                return "skip"
-            wrong.append(row)
-            return "error"
-
-        names = list(map(str, range(start.width)))
-        encoding = "utf8" if start.encoding == "utf_8" else start.encoding
-        reading = pyarrow.csv.ReadOptions(
-            use_threads=False,
-            block_size=_BLOCK_BYTES,
-            skip_rows=start.body_at,
-            column_names=names,
-            encoding=encoding,
-        )
-        parsing = pyarrow.csv.ParseOptions(
-            delimiter=start.delimiter,
-            quote_char=start.quote,
-            newlines_in_values=True,
-            ignore_empty_lines=start.width > 1,  # That is how one empty cell is saved.
-            invalid_row_handler=judge,
-        )
-        converting = pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(used, pa.string()), include_columns=used
-        )
-        with self._open() as file:
-            try:
-                batches = pyarrow.csv.open_csv(file, reading, parsing, converting)
-                yield from batches
-            except (pa.ArrowInvalid, UnicodeError) as error:
-                if wrong:
-                    raise DataError(
-                        f"Line {wrong[0].number} of {self.name!r} has {wrong[0].actual_columns} "
-                        f"cells, but the others have {start.width}: {wrong[0].text!r:.200}. Put "
-                        f"quotes around cells with {start.delimiter!r}, and close every quote.",
-                        Fix("delimiter", purpose="if the cells are separated by something else"),
-                    ) from None
-                if isinstance(error, UnicodeError) or "UTF8" in str(error):
-                    raise DataError(
-                        f"{self.name!r} starts as {start.encoding} text, but goes on otherwise.",
-                        Fix("encoding", purpose="with the one that it has"),
-                    ) from None
-                if start.has_rows:
-                    raise
-
-    def _check_quotes(
-        self, rows: Any, last: str, start: delimited.Start, warnings: list[str]
-    ) -> None:
-        """One quote that never closes shows in the last column; two stray ones, in any."""
-        mark, more = re.escape(start.delimiter), min(start.width - 1, 999)
-        row = rf"\n([^\n{mark}]*{mark}){{{more}}}[^\n]*"
-        # Prose has commas by chance, but no tabs.
-        patterns = dict.fromkeys(rows.schema.names * (start.delimiter == "\t"), r"\t[^\n]*\n")
-        for name, pattern in (patterns | {last: rf"\A[^\n]*({row})+\n?\z"}).items() if more else ():
-            cells = rows.column(name)
-            cells = cells.filter(pc.match_substring(cells, "\n"))
-            warnings += [
-                f"A quoted cell of {self.name!r} runs over lines that look like rows of their own: "
-                f'{it!r:.200}. If a quote there is stray, write it as "" and quote its cell.'
-                for it in cells.filter(pc.match_substring_regex(cells, pattern))[:1].to_pylist()
-            ]
+    def _keeps_empty_rows(self, layout: Layout) -> bool:
+        if self._options.lists_files:
+            return False
+        # With one column, a blank line is how an empty cell is saved.
+        return layout.width == 1 or not self._options.skip_empty_rows
 
 
-def _matching(rows: Any, expected: list[str]) -> Array:
-    matches = np.full(rows.num_rows, True)
-    for name in rows.schema.names:
-        if matches.any():
-            cells = pc.utf8_trim(rows.column(name), " \ufeff")
-            matches &= np.asarray(pc.equal(cells, expected[int(name)]))
-    return matches
-
-
-def _samples_of(batches: Iterator[Any], header: list[str], width: int) -> Iterator[Any]:
-    """Without the header where it comes again, and the empty rows that end a spreadsheet."""
-    empty: list[Any] = []
-    for rows in batches:
-        if header[1:] and (repeated := _matching(rows, header)).any():
-            rows = rows.filter(~repeated)
-        if (filled := np.flatnonzero(~_matching(rows, [""] * width))).size:
-            yield from (*filter(len, empty), rows.slice(0, filled[-1] + 1))
-            empty, rows = [], rows.slice(filled[-1] + 1)
-        empty.append(rows)
+def _cells(rows: Rows, place: int | None, want: Want, spelling: Spelling, headers: int) -> Cells:
+    """One column, of which the first rows may be further `headers`."""
+    if place is None:
+        return Cells.absent(len(rows.lines))
+    column = rows.columns[place]
+    if not headers or want.cast == STRING:
+        return from_text(column, rows.are_exact, want, spelling)
+    are_headers = np.arange(len(column)) < headers
+    cells = from_text(pc.if_else(are_headers, "", column), rows.are_exact, want, spelling)
+    for row, text in enumerate(column[:headers].to_pylist()):
+        cells.problems[row] = Problem(f"holds {text!r:.80}, as part of a second header", value=text)
+    return cells
