@@ -5,7 +5,6 @@ Only our own errors may come out, and where an outside reader takes the bytes to
 
 import csv
 import io
-import shutil
 import zlib
 
 import numpy as np
@@ -17,7 +16,7 @@ from PIL import Image
 from tensorflow.core.framework.tensor_pb2 import TensorProto
 
 import keras_stream as ks
-from keras_stream._util.files import INDEX_FOLDER, user_cache_folder
+from keras_stream._util.files import user_cache_folder
 from keras_stream.data.arrays import npy
 from keras_stream.data.arrays.libraries import open_store
 from keras_stream.data.audio import clips
@@ -65,7 +64,7 @@ def test_a_shard_gives_only_records_that_were_written(tmp_path, monkeypatch, how
     def records(data, check_crc=True):
         with open(path, "wb") as file:
             file.write(data)
-        shutil.rmtree(user_cache_folder() / INDEX_FOLDER, ignore_errors=True)
+        ks.caches.clear_caches()
         shards = ShardSet(path, in_turn, tolerate_damage=True, check_crc=check_crc).shards
         found = []
         for index in range(len(shards)):
@@ -219,7 +218,7 @@ def test_schemas():
 def test_a_damaged_index_is_made_again(tmp_path):
     path = tf_write(tmp_path / "a", RECORDS)
     expected = ShardSet(path, in_turn).shards.read(np.arange(20))
-    (index,) = (user_cache_folder() / INDEX_FOLDER).iterdir()
+    (index,) = user_cache_folder().glob("*/*.facts")
     for data in mutations([index.read_bytes()], 150):
         index.write_bytes(data)
         assert ShardSet(path, in_turn).shards.read(np.arange(20)) == expected

@@ -137,7 +137,10 @@ def test_spaces_in_names_and_labels_are_not_cut(read):
 
 def test_only_quoted_text_keeps_its_spaces(read):
     content = 'code,n\n"    return 1", 1\n  bare ,2\n"word "," 3"\n"# title",4\n'
-    assert read(content, "code", "n") == [["    return 1", "bare", "word ", "# title"], [1, 2, 3, 4]]
+    assert read(content, "code", "n") == [
+        ["    return 1", "bare", "word ", "# title"],
+        [1, 2, 3, 4],
+    ]
 
 
 @pytest.mark.parametrize("plain_rows", [0, 1100])
@@ -167,7 +170,10 @@ def test_what_the_csv_module_writes_comes_back(saved, small_blocks, delimiter):
         writer = csv.writer(text := io.StringIO(), delimiter=delimiter)
         writer.writerows([("note", "file"), *zip(notes, FILES, strict=True)])
         content = text.getvalue().encode(rng.choice(["utf-8", "utf-16"]))
-        assert read_table(saved(content), ["file", "note"]).columns == {"file": FILES, "note": notes}
+        assert read_table(saved(content), ["file", "note"]).columns == {
+            "file": FILES,
+            "note": notes,
+        }
 
 
 @pytest.mark.parametrize(

@@ -128,10 +128,13 @@ class Head:
 
     def _leading(self, rows: list[_Row]) -> tuple[list[_Row], Kinds]:
         """The first rows that have words where all later ones have values, and those columns."""
-        later = self._kinds(rows[len(rows) // 2 :])
+        later = self._kinds(rows[len(rows) * 3 // 4 :])
         count = next((at for at, row in enumerate(rows) if fits(row.cells, later)), 0)
         kinds = self._kinds(rows[count:])
-        return rows[: count if kinds else 0], kinds
+        worded = sum(self._words_over(row, kinds) == len(kinds) for row in rows[:count])
+        if not kinds or worded > len(rows) - count:  # Too few values to speak for their columns.
+            return [], self._kinds(rows)
+        return rows[:count], kinds
 
     def _words_over(self, row: _Row, kinds: Kinds) -> int:
         cells = (cell for place, cell in enumerate(row.cells) if place in kinds)

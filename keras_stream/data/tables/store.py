@@ -83,6 +83,7 @@ class RowStore:
             for field in block.names or ()
         }
         (self.bad, self._why), self._problems = facts["bad"], facts["problems"]
+        self._bad_lines = facts["bad lines"]
         self.bad_counts = {self._columns[int(at)]: n for at, n in facts["bad counts"].items()}
         self.linked = [self._columns[at] for at in facts["linked"]]
         """The columns in which some cells are paths."""
@@ -149,7 +150,11 @@ class RowStore:
             return f"the sample {self.key(index)!r}"
         file = self.file_of(index)
         where = f" of {self.paths[file]!r}" if self.paths[1:] else ""
-        return f"row {index - self._file_firsts[file]:,}{where} (counted from 0)"
+        line = ""
+        if self.are_bad(np.array([index]))[0]:
+            number = self._bad_lines[self.bad.searchsorted(index)]
+            line = f", on line {number}" if number else ""
+        return f"row {index - self._file_firsts[file]:,}{where} (counted from 0){line}"
 
     def key(self, index: int) -> str:
         if not self.paths:
