@@ -18,9 +18,9 @@ class Fix(NamedTuple):
 
     argument: str
     value: str = ""
-    """As Python code; empty where the user must choose."""
+    """The value to pass, as Python code. It is empty where the user must choose."""
     purpose: str = ""
-    """Such as "to leave bad samples out"."""
+    """What passing it does, such as "to leave bad samples out"."""
     name: str = ""
     """The column or feature that `value` names, if any. The command line puts it in the flag."""
 
@@ -206,7 +206,7 @@ def sample_error(problem: str, builtin: str, *fixes: Fix, trace: str = "") -> Sa
 
 
 def warn(message: str) -> None:
-    """The warning points at the user's own line, where one is on this thread's stack."""
+    """Give a warning that points at the user's own line, where one is on this thread's stack."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_USER:
         frame, level = frame.f_back, level + 1

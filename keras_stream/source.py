@@ -5,16 +5,21 @@ can improve on. Four subclasses mark the sources that the loader must treat in a
 """
 
 import abc
-import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from keras_stream._util.dtypes import convert
-from keras_stream._util.trees import Array, Path, Tree, spell_path
-from keras_stream.errors import ArgumentError, DataError, Fix
+from keras_stream._util.trees import Array, Path, Tree
+from keras_stream.parts import NO_CLASS as NO_CLASS
+from keras_stream.parts import BoxRole as BoxRole
+from keras_stream.parts import Part as Part
+from keras_stream.parts import Role as Role
+from keras_stream.parts import Vocabulary as Vocabulary
+from keras_stream.parts import X as X
+from keras_stream.parts import Y as Y
+from keras_stream.parts import pads_left as pads_left
 
 Sample: TypeAlias = tuple[Tree, Tree, Tree]
 """`(x, y, sample_weight)`; the last two may be `None`."""
@@ -23,121 +28,13 @@ Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 """Gives an uninitialised array that can reach the training process without a copy."""
 
 Axes: TypeAlias = Mapping[Path, tuple[int, ...]]
+"""Some axes of each part of a sample."""
 
 ParallelMap: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any], Sequence[int]], list[Any]]
 """Runs a function on workers for each of some files, whose sizes are given."""
 
-X: Path = (0,)
-Y: Path = (1,)
-
-NO_CLASS = -1
-"""What pads labels, in which 0 is a class."""
-
 SIZE_OPTIONS = frozenset({"image_size", "shorter_side"})
-"""Two ways to say one thing: a view that gives either replaces both."""
-
-
-class Role(enum.Enum):
-    """What a part of a sample is."""
-
-    IMAGE = "image"
-    """With four axes, the frames of a clip."""
-    MASK = "mask"
-    """Laid out like an image, but its numbers must never be blended."""
-    AUDIO = "audio"
-    CLASS = "class"
-    NUMBERS = "numbers"
-    TOKENS = "tokens"
-    """Numbers of varying length."""
-    PRESENCE = "presence"
-    """True for each token that is no padding."""
-    SERIES = "series"
-    """Numbers whose first axis is time."""
-    BOX_CLASSES = "box classes"
-    """The class of each of the boxes that lie beside it in a dict; -1 for padding."""
-    UNKNOWN = "unknown"
-    """Whatever a user's own source or function made."""
-
-
-class BoxRole(enum.Enum):
-    """The role of boxes in an image, which also says what their four numbers are."""
-
-    XYXY = "xyxy"
-    YXYX = "yxyx"
-    XYWH = "xywh"
-    CENTER_XYWH = "center_xywh"
-    CENTER_YXHW = "center_yxhw"
-    REL_XYXY = "rel_xyxy"
-    REL_YXYX = "rel_yxyx"
-    REL_XYWH = "rel_xywh"
-    REL_CENTER_XYWH = "rel_center_xywh"
-
-
-class Vocabulary(NamedTuple):
-    """The values that the codes of a column of categories stand for."""
-
-    column: str
-    values: tuple[str, ...]
-    places: range | None = None
-    """Where the codes lie in a row that has several columns."""
-
-
-class Part(NamedTuple):
-    """What a source declares about one array of its samples."""
-
-    role: Role | BoxRole = Role.UNKNOWN
-    varying: tuple[int, ...] = ()
-    """The axes that are known to differ between samples."""
-    pads: bool | None = None
-    """Overrides the source's `pads`."""
-    pad_value: Any = None
-    """Chosen for this very part, so that it counts more than one for all parts."""
-    usual_pad_value: Any = None
-    channels_first: int = 0
-    """The part's rank, if batches are to have its last axis moved before height and width."""
-    name: str = ""
-    """What the files call it."""
-    codes: tuple[Vocabulary, ...] = ()
-    """What its numbers mean, if they are codes of categories."""
-    void: int | None = None
-    """In a mask of classes, the number of the pixels that belong to none."""
-    shrunk_to: tuple[int, int] | None = None
-    """The size that images are shrunk to, if that is only a default."""
-    pads_left: bool | None = None
-    """The side on which a tokenizer pads its ids and mask. Other parts leave it to `pads_left`."""
-
-    def fill(self, options: Sequence[Any], path: Path, dtype: np.dtype[Any]) -> Any:
-        """What pads it: the user's choice by name, the source's, the user's for all, or ours."""
-        if self.role is Role.PRESENCE:
-            return False
-        names = [*path[:0:-1], self.name, spell_path(path[:1])]
-        by_name = [it.get(name) for it in options if isinstance(it, Mapping) for name in names]
-        for_all = [it for it in options if not isinstance(it, Mapping) and path[0] != 2]
-        for value in (*by_name, self.pad_value, *for_all, self.usual_pad_value):
-            if value is not None and isinstance(value, str | bytes) == dtype.hasobject:
-                try:
-                    return value if dtype.hasobject else convert(np.asarray(value), dtype, True)[()]
-                except DataError as error:
-                    raise ArgumentError(
-                        f"{spell_path(path)} cannot be padded: {error}.",
-                        Fix("pad_value", '{"x": ..., "y": ...}', "to choose a value for each part"),
-                    ) from None
-        if dtype.hasobject:
-            return ""
-        return NO_CLASS if path[0] == 1 and dtype.kind == "i" else 0
-
-
-def pads_left(parts: Mapping[Path, Part], path: Path) -> bool:
-    """True if a part is padded in front.
-
-    Lists follow a tokenizer in x, so that labels for each token stay with their tokens.
-    """
-    part = parts.get(path, Part())
-    if part.pads_left is not None:
-        return part.pads_left
-    if part.role in (Role.IMAGE, Role.MASK, Role.AUDIO):
-        return False
-    return any(other.pads_left for other_path, other in parts.items() if other_path[0] == 0)
+"""The options for decoding that give a size. A view that gives either replaces both."""
 
 
 @dataclass(slots=True)
@@ -156,6 +53,7 @@ class Reading:
     """Warnings by topic. The user gets the first of each topic, once."""
 
     def rng(self, index: int, stream: int = 0) -> np.random.Generator:
+        """The generator of one sample. Each `stream` gives independent draws."""
         key = (stream, self.pass_number, index, self.repeat)
         return np.random.Generator(
             np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=key))
@@ -335,7 +233,7 @@ class Source(abc.ABC):
 
 
 class LoadsBatches(Source):
-    """Can load many samples faster at once."""
+    """A source that can load many samples faster at once."""
 
     @abc.abstractmethod
     def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree | None:
@@ -347,32 +245,34 @@ class Begun(abc.ABC):
 
     __slots__ = ("result_bytes", "size", "work")
     finish: Callable[[Reading], Tree]
-    """Gives what `load` does, whether or not `decode_together` has run."""
+    """Completes the sample and gives what `load` does, whether or not it has been decoded."""
     work: int
     """How many of its bytes `decode_together` would work on."""
     result_bytes: int
+    """How much memory it will take once it is finished."""
     size: tuple[int, int] | None
     """The height and width of x, where that is one image of which a part could be decoded."""
 
     @abc.abstractmethod
     def narrow(self, window: tuple[int, int, int, int], size: tuple[int, int] | None) -> None:
-        """Only this top, left, rows and columns of x will be used, and perhaps resized."""
+        """Decode only a `window` of x (top, left, rows, columns), which is to get this `size`."""
 
 
 class LoadsTogether(Source):
-    """Decodes several samples faster together, although each is finished by itself."""
+    """A source that decodes several samples faster together, and then finishes each by itself."""
 
     has_work = True
-    """Whether `decode_together` may have anything to do."""
+    """False if no sample has anything for `decode_together`, so that groups would only cost."""
     has_plain = False
-    """Whether `load_plain` may."""
+    """True if the files are JPEGs of the output size, which decode straight into a batch."""
 
     @abc.abstractmethod
-    def begin(self, index: int) -> Begun: ...
+    def begin(self, index: int) -> Begun:
+        """Read the bytes of a sample."""
 
     @abc.abstractmethod
     def decode_together(self, begun: Sequence[Begun]) -> Iterator[int]:
-        """Give the place of each sample as it becomes ready to be finished."""
+        """Decode the samples, and give the place of each as it becomes ready to be finished."""
 
     def load_plain(self, indices: Array, allocate: Allocate) -> tuple[Array, list[int]] | None:
         """Decode the samples that need nothing else straight into a batch, and list their rows."""
@@ -407,11 +307,11 @@ class Stored(Source):
 
 
 class Changing(Source):
-    """Rests on things that the user may change while it is in use."""
+    """A source that rests on objects which the user may change while it is in use."""
 
     @abc.abstractmethod
     def watched(self) -> list[object]:
-        """Those things, or values that change when they do."""
+        """The objects to watch, or values that change when they do."""
 
     @abc.abstractmethod
     def refresh(self) -> None:
@@ -419,7 +319,7 @@ class Changing(Source):
 
 
 class Overlapping(Source):
-    """Has samples that share rows, so that a random split would leak."""
+    """A source whose samples share rows, so that a random split would leak."""
 
     @abc.abstractmethod
     def rows_spanned(self, indices: Array) -> tuple[Array, Array]:
@@ -435,7 +335,7 @@ class Overlapping(Source):
 
     @abc.abstractmethod
     def time_of(self, rows: Array) -> Array:
-        """Rises with the rows of each series, and is on one scale for all."""
+        """The time of each row. It rises within each series, and is on one scale for all."""
 
 
 def classes_of(labels: Array) -> Array | None:
@@ -456,6 +356,7 @@ def classes_of(labels: Array) -> Array | None:
 
 
 def class_names_by_path(source: Source) -> dict[Path, list[str]]:
+    """The class names of each label that has some."""
     names = source.class_names
     if isinstance(names, dict):
         return {(1, output): list(own) for output, own in names.items()}
@@ -464,7 +365,7 @@ def class_names_by_path(source: Source) -> dict[Path, list[str]]:
 
 def class_path(source: Source) -> Path:
     """The part that a plain list of class names is about."""
-    return next((path for path, it in source.parts.items() if it.role is Role.BOX_CLASSES), Y)
+    return next((path for path, part in source.parts.items() if part.role is Role.BOX_CLASSES), Y)
 
 
 def finishing_of(source: Source) -> object:

@@ -138,7 +138,7 @@ def test_look_ahead_is_bounded_in_batches_and_bytes(tmp_path):
         source = Numbered(100, width)
         with ks.StreamSequence(source, batch_size=1, workers=1, transform=note, **options) as data:
             next(iter(data))
-            expected = 1 + len(data._ks_loader._ahead.under_way)
+            expected = 1 + len(data._ks_loader.server.ahead.under_way)
             assert eventually(lambda: log.stat().st_size == expected)
             return expected
 

@@ -94,7 +94,7 @@ def in_bytes(size: float) -> str:
 
 
 def as_names(argument: str, value: Any) -> Any:
-    """A name stays a name; a list of names becomes a dict of them."""
+    """Check an argument that names features. A list of names becomes a dict of them."""
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, list | tuple) and value and all(isinstance(name, str) for name in value):

@@ -20,6 +20,7 @@ from keras_stream._util.trees import Array
 
 
 def hash_names(names: Iterable[bytes]) -> Array:
+    """A 64-bit hash of each name."""
     digests = bytearray()
     for name in names:
         digests += hashlib.blake2b(name, digest_size=8).digest()
@@ -34,18 +35,19 @@ def hash_rows(paths: Sequence[str], files: Array, rows: Array) -> Array:
 
 
 def row_identities(paths: Sequence[str], files: Array, rows: Array) -> Array:
-    """What names each row. A lone file needs no name, so it may get another."""
+    """A number that names each row. The rows of a lone file keep theirs if it is renamed."""
     return hash_rows(paths, files, rows) if len(paths) > 1 else rows
 
 
 def digest_of(value: Any) -> str:
+    """A digest of any value, with the code of the user's functions and classes in it."""
     state = xxhash.xxh3_128()
     _feed(state, value, {})
     return str(state.hexdigest())
 
 
 def attributes_of(value: object) -> dict[str, Any]:
-    """Those of the instance itself, in its dict or in slots."""
+    """The attributes of the instance itself, in its dict or in slots."""
     members = (item for base in type(value).__mro__ for item in vars(base).items())
     slots = [name for name, member in members if isinstance(member, MemberDescriptorType)]
     filled = {
@@ -55,6 +57,7 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 
 def is_library(module_name: object) -> bool:
+    """Whether a module is installed code, as opposed to the user's own."""
     name = str(module_name).partition(".")[0]
     path = getattr(sys.modules.get(name), "__file__", None) or ""
     return name in sys.stdlib_module_names or "-packages" in path or name == "keras_stream"

@@ -55,7 +55,7 @@ def find_generators(roots: Iterable[object]) -> list[Any]:
 
 
 def _held_by(value: Any) -> list[Any]:
-    """The garbage collector sees nothing in an array, and a whole library from a function."""
+    """What an array, function or class holds. The garbage collector sees too little or much."""
     if isinstance(value, np.ndarray):
         return list(value.flat) if value.dtype == object else []
     if isinstance(value, FunctionType):
@@ -67,7 +67,7 @@ def _held_by(value: Any) -> list[Any]:
 
 
 def _generators_of_library(name: str) -> list[Any]:
-    """Those at the top of an installed module, which may well be the user's own."""
+    """The generators at the top of an installed module, which may well be the user's own."""
     is_installed = is_library(name) and name.partition(".")[0] not in sys.stdlib_module_names
     variables = getattr(sys.modules.get(name), "__dict__", {}) if is_installed else {}
     return [value for value in list(variables.values()) if is_generator(type(value))]

@@ -12,13 +12,16 @@ from keras_stream._util.signatures import VERSION_1, Signature
 from keras_stream._util.trees import Array, Tree
 from keras_stream._util.user_code import does_nothing, with_dicts
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
-from keras_stream.source import Cached, CacheSpace, Changing, Labelled, Reading, Sample, Stored
+from keras_stream.source import CacheSpace, Changing, Reading, Sample
 from keras_stream.storage.local import Storage
 from keras_stream.storage.paths import common_folder, files_signature
 
 
-class UserSource(Labelled, Stored, Cached, Changing):
-    """Also picks up the object's `labels`, `class_names`, `file_paths`, `key` and `version`."""
+class UserSource(Changing):
+    """The samples of a user's object.
+
+    It picks up the object's `labels`, `class_names`, `file_paths`, `key` and `version`.
+    """
 
     def __init__(self, samples: Any, has_epochs: bool = True) -> None:
         _check_kind(samples)

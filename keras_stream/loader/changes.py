@@ -49,7 +49,7 @@ class Changes:
         self._look()
 
     def found(self, thorough: bool) -> Change:
-        """Only a `thorough` look sees changes in place, and to globals."""
+        """What has changed. Only a `thorough` look sees changes in place, and to globals."""
         if not thorough and all(
             getattr(owner, name[-1], None) is self._values[name] for name, owner in self._settings
         ):
@@ -74,7 +74,7 @@ class Changes:
 
     @contextlib.contextmanager
     def by_reading(self) -> Iterator[None]:
-        """What changes meanwhile, such as a dict that fills up, is no setting."""
+        """Put what changes meanwhile, such as a dict that fills up, down to reading."""
         try:
             yield
         finally:

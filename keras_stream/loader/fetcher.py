@@ -22,7 +22,7 @@ from keras_stream.order.batches import Draws
 from keras_stream.order.samplers import Samples, as_array
 from keras_stream.source import Changing
 from keras_stream.workers.memory import WHOLE_TASK
-from keras_stream.workers.pool import Job, Pool, Variant, Watch
+from keras_stream.workers.pool import DerivedHandler, Job, Pool, Watch
 from keras_stream.workers.shipping import check_can_ship
 from keras_stream.workers.supervisor import Supervisor
 
@@ -55,10 +55,11 @@ class Reports:
             self.warn_once(topic, message)
 
     def warn_once(self, topic: str, message: str) -> None:
-        """Topics such as "damage: a.jpg" are told for each file, up to a limit."""
+        """Warn of a new topic. Those of one kind, such as "damage: a.jpg", have a limit."""
         if topic not in self._topics:
             self._topics.add(topic)
-            self._told[kind := topic.partition(": ")[0]] += 1
+            kind = topic.partition(": ")[0]
+            self._told[kind] += 1
             if self._told[kind] < _MOST_OF_A_KIND:
                 warn(message)
             elif self._told[kind] == _MOST_OF_A_KIND:
@@ -91,10 +92,11 @@ class Reports:
 
 
 def _functions_of(pipeline: Pipeline) -> list[object]:
-    of_samples = [it for own in pipeline.all() for it in (own.transform, own.augment)]
-    return [
-        it for it in (*of_samples, *(it.function for it in pipeline.batch_steps)) if it is not None
-    ]
+    functions: list[object] = []
+    for own in pipeline.all():
+        functions += [own.transform, own.augment]
+    functions += [step.function for step in pipeline.batch_steps]
+    return [function for function in functions if function is not None]
 
 
 @dataclass
@@ -120,7 +122,7 @@ class Fetcher:
         """With a `base`, its workers run this pipeline too, which is a `variation` of its own."""
         self.pipeline, self._options, self.base = pipeline, options, base
         self.variation = variation or Variation()
-        self._variant = Variant(pipeline, self.variation.derive) if base else None
+        self._derived = DerivedHandler(pipeline, self.variation.derive) if base else None
         self.reports: Reports = base.reports if base else Reports(pipeline)
         processes = options.use_multiprocessing and not pipeline.source.stays_here
         watch = Watch(options.timeout, self.reports.stuck)
@@ -138,16 +140,21 @@ class Fetcher:
         # Where the data is copied, an edit that is missed would be missed for good.
         self._is_copied = self.workers.uses_processes or self.is_cached
         self._watched: list[tuple[Pipeline | None, Changes]] = []
-        for own in () if base else pipeline.all():
+        if base is None:
+            self._take_sources()
+        if _functions_of(pipeline):
+            functions = functools.partial(_functions_of, pipeline)
+            self._watched.append((None, Changes(functions, self.workers.uses_processes)))
+        self._tell_variables()
+
+    def _take_sources(self) -> None:
+        """Watch the sources and serve their caches, which is the job of a base alone."""
+        for own in self.pipeline.all():
             if isinstance(own.source, Changing):
                 own.source.refresh()  # It may have changed since its own sequence last looked.
                 self._watched.append((own, Changes(own.source.watched, self._is_copied)))
             if own.cache is not None:
                 own.cache.take(own.source)
-        if _functions_of(pipeline):
-            functions = functools.partial(_functions_of, pipeline)
-            self._watched.append((None, Changes(functions, self.workers.uses_processes)))
-        self._tell_variables()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fetcher, (self.pipeline, self._options)
@@ -187,11 +194,11 @@ class Fetcher:
             )
 
     def _is_new(self, change: Change) -> bool:
-        """What worker processes read does not change the source here, so the user has done that."""
+        """Whether the user made the change. Reading on worker processes changes nothing here."""
         return bool(change.settings) or (change.is_suspect and self.workers.uses_processes)
 
     def _restart(self, changed: list[str]) -> None:
-        """If this raises, it stays due, so that no later read gets the old values."""
+        """Stop the workers and take up the changes. If this raises, the next read tries again."""
         self.close()
         self._distrust_cache()
         while self._unrefreshed:
@@ -214,7 +221,7 @@ class Fetcher:
         self._must_restart = False
 
     def _why_not_sendable(self) -> BaseException | None:
-        """Reading a sample yourself may have opened a file in the source since it was sent."""
+        """What now keeps the pipeline from the workers, such as a file that the user has opened."""
         try:
             if self.workers.uses_processes and self.has_read:
                 check_can_ship("it", self.pipeline)
@@ -234,18 +241,19 @@ class Fetcher:
 
     @contextlib.contextmanager
     def reading_here(self) -> Iterator[None]:
-        """Without processes, reading may itself change the source, which must not count."""
+        """Meanwhile, changes that reading in this process makes do not count as the user's."""
         with contextlib.ExitStack() as stack:
-            watched = self._watched + (self.base._watched if self.base else [])
-            for _, watch in () if self.workers.uses_processes else watched:
-                stack.enter_context(watch.by_reading())
+            if not self.workers.uses_processes:
+                for _, watch in self._watched + (self.base._watched if self.base else []):
+                    stack.enter_context(watch.by_reading())
             yield
 
     def submit(self, pool: Pool, draws: Draws, first_good_only: bool = False) -> Job:
         task = BatchTask(draws, self._trust.distrusted, first_good_only)
-        return pool.submit(Job(task, variant=self._variant))
+        return pool.submit(Job(task, derived=self._derived))
 
     def result(self, pool: Pool, job: Job) -> Batch:
+        """Wait for a batch, and have it read again if it rests on a cache that proves wrong."""
         while True:
             batch: Batch | RandomSources = self.workers.result(pool, job)
             if isinstance(batch, RandomSources):
@@ -271,10 +279,10 @@ class Fetcher:
         )
 
     def _map(self, tasks: Iterable[Task], pool: Pool | None = None) -> Iterator[Any]:
-        return self.workers.map(tasks, pool, self._variant)
+        return self.workers.map(tasks, pool, self._derived)
 
     def _trusts(self, pool: Pool, origin: tuple[int, int], found: list[int]) -> bool:
-        """Nothing but the result can tell whether another run made its samples as this one does."""
+        """Whether another run's cache entries are right. Only making a few anew can tell."""
         number, writer = origin
         if origin not in self._trust.trusted and writer not in self._trust.distrusted:
             others = spread(len(self.pipeline.owner_of(number).source), _AUDIT_CANDIDATES)
@@ -286,7 +294,7 @@ class Fetcher:
         return writer not in self._trust.distrusted
 
     def fill_blocks(self, pool: Pool, samples: Samples) -> None:
-        """Cache data that is stored in blocks block by block; a shuffle would read each often."""
+        """Fill the caches of data that is stored in blocks. A shuffle would read each often."""
         for own in self.pipeline.all():
             if own.cache is None or not own.cache.block_rows:
                 continue
@@ -307,7 +315,7 @@ class Fetcher:
         if what not in self._surveys:
             total, parts = len(source), []
             step = max(16, min(1024, total // 64))
-            spans = (np.arange(at, min(total, at + step)) for at in range(0, total, step))
+            spans = (np.arange(start, min(total, start + step)) for start in range(0, total, step))
             with progress_bar(f"Reading {what}", "samples", total, source.verbose) as bar:
                 for part in self._map(SurveyTask(span, what) for span in spans):
                     parts.append(part)

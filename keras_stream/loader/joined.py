@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,9 @@ from keras_stream.loader.joined_source import Joined
 from keras_stream.loader.loader import FindHosts, Loader
 from keras_stream.loader.options import Options
 from keras_stream.loader.recoding import Renumbering
+from keras_stream.loader.steps import Roles
 from keras_stream.order.samplers import Mixing, as_array
-from keras_stream.source import Role, class_names_by_path, class_path
+from keras_stream.source import Role, Source, class_names_by_path, class_path
 
 _SAMPLES_TRIED = 8
 
@@ -30,21 +31,21 @@ def join_loaders(
     weights: Sequence[float] | None = None,
     count: int | None = None,
 ) -> Loader:
+    """A loader of the samples of all `loaders`. With `weights`, it draws `count` in a pass."""
     if any(loader.sides for loader in loaders):
         raise ArgumentError("A ZipSequence cannot be joined. Join its sides, and zip the results.")
     names, renumberings = _match_classes(loaders)
     pipelines = [
-        dataclasses.replace(it.pipeline.without_batch_steps(), renumbering=renumbering)
-        for it, renumbering in zip(loaders, renumberings, strict=True)
+        dataclasses.replace(loader.pipeline.without_batch_steps(), renumbering=renumbering)
+        for loader, renumbering in zip(loaders, renumberings, strict=True)
     ]
+    by_output = {str(path[-1]): own for path, own in names.items()}
     source = Joined(
-        [it.source for it in loaders],
-        [it.samples for it in loaders],
-        [it.random for it in loaders],
+        [loader.source for loader in loaders],
+        [loader.samples for loader in loaders],
+        [loader.random for loader in loaders],
         renumberings,
-        names.get(class_path(loaders[0].source))
-        or {str(path[-1]): own for path, own in names.items()}
-        or None,
+        names.get(class_path(loaders[0].source)) or by_output or None,
     )
     mixing = _mixing(loaders, weights, count)
     if mixing is not None and (options.balance or not options.shuffle):
@@ -54,7 +55,9 @@ def join_loaders(
         )
     columns = functools.partial(_joined_column, loaders)
     joined = Loader(source, options, find_hosts, pipelines, mixing=mixing, columns=columns)
-    _check_alike(joined, loaders)
+    _check_declared_alike([loader.source for loader in loaders])
+    if options.timeout is None:  # Only workers can honour it.
+        _check_samples_alike(joined, loaders, source.starts)
     return joined
 
 
@@ -62,22 +65,25 @@ def _joined_column(loaders: Sequence[Loader], name: str | int) -> Array:
     parts = [
         strata.named(loader, name, as_names=True)[as_array(loader.samples)] for loader in loaders
     ]
-    return np.concatenate(
-        [part.astype(str) if len({it.dtype.kind for it in parts}) > 1 else part for part in parts]
-    )
+    if len({part.dtype.kind for part in parts}) > 1:
+        parts = [part.astype(str) for part in parts]
+    return np.concatenate(parts)
 
 
 def _mixing(
     loaders: Sequence[Loader], weights: Sequence[float] | None, count: int | None
 ) -> Mixing | None:
-    """A side that is itself mixed or balanced shares its quota out among groups of its own."""
-    if weights is None and not any(it.active_mixing or it.options.balance for it in loaders):
+    """The groups that a pass draws from and their weights, or `None` for each sample once.
+
+    A side that is itself mixed or balanced shares its quota out among groups of its own.
+    """
+    if weights is None and not any(side.active_mixing or side.options.balance for side in loaders):
         return None
     groups: list[Array] = []
     shares: list[float] = []
     sizes = [
-        it.active_mixing.count_for(it.samples) if it.active_mixing else len(it.samples)
-        for it in loaders
+        side.active_mixing.count_for(side.samples) if side.active_mixing else len(side.samples)
+        for side in loaders
     ]
     for loader, weight in zip(loaders, weights or sizes, strict=True):
         indices, mixing = as_array(loader.samples), loader.active_mixing
@@ -92,27 +98,21 @@ def _mixing(
 
 
 def _is_counting(names: list[str]) -> bool:
-    """Integer labels get such names, which say no more than the numbers."""
+    """True for the names "0", "1" and so on, which say no more than the numbers."""
     return names == list(map(str, range(len(names))))
 
 
 def _match_classes(
     loaders: Sequence[Loader],
 ) -> tuple[dict[Path, list[str]], list[Renumbering | None]]:
+    """The class names of each label in all sides together, and how each side gets to those."""
     sides = [class_names_by_path(loader.source) for loader in loaders]
     kinds = {type(loader.source) for loader in loaders}
     united: dict[Path, list[str]] = {}
     tables: list[dict[Path, tuple[Array, int]]] = [{} for _ in sides]
     for path in dict.fromkeys(path for side in sides for path in side):
         lists = [side.get(path, []) for side in sides]
-        if len({all(map(str.isdecimal, names)) for names in lists}) > 1 or not (
-            all(lists) or all(map(_is_counting, lists))
-        ):
-            raise ArgumentError(
-                f"Classes are matched by name, but the names for {spell_path(path)} are "
-                f"{' and '.join(f'({some_of(it)})' for it in lists)}. Give each sequence "
-                "`class_names`."
-            )
+        _check_can_match(path, lists)
         if not all(lists):
             continue
         united[path] = names = _united(lists)
@@ -124,13 +124,24 @@ def _match_classes(
     return united, [Renumbering(table) if table else None for table in tables]
 
 
+def _check_can_match(path: Path, lists: list[list[str]]) -> None:
+    """Refuse sides of which only some have names for a label's classes."""
+    are_numbers = {all(map(str.isdecimal, names)) for names in lists}
+    if len(are_numbers) > 1 or not (all(lists) or all(map(_is_counting, lists))):
+        listed = " and ".join(f"({some_of(names)})" for names in lists)
+        raise ArgumentError(
+            f"Classes are matched by name, but the names for {spell_path(path)} are {listed}. "
+            "Give each sequence `class_names`."
+        )
+
+
 def _has_int64_classes(loader: Loader, path: Path) -> bool:
     part = loader.source.parts.get(path)
     return part is None or bool(part.name)
 
 
 def _united(lists: list[list[str]]) -> list[str]:
-    """Sorted names stay sorted, as they would be in one folder. Otherwise the first order holds."""
+    """All the names. If each list is sorted, so are they; otherwise the first order holds."""
     names = list(dict.fromkeys(name for own in lists for name in own))
     _check_letter_case(names, lists)
     order: Any = int if all(map(str.isdecimal, names)) else str
@@ -139,7 +150,7 @@ def _united(lists: list[list[str]]) -> list[str]:
 
 
 def _check_letter_case(names: list[str], lists: list[list[str]]) -> None:
-    """Names such as "a" and "A" are two classes only if one sequence has them both."""
+    """Refuse names such as "a" and "A", unless one sequence has them both."""
     spellings = defaultdict(set)
     for name in names:
         spellings[name.casefold()].add(name)
@@ -153,83 +164,107 @@ def _check_letter_case(names: list[str], lists: list[list[str]]) -> None:
             )
 
 
-def _check_alike(joined: Loader, loaders: Sequence[Loader]) -> None:
-    def layout(loader: Loader) -> object:
-        source = loader.source
-        first = {path: it.channels_first for path, it in source.parts.items() if it.channels_first}
-        return first, source.finishing()
+def _layout(source: Source) -> object:
+    """All that decides the last changes to a batch."""
+    parts = source.parts.items()
+    ranks = {path: part.channels_first for path, part in parts if part.channels_first}
+    return ranks, source.finishing()
 
-    if any(layout(loader) != layout(loaders[0]) for loader in loaders):
+
+def _padded_left(source: Source) -> set[Path]:
+    return {path for path, part in source.parts.items() if part.pads_left}
+
+
+def _check_declared_alike(sources: Sequence[Source]) -> None:
+    if any(_layout(source) != _layout(sources[0]) for source in sources):
         raise ArgumentError(
             "The sequences differ in `data_format`, in their pixel weights, in the form of their "
             "boxes or in the layer that they feed. Give them the same."
         )
-    padded_left = [
-        {path for path, part in loader.source.parts.items() if part.pads_left} for loader in loaders
-    ]
-    if any(paths != padded_left[0] for paths in padded_left):
+    if any(_padded_left(source) != _padded_left(sources[0]) for source in sources):
         raise ArgumentError(
             "The sequences are padded on different sides. Give each `tokenizer` the same "
             "`padding_side`."
         )
-    codes = {(path, it.codes) for own in loaders for path, it in own.source.parts.items()}
-    for path, count in Counter(path for path, own in codes if own).items():
-        if count > 1:
-            raise ArgumentError(
-                f"The codes in {spell_path(path)} come from different vocabularies. Pass the same "
-                "to each sequence, as in `categorical=first.vocabularies`."
-            )
-    if joined.options.timeout is not None:  # Only workers can honour it.
-        return
-    assert isinstance(joined.source, Joined)
-    starts = joined.source.starts
-    forms = {at: _form(joined, loader, starts[at]) for at, loader in enumerate(loaders)}
-    (first, expected), *others = [it for it in forms.items() if it[1]] or [(0, {})]
-    for at, found in others:
-        if found.keys() != expected.keys() or not all(_fit(found[p], expected[p]) for p in found):
+    codes: dict[Path, object] = {}
+    for source in sources:
+        for path, part in source.parts.items():
+            if part.codes and codes.setdefault(path, part.codes) != part.codes:
+                raise ArgumentError(
+                    f"The codes in {spell_path(path)} come from different vocabularies. Pass the "
+                    "same to each sequence, as in `categorical=first.vocabularies`."
+                )
+
+
+class _Form(NamedTuple):
+    """What one part of a sample is like."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...]
+    """It has `None` for a size that need not agree."""
+
+    def fits(self, other: "_Form") -> bool:
+        if self.dtype != other.dtype or len(self.shape) != len(other.shape):
+            return False
+        pairs = zip(self.shape, other.shape, strict=True)
+        return all(size is None or same is None or size == same for size, same in pairs)
+
+
+def _check_samples_alike(joined: Loader, loaders: Sequence[Loader], starts: Array) -> None:
+    """Read a sample of each side, and refuse sides that cannot share a batch."""
+    first = 0
+    expected: dict[Path, _Form] = {}
+    for number, loader in enumerate(loaders):
+        found = _forms_of_side(joined, loader, starts[number])
+        if not expected:
+            first, expected = number, found
+        elif found and not _all_fit(found, expected):
             raise ArgumentError(
                 f"The sequences differ: a sample of number {first} has {_spell(expected)}, but one "
-                f"of number {at} has {_spell(found)}. Make them alike with their options or "
+                f"of number {number} has {_spell(found)}. Make them alike with their options or "
                 "`transform`, or pass `pad_to_largest=True` for different sizes."
             )
 
 
-_Form = tuple[np.dtype[Any], tuple[int | None, ...]]
-
-
-def _form(joined: Loader, side: Loader, start: int) -> dict[Path, _Form]:
-    """The dtype and shape of each part, with `None` for a size that need not agree."""
+def _forms_of_side(joined: Loader, side: Loader, start: int) -> dict[Path, _Form]:
+    """The form of each part of a good sample. It is empty if none is found."""
     for index in start + spread(len(side.samples), _SAMPLES_TRIED):
         try:
-            ((_, _, sample, roles, _),) = joined.read_here(np.array([index]), whole_batches=False)
+            (outcome,) = joined.read_here(np.array([index]), whole_batches=False)
         except (DataError, SampleError) as error:
             if not any(fix.argument == "on_error" for fix in error.fixes):
                 raise
             continue  # It is one bad sample, which reading will tell of.
-        if sample is None:
+        if outcome.sample is None:
             continue
-        is_open = not (side.source.fixed_shapes or joined.pipeline.changes_samples(joined.random))
         forms = {}
-        for path, leaf in flatten(sample).items():
-            part, free = side.source.parts.get(path), set[int]()
-            if joined.pipeline.pads or (part and part.pads):
-                is_fixed = part and side.source.fixed_shapes and not joined.options.pad_to_largest
-                free = set() if is_fixed else set((part and part.varying) or range(leaf.ndim))
-            elif is_open and roles.get(path) in (Role.IMAGE, Role.MASK):
-                free = {0, 1}  # A view may still crop them.
-            forms[path] = (
-                leaf.dtype,
-                tuple(None if a in free else n for a, n in enumerate(leaf.shape)),
-            )
+        for path, leaf in flatten(outcome.sample).items():
+            free = _free_axes(joined, side.source, path, leaf.ndim, outcome.roles)
+            shape = [None if axis in free else size for axis, size in enumerate(leaf.shape)]
+            forms[path] = _Form(leaf.dtype, tuple(shape))
         return forms
     return {}
 
 
-def _fit(one: _Form, other: _Form) -> bool:
-    sizes = zip(one[1], other[1], strict=False)
-    same_sizes = all(None in pair or pair[0] == pair[1] for pair in sizes)
-    return one[0] == other[0] and len(one[1]) == len(other[1]) and same_sizes
+def _free_axes(joined: Loader, side: Source, path: Path, rank: int, roles: Roles) -> Sequence[int]:
+    """The axes of a part in which the sides may differ."""
+    part = side.parts.get(path)
+    if joined.pipeline.pads or (part and part.pads):
+        if part and side.fixed_shapes and not joined.options.pad_to_largest:
+            return ()
+        return part.varying if part and part.varying else range(rank)
+    has_final_size = side.fixed_shapes or joined.pipeline.changes_samples(joined.random)
+    if not has_final_size and roles.get(path) in (Role.IMAGE, Role.MASK):
+        return 0, 1  # A view may still crop them.
+    return ()
+
+
+def _all_fit(found: dict[Path, _Form], expected: dict[Path, _Form]) -> bool:
+    return found.keys() == expected.keys() and all(
+        found[path].fits(expected[path]) for path in found
+    )
 
 
 def _spell(forms: dict[Path, _Form]) -> str:
-    return ", ".join(f"{spell_path(path)} as {it[0]} {it[1]}" for path, it in forms.items())
+    parts = (f"{spell_path(path)} as {dtype} {shape}" for path, (dtype, shape) in forms.items())
+    return ", ".join(parts)

@@ -18,7 +18,7 @@ from keras_stream.loader.recoding import Renumbering as Renumbering
 from keras_stream.order.batches import Draws
 from keras_stream.order.samplers import Samples, as_array, take
 from keras_stream.order.shares import names_digest
-from keras_stream.source import Allocate, Axes, Labelled, Part, Sample, Source, Stored
+from keras_stream.source import Allocate, Axes, Part, Sample, Source
 
 
 class SideSamples(NamedTuple):
@@ -64,7 +64,7 @@ def _joined_surveys(sources: Sequence[Source]) -> set[str]:
     return surveys
 
 
-class Joined(CombinedSource, Labelled, Stored):
+class Joined(CombinedSource):
     """Numbers the samples of all sides. Their own pipelines read them."""
 
     def __init__(

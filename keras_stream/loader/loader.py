@@ -1,9 +1,7 @@
 """One view of a source: its samples, their order, and the passes that are read from it."""
 
-import contextlib
 import dataclasses
 import random
-import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
@@ -11,37 +9,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_stream._util.checks import counted
 from keras_stream._util.trees import Array, Tree
 from keras_stream.loader import plan, setup, strata
-from keras_stream.loader.batch_steps import batch_steps_of, run_steps
-from keras_stream.loader.collate import finish
-from keras_stream.loader.look_ahead import TASKS_PER_WORKER, LookAhead
+from keras_stream.loader.batch_steps import batch_steps_of
+from keras_stream.loader.look_ahead import TASKS_PER_WORKER
 from keras_stream.loader.mode import ONE_DRAW, ORDERED, Mode
 from keras_stream.loader.options import Options
 from keras_stream.loader.passes import Cursor, Passes, Position
-from keras_stream.loader.pipeline import Batch, Pipeline, none_readable
+from keras_stream.loader.pipeline import Batch, Pipeline
 from keras_stream.loader.read_here import Outcome, read_here
 from keras_stream.loader.recoding import Recoding
+from keras_stream.loader.server import BatchServer
 from keras_stream.loader.state import read_state, write_state
 from keras_stream.loader.steps import centred_steps
 from keras_stream.order.batches import BatchSampler, Draws, Side, ZipMap
-from keras_stream.order.samplers import (
-    Mixing,
-    Samples,
-    derive_key,
-    shuffled_range,
-    take,
-)
+from keras_stream.order.samplers import Mixing, Samples, derive_key, shuffled_range, take
 from keras_stream.order.shares import Hosts
-from keras_stream.source import Sample, Source
-from keras_stream.workers.pool import Pool, PoolClosed
+from keras_stream.source import Source
 
 FindHosts = Callable[[Options], Hosts]
-_SEARCH_CHUNK = 256
 
 
 def named_hosts(options: Options) -> Hosts:
+    """The hosts that `num_shards` and `shard_index` name."""
     return Hosts(options.num_shards or 1, options.shard_index or 0)
 
 
@@ -50,14 +40,17 @@ class Delivery(NamedTuple):
 
     cursor: Cursor
     rows: Array
-    """The sample numbers; none for a stand-in."""
+    """The sample numbers. There are none if the values are only filler."""
     cache_hits: int
     asked: float
     delivered: float
 
 
 class Loader:
-    """Gives the batches of some samples of a source. Its views share workers and cache."""
+    """Some samples of a source, with options and an order. Its views share workers and cache.
+
+    It decides which samples make each batch, and its `BatchServer` gets those batches.
+    """
 
     def __init__(
         self,
@@ -69,10 +62,10 @@ class Loader:
         mixing: Mixing | None = None,
         columns: Callable[[Any], Array] | None = None,
     ) -> None:
-        """`pipelines` are those of the parts of a zip or a join. Only a zip has `sides`."""
+        """A zip or a join has the `pipelines` of its sides. Only a zip has `sides`."""
         self.sides, self._mixing, self._find_hosts = sides, mixing, find_hosts
         self.shuffles_in_training = options.shuffle
-        """Stays True in the ordered views of a loader that shuffles."""
+        """Whether training shuffles. It stays True in the ordered views of such a loader."""
         self.mode = Mode()
         self.columns = columns
         """Gives a column of the data's table, by name, for each sample of the source."""
@@ -81,7 +74,7 @@ class Loader:
         if any(step.mixes_labels for step in self._later_steps):
             self._vary(options, options, (), {})
         self._choose_seed(options.seed)
-        self._detach()
+        self._forget_users()
         self._become_view(range(len(source)), options, None)
 
     @property
@@ -104,6 +97,8 @@ class Loader:
     def keeps_one_draw(self) -> bool:
         return self.mode.random and self.mode.is_fixed
 
+    # Views.
+
     def _vary(
         self,
         before: Options,
@@ -111,6 +106,7 @@ class Loader:
         changed: Collection[str],
         decoding: Mapping[str, Any],
     ) -> None:
+        """Take a fetcher whose pipeline follows `options`."""
         mixes = any(step.mixes_labels for step in options.batch_steps())
         counts = strata.class_counts(self) if mixes else {}
         recoding = self.mode.recoding
@@ -136,7 +132,8 @@ class Loader:
         With `as_long`, the pass of a mix has as many samples as the view.
         """
         view = Loader.__new__(Loader)
-        view.__setstate__(vars(self))
+        vars(view).update(vars(self))
+        view._forget_users()
         options = dataclasses.replace(
             self.options.ordered() if ordered else self.options, **changes
         )
@@ -157,6 +154,7 @@ class Loader:
         return view
 
     def _settle_crops(self, options: Options) -> None:
+        """Decide whether this view gets centre crops in place of the random ones."""
         pipelines = list(self.pipeline.all())
         if self.random:
             centres = False
@@ -223,23 +221,22 @@ class Loader:
         self.passes = Passes()
         self._hosts = hosts or self._find_hosts(options)
         self.data_digest: str | None = None
-        self.has_text = False
         self._plan()
 
     def __getstate__(self) -> dict[str, Any]:
         self.fetcher.take_up_changes(between_passes=True)  # The copy will know no earlier state.
-        own = ("_views", "_lock", "_ahead", "observers")
+        own = ("_views", "server", "observers")
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         self.__dict__.update(saved)
-        self._detach()
+        self._forget_users()
+        self._start_server()
 
-    def _detach(self) -> None:
+    def _forget_users(self) -> None:
+        """A new view or a copy has no observers and no views of its own."""
         self.observers: list[Callable[[Delivery], None]] = []
         self._views: weakref.WeakSet[Loader] = weakref.WeakSet()
-        self._lock = threading.RLock()
-        self._ahead: LookAhead | None = None
 
     # The order.
 
@@ -248,7 +245,7 @@ class Loader:
 
     @property
     def hosts(self) -> Hosts:
-        """A distribution may be set up after the loader is made, so this looks again."""
+        """The hosts that share the data. A distribution may be set up after the loader is made."""
         if self._hosts.engine is None and (hosts := self._find_hosts(self.options)) != self._hosts:
             self._hosts = hosts
             self._plan()
@@ -284,38 +281,58 @@ class Loader:
         self._batches = BatchSampler(
             share, sampler, size, seed, self.random, buckets, zip_map, hosts, self.mode.is_fixed
         )
-        self._ahead, self._first_good = None, 0
+        self._start_server()
+
+    def _start_server(self) -> None:
+        queue_size = self.options.max_queue_size
+        self.server = BatchServer(
+            self.fetcher, self._batches, self.samples, self._later_steps, queue_size
+        )
 
     # Labels.
 
     @property
     def decode_option_names(self) -> list[str]:
-        return [name for own in self.pipeline.all() for name in own.source.decode_option_names]
+        return [name for source in self.sources for name in source.decode_option_names]
 
     @property
     def class_names(self) -> Any:
         return self.source.class_names
 
+    @property
+    def sources(self) -> list[Source]:
+        """Its source, and then those of any sides."""
+        return [own.source for own in self.pipeline.all()]
+
+    def survey(self, what: str) -> Array | None:
+        """The "labels" or "lengths" of all samples of the source, if the workers must read them."""
+        return self.fetcher.survey(what)
+
     def labels(self) -> Tree:
         """The label of every sample of the source."""
-        if (labels := self.fetcher.survey("labels")) is not None:
+        if (labels := self.survey("labels")) is not None:
             return labels if np.ma.is_masked(labels) else np.asarray(labels)
         return self.source.labels()
 
     # Reading.
 
+    @property
+    def has_text(self) -> bool:
+        """True once a batch has shown a part that is text."""
+        return self.server.has_text
+
     def __iter__(self) -> Iterator[Batch]:
         """One pass as it is read: failures are not reported, and a batch may have no values."""
         cursor = self.passes.begin(len(self), start=self.passes.upcoming)
-        return (self._read(cursor, step) for step in range(cursor.start, cursor.steps))
+        return (self.server.read(cursor, step) for step in range(cursor.start, cursor.steps))
 
     def fetch(self, cursor: Cursor, index: int) -> Batch:
-        """A batch that always has values: where it has no rows, they are those of a stand-in.
+        """A batch that always has values: where it has no rows, they are only filler.
 
         What went wrong on the way is told to the user.
         """
         asked = time.perf_counter()
-        batch = self._read(cursor, index, stand_in=True)
+        batch = self.server.read(cursor, index, with_filler=True)
         for observer in self.observers:
             observer(Delivery(cursor, batch.rows, batch.cache_hits, asked, time.perf_counter()))
         self.passes.note_read(cursor)
@@ -344,66 +361,6 @@ class Loader:
             later = self._later_steps if whole_batches else None
             yield from read_here(self.pipeline, draws, self.fetcher.workers.uses_processes, later)
 
-    def _read(self, cursor: Cursor, index: int, stand_in: bool = False) -> Batch:
-        fetcher = self.fetcher
-        with self._lock:
-            fetcher.take_up_changes(between_passes=cursor.served == cursor.start)
-            position, upcoming = cursor.advance(index)
-            ahead = self._ahead
-            is_empty = self._batches.is_empty(position.step)
-            is_ready = ahead and position in ahead.ready and not is_empty
-            if ahead and is_ready and not (ahead.pool.closed or cursor.cancelled):
-                return ahead.ready.pop(position)  # Most small batches take this short way.
-            has_read, fetcher.has_read = fetcher.has_read, True
-            with contextlib.nullcontext() if has_read else fetcher.reading_here():
-                while True:
-                    pool = fetcher.workers.pool(lambda: cursor.cancelled)
-                    with contextlib.suppress(PoolClosed):  # If another view closed it, start anew.
-                        ahead = self._look_ahead(pool)
-                        is_first = not ahead.dtypes
-                        if is_empty:
-                            batch = Batch(None, np.zeros(0, np.int64))
-                        else:
-                            batch = ahead.get(position, upcoming, cursor.sequential)
-                        if batch.values is None and stand_in:
-                            self._stand_in(ahead, position, batch)
-                        if batch.values is not None and self.pipeline.is_finished_later(
-                            self.random
-                        ):
-                            batch.values = self._finish_here(batch.values, position)
-                        if is_first and ahead.dtypes:
-                            self.pipeline.check_pad_value(ahead.dtypes)
-                            self.has_text = any(it.hasobject for it in ahead.dtypes.values())
-                        return batch
-
-    def _finish_here(self, values: Sample, position: Position) -> Sample:
-        draws, done = self._batches.draws(*position), self.pipeline.batch_steps
-        values = run_steps(self._later_steps, values, self.source, draws, done)
-        return finish(self.source, values, np.empty)
-
-    def _look_ahead(self, pool: Pool) -> LookAhead:
-        ahead = self._ahead
-        if ahead is None or ahead.pool is not pool:
-            self.fetcher.fill_blocks(pool, self._batches.share.samples)
-            ahead = LookAhead(self.fetcher, pool, self._batches, self.options.max_queue_size)
-            self._ahead = ahead
-        return ahead
-
-    def _stand_in(self, ahead: LookAhead, position: Position, batch: Batch) -> None:
-        """Give a batch without a good sample the values of the view's first good one."""
-        samples, failures = self.samples, batch.failures
-        for start in range(self._first_good, len(samples), _SEARCH_CHUNK):
-            indices = take(samples, np.arange(start, min(len(samples), start + _SEARCH_CHUNK)))
-            draws = self._batches.draws_of(indices, position.pass_number)
-            found = self.fetcher.result(ahead.pool, self.fetcher.submit(ahead.pool, draws, True))
-            if found.values is not None:
-                self._first_good = start + int((indices == found.rows[0]).argmax())
-                ahead.note(found)
-                batch.values, batch.varying_axes = found.values, found.varying_axes
-                return
-            failures = failures or found.failures
-        raise none_readable(counted(len(samples), "sample"), failures[0])
-
     def close(self) -> None:
         self._cancel()
         self.fetcher.close()
@@ -411,7 +368,7 @@ class Loader:
 
     def _cancel(self) -> None:
         self.passes.cancel_open()
-        self._ahead = None
+        self.server.ahead = None
         for view in list(self._views):
             view._cancel()
 
@@ -431,7 +388,7 @@ class Loader:
 
 
 class HasLoader:
-    """What a sequence is to the parts that must not import Keras."""
+    """The base of all sequences, as the parts that must not import Keras know them."""
 
     @property
     def _ks_loader(self) -> Loader:

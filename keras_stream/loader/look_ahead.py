@@ -44,20 +44,27 @@ class LookAhead:
         self._most = most or TASKS_PER_WORKER * max(1, fetcher.workers.size)
         self._may_join = most is None and fetcher.pipeline.has_fixed_shapes(batches.random)
         self.ready: dict[Position, Batch] = {}
-        """The rest of the last joined task. The loader looks here before it calls `get`."""
+        """The rest of the last joined task. The server looks here before it calls `get`."""
         self._span = 1
         self._requests = 0
         self._batch_bytes = 0
 
     def get(self, position: Position, upcoming: Iterator[Position], sequential: bool) -> Batch:
-        """Small batches are joined, because a task has a cost of its own that would dominate."""
-        span, steps = self._span if sequential and self._may_join else 1, self._batches.share.steps
-        later = itertools.islice((p for p in upcoming if not p.step % span), self._most)
-        return self._get(
-            [_Run(p, min(span - p.step % span, steps - p.step)) for p in (position, *later)]
-        )
+        """Get a batch, and request those that come next.
+
+        Small batches are joined into one task, because a task's own cost would dominate.
+        """
+        span = self._span if sequential and self._may_join else 1
+        steps = self._batches.share.steps
+        later = itertools.islice((start for start in upcoming if not start.step % span), self._most)
+        runs = [
+            _Run(start, min(span - start.step % span, steps - start.step))
+            for start in (position, *later)
+        ]
+        return self._get(runs)
 
     def _depth(self, span: int) -> int:
+        """How many tasks of `span` batches to request beyond the one that is needed now."""
         workers = self._fetcher.workers.size
         if not workers:
             return 0
@@ -68,7 +75,8 @@ class LookAhead:
 
     def _get(self, wanted: list[_Run]) -> Batch:
         self._requests += 1
-        depth, run = self._depth(span := max(run.steps for run in wanted)), wanted[0]
+        span = max(run.steps for run in wanted)
+        depth, run = self._depth(span), wanted[0]
         self._request(wanted[: depth + 1])
         for other, (_, last_wanted) in list(self.under_way.items()):
             if self._requests - last_wanted >= _PATIENCE:
@@ -100,7 +108,7 @@ class LookAhead:
             return None
         self.note(joined, run.steps)
         (number, first), start_of = run.start, self._batches.start
-        bounds = [start_of(first + at) - start_of(first) for at in range(run.steps + 1)]
+        bounds = [start_of(first + n) - start_of(first) for n in range(run.steps + 1)]
         self.ready = {}
         for step, (start, stop) in enumerate(itertools.pairwise(bounds), first):
             values = map_leaves(operator.itemgetter(slice(start, stop)), joined.values)

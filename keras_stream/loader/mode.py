@@ -1,4 +1,4 @@
-"""How a view is read, beside what its options say."""
+"""The settings of a view that follow from its purpose, and not from its options."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from keras_stream.loader.recoding import Recoding
 
 @dataclass(frozen=True)
 class Mode:
-    """The default is that of training."""
+    """How a view is read. The default is that of training."""
 
     random: bool = True
     """True if `augment` runs, and sources and mixes draw at random."""

@@ -68,7 +68,7 @@ class Cursor:
             upcoming = self._from(self.served)
         elif self._order is not None:
             order, number = self._order, self.pass_number
-            upcoming = (Position(number, order[at]) for at in range(self.served, len(order)))
+            upcoming = (Position(number, order[place]) for place in range(self.served, len(order)))
         elif in_order:
             upcoming = self._from(step + 1)
         return Position(self.pass_number, step), upcoming
@@ -132,7 +132,9 @@ class Passes:
     def end_direct(self, only_if_finished: bool) -> None:
         cursor = self._direct
         if cursor is not None and (cursor.finished or not only_if_finished):
-            self._direct, self._current = None, None if self._current is cursor else self._current
+            self._direct = None
+            if self._current is cursor:
+                self._current = None
             self.upcoming = max(self.upcoming, Position(cursor.pass_number + 1, 0))
 
     def forget_direct_reads(self) -> None:
@@ -141,7 +143,7 @@ class Passes:
             self._direct = Cursor(Position(cursor.pass_number, 0), cursor.steps)
 
     def note_read(self, cursor: Cursor) -> None:
-        """A look at `seq[i]` from inside a `for` loop does not take the position from the loop."""
+        """Make this pass the current one, unless it is a probe, or a look from inside a loop."""
         current = self._current
         in_loop = current is not None and current.loop() is not None and not current.finished
         if not (cursor.probing or (cursor is self._direct and in_loop)):
@@ -158,7 +160,7 @@ class Passes:
         return max(self.upcoming, Position(cursor.pass_number + 1, 0))
 
     def next_to_read(self) -> Position:
-        """Inside a `for` loop, its next batch. Once it has been left, a read starts a new pass."""
+        """The next batch of a running `for` loop, or else the start of the next pass."""
         loop = self.latest
         if loop is not None and loop.loop() is not None and not loop.finished:
             return Position(loop.pass_number, loop.served)

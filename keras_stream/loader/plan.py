@@ -46,9 +46,9 @@ def _buckets(fetcher: Fetcher, options: Options, hosts: Hosts) -> Buckets | None
     return Buckets.choose(lengths, options.buckets)
 
 
-def _common_groups(loader: "Loader", mixing: Mixing, hosts: Hosts) -> Array:
+def _common_groups(dealt: Array, mixing: Mixing, hosts: Hosts) -> Array:
     """The groups of a mix that some host would get no sample of, so that all must have them."""
-    groups = mixing.groups[as_array(in_dealing_order(loader.source, loader.samples, hosts))]
+    groups = mixing.groups[dealt]
     is_lacking = np.zeros(len(mixing.weights), bool)
     for host in range(hosts.total):
         is_lacking |= np.bincount(groups[host :: hosts.total], minlength=len(is_lacking)) == 0
@@ -81,26 +81,27 @@ def mix_is_even(loader: "Loader") -> bool:
 
 
 def _mixed(
-    loader: "Loader", mixing: Mixing, hosts: Hosts, share: Share, seed: int
+    loader: "Loader", dealt: Array, mixing: Mixing, hosts: Hosts, share: Share, seed: int
 ) -> tuple[Samples, Sampler]:
     """The samples that this host draws from, and how."""
-    common = _common_groups(loader, mixing, hosts)
+    common = _common_groups(dealt, mixing, hosts)
     if not common.size and _has_whole_quotas(loader, mixing, hosts, share):
         return share.samples, Mixed(mixing, share.samples, share.used, seed)
     own = as_array(share.samples)
-    everyone = as_array(in_dealing_order(loader.source, loader.samples, hosts))
     is_common = np.isin(mixing.groups, common)
-    samples = np.concatenate([own[~is_common[own]], everyone[is_common[everyone]]])
+    samples = np.concatenate([own[~is_common[own]], dealt[is_common[dealt]]])
     sampler = MixedOverPasses(mixing, samples, share.used, seed, common, hosts.own, hosts.total)
     return samples, sampler
 
 
 def order(loader: "Loader", hosts: Hosts, seed: int) -> tuple[Share, Sampler, Buckets | None]:
+    """This host's share of a view, the order of its passes, and any buckets."""
     options, mixing = loader.options, loader.active_mixing
     size = options.batch_size or 1
     drawn = mixing.count_for(loader.samples) if mixing else None
+    dealt = in_dealing_order(loader.source, loader.samples, hosts)
     share = share_of(
-        loader.source, loader.samples, hosts, size, options.drop_remainder, drawn, loader.is_filled
+        loader.source, dealt, hosts, size, options.drop_remainder, drawn, loader.is_filled
     )
     if mixing and options.balance:
         raise ArgumentError("`balance` would undo the quotas of a mix. Balance its sides.")
@@ -111,7 +112,7 @@ def order(loader: "Loader", hosts: Hosts, seed: int) -> tuple[Share, Sampler, Bu
     sampler = sampler_for(share.samples, shuffle, classes, seed)
     buckets = _buckets(loader.fetcher, options, hosts)
     if mixing:
-        samples, sampler = _mixed(loader, mixing, hosts, share, seed)
+        samples, sampler = _mixed(loader, as_array(dealt), mixing, hosts, share, seed)
         share = share._replace(samples=samples)
     if buckets is not None and shuffle:
         own = buckets.of(as_array(share.samples))

@@ -29,7 +29,7 @@ class _Held:
 
     generator: Any
     owner: str
-    """A view brings copies of its functions, which must not repeat the draws of the originals."""
+    """What holds it. A view's copy of a function must not repeat the draws of the original."""
     first_state: bytes
     is_used: bool
 
@@ -86,7 +86,7 @@ class Seeder:
 
 
 def seeder_of(pipeline: Pipeline) -> Seeder:
-    """Ask for it before the pipeline first runs, so that it sees the generators as they came."""
+    """The pipeline's seeder. Ask before the pipeline first runs, which changes the generators."""
     if id(pipeline) not in _seeders_by_pipeline:
         _seeders_by_pipeline[id(pipeline)] = Seeder(pipeline)
         weakref.finalize(pipeline, _seeders_by_pipeline.pop, id(pipeline))

@@ -19,7 +19,7 @@ _BUFFER_VALUES = 1 << 16
 
 
 def snapshot(value: object, of_everything: bool) -> tuple[bytes, bool]:
-    """The digest, and whether all of the value went into it, as it does `of_everything`."""
+    """The digest, and whether it covers all of the value. Only `of_everything` is sure to."""
     digest = _Digest(of_everything)
     with contextlib.suppress(Exception):  # What came before still counts.
         _Pickler(digest).dump(value)

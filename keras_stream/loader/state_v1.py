@@ -4,6 +4,7 @@ Version 1 digested objects together with the names of their classes, modules and
 stand-ins here have those names. They are a stored format: no rename in the package applies to them.
 """
 
+import copy
 import enum
 import os
 from collections.abc import Iterable, Sequence
@@ -19,6 +20,7 @@ from keras_stream.loader import plan
 from keras_stream.order.batches import Side
 from keras_stream.order.samplers import Samples, as_array
 from keras_stream.order.shares import digest_of_hashes, in_dealing_order
+from keras_stream.source import Source
 
 if TYPE_CHECKING:
     from keras_stream.loader.loader import Loader
@@ -68,9 +70,12 @@ def has_same_order(loader: "Loader", signature: Any) -> bool:
 
 
 def _has_same_shares(loader: "Loader", signature: Any) -> bool:
-    """Version 1 dealt windows out by their numbers, and a join of unsorted files by its keys."""
+    """Whether each host has the samples that it had in version 1.
+
+    That dealt windows out by their numbers, and a join of unsorted files by its keys.
+    """
     source, hosts = loader.source, loader.hosts
-    if hosts.total == 1 or not getattr(source, "order_may_differ", False):
+    if hosts.total == 1 or not source.order_may_differ:
         return True
     if signature["kind"] not in ("windows", "joined"):
         return True
@@ -88,16 +93,14 @@ def _has_same_shares(loader: "Loader", signature: Any) -> bool:
     return True
 
 
-def _was_dealt_by_key(source: Any, signature: Any) -> bool:
+def _was_dealt_by_key(source: Source, signature: Any) -> bool:
     if signature["kind"] == "joined":
         return any(_was_dealt_by_key(side, own) for side, own, _ in _sides(signature))
-    return signature["kind"] not in ("windows", "tokens") and getattr(
-        source, "order_may_differ", False
-    )
+    return signature["kind"] not in ("windows", "tokens") and source.order_may_differ
 
 
 def _has_same_pairs(sides: Sequence[Side], random: bool, shuffle: bool = True) -> bool:
-    """Version 1 read an unshuffled side of a zip in its own order."""
+    """Whether a zip has the rows of version 1, which read an unshuffled side in its own order."""
     for side in sides:
         is_shuffled = random and shuffle and side.shuffle
         if not (is_shuffled or np.array_equal(as_array(side.unshuffled), as_array(side.samples))):
@@ -248,7 +251,11 @@ def _tokenizer(tokenizer: Any) -> object:
         own = {"_split": tokenizer["split"], "_standard": tokenizer["standard"]}
         encode = _instance("_Vectorizer", {**own, "_ids": tokenizer["words"]})
     elif "backend" in tokenizer:
-        own = {"_options": tokenizer["options"], "_tokenizer": tokenizer["backend"]}
+        backend = tokenizer["backend"]
+        if tokenizer["cuts_as_model"]:  # Version 1 passed over `model_max_length`.
+            backend = copy.deepcopy(backend)
+            backend.no_truncation()
+        own = {"_options": tokenizer["options"], "_tokenizer": backend}
         encode = _instance("_Backend", own)
     else:
         encode = tokenizer["function"]

@@ -1,29 +1,44 @@
 """A value for each sample, to stratify, group, balance or weigh by."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 
 from keras_stream._util.checks import is_integer, some_of
-from keras_stream._util.trees import Array, Path, leaves_with_paths
+from keras_stream._util.trees import Array, Path, Tree, leaves_with_paths
 from keras_stream.errors import ArgumentError
-from keras_stream.order.samplers import as_array
-from keras_stream.source import Y, class_names_by_path, classes_of
-
-if TYPE_CHECKING:
-    from keras_stream.loader.loader import Loader
+from keras_stream.order.samplers import Samples, as_array
+from keras_stream.source import Source, Y, class_names_by_path, classes_of
 
 
-def classes(loader: "Loader") -> Array | None:
+class View(Protocol):
+    """Some samples of a source, and what can be found out about them. A `Loader` is one."""
+
+    samples: Samples
+    columns: Callable[[Any], Array] | None
+
+    @property
+    def source(self) -> Source: ...
+
+    @property
+    def sources(self) -> list[Source]: ...
+
+    def survey(self, what: str) -> Array | None: ...
+
+    def labels(self) -> Tree: ...
+
+
+def classes(view: View) -> Array | None:
     """One class number for each sample of the source, where it has such."""
-    if (labels := loader.fetcher.survey("labels")) is not None:
+    if (labels := view.survey("labels")) is not None:
         return classes_of(labels)
-    return loader.source.classes()
+    return view.source.classes()
 
 
-def named(loader: "Loader", name: str | int, as_names: bool = False) -> Array:
+def named(view: View, name: str | int, as_names: bool = False) -> Array:
     """An output's classes, or else a column, for each sample of the source."""
-    source = loader.source
+    source = view.source
     outputs = source.outputs()
     if isinstance(name, str) and name in outputs:
         found = classes_of(outputs[name])
@@ -33,18 +48,19 @@ def named(loader: "Loader", name: str | int, as_names: bool = False) -> Array:
         return np.array(names)[found] if as_names and names else found
     if (column := source.column(name)) is not None:
         return column
-    if loader.columns is None:
+    if view.columns is None:
         known = f"Its outputs are {some_of(outputs)}." if outputs else "Pass the values themselves."
         raise ArgumentError(f"This sequence has no table, and no output named {name!r}. {known}")
-    return loader.columns(name)
+    return view.columns(name)
 
 
-def require_classes(loader: "Loader", purpose: str, output: Any = True) -> Array:
+def require_classes(view: View, purpose: str, output: str | bool | None = True) -> Array:
+    """A class number for each sample of the source, of its only output or of the named one."""
     if isinstance(output, str):
-        values = named(loader, output)
+        values = named(view, output)
         found = classes_of(values) if values.dtype.kind in "biuf" else _numbered(values)
     else:
-        found = classes(loader)
+        found = classes(view)
     if found is None:
         raise ArgumentError(
             f"`{purpose}` needs one class per sample, known before reading. This sequence has "
@@ -54,24 +70,25 @@ def require_classes(loader: "Loader", purpose: str, output: Any = True) -> Array
     return found
 
 
-def class_counts(loader: "Loader") -> dict[Path, int]:
+def class_counts(view: View) -> dict[Path, int]:
     """How many classes each label has, by its names or else by its highest number."""
-    counts = {path: len(it) for path, it in class_names_by_path(loader.source).items()}
+    counts = {path: len(names) for path, names in class_names_by_path(view.source).items()}
     if not counts:
-        outputs = loader.source.outputs()
-        for path, labels in leaves_with_paths(outputs or loader.labels(), Y):
+        outputs = view.source.outputs()
+        for path, labels in leaves_with_paths(outputs or view.labels(), Y):
             if labels.dtype.kind in "biu" and labels.shape[1:] in ((), (1,)):
                 counts[path] = max(2, int(labels.max()) + 1)
     return counts
 
 
-def to_stratify_by(loader: "Loader", stratify: Any) -> Array | None:
+def to_stratify_by(view: View, stratify: Any) -> Array | None:
+    """The class of each sample of the view that `stratify` asks for, if there is one."""
     if isinstance(stratify, bool | np.bool_ | None):
-        found = classes(loader) if stratify else None
+        found = classes(view) if stratify else None
         if stratify and found is None:
-            found = loader.source.strata()
-        return None if found is None else found[as_array(loader.samples)]
-    values = per_sample(loader, "stratify", stratify)
+            found = view.source.strata()
+        return None if found is None else found[as_array(view.samples)]
+    values = per_sample(view, "stratify", stratify)
     numbers = _numbered(values)
     if 2 * (np.bincount(numbers) == 1).sum() > max(len(numbers), 20):
         raise ArgumentError(
@@ -81,21 +98,21 @@ def to_stratify_by(loader: "Loader", stratify: Any) -> Array | None:
     return numbers
 
 
-def are_numbers(loader: "Loader", values: Array) -> bool:
+def are_numbers(view: View, values: Array) -> bool:
     """Whether the classes that `to_stratify_by` found have no names but numbers."""
     if values.dtype.kind == "U":
         return bool(np.char.isdecimal(values).all())
-    named = class_names_by_path(loader.source).values()
+    named = class_names_by_path(view.source).values()
     return all(str(name).isdecimal() for names in named for name in names)
 
 
-def per_sample(loader: "Loader", argument: str, given: Any) -> Array:
+def per_sample(view: View, argument: str, given: Any) -> Array:
     """One value for each sample of the view, from a list, a function of the key, or a name."""
-    indices = as_array(loader.samples)
+    indices = as_array(view.samples)
     if isinstance(given, str) or is_integer(given):
-        return named(loader, given)[indices]
+        return named(view, given)[indices]
     if callable(given):
-        given = [given(loader.source.key(index)) for index in indices.tolist()]
+        given = [given(view.source.key(index)) for index in indices.tolist()]
     values = np.fromiter(given, object) if np.iterable(given) else np.empty(0)
     if isinstance(given, dict) or len(values) != len(indices):
         raise ArgumentError(

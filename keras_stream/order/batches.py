@@ -28,13 +28,14 @@ class Draws:
     indices: Array
     seed: int = 0
     pass_number: int | Array = 0
-    """In a side of a zip, one for each sample."""
+    """The number of the pass. A side of a zip has one for each sample."""
     random: bool = False
     repeats: Array | None = None
     """How often each sample was drawn earlier in its pass."""
     lengths: Array | None = None
-    """With buckets: each sample's length, and in `pad_to` the length of the batch."""
+    """Each sample's length, if there are buckets."""
     pad_to: int = 0
+    """The length that the batch is padded to, if there are buckets."""
     sides: Sequence["Draws"] = ()
     """For rows of a zip, the samples that make them up."""
     spares: int = 0
@@ -55,7 +56,7 @@ class Side:
     random: bool
     balanced_classes: Array | None
     sides: Sequence["Side"]
-    """A side may itself be a zip."""
+    """Its own sides, if it is a zip too."""
     unshuffled: Samples
     """The same samples, in the order that they have where nothing is drawn at random."""
 
@@ -71,8 +72,8 @@ class ZipMap:
         self._rows = max((len(side.samples) for side in sides), default=0)
         self._random, self._spares = random, spares
         self._sides = []
-        for at, side in enumerate(sides):
-            key = derive_key(seed, ZIP_SIDE, at)
+        for number, side in enumerate(sides):
+            key = derive_key(seed, ZIP_SIDE, number)
             order = sampler_for(side.samples, side.shuffle and random, side.balanced_classes, key)
             inner = ZipMap(side.sides, key, side.random and random, spares)
             self._sides.append((side, key, order, inner))

@@ -74,12 +74,12 @@ class Permutation:
 
     @functools.cached_property
     def _rounds(self) -> Sequence[Callable[[Array], Array]]:
-        """Each hashes one half of a value to the width of the other; a table is quicker."""
+        """For each round, a hash of one half of a value to the width of the other."""
         bits = (self._size - 1).bit_length()
         widths, rounds = (bits - bits // 2, bits // 2), []
-        for at, key in enumerate(scramble(np.arange(_FEISTEL_ROUNDS), self._key).tolist()):
-            hashed = functools.partial(_top_bits, key, widths[at % 2])
-            is_small = bits <= _MOST_TABLED_BITS
+        for number, key in enumerate(scramble(np.arange(_FEISTEL_ROUNDS), self._key).tolist()):
+            hashed = functools.partial(_top_bits, key, widths[number % 2])
+            is_small = bits <= _MOST_TABLED_BITS  # Then a table is quicker.
             rounds.append(hashed(np.arange(1 << widths[0])).take if is_small else hashed)
         return rounds
 
@@ -113,7 +113,7 @@ class Buckets:
 
     @classmethod
     def choose(cls, lengths: Array, buckets: int | Sequence[int]) -> "Buckets":
-        """From a number of equally full buckets, or from their upper bounds."""
+        """Make a number of equally full buckets, or buckets with these upper bounds."""
         lengths = np.ma.filled(lengths, 0)
         if isinstance(buckets, int):
             bounds = np.quantile(lengths, np.arange(1, buckets + 1) / buckets, method="higher")
@@ -172,7 +172,7 @@ class Balanced(Shuffled):
         return first, last
 
     def _items(self, turn: int, number: int) -> range:
-        """Those of a class's endless run that this host takes in this pass."""
+        """The items of a class's endless run that this host takes in this pass."""
         return range(*self._span(turn, number))
 
     def _whole_pass(self, number: int) -> tuple[Array, Array]:
@@ -202,19 +202,18 @@ class Mixing:
         return np.asarray(self.weights[own] / np.bincount(own)[own])
 
     def count_for(self, samples: Samples) -> int:
-        """A part of the samples has a pass that is shorter in proportion."""
+        """The length of a pass over some of the samples, which is shorter in proportion."""
         return max(1, self.count * len(samples) // len(self.groups))
 
 
 def exact_quotas(weights: Array, size: int) -> Array:
     """Each group's share of `size` samples. Weights that are all 0 count as equal."""
-    return np.asarray(
-        size * (weights / weights.sum() if weights.any() else 1 / len(weights) + weights)
-    )
+    shares = weights / weights.sum() if weights.any() else np.full(len(weights), 1 / len(weights))
+    return np.asarray(size * shares)
 
 
 def whole_quotas(weights: Array, size: int) -> Array:
-    """Those shares, rounded by largest remainder."""
+    """Each group's share of `size` samples, rounded by largest remainder."""
     exact = exact_quotas(weights, size)
     quotas: Array = np.floor(exact + 1e-9).astype(np.int64)
     quotas[np.argsort(quotas - exact, kind="stable")[: size - quotas.sum()]] += 1
@@ -303,7 +302,7 @@ class Bucketed(Shuffled):
 
 
 def sampler_for(samples: Samples, shuffle: bool, classes: Array | None, seed: int) -> Sampler:
-    """With the source's `classes`, the order is balanced."""
+    """The plain, shuffled or, with the source's `classes`, balanced order of these samples."""
     if not shuffle:
         return Sampler()
     if classes is None:

@@ -40,19 +40,16 @@ class Share(NamedTuple):
     steps: int
     used: int
     dropped: int
-    """Over all hosts: how many are left out of a pass although the user did not ask for that."""
+    """How many samples all hosts together leave out of a pass, although the user did not ask."""
     size: int
     """The length of this host's pass before any are dropped."""
     is_filled: bool = False
-
-
-def _may_differ(source: Source, hosts: Hosts) -> bool:
-    return hosts.total > 1 and source.order_may_differ
+    """True if batches are evened out between the hosts with filler."""
 
 
 def in_dealing_order(source: Source, samples: Samples, hosts: Hosts) -> Samples:
     """The samples in an order that all hosts agree on. Each host gets every n-th."""
-    if not _may_differ(source, hosts):
+    if hosts.total == 1 or not source.order_may_differ:
         return samples
     indices = as_array(samples)
     return np.asarray(indices[source.canonical_order(indices)])
@@ -67,13 +64,13 @@ def share_of(
     drawn: int | None = None,
     is_filled: bool = False,
 ) -> Share:
-    """The share of this host.
+    """The share of this host in `samples`, which are in dealing order.
 
     `drawn` is the length of a pass over all hosts, if that is not the number of samples. If the
     batches will be evened out with filler, nothing is dropped, and the last may have no sample.
     """
-    own = in_dealing_order(source, samples, hosts)[hosts.own :: hosts.total]
-    if _may_differ(source, hosts):
+    own = samples[hosts.own :: hosts.total]
+    if hosts.total > 1 and source.order_may_differ:
         own = np.sort(own)
     if batch_size % hosts.devices:
         raise ArgumentError(
@@ -106,11 +103,12 @@ def names_digest(source: Source, samples: Samples, ordered: bool = False) -> int
 
 
 def digest_of_hashes(hashes_of: Callable[[Array], Array], samples: Samples, ordered: bool) -> int:
+    """As `names_digest`, from a function that hashes the names of some samples."""
     total = len(samples)
     for start in range(0, len(samples), _CHUNK):
         positions = np.arange(start, min(len(samples), start + _CHUNK))
         hashes = scramble(hashes_of(take(samples, positions)), 0)
-        total += int(
-            (scramble(hashes + positions.astype(np.uint64), 0) if ordered else hashes).sum()
-        )
+        if ordered:
+            hashes = scramble(hashes + positions.astype(np.uint64), 0)
+        total += int(hashes.sum())
     return total % 2**64

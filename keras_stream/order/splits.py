@@ -55,7 +55,7 @@ def _units(identities: Array, groups: Array | None, seed: int, least: int) -> tu
 
 
 def with_rare_as_one(classes: Array, fraction: float) -> Array:
-    """For labels that are numbers: if many occur once, those too rare for a share count as one.
+    """Count the numbers that are too rare for a share as one class, if many occur only once.
 
     Each class keeps a sample for training, so the rarest prices would never be validated.
     """

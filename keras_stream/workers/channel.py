@@ -7,7 +7,7 @@ import struct
 import sys
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_stream.errors import WorkerError
 from keras_stream.workers.memory import Handle, Segment
@@ -17,8 +17,28 @@ _READ_BYTES = 1 << 16
 _MAX_DESCRIPTORS = 250  # Linux passes at most 253 in a message.
 
 
+Recipe = tuple[bytes, list[bytearray]]
+"""The pickle, and its buffers, of a function that derives a handler from the pool's own."""
+
+
+class Assignment(NamedTuple):
+    """A task for a worker process, with the news since the last one. It is sent as a tuple."""
+
+    task: Any
+    handler: int
+    """The number of the handler that runs it. The pool's own is 0."""
+    after_crash: bool
+    bans: list[tuple[int, tuple[str, str]]]
+    returned: list[int]
+    """The numbers of the segments that the parent no longer needs."""
+    recipe: Recipe | None
+    """How to make the handler, if the worker does not have it."""
+    forgets_handlers: bool
+    """True if the worker must first drop all its derived handlers."""
+
+
 class Channel:
-    """One end. On a non-blocking socket, what does not fit waits in the outbox for `flush`."""
+    """One end of a socket. If that does not block, what does not fit waits for `flush`."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection

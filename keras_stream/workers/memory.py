@@ -51,7 +51,7 @@ class Segment:
 
     @classmethod
     def shared(cls, size: int, copy_on_write: bool = False) -> "Segment":
-        """With `copy_on_write`, what other processes write stays their own."""
+        """Memory that other processes can map. With `copy_on_write`, their writes stay theirs."""
         handle = Handle(next(_numbers), size, copy_on_write=copy_on_write)
         if sys.platform == "win32":
             handle = handle._replace(tag=f"keras_stream_{secrets.token_hex(16)}")
@@ -63,7 +63,7 @@ class Segment:
 
     @classmethod
     def attach(cls, handle: Handle, descriptor: int | None) -> "Segment":
-        """Raises `EOFError` if the memory has died with the process that made it."""
+        """Map another process's segment. Raises `EOFError` if it has died with that process."""
         if sys.platform == "win32":
             access = mmap.ACCESS_COPY if handle.copy_on_write else mmap.ACCESS_WRITE
             memory = mmap.mmap(-1, handle.size + 1, tagname=handle.tag, access=access)
@@ -81,7 +81,7 @@ class Segment:
         return np.frombuffer(self.memory, np.uint8, self.handle.size)
 
     def close_descriptor(self, close: Callable[[int], None] = os.close) -> None:
-        """Call once the segment has been sent; the mapping stays."""
+        """Close the descriptor, once the segment has been sent. The mapping stays."""
         descriptor, self.descriptor = self.descriptor, None
         if descriptor is not None:
             close(descriptor)  # Bound early: at exit, `os` may be gone before the last segment.
@@ -98,7 +98,7 @@ def _libc() -> Any:
 
 
 def _map(descriptor: int, size: int, flags: int) -> Any:
-    """`mmap.mmap` would hold a descriptor for each segment, and macOS allows only 256."""
+    """Map a file through libc. `mmap.mmap` would keep a descriptor, and macOS allows only 256."""
     address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
     if address == ctypes.c_void_p(-1).value:
         raise MemoryError(f"{size:,} bytes cannot be mapped: {os.strerror(ctypes.get_errno())}")
@@ -118,6 +118,7 @@ def _nameless_file(size: int) -> int:
     return descriptor
 
 
+# What a marker holds while no single item is being read.
 IDLE, WHOLE_TASK = -2, -1
 MARKER_BYTES = 24
 
@@ -190,7 +191,7 @@ class Workspace:
         self.marker = marker
         self.mark = marker.set
         self.after_crash = False
-        """Set after a crash, so that the handler does nothing that no item could be blamed for."""
+        """True if the task is being redone, so that all its work must be traceable to an item."""
         self.banned: Banned = {}
         self.returned: deque[Segment] = deque()
         self.dropped: list[int] = []

@@ -23,7 +23,7 @@ from keras_stream.workers.memory import (
 
 POLL_SECONDS = 0.1
 STUCK_SECONDS = 60.0
-_variant_numbers = itertools.count(1)
+_handler_numbers = itertools.count(1)
 
 
 class Interrupted(Exception):
@@ -42,22 +42,22 @@ class PoolClosed(WorkerError):
         super().__init__("The sequence was closed in the middle of this pass.")
 
 
-class Variant:
+class DerivedHandler:
     """Another handler for the same workers. A worker process derives it from the pool's own."""
 
     def __init__(self, handler: Handler, derive: Callable[[Any], Handler]) -> None:
-        self.handler, self.derive, self.number = handler, derive, next(_variant_numbers)
+        self.handler, self.derive, self.number = handler, derive, next(_handler_numbers)
 
 
 class Job:
     """A task and, once it is done, its outcome."""
 
-    __slots__ = ("after_crash", "done", "error", "task", "value", "variant")
+    __slots__ = ("after_crash", "derived", "done", "error", "task", "value")
 
     def __init__(
-        self, task: Any, after_crash: bool = False, variant: Variant | None = None
+        self, task: Any, after_crash: bool = False, derived: DerivedHandler | None = None
     ) -> None:
-        self.task, self.variant = task, variant
+        self.task, self.derived = task, derived
         self.after_crash = after_crash
         self.done = False
         self.value: Any = None
@@ -119,9 +119,8 @@ def _run_here(handler: Handler, job: Job, workspace: Workspace) -> Any:
     """Run a task in this process, with the same buffers and results as on a worker process."""
     value = None
     try:
-        value = workspace.run(
-            job.variant.handler if job.variant else handler, job.task, job.after_crash
-        )
+        handler = job.derived.handler if job.derived else handler
+        value = workspace.run(handler, job.task, job.after_crash)
     finally:
         packed, segments = workspace.pack(value)
         workspace.mark(IDLE)
@@ -150,7 +149,7 @@ _JOIN_SECONDS = 2.0
 
 
 class _Worker(threading.Thread):
-    """A daemon, unlike the threads of `concurrent.futures`: a stuck read must not block exit."""
+    """A thread that runs jobs. It is a daemon, so that a stuck read does not block exit."""
 
     def __init__(
         self,

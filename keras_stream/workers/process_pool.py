@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from keras_stream.errors import WorkerError, warn
-from keras_stream.workers.channel import Channel
+from keras_stream.workers.channel import Assignment, Channel, Recipe
 from keras_stream.workers.memory import (
     IDLE,
     MARKER_BYTES,
@@ -30,11 +30,11 @@ from keras_stream.workers.memory import (
 )
 from keras_stream.workers.pool import (
     POLL_SECONDS,
+    DerivedHandler,
     Interrupted,
     Job,
     Pool,
     PoolClosed,
-    Variant,
     Watch,
 )
 from keras_stream.workers.shipping import Variables, WithVariables, as_message, ship
@@ -61,7 +61,7 @@ _ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
 }
 _EXIT_SECONDS = 2.0
-_MOST_VARIANTS = 32
+_MOST_HANDLERS = 32
 
 
 class WorkerProcess:
@@ -70,7 +70,7 @@ class WorkerProcess:
     def __init__(self, shipped: Packed, shared: list[Segment]) -> None:
         self.jobs: deque[Job] = deque()
         self._bans_sent = 0
-        self._variants = {0}
+        self._handlers = {0}
         self.segments: dict[int, Segment] = {}
         self.returned: deque[Segment] = deque()
         marker = Segment.shared(MARKER_BYTES)
@@ -83,18 +83,21 @@ class WorkerProcess:
         self.channel = Channel(ours)
         self.channel.send(shipped, [marker, *shared])
 
-    def assign(self, job: Job, banned: Banned, recipe: Any) -> None:
-        number, forget = job.variant.number if job.variant else 0, False
-        if number in self._variants:
-            recipe = None
-        elif forget := len(self._variants) > _MOST_VARIANTS:
-            self._variants = {0}
-        self._variants.add(number)
+    def assign(self, job: Job, banned: Banned, recipe: Recipe | None) -> None:
+        number = job.derived.number if job.derived else 0
+        is_new = number not in self._handlers
+        forgets = is_new and len(self._handlers) > _MOST_HANDLERS
+        if forgets:
+            self._handlers = {0}
+        self._handlers.add(number)
         returned = [self.returned.popleft().handle.number for _ in range(len(self.returned))]
         self.jobs.append(job)
         bans = list(banned.items())[self._bans_sent :] if len(banned) > self._bans_sent else []
         self._bans_sent += len(bans)
-        self.channel.send((job.task, number, job.after_crash, bans, returned, recipe, forget))
+        assignment = Assignment(
+            job.task, number, job.after_crash, bans, returned, recipe if is_new else None, forgets
+        )
+        self.channel.send(tuple(assignment))
 
     def stop(self) -> None:
         self.process.kill()
@@ -168,7 +171,7 @@ def _stop_all(workers: list[WorkerProcess]) -> None:
 
 
 def _abandon_pools_in_child() -> None:
-    """A forked child must neither talk to its parent's workers nor keep them alive."""
+    """Let go of all pools in a forked child, which must neither use nor keep the workers."""
     for pool in list(_live_pools):
         pool.abandon()
 
@@ -188,7 +191,9 @@ class ProcessPool(Pool):
         self._banned, self._variables = banned, variables
         shipped = WithVariables(handler, variables)
         self._shipment = ship("The source or one of your functions", shipped)
-        self._recipes: weakref.WeakKeyDictionary[Variant, Any] = weakref.WeakKeyDictionary()
+        self._recipes: weakref.WeakKeyDictionary[DerivedHandler, Recipe] = (
+            weakref.WeakKeyDictionary()
+        )
         self._size = size
         self._watch = watch
         self._lock = threading.RLock()
@@ -267,11 +272,11 @@ class ProcessPool(Pool):
         self._selector.register(worker.channel.socket, selectors.EVENT_READ, worker)
 
     def _assign(self, job: Job) -> None:
-        if job.variant and job.variant not in self._recipes:  # All workers must get the same.
-            derive = WithVariables(job.variant.derive, self._variables)
-            self._recipes[job.variant] = as_message("One of your functions", derive)
+        if job.derived and job.derived not in self._recipes:  # All workers must get the same.
+            derive = WithVariables(job.derived.derive, self._variables)
+            self._recipes[job.derived] = as_message("One of your functions", derive)
         worker = min(self._workers, key=lambda worker: len(worker.jobs))
-        worker.assign(job, self._banned, job.variant and self._recipes[job.variant])
+        worker.assign(job, self._banned, self._recipes[job.derived] if job.derived else None)
 
     def _pump(self, timeout: float) -> None:
         self._check_open()

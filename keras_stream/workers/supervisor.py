@@ -15,13 +15,13 @@ from keras_stream._util.progress import progress_bar
 from keras_stream.errors import WorkerError
 from keras_stream.workers.memory import WHOLE_TASK, Banned, Handler, Workspace
 from keras_stream.workers.pool import (
+    DerivedHandler,
     InlinePool,
     Interrupted,
     Job,
     Pool,
     PoolClosed,
     ThreadPool,
-    Variant,
     Watch,
 )
 from keras_stream.workers.process_pool import ProcessPool
@@ -51,7 +51,7 @@ class Supervisor:
         self._owner = os.getpid()
         self._lock = threading.Lock()
 
-    def pool(self, cancelled: Callable[[], bool] = bool) -> Pool:
+    def pool(self, cancelled: Callable[[], bool] = lambda: False) -> Pool:
         """The running pool. A reader that `close` has `cancelled` must not start a new one."""
         with self._own_lock():
             # At exit, TensorFlow's prefetch thread may still be asking.
@@ -87,16 +87,16 @@ class Supervisor:
             except Interrupted as stop:
                 deaths[stop.item] += 1
                 self._judge(job, stop, deaths[stop.item])
-                job = pool.submit(Job(job.task, True, job.variant))
+                job = pool.submit(Job(job.task, after_crash=True, derived=job.derived))
 
     def map(
-        self, tasks: Iterable[Any], pool: Pool | None = None, variant: Variant | None = None
+        self, tasks: Iterable[Any], pool: Pool | None = None, derived: DerivedHandler | None = None
     ) -> Iterator[Any]:
         """Yield the result of each task, with a few more under way."""
         pool = pool or self.pool()
         jobs: deque[Job] = deque()
         for task in tasks:
-            jobs.append(pool.submit(Job(task, variant=variant)))
+            jobs.append(pool.submit(Job(task, derived=derived)))
             if len(jobs) > 2 * self.size:
                 yield self.result(pool, jobs.popleft())
         while jobs:
@@ -123,7 +123,7 @@ def _call(function: Callable[[Any], Any], item: Any, workspace: Workspace) -> An
 def map_in_parallel(
     function: Callable[[Any], Any], tasks: Iterable[Any], workers: int | str, processes: bool
 ) -> Iterator[Any]:
-    """Like `map`. A few tasks are done sooner than worker processes start."""
+    """`map` on short-lived workers, or in this process if there are only a few tasks."""
     tasks = iter(tasks)
     first = list(itertools.islice(tasks, _TASKS_WORTH_WORKERS))
     count = workers if len(first) == _TASKS_WORTH_WORKERS else 0
@@ -142,11 +142,11 @@ def index_in_parallel(
 ) -> list[Any]:
     """A `ParallelMap` on short-lived workers, with a progress bar."""
     count = min(automatic_workers() if workers == "auto" else int(workers), len(files))
-    count *= count > 1 and sum(sizes) > _WORTH_WORKERS
+    if count == 1 or sum(sizes) <= _WORTH_WORKERS:
+        count = 0
+    handler = functools.partial(_call, function)
     with (
-        contextlib.closing(
-            Supervisor(functools.partial(_call, function), count, processes)
-        ) as pool,
+        contextlib.closing(Supervisor(handler, count, processes)) as pool,
         progress_bar("Indexing", "B", sum(sizes), verbose) as bar,
     ):
         results = []

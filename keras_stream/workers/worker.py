@@ -1,5 +1,6 @@
 """The main loop of a worker process."""
 
+import functools
 import itertools
 import os
 import pickle
@@ -14,8 +15,8 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_stream.errors import KerasStreamError, WorkerError
-from keras_stream.workers.channel import Channel
-from keras_stream.workers.memory import IDLE, WHOLE_TASK, Marker, Segment, Workspace
+from keras_stream.workers.channel import Assignment, Channel
+from keras_stream.workers.memory import IDLE, WHOLE_TASK, Handler, Marker, Segment, Workspace
 from keras_stream.workers.shipping import FRAMEWORKS
 
 
@@ -38,7 +39,7 @@ def main() -> None:
 
 
 def _die_with_parent() -> None:
-    """Standard input is a pipe that only the parent holds open, and never writes to."""
+    """Exit when standard input closes. Only the parent holds that pipe, and it never writes."""
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if sys.platform == "linux" and not os.environ.get("KERAS_STREAM_PORTABLE"):
@@ -67,45 +68,38 @@ class _Inbox:
             self._waiting.extend(self._channel.receive())
         return self._waiting.popleft()
 
-    def upcoming_tasks(self, count: int, variant: int) -> list[Any]:
+    def upcoming_tasks(self, count: int, handler: int) -> list[Any]:
+        """Those of the next few tasks that are for this handler."""
         if select.select([self._channel.socket], [], [], 0)[0]:
             self._waiting.extend(self._channel.receive())
-        upcoming = itertools.islice(self._waiting, count)
-        return [task for (task, own, *_), _ in upcoming if own == variant]
+        upcoming = (Assignment(*message) for message, _ in itertools.islice(self._waiting, count))
+        return [assignment.task for assignment in upcoming if assignment.handler == handler]
 
 
 def _serve(channel: Channel) -> None:
     inbox = _Inbox(channel)
     shipped, (marker, *shared) = inbox.take()
-    handlers: dict[int, Any] = {}
-
-    def adopt(number: int, make: Callable[..., Any], *arguments: Any) -> None:
-        try:
-            handlers[number] = make(*arguments)
-        except Exception:
-            channel.send(("broken", traceback.format_exc()))
-            raise EOFError from None
-        channel.send(("ready", sorted(FRAMEWORKS & sys.modules.keys())))
-
-    adopt(0, shipped.unpack, {part.handle.number: part.as_array() for part in shared})
+    arrays = {part.handle.number: part.as_array() for part in shared}
+    handlers = {0: _loaded(channel, functools.partial(shipped.unpack, arrays))}
     del shipped
     workspace = Workspace(Segment.shared, Marker(marker.as_array()), isolated=True)
     lent: dict[int, Segment] = {}
     announced: set[int] = set()
     while True:
-        (task, variant, after_crash, bans, returned, recipe, forget), _ = inbox.take()
-        if forget:
+        assignment = Assignment(*inbox.take()[0])
+        if assignment.forgets_handlers:
             handlers = {0: handlers[0]}
-        if recipe:
-            adopt(variant, _derived, handlers[0], *recipe)
-        handler = handlers[variant]
-        workspace.banned.update(bans)
-        workspace.returned.extend(lent.pop(number) for number in returned)
+        if assignment.recipe:
+            derive = functools.partial(_derived, handlers[0], *assignment.recipe)
+            handlers[assignment.handler] = _loaded(channel, derive)
+        handler = handlers[assignment.handler]
+        workspace.banned.update(assignment.bans)
+        workspace.returned.extend(lent.pop(number) for number in assignment.returned)
         workspace.mark(WHOLE_TASK)
         if getattr(handler, "anticipates", False):
-            for upcoming in [task, *inbox.upcoming_tasks(1, variant)]:
-                handler.anticipate(upcoming)
-        packed, segments = workspace.pack(_attempt(handler, task, after_crash, workspace))
+            for task in [assignment.task, *inbox.upcoming_tasks(1, assignment.handler)]:
+                handler.anticipate(task)
+        packed, segments = workspace.pack(_attempt(handler, assignment, workspace))
         workspace.mark(IDLE)
         lent.update((segment.handle.number, segment) for segment in segments)
         new = [segment for segment in segments if segment.handle.number not in announced]
@@ -117,15 +111,26 @@ def _serve(channel: Channel) -> None:
             segment.close_descriptor()
 
 
-def _derived(handler: Any, pickled: bytes, buffers: list[bytearray]) -> Any:
+def _loaded(channel: Channel, load: Callable[[], Handler]) -> Any:
+    """Load a handler, and tell the parent how that went."""
+    try:
+        handler = load()
+    except Exception:
+        channel.send(("broken", traceback.format_exc()))
+        raise EOFError from None
+    channel.send(("ready", sorted(FRAMEWORKS & sys.modules.keys())))
+    return handler
+
+
+def _derived(handler: Handler, pickled: bytes, buffers: list[bytearray]) -> Any:
     return pickle.loads(pickled, buffers=buffers)(handler)
 
 
 def _attempt(
-    handler: Any, task: Any, after_crash: bool, workspace: Workspace
+    handler: Handler, assignment: Assignment, workspace: Workspace
 ) -> tuple[Any, Exception | None]:
     try:
-        return workspace.run(handler, task, after_crash), None
+        return workspace.run(handler, assignment.task, assignment.after_crash), None
     except KerasStreamError as error:
         return None, error
     except Exception:

@@ -13,7 +13,7 @@ _MOST_BYTES = 1 << 30
 
 
 class BegunImages(Begun):
-    """Has a job for each JPEG that suits the kernel."""
+    """A sample whose images are read, with a job for each JPEG that suits the kernel."""
 
     __slots__ = ("finish", "jobs")
 
@@ -48,11 +48,12 @@ class DecodesJpegs(LoadsTogether):
     """A source whose `begin` gives `BegunImages`."""
 
     def decode_together(self, begun: Sequence[Begun]) -> Iterator[int]:
-        samples = [it.jobs for it in begun if isinstance(it, BegunImages)]
+        samples = [sample.jobs for sample in begun if isinstance(sample, BegunImages)]
         owners = {job: number for number, jobs in enumerate(samples) for job in jobs}
         left = list(map(len, samples))
         for job in kernel.decode(owners, kernel.library()):
-            left[number := owners[job]] -= 1
+            number = owners[job]
+            left[number] -= 1
             if not left[number]:
                 yield number
                 for done in samples[number]:  # The next image gets this memory while it is warm.
