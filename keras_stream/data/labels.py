@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import check_choice, counted, some_of
-from keras_stream._util.signatures import Signature
+from keras_stream._util.signatures import VERSION_1, Signature
 from keras_stream._util.trees import Array, Path, pad_and_stack
 from keras_stream.errors import ArgumentError
 from keras_stream.source import Part, Role, classes_of
@@ -84,7 +84,7 @@ class Labels:
         values = narrow_integers(values)
         found = np.unique(values)
         if mode == "int" and not np.array_equal(found, np.arange(len(found))):
-            return cls(values)  # With gaps, a list of names would not be indexed by label.
+            return NumbersWithGaps(values)
         return cls.of_classes(values, [str(value) for value in found], mode)
 
     @property
@@ -125,6 +125,14 @@ class Labels:
 
     def encode(self, index: int | Array) -> Array:
         return encode_classes(self.values[index], self.class_names, self.mode)
+
+
+class NumbersWithGaps(Labels):
+    """The integers given for a folder's files, where no list of names would be indexed by them."""
+
+    def signature(self) -> Signature:
+        names = [str(value) for value in np.unique(self.values)]
+        return {**super().signature(), VERSION_1: {"class_names": names}}
 
 
 @dataclass

@@ -14,7 +14,7 @@ from keras_stream.data.lists.label_options import CLASS_MODES
 from keras_stream.data.lists.label_rule import LabelKind
 from keras_stream.data.lists.listed import Listed, ListOptions
 from keras_stream.data.lists.table_columns import TableColumns, TableContents
-from keras_stream.data.tables.opening import format_by_name, is_hub_dataset
+from keras_stream.data.tables.opening import format_by_name, is_frame, is_hub_dataset
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import FileKind, Listing, as_path
@@ -93,7 +93,7 @@ class FileRecipe:
 
     def _is_table(self, data: Any) -> bool:
         first = data[0] if isinstance(data, list | tuple) and data else data
-        if hasattr(data, "columns") or is_hub_dataset(data):
+        if is_frame(data) or is_hub_dataset(data):
             if self.columns is None:
                 raise ArgumentError(
                     "`like` reads a table only if the original sequence came from `from_table`. "

@@ -16,6 +16,7 @@ from keras_stream.data.lists.label_options import LIST_MODES, options_by_output
 from keras_stream.data.lists.other_columns import TableFiles, TableOrigin, files_digest
 from keras_stream.data.lists.table import Column, Name, Table
 from keras_stream.data.lists.vocabulary import as_codes
+from keras_stream.data.tables.opening import is_frame
 from keras_stream.errors import ArgumentError
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path
@@ -119,7 +120,7 @@ class TableColumns:
     def read_like(self, table: Any, storage_options: Any, labelled: bool) -> TableContents:
         """For another table, which may lack the weights, and all of the labels."""
         own = self
-        if hasattr(table, "columns"):
+        if is_frame(table):
             own = dataclasses.replace(own, delimiter=None, encoding=None)
         labels = _flattened(own._outputs.values())
         if labelled:
