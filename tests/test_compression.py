@@ -90,7 +90,7 @@ def test_text_in_any_encoding(read):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"):
         assert read(text.encode(encoding), "a") == text
     assert read(text.encode("cp1251"), "a", "Windows-1251") == text
-    with pytest.warns(ks.KerasStreamWarning, match="'a' is not Unicode, so it is read as cp1251"):
+    with pytest.warns(ks.KerasStreamWarning, match="read as cp1251.* such as .*сидит"):
         assert read(text.encode("cp1251"), "a") == text
     with pytest.raises(ValueError, match=r"'a' is not utf-8 text .* `encoding=`"):
         read(text.encode("cp1251"), "a", "utf8")

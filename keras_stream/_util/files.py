@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-INDEX_FOLDER = "tfrecord-index"
 SAMPLES_PREFIX = ".keras_stream-"
 ABOUT_FILE, DATA_FILE = "about.json", "samples.bin"
 INDEX_FILES = ("index.sqlite", "index.sqlite-journal")

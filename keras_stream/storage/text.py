@@ -7,6 +7,7 @@ sample itself.
 import codecs
 import contextlib
 import io
+import re
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, TextIO
 
@@ -50,9 +51,18 @@ def find_encoding(
     if not codec.startswith("utf"):
         warn(
             f"{_subject(name)} is not Unicode, so it is read as {codec}, which is a guess. "
+            f"That gives text such as {_example(content, codec)!r}. "
             "Pass `encoding=` to confirm that or to name another."
         )
     return codec
+
+
+def _example(content: bytes, codec: str) -> str:
+    """Some text around the first letter that is not ASCII, by which a user can judge a guess."""
+    text = content.decode(codec, "replace")
+    letter = re.search(r"[^\0-\x7f]", text)
+    at = letter.start() if letter else 0
+    return text[max(0, at - 15) : at + 15]
 
 
 def read_head(file: BinaryIO) -> bytes:

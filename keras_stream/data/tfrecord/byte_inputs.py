@@ -10,7 +10,7 @@ from keras_stream._util.dtypes import as_dtype, convert
 from keras_stream._util.trees import Array, Path, Shape
 from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.errors import DataError
-from keras_stream.source import Allocate, Axes, Finishes, Sample
+from keras_stream.source import Allocate, Axes, Sample
 
 
 class Slot(NamedTuple):
@@ -29,11 +29,18 @@ class Slot(NamedTuple):
     def size(self) -> int:
         return math.prod(size or 0 for size in self.shape) * self.width
 
+    def takes(self, batch: Array) -> bool:
+        """True if a batch of the feature has this dtype and shape."""
+        if batch.dtype.name != self.dtype or batch.ndim != len(self.shape) + 1:
+            return False
+        sizes = zip(self.shape, batch.shape[1:], strict=True)
+        return all(expected in (None, found) for expected, found in sizes)
+
 
 class ByteLayout:
-    """Features of fixed shape lie end to end in one input; each other one has an input of its own.
+    """Where the features lie in a model's inputs. Saved models depend on this.
 
-    Saved models depend on this layout.
+    Features of fixed shape lie end to end in one input; each other one has an input of its own.
     """
 
     FIXED = "records"
@@ -55,11 +62,7 @@ class ByteLayout:
         rows: dict[str, list[Array]] = {name: [] for name in self.inputs}
         for name, slot in self.slots.items():
             batch = np.ascontiguousarray(values[name])
-            pairs = zip(slot.shape, batch.shape[1:], strict=False)
-            other_shape = batch.ndim != len(slot.shape) + 1 or any(
-                a not in (None, b) for a, b in pairs
-            )
-            if batch.dtype.name != slot.dtype or other_shape:
+            if not slot.takes(batch):
                 raise DataError(
                     f"Feature {name!r} is {batch.dtype} {batch.shape[1:]} in this batch, but the "
                     f"layer expects {slot.dtype} {slot.shape}. `transform` and `augment` must keep "
@@ -80,8 +83,8 @@ class ByteLayout:
         return inputs if len(inputs) > 1 else inputs.popitem()[1]
 
 
-class RecordBytesSource(RecordSource, Finishes):
-    """Hands the inputs over as the bytes that `layout` describes."""
+class RecordBytesSource(RecordSource):
+    """Records whose inputs are handed over as the bytes that `layout` describes."""
 
     layout: ByteLayout
     narrowed: Mapping[str, str]

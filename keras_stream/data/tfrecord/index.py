@@ -16,7 +16,6 @@ from keras_stream.storage.copies import Copies, Facts, Limit
 from keras_stream.storage.local import Storage
 
 INDEX_VERSION = 3
-DEFAULT_INFLATE_LIMIT = None
 _INFLATED = "inflated"
 
 
