@@ -10,9 +10,10 @@ from keras_stream._util.checks import as_names, some_of
 from keras_stream._util.dtypes import STRING
 from keras_stream._util.trees import Shape, leaves, map_leaves
 from keras_stream.data.images.options import CHANNELS, IMAGE_OPTION_NAMES, ImageOptions, mode_for
+from keras_stream.data.tables.selection import Selection
 from keras_stream.data.tfrecord.byte_inputs import ByteLayout, RecordBytesSource
+from keras_stream.data.tfrecord.columns import RecordColumns
 from keras_stream.data.tfrecord.feature import Feature, as_features
-from keras_stream.data.tfrecord.selection import Selection
 from keras_stream.data.tfrecord.shard_set import ShardSet
 from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.errors import ArgumentError, warn
@@ -95,8 +96,9 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
         )
         image_options = take_image_options(dict(options))
         opened.catalog.tolerant = False
-        source = RecordSource(opened, Selection(x, None, features, default=default), image_options)
-        found = {name: decoder.feature for name, decoder in source.decoders.items()}
+        selection = Selection(x, default=default)
+        source = RecordSource(RecordColumns(opened, features), selection, image_options)
+        found = source.features
         for name, reader in source.readers.items():
             shape = found[name].shape
             sides = shape[-3:-1] if reader.options.image_size else reader.usual_size or (None, None)
@@ -104,12 +106,11 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
         if source.readers.keys() & opened.catalog.packings:
             options.setdefault("exif_transpose", False)
         layer = cls({**as_features(features or {}), **found}, x or list(found), **options)
-        layer._spec.packed = [
-            name
-            for name, decoder in source.decoders.items()
-            if not decoder.packing.is_plain
-            or (decoder.packing.content == "mask" and decoder.resized)
-        ]
+        for name, column in source.store.columns.items():
+            packing, reader = column.decoder.packing, source.readers.get(name)
+            is_resized_mask = packing.content == "mask" and reader and reader.options.least_size
+            if not packing.is_plain or is_resized_mask:
+                layer._spec.packed.append(name)
         return layer
 
     def make_input(self, serialized: bool = False) -> Any:
@@ -309,9 +310,9 @@ class _BytesSequence(TFRecordSequence):
         super().__init__(*arguments, **options)
 
     def _make_source(
-        self, opened: ShardSet, selection: Selection, image_options: dict[str, Any]
+        self, columns: RecordColumns, selection: Selection, decoding: dict[str, Any]
     ) -> RecordSource:
-        source = RecordBytesSource(opened, selection, image_options)
+        source = RecordBytesSource(columns, selection, decoding)
         source.layout = self._layout
         on_device = {name: dtype_on_device(slot.dtype) for name, slot in self._layout.slots.items()}
         source.narrowed = {n: d for n, d in on_device.items() if d != self._layout.slots[n].dtype}

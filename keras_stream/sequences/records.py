@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
-from keras_stream.data.tfrecord.selection import Selection
-from keras_stream.data.tfrecord.shard_set import ShardSet
+from keras_stream.data.tables.selection import Selection
+from keras_stream.data.tfrecord.columns import RecordColumns
 from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.sequences.caller import keras_caller
@@ -124,6 +124,6 @@ class TFRecordSequence(RowSequence):
         return self._like(data, make_source=self._make_source)
 
     def _make_source(
-        self, opened: ShardSet, selection: Selection, image_options: dict[str, Any]
+        self, columns: RecordColumns, selection: Selection, decoding: dict[str, Any]
     ) -> RecordSource:
-        return RecordSource(opened, selection, image_options)
+        return RecordSource(columns, selection, decoding)

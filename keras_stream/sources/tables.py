@@ -7,10 +7,10 @@ from typing import Any, Unpack
 
 from keras_stream._util.checks import check_choice, check_kind
 from keras_stream.data.tables import opening
-from keras_stream.data.tables.like import note_contents, open_by_inputs, selection_like
+from keras_stream.data.tables.like import selection_like
 from keras_stream.data.tables.selection import Selection, columns_in
-from keras_stream.data.tables.source import RowSource, column_of
 from keras_stream.data.tables.table import Table
+from keras_stream.data.tables.table_source import TableColumns, TableSource, open_by_inputs
 from keras_stream.loader.options import Options
 from keras_stream.sources.arguments import WITHOUT_KERAS, Caller, file_options, text_options
 from keras_stream.sources.keywords import (
@@ -52,16 +52,15 @@ class RowRecipe:
             return opening.open_shards(data, self.storage_options)
         return opening.open_table(data, self.storage_options, named=named, **self.csv)
 
-    def like(self, original: RowSource, options: Options, data: Any) -> "Opened[RowRecipe]":
+    def like(self, original: TableSource, options: Options, data: Any) -> "Opened[RowRecipe]":
         settled = self.selection.settled
         assert settled is not None
         inputs, others = columns_in(settled.tree[0]), columns_in(settled.tree[1:])
         table = open_by_inputs(functools.partial(self.open_rows, data), inputs, others)
-        selection = selection_like(self.selection, original, table)
+        selection = selection_like(self.selection, original, TableColumns(table))
         verbose = original.verbose
-        source = RowSource(table, selection, {}, options.skips, verbose, self.storage_options)
-        columns = functools.partial(column_of, table, selection.default, verbose)
-        return Opened(source, options, self, columns)
+        source = TableSource(table, selection, {}, options.skips, verbose, self.storage_options)
+        return Opened(source, options, self)
 
 
 def open_table(
@@ -111,10 +110,8 @@ def _open_rows(
     recipe = RowRecipe(selection, files.storage_options, csv)
     table = recipe.open_rows(data, columns_in(selection.tree))
     verbose = bool(files.verbose)
-    source = RowSource(table, selection, decoding, checked.skips, verbose, files.storage_options)
-    note_contents(selection, source)
-    columns = functools.partial(column_of, table, selection.default, verbose)
-    return Opened(source, checked, recipe, columns)
+    source = TableSource(table, selection, decoding, checked.skips, verbose, files.storage_options)
+    return Opened(source, checked, recipe)
 
 
 def csv_options(delimiter: Any, encoding: Any, decimal: Any, na_values: Any) -> dict[str, Any]:

@@ -10,16 +10,16 @@ from keras_stream._util.checks import some_of
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array
 from keras_stream.data.boxes.annotations import Annotations, Objects
+from keras_stream.data.tables.cells import Want
+from keras_stream.data.tfrecord.columns import RecordColumns
 from keras_stream.data.tfrecord.feature import Feature
-from keras_stream.data.tfrecord.selection import Selection
 from keras_stream.data.tfrecord.shard_set import ShardSet
-from keras_stream.data.tfrecord.source import RecordSource
+from keras_stream.data.tfrecord.store import RecordStore
 from keras_stream.errors import DataError, warn
-from keras_stream.source import Reading
-from keras_stream.storage.copies import Copies, Facts
+from keras_stream.storage.copies import Facts
 
 IMAGE = "image/encoded"
-CORNERS = tuple(f"image/object/bbox/{it}" for it in ("xmin", "ymin", "xmax", "ymax"))
+CORNERS = tuple(f"image/object/bbox/{side}" for side in ("xmin", "ymin", "xmax", "ymax"))
 ID, NAME, _CROWD = "image/object/class/label", "image/object/class/text", "image/object/is_crowd"
 SIZE = ("image/height", "image/width")
 _TYPES = {
@@ -35,18 +35,17 @@ def has_boxes(opened: ShardSet) -> bool:
 
 
 def read(opened: ShardSet, class_names: list[str] | None, verbose: bool) -> Annotations:
-    """It takes one pass over the records, whose result is kept."""
+    """The boxes of all records. It takes one pass over them, whose result is kept."""
     names, shards = opened.catalog.names, opened.shards
-    if lacking := [it for it in (IMAGE, *CORNERS) if it not in names] + [ID] * (
-        ID not in names and NAME not in names
-    ):
+    lacking = [name for name in (IMAGE, *CORNERS) if name not in names]
+    if ID not in names and NAME not in names:
+        lacking.append(ID)
+    if lacking:
         raise DataError(
             f"{shards.paths[0]!r} has no features {some_of(lacking)}, which records of the Object "
             f"Detection API have. It has {some_of(names, limit=20)}."
         )
-    places = list(map(shards.storage.identify, shards.paths))
-    copies = Copies(places[0], (places, shards.stamps), among=places)
-    facts = copies.facts("boxes and ids", lambda: _scan(opened, verbose))
+    facts = opened.copies.facts("boxes and ids", lambda: _scan(opened, verbose))
     facts["problems"] = dict(facts["problems"])
     is_named, lacking_ids = facts.pop("is_named"), facts.pop("lacking_ids")
     found = Annotations(**facts)
@@ -70,11 +69,15 @@ def read(opened: ShardSet, class_names: list[str] | None, verbose: bool) -> Anno
     return found
 
 
-def _objects(source: RecordSource, verbose: bool) -> Iterator[Objects]:
-    with progress_bar("Reading boxes", "records", len(source), verbose) as bar:
-        for index in range(len(source)):
+def _objects(store: RecordStore, verbose: bool) -> Iterator[Objects]:
+    reader = store.reader
+    with progress_bar("Reading boxes", "records", len(store), verbose) as bar:
+        for index in range(len(store)):
             try:
-                yield _of_record(source.load(index, Reading()))
+                example = reader.example(index)
+                yield _of_record(
+                    {name: reader.decode(index, example, name) for name in store.columns}
+                )
             except DataError as error:
                 yield Objects(problem=error.problem.rstrip("."))
             bar.update(1)
@@ -82,32 +85,44 @@ def _objects(source: RecordSource, verbose: bool) -> Iterator[Objects]:
 
 def _of_record(values: dict[str, Array]) -> Objects:
     count = len(values[CORNERS[0]])
-    lists = {n: it for n, it in values.items() if n not in SIZE and (len(it) or n in CORNERS)}
-    if {len(it) for it in lists.values()} != {count} or (count and not lists.keys() & {ID, NAME}):
-        raise DataError(f"its lists differ in length: { {n: len(it) for n, it in values.items()} }")
+    lists = {
+        name: items
+        for name, items in values.items()
+        if name not in SIZE and (len(items) or name in CORNERS)
+    }
+    has_classes = ID in lists or NAME in lists
+    if any(len(items) != count for items in lists.values()) or (count and not has_classes):
+        lengths = {name: len(items) for name, items in values.items()}
+        raise DataError(f"its lists differ in length: {lengths}")
     kept = lists.get(_CROWD, np.zeros(count)) == 0
-    corners = np.stack([values[it] for it in CORNERS], axis=1)[kept]
+    corners = np.stack([values[name] for name in CORNERS], axis=1)[kept]
     if (corners >= 2).any():
         raise DataError(f"its boxes must be shares of the image, but have {corners.max():g}")
-    ids, names = (lists.get(it, np.full(count, None))[kept].tolist() for it in (ID, NAME))
-    size: Any = tuple(int(next(iter(values.get(it, ())), 0)) for it in SIZE)
-    return Objects(size, corners, list(zip(ids, names, strict=True)))
+    ids, names = (lists.get(name, np.full(count, None))[kept].tolist() for name in (ID, NAME))
+    height, width = (int(next(iter(values.get(name, ())), 0)) for name in SIZE)
+    return Objects((height, width), corners, list(zip(ids, names, strict=True)))
 
 
 def _scan(opened: ShardSet, verbose: bool) -> Facts:
-    features = {name: it for name, it in _TYPES.items() if name in opened.catalog.names}
-    source = RecordSource(opened, Selection(list(features), features=features), {})
-    images = list(_objects(source, verbose))
-    pairs = {pair for it in images for pair in it.classes}
+    present = opened.catalog.names
+    features = {name: feature for name, feature in _TYPES.items() if name in present}
+    columns = RecordColumns(opened, features)
+    forms = columns.forms(dict.fromkeys(features, Want()), {})
+    store = columns.store({name: Want(form) for name, form in forms.items()})
+    images = list(_objects(store, verbose))
+    pairs = {pair for image in images for pair in image.classes}
     if by_name := any(number is None for number, _ in pairs):
         names, numbers = None, {pair: str(pair[1]) for pair in pairs}
     else:
         names, numbers = _numbering(pairs)
-    renamed = (it._replace(classes=[numbers[pair] for pair in it.classes]) for it in images)
+    renamed = (
+        image._replace(classes=[numbers[pair] for pair in image.classes]) for image in images
+    )
     facts = vars(Annotations.of(renamed, names, is_relative=True))
     is_named = by_name or any(name for _, name in pairs)
     ids = {number for number, _ in pairs} if is_named and not by_name else set()
-    lacking = [it for it in range(1, min(max(ids, default=0), _MOST_CLASSES)) if it not in ids]
+    possible = range(1, min(max(ids, default=0), _MOST_CLASSES))
+    lacking = [number for number in possible if number not in ids]
     problems = list(facts["problems"].items())
     return facts | {"problems": problems, "is_named": is_named, "lacking_ids": lacking[:100]}
 
@@ -117,7 +132,7 @@ def _numbering(pairs: set[tuple[int, str | None]]) -> tuple[list[str], dict[Any,
     named: dict[int, set[str]] = defaultdict(set)
     for number, name in pairs:
         named[number] |= {name} if name else set()
-    if doubled := [(number, sorted(it)) for number, it in named.items() if len(it) > 1]:
+    if doubled := [(number, sorted(own)) for number, own in named.items() if len(own) > 1]:
         raise DataError(f"Some class ids have several names: {some_of(doubled)}.")
     if any(named.values()):
         by_id = {number: min(named[number], default=str(number)) for number in sorted(named)}
@@ -128,4 +143,5 @@ def _numbering(pairs: set[tuple[int, str | None]]) -> tuple[list[str], dict[Any,
             f"The records have class ids from {min(named)} to {max(named)} and no names, but the "
             "Object Detection API counts from 1. Read them with TFRecordSequence.",
         )
-    return list(map(str, range(1, max(named, default=0) + 1))), {it: it[0] - 1 for it in pairs}
+    names = list(map(str, range(1, max(named, default=0) + 1)))
+    return names, {pair: pair[0] - 1 for pair in pairs}

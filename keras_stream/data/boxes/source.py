@@ -22,7 +22,8 @@ from keras_stream.data.images.kernel import Job
 from keras_stream.data.images.options import ImageOptions
 from keras_stream.data.images.source import ImageSource
 from keras_stream.data.images.together import BegunImages
-from keras_stream.data.tfrecord.selection import Selection
+from keras_stream.data.tables.selection import Selection
+from keras_stream.data.tfrecord.columns import RecordColumns
 from keras_stream.data.tfrecord.shard_set import ShardSet
 from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.errors import ArgumentError, DataError
@@ -279,5 +280,5 @@ def open_detection(
 
 def of_records(opened: ShardSet, options: BoxOptions, decoding: dict[str, Any]) -> Detection:
     found = records.read(opened, options.class_names, options.verbose)
-    source = DetectionRecords(opened, Selection(records.IMAGE), decoding)
+    source = DetectionRecords(RecordColumns(opened), Selection(records.IMAGE), decoding)
     return source.annotate(opening.RECORDS, found, options)

@@ -8,10 +8,10 @@ from keras_stream._util.trees import leaves
 from keras_stream.data.series.opening import Windows, _are_names, _is_table
 from keras_stream.data.series.source import ROW, WindowSource
 from keras_stream.data.tables.fields import Stack
-from keras_stream.data.tables.like import has_values, number_types, open_by_inputs
+from keras_stream.data.tables.like import number_types
 from keras_stream.data.tables.opening import open_table
 from keras_stream.data.tables.selection import Selection, columns_in
-from keras_stream.data.tables.source import RowSource
+from keras_stream.data.tables.table_source import TableColumns, TableSource, open_by_inputs
 from keras_stream.errors import ArgumentError
 
 
@@ -26,7 +26,7 @@ class WindowRecipe:
 
     @classmethod
     def of(cls, windows: Windows, source: WindowSource, targets: Any) -> "WindowRecipe":
-        tables = [rows for rows in source._sources() if isinstance(rows, RowSource)]
+        tables = [rows for rows in source._sources() if isinstance(rows, TableSource)]
         target_columns = targets if tables and _are_names(targets) else None
         arrays = [] if targets is None or target_columns is not None else ["targets"]
         names = {"series": windows.series, "times": windows.times}
@@ -62,7 +62,7 @@ class WindowRecipe:
                 columns_in(Selection(windows.table["columns"]).tree),
                 columns,
             )
-            if has_values(table, columns):
+            if TableColumns(table).has_values(columns):
                 targets = self.target_columns
             else:
                 windows.table = {
@@ -73,11 +73,11 @@ class WindowRecipe:
         return windows, targets
 
 
-def _settled(options: dict[str, Any], tables: list[RowSource]) -> dict[str, Any]:
+def _settled(options: dict[str, Any], tables: list[TableSource]) -> dict[str, Any]:
     """The options with the columns and the types that were found."""
     settled = dict(options)
     if options["columns"] is None:
-        (row,) = leaves(tables[0].layout)
+        (row,) = leaves(tables[0].fields)
         assert isinstance(row, Stack)
         settled["columns"] = row.columns
     if isinstance(options["cast"], Mapping | None):

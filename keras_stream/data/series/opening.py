@@ -18,8 +18,9 @@ from keras_stream.data.tables.cells import NUMBERS, Want
 from keras_stream.data.tables.opening import is_hub_dataset, open_table
 from keras_stream.data.tables.scan import check_columns
 from keras_stream.data.tables.selection import Selection, columns_in
-from keras_stream.data.tables.source import RowSource, column_of
 from keras_stream.data.tables.store import columns_of, forms_of
+from keras_stream.data.tables.table_source import TableColumns, TableSource
+from keras_stream.data.tables.whole_column import coded_column
 from keras_stream.errors import ArgumentError, Fix, KerasStreamError, warn
 from keras_stream.source import LoadsBatches
 
@@ -100,7 +101,7 @@ class Windows:
         runs = Runs(*self.options.bounds(len(rows)), series, times, self.max_gap)
         return WindowSource(rows, own, self.options, runs)
 
-    def _open_table(self, data: Any, targets: Any) -> RowSource:
+    def _open_table(self, data: Any, targets: Any) -> TableSource:
         columns = self.table.get("columns")
         beside = [it for it in (self.series, self.times) if isinstance(it, str) and it != EACH_FILE]
         of_y = columns_in(Selection(targets).tree) if _are_names(targets) else []
@@ -143,7 +144,7 @@ class Windows:
                 Fix("cast", f'{{{odd[0]!r}: "float32"}}', "if it should hold numbers"),
             )
 
-    def _columns(self, names: Any) -> RowSource:
+    def _columns(self, names: Any) -> TableSource:
         """A list of columns is one row."""
         x = names if isinstance(names, Mapping) else {ROW: names}
         used = {*columns_in(Selection(x).tree), *x}
@@ -157,7 +158,9 @@ class Windows:
                 cast = (row if isinstance(it, list) else it for row, it in x.items())
                 chosen[name] = dict.fromkeys(cast, value)
         try:
-            source = RowSource(self._table, Selection(x, **chosen), {}, self.tolerant, self.verbose)
+            source = TableSource(
+                self._table, Selection(x, **chosen), {}, self.tolerant, self.verbose
+            )
         except ArgumentError as error:
             fixes = (it for it in error.fixes if it.argument != "categorical")
             raise ArgumentError(error.problem.replace(f"x[{ROW!r}]", "A step"), *fixes) from None
@@ -168,7 +171,7 @@ class Windows:
     def _per_row(self, name: str, rows: LoadsBatches) -> Array | None:
         if (given := getattr(self, name)) is None:
             return None
-        if not (isinstance(rows, RowSource) and isinstance(given, str)):
+        if not (isinstance(rows, TableSource) and isinstance(given, str)):
             return per_row(name, given, len(rows))
         if (name, given) == ("series", EACH_FILE):
             # A file's number does not depend on the order of the list, so that hosts agree.
@@ -177,5 +180,5 @@ class Windows:
         form = forms_of(self._table, {given: Want()})[given]
         # As numbers, the ids 1.1 and 1.10 would be one.
         cast = {given: STRING} if name == "series" and "float" in form.dtype else None
-        values = column_of(self._table, None, self.verbose, given, tolerant=False, cast=cast)
+        values = coded_column(TableColumns(self._table, self.verbose), given, cast=cast).decoded()
         return values.astype(f"datetime64[{form.unit}]") if form.unit else values

@@ -12,7 +12,7 @@ from keras_stream._util.signatures import VERSION_1, Signature, plain_digest
 from keras_stream._util.trees import Array, Tree, leaves_with_paths, map_leaves
 from keras_stream.data.arrays.source import ArraySource
 from keras_stream.data.series.runs import Runs
-from keras_stream.data.tables.source import RowSource
+from keras_stream.data.tables.table_source import TableSource
 from keras_stream.errors import ArgumentError, Fix, warn
 from keras_stream.source import (
     Allocate,
@@ -110,7 +110,7 @@ class WindowSource(LoadsBatches, Labelled, Overlapping, Changing, Stored):
     def _firsts_in_sorted_files(self) -> Array:
         """The number that each run's first window would have if the files were listed sorted."""
         data, runs = self._data, self._runs
-        if not (isinstance(data, RowSource) and data.order_may_differ) or runs.is_sorted_by_id:
+        if not (isinstance(data, TableSource) and data.order_may_differ) or runs.is_sorted_by_id:
             return self._firsts[:-1]
         order = data.canonical_order(runs.rows(runs.starts[:-1]))
         counts, firsts = np.diff(self._firsts)[order], np.empty(len(order), np.int64)
@@ -159,7 +159,7 @@ class WindowSource(LoadsBatches, Labelled, Overlapping, Changing, Stored):
         return np.asarray(self._runs.starts[runs] + (indices - self._firsts[runs]) * self._stride)
 
     def _some_row(self, source: LoadsBatches) -> Tree:
-        bad = source.store.bad if isinstance(source, RowSource) else ()
+        bad = source.store.bad if isinstance(source, TableSource) else ()
         good = np.setdiff1d(np.arange(min(len(source), len(bad) + 1)), bad)
         return _rows(source, good[:1] if len(good) else np.zeros(1, int), np.empty, Reading())
 
@@ -189,7 +189,7 @@ class WindowSource(LoadsBatches, Labelled, Overlapping, Changing, Stored):
     def labels(self) -> Array | None:
         first = self._targets and self._some_row(self._targets)
         is_small = isinstance(first, np.ndarray) and first.size * self._ahead.size <= _LARGEST_LABEL
-        has_holes = isinstance(self._targets, RowSource) and len(self._targets.store.bad)
+        has_holes = isinstance(self._targets, TableSource) and len(self._targets.store.bad)
         return np.concatenate(list(self._label_blocks())) if is_small and not has_holes else None
 
     def series_ids(self, name: Any, column: Any) -> Array:
@@ -238,7 +238,7 @@ class WindowSource(LoadsBatches, Labelled, Overlapping, Changing, Stored):
 
     def signature(self) -> Signature:
         runs, labels = self._runs, None
-        if isinstance(self._targets, RowSource | ArraySource):
+        if isinstance(self._targets, TableSource | ArraySource):
             labels = self._targets.values_digest(0)
         data = self._data.signature()
         sources = [data if own is self._data else own.signature() for own in self._sources()]
@@ -269,10 +269,10 @@ class WindowSource(LoadsBatches, Labelled, Overlapping, Changing, Stored):
 
 def _rows(source: LoadsBatches, rows: Array, allocate: Allocate, reading: Reading) -> Tree:
     """The rows with these numbers, laid out like the numbers."""
-    if isinstance(source, RowSource):
+    if isinstance(source, TableSource):
         source.store.check(rows.ravel())
     loaded: Any = source.load_batch(rows.ravel(), allocate, reading)
-    x = loaded[0].get(ROW, loaded[0]) if isinstance(source, RowSource) else loaded[0]
+    x = loaded[0].get(ROW, loaded[0]) if isinstance(source, TableSource) else loaded[0]
     return map_leaves(lambda it: it.reshape(*rows.shape, *it.shape[1:]), x)
 
 

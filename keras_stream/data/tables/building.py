@@ -1,230 +1,260 @@
 """Chooses the field for each name of a selection."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from keras_stream._util.checks import check_class_names, counted, some_of
-from keras_stream._util.trees import Array, Path, leaves, map_with_paths, spell_path
+from keras_stream._util.checks import some_of
+from keras_stream._util.dtypes import STRING
+from keras_stream._util.trees import (
+    Array,
+    Path,
+    leaves,
+    leaves_with_paths,
+    map_with_paths,
+    spell_path,
+)
 from keras_stream.data.audio.clips import AudioOptions
 from keras_stream.data.audio.reader import AudioReader
+from keras_stream.data.images.like import reader_like
+from keras_stream.data.images.masks import MaskReader
 from keras_stream.data.images.options import ImageOptions
-from keras_stream.data.labels import Labels
-from keras_stream.data.lists.label_columns import in_class_order
-from keras_stream.data.lists.numbers import is_number
+from keras_stream.data.lists.held_labels import in_order_of_names
+from keras_stream.data.lists.label_options import LabelOptions
 from keras_stream.data.lists.table import Name
 from keras_stream.data.lists.vocabulary import vocabulary_of
-from keras_stream.data.tables.cells import AUDIO, BYTES, IMAGE, NUMBERS
-from keras_stream.data.tables.fields import Codes, Field, Numbers, Stack, Texts, TokenIds
-from keras_stream.data.tables.media import Audio, Decoded, Files, Images, Media
-from keras_stream.data.tables.selection import Plan, Selection
-from keras_stream.data.tables.store import RowStore
-from keras_stream.errors import ArgumentError, DataError, Fix, warn
-from keras_stream.source import Vocabulary
+from keras_stream.data.tables.cells import AUDIO, BYTES, IMAGE, NUMBERS, TEXT
+from keras_stream.data.tables.fields import (
+    Codes,
+    Field,
+    Numbers,
+    Stack,
+    StoredNumbers,
+    Texts,
+    TokenIds,
+)
+from keras_stream.data.tables.label_field import LabelField, label_field
+from keras_stream.data.tables.media import Audio, Files, ImageLists, Images, Media
+from keras_stream.data.tables.plan import Plan
+from keras_stream.data.tables.rows import Store
+from keras_stream.data.tables.selection import Settled
+from keras_stream.errors import ArgumentError, Fix
+from keras_stream.source import Role, Y
 from keras_stream.storage.choice import with_archives
 from keras_stream.storage.listing import as_path
 
-_BLOCK_ROWS = 1 << 16
-
-
-def good_blocks(store: RowStore, step: int = _BLOCK_ROWS) -> Iterator[tuple[Array, Array]]:
-    """All row numbers, some at a time, and which of them are good."""
-    for start in range(0, len(store), step):
-        indices = np.arange(start, min(len(store), start + step))
-        yield indices, ~store.are_bad(indices)
+_LABELS, _WEIGHTS = 1, 2
 
 
 class Builder:
-    """`layout` is a sample with a field in place of each part."""
+    """Makes `fields`, which is a sample with a field in place of each part."""
 
     def __init__(
-        self,
-        store: RowStore,
-        plan: Plan,
-        selection: Selection,
-        decoding: dict[str, Any],
-        storage_options: Any,
+        self, store: Store, plan: Plan, decoding: dict[str, Any], storage_options: Any
     ) -> None:
-        self._store, self._plan, self._selection, self._decoding = store, plan, selection, decoding
+        self._store, self._plan, self._decoding = store, plan, decoding
+        self._selection = selection = plan.selection
+        self._settled = selection.settled
         self._folder, self._storage = None, store.storage
         if selection.directory is not None:
             self._folder = as_path("directory", selection.directory)
             self._storage = with_archives(self._folder, storage_options)
         self.vocabularies = {
-            it: vocabulary_of(it, store.codes[it], own) for it, own in selection.categorical.items()
+            column: vocabulary_of(column, store.codes[column], given)
+            for column, given in selection.categorical.items()
         }
-        self._settled = selection.settled
-        for column in self._settled.varying & store.forms.keys() if self._settled else ():
-            form = store.forms[column]  # A few lists may all have one length by chance.
-            store.forms[column] = form._replace(shape=(None, *form.shape[1:]))
-        self.layout = map_with_paths(self._field, plan.tree)
-        decoded = [it for it in leaves(self.layout) if isinstance(it, Decoded)]
-        known = {"data_format", *(name for it in decoded for name in it.option_names)}
-        if unused := sorted(decoding.keys() - known):
+        if self._settled is not None:
+            for column in self._settled.varying & store.forms.keys():
+                form = store.forms[column]  # A few lists may all have one length by chance.
+                if form.shape:
+                    store.forms[column] = form._replace(shape=(None, *form.shape[1:]))
+        self.fields = map_with_paths(self._field, plan.tree)
+        if self._settled is None:
+            self._check_unused()
+            selection.settled = self._settle()
+
+    def _check_unused(self) -> None:
+        media = [field for field in leaves(self.fields) if isinstance(field, Media)]
+        known = {"data_format", *(name for field in media for name in field.option_names)}
+        if unused := sorted(self._decoding.keys() - known):
             raise ArgumentError(
                 f"Only encoded images or audio take {some_of(unused)}, and none of "
-                f"{some_of(plan.forms)} is of that kind. For a column of file names, use "
-                "`ImageListSequence.from_table` or `AudioListSequence.from_table`."
+                f"{some_of(self._plan.wants)} is of that kind. Resize arrays in `transform`. For a "
+                "column of file names, use `ImageListSequence.from_table` or "
+                "`AudioListSequence.from_table`."
             )
-        has_classes = any(it.class_names for it in leaves(self.layout[1]))
-        if selection.class_names is not None and not has_classes:
+        has_classes = any(field.class_names for field in leaves(self.fields[_LABELS]))
+        if self._selection.class_names is not None and not has_classes:
             raise ArgumentError("`class_names` needs a `y` with text or integers.")
+
+    def _settle(self) -> Settled:
+        plan = self._plan
+        kinds = {
+            path: field.kind
+            for path, field in leaves_with_paths(self.fields[_LABELS], Y)
+            if isinstance(field, LabelField)
+        }
+        varying = {name for name, form in self._store.forms.items() if form.shape[:1] == (None,)}
+        return Settled(plan.tree, dict(plan.wants), plan.tokens, kinds, varying)
 
     def _field(self, path: Path, column: Any) -> Field:
         if isinstance(column, list):
-            fields = [self._stacked(path, it) for it in column]
-            is_own = path[-1] not in self._plan.forms
-            return Stack(path, fields, self._selection.cast.get(path[-1]) if is_own else None)
-        form, stored = self._plan.forms[column], self._store.forms[column]
+            return self._row(path, column)
+        field = self._of_column(path, column)
+        declared = self._store.declared(column)
+        if (part := field.parts.get(path)) is None:
+            return field
+        if declared.pad_value is not None and not part.codes:
+            part = part._replace(pad_value=declared.pad_value)
+        if declared.role and isinstance(field, Numbers) and part.role is not Role.CLASS:
+            part = part._replace(role=declared.role)
+        field.parts[path] = part
+        return field
+
+    def _of_column(self, path: Path, column: Name) -> Field:
+        plan, store = self._plan, self._store
+        form, stored = plan.form(column), store.forms[column]
+        if path[0] == _WEIGHTS and form.kind != NUMBERS:
+            raise ArgumentError(f"`sample_weight` must be numbers, but {column!r} is {form}.")
         if column in self.vocabularies and not path[0]:
             return self._codes(path, column)
         if form.kind == BYTES:
-            return self._media(path, column)
-        if column in self._plan.tokens:
-            tokens = self._plan.tokens[column].placed(path, str(column), self._selection.pad_value)
+            return self._of_bytes(path, column)
+        if column in plan.tokens:
+            tokens = plan.tokens[column].placed(path, str(column), self._selection.pad_value)
             return TokenIds(Texts(path, column, form), tokens)
-        mode = self._selection.for_label("label_mode", path) if path[0] == 1 else "text"
-        if form.kind != NUMBERS and (mode == "text" or stored.kind != NUMBERS):
-            if path[0] == 2:
-                raise ArgumentError(f"`sample_weight` must be numbers, but {column!r} is {form}.")
-            return Texts(path, column, form, self._store.codes[column])
-        return self._label(path, column, mode) if path[0] == 1 else Numbers(path, column, stored)
+        is_label = path[0] == _LABELS and self._selection.label_options(path).mode != "text"
+        if form.kind == TEXT and not is_label:
+            return Texts(path, column, form, store.codes[column])
+        numbers = StoredNumbers(path, column, stored)
+        return self._label(path, numbers) if is_label else numbers
 
-    def _stacked(self, path: Path, column: Name) -> Numbers:
-        form = self._store.forms[column]
-        if self._plan.forms[column].kind != NUMBERS and column not in self.vocabularies:
+    # Numbers.
+
+    def _row(self, path: Path, columns: list[Name]) -> Field:
+        options = self._selection.label_options(path) if path[0] == _LABELS else None
+        if options is not None:
+            columns = in_order_of_names(columns, options.class_names)
+        is_own_name = path[-1] not in self._plan.wants
+        cast = self._selection.cast.get(path[-1]) if is_own_name else None
+        row = Stack(path, [self._in_row(path, column) for column in columns], cast)
+        return row if options is None or options.mode == "text" else self._label(path, row)
+
+    def _in_row(self, path: Path, column: Name) -> Numbers:
+        form, stored = self._plan.form(column), self._store.forms[column]
+        if form.kind != NUMBERS and column not in self.vocabularies:
             raise ArgumentError(
-                f"{spell_path(path)} is a row of numbers, but {column!r} holds "
-                f"{self._plan.forms[column]}.",
+                f"{spell_path(path)} is a row of numbers, but {column!r} holds {form}.",
                 Fix("categorical", f"[{column!r}]", "for codes"),
                 Fix("cast", f'{{{column!r}: "float32"}}', "to find the cells that are no numbers"),
             )
-        if None in form.shape:
+        if None in stored.shape:
             raise ArgumentError(
                 f"The lists in {column!r} differ in length, so they fit no row. Give the column a "
                 "name of its own."
             )
-        return (
-            self._codes(path, column)
-            if column in self.vocabularies
-            else Numbers(path, column, form)
-        )
+        if column in self.vocabularies:
+            return self._codes(path, column)
+        return StoredNumbers(path, column, stored)
 
     def _codes(self, path: Path, column: Name) -> Codes:
-        table = _renumbering(self._store.codes[column], self.vocabularies[column])
-        field = Codes(path, column, self._store.forms[column], table, None)
-        vocabulary = Vocabulary(str(column), tuple(self.vocabularies[column]))
-        field.parts[path] = field.parts[path]._replace(codes=(vocabulary,))
+        store, vocabulary = self._store, self.vocabularies[column]
+        field = Codes(path, column, store.forms[column], store.codes[column], vocabulary)
+        part = field.parts[path]
+        if part.varying:
+            fill = part.fill([self._selection.pad_value], path, field.dtype)
+            if 0 <= fill < len(vocabulary):
+                raise ArgumentError(
+                    f"The lists in {column!r} would be padded with {fill}, which is the code of "
+                    f"{vocabulary[fill]!r}. Without `pad_value`, they get {len(vocabulary)}.",
+                    Fix("pad_value", '{"name": ...}', "to give it only to other parts"),
+                )
         return field
 
-    def _label(self, path: Path, column: Name, mode: str) -> Numbers:
-        form, own = self._store.forms[column], self._store.codes[column]
-        names = check_class_names(self._selection.for_label("class_names", path))
-        own, table = own or form.class_names or [], None
-        is_integers = np.dtype(form.dtype if form.dtype != "bfloat16" else "f").kind in "biu"
-        if not (own or (is_integers and (names or mode not in ("auto", "text")))):
-            if mode not in ("auto", "text"):
-                raise ArgumentError(
-                    f"`label_mode={mode!r}` needs classes, but {column!r} is {form}."
-                )
-            return Numbers(path, column, form)
-        if self._store.codes[column] and not names:
-            names = in_class_order(set(own))
-            _doubt_classes(column, names, mode, len(self._store))
-        if own and names:
-            if unknown := sorted(set(own) - set(names)):
-                raise DataError(
-                    f"Column {column!r} has {some_of(unknown)}, which `class_names` lacks. It has "
-                    f"{some_of(names, limit=20)}."
-                )
-            table = _renumbering(own, names) if own != names or not form.class_names else None
-            if table is not None and form.class_names:
-                table = np.append(table, np.int32(-1))  # For no label.
-        are_numbers = self._settled is not None and path in self._settled.class_names
-        keys = None if own or are_numbers or not names else self._as_names(column, names)
-        if keys is not None and names:
-            table = _renumbering(list(map(str, keys.tolist())), names)
-        else:
-            names = names or own if own else self._numbered(column, names, mode)
-        if mode in ("categorical", "binary") and form.shape:
-            raise ArgumentError(
-                f"{column!r} holds lists.", Fix("label_mode", '"tags"', "for multi-hot rows")
-            )
-        if mode in ("categorical", "binary"):
-            Labels.of_classes(np.zeros(1, int), names, mode)  # It checks their count.
-        mode = "int" if mode in ("auto", "text") else mode
-        field = Codes(path, column, form, table, names)
-        field.keys = keys
-        return field.encoded_as(mode)
+    def _label(self, path: Path, stored: Numbers) -> Field:
+        store, cast = self._store, self._selection.cast
+        options = self._selection.label_options(path)
+        like = self._settled.label_kinds.get(path) if self._settled else None
+        is_row = isinstance(stored, Stack)
+        keeps_type = cast.get(stored.column, STRING) != STRING or all(
+            cast.get(column, STRING) != STRING or store.declared(column).keeps_type
+            for column in stored.columns
+        )
+        in_force = options if like is None else like.options(options.separator)
+        return label_field(
+            path,
+            stored,
+            store,
+            options,
+            like,
+            keeps_type=keeps_type,
+            has_na_values=self._plan.columns.has_na_values,
+            stacked_columns=list(map(str, stored.columns)) if is_row else None,
+            distinct=None if is_row else self._distinct(stored.column, in_force),
+            is_cheap_to_read=self._plan.columns.is_columnar,
+        )
 
-    def _integers(self, column: Name) -> Iterator[Array]:
-        for indices, good in good_blocks(self._store):
-            if good.any():
-                numbers = self._store.pick(indices[good]).numbers(column)
-                yield np.concatenate(numbers) if isinstance(numbers, list) else numbers
+    def _distinct(self, column: Name, options: LabelOptions) -> Array | None:
+        """The different labels, where no pass is needed. For plain numbers, the extremes do."""
+        distinct = self._store.distinct(column)
+        if distinct is None and options.mode in ("auto", "int") and not options.class_names:
+            bounds = self._store.bounds(column)
+            return None if bounds is None else np.unique(bounds)
+        return distinct
 
-    def _as_names(self, column: Name, names: list[str]) -> Array | None:
-        """The integers of a column, if each is one of the names, as in part of a column of text."""
-        found: set[int] = set()
-        for numbers in self._integers(column):
-            found.update(np.unique(numbers).tolist())
-            if not set(map(str, found)) <= set(names):
-                return None
-        is_plain = all(names[it : it + 1] == [str(it)] for it in found)
-        return None if is_plain or bool in map(type, found) else np.array(sorted(found))
+    # Files.
 
-    def _numbered(self, column: Name, names: list[str] | None, mode: str) -> list[str]:
-        """The names for a column of integers, all of which must be class numbers."""
-        low = high = 0
-        for numbers in self._integers(column):
-            low, high = min(low, numbers.min(initial=0)), max(high, int(numbers.max(initial=0)))
-        count = len(names) if names else min(max(high + 1, 2 * (mode == "binary")), 1 << 20)
-        if low < 0 or high >= count:
-            raise DataError(
-                f"The labels in {column!r} run from {low} to {high}, which are not the numbers of "
-                f"{counted(count, 'class', 'classes')}.",
-                Fix("cast", f'{{{column!r}: "string"}}', "to take them for names"),
-            )
-        return names or list(map(str, range(count)))
-
-    def _media(self, path: Path, column: Name) -> Field:
-        form, store = self._plan.forms[column], self._store
+    def _of_bytes(self, path: Path, column: Name) -> Field:
+        form, store = self._plan.form(column), self._store
         files = Files(store, column, self._storage, self._folder)
-        if like := self._settled and self._settled.readers.get(column):
-            if isinstance(like, AudioReader):
-                return Audio(path, files, like.options, store, None, like)
-            return Images(path, files, like.options, False, like)
-        kind = form.media or files.media()
-        own = (Images if kind == IMAGE else Audio).option_names
-        options = {name: it for name, it in self._decoding.items() if name in own}
-        if kind == IMAGE:
-            return Images(path, files, ImageOptions(**options), column in self._selection.masks)
+        like = self._settled.readers.get(column) if self._settled else None
+        if like is not None:
+            media = AUDIO if isinstance(like, AudioReader) else IMAGE
+        elif form.media or store.declared(column).stays_bytes:
+            media = form.media
+        else:
+            media = files.media()
+        if media == IMAGE:
+            return self._images(path, files, like)
         if column in self._selection.masks:
             raise ArgumentError(f"`masks` names {column!r}, which holds no images.")
-        if kind == AUDIO:
-            options |= {"sampling_rate": 1, "mono": True} if self._selection.is_probing else {}
-            chosen = AudioOptions(**{"sampling_rate": form.rate, **options})
-            return Audio(path, files, chosen, store, self._selection.pad_value)
+        if (cast := self._selection.cast.get(column, STRING)) != STRING:
+            raise ArgumentError(f"`cast` cannot turn {column!r}, which holds {form}, into {cast}.")
+        if media == AUDIO:
+            return self._audio(path, files, like)
+        mode = self._selection.label_options(path).mode if path[0] == _LABELS else "auto"
+        if mode not in ("auto", "text"):
+            raise ArgumentError(
+                f"`label_mode={mode!r}` needs text or numbers, but {column!r} holds bytes.",
+                Fix("cast", f'{{{column!r}: "string"}}', "to read them as text"),
+            )
         return Media(path, files) if files.has_paths else Texts(path, column, form)
 
+    def _options(self, names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: value for name, value in self._decoding.items() if name in names}
 
-def _renumbering(stored: list[str], names: list[str]) -> Array:
-    numbers = {name: number for number, name in enumerate(names)}
-    return np.array([numbers.get(name, len(names)) for name in stored], np.int32)
+    def _images(self, path: Path, files: Files, like: Any) -> Images:
+        column, selection = files.column, self._selection
+        stored = self._store.declared(column).images
+        headers = files.image_headers() if stored.headers is None else stored.headers
+        if like is not None:
+            reader = reader_like(like, headers)
+        else:
+            chosen = self._options(Images.option_names)
+            options = ImageOptions(**{**stored.usual_options, **chosen, **stored.fixed_options})
+            reader = (MaskReader if column in selection.masks else stored.reader)(options, headers)
+        cast = selection.cast.get(column)
+        images = Images(path, files, reader, stored, None if cast == STRING else cast)
+        list_shape = self._store.forms[column].shape
+        return ImageLists(images, list_shape, [selection.pad_value]) if list_shape else images
 
-
-def _doubt_classes(column: Name, names: list[str], mode: str, rows: int) -> None:
-    others = [name for name in names if not is_number(name)]
-    if mode == "auto" and others and len(names) > max(10, 4 * len(others)):
-        warn(
-            f"Column {column!r} has mostly numbers, but also {some_of(others)}, so each value is "
-            f'read as a class. Pass `label_mode="int"` to confirm that, or '
-            f'`cast={{{column!r}: "float32"}}` to find the cells that are no numbers.'
-        )
-    elif mode == "auto" and len(names) > max(100, 0.9 * rows):
-        warn(
-            f"Nearly every row has its own text in {column!r}, and each is read as a class. Pass "
-            f'`label_mode="int"` to confirm that, `label_mode="text"` to keep the text, or '
-            f"`tokenizer={{{column!r}: ..., ...}}` with a tokenizer for each column of text."
-        )
+    def _audio(self, path: Path, files: Files, like: AudioReader | None) -> Audio:
+        clips = files.open_clips()
+        if like is not None:
+            return Audio(path, files, like.for_other_clips(clips))
+        chosen: dict[str, Any] = {"sampling_rate": self._plan.form(files.column).rate}
+        chosen |= self._options(Audio.option_names)
+        if self._selection.is_probing:
+            chosen |= {"sampling_rate": 1, "mono": True}
+        reader = AudioReader(AudioOptions(**chosen), clips, self._selection.pad_value)
+        return Audio(path, files, reader)

@@ -1,28 +1,34 @@
-"""Each makes one part of a sample from the cells of its row."""
+"""Fields, each of which makes one part of a sample from the cells of its row."""
 
 import abc
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_stream._util.dtypes import as_dtype, convert
-from keras_stream._util.trees import Array, Path, Tree
-from keras_stream.data.labels import Labels
+from keras_stream._util.trees import Array, Path, Tree, map_leaves
 from keras_stream.data.lists.table import Name
 from keras_stream.data.tables.cells import TEXT, Form
-from keras_stream.data.tables.scan import TEXT_END
-from keras_stream.data.tables.store import Picked
+from keras_stream.data.tables.rows import Rows
 from keras_stream.data.text.tokens import Tokens
 from keras_stream.errors import DataError, Fix
-from keras_stream.source import Part, Role
+from keras_stream.source import Part, Role, Vocabulary
 
 
 class Field:
     """One name in `x`, `y` or `sample_weight`."""
 
+    column: Name
     parts: dict[Path, Part]
     class_names: list[str] | None = None
+
+    @property
+    def columns(self) -> list[Name]:
+        """The columns that it reads."""
+        return [self.column]
 
     def decoding(self) -> tuple[object, object]:
         """What the user chose, and the code that does the work."""
@@ -30,11 +36,23 @@ class Field:
 
 
 class Batched(Field, abc.ABC):
-    """Is read for many rows at once."""
+    """A field that is read for many rows at once."""
 
     @abc.abstractmethod
-    def values(self, rows: Picked) -> Tree:
+    def values(self, rows: Rows) -> Tree:
         """An array, or a list with an array for each row; or a dict of those."""
+
+    def batch(self, rows: Rows) -> Tree:
+        """Like `values`, but a `Ragged` may stand for a list."""
+        return self.values(rows)
+
+    def first(self, rows: Rows) -> Tree:
+        """The value of the first row."""
+        return self.values(rows)[0]
+
+
+def varying_axes(form: Form) -> tuple[int, ...]:
+    return tuple(axis for axis, size in enumerate(form.shape) if size is None)
 
 
 class Numbers(Batched):
@@ -42,65 +60,47 @@ class Numbers(Batched):
 
     def __init__(self, path: Path, column: Name, form: Form) -> None:
         self.column, self.shape, self.dtype = column, form.shape, as_dtype(form.dtype)
-        self.parts = {path: _part(column, form)}
+        varying = varying_axes(form)
+        if form.shape == (None,):
+            role = Role.TOKENS
+        elif varying or len(form.shape) < 2:
+            role = Role.NUMBERS
+        else:  # More axes than a row may be a picture.
+            role = Role.UNKNOWN
+        self.parts = {path: Part(role, varying, name=str(column))}
 
-    def values(self, rows: Picked) -> Any:
+    def values(self, rows: Rows) -> Any:
         return rows.numbers(self.column)
 
-    def labels(self, rows: Picked) -> Any:
+    def labels(self, rows: Rows) -> Any:
         return self.values(rows)
 
 
-def _part(column: Name, form: Form) -> Part:
-    if form.shape[:1] == (None,):
-        return Part(Role.TOKENS if len(form.shape) == 1 else Role.NUMBERS, (0,), name=str(column))
-    # More axes than a row may be a picture.
-    return Part(Role.NUMBERS if len(form.shape) < 2 else Role.UNKNOWN, name=str(column))
+class StoredNumbers(Numbers):
+    """Numbers that go into the batch as they are stored."""
+
+    def batch(self, rows: Rows) -> Any:
+        return rows.ragged(self.column) or rows.numbers(self.column)
 
 
 class Codes(Numbers):
-    """Numbers that stand for names. `table` has the final number for each stored one."""
+    """A column of categories, as places in its vocabulary. `stored` has the store's texts."""
 
     def __init__(
-        self, path: Path, column: Name, form: Form, table: Array | None, names: list[str] | None
+        self, path: Path, column: Name, form: Form, stored: list[str], vocabulary: list[str]
     ) -> None:
         super().__init__(path, column, form)
-        self._path, self._table, self.class_names, self._mode = path, table, names, "int"
-        self.keys: Array | None = None
-        """The stored numbers, sorted, where those are names and not places in `table`."""
-        if table is not None:
-            self.dtype = table.dtype
-        if names and not form.shape:
-            self.parts[path] = self.parts[path]._replace(role=Role.CLASS)
+        codes, no_category = {text: code for code, text in enumerate(vocabulary)}, len(vocabulary)
+        self._table = np.array([codes.get(text, no_category) for text in stored], np.int32)
+        self.parts[path] = self.parts[path]._replace(
+            codes=(Vocabulary(str(column), tuple(vocabulary)),), usual_pad_value=no_category
+        )
 
-    def encoded_as(self, mode: str) -> "Codes":
-        self._mode = mode
-        if mode == "tags":
-            self.shape = (len(self.class_names or ()),)
-            self.parts[self._path] = Part(Role.CLASS, name=str(self.column))
-        return self
-
-    def _final(self, stored: Array) -> Array:
-        assert self._table is not None
-        return self._table[stored if self.keys is None else self.keys[:-1].searchsorted(stored)]
-
-    def labels(self, rows: Picked) -> Any:
-        numbers = rows.numbers(self.column)
-        if self._table is not None:
-            is_list = isinstance(numbers, list)
-            numbers = list(map(self._final, numbers)) if is_list else self._final(numbers)
-        if self._mode != "tags":
-            return numbers
-        hot = np.zeros((len(numbers), len(self.class_names or ())), np.float32)
-        for row, tags in zip(hot, numbers, strict=True):
-            row[tags] = 1
-        return hot
-
-    def values(self, rows: Picked) -> Any:
-        numbers = self.labels(rows)
-        if self._mode in ("int", "tags"):
-            return numbers
-        return Labels(numbers, self.class_names, self._mode).encode(np.arange(len(numbers)))
+    def values(self, rows: Rows) -> Any:
+        stored = rows.numbers(self.column)
+        if isinstance(stored, list):
+            return [self._table[codes] for codes in stored]
+        return self._table[stored]
 
 
 class Stack(Numbers):
@@ -108,31 +108,35 @@ class Stack(Numbers):
 
     def __init__(self, path: Path, fields: Sequence[Numbers], cast: str | None) -> None:
         self.column, self._fields, self._may_round = str(path[-1]), fields, bool(cast)
-        self._ends = np.cumsum([int(np.prod(it.shape)) for it in fields]).tolist()  # type: ignore[arg-type]
-        self.shape = (self._ends[-1],)
-        self.dtype = as_dtype(cast) if cast else np.result_type(*(it.dtype for it in fields))
-        are_plain = all(type(it) is Numbers and not it.shape for it in fields)
-        self._plain = [it.column for it in fields] * are_plain
+        widths = (math.prod(size or 0 for size in field.shape) for field in fields)
+        bounds = [0, *itertools.accumulate(widths)]
+        self._places = [range(start, stop) for start, stop in itertools.pairwise(bounds)]
+        self.shape = (bounds[-1],)
+        self.dtype = as_dtype(cast) if cast else np.result_type(*{field.dtype for field in fields})
+        self._columns = [field.column for field in fields]
+        self._are_plain = all(
+            isinstance(field, StoredNumbers) and not field.shape for field in fields
+        )
         codes = tuple(
-            vocabulary._replace(places=range(start, end))
-            for field, start, end in zip(fields, [0, *self._ends], self._ends, strict=False)
+            vocabulary._replace(places=places)
+            for field, places in zip(fields, self._places, strict=True)
             for vocabulary in field.parts[path].codes
         )
         self.parts = {path: Part(Role.NUMBERS, name=self.column, codes=codes)}
 
     @property
     def columns(self) -> list[Name]:
-        return [field.column for field in self._fields]
+        return self._columns
 
-    def values(self, rows: Picked) -> Array:
-        if self._plain and (stored := rows.side_by_side(self._plain, self.dtype)) is not None:
-            return stored
-        stacked, start = np.empty((len(rows.indices), self._ends[-1]), self.dtype), 0
-        for field, end in zip(self._fields, self._ends, strict=True):
+    def values(self, rows: Rows) -> Array:
+        if self._are_plain and (row := rows.side_by_side(self._columns, self.dtype)) is not None:
+            return row
+        stacked = np.empty((len(rows.indices), self._places[-1].stop), self.dtype)
+        for field, places in zip(self._fields, self._places, strict=True):
             values = field.values(rows)
             if values.dtype != self.dtype:
                 values = self._converted(field, values)
-            stacked[:, start:end], start = values.reshape(len(stacked), -1), end
+            stacked[:, places.start : places.stop] = values.reshape(len(stacked), -1)
         return stacked
 
     def _converted(self, field: Numbers, values: Array) -> Array:
@@ -150,35 +154,40 @@ class Texts(Batched):
     """Text or bytes as they are. `names` are those of a column that is stored as their numbers."""
 
     def __init__(self, path: Path, column: Name, form: Form, names: Sequence[str] = ()) -> None:
-        self._column, self._form, self._names = column, form, np.array(names, object)
-        pad = "" if form.kind == TEXT else b""
+        self.column, self._names = column, np.array(names, object)
+        padding = "" if form.kind == TEXT else b""
         self.parts = {
-            path: Part(varying=(0,) * len(form.shape), usual_pad_value=pad, name=str(column))
+            path: Part(varying=varying_axes(form), usual_pad_value=padding, name=str(column))
         }
 
-    def values(self, rows: Picked) -> Any:
-        if self._names.size:
-            numbers = rows.numbers(self._column)
-            return [self._names[it] for it in numbers] if self._form.shape else self._names[numbers]
-        contents = rows.contents(self._column)
-        if self._form.shape:
-            lists = (content.split(TEXT_END)[:-1] for content in contents)
-            return [np.array([it.decode() for it in texts], object) for texts in lists]
-        is_text = self._form.kind == TEXT
-        return np.fromiter(map(bytes.decode, contents) if is_text else contents, object)
+    def values(self, rows: Rows) -> Any:
+        if not self._names.size:
+            return rows.strings(self.column)
+        stored = rows.numbers(self.column)
+        if isinstance(stored, list):
+            return [self._names[codes] for codes in stored]
+        return self._names[stored]
+
+    def batch(self, rows: Rows) -> Any:
+        lists = None if self._names.size else rows.ragged(self.column)
+        return lists or self.values(rows)
 
 
 class TokenIds(Batched):
     """Text, through a tokenizer."""
 
     def __init__(self, texts: Texts, tokens: Tokens) -> None:
-        self._texts, self.tokens, self.parts = texts, tokens, tokens.parts
+        self.column, self._texts, self.tokens = texts.column, texts, tokens
+        self.parts = tokens.parts
 
-    def values(self, rows: Picked) -> Tree:
-        made = list(map(self.tokens, self._texts.values(rows)))
-        return (
-            {name: [it[name] for it in made] for name in made[0]} if len(self.parts) > 1 else made
-        )
+    def values(self, rows: Rows) -> Tree:
+        made = list(map(self.tokens, self._texts.values(rows).ravel()))
+        if isinstance(made[0], dict):
+            return {name: [row[name] for row in made] for name in made[0]}
+        return made
+
+    def first(self, rows: Rows) -> Tree:
+        return map_leaves(lambda made: made[0], self.values(rows))
 
     def decoding(self) -> tuple[object, object]:
         chosen, code = self.tokens.decoding()

@@ -12,6 +12,7 @@ from keras_stream.data.lists.held_labels import read_cells
 from keras_stream.data.lists.label_options import CLASS_MODES, LabelOptions
 from keras_stream.data.lists.label_rule import LabelKind, decide_labels
 from keras_stream.data.lists.label_values import Block, LabelValues, Origin
+from keras_stream.data.lists.table import Name
 from keras_stream.data.tables.fields import Numbers
 from keras_stream.data.tables.rows import Ragged, Rows, Store
 from keras_stream.source import Part, Role
@@ -37,6 +38,10 @@ class LabelField(Numbers):
         elif kind.class_names and len(self.shape) < 2 and kind.mode != "stored":
             part = part._replace(role=Role.CLASS)
         self.parts = {path: part}
+
+    @property
+    def columns(self) -> list[Name]:
+        return self._stored.columns
 
     def labels(self, rows: Rows) -> Any:
         """Like `values`, but a class is its number in every mode."""

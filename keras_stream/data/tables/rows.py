@@ -30,11 +30,12 @@ class Ragged:
     def rows(self) -> list[Array]:
         return np.split(self.values, self.lengths.cumsum()[:-1])
 
-    def padded(self, fill: Any, allocate: Allocate) -> Array:
+    def padded(self, fill: Any, allocate: Allocate, left: bool) -> Array:
         longest = int(self.lengths.max())
         batch = allocate((len(self.lengths), longest, *self.values.shape[1:]), self.values.dtype)
+        steps = np.arange(longest)[::-1] if left else np.arange(longest)
         batch[...] = fill
-        batch[np.arange(longest) < self.lengths[:, None]] = self.values
+        batch[steps < self.lengths[:, None]] = self.values
         return batch
 
 
@@ -112,8 +113,6 @@ class Store(abc.ABC):
     """The columns in which some cells are paths."""
     bad_counts: Mapping[Name, int] = {}
     """How many cells of each column are known to be bad."""
-    is_columnar = True
-    """False if reading one column costs as much as reading all the data."""
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -186,6 +185,10 @@ class Columns(abc.ABC):
     """Data that has been opened, of which any columns can be put into a store."""
 
     name: str
+    is_columnar = True
+    """False if reading one column costs as much as reading all the data."""
+    has_na_values = False
+    """True if the user has said which texts stand for a null."""
 
     @abc.abstractmethod
     def inputs_beside(self, taken: Sequence[Name]) -> list[Name]:

@@ -1,18 +1,15 @@
-"""One row of a table per sample."""
+"""One row per sample, whether it lies in a table, in WebDataset shards or in a record."""
 
+import abc
 import contextlib
 import copy
 import functools
-import operator
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from keras_stream._util.checks import some_of
-from keras_stream._util.digest import digest_of
-from keras_stream._util.signatures import VERSION_1, Signature
 from keras_stream._util.trees import (
     Array,
     Path,
@@ -22,245 +19,279 @@ from keras_stream._util.trees import (
     map_leaves,
     map_with_paths,
     pad_and_stack,
-    spread,
 )
-from keras_stream.data.audio.reader import RANDOM_WINDOWS
 from keras_stream.data.images.masks import MaskReader
 from keras_stream.data.images.together import BegunImages, DecodesJpegs
-from keras_stream.data.tables.building import Builder, good_blocks
-from keras_stream.data.tables.cells import TEXT, Want
+from keras_stream.data.lists.table import Name
+from keras_stream.data.random_windows import RANDOM_WINDOWS
+from keras_stream.data.tables import row_labels
+from keras_stream.data.tables.building import Builder
+from keras_stream.data.tables.cells import TEXT
 from keras_stream.data.tables.fields import Batched, Field, Numbers, Texts, TokenIds
 from keras_stream.data.tables.media import Audio, Decoded, Images, Media
-from keras_stream.data.tables.selection import Plan, Selection, columns_in
-from keras_stream.data.tables.store import Picked, RowStore
-from keras_stream.data.tables.table import Table
-from keras_stream.data.tfrecord.source import LENGTH_SUFFIX
-from keras_stream.errors import BAD_FILE, ArgumentError, DataError, MissingFileError
+from keras_stream.data.tables.plan import Plan
+from keras_stream.data.tables.rows import Ragged, Rows
+from keras_stream.data.tables.whole_column import coded_column
+from keras_stream.errors import BAD_FILE, ArgumentError, DataError
 from keras_stream.source import (
     Allocate,
-    Cached,
     CacheSpace,
-    Decodes,
-    Labelled,
     LoadsBatches,
     Reading,
     Role,
     Sample,
-    Stored,
-    Surveyed,
-    classes_of,
+    Y,
+    pads_left,
 )
 
-_FIRST = operator.itemgetter(0)
-_LABEL_BLOCK_VALUES = 1 << 18
-_TOKENIZED_ROWS = 16
+LENGTH_SUFFIX = "_length"
+_MOST_SURVEYED_VALUES = 1 << 26
 
 
-class RowSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cached, Decodes):
-    """What it loads is the sample, without the parts that it lacks."""
+class RowSource(LoadsBatches, DecodesJpegs):
+    """Makes samples from the rows of a store. It loads a sample without the parts that it lacks.
+
+    A subclass says what tells its data from other data, for resume state and for the cache.
+    """
 
     pads = True
 
     def __init__(
         self,
-        table: Table,
-        selection: Selection,
+        plan: Plan,
         decoding: dict[str, Any],
-        tolerant: bool = False,
-        verbose: bool = False,
+        tolerant: bool,
+        verbose: bool,
         storage_options: Any = None,
     ) -> None:
-        plan = Plan(table, selection)
-        self.store = store = RowStore(table, plan.wants, verbose)
+        self.store = store = plan.open_store()
         store.tell(tolerant)
-        built = Builder(store, plan, selection, decoding, storage_options)
+        built = Builder(store, plan, decoding, storage_options)
         self.vocabularies, self.verbose = built.vocabularies, verbose
-        self.is_remote, self.order_may_differ = (
-            store.storage.is_remote,
-            store.paths != sorted(store.paths),
-        )
+        self.is_remote = store.storage.is_remote
+        self.order_may_differ = store.paths != sorted(store.paths)
+        self.tree, self._all_columns = plan.tree, plan.columns
+        selection = plan.selection
         self._pad_option, self._has_lengths = selection.pad_value, selection.lengths
-        self._chosen = digest_of((plan.tree, plan.wants))
-        self._columns, self._label_mode = plan.tree, selection.label_mode
-        self._wants = {name: _plain_want(want) for name, want in plan.wants.items()}
-        y = built.layout[1]
-        names = {path[-1]: it.class_names for path, it in leaves_with_paths(y, (1,))}
-        named = {output: own for output, own in names.items() if own}
-        self.class_names = (named or None) if isinstance(y, dict) else names.get(1)
-        self._use(built.layout)
+        self._default = selection.default
+        y = built.fields[1]
+        names = {path[-1]: field.class_names for path, field in leaves_with_paths(y, Y)}
+        if isinstance(y, dict):
+            self.class_names = {output: own for output, own in names.items() if own} or None
+        else:
+            self.class_names = names.get(1)
+        self._use(built.fields)
 
-    def _use(self, layout: Sample) -> None:
-        self.layout = layout
-        self._present = tuple(it for it in layout if it is not None)
-        fields = leaves(layout)
-        self._media: list[Media] = [it for it in fields if isinstance(it, Media)]
-        self._images = [it for it in fields if isinstance(it, Images)]
-        self._audio = [it for it in fields if isinstance(it, Audio)]
-        self.has_work = bool(self._images)
-        self.parts = {path: part for it in fields for path, part in it.parts.items()}
-        self.stays_here = any(it.tokens.stays_here for it in fields if isinstance(it, TokenIds))
-        self.fixed_shapes = not any(part.varying for part in self.parts.values()) and all(
-            it.has_fixed_shape for it in fields if isinstance(it, Decoded)
+    def _use(self, fields: Sample) -> None:
+        self.fields = fields
+        self._present = tuple(branch for branch in fields if branch is not None)
+        each: list[Field] = leaves(fields)
+        self._media = [field for field in each if isinstance(field, Media)]
+        self._audio = [field for field in each if isinstance(field, Audio)]
+        images = [field for field in each if isinstance(field, Images)]
+        self.readers = {field.column: field.reader for field in images}
+        """The reader of each column of images."""
+        self._image_options = images[0].reader.options if images else None
+        x = fields[0]
+        self._x_is_one_image = self._media == images == [x] and not (x.list_shape or x.cast)
+        self.has_work = bool(images)
+        self.parts = {path: part for field in each for path, part in field.parts.items()}
+        self.stays_here = any(
+            field.tokens.stays_here for field in each if isinstance(field, TokenIds)
         )
+        varies = any(part.varying for part in self.parts.values())
+        self.fixed_shapes = not varies and all(field.has_fixed_shape for field in self._media)
         self._padded = [
             (path, field)
-            for field in fields
+            for field in each
             for path, part in field.parts.items()
-            if part.varying and not isinstance(field, Images) and part.role is not Role.PRESENCE
+            if 0 in part.varying and part.pads is not False and part.role is not Role.PRESENCE
         ]
-        self.surveys = {"lengths"} if self._padded else set()
-        self._lengths = {self.parts[path].name + LENGTH_SUFFIX: path for path, _ in self._padded}
-        self._lengths = self._lengths if self._has_lengths else {}
-        if clash := self._lengths and self._lengths.keys() & layout[0].keys():
+        self._fills: dict[Path, Any] = {}
+        for path, field in self._padded:
+            if isinstance(field, Numbers):  # A `pad_value` that does not fit fails now.
+                self._fill(path, field.dtype)
+        self.surveys = self._surveys()
+        self._lengths = self._length_names() if self._has_lengths else {}
+
+    def _surveys(self) -> set[str]:
+        surveys = {"lengths"} if self._padded else set()
+        label = self.fields[1]
+        if not self._all_columns.is_columnar and row_labels.is_listable(label):
+            width = row_labels.width_of(label)
+            are_tags = label.class_names and len(self) * width <= _MOST_SURVEYED_VALUES
+            if width == 1 or are_tags:
+                surveys.add("labels")
+        return surveys
+
+    def _length_names(self) -> dict[str, Path]:
+        """What `lengths=True` adds to x, with the part that each measures."""
+        names = {self.parts[path].name + LENGTH_SUFFIX: path for path, _ in self._padded}
+        if clash := names.keys() & self.fields[0].keys():
             raise ArgumentError(f"`lengths=True` would replace the column {some_of(clash)}.")
+        return names
 
     def __len__(self) -> int:
         return len(self.store)
 
-    # Samples.
+    # Single samples.
+
+    def _row(self, index: int) -> Rows:
+        indices = np.array([index])
+        self.store.check(indices)
+        return self.store.pick(indices)
 
     def begin(self, index: int) -> BegunImages:
-        self.store.check(indices := np.array([index]))
-        row, files = self.store.pick(indices), {}
-        for field in self._media:
-            with _naming(field):
-                files[field] = field.begin(row)
-        begun = BegunImages(list(files.values()), functools.partial(self._finish, row, files))
-        options = self._images[0].reader.options if self._images else None
-        x_is_alone = self._media == [self.layout[0]]
-        return begun.shaped(options, files[self.layout[0]] if x_is_alone else None)
+        row = self._row(index)
+        files = {field: field.begin(row) for field in self._media}
+        jobs = [job for field, begun in files.items() for job in field.each_file(begun)]
+        begun = BegunImages(jobs, functools.partial(self._decode, index, row, files))
+        return begun.shaped(self._image_options, jobs[0] if self._x_is_one_image else None)
 
-    def _finish(self, row: Picked, files: dict[Media, Any], reading: Reading) -> Tree:
-        index = row.indices.item()
-
+    def _decode(self, index: int, row: Rows, files: dict[Media, Any], reading: Reading) -> Tree:
         def value(field: Any) -> Tree:
             if field not in files:
-                return map_leaves(_FIRST, field.values(row))
-            with _naming(field):
+                return field.first(row)
+            try:
                 return field.decode(files[field], index, reading, lambda: self.key(index))
+            except DataError as error:
+                raise self.store.cell_error(index, field.column, error) from None
 
         return self._with_lengths(map_leaves(value, self._present), len)
 
-    def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree | None:
-        if self._media or self.store.are_bad(indices).any():
-            return None
-        rows = self.store.pick(indices)
-        loaded = map_leaves(lambda field: field.values(rows), self._present)
-        loaded = self._with_lengths(loaded, lambda arrays: list(map(len, arrays)))
+    def raw(self, index: int) -> Sample:
+        row = self._row(index)
 
-        def stacked(path: Path, values: Any) -> Array:
-            if not isinstance(values, list):
-                batch = values if values.dtype.hasobject else allocate(values.shape, values.dtype)
-                batch[...] = values
-                return batch
-            path = self._in_sample(path)
-            part, first = self.parts[path], values[0]
-            fill = part.fill([self._pad_option] if part.varying else (), path, first.dtype)
-            room = np.empty if first.dtype.hasobject else allocate
-            return pad_and_stack(values, (max(map(len, values)), *first.shape[1:]), fill, room)
+        def value(field: Media | Batched) -> Tree:
+            return field.raw(row) if isinstance(field, Media) else field.first(row)
 
-        return map_with_paths(stacked, loaded)
+        return self.assemble(index, self._with_lengths(map_leaves(value, self._present), len))
+
+    def assemble(self, index: int | Array, loaded: Tree) -> Sample:
+        _, y, weight = self.fields
+        return loaded[0], None if y is None else loaded[1], None if weight is None else loaded[-1]
 
     def _in_sample(self, path: Path) -> Path:
-        return (2,) if path[0] == 1 and self.layout[1] is None else path
+        """The path in a sample for one in what was loaded."""
+        return (2, *path[1:]) if path[0] == 1 and self.fields[1] is None else path
 
-    def _with_lengths(self, loaded: Tree, measure: Any) -> Tree:
+    def _with_lengths(self, loaded: Tree, measure: Callable[[Any], Any]) -> Tree:
         if self._lengths:
-            values = dict(leaves_with_paths(loaded))
+            values = {self._in_sample(path): value for path, value in leaves_with_paths(loaded)}
             for name, path in self._lengths.items():
                 loaded[0][name] = np.array(measure(values[path]), np.int32)
         return loaded
 
-    def assemble(self, index: int | Array, loaded: Tree) -> Sample:
-        _, y, weight = self.layout
-        return loaded[0], None if y is None else loaded[1], None if weight is None else loaded[-1]
+    # Batches.
+
+    def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree | None:
+        if self._media or (rows := self.store.pick_batch(indices, allocate, reading)) is None:
+            return None
+        loaded = map_leaves(lambda field: field.batch(rows), self._present)
+
+        def stacked(path: Path, values: Array | Ragged | list[Array]) -> Array:
+            if not isinstance(values, np.ndarray):
+                return self._padded_batch(self._in_sample(path), values, allocate)
+            if rows.are_final or values.dtype.hasobject:
+                return values
+            batch = allocate(values.shape, values.dtype)
+            batch[...] = values
+            return batch
+
+        return map_with_paths(stacked, self._with_lengths(loaded, _lengths_of))
+
+    def _padded_batch(self, path: Path, rows: Ragged | list[Array], allocate: Allocate) -> Array:
+        first = rows.values if isinstance(rows, Ragged) else rows[0]
+        fill, left = self._fill(path, first.dtype), pads_left(self.parts, path)
+        if first.dtype.hasobject:  # Objects cannot lie in shared memory.
+            allocate = np.empty
+        if isinstance(rows, Ragged):
+            return rows.padded(fill, allocate, left)
+        shape = (max(map(len, rows)), *first.shape[1:])
+        return pad_and_stack(rows, shape, fill, allocate, left=left)
+
+    def _fill(self, path: Path, dtype: np.dtype[Any]) -> Any:
+        if path not in self._fills:
+            part = self.parts[path]
+            # A value for all parts need not fit those that are never padded.
+            self._fills[path] = part.fill([self._pad_option] if part.varying else (), path, dtype)
+        return self._fills[path]
 
     def expect(self, indices: Array, reading: Reading) -> None:
-        rows = self.store.pick(indices[~self.store.are_bad(indices)])
+        indices = indices[~self.store.are_bad(indices)]
+        self.store.expect(indices, [field.column for field in self._media])
         for field in self._media:
-            field.files.expect(rows)
+            field.files.expect_paths(indices)
 
-    # Labels and lengths.
-
-    def _label_blocks(self, field: Numbers) -> Iterator[Array]:
-        width = int(np.prod(field.shape))  # type: ignore[arg-type]
-        for indices, good in good_blocks(self.store, max(1, _LABEL_BLOCK_VALUES // width)):
-            labels = field.labels(self.store.pick(indices[good])) if good.any() else None
-            if labels is not None and good.all():
-                yield np.array(labels)
-            else:
-                dtype = field.dtype if labels is None else labels.dtype
-                block: Array = np.ma.masked_all((len(good), *field.shape), dtype)
-                block[good] = 0 if labels is None else labels
-                yield block
+    # Labels, lengths and other columns.
 
     def labels(self) -> Tree:
-        def of(field: Field) -> Array | None:
-            if not _is_label(field):
-                return None
-            assert isinstance(field, Numbers)
-            labels = np.ma.concatenate(list(self._label_blocks(field)))
-            return labels if np.ma.is_masked(labels) else np.asarray(labels)
-
-        labels = map_leaves(of, self.layout[1])
-        if isinstance(labels, dict):
-            return {name: it for name, it in labels.items() if isinstance(it, np.ndarray)} or None
-        return labels
+        if not self._all_columns.is_columnar:
+            return None
+        return row_labels.all_labels(self.store, self.fields[1])
 
     def classes(self) -> Array | None:
-        """Labels may be as large as the inputs, so they are looked at a block at a time."""
-        fields = leaves(self.layout[1])
-        fields = [it for it in fields if it.class_names] if fields[1:] else fields
-        if len(fields) != 1 or not _is_label(fields[0]):
+        if not self._all_columns.is_columnar:
             return None
-        blocks = []
-        for block in map(classes_of, self._label_blocks(fields[0])):
-            if block is None:
-                return None
-            blocks.append(block)
-        return np.concatenate(blocks)
+        return row_labels.all_classes(self.store, self.fields[1])
+
+    def outputs(self) -> Mapping[str, Array]:
+        y = self.fields[1]
+        return (row_labels.all_labels(self.store, y) or {}) if isinstance(y, dict) else {}
 
     def strata(self) -> Array | None:
         """The texts that would be classes but for `label_mode="text"`, unless most are unique."""
-        field = self.layout[1]
-        if not isinstance(field, Texts):
+        field = self.fields[1]
+        if not (isinstance(field, Texts) and self._all_columns.is_columnar):
             return None
-        if (form := self.store.forms[self._columns[1]]).kind != TEXT or form.shape:
+        form = self.store.forms[field.column]
+        if form.kind != TEXT or form.shape:
             return None
-        names = np.full(len(self), "", object)
-        for indices, good in good_blocks(self.store):
-            names[indices[good]] = field.values(self.store.pick(indices[good]))
-        return names.astype(str) if 2 * len(set(names)) <= len(names) else None
+        return row_labels.texts_as_classes(self.store, field)
+
+    def column(self, name: Name) -> Array:
+        default = self._default
+        if isinstance(default, Mapping):
+            default = {name: default[name]} if name in default else None
+        return coded_column(self._all_columns, name, tolerant=True, default=default).decoded()
 
     def survey(self, indices: Array, what: str) -> Array:
-        """The length of the first part that varies."""
-        (path, field), good = self._padded[0], np.flatnonzero(~self.store.are_bad(indices))
+        """The labels, or the length of the first part that is padded."""
+        if what == "labels":
+            return row_labels.read_labels(self.store, self.fields[1], indices)
+        path, field = self._padded[0]
         lengths: Array = np.ma.masked_all(len(indices), np.int64)
-        if isinstance(field, Audio):
-            for at in good.tolist():
+        if isinstance(field, Media):
+            for place, index in enumerate(indices.tolist()):
                 with contextlib.suppress(*BAD_FILE):
-                    lengths[at] = field.length(self.store.pick(indices[at : at + 1]))
-        elif len(good):
-            values = field.values(self.store.pick(indices[good]))
-            lengths[good] = list(map(len, values[path[-1]] if isinstance(values, dict) else values))
+                    lengths[place] = field.length(self._row(index))
+            return lengths
+        assert isinstance(field, Batched)
+        rows = self.store.pick_good(indices, field.columns)
+        if rows.indices.size:
+            values = field.batch(rows)
+            own = values[path[-1]] if isinstance(values, dict) else values
+            lengths[np.isin(indices, rows.indices)] = _lengths_of(own)
         return lengths
 
     # Decoding.
 
     @property
     def decode_option_names(self) -> Sequence[str]:  # type: ignore[override]
-        return [name for it in self._media for name in it.option_names]
+        return [name for field in self._media for name in field.option_names]
 
     def decode_options(self) -> dict[str, Any] | None:
-        readers = (it.reader for it in leaves(self.layout[0]) if isinstance(it, Decoded))
-        return next((it.public_options() for it in readers if not isinstance(it, MaskReader)), None)
+        for field in leaves(self.fields[0]):
+            if isinstance(field, Decoded) and not isinstance(field.reader, MaskReader):
+                return dict(field.reader.public_options())
+        return None
 
     def with_decoding(self, changes: Mapping[str, Any]) -> Self:
         def changed(field: Field) -> Field:
             return field.with_options(changes) if isinstance(field, Decoded) else field
 
         source = copy.copy(self)
-        source._use(map_leaves(changed, self.layout))
+        source._use(map_leaves(changed, self.fields))
         return source
 
     # What tells samples apart.
@@ -279,53 +310,35 @@ class RowSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cached, 
         ranks = np.argsort(np.argsort(self.store.paths))
         return np.argsort(ranks[self.store.file_of(indices)], kind="stable")
 
-    def signature(self) -> Signature:
-        store = self.store
-        content = store.signature()
-        return {
-            "kind": "table",
-            "content": self.values_digest(0) if store.is_in_memory else content,
-            "columns": self._columns,
-            "filling": {
-                name: [want["cast"], want["default"]] for name, want in self._wants.items()
-            },
-            "vocabularies": self.vocabularies,
-            "labels": [self.values_digest(1), self.values_digest(2)],
-            "label tokens": self._some_label_tokens(),
-            "label_mode": self._label_mode,
-            "class_names": self.class_names,
-            VERSION_1: {"paths": store.paths, "content": content, "wants": self._wants},
-        }
+    @abc.abstractmethod
+    def _stored_space(self) -> CacheSpace:
+        """The cache's name for the data, and all that decides the cells that the store gives."""
 
-    def values_digest(self, side: int) -> list[str]:
-        """A digest of each column of x, y or the weights."""
-        return self.store.column_digests(columns_in(self._columns[side]))
-
-    def _some_label_tokens(self) -> list[Tree]:
-        """What the tokenizers of the labels make of a few rows."""
-        indices = spread(len(self), _TOKENIZED_ROWS)
-        if not (indices := indices[~self.store.are_bad(indices)]).size:
-            return []
-        fields = (field for field in leaves(self.layout[1]) if isinstance(field, TokenIds))
-        return [field.values(self.store.pick(indices)) for field in fields]
+    @abc.abstractmethod
+    def _stored_keys(self, indices: Array) -> list[bytes]:
+        """The cache's key for each of these rows, apart from the files that they link to."""
 
     def cache_space(self) -> CacheSpace:
-        store = self.store
-        places = list(map(store.storage.identify, store.paths))
-        chosen, code = zip(*(field.decoding() for field in leaves(self.layout)), strict=True)
-        settings = digest_of((places or store.version, self._chosen, chosen, self._has_lengths))
-        caveat = RANDOM_WINDOWS * any(it.reader.options.random_window for it in self._audio)
-        data = os.path.dirname(places[0]) if places[1:] else next(iter(places), store.name)
-        return CacheSpace(data, settings, (code, store.version), caveat)
+        space = self._stored_space()
+        chosen, code = zip(*(field.decoding() for field in leaves(self.fields)), strict=True)
+        is_random = any(field.reader.options.random_window for field in self._audio)
+        return space._replace(
+            settings=(space.settings, self.tree, chosen, self._has_lengths),
+            maker=(code, space.maker),
+            caveat=RANDOM_WINDOWS if is_random else "",
+        )
 
     def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
-        if any(it.reader.is_random(reading) for it in self._audio):
+        if any(field.reader.is_random(reading) for field in self._audio):
             return [None] * len(indices)
-        keys: list[bytes | None] = [b"%d\0" % index for index in indices.tolist()]
-        for files in (it.files for it in self._media if it.files.has_paths):
-            versions = (files.version(self.store.pick(it)) for it in indices[:, None])
-            pairs = zip(keys, versions, strict=True)
-            keys = [None if key is None or own is None else key + own for key, own in pairs]
+        keys: Sequence[bytes | None] = self._stored_keys(indices)
+        for field in self._media:
+            if field.files.has_paths:
+                versions = (field.files.version(self.store.pick(row)) for row in indices[:, None])
+                keys = [
+                    None if key is None or version is None else key + version
+                    for key, version in zip(keys, versions, strict=True)
+                ]
         return keys
 
     def close(self) -> None:
@@ -334,46 +347,5 @@ class RowSource(LoadsBatches, DecodesJpegs, Labelled, Surveyed, Stored, Cached, 
             field.files.close()
 
 
-def _plain_want(want: Want) -> dict[str, Any]:
-    form = want.form
-    assert form is not None
-    return {
-        "kind": form.kind,
-        "dtype": form.dtype,
-        "shape": form.shape,
-        "media": form.media,
-        "class_names": form.class_names,
-        "rate": form.rate,
-        "unit": form.unit,
-        "fields": form.fields,
-        "cast": want.cast,
-        "default": want.default,
-        "is_coded": want.is_coded,
-    }
-
-
-def _is_label(field: Field) -> bool:
-    return isinstance(field, Numbers) and len(field.shape) < 2 and None not in field.shape
-
-
-@contextlib.contextmanager
-def _naming(field: Media) -> Iterator[None]:
-    try:
-        yield
-    except (DataError, MissingFileError) as error:
-        raise error.within(f"column {field.files.column!r}: ") from None
-
-
-def column_of(
-    table: Table, default: Any, verbose: bool, name: Any, tolerant: bool = True, cast: Any = None
-) -> Array:
-    """One small column for each row. Those that lack it count as 0, or as empty text."""
-    own = {name: default[name]} if isinstance(default, Mapping) and name in default else None
-    selection = Selection(name, cast=cast, default=own if isinstance(default, Mapping) else default)
-    with contextlib.closing(RowSource(table, selection, {}, tolerant, verbose)) as source:
-        store, field = source.store, source.layout[0]
-        if not isinstance(field, Batched) or store.forms[name].shape:
-            raise ArgumentError(f"Column {name!r} must have one number or text in each row.")
-        return np.concatenate(
-            [np.array(field.values(store.pick(indices))) for indices, _ in good_blocks(store)]
-        )
+def _lengths_of(rows: Array | Ragged | list[Array]) -> Array | list[int]:
+    return rows.lengths if isinstance(rows, Ragged) else list(map(len, rows))

@@ -13,8 +13,9 @@ from keras_stream._util.dtypes import as_dtype
 from keras_stream._util.signatures import as_bytes, rows_to_compare
 from keras_stream._util.trees import Array
 from keras_stream.data.lists.table import Name
-from keras_stream.data.tables.cells import NUMBERS, Form, Wants
-from keras_stream.data.tables.scan import Scan, find_forms
+from keras_stream.data.tables.cells import NUMBERS, TEXT, Form, Wants
+from keras_stream.data.tables.rows import Rows, Store
+from keras_stream.data.tables.scan import TEXT_END, Scan, find_forms
 from keras_stream.data.tables.table import Table
 from keras_stream.errors import DataError, Fix, warn
 from keras_stream.storage.copies import Facts
@@ -57,8 +58,8 @@ def _scanned(table: Table, wants: Wants, verbose: bool) -> tuple[Facts, Extent]:
     return facts, extent
 
 
-class RowStore:
-    """Scans the table, unless an earlier run has. Each of `wants` has its form."""
+class RowStore(Store):
+    """Some columns of a table, which it scans unless an earlier run has. `wants` have forms."""
 
     def __init__(self, table: Table, wants: Wants, verbose: bool = False) -> None:
         facts, copy = _scanned(table, wants, verbose)
@@ -71,9 +72,10 @@ class RowStore:
         self._coded = {name for name, want in wants.items() if want.is_coded}
         self._file_firsts = np.cumsum([0, *facts["counts"]])
         self._firsts = facts["firsts"]
-        self._blocks = [np.dtype([(it[0], it[1]) for it in block]) for block in facts["blocks"]]
+        self._blocks = [np.dtype(list(map(tuple, block))) for block in facts["blocks"]]
         self._origins = []
-        """For each kind of record and each chunk, where row 0 would lie; once, if all agree."""
+        """The base address of each block and chunk: row r is at base + r * itemsize. Equal
+        bases are stored once."""
         for block, addresses in zip(self._blocks, facts["addresses"], strict=True):
             origins = addresses - self._firsts * block.itemsize
             self._origins.append(origins[:1] if (origins == origins[0]).all() else origins)
@@ -86,7 +88,6 @@ class RowStore:
         self._bad_lines = facts["bad lines"]
         self.bad_counts = {self._columns[int(at)]: n for at, n in facts["bad counts"].items()}
         self.linked = [self._columns[at] for at in facts["linked"]]
-        """The columns in which some cells are paths."""
         self.codes: dict[Name, list[str]] = dict(zip(wants, facts["codes"], strict=True))
         self.forms: dict[Name, Form] = {}
         for (name, want), length in zip(wants.items(), facts["lengths"], strict=True):
@@ -106,16 +107,14 @@ class RowStore:
         return int(self._file_firsts[-1])
 
     def tell(self, tolerant: bool) -> None:
-        """Give the warnings of the scan, and unless `tolerant`, raise for its first bad row."""
         for message in self.warnings:
             warn(message)
         if len(self.bad) and not tolerant:
             error, others = self.problem(first := int(self.bad[0])), list(self.bad_counts)[1:]
+            more = f" The columns with such rows are {some_of(self.bad_counts)}." if others else ""
             raise DataError(
                 f"{counted(len(self.bad), 'row')} of {self.name} cannot be read. In "
-                f"{self.place(first)}, {error.problem}"
-                + f" The columns with such rows are {some_of(self.bad_counts)}."
-                * bool(others),
+                f"{self.place(first)}, {error.problem}{more}",
                 *error.fixes,
                 Fix("on_error", '"skip"', "to leave those rows out"),
             )
@@ -124,11 +123,12 @@ class RowStore:
         number, text, argument = self._problems[self._why[self.bad.searchsorted(index)]]
         column = self._columns[number]
         fixes = {
-            "default": Fix("default", f"{{{column!r}: ...}}", "to fill such cells"),
+            "default": Fix("default", f"{{{column!r}: ...}}", "to fill such cells", str(column)),
             "cast": Fix("cast", f"{{{column!r}: ...}}", "with a type that holds all its values"),
             "encoding": Fix("encoding", purpose="with the one that the file has"),
         }
-        return DataError(f"column {column!r} {text}.", *[fixes[argument]] if argument else [])
+        problem = f"column {column!r} {text}."
+        return DataError(problem, fixes[argument]) if argument else DataError(problem)
 
     def are_bad(self, indices: Array) -> Array:
         if not len(self.bad):
@@ -141,6 +141,12 @@ class RowStore:
 
     def pick(self, indices: Array) -> "Picked":
         return Picked(self, indices)
+
+    def expect(self, indices: Array, files: Sequence[Name]) -> None:
+        rows = self.pick(indices)
+        for column in files:
+            spans = rows.cells(column)
+            self.space.expect(spans[:, 0], np.abs(spans[:, 1]))
 
     def file_of(self, indices: Any) -> Any:
         return self._file_firsts.searchsorted(indices, "right") - 1
@@ -214,8 +220,8 @@ class RowStore:
         self.storage.close()
 
 
-class Picked:
-    """Some rows. Each record of theirs is read once, when a column first needs it."""
+class Picked(Rows):
+    """Some rows of a table. Each record of theirs is read once, when a column first needs it."""
 
     def __init__(self, store: RowStore, indices: Array) -> None:
         self._store, self.indices = store, indices
@@ -253,15 +259,28 @@ class Picked:
         spans = self.cells(column)
         return self._store.space.read_each(spans[:, 0], np.abs(spans[:, 1]))
 
+    def file(self, column: Name) -> bytes:
+        return self.contents(column)[0]
+
+    def link(self, column: Name) -> str | None:
+        return self.file(column).decode() if self.cells(column)[0, 1] < 0 else None
+
+    def strings(self, column: Name) -> Any:
+        form, contents = self._store.forms[column], self.contents(column)
+        if form.shape:
+            lists = (content.split(TEXT_END)[:-1] for content in contents)
+            return [np.array(list(map(bytes.decode, texts)), object) for texts in lists]
+        return np.fromiter(map(bytes.decode, contents) if form.kind == TEXT else contents, object)
+
     def numbers(self, column: Name) -> Any:
-        """One array, or for lists that differ in length, a list of arrays."""
         form = self._store.forms[column]
         if not form.shape:
             return self.cells(column)
         dtype = as_dtype(form.dtype)
         inner: Any = form.shape[1:]
         if form.shape[0] is None:
-            return [np.frombuffer(it, dtype).reshape(-1, *inner) for it in self.contents(column)]
+            contents = self.contents(column)
+            return [np.frombuffer(content, dtype).reshape(-1, *inner) for content in contents]
         shape: Any = form.shape
         width = int(np.prod(shape)) * dtype.itemsize
         rows = self._store.space.gather(self.cells(column)[:, 0], width)

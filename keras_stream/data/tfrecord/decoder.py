@@ -5,7 +5,6 @@ import io
 import itertools
 import math
 import zlib
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,8 @@ import numpy as np
 from keras_stream._util.dtypes import STRING, as_dtype, convert, is_float
 from keras_stream._util.trees import Array, Shape, pad_and_stack
 from keras_stream.data.audio.clips import as_integers, open_clip
+from keras_stream.data.tables.defaults import default_cell
+from keras_stream.data.tables.rows import Ragged
 from keras_stream.data.tfrecord.example_table import Column, ExampleTable
 from keras_stream.data.tfrecord.feature import SHAPE_SUFFIX, Feature, Packing, known_size
 from keras_stream.data.tfrecord.inference import explain_byte_count
@@ -29,11 +30,17 @@ from keras_stream.data.tfrecord.messages import (
     packed,
     parse_tensor,
 )
-from keras_stream.errors import DataError, Fix
+from keras_stream.errors import DataError
 
-DecodeImage = Callable[[Bytes], Array]
 _MAX_INFLATED_BYTES = 2**31
 PLAIN = Packing()
+
+
+def list_kind(feature: Feature) -> int:
+    """The kind of list in which a record holds this feature."""
+    if feature.encoding or feature.dtype == STRING:
+        return BYTES
+    return FLOAT if is_float(as_dtype(feature.dtype)) else INT
 
 
 @dataclasses.dataclass
@@ -43,40 +50,41 @@ class FeatureDecoder:
     name: str
     feature: Feature
     cast: str | None = None
+    default: Any = None
+    """The value for records that lack the feature. It need only suit the type of `cast`."""
     pad_value: Any = 0
+    """Fills the shorter lists within one record."""
     packing: Packing = PLAIN
-    resized: bool = False
-    """Whether image options change the size, so that the stored shape cannot be checked."""
-    empty_image: Array | None = dataclasses.field(default=None, repr=False)
-    """A list of no images, with the shape and dtype that decoded ones have."""
 
     def __post_init__(self) -> None:
-        self.dtype = as_dtype(self.feature.dtype)
+        feature = self.feature
+        self.dtype, self.kind = as_dtype(feature.dtype), list_kind(feature)
+        if self.default is not None:
+            dtype, is_text = self.cast or feature.dtype, feature.encoding == "text"
+            self._default = default_cell(self.default, dtype, feature.shape, is_text)
 
-    def decode(self, example: Example, usual_shape: Shape | None, image: DecodeImage) -> Array:
-        """`usual_shape` is the shape that our writer stored in the shard's schema."""
+    def decode(self, example: Example, usual_shape: Shape | None) -> Array:
+        """The array of one record. `usual_shape` is the one in the schema of our writer's shard."""
         try:
-            values = self._decode(example, usual_shape, image)
-            return values if self.cast is None else convert(values, as_dtype(self.cast), True)
-        except DataError as error:
-            problem, fixes = error.problem.rstrip("."), error.fixes
+            return self._cast(self._decode(example, usual_shape))
         except (UnicodeDecodeError, zlib.error) as error:
-            problem, fixes = str(error), ()
-        raise DataError(f"feature {self.name!r}: {problem}", *fixes)
+            raise DataError(error) from None
 
-    def _decode(self, example: Example, usual_shape: Shape | None, image: DecodeImage) -> Array:
+    def _decode(self, example: Example, usual_shape: Shape | None) -> Array:
         shape = self.feature.shape
         if self.packing.values:
-            return self._put_together(example, image)
+            return self._put_together(example)
         if self.name in example.steps:
-            steps = [self._value(step, shape[1:], image) for step in example.steps[self.name]]
+            steps = [self._value(step, shape[1:]) for step in example.steps[self.name]]
             return self._stack(steps, shape)
         kind, parts = value = example.features.get(self.name, (UNSET, []))
-        empty = not parts or (self.feature.encoding == "image" and not any(map(len, parts)))
-        if empty and self.feature.default is not None and (kind == UNSET or None not in shape):
-            return self.feature._default_array()
-        if kind == UNSET and None not in shape[:1] and 0 not in shape:
-            raise DataError("it is missing in this record")
+        if not parts and self.default is not None and (kind == UNSET or None not in shape):
+            return self._default.copy()
+        if kind == UNSET:
+            if shape[:1] == (None,):  # Writers leave an empty list out.
+                return self._stack([], shape)
+            if 0 not in shape:
+                raise DataError("it is missing in this record")
         if usual_shape is not None and len(usual_shape) == len(shape) > 1:
             own = example.features.get(self.name + SHAPE_SUFFIX)
             exact = (
@@ -84,12 +92,10 @@ class FeatureDecoder:
             )
             if len(exact) != len(shape) or any(size is not None and size < 0 for size in exact):
                 raise DataError(f"its stored shape {exact} is not of rank {len(shape)}")
-            return _checked(
-                self._value(value, (shape[0], *exact[1:]) if not own else exact, image), shape
-            )
-        return self._value(value, shape, image)
+            return _checked(self._value(value, exact if own else (shape[0], *exact[1:])), shape)
+        return self._value(value, shape)
 
-    def _put_together(self, example: Example, image: DecodeImage) -> Array:
+    def _put_together(self, example: Example) -> Array:
         """A feature that TFDS spreads over several lists."""
 
         def numbers(name: str) -> Array:
@@ -105,27 +111,23 @@ class FeatureDecoder:
         if packing.shape:
             sizes = _shaped(numbers(packing.shape), (len(value[1]), len(inner))).tolist()
             pairs = zip(value[1], sizes, strict=True)
-            items = [_checked(self._item(part, tuple(own), image), inner) for part, own in pairs]
+            items = [_checked(self._item(part, tuple(own)), inner) for part, own in pairs]
             if not packing.depth:
                 return _checked(self._stack(items, (1, *inner))[0], shape)
         else:
-            items = self._value(value, (None, *inner), image)
+            items = self._value(value, (None, *inner))
         for level, name in reversed(list(enumerate(packing.lengths, 1))):
             bounds = np.cumsum([0, *numbers(name)]).tolist()
             if bounds[-1] != len(items):
                 raise DataError(f"{name!r} counts {bounds[-1]:,} values, not {len(items):,}")
             rows = (list(items[start:end]) for start, end in itertools.pairwise(bounds))
             items = [
-                self._stack([np.asarray(it, self._item_dtype) for it in row], shape[level:])
+                self._stack([np.asarray(item, self.dtype) for item in row], shape[level:])
                 for row in rows
             ]
         return self._stack(items, shape)
 
-    @property
-    def _item_dtype(self) -> np.dtype[Any]:
-        return self.dtype if self.empty_image is None else self.empty_image.dtype
-
-    def _value(self, value: Value, shape: Shape, image: DecodeImage) -> Array:
+    def _value(self, value: Value, shape: Shape) -> Array:
         kind, parts = value
         encoding = self.feature.encoding
         if kind not in (UNSET, self.kind):
@@ -139,23 +141,13 @@ class FeatureDecoder:
         if encoding in (None, "text"):
             strings = [str(part, "utf-8") if encoding else bytes(part) for part in parts]
             return _shaped(np.array(strings, object), shape)
-        is_list = len(shape) == 4 if encoding == "image" else self.packing.depth > 0
-        if len(parts) == 1 and not is_list:
-            return self._item(parts[0], shape, image)
-        if not shape or (encoding == "image" and len(shape) == 3):
+        if len(parts) == 1 and not self.packing.depth:
+            return self._item(parts[0], shape)
+        if not shape:
             raise DataError(f"it has {len(parts)} values here, not 1")
-        return self._stack([self._item(part, shape[1:], image) for part in parts], shape)
+        return self._stack([self._item(part, shape[1:]) for part in parts], shape)
 
-    @property
-    def kind(self) -> int:
-        if self.feature.encoding or self.feature.dtype == STRING:
-            return BYTES
-        return FLOAT if is_float(self.dtype) else INT
-
-    def _item(self, content: Bytes, shape: Shape, image: DecodeImage) -> Array:
-        if self.feature.encoding == "image":
-            pixels = image(content)
-            return pixels if self.resized else _checked(pixels, (*shape[:2], None))
+    def _item(self, content: Bytes, shape: Shape) -> Array:
         if self.feature.encoding == "tensor":
             tensor = parse_tensor(content)
             if tensor.dtype != self.feature.dtype:
@@ -176,13 +168,7 @@ class FeatureDecoder:
     def _stack(self, items: list[Array], shape: Shape) -> Array:
         if not items:
             sizes = [size or 0 for size in shape[1:]]
-            if self.empty_image is not None:
-                sizes[-3:] = self.empty_image.shape[1:]
-            return _checked(np.empty((0, *sizes), self._item_dtype), (*shape[:1], *sizes))
-        if self.feature.encoding == "image" and len({it.shape[-3:] for it in items if it.size}) > 1:
-            raise DataError(
-                "its images differ in size", Fix("image_size", purpose="to resize them")
-            )
+            return _checked(np.empty((0, *sizes), self.dtype), (*shape[:1], *sizes))
         largest = tuple(map(max, zip(*(item.shape for item in items), strict=True)))
         stacked = pad_and_stack(items, largest, self.pad_value)
         return _checked(stacked, (*shape[:1], *[None] * (stacked.ndim - 1)))
@@ -193,10 +179,10 @@ class FeatureDecoder:
         simple = feature.encoding in (None, "raw", "text") and self.packing.is_plain
         return simple and None not in feature.shape[1:] and 0 not in feature.shape
 
-    def decode_column(self, table: ExampleTable, column: Column | None) -> tuple[Array, Array]:
-        """Decode this feature of all records, and give each one's length along the first axis.
+    def decode_column(self, table: ExampleTable, column: Column | None) -> Array | Ragged:
+        """This feature of all records of the table.
 
-        Raises on anything unusual; `decode` then handles or explains it.
+        Raises on anything unusual, which `decode` then handles or explains.
         """
         shape, counts = self.feature.shape, np.zeros(table.count, np.int64)
         values = np.empty(0, self.dtype)
@@ -204,34 +190,24 @@ class FeatureDecoder:
             if not (column.single & ((column.kinds == self.kind) | (column.kinds == UNSET))).all():
                 raise DataError("an unusual list")
             values, counts[column.rows] = self._column_values(table, column)
-        inner = known_size(shape)
+        values, inner = self._cast(values), known_size(shape)
         if None in shape:
             lengths, rest = np.divmod(counts, inner)
-            if rest.any() or (self.feature.default is not None and not lengths.all()):
+            if rest.any() or (self.default is not None and not lengths.all()):
                 raise DataError("an unusual length")
-            longest = int(lengths.max())
-            batch = np.empty((table.count, longest * inner), self.dtype)
-            filled = np.arange(longest * inner) < counts[:, None]
-            batch[filled] = values
-            batch = self._cast(batch, filled)
-            batch[~filled] = self.pad_value
-            return batch.reshape(table.count, longest, *shape[1:]), lengths
+            return Ragged(values.reshape(-1, *(size or 0 for size in shape[1:])), lengths)
         whole = counts == inner
         if not whole.all():
-            if self.feature.default is None or counts[~whole].any():
+            if self.default is None or counts[~whole].any():
                 raise DataError("an unusual length")
-            batch = np.empty((table.count, inner), self.dtype)
-            batch[~whole] = self.feature._default_array().ravel()
+            batch = np.empty((table.count, inner), values.dtype)
+            batch[~whole] = self._default.ravel()
             batch[whole] = values.reshape(-1, inner)
             values = batch
-        return self._cast(values.reshape(table.count, *shape)), counts
+        return values.reshape(table.count, *(size or 0 for size in shape))
 
-    def _cast(self, batch: Array, filled: Array | None = None) -> Array:
-        if self.cast is None:
-            return batch
-        if filled is not None:
-            batch[~filled] = 0
-        return convert(batch, as_dtype(self.cast), may_round=True)
+    def _cast(self, values: Array) -> Array:
+        return values if self.cast is None else convert(values, as_dtype(self.cast), may_round=True)
 
     def _column_values(self, table: ExampleTable, column: Column) -> tuple[Array, Array]:
         if self.kind == INT:
@@ -241,34 +217,13 @@ class FeatureDecoder:
             return convert(table.gather(column).view("<f4"), self.dtype), column.sizes >> 2
         if self.feature.encoding == "raw":
             counts, rest = np.divmod(column.sizes, self.dtype.itemsize)
-            if rest.any() or (
-                self.feature.default is not None and (column.filled & (counts == 0)).any()
-            ):
+            if rest.any() or (self.default is not None and (column.filled & (counts == 0)).any()):
                 raise DataError("an unusual length")
             return _valid(table.gather(column).view(self.dtype)), counts
         strings: list[Any] = table.strings(column)
         if self.feature.encoding:
             strings = list(map(bytes.decode, strings))
         return np.array(strings, object)[column.filled], column.filled
-
-
-@dataclasses.dataclass
-class RenumberingDecoder(FeatureDecoder):
-    """Gives classes the numbers that they have in other shards."""
-
-    numbers: tuple[int, ...] = ()
-    """The new number for each stored one."""
-
-    def decode(self, example: Example, usual_shape: Shape | None, image: DecodeImage) -> Array:
-        stored = super().decode(example, usual_shape, image)
-        if (stored >= len(self.numbers)).any():
-            raise DataError(f"feature {self.name!r}: {stored.max()} is none of its classes")
-        renumbered = np.take(self.numbers, np.maximum(stored, 0).astype(np.int64))
-        return convert(np.where(stored < 0, stored, renumbered), stored.dtype)
-
-    @property
-    def decodes_columns(self) -> bool:
-        return False
 
 
 def _valid(values: Array) -> Array:

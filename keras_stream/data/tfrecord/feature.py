@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.checks import check_choice, is_integer
-from keras_stream._util.dtypes import STRING, as_dtype, convert, dtype_name
+from keras_stream._util.dtypes import STRING, dtype_name
 from keras_stream._util.trees import Array, Shape
+from keras_stream.data.tables.defaults import as_cell, as_plain, default_cell
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
 
 
@@ -55,7 +56,7 @@ class Feature:
                 f"encoding={encoding!r} does not go with dtype={name!r}. `dtype` is the type of "
                 'the decoded values: "string" for text, a number type for images and raw bytes.'
             )
-        values = (name, check_shape(shape), encoding, _plain(default), _plain(pad_value))
+        values = (name, check_shape(shape), encoding, as_plain(default), as_plain(pad_value))
         for field, value in zip(dataclasses.fields(self), values, strict=True):
             object.__setattr__(self, field.name, value)
         if encoding == "image" and len(self.shape) in (1, 2):
@@ -63,38 +64,18 @@ class Feature:
                 "An image's `shape` is (height, width, channels), with a count before it for a "
                 f"list of images, or () to take it from the files. Received: shape={shape!r}."
             )
-        for argument in ("default", "pad_value"):
-            self._check_value(argument)
+        if self.default is not None:
+            self._default_array()
+        try:
+            if self.pad_value is not None:
+                as_cell(self.pad_value, name, encoding == "text").item()
+        except (ValueError, TypeError) as error:
+            raise ArgumentError(
+                f"`pad_value={self.pad_value!r}` does not suit {name}: {error}."
+            ) from None
 
     def _default_array(self) -> Array:
-        """The default, filled out to the shape; an axis that varies is as long as it gives."""
-        value = self._as_array(self.default)
-        given = (1,) * (len(self.shape) - value.ndim) + value.shape
-        shape = [given[axis] if size is None else size for axis, size in enumerate(self.shape)]
-        if value.size == np.prod(shape):
-            return value.reshape(shape)
-        return np.broadcast_to(value, shape)
-
-    def _as_array(self, value: Any) -> Array:
-        if self.dtype != STRING:
-            return convert(np.asarray(value), as_dtype(self.dtype), may_round=True)
-        texts = np.array(value, object)
-        for at, text in np.ndenumerate(texts):
-            if not isinstance(text, str | bytes):
-                raise DataError(f"{text!r} is not text")
-            if isinstance(text, str) != (self.encoding == "text"):
-                texts[at] = text.encode() if isinstance(text, str) else text.decode()
-        return texts
-
-    def _check_value(self, argument: str) -> None:
-        value = getattr(self, argument)
-        try:
-            if value is not None:
-                self._default_array() if argument == "default" else self._as_array(value).item()
-        except (ValueError, TypeError, IndexError) as error:
-            raise ArgumentError(
-                f"`{argument}={value!r}` does not suit {self.dtype} of shape {self.shape}: {error}."
-            ) from None
+        return default_cell(self.default, self.dtype, self.shape, self.encoding == "text")
 
 
 def known_size(shape: Shape) -> int:
@@ -111,12 +92,6 @@ def check_shape(shape: Any) -> Shape:
     raise ArgumentError(
         f"`shape` must be a tuple of sizes, with None where one varies. Received: shape={shape!r}."
     )
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "numpy"):
-        value = value.numpy()
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def as_features(features: Any) -> dict[str, Feature]:
@@ -194,11 +169,12 @@ def decode_schema(text: str, file: str) -> Schema:
     try:
         stored = json.loads(text)
         if stored["keras_stream"] == SCHEMA_VERSION:
-            items = stored["features"].items()
-            return Schema(
-                {name: Feature(it["dtype"], it["shape"], it["encoding"]) for name, it in items},
-                {name: list(it["class_names"]) for name, it in items if "class_names" in it},
-            )
+            schema = Schema({}, {})
+            for name, about in stored["features"].items():
+                schema.features[name] = Feature(about["dtype"], about["shape"], about["encoding"])
+                if "class_names" in about:
+                    schema.class_names[name] = list(about["class_names"])
+            return schema
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise DataError(f"The schema stored in {file!r} cannot be read: {error!r}.") from None
     raise DataError(

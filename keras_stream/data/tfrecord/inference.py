@@ -9,6 +9,7 @@ import numpy as np
 from keras_stream._util.checks import counted, some_of, suggestion
 from keras_stream._util.dtypes import COMMON, STRING, as_dtype, is_float
 from keras_stream._util.trees import Shape
+from keras_stream.data.tables.defaults import is_empty_list
 from keras_stream.data.tfrecord.feature import SHAPE_SUFFIX, Feature, Packing, known_size
 from keras_stream.data.tfrecord.messages import BYTES, FLOAT, INT, KIND_NAMES
 from keras_stream.data.tfrecord.stats import IMAGE_HEADERS, FeatureStats, Place
@@ -34,7 +35,8 @@ def fitting_dtypes(size: int, values: int | None = None) -> list[str]:
     widths = {name: as_dtype(name).itemsize for name in COMMON}
     if values is None:
         return [name for name, width in widths.items() if not size % width]
-    return sorted((n for n, w in widths.items() if size == values * w), key=lambda n: "int" in n)
+    fitting = (name for name, width in widths.items() if size == values * width)
+    return sorted(fitting, key=lambda name: "int" in name)
 
 
 def explain_byte_count(size: int, feature: Feature) -> str | None:
@@ -78,7 +80,8 @@ class FeatureCatalog:
         for name, packing in self.packings.items():
             if self.stored[name].encoding == "raw":
                 parts |= {packing.values, packing.shape}
-        found = sorted(name for name, it in self.stats.items() if it.kinds and name not in parts)
+        typed = (name for name, stats in self.stats.items() if stats.kinds)
+        found = sorted(name for name in typed if name not in parts)
         known = set(found)
         stored = (name for name in self.stored if name in known or self._may_be_absent(name))
         return list(dict.fromkeys([*stored, *found]))
@@ -89,32 +92,15 @@ class FeatureCatalog:
         return stored is not None and (stored.default is not None or _may_be_empty(stored))
 
     def resolve(self, name: str, declared: Feature | None = None, default: Any = None) -> Feature:
-        """Return the feature with its encoding made explicit, or raise what is wrong."""
-        stats = self.stats.get(name)
-        if (stats is None or not stats.kinds) and self._may_be_absent(name):
-            return declared or self._with_default(name, default, missing=True)
+        """Return the feature with its encoding made explicit, or raise what is wrong.
+
+        An empty list as `default` says that a record without the feature has an empty list.
+        """
+        stats, is_list = self.stats.get(name), is_empty_list(default)
+        if is_list:
+            default = None
         if stats is None or not stats.kinds:
-            optional = declared is not None and (
-                declared.default is not None or None in declared.shape[:1]
-            )
-            if declared is not None and stats is None and optional:
-                warn(
-                    f"No record has the feature {name!r}, so it is always its default or "
-                    f"empty.{suggestion(name, self.names)}"
-                )
-            if declared is not None and (optional or stats is not None):
-                return declared
-            if stats is not None:  # It is named, but has a value in no record.
-                kind = np.asarray(default).dtype
-                if default is None:
-                    return Feature("float32", (0,))
-                return Feature(
-                    STRING if kind.kind in "SU" else kind, np.shape(default), default=default
-                )
-            raise ArgumentError(
-                f"The records have no feature {name!r}.{suggestion(name, self.names)} "
-                f"They have: {some_of(self.names, limit=100)}."
-            )
+            return self._without_values(name, declared, default, is_list)
         if len(stats.kinds) > 1:
             kinds = [f"a {KIND_NAMES[kind]} in {at(place)}" for kind, place in stats.kinds.items()]
             raise DataError(
@@ -129,33 +115,72 @@ class FeatureCatalog:
             feature = self._as_stored(name, stats)
         else:
             feature = self._infer(name, stats, ignore_empty=default is not None)
+            if stats.missing_at and default is None and (is_list or _is_list_of_items(feature)):
+                feature = _as_list(feature, stats)
         if default is not None and feature.default is None and feature.encoding != "image":
             feature = dataclasses.replace(feature, default=default)
-        if (
-            stats.missing_at
-            and feature.default is None
-            and not (_may_be_empty(feature) or self.tolerant)
-        ):
-            fill = Fix("default", f"{{{name!r}: ...}}", "to fill it in")
-            raise DataError(
-                f"Feature {name!r} is missing in {self.records - stats.present:,} of "
-                f"{counted(self.records, 'record')}, first in {at(stats.missing_at)}.",
-                Fix("x", purpose="to read only other features"),
-                *([] if feature.encoding == "image" else [fill]),
-                Fix("on_error", '"skip"', "to drop those records"),
-            )
+        if stats.missing_at and feature.default is None and not _may_be_empty(feature):
+            self._refuse_missing(name, feature, stats)
         return feature
 
+    def _without_values(
+        self, name: str, declared: Feature | None, default: Any, is_list: bool
+    ) -> Feature:
+        """A feature that no record has a value of."""
+        is_named = name in self.stats
+        if self._may_be_absent(name):
+            return declared or self._with_default(name, default, missing=True)
+        if declared is not None and declared.default is None and default is not None:
+            declared = dataclasses.replace(declared, default=default)
+        if declared is not None and is_named:
+            return declared
+        if declared is not None and (declared.default is not None or None in declared.shape[:1]):
+            warn(
+                f"No record has the feature {name!r}, so it is always its default or "
+                f"empty.{suggestion(name, self.names)}"
+            )
+            return declared
+        if not is_named:
+            raise ArgumentError(
+                f"The records have no feature {name!r}.{suggestion(name, self.names)} "
+                f"They have: {some_of(self.names, limit=100)}."
+            )
+        if default is None:
+            return Feature("float32", (None,) if is_list else (0,))
+        dtype = np.asarray(default).dtype
+        return Feature(STRING if dtype.kind in "SU" else dtype, np.shape(default), default=default)
+
+    def _refuse_missing(self, name: str, feature: Feature, stats: FeatureStats) -> None:
+        if self.tolerant:
+            return
+        assert stats.missing_at is not None
+        fixes = [Fix("x", purpose="to read only other features")]
+        if feature.encoding != "image":
+            purpose = "to fill it in (with `[]` if it is a list that was left out when empty)"
+            fixes.append(Fix("default", f"{{{name!r}: ...}}", purpose, name))
+        raise DataError(
+            f"Feature {name!r} is missing in {self.records - stats.present:,} of "
+            f"{counted(self.records, 'record')}, first in {at(stats.missing_at)}.",
+            *fixes,
+            Fix("on_error", '"skip"', "to drop those records"),
+        )
+
     def _with_default(self, name: str, default: Any, missing: bool) -> Feature:
+        """A feature of TFDS, whose own stand-in for a number would spoil any model."""
         feature = self.stored[name]
         if feature.default is not None and default is not None:
             return dataclasses.replace(feature, default=default)
-        if missing and feature.default not in (None, b""):
-            warn(
-                f"Some records lack the optional feature {name!r}. As in TFDS, they get "
-                f"{feature.default!r}. Pass `default={{{name!r}: ...}}` to choose a value."
-            )
-        return feature
+        if not missing or feature.default in (None, b""):
+            return feature
+        if self.tolerant:
+            return dataclasses.replace(feature, default=None)
+        raise DataError(
+            f"Some records lack the optional feature {name!r}, for which TFDS gives "
+            f"{feature.default!r}.",
+            Fix("default", f"{{{name!r}: ...}}", "to choose a value", name),
+            Fix("x", purpose="to read only other features"),
+            Fix("on_error", '"skip"', "to drop those records"),
+        )
 
     def _as_stored(self, name: str, stats: FeatureStats) -> Feature:
         feature = self.stored[name]
@@ -190,6 +215,8 @@ class FeatureCatalog:
         if all(content.startswith("tensor") for content in contents):
             found = " and ".join(f"{c} in {at(stats.contents[c])}" for c in contents)
             raise DataError(f"Feature {name!r} holds tensors of different type or rank: {found}.")
+        if stats.is_audio:
+            return Feature(STRING, shape)
         raise self._untyped(name, stats, shape)
 
     def candidates(self, name: str) -> dict[str, Shape]:
@@ -218,6 +245,7 @@ class FeatureCatalog:
                 "features",
                 f"{{{name!r}: ks.Feature(dtype, shape)}}",
                 'to say which; the dtype "string" keeps the bytes',
+                name,
             ),
         )
 
@@ -257,6 +285,19 @@ class FeatureCatalog:
             if misfits and not (self.tolerant and len(misfits) < len(amounts)):
                 raise refuse(misfits[0][0], at(misfits[0][1]))
         return declared
+
+
+def _is_list_of_items(feature: Feature) -> bool:
+    """True for several ids, words or images. Several floats are more likely one measurement."""
+    rank = len(feature.shape) - (3 if feature.encoding == "image" else 0)
+    return rank > 0 and feature.encoding != "tensor" and feature.dtype != "float32"
+
+
+def _as_list(feature: Feature, stats: FeatureStats) -> Feature:
+    """The feature with a first axis that varies."""
+    has_list_axis = stats.steps or stats.counts.keys() != {1}
+    inner = feature.shape[1:] if has_list_axis else feature.shape
+    return dataclasses.replace(feature, shape=(None, *inner))
 
 
 def _may_be_empty(feature: Feature) -> bool:

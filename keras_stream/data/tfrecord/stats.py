@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.trees import Array
+from keras_stream.data.audio import clips
 from keras_stream.data.images.formats import describe, sniff
 from keras_stream.data.tfrecord.example_table import Column, ExampleTable, count_integers
 from keras_stream.data.tfrecord.messages import (
@@ -30,7 +31,10 @@ from keras_stream.data.tfrecord.messages import (
 
 _CONTROL_CHARACTERS = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 IMAGE_HEADERS = 64
+_MOST_HEADERS = 16 * IMAGE_HEADERS
 _MOST_DISTINCT = 16
+_LEAST_LISTED, _MOST_LISTED = -1, 4095
+_LONGEST_VARINT = 10
 
 Place = list[Any]
 """A file and a record number."""
@@ -54,6 +58,28 @@ class FeatureStats:
     shape: list[int | None] | None = None
     """The sizes that all tensors, or all values of a feature named like a shape, have in common."""
     images: list[list[Any]] = dataclasses.field(default_factory=list)
+    """The format, height, width, dtype and orientation of some of them."""
+    audio_lead: int = 0
+    """Among the raw strings that were looked at, the audio files less the others."""
+    bounds: list[int] | None = dataclasses.field(default_factory=list)
+    """The lowest and highest of its single integers. `None` once a record has several."""
+    listed: str = "0"
+    """In hexadecimal, a bit for each of those integers, if all are as small as class numbers."""
+
+    @property
+    def is_audio(self) -> bool:
+        return self.audio_lead > 0
+
+    def distinct(self) -> list[int] | None:
+        """Its different single integers, if they are known."""
+        if not self._is_listed():
+            return None
+        bits = reversed(f"{int(self.listed, 16):b}")
+        return [number for number, bit in enumerate(bits, _LEAST_LISTED) if bit == "1"]
+
+    def _is_listed(self) -> bool:
+        bounds = self.bounds
+        return bool(bounds and _LEAST_LISTED <= bounds[0] <= bounds[1] <= _MOST_LISTED)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], file: str) -> "FeatureStats":
@@ -74,7 +100,37 @@ class FeatureStats:
         self.size_divisor = int(np.gcd(self.size_divisor, other.size_divisor))
         if other.shape is not None:
             self.note_shape(other.shape)
-        self.images += other.images
+        self.images += other.images if len(self.images) < _MOST_HEADERS else other.images[:1]
+        self.audio_lead += other.audio_lead
+        self._widen(other.bounds)
+        self._list(int(other.listed, 16))
+
+    def note_integers(self, content: Array, most_in_a_record: int) -> None:
+        """Note the packed integers of some records, end to end."""
+        if self.bounds is None or not len(content):
+            return
+        if most_in_a_record > 1:
+            self._widen(None)
+            return
+        try:
+            numbers = decode_varints(content)
+        except WireError:  # It is reported when it is read.
+            self._widen(None)
+            return
+        self._widen([int(numbers.min()), int(numbers.max())])
+        if self._is_listed():
+            flags = np.bincount(numbers - _LEAST_LISTED) > 0
+            self._list(int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little"))
+
+    def _widen(self, bounds: list[int] | None) -> None:
+        if self.bounds is None or bounds is None:
+            self.bounds = None
+        elif bounds:
+            self.bounds = [min(self.bounds + bounds), max(self.bounds + bounds)]
+
+    def _list(self, bits: int) -> None:
+        if bits:
+            self.listed = f"{int(self.listed, 16) | bits:x}"
 
     def note(self, name: str, values: Array, numbers: Array) -> None:
         seen = getattr(self, name)
@@ -116,7 +172,10 @@ class FeatureStats:
                 tensor = parse_tensor(string)
                 self.note_shape(tensor.shape)
                 return f"tensor {tensor.dtype} {len(tensor.shape)}"
-        return "text" if _is_text(string) else "raw"
+        if _is_text(string):
+            return "text"
+        self.audio_lead += 1 if clips.sniff(head) else -1
+        return "raw"
 
 
 def _thinned(seen: dict[int, Place]) -> dict[int, Place]:
@@ -150,6 +209,7 @@ class Survey:
             if (integers := column.kinds == INT).any():
                 content = table.gather(_where(column, integers))
                 counts[integers] = count_integers(content, column.sizes[integers])
+                stats.note_integers(content, int(counts[integers].max()))
                 if name.endswith("shape"):
                     _note_shapes(stats, content, counts[integers])
             typed, text = column.kinds != UNSET, (column.kinds == BYTES) & column.filled
@@ -181,15 +241,18 @@ class Survey:
 
     def _add_values(self, name: str, values: list[tuple[int, int, list[Bytes]]]) -> Array:
         stats, counts = self._stats(name), []
+        integers = [np.zeros(0, np.uint8)]
         for _, kind, parts in values:
             if kind == INT:
                 content = np.frombuffer(packed(parts), np.uint8)
                 counts.append(int(np.count_nonzero(content < 0x80)))
+                integers.append(content[:_LONGEST_VARINT])
                 if name.endswith("shape") and counts[-1] <= 32:
                     with contextlib.suppress(WireError):  # It is reported when it is read.
                         stats.note_shape(decode_varints(content).tolist())
             else:
                 counts.append(len(parts) if kind == BYTES else sum(map(len, parts)) // 4)
+        stats.note_integers(np.concatenate(integers), max(counts, default=0))
         numbers = np.array([number for number, _, _ in values], np.int64)
         stats.note("kinds", np.array([kind for _, kind, _ in values]), numbers)
         stats.note("counts", np.array(counts), numbers)
