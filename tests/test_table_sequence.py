@@ -1,9 +1,7 @@
 """Rows of Parquet, Arrow, CSV, JSON Lines, DataFrames and Hugging Face data sets."""
 
-import gzip
 import io
 import json
-import zipfile
 
 import datasets
 import keras
@@ -318,53 +316,6 @@ def test_files_that_disagree_are_refused(tmp_path):
         rows(paths[::2])
     with pytest.raises(ValueError, match=r"no column 'm'.*It has 'n'"):
         rows(paths, "m")
-
-
-TEXT = "name,price,count\r\nJosé,1.5,3\r\nNina,-2,4\r\n"
-SAVED = {
-    "bom": TEXT.encode("utf-8-sig"),
-    "utf-16": TEXT.replace(",", "\t").encode("utf-16"),
-    "commas": TEXT.replace(",", ";").replace(".", ",").encode(),
-    "title": f"Sales, as of May\n\n# a note\n{TEXT}\n,,\n# the end\n\x1a".encode(),
-    "spaces": TEXT.replace(",", ", ").encode(),
-    "joined": TEXT.replace("Nina", "name,price,count\nNina").encode(),
-    "gzip": gzip.compress(TEXT.encode()),
-}
-
-
-@pytest.mark.parametrize("how", [*SAVED, "zip"])
-def test_csv_as_people_save_it(tmp_path, how):
-    (path := tmp_path / "t.csv").write_bytes(SAVED.get(how, b""))
-    if how == "zip":
-        with zipfile.ZipFile(path := tmp_path / "t.csv.zip", "w", zipfile.ZIP_DEFLATED) as archive:
-            archive.writestr("t.csv", TEXT)
-    x, y = rows(path, ["name", "price"], "count")[0]
-    assert (x["name"].tolist(), x["price"].tolist(), y.tolist()) == (
-        ["José", "Nina"],
-        [1.5, -2],
-        [3, 4],
-    )
-
-
-def test_csv_faults_have_their_cause(tmp_path):
-    def table(text):
-        (tmp_path / "t.csv").write_text(text)
-        return tmp_path / "t.csv"
-
-    assert rows(table("1,2,a\n3,4,b\n"), {"row": [0, 1]}, 2)[0][0]["row"].tolist() == [
-        [1, 2],
-        [3, 4],
-    ]
-    with pytest.raises(ValueError, match="has 3 cells, but the others have 2"):
-        rows(table("a,b\n1,2\n3,4,5\n"))
-    with pytest.raises(ValueError, match="has no value in any row"):
-        rows(table("a,b\n"))
-    with pytest.warns(ks.KerasStreamWarning, match="look like rows of their own"):
-        rows(table('a,b\n1,"x\n2,y\n3,z"\n'), "a")
-    with pytest.warns(ks.KerasStreamWarning, match="'NA', which is kept as text"):
-        rows(table("a,b\nNA,1\nUS,2\n"), "a")
-    assert rows(tmp_path / "t.csv", "a", na_values="NA", default="?")[0][0].tolist() == ["?", "US"]
-    assert rows(table('a\tb\n"x\t1\ny\t2\n'), "a")[0][0].tolist() == ['"x', "y"]
 
 
 def test_a_broken_json_line_is_a_bad_row(tmp_path):

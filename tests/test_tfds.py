@@ -157,11 +157,11 @@ def test_each_kind_equals_the_decoder_of_tfds(tmp_path, kind):
 
 def test_optional_values(tmp_path):
     features = {"v": tensor("int16", (2,), optional=True), "w": F.Scalar(np.float32, optional=True)}
-    expected = write(tmp_path, features, [{"v": [1, 2], "w": None}, {"v": None, "w": None}])
-    with pytest.warns(ks.KerasStreamWarning, match="As in TFDS, they get"):
-        ((x,),) = read(tmp_path)
+    write(tmp_path, features, [{"v": [1, 2], "w": None}, {"v": None, "w": None}])
     for name in features:
-        assert_same(x[name], np.stack([own[name] for own in expected]))
+        with pytest.raises(ValueError, match=f"optional feature '{name}'.*default="):
+            read(tmp_path, name)
+    assert read(tmp_path, "w", default={"w": 0.5})[0][0].tolist() == [0.5, 0.5]
     assert read(tmp_path, "v", default={"v": 0})[0][0].tolist() == [[1, 2], [0, 0]]
 
 

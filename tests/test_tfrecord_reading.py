@@ -71,11 +71,11 @@ def test_past_the_inflate_limit_the_shuffle_stays_exact(tmp_path):
     path = tf_write(tmp_path / "a.gz", samples, "GZIP")
     with pytest.warns(ks.KerasStreamWarning, match="read in place instead"):
         batches = list(read(path, "data", "id", shuffle=True, inflate_limit=500_000, workers=1))
-    assert not cache_files("*inflated*")
+    assert not cache_files("*.copy")
     expected = np.float32([samples[n]["data"] for n in stacked(batches, 1)])
     np.testing.assert_array_equal(stacked(batches), expected)
     read(path)
-    assert len(cache_files("*.inflated")) == 1
+    assert len(cache_files("*.copy")) == 1
 
 
 def test_thousands_of_shards_keep_few_files_open(tmp_path):
@@ -94,7 +94,7 @@ def test_the_index_is_kept_elsewhere_and_follows_the_shard(tmp_path, monkeypatch
     monkeypatch.setattr(shard_index, "scan_shard", lambda *given: scans.append(1) or scan(*given))
     assert [read(path).num_samples for _ in range(2)] == [5000, 5000]
     assert (len(scans), os.listdir(tmp_path)) == (1, ["a"])
-    (index,) = cache_files("*.index")
+    (index,) = cache_files("*.facts")
     assert index.stat().st_size < 24 * 5000
     index.write_bytes(index.read_bytes()[:-9])
     assert (read(path).num_samples, len(scans)) == (5000, 2)
@@ -290,7 +290,7 @@ def test_same_width_mix_ups_are_caught_by_the_stored_schema(tmp_path, name, feat
         ({"features": {"n": ks.Feature("int64", (2,))}}, "has 1 value there"),
         ({"features": {"png": ks.Feature("uint8", (None,))}}, 'pass encoding="image"'),
         ({"x": "lable"}, "no feature 'lable'. Did you mean 'label'.*'label', 'n', 'png'"),
-        ({"x": "n", "image_size": 8}, "apply to encoded images"),
+        ({"x": "n", "image_size": 8}, "Only encoded images or audio"),
         ({"x": "n", "cast": {"m": "int8"}}, "`cast` names 'm'"),
         ({"features": {"n": "int64"}}, "must be a `ks.Feature`"),
     ],

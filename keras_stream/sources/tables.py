@@ -1,16 +1,14 @@
 """Opens the rows of a table, and WebDataset shards."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-from keras_stream._util.checks import check_choice, check_kind
 from keras_stream.data.tables import opening
 from keras_stream.data.tables.like import selection_like
 from keras_stream.data.tables.selection import Selection, columns_in
 from keras_stream.data.tables.table import Table
-from keras_stream.data.tables.table_source import TableColumns, TableSource, open_by_inputs
+from keras_stream.data.tables.table_source import TableColumns, TableSource
 from keras_stream.loader.options import Options
 from keras_stream.sources.arguments import WITHOUT_KERAS, Caller, file_options, text_options
 from keras_stream.sources.keywords import (
@@ -47,16 +45,21 @@ class RowRecipe:
     """The options of a table's files, or `None` for WebDataset shards."""
 
     def open_rows(self, data: Any, named: list[Any]) -> Table:
-        """`named` are columns that the data is known to have."""
+        """`named` are columns that the data may have, which help to find a header."""
         if self.csv is None:
             return opening.open_shards(data, self.storage_options)
-        return opening.open_table(data, self.storage_options, named=named, **self.csv)
+        return opening.open_table(
+            data,
+            self.storage_options,
+            named=named,
+            skip_empty_rows=self.selection.default is None,
+            **self.csv,
+        )
 
     def like(self, original: TableSource, options: Options, data: Any) -> "Opened[RowRecipe]":
         settled = self.selection.settled
         assert settled is not None
-        inputs, others = columns_in(settled.tree[0]), columns_in(settled.tree[1:])
-        table = open_by_inputs(functools.partial(self.open_rows, data), inputs, others)
+        table = self.open_rows(data, columns_in(settled.tree))
         selection = selection_like(self.selection, original, TableColumns(table))
         verbose = original.verbose
         source = TableSource(table, selection, {}, options.skips, verbose, self.storage_options)
@@ -115,12 +118,12 @@ def _open_rows(
 
 
 def csv_options(delimiter: Any, encoding: Any, decimal: Any, na_values: Any) -> dict[str, Any]:
-    check_choice("decimal", decimal, (None, ".", ","))
-    check_kind("encoding", encoding, str | None, 'a name such as "cp1251"')
-    check_kind("na_values", na_values, str | list | tuple | set | None, "a list of texts")
-    texts = [na_values] if isinstance(na_values, str) else na_values
-    texts = None if texts is None else sorted(map(str, texts))
-    return {"delimiter": delimiter, "encoding": encoding, "decimal": decimal, "na_values": texts}
+    return {
+        "delimiter": delimiter,
+        "encoding": encoding,
+        "decimal": decimal,
+        "na_values": na_values,
+    }
 
 
 def find_table_splits(root: Any, options: Mapping[str, Any]) -> Splits:

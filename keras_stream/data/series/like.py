@@ -11,7 +11,7 @@ from keras_stream.data.tables.fields import Stack
 from keras_stream.data.tables.like import number_types
 from keras_stream.data.tables.opening import open_table
 from keras_stream.data.tables.selection import Selection, columns_in
-from keras_stream.data.tables.table_source import TableColumns, TableSource, open_by_inputs
+from keras_stream.data.tables.table_source import TableColumns, TableSource
 from keras_stream.errors import ArgumentError
 
 
@@ -57,11 +57,8 @@ class WindowRecipe:
             windows.table, windows.csv = {}, {}
         elif targets is None and self.target_columns is not None:
             columns = columns_in(Selection(self.target_columns).tree)
-            table = open_by_inputs(
-                lambda named: open_table(data, windows.storage_options, named=named, **windows.csv),
-                columns_in(Selection(windows.table["columns"]).tree),
-                columns,
-            )
+            named = [*columns_in(Selection(windows.table["columns"]).tree), *columns]
+            table = open_table(data, windows.storage_options, named=named, **windows.csv)
             if TableColumns(table).has_values(columns):
                 targets = self.target_columns
             else:

@@ -246,7 +246,10 @@ class Builder:
         cast = selection.cast.get(column)
         images = Images(path, files, reader, stored, None if cast == STRING else cast)
         list_shape = self._store.forms[column].shape
-        return ImageLists(images, list_shape, [selection.pad_value]) if list_shape else images
+        if list_shape:
+            images = ImageLists(images, list_shape, [selection.pad_value])
+        images.class_names = self._store.forms[column].class_names  # Those of a mask's numbers.
+        return images
 
     def _audio(self, path: Path, files: Files, like: AudioReader | None) -> Audio:
         clips = files.open_clips()

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import pickle
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -102,18 +102,6 @@ def _has_value(cells: Cells) -> bool:
     if cells.form and cells.form.class_names and not cells.form.shape:
         absent = absent | (np.asarray(cells.values) == NO_CLASS)
     return bool(cells.problems) or not absent.all()
-
-
-def open_by_inputs(
-    opener: Callable[[list[Name]], Table], inputs: list[Name], others: list[Name]
-) -> Table:
-    """A table that may lack the `others`. The names of its columns help to find a CSV's header."""
-    table = opener([*inputs, *others])
-    try:
-        table.parts[0].columns()
-    except ArgumentError:
-        return opener(inputs)
-    return table
 
 
 class TableSource(RowSource):

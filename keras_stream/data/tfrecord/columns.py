@@ -128,12 +128,12 @@ class RecordColumns(Columns):
         return feature, feature.default
 
     def _form(self, name: str, feature: Feature, as_text: bool = False) -> Form:
+        names = self.opened.class_names.get(name)
         if feature.encoding == "image":
-            return Form(BYTES, shape=feature.shape[:-3], media=IMAGE)
+            return Form(BYTES, shape=feature.shape[:-3], media=IMAGE, class_names=names)
         if feature.encoding == "text" or as_text:
             return Form(TEXT, shape=feature.shape)
         if feature.dtype != STRING:
-            names = self.opened.class_names.get(name)
             return Form(NUMBERS, feature.dtype, feature.shape, class_names=names)
         stats = self._catalog.stats.get(name)
         is_audio = stats and stats.is_audio and not feature.shape and name not in self._declared
@@ -168,6 +168,7 @@ class RecordColumns(Columns):
         if feature.pad_value is not None:
             padding = as_cell(feature.pad_value, feature.dtype, feature.encoding == "text")
             declared = declared._replace(pad_value=padding[()])
+        own = own._replace(class_names=want.form.class_names)
         if feature.encoding == "image":
             files = Feature(STRING, own.shape)
             no_file = None if feature.default is None else b""
@@ -177,7 +178,7 @@ class RecordColumns(Columns):
         cast = None
         if own.kind == NUMBERS:
             dtype = want.cast if want.cast not in (None, STRING) else want.form.dtype
-            own = own._replace(dtype=dtype, class_names=want.form.class_names)
+            own = own._replace(dtype=dtype)
             cast = None if dtype == feature.dtype else dtype
         decoder = FeatureDecoder(name, feature, cast, default, packing=packing)
         return RecordColumn(feature, decoder, own, declared, want.is_coded, is_label)
