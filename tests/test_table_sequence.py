@@ -255,7 +255,8 @@ def test_unlabelled_rows_and_other_class_orders(tmp_path):
     )
     with pytest.raises(ValueError, match=r"row 1 .*-1, which stands for no label"):
         rows(dataset, "n", "label")
-    assert rows(dataset, "n", "label", default=-1, class_names=["a", "z"])[0][1].tolist() == [0, -1]
+    filled = rows(dataset, "n", "label", default={"label": -1}, class_names=["a", "z"])
+    assert filled[0][1].tolist() == [0, -1]
     assert rows(dataset.select([0]), "n", "label", label_mode="categorical")[0][1].tolist() == [
         [0, 1]
     ]
