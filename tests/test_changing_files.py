@@ -352,7 +352,7 @@ def test_a_change_in_mid_pass_is_told_and_poisons_nothing(kind, change, options,
         batches = iter(data)
         next(batches)
         # A worker that is still reading ahead would meet a half-written file, which is an error.
-        started = 1 + len(loader_of(data)._ahead.under_way)
+        started = 1 + len(loader_of(data).server.ahead.under_way)
         assert eventually(lambda: len(log.read_text()) >= started)
         if change == "edit":
             kind.edit(given, 2)
