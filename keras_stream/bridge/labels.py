@@ -13,7 +13,7 @@ from keras_stream.bridge.reading import Delivered
 from keras_stream.bridge.targets import Target
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.padding import before_tail
-from keras_stream.source import NO_CLASS, BoxRole, Part, Role, Y
+from keras_stream.source import NO_CLASS, BoxRole, Part, Role, Y, pads_left
 
 
 class LabelMasks:
@@ -97,7 +97,9 @@ def _of_padding(
         is_filled_up = part.role is Role.TOKENS and part.pads and not part.varying
         if not is_filled_up:
             return None
-        return before_tail(labels, part.fill([pad_value], path, labels.dtype))
+        return before_tail(
+            labels, part.fill([pad_value], path, labels.dtype), pads_left(parts, path)
+        )
     for padding in records.values():  # A function may have moved the labels.
         if len(padding.shape) == 1 and padding.fill == NO_CLASS:
             return padding.before_tail(labels)
@@ -108,7 +110,9 @@ def _of_padding(
             and part.pads
             and _are_next_ids(labels, batch)
         ):
-            return before_tail(labels, part.fill([pad_value], other, labels.dtype))
+            return before_tail(
+                labels, part.fill([pad_value], other, labels.dtype), pads_left(parts, other)
+            )
     return None
 
 

@@ -12,10 +12,10 @@ from keras_stream._util.trees import Array, Path, spell_path
 from keras_stream.bridge.keras_hook import layers_of
 from keras_stream.bridge.targets import targets_of
 from keras_stream.errors import ArgumentError, Fix
-from keras_stream.loader.joined_source import Joined, Renumbering
+from keras_stream.loader.joined_source import Joined
 from keras_stream.loader.loader import Loader
 from keras_stream.loader.pipeline import Pipeline
-from keras_stream.loader.recoding import CodeTable, Recoding
+from keras_stream.loader.recoding import CodeTable, Recoding, Renumbering
 from keras_stream.order.samplers import as_array
 from keras_stream.source import (
     Overlapping,

@@ -11,7 +11,6 @@ import numpy as np
 from keras_stream._util.contents import DAMAGE, may_be_damaged
 from keras_stream._util.trees import Array
 from keras_stream.data.audio.clips import AudioOptions, Clip, decode, open_clip
-from keras_stream.data.random_windows import RANDOM_WINDOWS as RANDOM_WINDOWS
 from keras_stream.data.random_windows import WINDOW_STREAM
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.source import Part, Reading, Role, X

@@ -11,7 +11,6 @@ import numpy as np
 from keras_stream._util.trees import Array, Tree
 from keras_stream.data.audio import clips as audio
 from keras_stream.data.audio.clips import AudioOptions
-from keras_stream.data.audio.files import AUDIO_FILES as AUDIO_FILES
 from keras_stream.data.audio.reader import AUDIO_OPTION_NAMES, AudioReader
 from keras_stream.data.files import FileSource
 from keras_stream.data.images.files import HEADER_SAMPLE

@@ -230,7 +230,7 @@ class DetectionFiles(Detection, ImageSource):
         return self.paths.read(index)
 
 
-class DetectionRecords(Detection, RecordSource):  # type: ignore[misc]
+class DetectionRecords(Detection, RecordSource):
     """Boxes for images that lie in TFRecord shards."""
 
     @property

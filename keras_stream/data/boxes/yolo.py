@@ -11,6 +11,7 @@ from keras_stream.storage.split_names import split_of
 from keras_stream.storage.text import decode_text
 
 NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels", "../classes.txt", "../obj.names")
+# The keys that the format has for them. `split_of` would also take a key such as `train_size`.
 _SUBSETS = ("train", "val", "valid", "validation", "test")
 _IMAGES = re.compile(r"(.*(?:^|[/\\]))(?:images|JPEGImages)([/\\].*)", re.DOTALL)
 _MOST_CLASSES = 1 << 20

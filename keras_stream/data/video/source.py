@@ -15,10 +15,8 @@ from keras_stream.data.files import FileSource
 from keras_stream.data.images.options import UsualSize, fit_to_size
 from keras_stream.data.labels import Labels, Outputs
 from keras_stream.data.random_windows import RANDOM_WINDOWS, WINDOW_STREAM
-from keras_stream.data.video.files import VIDEO_FILES as VIDEO_FILES
 from keras_stream.data.video.frames import Timeline, Video, library
-from keras_stream.data.video.options import VIDEO_OPTION_NAMES as VIDEO_OPTION_NAMES
-from keras_stream.data.video.options import VideoOptions as VideoOptions
+from keras_stream.data.video.options import VIDEO_OPTION_NAMES, VideoOptions
 from keras_stream.errors import DataError, Fix
 from keras_stream.source import CacheSpace, Part, Reading, Role
 from keras_stream.storage.copies import Copies
