@@ -64,6 +64,7 @@ def _table(save):
 
 
 def _windows(labels, **options):
+    options |= {"horizon": [0], "batch_transform": lambda x, y: (x, y[:, 0])}
     return ks.WindowSequence(_parquet(labels), "y", 1, columns=["n"], **PLAIN, **options)
 
 

@@ -119,7 +119,7 @@ def test_left_padding_holds_however_a_batch_is_made(tmp_path, way):
         }.get(way, {})
         seq = ks.TableSequence(FRAME, "text", **options)
     if way == "zip":
-        seq = ks.ZipSequence(seq, seq, batch_transform=lambda x, y: (x[0][0], y), **ORDERED)
+        seq = ks.ZipSequence(seq, seq, batch_transform=lambda x, y: (x[0], y), **ORDERED)
     with seq:
         for _ in range(2):
             assert ids_and_mask(seq) == (theirs["input_ids"], theirs["attention_mask"])

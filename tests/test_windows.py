@@ -1,6 +1,7 @@
 """Time series, against `timeseries_dataset_from_array` and plain slices."""
 
 import datetime
+import tracemalloc
 
 import h5py
 import keras
@@ -95,8 +96,8 @@ def test_no_window_crosses_a_gap(tmp_path, kind):
 
 def test_gaps_are_judged_by_the_rate_of_their_series():
     series, times = [0] * 10 + [1] * 40, np.r_[0:5, 9:14, np.arange(40) * 10]
-    starts = whole(windows(COUNT[:50], None, 3, series=series, times=times))[0][:, 0]
-    assert starts.tolist() == [0, 1, 2, 5, 6, 7, *range(10, 48)]
+    seq = windows(COUNT[:50], None, 3, series=series, times=times)
+    assert starts(seq) == [0, 1, 2, 5, 6, 7, *range(10, 48)]
     assert windows(COUNT, None, 3, times=COUNT / 10, max_gap=0.1).num_samples == 98
     months, most = np.arange("2020-01", "2020-10", dtype="M8[M]"), datetime.timedelta(31)
     assert windows(COUNT[:9], None, 3, times=months, max_gap=most).num_samples == 7
@@ -117,13 +118,214 @@ def test_the_columns_that_make_a_window_unasked(tmp_path, kind):
 def test_series_in_files_and_ids_that_look_like_numbers(tmp_path):
     for at in (1, 2):
         (tmp_path / f"m{at}.csv").write_text(f"id,n\n1.1,{at}0\n1.1,{at}1\n1.10,5\n1.10,6\n")
-    with pytest.warns(ks.KerasStreamWarning, match="read as one series"):
-        assert windows(tmp_path, None, 2).num_samples == 7
     x = whole(windows(tmp_path, None, 4, series="__file__", columns=["n"]))[0]
     assert x[..., 0].tolist() == [[10, 11, 5, 6], [20, 21, 5, 6]]
     seq = windows(tmp_path / "m1.csv", None, 2, series="id", columns=["n"])
     assert seq.preview().keys == ["rows 0 to 1 of series 1.1", "rows 2 to 3 of series 1.10"]
     assert whole(windows(tmp_path / "m1.csv", None, 2, series="id"))[0][:, 0, 0].tolist() == [10, 5]
+
+
+def starts(seq):
+    return whole(seq)[0][:, 0].ravel().tolist()
+
+
+def test_files_are_joined_only_in_an_order_that_is_known(tmp_path):
+    days = (1, 2, 10)
+    paths = [tmp_path / f"day{day}.csv" for day in days]
+    for at, path in enumerate(paths):
+        path.write_text(f"shop,t,n\na,{2 * at},{2 * at}\na,{2 * at + 1},{2 * at + 1}\n")
+    for series in (None, "shop"):
+        options = {"columns": ["n"], "series": series}
+        with pytest.raises(ValueError, match=r"as a list.*times=.*series="):
+            windows(tmp_path, None, 3, **options)
+        assert starts(windows(paths, None, 3, **options)) == [0, 1, 2, 3]
+        seq = windows(tmp_path, "n", 3, horizon=1, times="t", start_index=1, **options)
+        assert (starts(seq), seq.labels.tolist()) == ([1, 2], [[4], [5]])
+    paths[2].write_text("shop,t,n\nb,1,4\nb,2,5\n")
+    with pytest.raises(ValueError, match=r"must rise.*series="):
+        windows(tmp_path, None, 2, columns=["n"], times="t")
+    paths[1].unlink()
+    assert starts(windows(tmp_path, None, 2, columns=["n"], series="shop")) == [0, 4]
+
+
+def count_windows(times, length=4, **options):
+    return windows(np.arange(len(times)), None, length, times=times, **options).num_samples
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        pd.bdate_range("2024-01-01", periods=100),
+        pd.bdate_range("2024-01-04", periods=5),
+        pd.bdate_range("2024-03-01", periods=60, tz="Europe/London"),
+        pd.bdate_range("2024-01-01", periods=60, tz="Asia/Tokyo"),
+        pd.bdate_range("2024-01-01", periods=40, freq="C", weekmask="Tue Wed Thu Fri Sat Sun"),
+        pd.date_range("2020-01-01", periods=30, freq="BME"),
+        pd.date_range("2020-01-01", periods=30, freq="QS"),
+    ],
+)
+def test_weekends_and_the_lengths_of_months_are_no_gaps(times):
+    assert count_windows(times) == len(times) - 3
+
+
+def trading_minutes():
+    days = pd.bdate_range("2024-03-01", periods=12)
+    minutes = pd.timedelta_range("9:30:00", periods=390, freq="min")
+    return pd.DatetimeIndex(np.add.outer(days.values, minutes.values).ravel())
+
+
+@pytest.mark.parametrize(
+    ("times", "why"),
+    [
+        (pd.bdate_range("2024-01-01", periods=200).delete(10), "holidays"),
+        (trading_minutes(), "recur"),
+        (trading_minutes().delete([7, 500, 510, 1400, 2000, 3100, 3333]), "recur"),
+        (trading_minutes().values.astype("M8[s]").astype(int), "recur"),
+        (np.flatnonzero(np.arange(700) % 100 < 98), "recur"),
+        (np.random.default_rng(0).exponential(size=300).cumsum(), "gaps"),
+    ],
+)
+def test_pauses_that_may_be_no_gaps_need_max_gap(times, why):
+    with pytest.raises(ValueError, match=why) as caught:
+        count_windows(times)
+    across, apart = (eval(fix.value) for fix in caught.value.fixes if fix.argument == "max_gap")
+    assert count_windows(times, max_gap=across) == len(times) - 3
+    assert count_windows(times, 1, max_gap=apart) == count_windows(times, 1) == len(times)
+
+
+def test_outages_are_gaps_unasked():
+    hours = pd.date_range("2024-01-01", periods=2000, freq="h")
+    hours = hours.delete(np.r_[100, 340:350, 700, 1500:1600, 1650])
+    assert count_windows(hours) == len(hours) - 6 * 3
+
+
+@pytest.mark.parametrize(
+    ("spelling", "step"),
+    [
+        *[("%Y%m%d", "D"), ("%Y%m", "MS"), ("%Y%m%d%H", "h"), ("%Y%m%d%H%M%S", "10min")],
+        *[("%Y-%m", "MS"), ("%Y/%m/%d", "D"), ("%m/%d/%Y", "D"), ("%d/%m/%Y %H:%M", "h")],
+        *[("%d.%m.%Y %H:%M:%S", "10min"), ("%m/%d/%Y %I:%M %p", "h"), ("%d-%b-%Y", "D")],
+    ],
+)
+def test_dates_as_people_write_them(tmp_path, spelling, step):
+    dates = pd.date_range("2023-12-31 20:00", periods=70, freq=step).delete(50)
+    frame = pd.DataFrame({"when": dates.strftime(spelling), "n": np.delete(COUNT[:70], 50)})
+    frame.to_csv(path := tmp_path / "a.csv", index=False)
+    for table in (frame, path):
+        assert starts(windows(table, None, 3, times="when")) == [*range(48), *range(51, 68)]
+
+
+def test_times_that_cannot_be_known_are_refused():
+    for times, message in [
+        (["1/1/2024", "2/1/2024"], "day or the month"),
+        (["2024-01-01", "2024-01-02", "soon"], "Found 'soon'"),
+        (["2024-01-01", None], "no value.* row 1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            count_windows(times, 1)
+    with pytest.raises(ValueError, match=r"has dates.*timedelta"):
+        count_windows([20240131, 20240201], 1, max_gap=1)
+    assert count_windows(np.arange(202401, 202453), max_gap=1) == 49  # These are weeks.
+
+
+def test_no_window_holds_its_own_answer_unasked():
+    frame = pd.DataFrame({"sold": COUNT * 0.1, "price": -COUNT})
+    rows, shop = frame.to_numpy("float32"), COUNT // 50
+    for data, options in [
+        (rows, {"series": shop}),
+        ({"a": rows}, {"times": COUNT}),
+        (frame, {"series": shop}),
+        (frame, {"horizon": [0]}),
+    ]:
+        with pytest.raises(ValueError, match=r"own answer.*horizon=1"):
+            windows(data, frame.sold.to_numpy(), 4, **options)
+    assert windows(rows, shop, 4, series=shop).labels.tolist() == [0] * 47 + [1] * 47
+    assert windows(rows, np.roll(rows[:, 0], -4), 4, times=COUNT).labels[0] == rows[4, 0]
+
+
+@pytest.mark.parametrize("header", ["", "unit,cycle,n,y\n"])
+def test_columns_by_number(tmp_path, header):
+    lines = (f"{unit},{cycle},{cycle}.5,{-cycle}\n" for cycle in range(3) for unit in (7, 9))
+    (path := tmp_path / "a.csv").write_text(header + "".join(lines))
+    seq = windows(path, "y" if header else 3, 2, horizon=[0], series=0, times=1)
+    x, y = whole(seq)
+    assert (x.tolist(), y.tolist()) == ([[[0.5], [1.5]], [[1.5], [2.5]]] * 2, [[-1], [-2]] * 2)
+    assert seq.split(0.5, groups=0)[1].num_samples == 2
+
+
+def test_a_file_as_a_german_spreadsheet_saves_it(tmp_path):
+    lines = [f"Köln;{day:02}.01.2024;{day},5" for day in range(1, 6)]
+    text = "\r\n".join(["Ort;Tag;Wert", *lines, ";;", ""])
+    for encoding in ("utf-8-sig", "utf-16"):
+        (path := tmp_path / f"{encoding}.csv").write_bytes(text.encode(encoding))
+        seq = windows(path, "Wert", 3, horizon=1, series="Ort", times="Tag")
+        assert seq.labels.tolist() == [[4.5], [5.5]]
+        assert seq.preview().keys[0] == "rows 0 to 3 of series Köln"
+
+
+@pytest.mark.filterwarnings("ignore::keras_stream.KerasStreamWarning")
+def test_one_cast_for_all_columns_is_one_for_each(tmp_path):
+    lines = [f"2024-01-{day:02},{day}.5,{day}" for day in range(1, 9)]
+    (path := tmp_path / "a.csv").write_text("\n".join(["Date,Close,Volume", ",ABC,ABC", *lines]))
+    options = {"horizon": 1, "times": "Date", "on_error": "skip"}
+    each = windows(path, "Close", 3, cast={"Close": "float32", "Volume": "float32"}, **options)
+    once = windows(path, "Close", 3, cast="float32", **options)
+    assert as_bytes(once) == as_bytes(each)
+    assert whole(once)[1].ravel().tolist() == [4.5, 5.5, 6.5, 7.5, 8.5]
+    path.write_text("day,n\nMonday,1\nTuesday,2\n")
+    with pytest.raises(ValueError, match=r"dates or text in 'day'.*times="):
+        windows(path, None, 1, cast="float32")
+
+
+def test_one_default_for_all_columns_invents_no_target():
+    frame = pd.DataFrame({"a": [0, 1, None, 3], "b": [None, 1, 2, 3]})
+    assert windows(frame.fillna({"a": 2}), "a", 2, horizon=1, default=9)[0][0][0, 0, 1] == 9
+    with pytest.raises(ValueError, match=r"default=\{'a'"):
+        windows(frame, "a", 2, horizon=1, default=9)
+
+
+def activities():
+    return pd.DataFrame({"speed": COUNT[:40] // 20 * 2.0 - 1, "act": ["sit"] * 20 + ["run"] * 20})
+
+
+def test_targets_of_text_are_classes_also_for_other_rows():
+    frame = activities()
+    seq = windows(frame, "act", 3, horizon=2, cast="float32")
+    assert (seq.class_names, seq[0][0].shape) == (["run", "sit"], (36, 3, 1))
+    assert seq[0][1][15:18].tolist() == seq.labels[15:18].tolist() == [[1, 1], [1, 0], [0, 0]]
+    other = seq.like(frame[:5])
+    assert (other.class_names, other[0][1].tolist()) == (["run", "sit"], [[1, 1]])
+    assert len(seq.like(frame[["speed"]])[0]) == 1
+    hot = windows(frame, "act", 3, horizon=[0], label_mode="categorical")
+    assert (hot[0][1][0].tolist(), hot.labels[0].tolist()) == ([[0, 1]], [1])
+    x, y = windows(frame, {"next": "speed", "doing": "act"}, 3, horizon=1)[0]
+    assert (y["next"].dtype, y["doing"].dtype) == (x.dtype, np.int32)
+    with pytest.raises(ValueError, match="need `targets` that name columns"):
+        windows(frame[["speed"]], None, 3, label_mode="int")
+
+
+@pytest.mark.backends
+def test_a_classifier_of_windows_learns():
+    seq = windows(activities(), "act", 3, horizon=[0], cast="float32", shuffle=True, batch_size=8)
+    model = keras.Sequential([keras.Input((3, 1)), keras.layers.Flatten(), keras.layers.Dense(2)])
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.Adam(0.3), loss, metrics=["accuracy"])
+    history = model.fit(seq, epochs=3, class_weight=seq.class_weights(), verbose=0).history
+    assert history["accuracy"][-1] > 0.9
+
+
+def test_names_of_series_cost_no_text_for_each_row(tmp_path):
+    def peak(name, ids):
+        frame = pd.DataFrame({"id": np.repeat(ids, 1000), "n": 0.0})
+        frame.to_parquet(path := tmp_path / f"{name}.parquet")
+        tracemalloc.start()
+        try:
+            windows(path, None, 4, series="id")
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak("names", [f"{number:036}" for number in COUNT]) < 3 * peak("numbers", COUNT)
 
 
 def test_a_blank_line_in_one_column_is_a_null(tmp_path):

@@ -189,7 +189,7 @@ def _without_boxes(signature: Any) -> object:
             return signature["starts"], digest_of(signature["windows"])
         case "windows":
             layout = [signature[name] for name in ("starts", "steps", "ahead", "stride")]
-            sources = [_signature(source) for source in signature["sources"]]
+            sources = [_signature(make()) for make in old["sources"]]
             return sources, digest_of((*layout, old["start_index"]))
         case "own":
             return signature["name"], signature["samples"], signature["labels"]

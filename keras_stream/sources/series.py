@@ -1,24 +1,23 @@
 """Opens the windows of a time series."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from keras_stream.data.arrays.named import is_store
 from keras_stream.data.arrays.splits import find_array_splits
+from keras_stream.data.series.columns import ColumnOptions
 from keras_stream.data.series.like import WindowRecipe
 from keras_stream.data.series.opening import Windows
-from keras_stream.data.series.source import WindowOptions
+from keras_stream.data.series.options import WindowOptions
+from keras_stream.data.series.source import WindowSource
 from keras_stream.data.tables.opening import search_tables
 from keras_stream.errors import MissingFileError
 from keras_stream.loader.options import Options
-from keras_stream.source import Source
 from keras_stream.sources.arguments import FORMAT, WITHOUT_KERAS, Caller, FileOptions, check_format
 from keras_stream.sources.keywords import SequenceKeywords
 from keras_stream.sources.opened import Opened
 from keras_stream.sources.splits import Splits
-from keras_stream.sources.tables import csv_options
 
 # Keras's defaults for windows, which differ from those of other data.
 WINDOW_BATCH_SIZE, WINDOW_SHUFFLE = 128, False
@@ -32,7 +31,7 @@ class SeriesRecipe:
 
     def like(
         self,
-        original: Source,
+        original: WindowSource,
         options: Options,
         data: Any,
         targets: Any = None,
@@ -40,10 +39,8 @@ class SeriesRecipe:
         series: Any = None,
         times: Any = None,
     ) -> "Opened[SeriesRecipe]":
-        windows, targets = self.windows.for_other_rows(data, targets, series, times, options.skips)
-        source = windows.open(data, targets)
-        column = windows.series if isinstance(windows.series, str) else None
-        return Opened(source, options, self, functools.partial(source.series_ids, column=column))
+        source = self.windows.open(original, data, targets, series, times, options.skips)
+        return Opened(source, options, self)
 
 
 def open_windows(
@@ -85,16 +82,19 @@ def open_windows(
         series=series,
         times=times,
         max_gap=max_gap,
-        table={"columns": columns, "cast": cast, "default": default},
-        csv=csv_options(delimiter, encoding, decimal, na_values),
+        columns=ColumnOptions(columns, cast, default, label_mode, class_names),
+        csv={
+            "delimiter": delimiter,
+            "encoding": encoding,
+            "decimal": decimal,
+            "na_values": na_values,
+        },
         storage_options=storage_options,
         tolerant=checked.skips,
         verbose=bool(verbose),
     )
-    source = windows.open(data, targets)
-    recipe = SeriesRecipe(WindowRecipe.of(windows, source, targets))
-    column = series if isinstance(series, str) else None
-    return Opened(source, checked, recipe, functools.partial(source.series_ids, column=column))
+    opened = windows.open(data, targets)
+    return Opened(opened.source, checked, SeriesRecipe(WindowRecipe.of(windows, opened, targets)))
 
 
 def find_window_splits(root: Any, options: Mapping[str, Any]) -> Splits:

@@ -1,90 +1,97 @@
 """Cuts other rows into windows as those of one sequence were cut."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
-from keras_stream._util.trees import leaves
-from keras_stream.data.series.opening import Windows, _are_names, _is_table
-from keras_stream.data.series.source import ROW, WindowSource
-from keras_stream.data.tables.fields import Stack
-from keras_stream.data.tables.like import number_types
-from keras_stream.data.tables.opening import open_table
+from keras_stream.data.series.columns import Selections, WindowTable
+from keras_stream.data.series.opening import OpenWindows, Windows, are_columns, is_column, is_table
+from keras_stream.data.series.readers import InputColumns
+from keras_stream.data.series.source import WindowSource
+from keras_stream.data.tables.like import selection_like
 from keras_stream.data.tables.selection import Selection, columns_in
-from keras_stream.data.tables.table_source import TableColumns, TableSource
 from keras_stream.errors import ArgumentError
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class WindowRecipe:
     """The options of some windows and what their table settled, without any of their arrays."""
 
     windows: Windows
+    selections: Selections | None
     target_columns: Any
-    given_as_arrays: list[str]
-    """Those of "targets", "series" and "times" that other rows must bring themselves."""
+    has_own_targets: bool
+    """False if the targets were the data itself, or if there were none."""
+    needed: tuple[str, ...]
+    """Those of "series" and "times" that were arrays, which other rows must bring themselves."""
 
     @classmethod
-    def of(cls, windows: Windows, source: WindowSource, targets: Any) -> "WindowRecipe":
-        tables = [rows for rows in source._sources() if isinstance(rows, TableSource)]
-        target_columns = targets if tables and _are_names(targets) else None
-        arrays = [] if targets is None or target_columns is not None else ["targets"]
-        names = {"series": windows.series, "times": windows.times}
-        for name, given in names.items():
-            if given is not None and not (tables and isinstance(given, str)):
-                names[name] = None
-                arrays.append(name)
-        whole = dataclasses.replace(windows.options, start_index=None, end_index=None)
-        table = _settled(windows.table, tables) if tables else windows.table
-        kept = dataclasses.replace(windows, options=whole, table=table, **names)
-        return cls(kept, target_columns, arrays)
+    def of(cls, windows: Windows, opened: OpenWindows, targets: Any) -> Self:
+        per_row = {"series": windows.series, "times": windows.times}
+        needed = tuple(
+            argument
+            for argument, given in per_row.items()
+            if given is not None and not is_column(given)
+        )
+        all_rows = dataclasses.replace(windows.options, start_index=None, end_index=None)
+        dropped: dict[str, Any] = dict.fromkeys(needed)
+        kept = dataclasses.replace(windows, options=all_rows, **dropped)
+        target_columns = targets if opened.selections and opened.selections.targets else None
+        return cls(kept, opened.selections, target_columns, targets is not None, needed)
 
-    def for_other_rows(
-        self, data: Any, targets: Any, series: Any, times: Any, tolerant: bool
-    ) -> tuple[Windows, Any]:
-        """The windows to open, and their targets."""
-        given = {"series": series, "times": times}
-        for name in self.given_as_arrays:
-            if name in given and given[name] is None:
+    def open(
+        self,
+        original: WindowSource,
+        data: Any,
+        targets: Any,
+        series: Any,
+        times: Any,
+        tolerant: bool,
+    ) -> WindowSource:
+        """The windows of other rows. The arguments are those of `WindowSequence.like`."""
+        per_row = {"series": series, "times": times}
+        for argument in self.needed:
+            if per_row[argument] is None:
                 raise ArgumentError(
-                    f"The original sequence got `{name}` as an array, so `like` needs `{name}=` "
-                    "for these rows."
+                    f"The original sequence got `{argument}` as an array, so `like` needs "
+                    f"`{argument}=` for these rows."
                 )
-        changes = {name: value for name, value in given.items() if value is not None}
+        changes = {argument: given for argument, given in per_row.items() if given is not None}
         windows = dataclasses.replace(self.windows, tolerant=tolerant, **changes)
-        has_own_targets = self.target_columns is not None or "targets" in self.given_as_arrays
-        if not _is_table(data):
-            windows.table, windows.csv = {}, {}
-        elif targets is None and self.target_columns is not None:
-            columns = columns_in(Selection(self.target_columns).tree)
-            named = [*columns_in(Selection(windows.table["columns"]).tree), *columns]
-            table = open_table(data, windows.storage_options, named=named, **windows.csv)
-            if TableColumns(table).has_values(columns):
-                targets = self.target_columns
-            else:
-                windows.table = {
-                    name: _without(own, columns) for name, own in windows.table.items()
-                }
-        if targets is None and has_own_targets:
-            windows.options = dataclasses.replace(windows.options, horizon=None)
-        return windows, targets
+        if not is_table(data):
+            return self._for_targets(windows, targets).of_arrays(data, targets)
+        if self.selections is None:
+            return self._for_targets(windows, targets).open(data, targets).source
+        first_inputs = self.selections.inputs.tree[0]
+        table = windows.open_table(data, first_inputs, targets)
+        if targets is None and self.target_columns is not None:
+            columns = columns_in(self.selections.targets and self.selections.targets.tree[1])
+            targets = self.target_columns if table.columns.has_values(columns) else None
+        selections = Selections(
+            _like(self.selections.inputs, original.inputs, table),
+            self._target_selection(original, windows, table, targets),
+        )
+        return self._for_targets(windows, targets).of_table(data, table, selections, targets)
+
+    def _for_targets(self, windows: Windows, targets: Any) -> Windows:
+        """Rows that lack the targets have no `y`, and need no room for it after each window."""
+        if targets is not None or not self.has_own_targets:
+            return windows
+        options = dataclasses.replace(windows.options, horizon=None)
+        return dataclasses.replace(windows, options=options)
+
+    def _target_selection(
+        self, original: WindowSource, windows: Windows, table: WindowTable, targets: Any
+    ) -> Selection | None:
+        assert self.selections is not None
+        if not are_columns(targets):
+            return None
+        if self.selections.targets is not None and targets == self.target_columns:
+            return _like(self.selections.targets, original.targets or original.inputs, table)
+        return windows.select(table, targets).targets
 
 
-def _settled(options: dict[str, Any], tables: list[TableSource]) -> dict[str, Any]:
-    """The options with the columns and the types that were found."""
-    settled = dict(options)
-    if options["columns"] is None:
-        (row,) = leaves(tables[0].fields)
-        assert isinstance(row, Stack)
-        settled["columns"] = row.columns
-    if isinstance(options["cast"], Mapping | None):
-        found = {name: dtype for rows in tables for name, dtype in number_types(rows).items()}
-        found.pop(ROW, None)
-        settled["cast"] = {**found, **(options["cast"] or {})}
-    return settled
-
-
-def _without(option: Any, columns: list[Any]) -> Any:
-    if not isinstance(option, Mapping):
-        return option
-    return {name: value for name, value in option.items() if name not in columns}
+def _like(selection: Selection, original: object, table: WindowTable) -> Selection:
+    """The selection that reads `table` with the first table's columns, types and classes."""
+    if not isinstance(original, InputColumns):  # The view that is asked was itself made of arrays.
+        return selection
+    return selection_like(selection, original.source, table.columns)

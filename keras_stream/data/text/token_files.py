@@ -16,7 +16,7 @@ from keras_stream._util.trees import Array, Tree, spread
 from keras_stream.data.arrays import npy
 from keras_stream.data.tables.opening import is_hub_dataset
 from keras_stream.errors import ArgumentError, DataError, Fix, warn
-from keras_stream.source import Allocate, LoadsBatches, Part, Reading, Role, Sample, Stored, X, Y
+from keras_stream.source import Allocate, LoadsBatches, Part, Reading, Role, Sample, X, Y
 from keras_stream.storage.archived import ArchiveStorage
 from keras_stream.storage.choice import with_archives
 from keras_stream.storage.compression import COMPRESSED_ENDING
@@ -151,7 +151,7 @@ def _raw(path: str, extent: Extent, dtype: np.dtype[Any] | None) -> TokenFile:
     return TokenFile(repr(path), extent, dtype)
 
 
-class TokenSource(LoadsBatches, Stored):
+class TokenSource(LoadsBatches):
     """Windows over files that count as one run of tokens. Each ends where the next begins."""
 
     fixed_shapes = True
@@ -223,9 +223,6 @@ class TokenSource(LoadsBatches, Stored):
     def key(self, index: int) -> str:
         number, start = map(int, self._places(np.array(index)))
         return f"token {start} of {self._files[number].name}"
-
-    def file_paths(self, indices: Array) -> None:
-        return None
 
     def canonical_order(self, indices: Array) -> Array:
         raise ArgumentError(
