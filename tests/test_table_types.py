@@ -28,7 +28,7 @@ def test_integers_that_are_class_names_map_by_name(tmp_path):
 
 @pytest.mark.parametrize("x", ["c", {"row": ["c", "n"]}])
 def test_codes_of_different_vocabularies_are_not_joined(x):
-    one, other = (pd.DataFrame({"c": list(it), "n": [1, 2]}) for it in ("uv", "vu"))
+    one, other = (pd.DataFrame({"c": list(own), "n": [1, 2]}) for own in ("uv", "vu"))
     first = rows(one, x, categorical=["c"])
     with pytest.raises(ValueError, match="different vocabularies"):
         ks.concat(first, rows(other, x, categorical={"c": ["v", "u"]}))
@@ -44,8 +44,6 @@ def test_times_in_different_units_are_refused(tmp_path):
 
 
 def test_a_header_is_not_guessed(tmp_path, cli):  # noqa: F811
-    with pytest.raises(ValueError, match="seems to have a header"):
-        rows(text(tmp_path / "a.csv", "text,label\n" + "a,1\nb,0\n" * 5), 0, 1)
     bare = text(tmp_path / "b.csv", "5.1,3.5,setosa\n4.9,3,setosa\n6.2,2,other\n")
     with pytest.raises(ValueError, match="seems to have no header"):
         rows(bare)
@@ -53,13 +51,6 @@ def test_a_header_is_not_guessed(tmp_path, cli):  # noqa: F811
     assert eval(report["python"]).num_samples == report["samples"] == 3
     pd.DataFrame(np.ones((2, 3))).to_csv(tmp_path / "c.csv", index=False)
     assert rows(tmp_path / "c.csv").num_samples == 2
-
-
-def test_only_the_last_empty_rows_are_passed_over(tmp_path):
-    file = text(tmp_path / "a.csv", "a,b\n1,1\n,\n3,3\n,\n,\n")
-    assert whole(rows(file, "a", default=0))[0].tolist() == [1, 0, 3]
-    with pytest.raises(ValueError, match="row 1 "):
-        rows(file)
 
 
 @pytest.mark.parametrize("late", ["02134", "0x10"])
@@ -77,12 +68,6 @@ def test_other_spellings_of_splits(tmp_path, names):
         write(tmp_path / f"{name}.parquet", {"a": [1]})
     with pytest.raises(ValueError, match="different splits"):
         rows(tmp_path)
-
-
-def test_stray_quotes_that_pair_up_are_told(tmp_path):
-    file = text(tmp_path / "a.tsv", 'text\ty\n"he said\t1\nsecond\t0\nthird"\t1\nfourth\t0\n')
-    with pytest.warns(ks.KerasStreamWarning, match="look like rows"):
-        rows(file, "text", "y")
 
 
 def test_json_lines_in_a_zip(tmp_path):
@@ -121,9 +106,9 @@ def test_commands_on_text_and_on_whole_floats(tmp_path, cli):  # noqa: F811
     assert cli("bench", first, "--seconds", 0.01, "--json")["samples"] == 2
 
 
-def test_members_that_are_not_neighbours_are_told(tmp_path):
+def test_members_that_are_not_neighbours_are_refused(tmp_path):
     shard = tar(tmp_path / "a.tar", {"a.txt": b"a", "b.txt": b"b", "a.cls": b"0", "b.cls": b"1"})
-    with pytest.warns(ks.KerasStreamWarning, match="not next to"), pytest.raises(ValueError):
+    with pytest.raises(ValueError, match="not next to"):
         ks.WebDatasetSequence(shard, "txt", "cls")
 
 

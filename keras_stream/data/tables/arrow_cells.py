@@ -86,7 +86,8 @@ def texts_of(array: Any, want: Want) -> list[Any]:
     if not (want.is_coded and array.type in _TEXTS):
         return list(array.to_pylist())
     coded = array.dictionary_encode(null_encoding="encode")
-    return list(np.array(coded.dictionary.to_pylist(), object)[coded.indices.to_numpy()])
+    distinct = np.array(coded.dictionary.to_pylist(), object)
+    return list(distinct[coded.indices.to_numpy()].tolist())
 
 
 def _as_text(array: Any) -> Any:

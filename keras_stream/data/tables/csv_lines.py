@@ -31,7 +31,7 @@ def kind_of(cell: str) -> str:
     """`NUMBER`, `DATE` or `FILE` for a cell that no header would have, or else empty text."""
     if len(cell) > _LONGEST_VALUE:
         return ""
-    if is_number(cell) or cell.isdigit():
+    if cell.isdigit() or is_number(cell):
         return NUMBER
     if _DATE.fullmatch(cell):
         return DATE

@@ -37,14 +37,29 @@ class _Block:
     """Whole lines, and what is to become of each."""
 
     def __init__(self, text: str, first_number: int, is_last: bool) -> None:
-        self.first_number, self.is_last = first_number, is_last
-        self.has_quotes = '"' in text
-        self.lines = _lines_of(text.encode())
+        self.is_last, self.content = is_last, text.encode()
+        self.offsets = _line_offsets(self.content)
+        self.lines = _cut_at(self.content, self.offsets)
+        """Each with its end. A row of several lines may have been joined into one."""
+        self.numbers = first_number + np.arange(len(self.offsets))
+        self.quote_counts = self.count('"')
         self.end = len(self.lines)
         """The lines from here on wait for the next block."""
-        self.are_kept = np.ones(self.end, bool)
-        self.are_empty = np.zeros(self.end, bool)
+        self.are_kept = self.are_empty = np.zeros(0, bool)
         self.rewritten: dict[int, str] = {}
+
+    def count(self, character: str) -> Array:
+        """How often each line has this ASCII character."""
+        if character.encode() not in self.content:
+            return np.zeros(len(self.lines), np.int64)
+        places = np.flatnonzero(np.frombuffer(self.content, np.uint8) == ord(character))
+        return np.diff(places.searchsorted(self.offsets))
+
+    def join(self, starts: Array) -> None:
+        """Keep only these starts of lines, the last of which is the end of the block."""
+        self.offsets, self.numbers = self.offsets[starts], self.numbers[starts]
+        self.quote_counts = np.add.reduceat(self.quote_counts, starts[:-1])
+        self.lines = _cut_at(self.content, self.offsets)
 
 
 class RowReader:
@@ -86,7 +101,8 @@ class RowReader:
                 yield rows
             if is_last:
                 return
-            waiting, number = "".join(block.lines[block.end :].to_pylist()), number + block.end
+            waiting = block.content[block.offsets[block.end] :].decode()
+            number = int(block.numbers[block.end])
 
     def _rows(self, block: _Block, places: list[int]) -> Rows | None:
         are_odd = self._odd_lines(block)
@@ -100,16 +116,58 @@ class RowReader:
 
     def _odd_lines(self, block: _Block) -> Array:
         """The lines that pyarrow might read wrongly."""
-        lines = block.lines
-        are_odd = np.array(pc.starts_with(lines, "#"))
-        if block.has_quotes and self._layout.has_quotes:
-            are_quoted = np.array(pc.match_substring(lines, '"'))
-            if self._is_native:
-                quoted = lines if are_quoted.all() else lines.filter(are_quoted)
-                are_plain = pc.match_substring_regex(quoted, _plain_row(self._delimiter))
-                are_quoted[are_quoted] = ~np.asarray(are_plain)
-            are_odd |= are_quoted | np.asarray(pc.starts_with(lines, '""'))
-        return are_odd
+        are_odd = np.zeros(len(block.lines), bool)
+        if self._layout.has_quotes and block.quote_counts.any():
+            if self._is_native and (block.quote_counts % 2).any():
+                are_odd = self._join_rows(block)
+            else:
+                are_odd = self._are_misquoted(block.lines, block.quote_counts)
+            are_odd |= np.asarray(pc.starts_with(block.lines, '""'))  # It may be an empty row.
+        return are_odd | np.asarray(pc.starts_with(block.lines, "#"))
+
+    def _are_misquoted(self, lines: Any, quote_counts: Array) -> Array:
+        found: Array = quote_counts > 0
+        if self._is_native and found.any():
+            quoted = lines if found.all() else lines.filter(found)
+            are_plain = pc.match_substring_regex(quoted, _plain_row(self._delimiter))
+            found[found.copy()] = ~np.asarray(are_plain)
+        return found
+
+    def _join_rows(self, block: _Block) -> Array:
+        """Join the lines of each row, as far as all quotes are in place, and give the odd lines."""
+        quotes_before = np.append(0, block.quote_counts.cumsum())
+        starts = np.flatnonzero(quotes_before % 2 == 0)
+        rows = _cut_at(block.content, block.offsets[starts])
+        are_long = np.diff(starts) > 1
+        are_wrong = self._are_misquoted(rows, np.diff(quotes_before[starts]))
+        are_wrong |= are_long & np.asarray(pc.starts_with(rows, "#"))
+        stop = int(are_wrong.argmax()) if are_wrong.any() else len(rows)
+        for row in np.flatnonzero((are_long & self._may_be_rows(block, starts))[:stop]).tolist():
+            lines = block.lines[starts[row] : starts[row + 1]].to_pylist()
+            if self._splitter.are_rows(lines, self._layout.width):
+                stop = row
+                break
+            self._doubt_quotes(lines, block.numbers[starts[row]])
+        block.join(np.append(starts[:stop], np.arange(starts[stop], len(block.offsets))))
+        others = self._are_misquoted(block.lines[stop:], block.quote_counts[stop:])
+        return np.append(np.zeros(stop, bool), others)
+
+    def _may_be_rows(self, block: _Block, starts: Array) -> Array:
+        """For each run of lines, a quick first test of whether each line is a row of its own."""
+
+        def count_in_runs(lines: Array) -> Array:
+            return np.diff(np.append(0, lines.cumsum())[starts])
+
+        are_whole = block.count(self._delimiter) == self._layout.width - 1
+        are_blank = np.diff(block.offsets) <= len("\r\n")
+        found: Array = count_in_runs(~are_whole & ~are_blank) == 0
+        if self._delimiter != "\t" and (self._layout.kinds or self._has_warned):
+            lines = np.flatnonzero(np.repeat(found, np.diff(starts)))
+            values = pc.match_substring_regex(block.lines.take(lines), _value(self._delimiter))
+            have_values = np.zeros(len(block.lines), bool)
+            have_values[lines] = np.asarray(values)
+            found &= 2 * count_in_runs(have_values) > count_in_runs(are_whole)
+        return found
 
     def _sort_lines(self, block: _Block, are_odd: Array) -> None:
         """Decide which lines are rows, and rewrite the odd ones."""
@@ -162,7 +220,7 @@ class RowReader:
     def _row_at(self, block: _Block, lines: list[str], at: int) -> tuple[list[str], int] | None:
         """The cells, none for a comment, and the next line. `None` if it needs more lines."""
         splitter, width, line = self._splitter, self._layout.width, lines[at]
-        number = block.first_number + at
+        number = block.numbers[at]
         if is_comment(line):
             self._doubt_comment(splitter.literally(line), number)
             return [], at + 1
@@ -247,8 +305,8 @@ class RowReader:
             are_exact[starts] = True
             rewritten = pa.array([block.rewritten[at] for at in starts], pa.string())
             lines = pc.replace_with_mask(lines, pa.array(are_exact), rewritten)
-        if block.has_quotes and self._layout.has_quotes:
-            are_exact |= np.asarray(pc.match_substring(block.lines, '"'))
+        if self._layout.has_quotes:
+            are_exact |= block.quote_counts > 0
         if not block.are_kept.all():
             lines = lines.filter(block.are_kept)
         _, offsets, content = lines.buffers()
@@ -263,7 +321,7 @@ class RowReader:
             pyarrow.csv.ParseOptions(
                 delimiter=self._delimiter,
                 quote_char='"' if self._layout.has_quotes else False,
-                newlines_in_values=bool(block.rewritten),
+                newlines_in_values=True,
                 ignore_empty_lines=False,
             ),
             pyarrow.csv.ConvertOptions(
@@ -274,28 +332,37 @@ class RowReader:
         )
         columns = dict(zip(places, map(_one_array, table.columns), strict=False))
         kept = np.flatnonzero(block.are_kept)
-        return Rows(columns, block.first_number + kept, are_exact[kept])
+        return Rows(columns, block.numbers[kept], are_exact[kept])
 
 
 def _one_array(column: Any) -> Any:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
-def _lines_of(content: bytes) -> Any:
-    """An Arrow array of the lines, each with its end, in the memory of `content`."""
+def _line_offsets(content: bytes) -> Array:
+    """Where each line starts, and where the last one ends."""
     characters = np.frombuffer(content, np.uint8)
     are_ends = characters == ord("\n")
     if b"\r" in content:
         returns = np.flatnonzero(characters == ord("\r"))
         are_ends[returns[characters[returns + 1] != ord("\n")]] = True
-    offsets = np.append(0, np.flatnonzero(are_ends) + 1).astype(np.int32)
-    return pa.StringArray.from_buffers(
-        len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(content)
-    )
+    return np.append(0, np.flatnonzero(are_ends) + 1).astype(np.int32)
+
+
+def _cut_at(content: bytes, offsets: Array) -> Any:
+    """An Arrow array of texts, in the memory of `content`."""
+    buffers = pa.py_buffer(offsets), pa.py_buffer(content)
+    return pa.StringArray.from_buffers(len(offsets) - 1, *buffers)
+
+
+def _value(delimiter: str) -> str:
+    """A pattern for a line with a cell that may be a number, a date or the name of a file."""
+    mark = rf"\x{ord(delimiter):02x}"
+    return rf'(^|{mark})[^\pL{mark}]*\d|\.[A-Za-z]\w{{1,3}}[" ]*[{mark}\r\n]'
 
 
 def _plain_row(delimiter: str) -> str:
-    """A pattern for a whole row on one line, whose cells are rightly quoted and have no padding."""
+    """A pattern for a whole row whose cells are rightly quoted and have no padding."""
     mark = rf"\x{ord(delimiter):02x}"
     edge = rf'[^"{mark} \t\r\n\x00\x1a\xa0\x{{feff}}]'
     # Tabs between two quotes may part cells that each have a stray one.

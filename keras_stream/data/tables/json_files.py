@@ -1,7 +1,9 @@
 """JSON files: a record on each line, one list of records, or a table as pandas saves it."""
 
+import contextlib
 import itertools
 import json
+import operator
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -39,11 +41,10 @@ class JsonFile(TextFile):
 
     def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
         for records in self._records(warnings):
-            are_whole = all(isinstance(record, dict) for record in records)
-            cells = {}
+            values, cells = _values(records, list(wants)), {}
             for name, want in wants.items():
                 with self.naming(name):
-                    cells[name] = from_python(_values(records, name, are_whole), want)
+                    cells[name] = from_python(values[name], want)
             yield len(records), cells
 
     def _records(self, warnings: list[str]) -> Iterator[list[Record]]:
@@ -131,16 +132,25 @@ def _are_row_numbers(keys: Iterable[str]) -> bool:
 
 
 def _by_lines(lines: Iterable[tuple[int, str]]) -> Iterator[list[Record]]:
-    records: list[Record] = []
+    chunk: dict[int, str] = {}
     size = 0
     for number, line in lines:
-        records.append(_record(line, number))
+        chunk[number] = line
         size += len(line)
-        if len(records) == _ROWS or size > CHUNK_BYTES:
-            yield records
-            records, size = [], 0
-    if records:
-        yield records
+        if len(chunk) == _ROWS or size > CHUNK_BYTES:
+            yield _parsed(chunk)
+            chunk, size = {}, 0
+    if chunk:
+        yield _parsed(chunk)
+
+
+def _parsed(lines: dict[int, str]) -> list[Record]:
+    """The record on each line. One call for all lines is faster, since they share their keys."""
+    with contextlib.suppress(ValueError, RecursionError):
+        records: list[Record] = json.loads("[" + ",\n".join(lines.values()) + "]")
+        if len(records) == len(lines) and set(map(type, records)) == {dict}:
+            return records
+    return [_record(line, number) for number, line in lines.items()]
 
 
 def _record(line: str, number: int) -> Record:
@@ -158,7 +168,17 @@ def _checked(record: Any, where: str) -> Record:
     return Problem(f"cannot be read: {where} holds {record!r:.40}, which is no record")
 
 
-def _values(records: list[Any], name: Name, are_whole: bool) -> list[Any]:
+def _values(records: list[Any], names: list[Name]) -> dict[Name, list[Any]]:
+    """The values of each column. Most files have every key in every record."""
+    if len(names) > 1:
+        with contextlib.suppress(KeyError, TypeError):
+            columns = zip(*map(operator.itemgetter(*names), records), strict=True)
+            return dict(zip(names, map(list, columns), strict=True))
+    are_whole = set(map(type, records)) == {dict}
+    return {name: _values_of(records, name, are_whole) for name in names}
+
+
+def _values_of(records: list[Any], name: Name, are_whole: bool) -> list[Any]:
     if are_whole and "." not in str(name):
         return [record.get(name) for record in records]
     return [record if isinstance(record, Problem) else field_of(record, name) for record in records]

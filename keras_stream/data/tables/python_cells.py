@@ -63,9 +63,9 @@ def from_python(values: list[Any], want: Want) -> Cells:
         values = [None if row in problems else _plain(value) for row, value in enumerate(values)]
     if not (kinds <= _PLAIN_NUMBERS or kinds <= {str, _NONE}) or want.cast == STRING:
         values = [None if _is_null(value, want) else value for value in values]
-    if want.cast == STRING:
-        values = [_as_text(value) if isinstance(value, int | float) else value for value in values]
-    kinds = set(map(type, values))
+        if want.cast == STRING:
+            values = list(map(_as_text, values))
+        kinds = set(map(type, values))
     nulls = np.zeros(len(values), bool)
     if _NONE in kinds:
         nulls = np.array([value is None for value in values], bool)
@@ -87,9 +87,9 @@ def _is_null(value: Any, want: Want) -> bool:
     return isinstance(value, float) and value != value
 
 
-def _as_text(number: float) -> str:
+def _as_text(value: Any) -> Any:
     # One gap makes pandas turn a column of integers into floats.
-    return str(number).removesuffix(".0")
+    return str(value).removesuffix(".0") if isinstance(value, int | float) else value
 
 
 def _plain(value: Any) -> Any:

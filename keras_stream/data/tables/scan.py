@@ -224,9 +224,14 @@ class Scan:
         if cells.places is not None:
             spans[:, 0], spans[:, 1] = cells.places, cells.sizes
         rows = np.flatnonzero(spans[:, 0] < 0)
-        values = [cells.values[row] for row in rows.tolist()]
-        contents = list(map(_as_bytes, values))
-        spans[rows, 1] = sizes = np.array(list(map(len, contents)), np.int64)
+        values = cells.values
+        if len(rows) < len(values):
+            values = [values[row] for row in rows.tolist()]
+        try:
+            contents = list(map(str.encode, values))  # Most are text, and this is much faster.
+        except (TypeError, UnicodeError):
+            contents = list(map(_as_bytes, values))
+        spans[rows, 1] = sizes = np.fromiter(map(len, contents), np.int64, len(contents))
         spans[rows, 0] = self._write(b"".join(contents)) + sizes.cumsum() - sizes
         if cells.form and cells.form.kind == BYTES:
             paths = rows[np.array([isinstance(value, str) for value in values], bool)]
