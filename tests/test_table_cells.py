@@ -114,14 +114,22 @@ def test_true_among_amounts_needs_a_cast(tmp_path):
     assert column(path, "v", cast={"v": "int32"}).tolist() == [250, 1, 3]
 
 
-@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 1, 3), (0, 2, 3, 1)])
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 1, 3), (0, 3, 2, 1)])
 def test_tensors_keep_their_shape(tmp_path, axes):
     stored = np.arange(48, dtype="float32").reshape(2, 2, 3, 4).transpose(axes)
     tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(stored)
     with_null = pa.concat_arrays([tensors, pa.nulls(1, tensors.type)])
     found = column(write(tmp_path / "t.arrow", {"x": with_null}), "x", default=-1)
-    np.testing.assert_array_equal(found[:2], tensors.to_numpy_ndarray())
+    np.testing.assert_array_equal(found[:2], stored)
     assert (found[2] == -1).all()
+
+
+def test_tensors_whose_axes_read_two_ways_are_refused(tmp_path):
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(
+        np.ones((2, 2, 3, 4)).transpose(0, 2, 3, 1)
+    )
+    with pytest.raises(ValueError, match="ascontiguousarray"):
+        rows(write(tmp_path / "t.arrow", {"x": tensors}))
 
 
 def test_far_times_of_spark(tmp_path):

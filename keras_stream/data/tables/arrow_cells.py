@@ -141,9 +141,13 @@ def _as_lists(tensors: Any) -> Any:
     kind, storage = tensors.type, tensors.storage
     size = math.prod(kind.shape)
     values = storage.values.slice(storage.offset * size, len(storage) * size)
-    order = (
-        np.arange(size).reshape(kind.shape).transpose(kind.permutation or range(len(kind.shape)))
-    )
+    axes = kind.permutation or list(range(len(kind.shape)))
+    if np.argsort(axes).tolist() != axes:  # Made from NumPy, they mean the inverse of Arrow's rule.
+        raise DataError(
+            f"has its axes in the order {axes}, which writers mean in two ways. Save the tensors "
+            "again, after `np.ascontiguousarray`"
+        )
+    order = np.arange(size).reshape(kind.shape).transpose(axes)
     if (order.ravel() != np.arange(size)).any():
         values = values.take((np.arange(len(storage))[:, None] * size + order.ravel()).ravel())
     for length in order.shape[:0:-1]:

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import io
 import itertools
 import os
 from collections.abc import Iterator
-from typing import BinaryIO, TextIO
+from typing import TextIO
 
 import numpy as np
 import pyarrow.compute as pc
@@ -22,7 +23,7 @@ from keras_stream.data.tables.table import Chunk, ReadOptions, TablePart
 from keras_stream.errors import DataError
 from keras_stream.storage.compression import decompressed
 from keras_stream.storage.local import Storage
-from keras_stream.storage.text import open_text
+from keras_stream.storage.text import decoding, find_encoding, read_head
 
 _HEAD_LINES, _LEAST_HEAD_LINES, _HEAD_CHARACTERS = 1000, 20, 1 << 18
 _WORKBOOKS = {
@@ -37,6 +38,8 @@ class TextFile(TablePart):
     def __init__(self, name: str, storage: Storage, options: ReadOptions, is_shard: bool) -> None:
         """One of several shards may be empty."""
         self.name, self._storage, self._options, self._is_shard = name, storage, options, is_shard
+        self._codec: str | None = None
+        self._warnings: list[str] = []
 
     @contextlib.contextmanager
     def _open(self, warnings: list[str]) -> Iterator[TextIO]:
@@ -46,18 +49,22 @@ class TextFile(TablePart):
             raise error.within(f"Could not read {self.name!r}: ") from None
         with opened as file:
             content = decompressed(file, self.name)
-            self._check_start(content, content is file, warnings)
-            encoding = self._options.encoding
-            with open_text(content, self.name, encoding, warnings.append, newline="") as text:
+            if self._codec is None:  # A file is opened several times, and detection is slow.
+                self._check_start(head := read_head(content), is_plain=content is file)
+                given = self._options.encoding
+                self._codec = find_encoding(head, self.name, given, self._warnings.append)
+            warnings += self._warnings
+            with (
+                decoding(self.name, self._codec),
+                io.TextIOWrapper(content, self._codec, newline="") as text,
+            ):
                 yield text
 
-    def _check_start(self, content: BinaryIO, is_plain: bool, warnings: list[str]) -> None:
-        start = content.read(256)
-        content.seek(0)
+    def _check_start(self, start: bytes, is_plain: bool) -> None:
         if self._is_shard and not start:
             # Spark and Hadoop write such files. Elsewhere it may be a download that failed.
             if is_plain and not os.path.basename(self.name).startswith("part-"):
-                warnings.append(f"{self.name!r} is empty (0 bytes), so it gives no rows.")
+                self._warnings.append(f"{self.name!r} is empty (0 bytes), so it gives no rows.")
         elif what := stand_in(start):
             raise DataError(f"{self.name!r} is {what}.")
         for magic, kind in _WORKBOOKS.items():
