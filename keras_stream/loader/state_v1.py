@@ -222,6 +222,8 @@ def _labels(labels: Any) -> object:
         return _instance("Outputs", {"by_name": by_name, "unread": labels["unread"]})
     names = ("values", "class_names", "mode", "starts", "fill")
     attributes = {name: labels[name] for name in names if name in labels}
+    if labels["kind"] == "one":
+        attributes |= labels.get(VERSION_1, {})
     if labels["kind"] == "transcripts":
         attributes["tokens"] = _tokens(labels[VERSION_1])
     if labels["unread"].size:
