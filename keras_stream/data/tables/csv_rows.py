@@ -123,7 +123,8 @@ class RowReader:
             else:
                 are_odd = self._are_misquoted(block.lines, block.quote_counts)
             are_odd |= np.asarray(pc.starts_with(block.lines, '""'))  # It may be an empty row.
-        return are_odd | np.asarray(pc.starts_with(block.lines, "#"))
+        are_odd |= np.asarray(pc.starts_with(block.lines, "#"))
+        return are_odd
 
     def _are_misquoted(self, lines: Any, quote_counts: Array) -> Array:
         found: Array = quote_counts > 0
