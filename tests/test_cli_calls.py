@@ -118,6 +118,14 @@ def windows(folder):
     return [path, "--sequence-length", 4, "--series", "id", "--y", ODD]
 
 
+def prices(folder):
+    """Working days, without a holiday."""
+    days = np.arange("2024-01-01", "2024-03-01", dtype="datetime64[D]")
+    days = days[np.is_busday(days, holidays=["2024-01-15", "2024-02-19"])]
+    path = write(folder / "a.parquet", {"day": days, "price": np.arange(len(days)) / 2})
+    return [path, "--sequence-length", 3, "--times", "day", "--max-gap", "4d"]
+
+
 def of_kind(kind):
     return lambda folder: [test_cli_rows.make(kind, folder)]
 
@@ -129,6 +137,7 @@ def boxes(writer):
 KINDS = {
     **{make.__name__: make for make in (images, bands, pairs, audio, video, texts, array_files)},
     **{make.__name__: make for make in (audio_column, table_with_nulls, records, tokens, windows)},
+    "prices": prices,
     "one image": lambda folder: [images(folder)[0] / "a/0.png"],
     "pattern": lambda folder: [images(folder)[0] / "*/*.png"],
     "table of images": table_of(images),
@@ -222,3 +231,9 @@ def test_a_suggested_flag_can_be_pasted_into_a_shell(cli, tmp_path, name):
         flags = suggested(cli("pack", path, tmp_path / "out", status=1), "--default")
         flags[-1] = flags[-1].replace("VALUE", "-1")
         assert cli("check", path, *flags, "--json")["ok"]
+
+
+def test_a_suggested_gap_lets_windows_cross_holidays(cli, tmp_path):
+    *arguments, _, _ = prices(tmp_path)
+    flags = re.search("`(--max-gap [^`]*)`", cli("inspect", *arguments, status=1))[1].split()
+    assert cli("inspect", *arguments, *flags, "--json")["samples"] == 42 - 2

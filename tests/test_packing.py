@@ -169,7 +169,8 @@ def test_a_sequence_is_stored_as_it_is_delivered_or_refused(tmp_path):
     assert np.array_equal(packed[0][0], seq[0][0])
     swapped = ks.ImageFolderSequence(folder, transform=lambda x, y: (x, 1 - y), **options)
     with pytest.warns(ks.KerasStreamWarning, match="class names .* are not stored"):
-        assert read(ks.pack(swapped, tmp_path / "none", **IN_ORDER), "x", "y").class_names is None
+        paths = ks.pack(swapped, tmp_path / "none", **IN_ORDER)
+    assert read(paths, "x", "y").class_names == ["0", "1"]
     paths = ks.pack(swapped, tmp_path / "named", class_names={"y": ["dog", "cat"]}, **IN_ORDER)
     assert read(paths, "x", "y").class_names == ["dog", "cat"]
 

@@ -1,6 +1,7 @@
 """The commands and their flags. It imports nothing heavy, so that `--help` is instant."""
 
 import argparse
+import datetime
 import importlib
 import math
 import os
@@ -15,6 +16,7 @@ from keras_stream.errors import KerasStreamError, KerasStreamWarning
 
 _IN_OWN_MODULE = ("bench", "check", "demo", "inspect")
 _PATH = "a folder, archive or quoted pattern; a table; or a file of boxes, arrays or tokens"
+_UNITS = {"d": "days", "h": "hours", "min": "minutes", "s": "seconds"}
 
 
 def _path(text: str) -> str:
@@ -39,6 +41,18 @@ def _seconds(text: str) -> float:
     if not re.fullmatch(r"\d*\.?\d+", text) or not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"expected a positive number, found {text!r}")
     return float(text)
+
+
+def _gap(text: str) -> float | datetime.timedelta:
+    if not (match := re.fullmatch(r"(\d*\.?\d+(?:e[-+]?\d+)?)(d|h|min|s)?", text)):
+        raise argparse.ArgumentTypeError(
+            f"expected a number, or for dates a time such as 4d, 12h, 5min or 30s, found {text!r}"
+        )
+    number = int(match[1]) if match[1].isdecimal() else float(match[1])
+    try:
+        return datetime.timedelta(**{_UNITS[match[2]]: number}) if match[2] else number
+    except OverflowError:
+        raise argparse.ArgumentTypeError(f"{text!r} is too long a time") from None
 
 
 def _workers(text: str) -> int | str:
@@ -107,12 +121,15 @@ def _data_command(
     parser.add_argument(
         "--label-mode",
         metavar="MODE",
-        help="for tables and shards: what the labels are, as in Python",
+        help="what the labels are, as `label_mode` in Python",
     )
     windows = parser.add_argument_group("for time series and tokens")
     windows.add_argument("--sequence-length", type=_positive, help="read windows of so many rows")
     windows.add_argument("--series", metavar="NAME", help="the column that tells series apart")
     windows.add_argument("--times", metavar="NAME", help="the column of times, to find gaps")
+    windows.add_argument(
+        "--max-gap", type=_gap, metavar="STEP", help="the longest step within a window, such as 4d"
+    )
     windows.add_argument("--dtype", help="read the file as tokens of this type, such as uint16")
     return parser
 

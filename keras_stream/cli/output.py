@@ -24,6 +24,7 @@ _FLAGS = {
     "images": "--directory",
     "label_mode": "--label-mode",
     "masks": "--mask",
+    "max_gap": "--max-gap",
     "num_shards": "--shards",
     "on_error": "--skip-bad",
     "overwrite": "--overwrite",

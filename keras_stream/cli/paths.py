@@ -20,7 +20,7 @@ _HINTS_FOR = {
     Layout.STORE: ("x", "y"),
     Layout.BOXES: ("directory",),
     Layout.TOKENS: ("sequence_length", "dtype"),
-    Layout.WINDOWS: ("sequence_length", "x", "y", "series", "times"),
+    Layout.WINDOWS: ("sequence_length", "x", "y", "label_mode", "series", "times", "max_gap"),
 }
 
 

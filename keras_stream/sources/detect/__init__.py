@@ -3,12 +3,13 @@
 The command line and `pack` run a call through the openers, and print the same one as Python.
 """
 
+import datetime
 import re
 
 from keras_stream.data.arrays.named import is_store
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.sources.detect.annotations import has_annotations
-from keras_stream.sources.detect.call import Call, RunOptions
+from keras_stream.sources.detect.call import Call, Expression, RunOptions
 from keras_stream.sources.detect.files import detect_folder, detect_pattern, detect_table_of_files
 from keras_stream.sources.detect.found import Found, Hints, Layout, given
 from keras_stream.sources.detect.shards import detect_shards
@@ -73,11 +74,16 @@ def _detect_tokens(path: str, hints: Hints, options: RunOptions) -> Found:
 
 
 def _detect_windows(path: str, hints: Hints, options: RunOptions) -> Found:
+    max_gap: object = hints.max_gap
+    if isinstance(max_gap, datetime.timedelta):
+        max_gap = Expression(max_gap, repr(max_gap), "datetime")
     keywords = given(
         horizon=1 if hints.y else None,  # The targets are those of the next row.
         columns=list(hints.x),
         series=hints.series,
         times=hints.times,
+        max_gap=max_gap,
+        label_mode=hints.label_mode,
     )
     targets = list(hints.y) or None
     call = Call.of("WindowSequence", path, targets, hints.sequence_length, **keywords)

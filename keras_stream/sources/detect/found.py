@@ -1,6 +1,7 @@
 """What detection is told about a path, and what it finds there."""
 
 import dataclasses
+import datetime
 import enum
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -33,6 +34,7 @@ class Hints:
     sequence_length: int | None = None
     series: str | None = None
     times: str | None = None
+    max_gap: float | datetime.timedelta | None = None
     dtype: str | None = None
 
     @property
