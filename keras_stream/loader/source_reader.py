@@ -151,9 +151,13 @@ class SourceReader(Reader):
                 held += pending.work + pending.result_bytes
             else:
                 self.finish(position, pending)
-                made = self._loaded.get(position), self._stepped.get(position)
-                held += sum([getattr(leaf, "nbytes", 0) for leaf in leaves(made)])
+                held += self._bytes_held_for(position)
         return waiting
+
+    def _bytes_held_for(self, position: int) -> int:
+        stepped = self._stepped.get(position)
+        made = self._loaded.get(position) if stepped is None else stepped[0]
+        return sum([getattr(leaf, "nbytes", 0) for leaf in leaves(made)])
 
     def _begin(self, position: int) -> Begun | None:
         """Read a sample's bytes, unless the cache has it."""
