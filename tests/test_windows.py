@@ -179,6 +179,8 @@ def trading_minutes():
     [
         (pd.bdate_range("2024-01-01", periods=200).delete(10), "holidays"),
         (trading_minutes(), "recur"),
+        (trading_minutes()[390:1170], "nights"),
+        (pd.date_range("2024-01-01", periods=288, freq="h").delete(range(120, 168)), "weekends"),
         (trading_minutes().delete([7, 500, 510, 1400, 2000, 3100, 3333]), "recur"),
         (trading_minutes().values.astype("M8[s]").astype(int), "recur"),
         (np.flatnonzero(np.arange(700) % 100 < 98), "recur"),

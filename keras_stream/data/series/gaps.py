@@ -12,7 +12,8 @@ from keras_stream.errors import ArgumentError, Fix
 # Months differ by a tenth, and clocks jitter; one missing row doubles the step.
 _USUAL_STEPS_IN_A_GAP = 1.5
 _ROUNDING = 1e-4
-_DAY = np.timedelta64(1, "D")
+_HOUR, _DAY = np.timedelta64(1, "h"), np.timedelta64(1, "D")
+_SHORTEST_NIGHT = 6 * _HOUR
 _THURSDAY, _SATURDAY = 3, 5
 """Counted from Monday. NumPy's day 0 is a Thursday."""
 _TWO_WEEKS = 14
@@ -62,11 +63,14 @@ def find_gaps(times: Array, begins_series: Array, max_gap: Any) -> Gaps:
     is_long, doubt = steps.astype(float) > limits, ""
     if not is_long.any():
         return NO_GAPS
+    ends, lengths = times[places[is_long]], steps[is_long]
     if (working_days := _in_working_days(times, steps)) is not None:
         is_long &= np.diff(working_days)[within] > 1
         doubt = "The rows are working days, so these may be holidays."
-    elif _recur(times[places[is_long]], steps[is_long], series[is_long]):
+    elif _recur(ends, lengths, series[is_long]):
         doubt = "They recur, as nights and weekends do."
+    elif _are_closing_times(times, _median(steps), ends, lengths):
+        doubt = "No row has such a time, so they may be nights or weekends."
     fixes = (
         Fix("max_gap", _spelled(steps.max()), "to let windows run across them all"),
         Fix("max_gap", _spelled(steps[~is_long].max()), "to end windows at each longer step"),
@@ -126,6 +130,18 @@ def _recur(ends: Array, lengths: Array, series: Array) -> bool:
         if is_regular.sum() > _MOST_REGULAR_BY_CHANCE * len(is_regular):
             return True
     return False
+
+
+def _are_closing_times(times: Array, usual_step: Any, ends: Array, lengths: Array) -> bool:
+    """True if a gap lies on a weekend or at an hour without rows. It need not come twice."""
+    if times.dtype.kind != "M" or usual_step >= _DAY or np.ptp(times) <= _DAY:
+        return False
+    middles = (ends - lengths // 2)[lengths >= _SHORTEST_NIGHT]
+    hours, gap_hours = (own.astype("datetime64[h]").astype(np.int64) for own in (times, middles))
+    if usual_step <= _HOUR and not np.isin(gap_hours % 24, hours % 24).all():
+        return True
+    weekdays, gap_weekdays = ((own // 24 + _THURSDAY) % 7 for own in (hours, gap_hours))
+    return not np.isin(gap_weekdays[gap_weekdays >= _SATURDAY], weekdays).all()
 
 
 def _spelled(step: Any) -> str:

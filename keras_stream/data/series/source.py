@@ -51,7 +51,7 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
         """The number of the first window of each run, and then the number of windows."""
         self._check_losses()
         self._steps = np.arange(options.sequence_length) * options.sampling_rate
-        self._ahead = np.array(0)
+        self._ahead: Any = np.int64(0)
         """How far after a window's first row each of its targets is."""
         if options.horizon is not None:
             self._ahead = self._steps[-1] + np.array(options.horizon) * options.sampling_rate
