@@ -1,12 +1,7 @@
 """Run Keras `model.fit` directly on data far larger than memory.
 
-Options that several sequences share are described once, in the help of these classes:
-
-- The options of every sequence: `StreamSequence`.
-- The folder, image and file options: `ImageFolderSequence`.
-- The list options: `ImageListSequence`.
-- The audio, video and text options: the folder sequence of each.
-- The column options: `TableSequence`.
+The help of each sequence lists all of its options, and `StreamSequence` has the members that all
+sequences share.
 
 Example:
 

@@ -9,13 +9,7 @@ import textwrap
 import keras
 
 import keras_stream as ks
-from keras_stream.data.audio.clips import AudioOptions
-from keras_stream.data.images.options import ImageOptions
-from keras_stream.data.lists.listed import ListOptions
-from keras_stream.data.tables.selection import Selection
-from keras_stream.data.text.tokens import TextOptions
-from keras_stream.data.video.source import VideoOptions
-from keras_stream.loader.options import Options
+from keras_stream.sequences import option_groups as shared
 from tests.helpers import ROOT
 
 PAGE = ROOT / "docs/api.md"
@@ -43,17 +37,7 @@ PARTS = {
     "Errors": "KerasStreamError KerasStreamWarning",
 }
 # Each group of options, and what holds its defaults.
-GROUPS = {
-    "Options of every sequence": Options,
-    "File options": ListOptions,
-    "Folder options": ks.ImageFolderSequence,
-    "List options": ListOptions,
-    "Image options": ImageOptions,
-    "Audio options": AudioOptions,
-    "Video options": VideoOptions,
-    "Text options": TextOptions,
-    "Column options": Selection,
-}
+GROUPS = {group.title: group.defaults for group in shared.GROUPS}
 _NO_FIXED_DEFAULT = {"image_size": "See the signature", "data_format": "Keras's setting"}
 _CALLED_BY_KERAS = {*dir(keras.layers.Layer), *dir(keras.callbacks.Callback), "on_epoch_begin"}
 
@@ -96,12 +80,9 @@ def names_in(part):
             yield name
 
 
-@functools.cache
 def option_groups():
     """The meaning of each option, by group."""
-    values = (named(name) for part in PARTS for name in names_in(part))
-    tables = {title: rows for it in values for title, rows in Docstring.of(it).tables.items()}
-    return {title: tables[title] for title in GROUPS}
+    return {group.title: group.meanings for group in shared.GROUPS}
 
 
 def _spelled(value):
@@ -109,12 +90,21 @@ def _spelled(value):
         power = value.bit_length() - 1
         return f"2**{power}" if value == 2**power else f"{value >> 20} * 2**20"
     if isinstance(value, tuple) and value and isinstance(value[0], float):
-        return repr(tuple(round(it, 3) for it in value))
+        return repr(tuple(round(number, 3) for number in value))
     return repr(value).replace("'", '"')
 
 
 def _parameters(value):
-    return [it for it in inspect.signature(value).parameters.values() if it.name != "self"]
+    """Those that the source names. The page has a table for each group of the others."""
+    parameters = inspect.signature(value).parameters.values()
+    function = value.__init__ if inspect.isclass(value) else value
+    if hasattr(function, "__signature__"):
+        code = inspect.unwrap(function).__code__
+        keywords = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
+        parameters = [
+            one for one in parameters if one.kind is not one.KEYWORD_ONLY or one.name in keywords
+        ]
+    return [one for one in parameters if one.name != "self"]
 
 
 def _signature(name, value):
@@ -151,7 +141,7 @@ def _arguments(value, own):
     """Its own rows, and a row for each group that describes its other arguments."""
     rows = [[_quoted(names), _linked(text)] for names, text in own.items() if "**" not in names[:2]]
     described = {name.strip("*") for names in own for name in names.split(", ")}
-    left = [it.name for it in _parameters(value) if it.name not in {*described, "kwargs"}]
+    left = [one.name for one in _parameters(value) if one.name not in {*described, "kwargs"}]
     for title, options in option_groups().items():
         if title.lower() in own.get("**options", "") and (
             some := [n for n in left if n in options]
@@ -165,7 +155,7 @@ def _arguments(value, own):
 
 
 def _group(title):
-    defaults = {it.name: it.default for it in _parameters(GROUPS[title])}
+    defaults = vars(GROUPS[title])
     rows = [
         [f"`{name}`", _NO_FIXED_DEFAULT.get(name) or f"`{_spelled(defaults[name])}`", text]
         for name, text in option_groups()[title].items()

@@ -6,6 +6,11 @@ from typing import Any, Self, Unpack
 from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.sequences.caller import keras_caller
 from keras_stream.sequences.files import FileSequence
+from keras_stream.sequences.option_groups import (
+    EVERY,
+    FILE,
+)
+from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.sources.arguments import FileOptions
 from keras_stream.sources.arrays import (
@@ -17,6 +22,7 @@ from keras_stream.sources.arrays import (
 from keras_stream.sources.keywords import MoreKeywords
 
 
+@shows_options(EVERY)
 class ArraySequence(StreamSequence):
     """Reads rows of arrays that are never loaded whole: memmaps, `.npy` paths, HDF5 and Zarr.
 
@@ -81,6 +87,7 @@ class ArraySequence(StreamSequence):
         return self._like(data, y, sample_weight)
 
 
+@shows_options(FILE, EVERY)
 class ArrayFilesSequence(FileSequence):
     """Reads one `.npy` or `.npz` file per sample. The first axis may vary, and is padded per batch.
 

@@ -4,10 +4,20 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from keras_stream.data.audio.clips import AudioOptions
+from keras_stream.data.lists.listed import ListOptions
 from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.sequences.caller import keras_caller
 from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.listed import ListSequence
+from keras_stream.sequences.option_groups import (
+    AUDIO,
+    EVERY,
+    FILE,
+    FOLDER,
+    LIST,
+    TEXT,
+)
+from keras_stream.sequences.signatures import shows_options
 from keras_stream.sources.arguments import FORMAT, FileOptions
 from keras_stream.sources.audio import (
     MoreAudioListKeywords,
@@ -16,9 +26,16 @@ from keras_stream.sources.audio import (
     open_audio_list,
 )
 from keras_stream.sources.files import FolderOptions
-from keras_stream.sources.keywords import Folder, MoreKeywords
+from keras_stream.sources.keywords import (
+    ClassNames,
+    Folder,
+    LabelMode,
+    LabelSeparator,
+    MoreKeywords,
+)
 
 
+@shows_options(FOLDER, AUDIO, FILE, EVERY)
 class AudioFolderSequence(FileSequence):
     """Reads a folder with one subfolder of WAV, FLAC, Ogg or MP3 files per class.
 
@@ -30,16 +47,6 @@ class AudioFolderSequence(FileSequence):
         ragged: It must be False, because batches are NumPy arrays.
         format: It has no effect, and is accepted so that Keras's calls work unchanged.
         **options: The folder options, audio options, file options and options of every sequence.
-
-    Audio options:
-        sampling_rate: Resample to this rate. Without it, mixed rates are an error.
-        output_sequence_length: Pad or crop each clip to this many samples. By default a batch is
-            padded to its longest clip; `buckets=` cuts that padding.
-        random_window: Crop at a new random place in each pass, reading only that part of the file.
-            `ordered()` views crop at the start.
-        mono: Average the channels. Without it, mixed channel counts are an error.
-        dtype: Or `"int16"`.
-        channel_axis: False gives mono clips as (batch, samples), as `MelSpectrogram` needs.
 
     Example:
 
@@ -112,6 +119,7 @@ class AudioFolderSequence(FileSequence):
         self._start(opened)
 
 
+@shows_options(LIST, AUDIO, TEXT, FILE, EVERY)
 class AudioListSequence(ListSequence):
     """Reads a list of audio files. `from_table` takes the list from a CSV file or a DataFrame.
 
@@ -135,6 +143,11 @@ class AudioListSequence(ListSequence):
         paths: Any,
         labels: Any = None,
         *,
+        label_mode: LabelMode | None = ListOptions.label_mode,
+        class_names: ClassNames = None,
+        label_separator: LabelSeparator = None,
+        sample_weight: Any = None,
+        directory: Folder | None = None,
         batch_size: int | None = Options.batch_size,
         shuffle: bool = Options.shuffle,
         seed: int | None = None,
@@ -148,6 +161,11 @@ class AudioListSequence(ListSequence):
         opened = open_audio_list(
             paths,
             labels,
+            label_mode=label_mode,
+            class_names=class_names,
+            label_separator=label_separator,
+            sample_weight=sample_weight,
+            directory=directory,
             batch_size=batch_size,
             shuffle=shuffle,
             seed=seed,

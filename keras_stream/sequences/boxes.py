@@ -6,6 +6,12 @@ from typing import Any, Self, Unpack
 from keras_stream.data.boxes.source import BoxOptions
 from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.sequences.caller import keras_caller
+from keras_stream.sequences.option_groups import (
+    EVERY,
+    FILE,
+    IMAGE,
+)
+from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.sources.arguments import FileOptions
 from keras_stream.sources.boxes import DETECTION_SIZE, find_detection_splits, open_boxes
@@ -13,6 +19,7 @@ from keras_stream.sources.images import MorePictureKeywords
 from keras_stream.sources.keywords import Size
 
 
+@shows_options(IMAGE, FILE, EVERY)
 class DetectionSequence(StreamSequence):
     """Reads images with their boxes, from COCO, Pascal VOC, YOLO or Object Detection records.
 

@@ -6,34 +6,27 @@ from typing import Any
 import keras
 
 from keras_stream.errors import ArgumentError, ArgumentTypeError
-from keras_stream.loader.options import Options
 from keras_stream.sequences.batch_layers import LayerStep
 from keras_stream.sequences.hosts import find_hosts
-from keras_stream.sources.arguments import Caller, check_names
-from keras_stream.sources.keywords import SequenceKeywords
+from keras_stream.sources.arguments import Caller
 
 
 def keras_caller(sequence: object) -> Caller:
+    """What the constructor of `sequence` passes to its opener."""
     data_format = keras.config.image_data_format()
     return Caller(type(sequence).__name__, data_format, find_hosts, with_layer_steps)
 
 
-def checked_options(owner: str, options: Mapping[str, Any]) -> Options:
-    """The options of a sequence that joins others, and so has no opener."""
-    check_names(owner, options, SequenceKeywords.__annotations__)
-    return Options(**with_layer_steps(options))
-
-
 def with_layer_steps(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The same options, with a `LayerStep` in place of each Keras layer."""
     for name in ("transform", "augment"):
         if isinstance(keywords.get(name), keras.Layer):
             raise ArgumentTypeError(f"A Keras layer works on batches. Pass it as `batch_{name}`.")
-    steps = {
-        name: list(_steps(keywords[name], name == "batch_augment")) or None
-        for name in ("batch_transform", "batch_augment")
-        if keywords.get(name) is not None
-    }
-    return {**keywords, **steps}
+    options = dict(keywords)
+    for name, is_random in (("batch_transform", False), ("batch_augment", True)):
+        if options.get(name) is not None:
+            options[name] = list(_steps(options[name], is_random)) or None
+    return options
 
 
 def _steps(given: Any, is_random: bool) -> Iterator[Any]:

@@ -4,10 +4,20 @@ from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
 from keras_stream.data.images.options import ImageOptions
+from keras_stream.data.lists.listed import ListOptions
 from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.sequences.caller import keras_caller
 from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.listed import ListSequence
+from keras_stream.sequences.option_groups import (
+    EVERY,
+    FILE,
+    FOLDER,
+    IMAGE,
+    LIST,
+    TEXT,
+)
+from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.sources.arguments import FORMAT, FileOptions
 from keras_stream.sources.files import FolderOptions
@@ -21,9 +31,17 @@ from keras_stream.sources.images import (
     open_image_list,
     open_segmentation,
 )
-from keras_stream.sources.keywords import Folder, MoreKeywords, Size
+from keras_stream.sources.keywords import (
+    ClassNames,
+    Folder,
+    LabelMode,
+    LabelSeparator,
+    MoreKeywords,
+    Size,
+)
 
 
+@shows_options(FOLDER, IMAGE, FILE, EVERY)
 class ImageFolderSequence(FileSequence):
     """Reads a folder with one subfolder of images per class.
 
@@ -35,35 +53,6 @@ class ImageFolderSequence(FileSequence):
         directory: The folder.
         format: It has no effect, and is accepted so that Keras's calls work unchanged.
         **options: The folder options, image options, file options and options of every sequence.
-
-    Folder options:
-        labels: `"inferred"` from the subfolders, `None`, or one integer per file in sorted order.
-        label_mode: `"int"`, `"categorical"`, `"binary"` or `None`.
-        class_names: The classes, in order. Other subfolders are not read, and a class may lack one.
-        validation_split: With `subset`, keep one half of `split(validation_split)`.
-        subset: `"training"` or `"validation"`. For both, call `split`.
-        follow_links: Also read linked folders inside the class folders.
-
-    Image options:
-        image_size: `(height, width)`, one side for a square, or `None` to keep the stored size.
-            Where the signature gives no size, as for records and tables, the stored size is kept.
-        shorter_side: In place of `image_size`: resize so that the shorter side has this length.
-            The layers do not take it.
-        color_mode: Or `"grayscale"`, `"rgba"`, or `None` for the bands as stored.
-        interpolation: Or `"nearest"`, `"bicubic"`, `"area"`, `"lanczos3"`, `"lanczos5"`,
-            `"gaussian"` or `"mitchellcubic"`.
-        antialias: Filter when shrinking.
-        crop_to_aspect_ratio: Cut the edges off rather than stretch.
-        pad_to_aspect_ratio: Add black bars rather than stretch.
-        data_format: The layout of batches. `transform` and `augment` always see channels last.
-        dtype: `"uint8"`, `"uint16"` or `"float32"`. By default, the commonest among 64 files.
-        reduced_decode: Decode large JPEGs at 1/2, 1/4 or 1/8 size, never below `image_size`.
-        exif_transpose: Apply the EXIF orientation.
-        max_pixels: Refuse larger images from their header.
-
-    File options:
-        storage_options: Settings for URLs, such as credentials, in the form that fsspec takes.
-        verbose: Print what was found, and show progress for long work.
 
     Example:
 
@@ -147,6 +136,7 @@ class ImageFolderSequence(FileSequence):
         self._start(opened)
 
 
+@shows_options(LIST, IMAGE, TEXT, FILE, EVERY)
 class ImageListSequence(ListSequence):
     """Reads a list of image files. `from_table` takes the list from a CSV file or a DataFrame.
 
@@ -157,15 +147,6 @@ class ImageListSequence(ListSequence):
         target_options: For target images, the image options that differ from the inputs'.
         **options: The list options, image options, file options and options of every sequence.
             For labels such as captions, also the text options.
-
-    List options:
-        label_mode: `"auto"` gives class numbers for names and integers, and float32 for other
-            numbers. Or `"int"`, `"categorical"`, `"binary"`, `"float"`, `"tags"` for multi-hot
-            rows, `"sequence"` for padded tokens, `"image"` or `None`.
-        class_names: The classes, in order. By default they are sorted.
-        label_separator: Splits each label into tags, which give multi-hot rows.
-        sample_weight: One weight per file.
-        directory: Where relative paths start. By default it is the current folder, or the table's.
 
     Example:
 
@@ -184,6 +165,11 @@ class ImageListSequence(ListSequence):
         *,
         image_size: Size = IMAGE_SIZE,
         target_options: dict[str, Any] | None = None,
+        label_mode: LabelMode | None = ListOptions.label_mode,
+        class_names: ClassNames = None,
+        label_separator: LabelSeparator = None,
+        sample_weight: Any = None,
+        directory: Folder | None = None,
         batch_size: int | None = Options.batch_size,
         shuffle: bool = Options.shuffle,
         seed: int | None = None,
@@ -199,6 +185,11 @@ class ImageListSequence(ListSequence):
             labels,
             image_size=image_size,
             target_options=target_options,
+            label_mode=label_mode,
+            class_names=class_names,
+            label_separator=label_separator,
+            sample_weight=sample_weight,
+            directory=directory,
             batch_size=batch_size,
             shuffle=shuffle,
             seed=seed,
@@ -213,6 +204,7 @@ class ImageListSequence(ListSequence):
         self._start(opened)
 
 
+@shows_options(IMAGE, FILE, EVERY)
 class SegmentationSequence(StreamSequence):
     """Reads images with their masks, paired by file stem.
 

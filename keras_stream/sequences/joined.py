@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -10,11 +10,16 @@ from keras_stream._util.checks import check_integer, is_real
 from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.loader.joined import join_loaders
 from keras_stream.loader.loader import Loader, changes_batches, loader_of
+from keras_stream.loader.options import Options
 from keras_stream.loader.zipped import inherited_options
-from keras_stream.sequences.caller import checked_options
+from keras_stream.sequences.caller import with_layer_steps
 from keras_stream.sequences.dataset import LoaderDataset
 from keras_stream.sequences.hosts import find_hosts
+from keras_stream.sequences.option_groups import EVERY
+from keras_stream.sequences.signatures import given_options, inherits_options
 from keras_stream.sequences.stream import StreamSequence
+from keras_stream.sources.arguments import check_names
+from keras_stream.sources.keywords import SequenceKeywords
 
 
 class JoinedSequence(StreamSequence):
@@ -24,7 +29,8 @@ class JoinedSequence(StreamSequence):
         LoaderDataset.__init__(self, loader)
 
 
-def concat(*sequences: StreamSequence, **options: Any) -> StreamSequence:
+@inherits_options(EVERY)
+def concat(*sequences: StreamSequence, **options: Unpack[SequenceKeywords]) -> StreamSequence:
     """Return a sequence with the samples of all of these, shuffled together.
 
     Each keeps its own `transform`, `augment` and `cache`, and all share one set of workers. Classes
@@ -44,14 +50,15 @@ def concat(*sequences: StreamSequence, **options: Any) -> StreamSequence:
     ```
     """
     is_listed = len(sequences) == 1 and isinstance(sequences[0], list | tuple)
-    return _join("concat", sequences[0] if is_listed else sequences, options)
+    return _join("concat", sequences[0] if is_listed else sequences, given_options(**options))
 
 
+@inherits_options(EVERY)
 def mix(
     sequences: Sequence[StreamSequence],
     weights: Sequence[float],
     num_samples: int | None = None,
-    **options: Any,
+    **options: Unpack[SequenceKeywords],
 ) -> StreamSequence:
     """Like `concat`, but each sequence has a fixed share of every pass.
 
@@ -62,7 +69,7 @@ def mix(
         sequences: Our sequences, or views of them.
         weights: One for each; they need not add up to 1.
         num_samples: The length of a pass. By default, that of all the sequences together.
-        **options: As for `concat`.
+        **options: The options of every sequence, as for `concat`.
 
     Example:
 
@@ -73,46 +80,58 @@ def mix(
     """
     shares = list(weights) if np.iterable(weights) else [None]
     fits = not isinstance(sequences, list | tuple) or len(shares) == len(sequences)
-    if not (fits and all(is_real(it) and 0 <= it < math.inf for it in shares) and any(shares)):
+    are_numbers = all(is_real(share) and 0 <= share < math.inf for share in shares)
+    if not (fits and are_numbers and any(shares)):
         raise ArgumentError(
             "`weights` needs a number for each sequence, none negative and not all 0. "
             f"Received: weights={weights!r:.200}."
         )
     if num_samples is not None:
         num_samples = check_integer("num_samples", num_samples, 1, "None")
-    return _join("mix", sequences, {"shuffle": True, **options}, shares, num_samples)
+    given = {"shuffle": True, **given_options(**options)}
+    return _join("mix", sequences, given, shares, num_samples)
 
 
 def side_loaders(owner: str, sequences: Any, least: int) -> list[Loader]:
-    sides: Any = sequences if isinstance(sequences, list | tuple) else [None]
-    if len(sides) < least or not all(isinstance(side, StreamSequence) for side in sides):
-        found = [type(it).__name__ for it in (sides if sides is sequences else [sequences])]
+    """The loader of each of `sequences`, which must be a list of at least `least` of ours."""
+    is_list = isinstance(sequences, list | tuple)
+    sides = sequences if is_list else [sequences]
+    are_ours = all(isinstance(side, StreamSequence) for side in sides)
+    if not (is_list and are_ours and len(sides) >= least):
         raise ArgumentTypeError(
             f"{owner} takes {'two' if least == 2 else 'one'} or more keras_stream sequences. "
-            f"Received: {found}."
+            f"Received: {[type(side).__name__ for side in sides]}."
         )
-    for side in filter(changes_batches, sides):
-        raise ArgumentError(
-            f"{type(side).__name__} changes batches in `__getitem__`, which {owner} "
-            f"would not call. Move that into `transform`."
-        )
-    return list(map(loader_of, sides))
+    for side in sides:
+        if changes_batches(side):
+            raise ArgumentError(
+                f"{type(side).__name__} changes batches in `__getitem__`, which {owner} "
+                f"would not call. Move that into `transform`."
+            )
+    return [loader_of(side) for side in sides]
 
 
-def _join(owner: str, sequences: Any, given: dict[str, Any], *quotas: Any) -> StreamSequence:
+def _join(
+    owner: str,
+    sequences: Any,
+    given: dict[str, Any],
+    weights: list[Any] | None = None,
+    num_samples: int | None = None,
+) -> StreamSequence:
+    check_names(owner, given, SequenceKeywords.__annotations__)
     loaders = side_loaders(owner, sequences, 1)
     own = [loader.options for loader in loaders]
     options = inherited_options(own, given, owner)
-    for name in {"batch_transform", "batch_augment", "buckets", "pad_value"} - given.keys():
-        first, *others = values = [getattr(side, name) for side in own]
-        if any(it != first for it in others):
+    for name in ("batch_transform", "batch_augment", "buckets", "pad_value"):
+        values = [getattr(side, name) for side in own]
+        if name not in given and any(value != values[0] for value in values[1:]):
             raise ArgumentError(
                 f"The sequences differ in `{name}`, which is about whole batches: "
                 f"{values!r:.300}. Pass `{name}=` to {owner}."
             )
-        options[name] = first
-    checked = checked_options(owner, options | given)
-    loader = join_loaders(loaders, checked, find_hosts, *quotas)
+        options[name] = values[0]
+    checked = Options(**with_layer_steps(options | given))
+    loader = join_loaders(loaders, checked, find_hosts, weights, num_samples)
     if not checked.shuffle and all(side.keeps_one_draw for side in loaders):
         return JoinedSequence(loader.with_one_draw())
     is_random = checked.shuffle or given.get("augment") or given.get("batch_augment")

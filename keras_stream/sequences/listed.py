@@ -1,13 +1,39 @@
 """What the sequences that take a list of files share."""
 
+import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, Unpack
 
 from keras_stream.sequences.files import FileSequence
+from keras_stream.sequences.signatures import given_list_options
 from keras_stream.sources.files import FilesRecipe, Medium
-from keras_stream.sources.keywords import Folder
+from keras_stream.sources.keywords import (
+    AudioKeywords,
+    FileKeywords,
+    Folder,
+    ImageKeywords,
+    LabelKeywords,
+    SequenceKeywords,
+    TextKeywords,
+    VideoKeywords,
+)
 from keras_stream.sources.lists import find_list_splits, open_from_table
 from keras_stream.sources.splits import Splits
+
+
+class FromTableKeywords(
+    LabelKeywords,
+    ImageKeywords,
+    AudioKeywords,
+    VideoKeywords,
+    TextKeywords,
+    FileKeywords,
+    SequenceKeywords,
+    total=False,
+):
+    """The `**options` of `from_table`. Each class takes those that its constructor has."""
+
+    target_options: dict[str, Any] | None
 
 
 class ListSequence(FileSequence):
@@ -36,7 +62,7 @@ class ListSequence(FileSequence):
         na_values: Sequence[str] | None = None,
         input_columns: Any = None,
         categorical: Any = (),
-        **options: Any,
+        **options: Unpack[FromTableKeywords],
     ) -> Self:
         """Read the files and labels from a table.
 
@@ -69,6 +95,7 @@ class ListSequence(FileSequence):
         seq = ks.ImageListSequence.from_table("labels.csv", "file", "animal", directory="photos")
         ```
         """
+        cls._check_names("from_table", options)
         return open_from_table(
             cls,
             table,
@@ -82,8 +109,13 @@ class ListSequence(FileSequence):
             na_values=na_values,
             input_columns=input_columns,
             categorical=categorical,
-            **options,
+            **given_list_options(**options),
         )
+
+    @classmethod
+    def _argument_names(cls) -> list[str]:
+        of_table = inspect.signature(ListSequence.from_table).parameters.keys() - {"options"}
+        return sorted({*super()._argument_names(), *of_table})
 
     @classmethod
     def _find_splits(cls, root: Any, options: Mapping[str, Any]) -> Splits:

@@ -8,6 +8,15 @@ from keras_stream.data.tfrecord.columns import RecordColumns
 from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.sequences.caller import keras_caller
+from keras_stream.sequences.option_groups import (
+    AUDIO,
+    COLUMN,
+    EVERY,
+    FILE,
+    IMAGE,
+    TEXT,
+)
+from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.tables import RowSequence
 from keras_stream.sources.arguments import FileOptions
 from keras_stream.sources.records import (
@@ -18,6 +27,7 @@ from keras_stream.sources.records import (
 )
 
 
+@shows_options(COLUMN, IMAGE, AUDIO, TEXT, FILE, EVERY)
 class TFRecordSequence(RowSequence):
     """Reads TFRecord shards, ours and everyone else's, with a length and an exact shuffle.
 
@@ -26,22 +36,19 @@ class TFRecordSequence(RowSequence):
 
     Args:
         files: A path, folder, glob, or list of them.
-        x: A feature name, or a list of names, which gives a dict. By default a dict of all
-            features but `y` (all of `features`, if that is given).
-        y: Likewise. By default there are no labels.
+        x: A feature; a list of features, which gives a dict; or a dict from names to features, in
+            which a list of features is stacked into one row. By default a dict of all features but
+            `y` (all of `features`, if that is given).
+        y: Likewise. Text gives class numbers. By default there are no labels.
         features: A dict of `ks.Feature`, `tf.io.FixedLenFeature` or `tf.io.VarLenFeature`. Needed
             only for raw bytes whose dtype is stored nowhere.
-        sample_weight: The name of a feature.
-        default: The value for records that lack a feature: a dict by name, or one for all.
-        cast: A dict from names to the dtype to convert to. A value that does not fit is an error.
-        lengths: Make `x` a dict that also has `"<name>_length"` for each padded feature, those
-            of `y` too, as a CTC loss needs.
-        masks: The names of image features that hold class numbers, as in `SegmentationSequence`.
         check_crc: Check both checksums of every record that is read.
-        inflate_limit: Other people's compressed shards are inflated into the cache folder, up to
-            this many bytes (32 GiB) and half of the free disk. The rest is read in place, slowly.
-        **options: The file options and options of every sequence. For encoded images, also the
-            image options, and for text the text options.
+        inflate_limit: The most bytes that the inflated copies of other people's compressed shards
+            may take in the cache folder, if that is less than the limit for all copies. The rest is
+            read in place, slowly.
+        **options: The column options, with features in place of columns, the file options and
+            options of every sequence, and by what the features hold, the image options, audio
+            options or text options.
 
     Example:
 

@@ -5,6 +5,11 @@ from typing import Any, Self, Unpack
 
 from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.sequences.caller import keras_caller
+from keras_stream.sequences.option_groups import (
+    EVERY,
+    FILE,
+)
+from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.sources.arguments import FORMAT, FileOptions
 from keras_stream.sources.keywords import MoreKeywords
@@ -16,6 +21,7 @@ from keras_stream.sources.series import (
 )
 
 
+@shows_options(FILE, EVERY)
 class WindowSequence(StreamSequence):
     """Gives sliding windows over the rows of a time series, without copying it.
 
@@ -34,15 +40,19 @@ class WindowSequence(StreamSequence):
         horizon: Take the targets from after the window: a number for so many next steps, or a list
             such as `[24]` for just those steps, where 0 is the window's last. `targets` then has a
             value for each row, and is by default `data`. `y` gets an axis for the steps.
-        series: An id for each row, the name of a column, or `"__file__"` if each file of a table is
-            a series. No window crosses between series.
-        times: A number or date for each row, or the name of a column. No window crosses a gap.
+        series: An id for each row, a column's name or number, or `"__file__"` if each file of a
+            table is a series. No window crosses between series.
+        times: A number or date for each row, or a column's name or number. Dates may be written as
+            20240131. No window crosses a gap.
         max_gap: The longest step in time that is no gap, as a number or a `datetime.timedelta`. By
-            default it is 1.5 times the median step.
+            default it is 1.5 times the median step, and it is an error if pauses that recur, such
+            as weekends, would count as gaps.
         columns: The columns of a table that make up a row, or a dict of such lists for several
             inputs. By default all columns do, except `series` and `times`. If `horizon` has 0, the
             targets are left out too.
-        cast: A dtype for the rows of a table, or a dict by column.
+        cast: A dtype for each of the columns of a table, or a dict by column.
+        label_mode, class_names: As for `TableSequence`, for `targets` that name columns. Text
+            becomes classes, and numbers stay as they are.
         default, delimiter, encoding, decimal, na_values: As for `TableSequence`.
         **options: The file options and options of every sequence.
 

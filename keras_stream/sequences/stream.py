@@ -2,13 +2,14 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self, Unpack
 
 import keras
 import numpy as np
 
 from keras_stream._util.checks import check_kind
+from keras_stream._util.digest import is_library
 from keras_stream._util.trees import map_leaves
 from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.loader import strata
@@ -20,7 +21,12 @@ from keras_stream.sequences import summary
 from keras_stream.sequences.caller import keras_caller
 from keras_stream.sequences.dataset import LoaderDataset
 from keras_stream.sequences.hosts import find_hosts
+from keras_stream.sequences.option_groups import (
+    EVERY,
+)
+from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.views import Views
+from keras_stream.sources.arguments import argument_types, check_names
 from keras_stream.sources.keywords import MoreKeywords
 from keras_stream.sources.opened import Opened, Recipe
 from keras_stream.sources.splits import Splits, open_splits
@@ -46,6 +52,7 @@ def _refuse_batches(source: object) -> None:
         )
 
 
+@shows_options(EVERY)
 class StreamSequence(Views):
     """A `keras.utils.PyDataset` that reads any source of samples on worker processes.
 
@@ -66,43 +73,6 @@ class StreamSequence(Views):
             `version(i)`. Only the source and the two functions go to the workers, so you may
             subclass this class freely.
         **options: The options of every sequence.
-
-    Options of every sequence:
-        batch_size: The number of samples in a batch. `None` gives single samples.
-        drop_remainder: Leave out the last batch if it is short.
-        shuffle: Shuffle all samples anew for each pass.
-        seed: Fixes the order and `augment`. `None` follows `keras.utils.set_random_seed`.
-        workers: The number of workers; 0 reads in the calling process. `"auto"` starts one for
-            each core that the process may use, leaves one core in eight to training, and stops at
-            32.
-        use_multiprocessing: False makes the workers threads.
-        max_queue_size: The most batches to read ahead. By default it is 4 for each worker, where
-            batches that are read quickly count in groups of up to 20 MB. Fewer are read ahead if
-            they would take more than 96 MB for each worker.
-        transform: `fn(x, y) -> (x, y)` for each sample, on the workers. `y` is `None` without
-            labels.
-        augment: `fn(x, y, rng) -> (x, y)` after `transform`, in training only. `rng`
-            is a `numpy.random.Generator` that depends only on the seed, pass and sample.
-        batch_transform: `fn(x, y) -> (x, y)` for each batch, a Keras layer, or a list of those.
-        batch_augment: Likewise, but `fn(x, y, rng)`, after `batch_transform` and in training
-            only. Keras's image layers, such as `MixUp`, get labels, masks and boxes too.
-        on_error: `"skip"` leaves bad samples out, and lists them in `seq.skipped`.
-        timeout: The seconds after which a read counts as a bad sample.
-        pad_to_largest: Pad samples of different shapes to the largest in their batch; otherwise
-            they are an error. Audio, tokens, array files and lists in records are always padded.
-        pad_value: What fills padding: a number for all parts, or a dict such as `{"y": 0}`, with
-            "x", "y" or names of parts. By default it is 0, but -1 for signed integer labels. The
-            padding of labels counts in no loss or metric.
-        buckets: Batch samples of similar length together and pad them to their bucket's bound: a
-            number of equally full buckets, or a list of bounds.
-        balance: Draw each class equally often. A pass keeps its length. Of several outputs,
-            name one.
-        cache: A folder, or True for the user's cache folder. The first pass stores each decoded and
-            resized sample there; later passes and runs read it. `transform` and `augment` run anew.
-        cache_limit: The most bytes that the cache may take; by default half of the free disk.
-        num_shards: The number of hosts, of which each reads its own share. It is found under
-            `keras.distribution` and `torch.distributed`; pass 1 to read everything there.
-        shard_index: This host's number, from 0. It goes with `num_shards`.
 
     Example:
 
@@ -239,7 +209,18 @@ class StreamSequence(Views):
         model.fit(sets["train"], validation_data=sets["validation"])
         ```
         """
+        cls._check_names("splits", options)
         return open_splits(root, options, cls._find_splits, cls._open_training_set)
+
+    @classmethod
+    def _check_names(cls, method: str, options: Collection[str]) -> None:
+        """Refuse unknown options before a method does slow work and then calls the constructor."""
+        if is_library(cls.__init__.__module__):  # A user's constructor may take others.
+            check_names(f"{cls.__name__}.{method}", options, cls._argument_names())
+
+    @classmethod
+    def _argument_names(cls) -> list[str]:
+        return list(argument_types(cls.__init__))
 
     @classmethod
     def _find_splits(cls, root: Any, options: Mapping[str, Any]) -> Splits:

@@ -1,11 +1,22 @@
 """Sequences of the rows of a table, and of WebDataset shards."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
+from keras_stream.data.tables.selection import Selection
 from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.sequences.caller import keras_caller
+from keras_stream.sequences.option_groups import (
+    AUDIO,
+    COLUMN,
+    EVERY,
+    FILE,
+    IMAGE,
+    TEXT,
+)
+from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.stream import StreamSequence
+from keras_stream.sources.keywords import ClassNames, Folder, LabelMode, LabelSeparator
 from keras_stream.sources.tables import (
     MoreRowKeywords,
     find_table_splits,
@@ -34,6 +45,7 @@ class RowSequence(StreamSequence):
         return {column: list(values) for column, values in source.vocabularies.items()}
 
 
+@shows_options(COLUMN, IMAGE, AUDIO, TEXT, FILE, EVERY)
 class TableSequence(RowSequence):
     """Reads the rows of Parquet, Arrow, CSV or JSON Lines files, with an exact shuffle.
 
@@ -55,22 +67,6 @@ class TableSequence(RowSequence):
         **options: The column options, file options and options of every sequence, and by what the
             columns hold, the image options, audio options or text options.
 
-    Column options:
-        sample_weight: A column of weights.
-        default: The value for nulls: a dict by column, or one for all. Without it, a null is an
-            error.
-        cast: A dict from columns, or from the names of stacked rows, to the dtype to convert to. A
-            value that does not fit is an error. `"string"` reads numbers as text.
-        lengths: Make `x` a dict that also has `"<column>_length"` for each padded column.
-        masks: The image columns that hold class numbers, as in `SegmentationSequence`.
-        categorical: The columns of `x` that become int32 codes. A test set from `like` gets the
-            same codes. A value that a vocabulary lacks gets the code after its last.
-        class_names: The classes of `y`, in order. For several outputs, a dict of such lists.
-        label_mode: `"auto"` or `"int"` for class numbers, `"categorical"`, `"binary"`, `"tags"`
-            for multi-hot rows from lists, or `"text"` to keep text. Or a dict by output.
-        directory: Where paths start, for cells that have a path and no bytes. By default, the
-            table's folder.
-
     Example:
 
     ```python
@@ -90,6 +86,16 @@ class TableSequence(RowSequence):
         encoding: str | None = None,
         decimal: str | None = None,
         na_values: Sequence[str] | None = None,
+        sample_weight: Any = None,
+        default: Any = None,
+        cast: Mapping[Any, Any] | None = None,
+        lengths: bool = False,
+        masks: Sequence[str] = (),
+        categorical: Sequence[str | int] | Mapping[Any, Any] = (),
+        class_names: ClassNames = None,
+        label_mode: LabelMode = Selection.label_mode,
+        label_separator: LabelSeparator = None,
+        directory: Folder | None = None,
         batch_size: int | None = Options.batch_size,
         shuffle: bool = Options.shuffle,
         seed: int | None = None,
@@ -108,6 +114,16 @@ class TableSequence(RowSequence):
             encoding=encoding,
             decimal=decimal,
             na_values=na_values,
+            sample_weight=sample_weight,
+            default=default,
+            cast=cast,
+            lengths=lengths,
+            masks=masks,
+            categorical=categorical,
+            class_names=class_names,
+            label_mode=label_mode,
+            label_separator=label_separator,
+            directory=directory,
             batch_size=batch_size,
             shuffle=shuffle,
             seed=seed,
@@ -122,6 +138,7 @@ class TableSequence(RowSequence):
         self._start(opened)
 
 
+@shows_options(COLUMN, IMAGE, AUDIO, TEXT, FILE, EVERY)
 class WebDatasetSequence(RowSequence):
     """Reads WebDataset shards, with a length and an exact shuffle.
 
@@ -135,7 +152,9 @@ class WebDatasetSequence(RowSequence):
         x: An extension such as `"jpg"`, alternatives such as `"jpg;png"`, a field such as
             `"json.caption"`, or `"__key__"`. Or a list or dict of those, as for `TableSequence`.
         y: Likewise. By default there are no labels.
-        **options: Those of `TableSequence`, with extensions in place of columns.
+        **options: The column options, with extensions in place of columns, the file options and
+            options of every sequence, and by what the members hold, the image options, audio
+            options or text options.
 
     Example:
 
@@ -153,6 +172,16 @@ class WebDatasetSequence(RowSequence):
         x: Any = None,
         y: Any = None,
         *,
+        sample_weight: Any = None,
+        default: Any = None,
+        cast: Mapping[Any, Any] | None = None,
+        lengths: bool = False,
+        masks: Sequence[str] = (),
+        categorical: Sequence[str | int] | Mapping[Any, Any] = (),
+        class_names: ClassNames = None,
+        label_mode: LabelMode = Selection.label_mode,
+        label_separator: LabelSeparator = None,
+        directory: Folder | None = None,
         batch_size: int | None = Options.batch_size,
         shuffle: bool = Options.shuffle,
         seed: int | None = None,
@@ -167,6 +196,16 @@ class WebDatasetSequence(RowSequence):
             files,
             x,
             y,
+            sample_weight=sample_weight,
+            default=default,
+            cast=cast,
+            lengths=lengths,
+            masks=masks,
+            categorical=categorical,
+            class_names=class_names,
+            label_mode=label_mode,
+            label_separator=label_separator,
+            directory=directory,
             batch_size=batch_size,
             shuffle=shuffle,
             seed=seed,

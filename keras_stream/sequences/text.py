@@ -6,6 +6,13 @@ from typing import Any, Self, Unpack
 from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.sequences.caller import keras_caller
 from keras_stream.sequences.files import FileSequence
+from keras_stream.sequences.option_groups import (
+    EVERY,
+    FILE,
+    FOLDER,
+    TEXT,
+)
+from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.sources.arguments import FORMAT, FileOptions
 from keras_stream.sources.files import FolderOptions
@@ -20,6 +27,7 @@ from keras_stream.sources.text import (
 )
 
 
+@shows_options(FOLDER, TEXT, FILE, EVERY)
 class TextFolderSequence(FileSequence):
     """Reads a folder with one subfolder of `.txt` files per class.
 
@@ -33,16 +41,6 @@ class TextFolderSequence(FileSequence):
         format: It has no effect, and is accepted so that Keras's calls work unchanged.
         encoding: That of the files.
         **options: The folder options, text options, file options and options of every sequence.
-
-    Text options:
-        tokenizer: A function from a string to ids, a Hugging Face tokenizer, or an adapted
-            `TextVectorization` layer. It runs on the workers. Where a sample has several texts, it
-            is for those in `x`, or else those in `y`; a dict from columns to tokenizers chooses
-            otherwise.
-        sequence_length: Cut and pad each text to this many ids. By default a batch is padded to its
-            longest. With `buckets`, this only cuts.
-        padding_mask: Give `{"token_ids", "padding_mask"}` in place of the ids, as KerasHub's models
-            take it. The mask comes from the lengths, so 0 may be a real token.
 
     Example:
 
@@ -105,6 +103,7 @@ class TextFolderSequence(FileSequence):
         self._start(opened)
 
 
+@shows_options(FILE, EVERY)
 class TokenSequence(StreamSequence):
     """Gives `(ids, next_ids)` for a language model, as int32 of shape (batch, sequence_length).
 

@@ -3,14 +3,25 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
+from keras_stream.data.lists.listed import ListOptions
 from keras_stream.data.video.options import VideoOptions
 from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.sequences.caller import keras_caller
 from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.listed import ListSequence
+from keras_stream.sequences.option_groups import (
+    EVERY,
+    FILE,
+    FOLDER,
+    IMAGE,
+    LIST,
+    TEXT,
+    VIDEO,
+)
+from keras_stream.sequences.signatures import shows_options
 from keras_stream.sources.arguments import FileOptions
 from keras_stream.sources.files import FolderOptions
-from keras_stream.sources.keywords import Folder, Size
+from keras_stream.sources.keywords import ClassNames, Folder, LabelMode, LabelSeparator, Size
 from keras_stream.sources.video import (
     FRAME_SIZE,
     MoreVideoFolderKeywords,
@@ -21,6 +32,7 @@ from keras_stream.sources.video import (
 )
 
 
+@shows_options(FOLDER, VIDEO, IMAGE, FILE, EVERY)
 class VideoFolderSequence(FileSequence):
     """Reads a folder with one subfolder of videos per class. It needs the `video` extra.
 
@@ -32,12 +44,6 @@ class VideoFolderSequence(FileSequence):
         **options: The folder options, video options, file options and options of every sequence.
             The image options apply to each frame, but for `dtype`, `reduced_decode` and
             `exif_transpose`.
-
-    Video options:
-        frames: The number of frames in a sample. By default they are spread over the whole clip.
-        fps: Take this many frames a second, by their time stamps, from the start of the clip.
-        random_window: With `fps`, start at a new random frame in each pass. `ordered()` views
-            start at the first.
 
     Example:
 
@@ -102,6 +108,7 @@ class VideoFolderSequence(FileSequence):
         self._start(opened)
 
 
+@shows_options(LIST, VIDEO, IMAGE, TEXT, FILE, EVERY)
 class VideoListSequence(ListSequence):
     """Reads a list of videos. `from_table` takes the list from a CSV file or a DataFrame.
 
@@ -109,7 +116,7 @@ class VideoListSequence(ListSequence):
         paths: The files.
         labels: One per file, as for `ImageListSequence`.
         **options: The list options, video options, file options and options of every sequence, and
-            the image options that `VideoFolderSequence` takes.
+            the image options that `VideoFolderSequence` takes. For captions, also the text options.
 
     Example:
 
@@ -126,6 +133,11 @@ class VideoListSequence(ListSequence):
         labels: Any = None,
         *,
         image_size: Size = FRAME_SIZE,
+        label_mode: LabelMode | None = ListOptions.label_mode,
+        class_names: ClassNames = None,
+        label_separator: LabelSeparator = None,
+        sample_weight: Any = None,
+        directory: Folder | None = None,
         batch_size: int | None = Options.batch_size,
         shuffle: bool = Options.shuffle,
         seed: int | None = None,
@@ -140,6 +152,11 @@ class VideoListSequence(ListSequence):
             paths,
             labels,
             image_size=image_size,
+            label_mode=label_mode,
+            class_names=class_names,
+            label_separator=label_separator,
+            sample_weight=sample_weight,
+            directory=directory,
             batch_size=batch_size,
             shuffle=shuffle,
             seed=seed,

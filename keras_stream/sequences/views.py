@@ -1,6 +1,6 @@
 """The methods that give views: some of a sequence's samples, or the same with other options."""
 
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from keras_stream._util.checks import check_flag, some_of
 from keras_stream._util.trees import Array
@@ -9,14 +9,28 @@ from keras_stream.loader import subsets
 from keras_stream.loader.steps import centred_steps
 from keras_stream.sequences.caller import with_layer_steps
 from keras_stream.sequences.dataset import LoaderDataset, with_loader
+from keras_stream.sequences.signatures import given_options, inherits_options
 from keras_stream.sources.arguments import check_names
-from keras_stream.sources.keywords import SequenceKeywords
+from keras_stream.sources.keywords import (
+    AudioKeywords,
+    CommonKeywords,
+    ImageKeywords,
+    MoreViewKeywords,
+    SequenceKeywords,
+    VideoKeywords,
+    pick,
+)
+
+
+class ViewKeywords(CommonKeywords, MoreViewKeywords, ImageKeywords, AudioKeywords, VideoKeywords):
+    """The `**options` of `with_options`. A sequence takes those that its kind of data has."""
 
 
 class Views(LoaderDataset):
     """Every view shares the workers and the cache, and is of the user's class too."""
 
-    def with_options(self, **options: Any) -> Self:
+    @inherits_options()
+    def with_options(self, **options: Unpack[ViewKeywords]) -> Self:
         """Return a view of the same samples with other options.
 
         Other ways to decode have a cache of their own, in the same folder. Another value for
@@ -33,29 +47,30 @@ class Views(LoaderDataset):
         larger = seq.with_options(image_size=48)
         ```
         """
-        loader = self._ks_loader
-        known = loader.decode_option_names
-        decoding = {name: options.pop(name) for name in list(options) if name in known}
-        if fixed := sorted(options.keys() & {"label_mode", "class_names", "labels", "x", "y"}):
+        loader, given = self._ks_loader, given_options(**options)
+        if fixed := sorted(given.keys() & {"label_mode", "class_names", "labels", "x", "y"}):
             raise ArgumentTypeError(
                 f"A view has the labels of its sequence, so it cannot change {some_of(fixed)}. "
                 "Pass that to the constructor."
             )
-        if "pad_value" in options:  # Sources pad too, and some before the cache.
+        if "pad_value" in given:  # Sources pad too, and some before the cache.
             raise ArgumentTypeError("A view cannot change `pad_value`. Pass it to the constructor.")
-        owner = f"This {type(self).__name__}.with_options"
-        check_names(owner, options, [*SequenceKeywords.__annotations__, *known])
-        augment = options.get("augment")
+        of_decoding = loader.decode_option_names
+        known = [*CommonKeywords.__annotations__, *MoreViewKeywords.__annotations__, *of_decoding]
+        check_names(f"This {type(self).__name__}.with_options", given, known)
+        decoding = {name: value for name, value in given.items() if name in of_decoding}
+        changes = with_layer_steps(pick(given, SequenceKeywords))
+        augment = changes.get("augment")
         if not loader.random and augment is not None and not centred_steps(augment):
             warn(
                 "`augment` has no effect in a validation or `ordered()` view, unless you go on "
                 "with `.ordered(augment=True)` for one fixed draw."
             )
-        if options.get("shuffle") is False:
-            options.setdefault("balance", False)
-        if "cache" in options and not options["cache"]:
-            options.setdefault("cache_limit", None)
-        return with_loader(self, loader.view(decoding=decoding, **with_layer_steps(options)))
+        if changes.get("shuffle") is False:
+            changes.setdefault("balance", False)
+        if "cache" in changes and not changes["cache"]:
+            changes.setdefault("cache_limit", None)
+        return with_loader(self, loader.view(decoding=decoding, **changes))
 
     def ordered(self, seed: int | None = None, *, augment: bool = False) -> Self:
         """Return a view with every sample once, and no `augment` or `batch_augment`.
@@ -145,8 +160,10 @@ class Views(LoaderDataset):
         train, validation = seq.split(0.2)
         ```
         """
-        how = stratify, groups, seed, shuffle, gap
-        return self._pair(*subsets.split(self._ks_loader, validation_fraction, *how))
+        halves = subsets.split(
+            self._ks_loader, validation_fraction, stratify, groups, seed, shuffle, gap
+        )
+        return self._pair(*halves)
 
     def folds(
         self, count: int, *, stratify: Any = True, groups: Any = None, seed: int = 0
@@ -171,5 +188,8 @@ class Views(LoaderDataset):
         return [self._pair(training, validation) for training, validation in halves]
 
     def _pair(self, training: Array, validation: Array) -> tuple[Self, Self]:
-        views = self._ks_loader.view(training), self._ks_loader.view(validation, ordered=True)
-        return with_loader(self, views[0]), with_loader(self, views[1])
+        loader = self._ks_loader
+        return (
+            with_loader(self, loader.view(training)),
+            with_loader(self, loader.view(validation, ordered=True)),
+        )

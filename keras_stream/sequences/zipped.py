@@ -1,20 +1,26 @@
 """Unpaired sequences, side by side."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from keras_stream._util.checks import check_integer
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.options import Options
 from keras_stream.loader.zipped import inherited_options, zip_loaders
 from keras_stream.order.samplers import derive_key
-from keras_stream.sequences.caller import checked_options
+from keras_stream.sequences.caller import with_layer_steps
 from keras_stream.sequences.dataset import LoaderDataset
 from keras_stream.sequences.hosts import find_hosts
 from keras_stream.sequences.joined import side_loaders
+from keras_stream.sequences.option_groups import EVERY
+from keras_stream.sequences.signatures import given_options, inherits_options
 from keras_stream.sequences.stream import StreamSequence
+from keras_stream.sequences.views import ViewKeywords
+from keras_stream.sources.arguments import check_names
+from keras_stream.sources.keywords import SequenceKeywords, pick
 
 
+@inherits_options(EVERY)
 class ZipSequence(StreamSequence):
     """Draws from unpaired sequences of different lengths at once. A batch is `((a, b),)`.
 
@@ -38,25 +44,26 @@ class ZipSequence(StreamSequence):
 
     _decoding: Mapping[str, Any] = {}
 
-    def __init__(self, *sequences: StreamSequence, **options: Any) -> None:
-        loaders = side_loaders("ZipSequence", sequences, 2)
-        self._sides, self._given = sequences, dict(options)
-        inherited = inherited_options([it.options for it in loaders], options, "ZipSequence")
-        checked = checked_options(type(self).__name__, inherited | options)
-        pairs_in_order = not options.get("shuffle", True)
+    def __init__(self, *sequences: StreamSequence, **options: Unpack[SequenceKeywords]) -> None:
+        owner, given = type(self).__name__, given_options(**options)
+        check_names(owner, given, SequenceKeywords.__annotations__)
+        loaders = side_loaders(owner, sequences, 2)
+        self._sides, self._given = sequences, given
+        inherited = inherited_options([side.options for side in loaders], given, owner)
+        checked = Options(**with_layer_steps(inherited | given))
+        pairs_in_order = not given.get("shuffle", True)
         loader = zip_loaders(loaders, checked, find_hosts, pairs_in_order)
         if all(side.keeps_one_draw for side in loaders):
             loader = loader.with_one_draw()
         LoaderDataset.__init__(self, loader)
 
-    def with_options(self, **options: Any) -> Self:
-        view = super().with_options(**options)
-        shared = {name: it for name, it in options.items() if hasattr(Options, name)}
+    @inherits_options()
+    def with_options(self, **options: Unpack[ViewKeywords]) -> Self:
+        view, given = super().with_options(**options), given_options(**options)
+        shared = pick(given, SequenceKeywords)
+        decoding = {name: value for name, value in given.items() if name not in shared}
         view._given = self._given | shared
-        view._decoding = {
-            **self._decoding,
-            **{n: it for n, it in options.items() if n not in shared},
-        }
+        view._decoding = {**self._decoding, **decoding}
         return view
 
     def ordered(self, seed: int | None = None, *, augment: bool = False) -> Self:
@@ -94,14 +101,18 @@ class ZipSequence(StreamSequence):
         train, validation = ks.ZipSequence(seq, seq).split(0.2)
         ```
         """
-        how: Any = {
-            "stratify": stratify,
-            "groups": groups,
-            "seed": seed,
-            "shuffle": shuffle,
-            "gap": gap,
-        }
-        return self._zip_pair([side.split(validation_fraction, **how) for side in self._sides])
+        halves = [
+            side.split(
+                validation_fraction,
+                stratify=stratify,
+                groups=groups,
+                seed=seed,
+                shuffle=shuffle,
+                gap=gap,
+            )
+            for side in self._sides
+        ]
+        return self._zip_pair(halves)
 
     def folds(
         self, count: int, *, stratify: Any = True, groups: Any = None, seed: int = 0
@@ -116,10 +127,10 @@ class ZipSequence(StreamSequence):
         return train, validation.ordered()
 
     def _of(self, sides: Sequence[StreamSequence]) -> Self:
+        """A zip of other sides, with the options of this one."""
         zipped = type(self)(*sides, **self._given)
-        zipped = zipped.with_options(**self._decoding) if self._decoding else zipped
-        return (
-            zipped
-            if self._ks_loader.random or zipped._ks_loader.keeps_one_draw
-            else zipped.ordered()
-        )
+        if self._decoding:
+            zipped = zipped.with_options(**self._decoding)
+        if self._ks_loader.random or zipped._ks_loader.keeps_one_draw:
+            return zipped
+        return zipped.ordered()

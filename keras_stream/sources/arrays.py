@@ -12,7 +12,8 @@ from keras_stream.data.arrays.source import ArraySource
 from keras_stream.data.arrays.splits import find_array_splits
 from keras_stream.data.lists.file_lists import as_files
 from keras_stream.data.lists.like import FileRecipe
-from keras_stream.data.lists.listed import Listed, as_column
+from keras_stream.data.lists.listed import Listed
+from keras_stream.data.lists.listed_columns import as_column
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.options import Options
 from keras_stream.source import Source

@@ -45,13 +45,11 @@ class ImageFolderKeywords(FolderKeywords, MoreImageKeywords, FileKeywords, Seque
     """The `**options` of `open_image_folder`."""
 
 
-class MoreImageListKeywords(
-    ListKeywords, MoreImageKeywords, TextKeywords, FileKeywords, MoreKeywords
-):
+class MoreImageListKeywords(MoreImageKeywords, TextKeywords, FileKeywords, MoreKeywords):
     """The `**options` of `ImageListSequence`."""
 
 
-class ImageListKeywords(MoreImageListKeywords, CommonKeywords):
+class ImageListKeywords(MoreImageListKeywords, ListKeywords, CommonKeywords):
     """The `**options` of its opener."""
 
 

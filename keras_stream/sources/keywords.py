@@ -11,6 +11,10 @@ from keras_stream.loader.options import Augment, Cache, OnError, Transform, Work
 
 Folder = str | os.PathLike[str]
 Size = tuple[int, int] | int | None
+# For several outputs, each of these may be a dict by output.
+LabelMode = str | Mapping[str, str | None]
+ClassNames = Sequence[str] | Mapping[str, Any] | None
+LabelSeparator = str | Mapping[str, str | None] | None
 
 
 class CommonKeywords(TypedDict, total=False):
@@ -72,11 +76,11 @@ class FolderKeywords(TypedDict, total=False):
 
 
 class LabelKeywords(TypedDict, total=False):
-    """The list options that say how labels are read. Each may be a dict by output."""
+    """The list options, but for `directory`, which `from_table` names itself."""
 
-    label_mode: str | Mapping[str, str | None] | None
-    class_names: Sequence[str] | Mapping[str, Any] | None
-    label_separator: str | Mapping[str, str | None] | None
+    label_mode: LabelMode | None
+    class_names: ClassNames
+    label_separator: LabelSeparator
     sample_weight: Any
 
 
@@ -95,9 +99,9 @@ class ColumnKeywords(TypedDict, total=False):
     lengths: bool
     masks: Sequence[str]
     categorical: Sequence[str | int] | Mapping[Any, Any]
-    class_names: Sequence[str] | Mapping[str, Any] | None
-    label_mode: str | Mapping[str, str]
-    label_separator: str | Mapping[str, str | None] | None
+    class_names: ClassNames
+    label_mode: LabelMode
+    label_separator: LabelSeparator
     directory: Folder | None
 
 

@@ -25,13 +25,11 @@ from keras_stream.sources.opened import Opened
 from keras_stream.sources.splits import Splits
 
 
-class MoreRowKeywords(
-    ColumnKeywords, ImageKeywords, AudioKeywords, TextKeywords, FileKeywords, MoreKeywords
-):
+class MoreRowKeywords(ImageKeywords, AudioKeywords, TextKeywords, FileKeywords, MoreKeywords):
     """The `**options` of `TableSequence` and `WebDatasetSequence`."""
 
 
-class RowKeywords(MoreRowKeywords, CommonKeywords):
+class RowKeywords(MoreRowKeywords, ColumnKeywords, CommonKeywords):
     """The `**options` of their openers."""
 
 

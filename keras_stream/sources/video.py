@@ -41,13 +41,11 @@ class VideoFolderKeywords(
     """The `**options` of its opener."""
 
 
-class MoreVideoListKeywords(
-    ListKeywords, VideoKeywords, FrameKeywords, TextKeywords, FileKeywords, MoreKeywords
-):
+class MoreVideoListKeywords(VideoKeywords, FrameKeywords, TextKeywords, FileKeywords, MoreKeywords):
     """The `**options` of `VideoListSequence`."""
 
 
-class VideoListKeywords(MoreVideoListKeywords, CommonKeywords):
+class VideoListKeywords(MoreVideoListKeywords, ListKeywords, CommonKeywords):
     """The `**options` of its opener."""
 
 
