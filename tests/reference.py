@@ -94,7 +94,7 @@ def _spelled(value):
     return repr(value).replace("'", '"')
 
 
-def _parameters(value):
+def declared_parameters(value):
     """Those that the source names. The page has a table for each group of the others."""
     parameters = inspect.signature(value).parameters.values()
     function = value.__init__ if inspect.isclass(value) else value
@@ -109,7 +109,7 @@ def _parameters(value):
 
 def _signature(name, value):
     parts, starred = [], False
-    for one in _parameters(value):
+    for one in declared_parameters(value):
         if one.kind is one.KEYWORD_ONLY and not starred:
             parts.append("*")
         starred |= one.kind in (one.KEYWORD_ONLY, one.VAR_POSITIONAL)
@@ -141,7 +141,9 @@ def _arguments(value, own):
     """Its own rows, and a row for each group that describes its other arguments."""
     rows = [[_quoted(names), _linked(text)] for names, text in own.items() if "**" not in names[:2]]
     described = {name.strip("*") for names in own for name in names.split(", ")}
-    left = [one.name for one in _parameters(value) if one.name not in {*described, "kwargs"}]
+    left = [
+        one.name for one in declared_parameters(value) if one.name not in {*described, "kwargs"}
+    ]
     for title, options in option_groups().items():
         if title.lower() in own.get("**options", "") and (
             some := [n for n in left if n in options]

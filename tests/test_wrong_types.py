@@ -1,7 +1,6 @@
 """Any value for any option works or gets our error."""
 
 import dataclasses
-import inspect
 import shutil
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from keras_stream.data.images.options import IMAGE_OPTION_NAMES as IMAGE
 from keras_stream.loader.options import Options
 from tests.clips import write_video
 from tests.helpers import Numbered, image_folder
+from tests.reference import declared_parameters
 from tests.shapes import scenes, yolo
 from tests.tables import tar
 
@@ -44,7 +44,18 @@ def layer():
     return ks.TFRecordLayer({"n": ks.Feature("int64")})
 
 
-# What to call, a call that works, and the options that its signature does not show.
+def own_arguments(function):
+    """Those that its source names, but for the keywords that every constructor has."""
+    is_sequence = isinstance(function, type) and issubclass(function, ks.StreamSequence)
+    return [
+        one.name
+        for one in declared_parameters(function)
+        if one.kind is one.POSITIONAL_OR_KEYWORD
+        or (one.kind is one.KEYWORD_ONLY and not (is_sequence and one.name in SHARED))
+    ]
+
+
+# What to call, a call that works, and the shared options to try on it.
 CALLS = {
     "stream": lambda: (ks.StreamSequence, {"source": Numbered(4), **HERE}, SHARED),
     "folder": lambda: (ks.ImageFolderSequence, {"directory": "photos", **HERE}, [*IMAGE, *URL]),
@@ -95,7 +106,7 @@ CALLS = {
         [],
     ),
     "videos": lambda: (ks.VideoFolderSequence, {"directory": "photos", **HERE}, ["shorter_side"]),
-    "zip": lambda: (lambda **it: ks.ZipSequence(sequence(), sequence(), **it), {}, SHARED),
+    "zip": lambda: (lambda **given: ks.ZipSequence(sequence(), sequence(), **given), {}, SHARED),
     "split": lambda: (sequence().split, {"validation_fraction": 0.5}, []),
     "folds": lambda: (sequence().folds, {"count": 2}, []),
     "view": lambda: (sequence().with_options, {}, [*SHARED, *IMAGE]),
@@ -143,16 +154,8 @@ def test_a_wrong_type_works_or_gets_our_error(tmp_path, monkeypatch, name):
     tar("t.tar", {"a.txt": b"a", "a.cls": b"1"})
     ks.write_tfrecords([{"n": 1}, {"n": 2}], "shards")
     function, usual, more = CALLS[name]()
-    parameters = inspect.signature(function).parameters.values()
     foreign = []
-    for option in [
-        *(
-            it.name
-            for it in parameters
-            if it.kind < it.VAR_KEYWORD and it.kind != it.VAR_POSITIONAL
-        ),
-        *more,
-    ]:
+    for option in dict.fromkeys([*own_arguments(function), *more]):
         for value in VALUES:
             shutil.rmtree("out", ignore_errors=True)
             try:

@@ -51,7 +51,7 @@ def inherits_options(*groups: OptionGroup) -> Callable[[_Public], _Public]:
 
 
 def _show(public: Any, groups: Sequence[OptionGroup], default_of: Callable[[str], object]) -> None:
-    function = public.__init__ if inspect.isclass(public) else public
+    function: Any = public.__init__ if inspect.isclass(public) else public
     types, declared = argument_types(function), inspect.signature(function)
     added = [
         inspect.Parameter(name, _KEYWORD, default=default_of(name), annotation=types[name])
