@@ -10,6 +10,7 @@ import pytest
 
 import keras_stream as ks
 from keras_stream.loader.options import Options
+from keras_stream.sequences.option_groups import AUDIO, IMAGE
 from keras_stream.sources.arguments import argument_types
 from keras_stream.sources.kinds import KINDS
 from tests.helpers import Numbered
@@ -40,6 +41,12 @@ CALLS = {
 LISTS = [ks.ImageListSequence, ks.AudioListSequence, ks.VideoListSequence]
 CLASSES = [getattr(ks, name) for name in CALLS]
 JOINS = [ks.ZipSequence, ks.concat, ks.mix]
+# Rows refuse the options for what their columns do not hold.
+UNFIT = {
+    "TFRecordSequence": {*IMAGE.meanings, *AUDIO.meanings},
+    "TableSequence": {*IMAGE.meanings, *AUDIO.meanings},
+    "WebDatasetSequence": AUDIO.meanings,
+}
 HERE = {"seed": 0, "workers": 0}
 
 
@@ -110,7 +117,12 @@ def test_the_opener_takes_what_the_constructor_takes_and_prints_nothing(name, ca
 @pytest.mark.parametrize("name", CALLS)
 def test_passing_the_defaults_that_are_shown_changes_nothing(name):
     kind, given = getattr(ks, name), {**CALLS[name], **HERE}
-    np.testing.assert_equal(kind(**defaults(kind) | given)[0], kind(**given)[0])
+    usual = {
+        option: value
+        for option, value in defaults(kind).items()
+        if option not in UNFIT.get(name, ())
+    }
+    np.testing.assert_equal(kind(**usual | given)[0], kind(**given)[0])
 
 
 def test_options_that_are_not_given_stay_those_of_the_other_sequence():

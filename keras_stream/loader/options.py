@@ -33,7 +33,7 @@ _MINIMUMS = {
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """See `StreamSequence` for what each one means."""
+    """The options of every sequence, checked. `help(ks.StreamSequence)` says what each means."""
 
     batch_size: int | None = 32
     drop_remainder: bool = False
@@ -66,9 +66,8 @@ class Options:
         return dataclasses.replace(self, shuffle=False, balance=False)
 
     def batch_steps(self) -> list[BatchStep]:
-        return batch_steps_of(self.batch_transform, False) + batch_steps_of(
-            self.batch_augment, True
-        )
+        fixed = batch_steps_of(self.batch_transform, is_random=False)
+        return fixed + batch_steps_of(self.batch_augment, is_random=True)
 
     def __post_init__(self) -> None:
         if isinstance(self.cache_limit, float) and self.cache_limit.is_integer():
@@ -82,17 +81,11 @@ class Options:
                 check_flag(field.name, getattr(self, field.name))
         check_choice("on_error", self.on_error, ("raise", "skip"))
         self._check_workers()
-        self._check_data_options()
-        _check_function("transform", self.transform, ("x", "y"))
-        _check_function("augment", self.augment, ("x", "y", "rng"))
-        if isinstance(self.transform, Step) and self.transform.is_random:
-            raise ArgumentTypeError(
-                f"`transform` must be a function `fn(x, y) -> (x, y)`. Received "
-                f"{self.transform!r}, which draws at random: pass it as `augment`."
-            )
-        for step in self.batch_steps():
-            if not step.stays_here:
-                _check_function(step.option, step.function, ("x", "y", "rng")[: 2 + step.is_random])
+        self._check_pad_value()
+        self._check_cache()
+        self._check_buckets()
+        self._check_shards()
+        self._check_functions()
         if not isinstance(self.balance, str):
             check_flag("balance", self.balance)
         if self.balance and not self.shuffle:
@@ -101,9 +94,25 @@ class Options:
                 "Received: shuffle=False."
             )
 
-    def _check_data_options(self) -> None:
+    def _check_functions(self) -> None:
+        if self.transform is not None:
+            _check_function("transform", self.transform, is_random=False)
+        if self.augment is not None:
+            _check_function("augment", self.augment, is_random=True)
+        if isinstance(self.transform, Step) and self.transform.is_random:
+            raise ArgumentTypeError(
+                f"`transform` must be a function `fn(x, y) -> (x, y)`. Received "
+                f"{self.transform!r}, which draws at random: pass it as `augment`."
+            )
+        for step in self.batch_steps():
+            if not step.stays_here:
+                _check_function(step.option, step.function, step.is_random)
+
+    def _check_pad_value(self) -> None:
         fill = self.pad_value
-        values = fill.values() if isinstance(fill, Mapping) else [] if fill is None else [fill]
+        if fill is None:
+            return
+        values = fill.values() if isinstance(fill, Mapping) else [fill]
         if not all(
             isinstance(value, numbers.Number | np.generic | str | bytes) for value in values
         ):
@@ -111,23 +120,29 @@ class Options:
                 '`pad_value` must be a number, text, or a dict of those such as {"y": 0}. '
                 f"Received: pad_value={fill!r:.200}."
             )
+
+    def _check_cache(self) -> None:
         if not isinstance(self.cache, bool | str | os.PathLike | None) or "://" in str(self.cache):
             raise ArgumentTypeError(
                 f"`cache` must be a local folder, True or None. Received: {self.cache!r}."
             )
         if self.cache_limit is not None and not self.cache:
             raise ArgumentError("`cache_limit` needs `cache`: a folder, or True.")
+
+    def _check_buckets(self) -> None:
         if isinstance(self.buckets, list | tuple) and self.buckets:
             bounds = tuple(check_integer("buckets", bound, 1) for bound in self.buckets)
             object.__setattr__(self, "buckets", bounds)
         elif self.buckets is not None:
             count = check_integer("buckets", self.buckets, 1, "a list of lengths")
             object.__setattr__(self, "buckets", count)
-        index, count_of_shards = self.shard_index, self.num_shards
-        if (index is None) != (count_of_shards is None) or (index or 0) >= (count_of_shards or 1):
+
+    def _check_shards(self) -> None:
+        index, count = self.shard_index, self.num_shards
+        if (index is None) != (count is None) or (index or 0) >= (count or 1):
             raise ArgumentError(
                 "`num_shards` and `shard_index` go together, with 0 <= shard_index < num_shards. "
-                f"Received: num_shards={count_of_shards}, shard_index={index}."
+                f"Received: num_shards={count}, shard_index={index}."
             )
 
     def _check_workers(self) -> None:
@@ -152,9 +167,8 @@ class Options:
             )
 
 
-def _check_function(name: str, function: Any, parameters: tuple[str, ...]) -> None:
-    if function is None and not name.startswith("batch"):
-        return
+def _check_function(name: str, function: Any, is_random: bool) -> None:
+    parameters = ("x", "y", "rng") if is_random else ("x", "y")
     expected = f"`{name}` must be a function `fn({', '.join(parameters)}) -> (x, y)`."
     if not callable(function):
         raise ArgumentTypeError(f"{expected} Received: {name}={function!r}.")

@@ -1,4 +1,4 @@
-"""Each sequence has a `Loader`, and speaks to Keras for it. Each kind of data is a thin class."""
+"""The public sequences. Each calls an opener, and speaks to Keras for the loader of the result."""
 
 # Loading Keras loads our layers, which need these modules; none may be half loaded by then.
 import keras  # noqa: F401

@@ -21,7 +21,7 @@ _seeding = threading.RLock()
 
 
 class LayerStep(BatchStep):
-    """Hands a layer the parts of a batch in the form that it expects, and puts them back."""
+    """A Keras layer as a step. It gets the parts of a batch in the form that it expects."""
 
     stays_here = True
 
@@ -105,14 +105,14 @@ class LayerStep(BatchStep):
             path: leaf for path, leaf in others.items() if path not in targets and self.mixes_labels
         }
         self._check(pixels, targets, rows)
-        order = (0, 3, 1, 2) if layer.data_format == "channels_first" else (0, 1, 2, 3)
+        order = _axis_order(layer)
         data = {"images": pixels.transpose(order).astype(np.float32, copy=False)}
         if rows:
             data["labels"] = _side_by_side(rows, 1)
         seed, back = int(rng.integers(1 << 62)), np.argsort(order)
 
         def moved(plane: Array) -> Array:
-            """CutMix would give a mask the channels of the images, so each goes by itself."""
+            """One plane of the targets, moved. CutMix would give a whole mask three channels."""
             given = {**data, "segmentation_masks": plane[..., None].transpose(order)}
             results.update(self._call(given, np.random.default_rng(seed)))
             return results["segmentation_masks"].transpose(back)[..., 0]
@@ -134,8 +134,10 @@ class LayerStep(BatchStep):
         if rows:
             parts.update(_apart(results["labels"], rows, 1))
 
-    def _check_lost_boxes(self, parts: dict[Path, Array], image: Path, rng: Any) -> None:
-        """A function has made other targets of them. Try on one box whether the layer moves it."""
+    def _check_lost_boxes(
+        self, parts: dict[Path, Array], image: Path, rng: np.random.Generator
+    ) -> None:
+        """Refuse a layer that moves boxes, where a function has made other targets of them."""
         if self.mixes_labels:
             return
         count, height, width, _ = parts[image].shape
@@ -151,15 +153,15 @@ class LayerStep(BatchStep):
     def _transform_with_boxes(
         self, parts: dict[Path, Array], image: Path, roles: Roles, rng: np.random.Generator
     ) -> None:
-        """The layer gets corners in pixels, the one format that all of Keras's layers get right."""
+        """Run the layer with the boxes as corners in pixels, which all layers get right."""
         layer: Any = self.function
-        own, role = next((p, it) for p, it in roles.items() if isinstance(it, BoxRole))
-        beside = next(path for path, it in roles.items() if it is Role.BOX_CLASSES)
+        own, role = next((path, kind) for path, kind in roles.items() if isinstance(kind, BoxRole))
+        beside = next(path for path, kind in roles.items() if kind is Role.BOX_CLASSES)
         refusal = f"{type(layer).__name__} cannot move boxes. Use another layer."
         if self.mixes_labels:
             raise ArgumentError(refusal)
         _check_keras_moves_targets(type(layer).__name__)
-        order = (0, 3, 1, 2) if layer.data_format == "channels_first" else (0, 1, 2, 3)
+        order = _axis_order(layer)
         pixels, classes = parts[image], parts[beside]
         size: Any = pixels.shape[1:3]
         is_crop = isinstance(layer, keras.layers.RandomCrop)
@@ -168,7 +170,8 @@ class LayerStep(BatchStep):
                 f"RandomCrop misplaces boxes if its crop does not fit the images, {size}. Choose a "
                 "smaller crop or a larger `image_size`."
             )
-        one_more = ((0, 0), (0, not classes.shape[1]))  # No layer takes a batch without boxes.
+        added = 0 if classes.shape[1] else 1  # No layer takes a batch without boxes.
+        one_more = ((0, 0), (0, added))
         corners = np.pad(to_corners(parts[own], role, size), (*one_more, (0, 0)))
         classes = np.pad(classes, one_more, constant_values=-1)
         data = {
@@ -210,16 +213,24 @@ class LayerStep(BatchStep):
                 )
 
     def _call(self, data: Any, rng: np.random.Generator, **settings: Any) -> Any:
-        """`settings` hold for this call only, also in the layers within it."""
+        """Call the layer with seeds from `rng`, and with `settings` as attributes of it.
+
+        Both hold for this call only, also in the layers within it.
+        """
         layer: Any = self.function
-        within = [it for it in (layer, *vars(layer).values()) if isinstance(it, keras.Layer)]
-        seeds = [it for it in layer.variables if it.name == "seed_generator_state"]
+        within = [one for one in (layer, *vars(layer).values()) if isinstance(one, keras.Layer)]
+        seeds = [state for state in layer.variables if state.name == "seed_generator_state"]
         with _seeding:
             before = list(map(keras.ops.convert_to_numpy, seeds))
-            kept = [(it, n, getattr(it, n)) for it in within for n in settings if hasattr(it, n)]
+            kept = [
+                (owner, name, getattr(owner, name))
+                for owner in within
+                for name in settings
+                if hasattr(owner, name)
+            ]
             try:
-                for it, name, _ in kept:
-                    setattr(it, name, settings[name])
+                for owner, name, _ in kept:
+                    setattr(owner, name, settings[name])
                 for seed, value in zip(seeds, before, strict=True):
                     seed.assign(np.array([rng.integers(1 << 30), 0], value.dtype))
                 tensors = keras.tree.map_structure(_as_tensor, data)
@@ -227,8 +238,13 @@ class LayerStep(BatchStep):
             finally:
                 for seed, value in zip(seeds, before, strict=True):  # A model may have it too.
                     seed.assign(value)
-                for setting in kept:
-                    setattr(*setting)
+                for owner, name, setting in kept:
+                    setattr(owner, name, setting)
+
+
+def _axis_order(layer: Any) -> tuple[int, ...]:
+    """The transposition from channels last to the layer's data format."""
+    return (0, 3, 1, 2) if layer.data_format == "channels_first" else (0, 1, 2, 3)
 
 
 def _fills_with_constant(layer: Any) -> bool:
@@ -239,7 +255,7 @@ def _fills_with_constant(layer: Any) -> bool:
 
 @functools.cache
 def _check_keras_moves_targets(layer: str) -> None:
-    """On PyTorch, Keras 3.12 changes a draw as it uses it, so the targets get another one."""
+    """Refuse a Keras that changes a draw as it uses it, as 3.12 does on PyTorch."""
     shift = np.array([[1, 0, 2, 0, 1, 3, 0, 0]], np.float32)
     used = _as_tensor(shift.copy())
     keras.ops.image.affine_transform(np.zeros((1, 4, 4, 4), np.float32), used)
@@ -282,7 +298,7 @@ def _apart(joined: Array, parts: dict[Path, Array], axis: int) -> dict[Path, Arr
 
 
 def _as_before(moved: Array, before: Array, fill: int, path: Path, layer: str) -> Array:
-    """A layer may move a mask's numbers, and fill a corner, but never make new ones."""
+    """A moved mask in its earlier dtype. The layer may have filled it, but made no new numbers."""
     if before.dtype.kind == "f":
         return moved.astype(before.dtype)
     with np.errstate(invalid="ignore"):

@@ -47,7 +47,7 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
 
     @property
     def _ks_loader(self) -> Loader:
-        """While a model reads, this is the view for its purpose, so that all members follow."""
+        """The loader, or while a model reads, its view for that purpose."""
         read = current_read.get()
         return self._ks_own_loader if read is None else read.view_of(self._ks_own_loader)
 
@@ -106,14 +106,14 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
         return _Loop(self)
 
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> Any:
-        """Without Grain, KerasHub has TensorFlow convert what it is given."""
+        """All batches as a tensor. KerasHub without Grain asks for this, and is refused here."""
         import tensorflow as tf
 
         keras_hook.refuse_keras_hub()
         return tf.convert_to_tensor([self[index] for index in range(len(self))], dtype, name=name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """An option that is assigned would have no effect. A subclass may use the name itself."""
+        """Refuse to assign an option, which would have no effect. A subclass may use the name."""
         is_own = name.startswith("_") or self._has_own(name)
         if not is_own and sys._getframe(1).f_locals.get("self") is not self:
             if self._is_option(name):
@@ -265,7 +265,7 @@ class _Loop:
         self._begin(current_read.get())
 
     def _begin(self, outer: Read | None) -> None:
-        """`outer` is the read of a model that gets the batches through a user's generator."""
+        """Begin the pass. `outer` is the read of a model behind a user's generator, if any."""
         sequence = self._sequence
         loader = self._loader = sequence._ks_loader
         self._read = Read.within(outer, only=sequence)

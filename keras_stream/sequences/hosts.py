@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -45,6 +46,14 @@ def _under_keras(
     return Hosts(found[0], found[1], KERAS, equal_sizes=True, devices=devices, keras_deals=deals)
 
 
+class HostFacts(NamedTuple):
+    """What all hosts must agree on."""
+
+    names_digest: int
+    num_samples: int
+    batch_size: int
+
+
 class Agreement:
     """Checks once, when a view is first read, that all hosts have the same data."""
 
@@ -62,8 +71,9 @@ class Agreement:
         hosts, total = loader.hosts, len(loader.source)
         # Only a model's pass is sure to run on all hosts; the check through torch never waits.
         if hosts.total > 1 and hosts != self._checked and (for_model or hosts.engine == TORCH):
-            facts = names_digest(loader.source, range(total)), total, loader.options.batch_size or 1
-            _check_agreement(hosts, self._site, *facts)
+            digest = names_digest(loader.source, range(total))
+            facts = HostFacts(digest, total, loader.options.batch_size or 1)
+            _check_agreement(hosts, self._site, facts)
             self._checked = hosts
 
 
@@ -83,8 +93,7 @@ def gather(hosts: Hosts, numbers: Sequence[int]) -> list[list[int]]:
     return gathered
 
 
-def _check_agreement(hosts: Hosts, site: str, *facts: int) -> None:
-    """`facts` are the digest of the samples' names, their count and the batch size."""
+def _check_agreement(hosts: Hosts, site: str, facts: HostFacts) -> None:
     if hosts.engine != TORCH:
         compare_facts(gather(hosts, facts))
         return
@@ -96,15 +105,18 @@ def _check_agreement(hosts: Hosts, site: str, *facts: int) -> None:
     compare_facts([list(facts), list(map(int, first.split()))])
 
 
-def compare_facts(facts: list[list[int]]) -> None:
-    for other in facts:
-        if other[2] != facts[0][2]:
+def compare_facts(gathered: list[list[int]]) -> None:
+    """Refuse hosts whose `HostFacts`, here as plain numbers, differ."""
+    first, *others = (HostFacts(*numbers) for numbers in gathered)
+    for other in others:
+        if other.batch_size != first.batch_size:
             raise ArgumentError(
-                f"The hosts disagree on `batch_size`: {facts[0][2]} and {other[2]}."
+                f"The hosts disagree on `batch_size`: {first.batch_size} and {other.batch_size}."
             )
-        if other != facts[0]:
+        if other != first:
             raise DataError(
-                f"The hosts disagree on the list of files or samples: one has {facts[0][1]:,}, "
-                f"another {other[1]:,}, with different names. Their shares would overlap or leave "
-                "gaps. Give every host the whole data set; each then reads only its share."
+                "The hosts disagree on the list of files or samples: one has "
+                f"{first.num_samples:,}, another {other.num_samples:,}, with different names. "
+                "Their shares would overlap or leave gaps. Give every host the whole data set; "
+                "each then reads only its share."
             )

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -38,12 +38,20 @@ from keras_stream.source import Source
 
 @dataclasses.dataclass(frozen=True)
 class Predictions:
-    """`values[i]` is the prediction for the sample `keys[i]`."""
+    """What `predict` returns. `values[i]` is the prediction for the sample `keys[i]`."""
 
     keys: list[str]
     values: Any
     labels: Any = None
     indices: Any = None
+
+
+class _Predicted(NamedTuple):
+    """One batch, with what the model gave for it."""
+
+    rows: Array
+    labels: Tree
+    outputs: Tree
 
 
 class _InMemory:
@@ -156,8 +164,9 @@ def predict(
         contextlib.ExitStack() as files,
         progress_bar("Predicting", "batches", len(view), verbose) as bar,
     ):
-        for each in zip(*(_predicted(model, feed) for feed in feeds), strict=True):
-            (rows, y, _), outputs = each[0], _averaged(each, source, augment)
+        for draws in zip(*(_predicted(model, feed) for feed in feeds), strict=True):
+            rows, y = draws[0].rows, draws[0].labels
+            outputs = _averaged(draws, source, augment)
             if not sinks:
                 sinks = [
                     _sink(out, place, files) for place, _ in keras.tree.flatten_with_path(outputs)
@@ -171,18 +180,20 @@ def predict(
                 if len(rows):  # Otherwise the batch only stood in for bad samples.
                     sink.add(np.asarray(values))
             rows_read.append(rows)
-            if listed is None and len(rows) and all(np.ndim(it) <= 2 for it in leaves(y)):
+            if listed is None and len(rows) and all(np.ndim(leaf) <= 2 for leaf in leaves(y)):
                 labels_read.append(map_leaves(np.array, y))
             bar.update(1)
     results, rows = iter([sink.result() for sink in sinks]), np.concatenate(rows_read)
+    if listed is None:
+        labels = _joined(labels_read)
+    else:
+        labels = map_leaves(lambda leaf: np.asarray(leaf[rows]), listed)
     order = np.argsort(samples)
     return Predictions(
-        list(map(source.key, rows.tolist())),
-        keras.tree.map_structure(lambda _: next(results), outputs),
-        _joined(labels_read)
-        if listed is None
-        else map_leaves(lambda it: np.asarray(it[rows]), listed),
-        order[samples.searchsorted(rows, sorter=order)],
+        keys=[source.key(row) for row in rows.tolist()],
+        values=keras.tree.map_structure(lambda _: next(results), outputs),
+        labels=labels,
+        indices=order[samples.searchsorted(rows, sorter=order)],
     )
 
 
@@ -205,8 +216,7 @@ def _feed(model: Any, seq: StreamSequence) -> Feed:
     return feed
 
 
-def _predicted(model: Any, feed: Feed) -> Iterator[tuple[Array, Tree, Tree]]:
-    """For each batch: its samples' numbers, its labels, and what the model gives."""
+def _predicted(model: Any, feed: Feed) -> Iterator[_Predicted]:
     # The feed has already run a task's preprocessor.
     predict_on_batch = (keras.Model if is_hub_task(model) else type(model)).predict_on_batch
     for ready in feed.ready_batches():
@@ -216,32 +226,32 @@ def _predicted(model: Any, feed: Feed) -> Iterator[tuple[Array, Tree, Tree]]:
             y, outputs = keras.tree.map_structure(
                 lambda part, rows=ready.rows: None if part is None else part[:rows], (y, outputs)
             )
-        yield ready.origins[-1].batch.rows, y, outputs
+        yield _Predicted(ready.origins[-1].batch.rows, y, outputs)
 
 
-def _averaged(each: Sequence[tuple[Array, Tree, Tree]], source: Source, augment: Any) -> Tree:
-    rows, _, first = each[0]
+def _averaged(draws: Sequence[_Predicted], source: Source, augment: Any) -> Tree:
+    """The mean of the outputs for several draws of `augment` on one batch."""
+    first = draws[0]
     steps = augment.steps() if isinstance(augment, Step) else ()
-    if any(it.is_random and not isinstance(it, UserStep) for it in steps) and any(
-        np.ndim(output) > 3 for output in keras.tree.flatten(first)
-    ):
+    moves_pixels = any(step.is_random and not isinstance(step, UserStep) for step in steps)
+    if moves_pixels and any(np.ndim(output) > 3 for output in keras.tree.flatten(first.outputs)):
         raise ArgumentError(
             "`augment` moves the pixels, and the model's output has pixels of its own, which would "
             "no longer lie where those of the file do. Predict each flip by itself, and undo it."
         )
-    for other, _, _ in each[1:]:
-        for index in np.setxor1d(rows, other).tolist():
+    for other in draws[1:]:
+        if failed := np.setxor1d(first.rows, other.rows).tolist():
             raise DataError(
-                f"`augment` failed for {source.key(index)!r} in only some of the passes."
+                f"`augment` failed for {source.key(failed[0])!r} in only some of the passes."
             )
-    if len(each) == 1:
-        return first
+    if len(draws) == 1:
+        return first.outputs
 
     def mean(*outputs: Array) -> Array:
         kind = outputs[0].dtype if outputs[0].dtype.kind not in "biu" else np.float32
         return np.asarray(np.mean(outputs, axis=0, dtype=np.float64).astype(kind))
 
-    return keras.tree.map_structure(mean, *(outputs for _, _, outputs in each))
+    return keras.tree.map_structure(mean, *(draw.outputs for draw in draws))
 
 
 def _joined(batches: list[Tree]) -> Tree:

@@ -29,16 +29,15 @@ def _read_parts(loader: Loader) -> dict[str, str]:
     varying = finished_axes(source, {path: part.varying for path, part in known.items()})
     for index in take(samples, spread(len(samples), _SAMPLES_TRIED)):
         with contextlib.suppress(Exception):
-            (_, _, sample, _, _), *_ = loader.read_here(np.array([index]))
-            assert sample is not None
+            outcome, *_ = loader.read_here(np.array([index]))
+            assert outcome.sample is not None
             parts = {}
-            for path, value in leaves_with_paths(finish_one(source, sample)):
+            for path, value in leaves_with_paths(finish_one(source, outcome.sample)):
                 leaf = as_leaf(path, value)
-                shape = [
-                    None if a in varying.get(path, ()) else n for a, n in enumerate(leaf.shape)
-                ]
+                axes = varying.get(path, ())
+                shape = tuple(None if axis in axes else n for axis, n in enumerate(leaf.shape))
                 dtype = "string" if leaf.dtype.hasobject else leaf.dtype.name
-                parts[spell_path(path)] = f"{dtype} {(*([size] if size else []), *shape)}"
+                parts[spell_path(path)] = f"{dtype} {(size, *shape) if size else shape}"
             return parts
     return {}
 
@@ -68,26 +67,34 @@ def _classes(loader: Loader, limit: int, with_counts: bool) -> str:
     return f"{len(names):,} ({', '.join(shown)}{more})"
 
 
+def _order(loader: Loader) -> str:
+    options = loader.options
+    if loader.active_mixing:
+        order = "mixed"
+    elif options.balance:
+        order = "balanced"
+    else:
+        order = "shuffled" if options.shuffle else "fixed"
+    augments = options.augment is not None or options.batch_augment is not None
+    return f"{order}, augmented" if loader.random and augments else order
+
+
 def _facts(sequence: Any, in_full: bool) -> dict[str, str]:
     facts: dict[str, str] = {}
     # Whatever was found before a fault is shown, as for an object whose constructor failed.
     with contextlib.suppress(Exception):
         loader = loader_of(sequence)
-        share, workers, options = loader.batches.share, loader.fetcher.workers, loader.options
+        share, workers = loader.batches.share, loader.fetcher.workers
         facts["samples"] = f"{share.size:,} in {counted(share.steps, 'batch', 'batches')}"
         if loader.class_names:
             facts["classes"] = _classes(loader, 20 if in_full else 5, in_full)
         facts.update(_parts(loader))
-        order = "balanced" if options.balance else "shuffled" if options.shuffle else "fixed"
-        order = "mixed" if loader.active_mixing else order
-        augments = options.augment is not None or options.batch_augment is not None
-        facts["order"] = order + ", augmented" * (loader.random and augments)
+        facts["order"] = _order(loader)
         kind = ("process", "processes") if workers.uses_processes else ("thread", "threads")
         facts["workers"] = counted(workers.size, *kind) if workers.size else "none"
         caches = [pipeline.cache for pipeline in loader.pipeline.all() if pipeline.cache]
-        facts["cache"] = (
-            ", ".join(dict.fromkeys(repr(str(it.folder.parent)) for it in caches)) or "off"
-        )
+        folders = dict.fromkeys(repr(str(cache.folder.parent)) for cache in caches)
+        facts["cache"] = ", ".join(folders) or "off"
     return {printable(name): printable(value) for name, value in facts.items()}
 
 

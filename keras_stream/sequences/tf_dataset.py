@@ -24,7 +24,7 @@ from keras_stream.errors import ArgumentError
 from keras_stream.loader.loader import Loader, loader_of
 from keras_stream.order.shares import Hosts, names_digest
 from keras_stream.sequences.dataset import LoaderDataset, for_keras, with_loader
-from keras_stream.sequences.hosts import compare_facts
+from keras_stream.sequences.hosts import HostFacts, compare_facts
 
 
 def to_tf_dataset(seq: LoaderDataset, strategy: Any) -> Any:
@@ -51,11 +51,8 @@ def to_tf_dataset(seq: LoaderDataset, strategy: Any) -> Any:
         hosts = Hosts(total, own, "tf.distribute", equal_sizes=devices > 1, devices=devices)
         return _dataset(with_loader(seq, loader.view(hosts=hosts)), devices)
 
-    own = [
-        names_digest(loader.source, loader.samples),
-        len(loader.samples),
-        loader.options.batch_size or 1,
-    ]
+    digest = names_digest(loader.source, loader.samples)
+    own = HostFacts(digest, len(loader.samples), loader.options.batch_size or 1)
     facts = tf.constant(np.array([own], np.uint64).view(np.int64))
     per_replica = strategy.experimental_distribute_values_from_function(lambda _: facts)
     compare_facts(strategy.gather(per_replica, axis=0).numpy().view(np.uint64).tolist())
@@ -63,7 +60,7 @@ def to_tf_dataset(seq: LoaderDataset, strategy: Any) -> Any:
 
 
 def _dataset(seq: LoaderDataset, parts: int) -> Any:
-    """With `parts`, each batch is cut into one for each of the host's devices."""
+    """The dataset of one host. Each batch is cut into `parts`, one for each of its devices."""
     loader = loader_of(seq)
     signature = _signature(loader, parts)
     outlet = Outlet(seq, has_full_batches=_has_full_batches(loader))
@@ -97,7 +94,10 @@ def _signature(loader: Loader, parts: int) -> Tree:
     options, peeked = loader.options, loader.peek(2)
     last = {path: leaf.shape for path, leaf in leaves_with_paths(peeked[-1].values)}
     varying = {
-        (p, a + 1) for batch in peeked for p, axes in batch.varying_axes.items() for a in axes
+        (path, axis + 1)
+        for batch in peeked
+        for path, axes in batch.varying_axes.items()
+        for axis in axes
     }
     pads = loader.pipeline.pads and not loader.source.fixed_shapes
     full = _has_full_batches(loader)

@@ -27,7 +27,7 @@ class ViewKeywords(CommonKeywords, MoreViewKeywords, ImageKeywords, AudioKeyword
 
 
 class Views(LoaderDataset):
-    """Every view shares the workers and the cache, and is of the user's class too."""
+    """The methods that give views. A view shares the workers, the cache and the user's class."""
 
     @inherits_options()
     def with_options(self, **options: Unpack[ViewKeywords]) -> Self:

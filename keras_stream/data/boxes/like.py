@@ -8,8 +8,9 @@ from keras_stream.data.boxes import records
 from keras_stream.data.boxes.opener import NoBoxesError
 from keras_stream.data.boxes.source import BoxOptions, Detection, open_detection
 from keras_stream.data.boxes.splits import has_only_images
+from keras_stream.data.images.files import IMAGE_FILES
 from keras_stream.data.images.like import reader_like
-from keras_stream.data.images.source import IMAGE_FILES, ImageSource
+from keras_stream.data.images.source import ImageSource
 from keras_stream.data.lists.like import FileRecipe
 from keras_stream.data.lists.listed import ListOptions
 from keras_stream.errors import MissingFileError
@@ -21,8 +22,12 @@ from keras_stream.storage.split_names import split_of
 def open_like(
     original: Any, data: Any, options: BoxOptions, room: int, usual_images: Any, run: ParallelMap
 ) -> Source:
-    """`room` is the original's number of boxes an image, and `usual_images` its `images`."""
-    reader, source = original.reader, _open(data, options, original.reader, usual_images, run)
+    """A source of `data` that decodes as `original` does.
+
+    `room` is the number of boxes that the original pads to, and `usual_images` its `images`.
+    """
+    reader = original.reader
+    source = _open(data, options, reader, usual_images, run)
     if isinstance(source, Detection):
         source.room = max(source.room, room)
     if isinstance(source, ImageSource):
@@ -47,12 +52,15 @@ def _open(data: Any, options: BoxOptions, reader: Any, usual_images: Any, run: P
 
 
 def _is_one_split(folder: Any) -> bool:
-    """Such a folder may have other images under the same names."""
+    """True if it is named as one split, so that others may have other images by its names."""
     names = as_path("images", folder).replace(os.sep, "/").rstrip("/").split("/")
-    return bool(split_of(names[-1]) or (names[-1].lower() == "images" and split_of(names[-2:][0])))
+    if names[-1].lower() == "images" and len(names) > 1:
+        names.pop()
+    return bool(split_of(names[-1]))
 
 
 def _without_boxes(files: Any, options: BoxOptions, reader: Any) -> ImageSource:
     listing = ListOptions(storage_options=options.storage_options, verbose=options.verbose)
-    listed = FileRecipe(IMAGE_FILES, listing, True).read(files, None, None, None, options.tolerant)
+    recipe = FileRecipe(IMAGE_FILES, listing, follow_links=True)
+    listed = recipe.read(files, None, None, None, options.tolerant)
     return ImageSource(listed.paths, reader.options)

@@ -9,14 +9,15 @@ from typing import Any
 from keras_stream._util.checks import some_of
 from keras_stream._util.progress import progress_bar
 from keras_stream.data.boxes.annotations import Annotations
-from keras_stream.data.images.source import IMAGE_FILES
+from keras_stream.data.images.files import IMAGE_FILES
 from keras_stream.data.lists.file_lists import find_files
 from keras_stream.data.lists.table import Column, Table
-from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError
+from keras_stream.errors import ArgumentError, Fix, MissingFileError
 from keras_stream.storage.choice import storage_for
-from keras_stream.storage.listing import Listing, as_path, check_folder
+from keras_stream.storage.listing import FileKind, Listing, as_path, check_folder
 from keras_stream.storage.local import Storage
 from keras_stream.storage.paths import PathTable
+from keras_stream.storage.text import decode_text
 
 _ENDINGS = ("", ".jpg", ".png", ".jpeg", ".JPG", ".JPEG", ".PNG", ".tif", ".bmp", ".webp")
 _AT_ONCE = 256
@@ -59,7 +60,7 @@ class Opener(abc.ABC):
             raise ArgumentError(f"{self.path!r} has no subsets. Leave `subset` out.")
 
     def _near(self, steps: str, start: str | None = None) -> str:
-        """Archives and buckets know no "..", so it is worked out here."""
+        """The place that a relative path leads to. Archives and buckets know no ".." themselves."""
         place = self._folder if start is None else start
         for step in filter(None, steps.replace("\\", "/").split("/")):
             if step == "..":
@@ -69,18 +70,20 @@ class Opener(abc.ABC):
         return place
 
     def _folder_with(self, names: Sequence[str], usual: Iterable[str]) -> str:
-        """The one that has most of some of the files, which may be given without an extension."""
+        """The `usual` folder that has most of a few of the files, which may lack an extension."""
         if self.images is not None:
             return str(self.images)
-        some = [it.replace("\\", "/") for it in names[:: 1 + len(names) // 8]]
+        some = [name.replace("\\", "/") for name in names[:: 1 + len(names) // 8]]
 
         def count(folder: str) -> int:
             paths = (self.storage.join(folder, name) for name in some)
             has = self.storage.has_optional
-            return sum(any(has(it + end) for end in _ENDINGS) for it in paths)
+            return sum(any(has(path + ending) for ending in _ENDINGS) for path in paths)
 
         tried = list(dict.fromkeys(map(self._near, usual)))
-        counts = {it: count(it) for it in tried if self.storage.is_folder(it or ".")}
+        counts = {
+            folder: count(folder) for folder in tried if self.storage.is_folder(folder or ".")
+        }
         if not any(counts.values()):
             raise MissingFileError(
                 f"The images of {self.path!r}, such as {names[0]!r}, are in none of "
@@ -92,13 +95,17 @@ class Opener(abc.ABC):
     def _files(self, names: list[str], folder: str) -> PathTable:
         table = Table(repr(self.path), {"": names}, range(1, len(names) + 1), "image")
         try:
-            how = folder, self.tolerant, self.storage_options
-            return find_files(Column(table, ""), IMAGE_FILES, *how).table()
+            found = find_files(
+                Column(table, ""), IMAGE_FILES, folder, self.tolerant, self.storage_options
+            )
+            return found.table()
         except MissingFileError as error:
             raise MissingFileError(error.problem, NAME_THE_IMAGES, *error.fixes[1:]) from None
 
-    def _listed(self, folder: str, kind: Any = IMAGE_FILES, any_splits: bool = False) -> list[str]:
-        """`any_splits` is for a folder in which the files of one split are only looked up."""
+    def _listed(
+        self, folder: str, kind: FileKind = IMAGE_FILES, any_splits: bool = False
+    ) -> list[str]:
+        """The files in a folder. With `any_splits`, they may be those of several splits."""
         listing = Listing(folder or ".", kind, True, self.verbose, self.storage_options)
         table = listing.flat(any_splits)
         return [table[index] for index in range(len(table))]
@@ -108,14 +115,13 @@ class Opener(abc.ABC):
             for start in range(0, len(paths), _AT_ONCE):
                 some = paths[start : start + _AT_ONCE]
                 self.storage.expect(lambda some=some: list(filter(None, some)))  # type: ignore[misc]
-                yield from (self.storage.read(it) if it else b"" for it in some)
+                yield from (self.storage.read(path) if path else b"" for path in some)
                 bar.update(len(some))
 
     def _lines(self, path: str) -> list[str]:
         try:
-            lines = self.storage.read(path).decode("utf-8-sig").splitlines()
+            content = self.storage.read(path)
         except MissingFileError:
             raise MissingFileError(f"{self.path!r} needs {path!r}, which does not exist.") from None
-        except UnicodeError as error:
-            raise DataError(f"{path!r} cannot be read as UTF-8 text: {error}") from None
+        lines = decode_text(content, path).splitlines()
         return [line.strip() for line in lines if line.strip()]

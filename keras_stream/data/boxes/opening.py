@@ -1,15 +1,16 @@
 """Tells which kind of annotations a path holds, and finds their images."""
 
 import contextlib
-import itertools
 import os
+from collections import Counter
+from collections.abc import Collection
 
 from keras_stream._util.checks import counted, some_of
 from keras_stream.data.boxes import coco, voc
 from keras_stream.data.boxes.annotations import Annotations, bare_name
 from keras_stream.data.boxes.opener import Opened, Opener
 from keras_stream.data.boxes.yolo_sets import YoloOpener
-from keras_stream.data.lists.label_columns import in_class_order
+from keras_stream.data.lists.class_names import in_class_order
 from keras_stream.errors import ArgumentError, DataError, MissingFileError, warn
 from keras_stream.storage.listing import check_folder
 from keras_stream.storage.local import Storage
@@ -18,7 +19,7 @@ from keras_stream.storage.split_names import refuse_splits
 
 COCO, VOC, YOLO, RECORDS = "COCO", "Pascal VOC", "YOLO", "records"
 _BY_ENDING = {".json": COCO, ".yaml": YOLO, ".yml": YOLO, ".data": YOLO}
-_VOC_FOLDERS = ("", "Annotations", "annotations")
+_VOC_FOLDERS = ("Annotations", "annotations")
 
 
 def kind_of(storage: Storage, path: str) -> tuple[str, str]:
@@ -34,18 +35,16 @@ def kind_of(storage: Storage, path: str) -> tuple[str, str]:
             )
         return kind, path
     names = storage.names_in(path)
-    for folder in (
-        storage.join(path, it) if it else path for it in _VOC_FOLDERS if it in ("", *names)
-    ):
-        if any(it.lower().endswith(".xml") for it in storage.names_in(folder)):
+    subfolders = [storage.join(path, name) for name in _VOC_FOLDERS if name in names]
+    for folder in (path, *subfolders):
+        if any(name.lower().endswith(".xml") for name in storage.names_in(folder)):
             return VOC, folder
-    if any(".tfrecord" in it or ".record" in it for it in names):
+    if any(".tfrecord" in name or ".record" in name for name in names):
         return RECORDS, path
-    files = [it for it in names if os.path.splitext(it)[1].lower() in _BY_ENDING and it[0] != "."]
-    files = [it for it in files if it != "notes.json"]  # Label Studio adds it to a YOLO set.
+    files = [name for name in names if _may_describe_set(name)]
     if len(files) == 1:
         return kind_of(storage, storage.join(path, files[0]))
-    if not files and ("labels" in names or any(it.endswith(".txt") for it in names)):
+    if not files and ("labels" in names or any(name.endswith(".txt") for name in names)):
         return YOLO, storage.join(path, "labels") if "labels" in names else path
     refuse_splits(path, files or names)
     raise ArgumentError(
@@ -54,8 +53,14 @@ def kind_of(storage: Storage, path: str) -> tuple[str, str]:
     )
 
 
+def _may_describe_set(name: str) -> bool:
+    if name.startswith(".") or name == "notes.json":  # Label Studio adds it to a YOLO set.
+        return False
+    return os.path.splitext(name)[1].lower() in _BY_ENDING
+
+
 class CocoOpener(Opener):
-    """`path` is the JSON file."""
+    """Opens a COCO set, whose JSON file is `path`."""
 
     def open(self) -> Opened:
         self._refuse_subset()
@@ -75,44 +80,53 @@ class CocoOpener(Opener):
 
 
 class VocOpener(Opener):
-    """`path` is the folder of XML files."""
+    """Opens a Pascal VOC set, whose folder of XML files is `path`."""
 
     def open(self) -> Opened:
         files = self._listed(self.path, voc.VOC_FILES, any_splits=self.subset is not None)
-        start = len(self.storage.join(self.path, ""))
-        by_stem = {it[start:-4].replace(os.sep, "/"): it for it in files}
-        parsed = dict(zip(by_stem, map(voc.parse, self._contents(files), files), strict=True))
+        all_stems = [name[: -len(".xml")] for name in self._within(self.path, files)]
+        parsed = dict(zip(all_stems, map(voc.parse, self._contents(files), files), strict=True))
+        described = [objects for _, objects in parsed.values()]
+        if all(objects.problem for objects in described):
+            raise DataError(f"{described[0].problem}.")
         # A subset may lack a class, but must have the numbers of the others.
-        classes = in_class_order({name for _, it in parsed.values() for name in it.classes})
-        if all(it.problem for _, it in parsed.values()):
-            raise DataError(f"{next(iter(parsed.values()))[1].problem}.")
-        if self.subset is not None:
-            listed = self._near(f"../ImageSets/Main/{self.subset}.txt")
-            stems = [line.removesuffix(".jpg") for line in self._lines(listed)]
-            if lacking := [it for it in stems if it not in by_stem]:
-                raise MissingFileError(f"{listed!r} lists {some_of(lacking)}, with no XML file.")
-            by_stem = {stem: by_stem[stem] for stem in stems}
-        stems = list(by_stem)
-        named, objects = zip(*map(parsed.__getitem__, stems), strict=True)
-        folder = self._folder_with([*stems, *filter(None, named)], voc.IMAGE_FOLDERS)
-        start = len(self.storage.join(folder or ".", ""))
-        images = [it[start:].replace(os.sep, "/") for it in self._listed(folder, any_splits=True)]
-        present, full = {os.path.splitext(it)[0] for it in images}, set(images)
-        # Renaming files leaves the name inside them behind, so that counts only second.
-        names = [
-            stem
-            if stem in present and not (it in full and it.startswith(f"{stem}."))
-            else it or stem
-            for stem, it in zip(stems, named, strict=True)
-        ]
-        if twice := [it for it, same in itertools.groupby(sorted(names)) if list(same)[1:]]:
-            raise DataError(f"Several files in {self.path!r} describe {some_of(twice)}.")
-        unused = sorted(present - set(stems) - {os.path.splitext(it)[0] for it in names})
-        if unused and self.subset is None:
-            warn(f"Left out {counted(len(unused), 'image')} with no XML file: {some_of(unused)}.")
-        found = Annotations.of(objects, None)
+        classes = in_class_order({name for objects in described for name in objects.classes})
+        stems = list(parsed) if self.subset is None else self._stems_of_subset(parsed)
+        named = {stem: parsed[stem][0] for stem in stems}
+        folder = self._folder_with([*stems, *filter(None, named.values())], voc.IMAGE_FOLDERS)
+        names = self._image_names(folder, named)
+        found = Annotations.of([parsed[stem][1] for stem in stems], None)
         found.renumber(classes)
         return self._files(names, folder), found
+
+    def _within(self, folder: str, files: list[str]) -> list[str]:
+        """The path of each file from `folder`."""
+        start = len(self.storage.join(folder, ""))
+        return [file[start:].replace(os.sep, "/") for file in files]
+
+    def _stems_of_subset(self, known: Collection[str]) -> list[str]:
+        listed = self._near(f"../ImageSets/Main/{self.subset}.txt")
+        stems = [line.removesuffix(".jpg") for line in self._lines(listed)]
+        if lacking := [stem for stem in stems if stem not in known]:
+            raise MissingFileError(f"{listed!r} lists {some_of(lacking)}, with no XML file.")
+        return list(dict.fromkeys(stems))
+
+    def _image_names(self, folder: str, named: dict[str, str]) -> list[str]:
+        """The image of each XML file, given that file's stem and the name that it has inside."""
+        files = self._listed(folder, any_splits=True)
+        images = set(self._within(folder or ".", files))
+        image_stems = {os.path.splitext(name)[0] for name in images}
+        names = []
+        for stem, inside in named.items():
+            # Renaming files leaves the name inside them behind, so that counts only second.
+            adds_extension = inside in images and inside.startswith(f"{stem}.")
+            names.append(stem if stem in image_stems and not adds_extension else inside or stem)
+        if twice := sorted(name for name, count in Counter(names).items() if count > 1):
+            raise DataError(f"Several files in {self.path!r} describe {some_of(twice)}.")
+        used = {*named, *(os.path.splitext(name)[0] for name in names)}
+        if self.subset is None and (unused := sorted(image_stems - used)):
+            warn(f"Left out {counted(len(unused), 'image')} with no XML file: {some_of(unused)}.")
+        return names
 
 
 OPENERS: dict[str, type[Opener]] = {COCO: CocoOpener, VOC: VocOpener, YOLO: YoloOpener}

@@ -26,7 +26,7 @@ def reader_like(original: _Reader, headers: Sequence[ImageInfo]) -> _Reader:
 
 
 def _check_depth(original: ImageReader, own: ImageReader) -> None:
-    """Integers are rescaled by their range, but floats have none."""
+    """Refuse floats beside integers, since only integers have a range to be rescaled by."""
     is_unlike = own.headers and own.usual_dtype.kind != original.usual_dtype.kind
     if is_unlike and original.options.dtype is None:
         raise DataError(
