@@ -12,7 +12,7 @@ from keras_stream.data.boxes.annotations import Annotations
 from keras_stream.data.images.files import IMAGE_FILES
 from keras_stream.data.lists.file_lists import find_files
 from keras_stream.data.lists.table import Column, Table
-from keras_stream.errors import ArgumentError, Fix, MissingFileError
+from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import FileKind, Listing, as_path, check_folder
 from keras_stream.storage.local import Storage
@@ -123,5 +123,8 @@ class Opener(abc.ABC):
             content = self.storage.read(path)
         except MissingFileError:
             raise MissingFileError(f"{self.path!r} needs {path!r}, which does not exist.") from None
-        lines = decode_text(content, path).splitlines()
+        try:
+            lines = decode_text(content, path, "utf-8").splitlines()
+        except DataError as error:  # Its fix is `encoding`, which a set of boxes does not take.
+            raise DataError(error.problem) from None
         return [line.strip() for line in lines if line.strip()]
