@@ -45,14 +45,14 @@ class WindowSequence(StreamSequence):
         times: A number or date for each row, or a column's name or number. Dates may be written as
             20240131. No window crosses a gap.
         max_gap: The longest step in time that is no gap, as a number or a `datetime.timedelta`. By
-            default it is 1.5 times the median step, and it is an error if pauses that recur, such
-            as weekends, would count as gaps.
+            default it is 1.5 times the median step, and weekends in daily rows are no gaps.
+            Holidays and pauses that recur are then an error.
         columns: The columns of a table that make up a row, or a dict of such lists for several
-            inputs. By default all columns do, except `series` and `times`. If `horizon` has 0, the
-            targets are left out too.
+            inputs. By default all columns do, except `series`, `times` and targets of text. If
+            `horizon` has 0, all targets are left out.
         cast: A dtype for each of the columns of a table, or a dict by column.
-        label_mode, class_names: As for `TableSequence`, for `targets` that name columns. Text
-            becomes classes, and numbers stay as they are.
+        label_mode, class_names: As for `TableSequence`, for `targets` that name columns. Without
+            them, a target that is also an input keeps its stored type.
         default, delimiter, encoding, decimal, na_values: As for `TableSequence`.
         **options: The file options and options of every sequence.
 

@@ -112,7 +112,7 @@ class TokenSequence(StreamSequence):
 
     Args:
         files: A file, folder, glob or list: `.npy` files or raw files of ids, or text with a
-            `tokenizer`.
+            `tokenizer`. Text may be compressed.
         sequence_length: The number of tokens in a window.
         dtype: The type of the ids in raw files, such as `"uint16"`. It is never guessed.
         tokenizer: As for `TextFolderSequence`. The text is tokenised once, into the user's cache
@@ -121,7 +121,7 @@ class TokenSequence(StreamSequence):
             then one document.
         end_token: The id to put between documents, or False for none. By default it is the
             tokenizer's `eos_token_id`.
-        encoding: That of text files.
+        encoding: That of text files, or of a CSV table.
         **options: The file options and options of every sequence.
 
     Example:

@@ -1,10 +1,9 @@
 """What an opener returns."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from keras_stream._util.trees import Array
 from keras_stream.loader import subsets
 from keras_stream.loader.loader import FindHosts, Loader, named_hosts
 from keras_stream.loader.options import Options
@@ -38,13 +37,12 @@ class Opened(Generic[_Recipe]):
     source: Source
     options: Options
     recipe: _Recipe
-    columns: Callable[[Any], Array] | None = None
     half: Half | None = None
     report: str = ""
     """What was found, for the sequence to print. It is empty unless `verbose` is set."""
 
     def loader(self, find_hosts: FindHosts = named_hosts) -> Loader:
-        loader = Loader(self.source, self.options, find_hosts, columns=self.columns)
+        loader = Loader(self.source, self.options, find_hosts)
         if self.half is None:
             return loader
         training, validation = subsets.split(loader, self.half.fraction)
@@ -59,7 +57,7 @@ class Opened(Generic[_Recipe]):
             absent = _part_names(original.source) - _part_names(self.source)
             kept = {name: value for name, value in options.pad_value.items() if name not in absent}
             options = dataclasses.replace(options, pad_value=kept)
-        loader = Loader(self.source, options, find_hosts, columns=self.columns)
+        loader = Loader(self.source, options, find_hosts)
         loader.shuffles_in_training = original.shuffles_in_training
         return loader.view(ordered=True)
 
