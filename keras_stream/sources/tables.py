@@ -78,7 +78,7 @@ def open_table(
 ) -> Opened[RowRecipe]:
     """Open what `TableSequence` reads."""
     checked = caller.check(open_table, options)
-    csv = csv_options(delimiter, encoding, decimal, na_values)
+    csv = {"delimiter": delimiter, "encoding": encoding, "decimal": decimal, "na_values": na_values}
     return _open_rows(table, x, y, csv, caller, options, checked)
 
 
@@ -113,15 +113,6 @@ def _open_rows(
     verbose = bool(files.verbose)
     source = TableSource(table, selection, decoding, checked.skips, verbose, files.storage_options)
     return Opened(source, checked, recipe)
-
-
-def csv_options(delimiter: Any, encoding: Any, decimal: Any, na_values: Any) -> dict[str, Any]:
-    return {
-        "delimiter": delimiter,
-        "encoding": encoding,
-        "decimal": decimal,
-        "na_values": na_values,
-    }
 
 
 def find_table_splits(root: Any, options: Mapping[str, Any]) -> Splits:

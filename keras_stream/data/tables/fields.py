@@ -82,6 +82,9 @@ class StoredNumbers(Numbers):
     def batch(self, rows: Rows) -> Any:
         return rows.ragged(self.column) or rows.numbers(self.column)
 
+    def first(self, rows: Rows) -> Any:
+        return rows.first(self.column)
+
 
 class Codes(Numbers):
     """A column of categories, as places in its vocabulary. `stored` has the store's texts."""

@@ -69,6 +69,19 @@ class LabelField(Numbers):
         return self.values(rows)
 
 
+class IntegerLabelField(LabelField):
+    """Single integers that are known to fit their type, so that reading them needs no check."""
+
+    def labels(self, rows: Rows) -> Any:
+        return rows.numbers(self.column).astype(self.dtype)
+
+    def batch(self, rows: Rows) -> Any:
+        return self.labels(rows)
+
+    def first(self, rows: Rows) -> Any:
+        return self.dtype.type(rows.first(self.column))
+
+
 class TextLabelField(LabelField):
     """Labels from a column of text, which is stored as a number for each different text."""
 
@@ -95,8 +108,12 @@ class _StoredValues(LabelValues):
     field: Numbers
     is_cheap_to_read: bool
 
+    def has_distinct(self) -> bool:
+        """True if the different numbers have been found or were given."""
+        return "distinct" in vars(self)
+
     def known_without_reading(self) -> bool:
-        return "distinct" in vars(self) or self.is_cheap_to_read
+        return self.has_distinct() or self.is_cheap_to_read
 
     def blocks(self) -> Iterator[Block]:
         width = int(np.prod([size or _USUAL_LIST_LENGTH for size in self.shape]))
@@ -163,4 +180,10 @@ def label_field(
         of_texts, kind = read_cells(texts, values.origin_of_texts(), options, like, path=path)
         return TextLabelField(path, stored, kind, of_texts)
     options = options if like is None else like.options(options.separator)
-    return LabelField(path, stored, decide_labels(values, options, like))
+    kind = decide_labels(values, options, like)
+    are_integers = kind.mode == "int" and not stored.shape and stored.dtype.kind in "iu"
+    if are_integers and kind.table is None and values.has_distinct():
+        distinct = values.distinct
+        if np.array_equal(distinct.astype(kind.dtype), distinct):
+            return IntegerLabelField(path, stored, kind)
+    return LabelField(path, stored, kind)

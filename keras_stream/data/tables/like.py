@@ -50,12 +50,13 @@ def selection_like(selection: Selection, source: RowSource, other: Columns) -> S
     types, wants = number_types(source), {}
     for column in columns_in((x, y, weight)):
         want = settled.wants[column]
-        assert want.form is not None
-        if want.form.kind == TEXT and not want.form.shape:  # A few cells may look like numbers.
+        form = want.form
+        assert form is not None
+        if form.kind == TEXT and not form.shape:  # A few cells may look like numbers.
             want = want._replace(cast=STRING)
-        elif want.form.kind == NUMBERS and column in types and not want.cast:
+        elif form.kind == NUMBERS and column in types and not want.cast:
             cast = types[column] if "float" in types[column] else None  # A cast may round.
-            want = want._replace(form=want.form._replace(dtype=types[column]), cast=cast)
+            want = want._replace(form=form._replace(dtype=types[column]), cast=cast)
         wants[column] = want
     like = copy.copy(selection)
     like.categorical = source.vocabularies

@@ -41,7 +41,7 @@ class Plan:
         return form
 
     def open_store(self) -> Store:
-        store = self.columns.store(self.wants, self._labels)
+        store = self.columns.store(self.wants, self._targets)
         # Only the scan tells which whole numbers have gaps that a fraction must fill.
         widened = {}
         for column in (store.bad_counts.keys() & self.wants.keys()) - self._targets:
@@ -52,7 +52,7 @@ class Plan:
             return store
         store.close()
         self.wants |= widened
-        return self.columns.store(self.wants, self._labels)
+        return self.columns.store(self.wants, self._targets)
 
     def _use(self, tree: Tree) -> None:
         self.tree = tree

@@ -82,6 +82,10 @@ class Rows(abc.ABC):
     def strings(self, column: Name) -> Any:
         """Like `numbers`, for text or bytes: arrays of Python objects."""
 
+    def first(self, column: Name) -> Any:
+        """The numbers of the first row."""
+        return self.numbers(column)[0]
+
     def ragged(self, column: Name) -> Ragged | None:
         """Lists that differ in length, if they can be had without an array for each row."""
         return None
@@ -206,8 +210,8 @@ class Columns(abc.ABC):
         """True if any row has something in one of these columns. A class of -1 is nothing."""
 
     @abc.abstractmethod
-    def store(self, wants: Wants, labels: Collection[Name] = ()) -> Store:
-        """Each of `wants` has its form. The `labels` are those of them that are in `y`."""
+    def store(self, wants: Wants, targets: Collection[Name] = ()) -> Store:
+        """Each of `wants` has its form. The `targets` are the labels and weights among them."""
 
 
 def in_blocks(rows: range, size: int) -> Iterator[Array]:

@@ -97,8 +97,9 @@ class Selection:
             column: dtype_name(dtype, f"cast[{column!r}]")
             for column, dtype in (self.cast or {}).items()
         }
-        one_value = Mapping | str | bytes | int | float | np.number | None
-        check_kind("default", self.default, one_value, "a value or a dict")
+        if not isinstance(self.default, Mapping):
+            one_value = str | bytes | int | float | np.number | None
+            check_kind("default", self.default, one_value, "a value or a dict")
         self.masks = self._by_column("masks", self.masks)
         self.categorical = self._by_column("categorical", self.categorical)
         self._label_options = options_by_output(

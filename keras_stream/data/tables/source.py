@@ -89,7 +89,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
         self._media = [field for field in each if isinstance(field, Media)]
         self._audio = [field for field in each if isinstance(field, Audio)]
         images = [field for field in each if isinstance(field, Images)]
-        self.readers = {field.column: field.reader for field in images}
+        self.readers = {str(field.column): field.reader for field in images}
         """The reader of each column of images."""
         self._image_options = images[0].reader.options if images else None
         x = fields[0]
@@ -136,6 +136,12 @@ class RowSource(LoadsBatches, DecodesJpegs):
 
     # Single samples.
 
+    def load(self, index: int, reading: Reading) -> Tree:
+        if self._media:
+            return self.begin(index).finish(reading)
+        row = self._row(index)
+        return self._with_lengths(map_leaves(lambda field: field.first(row), self._present), len)
+
     def _row(self, index: int) -> Rows:
         indices = np.array([index])
         self.store.check(indices)
@@ -143,8 +149,11 @@ class RowSource(LoadsBatches, DecodesJpegs):
 
     def begin(self, index: int) -> BegunImages:
         row = self._row(index)
-        files = {field: field.begin(row) for field in self._media}
-        jobs = [job for field, begun in files.items() for job in field.each_file(begun)]
+        files: dict[Media, Any] = {}
+        jobs: list[Any] = []
+        for field in self._media:
+            files[field] = field.begin(row)
+            jobs += field.each_file(files[field])
         begun = BegunImages(jobs, functools.partial(self._decode, index, row, files))
         return begun.shaped(self._image_options, jobs[0] if self._x_is_one_image else None)
 

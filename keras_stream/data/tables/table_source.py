@@ -93,7 +93,7 @@ class TableColumns(Columns):
             wants.setdefault(self.table.key_column, Want(Form(TEXT)))
         return wants
 
-    def store(self, wants: Wants, labels: Collection[Name] = ()) -> RowStore:
+    def store(self, wants: Wants, targets: Collection[Name] = ()) -> RowStore:
         return RowStore(self.table, self.with_key(wants), self._verbose)
 
 

@@ -141,13 +141,14 @@ class RecordColumns(Columns):
 
     # The store.
 
-    def store(self, wants: Wants, labels: Collection[Name] = ()) -> RecordStore:
+    def store(self, wants: Wants, targets: Collection[Name] = ()) -> RecordStore:
         columns = {
-            str(name): self._column(str(name), want, name in labels) for name, want in wants.items()
+            str(name): self._column(str(name), want, name in targets)
+            for name, want in wants.items()
         }
         return RecordStore(self.name, self.opened, columns, self._run)
 
-    def _column(self, name: str, want: Want, is_label: bool) -> RecordColumn:
+    def _column(self, name: str, want: Want, is_target: bool) -> RecordColumn:
         assert want.form is not None
         feature, default = self._resolved.get(name) or self._resolve(
             name, self._where_needed(name, want.default)
@@ -181,7 +182,7 @@ class RecordColumns(Columns):
             own = own._replace(dtype=dtype)
             cast = None if dtype == feature.dtype else dtype
         decoder = FeatureDecoder(name, feature, cast, default, packing=packing)
-        return RecordColumn(feature, decoder, own, declared, want.is_coded, is_label)
+        return RecordColumn(feature, decoder, own, declared, want.is_coded, is_target)
 
     def _packing(self, name: str, feature: Feature) -> Packing:
         packing, stored = self._catalog.packings.get(name, PLAIN), self._catalog.stored.get(name)

@@ -29,10 +29,12 @@ from keras_stream.data.tfrecord.messages import (
     decode_varints,
     packed,
     parse_tensor,
+    read_varint,
 )
 from keras_stream.errors import DataError
 
 _MAX_INFLATED_BYTES = 2**31
+_LONGEST_VARINT = 10  # Only negative numbers have so many bytes.
 PLAIN = Packing()
 
 
@@ -59,6 +61,8 @@ class FeatureDecoder:
     def __post_init__(self) -> None:
         feature = self.feature
         self.dtype, self.kind = as_dtype(feature.dtype), list_kind(feature)
+        is_number = self.kind != BYTES and not feature.shape and self.packing.is_plain
+        self._is_one_number = is_number and feature.dtype in ("int64", "float32")
         if self.default is not None:
             dtype, is_text = self.cast or feature.dtype, feature.encoding == "text"
             self._default = default_cell(self.default, dtype, feature.shape, is_text)
@@ -66,9 +70,23 @@ class FeatureDecoder:
     def decode(self, example: Example, usual_shape: Shape | None) -> Array:
         """The array of one record. `usual_shape` is the one in the schema of our writer's shard."""
         try:
-            return self._cast(self._decode(example, usual_shape))
+            values = self._one_number(example) if self._is_one_number else None
+            return self._cast(self._decode(example, usual_shape) if values is None else values)
         except (UnicodeDecodeError, zlib.error) as error:
             raise DataError(error) from None
+
+    def _one_number(self, example: Example) -> Array | None:
+        """The quick way for a single number that is stored as usual, as most labels are."""
+        kind, parts = example.features.get(self.name, (UNSET, ()))
+        if kind != self.kind or len(parts) != 1 or self.name in example.steps:
+            return None
+        content = parts[0]
+        if kind == FLOAT:
+            return np.frombuffer(content, "<f4").reshape(()) if len(content) == 4 else None
+        if not 0 < len(content) < _LONGEST_VARINT:
+            return None
+        number, end = read_varint(content, 0, len(content))
+        return np.array(number, np.int64) if end == len(content) else None
 
     def _decode(self, example: Example, usual_shape: Shape | None) -> Array:
         shape = self.feature.shape
@@ -233,6 +251,8 @@ def _valid(values: Array) -> Array:
 
 
 def _shaped(values: Array, shape: Shape) -> Array:
+    if shape == (None,) or values.shape == shape:
+        return values
     if shape.count(None) > 1:
         raise DataError(f"flat values cannot fill the shape {shape}; only one size may be None")
     known = known_size(shape)

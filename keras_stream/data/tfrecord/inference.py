@@ -46,11 +46,9 @@ def explain_byte_count(size: int, feature: Feature) -> str | None:
     declared = f"{feature.dtype} {feature.shape}"
     if None in feature.shape:
         fits = not size % needed if needed else not size
-        return (
-            None
-            if fits
-            else f"{size:,} bytes is no multiple of the {needed:,} that {declared} needs"
-        )
+        if fits:
+            return None
+        return f"{size:,} bytes is no multiple of the {needed:,} that {declared} needs"
     if size == needed:
         return None
     ratio = _RATIOS.get(size / needed) if needed else None
@@ -213,7 +211,9 @@ class FeatureCatalog:
         if len(contents) == 1 and contents[0].startswith("tensor"):
             return Feature(contents[0].split()[1], (*shape, *(stats.shape or ())), "tensor")
         if all(content.startswith("tensor") for content in contents):
-            found = " and ".join(f"{c} in {at(stats.contents[c])}" for c in contents)
+            found = " and ".join(
+                f"{content} in {at(stats.contents[content])}" for content in contents
+            )
             raise DataError(f"Feature {name!r} holds tensors of different type or rank: {found}.")
         if stats.is_audio:
             return Feature(STRING, shape)
@@ -236,11 +236,11 @@ class FeatureCatalog:
     def _untyped(self, name: str, stats: FeatureStats, outer: Shape) -> UntypedBytesError:
         low, high = min(stats.sizes), max(stats.sizes)
         size = f"{low:,}" if low == high else f"{low:,} to {high:,}"
-        options = [(dtype, (*outer, *shape)) for dtype, shape in self.candidates(name).items()]
+        fitting = (f"{dtype} {(*outer, *shape)}" for dtype, shape in self.candidates(name).items())
         place = stats.contents.get("raw") or stats.sizes[high]
         return UntypedBytesError(
             f"Feature {name!r} holds {size} bytes of unknown dtype (see {at(place)}), which is "
-            f"never guessed. These fit: {', '.join(f'{d} {s}' for d, s in options)}.",
+            f"never guessed. These fit: {', '.join(fitting)}.",
             Fix(
                 "features",
                 f"{{{name!r}: ks.Feature(dtype, shape)}}",

@@ -1,6 +1,5 @@
 """The fastest way through small records: where they share one byte layout, features are slices."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from google_crc32c import value as crc32c
 from keras_stream._util.dtypes import as_dtype, convert
 from keras_stream._util.trees import Array
 from keras_stream.data.tfrecord.decoder import FeatureDecoder
+from keras_stream.data.tfrecord.feature import known_size
 from keras_stream.data.tfrecord.framing import FOOTER, HEADER, masked, unframe
 from keras_stream.data.tfrecord.messages import FLOAT, INT, UNSET, Bytes, parse_example
 from keras_stream.errors import DataError
@@ -17,6 +17,7 @@ from keras_stream.source import Allocate
 
 _MOST_SIZES = 4
 _MOST_LAYOUTS = 32
+_LIST_DTYPES = {INT: as_dtype("int64"), FLOAT: as_dtype("float32")}
 
 
 class _Slice(NamedTuple):
@@ -72,7 +73,7 @@ class _Layout:
 
 
 def _slice(whole: Array, start: int, stop: int, decoder: FeatureDecoder) -> _Slice:
-    count = math.prod(size or 0 for size in decoder.feature.shape)
+    count = known_size(decoder.feature.shape)
     if decoder.kind != INT:
         if stop - start != count * (4 if decoder.kind == FLOAT else decoder.dtype.itemsize):
             raise DataError("an unusual length")
@@ -93,6 +94,7 @@ class Layouts:
         self._check_crc = check_crc
         self._by_size: dict[int, list[_Layout]] = {}
         self._room = _MOST_LAYOUTS
+        self._widths = {name: known_size(own.feature.shape) for name, own in decoders.items()}
         self._possible = all(
             None not in decoder.feature.shape
             and not decoder.dtype.hasobject
@@ -107,12 +109,15 @@ class Layouts:
             return None
         columns = {}
         for name, decoder in self._decoders.items():
-            stored = {INT: as_dtype("int64"), FLOAT: as_dtype("float32")}.get(decoder.kind)
-            shape = (len(framed), math.prod(size or 0 for size in decoder.feature.shape))
-            columns[name] = allocate(shape, stored or decoder.dtype)
+            stored = _LIST_DTYPES.get(decoder.kind, decoder.dtype)
+            columns[name] = allocate((len(framed), self._widths[name]), stored)
         for size in distinct:
-            rows = [row for row, own in enumerate(sizes) if own == size]
-            if not self._decode_one_size([framed[row] for row in rows], np.array(rows), columns):
+            if len(distinct) == 1:
+                rows, own = np.arange(len(framed)), framed
+            else:
+                rows = np.flatnonzero(np.array(sizes) == size)
+                own = [framed[row] for row in rows.tolist()]
+            if not self._decode_one_size(own, rows, columns):
                 return None
         for name, decoder in self._decoders.items():
             batch = convert(columns[name], decoder.dtype).reshape(-1, *decoder.feature.shape)
@@ -149,10 +154,11 @@ class Layouts:
 
 def _copy_out(layout: _Layout, block: Array, rows: Array, columns: dict[str, Array]) -> None:
     for name, (start, stop, shifts, firsts) in layout.slices.items():
-        values = block[:, start:stop]
+        values, column = block[:, start:stop], columns[name]
+        places = slice(None) if len(rows) == len(column) else rows
         if firsts is None or shifts is None:
-            columns[name].view(np.uint8)[rows] = values
+            column.view(np.uint8)[places] = values
         elif len(firsts) == stop - start:
-            columns[name][rows] = values
+            column[places] = values
         else:
-            columns[name][rows] = np.add.reduceat((values & 0x7F) << shifts, firsts, axis=1)
+            column[places] = np.add.reduceat((values & 0x7F) << shifts, firsts, axis=1)

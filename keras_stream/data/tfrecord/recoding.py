@@ -55,11 +55,27 @@ class CheckedClasses:
             raise DataError(f"it is {strays[0]}, which is none of its {self._count:,} classes")
         unlabelled = labels == NO_CLASS
         if self._default is None and unlabelled.any():
-            raise DataError(
-                "it is -1, which stands for no label",
-                Fix("default", f"{{{self._name!r}: ...}}", "to fill it in", self._name),
-            )
+            raise DataError("it is -1, which stands for no label", _filling(self._name))
         return np.where(unlabelled, np.array(self._default or 0, labels.dtype), labels)
+
+
+class CheckedAmounts:
+    """Takes NaN for a null in a single label or weight, as tables do."""
+
+    def __init__(self, name: str, default: float | None) -> None:
+        self._name, self._default = name, default
+
+    def __call__(self, amounts: Array) -> Array:
+        nulls = np.isnan(amounts)
+        if not np.count_nonzero(nulls):
+            return amounts
+        if self._default is None:
+            raise DataError("it is NaN, which stands for a null", _filling(self._name))
+        return np.where(nulls, np.array(self._default, amounts.dtype), amounts)
+
+
+def _filling(name: str) -> Fix:
+    return Fix("default", f"{{{name!r}: ...}}", "to fill it in", name)
 
 
 class Renumbering:

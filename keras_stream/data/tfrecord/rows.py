@@ -65,12 +65,13 @@ class RecordReader:
         if len(decoder.feature.shape) > 1:
             usual_shape = self._usual_shapes[self.shards.shard_of(index)].get(name)
         try:
-            return self._recoded(name, decoder.decode(example, usual_shape))
+            values = decoder.decode(example, usual_shape)
+            return self._recoded(name, values) if name in self.recodes else values
         except DataError as error:
             raise self.placed(index, name, error) from None
 
     def _recoded(self, name: str, values: Array) -> Array:
-        for recode in self.recodes.get(name, ()):
+        for recode in self.recodes[name]:
             values = recode(values)
         return values
 
@@ -184,25 +185,27 @@ class ParsedRows(Rows):
 
     def __init__(self, reader: RecordReader, indices: Array) -> None:
         self._reader, self.indices = reader, indices
-        self._examples: list[tuple[int, Example]] | None = None
+        self._examples: dict[int, Example] = {}
 
-    def _parsed(self) -> list[tuple[int, Example]]:
-        if self._examples is None:
-            self._examples = [
-                (index, self._reader.example(index)) for index in self.indices.tolist()
-            ]
-        return self._examples
+    def _example(self, index: int) -> Example:
+        if index not in self._examples:
+            self._examples[index] = self._reader.example(index)
+        return self._examples[index]
 
     def numbers(self, column: Name) -> Any:
         reader, name = self._reader, str(column)
-        rows = [reader.decode(index, example, name) for index, example in self._parsed()]
+        rows = [reader.decode(index, self._example(index), name) for index in self.indices.tolist()]
         return reader.stacked(name, rows)
+
+    def first(self, column: Name) -> Any:
+        index = self.indices.item(0)
+        return self._reader.decode(index, self._example(index), str(column))[()]
 
     def strings(self, column: Name) -> Any:
         return self.numbers(column)
 
     def file(self, column: Name) -> bytes:
-        kind, parts = self._parsed()[0][1].features.get(str(column), (UNSET, ()))
+        kind, parts = self._example(self.indices.item(0)).features.get(str(column), (UNSET, ()))
         if kind == BYTES and len(parts) == 1:
             return bytes(parts[0])
         return bytes(self.numbers(column)[0])  # It has the default, or says what is wrong.

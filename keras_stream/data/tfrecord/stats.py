@@ -42,7 +42,7 @@ Place = list[Any]
 
 @dataclasses.dataclass
 class FeatureStats:
-    """Each dict maps something that was seen to the first place where it was."""
+    """What the records hold of one feature. Each dict has the first place of what was seen."""
 
     present: int = 0
     missing_at: Place | None = None
@@ -86,7 +86,7 @@ class FeatureStats:
         stats = cls(**stored)
         for name in ("kinds", "counts", "sizes", "steps", "contents"):
             key = str if name == "contents" else int
-            setattr(stats, name, {key(k): [file, at[1]] for k, at in stored[name].items()})
+            setattr(stats, name, {key(seen): [file, at[1]] for seen, at in stored[name].items()})
         stats.missing_at = stats.missing_at and [file, stats.missing_at[1]]
         return stats
 
@@ -256,9 +256,13 @@ class Survey:
         numbers = np.array([number for number, _, _ in values], np.int64)
         stats.note("kinds", np.array([kind for _, kind, _ in values]), numbers)
         stats.note("counts", np.array(counts), numbers)
-        owned = [(n, part) for n, kind, parts in values if kind == BYTES for part in parts]
-        sizes = np.array([len(part) for _, part in owned], np.int64)
-        stats.note_strings(sizes, np.array([n for n, _ in owned]), lambda: [p for _, p in owned])
+        owners, strings = [], []
+        for number, kind, parts in values:
+            if kind == BYTES:
+                owners += [number] * len(parts)
+                strings += parts
+        sizes = np.array(list(map(len, strings)), np.int64)
+        stats.note_strings(sizes, np.array(owners), lambda: strings)
         return numbers
 
     def _stats(self, name: str) -> FeatureStats:

@@ -17,6 +17,7 @@ from keras_stream.data.tables.rows import Declared, Error, Result, Rows, Store, 
 from keras_stream.data.tfrecord.decoder import FeatureDecoder
 from keras_stream.data.tfrecord.feature import Feature
 from keras_stream.data.tfrecord.recoding import (
+    CheckedAmounts,
     CheckedClasses,
     Recode,
     Renumbering,
@@ -41,7 +42,8 @@ class RecordColumn(NamedTuple):
     form: Form
     declared: Declared
     is_coded: bool = False
-    is_label: bool = False
+    is_target: bool = False
+    """True for labels and weights."""
 
 
 class RecordStore(Store):
@@ -72,7 +74,7 @@ class RecordStore(Store):
         is_plain = (
             column.form.kind == NUMBERS and not column.form.shape and decoder.packing.is_plain
         )
-        if not (column.is_label and is_plain and stats and stats.bounds):
+        if not (column.is_target and is_plain and stats and stats.bounds):
             return
         dtype, filled = as_dtype(column.form.dtype), []
         if decoder.default is not None and (stats.missing_at or 0 in stats.counts):
@@ -88,6 +90,8 @@ class RecordStore(Store):
         feature, form = column.feature, column.form
         if form.kind == TEXT:
             return [] if feature.encoding == "text" else [as_texts]
+        if column.is_target and not form.shape and "float" in form.dtype:
+            return [CheckedAmounts(name, column.decoder.default)]
         own = opened.class_names.get(name)
         if not (own and form.class_names):
             return []
