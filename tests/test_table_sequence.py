@@ -54,7 +54,12 @@ def test_every_format_gives_the_same_values_and_types(tmp_path, kind):
         assert {name: values.tolist() for name, values in x.items()} == {
             name: values for name, values in COLUMNS.items() if name != "kind"
         }
-        assert [it.dtype.name for it in x.values()] == ["int64", "float64", "bool", "object"]
+        assert [values.dtype.name for values in x.values()] == [
+            "int64",
+            "float64",
+            "bool",
+            "object",
+        ]
         assert (seq.class_names, y.tolist(), y.dtype) == (["cat", "dog"], [1, 0] * 15, np.int32)
         assert seq.labels.tolist() == y.tolist()
 
@@ -80,7 +85,9 @@ def test_a_null_names_row_and_column_unless_filled_or_skipped(tmp_path, kind):
         rows(table, "id")
     assert whole(rows(table, "n"))[0].tolist() == list(range(12))
     for default in (-1, {"id": -1}):
-        assert whole(rows(table, "id", default=default))[0].tolist() == [it or -1 for it in ids]
+        assert whole(rows(table, "id", default=default))[0].tolist() == [
+            number or -1 for number in ids
+        ]
     with pytest.warns(ks.KerasStreamWarning, match="Skipped 1"):
         assert whole(rows(table, "id", on_error="skip"))[0].tolist() == list(filter(None, ids))
 
@@ -277,7 +284,9 @@ def test_audio_masks_and_paths_without_bytes(tmp_path):
         "image": save_image(tmp_path / "in/a.png", photo()),
         "mask": save_image(tmp_path / "in/m.png", mask),
     }
-    columns = {name: [{"bytes": None, "path": f"in/{it.name}"}] * 3 for name, it in files.items()}
+    columns = {
+        name: [{"bytes": None, "path": f"in/{file.name}"}] * 3 for name, file in files.items()
+    }
     table = write(tmp_path / "t.parquet", {"sound": clips, **columns})
     x = rows(table, "sound", lengths=True, channel_axis=False)[0][0]
     assert x["sound_length"].tolist() == [100, 101, 102]
@@ -309,7 +318,8 @@ def test_partition_folders_are_columns(tmp_path):
 
 def test_files_that_disagree_are_refused(tmp_path):
     paths = [
-        write(tmp_path / f"{at}.parquet", {"n": it}) for at, it in enumerate(([1], ["a"], [0.5]))
+        write(tmp_path / f"{at}.parquet", {"n": cells})
+        for at, cells in enumerate(([1], ["a"], [0.5]))
     ]
     with pytest.raises(ValueError, match=r"1.parquet' holds text, but earlier rows hold int64"):
         rows(paths[:2])
@@ -365,7 +375,9 @@ def test_public_files_match_pyarrow(public_data):
     for path in sorted((public_data / "parquet").glob("*.parquet")):
         table = pq.read_table(path)
         plain = [
-            it.name for it in table.schema if pa.types.is_integer(it.type) or it.type == "string"
+            field.name
+            for field in table.schema
+            if pa.types.is_integer(field.type) or field.type == "string"
         ]
         if "corrupt" in path.name:
             with pytest.raises(ValueError, match="checksum"):

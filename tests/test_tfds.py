@@ -136,7 +136,9 @@ def assert_same(found, expected):
     if not expected.size:  # TFDS forgets the other axes of an empty list.
         assert not found.size
     elif expected.dtype.kind in "OS":
-        encoded = [it.encode() if isinstance(it, str) else it for it in np.ravel(found).tolist()]
+        encoded = [
+            text.encode() if isinstance(text, str) else text for text in np.ravel(found).tolist()
+        ]
         assert encoded == expected.ravel().tolist()
     else:
         np.testing.assert_array_equal(found, expected, strict=True)
