@@ -284,7 +284,7 @@ class Backups:
 
     def restore_callbacks(self, number: int, callbacks: dict[str, Any]) -> list[str]:
         """Restore the callbacks, and return the names of those that the backup lacks."""
-        saved = self.facts(number)["callbacks"]
+        saved = self.facts(number).get("callbacks", {})  # Version 1 of a backup need not have them.
         for name in callbacks.keys() & saved.keys():
             state = _rebuilt(saved[name], lambda at: self._read(number, [f"callbacks/{at}.bin"])[0])
             restore_callback(callbacks[name], state)

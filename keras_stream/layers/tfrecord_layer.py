@@ -99,16 +99,18 @@ class TFRecordLayer(keras.layers.Layer):  # type: ignore[misc]
         selection = Selection(x, default=default)
         source = RecordSource(RecordColumns(opened, features), selection, image_options)
         found = source.features
-        for name, reader in source.readers.items():
+        readers = {name: source.readers[name] for name in found if name in source.readers}
+        for name, reader in readers.items():
             shape = found[name].shape
             sides = shape[-3:-1] if reader.options.image_size else reader.usual_size or (None, None)
             found[name] = Feature(reader.dtype, (*shape[:-3], *sides, reader.channels), "image")
-        if source.readers.keys() & opened.catalog.packings:
+        if readers.keys() & opened.catalog.packings:
             options.setdefault("exif_transpose", False)
         layer = cls({**as_features(features or {}), **found}, x or list(found), **options)
         for name, column in source.store.columns.items():
-            packing, reader = column.decoder.packing, source.readers.get(name)
-            is_resized_mask = packing.content == "mask" and reader and reader.options.least_size
+            packing = column.decoder.packing
+            is_resized = name in readers and readers[name].options.least_size is not None
+            is_resized_mask = packing.content == "mask" and is_resized
             if not packing.is_plain or is_resized_mask:
                 layer._spec.packed.append(name)
         return layer
