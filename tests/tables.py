@@ -49,7 +49,9 @@ def whole(batches):
     """All batches as one."""
     batches = list(batches)
     parts = [dict(leaves_with_paths(batch)) for batch in batches]
-    return map_with_paths(lambda path, _: np.concatenate([it[path] for it in parts]), batches[0])
+    return map_with_paths(
+        lambda path, _: np.concatenate([part[path] for part in parts]), batches[0]
+    )
 
 
 def encoded(pixels, kind="PNG", **options):

@@ -130,8 +130,8 @@ def test_the_scan_of_records_with_right_checksums_does_not_depend_on_the_parser(
         content = b"".join(part for record in group for part in framing.frame(record))
         index = scan.scan_shard(io.BytesIO(content), True, None, 0)
         facts = {
-            name: [it["present"], *(sorted(it[key]) for key in ("kinds", "counts", "sizes"))]
-            for name, it in index.features.items()
+            name: [found["present"], *(sorted(found[key]) for key in ("kinds", "counts", "sizes"))]
+            for name, found in index.features.items()
         }
         return index.examples, [number for number, _ in index.problems], facts
 
@@ -157,7 +157,10 @@ def by_table(records):
     ends = np.cumsum(list(map(len, records)))
     table = ExampleTable(b"".join([*records, PADDING]), np.append(0, ends[:-1]), ends)
     if table.regular.all() and (columns := table.columns(DECODERS)) is not None:
-        return {n: it.decode_column(table, columns.get(n))[0] for n, it in DECODERS.items()}
+        return {
+            name: decoder.decode_column(table, columns.get(name))[0]
+            for name, decoder in DECODERS.items()
+        }
     return None
 
 
@@ -316,7 +319,9 @@ def with_right_checksums(png):
 def test_png_and_ppm_agree_with_pillow(kind):
     image = Image.fromarray(photo(5, 7))
     deep = Image.fromarray(photo(5, 7)[..., 0].astype("u2") * 257)
-    files = [written(it.save, kind, exif=exif(6, "<")) for it in (image, image.convert("L"), deep)]
+    files = [
+        written(one.save, kind, exif=exif(6, "<")) for one in (image, image.convert("L"), deep)
+    ]
 
     def by_us(data):
         header = ours(formats.describe, io.BytesIO(data))

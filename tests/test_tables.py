@@ -61,6 +61,8 @@ SAVED = {
     "titles": f'Sales, as of May\n"second; "title\n\n# a note\n{TEXT}\n,,\n# the end\n\x1a',
     "spreadsheet": "Sales,,,,\n,,,,\n" + TEXT.replace("\n", ",,\n,,,,\n"),
     "title like a column": f"file\n\n{TEXT}",
+    "spreadsheet title like a column": f"price,,\n{TEXT}",
+    "full-width digits": TEXT.replace("1.5,3", "\uff11\uff0e\uff15,\uff13"),
     "commented header": f"# {TEXT}",
     "comments": TEXT.replace("3\n", '3\n# a "note\n#note\n# file,price,count\n'),
     "letter case": TEXT.replace("file,price", " File,PRICE "),
@@ -228,6 +230,11 @@ def test_a_second_header_is_named_and_spoils_no_type(saved):
     with pytest.warns(ks.KerasStreamWarning, match="Skipped 2"):
         x, y = whole(rows(path, "Close", "Volume", on_error="skip"))
     assert (x.tolist(), y.tolist()) == (frame["Close", "ABC"].tolist(), list(range(9)))
+
+
+def test_a_last_row_of_totals_is_named(saved):
+    with pytest.raises(ValueError, match=r"line 4.*last row of totals.*skip"):
+        rows(saved(f"{TEXT}Total,-0.5,7\n\n"), "price")
 
 
 def test_empty_rows_are_blank_unless_a_default_fills_them(saved, small_blocks):

@@ -11,9 +11,13 @@ MISSING_WORDS = frozenset(
 """The words that stand for a missing value, even among text."""
 NO_NUMBER_WORDS = MISSING_WORDS | {"na", "None", "none", "-", ".", "#DIV/0!", "#VALUE!", "#NUM!"}
 """Those that do so among numbers."""
-_SPELLINGS = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"})
+_FULL_WIDTH = {ord(character) + 0xFEE0: character for character in "0123456789+-.,"}
+_SPELLINGS = {
+    **_FULL_WIDTH,
+    **str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2019": "'"}),
+}
 _PLAIN_INTEGER = re.compile(r"[-+]?(0|[1-9]\d*)", re.ASCII)
-_GROUPED_INTEGER = re.compile(r"[-+]?[1-9]\d{0,2}([ \u00a0\u202f]\d{3})+", re.ASCII)
+_GROUPED_INTEGER = re.compile(r"[-+]?[1-9]\d{0,2}( \d{3})+", re.ASCII)
 
 
 def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
@@ -31,20 +35,25 @@ def is_plain_integer(text: str) -> bool:
 
 def without_digit_groups(text: str) -> str:
     """Turn `1 200` into `1200`. Unlike a comma or point, a space cannot be a decimal mark."""
-    text = text.replace("\u2212", "-")
+    text = _in_ascii(text)
     if not _GROUPED_INTEGER.fullmatch(text):
         return text
     return re.sub(r"[^-+\d]", "", text)
 
 
 def is_number(text: str) -> bool:
-    text = text.translate(_SPELLINGS)
-    return any(pattern.fullmatch(text) for pattern in _PATTERNS.values())
+    """True for a number with either decimal mark."""
+    text = _in_ascii(text)
+    return bool(_PATTERNS["."].fullmatch(text) or _PATTERNS[","].fullmatch(text))
+
+
+def _in_ascii(text: str) -> str:
+    return text if text.isascii() else text.translate(_SPELLINGS)
 
 
 def parse_numbers(cells: Sequence[str], delimiter: str, decimal: str | None) -> list[float | None]:
     """Read a column, with `None` for what is no number. One decimal mark holds for all cells."""
-    cells = [re.sub(r"^([-+]?)0+(?=\d)", r"\1", cell.translate(_SPELLINGS)) for cell in cells]
+    cells = [re.sub(r"^([-+]?)0+(?=\d)", r"\1", _in_ascii(cell)) for cell in cells]
     mark = decimal or _decimal_mark(set(cells), delimiter)
     table = str.maketrans({**dict.fromkeys(".,' "), mark: "."})
     return [

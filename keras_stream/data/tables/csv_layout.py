@@ -23,7 +23,7 @@ from keras_stream.data.tables.csv_lines import (
 from keras_stream.errors import ArgumentError, DataError, Fix
 
 _DELIMITERS = ",;\t| "
-_TITLE_LINES, _SAMPLE_ROWS = 200, 50
+_TITLE_LINES, _SAMPLE_ROWS = 200, 30
 _LEAST_ROWS, _SAMPLE_CELLS = 8, 2000
 
 Kinds = dict[int, str]
@@ -79,6 +79,7 @@ class Head:
         usual = "\t" if ".tsv" in name.lower() else ""
         self._splitters = list(map(Splitter, dict.fromkeys(delimiter or usual + _DELIMITERS)))
         self._missing = {"", *NO_NUMBER_WORDS, *na_values}
+        self._samples: dict[tuple[Splitter, int], list[_Row]] = {}
 
     def layout(self) -> Layout:
         names = {loosely(column) for column in self._named if isinstance(column, str)}
@@ -96,15 +97,19 @@ class Head:
     def _row_at(self, splitter: Splitter, at: int) -> _Row:
         """A title may have any text, so broken quotes are no error here."""
         line = self._lines[at]
-        cells, end = splitter.split(self._lines[at : at + _TITLE_LINES], 0)
         own = splitter.literally(line)
+        if '"' not in line:
+            return _Row(own, at, at + 1)
+        cells, end = splitter.split(self._lines[at : at + _TITLE_LINES], 0)
         if cells is None or splitter.are_rows(self._lines[at : at + end], len(own)):
             return _Row(own, at, at + 1)
         return _Row(cells, at, at + end)
 
     def _rows(self, splitter: Splitter, start: int = 0) -> list[_Row]:
         """A sample of the rows from line `start` on, without comments and empty rows."""
-        rows: list[_Row] = []
+        if (splitter, start) in self._samples:
+            return self._samples[splitter, start]
+        rows = self._samples[splitter, start] = []
         at, size = start, 0
         while at < len(self._lines) and len(rows) < _SAMPLE_ROWS:
             if is_comment(self._lines[at]):
@@ -130,6 +135,8 @@ class Head:
         """The first rows that have words where all later ones have values, and those columns."""
         later = self._kinds(rows[len(rows) * 3 // 4 :])
         count = next((at for at, row in enumerate(rows) if fits(row.cells, later)), 0)
+        if not count:
+            return [], later
         kinds = self._kinds(rows[count:])
         worded = sum(self._words_over(row, kinds) == len(kinds) for row in rows[:count])
         if not kinds or worded > len(rows) - count:  # Too few values to speak for their columns.
@@ -177,6 +184,9 @@ class Head:
             return False
         at = layout.body_at
         while at < len(self._lines):
+            if '"' not in self._lines[at]:
+                at += 1
+                continue
             cells, end = splitter.split(self._lines, at, layout.width)
             if is_comment(self._lines[at]):
                 end = at + 1
@@ -217,7 +227,8 @@ class Head:
                 continue
             tried.add((row.at, *row.cells))
             width = _usual_width(self._rows(splitter, row.end))
-            score = (shared, width in (0, len(row.cells), len(row.cells) + 1))
+            has_rows = width in (0, len(row.cells), len(row.cells) + 1)
+            score = (shared, has_rows and not self._is_title(row, 0))
             if score == (len(names), True):
                 return splitter, row
             if score > best_score:

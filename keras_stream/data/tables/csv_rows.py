@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
@@ -12,6 +13,7 @@ import pyarrow.csv
 
 from keras_stream._util.checks import counted, in_bytes
 from keras_stream._util.trees import Array
+from keras_stream.data.lists.numbers import is_number
 from keras_stream.data.tables.csv_layout import Layout, fits
 from keras_stream.data.tables.csv_lines import PADDING, SPACE, Splitter, is_comment
 from keras_stream.errors import DataError, Fix
@@ -19,6 +21,7 @@ from keras_stream.errors import DataError, Fix
 BLOCK_CHARACTERS, LONGEST_ROW = 8 << 20, 256 << 20
 _UNIT_SEPARATOR = "\x1f"
 _LINES_THAT_TELL = 20
+_TOTAL = re.compile(r"(Grand [Tt]otal|Totals?|TOTALS?|Sum|SUM):?")
 _HOW_TO_QUOTE = 'Write a quote in a cell as "", and put quotes around that cell.'
 
 
@@ -31,6 +34,8 @@ class Rows(NamedTuple):
     """The line on which each row starts, counted from 1."""
     are_exact: Array
     """The rows whose cells have no padding left, so that any spaces were within quotes."""
+    strays: dict[int, str]
+    """The rows that seem to be no samples, and what each is."""
 
 
 class _Block:
@@ -84,6 +89,7 @@ class RowReader:
         for _ in itertools.islice(text, self._layout.body_at):
             pass
         waiting, number = "", self._layout.body_at + 1
+        headers = self._layout.more_headers
         while True:
             size = max(BLOCK_CHARACTERS, len(waiting))
             more = text.read(size)
@@ -95,14 +101,27 @@ class RowReader:
                     f"{in_bytes(LONGEST_ROW)}, or has a quote that never closes."
                 )
             content = waiting + more + rest
-            block = _Block(content if content.endswith("\n") else f"{content}\n", number, is_last)
+            if not content.endswith(("\n", "\r")):
+                content += "\n"
+            block = _Block(content, number, is_last)
             rows = self._rows(block, places)
             if rows is not None:
+                rows.strays.update(
+                    dict.fromkeys(range(min(headers, len(rows.lines))), "a second header")
+                )
+                if is_last and self._ends_in_totals(block):
+                    rows.strays[len(rows.lines) - 1] = "a last row of totals"
                 yield rows
+                headers = 0
             if is_last:
                 return
             waiting = block.content[block.offsets[block.end] :].decode()
             number = int(block.numbers[block.end])
+
+    def _ends_in_totals(self, block: _Block) -> bool:
+        last = block.lines[np.flatnonzero(block.are_kept)[-1]].as_py()
+        first, *others = list(filter(None, self._splitter.literally(last))) or [""]
+        return bool(_TOTAL.fullmatch(first) and others) and all(map(is_number, others))
 
     def _rows(self, block: _Block, places: list[int]) -> Rows | None:
         are_odd = self._odd_lines(block)
@@ -333,7 +352,7 @@ class RowReader:
         )
         columns = dict(zip(places, map(_one_array, table.columns), strict=False))
         kept = np.flatnonzero(block.are_kept)
-        return Rows(columns, block.numbers[kept], are_exact[kept])
+        return Rows(columns, block.numbers[kept], are_exact[kept], {})
 
 
 def _one_array(column: Any) -> Any:
@@ -346,7 +365,7 @@ def _line_offsets(content: bytes) -> Array:
     are_ends = characters == ord("\n")
     if b"\r" in content:
         returns = np.flatnonzero(characters == ord("\r"))
-        are_ends[returns[characters[returns + 1] != ord("\n")]] = True
+        are_ends[returns[characters.take(returns + 1, mode="clip") != ord("\n")]] = True
     return np.append(0, np.flatnonzero(are_ends) + 1).astype(np.int32)
 
 

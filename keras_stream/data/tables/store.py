@@ -125,7 +125,6 @@ class RowStore(Store):
         fixes = {
             "default": Fix("default", f"{{{column!r}: ...}}", "to fill such cells", str(column)),
             "cast": Fix("cast", f"{{{column!r}: ...}}", "with a type that holds all its values"),
-            "encoding": Fix("encoding", purpose="with the one that the file has"),
         }
         problem = f"column {column!r} {text}."
         return DataError(problem, fixes[argument]) if argument else DataError(problem)

@@ -128,15 +128,13 @@ class CsvFile(TextFile):
             used = sorted({place for place in places.values() if place is not None})
             reader = RowReader(self.name, layout, self._keeps_empty_rows(layout), warnings)
             spelling = Spelling(layout.delimiter, self._options.decimal)
-            headers = layout.more_headers
             for rows in reader.read(text, used):
                 cells = {}
                 for name, want in wants.items():
                     with self.naming(name):
-                        cells[name] = _cells(rows, places[name], want, spelling, headers)
+                        cells[name] = _cells(rows, places[name], want, spelling)
                     cells[name].lines = rows.lines
                 yield len(rows.lines), cells
-                headers = 0
 
     def _place(self, name: Name, layout: Layout) -> int | None:
         if isinstance(name, int):
@@ -150,15 +148,16 @@ class CsvFile(TextFile):
         return layout.width == 1 or not self._options.skip_empty_rows
 
 
-def _cells(rows: Rows, place: int | None, want: Want, spelling: Spelling, headers: int) -> Cells:
-    """One column, of which the first rows may be further `headers`."""
+def _cells(rows: Rows, place: int | None, want: Want, spelling: Spelling) -> Cells:
+    """One column. Rows that seem to be no samples are bad ones, and have no say in its type."""
     if place is None:
         return Cells.absent(len(rows.lines))
     column = rows.columns[place]
-    if not headers or want.cast == STRING:
+    if not rows.strays or want.cast == STRING:
         return from_text(column, rows.are_exact, want, spelling)
-    are_headers = np.arange(len(column)) < headers
-    cells = from_text(pc.if_else(are_headers, "", column), rows.are_exact, want, spelling)
-    for row, text in enumerate(column[:headers].to_pylist()):
-        cells.problems[row] = Problem(f"holds {text!r:.80}, as part of a second header", value=text)
+    are_strays = np.isin(np.arange(len(column)), list(rows.strays))
+    cells = from_text(pc.if_else(are_strays, "", column), rows.are_exact, want, spelling)
+    for row, what in rows.strays.items():
+        text = column[row].as_py()
+        cells.problems[row] = Problem(f"holds {text!r:.80}, as part of {what}", value=text)
     return cells
