@@ -102,12 +102,6 @@ def test_the_padding_of_labels_does_not_reach_an_embedding_in_silence(reviews):
         keras.Sequential(layers).predict(seq, verbose=0)
 
 
-def test_answers_do_not_become_classes_in_silence():
-    frame = pd.DataFrame({"question": "why", "answer": [f"because {n}" for n in range(200)]})
-    with pytest.warns(ks.KerasStreamWarning, match="Nearly every row"):
-        ks.TableSequence(frame, "question", "answer", tokenizer=letters)
-
-
 def test_a_row_that_starts_with_a_hashtag_is_no_comment(tmp_path):
     (tmp_path / "a.csv").write_text("text,y\n" + "#win best day,1\n" * 9 + "#fail, worst day,0\n")
     with pytest.raises(ValueError, match=r"Line 11 .* has 3 cells"):

@@ -255,6 +255,12 @@ def test_columns_by_number(tmp_path, header):
     assert seq.split(0.5, groups=0)[1].num_samples == 2
 
 
+def test_a_target_among_the_fields_of_records_is_no_input():
+    frame = pd.DataFrame({"a": [{"p": 1.0, "q": 2.0}] * 3, "b": 3.0})
+    assert windows(frame, "a.p", 1, horizon=[0])[0][0][0].tolist() == [[2, 3]]
+    assert windows(frame, "a", 1, horizon=[0])[0][0][0].tolist() == [[3]]
+
+
 def test_a_file_as_a_german_spreadsheet_saves_it(tmp_path):
     lines = [f"Köln;{day:02}.01.2024;{day},5" for day in range(1, 6)]
     text = "\r\n".join(["Ort;Tag;Wert", *lines, ";;", ""])
@@ -318,7 +324,7 @@ def test_a_classifier_of_windows_learns():
 
 def test_names_of_series_cost_no_text_for_each_row(tmp_path):
     def peak(name, ids):
-        frame = pd.DataFrame({"id": np.repeat(ids, 1000), "n": 0.0})
+        frame = pd.DataFrame({"id": np.repeat(ids, 3000), "n": 0.0})
         frame.to_parquet(path := tmp_path / f"{name}.parquet")
         tracemalloc.start()
         try:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,11 @@ import numpy as np
 from keras_stream._util.checks import some_of
 from keras_stream._util.dtypes import STRING, dtype_name
 from keras_stream._util.trees import leaves
-from keras_stream.data.lists.table import Name, loosely
+from keras_stream.data.lists.table import Name
 from keras_stream.data.series.readers import ROW, InputColumns, TargetColumns
 from keras_stream.data.series.row_values import RowValues
 from keras_stream.data.tables.cells import NUMBERS, TEXT, Form, Want
-from keras_stream.data.tables.fields import Numbers, Texts
+from keras_stream.data.tables.fields import Field, Numbers, Texts
 from keras_stream.data.tables.plan import Plan
 from keras_stream.data.tables.selection import Selection, columns_in
 from keras_stream.data.tables.store import columns_of
@@ -45,13 +45,17 @@ class ColumnOptions:
 
     @property
     def describes_labels(self) -> bool:
-        return self.label_mode != "auto" or self.class_names is not None
+        return self._has_mode or self.class_names is not None
+
+    @property
+    def _has_mode(self) -> bool:
+        return not (isinstance(self.label_mode, str) and self.label_mode == "auto")
 
     def given(self) -> list[str]:
         """The names of those that the user has set."""
         names = ["columns", "cast", "default", "class_names"]
         given = [name for name in names if getattr(self, name) is not None]
-        return given if self.label_mode == "auto" else [*given, "label_mode"]
+        return [*given, "label_mode"] if self._has_mode else given
 
 
 class Selections(NamedTuple):
@@ -88,44 +92,42 @@ class WindowTable:
         outputs = {} if targets is None else named(targets)
         if options.describes_labels and not outputs:
             raise ArgumentError("`label_mode` and `class_names` need `targets` that name columns.")
+        inputs = {ROW: []} if options.columns is None else named(options.columns)
+        self._check_names(beside, own_names={ROW, *inputs, *outputs})
         target_forms = self._forms(columns_in(outputs))
         texts = [name for name, form in target_forms.items() if self._is_text(name, form)]
         if options.columns is None:
             # A target in the window's last row would be the answer among the inputs.
-            left_out = [*beside.values(), *(target_forms if has_last_row else texts)]
-            inputs = {ROW: self._all_but(left_out)}
+            input_forms = self._all_but(
+                {*beside.values(), *(target_forms if has_last_row else texts)}
+            )
+            inputs = {ROW: list(input_forms)}
         else:
-            inputs = named(options.columns)
-        self._check_options({*inputs, *outputs})
-        self._check_inputs(columns_in(inputs), beside)
+            input_forms = self._forms(columns_in(inputs))
+        self._check_inputs(input_forms, beside)
         if not outputs:
             return Selections(self._selection(inputs), None)
+        _check_stacks(outputs, texts)
         uncast = list(target_forms) if options.describes_labels else texts
-        modes = self._label_modes(outputs, target_forms, columns_in(inputs))
+        forecast = {
+            column
+            for column, form in target_forms.items()
+            if column in input_forms and not form.class_names
+        }
+        modes = options.label_mode if options.describes_labels else _modes(outputs, forecast)
         labels = {"y": outputs, "label_mode": modes, "class_names": options.class_names}
         return Selections(self._selection(inputs), self._selection(outputs, uncast, **labels))
 
-    @functools.cached_property
-    def _known(self) -> dict[Name, None]:
-        return dict.fromkeys(columns_of(self.table))
-
-    def _own_name(self, column: Name) -> Name:
-        """What the table calls a column that is given by its number or in another spelling."""
-        if column in self._known:
-            return column
-        if isinstance(column, int):
-            return list(self._known)[column] if column < len(self._known) else column
-        return next((name for name in self._known if loosely(name) == loosely(column)), column)
-
-    def _all_but(self, left_out: list[Name]) -> list[Name]:
-        names = set(map(self._own_name, left_out))
-        columns = [column for column in self._known if column not in names]
-        if not columns:
+    def _all_but(self, left_out: set[Name]) -> dict[Name, Form]:
+        """The forms of all other columns. Those of records are their fields."""
+        columns = [column for column in columns_of(self.table) if column not in left_out]
+        forms = {name: form for name, form in self._forms(columns).items() if name not in left_out}
+        if not forms:
             raise ArgumentError(
                 f"No column of {self.table.name} is left for the windows.",
                 Fix("columns", purpose="to name them"),
             )
-        return columns
+        return forms
 
     def _forms(self, columns: list[Name]) -> dict[Name, Form]:
         """What these columns hold, before a `cast` for all."""
@@ -147,19 +149,20 @@ class WindowTable:
                 return not (are_numbers and 2 * len(cells.problems) < count)
         return True
 
-    def _check_options(self, own_names: set[str]) -> None:
-        """Refuse a misspelt column, which no selection would use and so none would notice."""
+    def _check_names(self, beside: Mapping[str, Any], own_names: set[str]) -> None:
+        """Refuse a misspelt column that neither the inputs nor the targets would ask for."""
+        self.columns.check(dict.fromkeys(beside.values(), Want()))
         for option in (self._options.default, self._options.cast):
             if isinstance(option, Mapping):
-                self.columns.check(dict.fromkeys(option.keys() - own_names - {ROW}, Want()))
+                self.columns.check(dict.fromkeys(option.keys() - own_names, Want()))
 
-    def _check_inputs(self, columns: list[Name], beside: Mapping[str, Any]) -> None:
+    def _check_inputs(self, forms: dict[Name, Form], beside: Mapping[str, Any]) -> None:
         """Inputs must be numbers. Dates count as those only if the user has asked for them."""
         options = self._options
         own_casts = options.cast if isinstance(options.cast, Mapping) else {}
         odd = [
             column
-            for column, form in self._forms(columns).items()
+            for column, form in forms.items()
             if self._is_text(column, form)
             or (form.unit and options.columns is None and column not in own_casts)
         ]
@@ -174,21 +177,6 @@ class WindowTable:
             Fix("columns", purpose="with those to use"),
             Fix("cast", f'{{{odd[0]!r}: "float32"}}', "if it should hold numbers"),
         )
-
-    def _label_modes(self, outputs: Named, forms: dict[Name, Form], inputs: list[Name]) -> Any:
-        """The `label_mode` of the targets. An input that is forecast stays as it is stored."""
-        if self._options.describes_labels:
-            return self._options.label_mode
-        in_window = set(map(self._own_name, inputs))
-        forecast = {
-            column
-            for column, form in forms.items()
-            if self._own_name(column) in in_window and not form.class_names
-        }
-        return {
-            name: "text" if forecast.issuperset(columns_in(columns)) else "auto"
-            for name, columns in outputs.items()
-        }
 
     def _selection(
         self, parts: Named, uncast: list[Name] | None = None, **labels: Any
@@ -217,7 +205,7 @@ class WindowTable:
     def _open(self, selection: Selection) -> TableSource:
         return TableSource(self.table, selection, {}, self._tolerant, self._verbose)
 
-    def _check_fixed(self, fields: list[Any], kinds: tuple[type, ...]) -> None:
+    def _check_fixed(self, fields: list[Field], kinds: tuple[type[Field], ...]) -> None:
         for field in fields:
             if not isinstance(field, kinds) or any(part.varying for part in field.parts.values()):
                 raise ArgumentError(
@@ -225,7 +213,7 @@ class WindowTable:
                     f"{field.column!r} of {self.table.name} has something else."
                 )
 
-    def _first_version(self, source: TableSource) -> "functools.partial[TableSource]":
+    def _first_version(self, source: TableSource) -> Callable[[], TableSource]:
         return functools.partial(_as_first_version, self.columns, source.tree[0], self._options)
 
     def row_values(self, argument: str, column: Name) -> RowValues:
@@ -236,6 +224,23 @@ class WindowTable:
         coded = coded_column(self.columns, column, tolerant=True, cast=cast)
         values = coded.values.astype(f"datetime64[{coded.unit}]") if coded.unit else coded.values
         return RowValues(values, coded.texts, np.asarray(coded.missing))
+
+
+def _modes(outputs: Named, forecast: set[Name]) -> dict[str, str]:
+    """The `label_mode` of each output. With "text", an input that is forecast stays as stored."""
+    return {
+        name: "text" if forecast.issuperset(columns_in(columns)) else "auto"
+        for name, columns in outputs.items()
+    }
+
+
+def _check_stacks(outputs: Named, texts: list[Name]) -> None:
+    for columns in outputs.values():
+        if isinstance(columns, list) and (odd := [name for name in columns if name in texts]):
+            raise ArgumentError(
+                f"A list of `targets` is one row of numbers, but {odd[0]!r} holds text.",
+                Fix("targets", f'{{"name": {odd[0]!r}, ...}}', "for an output for each column"),
+            )
 
 
 def _only(option: Any, names: set[Any]) -> Any:

@@ -72,8 +72,8 @@ def find_gaps(times: Array, begins_series: Array, max_gap: Any) -> Gaps:
     elif _are_closing_times(times, _median(steps), ends, lengths):
         doubt = "No row has such a time, so they may be nights or weekends."
     fixes = (
-        Fix("max_gap", _spelled(steps.max()), "to let windows run across them all"),
-        Fix("max_gap", _spelled(steps[~is_long].max()), "to end windows at each longer step"),
+        _max_gap_fix(steps.max(), "to let windows run across them all"),
+        _max_gap_fix(steps[~is_long].max(), "to end windows at each longer step"),
     )
     return Gaps(places[is_long], False, doubt, fixes)
 
@@ -144,8 +144,11 @@ def _are_closing_times(times: Array, usual_step: Any, ends: Array, lengths: Arra
     return not np.isin(gap_weekdays[gap_weekdays >= _SATURDAY], weekdays).all()
 
 
-def _spelled(step: Any) -> str:
-    """A step as Python code."""
+def _max_gap_fix(step: Any, purpose: str) -> Fix:
+    """The advice to pass this step as `max_gap`."""
     if not isinstance(step, np.timedelta64):
-        return repr(step.item())
-    return repr(datetime.timedelta(microseconds=np.ceil(step / np.timedelta64(1, "us"))))
+        return Fix("max_gap", repr(step.item()), purpose, name=repr(step.item()))
+    time = datetime.timedelta(microseconds=np.ceil(step / np.timedelta64(1, "us")))
+    is_whole_days = time == datetime.timedelta(time.days)
+    flag = f"{time.days}d" if is_whole_days else f"{time.total_seconds():.15g}s"
+    return Fix("max_gap", repr(time), purpose, name=flag)

@@ -17,7 +17,7 @@ from keras_stream.data.series.readers import InputColumns, RowReader
 from keras_stream.data.series.row_values import RowValues
 from keras_stream.data.series.runs import EACH_FILE, Runs, UnorderedFiles
 from keras_stream.data.series.source import WindowSource
-from keras_stream.data.tables.opening import is_hub_dataset, open_table
+from keras_stream.data.tables.opening import is_frame, is_hub_dataset, open_table
 from keras_stream.data.tables.selection import columns_in
 from keras_stream.errors import ArgumentError, Fix, warn
 
@@ -168,8 +168,8 @@ class Windows:
         files: UnorderedFiles | None = None,
     ) -> Runs:
         bounds, is_usable = self.options.bounds(count), None
-        given = {"series": series, "times": times}
-        given = {argument: values for argument, values in given.items() if values is not None}
+        both = {"series": series, "times": times}
+        given = {argument: values for argument, values in both.items() if values is not None}
         missing = np.logical_or.reduce([values.missing for values in given.values()])
         # Only times can show where a row is left out, so that no window runs across the place.
         if self.tolerant and times is not None and 0 < missing[slice(*bounds)].mean() < 1:
@@ -186,12 +186,12 @@ def is_table(data: Any) -> bool:
     first = data[0] if isinstance(data, list) and data else data
     if isinstance(first, str | os.PathLike):
         return not os.fspath(first).lower().rstrip("/").endswith(_ARRAY_ENDINGS)
-    return hasattr(data, "columns") or is_hub_dataset(data)
+    return is_frame(data) or is_hub_dataset(data)
 
 
 def is_column(value: Any) -> bool:
     """True for a name or a number, as opposed to a value for each row."""
-    return isinstance(value, str) or is_integer(value)
+    return isinstance(value, str) or (is_integer(value) and value >= 0)
 
 
 def are_columns(targets: Any) -> bool:

@@ -34,14 +34,14 @@ class RowValues(NamedTuple):
             )
         if values.dtype.kind not in "OSUT":
             return cls(values, None, values != values)
-        cells = (values if values.dtype.hasobject else values.astype(str)).tolist()
+        cells = values.tolist()
         try:
             distinct = [cell for cell in dict.fromkeys(cells) if not _is_null(cell)]
         except TypeError:
             raise ArgumentError(f"`{argument}` has a list in place of one row's value.") from None
         code_of = {cell: code for code, cell in enumerate(distinct)}
         codes = np.fromiter((code_of.get(cell, -1) for cell in cells), np.int32, count)
-        return cls(codes.clip(0), list(map(str, distinct)), codes < 0)
+        return cls(codes.clip(0), list(map(_as_text, distinct)), codes < 0)
 
     def check_filled(self, argument: str, bounds: tuple[int, int], may_skip: bool) -> None:
         """Raise if a row within `bounds` has no value. With `may_skip`, it could be left out."""
@@ -70,6 +70,10 @@ class RowValues(NamedTuple):
         if self.missing.any():
             values = np.where(self.missing, values[self.missing.argmin()], values)
         return as_times(values)
+
+
+def _as_text(cell: object) -> str:
+    return cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
 
 
 def _is_null(cell: object) -> bool:

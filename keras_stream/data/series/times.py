@@ -49,7 +49,7 @@ def _of_digits(numbers: Array) -> Array | None:
     whole = numbers.astype(np.int64)
     if (whole != numbers).any():
         return None
-    dates = (whole // scale - 1970).astype("datetime64[Y]")
+    dates: Array = (whole // scale - 1970).astype("datetime64[Y]")
     for unit, first in _PARTS_AFTER_THE_YEAR[: (digits - 4) // 2]:
         scale //= 100
         later = dates + (whole // scale % 100 - first).astype(f"timedelta64[{unit}]")

@@ -14,7 +14,7 @@ from keras_stream._util.dtypes import convert
 from keras_stream._util.signatures import Signature, blocks_to_compare
 from keras_stream._util.trees import Array, Tree, spread
 from keras_stream.data.arrays import npy
-from keras_stream.data.tables.opening import is_hub_dataset
+from keras_stream.data.tables.opening import is_frame, is_hub_dataset
 from keras_stream.errors import ArgumentError, DataError, Fix, warn
 from keras_stream.source import Allocate, LoadsBatches, Part, Reading, Role, Sample, X, Y
 from keras_stream.storage.archived import ArchiveStorage
@@ -71,7 +71,7 @@ def in_shared_order(files: Any, has_other_hosts: bool) -> tuple[Any, bool]:
     Windows run on from one file into the next, so the order decides what each sample is. A host on
     its own keeps the order that it was given.
     """
-    is_table = hasattr(files, "columns") or isinstance(files, dict) or is_hub_dataset(files)
+    is_table = is_frame(files) or isinstance(files, dict) or is_hub_dataset(files)
     if is_table or not np.iterable(files):
         return files, True
     patterns = as_patterns(files)

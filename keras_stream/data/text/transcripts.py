@@ -19,7 +19,7 @@ _TOKENIZED_TEXTS = 16
 
 @dataclass
 class Transcripts(Labels):
-    """`values` has the bytes of all texts end to end, cut at `starts`."""
+    """Labels that are tokenised texts. `values` has their bytes end to end, cut at `starts`."""
 
     starts: Array = field(default_factory=lambda: np.zeros(1, np.int64))
     tokens: Any = None
