@@ -9,7 +9,6 @@ import numpy as np
 from keras_stream._util.trees import Array, Tree
 from keras_stream.data.files import FileSource
 from keras_stream.data.images import jpeg, kernel
-from keras_stream.data.images.files import IMAGE_FILES as IMAGE_FILES
 from keras_stream.data.images.files import sample_headers
 from keras_stream.data.images.geometry import BLURRING
 from keras_stream.data.images.kernel import Job
