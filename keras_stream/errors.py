@@ -22,7 +22,7 @@ class Fix(NamedTuple):
     purpose: str = ""
     """What passing it does, such as "to leave bad samples out"."""
     name: str = ""
-    """The column or feature that `value` names, if any. The command line puts it in the flag."""
+    """What a flag takes in place of `value`, such as the column that `value` names."""
 
     def in_python(self) -> str:
         return f"pass `{self.argument}={self.value}` {self.purpose}".rstrip()

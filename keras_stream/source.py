@@ -282,30 +282,6 @@ class LoadsTogether(Source):
         return self.begin(index).finish(reading)
 
 
-class Finishes(Source):
-    """Says nothing any more. Inherit from `Source`."""
-
-
-class Decodes(Source):
-    """Says nothing any more. Inherit from `Source`."""
-
-
-class Labelled(Source):
-    """Says nothing any more. Inherit from `Source`."""
-
-
-class Surveyed(Source):
-    """Says nothing any more. Inherit from `Source`."""
-
-
-class Cached(Source):
-    """Says nothing any more. Inherit from `Source`."""
-
-
-class Stored(Source):
-    """Says nothing any more. Inherit from `Source`."""
-
-
 class Changing(Source):
     """A source that rests on objects which the user may change while it is in use."""
 
@@ -366,7 +342,3 @@ def class_names_by_path(source: Source) -> dict[Path, list[str]]:
 def class_path(source: Source) -> Path:
     """The part that a plain list of class names is about."""
     return next((path for path, part in source.parts.items() if part.role is Role.BOX_CLASSES), Y)
-
-
-def finishing_of(source: Source) -> object:
-    return source.finishing()

@@ -218,3 +218,19 @@ def test_jpeg_records_of_several_sides_keep_their_classes(tmp_path, options):
     both = ks.concat(*sides, workers=0)
     for x, y in [*both, *both]:
         np.testing.assert_allclose(x[:, 0, 0, 0], np.array([8, 24, 32, 48])[y], atol=1)
+
+
+class OwnImages:
+    class_names = ("cat", "fox")
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return np.zeros((4, 4, 3), "u1"), index % 2
+
+
+def test_files_with_a_source_whose_classes_are_python_integers(coloured):
+    both = ks.concat(coloured("x", ["cat", "fox"]), ks.StreamSequence(OwnImages()), workers=0)
+    labels = stacked(both.ordered(), 1)
+    assert (labels.tolist(), labels.dtype) == ([0, 0, 0, 1, 1, 1, 0, 1, 0, 1], np.int32)

@@ -1,5 +1,6 @@
 """A user's own source and functions: their generators, their cache, and changes to them."""
 
+import collections
 import copy
 import functools
 import gc
@@ -328,3 +329,23 @@ def test_pack_does_not_repeat_draws_and_needs_no_epoch_hook(tmp_path):
     ks.pack(Hooked(), tmp_path / "plain", verbose=False)
     ks.pack(Simulation(), tmp_path / "x", num_shards=4, workers=2, verbose=False)
     assert np.unique(stacked(ks.TFRecordSequence(tmp_path / "x", x="x", workers=0))).size == 24 * 6
+
+
+def as_mapping(x, y, rng=None):
+    return collections.UserDict(ids=x, twice=2 * x), y
+
+
+@pytest.mark.parametrize("maker", ["source", "transform", "augment", "batch_transform"])
+def test_a_mapping_that_is_no_dict_keeps_its_values(maker):
+    samples, options = [(np.int32([n, n]), n) for n in range(3)], {maker: as_mapping}
+    if maker == "source":
+        samples, options = [as_mapping(*sample) for sample in samples], {"cache": True}
+    seq = ks.StreamSequence(samples, workers=0, shuffle=False, **options)
+    for x, _ in [*seq, *seq]:
+        assert type(x) is dict
+        assert (x["ids"][:, 0].tolist(), x["twice"][:, 0].tolist()) == ([0, 1, 2], [0, 2, 4])
+
+
+def test_a_list_of_mappings_is_refused():
+    with pytest.raises(ks.KerasStreamError, match="x is a list of dicts"):
+        ks.StreamSequence([([collections.UserDict(ids=1)], 0)], workers=0)[0]

@@ -50,7 +50,8 @@ def dtype_name(value: Any, argument: str = "dtype") -> str:
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind in "fc" or dtype.name == "bfloat16"
+    # NumPy builds a dtype's name on each use, which is slow.
+    return dtype.kind in "fc" or (dtype.kind == "V" and dtype.name == "bfloat16")
 
 
 def convert(values: Array, dtype: np.dtype[Any], may_round: bool = False) -> Array:

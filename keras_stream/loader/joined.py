@@ -107,7 +107,6 @@ def _match_classes(
 ) -> tuple[dict[Path, list[str]], list[Renumbering | None]]:
     """The class names of each label in all sides together, and how each side gets to those."""
     sides = [class_names_by_path(loader.source) for loader in loaders]
-    kinds = {type(loader.source) for loader in loaders}
     united: dict[Path, list[str]] = {}
     tables: list[dict[Path, tuple[Array, int]]] = [{} for _ in sides]
     for path in dict.fromkeys(path for side in sides for path in side):
@@ -116,10 +115,12 @@ def _match_classes(
         if not all(lists):
             continue
         united[path] = names = _united(lists)
+        has_declared_side = any(path in loader.source.parts for loader in loaders)
         numbers = {name: number for number, name in enumerate(names)}
         for table, own, loader in zip(tables, lists, loaders, strict=True):
-            # Records have int64 classes, and files int32.
-            if own != names or (len(kinds) > 1 and _has_int64_classes(loader, path)):
+            # A user's own source may give any integers, and renumbering makes them int32.
+            is_users = path not in loader.source.parts
+            if own != names or (is_users and has_declared_side):
                 table[path] = np.array([numbers[name] for name in own], np.int32), len(names)
     return united, [Renumbering(table) if table else None for table in tables]
 
@@ -133,11 +134,6 @@ def _check_can_match(path: Path, lists: list[list[str]]) -> None:
             f"Classes are matched by name, but the names for {spell_path(path)} are {listed}. "
             "Give each sequence `class_names`."
         )
-
-
-def _has_int64_classes(loader: Loader, path: Path) -> bool:
-    part = loader.source.parts.get(path)
-    return part is None or bool(part.name)
 
 
 def _united(lists: list[list[str]]) -> list[str]:
