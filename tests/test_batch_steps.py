@@ -30,7 +30,7 @@ def test_functions_run_in_their_views_and_repeat(any_workers):
     with shades(**options, **any_workers) as data:
         assert as_bytes(data) == as_bytes(shades(**options))
         added = [x[0, 0, 0, 0] - SHADES[y[0]] / 2 for _ in range(2) for x, y in data]
-        assert len(set(added)) == 8 and all(0 < it < 2 for it in added)
+        assert len(set(added)) == 8 and all(0 < amount < 2 for amount in added)
         np.testing.assert_array_equal(stacked(data.ordered())[:, 0, 0, 0], SHADES[data.labels] / 2)
 
 
@@ -137,7 +137,8 @@ def test_preview_shows_the_mixed_batch(tmp_path):
     data = ks.ImageFolderSequence(tmp_path, batch_augment=layers.MixUp(5.0), seed=0, workers=0)
     labels, y = data.preview().labels, data[0][1]
     assert any("%" in label for label in labels)
-    assert all(f"{row[0]:.0%} cat" in it for it, row in zip(labels, y, strict=True) if "%" in it)
+    for label, row in zip(labels, y, strict=True):
+        assert "%" not in label or f"{row[0]:.0%} cat" in label
 
 
 @pytest.mark.backends

@@ -99,7 +99,7 @@ def test_a_bad_sample_is_skipped_and_listed_by_views(coloured, tmp_path):
     (tmp_path / "y/cat/1.png").write_bytes(b"")
     with pytest.warns(ks.KerasStreamWarning, match="Skipped 1"):
         assert len(stacked(both)) == 5
-    assert [it.key for it in both.subset([4]).skipped] == [both.file_paths[4]]
+    assert [skip.key for skip in both.subset([4]).skipped] == [both.file_paths[4]]
     assert not both.subset([0, 1, 3]).skipped
 
 
@@ -122,7 +122,7 @@ def test_mix_has_exact_quotas_and_cycles_without_repeats(any_workers):
     with ks.mix([rows(0, 10), rows(100, 200)], [0.3, 0.7], 50, **any_workers) as mixed:
         passes = [stacked(mixed) for _ in range(20)]
         assert (mixed.num_samples, len(mixed)) == (50, 8)
-        assert {int((it < 100).sum()) for it in passes} == {15}
+        assert {int((values < 100).sum()) for values in passes} == {15}
         for count in range(1, 21):
             seen = np.bincount(np.concatenate(passes[:count]), minlength=200)
             assert np.ptp(seen[:10]) <= 1 and np.ptp(seen[100:]) <= 1
@@ -181,7 +181,7 @@ def test_a_sample_that_comes_through_two_sides_never_leaks(coloured):
         ks.concat(ks.concat(cats, cats), folder, coloured("y", ["cat"])),
     ):
         for halves in both.folds(3):
-            train, validation = (set(it.file_paths or stacked(it)) for it in halves)
+            train, validation = (set(half.file_paths or stacked(half)) for half in halves)
             assert not train & validation
 
 

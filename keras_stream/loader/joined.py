@@ -1,7 +1,6 @@
 """Makes one loader of several, for `concat` and `mix`."""
 
 import dataclasses
-import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -53,21 +52,11 @@ def join_loaders(
             "Mixed or balanced sequences are drawn at random by their own quotas, so the result "
             "takes neither `shuffle=False` nor `balance`. For each sample once, use `ordered()`."
         )
-    columns = functools.partial(_joined_column, loaders)
-    joined = Loader(source, options, find_hosts, pipelines, mixing=mixing, columns=columns)
+    joined = Loader(source, options, find_hosts, pipelines, mixing=mixing)
     _check_declared_alike([loader.source for loader in loaders])
     if options.timeout is None:  # Only workers can honour it.
         _check_samples_alike(joined, loaders, source.starts)
     return joined
-
-
-def _joined_column(loaders: Sequence[Loader], name: str | int) -> Array:
-    parts = [
-        strata.named(loader, name, as_names=True)[as_array(loader.samples)] for loader in loaders
-    ]
-    if len({part.dtype.kind for part in parts}) > 1:
-        parts = [part.astype(str) for part in parts]
-    return np.concatenate(parts)
 
 
 def _mixing(

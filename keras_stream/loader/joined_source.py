@@ -10,11 +10,12 @@ import numpy as np
 from keras_stream._util.digest import hash_rows
 from keras_stream._util.signatures import VERSION_1, Signature
 from keras_stream._util.trees import Array, Path, Tree, leaves_with_paths, map_with_paths
+from keras_stream.loader import strata
 from keras_stream.loader.joined_reader import JoinedReader, JoinedSide
 from keras_stream.loader.pipeline import CombinedSource, Pipeline
 from keras_stream.loader.reader import Shared
 from keras_stream.loader.readers import reader_sharing
-from keras_stream.loader.recoding import Renumbering as Renumbering
+from keras_stream.loader.recoding import Renumbering
 from keras_stream.order.batches import Draws
 from keras_stream.order.samplers import Samples, as_array, take
 from keras_stream.order.shares import names_digest
@@ -199,6 +200,16 @@ class Joined(CombinedSource):
                 return None
             paths[places] = found
         return list(paths)
+
+    def column(self, name: str | int) -> Array:
+        """The column, or the names of the classes of the output, that each side has."""
+        parts = [
+            strata.named(source, name, as_names=True)[as_array(samples)]
+            for source, samples in zip(self._sources, self._samples, strict=True)
+        ]
+        if len({part.dtype.kind for part in parts}) > 1:
+            parts = [part.astype(str) for part in parts]
+        return np.concatenate(parts)
 
     def _renumbered(self, side: int, labels: Tree) -> Tree:
         renumbering = self._renumberings[side]

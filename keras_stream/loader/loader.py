@@ -67,8 +67,6 @@ class Loader:
         self.shuffles_in_training = options.shuffle
         """Whether training shuffles. It stays True in the ordered views of such a loader."""
         self.mode = Mode()
-        self.columns = columns
-        """Gives a column of the data's table, by name, for each sample of the source."""
         self.fetcher = setup.new_fetcher(source, options, pipelines)
         self._later_steps = setup.batch_steps(options, {})[1]
         if any(step.mixes_labels for step in self._later_steps):

@@ -1,6 +1,5 @@
 """A value for each sample, to stratify, group, balance or weigh by."""
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,7 +15,6 @@ class View(Protocol):
     """Some samples of a source, and what can be found out about them. A `Loader` is one."""
 
     samples: Samples
-    columns: Callable[[Any], Array] | None
 
     @property
     def source(self) -> Source: ...
@@ -36,9 +34,8 @@ def classes(view: View) -> Array | None:
     return view.source.classes()
 
 
-def named(view: View, name: str | int, as_names: bool = False) -> Array:
+def named(source: Source, name: str | int, as_names: bool = False) -> Array:
     """An output's classes, or else a column, for each sample of the source."""
-    source = view.source
     outputs = source.outputs()
     if isinstance(name, str) and name in outputs:
         found = classes_of(outputs[name])
@@ -46,18 +43,17 @@ def named(view: View, name: str | int, as_names: bool = False) -> Array:
         if found is None:
             return outputs[name]
         return np.array(names)[found] if as_names and names else found
-    if (column := source.column(name)) is not None:
-        return column
-    if view.columns is None:
+    column = source.column(name)
+    if column is None:
         known = f"Its outputs are {some_of(outputs)}." if outputs else "Pass the values themselves."
         raise ArgumentError(f"This sequence has no table, and no output named {name!r}. {known}")
-    return view.columns(name)
+    return column
 
 
 def require_classes(view: View, purpose: str, output: str | bool | None = True) -> Array:
     """A class number for each sample of the source, of its only output or of the named one."""
     if isinstance(output, str):
-        values = named(view, output)
+        values = named(view.source, output)
         found = classes_of(values) if values.dtype.kind in "biuf" else _numbered(values)
     else:
         found = classes(view)
@@ -102,15 +98,15 @@ def are_numbers(view: View, values: Array) -> bool:
     """Whether the classes that `to_stratify_by` found have no names but numbers."""
     if values.dtype.kind == "U":
         return bool(np.char.isdecimal(values).all())
-    named = class_names_by_path(view.source).values()
-    return all(str(name).isdecimal() for names in named for name in names)
+    lists = class_names_by_path(view.source).values()
+    return all(str(name).isdecimal() for names in lists for name in names)
 
 
 def per_sample(view: View, argument: str, given: Any) -> Array:
     """One value for each sample of the view, from a list, a function of the key, or a name."""
     indices = as_array(view.samples)
     if isinstance(given, str) or is_integer(given):
-        return named(view, given)[indices]
+        return named(view.source, given)[indices]
     if callable(given):
         given = [given(view.source.key(index)) for index in indices.tolist()]
     values = np.fromiter(given, object) if np.iterable(given) else np.empty(0)

@@ -12,7 +12,6 @@ from keras_stream._util.trees import Array, Path, Tree
 from keras_stream.loader.collate import flatten
 from keras_stream.loader.pipeline import Pipeline
 from keras_stream.loader.reader import Reader, Shared
-from keras_stream.loader.readers import reader_for as reader_for
 from keras_stream.loader.readers import reader_sharing
 from keras_stream.loader.steps import Roles
 from keras_stream.order.batches import Draws
