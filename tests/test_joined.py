@@ -220,6 +220,13 @@ def test_jpeg_records_of_several_sides_keep_their_classes(tmp_path, options):
         np.testing.assert_allclose(x[:, 0, 0, 0], np.array([8, 24, 32, 48])[y], atol=1)
 
 
+def test_a_split_of_joined_tables_goes_by_a_column_of_each():
+    frames = [pd.DataFrame({"n": np.arange(12) + at, "shop": np.arange(12) % 4}) for at in (0, 12)]
+    both = ks.concat([ks.TableSequence(frame, "n", workers=0) for frame in frames])
+    train, validation = (set(stacked(half) % 4) for half in both.split(0.25, groups="shop"))
+    assert (len(train), len(validation), len(train | validation)) == (3, 1, 4)
+
+
 class OwnImages:
     class_names = ("cat", "fox")
 

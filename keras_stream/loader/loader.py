@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.trees import Array, Tree
-from keras_stream.loader import plan, setup, strata
+from keras_stream.loader import ordering, setup, strata
 from keras_stream.loader.batch_steps import batch_steps_of
 from keras_stream.loader.look_ahead import TASKS_PER_WORKER
 from keras_stream.loader.mode import ONE_DRAW, ORDERED, Mode
@@ -60,7 +60,6 @@ class Loader:
         pipelines: Sequence[Pipeline] = (),
         sides: Sequence[Side] = (),
         mixing: Mixing | None = None,
-        columns: Callable[[Any], Array] | None = None,
     ) -> None:
         """A zip or a join has the `pipelines` of its sides. Only a zip has `sides`."""
         self.sides, self._mixing, self._find_hosts = sides, mixing, find_hosts
@@ -270,7 +269,7 @@ class Loader:
         if hosts.total > 1 and (self._seed_is_random or self.sides):
             self._seed = 0
         seed = self._seed
-        share, sampler, buckets = plan.order(self, hosts, seed)
+        share, sampler, buckets = ordering.order_of(self, hosts, seed)
         sides = [
             dataclasses.replace(side, shuffle=side.shuffle and options.shuffle)
             for side in self.sides

@@ -16,7 +16,7 @@ from keras_stream._util.digest import digest_of, hash_names, hash_rows
 from keras_stream._util.files import fingerprint
 from keras_stream._util.signatures import VERSION_1
 from keras_stream._util.trees import Array
-from keras_stream.loader import plan
+from keras_stream.loader import ordering
 from keras_stream.order.batches import Side
 from keras_stream.order.samplers import Samples, as_array
 from keras_stream.order.shares import digest_of_hashes, in_dealing_order
@@ -64,7 +64,7 @@ def has_same_order(loader: "Loader", signature: Any) -> bool:
     """False where the same samples now come in another order, because the old one was wrong."""
     if not _has_same_shares(loader, signature):
         return False
-    if loader.active_mixing and not plan.mix_is_even(loader):
+    if loader.active_mixing and not ordering.mix_is_even(loader):
         return False
     return _has_same_pairs(loader.sides, loader.random, loader.options.shuffle)
 

@@ -94,7 +94,7 @@ def _mixed(
     return samples, sampler
 
 
-def order(loader: "Loader", hosts: Hosts, seed: int) -> tuple[Share, Sampler, Buckets | None]:
+def order_of(loader: "Loader", hosts: Hosts, seed: int) -> tuple[Share, Sampler, Buckets | None]:
     """This host's share of a view, the order of its passes, and any buckets."""
     options, mixing = loader.options, loader.active_mixing
     size = options.batch_size or 1
