@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_stream._util.checks import as_names
 from keras_stream._util.trees import Array, Shape, Tree, leaves, leaves_with_paths, map_leaves
-from keras_stream.data.arrays.npy import ArrayFile, Header, read_array, read_header
+from keras_stream.data.arrays.npy import ArrayFile, NpyHeader, read_array, read_header
 from keras_stream.data.files import FileSource
 from keras_stream.data.labels import Labels
 from keras_stream.errors import ArgumentError, DataError, MissingFileError
@@ -23,7 +23,7 @@ _ONLY = ""
 """Stands for the one array of a `.npy` file."""
 
 
-def _form(header: Header | Array) -> tuple[str, Shape]:
+def _form(header: NpyHeader | Array) -> tuple[str, Shape]:
     """The dtype and shape that all files must share. The length of text may differ."""
     dtype = "text" if header.dtype.kind in "SU" else header.dtype.name
     return dtype, (None, *header.shape[1:]) if header.shape else ()
@@ -81,7 +81,7 @@ class ArrayFilesSource(FileSource):
         """The `x` and `y` that read the same arrays from other files."""
         return [list(names) if isinstance(names, dict) else names for names in self._names]
 
-    def _sample_headers(self) -> dict[int, dict[str, Header]]:
+    def _sample_headers(self) -> dict[int, dict[str, NpyHeader]]:
         sampled, errors = {}, []
         for index in self.paths.spread(16 if self.is_remote else _HEADER_SAMPLE):
             try:
@@ -109,7 +109,7 @@ class ArrayFilesSource(FileSource):
             yield ArrayFile(file)
 
     @staticmethod
-    def _header(arrays: ArrayFile, name: str) -> Header:
+    def _header(arrays: ArrayFile, name: str) -> NpyHeader:
         with arrays.member(name or None) as member:
             return read_header(member)
 

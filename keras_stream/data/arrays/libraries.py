@@ -12,7 +12,7 @@ import numpy as np
 from keras_stream._util.files import fingerprint
 from keras_stream._util.trees import Array
 from keras_stream.data.arrays import npy
-from keras_stream.data.arrays.stores import ChunkedStore, FileStore, MemoryStore, Store
+from keras_stream.data.arrays.stores import ArrayStore, ChunkedStore, FileStore, MemoryStore
 from keras_stream.errors import ArgumentTypeError, DataError, MissingExtraError
 from keras_stream.storage.archived import ArchiveStorage
 from keras_stream.storage.choice import storage_for
@@ -159,7 +159,7 @@ def is_group(value: object) -> bool:
     return _library_of(value) in ("h5py", "zarr", "numpy") and hasattr(value, "keys")
 
 
-def open_store(value: Any) -> Store:
+def open_store(value: Any) -> ArrayStore:
     """The store for an array of any library, or for the path of a `.npy` file."""
     library = _library_of(value)
     if isinstance(value, str | os.PathLike):
@@ -204,7 +204,7 @@ def open_store(value: Any) -> Store:
     return MemoryStore(array, memmap)
 
 
-def _open_zarr(array: Any) -> Store:
+def _open_zarr(array: Any) -> ArrayStore:
     store = array.store
     files = getattr(store, "fs", None)
     if type(getattr(files, "sync_fs", files)).__name__ == "LocalFileSystem":

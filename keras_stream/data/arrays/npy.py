@@ -26,7 +26,7 @@ _MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 10_000
 
 
-class Header(NamedTuple):
+class NpyHeader(NamedTuple):
     """What a `.npy` file says of its array."""
 
     shape: tuple[int, ...]
@@ -181,7 +181,7 @@ def _files_mapped_at(*arrays: Array) -> set[tuple[bytes, ...]]:
     return found
 
 
-def read_header(file: IO[bytes]) -> Header:
+def read_header(file: IO[bytes]) -> NpyHeader:
     start = file.read(8)
     if not start.startswith(_MAGIC) or len(start) < 8:
         if what := stand_in(start + file.read(64)):
@@ -194,10 +194,10 @@ def read_header(file: IO[bytes]) -> Header:
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse_header(text: bytes) -> Header:
+def _parse_header(text: bytes) -> NpyHeader:
     try:
         parse: Any = np.lib.format.read_array_header_2_0
-        header = Header(*parse(io.BytesIO(len(text).to_bytes(4, "little") + text)))
+        header = NpyHeader(*parse(io.BytesIO(len(text).to_bytes(4, "little") + text)))
         # Raises for a shape or dtype that no array can have.
         np.broadcast_to(np.uint8(0), (*header.shape, header.dtype.itemsize or -1))
     except Exception as error:

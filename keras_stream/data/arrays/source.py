@@ -21,7 +21,7 @@ from keras_stream._util.trees import (
     spread,
 )
 from keras_stream.data.arrays.libraries import is_group, open_store
-from keras_stream.data.arrays.stores import MemoryStore, Store
+from keras_stream.data.arrays.stores import ArrayStore, MemoryStore
 from keras_stream.errors import ArgumentError, KerasStreamError, warn
 from keras_stream.source import (
     Allocate,
@@ -125,7 +125,7 @@ class ArraySource(LoadsBatches, Changing):
         return self._length
 
     def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree:
-        def rows_of(path: Path, store: Store) -> Array:
+        def rows_of(path: Path, store: ArrayStore) -> Array:
             rows = allocate((len(indices), *store.shape[1:]), store.dtype)
             if store.read(indices, rows):
                 reading.notices["edited array"] = (
@@ -155,7 +155,7 @@ class ArraySource(LoadsBatches, Changing):
         return {
             name: _rows(store, np.arange(self._length))
             for name, store in labels.items()
-            if isinstance(store, Store) and len(store.shape) <= 2
+            if isinstance(store, ArrayStore) and len(store.shape) <= 2
         }
 
     def classes(self) -> Array | None:
@@ -172,9 +172,9 @@ class ArraySource(LoadsBatches, Changing):
             blocks.append(block)
         return np.concatenate(blocks)
 
-    def _label_store(self) -> Store | None:
+    def _label_store(self) -> ArrayStore | None:
         store = self._stores[1]
-        return store if isinstance(store, Store) and len(store.shape) <= 2 else None
+        return store if isinstance(store, ArrayStore) and len(store.shape) <= 2 else None
 
     def watched(self) -> list[object]:
         stores = leaves(self._stores)
@@ -185,7 +185,7 @@ class ArraySource(LoadsBatches, Changing):
             store.refresh()
 
     def signature(self) -> Signature:
-        def sampled(store: Store) -> object:
+        def sampled(store: ArrayStore) -> object:
             if isinstance(store, MemoryStore):
                 return digest_of(store.array)
             count = max(2, min(_SIGNATURE_ROWS, _SIGNATURE_BYTES // max(1, store.row_bytes)))
@@ -232,7 +232,7 @@ class ArraySource(LoadsBatches, Changing):
         return [b"%d\0%b" % (index, stamps) for index in indices.tolist()]
 
 
-def _rows(store: Store, indices: Array) -> Array:
+def _rows(store: ArrayStore, indices: Array) -> Array:
     out = np.empty((len(indices), *store.shape[1:]), store.dtype)
     store.read(indices, out)
     return out

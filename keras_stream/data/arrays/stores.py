@@ -22,7 +22,7 @@ _MOST_ATTEMPTS = 10
 _lock = threading.Lock()
 
 
-class Store:
+class ArrayStore:
     """Reads the rows of one array.
 
     Each read ends with a look at the file, so that it notices a change to anything that was read.
@@ -129,7 +129,7 @@ class Store:
         )
 
 
-class MemoryStore(Store):
+class MemoryStore(ArrayStore):
     """An array that only this process has, perhaps in a `memmap` that no name leads to."""
 
     travels = False
@@ -160,7 +160,7 @@ def _gather(array: Array, indices: Array, out: Array) -> None:
         out[...] = array[indices]
 
 
-class FileStore(Store):
+class FileStore(ArrayStore):
     """A `.npy` file, or any strided view of the file behind a `memmap`."""
 
     def __init__(self, path: str, layout: npy.ArrayLayout, memmap: Any = None) -> None:
@@ -210,7 +210,7 @@ class FileStore(Store):
         _gather(array, indices, out)
 
 
-class ChunkedStore(Store):
+class ChunkedStore(ArrayStore):
     """Reads whole runs of rows, as they are stored, and keeps the latest ones inflated."""
 
     def __init__(self, dataset: Any, path: str = "", given: Any = None) -> None:
