@@ -20,7 +20,9 @@ def text(path, content):
 
 
 def test_integers_that_are_class_names_map_by_name(tmp_path):
-    train = rows(text(tmp_path / "a.csv", "a,y\n0,1\n0,2\n0,3\n0,other\n"), "a", "y")
+    train = rows(
+        text(tmp_path / "a.csv", "a,y\n0,1\n0,2\n0,3\n0,other\n"), "a", "y", label_mode="int"
+    )
     file = text(tmp_path / "b.csv", "a,y\n0,3\n0,1\n0,2\n")
     assert whole(rows(file, "a", "y", class_names=train.class_names))[1].tolist() == [2, 0, 1]
     assert whole(rows(file, "a", "y", class_names=list("abcd")))[1].tolist() == [3, 1, 2]

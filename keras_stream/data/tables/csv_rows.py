@@ -130,7 +130,8 @@ class RowReader:
             return self._parse(block, places)
         # Some row has another number of cells. Counting them in every block would cost time.
         delimiters = pc.count_substring(self._for_pyarrow(block.lines), self._delimiter)
-        self._sort_lines(block, are_odd | (np.asarray(delimiters) != self._layout.width - 1))
+        are_odd |= (np.asarray(delimiters) != self._layout.width - 1) | (block.quote_counts > 0)
+        self._sort_lines(block, are_odd)
         return self._parse(block, places)
 
     def _odd_lines(self, block: _Block) -> Array:
