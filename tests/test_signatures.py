@@ -155,6 +155,11 @@ def test_from_table_names_the_nearest_option_before_it_reads_the_table(misspelt,
             kind.from_table("absent.csv", "file", **{misspelt: 1})
 
 
+def test_from_table_refuses_the_lists_that_its_table_stands_for():
+    with pytest.raises(TypeError, match=r"from_table has no argument `labels`.*label_columns"):
+        ks.ImageListSequence.from_table("absent.csv", "file", labels="animal")
+
+
 def test_joins_and_views_name_the_nearest_option():
     seq = ks.StreamSequence(Numbered(4), **HERE)
     calls = [

@@ -1,11 +1,11 @@
 """What the sequences that take a list of files share."""
 
-import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Self, Unpack
 
 from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.signatures import given_list_options
+from keras_stream.sources.arguments import argument_types
 from keras_stream.sources.files import FilesRecipe, Medium
 from keras_stream.sources.keywords import (
     AudioKeywords,
@@ -95,7 +95,7 @@ class ListSequence(FileSequence):
         seq = ks.ImageListSequence.from_table("labels.csv", "file", "animal", directory="photos")
         ```
         """
-        cls._check_names("from_table", options)
+        cls._check_names("from_table", options, argument_types(cls.from_table))
         return open_from_table(
             cls,
             table,
@@ -113,9 +113,8 @@ class ListSequence(FileSequence):
         )
 
     @classmethod
-    def _argument_names(cls) -> list[str]:
-        of_table = inspect.signature(ListSequence.from_table).parameters.keys() - {"options"}
-        return sorted({*super()._argument_names(), *of_table})
+    def _options_of_splits(cls) -> Collection[str]:
+        return argument_types(cls.__init__) | argument_types(cls.from_table)
 
     @classmethod
     def _find_splits(cls, root: Any, options: Mapping[str, Any]) -> Splits:

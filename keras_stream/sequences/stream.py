@@ -9,7 +9,6 @@ import keras
 import numpy as np
 
 from keras_stream._util.checks import check_kind
-from keras_stream._util.digest import is_library
 from keras_stream._util.trees import map_leaves
 from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.loader import strata
@@ -24,7 +23,7 @@ from keras_stream.sequences.hosts import find_hosts
 from keras_stream.sequences.option_groups import (
     EVERY,
 )
-from keras_stream.sequences.signatures import shows_options
+from keras_stream.sequences.signatures import given_options, shows_options
 from keras_stream.sequences.views import Views
 from keras_stream.sources.arguments import argument_types, check_names
 from keras_stream.sources.keywords import MoreKeywords
@@ -209,18 +208,19 @@ class StreamSequence(Views):
         model.fit(sets["train"], validation_data=sets["validation"])
         ```
         """
-        cls._check_names("splits", options)
-        return open_splits(root, options, cls._find_splits, cls._open_training_set)
+        given = given_options(**options)
+        cls._check_names("splits", given, cls._options_of_splits())
+        return open_splits(root, given, cls._find_splits, cls._open_training_set)
 
     @classmethod
-    def _check_names(cls, method: str, options: Collection[str]) -> None:
+    def _check_names(cls, method: str, given: Collection[str], known: Collection[str]) -> None:
         """Refuse unknown options before a method does slow work and then calls the constructor."""
-        if is_library(cls.__init__.__module__):  # A user's constructor may take others.
-            check_names(f"{cls.__name__}.{method}", options, cls._argument_names())
+        if cls.__init__.__module__.startswith("keras_stream."):  # A user's may take others.
+            check_names(f"{cls.__name__}.{method}", given, known)
 
     @classmethod
-    def _argument_names(cls) -> list[str]:
-        return list(argument_types(cls.__init__))
+    def _options_of_splits(cls) -> Collection[str]:
+        return argument_types(cls.__init__)
 
     @classmethod
     def _find_splits(cls, root: Any, options: Mapping[str, Any]) -> Splits:

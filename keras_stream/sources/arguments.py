@@ -37,7 +37,6 @@ _ELSEWHERE = {
 _NOT_FOR_USERS = ("self", "cls", "caller", "make_source", "open_list")
 
 
-@functools.cache
 def argument_types(function: Callable[..., Any]) -> dict[str, Any]:
     """The type of each argument that `function` takes by name, those of `**options` included."""
     types: dict[str, Any] = {}
