@@ -144,7 +144,8 @@ IMAGE = OptionGroup(
     ImageOptions,
     {
         "image_size": (
-            "`(height, width)`, one side for a square, or `None` to keep the stored size."
+            "`(height, width)`, one side for a square, or `None` to keep the stored size, as "
+            "records and tables do by default."
         ),
         "shorter_side": (
             "In place of `image_size`: resize so that the shorter side has this length. The "
@@ -159,7 +160,7 @@ IMAGE = OptionGroup(
         "crop_to_aspect_ratio": "Cut the edges off rather than stretch.",
         "pad_to_aspect_ratio": "Add black bars rather than stretch.",
         "data_format": (
-            "The layout of batches; by default it is Keras's setting. `transform` and `augment` "
+            "The layout of batches, or `None` for Keras's setting. `transform` and `augment` "
             "always see channels last."
         ),
         "dtype": '`"uint8"`, `"uint16"` or `"float32"`. By default, the commonest among 64 files.',

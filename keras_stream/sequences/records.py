@@ -19,6 +19,7 @@ from keras_stream.sequences.option_groups import (
 from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.tables import RowSequence
 from keras_stream.sources.arguments import FileOptions
+from keras_stream.sources.keywords import ClassNames, LabelMode, LabelSeparator, Size
 from keras_stream.sources.records import (
     MoreRecordKeywords,
     ShardOptions,
@@ -73,13 +74,14 @@ class TFRecordSequence(RowSequence):
         lengths: bool = False,
         masks: Sequence[str] = (),
         categorical: Sequence[str] | Mapping[str, Any] = (),
-        class_names: Sequence[str] | Mapping[str, Any] | None = None,
-        label_mode: str | Mapping[str, str] = "auto",
-        label_separator: str | Mapping[str, str | None] | None = None,
+        class_names: ClassNames = None,
+        label_mode: LabelMode = Selection.label_mode,
+        label_separator: LabelSeparator = None,
         check_crc: bool = ShardOptions.check_crc,
         inflate_limit: int | None = None,
         storage_options: dict[str, Any] | None = None,
         verbose: bool = FileOptions.verbose,
+        image_size: Size = None,
         batch_size: int | None = Options.batch_size,
         shuffle: bool = Options.shuffle,
         seed: int | None = None,
@@ -108,6 +110,7 @@ class TFRecordSequence(RowSequence):
             inflate_limit=inflate_limit,
             storage_options=storage_options,
             verbose=verbose,
+            image_size=image_size,
             batch_size=batch_size,
             shuffle=shuffle,
             seed=seed,

@@ -16,7 +16,7 @@ from keras_stream.sequences.option_groups import (
 )
 from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.sources.keywords import ClassNames, Folder, LabelMode, LabelSeparator
+from keras_stream.sources.keywords import ClassNames, Folder, LabelMode, LabelSeparator, Size
 from keras_stream.sources.tables import (
     MoreRowKeywords,
     find_table_splits,
@@ -96,6 +96,7 @@ class TableSequence(RowSequence):
         label_mode: LabelMode = Selection.label_mode,
         label_separator: LabelSeparator = None,
         directory: Folder | None = None,
+        image_size: Size = None,
         batch_size: int | None = Options.batch_size,
         shuffle: bool = Options.shuffle,
         seed: int | None = None,
@@ -124,6 +125,7 @@ class TableSequence(RowSequence):
             label_mode=label_mode,
             label_separator=label_separator,
             directory=directory,
+            image_size=image_size,
             batch_size=batch_size,
             shuffle=shuffle,
             seed=seed,
@@ -182,6 +184,7 @@ class WebDatasetSequence(RowSequence):
         label_mode: LabelMode = Selection.label_mode,
         label_separator: LabelSeparator = None,
         directory: Folder | None = None,
+        image_size: Size = None,
         batch_size: int | None = Options.batch_size,
         shuffle: bool = Options.shuffle,
         seed: int | None = None,
@@ -206,6 +209,7 @@ class WebDatasetSequence(RowSequence):
             label_mode=label_mode,
             label_separator=label_separator,
             directory=directory,
+            image_size=image_size,
             batch_size=batch_size,
             shuffle=shuffle,
             seed=seed,

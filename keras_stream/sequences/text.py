@@ -19,7 +19,6 @@ from keras_stream.sources.files import FolderOptions
 from keras_stream.sources.keywords import Folder, MoreKeywords
 from keras_stream.sources.text import (
     ENCODING,
-    MoreTextFolderKeywords,
     Texts,
     find_token_splits,
     open_text_folder,
@@ -69,12 +68,15 @@ class TextFolderSequence(FileSequence):
         *,
         encoding: str = ENCODING,
         storage_options: dict[str, Any] | None = None,
+        tokenizer: Any = None,
+        sequence_length: int | None = None,
+        padding_mask: bool = False,
         workers: Workers = Options.workers,
         cache: Cache = None,
         transform: Transform | None = None,
         augment: Augment | None = None,
         on_error: OnError = Options.on_error,
-        **options: Unpack[MoreTextFolderKeywords],
+        **options: Unpack[MoreKeywords],
     ) -> None:
         opened = open_text_folder(
             directory,
@@ -92,6 +94,9 @@ class TextFolderSequence(FileSequence):
             verbose=verbose,
             encoding=encoding,
             storage_options=storage_options,
+            tokenizer=tokenizer,
+            sequence_length=sequence_length,
+            padding_mask=padding_mask,
             workers=workers,
             cache=cache,
             transform=transform,

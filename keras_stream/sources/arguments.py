@@ -54,9 +54,8 @@ def check_names(owner: str, given: Collection[str], known: Collection[str]) -> N
     for name in given:
         if name not in known:
             hint = _ELSEWHERE.get(name) or suggestion(name, known)
-            raise ArgumentTypeError(
-                f"{owner} has no argument `{name}`.{hint} It takes: {', '.join(known)}."
-            )
+            hint = hint or f" It takes: {', '.join(sorted(known))}."
+            raise ArgumentTypeError(f"{owner} has no argument `{name}`.{hint}")
 
 
 def check_format(format: str) -> None:
@@ -80,11 +79,13 @@ class Caller:
         return Options(**self.with_layer_steps(pick(options, SequenceKeywords)))
 
     def image_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The image options that were given, and the data format."""
+        """The image options that were given, and the data format. A size of `None` is left out."""
         given = pick(options, ImageKeywords)
         given["data_format"] = given.get("data_format") or self.data_format
-        if given.get("shorter_side") is not None and isinstance(given.get("image_size"), UsualSize):
-            given["image_size"] = None
+        size = given.pop("image_size", None)
+        gives_way = isinstance(size, UsualSize) and given.get("shorter_side") is not None
+        if size is not None and not gives_way:
+            given["image_size"] = size
         return given
 
 

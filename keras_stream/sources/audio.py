@@ -32,11 +32,11 @@ class AudioFolderKeywords(FolderKeywords, AudioKeywords, FileKeywords, SequenceK
     """The `**options` of `open_audio_folder`."""
 
 
-class MoreAudioListKeywords(AudioKeywords, TextKeywords, FileKeywords, MoreKeywords):
+class MoreAudioListKeywords(TextKeywords, FileKeywords, MoreKeywords):
     """The `**options` of `AudioListSequence`."""
 
 
-class AudioListKeywords(MoreAudioListKeywords, ListKeywords, CommonKeywords):
+class AudioListKeywords(MoreAudioListKeywords, ListKeywords, AudioKeywords, CommonKeywords):
     """The `**options` of its opener."""
 
 

@@ -20,8 +20,12 @@ from keras_stream.sources.arguments import (
 )
 from keras_stream.sources.keywords import (
     AudioKeywords,
+    ClassNames,
     CommonKeywords,
     ImageKeywords,
+    LabelMode,
+    LabelSeparator,
+    MoreImageKeywords,
     MoreKeywords,
     TextKeywords,
     pick,
@@ -33,11 +37,11 @@ MakeSource = Callable[[RecordColumns, Selection, dict[str, Any]], RecordSource]
 """Makes the source, given the options for decoding. `TFRecordLayer.read` has one of its own."""
 
 
-class MoreRecordKeywords(ImageKeywords, AudioKeywords, TextKeywords, MoreKeywords):
+class MoreRecordKeywords(MoreImageKeywords, AudioKeywords, TextKeywords, MoreKeywords):
     """The `**options` of `TFRecordSequence`."""
 
 
-class RecordKeywords(MoreRecordKeywords, CommonKeywords):
+class RecordKeywords(MoreRecordKeywords, ImageKeywords, CommonKeywords):
     """The `**options` of its opener."""
 
 
@@ -100,9 +104,9 @@ def open_records(
     lengths: bool = False,
     masks: Sequence[str] = (),
     categorical: Sequence[str] | Mapping[str, Any] = (),
-    class_names: Sequence[str] | Mapping[str, Any] | None = None,
-    label_mode: str | Mapping[str, str] = "auto",
-    label_separator: str | Mapping[str, str | None] | None = None,
+    class_names: ClassNames = None,
+    label_mode: LabelMode = Selection.label_mode,
+    label_separator: LabelSeparator = None,
     check_crc: bool = ShardOptions.check_crc,
     inflate_limit: int | None = None,
     storage_options: dict[str, Any] | None = None,

@@ -17,6 +17,7 @@ from keras_stream.sources.keywords import (
     CommonKeywords,
     FileKeywords,
     ImageKeywords,
+    MoreImageKeywords,
     MoreKeywords,
     TextKeywords,
     pick,
@@ -25,11 +26,11 @@ from keras_stream.sources.opened import Opened
 from keras_stream.sources.splits import Splits
 
 
-class MoreRowKeywords(ImageKeywords, AudioKeywords, TextKeywords, FileKeywords, MoreKeywords):
+class MoreRowKeywords(MoreImageKeywords, AudioKeywords, TextKeywords, FileKeywords, MoreKeywords):
     """The `**options` of `TableSequence` and `WebDatasetSequence`."""
 
 
-class RowKeywords(MoreRowKeywords, ColumnKeywords, CommonKeywords):
+class RowKeywords(MoreRowKeywords, ColumnKeywords, ImageKeywords, CommonKeywords):
     """The `**options` of their openers."""
 
 

@@ -35,7 +35,6 @@ from keras_stream.sources.keywords import (
     FileKeywords,
     Folder,
     FolderKeywords,
-    MoreKeywords,
     SequenceKeywords,
     TextKeywords,
 )
@@ -47,10 +46,6 @@ from keras_stream.workers.supervisor import map_in_parallel
 ENCODING = "utf-8"
 # WikiText names its files `wiki.train.raw` and `wiki.train.tokens`.
 _CORPUS_FILES = dataclasses.replace(TEXT_FILES, rare=(".raw", ".tokens"))
-
-
-class MoreTextFolderKeywords(TextKeywords, MoreKeywords):
-    """The `**options` of `TextFolderSequence`."""
 
 
 class TextFolderKeywords(FolderKeywords, TextKeywords, FileKeywords, SequenceKeywords):

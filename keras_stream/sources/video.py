@@ -41,11 +41,11 @@ class VideoFolderKeywords(
     """The `**options` of its opener."""
 
 
-class MoreVideoListKeywords(VideoKeywords, FrameKeywords, TextKeywords, FileKeywords, MoreKeywords):
+class MoreVideoListKeywords(FrameKeywords, TextKeywords, FileKeywords, MoreKeywords):
     """The `**options` of `VideoListSequence`."""
 
 
-class VideoListKeywords(MoreVideoListKeywords, ListKeywords, CommonKeywords):
+class VideoListKeywords(MoreVideoListKeywords, ListKeywords, VideoKeywords, CommonKeywords):
     """The `**options` of its opener."""
 
 
