@@ -140,7 +140,8 @@ def _clip(content: bytes) -> _Part:
 
 
 def _is_finite(array: Array) -> bool:
-    is_inexact = array.dtype.kind in "fc" or array.dtype.name == "bfloat16"
+    kind = array.dtype.kind
+    is_inexact = kind in "fc" or (kind == "V" and array.dtype.name == "bfloat16")
     return not is_inexact or bool(np.isfinite(array).all())
 
 
@@ -161,7 +162,7 @@ def _digest(items: Iterable[bytes | Array]) -> Array:
         else:
             if item.dtype == np.int64 and np.abs(item).max(initial=0) <= _LARGEST_EXACT_INTEGER:
                 item = item.astype(compared_dtype("int64"))
-            state.update(f"{item.dtype.name} {item.shape}".encode())
+            state.update(f"{item.dtype.str} {item.shape}".encode())
             state.update(item.tobytes())
         state.update(b"\0")
     return np.frombuffer(state.digest(), np.uint64)

@@ -22,6 +22,7 @@ TIFFS_DECODED = 5
 _IMAGE_ROLES = (Role.IMAGE, Role.MASK)
 _MEDIA_ROLES = (*_IMAGE_ROLES, Role.AUDIO)
 _SAMPLES_TRIED = 1000
+_PLAIN_READER = ImageReader(ImageOptions(), [])
 _ANY_CLIPS = {"sampling_rate": 16000, "mono": True}
 """Options under which clips open however they differ, so that they can be looked at."""
 
@@ -66,7 +67,7 @@ def encoded_files(source: Source, path: Path, value: Any) -> list[bytes] | None:
 
 
 def decode_as_stored(image_file: bytes) -> Decoded:
-    return ImageReader(ImageOptions(), []).decode_upright(image_file)
+    return _PLAIN_READER.decode_upright(image_file)
 
 
 def options_for_bands(tiff_files: Iterable[bytes]) -> dict[str, Any]:

@@ -105,7 +105,9 @@ def _read_everything(
     Only classes go through the rule for labels, so that numbers keep their stored type.
     """
     y = hints.y or columns.guess_y()
-    forms = {name: columns.forms[name] for name in y if name in columns.forms}
+    forms = {
+        name: columns.forms[name] for name in y if name in columns.forms and name not in hints.x
+    }
     classes = [name for name, form in forms.items() if hints.label_mode or _has_names(form)]
     others = [name for name in columns.forms if name not in y]
     others += [name for name in columns.with_fields(y) if name not in classes]
