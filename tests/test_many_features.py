@@ -40,7 +40,7 @@ def test_the_scan_takes_wide_records_many_at_a_time(monkeypatch, count):
     parsed = counting(monkeypatch, scan, "parse_example")
     tables = counting(monkeypatch, stats.Survey, "add_table")
     content = b"".join(framing.frame(record(f"feature{n}" for n in range(count)))) * 100
-    index = scan.scan_shard(io.BytesIO(content), True, None, 0)
+    index = scan.scan_shard(io.BytesIO(content), True, None)
     assert (index.examples, len(index.features)) == (100, count)
     assert len(parsed) <= 17 and len(tables) <= 3
 
