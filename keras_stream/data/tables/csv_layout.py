@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from keras_stream._util.checks import counted, some_of
+from keras_stream._util.checks import some_of
 from keras_stream.data.lists.numbers import NO_NUMBER_WORDS, is_number, is_plain_integer
 from keras_stream.data.lists.table import Name, loosely
 from keras_stream.data.tables.csv_lines import (
@@ -23,6 +23,7 @@ from keras_stream.data.tables.csv_lines import (
 from keras_stream.errors import ArgumentError, DataError, Fix
 
 _DELIMITERS = ",;\t| "
+_DECLARED = re.compile(r'sep=([^"\r\n\0])[\r\n]*')  # A first line that Excel understands.
 _TITLE_LINES, _SAMPLE_ROWS = 200, 30
 _LEAST_ROWS, _SAMPLE_CELLS = 8, 2000
 
@@ -87,7 +88,8 @@ class Head:
             splitter = self._likeliest_splitter()
             layout = self._without_header(splitter)
         else:
-            splitter, header = self._named_header(names) or self._first_header()
+            found = self._named_header(names) if names else None
+            splitter, header = found or self._first_header()
             layout = self._with_header(splitter, header)
         layout.has_quotes = not self._has_stray_quotes(splitter, layout)
         return layout
@@ -150,9 +152,8 @@ class Head:
     # The delimiter.
 
     def _likeliest_splitter(self) -> Splitter:
-        for line in self._lines[:1] if self._is_guessed else ():
-            if found := re.fullmatch(r'sep=([^"])', line.strip("\r\n")):  # As Excel reads it.
-                return Splitter(found[1])
+        if self._is_guessed and (found := _DECLARED.fullmatch(self._lines[0])):
+            return Splitter(found[1])
         return max(self._splitters, key=self._likelihood)
 
     def _likelihood(self, splitter: Splitter) -> tuple[float, ...]:
@@ -163,12 +164,13 @@ class Head:
         last = max((column for column in self._named if isinstance(column, int)), default=0)
         is_space = splitter.delimiter == SPACE
         if width < 2:
-            return (last == 0, 0)
+            return (0,)
         # Names and prose have spaces too, so those part cells only where that gives values.
         if is_space and last == 0 and not self._is_spaced_list(rows, whole, kinds):
-            return (False, 0)
+            return (-1,)
         has_files = FILE in kinds.values()
-        return (width > last, 1, has_files, not is_space, len(whole), len(kinds) / width, width)
+        is_wide = width > last and (bool(kinds) or not is_space)
+        return (1, is_wide, has_files, not is_space, len(whole), len(kinds) / width, width)
 
     def _is_spaced_list(self, rows: list[_Row], whole: list[_Row], kinds: Kinds) -> bool:
         if kinds.get(0) == FILE:
@@ -221,7 +223,7 @@ class Head:
         best, best_score = None, (0, False)
         spelling = functools.cache(loosely)
         tried = set()
-        for splitter, row in self._headings() if names else ():
+        for splitter, row in self._headings():
             shared = len(names.intersection(map(spelling, row.cells)))
             if not shared or shared < best_score[0] or (row.at, *row.cells) in tried:
                 continue
@@ -310,15 +312,11 @@ class Head:
     def _without_header(self, splitter: Splitter) -> Layout:
         rows = self._rows(splitter)
         width, last = _usual_width(rows), max(map(int, self._named))
-        if width <= last:
-            raise ArgumentError(
-                f"There is no column {last} in {self._name}: its rows have "
-                f"{counted(width, 'cell')}, numbered from 0.",
-                Fix("delimiter", purpose="if they are separated by something unusual"),
-            )
+        if not rows:
+            raise DataError(f"{self._name} has nothing but comments and empty rows.")
         leading, kinds = self._leading(rows)
         layout = Layout(splitter.delimiter, width, 0, kinds=kinds)
-        if self._lines[0].startswith("sep=") and len(self._lines[0].strip("\r\n")) == 5:
+        if _DECLARED.fullmatch(self._lines[0]):
             layout.body_at = 1
         for row in leading:
             is_header = self._words_over(row, kinds) == len(kinds)

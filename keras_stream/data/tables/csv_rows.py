@@ -15,7 +15,7 @@ from keras_stream._util.checks import counted, in_bytes
 from keras_stream._util.trees import Array
 from keras_stream.data.lists.numbers import is_number
 from keras_stream.data.tables.csv_layout import Layout, fits
-from keras_stream.data.tables.csv_lines import PADDING, SPACE, Splitter, is_comment
+from keras_stream.data.tables.csv_lines import PADDING, SPACE, Splitter, is_comment, kind_of
 from keras_stream.errors import DataError, Fix
 
 BLOCK_CHARACTERS, LONGEST_ROW = 8 << 20, 256 << 20
@@ -80,7 +80,7 @@ class RowReader:
         self._name, self._layout, self._warnings = repr(name), layout, warnings
         self._keeps_empty_rows = keeps_empty_rows
         self._splitter = Splitter(layout.delimiter, layout.has_quotes)
-        self._has_warned = False
+        self._has_warned = self._has_hash_rows = False
         # pyarrow takes one ASCII character, and knows no runs of it.
         self._is_native = layout.delimiter != SPACE and layout.delimiter.isascii()
         self._delimiter = layout.delimiter if self._is_native else _UNIT_SEPARATOR
@@ -258,8 +258,9 @@ class RowReader:
         if splitter.delimiter == "\t" and (cells is None or len(cells) != width):
             cells, end = splitter.literally(line), at + 1  # There, a stray quote is text.
         if cells is not None and len(cells) >= width and not any(cells[width:]):
+            self._has_hash_rows |= line[0] == "#"
             return cells[:width], end
-        if line[0] == "#":
+        if line[0] == "#" and not self._is_broken_row(splitter.literally(line)):
             return [], at + 1
         if cells is None:
             raise self._stray_quote(number, end - at, end > len(lines))
@@ -269,6 +270,13 @@ class RowReader:
             f"{splitter.delimiter!r}, and give each row all its cells.",
             Fix("delimiter", purpose="if the cells are separated by something else"),
         )
+
+    def _is_broken_row(self, cells: list[str]) -> bool:
+        """True if a line with a `#` and the wrong number of cells is too like the rows to drop."""
+        kinds = self._layout.kinds
+        starts_alike = kind_of(cells[0]) == kinds.get(0)
+        ends_alike = kind_of(cells[-1]) == kinds.get(self._layout.width - 1)
+        return starts_alike or (len(cells) > 1 and (ends_alike or self._has_hash_rows))
 
     def _stray_quote(self, number: int, line_count: int, is_open: bool) -> DataError:
         if is_open:

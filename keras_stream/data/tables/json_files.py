@@ -27,12 +27,16 @@ class JsonFile(TextFile):
     """A file of records, whose keys are the columns."""
 
     knows_all_columns = False
+    _just_read: list[Record] | None = None
+    """All records of a small file, from `columns` until the pass that follows it."""
 
     def columns(self) -> list[Name]:
-        records = next(self._records([]), [])
+        chunks = self._records([])
+        records = next(chunks, [])
+        if 0 < len(records) < _ROWS and next(chunks, None) is None:
+            self._just_read = records
         good = [record for record in records if isinstance(record, dict)]
-        for problem in records if not good else ():
-            assert isinstance(problem, Problem)
+        if records and not good and isinstance(problem := records[0], Problem):
             raise DataError(f"{self.name!r} {problem.text}. Save one record on each line.")
         return list(dict.fromkeys(itertools.chain.from_iterable(good)))
 
@@ -40,7 +44,9 @@ class JsonFile(TextFile):
         """The keys of a record have no order."""
 
     def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
-        for records in self._records(warnings):
+        just_read, self._just_read = self._just_read, None
+        warnings += self._warnings
+        for records in [just_read] if just_read else self._records(warnings):
             values, cells = _values(records, list(wants)), {}
             for name, want in wants.items():
                 with self.naming(name):

@@ -44,6 +44,7 @@ def current_files(storage: Storage, paths: list[str], folder: str | None = None)
 
 
 def _refuse_others(storage: Storage, root: str) -> None:
+    """Refuse the formats whose logs we do not read."""
     metadata = storage.join(os.path.dirname(root), "metadata")
     if storage.is_folder(storage.join(root, ".hoodie")):
         kind = "Hudi"

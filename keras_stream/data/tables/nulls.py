@@ -33,7 +33,7 @@ def _marks(na_values: tuple[str, ...]) -> _Marks:
 def mark_nulls(cells: Cells, want: Want) -> Cells:
     """The same cells, with a null for each NaN and for each of `want.na_values`."""
     marks = _marks(want.na_values or ())
-    for row, problem in list(cells.problems.items()) if marks.texts else []:
+    for row, problem in list(cells.problems.items()):
         if isinstance(problem.value, str | int | float) and str(problem.value) in marks.texts:
             del cells.problems[row]
             cells.nulls[row] = True

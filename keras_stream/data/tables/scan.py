@@ -40,11 +40,17 @@ def check_columns(table: Table, wants: Wants) -> None:
 def _no_column(table: Table, name: Name) -> ArgumentError:
     first = table.parts[0]
     known = first.columns()
-    advice = " For a file without a header, give column numbers." if first.delimiter else ""
-    return ArgumentError(
+    problem = (
         f"There is no column {name!r} in {first.name!r}."
-        f"{suggestion(name, map(str, known))} It has {some_of(known, limit=30)}.{advice}"
+        f"{suggestion(name, map(str, known))} It has {some_of(known, limit=30)}."
     )
+    if not first.delimiter:
+        return ArgumentError(problem)
+    if isinstance(name, str):
+        problem += " For a file without a header, give column numbers."
+    if len(known) > 1:
+        return ArgumentError(problem)
+    return ArgumentError(problem, Fix("delimiter", purpose="if its cells have an unusual one"))
 
 
 def find_forms(table: Table, wants: Wants) -> dict[Name, Form]:
