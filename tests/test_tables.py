@@ -210,7 +210,7 @@ def test_a_line_with_a_hash_is_a_row_if_it_has_all_its_cells(read):
     content = "file,y\n# a note, with, commas\n#note\n#4.png,a\n# 5.png,a\n0.png,b\n"
     assert read(content, "file") == [["#4.png", "0.png"]]
     for broken in ("text,y\nplain,0\n#fail, worst day,0\n", "text,y\n#win,a\n#fail, day,b\n"):
-        with pytest.raises(ValueError, match="Line 3 .* has 3 cells"):
+        with pytest.raises(ValueError, match=r"Line 3 .* has 3 cells"):
             read(broken + "plain,1\n" * 3, "text")
     with pytest.warns(ks.KerasStreamWarning, match="Line 3 .* taken for a comment"):
         assert read("text,y\nplain,0\n# Title,1\n", "text") == [["plain"]]
