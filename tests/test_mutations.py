@@ -128,7 +128,7 @@ def test_the_scan_of_records_with_right_checksums_does_not_depend_on_the_parser(
 
     def summary(group):
         content = b"".join(part for record in group for part in framing.frame(record))
-        index = scan.scan_shard(io.BytesIO(content), True, None, 0)
+        index = scan.scan_shard(io.BytesIO(content), True, None)
         facts = {
             name: [found["present"], *(sorted(found[key]) for key in ("kinds", "counts", "sizes"))]
             for name, found in index.features.items()
@@ -180,7 +180,7 @@ def test_the_fast_paths_take_only_what_the_plain_parser_reads_alike(fast):
             examples = [ours(messages.parse_example, record) for record in records]
             assert None not in examples, data
             for name, decoder in DECODERS.items():
-                expected = np.stack([decoder.decode(example, None, None) for example in examples])
+                expected = np.stack([decoder.decode(example, None) for example in examples])
                 assert exactly(batch[name]) == exactly(expected), data
     assert taken > 50
 
