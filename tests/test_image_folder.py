@@ -44,8 +44,8 @@ def test_takes_keras_arguments_in_keras_order():
     theirs = inspect.signature(keras.utils.image_dataset_from_directory).parameters
     ours = inspect.signature(ks.ImageFolderSequence).parameters
     assert [(p.name, p.default) for p in theirs.values()] == [
-        (p.name, p.default) for p in ours.values()
-    ][:-1]
+        (p.name, p.default) for p in ours.values() if p.kind is p.POSITIONAL_OR_KEYWORD
+    ]
 
 
 @pytest.mark.parametrize(

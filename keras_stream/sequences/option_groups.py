@@ -230,7 +230,7 @@ COLUMN = OptionGroup(
     "Column options",
     Selection,
     {
-        "sample_weight": "A column of weights.",
+        "sample_weight": "A column of weights, or for several outputs a dict of such columns.",
         "default": (
             "The value for nulls, and for features that a record lacks: a dict by column, or one "
             "for all columns of `x`. Without it, such a gap is an error."
@@ -246,7 +246,8 @@ COLUMN = OptionGroup(
         "masks": "The image columns that hold class numbers, as in `SegmentationSequence`.",
         "categorical": (
             "The columns of `x` that become int32 codes. A test set from `like` gets the same "
-            "codes. A value that a vocabulary lacks gets the code after its last."
+            "codes. A value that a vocabulary lacks gets the code after its last, which also "
+            "pads lists of categories."
         ),
         "class_names": "The classes of `y`, in order. For several outputs, a dict of such lists.",
         "label_mode": (

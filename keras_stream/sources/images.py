@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 from keras_stream._util.checks import check_kind, some_of
 from keras_stream.data.images.files import IMAGE_FILES, sample_headers
-from keras_stream.data.images.like import source_like
+from keras_stream.data.images.like import reader_like
 from keras_stream.data.images.options import IMAGE_OPTION_NAMES, ImageOptions, UsualSize
 from keras_stream.data.images.pair_folders import find_pair_splits, images_and_masks_in
 from keras_stream.data.images.pairing import pair_by_stem
@@ -66,6 +66,14 @@ def sized_options(caller: Caller, image_size: Size, options: Mapping[str, Any]) 
     return caller.image_options({"image_size": image_size, **options})
 
 
+def _decoding_like(original: ImageSource, source: ImageSource) -> ImageSource:
+    """`source`, decoding its images and their targets as `original` does."""
+    source.reader = reader_like(original.reader, source.reader.headers)
+    if isinstance(source, PairSource) and isinstance(original, PairSource):
+        source._target_reader = reader_like(original._target_reader, source._target_reader.headers)
+    return source.with_decoding({})
+
+
 @dataclasses.dataclass(frozen=True)
 class Images(Medium):
     """Image files, and how to decode them and any target images."""
@@ -88,7 +96,7 @@ class Images(Medium):
         return self._source(listed, self.options)
 
     def source_like(self, original: ImageSource, listed: Listed) -> ImageSource:
-        return source_like(original, self._source(listed, original.reader.options))
+        return _decoding_like(original, self._source(listed, original.reader.options))
 
     def _source(self, listed: Listed, options: ImageOptions) -> ImageSource:
         if not isinstance(targets := listed.labels, PathTable):
@@ -171,7 +179,7 @@ class MaskRecipe:
             source = ImageSource(self._paths("data", data, options.skips), decoding)
         else:
             source = self.source(data, masks, decoding, options.skips)
-        return Opened(source_like(original, source), options, self)
+        return Opened(_decoding_like(original, source), options, self)
 
     def _paths(self, argument: str, files: Any, skips: bool) -> PathTable:
         storage_options = self.files.storage_options

@@ -4,7 +4,6 @@ import dataclasses
 import os
 from typing import Any
 
-from keras_stream.data.boxes import records
 from keras_stream.data.boxes.opener import NoBoxesError
 from keras_stream.data.boxes.source import BoxOptions, Detection, open_detection
 from keras_stream.data.boxes.splits import has_only_images
@@ -30,10 +29,9 @@ def open_like(
     source = _open(data, options, reader, usual_images, run)
     if isinstance(source, Detection):
         source.room = max(source.room, room)
-    if isinstance(source, ImageSource):
-        source.reader = reader_like(reader, source.reader.headers)
-    else:
-        source.readers[records.IMAGE] = reader_like(reader, source.reader.headers)
+    # Of records, it is the field of x that has the reader.
+    images = source if isinstance(source, ImageSource) else source.fields[0]
+    images.reader = reader_like(reader, images.reader.headers)
     decoding: Source = source.with_decoding({})
     return decoding
 

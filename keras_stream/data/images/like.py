@@ -6,13 +6,10 @@ from typing import TypeVar
 
 from keras_stream.data.images.formats import ImageInfo
 from keras_stream.data.images.masks import MaskReader
-from keras_stream.data.images.pairs import PairSource
 from keras_stream.data.images.reader import ImageReader
-from keras_stream.data.images.source import ImageSource
 from keras_stream.errors import DataError, Fix
 
 _Reader = TypeVar("_Reader", bound=ImageReader | MaskReader)
-_Source = TypeVar("_Source", bound=ImageSource)
 
 
 def reader_like(original: _Reader, headers: Sequence[ImageInfo]) -> _Reader:
@@ -34,11 +31,3 @@ def _check_depth(original: ImageReader, own: ImageReader) -> None:
             f"{original.usual_dtype}, and there is no range to convert by.",
             Fix("dtype", '"float32"', "to the original if both have one scale"),
         )
-
-
-def source_like(original: ImageSource, source: _Source) -> _Source:
-    """`source`, decoding its images and their targets as `original` does."""
-    source.reader = reader_like(original.reader, source.reader.headers)
-    if isinstance(source, PairSource) and isinstance(original, PairSource):
-        source._target_reader = reader_like(original._target_reader, source._target_reader.headers)
-    return source.with_decoding({})
