@@ -158,7 +158,7 @@ def by_table(records):
     table = ExampleTable(b"".join([*records, PADDING]), np.append(0, ends[:-1]), ends)
     if table.regular.all() and (columns := table.columns(DECODERS)) is not None:
         return {
-            name: decoder.decode_column(table, columns.get(name))[0]
+            name: decoder.decode_column(table, columns.get(name))
             for name, decoder in DECODERS.items()
         }
     return None
