@@ -78,6 +78,8 @@ def _tfrecord(labels, **options):
     def stored(value):
         if isinstance(value, list):
             return list(map(stored, value))
+        if isinstance(value, bool):
+            return int(value)
         return value.encode() if isinstance(value, str) else value
 
     tf_write("shard.tfrecord", [{"n": n, "y": stored(label)} for n, label in enumerate(labels)])
