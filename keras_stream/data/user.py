@@ -58,15 +58,17 @@ class UserSource(Changing):
 
     def load(self, index: int, reading: Reading) -> Tree:
         sample = self.samples[index]
-        if isinstance(sample, list) or (isinstance(sample, tuple) and not 0 < len(sample) <= 3):
+        if isinstance(sample, tuple) and 0 < len(sample) <= 3:
+            return with_dicts(sample)
+        if isinstance(sample, tuple | list):
             raise ArgumentTypeError(
                 "The source must return a tuple (x,), (x, y) or (x, y, sample_weight), or x alone "
                 f"as an array or dict. It returned a {type(sample).__name__} of {len(sample)}."
             )
-        return with_dicts(sample if isinstance(sample, tuple) else (sample,))
+        return with_dicts((sample,))
 
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
-        parts = [*loaded, None, None]
+        parts = (*loaded, None, None)
         return parts[0], parts[1], parts[2]
 
     def key(self, index: int) -> str:

@@ -58,6 +58,7 @@ class Reader(abc.ABC):
         """Our own steps before the user's first function. They may run in any order of samples."""
         self._late_steps = self._steps[len(self._early_steps) :]
         self._is_changed = pipeline.changes_samples(draws.random)
+        self._is_renumbered = pipeline.renumbering is not None or pipeline.recoding is not None
         self._one_at_a_time = self._workspace.after_crash or self._has_banned_sample()
         """True if even a look at a file must be traceable to its sample."""
         self.roles: Roles = {}
@@ -182,9 +183,11 @@ class Reader(abc.ABC):
 
     def _sample_and_leaves(self, position: int) -> tuple[Sample, dict[Path, Array]] | None:
         sample = self._make(position)
-        if sample is None or (leaves := self.leaves_of(position, sample)) is None:
+        try:
+            return None if sample is None else (sample, flatten(sample))
+        except Exception as error:
+            self._blame(position, error)
             return None
-        return sample, leaves
 
     def leaves_of(self, position: int, sample: Sample) -> dict[Path, Array] | None:
         """The sample's arrays. If it cannot go into a batch, `None`, and that is its failure."""
@@ -215,7 +218,7 @@ class Reader(abc.ABC):
     def _apply_steps(self, index: int, sample: Sample, roles: Roles) -> Sample:
         if not self._steps:
             self.roles = roles
-            return self.renumbered(sample)
+            return self.renumbered(sample) if self._is_renumbered else sample
         rng = self._rng(index)
         sample = self._apply_early_steps(self._early_steps, sample, roles, rng)
         return self._apply_late_steps(sample, roles, rng)
