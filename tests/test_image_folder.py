@@ -56,7 +56,7 @@ def test_takes_keras_arguments_in_keras_order():
         {"label_mode": "binary"},
         {"class_names": ["cat", "Dog"]},
         {"class_names": ["Dog"]},
-        {"labels": [3, 1, 4, 1, 5, 9, 2, 6]},
+        {"labels": [3, 1, 4, 1, 5, 0, 2, 2]},
     ],
     ids=str,
 )

@@ -208,7 +208,7 @@ def test_npz_files_may_lack_their_labels(tmp_path):
     ("first", "options", "other", "expected"),
     [
         (["a", "b", "c"], {}, ["c"], [2]),
-        (["1", "2", "x"], {}, [2], [1]),
+        (["1", "2", "x"], {"label_mode": "int"}, [2], [1]),
         ([0, 1, 2], {"class_names": ["1", "2", "3"]}, [2], [2]),
         ([0, 1, 2], {"label_mode": "categorical"}, [1], [[0, 1, 0]]),
         ([0.5, 1.5, 2.0], {}, ["2"], [2.0]),
@@ -229,11 +229,17 @@ def test_labels_are_of_the_kind_that_the_first_were(tmp_path, first, options, ot
     assert not has_labels(original.like([path]))
 
 
+def test_counts_may_go_beyond_those_of_the_first(tmp_path):
+    path = save_image(tmp_path / "0.png", flat())
+    like = ks.ImageListSequence([path] * 2, [0, 1], **SMALL).like([path], [5])
+    assert (labels(like), like.class_names) == ([5], None)
+
+
 def test_labels_that_do_not_fit_are_named(tmp_path):
     path = save_image(tmp_path / "0.png", flat())
     for first, other, found in (
         (["a", "b"], ["fox"], "'fox'"),
-        ([0, 1], [5], "to 5"),
+        (["a", "b"], [5], "to 5"),
         ([10, 30], ["fox"], "'fox'"),
         ({"a": [0, 1], "b": [0, 1]}, {"a": [0]}, "'a', 'b'"),
     ):
@@ -407,10 +413,14 @@ def test_a_row_of_floats_takes_fractions_and_empty_columns(tmp_path):
 
 @pytest.mark.parametrize(
     ("first", "names", "expected"),
-    [(["1", "2", "x"], None, 1), ([0, 1, 2], ["1", "2", "3"], 2), ([1, 2, 3], ["1", "2", "3"], 1)],
+    [
+        (["1", "2", "x", "y"], None, 1),
+        ([0, 1, 2], ["1", "2", "3"], 2),
+        ([1, 2, 3], ["1", "2", "3"], 1),
+    ],
 )
 def test_an_integer_means_what_it_did_in_the_first_table(first, names, expected):
-    frame = pd.DataFrame({"ids": [[1], [1, 2], [3]], "y": first})
+    frame = pd.DataFrame({"ids": [[1]] + [[1, 2]] * (len(first) - 1), "y": first})
     original = ks.TableSequence(frame, y="y", class_names=names, lengths=True, **HERE)
     x, y = original.like(pd.DataFrame({"ids": [[4]], "y": [2]}))[0]
     assert (x["ids_length"].tolist(), y.tolist()) == ([1], [expected])
@@ -486,7 +496,7 @@ def test_shards_that_were_packed_apart_are_renumbered(animals, tmp_path):
     sets = ks.TFRecordSequence.splits(tmp_path / "shards", x="image", y="label", **SMALL)
     assert labels(sets["validation"]) == sets["validation"].labels.tolist() == [1, 2, 2]
     assert [part.shape for part in sets["test"][0]] == [(2, 4, 4, 3)]
-    with pytest.raises(ValueError, match="classes 'ant'"):
+    with pytest.raises(ValueError, match="has 'ant'"):
         ks.TFRecordSequence(tmp_path / "shards/val*", y="label", **HERE).like(
             tmp_path / "shards/train*"
         )

@@ -68,7 +68,7 @@ class ListSequence(FileSequence):
 
         The encoding, the delimiter and the header row are found from the content, and column names
         match in any letter case. Cells stay text until their column's kind is known, so `007` is an
-        id and `NA` a class. Empty labels and missing files are reported here, with their lines.
+        id. Empty labels and missing files are reported here, with their lines.
 
         Args:
             table: A CSV, TSV or space-separated file, or anything that `TableSequence` reads.

@@ -10,8 +10,9 @@ from keras_stream._util.trees import Array, Path
 from keras_stream.data.labels import Labels, Sequences, Tags
 from keras_stream.data.lists.cells import GROUPS, as_id, is_empty
 from keras_stream.data.lists.label_cells import held_values, with_texts_read
+from keras_stream.data.lists.label_kind import LabelKind
 from keras_stream.data.lists.label_options import CLASS_MODES, LabelOptions
-from keras_stream.data.lists.label_rule import LabelKind, decide_labels
+from keras_stream.data.lists.label_rule import decide_labels
 from keras_stream.data.lists.label_values import HeldValues, Origin
 from keras_stream.data.lists.table import loosely
 from keras_stream.errors import ArgumentError, DataError

@@ -10,8 +10,8 @@ import numpy as np
 from keras_stream._util.checks import counted, some_of
 from keras_stream.data.labels import Labels
 from keras_stream.data.lists.cells import plain_cells
+from keras_stream.data.lists.label_kind import LabelKind
 from keras_stream.data.lists.label_options import CLASS_MODES
-from keras_stream.data.lists.label_rule import LabelKind
 from keras_stream.data.lists.listed import Listed, ListOptions
 from keras_stream.data.lists.table_columns import TableColumns, TableContents
 from keras_stream.data.tables.opening import format_by_name, is_frame, is_hub_dataset

@@ -14,8 +14,8 @@ from keras_stream._util.trees import Array
 from keras_stream.data.labels import Labels, Outputs
 from keras_stream.data.lists.file_lists import Found, as_files, find_files
 from keras_stream.data.lists.held_labels import in_order_of_names
+from keras_stream.data.lists.label_kind import LabelKind
 from keras_stream.data.lists.label_options import LIST_MODES, LabelOptions, options_by_output
-from keras_stream.data.lists.label_rule import LabelKind
 from keras_stream.data.lists.listed_columns import (
     as_column,
     read_input,

@@ -21,8 +21,8 @@ from keras_stream.data.lists.cells import (
 )
 from keras_stream.data.lists.class_names import check_not_numbers
 from keras_stream.data.lists.held_labels import in_order_of_names, read_cells
+from keras_stream.data.lists.label_kind import LabelKind
 from keras_stream.data.lists.label_options import LabelOptions
-from keras_stream.data.lists.label_rule import LabelKind
 from keras_stream.data.lists.label_values import Origin
 from keras_stream.data.lists.numbers import is_number
 from keras_stream.data.lists.table import Column, Name, Table, listed

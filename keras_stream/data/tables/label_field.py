@@ -9,8 +9,9 @@ import numpy as np
 from keras_stream._util.trees import Array, Path
 from keras_stream.data.labels import Labels, Sequences, Tags, encode_classes, multi_hot
 from keras_stream.data.lists.held_labels import read_cells
+from keras_stream.data.lists.label_kind import LabelKind
 from keras_stream.data.lists.label_options import CLASS_MODES, LabelOptions
-from keras_stream.data.lists.label_rule import LabelKind, decide_labels
+from keras_stream.data.lists.label_rule import decide_labels
 from keras_stream.data.lists.label_values import Block, LabelValues, Origin
 from keras_stream.data.lists.table import Name
 from keras_stream.data.tables.fields import Numbers

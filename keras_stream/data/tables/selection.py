@@ -9,8 +9,8 @@ import numpy as np
 from keras_stream._util.checks import check_flag, check_kind, is_integer
 from keras_stream._util.dtypes import dtype_name
 from keras_stream._util.trees import Path, Tree, leaves
+from keras_stream.data.lists.label_kind import LabelKind
 from keras_stream.data.lists.label_options import LabelOptions, options_by_output
-from keras_stream.data.lists.label_rule import LabelKind
 from keras_stream.data.lists.table import Name
 from keras_stream.data.tables.cells import Want
 from keras_stream.data.text.tokens import TextOptions, Tokens
