@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.dtypes import convert
-from keras_stream._util.trees import Path, spell_path
+from keras_stream._util.trees import TreePath, spell_path
 from keras_stream.errors import ArgumentError, DataError, Fix
 
-X: Path = (0,)
-Y: Path = (1,)
+X: TreePath = (0,)
+Y: TreePath = (1,)
 
 NO_CLASS = -1
 """What pads labels, in which 0 is a class."""
@@ -87,7 +87,7 @@ class Part(NamedTuple):
     pads_left: bool | None = None
     """Whether a tokenizer pads these ids or this mask in front; `None` for all other parts."""
 
-    def fill(self, options: Sequence[Any], path: Path, dtype: np.dtype[Any]) -> Any:
+    def fill(self, options: Sequence[Any], path: TreePath, dtype: np.dtype[Any]) -> Any:
         """The value that pads it. `options` has each `pad_value` that applies.
 
         The user's choice by name counts most, then the source's, then the user's for all parts.
@@ -115,7 +115,7 @@ class Part(NamedTuple):
         return NO_CLASS if path[0] == 1 and dtype.kind == "i" else 0
 
 
-def pads_left(parts: Mapping[Path, Part], path: Path) -> bool:
+def pads_left(parts: Mapping[TreePath, Part], path: TreePath) -> bool:
     """True if a part is padded in front.
 
     Lists follow a tokenizer in x, so that labels for each token stay with their tokens.

@@ -11,15 +11,8 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Path, Tree
-from keras_stream.parts import NO_CLASS as NO_CLASS
-from keras_stream.parts import BoxRole as BoxRole
-from keras_stream.parts import Part as Part
-from keras_stream.parts import Role as Role
-from keras_stream.parts import Vocabulary as Vocabulary
-from keras_stream.parts import X as X
-from keras_stream.parts import Y as Y
-from keras_stream.parts import pads_left as pads_left
+from keras_stream._util.trees import Array, Tree, TreePath
+from keras_stream.parts import Part, Role, Y
 
 Sample: TypeAlias = tuple[Tree, Tree, Tree]
 """`(x, y, sample_weight)`; the last two may be `None`."""
@@ -27,7 +20,7 @@ Sample: TypeAlias = tuple[Tree, Tree, Tree]
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 """Gives an uninitialised array that can reach the training process without a copy."""
 
-Axes: TypeAlias = Mapping[Path, tuple[int, ...]]
+Axes: TypeAlias = Mapping[TreePath, tuple[int, ...]]
 """Some axes of each part of a sample."""
 
 ParallelMap: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any], Sequence[int]], list[Any]]
@@ -38,7 +31,7 @@ SIZE_OPTIONS = frozenset({"image_size", "shorter_side"})
 
 
 @dataclass(slots=True)
-class Reading:
+class ReadContext:
     """The circumstances in which a sample is read."""
 
     seed: int = 0
@@ -81,19 +74,19 @@ class CacheSpace(NamedTuple):
 class Source(abc.ABC):
     """Maps a sample number to a sample. A copy goes to each worker, so it holds no open file."""
 
-    parts: Mapping[Path, Part] = {}
+    parts: Mapping[TreePath, Part] = {}
     fixed_shapes = False
     """Whether all samples are sure to have the same shapes."""
     pads = False
     """Whether samples of different shapes are padded to the largest in their batch."""
-    stays_here = False
+    needs_threads = False
     """True if threads must read it, because another process would need a copy of all the data."""
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
-    def load(self, index: int, reading: Reading) -> Tree:
+    def load(self, index: int, reading: ReadContext) -> Tree:
         """Read and decode one sample. This is the costly part, and what the cache keeps."""
 
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
@@ -106,7 +99,7 @@ class Source(abc.ABC):
         A part that is a list of images is a list of such bytes. All other parts are as in a
         batch's row.
         """
-        return self.assemble(index, self.load(index, Reading()))
+        return self.assemble(index, self.load(index, ReadContext()))
 
     def for_functions(self) -> Self:
         """The source to use once there is a `transform` or the like."""
@@ -183,7 +176,7 @@ class Source(abc.ABC):
         """The folder that `identities` are relative to, if any. It ends in a slash."""
         return ""
 
-    def expect(self, indices: Array, reading: Reading) -> None:  # noqa: B027
+    def expect(self, indices: Array, reading: ReadContext) -> None:  # noqa: B027
         """Start fetching these samples, which will be loaded soon."""
 
     def canonical_order(self, indices: Array) -> Array:
@@ -197,7 +190,7 @@ class Source(abc.ABC):
         """Which cache it uses, or `None` if it cannot tell when a sample has changed."""
         return None
 
-    def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
+    def cache_keys(self, indices: Array, reading: ReadContext) -> Sequence[bytes | None]:
         """Each sample's name, a zero byte, and its version; `None` where it must not be cached."""
         return [None] * len(indices)
 
@@ -216,7 +209,7 @@ class Source(abc.ABC):
 
     # The last step.
 
-    room = 0
+    padded_size = 0
     """The number of boxes that `finish` pads to. `concat` uses the largest."""
 
     def finishing(self) -> object:
@@ -236,15 +229,15 @@ class LoadsBatches(Source):
     """A source that can load many samples faster at once."""
 
     @abc.abstractmethod
-    def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree | None:
+    def load_batch(self, indices: Array, allocate: Allocate, reading: ReadContext) -> Tree | None:
         """Load and stack them, or return `None` to decline. Raise only for a bad sample."""
 
 
-class Begun(abc.ABC):
+class PendingSample(abc.ABC):
     """A sample whose bytes have been read, but not yet decoded."""
 
     __slots__ = ("result_bytes", "size", "work")
-    finish: Callable[[Reading], Tree]
+    finish: Callable[[ReadContext], Tree]
     """Completes the sample and gives what `load` does, whether or not it has been decoded."""
     work: int
     """How many of its bytes `decode_together` would work on."""
@@ -267,18 +260,18 @@ class LoadsTogether(Source):
     """True if the files are JPEGs of the output size, which decode straight into a batch."""
 
     @abc.abstractmethod
-    def begin(self, index: int) -> Begun:
+    def begin(self, index: int) -> PendingSample:
         """Read the bytes of a sample."""
 
     @abc.abstractmethod
-    def decode_together(self, begun: Sequence[Begun]) -> Iterator[int]:
+    def decode_together(self, pending: Sequence[PendingSample]) -> Iterator[int]:
         """Decode the samples, and give the place of each as it becomes ready to be finished."""
 
     def load_plain(self, indices: Array, allocate: Allocate) -> tuple[Array, list[int]] | None:
         """Decode the samples that need nothing else straight into a batch, and list their rows."""
         return None
 
-    def load(self, index: int, reading: Reading) -> Tree:
+    def load(self, index: int, reading: ReadContext) -> Tree:
         return self.begin(index).finish(reading)
 
 
@@ -331,7 +324,7 @@ def classes_of(labels: Array) -> Array | None:
     return labels.view(np.uint8) if labels.dtype.kind == "b" else labels
 
 
-def class_names_by_path(source: Source) -> dict[Path, list[str]]:
+def class_names_by_path(source: Source) -> dict[TreePath, list[str]]:
     """The class names of each label that has some."""
     names = source.class_names
     if isinstance(names, dict):
@@ -339,6 +332,6 @@ def class_names_by_path(source: Source) -> dict[Path, list[str]]:
     return {class_path(source): list(names)} if names else {}
 
 
-def class_path(source: Source) -> Path:
+def class_path(source: Source) -> TreePath:
     """The part that a plain list of class names is about."""
     return next((path for path, part in source.parts.items() if part.role is Role.BOX_CLASSES), Y)

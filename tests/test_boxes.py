@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 from pycocotools.coco import COCO
 
 import keras_stream as ks
-from keras_stream.source import BoxRole
+from keras_stream.parts import BoxRole
 from tests import shapes
 from tests.helpers import ORDERED, as_bytes
 from tests.models import moves_targets

@@ -181,7 +181,7 @@ def test_a_relative_name_is_not_followed_into_another_folder(kind, when):
     # A path, which a Zarr array is too, means what it does when it is handed over.
     expected = [2] if when == "before" and not kind.held else [1]
     assert read(store)[0] == expected
-    assert store.travels == (when == "after" or not isinstance(kind, Hdf5))
+    assert store.can_reopen == (when == "after" or not isinstance(kind, Hdf5))
 
 
 def test_a_zarr_array_whose_name_leads_nowhere_is_not_read_as_zeros():
@@ -238,7 +238,7 @@ def test_chunks_of_an_array_with_no_file_do_not_outlive_a_pass(library):
         Hdf5().write("x", 5)  # Another file with its name.
         given = h5py.File("x", "w", "core", backing_store=False).create_dataset("x", **options)
     store = open_store(given)
-    assert (read(store)[0], store.travels) == ([1], False)
+    assert (read(store)[0], store.can_reopen) == ([1], False)
     given[:] = 2
     assert (store.version(), store.stamp(), read(store)[0]) == (None, b"", [2])
 

@@ -15,7 +15,7 @@ QUICK = settings(max_examples=60, stateful_step_count=25, deadline=None, derando
 QUICK = settings(QUICK, database=None)
 
 
-class Reading(RuleBasedStateMachine):
+class ReadContext(RuleBasedStateMachine):
     """The model is an untouched twin, whose n-th `for` loop gives pass n."""
 
     @initialize(
@@ -91,7 +91,7 @@ class Reading(RuleBasedStateMachine):
         self.data, self.loops, self.direct = pickle.loads(pickle.dumps(self.data)), [], None
 
 
-TestReading = Reading.TestCase
+TestReading = ReadContext.TestCase
 TestReading.settings = QUICK
 
 

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 Tree: TypeAlias = Any
-Path: TypeAlias = tuple[int | str, ...]
+TreePath: TypeAlias = tuple[int | str, ...]
 Shape: TypeAlias = tuple[int | None, ...]
 
 
-def leaves_with_paths(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves_with_paths(tree: Tree, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
     """Yield each leaf with the keys that lead to it. `None` is an empty branch."""
     if tree is None:
         return
@@ -30,7 +30,9 @@ def leaves_with_paths(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]
         yield path, tree
 
 
-def map_with_paths(function: Callable[[Path, Any], Any], tree: Tree, path: Path = ()) -> Tree:
+def map_with_paths(
+    function: Callable[[TreePath, Any], Any], tree: Tree, path: TreePath = ()
+) -> Tree:
     """The same tree, with `function(path, leaf)` in place of each leaf."""
     if tree is None:
         return None
@@ -58,7 +60,7 @@ def leaves(tree: Tree) -> list[Any]:
     return [leaf for _, leaf in leaves_with_paths(tree)]
 
 
-def spell_path(path: Path) -> str:
+def spell_path(path: TreePath) -> str:
     """Spell a path into an `(x, y, sample_weight)` sample as a user would: `x['image']`."""
     root = ("x", "y", "sample_weight")[int(path[0])]
     return root + "".join(f"[{key!r}]" for key in path[1:])

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Path, leaves, leaves_with_paths, map_with_paths
+from keras_stream._util.trees import Array, TreePath, leaves, leaves_with_paths, map_with_paths
 from keras_stream.data.boxes.corners import from_corners, moved, to_corners
 from keras_stream.data.images.geometry import Geometry
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.loader.steps import LOST_BOXES, Roles, Step, check_not_made_of_boxes
-from keras_stream.source import Begun, BoxRole, Role, Sample, X
+from keras_stream.parts import BoxRole, Role, X
+from keras_stream.source import PendingSample, Sample
 
 _SMALLEST_TARGET_SHARE = 1 / 8
 _SMALLEST_PICTURE = 32
@@ -25,12 +26,12 @@ class Operation(Step):
     @abc.abstractmethod
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry: ...
 
-    def drawn_for(self, begun: Begun, rng: Any) -> Step:
-        if begun.size is None:
+    def drawn_for(self, pending: PendingSample, rng: Any) -> Step:
+        if pending.size is None:
             return self
-        geometry = self._draw(*begun.size, rng)
+        geometry = self._draw(*pending.size, rng)
         if geometry.window is not None:
-            begun.narrow(geometry.window, geometry.size)
+            pending.narrow(geometry.window, geometry.size)
         return _Drawn(self, geometry)
 
     def apply(
@@ -60,7 +61,7 @@ class Operation(Step):
         first = np.asarray(max(images, key=np.ndim))
         geometry = drawn or self._draw(first.shape[0], first.shape[1], rng)
 
-        def follow(path: Path, leaf: Any) -> Any:
+        def follow(path: TreePath, leaf: Any) -> Any:
             role = roles.get(path) or _likely_role(leaf, first, is_input=not path[0])
             if role not in (Role.IMAGE, Role.MASK) or np.ndim(leaf) not in (2, 3, 4):
                 return leaf
@@ -117,7 +118,7 @@ class _Drawn(Step):
 
 
 def _with_boxes_moved(
-    sample: Sample, boxes_path: Path, role: BoxRole, roles: Roles, geometry: Geometry
+    sample: Sample, boxes_path: TreePath, role: BoxRole, roles: Roles, geometry: Geometry
 ) -> Sample:
     """The sample with its boxes moved. One that is cropped away takes its class with it."""
     boxes = dict(leaves_with_paths(sample)).get(boxes_path)
@@ -125,7 +126,7 @@ def _with_boxes_moved(
         return sample
     corners, kept = moved(to_corners(boxes, role, geometry.source), geometry)
 
-    def follow(path: Path, leaf: Any) -> Any:
+    def follow(path: TreePath, leaf: Any) -> Any:
         if path == boxes_path:
             return from_corners(corners[kept], role, geometry.result)
         is_beside = path[:-1] == boxes_path[:-1] and roles.get(path) is Role.BOX_CLASSES

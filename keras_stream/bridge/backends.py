@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_stream._util.trees import Path, Tree, leaves_with_paths, map_with_paths, spell_path
+from keras_stream._util.trees import Tree, TreePath, leaves_with_paths, map_with_paths, spell_path
 from keras_stream.errors import DataError
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def is_text(leaf: object) -> bool:
 def text_to_tensors(batch: Tree) -> Tree:
     """The batch with TensorFlow's string tensors for its text. Other backends refuse text."""
 
-    def convert(path: Path, leaf: Any) -> Any:
+    def convert(path: TreePath, leaf: Any) -> Any:
         if not is_text(leaf):
             return leaf
         if keras.backend.backend() != "tensorflow":
@@ -71,7 +71,7 @@ class TensorFlowShapes:
         is_full = probes[0].size * share.steps == share.used or share.is_filled
         rows = probes[0].size if handover.needs_full_batches and is_full else None
 
-        def opened(path: Path, spec: Any) -> Any:
+        def opened(path: TreePath, spec: Any) -> Any:
             if type(spec) is not tf.TensorSpec or not spec.shape.rank:
                 return spec
             sizes = [
@@ -106,12 +106,12 @@ class TensorFlowShapes:
                     )
 
 
-def _known_to_vary(probe: "Ready") -> set[tuple[Path, int]]:
+def _known_to_vary(probe: "Ready") -> set[tuple[TreePath, int]]:
     """The axes of a batch that its sequences know to vary.
 
     Parts that a wrapper has moved, and masks, vary where they have the size of such an axis.
     """
-    found: set[tuple[Path, int]] = set()
+    found: set[tuple[TreePath, int]] = set()
     for origin in probe.origins:
         shapes = {path: leaf.shape[1:] for path, leaf in leaves_with_paths(origin.batch.values)}
         varying = {path: axes for path, axes in origin.batch.varying_axes.items() if path in shapes}
@@ -130,7 +130,7 @@ def _known_to_vary(probe: "Ready") -> set[tuple[Path, int]]:
     return found
 
 
-def _open_in_model(handover: "Handover", batch: Tree) -> set[tuple[Path, int]]:
+def _open_in_model(handover: "Handover", batch: Tree) -> set[tuple[TreePath, int]]:
     """The axes that the model's inputs leave open, and those of the other parts that match them."""
     shapes = {path: tuple(leaf.shape) for path, leaf in leaves_with_paths(batch)}
     found = set()

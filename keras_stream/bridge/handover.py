@@ -9,8 +9,8 @@ import numpy as np
 
 from keras_stream._util.trees import (
     Array,
-    Path,
     Tree,
+    TreePath,
     leaves_with_paths,
     map_leaves,
     map_with_paths,
@@ -32,7 +32,7 @@ from keras_stream.bridge.targets import CTC, Target, targets_of
 from keras_stream.errors import DataError
 from keras_stream.loader.loader import Loader
 from keras_stream.loader.passes import Position
-from keras_stream.source import NO_CLASS, Part, Y
+from keras_stream.parts import NO_CLASS, Part, Y
 
 _UNDECLARED = Part()
 
@@ -68,10 +68,10 @@ class Handover:
         self._class_weights = ClassWeights(class_weight) if class_weight else None
         self._preprocess = hub.preprocessing_of(model)
         self._label_masks = LabelMasks()
-        self._paths: list[Path] = []
-        self.inputs: dict[Path, Input] = {}
-        self._targets: dict[Path, Target] = {}
-        self._tried: set[Path] = set()
+        self._paths: list[TreePath] = []
+        self.inputs: dict[TreePath, Input] = {}
+        self._targets: dict[TreePath, Target] = {}
+        self._tried: set[TreePath] = set()
         self._unbuilt_input: Tree = None
         self._has_begun = False
 
@@ -152,7 +152,9 @@ class Handover:
             self.handed.append((ready.rows, ready.size))
         return ready.batch
 
-    def _begin(self, batch: tuple[Tree, ...], parts: dict[Path, Any], origin: Delivered) -> None:
+    def _begin(
+        self, batch: tuple[Tree, ...], parts: dict[TreePath, Any], origin: Delivered
+    ) -> None:
         """Match the parts to the model's inputs and outputs, whenever their paths are new."""
         loader = origin.loader
         self._paths = list(parts)
@@ -183,13 +185,13 @@ class Handover:
         if self.purpose is not Purpose.PREDICTION and (may_be_masked or self._has_filler(loader)):
             counting.prepare(self.model, self.purpose is Purpose.TRAINING)
 
-    def remember_training(self, loader: Loader, parts: dict[Path, Any]) -> None:
+    def remember_training(self, loader: Loader, parts: dict[TreePath, Any]) -> None:
         if len(self.views) == 1:  # A wrapper around several may number its classes in any way.
             trained.remember(self.model, loader, parts)
         else:
             trained.doubt(self.model)
 
-    def refuse_padding(self, parts: dict[Path, Any], origin: Delivered) -> None:
+    def refuse_padding(self, parts: dict[TreePath, Any], origin: Delivered) -> None:
         """Refuse padded labels in a batch that goes through tf.data, and so can carry no masks."""
         labels = [path for path in parts if path[0] == 1 and np.ndim(parts[path]) > 1]
         if self.purpose is Purpose.PREDICTION or not labels:
@@ -220,7 +222,7 @@ class Handover:
                 outputs = self.model.compute_output_spec(x)
                 self._targets = targets_of(self.model, list(self._targets), outputs)
 
-    def _check(self, parts: dict[Path, Any], origin: Delivered) -> dict[Path, Mask]:
+    def _check(self, parts: dict[TreePath, Any], origin: Delivered) -> dict[TreePath, Mask]:
         """Convert the parts in place, and return the masks of the labels."""
         declared = origin.loader.source.parts
         masks = {}
@@ -251,7 +253,7 @@ class Handover:
                 self._try_own_functions(path, parts, real)
         return masks
 
-    def _try_own_functions(self, path: Path, parts: dict[Path, Any], real: Array) -> None:
+    def _try_own_functions(self, path: TreePath, parts: dict[TreePath, Any], real: Array) -> None:
         """Try the user's losses and metrics out, on the first batch that has padding."""
         target = self._targets[path]
         if not target.own_functions or path in self._tried:
@@ -310,7 +312,7 @@ def _filled(leaf: Any, size: int) -> Array:
     return np.asarray(rows[np.arange(size) % len(rows)])
 
 
-def _with_masks(batch: tuple[Tree, ...], rows: Array, masks: dict[Path, Mask]) -> Any:
+def _with_masks(batch: tuple[Tree, ...], rows: Array, masks: dict[TreePath, Mask]) -> Any:
     in_keras_order = keras.tree.flatten_with_path(batch[1]) if masks else []
     numbers = {(1, *path): number for number, (path, _) in enumerate(in_keras_order)}
     by_number = {

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import check_kind
-from keras_stream._util.trees import Array, Path, Tree
+from keras_stream._util.trees import Array, Tree, TreePath
 from keras_stream.bridge.masked import Mask
 from keras_stream.bridge.reading import Delivered
 from keras_stream.bridge.targets import Target
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.padding import before_tail
-from keras_stream.source import NO_CLASS, BoxRole, Part, Role, Y, pads_left
+from keras_stream.parts import NO_CLASS, BoxRole, Part, Role, Y, pads_left
 
 
 class LabelMasks:
@@ -23,11 +23,11 @@ class LabelMasks:
     """
 
     def __init__(self) -> None:
-        self._first_shapes: dict[Path, tuple[int, ...]] = {}
-        self._ranks: dict[Path, int] = {}
+        self._first_shapes: dict[TreePath, tuple[int, ...]] = {}
+        self._ranks: dict[TreePath, int] = {}
 
     def of(
-        self, path: Path, batch: Mapping[Path, Any], origin: Delivered, target: Target
+        self, path: TreePath, batch: Mapping[TreePath, Any], origin: Delivered, target: Target
     ) -> Mask | None:
         """The mask that is False for padding and for no class; `None` if a label needs none."""
         labels = batch[path]
@@ -62,7 +62,7 @@ class LabelMasks:
         return Mask(real, 1 / max(1, math.prod(first[1:rank])))
 
     def _varying_axes(
-        self, path: Path, labels: Array, origin: Delivered, target: Target
+        self, path: TreePath, labels: Array, origin: Delivered, target: Target
     ) -> set[int]:
         """The axes that are known to vary, were seen to, or are left open by the model."""
         first = self._first_shapes[path]
@@ -82,7 +82,7 @@ class LabelMasks:
 
 
 def _of_padding(
-    path: Path, labels: Array, batch: Mapping[Path, Any], origin: Delivered
+    path: TreePath, labels: Array, batch: Mapping[TreePath, Any], origin: Delivered
 ) -> Array | None:
     """False where the labels are padding; `None` if nothing tells of any."""
     records = origin.batch.padding
@@ -116,7 +116,7 @@ def _of_padding(
     return None
 
 
-def _are_next_ids(labels: Array, batch: Mapping[Path, Any]) -> bool:
+def _are_next_ids(labels: Array, batch: Mapping[TreePath, Any]) -> bool:
     """True for the labels of a language model, which a function has made of its padded input."""
     inputs = (ids for path, ids in batch.items() if path[0] == 0)
     return labels.shape[1] > 1 and any(
@@ -125,7 +125,7 @@ def _are_next_ids(labels: Array, batch: Mapping[Path, Any]) -> bool:
     )
 
 
-def part_of(path: Path, labels: Array, declared: Mapping[Path, Part]) -> Part:
+def part_of(path: TreePath, labels: Array, declared: Mapping[TreePath, Part]) -> Part:
     """What a source declares about a label.
 
     A function may have made several labels of one mask, as for deep supervision. Each counts as it.

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_stream._util.trees import Array, Path, spell_path
+from keras_stream._util.trees import Array, TreePath, spell_path
 from keras_stream.bridge.backends import narrows_64_bits
 from keras_stream.bridge.keras_hook import layers_of
 from keras_stream.bridge.targets import CTC, Target
 from keras_stream.errors import DataError, Fix, warn
 from keras_stream.loader.pipeline import Pipeline
-from keras_stream.source import NO_CLASS, Part, Role
+from keras_stream.parts import NO_CLASS, Part, Role
 
 _NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
 _8_BIT_SCALES = (1 / 255, 1 / 127.5)
@@ -46,9 +46,9 @@ def inputs_of(model: Any) -> list[Input]:
     return inputs
 
 
-def match_inputs(inputs: list[Input], paths: list[Path]) -> dict[Path, Input]:
+def match_inputs(inputs: list[Input], paths: list[TreePath]) -> dict[TreePath, Input]:
     """Pairs the parts of x with the inputs as Keras does: by name, or else in order."""
-    by_name: dict[Path, Input] = {(0, wanted.name): wanted for wanted in inputs}
+    by_name: dict[TreePath, Input] = {(0, wanted.name): wanted for wanted in inputs}
     if inputs and by_name.keys() <= set(paths):
         return by_name
     if len(paths) != len(inputs):
@@ -68,7 +68,7 @@ class InputChecks:
         self._for_8_bits = next(filter(_expects_8_bits, layers), None)
 
     def checked(
-        self, path: Path, values: Array, wanted: Input, part: Part, pipeline: Pipeline
+        self, path: TreePath, values: Array, wanted: Input, part: Part, pipeline: Pipeline
     ) -> Array:
         if values.dtype.kind not in "iuf" or not values.size:
             return values
@@ -85,7 +85,7 @@ class InputChecks:
             self._check_depth(path, values)
         return values
 
-    def _check_depth(self, path: Path, pixels: Array) -> None:
+    def _check_depth(self, path: TreePath, pixels: Array) -> None:
         top = pixels.max()
         if top > 255 and self._for_8_bits is not None:
             raise DataError(
@@ -103,7 +103,7 @@ def _expects_8_bits(layer: Any) -> bool:
     return isinstance(scale, float) and bool(np.isclose(scale, _8_BIT_SCALES).any())
 
 
-def doubt_shape(path: Path, values: Array, wanted: Input, varying: tuple[int, ...]) -> None:
+def doubt_shape(path: TreePath, values: Array, wanted: Input, varying: tuple[int, ...]) -> None:
     """Warn if the values lack the shape that the model's input declares.
 
     A `Sequential` model takes any size that its layers do, so we cannot know whether that is meant.
@@ -120,7 +120,7 @@ def doubt_shape(path: Path, values: Array, wanted: Input, varying: tuple[int, ..
         )
 
 
-def _check_ids(path: Path, ids: Array, rows: int) -> None:
+def _check_ids(path: TreePath, ids: Array, rows: int) -> None:
     low, high = ids.min(), ids.max()
     if low < 0 or high >= rows:
         problem = (
@@ -140,7 +140,7 @@ def _ends_in_label_padding(values: Array) -> bool:
     return bool((values[:, -1] == NO_CLASS).any() and (values[:, 0] >= 0).all())
 
 
-def convertible(path: Path, values: Array, dtype: str | None) -> Array:
+def convertible(path: TreePath, values: Array, dtype: str | None) -> Array:
     """The values in a form that survives the way to the device, and a cast to `dtype` there."""
     if dtype in ("bfloat16", "bool", "string"):
         dtype = "float32" if dtype == "bfloat16" else None
@@ -169,7 +169,7 @@ def convertible(path: Path, values: Array, dtype: str | None) -> Array:
     return values
 
 
-def _whole(path: Path, values: Array, dtype: np.dtype[Any]) -> Array:
+def _whole(path: TreePath, values: Array, dtype: np.dtype[Any]) -> Array:
     """The values as whole numbers. Keras would cut fractions off, which only pixels may lose."""
     rounded: Array = np.rint(values)
     are_pixels = dtype.kind == "u" and values.ndim >= 4 and values.max() > 1
@@ -191,13 +191,13 @@ def _fits(values: Array, dtype: np.dtype[Any]) -> bool:
     return not ((sizes > most) & (sizes < np.inf)).any()
 
 
-def _holds(path: Path, values: Array) -> str:
+def _holds(path: TreePath, values: Array) -> str:
     low, high = np.nanmin(values), np.nanmax(values)
     return f"{spell_path(path)} holds {values.dtype} values from {low} to {high}"
 
 
 def checked_labels(
-    path: Path, labels: Array, arranged: Array, real: Array | None, target: Target, part: Part
+    path: TreePath, labels: Array, arranged: Array, real: Array | None, target: Target, part: Part
 ) -> Array:
     """The labels as the model gets them. Raises for those that its loss would misread.
 
@@ -216,7 +216,7 @@ def checked_labels(
     return convertible(path, labels, "float32" if is_wide else None)
 
 
-def _check_no_blank(path: Path, labels: Array) -> None:
+def _check_no_blank(path: TreePath, labels: Array) -> None:
     if labels.ndim != 2:
         return
     if labels.min() < 0 or ((labels[:, :-1] == 0) & (labels[:, 1:] > 0)).any():
@@ -227,7 +227,7 @@ def _check_no_blank(path: Path, labels: Array) -> None:
 
 
 def _check_classes(
-    path: Path, labels: Array, real: Array | None, target: Target, part: Part
+    path: TreePath, labels: Array, real: Array | None, target: Target, part: Part
 ) -> None:
     if target.is_sparse:
         top = np.inf if target.width is None else target.width - 1

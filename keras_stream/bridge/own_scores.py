@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_stream._util.trees import Array, Path, spell_path
+from keras_stream._util.trees import Array, TreePath, spell_path
 from keras_stream.bridge import counting
 from keras_stream.bridge.masked import Mask
 from keras_stream.bridge.targets import Target
@@ -21,7 +21,7 @@ _MOST_VALUES = 1 << 25
 
 
 def check_padding_is_left_out(
-    path: Path, batch: Mapping[Path, Any], real: Array, row: int, target: Target
+    path: TreePath, batch: Mapping[TreePath, Any], real: Array, row: int, target: Target
 ) -> None:
     """Raise if a user's loss or metric depends on the predictions for padding.
 

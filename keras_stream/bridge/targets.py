@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_stream._util.trees import Path
+from keras_stream._util.trees import TreePath
 from keras_stream.bridge import keras_hook
 
 CTC = "ctc"
@@ -63,7 +63,9 @@ class Target(NamedTuple):
         return shape[self.class_axis] if shape and len(shape) > 1 else None
 
 
-def targets_of(model: Any, labels: Sequence[Path], outputs: Any = None) -> dict[Path, Target]:
+def targets_of(
+    model: Any, labels: Sequence[TreePath], outputs: Any = None
+) -> dict[TreePath, Target]:
     """What the model does with each of these labels.
 
     `outputs` stand in for those of a model that declares none, such as a subclass.
@@ -96,7 +98,7 @@ def _is_own_function(value: Any) -> bool:
     return callable(value) and not is_of_keras(value) and not isinstance(value, keras.Metric)
 
 
-def _part_for(given: Any, path: Path, count: int, names: list[str]) -> Any:
+def _part_for(given: Any, path: TreePath, count: int, names: list[str]) -> Any:
     """The one of the losses or outputs that belongs to this label, or `None` if that is unclear."""
     if not keras.tree.is_nested(given):
         return given

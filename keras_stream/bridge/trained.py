@@ -8,21 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.checks import counted, some_of
-from keras_stream._util.trees import Array, Path, spell_path
+from keras_stream._util.trees import Array, TreePath, spell_path
 from keras_stream.bridge.keras_hook import layers_of
 from keras_stream.bridge.targets import targets_of
 from keras_stream.errors import ArgumentError, Fix
-from keras_stream.loader.joined_source import Joined
+from keras_stream.loader.joined_source import JoinedSource
 from keras_stream.loader.loader import Loader
 from keras_stream.loader.pipeline import Pipeline
 from keras_stream.loader.recoding import CodeTable, Recoding, Renumbering
 from keras_stream.order.samplers import as_array
-from keras_stream.source import (
-    Overlapping,
-    Role,
-    Vocabulary,
-    class_names_by_path,
-)
+from keras_stream.parts import Role, Vocabulary
+from keras_stream.source import Overlapping, class_names_by_path
 
 _KEYS_AT_ONCE = 1 << 16
 _MOST_IF_SCALED = 8
@@ -33,11 +29,11 @@ _SCALES = {"dtype": "another bit depth", "sampling_rate": "another sample rate"}
 class Meanings(NamedTuple):
     """What the numbers of some data stand for."""
 
-    classes: Mapping[Path, list[str]]
-    vocabularies: Mapping[tuple[Path, str], Vocabulary]
+    classes: Mapping[TreePath, list[str]]
+    vocabularies: Mapping[tuple[TreePath, str], Vocabulary]
     scales: Mapping[str, set[Any]]
     """The values that the data has for each option of `_SCALES`."""
-    scaled: frozenset[Path] = frozenset()
+    scaled: frozenset[TreePath] = frozenset()
     """The images that a function has scaled."""
     is_certain: bool = True
     """False once the model has also been trained on data that is not ours."""
@@ -46,7 +42,7 @@ class Meanings(NamedTuple):
 _trained: weakref.WeakKeyDictionary[Any, Meanings] = weakref.WeakKeyDictionary()
 
 
-def remember(model: Any, loader: Loader, first_batch: Mapping[Path, Any]) -> None:
+def remember(model: Any, loader: Loader, first_batch: Mapping[TreePath, Any]) -> None:
     """Note what the numbers of this training data stand for."""
     scaled = frozenset(path for path, pixels in _images(first_batch) if _are_scaled(pixels))
     meanings = _meanings(loader)._replace(scaled=scaled)
@@ -122,13 +118,13 @@ def _are_scaled(pixels: Array) -> bool:
     )
 
 
-def _images(batch: Mapping[Path, Any]) -> Iterator[tuple[Path, Array]]:
+def _images(batch: Mapping[TreePath, Any]) -> Iterator[tuple[TreePath, Array]]:
     for path, leaf in batch.items():
         if path[0] == 0 and isinstance(leaf, np.ndarray) and leaf.ndim >= 4 and leaf.size:
             yield path, leaf
 
 
-def check_range(model: Any, loader: Loader, first_batch: Mapping[Path, Any]) -> None:
+def check_range(model: Any, loader: Loader, first_batch: Mapping[TreePath, Any]) -> None:
     """Refuse raw pixels for a model that was trained on scaled ones, as made by `augment`."""
     scaled = _trained[model].scaled if model in _trained else ()
     augments = loader.options.augment is not None or loader.options.batch_augment is not None
@@ -195,7 +191,7 @@ def recoding_for(model: Any, loader: Loader, is_scored: bool) -> Recoding | None
                 _check_no_new_class(model, loader, path, known, names)
             united = {name: at for at, name in enumerate(dict.fromkeys([*known, *names]))}
             tables[path] = np.array([united[name] for name in names], np.int32), len(united)
-    inputs: dict[Path, list[CodeTable]] = {}
+    inputs: dict[TreePath, list[CodeTable]] = {}
     for (path, column), vocabulary in meanings.vocabularies.items():
         other = trained.vocabularies.get((path, column), vocabulary)
         if other.values != vocabulary.values:
@@ -218,7 +214,7 @@ def _are_comparable(known: list[str], names: list[str]) -> bool:
 
 
 def _check_no_new_class(
-    model: Any, loader: Loader, path: Path, known: list[str], names: list[str]
+    model: Any, loader: Loader, path: TreePath, known: list[str], names: list[str]
 ) -> None:
     """Refuse classes that the model has no output for.
 
@@ -270,7 +266,7 @@ def check_apart(training: Loader, validation: Loader) -> None:
 
 def _leaves(pipeline: Pipeline, indices: Array) -> Iterator[tuple[Pipeline, Array]]:
     """The pipelines that read these samples, each with its own numbers for them."""
-    if isinstance(pipeline.source, Joined):
+    if isinstance(pipeline.source, JoinedSource):
         for side, _, of_side in pipeline.source.by_side(indices):
             yield from _leaves(pipeline.sides[side], of_side)
     elif not pipeline.sides:

@@ -8,7 +8,7 @@ import xxhash
 from keras_stream._util.trees import Array, Tree
 from keras_stream.cache.folder import FAULTS, Cache, discard_if_damaged
 from keras_stream.cache.store import Entry, Layout, Uncacheable, encode, parse_layout
-from keras_stream.source import Allocate, Begun, Reading, Source
+from keras_stream.source import Allocate, PendingSample, ReadContext, Source
 
 # Samples wait for one write per batch, but not past this many bytes.
 _MOST_WAITING_BYTES = 32 << 20
@@ -22,7 +22,7 @@ class Lookup:
         cache: Cache,
         source: Source,
         indices: Array,
-        reading: Reading,
+        reading: ReadContext,
         distrusted: Container[int] = (),
     ) -> None:
         self._cache, self._source, self._reading = cache, source, reading
@@ -101,7 +101,7 @@ class Lookup:
     def has(self, index: int) -> bool:
         return index in self._found
 
-    def load(self, index: int, begun: Begun | None = None) -> Tree:
+    def load(self, index: int, pending: PendingSample | None = None) -> Tree:
         if found := self.cached(index):
             return found[0]
         reading = self._reading
@@ -109,7 +109,7 @@ class Lookup:
         must_repeat = check.begin() if check else None
         earlier, reading.notices = reading.notices, {}
         try:
-            loaded = begun.finish(reading) if begun else self._source.load(index, reading)
+            loaded = pending.finish(reading) if pending else self._source.load(index, reading)
         finally:
             own, reading.notices = reading.notices, earlier
             earlier.update({**own, **earlier})

@@ -144,7 +144,7 @@ class InputMonitor(SequenceCallback):
         if functions and not options.use_multiprocessing:
             return "Threads share one interpreter lock: use `use_multiprocessing=True`."
         cached = self._ks_loader.fetcher.is_cached
-        if not (cached or options.cache or self._ks_loader.source.stays_here):
+        if not (cached or options.cache or self._ks_loader.source.needs_threads):
             advice = "Pass `cache=True` to decode each sample only once."
             if functions:
                 advice += " If that is not enough, speed up `transform` and `augment`."

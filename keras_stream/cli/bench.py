@@ -22,7 +22,7 @@ from keras_stream.data.images.source import ImageSource
 from keras_stream.errors import DataError
 from keras_stream.loader.loader import Loader
 from keras_stream.loader.options import Options
-from keras_stream.source import LoadsTogether, Reading, Source
+from keras_stream.source import LoadsTogether, ReadContext, Source
 from keras_stream.sources.detect.stored import media_paths
 
 _MOST_STAGED = 256
@@ -67,7 +67,7 @@ def _has_images(source: Source) -> bool:
 
 def _time_stages(source: Source, index: int) -> tuple[dict[str, float], Tree]:
     """The seconds that one sample takes in each stage, and the sample."""
-    clock, reading = time.perf_counter, Reading()
+    clock, reading = time.perf_counter, ReadContext()
     started = clock()
     if not isinstance(source, FileSource) and not media_paths(
         source

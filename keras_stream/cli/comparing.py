@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.dtypes import STRING
-from keras_stream._util.trees import Path, Shape
+from keras_stream._util.trees import Shape, TreePath
 from keras_stream.cli.summaries import Comparison, compared_dtype
 from keras_stream.data.images.options import mode_for
 from keras_stream.errors import warn
-from keras_stream.source import Part, Role
+from keras_stream.parts import Part, Role
 from keras_stream.sources.detect.call import Call
 from keras_stream.sources.detect.found import RATE_FEATURE, Found
 from keras_stream.sources.detect.layouts import ARRAYS
@@ -46,7 +46,7 @@ class Inputs:
     """What the x of a set holds, by its first good sample."""
 
     path: str
-    types: dict[Path, _Input]
+    types: dict[TreePath, _Input]
     """In the order of their names."""
     sampling_rate: int | None
     """The rate that is stored with decoded audio."""
@@ -67,7 +67,7 @@ def inputs_of(found: Found) -> Inputs:
     return Inputs(found.path, types, _stored_rate(found))
 
 
-def _type_of(found: Found, path: Path, value: Any) -> _Input:
+def _type_of(found: Found, path: TreePath, value: Any) -> _Input:
     source = found.whole.source
     part = source.parts.get(path, Part())
     if encoded_files(source, path, value) is not None:

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
-from keras_stream._util.trees import Path, spell_path
+from keras_stream._util.trees import TreePath, spell_path
 from keras_stream.cli.output import flag_with
 from keras_stream.data.boxes.source import Detection
 from keras_stream.data.images import formats
@@ -19,7 +19,8 @@ from keras_stream.data.tables.source import RowSource
 from keras_stream.data.tfrecord.messages import KIND_NAMES
 from keras_stream.data.video.frames import Video
 from keras_stream.errors import blames_sample
-from keras_stream.source import Role, Source
+from keras_stream.parts import Role
+from keras_stream.source import Source
 from keras_stream.sources.detect.files import FEW_HEADERS, FoundFiles, Headers, read_headers
 from keras_stream.sources.detect.found import Found
 from keras_stream.sources.detect.layouts import AUDIO, IMAGES, VIDEO, kind_by_names
@@ -197,7 +198,7 @@ def _samples_to_read(found: FoundTable) -> int:
     return HEADER_SAMPLE if image_paths(found.whole.source) else 4
 
 
-def _image_types(samples: list[dict[Path, Any]], path: Path) -> Iterator[str]:
+def _image_types(samples: list[dict[TreePath, Any]], path: TreePath) -> Iterator[str]:
     for sample in samples:
         try:
             header = formats.describe(io.BytesIO(sample[path]))

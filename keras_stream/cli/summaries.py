@@ -9,10 +9,11 @@ import numpy as np
 import xxhash
 
 from keras_stream._util.contents import DAMAGE, may_be_damaged
-from keras_stream._util.trees import Array, Path, Tree, exact_array, leaves_with_paths
+from keras_stream._util.trees import Array, Tree, TreePath, exact_array, leaves_with_paths
 from keras_stream.data.audio.clips import AudioOptions, decode, open_clip
 from keras_stream.errors import DataError
-from keras_stream.source import BoxRole, Reading, Role, Source
+from keras_stream.parts import BoxRole, Role
+from keras_stream.source import ReadContext, Source
 from keras_stream.sources.detect.found import Found, Layout
 from keras_stream.sources.detect.stored import (
     decode_as_stored,
@@ -49,7 +50,7 @@ class Summaries(Source):
 
     def __init__(self, found: Found, comparison: Comparison | None) -> None:
         source = self._source = found.whole.source
-        self.stays_here = source.stays_here
+        self.needs_threads = source.needs_threads
         self._choice, self._class_names = found.choice, found.class_names
         # Equal windows may well go on differently, so their targets count as no labels.
         self._has_labels = found.layout not in (Layout.WINDOWS, Layout.TOKENS)
@@ -73,7 +74,7 @@ class Summaries(Source):
     def close(self) -> None:
         self._source.close()
 
-    def load(self, index: int, reading: Reading) -> Tree:
+    def load(self, index: int, reading: ReadContext) -> Tree:
         values = raw_parts(self._source, index)
         parts = {path: self._as_stored(path, value) for path, value in values.items()}
         if self._must_load:
@@ -98,7 +99,7 @@ class Summaries(Source):
             "label": self._label(values) if self._has_labels else "",
         }
 
-    def _as_stored(self, path: Path, value: Any) -> _Part:
+    def _as_stored(self, path: TreePath, value: Any) -> _Part:
         files = encoded_files(self._source, path, value) if path in self._media else None
         if files is None:
             is_text = isinstance(value, str | bytes)
@@ -108,13 +109,13 @@ class Summaries(Source):
             return _clip(files[0])
         return _images(files)
 
-    def _label(self, values: Mapping[Path, Any]) -> str:
+    def _label(self, values: Mapping[TreePath, Any]) -> str:
         paths = filter(self._choice.is_label, values)
         return ", ".join(_spell_label(values[path], self._class_names.get(path)) for path in paths)
 
 
-def _loaded(source: Source, index: int) -> dict[Path, Any]:
-    return dict(leaves_with_paths(source.assemble(index, source.load(index, Reading()))))
+def _loaded(source: Source, index: int) -> dict[TreePath, Any]:
+    return dict(leaves_with_paths(source.assemble(index, source.load(index, ReadContext()))))
 
 
 def _images(files: list[bytes]) -> _Part:

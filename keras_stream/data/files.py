@@ -9,20 +9,12 @@ import numpy as np
 
 from keras_stream._util.checks import check_choice
 from keras_stream._util.signatures import Signature
-from keras_stream._util.trees import Array, Path, Tree, map_leaves
+from keras_stream._util.trees import Array, Tree, TreePath, map_leaves
 from keras_stream.data.labels import LABEL_MODES, Labels, Outputs
 from keras_stream.data.lists.other_columns import TableOrigin
 from keras_stream.errors import ArgumentError, DataError
-from keras_stream.source import (
-    CacheSpace,
-    Part,
-    Reading,
-    Role,
-    Sample,
-    Source,
-    X,
-    Y,
-)
+from keras_stream.parts import Part, Role, X, Y
+from keras_stream.source import CacheSpace, ReadContext, Sample, Source
 from keras_stream.storage.listing import FileKind, Listing
 from keras_stream.storage.paths import PathTable
 
@@ -36,11 +28,11 @@ class FileSource(Source):
         self.paths = paths
         self._labels = labels
         self._weights = weights
-        self.parts: dict[Path, Part] = {}
-        self._main: Path = X
+        self.parts: dict[TreePath, Part] = {}
+        self._main: TreePath = X
         self._inputs: Mapping[str, Array] = {}
         if labels is not None:
-            self.class_names, self.stays_here = labels.class_names, labels.stays_here
+            self.class_names, self.needs_threads = labels.class_names, labels.needs_threads
             self.parts.update(labels.parts_at(Y))
         self._has_fixed_labels = not any(part.varying for part in self.parts.values())
         self.fixed_shapes = self._has_fixed_labels
@@ -92,7 +84,7 @@ class FileSource(Source):
     def classes(self) -> Array | None:
         return None if self._labels is None else self._labels.classes
 
-    def expect(self, indices: Array, reading: Reading) -> None:
+    def expect(self, indices: Array, reading: ReadContext) -> None:
         for table in self._tables:
             table.expect(indices)
 
@@ -105,7 +97,7 @@ class FileSource(Source):
     def _decoding(self) -> tuple[object, object]:
         """The options, and the library versions, that decide what `load` makes of a file."""
 
-    def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
+    def cache_keys(self, indices: Array, reading: ReadContext) -> Sequence[bytes | None]:
         keys, *others = [table.versions(indices) for table in self._tables]
         for own in others:
             keys = [_joined_key(*pair) for pair in zip(keys, own, strict=True)]

@@ -8,9 +8,10 @@ import numpy as np
 
 from keras_stream._util.checks import check_choice, counted, some_of
 from keras_stream._util.signatures import VERSION_1, Signature
-from keras_stream._util.trees import Array, Path, pad_and_stack
+from keras_stream._util.trees import Array, TreePath, pad_and_stack
 from keras_stream.errors import ArgumentError
-from keras_stream.source import Part, Role, classes_of
+from keras_stream.parts import Part, Role
+from keras_stream.source import classes_of
 
 LABEL_MODES = ("int", "categorical", "binary", None)
 
@@ -113,11 +114,11 @@ class Labels:
             return Part()
         return Part(Role.CLASS if self.class_names else Role.NUMBERS)
 
-    def parts_at(self, path: Path) -> dict[Path, Part]:
+    def parts_at(self, path: TreePath) -> dict[TreePath, Part]:
         return {path: self.part}
 
     @property
-    def stays_here(self) -> bool:
+    def needs_threads(self) -> bool:
         return False
 
     def listed(self) -> Array:
@@ -169,7 +170,7 @@ class Sequences(Labels):
 
     @classmethod
     def padded_with(
-        cls, pad_option: Any, values: Array, starts: Array, names: list[str] | None, path: Path
+        cls, pad_option: Any, values: Array, starts: Array, names: list[str] | None, path: TreePath
     ) -> "Sequences":
         return cls(values, names, starts=starts, fill=Part().fill([pad_option], path, values.dtype))
 
@@ -231,13 +232,13 @@ class Outputs:
         outputs = {name: labels.signature() for name, labels in self.by_name.items()}
         return {"kind": "outputs", "outputs": outputs, "unread": self.unread}
 
-    def parts_at(self, path: Path) -> dict[Path, Part]:
+    def parts_at(self, path: TreePath) -> dict[TreePath, Part]:
         each = (labels.parts_at((*path, name)) for name, labels in self.by_name.items())
         return {own: part for parts in each for own, part in parts.items()}
 
     @property
-    def stays_here(self) -> bool:
-        return any(labels.stays_here for labels in self.by_name.values())
+    def needs_threads(self) -> bool:
+        return any(labels.needs_threads for labels in self.by_name.values())
 
     def listed(self) -> dict[str, Array]:
         return {name: labels.listed() for name, labels in self.by_name.items()}

@@ -17,7 +17,7 @@ from keras_stream.data.images.formats import ImageInfo, describe
 from keras_stream.data.images.options import IMAGE_OPTION_NAMES, ImageOptions
 from keras_stream.data.images.reader import ImageReader
 from keras_stream.errors import ArgumentTypeError, DataError, MissingFileError, warn
-from keras_stream.source import Part, X
+from keras_stream.parts import Part, X
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path
 

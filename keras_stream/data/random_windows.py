@@ -4,4 +4,4 @@ RANDOM_WINDOWS = "Random windows are read anew each time; only `ordered()` views
 """The caveat of a cache whose source draws windows."""
 
 WINDOW_STREAM = 1
-"""The stream of `Reading.rng` that places a window, so that `augment` draws other numbers."""
+"""The stream of `ReadContext.rng` that places a window, so that `augment` draws other numbers."""

@@ -12,7 +12,7 @@ from keras_stream._util.signatures import VERSION_1, Signature
 from keras_stream._util.trees import Array, Tree
 from keras_stream._util.user_code import does_nothing, with_dicts
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
-from keras_stream.source import CacheSpace, Changing, Reading, Sample
+from keras_stream.source import CacheSpace, Changing, ReadContext, Sample
 from keras_stream.storage.local import Storage
 from keras_stream.storage.paths import common_folder, files_signature
 
@@ -56,7 +56,7 @@ class UserSource(Changing):
     def __len__(self) -> int:
         return self._length
 
-    def load(self, index: int, reading: Reading) -> Tree:
+    def load(self, index: int, reading: ReadContext) -> Tree:
         sample = self.samples[index]
         if isinstance(sample, tuple) and 0 < len(sample) <= 3:
             return with_dicts(sample)
@@ -149,7 +149,7 @@ class UserSource(Changing):
             return size == self._length and not isinstance(value, str | bytes)
         return False
 
-    def cache_keys(self, indices: Array, reading: Reading) -> list[bytes | None]:
+    def cache_keys(self, indices: Array, reading: ReadContext) -> list[bytes | None]:
         return list(map(self._cache_key, indices.tolist()))
 
     def _cache_key(self, index: int) -> bytes | None:

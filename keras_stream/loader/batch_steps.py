@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Path, leaves_with_paths, map_with_paths, spell_path
+from keras_stream._util.trees import TreePath, leaves_with_paths, map_with_paths, spell_path
 from keras_stream.errors import (
     ArgumentError,
     DataError,
@@ -17,8 +17,9 @@ from keras_stream.errors import (
 )
 from keras_stream.loader.collate import as_leaf
 from keras_stream.loader.steps import check_bars_kept
-from keras_stream.order.batches import Draws
-from keras_stream.source import NO_CLASS, Reading, Sample, Source, Y
+from keras_stream.order.batches import BatchPlan
+from keras_stream.parts import NO_CLASS, Y
+from keras_stream.source import ReadContext, Sample, Source
 
 _FIRST_STREAM = 2  # The earlier ones are those of single samples.
 
@@ -30,7 +31,7 @@ class BatchStep:
     function: Callable[..., Any]
     is_random: bool
 
-    stays_here = False
+    runs_in_parent = False
     """Whether it must run in the training process, as must all steps after it."""
     mixes_labels = False
 
@@ -75,10 +76,10 @@ class OneHot:
     Views that do not mix get rows too, so that one loss serves all.
     """
 
-    class_counts: Mapping[Path, int]
+    class_counts: Mapping[TreePath, int]
 
     def __call__(self, x: Any, y: Any) -> tuple[Any, Any]:
-        def rows(path: Path, labels: Any) -> Any:
+        def rows(path: TreePath, labels: Any) -> Any:
             count = self.class_counts.get(path)
             if not count or labels.dtype.kind not in "biu" or labels.shape[1:] not in ((), (1,)):
                 return labels
@@ -96,21 +97,21 @@ def run_steps(
     steps: Sequence[BatchStep],
     batch: Sample,
     source: Source,
-    draws: Draws,
+    plan: BatchPlan,
     done: Sequence[BatchStep] = (),
 ) -> Sample:
     """Run the steps on a batch. `done` are those that have already run elsewhere."""
-    reading = Reading(draws.seed, int(np.max(draws.pass_number)))
+    reading = ReadContext(plan.seed, int(np.max(plan.pass_number)))
     number = _FIRST_STREAM + sum(step.is_random for step in done)
     for step in steps:
         if step.is_random:
             number += 1
-            if not draws.random:
+            if not plan.random:
                 continue
         try:
-            batch = _checked(step.apply(batch, source, reading.rng(draws.step, number)))
+            batch = _checked(step.apply(batch, source, reading.rng(plan.step, number)))
         except Exception as error:
-            key = source.key(int(draws.indices[0]))
+            key = source.key(int(plan.indices[0]))
             place = f"`{step.option}` failed on the batch that starts with sample {key!r}: "
             if isinstance(error, KerasStreamError):
                 raise error.within(place) from None

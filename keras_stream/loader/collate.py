@@ -11,8 +11,8 @@ from keras_stream._util.checks import in_bytes
 from keras_stream._util.machine import usable_memory
 from keras_stream._util.trees import (
     Array,
-    Path,
     Tree,
+    TreePath,
     exact_array,
     leaves_with_paths,
     map_leaves,
@@ -22,14 +22,14 @@ from keras_stream._util.trees import (
 )
 from keras_stream.errors import DataError, Fix, sample_error
 from keras_stream.loader.padding import Padding
-from keras_stream.order.batches import Draws
+from keras_stream.order.batches import BatchPlan
 from keras_stream.source import Allocate, Axes, Sample, Source
 
 _BRANCHES = (tuple, dict)
 _PLAIN_NUMBERS = frozenset([int, float, np.int32, np.int64, np.float32])
 
 
-def as_leaf(path: Path, value: Any) -> Array:
+def as_leaf(path: TreePath, value: Any) -> Array:
     """Convert one value of a sample to an array. Text becomes an object array."""
     if type(value) is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isnative:
         return value
@@ -71,11 +71,11 @@ def _holds_mappings(value: object) -> bool:
     return isinstance(value, Mapping)
 
 
-def flatten(sample: Sample) -> dict[Path, Array]:
+def flatten(sample: Sample) -> dict[TreePath, Array]:
     """The arrays of a sample by their paths."""
     if sample[0] is None:
         raise DataError("x is None. A sample needs an input.")
-    leaves: dict[Path, Array] = {}
+    leaves: dict[TreePath, Array] = {}
     for number, part in enumerate(sample):
         if isinstance(part, _BRANCHES):
             for path, value in leaves_with_paths(part, (number,)):
@@ -103,7 +103,7 @@ def stack_alike(rows: list[Tree], allocate: Allocate) -> Tree | None:
 def finish(source: Source, batch: Sample, allocate: Allocate) -> Sample:
     """Give a batch its final layout."""
 
-    def arrange(path: Path, leaf: Array) -> Array:
+    def arrange(path: TreePath, leaf: Array) -> Array:
         if leaf.ndim - 1 != _image_rank(source, path):
             return leaf
         moved = np.moveaxis(leaf, -1, -3)
@@ -143,7 +143,7 @@ def _has_channels_first(source: Source) -> bool:
     return any(part.channels_first for part in source.parts.values())
 
 
-def _image_rank(source: Source, path: Path) -> int | None:
+def _image_rank(source: Source, path: TreePath) -> int | None:
     # A transform may have split an image into a tuple or dict of them.
     part = source.parts.get(path) or source.parts.get(path[:-1])
     return (part.channels_first or None) if part else None
@@ -152,17 +152,17 @@ def _image_rank(source: Source, path: Path) -> int | None:
 class Rules(Protocol):
     """What a `Collator` asks about the samples that it is given."""
 
-    draws: Draws
+    plan: BatchPlan
 
     def key(self, position: int) -> str: ...
 
-    def pads(self, path: Path) -> bool: ...
+    def pads(self, path: TreePath) -> bool: ...
 
-    def pads_left(self, path: Path) -> bool: ...
+    def pads_left(self, path: TreePath) -> bool: ...
 
-    def pad_value(self, path: Path, dtype: np.dtype[Any]) -> Any: ...
+    def pad_value(self, path: TreePath, dtype: np.dtype[Any]) -> Any: ...
 
-    def known_to_vary(self, path: Path) -> tuple[int, ...]: ...
+    def known_to_vary(self, path: TreePath) -> tuple[int, ...]: ...
 
 
 class Collator:
@@ -171,15 +171,15 @@ class Collator:
     def __init__(self, rules: Rules, capacity: int, allocate: Allocate) -> None:
         self._rules, self._capacity, self._allocate = rules, capacity, allocate
         self._template: Tree = None
-        self._first: dict[Path, Array] = {}
-        self._stacked: dict[Path, Array] = {}
-        self._ragged: dict[Path, list[Array]] = {}
+        self._first: dict[TreePath, Array] = {}
+        self._stacked: dict[TreePath, Array] = {}
+        self._ragged: dict[TreePath, list[Array]] = {}
         self.positions: list[int] = []
-        self.varying_axes: dict[Path, tuple[int, ...]] = {}
+        self.varying_axes: dict[TreePath, tuple[int, ...]] = {}
         """The axes that are known or were seen to vary."""
-        self.padding: dict[Path, Padding] = {}
+        self.padding: dict[TreePath, Padding] = {}
 
-    def add(self, position: int, sample: Sample, leaves: dict[Path, Array]) -> None:
+    def add(self, position: int, sample: Sample, leaves: dict[TreePath, Array]) -> None:
         row = len(self.positions)
         if not row:
             self._begin(position, sample, leaves)
@@ -200,7 +200,7 @@ class Collator:
         batch: Sample = map_with_paths(lambda path, _: self._column(path), self._template)
         return batch
 
-    def _begin(self, position: int, sample: Sample, leaves: dict[Path, Array]) -> None:
+    def _begin(self, position: int, sample: Sample, leaves: dict[TreePath, Array]) -> None:
         self._template = map_with_paths(lambda path, _: path[0], sample)
         self._first = leaves
         for path, leaf in leaves.items():
@@ -213,7 +213,7 @@ class Collator:
                 self._stacked[path] = self._new_array(path, shape, leaf, position)
 
     def _new_array(
-        self, path: Path, shape: tuple[int, ...], largest: Array, position: int
+        self, path: TreePath, shape: tuple[int, ...], largest: Array, position: int
     ) -> Array:
         """Allocate a batch array, but refuse more than half of the memory.
 
@@ -230,7 +230,9 @@ class Collator:
             "MemoryError",
         )
 
-    def _accept_difference(self, position: int, path: Path, leaves: dict[Path, Array]) -> None:
+    def _accept_difference(
+        self, position: int, path: TreePath, leaves: dict[TreePath, Array]
+    ) -> None:
         leaf, first, name = leaves[path], self._first[path], spell_path(path)
         if leaf.dtype != first.dtype:
             fix = " Convert all samples to one dtype, in the source or in `transform`."
@@ -256,20 +258,20 @@ class Collator:
             *fixes,
         )
 
-    def _column(self, path: Path) -> Array:
+    def _column(self, path: TreePath) -> Array:
         if path in self._stacked:
             return self._stacked[path][: len(self.positions)]
         rows = self._ragged[path]
         shapes = np.array([row.shape for row in rows])
         shape = shapes.max(axis=0).tolist()
         varying = tuple(np.flatnonzero(shapes.min(axis=0) != shape).tolist())
-        axes, draws = {*varying, *self.varying_axes.get(path, ())}, self._rules.draws
-        if draws.lengths is not None:
+        axes, plan = {*varying, *self.varying_axes.get(path, ())}, self._rules.plan
+        if plan.lengths is not None:
             for axis in axes:
                 # Lengths that the buckets do not describe still must not make endless shapes.
                 shape[axis] = 1 << max(0, shape[axis] - 1).bit_length()
-            if np.array_equal(shapes[:, 0], draws.lengths[self.positions]):
-                shape[0] = draws.pad_to
+            if np.array_equal(shapes[:, 0], plan.lengths[self.positions]):
+                shape[0] = plan.pad_to
                 axes.add(0)
         self.varying_axes[path] = tuple(axes)
         largest = int(shapes.prod(axis=1).argmax())

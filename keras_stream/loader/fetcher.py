@@ -18,7 +18,7 @@ from keras_stream.loader.changes import Change, Changes
 from keras_stream.loader.options import Options
 from keras_stream.loader.pipeline import Batch, Failure, Pipeline, Task, Variation
 from keras_stream.loader.tasks import AuditTask, BatchTask, FillTask, RandomSources, SurveyTask
-from keras_stream.order.batches import Draws
+from keras_stream.order.batches import BatchPlan
 from keras_stream.order.samplers import Samples, as_array
 from keras_stream.source import Changing
 from keras_stream.workers.memory import WHOLE_TASK
@@ -124,7 +124,7 @@ class Fetcher:
         self.variation = variation or Variation()
         self._derived = DerivedHandler(pipeline, self.variation.derive) if base else None
         self.reports: Reports = base.reports if base else Reports(pipeline)
-        processes = options.use_multiprocessing and not pipeline.source.stays_here
+        processes = options.use_multiprocessing and not pipeline.source.needs_threads
         watch = Watch(options.timeout, self.reports.stuck)
         self.workers: Supervisor = (
             base.workers if base else Supervisor(pipeline, options.workers, processes, watch)
@@ -248,8 +248,8 @@ class Fetcher:
                     stack.enter_context(watch.by_reading())
             yield
 
-    def submit(self, pool: Pool, draws: Draws, first_good_only: bool = False) -> Job:
-        task = BatchTask(draws, self._trust.distrusted, first_good_only)
+    def submit(self, pool: Pool, plan: BatchPlan, first_good_only: bool = False) -> Job:
+        task = BatchTask(plan, self._trust.distrusted, first_good_only)
         return pool.submit(Job(task, derived=self._derived))
 
     def result(self, pool: Pool, job: Job) -> Batch:
@@ -261,9 +261,9 @@ class Fetcher:
             elif self._trust.random <= job.task.distrusted and all(
                 self._trusts(pool, *origin) for origin in batch.from_other_runs.items()
             ):
-                batch.rows = job.task.draws.indices if batch.rows is None else batch.rows
+                batch.rows = job.task.plan.indices if batch.rows is None else batch.rows
                 return batch
-            job = self.submit(pool, job.task.draws, job.task.first_good_only)
+            job = self.submit(pool, job.task.plan, job.task.first_good_only)
 
     def _stop_caching(self, writers: list[int]) -> None:
         new = set(writers) - self._trust.random

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.checks import some_of
-from keras_stream._util.trees import Array, Path, spell_path, spread
+from keras_stream._util.trees import Array, TreePath, spell_path, spread
 from keras_stream.errors import ArgumentError, DataError, SampleError
 from keras_stream.loader import strata
 from keras_stream.loader.collate import flatten
-from keras_stream.loader.joined_source import Joined
+from keras_stream.loader.joined_source import JoinedSource
 from keras_stream.loader.loader import FindHosts, Loader
 from keras_stream.loader.options import Options
 from keras_stream.loader.recoding import Renumbering
 from keras_stream.loader.steps import Roles
 from keras_stream.order.samplers import Mixing, as_array
-from keras_stream.source import Role, Source, class_names_by_path, class_path
+from keras_stream.parts import Role
+from keras_stream.source import Source, class_names_by_path, class_path
 
 _SAMPLES_TRIED = 8
 
@@ -39,7 +40,7 @@ def join_loaders(
         for loader, renumbering in zip(loaders, renumberings, strict=True)
     ]
     by_output = {str(path[-1]): own for path, own in names.items()}
-    source = Joined(
+    source = JoinedSource(
         [loader.source for loader in loaders],
         [loader.samples for loader in loaders],
         [loader.random for loader in loaders],
@@ -93,11 +94,11 @@ def _is_counting(names: list[str]) -> bool:
 
 def _match_classes(
     loaders: Sequence[Loader],
-) -> tuple[dict[Path, list[str]], list[Renumbering | None]]:
+) -> tuple[dict[TreePath, list[str]], list[Renumbering | None]]:
     """The class names of each label in all sides together, and how each side gets to those."""
     sides = [class_names_by_path(loader.source) for loader in loaders]
-    united: dict[Path, list[str]] = {}
-    tables: list[dict[Path, tuple[Array, int]]] = [{} for _ in sides]
+    united: dict[TreePath, list[str]] = {}
+    tables: list[dict[TreePath, tuple[Array, int]]] = [{} for _ in sides]
     for path in dict.fromkeys(path for side in sides for path in side):
         lists = [side.get(path, []) for side in sides]
         _check_can_match(path, lists)
@@ -114,7 +115,7 @@ def _match_classes(
     return united, [Renumbering(table) if table else None for table in tables]
 
 
-def _check_can_match(path: Path, lists: list[list[str]]) -> None:
+def _check_can_match(path: TreePath, lists: list[list[str]]) -> None:
     """Refuse sides of which only some have names for a label's classes."""
     are_numbers = {all(map(str.isdecimal, names)) for names in lists}
     if len(are_numbers) > 1 or not (all(lists) or all(map(_is_counting, lists))):
@@ -156,7 +157,7 @@ def _layout(source: Source) -> object:
     return ranks, source.finishing()
 
 
-def _padded_left(source: Source) -> set[Path]:
+def _padded_left(source: Source) -> set[TreePath]:
     return {path for path, part in source.parts.items() if part.pads_left}
 
 
@@ -171,7 +172,7 @@ def _check_declared_alike(sources: Sequence[Source]) -> None:
             "The sequences are padded on different sides. Give each `tokenizer` the same "
             "`padding_side`."
         )
-    codes: dict[Path, object] = {}
+    codes: dict[TreePath, object] = {}
     for source in sources:
         for path, part in source.parts.items():
             if part.codes and codes.setdefault(path, part.codes) != part.codes:
@@ -198,7 +199,7 @@ class _Form(NamedTuple):
 def _check_samples_alike(joined: Loader, loaders: Sequence[Loader], starts: Array) -> None:
     """Read a sample of each side, and refuse sides that cannot share a batch."""
     first = 0
-    expected: dict[Path, _Form] = {}
+    expected: dict[TreePath, _Form] = {}
     for number, loader in enumerate(loaders):
         found = _forms_of_side(joined, loader, starts[number])
         if not expected:
@@ -211,7 +212,7 @@ def _check_samples_alike(joined: Loader, loaders: Sequence[Loader], starts: Arra
             )
 
 
-def _forms_of_side(joined: Loader, side: Loader, start: int) -> dict[Path, _Form]:
+def _forms_of_side(joined: Loader, side: Loader, start: int) -> dict[TreePath, _Form]:
     """The form of each part of a good sample. It is empty if none is found."""
     for index in start + spread(len(side.samples), _SAMPLES_TRIED):
         try:
@@ -231,7 +232,9 @@ def _forms_of_side(joined: Loader, side: Loader, start: int) -> dict[Path, _Form
     return {}
 
 
-def _free_axes(joined: Loader, side: Source, path: Path, rank: int, roles: Roles) -> Sequence[int]:
+def _free_axes(
+    joined: Loader, side: Source, path: TreePath, rank: int, roles: Roles
+) -> Sequence[int]:
     """The axes of a part in which the sides may differ."""
     part = side.parts.get(path)
     if joined.pipeline.pads or (part and part.pads):
@@ -244,12 +247,12 @@ def _free_axes(joined: Loader, side: Source, path: Path, rank: int, roles: Roles
     return ()
 
 
-def _all_fit(found: dict[Path, _Form], expected: dict[Path, _Form]) -> bool:
+def _all_fit(found: dict[TreePath, _Form], expected: dict[TreePath, _Form]) -> bool:
     return found.keys() == expected.keys() and all(
         found[path].fits(expected[path]) for path in found
     )
 
 
-def _spell(forms: dict[Path, _Form]) -> str:
+def _spell(forms: dict[TreePath, _Form]) -> str:
     parts = (f"{spell_path(path)} as {dtype} {shape}" for path, (dtype, shape) in forms.items())
     return ", ".join(parts)

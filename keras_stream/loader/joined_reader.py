@@ -8,8 +8,8 @@ import numpy as np
 
 from keras_stream._util.trees import (
     Array,
-    Path,
     Tree,
+    TreePath,
     leaves_with_paths,
     map_leaves,
     map_with_paths,
@@ -19,7 +19,7 @@ from keras_stream.loader.collate import stack_alike
 from keras_stream.loader.pipeline import Pipeline
 from keras_stream.loader.reader import Reader, Shared
 from keras_stream.loader.source_reader import SourceReader, load_group
-from keras_stream.order.batches import Draws
+from keras_stream.order.batches import BatchPlan
 from keras_stream.source import Allocate, LoadsTogether, Sample
 
 
@@ -34,9 +34,9 @@ class JoinedReader(Reader):
     """Has a reader for each side that the batch draws from."""
 
     def __init__(
-        self, pipeline: Pipeline, draws: Draws, shared: Shared, sides: Sequence[JoinedSide]
+        self, pipeline: Pipeline, plan: BatchPlan, shared: Shared, sides: Sequence[JoinedSide]
     ) -> None:
-        super().__init__(pipeline, draws, shared)
+        super().__init__(pipeline, plan, shared)
         self._sides = sides
         self._direct = [side.reader for side in sides if isinstance(side.reader, SourceReader)]
         """The readers of the sides that are no joins themselves."""
@@ -106,7 +106,7 @@ class JoinedReader(Reader):
     def _assembled(self, side: JoinedSide, loaded: Tree) -> Sample:
         """A side's batch. What was `loaded` has the rows of all sides, and the rest its own."""
         reader = side.reader
-        x, y, weight = reader.pipeline.source.assemble(reader.draws.indices, loaded)
+        x, y, weight = reader.pipeline.source.assemble(reader.plan.indices, loaded)
         if reader.pipeline.renumbering is not None:
             y = map_leaves(lambda leaf: self._rows_of(side, leaf), y)
         return reader.renumbered((x, y, weight))
@@ -120,7 +120,7 @@ class JoinedReader(Reader):
         if any(_forms(leaves) != _forms(by_side[0]) for leaves in by_side):
             return None
 
-        def merge(path: Path, first: Array) -> Array:
+        def merge(path: TreePath, first: Array) -> Array:
             if all(leaves[path] is first for leaves in by_side):
                 return first
             rows = allocate((len(self._indices), *first.shape[1:]), first.dtype)
@@ -155,7 +155,7 @@ class JoinedReader(Reader):
             for own_position, position in enumerate(side.positions.tolist())
         }
 
-    def pads(self, path: Path) -> bool:
+    def pads(self, path: TreePath) -> bool:
         return super().pads(path) or any(side.reader.pads(path) for side in self._sides)
 
 
@@ -166,5 +166,5 @@ def _stacks_groups(reader: SourceReader) -> bool:
     return reader.decodes_together and source.fixed_shapes and not has_plain
 
 
-def _forms(leaves: dict[Path, Array]) -> dict[Path, object]:
+def _forms(leaves: dict[TreePath, Array]) -> dict[TreePath, object]:
     return {path: (leaf.shape[1:], leaf.dtype) for path, leaf in leaves.items()}

@@ -9,17 +9,18 @@ import numpy as np
 
 from keras_stream._util.digest import hash_rows
 from keras_stream._util.signatures import VERSION_1, Signature
-from keras_stream._util.trees import Array, Path, Tree, leaves_with_paths, map_with_paths
+from keras_stream._util.trees import Array, Tree, TreePath, leaves_with_paths, map_with_paths
 from keras_stream.loader import strata
 from keras_stream.loader.joined_reader import JoinedReader, JoinedSide
 from keras_stream.loader.pipeline import CombinedSource, Pipeline
 from keras_stream.loader.reader import Shared
 from keras_stream.loader.readers import reader_sharing
 from keras_stream.loader.recoding import Renumbering
-from keras_stream.order.batches import Draws
+from keras_stream.order.batches import BatchPlan
 from keras_stream.order.samplers import Samples, as_array, take
 from keras_stream.order.shares import names_digest
-from keras_stream.source import Allocate, Axes, Part, Sample, Source
+from keras_stream.parts import Part
+from keras_stream.source import Allocate, Axes, Sample, Source
 
 
 class SideSamples(NamedTuple):
@@ -44,9 +45,9 @@ def _lone_file(source: Source) -> str | None:
     return paths[0] if paths and paths[0] == paths[1] else None
 
 
-def _joined_parts(sources: Sequence[Source]) -> dict[Path, Part]:
+def _joined_parts(sources: Sequence[Source]) -> dict[TreePath, Part]:
     """Each part as the first side declares it, with the axes that vary in any side."""
-    parts: dict[Path, Part] = {}
+    parts: dict[TreePath, Part] = {}
     for source in sources:
         for path, part in source.parts.items():
             known = parts.get(path, part)
@@ -65,7 +66,7 @@ def _joined_surveys(sources: Sequence[Source]) -> set[str]:
     return surveys
 
 
-class Joined(CombinedSource):
+class JoinedSource(CombinedSource):
     """Numbers the samples of all sides. Their own pipelines read them."""
 
     def __init__(
@@ -82,17 +83,17 @@ class Joined(CombinedSource):
 
     def _take_over(self, sources: Sequence[Source]) -> None:
         self._sources = sources
-        self._finisher = max(sources, key=lambda source: source.room)
-        self.room = self._finisher.room
+        self._finisher = max(sources, key=lambda source: source.padded_size)
+        self.padded_size = self._finisher.padded_size
         self.fixed_shapes = all(source.fixed_shapes for source in sources)
         self.pads = any(source.pads for source in sources)
-        self.stays_here = any(source.stays_here for source in sources)
+        self.needs_threads = any(source.needs_threads for source in sources)
         self.order_may_differ = any(source.order_may_differ for source in sources)
         self.verbose = all(source.verbose for source in sources)
         self.parts = _joined_parts(sources)
         self.surveys = _joined_surveys(sources)
 
-    def over(self, sources: Sequence[Source]) -> "Joined":
+    def over(self, sources: Sequence[Source]) -> "JoinedSource":
         joined = copy.copy(self)
         joined._take_over(sources)
         return joined
@@ -107,19 +108,19 @@ class Joined(CombinedSource):
             if len(places := np.flatnonzero(side_of == side)):
                 yield SideSamples(side, places, take(samples, indices[places] - self.starts[side]))
 
-    def reader(self, pipeline: Pipeline, draws: Draws, shared: Shared) -> JoinedReader:
-        sides, passes = [], draws.pass_number
-        for side, places, indices in self.by_side(draws.indices):
-            own_draws = Draws(
+    def reader(self, pipeline: Pipeline, plan: BatchPlan, shared: Shared) -> JoinedReader:
+        sides, passes = [], plan.pass_number
+        for side, places, indices in self.by_side(plan.indices):
+            own_plan = BatchPlan(
                 indices,
-                draws.seed + ((side + 1) << 128),  # Or two views of one sample would get one draw.
+                plan.seed + ((side + 1) << 128),  # Or two views of one sample would get one draw.
                 passes[places] if isinstance(passes, np.ndarray) else passes,
-                draws.random and self.random[side],
-                None if draws.repeats is None else draws.repeats[places],
+                plan.random and self.random[side],
+                None if plan.repeats is None else plan.repeats[places],
             )
-            reader = reader_sharing(pipeline.sides[side], own_draws, shared)
+            reader = reader_sharing(pipeline.sides[side], own_plan, shared)
             sides.append(JoinedSide(reader, places))
-        return JoinedReader(pipeline, draws, shared, sides)
+        return JoinedReader(pipeline, plan, shared, sides)
 
     def finish(self, batch: Sample, allocate: Allocate) -> Sample:
         return self._finisher.finish(batch, allocate)
@@ -222,7 +223,7 @@ class Joined(CombinedSource):
         if any(own != shapes[0] for own in shapes):
             return None
 
-        def join(path: Path, _: Array) -> Array:
+        def join(path: TreePath, _: Array) -> Array:
             pairs = zip(by_side, self._samples, strict=True)
             parts = [leaves[path][as_array(samples)] for leaves, samples in pairs]
             labels = np.ma.concatenate(parts)

@@ -22,7 +22,7 @@ from keras_stream.loader.recoding import Recoding
 from keras_stream.loader.server import BatchServer
 from keras_stream.loader.state import read_state, write_state
 from keras_stream.loader.steps import centred_steps
-from keras_stream.order.batches import BatchSampler, Draws, Side, ZipMap
+from keras_stream.order.batches import BatchPlan, BatchSampler, Side, ZipMap
 from keras_stream.order.samplers import Mixing, Samples, derive_key, shuffled_range, take
 from keras_stream.order.shares import Hosts
 from keras_stream.source import Source
@@ -349,14 +349,14 @@ class Loader:
     ) -> Generator[Outcome, None, None]:
         """Read these samples, or those that come next, in this process. It uses none up."""
         if samples is not None:
-            draws: Iterable[Draws] = [self.batches.draws_of(samples)]
+            plan: Iterable[BatchPlan] = [self.batches.plan_of(samples)]
         else:
             number, first = self.passes.next_to_read()
-            draws = (self.batches.draws(number, step) for step in range(first, len(self)))
+            plan = (self.batches.plan(number, step) for step in range(first, len(self)))
         self.fetcher.take_up_changes(between_passes=True)
         with self.fetcher.reading_here():
             later = self._later_steps if whole_batches else None
-            yield from read_here(self.pipeline, draws, self.fetcher.workers.uses_processes, later)
+            yield from read_here(self.pipeline, plan, self.fetcher.workers.uses_processes, later)
 
     def close(self) -> None:
         self._cancel()

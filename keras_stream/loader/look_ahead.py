@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_stream._util.trees import Path, leaves_with_paths, map_leaves, spell_path
+from keras_stream._util.trees import TreePath, leaves_with_paths, map_leaves, spell_path
 from keras_stream.errors import DataError, SampleError
 from keras_stream.loader.fetcher import Fetcher
 from keras_stream.loader.passes import Position
@@ -39,7 +39,7 @@ class LookAhead:
     ) -> None:
         self.pool = pool
         self.under_way: dict[_Run, tuple[Job, int]] = {}
-        self.dtypes: dict[Path, np.dtype[Any]] = {}
+        self.dtypes: dict[TreePath, np.dtype[Any]] = {}
         self._fetcher, self._batches = fetcher, batches
         self._most = most or TASKS_PER_WORKER * max(1, fetcher.workers.size)
         self._may_join = most is None and fetcher.pipeline.has_fixed_shapes(batches.random)
@@ -94,7 +94,7 @@ class LookAhead:
             if known := self.under_way.get(run):
                 job = known[0]
             else:
-                job = self._fetcher.submit(self.pool, self._batches.draws(*run.start, run.steps))
+                job = self._fetcher.submit(self.pool, self._batches.plan(*run.start, run.steps))
             self.under_way[run] = (job, self._requests)
 
     def _split(self, job: Job, run: _Run) -> Batch | None:
@@ -140,5 +140,5 @@ class LookAhead:
         self.dtypes.update(dtypes)
 
 
-def _describe(dtypes: dict[Path, np.dtype[Any]]) -> str:
+def _describe(dtypes: dict[TreePath, np.dtype[Any]]) -> str:
     return ", ".join(f"{spell_path(path)} as {dtype}" for path, dtype in dtypes.items())

@@ -105,7 +105,7 @@ class Options:
                 f"{self.transform!r}, which draws at random: pass it as `augment`."
             )
         for step in self.batch_steps():
-            if not step.stays_here:
+            if not step.runs_in_parent:
                 _check_function(step.option, step.function, step.is_random)
 
     def _check_pad_value(self) -> None:

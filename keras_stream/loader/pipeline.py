@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.checks import some_of
-from keras_stream._util.trees import Path, Tree
+from keras_stream._util.trees import Tree, TreePath
 from keras_stream.cache.folder import Cache
 from keras_stream.errors import (
     ArgumentError,
@@ -27,8 +27,9 @@ from keras_stream.loader.batch_steps import BatchStep
 from keras_stream.loader.padding import Padding
 from keras_stream.loader.recoding import Recoding, Renumbering
 from keras_stream.loader.steps import Step, centred_steps, steps_of
-from keras_stream.order.batches import Draws
-from keras_stream.source import Reading, Role, Sample, Source
+from keras_stream.order.batches import BatchPlan
+from keras_stream.parts import Role
+from keras_stream.source import ReadContext, Sample, Source
 from keras_stream.workers.memory import Workspace
 
 if TYPE_CHECKING:
@@ -39,14 +40,14 @@ class CombinedSource(Source):
     """Numbers and names the samples of a join or a zip. The pipelines of its sides load them."""
 
     @abc.abstractmethod
-    def reader(self, pipeline: "Pipeline", draws: Draws, shared: "Shared") -> "Reader":
+    def reader(self, pipeline: "Pipeline", plan: BatchPlan, shared: "Shared") -> "Reader":
         """The reader of one batch, which has a reader for each side."""
 
     def over(self, sources: Sequence[Source]) -> "CombinedSource":
         """The same samples, of sides that now have these sources."""
         return self
 
-    def load(self, index: int, reading: Reading) -> Tree:
+    def load(self, index: int, reading: ReadContext) -> Tree:
         raise NotImplementedError("The pipelines of the sides load the samples.")
 
 
@@ -211,7 +212,7 @@ class Pipeline:
         owner = self.owner_of(number)
         return owner.source.key(number - owner.first_number)
 
-    def check_pad_value(self, dtypes: Mapping[Path, np.dtype[Any]]) -> None:
+    def check_pad_value(self, dtypes: Mapping[TreePath, np.dtype[Any]]) -> None:
         """Refuse a `pad_value` that is for no part of batches with these `dtypes`."""
         has_text = any(dtype.hasobject for dtype in dtypes.values())
         if isinstance(self.pad_value, str | bytes) and not has_text:
@@ -264,12 +265,12 @@ class Batch:
     """The sample number of each row. Workers leave it out where all samples were good."""
     failures: list[Failure] = field(default_factory=list)
     notices: dict[str, str] = field(default_factory=dict)
-    varying_axes: dict[Path, tuple[int, ...]] = field(default_factory=dict)
+    varying_axes: dict[TreePath, tuple[int, ...]] = field(default_factory=dict)
     cache_hits: int = 0
     from_other_runs: dict[tuple[int, int], list[int]] = field(default_factory=dict)
     """Cached samples that other runs stored, by the pipeline's `first_number` and the writer."""
     seconds: float = 0.0
-    padding: dict[Path, Padding] = field(default_factory=dict)
+    padding: dict[TreePath, Padding] = field(default_factory=dict)
     """The padding of each label that was padded to the longest in the batch."""
 
     def __reduce__(self) -> tuple[Any, ...]:  # By position, which is quicker to send.

@@ -15,7 +15,7 @@ from keras_stream.loader.pipeline import Failure, Pipeline
 from keras_stream.loader.reader import Reader
 from keras_stream.loader.readers import reader_for
 from keras_stream.loader.steps import Roles
-from keras_stream.order.batches import Draws
+from keras_stream.order.batches import BatchPlan
 from keras_stream.source import Sample
 
 
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
 
 def read_here(
     pipeline: Pipeline,
-    batches: Iterable[Draws],
+    batches: Iterable[BatchPlan],
     on_a_copy: bool,
     later_steps: Sequence[BatchStep] | None,
 ) -> Generator[Outcome, None, None]:
@@ -47,12 +47,12 @@ def read_here(
             pickled = cloudpickle.dumps(pipeline, protocol=5, buffer_callback=buffers.append)
             pipeline = pickle.loads(pickled, buffers=buffers)
             stack.callback(pipeline.close)
-        for draws in batches:
-            reader = reader_for(pipeline, draws)
-            if later_steps is not None and pipeline.changes_batches(draws.random):
+        for plan in batches:
+            reader = reader_for(pipeline, plan)
+            if later_steps is not None and pipeline.changes_batches(plan.random):
                 yield from _rows_of_batch(reader, later_steps)
                 continue
-            for position, number in enumerate(draws.indices.tolist()):
+            for position, number in enumerate(plan.indices.tolist()):
                 if (sample := reader.sample(position)) is not None:
                     yield Outcome(number, reader.key(position), sample, reader.roles, None)
                 else:
@@ -61,10 +61,10 @@ def read_here(
 
 
 def _rows_of_batch(reader: Reader, later_steps: Sequence[BatchStep]) -> Iterator[Outcome]:
-    batch, draws, pipeline = reader.batch(finished=False), reader.draws, reader.pipeline
+    batch, plan, pipeline = reader.batch(finished=False), reader.plan, reader.pipeline
     if batch.values is not None:
-        values = run_steps(later_steps, batch.values, pipeline.source, draws, pipeline.batch_steps)
-        numbers = itertools.cycle((draws.indices if batch.rows is None else batch.rows).tolist())
+        values = run_steps(later_steps, batch.values, pipeline.source, plan, pipeline.batch_steps)
+        numbers = itertools.cycle((plan.indices if batch.rows is None else batch.rows).tolist())
         for row, number in zip(range(len(leaves(values)[0])), numbers, strict=False):
             sample = map_leaves(operator.itemgetter(row), values)
             yield Outcome(number, pipeline.source.key(number), sample, reader.roles, None)

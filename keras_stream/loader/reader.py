@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Path, Tree, leaves_with_paths
+from keras_stream._util.trees import Array, Tree, TreePath, leaves_with_paths
 from keras_stream.errors import KerasStreamError, blames_sample
 from keras_stream.loader.batch_steps import run_steps
 from keras_stream.loader.collate import (
@@ -22,8 +22,9 @@ from keras_stream.loader.collate import (
 from keras_stream.loader.padding import recognised
 from keras_stream.loader.pipeline import Batch, Pipeline
 from keras_stream.loader.steps import Roles, Step, UserStep
-from keras_stream.order.batches import Draws
-from keras_stream.source import Allocate, Part, Reading, Sample, Y, pads_left
+from keras_stream.order.batches import BatchPlan
+from keras_stream.parts import Part, Y, pads_left
+from keras_stream.source import Allocate, ReadContext, Sample
 from keras_stream.workers.memory import WHOLE_TASK, Workspace
 
 _UNDECLARED = Part()
@@ -42,22 +43,22 @@ class Shared(NamedTuple):
 class Reader(abc.ABC):
     """Makes one batch with one pipeline. A subclass says where the samples come from.
 
-    A position is a sample's place in `draws.indices`, and an index is its number in the source.
+    A position is a sample's place in `plan.indices`, and an index is its number in the source.
     """
 
-    def __init__(self, pipeline: Pipeline, draws: Draws, shared: Shared) -> None:
-        self.pipeline, self.draws = pipeline, draws
+    def __init__(self, pipeline: Pipeline, plan: BatchPlan, shared: Shared) -> None:
+        self.pipeline, self.plan = pipeline, plan
         self._workspace, self.report, self._distrusted = shared
         self._source = pipeline.source
-        self._indices: list[int] = draws.indices.tolist()
-        self._reading = Reading(
-            draws.seed, 0, draws.random, self._workspace.isolated, notices=self.report.notices
+        self._indices: list[int] = plan.indices.tolist()
+        self._reading = ReadContext(
+            plan.seed, 0, plan.random, self._workspace.isolated, notices=self.report.notices
         )
-        self._steps = pipeline.steps(draws.random)
+        self._steps = pipeline.steps(plan.random)
         self._early_steps = list(itertools.takewhile(_is_ours, self._steps))
         """Our own steps before the user's first function. They may run in any order of samples."""
         self._late_steps = self._steps[len(self._early_steps) :]
-        self._is_changed = pipeline.changes_samples(draws.random)
+        self._is_changed = pipeline.changes_samples(plan.random)
         self._is_renumbered = pipeline.renumbering is not None or pipeline.recoding is not None
         self._one_at_a_time = self._workspace.after_crash or self._has_banned_sample()
         """True if even a look at a file must be traceable to its sample."""
@@ -90,7 +91,7 @@ class Reader(abc.ABC):
 
     def batch(self, first_good_only: bool = False, finished: bool = True) -> Batch:
         """Read the batch. `SourceReader.read_at_once` lists the ways in which that is tried."""
-        report, pipeline, draws = self.report, self.pipeline, self.draws
+        report, pipeline, plan = self.report, self.pipeline, self.plan
         if first_good_only:
             report.values = self._read_one_by_one(1)
         else:
@@ -101,16 +102,16 @@ class Reader(abc.ABC):
             return report
         if pipeline.batch_steps:
             self._workspace.mark(WHOLE_TASK)
-            report.values = run_steps(pipeline.batch_steps, report.values, self._source, draws)
-        if finished and not pipeline.is_finished_later(draws.random):
+            report.values = run_steps(pipeline.batch_steps, report.values, self._source, plan)
+        if finished and not pipeline.is_finished_later(plan.random):
             report.values = finish(self._source, report.values, self._workspace.allocate)
-        if not pipeline.has_fixed_shapes(draws.random):
+        if not pipeline.has_fixed_shapes(plan.random):
             report.varying_axes = self.final_axes(report.varying_axes)
         return report
 
     @property
     def may_read_at_once(self) -> bool:
-        return not (self._steps or self._one_at_a_time or self.draws.pad_to)
+        return not (self._steps or self._one_at_a_time or self.plan.pad_to)
 
     def _read_all(self) -> Sample | None:
         values, fault = None, None
@@ -158,7 +159,7 @@ class Reader(abc.ABC):
         self._workspace.mark(WHOLE_TASK)
         self.report.varying_axes, self.report.padding = collator.varying_axes, collator.padding
         if len(collator.positions) < len(self._indices):
-            self.report.rows = self.draws.indices[collator.positions]
+            self.report.rows = self.plan.indices[collator.positions]
         return collator.finish() if collator.positions else None
 
     # A sample.
@@ -181,7 +182,7 @@ class Reader(abc.ABC):
     def _needs_finishing(self) -> bool:
         return needs_finishing(self._source)
 
-    def _sample_and_leaves(self, position: int) -> tuple[Sample, dict[Path, Array]] | None:
+    def _sample_and_leaves(self, position: int) -> tuple[Sample, dict[TreePath, Array]] | None:
         sample = self._make(position)
         try:
             return None if sample is None else (sample, flatten(sample))
@@ -189,7 +190,7 @@ class Reader(abc.ABC):
             self._blame(position, error)
             return None
 
-    def leaves_of(self, position: int, sample: Sample) -> dict[Path, Array] | None:
+    def leaves_of(self, position: int, sample: Sample) -> dict[TreePath, Array] | None:
         """The sample's arrays. If it cannot go into a batch, `None`, and that is its failure."""
         try:
             return flatten(sample)
@@ -204,15 +205,15 @@ class Reader(abc.ABC):
 
     def _turn_to(self, position: int) -> int:
         """Make a sample the one that draws are for and that a crash is traced to."""
-        reading, draws, index = self._reading, self.draws, self._indices[position]
+        reading, plan, index = self._reading, self.plan, self._indices[position]
         self._workspace.begin(self.pipeline.first_number + index)
-        number = draws.pass_number
+        number = plan.pass_number
         reading.pass_number = number if isinstance(number, int) else int(number[position])
-        reading.repeat = 0 if draws.repeats is None else int(draws.repeats[position])
+        reading.repeat = 0 if plan.repeats is None else int(plan.repeats[position])
         return index
 
     def _rng(self, index: int) -> np.random.Generator | None:
-        is_needed = self.draws.random and self.pipeline.augment is not None
+        is_needed = self.plan.random and self.pipeline.augment is not None
         return self._reading.rng(index) if is_needed else None
 
     def _apply_steps(self, index: int, sample: Sample, roles: Roles) -> Sample:
@@ -251,7 +252,7 @@ class Reader(abc.ABC):
             return sample[0], pipeline.renumbering(sample[1]), sample[2]
         return sample if pipeline.recoding is None else pipeline.recoding(sample)
 
-    def final_axes(self, seen: dict[Path, tuple[int, ...]]) -> dict[Path, tuple[int, ...]]:
+    def final_axes(self, seen: dict[TreePath, tuple[int, ...]]) -> dict[TreePath, tuple[int, ...]]:
         """The axes of finished samples that are known or were `seen` to vary."""
         parts = {} if self._is_changed else self._source.parts
         known = {path: part.varying for path, part in parts.items() if part.varying}
@@ -262,19 +263,19 @@ class Reader(abc.ABC):
     def key(self, position: int) -> str:
         return self._source.key(self._indices[position])
 
-    def known_to_vary(self, path: Path) -> tuple[int, ...]:
+    def known_to_vary(self, path: TreePath) -> tuple[int, ...]:
         return () if self._is_changed else self._source.parts.get(path, _UNDECLARED).varying
 
-    def pads(self, path: Path) -> bool:
+    def pads(self, path: TreePath) -> bool:
         declared = self._source.parts.get(path, _UNDECLARED).pads
         if declared is None:
             declared = self.pipeline.pads if self._steps else self._source.pads
         return declared or self.pipeline.pad_to_largest
 
-    def pads_left(self, path: Path) -> bool:
+    def pads_left(self, path: TreePath) -> bool:
         return pads_left(self._source.parts, path)
 
-    def pad_value(self, path: Path, dtype: np.dtype[Any], of_zips: Sequence[Any] = ()) -> Any:
+    def pad_value(self, path: TreePath, dtype: np.dtype[Any], of_zips: Sequence[Any] = ()) -> Any:
         """What pads a part. `of_zips` has the `pad_value` of each zip around this reader."""
         part = self._source.parts.get(path, _UNDECLARED)
         return part.fill((*of_zips, self.pipeline.pad_value), path, dtype)

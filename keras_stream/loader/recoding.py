@@ -6,23 +6,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Path, Tree, leaves_with_paths, map_with_paths
+from keras_stream._util.trees import Array, Tree, TreePath, leaves_with_paths, map_with_paths
 from keras_stream.errors import ArgumentError
-from keras_stream.source import Sample, X, Y
+from keras_stream.parts import X, Y
+from keras_stream.source import Sample
 
 
 @dataclass
 class Renumbering:
     """Gives classes other numbers."""
 
-    tables: Mapping[Path, tuple[Array, int]]
+    tables: Mapping[TreePath, tuple[Array, int]]
     """For each label that has classes: the new number of each, and how many there now are."""
 
     def __call__(self, labels: Tree) -> Tree:
         """Renumber the labels of one sample, or those of many."""
         return map_with_paths(self._renumbered, labels, Y)
 
-    def _renumbered(self, path: Path, labels: Any) -> Any:
+    def _renumbered(self, path: TreePath, labels: Any) -> Any:
         if path not in self.tables:
             return labels
         (table, count), labels = self.tables[path], np.asanyarray(labels)
@@ -67,14 +68,14 @@ class Recoding:
     """
 
     labels: Renumbering
-    inputs: Mapping[Path, Sequence[CodeTable]]
+    inputs: Mapping[TreePath, Sequence[CodeTable]]
 
     def __call__(self, sample: Sample) -> Sample:
         """Recode one sample, or a batch."""
         x, y, weight = sample
         return map_with_paths(self._recoded, x, X), self.labels(y), weight
 
-    def _recoded(self, path: Path, values: Any) -> Any:
+    def _recoded(self, path: TreePath, values: Any) -> Any:
         if path not in self.inputs:
             return values
         values = np.array(values)

@@ -15,7 +15,7 @@ import xxhash
 from keras_stream._util.generators import find_generators, seed, seed_globals, state_of
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.pipeline import Pipeline
-from keras_stream.order.batches import Draws
+from keras_stream.order.batches import BatchPlan
 from keras_stream.source import Changing
 
 _MOST_GENERATORS = 10_000  # Each costs some microseconds in every batch.
@@ -48,9 +48,9 @@ class Seeder:
         self._searched_after: set[bool] = set()
         self._search(is_used=False)
 
-    def run(self, draws: Draws, read: Callable[[], Result]) -> Result:
+    def run(self, plan: BatchPlan, read: Callable[[], Result]) -> Result:
         """Call `read`, and again whenever it turns out to have used an unseeded generator."""
-        key = _key_of(draws)
+        key = _key_of(plan)
         while True:
             for held in self._held.values():
                 if held.is_used:
@@ -58,7 +58,7 @@ class Seeder:
                     seed(held.generator, xxhash.xxh3_128_digest(facts))
             seed_globals(key)
             result = read()
-            if not self._notices_use(draws.random):
+            if not self._notices_use(plan.random):
                 return result
 
     def _notices_use(self, random: bool) -> bool:
@@ -105,7 +105,7 @@ def _owners(pipeline: Pipeline) -> dict[str, list[object]]:
     }
 
 
-def _key_of(draws: Draws) -> bytes:
-    repeat = None if draws.repeats is None else draws.repeats.tolist()
-    facts = [draws.seed, draws.pass_number, draws.indices.tolist(), repeat]
+def _key_of(plan: BatchPlan) -> bytes:
+    repeat = None if plan.repeats is None else plan.repeats.tolist()
+    facts = [plan.seed, plan.pass_number, plan.indices.tolist(), repeat]
     return bytes(xxhash.xxh3_128_digest(ascii(facts).encode()))

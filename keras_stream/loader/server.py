@@ -91,8 +91,8 @@ class BatchServer:
         return batch
 
     def _finish_here(self, values: Sample, position: Position) -> Sample:
-        pipeline, draws = self._fetcher.pipeline, self._batches.draws(*position)
-        values = run_steps(self._later_steps, values, pipeline.source, draws, pipeline.batch_steps)
+        pipeline, plan = self._fetcher.pipeline, self._batches.plan(*position)
+        values = run_steps(self._later_steps, values, pipeline.source, plan, pipeline.batch_steps)
         return finish(pipeline.source, values, np.empty)
 
     def _add_filler(self, ahead: LookAhead, position: Position, batch: Batch) -> None:
@@ -100,8 +100,8 @@ class BatchServer:
         samples, failures = self._samples, batch.failures
         for start in range(self._first_good, len(samples), _SEARCH_CHUNK):
             indices = take(samples, np.arange(start, min(len(samples), start + _SEARCH_CHUNK)))
-            draws = self._batches.draws_of(indices, position.pass_number)
-            job = self._fetcher.submit(ahead.pool, draws, first_good_only=True)
+            plan = self._batches.plan_of(indices, position.pass_number)
+            job = self._fetcher.submit(ahead.pool, plan, first_good_only=True)
             found = self._fetcher.result(ahead.pool, job)
             if found.values is not None:
                 self._first_good = start + int((indices == found.rows[0]).argmax())

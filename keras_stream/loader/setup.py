@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Path
+from keras_stream._util.trees import TreePath
 from keras_stream.cache.folder import open_cache
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.loader.batch_steps import BatchStep, OneHot, batch_steps_of
@@ -27,18 +27,18 @@ AUGMENT_OF_SIDES = "augment of sides"
 
 
 def batch_steps(
-    options: Options, class_counts: Mapping[Path, int]
+    options: Options, class_counts: Mapping[TreePath, int]
 ) -> tuple[list[BatchStep], list[BatchStep]]:
     """The steps for the workers, and those that follow in the training process."""
     steps = batch_steps_of(options.batch_transform, False)
     if class_counts:
         steps.append(BatchStep(OneHot(class_counts), False))
     steps += batch_steps_of(options.batch_augment, True)
-    first = list(itertools.takewhile(lambda step: not step.stays_here, steps))
+    first = list(itertools.takewhile(lambda step: not step.runs_in_parent, steps))
     return first, steps[len(first) :]
 
 
-def _settings(options: Options, class_counts: Mapping[Path, int]) -> dict[str, Any]:
+def _settings(options: Options, class_counts: Mapping[TreePath, int]) -> dict[str, Any]:
     first, later = batch_steps(options, class_counts)
     names = ("transform", "augment", "pad_to_largest", "pad_value")
     steps = {"batch_steps": first, "later_steps": [step.is_random for step in later]}
@@ -46,12 +46,12 @@ def _settings(options: Options, class_counts: Mapping[Path, int]) -> dict[str, A
 
 
 def _has_functions(options: Options) -> bool:
-    own = (not step.stays_here for step in options.batch_steps())
+    own = (not step.runs_in_parent for step in options.batch_steps())
     return options.transform is not None or options.augment is not None or any(own)
 
 
 def _check_can_ship(pipeline: Pipeline, options: Options, with_sources: bool) -> None:
-    if options.workers and options.use_multiprocessing and not pipeline.source.stays_here:
+    if options.workers and options.use_multiprocessing and not pipeline.source.needs_threads:
         for step in pipeline.batch_steps:
             check_can_ship(f"`{step.option}`", step.function)
         for own in pipeline.all():
@@ -96,7 +96,7 @@ def varied_fetcher(
     options: Options,
     changed: Collection[str],
     decoding: Mapping[str, Any],
-    class_counts: Mapping[Path, int],
+    class_counts: Mapping[TreePath, int],
     recoding: Recoding | None,
 ) -> Fetcher:
     """The fetcher of a view. It shares the workers, unless options or data call for others."""
@@ -117,7 +117,7 @@ def varied_fetcher(
         elif decoding and own.cache is not None and not isinstance(own.source, Changing):
             own.cache = caches[number] = own.cache.for_source(own.source)
     source = pipeline.source.for_functions() if _has_functions(options) else pipeline.source
-    is_shared = source.stays_here == pipeline.source.stays_here
+    is_shared = source.needs_threads == pipeline.source.needs_threads
     is_shared &= all(getattr(before, name) == getattr(options, name) for name in _OF_WORKERS)
     # Only the fetcher that watches a source can move its cache along when it changes.
     if has_new_cache and any(isinstance(own.source, Changing) for own in pipeline.all()):

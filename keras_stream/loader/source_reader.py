@@ -12,8 +12,9 @@ from keras_stream.loader.collate import stack_alike
 from keras_stream.loader.pipeline import Pipeline
 from keras_stream.loader.reader import Reader, Shared
 from keras_stream.loader.steps import Roles, Step
-from keras_stream.order.batches import Draws
-from keras_stream.source import Allocate, Begun, LoadsBatches, LoadsTogether, Role, Sample
+from keras_stream.order.batches import BatchPlan
+from keras_stream.parts import Role
+from keras_stream.source import Allocate, LoadsBatches, LoadsTogether, PendingSample, Sample
 from keras_stream.workers.memory import WHOLE_TASK
 
 _MOST_HELD_BYTES = 64 << 20
@@ -25,20 +26,20 @@ class _Waiting(NamedTuple):
 
     reader: "SourceReader"
     position: int
-    pending: Begun
+    pending: PendingSample
 
 
 class SourceReader(Reader):
     """Reads from one source. Samples that it decodes in a group wait here for their turn."""
 
-    def __init__(self, pipeline: Pipeline, draws: Draws, shared: Shared) -> None:
-        super().__init__(pipeline, draws, shared)
+    def __init__(self, pipeline: Pipeline, plan: BatchPlan, shared: Shared) -> None:
+        super().__init__(pipeline, plan, shared)
         parts = self._source.parts.items()
         self._declared_roles: Roles = {
             path: part.role for path, part in parts if part.role != Role.UNKNOWN
         }
         self.roles = self._declared_roles
-        self._wanted = len(self._indices) - draws.spares
+        self._wanted = len(self._indices) - plan.spares
         self.lookup: Lookup | None = None
         """Where the wanted samples are in the cache, once `prepare` has looked."""
         self._lookups: list[Lookup] = []
@@ -55,7 +56,7 @@ class SourceReader(Reader):
     def prepare(self) -> None:
         if self._one_at_a_time:
             return
-        source, wanted = self._source, self.draws.indices[: self._wanted]
+        source, wanted = self._source, self.plan.indices[: self._wanted]
         if self.pipeline.cache is not None:
             self.lookup = self._look_up(wanted)
         if source.is_remote:
@@ -72,7 +73,7 @@ class SourceReader(Reader):
         ways = (self._from_cache, self._from_source, self._from_plain_files, self._from_group)
         for way in ways:
             if (loaded := way(allocate)) is not None:
-                return self.renumbered(self._source.assemble(self.draws.indices, loaded))
+                return self.renumbered(self._source.assemble(self.plan.indices, loaded))
         return None
 
     def _from_cache(self, allocate: Allocate) -> Tree | None:
@@ -85,7 +86,7 @@ class SourceReader(Reader):
         """2. The source loads the batch, unless a cache must see each sample."""
         if self.lookup is not None or not isinstance(self._source, LoadsBatches):
             return None
-        return self._source.load_batch(self.draws.indices, allocate, self._reading)
+        return self._source.load_batch(self.plan.indices, allocate, self._reading)
 
     def _from_plain_files(self, allocate: Allocate) -> Tree | None:
         """3. Files that need nothing but decoding are decoded straight into their rows."""
@@ -94,7 +95,7 @@ class SourceReader(Reader):
             return None
         if not source.fixed_shapes or self.lookup is not None or self._loaded or self._errors:
             return None
-        if (plain := source.load_plain(self.draws.indices, allocate)) is None:
+        if (plain := source.load_plain(self.plan.indices, allocate)) is None:
             return None
         batch, done = plain
         if len(done) == len(batch):
@@ -159,7 +160,7 @@ class SourceReader(Reader):
         made = self._loaded.get(position) if stepped is None else stepped[0]
         return sum([getattr(leaf, "nbytes", 0) for leaf in leaves(made)])
 
-    def _begin(self, position: int) -> Begun | None:
+    def _begin(self, position: int) -> PendingSample | None:
         """Read a sample's bytes, unless the cache has it."""
         index, source = self._turn_to(position), self._source
         assert isinstance(source, LoadsTogether)
@@ -171,7 +172,7 @@ class SourceReader(Reader):
             self._drawn[position] = [first.drawn_for(pending, rng), *others], rng
         return pending
 
-    def finish(self, position: int, pending: Begun | None) -> None:
+    def finish(self, position: int, pending: PendingSample | None) -> None:
         """Complete a sample and run its early steps, while its pixels are in the CPU cache.
 
         A user's function may draw from a global generator, so it waits to get the samples in order.
@@ -208,7 +209,7 @@ class SourceReader(Reader):
 
     # The cache.
 
-    def _load(self, position: int, pending: Begun | None) -> Tree:
+    def _load(self, position: int, pending: PendingSample | None) -> Tree:
         index, reading = self._indices[position], self._reading
         if self.pipeline.cache is None:
             return self._source.load(index, reading) if pending is None else pending.finish(reading)

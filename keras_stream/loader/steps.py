@@ -10,8 +10,8 @@ import numpy as np
 
 from keras_stream._util.dtypes import convert
 from keras_stream._util.trees import (
-    Path,
     Tree,
+    TreePath,
     leaves_with_paths,
     map_leaves,
     map_with_paths,
@@ -19,10 +19,11 @@ from keras_stream._util.trees import (
 )
 from keras_stream._util.user_code import with_dicts
 from keras_stream.errors import ArgumentError
-from keras_stream.source import NO_CLASS, Begun, BoxRole, Role, Sample, Y
+from keras_stream.parts import NO_CLASS, BoxRole, Role, Y
+from keras_stream.source import PendingSample, Sample
 
-Roles = dict[Path, Role | BoxRole]
-LOST_BOXES: Path = (1, "")
+Roles = dict[TreePath, Role | BoxRole]
+LOST_BOXES: TreePath = (1, "")
 """The path that keeps the role of boxes which a function has turned into something else."""
 
 # While a user's function runs, for any step that it calls: the role of each target by its size,
@@ -48,7 +49,7 @@ class Step(abc.ABC):
         """The step that gives images the same size without a draw; `None` if it sets no size."""
         return None
 
-    def drawn_for(self, begun: Begun, rng: Any) -> "Step":
+    def drawn_for(self, pending: PendingSample, rng: Any) -> "Step":
         """The step for one image that is yet to be decoded. A crop draws its window now."""
         return self
 
@@ -138,7 +139,7 @@ def centred_steps(augment: Callable[..., Any] | None) -> list[Step]:
 
 
 def check_not_made_of_boxes(
-    parts: Mapping[Path, Any], size: tuple[int, ...], step: str, fix: str
+    parts: Mapping[TreePath, Any], size: tuple[int, ...], step: str, fix: str
 ) -> None:
     """Refuse to move pixels under targets that were made of boxes. Classes and maps may stay."""
     for path, leaf in parts.items():
@@ -172,7 +173,7 @@ def _lasting(sample: Sample, roles: Roles) -> Roles:
     return {path: roles[path] for path, leaf in parts if lasts(roles.get(path), leaf)}
 
 
-def _as_declared(roles: Roles, path: Path, leaf: Any) -> Any:
+def _as_declared(roles: Roles, path: TreePath, leaf: Any) -> Any:
     """Boxes and their classes as our arrays. Other libraries return lists and float classes."""
     if isinstance(role := roles.get(path), BoxRole) and np.shape(leaf)[1:] in ((), (4,)):
         return np.asarray(leaf, np.float32).reshape(-1, 4)
@@ -185,11 +186,11 @@ def _own_copy(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray | list) else value
 
 
-def _sizes(sample: Sample) -> dict[Path, object]:
+def _sizes(sample: Sample) -> dict[TreePath, object]:
     """Each part's shape, without the channels of an image."""
     return {path: getattr(leaf, "shape", ())[:2] for path, leaf in leaves_with_paths(sample)}
 
 
-def _form(sample: Sample, path: Path) -> object:
+def _form(sample: Sample, path: TreePath) -> object:
     leaf = np.asarray(dict(leaves_with_paths(sample))[path])
     return leaf.shape, leaf.dtype.kind in "biu"

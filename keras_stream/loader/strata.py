@@ -5,10 +5,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from keras_stream._util.checks import is_integer, some_of
-from keras_stream._util.trees import Array, Path, Tree, leaves_with_paths
+from keras_stream._util.trees import Array, Tree, TreePath, leaves_with_paths
 from keras_stream.errors import ArgumentError
 from keras_stream.order.samplers import Samples, as_array
-from keras_stream.source import Source, Y, class_names_by_path, classes_of
+from keras_stream.parts import Y
+from keras_stream.source import Source, class_names_by_path, classes_of
 
 
 class View(Protocol):
@@ -66,7 +67,7 @@ def require_classes(view: View, purpose: str, output: str | bool | None = True) 
     return found
 
 
-def class_counts(view: View) -> dict[Path, int]:
+def class_counts(view: View) -> dict[TreePath, int]:
     """How many classes each label has, by its names or else by its highest number."""
     counts = {path: len(names) for path, names in class_names_by_path(view.source).items()}
     if not counts:

@@ -18,8 +18,8 @@ from keras_stream.errors import blames_sample
 from keras_stream.loader.pipeline import Batch, Pipeline, Task
 from keras_stream.loader.readers import reader_for
 from keras_stream.loader.seeding import seeder_of
-from keras_stream.order.batches import Draws
-from keras_stream.source import LoadsBatches, Reading
+from keras_stream.order.batches import BatchPlan
+from keras_stream.source import LoadsBatches, ReadContext
 from keras_stream.workers.memory import IDLE, Workspace
 
 _AUDITED = 8
@@ -36,15 +36,15 @@ class RandomSources(NamedTuple):
 class BatchTask(Task):
     """Read one batch."""
 
-    draws: Draws
+    plan: BatchPlan
     distrusted: Container[int] = ()
     """The runs whose cache entries have proved wrong."""
     first_good_only: bool = False
 
     def run(self, pipeline: Pipeline, workspace: Workspace) -> Batch | RandomSources:
         read = functools.partial(self._read, pipeline, workspace)
-        if workspace.isolated and not pipeline.has_fixed_shapes(self.draws.random):
-            batch = seeder_of(pipeline).run(self.draws, read)
+        if workspace.isolated and not pipeline.has_fixed_shapes(self.plan.random):
+            batch = seeder_of(pipeline).run(self.plan, read)
         else:
             batch = read()
         random = [own.cache.writer for own in pipeline.all() if own.cache and own.cache.is_random]
@@ -53,16 +53,16 @@ class BatchTask(Task):
 
     def _read(self, pipeline: Pipeline, workspace: Workspace) -> Batch:
         started = time.perf_counter()
-        reader = reader_for(pipeline, self.draws, workspace, self.distrusted)
+        reader = reader_for(pipeline, self.plan, workspace, self.distrusted)
         batch = reader.batch(self.first_good_only)
         batch.seconds = time.perf_counter() - started
         return batch
 
     def anticipate(self, pipeline: Pipeline) -> None:
-        reader_for(pipeline, self.draws, distrusted=self.distrusted).prepare()
+        reader_for(pipeline, self.plan, distrusted=self.distrusted).prepare()
 
     def __repr__(self) -> str:
-        return f"the batch of the samples numbered {self.draws.indices.tolist()}"
+        return f"the batch of the samples numbered {self.plan.indices.tolist()}"
 
 
 @dataclass
@@ -85,7 +85,7 @@ class _CacheTask(Task):
     indices: Array
 
     def run(self, pipeline: Pipeline, workspace: Workspace) -> Any:
-        own, reading = pipeline.owner_of(self.first_number), Reading()
+        own, reading = pipeline.owner_of(self.first_number), ReadContext()
         assert own.cache is not None
         workspace.mark(IDLE)
         return self._run(own, Lookup(own.cache, own.source, self.indices, reading), workspace)
@@ -107,7 +107,7 @@ class AuditTask(_CacheTask):
 
     def _run(self, pipeline: Pipeline, lookup: Lookup, workspace: Workspace) -> str:
         def make(index: int) -> object:
-            return encode(pipeline.source.load(index, Reading()), {})
+            return encode(pipeline.source.load(index, ReadContext()), {})
 
         found = lookup.by_writer.get(self.writer, [])
         for index in [found[place] for place in spread(len(found), _AUDITED)]:
@@ -130,7 +130,7 @@ class FillTask(_CacheTask):
         source, missing = pipeline.source, lookup.missing()
         assert pipeline.cache is not None and isinstance(source, LoadsBatches)
         with contextlib.suppress(Exception):  # Reading the batches reports whatever is wrong.
-            rows = source.load_batch(missing, np.empty, Reading()) if len(missing) else None
+            rows = source.load_batch(missing, np.empty, ReadContext()) if len(missing) else None
             for row, index in enumerate(missing.tolist()):
                 lookup.keep(index, map_leaves(operator.itemgetter(row), rows), {})
         lookup.flush()

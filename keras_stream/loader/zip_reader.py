@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Path, Tree
+from keras_stream._util.trees import Array, Tree, TreePath
 from keras_stream.loader.collate import flatten
 from keras_stream.loader.pipeline import Pipeline
 from keras_stream.loader.reader import Reader, Shared
 from keras_stream.loader.readers import reader_sharing
 from keras_stream.loader.steps import Roles
-from keras_stream.order.batches import Draws
+from keras_stream.order.batches import BatchPlan
 from keras_stream.source import Allocate, Sample
 
 
@@ -25,12 +25,12 @@ class _Side:
         self.reader = reader
         self.is_bare = True
         """True if its samples have no labels, so that a row holds just their `x`."""
-        count = len(reader.draws.indices)
-        self._spares = itertools.cycle(range(count - reader.draws.spares, count))
+        count = len(reader.plan.indices)
+        self._spares = itertools.cycle(range(count - reader.plan.spares, count))
 
     def sample(self, position: int, checked: bool) -> Tree:
         """Its part of a row, or `None`. If `checked`, a sample that fits no batch is a bad one."""
-        reader, spares_left = self.reader, self.reader.draws.spares
+        reader, spares_left = self.reader, self.reader.plan.spares
         while True:
             sample = reader.sample(position, finished=True)
             if sample is not None and (not checked or reader.leaves_of(position, sample)):
@@ -48,11 +48,11 @@ class _Side:
 class ZipReader(Reader):
     """Has a reader for each side. A row is left out if a side has no sample for it."""
 
-    def __init__(self, pipeline: Pipeline, draws: Draws, shared: Shared) -> None:
-        super().__init__(pipeline, draws, shared)
+    def __init__(self, pipeline: Pipeline, plan: BatchPlan, shared: Shared) -> None:
+        super().__init__(pipeline, plan, shared)
         self._sides = [
-            _Side(reader_sharing(side, own_draws, shared))
-            for side, own_draws in zip(pipeline.sides, draws.sides, strict=True)
+            _Side(reader_sharing(side, own_plan, shared))
+            for side, own_plan in zip(pipeline.sides, plan.sides, strict=True)
         ]
 
     def prepare(self) -> None:
@@ -79,7 +79,7 @@ class ZipReader(Reader):
             self._blame(position, error)
             return None
 
-    def _sample_and_leaves(self, position: int) -> tuple[Sample, dict[Path, Array]] | None:
+    def _sample_and_leaves(self, position: int) -> tuple[Sample, dict[TreePath, Array]] | None:
         if self._steps:
             return super()._sample_and_leaves(position)
         if (row := self._row(position, checked=False)) is None:
@@ -102,7 +102,7 @@ class ZipReader(Reader):
                 roles[0, number, *inner] = role
         return roles
 
-    def _origin(self, path: Path) -> tuple[Reader, Path] | None:
+    def _origin(self, path: TreePath) -> tuple[Reader, TreePath] | None:
         """The side that a part of a row came from, and its path there."""
         if path[0] != 0 or len(path) < 2 or path[1] not in range(len(self._sides)):
             return None
@@ -112,7 +112,7 @@ class ZipReader(Reader):
     def key(self, position: int) -> str:
         return " + ".join(side.reader.key(position) for side in self._sides)
 
-    def known_to_vary(self, path: Path) -> tuple[int, ...]:
+    def known_to_vary(self, path: TreePath) -> tuple[int, ...]:
         if self._steps or not (origin := self._origin(path)):
             return ()
         reader, own_path = origin
@@ -120,19 +120,19 @@ class ZipReader(Reader):
             return reader.known_to_vary(own_path)
         return reader.final_axes({}).get(own_path, ())
 
-    def pads(self, path: Path) -> bool:
+    def pads(self, path: TreePath) -> bool:
         if origin := self._origin(path):
             reader, own_path = origin
             return reader.pads(own_path) or super().pads(path)
         return super().pads(path)
 
-    def pads_left(self, path: Path) -> bool:
+    def pads_left(self, path: TreePath) -> bool:
         if origin := self._origin(path):
             reader, own_path = origin
             return reader.pads_left(own_path)
         return False
 
-    def pad_value(self, path: Path, dtype: np.dtype[Any], of_zips: Sequence[Any] = ()) -> Any:
+    def pad_value(self, path: TreePath, dtype: np.dtype[Any], of_zips: Sequence[Any] = ()) -> Any:
         if origin := self._origin(path):
             reader, own_path = origin
             return reader.pad_value(own_path, dtype, (*of_zips, self.pipeline.pad_value))

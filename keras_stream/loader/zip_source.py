@@ -6,7 +6,7 @@ from keras_stream._util.signatures import VERSION_1, Signature
 from keras_stream.loader.pipeline import CombinedSource, Pipeline
 from keras_stream.loader.reader import Shared
 from keras_stream.loader.zip_reader import ZipReader
-from keras_stream.order.batches import Draws, Side
+from keras_stream.order.batches import BatchPlan, Side
 from keras_stream.order.shares import names_digest
 from keras_stream.source import Source
 
@@ -16,13 +16,13 @@ class ZipSource(CombinedSource):
 
     def __init__(self, sources: Sequence[Source], sides: Sequence[Side]) -> None:
         self._sides = list(zip(sources, sides, strict=True))
-        self.stays_here = any(source.stays_here for source in sources)
+        self.needs_threads = any(source.needs_threads for source in sources)
 
     def __len__(self) -> int:
         return max(len(side.samples) for _, side in self._sides)
 
-    def reader(self, pipeline: Pipeline, draws: Draws, shared: Shared) -> ZipReader:
-        return ZipReader(pipeline, draws, shared)
+    def reader(self, pipeline: Pipeline, plan: BatchPlan, shared: Shared) -> ZipReader:
+        return ZipReader(pipeline, plan, shared)
 
     def key(self, index: int) -> str:
         return " + ".join(

@@ -22,7 +22,7 @@ _SPARES = 8
 
 
 @dataclass(slots=True)
-class Draws:
+class BatchPlan:
     """The samples of one batch, and all that their random draws depend on."""
 
     indices: Array
@@ -36,7 +36,7 @@ class Draws:
     """Each sample's length, if there are buckets."""
     pad_to: int = 0
     """The length that the batch is padded to, if there are buckets."""
-    sides: Sequence["Draws"] = ()
+    sides: Sequence["BatchPlan"] = ()
     """For rows of a zip, the samples that make them up."""
     spares: int = 0
     """How many samples at the end only stand by, to take the place of bad ones."""
@@ -44,7 +44,7 @@ class Draws:
     """The batch's number in its pass, counted over all hosts."""
 
     def __reduce__(self) -> tuple[Any, ...]:  # By position, which is quicker to send.
-        return Draws, tuple([getattr(self, name) for name in self.__dataclass_fields__])
+        return BatchPlan, tuple([getattr(self, name) for name in self.__dataclass_fields__])
 
 
 @dataclass
@@ -78,7 +78,7 @@ class ZipMap:
             inner = ZipMap(side.sides, key, side.random and random, spares)
             self._sides.append((side, key, order, inner))
 
-    def __call__(self, rows: Array, pass_numbers: int | Array) -> list[Draws]:
+    def __call__(self, rows: Array, pass_numbers: int | Array) -> list[BatchPlan]:
         return [self._draw(rows, pass_numbers, *side) for side in self._sides]
 
     def _draw(
@@ -89,7 +89,7 @@ class ZipMap:
         seed: int,
         sampler: Sampler,
         inner: "ZipMap",
-    ) -> Draws:
+    ) -> BatchPlan:
         size = len(side.samples)
         spares = _SPARES if self._spares and size < self._rows else 0
         rows = np.concatenate([rows, rows[-1] + 1 + np.arange(spares)])
@@ -103,7 +103,7 @@ class ZipMap:
         samples = side.samples if side.shuffle and self._random else side.unshuffled
         indices, random = take(samples, positions), side.random and self._random
         sides = inner(indices, rounds)
-        return Draws(indices, seed, rounds, random, repeats, sides=sides, spares=spares)
+        return BatchPlan(indices, seed, rounds, random, repeats, sides=sides, spares=spares)
 
 
 @dataclass
@@ -134,19 +134,19 @@ class BatchSampler:
         kept_back = self.share.steps - step if self.share.used >= self.share.steps else 0
         return min(step * self.batch_size, self.share.used - kept_back)
 
-    def draws(self, pass_number: int, step: int, steps: int = 1) -> Draws:
+    def plan(self, pass_number: int, step: int, steps: int = 1) -> BatchPlan:
         if self.is_empty(step):  # Reading ahead asks for it, but nothing uses it.
-            return self.draws_of(np.zeros(1, np.int64))
+            return self.plan_of(np.zeros(1, np.int64))
         pass_number = 0 if self.is_fixed else pass_number
         places = np.arange(self.start(step), self.start(step + steps))
         positions, repeats = self.sampler.draw(pass_number, places)
-        draws = self.draws_of(take(self.share.samples, positions), pass_number)
-        draws.repeats, draws.step = repeats, step * self.hosts.total + self.hosts.own
+        plan = self.plan_of(take(self.share.samples, positions), pass_number)
+        plan.repeats, plan.step = repeats, step * self.hosts.total + self.hosts.own
         if self.buckets is not None:
-            draws.lengths = self.buckets.lengths[draws.indices]
-            draws.pad_to = int(self.buckets.bounds[self.buckets.of(draws.indices).max()])
-        return draws
+            plan.lengths = self.buckets.lengths[plan.indices]
+            plan.pad_to = int(self.buckets.bounds[self.buckets.of(plan.indices).max()])
+        return plan
 
-    def draws_of(self, indices: Array, pass_number: int = 0) -> Draws:
+    def plan_of(self, indices: Array, pass_number: int = 0) -> BatchPlan:
         sides = self.zip_map(indices, pass_number)
-        return Draws(indices, self.seed, pass_number, self.random, sides=sides)
+        return BatchPlan(indices, self.seed, pass_number, self.random, sides=sides)

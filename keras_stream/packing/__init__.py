@@ -31,7 +31,7 @@ from keras_stream.data.tfrecord.writer import (
 from keras_stream.errors import ArgumentError, ArgumentTypeError, warn
 from keras_stream.loader.loader import Loader
 from keras_stream.loader.options import Options
-from keras_stream.order.batches import Draws
+from keras_stream.order.batches import BatchPlan
 from keras_stream.order.samplers import PACKING, Permutation, derive_key, take
 from keras_stream.order.shares import names_digest
 from keras_stream.packing.records import as_records
@@ -108,12 +108,12 @@ def pack(
     destination = Destination(folder, prefix, kind, overwrite)
     origin = _origin(loader)  # Before any read, which may change the source's attributes.
 
-    def draws(positions: Array) -> Draws:
-        return loader.batches.draws_of(take(loader.samples, positions))
+    def plan(positions: Array) -> BatchPlan:
+        return loader.batches.plan_of(take(loader.samples, positions))
 
     priming = functools.partial(prime, records, names, class_names is not None)
     ((encoder, record_bytes),) = _run_here(
-        priming, [draws(spread(total, _SIZE_SAMPLE))], 1, own, loader
+        priming, [plan(spread(total, _SIZE_SAMPLE))], 1, own, loader
     )
     if num_shards is None:
         num_shards = -(-total * record_bytes // DEFAULT_SHARD_BYTES)
@@ -123,7 +123,7 @@ def pack(
     )
     order = Permutation(total, derive_key(seed, PACKING)) if shuffle else None
     spans = (np.arange(total * at // count, total * (at + 1) // count) for at in range(count))
-    tasks = enumerate(draws(span if order is None else order[span]) for span in spans)
+    tasks = enumerate(plan(span if order is None else order[span]) for span in spans)
     writer, receipts = ShardWriter(records, encoder, kind, staging), []
     with progress_bar("Packing", "shards", count, verbose) as bar:
         done = (
@@ -181,20 +181,22 @@ def _run_here(
     workers = min(count, automatic_workers() if options.workers == "auto" else options.workers)
     if workers == 1 and options.timeout is None:  # Only a worker can be stopped.
         workers = 0
-    processes = options.use_multiprocessing and not loader.source.stays_here
+    processes = options.use_multiprocessing and not loader.source.needs_threads
     with contextlib.closing(
         Supervisor(handler, workers, processes, Watch(options.timeout))
     ) as pool:
         yield from pool.map(tasks)
 
 
-def _write_shard(pickled_writer: bytes, task: tuple[int, Draws]) -> Receipt:
+def _write_shard(pickled_writer: bytes, task: tuple[int, BatchPlan]) -> Receipt:
     writer: ShardWriter = pickle.loads(pickled_writer)
     return writer(task, private_workspace({}))
 
 
 def _run_on(
-    executor: concurrent.futures.Executor, writer: ShardWriter, tasks: Iterable[tuple[int, Draws]]
+    executor: concurrent.futures.Executor,
+    writer: ShardWriter,
+    tasks: Iterable[tuple[int, BatchPlan]],
 ) -> Iterator[Receipt]:
     pickled = cloudpickle.dumps(writer)  # Plain pickle, which executors use, cannot send a lambda.
     futures = [executor.submit(_write_shard, pickled, task) for task in tasks]

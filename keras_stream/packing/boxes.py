@@ -8,7 +8,7 @@ from keras_stream._util.trees import Tree
 from keras_stream.data.boxes import records
 from keras_stream.data.boxes.corners import extent, to_corners
 from keras_stream.data.boxes.source import Detection
-from keras_stream.source import Reading, Source
+from keras_stream.source import ReadContext, Source
 
 
 @dataclasses.dataclass
@@ -34,7 +34,7 @@ class BoxRecords(Source):
     def close(self) -> None:
         self.boxes.close()
 
-    def load(self, index: int, reading: Reading) -> Tree:
+    def load(self, index: int, reading: ReadContext) -> Tree:
         pixels, boxes, classes = self.boxes.load(index, reading)
         size = pixels.shape[:2]
         shares = (to_corners(boxes, self.boxes.role, size) / extent(size)).astype(np.float32)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import some_of
-from keras_stream._util.trees import Path, leaves_with_paths
+from keras_stream._util.trees import TreePath, leaves_with_paths
 from keras_stream.data.boxes.source import Detection
 from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.data.user import UserSource
@@ -19,7 +19,8 @@ from keras_stream.loader.pipeline import Pipeline
 from keras_stream.loader.reader import Reader
 from keras_stream.order.samplers import Samples
 from keras_stream.packing.boxes import BoxRecords
-from keras_stream.source import BoxRole, Part, Role, Source, X, Y
+from keras_stream.parts import BoxRole, Part, Role, X, Y
+from keras_stream.source import Source
 from keras_stream.sources.detect import detect_rows
 from keras_stream.sources.detect.annotations import has_annotations
 from keras_stream.sources.detect.call import RunOptions
@@ -40,14 +41,14 @@ class Records:
     pipeline: Pipeline
     names: tuple[str, str, str] = ("x", "y", "weight")
     """The features for the parts of x, y and the weights that have no name of their own."""
-    kept_files: Sequence[Path] = ()
+    kept_files: Sequence[TreePath] = ()
     """The parts that are stored as the bytes of their image files."""
     known_classes: Mapping[str, list[str]] | None = None
     """The class names by feature, where a path is packed."""
 
     def __call__(self, reader: Reader, position: int) -> dict[str, Any] | None:
         """The record, or `None` for a sample that is skipped."""
-        source, index = self.pipeline.source, int(reader.draws.indices[position])
+        source, index = self.pipeline.source, int(reader.plan.indices[position])
         if (sample := reader.sample(position, finished=True)) is None:
             return None
         record = {}
@@ -95,7 +96,7 @@ class Records:
                 )
 
 
-def _feature_name(path: Path, names: tuple[str, str, str]) -> str:
+def _feature_name(path: TreePath, names: tuple[str, str, str]) -> str:
     side, *keys = path
     is_named = keys and isinstance(keys[0], str)
     return "/".join(map(str, keys if is_named else [names[int(side)], *keys]))

@@ -18,9 +18,9 @@ from keras_stream.errors import SampleError
 from keras_stream.loader.pipeline import none_readable
 from keras_stream.loader.readers import reader_for
 from keras_stream.loader.seeding import seeder_of
-from keras_stream.order.batches import Draws
+from keras_stream.order.batches import BatchPlan
 from keras_stream.packing.records import Records
-from keras_stream.source import Reading
+from keras_stream.source import ReadContext
 from keras_stream.workers.memory import IDLE, Workspace
 
 _PROBES = 8
@@ -30,9 +30,9 @@ _KEYS_AT_ONCE = 1 << 14
 class _Encoding:
     """Turns some samples into records. One that does not fit the schema is a bad sample."""
 
-    def __init__(self, records: Records, draws: Draws, workspace: Workspace) -> None:
+    def __init__(self, records: Records, plan: BatchPlan, workspace: Workspace) -> None:
         self._records, self._workspace = records, workspace
-        self._reader = reader_for(records.pipeline, draws, workspace)
+        self._reader = reader_for(records.pipeline, plan, workspace)
         self.failures = self._reader.report.failures
         workspace.mark(IDLE)  # `timeout` is for reading one sample.
 
@@ -44,7 +44,7 @@ class _Encoding:
         except SampleError:
             raise
         except Exception as error:
-            index = int(self._reader.draws.indices[position])
+            index = int(self._reader.plan.indices[position])
             self.failures.append(self._records.pipeline.failure(index, error))
             return None
 
@@ -57,14 +57,14 @@ class _Encoding:
 
         if not self._workspace.isolated or pipeline.has_fixed_shapes(random=False):
             return read()
-        return seeder_of(pipeline).run(Draws(self._reader.draws.indices[[position]]), read)
+        return seeder_of(pipeline).run(BatchPlan(self._reader.plan.indices[[position]]), read)
 
 
 def prime(
     records: Records,
     class_names: dict[str, list[str]],
     given: bool,
-    draws: Draws,
+    plan: BatchPlan,
     workspace: Workspace,
 ) -> tuple[RecordEncoder, int]:
     """Fix the schema for all tasks from a few samples, and find their mean size.
@@ -81,8 +81,8 @@ def prime(
         encoder = tried
         return encoded
 
-    encoding = _Encoding(records, draws, workspace)
-    encoded = (encoding(position, encode) for position in range(len(draws.indices)))
+    encoding = _Encoding(records, plan, workspace)
+    encoded = (encoding(position, encode) for position in range(len(plan.indices)))
     sizes = [len(record) for record in encoded if record is not None]
     if encoder is None:
         raise none_readable("samples tried", encoding.failures[0])
@@ -109,17 +109,17 @@ class ShardWriter:
     compression: str | None
     staging: Path
 
-    def __call__(self, task: tuple[int, Draws], workspace: Workspace) -> Receipt:
-        shard, draws = task
-        encoding = _Encoding(self.records, draws, workspace)
-        versions, path = self._versions(draws.indices), self.staging / f".{shard}.json"
+    def __call__(self, task: tuple[int, BatchPlan], workspace: Workspace) -> Receipt:
+        shard, plan = task
+        encoding = _Encoding(self.records, plan, workspace)
+        versions, path = self._versions(plan.indices), self.staging / f".{shard}.json"
         if path.exists():
             earlier = Receipt(*json.loads(path.read_bytes()))
             if self._still_holds(earlier, versions, encoding):
                 return earlier
             (self.staging / earlier.file).unlink(missing_ok=True)
         receipt = self._write(
-            shard, len(draws.indices), versions, _Encoding(self.records, draws, workspace)
+            shard, len(plan.indices), versions, _Encoding(self.records, plan, workspace)
         )
         with atomic_file(path, durable=True) as file:
             file.write(json.dumps(receipt).encode())
@@ -128,7 +128,7 @@ class ShardWriter:
     def _versions(self, indices: Array) -> str:
         state, source = xxhash.xxh3_128(), self.records.pipeline.source
         for start in range(0, len(indices), _KEYS_AT_ONCE):
-            keys = source.cache_keys(indices[start : start + _KEYS_AT_ONCE], Reading())
+            keys = source.cache_keys(indices[start : start + _KEYS_AT_ONCE], ReadContext())
             state.update(ascii(list(keys)).encode())
         return str(state.hexdigest())
 

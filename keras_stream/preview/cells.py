@@ -8,11 +8,12 @@ import numpy as np
 from PIL import Image
 
 from keras_stream._util.checks import counted
-from keras_stream._util.trees import Array, Path, leaves_with_paths, spread
+from keras_stream._util.trees import Array, TreePath, leaves_with_paths, spread
 from keras_stream.data.boxes.corners import to_corners
 from keras_stream.loader.steps import Roles
+from keras_stream.parts import BoxRole, Role
 from keras_stream.preview.panels import draw_boxes, image_panel, series_panel, wave_panel
-from keras_stream.source import BoxRole, Role, Sample
+from keras_stream.source import Sample
 
 _SHORTEST_WAVE = 16
 _LONGEST_BYTES = 32
@@ -103,7 +104,7 @@ def _boxes(sample: Sample, roles: Roles, size: Any) -> tuple[Array, Array] | Non
 
 
 def make_cell(
-    sample: Sample, key: str, class_names: Mapping[Path, list[str]], roles: Roles, side: int
+    sample: Sample, key: str, class_names: Mapping[TreePath, list[str]], roles: Roles, side: int
 ) -> Cell:
     images: list[Array] = []
     waves: list[Array] = []

@@ -8,13 +8,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_stream._util.trees import Array, Path, leaves_with_paths, map_with_paths, spell_path
+from keras_stream._util.trees import Array, TreePath, leaves_with_paths, map_with_paths, spell_path
 from keras_stream.data.boxes.corners import clipped, extent, from_corners, to_corners
 from keras_stream.data.boxes.source import BOXES, CLASSES
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.loader.batch_steps import BatchStep
 from keras_stream.loader.steps import Roles, check_not_made_of_boxes
-from keras_stream.source import BoxRole, Part, Role, Sample, Source
+from keras_stream.parts import BoxRole, Part, Role
+from keras_stream.source import Sample, Source
 
 # A layer's seeds are set for each batch, and TensorFlow reads on threads of its own.
 _seeding = threading.RLock()
@@ -23,7 +24,7 @@ _seeding = threading.RLock()
 class LayerStep(BatchStep):
     """A Keras layer as a step. It gets the parts of a batch in the form that it expects."""
 
-    stays_here = True
+    runs_in_parent = True
 
     def __init__(self, layer: Any, is_random: bool) -> None:
         # Under mixed precision, labels and masks would be rounded along with the images.
@@ -66,7 +67,7 @@ class LayerStep(BatchStep):
         return changed
 
     def _call_on_input(
-        self, parts: dict[Path, Array], path: Path, source: Source, rng: np.random.Generator
+        self, parts: dict[TreePath, Array], path: TreePath, source: Source, rng: np.random.Generator
     ) -> None:
         x = parts[path]
         parts[path] = self._call(x.astype(np.float32, copy=False) if x.ndim == 4 else x, rng)
@@ -80,7 +81,11 @@ class LayerStep(BatchStep):
                     )
 
     def _transform(
-        self, parts: dict[Path, Array], image: Path, source: Source, rng: np.random.Generator
+        self,
+        parts: dict[TreePath, Array],
+        image: TreePath,
+        source: Source,
+        rng: np.random.Generator,
     ) -> None:
         layer: Any = self.function
         name, pixels = type(layer).__name__, parts[image]
@@ -135,7 +140,7 @@ class LayerStep(BatchStep):
             parts.update(_apart(results["labels"], rows, 1))
 
     def _check_lost_boxes(
-        self, parts: dict[Path, Array], image: Path, rng: np.random.Generator
+        self, parts: dict[TreePath, Array], image: TreePath, rng: np.random.Generator
     ) -> None:
         """Refuse a layer that moves boxes, where a function has made other targets of them."""
         if self.mixes_labels:
@@ -151,7 +156,7 @@ class LayerStep(BatchStep):
             check_not_made_of_boxes(rows, (height, width), type(self.function).__name__, fix)
 
     def _transform_with_boxes(
-        self, parts: dict[Path, Array], image: Path, roles: Roles, rng: np.random.Generator
+        self, parts: dict[TreePath, Array], image: TreePath, roles: Roles, rng: np.random.Generator
     ) -> None:
         """Run the layer with the boxes as corners in pixels, which all layers get right."""
         layer: Any = self.function
@@ -192,7 +197,9 @@ class LayerStep(BatchStep):
         classes = np.where(kept, found["labels"], -1).astype(classes.dtype)
         parts[beside] = np.take_along_axis(classes, first, 1)
 
-    def _check(self, pixels: Array, targets: dict[Path, Array], rows: dict[Path, Array]) -> None:
+    def _check(
+        self, pixels: Array, targets: dict[TreePath, Array], rows: dict[TreePath, Array]
+    ) -> None:
         name = type(self.function).__name__
         if targets:
             _check_keras_moves_targets(name)
@@ -286,18 +293,18 @@ def _is_picture(part: Part, leaf: Array, images: Array) -> bool:
     return part.role in (Role.IMAGE, Role.MASK) and leaf.ndim in (3, 4)
 
 
-def _side_by_side(parts: dict[Path, Array], axis: int) -> Array:
+def _side_by_side(parts: dict[TreePath, Array], axis: int) -> Array:
     widened = [leaf if leaf.ndim > axis else leaf[..., None] for leaf in parts.values()]
     return np.concatenate(widened, axis=axis, dtype=np.float32, casting="unsafe")
 
 
-def _apart(joined: Array, parts: dict[Path, Array], axis: int) -> dict[Path, Array]:
+def _apart(joined: Array, parts: dict[TreePath, Array], axis: int) -> dict[TreePath, Array]:
     widths = [leaf.shape[axis] if leaf.ndim > axis else 1 for leaf in parts.values()]
     pieces = zip(parts.items(), np.split(joined, np.cumsum(widths)[:-1], axis), strict=True)
     return {path: piece if leaf.ndim > axis else piece[..., 0] for (path, leaf), piece in pieces}
 
 
-def _as_before(moved: Array, before: Array, fill: int, path: Path, layer: str) -> Array:
+def _as_before(moved: Array, before: Array, fill: int, path: TreePath, layer: str) -> Array:
     """A moved mask in its earlier dtype. The layer may have filled it, but made no new numbers."""
     if before.dtype.kind == "f":
         return moved.astype(before.dtype)

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from keras_stream._util.trees import (
     Array,
-    Path,
     Tree,
+    TreePath,
     leaves,
     leaves_with_paths,
     map_leaves,
@@ -102,7 +102,7 @@ def _signature(loader: Loader, parts: int) -> Tree:
     pads = loader.pipeline.pads and not loader.source.fixed_shapes
     full = _has_full_batches(loader)
 
-    def spec(path: Path, leaf: Array) -> Any:
+    def spec(path: TreePath, leaf: Array) -> Any:
         sizes: list[int | None] = [
             None if (path, axis) in varying or size != last[path][axis] else size
             for axis, size in enumerate(leaf.shape)

@@ -75,7 +75,7 @@ def open_boxes(
     source = open_detection(annotations, chosen, decoding, on_workers(checked, verbose))
     settled = dataclasses.replace(chosen, class_names=source.class_names)
     report = _report(source) if verbose else ""
-    return Opened(source, checked, BoxRecipe(settled, source.room), report=report)
+    return Opened(source, checked, BoxRecipe(settled, source.padded_size), report=report)
 
 
 def find_detection_splits(root: Any, options: Mapping[str, Any]) -> Splits:

@@ -11,7 +11,7 @@ from keras_stream.data.lists.like import INFERRED, FileRecipe
 from keras_stream.data.lists.listed import Listed
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.options import Options
-from keras_stream.source import Vocabulary
+from keras_stream.parts import Vocabulary
 from keras_stream.sources.arguments import Caller, file_options
 from keras_stream.sources.keywords import FolderKeywords, pick
 from keras_stream.sources.opened import Half, Opened

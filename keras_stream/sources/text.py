@@ -20,7 +20,8 @@ from keras_stream.data.text.tokens import Tokens
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.loader import FindHosts
 from keras_stream.loader.options import Options
-from keras_stream.source import Source, X
+from keras_stream.parts import X
+from keras_stream.source import Source
 from keras_stream.sources.arguments import (
     FORMAT,
     WITHOUT_KERAS,

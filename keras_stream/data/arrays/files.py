@@ -13,7 +13,8 @@ from keras_stream.data.arrays.npy import ArrayFile, NpyHeader, read_array, read_
 from keras_stream.data.files import FileSource
 from keras_stream.data.labels import Labels
 from keras_stream.errors import ArgumentError, DataError, MissingFileError
-from keras_stream.source import Part, Reading, Sample
+from keras_stream.parts import Part
+from keras_stream.source import ReadContext, Sample
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
 
@@ -116,7 +117,7 @@ class ArrayFilesSource(FileSource):
     def _decoding(self) -> tuple[object, object]:
         return self._forms, None
 
-    def load(self, index: int, reading: Reading) -> Tree:
+    def load(self, index: int, reading: ReadContext) -> Tree:
         with self._open(index) as arrays:
             return {name: self._read(arrays, name) for name in self._forms}
 

@@ -39,7 +39,7 @@ class Hdf5Store(ChunkedStore):
         workers_can_read = _load_filters(dataset)
         self._needs_plugins = "hdf5plugin" in sys.modules
         super().__init__(dataset, path, dataset)
-        self.travels &= workers_can_read
+        self.can_reopen &= workers_can_read
         if path:
             self.place += (self._name,)
 

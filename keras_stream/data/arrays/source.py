@@ -11,8 +11,8 @@ from keras_stream._util.digest import digest_of
 from keras_stream._util.signatures import Signature, as_bytes, rows_to_compare
 from keras_stream._util.trees import (
     Array,
-    Path,
     Tree,
+    TreePath,
     leaves,
     leaves_with_paths,
     map_leaves,
@@ -28,7 +28,7 @@ from keras_stream.source import (
     CacheSpace,
     Changing,
     LoadsBatches,
-    Reading,
+    ReadContext,
     Sample,
     classes_of,
 )
@@ -97,18 +97,18 @@ class ArraySource(LoadsBatches, Changing):
         # Copying rows needs no other process; user code and files do gain from one.
         self._in_memory = len(in_memory) == len(stores)
         self._cannot_travel = held > MOST_SHARED_BYTES or any(
-            not store.travels for store in stores if store not in in_memory
+            not store.can_reopen for store in stores if store not in in_memory
         )
-        self.stays_here = self._cannot_travel or self._in_memory
+        self.needs_threads = self._cannot_travel or self._in_memory
 
-    def _spell(self, path: Path) -> str:
+    def _spell(self, path: TreePath) -> str:
         if path[0] != 0:
             return spell_path(path)
         return self._x_name + "".join(f"[{key!r}]" for key in path[1:])
 
     def for_functions(self) -> Self:
         source = copy.copy(self)
-        source.stays_here = self._cannot_travel
+        source.needs_threads = self._cannot_travel
         return source
 
     def warn_of_inflation(self) -> None:
@@ -124,8 +124,8 @@ class ArraySource(LoadsBatches, Changing):
     def __len__(self) -> int:
         return self._length
 
-    def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree:
-        def rows_of(path: Path, store: ArrayStore) -> Array:
+    def load_batch(self, indices: Array, allocate: Allocate, reading: ReadContext) -> Tree:
+        def rows_of(path: TreePath, store: ArrayStore) -> Array:
             rows = allocate((len(indices), *store.shape[1:]), store.dtype)
             if store.read(indices, rows):
                 reading.notices["edited array"] = (
@@ -136,7 +136,7 @@ class ArraySource(LoadsBatches, Changing):
 
         return map_with_paths(rows_of, self._stores)
 
-    def load(self, index: int, reading: Reading) -> Tree:
+    def load(self, index: int, reading: ReadContext) -> Tree:
         rows = self.load_batch(np.array([index]), np.empty, reading)
         return map_leaves(lambda batch: batch[0], rows)
 
@@ -227,7 +227,7 @@ class ArraySource(LoadsBatches, Changing):
         block_rows = block if block >= _WASTEFUL_INFLATION else 0
         return CacheSpace(data, settings, versions, block_rows=block_rows)
 
-    def cache_keys(self, indices: Array, reading: Reading) -> list[bytes]:
+    def cache_keys(self, indices: Array, reading: ReadContext) -> list[bytes]:
         stamps = b" ".join([store.stamp() for store in leaves(self._stores)])
         return [b"%d\0%b" % (index, stamps) for index in indices.tolist()]
 

@@ -28,7 +28,7 @@ class ArrayStore:
     Each read ends with a look at the file, so that it notices a change to anything that was read.
     """
 
-    travels = True
+    can_reopen = True
     """Whether a worker process can open the data by itself."""
     inflation = 0.0
     """How many rows are inflated for each one read at random, beyond what is kept in memory."""
@@ -132,7 +132,7 @@ class ArrayStore:
 class MemoryStore(ArrayStore):
     """An array that only this process has, perhaps in a `memmap` that no name leads to."""
 
-    travels = False
+    can_reopen = False
 
     def __init__(self, array: Array, memmap: Any = None) -> None:
         super().__init__(array, given=memmap)
@@ -215,7 +215,7 @@ class ChunkedStore(ArrayStore):
 
     def __init__(self, dataset: Any, path: str = "", given: Any = None) -> None:
         super().__init__(dataset, path, given)
-        self.travels = bool(path)
+        self.can_reopen = bool(path)
         self._adopt(dataset)
         self.refresh()
 

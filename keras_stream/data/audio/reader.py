@@ -13,7 +13,8 @@ from keras_stream._util.trees import Array
 from keras_stream.data.audio.clips import AudioOptions, Clip, decode, open_clip
 from keras_stream.data.random_windows import WINDOW_STREAM
 from keras_stream.errors import ArgumentError, DataError, Fix
-from keras_stream.source import Part, Reading, Role, X
+from keras_stream.parts import Part, Role, X
+from keras_stream.source import ReadContext
 
 AUDIO_OPTION_NAMES = tuple(field.name for field in dataclasses.fields(AudioOptions))
 
@@ -128,11 +129,11 @@ class AudioReader:
         versions = (2, soundfile.__libsndfile_version__, soxr.__version__)
         return (self.options, usual, self._fill), versions
 
-    def is_random(self, reading: Reading) -> bool:
+    def is_random(self, reading: ReadContext) -> bool:
         return self.options.random_window and reading.random
 
     def decode(
-        self, file: BinaryIO, index: int, reading: Reading, name: Callable[[], str]
+        self, file: BinaryIO, index: int, reading: ReadContext, name: Callable[[], str]
     ) -> Array:
         def draw(last: int) -> int:
             return int(reading.rng(index, WINDOW_STREAM).integers(last + 1))

@@ -17,7 +17,7 @@ from keras_stream.data.images.files import HEADER_SAMPLE
 from keras_stream.data.labels import Labels, Outputs
 from keras_stream.data.random_windows import RANDOM_WINDOWS
 from keras_stream.errors import BAD_FILE
-from keras_stream.source import CacheSpace, Reading, Sample
+from keras_stream.source import CacheSpace, ReadContext, Sample
 from keras_stream.storage.paths import PathTable
 
 
@@ -66,18 +66,18 @@ class AudioSource(FileSource):
         caveat = RANDOM_WINDOWS if self.reader.options.random_window else ""
         return super().cache_space()._replace(caveat=caveat)
 
-    def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
+    def cache_keys(self, indices: Array, reading: ReadContext) -> Sequence[bytes | None]:
         random = self.reader.is_random(reading)
         return [None] * len(indices) if random else super().cache_keys(indices, reading)
 
-    def expect(self, indices: Array, reading: Reading) -> None:
+    def expect(self, indices: Array, reading: ReadContext) -> None:
         if not self.reader.options.random_window:  # Windows are read by seeking.
             super().expect(indices, reading)
 
     def raw(self, index: int) -> Sample:
         return self.assemble(index, self.paths.read(index))
 
-    def load(self, index: int, reading: Reading) -> Tree:
+    def load(self, index: int, reading: ReadContext) -> Tree:
         with self.paths.open(index) as file:
             return self.reader.decode(file, index, reading, functools.partial(self.key, index))
 

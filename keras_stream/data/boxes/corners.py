@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_stream._util.trees import Array
 from keras_stream.data.images.geometry import Geometry
-from keras_stream.source import BoxRole
+from keras_stream.parts import BoxRole
 
 Size = tuple[int, int]
 _SWAPPED = [1, 0, 3, 2]

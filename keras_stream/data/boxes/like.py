@@ -28,7 +28,7 @@ def open_like(
     reader = original.reader
     source = _open(data, options, reader, usual_images, run)
     if isinstance(source, Detection):
-        source.room = max(source.room, room)
+        source.padded_size = max(source.padded_size, room)
     # Of records, it is the field of x that has the reader.
     images = source if isinstance(source, ImageSource) else source.fields[0]
     images.reader = reader_like(reader, images.reader.headers)

@@ -21,24 +21,14 @@ from keras_stream.data.images.geometry import Geometry
 from keras_stream.data.images.kernel import Job
 from keras_stream.data.images.options import ImageOptions
 from keras_stream.data.images.source import ImageSource
-from keras_stream.data.images.together import BegunImages
+from keras_stream.data.images.together import PendingImages
 from keras_stream.data.tables.selection import Selection
 from keras_stream.data.tfrecord.columns import RecordColumns
 from keras_stream.data.tfrecord.shard_set import ShardSet
 from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.errors import ArgumentError, DataError
-from keras_stream.source import (
-    Allocate,
-    Axes,
-    BoxRole,
-    CacheSpace,
-    ParallelMap,
-    Part,
-    Reading,
-    Role,
-    Sample,
-    Source,
-)
+from keras_stream.parts import BoxRole, Part, Role
+from keras_stream.source import Allocate, Axes, CacheSpace, ParallelMap, ReadContext, Sample, Source
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.patterns import as_patterns
 
@@ -87,7 +77,7 @@ class Detection(Source):
         self.class_names = found.class_names
         self.role = BoxRole(options.bounding_box_format)
         self._most = options.max_boxes
-        self.room = self._most or max(1, int(found.counts.max()))
+        self.padded_size = self._most or max(1, int(found.counts.max()))
         return self._declared()
 
     def _declared(self) -> Self:
@@ -111,14 +101,14 @@ class Detection(Source):
         span = found.span(index)
         return self.assemble(index, (self.content(index), found.corners[span], found.classes[span]))
 
-    def begin(self, index: int) -> BegunImages:
+    def begin(self, index: int) -> PendingImages:
         if problem := self.annotations.problems.get(index):
             raise DataError(f"{problem}.")
         file = self.reader.job_for(self.content(index))
         finish = functools.partial(self._finish, index, file)
-        return BegunImages([file], finish).shaped(self.reader.options, file)
+        return PendingImages([file], finish).shaped(self.reader.options, file)
 
-    def _finish(self, index: int, file: Job | bytes, reading: Reading) -> Tree:
+    def _finish(self, index: int, file: Job | bytes, reading: ReadContext) -> Tree:
         decoded = self.reader.decode_upright(file)
         small = decoded.pixels.shape[:2]
         found = self.annotations
@@ -134,7 +124,7 @@ class Detection(Source):
         return pixels, boxes, found.classes[span][kept]
 
     def _in_pixels(
-        self, index: int, corners: Array, size: Size, file: Job | bytes, reading: Reading
+        self, index: int, corners: Array, size: Size, file: Job | bytes, reading: ReadContext
     ) -> Array:
         """The boxes in the image as it was decoded, which has this `size`."""
         height, width = self.annotations.sizes[index].tolist()
@@ -189,7 +179,7 @@ class Detection(Source):
         padded = {}
         for name, values, fill in ((BOXES[1], boxes, 0), (CLASSES[1], classes, -1)):
             count = values.shape[1]
-            shape = (len(values), max(self.room, count), *values.shape[2:])
+            shape = (len(values), max(self.padded_size, count), *values.shape[2:])
             padded[name] = allocate(shape, values.dtype)
             padded[name][:, :count] = values
             padded[name][:, count:] = fill
@@ -202,7 +192,7 @@ class Detection(Source):
         space: CacheSpace = super().cache_space()  # type: ignore[assignment]
         return space._replace(settings=(space.settings, self.role.value, self.kind))
 
-    def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
+    def cache_keys(self, indices: Array, reading: ReadContext) -> Sequence[bytes | None]:
         found = self.annotations
 
         def with_boxes(index: int, key: bytes | None) -> bytes | None:
@@ -243,7 +233,7 @@ class DetectionRecords(Detection, RecordSource):
             raise DataError(f"it has no {records.IMAGE!r}.")
         return bytes(parts[0])
 
-    def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> None:
+    def load_batch(self, indices: Array, allocate: Allocate, reading: ReadContext) -> None:
         return None
 
 

@@ -21,7 +21,7 @@ from keras_stream.data.images.formats import (
 )
 from keras_stream.data.images.options import ImageOptions, fit_to_size, size_facts
 from keras_stream.errors import ArgumentError, DataError, Fix
-from keras_stream.source import NO_CLASS
+from keras_stream.parts import NO_CLASS
 
 
 def _code(colours: Array) -> Array:

@@ -20,7 +20,7 @@ from keras_stream.data.images.geometry import (
     with_shorter_side,
 )
 from keras_stream.errors import ArgumentError
-from keras_stream.source import Role
+from keras_stream.parts import Role
 
 CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4, None: None}
 DTYPES = tuple(map(np.dtype, ("uint8", "uint16", "float32")))

@@ -14,18 +14,10 @@ from keras_stream.data.images.masks import MaskReader
 from keras_stream.data.images.options import ImageOptions
 from keras_stream.data.images.reader import LIBRARIES, ImageReader
 from keras_stream.data.images.source import ImageSource
-from keras_stream.data.images.together import BegunImages
+from keras_stream.data.images.together import PendingImages
 from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError
-from keras_stream.source import (
-    SIZE_OPTIONS,
-    Allocate,
-    Axes,
-    Part,
-    Reading,
-    Role,
-    Sample,
-    Y,
-)
+from keras_stream.parts import Part, Role, Y
+from keras_stream.source import SIZE_OPTIONS, Allocate, Axes, ReadContext, Sample
 from keras_stream.storage.paths import PathTable
 
 _ASPECT_TOLERANCE = 0.03
@@ -78,19 +70,19 @@ class PairSource(ImageSource):
         with self._naming_target(index):
             return self.assemble(index, (file, self.targets.read(index)))
 
-    def begin(self, index: int) -> BegunImages:
+    def begin(self, index: int) -> PendingImages:
         file = self.reader.job_for(self.paths.read(index))
         with self._naming_target(index):
             target_file = self._target_reader.job_for(self.targets.read(index))
 
-        def finish(reading: Reading) -> Tree:
+        def finish(reading: ReadContext) -> Tree:
             decoded = self.reader.decode_upright(file)
             size = decoded.full_size or decoded.pixels.shape[:2]
             with self._naming_target(index):
                 target = self._decode_target(index, target_file, size, reading)
             return self.reader.fit(decoded, reading.notices, lambda: self.key(index)), target
 
-        return BegunImages([file, target_file], finish).shaped(self.reader.options, file)
+        return PendingImages([file, target_file], finish).shaped(self.reader.options, file)
 
     @contextlib.contextmanager
     def _naming_target(self, index: int) -> Iterator[None]:
@@ -100,7 +92,7 @@ class PairSource(ImageSource):
             raise error.within(f"its target {self.targets[index]!r}: ") from None
 
     def _decode_target(
-        self, index: int, file: Any, size: tuple[int, ...], reading: Reading
+        self, index: int, file: Any, size: tuple[int, ...], reading: ReadContext
     ) -> Array:
         return self._target_reader.decode(file, reading.notices, lambda: self.targets[index])
 
@@ -133,7 +125,7 @@ class SegmentationSource(PairSource):
             self._pixel_weights[reader.void] = 0.0
 
     def _decode_target(
-        self, index: int, file: Any, size: tuple[int, ...], reading: Reading
+        self, index: int, file: Any, size: tuple[int, ...], reading: ReadContext
     ) -> Array:
         reader = self._target_reader
         assert isinstance(reader, MaskReader)

@@ -14,10 +14,11 @@ from keras_stream.data.images.geometry import BLURRING
 from keras_stream.data.images.kernel import Job
 from keras_stream.data.images.options import IMAGE_OPTION_NAMES, ImageOptions
 from keras_stream.data.images.reader import LIBRARIES, ImageReader
-from keras_stream.data.images.together import BegunImages, DecodesJpegs
+from keras_stream.data.images.together import DecodesJpegs, PendingImages
 from keras_stream.data.labels import Labels, Outputs
 from keras_stream.errors import BAD_FILE
-from keras_stream.source import Allocate, Part, Reading, Role, Sample
+from keras_stream.parts import Part, Role
+from keras_stream.source import Allocate, ReadContext, Sample
 from keras_stream.storage.paths import PathTable
 
 
@@ -76,13 +77,13 @@ class ImageSource(FileSource, DecodesJpegs):
     def raw(self, index: int) -> Sample:
         return self.assemble(index, self.paths.read(index))
 
-    def begin(self, index: int) -> BegunImages:
+    def begin(self, index: int) -> PendingImages:
         file = self.reader.job_for(self.paths.read(index))
 
-        def finish(reading: Reading) -> Tree:
+        def finish(reading: ReadContext) -> Tree:
             return self.reader.decode(file, reading.notices, lambda: self.key(index))
 
-        return BegunImages([file], finish).shaped(self.reader.options, file)
+        return PendingImages([file], finish).shaped(self.reader.options, file)
 
     def load_plain(self, indices: Array, allocate: Allocate) -> tuple[Array, list[int]] | None:
         """Decode the JPEGs of the wanted size straight into a batch, and list their rows.

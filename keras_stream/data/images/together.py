@@ -6,18 +6,18 @@ from keras_stream._util.trees import Tree
 from keras_stream.data.images import kernel
 from keras_stream.data.images.kernel import Job
 from keras_stream.data.images.options import ImageOptions
-from keras_stream.source import Begun, LoadsTogether, Reading
+from keras_stream.source import LoadsTogether, PendingSample, ReadContext
 
 # A sample with more, such as a long video, is decoded one image at a time.
 _MOST_BYTES = 1 << 30
 
 
-class BegunImages(Begun):
+class PendingImages(PendingSample):
     """A sample whose images are read, with a job for each JPEG that suits the kernel."""
 
     __slots__ = ("finish", "jobs")
 
-    def __init__(self, files: Sequence[Job | bytes], finish: Callable[[Reading], Tree]) -> None:
+    def __init__(self, files: Sequence[Job | bytes], finish: Callable[[ReadContext], Tree]) -> None:
         self.finish, self.size = finish, None
         self.jobs = [file for file in files if isinstance(file, Job)]
         self.work = self.result_bytes = 0
@@ -27,7 +27,7 @@ class BegunImages(Begun):
         if self.result_bytes > _MOST_BYTES:
             self.jobs, self.work = [], 0
 
-    def shaped(self, options: ImageOptions | None, x: Job | bytes | None) -> "BegunImages":
+    def shaped(self, options: ImageOptions | None, x: Job | bytes | None) -> "PendingImages":
         """Say how the images are read, and which file is all of x, if one is."""
         if options and options.least_size:
             self._resized(options.least_size)
@@ -45,10 +45,10 @@ class BegunImages(Begun):
 
 
 class DecodesJpegs(LoadsTogether):
-    """A source whose `begin` gives `BegunImages`."""
+    """A source whose `begin` gives `PendingImages`."""
 
-    def decode_together(self, begun: Sequence[Begun]) -> Iterator[int]:
-        samples = [sample.jobs for sample in begun if isinstance(sample, BegunImages)]
+    def decode_together(self, pending: Sequence[PendingSample]) -> Iterator[int]:
+        samples = [sample.jobs for sample in pending if isinstance(sample, PendingImages)]
         owners = {job: number for number, jobs in enumerate(samples) for job in jobs}
         left = list(map(len, samples))
         for job in kernel.decode(owners, kernel.library()):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import some_of
-from keras_stream._util.trees import Array, Path
+from keras_stream._util.trees import Array, TreePath
 from keras_stream.data.labels import Labels, Sequences, Tags
 from keras_stream.data.lists.cells import GROUPS, as_id, is_empty
 from keras_stream.data.lists.label_cells import held_values, with_texts_read
@@ -24,7 +24,7 @@ def read_cells(
     options: LabelOptions,
     like: LabelKind | None = None,
     *,
-    path: Path,
+    path: TreePath,
     pad_value: Any = None,
     declared_names: list[str] | None = None,
     column_names: list[str] | None = None,
@@ -51,7 +51,7 @@ def _as_texts(cells: Any, origin: Origin) -> Labels:
     return Labels(np.array(list(map(as_id, cells)), object))
 
 
-def _as_labels(values: HeldValues, kind: LabelKind, path: Path, pad_value: Any) -> Labels:
+def _as_labels(values: HeldValues, kind: LabelKind, path: TreePath, pad_value: Any) -> Labels:
     _, stored, sizes = values.block
     try:
         numbers = kind.numbers(stored)

@@ -23,7 +23,8 @@ from keras_stream.data.lists.label_options import LabelOptions
 from keras_stream.data.lists.label_values import MOST_CLASSES, LabelValues
 from keras_stream.data.lists.numbers import is_plain_integer
 from keras_stream.errors import ArgumentError, DataError, Fix
-from keras_stream.source import NO_CLASS, classes_of
+from keras_stream.parts import NO_CLASS
+from keras_stream.source import classes_of
 
 _INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 _AS_SEQUENCE = Fix("label_mode", '"sequence"', "to keep their order, with padding")

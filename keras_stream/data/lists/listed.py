@@ -28,7 +28,7 @@ from keras_stream.data.lists.table import Column, listed
 from keras_stream.data.text.tokens import TextOptions, Tokens
 from keras_stream.data.text.transcripts import Transcripts
 from keras_stream.errors import ArgumentError, KerasStreamError
-from keras_stream.source import Y
+from keras_stream.parts import Y
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.dtypes import convert
-from keras_stream._util.trees import Array, Path
+from keras_stream._util.trees import Array, TreePath
 from keras_stream.data.labels import Labels, narrow_integers
 from keras_stream.data.lists.cells import (
     GROUPS,
@@ -27,7 +27,7 @@ from keras_stream.data.lists.label_values import Origin
 from keras_stream.data.lists.numbers import is_number
 from keras_stream.data.lists.table import Column, Name, Table, listed
 from keras_stream.errors import ArgumentError, DataError, warn
-from keras_stream.source import Y
+from keras_stream.parts import Y
 
 _FLAGS = {"0", "1", "true", "false"}
 
@@ -48,7 +48,7 @@ def read_labels(
     column: Column,
     options: LabelOptions,
     like: LabelKind | None = None,
-    path: Path = Y,
+    path: TreePath = Y,
     pad_value: Any = None,
 ) -> tuple[Labels, LabelKind]:
     """The labels in one column, or in several that form a row."""

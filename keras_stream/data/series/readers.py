@@ -11,7 +11,7 @@ from keras_stream.data.arrays.source import ArraySource
 from keras_stream.data.tables.fields import Batched, Numbers
 from keras_stream.data.tables.rows import Rows
 from keras_stream.data.tables.table_source import TableSource
-from keras_stream.source import Allocate, Reading
+from keras_stream.source import Allocate, ReadContext
 
 ROW = "row"
 """The name for a table's only input or output, which stands for all of x or y."""
@@ -38,7 +38,7 @@ class RowReader:
         return _laid_out(self._read(rows.ravel(), allocate), rows)
 
     def _read(self, rows: Array, allocate: Allocate) -> Tree:
-        loaded: Any = self.source.load_batch(rows, allocate, Reading())
+        loaded: Any = self.source.load_batch(rows, allocate, ReadContext())
         return loaded[0]
 
     def labels(self, rows: Array) -> Tree:

@@ -7,24 +7,21 @@ import numpy as np
 
 from keras_stream._util.checks import counted, some_of
 from keras_stream._util.signatures import VERSION_1, Signature, plain_digest
-from keras_stream._util.trees import Array, Path, Tree, leaves_with_paths, map_leaves
+from keras_stream._util.trees import Array, Tree, TreePath, leaves_with_paths, map_leaves
 from keras_stream.data.lists.table import Name
 from keras_stream.data.series.options import WindowOptions
 from keras_stream.data.series.readers import RowReader, TargetColumns
 from keras_stream.data.series.runs import Runs
 from keras_stream.errors import ArgumentError, Fix, warn
+from keras_stream.parts import Part, Role, X, Y
 from keras_stream.source import (
     Allocate,
     Changing,
     LoadsBatches,
     Overlapping,
-    Part,
-    Reading,
-    Role,
+    ReadContext,
     Sample,
     Source,
-    X,
-    Y,
 )
 
 _LABELS_AT_ONCE = 1 << 16
@@ -55,7 +52,7 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
         """How far after a window's first row each of its targets is."""
         if options.horizon is not None:
             self._ahead = self._steps[-1] + np.array(options.horizon) * options.sampling_rate
-        self.stays_here = any(reader.source.stays_here for reader in self._readers())
+        self.needs_threads = any(reader.source.needs_threads for reader in self._readers())
         self._sorted_firsts = self._firsts_in_sorted_files()
         self.order_may_differ = not np.array_equal(self._sorted_firsts, self._firsts[:-1])
         self.class_names = None if targets is None else targets.class_names
@@ -112,7 +109,7 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
         firsts[order] = counts.cumsum() - counts
         return firsts
 
-    def _declare_parts(self) -> dict[Path, Part]:
+    def _declare_parts(self) -> dict[TreePath, Part]:
         inputs = leaves_with_paths(self.inputs.some_row(), X)
         parts = {path: Part(_role(row, has_steps=True)) for path, row in inputs}
         if self.targets is None:
@@ -128,7 +125,7 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
     def for_functions(self) -> Self:
         source = copy.copy(self)
         sources = (reader.source.for_functions() for reader in self._readers())
-        source.stays_here = any(own.stays_here for own in sources)
+        source.needs_threads = any(own.needs_threads for own in sources)
         return source
 
     def __len__(self) -> int:
@@ -147,14 +144,14 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
     def _target_rows(self, places: Array) -> Array:
         return self._runs.rows(np.add.outer(places, self._ahead))
 
-    def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree:
+    def load_batch(self, indices: Array, allocate: Allocate, reading: ReadContext) -> Tree:
         places = self._places(indices)
         x = self.inputs.read(self._runs.rows(places[:, None] + self._steps), allocate)
         if self.targets is None:
             return x, None, None
         return x, self.targets.read(self._target_rows(places), allocate), None
 
-    def load(self, index: int, reading: Reading) -> Tree:
+    def load(self, index: int, reading: ReadContext) -> Tree:
         batch = self.load_batch(np.array([index]), np.empty, reading)
         return map_leaves(lambda values: values[0], batch)
 

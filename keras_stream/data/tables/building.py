@@ -8,7 +8,7 @@ from keras_stream._util.checks import some_of
 from keras_stream._util.dtypes import STRING
 from keras_stream._util.trees import (
     Array,
-    Path,
+    TreePath,
     leaves,
     leaves_with_paths,
     map_with_paths,
@@ -39,7 +39,7 @@ from keras_stream.data.tables.plan import Plan
 from keras_stream.data.tables.rows import Store
 from keras_stream.data.tables.selection import Settled
 from keras_stream.errors import ArgumentError, Fix
-from keras_stream.source import Role, Y
+from keras_stream.parts import Role, Y
 from keras_stream.storage.choice import with_archives
 from keras_stream.storage.listing import as_path
 
@@ -97,7 +97,7 @@ class Builder:
         varying = {name for name, form in self._store.forms.items() if form.shape[:1] == (None,)}
         return Settled(plan.tree, dict(plan.wants), plan.tokens, kinds, varying)
 
-    def _field(self, path: Path, column: Any) -> Field:
+    def _field(self, path: TreePath, column: Any) -> Field:
         if isinstance(column, list):
             return self._row(path, column)
         field = self._of_column(path, column)
@@ -111,7 +111,7 @@ class Builder:
         field.parts[path] = part
         return field
 
-    def _of_column(self, path: Path, column: Name) -> Field:
+    def _of_column(self, path: TreePath, column: Name) -> Field:
         plan, store = self._plan, self._store
         form, stored = plan.form(column), store.forms[column]
         if path[0] == _WEIGHTS and form.kind != NUMBERS:
@@ -131,7 +131,7 @@ class Builder:
 
     # Numbers.
 
-    def _row(self, path: Path, columns: list[Name]) -> Field:
+    def _row(self, path: TreePath, columns: list[Name]) -> Field:
         options = self._selection.label_options(path) if path[0] == _LABELS else None
         if options is not None:
             columns = in_order_of_names(columns, options.class_names)
@@ -140,7 +140,7 @@ class Builder:
         row = Stack(path, [self._in_row(path, column) for column in columns], cast)
         return row if options is None or options.mode == "text" else self._label(path, row)
 
-    def _in_row(self, path: Path, column: Name) -> Numbers:
+    def _in_row(self, path: TreePath, column: Name) -> Numbers:
         form, stored = self._plan.form(column), self._store.forms[column]
         if form.kind != NUMBERS and column not in self.vocabularies:
             raise ArgumentError(
@@ -157,7 +157,7 @@ class Builder:
             return self._codes(path, column)
         return StoredNumbers(path, column, stored)
 
-    def _codes(self, path: Path, column: Name) -> Codes:
+    def _codes(self, path: TreePath, column: Name) -> Codes:
         store, vocabulary = self._store, self.vocabularies[column]
         field = Codes(path, column, store.forms[column], store.codes[column], vocabulary)
         part = field.parts[path]
@@ -171,7 +171,7 @@ class Builder:
                 )
         return field
 
-    def _label(self, path: Path, stored: Numbers) -> Field:
+    def _label(self, path: TreePath, stored: Numbers) -> Field:
         store, cast = self._store, self._selection.cast
         options = self._selection.label_options(path)
         like = self._settled.label_kinds.get(path) if self._settled else None
@@ -204,7 +204,7 @@ class Builder:
 
     # Files.
 
-    def _of_bytes(self, path: Path, column: Name) -> Field:
+    def _of_bytes(self, path: TreePath, column: Name) -> Field:
         form, store = self._plan.form(column), self._store
         files = Files(store, column, self._storage, self._folder)
         like = self._settled.readers.get(column) if self._settled else None
@@ -233,7 +233,7 @@ class Builder:
     def _options(self, names: tuple[str, ...]) -> dict[str, Any]:
         return {name: value for name, value in self._decoding.items() if name in names}
 
-    def _images(self, path: Path, files: Files, like: Any) -> Images:
+    def _images(self, path: TreePath, files: Files, like: Any) -> Images:
         column, selection = files.column, self._selection
         stored = self._store.declared(column).images
         headers = files.image_headers() if stored.headers is None else stored.headers
@@ -251,7 +251,7 @@ class Builder:
         images.class_names = self._store.forms[column].class_names  # Those of a mask's numbers.
         return images
 
-    def _audio(self, path: Path, files: Files, like: AudioReader | None) -> Audio:
+    def _audio(self, path: TreePath, files: Files, like: AudioReader | None) -> Audio:
         clips = files.open_clips()
         if like is not None:
             return Audio(path, files, like.for_other_clips(clips))

@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.dtypes import as_dtype, convert
-from keras_stream._util.trees import Array, Path, Tree, map_leaves
+from keras_stream._util.trees import Array, Tree, TreePath, map_leaves
 from keras_stream.data.lists.table import Name
 from keras_stream.data.tables.cells import TEXT, Form
 from keras_stream.data.tables.rows import Rows
 from keras_stream.data.text.tokens import Tokens
 from keras_stream.errors import DataError, Fix
-from keras_stream.source import Part, Role, Vocabulary
+from keras_stream.parts import Part, Role, Vocabulary
 
 
 class Field:
     """One name in `x`, `y` or `sample_weight`."""
 
     column: Name
-    parts: dict[Path, Part]
+    parts: dict[TreePath, Part]
     class_names: list[str] | None = None
 
     @property
@@ -58,7 +58,7 @@ def varying_axes(form: Form) -> tuple[int, ...]:
 class Numbers(Batched):
     """A column of numbers, or of lists of them."""
 
-    def __init__(self, path: Path, column: Name, form: Form) -> None:
+    def __init__(self, path: TreePath, column: Name, form: Form) -> None:
         self.column, self.shape, self.dtype = column, form.shape, as_dtype(form.dtype)
         varying = varying_axes(form)
         if form.shape == (None,):
@@ -90,7 +90,7 @@ class Codes(Numbers):
     """A column of categories, as places in its vocabulary. `stored` has the store's texts."""
 
     def __init__(
-        self, path: Path, column: Name, form: Form, stored: list[str], vocabulary: list[str]
+        self, path: TreePath, column: Name, form: Form, stored: list[str], vocabulary: list[str]
     ) -> None:
         super().__init__(path, column, form)
         codes, no_category = {text: code for code, text in enumerate(vocabulary)}, len(vocabulary)
@@ -109,7 +109,7 @@ class Codes(Numbers):
 class Stack(Numbers):
     """Several columns as one row, in a type that holds all of them."""
 
-    def __init__(self, path: Path, fields: Sequence[Numbers], cast: str | None) -> None:
+    def __init__(self, path: TreePath, fields: Sequence[Numbers], cast: str | None) -> None:
         self.column, self._fields, self._may_round = str(path[-1]), fields, bool(cast)
         widths = (math.prod(size or 0 for size in field.shape) for field in fields)
         bounds = [0, *itertools.accumulate(widths)]
@@ -156,7 +156,7 @@ class Stack(Numbers):
 class Texts(Batched):
     """Text or bytes as they are. `names` are those of a column that is stored as their numbers."""
 
-    def __init__(self, path: Path, column: Name, form: Form, names: Sequence[str] = ()) -> None:
+    def __init__(self, path: TreePath, column: Name, form: Form, names: Sequence[str] = ()) -> None:
         self.column, self._names = column, np.array(names, object)
         padding = "" if form.kind == TEXT else b""
         self.parts = {

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Path
+from keras_stream._util.trees import Array, TreePath
 from keras_stream.data.labels import Labels, Sequences, Tags, encode_classes, multi_hot
 from keras_stream.data.lists.held_labels import read_cells
 from keras_stream.data.lists.label_kind import LabelKind
@@ -16,7 +16,7 @@ from keras_stream.data.lists.label_values import Block, LabelValues, Origin
 from keras_stream.data.lists.table import Name
 from keras_stream.data.tables.fields import Numbers
 from keras_stream.data.tables.rows import Ragged, Rows, Store
-from keras_stream.source import Part, Role
+from keras_stream.parts import Part, Role
 
 _FIRST_BLOCK_ROWS, _BLOCK_VALUES = 256, 1 << 18
 _USUAL_LIST_LENGTH = 64
@@ -25,7 +25,7 @@ _USUAL_LIST_LENGTH = 64
 class LabelField(Numbers):
     """The labels of one output. `stored` reads the numbers from which they are made."""
 
-    def __init__(self, path: Path, stored: Numbers, kind: LabelKind) -> None:
+    def __init__(self, path: TreePath, stored: Numbers, kind: LabelKind) -> None:
         self.column, self.kind, self.class_names = stored.column, kind, kind.class_names
         self._stored, self.dtype, self.shape = stored, kind.dtype, kind.row_shape
         part = stored.parts[path]
@@ -86,7 +86,7 @@ class IntegerLabelField(LabelField):
 class TextLabelField(LabelField):
     """Labels from a column of text, which is stored as a number for each different text."""
 
-    def __init__(self, path: Path, stored: Numbers, kind: LabelKind, of_texts: Labels) -> None:
+    def __init__(self, path: TreePath, stored: Numbers, kind: LabelKind, of_texts: Labels) -> None:
         super().__init__(path, stored, kind)
         self._of_texts = of_texts
         if isinstance(of_texts, Sequences):
@@ -134,7 +134,7 @@ class _StoredValues(LabelValues):
 
 
 def label_field(
-    path: Path,
+    path: TreePath,
     stored: Numbers,
     store: Store,
     options: LabelOptions,

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from keras_stream._util.dtypes import as_dtype, convert
-from keras_stream._util.trees import Array, Path, Shape, spread
+from keras_stream._util.trees import Array, Shape, TreePath, spread
 from keras_stream.data.audio import clips
 from keras_stream.data.audio.reader import AUDIO_OPTION_NAMES, AudioReader
 from keras_stream.data.images import formats
@@ -24,7 +24,8 @@ from keras_stream.data.tables.cells import AUDIO, IMAGE
 from keras_stream.data.tables.fields import Field
 from keras_stream.data.tables.rows import Rows, Store, StoredImages
 from keras_stream.errors import BAD_FILE, DataError, Fix, MissingFileError, blames_sample
-from keras_stream.source import Part, Reading, Role
+from keras_stream.parts import Part, Role
+from keras_stream.source import ReadContext
 from keras_stream.storage.listing import as_path
 from keras_stream.storage.local import Storage
 
@@ -125,7 +126,7 @@ class Media(Field):
     option_names: tuple[str, ...] = ()
     has_fixed_shape = True
 
-    def __init__(self, path: Path, files: Files) -> None:
+    def __init__(self, path: TreePath, files: Files) -> None:
         self._path, self.files, self.column = path, files, files.column
         self.parts = {path: Part(name=str(files.column))}
 
@@ -137,12 +138,12 @@ class Media(Field):
         """Read what `decode` takes."""
         return self.files.read(row)
 
-    def each_file(self, begun: Any) -> Iterable[Any]:
+    def each_file(self, pending: Any) -> Iterable[Any]:
         """The files, or the jobs for them, in what `begin` gave."""
-        return (begun,)
+        return (pending,)
 
-    def decode(self, begun: Any, index: int, reading: Reading, name: Namer) -> Any:
-        return begun
+    def decode(self, pending: Any, index: int, reading: ReadContext, name: Namer) -> Any:
+        return pending
 
     def length(self, row: Rows) -> int:
         """The size of the first axis, where that varies and is padded."""
@@ -176,7 +177,7 @@ class Images(Decoded):
 
     def __init__(
         self,
-        path: Path,
+        path: TreePath,
         files: Files,
         reader: ImageReader | MaskReader,
         stored: StoredImages,
@@ -220,11 +221,11 @@ class Images(Decoded):
     def begin(self, row: Rows) -> Any:
         return self.reader.job_for(self.files.read(row))
 
-    def decode(self, begun: Any, index: int, reading: Reading, name: Namer) -> Any:
-        if self.stored.default is not None and begun == b"":
+    def decode(self, pending: Any, index: int, reading: ReadContext, name: Namer) -> Any:
+        if self.stored.default is not None and pending == b"":
             pixels = self.stored.default
         else:
-            pixels = self.reader.decode(begun, reading.notices, name)
+            pixels = self.reader.decode(pending, reading.notices, name)
             if not self._is_resized and self.stored.size != (None, None):
                 self._check_size(pixels)
         return pixels if self.cast is None else convert(pixels, as_dtype(self.cast), True)
@@ -264,13 +265,13 @@ class ImageLists(Images):
                 jobs[place] = self.reader.job_for(content)
         return jobs
 
-    def each_file(self, begun: Any) -> Iterable[Any]:
-        return [job for job in begun.flat if job is not None]
+    def each_file(self, pending: Any) -> Iterable[Any]:
+        return [job for job in pending.flat if job is not None]
 
-    def decode(self, begun: Any, index: int, reading: Reading, name: Namer) -> Any:
+    def decode(self, pending: Any, index: int, reading: ReadContext, name: Namer) -> Any:
         images = {
             place: Images.decode(self, job, index, reading, name)
-            for place, job in np.ndenumerate(begun)
+            for place, job in np.ndenumerate(pending)
             if job is not None
         }
         shapes = {image.shape for image in images.values()}
@@ -280,8 +281,8 @@ class ImageLists(Images):
             )
         shape = shapes.pop() if shapes else tuple(size or 0 for size in self.image_shape)
         dtype = as_dtype(self.cast) if self.cast else self.reader.dtype
-        stacked = np.empty((*begun.shape, *shape), dtype)
-        if len(images) < begun.size:
+        stacked = np.empty((*pending.shape, *shape), dtype)
+        if len(images) < pending.size:
             stacked[...] = self.parts[self._path].fill(self._pad_options, self._path, dtype)
         for place, image in images.items():
             stacked[place] = image
@@ -293,7 +294,7 @@ class Audio(Decoded):
 
     option_names = AUDIO_OPTION_NAMES
 
-    def __init__(self, path: Path, files: Files, reader: AudioReader) -> None:
+    def __init__(self, path: TreePath, files: Files, reader: AudioReader) -> None:
         super().__init__(path, files)
         self._use(reader)
 
@@ -301,8 +302,8 @@ class Audio(Decoded):
         self.reader, self.has_fixed_shape = reader, not reader.varies
         self.parts = {self._path: reader.part._replace(name=str(self.column))}
 
-    def decode(self, begun: Any, index: int, reading: Reading, name: Namer) -> Any:
-        return self.reader.decode(io.BytesIO(begun), index, reading, name)
+    def decode(self, pending: Any, index: int, reading: ReadContext, name: Namer) -> Any:
+        return self.reader.decode(io.BytesIO(pending), index, reading, name)
 
     def length(self, row: Rows) -> int:
         return int(self.reader.length(io.BytesIO(self.files.read(row))))

@@ -13,7 +13,7 @@ from keras_stream.data.tables.rows import Columns, Store
 from keras_stream.data.tables.selection import Selection, Settled, columns_in
 from keras_stream.data.text.tokens import Tokens
 from keras_stream.errors import ArgumentError, Fix
-from keras_stream.source import Y
+from keras_stream.parts import Y
 
 _DEEPEST = 8
 _FLOAT64 = "float64"

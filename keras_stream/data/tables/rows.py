@@ -13,7 +13,8 @@ from keras_stream.data.images.reader import ImageReader
 from keras_stream.data.lists.table import Name
 from keras_stream.data.tables.cells import Form, Wants
 from keras_stream.errors import KerasStreamError
-from keras_stream.source import Allocate, Reading, Role
+from keras_stream.parts import Role
+from keras_stream.source import Allocate, ReadContext
 from keras_stream.storage.local import Storage
 
 Result = TypeVar("Result")
@@ -151,7 +152,7 @@ class Store(abc.ABC):
         """Those of these rows in which the `columns` can be read. There may be none."""
         return self.pick(indices[~self.are_bad(indices)])
 
-    def pick_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Rows | None:
+    def pick_batch(self, indices: Array, allocate: Allocate, reading: ReadContext) -> Rows | None:
         """Rows whose every column will be read, or `None` if each must be read by itself."""
         return None if self.are_bad(indices).any() else self.pick(indices)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_stream._util.checks import check_flag, check_kind, is_integer
 from keras_stream._util.dtypes import dtype_name
-from keras_stream._util.trees import Path, Tree, leaves
+from keras_stream._util.trees import Tree, TreePath, leaves
 from keras_stream.data.lists.label_kind import LabelKind
 from keras_stream.data.lists.label_options import LabelOptions, options_by_output
 from keras_stream.data.lists.table import Name
@@ -58,7 +58,7 @@ class Settled:
     tree: Tree
     wants: dict[Name, Want]
     tokens: dict[Name, Tokens]
-    label_kinds: dict[Path, LabelKind]
+    label_kinds: dict[TreePath, LabelKind]
     varying: set[Name]
     """The columns of lists that differ in length."""
     readers: dict[Name, Any] = dataclasses.field(default_factory=dict)
@@ -130,6 +130,6 @@ class Selection:
     def default_for_all(self) -> Any:
         return None if isinstance(self.default, Mapping) else self.default
 
-    def label_options(self, path: Path) -> LabelOptions:
+    def label_options(self, path: TreePath) -> LabelOptions:
         """The options of the output of `y` that has this path."""
         return self._label_options[None if None in self._label_options else str(path[1])]

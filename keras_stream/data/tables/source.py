@@ -12,8 +12,8 @@ import numpy as np
 from keras_stream._util.checks import some_of
 from keras_stream._util.trees import (
     Array,
-    Path,
     Tree,
+    TreePath,
     leaves,
     leaves_with_paths,
     map_leaves,
@@ -21,7 +21,7 @@ from keras_stream._util.trees import (
     pad_and_stack,
 )
 from keras_stream.data.images.masks import MaskReader
-from keras_stream.data.images.together import BegunImages, DecodesJpegs
+from keras_stream.data.images.together import DecodesJpegs, PendingImages
 from keras_stream.data.lists.table import Name
 from keras_stream.data.random_windows import RANDOM_WINDOWS
 from keras_stream.data.tables import row_labels
@@ -33,16 +33,8 @@ from keras_stream.data.tables.plan import Plan
 from keras_stream.data.tables.rows import Ragged, Rows
 from keras_stream.data.tables.whole_column import coded_column
 from keras_stream.errors import BAD_FILE, ArgumentError, DataError
-from keras_stream.source import (
-    Allocate,
-    CacheSpace,
-    LoadsBatches,
-    Reading,
-    Role,
-    Sample,
-    Y,
-    pads_left,
-)
+from keras_stream.parts import Role, Y, pads_left
+from keras_stream.source import Allocate, CacheSpace, LoadsBatches, ReadContext, Sample
 
 LENGTH_SUFFIX = "_length"
 _MOST_SURVEYED_VALUES = 1 << 26
@@ -96,8 +88,8 @@ class RowSource(LoadsBatches, DecodesJpegs):
         self._x_is_one_image = self._media == images == [x] and not (x.list_shape or x.cast)
         self.has_work = bool(images)
         self.parts = {path: part for field in each for path, part in field.parts.items()}
-        self.stays_here = any(
-            field.tokens.stays_here for field in each if isinstance(field, TokenIds)
+        self.needs_threads = any(
+            field.tokens.needs_threads for field in each if isinstance(field, TokenIds)
         )
         varies = any(part.varying for part in self.parts.values())
         self.fixed_shapes = not varies and all(field.has_fixed_shape for field in self._media)
@@ -107,7 +99,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
             for path, part in field.parts.items()
             if 0 in part.varying and part.pads is not False and part.role is not Role.PRESENCE
         ]
-        self._fills: dict[Path, Any] = {}
+        self._fills: dict[TreePath, Any] = {}
         for path, field in self._padded:
             if isinstance(field, Numbers):  # A `pad_value` that does not fit fails now.
                 self._fill(path, field.dtype)
@@ -124,7 +116,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
                 surveys.add("labels")
         return surveys
 
-    def _length_names(self) -> dict[str, Path]:
+    def _length_names(self) -> dict[str, TreePath]:
         """What `lengths=True` adds to x, with the part that each measures."""
         names = {self.parts[path].name + LENGTH_SUFFIX: path for path, _ in self._padded}
         if clash := names.keys() & self.fields[0].keys():
@@ -136,7 +128,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
 
     # Single samples.
 
-    def load(self, index: int, reading: Reading) -> Tree:
+    def load(self, index: int, reading: ReadContext) -> Tree:
         if self._media:
             return self.begin(index).finish(reading)
         row = self._row(index)
@@ -147,17 +139,17 @@ class RowSource(LoadsBatches, DecodesJpegs):
         self.store.check(indices)
         return self.store.pick(indices)
 
-    def begin(self, index: int) -> BegunImages:
+    def begin(self, index: int) -> PendingImages:
         row = self._row(index)
         files: dict[Media, Any] = {}
         jobs: list[Any] = []
         for field in self._media:
             files[field] = field.begin(row)
             jobs += field.each_file(files[field])
-        begun = BegunImages(jobs, functools.partial(self._decode, index, row, files))
-        return begun.shaped(self._image_options, jobs[0] if self._x_is_one_image else None)
+        pending = PendingImages(jobs, functools.partial(self._decode, index, row, files))
+        return pending.shaped(self._image_options, jobs[0] if self._x_is_one_image else None)
 
-    def _decode(self, index: int, row: Rows, files: dict[Media, Any], reading: Reading) -> Tree:
+    def _decode(self, index: int, row: Rows, files: dict[Media, Any], reading: ReadContext) -> Tree:
         def value(field: Any) -> Tree:
             if field not in files:
                 return field.first(row)
@@ -180,7 +172,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
         _, y, weight = self.fields
         return loaded[0], None if y is None else loaded[1], None if weight is None else loaded[-1]
 
-    def _in_sample(self, path: Path) -> Path:
+    def _in_sample(self, path: TreePath) -> TreePath:
         """The path in a sample for one in what was loaded."""
         return (2, *path[1:]) if path[0] == 1 and self.fields[1] is None else path
 
@@ -193,12 +185,12 @@ class RowSource(LoadsBatches, DecodesJpegs):
 
     # Batches.
 
-    def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree | None:
+    def load_batch(self, indices: Array, allocate: Allocate, reading: ReadContext) -> Tree | None:
         if self._media or (rows := self.store.pick_batch(indices, allocate, reading)) is None:
             return None
         loaded = map_leaves(lambda field: field.batch(rows), self._present)
 
-        def stacked(path: Path, values: Array | Ragged | list[Array]) -> Array:
+        def stacked(path: TreePath, values: Array | Ragged | list[Array]) -> Array:
             if not isinstance(values, np.ndarray):
                 return self._padded_batch(self._in_sample(path), values, allocate)
             if rows.are_final or values.dtype.hasobject:
@@ -209,7 +201,9 @@ class RowSource(LoadsBatches, DecodesJpegs):
 
         return map_with_paths(stacked, self._with_lengths(loaded, _lengths_of))
 
-    def _padded_batch(self, path: Path, rows: Ragged | list[Array], allocate: Allocate) -> Array:
+    def _padded_batch(
+        self, path: TreePath, rows: Ragged | list[Array], allocate: Allocate
+    ) -> Array:
         first = rows.values if isinstance(rows, Ragged) else rows[0]
         fill, left = self._fill(path, first.dtype), pads_left(self.parts, path)
         if first.dtype.hasobject:  # Objects cannot lie in shared memory.
@@ -219,14 +213,14 @@ class RowSource(LoadsBatches, DecodesJpegs):
         shape = (max(map(len, rows)), *first.shape[1:])
         return pad_and_stack(rows, shape, fill, allocate, left=left)
 
-    def _fill(self, path: Path, dtype: np.dtype[Any]) -> Any:
+    def _fill(self, path: TreePath, dtype: np.dtype[Any]) -> Any:
         if path not in self._fills:
             part = self.parts[path]
             # A value for all parts need not fit those that are never padded.
             self._fills[path] = part.fill([self._pad_option] if part.varying else (), path, dtype)
         return self._fills[path]
 
-    def expect(self, indices: Array, reading: Reading) -> None:
+    def expect(self, indices: Array, reading: ReadContext) -> None:
         indices = indices[~self.store.are_bad(indices)]
         self.store.expect(indices, [field.column for field in self._media])
         for field in self._media:
@@ -337,7 +331,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
             caveat=RANDOM_WINDOWS if is_random else "",
         )
 
-    def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
+    def cache_keys(self, indices: Array, reading: ReadContext) -> Sequence[bytes | None]:
         if any(field.reader.is_random(reading) for field in self._audio):
             return [None] * len(indices)
         keys: Sequence[bytes | None] = self._stored_keys(indices)

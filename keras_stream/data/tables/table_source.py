@@ -23,7 +23,8 @@ from keras_stream.data.tables.source import RowSource
 from keras_stream.data.tables.store import RowStore, columns_of, forms_of
 from keras_stream.data.tables.table import Table
 from keras_stream.errors import ArgumentError
-from keras_stream.source import NO_CLASS, CacheSpace
+from keras_stream.parts import NO_CLASS
+from keras_stream.source import CacheSpace
 
 _TOKENIZED_ROWS = 16
 

@@ -105,7 +105,7 @@ class Corpus:
             encode = _Encode(tokenizer, probes[0] if probes else "")
             tasks = _tasks(self._pieces(), end, encode.opening, encode.closing)
             with progress_bar("Tokenising", "tokens", show=verbose) as bar:
-                for ids in (map if tokenizer.stays_here else run)(encode, tasks):
+                for ids in (map if tokenizer.needs_threads else run)(encode, tasks):
                     copy.write(ids.data)
                     bar.update(len(ids))
 

@@ -11,7 +11,8 @@ from keras_stream.data.files import FileSource
 from keras_stream.data.labels import Labels
 from keras_stream.data.text.tokens import Tokens
 from keras_stream.errors import BAD_FILE, DataError
-from keras_stream.source import Allocate, LoadsBatches, Part, Reading, X
+from keras_stream.parts import Part, X
+from keras_stream.source import Allocate, LoadsBatches, ReadContext
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
 from keras_stream.storage.text import UTF8, check_encoding, decode_text, not_text
@@ -48,7 +49,7 @@ class TextSource(FileSource, LoadsBatches):
         self._encoding = check_encoding(encoding) or UTF8
         self.parts.update(tokens.parts if tokens else {X: Part()})
         if tokens:
-            self.stays_here, self.fixed_shapes = tokens.stays_here, bool(tokens.length)
+            self.needs_threads, self.fixed_shapes = tokens.needs_threads, bool(tokens.length)
             self.surveys = set() if tokens.length else {"lengths"}
 
     def _decoding(self) -> tuple[object, object]:
@@ -61,11 +62,11 @@ class TextSource(FileSource, LoadsBatches):
         check_text(text, None, self._encoding)
         return text[: self._max_length]
 
-    def load(self, index: int, reading: Reading) -> Tree:
+    def load(self, index: int, reading: ReadContext) -> Tree:
         text = self._text(self.paths[index])
         return self._tokens(text) if self._tokens else text
 
-    def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree:
+    def load_batch(self, indices: Array, allocate: Allocate, reading: ReadContext) -> Tree:
         texts = map(self._text, self.paths.spelled(indices))
         return self._tokens.stacked(texts, allocate) if self._tokens else np.fromiter(texts, object)
 

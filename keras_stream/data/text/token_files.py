@@ -16,7 +16,8 @@ from keras_stream._util.trees import Array, Tree, spread
 from keras_stream.data.arrays import npy
 from keras_stream.data.tables.opening import is_frame, is_hub_dataset
 from keras_stream.errors import ArgumentError, DataError, Fix, warn
-from keras_stream.source import Allocate, LoadsBatches, Part, Reading, Role, Sample, X, Y
+from keras_stream.parts import Part, Role, X, Y
+from keras_stream.source import Allocate, LoadsBatches, ReadContext, Sample
 from keras_stream.storage.archived import ArchiveStorage
 from keras_stream.storage.choice import with_archives
 from keras_stream.storage.compression import COMPRESSED_ENDING
@@ -198,7 +199,7 @@ class TokenSource(LoadsBatches):
             left, start = left - count, 0
         return np.concatenate(parts)
 
-    def load_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Tree:
+    def load_batch(self, indices: Array, allocate: Allocate, reading: ReadContext) -> Tree:
         x, y = (allocate((len(indices), self._length), _INT32) for _ in range(2))
         is_left = np.ones(len(indices), bool)
         for file, rows, starts in self._whole(indices):
@@ -209,14 +210,14 @@ class TokenSource(LoadsBatches):
             x[row], y[row] = ids[:-1], ids[1:]
         return x, y
 
-    def load(self, index: int, reading: Reading) -> Tree:
+    def load(self, index: int, reading: ReadContext) -> Tree:
         x, y = self.load_batch(np.array([index]), np.empty, reading)
         return x[0], y[0]
 
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
         return loaded[0], loaded[1], None
 
-    def expect(self, indices: Array, reading: Reading) -> None:
+    def expect(self, indices: Array, reading: ReadContext) -> None:
         for file, _, starts in self._whole(indices):
             file.extent.expect(file.ranges(starts, self._length + 1))
 
@@ -232,7 +233,7 @@ class TokenSource(LoadsBatches):
         )
 
     def signature(self) -> Signature:
-        some = self.load_batch(spread(len(self), _SIGNATURE_WINDOWS), np.empty, Reading())
+        some = self.load_batch(spread(len(self), _SIGNATURE_WINDOWS), np.empty, ReadContext())
         state = xxhash.xxh3_128()
         if not self.is_remote:
             extents = [file.extent for file in self._files]

@@ -51,7 +51,7 @@ class Tokenizer:
         self.pad_id: int | None = getattr(given, "pad_token_id", None)
         self.end_id: int | None = getattr(given, "eos_token_id", None)
         self.pads_left = getattr(given, "padding_side", None) == "left"
-        self.stays_here = False
+        self.needs_threads = False
         self.limit = limit
         self._least_length, self._length_multiple = 0, 1
         self._encode: Callable[[str], Any] = given
@@ -72,7 +72,7 @@ class Tokenizer:
                 "`Tokenizer` that it was compiled from."
             )
         elif callable(given) and not isinstance(given, type):
-            self.stays_here = "keras.Layer" in kinds
+            self.needs_threads = "keras.Layer" in kinds
         else:
             raise ArgumentTypeError(
                 "`tokenizer` must be a function from a string to ids, a Hugging Face tokenizer or "
@@ -117,7 +117,7 @@ class Tokenizer:
         return {
             "pad_id": self.pad_id,
             "end_id": self.end_id,
-            "stays_here": self.stays_here,
+            "stays_here": self.needs_threads,
             "pads_left": self.pads_left,
             "limit": self.limit,
             **(encode.settings() if is_wrapped else {"function": encode}),  # type: ignore[attr-defined]

@@ -9,10 +9,11 @@ import numpy as np
 
 from keras_stream._util.checks import check_flag, check_integer, some_of
 from keras_stream._util.digest import digest_of
-from keras_stream._util.trees import Array, Path, Tree, pad_and_stack
+from keras_stream._util.trees import Array, Tree, TreePath, pad_and_stack
 from keras_stream.data.text.tokenizers import Tokenizer
 from keras_stream.errors import ArgumentError
-from keras_stream.source import Allocate, Part, Role
+from keras_stream.parts import Part, Role
+from keras_stream.source import Allocate
 
 IDS, MASK = "token_ids", "padding_mask"
 
@@ -66,10 +67,10 @@ class Tokens:
         self._has_mask, self._has_buckets = options.padding_mask, options.has_buckets
         self._fill: Any = 0
         self._pads_as_tokenizer = False
-        self.length, self.stays_here = self._tokenizer.limit, self._tokenizer.stays_here
-        self.parts: dict[Path, Part] = {}
+        self.length, self.needs_threads = self._tokenizer.limit, self._tokenizer.needs_threads
+        self.parts: dict[TreePath, Part] = {}
 
-    def placed(self, path: Path, name: str, pad_option: Any) -> "Tokens":
+    def placed(self, path: TreePath, name: str, pad_option: Any) -> "Tokens":
         """A copy for this place in a sample. Labels keep our padding, which losses leave out."""
         placed, is_input = copy.copy(self), path[0] == 0
         if is_input and self._has_buckets:

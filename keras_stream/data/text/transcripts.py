@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.signatures import VERSION_1, Signature
-from keras_stream._util.trees import Array, Path, spread
+from keras_stream._util.trees import Array, TreePath, spread
 from keras_stream.data.labels import Labels
 from keras_stream.data.lists.cells import GROUPS, plain_cells, require_filled
 from keras_stream.data.lists.table import Column
 from keras_stream.data.text.tokens import Tokens
 from keras_stream.errors import DataError
-from keras_stream.source import Part
+from keras_stream.parts import Part
 
 _TOKENIZED_TEXTS = 16
 
@@ -35,8 +35,8 @@ class Transcripts(Labels):
         return cls(values, starts=starts, tokens=tokens)
 
     @property
-    def stays_here(self) -> bool:
-        return bool(self.tokens.stays_here)
+    def needs_threads(self) -> bool:
+        return bool(self.tokens.needs_threads)
 
     @property
     def classes(self) -> None:
@@ -52,7 +52,7 @@ class Transcripts(Labels):
             VERSION_1: self.tokens.settings(),
         }
 
-    def parts_at(self, path: Path) -> dict[Path, Part]:
+    def parts_at(self, path: TreePath) -> dict[TreePath, Part]:
         return dict(self.tokens.parts)
 
     def _text(self, index: int) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.dtypes import as_dtype, convert
-from keras_stream._util.trees import Array, Path, Shape
+from keras_stream._util.trees import Array, Shape, TreePath
 from keras_stream.data.tfrecord.source import RecordSource
 from keras_stream.errors import DataError
 from keras_stream.source import Allocate, Axes, Sample
@@ -111,6 +111,6 @@ class RecordBytesSource(RecordSource):
     def finished_axes(self, axes: Axes) -> Axes:
         moved = {path: own for path, own in axes.items() if path[0]}
         for name, shape in self.layout.inputs.items():
-            path: Path = (0, name) if len(self.layout.inputs) > 1 else (0,)
+            path: TreePath = (0, name) if len(self.layout.inputs) > 1 else (0,)
             moved[path] = tuple(axis for axis, size in enumerate(shape) if size is None)
         return moved

@@ -22,7 +22,8 @@ from keras_stream.data.tfrecord.shard_set import ShardSet
 from keras_stream.data.tfrecord.stats import IMAGE_HEADERS
 from keras_stream.data.tfrecord.store import RecordColumn, RecordStore
 from keras_stream.errors import ArgumentError, DataError, Fix
-from keras_stream.source import NO_CLASS, ParallelMap, Role
+from keras_stream.parts import NO_CLASS, Role
+from keras_stream.source import ParallelMap
 
 
 def _one_by_one(function: Callable[[Any], Any], items: Sequence[Any], sizes: Any) -> list[Any]:

@@ -8,7 +8,7 @@ from keras_stream._util.checks import some_of
 from keras_stream._util.dtypes import convert
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, Fix
-from keras_stream.source import NO_CLASS
+from keras_stream.parts import NO_CLASS
 
 Recode = Callable[[Array], Array]
 """Gives an array of the same shape, or raises `DataError`."""

@@ -27,7 +27,7 @@ from keras_stream.data.tfrecord.recoding import (
 from keras_stream.data.tfrecord.rows import ParsedRows, RecordReader
 from keras_stream.data.tfrecord.shard_set import ShardSet
 from keras_stream.errors import DataError, Fix
-from keras_stream.source import Allocate, ParallelMap, Reading
+from keras_stream.source import Allocate, ParallelMap, ReadContext
 from keras_stream.storage.copies import Facts
 
 _MOST_SPANS, _BLOCK_ROWS = 64, 4096
@@ -160,7 +160,7 @@ class RecordStore(Store):
     def pick_good(self, indices: Array, columns: Sequence[Name]) -> Rows:
         return self.reader.good_rows(indices, list(map(str, columns)))
 
-    def pick_batch(self, indices: Array, allocate: Allocate, reading: Reading) -> Rows | None:
+    def pick_batch(self, indices: Array, allocate: Allocate, reading: ReadContext) -> Rows | None:
         return self.reader.batch(indices, allocate, may_map=reading.isolated)
 
     def read_spans(self, read: Callable[[Store, range], Result]) -> list[Result]:

@@ -18,7 +18,8 @@ from keras_stream.data.random_windows import RANDOM_WINDOWS, WINDOW_STREAM
 from keras_stream.data.video.frames import Timeline, Video, library
 from keras_stream.data.video.options import VIDEO_OPTION_NAMES, VideoOptions
 from keras_stream.errors import DataError, Fix
-from keras_stream.source import CacheSpace, Part, Reading, Role
+from keras_stream.parts import Part, Role
+from keras_stream.source import CacheSpace, ReadContext
 from keras_stream.storage.copies import Copies
 from keras_stream.storage.paths import PathTable
 
@@ -60,18 +61,18 @@ class VideoSource(FileSource):
         # The first item rises when we decode differently, so that caches are filled anew.
         return self.options, (1, library().__version__, cv2.__version__)
 
-    def _is_random(self, reading: Reading) -> bool:
+    def _is_random(self, reading: ReadContext) -> bool:
         return self.options.random_window and reading.random
 
     def cache_space(self) -> CacheSpace:
         caveat = RANDOM_WINDOWS if self.options.random_window else ""
         return super().cache_space()._replace(caveat=caveat)
 
-    def cache_keys(self, indices: Array, reading: Reading) -> Sequence[bytes | None]:
+    def cache_keys(self, indices: Array, reading: ReadContext) -> Sequence[bytes | None]:
         random = self._is_random(reading)
         return [None] * len(indices) if random else super().cache_keys(indices, reading)
 
-    def expect(self, indices: Array, reading: Reading) -> None:
+    def expect(self, indices: Array, reading: ReadContext) -> None:
         """Fetch nothing ahead, since files may be long and are read by seeking."""
 
     def _fit(self, pixels: Array) -> Array:
@@ -95,7 +96,7 @@ class VideoSource(FileSource):
                 what = "timeline", library().__version__
                 yield video, Timeline(**copies.facts(what, lambda: video.timeline()._asdict()))
 
-    def load(self, index: int, reading: Reading) -> Tree:
+    def load(self, index: int, reading: ReadContext) -> Tree:
         draw = reading.rng(index, WINDOW_STREAM).random() if self._is_random(reading) else 0
         with self.video(index) as (video, timeline):
             frames = video.frames(timeline, functools.partial(self.options.choose, draw=draw))

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from keras_stream._util.trees import Path, Shape
+from keras_stream._util.trees import Shape, TreePath
 from keras_stream.errors import DataError, KerasStreamError, warn
 from keras_stream.source import class_names_by_path
 from keras_stream.sources.detect.call import Call, OpenCall, RunOptions
@@ -65,12 +65,12 @@ class Choice:
     y: Sequence[str] = ()
     is_y_guessed: bool = False
 
-    def inputs_among(self, paths: Iterable[Path]) -> list[Path]:
+    def inputs_among(self, paths: Iterable[TreePath]) -> list[TreePath]:
         """The parts that belong to x, in the order of their names."""
         inputs = (path for path in paths if path[0] == 0 and (not self.x or path[-1] in self.x))
         return sorted(inputs, key=str)
 
-    def is_label(self, path: Path) -> bool:
+    def is_label(self, path: TreePath) -> bool:
         return path[0] == 1 or path[-1] in self.y
 
 
@@ -116,9 +116,9 @@ class Found:
         return bool(self.choice.inputs_among(paths)) or any(map(self.choice.is_label, paths))
 
     @property
-    def class_names(self) -> dict[Path, list[str]]:
+    def class_names(self) -> dict[TreePath, list[str]]:
         """The class names of each part of the samples of `whole` that has any."""
-        stored: dict[Path, list[str]] = {
+        stored: dict[TreePath, list[str]] = {
             (0, name): own for name, own in self.stored_classes.items()
         }
         return stored | class_names_by_path(self.whole.source)

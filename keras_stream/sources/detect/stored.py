@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Path, leaves_with_paths, spread
+from keras_stream._util.trees import TreePath, leaves_with_paths, spread
 from keras_stream.data.audio.clips import open_clip
 from keras_stream.data.images.files import HEADER_SAMPLE
 from keras_stream.data.images.formats import Decoded, sniff
 from keras_stream.data.images.options import ImageOptions
 from keras_stream.data.images.reader import ImageReader
 from keras_stream.errors import BAD_FILE, ArgumentError
-from keras_stream.source import Role, Source
+from keras_stream.parts import Role
+from keras_stream.source import Source
 from keras_stream.sources.detect.call import Call, OpenCall, RunOptions
 
 TIFFS_DECODED = 5
@@ -27,22 +28,22 @@ _ANY_CLIPS = {"sampling_rate": 16000, "mono": True}
 """Options under which clips open however they differ, so that they can be looked at."""
 
 
-def image_paths(source: Source) -> list[Path]:
+def image_paths(source: Source) -> list[TreePath]:
     """The parts that are decoded from images or video."""
     return [path for path, part in source.parts.items() if part.role in _IMAGE_ROLES]
 
 
-def media_paths(source: Source) -> list[Path]:
+def media_paths(source: Source) -> list[TreePath]:
     """The parts that are decoded from images, video or audio."""
     return [path for path, part in source.parts.items() if part.role in _MEDIA_ROLES]
 
 
-def raw_parts(source: Source, index: int) -> dict[Path, Any]:
+def raw_parts(source: Source, index: int) -> dict[TreePath, Any]:
     """Each part of a sample as it is stored."""
     return dict(leaves_with_paths(source.raw(index)))
 
 
-def some_raw_samples(source: Source, count: int) -> Iterator[dict[Path, Any]]:
+def some_raw_samples(source: Source, count: int) -> Iterator[dict[TreePath, Any]]:
     """The parts of samples from all over the source. A bad sample has none."""
     for index in spread(len(source), count).tolist():
         try:
@@ -51,12 +52,12 @@ def some_raw_samples(source: Source, count: int) -> Iterator[dict[Path, Any]]:
             yield {}
 
 
-def first_raw_sample(source: Source) -> dict[Path, Any]:
+def first_raw_sample(source: Source) -> dict[TreePath, Any]:
     """The parts of the first good sample among many, or none if those are all bad."""
     return next(filter(None, some_raw_samples(source, _SAMPLES_TRIED)), {})
 
 
-def encoded_files(source: Source, path: Path, value: Any) -> list[bytes] | None:
+def encoded_files(source: Source, path: TreePath, value: Any) -> list[bytes] | None:
     """The image or audio files of one part of a raw sample, or `None` if it is anything else."""
     part = source.parts.get(path)
     if part is None or part.role not in _MEDIA_ROLES:
@@ -122,7 +123,7 @@ def decoding_for(whole: OpenCall, names: Container[object]) -> dict[str, Any]:
     return options
 
 
-def _some_tiffs(source: Source, paths: Sequence[Path]) -> Iterator[bytes]:
+def _some_tiffs(source: Source, paths: Sequence[TreePath]) -> Iterator[bytes]:
     for sample in filter(None, some_raw_samples(source, TIFFS_DECODED)):
         for path in paths:
             files = encoded_files(source, path, sample[path]) or []
