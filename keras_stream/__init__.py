@@ -20,10 +20,10 @@ from keras_stream.errors import KerasStreamError, KerasStreamWarning
 
 if TYPE_CHECKING:
     from keras_stream import augment, caches, callbacks, layers
-    from keras_stream.data.loading import load_audio, load_image
-    from keras_stream.data.tfrecord.feature import Feature
-    from keras_stream.data.tfrecord.writer import TFRecordWriter, write_tfrecords
+    from keras_stream.formats.tfrecord.feature import Feature
+    from keras_stream.formats.tfrecord.writer import TFRecordWriter, write_tfrecords
     from keras_stream.layers import TFRecordLayer
+    from keras_stream.media.loading import load_audio, load_image
     from keras_stream.packing import pack
     from keras_stream.sequences.arrays import ArrayFilesSequence, ArraySequence
     from keras_stream.sequences.audio import AudioFolderSequence, AudioListSequence
@@ -96,7 +96,7 @@ _HOMES = {
     "StreamSequence": "sequences.stream",
     "TFRecordLayer": "layers",
     "TFRecordSequence": "sequences.records",
-    "TFRecordWriter": "data.tfrecord.writer",
+    "TFRecordWriter": "formats.tfrecord.writer",
     "TableSequence": "sequences.tables",
     "WebDatasetSequence": "sequences.tables",
     "DetectionSequence": "sequences.boxes",
@@ -107,12 +107,12 @@ _HOMES = {
     "WindowSequence": "sequences.series",
     "ZipSequence": "sequences.zipped",
     "concat": "sequences.joined",
-    "load_audio": "data.loading",
-    "load_image": "data.loading",
+    "load_audio": "media.loading",
+    "load_image": "media.loading",
     "mix": "sequences.joined",
     "pack": "packing",
     "predict": "sequences.predict",
-    "write_tfrecords": "data.tfrecord.writer",
+    "write_tfrecords": "formats.tfrecord.writer",
 }
 
 

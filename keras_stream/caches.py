@@ -17,7 +17,7 @@ from pathlib import Path
 from keras_stream._util.checks import check_kind
 from keras_stream._util.files import SAMPLES_PREFIX, user_cache_folder
 from keras_stream.cache.folder import delete, files_of, read_about
-from keras_stream.storage import copy_folders
+from keras_stream.storage import derived_folders as copy_folders
 
 __all__ = ["CacheInfo", "clear_caches", "list_caches"]
 

@@ -9,7 +9,7 @@ import pytest
 import zarr
 
 import keras_stream as ks
-from keras_stream.data.arrays import stores as array_stores
+from keras_stream.formats.arrays import stores as array_stores
 from tests.helpers import children, stacked
 from tests.models import pooling_model
 

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import keras_stream as ks
-from keras_stream.data.images.options import ImageOptions
+from keras_stream.media.image.options import ImageOptions
 from tests.helpers import save_image, stacked
 
 A = ks.augment

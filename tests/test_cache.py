@@ -9,7 +9,7 @@ import soundfile
 
 import keras_stream as ks
 from keras_stream._util.trees import leaves
-from keras_stream.loader.loader import loader_of
+from keras_stream.loader.parent.loader import loader_of
 from keras_stream.storage.local import Storage
 from tests.helpers import (
     LIGHT,

@@ -8,7 +8,7 @@ import pytest
 
 import keras_stream as ks
 from keras_stream._util import signatures
-from keras_stream.loader.state import ChangedDataError
+from keras_stream.loader.parent.state import ChangedDataError
 from tests import tables
 from tests.release.inputs import COLORS, pixels, png
 

@@ -14,10 +14,10 @@ import pytest
 import zarr
 
 import keras_stream as ks
-from keras_stream.data.arrays import stores
-from keras_stream.data.arrays.libraries import open_store
 from keras_stream.errors import StorageError, blames_sample
-from keras_stream.loader.loader import loader_of
+from keras_stream.formats.arrays import stores
+from keras_stream.formats.arrays.libraries import open_store
+from keras_stream.loader.parent.loader import loader_of
 from tests.array_files import (
     ROWS,
     Hdf5,
@@ -264,7 +264,7 @@ def test_cut_files_and_pipes_neither_crash_nor_hang(tmp_path):
         import os
         import numpy as np
         from keras_stream import KerasStreamError
-        from keras_stream.data.arrays.libraries import open_store
+        from keras_stream.formats.arrays.libraries import open_store
 
         def refusal(action):
             try:

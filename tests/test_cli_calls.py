@@ -9,8 +9,8 @@ import soundfile
 import tifffile
 
 import keras_stream as ks
-from keras_stream.loader.loader import Loader
-from keras_stream.loader.options import Options
+from keras_stream.loader.parent.loader import Loader
+from keras_stream.loader.parent.options import Options
 from keras_stream.sources.detect.found import Found
 from tests import shapes, test_cli, test_cli_rows
 from tests.clips import write_video

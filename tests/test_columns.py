@@ -10,7 +10,7 @@ import pytest
 import soundfile
 
 import keras_stream as ks
-from keras_stream.data.tfrecord.shards import Shards
+from keras_stream.formats.tfrecord.shards import Shards
 from tests.helpers import ORDERED, photo
 from tests.records import tf_write
 from tests.tables import encoded, write

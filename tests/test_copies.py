@@ -12,10 +12,10 @@ import pytest
 
 import keras_stream as ks
 from keras_stream._util.files import user_cache_folder
-from keras_stream.data.tfrecord.framing import frame
-from keras_stream.data.tfrecord.shard_set import ShardSet
-from keras_stream.storage import copy_folders
-from keras_stream.storage.copies import Copies, Limit, NoRoomError
+from keras_stream.formats.tfrecord.framing import frame
+from keras_stream.formats.tfrecord.shard_set import ShardSet
+from keras_stream.storage import derived_folders as copy_folders
+from keras_stream.storage.derived import Copies, Limit, NoRoomError
 
 DAY = 86400
 EXAMPLE = b"\n\x0c\n\n\n\x01n\x12\x05\x1a\x03\n\x01\x07"

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import keras_stream as ks
-from keras_stream.loader.loader import loader_of
+from keras_stream.loader.parent.loader import loader_of
 from tests.helpers import as_bytes, image_folder, photo, save_image, stacked
 
 

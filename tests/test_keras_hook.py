@@ -12,7 +12,7 @@ from keras.src.trainers.data_adapters import py_dataset_adapter
 
 import keras_stream as ks
 from keras_stream.bridge.keras_hook import FitLoop
-from keras_stream.loader.look_ahead import LookAhead
+from keras_stream.loader.parent.look_ahead import LookAhead
 from tests import test_resume
 from tests.helpers import LIGHT, Numbered, ids, run_script
 from tests.models import recording_model

@@ -10,7 +10,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from keras_stream.data.images import kernel
+from keras_stream.media.image import kernel
 from tests.helpers import ROOT
 from tests.kernel import SANITIZERS, build, compare, job_for
 from tests.kernel.files import SAMPLINGS, any_job, encoded, saved
@@ -128,6 +128,6 @@ def test_the_wheel_builds_with_and_without_a_compiler(compiler, tmp_path):
     subprocess.run(command, cwd=tmp_path, env={**os.environ, "CC": compiler}, check=True)
     (wheel,) = (tmp_path / "dist").iterdir()
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-    code = "from keras_stream.data.images import kernel; print(kernel.describe())"
+    code = "from keras_stream.media.image import kernel; print(kernel.describe())"
     found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path / "site", text=True)
     assert ("is not built" in found) == wheel.name.endswith("-any.whl") == (compiler != "cc")

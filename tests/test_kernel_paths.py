@@ -9,9 +9,9 @@ from PIL import Image
 
 import keras_stream as ks
 from keras_stream.cli.main import main
-from keras_stream.data.images import jpeg, kernel
-from keras_stream.data.images.source import ImageSource
-from keras_stream.loader import source_reader
+from keras_stream.loader.worker import source_reader
+from keras_stream.media.image import jpeg, kernel
+from keras_stream.sources.images.source import ImageSource
 from keras_stream.storage.local import Storage
 from tests.helpers import as_bytes, photo, save_image
 from tests.kernel.files import SAMPLINGS, saved

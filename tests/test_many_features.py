@@ -7,9 +7,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from keras_stream.data.tfrecord import framing, scan, stats
-from keras_stream.data.tfrecord.example_table import PADDING, ExampleTable
-from keras_stream.data.tfrecord.messages import FLOAT, encode_example
+from keras_stream.formats.tfrecord import framing, scan, stats
+from keras_stream.formats.tfrecord.example_table import PADDING, ExampleTable
+from keras_stream.formats.tfrecord.messages import FLOAT, encode_example
 
 
 def record(names):

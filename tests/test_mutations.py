@@ -17,17 +17,18 @@ from tensorflow.core.framework.tensor_pb2 import TensorProto
 
 import keras_stream as ks
 from keras_stream._util.files import user_cache_folder
-from keras_stream.data.arrays import npy
-from keras_stream.data.arrays.libraries import open_store
-from keras_stream.data.audio import clips
-from keras_stream.data.images import formats, jpeg
-from keras_stream.data.lists.file_lists import read_table
-from keras_stream.data.tfrecord import feature, framing, messages, scan
-from keras_stream.data.tfrecord.decoder import FeatureDecoder
-from keras_stream.data.tfrecord.example_table import PADDING, ExampleTable
-from keras_stream.data.tfrecord.layouts import Layouts
-from keras_stream.data.tfrecord.shard_set import ShardSet
-from keras_stream.data.tfrecord.tfds import decode_tfds
+from keras_stream.formats.arrays import npy
+from keras_stream.formats.arrays.libraries import open_store
+from keras_stream.formats.tfrecord import feature, framing, messages, scan
+from keras_stream.formats.tfrecord.decoder import FeatureDecoder
+from keras_stream.formats.tfrecord.example_table import PADDING, ExampleTable
+from keras_stream.formats.tfrecord.layouts import Layouts
+from keras_stream.formats.tfrecord.shard_set import ShardSet
+from keras_stream.formats.tfrecord.tfds import decode_tfds
+from keras_stream.media.audio import clips
+from keras_stream.media.image import decoding as formats
+from keras_stream.media.image import jpeg
+from keras_stream.sources.files.finding import read_table
 from tests.helpers import photo
 from tests.mutations import compare, exactly, mutations, ours
 from tests.records import tf_example, tf_sequence_example, tf_write

@@ -178,7 +178,7 @@ def test_the_cache_of_a_killed_run_is_deleted_and_that_of_a_live_one_is_not(tmp_
     code = """
         import time
         from keras_stream.cache.folder import open_cache
-        from keras_stream.data.user import UserSource
+        from keras_stream.sources.user.source import UserSource
         cache = open_cache(UserSource([1.0]), True, None)
         print(cache.folder, flush=True)
         time.sleep(100)

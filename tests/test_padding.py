@@ -74,7 +74,7 @@ def test_values_that_cannot_work_are_refused(pad_value, message):
 
 
 def test_a_batch_too_large_for_memory_names_the_sample(monkeypatch):
-    monkeypatch.setattr("keras_stream.loader.collate.usable_memory", lambda: 1 << 20)
+    monkeypatch.setattr("keras_stream.loader.worker.collate.usable_memory", lambda: 1 << 20)
     for at in (0, 5):
         samples = [(np.zeros(30_000 if n == at else 1),) for n in range(8)]
         with pytest.raises(MemoryError, match=rf"1\.9 MB, because sample '{at}' has shape"):

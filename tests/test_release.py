@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 
 import keras_stream as ks
-from keras_stream.loader.state import ChangedDataError
+from keras_stream.loader.parent.state import ChangedDataError
 from tests.helpers import ROOT
 from tests.release import backups, stored
 from tests.release.inputs import NAMES, PHOTOS, SOUNDS, Labelled, write_inputs

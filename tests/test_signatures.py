@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
-from keras_stream.loader.options import Options
+from keras_stream.loader.parent.options import Options
 from keras_stream.sequences.option_groups import AUDIO, IMAGE
 from keras_stream.sources.arguments import argument_types
 from keras_stream.sources.kinds import KINDS

@@ -12,7 +12,7 @@ import pytest
 from botocore.exceptions import ClientError
 
 import keras_stream as ks
-from keras_stream.data.arrays.source import ArraySource
+from keras_stream.sources.arrays.source import ArraySource
 from tests.helpers import ORDERED, Numbered, ids
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
-from keras_stream.data.arrays import stores
+from keras_stream.formats.arrays import stores
 from tests.helpers import LIGHT, image_folder, run_script, save_image, stacked
 from tests.test_cache import Scaled, hits, images
 

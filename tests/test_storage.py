@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
-from keras_stream.data.arrays.npy import ArrayFile
 from keras_stream.errors import StorageError, blames_sample
+from keras_stream.formats.arrays.npy import ArrayFile
 from keras_stream.storage import remote
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.local import Storage

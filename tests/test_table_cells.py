@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import keras_stream as ks
-from keras_stream.data.lists.file_lists import read_table
+from keras_stream.sources.files.finding import read_table
 from tests.helpers import ORDERED
 from tests.tables import rows, tar, whole, write
 

@@ -94,7 +94,7 @@ def test_a_null_names_row_and_column_unless_filled_or_skipped(tmp_path, kind):
 
 @pytest.mark.parametrize("kind", ["csv", "jsonl"])
 def test_a_late_row_cannot_change_the_type(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("keras_stream.data.tables.csv_rows.BLOCK_CHARACTERS", 4096)
+    monkeypatch.setattr("keras_stream.formats.csv.rows.BLOCK_CHARACTERS", 4096)
     values = [*range(10_500), 2.5]
     lines = ["n", *map(str, values)] if kind == "csv" else [json.dumps({"n": n}) for n in values]
     (path := tmp_path / f"t.{kind}").write_text("\n".join(lines))

@@ -14,8 +14,8 @@ import pytest
 import zstandard
 
 import keras_stream as ks
-from keras_stream.data.lists.file_lists import read_table
-from keras_stream.data.tables import csv_rows
+from keras_stream.formats.csv import rows as csv_rows
+from keras_stream.sources.files.finding import read_table
 from tests.tables import rows, whole
 
 FILES = ["0.png", "1.png", "2.png", "3.png"]

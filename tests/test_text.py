@@ -11,7 +11,7 @@ import pytest
 import soundfile
 
 import keras_stream as ks
-from keras_stream.data.text import corpus
+from keras_stream.sources.text import corpus
 from tests.helpers import ORDERED, as_bytes, image_folder
 from tests.models import pooling_model
 from tests.tables import archived, tar, whole, write

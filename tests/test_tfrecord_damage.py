@@ -12,11 +12,11 @@ import tensorflow as tf
 
 import keras_stream as ks
 from keras_stream._util.files import user_cache_folder
-from keras_stream.data.tfrecord import index as shard_index
-from keras_stream.data.tfrecord.framing import masked_crc
-from keras_stream.data.tfrecord.shard_set import ShardSet
 from keras_stream.errors import StorageError
-from keras_stream.storage.copies import Limit
+from keras_stream.formats.tfrecord import index as shard_index
+from keras_stream.formats.tfrecord.framing import masked_crc
+from keras_stream.formats.tfrecord.shard_set import ShardSet
+from keras_stream.storage.derived import Limit
 from keras_stream.storage.local import Storage
 from tests.helpers import photo, read, save_image, stacked
 from tests.records import tf_example, tf_write

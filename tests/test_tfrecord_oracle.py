@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import keras_stream as ks
-from keras_stream.data.tfrecord.messages import varint
+from keras_stream.formats.tfrecord.messages import varint
 from tests.helpers import mean_difference, read
 from tests.records import both_ways, tf_example, tf_read, tf_write
 
@@ -103,7 +103,7 @@ def test_tensorflow_reads_what_we_write(tmp_path, seed):
 def test_ordinary_small_records_take_the_columnar_path(tmp_path, monkeypatch):
     samples = [{"n": 3**n, "v": [0.5] * n or [1.5], "t": b"x" * (n + 1)} for n in range(30)]
     data = read(tf_write(tmp_path / "a", samples))
-    monkeypatch.setattr("keras_stream.data.tfrecord.rows.parse_example", None)
+    monkeypatch.setattr("keras_stream.formats.tfrecord.rows.parse_example", None)
     assert data[0][0]["n"].tolist() == [3**n for n in range(30)]
 
 
@@ -186,7 +186,7 @@ def test_records_of_a_few_layouts_are_sliced_in_joined_batches(
         **any_workers,
     )
     for name in ("parse_example", "ExampleTable"):
-        monkeypatch.setattr(f"keras_stream.data.tfrecord.rows.{name}", None)
+        monkeypatch.setattr(f"keras_stream.formats.tfrecord.rows.{name}", None)
     batches = [x for (x,) in data]
     assert [len(x["f"]) for x in batches] == [7] * 71 + [3]
     rows = [row for x in batches for row in zip(x["f"].astype(int), x["n"], x["raw"], strict=True)]

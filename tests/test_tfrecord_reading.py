@@ -14,7 +14,7 @@ import pytest
 import tensorflow as tf
 
 import keras_stream as ks
-from keras_stream.data.tfrecord import index as shard_index
+from keras_stream.formats.tfrecord import index as shard_index
 from tests.helpers import LIGHT, photo, read, run_script, save_image, stacked
 from tests.records import both_ways, numbered, tf_example, tf_sequence_example, tf_write
 

@@ -11,8 +11,8 @@ import tokenizers
 import transformers
 
 import keras_stream as ks
-from keras_stream.data.text import corpus
-from keras_stream.data.text.tokenizers import Tokenizer
+from keras_stream.media.tokens.tokenizers import Tokenizer
+from keras_stream.sources.text import corpus
 from tests.helpers import ORDERED
 from tests.tables import whole
 

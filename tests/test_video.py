@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
-from keras_stream.data.video import frames as decoding
-from keras_stream.data.video import source
+from keras_stream.media.video import frames as decoding
+from keras_stream.sources.video import source
 from tests.clips import all_frames, write_video
 from tests.helpers import ORDERED, as_bytes
 from tests.models import pooling_model

@@ -10,7 +10,7 @@ import pytest
 import soundfile
 
 import keras_stream as ks
-from keras_stream.loader.loader import loader_of
+from keras_stream.loader.parent.loader import loader_of
 from tests.helpers import as_bytes, children, image_folder, photo, save_image, stacked
 
 

@@ -10,9 +10,9 @@ import pytest
 import soundfile
 
 import keras_stream as ks
-from keras_stream.data.audio.clips import AudioOptions
-from keras_stream.data.images.options import IMAGE_OPTION_NAMES as IMAGE
-from keras_stream.loader.options import Options
+from keras_stream.loader.parent.options import Options
+from keras_stream.media.audio.clips import AudioOptions
+from keras_stream.media.image.options import IMAGE_OPTION_NAMES as IMAGE
 from tests.clips import write_video
 from tests.helpers import Numbered, image_folder
 from tests.reference import declared_parameters

@@ -16,7 +16,7 @@ from keras_stream._util.trees import Array, spread
 Signature = dict[str, Any]
 
 VERSION_1 = "version 1"
-"""The key of what only `loader/state_v1.py` reads. It is no part of the digest."""
+"""The key of what only `loader/parent/state_v1.py` reads. It is no part of the digest."""
 
 LABEL_BYTES = 512 << 20
 """Labels are compared whole up to this size. Of larger ones, evenly spaced parts are."""

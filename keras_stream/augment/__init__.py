@@ -22,9 +22,9 @@ import numpy as np
 from keras_stream._util.checks import check_choice, check_integer, check_size
 from keras_stream.augment._centred import CentredCrop
 from keras_stream.augment._operation import Crop, Operation
-from keras_stream.data.images.geometry import INTERPOLATIONS, Box, Geometry, with_shorter_side
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
-from keras_stream.loader.steps import Roles, Step, steps_of
+from keras_stream.loader.worker.steps import Roles, Step, steps_of
+from keras_stream.media.image.geometry import INTERPOLATIONS, Box, Geometry, with_shorter_side
 from keras_stream.source import Sample
 
 __all__ = [

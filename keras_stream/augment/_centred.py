@@ -3,7 +3,7 @@
 import numpy as np
 
 from keras_stream.augment._operation import Crop
-from keras_stream.data.images.geometry import Box, Geometry, crop_box
+from keras_stream.media.image.geometry import Box, Geometry, crop_box
 
 
 class CentredCrop(Crop):

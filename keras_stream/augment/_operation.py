@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.trees import Array, TreePath, leaves, leaves_with_paths, map_with_paths
-from keras_stream.data.boxes.corners import from_corners, moved, to_corners
-from keras_stream.data.images.geometry import Geometry
 from keras_stream.errors import ArgumentError, DataError
-from keras_stream.loader.steps import LOST_BOXES, Roles, Step, check_not_made_of_boxes
+from keras_stream.loader.worker.steps import LOST_BOXES, Roles, Step, check_not_made_of_boxes
+from keras_stream.media.boxes import from_corners, moved, to_corners
+from keras_stream.media.image.geometry import Geometry
 from keras_stream.parts import BoxRole, Role, X
 from keras_stream.source import PendingSample, Sample
 

@@ -22,7 +22,7 @@ from keras_stream.bridge.handover import Handover
 from keras_stream.bridge.outlets import outlet_of, outlets_behind
 from keras_stream.bridge.reading import Purpose, Read, current_read, is_left_out, pass_on
 from keras_stream.errors import ArgumentError, SampleError
-from keras_stream.loader.loader import HasLoader, Loader, changes_batches
+from keras_stream.loader.parent.loader import HasLoader, Loader, changes_batches
 
 Arguments = dict[str, Any]
 _END = object()

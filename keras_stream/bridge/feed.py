@@ -15,8 +15,8 @@ from keras_stream.bridge import backends, keras_hook
 from keras_stream.bridge.handover import Handover, Ready
 from keras_stream.bridge.reading import Delivered, Purpose, Read, is_left_out
 from keras_stream.errors import ArgumentError, BackendError
-from keras_stream.loader.loader import HasLoader, Loader
-from keras_stream.loader.passes import Position
+from keras_stream.loader.parent.loader import HasLoader, Loader
+from keras_stream.loader.parent.passes import Position
 
 _Fetched = tuple[Any, list[Delivered]]
 

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 
 from keras_stream._util.digest import is_library
-from keras_stream.loader.loader import HasLoader
+from keras_stream.loader.parent.loader import HasLoader
 
 _DEEPEST = 6
 _MOST_ITEMS = 64

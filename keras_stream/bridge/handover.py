@@ -30,8 +30,8 @@ from keras_stream.bridge.model_checks import (
 from keras_stream.bridge.reading import Delivered, Purpose, Read
 from keras_stream.bridge.targets import CTC, Target, targets_of
 from keras_stream.errors import DataError
-from keras_stream.loader.loader import Loader
-from keras_stream.loader.passes import Position
+from keras_stream.loader.parent.loader import Loader
+from keras_stream.loader.parent.passes import Position
 from keras_stream.parts import NO_CLASS, Part, Y
 
 _UNDECLARED = Part()

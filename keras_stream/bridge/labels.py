@@ -12,7 +12,7 @@ from keras_stream.bridge.masked import Mask
 from keras_stream.bridge.reading import Delivered
 from keras_stream.bridge.targets import Target
 from keras_stream.errors import ArgumentError
-from keras_stream.loader.padding import before_tail
+from keras_stream.loader.worker.padding import before_tail
 from keras_stream.parts import NO_CLASS, BoxRole, Part, Role, Y, pads_left
 
 

@@ -11,7 +11,7 @@ from keras_stream.bridge.backends import narrows_64_bits
 from keras_stream.bridge.keras_hook import layers_of
 from keras_stream.bridge.targets import CTC, Target
 from keras_stream.errors import DataError, Fix, warn
-from keras_stream.loader.pipeline import Pipeline
+from keras_stream.loader.worker.pipeline import Pipeline
 from keras_stream.parts import NO_CLASS, Part, Role
 
 _NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32"}

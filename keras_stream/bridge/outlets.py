@@ -9,7 +9,7 @@ from keras_stream.bridge import keras_hook
 from keras_stream.bridge.handover import Handover
 from keras_stream.bridge.reading import Delivered, Purpose
 from keras_stream.errors import ArgumentError, DataError
-from keras_stream.loader.loader import loader_of
+from keras_stream.loader.parent.loader import loader_of
 
 _ATTRIBUTE = "keras_stream_outlet"
 _END = object()

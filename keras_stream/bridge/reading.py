@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_stream.loader.loader import Loader
-from keras_stream.loader.passes import Cursor, Position
-from keras_stream.loader.pipeline import Batch
+from keras_stream.loader.parent.loader import Loader
+from keras_stream.loader.parent.passes import Cursor, Position
+from keras_stream.loader.worker.pipeline import Batch
 
 
 class Purpose(enum.Enum):

@@ -12,10 +12,10 @@ from keras_stream._util.trees import Array, TreePath, spell_path
 from keras_stream.bridge.keras_hook import layers_of
 from keras_stream.bridge.targets import targets_of
 from keras_stream.errors import ArgumentError, Fix
-from keras_stream.loader.joined_source import JoinedSource
-from keras_stream.loader.loader import Loader
-from keras_stream.loader.pipeline import Pipeline
-from keras_stream.loader.recoding import CodeTable, Recoding, Renumbering
+from keras_stream.loader.combine.joined_source import JoinedSource
+from keras_stream.loader.parent.loader import Loader
+from keras_stream.loader.worker.pipeline import Pipeline
+from keras_stream.loader.worker.recoding import CodeTable, Recoding, Renumbering
 from keras_stream.order.samplers import as_array
 from keras_stream.parts import Role, Vocabulary
 from keras_stream.source import Overlapping, class_names_by_path

@@ -11,8 +11,8 @@ import keras
 
 from keras_stream._util.machine import automatic_workers
 from keras_stream.errors import ArgumentTypeError, warn
-from keras_stream.loader.loader import Delivery, loader_of
-from keras_stream.loader.passes import Cursor
+from keras_stream.loader.parent.loader import Delivery, loader_of
+from keras_stream.loader.parent.passes import Cursor
 from keras_stream.sequences.stream import StreamSequence
 
 _BOTTLENECK_SHARE = 0.25

@@ -19,6 +19,7 @@ import xxhash
 from keras_stream._util.checks import check_choice, check_integer, some_of
 from keras_stream.bridge import trained
 from keras_stream.bridge.feed import Feed
+from keras_stream.bridge.hosts import gather
 from keras_stream.bridge.keras_hook import FitLoop
 from keras_stream.callbacks.backup import (
     OPTIMIZERS,
@@ -30,10 +31,9 @@ from keras_stream.callbacks.backup import (
 )
 from keras_stream.callbacks.input_monitor import SequenceCallback
 from keras_stream.errors import ArgumentError, StorageError, warn
-from keras_stream.loader.loader import Loader
-from keras_stream.loader.passes import Position
-from keras_stream.loader.state import ChangedDataError
-from keras_stream.sequences.hosts import gather
+from keras_stream.loader.parent.loader import Loader
+from keras_stream.loader.parent.passes import Position
+from keras_stream.loader.parent.state import ChangedDataError
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.storage.listing import as_path
 

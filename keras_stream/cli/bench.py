@@ -16,14 +16,14 @@ from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array, Tree, leaves
 from keras_stream.cli.output import emit, table
 from keras_stream.cli.paths import find_one
-from keras_stream.data.files import FileSource
-from keras_stream.data.images import kernel
-from keras_stream.data.images.source import ImageSource
 from keras_stream.errors import DataError
-from keras_stream.loader.loader import Loader
-from keras_stream.loader.options import Options
+from keras_stream.loader.parent.loader import Loader
+from keras_stream.loader.parent.options import Options
+from keras_stream.media.image import kernel
 from keras_stream.source import LoadsTogether, ReadContext, Source
 from keras_stream.sources.detect.stored import media_paths
+from keras_stream.sources.files.source import FileSource
+from keras_stream.sources.images.source import ImageSource
 
 _MOST_STAGED = 256
 _MOST_SAMPLES = 1 << 16

@@ -20,8 +20,8 @@ from keras_stream.cli.output import emit, explain, flag_with, shortened
 from keras_stream.cli.paths import check_flags, find, splits_of
 from keras_stream.cli.summaries import Comparison, Summaries
 from keras_stream.errors import warn
-from keras_stream.loader.loader import Loader
-from keras_stream.loader.options import Options
+from keras_stream.loader.parent.loader import Loader
+from keras_stream.loader.parent.options import Options
 from keras_stream.sources.detect.found import Found
 
 _FINDINGS = ("bad", "odd", "conflicts", "leaks", "unchecked")

@@ -15,8 +15,8 @@ from keras_stream.caches import clear_caches, list_caches
 from keras_stream.cli.output import emit, flag_with, table
 from keras_stream.cli.paths import check_flags, find, find_one
 from keras_stream.errors import DataError, Fix, MissingFileError, warn
-from keras_stream.loader.loader import Loader
-from keras_stream.loader.options import Options
+from keras_stream.loader.parent.loader import Loader
+from keras_stream.loader.parent.options import Options
 from keras_stream.packing.records import check_not_split
 from keras_stream.preview import DEFAULT_COUNT, draw
 from keras_stream.sources.detect.call import OpenCall, RunOptions

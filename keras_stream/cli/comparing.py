@@ -9,8 +9,8 @@ import numpy as np
 from keras_stream._util.dtypes import STRING
 from keras_stream._util.trees import Shape, TreePath
 from keras_stream.cli.summaries import Comparison, compared_dtype
-from keras_stream.data.images.options import mode_for
 from keras_stream.errors import warn
+from keras_stream.media.image.options import mode_for
 from keras_stream.parts import Part, Role
 from keras_stream.sources.detect.call import Call
 from keras_stream.sources.detect.found import RATE_FEATURE, Found

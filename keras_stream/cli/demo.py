@@ -11,9 +11,9 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 import keras_stream as ks
-from keras_stream.data.images.pair_folders import as_images_and_masks
 from keras_stream.errors import ArgumentError, warn
 from keras_stream.sources.detect.layouts import find_splits
+from keras_stream.sources.images.pair_folders import as_images_and_masks
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import check_folder
 

@@ -10,17 +10,17 @@ import numpy as np
 
 from keras_stream._util.trees import TreePath, spell_path
 from keras_stream.cli.output import flag_with
-from keras_stream.data.boxes.source import Detection
-from keras_stream.data.images import formats
-from keras_stream.data.images.files import HEADER_SAMPLE
-from keras_stream.data.images.options import ImageOptions
-from keras_stream.data.tables.cells import NUMBERS, TEXT, Form
-from keras_stream.data.tables.source import RowSource
-from keras_stream.data.tfrecord.messages import KIND_NAMES
-from keras_stream.data.video.frames import Video
+from keras_stream.columns.source import RowSource
+from keras_stream.columns.tables.cells import NUMBERS, TEXT, Form
 from keras_stream.errors import blames_sample
+from keras_stream.formats.tfrecord.messages import KIND_NAMES
+from keras_stream.media.image import decoding as formats
+from keras_stream.media.image.files import HEADER_SAMPLE
+from keras_stream.media.image.options import ImageOptions
+from keras_stream.media.video.frames import Video
 from keras_stream.parts import Role
 from keras_stream.source import Source
+from keras_stream.sources.boxes.source import Detection
 from keras_stream.sources.detect.files import FEW_HEADERS, FoundFiles, Headers, read_headers
 from keras_stream.sources.detect.found import Found
 from keras_stream.sources.detect.layouts import AUDIO, IMAGES, VIDEO, kind_by_names
@@ -29,7 +29,7 @@ from keras_stream.sources.detect.shards import FoundShards
 from keras_stream.sources.detect.stored import first_raw_sample, image_paths, some_raw_samples
 from keras_stream.sources.detect.stores import FoundStore
 from keras_stream.sources.detect.tables import FoundTable
-from keras_stream.sources.text import ENCODING
+from keras_stream.sources.text.opener import ENCODING
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.text import decode_text
 

@@ -11,8 +11,8 @@ from keras_stream.cli import describe
 from keras_stream.cli.describe import Report
 from keras_stream.cli.output import emit, explain, flag_with, shortened, table
 from keras_stream.cli.paths import find_one
-from keras_stream.loader.loader import Loader
-from keras_stream.loader.options import Options
+from keras_stream.loader.parent.loader import Loader
+from keras_stream.loader.parent.options import Options
 from keras_stream.source import Source
 from keras_stream.sources.detect.call import Call
 from keras_stream.sources.detect.files import FoundFiles, Headers

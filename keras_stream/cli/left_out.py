@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from keras_stream.data.images.pairs import PairSource
 from keras_stream.errors import BAD_FILE
 from keras_stream.sources.detect.files import FoundFiles
 from keras_stream.sources.detect.found import Found, Layout
 from keras_stream.sources.detect.layouts import KINDS
+from keras_stream.sources.images.pairs import PairSource
 from keras_stream.storage.listing import FileKind, Listing
 from keras_stream.storage.local import Storage
 

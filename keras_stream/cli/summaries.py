@@ -10,8 +10,8 @@ import xxhash
 
 from keras_stream._util.contents import DAMAGE, may_be_damaged
 from keras_stream._util.trees import Array, Tree, TreePath, exact_array, leaves_with_paths
-from keras_stream.data.audio.clips import AudioOptions, decode, open_clip
 from keras_stream.errors import DataError
+from keras_stream.media.audio.clips import AudioOptions, decode, open_clip
 from keras_stream.parts import BoxRole, Role
 from keras_stream.source import ReadContext, Source
 from keras_stream.sources.detect.found import Found, Layout

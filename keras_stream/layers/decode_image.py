@@ -6,8 +6,8 @@ from typing import Any
 import keras
 
 from keras_stream._util.trees import Shape
-from keras_stream.data.images.options import CHANNELS, IMAGE_OPTION_NAMES, ImageOptions
 from keras_stream.errors import ArgumentError, BackendError
+from keras_stream.media.image.options import CHANNELS, IMAGE_OPTION_NAMES, ImageOptions
 
 
 def take_image_options(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from keras_stream._util.checks import check_choice
 from keras_stream._util.dtypes import STRING, as_dtype, dtype_name
 from keras_stream._util.trees import Shape
 from keras_stream.bridge.backends import narrows_64_bits
-from keras_stream.data.tfrecord.feature import Feature, check_shape
-from keras_stream.data.tfrecord.inference import explain_byte_count
 from keras_stream.errors import ArgumentError
+from keras_stream.formats.tfrecord.feature import Feature, check_shape
+from keras_stream.formats.tfrecord.inference import explain_byte_count
 
 _NARROWED = {"float64": "float32", "complex128": "complex64", "int64": "int32", "uint64": "uint32"}
 

@@ -11,9 +11,9 @@ from keras import ops
 from keras_stream._util.checks import check_choice, check_flag, check_integer
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array
+from keras_stream.bridge.dataset import with_loader
 from keras_stream.errors import ArgumentError, DataError
-from keras_stream.loader.loader import loader_of
-from keras_stream.sequences.dataset import with_loader
+from keras_stream.loader.parent.loader import loader_of
 from keras_stream.sequences.stream import StreamSequence
 
 # Values per step, so that the float64 copy stays small whatever the batch size.

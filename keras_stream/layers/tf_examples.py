@@ -7,13 +7,13 @@ from typing import Any
 import tensorflow as tf
 
 from keras_stream._util.dtypes import STRING, as_dtype, is_float
-from keras_stream.data.images.options import ImageOptions
-from keras_stream.data.tfrecord.feature import SHAPE_SUFFIX, Feature, known_size
-from keras_stream.data.tfrecord.inference import explain_byte_count
-from keras_stream.data.tfrecord.messages import SCHEMA_FIELD
 from keras_stream.errors import ArgumentError
+from keras_stream.formats.tfrecord.feature import SHAPE_SUFFIX, Feature, known_size
+from keras_stream.formats.tfrecord.inference import explain_byte_count
+from keras_stream.formats.tfrecord.messages import SCHEMA_FIELD
 from keras_stream.layers.decode_raw import reinterpret
 from keras_stream.layers.tf_images import decode_images
+from keras_stream.media.image.options import ImageOptions
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]

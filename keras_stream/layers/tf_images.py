@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_stream.data.images.options import CHANNELS, ImageOptions
+from keras_stream.media.image.options import CHANNELS, ImageOptions
 
 # The EXIF block, with what comes before it, lies within this many bytes in practice.
 _HEAD_BYTES = 1 << 17

@@ -9,17 +9,17 @@ import keras
 from keras_stream._util.checks import as_names, some_of
 from keras_stream._util.dtypes import STRING
 from keras_stream._util.trees import Shape, leaves, map_leaves
-from keras_stream.data.images.options import CHANNELS, IMAGE_OPTION_NAMES, ImageOptions, mode_for
-from keras_stream.data.tables.selection import Selection
-from keras_stream.data.tfrecord.byte_inputs import ByteLayout, RecordBytesSource
-from keras_stream.data.tfrecord.columns import RecordColumns
-from keras_stream.data.tfrecord.feature import Feature, as_features
-from keras_stream.data.tfrecord.shard_set import ShardSet
-from keras_stream.data.tfrecord.source import RecordSource
+from keras_stream.columns.selection import Selection
 from keras_stream.errors import ArgumentError, warn
+from keras_stream.formats.tfrecord.columns import RecordColumns
+from keras_stream.formats.tfrecord.feature import Feature, as_features
+from keras_stream.formats.tfrecord.shard_set import ShardSet
 from keras_stream.layers.decode_image import in_data_format, require_tensorflow, take_image_options
 from keras_stream.layers.decode_raw import dtype_on_device, reinterpret, reshape_rows
+from keras_stream.media.image.options import CHANNELS, IMAGE_OPTION_NAMES, ImageOptions, mode_for
 from keras_stream.sequences.records import TFRecordSequence
+from keras_stream.sources.records.byte_inputs import ByteLayout, RecordBytesSource
+from keras_stream.sources.records.source import RecordSource
 from keras_stream.workers.supervisor import index_in_parallel
 
 CONFIG_VERSION = 1

@@ -22,15 +22,15 @@ from keras_stream._util.machine import automatic_workers
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.signatures import plain_digest
 from keras_stream._util.trees import Array, spread
-from keras_stream.data.tfrecord.writer import (
+from keras_stream.errors import ArgumentError, ArgumentTypeError, warn
+from keras_stream.formats.tfrecord.writer import (
     DEFAULT_SHARD_BYTES,
     Destination,
     check_compression,
     make_encoder,
 )
-from keras_stream.errors import ArgumentError, ArgumentTypeError, warn
-from keras_stream.loader.loader import Loader
-from keras_stream.loader.options import Options
+from keras_stream.loader.parent.loader import Loader
+from keras_stream.loader.parent.options import Options
 from keras_stream.order.batches import BatchPlan
 from keras_stream.order.samplers import PACKING, Permutation, derive_key, take
 from keras_stream.order.shares import names_digest

@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 
 from keras_stream._util.trees import Tree
-from keras_stream.data.boxes import records
-from keras_stream.data.boxes.corners import extent, to_corners
-from keras_stream.data.boxes.source import Detection
+from keras_stream.media.boxes import extent, to_corners
 from keras_stream.source import ReadContext, Source
+from keras_stream.sources.boxes import records
+from keras_stream.sources.boxes.source import Detection
 
 
 @dataclasses.dataclass

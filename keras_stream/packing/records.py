@@ -9,18 +9,16 @@ import numpy as np
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.trees import TreePath, leaves_with_paths
-from keras_stream.data.boxes.source import Detection
-from keras_stream.data.tfrecord.source import RecordSource
-from keras_stream.data.user import UserSource
 from keras_stream.errors import ArgumentError, DataError, warn
-from keras_stream.loader.loader import HasLoader, Loader, changes_batches, loader_of
-from keras_stream.loader.options import Options
-from keras_stream.loader.pipeline import Pipeline
-from keras_stream.loader.reader import Reader
+from keras_stream.loader.parent.loader import HasLoader, Loader, changes_batches, loader_of
+from keras_stream.loader.parent.options import Options
+from keras_stream.loader.worker.pipeline import Pipeline
+from keras_stream.loader.worker.reader import Reader
 from keras_stream.order.samplers import Samples
 from keras_stream.packing.boxes import BoxRecords
 from keras_stream.parts import BoxRole, Part, Role, X, Y
 from keras_stream.source import Source
+from keras_stream.sources.boxes.source import Detection
 from keras_stream.sources.detect import detect_rows
 from keras_stream.sources.detect.annotations import has_annotations
 from keras_stream.sources.detect.call import RunOptions
@@ -28,6 +26,8 @@ from keras_stream.sources.detect.files import detect_folder
 from keras_stream.sources.detect.found import MASK_FEATURE, RATE_FEATURE, Found, Hints, Layout, Size
 from keras_stream.sources.detect.layouts import VIDEO, find_splits
 from keras_stream.sources.detect.stored import image_paths, raw_parts
+from keras_stream.sources.records.source import RecordSource
+from keras_stream.sources.user.source import UserSource
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path, check_folder
 

@@ -12,12 +12,12 @@ import xxhash
 
 from keras_stream._util.files import atomic_file
 from keras_stream._util.trees import Array, spread
-from keras_stream.data.tfrecord.encoder import RecordEncoder
-from keras_stream.data.tfrecord.writer import RECORDS_WITH_SCHEMA, ShardFile, make_encoder
 from keras_stream.errors import SampleError
-from keras_stream.loader.pipeline import none_readable
-from keras_stream.loader.readers import reader_for
-from keras_stream.loader.seeding import seeder_of
+from keras_stream.formats.tfrecord.encoder import RecordEncoder
+from keras_stream.formats.tfrecord.writer import RECORDS_WITH_SCHEMA, ShardFile, make_encoder
+from keras_stream.loader.worker.pipeline import none_readable
+from keras_stream.loader.worker.readers import reader_for
+from keras_stream.loader.worker.seeding import seeder_of
 from keras_stream.order.batches import BatchPlan
 from keras_stream.packing.records import Records
 from keras_stream.source import ReadContext

@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 from keras_stream._util.checks import check_integer, check_kind, printable
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, Fix, StorageError
-from keras_stream.loader.loader import Loader
+from keras_stream.loader.parent.loader import Loader
 from keras_stream.preview.cells import Cell, make_cell
 from keras_stream.preview.panels import PANEL_COLOUR, class_colour
 from keras_stream.source import class_names_by_path, class_path

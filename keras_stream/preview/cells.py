@@ -9,8 +9,8 @@ from PIL import Image
 
 from keras_stream._util.checks import counted
 from keras_stream._util.trees import Array, TreePath, leaves_with_paths, spread
-from keras_stream.data.boxes.corners import to_corners
-from keras_stream.loader.steps import Roles
+from keras_stream.loader.worker.steps import Roles
+from keras_stream.media.boxes import to_corners
 from keras_stream.parts import BoxRole, Role
 from keras_stream.preview.panels import draw_boxes, image_panel, series_panel, wave_panel
 from keras_stream.source import Sample

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
-from keras_stream.data.boxes.source import BoxOptions
-from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
-from keras_stream.sequences.caller import keras_caller
+from keras_stream.bridge.caller import keras_caller
+from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.sequences.option_groups import (
     EVERY,
     FILE,
@@ -14,8 +13,9 @@ from keras_stream.sequences.option_groups import (
 from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.sources.arguments import FileOptions
-from keras_stream.sources.boxes import DETECTION_SIZE, find_detection_splits, open_boxes
-from keras_stream.sources.images import MorePictureKeywords
+from keras_stream.sources.boxes.opener import DETECTION_SIZE, find_detection_splits, open_boxes
+from keras_stream.sources.boxes.source import BoxOptions
+from keras_stream.sources.images.opener import MorePictureKeywords
 from keras_stream.sources.keywords import Size
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any, Self
 
-from keras_stream.data.lists.like import INFERRED
 from keras_stream.sequences.stream import StreamSequence
+from keras_stream.sources.files.like import INFERRED
 
 
 class FileSequence(StreamSequence):

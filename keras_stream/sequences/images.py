@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
-from keras_stream.data.images.options import ImageOptions
-from keras_stream.data.lists.listed import ListOptions
-from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
-from keras_stream.sequences.caller import keras_caller
+from keras_stream.bridge.caller import keras_caller
+from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
+from keras_stream.media.image.options import ImageOptions
 from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.listed import ListSequence
 from keras_stream.sequences.option_groups import (
@@ -20,8 +19,9 @@ from keras_stream.sequences.option_groups import (
 from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.sources.arguments import FORMAT, FileOptions
-from keras_stream.sources.files import FolderOptions
-from keras_stream.sources.images import (
+from keras_stream.sources.files.listed import ListOptions
+from keras_stream.sources.files.opener import FolderOptions
+from keras_stream.sources.images.opener import (
     IMAGE_SIZE,
     Images,
     MoreImageListKeywords,

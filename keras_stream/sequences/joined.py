@@ -7,14 +7,14 @@ from typing import Any, Unpack
 import numpy as np
 
 from keras_stream._util.checks import check_integer, is_real
+from keras_stream.bridge.caller import with_layer_steps
+from keras_stream.bridge.dataset import LoaderDataset
+from keras_stream.bridge.hosts import find_hosts
 from keras_stream.errors import ArgumentError, ArgumentTypeError
-from keras_stream.loader.joined import join_loaders
-from keras_stream.loader.loader import Loader, changes_batches, loader_of
-from keras_stream.loader.options import Options
-from keras_stream.loader.zipped import inherited_options
-from keras_stream.sequences.caller import with_layer_steps
-from keras_stream.sequences.dataset import LoaderDataset
-from keras_stream.sequences.hosts import find_hosts
+from keras_stream.loader.combine.joined import join_loaders
+from keras_stream.loader.combine.zipped import inherited_options
+from keras_stream.loader.parent.loader import Loader, changes_batches, loader_of
+from keras_stream.loader.parent.options import Options
 from keras_stream.sequences.option_groups import EVERY
 from keras_stream.sequences.signatures import given_options, inherits_options
 from keras_stream.sequences.stream import StreamSequence

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Self, Unpack
 from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.signatures import given_list_options
 from keras_stream.sources.arguments import argument_types
-from keras_stream.sources.files import FilesRecipe, Medium
+from keras_stream.sources.files.list_opener import find_list_splits, open_from_table
+from keras_stream.sources.files.opener import FilesRecipe, Medium
 from keras_stream.sources.keywords import (
     AudioKeywords,
     FileKeywords,
@@ -17,7 +18,6 @@ from keras_stream.sources.keywords import (
     TextKeywords,
     VideoKeywords,
 )
-from keras_stream.sources.lists import find_list_splits, open_from_table
 from keras_stream.sources.splits import Splits
 
 

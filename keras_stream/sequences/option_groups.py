@@ -3,15 +3,15 @@
 import dataclasses
 from collections.abc import Mapping
 
-from keras_stream.data.audio.clips import AudioOptions
-from keras_stream.data.images.options import ImageOptions
-from keras_stream.data.lists.listed import ListOptions
-from keras_stream.data.tables.selection import Selection
-from keras_stream.data.text.tokens import TextOptions
-from keras_stream.data.video.options import VideoOptions
-from keras_stream.loader.options import Options
+from keras_stream.columns.selection import Selection
+from keras_stream.loader.parent.options import Options
+from keras_stream.media.audio.clips import AudioOptions
+from keras_stream.media.image.options import ImageOptions
+from keras_stream.media.tokens.tokens import TextOptions
+from keras_stream.media.video.options import VideoOptions
 from keras_stream.sources.arguments import FileOptions
-from keras_stream.sources.files import FolderOptions
+from keras_stream.sources.files.listed import ListOptions
+from keras_stream.sources.files.opener import FolderOptions
 
 
 @dataclasses.dataclass(frozen=True)

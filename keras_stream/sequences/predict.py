@@ -23,15 +23,15 @@ from keras_stream._util.trees import (
     map_with_paths,
 )
 from keras_stream.augment import Chain
+from keras_stream.bridge.dataset import with_loader
 from keras_stream.bridge.feed import Feed
 from keras_stream.bridge.handover import Handover
 from keras_stream.bridge.keras_hook import is_hub_task
 from keras_stream.bridge.reading import Purpose
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
-from keras_stream.loader.loader import Loader, loader_of
-from keras_stream.loader.steps import Step, UserStep, centred_steps
+from keras_stream.loader.parent.loader import Loader, loader_of
+from keras_stream.loader.worker.steps import Step, UserStep, centred_steps
 from keras_stream.order.samplers import as_array
-from keras_stream.sequences.dataset import with_loader
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.source import Source
 

@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
-from keras_stream.data.tables.selection import Selection
-from keras_stream.data.tfrecord.columns import RecordColumns
-from keras_stream.data.tfrecord.source import RecordSource
-from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
-from keras_stream.sequences.caller import keras_caller
+from keras_stream.bridge.caller import keras_caller
+from keras_stream.columns.selection import Selection
+from keras_stream.formats.tfrecord.columns import RecordColumns
+from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.sequences.option_groups import (
     AUDIO,
     COLUMN,
@@ -20,12 +19,13 @@ from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.tables import RowSequence
 from keras_stream.sources.arguments import FileOptions
 from keras_stream.sources.keywords import ClassNames, LabelMode, LabelSeparator, Size
-from keras_stream.sources.records import (
+from keras_stream.sources.records.opener import (
     MoreRecordKeywords,
     ShardOptions,
     find_record_splits,
     open_records,
 )
+from keras_stream.sources.records.source import RecordSource
 
 
 @shows_options(COLUMN, IMAGE, AUDIO, TEXT, FILE, EVERY)

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
-from keras_stream.loader.options import Augment, Cache, OnError, Transform, Workers
+from keras_stream.loader.parent.options import Augment, Cache, OnError, Transform, Workers
 from keras_stream.sequences.option_groups import OptionGroup
 from keras_stream.sources.arguments import argument_types
 from keras_stream.sources.keywords import ClassNames, LabelMode, LabelSeparator

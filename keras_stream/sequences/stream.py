@@ -10,16 +10,15 @@ import numpy as np
 
 from keras_stream._util.checks import check_kind
 from keras_stream._util.trees import map_leaves
+from keras_stream.bridge.caller import keras_caller
+from keras_stream.bridge.dataset import LoaderDataset
+from keras_stream.bridge.hosts import find_hosts
 from keras_stream.errors import ArgumentError, ArgumentTypeError
-from keras_stream.loader import strata
-from keras_stream.loader.fetcher import Skipped
-from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
+from keras_stream.loader.parent.fetcher import Skipped
+from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
+from keras_stream.order import strata
 from keras_stream.order.samplers import as_array
-from keras_stream.preview import DEFAULT_COUNT, DEFAULT_SIZE, Preview, draw
-from keras_stream.sequences import summary
-from keras_stream.sequences.caller import keras_caller
-from keras_stream.sequences.dataset import LoaderDataset
-from keras_stream.sequences.hosts import find_hosts
+from keras_stream.preview import DEFAULT_COUNT, DEFAULT_SIZE, Preview, draw, summary
 from keras_stream.sequences.option_groups import (
     EVERY,
 )
@@ -29,7 +28,7 @@ from keras_stream.sources.arguments import argument_types, check_names
 from keras_stream.sources.keywords import MoreKeywords
 from keras_stream.sources.opened import Opened, Recipe
 from keras_stream.sources.splits import Splits, open_splits
-from keras_stream.sources.user import open_source
+from keras_stream.sources.user.opener import open_source
 
 
 class _Fact:
@@ -378,6 +377,6 @@ class StreamSequence(Views):
         model.fit(seq.to_tf_dataset())
         ```
         """
-        from keras_stream.sequences.tf_dataset import to_tf_dataset
+        from keras_stream.bridge.tf_dataset import to_tf_dataset
 
         return to_tf_dataset(self, strategy)

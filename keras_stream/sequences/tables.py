@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
-from keras_stream.data.tables.selection import Selection
-from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
-from keras_stream.sequences.caller import keras_caller
+from keras_stream.bridge.caller import keras_caller
+from keras_stream.columns.selection import Selection
+from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.sequences.option_groups import (
     AUDIO,
     COLUMN,

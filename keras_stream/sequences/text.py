@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Self, Unpack
 
-from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
-from keras_stream.sequences.caller import keras_caller
+from keras_stream.bridge.caller import keras_caller
+from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.option_groups import (
     EVERY,
@@ -15,9 +15,9 @@ from keras_stream.sequences.option_groups import (
 from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.sources.arguments import FORMAT, FileOptions
-from keras_stream.sources.files import FolderOptions
+from keras_stream.sources.files.opener import FolderOptions
 from keras_stream.sources.keywords import Folder, MoreKeywords
-from keras_stream.sources.text import (
+from keras_stream.sources.text.opener import (
     ENCODING,
     Texts,
     find_token_splits,

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from keras_stream.data.lists.listed import ListOptions
-from keras_stream.data.video.options import VideoOptions
-from keras_stream.loader.options import Augment, Cache, OnError, Options, Transform, Workers
-from keras_stream.sequences.caller import keras_caller
+from keras_stream.bridge.caller import keras_caller
+from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
+from keras_stream.media.video.options import VideoOptions
 from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.listed import ListSequence
 from keras_stream.sequences.option_groups import (
@@ -20,9 +19,10 @@ from keras_stream.sequences.option_groups import (
 )
 from keras_stream.sequences.signatures import shows_options
 from keras_stream.sources.arguments import FileOptions
-from keras_stream.sources.files import FolderOptions
+from keras_stream.sources.files.listed import ListOptions
+from keras_stream.sources.files.opener import FolderOptions
 from keras_stream.sources.keywords import ClassNames, Folder, LabelMode, LabelSeparator, Size
-from keras_stream.sources.video import (
+from keras_stream.sources.video.opener import (
     FRAME_SIZE,
     MoreVideoFolderKeywords,
     MoreVideoListKeywords,

@@ -4,11 +4,11 @@ from typing import Any, Self, Unpack
 
 from keras_stream._util.checks import check_flag, some_of
 from keras_stream._util.trees import Array
+from keras_stream.bridge.caller import with_layer_steps
+from keras_stream.bridge.dataset import LoaderDataset, with_loader
 from keras_stream.errors import ArgumentTypeError, warn
-from keras_stream.loader import subsets
-from keras_stream.loader.steps import centred_steps
-from keras_stream.sequences.caller import with_layer_steps
-from keras_stream.sequences.dataset import LoaderDataset, with_loader
+from keras_stream.loader.worker.steps import centred_steps
+from keras_stream.order import subsets
 from keras_stream.sequences.signatures import given_options, inherits_options
 from keras_stream.sources.arguments import check_names
 from keras_stream.sources.keywords import (

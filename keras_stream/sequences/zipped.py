@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from keras_stream._util.checks import check_integer
+from keras_stream.bridge.caller import with_layer_steps
+from keras_stream.bridge.dataset import LoaderDataset
+from keras_stream.bridge.hosts import find_hosts
 from keras_stream.errors import ArgumentError
-from keras_stream.loader.options import Options
-from keras_stream.loader.zipped import inherited_options, zip_loaders
+from keras_stream.loader.combine.zipped import inherited_options, zip_loaders
+from keras_stream.loader.parent.options import Options
 from keras_stream.order.samplers import derive_key
-from keras_stream.sequences.caller import with_layer_steps
-from keras_stream.sequences.dataset import LoaderDataset
-from keras_stream.sequences.hosts import find_hosts
 from keras_stream.sequences.joined import side_loaders
 from keras_stream.sequences.option_groups import EVERY
 from keras_stream.sequences.signatures import given_options, inherits_options

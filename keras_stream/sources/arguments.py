@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from keras_stream._util.checks import check_choice, suggestion
-from keras_stream.data.images.options import ImageOptions, UsualSize
-from keras_stream.data.text.tokens import TextOptions
 from keras_stream.errors import ArgumentTypeError
-from keras_stream.loader.loader import FindHosts, named_hosts
-from keras_stream.loader.options import Options
+from keras_stream.loader.parent.loader import FindHosts, named_hosts
+from keras_stream.loader.parent.options import Options
+from keras_stream.media.image.options import ImageOptions, UsualSize
+from keras_stream.media.tokens.tokens import TextOptions
 from keras_stream.source import ParallelMap
 from keras_stream.sources.keywords import (
     FileKeywords,

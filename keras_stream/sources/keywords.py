@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from keras_stream.loader.options import Augment, Cache, OnError, Transform, Workers
+from keras_stream.loader.parent.options import Augment, Cache, OnError, Transform, Workers
 
 Folder = str | os.PathLike[str]
 Size = tuple[int, int] | int | None

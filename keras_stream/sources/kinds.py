@@ -5,11 +5,19 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from keras_stream.sources import arrays, audio, boxes, images, records, series, tables, text, video
-from keras_stream.sources.files import Medium
-from keras_stream.sources.lists import find_list_splits, open_from_table
+from keras_stream.sources import tables
+from keras_stream.sources.arrays import opener as arrays
+from keras_stream.sources.audio import opener as audio
+from keras_stream.sources.boxes import opener as boxes
+from keras_stream.sources.files.list_opener import find_list_splits, open_from_table
+from keras_stream.sources.files.opener import Medium
+from keras_stream.sources.images import opener as images
 from keras_stream.sources.opened import Opened
+from keras_stream.sources.records import opener as records
+from keras_stream.sources.series import opener as series
 from keras_stream.sources.splits import FindSplits, open_splits
+from keras_stream.sources.text import opener as text
+from keras_stream.sources.video import opener as video
 
 
 @dataclasses.dataclass(frozen=True)

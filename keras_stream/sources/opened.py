@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from keras_stream.loader import subsets
-from keras_stream.loader.loader import FindHosts, Loader, named_hosts
-from keras_stream.loader.options import Options
+from keras_stream.loader.parent.loader import FindHosts, Loader, named_hosts
+from keras_stream.loader.parent.options import Options
+from keras_stream.order import subsets
 from keras_stream.source import Source
 
 

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-from keras_stream.data.tables import opening
-from keras_stream.data.tables.like import selection_like
-from keras_stream.data.tables.selection import Selection, columns_in
-from keras_stream.data.tables.table import Table
-from keras_stream.data.tables.table_source import TableColumns, TableSource
-from keras_stream.loader.options import Options
+from keras_stream.columns.like import selection_like
+from keras_stream.columns.selection import Selection, columns_in
+from keras_stream.columns.tables.source import TableColumns, TableSource
+from keras_stream.columns.tables.table import Table
+from keras_stream.formats import tables as opening
+from keras_stream.loader.parent.options import Options
 from keras_stream.sources.arguments import WITHOUT_KERAS, Caller, file_options, text_options
 from keras_stream.sources.keywords import (
     AudioKeywords,

@@ -19,7 +19,7 @@ from keras_stream._util.progress import progress_bar
 from keras_stream.errors import DataError, warn
 from keras_stream.storage import members
 from keras_stream.storage.compression import decompressed
-from keras_stream.storage.copies import Copies, Copy, Facts
+from keras_stream.storage.derived import Copies, Copy, Facts
 from keras_stream.storage.extent import Extent
 from keras_stream.storage.local import Entry, SortedEntries, check_file_size
 from keras_stream.storage.members import FOLDER, LOCAL_HEADER, PLAIN, STORED, Member

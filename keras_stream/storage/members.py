@@ -18,7 +18,7 @@ from keras_stream._util.contents import stand_in
 from keras_stream._util.progress import progress_bar
 from keras_stream.errors import DataError, KerasStreamError
 from keras_stream.storage.compression import decompressed, is_compressed
-from keras_stream.storage.copies import Copies
+from keras_stream.storage.derived import Copies
 from keras_stream.storage.extent import Extent
 
 STORED, DEFLATED, BZIP2, LZMA, ZSTANDARD, XZ = 0, 8, 12, 14, 93, 95

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 import keras_stream as ks
-from keras_stream.data.tfrecord.framing import frame
+from keras_stream.formats.tfrecord.framing import frame
 from tests.benchmarks import photos, tf_peers
 from tests.benchmarks.measure import (
     NO_KERNEL,

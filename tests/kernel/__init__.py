@@ -7,9 +7,9 @@ from unittest import mock
 
 import numpy as np
 
-from keras_stream.data.images import jpeg, kernel
-from keras_stream.data.images.kernel import build_hook
 from keras_stream.errors import DataError
+from keras_stream.media.image import jpeg, kernel
+from keras_stream.media.image.kernel import build_hook
 
 SOURCES = Path(kernel.__file__).parent
 SANITIZERS = "-g -fsanitize=address,undefined -fno-sanitize-recover=all"

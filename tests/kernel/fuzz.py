@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_stream.data.images import kernel
+from keras_stream.media.image import kernel
 from tests.kernel import SANITIZERS, build, compare, job_for
 from tests.kernel.files import assorted
 

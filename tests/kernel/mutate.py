@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from keras_stream.data.images import kernel
+from keras_stream.media.image import kernel
 from tests.kernel import compare
 from tests.kernel.files import any_job, assorted
 

@@ -6,8 +6,8 @@ The command line and `pack` run a call through the openers, and print the same o
 import datetime
 import re
 
-from keras_stream.data.arrays.named import is_store
 from keras_stream.errors import ArgumentError, DataError
+from keras_stream.formats.arrays.named import is_store
 from keras_stream.sources.detect.annotations import has_annotations
 from keras_stream.sources.detect.call import Call, Expression, RunOptions
 from keras_stream.sources.detect.files import detect_folder, detect_pattern, detect_table_of_files

@@ -6,9 +6,10 @@ import re
 from typing import Any
 
 from keras_stream._util.checks import some_of
-from keras_stream.data.boxes import opening, yolo
-from keras_stream.data.tables.opening import files_below
 from keras_stream.errors import ArgumentError, DataError, MissingFileError, warn
+from keras_stream.formats.boxes import yolo
+from keras_stream.formats.tables import files_below
+from keras_stream.sources.boxes import finding as opening
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.local import Storage
 

@@ -9,14 +9,13 @@ from typing import Any, BinaryIO, NamedTuple, cast
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.progress import progress_bar
-from keras_stream.data.audio.clips import open_clip
-from keras_stream.data.boxes.source import USUAL_SIZE
-from keras_stream.data.files import FileSource
-from keras_stream.data.images.formats import describe
-from keras_stream.data.images.options import ImageOptions, size_facts
 from keras_stream.errors import BAD_FILE, ArgumentError, MissingFileError, warn
-from keras_stream.loader.options import Options
-from keras_stream.sources.arrays import ArrayFiles
+from keras_stream.loader.parent.options import Options
+from keras_stream.media.audio.clips import open_clip
+from keras_stream.media.image.decoding import describe
+from keras_stream.media.image.options import ImageOptions, size_facts
+from keras_stream.sources.arrays.opener import ArrayFiles
+from keras_stream.sources.boxes.source import USUAL_SIZE
 from keras_stream.sources.detect import layouts
 from keras_stream.sources.detect.annotations import (
     has_annotations,
@@ -40,7 +39,8 @@ from keras_stream.sources.detect.stored import (
     options_for_clips,
     run_with_any_clips,
 )
-from keras_stream.sources.lists import open_from_table, open_list
+from keras_stream.sources.files.list_opener import open_from_table, open_list
+from keras_stream.sources.files.source import FileSource
 from keras_stream.sources.opened import Opened
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import Listing

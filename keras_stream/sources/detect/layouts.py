@@ -7,16 +7,16 @@ from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from keras_stream.data.arrays.files import ARRAY_FILES
-from keras_stream.data.audio.files import AUDIO_FILES
-from keras_stream.data.boxes.splits import find_box_splits
-from keras_stream.data.images.files import IMAGE_FILES
-from keras_stream.data.images.pair_folders import as_images_and_masks
-from keras_stream.data.text.source import TEXT_FILES
-from keras_stream.data.video.files import VIDEO_FILES
 from keras_stream.errors import ArgumentError, MissingFileError
+from keras_stream.media.audio.files import AUDIO_FILES
+from keras_stream.media.image.files import IMAGE_FILES
+from keras_stream.media.video.files import VIDEO_FILES
 from keras_stream.sources import kinds
+from keras_stream.sources.arrays.file_source import ARRAY_FILES
+from keras_stream.sources.boxes.splits import find_box_splits
 from keras_stream.sources.detect.annotations import has_annotations
+from keras_stream.sources.images.pair_folders import as_images_and_masks
+from keras_stream.sources.text.source import TEXT_FILES
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import FileKind, is_litter
 from keras_stream.storage.local import Storage, is_subfolder

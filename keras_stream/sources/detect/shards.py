@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 
 from keras_stream._util.checks import some_of, suggestion
 from keras_stream._util.dtypes import STRING
-from keras_stream.data.arrays.named import LABEL_NAME
-from keras_stream.data.boxes.records import has_boxes
-from keras_stream.data.boxes.source import USUAL_SIZE
-from keras_stream.data.tfrecord.feature import Feature
-from keras_stream.data.tfrecord.inference import FeatureCatalog
-from keras_stream.data.tfrecord.messages import BYTES, INT
-from keras_stream.data.tfrecord.shard_set import ShardSet
 from keras_stream.errors import ArgumentError, DataError, UntypedBytesError
+from keras_stream.formats.arrays.named import LABEL_NAME
+from keras_stream.formats.tfrecord.feature import Feature
+from keras_stream.formats.tfrecord.inference import FeatureCatalog
+from keras_stream.formats.tfrecord.messages import BYTES, INT
+from keras_stream.formats.tfrecord.shard_set import ShardSet
+from keras_stream.sources.boxes.records import has_boxes
+from keras_stream.sources.boxes.source import USUAL_SIZE
 from keras_stream.sources.detect.call import Call, Expression, RunOptions
 from keras_stream.sources.detect.found import (
     MASK_FEATURE,

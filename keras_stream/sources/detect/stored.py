@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.trees import TreePath, leaves_with_paths, spread
-from keras_stream.data.audio.clips import open_clip
-from keras_stream.data.images.files import HEADER_SAMPLE
-from keras_stream.data.images.formats import Decoded, sniff
-from keras_stream.data.images.options import ImageOptions
-from keras_stream.data.images.reader import ImageReader
 from keras_stream.errors import BAD_FILE, ArgumentError
+from keras_stream.media.audio.clips import open_clip
+from keras_stream.media.image.decoding import Decoded, sniff
+from keras_stream.media.image.files import HEADER_SAMPLE
+from keras_stream.media.image.options import ImageOptions
+from keras_stream.media.image.reader import ImageReader
 from keras_stream.parts import Role
 from keras_stream.source import Source
 from keras_stream.sources.detect.call import Call, OpenCall, RunOptions

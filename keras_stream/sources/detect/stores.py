@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from keras_stream._util.checks import some_of, suggestion
 from keras_stream._util.dtypes import STRING
-from keras_stream.data.arrays.libraries import open_store
-from keras_stream.data.arrays.named import HDF5, LABEL_NAME, ZARR, arrays_in, store_format
 from keras_stream.errors import ArgumentError, DataError, KerasStreamError
+from keras_stream.formats.arrays.libraries import open_store
+from keras_stream.formats.arrays.named import HDF5, LABEL_NAME, ZARR, arrays_in, store_format
 from keras_stream.sources.detect.call import Call, Expression, RunOptions
 from keras_stream.sources.detect.found import Choice, Found, Hints, Layout
 

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from keras_stream.data.arrays.named import LABEL_NAME
-from keras_stream.data.lists.cells import as_number
-from keras_stream.data.tables import opening
-from keras_stream.data.tables.cells import NUMBERS, RECORDS, TEXT, Form, Want
-from keras_stream.data.tables.store import columns_of, forms_of
-from keras_stream.data.tables.table import Table
+from keras_stream.columns.listed.cells import as_number
+from keras_stream.columns.tables.cells import NUMBERS, RECORDS, TEXT, Form, Want
+from keras_stream.columns.tables.store import columns_of, forms_of
+from keras_stream.columns.tables.table import Table
 from keras_stream.errors import ArgumentError, DataError
+from keras_stream.formats import tables as opening
+from keras_stream.formats.arrays.named import LABEL_NAME
 from keras_stream.sources.detect.call import Call, OpenCall, RunOptions
 from keras_stream.sources.detect.found import (
     USUAL_IMAGE_SIZE,

@@ -1,0 +1,1 @@
+"""The one model of data that has columns: types, labels, selection, and the source of rows."""

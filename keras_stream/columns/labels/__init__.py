@@ -1,0 +1,1 @@
+"""The one rule that says what a column of labels becomes."""

@@ -1,0 +1,1 @@
+"""Columns that are held whole, beside a list of files."""

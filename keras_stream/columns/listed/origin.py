@@ -1,0 +1,54 @@
+"""What a table has beside the files and labels: more inputs, and columns to split by."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.digest import digest_of
+from keras_stream._util.trees import Array
+from keras_stream.columns.listed.cells import as_id, plain_cells, require_filled
+from keras_stream.columns.listed.table import Column, Name, Table
+from keras_stream.errors import ArgumentError, DataError
+
+
+@dataclasses.dataclass
+class TableOrigin:
+    """Reads a table again, for a column that is asked for later."""
+
+    table: Any
+    read: Callable[[Any, Name], Table]
+    """Reads the column of files of a table, and one more as text."""
+    path_column: Name
+    files_digest: str
+
+    def column(self, name: Name) -> Array:
+        if self.table is None:
+            raise ArgumentError(
+                f"A pickled sequence no longer has its DataFrame, so {name!r} cannot be read. "
+                "Pass the values of that column in place of its name."
+            )
+        table = self.read(self.table, name)
+        if files_digest(table, self.path_column) != self.files_digest:
+            raise DataError(f"{table.name} has changed since the sequence was made. Make it again.")
+        cells = plain_cells(table, name)
+        require_filled(table, name, cells)
+        return np.array([as_id(cell) for cell in cells])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A table in memory may be large, and no worker needs it."""
+        is_on_disk = isinstance(self.table, str | list | tuple)
+        return {**vars(self), "table": self.table if is_on_disk else None}
+
+
+def files_digest(table: Table, path_column: Name) -> str:
+    return digest_of("\0".join(map(str, table.columns[path_column])))
+
+
+@dataclasses.dataclass
+class TableFiles(Column):
+    """The column of files, with what else their table has."""
+
+    origin: TableOrigin
+    inputs: dict[str, Column]

@@ -1,0 +1,1 @@
+"""Tables that are scanned once, and then read by row number."""

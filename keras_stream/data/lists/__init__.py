@@ -1,1 +1,0 @@
-"""Tables that list files and their labels."""

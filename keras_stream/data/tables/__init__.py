@@ -1,1 +1,0 @@
-"""Tables whose rows are the samples: Parquet, Arrow, CSV, JSON Lines and WebDataset."""

@@ -1,1 +1,0 @@
-"""Text, and the token ids that are made from it."""

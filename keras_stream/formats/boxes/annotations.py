@@ -1,0 +1,159 @@
+"""The boxes of all images in a few arrays, which the workers share."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_stream._util.checks import counted, some_of
+from keras_stream._util.trees import Array
+from keras_stream.columns.labels.class_names import in_class_order
+from keras_stream.errors import DataError, Fix, warn
+
+# Tools count pixels from 0 or from 1, and round what they write.
+_SLACK_PIXELS = 1.01
+_SLACK_SHARE = 0.005
+_SKIP = Fix("on_error", '"skip"', "to leave those images out")
+
+
+class Objects(NamedTuple):
+    """What one file or record says of one image."""
+
+    size: tuple[int, int] = (0, 0)
+    corners: Any = ()
+    classes: Sequence[Any] = ()
+    """The name or number of each box's class."""
+    problem: str = ""
+
+
+@dataclasses.dataclass
+class Annotations:
+    """The boxes of all images. `corners` and `classes` hold them end to end, cut at `starts`."""
+
+    corners: Array
+    classes: Array
+    starts: Array
+    sizes: Array
+    """The height and width that are declared for each image, or zeros."""
+    class_names: list[str]
+    is_relative: bool = False
+    """Whether corners are shares of the image, and not pixels."""
+    problems: dict[int, str] = dataclasses.field(default_factory=dict)
+    """Why some images cannot be used."""
+
+    @classmethod
+    def of(
+        cls, images: Iterable[Objects], names: list[str] | None, is_relative: bool = False
+    ) -> "Annotations":
+        """Join the objects of these images. Without `names`, their classes are names themselves."""
+        sizes, corners = [], []
+        problems: dict[int, str] = {}
+        classes: list[Any] = []
+        for index, objects in enumerate(images):
+            sizes.append(objects.size)
+            corners.append(np.array(objects.corners, np.float32).reshape(-1, 4))
+            classes += objects.classes
+            if objects.problem:
+                problems[index] = objects.problem
+        if names is None:
+            names = in_class_order(set(classes))
+            numbers = {name: number for number, name in enumerate(names)}
+            classes = [numbers.get(name) for name in classes]
+        return cls(
+            corners=np.concatenate(corners),
+            classes=np.array(classes, np.int32),
+            starts=np.cumsum([0, *map(len, corners)]),
+            sizes=np.array(sizes, np.int32),
+            class_names=names,
+            is_relative=is_relative,
+            problems=problems,
+        )
+
+    def span(self, index: int) -> slice:
+        return slice(self.starts.item(index), self.starts.item(index + 1))
+
+    @property
+    def counts(self) -> Array:
+        return np.diff(self.starts)
+
+    def renumber(self, names: list[str]) -> None:
+        """Give each class the number of its place in `names`."""
+        numbers = {name: at for at, name in enumerate(names)}
+        table = np.array([numbers.get(name, -1) for name in self.class_names], np.int32)
+        if unknown := [
+            self.class_names[number] for number in np.unique(self.classes) if table[number] < 0
+        ]:
+            raise DataError(
+                f"The boxes have the classes {some_of(unknown)}, which `class_names` lacks. It has "
+                f"{some_of(names, limit=20)}."
+            )
+        self.classes = table[self.classes]
+        self.class_names = names
+
+    def check(self, key: Callable[[int], str], most: int | None, tolerant: bool) -> None:
+        """Drop the boxes that have no area in their image, and tell of all that is wrong."""
+
+        def files(images: Array) -> str:
+            return f"{counted(len(images), 'image')}: {some_of(map(key, images), len(images))}"
+
+        owners = np.repeat(np.arange(len(self.sizes)), self.counts)
+        broken = np.unique(owners[~np.isfinite(self.corners).all(axis=1)]).tolist()
+        self.problems |= dict.fromkeys(broken, "one of its boxes is not four finite numbers")
+        if self.problems and not tolerant:
+            first = min(self.problems)
+            raise DataError(
+                f"The boxes of {counted(len(self.problems), 'image')} cannot be read. For "
+                f"{key(first)!r}, {self.problems[first]}.",
+                _SKIP,
+            )
+        if not self.is_relative and self.corners.size and (self.corners <= 1 + _SLACK_SHARE).all():
+            raise DataError(
+                f"All boxes, such as those of {key(owners[0])!r}, lie within the first pixel. This "
+                "format counts in pixels, so multiply shares by the width and height."
+            )
+        if self.is_relative:
+            edges = np.ones(4)
+        else:
+            edges = np.where(self.sizes > 0, self.sizes, np.inf)[:, [1, 0, 1, 0]][owners]
+        is_empty = (self.corners[:, 2:] <= self.corners[:, :2]).any(axis=1)
+        if is_empty.any():
+            warn(
+                f"Left out {counted(is_empty.sum(), 'box', 'boxes')} with no width or height, or "
+                f"with swapped corners, in {files(np.unique(owners[is_empty]))}."
+            )
+        is_out = overhanging(self.corners, edges, self.is_relative) & ~is_empty
+        if is_out.any():
+            warn(f"{reach_outside(is_out.sum())} That is so in {files(np.unique(owners[is_out]))}.")
+        corners = np.clip(self.corners, 0, edges)
+        kept = (corners[:, 2:] > corners[:, :2]).all(axis=1)
+        self.corners = corners[kept].astype(np.float32)
+        self.classes = self.classes[kept]
+        self.starts = owners[kept].searchsorted(np.arange(len(self.starts)))
+        crowded = np.flatnonzero(self.counts > (most or np.inf))
+        if crowded.size and not tolerant:
+            raise DataError(
+                f"There are more boxes than `max_boxes={most}` in {files(crowded)}.",
+                Fix("max_boxes", str(self.counts.max())),
+                _SKIP,
+            )
+        for index, count in zip(crowded.tolist(), self.counts[crowded], strict=True):
+            self.problems[index] = f"it has {count} boxes, more than `max_boxes={most}`"
+
+
+def bare_name(path: str) -> str:
+    """A file's name without the folders, which a labelling tool may have written on any system."""
+    return path.replace("\\", "/").rpartition("/")[2]
+
+
+def overhanging(corners: Array, edges: Array, is_relative: bool = False) -> Array:
+    """True for each box that reaches further past the edges than rounding explains."""
+    slack = _SLACK_SHARE if is_relative else _SLACK_PIXELS
+    return np.asarray(((corners < -slack) | (corners > edges + slack)).any(axis=1))
+
+
+def reach_outside(count: int) -> str:
+    return (
+        f"Found {counted(count, 'box', 'boxes')} partly or wholly outside the image, and kept only "
+        "what is inside."
+    )

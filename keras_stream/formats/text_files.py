@@ -1,0 +1,163 @@
+"""What CSV and JSON files share, and the reader of CSV files."""
+
+import contextlib
+import functools
+import io
+import itertools
+import os
+from collections.abc import Iterator
+from typing import TextIO
+
+import numpy as np
+import pyarrow.compute as pc
+
+from keras_stream._util.contents import stand_in
+from keras_stream._util.dtypes import STRING
+from keras_stream.columns.listed.table import Header, Name
+from keras_stream.columns.tables.cells import Cells, Problem, Want, Wants
+from keras_stream.columns.tables.table import Chunk, ReadOptions, TablePart
+from keras_stream.errors import DataError
+from keras_stream.formats.csv.cells import Spelling, from_text
+from keras_stream.formats.csv.layout import Head, Layout
+from keras_stream.formats.csv.lines import PADDING
+from keras_stream.formats.csv.rows import LONGEST_ROW, RowReader, Rows
+from keras_stream.storage.compression import decompressed
+from keras_stream.storage.local import Storage
+from keras_stream.storage.text import decoding, find_encoding, read_head
+
+_HEAD_LINES, _LEAST_HEAD_LINES, _HEAD_CHARACTERS = 1000, 20, 1 << 18
+_WORKBOOKS = {
+    b"PK\3\4": "an Excel workbook or a zip archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+}
+
+
+class TextFile(TablePart):
+    """A file that is read from start to end. It may be compressed."""
+
+    def __init__(self, name: str, storage: Storage, options: ReadOptions, is_shard: bool) -> None:
+        """One of several shards may be empty."""
+        self.name, self._storage, self._options, self._is_shard = name, storage, options, is_shard
+        self._codec: str | None = None
+        self._warnings: list[str] = []
+
+    @contextlib.contextmanager
+    def _open(self, warnings: list[str]) -> Iterator[TextIO]:
+        try:
+            opened = self._storage.open(self.name)
+        except DataError as error:
+            raise error.within(f"Could not read {self.name!r}: ") from None
+        with opened as file:
+            content = decompressed(file, self.name)
+            if self._codec is None:  # A file is opened several times, and detection is slow.
+                self._check_start(head := read_head(content), is_plain=content is file)
+                given = self._options.encoding
+                self._codec = find_encoding(head, self.name, given, self._warnings.append)
+            warnings += self._warnings
+            with (
+                decoding(self.name, self._codec),
+                io.TextIOWrapper(content, self._codec, newline="") as text,
+            ):
+                yield text
+
+    def _check_start(self, start: bytes, is_plain: bool) -> None:
+        if self._is_shard and not start:
+            # Spark and Hadoop write such files. Elsewhere it may be a download that failed.
+            if is_plain and not os.path.basename(self.name).startswith("part-"):
+                self._warnings.append(f"{self.name!r} is empty (0 bytes), so it gives no rows.")
+        elif what := stand_in(start):
+            raise DataError(f"{self.name!r} is {what}.")
+        for magic, kind in _WORKBOOKS.items():
+            if start.startswith(magic):
+                raise DataError(f"{self.name!r} is {kind}. Save it as CSV, or pass a DataFrame.")
+
+
+class CsvFile(TextFile):
+    """A file of cells between delimiters. Its first lines tell its layout."""
+
+    @functools.cached_property
+    def _layout(self) -> Layout | None:
+        """`None` for an empty shard."""
+        lines: list[str] = []
+        size = 0
+        with self._open([]) as text:
+            for line in itertools.islice(iter(lambda: text.readline(LONGEST_ROW), ""), _HEAD_LINES):
+                lines.append(line)
+                size += len(line)
+                if size > (_HEAD_CHARACTERS if len(lines) >= _LEAST_HEAD_LINES else LONGEST_ROW):
+                    break
+        if any(line.strip(PADDING) for line in lines):
+            options = self._options
+            na_values = options.na_values or ()
+            return Head(lines, self.name, options.named, options.delimiter, na_values).layout()
+        if self._is_shard:
+            return None
+        raise DataError(f"{self.name!r} is empty.")
+
+    @functools.cached_property
+    def _header(self) -> Header:
+        return Header((self._layout and self._layout.header) or [], repr(self.name))
+
+    @property
+    def delimiter(self) -> str:
+        return self._layout.delimiter if self._layout else ","
+
+    def columns(self) -> list[Name]:
+        if (layout := self._layout) is None:
+            return []
+        return list(range(layout.width) if layout.header is None else filter(None, layout.header))
+
+    def name_at(self, number: int) -> Name | None:
+        if self._layout is None or number >= self._layout.width:
+            return None
+        header = self._layout.header
+        is_named = header and header[number] and self._header.count(header[number]) == 1
+        return header[number] if header and is_named else number
+
+    def has(self, column: Name) -> bool:
+        return self._layout is not None and self._place(column, self._layout) is not None
+
+    def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
+        layout = self._layout
+        with self._open(warnings) as text:
+            if layout is None:
+                return
+            if layout.warning:
+                warnings.append(layout.warning)
+            places = {name: self._place(name, layout) for name in wants}
+            used = sorted({place for place in places.values() if place is not None})
+            reader = RowReader(self.name, layout, self._keeps_empty_rows(layout), warnings)
+            spelling = Spelling(layout.delimiter, self._options.decimal)
+            for rows in reader.read(text, used):
+                cells = {}
+                for name, want in wants.items():
+                    with self.naming(name):
+                        cells[name] = _cells(rows, places[name], want, spelling)
+                    cells[name].lines = rows.lines
+                yield len(rows.lines), cells
+
+    def _place(self, name: Name, layout: Layout) -> int | None:
+        if isinstance(name, int):
+            return name if name < layout.width else None
+        return self._header.place_of(name)
+
+    def _keeps_empty_rows(self, layout: Layout) -> bool:
+        if self._options.lists_files:
+            return False
+        # With one column, a blank line is how an empty cell is saved.
+        return layout.width == 1 or not self._options.skip_empty_rows
+
+
+def _cells(rows: Rows, place: int | None, want: Want, spelling: Spelling) -> Cells:
+    """One column. Rows that seem to be no samples are bad ones, and have no say in its type."""
+    if place is None:
+        return Cells.absent(len(rows.lines))
+    column = rows.columns[place]
+    if not rows.strays or want.cast == STRING:
+        return from_text(column, rows.are_exact, want, spelling)
+    are_strays = np.isin(np.arange(len(column)), list(rows.strays))
+    cells = from_text(pc.if_else(are_strays, "", column), rows.are_exact, want, spelling)
+    for row, what in rows.strays.items():
+        text = column[row].as_py()
+        cells.problems[row] = Problem(f"holds {text!r:.80}, as part of {what}", value=text)
+    return cells

@@ -1,0 +1,45 @@
+"""The rows of a zip, as a source."""
+
+from collections.abc import Sequence
+
+from keras_stream._util.signatures import VERSION_1, Signature
+from keras_stream.loader.combine.zip_reader import ZipReader
+from keras_stream.loader.worker.pipeline import CombinedSource, Pipeline
+from keras_stream.loader.worker.reader import Shared
+from keras_stream.order.batches import BatchPlan, Side
+from keras_stream.order.shares import names_digest
+from keras_stream.source import Source
+
+
+class ZipSource(CombinedSource):
+    """Counts and names the rows of a zip. All that is in them comes from the sides."""
+
+    def __init__(self, sources: Sequence[Source], sides: Sequence[Side]) -> None:
+        self._sides = list(zip(sources, sides, strict=True))
+        self.needs_threads = any(source.needs_threads for source in sources)
+
+    def __len__(self) -> int:
+        return max(len(side.samples) for _, side in self._sides)
+
+    def reader(self, pipeline: Pipeline, plan: BatchPlan, shared: Shared) -> ZipReader:
+        return ZipReader(pipeline, plan, shared)
+
+    def key(self, index: int) -> str:
+        return " + ".join(
+            source.key(int(side.unshuffled[index % len(side.samples)]))
+            for source, side in self._sides
+        )
+
+    def signature(self) -> Signature:
+        sides = [
+            {
+                "samples": names_digest(source, side.samples, ordered=True),
+                "unshuffled": names_digest(source, side.unshuffled, ordered=True),
+                "source": source.signature(),
+                "shuffle": side.shuffle,
+                "balance": side.balanced_classes,
+            }
+            for source, side in self._sides
+        ]
+        sources = [(source, side.samples) for source, side in self._sides]
+        return {"kind": "zip", "sides": sides, VERSION_1: {"sides": sources}}

@@ -1,0 +1,87 @@
+"""Makes one loader of unpaired sets, side by side.
+
+`order.batches.ZipMap` says which samples make each row.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_stream.errors import ArgumentError
+from keras_stream.loader.combine.zip_source import ZipSource
+from keras_stream.loader.parent.loader import FindHosts, Loader
+from keras_stream.loader.parent.options import Options
+from keras_stream.order import strata
+from keras_stream.order.batches import Side
+from keras_stream.order.samplers import (
+    ZIP_SIDE,
+    Samples,
+    as_array,
+    derive_key,
+    shuffled_range,
+    take,
+)
+
+
+def _apart_from_twins(loader: Loader, earlier: Sequence[Loader]) -> Samples:
+    """The samples of a side, in a fixed order that pairs none of them with itself."""
+    twins = sum(
+        other.source is loader.source
+        and other.options.transform is loader.options.transform
+        and np.array_equal(as_array(other.samples), as_array(loader.samples))
+        for other in earlier
+    )
+    if not (twins and loader.shuffles_in_training):
+        return loader.samples
+    ring = shuffled_range(len(loader.samples), derive_key(0, ZIP_SIDE))
+    partners = np.empty_like(ring)
+    partners[ring] = np.roll(ring, twins)
+    return take(loader.samples, partners)
+
+
+def zip_loaders(
+    loaders: Sequence[Loader], options: Options, find_hosts: FindHosts, pairs_in_order: bool
+) -> Loader:
+    """A loader whose rows have one sample of each of `loaders`."""
+    if any(loader.options.batch_steps() or loader.active_mixing for loader in loaders):
+        raise ArgumentError(
+            "A side of a zip cannot be a mix, or have `batch_transform` or `batch_augment`. Give "
+            "those functions to ZipSequence."
+        )
+    if any(loader.options.buckets for loader in loaders):
+        raise ArgumentError("Sequences with `buckets` cannot be zipped.")
+    sides = []
+    for number, loader in enumerate(loaders):
+        own = loader.options
+        classes = strata.require_classes(loader, "balance", own.balance) if own.balance else None
+        shuffle = own.shuffle and options.shuffle
+        unshuffled = (
+            loader.samples if pairs_in_order else _apart_from_twins(loader, loaders[:number])
+        )
+        sides.append(
+            Side(loader.samples, shuffle, loader.random, classes, loader.sides, unshuffled)
+        )
+    rows = ZipSource([loader.source for loader in loaders], sides)
+    return Loader(rows, options, find_hosts, [loader.pipeline for loader in loaders], sides)
+
+
+def inherited_options(sides: list[Options], given: dict[str, Any], owner: str) -> dict[str, Any]:
+    """The options that a zip or a join takes from its sides, unless they are `given`."""
+    sizes = {side.batch_size for side in sides}
+    if len(sizes) > 1 and "batch_size" not in given:
+        raise ArgumentError(
+            f"The sides have the batch sizes {[side.batch_size for side in sides]}. "
+            f"Pass `batch_size=` to {owner}."
+        )
+    if any(side.num_shards for side in sides):
+        raise ArgumentError(f"Pass `num_shards` to {owner}, not to its sides.")
+    seeds = [side.seed for side in sides if side.seed is not None]
+    names = ("batch_size", "workers", "use_multiprocessing", "max_queue_size", "timeout")
+    return {
+        **{name: getattr(sides[0], name) for name in names},
+        "drop_remainder": any(side.drop_remainder for side in sides),
+        "shuffle": any(side.shuffle for side in sides),
+        "seed": derive_key(*seeds) >> 16 if seeds else None,
+        "on_error": "skip" if any(side.on_error == "skip" for side in sides) else "raise",
+    }

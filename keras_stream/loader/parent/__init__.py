@@ -1,0 +1,1 @@
+"""What runs in the training process: views, passes, state, and asking the workers."""

@@ -1,0 +1,402 @@
+"""One view of a source: its samples, their order, and the passes that are read from it."""
+
+import dataclasses
+import random
+import time
+import weakref
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_stream._util.trees import Array, Tree
+from keras_stream.loader.parent import ordering, setup
+from keras_stream.loader.parent.look_ahead import TASKS_PER_WORKER
+from keras_stream.loader.parent.mode import ONE_DRAW, ORDERED, Mode
+from keras_stream.loader.parent.options import Options
+from keras_stream.loader.parent.passes import Cursor, Passes, Position
+from keras_stream.loader.parent.read_here import Outcome, read_here
+from keras_stream.loader.parent.server import BatchServer
+from keras_stream.loader.parent.state import read_state, write_state
+from keras_stream.loader.worker.batch_steps import batch_steps_of
+from keras_stream.loader.worker.pipeline import Batch, Pipeline
+from keras_stream.loader.worker.recoding import Recoding
+from keras_stream.loader.worker.steps import centred_steps
+from keras_stream.order import strata
+from keras_stream.order.batches import BatchPlan, BatchSampler, Side, ZipMap
+from keras_stream.order.samplers import Mixing, Samples, derive_key, shuffled_range, take
+from keras_stream.order.shares import Hosts
+from keras_stream.source import Source
+
+FindHosts = Callable[[Options], Hosts]
+
+
+def named_hosts(options: Options) -> Hosts:
+    """The hosts that `num_shards` and `shard_index` name."""
+    return Hosts(options.num_shards or 1, options.shard_index or 0)
+
+
+class Delivery(NamedTuple):
+    """One batch on its way out."""
+
+    cursor: Cursor
+    rows: Array
+    """The sample numbers. There are none if the values are only filler."""
+    cache_hits: int
+    asked: float
+    delivered: float
+
+
+class Loader:
+    """Some samples of a source, with options and an order. Its views share workers and cache.
+
+    It decides which samples make each batch, and its `BatchServer` gets those batches.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        options: Options,
+        find_hosts: FindHosts = named_hosts,
+        pipelines: Sequence[Pipeline] = (),
+        sides: Sequence[Side] = (),
+        mixing: Mixing | None = None,
+    ) -> None:
+        """A zip or a join has the `pipelines` of its sides. Only a zip has `sides`."""
+        self.sides, self._mixing, self._find_hosts = sides, mixing, find_hosts
+        self.shuffles_in_training = options.shuffle
+        """Whether training shuffles. It stays True in the ordered views of such a loader."""
+        self.mode = Mode()
+        self.fetcher = setup.new_fetcher(source, options, pipelines)
+        self._later_steps = setup.batch_steps(options, {})[1]
+        if any(step.mixes_labels for step in self._later_steps):
+            self._vary(options, options, (), {})
+        self._choose_seed(options.seed)
+        self._forget_users()
+        self._become_view(range(len(source)), options, None)
+
+    @property
+    def pipeline(self) -> Pipeline:
+        return self.fetcher.pipeline
+
+    @property
+    def source(self) -> Source:
+        return self.fetcher.pipeline.source
+
+    @property
+    def random(self) -> bool:
+        return self.mode.random
+
+    @property
+    def is_filled(self) -> bool:
+        return self.mode.is_filled
+
+    @property
+    def keeps_one_draw(self) -> bool:
+        return self.mode.random and self.mode.is_fixed
+
+    # Views.
+
+    def _vary(
+        self,
+        before: Options,
+        options: Options,
+        changed: Collection[str],
+        decoding: Mapping[str, Any],
+    ) -> None:
+        """Take a fetcher whose pipeline follows `options`."""
+        mixes = any(step.mixes_labels for step in options.batch_steps())
+        counts = strata.class_counts(self) if mixes else {}
+        recoding = self.mode.recoding
+        if mixes and recoding:
+            counts |= {path: count for path, (_, count) in recoding.labels.tables.items()}
+        self.fetcher = setup.varied_fetcher(
+            self.fetcher, before, options, changed, decoding, counts, recoding
+        )
+        self._later_steps = setup.batch_steps(options, counts)[1]
+
+    def view(
+        self,
+        samples: Samples | None = None,
+        ordered: bool = False,
+        hosts: Hosts | None = None,
+        decoding: Mapping[str, Any] | None = None,
+        as_long: bool = False,
+        mode: Mode | None = None,
+        **changes: Any,
+    ) -> "Loader":
+        """Some of the samples, with other options, on the same workers.
+
+        With `as_long`, the pass of a mix has as many samples as the view.
+        """
+        view = Loader.__new__(Loader)
+        vars(view).update(vars(self))
+        view._forget_users()
+        options = dataclasses.replace(
+            self.options.ordered() if ordered else self.options, **changes
+        )
+        view.mode = mode or (ORDERED if ordered else self.mode)
+        is_recoded = view.mode.recoding is not self.mode.recoding
+        if decoding or is_recoded or changes.keys() & setup.PIPELINE_OPTIONS:
+            view._vary(self.options, options, changes, decoding or {})
+        view._settle_crops(options)
+        if as_long and self._mixing:
+            view._mixing = dataclasses.replace(self._mixing, count=len(self._mixing.groups))
+        if "shuffle" in changes and not ordered:
+            view.shuffles_in_training = options.shuffle
+        if "seed" in changes:
+            view._choose_seed(options.seed)
+        samples = self.samples if samples is None else samples
+        view._become_view(samples, options, hosts)
+        self._views.add(view)
+        return view
+
+    def _settle_crops(self, options: Options) -> None:
+        """Decide whether this view gets centre crops in place of the random ones."""
+        pipelines = list(self.pipeline.all())
+        if self.random:
+            centres = False
+        elif self.mode.centres_crops:
+            centres = any(centred_steps(own.augment) for own in pipelines)
+        else:
+            is_batched = (options.batch_size or 1) > 1
+            centres = is_batched and any(own.needs_crop_to_batch() for own in pipelines)
+        if centres != self.pipeline.centres_crops:
+            self.fetcher = setup.cropping_fetcher(self.fetcher, options, centres)
+
+    def for_scores(self, recoding: Recoding | None = None, shuffle: bool = False) -> "Loader":
+        """The view that a model is scored on: every sample once, and the same in every pass.
+
+        With `shuffle`, the order is one fixed random one, so that its start is a fair sample.
+        """
+        keeps_draw = self.keeps_one_draw
+        mode = Mode(keeps_draw, True, centres_crops=True, is_filled=True, recoding=recoding)
+        changes: dict[str, Any] = {"drop_remainder": False}
+        crops = [step.centred() for step in batch_steps_of(self.options.batch_augment, True)]
+        if any(crops) and not keeps_draw:
+            steps = batch_steps_of(self.options.batch_transform, False)
+            changes["batch_transform"] = [*steps, *filter(None, crops)]
+        samples = None
+        if shuffle and self.sides:  # The rows of a zip are never shuffled, only its sides.
+            samples = take(self.samples, shuffled_range(len(self.samples), 0))
+        elif shuffle:
+            changes.update(shuffle=True, seed=self._seed if keeps_draw else 0)
+        return self.view(samples, ordered=True, mode=mode, **changes)
+
+    def with_one_draw(self, samples: Samples | None = None) -> "Loader":
+        """An ordered view that augments, alike in every pass and in every run."""
+        return self.view(samples, ordered=True, mode=ONE_DRAW, seed=self.options.seed or 0)
+
+    def augmented_in_order(self, augment: Any, passes: int) -> list["Loader"]:
+        """Views that give every sample once, each with other draws of `augment` and of no more."""
+        plain = self.view(ordered=True, mode=ONE_DRAW)
+        options = dataclasses.replace(plain.options, augment=augment, batch_augment=None)
+        plain._vary(plain.options, options, [setup.AUGMENT_OF_SIDES], {})
+        plain.options = options
+        depth = max(1, self.max_queue_size // passes)
+        return [
+            plain.view(seed=derive_key(self._seed, n), max_queue_size=depth) for n in range(passes)
+        ]
+
+    def _choose_seed(self, seed: int | None) -> None:
+        # `keras.utils.set_random_seed` seeds Python's generator.
+        self._seed = random.getrandbits(48) if seed is None else seed
+        self._seed_is_random = seed is None
+
+    def each_once(self, shuffle: bool, unpadded: bool = False) -> "Loader":
+        """A view that gives every sample, unaugmented and always in batches.
+
+        With `unpadded`, it gives the values that a model would get, and no others.
+        """
+        changes: dict[str, Any] = {"batch_size": self.options.batch_size or 1}
+        if unpadded and self.pipeline.pads and not self.source.fixed_shapes:
+            changes.update(batch_size=1, buckets=None)
+        mode = Mode(random=False, centres_crops=unpadded)
+        return self.view(ordered=True, mode=mode, shuffle=shuffle, drop_remainder=False, **changes)
+
+    def _become_view(self, samples: Samples, options: Options, hosts: Hosts | None) -> None:
+        self.samples, self.options = samples, options
+        self.passes = Passes()
+        self._hosts = hosts or self._find_hosts(options)
+        self.data_digest: str | None = None
+        self._plan()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.fetcher.take_up_changes(between_passes=True)  # The copy will know no earlier state.
+        own = ("_views", "server", "observers")
+        return {name: value for name, value in vars(self).items() if name not in own}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        self.__dict__.update(saved)
+        self._forget_users()
+        self._start_server()
+
+    def _forget_users(self) -> None:
+        """A new view or a copy has no observers and no views of its own."""
+        self.observers: list[Callable[[Delivery], None]] = []
+        self._views: weakref.WeakSet[Loader] = weakref.WeakSet()
+
+    # The order.
+
+    def __len__(self) -> int:
+        return self.batches.share.steps
+
+    @property
+    def hosts(self) -> Hosts:
+        """The hosts that share the data. A distribution may be set up after the loader is made."""
+        if self._hosts.engine is None and (hosts := self._find_hosts(self.options)) != self._hosts:
+            self._hosts = hosts
+            self._plan()
+        return self._hosts
+
+    @property
+    def batches(self) -> BatchSampler:
+        _ = self.hosts
+        return self._batches
+
+    @property
+    def max_queue_size(self) -> int:
+        return self.options.max_queue_size or TASKS_PER_WORKER * max(1, self.fetcher.workers.size)
+
+    @property
+    def active_mixing(self) -> Mixing | None:
+        is_drawn = self.random and self.options.shuffle and not self.mode.is_fixed
+        return self._mixing if is_drawn else None
+
+    def _plan(self) -> None:
+        options, hosts, size = self.options, self._hosts, self.options.batch_size or 1
+        # Hosts cannot agree on a random seed. A zip's seed decides who gets which sample, so
+        # there they must not differ either.
+        if hosts.total > 1 and (self._seed_is_random or self.sides):
+            self._seed = 0
+        seed = self._seed
+        share, sampler, buckets = ordering.order_of(self, hosts, seed)
+        sides = [
+            dataclasses.replace(side, shuffle=side.shuffle and options.shuffle)
+            for side in self.sides
+        ]
+        zip_map = ZipMap(sides, seed, self.random, self.pipeline.skip)
+        self._batches = BatchSampler(
+            share, sampler, size, seed, self.random, buckets, zip_map, hosts, self.mode.is_fixed
+        )
+        self._start_server()
+
+    def _start_server(self) -> None:
+        queue_size = self.options.max_queue_size
+        self.server = BatchServer(
+            self.fetcher, self._batches, self.samples, self._later_steps, queue_size
+        )
+
+    # Labels.
+
+    @property
+    def decode_option_names(self) -> list[str]:
+        return [name for source in self.sources for name in source.decode_option_names]
+
+    @property
+    def class_names(self) -> Any:
+        return self.source.class_names
+
+    @property
+    def sources(self) -> list[Source]:
+        """Its source, and then those of any sides."""
+        return [own.source for own in self.pipeline.all()]
+
+    def survey(self, what: str) -> Array | None:
+        """The "labels" or "lengths" of all samples of the source, if the workers must read them."""
+        return self.fetcher.survey(what)
+
+    def labels(self) -> Tree:
+        """The label of every sample of the source."""
+        if (labels := self.survey("labels")) is not None:
+            return labels if np.ma.is_masked(labels) else np.asarray(labels)
+        return self.source.labels()
+
+    # Reading.
+
+    @property
+    def has_text(self) -> bool:
+        """True once a batch has shown a part that is text."""
+        return self.server.has_text
+
+    def __iter__(self) -> Iterator[Batch]:
+        """One pass as it is read: failures are not reported, and a batch may have no values."""
+        cursor = self.passes.begin(len(self), start=self.passes.upcoming)
+        return (self.server.read(cursor, step) for step in range(cursor.start, cursor.steps))
+
+    def fetch(self, cursor: Cursor, index: int) -> Batch:
+        """A batch that always has values: where it has no rows, they are only filler.
+
+        What went wrong on the way is told to the user.
+        """
+        asked = time.perf_counter()
+        batch = self.server.read(cursor, index, with_filler=True)
+        for observer in self.observers:
+            observer(Delivery(cursor, batch.rows, batch.cache_hits, asked, time.perf_counter()))
+        self.passes.note_read(cursor)
+        if not cursor.probing:
+            self.fetcher.reports.record(batch)
+            if cursor.finished:
+                self.fetcher.reports.sum_up()
+        return batch
+
+    def peek(self, count: int) -> list[Batch]:
+        """The next few batches, without using them up."""
+        cursor = self.passes.peek(len(self), probing=True)
+        return [self.fetch(cursor, index) for index in range(min(count, len(self)))]
+
+    def read_here(
+        self, samples: Array | None = None, whole_batches: bool = True
+    ) -> Generator[Outcome, None, None]:
+        """Read these samples, or those that come next, in this process. It uses none up."""
+        if samples is not None:
+            plan: Iterable[BatchPlan] = [self.batches.plan_of(samples)]
+        else:
+            number, first = self.passes.next_to_read()
+            plan = (self.batches.plan(number, step) for step in range(first, len(self)))
+        self.fetcher.take_up_changes(between_passes=True)
+        with self.fetcher.reading_here():
+            later = self._later_steps if whole_batches else None
+            yield from read_here(self.pipeline, plan, self.fetcher.workers.uses_processes, later)
+
+    def close(self) -> None:
+        self._cancel()
+        self.fetcher.close()
+        self.fetcher.reports.sum_up()
+
+    def _cancel(self) -> None:
+        self.passes.cancel_open()
+        self.server.ahead = None
+        for view in list(self._views):
+            view._cancel()
+
+    # The position.
+
+    def get_state(self, position: Position | None = None) -> dict[str, Any]:
+        return write_state(self, self._seed, position or self.passes.position)
+
+    def set_state(self, saved: Any) -> Position:
+        chosen = None if self.options.seed is None else self._seed
+        seed, position = read_state(self, saved, chosen)
+        if seed != self._seed:
+            self._seed, self._seed_is_random = seed, False
+            self._plan()
+        self.passes.move_to(position)
+        return position
+
+
+class HasLoader:
+    """The base of all sequences, as the parts that must not import Keras know them."""
+
+    @property
+    def _ks_loader(self) -> Loader:
+        raise NotImplementedError
+
+
+def loader_of(sequence: HasLoader) -> Loader:
+    return sequence._ks_loader
+
+
+def changes_batches(sequence: Any) -> bool:
+    """Whether a user's subclass has a `__getitem__`, which reading the loader would skip."""
+    return not type(sequence).__getitem__.__module__.startswith("keras_stream.")

@@ -1,0 +1,182 @@
+"""The keyword options that every sequence takes."""
+
+import dataclasses
+import inspect
+import numbers
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from keras_stream._util.checks import check_choice, check_flag, check_integer
+from keras_stream.errors import ArgumentError, ArgumentTypeError
+from keras_stream.loader.worker.batch_steps import BatchStep, batch_steps_of
+from keras_stream.loader.worker.steps import Step
+
+Workers = int | Literal["auto"]
+Cache = bool | str | os.PathLike[str] | None
+Transform = Callable[..., Any]
+Augment = Callable[..., Any]
+OnError = Literal["raise", "skip"]
+
+MAX_WORKERS = 256
+_MINIMUMS = {
+    "batch_size": 1,
+    "seed": 0,
+    "max_queue_size": 1,
+    "cache_limit": 0,
+    "num_shards": 1,
+    "shard_index": 0,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The options of every sequence, checked. `help(ks.StreamSequence)` says what each means."""
+
+    batch_size: int | None = 32
+    drop_remainder: bool = False
+    shuffle: bool = True
+    seed: int | None = None
+    workers: Workers = "auto"
+    use_multiprocessing: bool = True
+    max_queue_size: int | None = None
+    transform: Transform | None = None
+    augment: Augment | None = None
+    on_error: OnError = "raise"
+    timeout: float | None = None
+    pad_to_largest: bool = False
+    pad_value: Any = None
+    balance: bool | str = False
+    buckets: int | Sequence[int] | None = None
+    cache: Cache = None
+    cache_limit: int | None = None
+    num_shards: int | None = None
+    shard_index: int | None = None
+    batch_transform: Any = None
+    batch_augment: Any = None
+
+    @property
+    def skips(self) -> bool:
+        """True if bad samples are left out."""
+        return self.on_error == "skip"
+
+    def ordered(self) -> "Options":
+        return dataclasses.replace(self, shuffle=False, balance=False)
+
+    def batch_steps(self) -> list[BatchStep]:
+        fixed = batch_steps_of(self.batch_transform, is_random=False)
+        return fixed + batch_steps_of(self.batch_augment, is_random=True)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.cache_limit, float) and self.cache_limit.is_integer():
+            object.__setattr__(self, "cache_limit", int(self.cache_limit))  # Such as 20e9.
+        for name, minimum in _MINIMUMS.items():
+            if getattr(self, name) is not None:
+                value = check_integer(name, getattr(self, name), minimum, "None")
+                object.__setattr__(self, name, value)
+        for field in dataclasses.fields(self):
+            if field.type is bool:
+                check_flag(field.name, getattr(self, field.name))
+        check_choice("on_error", self.on_error, ("raise", "skip"))
+        self._check_workers()
+        self._check_pad_value()
+        self._check_cache()
+        self._check_buckets()
+        self._check_shards()
+        self._check_functions()
+        if not isinstance(self.balance, str):
+            check_flag("balance", self.balance)
+        if self.balance and not self.shuffle:
+            raise ArgumentError(
+                "`balance=True` draws samples at random, so it needs `shuffle=True`. "
+                "Received: shuffle=False."
+            )
+
+    def _check_functions(self) -> None:
+        if self.transform is not None:
+            _check_function("transform", self.transform, is_random=False)
+        if self.augment is not None:
+            _check_function("augment", self.augment, is_random=True)
+        if isinstance(self.transform, Step) and self.transform.is_random:
+            raise ArgumentTypeError(
+                f"`transform` must be a function `fn(x, y) -> (x, y)`. Received "
+                f"{self.transform!r}, which draws at random: pass it as `augment`."
+            )
+        for step in self.batch_steps():
+            if not step.runs_in_parent:
+                _check_function(step.option, step.function, step.is_random)
+
+    def _check_pad_value(self) -> None:
+        fill = self.pad_value
+        if fill is None:
+            return
+        values = fill.values() if isinstance(fill, Mapping) else [fill]
+        if not all(
+            isinstance(value, numbers.Number | np.generic | str | bytes) for value in values
+        ):
+            raise ArgumentTypeError(
+                '`pad_value` must be a number, text, or a dict of those such as {"y": 0}. '
+                f"Received: pad_value={fill!r:.200}."
+            )
+
+    def _check_cache(self) -> None:
+        if not isinstance(self.cache, bool | str | os.PathLike | None) or "://" in str(self.cache):
+            raise ArgumentTypeError(
+                f"`cache` must be a local folder, True or None. Received: {self.cache!r}."
+            )
+        if self.cache_limit is not None and not self.cache:
+            raise ArgumentError("`cache_limit` needs `cache`: a folder, or True.")
+
+    def _check_buckets(self) -> None:
+        if isinstance(self.buckets, list | tuple) and self.buckets:
+            bounds = tuple(check_integer("buckets", bound, 1) for bound in self.buckets)
+            object.__setattr__(self, "buckets", bounds)
+        elif self.buckets is not None:
+            count = check_integer("buckets", self.buckets, 1, "a list of lengths")
+            object.__setattr__(self, "buckets", count)
+
+    def _check_shards(self) -> None:
+        index, count = self.shard_index, self.num_shards
+        if (index is None) != (count is None) or (index or 0) >= (count or 1):
+            raise ArgumentError(
+                "`num_shards` and `shard_index` go together, with 0 <= shard_index < num_shards. "
+                f"Received: num_shards={count}, shard_index={index}."
+            )
+
+    def _check_workers(self) -> None:
+        if (
+            self.workers != "auto"
+            and check_integer("workers", self.workers, 0, '"auto"') > MAX_WORKERS
+        ):
+            raise ArgumentError(
+                f"`workers` may be at most {MAX_WORKERS}. Received: workers={self.workers}."
+            )
+        if self.timeout is None:
+            return
+        if not isinstance(self.timeout, numbers.Real) or not self.timeout > 0:
+            raise ArgumentError(
+                f"`timeout` must be a positive number of seconds, or None. "
+                f"Received: timeout={self.timeout!r}."
+            )
+        if self.workers == 0:
+            raise ArgumentError(
+                "`timeout` needs workers: a read in the calling process cannot be stopped. "
+                "Received: workers=0."
+            )
+
+
+def _check_function(name: str, function: Any, is_random: bool) -> None:
+    parameters = ("x", "y", "rng") if is_random else ("x", "y")
+    expected = f"`{name}` must be a function `fn({', '.join(parameters)}) -> (x, y)`."
+    if not callable(function):
+        raise ArgumentTypeError(f"{expected} Received: {name}={function!r}.")
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # Compiled functions may have none.
+        return
+    try:
+        signature.bind(*parameters)
+    except TypeError:
+        raise ArgumentTypeError(f"{expected} Received a function that takes {signature}.") from None

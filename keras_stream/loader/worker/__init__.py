@@ -1,0 +1,1 @@
+"""What runs on a worker: reading, changing and stacking samples."""

@@ -1,0 +1,252 @@
+"""Reads the samples of a batch from one source and its cache."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_stream._util.trees import Array, Tree, leaves
+from keras_stream.cache.lookup import Lookup, load_shared_batch
+from keras_stream.errors import blames_sample
+from keras_stream.loader.worker.collate import stack_alike
+from keras_stream.loader.worker.pipeline import Pipeline
+from keras_stream.loader.worker.reader import Reader, Shared
+from keras_stream.loader.worker.steps import Roles, Step
+from keras_stream.order.batches import BatchPlan
+from keras_stream.parts import Role
+from keras_stream.source import Allocate, LoadsBatches, LoadsTogether, PendingSample, Sample
+from keras_stream.workers.memory import WHOLE_TASK
+
+_MOST_HELD_BYTES = 64 << 20
+"""How much a group may hold in files and results. A larger batch makes several groups."""
+
+
+class _Waiting(NamedTuple):
+    """A sample of a group that is read, and waits to be decoded."""
+
+    reader: "SourceReader"
+    position: int
+    pending: PendingSample
+
+
+class SourceReader(Reader):
+    """Reads from one source. Samples that it decodes in a group wait here for their turn."""
+
+    def __init__(self, pipeline: Pipeline, plan: BatchPlan, shared: Shared) -> None:
+        super().__init__(pipeline, plan, shared)
+        parts = self._source.parts.items()
+        self._declared_roles: Roles = {
+            path: part.role for path, part in parts if part.role != Role.UNKNOWN
+        }
+        self.roles = self._declared_roles
+        self._wanted = len(self._indices) - plan.spares
+        self.lookup: Lookup | None = None
+        """Where the wanted samples are in the cache, once `prepare` has looked."""
+        self._lookups: list[Lookup] = []
+        self._ungrouped = range(0)
+        """The positions that are left for later groups."""
+        self.decodes_together = False
+        self._drawn: dict[int, tuple[list[Step], np.random.Generator | None]] = {}
+        """The early steps of the samples whose crop was drawn before decoding."""
+        # What a group has made of each position is in one of these three.
+        self._loaded: dict[int, Tree] = {}
+        self._stepped: dict[int, tuple[Sample, np.random.Generator | None]] = {}
+        self._errors: dict[int, BaseException] = {}
+
+    def prepare(self) -> None:
+        if self._one_at_a_time:
+            return
+        source, wanted = self._source, self.plan.indices[: self._wanted]
+        if self.pipeline.cache is not None:
+            self.lookup = self._look_up(wanted)
+        if source.is_remote:
+            source.expect(self.lookup.missing() if self.lookup else wanted, self._reading)
+        if isinstance(source, LoadsTogether) and source.has_work:
+            self.decodes_together, self._ungrouped = True, range(self._wanted)
+
+    def read_at_once(self, allocate: Allocate) -> Sample | None:
+        """A batch is made in the first of five ways that can make it.
+
+        The first four stack what the source loads, so they serve only if no step changes samples.
+        The fifth is `_make`, for each position in turn. It takes over what the others decoded.
+        """
+        ways = (self._from_cache, self._from_source, self._from_plain_files, self._from_group)
+        for way in ways:
+            if (loaded := way(allocate)) is not None:
+                return self.renumbered(self._source.assemble(self.plan.indices, loaded))
+        return None
+
+    def _from_cache(self, allocate: Allocate) -> Tree | None:
+        """1. The cache copies its rows, if it has them all."""
+        if self.lookup is None:
+            return None
+        return load_shared_batch([(self.lookup, np.arange(len(self._indices)))], allocate)
+
+    def _from_source(self, allocate: Allocate) -> Tree | None:
+        """2. The source loads the batch, unless a cache must see each sample."""
+        if self.lookup is not None or not isinstance(self._source, LoadsBatches):
+            return None
+        return self._source.load_batch(self.plan.indices, allocate, self._reading)
+
+    def _from_plain_files(self, allocate: Allocate) -> Tree | None:
+        """3. Files that need nothing but decoding are decoded straight into their rows."""
+        source = self._source
+        if not (isinstance(source, LoadsTogether) and self.decodes_together):
+            return None
+        if not source.fixed_shapes or self.lookup is not None or self._loaded or self._errors:
+            return None
+        if (plain := source.load_plain(self.plan.indices, allocate)) is None:
+            return None
+        batch, done = plain
+        if len(done) == len(batch):
+            return batch
+        self._loaded = {row: batch[row] for row in done}
+        return None
+
+    def _from_group(self, allocate: Allocate) -> Tree | None:
+        """4. The samples are decoded as one group, and then stacked."""
+        if not (self.decodes_together and self._source.fixed_shapes):
+            return None
+        load_group([self])
+        rows = self.all_loaded()
+        return stack_alike(rows, allocate) if rows else None
+
+    def _make(self, position: int) -> Sample | None:
+        """5. One sample, from its group if the source decodes in groups, and through all steps."""
+        try:
+            if position in self._ungrouped and not self._is_made(position):
+                self._ungrouped = range(position, self._ungrouped.stop)
+                load_group([self])
+            if position in self._errors:
+                raise self._errors.pop(position)
+            index = self._turn_to(position)
+            if position in self._stepped:
+                sample, rng = self._stepped.pop(position)
+                return self._apply_late_steps(sample, self._declared_roles, rng)
+            is_loaded = position in self._loaded
+            loaded = self._loaded.pop(position) if is_loaded else self._load(position, None)
+            sample = self._source.assemble(index, loaded)
+            return self._apply_steps(index, sample, self._declared_roles)
+        except (Exception, SystemExit) as error:
+            self._blame(position, error)
+            return None
+
+    # The two halves of `load_group`.
+
+    def start_group(self, most_bytes: int) -> list[_Waiting]:
+        """Read the next samples, as many as fit, and list those that wait to be decoded."""
+        waiting, held = [], 0
+        while self._ungrouped and held < most_bytes:
+            position, self._ungrouped = self._ungrouped[0], self._ungrouped[1:]
+            if self._is_made(position):
+                continue
+            try:
+                pending = self._begin(position)
+            except (Exception, SystemExit) as error:
+                self._keep_error(position, error)
+                continue
+            finally:
+                self._workspace.mark(WHOLE_TASK)  # No one sample answers for the time in between.
+            if pending is not None and pending.work:
+                waiting.append(_Waiting(self, position, pending))
+                held += pending.work + pending.result_bytes
+            else:
+                self.finish(position, pending)
+                held += self._bytes_held_for(position)
+        return waiting
+
+    def _bytes_held_for(self, position: int) -> int:
+        stepped = self._stepped.get(position)
+        made = self._loaded.get(position) if stepped is None else stepped[0]
+        return sum([getattr(leaf, "nbytes", 0) for leaf in leaves(made)])
+
+    def _begin(self, position: int) -> PendingSample | None:
+        """Read a sample's bytes, unless the cache has it."""
+        index, source = self._turn_to(position), self._source
+        assert isinstance(source, LoadsTogether)
+        if self.lookup is not None and self.lookup.has(index):
+            return None
+        pending = source.begin(index)
+        if self._early_steps and pending.size and self.lookup is None:  # A cache needs all pixels.
+            rng, (first, *others) = self._rng(index), self._early_steps
+            self._drawn[position] = [first.drawn_for(pending, rng), *others], rng
+        return pending
+
+    def finish(self, position: int, pending: PendingSample | None) -> None:
+        """Complete a sample and run its early steps, while its pixels are in the CPU cache.
+
+        A user's function may draw from a global generator, so it waits to get the samples in order.
+        """
+        try:
+            index = self._turn_to(position)
+            loaded = self._load(position, pending)
+            if self._early_steps:
+                drawn = self._drawn.pop(position, None)
+                steps, rng = drawn or (self._early_steps, self._rng(index))
+                sample = self._source.assemble(index, loaded)
+                sample = self._apply_early_steps(steps, sample, self._declared_roles, rng)
+                self._stepped[position] = sample, rng
+            else:
+                self._loaded[position] = loaded
+        except (Exception, SystemExit) as error:
+            self._keep_error(position, error)
+        finally:
+            self._workspace.mark(WHOLE_TASK)
+
+    def _keep_error(self, position: int, error: BaseException) -> None:
+        self._errors[position] = error
+        if not blames_sample(error):  # The samples after it would only meet the same outage.
+            self._ungrouped = range(0)
+
+    def _is_made(self, position: int) -> bool:
+        return position in self._loaded or position in self._stepped or position in self._errors
+
+    def all_loaded(self) -> list[Tree] | None:
+        """What the source loaded for each position, if groups have loaded them all."""
+        if len(self._loaded) < self._wanted:
+            return None
+        return [self._loaded[position] for position in range(self._wanted)]
+
+    # The cache.
+
+    def _load(self, position: int, pending: PendingSample | None) -> Tree:
+        index, reading = self._indices[position], self._reading
+        if self.pipeline.cache is None:
+            return self._source.load(index, reading) if pending is None else pending.finish(reading)
+        if self.lookup is not None and position < self._wanted:
+            return self.lookup.load(index, pending)
+        return self._look_up(np.array([index])).load(index, pending)
+
+    def _look_up(self, indices: Array) -> Lookup:
+        cache = self.pipeline.cache
+        assert cache is not None
+        lookup = Lookup(cache, self._source, indices, self._reading, self._distrusted)
+        self._lookups.append(lookup)
+        for writer, found in lookup.by_writer.items():
+            if writer != cache.writer:
+                self.report.from_other_runs[self.pipeline.first_number, writer] = found[:2]
+        return lookup
+
+    def flush(self) -> int:
+        for lookup in self._lookups:
+            lookup.flush()
+        return sum(lookup.hits for lookup in self._lookups)
+
+
+def load_group(readers: Sequence[SourceReader]) -> None:
+    """Read the next samples of these readers, decode them together, and finish each."""
+    # The samples of several sources share a group if the same code decodes them.
+    groups: dict[object, tuple[LoadsTogether, list[_Waiting]]] = {}
+    for reader in readers:
+        source = reader.pipeline.source
+        assert isinstance(source, LoadsTogether)
+        _, group = groups.setdefault(type(source).decode_together, (source, []))
+        group += reader.start_group(_MOST_HELD_BYTES // len(readers))
+    for source, group in groups.values():
+        if not group:
+            continue
+        # The largest start first, so that none is left to run alone at the end.
+        group.sort(key=lambda waiting: -waiting.pending.work)
+        for number in source.decode_together([waiting.pending for waiting in group]):
+            reader, position, pending = group[number]
+            reader.finish(position, pending)

@@ -1,0 +1,1 @@
+"""Bytes to arrays. Nothing here knows of data sets."""

@@ -1,0 +1,392 @@
+"""Image files to pixels as they are stored. The content decides the format."""
+
+import contextlib
+import importlib
+import io
+import itertools
+import math
+import re
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, BinaryIO, NamedTuple
+
+import cv2
+import imagecodecs
+import numpy as np
+
+from keras_stream._util.contents import DAMAGE, may_be_damaged, stand_in
+from keras_stream._util.trees import Array
+from keras_stream.errors import DataError, Fix, KerasStreamError, blames_sample
+from keras_stream.media.image import jpeg, jpeg_damage
+from keras_stream.media.image.geometry import turn_upright
+from keras_stream.media.image.tiff import Tiff
+
+_SIGNATURES = re.compile(
+    rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<TIFF>II[*+]\0|MM\0[*+])"
+    rb"|(?P<WebP>RIFF....WEBP)|(?P<AVIF>....ftyp(?:.{4}){0,8}avi[fs])|(?P<GIF>GIF8[79]a)"
+    rb"|(?P<BMP>BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0)|(?P<PPM>P[1-6]\s+[#\d])",
+    re.DOTALL,
+)
+_OTHER_CONTENT = {
+    rb"....ftyp(hei|hev|mif1)": "a HEIC image, which is not read. Convert it to JPEG",
+    rb"\xff\x0a|\0\0\0\x0cJXL ": "a JPEG XL image, which is not read. Convert it to JPEG or PNG",
+    rb"\0\0\0\x0cjP  ": "a JPEG 2000 image, which is not read. Convert it to PNG or TIFF",
+    rb"\s*<svg": "an SVG drawing, which is not read. Convert it to PNG",
+    rb".?PNG\s": "a PNG whose signature is damaged, as after a transfer in text mode",
+}
+_PPM = re.compile(rb"P([2356])" + rb"(?:\s|#[^\n]*\n)+(\d+)" * 3 + rb"\s")
+_PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
+_UINT8 = np.dtype(np.uint8)
+_UINT16 = np.dtype(np.uint16)
+
+# Topics of remarks that a reader may settle by itself.
+STRETCHED = "stretched"
+LOSSY = "lossy"
+FOURTH_BAND = "fourth band"
+
+
+class ImageInfo(NamedTuple):
+    """What an image file's header says."""
+
+    format: str
+    height: int
+    width: int
+    dtype: np.dtype[Any]
+    orientation: int
+
+
+class Decoded(NamedTuple):
+    """An image as it is stored."""
+
+    pixels: Array
+    """Of shape (height, width, channels), before EXIF orientation."""
+    orientation: int = 1
+    colour_bands: bool = True
+    """False where the bands are not grey or RGB with or without alpha."""
+    remarks: Mapping[str, str] = {}
+    """What the user must be told, by topic. Each follows the file's name."""
+    gaps: Array | None = None
+    """True where the file says that it has no data."""
+    full_size: tuple[int, int] | None = None
+    """The height and width in the file, where the pixels may have been decoded at a smaller one."""
+
+    def upright(self) -> "Decoded":
+        turn = self.orientation
+        if turn == 1:
+            return self
+        gaps = None if self.gaps is None else turn_upright(self.gaps, turn)
+        size = self.full_size
+        if size is not None and turn > 4:
+            size = size[::-1]
+        return self._replace(pixels=turn_upright(self.pixels, turn), gaps=gaps, full_size=size)
+
+    def tell(self, notices: dict[str, str], name: Callable[[], str], *topics: str) -> None:
+        """Pass on the remarks, except those on these topics. Each damaged file is named."""
+        for topic, remark in self.remarks.items():
+            if topic not in topics:
+                key = f"{DAMAGE}: {name()}" if topic == DAMAGE else topic
+                notices.setdefault(key, f"{name()!r} {remark}")
+
+
+def sniff(data: bytes) -> str | None:
+    """The name of the format that these first bytes belong to, if it is one that we read."""
+    match = _SIGNATURES.match(data)
+    return match.lastgroup if match else None
+
+
+def describe(file: BinaryIO) -> ImageInfo:
+    """The size, dtype and orientation of an image, from its header alone."""
+    head = file.read(512)
+    file.seek(0)
+    kind = _format_of(head)
+    if kind == "JPEG":
+        try:
+            header = jpeg.read_header(file.read(1 << 16))
+        except DataError:
+            file.seek(0)
+            header = jpeg.read_header(file.read())
+        dtype = _UINT8 if header.bits == 8 else _UINT16
+        return ImageInfo(kind, header.height, header.width, dtype, header.orientation)
+    try:
+        if kind == "TIFF":
+            tiff = Tiff(file)
+            return ImageInfo(kind, tiff.height, tiff.width, tiff.dtype, tiff.orientation)
+        if kind == "PNG":
+            width, height, bits = struct.unpack_from(">IIB", head, 16)
+            chunks = itertools.takewhile(lambda chunk: chunk[0] != b"IDAT", _png_chunks(file))
+            orientation = _png_orientation(file, chunks)
+            return ImageInfo(kind, height, width, _UINT16 if bits == 16 else _UINT8, orientation)
+        head = file.read(1 << 16)
+        file.seek(0)
+        image = _open_with_pillow(kind, file)
+        dtype = _UINT16 if _top_value(kind, head) > 255 else _UINT8
+        return ImageInfo(kind, image.height, image.width, dtype, _orientation_of(image))
+    except Exception as error:
+        if isinstance(error, KerasStreamError) or not blames_sample(error):
+            raise
+        raise _damaged(kind, error) from None
+
+
+def _damaged(kind: str, error: Exception) -> DataError:
+    return DataError(
+        f"the {kind} file is truncated, damaged or of a kind that cannot be decoded "
+        f"({type(error).__name__}: {error})."
+    )
+
+
+def _orientation_of(image: Any) -> int:
+    return jpeg.exif_orientation(image.info.get("exif", b"").removeprefix(b"Exif\0\0"))
+
+
+def decode_file(
+    data: bytes, max_pixels: int, *, all_bands: bool = False, keep_indices: bool = False
+) -> Decoded:
+    """Decode an image of any format.
+
+    With `keep_indices`, the numbers are the stored ones, whatever the palette or depth.
+    """
+    kind = _format_of(data)
+
+    with _as_damage(kind):
+        if kind == "PNG":
+            return _decode_png(data, max_pixels, keep_indices)
+        if kind == "TIFF":
+            return _decode_tiff(data, max_pixels, all_bands, keep_indices)
+        if kind == "JPEG":
+            header = jpeg.read_header(data)
+            check_pixel_limit(header.height, header.width, 1, max_pixels)
+            return decode_jpeg(data, header, keep_indices=keep_indices)
+        top = _top_value(kind, data)
+        if top == 255:
+            return _decode_with_pillow(kind, data, max_pixels, keep_indices)
+        deep = _decode_ppm(data, max_pixels) if kind == "PPM" else _decode_avif(data, max_pixels)
+        return deep if keep_indices else _stretched(deep, top)
+
+
+@contextlib.contextmanager
+def _as_damage(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except (KerasStreamError, MemoryError):
+        raise
+    except Exception as error:
+        raise _damaged(kind, error) from None
+
+
+def decode_jpeg(
+    data: bytes,
+    header: jpeg.JpegHeader,
+    grey: bool = False,
+    reduction: int = 1,
+    keep_indices: bool = False,
+) -> Decoded:
+    """Decode a JPEG, and look into any complaint of libjpeg's.
+
+    `grey` and `reduction` say what would suffice. The result may have colour, or be larger.
+    """
+
+    def leniently(content: bytes) -> Array:
+        if header.bits != 8:
+            return np.atleast_3d(imagecodecs.jpeg8_decode(content))
+        pixels = jpeg.decode(content, header, grey, reduction, strict=False)
+        if pixels is None:
+            return _decode_with_pillow("JPEG", content, max_pixels=None, keep_indices=False).pixels
+        return pixels
+
+    remarks = {LOSSY: "JPEG"} if keep_indices and not header.is_lossless else {}
+    if (pixels := jpeg.decode(data, header, grey, reduction)) is not None:
+        return Decoded(pixels, header.orientation, remarks=remarks)
+    with _as_damage("JPEG"):
+        tidy, doubt = jpeg_damage.inspect(data, header, leniently)
+        if doubt:
+            remarks[DAMAGE] = may_be_damaged(doubt)
+        elif doubt is None:
+            remarks["rare JPEG"] = "is a rare kind of JPEG, in which not all damage is noticed."
+        decoded = Decoded(leniently(tidy), header.orientation, remarks=remarks)
+    if header.bits == 8 or keep_indices:
+        return decoded
+    return _stretched(decoded, (1 << header.bits) - 1)
+
+
+def check_pixel_limit(height: int, width: int, bands: int, max_pixels: int) -> None:
+    if height * width * max(4, bands) > max_pixels * 4:
+        of_bands = f" with {bands} bands (4 count as a pixel)" if bands > 4 else ""
+        raise DataError(
+            f"the image is {height:,} x {width:,} pixels{of_bands}, over the limit of "
+            f"{max_pixels:,}.",
+            Fix("max_pixels", purpose="with a higher limit if that size is real"),
+        )
+    if not height or not width:
+        raise DataError(f"the image is {height} x {width} pixels; its header is damaged.")
+
+
+def _format_of(data: bytes) -> str:
+    if kind := sniff(data):
+        return kind
+    if what := stand_in(data):
+        raise DataError(f"the file is {what}.")
+    for pattern, description in _OTHER_CONTENT.items():
+        if re.match(pattern, data[:64], re.DOTALL):
+            raise DataError(f"the file is {description}.")
+    raise DataError(
+        f"the file starts with {data[:12]!r}, which is none of {', '.join(_SIGNATURES.groupindex)}."
+    )
+
+
+def _png_chunks(file: BinaryIO) -> Iterator[tuple[bytes, int, int]]:
+    """Each chunk's name, and where the chunk starts and ends."""
+    at = 8
+    name = b""
+    while name != b"IEND":
+        file.seek(at)
+        if len(start := file.read(12)) < 12:
+            raise DataError("the PNG is truncated or damaged: it has no end.")
+        length, name = struct.unpack_from(">I4s", start)
+        end = at + length + 12
+        yield name, at, end
+        at = end
+
+
+def _png_orientation(file: BinaryIO, chunks: Iterable[tuple[bytes, int, int]]) -> int:
+    for name, start, end in chunks:
+        if name == b"eXIf":
+            file.seek(start + 8)
+            return jpeg.exif_orientation(file.read(end - start - 12).removeprefix(b"Exif\0\0"))
+    return 1
+
+
+def _decode_png(data: bytes, max_pixels: int, keep_indices: bool) -> Decoded:
+    width, height, bits, colour_type = struct.unpack_from(">IIBB", data, 16)
+    check_pixel_limit(height, width, 1, max_pixels)
+    file = io.BytesIO(data)
+    chunks = list(_png_chunks(file))
+    if keep_indices and colour_type == 3:  # Pillow refuses a large profile or text.
+        bare = [data[start:end] for name, start, end in chunks if name in _PNG_PIXEL_CHUNKS]
+        pixels = _decode_with_pillow("PNG", b"".join([data[:8], *bare]), max_pixels, True).pixels
+    else:
+        pixels = np.atleast_3d(imagecodecs.png_decode(data))
+        if keep_indices and bits < 8:
+            pixels = pixels // (255 // ((1 << bits) - 1))
+    counts = (data[start + 8 : start + 12] for name, start, _ in chunks if name == b"acTL")
+    remarks = _first_of(int.from_bytes(next(counts, b"")), "frames")
+    return Decoded(pixels, _png_orientation(file, chunks), remarks=remarks)
+
+
+def _first_of(count: int, parts: str, fix: str = "") -> dict[str, str]:
+    """A remark that only the first of several frames or pages is read, if there are several."""
+    return {parts: f"has {count:,} {parts}, and only the first is read.{fix}"} if count > 1 else {}
+
+
+def _decode_tiff(data: bytes, max_pixels: int, all_bands: bool, keep_indices: bool) -> Decoded:
+    tiff = Tiff(io.BytesIO(data), all_bands)
+    check_pixel_limit(tiff.height, tiff.width, tiff.bands, max_pixels)
+    as_bands = " With `color_mode=None`, grey pages of one size are read as bands."
+    remarks = _first_of(tiff.unread_pages + 1, "pages", "" if keep_indices else as_bands)
+    if keep_indices and tiff.is_lossy:
+        remarks[LOSSY] = "TIFF"
+    if tiff.needs_pillow:  # It turns the image upright itself.
+        return _decode_with_pillow("TIFF", data, max_pixels, keep_indices)._replace(remarks=remarks)
+    pixels = tiff.pixels(keep_indices)
+    gaps = None
+    if not keep_indices and (marked := tiff.gaps(pixels)):
+        gaps, nodata = marked
+        remarks["nodata"] = (
+            f"marks pixels without data with {nodata:g}. They keep that value, also under "
+            "`image_size`, but any later resizing blends it in. Replace it in `transform`."
+        )
+    if tiff.bands == 4 and not (tiff.has_alpha or keep_indices):
+        remarks[FOURTH_BAND] = "has 4 bands, of which 3 are read. Pass `color_mode=None` for all."
+    colour_bands = tiff.bands in (1, 3, 4) or (tiff.bands == 2 and tiff.has_alpha)
+    return Decoded(pixels, tiff.orientation, colour_bands, remarks, gaps)
+
+
+def _top_value(kind: str, data: bytes) -> int:
+    """The value of white, where Pillow would change it to 255."""
+    if kind == "PPM" and (match := _PPM.match(data[:4096])):
+        return int(match[4])
+    if kind == "AVIF" and (at := data.find(b"av1C", 0, 1 << 16)) > 0:
+        return {0x40: 1023, 0x60: 4095}.get(int.from_bytes(data[at + 6 : at + 7]) & 0x60, 255)
+    return 255
+
+
+def _decode_ppm(data: bytes, max_pixels: int) -> Decoded:
+    match = _PPM.match(data[:4096])
+    assert match is not None
+    variant, width, height, top = map(int, match.groups())
+    check_pixel_limit(height, width, 1, max_pixels)
+    shape = (height, width, 3 if variant in (3, 6) else 1)
+    dtype = _UINT16 if top > 255 else _UINT8
+    if variant > 4:
+        values = np.frombuffer(data, dtype.newbyteorder(">"), math.prod(shape), match.end())
+    else:
+        words = re.sub(rb"#[^\n]*", b" ", data[match.end() :]).split()
+        values = np.array(words[: math.prod(shape)]).astype(np.uint64)
+    if not values.max() <= top < 1 << 16:
+        raise DataError(f"the image has values up to {values.max()}, but its header allows {top}.")
+    return Decoded(values.astype(dtype).reshape(shape))
+
+
+def _decode_avif(data: bytes, max_pixels: int) -> Decoded:
+    image = _open_with_pillow("AVIF", io.BytesIO(data))
+    check_pixel_limit(image.height, image.width, 1, max_pixels)
+    pixels = np.atleast_3d(imagecodecs.avif_decode(data, index=0, numthreads=1))
+    return Decoded(pixels, _orientation_of(image), remarks=_first_of(image.n_frames, "frames"))
+
+
+def _stretched(decoded: Decoded, top: int) -> Decoded:
+    """Make white the highest value of the dtype, as it is in all other files."""
+    pixels = decoded.pixels
+    full = int(np.iinfo(pixels.dtype).max)
+    if full <= top:
+        return decoded
+    remarks = dict(decoded.remarks)
+    remarks[STRETCHED] = (
+        f"stores white as {top:,}, so its values are stretched to {pixels.dtype} from 0 to "
+        f"{full:,}. Pass `dtype=` to confirm that or to choose another depth."
+    )
+    wide = np.minimum(pixels, top).astype(np.uint32) * full + top // 2
+    return decoded._replace(pixels=(wide // top).astype(pixels.dtype), remarks=remarks)
+
+
+def _open_with_pillow(kind: str, file: BinaryIO) -> Any:
+    # The plugin is used directly because `Image.open` enforces a global pixel limit of its own.
+    name = kind if kind == "WebP" else kind.capitalize()
+    return getattr(importlib.import_module(f"PIL.{name}ImagePlugin"), f"{name}ImageFile")(file)
+
+
+def _decode_with_pillow(
+    kind: str, data: bytes, max_pixels: int | None, keep_indices: bool
+) -> Decoded:
+    """Decode with Pillow. `max_pixels` is `None` if the size has been checked already."""
+    image = _open_with_pillow(kind, io.BytesIO(data))
+    if max_pixels is not None:
+        check_pixel_limit(image.height, image.width, 1, max_pixels)
+    remarks = {} if kind in ("JPEG", "TIFF") else _first_of(getattr(image, "n_frames", 1), "frames")
+    if kind == "BMP" and image.mode in ("1", "L"):  # Pillow judges the depth by a grey palette.
+        grey: Any = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_GRAYSCALE)
+        return Decoded(grey[..., None] // (255 if keep_indices and image.mode == "1" else 1))
+    image.load()
+    if keep_indices and image.mode in ("P", "1"):
+        pixels = np.array(image).astype(np.uint8)
+        if kind == "GIF":
+            remarks |= _renumbered(pixels, np.array(image.convert("RGB")))
+    else:
+        mode = "L" if image.mode in ("1", "L") else "RGB"
+        pixels = np.array(image.convert("RGBA" if image.has_transparency_data else mode))
+    if keep_indices and kind == "WebP" and b"VP8L" not in data[: 1 << 16]:
+        remarks[LOSSY] = kind
+    return Decoded(np.atleast_3d(pixels), _orientation_of(image), remarks=remarks)
+
+
+def _renumbered(indices: Array, colours: Array) -> dict[str, str]:
+    """A remark if a grey GIF's indices are not its grey values, as saving may cause.
+
+    Black and white may be 0 and 1.
+    """
+    grey = colours[..., 0]
+    if (colours != grey[..., None]).any() or ((grey == indices) | (grey == 255 * indices)).all():
+        return {}
+    return {
+        "renumbered": "is a GIF whose palette indices, which are read, differ from its grey "
+        "values. If those are the classes, save masks as PNG."
+    }

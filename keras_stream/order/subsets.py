@@ -1,0 +1,133 @@
+"""Chooses the samples of a view from those of another."""
+
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.checks import check_flag, check_integer, some_of
+from keras_stream._util.trees import Array
+from keras_stream.errors import ArgumentError
+from keras_stream.order import by_time, splits, strata
+from keras_stream.order.samplers import FIXED_ORDER, as_array, derive_key, shuffled_range
+from keras_stream.source import Overlapping
+
+
+def _criteria(
+    view: strata.View, stratify: Any, groups: Any, seed: int
+) -> tuple[Array, Array | None, Array | None, int]:
+    return (
+        splits.identity_hashes(view.source, as_array(view.samples)),
+        strata.to_stratify_by(view, stratify),
+        None if groups is None else strata.per_sample(view, "groups", groups),
+        check_integer("seed", seed, 0),
+    )
+
+
+def _windows(view: strata.View, stratify: Any, groups: Any) -> Overlapping | None:
+    """The source, if it is one of windows that share rows."""
+    source, *sides = view.sources
+    if any(isinstance(side, Overlapping) for side in sides):
+        raise ArgumentError(
+            "Windows share rows, so they are split by time, which joined sequences do not have. "
+            "Split each sequence first, and join the parts."
+        )
+    if not isinstance(source, Overlapping):
+        return None
+    if groups is None and not isinstance(stratify, bool | None):
+        raise ArgumentError("Windows are split by time, so `stratify` needs `groups`.")
+    return source
+
+
+def split(
+    view: strata.View,
+    fraction: float,
+    stratify: Any = True,
+    groups: Any = None,
+    seed: int = 0,
+    shuffle: bool = True,
+    gap: int = 0,
+) -> tuple[Array, Array]:
+    """The samples for training, and those for validation."""
+    check_flag("shuffle", shuffle)
+    indices, gap = as_array(view.samples), check_integer("gap", gap, 0)
+    if (windows := _windows(view, stratify, groups)) and groups is None:
+        return by_time.split(windows, indices, fraction, gap)
+    if not shuffle and groups is None and isinstance(stratify, bool | None):
+        start = len(indices) - splits.validation_size(len(indices), fraction)
+        if start <= gap:
+            raise ArgumentError(
+                f"`gap={gap}` leaves none of the {len(indices):,} samples for training."
+            )
+        return indices[: start - gap], indices[start:]
+    if gap or not shuffle:
+        raise ArgumentError(
+            "`shuffle=False` keeps the end for validation. `gap` needs it, and `groups` and values "
+            "for `stratify` do not go with it."
+        )
+    identities, classes, groups, seed = _criteria(view, stratify, groups, seed)
+    is_by_labels = isinstance(stratify, bool | np.bool_)
+    if is_by_labels and classes is not None and strata.are_numbers(view, classes):
+        classes = splits.with_rare_as_one(classes, fraction)
+    chosen = splits.choose_validation(fraction, identities, classes, groups, seed)
+    if windows:
+        by_time.check_apart(windows, indices, chosen)
+    return indices[~chosen], indices[chosen]
+
+
+def folds(
+    view: strata.View, count: int, stratify: Any, groups: Any, seed: int
+) -> list[tuple[Array, Array]]:
+    """For each fold, the samples for training and those for validation."""
+    indices, count = as_array(view.samples), check_integer("count", count, 2)
+    if (windows := _windows(view, stratify, groups)) and groups is None:
+        return by_time.folds(windows, indices, count)
+    fold_of = splits.choose_folds(count, *_criteria(view, stratify, groups, seed))
+    if windows:
+        by_time.check_apart(windows, indices, fold_of)
+    return [(indices[fold_of != fold], indices[fold_of == fold]) for fold in range(count)]
+
+
+def sample(view: strata.View, count: int, seed: int) -> Array:
+    """Some of the samples, with the classes in proportion."""
+    indices, count = as_array(view.samples), check_integer("count", count, 1)
+    identities, classes, _, seed = _criteria(view, True, None, seed)
+    if count >= len(indices):
+        return indices
+    return indices[splits.choose_some(count, identities, classes, seed)]
+
+
+def shuffled(view: strata.View, seed: int) -> Array:
+    key = derive_key(check_integer("seed", seed, 0, "None"), FIXED_ORDER)
+    return as_array(view.samples)[shuffled_range(len(view.samples), key)]
+
+
+def subset(view: strata.View, selection: Any) -> Array:
+    """The samples at some places, which a slice, a mask or a list of integers gives."""
+    indices = as_array(view.samples)
+    total = len(indices)
+    if isinstance(selection, tuple) and len(selection) == 1 and np.ndim(selection[0]) == 1:
+        (selection,) = selection  # As `numpy.where` gives it.
+    if isinstance(selection, slice):
+        selection = range(total)[selection]
+    places = np.array(list(selection) if np.iterable(selection) else [None])
+    if places.dtype == bool and places.shape == (total,):
+        places = np.flatnonzero(places)
+    if not places.size:
+        raise ArgumentError("`selection` has no samples.")
+    if places.ndim != 1 or places.dtype.kind not in "iu":
+        raise ArgumentError(
+            f"`selection` must be integers, or True or False for each of the {total:,} samples. "
+            f"Received {places.dtype} of shape {places.shape}."
+        )
+    if (outside := places[(places < -total) | (places >= total)]).size:
+        raise ArgumentError(
+            f"`selection` has {some_of(outside.tolist())}, but there are {total:,} samples."
+        )
+    places = places.astype(np.int64) % total
+    numbers, counts = np.unique(places, return_counts=True)
+    if counts.max() > 1:
+        raise ArgumentError(
+            f"`selection` has {some_of(numbers[counts > 1].tolist())} more than once. A mask must "
+            "be True and False. To repeat samples, use `ks.mix` or `balance`."
+        )
+    return np.asarray(indices[places])

@@ -1,0 +1,1 @@
+"""Rows of arrays, and a file of arrays for each sample."""

@@ -1,0 +1,275 @@
+"""One image with its boxes per sample."""
+
+import abc
+import dataclasses
+import functools
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import xxhash
+
+from keras_stream._util.checks import check_choice, check_class_names, check_integer, check_kind
+from keras_stream._util.signatures import Signature
+from keras_stream._util.trees import Array, Tree
+from keras_stream.columns.selection import Selection
+from keras_stream.errors import ArgumentError, DataError
+from keras_stream.formats.boxes.annotations import Annotations, overhanging, reach_outside
+from keras_stream.formats.tfrecord.columns import RecordColumns
+from keras_stream.formats.tfrecord.shard_set import ShardSet
+from keras_stream.media.boxes import Size, extent, from_corners, moved
+from keras_stream.media.image.decoding import describe
+from keras_stream.media.image.geometry import Geometry
+from keras_stream.media.image.kernel import Job
+from keras_stream.media.image.options import ImageOptions
+from keras_stream.media.image.together import PendingImages
+from keras_stream.parts import BoxRole, Part, Role
+from keras_stream.source import Allocate, Axes, CacheSpace, ParallelMap, ReadContext, Sample, Source
+from keras_stream.sources.boxes import finding as opening
+from keras_stream.sources.boxes import records
+from keras_stream.sources.images.source import ImageSource
+from keras_stream.sources.records.source import RecordSource
+from keras_stream.storage.choice import storage_for
+from keras_stream.storage.patterns import as_patterns
+
+BOXES = (1, "boxes")
+CLASSES = (1, "labels")
+USUAL_SIZE = (640, 640)
+_UNDONE = {6: 8, 8: 6}
+"""The EXIF orientation that undoes each quarter turn. All others undo themselves."""
+
+
+@dataclasses.dataclass
+class BoxOptions:
+    """How boxes are found and given. `DetectionSequence` describes each option."""
+
+    images: Any = None
+    bounding_box_format: str = "xyxy"
+    max_boxes: int | None = None
+    subset: str | None = None
+    class_names: Any = None
+    storage_options: Any = None
+    verbose: bool = True
+    tolerant: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice(
+            "bounding_box_format", self.bounding_box_format, [role.value for role in BoxRole]
+        )
+        check_kind("subset", self.subset, str | None, 'a name such as "val"')
+        self.class_names = check_class_names(self.class_names)
+        if self.max_boxes is not None:
+            self.max_boxes = check_integer("max_boxes", self.max_boxes, 1, "None")
+
+
+class Detection(Source):
+    """Adds boxes to the source of images that follows it among the bases."""
+
+    reader: Any
+    kind: str
+
+    def annotate(self, kind: str, found: Annotations, options: BoxOptions) -> Self:
+        if options.class_names:
+            found.renumber(options.class_names)
+        found.check(self.key, options.max_boxes, options.tolerant)
+        self.kind = kind
+        self.annotations = found
+        self.class_names = found.class_names
+        self.role = BoxRole(options.bounding_box_format)
+        self._most = options.max_boxes
+        self.padded_size = self._most or max(1, int(found.counts.max()))
+        return self._declared()
+
+    def _declared(self) -> Self:
+        self.fixed_shapes = self.pads = self.has_plain = False
+        self.parts = {
+            **self.parts,
+            BOXES: Part(self.role, (0,), True, pad_value=0),
+            CLASSES: Part(Role.BOX_CLASSES, (0,), True, pad_value=-1),
+        }
+        return self
+
+    def with_decoding(self, changes: Mapping[str, Any]) -> Self:
+        return super().with_decoding(changes)._declared()
+
+    @abc.abstractmethod
+    def content(self, index: int) -> bytes:
+        """The image's file."""
+
+    def raw(self, index: int) -> Sample:
+        found = self.annotations
+        span = found.span(index)
+        return self.assemble(index, (self.content(index), found.corners[span], found.classes[span]))
+
+    def begin(self, index: int) -> PendingImages:
+        if problem := self.annotations.problems.get(index):
+            raise DataError(f"{problem}.")
+        file = self.reader.job_for(self.content(index))
+        finish = functools.partial(self._finish, index, file)
+        return PendingImages([file], finish).shaped(self.reader.options, file)
+
+    def _finish(self, index: int, file: Job | bytes, reading: ReadContext) -> Tree:
+        decoded = self.reader.decode_upright(file)
+        small = decoded.pixels.shape[:2]
+        found = self.annotations
+        span = found.span(index)
+        size = decoded.full_size or small
+        corners = self._in_pixels(index, found.corners[span], size, file, reading)
+        geometry = self.reader.options.for_size(*size).geometry(*small)
+        if small != size:
+            corners = corners * extent(small) / extent(size)
+        corners, kept = moved(corners, geometry)
+        pixels = self.reader.fit(decoded, reading.notices, lambda: self.key(index))
+        boxes = from_corners(corners[kept], self.role, geometry.result)
+        return pixels, boxes, found.classes[span][kept]
+
+    def _in_pixels(
+        self, index: int, corners: Array, size: Size, file: Job | bytes, reading: ReadContext
+    ) -> Array:
+        """The boxes in the image as it was decoded, which has this `size`."""
+        height, width = self.annotations.sizes[index].tolist()
+        declared = (height, width) if height > 0 and width > 0 else size
+        if self.annotations.is_relative:
+            corners = corners * extent(declared)
+        elif declared is size and (count := overhanging(corners, extent(size)).sum()):
+            key = self.key(index)
+            reading.notices[f"boxes: {key}"] = f"{reach_outside(count)} That is so in {key!r}."
+        if declared == size:
+            return corners
+        turn = describe(io.BytesIO(file.data if isinstance(file, Job) else file)).orientation
+        if turn <= 4 or declared != size[::-1]:
+            raise DataError(
+                f"its boxes are for an image of {height} x {width}, but it is {size[0]} x "
+                f"{size[1]}. If it was resized after it was labelled, scale the boxes too; if only "
+                "the declared size is wrong, correct that."
+            )
+        if self.reader.options.exif_transpose:
+            reading.notices.setdefault(
+                "turned boxes",
+                f"The boxes of {self.key(index)!r} were drawn without its EXIF rotation, and are "
+                "turned with it. For square or upside-down photos the size cannot tell that, so "
+                "pass `exif_transpose=False` if all boxes were drawn so.",
+            )
+        else:
+            turn = _UNDONE.get(turn, turn)
+        return moved(corners, Geometry(declared, orientation=turn))[0]
+
+    def assemble(self, index: int | Array, loaded: Tree) -> Sample:
+        return loaded[0], {BOXES[1]: loaded[1], CLASSES[1]: loaded[2]}, None
+
+    def finishing(self) -> object:
+        return self.role, self._most
+
+    def finish(self, batch: Sample, allocate: Allocate) -> Sample:
+        """Pad the boxes, so that all batches have one shape.
+
+        Other targets that a function has made of the boxes pass as they are.
+        """
+        x, y, weight = batch
+        targets = y if isinstance(y, dict) else {}
+        boxes = np.asarray(targets.get(BOXES[1], ()))
+        classes = np.asarray(targets.get(CLASSES[1], ()))
+        if classes.ndim != 2 or list(boxes.shape) != [*classes.shape, 4]:
+            return batch
+        if classes.shape[1] > (self._most or np.inf):
+            raise ArgumentError(
+                f"A function has made {classes.shape[1]} boxes for one image, more than "
+                f"`max_boxes={self._most}`. Raise that."
+            )
+        padded = {}
+        for name, values, fill in ((BOXES[1], boxes, 0), (CLASSES[1], classes, -1)):
+            count = values.shape[1]
+            shape = (len(values), max(self.padded_size, count), *values.shape[2:])
+            padded[name] = allocate(shape, values.dtype)
+            padded[name][:, :count] = values
+            padded[name][:, count:] = fill
+        return x, y | padded, weight
+
+    def finished_axes(self, axes: Axes) -> Axes:
+        return {path: varying for path, varying in axes.items() if path not in (BOXES, CLASSES)}
+
+    def cache_space(self) -> CacheSpace:
+        space: CacheSpace = super().cache_space()  # type: ignore[assignment]
+        return space._replace(settings=(space.settings, self.role.value, self.kind))
+
+    def cache_keys(self, indices: Array, reading: ReadContext) -> Sequence[bytes | None]:
+        found = self.annotations
+
+        def with_boxes(index: int, key: bytes | None) -> bytes | None:
+            if key is None or index in found.problems:
+                return None
+            span = found.span(index)
+            parts = found.corners[span], found.classes[span], found.sizes[index]
+            content = b"".join(part.tobytes() for part in parts)
+            return b"%b %d" % (key, xxhash.xxh3_64_intdigest(content))
+
+        keys = super().cache_keys(indices, reading)
+        return list(map(with_boxes, indices.tolist(), keys))
+
+    def signature(self) -> Signature:
+        found = self.annotations
+        images: Any = super().signature()
+        boxes = {"corners": found.corners, "classes": found.classes, "starts": found.starts}
+        return {**images, "boxes": boxes, "class_names": self.class_names}
+
+
+class DetectionFiles(Detection, ImageSource):
+    """Boxes for images that are files."""
+
+    def content(self, index: int) -> bytes:
+        return self.paths.read(index)
+
+
+class DetectionRecords(Detection, RecordSource):
+    """Boxes for images that lie in TFRecord shards."""
+
+    @property
+    def reader(self) -> Any:
+        return self.readers[records.IMAGE]
+
+    def content(self, index: int) -> bytes:
+        _, parts = self.example(index).features.get(records.IMAGE, (0, ()))
+        if not parts:
+            raise DataError(f"it has no {records.IMAGE!r}.")
+        return bytes(parts[0])
+
+    def load_batch(self, indices: Array, allocate: Allocate, reading: ReadContext) -> None:
+        return None
+
+
+def open_detection(
+    annotations: Any, options: BoxOptions, decoding: dict[str, Any], run: ParallelMap
+) -> Detection:
+    """Open annotations of any kind, with their images. `decoding` has the image options."""
+    paths = as_patterns(annotations, "annotations")
+    first, *others = paths
+    storage = storage_for(first, options.storage_options, [str(options.images)])
+    kind, path = opening.kind_of(storage, first)
+    if kind != opening.RECORDS:
+        if others:
+            raise ArgumentError("Make a sequence of each set, and join them with `ks.concat`.")
+        opener = opening.OPENERS[kind](
+            storage,
+            path,
+            images=options.images,
+            subset=options.subset,
+            class_names=options.class_names,
+            tolerant=options.tolerant,
+            verbose=options.verbose,
+            storage_options=options.storage_options,
+        )
+        files, found = opener.open()
+        return DetectionFiles(files, ImageOptions(**decoding)).annotate(kind, found, options)
+    if options.images is not None or options.subset is not None:
+        raise ArgumentError("Records hold their images, so they take no `images` and no `subset`.")
+    opened = ShardSet(
+        paths, run, tolerate_damage=options.tolerant, storage_options=options.storage_options
+    )
+    return of_records(opened, options, decoding)
+
+
+def of_records(opened: ShardSet, options: BoxOptions, decoding: dict[str, Any]) -> Detection:
+    found = records.read(opened, options.class_names, options.verbose)
+    source = DetectionRecords(RecordColumns(opened), Selection(records.IMAGE), decoding)
+    return source.annotate(opening.RECORDS, found, options)

@@ -1,0 +1,184 @@
+"""What all sources with one file per sample share."""
+
+import abc
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.checks import check_choice
+from keras_stream._util.signatures import Signature
+from keras_stream._util.trees import Array, Tree, TreePath, map_leaves
+from keras_stream.columns.labels.held import LABEL_MODES, Labels, Outputs
+from keras_stream.columns.listed.origin import TableOrigin
+from keras_stream.errors import ArgumentError, DataError
+from keras_stream.parts import Part, Role, X, Y
+from keras_stream.source import CacheSpace, ReadContext, Sample, Source
+from keras_stream.storage.listing import FileKind, Listing
+from keras_stream.storage.paths import PathTable
+
+
+class FileSource(Source):
+    """One file per sample, with labels and weights that are listed beside them."""
+
+    def __init__(
+        self, paths: PathTable, labels: Labels | Outputs | None = None, weights: Array | None = None
+    ) -> None:
+        self.paths = paths
+        self._labels = labels
+        self._weights = weights
+        self.parts: dict[TreePath, Part] = {}
+        self._main: TreePath = X
+        self._inputs: Mapping[str, Array] = {}
+        if labels is not None:
+            self.class_names, self.needs_threads = labels.class_names, labels.needs_threads
+            self.parts.update(labels.parts_at(Y))
+        self._has_fixed_labels = not any(part.varying for part in self.parts.values())
+        self.fixed_shapes = self._has_fixed_labels
+        self.is_remote = paths.storage.is_remote
+        self.order_may_differ = paths.given_as_list
+        self._tables = [paths]
+        self.origin: TableOrigin | None = None
+        """The table that lists the files, if one does."""
+
+    def add_inputs(self, name: str, columns: Mapping[str, Array]) -> None:
+        """Make x a dict of these columns and, under `name`, of what the file holds."""
+        if name in columns:
+            raise ArgumentError(
+                f"x[{name!r}] is the file itself. Give that column another name, as in "
+                f'`input_columns={{"other": {name!r}}}`.'
+            )
+        if columns:
+            self._main, self._inputs = (0, name), columns
+            self.parts[self._main] = self.parts.pop(X)
+            self.parts.update({(0, column): Part(Role.NUMBERS) for column in columns})
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def assemble(self, index: int | Array, loaded: Tree) -> Sample:
+        y = None if self._labels is None else self._labels.encode(index)
+        if self._labels and self._labels.unread.size and np.isin(index, self._labels.unread).any():
+            raise DataError("it was missing when the sequence was made, so it has no label.")
+        if self._inputs:
+            inputs = {name: values[index] for name, values in self._inputs.items()}
+            loaded = {self._main[1]: loaded, **inputs}
+        return loaded, y, None if self._weights is None else self._weights[index]
+
+    def labels(self) -> Tree:
+        if self._labels is None:
+            return None
+        unread = self._labels.unread
+
+        def masked(labels: Array) -> Array:
+            labels = np.ma.array(labels, copy=True)
+            labels[unread] = np.ma.masked
+            return labels
+
+        return map_leaves(masked, self._labels.listed()) if unread.size else self._labels.listed()
+
+    def column(self, name: str | int) -> Array | None:
+        return None if self.origin is None else self.origin.column(name)
+
+    def classes(self) -> Array | None:
+        return None if self._labels is None else self._labels.classes
+
+    def expect(self, indices: Array, reading: ReadContext) -> None:
+        for table in self._tables:
+            table.expect(indices)
+
+    def cache_space(self) -> CacheSpace:
+        roots = [table.storage.identify(table.root) for table in self._tables]
+        settings, libraries = self._decoding()
+        return CacheSpace(roots[0], (type(self).__name__, roots, settings), libraries)
+
+    @abc.abstractmethod
+    def _decoding(self) -> tuple[object, object]:
+        """The options, and the library versions, that decide what `load` makes of a file."""
+
+    def cache_keys(self, indices: Array, reading: ReadContext) -> Sequence[bytes | None]:
+        keys, *others = [table.versions(indices) for table in self._tables]
+        for own in others:
+            keys = [_joined_key(*pair) for pair in zip(keys, own, strict=True)]
+        return keys
+
+    def strata(self) -> Array | None:
+        """What to split by where there are no `classes`, so that `label_mode` does not matter."""
+        if self._labels is not None:
+            return self._labels.strata()
+        if self.paths.given_as_list or self.paths.unused_classes is not None:
+            return self.paths.unused_classes
+        return None if any(path[0] == 1 for path in self.parts) else self.paths.top_folders()
+
+    def signature(self) -> Signature:
+        # Labels that are not listed are files of their own, or named arrays in the samples' files.
+        arrays = [part.name for path, part in self.parts.items() if path[0] == 1 and part.name]
+        label_files = None
+        if len(self._tables) > 1 or (arrays and self._labels is None):
+            label_files = [self._tables[-1].content_signature(), arrays]
+        return {
+            "kind": "files",
+            "files": [table.signature() for table in self._tables],
+            "labels": None if self._labels is None else self._labels.signature(),
+            "label files": label_files,
+            "weights": self._weights,
+            "inputs": self._inputs,
+        }
+
+    def close(self) -> None:
+        self.paths.storage.close()
+
+    def key(self, index: int) -> str:
+        return self.paths[index]
+
+    def root(self) -> str:
+        return self.paths.storage.identify(self.paths.root).replace(os.sep, "/").rstrip("/") + "/"
+
+    def identities(self, indices: Array) -> Iterator[bytes]:
+        return self.paths.identities(indices)
+
+    def file_paths(self, indices: Array) -> list[str]:
+        return self.paths.spelled(indices)
+
+
+def _joined_key(first: bytes | None, second: bytes | None) -> bytes | None:
+    """One cache key for two files, with both names before the zero byte."""
+    if not (first and second):
+        return None
+    return b"%b//%b %b" % (second.partition(b"\0")[0], first, second)
+
+
+def index_folder(
+    directory: Any,
+    kind: FileKind,
+    labels: Any,
+    label_mode: str | None,
+    class_names: Sequence[str] | None,
+    follow_links: bool,
+    verbose: bool,
+    storage_options: dict[str, Any] | None,
+) -> tuple[PathTable, Labels | None]:
+    """List a folder, with the meaning that Keras's `*_from_directory` give these arguments."""
+    check_choice("label_mode", label_mode, LABEL_MODES)
+    inferred = isinstance(labels, str) and labels == "inferred"
+    if not (inferred or labels is None or isinstance(labels, list | tuple | np.ndarray)):
+        raise ArgumentError(
+            '`labels` must be "inferred", None, or a list with one integer per file. '
+            f"Received: labels={labels!r:.200}."
+        )
+    if class_names is not None and (not inferred or label_mode is None):
+        raise ArgumentError('`class_names` needs `labels="inferred"` and a `label_mode`.')
+    listing = Listing(directory, kind, follow_links, verbose, storage_options)
+    found = None
+    if labels is None or label_mode is None:
+        paths = listing.flat()
+        if labels is not None and not inferred and np.shape(labels) == (len(paths),):
+            paths.unused_classes = Labels(np.asarray(labels)).strata()
+    elif inferred:
+        paths, numbers, names = listing.by_class(class_names)
+        found = Labels.of_classes(numbers, names, label_mode)
+    else:
+        paths = listing.flat()
+        found = Labels.from_integers(labels, len(paths), label_mode)
+    return paths, found

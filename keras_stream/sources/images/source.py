@@ -1,0 +1,113 @@
+"""One image file per sample."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from keras_stream._util.trees import Array, Tree
+from keras_stream.columns.labels.held import Labels, Outputs
+from keras_stream.errors import BAD_FILE
+from keras_stream.media.image import jpeg, kernel
+from keras_stream.media.image.files import sample_headers
+from keras_stream.media.image.geometry import BLURRING
+from keras_stream.media.image.kernel import Job
+from keras_stream.media.image.options import IMAGE_OPTION_NAMES, ImageOptions
+from keras_stream.media.image.reader import LIBRARIES, ImageReader
+from keras_stream.media.image.together import DecodesJpegs, PendingImages
+from keras_stream.parts import Part, Role
+from keras_stream.source import Allocate, ReadContext, Sample
+from keras_stream.sources.files.source import FileSource
+from keras_stream.storage.paths import PathTable
+
+
+def _are_plain(reader: ImageReader) -> bool:
+    """True if the sampled files are JPEGs that need nothing but decoding."""
+    options = reader.options
+    if options.image_size is None:
+        return False
+    height, width = options.image_size
+    forms = {(header.format, header.height, header.width) for header in reader.headers}
+    return (
+        forms == {("JPEG", height, width)}
+        and reader.dtype == np.uint8
+        and reader.channels in (1, 3)
+        and options.interpolation not in BLURRING
+        and height * width <= options.max_pixels
+    )
+
+
+class ImageSource(FileSource, DecodesJpegs):
+    """Decodes an image for each sample, to one size if the options name one."""
+
+    decode_option_names = IMAGE_OPTION_NAMES
+
+    def __init__(
+        self,
+        paths: PathTable,
+        options: ImageOptions,
+        labels: Labels | Outputs | None = None,
+        weights: Array | None = None,
+    ) -> None:
+        super().__init__(paths, labels, weights)
+        self._use(ImageReader(options, sample_headers(paths)))
+
+    def _use(self, reader: ImageReader) -> None:
+        self.reader = reader
+        options = reader.options
+        self.has_plain = _are_plain(reader)
+        self.fixed_shapes = self._has_fixed_labels and options.fixes_shape
+        rank = 3 if options.data_format == "channels_first" else 0
+        shrunk_to = options.shrinks_by_default(reader.headers)
+        image = Part(Role.IMAGE, reader.varying_axes, channels_first=rank, shrunk_to=shrunk_to)
+        self.parts = {**self.parts, self._main: image}
+
+    def decode_options(self) -> dict[str, Any]:
+        return self.reader.public_options()
+
+    def with_decoding(self, changes: Mapping[str, Any]) -> Self:
+        source = copy.copy(self)
+        source._use(self.reader.with_options(changes))
+        return source
+
+    def _decoding(self) -> tuple[object, object]:
+        return self.reader.decoding(), LIBRARIES
+
+    def raw(self, index: int) -> Sample:
+        return self.assemble(index, self.paths.read(index))
+
+    def begin(self, index: int) -> PendingImages:
+        file = self.reader.job_for(self.paths.read(index))
+
+        def finish(reading: ReadContext) -> Tree:
+            return self.reader.decode(file, reading.notices, lambda: self.key(index))
+
+        return PendingImages([file], finish).shaped(self.reader.options, file)
+
+    def load_plain(self, indices: Array, allocate: Allocate) -> tuple[Array, list[int]] | None:
+        """Decode the JPEGs of the wanted size straight into a batch, and list their rows.
+
+        Thumbnails cost less to decode than to handle one by one.
+        """
+        if not (self.has_plain and kernel.library()):
+            return None
+        shape: Any = (*(self.reader.options.image_size or ()), self.reader.channels)
+        batch = allocate((len(indices), *shape), self.reader.dtype)
+        read = self.paths.storage.read
+        rows: dict[Job, int] = {}
+
+        def jobs() -> Iterator[Job]:
+            for row, path in enumerate(self.paths.spelled(indices)):
+                try:
+                    data = self.paths.access(read, path)
+                    is_turned = b"Exif\0" in data and jpeg.read_header(data).orientation > 1
+                except BAD_FILE:  # `begin` will tell of it.
+                    continue
+                if not is_turned:
+                    job = Job(data, shape, room=batch[row])
+                    rows[job] = row
+                    yield job
+
+        ended = ((rows.pop(job), job.pixels) for job in kernel.decode(jobs(), kernel.library()))
+        return batch, [row for row, pixels in ended if pixels is not None]

@@ -1,0 +1,119 @@
+"""Reads the single rows that windows are made of, from arrays or from a table."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from keras_stream._util.signatures import Signature
+from keras_stream._util.trees import Array, Tree, map_leaves
+from keras_stream.columns.fields import Batched, Numbers
+from keras_stream.columns.rows import Rows
+from keras_stream.columns.tables.source import TableSource
+from keras_stream.source import Allocate, ReadContext
+from keras_stream.sources.arrays.source import ArraySource
+
+ROW = "row"
+"""The name for a table's only input or output, which stands for all of x or y."""
+
+
+class RowReader:
+    """Reads rows of arrays, which its source has as its x."""
+
+    source: ArraySource | TableSource
+    class_names: Any = None
+
+    def __init__(self, source: ArraySource) -> None:
+        self.source = source
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    @property
+    def bad_rows(self) -> Array:
+        return np.zeros(0, np.int64)
+
+    def read(self, rows: Array, allocate: Allocate = np.empty) -> Tree:
+        """The rows with these numbers, laid out like the numbers."""
+        return _laid_out(self._read(rows.ravel(), allocate), rows)
+
+    def _read(self, rows: Array, allocate: Allocate) -> Tree:
+        loaded: Any = self.source.load_batch(rows, allocate, ReadContext())
+        return loaded[0]
+
+    def labels(self, rows: Array) -> Tree:
+        """Like `read`, but a class is its number in every `label_mode`."""
+        return self.read(rows)
+
+    def some_row(self) -> Tree:
+        """A batch of one row, which is a good one if there is any."""
+        bad = self.bad_rows
+        good = np.setdiff1d(np.arange(min(len(self), len(bad) + 1)), bad)
+        return self.read(good[:1] if len(good) else np.zeros(1, np.int64))
+
+    def first_version_signature(self) -> Signature:
+        """The signature against which resume state of version 1 is checked."""
+        return self.source.signature()
+
+
+class InputColumns(RowReader):
+    """Reads the columns of a table that its source has as its x."""
+
+    source: TableSource
+
+    def __init__(self, source: TableSource, first_version: Callable[[], TableSource]) -> None:
+        self.source, self._first_version = source, first_version
+
+    @property
+    def bad_rows(self) -> Array:
+        return np.asarray(self.source.store.bad)
+
+    def _read(self, rows: Array, allocate: Allocate) -> Tree:
+        self.source.store.check(rows)
+        return _unnamed(super()._read(rows, allocate))
+
+    def first_version_signature(self) -> Signature:
+        source = self._first_version()
+        try:
+            return source.signature()
+        finally:
+            source.close()
+
+
+class TargetColumns(InputColumns):
+    """Reads the columns of a table that its source has as its y."""
+
+    def __init__(self, source: TableSource, first_version: Callable[[], TableSource]) -> None:
+        super().__init__(source, first_version)
+        self.class_names = _unnamed(source.class_names)
+        self.fields: Tree = _unnamed(source.fields[1])
+
+    def _pick(self, rows: Array) -> Rows:
+        self.source.store.check(rows)
+        return self.source.store.pick(rows)
+
+    def _read(self, rows: Array, allocate: Allocate) -> Tree:
+        picked = self._pick(rows)
+
+        def batch(field: Batched) -> Array:
+            values: Array = field.values(picked)
+            if values.dtype.hasobject:  # Objects cannot lie in shared memory.
+                return values
+            copied = allocate(values.shape, values.dtype)
+            copied[...] = values
+            return copied
+
+        return map_leaves(batch, self.fields)
+
+    def labels(self, rows: Array) -> Tree:
+        if not isinstance(self.fields, Numbers):
+            return self.read(rows)
+        return _laid_out(np.array(self.fields.labels(self._pick(rows.ravel()))), rows)
+
+
+def _unnamed(tree: Tree) -> Tree:
+    return tree[ROW] if isinstance(tree, dict) and tree.keys() == {ROW} else tree
+
+
+def _laid_out(batch: Tree, rows: Array) -> Tree:
+    return map_leaves(lambda values: values.reshape(*rows.shape, *values.shape[1:]), batch)

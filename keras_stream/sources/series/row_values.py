@@ -1,0 +1,82 @@
+"""The `series` or `times` of windows, from an array or from a table's column."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from keras_stream._util.trees import Array
+from keras_stream.errors import ArgumentError, DataError, Fix
+from keras_stream.sources.series.times import as_times
+
+
+class RowValues(NamedTuple):
+    """One value for each row. Text is a number too, so that it needs no object for each row."""
+
+    values: Array
+    texts: list[str] | None
+    """The text for each number, if the values are text."""
+    missing: Array
+    """True for the rows that have no value."""
+
+    @classmethod
+    def of_array(cls, argument: str, given: Any, count: int) -> Self:
+        """From anything that NumPy takes for an array of `count` values."""
+        if getattr(getattr(given, "dtype", None), "tz", None):  # From pandas, in a time zone.
+            given = getattr(given, "dt", given).tz_convert(None)
+        try:
+            values = np.asarray(given)
+        except ValueError:
+            values = np.empty(0)
+        if values.shape != (count,):
+            raise ArgumentError(
+                f"`{argument}` needs one value for each of the {count:,} rows, or a table's "
+                f"column. Received: {given!r:.100}."
+            )
+        if values.dtype.kind not in "OSUT":
+            return cls(values, None, values != values)
+        cells = values.tolist()
+        try:
+            distinct = [cell for cell in dict.fromkeys(cells) if not _is_null(cell)]
+        except TypeError:
+            raise ArgumentError(f"`{argument}` has a list in place of one row's value.") from None
+        code_of = {cell: code for code, cell in enumerate(distinct)}
+        codes = np.fromiter((code_of.get(cell, -1) for cell in cells), np.int32, count)
+        return cls(codes.clip(0), list(map(_as_text, distinct)), codes < 0)
+
+    def check_filled(self, argument: str, bounds: tuple[int, int], may_skip: bool) -> None:
+        """Raise if a row within `bounds` has no value. With `may_skip`, it could be left out."""
+        missing = self.missing[slice(*bounds)]
+        if not missing.any():
+            return
+        fixes = [Fix("on_error", '"skip"', "to leave such rows out")] if may_skip else []
+        raise DataError(
+            f"`{argument}` has no value, or none that can be read, in row "
+            f"{bounds[0] + missing.argmax():,} (counted from 0). Fill it in, or drop the row.",
+            *fixes,
+        )
+
+    def as_ids(self) -> tuple[Array, Array | None]:
+        """Numbers that sort as the values do, and the text for each number if they are text."""
+        if self.texts is None:
+            return self.values, None
+        names, ranks = np.unique(np.array(self.texts, str), return_inverse=True)
+        return ranks.astype(np.int32)[self.values], names
+
+    def as_times(self) -> Array:
+        """Numbers or dates. A row without a value gets that of another."""
+        if self.texts is not None:
+            return as_times(np.array(self.texts, object))[self.values]
+        values = self.values
+        if self.missing.any():
+            values = np.where(self.missing, values[self.missing.argmin()], values)
+        return as_times(values)
+
+
+def _as_text(cell: object) -> str:
+    return cell.decode(errors="backslashreplace") if isinstance(cell, bytes) else str(cell)
+
+
+def _is_null(cell: object) -> bool:
+    """True for `None`, NaN, NaT and pandas' NA, none of which equals itself as a value does."""
+    is_itself = cell == cell
+    return cell is None or not (isinstance(is_itself, bool | np.bool_) and is_itself)

@@ -1,0 +1,1 @@
+"""Text files, and the tokens of a language model."""

@@ -1,0 +1,199 @@
+"""Tokenises text once, into one file of ids in the user's cache folder."""
+
+import contextlib
+import io
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_stream._util.checks import check_integer
+from keras_stream._util.digest import digest_of
+from keras_stream._util.progress import progress_bar
+from keras_stream._util.trees import Array
+from keras_stream.columns.tables.cells import TEXT, Form, Want
+from keras_stream.columns.tables.conform import conform
+from keras_stream.columns.tables.scan import check_columns
+from keras_stream.errors import ArgumentError, DataError, Fix, warn
+from keras_stream.formats.tables import format_by_name, open_table
+from keras_stream.media.tokens.tokenizers import Tokenizer
+from keras_stream.sources.text.source import TEXT_FILES, check_text
+from keras_stream.sources.text.token_files import TokenFile, find_files
+from keras_stream.storage.compression import decompressed
+from keras_stream.storage.derived import Copies, Copy
+from keras_stream.storage.extent import Extent, Held
+from keras_stream.storage.local import Storage
+from keras_stream.storage.text import UTF8, check_encoding, open_text
+
+StreamMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
+"""Like `map`, on workers."""
+
+# A tokenizer may need a hundred times the memory of its text.
+_PIECE_CHARACTERS, _TASK_CHARACTERS = 1 << 21, 1 << 19
+_LAST_BREAK = (re.compile(r"(?s).*\S\r?\n(?=\S)"), re.compile(r"(?s).*\S(?= \S)"))
+_PROBE_CHARACTERS, _PROBES = 20_000, 4
+_TOKEN_ENDINGS = (".npy", ".bin")
+
+
+class _Piece(NamedTuple):
+    """A document, or a part of a long one."""
+
+    begins_document: bool
+    text: str
+
+
+class Corpus:
+    """Documents of text: one for each file, or for each row of a table's `column`."""
+
+    def __init__(
+        self, files: Any, column: str | None, encoding: str, storage_options: dict[str, Any] | None
+    ) -> None:
+        self._column, self._encoding = column, check_encoding(encoding) or UTF8
+        self._warnings: list[str] = []
+        if column is not None:
+            # The default leaves it to the table's reader, which takes no encoding for some formats.
+            named = None if self._encoding == UTF8 else encoding
+            self._table = table = open_table(files, storage_options, named=[column], encoding=named)
+            check_columns(table, {column: Want()})
+            self.name, self._copies, self._version = table.name, table.copies, table.version
+            return
+        self._storage, self._paths = storage, paths = find_files(files, TEXT_FILES, storage_options)
+        for path in paths:
+            if format_by_name(path) or path.lower().endswith(_TOKEN_ENDINGS):
+                raise ArgumentError(
+                    f"`tokenizer` needs text, but {path!r} is no plain text file.",
+                    Fix("column", purpose="if it is a table"),
+                )
+        places = list(map(storage.identify, paths))
+        self.name, self._version = repr(paths[0]), (places, list(map(storage.stamp, paths)))
+        self._copies = Copies(places[0], self._version, among=places, by_folder=len(places) > 1)
+
+    def _pieces(self) -> Iterator[_Piece]:
+        if self._column is not None:
+            yield from self._rows(self._column)
+            return
+        for path in self._paths:
+            yield from _of_file(self._storage, path, self._encoding)
+
+    def _rows(self, column: str) -> Iterator[_Piece]:
+        want = Want(Form(TEXT), default="")  # A null is a document with nothing in it.
+        for part in self._table.parts:
+            for _, chunk in part.chunks({column: want}, self._warnings):
+                with part.naming(column):
+                    cells = conform(chunk[column], want)
+                    if cells.problems:
+                        raise DataError(next(iter(cells.problems.values())).text)
+                yield from (_Piece(True, text) for text in cells.values if text)
+
+    def tokenized(
+        self, given: Any, end_token: int | bool | None, run: StreamMap, verbose: bool
+    ) -> TokenFile:
+        """The ids of all documents. They are made now, unless an earlier run has kept them."""
+        tokenizer = Tokenizer(given, never_cuts=True)
+        if end_token is not False and end_token is not None:
+            check_integer("end_token", end_token, 0, "False")
+        end = tokenizer.end_id if end_token is None else end_token
+        # No digest of code is complete, so what it makes of some text counts too.
+        probes = [text[:_PROBE_CHARACTERS] for _, text in itertools.islice(self._pieces(), _PROBES)]
+        what = digest_of(
+            (tokenizer, list(map(tokenizer, probes)), end, self._column, self._encoding)
+        )
+
+        def write(copy: Copy | io.BytesIO) -> None:
+            encode = _Encode(tokenizer, probes[0] if probes else "")
+            tasks = _tasks(self._pieces(), end, encode.opening, encode.closing)
+            with progress_bar("Tokenising", "tokens", show=verbose) as bar:
+                for ids in (map if tokenizer.needs_threads else run)(encode, tasks):
+                    copy.write(ids.data)
+                    bar.update(len(ids))
+
+        if self._copies is None:
+            write(held := io.BytesIO())
+            extent: Extent = Held(held.getbuffer())
+        else:
+            extent = self._copies.made(what, write)
+        for message in dict.fromkeys(self._warnings):
+            warn(message)
+        return TokenFile(self.name, extent, np.dtype(np.int32))
+
+
+def _of_file(storage: Storage, path: str, codec: str) -> Iterator[_Piece]:
+    """The text of a file, which may be compressed, in pieces."""
+    with (
+        storage.open(path) as file,
+        open_text(decompressed(file, path), path, codec, newline="") as stream,
+    ):
+        rest, is_first = "", True
+        while True:
+            more = stream.read(_PIECE_CHARACTERS)
+            check_text(more, path, codec)
+            if not (text := rest + more):
+                return
+            end = _last_break(text) if len(more) == _PIECE_CHARACTERS else len(text)
+            yield _Piece(is_first, text[:end])
+            rest, is_first = text[end:], False
+
+
+def _last_break(text: str) -> int:
+    """Where the last line or else the last word begins. A cut there changes the fewest tokens."""
+    for pattern in _LAST_BREAK:
+        if found := pattern.match(text):
+            return found.end()
+    return len(text)
+
+
+def _tasks(
+    pieces: Iterator[_Piece], end: int | bool | None, opening: list[int], closing: list[int]
+) -> Iterator[list[str | int]]:
+    """Work for one worker at a time: texts, and the single ids that go between them."""
+    task: list[str | int] = []
+    size = 0
+    for number, (begins, text) in enumerate(pieces):
+        if begins and number:
+            if end is None:
+                raise ArgumentError(
+                    "There are several documents, and the tokenizer has no token to put between "
+                    "them.",
+                    Fix("end_token", purpose="with its id"),
+                    Fix("end_token", "False", "for none"),
+                )
+            task += closing if end is False else [*closing, end]
+        task += [*opening, text] if begins else [text]
+        if (size := size + len(text)) >= _TASK_CHARACTERS:
+            yield task
+            task, size = [], 0
+    task += closing
+    if task:
+        yield task
+
+
+class _Encode:
+    """Turns a task's texts and single ids into one array.
+
+    What a tokenizer puts around every text belongs around a document, and not around each of its
+    pieces. So it is taken off here, and comes as single ids.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, example: str) -> None:
+        self._tokenizer = tokenizer
+        self.opening: list[int] = []
+        self.closing: list[int] = []
+        ids, around = self._ids(example).tolist(), []
+        with contextlib.suppress(Exception):  # A function need not take an empty text.
+            around = self._ids("").tolist()
+        if len(ids) <= len(around):
+            return
+        for cut in range(len(around) + 1):
+            if ids[:cut] + ids[len(ids) - len(around) + cut :] == around:
+                self.opening, self.closing = around[:cut], around[cut:]
+
+    def _ids(self, text: str) -> Array:
+        ids, is_real = self._tokenizer.with_mask(text)
+        own: Array = ids[is_real][len(self.opening) : -len(self.closing) or None]
+        return own
+
+    def __call__(self, task: list[str | int]) -> Array:
+        parts = (self._ids(item) if isinstance(item, str) else [item] for item in task)
+        return np.concatenate(list(parts), dtype=np.int32)
