@@ -17,7 +17,7 @@ from pathlib import Path
 from keras_stream._util.checks import check_kind
 from keras_stream._util.files import SAMPLES_PREFIX, user_cache_folder
 from keras_stream.cache.folder import delete, files_of, read_about
-from keras_stream.storage import derived_folders as copy_folders
+from keras_stream.storage import derived_folders
 
 __all__ = ["CacheInfo", "clear_caches", "list_caches"]
 
@@ -95,7 +95,7 @@ def _sample_caches(root: Path) -> Iterator[tuple[Path, str, list[Path]]]:
 
 
 def _copies(root: Path) -> Iterator[tuple[Path, str, list[Path]]]:
-    for path in copy_folders.folders_in(root):
-        about = copy_folders.read_about(path)
+    for path in derived_folders.folders_in(root):
+        about = derived_folders.read_about(path)
         data = f"of {about.data}" if about else "in another format"
-        yield path, f"Indexes and copies {data}", copy_folders.files_in(path)
+        yield path, f"Indexes and copies {data}", derived_folders.files_in(path)

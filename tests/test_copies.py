@@ -14,8 +14,8 @@ import keras_stream as ks
 from keras_stream._util.files import user_cache_folder
 from keras_stream.formats.tfrecord.framing import frame
 from keras_stream.formats.tfrecord.shard_set import ShardSet
-from keras_stream.storage import derived_folders as copy_folders
-from keras_stream.storage.derived import Copies, Limit, NoRoomError
+from keras_stream.storage import derived_folders
+from keras_stream.storage.derived import CopyLimit, DerivedFiles, NoRoomError
 
 DAY = 86400
 EXAMPLE = b"\n\x0c\n\n\n\x01n\x12\x05\x1a\x03\n\x01\x07"
@@ -46,7 +46,7 @@ def make_older(files, seconds):
 
 
 def clean_up():
-    copy_folders.remove_dead.__wrapped__(user_cache_folder())
+    derived_folders.remove_dead.__wrapped__(user_cache_folder())
 
 
 def test_facts_come_back_as_they_were_or_not_at_all(tmp_path):
@@ -58,7 +58,7 @@ def test_facts_come_back_as_they_were_or_not_at_all(tmp_path):
         "scalar": np.array(True),
         "records": np.ones(2, [("a", "i2"), ("b", "f4", (2,))]),
     }
-    copies = Copies(str(tmp_path), 1)
+    copies = DerivedFiles(str(tmp_path), 1)
     copies.save("a", {"plain": {"b": [1, None, "\n"]}, **arrays})
     facts = copies.load("a")
     assert facts.pop("plain") == {"b": [1, None, "\n"]}
@@ -100,8 +100,8 @@ def test_the_shards_of_a_set_share_the_limit(tmp_path, monkeypatch):
 
 
 def test_a_copy_past_the_limit_is_not_made(tmp_path):
-    limit = Limit(10)
-    first, second = (Copies(str(tmp_path / name), 1, limit=limit) for name in "ab")
+    limit = CopyLimit(10)
+    first, second = (DerivedFiles(str(tmp_path / name), 1, limit=limit) for name in "ab")
     for _ in range(2):
         assert first.made("a", lambda copy: copy.write(b"123456")).read(0, 9) == b"123456"
     with pytest.raises(NoRoomError, match="would pass the limit"):
@@ -139,9 +139,9 @@ def test_what_belongs_to_deleted_data_is_removed(tmp_path):
 
 @pytest.mark.parametrize("elsewhere", [{"host": "another"}, {"device": -1}])
 def test_data_that_may_be_elsewhere_keeps_its_copies_for_a_month(tmp_path, monkeypatch, elsewhere):
-    describe = copy_folders._describe
+    describe = derived_folders._describe
     monkeypatch.setattr(
-        copy_folders, "_describe", lambda data: describe(data)._replace(**elsewhere)
+        derived_folders, "_describe", lambda data: describe(data)._replace(**elsewhere)
     )
     opened(foreign_shards(tmp_path / "data"))
     shutil.rmtree(tmp_path / "data")
@@ -153,8 +153,8 @@ def test_data_that_may_be_elsewhere_keeps_its_copies_for_a_month(tmp_path, monke
 
 def test_older_formats_and_the_files_of_killed_writers_are_removed(tmp_path):
     a, b = "a" * 24, "b" * 24
-    own = Path(copy_folders.folder_for("s3://bucket/a.zip"))
-    Copies("s3://bucket/a.zip", 1).save("index", {})
+    own = Path(derived_folders.folder_for("s3://bucket/a.zip"))
+    DerivedFiles("s3://bucket/a.zip", 1).save("index", {})
     dead = [
         *(f"tfrecord-index/{a}.{end}" for end in ("index", f"{b}.inflated")),
         *(f"copies-{a}/{name}" for name in (f"{a}.{b}", "about.json")),
@@ -167,6 +167,6 @@ def test_older_formats_and_the_files_of_killed_writers_are_removed(tmp_path):
     (own / f".{a}.0.1.2.copy.11111111.partial").touch()
     staying = kept("*") - {user_cache_folder() / name for name in dead}
     assert len(ks.caches.list_caches()) == 3
-    copy_folders.remove_dead.cache_clear()
+    derived_folders.remove_dead.cache_clear()
     opened(foreign_shards(tmp_path, [1]))
     assert staying < kept("*") and len(kept("*")) == len(staying) + 3

@@ -26,8 +26,7 @@ from keras_stream.formats.tfrecord.layouts import Layouts
 from keras_stream.formats.tfrecord.shard_set import ShardSet
 from keras_stream.formats.tfrecord.tfds import decode_tfds
 from keras_stream.media.audio import clips
-from keras_stream.media.image import decoding as formats
-from keras_stream.media.image import jpeg
+from keras_stream.media.image import decoding, jpeg
 from keras_stream.sources.files.finding import read_table
 from tests.helpers import photo
 from tests.mutations import compare, exactly, mutations, ours
@@ -280,8 +279,8 @@ def test_jpeg_headers_agree_with_pillow():
     ]
 
     def by_us(data):
-        header = formats.describe(io.BytesIO(data))
-        pixels, orientation, *_ = formats.decode_file(data, 1 << 16)
+        header = decoding.describe(io.BytesIO(data))
+        pixels, orientation, *_ = decoding.decode_file(data, 1 << 16)
         assert (*pixels.shape[:2], orientation) == (
             header.height,
             header.width,
@@ -325,8 +324,8 @@ def test_png_and_ppm_agree_with_pillow(kind):
     ]
 
     def by_us(data):
-        header = ours(formats.describe, io.BytesIO(data))
-        pixels = formats.decode_file(data, 1 << 16).pixels
+        header = ours(decoding.describe, io.BytesIO(data))
+        pixels = decoding.decode_file(data, 1 << 16).pixels
         assert header is None or (*header[1:3], header.dtype) == (
             *pixels.shape[:2],
             pixels.dtype,
@@ -337,7 +336,7 @@ def test_png_and_ppm_agree_with_pillow(kind):
         found = Image.open(io.BytesIO(data))
         # Pillow cuts deep colour to 8 bits, and does not apply palettes.
         if found.mode in ("L", "I", "I;16") or (
-            found.mode == "RGB" and formats.describe(io.BytesIO(data)).dtype == "u1"
+            found.mode == "RGB" and decoding.describe(io.BytesIO(data)).dtype == "u1"
         ):
             return found.size[::-1], np.array(found).ravel().tolist()
         return None

@@ -16,7 +16,7 @@ from keras_stream.errors import StorageError
 from keras_stream.formats.tfrecord import index as shard_index
 from keras_stream.formats.tfrecord.framing import masked_crc
 from keras_stream.formats.tfrecord.shard_set import ShardSet
-from keras_stream.storage.derived import Limit
+from keras_stream.storage.derived import CopyLimit
 from keras_stream.storage.local import Storage
 from tests.helpers import photo, read, save_image, stacked
 from tests.records import tf_example, tf_write
@@ -228,5 +228,5 @@ def test_a_damaged_shard_is_inflated_only_for_those_who_go_on_with_it(tmp_path):
     (tmp_path / "a").write_bytes(gzip.compress(plain.read_bytes()))
     for tolerate in (False, False, True):
         paths = [str(tmp_path / "a")]
-        (shard,) = shard_index.index_shards(Storage(), paths, True, Limit(), in_turn, tolerate)
+        (shard,) = shard_index.index_shards(Storage(), paths, True, CopyLimit(), in_turn, tolerate)
         assert (bool(shard.copy), len(inflated_copies())) == (tolerate, tolerate)

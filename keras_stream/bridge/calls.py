@@ -20,7 +20,7 @@ from keras_stream.bridge.feed import Feed, Schedule
 from keras_stream.bridge.finding import may_hold_sequences
 from keras_stream.bridge.handover import Handover
 from keras_stream.bridge.outlets import outlet_of, outlets_behind
-from keras_stream.bridge.reading import Purpose, Read, current_read, is_left_out, pass_on
+from keras_stream.bridge.reading import KerasIteration, Purpose, current_read, is_left_out, pass_on
 from keras_stream.errors import ArgumentError, SampleError
 from keras_stream.loader.parent.loader import HasLoader, Loader, changes_batches
 
@@ -46,7 +46,7 @@ def _as_one_pass(iterate: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Ite
     @functools.wraps(iterate)
     def __iter__(self: Any) -> Iterator[Any]:
         batches = iterate(self)
-        read = Read.within(current_read.get())
+        read = KerasIteration.within(current_read.get())
         while True:
             batch, origins = read.collect(next, batches, _END)
             pass_on(origins)
@@ -160,7 +160,7 @@ class _Call:
 
 def _handed_over(generator: Iterator[Any], handover_of: Callable[[], Handover]) -> Iterator[Any]:
     """A user's generator, whose loops over our sequences know why they are read."""
-    read = Read(
+    read = KerasIteration(
         lambda loader: handover_of().view_of(loader), for_model=True, is_between_passes=True
     )
     while True:

@@ -14,7 +14,13 @@ from keras_stream._util.digest import is_library
 from keras_stream._util.trees import Tree, map_leaves
 from keras_stream.bridge import calls, keras_hook
 from keras_stream.bridge.hosts import Agreement
-from keras_stream.bridge.reading import Delivered, Read, current_read, is_left_out, pass_on
+from keras_stream.bridge.reading import (
+    Delivered,
+    KerasIteration,
+    current_read,
+    is_left_out,
+    pass_on,
+)
 from keras_stream.errors import ArgumentError, ArgumentTypeError, BatchIndexError, ReadOnlyError
 from keras_stream.loader.parent.loader import HasLoader, Loader
 from keras_stream.loader.parent.options import Options
@@ -84,7 +90,7 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
             raise ArgumentError("A model needs batches, but this sequence has batch_size=None.")
         return map_leaves(lambda leaf: leaf[0], values)
 
-    def _cursor_for(self, read: Read, loader: Loader) -> Cursor:
+    def _cursor_for(self, read: KerasIteration, loader: Loader) -> Cursor:
         if loader not in read.cursors:
             with read.lock:
                 if loader not in read.cursors:
@@ -92,7 +98,7 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
                     read.cursors[loader] = read.begin_pass(loader)
         return read.cursors[loader]
 
-    def _before_pass(self, loader: Loader, read: Read) -> None:
+    def _before_pass(self, loader: Loader, read: KerasIteration) -> None:
         self._agreement.check(loader, read.for_model)
         if (dropped := loader.batches.share.dropped) and not read.is_probe:
             loader.fetcher.reports.warn_once(
@@ -264,11 +270,11 @@ class _Loop:
         self._sequence = sequence
         self._begin(current_read.get())
 
-    def _begin(self, outer: Read | None) -> None:
+    def _begin(self, outer: KerasIteration | None) -> None:
         """Begin the pass. `outer` is the read of a model behind a user's generator, if any."""
         sequence = self._sequence
         loader = self._loader = sequence._ks_loader
-        self._read = Read.within(outer, only=sequence)
+        self._read = KerasIteration.within(outer, only=sequence)
         sequence._before_pass(loader, self._read)
         cursor = loader.passes.begin(len(loader), start=loader.passes.upcoming)
         self._read.cursors[loader], cursor.loop = cursor, weakref.ref(self._read)

@@ -13,7 +13,7 @@ import keras
 
 from keras_stream.bridge import backends, keras_hook
 from keras_stream.bridge.handover import Handover, Ready
-from keras_stream.bridge.reading import Delivered, Purpose, Read, is_left_out
+from keras_stream.bridge.reading import Delivered, KerasIteration, Purpose, is_left_out
 from keras_stream.errors import ArgumentError, BackendError
 from keras_stream.loader.parent.loader import HasLoader, Loader
 from keras_stream.loader.parent.passes import Position
@@ -238,7 +238,7 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
         seed = pass_number if self.handover.purpose is Purpose.TRAINING else 0
         return random.Random(seed).sample(range(self.steps), self.steps)
 
-    def _fetched(self, read: Read, indices: Iterable[int]) -> Iterator[_Fetched]:
+    def _fetched(self, read: KerasIteration, indices: Iterable[int]) -> Iterator[_Fetched]:
         dataset = self.dataset
         threads = 1 if dataset.use_multiprocessing else dataset.workers
         if threads <= 1:

@@ -27,7 +27,7 @@ from keras_stream.bridge.model_checks import (
     fixed_batch_size,
     match_inputs,
 )
-from keras_stream.bridge.reading import Delivered, Purpose, Read
+from keras_stream.bridge.reading import Delivered, KerasIteration, Purpose
 from keras_stream.bridge.targets import CTC, Target, targets_of
 from keras_stream.errors import DataError
 from keras_stream.loader.parent.loader import Loader
@@ -84,9 +84,9 @@ class Handover:
         start: Position | None = None,
         steps: int | None = None,
         order: Sequence[int] | None = None,
-    ) -> Read:
-        """A way through the data for this model. `Read` describes the arguments."""
-        return Read(
+    ) -> KerasIteration:
+        """A way through the data for this model. `KerasIteration` describes the arguments."""
+        return KerasIteration(
             self.view_of,
             for_model=True,
             dataset=dataset,

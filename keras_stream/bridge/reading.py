@@ -47,7 +47,7 @@ def _itself(loader: Loader) -> Loader:
 
 
 @dataclass(eq=False)
-class Read:
+class KerasIteration:
     """One way through a data set, which may be a wrapper around several sequences."""
 
     view_of: Callable[[Loader], Loader] = _itself
@@ -71,7 +71,7 @@ class Read:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     @classmethod
-    def within(cls, outer: "Read | None", only: object = None) -> "Read":
+    def within(cls, outer: "KerasIteration | None", only: object = None) -> "KerasIteration":
         """A loop of the user's. Inside a generator that a model reads, it has the model's views."""
         if outer is None:
             return cls(only=only)
@@ -105,7 +105,9 @@ class Read:
         return passes.begin(steps, start=start, rebind=rebind, order=None if rebind else order)
 
 
-current_read: contextvars.ContextVar[Read | None] = contextvars.ContextVar("read", default=None)
+current_read: contextvars.ContextVar[KerasIteration | None] = contextvars.ContextVar(
+    "read", default=None
+)
 
 
 def pass_on(origins: list[Delivered]) -> None:

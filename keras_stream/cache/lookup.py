@@ -7,7 +7,7 @@ import xxhash
 
 from keras_stream._util.trees import Array, Tree
 from keras_stream.cache.folder import FAULTS, Cache, discard_if_damaged
-from keras_stream.cache.store import Entry, Layout, Uncacheable, encode, parse_layout
+from keras_stream.cache.store import CacheEntry, EntryLayout, Uncacheable, encode, parse_layout
 from keras_stream.source import Allocate, PendingSample, ReadContext, Source
 
 # Samples wait for one write per batch, but not past this many bytes.
@@ -28,8 +28,8 @@ class Lookup:
         self._cache, self._source, self._reading = cache, source, reading
         self._indices = indices.tolist()
         self._keys: dict[int, tuple[int, int]] = {}
-        self._found: dict[int, tuple[int, int, Layout]] = {}
-        self._waiting: dict[int, Entry] = {}
+        self._found: dict[int, tuple[int, int, EntryLayout]] = {}
+        self._waiting: dict[int, CacheEntry] = {}
         self._waiting_bytes = 0
         self.hits = 0
         self.by_writer: dict[int, list[int]] = {}
@@ -63,7 +63,7 @@ class Lookup:
     def missing(self) -> Array:
         return np.array([index for index in self._indices if index not in self._found], np.int64)
 
-    def _batch_layout(self) -> Layout | None:
+    def _batch_layout(self) -> EntryLayout | None:
         """The one layout of all samples, if all are there and can be stacked."""
         entries = [self._found.get(index) for index in self._indices]
         layout = entries[0] and entries[0][2]
@@ -140,7 +140,7 @@ class Lookup:
             self._stop(f"holds arrays, numbers and text, but the source gave a {error}")
             return
         key, version = self._keys[index]
-        self._waiting[key] = Entry(version, layout, content)
+        self._waiting[key] = CacheEntry(version, layout, content)
         self._waiting_bytes += len(content)
         if self._waiting_bytes > _MOST_WAITING_BYTES:
             self.flush()
@@ -154,7 +154,7 @@ class Lookup:
         except (*FAULTS, TypeError) as error:
             self._give_up(error)
 
-    def _count(self, layout: Layout, hits: int) -> None:
+    def _count(self, layout: EntryLayout, hits: int) -> None:
         self.hits += hits
         for topic, message in layout.notices.items():
             self._reading.notices.setdefault(topic, message)

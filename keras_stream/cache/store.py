@@ -33,7 +33,7 @@ class Uncacheable(Exception):
     """The sample holds something that only pickling could store."""
 
 
-class Layout(NamedTuple):
+class EntryLayout(NamedTuple):
     """The structure of an entry, which is stored as JSON. Nothing is pickled."""
 
     node: Any
@@ -85,7 +85,7 @@ def _describe(value: Any, arrays: list[Array]) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def parse_layout(text: str) -> Layout:
+def parse_layout(text: str) -> EntryLayout:
     node, listed, notices = json.loads(text)
     if any(dtype == "bfloat16" for dtype, _ in listed):
         import ml_dtypes  # noqa: F401 (slow to load; makes NumPy know the name)
@@ -94,7 +94,7 @@ def parse_layout(text: str) -> Layout:
         raise ValueError("bytes from a file must never become pointers")
     size = sum(dtype.itemsize * math.prod(shape) for dtype, shape in parts)
     plain = all(dtype.isnative and dtype.kind not in "SU" for dtype, _ in parts)
-    return Layout(node, parts, size, notices, plain and _stacks(node))
+    return EntryLayout(node, parts, size, notices, plain and _stacks(node))
 
 
 def _stacks(node: Any) -> bool:
@@ -132,7 +132,7 @@ _MOST_REMEMBERED = 1 << 16  # About 20 MB.
 _MOST_MAPPED_BYTES = 16 << 30  # Page tables take 0.2% of what is mapped.
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     """One sample on its way into the cache."""
 
     version: int
@@ -289,7 +289,7 @@ class CacheStore:
         except OSError:  # Not every file system can tell.
             pass
 
-    def write(self, entries: dict[int, Entry], writer: int, limit: int) -> bool:
+    def write(self, entries: dict[int, CacheEntry], writer: int, limit: int) -> bool:
         """Store each in the room of its last version, if it fits. False if some met the limit."""
         with self._transaction():
             old = self.find(list(entries), "offset, room")

@@ -11,10 +11,10 @@ import numpy as np
 from keras_stream._util.trees import TreePath, spell_path
 from keras_stream.cli.output import flag_with
 from keras_stream.columns.source import RowSource
-from keras_stream.columns.tables.cells import NUMBERS, TEXT, Form
+from keras_stream.columns.tables.cells import NUMBERS, TEXT, ColumnType
 from keras_stream.errors import blames_sample
 from keras_stream.formats.tfrecord.messages import KIND_NAMES
-from keras_stream.media.image import decoding as formats
+from keras_stream.media.image import decoding
 from keras_stream.media.image.files import HEADER_SAMPLE
 from keras_stream.media.image.options import ImageOptions
 from keras_stream.media.video.frames import Video
@@ -178,7 +178,7 @@ def describe_table(found: FoundTable) -> Report:
             "class_names": class_names.get(path) or form.class_names,
             "missing": missing.get(name, 0),
         }
-        is_text = samples and form == Form(TEXT) and name not in found.choice.y
+        is_text = samples and form == ColumnType(TEXT) and name not in found.choice.y
         if is_text and kind_by_names([samples[0][path]]):
             notes.append(
                 f"To read the files that {name!r} names: {flag_with('--path-column', name)}"
@@ -201,7 +201,7 @@ def _samples_to_read(found: FoundTable) -> int:
 def _image_types(samples: list[dict[TreePath, Any]], path: TreePath) -> Iterator[str]:
     for sample in samples:
         try:
-            header = formats.describe(io.BytesIO(sample[path]))
+            header = decoding.describe(io.BytesIO(sample[path]))
         except Exception as error:
             if not blames_sample(error):
                 raise

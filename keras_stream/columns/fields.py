@@ -12,7 +12,7 @@ from keras_stream._util.dtypes import as_dtype, convert
 from keras_stream._util.trees import Array, Tree, TreePath, map_leaves
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.rows import Rows
-from keras_stream.columns.tables.cells import TEXT, Form
+from keras_stream.columns.tables.cells import TEXT, ColumnType
 from keras_stream.errors import DataError, Fix
 from keras_stream.media.tokens.tokens import Tokens
 from keras_stream.parts import Part, Role, Vocabulary
@@ -51,14 +51,14 @@ class Batched(Field, abc.ABC):
         return self.values(rows)[0]
 
 
-def varying_axes(form: Form) -> tuple[int, ...]:
+def varying_axes(form: ColumnType) -> tuple[int, ...]:
     return tuple(axis for axis, size in enumerate(form.shape) if size is None)
 
 
 class Numbers(Batched):
     """A column of numbers, or of lists of them."""
 
-    def __init__(self, path: TreePath, column: Name, form: Form) -> None:
+    def __init__(self, path: TreePath, column: Name, form: ColumnType) -> None:
         self.column, self.shape, self.dtype = column, form.shape, as_dtype(form.dtype)
         varying = varying_axes(form)
         if form.shape == (None,):
@@ -90,7 +90,12 @@ class Codes(Numbers):
     """A column of categories, as places in its vocabulary. `stored` has the store's texts."""
 
     def __init__(
-        self, path: TreePath, column: Name, form: Form, stored: list[str], vocabulary: list[str]
+        self,
+        path: TreePath,
+        column: Name,
+        form: ColumnType,
+        stored: list[str],
+        vocabulary: list[str],
     ) -> None:
         super().__init__(path, column, form)
         codes, no_category = {text: code for code, text in enumerate(vocabulary)}, len(vocabulary)
@@ -156,7 +161,9 @@ class Stack(Numbers):
 class Texts(Batched):
     """Text or bytes as they are. `names` are those of a column that is stored as their numbers."""
 
-    def __init__(self, path: TreePath, column: Name, form: Form, names: Sequence[str] = ()) -> None:
+    def __init__(
+        self, path: TreePath, column: Name, form: ColumnType, names: Sequence[str] = ()
+    ) -> None:
         self.column, self._names = column, np.array(names, object)
         padding = "" if form.kind == TEXT else b""
         self.parts = {

@@ -8,7 +8,7 @@ from keras_stream._util.trees import leaves
 from keras_stream.columns.fields import Stack
 from keras_stream.columns.labels.field import LabelField
 from keras_stream.columns.listed.table import Name
-from keras_stream.columns.media_fields import Decoded
+from keras_stream.columns.media_fields import DecodedField
 from keras_stream.columns.rows import Columns
 from keras_stream.columns.selection import Selection, columns_in
 from keras_stream.columns.source import RowSource
@@ -68,7 +68,7 @@ def selection_like(selection: Selection, source: RowSource, other: Columns) -> S
         readers={
             field.column: field.reader
             for field in leaves(source.fields)
-            if isinstance(field, Decoded)
+            if isinstance(field, DecodedField)
         },
     )
     return like

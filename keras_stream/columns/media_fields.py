@@ -19,7 +19,7 @@ from keras_stream.columns.tables.cells import AUDIO, IMAGE
 from keras_stream.errors import BAD_FILE, DataError, Fix, MissingFileError, blames_sample
 from keras_stream.media.audio import clips
 from keras_stream.media.audio.reader import AUDIO_OPTION_NAMES, AudioReader
-from keras_stream.media.image import decoding as formats
+from keras_stream.media.image import decoding
 from keras_stream.media.image.files import HEADER_SAMPLE
 from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.options import IMAGE_OPTION_NAMES
@@ -93,16 +93,16 @@ class Files:
     def media(self) -> str:
         """What most of them are by their content, if anything that we decode."""
         heads = [content[:_SNIFFED_BYTES] for _, content in self.some(_SNIFFED_FILES) if content]
-        for kind, sniff in ((IMAGE, formats.sniff), (AUDIO, clips.sniff)):
+        for kind, sniff in ((IMAGE, decoding.sniff), (AUDIO, clips.sniff)):
             if 2 * sum(map(bool, map(sniff, heads))) > len(heads):
                 return kind
         return ""
 
-    def image_headers(self) -> list[formats.ImageInfo]:
+    def image_headers(self) -> list[decoding.ImageInfo]:
         headers = []
         for _, content in self.some():
             try:
-                headers.append(formats.describe(io.BytesIO(content)))
+                headers.append(decoding.describe(io.BytesIO(content)))
             except Exception as error:
                 if not blames_sample(error):
                     raise
@@ -153,7 +153,7 @@ class Media(Field):
         return self.column, None
 
 
-class Decoded(Media, abc.ABC):
+class DecodedField(Media, abc.ABC):
     """A field that has a reader with options."""
 
     reader: Any
@@ -168,7 +168,7 @@ class Decoded(Media, abc.ABC):
         return field
 
 
-class Images(Decoded):
+class Images(DecodedField):
     """An image, or a mask of class numbers."""
 
     option_names = IMAGE_OPTION_NAMES
@@ -289,7 +289,7 @@ class ImageLists(Images):
         return stacked
 
 
-class Audio(Decoded):
+class Audio(DecodedField):
     """A clip."""
 
     option_names = AUDIO_OPTION_NAMES

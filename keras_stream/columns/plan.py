@@ -10,7 +10,14 @@ from keras_stream.columns.labels.options import LabelOptions
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.rows import Columns, Store
 from keras_stream.columns.selection import Selection, Settled, columns_in
-from keras_stream.columns.tables.cells import BYTES, NUMBERS, RECORDS, TEXT, Form, Want
+from keras_stream.columns.tables.cells import (
+    BYTES,
+    NUMBERS,
+    RECORDS,
+    TEXT,
+    ColumnRequest,
+    ColumnType,
+)
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.media.tokens.tokens import Tokens
 from keras_stream.parts import Y
@@ -24,7 +31,7 @@ class Plan:
 
     tree: Tree
     """`(x, y, sample_weight)` with a column, or a list of columns to stack, for each part."""
-    wants: dict[Name, Want]
+    wants: dict[Name, ColumnRequest]
     tokens: dict[Name, Tokens]
 
     def __init__(self, columns: Columns, selection: Selection) -> None:
@@ -34,7 +41,7 @@ class Plan:
         else:
             self._follow(selection.settled)
 
-    def form(self, column: Name) -> Form:
+    def form(self, column: Name) -> ColumnType:
         """What a column holds, before it is cast or coded."""
         form = self.wants[column].form
         assert form is not None
@@ -47,7 +54,7 @@ class Plan:
         for column in (store.bad_counts.keys() & self.wants.keys()) - self._targets:
             want, form, default = self.wants[column], self.form(column), self._for_all
             if want.default is None and not want.cast and self._is_widened(form, default):
-                widened[column] = Want(form._replace(dtype=_FLOAT64), None, default)
+                widened[column] = ColumnRequest(form._replace(dtype=_FLOAT64), None, default)
         if not widened:
             return store
         store.close()
@@ -93,8 +100,11 @@ class Plan:
         self.tokens = selection.text.by_name(inputs, labels)
         self.wants = {column: self._want(column, form) for column, form in forms.items()}
 
-    def _find_forms(self, columns: list[Name]) -> dict[Name, Form]:
-        hints = {column: Want(None, self._cast(column), self._named(column)) for column in columns}
+    def _find_forms(self, columns: list[Name]) -> dict[Name, ColumnType]:
+        hints = {
+            column: ColumnRequest(None, self._cast(column), self._named(column))
+            for column in columns
+        }
         for_all = {}
         if self._for_all is not None:  # It never stands in for a label or a weight.
             for_all = {column: self._for_all for column in columns if column not in self._targets}
@@ -124,7 +134,7 @@ class Plan:
             return []
         return default
 
-    def _texts_in(self, tree: Tree, forms: dict[Name, Form]) -> list[Name]:
+    def _texts_in(self, tree: Tree, forms: dict[Name, ColumnType]) -> list[Name]:
         """The columns that a tokenizer could be for."""
         return [
             column
@@ -135,7 +145,7 @@ class Plan:
             and forms[column].shape in ((), (1,))
         ]
 
-    def _check_unused(self, forms: dict[Name, Form]) -> None:
+    def _check_unused(self, forms: dict[Name, ColumnType]) -> None:
         selection = self.selection
         rows = [path[-1] for path, leaf in leaves_with_paths(self.tree) if isinstance(leaf, list)]
         files = [column for column, form in forms.items() if form.kind == BYTES]
@@ -152,7 +162,7 @@ class Plan:
                     f"{some_of(known, limit=50) if known else 'encoded images'}."
                 )
 
-    def _want(self, column: Name, form: Form) -> Want:
+    def _want(self, column: Name, form: ColumnType) -> ColumnRequest:
         selection, cast = self.selection, self._cast(column)
         if column in selection.cast and form.kind == (NUMBERS if cast == STRING else TEXT):
             raise ArgumentError(f"`cast` cannot turn {column!r}, which holds {form}, into {cast}.")
@@ -164,13 +174,13 @@ class Plan:
             form = form._replace(dtype=_FLOAT64)
         is_class = form.kind == TEXT and column in self._labels and column not in self.tokens
         default = self._default(column, form._replace(dtype=cast or form.dtype))
-        return Want(form, cast, default, is_class or column in selection.categorical)
+        return ColumnRequest(form, cast, default, is_class or column in selection.categorical)
 
-    def _is_widened(self, form: Form, default: Any) -> bool:
+    def _is_widened(self, form: ColumnType, default: Any) -> bool:
         is_plain = form.kind == NUMBERS and not (form.unit or form.class_names)
         return is_plain and needs_floats(default, form.dtype)
 
-    def _default(self, column: Name, form: Form) -> Any:
+    def _default(self, column: Name, form: ColumnType) -> Any:
         default = self._named(column)
         if default is None:
             return None if column in self._targets else self.default_for_all(form)
@@ -194,7 +204,7 @@ class Plan:
             ) from None
         return default
 
-    def default_for_all(self, form: Form) -> Any:
+    def default_for_all(self, form: ColumnType) -> Any:
         """What the one default for all columns is in a column of this form, if it suits it."""
         default = self._for_all
         if default is None or form.kind == BYTES:
@@ -226,7 +236,7 @@ class Plan:
                 self.wants[column] = self._want(column, own)
 
 
-def _reads_like(own: Form, first: Form) -> bool:
+def _reads_like(own: ColumnType, first: ColumnType) -> bool:
     """True if labels of this form are read as the first ones, since few cells tell little.
 
     Otherwise the label rule compares them: one table may name the classes that another numbers.
@@ -238,7 +248,7 @@ def _reads_like(own: Form, first: Form) -> bool:
     return first.kind == TEXT or (own.kind == NUMBERS and "float" in first.dtype)
 
 
-def _with_fields(tree: Tree, forms: dict[Name, Form]) -> Tree:
+def _with_fields(tree: Tree, forms: dict[Name, ColumnType]) -> Tree:
     """The tree with the fields of each column of records in its place."""
 
     def fields(column: Any) -> Tree:

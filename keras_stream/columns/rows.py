@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_stream._util.trees import Array, Shape
 from keras_stream.columns.listed.table import Name
-from keras_stream.columns.tables.cells import Form, Wants
+from keras_stream.columns.tables.cells import ColumnRequests, ColumnType
 from keras_stream.errors import KerasStreamError
 from keras_stream.media.image.decoding import ImageInfo
 from keras_stream.media.image.reader import ImageReader
@@ -110,7 +110,7 @@ class Store(abc.ABC):
     name: str
     paths: list[str]
     storage: Storage
-    forms: dict[Name, Form]
+    forms: dict[Name, ColumnType]
     """A coded column has the form of its int32 codes."""
     codes: dict[Name, list[str]]
     """The text for each code. It is empty for a column that is not coded."""
@@ -200,10 +200,10 @@ class Columns(abc.ABC):
         """The columns of `x` where the user names none. Raises if none is left."""
 
     @abc.abstractmethod
-    def forms(self, hints: Wants, for_all: Mapping[Name, Any]) -> dict[Name, Form]:
+    def forms(self, hints: ColumnRequests, for_all: Mapping[Name, Any]) -> dict[Name, ColumnType]:
         """What each column holds. `for_all` has the defaults that were not given by name."""
 
-    def check(self, wants: Wants) -> None:  # noqa: B027
+    def check(self, wants: ColumnRequests) -> None:  # noqa: B027
         """Raise if a column without a default is absent, where `store` would not say so."""
 
     @abc.abstractmethod
@@ -211,7 +211,7 @@ class Columns(abc.ABC):
         """True if any row has something in one of these columns. A class of -1 is nothing."""
 
     @abc.abstractmethod
-    def store(self, wants: Wants, targets: Collection[Name] = ()) -> Store:
+    def store(self, wants: ColumnRequests, targets: Collection[Name] = ()) -> Store:
         """Each of `wants` has its form. The `targets` are the labels and weights among them."""
 
 

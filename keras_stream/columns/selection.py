@@ -12,7 +12,7 @@ from keras_stream._util.trees import Tree, TreePath, leaves
 from keras_stream.columns.labels.kind import LabelKind
 from keras_stream.columns.labels.options import LabelOptions, options_by_output
 from keras_stream.columns.listed.table import Name
-from keras_stream.columns.tables.cells import Want
+from keras_stream.columns.tables.cells import ColumnRequest
 from keras_stream.errors import ArgumentError
 from keras_stream.media.tokens.tokens import TextOptions, Tokens
 
@@ -56,7 +56,7 @@ class Settled:
     """What the first data that a selection was read from has decided for later data."""
 
     tree: Tree
-    wants: dict[Name, Want]
+    wants: dict[Name, ColumnRequest]
     tokens: dict[Name, Tokens]
     label_kinds: dict[TreePath, LabelKind]
     varying: set[Name]

@@ -24,7 +24,7 @@ from keras_stream.columns import row_labels
 from keras_stream.columns.building import Builder
 from keras_stream.columns.fields import Batched, Field, Numbers, Texts, TokenIds
 from keras_stream.columns.listed.table import Name
-from keras_stream.columns.media_fields import Audio, Decoded, Images, Media
+from keras_stream.columns.media_fields import Audio, DecodedField, Images, Media
 from keras_stream.columns.plan import Plan
 from keras_stream.columns.rows import Ragged, Rows
 from keras_stream.columns.tables.cells import TEXT
@@ -285,13 +285,13 @@ class RowSource(LoadsBatches, DecodesJpegs):
 
     def decode_options(self) -> dict[str, Any] | None:
         for field in leaves(self.fields[0]):
-            if isinstance(field, Decoded) and not isinstance(field.reader, MaskReader):
+            if isinstance(field, DecodedField) and not isinstance(field.reader, MaskReader):
                 return dict(field.reader.public_options())
         return None
 
     def with_decoding(self, changes: Mapping[str, Any]) -> Self:
         def changed(field: Field) -> Field:
-            return field.with_options(changes) if isinstance(field, Decoded) else field
+            return field.with_options(changes) if isinstance(field, DecodedField) else field
 
         source = copy.copy(self)
         source._use(map_leaves(changed, self.fields))

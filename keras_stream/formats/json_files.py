@@ -10,7 +10,7 @@ from typing import Any
 
 from keras_stream._util.checks import in_bytes
 from keras_stream.columns.listed.table import Name
-from keras_stream.columns.tables.cells import CHUNK_BYTES, Problem, Wants
+from keras_stream.columns.tables.cells import CHUNK_BYTES, ColumnRequests, Problem
 from keras_stream.columns.tables.python_cells import field_of, from_python
 from keras_stream.columns.tables.table import Chunk
 from keras_stream.errors import DataError
@@ -43,7 +43,7 @@ class JsonFile(TextFile):
     def name_at(self, number: int) -> None:
         """The keys of a record have no order."""
 
-    def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
+    def chunks(self, wants: ColumnRequests, warnings: list[str]) -> Iterator[Chunk]:
         just_read, self._just_read = self._just_read, None
         warnings += self._warnings
         for records in [just_read] if just_read else self._records(warnings):

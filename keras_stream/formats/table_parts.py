@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from keras_stream._util.dtypes import STRING
 from keras_stream.columns.listed.table import Header, Name
-from keras_stream.columns.tables.cells import TEXT, Cells, Want, Wants
+from keras_stream.columns.tables.cells import TEXT, Cells, ColumnRequest, ColumnRequests
 from keras_stream.columns.tables.nulls import mark_nulls
 from keras_stream.columns.tables.python_cells import from_python
 from keras_stream.columns.tables.table import Chunk, ReadOptions, TablePart, root_of
@@ -77,9 +77,9 @@ class _AsAsked(TablePart):
         part = self._part if self._part.known_columns else self._names.first
         return part.has(self._names.stored(column))
 
-    def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
+    def chunks(self, wants: ColumnRequests, warnings: list[str]) -> Iterator[Chunk]:
         stored = {name: self._names.stored(name) for name in wants}
-        own: dict[Name, Want] = {}
+        own: dict[Name, ColumnRequest] = {}
         for name, want in wants.items():
             want = want._replace(na_values=self._na_values)
             if own.setdefault(stored[name], want) is not want and own[stored[name]] != want:
@@ -140,14 +140,14 @@ class Partition(TablePart):
     def has(self, column: Name) -> bool:
         return column in self._values or self._part.has(column)
 
-    def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
+    def chunks(self, wants: ColumnRequests, warnings: list[str]) -> Iterator[Chunk]:
         own = {name: want for name, want in wants.items() if name not in self._values}
         for count, cells in self._part.chunks(own, warnings):
             for name in wants.keys() - own.keys():
                 cells[name] = self._cells(name, wants[name], count)
             yield count, cells
 
-    def _cells(self, name: Name, want: Want, count: int) -> Cells:
+    def _cells(self, name: Name, want: ColumnRequest, count: int) -> Cells:
         text = self._values[name]
         if want.cast or want.form:
             is_text = want.cast == STRING or bool(want.form and want.form.kind == TEXT)

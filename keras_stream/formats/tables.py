@@ -21,7 +21,7 @@ from keras_stream.storage import members
 from keras_stream.storage.archived import TAR_ENDING, ArchiveStorage
 from keras_stream.storage.choice import with_archives
 from keras_stream.storage.compression import COMPRESSED_ENDING, decompressed
-from keras_stream.storage.derived import Copies, Limit
+from keras_stream.storage.derived import CopyLimit, DerivedFiles
 from keras_stream.storage.listing import as_path, is_litter
 from keras_stream.storage.local import WILDCARD, Storage, is_subfolder
 from keras_stream.storage.patterns import as_patterns, expand, lone_member
@@ -190,10 +190,10 @@ def open_shards(files: Any, storage_options: Any = None) -> Table:
     if len(listed := list(itertools.islice(expanded, _MOST_FILES + 1))) > _MOST_FILES:
         raise ArgumentError(f"`files` names more than the limit of {_MOST_FILES:,} shards.")
     opened, local, address = _of_files(storage, listed, [TAR]), Storage(), 0
-    opened.key_column, limit = KEY, Limit()
+    opened.key_column, limit = KEY, CopyLimit()
     for path in opened.paths:
         stamp = storage.stamp(path)
-        copies = Copies(storage.identify(path), stamp, local, by_folder=True, limit=limit)
+        copies = DerivedFiles(storage.identify(path), stamp, local, by_folder=True, limit=limit)
         opened.extents.append(extent := members.uncompressed(storage.extent(path), path, copies))
         opened.parts.append(Shard(path, extent, address))
         address += extent.size
@@ -221,7 +221,7 @@ def _of_files(storage: ArchiveStorage, patterns: list[str], formats: list[str]) 
     places = list(map(storage.identify, paths))
     version = list(zip(places, map(storage.stamp, paths), strict=True))
     among = list(map(storage.identify, patterns))
-    copies = Copies(places[0], version, among=among, by_folder=len(paths) > 1)
+    copies = DerivedFiles(places[0], version, among=among, by_folder=len(paths) > 1)
     name = repr(patterns[0])
     if len(patterns) > 1:
         name += f" and {len(patterns) - 1:,} more"
@@ -320,5 +320,5 @@ def _of_hub(dataset: Any, storage_options: Any) -> Table:
         among = table.fingerprint = f"{dataset._fingerprint} {len(dataset)}"
         # A filter has the same fingerprint each time, even where it chooses other rows.
         table.version = among, part.order(), [(path, storage.stamp(path)) for path in paths]
-        table.copies = Copies(storage.identify(paths[0]), table.version, among=among)
+        table.copies = DerivedFiles(storage.identify(paths[0]), table.version, among=among)
     return table

@@ -14,13 +14,13 @@ import pyarrow.compute as pc
 from keras_stream._util.contents import stand_in
 from keras_stream._util.dtypes import STRING
 from keras_stream.columns.listed.table import Header, Name
-from keras_stream.columns.tables.cells import Cells, Problem, Want, Wants
+from keras_stream.columns.tables.cells import Cells, ColumnRequest, ColumnRequests, Problem
 from keras_stream.columns.tables.table import Chunk, ReadOptions, TablePart
 from keras_stream.errors import DataError
 from keras_stream.formats.csv.cells import Spelling, from_text
-from keras_stream.formats.csv.layout import Head, Layout
+from keras_stream.formats.csv.layout import CsvLayout, Head
 from keras_stream.formats.csv.lines import PADDING
-from keras_stream.formats.csv.rows import LONGEST_ROW, RowReader, Rows
+from keras_stream.formats.csv.rows import LONGEST_ROW, CsvRowReader, CsvRows
 from keras_stream.storage.compression import decompressed
 from keras_stream.storage.local import Storage
 from keras_stream.storage.text import decoding, find_encoding, read_head
@@ -76,7 +76,7 @@ class CsvFile(TextFile):
     """A file of cells between delimiters. Its first lines tell its layout."""
 
     @functools.cached_property
-    def _layout(self) -> Layout | None:
+    def _layout(self) -> CsvLayout | None:
         """`None` for an empty shard."""
         lines: list[str] = []
         size = 0
@@ -117,7 +117,7 @@ class CsvFile(TextFile):
     def has(self, column: Name) -> bool:
         return self._layout is not None and self._place(column, self._layout) is not None
 
-    def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
+    def chunks(self, wants: ColumnRequests, warnings: list[str]) -> Iterator[Chunk]:
         layout = self._layout
         with self._open(warnings) as text:
             if layout is None:
@@ -126,7 +126,7 @@ class CsvFile(TextFile):
                 warnings.append(layout.warning)
             places = {name: self._place(name, layout) for name in wants}
             used = sorted({place for place in places.values() if place is not None})
-            reader = RowReader(self.name, layout, self._keeps_empty_rows(layout), warnings)
+            reader = CsvRowReader(self.name, layout, self._keeps_empty_rows(layout), warnings)
             spelling = Spelling(layout.delimiter, self._options.decimal)
             for rows in reader.read(text, used):
                 cells = {}
@@ -136,19 +136,19 @@ class CsvFile(TextFile):
                     cells[name].lines = rows.lines
                 yield len(rows.lines), cells
 
-    def _place(self, name: Name, layout: Layout) -> int | None:
+    def _place(self, name: Name, layout: CsvLayout) -> int | None:
         if isinstance(name, int):
             return name if name < layout.width else None
         return self._header.place_of(name)
 
-    def _keeps_empty_rows(self, layout: Layout) -> bool:
+    def _keeps_empty_rows(self, layout: CsvLayout) -> bool:
         if self._options.lists_files:
             return False
         # With one column, a blank line is how an empty cell is saved.
         return layout.width == 1 or not self._options.skip_empty_rows
 
 
-def _cells(rows: Rows, place: int | None, want: Want, spelling: Spelling) -> Cells:
+def _cells(rows: CsvRows, place: int | None, want: ColumnRequest, spelling: Spelling) -> Cells:
     """One column. Rows that seem to be no samples are bad ones, and have no say in its type."""
     if place is None:
         return Cells.absent(len(rows.lines))

@@ -18,10 +18,10 @@ from keras_stream.columns.tables.cells import (
     CHUNK_BYTES,
     IMAGE,
     Cells,
-    Form,
+    ColumnRequest,
+    ColumnRequests,
+    ColumnType,
     Problem,
-    Want,
-    Wants,
 )
 from keras_stream.columns.tables.nulls import mark_nulls
 from keras_stream.columns.tables.python_cells import field_of, from_python
@@ -125,7 +125,7 @@ class Shard(TablePart):
     def has(self, column: Any) -> bool:
         return column == KEY or any(_names(column, extension) for extension in self.known_columns)
 
-    def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
+    def chunks(self, wants: ColumnRequests, warnings: list[str]) -> Iterator[Chunk]:
         def is_wanted(extension: str) -> bool:
             return any(_names(column, extension) for column in wants)
 
@@ -178,7 +178,7 @@ class Shard(TablePart):
         if samples:
             yield samples
 
-    def _cells(self, samples: list[Sample], column: str, want: Want) -> Cells:
+    def _cells(self, samples: list[Sample], column: str, want: ColumnRequest) -> Cells:
         names = column.split(";")
         if any(_kind(name.lower()) in _PICKLES for name in names):
             raise DataError("holds pickles, which can run any code and are never read")
@@ -188,7 +188,7 @@ class Shard(TablePart):
             values[row] = b""
         cells = from_python(values, want)
         if cells.form and cells.form.kind == BYTES:
-            cells.form = Form(BYTES, media=_MEDIA.get(_kind(names[0].lower()), ""))
+            cells.form = ColumnType(BYTES, media=_MEDIA.get(_kind(names[0].lower()), ""))
             cells.places, cells.sizes = np.full((2, len(values)), -1)
             for row, member in placed.items():
                 cells.places[row], cells.sizes[row] = self._address + member.offset, member.size

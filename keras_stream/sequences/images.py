@@ -23,7 +23,7 @@ from keras_stream.sources.files.listed import ListOptions
 from keras_stream.sources.files.opener import FolderOptions
 from keras_stream.sources.images.opener import (
     IMAGE_SIZE,
-    Images,
+    ImageFiles,
     MoreImageListKeywords,
     MorePictureKeywords,
     find_segmentation_splits,
@@ -62,7 +62,7 @@ class ImageFolderSequence(FileSequence):
     ```
     """
 
-    _find_splits = staticmethod(Images.find_splits)
+    _find_splits = staticmethod(ImageFiles.find_splits)
 
     def __init__(
         self,
@@ -156,7 +156,7 @@ class ImageListSequence(ListSequence):
     ```
     """
 
-    _ks_medium = Images
+    _ks_medium = ImageFiles
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ from keras_stream.sources.files.opener import FolderOptions
 from keras_stream.sources.keywords import Folder, MoreKeywords
 from keras_stream.sources.text.opener import (
     ENCODING,
-    Texts,
+    TextFiles,
     find_token_splits,
     open_text_folder,
     open_tokens,
@@ -48,7 +48,7 @@ class TextFolderSequence(FileSequence):
     ```
     """
 
-    _find_splits = staticmethod(Texts.find_splits)
+    _find_splits = staticmethod(TextFiles.find_splits)
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from keras_stream.columns.like import selection_like
 from keras_stream.columns.selection import Selection, columns_in
 from keras_stream.columns.tables.source import TableColumns, TableSource
 from keras_stream.columns.tables.table import Table
-from keras_stream.formats import tables as opening
+from keras_stream.formats import tables
 from keras_stream.loader.parent.options import Options
 from keras_stream.sources.arguments import WITHOUT_KERAS, Caller, file_options, text_options
 from keras_stream.sources.keywords import (
@@ -46,8 +46,8 @@ class RowRecipe:
     def open_rows(self, data: Any, named: list[Any]) -> Table:
         """`named` are columns that the data may have, which help to find a header."""
         if self.csv is None:
-            return opening.open_shards(data, self.storage_options)
-        return opening.open_table(
+            return tables.open_shards(data, self.storage_options)
+        return tables.open_table(
             data,
             self.storage_options,
             named=named,
@@ -117,8 +117,8 @@ def _open_rows(
 
 
 def find_table_splits(root: Any, options: Mapping[str, Any]) -> Splits:
-    return Splits(opening.search_tables(root, options.get("storage_options")).places())
+    return Splits(tables.search_tables(root, options.get("storage_options")).places())
 
 
 def find_webdataset_splits(root: Any, options: Mapping[str, Any]) -> Splits:
-    return Splits(opening.search_shards(root, options.get("storage_options")).places())
+    return Splits(tables.search_shards(root, options.get("storage_options")).places())

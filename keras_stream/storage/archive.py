@@ -19,7 +19,7 @@ from keras_stream._util.progress import progress_bar
 from keras_stream.errors import DataError, warn
 from keras_stream.storage import members
 from keras_stream.storage.compression import decompressed
-from keras_stream.storage.derived import Copies, Copy, Facts
+from keras_stream.storage.derived import Copy, DerivedFiles, Facts
 from keras_stream.storage.extent import Extent
 from keras_stream.storage.local import Entry, SortedEntries, check_file_size
 from keras_stream.storage.members import FOLDER, LOCAL_HEADER, PLAIN, STORED, Member
@@ -57,7 +57,7 @@ class Archive:
         self, extent: Extent, name: str, identity: str, stamp: object, encoding: str | None
     ) -> None:
         self.stamp, self._name = stamp, name
-        self._copies = Copies(identity, stamp)
+        self._copies = DerivedFiles(identity, stamp)
         self.extent = members.uncompressed(extent, name, self._copies)
         key = identity, stamp, encoding
         if (index := _open_indexes.get(key)) is None:

@@ -11,7 +11,7 @@ from keras_stream._util.checks import in_bytes
 from keras_stream._util.files import atomic_file, user_cache_path
 from keras_stream._util.progress import progress_bar
 from keras_stream.errors import ArgumentError, StorageError
-from keras_stream.storage import derived_folders as copy_folders
+from keras_stream.storage import derived_folders
 from keras_stream.storage.derived_folders import short_digest
 from keras_stream.storage.extent import Extent
 from keras_stream.storage.facts_file import read_facts, write_facts
@@ -28,7 +28,7 @@ class NoRoomError(StorageError):
     """A copy was not made, since it would pass the limit or the cache folder cannot take it."""
 
 
-class Limit:
+class CopyLimit:
     """The bytes that the copies of one data set may take together.
 
     That is half of the free disk, unless `KERAS_STREAM_COPY_LIMIT` names a number. `at_most` can
@@ -68,7 +68,7 @@ class Limit:
 
 def _free_bytes() -> int:
     try:
-        return shutil.disk_usage(copy_folders.nearest_existing(user_cache_path())).free
+        return shutil.disk_usage(derived_folders.nearest_existing(user_cache_path())).free
     except OSError:
         return 0
 
@@ -76,7 +76,7 @@ def _free_bytes() -> int:
 class Copy:
     """A copy that is being written."""
 
-    def __init__(self, file: BinaryIO, name: str, limit: Limit) -> None:
+    def __init__(self, file: BinaryIO, name: str, limit: CopyLimit) -> None:
         self._file, self._name, self._limit = file, name, limit
         self._room = limit.room()
 
@@ -114,7 +114,7 @@ def _not_written(name: str, error: OSError) -> NoRoomError:
     )
 
 
-class Copies:
+class DerivedFiles:
     """The facts and copies that are kept of one version of a file.
 
     Each is known by a `what`, which is any value with a stable `repr`.
@@ -136,13 +136,13 @@ class Copies:
         among: object = "",
         *,
         by_folder: bool = False,
-        limit: Limit | None = None,
+        limit: CopyLimit | None = None,
     ) -> None:
-        self.limit = limit or Limit()
+        self.limit = limit or CopyLimit()
         self._identity, self._local = identity, local or Storage()
         self._data = os.path.dirname(identity) if by_folder else identity
-        self._folder = copy_folders.folder_for(self._data)
-        self._stem, self._version = copy_folders.name_stem(identity, among), short_digest(stamp)
+        self._folder = derived_folders.folder_for(self._data)
+        self._stem, self._version = derived_folders.name_stem(identity, among), short_digest(stamp)
         self._is_prepared = False
 
     def _path(self, what: object, kind: str) -> str:
@@ -219,13 +219,13 @@ class Copies:
             self.prepare_all([self])
 
     @staticmethod
-    def prepare_all(stores: Iterable["Copies"]) -> None:
+    def prepare_all(stores: Iterable["DerivedFiles"]) -> None:
         """Get ready to write, which removes outdated files. For many, this lists a folder once."""
-        by_folder: dict[str, list[Copies]] = defaultdict(list)
+        by_folder: dict[str, list[DerivedFiles]] = defaultdict(list)
         for store in stores:
             by_folder[store._folder].append(store)
         for folder, neighbours in by_folder.items():
             versions = {store._stem: store._version for store in neighbours}
-            copy_folders.prepare(folder, neighbours[0]._data, versions)
+            derived_folders.prepare(folder, neighbours[0]._data, versions)
             for store in neighbours:
                 store._is_prepared = True

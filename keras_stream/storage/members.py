@@ -18,7 +18,7 @@ from keras_stream._util.contents import stand_in
 from keras_stream._util.progress import progress_bar
 from keras_stream.errors import DataError, KerasStreamError
 from keras_stream.storage.compression import decompressed, is_compressed
-from keras_stream.storage.derived import Copies
+from keras_stream.storage.derived import DerivedFiles
 from keras_stream.storage.extent import Extent
 
 STORED, DEFLATED, BZIP2, LZMA, ZSTANDARD, XZ = 0, 8, 12, 14, 93, 95
@@ -64,7 +64,7 @@ def is_tar(head: bytes) -> bool:
     return head[:512] == bytes(512)
 
 
-def uncompressed(extent: Extent, name: str, copies: Copies) -> Extent:
+def uncompressed(extent: Extent, name: str, copies: DerivedFiles) -> Extent:
     """The archive itself, or the copy of a compressed tar."""
     head = extent.read(0, 512)
     if is_tar(head):

@@ -33,7 +33,7 @@ def job_for(data, reduction=1, grey=False, window=None):
     if max(header.height, header.width) < 8:
         reduction = 1
     height, width = -(-header.height // reduction), -(-header.width // reduction)
-    job = kernel.Job(data, (height, width, 1 if grey else min(header.components, 3)), reduction)
+    job = kernel.JpegJob(data, (height, width, 1 if grey else min(header.components, 3)), reduction)
     if window is not None:
         top, left = int(window[0] * height), int(window[1] * width)
         rows, columns = int(window[2] * (height - top)), int(window[3] * (width - left))

@@ -33,7 +33,7 @@ def main(path, count):
     for _ in range(int(count) // len(files)):
         jobs = [any_job(rng, mutated(rng, file)) for file in files]
         # The kernel must not rely on the caller's reading of the header either.
-        jobs.append(kernel.Job(mutated(rng, files[4]), (19, 35, 3)))
+        jobs.append(kernel.JpegJob(mutated(rng, files[4]), (19, 35, 3)))
         decoded += compare(jobs, library)
     print(decoded)
 

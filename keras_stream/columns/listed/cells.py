@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.trees import Array, exact_array
-from keras_stream.columns.listed.table import Name, Table
+from keras_stream.columns.listed.table import ListedTable, Name
 from keras_stream.errors import DataError, Fix
 
 GROUPS = (list, tuple, set, np.ndarray)
@@ -25,7 +25,7 @@ _BRACKETS: dict[str, tuple[str, Any]] = {"[": ("]", list), "(": (")", tuple), "{
 _DEEPEST = 8
 
 
-def plain_cells(table: Table, column: Name) -> list[Any]:
+def plain_cells(table: ListedTable, column: Name) -> list[Any]:
     """Each cell as text ("" if it is empty), a number, or one of `GROUPS` that holds those."""
     cells = table.columns[column]
     plain = []
@@ -68,7 +68,7 @@ def is_empty(cell: Any) -> bool:
     return isinstance(cell, str) and not cell
 
 
-def require_filled(table: Table, column: Name, cells: Iterable[Any], *fixes: Fix) -> None:
+def require_filled(table: ListedTable, column: Name, cells: Iterable[Any], *fixes: Fix) -> None:
     if empty := [row for row, cell in enumerate(cells) if is_empty(cell)]:
         problem = table.emptiness(column, empty)
         raise DataError(f"{problem} Fill these in or remove the rows.", *fixes)

@@ -9,7 +9,7 @@ import numpy as np
 from keras_stream._util.digest import digest_of
 from keras_stream._util.trees import Array
 from keras_stream.columns.listed.cells import as_id, plain_cells, require_filled
-from keras_stream.columns.listed.table import Column, Name, Table
+from keras_stream.columns.listed.table import Column, ListedTable, Name
 from keras_stream.errors import ArgumentError, DataError
 
 
@@ -18,7 +18,7 @@ class TableOrigin:
     """Reads a table again, for a column that is asked for later."""
 
     table: Any
-    read: Callable[[Any, Name], Table]
+    read: Callable[[Any, Name], ListedTable]
     """Reads the column of files of a table, and one more as text."""
     path_column: Name
     files_digest: str
@@ -42,7 +42,7 @@ class TableOrigin:
         return {**vars(self), "table": self.table if is_on_disk else None}
 
 
-def files_digest(table: Table, path_column: Name) -> str:
+def files_digest(table: ListedTable, path_column: Name) -> str:
     return digest_of("\0".join(map(str, table.columns[path_column])))
 
 

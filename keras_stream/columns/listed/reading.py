@@ -24,7 +24,7 @@ from keras_stream.columns.listed.cells import (
     require_filled,
     saved_group,
 )
-from keras_stream.columns.listed.table import Column, Name, Table, listed
+from keras_stream.columns.listed.table import Column, ListedTable, Name, listed
 from keras_stream.columns.numbers import is_number
 from keras_stream.errors import ArgumentError, DataError, warn
 from keras_stream.parts import Y
@@ -32,7 +32,7 @@ from keras_stream.parts import Y
 _FLAGS = {"0", "1", "true", "false"}
 
 
-def origin_of(table: Table, name: Any) -> Origin:
+def origin_of(table: ListedTable, name: Any) -> Origin:
     return Origin(
         table.about(name),
         lambda row: table.where([row]),
@@ -78,7 +78,7 @@ def read_labels(
 
 
 def _side_by_side(
-    table: Table, names: list[Name], options: LabelOptions
+    table: ListedTable, names: list[Name], options: LabelOptions
 ) -> tuple[Any, list[str] | None]:
     """A cell for each row, and the name of each of its places if those mean something."""
     if options.mode in ("tags", "sequence"):
@@ -92,7 +92,7 @@ def _side_by_side(
     return np.stack([numbers_of(table, name) for name in names], axis=1), list(map(str, names))
 
 
-def numbers_of(table: Table, name: Name) -> Array:
+def numbers_of(table: ListedTable, name: Name) -> Array:
     """One number for each row. Integers stay integers."""
     numbers = as_numbers(table.columns[name])
     if numbers is None or numbers.dtype.kind == "f":
@@ -102,7 +102,7 @@ def numbers_of(table: Table, name: Name) -> Array:
     return numbers
 
 
-def _floats_of(table: Table, name: Name) -> Array:
+def _floats_of(table: ListedTable, name: Name) -> Array:
     return convert(numbers_of(table, name), np.dtype(np.float32), may_round=True)
 
 
@@ -148,7 +148,7 @@ def rows_with_stray_labels(column: Column, missing: list[int], options: LabelOpt
     return sorted(strays)
 
 
-def _tell_of_moved_classes(table: Table, dropped: set[str], kept: set[str]) -> None:
+def _tell_of_moved_classes(table: ListedTable, dropped: set[str], kept: set[str]) -> None:
     last = max(kept, default="")
     if early := sorted(name for name in dropped if "" < name < last):
         warn(

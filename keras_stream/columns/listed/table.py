@@ -15,7 +15,7 @@ Name = str | int
 
 
 @dataclasses.dataclass
-class Table:
+class ListedTable:
     """Whole columns of Python's values, and where each row comes from."""
 
     name: str
@@ -50,7 +50,7 @@ class Table:
 class Column:
     """A column, or with a list of names several, whose table lets messages name the lines."""
 
-    table: Table
+    table: ListedTable
     name: Any
 
     @property
@@ -74,7 +74,9 @@ class Column:
 
 
 def listed(argument: str, cells: Any) -> Column:
-    return Column(Table(f"`{argument}`", {argument: cells}, range(len(cells)), "item"), argument)
+    return Column(
+        ListedTable(f"`{argument}`", {argument: cells}, range(len(cells)), "item"), argument
+    )
 
 
 def loosely(name: object) -> str:

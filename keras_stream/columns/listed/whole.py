@@ -8,19 +8,29 @@ import numpy as np
 from keras_stream._util.dtypes import STRING
 from keras_stream.columns.listed import table as listed
 from keras_stream.columns.listed.table import Name
-from keras_stream.columns.tables.cells import BYTES, NUMBERS, TEXT, Cells, Form, Want, Wants
+from keras_stream.columns.tables.cells import (
+    BYTES,
+    NUMBERS,
+    TEXT,
+    Cells,
+    ColumnRequest,
+    ColumnRequests,
+    ColumnType,
+)
 from keras_stream.columns.tables.scan import check_columns
 from keras_stream.columns.tables.table import Table
 from keras_stream.errors import ArgumentError, DataError, warn
 
 
-def whole_columns(table: Table, wanted: Sequence[Name], as_text: Collection[Name]) -> listed.Table:
+def whole_columns(
+    table: Table, wanted: Sequence[Name], as_text: Collection[Name]
+) -> listed.ListedTable:
     """The first of `wanted` holds the files. A null is empty text.
 
     In a CSV file, the columns of `as_text` stay text. A cell that does not fit the type of its
     column is given as it is.
     """
-    wants = dict.fromkeys(wanted, Want())
+    wants = dict.fromkeys(wanted, ColumnRequest())
     check_columns(table, wants)
     reading = _Reading(table, wants, as_text)
     if not reading.row_count:
@@ -28,12 +38,12 @@ def whole_columns(table: Table, wanted: Sequence[Name], as_text: Collection[Name
     for name in wanted:
         kinds = {(form.kind, form.shape) for form in reading.forms[name]}
         if {(TEXT, ()), (NUMBERS, ())} <= kinds:  # Some of its chunks only looked like numbers.
-            again = _Reading(table, {name: Want(Form(TEXT))}, as_text)
+            again = _Reading(table, {name: ColumnRequest(ColumnType(TEXT))}, as_text)
             reading.columns[name], reading.forms[name] = again.columns[name], []
     _refuse_contents(wanted[0], reading.columns[wanted[0]])
     for message in dict.fromkeys(reading.warnings):
         warn(message)
-    read = listed.Table(table.name, reading.columns, range(reading.row_count), "row")
+    read = listed.ListedTable(table.name, reading.columns, range(reading.row_count), "row")
     if len(reading.lines) == reading.row_count and len(table.parts) == 1:
         read.lines, read.unit = reading.lines, "line"
     read.delimiter, read.has_na_values = table.parts[0].delimiter or ",", table.has_na_values
@@ -46,14 +56,14 @@ def whole_columns(table: Table, wanted: Sequence[Name], as_text: Collection[Name
 class _Reading:
     """One pass over a table."""
 
-    def __init__(self, table: Table, wants: Wants, as_text: Collection[Name]) -> None:
+    def __init__(self, table: Table, wants: ColumnRequests, as_text: Collection[Name]) -> None:
         self.columns: dict[Name, list[Any]] = {name: [] for name in wants}
-        self.forms: dict[Name, list[Form]] = {name: [] for name in wants}
+        self.forms: dict[Name, list[ColumnType]] = {name: [] for name in wants}
         self.lines: list[int] = []
         self.warnings: list[str] = []
         self.row_count = 0
         self._name = table.name
-        texts = {name: Want(Form(TEXT), STRING) for name in wants if name in as_text}
+        texts = {name: ColumnRequest(ColumnType(TEXT), STRING) for name in wants if name in as_text}
         for part in table.parts:
             own = {**wants, **texts} if part.delimiter else wants
             for count, chunk in part.chunks(own, self.warnings):
@@ -103,7 +113,7 @@ def _without_none(value: Any) -> Any:
     return "" if value is None else value
 
 
-def _class_names(table: Table, name: Name, forms: list[Form]) -> list[str] | None:
+def _class_names(table: Table, name: Name, forms: list[ColumnType]) -> list[str] | None:
     declared = [form.class_names for form in forms if form.class_names]
     if any(names != declared[0] for names in declared):
         raise DataError(

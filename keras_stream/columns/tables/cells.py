@@ -14,7 +14,7 @@ IMAGE, AUDIO = "image", "audio"
 CHUNK_BYTES = 32 << 20
 
 
-class Form(NamedTuple):
+class ColumnType(NamedTuple):
     """What a column holds."""
 
     kind: str
@@ -31,7 +31,7 @@ class Form(NamedTuple):
     """Those of records, each of which is a column of its own after a dot."""
 
     @classmethod
-    def from_json(cls, items: list[Any]) -> "Form":
+    def from_json(cls, items: list[Any]) -> "ColumnType":
         return cls(*items)._replace(shape=tuple(items[2]), fields=tuple(items[-1]))
 
     def __str__(self) -> str:
@@ -39,10 +39,10 @@ class Form(NamedTuple):
         return f"lists of {one} {self.shape}" if self.shape else one
 
 
-class Want(NamedTuple):
+class ColumnRequest(NamedTuple):
     """How a column is to be stored."""
 
-    form: Form | None = None
+    form: ColumnType | None = None
     """`None` while it is being found out."""
     cast: str | None = None
     default: Any = None
@@ -52,7 +52,7 @@ class Want(NamedTuple):
     """The values that the user has declared to be nulls. The table fills this in."""
 
 
-Wants = Mapping[Name, Want]
+ColumnRequests = Mapping[Name, ColumnRequest]
 
 
 class Problem(NamedTuple):
@@ -70,7 +70,7 @@ class Problem(NamedTuple):
 class Cells:
     """One column of some rows."""
 
-    form: Form | None
+    form: ColumnType | None
     """`None` if all are null or empty lists, which tell no type."""
     values: Any
     """Numbers are one array, with lists end to end. Others are a list, with an item a row. Among

@@ -8,7 +8,15 @@ import numpy as np
 from keras_stream._util.dtypes import as_dtype, convert
 from keras_stream._util.trees import Array, Shape
 from keras_stream.columns.defaults import default_cell
-from keras_stream.columns.tables.cells import BYTES, NUMBERS, Cells, Form, Problem, Want, misfit
+from keras_stream.columns.tables.cells import (
+    BYTES,
+    NUMBERS,
+    Cells,
+    ColumnRequest,
+    ColumnType,
+    Problem,
+    misfit,
+)
 from keras_stream.errors import DataError, Fix
 
 MOST_CODES = 1 << 22
@@ -17,7 +25,7 @@ _NULL_WITHIN = Problem("has a null within its list", "default")
 _UNLABELLED = Problem("is -1, which stands for no label", "default")
 
 
-def conform(cells: Cells, want: Want) -> Cells:
+def conform(cells: Cells, want: ColumnRequest) -> Cells:
     """The cells in their column's form. Each null gets its default, or is one of the `problems`."""
     form, found = want.form, cells.form
     assert form is not None
@@ -44,11 +52,11 @@ def conform(cells: Cells, want: Want) -> Cells:
     return cells
 
 
-def _layout(form: Form) -> tuple[str, int, Shape]:
+def _layout(form: ColumnType) -> tuple[str, int, Shape]:
     return form.kind, len(form.shape), form.shape[1:]
 
 
-def _untyped(cells: Cells, form: Form) -> Cells:
+def _untyped(cells: Cells, form: ColumnType) -> Cells:
     if not form.shape:
         for row in np.flatnonzero(~cells.nulls).tolist():
             cells.problems[row], cells.values[row] = misfit(cells.values[row], form), None
@@ -84,7 +92,7 @@ def _convert(cells: Cells, dtype: np.dtype[Any], may_round: bool) -> None:
     cells.values = values
 
 
-def _fill_numbers(cells: Cells, form: Form, default: Any) -> None:
+def _fill_numbers(cells: Cells, form: ColumnType, default: Any) -> None:
     values, nulls = cells.values, cells.nulls
     why = dict.fromkeys(np.flatnonzero(nulls).tolist(), _NULL)
     if form.class_names and not form.shape:
@@ -109,7 +117,7 @@ def _fill_numbers(cells: Cells, form: Form, default: Any) -> None:
             cells.values, cells.sizes = np.concatenate(rows), np.array(list(map(len, rows)))
 
 
-def _fill_others(cells: Cells, form: Form, default: Any) -> None:
+def _fill_others(cells: Cells, form: ColumnType, default: Any) -> None:
     values, is_list = cells.values, bool(form.shape)
     whole = [] if is_list and isinstance(default, str) else default
     for row in np.flatnonzero(cells.nulls).tolist():
@@ -157,7 +165,9 @@ def coded(cells: Cells, numbers: dict[str, int]) -> Cells:
             Fix("tokenizer", purpose="for free text"),
         )
     shape, sizes = form.shape, sizes if form.shape else None
-    return Cells(Form(NUMBERS, "int32", shape), codes, cells.nulls, sizes, problems=cells.problems)
+    return Cells(
+        ColumnType(NUMBERS, "int32", shape), codes, cells.nulls, sizes, problems=cells.problems
+    )
 
 
 def _as_texts(values: Array) -> list[str]:

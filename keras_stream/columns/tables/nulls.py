@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.trees import Array
-from keras_stream.columns.tables.cells import NUMBERS, TEXT, Cells, Want
+from keras_stream.columns.tables.cells import NUMBERS, TEXT, Cells, ColumnRequest
 
 
 class _Marks(NamedTuple):
@@ -30,7 +30,7 @@ def _marks(na_values: tuple[str, ...]) -> _Marks:
     return _Marks(frozenset(texts), numbers)
 
 
-def mark_nulls(cells: Cells, want: Want) -> Cells:
+def mark_nulls(cells: Cells, want: ColumnRequest) -> Cells:
     """The same cells, with a null for each NaN and for each of `want.na_values`."""
     marks = _marks(want.na_values or ())
     for row, problem in list(cells.problems.items()):

@@ -18,9 +18,9 @@ from keras_stream.columns.tables.cells import (
     RECORDS,
     TEXT,
     Cells,
-    Form,
+    ColumnRequest,
+    ColumnType,
     Problem,
-    Want,
     misfit,
 )
 from keras_stream.columns.tables.table import root_of
@@ -51,7 +51,7 @@ def field_of(record: Any, name: Any) -> Any:
     return None if root is None else field_of(record[root], name[len(str(root)) + 1 :])
 
 
-def from_python(values: list[Any], want: Want) -> Cells:
+def from_python(values: list[Any], want: ColumnRequest) -> Cells:
     """One column. Without a wanted form, most of the values decide it.
 
     A value may be a `Problem` already.
@@ -74,14 +74,16 @@ def from_python(values: list[Any], want: Want) -> Cells:
         _note_unread(cells)
     elif cells.form.kind == NUMBERS:
         _make_numbers(cells, cells.form, kinds, None if want.cast == STRING else want.cast)
-    elif cells.form.kind != RECORDS and not (cells.form == Form(TEXT) and kinds <= {str, _NONE}):
+    elif cells.form.kind != RECORDS and not (
+        cells.form == ColumnType(TEXT) and kinds <= {str, _NONE}
+    ):
         for row, value in enumerate(values):
             if not (value is None or _suits(value, cells.form)):
                 values[row], problems[row] = None, misfit(value, cells.form)._replace(argument="")
     return cells
 
 
-def _is_null(value: Any, want: Want) -> bool:
+def _is_null(value: Any, want: ColumnRequest) -> bool:
     if isinstance(value, str):
         return value in (want.na_values or ())
     return isinstance(value, float) and value != value
@@ -108,7 +110,7 @@ def _plain(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
-def _suits(value: Any, form: Form) -> bool:
+def _suits(value: Any, form: ColumnType) -> bool:
     if form.kind == BYTES:
         return isinstance(value, bytes | _Path)
     if form.shape:
@@ -129,30 +131,30 @@ def _note_unread(cells: Cells) -> None:
         cells.values[row], cells.problems[row] = None, problem
 
 
-def _form_of(value: Any) -> Form | None:
+def _form_of(value: Any) -> ColumnType | None:
     if isinstance(value, bytes | _Path):
-        return Form(BYTES)
+        return ColumnType(BYTES)
     if isinstance(value, str):
-        return Form(TEXT)
+        return ColumnType(TEXT)
     if isinstance(value, list) and any(isinstance(item, str) for item in value):
-        return Form(TEXT, shape=(None,))
+        return ColumnType(TEXT, shape=(None,))
     if isinstance(value, Mapping):
-        return Form(RECORDS, fields=tuple(map(str, value))) if value else None
+        return ColumnType(RECORDS, fields=tuple(map(str, value))) if value else None
     if (found := _as_array(value)) is None:
         is_records = isinstance(value, list) and value and isinstance(value[0], Mapping)
         return _form_of(value[0]) if is_records else None
     array, gaps = found
     is_telling = array.size and (gaps is None or not gaps.all())
-    return Form(NUMBERS, array.dtype.name, array.shape) if is_telling else None
+    return ColumnType(NUMBERS, array.dtype.name, array.shape) if is_telling else None
 
 
-def _usual_form(values: list[Any], kinds: set[type]) -> Form | None:
+def _usual_form(values: list[Any], kinds: set[type]) -> ColumnType | None:
     if kinds - {_NONE} == {str}:
-        return Form(TEXT)
+        return ColumnType(TEXT)
     if kinds <= _PLAIN_NUMBERS and kinds != {_NONE}:
         dtype = _plain_numbers(values, kinds).dtype
         if not dtype.hasobject:
-            return Form(NUMBERS, dtype.name)
+            return ColumnType(NUMBERS, dtype.name)
     forms = Counter(filter(None, (_form_of(value) for value in values if value is not None)))
     if not forms:
         return None
@@ -167,7 +169,7 @@ def _usual_form(values: list[Any], kinds: set[type]) -> Form | None:
     dtypes = {form.dtype for form in alike}
     name = "uint64" if dtypes == {"int64", "uint64"} else np.result_type(*dtypes).name
     is_even = len({form.shape[:1] for form in alike}) == 1
-    return Form(NUMBERS, name, usual.shape if is_even else (None, *usual.shape[1:]))
+    return ColumnType(NUMBERS, name, usual.shape if is_even else (None, *usual.shape[1:]))
 
 
 def _plain_numbers(values: list[Any], kinds: set[type]) -> Array:
@@ -188,7 +190,7 @@ def _as_array(value: Any) -> Numbers | None:
     return None
 
 
-def _make_numbers(cells: Cells, form: Form, kinds: set[type], cast: str | None) -> None:
+def _make_numbers(cells: Cells, form: ColumnType, kinds: set[type], cast: str | None) -> None:
     dtype, values = np.dtype(cast or form.dtype), cells.values
     # `true` among amounts is no 1, unless the user casts it.
     takes_truth = bool(cast) or dtype.kind == "b"
@@ -223,7 +225,9 @@ def _is_huge(values: Array) -> bool:
     return bool((np.abs(values) >= _EXACT_IN_FLOAT).any())
 
 
-def _converted(value: Any, form: Form, dtype: np.dtype[Any], may_round: bool) -> Numbers | None:
+def _converted(
+    value: Any, form: ColumnType, dtype: np.dtype[Any], may_round: bool
+) -> Numbers | None:
     if may_round and dtype.kind == "f" and isinstance(value, int):
         with contextlib.suppress(OverflowError):
             value = float(value)

@@ -21,10 +21,10 @@ from keras_stream.columns.tables.cells import (
     NUMBERS,
     TEXT,
     Cells,
-    Form,
+    ColumnRequest,
+    ColumnRequests,
+    ColumnType,
     Problem,
-    Want,
-    Wants,
 )
 from keras_stream.columns.tables.conform import coded, conform
 from keras_stream.columns.tables.table import Table, TablePart
@@ -39,7 +39,7 @@ _MOST_PROBLEMS = 1000
 _MOST_WARNINGS = 20
 
 
-def check_columns(table: Table, wants: Wants) -> None:
+def check_columns(table: Table, wants: ColumnRequests) -> None:
     """Raise for a column that the table lacks, unless it has a default."""
     for name, want in wants.items():
         if want.default is None and not table.parts[0].has(name):
@@ -62,12 +62,12 @@ def _no_column(table: Table, name: Name) -> ArgumentError:
     return ArgumentError(problem, Fix("delimiter", purpose="if its cells have an unusual one"))
 
 
-def find_forms(table: Table, wants: Wants) -> dict[Name, Form]:
+def find_forms(table: Table, wants: ColumnRequests) -> dict[Name, ColumnType]:
     """The form of each column, from the first rows that have a value in it, or from its default."""
     check_columns(table, wants)
     if all(part.knows_all_columns for part in table.parts):
         _check_present(table, wants)
-    forms: dict[Name, Form] = {}
+    forms: dict[Name, ColumnType] = {}
     problems: dict[Name, Problem] = {}
     has_rows = False
     for part in table.parts:
@@ -100,32 +100,32 @@ def find_forms(table: Table, wants: Wants) -> dict[Name, Form]:
     return forms
 
 
-def _check_present(table: Table, wants: Wants) -> None:
+def _check_present(table: Table, wants: ColumnRequests) -> None:
     """A default must not hide a misspelt name."""
     for name in wants:
         if not any(part.has(name) for part in table.parts):
             raise _no_column(table, name)
 
 
-def _tells_form(cells: Cells, want: Want) -> bool:
+def _tells_form(cells: Cells, want: ColumnRequest) -> bool:
     # pandas makes floats of any column without a value.
     return not (isinstance(want.default, str) and not want.cast and cells.nulls.all())
 
 
-def _form_of_default(want: Want) -> Form:
+def _form_of_default(want: ColumnRequest) -> ColumnType:
     default = np.asarray(want.default)
     shape = (None, *default.shape[1:]) if default.ndim else ()
     if isinstance(want.default, bytes):
-        return Form(BYTES)
+        return ColumnType(BYTES)
     if want.cast == STRING or default.dtype.kind not in "biuf":
-        return Form(TEXT, shape=shape[:1])
-    return Form(NUMBERS, want.cast or default.dtype.name, shape)
+        return ColumnType(TEXT, shape=shape[:1])
+    return ColumnType(NUMBERS, want.cast or default.dtype.name, shape)
 
 
 class Scan:
     """Writes the copy, and gives the facts that say where each cell is."""
 
-    def __init__(self, table: Table, wants: Wants, copy: Any) -> None:
+    def __init__(self, table: Table, wants: ColumnRequests, copy: Any) -> None:
         self._table, self._wants, self._copy = table, wants, copy
         self._start = sum(extent.size for extent in table.extents)
         self._rows = 0
@@ -184,7 +184,7 @@ class Scan:
                 self._look_at(name, want, cells)
             yield cells
 
-    def _look_at(self, name: Name, want: Want, cells: Cells) -> None:
+    def _look_at(self, name: Name, want: ColumnRequest, cells: Cells) -> None:
         values = cells.values
         has_infinity = values.dtype.kind == "f" and np.isinf(values).any()
         if has_infinity and (want.default is None or not np.isinf(want.default).any()):

@@ -1,4 +1,4 @@
-"""The source for tables and WebDataset shards, which are scanned into a `RowStore`."""
+"""The source for tables and WebDataset shards, which are scanned into a `TableStore`."""
 
 import contextlib
 import os
@@ -18,9 +18,9 @@ from keras_stream.columns.plan import Plan
 from keras_stream.columns.rows import Columns
 from keras_stream.columns.selection import Selection, columns_in
 from keras_stream.columns.source import RowSource
-from keras_stream.columns.tables.cells import TEXT, Cells, Form, Want, Wants
+from keras_stream.columns.tables.cells import TEXT, Cells, ColumnRequest, ColumnRequests, ColumnType
 from keras_stream.columns.tables.scan import check_columns
-from keras_stream.columns.tables.store import RowStore, columns_of, forms_of
+from keras_stream.columns.tables.store import TableStore, columns_of, forms_of
 from keras_stream.columns.tables.table import Table
 from keras_stream.errors import ArgumentError
 from keras_stream.parts import NO_CLASS
@@ -70,16 +70,16 @@ class TableColumns(Columns):
             raise ArgumentError(f"No column is left for `x`: there are only {some_of(known)}.")
         return inputs
 
-    def forms(self, hints: Wants, for_all: Mapping[Name, Any]) -> dict[Name, Form]:
+    def forms(self, hints: ColumnRequests, for_all: Mapping[Name, Any]) -> dict[Name, ColumnType]:
         filled = {column: hints[column]._replace(default=for_all[column]) for column in for_all}
         return forms_of(self.table, {**hints, **filled})
 
-    def check(self, wants: Wants) -> None:
+    def check(self, wants: ColumnRequests) -> None:
         check_columns(self.table, wants)
 
     def has_values(self, columns: Sequence[Name]) -> bool:
         for part in self.table.parts:
-            wants = {column: Want() for column in columns if part.has(column)}
+            wants = {column: ColumnRequest() for column in columns if part.has(column)}
             if not wants:
                 continue
             with contextlib.closing(part.chunks(wants, [])) as chunks:  # type: ignore[type-var]
@@ -87,15 +87,15 @@ class TableColumns(Columns):
                     return True
         return False
 
-    def with_key(self, wants: Wants) -> dict[Name, Want]:
+    def with_key(self, wants: ColumnRequests) -> dict[Name, ColumnRequest]:
         """These columns, and the one that names the rows."""
         wants = dict(wants)
         if self.table.key_column:
-            wants.setdefault(self.table.key_column, Want(Form(TEXT)))
+            wants.setdefault(self.table.key_column, ColumnRequest(ColumnType(TEXT)))
         return wants
 
-    def store(self, wants: Wants, targets: Collection[Name] = ()) -> RowStore:
-        return RowStore(self.table, self.with_key(wants), self._verbose)
+    def store(self, wants: ColumnRequests, targets: Collection[Name] = ()) -> TableStore:
+        return TableStore(self.table, self.with_key(wants), self._verbose)
 
 
 def _has_value(cells: Cells) -> bool:
@@ -108,7 +108,7 @@ def _has_value(cells: Cells) -> bool:
 class TableSource(RowSource):
     """The rows of a table."""
 
-    store: RowStore
+    store: TableStore
 
     def __init__(
         self,
@@ -169,7 +169,7 @@ class TableSource(RowSource):
         return [b"%d\0" % index for index in indices.tolist()]
 
 
-def _first_version_targets(plan: Plan) -> dict[Name, Want]:
+def _first_version_targets(plan: Plan) -> dict[Name, ColumnRequest]:
     """Labels and weights as resume state of version 1 describes them: like any other column."""
     selection, wants = plan.selection, {}
     for column in columns_in(plan.tree[1:]):
@@ -183,7 +183,7 @@ def _first_version_targets(plan: Plan) -> dict[Name, Want]:
     return wants
 
 
-def _plain_want(want: Want) -> dict[str, Any]:
+def _plain_want(want: ColumnRequest) -> dict[str, Any]:
     assert want.form is not None
     return {
         **want.form._asdict(),

@@ -14,7 +14,7 @@ from keras_stream._util.signatures import as_bytes, rows_to_compare
 from keras_stream._util.trees import Array
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.rows import Rows, Store
-from keras_stream.columns.tables.cells import NUMBERS, TEXT, Form, Wants
+from keras_stream.columns.tables.cells import NUMBERS, TEXT, ColumnRequests, ColumnType
 from keras_stream.columns.tables.scan import TEXT_END, Scan, find_forms
 from keras_stream.columns.tables.table import Table
 from keras_stream.errors import DataError, Fix, warn
@@ -34,16 +34,16 @@ def columns_of(table: Table) -> list[Any]:
     return list(_kept(table, "columns", lambda: {"all": table.parts[0].columns()})["all"])
 
 
-def forms_of(table: Table, wants: Wants) -> dict[Name, Form]:
+def forms_of(table: Table, wants: ColumnRequests) -> dict[Name, ColumnType]:
     def find() -> Facts:
         forms = find_forms(table, wants)
         return {"forms": [forms[name] for name in wants]}
 
     found = _kept(table, ("forms", dict(wants)), find)["forms"]
-    return dict(zip(wants, map(Form.from_json, found), strict=True))
+    return dict(zip(wants, map(ColumnType.from_json, found), strict=True))
 
 
-def _scanned(table: Table, wants: Wants, verbose: bool) -> tuple[Facts, Extent]:
+def _scanned(table: Table, wants: ColumnRequests, verbose: bool) -> tuple[Facts, Extent]:
     if table.copies is None:
         facts = Scan(table, wants, held := io.BytesIO()).run(verbose)
         content = digest_of((np.frombuffer(held.getbuffer(), np.uint8), facts["codes"]))
@@ -58,10 +58,10 @@ def _scanned(table: Table, wants: Wants, verbose: bool) -> tuple[Facts, Extent]:
     return facts, extent
 
 
-class RowStore(Store):
+class TableStore(Store):
     """Some columns of a table, which it scans unless an earlier run has. `wants` have forms."""
 
-    def __init__(self, table: Table, wants: Wants, verbose: bool = False) -> None:
+    def __init__(self, table: Table, wants: ColumnRequests, verbose: bool = False) -> None:
         facts, copy = _scanned(table, wants, verbose)
         if not facts["counts"].sum():
             raise DataError(f"{table.name} has no rows.")
@@ -89,7 +89,7 @@ class RowStore(Store):
         self.bad_counts = {self._columns[int(at)]: n for at, n in facts["bad counts"].items()}
         self.linked = [self._columns[at] for at in facts["linked"]]
         self.codes: dict[Name, list[str]] = dict(zip(wants, facts["codes"], strict=True))
-        self.forms: dict[Name, Form] = {}
+        self.forms: dict[Name, ColumnType] = {}
         for (name, want), length in zip(wants.items(), facts["lengths"], strict=True):
             form = want.form
             assert form is not None
@@ -138,8 +138,8 @@ class RowStore(Store):
         if len(self.bad) and (bad := indices[self.are_bad(indices)]).size:
             raise self.problem(int(bad[0]))
 
-    def pick(self, indices: Array) -> "Picked":
-        return Picked(self, indices)
+    def pick(self, indices: Array) -> "TableRows":
+        return TableRows(self, indices)
 
     def expect(self, indices: Array, files: Sequence[Name]) -> None:
         rows = self.pick(indices)
@@ -209,7 +209,7 @@ class RowStore(Store):
                     states[column].update(b"%d %b" % (len(content), content))
         return [states[column].hexdigest() for column in columns]
 
-    def _in_blocks(self, indices: Array, content_bytes: int = 0) -> Iterator["Picked"]:
+    def _in_blocks(self, indices: Array, content_bytes: int = 0) -> Iterator["TableRows"]:
         row_bytes = content_bytes + sum(block.itemsize for block in self._blocks)
         step = max(1, _DIGEST_BLOCK_BYTES // row_bytes)
         return (self.pick(indices[at : at + step]) for at in range(0, len(indices), step))
@@ -219,10 +219,10 @@ class RowStore(Store):
         self.storage.close()
 
 
-class Picked(Rows):
+class TableRows(Rows):
     """Some rows of a table. Each record of theirs is read once, when a column first needs it."""
 
-    def __init__(self, store: RowStore, indices: Array) -> None:
+    def __init__(self, store: TableStore, indices: Array) -> None:
         self._store, self.indices = store, indices
         self._records: dict[int, Array] = {}
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from keras_stream.columns.listed.table import Name
-from keras_stream.columns.tables.cells import Cells, Wants
+from keras_stream.columns.tables.cells import Cells, ColumnRequests
 from keras_stream.errors import DataError
 from keras_stream.storage.archived import ArchiveStorage
-from keras_stream.storage.derived import Copies
+from keras_stream.storage.derived import DerivedFiles
 from keras_stream.storage.extent import Extent
 
 Chunk = tuple[int, dict[Name, Cells]]
@@ -53,7 +53,7 @@ class TablePart(abc.ABC):
     def columns(self) -> list[Any]: ...
 
     @abc.abstractmethod
-    def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]: ...
+    def chunks(self, wants: ColumnRequests, warnings: list[str]) -> Iterator[Chunk]: ...
 
     @functools.cached_property
     def known_columns(self) -> dict[Any, None]:
@@ -93,7 +93,7 @@ class Table:
     parts: list[TablePart]
     storage: ArchiveStorage
     extents: list[Extent] = field(default_factory=list)
-    copies: Copies | None = None
+    copies: DerivedFiles | None = None
     """`None` for a table in memory."""
     version: object = None
     paths: list[str] = field(default_factory=list)

@@ -21,8 +21,8 @@ from keras_stream.columns.tables.cells import (
     RECORDS,
     TEXT,
     Cells,
-    Form,
-    Want,
+    ColumnRequest,
+    ColumnType,
 )
 from keras_stream.columns.tables.table import root_of
 from keras_stream.errors import DataError, Fix
@@ -57,14 +57,18 @@ def _without_lists(feature: Any) -> Any:
 
 
 def from_arrow(
-    column: Any, steps: list[str], want: Want, feature: Any = None, locate: Locate = nowhere
+    column: Any,
+    steps: list[str],
+    want: ColumnRequest,
+    feature: Any = None,
+    locate: Locate = nowhere,
 ) -> Cells:
     """One column, or the field of it to which `steps` lead."""
     column.validate(full=True)
     chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
     first, feature = _inside(chunks[0], steps), feature or {}
     if _is_file(first.type):
-        form = Form(BYTES, media=_MEDIA.get(feature.get("_type"), ""))
+        form = ColumnType(BYTES, media=_MEDIA.get(feature.get("_type"), ""))
         parts = [_files(_inside(chunk, steps), locate) for chunk in chunks]
         values = [value for own, _, _ in parts for value in own]
         places, sizes = (np.concatenate([part[at] for part in parts]) for at in (1, 2))
@@ -81,7 +85,7 @@ def from_arrow(
     return cells
 
 
-def texts_of(array: Any, want: Want) -> list[Any]:
+def texts_of(array: Any, want: ColumnRequest) -> list[Any]:
     """Each cell as Python's text. Categories repeat, so each of those is made only once."""
     if not (want.is_coded and array.type in _TEXTS):
         return list(array.to_pylist())
@@ -96,7 +100,7 @@ def _as_text(array: Any) -> Any:
     return array if array.type in _TEXTS else array.cast(pa.string())
 
 
-def _without_decimals(array: Any, want: Want) -> Any:
+def _without_decimals(array: Any, want: ColumnRequest) -> Any:
     """Whole numbers become int64, or text if they are too long for it, as only ids are."""
     if array.type.scale or "float" in (want.cast or ""):
         return array.cast(pa.string()).cast(pa.float64())  # Through text, each gets the nearest.
@@ -207,22 +211,22 @@ def _files(array: Any, locate: Locate) -> tuple[list[Any], Array, Array]:
     return values, places, sizes
 
 
-def _cells(array: Any, want: Want, locate: Locate) -> Cells:
+def _cells(array: Any, want: ColumnRequest, locate: Locate) -> Cells:
     nulls, levels, leaf = _nulls(array), [], array
     while isinstance(leaf.type, _LISTS):
         levels.append(leaf)
         leaf = _plain(leaf.flatten())
     if pa.types.is_decimal(leaf.type):
-        leaf = _without_decimals(leaf, want._replace(form=Form(NUMBERS)) if levels else want)
+        leaf = _without_decimals(leaf, want._replace(form=ColumnType(NUMBERS)) if levels else want)
         array = array if levels else leaf
     if pa.types.is_null(leaf.type):
         return Cells(None, array.to_pylist(), nulls)
     if leaf.type in _TEXTS and len(levels) < 2:
         places, sizes = (None, None) if levels else _spans(array, locate)
-        form = Form(TEXT, shape=(None,) * len(levels))
+        form = ColumnType(TEXT, shape=(None,) * len(levels))
         return Cells(form, texts_of(array, want), nulls, sizes, places)
     if pa.types.is_struct(leaf.type) and not _is_file(leaf.type):
-        return Cells(Form(RECORDS, fields=leaf.type.names), array.to_pylist(), nulls)
+        return Cells(ColumnType(RECORDS, fields=leaf.type.names), array.to_pylist(), nulls)
     if not pa.types.is_primitive(leaf.type):
         raise DataError(f"holds {array.type}, which is not read. Leave it out of `x`")
     shape = [_even_length(level, nulls if level is array else None) for level in levels]
@@ -235,7 +239,7 @@ def _cells(array: Any, want: Want, locate: Locate) -> Cells:
     if leaf.null_count:  # Left to itself, pyarrow would turn integers with nulls into floats.
         filled = leaf.fill_null(pa.array(np.zeros(1, leaf.type.to_pandas_dtype()))[0])
     values = filled.to_numpy(zero_copy_only=False).reshape(-1, *shape[1:])
-    cells = Cells(Form(NUMBERS, values.dtype.name, tuple(shape)), values, nulls)
+    cells = Cells(ColumnType(NUMBERS, values.dtype.name, tuple(shape)), values, nulls)
     cells.sizes = _lengths(array) if levels else None
     cells.gaps = None if gaps is None else gaps.reshape(values.shape)
     start = locate(leaf.buffers()[1]) if values.size and values.dtype != bool else None

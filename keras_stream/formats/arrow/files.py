@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from keras_stream.columns.tables.cells import BYTES, CHUNK_BYTES, Cells, Wants
+from keras_stream.columns.tables.cells import BYTES, CHUNK_BYTES, Cells, ColumnRequests
 from keras_stream.columns.tables.python_cells import field_of
 from keras_stream.columns.tables.table import Chunk, TablePart, root_of
 from keras_stream.errors import DataError, KerasStreamError
@@ -45,7 +45,9 @@ def _rows_per_chunk(rows: int, size: int) -> int:
 class _ArrowPart(TablePart):
     """A part that has its rows in Arrow's arrays."""
 
-    def _chunk(self, rows: Any, wants: Wants, features: dict[str, Any], locate: Locate) -> Chunk:
+    def _chunk(
+        self, rows: Any, wants: ColumnRequests, features: dict[str, Any], locate: Locate
+    ) -> Chunk:
         cells, counts = {}, Counter(rows.schema.names)
         for name, want in wants.items():
             if (root := root_of(name, counts)) is None:
@@ -60,7 +62,7 @@ class _ArrowPart(TablePart):
         return rows.num_rows, cells
 
 
-def _roots(wants: Wants, columns: Sequence[str]) -> list[str]:
+def _roots(wants: ColumnRequests, columns: Sequence[str]) -> list[str]:
     """The stored columns that are wanted, or that have a wanted field."""
     known = set(columns)
     return sorted({str(root) for name in wants if (root := root_of(name, known)) is not None})
@@ -87,7 +89,7 @@ class ParquetFile(_ArrowPart):
         with as_damage(self.name):
             return list(self._open().schema_arrow.names)
 
-    def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
+    def chunks(self, wants: ColumnRequests, warnings: list[str]) -> Iterator[Chunk]:
         with as_damage(self.name):
             file = self._open()
             schema = file.schema_arrow
@@ -190,7 +192,7 @@ class ArrowFile(_ArrowPart):
         with as_damage(self.name):
             return list(self._open()[0].schema.names)
 
-    def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
+    def chunks(self, wants: ColumnRequests, warnings: list[str]) -> Iterator[Chunk]:
         def locate(buffer: Any) -> int | None:
             for offset, read in reads:
                 if read.address <= buffer.address < read.address + read.size:
@@ -226,7 +228,7 @@ class HubDataset(_ArrowPart):
                 state.update(chunk.to_numpy().tobytes())
         return str(state.hexdigest())
 
-    def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
+    def chunks(self, wants: ColumnRequests, warnings: list[str]) -> Iterator[Chunk]:
         dataset = self._dataset
         features = features_of(dataset.features.arrow_schema)
         roots = _roots(wants, self.columns())

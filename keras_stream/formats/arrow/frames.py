@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from keras_stream._util.dtypes import STRING
 from keras_stream.columns.listed.table import Name
-from keras_stream.columns.tables.cells import Cells, Want, Wants
+from keras_stream.columns.tables.cells import Cells, ColumnRequest, ColumnRequests
 from keras_stream.columns.tables.python_cells import field_of, from_python
 from keras_stream.columns.tables.table import Chunk, TablePart, root_of
 from keras_stream.errors import DataError
@@ -36,7 +36,7 @@ class Frame(TablePart):
             return None
         return super().name_at(number)
 
-    def chunks(self, wants: Wants, warnings: list[str]) -> Iterator[Chunk]:
+    def chunks(self, wants: ColumnRequests, warnings: list[str]) -> Iterator[Chunk]:
         by_position = self._frame.iloc if self._is_pandas else self._frame
         for start in range(0, len(self._frame), _ROWS):
             rows, cells = by_position[start : start + _ROWS], {}
@@ -45,7 +45,7 @@ class Frame(TablePart):
                     cells[name] = self._cells(rows, name, want)
             yield len(rows), cells
 
-    def _cells(self, rows: Any, name: Name, want: Want) -> Cells:
+    def _cells(self, rows: Any, name: Name, want: ColumnRequest) -> Cells:
         if (root := root_of(name, self._counts)) is None:
             return Cells.absent(len(rows))
         if self._counts[root] > 1:
@@ -66,7 +66,7 @@ class Frame(TablePart):
             values = [field_of({root: value}, name) for value in values]
         return from_python(values, want)
 
-    def _as_arrow(self, column: Any, want: Want) -> Any:
+    def _as_arrow(self, column: Any, want: ColumnRequest) -> Any:
         """The column with its type and its nulls, or `None` if Python's values tell more."""
         if str(column.dtype).lower() == "object":
             return None

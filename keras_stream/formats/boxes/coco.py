@@ -14,7 +14,7 @@ from keras_stream._util.trees import Array
 from keras_stream.errors import DataError
 from keras_stream.formats.boxes.annotations import Annotations
 from keras_stream.media.boxes import turned_sides
-from keras_stream.storage.derived import Copies, Facts
+from keras_stream.storage.derived import DerivedFiles, Facts
 from keras_stream.storage.local import Storage
 
 # Polygons are most of a file, and parsing their numbers would be most of the time and memory.
@@ -45,7 +45,9 @@ def read(storage: Storage, path: str) -> tuple[list[str], Annotations]:
 
     stamp = storage.stamp(path)
     is_large = stamp[0] > _WORTH_KEEPING
-    facts = Copies(storage.identify(path), stamp).facts("coco", parse) if is_large else parse()
+    facts = (
+        DerivedFiles(storage.identify(path), stamp).facts("coco", parse) if is_large else parse()
+    )
     found = Annotations(
         facts["corners"], facts["classes"], facts["starts"], facts["sizes"], facts["names"]
     )

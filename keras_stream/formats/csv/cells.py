@@ -18,7 +18,7 @@ from keras_stream.columns.numbers import (
     parse_numbers,
     without_digit_groups,
 )
-from keras_stream.columns.tables.cells import NUMBERS, TEXT, Cells, Form, Want
+from keras_stream.columns.tables.cells import NUMBERS, TEXT, Cells, ColumnRequest, ColumnType
 from keras_stream.columns.tables.python_cells import from_python
 from keras_stream.errors import DataError
 from keras_stream.formats.arrow.cells import texts_of
@@ -38,7 +38,7 @@ class Spelling(NamedTuple):
     decimal: str | None
 
 
-def from_text(column: Any, are_exact: Array, want: Want, spelling: Spelling) -> Cells:
+def from_text(column: Any, are_exact: Array, want: ColumnRequest, spelling: Spelling) -> Cells:
     """One column. Text keeps the spaces at its ends only in the rows that `are_exact`."""
     trimmed = pc.utf8_trim(column, _PADDING)
     form = want.form or _cast_form(want.cast)
@@ -73,24 +73,26 @@ def _without(texts: Any, words: frozenset[str] | tuple[str, ...]) -> tuple[Any, 
     return pc.if_else(are_words, None, texts) if nulls.any() else texts, nulls
 
 
-def _cast_form(cast: str | None) -> Form | None:
+def _cast_form(cast: str | None) -> ColumnType | None:
     if cast is None:
         return None
-    return Form(TEXT) if cast == STRING else Form(NUMBERS, cast)
+    return ColumnType(TEXT) if cast == STRING else ColumnType(NUMBERS, cast)
 
 
-def _form(texts: list[str]) -> Form | None:
+def _form(texts: list[str]) -> ColumnType | None:
     if not texts:
         return None
     if all(is_plain_integer(without_digit_groups(text)) for text in texts):
         digits = map(without_digit_groups, texts)
         fits = all(len(text) < 19 or (len(text) < 21 and abs(int(text)) < 2**63) for text in digits)
-        return Form(NUMBERS, "int64") if fits else Form(TEXT)  # A longer one can only be an id.
+        return (
+            ColumnType(NUMBERS, "int64") if fits else ColumnType(TEXT)
+        )  # A longer one can only be an id.
     if all(text.lower() in _TRUTH for text in texts):
-        return Form(NUMBERS, "bool")
+        return ColumnType(NUMBERS, "bool")
     if all(is_number(text) or _NOT_FINITE.fullmatch(text) for text in texts):
-        return Form(NUMBERS, "float64")
-    return Form(TEXT)
+        return ColumnType(NUMBERS, "float64")
+    return ColumnType(TEXT)
 
 
 def _plain_numbers(texts: Any, are_floats: bool, spelling: Spelling) -> Array | None:
@@ -111,7 +113,7 @@ def _plain_numbers(texts: Any, are_floats: bool, spelling: Spelling) -> Array | 
     return None
 
 
-def _spelt_numbers(texts: list[str | None], want: Want, spelling: Spelling) -> Cells:
+def _spelt_numbers(texts: list[str | None], want: ColumnRequest, spelling: Spelling) -> Cells:
     """Numbers as people spell them. Any other text is a problem of its row."""
     distinct = [text for text in set(texts) if text and (want.cast or not _ID.fullmatch(text))]
     try:

@@ -32,7 +32,7 @@ Kinds = dict[int, str]
 
 
 @dataclasses.dataclass
-class Layout:
+class CsvLayout:
     """How the lines of one file are cut into rows."""
 
     delimiter: str
@@ -82,7 +82,7 @@ class Head:
         self._missing = {"", *NO_NUMBER_WORDS, *na_values}
         self._samples: dict[tuple[Splitter, int], list[_Row]] = {}
 
-    def layout(self) -> Layout:
+    def layout(self) -> CsvLayout:
         names = {loosely(column) for column in self._named if isinstance(column, str)}
         if self._named and not names:
             splitter = self._likeliest_splitter()
@@ -180,7 +180,7 @@ class Head:
         is_even = all(row in whole for row in rows[len(rows) // 2 :])
         return is_even and bool(kinds) and (len(kinds) > 1 or '"' in self._lines[whole[0].at])
 
-    def _has_stray_quotes(self, splitter: Splitter, layout: Layout) -> bool:
+    def _has_stray_quotes(self, splitter: Splitter, layout: CsvLayout) -> bool:
         """Tab-separated files often have no quoting at all, and a quote that is open shows it."""
         if layout.delimiter != "\t" or '"' in layout.header_line:
             return False
@@ -261,7 +261,7 @@ class Head:
         is_alone = max(width, len(row.cells)) > 1 and not any(row.cells[1:])
         return is_alone or (is_apart and len(row.cells) < width)
 
-    def _with_header(self, splitter: Splitter, header: _Row) -> Layout:
+    def _with_header(self, splitter: Splitter, header: _Row) -> CsvLayout:
         rows = self._rows(splitter, header.end)
         line, names = self._lines[header.at], header.cells
         if all(is_number(str(column)) for column in self._named):
@@ -269,7 +269,7 @@ class Head:
         if self._has_row_names(splitter, header, rows):
             names = ["", *names]
         leading, kinds = self._leading([row for row in rows if row.cells != header.cells])
-        layout = Layout(splitter.delimiter, len(names), header.end, names, line, kinds=kinds)
+        layout = CsvLayout(splitter.delimiter, len(names), header.end, names, line, kinds=kinds)
         if len(kinds) > 1 and 2 * len(leading) < len(rows):
             worded = itertools.takewhile(lambda row: self._words_over(row, kinds), leading)
             layout.more_headers = len(list(worded))
@@ -309,13 +309,13 @@ class Head:
 
     # A file whose columns are given by number.
 
-    def _without_header(self, splitter: Splitter) -> Layout:
+    def _without_header(self, splitter: Splitter) -> CsvLayout:
         rows = self._rows(splitter)
         width, last = _usual_width(rows), max(map(int, self._named))
         if not rows:
             raise DataError(f"{self._name} has nothing but comments and empty rows.")
         leading, kinds = self._leading(rows)
-        layout = Layout(splitter.delimiter, width, 0, kinds=kinds)
+        layout = CsvLayout(splitter.delimiter, width, 0, kinds=kinds)
         if _DECLARED.fullmatch(self._lines[0]):
             layout.body_at = 1
         for row in leading:

@@ -15,7 +15,7 @@ from keras_stream._util.checks import counted, in_bytes
 from keras_stream._util.trees import Array
 from keras_stream.columns.numbers import is_number
 from keras_stream.errors import DataError, Fix
-from keras_stream.formats.csv.layout import Layout, fits
+from keras_stream.formats.csv.layout import CsvLayout, fits
 from keras_stream.formats.csv.lines import PADDING, SPACE, Splitter, is_comment, kind_of
 
 BLOCK_CHARACTERS, LONGEST_ROW = 8 << 20, 256 << 20
@@ -25,7 +25,7 @@ _TOTAL = re.compile(r"(Grand [Tt]otal|Totals?|TOTALS?|Sum|SUM):?")
 _HOW_TO_QUOTE = 'Write a quote in a cell as "", and put quotes around that cell.'
 
 
-class Rows(NamedTuple):
+class CsvRows(NamedTuple):
     """Some neighbouring rows."""
 
     columns: dict[int, Any]
@@ -67,7 +67,7 @@ class _Block:
         self.lines = _cut_at(self.content, self.offsets)
 
 
-class RowReader:
+class CsvRowReader:
     """Reads the rows of one file.
 
     A line that is plain CSV goes to pyarrow as it is. Comments and blank lines are taken out, and
@@ -75,7 +75,7 @@ class RowReader:
     """
 
     def __init__(
-        self, name: str, layout: Layout, keeps_empty_rows: bool, warnings: list[str]
+        self, name: str, layout: CsvLayout, keeps_empty_rows: bool, warnings: list[str]
     ) -> None:
         self._name, self._layout, self._warnings = repr(name), layout, warnings
         self._keeps_empty_rows = keeps_empty_rows
@@ -85,7 +85,7 @@ class RowReader:
         self._is_native = layout.delimiter != SPACE and layout.delimiter.isascii()
         self._delimiter = layout.delimiter if self._is_native else _UNIT_SEPARATOR
 
-    def read(self, text: TextIO, places: list[int]) -> Iterator[Rows]:
+    def read(self, text: TextIO, places: list[int]) -> Iterator[CsvRows]:
         for _ in itertools.islice(text, self._layout.body_at):
             pass
         waiting, number = "", self._layout.body_at + 1
@@ -123,7 +123,7 @@ class RowReader:
         first, *others = list(filter(None, self._splitter.literally(last))) or [""]
         return bool(_TOTAL.fullmatch(first) and others) and all(map(is_number, others))
 
-    def _rows(self, block: _Block, places: list[int]) -> Rows | None:
+    def _rows(self, block: _Block, places: list[int]) -> CsvRows | None:
         are_odd = self._odd_lines(block)
         with contextlib.suppress(pa.ArrowInvalid):
             self._sort_lines(block, are_odd)
@@ -325,7 +325,7 @@ class RowReader:
         cells = pc.ascii_split_whitespace(pc.utf8_trim(lines, PADDING))
         return pc.binary_join_element_wise(pc.binary_join(cells, self._delimiter), "", "\n")
 
-    def _parse(self, block: _Block, places: list[int]) -> Rows | None:
+    def _parse(self, block: _Block, places: list[int]) -> CsvRows | None:
         if not block.are_kept.any():
             return None
         lines, are_exact = self._for_pyarrow(block.lines), np.zeros(len(block.lines), bool)
@@ -361,7 +361,7 @@ class RowReader:
         )
         columns = dict(zip(places, map(_one_array, table.columns), strict=False))
         kept = np.flatnonzero(block.are_kept)
-        return Rows(columns, block.numbers[kept], are_exact[kept], {})
+        return CsvRows(columns, block.numbers[kept], are_exact[kept], {})
 
 
 def _one_array(column: Any) -> Any:

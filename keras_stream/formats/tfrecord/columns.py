@@ -11,7 +11,16 @@ from keras_stream._util.dtypes import STRING
 from keras_stream.columns.defaults import as_cell, default_cell, is_empty_list, needs_floats
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.rows import Columns, Declared, StoredImages
-from keras_stream.columns.tables.cells import AUDIO, BYTES, IMAGE, NUMBERS, TEXT, Form, Want, Wants
+from keras_stream.columns.tables.cells import (
+    AUDIO,
+    BYTES,
+    IMAGE,
+    NUMBERS,
+    TEXT,
+    ColumnRequest,
+    ColumnRequests,
+    ColumnType,
+)
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.formats.tfrecord.decoder import PLAIN, FeatureDecoder, list_kind
 from keras_stream.formats.tfrecord.feature import Feature, Packing, as_features
@@ -19,7 +28,7 @@ from keras_stream.formats.tfrecord.messages import INT
 from keras_stream.formats.tfrecord.shard_set import ShardSet
 from keras_stream.formats.tfrecord.stats import IMAGE_HEADERS
 from keras_stream.formats.tfrecord.store import RecordColumn, RecordStore
-from keras_stream.media.image.decoding import Decoded, ImageInfo, decode_file
+from keras_stream.media.image.decoding import DecodedImage, ImageInfo, decode_file
 from keras_stream.media.image.options import ImageOptions, mode_for
 from keras_stream.media.image.reader import ImageReader
 from keras_stream.parts import NO_CLASS, Role
@@ -72,7 +81,7 @@ class RecordColumns(Columns):
 
     # Types.
 
-    def forms(self, hints: Wants, for_all: Mapping[Name, Any]) -> dict[Name, Form]:
+    def forms(self, hints: ColumnRequests, for_all: Mapping[Name, Any]) -> dict[Name, ColumnType]:
         forms = {}
         for column, hint in hints.items():
             name, default = str(column), hint.default
@@ -128,28 +137,28 @@ class RecordColumns(Columns):
         feature = catalog.resolve(name, given, default)
         return feature, feature.default
 
-    def _form(self, name: str, feature: Feature, as_text: bool = False) -> Form:
+    def _form(self, name: str, feature: Feature, as_text: bool = False) -> ColumnType:
         names = self.opened.class_names.get(name)
         if feature.encoding == "image":
-            return Form(BYTES, shape=feature.shape[:-3], media=IMAGE, class_names=names)
+            return ColumnType(BYTES, shape=feature.shape[:-3], media=IMAGE, class_names=names)
         if feature.encoding == "text" or as_text:
-            return Form(TEXT, shape=feature.shape)
+            return ColumnType(TEXT, shape=feature.shape)
         if feature.dtype != STRING:
-            return Form(NUMBERS, feature.dtype, feature.shape, class_names=names)
+            return ColumnType(NUMBERS, feature.dtype, feature.shape, class_names=names)
         stats = self._catalog.stats.get(name)
         is_audio = stats and stats.is_audio and not feature.shape and name not in self._declared
-        return Form(BYTES, shape=feature.shape, media=AUDIO if is_audio else "")
+        return ColumnType(BYTES, shape=feature.shape, media=AUDIO if is_audio else "")
 
     # The store.
 
-    def store(self, wants: Wants, targets: Collection[Name] = ()) -> RecordStore:
+    def store(self, wants: ColumnRequests, targets: Collection[Name] = ()) -> RecordStore:
         columns = {
             str(name): self._column(str(name), want, name in targets)
             for name, want in wants.items()
         }
         return RecordStore(self.name, self.opened, columns, self._run)
 
-    def _column(self, name: str, want: Want, is_target: bool) -> RecordColumn:
+    def _column(self, name: str, want: ColumnRequest, is_target: bool) -> RecordColumn:
         assert want.form is not None
         feature, default = self._resolved.get(name) or self._resolve(
             name, self._where_needed(name, want.default)
@@ -228,8 +237,8 @@ class _PackedFloatReader(ImageReader):
     def job_for(self, data: bytes) -> bytes:
         return data
 
-    def decode_upright(self, data: Any) -> Decoded:
+    def decode_upright(self, data: Any) -> DecodedImage:
         pixels = decode_file(data, self.options.max_pixels).pixels
         if pixels.shape[2] != 4 or pixels.dtype != np.uint8:
             raise DataError("it is no RGBA image, so it holds no floats.")
-        return Decoded(pixels.view("<f4"))
+        return DecodedImage(pixels.view("<f4"))

@@ -14,7 +14,7 @@ from keras_stream._util.trees import Array, Shape, pad_and_stack
 from keras_stream.columns.defaults import default_cell
 from keras_stream.columns.rows import Ragged
 from keras_stream.errors import DataError
-from keras_stream.formats.tfrecord.example_table import Column, ExampleTable
+from keras_stream.formats.tfrecord.example_table import ExampleTable, FeatureSpans
 from keras_stream.formats.tfrecord.feature import SHAPE_SUFFIX, Feature, Packing, known_size
 from keras_stream.formats.tfrecord.inference import explain_byte_count
 from keras_stream.formats.tfrecord.messages import (
@@ -197,7 +197,7 @@ class FeatureDecoder:
         simple = feature.encoding in (None, "raw", "text") and self.packing.is_plain
         return simple and None not in feature.shape[1:] and 0 not in feature.shape
 
-    def decode_column(self, table: ExampleTable, column: Column | None) -> Array | Ragged:
+    def decode_column(self, table: ExampleTable, column: FeatureSpans | None) -> Array | Ragged:
         """This feature of all records of the table.
 
         Raises on anything unusual, which `decode` then handles or explains.
@@ -227,7 +227,7 @@ class FeatureDecoder:
     def _cast(self, values: Array) -> Array:
         return values if self.cast is None else convert(values, as_dtype(self.cast), may_round=True)
 
-    def _column_values(self, table: ExampleTable, column: Column) -> tuple[Array, Array]:
+    def _column_values(self, table: ExampleTable, column: FeatureSpans) -> tuple[Array, Array]:
         if self.kind == INT:
             values, counts = table.integers(column)
             return convert(values, self.dtype), counts

@@ -33,7 +33,7 @@ _WORD_FACTORS = np.arange(1, LONGEST_NAME // 8 + 1, dtype=np.uint64) * np.uint64
 ) | np.uint64(1)
 
 
-class Column(NamedTuple):
+class FeatureSpans(NamedTuple):
     """One feature in the records `rows`: the content of its single list field, if it has one."""
 
     rows: Array
@@ -62,7 +62,7 @@ class ExampleTable:
             self.regular[rows] &= self._span(last[rows] + len(_SCHEMA_TAG))[1] == ends[rows]
         self._read_entries(*self._find_entries(first, last))
 
-    def columns(self, names: Collection[str] | None = None) -> dict[str, Column] | None:
+    def columns(self, names: Collection[str] | None = None) -> dict[str, FeatureSpans] | None:
         """The named features (or all) of the regular records; `None` if names cannot be told."""
         entries = np.flatnonzero(self.regular[self._rows])
         if not len(entries):
@@ -93,14 +93,14 @@ class ExampleTable:
             except UnicodeDecodeError:
                 return None
             if names is None or name in names:
-                found[name] = Column(*[part[first:last] for part in parts])
+                found[name] = FeatureSpans(*[part[first:last] for part in parts])
         return found
 
     def leave_out_lists_of_strings(self) -> None:
         """Mark the records irregular in which some feature is not `single`."""
         self.regular[self._rows[~self._values[-1]]] = False
 
-    def gather(self, column: Column) -> Array:
+    def gather(self, column: FeatureSpans) -> Array:
         """The content of all rows, end to end."""
         size = int(column.sizes[0])
         if (column.sizes == size).all():
@@ -112,11 +112,11 @@ class ExampleTable:
         shifts = np.repeat(column.starts - ends + column.sizes, column.sizes)
         return np.asarray(self.data[shifts + np.arange(len(shifts))])
 
-    def strings(self, column: Column) -> list[bytes]:
+    def strings(self, column: FeatureSpans) -> list[bytes]:
         buffer, stops = self.buffer, column.starts + column.sizes
         return [buffer[a:b] for a, b in zip(column.starts.tolist(), stops.tolist(), strict=True)]
 
-    def integers(self, column: Column) -> tuple[Array, Array]:
+    def integers(self, column: FeatureSpans) -> tuple[Array, Array]:
         """All rows' values end to end, and how many each row has."""
         content = self.gather(column)
         values = decode_varints(content)

@@ -94,7 +94,7 @@ def _length_crcs(sizes: Array) -> Array:
     return masked(_LOW[sizes & 0xFFFF] ^ _HIGH[sizes >> 16 & 0xFFFF])
 
 
-class Run(NamedTuple):
+class RecordRun(NamedTuple):
     """Consecutive records in `buffer`, which starts at `offset` in the stream."""
 
     offset: int
@@ -114,7 +114,7 @@ class Damage(NamedTuple):
 
 def split_records(
     chunks: Iterable[bytes], check_crc: bool, least_run: Callable[[], int] = lambda: 0
-) -> Iterator[Run | Damage]:
+) -> Iterator[RecordRun | Damage]:
     """Find every intact record of a stream, holding only the largest, or `least_run()` bytes."""
     buffer, offset, wanted, lost = b"", 0, HEADER, False
     waiting: list[bytes] = []
@@ -133,7 +133,7 @@ def split_records(
                     wanted = HEADER
                     break
             bounds, wanted = _walk(buffer, at, check_crc)
-            yield from _checked(Run(offset, buffer, bounds), check_crc)
+            yield from _checked(RecordRun(offset, buffer, bounds), check_crc)
             at = int(bounds[-1])
             if wanted:
                 break
@@ -164,7 +164,7 @@ def _walk(buffer: bytes, at: int, check_crc: bool) -> tuple[Array, int]:
     return bounds, size + HEADER + FOOTER if trusted else 0
 
 
-def _checked(run: Run, check_crc: bool) -> Iterator[Run | Damage]:
+def _checked(run: RecordRun, check_crc: bool) -> Iterator[RecordRun | Damage]:
     bounds, first = run.bounds, 0
     if len(bounds) < 2:
         return

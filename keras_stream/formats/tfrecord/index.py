@@ -12,7 +12,7 @@ from keras_stream.errors import DataError, MissingFileError
 from keras_stream.formats.tfrecord.scan import ShardIndex, scan_shard
 from keras_stream.formats.tfrecord.stats import FeatureStats
 from keras_stream.source import ParallelMap
-from keras_stream.storage.derived import Copies, Facts, Limit
+from keras_stream.storage.derived import CopyLimit, DerivedFiles, Facts
 from keras_stream.storage.local import Storage
 
 INDEX_VERSION = 3
@@ -20,7 +20,7 @@ _INFLATED = "inflated"
 
 
 @dataclasses.dataclass
-class Shard:
+class IndexedShard:
     """One file, with the index of the version that has this stamp."""
 
     path: str
@@ -36,7 +36,7 @@ class _Job(NamedTuple):
 
     storage: Storage
     path: str
-    copies: Copies
+    copies: DerivedFiles
     check_crc: bool
     tolerate_damage: bool
 
@@ -56,16 +56,16 @@ def index_shards(
     storage: Storage,
     paths: Sequence[str],
     check_crc: bool,
-    limit: Limit,
+    limit: CopyLimit,
     parallel_map: ParallelMap,
     tolerate_damage: bool,
-) -> list[Shard]:
+) -> list[IndexedShard]:
     """Load or build the index of each shard, and inflate as many as fit within the limit."""
     identities = [storage.identify(path) for path in paths]
     stamps = [_stamp(storage, path) for path in paths]
     local = Storage()
     stores = [
-        Copies(identity, stamp, local, by_folder=True, limit=limit)
+        DerivedFiles(identity, stamp, local, by_folder=True, limit=limit)
         for identity, stamp in zip(identities, stamps, strict=True)
     ]
     loaded = (store.load(_index_key(check_crc)) for store in stores)
@@ -75,10 +75,12 @@ def index_shards(
         """Scan these shards, each with so many bytes for its copy."""
         jobs = []
         for number, room in rooms.items():
-            copies = Copies(identities[number], stamps[number], by_folder=True, limit=Limit(room))
+            copies = DerivedFiles(
+                identities[number], stamps[number], by_folder=True, limit=CopyLimit(room)
+            )
             jobs.append(_Job(storage, paths[number], copies, check_crc, tolerate_damage))
         with contextlib.suppress(OSError):  # Without a cache folder, the index is just not kept.
-            Copies.prepare_all(job.copies for job in jobs)
+            DerivedFiles.prepare_all(job.copies for job in jobs)
         sizes = [stamps[number][0] for number in rooms]
         indexes.update(zip(rooms, parallel_map(_build, jobs, sizes), strict=True))
 
@@ -100,7 +102,7 @@ def index_shards(
         scan(fitting)
         copies = find_copies()
     return [
-        Shard(path, identities[number], stamps[number], indexes[number], copies[number])
+        IndexedShard(path, identities[number], stamps[number], indexes[number], copies[number])
         for number, path in enumerate(paths)
     ]
 
@@ -114,7 +116,7 @@ def _fitting(sizes: dict[int, int], room: int) -> dict[int, int]:
     return chosen
 
 
-def _copy_of(store: Copies, index: ShardIndex) -> str | None:
+def _copy_of(store: DerivedFiles, index: ShardIndex) -> str | None:
     extent = store.extent(_INFLATED) if needs_copy(index) else None
     return extent.path if extent and extent.size == index.offsets[-1] else None
 

@@ -78,7 +78,7 @@ def _filling(name: str) -> Fix:
     return Fix("default", f"{{{name!r}: ...}}", "to fill it in", name)
 
 
-class Renumbering:
+class FeatureRenumbering:
     """Gives the classes of an input the numbers that they have in other shards."""
 
     def __init__(self, about: str, own: list[str], first: list[str]) -> None:

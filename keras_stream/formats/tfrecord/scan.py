@@ -18,7 +18,7 @@ from keras_stream.formats.tfrecord.framing import (
     FOOTER,
     HEADER,
     Damage,
-    Run,
+    RecordRun,
     split_records,
     starts_record,
 )
@@ -258,7 +258,7 @@ class _Scan:
         self._index.problems.append((self._count, reason))
         self._count += 1
 
-    def _add_run(self, run: Run) -> None:
+    def _add_run(self, run: RecordRun) -> None:
         starts, ends = run.bounds[:-1] + HEADER, run.bounds[1:] - FOOTER
         numbers = self._count + np.arange(len(starts))
         alone = np.ones(len(starts), bool)

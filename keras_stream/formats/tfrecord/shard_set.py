@@ -10,7 +10,7 @@ from keras_stream._util.checks import check_flag, check_integer, counted, in_byt
 from keras_stream._util.trees import Shape
 from keras_stream.errors import DataError, Fix, MissingFileError, warn
 from keras_stream.formats.tfrecord.feature import Feature, Schema, decode_schema
-from keras_stream.formats.tfrecord.index import Shard, index_shards
+from keras_stream.formats.tfrecord.index import IndexedShard, index_shards
 from keras_stream.formats.tfrecord.inference import FeatureCatalog, common_shape
 from keras_stream.formats.tfrecord.shards import Shards
 from keras_stream.formats.tfrecord.stats import FeatureStats
@@ -18,7 +18,7 @@ from keras_stream.formats.tfrecord.tfds import read_tfds
 from keras_stream.formats.tfrecord.writer import NUMBERED, check_not_half_published
 from keras_stream.source import ParallelMap
 from keras_stream.storage.choice import storage_for
-from keras_stream.storage.derived import Copies, Limit
+from keras_stream.storage.derived import CopyLimit, DerivedFiles
 from keras_stream.storage.listing import as_path, is_litter
 from keras_stream.storage.local import is_subfolder
 from keras_stream.storage.patterns import as_patterns, expand
@@ -56,11 +56,11 @@ class ShardSet:
         check_not_half_published(storage, paths)
         if not any(_PICKS_SOME.search(pattern) or storage.is_file(pattern) for pattern in patterns):
             _warn_of_missing(paths)
-        limit = Limit(inflate_limit)
+        limit = CopyLimit(inflate_limit)
         indexed = index_shards(storage, paths, check_crc, limit, parallel_map, tolerate_damage)
         places = [shard.identity for shard in indexed]
         stamps = [shard.stamp for shard in indexed]
-        self.copies = Copies(places[0], stamps, among=places, by_folder=True)
+        self.copies = DerivedFiles(places[0], stamps, among=places, by_folder=True)
         """Keeps facts about these shards as a whole."""
         self.check_crc = check_crc
         self.shards = Shards(storage, indexed)
@@ -94,7 +94,7 @@ class ShardSet:
             )
         return [self._storage.join(folder, name) for name in names]
 
-    def _check(self, indexed: list[Shard], tolerate_damage: bool) -> None:
+    def _check(self, indexed: list[IndexedShard], tolerate_damage: bool) -> None:
         usable = any(shard.index.examples for shard in indexed)
         for shard in indexed:
             if shard.index.unusable and not (tolerate_damage and usable and shard.index.problems):
@@ -114,7 +114,7 @@ class ShardSet:
         if not usable:
             raise DataError(f"There are no records in {some_of(self.shards.paths)}.")
 
-    def _adopt_schema(self, indexed: list[Shard]) -> None:
+    def _adopt_schema(self, indexed: list[IndexedShard]) -> None:
         catalog = self.catalog
         texts = {
             shard.index.schema: shard.path for shard in reversed(indexed) if shard.index.schema
@@ -151,7 +151,7 @@ class ShardSet:
                     catalog.stats[name] = catalog.stats[packing.values]
 
 
-def _pooled(indexed: list[Shard]) -> dict[str, FeatureStats]:
+def _pooled(indexed: list[IndexedShard]) -> dict[str, FeatureStats]:
     pooled: dict[str, FeatureStats] = defaultdict(FeatureStats)
     for shard in indexed:
         for name, stored in shard.index.features.items():
@@ -213,7 +213,7 @@ def _warn_of_missing(paths: list[str]) -> None:
             warn(f"Only {present} of the {total} shards named {prefix!r} are there.")
 
 
-def _warn_of_slow_reads(shards: Shards, limit: Limit, inflate_limit: int | None) -> None:
+def _warn_of_slow_reads(shards: Shards, limit: CopyLimit, inflate_limit: int | None) -> None:
     if shards.in_place_bytes <= limit.room():
         cause = "but the cache folder cannot be written to."
     elif limit.total() == inflate_limit:

@@ -11,7 +11,7 @@ import numpy as np
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError
 from keras_stream.formats.tfrecord.framing import Inflater, inflate_block
-from keras_stream.formats.tfrecord.index import Shard, needs_copy
+from keras_stream.formats.tfrecord.index import IndexedShard, needs_copy
 from keras_stream.storage.local import Storage
 
 _MOST_SEEK_POINTS = 1024  # About 40 KB each, in every worker.
@@ -23,7 +23,7 @@ _LARGEST_MAPPED_RECORD = 1 << 13  # A cold mapped record is fetched one page at 
 class Shards:
     """The records of all shards under one run of numbers, with their offsets in one array."""
 
-    def __init__(self, storage: Storage, shards: Sequence[Shard]) -> None:
+    def __init__(self, storage: Storage, shards: Sequence[IndexedShard]) -> None:
         self.paths = [shard.path for shard in shards]
         self.stamps = [shard.stamp for shard in shards]
         self.compressions = [shard.index.compression for shard in shards]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.trees import Array
-from keras_stream.formats.tfrecord.example_table import Column, ExampleTable, count_integers
+from keras_stream.formats.tfrecord.example_table import ExampleTable, FeatureSpans, count_integers
 from keras_stream.formats.tfrecord.messages import (
     BYTES,
     FLOAT,
@@ -201,7 +201,9 @@ class Survey:
         self.records = 0
         self._first: int | None = None
 
-    def add_table(self, table: ExampleTable, columns: dict[str, Column], numbers: Array) -> None:
+    def add_table(
+        self, table: ExampleTable, columns: dict[str, FeatureSpans], numbers: Array
+    ) -> None:
         rows = {}
         for name, column in columns.items():
             own, stats = numbers[column.rows], self._stats(name)
@@ -283,8 +285,8 @@ class Survey:
         self.records += len(numbers)
 
 
-def _where(column: Column, chosen: Array) -> Column:
-    return column if chosen.all() else Column(*[part[chosen] for part in column])
+def _where(column: FeatureSpans, chosen: Array) -> FeatureSpans:
+    return column if chosen.all() else FeatureSpans(*[part[chosen] for part in column])
 
 
 def _note_shapes(stats: FeatureStats, content: Array, counts: Array) -> None:

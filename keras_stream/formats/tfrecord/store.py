@@ -12,7 +12,7 @@ from keras_stream._util.dtypes import as_dtype, convert
 from keras_stream._util.trees import Array
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.rows import Declared, Error, Result, Rows, Store, in_blocks
-from keras_stream.columns.tables.cells import NUMBERS, TEXT, Form
+from keras_stream.columns.tables.cells import NUMBERS, TEXT, ColumnType
 from keras_stream.columns.tables.conform import MOST_CODES
 from keras_stream.errors import DataError, Fix
 from keras_stream.formats.tfrecord.decoder import FeatureDecoder
@@ -20,8 +20,8 @@ from keras_stream.formats.tfrecord.feature import Feature
 from keras_stream.formats.tfrecord.recoding import (
     CheckedAmounts,
     CheckedClasses,
+    FeatureRenumbering,
     Recode,
-    Renumbering,
     TextCodes,
     as_texts,
 )
@@ -39,7 +39,7 @@ class RecordColumn(NamedTuple):
     feature: Feature
     decoder: FeatureDecoder
     """For images, it gives the bytes of their files."""
-    form: Form
+    form: ColumnType
     declared: Declared
     is_coded: bool = False
     is_target: bool = False
@@ -102,7 +102,7 @@ class RecordStore(Store):
                     f"{about} has other classes than the original sequence, and {feature.dtype} "
                     f"{feature.shape} cannot be renumbered. Write both with the same `class_names`."
                 )
-            return [Renumbering(about, own, form.class_names)]
+            return [FeatureRenumbering(about, own, form.class_names)]
         bounds = self._bounds.get(name)
         if bounds is None or 0 <= bounds[0] <= bounds[-1] < len(own):
             return []

@@ -55,7 +55,7 @@ class ImageInfo(NamedTuple):
     orientation: int
 
 
-class Decoded(NamedTuple):
+class DecodedImage(NamedTuple):
     """An image as it is stored."""
 
     pixels: Array
@@ -70,7 +70,7 @@ class Decoded(NamedTuple):
     full_size: tuple[int, int] | None = None
     """The height and width in the file, where the pixels may have been decoded at a smaller one."""
 
-    def upright(self) -> "Decoded":
+    def upright(self) -> "DecodedImage":
         turn = self.orientation
         if turn == 1:
             return self
@@ -140,7 +140,7 @@ def _orientation_of(image: Any) -> int:
 
 def decode_file(
     data: bytes, max_pixels: int, *, all_bands: bool = False, keep_indices: bool = False
-) -> Decoded:
+) -> DecodedImage:
     """Decode an image of any format.
 
     With `keep_indices`, the numbers are the stored ones, whatever the palette or depth.
@@ -179,7 +179,7 @@ def decode_jpeg(
     grey: bool = False,
     reduction: int = 1,
     keep_indices: bool = False,
-) -> Decoded:
+) -> DecodedImage:
     """Decode a JPEG, and look into any complaint of libjpeg's.
 
     `grey` and `reduction` say what would suffice. The result may have colour, or be larger.
@@ -195,14 +195,14 @@ def decode_jpeg(
 
     remarks = {LOSSY: "JPEG"} if keep_indices and not header.is_lossless else {}
     if (pixels := jpeg.decode(data, header, grey, reduction)) is not None:
-        return Decoded(pixels, header.orientation, remarks=remarks)
+        return DecodedImage(pixels, header.orientation, remarks=remarks)
     with _as_damage("JPEG"):
         tidy, doubt = jpeg_damage.inspect(data, header, leniently)
         if doubt:
             remarks[DAMAGE] = may_be_damaged(doubt)
         elif doubt is None:
             remarks["rare JPEG"] = "is a rare kind of JPEG, in which not all damage is noticed."
-        decoded = Decoded(leniently(tidy), header.orientation, remarks=remarks)
+        decoded = DecodedImage(leniently(tidy), header.orientation, remarks=remarks)
     if header.bits == 8 or keep_indices:
         return decoded
     return _stretched(decoded, (1 << header.bits) - 1)
@@ -255,7 +255,7 @@ def _png_orientation(file: BinaryIO, chunks: Iterable[tuple[bytes, int, int]]) -
     return 1
 
 
-def _decode_png(data: bytes, max_pixels: int, keep_indices: bool) -> Decoded:
+def _decode_png(data: bytes, max_pixels: int, keep_indices: bool) -> DecodedImage:
     width, height, bits, colour_type = struct.unpack_from(">IIBB", data, 16)
     check_pixel_limit(height, width, 1, max_pixels)
     file = io.BytesIO(data)
@@ -269,7 +269,7 @@ def _decode_png(data: bytes, max_pixels: int, keep_indices: bool) -> Decoded:
             pixels = pixels // (255 // ((1 << bits) - 1))
     counts = (data[start + 8 : start + 12] for name, start, _ in chunks if name == b"acTL")
     remarks = _first_of(int.from_bytes(next(counts, b"")), "frames")
-    return Decoded(pixels, _png_orientation(file, chunks), remarks=remarks)
+    return DecodedImage(pixels, _png_orientation(file, chunks), remarks=remarks)
 
 
 def _first_of(count: int, parts: str, fix: str = "") -> dict[str, str]:
@@ -277,7 +277,7 @@ def _first_of(count: int, parts: str, fix: str = "") -> dict[str, str]:
     return {parts: f"has {count:,} {parts}, and only the first is read.{fix}"} if count > 1 else {}
 
 
-def _decode_tiff(data: bytes, max_pixels: int, all_bands: bool, keep_indices: bool) -> Decoded:
+def _decode_tiff(data: bytes, max_pixels: int, all_bands: bool, keep_indices: bool) -> DecodedImage:
     tiff = Tiff(io.BytesIO(data), all_bands)
     check_pixel_limit(tiff.height, tiff.width, tiff.bands, max_pixels)
     as_bands = " With `color_mode=None`, grey pages of one size are read as bands."
@@ -297,7 +297,7 @@ def _decode_tiff(data: bytes, max_pixels: int, all_bands: bool, keep_indices: bo
     if tiff.bands == 4 and not (tiff.has_alpha or keep_indices):
         remarks[FOURTH_BAND] = "has 4 bands, of which 3 are read. Pass `color_mode=None` for all."
     colour_bands = tiff.bands in (1, 3, 4) or (tiff.bands == 2 and tiff.has_alpha)
-    return Decoded(pixels, tiff.orientation, colour_bands, remarks, gaps)
+    return DecodedImage(pixels, tiff.orientation, colour_bands, remarks, gaps)
 
 
 def _top_value(kind: str, data: bytes) -> int:
@@ -309,7 +309,7 @@ def _top_value(kind: str, data: bytes) -> int:
     return 255
 
 
-def _decode_ppm(data: bytes, max_pixels: int) -> Decoded:
+def _decode_ppm(data: bytes, max_pixels: int) -> DecodedImage:
     match = _PPM.match(data[:4096])
     assert match is not None
     variant, width, height, top = map(int, match.groups())
@@ -323,17 +323,17 @@ def _decode_ppm(data: bytes, max_pixels: int) -> Decoded:
         values = np.array(words[: math.prod(shape)]).astype(np.uint64)
     if not values.max() <= top < 1 << 16:
         raise DataError(f"the image has values up to {values.max()}, but its header allows {top}.")
-    return Decoded(values.astype(dtype).reshape(shape))
+    return DecodedImage(values.astype(dtype).reshape(shape))
 
 
-def _decode_avif(data: bytes, max_pixels: int) -> Decoded:
+def _decode_avif(data: bytes, max_pixels: int) -> DecodedImage:
     image = _open_with_pillow("AVIF", io.BytesIO(data))
     check_pixel_limit(image.height, image.width, 1, max_pixels)
     pixels = np.atleast_3d(imagecodecs.avif_decode(data, index=0, numthreads=1))
-    return Decoded(pixels, _orientation_of(image), remarks=_first_of(image.n_frames, "frames"))
+    return DecodedImage(pixels, _orientation_of(image), remarks=_first_of(image.n_frames, "frames"))
 
 
-def _stretched(decoded: Decoded, top: int) -> Decoded:
+def _stretched(decoded: DecodedImage, top: int) -> DecodedImage:
     """Make white the highest value of the dtype, as it is in all other files."""
     pixels = decoded.pixels
     full = int(np.iinfo(pixels.dtype).max)
@@ -356,7 +356,7 @@ def _open_with_pillow(kind: str, file: BinaryIO) -> Any:
 
 def _decode_with_pillow(
     kind: str, data: bytes, max_pixels: int | None, keep_indices: bool
-) -> Decoded:
+) -> DecodedImage:
     """Decode with Pillow. `max_pixels` is `None` if the size has been checked already."""
     image = _open_with_pillow(kind, io.BytesIO(data))
     if max_pixels is not None:
@@ -364,7 +364,7 @@ def _decode_with_pillow(
     remarks = {} if kind in ("JPEG", "TIFF") else _first_of(getattr(image, "n_frames", 1), "frames")
     if kind == "BMP" and image.mode in ("1", "L"):  # Pillow judges the depth by a grey palette.
         grey: Any = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_GRAYSCALE)
-        return Decoded(grey[..., None] // (255 if keep_indices and image.mode == "1" else 1))
+        return DecodedImage(grey[..., None] // (255 if keep_indices and image.mode == "1" else 1))
     image.load()
     if keep_indices and image.mode in ("P", "1"):
         pixels = np.array(image).astype(np.uint8)
@@ -375,7 +375,7 @@ def _decode_with_pillow(
         pixels = np.array(image.convert("RGBA" if image.has_transparency_data else mode))
     if keep_indices and kind == "WebP" and b"VP8L" not in data[: 1 << 16]:
         remarks[LOSSY] = kind
-    return Decoded(np.atleast_3d(pixels), _orientation_of(image), remarks=remarks)
+    return DecodedImage(np.atleast_3d(pixels), _orientation_of(image), remarks=remarks)
 
 
 def _renumbered(indices: Array, colours: Array) -> dict[str, str]:

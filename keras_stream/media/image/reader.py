@@ -18,13 +18,13 @@ from keras_stream.media.image import jpeg, kernel
 from keras_stream.media.image.decoding import (
     FOURTH_BAND,
     STRETCHED,
-    Decoded,
+    DecodedImage,
     ImageInfo,
     check_pixel_limit,
     decode_file,
     decode_jpeg,
 )
-from keras_stream.media.image.kernel import Job
+from keras_stream.media.image.kernel import JpegJob
 from keras_stream.media.image.options import CHANNELS, DTYPES, ImageOptions, fit_to_size, size_facts
 
 # Its first item rises when we decode differently, so that caches are filled anew.
@@ -60,11 +60,13 @@ class ImageReader:
         options = dataclasses.replace(self.options, data_format="channels_last")
         return options, self.dtype.name, self.usual_dtype.name
 
-    def decode(self, data: Job | bytes, notices: dict[str, str], name: Callable[[], str]) -> Array:
+    def decode(
+        self, data: JpegJob | bytes, notices: dict[str, str], name: Callable[[], str]
+    ) -> Array:
         """Return (height, width, channels). `name` is called only if a warning needs it."""
         return self.fit(self.decode_upright(data), notices, name)
 
-    def job_for(self, data: bytes) -> Job | bytes:
+    def job_for(self, data: bytes) -> JpegJob | bytes:
         """A job for the kernel, or else the bytes themselves. Both can be decoded."""
         options = self.options
         if not (data.startswith(b"\xff\xd8\xff") and kernel.library()):
@@ -82,15 +84,15 @@ class ImageReader:
         channels = 1 if self.channels == 1 else min(components, 3)
         shape = (-(-height // reduction), -(-width // reduction), channels)
         turn = orientation if options.exif_transpose else 1
-        return Job(data, shape, reduction, turn, (height, width))
+        return JpegJob(data, shape, reduction, turn, (height, width))
 
-    def decode_upright(self, data: Job | bytes) -> Decoded:
-        if isinstance(data, Job) and data.pixels is not None:
-            return Decoded(data.pixels, data.orientation, full_size=data.full_size).upright()
-        decoded = self._decode_stored(data.data if isinstance(data, Job) else data)
+    def decode_upright(self, data: JpegJob | bytes) -> DecodedImage:
+        if isinstance(data, JpegJob) and data.pixels is not None:
+            return DecodedImage(data.pixels, data.orientation, full_size=data.full_size).upright()
+        decoded = self._decode_stored(data.data if isinstance(data, JpegJob) else data)
         return decoded.upright() if self.options.exif_transpose else decoded
 
-    def fit(self, decoded: Decoded, notices: dict[str, str], name: Callable[[], str]) -> Array:
+    def fit(self, decoded: DecodedImage, notices: dict[str, str], name: Callable[[], str]) -> Array:
         pixels = decoded.pixels
         options = self.options.for_size(*(decoded.full_size or pixels.shape[:2]))
         if decoded.remarks:
@@ -120,7 +122,7 @@ class ImageReader:
             pixels = self._convert_channels(pixels, channels)
         return _sized(pixels, decoded.gaps, options)
 
-    def _decode_stored(self, data: bytes) -> Decoded:
+    def _decode_stored(self, data: bytes) -> DecodedImage:
         options = self.options
         if not data.startswith(b"\xff\xd8\xff"):
             return decode_file(data, options.max_pixels, all_bands=options.color_mode is None)

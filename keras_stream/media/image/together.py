@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from keras_stream._util.trees import Tree
 from keras_stream.media.image import kernel
-from keras_stream.media.image.kernel import Job
+from keras_stream.media.image.kernel import JpegJob
 from keras_stream.media.image.options import ImageOptions
 from keras_stream.source import LoadsTogether, PendingSample, ReadContext
 
@@ -17,9 +17,11 @@ class PendingImages(PendingSample):
 
     __slots__ = ("finish", "jobs")
 
-    def __init__(self, files: Sequence[Job | bytes], finish: Callable[[ReadContext], Tree]) -> None:
+    def __init__(
+        self, files: Sequence[JpegJob | bytes], finish: Callable[[ReadContext], Tree]
+    ) -> None:
         self.finish, self.size = finish, None
-        self.jobs = [file for file in files if isinstance(file, Job)]
+        self.jobs = [file for file in files if isinstance(file, JpegJob)]
         self.work = self.result_bytes = 0
         for job in self.jobs:
             self.work += len(job.data)
@@ -27,7 +29,7 @@ class PendingImages(PendingSample):
         if self.result_bytes > _MOST_BYTES:
             self.jobs, self.work = [], 0
 
-    def shaped(self, options: ImageOptions | None, x: Job | bytes | None) -> "PendingImages":
+    def shaped(self, options: ImageOptions | None, x: JpegJob | bytes | None) -> "PendingImages":
         """Say how the images are read, and which file is all of x, if one is."""
         if options and options.least_size:
             self._resized(options.least_size)

@@ -8,7 +8,7 @@ from typing import Any
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.progress import progress_bar
-from keras_stream.columns.listed.table import Column, Table
+from keras_stream.columns.listed.table import Column, ListedTable
 from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError
 from keras_stream.formats.boxes.annotations import Annotations
 from keras_stream.media.image.files import IMAGE_FILES
@@ -23,7 +23,7 @@ _ENDINGS = ("", ".jpg", ".png", ".jpeg", ".JPG", ".JPEG", ".PNG", ".tif", ".bmp"
 _AT_ONCE = 256
 NAME_THE_IMAGES = Fix("images", purpose="with the folder of the images")
 
-Opened = tuple[PathTable, Annotations]
+BoxFiles = tuple[PathTable, Annotations]
 
 
 class NoBoxesError(MissingFileError):
@@ -33,7 +33,7 @@ class NoBoxesError(MissingFileError):
 
 
 @dataclasses.dataclass
-class Opener(abc.ABC):
+class BoxSetOpener(abc.ABC):
     """Opens one kind of annotations at `path`."""
 
     storage: Storage
@@ -53,7 +53,7 @@ class Opener(abc.ABC):
             check_folder(storage_for(self.images, self.storage_options), self.images)
 
     @abc.abstractmethod
-    def open(self) -> Opened: ...
+    def open(self) -> BoxFiles: ...
 
     def _refuse_subset(self) -> None:
         if self.subset is not None:
@@ -93,7 +93,7 @@ class Opener(abc.ABC):
         return max(counts, key=counts.__getitem__)
 
     def _files(self, names: list[str], folder: str) -> PathTable:
-        table = Table(repr(self.path), {"": names}, range(1, len(names) + 1), "image")
+        table = ListedTable(repr(self.path), {"": names}, range(1, len(names) + 1), "image")
         try:
             found = find_files(
                 Column(table, ""), IMAGE_FILES, folder, self.tolerant, self.storage_options

@@ -10,7 +10,7 @@ from keras_stream.columns.labels.class_names import in_class_order
 from keras_stream.errors import ArgumentError, DataError, MissingFileError, warn
 from keras_stream.formats.boxes import coco, voc
 from keras_stream.formats.boxes.annotations import Annotations, bare_name
-from keras_stream.sources.boxes.box_files import Opened, Opener
+from keras_stream.sources.boxes.box_files import BoxFiles, BoxSetOpener
 from keras_stream.sources.boxes.yolo_sets import YoloOpener
 from keras_stream.storage.listing import check_folder
 from keras_stream.storage.local import Storage
@@ -59,10 +59,10 @@ def _may_describe_set(name: str) -> bool:
     return os.path.splitext(name)[1].lower() in _BY_ENDING
 
 
-class CocoOpener(Opener):
+class CocoOpener(BoxSetOpener):
     """Opens a COCO set, whose JSON file is `path`."""
 
-    def open(self) -> Opened:
+    def open(self) -> BoxFiles:
         self._refuse_subset()
         names, found = coco.read(self.storage, self.path)
         try:
@@ -79,10 +79,10 @@ class CocoOpener(Opener):
         return self._files(names, self._folder_with(names, coco.image_folders(self.path)))
 
 
-class VocOpener(Opener):
+class VocOpener(BoxSetOpener):
     """Opens a Pascal VOC set, whose folder of XML files is `path`."""
 
-    def open(self) -> Opened:
+    def open(self) -> BoxFiles:
         files = self._listed(self.path, voc.VOC_FILES, any_splits=self.subset is not None)
         all_stems = [name[: -len(".xml")] for name in self._within(self.path, files)]
         parsed = dict(zip(all_stems, map(voc.parse, self._contents(files), files), strict=True))
@@ -129,4 +129,4 @@ class VocOpener(Opener):
         return names
 
 
-OPENERS: dict[str, type[Opener]] = {COCO: CocoOpener, VOC: VocOpener, YOLO: YoloOpener}
+OPENERS: dict[str, type[BoxSetOpener]] = {COCO: CocoOpener, VOC: VocOpener, YOLO: YoloOpener}

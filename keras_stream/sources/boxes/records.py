@@ -9,7 +9,7 @@ import numpy as np
 from keras_stream._util.checks import some_of
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array
-from keras_stream.columns.tables.cells import Want
+from keras_stream.columns.tables.cells import ColumnRequest
 from keras_stream.errors import DataError, warn
 from keras_stream.formats.boxes.annotations import Annotations, Objects
 from keras_stream.formats.tfrecord.columns import RecordColumns
@@ -107,8 +107,8 @@ def _scan(opened: ShardSet, verbose: bool) -> Facts:
     present = opened.catalog.names
     features = {name: feature for name, feature in _TYPES.items() if name in present}
     columns = RecordColumns(opened, features)
-    forms = columns.forms(dict.fromkeys(features, Want()), {})
-    store = columns.store({name: Want(form) for name, form in forms.items()})
+    forms = columns.forms(dict.fromkeys(features, ColumnRequest()), {})
+    store = columns.store({name: ColumnRequest(form) for name, form in forms.items()})
     images = list(_objects(store, verbose))
     pairs = {pair for image in images for pair in image.classes}
     if by_name := any(number is None for number, _ in pairs):

@@ -21,13 +21,12 @@ from keras_stream.formats.tfrecord.shard_set import ShardSet
 from keras_stream.media.boxes import Size, extent, from_corners, moved
 from keras_stream.media.image.decoding import describe
 from keras_stream.media.image.geometry import Geometry
-from keras_stream.media.image.kernel import Job
+from keras_stream.media.image.kernel import JpegJob
 from keras_stream.media.image.options import ImageOptions
 from keras_stream.media.image.together import PendingImages
 from keras_stream.parts import BoxRole, Part, Role
 from keras_stream.source import Allocate, Axes, CacheSpace, ParallelMap, ReadContext, Sample, Source
-from keras_stream.sources.boxes import finding as opening
-from keras_stream.sources.boxes import records
+from keras_stream.sources.boxes import finding, records
 from keras_stream.sources.images.source import ImageSource
 from keras_stream.sources.records.source import RecordSource
 from keras_stream.storage.choice import storage_for
@@ -109,7 +108,7 @@ class Detection(Source):
         finish = functools.partial(self._finish, index, file)
         return PendingImages([file], finish).shaped(self.reader.options, file)
 
-    def _finish(self, index: int, file: Job | bytes, reading: ReadContext) -> Tree:
+    def _finish(self, index: int, file: JpegJob | bytes, reading: ReadContext) -> Tree:
         decoded = self.reader.decode_upright(file)
         small = decoded.pixels.shape[:2]
         found = self.annotations
@@ -125,7 +124,7 @@ class Detection(Source):
         return pixels, boxes, found.classes[span][kept]
 
     def _in_pixels(
-        self, index: int, corners: Array, size: Size, file: Job | bytes, reading: ReadContext
+        self, index: int, corners: Array, size: Size, file: JpegJob | bytes, reading: ReadContext
     ) -> Array:
         """The boxes in the image as it was decoded, which has this `size`."""
         height, width = self.annotations.sizes[index].tolist()
@@ -137,7 +136,7 @@ class Detection(Source):
             reading.notices[f"boxes: {key}"] = f"{reach_outside(count)} That is so in {key!r}."
         if declared == size:
             return corners
-        turn = describe(io.BytesIO(file.data if isinstance(file, Job) else file)).orientation
+        turn = describe(io.BytesIO(file.data if isinstance(file, JpegJob) else file)).orientation
         if turn <= 4 or declared != size[::-1]:
             raise DataError(
                 f"its boxes are for an image of {height} x {width}, but it is {size[0]} x "
@@ -245,11 +244,11 @@ def open_detection(
     paths = as_patterns(annotations, "annotations")
     first, *others = paths
     storage = storage_for(first, options.storage_options, [str(options.images)])
-    kind, path = opening.kind_of(storage, first)
-    if kind != opening.RECORDS:
+    kind, path = finding.kind_of(storage, first)
+    if kind != finding.RECORDS:
         if others:
             raise ArgumentError("Make a sequence of each set, and join them with `ks.concat`.")
-        opener = opening.OPENERS[kind](
+        opener = finding.OPENERS[kind](
             storage,
             path,
             images=options.images,
@@ -272,4 +271,4 @@ def open_detection(
 def of_records(opened: ShardSet, options: BoxOptions, decoding: dict[str, Any]) -> Detection:
     found = records.read(opened, options.class_names, options.verbose)
     source = DetectionRecords(RecordColumns(opened), Selection(records.IMAGE), decoding)
-    return source.annotate(opening.RECORDS, found, options)
+    return source.annotate(finding.RECORDS, found, options)

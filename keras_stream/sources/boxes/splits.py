@@ -8,7 +8,7 @@ from keras_stream.errors import ArgumentError, MissingFileError
 from keras_stream.formats.boxes import yolo
 from keras_stream.formats.tfrecord.shard_set import is_named_as_shard
 from keras_stream.media.image.files import IMAGE_FILES
-from keras_stream.sources.boxes import finding as opening
+from keras_stream.sources.boxes import finding
 from keras_stream.sources.boxes.yolo_sets import YoloOpener
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path
@@ -61,13 +61,13 @@ def _subsets(storage: Storage, path: str, images: Any) -> dict[str, str]:
     """The subset of each split that a YOLO description or Pascal VOC's `ImageSets` lists."""
     names: list[str] = []
     with contextlib.suppress(ArgumentError, MissingFileError):
-        kind, place = opening.kind_of(storage, path)
-        if kind == opening.YOLO and storage.is_file(place):
+        kind, place = finding.kind_of(storage, path)
+        if kind == finding.YOLO and storage.is_file(place):
             names = list(yolo.describe(storage.read(place), place).subsets)
             # Roboflow names a test set even where it exports none.
             if TEST in names and images is None and not YoloOpener(storage, place).has(TEST):
                 names.remove(TEST)
-        elif kind == opening.VOC:
+        elif kind == finding.VOC:
             above = os.path.dirname(storage.identify(place).rstrip("/"))
             lists = storage.join(storage.join(above, "ImageSets"), "Main")
             files = storage.names_in(lists) if storage.is_folder(lists) else []

@@ -10,11 +10,16 @@ from keras_stream._util.checks import counted, some_of
 from keras_stream.errors import ArgumentError, MissingFileError, warn
 from keras_stream.formats.boxes import yolo
 from keras_stream.formats.boxes.annotations import Annotations, Objects, bare_name
-from keras_stream.sources.boxes.box_files import NAME_THE_IMAGES, NoBoxesError, Opened, Opener
+from keras_stream.sources.boxes.box_files import (
+    NAME_THE_IMAGES,
+    BoxFiles,
+    BoxSetOpener,
+    NoBoxesError,
+)
 from keras_stream.storage.split_names import split_of
 
 
-class YoloOpener(Opener):
+class YoloOpener(BoxSetOpener):
     """Opens a YOLO set, whose `path` is a description or a folder of labels."""
 
     def _find(self, place: str, starts: Sequence[str]) -> str | None:
@@ -96,7 +101,7 @@ class YoloOpener(Opener):
         facts, starts = self._described()
         return any(self._find(place, starts) for place in facts.places(subset))
 
-    def open(self) -> Opened:
+    def open(self) -> BoxFiles:
         self._is_listed = False
         if self._is_folder:
             return self._of_folder()
@@ -111,7 +116,7 @@ class YoloOpener(Opener):
             names = self._lines(self._find(names, starts) or names)
         return self._boxes(images, map(yolo.label_files, images), names, facts.has_keypoints)
 
-    def _of_folder(self) -> Opened:
+    def _of_folder(self) -> BoxFiles:
         self._refuse_subset()
         above, name = os.path.split(self.storage.identify(self.path))
         is_labels = "labels" in (name, os.path.basename(above))
@@ -141,7 +146,7 @@ class YoloOpener(Opener):
 
     def _boxes(
         self, images: list[str], files: Iterable[list[str]], names: Any, has_keypoints: bool
-    ) -> Opened:
+    ) -> BoxFiles:
         listings: dict[str, set[str]] = {}
 
         def is_there(path: str) -> bool:

@@ -9,7 +9,7 @@ from keras_stream._util.checks import some_of
 from keras_stream.errors import ArgumentError, DataError, MissingFileError, warn
 from keras_stream.formats.boxes import yolo
 from keras_stream.formats.tables import files_below
-from keras_stream.sources.boxes import finding as opening
+from keras_stream.sources.boxes import finding
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.local import Storage
 
@@ -22,13 +22,13 @@ def has_annotations(path: str, storage_options: Any = None) -> bool:
     """True for a Pascal VOC or YOLO set, and for a COCO file that is named itself."""
     storage = storage_for(path, storage_options)
     with contextlib.suppress(ArgumentError, MissingFileError):
-        kind, place = opening.kind_of(storage, path)
-        if kind == opening.VOC:
+        kind, place = finding.kind_of(storage, path)
+        if kind == finding.VOC:
             first = next(name for name in storage.names_in(place) if name.lower().endswith(".xml"))
             return b"<annotation" in storage.read(storage.join(place, first))
-        if kind == opening.COCO and place == path:
+        if kind == finding.COCO and place == path:
             return _is_coco(storage, path)
-        return kind == opening.YOLO and (storage.is_file(path) or _is_yolo(storage, place))
+        return kind == finding.YOLO and (storage.is_file(path) or _is_yolo(storage, place))
     return False
 
 
@@ -42,8 +42,8 @@ def warn_of_annotations(storage: Storage, folder: str) -> None:
 
 def warn_of_other_subsets(storage: Storage, path: str) -> None:
     """Warn if a YOLO description has subsets beside the one that is read."""
-    kind, place = opening.kind_of(storage, path)
-    if kind != opening.YOLO or not storage.is_file(place):
+    kind, place = finding.kind_of(storage, path)
+    if kind != finding.YOLO or not storage.is_file(place):
         return
     subsets = yolo.describe(storage.read(place), place).subsets
     if others := [name for name, images in subsets.items() if images != subsets.get("train")]:

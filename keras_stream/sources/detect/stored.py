@@ -11,7 +11,7 @@ import numpy as np
 from keras_stream._util.trees import TreePath, leaves_with_paths, spread
 from keras_stream.errors import BAD_FILE, ArgumentError
 from keras_stream.media.audio.clips import open_clip
-from keras_stream.media.image.decoding import Decoded, sniff
+from keras_stream.media.image.decoding import DecodedImage, sniff
 from keras_stream.media.image.files import HEADER_SAMPLE
 from keras_stream.media.image.options import ImageOptions
 from keras_stream.media.image.reader import ImageReader
@@ -67,7 +67,7 @@ def encoded_files(source: Source, path: TreePath, value: Any) -> list[bytes] | N
     return [value] if isinstance(value, bytes) else list(value)
 
 
-def decode_as_stored(image_file: bytes) -> Decoded:
+def decode_as_stored(image_file: bytes) -> DecodedImage:
     return _PLAIN_READER.decode_upright(image_file)
 
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from keras_stream.columns.listed.cells import as_number
-from keras_stream.columns.tables.cells import NUMBERS, RECORDS, TEXT, Form, Want
+from keras_stream.columns.tables.cells import NUMBERS, RECORDS, TEXT, ColumnRequest, ColumnType
 from keras_stream.columns.tables.store import columns_of, forms_of
 from keras_stream.columns.tables.table import Table
 from keras_stream.errors import ArgumentError, DataError
-from keras_stream.formats import tables as opening
+from keras_stream.formats import tables
 from keras_stream.formats.arrays.named import LABEL_NAME
 from keras_stream.sources.detect.call import Call, OpenCall, RunOptions
 from keras_stream.sources.detect.found import (
@@ -45,7 +45,7 @@ class FoundTable(Found):
     """A table, or WebDataset shards."""
 
     table: Table
-    forms: Mapping[str, Form]
+    forms: Mapping[str, ColumnType]
     """What each column that can be read holds."""
 
 
@@ -53,21 +53,21 @@ def kind_of_rows(path: str, storage_options: Any = None) -> str | None:
     """`TABLE` or `WEBDATASET`, or `None` if the path leads to neither."""
     storage = with_archives(path, storage_options)
     storage.tars_are_files = True
-    named = opening.format_by_name(path) or opening.format_by_name(path.removesuffix(".zip"))
-    if named == opening.TAR and storage.is_file(path):
-        shard: Any = opening.open_shards(path, storage_options).parts[0]
+    named = tables.format_by_name(path) or tables.format_by_name(path.removesuffix(".zip"))
+    if named == tables.TAR and storage.is_file(path):
+        shard: Any = tables.open_shards(path, storage_options).parts[0]
         return WEBDATASET if shard.is_webdataset() else None
     if not named and storage.is_file(path):
-        return TABLE if opening.format_of(storage, path) != opening.CSV else None
+        return TABLE if tables.format_of(storage, path) != tables.CSV else None
     if storage.is_folder(path):
-        files = itertools.islice(opening.files_below(storage, path), _FILES_LOOKED_AT)
-        votes = Counter(opening.format_by_name(file) for file in files if not _NO_DATA.search(file))
+        files = itertools.islice(tables.files_below(storage, path), _FILES_LOOKED_AT)
+        votes = Counter(tables.format_by_name(file) for file in files if not _NO_DATA.search(file))
         named = max(votes, key=lambda kind: (votes[kind], kind is None), default=None)
     elif not named and WILDCARD.search(path):
-        named = next(map(opening.format_by_name, storage.glob(path)), None)
+        named = next(map(tables.format_by_name, storage.glob(path)), None)
     if named is None:
         return None
-    return WEBDATASET if named == opening.TAR else TABLE
+    return WEBDATASET if named == tables.TAR else TABLE
 
 
 def detect_table(path: str, kind: str, hints: Hints, options: RunOptions) -> FoundTable:
@@ -121,7 +121,7 @@ def _read_everything(
     return whole, [] if classes and "y" not in whole.call.keywords else y
 
 
-def _has_names(form: Form) -> bool:
+def _has_names(form: ColumnType) -> bool:
     return form.kind == TEXT or bool(form.class_names)
 
 
@@ -133,10 +133,10 @@ class _Columns:
         self._are_numbered = False
         named = [*hints.x, *hints.y]
         if kind == WEBDATASET:
-            self.table = opening.open_shards(path, storage_options)
+            self.table = tables.open_shards(path, storage_options)
         else:
             self.table = self._open_table(named, storage_options)
-        self.forms: dict[str, Form] = {}
+        self.forms: dict[str, ColumnType] = {}
         self.faults: dict[str, DataError] = {}
         wanted = named if hints.x else [*map(str, columns_of(self.table)), *hints.y]
         self._find_forms(list(dict.fromkeys(wanted)))
@@ -147,18 +147,18 @@ class _Columns:
 
     def _open_table(self, named: list[str], storage_options: Any) -> Table:
         # Flags are text, so digits are the numbers of columns only where no header has them.
-        table = opening.open_table(self._path, storage_options, named=named)
+        table = tables.open_table(self._path, storage_options, named=named)
         if named and all(map(str.isdecimal, named)):
             try:
                 columns_of(table)
             except ArgumentError:
                 self._are_numbered = True
-                return opening.open_table(self._path, storage_options, named=list(map(int, named)))
+                return tables.open_table(self._path, storage_options, named=list(map(int, named)))
         return table
 
     def _find_forms(self, names: list[str]) -> None:
         try:
-            forms = forms_of(self.table, dict.fromkeys(names, Want()))
+            forms = forms_of(self.table, dict.fromkeys(names, ColumnRequest()))
         except DataError as error:
             if len(names) == 1:
                 self.faults[names[0]] = error

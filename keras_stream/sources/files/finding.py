@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_stream._util.checks import counted, is_integer, some_of
 from keras_stream.columns.listed.cells import as_id, plain_cells, require_filled
-from keras_stream.columns.listed.table import Column, Table, listed
+from keras_stream.columns.listed.table import Column, ListedTable, listed
 from keras_stream.columns.listed.whole import whole_columns
 from keras_stream.errors import (
     ArgumentError,
@@ -42,7 +42,7 @@ def read_table(
     decimal: str | None = None,
     na_values: Any = None,
     as_text: Sequence[Any] = (),
-) -> Table:
+) -> ListedTable:
     """Whole columns of whatever `TableSequence` takes, with the types that they have there.
 
     The first of `columns` holds the files. In a CSV file, it and those of `as_text` stay text.
@@ -115,7 +115,7 @@ class _Folder:
         return [real for real in found if os.path.splitext(real)[0] == name] or found
 
 
-class Found(NamedTuple):
+class FoundFiles(NamedTuple):
     """The path of each row of a list."""
 
     storage: Storage
@@ -140,7 +140,7 @@ def as_files(files: Any, argument: str) -> Column:
 
 def find_files(
     files: Column, kind: FileKind, directory: Any, allow_missing: bool, storage_options: Any
-) -> Found:
+) -> FoundFiles:
     """The path of each row. Missing files are counted and named."""
     table, cells = files.table, files.table.columns[files.name]
     if not len(cells):
@@ -190,9 +190,11 @@ def _has_ending(name: str, kind: FileKind) -> bool:
     return name.lower().endswith(kind.extensions)
 
 
-def _look_up(storage: Storage, base: str, names: list[str], kind: FileKind, table: Table) -> Found:
+def _look_up(
+    storage: Storage, base: str, names: list[str], kind: FileKind, table: ListedTable
+) -> FoundFiles:
     folders: dict[str, _Folder] = {}
-    result = Found(storage, [], [])
+    result = FoundFiles(storage, [], [])
     for row, name in enumerate(names):
         for spelling in dict.fromkeys([name, name.strip(), name.strip().replace("\\", "/")]):
             path = spelling if "://" in spelling or not base else storage.join(base, spelling)

@@ -15,7 +15,7 @@ from keras_stream.columns.listed.cells import plain_cells
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.formats.tables import format_by_name, is_frame, is_hub_dataset
 from keras_stream.sources.files.listed import Listed, ListOptions
-from keras_stream.sources.files.table_columns import TableColumns, TableContents
+from keras_stream.sources.files.table_columns import ListedColumns, TableContents
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import FileKind, Listing, as_path
 from keras_stream.storage.local import WILDCARD
@@ -35,7 +35,7 @@ class FileRecipe:
     follow_links: bool = False
     skips_other_folders: bool = False
     """True if the user chose the class folders."""
-    columns: TableColumns | None = None
+    columns: ListedColumns | None = None
     input_dtypes: Mapping[str, np.dtype[Any]] = dataclasses.field(default_factory=dict)
 
     @classmethod

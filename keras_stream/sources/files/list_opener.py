@@ -11,7 +11,7 @@ from keras_stream.sources.arguments import text_options
 from keras_stream.sources.files.like import FileRecipe
 from keras_stream.sources.files.listed import ListOptions
 from keras_stream.sources.files.opener import FilesRecipe, Medium
-from keras_stream.sources.files.table_columns import TableColumns, TableContents
+from keras_stream.sources.files.table_columns import ListedColumns, TableContents
 from keras_stream.sources.keywords import FileKeywords, Folder, ListKeywords, pick
 from keras_stream.sources.opened import Opened
 from keras_stream.sources.splits import Place, Splits
@@ -25,7 +25,7 @@ class _TableOfFiles(NamedTuple):
     """What `from_table` gives a constructor as its `paths`."""
 
     contents: TableContents
-    columns: TableColumns
+    columns: ListedColumns
 
 
 def list_options(options: Mapping[str, Any], checked: Options) -> ListOptions:
@@ -75,7 +75,7 @@ def open_from_table(
     **options: Any,
 ) -> _Made:
     """Open what `from_table` reads. `open_list` is the class of the sequence, or its opener."""
-    columns = TableColumns(
+    columns = ListedColumns(
         path_column=path_column,
         label_columns=label_columns,
         weight_column=weight_column,

@@ -28,7 +28,7 @@ from keras_stream.columns.listed.table import Column, listed
 from keras_stream.errors import ArgumentError, KerasStreamError
 from keras_stream.media.tokens.tokens import TextOptions, Tokens
 from keras_stream.parts import Y
-from keras_stream.sources.files.finding import Found, as_files, find_files
+from keras_stream.sources.files.finding import FoundFiles, as_files, find_files
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
 
@@ -138,7 +138,9 @@ class ListOptions:
             )
         return options
 
-    def _unused_classes(self, labels: Any, found: Found, options: LabelOptions) -> Array | None:
+    def _unused_classes(
+        self, labels: Any, found: FoundFiles, options: LabelOptions
+    ) -> Array | None:
         """The classes that a split goes by. The labels are unwanted, so none is reported."""
         options = options._replace(mode="auto" if options.separator is None else "tags")
         with contextlib.suppress(KerasStreamError), warnings.catch_warnings(action="ignore"):
@@ -157,7 +159,7 @@ class ListOptions:
     def _labels(
         self,
         labels: Any,
-        found: Found,
+        found: FoundFiles,
         output: str | None,
         options: LabelOptions,
         tokens: Tokens | None = None,
@@ -186,7 +188,7 @@ class ListOptions:
             read.unread = np.array(strays)
         return read
 
-    def _find(self, files: Column, kind: FileKind) -> Found:
+    def _find(self, files: Column, kind: FileKind) -> FoundFiles:
         return find_files(files, kind, self.directory, self.allow_missing, self.storage_options)
 
 

@@ -13,7 +13,7 @@ from keras_stream._util.checks import check_kind, some_of
 from keras_stream.columns.labels.options import LIST_MODES, options_by_output
 from keras_stream.columns.listed.cells import is_empty
 from keras_stream.columns.listed.origin import TableFiles, TableOrigin, files_digest
-from keras_stream.columns.listed.table import Column, Name, Table
+from keras_stream.columns.listed.table import Column, ListedTable, Name
 from keras_stream.columns.vocabulary import as_codes
 from keras_stream.errors import ArgumentError
 from keras_stream.formats.tables import is_frame
@@ -32,7 +32,7 @@ class TableContents(NamedTuple):
 
 
 @dataclasses.dataclass
-class TableColumns:
+class ListedColumns:
     """See `ListSequence.from_table` for what each one means."""
 
     path_column: Any
@@ -96,7 +96,7 @@ class TableColumns:
         others = _flattened([*self._outputs.values(), *self.input_columns.values()])
         return [self.path_column, *weights, *others]
 
-    def _read(self, table: Any, wanted: list[Name], storage_options: Any) -> Table:
+    def _read(self, table: Any, wanted: list[Name], storage_options: Any) -> ListedTable:
         return read_table(
             table,
             wanted,
@@ -108,7 +108,7 @@ class TableColumns:
             as_text=[name for name in self.as_text if name in wanted],
         )
 
-    def _read_one_more(self, storage_options: Any, table: Any, name: Name) -> Table:
+    def _read_one_more(self, storage_options: Any, table: Any, name: Name) -> ListedTable:
         own = dataclasses.replace(self, as_text=[*self.as_text, name])
         return own._read(table, [*self._wanted, name], storage_options)
 
@@ -142,7 +142,7 @@ class TableColumns:
         except ArgumentError:
             return False
 
-    def _contents(self, table: Any, read: Table, storage_options: Any) -> TableContents:
+    def _contents(self, table: Any, read: ListedTable, storage_options: Any) -> TableContents:
         place = table
         if isinstance(table, str | bytes | os.PathLike):
             path = as_path("table", table)
@@ -175,7 +175,7 @@ class TableColumns:
         return chosen
 
 
-def _has_values(table: Table, name: Name) -> bool:
+def _has_values(table: ListedTable, name: Name) -> bool:
     """Among the classes that a table declares, -1 stands for none."""
     has_classes = name in table.class_names
     return not all(is_empty(cell) or (has_classes and cell == -1) for cell in table.columns[name])

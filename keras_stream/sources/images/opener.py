@@ -75,7 +75,7 @@ def _decoding_like(original: ImageSource, source: ImageSource) -> ImageSource:
 
 
 @dataclasses.dataclass(frozen=True)
-class Images(Medium):
+class ImageFiles(Medium):
     """Image files, and how to decode them and any target images."""
 
     kind = IMAGE_FILES
@@ -118,7 +118,7 @@ def open_image_folder(
     """Open what `ImageFolderSequence` reads."""
     checked = caller.check(open_image_folder, options)
     check_format(format)
-    images = Images(ImageOptions(**sized_options(caller, image_size, options)))
+    images = ImageFiles(ImageOptions(**sized_options(caller, image_size, options)))
     return open_folder(images, directory, caller, options, checked)
 
 
@@ -133,7 +133,7 @@ def open_image_list(
 ) -> Opened[FilesRecipe]:
     """Open what `ImageListSequence` reads."""
     checked = caller.check(open_image_list, options)
-    images = Images(ImageOptions(**sized_options(caller, image_size, options)), target_options)
+    images = ImageFiles(ImageOptions(**sized_options(caller, image_size, options)), target_options)
     return open_list(images, paths, labels, options, checked)
 
 

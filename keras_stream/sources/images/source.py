@@ -12,7 +12,7 @@ from keras_stream.errors import BAD_FILE
 from keras_stream.media.image import jpeg, kernel
 from keras_stream.media.image.files import sample_headers
 from keras_stream.media.image.geometry import BLURRING
-from keras_stream.media.image.kernel import Job
+from keras_stream.media.image.kernel import JpegJob
 from keras_stream.media.image.options import IMAGE_OPTION_NAMES, ImageOptions
 from keras_stream.media.image.reader import LIBRARIES, ImageReader
 from keras_stream.media.image.together import DecodesJpegs, PendingImages
@@ -95,9 +95,9 @@ class ImageSource(FileSource, DecodesJpegs):
         shape: Any = (*(self.reader.options.image_size or ()), self.reader.channels)
         batch = allocate((len(indices), *shape), self.reader.dtype)
         read = self.paths.storage.read
-        rows: dict[Job, int] = {}
+        rows: dict[JpegJob, int] = {}
 
-        def jobs() -> Iterator[Job]:
+        def jobs() -> Iterator[JpegJob]:
             for row, path in enumerate(self.paths.spelled(indices)):
                 try:
                     data = self.paths.access(read, path)
@@ -105,7 +105,7 @@ class ImageSource(FileSource, DecodesJpegs):
                 except BAD_FILE:  # `begin` will tell of it.
                     continue
                 if not is_turned:
-                    job = Job(data, shape, room=batch[row])
+                    job = JpegJob(data, shape, room=batch[row])
                     rows[job] = row
                     yield job
 

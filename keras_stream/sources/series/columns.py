@@ -15,7 +15,7 @@ from keras_stream.columns.fields import Field, Numbers, Texts
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.plan import Plan
 from keras_stream.columns.selection import Selection, columns_in
-from keras_stream.columns.tables.cells import NUMBERS, TEXT, Form, Want
+from keras_stream.columns.tables.cells import NUMBERS, TEXT, ColumnRequest, ColumnType
 from keras_stream.columns.tables.source import TableColumns, TableSource
 from keras_stream.columns.tables.store import columns_of
 from keras_stream.columns.tables.table import Table
@@ -118,7 +118,7 @@ class WindowTable:
         labels = {"y": outputs, "label_mode": modes, "class_names": options.class_names}
         return Selections(self._selection(inputs), self._selection(outputs, uncast, **labels))
 
-    def _all_but(self, left_out: set[Name]) -> dict[Name, Form]:
+    def _all_but(self, left_out: set[Name]) -> dict[Name, ColumnType]:
         """The forms of all other columns. Those of records are their fields."""
         columns = [column for column in columns_of(self.table) if column not in left_out]
         forms = {name: form for name, form in self._forms(columns).items() if name not in left_out}
@@ -129,19 +129,19 @@ class WindowTable:
             )
         return forms
 
-    def _forms(self, columns: list[Name]) -> dict[Name, Form]:
+    def _forms(self, columns: list[Name]) -> dict[Name, ColumnType]:
         """What these columns hold, before a `cast` for all."""
         if not columns:
             return {}
         plan = Plan(self.columns, self._selection({ROW: columns}, uncast=columns))
         return {column: plan.form(column) for column in plan.wants}
 
-    def _is_text(self, column: Name, form: Form) -> bool:
+    def _is_text(self, column: Name, form: ColumnType) -> bool:
         """True unless it holds numbers, or a `cast` for all makes numbers of most first cells."""
         cast = self._options.cast_for_all
         if form.kind != TEXT or cast is None:
             return form.kind == TEXT
-        chunks = self.table.parts[0].chunks({column: Want(None, cast)}, [])
+        chunks = self.table.parts[0].chunks({column: ColumnRequest(None, cast)}, [])
         with contextlib.closing(chunks):  # type: ignore[type-var]
             for count, chunk in chunks:
                 cells = chunk[column]
@@ -151,12 +151,12 @@ class WindowTable:
 
     def _check_names(self, beside: Mapping[str, Any], own_names: set[str]) -> None:
         """Refuse a misspelt column that neither the inputs nor the targets would ask for."""
-        self.columns.check(dict.fromkeys(beside.values(), Want()))
+        self.columns.check(dict.fromkeys(beside.values(), ColumnRequest()))
         for option in (self._options.default, self._options.cast):
             if isinstance(option, Mapping):
-                self.columns.check(dict.fromkeys(option.keys() - own_names, Want()))
+                self.columns.check(dict.fromkeys(option.keys() - own_names, ColumnRequest()))
 
-    def _check_inputs(self, forms: dict[Name, Form], beside: Mapping[str, Any]) -> None:
+    def _check_inputs(self, forms: dict[Name, ColumnType], beside: Mapping[str, Any]) -> None:
         """Inputs must be numbers. Dates count as those only if the user has asked for them."""
         options = self._options
         own_casts = options.cast if isinstance(options.cast, Mapping) else {}
@@ -218,7 +218,7 @@ class WindowTable:
 
     def row_values(self, argument: str, column: Name) -> RowValues:
         """The column that is given as `series` or `times`."""
-        form = self.columns.forms({column: Want()}, {})[column]
+        form = self.columns.forms({column: ColumnRequest()}, {})[column]
         # As numbers, the ids 1.1 and 1.10 would be one.
         cast = {column: STRING} if argument == "series" and "float" in form.dtype else None
         coded = coded_column(self.columns, column, tolerant=True, cast=cast)

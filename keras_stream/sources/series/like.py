@@ -11,7 +11,7 @@ from keras_stream.sources.series.readers import InputColumns
 from keras_stream.sources.series.source import WindowSource
 from keras_stream.sources.series.windows import (
     OpenWindows,
-    Windows,
+    WindowOpener,
     are_columns,
     is_column,
     is_table,
@@ -22,7 +22,7 @@ from keras_stream.sources.series.windows import (
 class WindowRecipe:
     """The options of some windows and what their table settled, without any of their arrays."""
 
-    windows: Windows
+    windows: WindowOpener
     selections: Selections | None
     target_columns: Any
     has_own_targets: bool
@@ -31,7 +31,7 @@ class WindowRecipe:
     """Those of "series" and "times" that were arrays, which other rows must bring themselves."""
 
     @classmethod
-    def of(cls, windows: Windows, opened: OpenWindows, targets: Any) -> Self:
+    def of(cls, windows: WindowOpener, opened: OpenWindows, targets: Any) -> Self:
         per_row = {"series": windows.series, "times": windows.times}
         needed = tuple(
             argument
@@ -78,7 +78,7 @@ class WindowRecipe:
         )
         return self._for_targets(windows, targets).of_table(data, table, selections, targets)
 
-    def _for_targets(self, windows: Windows, targets: Any) -> Windows:
+    def _for_targets(self, windows: WindowOpener, targets: Any) -> WindowOpener:
         """Rows that lack the targets have no `y`, and need no room for it after each window."""
         if targets is not None or not self.has_own_targets:
             return windows
@@ -86,7 +86,7 @@ class WindowRecipe:
         return dataclasses.replace(windows, options=options)
 
     def _target_selection(
-        self, original: WindowSource, windows: Windows, table: WindowTable, targets: Any
+        self, original: WindowSource, windows: WindowOpener, table: WindowTable, targets: Any
     ) -> Selection | None:
         assert self.selections is not None
         if not are_columns(targets):

@@ -16,7 +16,7 @@ from keras_stream.sources.series.columns import ColumnOptions
 from keras_stream.sources.series.like import WindowRecipe
 from keras_stream.sources.series.options import WindowOptions
 from keras_stream.sources.series.source import WindowSource
-from keras_stream.sources.series.windows import Windows
+from keras_stream.sources.series.windows import WindowOpener
 from keras_stream.sources.splits import Splits
 
 # Keras's defaults for windows, which differ from those of other data.
@@ -75,7 +75,7 @@ def open_windows(
     usual = {"batch_size": WINDOW_BATCH_SIZE, "shuffle": WINDOW_SHUFFLE}
     checked = caller.check(open_windows, {**usual, **options})
     check_format(format)
-    windows = Windows(
+    windows = WindowOpener(
         WindowOptions(
             sequence_length, sequence_stride, sampling_rate, start_index, end_index, horizon
         ),

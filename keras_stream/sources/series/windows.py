@@ -33,7 +33,7 @@ class OpenWindows(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Windows:
+class WindowOpener:
     """How to cut rows into windows. `WindowSequence` says what each option means."""
 
     options: WindowOptions

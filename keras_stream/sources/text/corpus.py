@@ -13,7 +13,7 @@ from keras_stream._util.checks import check_integer
 from keras_stream._util.digest import digest_of
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array
-from keras_stream.columns.tables.cells import TEXT, Form, Want
+from keras_stream.columns.tables.cells import TEXT, ColumnRequest, ColumnType
 from keras_stream.columns.tables.conform import conform
 from keras_stream.columns.tables.scan import check_columns
 from keras_stream.errors import ArgumentError, DataError, Fix, warn
@@ -22,7 +22,7 @@ from keras_stream.media.tokens.tokenizers import Tokenizer
 from keras_stream.sources.text.source import TEXT_FILES, check_text
 from keras_stream.sources.text.token_files import TokenFile, find_files
 from keras_stream.storage.compression import decompressed
-from keras_stream.storage.derived import Copies, Copy
+from keras_stream.storage.derived import Copy, DerivedFiles
 from keras_stream.storage.extent import Extent, Held
 from keras_stream.storage.local import Storage
 from keras_stream.storage.text import UTF8, check_encoding, open_text
@@ -56,7 +56,7 @@ class Corpus:
             # The default leaves it to the table's reader, which takes no encoding for some formats.
             named = None if self._encoding == UTF8 else encoding
             self._table = table = open_table(files, storage_options, named=[column], encoding=named)
-            check_columns(table, {column: Want()})
+            check_columns(table, {column: ColumnRequest()})
             self.name, self._copies, self._version = table.name, table.copies, table.version
             return
         self._storage, self._paths = storage, paths = find_files(files, TEXT_FILES, storage_options)
@@ -68,7 +68,9 @@ class Corpus:
                 )
         places = list(map(storage.identify, paths))
         self.name, self._version = repr(paths[0]), (places, list(map(storage.stamp, paths)))
-        self._copies = Copies(places[0], self._version, among=places, by_folder=len(places) > 1)
+        self._copies = DerivedFiles(
+            places[0], self._version, among=places, by_folder=len(places) > 1
+        )
 
     def _pieces(self) -> Iterator[_Piece]:
         if self._column is not None:
@@ -78,7 +80,9 @@ class Corpus:
             yield from _of_file(self._storage, path, self._encoding)
 
     def _rows(self, column: str) -> Iterator[_Piece]:
-        want = Want(Form(TEXT), default="")  # A null is a document with nothing in it.
+        want = ColumnRequest(
+            ColumnType(TEXT), default=""
+        )  # A null is a document with nothing in it.
         for part in self._table.parts:
             for _, chunk in part.chunks({column: want}, self._warnings):
                 with part.naming(column):

@@ -54,7 +54,7 @@ class TextFolderKeywords(FolderKeywords, TextKeywords, FileKeywords, SequenceKey
 
 
 @dataclasses.dataclass(frozen=True)
-class Texts(Medium):
+class TextFiles(Medium):
     """Text files, and how to read them."""
 
     kind = TEXT_FILES
@@ -88,7 +88,7 @@ def open_text_folder(
     check_format(format)
     tokens = text_options(options, checked).by_name(["x"], []).get("x")
     tokens = tokens and tokens.placed(X, "", checked.pad_value)
-    texts = Texts(tokens, encoding, max_length, file_options(options).verbose)
+    texts = TextFiles(tokens, encoding, max_length, file_options(options).verbose)
     return open_folder(texts, directory, caller, options, checked)
 
 

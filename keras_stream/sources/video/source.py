@@ -20,7 +20,7 @@ from keras_stream.media.video.options import VIDEO_OPTION_NAMES, VideoOptions
 from keras_stream.parts import Part, Role
 from keras_stream.source import CacheSpace, ReadContext
 from keras_stream.sources.files.source import FileSource
-from keras_stream.storage.derived import Copies
+from keras_stream.storage.derived import DerivedFiles
 from keras_stream.storage.paths import PathTable
 
 _LONG_FILE = 32 << 20
@@ -92,7 +92,7 @@ class VideoSource(FileSource):
                     return
                 storage = self.paths.storage
                 path = self.paths[index]
-                copies = Copies(storage.identify(path), storage.stamp(path), by_folder=True)
+                copies = DerivedFiles(storage.identify(path), storage.stamp(path), by_folder=True)
                 what = "timeline", library().__version__
                 yield video, Timeline(**copies.facts(what, lambda: video.timeline()._asdict()))
 

@@ -19,7 +19,7 @@ _NO_BYTES = ctypes.c_char * 0
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class JpegJob:
     """One JPEG, and what is wanted of it."""
 
     data: bytes
@@ -80,14 +80,14 @@ def describe() -> str:
     return "libjpeg-turbo, because our kernel is not built: install again with GCC or Clang"
 
 
-def decode(jobs: Iterable[Job], kernel: Any) -> Iterator[Job]:
+def decode(jobs: Iterable[JpegJob], kernel: Any) -> Iterator[JpegJob]:
     """Decode several at a time, and give each job back as it ends."""
     if not (decoder := kernel.open_decoder()):
         raise MemoryError("there is no memory for a JPEG decoder.")
-    lanes: dict[int, tuple[Job, Array]] = {}
+    lanes: dict[int, tuple[JpegJob, Array]] = {}
     held = 0
 
-    def finished() -> Job:
+    def finished() -> JpegJob:
         nonlocal held
         declined, lane = divmod(kernel.finish_file(decoder), _LANES)
         job, pixels = lanes.pop(lane)
