@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -5,7 +6,8 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
-from tests import s3_server
+from keras_stream.cli.main import main
+from tests.support import s3_server
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -69,3 +71,18 @@ def upload(tmp_path_factory):
             return options
 
         yield put
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process; gives what it printed, or parses that after --json."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        inline = [] if arguments[0] == "cache" or "--workers" in arguments else ["--workers", 0]
+        found = main(list(map(str, [*arguments, *inline])))
+        out, err = capsys.readouterr()
+        assert found == status, out + err
+        return json.loads(out) if "--json" in arguments else out or err
+
+    return run

@@ -10,7 +10,7 @@ import keras
 
 import keras_stream as ks
 from keras_stream.sequences import option_groups as shared
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 PAGE = ROOT / "docs/api.md"
 INTRODUCTION = """\

@@ -13,8 +13,8 @@ import pytest
 
 import keras_stream as ks
 from tests import reference
-from tests.helpers import ROOT
-from tests.manual import PAGES, blocks, make_workspace, sections
+from tests.support.helpers import ROOT
+from tests.support.manual import PAGES, blocks, make_workspace, sections
 
 
 def public_objects():

@@ -4,25 +4,26 @@ import ast
 
 import pytest
 
-from tests.helpers import ROOT, run_script
+from tests.support.helpers import ROOT, run_script
 
 PACKAGE = ROOT / "keras_stream"
 FRAMEWORKS = {"keras", "tensorflow", "jax", "torch"}
 LOADING = {"order", "workers", "cache", "loader"}
-FREE_OF_KERAS = LOADING | {"storage", "data", "sources", "augment", "packing", "preview"}
+READING = ["storage", "media", "columns", "formats", "sources"]
+"""Each of these may import those before it."""
+FREE_OF_KERAS = LOADING | {*READING, "augment", "packing", "preview"}
 MAY_IMPORT = {
-    "storage": set(),
-    "data": {"storage"},
-    "sources": LOADING | {"storage", "data"},
+    **{room: set(READING[:number]) for number, room in enumerate(READING)},
+    "sources": LOADING | set(READING),
     "order": set(),
     "workers": set(),
     "cache": set(),
     "caches": {"cache", "storage"},
     "loader": LOADING,
-    "augment": {"data", "loader"},
-    "packing": LOADING | {"storage", "data", "sources"},
-    "preview": LOADING | {"data"},
-    "bridge": LOADING | FRAMEWORKS,
+    "augment": {"media", "loader"},
+    "packing": LOADING | set(READING),
+    "preview": LOADING | {"media"},
+    "bridge": LOADING | FRAMEWORKS | {"media", "sources"},
     "sequences": FREE_OF_KERAS | FRAMEWORKS | {"bridge"},
     "layers": FREE_OF_KERAS | FRAMEWORKS | {"bridge", "sequences"},
     "callbacks": FREE_OF_KERAS | FRAMEWORKS | {"bridge", "sequences"},
@@ -52,6 +53,20 @@ def test_imports_run_one_way():
         part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         used = set(map(part_of, imports_of(path))) & (MAY_IMPORT.keys() | FRAMEWORKS)
         assert used - {part} <= MAY_IMPORT.get(part, set()), path
+
+
+def test_every_folder_is_a_known_room_with_tests_of_its_own():
+    rooms = {path.parent.name for path in PACKAGE.glob("[a-z]*/__init__.py")}
+    assert rooms == MAY_IMPORT.keys() - {"caches"}
+    assert rooms == {path.parent.name for path in ROOT.glob("tests/*/test_*.py")}
+
+
+def test_imports_run_one_way_within_the_loader():
+    sides = ["worker", "parent", "combine"]
+    for number, side in enumerate(sides):
+        later = tuple(f"keras_stream.loader.{name}." for name in sides[number + 1 :])
+        for path in (PACKAGE / "loader" / side).glob("*.py"):
+            assert [name for name in imports_of(path) if name.startswith(later)] == [], path
 
 
 def test_one_module_alone_uses_private_keras():

@@ -14,7 +14,7 @@ from PIL import Image
 from tensorflow.keras.preprocessing.image import ImageDataGenerator
 
 import keras_stream as ks
-from tests.helpers import (
+from tests.support.helpers import (
     ORDERED,
     Numbered,
     ids,
@@ -25,7 +25,7 @@ from tests.helpers import (
     save_image,
     stacked,
 )
-from tests.models import recording_model
+from tests.support.models import recording_model
 
 
 @pytest.fixture(autouse=True)

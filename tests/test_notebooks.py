@@ -20,7 +20,7 @@ from nbclient import NotebookClient
 from PIL import Image
 
 import keras_stream as ks
-from tests.shapes import scenes, voc
+from tests.support.shapes import scenes, voc
 
 FOLDER = Path(__file__).resolve().parents[1] / "notebooks"
 NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))

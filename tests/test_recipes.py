@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 import keras_stream as ks
-from tests.helpers import photo, run_script, save_image
-from tests.manual import KERAS_HUB, PAGES, blocks, make_workspace, sections
+from tests.support.helpers import photo, run_script, save_image
+from tests.support.manual import KERAS_HUB, PAGES, blocks, make_workspace, sections
 
 TEXTS = sections(PAGES["recipes.md"], "##")
 RECIPES = {title: "\n".join(blocks(text)) for title, text in TEXTS.items()}

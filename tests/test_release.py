@@ -13,13 +13,13 @@ import pytest
 
 import keras_stream as ks
 from keras_stream.loader.parent.state import ChangedDataError
-from tests.helpers import ROOT
 from tests.release import backups, stored
 from tests.release.inputs import NAMES, PHOTOS, SOUNDS, Labelled, write_inputs
 from tests.release.kinds import CORRECTED
 from tests.release.programs import PROGRAMS, rest_of_run, summaries
 from tests.release.record import RESUMABLE, recorded
 from tests.release.surface import is_compatible, parameters, surface
+from tests.support.helpers import ROOT
 
 RESULTS, STATES, SURFACE = map(recorded, ("results", "states", "surface"))
 
@@ -82,9 +82,9 @@ def test_states_do_not_depend_on_the_names_of_our_classes_and_modules(tmp_path):
     names += ["table outputs", "rows of jsonl, options", "concat of files", "mix", "zip"]
     states = {name: [STATES[name]["state"], RESUMABLE[name]().get_state()] for name in names}
     words = ("Labels", "Tags", "Sequences", "Outputs", "Transcripts", "Tokens", "Tokenizer")
-    words += ("Want", "Form", "Part", "Role", "Mixing")
+    words += ("ColumnRequest", "ColumnType", "Part", "Role", "Mixing")
     package = shutil.copytree(ROOT / "keras_stream", tmp_path / "keras_stream")
-    moves = {"data/labels": "data/targets", "data/tables/cells": "data/tables/forms"}
+    moves = {"columns/labels/held": "columns/targets", "columns/tables/cells": "columns/forms"}
     for old, new in moves.items():
         (package / f"{old}.py").rename(package / f"{new}.py")
     for path in package.rglob("*.py"):
@@ -95,7 +95,7 @@ def test_states_do_not_depend_on_the_names_of_our_classes_and_modules(tmp_path):
             code = code.replace(*(f"stream/{path} ".replace("/", ".") for path in (old, new)))
         path.write_text(code)
     script = f"""if True:
-        from keras_stream.data.targets import NewLabels
+        from keras_stream.columns.targets import NewLabels
         from tests.release.record import RESUMABLE
         for name, both in {states!r}.items():
             for state in both:

@@ -7,7 +7,7 @@ import re
 
 import matplotlib.pyplot as plt
 
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 
 def main():

@@ -19,7 +19,7 @@ from tests.benchmarks.measure import (
     with_and_without_kernel,
 )
 from tests.benchmarks.tf_peers import tuned
-from tests.helpers import stacked
+from tests.support.helpers import stacked
 
 
 def against_tf_data(settings, work, target, folder, decode=tf_peers.decode_and_resize, **options):

@@ -256,7 +256,7 @@ def table_memory(settings):
 
 
 def million_members(settings):
-    from tests.tables import encoded
+    from tests.support.tables import encoded
 
     content, figures = encoded(np.zeros((8, 8), "uint8")), []
     for count in (100_000, 1_000_000):

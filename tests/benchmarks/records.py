@@ -22,7 +22,7 @@ from tests.benchmarks.measure import (
     tf_data_settings,
     with_and_without_kernel,
 )
-from tests.records import tf_example, tf_write
+from tests.support.records import tf_example, tf_write
 
 SHARDS = 8
 

@@ -14,10 +14,10 @@ import numpy as np
 import psutil
 
 import keras_stream as ks
-from tests import s3_server
 from tests.benchmarks import photos
 from tests.benchmarks.measure import held_megabytes, iteration_rate, limit_row, medians, ratio_rows
-from tests.helpers import ROOT, children, stacked
+from tests.support import s3_server
+from tests.support.helpers import ROOT, children, stacked
 
 
 class Counter(keras.layers.Layer):

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 import keras_stream as ks
-from tests import tables
 from tests.release import inputs, stored
 from tests.release.inputs import FIXTURES, NAMES, NUMBERS, PHOTOS, SOUNDS, X, Y, tokenize
 from tests.release.stored import (
@@ -24,6 +23,7 @@ from tests.release.stored import (
     stream,
     table,
 )
+from tests.support import tables
 
 rows, shards = seeded(ks.TableSequence), seeded(ks.WebDatasetSequence)
 windows = partial(seeded(ks.WindowSequence), shuffle=True)

@@ -17,7 +17,6 @@ import keras
 import numpy as np
 
 import keras_stream as ks
-from tests.models import recording_model
 from tests.release import inputs, stored
 from tests.release.inputs import FIXTURES, NAMES, PHOTOS, SCANS, X, Y, draw
 from tests.release.stored import (
@@ -33,6 +32,7 @@ from tests.release.stored import (
     sounds,
     stream,
 )
+from tests.support.models import recording_model
 
 
 class Program(NamedTuple):
