@@ -89,7 +89,7 @@ _HOMES = {
     "ArraySequence": "sequences.arrays",
     "AudioFolderSequence": "sequences.audio",
     "AudioListSequence": "sequences.audio",
-    "Feature": "data.tfrecord.feature",
+    "Feature": "formats.tfrecord.feature",
     "ImageFolderSequence": "sequences.images",
     "ImageListSequence": "sequences.images",
     "SegmentationSequence": "sequences.images",

@@ -50,7 +50,7 @@ class TableSequence(RowSequence):
     """Reads the rows of Parquet, Arrow, CSV or JSON Lines files, with an exact shuffle.
 
     The first use reads the named columns once. What cannot be read in place is copied into the
-    user's cache folder. Files need the `tables` extra.
+    user's cache folder.
 
     Args:
         table: A file, folder, glob or list of them; a `save_to_disk` folder; a DataFrame; or a
