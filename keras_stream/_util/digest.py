@@ -101,7 +101,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, FunctionType | type) and is_library(value.__module__):
         return [value.__module__, value.__qualname__]
     if isinstance(value, FunctionType):
-        return _function_parts(value)
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, named_by(value)]
     if isinstance(value, type):
         own = {
             k: v for k, v in vars(value).items() if not k.startswith(("__", "_abc")) or callable(v)
@@ -116,9 +116,12 @@ def _parts(value: Any) -> list[Any]:
     return [type(value), getattr(value, "__dict__", None)]
 
 
-def _function_parts(function: FunctionType) -> list[Any]:
+def named_by(function: FunctionType) -> list[Any]:
+    """The globals and closure variables of a user's function; nothing for that of a library."""
+    if is_library(function.__module__):
+        return []
     named = [function.__globals__.get(name) for name in function.__code__.co_names]
     for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError):  # It is not assigned yet.
             named.append(cell.cell_contents)
-    return [function.__code__, function.__defaults__, function.__kwdefaults__, named]
+    return named

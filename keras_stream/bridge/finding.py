@@ -2,13 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from types import FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import keras
 
-from keras_stream._util.digest import is_library
+from keras_stream._util.digest import is_library, named_by
 from keras_stream.loader.parent.loader import HasLoader
 
 _DEEPEST = 6
@@ -49,15 +49,3 @@ def _held_by(value: Any) -> Iterable[Any]:
     classes = (kind for kind in type(value).__mro__ if not is_library(kind.__module__))
     members = (member for kind in classes for member in vars(kind).values())
     return *getattr(value, "__dict__", {}).values(), *members
-
-
-def named_by(function: FunctionType) -> Iterator[Any]:
-    """The globals and closure variables of a user's function; nothing for that of a library."""
-    if is_library(function.__module__):
-        return
-    yield from (function.__globals__.get(name) for name in function.__code__.co_names)
-    for cell in function.__closure__ or ():
-        try:
-            yield cell.cell_contents
-        except ValueError:  # It is not assigned yet.
-            continue

@@ -11,8 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_stream._util.digest import attributes_of, is_library
-from keras_stream.bridge.finding import named_by
+from keras_stream._util.digest import attributes_of, is_library, named_by
 from keras_stream.errors import ArgumentError
 
 _LONGEST_SEARCHED = 1000

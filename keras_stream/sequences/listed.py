@@ -67,8 +67,8 @@ class ListSequence(FileSequence):
         """Read the files and labels from a table.
 
         The encoding, the delimiter and the header row are found from the content, and column names
-        match in any letter case. Cells stay text until their column's kind is known, so `007` is an
-        id. Empty labels and missing files are reported here, with their lines.
+        match in any letter case. Labels follow the rule of every table, so `007` is a name. Empty
+        labels and missing files are reported here, with their lines.
 
         Args:
             table: A CSV, TSV or space-separated file, or anything that `TableSequence` reads.

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.dtypes import STRING
-from keras_stream.columns.listed import table as listed
-from keras_stream.columns.listed.table import Name
+from keras_stream.columns.listed.table import ListedTable, Name
 from keras_stream.columns.tables.cells import (
     BYTES,
     NUMBERS,
@@ -22,9 +21,7 @@ from keras_stream.columns.tables.table import Table
 from keras_stream.errors import ArgumentError, DataError, warn
 
 
-def whole_columns(
-    table: Table, wanted: Sequence[Name], as_text: Collection[Name]
-) -> listed.ListedTable:
+def whole_columns(table: Table, wanted: Sequence[Name], as_text: Collection[Name]) -> ListedTable:
     """The first of `wanted` holds the files. A null is empty text.
 
     In a CSV file, the columns of `as_text` stay text. A cell that does not fit the type of its
@@ -43,7 +40,7 @@ def whole_columns(
     _refuse_contents(wanted[0], reading.columns[wanted[0]])
     for message in dict.fromkeys(reading.warnings):
         warn(message)
-    read = listed.ListedTable(table.name, reading.columns, range(reading.row_count), "row")
+    read = ListedTable(table.name, reading.columns, range(reading.row_count), "row")
     if len(reading.lines) == reading.row_count and len(table.parts) == 1:
         read.lines, read.unit = reading.lines, "line"
     read.delimiter, read.has_na_values = table.parts[0].delimiter or ",", table.has_na_values
