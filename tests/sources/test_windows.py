@@ -417,3 +417,54 @@ def test_the_command_line(tmp_path, cli):
     assert cli("preview", *flags, "-o", tmp_path / "a.png")["labels"] == ["4", "5", "10", "11"]
     assert cli("check", *flags)["ok"]
     assert cli("pack", path, tmp_path / "shards", *flags[1:])["samples"] == 4
+
+
+def like(training, other):
+    seq = windows(np.arange(len(training)), None, 4, times=training)
+    return seq.like(np.arange(len(other)), times=other).num_samples
+
+
+def test_like_keeps_what_the_times_have_settled():
+    days = pd.date_range("2024-01-01", periods=60)
+    for spelling in ("%d/%m/%Y", "%m/%d/%Y"):
+        assert like(days.strftime(spelling), days[31:40].strftime(spelling)) == 6
+    with pytest.warns(ks.KerasStreamWarning, match="1 gap"):
+        assert like(days, days[7:19].delete([5, 6])) == 4
+    working = days[days.day_of_week < 5]
+    assert like(working, working[3:8]) == 2
+    hours = pd.date_range("2024-01-01", periods=400, freq="h")
+    assert like(hours, hours[:40].delete(range(16, 24))) == 32 - 2 * 3
+    for other, step in [(days[::7], "7 days"), (hours, "1:00:00")]:
+        with pytest.raises(ValueError, match=f"steps of 1 day .* but of {step} here.*max_gap"):
+            like(days, other)
+    weeks = pd.date_range("2021-01-04", periods=120, freq="7D").strftime("%G%V")
+    assert like(weeks[:104], weeks[104:112]) == like(weeks[:52], weeks[52:60]) == 5
+    assert like(weeks[:40], weeks[40:]) == 77
+
+
+@pytest.mark.parametrize(
+    ("spelling", "step"),
+    [("%G%V", "7D"), ("%Y%j", "D"), ("%y%m%d", "D"), ("%y%m%d", "7D"), ("%y%m%d", "MS")],
+)
+def test_a_new_month_or_year_in_digits_is_no_gap(spelling, step):
+    dates = pd.date_range("2020-11-02", periods=100, freq=step)
+    digits = dates.strftime(spelling).astype(int)
+    assert count_windows(digits) == 97
+    assert count_windows(digits.delete(50)) == 93
+    if step == "D" or spelling == "%G%V":
+        assert count_windows(digits.delete(50), max_gap=1) == 93
+
+
+@pytest.mark.parametrize(
+    "times", [np.r_[202001:202053, 202101:202153], np.r_[21001:21366, 22001:22100]]
+)
+def test_digits_of_an_unknown_calendar_need_max_gap(times):
+    with pytest.raises(ValueError, match=r"digits start again.*max_gap"):
+        count_windows(times)
+    assert count_windows(times, max_gap=np.inf) == len(times) - 3
+
+
+def test_a_change_of_the_clocks_makes_no_step_longer():
+    days = pd.bdate_range("2024-10-01", periods=60, tz="America/New_York").delete(24)
+    assert count_windows(days, max_gap=datetime.timedelta(days=4)) == 56
+    assert count_windows(days, max_gap=datetime.timedelta(days=3)) == 53

@@ -40,7 +40,8 @@ class WindowRecipe:
         )
         all_rows = dataclasses.replace(windows.options, start_index=None, end_index=None)
         dropped: dict[str, Any] = dict.fromkeys(needed)
-        kept = dataclasses.replace(windows, options=all_rows, **dropped)
+        settled = opened.source.settled_times
+        kept = dataclasses.replace(windows, options=all_rows, settled=settled, **dropped)
         target_columns = targets if opened.selections and opened.selections.targets else None
         return cls(kept, opened.selections, target_columns, targets is not None, needed)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, DataError, Fix
-from keras_stream.sources.series.times import as_times
+from keras_stream.sources.series.times import Times, as_times
 
 
 class RowValues(NamedTuple):
@@ -62,14 +62,15 @@ class RowValues(NamedTuple):
         names, ranks = np.unique(np.array(self.texts, str), return_inverse=True)
         return ranks.astype(np.int32)[self.values], names
 
-    def as_times(self) -> Array:
+    def as_times(self, like: str | None = None) -> Times:
         """Numbers or dates. A row without a value gets that of another."""
         if self.texts is not None:
-            return as_times(np.array(self.texts, object))[self.values]
+            distinct, spelling = as_times(np.array(self.texts, object), like)
+            return Times(distinct[self.values], spelling)
         values = self.values
         if self.missing.any():
             values = np.where(self.missing, values[self.missing.argmin()], values)
-        return as_times(values)
+        return as_times(values, like)
 
 
 def _as_text(cell: object) -> str:

@@ -7,8 +7,9 @@ import numpy as np
 from keras_stream._util.checks import some_of
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, DataError, Fix
-from keras_stream.sources.series.gaps import NO_GAPS, find_gaps
+from keras_stream.sources.series.gaps import NO_GAPS, Rhythm, find_gaps
 from keras_stream.sources.series.row_values import RowValues
+from keras_stream.sources.series.times import Times
 
 EACH_FILE = "__file__"
 """As `series`, it makes each file of a table one."""
@@ -22,6 +23,13 @@ class UnorderedFiles(NamedTuple):
     """The number of each row's file."""
 
 
+class SettledTimes(NamedTuple):
+    """What the times of some rows have shown, by which those of other rows are read."""
+
+    spelling: str | None = None
+    rhythm: Rhythm | None = None
+
+
 class Runs:
     """The stretches of rows that windows are cut from.
 
@@ -33,12 +41,13 @@ class Runs:
         self,
         bounds: tuple[int, int],
         series: RowValues | None = None,
-        times: Array | None = None,
+        read: Times | None = None,
         max_gap: Any = None,
         files: UnorderedFiles | None = None,
         is_usable: Array | None = None,
+        like: Rhythm | None = None,
     ) -> None:
-        if times is None and max_gap is not None:
+        if read is None and max_gap is not None:
             raise ArgumentError("`max_gap` needs `times`.")
         self._first, self._end = bounds
         self._is_usable = is_usable
@@ -49,16 +58,18 @@ class Runs:
         self._times: Array | None = None
         is_new = self._group(series)
         self.gaps = NO_GAPS
-        if times is not None:
+        if read is not None:
+            times = read.values
             if files and self._going_back(times, is_new).size:
                 by_time = _with_files_by_time(files, times)
                 is_new = self._group(series, by_time[self._first : self._end])
                 self.is_rearranged = True
             self._check_rising(times, is_new)
             self._times = self._in_places(times)
-            self.gaps = find_gaps(self._times, is_new, max_gap)
+            self.gaps = find_gaps(read._replace(values=self._times), is_new, max_gap, like)
         elif files:
             self._check_unjoined(files, is_new)
+        self.settled = SettledTimes(None if read is None else read.spelling, self.gaps.rhythm)
         self.series_starts = _starts(is_new)
         self.starts = np.union1d(self.series_starts, self.gaps.places)
 

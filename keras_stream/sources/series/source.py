@@ -42,7 +42,7 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
         series_column: Name | None = None,
     ) -> None:
         self.inputs, self.targets, self._runs, self._options = inputs, targets, runs, options
-        self._series_column = series_column
+        self._series_column, self.settled_times = series_column, runs.settled
         self._stride, self._span = options.sequence_stride, options.span
         self._firsts = np.cumsum([0, *self._windows_in_runs().tolist()])
         """The number of the first window of each run, and then the number of windows."""

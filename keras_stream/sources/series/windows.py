@@ -18,7 +18,7 @@ from keras_stream.sources.series.leaks import are_among_inputs
 from keras_stream.sources.series.options import WindowOptions
 from keras_stream.sources.series.readers import InputColumns, RowReader
 from keras_stream.sources.series.row_values import RowValues
-from keras_stream.sources.series.runs import EACH_FILE, Runs, UnorderedFiles
+from keras_stream.sources.series.runs import EACH_FILE, Runs, SettledTimes, UnorderedFiles
 from keras_stream.sources.series.source import WindowSource
 
 _ARRAY_ENDINGS = (".npy", ".npz", ".h5", ".hdf", ".hdf5", ".zarr")
@@ -45,6 +45,8 @@ class WindowOpener:
     storage_options: dict[str, Any] | None = None
     tolerant: bool = False
     verbose: bool = False
+    settled: SettledTimes = dataclasses.field(default_factory=SettledTimes)
+    """What the times of the original rows have shown, where these are read `like` them."""
 
     def open(self, data: Any, targets: Any) -> OpenWindows:
         if is_table(data):
@@ -178,8 +180,8 @@ class WindowOpener:
         else:
             for argument, values in given.items():
                 values.check_filled(argument, bounds, times is not None and not self.tolerant)
-        dated = None if times is None else times.as_times()
-        return Runs(bounds, series, dated, self.max_gap, files, is_usable)
+        dated = None if times is None else times.as_times(self.settled.spelling)
+        return Runs(bounds, series, dated, self.max_gap, files, is_usable, self.settled.rhythm)
 
 
 def is_table(data: Any) -> bool:
