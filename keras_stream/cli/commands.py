@@ -20,7 +20,7 @@ from keras_stream.loader.parent.options import Options
 from keras_stream.packing.records import check_not_split
 from keras_stream.preview import DEFAULT_COUNT, draw
 from keras_stream.sources.detect.call import OpenCall, RunOptions
-from keras_stream.sources.detect.found import Hints
+from keras_stream.sources.detect.found import Found, Hints, Layout
 from keras_stream.sources.detect.shards import detect_shards
 
 
@@ -49,7 +49,7 @@ def pack(options: argparse.Namespace) -> None:
         prefix=options.prefix,
         overwrite=options.overwrite,
     )
-    written = _read_back(options, len(paths))
+    written = _read_back(options, found, len(paths))
     count, size = len(written.source), sum(map(os.path.getsize, paths))
     skipped = len(found.whole.source) - count
     python = written.call.python()
@@ -63,13 +63,17 @@ def pack(options: argparse.Namespace) -> None:
     emit(options, report, [summary, f"seq = {python}"])
 
 
-def _read_back(options: argparse.Namespace, shard_count: int) -> OpenCall:
+def _read_back(options: argparse.Namespace, found: Found, shard_count: int) -> OpenCall:
     """Open the new shards. That proves them, and leaves their index ready for the first epoch."""
     path = options.dest
     if len(os.listdir(path)) != shard_count:
         names = f"{glob.escape(options.prefix)}-{'[0-9]' * 5}-of-*"
         path = os.path.join(glob.escape(path), names)
-    written = detect_shards(path, Hints(), RunOptions(tolerant=False, workers=options.workers))
+    hints = Hints()
+    if found.layout is Layout.SHARDS and (options.y or options.label_mode):
+        # Records are copied as they are stored, so their labels are made when they are read.
+        hints = Hints(x=options.x or (), y=options.y or (), label_mode=options.label_mode)
+    written = detect_shards(path, hints, RunOptions(tolerant=False, workers=options.workers))
     return written.open(written.usual_size)
 
 

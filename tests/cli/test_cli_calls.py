@@ -237,3 +237,30 @@ def test_a_suggested_gap_lets_windows_cross_holidays(cli, tmp_path):
     *arguments, _, _ = prices(tmp_path)
     flags = re.search("`(--max-gap [^`]*)`", cli("inspect", *arguments, status=1))[1].split()
     assert cli("inspect", *arguments, *flags, "--json")["samples"] == 42 - 2
+
+
+def test_windows_take_a_target_of_text(cli, tmp_path):
+    table = write(tmp_path / "t.csv", {"v": range(6), "k": list("ababab")})
+    line = cli("inspect", table, "--sequence-length", 3, "--y", "k", "--json")["python"]
+    assert eval(line, {"ks": ks}).class_names == ["a", "b"]
+
+
+@pytest.mark.parametrize("kind", ["tfrecord", "parquet"])
+@pytest.mark.parametrize("mode", ["categorical", "binary", "tags"])
+@pytest.mark.parametrize("name", ["label", "kind"])
+def test_packed_labels_are_those_of_the_source(cli, tmp_path, kind, mode, name):
+    labels = [["b"], ["a", "b"], ["a"]] if mode == "tags" else ["b", "a", "b"]
+    if kind == "parquet":
+        path = write(tmp_path / "t.parquet", {"a": [0.5, 1.5, 2.5], name: labels})
+    else:
+        rows = [{"a": at + 0.5, name: np.array(own, object)} for at, own in enumerate(labels)]
+        (path,) = ks.write_tfrecords(rows, tmp_path / "source")
+    flags = ["--y", name, "--label-mode", mode, "--json"]
+    reports = (
+        cli("inspect", path, *flags),
+        cli("pack", path, tmp_path / "o", "--no-shuffle", *flags),
+    )
+    source, packed = (eval(report["python"], {"ks": ks}) for report in reports)
+    assert packed.class_names == source.class_names == ["a", "b"]
+    expected, found = (seq.with_options(workers=0).ordered()[0][1] for seq in (source, packed))
+    np.testing.assert_array_equal(found, expected, strict=kind == "tfrecord")

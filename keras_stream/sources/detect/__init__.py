@@ -11,7 +11,7 @@ from keras_stream.formats.arrays.named import is_store
 from keras_stream.sources.detect.annotations import has_annotations
 from keras_stream.sources.detect.call import Call, Expression, RunOptions
 from keras_stream.sources.detect.files import detect_folder, detect_pattern, detect_table_of_files
-from keras_stream.sources.detect.found import Found, Hints, Layout, given
+from keras_stream.sources.detect.found import Found, Hints, Layout, given, one_or_list
 from keras_stream.sources.detect.shards import detect_shards
 from keras_stream.sources.detect.stores import detect_store
 from keras_stream.sources.detect.tables import TABLE, detect_table, kind_of_rows
@@ -85,6 +85,6 @@ def _detect_windows(path: str, hints: Hints, options: RunOptions) -> Found:
         max_gap=max_gap,
         label_mode=hints.label_mode,
     )
-    targets = list(hints.y) or None
+    targets = one_or_list(hints.y)
     call = Call.of("WindowSequence", path, targets, hints.sequence_length, **keywords)
     return Found(path, "windows", Layout.WINDOWS, options, call.run(options))
