@@ -21,7 +21,7 @@ from keras_stream.bridge.finding import may_hold_sequences
 from keras_stream.bridge.handover import Handover
 from keras_stream.bridge.outlets import outlet_of, outlets_behind
 from keras_stream.bridge.reading import KerasIteration, Purpose, current_read, is_left_out, pass_on
-from keras_stream.errors import ArgumentError, SampleError
+from keras_stream.errors import ArgumentError, KerasStreamError, SampleError
 from keras_stream.loader.parent.loader import HasLoader, Loader, changes_batches
 
 Arguments = dict[str, Any]
@@ -142,10 +142,15 @@ class _Call:
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
-        """Say so if the model fails because it needs what `augment` makes of the samples."""
+        """Say so if the model fails on lengths that differ, or for lack of `augment`."""
         try:
             yield
         except Exception as error:
+            for handover in () if isinstance(error, KerasStreamError) else self.handovers:
+                if unequal := handover.lengths.refusal(
+                    error, handover.purpose is Purpose.PREDICTION
+                ):
+                    raise unequal from error
             is_training = any(feed.handover.purpose is Purpose.TRAINING for feed in self._feeds)
             if isinstance(error, SampleError) or (is_training and len(self._feeds) > 1):
                 raise

@@ -18,6 +18,7 @@ from keras_stream._util.trees import (
 )
 from keras_stream.bridge import backends, counting, hub, own_scores, trained
 from keras_stream.bridge.labels import ClassWeights, LabelMasks, channels_last, part_of
+from keras_stream.bridge.lengths import Lengths
 from keras_stream.bridge.masked import Mask
 from keras_stream.bridge.model_checks import (
     Input,
@@ -62,6 +63,7 @@ class Handover:
         self.handed: list[tuple[int, int]] = []
         """For each batch of a prediction, how many of its rows are samples, and how many it has."""
         self.checks = InputChecks(model)
+        self.lengths = Lengths()
         self.needs_full_batches = fixed_batch_size(self.checks.inputs) is not None
         self.views: dict[Loader, Loader] = {}
         """For each loader that was read, the view that suits the purpose."""
@@ -128,6 +130,7 @@ class Handover:
         parts = dict(leaves_with_paths(batch))
         if list(parts) != self._paths:
             self._begin(batch, parts, origin)
+        self.lengths.note(parts, origin.loader.source.parts, self._targets)
         masks = self._check(parts, origin)
         batch = map_with_paths(lambda path, _: parts[path], batch)
         if self._class_weights is not None:

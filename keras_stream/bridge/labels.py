@@ -84,7 +84,17 @@ class LabelMasks:
 def _of_padding(
     path: TreePath, labels: Array, batch: Mapping[TreePath, Any], origin: Delivered
 ) -> Array | None:
-    """False where the labels are padding; `None` if nothing tells of any."""
+    """False where the labels are padding or follow it; `None` if nothing tells of any."""
+    inputs = _ids_before(labels, batch)
+    real = _unpadded(path, labels, origin, are_next_ids=inputs is not None)
+    if real is None or inputs is None or not pads_left(origin.loader.source.parts, path):
+        return real
+    # The step from the last pad to the first token exists only in rows that are padded.
+    real_inputs = _unpadded(path, inputs, origin, are_next_ids=True)
+    return real if real_inputs is None else real & real_inputs
+
+
+def _unpadded(path: TreePath, labels: Array, origin: Delivered, are_next_ids: bool) -> Array | None:
     records = origin.batch.padding
     parts = origin.loader.source.parts
     if path in records:
@@ -104,25 +114,22 @@ def _of_padding(
         if len(padding.shape) == 1 and padding.fill == NO_CLASS:
             return padding.before_tail(labels)
     for other, part in parts.items():
-        if (
-            other[0] == 0
-            and part.role is Role.TOKENS
-            and part.pads
-            and _are_next_ids(labels, batch)
-        ):
+        if other[0] == 0 and part.role is Role.TOKENS and part.pads and are_next_ids:
             return before_tail(
                 labels, part.fill([pad_value], other, labels.dtype), pads_left(parts, other)
             )
     return None
 
 
-def _are_next_ids(labels: Array, batch: Mapping[TreePath, Any]) -> bool:
-    """True for the labels of a language model, which a function has made of its padded input."""
-    inputs = (ids for path, ids in batch.items() if path[0] == 0)
-    return labels.shape[1] > 1 and any(
-        np.shape(ids) == labels.shape and np.array_equal(ids[:, 1:], labels[:, :-1])
-        for ids in inputs
-    )
+def _ids_before(labels: Array, batch: Mapping[TreePath, Any]) -> Array | None:
+    """The input of a language model, if a function has made these labels of the same ids."""
+    if labels.dtype.kind != "i" or labels.ndim != 2 or labels.shape[1] < 2:
+        return None
+    for path, ids in batch.items():
+        is_alike = path[0] == 0 and np.shape(ids) == labels.shape
+        if is_alike and np.array_equal(ids[:, 1:], labels[:, :-1]):
+            return np.asarray(ids)
+    return None
 
 
 def part_of(path: TreePath, labels: Array, declared: Mapping[TreePath, Part]) -> Part:

@@ -154,8 +154,55 @@ def test_left_padding_counts_in_no_loss(way, length):
     embedding.set_weights([np.eye(len(WORDS))[[0, 5, 2, 3, 0, 6, 2, 0, 0, 0]]])
     x, y = whole(seq)
     is_real = (y >= 0) & (y != tokenizer.pad_token_id)
+    if way != "labels":
+        is_real &= x != tokenizer.pad_token_id
     is_right = embedding.get_weights()[0].argmax(axis=1)[x] == y
     assert model.evaluate(seq, verbose=0)[1] == pytest.approx(is_right[is_real].mean())
+
+
+def tagger(classes):
+    layers = [keras.layers.Embedding(len(WORDS), classes), keras.layers.Softmax()]
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), *layers])
+    model.compile(loss="sparse_categorical_crossentropy")
+    return model
+
+
+@pytest.mark.backends
+@pytest.mark.parametrize("side", ["x", "y"])
+def test_the_side_of_the_padding_changes_no_score_of_next_tokens(side):
+    def shift(x, y):
+        ids = x if side == "x" else y
+        return ids[:, :-1], ids[:, 1:]
+
+    model, columns = tagger(len(WORDS)), ["text"] if side == "x" else ["n", "text"]
+    frame = pd.DataFrame({"text": ["a b a", "b a", "b", "a a b b"], "n": range(4)})
+    scores = []
+    for padding_side, size in [("right", 4), ("left", 1), ("left", 2), ("left", 4)]:
+        options = {**ORDERED, "batch_size": size, "batch_transform": shift, "pad_value": 3}
+        seq = ks.TableSequence(
+            frame, *columns, tokenizer=bert(padding_side=padding_side), **options
+        )
+        scores.append(model.evaluate(seq, verbose=0))
+    assert scores == pytest.approx([scores[0]] * 4, rel=1e-5)
+
+
+@pytest.mark.backends
+@pytest.mark.parametrize(("method", "length"), [("evaluate", 8), ("fit", 4)])
+def test_labels_that_lack_the_length_of_their_tokens_are_explained(method, length):
+    frame = pd.DataFrame({"text": ["a", "a b b"], "tags": [[0, 1, 0], [0, 1, 2, 2, 0]]})
+    seq = ks.TableSequence(
+        frame, "text", "tags", tokenizer=bert(), sequence_length=length, **ORDERED
+    )
+    with pytest.raises(ValueError, match=f"{length} tokens.* 5 labels.*`sequence_length`"):
+        getattr(tagger(3), method)(seq, verbose=0)
+
+
+@pytest.mark.backends
+def test_predictions_that_differ_in_length_are_explained():
+    if keras.backend.backend() == "tensorflow":
+        pytest.skip("Keras joins them into a ragged tensor there.")
+    with pytest.raises(ValueError, match=r"`sequence_length`.*ks\.predict"):
+        tagger(3).predict(table(bert(), batch_size=2), verbose=0)
 
 
 def test_a_document_is_whole_and_is_opened_and_closed_once(tmp_path, monkeypatch):
