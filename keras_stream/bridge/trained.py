@@ -11,6 +11,7 @@ from keras_stream._util.checks import counted, some_of
 from keras_stream._util.trees import Array, TreePath, spell_path
 from keras_stream.bridge.keras_hook import layers_of
 from keras_stream.bridge.targets import targets_of
+from keras_stream.columns.vocabulary import codes_of
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.loader.combine.joined_source import JoinedSource
 from keras_stream.loader.parent.loader import Loader
@@ -195,9 +196,7 @@ def recoding_for(model: Any, loader: Loader, is_scored: bool) -> Recoding | None
     for (path, column), vocabulary in meanings.vocabularies.items():
         other = trained.vocabularies.get((path, column), vocabulary)
         if other.values != vocabulary.values:
-            codes = {value: code for code, value in enumerate(other.values)}
-            unknown = len(other.values)
-            table = np.array([*(codes.get(value, unknown) for value in vocabulary.values), unknown])
+            table = np.array([*codes_of(vocabulary.values, other.values), len(other.values)])
             inputs.setdefault(path, []).append(CodeTable(table, vocabulary.places))
     return Recoding(Renumbering(tables), inputs) if tables or inputs else None
 

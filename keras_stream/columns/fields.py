@@ -13,6 +13,7 @@ from keras_stream._util.trees import Array, Tree, TreePath, map_leaves
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.rows import Rows
 from keras_stream.columns.tables.cells import TEXT, ColumnType
+from keras_stream.columns.vocabulary import codes_of
 from keras_stream.errors import DataError, Fix
 from keras_stream.media.tokens.tokens import Tokens
 from keras_stream.parts import Part, Role, Vocabulary
@@ -98,10 +99,9 @@ class Codes(Numbers):
         vocabulary: list[str],
     ) -> None:
         super().__init__(path, column, form)
-        codes, no_category = {text: code for code, text in enumerate(vocabulary)}, len(vocabulary)
-        self._table = np.array([codes.get(text, no_category) for text in stored], np.int32)
+        self._table = np.array(codes_of(stored, vocabulary), np.int32)
         self.parts[path] = self.parts[path]._replace(
-            codes=(Vocabulary(str(column), tuple(vocabulary)),), usual_pad_value=no_category
+            codes=(Vocabulary(str(column), tuple(vocabulary)),), usual_pad_value=len(vocabulary)
         )
 
     def values(self, rows: Rows) -> Any:

@@ -102,7 +102,9 @@ class Plan:
 
     def _find_forms(self, columns: list[Name]) -> dict[Name, ColumnType]:
         hints = {
-            column: ColumnRequest(None, self._cast(column), self._named(column))
+            column: ColumnRequest(
+                None, self._cast(column), self._named(column), is_one_label=self._is_one(column)
+            )
             for column in columns
         }
         for_all = {}
@@ -118,6 +120,9 @@ class Plan:
             as_text = {column: hint for column, hint in as_text.items() if not forms[column].shape}
             forms = self.columns.forms(hints | as_text, for_all)
         return forms
+
+    def _is_one(self, column: Name) -> bool:
+        return column in self._labels and self._labels[column].mode not in ("tags", "sequence")
 
     def _reads_text(self, column: Name) -> bool:
         """True if a cell such as `1,2` holds several labels, and is not one number."""
@@ -174,7 +179,9 @@ class Plan:
             form = form._replace(dtype=_FLOAT64)
         is_class = form.kind == TEXT and column in self._labels and column not in self.tokens
         default = self._default(column, form._replace(dtype=cast or form.dtype))
-        return ColumnRequest(form, cast, default, is_class or column in selection.categorical)
+        is_coded = is_class or column in selection.categorical
+        is_one_label = is_class and self._is_one(column)
+        return ColumnRequest(form, cast, default, is_coded, is_one_label=is_one_label)
 
     def _is_widened(self, form: ColumnType, default: Any) -> bool:
         is_plain = form.kind == NUMBERS and not (form.unit or form.class_names)

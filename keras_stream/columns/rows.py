@@ -192,8 +192,8 @@ class Columns(abc.ABC):
     name: str
     is_columnar = True
     """False if reading one column costs as much as reading all the data."""
-    has_na_values = False
-    """True if the user has said which texts stand for a null."""
+    has_na_values: bool | None = None
+    """Whether the user has said which texts are nulls; `None` if no argument can say that."""
 
     @abc.abstractmethod
     def inputs_beside(self, taken: Sequence[Name]) -> list[Name]:

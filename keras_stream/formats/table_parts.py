@@ -45,6 +45,11 @@ class _Names:
             return name
         if isinstance(name, int):
             own = self.first.name_at(name)
+            if own not in (None, str(name)) and str(name) in self.first.known_columns:
+                raise ArgumentError(
+                    f"In {self.first.name!r}, {name} may mean the column {str(name)!r} or the one "
+                    f"in that place, {own!r}. Give its name as text."
+                )
             return name if own is None else own
         place = self._header.place_of(name)
         return name if place is None else self._header.names[place]

@@ -63,6 +63,13 @@ def _text(content: bytes) -> str:
     return decode_text(content, None, "utf-8")
 
 
+def _integer_or_name(content: bytes) -> int | str:
+    try:
+        return int(content)
+    except ValueError:
+        return _text(content).strip()
+
+
 def _array(content: bytes) -> Any:
     return read_array(io.BytesIO(content))
 
@@ -74,7 +81,8 @@ def _arrays(content: bytes) -> dict[str, Any]:
 
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(("txt", "text", "transcript"), _text),
-    **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), int),
+    **dict.fromkeys(("cls", "cls2", "class", "id"), _integer_or_name),
+    **dict.fromkeys(("count", "index", "inx"), int),
     **dict.fromkeys(("json", "jsn"), json.loads),
     "npy": _array,
     "npz": _arrays,

@@ -13,7 +13,7 @@ from keras_stream._util.trees import map_leaves
 from keras_stream.bridge.caller import keras_caller
 from keras_stream.bridge.dataset import LoaderDataset
 from keras_stream.bridge.hosts import find_hosts
-from keras_stream.errors import ArgumentError, ArgumentTypeError
+from keras_stream.errors import ArgumentError, ArgumentTypeError, KerasStreamError
 from keras_stream.loader.parent.fetcher import Skipped
 from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.order import strata
@@ -261,7 +261,10 @@ class StreamSequence(Views):
     def _like(self, *data: Any, **more: Any) -> Self:
         """A copy of this sequence, of the user's class too, that reads other data in order."""
         loader = self._ks_loader
-        opened = self._ks_recipe.like(loader.source, loader.options, *data, **more)
+        try:
+            opened = self._ks_recipe.like(loader.source, loader.options, *data, **more)
+        except KerasStreamError as error:
+            raise _with_advice_for_like(error, argument_types(self.like)) from None
         if opened.report:
             print(opened.report)
         view = copy.copy(self)
@@ -380,3 +383,10 @@ class StreamSequence(Views):
         from keras_stream.bridge.tf_dataset import to_tf_dataset
 
         return to_tf_dataset(self, strategy)
+
+
+def _with_advice_for_like(error: KerasStreamError, taken: Collection[str]) -> KerasStreamError:
+    """Say where the arguments belong that an error advises, but `like` does not take."""
+    if any(fix.argument not in taken for fix in error.fixes):
+        error.problem += " `like` reads with the options of the original sequence, so change those."
+    return error

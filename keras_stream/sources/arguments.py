@@ -31,6 +31,10 @@ _ELSEWHERE = {
     "class_mode": " Use `label_mode`.",
     "target_size": " Use `image_size`.",
     "num_workers": " Use `workers`.",
+    "sep": " Use `delimiter`.",
+    "target": " Use `y`.",
+    "header": " The header is found. For a file without one, give the columns by number.",
+    "skiprows": " Titles above the header are passed over.",
     "drop_last": " Use `drop_remainder`.",
     "rescale": " Scale in the model, with `ks.layers.Normalize(scale=...)`.",
 }

@@ -12,7 +12,7 @@ import soundfile
 import keras_stream as ks
 from keras_stream.formats.tfrecord.shards import Shards
 from tests.support.helpers import ORDERED, photo
-from tests.support.records import tf_write
+from tests.support.records import tf_feature, tf_write
 from tests.support.tables import encoded, write
 
 
@@ -217,6 +217,7 @@ def test_a_list_that_is_left_out_is_empty(records, either_way, lists, options, e
 
 
 @pytest.mark.parametrize("tags", [["a", None, "b"], [["a"], None, ["b", "b"]], [3, None, 7]])
+@pytest.mark.filterwarnings("ignore:.*get no tag")
 def test_a_record_without_tags_has_none(records, tags):
     seq = records.open({"n": [1, 2, 3], "tags": tags}, "n", "tags", label_mode="tags")
     assert seq[0][1].tolist() == [[1, 0], [0, 0], [0, 1]]
@@ -242,3 +243,70 @@ def test_lists_of_images_are_padded_and_resized(records):
     assert x["frames_length"].tolist() == [2, 0, 1]
     np.testing.assert_array_equal(x["frames"][2], [photo(), 0 * photo()])
     assert seq.with_options(image_size=4)[0][0]["frames"].shape == (3, 2, 4, 4, 3)
+
+
+def test_truth_values_are_the_same_categories_however_they_are_spelt(tmp_path):
+    columns = {"flag": [True, False, True], "y": [1.0, 0.0, 1.0]}
+    train = ks.TableSequence(
+        write(tmp_path / "a.parquet", columns), "flag", "y", categorical="flag", **ORDERED
+    )
+    assert train.vocabularies == {"flag": ["False", "True"]}
+    for spelling in (["true", "false"], ["True", "False"], ["TRUE", "FALSE"]):
+        other = write(tmp_path / f"{spelling[0].encode().hex()}.csv", {"flag": spelling})
+        assert train.like(other)[0][0].tolist() == [1, 0]
+
+
+@pytest.mark.filterwarnings("ignore:.*get no tag")
+def test_a_separator_splits_tags_although_a_row_has_none(container):
+    columns = {"a": [0.0, 1.0, 2.0], "y": ["beach;sunset", None, "beach"]}
+    seq = container.open(columns, "a", "y", label_separator=";")
+    assert seq.class_names == ["beach", "sunset"]
+    assert seq[0][1].tolist() == [[1, 1], [0, 0], [1, 0]]
+    other = seq.like(container.save({"a": [0.0, 1.0], "y": [None, "sunset;beach"]}))
+    assert other[0][1].tolist() == [[0, 0], [1, 1]]
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_nan_in_a_stacked_row_is_a_null(container, either_way):
+    columns = {"a": [1.0, 2.0], "b": [0.5, float("nan")], "y": [0.0, 1.0]}
+
+    def rows(**options):
+        seq = container.open(columns, {"row": ["a", "b"]}, "y", **either_way, **options)
+        return seq[0][0]["row"]
+
+    with pytest.raises(ValueError, match="default"):
+        rows()
+    assert rows(default={"b": 7}).tolist() == rows(default=7).tolist() == [[1, 0.5], [2, 7]]
+    assert rows(on_error="skip").tolist() == [[1, 0.5]]
+    assert np.isnan(rows(default=float("nan"))[1, 1])
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.parametrize(("labels", "filler"), [([b"cat", b"dog"], "dog"), ([0, 1], 1)])
+def test_an_empty_list_among_single_labels_of_records_is_a_gap(tmp_path, labels, filler):
+    empty = tf_feature(labels[0])
+    getattr(empty, empty.WhichOneof("kind")).value.pop()
+    rows = [{"a": 0.5, "y": label} for label in (labels[0], empty, labels[1])]
+    path = tf_write(tmp_path / "a.tfrecord", rows)
+
+    def read(**options):
+        return ks.TFRecordSequence(path, "a", "y", **ORDERED, **options)[0][1].tolist()
+
+    with pytest.raises(ValueError, match=r"is empty in .*record 1.*default"):
+        read()
+    assert read(default={"y": filler}) == [0, 1, 1]
+    assert read(on_error="skip") == [0, 1]
+
+
+def test_advice_names_only_arguments_that_the_sequence_has(container):
+    with pytest.raises(ValueError, match="class_names") as caught:
+        container.open({"a": [1.0] * 3, "y": ["cat", "NA", "dog"]}, "a", "y")
+    assert ("na_values" in str(caught.value)) == (container.kind != "tfrecord")
+
+
+def test_two_numbers_other_than_0_and_1_are_binary_by_name(container):
+    columns = {"a": [1.0, 2.0], "y": [2, 1]}
+    with pytest.raises(ValueError, match=r"class_names=\['1', '2'\]"):
+        container.open(columns, "a", "y", label_mode="binary")
+    seq = container.open(columns, "a", "y", label_mode="binary", class_names=["1", "2"])
+    assert seq[0][1].tolist() == [[1], [0]]

@@ -268,3 +268,72 @@ def test_work_grows_no_faster_than_the_columns(tmp_path, kind):
 
     calls(2)
     assert calls(200) < 5.5 * calls(40)
+
+
+def test_categories_match_however_each_container_spells_them(tmp_path):
+    frame = pd.DataFrame(
+        {
+            "flag": [True, False],
+            "whole": [2.0, 1.0],
+            "small": np.float32([0.3, 0.1]),
+            "day": pd.to_datetime(["2020-01-02", "2020-01-01"]),
+        }
+    )
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    tables, names = [frame, tmp_path / "a.parquet", tmp_path / "a.csv"], list(frame.columns)
+    for first in tables:
+        train = ks.TableSequence(first, {"row": names}, categorical=names, **ORDERED)
+        for other in tables:
+            assert train.like(other)[0][0]["row"].tolist() == [[1] * 4, [0] * 4]
+
+
+def test_the_bins_of_pandas_are_classes(tmp_path):
+    frame = pd.DataFrame({"a": [1, 5, 9, 2]})
+    frame["bin"] = pd.cut(frame["a"], [0, 3, 6, 10])
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    frame.to_feather(tmp_path / "a.arrow")
+    for table in (frame, tmp_path / "a.csv", tmp_path / "a.arrow"):
+        seq = ks.TableSequence(table, "a", "bin", **ORDERED)
+        assert seq.class_names == ["(0, 3]", "(3, 6]", "(6, 10]"]
+        assert seq[0][1].tolist() == [0, 1, 2, 0]
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_a_label_of_empty_text_is_a_null():
+    frame = pd.DataFrame({"a": [1, 2, 3], "y": ["cat", "", "dog"]})
+    assert ks.TableSequence(frame, "a", "y", on_error="skip", **ORDERED)[0][0].tolist() == [1, 3]
+    assert ks.TableSequence(frame, "a", "y", default={"y": "dog"}).labels.tolist() == [0, 1, 1]
+
+
+def test_a_number_that_may_mean_two_columns_is_refused(tmp_path):
+    frame = pd.DataFrame(np.arange(12).reshape(4, 3) + 0.5)
+    frame.to_csv(tmp_path / "indexed.csv")
+    frame.set_axis(["2", "0", "1"], axis=1).to_parquet(tmp_path / "moved.parquet")
+    for name, first in (("indexed.csv", 0.5), ("moved.parquet", 1.5)):
+        with pytest.raises(ValueError, match="as text"):
+            ks.TableSequence(tmp_path / name, 0, 1)
+        assert ks.TableSequence(tmp_path / name, "0", "1", **ORDERED)[0][0][0] == first
+
+
+def test_a_header_is_no_sample_where_columns_go_by_number(tmp_path):
+    rows = [[5, 6, 1], [7, 8, 0], [3, 9, 1]]
+    pd.DataFrame(rows).to_csv(tmp_path / "integers.csv", index=False)
+    assert ks.TableSequence(tmp_path / "integers.csv", 0, 2).labels.tolist() == [1, 0, 1]
+    np.savetxt(tmp_path / "counted.csv", np.arange(9).reshape(3, 3), "%d", ",")
+    assert ks.TableSequence(tmp_path / "counted.csv", 0, 2).labels.tolist() == [2, 5, 8]
+    (tmp_path / "texts.csv").write_text("text,label\nfine,good\nawful,bad\n")
+    with pytest.raises(ValueError, match="seems to have a header"):
+        ks.TableSequence(tmp_path / "texts.csv", 0, 1)
+
+
+def test_a_count_may_be_named_with_a_hash(tmp_path):
+    (tmp_path / "a.csv").write_text("# of rooms,y\n3,0\n4,1\n")
+    x, _ = ks.TableSequence(tmp_path / "a.csv", y="y", **ORDERED)[0]
+    assert x["# of rooms"].tolist() == [3, 4]
+
+
+def test_like_says_where_the_advised_option_belongs():
+    train = ks.TableSequence(pd.DataFrame({"a": [1.0, 2.0], "y": [0, 1]}), "a", "y")
+    with pytest.raises(ValueError, match=r"options of the original sequence.*default"):
+        train.like(pd.DataFrame({"a": [1.0, None]}))

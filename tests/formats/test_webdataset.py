@@ -118,3 +118,12 @@ def test_public_shards(public_data):
     assert y.tolist() == [sample["cls"] for sample in oracle(path)]
     path = public_data / "webdataset/compressed.tar"
     assert whole(read(path, "txt"))[0].tolist() == [sample["txt.gz"] for sample in oracle(path)]
+
+
+def test_a_class_member_may_hold_a_name(tmp_path):
+    with webdataset.TarWriter(str(tmp_path / "a.tar")) as writer:
+        for number, name in enumerate([b"dog\n", b"cat", b"dog"]):
+            writer.write({"__key__": str(number), "jpg": photo(), "cls": name})
+    seq = read(tmp_path / "a.tar", "jpg", "cls")
+    assert seq.class_names == ["cat", "dog"]
+    assert seq[0][1].tolist() == [1, 0, 1]

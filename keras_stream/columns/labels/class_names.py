@@ -79,13 +79,11 @@ def check_no_gaps(texts: Sequence[str], origin: Origin) -> None:
     rows = [row for row, text in enumerate(texts) if text.strip() in MISSING_WORDS]
     if not rows or origin.has_na_values:
         return
-    fixes = [Fix("class_names", purpose="with it, if it is a class")]
-    if origin.column is not None:
-        fixes.insert(0, Fix("na_values", repr([texts[rows[0]]]), "to make it an empty cell"))
     raise DataError(
         f"{origin.about} seems to lack a label in {origin.where(rows, texts)}. Fill these in or "
         "remove the rows.",
-        *fixes,
+        *origin.as_null(texts[rows[0]], "to make it an empty cell"),
+        Fix("class_names", purpose="with it, if it is a class"),
     )
 
 
@@ -138,12 +136,11 @@ def check_not_numbers(texts: Sequence[str], origin: Origin, *fixes: Fix) -> None
     others = [row for row, text in enumerate(texts) if not is_number(text.strip())]
     if 2 * len(others) >= len(texts) or all(texts[row].strip().isdigit() for row in others):
         return
-    if origin.column is not None:
-        fixes += (Fix("na_values", repr([texts[others[0]]]), "if that stands for no value"),)
     raise DataError(
         f"{origin.about}: expected numbers, as in most rows, but found "
         f"{origin.where(others, texts)}.",
         *fixes,
+        *origin.as_null(texts[others[0]], "if that stands for no value"),
     )
 
 

@@ -141,7 +141,7 @@ def label_field(
     like: LabelKind | None = None,
     *,
     keeps_type: bool = False,
-    has_na_values: bool = False,
+    has_na_values: bool | None = None,
     stacked_columns: list[str] | None = None,
     distinct: Array | None = None,
     is_cheap_to_read: bool = True,
@@ -152,7 +152,7 @@ def label_field(
         stored: Reads a column of numbers or of coded text as it is, or a stack of columns.
         like: The `kind` of the field of other data, which takes the place of `options`.
         keeps_type: True if the user has named the dtype.
-        has_na_values: True if the user has said which texts are nulls.
+        has_na_values: As in `Origin`.
         stacked_columns: The columns that `stored` stacks.
         distinct: The sorted different numbers of the column, if the store knows them.
         is_cheap_to_read: False if a pass over the column is one over all the data.

@@ -234,6 +234,12 @@ class _Rule:
                 f"{self._about} has labels from {low} to {count - 1}.",
                 Fix("class_names", purpose="with each of them, to take them for names"),
             )
+        if mode == "binary" and count > 2 == len(found):
+            raise DataError(
+                f'`label_mode="binary"` needs the labels 0 and 1, but {self._about} has {low} and '
+                f"{count - 1}.",
+                Fix("class_names", repr([str(low), str(count - 1)]), "to take them for names"),
+            )
         count = max(count, 2) if mode == "binary" else count
         return LabelKind(mode, dtype, list(map(str, range(count))), has_own_names=mode == "int")
 

@@ -28,7 +28,8 @@ class Origin:
     """The number of samples, which is larger than that of the cells if each is listed once."""
     column: object = None
     """The name of the column; `None` for a Python list."""
-    has_na_values: bool = False
+    has_na_values: bool | None = None
+    """Whether the user has said which texts are nulls; `None` if no argument can say that."""
     delimiter: str = ","
     decimal: str | None = None
 
@@ -48,6 +49,12 @@ class Origin:
 
     def emptiness(self, rows: Sequence[int]) -> str:
         return f"{self.about} is empty in {counted(len(rows), 'row')}: {self.where(rows)}."
+
+    def as_null(self, text: str, purpose: str) -> list[Fix]:
+        """The advice to read this text as a null, where that can be done."""
+        if self.column is None or self.has_na_values is None:
+            return []
+        return [Fix("na_values", repr([text]), purpose)]
 
     def refusal(self, expected: str, row: int, cells: Sequence[Any], *fixes: Fix) -> DataError:
         found = self.where([row], cells)

@@ -28,7 +28,7 @@ class ListedTable:
     """Where relative paths are looked for if they are not in the current folder."""
     class_names: dict[Name, list[str]] = dataclasses.field(default_factory=dict)
     """For the columns of numbers whose classes the table itself names."""
-    has_na_values: bool = False
+    has_na_values: bool | None = False
     """True if the user has said which texts stand for a null."""
 
     def where(self, rows: Sequence[int], cells: Sequence[Any] | None = None) -> str:

@@ -50,6 +50,8 @@ class ColumnRequest(NamedTuple):
     """Whether each distinct value gets a number."""
     na_values: tuple[str, ...] | None = None
     """The values that the user has declared to be nulls. The table fills this in."""
+    is_one_label: bool = False
+    """True for a label that the user has not declared to be a list."""
 
 
 ColumnRequests = Mapping[Name, ColumnRequest]

@@ -39,8 +39,10 @@ def mark_nulls(cells: Cells, want: ColumnRequest) -> Cells:
             cells.nulls[row] = True
     if cells.form and cells.form.kind == NUMBERS:
         _mark_numbers(cells, marks.numbers, want.default)
-    elif cells.form and cells.form.kind == TEXT and marks.texts:
-        _mark_texts(cells, marks.texts)
+    elif cells.form and cells.form.kind == TEXT:
+        is_name = want.is_one_label and not cells.form.shape  # No class is called "".
+        if texts := marks.texts | {""} if is_name and "" in cells.values else marks.texts:
+            _mark_texts(cells, texts)
     return cells
 
 

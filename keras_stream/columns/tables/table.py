@@ -102,5 +102,5 @@ class Table:
     """Tells a table that has no files of its own from others."""
     key_column: str | None = None
     """Has the name of each row."""
-    has_na_values: bool = False
-    """True if the user has said which texts stand for a null."""
+    has_na_values: bool | None = None
+    """Whether the user has said which texts are nulls; `None` if no argument can say that."""

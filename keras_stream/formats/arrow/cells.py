@@ -76,7 +76,8 @@ def from_arrow(
         return Cells(form._replace(rate=feature.get("sampling_rate")), values, nulls, sizes, places)
     array = _inside(pa.concat_arrays(chunks), steps) if chunks[1:] else first
     if want.cast == STRING and not pa.types.is_nested(array.type):
-        array = _as_text(array)
+        is_time = not steps and pa.types.is_temporal(column.type)
+        array = _as_text(pa.concat_arrays(chunks) if is_time else array)
     cells = _cells(array, want, locate)
     if cells.form and cells.form.kind == NUMBERS and feature.get("_type") == "ClassLabel":
         cells.form = cells.form._replace(class_names=feature.get("names"))
@@ -95,6 +96,8 @@ def texts_of(array: Any, want: ColumnRequest) -> list[Any]:
 
 
 def _as_text(array: Any) -> Any:
+    if pa.types.is_boolean(array.type):
+        return pc.if_else(array, "True", "False")
     if pa.types.is_floating(array.type):
         array = pc.if_else(array.is_null(nan_is_null=True), None, array)
     return array if array.type in _TEXTS else array.cast(pa.string())
@@ -127,10 +130,12 @@ def _plain(array: Any) -> Any:
     kind = array.type
     if isinstance(kind, pa.FixedShapeTensorType):
         return _as_lists(array)
+    if getattr(kind, "extension_name", "") == "pandas.interval":
+        return _interval_names(array)
     if isinstance(kind, pa.BaseExtensionType):
         return _plain(array.storage)
     if pa.types.is_dictionary(kind):
-        return _plain(array.dictionary_decode())
+        return _plain(array.dictionary).take(array.indices)
     if pa.types.is_string_view(kind):
         return array.cast(pa.large_string())
     if pa.types.is_binary_view(kind) or pa.types.is_fixed_size_binary(kind):
@@ -138,6 +143,17 @@ def _plain(array: Any) -> Any:
     if pa.types.is_temporal(kind):
         return array.view(f"int{kind.bit_width}")
     return array
+
+
+def _interval_names(intervals: Any) -> Any:
+    """The bins of `pandas.cut` as the names that a CSV file has for them, such as `(0, 3]`."""
+    opening = "[" if intervals.type.closed in ("left", "both") else "("
+    closing = "]" if intervals.type.closed in ("right", "both") else ")"
+    names = [
+        ends and f"{opening}{ends['left']}, {ends['right']}{closing}"
+        for ends in intervals.storage.to_pylist()
+    ]
+    return pa.array(names, pa.string())
 
 
 def _as_lists(tensors: Any) -> Any:

@@ -26,6 +26,8 @@ _DELIMITERS = ",;\t| "
 _DECLARED = re.compile(r'sep=([^"\r\n\0])[\r\n]*')  # A first line that Excel understands.
 _TITLE_LINES, _SAMPLE_ROWS = 200, 30
 _LEAST_ROWS, _SAMPLE_CELLS = 8, 2000
+_TOO_LONG_FOR_CHANCE = 8
+_LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "sentiment")
 
 Kinds = dict[int, str]
 """By place, the columns that hold nothing but numbers, dates or file names."""
@@ -326,7 +328,10 @@ class Head:
             if is_header or len(row.cells) < width:
                 layout.body_at = row.end
         if _is_pandas_header(rows):
+            self._check_no_saved_index(rows[0], last)
             layout.body_at, layout.header_line = rows[0].end, self._lines[rows[0].at]
+        elif not layout.body_at and _names_its_labels(rows):
+            raise self._unexpected_header(rows[0])
         if splitter.delimiter == SPACE and self._is_guessed:
             self._check_no_word_is_cut([row for row in rows if row.at >= layout.body_at], last)
         return layout
@@ -336,14 +341,25 @@ class Head:
         if len(kinds) > 1:
             return ""
         if FILE not in kinds.values():
-            raise ArgumentError(
-                f"Columns are given by number, but {self._name} seems to have a header: "
-                f"{some_of(row.cells)}. Give them by name."
-            )
+            raise self._unexpected_header(row)
         return (
             f"Line {row.at + 1} of {self._name} names no file, so it is taken for a header: "
             f"{some_of(row.cells)}. Give the columns by name to confirm that."
         )
+
+    def _unexpected_header(self, row: _Row) -> ArgumentError:
+        return ArgumentError(
+            f"Columns are given by number, but {self._name} seems to have a header: "
+            f"{some_of(row.cells)}. Give them by name."
+        )
+
+    def _check_no_saved_index(self, header: _Row, last: int) -> None:
+        """Behind an index, the column that is named 0 is not the first."""
+        if not header.cells[0] and str(last) in header.cells:
+            raise ArgumentError(
+                f"{self._name} starts with an index, and its other columns have numbers for names, "
+                f"so {last} could mean two of them. Give the names as text, such as '{last}'."
+            )
 
     def _check_no_word_is_cut(self, rows: list[_Row], last: int) -> None:
         pairs = [row.cells[last : last + 2] for row in rows]
@@ -380,5 +396,21 @@ def _is_pandas_header(rows: list[_Row]) -> bool:
     names = first[1:] if has_index else first
     if not (others and names) or names != list(map(str, range(len(names)))):
         return False
-    columns = zip(*others, strict=False)
-    return has_index or any(not any(map(is_plain_integer, cells)) for cells in columns)
+    columns = list(zip(*others, strict=False))
+    if has_index or any(not any(map(is_plain_integer, cells)) for cells in columns):
+        return True
+    numbers = [[int(cell) for cell in cells if is_plain_integer(cell)] for cells in columns]
+    steps = {later - earlier for earlier, later in itertools.pairwise([0, *numbers[0]])}
+    if len(names) < 3 or (len(steps) == 1 and steps != {0}):  # The rows count on from the first.
+        return False
+    are_unlike = (not min(own) <= name <= max(own) for name, own in enumerate(numbers) if name)
+    return len(names) >= _TOO_LONG_FOR_CHANCE or any(are_unlike)
+
+
+def _names_its_labels(rows: list[_Row]) -> bool:
+    """True if the first row has a word such as "label", which no other row has in its place."""
+    first, *others = (row.cells for row in rows)
+    return any(
+        cell.lower() in _LABEL_HEADINGS and all(cell not in cells for cells in others)
+        for cell in first
+    )

@@ -40,7 +40,8 @@ def kind_of(cell: str) -> str:
 
 def is_comment(line: str) -> bool:
     """True for a `#` and a space. Any other line with a `#` is a row if it has all its cells."""
-    return line[:1] == "#" and line[1:2] in " \r\n"
+    is_count = line.startswith("# of ")  # Such as "# of rooms".
+    return line[:1] == "#" and line[1:2] in " \r\n" and not is_count
 
 
 class Split(NamedTuple):

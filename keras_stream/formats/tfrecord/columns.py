@@ -87,12 +87,24 @@ class RecordColumns(Columns):
             name, default = str(column), hint.default
             if default is None:
                 default = self._where_needed(name, for_all.get(column))
-            feature, default = self._resolved[name] = self._resolve(name, default)
+            elif is_empty_list(default) and hint.cast == STRING and self._is_one_text(name):
+                default = ""  # The text may hold several tags.
+            feature, default = self._resolved[name] = self._resolve(
+                name, default, hint.is_one_label
+            )
             form = self._form(name, feature, as_text=hint.cast == STRING)
             if form.kind == NUMBERS and not hint.cast and needs_floats(default, form.dtype):
                 form = form._replace(dtype="float64")
             forms[column] = form
         return forms
+
+    def _is_one_text(self, name: str) -> bool:
+        """True if no record has more than one string for it, and no schema makes it a list."""
+        stats = self._catalog.stats.get(name)
+        known = self._given(name) or self._catalog.stored.get(name)
+        if stats is None or stats.steps or (known is not None and known.shape):
+            return False
+        return bool(stats.sizes) and max(stats.counts) == 1
 
     def _where_needed(self, name: str, default: Any) -> Any:
         """One default for all features, as it is for this one. A list is just empty without it."""
@@ -126,7 +138,7 @@ class RecordColumns(Columns):
         varies = None in first.shape and name not in catalog.packings
         return first if varies and stored.dtype == first.dtype else None
 
-    def _resolve(self, name: str, default: Any) -> tuple[Feature, Any]:
+    def _resolve(self, name: str, default: Any, is_one_label: bool = False) -> tuple[Feature, Any]:
         """The feature, and the value for the records that lack it."""
         catalog, given = self._catalog, self._given(name)
         stats = catalog.stats.get(name)
@@ -134,7 +146,7 @@ class RecordColumns(Columns):
             # It suits only the type that the feature is converted to.
             feature = catalog.resolve(name, given, default=0)
             return dataclasses.replace(feature, default=None), default
-        feature = catalog.resolve(name, given, default)
+        feature = catalog.resolve(name, given, default, is_one_label)
         return feature, feature.default
 
     def _form(self, name: str, feature: Feature, as_text: bool = False) -> ColumnType:
@@ -192,7 +204,8 @@ class RecordColumns(Columns):
             own = own._replace(dtype=dtype)
             cast = None if dtype == feature.dtype else dtype
         decoder = FeatureDecoder(name, feature, cast, default, packing=packing)
-        return RecordColumn(feature, decoder, own, declared, want.is_coded, is_target)
+        for_nan = want.default if default is None else default
+        return RecordColumn(feature, decoder, own, declared, want.is_coded, is_target, for_nan)
 
     def _packing(self, name: str, feature: Feature) -> Packing:
         packing, stored = self._catalog.packings.get(name, PLAIN), self._catalog.stored.get(name)

@@ -89,10 +89,17 @@ class FeatureCatalog:
         stored = self.stored[name] if name in self.packings else None
         return stored is not None and (stored.default is not None or _may_be_empty(stored))
 
-    def resolve(self, name: str, declared: Feature | None = None, default: Any = None) -> Feature:
+    def resolve(
+        self,
+        name: str,
+        declared: Feature | None = None,
+        default: Any = None,
+        is_one_label: bool = False,
+    ) -> Feature:
         """Return the feature with its encoding made explicit, or raise what is wrong.
 
         An empty list as `default` says that a record without the feature has an empty list.
+        With `is_one_label`, an empty list among single values is a gap.
         """
         stats, is_list = self.stats.get(name), is_empty_list(default)
         if is_list:
@@ -111,6 +118,10 @@ class FeatureCatalog:
             feature = self._with_default(name, default, missing=bool(stats.missing_at))
         elif name in self.stored:
             feature = self._as_stored(name, stats)
+        elif is_one_label and not (is_list or stats.steps) and stats.counts.keys() == {0, 1}:
+            if default is None:
+                self._refuse_empty(name, stats)
+            feature = self._infer(name, stats, ignore_empty=True)
         else:
             feature = self._infer(name, stats, ignore_empty=default is not None)
             if stats.missing_at and default is None and (is_list or _is_list_of_items(feature)):
@@ -160,6 +171,16 @@ class FeatureCatalog:
             f"Feature {name!r} is missing in {self.records - stats.present:,} of "
             f"{counted(self.records, 'record')}, first in {at(stats.missing_at)}.",
             *fixes,
+            Fix("on_error", '"skip"', "to drop those records"),
+        )
+
+    def _refuse_empty(self, name: str, stats: FeatureStats) -> None:
+        if self.tolerant:
+            return
+        raise DataError(
+            f"Feature {name!r} is one label in some records, but is empty in "
+            f"{at(stats.counts[0])}.",
+            Fix("default", f"{{{name!r}: ...}}", "to fill it in (with `[]` if it is a list)", name),
             Fix("on_error", '"skip"', "to drop those records"),
         )
 

@@ -60,7 +60,7 @@ class CheckedClasses:
 
 
 class CheckedAmounts:
-    """Takes NaN for a null in a single label or weight, as tables do."""
+    """Takes NaN for a null in a single number, as tables do."""
 
     def __init__(self, name: str, default: float | None) -> None:
         self._name, self._default = name, default

@@ -44,6 +44,8 @@ class RecordColumn(NamedTuple):
     is_coded: bool = False
     is_target: bool = False
     """True for labels and weights."""
+    for_nan: Any = None
+    """The default that takes the place of NaN, which no scan has looked for."""
 
 
 class RecordStore(Store):
@@ -90,8 +92,8 @@ class RecordStore(Store):
         feature, form = column.feature, column.form
         if form.kind == TEXT:
             return [] if feature.encoding == "text" else [as_texts]
-        if column.is_target and not form.shape and "float" in form.dtype:
-            return [CheckedAmounts(name, column.decoder.default)]
+        if not form.shape and "float" in form.dtype and "float" in feature.dtype:
+            return [CheckedAmounts(name, column.for_nan)]
         own = opened.class_names.get(name)
         if not (own and form.class_names):
             return []
