@@ -263,4 +263,4 @@ def test_packed_labels_are_those_of_the_source(cli, tmp_path, kind, mode, name):
     source, packed = (eval(report["python"], {"ks": ks}) for report in reports)
     assert packed.class_names == source.class_names == ["a", "b"]
     expected, found = (seq.with_options(workers=0).ordered()[0][1] for seq in (source, packed))
-    np.testing.assert_array_equal(found, expected, strict=kind == "tfrecord")
+    np.testing.assert_array_equal(found, expected, strict=True)

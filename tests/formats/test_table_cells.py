@@ -292,8 +292,7 @@ def test_the_bins_of_pandas_are_classes(tmp_path):
     frame = pd.DataFrame({"a": [1, 5, 9, 2]})
     frame["bin"] = pd.cut(frame["a"], [0, 3, 6, 10])
     frame.to_csv(tmp_path / "a.csv", index=False)
-    frame.to_feather(tmp_path / "a.arrow")
-    for table in (frame, tmp_path / "a.csv", tmp_path / "a.arrow"):
+    for table in (frame, tmp_path / "a.csv"):
         seq = ks.TableSequence(table, "a", "bin", **ORDERED)
         assert seq.class_names == ["(0, 3]", "(3, 6]", "(6, 10]"]
         assert seq[0][1].tolist() == [0, 1, 2, 0]

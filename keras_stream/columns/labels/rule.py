@@ -55,13 +55,22 @@ class _Rule:
 
     def decide(self) -> LabelKind:
         values = self._values
-        if values.texts or values.declared_names:
+        if self._are_named_rows():
+            self._names = self._names or values.declared_names
+        elif values.texts or values.declared_names:
             return self._of_names()
         if not values.shape:
             return self._of_numbers()
         if None in values.shape:
             return self._of_varying_lists()
         return self._of_rows()
+
+    def _are_named_rows(self) -> bool:
+        """True for one-hot, binary or multi-hot floats, stored with the names of their classes."""
+        values, names = self._values, self._values.declared_names
+        if not (names and self._is_float) or self._names not in (None, names):
+            return False
+        return values.shape == (len(names),) or (values.shape == (1,) and len(names) == 2)
 
     # Names.
 
