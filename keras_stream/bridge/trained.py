@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_stream._util.categories import codes_of
 from keras_stream._util.checks import counted, some_of
 from keras_stream._util.trees import Array, TreePath, spell_path
 from keras_stream.bridge.keras_hook import layers_of
 from keras_stream.bridge.targets import targets_of
-from keras_stream.columns.vocabulary import codes_of
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.loader.combine.joined_source import JoinedSource
 from keras_stream.loader.parent.loader import Loader

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from keras_stream._util.categories import codes_of
 from keras_stream._util.dtypes import as_dtype, convert
 from keras_stream._util.trees import Array, Tree, TreePath, map_leaves
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.rows import Rows
 from keras_stream.columns.tables.cells import TEXT, ColumnType
-from keras_stream.columns.vocabulary import codes_of
 from keras_stream.errors import DataError, Fix
 from keras_stream.media.tokens.tokens import Tokens
 from keras_stream.parts import Part, Role, Vocabulary

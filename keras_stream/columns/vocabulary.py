@@ -1,46 +1,15 @@
 """The values of a column of categories, in the order of their codes."""
 
 import dataclasses
-import functools
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
+from keras_stream._util.categories import codes_of
 from keras_stream._util.checks import check_class_names, counted, some_of
 from keras_stream.columns.labels.class_names import in_class_order
 from keras_stream.columns.listed.cells import as_id, plain_cells
 from keras_stream.columns.listed.table import Column, Name
 from keras_stream.errors import ArgumentError, warn
-
-_TRUTH_VALUES = {"true": "True", "false": "False"}
-_DECIMAL = re.compile(r"-?(0|[1-9]\d{0,14})\.\d+")
-_TIME = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(\.0+)?")
-
-
-def _value_spelt(text: str) -> str:
-    """One spelling for the truth values, numbers and times that each format writes in its way."""
-    if _DECIMAL.fullmatch(text):
-        number = float(text)
-        return str(int(number)) if number.is_integer() else str(np.float32(number))
-    if time := _TIME.fullmatch(text):
-        return f"{time[1]} {time[2]}".removesuffix(" 00:00:00")
-    return _TRUTH_VALUES.get(text.lower(), text)
-
-
-def codes_of(texts: Iterable[str], vocabulary: Sequence[str]) -> list[int]:
-    """The place of each text in a vocabulary. One that it lacks gets the code after its last."""
-    exact = {value: code for code, value in enumerate(vocabulary)}
-
-    @functools.cache
-    def by_value() -> dict[str, int]:
-        return {_value_spelt(value): code for value, code in exact.items()}
-
-    return [
-        exact[text] if text in exact else by_value().get(_value_spelt(text), len(vocabulary))
-        for text in texts
-    ]
 
 
 def vocabulary_of(column: Name, values: Iterable[str], given: Any) -> list[str]:

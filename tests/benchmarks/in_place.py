@@ -269,4 +269,23 @@ def million_members(settings):
     yield limit_row(f"{work}: memory a member", (many - few) / 0.9, 150, "bytes")
 
 
-CASES = [archives, webdataset_shards, parquet_photos, numbers, table_memory, million_members]
+def wide_csv(settings):
+    path = settings.scratch / "wide.csv"
+    header = ",".join(["label", *(f"pixel{number}" for number in range(784))])
+    pixels = np.random.default_rng(0).integers(0, 256, (1000, 785))
+    np.savetxt(path, pixels, "%d", ",", header=header, comments="")
+
+    def seconds_to_open():
+        os.utime(path)  # Its copy is then made anew.
+        sequence, start = ks.TableSequence, time.perf_counter()
+        sequence(path, y="label", verbose=False)
+        return time.perf_counter() - start
+
+    seconds = medians({"ours": seconds_to_open}, settings.rounds)["ours"]
+    yield limit_row("A CSV file of 1,000 rows and 785 columns: first use", seconds, 1, "s")
+
+
+CASES = [
+    *(archives, webdataset_shards, parquet_photos, numbers, table_memory, million_members),
+    wide_csv,
+]

@@ -40,10 +40,10 @@ def random_bits(rng, dtype, shape):
 @pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: np.dtype(dtype).name)
 def test_every_dtype_round_trips_bit_for_bit(tmp_path, dtype):
     rng = np.random.default_rng(0)
-    columns = {
-        name: random_bits(rng, dtype, (20, *shape))
-        for name, shape in {"s": (), "v": (17,), "m": (3, 5)}.items()
-    }
+    shapes = {"s": (), "v": (17,), "m": (3, 5)}
+    if np.dtype(dtype).name == "float128":  # NumPy does not copy the unused bytes of a single one.
+        del shapes["s"]
+    columns = {name: random_bits(rng, dtype, (20, *shape)) for name, shape in shapes.items()}
 
     def sample(row):
         values = {name: column[row, ...] for name, column in columns.items()}
@@ -51,7 +51,7 @@ def test_every_dtype_round_trips_bit_for_bit(tmp_path, dtype):
             return {n: v.byteswap().view(v.dtype.newbyteorder()) for n, v in values.items()}
         return {name: np.array(value, order="F") for name, value in values.items()}
 
-    (x,) = both_ways(ks.write_tfrecords(map(sample, range(20)), tmp_path))
+    (x,) = both_ways(ks.write_tfrecords(map(sample, range(20)), tmp_path), default=float("nan"))
     for name, column in columns.items():
         assert (x[name].dtype, x[name].shape) == (column.dtype, column.shape)
         assert x[name].tobytes() == column.tobytes()

@@ -43,6 +43,8 @@ def signatures(module=ks, prefix="ks"):
 
 
 def members(kind, path):
+    if path.startswith("ks.augment."):  # The manual shows only how to make and call them.
+        return
     ours = [base for base in kind.__mro__ if base.__module__.startswith("keras_stream")]
     for name in sorted({name for base in ours for name in vars(base) if name[0] != "_"} - HOOKS):
         value = getattr(kind, name)

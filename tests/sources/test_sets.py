@@ -232,7 +232,7 @@ def test_labels_are_of_the_kind_that_the_first_were(tmp_path, first, options, ot
 def test_counts_may_go_beyond_those_of_the_first(tmp_path):
     path = save_image(tmp_path / "0.png", flat())
     like = ks.ImageListSequence([path] * 2, [0, 1], **SMALL).like([path], [5])
-    assert (labels(like), like.class_names) == ([5], None)
+    assert (labels(like), like.class_names) == ([5], ["0", "1"])
 
 
 def test_labels_that_do_not_fit_are_named(tmp_path):

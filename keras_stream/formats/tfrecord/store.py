@@ -93,7 +93,8 @@ class RecordStore(Store):
         if form.kind == TEXT:
             return [] if feature.encoding == "text" else [as_texts]
         if not form.shape and "float" in form.dtype and "float" in feature.dtype:
-            return [CheckedAmounts(name, column.for_nan)]
+            keeps_nan = isinstance(column.for_nan, float) and np.isnan(column.for_nan)
+            return [] if keeps_nan else [CheckedAmounts(name, column.for_nan)]
         own = opened.class_names.get(name)
         if not (own and form.class_names):
             return []
