@@ -24,6 +24,8 @@ class Role(enum.Enum):
     """An image or, with four axes, the frames of a clip."""
     MASK = "mask"
     """Laid out like an image, but its numbers must never be blended."""
+    KEYPOINTS = "keypoints"
+    """Points in the image. The last axis starts with x and y, in pixels."""
     AUDIO = "audio"
     CLASS = "class"
     NUMBERS = "numbers"
