@@ -9,7 +9,8 @@ from keras_stream.augment._centred import CentredCrop
 from keras_stream.augment._operation import Crop, Operation
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.loader.worker.steps import Step
-from keras_stream.media.image.geometry import INTERPOLATIONS, Box, Geometry, with_shorter_side
+from keras_stream.media.image.geometry import Box, Geometry, with_shorter_side
+from keras_stream.media.image.resizing import INTERPOLATIONS
 
 
 def _fitting_crop(size: tuple[int, int], height: int, width: int) -> tuple[int, int]:

@@ -13,7 +13,7 @@ import tifffile
 from PIL import Image, ImageOps
 
 import keras_stream as ks
-from keras_stream.media.image.geometry import INTERPOLATIONS, resize
+from keras_stream.media.image.resizing import INTERPOLATIONS, resize
 from tests.support.helpers import mean_difference, photo, save_image, stacked
 
 

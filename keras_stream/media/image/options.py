@@ -12,14 +12,8 @@ from keras_stream._util.checks import check_choice, check_flag, check_integer, c
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError
 from keras_stream.media.image.decoding import ImageInfo, check_pixel_limit
-from keras_stream.media.image.geometry import (
-    BLURRING,
-    INTERPOLATIONS,
-    Geometry,
-    crop_box,
-    pad_box,
-    with_shorter_side,
-)
+from keras_stream.media.image.geometry import Geometry, crop_box, pad_box, with_shorter_side
+from keras_stream.media.image.resizing import BLURRING, INTERPOLATIONS
 from keras_stream.parts import Role
 
 CHANNELS = {"grayscale": 1, "rgb": 3, "rgba": 4, None: None}

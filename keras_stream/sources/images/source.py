@@ -11,10 +11,10 @@ from keras_stream.columns.labels.held import Labels, Outputs
 from keras_stream.errors import BAD_FILE
 from keras_stream.media.image import jpeg, kernel
 from keras_stream.media.image.files import sample_headers
-from keras_stream.media.image.geometry import BLURRING
 from keras_stream.media.image.kernel import JpegJob
 from keras_stream.media.image.options import IMAGE_OPTION_NAMES, ImageOptions
 from keras_stream.media.image.reader import LIBRARIES, ImageReader
+from keras_stream.media.image.resizing import BLURRING
 from keras_stream.media.image.together import DecodesJpegs, PendingImages
 from keras_stream.parts import Part, Role
 from keras_stream.source import Allocate, ReadContext, Sample
