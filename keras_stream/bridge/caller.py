@@ -20,7 +20,9 @@ def keras_caller(sequence: object) -> Caller:
 def with_layer_steps(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The same options, with a `LayerStep` in place of each Keras layer."""
     for name in ("transform", "augment"):
-        if isinstance(keywords.get(name), keras.Layer):
+        given = keywords.get(name)
+        steps = given if isinstance(given, list | tuple) else [given]
+        if any(isinstance(step, keras.Layer) for step in steps):
             raise ArgumentTypeError(f"A Keras layer works on batches. Pass it as `batch_{name}`.")
     options = dict(keywords)
     for name, is_random in (("batch_transform", False), ("batch_augment", True)):

@@ -7,6 +7,7 @@ from keras_stream._util.trees import Array
 from keras_stream.bridge.caller import with_layer_steps
 from keras_stream.bridge.dataset import LoaderDataset, with_loader
 from keras_stream.errors import ArgumentTypeError, warn
+from keras_stream.loader.worker.listed_steps import as_function
 from keras_stream.loader.worker.steps import centred_steps
 from keras_stream.order import subsets
 from keras_stream.sequences.signatures import given_options, inherits_options
@@ -60,7 +61,7 @@ class Views(LoaderDataset):
         check_names(f"This {type(self).__name__}.with_options", given, known)
         decoding = {name: value for name, value in given.items() if name in of_decoding}
         changes = with_layer_steps(pick(given, SequenceKeywords))
-        augment = changes.get("augment")
+        augment = as_function("augment", changes.get("augment"))
         if not loader.random and augment is not None and not centred_steps(augment):
             warn(
                 "`augment` has no effect in a validation or `ordered()` view, unless you go on "

@@ -1,7 +1,6 @@
 """The keyword options that every sequence takes."""
 
 import dataclasses
-import inspect
 import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -12,12 +11,12 @@ import numpy as np
 from keras_stream._util.checks import check_choice, check_flag, check_integer
 from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.loader.worker.batch_steps import BatchStep, batch_steps_of
-from keras_stream.loader.worker.steps import Step
+from keras_stream.loader.worker.listed_steps import as_function, check_function
 
 Workers = int | Literal["auto"]
 Cache = bool | str | os.PathLike[str] | None
-Transform = Callable[..., Any]
-Augment = Callable[..., Any]
+Transform = Callable[..., Any] | Sequence[Any]
+Augment = Callable[..., Any] | Sequence[Any]
 OnError = Literal["raise", "skip"]
 
 MAX_WORKERS = 256
@@ -42,8 +41,9 @@ class Options:
     workers: Workers = "auto"
     use_multiprocessing: bool = True
     max_queue_size: int | None = None
-    transform: Transform | None = None
-    augment: Augment | None = None
+    transform: Any = None
+    """One function once it is checked, whatever form it was given in. So is `augment`."""
+    augment: Any = None
     on_error: OnError = "raise"
     timeout: float | None = None
     pad_to_largest: bool = False
@@ -95,18 +95,11 @@ class Options:
             )
 
     def _check_functions(self) -> None:
-        if self.transform is not None:
-            _check_function("transform", self.transform, is_random=False)
-        if self.augment is not None:
-            _check_function("augment", self.augment, is_random=True)
-        if isinstance(self.transform, Step) and self.transform.is_random:
-            raise ArgumentTypeError(
-                f"`transform` must be a function `fn(x, y) -> (x, y)`. Received "
-                f"{self.transform!r}, which draws at random: pass it as `augment`."
-            )
+        for name in ("transform", "augment"):
+            object.__setattr__(self, name, as_function(name, getattr(self, name)))
         for step in self.batch_steps():
             if not step.runs_in_parent:
-                _check_function(step.option, step.function, step.is_random)
+                check_function(step.option, step.function, step.is_random)
 
     def _check_pad_value(self) -> None:
         fill = self.pad_value
@@ -165,18 +158,3 @@ class Options:
                 "`timeout` needs workers: a read in the calling process cannot be stopped. "
                 "Received: workers=0."
             )
-
-
-def _check_function(name: str, function: Any, is_random: bool) -> None:
-    parameters = ("x", "y", "rng") if is_random else ("x", "y")
-    expected = f"`{name}` must be a function `fn({', '.join(parameters)}) -> (x, y)`."
-    if not callable(function):
-        raise ArgumentTypeError(f"{expected} Received: {name}={function!r}.")
-    try:
-        signature = inspect.signature(function)
-    except (TypeError, ValueError):  # Compiled functions may have none.
-        return
-    try:
-        signature.bind(*parameters)
-    except TypeError:
-        raise ArgumentTypeError(f"{expected} Received a function that takes {signature}.") from None

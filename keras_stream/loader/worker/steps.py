@@ -2,7 +2,8 @@
 
 import abc
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -113,6 +114,36 @@ class UserStep(Step):
 
     def __repr__(self) -> str:
         return repr(self._function)
+
+
+class Steps(Step):
+    """Several steps in turn."""
+
+    def __init__(self, steps: Iterable[Step]) -> None:
+        self._steps = [inner for step in steps for inner in step.steps()]
+        self.is_random = any(step.is_random for step in self._steps)
+
+    def steps(self) -> Sequence[Step]:
+        return self._steps
+
+    def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
+        for step in self._steps:
+            sample = step.apply(sample, roles, rng)
+        return sample
+
+    def __repr__(self) -> str:
+        return repr(self._steps)
+
+
+def takes_rng(function: Callable[..., Any]) -> bool:
+    """True if it can be called as `fn(x, y, rng)`."""
+    try:
+        inspect.signature(function).bind("x", "y", "rng")
+    except TypeError:
+        return False
+    except ValueError:  # Compiled functions may have no signature.
+        pass
+    return True
 
 
 def check_bars_kept(function: str, mask: Any, changed: Any, axes: int) -> None:
