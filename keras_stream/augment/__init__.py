@@ -13,14 +13,20 @@ seq = ks.ImageFolderSequence("photos", image_size=None, augment=augment)
 """
 
 from keras_stream.augment._chain import Chain
+from keras_stream.augment._colour import ColorJitter, RandomBlur, RandomGrayscale
 from keras_stream.augment._crops import CenterCrop, RandomCrop, RandomResizedCrop, Resize
+from keras_stream.augment._erasing import RandomErasing
 from keras_stream.augment._turns import RandomFlip, RandomRotate90
 
 __all__ = [
     "CenterCrop",
     "Chain",
+    "ColorJitter",
+    "RandomBlur",
     "RandomCrop",
+    "RandomErasing",
     "RandomFlip",
+    "RandomGrayscale",
     "RandomResizedCrop",
     "RandomRotate90",
     "Resize",
