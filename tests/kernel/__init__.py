@@ -1,10 +1,11 @@
-"""Builds the JPEG kernel in several ways, and compares it with libjpeg-turbo."""
+"""Builds the kernel in several ways, and compares it with libjpeg-turbo and OpenCV."""
 
 import os
 import subprocess
 from pathlib import Path
 from unittest import mock
 
+import cv2
 import numpy as np
 
 from keras_stream.errors import DataError
@@ -55,3 +56,20 @@ def compare(jobs, library):
             assert np.array_equal(job.pixels[part], expected[part]), job
             decoded += 1
     return decoded
+
+
+def compare_resizing(rng, count, library, largest=70):
+    """Resizes random images, windows and flips, and counts those that the kernel takes."""
+    taken = 0
+    for _ in range(count):
+        height, width, rows, columns = rng.integers(1, largest, 4).tolist()
+        if rng.random() < 0.2:  # OpenCV has paths of its own for whole ratios.
+            height, width = np.multiply((rows, columns), rng.integers(1, 5)).tolist()
+        channels, margin = int(rng.integers(1, 5)), int(rng.choice([0, 3]))
+        image = rng.integers(0, 256, (height, width + margin, channels), np.uint8)
+        image = image[:: rng.choice([1, -1]), margin:]
+        if (resized := kernel.resize(image, (rows, columns), library)) is not None:
+            expected = np.atleast_3d(cv2.resize(image, (columns, rows)))
+            assert np.array_equal(resized, expected), (image.shape, rows, columns)
+            taken += 1
+    return taken

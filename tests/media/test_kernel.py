@@ -1,17 +1,25 @@
-"""The JPEG kernel by itself: its pixels, its safety and its build."""
+"""The kernel by itself: its pixels, its safety and its build."""
 
+import io
 import itertools
 import os
 import shutil
 import subprocess
 import sys
 import zipfile
+import zlib
+from pathlib import Path
+from unittest import mock
 
+import cv2
+import imagecodecs
 import numpy as np
 import pytest
+from PIL import Image
 
-from keras_stream.media.image import kernel
-from tests.kernel import SANITIZERS, build, compare, job_for
+from keras_stream.errors import DataError
+from keras_stream.media.image import decoding, jpeg, kernel
+from tests.kernel import SANITIZERS, build, compare, compare_resizing, job_for, png_files
 from tests.kernel.files import SAMPLINGS, any_job, encoded, saved
 from tests.support.helpers import ROOT
 
@@ -106,6 +114,102 @@ def test_other_kinds_and_damage_are_declined_beside_good_files(library, rng):
     assert all(job.pixels is not None for job in jobs[1::2])
 
 
+def test_a_batch_gets_the_files_that_have_its_size(library, rng, monkeypatch):
+    monkeypatch.setattr(kernel, "library", lambda: library)
+    files = [saved(rng, 20, 33, sampling) for sampling in list(SAMPLINGS)[1:] * 4]
+    files[0], files[3], files[4], files[9] = b"", files[3][:-9], saved(rng, 33, 20), b"GIF89a"
+    batch = np.empty((12, 20, 33, 3), np.uint8)
+    rows = kernel.decode_into(files, batch)
+    assert rows == [1, 2, 5, 6, 7, 8, 10, 11]
+    for row in rows:
+        expected = jpeg.decode(files[row], jpeg.read_header(files[row]), grey=False)
+        assert np.array_equal(batch[row], expected)
+
+
+@pytest.mark.parametrize("kind", png_files.KINDS, ids=str)
+def test_pngs_of_every_filter_and_small_size(library, rng, kind):
+    sizes = [*((3, n) for n in range(1, 70)), *((n, 1 + n % 9) for n in range(1, 70)), (99, 300)]
+    files = [png_files.encoded(rng, *size, kind) for size in sizes]
+    files += [png_files.encoded(rng, 67, 41, kind, filters=[only]) for only in range(5)]
+    assert png_files.compare(files, library) == len(files)
+    assert png_files.compare(files[::4], library, keep_indices=True) == len(files[::4])
+
+
+def test_pngs_of_several_writers(library, rng):
+    photo, files = np.array(Image.open(io.BytesIO(saved(rng, 150, 210)))), []
+    turned = Image.Exif()
+    turned[274] = 6
+    for mode, options in itertools.product(
+        ("1", "L", "LA", "P", "RGB", "RGBA"), ({}, {"compress_level": 0, "exif": turned})
+    ):
+        Image.fromarray(photo).convert(mode).save(file := io.BytesIO(), "PNG", **options)
+        files.append(file.getvalue())
+    for pixels in (photo, photo[..., 0].copy(), photo * np.uint16(251), photo[:3, :3].copy()):
+        files += [cv2.imencode(".png", pixels)[1].tobytes(), imagecodecs.png_encode(pixels)]
+    for keep_indices in (False, True):
+        assert png_files.compare(files, library, keep_indices) == len(files)
+
+
+def test_public_pngs(library):
+    paths = sorted((ROOT.parent / "shared/data").rglob("*.png"))
+    if not paths:
+        pytest.skip("needs the public files")
+    for keep_indices in (False, True):
+        assert png_files.compare(map(Path.read_bytes, paths), library, keep_indices) > 100
+
+
+def test_no_flipped_bit_and_no_cut_of_a_png_passes(library, rng):
+    good = png_files.encoded(rng, 5, 5, (3, 2))
+    flipped = [
+        (int.from_bytes(good) ^ 1 << bit).to_bytes(len(good)) for bit in range(8 * len(good))
+    ]
+    cut = [good[:end] for end in range(len(good))]
+    assert png_files.compare([good, *flipped, *cut], library) == 1
+
+
+def test_pngs_that_are_odd_within_right_checksums_are_declined(library):
+    def file(stream, *others, methods=b"\0\0\0"):
+        header = b"\0\0\0\2\0\0\0\1\x08\3" + methods
+        chunks = [(b"IHDR", header), (b"PLTE", bytes(6)), *others, (b"IDAT", stream)]
+        return png_files.joined([*chunks, (b"IEND", b"")])
+
+    stream = zlib.compress(b"\0\0\1")
+    rows = (b"\5\0\1", b"\0\0\2", b"\0\0", b"\0\0\1\0", bytes(1 << 22))
+    chunks = ((b"ABCD", b""), (b"a1Cd", b""), (b"tRNS", bytes(3)), (b"acTL", bytes(8)))
+    odd = [
+        *(file(zlib.compress(content)) for content in rows),
+        *(file(stream, chunk) for chunk in chunks),
+        *map(file, (b"", stream[:-1], stream[:-1] + b"\xff", stream + b"\0")),
+        file(stream, methods=b"\0\0\1"),
+        file(stream[4:], (b"IDAT", stream[:4]), (b"tEXt", b"a\0b")),
+    ]
+    assert png_files.compare([file(stream)], library) == 1
+    assert png_files.compare(odd, library) == 0
+
+
+@pytest.mark.parametrize("setting", ["0", "1"])
+def test_the_library_reads_a_png_only_if_the_kernel_does_not(library, rng, monkeypatch, setting):
+    monkeypatch.setattr(kernel, "_fastest", lambda: ("any", library))
+    monkeypatch.setenv("KERAS_STREAM_KERNEL", setting)
+    good = png_files.encoded(rng, 9, 9, (2, 8))
+    with mock.patch.object(imagecodecs, "png_decode", wraps=imagecodecs.png_decode) as libpng:
+        pixels = decoding.decode_file(good, 81).pixels
+    assert libpng.called == (setting == "0")
+    assert np.array_equal(pixels, imagecodecs.png_decode(good))
+    with pytest.raises(DataError, match="over the limit"):
+        decoding.decode_file(good, 80)
+    with pytest.raises(DataError, match="damaged"):
+        decoding.decode_file(good[:-30] + bytes(18) + good[-12:], 81)
+
+
+def test_resizing_is_that_of_opencv(library, rng):
+    if not hasattr(library, "resize_bilinear"):
+        pytest.skip("only the AVX2 build resizes")
+    assert kernel.resizes_as_opencv(library)
+    assert compare_resizing(rng, 3000, library) > 1500
+    assert compare_resizing(rng, 60, library, largest=900) > 20
+
+
 @pytest.mark.parametrize("name", BUILDS)
 def test_damaged_files_under_the_sanitizers(name, tmp_path):
     runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
@@ -115,7 +219,8 @@ def test_damaged_files_under_the_sanitizers(name, tmp_path):
     path = build(name, tmp_path, f"{SANITIZERS} -O1")
     command = [sys.executable, "-m", "tests.kernel.mutate", path, "20000"]
     decoded = subprocess.check_output(command, cwd=ROOT, env={**os.environ, **settings})
-    assert int(decoded) > 1000
+    jpegs, pngs = map(int, decoded.split())
+    assert jpegs > 1000 and pngs > 300
 
 
 @pytest.mark.parametrize("compiler", ["cc", "no-such-compiler", "false"])

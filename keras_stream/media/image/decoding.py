@@ -17,7 +17,7 @@ import numpy as np
 from keras_stream._util.contents import DAMAGE, may_be_damaged, stand_in
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, Fix, KerasStreamError, blames_sample
-from keras_stream.media.image import jpeg, jpeg_damage
+from keras_stream.media.image import jpeg, jpeg_damage, kernel, png
 from keras_stream.media.image.geometry import turn_upright
 from keras_stream.media.image.tiff import Tiff
 
@@ -146,7 +146,10 @@ def decode_file(
     With `keep_indices`, the numbers are the stored ones, whatever the palette or depth.
     """
     kind = _format_of(data)
-
+    if kind == "PNG" and hasattr(library := kernel.library(), "unfilter_png"):
+        quickly = png.decode(data, max_pixels, keep_indices, library)
+        if quickly is not None:
+            return DecodedImage(*quickly)
     with _as_damage(kind):
         if kind == "PNG":
             return _decode_png(data, max_pixels, keep_indices)

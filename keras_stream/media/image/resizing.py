@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 
 from keras_stream._util.trees import Array
+from keras_stream.media.image.kernel import resize_bilinear
 
 
 def _cubic(b: float, c: float) -> Callable[[Array], Array]:
@@ -44,13 +45,10 @@ def resize(
     if interpolation == "nearest":
         return image.take(_nearest(height, size[0]), axis=0).take(_nearest(width, size[1]), axis=1)
     if channels <= 4 and image.dtype in OPENCV_DTYPES:
-        method = None
         if interpolation == "bilinear" and not antialias:
-            method = cv2.INTER_LINEAR
-        elif interpolation == "area" and height >= size[0] and width >= size[1]:
-            method = cv2.INTER_AREA
-        if method is not None:
-            resized: Array = cv2.resize(image, size[::-1], interpolation=method)
+            return resize_bilinear(image, size)
+        if interpolation == "area" and height >= size[0] and width >= size[1]:
+            resized: Array = cv2.resize(image, size[::-1], interpolation=cv2.INTER_AREA)
             return resized if channels > 1 else resized[..., None]
     if interpolation == "bilinear" and image.dtype == np.uint8 and channels in (1, 3):
         from PIL import Image

@@ -1,13 +1,15 @@
-"""Our own JPEG decoder, which is optional. Its pixels are those of libjpeg-turbo."""
+"""Our own code for JPEG, PNG and resizing. It is optional, and gives the libraries' pixels."""
 
 import ctypes
 import functools
+import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 
 from keras_stream._util.trees import Array
@@ -16,6 +18,21 @@ _INTERFACE = 1
 _LANES = 4
 _MOST_BYTES_IN_LANES = 128 << 20
 _NO_BYTES = ctypes.c_char * 0
+_POINTER, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+# The result and the arguments of each function. Not every build has all of them.
+_SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
+    "open_decoder": (_POINTER, []),
+    "close_decoder": (None, [_POINTER]),
+    "start_file": (_INT, [_POINTER, _POINTER, _SIZE, _POINTER, *[_INT] * 8]),
+    "finish_file": (_INT, [_POINTER]),
+    "decode_batch": (None, [_POINTER, _POINTER, _POINTER, _INT, _POINTER, *[_INT] * 3, _POINTER]),
+    "unfilter_png": (ctypes.c_bool, [_POINTER, _SIZE, _POINTER, *[_INT] * 4]),
+    "apply_palette": (None, [_POINTER, _SIZE, _POINTER, _POINTER, _INT]),
+    "resize_bilinear": (
+        ctypes.c_bool,
+        [_POINTER, ctypes.c_ssize_t, *[_INT] * 3, _POINTER, _INT, _INT],
+    ),
+}
 
 
 @dataclass(slots=True, eq=False)
@@ -45,10 +62,9 @@ def load(path: Path) -> Any:
         library = ctypes.CDLL(str(path))
     except OSError:
         return None
-    pointer = ctypes.c_void_p
-    library.open_decoder.restype = pointer
-    library.close_decoder.argtypes = library.finish_file.argtypes = [pointer]
-    library.start_file.argtypes = [pointer, pointer, ctypes.c_size_t, pointer, *[ctypes.c_int] * 8]
+    for name, (result, arguments) in _SIGNATURES.items():
+        if function := getattr(library, name, None):
+            function.restype, function.argtypes = result, arguments
     return library if library.interface() == _INTERFACE else None
 
 
@@ -65,7 +81,7 @@ def _fastest() -> tuple[str | None, Any]:
 
 
 def library() -> Any:
-    """The kernel to decode with. It is false where libjpeg-turbo must do all the work."""
+    """The kernel to decode with. It is false where the libraries must do all the work."""
     return os.environ.get("KERAS_STREAM_KERNEL") != "0" and _fastest()[1]
 
 
@@ -80,10 +96,20 @@ def describe() -> str:
     return "libjpeg-turbo, because our kernel is not built: install again with GCC or Clang"
 
 
-def decode(jobs: Iterable[JpegJob], kernel: Any) -> Iterator[JpegJob]:
-    """Decode several at a time, and give each job back as it ends."""
+def _start(array: Array) -> Any:
+    """A pointer to a contiguous, writable array. `array.ctypes` takes several times as long."""
+    return _NO_BYTES.from_buffer(array.data)
+
+
+def _open_decoder(kernel: Any) -> Any:
     if not (decoder := kernel.open_decoder()):
         raise MemoryError("there is no memory for a JPEG decoder.")
+    return decoder
+
+
+def decode(jobs: Iterable[JpegJob], kernel: Any) -> Iterator[JpegJob]:
+    """Decode several at a time, and give each job back as it ends."""
+    decoder = _open_decoder(kernel)
     lanes: dict[int, tuple[JpegJob, Array]] = {}
     held = 0
 
@@ -102,8 +128,7 @@ def decode(jobs: Iterable[JpegJob], kernel: Any) -> Iterator[JpegJob]:
             pixels = np.empty(job.shape, np.uint8) if job.room is None else job.room
             top, left, rows, columns = job.window or (0, 0, *job.shape[:2])
             wanted = (*job.shape, job.reduction, top, left, top + rows, left + columns)
-            output = _NO_BYTES.from_buffer(pixels.data)
-            lane = kernel.start_file(decoder, job.data, len(job.data), output, *wanted)
+            lane = kernel.start_file(decoder, job.data, len(job.data), _start(pixels), *wanted)
             if lane < 0:
                 yield job
             else:
@@ -113,3 +138,84 @@ def decode(jobs: Iterable[JpegJob], kernel: Any) -> Iterator[JpegJob]:
             yield finished()
     finally:
         kernel.close_decoder(decoder)
+
+
+def decode_into(files: Sequence[bytes], batch: Array) -> list[int]:
+    """Decode each JPEG that has the size of its row of `batch` into it, and list those rows.
+
+    The other rows may hold anything. No EXIF turn is made.
+    """
+    count, kernel = len(files), library()
+    if batch.dtype != np.uint8 or batch.ndim != 4 or len(batch) < count:
+        raise ValueError(f"{count} images do not fit a batch of {batch.dtype} {batch.shape}.")
+    if not (count and hasattr(kernel, "decode_batch")):
+        return []
+    starts, sizes = (ctypes.c_char_p * count)(*files), (_SIZE * count)(*map(len, files))
+    pixels, done = _start(batch), np.zeros(count, bool)
+    decoder = _open_decoder(kernel)
+    try:
+        kernel.decode_batch(decoder, starts, sizes, count, pixels, *batch.shape[1:], _start(done))
+    finally:
+        kernel.close_decoder(decoder)
+    rows: list[int] = done.nonzero()[0].tolist()
+    return rows
+
+
+def unfilter(rows: bytes, shape: tuple[int, int, int], bits: int, kernel: Any) -> Array | None:
+    """The samples in the inflated rows of a PNG, or `None` if the kernel declines them."""
+    samples = np.empty(shape, np.uint16 if bits == 16 else np.uint8)
+    is_done = kernel.unfilter_png(rows, len(rows), _start(samples), *shape, bits)
+    return samples if is_done else None
+
+
+def coloured(indices: Array, palette: bytes, alphas: bytes | None, kernel: Any) -> Array:
+    """RGB pixels for the indices that `unfilter` gave, or RGBA if the palette has alphas."""
+    table = np.full((256, 4), 255, np.uint8)
+    table[: len(palette) // 3, :3] = np.frombuffer(palette, np.uint8).reshape(-1, 3)
+    if alphas:
+        table[: len(alphas), 3] = np.frombuffer(alphas, np.uint8)
+    channels = 4 if alphas else 3
+    pixels = np.empty((*indices.shape[:2], channels), np.uint8)
+    kernel.apply_palette(_start(indices), indices.size, _start(table), _start(pixels), channels)
+    return pixels
+
+
+def resize_bilinear(image: Array, size: tuple[int, int]) -> Array:
+    """What OpenCV gives for a (height, width, channels) array, by the kernel where it can."""
+    if (kernel := library()) and resizes_as_opencv(kernel):
+        resized = resize(image, size, kernel)
+        if resized is not None:
+            return resized
+    return _resize_with_opencv(image, size)
+
+
+def _resize_with_opencv(image: Array, size: tuple[int, int]) -> Array:
+    resized: Array = cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR)
+    return resized if image.shape[2] > 1 else resized[..., None]
+
+
+@functools.cache
+def resizes_as_opencv(kernel: Any) -> bool:
+    """Whether this build can resize, and rounds as the installed OpenCV does."""
+    if not hasattr(kernel, "resize_bilinear"):
+        return False
+    noise = np.frombuffer(np.random.default_rng(0).bytes(1 << 18), np.uint8)
+    for channels, size in itertools.product((1, 3, 4), ((97, 113), (125, 130), (259, 270))):
+        image = noise[: 250 * 260 * channels].reshape(250, 260, channels)
+        resized = resize(image, size, kernel)
+        if resized is None or not np.array_equal(resized, _resize_with_opencv(image, size)):
+            return False
+    return True
+
+
+def resize(image: Array, size: tuple[int, int], kernel: Any) -> Array | None:
+    """What OpenCV's bilinear resizing gives, or `None` if the kernel declines the image."""
+    height, width, channels = image.shape
+    stride, across, within = image.strides
+    if image.dtype != np.uint8 or channels == 2:  # OpenCV halves two channels in another way.
+        return None
+    if across != channels or (within != 1 and channels > 1) or max(*size, height, width) >> 16:
+        return None
+    resized = np.empty((*size, channels), np.uint8)
+    source = (image.ctypes.data, stride, height, width, channels)
+    return resized if kernel.resize_bilinear(*source, _start(resized), *size) else None

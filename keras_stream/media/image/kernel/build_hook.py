@@ -37,7 +37,7 @@ class KernelHook(BuildHookInterface):  # type: ignore[misc]
                 output.unlink(missing_ok=True)  # A running process keeps the file that it maps.
                 subprocess.run(compile_command(folder, name, output), check=True)
         except (OSError, subprocess.CalledProcessError) as error:
-            self.app.display_warning(f"JPEGs will be decoded without the kernel: {error}")
+            self.app.display_warning(f"Images will be decoded without the kernel: {error}")
             return
         system = sysconfig.get_platform().replace("-", "_").replace(".", "_")
         build_data.update(pure_python=False, tag=f"py3-none-{system}")

@@ -216,6 +216,26 @@ PUBLIC int finish_file(Decoder *decoder) {
     return -1;
 }
 
+/* Decodes the files that have this size into the rows of `batch`, and marks those as done.
+   The decoder must have no other file. */
+PUBLIC void decode_batch(Decoder *decoder, const uint8_t *const *files, const size_t *sizes,
+                         int count, uint8_t *batch, int height, int width, int channels,
+                         bool *done) {
+    size_t row_bytes = (size_t)height * width * channels;
+    int row_of_lane[LANES], busy = 0;
+    for (int next = 0; next < count || busy;) {
+        if (next < count && busy < LANES) {
+            int lane = start_file(decoder, files[next], sizes[next], batch + next * row_bytes,
+                                  height, width, channels, 1, 0, 0, height, width);
+            if (lane >= 0) row_of_lane[lane] = next, busy++;
+            next++;
+        } else {
+            int lane = finish_file(decoder);
+            done[row_of_lane[lane % LANES]] = lane < LANES, busy--;
+        }
+    }
+}
+
 /* Rises when a change to these functions would mislead an older caller, or the other way round. */
 PUBLIC int interface(void) { return 1; }
 

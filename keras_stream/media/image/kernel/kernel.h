@@ -1,4 +1,5 @@
 /* Decodes sequential 8-bit JPEGs, several at a time on one core. docs/kernel.md explains how.
+   png.c and resize.c stand alone, and take only the macros from here.
 
    Whatever is unusual or damaged is declined, and the caller then asks libjpeg-turbo.
    Section numbers refer to the JPEG standard, ITU-T T.81. */
