@@ -88,6 +88,8 @@ class Part(NamedTuple):
     """The size that images are shrunk to, if that is only a default."""
     pads_left: bool | None = None
     """Whether a tokenizer pads these ids or this mask in front; `None` for all other parts."""
+    is_declared: bool = False
+    """True if the user has named it in `roles`."""
 
     def fill(self, options: Sequence[Any], path: TreePath, dtype: np.dtype[Any]) -> Any:
         """The value that pads it. `options` has each `pad_value` that applies.

@@ -5,6 +5,7 @@ can improve on. Four subclasses mark the sources that the loader must treat in a
 """
 
 import abc
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -13,6 +14,7 @@ import numpy as np
 
 from keras_stream._util.trees import Array, Tree, TreePath
 from keras_stream.parts import Part, Role, Y
+from keras_stream.roles import DeclaredParts, DeclaredRoles
 
 Sample: TypeAlias = tuple[Tree, Tree, Tree]
 """`(x, y, sample_weight)`; the last two may be `None`."""
@@ -107,6 +109,25 @@ class Source(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """Let go of whatever reading has opened."""
+
+    # What the user says that the parts are.
+
+    @property
+    def declared_roles(self) -> DeclaredRoles:
+        return self.parts.declared if isinstance(self.parts, DeclaredParts) else {}
+
+    def with_roles(self, declared: DeclaredRoles) -> Self:
+        """The same samples, whose `parts` have these roles in place of any earlier ones."""
+        if declared == self.declared_roles:
+            return self
+        source = copy.copy(self)
+        own = self.parts.own if isinstance(self.parts, DeclaredParts) else self.parts
+        source.parts = DeclaredParts(own, declared) if declared else own
+        return source
+
+    def image_options(self) -> Mapping[TreePath, Any]:
+        """The `ImageOptions` of each part that it decodes as an image."""
+        return {}
 
     # Names.
 

@@ -289,6 +289,10 @@ class RowSource(LoadsBatches, DecodesJpegs):
                 return dict(field.reader.public_options())
         return None
 
+    def image_options(self) -> Mapping[TreePath, Any]:
+        fields = leaves_with_paths(self.fields)
+        return {path: field.reader.options for path, field in fields if isinstance(field, Images)}
+
     def with_decoding(self, changes: Mapping[str, Any]) -> Self:
         def changed(field: Field) -> Field:
             return field.with_options(changes) if isinstance(field, DecodedField) else field

@@ -122,7 +122,7 @@ def _join(
     loaders = side_loaders(owner, sequences, 1)
     own = [loader.options for loader in loaders]
     options = inherited_options(own, given, owner)
-    for name in ("batch_transform", "batch_augment", "buckets", "pad_value"):
+    for name in ("batch_transform", "batch_augment", "buckets", "pad_value", "roles"):
         values = [getattr(side, name) for side in own]
         if name not in given and any(value != values[0] for value in values[1:]):
             raise ArgumentError(

@@ -49,11 +49,13 @@ EVERY = OptionGroup(
             "would take more than 96 MB for each worker."
         ),
         "transform": (
-            "`fn(x, y) -> (x, y)` for each sample, on the workers. `y` is `None` without labels."
+            "`fn(x, y) -> (x, y)` for each sample, on the workers. `y` is `None` without labels. "
+            "It may also be a step of `ks.augment`, an albumentations `Compose`, or a list."
         ),
         "augment": (
             "`fn(x, y, rng) -> (x, y)` after `transform`, in training only. `rng` is a "
-            "`numpy.random.Generator` that depends only on the seed, pass and sample."
+            "`numpy.random.Generator` that depends only on the seed, pass and sample. It takes "
+            "steps, a `Compose` or a list too."
         ),
         "batch_transform": (
             "`fn(x, y) -> (x, y)` for each batch, a Keras layer, or a list of those."
@@ -61,6 +63,12 @@ EVERY = OptionGroup(
         "batch_augment": (
             "Likewise, but `fn(x, y, rng)`, after `batch_transform` and in training only. Keras's "
             "image layers, such as `MixUp`, get labels, masks and boxes too."
+        ),
+        "roles": (
+            'What the parts are, such as `{"y": "keypoints"}`, so that they move with the image: '
+            '`"image"`, `"mask"`, `"boxes"` (left, top, right and bottom in pixels) or a box '
+            'format such as `"rel_xywh"`, `"keypoints"` (x and y in pixels), or `"numbers"` for '
+            "what stays as it is. The keys are those of `pad_value`."
         ),
         "on_error": '`"skip"` leaves bad samples out, and lists them in `seq.skipped`.',
         "timeout": "The seconds after which a read counts as a bad sample.",

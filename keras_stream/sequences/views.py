@@ -35,7 +35,7 @@ class Views(LoaderDataset):
         """Return a view of the same samples with other options.
 
         Other ways to decode have a cache of their own, in the same folder. Another value for
-        `workers`, `use_multiprocessing` or `timeout` gives the view workers of its own.
+        `workers`, `use_multiprocessing`, `timeout` or `roles` gives the view workers of its own.
 
         Args:
             **options: The options of every sequence but `pad_value`, and the image options, audio

@@ -40,6 +40,7 @@ class MoreViewKeywords(TypedDict, total=False):
     batch_augment: Any
     timeout: float | None
     pad_to_largest: bool
+    roles: Mapping[str, str] | None
     buckets: int | Sequence[int] | None
     balance: bool | str
     cache_limit: int | float | None

@@ -6,7 +6,9 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from keras_stream.loader.parent.loader import FindHosts, Loader, named_hosts
 from keras_stream.loader.parent.options import Options
+from keras_stream.loader.worker.declaring import part_names
 from keras_stream.order import subsets
+from keras_stream.roles import ROOTS
 from keras_stream.source import Source
 
 
@@ -53,10 +55,11 @@ class Opened(Generic[_Recipe]):
     def loader_like(self, original: Loader, find_hosts: FindHosts = named_hosts) -> Loader:
         """An ordered loader, for data that `like` has opened beside that of `original`."""
         options = self.options.ordered()
-        if isinstance(options.pad_value, Mapping):
-            absent = _part_names(original.source) - _part_names(self.source)
-            kept = {name: value for name, value in options.pad_value.items() if name not in absent}
-            options = dataclasses.replace(options, pad_value=kept)
+        absent = part_names(original.source) - part_names(self.source) - set(ROOTS)
+        for option in ("pad_value", "roles"):
+            if isinstance(by_name := getattr(options, option), Mapping):
+                kept: Any = {name: value for name, value in by_name.items() if name not in absent}
+                options = dataclasses.replace(options, **{option: kept})
         loader = Loader(self.source, options, find_hosts)
         loader.shuffles_in_training = original.shuffles_in_training
         return loader.view(ordered=True)
@@ -64,7 +67,3 @@ class Opened(Generic[_Recipe]):
     def like(self, *data: Any, **more: Any) -> "Opened[Any]":
         """Open other data in the same way. It takes the arguments of the sequence's `like`."""
         return self.recipe.like(self.source, self.options, *data, **more)
-
-
-def _part_names(source: Source) -> set[object]:
-    return {name for path, part in source.parts.items() for name in (*path, part.name)}

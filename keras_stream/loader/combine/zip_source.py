@@ -8,6 +8,7 @@ from keras_stream.loader.worker.pipeline import CombinedSource, Pipeline
 from keras_stream.loader.worker.reader import Shared
 from keras_stream.order.batches import BatchPlan, Side
 from keras_stream.order.shares import names_digest
+from keras_stream.roles import ROLES, DeclaredRoles, are_coordinates
 from keras_stream.source import Source
 
 
@@ -23,6 +24,10 @@ class ZipSource(CombinedSource):
 
     def reader(self, pipeline: Pipeline, plan: BatchPlan, shared: Shared) -> ZipReader:
         return ZipReader(pipeline, plan, shared)
+
+    def roles_for_sides(self, declared: DeclaredRoles) -> DeclaredRoles:
+        """Only a side can make boxes and keypoints follow the resizing of its images."""
+        return {key: name for key, name in declared.items() if are_coordinates(ROLES[name])}
 
     def key(self, index: int) -> str:
         return " + ".join(

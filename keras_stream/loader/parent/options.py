@@ -12,6 +12,7 @@ from keras_stream._util.checks import check_choice, check_flag, check_integer
 from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.loader.worker.batch_steps import BatchStep, batch_steps_of
 from keras_stream.loader.worker.listed_steps import as_function, check_function
+from keras_stream.roles import DeclaredRoles, checked_roles
 
 Workers = int | Literal["auto"]
 Cache = bool | str | os.PathLike[str] | None
@@ -48,6 +49,7 @@ class Options:
     timeout: float | None = None
     pad_to_largest: bool = False
     pad_value: Any = None
+    roles: DeclaredRoles | None = None
     balance: bool | str = False
     buckets: int | Sequence[int] | None = None
     cache: Cache = None
@@ -82,6 +84,7 @@ class Options:
         check_choice("on_error", self.on_error, ("raise", "skip"))
         self._check_workers()
         self._check_pad_value()
+        object.__setattr__(self, "roles", checked_roles(self.roles))
         self._check_cache()
         self._check_buckets()
         self._check_shards()

@@ -87,6 +87,7 @@ class BatchServer:
             batch.values = self._finish_here(batch.values, position)
         if is_first and ahead.dtypes:
             pipeline.check_pad_value(ahead.dtypes)
+            pipeline.check_roles(batch.values)
             self.has_text = any(dtype.hasobject for dtype in ahead.dtypes.values())
         return batch
 

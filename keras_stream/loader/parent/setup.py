@@ -17,7 +17,7 @@ from keras_stream.loader.worker.recoding import Recoding
 from keras_stream.source import SIZE_OPTIONS, Changing, Source
 from keras_stream.workers.shipping import check_can_ship
 
-_OF_WORKERS = ("workers", "use_multiprocessing", "timeout")
+_OF_WORKERS = ("workers", "use_multiprocessing", "timeout", "roles")
 PIPELINE_OPTIONS = {
     *("transform", "augment", "batch_transform", "batch_augment", "on_error"),
     *("pad_to_largest", "pad_value", "cache", "cache_limit", *_OF_WORKERS),
@@ -40,7 +40,7 @@ def batch_steps(
 
 def _settings(options: Options, class_counts: Mapping[TreePath, int]) -> dict[str, Any]:
     first, later = batch_steps(options, class_counts)
-    names = ("transform", "augment", "pad_to_largest", "pad_value")
+    names = ("transform", "augment", "pad_to_largest", "pad_value", "roles")
     steps = {"batch_steps": first, "later_steps": [step.is_random for step in later]}
     return {name: getattr(options, name) for name in names} | steps
 
@@ -82,6 +82,8 @@ def new_fetcher(source: Source, options: Options, sides: Sequence[Pipeline]) -> 
     source = source.for_functions() if _has_functions(options) else source
     pipeline = Pipeline(source, sides=sides, **_settings(options, {}))
     pipeline = pipeline.copy(skip=options.on_error == "skip")
+    pipeline.declare_roles({})
+    pipeline.check_roles()
     for own in pipeline.all():
         if own.cache is None and not own.sides:
             own.cache = open_cache(own.source, options.cache, options.cache_limit)
@@ -116,6 +118,9 @@ def varied_fetcher(
             own.cache = caches[number] = open_cache(own.source, options.cache, options.cache_limit)
         elif decoding and own.cache is not None and not isinstance(own.source, Changing):
             own.cache = caches[number] = own.cache.for_source(own.source)
+    if options.roles != before.roles:
+        pipeline.declare_roles({})
+        pipeline.check_roles()
     source = pipeline.source.for_functions() if _has_functions(options) else pipeline.source
     is_shared = source.needs_threads == pipeline.source.needs_threads
     is_shared &= all(getattr(before, name) == getattr(options, name) for name in _OF_WORKERS)

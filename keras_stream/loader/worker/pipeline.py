@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.checks import some_of
-from keras_stream._util.trees import Tree, TreePath
+from keras_stream._util.trees import Tree, TreePath, leaves_with_paths
 from keras_stream.cache.folder import Cache
 from keras_stream.errors import (
     ArgumentError,
@@ -24,11 +24,13 @@ from keras_stream.errors import (
     sample_error,
 )
 from keras_stream.loader.worker.batch_steps import BatchStep
+from keras_stream.loader.worker.declaring import part_names, with_declaring
 from keras_stream.loader.worker.padding import Padding
 from keras_stream.loader.worker.recoding import Recoding, Renumbering
-from keras_stream.loader.worker.steps import Step, centred_steps, steps_of
+from keras_stream.loader.worker.steps import Step, UserStep, centred_steps, steps_of
 from keras_stream.order.batches import BatchPlan
 from keras_stream.parts import Role
+from keras_stream.roles import DeclaredRoles, check_keys, fits, misfit, names_of
 from keras_stream.source import ReadContext, Sample, Source
 from keras_stream.workers.memory import Workspace
 
@@ -46,6 +48,10 @@ class CombinedSource(Source):
     def over(self, sources: Sequence[Source]) -> "CombinedSource":
         """The same samples, of sides that now have these sources."""
         return self
+
+    def roles_for_sides(self, declared: DeclaredRoles) -> DeclaredRoles:
+        """Those of its `roles` that are about the samples of its sides too."""
+        return declared
 
     def load(self, index: int, reading: ReadContext) -> Tree:
         raise NotImplementedError("The pipelines of the sides load the samples.")
@@ -95,6 +101,8 @@ class Pipeline:
     skip: bool = False
     pad_to_largest: bool = False
     pad_value: Any = None
+    roles: DeclaredRoles | None = None
+    """The option. The source has these roles, and those of any join around it."""
     cache: Cache | None = None
     sides: Sequence["Pipeline"] = ()
     first_number: int = 0
@@ -148,7 +156,53 @@ class Pipeline:
             steps += steps_of("augment", self.augment)
         elif self.centres_crops:
             steps += self._centre_crops()
-        return steps
+        if not self.source.declared_roles:
+            return steps
+        sees_all_parts = (random or self.augment is None) and not self._has_batch_functions()
+        return with_declaring(steps, self.source, self._own_role_keys() if sees_all_parts else ())
+
+    def _own_role_keys(self) -> list[str]:
+        """The keys of `roles` that no side answers for."""
+        of_sides = {key for side in self.sides for key in side.roles or ()}
+        return [key for key in self.roles or () if key not in of_sides]
+
+    def _has_batch_functions(self) -> bool:
+        own = (type(step) is BatchStep for step in self.batch_steps)
+        return bool(self.later_steps) or any(own)
+
+    def _has_user_code(self) -> bool:
+        """True if a function may make parts that the sources lack."""
+        steps = (step for own in self.all() for step in own.steps(random=True))
+        return self._has_batch_functions() or any(isinstance(step, UserStep) for step in steps)
+
+    def declare_roles(self, outer: DeclaredRoles) -> None:
+        """Give its sources their roles. `outer` are those of the join or zip around it."""
+        declared = {**(self.roles or {}), **outer}
+        if isinstance(self.source, CombinedSource):
+            for side in self.sides:
+                side.declare_roles(self.source.roles_for_sides(declared))
+            if declared or any(side.source.declared_roles for side in self.sides):
+                self.source = self.source.with_roles({}).over([side.source for side in self.sides])
+        source = self.source.with_roles(declared)
+        if self.cache is not None and source is not self.source and source.image_options():
+            self.cache = self.cache.for_source(source)
+        self.source = source
+
+    def check_roles(self, batch: Sample | None = None) -> None:
+        """Refuse `roles` that suit no part of this batch, or else of a source that knows its own.
+
+        After a user's function, `Declaring` does that.
+        """
+        if not self.roles or self._has_user_code():
+            return
+        found = dict(leaves_with_paths(batch))
+        if found or any(path[0] == 0 for path in self.source.parts):
+            names = names_of(found).union(*(part_names(own.source) for own in self.all()))
+            check_keys(self.roles, names)
+        for path, values in found.items():
+            part = self.source.parts.get(path)
+            if part and part.is_declared and not fits(part.role, values.shape[1:]):
+                raise misfit(path, part.role, values.shape[1:])
 
     def _centre_crops(self) -> list[Step]:
         """The crops of `augment`, centred, unless `transform` already crops to their size."""
@@ -178,12 +232,12 @@ class Pipeline:
         return varied
 
     def _change_decoding(self, decoding: Mapping[str, Any]) -> None:
+        declared, known = self.source.declared_roles, self.source.decode_option_names
         if isinstance(self.source, CombinedSource):
-            self.source = self.source.over([side.source for side in self.sides])
-            return
-        known = self.source.decode_option_names
-        if changes := {name: value for name, value in decoding.items() if name in known}:
-            self.source = self.source.with_decoding(changes)
+            sources = [side.source for side in self.sides]
+            self.source = self.source.with_roles({}).over(sources).with_roles(declared)
+        elif changes := {name: value for name, value in decoding.items() if name in known}:
+            self.source = self.source.with_roles({}).with_decoding(changes).with_roles(declared)
 
     def changes_samples(self, random: bool) -> bool:
         return any(own.steps(random) for own in self.all())

@@ -19,11 +19,13 @@ from keras_stream.loader.worker.collate import (
     flatten,
     needs_finishing,
 )
+from keras_stream.loader.worker.declaring import with_declared
 from keras_stream.loader.worker.padding import recognised
 from keras_stream.loader.worker.pipeline import Batch, Pipeline
 from keras_stream.loader.worker.steps import Roles, Step, UserStep
 from keras_stream.order.batches import BatchPlan
 from keras_stream.parts import Part, Y, pads_left
+from keras_stream.roles import DeclaredParts
 from keras_stream.source import Allocate, ReadContext, Sample
 from keras_stream.workers.memory import WHOLE_TASK, Workspace
 
@@ -218,6 +220,9 @@ class Reader(abc.ABC):
 
     def _apply_steps(self, index: int, sample: Sample, roles: Roles) -> Sample:
         if not self._steps:
+            parts = self._source.parts
+            if isinstance(parts, DeclaredParts):
+                roles = with_declared(roles, sample, parts)
             self.roles = roles
             return self.renumbered(sample) if self._is_renumbered else sample
         rng = self._rng(index)

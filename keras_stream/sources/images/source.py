@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Tree
+from keras_stream._util.trees import Array, Tree, TreePath
 from keras_stream.columns.labels.held import Labels, Outputs
 from keras_stream.errors import BAD_FILE
 from keras_stream.media.image import jpeg, kernel
@@ -70,6 +70,9 @@ class ImageSource(FileSource, DecodesJpegs):
         source = copy.copy(self)
         source._use(self.reader.with_options(changes))
         return source
+
+    def image_options(self) -> Mapping[TreePath, ImageOptions]:
+        return {self._main: self.reader.options}
 
     def _decoding(self) -> tuple[object, object]:
         return self.reader.decoding(), LIBRARIES

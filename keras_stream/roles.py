@@ -1,0 +1,133 @@
+"""The option `roles`, with which the user says what the parts of a sample are."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from keras_stream._util.checks import some_of, suggestion
+from keras_stream._util.trees import TreePath, spell_path
+from keras_stream.errors import ArgumentError, ArgumentTypeError
+from keras_stream.parts import BoxRole, Part, Role
+
+DeclaredRoles = Mapping[str, str]
+"""The name of a role, by "x", "y", "sample_weight" or the name of a part."""
+
+ROOTS = ("x", "y", "sample_weight")
+ROLES: dict[str, Role | BoxRole] = {
+    "image": Role.IMAGE,
+    "mask": Role.MASK,
+    "boxes": BoxRole.XYXY,
+    "keypoints": Role.KEYPOINTS,
+    "numbers": Role.NUMBERS,
+    **{role.value: role for role in BoxRole},
+}
+_OPEN = (Role.UNKNOWN, Role.NUMBERS, Role.TOKENS)
+"""The roles that a source gives to arrays of which it knows nothing more."""
+_UNDECLARED = Part()
+
+
+def checked_roles(given: Any) -> dict[str, str] | None:
+    """The option as a dict of its own, or `None` if it says nothing."""
+    if given is None:
+        return None
+    if not (isinstance(given, Mapping) and all(isinstance(key, str) for key in given)):
+        raise ArgumentTypeError(
+            '`roles` must be a dict from "x", "y" or names of parts to what each is, such as '
+            f'{{"y": "keypoints"}}. Received: roles={given!r:.200}.'
+        )
+    for key, name in given.items():
+        if not (isinstance(name, str) and name in ROLES):
+            raise ArgumentError(
+                f'`roles` says that {key!r} is {name!r:.80}, but a part is "image", "mask", '
+                '"boxes", "keypoints" or "numbers", or has a box format such as "rel_xywh".'
+                + suggestion(name, ROLES)
+            )
+    return dict(given) or None
+
+
+def are_coordinates(role: Role | BoxRole | None) -> bool:
+    return role is Role.KEYPOINTS or isinstance(role, BoxRole)
+
+
+def fits(role: Role | BoxRole, shape: tuple[int, ...]) -> bool:
+    """True if one sample's part can have this role with this shape."""
+    if isinstance(role, BoxRole):
+        return 1 <= len(shape) <= 2 and (shape[-1] == 4 or shape == (0,))
+    if role is Role.KEYPOINTS:
+        is_row = len(shape) == 1 and shape[0] % 2 == 0
+        return is_row or (1 <= len(shape) <= 3 and shape[-1] in (2, 3))
+    return 2 <= len(shape) <= 4 if role in (Role.IMAGE, Role.MASK) else True
+
+
+def misfit(path: TreePath, role: Role | BoxRole, shape: tuple[int, ...]) -> ArgumentError:
+    """The error for a part that cannot be what `roles` says."""
+    if isinstance(role, BoxRole):
+        kind, expected = "boxes", "(4,) or (count, 4)"
+    elif role is Role.KEYPOINTS:
+        kind, expected = "keypoints", "(count, 2), (count, 3) or a flat row x, y, x, y, ..."
+    else:
+        kind, expected = f"{role.value}s", "(height, width) or (height, width, channels)"
+    return ArgumentError(
+        f"`roles` says that {spell_path(path)} holds {kind}, which have the shape {expected}. "
+        f"Found {shape}. Give the coordinates of a table as one list of columns, and name only "
+        "that part in `roles`."
+    )
+
+
+def names_of(paths: Iterable[TreePath]) -> set[str]:
+    """The keys of dicts along these paths."""
+    return {key for path in paths for key in path if isinstance(key, str)}
+
+
+def check_keys(declared: Iterable[str], names: Collection[str]) -> None:
+    """Refuse a key that is none of these `names` of parts."""
+    known = [*ROOTS, *sorted(set(names) - {"", *ROOTS})]
+    for key in declared:
+        if key not in known:
+            raise ArgumentError(
+                f"`roles` names {key!r}, but the parts of a sample are "
+                f"{some_of(known, limit=50)}.{suggestion(key, known)}"
+            )
+
+
+class DeclaredParts(dict[TreePath, Part]):
+    """A source's parts with the user's roles. `get` also knows the parts that the source lacks."""
+
+    def __init__(self, own: Mapping[TreePath, Part], declared: DeclaredRoles) -> None:
+        self.own, self.declared = own, declared
+        super().__init__({path: self._declare(path, part) for path, part in own.items()})
+
+    def get(self, path: TreePath, default: Any = None) -> Any:
+        if path in self:
+            return self[path]
+        part = self._declare(path, _UNDECLARED)
+        return part if part.is_declared else default
+
+    def key_of(self, path: TreePath, part: Part) -> str | None:
+        """The key that is about a part. As for `pad_value`, the innermost name counts most."""
+        for name in (*path[:0:-1], part.name):
+            if isinstance(name, str) and name in self.declared:
+                return name
+        # What is said of all of y leaves out the classes or images that lie in it.
+        root = spell_path(path[:1])
+        is_meant = len(path) == 1 or part.role in _OPEN
+        return root if is_meant and root in self.declared else None
+
+    def _declare(self, path: TreePath, part: Part) -> Part:
+        if (key := self.key_of(path, part)) is None:
+            return part
+        role = ROLES[self.declared[key]]
+        if isinstance(part.role, BoxRole) or part.role is Role.BOX_CLASSES:
+            if isinstance(part.role, BoxRole) and self.declared[key] not in (
+                "boxes",
+                part.role.value,
+            ):
+                raise ArgumentError(
+                    f"`roles` says that {spell_path(path)} is {self.declared[key]!r}, but it holds "
+                    f"boxes in the format {part.role.value!r}, which `bounding_box_format` sets."
+                )
+            return part
+        if are_coordinates(role):
+            return part._replace(role=role, pads=True, usual_pad_value=0, is_declared=True)
+        if role is Role.NUMBERS and part.role not in (Role.UNKNOWN, Role.IMAGE, Role.MASK):
+            role = part.role  # Classes, tokens and sounds are numbers too.
+        return part._replace(role=role, is_declared=True)
