@@ -16,12 +16,16 @@ from keras_stream.augment._chain import Chain
 from keras_stream.augment._colour import ColorJitter, RandomBlur, RandomGrayscale
 from keras_stream.augment._crops import CenterCrop, RandomCrop, RandomResizedCrop, Resize
 from keras_stream.augment._erasing import RandomErasing
+from keras_stream.augment._mixing import CutMix, MixUp, MixUpOrCutMix
 from keras_stream.augment._turns import RandomFlip, RandomRotate90
 
 __all__ = [
     "CenterCrop",
     "Chain",
     "ColorJitter",
+    "CutMix",
+    "MixUp",
+    "MixUpOrCutMix",
     "RandomBlur",
     "RandomCrop",
     "RandomErasing",

@@ -26,6 +26,7 @@ from keras_stream.order import strata
 from keras_stream.order.batches import BatchPlan, BatchSampler, Side, ZipMap
 from keras_stream.order.samplers import Mixing, Samples, derive_key, shuffled_range, take
 from keras_stream.order.shares import Hosts
+from keras_stream.parts import Y
 from keras_stream.source import Source
 
 FindHosts = Callable[[Options], Hosts]
@@ -69,7 +70,7 @@ class Loader:
         self.mode = Mode()
         self.fetcher = setup.new_fetcher(source, options, pipelines)
         self._later_steps = setup.batch_steps(options, {})[1]
-        if any(step.mixes_labels for step in self._later_steps):
+        if any(step.mixes_labels for step in options.batch_steps()):
             self._vary(options, options, (), {})
         self._choose_seed(options.seed)
         self._forget_users()
@@ -107,6 +108,8 @@ class Loader:
         """Take a fetcher whose pipeline follows `options`."""
         mixes = any(step.mixes_labels for step in options.batch_steps())
         counts = strata.class_counts(self) if mixes else {}
+        if told := max((step.num_classes for step in options.batch_steps()), default=0):
+            counts = dict.fromkeys(counts or [Y], told)
         recoding = self.mode.recoding
         if mixes and recoding:
             counts |= {path: count for path, (_, count) in recoding.labels.tables.items()}

@@ -1,24 +1,27 @@
 """What `batch_transform` and `batch_augment` are made of: steps that each change a whole batch."""
 
+import abc
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import TreePath, leaves_with_paths, map_with_paths, spell_path
+from keras_stream._util.trees import Tree, TreePath, leaves_with_paths, map_with_paths, spell_path
 from keras_stream.errors import (
     ArgumentError,
+    ArgumentTypeError,
     DataError,
     KerasStreamError,
     builtin_name,
     sample_error,
 )
+from keras_stream.loader.worker.batch_parts import Arrays
 from keras_stream.loader.worker.collate import as_leaf
-from keras_stream.loader.worker.steps import check_bars_kept
+from keras_stream.loader.worker.steps import Step, UserStep, check_bars_kept
 from keras_stream.order.batches import BatchPlan
-from keras_stream.parts import NO_CLASS, Y
+from keras_stream.parts import NO_CLASS, Part, Y
 from keras_stream.source import ReadContext, Sample, Source
 
 _FIRST_STREAM = 2  # The earlier ones are those of single samples.
@@ -33,7 +36,14 @@ class BatchStep:
 
     runs_in_parent = False
     """Whether it must run in the training process, as must all steps after it."""
+    works_in_place = False
     mixes_labels = False
+    num_classes = 0
+    """The number of classes, if the user has told it to a step that mixes labels."""
+
+    @property
+    def name(self) -> str:
+        return type(self.function).__name__
 
     @property
     def crop_size(self) -> tuple[int, int] | None:
@@ -61,12 +71,66 @@ class BatchStep:
         return returned[0], returned[1], returned[2] if len(returned) == 3 else batch[2]
 
 
+class BatchOperation(abc.ABC):
+    """A step of ours for whole batches. It draws at random, and is told what each part is."""
+
+    needs_batches = True
+    """Makes `augment` and `transform` refuse it."""
+    mixes_labels = False
+    num_classes = 0
+
+    @abc.abstractmethod
+    def apply(
+        self, arrays: Arrays, parts: Mapping[TreePath, Part], rng: np.random.Generator
+    ) -> None:
+        """Change the arrays in place, or replace them in `arrays`."""
+
+    def __call__(self, x: Tree, y: Tree, rng: np.random.Generator) -> tuple[Tree, Tree]:
+        """Run on copies, for use in a user's own function."""
+        if self.num_classes:
+            x, y = OneHot({Y: self.num_classes})(x, y)
+        arrays = {path: np.array(leaf, order="C") for path, leaf in leaves_with_paths((x, y))}
+        self.apply(arrays, {}, rng)
+        changed: tuple[Tree, Tree] = map_with_paths(lambda path, _: arrays[path], (x, y))
+        return changed
+
+
+class _OperationStep(BatchStep):
+    """Runs a `BatchOperation` on the batch where it lies, which may be shared memory."""
+
+    works_in_place = True
+
+    def __init__(self, operation: BatchOperation) -> None:
+        super().__init__(operation, is_random=True)
+        self._operation = operation
+        self.mixes_labels, self.num_classes = operation.mixes_labels, operation.num_classes
+
+    def apply(self, batch: Sample, source: Source, rng: np.random.Generator) -> Sample:
+        arrays = dict(leaves_with_paths(batch))
+        self._operation.apply(arrays, source.parts, rng)
+        changed: Sample = map_with_paths(lambda path, _: arrays[path], batch)
+        return changed
+
+
 def batch_steps_of(given: Any, is_random: bool) -> list[BatchStep]:
     """The steps of `batch_augment` or `batch_transform`: nothing, a function or a list of them."""
     if given is None:
         return []
     listed = given if isinstance(given, list | tuple) else [given]
-    return [step if isinstance(step, BatchStep) else BatchStep(step, is_random) for step in listed]
+    return [_as_step(step, is_random) for step in listed]
+
+
+def _as_step(given: Any, is_random: bool) -> BatchStep:
+    if isinstance(given, BatchStep):
+        return given
+    if isinstance(given, BatchOperation):
+        if not is_random:
+            raise ArgumentTypeError(f"{given!r} draws at random. Pass it as `batch_augment`.")
+        return _OperationStep(given)
+    if isinstance(given, Step) and not all(isinstance(step, UserStep) for step in given.steps()):
+        option = "augment" if given.is_random else "transform"
+        raise ArgumentTypeError(f"{given!r} works on single samples. Pass it as `{option}`.")
+    return BatchStep(given, is_random)
 
 
 @dataclass
@@ -99,8 +163,10 @@ def run_steps(
     source: Source,
     plan: BatchPlan,
     done: Sequence[BatchStep] = (),
+    padded: Collection[TreePath] = (),
 ) -> Sample:
     """Run the steps on a batch. `done` are those that have already run elsewhere."""
+    as_read = dict(leaves_with_paths(batch))
     reading = ReadContext(plan.seed, int(np.max(plan.pass_number)))
     number = _FIRST_STREAM + sum(step.is_random for step in done)
     for step in steps:
@@ -109,6 +175,10 @@ def run_steps(
             if not plan.random:
                 continue
         try:
+            if step.mixes_labels:
+                _check_not_padded(step, batch, {path: as_read.get(path) for path in padded})
+            if step.works_in_place:
+                batch = _writable(batch, as_read)
             batch = _checked(step.apply(batch, source, reading.rng(plan.step, number)))
         except Exception as error:
             key = source.key(int(plan.indices[0]))
@@ -118,6 +188,31 @@ def run_steps(
             problem, trace = f"{type(error).__name__}: {error}", traceback.format_exc()
             raise sample_error(place + problem, builtin_name(error), trace=trace) from None
     return batch
+
+
+def _check_not_padded(step: BatchStep, batch: Sample, padded: Mapping[TreePath, Any]) -> None:
+    """Refuse to mix padding. A part that a function has given another length has none."""
+    for path, leaf in leaves_with_paths(batch):
+        if leaf.ndim > 1 and leaf.shape[1:2] == np.shape(padded.get(path))[1:2]:
+            raise ArgumentError(
+                f"{step.name} mixes samples, but {spell_path(path)} is padded to the largest in "
+                "its batch, and padding cannot be mixed. Give all samples one shape, as "
+                "`image_size`, `duration` or a crop does, or leave this step out."
+            )
+
+
+def _writable(batch: Sample, as_read: Arrays) -> Sample:
+    """The batch in arrays that nothing else uses. A function may keep what it has returned."""
+    free = {id(leaf) for leaf in as_read.values() if leaf.flags.carray}
+
+    def own(_: TreePath, leaf: Any) -> Any:
+        if id(leaf) not in free:
+            return np.array(leaf, order="C")
+        free.remove(id(leaf))  # x and y may be one array.
+        return leaf
+
+    writable: Sample = map_with_paths(own, batch)
+    return writable
 
 
 def _checked(batch: Sample) -> Sample:

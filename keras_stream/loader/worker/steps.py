@@ -19,7 +19,7 @@ from keras_stream._util.trees import (
     spell_path,
 )
 from keras_stream._util.user_code import with_dicts
-from keras_stream.errors import ArgumentError
+from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.parts import NO_CLASS, BoxRole, Role, Y
 from keras_stream.source import PendingSample, Sample
 
@@ -186,6 +186,8 @@ def steps_of(name: str, function: Callable[..., Any] | None) -> Sequence[Step]:
     """The steps of the option `name`, which is "transform" or "augment"."""
     if function is None:
         return []
+    if getattr(function, "needs_batches", False):
+        raise ArgumentTypeError(f"{function!r} works on batches. Pass it as `batch_augment`.")
     # A subclass with a `__call__` of its own may do anything first.
     if isinstance(function, Step) and type(function).__call__ is Step.__call__:
         return function.steps()
