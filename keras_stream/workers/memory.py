@@ -127,9 +127,9 @@ Banned: TypeAlias = dict[int, tuple[str, str]]
 Handler: TypeAlias = Callable[[Any, "Workspace"], Any]
 
 # TensorFlow and JAX use a batch in place, without a copy, when it starts on such a boundary.
-_ALIGNMENT = 64
+ALIGNMENT = 64
 # Smaller arrays are cheaper to copy than to lend, and a kept label must not pin a large buffer.
-_SMALLEST_LENT = 32 * 1024
+SMALLEST_LENT = 32 * 1024
 
 
 class Marker:
@@ -168,8 +168,8 @@ class Packed(NamedTuple):
 
 
 def _aligned_copy(data: Array) -> Array:
-    room = np.empty(data.size + _ALIGNMENT, np.uint8)
-    copy = room[-room.ctypes.data % _ALIGNMENT :][: data.size]
+    room = np.empty(data.size + ALIGNMENT, np.uint8)
+    copy = room[-room.ctypes.data % ALIGNMENT :][: data.size]
     copy[...] = data
     return copy
 
@@ -215,9 +215,9 @@ class Workspace:
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
-        if size < _SMALLEST_LENT or dtype.hasobject:
+        if size < SMALLEST_LENT or dtype.hasobject:
             return np.empty(shape, dtype)
-        padded = -(-size // _ALIGNMENT) * _ALIGNMENT
+        padded = -(-size // ALIGNMENT) * ALIGNMENT
         if not self._in_use or self._filled + padded > self._in_use[-1].handle.size:
             self._in_use.append(self._take(max(padded, self._last_task_bytes - self._task_bytes)))
             self._filled = 0
@@ -232,7 +232,7 @@ class Workspace:
 
         def keep_in_pickle(buffer: pickle.PickleBuffer) -> bool:
             raw = buffer.raw()
-            if raw.nbytes < _SMALLEST_LENT:
+            if raw.nbytes < SMALLEST_LENT:
                 return True
             spans.append(self._locate(np.frombuffer(raw, np.uint8)))
             return False
