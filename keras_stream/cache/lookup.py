@@ -3,11 +3,17 @@
 from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
-import xxhash
 
 from keras_stream._util.trees import Array, Tree
 from keras_stream.cache.folder import FAULTS, Cache, discard_if_damaged
-from keras_stream.cache.store import CacheEntry, EntryLayout, Uncacheable, encode, parse_layout
+from keras_stream.cache.store import (
+    CacheEntry,
+    EntryLayout,
+    Place,
+    Uncacheable,
+    encode,
+    key_numbers,
+)
 from keras_stream.source import Allocate, PendingSample, ReadContext, Source
 
 # Samples wait for one write per batch, but not past this many bytes.
@@ -27,21 +33,17 @@ class Lookup:
     ) -> None:
         self._cache, self._source, self._reading = cache, source, reading
         self._indices = indices.tolist()
-        self._keys: dict[int, tuple[int, int]] = {}
-        self._found: dict[int, tuple[int, int, EntryLayout]] = {}
+        self._found: dict[int, Place] = {}
         self._waiting: dict[int, CacheEntry] = {}
         self._waiting_bytes = 0
         self.hits = 0
         self.by_writer: dict[int, list[int]] = {}
         """The samples that were found, by the run that stored them."""
-        digest = xxhash.xxh3_64_intdigest
         # A run that distrusts itself has found its source to be random.
         is_on = cache.readable and cache.writer not in distrusted
         # Stamps are taken before the read, so a file that changes meanwhile is read again.
-        for index, key in zip(self._indices, source.cache_keys(indices, reading), strict=True):
-            if key is not None and is_on:
-                name = key.partition(b"\0")[0]
-                self._keys[index] = (digest(name) >> 1, digest(key, cache.maker) >> 1)
+        keys = zip(self._indices, source.cache_keys(indices, reading), strict=True)
+        self._keys = {index: key for index, key in keys if key is not None and is_on}
         try:
             if self._keys:
                 self._find(distrusted)
@@ -51,35 +53,30 @@ class Lookup:
 
     def _find(self, distrusted: Container[int]) -> None:
         store = self._cache.store
-        rows = store.places([key for key, _ in self._keys.values()])
-        for index, (key, version) in self._keys.items():
-            if key in rows:
-                _, stored_version, writer, offset, layout = rows[key]
-                if stored_version == version and writer not in distrusted:
-                    self._found[index] = (offset, version ^ writer, parse_layout(layout))
-                    self.by_writer.setdefault(writer, []).append(index)
-        store.read_ahead([(offset, layout.size) for offset, _, layout in self._found.values()])
+        places = store.places(self._keys.values(), self._cache.maker)
+        for index, key in self._keys.items():
+            if (place := places.get(key)) and place.writer not in distrusted:
+                self._found[index] = place
+                self.by_writer.setdefault(place.writer, []).append(index)
+        store.read_ahead(list(self._found.values()))
 
     def missing(self) -> Array:
         return np.array([index for index in self._indices if index not in self._found], np.int64)
 
     def _batch_layout(self) -> EntryLayout | None:
         """The one layout of all samples, if all are there and can be stacked."""
-        entries = [self._found.get(index) for index in self._indices]
-        layout = entries[0] and entries[0][2]
-        if not (layout and layout.stacks):
+        if len(self._found) < len(set(self._indices)):
             return None
-        return layout if all(entry and entry[2] is layout for entry in entries) else None
+        layout, *others = [place.layout for place in self._found.values()]
+        return layout if layout.stacks and others.count(layout) == len(others) else None
 
     def _read_into(self, arrays: list[Array], rows: Iterable[int]) -> bool:
         columns = [array.reshape(len(array), -1).view(np.uint8) for array in arrays]
-        places = [
-            (index, *self._found[index][:2], row)
-            for index, row in zip(self._indices, rows, strict=True)
-        ]
+        places = map(self._found.__getitem__, self._indices)
+        entries = list(zip(self._indices, places, rows, strict=True))
         try:
             store, isolated = self._cache.store, self._reading.isolated
-            return store.read_rows(places, columns, len(self._source), isolated)
+            return store.read_rows(entries, columns, len(self._source), isolated)
         except (*FAULTS, OverflowError, TypeError, ValueError):  # A damaged index says anything.
             return False
 
@@ -87,11 +84,10 @@ class Lookup:
         """The stored sample, if it is there and whole."""
         if index not in self._found:
             return None
-        offset, seed, layout = self._found[index]
+        offset, seed, _, layout = self._found[index]
         arrays = [np.empty(shape, dtype) for dtype, shape in layout.parts]
-        buffers = [array.reshape(-1).view(np.uint8) for array in arrays]
         try:
-            if not self._cache.store.read(offset, buffers, seed):
+            if not self._cache.store.read(offset, arrays, seed):
                 return None
         except (*FAULTS, OverflowError, TypeError):
             return None
@@ -139,7 +135,7 @@ class Lookup:
         except Uncacheable as error:
             self._stop(f"holds arrays, numbers and text, but the source gave a {error}")
             return
-        key, version = self._keys[index]
+        key, version = key_numbers(self._keys[index], self._cache.maker)
         self._waiting[key] = CacheEntry(version, layout, content)
         self._waiting_bytes += len(content)
         if self._waiting_bytes > _MOST_WAITING_BYTES:
@@ -180,7 +176,7 @@ def load_shared_batch(
     layouts = [lookup._batch_layout() for lookup, _ in lookups]
     if len(lookups) < len(parts) or not (layout := layouts[0]):
         return None
-    if any(other is not layout for other in layouts):
+    if any(other != layout for other in layouts):
         return None
     count = sum(len(rows) for _, rows in lookups)
     arrays = [allocate((count, *shape), dtype) for dtype, shape in layout.parts]

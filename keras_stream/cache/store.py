@@ -14,8 +14,7 @@ import math
 import mmap
 import os
 import sqlite3
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -140,6 +139,22 @@ class CacheEntry(NamedTuple):
     content: bytes
 
 
+class Place(NamedTuple):
+    """Where the index says that a sample lies."""
+
+    offset: int
+    seed: int
+    """That of its checksum."""
+    writer: int
+    layout: EntryLayout
+
+
+def key_numbers(key: bytes, maker: int) -> tuple[int, int]:
+    """What the index holds of one of `Source.cache_keys`: the sample's name, and its version."""
+    digest = xxhash.xxh3_64_intdigest
+    return digest(key.partition(b"\0")[0]) >> 1, digest(key, maker) >> 1
+
+
 class CacheStore:
     """One thread's connection to a cache."""
 
@@ -152,7 +167,7 @@ class CacheStore:
         )
         self._version: tuple[int, ...] = ()
         self._mapped: memoryview | None = None
-        self._known: dict[int, Any] = {}
+        self._known: dict[bytes, Place] = {}
         self._remembered_at: tuple[int, ...] = ()
         try:
             self._index.execute("PRAGMA synchronous = OFF")
@@ -206,17 +221,28 @@ class CacheStore:
             found.update({row[0]: row for row in self._index.execute(query, some)})
         return found
 
-    def places(self, keys: Sequence[int]) -> Mapping[int, tuple[int, int, int, int, str]]:
-        """Like `find`, but it remembers the answers for as long as the data file is untouched."""
-        if (stamp := self._stamp()) != self._remembered_at or len(self._known) > _MOST_REMEMBERED:
+    def places(self, keys: Collection[bytes], maker: int) -> Mapping[bytes, Place]:
+        """The place of each of these `Source.cache_keys` that is stored in its present version.
+
+        The answers are remembered for as long as the data file is untouched.
+        """
+        if (stamp := (*self._stamp(), maker)) != self._remembered_at:
             self._known, self._remembered_at = {}, stamp
-        if unknown := [key for key in keys if key not in self._known]:
-            for key, (*row, layout) in self.find(unknown).items():
-                self._known[key] = (*row, sys.intern(layout))
-        return self._known
+        known = self._known
+        places = {key: known[key] for key in keys if key in known}
+        unknown = {key: key_numbers(key, maker) for key in keys if key not in known}
+        rows = self.find([name for name, _ in unknown.values()])
+        for key, (name, version) in unknown.items():
+            if name in rows:
+                _, stored_version, writer, offset, layout = rows[name]
+                if stored_version == version:
+                    places[key] = Place(offset, version ^ writer, writer, parse_layout(layout))
+        if rows and len(known) < _MOST_REMEMBERED:
+            known.update(places)
+        return places
 
     def read(self, offset: int, buffers: list[Array], seed: int) -> bool:
-        """Fill the uint8 `buffers`, and say whether the checksum proves them right."""
+        """Fill the contiguous `buffers`, and say whether the checksum proves them right."""
         stored = bytearray(CHECKSUM_BYTES)
         if hasattr(os, "preadv") and len(buffers) < _MOST_BUFFERS:
             os.preadv(self._data.fileno(), [*buffers, stored], offset)  # type: ignore[list-item]
@@ -233,12 +259,12 @@ class CacheStore:
 
     def read_rows(
         self,
-        places: list[tuple[int, int, int, int]],
+        entries: Sequence[tuple[int, Place, int]],
         columns: list[Array],
         samples: int,
         may_map: bool,
     ) -> bool:
-        """Fill a row of each column from each (sample, offset, seed, row).
+        """Fill a row of each column from each (sample, place, row).
 
         While the file stays untouched, an entry that has proved right once is simply copied from a
         mapping. A mapped file that shrinks kills the process, so only workers may do that.
@@ -247,8 +273,8 @@ class CacheStore:
         if version != self._version or not may_map or not 0 < version[0] <= _MOST_MAPPED_BYTES:
             self._version, self._mapped = version, None
             return all(
-                self.read(offset, [column[row] for column in columns], seed)
-                for _, offset, seed, row in places
+                self.read(place.offset, [column[row] for column in columns], place.seed)
+                for _, place, row in entries
             )
         if self._mapped is None:
             memory = mmap.mmap(self._data.fileno(), version[0], access=mmap.ACCESS_READ)
@@ -256,36 +282,34 @@ class CacheStore:
             self._proved = np.zeros(samples, np.uint64).data
         mapped, proved = self._mapped, self._proved
         size = sum(column.shape[1] for column in columns)
-        for sample, offset, seed, _ in places:
-            if proved[sample] != seed ^ offset:
-                stored = mapped[offset + size : offset + size + CHECKSUM_BYTES]
-                if xxhash.xxh3_64_digest(mapped[offset : offset + size], seed) != stored:
+        targets = [(column.reshape(-1).data, column.shape[1]) for column in columns]
+        for sample, place, row in entries:
+            start, seed = place.offset, place.seed
+            # The copy follows the check at once, while the entry is in the CPU cache.
+            if proved[sample] != seed ^ start:
+                stored = mapped[start + size : start + size + CHECKSUM_BYTES]
+                if xxhash.xxh3_64_digest(mapped[start : start + size], seed) != stored:
                     return False
-                proved[sample] = seed ^ offset
-        within = 0
-        for column in columns:
-            target, width = column.reshape(-1).data, column.shape[1]
-            for _, offset, _, row in places:
-                start = offset + within
+                proved[sample] = seed ^ start
+            for target, width in targets:
                 target[row * width : (row + 1) * width] = mapped[start : start + width]
-            within += width
+                start += width
         return self._stamp() == version  # Or else an entry may have been replaced meanwhile.
 
     def _stamp(self) -> tuple[int, ...]:
         status = os.fstat(self._data.fileno())
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
-    def read_ahead(self, spans: Sequence[tuple[int, int]]) -> None:
+    def read_ahead(self, places: Sequence[Place]) -> None:
         """If one entry is not in memory, have the disk fetch all of them at once."""
-        if not (spans and hasattr(os, "RWF_NOWAIT")):
+        if not (places and hasattr(os, "RWF_NOWAIT")):
             return
         try:
-            os.preadv(self._data.fileno(), [bytearray(1)], spans[-1][0], os.RWF_NOWAIT)
+            os.preadv(self._data.fileno(), [bytearray(1)], places[-1].offset, os.RWF_NOWAIT)
         except BlockingIOError:
-            for offset, size in spans:
-                os.posix_fadvise(
-                    self._data.fileno(), offset, size + CHECKSUM_BYTES, os.POSIX_FADV_WILLNEED
-                )
+            for place in places:
+                size = place.layout.size + CHECKSUM_BYTES
+                os.posix_fadvise(self._data.fileno(), place.offset, size, os.POSIX_FADV_WILLNEED)
         except OSError:  # Not every file system can tell.
             pass
 
