@@ -50,9 +50,13 @@ class ReadContext:
     def rng(self, index: int, stream: int = 0) -> np.random.Generator:
         """The generator of one sample. Each `stream` gives independent draws."""
         key = (stream, self.pass_number, index, self.repeat)
-        return np.random.Generator(
-            np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=key))
-        )
+        high, low = divmod(self.seed, 2**32)
+        if max(high, *key) < 2**32:
+            # The words that NumPy would make of the seed and the key, which takes it much longer.
+            seeds = np.random.SeedSequence(np.array((low, high, 0, 0, *key), np.uint32))
+        else:
+            seeds = np.random.SeedSequence(self.seed, spawn_key=key)
+        return np.random.Generator(np.random.PCG64(seeds))
 
 
 class CacheSpace(NamedTuple):
