@@ -1,7 +1,7 @@
 """Nested tuples and mappings of arrays. Workers cannot use `keras.tree`, which imports Keras.
 
 Any mapping is a branch, such as what a Hugging Face tokenizer returns, and comes back as a dict.
-Each walk rules out an array first, because the test for a mapping is slow.
+Each walk rules out arrays and numbers first, because the test for a mapping is slow.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +15,8 @@ Tree: TypeAlias = Any
 TreePath: TypeAlias = tuple[int | str, ...]
 Shape: TypeAlias = tuple[int | None, ...]
 
+_USUAL_LEAVES = frozenset([np.ndarray, int, float, str, bytes, *np.sctypeDict.values()])
+
 
 def leaves_with_paths(tree: Tree, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
     """Yield each leaf with the keys that lead to it. `None` is an empty branch."""
@@ -23,7 +25,7 @@ def leaves_with_paths(tree: Tree, path: TreePath = ()) -> Iterator[tuple[TreePat
     if isinstance(tree, tuple):
         for position, branch in enumerate(tree):
             yield from leaves_with_paths(branch, (*path, position))
-    elif type(tree) is not np.ndarray and isinstance(tree, Mapping):
+    elif type(tree) not in _USUAL_LEAVES and isinstance(tree, Mapping):
         for key, branch in tree.items():
             yield from leaves_with_paths(branch, (*path, key))
     else:
@@ -40,7 +42,7 @@ def map_with_paths(
         return tuple(
             [map_with_paths(function, branch, (*path, at)) for at, branch in enumerate(tree)]
         )
-    if type(tree) is not np.ndarray and isinstance(tree, Mapping):
+    if type(tree) not in _USUAL_LEAVES and isinstance(tree, Mapping):
         return {key: map_with_paths(function, branch, (*path, key)) for key, branch in tree.items()}
     return function(path, tree)
 
@@ -51,7 +53,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
         return None
     if isinstance(tree, tuple):
         return tuple([map_leaves(function, branch) for branch in tree])
-    if type(tree) is not np.ndarray and isinstance(tree, Mapping):
+    if type(tree) not in _USUAL_LEAVES and isinstance(tree, Mapping):
         return {key: map_leaves(function, branch) for key, branch in tree.items()}
     return function(tree)
 

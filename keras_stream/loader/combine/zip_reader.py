@@ -79,13 +79,13 @@ class ZipReader(Reader):
             self._blame(position, error)
             return None
 
-    def _sample_and_leaves(self, position: int) -> tuple[Sample, dict[TreePath, Array]] | None:
+    def _with_leaves(
+        self, position: int, sample: Sample
+    ) -> tuple[Sample, dict[TreePath, Array]] | None:
         if self._steps:
-            return super()._sample_and_leaves(position)
-        if (row := self._row(position, checked=False)) is None:
-            return None
+            return super()._with_leaves(position, sample)
         with contextlib.suppress(Exception):
-            return row, flatten(row)
+            return sample, flatten(sample)
         # Checking each side costs time, so the side at fault is looked for only now.
         row = self._row(position, checked=True)
         if row is None or (leaves := self.leaves_of(position, row)) is None:

@@ -22,6 +22,7 @@ from keras_stream._util.trees import (
 )
 from keras_stream.errors import DataError, Fix, sample_error
 from keras_stream.loader.worker.padding import Padding
+from keras_stream.loader.worker.slots import Slots, put_row, slots_for
 from keras_stream.order.batches import BatchPlan
 from keras_stream.source import Allocate, Axes, Sample, Source
 
@@ -100,6 +101,20 @@ def stack_alike(rows: list[Tree], allocate: Allocate) -> Tree | None:
     return pad_and_stack(rows, first.shape, None, allocate)
 
 
+def unstack(batch: Tree, count: int) -> list[Tree]:
+    """The `count` rows of a batch, each as a tree of its own."""
+    if batch is None:
+        return [None] * count
+    if not isinstance(batch, _BRANCHES):
+        return list(batch)
+    branches = batch.values() if isinstance(batch, dict) else batch
+    columns = [unstack(branch, count) for branch in branches]
+    rows = zip(*columns, strict=True) if columns else [()] * count
+    if isinstance(batch, dict):
+        return [dict(zip(batch, row, strict=True)) for row in rows]
+    return list(rows)
+
+
 def finish(source: Source, batch: Sample, allocate: Allocate) -> Sample:
     """Give a batch its final layout."""
 
@@ -174,10 +189,18 @@ class Collator:
         self._first: dict[TreePath, Array] = {}
         self._stacked: dict[TreePath, Array] = {}
         self._ragged: dict[TreePath, list[Array]] = {}
+        self._slots: Slots | None = None
         self.positions: list[int] = []
         self.varying_axes: dict[TreePath, tuple[int, ...]] = {}
         """The axes that are known or were seen to vary."""
         self.padding: dict[TreePath, Padding] = {}
+
+    def add_if_alike(self, position: int, sample: Sample) -> bool:
+        """Add a sample that is built like the last one, which needs no conversion."""
+        if self._slots is None or not put_row(self._slots, sample, len(self.positions)):
+            return False
+        self.positions.append(position)
+        return True
 
     def add(self, position: int, sample: Sample, leaves: dict[TreePath, Array]) -> None:
         row = len(self.positions)
@@ -191,10 +214,12 @@ class Collator:
             if leaf.dtype != first.dtype or leaf.shape != first.shape:
                 self._accept_difference(position, path, leaves)
             if path in self._ragged:
-                self._ragged[path].append(leaf.copy())  # The source may reuse its array.
+                self._ragged[path][row:] = [leaf.copy()]  # The source may reuse its array.
             else:
                 self._stacked[path][row, ...] = leaf
         self.positions.append(position)
+        if not row or self._slots is not None:  # Samples that have no slots are not tried again.
+            self._slots = slots_for(sample, self._stacked | self._ragged)
 
     def finish(self) -> Sample:
         batch: Sample = map_with_paths(lambda path, _: self._column(path), self._template)
@@ -261,7 +286,7 @@ class Collator:
     def _column(self, path: TreePath) -> Array:
         if path in self._stacked:
             return self._stacked[path][: len(self.positions)]
-        rows = self._ragged[path]
+        rows = self._ragged[path][: len(self.positions)]
         shapes = np.array([row.shape for row in rows])
         shape = shapes.max(axis=0).tolist()
         varying = tuple(np.flatnonzero(shapes.min(axis=0) != shape).tolist())

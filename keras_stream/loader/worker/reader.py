@@ -156,10 +156,13 @@ class Reader(abc.ABC):
         """Stack the first `wanted` good samples, or give `None` if there is none."""
         collator = Collator(self, wanted, self._workspace.allocate)
         for position in range(len(self._indices)):
-            if read := self._sample_and_leaves(position):
+            if (sample := self._make(position)) is None:
+                continue
+            is_added = collator.add_if_alike(position, sample)
+            if not is_added and (read := self._with_leaves(position, sample)):
                 collator.add(position, *read)
-                if len(collator.positions) == wanted:
-                    break
+            if len(collator.positions) == wanted:
+                break
         self._workspace.mark(WHOLE_TASK)
         self.report.varying_axes, self.report.padding = collator.varying_axes, collator.padding
         if len(collator.positions) < len(self._indices):
@@ -186,13 +189,11 @@ class Reader(abc.ABC):
     def _needs_finishing(self) -> bool:
         return needs_finishing(self._source)
 
-    def _sample_and_leaves(self, position: int) -> tuple[Sample, dict[TreePath, Array]] | None:
-        sample = self._make(position)
-        try:
-            return None if sample is None else (sample, flatten(sample))
-        except Exception as error:
-            self._blame(position, error)
-            return None
+    def _with_leaves(
+        self, position: int, sample: Sample
+    ) -> tuple[Sample, dict[TreePath, Array]] | None:
+        leaves = self.leaves_of(position, sample)
+        return None if leaves is None else (sample, leaves)
 
     def leaves_of(self, position: int, sample: Sample) -> dict[TreePath, Array] | None:
         """The sample's arrays. If it cannot go into a batch, `None`, and that is its failure."""

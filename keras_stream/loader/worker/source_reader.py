@@ -7,8 +7,8 @@ import numpy as np
 
 from keras_stream._util.trees import Array, Tree, leaves
 from keras_stream.cache.lookup import Lookup, load_shared_batch
-from keras_stream.errors import blames_sample
-from keras_stream.loader.worker.collate import stack_alike
+from keras_stream.errors import KerasStreamError, blames_sample
+from keras_stream.loader.worker.collate import stack_alike, unstack
 from keras_stream.loader.worker.pipeline import Pipeline
 from keras_stream.loader.worker.reader import Reader, Shared
 from keras_stream.loader.worker.steps import Roles, Step
@@ -19,6 +19,8 @@ from keras_stream.workers.memory import WHOLE_TASK
 
 _MOST_HELD_BYTES = 64 << 20
 """How much a group may hold in files and results. A larger batch makes several groups."""
+_MOST_BYTES_IN_ROWS = 1 << 20
+"""How much is loaded at once for steps that take one sample at a time. It fits the CPU cache."""
 
 
 class _Waiting(NamedTuple):
@@ -46,6 +48,8 @@ class SourceReader(Reader):
         self._ungrouped = range(0)
         """The positions that are left for later groups."""
         self.decodes_together = False
+        self._loads_rows = False
+        """True while the source may load the next samples as a batch, to be handed out in rows."""
         self._drawn: dict[int, tuple[list[Step], np.random.Generator | None]] = {}
         """The early steps of the samples whose crop was drawn before decoding."""
         # What a group has made of each position is in one of these three.
@@ -63,6 +67,8 @@ class SourceReader(Reader):
             source.expect(self.lookup.missing() if self.lookup else wanted, self._reading)
         if isinstance(source, LoadsTogether) and source.has_work:
             self.decodes_together, self._ungrouped = True, range(self._wanted)
+        elif isinstance(source, LoadsBatches) and source.fixed_shapes:
+            self._loads_rows = self.lookup is None
 
     def read_at_once(self, allocate: Allocate) -> Sample | None:
         """A batch is made in the first of five ways that can make it.
@@ -123,13 +129,35 @@ class SourceReader(Reader):
             if position in self._stepped:
                 sample, rng = self._stepped.pop(position)
                 return self._apply_late_steps(sample, self._declared_roles, rng)
-            is_loaded = position in self._loaded
-            loaded = self._loaded.pop(position) if is_loaded else self._load(position, None)
+            if position in self._loaded:
+                loaded = self._loaded.pop(position)
+            else:
+                loaded = self._load(position, None)
+                if self._loads_rows:
+                    self._load_rows_after(position, loaded)
             sample = self._source.assemble(index, loaded)
             return self._apply_steps(index, sample, self._declared_roles)
         except (Exception, SystemExit) as error:
             self._blame(position, error)
             return None
+
+    def _load_rows_after(self, position: int, loaded: Tree) -> None:
+        """Load the next samples as one batch, if the `loaded` one shows that they are small."""
+        source, start = self._source, position + 1
+        assert isinstance(source, LoadsBatches)
+        count = _MOST_BYTES_IN_ROWS // max(1, _bytes_of(loaded))
+        indices, batch = self.plan.indices[start : self._wanted][:count], None
+        if len(indices) > 1:
+            self._workspace.mark(WHOLE_TASK)
+            try:
+                batch = source.load_batch(indices, np.empty, self._reading)
+            except Exception as error:  # A bad sample will raise it again, in its turn.
+                if isinstance(error, KerasStreamError) and not blames_sample(error):
+                    raise
+            self._turn_to(position)
+        self._loads_rows = batch is not None
+        if batch is not None:
+            self._loaded.update(enumerate(unstack(batch, len(indices)), start))
 
     # The two halves of `load_group`.
 
@@ -157,8 +185,7 @@ class SourceReader(Reader):
 
     def _bytes_held_for(self, position: int) -> int:
         stepped = self._stepped.get(position)
-        made = self._loaded.get(position) if stepped is None else stepped[0]
-        return sum([getattr(leaf, "nbytes", 0) for leaf in leaves(made)])
+        return _bytes_of(self._loaded.get(position) if stepped is None else stepped[0])
 
     def _begin(self, position: int) -> PendingSample | None:
         """Read a sample's bytes, unless the cache has it."""
@@ -231,6 +258,10 @@ class SourceReader(Reader):
         for lookup in self._lookups:
             lookup.flush()
         return sum(lookup.hits for lookup in self._lookups)
+
+
+def _bytes_of(tree: Tree) -> int:
+    return sum([getattr(leaf, "nbytes", 0) for leaf in leaves(tree)])
 
 
 def load_group(readers: Sequence[SourceReader]) -> None:

@@ -1,0 +1,69 @@
+"""The quick way into a batch, for a sample that is built like the one before it.
+
+Converting and checking each value would cost more than reading a row of a table. Whatever is in
+doubt here is declined, and then takes the `Collator`'s full checks.
+"""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from keras_stream._util.trees import Array, Tree, TreePath
+
+Slots: TypeAlias = list[tuple[Any, type, Any]]
+"""For each item of a tuple or dict: its key, its type, and its column or its own slots.
+
+A column is an array, or a list of rows that wait to be padded.
+"""
+
+
+def slots_for(
+    tree: Tree, columns: Mapping[TreePath, Array | list[Array]], path: TreePath = ()
+) -> Slots | None:
+    """The slots of a sample that is in these `columns`; `None` if a value needs converting."""
+    slots: Slots = []
+    for key, value in tree.items() if type(tree) is dict else enumerate(tree):
+        target: Any = columns.get((*path, key))
+        if type(value) in (tuple, dict):
+            if (target := slots_for(value, columns, (*path, key))) is None:
+                return None
+        elif value is not None and not _goes_as_it_is(value, target):
+            return None
+        slots.append((key, type(value), target))
+    return slots
+
+
+def _goes_as_it_is(value: Any, column: Array | list[Array] | None) -> bool:
+    if type(value) is np.ndarray:
+        return not value.dtype.hasobject  # Each object would have to be looked at.
+    if not isinstance(column, np.ndarray):
+        return False
+    if type(value) is int:  # Its type does not say its dtype.
+        return bool(column.dtype == np.int64)
+    return type(value) in (float, bool, str, bytes) or isinstance(value, np.number | np.bool_)
+
+
+def put_row(slots: Slots, tree: Tree, row: int) -> bool:
+    """Write a sample into a row of each column. If it differs, the row is left half written."""
+    if len(tree) != len(slots):
+        return False
+    try:
+        for key, kind, target in slots:
+            value = tree[key]
+            if type(value) is not kind:
+                return False
+            if type(target) is np.ndarray:
+                is_array = kind is np.ndarray
+                if is_array and (value.dtype != target.dtype or value.shape != target.shape[1:]):
+                    return False
+                target[row] = value
+            elif kind is np.ndarray:
+                if value.dtype != target[0].dtype or value.ndim != target[0].ndim:
+                    return False
+                target[row:] = [value.copy()]  # The source may reuse its array.
+            elif value is not None and not put_row(target, value, row):
+                return False
+    except (KeyError, OverflowError):
+        return False
+    return True
