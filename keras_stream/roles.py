@@ -3,8 +3,10 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from keras_stream._util.checks import some_of, suggestion
-from keras_stream._util.trees import TreePath, spell_path
+from keras_stream._util.trees import Array, TreePath, spell_path
 from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.parts import BoxRole, Part, Role
 
@@ -56,6 +58,12 @@ def fits(role: Role | BoxRole, shape: tuple[int, ...]) -> bool:
         is_row = len(shape) == 1 and shape[0] % 2 == 0
         return is_row or (1 <= len(shape) <= 3 and shape[-1] in (2, 3))
     return 2 <= len(shape) <= 4 if role in (Role.IMAGE, Role.MASK) else True
+
+
+def as_coordinates(leaf: Any, role: Role | BoxRole) -> Array:
+    """Boxes or keypoints as floats, so that moving them rounds nothing."""
+    array = np.asarray(leaf, np.float32)
+    return array.reshape(0, 4) if isinstance(role, BoxRole) and not array.size else array
 
 
 def misfit(path: TreePath, role: Role | BoxRole, shape: tuple[int, ...]) -> ArgumentError:

@@ -17,6 +17,7 @@ from keras_stream.errors import ArgumentTypeError, warn
 from keras_stream.loader.parent.changes import Change, Changes
 from keras_stream.loader.parent.options import Options
 from keras_stream.loader.worker.pipeline import Batch, Failure, Pipeline, Task, Variation
+from keras_stream.loader.worker.steps import Steps, UserStep
 from keras_stream.loader.worker.tasks import (
     AuditTask,
     BatchTask,
@@ -101,6 +102,9 @@ def _functions_of(pipeline: Pipeline) -> list[object]:
     functions: list[object] = []
     for own in pipeline.all():
         functions += [own.transform, own.augment]
+        lists = [given for given in functions[-2:] if isinstance(given, Steps)]
+        steps = (step for listed in lists for step in listed.steps())
+        functions += [step.function for step in steps if isinstance(step, UserStep)]
     functions += [step.function for step in pipeline.batch_steps]
     return [function for function in functions if function is not None]
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.trees import Array, Tree
+from keras_stream.errors import ArgumentError
 from keras_stream.loader.parent import ordering, setup
 from keras_stream.loader.parent.look_ahead import TASKS_PER_WORKER
 from keras_stream.loader.parent.mode import ONE_DRAW, ORDERED, Mode
@@ -19,9 +20,10 @@ from keras_stream.loader.parent.read_here import Outcome, read_here
 from keras_stream.loader.parent.server import BatchServer
 from keras_stream.loader.parent.state import read_state, write_state
 from keras_stream.loader.worker.batch_steps import batch_steps_of
+from keras_stream.loader.worker.listed_steps import as_function
 from keras_stream.loader.worker.pipeline import Batch, Pipeline
 from keras_stream.loader.worker.recoding import Recoding
-from keras_stream.loader.worker.steps import centred_steps
+from keras_stream.loader.worker.steps import centred_steps, unaugmented_steps
 from keras_stream.order import strata
 from keras_stream.order.batches import BatchPlan, BatchSampler, Side, ZipMap
 from keras_stream.order.samplers import Mixing, Samples, derive_key, shuffled_range, take
@@ -193,6 +195,14 @@ class Loader:
     def augmented_in_order(self, augment: Any, passes: int) -> list["Loader"]:
         """Views that give every sample once, each with other draws of `augment` and of no more."""
         plain = self.view(ordered=True, mode=ONE_DRAW)
+        if not unaugmented_steps(as_function("augment", augment), False):
+            if any(unaugmented_steps(own.augment, False) for own in self.pipeline.sides):
+                raise ArgumentError(
+                    "The joined sequences scale their images in `augment`, which this `augment` "
+                    "replaces. End it with the same scaling, such as `A.Normalize()`."
+                )
+            if scaling := unaugmented_steps(self.options.augment, False):
+                augment = [augment, *scaling]
         options = dataclasses.replace(plain.options, augment=augment, batch_augment=None)
         plain._vary(plain.options, options, [setup.AUGMENT_OF_SIDES], {})
         plain.options = options

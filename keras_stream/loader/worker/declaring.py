@@ -7,8 +7,15 @@ import numpy as np
 
 from keras_stream._util.trees import TreePath, leaves_with_paths, map_with_paths
 from keras_stream.loader.worker.steps import LOST_BOXES, Roles, Step, UserStep
-from keras_stream.parts import BoxRole, Role
-from keras_stream.roles import DeclaredParts, are_coordinates, check_keys, fits, names_of
+from keras_stream.parts import BoxRole
+from keras_stream.roles import (
+    DeclaredParts,
+    are_coordinates,
+    as_coordinates,
+    check_keys,
+    fits,
+    names_of,
+)
 from keras_stream.source import Sample, Source
 
 
@@ -44,12 +51,6 @@ class Declaring(Step):
             check_keys(self.keys_to_check, self._seen_names)
             self.keys_to_check = ()
         return changed
-
-
-def as_coordinates(leaf: Any, role: Role | BoxRole) -> Any:
-    """Boxes or keypoints as floats, so that moving them rounds nothing."""
-    array = np.asarray(leaf, np.float32)
-    return array.reshape(0, 4) if isinstance(role, BoxRole) and not array.size else array
 
 
 def with_declaring(

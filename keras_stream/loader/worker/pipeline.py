@@ -27,7 +27,13 @@ from keras_stream.loader.worker.batch_steps import BatchStep
 from keras_stream.loader.worker.declaring import part_names, with_declaring
 from keras_stream.loader.worker.padding import Padding
 from keras_stream.loader.worker.recoding import Recoding, Renumbering
-from keras_stream.loader.worker.steps import Step, UserStep, centred_steps, steps_of
+from keras_stream.loader.worker.steps import (
+    Step,
+    UserStep,
+    centred_steps,
+    steps_of,
+    unaugmented_steps,
+)
 from keras_stream.order.batches import BatchPlan
 from keras_stream.parts import Role
 from keras_stream.roles import DeclaredRoles, check_keys, fits, misfit, names_of
@@ -147,6 +153,8 @@ class Pipeline:
     def close(self) -> None:
         for pipeline in self.all():
             pipeline.source.close()
+            for step in pipeline.steps(random=True):
+                step.close()
             if pipeline.cache is not None:
                 pipeline.cache.close()
 
@@ -154,8 +162,8 @@ class Pipeline:
         steps = [*steps_of("transform", self.transform)]
         if random:
             steps += steps_of("augment", self.augment)
-        elif self.centres_crops:
-            steps += self._centre_crops()
+        elif self.augment is not None:
+            steps += unaugmented_steps(self.augment, self.centres_crops and not self._is_cropped())
         if not self.source.declared_roles:
             return steps
         sees_all_parts = (random or self.augment is None) and not self._has_batch_functions()
@@ -204,11 +212,11 @@ class Pipeline:
             if part and part.is_declared and not fits(part.role, values.shape[1:]):
                 raise misfit(path, part.role, values.shape[1:])
 
-    def _centre_crops(self) -> list[Step]:
-        """The crops of `augment`, centred, unless `transform` already crops to their size."""
+    def _is_cropped(self) -> bool:
+        """True if `transform` already crops to the size that `augment` would."""
         own, wanted = centred_steps(self.transform), centred_steps(self.augment)
-        is_done = own and wanted and own[-1].crop_size and own[-1].crop_size == wanted[-1].crop_size
-        return [] if is_done else wanted
+        size = own[-1].crop_size if own else None
+        return bool(size and wanted and size == wanted[-1].crop_size)
 
     def needs_crop_to_batch(self) -> bool:
         """True if only a step of `augment` is sure to give the images one size."""

@@ -21,15 +21,18 @@ from keras_stream._util.trees import (
 from keras_stream._util.user_code import with_dicts
 from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.parts import NO_CLASS, BoxRole, Role, Y
+from keras_stream.roles import are_coordinates, as_coordinates, fits
 from keras_stream.source import PendingSample, Sample
 
 Roles = dict[TreePath, Role | BoxRole]
 LOST_BOXES: TreePath = (1, "")
 """The path that keeps the role of boxes which a function has turned into something else."""
 
-# While a user's function runs, for any step that it calls: the role of each target by its size,
-# and those that do not depend on a size by their path.
-_told: ContextVar[tuple[dict[object, Role | BoxRole], Roles]] = ContextVar("told")
+# While a user's function runs, what it was given. Any step that it calls takes the roles from that.
+_told: ContextVar[tuple[Sample, Roles]] = ContextVar("told")
+_SCALARS = frozenset([*np.ScalarType, type(None)]) - {memoryview, np.void, np.object_}
+_LEAVES = _SCALARS | {np.ndarray}
+_UNLIKE_ANY = object()
 
 
 class Step(abc.ABC):
@@ -50,6 +53,13 @@ class Step(abc.ABC):
         """The step that gives images the same size without a draw; `None` if it sets no size."""
         return None
 
+    def scaling(self) -> "Step | None":
+        """The part of it that sets the range of the pixels, which validation needs as well."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of whatever running has made."""
+
     def drawn_for(self, pending: PendingSample, rng: Any) -> "Step":
         """The step for one image that is yet to be decoded. A crop draws its window now."""
         return self
@@ -59,61 +69,62 @@ class Step(abc.ABC):
     ) -> tuple[Tree, Tree]:
         if rng is None and self.is_random:
             raise ArgumentError(f"{self!r} draws at random, so it needs `rng`.")
-        (targets, lasting), sizes = _told.get(({}, {})), _sizes((None, y, None))
-        roles = {path: targets[size] for path, size in sizes.items() if size in targets}
-        return self.apply((x, y, None), roles | lasting, rng)[:2]
+        return self.apply((x, y, None), _told_roles(y), rng)[:2]
 
 
 class UserStep(Step):
     """A user's function, about which nothing is known."""
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self._name, self._function = name, function
+        self._name, self.function = name, function
         self.is_random = name == "augment"
 
     def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
         # Functions often work in place; that must reach neither the source nor an aliased target.
-        (x, y), weight = map_leaves(_own_copy, sample[:2]), sample[2]
-        before = _sizes(sample) if roles else {}
-        pictures = (path for path, role in roles.items() if role in (Role.IMAGE, Role.MASK))
-        targets = {before.get(path): roles[path] for path in pictures if path[0] == 1}
-        token = _told.set((targets, lasting := _lasting(sample, roles)))
+        (x, x_layout), (y, y_layout), weight = _copied(sample[0]), _copied(sample[1]), sample[2]
+        token = _told.set((sample, roles))
         try:
-            if isinstance(self._function, Step) and getattr(weight, "ndim", 0) > 1:
-                x, (y, weight) = self._function(x, (y, weight), rng)  # Pixel weights move along.
+            if getattr(weight, "ndim", 0) > 1 and isinstance(self.function, Step):
+                x, (y, weight) = self.function(x, (y, weight), rng)  # Pixel weights move along.
                 returned: Any = x, y
             elif self.is_random:
-                returned = self._function(x, y, rng)
+                returned = self.function(x, y, rng)
             else:
-                returned = self._function(x, y)
+                returned = self.function(x, y)
         finally:
             _told.reset(token)
-        if not isinstance(returned, tuple | list) or len(returned) not in (2, 3):
+        if not isinstance(returned, (tuple, list)) or len(returned) not in (2, 3):
             raise ArgumentError(
                 f"`{self._name}` must return (x, y), with y=None where there are no labels. "
                 f"It returned {type(returned).__name__}."
             )
+        x, y = returned[0], returned[1]
         if len(returned) == 3:
             weight = returned[2]
-        changed: Sample = with_dicts((returned[0], returned[1], weight))
+        if weight is sample[2] and _layout(x) == x_layout and _layout(y) == y_layout:
+            return x, y, weight  # The usual case: each part is what it was.
+        changed: Sample = with_dicts((x, y, weight))
+        return self._with_roles_settled(sample, changed, roles) if roles else changed
+
+    def _with_roles_settled(self, sample: Sample, changed: Sample, roles: Roles) -> Sample:
+        """Remove from `roles` what no longer holds. A part that keeps its size keeps its role."""
         if roles.get(Y) is Role.MASK:
             check_bars_kept(self._name, sample[1], changed[1], axes=2)
-        if lasting:
+        if lasting := _lasting(sample, roles):
             changed = map_with_paths(functools.partial(_as_declared, lasting), changed)
             lasting = _lasting(changed, lasting)
-        if roles:  # A part that keeps its size is taken to be what it was.
-            after = _sizes(changed)
-            for path, role in list(roles.items()):
-                if isinstance(role, BoxRole) and path not in lasting:
-                    roles[LOST_BOXES] = roles.pop(path)
-                elif before.get(path) != after.get(path) and path not in lasting:
-                    del roles[path]
-                elif role is Role.IMAGE and path[0] and _form(sample, path) != _form(changed, path):
-                    roles[path] = Role.MASK  # It may now be class numbers.
+        before, after = _sizes(sample), _sizes(changed)
+        for path, role in list(roles.items()):
+            if isinstance(role, BoxRole) and path not in lasting:
+                roles[LOST_BOXES] = roles.pop(path)
+            elif before.get(path) != after.get(path) and path not in lasting:
+                del roles[path]
+            elif role is Role.IMAGE and path[0] and _form(sample, path) != _form(changed, path):
+                roles[path] = Role.MASK  # It may now be class numbers.
         return changed
 
     def __repr__(self) -> str:
-        return repr(self._function)
+        return repr(self.function)
 
 
 class Steps(Step):
@@ -169,6 +180,13 @@ def centred_steps(augment: Callable[..., Any] | None) -> list[Step]:
     return [step for step in centred if step is not None]
 
 
+def unaugmented_steps(augment: Callable[..., Any] | None, centres_crops: bool) -> list[Step]:
+    """What a read that draws nothing runs of `augment`."""
+    steps = steps_of("augment", augment)
+    kept = ((step.centred() if centres_crops else None) or step.scaling() for step in steps)
+    return [step for step in kept if step is not None]
+
+
 def check_not_made_of_boxes(
     parts: Mapping[TreePath, Any], size: tuple[int, ...], step: str, fix: str
 ) -> None:
@@ -194,13 +212,24 @@ def steps_of(name: str, function: Callable[..., Any] | None) -> Sequence[Step]:
     return [UserStep(name, function)]
 
 
+def _told_roles(y: Tree) -> Roles:
+    """The roles for a step that a user's function calls with these labels."""
+    given, known = _told.get(((None, None, None), {}))
+    before, sizes = _sizes(given), _sizes((None, y, None))
+    pictures = (path for path, role in known.items() if role in (Role.IMAGE, Role.MASK))
+    by_size = {before.get(path): known[path] for path in pictures if path[0] == 1}
+    same = {path: known[path] for path in sizes.keys() & known if sizes[path] == before.get(path)}
+    targets = {path: by_size[size] for path, size in sizes.items() if size in by_size}
+    return targets | same | _lasting(given, known)
+
+
 def _lasting(sample: Sample, roles: Roles) -> Roles:
-    """The roles of boxes and clips, which hold however many boxes or frames a function leaves."""
+    """The roles of boxes, keypoints and clips, which hold however many a function leaves."""
 
     def lasts(role: Role | BoxRole | None, leaf: Any) -> bool:
         if role is Role.IMAGE or role is Role.BOX_CLASSES:
             return getattr(leaf, "ndim", 0) == (4 if role is Role.IMAGE else 1)
-        return isinstance(role, BoxRole) and np.shape(leaf)[1:] == (4,)
+        return role is not None and are_coordinates(role) and fits(role, np.shape(leaf))
 
     parts = leaves_with_paths(sample) if roles else ()
     return {path: roles[path] for path, leaf in parts if lasts(roles.get(path), leaf)}
@@ -208,11 +237,30 @@ def _lasting(sample: Sample, roles: Roles) -> Roles:
 
 def _as_declared(roles: Roles, path: TreePath, leaf: Any) -> Any:
     """Boxes and their classes as our arrays. Other libraries return lists and float classes."""
-    if isinstance(role := roles.get(path), BoxRole) and np.shape(leaf)[1:] in ((), (4,)):
-        return np.asarray(leaf, np.float32).reshape(-1, 4)
+    if (role := roles.get(path)) and are_coordinates(role) and fits(role, np.shape(leaf)):
+        return as_coordinates(leaf, role)
     if role is Role.BOX_CLASSES and np.ndim(leaf) == 1:
         return convert(np.asarray(leaf), np.dtype(np.int32))
     return leaf
+
+
+def _copied(part: Tree) -> tuple[Tree, object]:
+    """A copy of x or y, and its `_layout`. That of a nested part equals no other."""
+    if type(part) is np.ndarray:
+        return part.copy(), (part.shape, part.dtype)
+    kinds = set(map(type, part.values())) if type(part) is dict else {type(part)}
+    if kinds <= _SCALARS:
+        return dict(part) if type(part) is dict else part, _layout(part)
+    return map_leaves(_own_copy, part), _layout(part) if kinds <= _LEAVES else _UNLIKE_ANY
+
+
+def _layout(part: Tree) -> object:
+    """The keys, shapes and types of x or y, found without a walk, which would cost much more."""
+    kind = type(part)
+    if kind is not dict:
+        return (part.shape, part.dtype) if kind is np.ndarray else kind
+    kinds = list(map(type, part.values()))
+    return list(part), list(map(_layout, part.values())) if np.ndarray in kinds else kinds
 
 
 def _own_copy(value: Any) -> Any:
