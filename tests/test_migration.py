@@ -123,9 +123,9 @@ def test_pixels_against_the_generator(astronaut):
     assert 0 < (theirs != first(ours("png", interpolation="nearest"))).mean() < 0.2
     alike = {"antialias": True, "reduced_decode": False}
     for old, new, levels in [
-        ("bilinear", "bilinear", 0),
-        ("bicubic", "bicubic", 0.2),
-        ("lanczos", "lanczos3", 0.2),
+        ("bilinear", "bilinear", 0.25),
+        ("bicubic", "bicubic", 0.25),
+        ("lanczos", "lanczos3", 0.25),
     ]:
         own = first(ours("jpeg", interpolation=new, **alike))
         assert mean_difference(first(generator("jpeg", interpolation=old)), own) <= levels

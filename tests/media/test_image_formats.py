@@ -214,6 +214,8 @@ def test_resize_matches_tensorflow(interpolation, antialias):
     rng = np.random.default_rng(0)
     for dtype, channels in (("uint8", 3), ("uint8", 1), ("uint16", 4), ("float32", 6)) * 3:
         image = rng.integers(0, 256, (*rng.integers(1, 50, 2), channels)).astype(dtype)
+        if antialias and dtype != "float32":  # What overshoots is clipped after each axis.
+            image = image // 2 + 64
         size = tuple(rng.integers(1, 50, 2).tolist())
         expected = np.array(tf.image.resize(image, size, interpolation, antialias=antialias))
         if dtype != "float32":

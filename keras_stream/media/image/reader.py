@@ -14,7 +14,7 @@ import simplejpeg
 
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, Fix
-from keras_stream.media.image import jpeg, kernel
+from keras_stream.media.image import antialiasing, jpeg, kernel
 from keras_stream.media.image.decoding import (
     FOURTH_BAND,
     STRETCHED,
@@ -29,6 +29,7 @@ from keras_stream.media.image.options import CHANNELS, DTYPES, ImageOptions, fit
 
 # Its first item rises when we decode differently, so that caches are filled anew.
 LIBRARIES = [2, *(library.__version__ for library in (cv2, imagecodecs, PIL, simplejpeg))]
+LIBRARIES += [antialiasing.library_version()]
 _UINT8, _UINT16, _FLOAT32 = DTYPES
 
 

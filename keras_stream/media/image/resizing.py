@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 
 from keras_stream._util.trees import Array
+from keras_stream.media.image.antialiasing import antialiased
 from keras_stream.media.image.kernel import resize_bilinear
 
 
@@ -50,11 +51,8 @@ def resize(
         if interpolation == "area" and height >= size[0] and width >= size[1]:
             resized: Array = cv2.resize(image, size[::-1], interpolation=cv2.INTER_AREA)
             return resized if channels > 1 else resized[..., None]
-    if interpolation == "bilinear" and image.dtype == np.uint8 and channels in (1, 3):
-        from PIL import Image
-
-        picture = Image.fromarray(image if channels == 3 else image[..., 0])
-        return np.atleast_3d(np.array(picture.resize(size[::-1], Image.Resampling.BILINEAR)))
+    if antialias and (filtered := antialiased(image, size, interpolation)) is not None:
+        return filtered
     rows = _filter_rows(image, *_taps(height, size[0], interpolation, antialias))
     columns = np.ascontiguousarray(rows.swapaxes(0, 1))
     resized = _filter_rows(columns, *_taps(width, size[1], interpolation, antialias)).swapaxes(0, 1)
