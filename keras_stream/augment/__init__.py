@@ -12,6 +12,7 @@ seq = ks.ImageFolderSequence("photos", image_size=None, augment=augment)
 ```
 """
 
+from keras_stream.augment._affine import RandomAffine
 from keras_stream.augment._chain import Chain
 from keras_stream.augment._colour import ColorJitter, RandomBlur, RandomGrayscale
 from keras_stream.augment._crops import CenterCrop, RandomCrop, RandomResizedCrop, Resize
@@ -26,6 +27,7 @@ __all__ = [
     "CutMix",
     "MixUp",
     "MixUpOrCutMix",
+    "RandomAffine",
     "RandomBlur",
     "RandomCrop",
     "RandomErasing",

@@ -4,6 +4,7 @@ import numpy as np
 
 from keras_stream.augment._operation import Crop
 from keras_stream.media.image.geometry import Box, Geometry, crop_box
+from keras_stream.media.image.warping import Fill, PaddedWindow
 
 
 class CentredCrop(Crop):
@@ -36,3 +37,21 @@ class CentredCrop(Crop):
             columns = round(self.least_side * largest.columns)
         window = Box((height - rows) // 2, (width - columns) // 2, rows, columns)
         return Geometry((height, width), window, None if window[2:] == self.size else self.size)
+
+
+class CentredPaddedCrop(Crop):
+    """Cuts out the middle, in `size`. An image that is too small for that is padded."""
+
+    is_random = False
+    fills = True
+
+    def __init__(self, size: tuple[int, int], fill: Fill, padding_mode: str) -> None:
+        self.size = size
+        self.fill = fill
+        self.padding_mode = padding_mode
+
+    def _draw(self, height: int, width: int, rng: np.random.Generator) -> PaddedWindow:
+        rows, columns = self.size
+        # Rounding towards 0 puts an odd pixel of padding at the end, as torchvision does.
+        window = Box(int((height - rows) / 2), int((width - columns) / 2), rows, columns)
+        return PaddedWindow((height, width), window, self.padding_mode)

@@ -1,16 +1,25 @@
 """Crops and resizing."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from keras_stream._util.checks import check_choice, check_integer, check_size
-from keras_stream.augment._centred import CentredCrop
+from keras_stream._util.checks import (
+    check_choice,
+    check_flag,
+    check_integer,
+    check_size,
+    is_integer,
+)
+from keras_stream.augment._centred import CentredCrop, CentredPaddedCrop
 from keras_stream.augment._operation import Crop, Operation
-from keras_stream.errors import ArgumentError, DataError
+from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.loader.worker.steps import Step
-from keras_stream.media.image.geometry import Box, Geometry, with_shorter_side
+from keras_stream.media.image.geometry import Box, Geometry, Movement, with_shorter_side
 from keras_stream.media.image.resizing import INTERPOLATIONS
+from keras_stream.media.image.warping import PADDING_MODES, Fill, PaddedWindow, check_fill
 
 
 def _fitting_crop(size: tuple[int, int], height: int, width: int) -> tuple[int, int]:
@@ -96,25 +105,84 @@ class RandomCrop(Crop):
 
     Args:
         size: `(height, width)`, or one side for a square.
+        padding: Pixels to add around the image first: one number, `(left and right, top and
+            bottom)` or `(left, top, right, bottom)`.
+        pad_if_needed: Pad an image that is smaller than `size`, which is otherwise a bad sample.
+        fill: The value of constant padding: a number, or one for each channel. In masks, such
+            padding counts in no score.
+        padding_mode: `"constant"`, `"edge"`, `"reflect"` or `"symmetric"`, as in `np.pad`. The
+            last two would show objects twice, and so refuse boxes and keypoints.
 
     Example:
 
     ```python
-    seq = ks.ImageFolderSequence("photos", image_size=40, augment=ks.augment.RandomCrop(32))
+    crop = ks.augment.RandomCrop(32, padding=4)
+    seq = ks.ImageFolderSequence("photos", image_size=32, augment=crop)
     ```
     """
 
-    def __init__(self, size: tuple[int, int] | int) -> None:
+    padding = (0, 0, 0, 0)
+    pad_if_needed = False
+
+    def __init__(
+        self,
+        size: tuple[int, int] | int,
+        padding: int | Sequence[int] | None = None,
+        pad_if_needed: bool = False,
+        fill: Fill = 0,
+        padding_mode: str = "constant",
+    ) -> None:
         self.size = check_size("size", size)
+        check_flag("pad_if_needed", pad_if_needed)
+        check_choice("padding_mode", padding_mode, PADDING_MODES)
+        sides, fill = _checked_padding(padding), check_fill(fill)
+        if any(sides) or pad_if_needed:
+            self.padding = sides
+            self.pad_if_needed = pad_if_needed
+            self.fill = fill
+            self.padding_mode = padding_mode
+
+    @property
+    def fills(self) -> bool:  # type: ignore[override]
+        return any(self.padding) or self.pad_if_needed
 
     def centred(self) -> Step:
+        if self.fills:
+            return CentredPaddedCrop(self.size, self.fill, self.padding_mode)
         return CentredCrop(self.size)
 
-    def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
-        rows, columns = _fitting_crop(self.size, height, width)
-        top = int(rng.integers(height - rows + 1))
-        left = int(rng.integers(width - columns + 1))
-        return Geometry((height, width), Box(top, left, rows, columns))
+    def _draw(self, height: int, width: int, rng: np.random.Generator) -> Movement:
+        left, top, right, bottom = self.padding
+        down, across = height + top + bottom, width + left + right
+        if self.pad_if_needed:  # On both sides, so that the image may end up anywhere.
+            lacks_rows, lacks_columns = max(0, self.size[0] - down), max(0, self.size[1] - across)
+            top, down = top + lacks_rows, down + 2 * lacks_rows
+            left, across = left + lacks_columns, across + 2 * lacks_columns
+        if down < self.size[0] or across < self.size[1]:
+            raise DataError(
+                f"the {'padded ' if self.fills else ''}image is {down} x {across}, smaller than "
+                f"the crop of {self.size[0]} x {self.size[1]}.",
+                Fix("pad_if_needed", "True", "to RandomCrop"),
+            )
+        rows, columns = self.size
+        first_row = int(rng.integers(down - rows + 1)) - top
+        first_column = int(rng.integers(across - columns + 1)) - left
+        window = Box(first_row, first_column, rows, columns)
+        if self.fills:
+            return PaddedWindow((height, width), window, self.padding_mode)
+        return Geometry((height, width), window)
+
+
+def _checked_padding(padding: Any) -> tuple[int, int, int, int]:
+    """The padding on the left, top, right and bottom."""
+    sides = list(padding) if isinstance(padding, tuple | list) else [padding or 0]
+    if len(sides) not in (1, 2, 4) or not all(is_integer(side) and side >= 0 for side in sides):
+        raise ArgumentError(
+            "`padding` must be a number of pixels, or two or four of them, none negative. "
+            f"Received: padding={padding!r}."
+        )
+    left, top, right, bottom = map(int, (sides * 4)[:4])
+    return left, top, right, bottom
 
 
 class RandomResizedCrop(Crop):

@@ -180,8 +180,10 @@ class Handover:
             trained.check_range(self.model, loader, parts)
         has_positions = any(np.ndim(parts[path]) > 1 for path in labels)
         declared = loader.source.parts.values()
-        may_pad = loader.pipeline.pads or any(
-            part.pads or part.void is not None for part in declared
+        may_pad = (
+            loader.pipeline.pads
+            or loader.pipeline.fills
+            or any(part.pads or part.void is not None for part in declared)
         )
         ignores = any(target.ignore_class is not None for target in self._targets.values())
         may_be_masked = ignores or (has_positions and may_pad)
@@ -240,7 +242,7 @@ class Handover:
             labels = parts[path]
             if not isinstance(labels, np.ndarray):
                 continue
-            part = part_of(path, labels, declared)
+            part = part_of(path, labels, origin.loader.pipeline)
             mask = self._label_masks.of(path, parts, origin, target)
             real = None
             if mask is not None:

@@ -13,6 +13,8 @@ from keras_stream.bridge.reading import Delivered
 from keras_stream.bridge.targets import Target
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.worker.padding import before_tail
+from keras_stream.loader.worker.pipeline import Pipeline
+from keras_stream.loader.worker.voids import with_void
 from keras_stream.parts import NO_CLASS, BoxRole, Part, Role, Y, pads_left
 
 
@@ -40,7 +42,7 @@ class LabelMasks:
             return None if ignored is None else Mask(labels.reshape(-1) != ignored, 1.0)
         if any(isinstance(part.role, BoxRole) for part in parts.values()):
             return None  # Only a user's own loss takes boxes, and it knows them by their -1.
-        part = part_of(path, labels, parts)
+        part = part_of(path, labels, origin.loader.pipeline)
         labels = channels_last(labels, part)
         first = self._first_shapes.setdefault(path, labels.shape)
         masks = _of_voids(labels, part, target)
@@ -132,15 +134,15 @@ def _ids_before(labels: Array, batch: Mapping[TreePath, Any]) -> Array | None:
     return None
 
 
-def part_of(path: TreePath, labels: Array, declared: Mapping[TreePath, Part]) -> Part:
+def part_of(path: TreePath, labels: Array, pipeline: Pipeline) -> Part:
     """What a source declares about a label.
 
     A function may have made several labels of one mask, as for deep supervision. Each counts as it.
     """
-    if path in declared:
-        return declared[path]
-    mask = declared.get(Y, Part())
-    return mask if mask.void is not None and labels.ndim > 2 else Part()
+    part, mask = pipeline.source.parts.get(path, Part()), pipeline.source.parts.get(Y, Part())
+    if path not in pipeline.source.parts and mask.void is not None and labels.ndim > 2:
+        return mask
+    return with_void(part, labels) if labels.ndim > 2 and pipeline.fills else part
 
 
 def channels_last(labels: Array, part: Part) -> Array:

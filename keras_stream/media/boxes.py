@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from keras_stream._util.trees import Array
-from keras_stream.media.image.geometry import Geometry
+from keras_stream.media.image.geometry import Geometry, Movement
 from keras_stream.parts import BoxRole
 
 Size = tuple[int, int]
@@ -48,8 +48,10 @@ def clipped(corners: Array, edges: Array) -> tuple[Array, Array]:
     return corners, np.minimum(sides[..., 0], sides[..., 1]) > _THINNEST
 
 
-def moved(corners: Array, geometry: Geometry) -> tuple[Array, Array]:
-    """Where a geometry takes boxes, and whether anything is left of each."""
+def moved(corners: Array, geometry: Movement) -> tuple[Array, Array]:
+    """Where a geometry or a warp takes boxes, and whether anything is left of each."""
+    if not isinstance(geometry, Geometry):
+        return _warped(corners, geometry)
     window, placed = geometry.window, geometry.placed
     size = geometry.source
     if window is not None:
@@ -72,6 +74,16 @@ def moved(corners: Array, geometry: Geometry) -> tuple[Array, Array]:
     if turn in (3, 4, 7, 8):
         corners[:, 1::2] = size[0] - corners[:, 3::-2]
     return corners, kept
+
+
+def _warped(corners: Array, warp: Movement) -> tuple[Array, Array]:
+    """The upright box around the four corners of each."""
+    corners, was_there = clipped(corners, extent(warp.source))
+    matrix = warp.matrix
+    points = corners[:, [[0, 1], [2, 1], [0, 3], [2, 3]]] @ matrix[:, :2].T + matrix[:, 2]
+    around = np.concatenate([points.min(axis=1), points.max(axis=1)], axis=1)
+    corners, kept = clipped(around, extent(warp.result))
+    return corners, kept & was_there
 
 
 def turned_sides(width: float, height: float, degrees: float) -> tuple[float, float]:

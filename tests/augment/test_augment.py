@@ -63,10 +63,11 @@ def test_larger_targets_and_pixel_weights_follow():
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 2), (2, 2, 2), (20, 4), (17, 3, 1)])
-def test_labels_that_do_not_fit_the_image_stay_as_they_are(shape):
+def test_labels_that_do_not_fit_the_image_are_refused(shape):
     points = np.arange(np.prod(shape)).reshape(shape)
     for operation in (A.RandomFlip(), A.RandomCrop(5), A.RandomRotate90()):
-        assert all(np.array_equal(y, points) for _, y in draws(operation, y=points, count=8))
+        with pytest.raises(ValueError, match=f"{type(operation).__name__} moves.*roles"):
+            draws(operation, y=points, count=1)
 
 
 def test_a_smaller_map_of_the_image_is_flipped_with_it():

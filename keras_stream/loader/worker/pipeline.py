@@ -34,6 +34,7 @@ from keras_stream.loader.worker.steps import (
     steps_of,
     unaugmented_steps,
 )
+from keras_stream.loader.worker.voids import WideningMasks
 from keras_stream.order.batches import BatchPlan
 from keras_stream.parts import Role
 from keras_stream.roles import DeclaredRoles, check_keys, fits, misfit, names_of
@@ -164,6 +165,8 @@ class Pipeline:
             steps += steps_of("augment", self.augment)
         elif self.augment is not None:
             steps += unaugmented_steps(self.augment, self.centres_crops and not self._is_cropped())
+            if self.fills and any(part.role is Role.MASK for part in self.source.parts.values()):
+                steps.append(WideningMasks(self.source.parts))
         if not self.source.declared_roles:
             return steps
         sees_all_parts = (random or self.augment is None) and not self._has_batch_functions()
@@ -265,6 +268,12 @@ class Pipeline:
     @property
     def pads(self) -> bool:
         return any(own.pad_to_largest or own.source.pads for own in self.all())
+
+    @property
+    def fills(self) -> bool:
+        """True if `augment` may give masks new pixels."""
+        steps = (step for own in self.all() for step in steps_of("augment", own.augment))
+        return any(step.fills for step in steps)
 
     def owner_of(self, number: int) -> "Pipeline":
         """The pipeline or side of a sample that is numbered over all sides."""

@@ -22,7 +22,7 @@ from keras_stream.loader.worker.collate import (
 from keras_stream.loader.worker.declaring import with_declared
 from keras_stream.loader.worker.padding import recognised
 from keras_stream.loader.worker.pipeline import Batch, Pipeline
-from keras_stream.loader.worker.steps import Roles, Step, UserStep
+from keras_stream.loader.worker.steps import Roles, Step, Surroundings, UserStep, surroundings
 from keras_stream.order.batches import BatchPlan
 from keras_stream.parts import Part, Y, pads_left
 from keras_stream.roles import DeclaredParts
@@ -60,6 +60,7 @@ class Reader(abc.ABC):
         self._early_steps = list(itertools.takewhile(_is_ours, self._steps))
         """Our own steps before the user's first function. They may run in any order of samples."""
         self._late_steps = self._steps[len(self._early_steps) :]
+        self._fills = pipeline.fills
         self._is_changed = pipeline.changes_samples(plan.random)
         self._is_renumbered = pipeline.renumbering is not None or pipeline.recoding is not None
         self._one_at_a_time = self._workspace.after_crash or self._has_banned_sample()
@@ -237,8 +238,19 @@ class Reader(abc.ABC):
     ) -> Sample:
         if self.pipeline.recoding is not None:
             sample = self.pipeline.recoding(sample)
-        for step in steps:
-            sample = step.apply(sample, roles, rng)
+        return self._run(steps, sample, roles, rng)
+
+    def _run(
+        self, steps: Sequence[Step], sample: Sample, roles: Roles, rng: np.random.Generator | None
+    ) -> Sample:
+        if not steps:
+            return sample
+        token = surroundings.set(Surroundings(self._source.parts, self.pad_value, self._fills))
+        try:
+            for step in steps:
+                sample = step.apply(sample, roles, rng)
+        finally:
+            surroundings.reset(token)
         return sample
 
     def _apply_late_steps(
@@ -246,8 +258,7 @@ class Reader(abc.ABC):
     ) -> Sample:
         labels, renumbering = sample[1], self.pipeline.renumbering
         self.roles = roles.copy()
-        for step in self._late_steps:
-            sample = step.apply(sample, self.roles, rng)
+        sample = self._run(self._late_steps, sample, self.roles, rng)
         if renumbering is None:
             return sample
         renumbering.check_kept(labels, sample[1])

@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from keras_stream._util.trees import (
 )
 from keras_stream._util.user_code import with_dicts
 from keras_stream.errors import ArgumentError, ArgumentTypeError
-from keras_stream.parts import NO_CLASS, BoxRole, Role, Y
+from keras_stream.parts import NO_CLASS, BoxRole, Part, Role, Y
 from keras_stream.roles import are_coordinates, as_coordinates, fits
 from keras_stream.source import PendingSample, Sample
 
@@ -35,12 +35,27 @@ _LEAVES = _SCALARS | {np.ndarray}
 _UNLIKE_ANY = object()
 
 
+class Surroundings(NamedTuple):
+    """What the sequence that runs a step knows about the parts of its samples."""
+
+    parts: Mapping[TreePath, Part]
+    pad_value: Callable[[TreePath, np.dtype[Any]], Any]
+    expects_voids: bool
+    """True if scores will leave out the -1 of a mask whose source has no number for that."""
+
+
+surroundings: ContextVar[Surroundings | None] = ContextVar("surroundings", default=None)
+"""Set while a sequence runs steps, and so also for a step that a user's function calls."""
+
+
 class Step(abc.ABC):
     """A step of ours: it never changes its input, and it is told what each part is."""
 
     is_random = True
     crop_size: tuple[int, int] | None = None
     """The height and width of its result, if it crops."""
+    fills = False
+    """True if it may make pixels that the image did not have, such as the corners of a rotation."""
 
     @abc.abstractmethod
     def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:

@@ -1,6 +1,6 @@
 """Cuts, resizes, pads and turns images, with the geometry of `tf.image.resize`."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import cv2
 import numpy as np
@@ -19,6 +19,29 @@ class Box(NamedTuple):
 
     def of(self, image: Array) -> Array:
         return image[self.top : self.top + self.rows, self.left : self.left + self.columns]
+
+
+class Movement(Protocol):
+    """A way to move an image's pixels that all which belongs to the image can follow."""
+
+    @property
+    def source(self) -> tuple[int, int]:
+        """The height and width that it starts from."""
+
+    @property
+    def result(self) -> tuple[int, int]:
+        """The height and width that it ends with."""
+
+    @property
+    def matrix(self) -> Array:
+        """The 2 x 3 matrix that takes (x, y, 1) to its new place. (0, 0) is the image's corner."""
+
+    def apply(
+        self, image: Array, interpolation: str = "nearest", antialias: bool = False, fill: Any = 0
+    ) -> Array: ...
+
+    def zoomed(self, zoom: int) -> "Movement":
+        """The same for an image that is `zoom` times as large."""
 
 
 class Geometry(NamedTuple):
@@ -40,6 +63,25 @@ class Geometry(NamedTuple):
         """The height and width that it ends with."""
         rows, columns = self.size or (self.window[2:] if self.window else self.source)
         return (columns, rows) if self.orientation > 4 else (rows, columns)
+
+    @property
+    def matrix(self) -> Array:
+        window = self.window or Box(0, 0, *self.source)
+        placed = self.placed or Box(0, 0, *(self.size or window[2:]))
+        across, down = placed.columns / window.columns, placed.rows / window.rows
+        matrix = np.array(
+            [
+                [across, 0, placed.left - across * window.left],
+                [0, down, placed.top - down * window.top],
+            ]
+        )
+        if self.orientation > 4:
+            matrix = matrix[::-1]
+        if self.orientation in (2, 3, 6, 7):
+            matrix[0] = (0, 0, self.result[1]) - matrix[0]
+        if self.orientation in (3, 4, 7, 8):
+            matrix[1] = (0, 0, self.result[0]) - matrix[1]
+        return matrix
 
     def apply(
         self, image: Array, interpolation: str = "nearest", antialias: bool = False, fill: Any = 0

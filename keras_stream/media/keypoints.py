@@ -1,0 +1,63 @@
+"""Points in an image: x, y and perhaps a visibility, as in COCO.
+
+(0, 0) is the centre of the first pixel, so a whole point names the pixel `image[y, x]`.
+"""
+
+import numpy as np
+
+from keras_stream._util.trees import Array
+from keras_stream.errors import ArgumentError
+from keras_stream.media.image.geometry import Movement
+
+_FEWEST_TELLING_TRIPLES = 4
+
+
+def as_points(keypoints: Array) -> Array:
+    """A copy in floats, whose last axis is x, y and any visibility. A flat row is x, y, x, y..."""
+    array = np.asarray(keypoints)
+    points = array.astype(np.float64 if array.dtype == np.float64 else np.float32)
+    if points.ndim == 1 and len(points) % 2 == 0 and not is_row_of_triples(points):
+        return points.reshape(-1, 2)
+    if points.shape[-1:] not in ((2,), (3,)):
+        raise ArgumentError(
+            "Keypoints must have x and y, or x, y and a visibility, on their last axis, or be a "
+            f"flat row x, y, x, y, ... Found the shape {points.shape}. If that is COCO's row x, y, "
+            "visibility, x, ..., reshape it to (-1, 3)."
+        )
+    return np.atleast_2d(points)
+
+
+def is_row_of_triples(row: Array) -> bool:
+    """True if each third number is one of COCO's visibilities, as no row of pairs would have it."""
+    if len(row) % 3 or len(row) < 3 * _FEWEST_TELLING_TRIPLES:
+        return False
+    return bool(row.max() > 2 and row[2::3].any() and np.isin(row[2::3], (0, 1, 2)).all())
+
+
+def moved(keypoints: Array, movement: Movement) -> Array:
+    """Where a geometry or a warp takes keypoints. They keep their shape, and become floats."""
+    return moved_by(keypoints, movement.matrix, movement.result)
+
+
+def moved_by(keypoints: Array, matrix: Array, size: tuple[int, int]) -> Array:
+    """The keypoints in an image of `size`, after a `matrix` like that of a `Movement`.
+
+    One that leaves the image keeps its true place, and gets the visibility 0. NaN stays, and so
+    does (0, 0, 0), which is padding or a point that nobody has marked.
+    """
+    points = as_points(keypoints)
+    places = (points[..., :2].astype(np.float64) + 0.5) @ matrix[:, :2].T + matrix[:, 2] - 0.5
+    if points.shape[-1] == 3:
+        places[~points.any(axis=-1)] = 0
+        is_outside = ((places < -0.5) | (places > np.subtract(size[::-1], 0.5))).any(axis=-1)
+        points[..., 2][is_outside] = 0
+    points[..., :2] = places
+    return points.reshape(np.shape(keypoints))
+
+
+def swapped(keypoints: Array, pairs: Array) -> Array:
+    """The keypoints, with those of each pair of indices in each other's rows."""
+    points = as_points(keypoints)
+    if points.size:
+        points[..., pairs.ravel(), :] = points[..., pairs[:, ::-1].ravel(), :]
+    return points.reshape(np.shape(keypoints))
