@@ -25,7 +25,7 @@ def declared_part(path: TreePath) -> Part:
     return _UNDECLARED if around is None else around.parts.get(path, _UNDECLARED)
 
 
-def _known_role(path: TreePath, leaf: Any, roles: Roles) -> Role | BoxRole | None:
+def known_role(path: TreePath, leaf: Any, roles: Roles) -> Role | BoxRole | None:
     """A part's role, or `None` where its source knows only that it holds numbers."""
     role = roles.get(path, Role.UNKNOWN)
     is_open = role is Role.NUMBERS or (role is Role.TOKENS and np.asarray(leaf).dtype.kind == "f")
@@ -38,7 +38,7 @@ def main_image(sample: Sample, roles: Roles, step: str) -> Array:
     """The input whose size a step draws for. Of a clip, it is the first frame."""
     images = []
     for path, leaf in leaves_with_paths(sample[0], X):
-        role, array = _known_role(path, leaf, roles), np.asarray(leaf)
+        role, array = known_role(path, leaf, roles), np.asarray(leaf)
         if role is not None and array.ndim == 4 and len(array):
             array = array[0]
         if role in (None, Role.IMAGE, Role.MASK) and array.ndim >= 2:
@@ -61,7 +61,7 @@ def role_of(path: TreePath, leaf: Any, image: Array, roles: Roles, step: str) ->
 
     An undeclared part is a picture that covers the image, or plainly no geometry, or an error.
     """
-    if (role := _known_role(path, leaf, roles)) is not None:
+    if (role := known_role(path, leaf, roles)) is not None:
         return role
     array = np.asarray(leaf)
     if array.dtype.kind not in "biuf":

@@ -45,7 +45,7 @@ class Warp(NamedTuple):
     def apply(
         self, image: Array, interpolation: str = "nearest", antialias: bool = False, fill: Any = 0
     ) -> Array:
-        fill = _for_each_channel(fill, image)
+        fill = for_each_channel(fill, image)
         if interpolation == "nearest" or image.dtype.kind == "b":
             return self._picked(image, fill)
         # As in Pillow, the edge is not blended with the fill. So it lies where that of a mask does.
@@ -119,7 +119,7 @@ class PaddedWindow(NamedTuple):
         if self.mode != "constant":
             image = image.take(self._places(top, rows, self.source[0]), axis=0)
             return image.take(self._places(left, columns, self.source[1]), axis=1)
-        canvas = _canvas(self.result, _for_each_channel(fill, image), image.dtype)
+        canvas = _canvas(self.result, for_each_channel(fill, image), image.dtype)
         seen = image[max(top, 0) : max(top + rows, 0), max(left, 0) : max(left + columns, 0)]
         if seen.size:
             Box(max(-top, 0), max(-left, 0), *seen.shape[:2]).of(canvas)[...] = seen
@@ -150,7 +150,7 @@ def check_fill(fill: Any) -> Fill:
     )
 
 
-def _for_each_channel(fill: Any, image: Array) -> tuple[float, ...]:
+def for_each_channel(fill: Any, image: Array) -> tuple[float, ...]:
     channels = image.shape[2]
     values = tuple(fill) if isinstance(fill, tuple | list) else (fill,)
     if len(values) not in (1, channels):
