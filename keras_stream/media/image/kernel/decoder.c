@@ -108,9 +108,11 @@ static bool add_predictions(Huffman *huffman, Lane *lane) {
 }
 
 static void clear_records(Huffman *huffman, const Lane *lane, int count) {
+    /* For memset, GCC would use stores of half this size. */
+    typedef int16_t Sixteen __attribute__((vector_size(32), may_alias));
     int16_t *first = &huffman->coefficients[lane->first_record * RECORD + FIRST_COEFFICIENT];
     for (int n = 0; n < count; n++)
-        UNROLLED_FOR (int k = 0; k < 64; k += 16) memset(first + n * RECORD + k, 0, 32);
+        UNROLLED_FOR (int k = 0; k < 64; k += 16) *(Sixteen *)&first[n * RECORD + k] = (Sixteen){0};
 }
 
 static Progress end_run(Huffman *huffman, Lane *lane) {

@@ -34,6 +34,7 @@ void prepare_huffman(Huffman *huffman) {
     memset(table(huffman, OVERRUN, 0), 0, (SLOTS + 1) * LOOKUP_SIZE * sizeof(Entry));
     memset(huffman->codes, 0xFF, sizeof huffman->codes);
     memset(huffman->users, 0, sizeof huffman->users);
+    huffman->newest_slot = 0;
 }
 
 /* The entry for a code of `length` bits, which the first bit of its value follows. */
@@ -51,13 +52,20 @@ static Entry entry_for(int symbol, bool is_dc, int code, int length, bool positi
     };
 }
 
+/* Copying it as one number keeps compilers from storing each field by itself. */
+INLINE void repeat(Entry *entries, Entry entry, int count) {
+    uint64_t whole;
+    memcpy(&whole, &entry, sizeof whole);
+    for (int at = 0; at < count; at++) memcpy(&entries[at], &whole, sizeof whole);
+}
+
 /* Fills a table with single symbols, for the codes that start with `prefix` ones.
    Returns how many ones all the codes that are too long for it start with. */
 static int fill(Entry *entries, const Code *codes, bool is_dc, int prefix) {
     int shared = 0, code = 0, first = (1 << 16) - (1 << (16 - prefix));
     const uint8_t *symbol = codes->symbols;
     bool all_fit = true;
-    for (int at = 0; at < LOOKUP_SIZE; at++) entries[at] = (Entry){.known_bits = NEVER};
+    repeat(entries, (Entry){.known_bits = NEVER}, LOOKUP_SIZE);
     for (int length = 1; length <= 16; length++, code <<= 1) {
         for (int n = 0; n < codes->counts[length - 1]; n++, code++, symbol++) {
             if (code << (16 - length) < first) continue;
@@ -72,8 +80,7 @@ static int fill(Entry *entries, const Code *codes, bool is_dc, int prefix) {
                 }
                 if (prefix) entry.first_advance += LONG_SHIFT;
                 int span = LOOKUP_SIZE >> entry.known_bits;
-                Entry *start = entries + (own << (LOOKUP_BITS - rest)) + sign * span;
-                for (int at = 0; at < span; at++) start[at] = entry;
+                repeat(entries + (own << (LOOKUP_BITS - rest)) + sign * span, entry, span);
             }
         }
     }
@@ -81,25 +88,31 @@ static int fill(Entry *entries, const Code *codes, bool is_dc, int prefix) {
 }
 
 /* Adds the next AC symbol to each entry that has room for it. */
-static void pair(Entry *entries, const Entry *firsts, const Entry *singles, bool is_dc) {
-    for (int at = 0; at < LOOKUP_SIZE; at++) {
-        Entry first = entries[at] = firsts[at];
+static void pair(Entry *entries, const Entry *singles, bool is_dc) {
+    for (int at = 0, end; at < LOOKUP_SIZE; at = end) {
+        Entry first = entries[at];
         int spare = LOOKUP_BITS - first.bits;
-        if (spare <= 0 || first.known_bits == NEVER || first.end_of_block) continue;
-        if (!is_dc && first.first_advance > LONGEST_FIRST) continue;
-        Entry second = singles[(at << first.bits) % LOOKUP_SIZE];
+        end = at + 1;
+        if (spare <= 0 || first.known_bits == NEVER) continue;
+        end = at + (1 << spare); /* All these have the same first symbol and value. */
         int head = at >> spare, value = (int16_t)(head + first.bias);
-        if (second.known_bits > spare || first.bits + second.bits > MOST_BITS ||
-            value != (int8_t)value)
-            continue;
-        entries[at] = (Entry){
-            .bits = (uint8_t)(first.bits + second.bits),
-            .first_advance = first.first_advance,
-            .first_value = (int8_t)value,
-            .advance = (int8_t)second.first_advance,
-            .end_of_block = second.end_of_block,
-            .bias = (uint16_t)(second.bias - (head << second.bits)),
-        };
+        if (first.end_of_block || value != (int8_t)value) continue;
+        if (!is_dc && first.first_advance > LONGEST_FIRST) continue;
+        for (int rest = 0; rest < 1 << spare; rest++) {
+            Entry second = singles[rest << first.bits];
+            if (second.known_bits > spare || first.bits + second.bits > MOST_BITS) continue;
+            Entry both = {
+                .bits = (uint8_t)(first.bits + second.bits),
+                .first_advance = first.first_advance,
+                .first_value = (int8_t)value,
+                .advance = (int8_t)second.first_advance,
+                .end_of_block = second.end_of_block,
+                .bias = (uint16_t)(second.bias - (head << second.bits)),
+            };
+            int span = 1 << (spare - second.known_bits);
+            repeat(entries + at + rest, both, span);
+            rest += span - 1;
+        }
     }
 }
 
@@ -116,8 +129,8 @@ static void build(Huffman *huffman, int slot, const Codes *codes) {
         fill(table(huffman, LONG_AC, slot), &codes->ac, false, prefix);
     }
     fill(dc, &codes->dc, true, 0);
-    pair(dc, dc, singles, true);
-    pair(table(huffman, AC, slot), singles, singles, false);
+    pair(dc, singles, true);
+    pair(memcpy(table(huffman, AC, slot), singles, LOOKUP_SIZE * sizeof *singles), singles, false);
     huffman->codes[slot] = *codes;
 }
 
@@ -126,8 +139,10 @@ int take_slot(Huffman *huffman, const Codes *codes) {
     int slot = 0;
     while (slot < SLOTS && memcmp(&huffman->codes[slot], codes, sizeof *codes)) slot++;
     if (slot == SLOTS) {
-        for (slot = 0; huffman->users[slot];) slot++;
-        build(huffman, slot, codes);
+        slot = huffman->newest_slot; /* Taking turns keeps the usual codes for longer. */
+        do slot = (slot + 1) % SLOTS;
+        while (huffman->users[slot]);
+        build(huffman, huffman->newest_slot = slot, codes);
     }
     huffman->users[slot]++;
     return slot;
@@ -149,13 +164,12 @@ INLINE void store(Huffman *huffman, const Entry *entry, uint64_t *bits, size_t *
     *bits <<= used;
 }
 
-INLINE bool step(Huffman *huffman, uint64_t *bits, size_t *place) {
+INLINE const Entry *look_up(const Huffman *huffman, uint64_t bits, size_t place) {
     size_t at =
-        huffman->table_of_place[*place % RECORD] + huffman->slot_of_record[(*place + 1) / RECORD];
-    const Entry *entry = &huffman->entries[at + (*bits >> (64 - LOOKUP_BITS))];
-    if (!entry->bits) return false;
-    store(huffman, entry, bits, place);
-    return true;
+        huffman->table_of_place[place % RECORD] + huffman->slot_of_record[(place + 1) / RECORD];
+    const Entry *entry = &huffman->entries[at + (bits >> (64 - LOOKUP_BITS))];
+    __asm__ volatile("" : "+r"(entry)); /* Or the compiler would put this off until its use. */
+    return entry;
 }
 
 /* Each load gets a one as its lowest bit. How far that has moved is how many bits were used. */
@@ -163,6 +177,7 @@ INLINE int advance(Huffman *huffman, Cursor *const *cursors, const int count) {
     uint64_t bits[LANES];
     volatile uint64_t loaded_from[LANES]; /* Registers are too few for these. */
     size_t place[LANES];
+    const Entry *entries[LANES];
     int stopped;
     UNROLLED_FOR (int n = 0; n < count; n++)
         bits[n] = 1, loaded_from[n] = cursors[n]->bit, place[n] = cursors[n]->place;
@@ -173,11 +188,15 @@ INLINE int advance(Huffman *huffman, Cursor *const *cursors, const int count) {
         }
 /* Compilers do not unroll a loop with several exits, and would keep the lanes in memory. */
 #define STEP(n)                                                                                    \
-    if (n < count && __builtin_expect(!step(huffman, &bits[n], &place[n]), 0)) {                   \
-        stopped = n;                                                                               \
-        break;                                                                                     \
+    if (n < count) {                                                                               \
+        if (__builtin_expect(!entries[n]->bits, 0)) {                                              \
+            stopped = n;                                                                           \
+            break;                                                                                 \
+        }                                                                                          \
+        store(huffman, entries[n], &bits[n], &place[n]);                                           \
     }
 #define ROUND                                                                                      \
+    UNROLLED_FOR (int n = 0; n < count; n++) entries[n] = look_up(huffman, bits[n], place[n]);     \
     STEP(0)                                                                                        \
     STEP(1)                                                                                        \
     STEP(2)                                                                                        \

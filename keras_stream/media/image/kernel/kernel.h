@@ -81,10 +81,10 @@ typedef struct {
 typedef struct {
     uint32_t table_of_place[RECORD];
     uint32_t slot_of_record[LANES * LANE_RECORDS];
-    Entry entries[TABLE_KINDS * (SLOTS + 1) * LOOKUP_SIZE];
-    int16_t coefficients[LANES * LANE_RECORDS * RECORD];
+    _Alignas(64) Entry entries[TABLE_KINDS * (SLOTS + 1) * LOOKUP_SIZE];
+    _Alignas(64) int16_t coefficients[LANES * LANE_RECORDS * RECORD];
     Codes codes[SLOTS];
-    int long_prefix[SLOTS], users[SLOTS];
+    int long_prefix[SLOTS], users[SLOTS], newest_slot;
 } Huffman;
 
 /* Two MCU rows of one component's samples, used as a ring. */
