@@ -1,4 +1,4 @@
-"""Decoding JPEG files, with no cache."""
+"""Decoding image files, with no cache."""
 
 import cv2
 import keras
@@ -32,7 +32,7 @@ def jpeg_through_fit(settings):
     folder, backend = photos.photo_folder(settings), keras.backend.backend()
     contenders = with_and_without_kernel(lambda: fit_rate(photos.ours(folder)))
     contenders |= tf_peers.tuned_for_photos(folder)
-    targets = {"tuned tf.data": 1.7}
+    targets = {"tuned tf.data": 2.2}
     if backend == "tensorflow":
         contenders["image_dataset_from_directory"] = lambda: fit_rate(tf_peers.stock_keras(folder))
         contenders["PyDataset, Pillow, processes"] = lambda: fit_rate(
@@ -111,7 +111,7 @@ def random_resized_crop(settings):
     yield from against_tf_data(
         settings,
         "Random resized crop and flip",
-        1.4,
+        1.8,
         folder,
         tf_peers.crop_and_flip,
         image_size=None,
@@ -148,9 +148,11 @@ def png_photos(settings):
     folder = photos.linked(
         settings.scratch / "png", converted(settings, "as_png", lambda it: it), 1600
     )
-    peer = tuned(folder, decode=lambda content: tf_peers.resized(tf.io.decode_png(content, 3)))
-    rates = medians({"ours": lambda: fit_rate(photos.ours(folder)), **peer}, settings.rounds)
-    yield from ratio_rows("PNG photos through `fit`", rates, {"tuned tf.data": 1.0})
+
+    def decode(content):
+        return tf_peers.resized(tf.io.decode_png(content, 3))
+
+    yield from against_tf_data(settings, "PNG photos", 2.0, folder, decode)
 
 
 def pairs(settings):

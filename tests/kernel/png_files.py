@@ -1,10 +1,12 @@
 """PNGs of every kind that the kernel takes, from an encoder of our own, and their comparison."""
 
 import itertools
+import re
 import struct
 import zlib
 
 import numpy as np
+from isal import isal_zlib
 
 from keras_stream.media.image import decoding, png
 
@@ -58,12 +60,27 @@ def assorted(rng):
         yield joined([chunks[0], notes[number % 3], *chunks[1:]])
 
 
+def with_complete_codes(data):
+    """zlib refuses a Huffman table with unused codes. ISA-L reads on, and trusts the checksum."""
+    chunks = split(data)
+    end = [name for name, _ in chunks].index(b"IEND")
+    stream = b"".join(content for name, content in chunks[:end] if name == b"IDAT")
+    try:
+        zlib.decompress(stream)
+    except zlib.error as error:
+        if re.search("invalid (code lengths|literal/lengths|distances) set", str(error)):
+            others = [chunk for chunk in chunks[:end] if chunk[0] != b"IDAT"]
+            rows = isal_zlib.decompress(stream)
+            return joined([*others, (b"IDAT", zlib.compress(rows)), chunks[end]])
+    return data
+
+
 def compare(files, library, keep_indices=False):
     """All that the kernel decodes must be what the library does, with no error. Counts it."""
     decoded = 0
     for data in files:
         if (found := png.decode(data, MAX_PIXELS, keep_indices, library)) is not None:
-            expected = decoding._decode_png(data, MAX_PIXELS, keep_indices)
+            expected = decoding._decode_png(with_complete_codes(data), MAX_PIXELS, keep_indices)
             assert found[0].dtype == expected.pixels.dtype, data
             assert np.array_equal(found[0], expected.pixels), data
             assert (found[1], {}) == (expected.orientation, expected.remarks), data

@@ -183,7 +183,7 @@ def test_pngs_that_are_odd_within_right_checksums_are_declined(library):
         file(stream, methods=b"\0\0\1"),
         file(stream[4:], (b"IDAT", stream[:4]), (b"tEXt", b"a\0b")),
     ]
-    assert png_files.compare([file(stream)], library) == 1
+    assert png_files.compare([file(stream), file(stream, (b"tRNS", b"\xff"))], library) == 2
     assert png_files.compare(odd, library) == 0
 
 
