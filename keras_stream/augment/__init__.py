@@ -1,14 +1,21 @@
-"""A few fast operations for `augment=` and `transform=`. They run on the workers, on each sample.
+"""Fast steps for `augment=`, `transform=` and `batch_augment=`. They run on the workers.
 
-Each takes `x` of shape (height, width, channels), or a tuple or dict of such. Masks, target
-images, pixel weights, the boxes of a `DetectionSequence` and all frames of a video get the same
-draw. A label from a source of your own gets it only if its height and width fit the image's.
+Arguments follow torchvision, and every step keeps the dtype. A step for samples takes `x` of shape
+(height, width, channels), or a tuple or dict of such, and one draw serves all frames of a clip.
+Masks, target images, pixel weights, boxes and keypoints move with the image; `roles` says which is
+which where the source cannot. Colour, blur and erasing change only the input images.
 
 Example:
 
 ```python
-augment = ks.augment.Chain(ks.augment.RandomResizedCrop((32, 32)), ks.augment.RandomFlip())
-seq = ks.ImageFolderSequence("photos", image_size=None, augment=augment)
+A = ks.augment
+seq = ks.ImageFolderSequence(
+    "photos",
+    image_size=None,
+    label_mode="categorical",
+    augment=[A.RandomResizedCrop(32), A.RandomFlip(), A.RandAugment(), A.RandomErasing()],
+    batch_augment=A.MixUp(0.2),
+)
 ```
 """
 
@@ -18,6 +25,7 @@ from keras_stream.augment._colour import ColorJitter, RandomBlur, RandomGrayscal
 from keras_stream.augment._crops import CenterCrop, RandomCrop, RandomResizedCrop, Resize
 from keras_stream.augment._erasing import RandomErasing
 from keras_stream.augment._mixing import CutMix, MixUp, MixUpOrCutMix
+from keras_stream.augment._policies import RandAugment, TrivialAugment
 from keras_stream.augment._turns import RandomFlip, RandomRotate90
 
 __all__ = [
@@ -27,6 +35,7 @@ __all__ = [
     "CutMix",
     "MixUp",
     "MixUpOrCutMix",
+    "RandAugment",
     "RandomAffine",
     "RandomBlur",
     "RandomCrop",
@@ -36,4 +45,5 @@ __all__ = [
     "RandomResizedCrop",
     "RandomRotate90",
     "Resize",
+    "TrivialAugment",
 ]

@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_stream._util.checks import check_flag, is_real
 from keras_stream._util.trees import Array, TreePath, leaves_with_paths, map_with_paths, spell_path
+from keras_stream.augment._belonging import known_role
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.loader.worker.steps import Roles, Step
 from keras_stream.parts import Role, X
@@ -38,7 +39,7 @@ class PixelStep(Step):
         """Refuse an image that some draw could not change, whatever is drawn this time."""
 
     def _images(self, sample: Sample, roles: Roles) -> Images:
-        images = _input_images(sample[0], roles, type(self).__name__)
+        images = input_images(sample[0], roles, type(self).__name__)
         for image in images.values():
             self._check(image)
         return images
@@ -181,7 +182,7 @@ def _exact_float(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.promote_types(dtype, np.float32)
 
 
-def _input_images(x: Any, roles: Roles, step: str) -> Images:
+def input_images(x: Any, roles: Roles, step: str) -> Images:
     """The inputs that are images or clips. One that nobody declared must leave no doubt."""
     if (
         type(x) is np.ndarray
@@ -193,10 +194,10 @@ def _input_images(x: Any, roles: Roles, step: str) -> Images:
     declared: Images = {}
     undeclared: Images = {}
     for path, leaf in leaves_with_paths(x, X):
-        role, array = roles.get(path, Role.UNKNOWN), np.asarray(leaf)
+        role, array = known_role(path, leaf, roles), np.asarray(leaf)
         if role is Role.IMAGE:
             declared[path] = array
-        elif role is Role.UNKNOWN and array.ndim >= 2:
+        elif role is None and array.ndim >= 2 and array.dtype.kind in "biuf":
             undeclared[path] = array
     images = declared | undeclared
     if undeclared and len(images) > 1 and not _are_colour_pictures(list(images.values())):
