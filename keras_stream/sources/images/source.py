@@ -1,7 +1,7 @@
 """One image file per sample."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,6 @@ from keras_stream.columns.labels.held import Labels, Outputs
 from keras_stream.errors import BAD_FILE
 from keras_stream.media.image import jpeg, kernel
 from keras_stream.media.image.files import sample_headers
-from keras_stream.media.image.kernel import JpegJob
 from keras_stream.media.image.options import IMAGE_OPTION_NAMES, ImageOptions
 from keras_stream.media.image.reader import LIBRARIES, ImageReader
 from keras_stream.media.image.resizing import BLURRING
@@ -20,6 +19,8 @@ from keras_stream.parts import Part, Role
 from keras_stream.source import Allocate, ReadContext, Sample
 from keras_stream.sources.files.source import FileSource
 from keras_stream.storage.paths import PathTable
+
+_MOST_METADATA_BYTES = 1 << 17
 
 
 def _are_plain(reader: ImageReader) -> bool:
@@ -97,20 +98,15 @@ class ImageSource(FileSource, DecodesJpegs):
             return None
         shape: Any = (*(self.reader.options.image_size or ()), self.reader.channels)
         batch = allocate((len(indices), *shape), self.reader.dtype)
-        read = self.paths.storage.read
-        rows: dict[JpegJob, int] = {}
+        most_bytes = batch[0].size + _MOST_METADATA_BYTES
+        files = [self._plain_file(path, most_bytes) for path in self.paths.spelled(indices)]
+        return batch, kernel.decode_into(files, batch)
 
-        def jobs() -> Iterator[JpegJob]:
-            for row, path in enumerate(self.paths.spelled(indices)):
-                try:
-                    data = self.paths.access(read, path)
-                    is_turned = b"Exif\0" in data and jpeg.read_header(data).orientation > 1
-                except BAD_FILE:  # `begin` will tell of it.
-                    continue
-                if not is_turned:
-                    job = JpegJob(data, shape, room=batch[row])
-                    rows[job] = row
-                    yield job
-
-        ended = ((rows.pop(job), job.pixels) for job in kernel.decode(jobs(), kernel.library()))
-        return batch, [row for row, pixels in ended if pixels is not None]
+    def _plain_file(self, path: str, most_bytes: int) -> bytes:
+        """The file's bytes, or none if it is bad, turned or too large to hold: `begin` reads it."""
+        try:
+            data = self.paths.access(self.paths.storage.read, path)
+            is_turned = b"Exif\0" in data and jpeg.read_header(data).orientation > 1
+        except BAD_FILE:
+            return b""
+        return b"" if is_turned or len(data) > most_bytes else data
