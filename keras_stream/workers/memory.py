@@ -219,7 +219,10 @@ class Workspace:
             return np.empty(shape, dtype)
         padded = -(-size // ALIGNMENT) * ALIGNMENT
         if not self._in_use or self._filled + padded > self._in_use[-1].handle.size:
-            self._in_use.append(self._take(max(padded, self._last_task_bytes - self._task_bytes)))
+            # Room for what the last task took. Past that it doubles, so that segments are few.
+            expected = self._last_task_bytes - self._task_bytes
+            room = expected if expected > 0 else self._task_bytes
+            self._in_use.append(self._take(max(padded, room)))
             self._filled = 0
         array = np.ndarray(shape, dtype, self._in_use[-1].memory, self._filled)
         self._filled += padded

@@ -22,6 +22,7 @@ from keras_stream.loader.worker.tasks import (
     AuditTask,
     BatchTask,
     FillTask,
+    JoinedTask,
     RandomSources,
     SurveyTask,
 )
@@ -262,18 +263,31 @@ class Fetcher:
         task = BatchTask(plan, self._trust.distrusted, first_good_only)
         return pool.submit(Job(task, derived=self._derived))
 
+    def submit_joined(self, pool: Pool, plans: Iterable[BatchPlan]) -> Job:
+        task = JoinedTask([BatchTask(plan, self._trust.distrusted) for plan in plans])
+        return pool.submit(Job(task, derived=self._derived))
+
     def result(self, pool: Pool, job: Job) -> Batch:
-        """Wait for a batch, and have it read again if it rests on a cache that proves wrong."""
+        """Wait for a batch."""
+        return self._trusted(pool, job.task, self.workers.result(pool, job))
+
+    def joined_results(self, pool: Pool, job: Job) -> list[Batch]:
+        """Wait for the batches of `submit_joined`."""
+        read = zip(job.task.tasks, self.workers.result(pool, job), strict=True)
+        return [self._trusted(pool, task, batch) for task, batch in read]
+
+    def _trusted(self, pool: Pool, task: BatchTask, batch: Batch | RandomSources) -> Batch:
+        """The batch, which is read again if it rests on a cache that proves wrong."""
         while True:
-            batch: Batch | RandomSources = self.workers.result(pool, job)
             if isinstance(batch, RandomSources):
                 self._stop_caching(batch.writers)
-            elif self._trust.random <= job.task.distrusted and all(
+            elif self._trust.random <= task.distrusted and all(
                 self._trusts(pool, *origin) for origin in batch.from_other_runs.items()
             ):
-                batch.rows = job.task.plan.indices if batch.rows is None else batch.rows
+                batch.rows = task.plan.indices if batch.rows is None else batch.rows
                 return batch
-            job = self.submit(pool, job.task.plan, job.task.first_good_only)
+            job = self.submit(pool, task.plan, task.first_good_only)
+            task, batch = job.task, self.workers.result(pool, job)
 
     def _stop_caching(self, writers: list[int]) -> None:
         new = set(writers) - self._trust.random

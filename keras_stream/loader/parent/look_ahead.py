@@ -11,14 +11,16 @@ from keras_stream._util.trees import TreePath, leaves_with_paths, map_leaves, sp
 from keras_stream.errors import DataError, SampleError
 from keras_stream.loader.parent.fetcher import Fetcher
 from keras_stream.loader.parent.passes import Position
-from keras_stream.loader.worker.pipeline import Batch
+from keras_stream.loader.worker.pipeline import Batch, Pipeline
 from keras_stream.order.batches import BatchSampler
+from keras_stream.source import Changing
 from keras_stream.workers.pool import Job, Pool
 
 TASKS_PER_WORKER = 4
 _JOINED_BYTES = 20 << 20
 _JOINED_SECONDS = 0.02
 _MOST_JOINED = 32
+_MOST_JOINED_IF_PADDED = 8  # One batch says less about the size of the next.
 _BYTES_PER_WORKER = 96 << 20
 # Look-ahead that no reader has wanted for this many requests is dropped.
 _PATIENCE = 4
@@ -42,7 +44,11 @@ class LookAhead:
         self.dtypes: dict[TreePath, np.dtype[Any]] = {}
         self._fetcher, self._batches = fetcher, batches
         self._most = most or TASKS_PER_WORKER * max(1, fetcher.workers.size)
-        self._may_join = most is None and fetcher.pipeline.has_fixed_shapes(batches.random)
+        self._is_stacked = fetcher.pipeline.has_fixed_shapes(batches.random)
+        """True if a run of batches can be read as one batch, and then cut."""
+        self._may_join = most is None and (
+            self._is_stacked or _only_pads(fetcher.pipeline, batches.random)
+        )
         self.ready: dict[Position, Batch] = {}
         """The rest of the last joined task. The server looks here before it calls `get`."""
         self._span = 1
@@ -91,31 +97,43 @@ class LookAhead:
 
     def _request(self, runs: list[_Run]) -> None:
         for run in runs:
-            if known := self.under_way.get(run):
-                job = known[0]
-            else:
-                job = self._fetcher.submit(self.pool, self._batches.plan(*run.start, run.steps))
-            self.under_way[run] = (job, self._requests)
+            known = self.under_way.get(run)
+            self.under_way[run] = (known[0] if known else self._submit(run), self._requests)
+
+    def _submit(self, run: _Run) -> Job:
+        (number, first), plan = run.start, self._batches.plan
+        if run.steps == 1 or self._is_stacked:
+            return self._fetcher.submit(self.pool, plan(number, first, run.steps))
+        plans = (plan(number, step) for step in range(first, first + run.steps))
+        return self._fetcher.submit_joined(self.pool, plans)
 
     def _split(self, job: Job, run: _Run) -> Batch | None:
-        """Cut a joined task into its batches. After a bad sample, batches are read singly."""
+        """Take a joined task apart. After a bad sample, batches are read singly."""
         try:
-            joined = self._fetcher.result(self.pool, job)
+            if self._is_stacked:
+                read = [self._fetcher.result(self.pool, job)]
+            else:
+                read = self._fetcher.joined_results(self.pool, job)
         except (DataError, SampleError):
-            joined = None
-        if joined is None or joined.failures:
+            read = []
+        if not read or any(batch.failures for batch in read):
             self._may_join = False
             return None
-        self.note(joined, run.steps)
-        (number, first), start_of = run.start, self._batches.start
+        for batch in read:
+            self.note(batch, run.steps // len(read))
+        (number, first), batches = run.start, self._cut(read[0], run) if self._is_stacked else read
+        self.ready = {Position(number, step): batch for step, batch in enumerate(batches, first)}
+        return self.ready.pop(run.start)
+
+    def _cut(self, joined: Batch, run: _Run) -> list[Batch]:
+        first, start_of = run.start.step, self._batches.start
         bounds = [start_of(first + n) - start_of(first) for n in range(run.steps + 1)]
-        self.ready = {}
-        for step, (start, stop) in enumerate(itertools.pairwise(bounds), first):
-            values = map_leaves(operator.itemgetter(slice(start, stop)), joined.values)
-            self.ready[Position(number, step)] = Batch(values, joined.rows[start:stop])
-        batch = self.ready.pop(run.start)
-        batch.notices, batch.cache_hits = joined.notices, joined.cache_hits
-        return batch
+        batches = [
+            Batch(map_leaves(operator.itemgetter(rows), joined.values), joined.rows[rows])
+            for rows in itertools.starmap(slice, itertools.pairwise(bounds))
+        ]
+        batches[0].notices, batches[0].cache_hits = joined.notices, joined.cache_hits
+        return batches
 
     def note(self, batch: Batch, steps: int = 1) -> None:
         """Learn how far to read ahead. Refuse a new dtype, which TensorFlow would cast away."""
@@ -127,7 +145,8 @@ class LookAhead:
         most = min(
             _JOINED_BYTES / self._batch_bytes, _JOINED_SECONDS * steps / (batch.seconds or 1)
         )
-        while 2 * self._span <= min(most, _MOST_JOINED, self._batches.share.steps / 16):
+        longest = _MOST_JOINED if self._is_stacked else _MOST_JOINED_IF_PADDED
+        while 2 * self._span <= min(most, longest, self._batches.share.steps / 16):
             self._span *= 2
         dtypes = {path: leaf.dtype for path, leaf in leaves.items()}
         if self.dtypes and dtypes != self.dtypes:
@@ -138,6 +157,13 @@ class LookAhead:
                 "parts and dtypes, in the source or in `transform`."
             )
         self.dtypes.update(dtypes)
+
+
+def _only_pads(pipeline: Pipeline, random: bool) -> bool:
+    """True if no function runs, and no source of the user's that reading far ahead could upset."""
+    if pipeline.changes_samples(random) or pipeline.changes_batches(random):
+        return False
+    return not any(isinstance(own.source, Changing) for own in pipeline.all())
 
 
 def _describe(dtypes: dict[TreePath, np.dtype[Any]]) -> str:

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import operator
 import time
-from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -37,7 +36,7 @@ class BatchTask(Task):
     """Read one batch."""
 
     plan: BatchPlan
-    distrusted: Container[int] = ()
+    distrusted: frozenset[int] = frozenset()
     """The runs whose cache entries have proved wrong."""
     first_good_only: bool = False
 
@@ -63,6 +62,20 @@ class BatchTask(Task):
 
     def __repr__(self) -> str:
         return f"the batch of the samples numbered {self.plan.indices.tolist()}"
+
+
+@dataclass
+class JoinedTask(Task):
+    """Read several batches, each of which may have shapes of its own."""
+
+    tasks: list[BatchTask]
+
+    def run(self, pipeline: Pipeline, workspace: Workspace) -> list[Batch | RandomSources]:
+        return [task.run(pipeline, workspace) for task in self.tasks]
+
+    def anticipate(self, pipeline: Pipeline) -> None:
+        for task in self.tasks:
+            task.anticipate(pipeline)
 
 
 @dataclass
