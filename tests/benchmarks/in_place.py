@@ -231,6 +231,29 @@ def numbers(settings):
     yield from ratio_rows(work, medians(contenders, settings.rounds), targets)
 
 
+def unchanged(x, y):
+    return x, y
+
+
+def transformed_rows(settings):
+    """Read in this process, so that its CPU time is all that the rows cost."""
+    path, steps = number_table(settings, 1_000_000), 50
+
+    def rate(x):
+        options = {"batch_size": BATCH, "transform": unchanged, "workers": 0, "verbose": False}
+        batches = iter(ks.TableSequence(path, x, NAMES[0], **options))
+        next(batches)
+        start = time.process_time()
+        rows = sum(len(y) for _, y in itertools.islice(batches, steps))
+        return rows / (time.process_time() - start)
+
+    forms = {"one stacked row": {"row": NAMES[1:]}, "a dict of columns": NAMES[1:]}
+    contenders = {name: functools.partial(rate, x) for name, x in forms.items()}
+    for name, rows in medians(contenders, settings.rounds).items():
+        work = f"An identity `transform` on 20 numbers as {name}: CPU time a row"
+        yield limit_row(work, 1e6 / rows, 20, "µs")
+
+
 def held_by(make, batches):
     """Megabytes over the parent and its workers, and the seconds to the first batch."""
     make().close()
@@ -287,5 +310,5 @@ def wide_csv(settings):
 
 CASES = [
     *(archives, webdataset_shards, parquet_photos, numbers, table_memory, million_members),
-    wide_csv,
+    *(wide_csv, transformed_rows),
 ]
