@@ -18,6 +18,8 @@ from keras_stream.source import Allocate, PendingSample, ReadContext, Source
 
 # Samples wait for one write per batch, but not past this many bytes.
 _MOST_WAITING_BYTES = 32 << 20
+# Larger samples are copied into their batch one by one, while they are in the CPU cache.
+_MOST_BYTES_IN_ROWS = 1 << 20
 
 
 class Lookup:
@@ -69,6 +71,22 @@ class Lookup:
             return None
         layout, *others = [place.layout for place in self._found.values()]
         return layout if layout.stacks and others.count(layout) == len(others) else None
+
+    def small_rows(self) -> list[Tree] | None:
+        """The samples, if all are there, are small, and differ only in the length of arrays."""
+        layouts = [place.layout for place in self._found.values()]
+        if len(layouts) < len(self._indices) or not layouts[0].stacks:
+            return None
+        if sum([layout.size for layout in layouts]) > _MOST_BYTES_IN_ROWS:
+            return None
+        if any(layout.form != layouts[0].form for layout in layouts):
+            return None
+        hits, found = self.hits, list(map(self.cached, self._indices))
+        rows = [entry[0] for entry in found if entry]
+        if len(rows) < len(found):
+            self.hits = hits  # They will all be read again.
+            return None
+        return rows
 
     def _read_into(self, arrays: list[Array], rows: Iterable[int]) -> bool:
         columns = [array.reshape(len(array), -1).view(np.uint8) for array in arrays]

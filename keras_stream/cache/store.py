@@ -41,6 +41,8 @@ class EntryLayout(NamedTuple):
     notices: dict[str, str]
     stacks: bool
     """Whether samples can be read straight into the rows of a batch."""
+    form: str
+    """All about the sample but the length of each array."""
 
     def build(self, arrays: list[Array], batched: bool) -> Tree:
         return _build(self.node, iter(arrays), batched)
@@ -93,7 +95,8 @@ def parse_layout(text: str) -> EntryLayout:
         raise ValueError("bytes from a file must never become pointers")
     size = sum(dtype.itemsize * math.prod(shape) for dtype, shape in parts)
     plain = all(dtype.isnative and dtype.kind not in "SU" for dtype, _ in parts)
-    return EntryLayout(node, parts, size, notices, plain and _stacks(node))
+    form = _to_json([node, [(dtype, len(shape), shape[1:]) for dtype, shape in listed]])
+    return EntryLayout(node, parts, size, notices, plain and _stacks(node), form)
 
 
 def _stacks(node: Any) -> bool:

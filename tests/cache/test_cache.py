@@ -354,6 +354,28 @@ def test_the_monitor_counts_cache_hits_and_not_validation():
     assert second == 1
 
 
+def word_lengths(text):
+    return [len(word) for word in text.split()]
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_mask": True, "pad_value": {"token_ids": 99}}])
+def test_padded_batches_that_are_read_in_runs_keep_their_shapes_and_see_edits(tmp_path, options):
+    for number in range(130):
+        (tmp_path / "texts" / f"c{number % 2}").mkdir(parents=True, exist_ok=True)
+        path = tmp_path / "texts" / f"c{number % 2}" / f"{number}.txt"
+        path.write_text("a word " * (1 + number % 7))
+
+    def texts(**more):
+        usual = {"tokenizer": word_lengths, "batch_size": 2, "seed": 0, "verbose": False}
+        return ks.TextFolderSequence(tmp_path / "texts", workers=0, **usual, **options, **more)
+
+    data, plain = texts(cache=True), texts(max_queue_size=1)  # That reads each batch singly.
+    assert [as_bytes(data) for _ in range(2)] == [as_bytes(plain) for _ in range(2)]
+    path.write_text("quite other words")
+    assert as_bytes(data) == as_bytes(plain)
+    assert hits(data) == 130
+
+
 def test_damage_after_entries_have_proved_right_is_still_noticed(folder):
     data, plain = images(folder, workers=1, max_queue_size=1), images(folder, cache=None)
     for number in range(7):

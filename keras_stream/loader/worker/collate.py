@@ -22,7 +22,7 @@ from keras_stream._util.trees import (
 )
 from keras_stream.errors import DataError, Fix, sample_error
 from keras_stream.loader.worker.padding import Padding
-from keras_stream.loader.worker.slots import Slots, put_row, slots_for
+from keras_stream.loader.worker.slots import Slots, Stack, put_row, slots_for
 from keras_stream.order.batches import BatchPlan
 from keras_stream.source import Allocate, Axes, Sample, Source
 
@@ -88,17 +88,20 @@ def flatten(sample: Sample) -> dict[TreePath, Array]:
 
 def stack_alike(rows: list[Tree], allocate: Allocate) -> Tree | None:
     """Stack trees of number arrays, or give `None` if they differ in any way."""
+    stack = Stack(len(rows), allocate)
+    for row, tree in enumerate(rows):
+        stack.put(row, tree)
+    return stack.whole()
+
+
+def transposed(rows: list[Tree]) -> Tree:
+    """Trees that have the same branches as one tree, with the list of their values as each leaf."""
     first = rows[0]
-    if isinstance(first, tuple | dict):  # One source made them, so they have the same branches.
-        keys: Any = first if isinstance(first, dict) else range(len(first))
-        columns = {key: stack_alike([row[key] for row in rows], allocate) for key in keys}
-        if any(column is None for column in columns.values()):
-            return None
-        return columns if isinstance(first, dict) else tuple(columns.values())
-    is_text = isinstance(first, str | bytes) or first.dtype.hasobject
-    if is_text or len({(row.shape, row.dtype) for row in rows}) > 1:
-        return None
-    return pad_and_stack(rows, first.shape, None, allocate)
+    if isinstance(first, dict):
+        return {key: transposed([row[key] for row in rows]) for key in first}
+    if isinstance(first, tuple):
+        return tuple([transposed(list(column)) for column in zip(*rows, strict=True)])
+    return None if first is None else rows
 
 
 def unstack(batch: Tree, count: int) -> list[Tree]:

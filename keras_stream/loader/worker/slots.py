@@ -4,12 +4,15 @@ Converting and checking each value would cost more than reading a row of a table
 doubt here is declined, and then takes the `Collator`'s full checks.
 """
 
+import operator
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Tree, TreePath
+from keras_stream._util.machine import usable_memory
+from keras_stream._util.trees import Array, Tree, TreePath, leaves, leaves_with_paths, map_leaves
+from keras_stream.source import Allocate
 
 Slots: TypeAlias = list[tuple[Any, type, Any]]
 """For each item of a tuple or dict: its key, its type, and its column or its own slots.
@@ -67,3 +70,45 @@ def put_row(slots: Slots, tree: Tree, row: int) -> bool:
     except (KeyError, OverflowError):
         return False
     return True
+
+
+class Stack:
+    """A batch of trees of number arrays, which may come in any order. It takes only alike ones."""
+
+    def __init__(self, count: int, allocate: Allocate) -> None:
+        self._count, self._allocate = count, allocate
+        self._batch: Tree = None
+        self._slots: Slots | None = None
+        self._tried = self._filled = 0
+
+    def put(self, row: int, tree: Tree) -> Tree:
+        """Copy a tree in, and give a view of its row. One that differs is given back as it is."""
+        if not self._tried and self._can_hold(leaves(tree)):
+            self._batch = map_leaves(self._column_for, tree)
+            self._slots = slots_for((tree,), dict(leaves_with_paths((self._batch,))))
+        self._tried += 1
+        if self._slots is None or not put_row(self._slots, (tree,), row):
+            return tree
+        self._filled += 1
+        return map_leaves(operator.itemgetter(row), self._batch)
+
+    def _can_hold(self, values: list[Any]) -> bool:
+        """A batch that is too large is left to the `Collator`, which says so."""
+        if not all(map(_holds_numbers, values)):
+            return False
+        return bool(self._count * sum([leaf.nbytes for leaf in values]) <= usable_memory() / 2)
+
+    def _column_for(self, leaf: Array) -> Array:
+        return self._allocate((self._count, *leaf.shape), leaf.dtype)
+
+    @property
+    def has_gap(self) -> bool:
+        return self._filled < self._tried
+
+    def whole(self) -> Tree | None:
+        """The batch, if all its rows are filled."""
+        return self._batch if self._filled == self._count else None
+
+
+def _holds_numbers(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | np.number | np.bool_) and not leaf.dtype.hasobject

@@ -1,16 +1,26 @@
 """Reads the samples of a batch from one source and its cache."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Tree, leaves
+from keras_stream._util.trees import (
+    Array,
+    Tree,
+    TreePath,
+    leaves,
+    leaves_with_paths,
+    map_with_paths,
+    pad_and_stack,
+)
 from keras_stream.cache.lookup import Lookup, load_shared_batch
 from keras_stream.errors import KerasStreamError, blames_sample
-from keras_stream.loader.worker.collate import stack_alike, unstack
+from keras_stream.loader.worker.collate import transposed, unstack
 from keras_stream.loader.worker.pipeline import Pipeline
 from keras_stream.loader.worker.reader import Reader, Shared
+from keras_stream.loader.worker.slots import Stack
 from keras_stream.loader.worker.steps import Roles, Step
 from keras_stream.order.batches import BatchPlan
 from keras_stream.parts import Role
@@ -48,6 +58,8 @@ class SourceReader(Reader):
         self._ungrouped = range(0)
         """The positions that are left for later groups."""
         self.decodes_together = False
+        self._stack: Stack | None = None
+        """Where the samples of a group go as they are finished, if they make the whole batch."""
         self._loads_rows = False
         """True while the source may load the next samples as a batch, to be handed out in rows."""
         self._drawn: dict[int, tuple[list[Step], np.random.Generator | None]] = {}
@@ -80,13 +92,42 @@ class SourceReader(Reader):
         for way in ways:
             if (loaded := way(allocate)) is not None:
                 return self.renumbered(self._source.assemble(self.plan.indices, loaded))
-        return None
+        return self._padded_from_cache(allocate)
 
     def _from_cache(self, allocate: Allocate) -> Tree | None:
         """1. The cache copies its rows, if it has them all."""
         if self.lookup is None:
             return None
         return load_shared_batch([(self.lookup, np.arange(len(self._indices)))], allocate)
+
+    def _padded_from_cache(self, allocate: Allocate) -> Sample | None:
+        """The first way, for small inputs that need padding, as tokens do."""
+        source = self._source
+        if self.lookup is None or source.fixed_shapes or not isinstance(source, LoadsBatches):
+            return None
+        if self._loaded or (rows := self.lookup.small_rows()) is None:
+            return None
+        self._loaded = dict(enumerate(rows))
+
+        def fits(path: TreePath, column: list[Array] | Array) -> bool:
+            if isinstance(column, np.ndarray):  # The source has stacked it.
+                return True
+            if not isinstance(column[0], np.ndarray | np.generic):
+                return False
+            is_padded = path[0] == 0 and self.known_to_vary(path) == (0,) and self.pads(path)
+            return is_padded or len({row.shape for row in column}) == 1
+
+        def stacked(path: TreePath, column: list[Array] | Array) -> Array:
+            if isinstance(column, np.ndarray):
+                return column
+            shapes = {row.shape for row in column}
+            fill = self.pad_value(path, column[0].dtype) if len(shapes) > 1 else None
+            return pad_and_stack(column, max(shapes), fill, allocate, self.pads_left(path))
+
+        columns = source.assemble(self.plan.indices, transposed(rows))
+        if not all(itertools.starmap(fits, leaves_with_paths(columns))):
+            return None
+        return self.renumbered(map_with_paths(stacked, columns))
 
     def _from_source(self, allocate: Allocate) -> Tree | None:
         """2. The source loads the batch, unless a cache must see each sample."""
@@ -110,12 +151,18 @@ class SourceReader(Reader):
         return None
 
     def _from_group(self, allocate: Allocate) -> Tree | None:
-        """4. The samples are decoded as one group, and then stacked."""
+        """4. The samples are decoded as one group, and each is copied in as it is finished."""
         if not (self.decodes_together and self._source.fixed_shapes):
             return None
-        load_group([self])
-        rows = self.all_loaded()
-        return stack_alike(rows, allocate) if rows else None
+        stack = self._stack = Stack(self._wanted, allocate)
+        for position, loaded in self._loaded.items():
+            stack.put(position, loaded)
+        try:
+            while self._ungrouped and not stack.has_gap and not self._errors:
+                load_group([self])
+        finally:
+            self._stack = None
+        return stack.whole()
 
     def _make(self, position: int) -> Sample | None:
         """5. One sample, from its group if the source decodes in groups, and through all steps."""
@@ -213,6 +260,8 @@ class SourceReader(Reader):
                 sample = self._source.assemble(index, loaded)
                 sample = self._apply_early_steps(steps, sample, self._declared_roles, rng)
                 self._stepped[position] = sample, rng
+            elif self._stack:
+                self._loaded[position] = self._stack.put(position, loaded)
             else:
                 self._loaded[position] = loaded
         except (Exception, SystemExit) as error:
