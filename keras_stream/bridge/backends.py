@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_stream._util.trees import Tree, TreePath, leaves_with_paths, map_with_paths, spell_path
+from keras_stream._util.trees import (
+    Shape,
+    Tree,
+    TreePath,
+    leaves_with_paths,
+    map_with_paths,
+    spell_path,
+)
 from keras_stream.errors import DataError
 
 if TYPE_CHECKING:
@@ -85,25 +92,29 @@ class TensorFlowShapes:
             for path, spec in leaves_with_paths(self.signature)
             if hasattr(spec, "shape")
         }
+        self._last_checked: dict[TreePath, Shape] = {}
 
     def check(self, batch: Tree) -> None:
+        shapes = {path: tuple(leaf.shape) for path, leaf in leaves_with_paths(batch)}
+        if shapes == self._last_checked:
+            return
         fix = (
             "Start the model with a `keras.Input` that has None for each axis that varies, or give "
             "all samples one shape."
         )
-        for path, leaf in leaves_with_paths(batch):
-            expected = self._shapes.get(path)
-            if expected is None:
-                raise DataError(
-                    f"On TensorFlow, Keras fixes the form of all batches from the first two, but a "
-                    f"later one has other parts, or is the first with padded labels. {fix}"
-                )
-            for axis, size in enumerate(expected):
-                if axis and size is not None and tuple(leaf.shape)[axis:][:1] != (size,):
+        if shapes.keys() != self._shapes.keys():
+            raise DataError(
+                f"On TensorFlow, Keras fixes the form of all batches from the first two, but a "
+                f"later one has other parts, or is the first with padded labels. {fix}"
+            )
+        for path, shape in shapes.items():
+            for axis, size in enumerate(self._shapes[path]):
+                if axis and size is not None and shape[axis:][:1] != (size,):
                     raise DataError(
-                        f"{spell_path(path)} has shape {tuple(leaf.shape)}, but Keras fixed axis "
-                        f"{axis} at {size} from the first two batches. {fix}"
+                        f"{spell_path(path)} has shape {shape}, but Keras fixed axis {axis} at "
+                        f"{size} from the first two batches. {fix}"
                     )
+        self._last_checked = shapes
 
 
 def _known_to_vary(probe: "Ready") -> set[tuple[TreePath, int]]:

@@ -11,11 +11,11 @@ from typing import Any
 
 import keras
 
-from keras_stream.bridge import backends, keras_hook
+from keras_stream.bridge import backends, direct, keras_hook
 from keras_stream.bridge.handover import Handover, Ready
 from keras_stream.bridge.reading import Delivered, KerasIteration, Purpose, is_left_out
 from keras_stream.errors import ArgumentError, BackendError
-from keras_stream.loader.parent.loader import HasLoader, Loader
+from keras_stream.loader.parent.loader import HasLoader, Loader, changes_batches
 from keras_stream.loader.parent.passes import Position
 
 _Fetched = tuple[Any, list[Delivered]]
@@ -143,6 +143,29 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
         except Exception as error:
             self.error = error
             raise
+
+    def direct_batches(self, stepping: keras_hook.Stepping) -> Iterator[Any] | None:
+        """The batches as the model's step takes them; `None` if they must go Keras's own way."""
+        if self._is_probed:
+            return None
+        backend = keras.backend.backend()
+        fresh = self._comes_from_workers()
+        if backend == "torch":
+            return direct.for_torch(self.batches(), fresh) if direct.suits_torch() else None
+        if backend == "jax":
+            return self.batches() if fresh and direct.suits_jax(stepping) else None
+        if self._shapes is None or not direct.suits_tensorflow(stepping, self._shapes.signature):
+            return None
+        # TensorFlow's step blocks this thread, so any real work needs another.
+        works_here = not (fresh and all(loader.fetcher.workers.size for loader in self.loaders))
+        return direct.for_tensorflow(self.batches(), self._shapes.signature, fresh, works_here)
+
+    def _comes_from_workers(self) -> bool:
+        """True if no layer and no code of the user's gets a batch between worker and model."""
+        is_own = isinstance(self.dataset, HasLoader) and not changes_batches(self.dataset)
+        if not is_own or keras_hook.is_hub_task(self.handover.model):
+            return False
+        return not any(view.pipeline.is_finished_later(view.random) for view in self.loaders)
 
     def tf_dataset(self, usual: Any) -> Any:
         """The batches as tf.data. `usual` is the data set that Keras has made of the probes."""

@@ -7,11 +7,12 @@ batches by index, which gives the same ones. What cannot be right without a name
 import contextlib
 import functools
 import importlib
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from types import FrameType, ModuleType
-from typing import Any
+from types import FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 import keras
 
@@ -21,6 +22,12 @@ from keras_stream.errors import BackendError
 CHECKPOINT_COUNTERS = ("_batches_seen_since_last_saving", "_last_batch_seen")
 """What `ModelCheckpoint` counts when it saves every few steps."""
 _BUILD_METHODS = ("_symbolic_build", "_maybe_symbolic_build")
+_STEP_FUNCTIONS = {
+    "fit": "train_function",
+    "evaluate": "test_function",
+    "predict": "predict_function",
+}
+_BACKENDS = "keras.src.backend."
 _HUB_PIPELINE = "keras_hub.src.utils.pipeline_model"
 
 _lacking: set[str] = set()
@@ -40,6 +47,8 @@ def install(feed_class: type) -> None:
         feed = _dataset_of(adapter)
         if isinstance(feed, feed_class) and _has(adapter, "_get_iterator", "get_tf_dataset"):
             _hook(adapter, feed)
+            if _has(self, "_get_iterator", "steps_per_execution"):
+                _offer_direct_way(self, feed)
 
     epochs.__init__ = __init__
 
@@ -52,6 +61,50 @@ def _hook(adapter: Any, feed: Any) -> None:
     usual = type(adapter)
     adapter._get_iterator = lambda: weak_feed.batches()
     adapter.get_tf_dataset = lambda: weak_feed.tf_dataset(usual.get_tf_dataset(weak_adapter()))
+
+
+class Stepping(NamedTuple):
+    """The loop of Keras's own that is about to read an epoch."""
+
+    model: Any
+    takes_any_iterator: bool
+    """True if it would run and trace its steps in the same way with a plain iterator."""
+
+
+def _offer_direct_way(epochs: Any, feed: Any) -> None:
+    """Have each epoch take its iterator from the feed itself, unless the feed declines."""
+    weak_epochs = weakref.ref(epochs)
+    weak_feed = weakref.proxy(feed)
+    usual = type(epochs)._get_iterator
+
+    def get_iterator() -> Any:
+        stepping = _stepping(weak_epochs())
+        direct = None if stepping is None else weak_feed.direct_batches(stepping)
+        return usual(weak_epochs()) if direct is None else direct
+
+    epochs._get_iterator = get_iterator
+
+
+def _stepping(epochs: Any) -> Stepping | None:
+    """`None` if the batches go anywhere but into one of the loops that we know."""
+    for frame, model in itertools.islice(_calling(keras.Model), 1):
+        method = frame.f_code.co_name
+        if method in _STEP_FUNCTIONS and frame.f_globals["__name__"].startswith(_BACKENDS):
+            return Stepping(model, _takes_any_iterator(model, method, epochs.steps_per_execution))
+    return None
+
+
+def _takes_any_iterator(model: Any, method: str, steps_per_execution: int) -> bool:
+    is_tensorflow = keras.backend.backend() == "tensorflow"
+    if is_tensorflow and method == "predict":
+        return True  # That loop takes the batches out itself.
+    function = getattr(model, _STEP_FUNCTIONS[method], None)
+    if not (isinstance(function, FunctionType) and function.__module__.startswith(_BACKENDS)):
+        return False
+    if steps_per_execution > 1:  # Keras stacks those batches, or compiles a loop over tf.data.
+        return False
+    # An older Keras reads tf.data inside the graph, and so traces one step for all shapes.
+    return not is_tensorflow or {"get_next_as_optional", "zip"} <= set(function.__code__.co_names)
 
 
 def _dataset_of(adapter: Any) -> Any:
@@ -248,6 +301,7 @@ class FitLoop:
         self.dataset = _dataset_of(self._epochs.data_adapter)
         self.steps_per_execution: int = self._epochs.steps_per_execution
         self._has_stepped = False
+        self._wait: Callable[[], None] = lambda: None
 
     @staticmethod
     def refusal() -> BackendError:
@@ -262,11 +316,30 @@ class FitLoop:
         lists = [found for _, found in _calling(keras.callbacks.CallbackList)]
         if not (lists and _has(lists[-1], "callbacks")):
             raise FitLoop.refusal()
-        for (
-            callback_list
-        ) in lists:  # Given a callback without a list, Keras would call it on other threads.
-            callback_list._async_train = False
         return lists[-1].callbacks  # type: ignore[no-any-return]
+
+    def after_each_step(self, count: Callable[[], None]) -> None:
+        """Call `count` on the training thread, once the callbacks have been sent a step's logs.
+
+        A callback's own `on_train_batch_end` would make each step wait until its logs are there.
+        """
+        *nested, outermost = (found for _, found in _calling(keras.callbacks.CallbackList))
+        if _has(outermost, "_flush_futures"):
+            self._wait = outermost._flush_futures
+        else:
+            nested.append(outermost)
+        for callback_list in nested:  # We cannot wait for what these do on other threads.
+            callback_list._async_train = False
+
+        def on_train_batch_end(batch: int, logs: Any = None) -> None:
+            type(outermost).on_train_batch_end(outermost, batch, logs)
+            count()
+
+        outermost.on_train_batch_end = on_train_batch_end
+
+    def wait_for_callbacks(self) -> None:
+        """Return once the callbacks that Keras runs on other threads have seen every step."""
+        self._wait()
 
     def runs(self, frame: FrameType | None = None) -> bool:
         """Whether `frame` is inside this `fit`, and not after it or in a later one."""

@@ -145,6 +145,7 @@ class Resume(SequenceCallback):
         run.set_model(self.model)
         run.start(verbose=bool((self.params or {}).get("verbose")))
         everyone.append(run)
+        loop.after_each_step(run.count_step)
 
 
 def _move_to(loader: Loader, state: dict[str, Any], takes_changed_data: bool) -> bool:
@@ -178,7 +179,7 @@ def _trial_name(callback: Any) -> str:
 class RunTracker(SequenceCallback):
     """Counts the steps of one `fit`, and saves its backups.
 
-    It stands last among the callbacks, so that a step counts only once all others have seen it.
+    It stands last among the callbacks, so that it saves only what all others have seen.
     """
 
     def __init__(
@@ -301,7 +302,7 @@ class RunTracker(SequenceCallback):
             self._backups.restore(restoring, variables_of(self.model))
             self._backups.restore_callbacks(restoring, self._callbacks)
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def count_step(self) -> None:
         self._fit.check_step()
         steps_per_epoch = self._loop["steps_per_epoch"]
         steps = min(self._stride, steps_per_epoch - self._done) if steps_per_epoch else self._stride
@@ -326,6 +327,7 @@ class RunTracker(SequenceCallback):
     def _save(self, keepers: list[Keeper], epoch_begun: bool = True) -> None:
         for keeper in keepers:
             if self._total != keeper.saved:
+                self._fit.wait_for_callbacks()
                 facts = {
                     "epoch": self._epoch if epoch_begun else self._epoch + 1,
                     "epoch_begun": epoch_begun,

@@ -11,6 +11,8 @@ from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import py_dataset_adapter
 
 import keras_stream as ks
+from keras_stream.bridge import keras_hook
+from keras_stream.bridge.feed import Feed
 from keras_stream.bridge.keras_hook import FitLoop
 from keras_stream.loader.parent.look_ahead import LookAhead
 from tests.callbacks import test_resume
@@ -67,6 +69,14 @@ def test_passes_and_resume_stay_exact_whatever_the_adapter_calls_things(
     assert two_passes() == ids(planned) + ids(planned)
     resumed, unbroken = resumed_and_unbroken(tmp_path)
     assert resumed == unbroken
+
+
+@on_each_backend
+def test_a_loop_that_we_do_not_know_is_fed_in_the_usual_way(monkeypatch):
+    monkeypatch.setattr(keras_hook, "_BACKENDS", "keras.src.elsewhere.")
+    monkeypatch.delattr(Feed, "direct_batches")
+    planned = sequence()
+    assert two_passes() == ids(planned) + ids(planned)
 
 
 def test_an_epoch_that_cannot_be_ended_early_is_refused(monkeypatch):

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import threading
 import time
 
 import keras
@@ -337,3 +338,45 @@ def test_state_follows_a_folder_that_moves_but_not_one_that_changes(tmp_path):
     save_image(folder / "a" / "001.png", np.full((12, 12, 3), 2, np.uint8))
     with pytest.raises(ValueError, match="data has changed"):
         ks.ImageFolderSequence(folder).set_state(state)
+
+
+@pytest.mark.backends
+@pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="its steps always wait")
+def test_steps_wait_for_no_logs_but_a_backup_waits_for_the_callbacks(tmp_path):
+    class Lagging(keras.callbacks.Callback):
+        """Takes in no step until the third has begun."""
+
+        async_safe = True
+
+        def __init__(self, stop=None):
+            super().__init__()
+            self.steps, self.stop, self.is_free = [], stop, threading.Event()
+
+        def on_train_batch_begin(self, batch, logs=None):
+            if batch >= 2:
+                self.is_free.set()
+            if batch == self.stop:
+                raise Stopped
+
+        def on_train_batch_end(self, batch, logs=None):
+            assert self.is_free.wait(30)
+            time.sleep(0.1)
+            self.steps.append(batch)
+
+        def get_state(self):
+            return {"steps": list(self.steps)}
+
+        def set_state(self, state):
+            self.steps = state["steps"]
+
+    def run(lagging):
+        data = ks.StreamSequence(Numbered(12), batch_size=2, seed=1, workers=0)
+        model, recorder = recording_model()
+        model.fit(data, verbose=0, callbacks=[ks.callbacks.Resume(data, tmp_path, 3), lagging])
+        return recorder.seen(), sorted(lagging.steps)
+
+    unbroken = run(Lagging())
+    with pytest.raises(Stopped):
+        run(Lagging(stop=4))
+    assert run(Lagging()) == unbroken
+    assert unbroken[1] == list(range(6))
