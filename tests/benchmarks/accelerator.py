@@ -1,6 +1,7 @@
 """The layers and `fit` on a GPU. It needs no TensorFlow."""
 
 import statistics
+import tempfile
 import time
 
 import keras
@@ -31,9 +32,9 @@ def cached(settings, **options):
     return warmed(ours(settings, cache=settings.scratch / "cache", **options))
 
 
-def compiled(inputs, features):
+def compiled(inputs, features, loss="sparse_categorical_crossentropy"):
     model = keras.Model(inputs, keras.layers.Dense(10, "softmax", dtype="float32")(features))
-    model.compile("sgd", "sparse_categorical_crossentropy")
+    model.compile("sgd", loss)
     return model
 
 
@@ -114,13 +115,16 @@ def layer_times(settings):
             yield f"{name}, 19 MB on the device", f"{taken:.3f} ms", "", "", "", ""
 
 
+def resnet_model(**options):
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    pixels = keras.Input((*photos.SIZE, 3), dtype="uint8")
+    network = keras.applications.ResNet50(False, None, pooling="avg")
+    return compiled(pixels, network(ks.layers.Normalize.from_preset("caffe")(pixels)), **options)
+
+
 def resnet(settings):
     def rate(data):
-        keras.config.set_dtype_policy("mixed_bfloat16")
-        pixels = keras.Input((*photos.SIZE, 3), dtype="uint8")
-        network = keras.applications.ResNet50(False, None, pooling="avg")
-        model = compiled(pixels, network(ks.layers.Normalize.from_preset("caffe")(pixels)))
-        return fit_rate(data, BATCH, model)
+        return fit_rate(data, BATCH, resnet_model())
 
     contenders = {
         "ours": lambda: rate(ours(settings)),
@@ -135,4 +139,37 @@ def resnet(settings):
     yield from ratio_rows("ResNet-50, cached", rates, {"one constant batch": 0.95}, ours="cached")
 
 
-CASES = [layer_times, normalize_layer, record_layer, resnet]
+def with_recipe(settings, **options):
+    steps = ks.augment
+    augment = [
+        steps.RandomResizedCrop(photos.SIZE),
+        steps.RandomFlip(),
+        steps.RandAugment(),
+        steps.RandomErasing(),
+    ]
+    options |= {"image_size": None, "label_mode": "categorical"}
+    return ours(settings, augment=augment, batch_augment=steps.MixUp(0.2), **options)
+
+
+def resnet_recipe(settings):
+    def rate(data, callbacks=()):
+        model = resnet_model(loss="categorical_crossentropy")
+        return fit_rate(data, BATCH, model, callbacks=callbacks)
+
+    def resumable():
+        data = with_recipe(settings)
+        with tempfile.TemporaryDirectory(dir=settings.scratch) as folder:
+            return rate(data, [ks.callbacks.Resume(data, folder)])
+
+    constant, work = "one constant batch", "ResNet-50 with the whole recipe"
+    contenders = {
+        "ours": lambda: rate(with_recipe(settings)),
+        "resumable": resumable,
+        constant: lambda: rate(OneBatch(with_recipe(settings, workers=0)[0], 200)),
+    }
+    rates = medians(contenders, settings.rounds)
+    yield from ratio_rows(work, rates, {constant: 0.95})
+    yield from ratio_rows(f"{work} and `Resume`", rates, {constant: 0.95}, ours="resumable")
+
+
+CASES = [layer_times, normalize_layer, record_layer, resnet, resnet_recipe]

@@ -51,12 +51,17 @@ def cached_through_fit(settings):
     folder, backend = photos.photo_folder(settings), keras.backend.backend()
     in_ram, stock = "tf.data, cache in RAM", "image_dataset_from_directory"
     constant = "one constant batch"
+
+    def rate(data):
+        """The first epoch is left out, with all that was read ahead while the model compiled."""
+        return fit_rate(data, warm=len(data), epochs=8)
+
     contenders = {
-        "ours": lambda: fit_rate(warmed(filled(settings)), epochs=6),
-        constant: lambda: fit_rate(OneBatch(photos.ours(folder, workers=0)[0], 125), epochs=6),
-        **tf_peers.tuned(folder, lambda data: fit_rate(warmed(data), epochs=6), in_ram, cache=True),
+        "ours": lambda: rate(filled(settings)),
+        constant: lambda: rate(OneBatch(photos.ours(folder, workers=0)[0], 125)),
+        **tf_peers.tuned(folder, lambda data: rate(warmed(data)), in_ram, cache=True),
     }
-    targets = {in_ram: {"tensorflow": 0.8, "jax": 1.0}.get(backend), constant: None}
+    targets = {in_ram: 1.1, constant: None}
     if backend == "tensorflow":
         contenders["cold"] = lambda: fit_rate(cold(settings))
         contenders[stock] = lambda: fit_rate(tf_peers.stock_keras(folder))

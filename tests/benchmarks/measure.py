@@ -135,6 +135,10 @@ def tiny_model():
 
 
 class Clock(keras.callbacks.Callback):
+    """Notes when each step's result is there. As in a plain `fit`, no step waits for that."""
+
+    async_safe = True
+
     def on_train_begin(self, logs=None):
         self.ticks = []
 
@@ -142,17 +146,17 @@ class Clock(keras.callbacks.Callback):
         self.ticks.append(time.perf_counter())
 
 
-def batches_per_second(ticks):
-    warm = min(WARM_BATCHES, len(ticks) // 2)
+def batches_per_second(ticks, warm=WARM_BATCHES):
+    ticks, warm = sorted(ticks), min(warm, len(ticks) // 2)
     return (len(ticks) - 1 - warm) / (ticks[-1] - ticks[warm])
 
 
-def fit_rate(data, batch_size=32, model=None, **fit_options):
-    """Samples per second through `model.fit`."""
-    clock = Clock()
+def fit_rate(data, batch_size=32, model=None, warm=WARM_BATCHES, callbacks=(), **fit_options):
+    """Samples per second through `model.fit`, after `warm` batches."""
+    clock, model = Clock(), model or tiny_model()
     shuffle = isinstance(data, keras.utils.PyDataset)  # The other loaders shuffle by themselves.
-    (model or tiny_model()).fit(data, verbose=0, callbacks=[clock], shuffle=shuffle, **fit_options)
-    return batches_per_second(clock.ticks) * batch_size
+    model.fit(data, verbose=0, callbacks=[clock, *callbacks], shuffle=shuffle, **fit_options)
+    return batches_per_second(clock.ticks, warm) * batch_size
 
 
 def iteration_rate(data, batch_size=32, passes=1):
