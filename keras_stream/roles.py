@@ -22,7 +22,7 @@ ROLES: dict[str, Role | BoxRole] = {
     "numbers": Role.NUMBERS,
     **{role.value: role for role in BoxRole},
 }
-_OPEN = (Role.UNKNOWN, Role.NUMBERS, Role.TOKENS)
+OPEN_ROLES = (Role.UNKNOWN, Role.NUMBERS, Role.TOKENS)
 """The roles that a source gives to arrays of which it knows nothing more."""
 _UNDECLARED = Part()
 
@@ -117,7 +117,7 @@ class DeclaredParts(dict[TreePath, Part]):
                 return name
         # What is said of all of y leaves out the classes or images that lie in it.
         root = spell_path(path[:1])
-        is_meant = len(path) == 1 or part.role in _OPEN
+        is_meant = len(path) == 1 or part.role in OPEN_ROLES
         return root if is_meant and root in self.declared else None
 
     def _declare(self, path: TreePath, part: Part) -> Part:

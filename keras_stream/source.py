@@ -85,6 +85,8 @@ class Source(abc.ABC):
     """Whether all samples are sure to have the same shapes."""
     pads = False
     """Whether samples of different shapes are padded to the largest in their batch."""
+    labels_follow_loaded = False
+    """True if `assemble` moves each label by what was loaded for it, and so needs only its rows."""
     needs_threads = False
     """True if threads must read it, because another process would need a copy of all the data."""
 

@@ -21,6 +21,7 @@ from keras_stream.media.audio import clips
 from keras_stream.media.audio.reader import AUDIO_OPTION_NAMES, AudioReader
 from keras_stream.media.image import decoding
 from keras_stream.media.image.files import HEADER_SAMPLE
+from keras_stream.media.image.following import sizes_of
 from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.options import IMAGE_OPTION_NAMES
 from keras_stream.media.image.reader import LIBRARIES, ImageReader
@@ -33,6 +34,8 @@ _SNIFFED_FILES, _SNIFFED_BYTES = 16, 64
 
 Namer = Callable[[], str]
 """Gives the key of the sample, where a warning needs it."""
+Sizes = list[Array] | None
+"""A list that collects the `sizes_of` each decoded image, where coordinates must follow it."""
 
 
 class Files:
@@ -221,11 +224,18 @@ class Images(DecodedField):
     def begin(self, row: Rows) -> Any:
         return self.reader.job_for(self.files.read(row))
 
-    def decode(self, pending: Any, index: int, reading: ReadContext, name: Namer) -> Any:
+    def decode(
+        self, pending: Any, index: int, reading: ReadContext, name: Namer, sizes: Sizes = None
+    ) -> Any:
         if self.stored.default is not None and pending == b"":
             pixels = self.stored.default
         else:
-            pixels = self.reader.decode(pending, reading.notices, name)
+            if sizes is None:
+                pixels = self.reader.decode(pending, reading.notices, name)
+            else:
+                decoded = self.reader.decode_upright(pending)
+                sizes.append(sizes_of(decoded, self.reader.options))
+                pixels = self.reader.fit(decoded, reading.notices, name)
             if not self._is_resized and self.stored.size != (None, None):
                 self._check_size(pixels)
         return pixels if self.cast is None else convert(pixels, as_dtype(self.cast), True)
@@ -268,9 +278,11 @@ class ImageLists(Images):
     def each_file(self, pending: Any) -> Iterable[Any]:
         return [job for job in pending.flat if job is not None]
 
-    def decode(self, pending: Any, index: int, reading: ReadContext, name: Namer) -> Any:
+    def decode(
+        self, pending: Any, index: int, reading: ReadContext, name: Namer, sizes: Sizes = None
+    ) -> Any:
         images = {
-            place: Images.decode(self, job, index, reading, name)
+            place: Images.decode(self, job, index, reading, name, sizes)
             for place, job in np.ndenumerate(pending)
             if job is not None
         }

@@ -30,10 +30,12 @@ from keras_stream.columns.rows import Ragged, Rows
 from keras_stream.columns.tables.cells import TEXT
 from keras_stream.columns.whole_column import coded_column
 from keras_stream.errors import BAD_FILE, ArgumentError, DataError
+from keras_stream.media.image.following import RESIZE_LATER, Follower, follower_of
 from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.together import DecodesJpegs, PendingImages
 from keras_stream.media.random_windows import RANDOM_WINDOWS
 from keras_stream.parts import Role, Y, pads_left
+from keras_stream.roles import DeclaredRoles
 from keras_stream.source import Allocate, CacheSpace, LoadsBatches, ReadContext, Sample
 
 LENGTH_SUFFIX = "_length"
@@ -47,6 +49,9 @@ class RowSource(LoadsBatches, DecodesJpegs):
     """
 
     pads = True
+    _follower: Follower | None = None
+    _leading: Sequence[Images] = ()
+    """The images whose resizing the declared coordinates follow."""
 
     def __init__(
         self,
@@ -150,15 +155,31 @@ class RowSource(LoadsBatches, DecodesJpegs):
         return pending.shaped(self._image_options, jobs[0] if self._x_is_one_image else None)
 
     def _decode(self, index: int, row: Rows, files: dict[Media, Any], reading: ReadContext) -> Tree:
+        sizes: list[Array] = []
+
         def value(field: Any) -> Tree:
             if field not in files:
                 return field.first(row)
             try:
+                if field in self._leading:
+                    return field.decode(
+                        files[field], index, reading, lambda: self.key(index), sizes
+                    )
                 return field.decode(files[field], index, reading, lambda: self.key(index))
             except DataError as error:
                 raise self.store.cell_error(index, field.column, error) from None
 
-        return self._with_lengths(map_leaves(value, self._present), len)
+        loaded = self._with_lengths(map_leaves(value, self._present), len)
+        if self._follower is None:
+            return loaded
+        if len({tuple(size[:2]) for size in sizes}) > 1:
+            raise DataError(
+                "its images are stored in different sizes, so it is not known in which of them "
+                "the coordinates lie.",
+                RESIZE_LATER,
+            )
+        sample = self._follower.followed(self.assemble(index, loaded), sizes[0] if sizes else None)
+        return tuple(part for part in sample if part is not None)
 
     def raw(self, index: int) -> Sample:
         row = self._row(index)
@@ -293,6 +314,22 @@ class RowSource(LoadsBatches, DecodesJpegs):
         fields = leaves_with_paths(self.fields)
         return {path: field.reader.options for path, field in fields if isinstance(field, Images)}
 
+    def with_roles(self, declared: DeclaredRoles) -> Self:
+        source = super().with_roles(declared)
+        if source is not self:
+            source._follower = follower = follower_of(source.parts, source.image_options())
+            source._leading = source._input_images() if follower and follower.needs_sizes else ()
+        return source
+
+    def _input_images(self) -> list[Images]:
+        inputs = (field for field in leaves(self.fields[0]) if isinstance(field, Images))
+        if images := [field for field in inputs if not isinstance(field.reader, MaskReader)]:
+            return images
+        raise ArgumentError(
+            "Keypoints and boxes follow the resizing of an image in `x`, but it has none.",
+            RESIZE_LATER,
+        )
+
     def with_decoding(self, changes: Mapping[str, Any]) -> Self:
         def changed(field: Field) -> Field:
             return field.with_options(changes) if isinstance(field, DecodedField) else field
@@ -329,6 +366,8 @@ class RowSource(LoadsBatches, DecodesJpegs):
         space = self._stored_space()
         chosen, code = zip(*(field.decoding() for field in leaves(self.fields)), strict=True)
         is_random = any(field.reader.options.random_window for field in self._audio)
+        if self._follower is not None:
+            chosen += ([(path, role.value) for path, role in self._follower.roles.items()],)
         return space._replace(
             settings=(space.settings, self.tree, chosen, self._has_lengths),
             maker=(code, space.maker),

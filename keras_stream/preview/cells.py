@@ -12,7 +12,14 @@ from keras_stream._util.trees import Array, TreePath, leaves_with_paths, spread
 from keras_stream.loader.worker.steps import Roles
 from keras_stream.media.boxes import to_corners
 from keras_stream.parts import BoxRole, Role
-from keras_stream.preview.panels import draw_boxes, image_panel, series_panel, wave_panel
+from keras_stream.preview.panels import (
+    draw_boxes,
+    draw_keypoints,
+    image_panel,
+    series_panel,
+    wave_panel,
+)
+from keras_stream.roles import are_coordinates, fits
 from keras_stream.source import Sample
 
 _SHORTEST_WAVE = 16
@@ -95,12 +102,29 @@ def _spell(value: Array, names: Sequence[str] | None) -> str:
 
 def _boxes(sample: Sample, roles: Roles, size: Any) -> tuple[Array, Array] | None:
     """The corners and classes of a sample's boxes, without padding; `None` if it has none."""
-    parts = {roles.get(path): leaf for path, leaf in leaves_with_paths(sample)}
-    role = next((role for role in parts if isinstance(role, BoxRole)), None)
-    classes = parts.get(Role.BOX_CLASSES)
-    if role is None or classes is None:
+    parts = list(leaves_with_paths(sample))
+    found = [
+        to_corners(np.reshape(leaf, (-1, 4)), role, size)
+        for path, leaf in parts
+        if isinstance(role := roles.get(path), BoxRole) and fits(role, np.shape(leaf))
+    ]
+    if not found:
         return None
-    return to_corners(parts[role], role, size)[classes >= 0], classes[classes >= 0]
+    corners = np.concatenate(found)
+    for path, classes in parts:
+        if roles.get(path) is Role.BOX_CLASSES and len(classes) == len(corners):
+            return corners[classes >= 0], classes[classes >= 0]
+    corners = corners[(corners[:, 2:] > corners[:, :2]).all(axis=1)]
+    return corners, np.zeros(len(corners), np.int32)
+
+
+def _keypoints(values: Array) -> Array:
+    """The x, y and number of each point that is visible."""
+    is_flat = values.ndim == 1 and len(values) != 3
+    points = values.reshape(-1, 2 if is_flat else values.shape[-1]).astype(np.float64)
+    numbers = np.arange(len(points)) % max(1, values.shape[-2] if values.ndim > 1 else len(points))
+    is_shown = np.isfinite(points).all(axis=1) & (points[:, 2:] != 0).all(axis=1)
+    return np.column_stack([points[:, :2], numbers])[is_shown]
 
 
 def make_cell(
@@ -110,11 +134,17 @@ def make_cell(
     waves: list[Array] = []
     words: list[str] = []
     series: list[Array] = []
+    points: list[Array] = []
     mask = None
     for path, leaf in leaves_with_paths(sample[:2]):
         value = np.asarray(leaf, object if isinstance(leaf, bytes) else None)
         is_target = path[0] == 1
         role = roles.get(path, Role.UNKNOWN)
+        if are_coordinates(role) and not fits(role, value.shape):
+            role = Role.UNKNOWN  # A function for batches has made something else of them.
+        if role is Role.KEYPOINTS:
+            points.append(_keypoints(value))
+            continue
         if role in (Role.PRESENCE, Role.BOX_CLASSES) or isinstance(role, BoxRole):
             continue
         if role is Role.IMAGE and value.ndim == 4 and len(value):
@@ -157,5 +187,10 @@ def make_cell(
     if images and (boxes := _boxes(sample, roles, images[0].shape[:2])):
         draw_boxes(panels[0], images[0].shape[:2], *boxes)
         words.insert(0, counted(len(boxes[1]), "box", "boxes"))
-        classes |= set(boxes[1].tolist())
+        if Role.BOX_CLASSES in roles.values():
+            classes |= set(boxes[1].tolist())
+    if points:
+        if images:
+            draw_keypoints(panels[0], images[0].shape[:2], np.concatenate(points))
+        words.insert(0, counted(sum(map(len, points)), "keypoint"))
     return Cell(panels, " | ".join(words), key, classes)

@@ -12,6 +12,7 @@ _INK = (31, 104, 184)
 _MASK_OPACITY = 0.5
 _USUAL_VOID = 255
 _MOST_LANES = 6
+_DOT_RADIUS = 3
 # Chosen by eye, since steps in hue alone give several greens.
 _FIRST_COLOURS = (
     *((25, 220, 80), (255, 25, 25), (25, 95, 255), (255, 230, 0)),
@@ -105,6 +106,18 @@ def draw_boxes(panel: Image.Image, size: tuple[int, ...], corners: Array, classe
         left, top, right, bottom = box.round().tolist()
         outline = left, top, max(left, right - 1), max(top, bottom - 1)
         draw.rectangle(outline, outline=class_colour(number), width=2)
+
+
+def draw_keypoints(panel: Image.Image, size: tuple[int, ...], points: Array) -> None:
+    """Draw a dot for each x, y and number. The colours show whether left and right are swapped."""
+    scale = panel.width / max(size)
+    draw = ImageDraw.Draw(panel)
+    margins = [(panel.width - round(side * scale)) // 2 for side in size[::-1]]
+    is_inside = ((points[:, :2] >= -0.5) & (points[:, :2] + 0.5 <= size[::-1])).all(axis=1)
+    centres = (points[is_inside, :2] + 0.5) * scale + margins
+    for (x, y), number in zip(centres.tolist(), points[is_inside, 2].tolist(), strict=True):
+        dot = x - _DOT_RADIUS, y - _DOT_RADIUS, x + _DOT_RADIUS, y + _DOT_RADIUS
+        draw.ellipse(dot, fill=class_colour(int(number)), outline=(0, 0, 0))
 
 
 def series_panel(values: Array, side: int) -> Image.Image:

@@ -57,9 +57,11 @@ class JoinedReader(Reader):
         if len(self._sides) == 1:
             whole = self._sides[0].reader.read_at_once(allocate)
             return None if whole is None else self.renumbered(whole)
-        loaded = self._from_caches(allocate)
-        if loaded is None:
-            loaded = self._from_group(allocate)
+        loaded = None
+        if not any(reader.pipeline.source.labels_follow_loaded for reader in self._direct):
+            loaded = self._from_caches(allocate)
+            if loaded is None:
+                loaded = self._from_group(allocate)
         batches = []
         for side in self._sides:
             if loaded is None:

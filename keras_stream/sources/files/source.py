@@ -3,7 +3,7 @@
 import abc
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from keras_stream._util.trees import Array, Tree, TreePath, map_leaves
 from keras_stream.columns.labels.held import LABEL_MODES, Labels, Outputs
 from keras_stream.columns.listed.origin import TableOrigin
 from keras_stream.errors import ArgumentError, DataError
+from keras_stream.media.image.following import Follower, follower_of
 from keras_stream.parts import Part, Role, X, Y
+from keras_stream.roles import DeclaredRoles
 from keras_stream.source import CacheSpace, ReadContext, Sample, Source
 from keras_stream.storage.listing import FileKind, Listing
 from keras_stream.storage.paths import PathTable
@@ -21,6 +23,8 @@ from keras_stream.storage.paths import PathTable
 
 class FileSource(Source):
     """One file per sample, with labels and weights that are listed beside them."""
+
+    _follower: Follower | None = None
 
     def __init__(
         self, paths: PathTable, labels: Labels | Outputs | None = None, weights: Array | None = None
@@ -57,7 +61,21 @@ class FileSource(Source):
     def __len__(self) -> int:
         return len(self.paths)
 
+    def with_roles(self, declared: DeclaredRoles) -> Self:
+        source = super().with_roles(declared)
+        if source is not self:
+            source._follower = follower = follower_of(source.parts, source.image_options())
+            source.labels_follow_loaded = follower is not None and follower.needs_sizes
+        return source
+
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
+        """If `labels_follow_loaded`, decoded pixels come with their `sizes_of`, for the cache."""
+        if self._follower is None:
+            return self._with_labels(index, loaded)
+        pixels, sizes = loaded if isinstance(loaded, tuple) else (loaded, None)
+        return self._follower.followed(self._with_labels(index, pixels), sizes)
+
+    def _with_labels(self, index: int | Array, loaded: Tree) -> Sample:
         y = None if self._labels is None else self._labels.encode(index)
         if self._labels and self._labels.unread.size and np.isin(index, self._labels.unread).any():
             raise DataError("it was missing when the sequence was made, so it has no label.")
@@ -91,6 +109,8 @@ class FileSource(Source):
     def cache_space(self) -> CacheSpace:
         roots = [table.storage.identify(table.root) for table in self._tables]
         settings, libraries = self._decoding()
+        if self.labels_follow_loaded:
+            settings = settings, "with stored sizes"
         return CacheSpace(roots[0], (type(self).__name__, roots, settings), libraries)
 
     @abc.abstractmethod

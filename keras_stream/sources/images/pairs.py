@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from keras_stream._util.signatures import Signature
-from keras_stream._util.trees import Array, Tree
+from keras_stream._util.trees import Array, Tree, TreePath
 from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError
 from keras_stream.media.image.files import sample_headers
 from keras_stream.media.image.masks import MaskReader
@@ -62,6 +62,9 @@ class PairSource(ImageSource):
         source._use_for_targets(self._target_reader.with_options(shared))
         return source
 
+    def image_options(self) -> Mapping[TreePath, ImageOptions]:
+        return {**super().image_options(), Y: self._target_reader.options}
+
     def _decoding(self) -> tuple[object, object]:
         return (self.reader.decoding(), self._target_reader.decoding()), LIBRARIES
 
@@ -80,7 +83,7 @@ class PairSource(ImageSource):
             size = decoded.full_size or decoded.pixels.shape[:2]
             with self._naming_target(index):
                 target = self._decode_target(index, target_file, size, reading)
-            return self.reader.fit(decoded, reading.notices, lambda: self.key(index)), target
+            return self._fitted(index, decoded, reading), target
 
         return PendingImages([file, target_file], finish).shaped(self.reader.options, file)
 

@@ -10,7 +10,9 @@ from keras_stream._util.trees import Array, Tree, TreePath
 from keras_stream.columns.labels.held import Labels, Outputs
 from keras_stream.errors import BAD_FILE
 from keras_stream.media.image import jpeg, kernel
+from keras_stream.media.image.decoding import DecodedImage
 from keras_stream.media.image.files import sample_headers
+from keras_stream.media.image.following import sizes_of
 from keras_stream.media.image.options import IMAGE_OPTION_NAMES, ImageOptions
 from keras_stream.media.image.reader import LIBRARIES, ImageReader
 from keras_stream.media.image.resizing import BLURRING
@@ -85,16 +87,22 @@ class ImageSource(FileSource, DecodesJpegs):
         file = self.reader.job_for(self.paths.read(index))
 
         def finish(reading: ReadContext) -> Tree:
-            return self.reader.decode(file, reading.notices, lambda: self.key(index))
+            return self._fitted(index, self.reader.decode_upright(file), reading)
 
         return PendingImages([file], finish).shaped(self.reader.options, file)
+
+    def _fitted(self, index: int, decoded: DecodedImage, reading: ReadContext) -> Tree:
+        pixels = self.reader.fit(decoded, reading.notices, lambda: self.key(index))
+        if self.labels_follow_loaded:
+            return pixels, sizes_of(decoded, self.reader.options)
+        return pixels
 
     def load_plain(self, indices: Array, allocate: Allocate) -> tuple[Array, list[int]] | None:
         """Decode the JPEGs of the wanted size straight into a batch, and list their rows.
 
         Thumbnails cost less to decode than to handle one by one.
         """
-        if not (self.has_plain and kernel.library()):
+        if self.labels_follow_loaded or not (self.has_plain and kernel.library()):
             return None
         shape: Any = (*(self.reader.options.image_size or ()), self.reader.channels)
         batch = allocate((len(indices), *shape), self.reader.dtype)

@@ -10,10 +10,10 @@ from typing import Any, Self
 import cv2
 import numpy as np
 
-from keras_stream._util.trees import Array, Tree
+from keras_stream._util.trees import Array, Tree, TreePath
 from keras_stream.columns.labels.held import Labels, Outputs
 from keras_stream.errors import DataError, Fix
-from keras_stream.media.image.options import UsualSize, fit_to_size
+from keras_stream.media.image.options import ImageOptions, UsualSize, fit_to_size
 from keras_stream.media.random_windows import RANDOM_WINDOWS, WINDOW_STREAM
 from keras_stream.media.video.frames import Timeline, Video, library
 from keras_stream.media.video.options import VIDEO_OPTION_NAMES, VideoOptions
@@ -57,6 +57,9 @@ class VideoSource(FileSource):
         source._use(self.options.changed(changes))
         return source
 
+    def image_options(self) -> Mapping[TreePath, ImageOptions]:
+        return {self._main: self.options.image}
+
     def _decoding(self) -> tuple[object, object]:
         # The first item rises when we decode differently, so that caches are filled anew.
         return self.options, (1, library().__version__, cv2.__version__)
@@ -75,18 +78,25 @@ class VideoSource(FileSource):
     def expect(self, indices: Array, reading: ReadContext) -> None:
         """Fetch nothing ahead, since files may be long and are read by seeking."""
 
-    def _fit(self, pixels: Array) -> Array:
+    def _fit(self, sizes: set[tuple[int, ...]], pixels: Array) -> Array:
+        sizes.add(pixels.shape[:2])
         pixels = fit_to_size(pixels, self.options.image.for_size(*pixels.shape[:2]))
         is_grey = self.options.image.color_mode == "grayscale"
         return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None] if is_grey else pixels
 
     @contextlib.contextmanager
-    def video(self, index: int) -> Iterator[tuple[Video, Timeline]]:
-        """Open a file, with its timeline. That of a long file is kept, so it is made only once."""
+    def video(
+        self, index: int, sizes: set[tuple[int, ...]] | None = None
+    ) -> Iterator[tuple[Video, Timeline]]:
+        """Open a file, with its timeline. That of a long file is kept, so it is made only once.
+
+        `sizes` collects the stored sizes of the frames that are decoded.
+        """
+        fit = functools.partial(self._fit, set() if sizes is None else sizes)
         with self.paths.open(index) as file:
             is_long = file.seek(0, os.SEEK_END) > _LONG_FILE
             file.seek(0)
-            with Video(file, self._fit, self.options.image.max_pixels).opened() as video:
+            with Video(file, fit, self.options.image.max_pixels).opened() as video:
                 if not is_long:
                     yield video, video.timeline()
                     return
@@ -98,10 +108,16 @@ class VideoSource(FileSource):
 
     def load(self, index: int, reading: ReadContext) -> Tree:
         draw = reading.rng(index, WINDOW_STREAM).random() if self._is_random(reading) else 0
-        with self.video(index) as (video, timeline):
+        sizes: set[tuple[int, ...]] = set()
+        with self.video(index, sizes) as (video, timeline):
             frames = video.frames(timeline, functools.partial(self.options.choose, draw=draw))
         if len({frame.shape for frame in frames}) > 1:
             raise DataError(
                 "its frames change in size.", Fix("image_size", purpose="to resize them")
             )
-        return np.stack(frames)
+        if not self.labels_follow_loaded:
+            return np.stack(frames)
+        if len(sizes) > 1:
+            raise DataError("its frames change in size, so its coordinates fit only some of them.")
+        size = sizes.pop()
+        return np.stack(frames), np.array([*size, *size, 1], np.int32)
