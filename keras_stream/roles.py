@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_stream._util.checks import some_of, suggestion
 from keras_stream._util.trees import Array, TreePath, spell_path
-from keras_stream.errors import ArgumentError, ArgumentTypeError
+from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_stream.parts import BoxRole, Part, Role
 
 DeclaredRoles = Mapping[str, str]
@@ -64,6 +64,18 @@ def as_coordinates(leaf: Any, role: Role | BoxRole) -> Array:
     """Boxes or keypoints as floats, so that moving them rounds nothing."""
     array = np.asarray(leaf, np.float32)
     return array.reshape(0, 4) if isinstance(role, BoxRole) and not array.size else array
+
+
+def check_corners(path: TreePath, values: Array, role: Role | BoxRole) -> None:
+    """Refuse boxes whose numbers cannot be left, top, right and bottom."""
+    if role is BoxRole.XYXY and values.shape[-1:] == (4,):
+        is_inverted = (values[..., 2:] < values[..., :2]).any(axis=-1)
+        if is_inverted.any():
+            raise DataError(
+                f"`roles` says that {spell_path(path)} holds the left, top, right and bottom of "
+                f"boxes, but {values[is_inverted][0].tolist()} ends before it begins. Name "
+                'another format there if they have one, such as "xywh".'
+            )
 
 
 def misfit(path: TreePath, role: Role | BoxRole, shape: tuple[int, ...]) -> ArgumentError:

@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "augment": {"media", "loader"},
     "packing": LOADING | set(READING),
     "preview": LOADING | {"media"},
-    "bridge": LOADING | FRAMEWORKS | {"media", "sources"},
+    "bridge": LOADING | FRAMEWORKS | {"augment", "media", "sources"},
     "sequences": FREE_OF_KERAS | FRAMEWORKS | {"bridge"},
     "layers": FREE_OF_KERAS | FRAMEWORKS | {"bridge", "sequences"},
     "callbacks": FREE_OF_KERAS | FRAMEWORKS | {"bridge", "sequences"},

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from keras_stream.augment._albumentations import with_albumentations
 from keras_stream.errors import ArgumentTypeError
 from keras_stream.loader.worker.listed_steps import listed_steps
 from keras_stream.loader.worker.steps import Steps
@@ -30,7 +31,7 @@ class Chain(Steps):
             raise ArgumentTypeError(
                 f"Chain takes functions `fn(x, y, rng)`. Received: {steps!r:.200}."
             )
-        super().__init__(listed_steps("augment", listed))
+        super().__init__(listed_steps("augment", with_albumentations("augment", listed)))
 
     def __repr__(self) -> str:
         return f"Chain({', '.join(map(repr, self._steps))})"

@@ -166,8 +166,16 @@ def _move_boxes(
     corners = boxes.to_corners(np.reshape(parts[own], (-1, 4)), role, movement.source)
     corners, kept = boxes.moved(corners, movement)
     parts[own] = boxes.from_corners(corners, role, movement.result).reshape(shape)
+    drop_boxes(parts, own, kept, roles, movement.result)
+
+
+def drop_boxes(
+    parts: dict[TreePath, Any], own: TreePath, kept: Array, roles: Roles, size: tuple[int, int]
+) -> None:
+    """Take away the boxes that are not `kept` in an image that now has this `size`."""
     if kept.all():
         return
+    shape = np.shape(parts[own])
     beside = [path for path in parts if len(own) > 1 and path[:-1] == own[:-1]]
     # A source that has classes for its boxes pads them itself. The user's arrays keep their shape.
     drops_rows = any(roles[path] is Role.BOX_CLASSES for path in beside)
@@ -180,7 +188,7 @@ def _move_boxes(
     weights = [path for path in parts if path[0] == 2 and own[0] == 1]
     for path in beside + weights:
         rows = np.asarray(parts[path])
-        if _has_row_for_each(rows, roles[path], len(kept), movement.result):
+        if _has_row_for_each(rows, roles[path], len(kept), size):
             parts[path] = rows[kept] if drops_rows else _with_padding(path, rows, ~kept)
 
 

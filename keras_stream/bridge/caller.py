@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from keras_stream.augment._albumentations import with_albumentations
 from keras_stream.bridge.batch_layers import LayerStep
 from keras_stream.bridge.hosts import find_hosts
 from keras_stream.errors import ArgumentError, ArgumentTypeError
@@ -18,13 +19,15 @@ def keras_caller(sequence: object) -> Caller:
 
 
 def with_layer_steps(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The same options, with a `LayerStep` in place of each Keras layer."""
+    """The same options, with a step in place of each Keras layer or albumentations pipeline."""
     for name in ("transform", "augment"):
         given = keywords.get(name)
         steps = given if isinstance(given, list | tuple) else [given]
         if any(isinstance(step, keras.Layer) for step in steps):
             raise ArgumentTypeError(f"A Keras layer works on batches. Pass it as `batch_{name}`.")
     options = dict(keywords)
+    for name in options.keys() & {"transform", "augment"}:
+        options[name] = with_albumentations(name, options[name])
     for name, is_random in (("batch_transform", False), ("batch_augment", True)):
         if options.get(name) is not None:
             options[name] = list(_steps(options[name], is_random)) or None

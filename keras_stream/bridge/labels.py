@@ -15,7 +15,7 @@ from keras_stream.errors import ArgumentError
 from keras_stream.loader.worker.padding import before_tail
 from keras_stream.loader.worker.pipeline import Pipeline
 from keras_stream.loader.worker.voids import with_void
-from keras_stream.parts import NO_CLASS, BoxRole, Part, Role, Y, pads_left
+from keras_stream.parts import NO_CLASS, Part, Role, Y, pads_left
 
 
 class LabelMasks:
@@ -40,13 +40,14 @@ class LabelMasks:
         if labels.ndim == 1 or is_one_class:
             ignored = target.ignore_class
             return None if ignored is None else Mask(labels.reshape(-1) != ignored, 1.0)
-        if any(isinstance(part.role, BoxRole) for part in parts.values()):
+        if any(part.role is Role.BOX_CLASSES for part in parts.values()):
             return None  # Only a user's own loss takes boxes, and it knows them by their -1.
         part = part_of(path, labels, origin.loader.pipeline)
         labels = channels_last(labels, part)
         first = self._first_shapes.setdefault(path, labels.shape)
         masks = _of_voids(labels, part, target)
-        if origin.loader.pipeline.pads or any(declared.pads for declared in parts.values()):
+        is_padded = origin.loader.pipeline.pads or parts.get(path, Part()).pads
+        if is_padded or any(declared.pads for declared in parts.values()):
             if varying := self._varying_axes(path, labels, origin, target):
                 masks.append(np.ones(labels.shape[: max(varying) + 1], bool))
             real = _of_padding(path, labels, batch, origin)

@@ -16,7 +16,7 @@ from keras_stream.loader.worker.pipeline import Pipeline
 from keras_stream.loader.worker.reader import Reader
 from keras_stream.order.samplers import Samples
 from keras_stream.packing.boxes import BoxRecords
-from keras_stream.parts import BoxRole, Part, Role, X, Y
+from keras_stream.parts import Part, Role, X, Y
 from keras_stream.source import Source
 from keras_stream.sources.boxes.source import Detection
 from keras_stream.sources.detect import detect_rows
@@ -138,7 +138,7 @@ def as_records(source: Any, image_size: Size | None, options: RunOptions) -> tup
             )
         if isinstance(loader.source, Detection) and loader.options.transform is None:
             return _of_boxes(loader.source, skip, loader.samples)
-        if any(isinstance(part.role, BoxRole) for part in loader.source.parts.values()):
+        if any(part.role is Role.BOX_CLASSES for part in loader.source.parts.values()):
             warn(
                 "These boxes are stored as plain numbers, which no augmentation will move. For "
                 "shards that DetectionSequence reads, pack each sequence alone and without "

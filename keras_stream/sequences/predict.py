@@ -23,6 +23,7 @@ from keras_stream._util.trees import (
     map_with_paths,
 )
 from keras_stream.augment import Chain
+from keras_stream.bridge.caller import with_layer_steps
 from keras_stream.bridge.dataset import with_loader
 from keras_stream.bridge.feed import Feed
 from keras_stream.bridge.handover import Handover
@@ -30,6 +31,7 @@ from keras_stream.bridge.keras_hook import is_hub_task
 from keras_stream.bridge.reading import Purpose
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_stream.loader.parent.loader import Loader, loader_of
+from keras_stream.loader.worker.listed_steps import as_function
 from keras_stream.loader.worker.steps import Step, UserStep, centred_steps
 from keras_stream.order.samplers import as_array
 from keras_stream.sequences.stream import StreamSequence
@@ -200,6 +202,7 @@ def predict(
 def _loaders(loader: Loader, augment: Any, passes: int) -> list[Loader]:
     loader = loader.view(batch_size=loader.options.batch_size or 1)
     if augment is not None:
+        augment = as_function("augment", with_layer_steps({"augment": augment})["augment"])
         # The images get the size that they have without `augment`, unless it crops them itself.
         sizing = [] if centred_steps(augment) else centred_steps(loader.options.augment)
         return loader.augmented_in_order(Chain(*sizing, augment) if sizing else augment, passes)

@@ -12,6 +12,7 @@ from keras_stream.roles import (
     DeclaredParts,
     are_coordinates,
     as_coordinates,
+    check_corners,
     check_keys,
     fits,
     names_of,
@@ -44,7 +45,10 @@ class Declaring(Step):
             roles[path] = part.role
             if isinstance(part.role, BoxRole):
                 roles.pop(LOST_BOXES, None)
-            return as_coordinates(leaf, part.role) if are_coordinates(part.role) else leaf
+            if are_coordinates(part.role):
+                leaf = as_coordinates(leaf, part.role)
+                check_corners(path, leaf, part.role)
+            return leaf
 
         changed: Sample = map_with_paths(declared, sample)
         if self.keys_to_check and sample[1] is not None:  # A test set may lack the labels.

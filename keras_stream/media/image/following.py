@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Array, TreePath, map_with_paths, spell_path
+from keras_stream._util.trees import Array, TreePath, leaves_with_paths, map_with_paths, spell_path
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.media import boxes, keypoints
 from keras_stream.media.image.decoding import DecodedImage
@@ -19,6 +19,7 @@ from keras_stream.roles import (
     DeclaredParts,
     are_coordinates,
     as_coordinates,
+    check_corners,
     fits,
     misfit,
 )
@@ -37,44 +38,58 @@ def sizes_of(decoded: DecodedImage, options: ImageOptions) -> Array:
 class Follower:
     """Moves the coordinates of samples, which are those of the upright image at its stored size."""
 
-    def __init__(self, roles: dict[TreePath, Role | BoxRole], options: ImageOptions) -> None:
-        self.roles, self._options = roles, options
+    def __init__(
+        self, roles: dict[TreePath, Role | BoxRole], parts: DeclaredParts, options: ImageOptions
+    ) -> None:
+        self.roles, self._parts, self._options = roles, parts, options
         self.needs_sizes = options.least_size is not None
 
     def followed(self, sample: Sample, sizes: Array | None) -> Sample:
         """A sample or batch with float coordinates. `sizes` has the `sizes_of` each image."""
-
-        def follow(path: TreePath, leaf: Any) -> Any:
-            if (role := self.roles.get(path)) is None:
-                return leaf
-            if np.asarray(leaf).dtype.kind not in "biuf":
+        found = dict(leaves_with_paths(sample))
+        for path, role in self.roles.items():
+            if np.asarray(found[path]).dtype.kind not in "biuf":
                 raise ArgumentError(
                     f"`roles` says that {spell_path(path)} holds coordinates, but it is text, "
                     "which cannot follow the image. Store it as numbers."
                 )
-            values = as_coordinates(leaf, role)
+            found[path] = values = as_coordinates(found[path], role)
+            check_corners(path, values, role)
             if sizes is None:
-                return values
+                continue
             if sizes.ndim == 1:
-                return self._moved(path, values, role, sizes)
-            rows = zip(values, sizes, strict=True)
-            return np.stack([self._moved(path, row, role, own) for row, own in rows])
-
-        changed: Sample = map_with_paths(follow, sample)
+                found[path] = self._moved(path, values, role, sizes)
+            else:
+                rows = zip(values, sizes, strict=True)
+                found[path] = np.stack([self._moved(path, row, role, own) for row, own in rows])
+            if isinstance(role, BoxRole) and values.ndim > sizes.ndim and len(path) > 1:
+                self._pad_beside(found, path, values.any(axis=-1) & ~found[path].any(axis=-1))
+        changed: Sample = map_with_paths(lambda path, _: found[path], sample)
         return changed
+
+    def _pad_beside(self, found: dict[TreePath, Any], own: TreePath, is_gone: Array) -> None:
+        """Make padding of the rows, such as classes, that lie beside boxes which are cut away."""
+        for path, part in self._parts.items() if is_gone.any() else ():
+            is_beside = path[:-1] == own[:-1] and part.role in (*OPEN_ROLES, Role.KEYPOINTS)
+            if is_beside and np.shape(found[path])[: is_gone.ndim] == is_gone.shape:
+                found[path] = rows = np.array(found[path])
+                rows[is_gone] = part.fill((), path, rows.dtype)
 
     def _moved(self, path: TreePath, values: Array, role: Role | BoxRole, sizes: Array) -> Array:
         if not fits(role, values.shape):
             error = misfit(path, role, values.shape)
-            raise ArgumentError(f"{error.problem} If a function reshapes it:", RESIZE_LATER)
+            raise ArgumentError(
+                f"{error.problem} A function may reshape it before it is resized.", RESIZE_LATER
+            )
         geometries = self._geometries(*sizes.tolist())
         if not isinstance(role, BoxRole):
             for geometry in geometries:
                 values = keypoints.moved(values, geometry)
-            return values.astype(np.float32, copy=False)
+            return values
         corners = boxes.to_corners(values.reshape(-1, 4), role, geometries[0].source)
         for geometry in geometries:
-            corners = boxes.moved(corners, geometry)[0]
+            corners, kept = boxes.moved(corners, geometry)
+        corners[~kept] = 0
         return boxes.from_corners(corners, role, geometries[-1].result).reshape(values.shape)
 
     def _geometries(
@@ -114,7 +129,7 @@ def follower_of(
         _check_origin_is_known(parts, arrays)
     if options.image_size and (options.crop_to_aspect_ratio or options.pad_to_aspect_ratio):
         _check_no_pictures(parts, arrays)
-    return Follower(roles, options) if roles else None
+    return Follower(roles, parts, options) if roles else None
 
 
 def _check_masks_are_not_blended(
