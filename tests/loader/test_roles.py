@@ -212,7 +212,7 @@ def test_lists_of_varying_length_are_padded_and_not_moved_there(files):
 
 @pytest.mark.parametrize("is_listed", [True, False])
 def test_padded_boxes_count_in_no_score(files, is_listed):
-    labels = [np.float32([[4, 4, 4, 4]] * (1 + at % 3)) for at in range(len(files))]
+    labels = [np.float32([[4, 4, 6, 6]] * (1 + at % 3)) for at in range(len(files))]
     options = {"workers": 0, "roles": {"y": "boxes"}}
     if is_listed:
         seq = ks.ImageListSequence(files[3:4] * 6, labels, image_size=64, verbose=False, **options)
