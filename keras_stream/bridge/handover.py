@@ -179,7 +179,8 @@ class Handover:
         else:
             trained.check_range(self.model, loader, parts)
         has_positions = any(np.ndim(parts[path]) > 1 for path in labels)
-        declared = loader.source.parts.values()
+        known = loader.source.parts
+        declared = [*known.values(), *(known.get(path, _UNDECLARED) for path in labels)]
         may_pad = (
             loader.pipeline.pads
             or loader.pipeline.fills
