@@ -49,10 +49,10 @@ def hue(image: Array, turns: float) -> Array:
     hsv[..., 0] += 360 * (turns % 1)  # OpenCV wraps angles above 360, but none below 0.
     turned = cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB)
     if image.dtype == np.uint8:
-        return cv2.convertScaleAbs(turned)
+        return np.asarray(cv2.convertScaleAbs(turned))
     if math.isnan(image.sum()):
         return np.where(np.isnan(image).any(axis=2, keepdims=True), image, turned)
-    return turned
+    return np.asarray(turned)
 
 
 def sharpness(image: Array, factor: float) -> Array:
@@ -69,7 +69,7 @@ def sharpness(image: Array, factor: float) -> Array:
     changed = changed.reshape(image.shape)
     changed[0], changed[-1] = image[0], image[-1]
     changed[:, 0], changed[:, -1] = image[:, 0], image[:, -1]
-    return changed
+    return np.asarray(changed)
 
 
 def posterize(image: Array, bits: int) -> Array:
@@ -106,15 +106,15 @@ def greyscale(image: Array) -> Array:
     if image.shape[2] != 3:
         return image
     if image.dtype == np.uint8:
-        return cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
-    return cv2.transform(image, _TO_GREY)
+        return np.asarray(cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB))
+    return np.asarray(cv2.transform(image, _TO_GREY))
 
 
 def blur(image: Array, kernel_size: tuple[int, int], sigma: float) -> Array:
     """A Gaussian blur with mirrored edges. It needs no range, so it takes any dtype of OpenCV's."""
     if image.shape[2] > _MOST_OPENCV_CHANNELS:
         return _each_plane(image, lambda plane: cv2.GaussianBlur(plane, kernel_size, sigma))
-    return cv2.GaussianBlur(image, kernel_size, sigma).reshape(image.shape)
+    return np.asarray(cv2.GaussianBlur(image, kernel_size, sigma)).reshape(image.shape)
 
 
 def _away_from(pixels: Array, level: float, factor: float) -> Array:
@@ -133,7 +133,7 @@ def _mean(plane: Array) -> float:
 
 
 def _luma(image: Array) -> Array:
-    return cv2.transform(image, _LUMA[None])
+    return np.asarray(cv2.transform(image, _LUMA[None]))
 
 
 def _stretched(plane: Array) -> Array:
@@ -169,14 +169,14 @@ def _equalized_floats(plane: Array) -> Array:
 def _looked_up(pixels: Array, table: Array) -> Array:
     """Replace each byte by its entry, which is rounded down as in Pillow."""
     entries = np.minimum(np.maximum(table, 0), 255).astype(np.uint8)  # `clip` is slow to start.
-    return cv2.LUT(_rows(pixels), entries).reshape(pixels.shape)
+    return np.asarray(cv2.LUT(_rows(pixels), entries)).reshape(pixels.shape)
 
 
 def _each_plane(image: Array, change: Callable[[Array], Array]) -> Array:
     if image.shape[2] > _MOST_OPENCV_CHANNELS:
         planes = np.ascontiguousarray(np.moveaxis(image, 2, 0))
         return np.stack([change(plane) for plane in planes], axis=2)
-    return cv2.merge([change(plane) for plane in cv2.split(image)]).reshape(image.shape)
+    return np.asarray(cv2.merge([change(plane) for plane in cv2.split(image)])).reshape(image.shape)
 
 
 def _rows(pixels: Array) -> Array:
