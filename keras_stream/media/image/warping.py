@@ -45,6 +45,10 @@ class Warp(NamedTuple):
     def apply(
         self, image: Array, interpolation: str = "nearest", antialias: bool = False, fill: Any = 0
     ) -> Array:
+        a, b, across, c, d, down = self.inverse
+        if (a, b, c, d, across % 1, down % 1) == (1, 0, 0, 1, 0, 0):  # A plain copy is quicker.
+            window = Box(int(down), int(across), *self.source)
+            return PaddedWindow(self.source, window, "constant").apply(image, fill=fill)
         fill = for_each_channel(fill, image)
         if interpolation == "nearest" or image.dtype.kind == "b":
             return self._picked(image, fill)
