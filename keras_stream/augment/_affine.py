@@ -12,7 +12,6 @@ from keras_stream.augment._operation import Operation, image_size
 from keras_stream.augment._pixels import check_interval
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.worker.steps import Roles
-from keras_stream.media.image.geometry import Geometry
 from keras_stream.media.image.warping import WARP_INTERPOLATIONS, Fill, Warp, check_fill
 from keras_stream.source import Sample
 
@@ -117,8 +116,11 @@ def warp_sample(
     if matrix_for is None and is_usual(sample, roles):
         return sample
     size = image_size(sample, roles, step)
-    movement = Geometry(size) if matrix_for is None else Warp(size, matrix_for(*size))
-    return moved_sample(sample, roles, step, movement, interpolation, fill=fill)
+    if matrix_for is None:
+        return moved_sample(sample, roles, step, Warp(size, (1, 0, 0, 0, 1, 0)), fill=fill)
+    return moved_sample(
+        sample, roles, step, Warp(size, matrix_for(*size)), interpolation, fill=fill
+    )
 
 
 def _checked_angles(name: str, given: Any, most: float = math.inf) -> Pair:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -23,17 +24,20 @@ from keras_stream._util.trees import (
     map_with_paths,
 )
 from keras_stream.augment import Chain
+from keras_stream.augment._operation import Operation
 from keras_stream.bridge.caller import with_layer_steps
 from keras_stream.bridge.dataset import with_loader
 from keras_stream.bridge.feed import Feed
 from keras_stream.bridge.handover import Handover
 from keras_stream.bridge.keras_hook import is_hub_task
 from keras_stream.bridge.reading import Purpose
-from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
+from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, Fix
 from keras_stream.loader.parent.loader import Loader, loader_of
 from keras_stream.loader.worker.listed_steps import as_function
-from keras_stream.loader.worker.steps import Step, UserStep, centred_steps
+from keras_stream.loader.worker.steps import centred_steps, steps_of
 from keras_stream.order.samplers import as_array
+from keras_stream.parts import Part, Role, Y
+from keras_stream.roles import ROLES, are_coordinates
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.source import Source
 
@@ -125,8 +129,9 @@ def predict(
         out: A `.npy` file to stream the values to, so that they need not fit in memory. A model
             with several outputs gets a file for each, such as `out.0.npy`.
         verbose: Show progress.
-        augment: A function like that of a sequence, to run on each sample. It follows the seed of
-            the sequence.
+        augment: A step, a function or a list of them, to run on each sample. It follows the seed of
+            the sequence. Steps that move pixels at random are refused for outputs that may be
+            about places, such as masks, anchors and keypoints.
         passes: Average the predictions for this many draws of `augment`.
 
     Returns:
@@ -152,6 +157,8 @@ def predict(
     check_kind("out", out, str | os.PathLike | None, "the path of a .npy file")
     if out is not None and (Path(out).suffix != ".npy" or not Path(out).parent.is_dir()):
         raise ArgumentError(f"`out` must be a .npy file in an existing folder. Received: {out!r}.")
+    if augment is not None:
+        augment = as_function("augment", with_layer_steps({"augment": augment})["augment"])
     loaders = _loaders(loader_of(seq), augment, check_integer("passes", passes, 1))
     feeds = [_feed(model, with_loader(seq, loader)) for loader in loaders]
     view = feeds[0].handover.view_of(loaders[0])
@@ -202,7 +209,6 @@ def predict(
 def _loaders(loader: Loader, augment: Any, passes: int) -> list[Loader]:
     loader = loader.view(batch_size=loader.options.batch_size or 1)
     if augment is not None:
-        augment = as_function("augment", with_layer_steps({"augment": augment})["augment"])
         # The images get the size that they have without `augment`, unless it crops them itself.
         sizing = [] if centred_steps(augment) else centred_steps(loader.options.augment)
         return loader.augmented_in_order(Chain(*sizing, augment) if sizing else augment, passes)
@@ -235,13 +241,7 @@ def _predicted(model: Any, feed: Feed) -> Iterator[_Predicted]:
 def _averaged(draws: Sequence[_Predicted], source: Source, augment: Any) -> Tree:
     """The mean of the outputs for several draws of `augment` on one batch."""
     first = draws[0]
-    steps = augment.steps() if isinstance(augment, Step) else ()
-    moves_pixels = any(step.is_random and not isinstance(step, UserStep) for step in steps)
-    if moves_pixels and any(np.ndim(output) > 3 for output in keras.tree.flatten(first.outputs)):
-        raise ArgumentError(
-            "`augment` moves the pixels, and the model's output has pixels of its own, which would "
-            "no longer lie where those of the file do. Predict each flip by itself, and undo it."
-        )
+    _check_has_no_places(first.outputs, source, augment)
     for other in draws[1:]:
         if failed := np.setxor1d(first.rows, other.rows).tolist():
             raise DataError(
@@ -255,6 +255,33 @@ def _averaged(draws: Sequence[_Predicted], source: Source, augment: Any) -> Tree
         return np.asarray(np.mean(outputs, axis=0, dtype=np.float64).astype(kind))
 
     return keras.tree.map_structure(mean, *(draw.outputs for draw in draws))
+
+
+def _check_has_no_places(outputs: Tree, source: Source, augment: Any) -> None:
+    """Refuse outputs that may be about places in an image which `augment` has moved at random."""
+    steps = steps_of("augment", augment)
+    moving = [
+        step for step in steps if step.is_random and (isinstance(step, Operation) or step.fills)
+    ]
+    labels = source.parts.get(Y, Part())
+    if not moving or (labels.is_declared and labels.role is Role.NUMBERS):
+        return
+    has_coordinates = any(
+        are_coordinates(role)
+        for role in (
+            *(part.role for path, part in source.parts.items() if path[0] == 1),
+            *(ROLES[name] for name in source.declared_roles.values()),
+        )
+    )
+    for output in keras.tree.flatten(outputs):
+        shape = np.shape(output)[1:]
+        if math.prod(shape[:-1]) > 1 or (has_coordinates and math.prod(shape) > 1):
+            raise ArgumentError(
+                f"{type(moving[0]).__name__} in `augment` moves the pixels, and the model's output "
+                f"of shape {shape} may have pixels, anchors or coordinates of its own, which would "
+                "no longer lie where the file's do. Predict each flip by itself, and undo it.",
+                Fix("roles", '{"y": "numbers"}', "to the sequence if no output is about a place"),
+            )
 
 
 def _joined(batches: list[Tree]) -> Tree:

@@ -165,12 +165,16 @@ class Pipeline:
             steps += steps_of("augment", self.augment)
         elif self.augment is not None:
             steps += unaugmented_steps(self.augment, self.centres_crops and not self._is_cropped())
-            if self.fills and any(part.role is Role.MASK for part in self.source.parts.values()):
+            if self.fills and self._has_masks():
                 steps.append(WideningMasks(self.source.parts))
         if not self.source.declared_roles:
             return steps
         sees_all_parts = (random or self.augment is None) and not self._has_batch_functions()
         return with_declaring(steps, self.source, self._own_role_keys() if sees_all_parts else ())
+
+    def _has_masks(self) -> bool:
+        of_source = (part.role is Role.MASK for part in self.source.parts.values())
+        return any(of_source) or "mask" in self.source.declared_roles.values()
 
     def _own_role_keys(self) -> list[str]:
         """The keys of `roles` that no side answers for."""
