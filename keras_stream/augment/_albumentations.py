@@ -89,6 +89,11 @@ class Albumentations(Step):
         """If it `is_unaugmented`, it stands for a random step, and any draw is a fixed one."""
         self.pipeline, self.is_random, self._is_unaugmented = pipeline, is_random, is_unaugmented
 
+    @property
+    def moves_pixels(self) -> bool:
+        transforms = _all_within(self.pipeline)
+        return not all(_is_one_of(it, "ImageOnlyTransform", "BaseCompose") for it in transforms)
+
     def check(self) -> None:
         """Refuse what would leave training and validation with different data."""
         always = list(_always_applied(self.pipeline))
@@ -169,9 +174,7 @@ class Albumentations(Step):
         return changed
 
     def _applied(self, sample: Sample, roles: Roles, rng: Any, running: _Running) -> Sample:
-        transforms = list(_all_within(self.pipeline))
-        moves = not all(_is_one_of(it, "ImageOnlyTransform", "BaseCompose") for it in transforms)
-        targets = Targets(sample, roles, moves)
+        targets = Targets(sample, roles, self.moves_pixels)
         kinds = tuple(targets.kinds.items())
         if kinds not in running.pipelines:
             running.pipelines[kinds] = self._pipeline_for(targets.kinds)

@@ -19,6 +19,7 @@ class Operation(Step):
     interpolation = "nearest"
     antialias = False
     fill: Fill = 0
+    moves_pixels = True
 
     @abc.abstractmethod
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Movement: ...

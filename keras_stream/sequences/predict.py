@@ -24,7 +24,6 @@ from keras_stream._util.trees import (
     map_with_paths,
 )
 from keras_stream.augment import Chain
-from keras_stream.augment._operation import Operation
 from keras_stream.bridge.caller import with_layer_steps
 from keras_stream.bridge.dataset import with_loader
 from keras_stream.bridge.feed import Feed
@@ -260,9 +259,7 @@ def _averaged(draws: Sequence[_Predicted], source: Source, augment: Any) -> Tree
 def _check_has_no_places(outputs: Tree, source: Source, augment: Any) -> None:
     """Refuse outputs that may be about places in an image which `augment` has moved at random."""
     steps = steps_of("augment", augment)
-    moving = [
-        step for step in steps if step.is_random and (isinstance(step, Operation) or step.fills)
-    ]
+    moving = [step for step in steps if step.is_random and step.moves_pixels]
     labels = source.parts.get(Y, Part())
     if not moving or (labels.is_declared and labels.role is Role.NUMBERS):
         return

@@ -120,7 +120,8 @@ def test_validation_gets_the_middle_and_is_padded_where_training_is(tmp_path):
         ),
     ]:
         seq = ks.ImageListSequence(paths, image_size=None, augment=step, **HERE)
-        np.testing.assert_array_equal(seq.split(0.5)[1][0][0][0], expected)
+        identity = keras.Sequential([keras.Input((None, None, 3)), keras.layers.Identity()])
+        np.testing.assert_array_equal(identity.predict(seq, verbose=0)[0], expected)
     with pytest.raises(ValueError, match="pad_if_needed"):
         A.RandomCrop(50, padding=1)(NOISE, None, rng())
 
@@ -350,4 +351,6 @@ def test_flips_are_not_averaged_over_anchors_or_coordinates():
         with pytest.raises(ValueError, match="RandomFlip in `augment` moves the pixels"):
             predict(shape, [A.RandomFlip()], roles=roles)
     assert predict((4, 3), A.RandomFlip(), roles={"y": "numbers"}).shape == (1, 4, 3)
+    with pytest.raises(ValueError, match="RandAugment in `augment`"):
+        predict((4, 3), A.RandAugment())
     assert predict((4, 3), A.ColorJitter(0.1)).shape == (1, 4, 3)

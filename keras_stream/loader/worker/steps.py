@@ -57,6 +57,11 @@ class Step(abc.ABC):
     fills = False
     """True if it may make pixels that the image did not have, such as the corners of a rotation."""
 
+    @property
+    def moves_pixels(self) -> bool:
+        """True if it is known to change where things lie in the image."""
+        return self.fills
+
     @abc.abstractmethod
     def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
         """Return the changed sample, and remove from `roles` what no longer holds."""
