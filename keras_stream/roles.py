@@ -88,8 +88,8 @@ def misfit(path: TreePath, role: Role | BoxRole, shape: tuple[int, ...]) -> Argu
         kind, expected = f"{role.value}s", "(height, width) or (height, width, channels)"
     return ArgumentError(
         f"`roles` says that {spell_path(path)} holds {kind}, which have the shape {expected}. "
-        f"Found {shape}. Give the coordinates of a table as one list of columns, and name only "
-        "that part in `roles`."
+        f"Found {shape}. Name only that part in `roles`, and stack the columns of a table into "
+        'one, as `y={"box": ["x1", "y1", "x2", "y2"]}` does.'
     )
 
 

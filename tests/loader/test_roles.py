@@ -202,7 +202,7 @@ def test_keypoints_follow_the_frames_of_a_video(tmp_path):
 
 
 def test_lists_of_varying_length_are_padded_and_not_moved_there(files):
-    labels = [np.array([point] * (1 + at % 3)) for at, point in enumerate(POINTS)]
+    labels = [[list(point)] * (1 + at % 3) for at, point in enumerate(POINTS)]
     options = QUIET | RESIZINGS[2] | {"roles": {"y": "keypoints"}, "cache": True}
     seq = ks.ImageListSequence(files, labels, **options)
     for _ in range(2):
@@ -261,6 +261,13 @@ def test_roles_hold_for_what_functions_make():
     assert (y["size"] == [17, 17, 30, 20]).all()
     with pytest.raises(ValueError, match="Did you mean 'points'"):
         seq.with_options(roles={"pionts": "keypoints"}, augment=None)[0]
+
+
+def test_a_class_may_lie_in_a_tuple_beside_keypoints():
+    options = {"roles": {"y": "keypoints"}, "augment": A.RandomFlip(), "workers": 0}
+    seq = ks.StreamSequence(samples((np.array([[20, 14]]), 3)), **options)
+    assert_on_dots(seq, lambda y: y[0], count=4)
+    assert seq[0][1][1].tolist() == [3] * 4
 
 
 def test_wrong_roles_are_refused(files):

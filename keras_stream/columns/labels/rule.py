@@ -302,7 +302,8 @@ class _Rule:
             )
         if mode in ("tags", "categorical") or values.container is set:
             return self._tags()
-        if mode != "auto" or self._is_float or values.container is np.ndarray:
+        are_rows = len(values.shape) > 1  # Such as boxes, which no tags could be.
+        if mode != "auto" or self._is_float or values.container is np.ndarray or are_rows:
             return self._sequence()
         if self._are_all_named():
             return self._tags()

@@ -216,6 +216,8 @@ class Pipeline:
             check_keys(self.roles, names)
         for path, values in found.items():
             part = self.source.parts.get(path)
+            if len(path) > 1 and isinstance(path[-1], int) and values.ndim == 1:
+                continue  # A class in a tuple has no name by which `roles` could leave it out.
             if part and part.is_declared and not fits(part.role, values.shape[1:]):
                 raise misfit(path, part.role, values.shape[1:])
 
