@@ -136,7 +136,7 @@ class Targets:
 
 def _are_marked(points: Array) -> Array:
     """False for NaN and for (0, 0, 0), which stand for no point."""
-    is_marked: Array = np.isfinite(points[:, :2]).all(axis=1)
+    is_marked = np.asarray(np.isfinite(points[:, :2]).all(axis=1))
     return is_marked & points.any(axis=1) if points.shape[1] == 3 else is_marked
 
 

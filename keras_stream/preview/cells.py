@@ -124,7 +124,8 @@ def _keypoints(values: Array) -> Array:
     points = values.reshape(-1, 2 if is_flat else values.shape[-1]).astype(np.float64)
     numbers = np.arange(len(points)) % max(1, values.shape[-2] if values.ndim > 1 else len(points))
     is_shown = np.isfinite(points).all(axis=1) & (points[:, 2:] != 0).all(axis=1)
-    return np.column_stack([points[:, :2], numbers])[is_shown]
+    shown: Array = np.column_stack([points[:, :2], numbers])[is_shown]
+    return shown
 
 
 def make_cell(
