@@ -145,7 +145,7 @@ def test_a_transform_must_draw_nothing():
     assert (x.shape, x.max(), y.shape, y.max()) == ((8, 20, 25, 3), 1, (8, 20, 25, 1), 255)
     with pytest.raises(TypeError, match="pass it as `augment`"):
         stream(square(), 0, transform=A.Compose([A.HorizontalFlip()]))
-    with pytest.raises(ks.SampleError, match="pass it as `augment`"):
+    with pytest.raises(ks.KerasStreamError, match="pass it as `augment`"):
         stream(photo(), 0, transform=[A.Compose([A.RandomCrop(8, 8)])])[0]
 
 
