@@ -62,7 +62,9 @@ class LookAhead:
         """
         span = self._span if sequential and self._may_join else 1
         steps = self._batches.share.steps
-        later = itertools.islice((start for start in upcoming if not start.step % span), self._most)
+        # Long runs reach far enough with half as many, and fresh memory costs more than a copy.
+        most = self._most // 2 if span >= TASKS_PER_WORKER else self._most
+        later = itertools.islice((start for start in upcoming if not start.step % span), most)
         runs = [
             _Run(start, min(span - start.step % span, steps - start.step))
             for start in (position, *later)
