@@ -73,7 +73,7 @@ class TensorFlowShapes:
 
         open_axes = _open_in_model(handover, probes[0].batch)
         for probe in probes:
-            open_axes |= _known_to_vary(probe)
+            open_axes |= _known_to_vary(probe) | handover.shapes.open_axes(probe.batch)
         share = probes[0].origins[-1].loader.batches.share
         is_full = probes[0].size * share.steps == share.used or share.is_filled
         rows = probes[0].size if handover.needs_full_batches and is_full else None

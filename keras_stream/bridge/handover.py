@@ -29,6 +29,7 @@ from keras_stream.bridge.model_checks import (
     match_inputs,
 )
 from keras_stream.bridge.reading import Delivered, KerasIteration, Purpose
+from keras_stream.bridge.shapes import FewShapes, few_shapes_for
 from keras_stream.bridge.targets import CTC, Target, targets_of
 from keras_stream.errors import DataError
 from keras_stream.loader.parent.loader import Loader
@@ -64,6 +65,7 @@ class Handover:
         """For each batch of a prediction, how many of its rows are samples, and how many it has."""
         self.checks = InputChecks(model)
         self.lengths = Lengths()
+        self.shapes = FewShapes()
         self.needs_full_batches = fixed_batch_size(self.checks.inputs) is not None
         self.views: dict[Loader, Loader] = {}
         """For each loader that was read, the view that suits the purpose."""
@@ -74,6 +76,7 @@ class Handover:
         self.inputs: dict[TreePath, Input] = {}
         self._targets: dict[TreePath, Target] = {}
         self._tried: set[TreePath] = set()
+        self._with_filler: dict[Loader, bool] = {}
         self._unbuilt_input: Tree = None
         self._has_begun = False
 
@@ -131,7 +134,11 @@ class Handover:
         if list(parts) != self._paths:
             self._begin(batch, parts, origin)
         self.lengths.note(parts, origin.loader.source.parts, self._targets)
+        may_lengthen = bool(self.shapes.axes) and self.shapes.knows(parts, origin)
         masks = self._check(parts, origin)
+        self.shapes.add_masks(parts, masks)
+        if may_lengthen:
+            self.shapes.lengthen(parts, masks)
         batch = map_with_paths(lambda path, _: parts[path], batch)
         if self._class_weights is not None:
             batch = self._class_weights.added_to(
@@ -139,13 +146,14 @@ class Handover:
             )
         size = len(next(iter(parts.values())))
         rows = 0 if any(delivered.is_stand_in for delivered in origins) else size
-        full = self._full_size(origin.loader, size)
+        has_filler = self._has_filler(origin.loader)
+        full = size + -size % self._multiple(origin.loader) if has_filler else size
         if full > size:
             batch = map_leaves(lambda leaf: _filled(leaf, full), batch)
             masks = {path: Mask(_filled(real, full), unit) for path, (real, unit) in masks.items()}
         if origin.loader.has_text:
             batch = backends.text_to_tensors(batch)
-        if self.purpose is not Purpose.PREDICTION and (masks or self._has_filler(origin.loader)):
+        if self.purpose is not Purpose.PREDICTION and (masks or has_filler):
             batch = _with_masks(batch, np.arange(full) < rows, masks)
         return Ready(batch, rows, full, origins)
 
@@ -169,6 +177,7 @@ class Handover:
             self._unbuilt_input = map_leaves(backends.symbolic, batch[0])
             self.look_at_outputs()
         if self._has_begun:
+            self.shapes = FewShapes()  # They were made for other parts.
             return
         self._has_begun = True
         for path, wanted in self.inputs.items():
@@ -178,6 +187,7 @@ class Handover:
             self.remember_training(loader, parts)
         else:
             trained.check_range(self.model, loader, parts)
+        self.shapes = few_shapes_for(self.model, self.purpose, parts, origin, self._targets)
         has_positions = any(np.ndim(parts[path]) > 1 for path in labels)
         known = loader.source.parts
         declared = [*known.values(), *(known.get(path, _UNDECLARED) for path in labels)]
@@ -187,6 +197,7 @@ class Handover:
             or any(part.pads or part.void is not None for part in declared)
         )
         ignores = any(target.ignore_class is not None for target in self._targets.values())
+        may_pad = may_pad or bool(self.shapes.axes)
         may_be_masked = ignores or (has_positions and may_pad)
         if self.purpose is not Purpose.PREDICTION and (may_be_masked or self._has_filler(loader)):
             counting.prepare(self.model, self.purpose is Purpose.TRAINING)
@@ -254,15 +265,16 @@ class Handover:
             counted = channels_last(labels, part)
             parts[path] = checked_labels(path, labels, counted, real, target, part)
             is_of_classes = labels.dtype.kind in "iu" or part.void is not None
-            is_alone = origin.loader.hosts.total == 1  # Others would not join in the trial.
-            if real is not None and is_of_classes and is_alone and not part.channels_first:
-                self._try_own_functions(path, parts, real)
+            may_try = real is not None and is_of_classes and not part.channels_first
+            # Other hosts would not join in the trial.
+            if may_try and target.own_functions and origin.loader.hosts.total == 1:
+                self._try_own_functions(path, parts, masks[path].real)
         return masks
 
     def _try_own_functions(self, path: TreePath, parts: dict[TreePath, Any], real: Array) -> None:
         """Try the user's losses and metrics out, on the first batch that has padding."""
         target = self._targets[path]
-        if not target.own_functions or path in self._tried:
+        if path in self._tried:
             return
         rows = own_scores.partly_real_rows(real)
         if len(rows):
@@ -281,6 +293,11 @@ class Handover:
 
         Training drops what does not come out even, but must fill where it skips.
         """
+        if loader not in self._with_filler:  # Finding the hosts is too slow for every batch.
+            self._with_filler[loader] = self._finds_filler(loader)
+        return self._with_filler[loader]
+
+    def _finds_filler(self, loader: Loader) -> bool:
         multiple = self._multiple(loader)
         hosts = loader.hosts.total
         if multiple == 1 and hosts == 1:
@@ -288,10 +305,6 @@ class Handover:
         is_uneven = loader.is_filled and len(loader.samples) % (multiple * hosts) != 0
         has_short_batch = multiple > 1 or len(loader.samples) < hosts * len(loader)
         return loader.pipeline.skip or (is_uneven and has_short_batch)
-
-    def _full_size(self, loader: Loader, size: int) -> int:
-        multiple = self._multiple(loader)
-        return -(-size // multiple) * multiple if self._has_filler(loader) else size
 
 
 def _origin_of_labels(origins: list[Delivered]) -> Delivered:

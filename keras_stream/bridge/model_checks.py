@@ -1,6 +1,7 @@
 """Converts or refuses the values that a model would destroy or misread in silence."""
 
 import contextlib
+import weakref
 from typing import Any, NamedTuple
 
 import keras
@@ -19,6 +20,9 @@ _8_BIT_SCALES = (1 / 255, 1 / 127.5)
 _CHANCE_TOLERANCE = 1e-3
 _PAD_WITH_0 = Fix("pad_value", "0", "if they are made from the labels")
 
+built_from_a_batch: "weakref.WeakSet[Any]" = weakref.WeakSet()
+"""Models that we have built. A `Sequential` one then shows that batch's shape as its input."""
+
 
 class Input(NamedTuple):
     """What the model says about one of its inputs."""
@@ -34,7 +38,7 @@ def inputs_of(model: Any) -> list[Input]:
     """The inputs of a model; empty if it does not declare them."""
     tensors = []
     with contextlib.suppress(AttributeError, ValueError):
-        tensors = list(model.inputs or ())
+        tensors = [] if model in built_from_a_batch else list(model.inputs or ())
     embeddings = [layer for layer in model.layers if isinstance(layer, keras.layers.Embedding)]
     if not tensors and isinstance(model, keras.Sequential) and embeddings[:1] == model.layers[:1]:
         return [Input(rows=layer.input_dim) for layer in embeddings[:1]]

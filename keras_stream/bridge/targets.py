@@ -26,6 +26,11 @@ def is_of_keras(value: object) -> bool:
     return str(getattr(value, "__module__", "")).startswith("keras.")
 
 
+def has_stock_steps(model: Any) -> bool:
+    """False if a step of the user's may change the labels before the loss gets them."""
+    return all(is_of_keras(getattr(type(model), name)) for name in _LOSS_STEPS)
+
+
 def stock_name(loss: Any) -> str | None:
     """The name of the function behind one of Keras's own losses; `None` for a user's."""
     if isinstance(loss, str):
@@ -73,8 +78,7 @@ def targets_of(
     with contextlib.suppress(AttributeError, ValueError):
         outputs = model.outputs[0] if len(model.outputs) == 1 else model.output
     names = list(getattr(model, "output_names", None) or ())
-    # A step of the user's may change the labels before the loss gets them.
-    is_stock = all(is_of_keras(getattr(type(model), name)) for name in _LOSS_STEPS)
+    is_stock = has_stock_steps(model)
     losses = getattr(model, "loss", None) if is_stock else None
     metrics = keras_hook.given_metrics(model) if is_stock and len(labels) == 1 else []
     targets = {}

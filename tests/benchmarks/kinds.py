@@ -28,10 +28,10 @@ from tests.benchmarks.measure import (
     warmed,
 )
 
-TEXT_LENGTH, WINDOW = 256, 1024
+REVIEWS, TEXT_LENGTH, WINDOW = 16_000, 256, 1024
 
 
-def reviews(settings, count=16_000):
+def reviews(settings, count=REVIEWS):
     """As long as IMDB's, with words as unevenly frequent."""
 
     def write(folder):
@@ -54,19 +54,23 @@ def text_folder(settings):
         vectorize.adapt([it.read_text() for it in sorted(folder.glob("*/*"))[::20]])
         return vectorize
 
+    def rate(data, cached):
+        """A cached run is short, so its whole first epoch is left to warm up."""
+        return fit_rate(data, warm=REVIEWS // 32, epochs=3) if cached else fit_rate(data, epochs=2)
+
     def ours(cache):
         data = ks.TextFolderSequence(folder, tokenizer=layer(), cache=cache, verbose=False)
-        return fit_rate(warmed(data) if cache else data, epochs=2)
+        return rate(warmed(data) if cache else data, cache)
 
     def theirs(cached, parallel):
         vectorize, data = layer(), keras.utils.text_dataset_from_directory(folder, verbose=False)
         data = data.map(lambda x, y: (vectorize(x), y), parallel, deterministic=False)
         data = warmed(data.unbatch().cache()).shuffle(4096).batch(32) if cached else data
-        return fit_rate(data.prefetch(parallel), epochs=2)
+        return rate(data.prefetch(parallel), cached)
 
     def floor():
         data = ks.TextFolderSequence(folder, tokenizer=layer(), workers=0, verbose=False)
-        return fit_rate(OneBatch(data[0], len(data)), epochs=2)
+        return rate(OneBatch(data[0], len(data)), cached=True)
 
     peer, in_ram = "text_dataset_from_directory", "tf.data, cache in RAM"
     constant = "one constant batch"
@@ -80,8 +84,58 @@ def text_folder(settings):
     rates, work = medians(contenders, settings.rounds), "Text files with a tokenizer through `fit`"
     yield from ratio_rows(work, rates, {peer: 1})
     yield from ratio_rows(
-        f"{work}, cached", rates, {peer: 3, in_ram: None, constant: None}, "cached"
+        f"{work}, cached", rates, {peer: 3, in_ram: 1.0, constant: None}, "cached"
     )
+
+
+class Copied(keras.utils.PyDataset):
+    """Gives the batches of a sequence as new arrays, whose lengths are therefore not rounded."""
+
+    def __init__(self, data):
+        super().__init__()
+        self.data = data
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        return tuple(part.copy() for part in self.data[index])
+
+
+def word_lengths(text):
+    return [len(word) for word in text.split()]
+
+
+def padded_text(settings, steps=250):
+    """The whole first epoch, with all its compiling, of a model that XLA compiles."""
+    if keras.backend.backend() == "torch":
+        return
+    folder = reviews(settings)
+
+    def rate(wrap=lambda data: data, **options):
+        data = ks.TextFolderSequence(folder, tokenizer=word_lengths, verbose=False, **options)
+        model = keras.Sequential(
+            [
+                keras.Input((None,), dtype="int32"),
+                keras.layers.Embedding(16, 32, mask_zero=True),
+                keras.layers.Dense(32, "relu"),
+                keras.layers.GlobalAveragePooling1D(),
+                keras.layers.Dense(2, "softmax"),
+            ]
+        )
+        model.compile("adam", "sparse_categorical_crossentropy", jit_compile=True)
+        start = time.perf_counter()
+        model.fit(wrap(data), steps_per_epoch=steps, verbose=0)
+        return 32 * steps / (time.perf_counter() - start)
+
+    each, one = "a shape for each length", "one `sequence_length`"
+    contenders = {
+        "ours": rate,
+        each: functools.partial(rate, Copied),
+        one: functools.partial(rate, sequence_length=400),
+    }
+    work = "The first epoch of padded text under XLA"
+    yield from ratio_rows(work, medians(contenders, settings.rounds), {each: 3, one: None})
 
 
 def token_file(settings, gigabytes):
@@ -274,5 +328,5 @@ def video_clips(settings):
         yield from ratio_rows(f"16 video frames {work}", rates, {peer: 1})
 
 
-CASES = [text_folder, token_windows, token_memory, series_windows]
+CASES = [text_folder, padded_text, token_windows, token_memory, series_windows]
 CASES += [coco_rate, million_boxes, video_clips]

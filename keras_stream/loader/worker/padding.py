@@ -1,5 +1,6 @@
 """Tells the labels of a batch from the padding around them."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,53 @@ class Padding(NamedTuple):
         most_padding = self.shape[0] - self.sizes[:, :1]
         from_edge = np.arange(labels.shape[1])[:: 1 if self.left else -1]
         return before_tail(labels, self.fill, self.left) | (from_edge >= most_padding)
+
+
+class PaddedAxis(NamedTuple):
+    """Where one part of each batch has its padding, and what that is."""
+
+    axis: int
+    fill: Any
+    """One value, or the values of one step."""
+    left: bool = False
+
+    @classmethod
+    def seen_in(cls, batches: Sequence[Array], axis: int, left: bool) -> "PaddedAxis | None":
+        """The padding, if over a third of the rows have one and the same step twice at the edge."""
+        if any(batch.shape[axis] < 2 for batch in batches):
+            return None
+        edges = [batch.take([0, 1] if left else [-1, -2], axis) for batch in batches]
+        outer, inner = np.moveaxis(np.concatenate(edges), axis, 0)
+        repeated = outer[(outer == inner).reshape(len(outer), -1).all(axis=1)]
+        if not repeated.size:
+            return None
+        steps, counts = np.unique(repeated, axis=0, return_counts=True)
+        return cls(axis, steps[counts.argmax()], left) if 3 * counts.max() > len(outer) else None
+
+    def is_in(self, batch: Array) -> bool:
+        """True if a row of the batch ends in padding. The longest does so only by chance."""
+        edge = batch.take(0 if self.left else -1, self.axis)
+        is_filled = (edge == self.fill).reshape(len(batch), -1).all(axis=1)
+        return len(batch) > 1 and bool(is_filled.any())
+
+    def counts(self, batch: Array) -> Array:
+        """For each row, the number of steps at its edge that look like padding."""
+        steps = np.moveaxis(batch, self.axis, 1)
+        return np.asarray((~before_tail(steps, self.fill, self.left)).sum(axis=1))
+
+    def to(self, length: int, batch: Array) -> Array:
+        """A copy of the batch that is padded to `length`."""
+        shape = list(batch.shape)
+        shape[self.axis] = length
+        longer = np.empty(shape, batch.dtype)
+        old, new = batch, longer
+        if self.axis != 1:
+            old, new = np.moveaxis(batch, self.axis, 1), np.moveaxis(longer, self.axis, 1)
+        if self.left:
+            old, new = old[:, ::-1], new[:, ::-1]
+        new[:, : old.shape[1]] = old
+        new[:, old.shape[1] :] = self.fill
+        return longer
 
 
 def before_tail(labels: Array, fill: Any, left: bool = False) -> Array:
