@@ -48,8 +48,6 @@ class JpegJob:
     """Top, left, rows and columns. The pixels outside it may hold anything."""
     pixels: Array | None = None
     """Stays `None` if the kernel declines the file."""
-    room: Array | None = None
-    """Where to decode to: contiguous bytes of `shape`."""
 
     @property
     def size(self) -> int:
@@ -125,7 +123,7 @@ def decode(jobs: Iterable[JpegJob], kernel: Any) -> Iterator[JpegJob]:
         for job in jobs:
             while len(lanes) == _LANES or (lanes and held + job.size > _MOST_BYTES_IN_LANES):
                 yield finished()
-            pixels = np.empty(job.shape, np.uint8) if job.room is None else job.room
+            pixels = np.empty(job.shape, np.uint8)
             top, left, rows, columns = job.window or (0, 0, *job.shape[:2])
             wanted = (*job.shape, job.reduction, top, left, top + rows, left + columns)
             lane = kernel.start_file(decoder, job.data, len(job.data), _start(pixels), *wanted)
