@@ -14,7 +14,7 @@ from keras_stream._util.machine import usable_memory
 from keras_stream._util.trees import Array, Tree, TreePath, leaves, leaves_with_paths, map_leaves
 from keras_stream.source import Allocate
 
-Slots: TypeAlias = list[tuple[Any, type, Any]]
+Slots: TypeAlias = list[tuple[Any, Any, Any]]
 """For each item of a tuple or dict: its key, its type, and its column or its own slots.
 
 A column is an array, or a list of rows that wait to be padded.
