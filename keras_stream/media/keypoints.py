@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError
-from keras_stream.media.image.geometry import Movement
+from keras_stream.media.image.geometry import Geometry, Movement
 
 _FEWEST_TELLING_TRIPLES = 4
 
@@ -36,19 +36,25 @@ def is_row_of_triples(row: Array) -> bool:
 
 def moved(keypoints: Array, movement: Movement) -> Array:
     """Where a geometry or a warp takes keypoints. They keep their shape, and become floats."""
-    return moved_by(keypoints, movement.matrix, movement.result)
+    is_whole = isinstance(movement, Geometry) and movement.window in (
+        None,
+        (0, 0, *movement.source),
+    )
+    # Annotations may lie just beyond the edge. No flip or resizing must make those invisible.
+    return moved_by(keypoints, movement.matrix, None if is_whole else movement.result)
 
 
-def moved_by(keypoints: Array, matrix: Array, size: tuple[int, int]) -> Array:
-    """The keypoints in an image of `size`, after a `matrix` like that of a `Movement`.
+def moved_by(keypoints: Array, matrix: Array, size: tuple[int, int] | None) -> Array:
+    """The keypoints after a `matrix` like that of a `Movement`.
 
-    One that leaves the image keeps its true place, and gets the visibility 0. NaN stays, and so
-    does (0, 0, 0), which is padding or a point that nobody has marked.
+    One that ends outside an image of `size` keeps its true place, and gets the visibility 0. NaN
+    stays, and so does (0, 0, 0), which is padding or a point that nobody has marked.
     """
     points = as_points(keypoints)
     places = (points[..., :2].astype(np.float64) + 0.5) @ matrix[:, :2].T + matrix[:, 2] - 0.5
     if points.shape[-1] == 3:
         places[~points.any(axis=-1)] = 0
+    if points.shape[-1] == 3 and size is not None:
         is_outside = ((places < -0.5) | (places > np.subtract(size[::-1], 0.5))).any(axis=-1)
         points[..., 2][is_outside] = 0
     points[..., :2] = places

@@ -161,6 +161,8 @@ def test_a_keypoint_that_leaves_keeps_its_place_and_becomes_invisible():
     points = np.float32([[8, 23, 2], [7, 9, 2], [np.nan, np.nan, 0], [12, 12, 0]])
     _, y = first_batch(spot(), points, A.CenterCrop(16), roles={"y": "keypoints"})
     np.testing.assert_array_equal(y[0], [[0, 15, 2], [-1, 1, 0], [np.nan, np.nan, 0], [4, 4, 0]])
+    _, y = first_batch(spot(), [[32, 9, 2]], A.RandomFlip(), roles={"y": "keypoints"})
+    assert {tuple(point) for point in y[:, 0].tolist()} == {(32, 9, 2), (-1, 9, 2)}
     with pytest.raises(ValueError, match="reshape"):
         first_batch(spot(), np.tile([9, 9, 2], 14), A.RandomFlip(), roles={"y": "keypoints"})
 

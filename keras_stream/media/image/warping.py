@@ -57,7 +57,7 @@ class Warp(NamedTuple):
         blended = self._blended(image)
         if _suits_opencv(image):
             canvas = _canvas(self.source, fill, image.dtype)
-            return cv2.copyTo(canvas, is_new, blended).reshape(image.shape)
+            return np.reshape(cv2.copyTo(canvas, is_new, blended), image.shape)
         blended[is_new.view(bool)] = fill
         return blended
 
@@ -73,13 +73,13 @@ class Warp(NamedTuple):
     def _blended(self, image: Array) -> Array:
         if _suits_opencv(image):
             flags, matrix = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, self._between_centres()
-            return cv2.warpAffine(
+            warped = cv2.warpAffine(
                 image, matrix, self.source[::-1], flags=flags, borderMode=cv2.BORDER_REPLICATE
-            ).reshape(image.shape)
+            )
+            return np.reshape(warped, image.shape)
         if image.dtype in OPENCV_DTYPES:
             bands = range(image.shape[2])
             return np.dstack([self._blended(image[..., band, None].copy()) for band in bands])
-        # OpenCV blends float64 in steps of 1/32 pixel, which is coarser than float32.
         blended = self._blended(image.astype(np.float32))
         if image.dtype.kind != "f":
             limits = np.iinfo(image.dtype)
@@ -88,7 +88,8 @@ class Warp(NamedTuple):
 
     def _nearest(self, image: Array, fill: Any) -> Array:
         flags, matrix = cv2.INTER_NEAREST | cv2.WARP_INVERSE_MAP, self._between_centres(_TIE_BREAK)
-        return cv2.warpAffine(image, matrix, self.source[::-1], flags=flags, borderValue=fill)
+        size = self.source[::-1]
+        return np.asarray(cv2.warpAffine(image, matrix, size, flags=flags, borderValue=fill))
 
     def _between_centres(self, shift: float = 0) -> Array:
         """The inverse for OpenCV, to which (0, 0) is the centre of the first pixel."""
@@ -155,8 +156,8 @@ def check_fill(fill: Any) -> Fill:
 
 
 def for_each_channel(fill: Any, image: Array) -> tuple[float, ...]:
-    channels = image.shape[2]
-    values = tuple(fill) if isinstance(fill, tuple | list) else (fill,)
+    channels: int = image.shape[2]
+    values: tuple[float, ...] = tuple(fill) if isinstance(fill, tuple | list) else (fill,)
     if len(values) not in (1, channels):
         raise ArgumentError(
             f"`fill` has {len(values)} numbers, but the image has the shape {image.shape}. Give "
