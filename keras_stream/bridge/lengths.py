@@ -19,6 +19,7 @@ class Lengths:
 
     def __init__(self) -> None:
         self._first_shapes: dict[TreePath, tuple[int, ...]] = {}
+        self._last_shapes: dict[TreePath, tuple[int, ...]] = {}
         self._between_batches = ""
         self._beside_tokens = ""
 
@@ -29,6 +30,9 @@ class Lengths:
         targets: Mapping[TreePath, Target],
     ) -> None:
         shapes = {path: tuple(np.shape(leaf))[1:] for path, leaf in batch.items()}
+        if shapes == self._last_shapes:
+            return
+        self._last_shapes = shapes
         inputs = {path: shape for path, shape in shapes.items() if path[0] == 0 and shape}
         for path, shape in inputs.items():
             if (first := self._first_shapes.setdefault(path, shape)) != shape:

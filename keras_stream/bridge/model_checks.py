@@ -1,6 +1,7 @@
 """Converts or refuses the values that a model would destroy or misread in silence."""
 
 import contextlib
+import functools
 import weakref
 from typing import Any, NamedTuple
 
@@ -148,7 +149,7 @@ def convertible(path: TreePath, values: Array, dtype: str | None) -> Array:
     """The values in a form that survives the way to the device, and a cast to `dtype` there."""
     if dtype in ("bfloat16", "bool", "string"):
         dtype = "float32" if dtype == "bfloat16" else None
-    travels_as = values.dtype.name
+    travels_as = _name_of(values.dtype)
     if values.itemsize == 8 and narrows_64_bits():
         travels_as = _NARROWED[travels_as]
         if dtype is not None and np.dtype(dtype).kind == "f" and values.dtype.kind != "f":
@@ -171,6 +172,12 @@ def convertible(path: TreePath, values: Array, dtype: str | None) -> Array:
             "`dtype` out of `keras.Input`, or rescale them in `transform`."
         )
     return values
+
+
+@functools.cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy works the name out anew each time, which takes longer than the checks of a batch."""
+    return dtype.name
 
 
 def _whole(path: TreePath, values: Array, dtype: np.dtype[Any]) -> Array:
@@ -245,6 +252,8 @@ def _check_classes(
         return not (lowest < -_CHANCE_TOLERANCE or highest > top + _CHANCE_TOLERANCE)
 
     if fits(labels):  # Most batches need no closer look.
+        return
+    if real is not None and real.shape == labels.shape and fits(labels * real):
         return
     labels = labels if real is None else labels[real]
     labels = labels[labels != target.ignore_class]
