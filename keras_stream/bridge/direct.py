@@ -6,8 +6,9 @@ made, and that nobody else has seen. Any other may be a user's own, and is copie
 """
 
 import functools
+import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,9 +17,10 @@ import numpy as np
 
 from keras_stream._util.trees import Array, Tree, TreePath, leaves_with_paths, map_with_paths
 from keras_stream.bridge.keras_hook import Stepping
-from keras_stream.workers.memory import ALIGNMENT, SMALLEST_LENT
+from keras_stream.workers.memory import ALIGNMENT, SMALLEST_LENT, aligned_copy
 
 _BATCHES_AHEAD = 2
+_traced: weakref.WeakKeyDictionary[Callable[..., Any], list[Tree]] = weakref.WeakKeyDictionary()
 
 
 def _can_share(leaf: Any) -> bool:
@@ -45,11 +47,13 @@ def suits_tensorflow(stepping: Stepping, signature: Tree) -> bool:
 
 
 def for_tensorflow(
-    batches: Iterator[Tree], signature: Tree, fresh: bool, ahead: bool
+    batches: Iterator[Tree], stepping: Stepping, signature: Tree, fresh: bool, ahead: bool
 ) -> Iterator[Tree]:
     """Tensors of the signature's dtypes. With `ahead`, a thread makes them during the step."""
     import tensorflow as tf
 
+    if stepping.traced_by_signature is not None:
+        _trace(stepping.traced_by_signature, signature)
     dtypes = {path: spec.dtype for path, spec in leaves_with_paths(signature)}
 
     def to_tensor(path: TreePath, leaf: Any) -> Any:
@@ -57,15 +61,28 @@ def for_tensorflow(
         if dtype is tf.string:
             return tf.convert_to_tensor(leaf, dtype)
         array = np.asarray(leaf, dtype.as_numpy_dtype)
+        if array.dtype.kind not in "iuf" or not array.size:
+            return tf.constant(array)
         # TensorFlow aborts the process on memory that is not aligned.
-        if fresh and _can_share(array) and not array.ctypes.data % ALIGNMENT:
-            return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
-        return tf.constant(array)
+        if not (fresh and _can_share(array)) or array.ctypes.data % ALIGNMENT:
+            array = aligned_copy(array)
+        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
     tensors = (map_with_paths(to_tensor, batch) for batch in batches)
     yield from _read_ahead(tensors) if ahead else tensors
     # Keras takes only this for an early end. After a plain one, it would look for a step's result.
     raise tf.errors.OutOfRangeError(None, None, "The pass has no more batches.")
+
+
+def _trace(function: Callable[..., Any], signature: Tree) -> None:
+    """Trace a step with the signature's open axes, so that this one graph serves every batch."""
+    import tensorflow as tf
+
+    traced = _traced.setdefault(function, [])
+    if signature not in traced:
+        step = tf.function(lambda batch: function(iter([batch])), autograph=False)
+        step.get_concrete_function(signature)
+        traced.append(signature)
 
 
 def _read_ahead(batches: Iterator[Tree]) -> Iterator[Tree]:

@@ -158,7 +158,8 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
             return None
         # TensorFlow's step blocks this thread, so any real work needs another.
         works_here = not (fresh and all(loader.fetcher.workers.size for loader in self.loaders))
-        return direct.for_tensorflow(self.batches(), self._shapes.signature, fresh, works_here)
+        signature = self._shapes.signature
+        return direct.for_tensorflow(self.batches(), stepping, signature, fresh, works_here)
 
     def _comes_from_workers(self) -> bool:
         """True if no layer and no code of the user's gets a batch between worker and model."""

@@ -68,7 +68,9 @@ class Stepping(NamedTuple):
 
     model: Any
     takes_any_iterator: bool
-    """True if it would run and trace its steps in the same way with a plain iterator."""
+    """True if it would run its steps in the same way with a plain iterator."""
+    traced_by_signature: Callable[..., Any] | None = None
+    """The step's function, if tf.data would have it traced with open axes, and not by a batch."""
 
 
 def _offer_direct_way(epochs: Any, feed: Any) -> None:
@@ -90,21 +92,22 @@ def _stepping(epochs: Any) -> Stepping | None:
     for frame, model in itertools.islice(_calling(keras.Model), 1):
         method = frame.f_code.co_name
         if method in _STEP_FUNCTIONS and frame.f_globals["__name__"].startswith(_BACKENDS):
-            return Stepping(model, _takes_any_iterator(model, method, epochs.steps_per_execution))
+            return _stepping_of(model, method, epochs.steps_per_execution)
     return None
 
 
-def _takes_any_iterator(model: Any, method: str, steps_per_execution: int) -> bool:
+def _stepping_of(model: Any, method: str, steps_per_execution: int) -> Stepping:
     is_tensorflow = keras.backend.backend() == "tensorflow"
     if is_tensorflow and method == "predict":
-        return True  # That loop takes the batches out itself.
-    function = getattr(model, _STEP_FUNCTIONS[method], None)
-    if not (isinstance(function, FunctionType) and function.__module__.startswith(_BACKENDS)):
-        return False
-    if steps_per_execution > 1:  # Keras stacks those batches, or compiles a loop over tf.data.
-        return False
-    # An older Keras reads tf.data inside the graph, and so traces one step for all shapes.
-    return not is_tensorflow or {"get_next_as_optional", "zip"} <= set(function.__code__.co_names)
+        return Stepping(model, True)  # That loop takes the batches out itself.
+    function: Any = getattr(model, _STEP_FUNCTIONS[method], None)
+    is_stock = isinstance(function, FunctionType) and function.__module__.startswith(_BACKENDS)
+    # Keras stacks the batches of several steps, or compiles a loop over tf.data.
+    if not is_stock or steps_per_execution > 1:
+        return Stepping(model, False)
+    # In older versions of Keras, this function leaves tf.data to a graph.
+    is_in_graph = is_tensorflow and "get_next_as_optional" not in function.__code__.co_names
+    return Stepping(model, True, function if is_in_graph and not model.run_eagerly else None)
 
 
 def _dataset_of(adapter: Any) -> Any:
@@ -282,6 +285,15 @@ def global_seed_state(create: bool) -> Any:
     return generator().state if create or attribute("global_seed_generator") is not None else None
 
 
+def _is_bound(callback: Any) -> bool:
+    """True if a callback must get the end of each step on the training thread."""
+    is_free = getattr(callback, "async_safe", isinstance(callback, keras.callbacks.ProgbarLogger))
+    return not is_free and any(
+        getattr(type(callback), name) is not getattr(keras.callbacks.Callback, name)
+        for name in ("on_batch_end", "on_train_batch_end")
+    )
+
+
 class FitLoop:
     """Steers the `fit` that is calling `on_train_begin`, which cannot start in mid-epoch itself.
 
@@ -324,11 +336,12 @@ class FitLoop:
         A callback's own `on_train_batch_end` would make each step wait until its logs are there.
         """
         *nested, outermost = (found for _, found in _calling(keras.callbacks.CallbackList))
-        if _has(outermost, "_flush_futures"):
+        # Given a callback without a list, Keras would call it on other threads unasked.
+        if _has(outermost, "_flush_futures") and not any(map(_is_bound, outermost.callbacks)):
             self._wait = outermost._flush_futures
         else:
             nested.append(outermost)
-        for callback_list in nested:  # We cannot wait for what these do on other threads.
+        for callback_list in nested:
             callback_list._async_train = False
 
         def on_train_batch_end(batch: int, logs: Any = None) -> None:

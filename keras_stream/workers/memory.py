@@ -163,13 +163,13 @@ class Packed(NamedTuple):
     def unpack(self, roots: dict[int, Array], copy: bool = False) -> Any:
         buffers = [roots[number][offset : offset + size] for number, offset, size in self.spans]
         if copy:
-            buffers = [_aligned_copy(buffer) for buffer in buffers]
+            buffers = [aligned_copy(buffer) for buffer in buffers]
         return pickle.loads(self.pickled, buffers=buffers)
 
 
-def _aligned_copy(data: Array) -> Array:
-    room = np.empty(data.size + ALIGNMENT, np.uint8)
-    copy = room[-room.ctypes.data % ALIGNMENT :][: data.size]
+def aligned_copy(data: Array) -> Array:
+    room = np.empty(data.nbytes + ALIGNMENT, np.uint8)
+    copy = np.ndarray(data.shape, data.dtype, room, -room.ctypes.data % ALIGNMENT)
     copy[...] = data
     return copy
 

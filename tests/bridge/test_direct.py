@@ -11,15 +11,12 @@ from keras import ops
 import keras_stream as ks
 from keras_stream.bridge.feed import Feed
 from tests.support.helpers import Numbered, ids
-from tests.support.models import IS_OLDEST_KERAS, recording_model
+from tests.support.models import recording_model
 
 pytestmark = pytest.mark.backends
 BACKEND = keras.backend.backend()
 WIDTH = 8192  # Two rows are large enough to be shared.
 THREADS = {"workers": 1, "use_multiprocessing": False}
-needs_direct_way = pytest.mark.skipif(
-    IS_OLDEST_KERAS and BACKEND == "tensorflow", reason="this Keras reads tf.data in its graph"
-)
 
 
 def only_on(*backends):
@@ -83,7 +80,7 @@ class Keeping(keras.Model):
         *state, batch = arguments
         self.change(batch)
         self.kept().append(batch)
-        return ({}, *state) if state else {}
+        return ({"loss": 0.0}, *state) if state else {"loss": 0.0}
 
 
 def kept_by_fit(data, change=lambda batch: None, **options):
@@ -113,7 +110,6 @@ def wide(rows, **options):
     return ks.ArraySequence(rows, rows[:, :1].copy(), **options)
 
 
-@needs_direct_way
 @only_on("tensorflow", "torch")
 def test_a_step_gets_the_workers_own_memory_which_stays_while_it_is_kept(addresses):
     with wide(wide_rows(24), workers=1, use_multiprocessing=True, max_queue_size=1) as data:
@@ -142,7 +138,6 @@ def test_a_compiled_step_reads_the_workers_own_memory(ways, addresses):
     assert set(ways) == {True}
 
 
-@needs_direct_way
 def test_a_buffer_goes_back_to_its_worker_after_the_step(addresses):
     model = keras.Sequential([keras.Input((WIDTH,)), keras.layers.Dense(1)])
     model.compile(keras.optimizers.SGD(0.0), "mse")
@@ -172,7 +167,6 @@ def test_a_model_that_writes_into_its_input_spoils_nothing(kind, tmp_path):
     assert (rows == wide_rows()).all()
 
 
-@needs_direct_way
 @only_on("tensorflow", "torch")
 @pytest.mark.parametrize("kind", ["reused", "read-only", "not aligned", "reversed"])
 def test_any_array_of_a_wrapper_arrives_as_it_was(kind):
@@ -188,7 +182,6 @@ def test_any_array_of_a_wrapper_arrives_as_it_was(kind):
     assert first_values(kept_by_fit(Wrapper(wide(wide_rows()), change))) == list(range(8))
 
 
-@needs_direct_way
 @only_on("tensorflow", "torch")
 def test_both_ways_give_the_same_forms_dtypes_and_random_numbers(ways, monkeypatch):
     names = ["bool", "uint8", "int16", "uint16", "uint32", "int64", "float16", "float64"]
@@ -222,7 +215,6 @@ def sequence(source=None, **options):
     return ks.StreamSequence(source or Numbered(9), batch_size=2, seed=1, **THREADS, **options)
 
 
-@needs_direct_way
 @pytest.mark.parametrize(
     ("options", "direct_on"),
     [
