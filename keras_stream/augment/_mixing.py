@@ -10,15 +10,9 @@ import numpy as np
 
 from keras_stream._util.checks import check_integer, is_real
 from keras_stream._util.trees import Array, TreePath, spell_path
+from keras_stream.augment._batch_parts import BatchParts, first_image, mixable, sort_parts
 from keras_stream.errors import ArgumentError, DataError
-from keras_stream.loader.worker.batch_parts import (
-    Arrays,
-    BatchParts,
-    first_image,
-    mixable,
-    sort_parts,
-)
-from keras_stream.loader.worker.batch_steps import BatchOperation
+from keras_stream.loader.worker.batch_steps import Arrays, BatchOperation
 from keras_stream.parts import Part
 
 _OPENCV_DTYPES = frozenset(map(np.dtype, ["u1", "i1", "u2", "i2", "f4", "f8"]))
@@ -43,10 +37,17 @@ class _Mixing(BatchOperation):
         """Mix the pictures in place, and return the share that each keeps of itself."""
 
     def apply(
-        self, arrays: Arrays, parts: Mapping[TreePath, Part], rng: np.random.Generator
+        self,
+        arrays: Arrays,
+        parts: Mapping[TreePath, Part],
+        rng: np.random.Generator,
+        is_mixed: bool = False,
     ) -> None:
         name = type(self).__name__
-        found, first = sort_parts(arrays, parts, name), first_image(arrays, parts)
+        first = first_image(arrays, parts)
+        found = sort_parts(arrays, parts, name, first, is_mixed)
+        if found.refusal:
+            raise found.refusal
         image = None if first is None else arrays[first]
         for path in found.points:
             raise ArgumentError(

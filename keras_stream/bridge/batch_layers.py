@@ -1,39 +1,52 @@
-"""Keras layers as `batch_transform` or `batch_augment`. They run in the training process."""
+"""Keras layers as `batch_transform` or `batch_augment`. They run in the training process.
 
-import copy
-import functools
-import threading
+A layer gets only the images to change. What it has done to them is found by trial, and all other
+parts are then mixed or moved alike. So it does not matter what the layer is called.
+"""
+
+import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_stream._util.trees import Array, TreePath, leaves_with_paths, map_with_paths, spell_path
+from keras_stream.augment._batch_parts import BatchParts, mixable, sort_parts
+from keras_stream.bridge import layer_shares
+from keras_stream.bridge.layer_targets import Boxes, moved_keypoints, moved_picture
+from keras_stream.bridge.layer_tracing import Tracer
+from keras_stream.bridge.seeded_layer import SeededLayer
+from keras_stream.bridge.slow_layers import LayerClock
 from keras_stream.errors import ArgumentError, DataError
-from keras_stream.loader.worker.batch_steps import BatchStep
-from keras_stream.loader.worker.steps import Roles, check_not_made_of_boxes
-from keras_stream.media.boxes import clipped, extent, from_corners, to_corners
+from keras_stream.loader.worker.batch_steps import Arrays, BatchStep
+from keras_stream.loader.worker.steps import check_not_made_of_boxes
+from keras_stream.loader.worker.voids import declared_void, void_of
+from keras_stream.media.image.pixel_map import PixelMap
 from keras_stream.parts import BoxRole, Part, Role
 from keras_stream.source import Sample, Source
-from keras_stream.sources.boxes.source import BOXES, CLASSES
 
-# A layer's seeds are set for each batch, and TensorFlow reads on threads of its own.
-_seeding = threading.RLock()
+Parts = Mapping[TreePath, Part]
 
 
 class LayerStep(BatchStep):
-    """A Keras layer as a step. It gets the parts of a batch in the form that it expects."""
+    """A Keras layer as a step."""
 
     runs_in_parent = True
 
-    def __init__(self, layer: Any, is_random: bool) -> None:
+    def __init__(self, layer: Any, is_random: bool, clock: LayerClock | None = None) -> None:
         # Under mixed precision, labels and masks would be rounded along with the images.
         if "float16" in layer.compute_dtype and hasattr(layer, "transform_images"):
             layer = type(layer).from_config({**layer.get_config(), "dtype": "float32"})
         super().__init__(layer, is_random)
-        self.mixes_labels = is_random and isinstance(
-            layer, keras.layers.MixUp | keras.layers.CutMix
-        )
+        self._layer, self._clock = SeededLayer(layer, training=is_random), clock
+        # Whether labels become one-hot rows must be known before any batch is.
+        self._mixes = layer_shares.mixes_made_up_images(self._layer) if is_random else False
+        self.mixes_labels = bool(self._mixes)
+        self._gives_shares: bool | None = None
+        self._takes_boxes: bool | None = None
+        self._gives_images: bool | None = None
+        self._tracer: Tracer | None = None
 
     @property
     def crop_size(self) -> tuple[int, int] | None:
@@ -50,269 +63,169 @@ class LayerStep(BatchStep):
         return LayerStep(layer, is_random=False)
 
     def apply(self, batch: Sample, source: Source, rng: np.random.Generator) -> Sample:
-        layer: Any = self.function
-        parts = dict(leaves_with_paths(batch))
-        inputs = [path for path in parts if not path[0]]
-        images = [path for path in inputs if parts[path].ndim == 4] or inputs
-        if len(images) != 1:
-            raise ArgumentError(
-                f"{type(layer).__name__} needs one input, but x has {len(images)}. Call the layer "
-                "in the model, or use a function."
-            )
-        if hasattr(layer, "transform_images"):
-            self._transform(parts, images[0], source, rng)
-        else:
-            self._call_on_input(parts, images[0], source, rng)
-        changed: Sample = map_with_paths(lambda path, _: parts[path], batch)
+        arrays = dict(leaves_with_paths(batch))
+        with self._clock.timing(self.function) if self._clock else contextlib.nullcontext():
+            arrays |= self._changed(arrays, source.parts, int(rng.integers(1 << 62)))
+        changed: Sample = map_with_paths(lambda path, _: arrays[path], batch)
         return changed
 
-    def _call_on_input(
-        self, parts: dict[TreePath, Array], path: TreePath, source: Source, rng: np.random.Generator
-    ) -> None:
-        x = parts[path]
-        parts[path] = self._call(x.astype(np.float32, copy=False) if x.ndim == 4 else x, rng)
-        if x.ndim == 4 and parts[path].shape[1:3] != x.shape[1:3]:
-            for other, leaf in parts.items():
-                role = source.parts.get(other, Part()).role
-                if (role is Role.MASK or isinstance(role, BoxRole)) and other[0]:
-                    raise DataError(
-                        f"{type(self.function).__name__} resizes the images, but cannot "
-                        f"resize the masks or boxes, {leaf.shape[1:3]}. Call it in the model."
-                    )
+    def _changed(self, arrays: Arrays, parts: Parts, seed: int) -> Arrays:
+        path = self._input_of(arrays, parts)
+        x = arrays[path]
+        is_declared = any(parts.get(other, Part()).is_declared for other in arrays)
+        is_image = x.ndim == 4 or (
+            x.ndim in (3, 5) and (is_declared or parts.get(path, Part()).role is Role.IMAGE)
+        )
+        if x.ndim == 4:
+            x = x.astype(np.float32, copy=False)
+        if self._mixes is None:
+            self._mixes = x.dtype.kind == "f" and layer_shares.mixes(self._layer, x.shape[1:])
+        if not (is_image or self._mixes):
+            return {path: self._layer(x, seed)}
+        found = sort_parts(
+            arrays, parts, self.name, path if is_image else None, self.follows_mixing
+        )
+        for kind in (found.images, found.others):
+            kind.pop(path, None)
+        if is_image and not self._mixes and not found.points:
+            self._suspect_lost_boxes(found, arrays, parts, x)
+        return self._run(path, x, found, arrays, parts, seed)
 
-    def _transform(
-        self,
-        parts: dict[TreePath, Array],
-        image: TreePath,
-        source: Source,
-        rng: np.random.Generator,
-    ) -> None:
-        layer: Any = self.function
-        name, pixels = type(layer).__name__, parts[image]
-        if pixels.ndim != 4:
-            raise DataError(
-                f"{name} needs images of shape (batch, height, width, channels), but "
-                f"{spell_path(image)} has shape {pixels.shape}."
-            )
-        roles = {path: source.parts.get(path, Part()).role for path in parts}
-        if any(isinstance(role, BoxRole) for role in roles.values()):
-            self._transform_with_boxes(parts, image, roles, rng)
-            return
-        if any(isinstance(part.role, BoxRole) for part in source.parts.values()):
-            self._check_lost_boxes(parts, image, rng)
-        others = {path: leaf for path, leaf in parts.items() if path != image}
-        targets = {
-            path: leaf
-            for path, leaf in others.items()
-            if path[0] and _is_picture(source.parts.get(path, Part()), leaf, pixels)
-        }
-        rows = {
-            path: leaf for path, leaf in others.items() if path not in targets and self.mixes_labels
-        }
-        self._check(pixels, targets, rows)
-        order = _axis_order(layer)
-        data = {"images": pixels.transpose(order).astype(np.float32, copy=False)}
-        if rows:
-            data["labels"] = _side_by_side(rows, 1)
-        seed, back = int(rng.integers(1 << 62)), np.argsort(order)
-
-        def moved(plane: Array) -> Array:
-            """One plane of the targets, moved. CutMix would give a whole mask three channels."""
-            given = {**data, "segmentation_masks": plane[..., None].transpose(order)}
-            results.update(self._call(given, np.random.default_rng(seed)))
-            return results["segmentation_masks"].transpose(back)[..., 0]
-
-        results: dict[str, Array] = {} if targets else self._call(data, np.random.default_rng(seed))
-        if targets:
-            planes = np.moveaxis(_side_by_side(targets, 3), 3, 0)
-            parts.update(_apart(np.stack(list(map(moved, planes)), axis=3), targets, 3))
-        for path, before in targets.items():
-            part = source.parts.get(path, Part())
-            fill = (part.pad_value or 0) if part.void is None else part.void
-            if part.role is Role.MASK and _fills_with_constant(layer):
-                is_border = moved(np.full_like(planes[0], layer.fill_value + 1)) == layer.fill_value
-                parts[path][is_border] = fill
-                if fill < 0 and before.dtype.kind in "bu":
-                    before = before.astype(np.int32)
-            parts[path] = _as_before(parts[path], before, fill, path, name)
-        parts[image] = results["images"].transpose(back)
-        if rows:
-            parts.update(_apart(results["labels"], rows, 1))
-
-    def _check_lost_boxes(
-        self, parts: dict[TreePath, Array], image: TreePath, rng: np.random.Generator
-    ) -> None:
-        """Refuse a layer that moves boxes, where a function has made other targets of them."""
-        if self.mixes_labels:
-            return
-        count, height, width, _ = parts[image].shape
-        box = np.tile(np.array([1, 2, width / 2, height / 3], np.float32), (count, 1, 1))
-        trial = {image: parts[image], BOXES: box, CLASSES: np.zeros((count, 1), np.int32)}
-        roles: Roles = {BOXES: BoxRole.XYXY, CLASSES: Role.BOX_CLASSES}
-        self._transform_with_boxes(trial, image, roles, copy.deepcopy(rng))
-        if not np.allclose(trial[BOXES], box, atol=0.01):
-            rows = {path: leaf[0] for path, leaf in parts.items()}
-            fix = "after the layer in `batch_augment`, and as `batch_transform` of validation"
-            check_not_made_of_boxes(rows, (height, width), type(self.function).__name__, fix)
-
-    def _transform_with_boxes(
-        self, parts: dict[TreePath, Array], image: TreePath, roles: Roles, rng: np.random.Generator
-    ) -> None:
-        """Run the layer with the boxes as corners in pixels, which all layers get right."""
-        layer: Any = self.function
-        own, role = next((path, kind) for path, kind in roles.items() if isinstance(kind, BoxRole))
-        beside = next(path for path, kind in roles.items() if kind is Role.BOX_CLASSES)
-        refusal = f"{type(layer).__name__} cannot move boxes. Use another layer."
-        if self.mixes_labels:
-            raise ArgumentError(refusal)
-        _check_keras_moves_targets(type(layer).__name__)
-        order = _axis_order(layer)
-        pixels, classes = parts[image], parts[beside]
-        size: Any = pixels.shape[1:3]
-        is_crop = isinstance(layer, keras.layers.RandomCrop)
-        if is_crop and (layer.height > size[0] or layer.width > size[1]):
+    def _input_of(self, arrays: Arrays, parts: Parts) -> TreePath:
+        inputs = [path for path in arrays if not path[0]]
+        pictures = [path for path in inputs if arrays[path].ndim == 4] or inputs
+        images = [path for path in pictures if parts.get(path, Part()).role is not Role.MASK]
+        chosen = images or pictures
+        if len(chosen) != 1:
             raise ArgumentError(
-                f"RandomCrop misplaces boxes if its crop does not fit the images, {size}. Choose a "
-                "smaller crop or a larger `image_size`."
+                f"{self.name} needs one input, but x has {len(chosen)}. Call the layer in the "
+                "model, or use a function."
             )
-        added = 0 if classes.shape[1] else 1  # No layer takes a batch without boxes.
-        one_more = ((0, 0), (0, added))
-        corners = np.pad(to_corners(parts[own], role, size), (*one_more, (0, 0)))
-        classes = np.pad(classes, one_more, constant_values=-1)
-        data = {
-            "images": pixels.transpose(order).astype(np.float32, copy=False),
-            "bounding_boxes": {"boxes": corners.astype(np.float32), "labels": classes},
-        }
-        try:
-            results = self._call(data, rng, bounding_box_format="xyxy")
-        except NotImplementedError:
-            raise ArgumentError(refusal) from None
-        parts[image] = results["images"].transpose(np.argsort(order))
-        size, found = parts[image].shape[1:3], results["bounding_boxes"]
-        corners, kept = clipped(found["boxes"], extent(size))
-        kept &= found["labels"] >= 0
-        first = np.argsort(~kept, axis=1, kind="stable")
-        boxes = np.where(kept[..., None], from_corners(corners, role, size), 0)
-        parts[own] = np.take_along_axis(boxes, first[..., None], 1)
-        classes = np.where(kept, found["labels"], -1).astype(classes.dtype)
-        parts[beside] = np.take_along_axis(classes, first, 1)
+        if self._layer.is_for_images and arrays[chosen[0]].ndim != 4:
+            raise DataError(
+                f"{self.name} needs images of shape (batch, height, width, channels), but "
+                f"{spell_path(chosen[0])} has shape {arrays[chosen[0]].shape}."
+            )
+        return chosen[0]
 
-    def _check(
-        self, pixels: Array, targets: dict[TreePath, Array], rows: dict[TreePath, Array]
+    def _suspect_lost_boxes(
+        self, found: BatchParts, arrays: Arrays, parts: Parts, x: Array
     ) -> None:
-        name = type(self.function).__name__
-        if targets:
-            _check_keras_moves_targets(name)
-        if targets and isinstance(self.function, keras.layers.MixUp):
-            raise ArgumentError("MixUp cannot blend masks or target images. Use CutMix.")
-        for path, leaf in targets.items():
-            if leaf.shape[1:3] != pixels.shape[1:3]:
-                raise DataError(
-                    f"{name} needs {spell_path(path)} in the size of the images, "
-                    f"{pixels.shape[1:3]}. Found {leaf.shape[1:3]}."
-                )
-        for path, leaf in rows.items():
-            is_hot = path[0] == 1 and leaf.ndim == 2 and np.isin(leaf, (0, 1)).all()
-            if not (leaf.dtype.kind == "f" or is_hot) or leaf.ndim > 2:
-                raise DataError(
-                    f"{name} mixes samples, so {spell_path(path)} must be classes or rows of "
-                    f"floats. Found {leaf.dtype} {leaf.shape}. Convert it in `batch_transform`."
-                )
-
-    def _call(self, data: Any, rng: np.random.Generator, **settings: Any) -> Any:
-        """Call the layer with seeds from `rng`, and with `settings` as attributes of it.
-
-        Both hold for this call only, also in the layers within it.
-        """
-        layer: Any = self.function
-        within = [one for one in (layer, *vars(layer).values()) if isinstance(one, keras.Layer)]
-        seeds = [state for state in layer.variables if state.name == "seed_generator_state"]
-        with _seeding:
-            before = list(map(keras.ops.convert_to_numpy, seeds))
-            kept = [
-                (owner, name, getattr(owner, name))
-                for owner in within
-                for name in settings
-                if hasattr(owner, name)
-            ]
+        """Note the error for targets that a function has made of boxes, in case pixels move."""
+        if any(isinstance(part.role, BoxRole) for part in parts.values()):
+            declared = (path for path in arrays if parts.get(path, Part()).is_declared)
+            rows = {path: arrays[path][0] for path in arrays.keys() - set(declared)}
+            fix = "after the layer in `batch_augment`, and as `batch_transform` of validation"
             try:
-                for owner, name, _ in kept:
-                    setattr(owner, name, settings[name])
-                for seed, value in zip(seeds, before, strict=True):
-                    seed.assign(np.array([rng.integers(1 << 30), 0], value.dtype))
-                tensors = keras.tree.map_structure(_as_tensor, data)
-                return keras.tree.map_structure(_as_array, layer(tensors, training=self.is_random))
-            finally:
-                for seed, value in zip(seeds, before, strict=True):  # A model may have it too.
-                    seed.assign(value)
-                for owner, name, setting in kept:
-                    setattr(owner, name, setting)
+                check_not_made_of_boxes(rows, x.shape[1:3], self.name, fix)
+            except ArgumentError as error:
+                found.refusal = error
+
+    def _run(
+        self, path: TreePath, x: Array, found: BatchParts, arrays: Arrays, parts: Parts, seed: int
+    ) -> Arrays:
+        if self._mixes and found.refusal:
+            raise found.refusal
+        size = x.shape[-3:-1] if x.ndim > 3 else x.shape[1:]
+        boxes = [
+            Boxes(own, arrays, parts, (size[0], size[1]))
+            for own in found.points
+            if isinstance(parts.get(own, Part()).role, BoxRole)
+        ]
+        rows = self._rows_to_mix(found, parts, boxes)
+        targets: dict[str, Any] = {}
+        if rows and self._gives_right_shares(x):
+            targets["labels"] = np.eye(len(x), dtype=np.float32)
+        if len(boxes) == 1 and self._accepts(boxes[0], x):
+            targets["bounding_boxes"] = boxes[0].for_layer()
+        changed: Arrays = {}
+        if (found.images or found.masks or found.points or found.refusal) and self._traces(x):
+            assert self._tracer is not None
+            results, where = self._tracer.run(x, seed, **targets)
+            changed = self._moved(found, parts, where)
+            for own in boxes:
+                changed |= own.moved(
+                    where, results.get("bounding_boxes"), arrays | changed, self.name
+                )
+        elif targets:
+            results = self._layer.with_targets(x, seed, **targets)
+        else:
+            results = {"images": self._layer(x, seed)}
+        if rows:
+            shares = results.get("labels")
+            if shares is None:
+                shares = layer_shares.read_shares(self._layer, x.shape, seed)
+            changed |= {own: _mixed(shares, leaf) for own, leaf in rows.items()}
+        return changed | {path: results["images"]}
+
+    def _rows_to_mix(self, found: BatchParts, parts: Parts, boxes: list[Boxes]) -> Arrays:
+        if not self._mixes:
+            return {}
+        for path in found.points:
+            if parts.get(path, Part()).role is Role.KEYPOINTS:
+                raise ArgumentError(
+                    f"{self.name} mixes samples, but cannot mix the keypoints in "
+                    f"{spell_path(path)}. Leave the layer out."
+                )
+        return {
+            path: mixable(path, leaf, parts.get(path, Part()), self.name)
+            for path, leaf in found.others.items()
+            if all(path != own.classes_path for own in boxes)
+        }
+
+    def _gives_right_shares(self, x: Array) -> bool:
+        if self._gives_shares is None:
+            self._gives_shares = layer_shares.mixes_labels_rightly(self._layer, x.shape[1:])
+        return self._gives_shares
+
+    def _accepts(self, boxes: Boxes, x: Array) -> bool:
+        if self._takes_boxes is None:
+            self._takes_boxes, few = False, layer_shares.TRIAL_SIZE
+            with contextlib.suppress(Exception):  # Many layers take no boxes.
+                given = {name: array[:few] for name, array in boxes.for_layer().items()}
+                results = self._layer.with_targets(x[:few], 0, bounding_boxes=given)
+                self._takes_boxes = not self._mixes and "boxes" in results["bounding_boxes"]
+        return self._takes_boxes
+
+    def _traces(self, x: Array) -> bool:
+        """False for a layer whose result is no image, such as features. Its targets stay."""
+        if self._tracer is None and self._gives_images is not False:
+            result = self._layer(x[: layer_shares.TRIAL_SIZE], 0)
+            self._gives_images = getattr(result, "ndim", 0) == x.ndim
+            if self._gives_images:
+                self._tracer = Tracer(self._layer, x.shape[1:], result.shape[1:], bool(self._mixes))
+        return self._tracer is not None
+
+    def _moved(self, found: BatchParts, parts: Parts, where: PixelMap) -> Arrays:
+        """The pictures and keypoints, moved. What a trial has shown is refused in every batch."""
+        assert self._tracer is not None
+        if where.is_identity and not self._tracer.moves:
+            return {}
+        if found.refusal:
+            raise found.refusal
+        if found.points and (self._tracer.mirrors or where.has_mirror_images()):
+            raise ArgumentError(
+                f"{self.name} fills borders with mirror images, and the objects in those would "
+                'have no box or keypoints. Pass it `fill_mode="constant"`, or use the steps of '
+                "`ks.augment`, such as `RandomAffine` and `RandAugment`."
+            )
+        moved, fills = {}, self._tracer.fills or not where.is_shown.all()
+        for path, leaf in (found.images | found.masks).items():
+            # Scores look for a void in a user's own mask only where a step draws at random.
+            void = (
+                void_of(path, leaf.dtype, parts) if self.is_random else declared_void(path, parts)
+            )
+            void = void if fills and path in found.masks else None
+            moved[path] = moved_picture(path, leaf, void, where, self.name)
+        for path, leaf in found.points.items():
+            if parts.get(path, Part()).role is Role.KEYPOINTS:
+                moved[path] = moved_keypoints(leaf, where)
+        return moved
 
 
-def _axis_order(layer: Any) -> tuple[int, ...]:
-    """The transposition from channels last to the layer's data format."""
-    return (0, 3, 1, 2) if layer.data_format == "channels_first" else (0, 1, 2, 3)
-
-
-def _fills_with_constant(layer: Any) -> bool:
-    if isinstance(layer, keras.layers.RandomPerspective):  # It has no other mode.
-        return True
-    return getattr(layer, "fill_mode", None) == "constant"
-
-
-@functools.cache
-def _check_keras_moves_targets(layer: str) -> None:
-    """Refuse a Keras that changes a draw as it uses it, as 3.12 does on PyTorch."""
-    shift = np.array([[1, 0, 2, 0, 1, 3, 0, 0]], np.float32)
-    used = _as_tensor(shift.copy())
-    keras.ops.image.affine_transform(np.zeros((1, 4, 4, 4), np.float32), used)
-    if not np.array_equal(_as_array(used), shift):
-        raise ArgumentError(
-            f"On this backend, the layers of Keras {keras.__version__} misplace masks and boxes, "
-            f"so {layer} is refused. Upgrade Keras, or use `ks.augment`."
-        )
-
-
-def _as_tensor(array: Array) -> Any:
-    if array.dtype.hasobject:  # Only TensorFlow has tensors of text, and such layers run on it.
-        import tensorflow as tf
-
-        return tf.constant(array, tf.string)
-    is_wide = array.dtype.kind == "u" and array.itemsize > 1  # PyTorch has no sums for these.
-    return keras.ops.convert_to_tensor(np.ascontiguousarray(array, np.float32 if is_wide else None))
-
-
-def _as_array(tensor: Any) -> Array:
-    array: Array = keras.ops.convert_to_numpy(tensor)
-    return array.astype(np.float32) if "float16" in array.dtype.name else array
-
-
-def _is_picture(part: Part, leaf: Array, images: Array) -> bool:
-    if part.role is Role.UNKNOWN:
-        return leaf.ndim in (3, 4) and leaf.shape[1:3] == images.shape[1:3]
-    return part.role in (Role.IMAGE, Role.MASK) and leaf.ndim in (3, 4)
-
-
-def _side_by_side(parts: dict[TreePath, Array], axis: int) -> Array:
-    widened = [leaf if leaf.ndim > axis else leaf[..., None] for leaf in parts.values()]
-    return np.concatenate(widened, axis=axis, dtype=np.float32, casting="unsafe")
-
-
-def _apart(joined: Array, parts: dict[TreePath, Array], axis: int) -> dict[TreePath, Array]:
-    widths = [leaf.shape[axis] if leaf.ndim > axis else 1 for leaf in parts.values()]
-    pieces = zip(parts.items(), np.split(joined, np.cumsum(widths)[:-1], axis), strict=True)
-    return {path: piece if leaf.ndim > axis else piece[..., 0] for (path, leaf), piece in pieces}
-
-
-def _as_before(moved: Array, before: Array, fill: int, path: TreePath, layer: str) -> Array:
-    """A moved mask in its earlier dtype. The layer may have filled it, but made no new numbers."""
-    if before.dtype.kind == "f":
-        return moved.astype(before.dtype)
-    with np.errstate(invalid="ignore"):
-        numbers = moved.astype(before.dtype)
-    if (numbers != moved).any() or set(np.setdiff1d(numbers, before).tolist()) - {0, fill}:
-        raise DataError(
-            f"{layer} changed the numbers in {spell_path(path)}, and not only their places. "
-            "Use another layer with masks."
-        )
-    return numbers
+def _mixed(shares: Array, rows: Array) -> Array:
+    """The rows, mixed. One that is not finite must spoil only those that have a share of it."""
+    mixed = np.zeros_like(rows)
+    for result, sample in zip(*np.nonzero(shares), strict=True):
+        mixed[result] += shares[result, sample] * rows[sample]
+    return mixed

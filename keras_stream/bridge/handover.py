@@ -193,7 +193,7 @@ class Handover:
         declared = [*known.values(), *(known.get(path, _UNDECLARED) for path in labels)]
         may_pad = (
             loader.pipeline.pads
-            or loader.pipeline.fills
+            or loader.pipeline.may_mark_voids
             or any(part.pads or part.void is not None for part in declared)
         )
         ignores = any(target.ignore_class is not None for target in self._targets.values())

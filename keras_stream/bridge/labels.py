@@ -143,7 +143,7 @@ def part_of(path: TreePath, labels: Array, pipeline: Pipeline) -> Part:
     part, mask = pipeline.source.parts.get(path, Part()), pipeline.source.parts.get(Y, Part())
     if path not in pipeline.source.parts and mask.void is not None and labels.ndim > 2:
         return mask
-    return with_void(part, labels) if labels.ndim > 2 and pipeline.fills else part
+    return with_void(part, labels) if labels.ndim > 2 and pipeline.may_mark_voids else part
 
 
 def channels_last(labels: Array, part: Part) -> Array:

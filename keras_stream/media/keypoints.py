@@ -45,13 +45,18 @@ def moved(keypoints: Array, movement: Movement) -> Array:
 
 
 def moved_by(keypoints: Array, matrix: Array, size: tuple[int, int] | None) -> Array:
-    """The keypoints after a `matrix` like that of a `Movement`.
+    """The keypoints after a `matrix` like that of a `Movement`."""
+    points = as_points(keypoints)[..., :2].astype(np.float64)
+    return placed(keypoints, (points + 0.5) @ matrix[:, :2].T + matrix[:, 2] - 0.5, size)
+
+
+def placed(keypoints: Array, places: Array, size: tuple[int, int] | None) -> Array:
+    """The keypoints with these new `places` of x and y.
 
     One that ends outside an image of `size` keeps its true place, and gets the visibility 0. NaN
     stays, and so does (0, 0, 0), which is padding or a point that nobody has marked.
     """
     points = as_points(keypoints)
-    places = (points[..., :2].astype(np.float64) + 0.5) @ matrix[:, :2].T + matrix[:, 2] - 0.5
     if points.shape[-1] == 3:
         places[~points.any(axis=-1)] = 0
     if points.shape[-1] == 3 and size is not None:

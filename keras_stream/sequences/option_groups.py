@@ -61,8 +61,8 @@ EVERY = OptionGroup(
             "`fn(x, y) -> (x, y)` for each batch, a Keras layer, or a list of those."
         ),
         "batch_augment": (
-            "Likewise, but `fn(x, y, rng)`, after `batch_transform` and in training only. Keras's "
-            "image layers, such as `MixUp`, get labels, masks and boxes too."
+            "Likewise, but `fn(x, y, rng)`, after `batch_transform` and in training only. It "
+            "also takes `ks.augment.MixUp` and `CutMix`. Labels, masks and boxes follow a layer."
         ),
         "roles": (
             'What the parts are, such as `{"y": "keypoints"}`, so that they move with the image: '

@@ -7,7 +7,6 @@ import pytest
 
 import keras_stream as ks
 from tests.support.helpers import save_image
-from tests.support.models import moves_targets
 
 on_each_backend = pytest.mark.backends
 HERE = {"workers": 0, "verbose": False}
@@ -318,7 +317,6 @@ def test_bars_in_a_mask_that_serves_two_outputs(tmp_path):
     assert model.evaluate(data, verbose=0)[0] == pytest.approx(2 * PIXEL_ENTROPY, rel=1e-5)
 
 
-@moves_targets
 def test_corners_that_a_rotation_fills(tmp_path):
     save_image(tmp_path / "images/a.png", np.full((16, 16, 3), 200, np.uint8))
     save_image(tmp_path / "masks/a.png", np.ones((16, 16), np.uint8))

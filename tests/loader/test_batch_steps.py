@@ -8,7 +8,7 @@ import pytest
 
 import keras_stream as ks
 from tests.support.helpers import as_bytes, save_image, stacked
-from tests.support.models import IS_OLDEST_KERAS, moves_targets, pooling_model
+from tests.support.models import IS_OLDEST_KERAS, pooling_model
 
 layers = keras.layers
 SHADES = np.uint8([0, 100, 200])
@@ -95,7 +95,6 @@ def test_layers_follow_seed_pass_and_step_and_stay_off_the_workers():
         lambda: layers.RandomCrop(6, 6),
     ],
 )
-@moves_targets
 def test_masks_and_their_weights_move_with_the_image(tmp_path, make, data_format):
     for n, mask in enumerate(np.random.default_rng(0).integers(0, 3, (4, 8, 8), np.uint8)):
         save_image(tmp_path / f"images/{n}.png", SHADES[mask])
@@ -149,7 +148,6 @@ def test_mixed_precision_rounds_no_label():
 
 
 @pytest.mark.backends
-@moves_targets
 def test_a_constant_border_is_ignored_in_the_mask(tmp_path):
     save_image(tmp_path / "images/a.png", np.zeros((8, 8), np.uint8))
     save_image(tmp_path / "masks/a.png", np.ones((8, 8), np.uint8))
@@ -159,5 +157,5 @@ def test_a_constant_border_is_ignored_in_the_mask(tmp_path):
     x, masks, weights = data[0]
     assert masks[0, :, 0, 0].tolist() == [255] * 4 + [1] * 4
     assert (x[0, 0, 0, 0], weights.sum()) == (128, 32)
-    with pytest.raises(ValueError, match="cannot resize the masks"):
-        data.with_options(batch_augment=layers.ZeroPadding2D(2))[0]
+    padded = data.with_options(batch_augment=layers.ZeroPadding2D(2))[0][1]
+    assert padded[0, :, 5, 0].tolist() == [255] * 2 + [1] * 8 + [255] * 2

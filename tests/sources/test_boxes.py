@@ -10,7 +10,6 @@ import keras_stream as ks
 from keras_stream.parts import BoxRole
 from tests.support import shapes
 from tests.support.helpers import ORDERED, as_bytes
-from tests.support.models import moves_targets
 from tests.support.shapes import NAMES, coco, scenes
 from tests.support.tables import archived, whole
 
@@ -101,7 +100,6 @@ def test_boxes_follow_the_pixels(tmp_path, suffix, options):
 
 @pytest.mark.backends
 @pytest.mark.parametrize("name", ["rel_center_xywh", "yxyx"])
-@moves_targets
 def test_the_layers_of_keras_move_boxes(tmp_path, name):
     seq = detection(coco(tmp_path, SCENES), None, (48, 64), name)
     layers = keras.layers
@@ -116,6 +114,21 @@ def test_the_layers_of_keras_move_boxes(tmp_path, name):
         check_against_pixels(seq.with_options(batch_augment=layer), 1.6)
     with pytest.raises(ValueError, match="MixUp cannot move boxes"):
         seq.with_options(batch_augment=layers.MixUp())[0]
+    with pytest.raises(ValueError, match="CutMix mixes samples, but cannot mix the boxes"):
+        seq.with_options(batch_augment=A.CutMix())[0]
+
+
+@pytest.mark.skipif(not hasattr(keras.layers, "Mosaic"), reason="this Keras has no Mosaic")
+def test_a_mosaic_has_the_boxes_of_all_its_pieces(tmp_path):
+    options = {"image_size": (48, 64), "max_boxes": 12, "batch_augment": keras.layers.Mosaic()}
+    x, y = detection(coco(tmp_path, SCENES), **options)[0]
+    assert (y["labels"] >= 0).any()
+    for image, boxes, classes in zip(x, y["boxes"], y["labels"], strict=True):
+        is_covered = np.zeros(image.shape[:2], bool)
+        for left, top, right, bottom in boxes[classes >= 0].astype(int):
+            assert image[top:bottom, left:right].max() > 50
+            is_covered[top:bottom, left:right] = True
+        assert is_covered[image.max(axis=-1) > 160].all()
 
 
 @pytest.mark.filterwarnings("ignore:.*drawn without its EXIF")
@@ -166,8 +179,7 @@ def test_no_step_moves_pixels_after_the_boxes_are_gone(tmp_path):
         assert as_bytes([brighter[0][1]]) == as_bytes([whole_batches[0][1]])
     counts = seq.with_options(transform=lambda x, y: (x, len(y["boxes"])), augment=A.RandomFlip())
     assert counts[0][1].tolist() == list(map(len, expected()))
-    with pytest.raises(ValueError, match="RandomCrop misplaces"):
-        seq.with_options(batch_augment=keras.layers.RandomCrop(40, 20))[0]
+    check_against_pixels(seq.with_options(batch_augment=keras.layers.RandomCrop(40, 20)), 1.6)
 
 
 def test_what_is_wrong_is_told_by_file(tmp_path):

@@ -4,8 +4,6 @@ import keras
 import pytest
 from keras import ops
 
-import keras_stream as ks
-
 CAPACITY = 400
 
 
@@ -72,9 +70,3 @@ def pooling_model(shape, dtype="float32", outputs=1, loss="mse"):
 
 
 IS_OLDEST_KERAS = keras.__version__.startswith("3.12.")
-moves_targets = pytest.mark.xfail(
-    IS_OLDEST_KERAS and keras.backend.backend() == "torch",
-    reason="we refuse these layers, which misplace masks and boxes",
-    raises=ks.KerasStreamError,
-    strict=True,
-)

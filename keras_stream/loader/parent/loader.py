@@ -28,7 +28,7 @@ from keras_stream.order import strata
 from keras_stream.order.batches import BatchPlan, BatchSampler, Side, ZipMap
 from keras_stream.order.samplers import Mixing, Samples, derive_key, shuffled_range, take
 from keras_stream.order.shares import Hosts
-from keras_stream.parts import Y
+from keras_stream.parts import Part, Role, Y
 from keras_stream.source import Source
 
 FindHosts = Callable[[Options], Hosts]
@@ -110,6 +110,11 @@ class Loader:
         """Take a fetcher whose pipeline follows `options`."""
         mixes = any(step.mixes_labels for step in options.batch_steps())
         counts = strata.class_counts(self) if mixes else {}
+        counts = {  # The classes of boxes go with their boxes, and are never blended.
+            path: count
+            for path, count in counts.items()
+            if self.source.parts.get(path, Part()).role is not Role.BOX_CLASSES
+        }
         if told := max((step.num_classes for step in options.batch_steps()), default=0):
             counts = dict.fromkeys(counts or [Y], told)
         recoding = self.mode.recoding

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from keras_stream._util.checks import counted
+from keras_stream._util.trees import TreePath
 from keras_stream.loader.parent.fetcher import Fetcher
 from keras_stream.loader.parent.look_ahead import LookAhead
 from keras_stream.loader.parent.passes import Cursor, Position
@@ -84,16 +85,17 @@ class BatchServer:
         if batch.values is None and with_filler:
             self._add_filler(ahead, position, batch)
         if batch.values is not None and pipeline.is_finished_later(self._batches.random):
-            batch.values = self._finish_here(batch.values, position)
+            batch.values = self._finish_here(batch.values, position, list(batch.padding))
         if is_first and ahead.dtypes:
             pipeline.check_pad_value(ahead.dtypes)
             pipeline.check_roles(batch.values)
             self.has_text = any(dtype.hasobject for dtype in ahead.dtypes.values())
         return batch
 
-    def _finish_here(self, values: Sample, position: Position) -> Sample:
+    def _finish_here(self, values: Sample, position: Position, padded: list[TreePath]) -> Sample:
         pipeline, plan = self._fetcher.pipeline, self._batches.plan(*position)
-        values = run_steps(self._later_steps, values, pipeline.source, plan, pipeline.batch_steps)
+        done, voids = pipeline.batch_steps, pipeline.may_mark_voids
+        values = run_steps(self._later_steps, values, pipeline.source, plan, done, padded, voids)
         return finish(pipeline.source, values, np.empty)
 
     def _add_filler(self, ahead: LookAhead, position: Position, batch: Batch) -> None:

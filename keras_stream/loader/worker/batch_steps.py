@@ -1,6 +1,7 @@
 """What `batch_transform` and `batch_augment` are made of: steps that each change a whole batch."""
 
 import abc
+import itertools
 import traceback
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Tree, TreePath, leaves_with_paths, map_with_paths, spell_path
+from keras_stream._util.trees import (
+    Array,
+    Tree,
+    TreePath,
+    leaves_with_paths,
+    map_with_paths,
+    spell_path,
+)
 from keras_stream.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -17,13 +25,14 @@ from keras_stream.errors import (
     builtin_name,
     sample_error,
 )
-from keras_stream.loader.worker.batch_parts import Arrays
 from keras_stream.loader.worker.collate import as_leaf
 from keras_stream.loader.worker.steps import Step, UserStep, check_bars_kept
 from keras_stream.order.batches import BatchPlan
-from keras_stream.parts import NO_CLASS, Part, Y
+from keras_stream.parts import NO_CLASS, Part, Role, Y
+from keras_stream.roles import are_coordinates
 from keras_stream.source import ReadContext, Sample, Source
 
+Arrays = dict[TreePath, Array]
 _FIRST_STREAM = 2  # The earlier ones are those of single samples.
 
 
@@ -38,6 +47,8 @@ class BatchStep:
     """Whether it must run in the training process, as must all steps after it."""
     works_in_place = False
     mixes_labels = False
+    follows_mixing = False
+    """True if an earlier step mixes labels."""
     num_classes = 0
     """The number of classes, if the user has told it to a step that mixes labels."""
 
@@ -66,8 +77,6 @@ class BatchStep:
                 f"it must return (x, y), with y=None where there are no labels. It returned "
                 f"{type(returned).__name__}."
             )
-        if Y in source.parts and source.parts[Y].void == NO_CLASS:
-            check_bars_kept(self.option, batch[1], returned[1], axes=3)
         return returned[0], returned[1], returned[2] if len(returned) == 3 else batch[2]
 
 
@@ -81,9 +90,13 @@ class BatchOperation(abc.ABC):
 
     @abc.abstractmethod
     def apply(
-        self, arrays: Arrays, parts: Mapping[TreePath, Part], rng: np.random.Generator
+        self,
+        arrays: Arrays,
+        parts: Mapping[TreePath, Part],
+        rng: np.random.Generator,
+        is_mixed: bool = False,
     ) -> None:
-        """Change the arrays in place, or replace them in `arrays`."""
+        """Change the arrays in place, or replace them. `is_mixed` if an earlier step has mixed."""
 
     def __call__(self, x: Tree, y: Tree, rng: np.random.Generator) -> tuple[Tree, Tree]:
         """Run on copies, for use in a user's own function."""
@@ -107,7 +120,7 @@ class _OperationStep(BatchStep):
 
     def apply(self, batch: Sample, source: Source, rng: np.random.Generator) -> Sample:
         arrays = dict(leaves_with_paths(batch))
-        self._operation.apply(arrays, source.parts, rng)
+        self._operation.apply(arrays, source.parts, rng, self.follows_mixing)
         changed: Sample = map_with_paths(lambda path, _: arrays[path], batch)
         return changed
 
@@ -117,7 +130,10 @@ def batch_steps_of(given: Any, is_random: bool) -> list[BatchStep]:
     if given is None:
         return []
     listed = given if isinstance(given, list | tuple) else [given]
-    return [_as_step(step, is_random) for step in listed]
+    steps = [_as_step(step, is_random) for step in listed]
+    for before, step in itertools.pairwise(steps):
+        step.follows_mixing = before.mixes_labels or before.follows_mixing
+    return steps
 
 
 def _as_step(given: Any, is_random: bool) -> BatchStep:
@@ -164,8 +180,13 @@ def run_steps(
     plan: BatchPlan,
     done: Sequence[BatchStep] = (),
     padded: Collection[TreePath] = (),
+    has_voids: bool = False,
 ) -> Sample:
-    """Run the steps on a batch. `done` are those that have already run elsewhere."""
+    """Run the steps on a batch. `done` are those that have already run elsewhere.
+
+    `has_voids` is True if a step may have put -1 into a mask of the user's own.
+    """
+    has_voids = has_voids or source.parts.get(Y, Part()).void == NO_CLASS
     as_read = dict(leaves_with_paths(batch))
     reading = ReadContext(plan.seed, int(np.max(plan.pass_number)))
     number = _FIRST_STREAM + sum(step.is_random for step in done)
@@ -176,10 +197,12 @@ def run_steps(
                 continue
         try:
             if step.mixes_labels:
-                _check_not_padded(step, batch, {path: as_read.get(path) for path in padded})
+                _check_not_padded(step, batch, source, {path: as_read.get(path) for path in padded})
             if step.works_in_place:
                 batch = _writable(batch, as_read)
-            batch = _checked(step.apply(batch, source, reading.rng(plan.step, number)))
+            y, batch = batch[1], _checked(step.apply(batch, source, reading.rng(plan.step, number)))
+            if has_voids and type(step) is BatchStep and getattr(y, "ndim", 0) > 2:
+                check_bars_kept(step.option, y, batch[1], axes=3)
         except Exception as error:
             key = source.key(int(plan.indices[0]))
             place = f"`{step.option}` failed on the batch that starts with sample {key!r}: "
@@ -190,10 +213,15 @@ def run_steps(
     return batch
 
 
-def _check_not_padded(step: BatchStep, batch: Sample, padded: Mapping[TreePath, Any]) -> None:
+def _check_not_padded(
+    step: BatchStep, batch: Sample, source: Source, padded: Mapping[TreePath, Any]
+) -> None:
     """Refuse to mix padding. A part that a function has given another length has none."""
     for path, leaf in leaves_with_paths(batch):
-        if leaf.ndim > 1 and leaf.shape[1:2] == np.shape(padded.get(path))[1:2]:
+        # Steps that can mix boxes know their padding.
+        role = source.parts.get(path, Part()).role
+        is_of_boxes = role is Role.BOX_CLASSES or are_coordinates(role)
+        if not is_of_boxes and leaf.ndim > 1 and leaf.shape[1:2] == np.shape(padded.get(path))[1:2]:
             raise ArgumentError(
                 f"{step.name} mixes samples, but {spell_path(path)} is padded to the largest in "
                 "its batch, and padding cannot be mixed. Give all samples one shape, as "

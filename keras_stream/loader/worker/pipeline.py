@@ -281,6 +281,11 @@ class Pipeline:
         steps = (step for own in self.all() for step in steps_of("augment", own.augment))
         return any(step.fills for step in steps)
 
+    @property
+    def may_mark_voids(self) -> bool:
+        """True if `augment`, or a Keras layer in `batch_augment`, may give masks new pixels."""
+        return self.fills or any(self.later_steps)
+
     def owner_of(self, number: int) -> "Pipeline":
         """The pipeline or side of a sample that is numbered over all sides."""
         return [own for own in self.all() if own.first_number <= number][-1]

@@ -107,7 +107,9 @@ class Reader(abc.ABC):
             self._workspace.mark(WHOLE_TASK)
             padded = [*report.padding, *filter(self.pads, self.final_axes(report.varying_axes))]
             steps = pipeline.batch_steps
-            report.values = run_steps(steps, report.values, self._source, plan, padded=padded)
+            report.values = run_steps(
+                steps, report.values, self._source, plan, padded=padded, has_voids=self._fills
+            )
         if finished and not pipeline.is_finished_later(plan.random):
             report.values = finish(self._source, report.values, self._workspace.allocate)
         if not pipeline.has_fixed_shapes(plan.random):

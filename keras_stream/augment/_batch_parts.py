@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from keras_stream._util.trees import Array, TreePath, spell_path
+from keras_stream.augment._belonging import role_of
 from keras_stream.errors import ArgumentError, DataError
-from keras_stream.parts import BoxRole, Part, Role
-
-Arrays = dict[TreePath, Array]
+from keras_stream.loader.worker.batch_steps import Arrays
+from keras_stream.parts import Part, Role
+from keras_stream.roles import are_coordinates, fits
 
 
 @dataclass
@@ -23,6 +24,8 @@ class BatchParts:
     points: Arrays = field(default_factory=dict)
     """Boxes and keypoints."""
     others: Arrays = field(default_factory=dict)
+    refusal: ArgumentError | None = None
+    """What to raise if pixels move or mix, because one of the others may have to follow them."""
 
 
 def first_image(arrays: Arrays, parts: Mapping[TreePath, Part]) -> TreePath | None:
@@ -35,22 +38,41 @@ def first_image(arrays: Arrays, parts: Mapping[TreePath, Part]) -> TreePath | No
     return None
 
 
-def sort_parts(arrays: Arrays, parts: Mapping[TreePath, Part], step: str) -> BatchParts:
-    """Sort the arrays by their roles. `step` is the name for errors."""
-    found, first = BatchParts(), first_image(arrays, parts)
+def sort_parts(
+    arrays: Arrays,
+    parts: Mapping[TreePath, Part],
+    step: str,
+    image: TreePath | None,
+    is_mixed: bool = False,
+) -> BatchParts:
+    """Sort the arrays of a batch whose main `image` is at that path. `step` is for errors.
+
+    If it `is_mixed`, an earlier step has already seen that its rows are no coordinates.
+    """
+    found = BatchParts()
+    roles = {path: parts.get(path, Part()).role for path in arrays}
+    roles = {path: role for path, role in roles.items() if fits(role, arrays[path].shape[1:])}
     for path, leaf in arrays.items():
-        role = parts.get(path, Part()).role
-        if path == first:
+        role = roles.get(path, Role.UNKNOWN)
+        is_declared = parts.get(path, Part()).is_declared and path in roles
+        if path == image:
             role = Role.IMAGE
-        elif role is Role.UNKNOWN and first and leaf.shape[1:3] == arrays[first].shape[1:3]:
-            role = Role.MASK if path[0] else Role.IMAGE
-        if role in (Role.IMAGE, Role.MASK) and leaf.ndim > 2:
+        elif not (image is None or is_declared or (is_mixed and leaf.ndim < 3)):
+            try:
+                role = role_of(path, _first(leaf), _first(arrays[image]), roles, step)
+            except ArgumentError as error:
+                found.refusal = error
+        if role in (Role.IMAGE, Role.MASK):
             (found.images if role is Role.IMAGE else found.masks)[path] = leaf
-        elif role is Role.KEYPOINTS or isinstance(role, BoxRole):
-            found.points[path] = leaf
         else:
-            found.others[path] = leaf
+            (found.points if are_coordinates(role) else found.others)[path] = leaf
     return found
+
+
+def _first(batch: Array) -> Array:
+    """The first sample, or the first frame of the first clip."""
+    first: Array = batch[0, 0] if batch.ndim == 5 else batch[0]
+    return first
 
 
 def mixable(path: TreePath, leaf: Array, part: Part, step: str) -> Array:
