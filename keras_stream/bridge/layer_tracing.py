@@ -105,12 +105,14 @@ class Tracer:
         """The map of one draw, from the layer's images alone."""
         contrast = self._contrast(shape, seed)
         still = PixelMap.identity(shape[0], _size(shape))
-        if not self._mixes and self._agrees(still, shape, contrast):
+        if not self._mixes and self._agrees(still, shape, contrast, exactly=True):
             return still
         if self._repeats and self._agrees(
             found := self._map_of_ramps(shape, seed), shape, contrast
         ):
             return found
+        if not self._mixes and self._agrees(still, shape, contrast):
+            return still
         if not self._repeats:
             problem = "moves pixels by draws that do not repeat"
             fix = "Let it draw from a `keras.random.SeedGenerator` that it keeps as an attribute"
@@ -172,7 +174,9 @@ class Tracer:
             contrast = own - own.mean(axis=(1, 2), keepdims=True)
         return np.where(np.abs(contrast) > 1e-4 * np.abs(own).max(), contrast, 0)
 
-    def _agrees(self, found: PixelMap, shape: Shape, contrast: Array) -> bool:
+    def _agrees(
+        self, found: PixelMap, shape: Shape, contrast: Array, exactly: bool = False
+    ) -> bool:
         """True if the map takes the pattern to where the layer has taken it."""
         expected = found.take(self._pattern(shape), 0)
         if expected.shape != contrast.shape:
@@ -184,7 +188,7 @@ class Tracer:
                 return False
             everywhere.append(_wrong_share(signs, seen))
         # The edges show errors below a pixel, but a change of colour may spoil them in a sample.
-        return bool(np.median(everywhere) <= _MOST_WRONG)
+        return not any(everywhere) if exactly else bool(np.median(everywhere) <= _MOST_WRONG)
 
 
 def _wrong_share(signs: Array, contrast: Array) -> float:

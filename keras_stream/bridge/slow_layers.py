@@ -80,7 +80,7 @@ class LayerClock:
         slowest = sorted(self._seconds, key=self._seconds.__getitem__, reverse=True)
         advice = [self._advice[name] for name in slowest if self._seconds[name] > total / 20]
         warn(
-            f"Training waits for Keras layers: they took {min(total / span, 1):.0%} of the last "
+            f"Batches wait for Keras layers: they took {min(total / span, 1):.0%} of the last "
             f"{span:.0f} seconds, and run in the training process. Steps on the workers are much "
             f"faster. {' '.join(advice)}"
         )

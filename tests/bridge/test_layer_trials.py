@@ -59,8 +59,11 @@ class Sometimes(layers.Layer):
         super().__init__(**options)
         self.inner, self.seeds = inner, keras.random.SeedGenerator(0)
 
+    def build(self, shape):
+        self.inner.build(shape)
+
     def call(self, x):
-        return self.inner(x) if float(keras.random.uniform((), seed=self.seeds)) < 0.7 else x
+        return self.inner(x) if float(keras.random.uniform((), seed=self.seeds)) < 0.8 else x
 
 
 def shift(x, draw):
@@ -85,7 +88,7 @@ def blend(x, draw):
 )
 def test_masks_boxes_and_keypoints_end_where_the_pixels_go(make):
     data = with_targets(make(), "mask", "boxes", "keypoints")
-    batches = [batch for _ in range(2) for batch in data]
+    batches = [batch for _ in range(4) for batch in data]
     assert any(x.shape != spots().shape or (x != spots()).any() for x, _ in batches)
     for x, y in batches:
         is_clear = np.abs(x[..., 0] - 127) > 90
@@ -128,7 +131,7 @@ def test_labels_get_the_shares_that_the_pixels_have(make):
     shades = np.uint8([0, 60, 120, 240])
     x = np.broadcast_to(shades.reshape(4, 1, 1, 1), (4, 32, 32, 3))
     data = ks.ArraySequence(x, np.arange(4), batch_augment=make(), **HERE)
-    batches = [batch for _ in range(3) for batch in data]
+    batches = [batch for _ in range(4) for batch in data]
     assert any(y.max(axis=1).min() < 0.95 for _, y in batches)
     for x, y in batches:
         np.testing.assert_allclose(x.mean(axis=(1, 2, 3)), y @ shades, atol=0.05)
