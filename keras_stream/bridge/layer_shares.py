@@ -39,17 +39,20 @@ def mixes(layer: SeededLayer, shape: Shape) -> bool:
 
     They only trade places, so a layer that uses the batch's mean or histogram does not count.
     """
-    rng = np.random.default_rng(0)
-    changed, kept = np.split(rng.permutation(_MIXING_TRIAL_SIZE), 2)
+    rng, is_simple = np.random.default_rng(0), len(layers_within(layer.layer)) == 1
+    # Keras's policies, such as `RandAugment`, can take seconds for a call.
+    is_policy = layer.is_of_keras and layer.is_for_images and not is_simple
+    count, draws = (8, 1) if is_policy else (_MIXING_TRIAL_SIZE, 2)
+    changed, kept = np.split(rng.permutation(count), 2)
     # Each value range has something to show: from 0 to 1, and from 0 to 255.
-    batch = (rng.random((_MIXING_TRIAL_SIZE, *shape)) ** 8 * 255).astype(np.float32)
+    batch = (rng.random((count, *shape)) ** 8 * 255).astype(np.float32)
     # Where one inner layer follows another, the first has changed that histogram a little.
-    tolerance = 0.01 if len(layers_within(layer.layer)) == 1 else 0.15
+    tolerance = 0.01 if is_simple else 0.25
 
     def differ(one: Array, other: Array) -> bool:
         return bool(_means(np.abs(one - other)).max() > tolerance * np.abs(one - one.mean()).mean())
 
-    for seed in trial_seeds(layer, 2):
+    for seed in trial_seeds(layer, draws):
         first, other = layer(batch, seed), batch.copy()
         other[changed] = batch[np.roll(changed, 1)]
         if not differ(first[kept], layer(other, seed)[kept]):

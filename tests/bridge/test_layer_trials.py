@@ -9,6 +9,7 @@ from keras import ops
 
 import keras_stream as ks
 from keras_stream.bridge import slow_layers
+from tests.support.models import IS_OLDEST_KERAS
 
 layers = keras.layers
 HERE = {"workers": 0, "seed": 0, "shuffle": False}
@@ -143,6 +144,15 @@ def test_a_layer_that_mixes_rows_of_a_table_mixes_their_labels():
     x, y = ks.ArraySequence(x, x * 2, batch_augment=Drawing(blend), **HERE)[0]
     assert (x % 1).any()
     np.testing.assert_allclose(y, x * 2, atol=1e-4)
+
+
+@pytest.mark.skipif(IS_OLDEST_KERAS, reason="its RandAugment takes no masks")
+def test_a_policy_that_uses_the_histogram_of_the_batch_mixes_nothing_and_moves_masks():
+    x = spots()[:2]
+    y = {"mask": x[..., 0] // 255, "class": np.arange(2)}
+    data = ks.ArraySequence(x, y, batch_augment=layers.RandAugment(), **HERE)
+    changed = data[0][1]
+    assert changed["class"].tolist() == [0, 1] and set(changed["mask"].flat) == {0, 1}
 
 
 def unseeded_shift(x, _):

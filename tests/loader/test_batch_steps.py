@@ -8,7 +8,7 @@ import pytest
 
 import keras_stream as ks
 from tests.support.helpers import as_bytes, save_image, stacked
-from tests.support.models import IS_OLDEST_KERAS, pooling_model
+from tests.support.models import pooling_model
 
 layers = keras.layers
 SHADES = np.uint8([0, 100, 200])
@@ -67,7 +67,11 @@ def test_labels_are_mixed_like_their_images_in_training_only(kind):
 @pytest.mark.backends
 def test_layers_follow_seed_pass_and_step_and_stay_off_the_workers():
     def make(**options):
-        steps = [layers.RandAugment(), noise, layers.MixUp(alpha=1.0)]
+        steps = [
+            layers.RandomColorJitter(brightness_factor=0.3, contrast_factor=0.3),
+            noise,
+            layers.MixUp(alpha=1.0),
+        ]
         return shades(batch_size=12, batch_augment=steps, **options)
 
     def has_no_keras(x, y):
@@ -106,9 +110,6 @@ def test_masks_and_their_weights_move_with_the_image(tmp_path, make, data_format
     np.testing.assert_array_equal(x, np.broadcast_to(SHADES[masks], x.shape))
     np.testing.assert_array_equal(weights.ravel(), masks.ravel() + 1)
     assert masks.tobytes() != data[0][1].tobytes()
-    if not IS_OLDEST_KERAS:  # Its RandAugment fails on any mask.
-        for _, kept, _ in data.with_options(batch_augment=layers.RandAugment()):
-            assert set(np.unique(kept)) <= {0, 1, 2}
     with pytest.raises(ValueError, match="Use CutMix"):
         data.with_options(batch_augment=layers.MixUp())[0]
 
