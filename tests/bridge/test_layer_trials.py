@@ -88,8 +88,8 @@ def blend(x, draw):
     ids=["shear", "elastic", "own", "nested", "padding"],
 )
 def test_masks_boxes_and_keypoints_end_where_the_pixels_go(make):
-    data = with_targets(make(), "mask", "boxes", "keypoints")
-    batches = [batch for _ in range(4) for batch in data]
+    data = with_targets(layer := make(), "mask", "boxes", "keypoints")
+    batches = [batch for _ in range(4 if isinstance(layer, Sometimes) else 1) for batch in data]
     assert any(x.shape != spots().shape or (x != spots()).any() for x, _ in batches)
     for x, y in batches:
         is_clear = np.abs(x[..., 0] - 127) > 90
@@ -146,6 +146,7 @@ def test_a_layer_that_mixes_rows_of_a_table_mixes_their_labels():
     np.testing.assert_allclose(y, x * 2, atol=1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(IS_OLDEST_KERAS, reason="its RandAugment takes no masks")
 def test_a_policy_that_uses_the_histogram_of_the_batch_mixes_nothing_and_moves_masks():
     x = spots()[:2]

@@ -12,6 +12,8 @@ from keras_stream._util.trees import Array
 
 _FITTED_POINTS = 1500
 _FEWEST_POINTS = 12
+_LARGEST_FOLD = 0.05
+"""The share of a result that a bend may turn over without counting as a mirror."""
 _ROUNDING = 0.8
 """How far a map of whole pixels may be from the exact one."""
 
@@ -76,8 +78,8 @@ class PixelMap:
         for area, length, known in zip(areas, lengths, is_known, strict=True):
             if known.any():
                 smooth = area[known & (length <= 2 * np.median(length[known]))]  # Not on a seam.
-                least = np.abs(smooth).max() / 3
-                if smooth.min() < -least and smooth.max() > least:
+                least = np.median(np.abs(smooth)) / 2
+                if min((smooth < -least).mean(), (smooth > least).mean()) > _LARGEST_FOLD:
                     return True
         return False
 
