@@ -221,7 +221,11 @@ def _check_not_padded(
         # Steps that can mix boxes know their padding.
         role = source.parts.get(path, Part()).role
         is_of_boxes = role is Role.BOX_CLASSES or are_coordinates(role)
-        if not is_of_boxes and leaf.ndim > 1 and leaf.shape[1:2] == np.shape(padded.get(path))[1:2]:
+        if (
+            not is_of_boxes
+            and leaf.ndim > 1
+            and leaf.shape[1:2] == getattr(padded.get(path), "shape", ())[1:2]
+        ):
             raise ArgumentError(
                 f"{step.name} mixes samples, but {spell_path(path)} is padded to the largest in "
                 "its batch, and padding cannot be mixed. Give all samples one shape, as "
