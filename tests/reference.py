@@ -181,6 +181,8 @@ class Writer:
         yield _arguments(value, doc.tables.get("Args") or doc.tables.get("Attributes", {}))
 
     def _members(self, name, kind):
+        if name.startswith("augment."):  # Users only make and call them.
+            return
         ours = [base for base in kind.__mro__ if base.__module__.startswith("keras_stream")]
         is_sequence = issubclass(kind, ks.StreamSequence)
         owner = "seq" if is_sequence else "writer" if kind is ks.TFRecordWriter else "layer"

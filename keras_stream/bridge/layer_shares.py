@@ -22,7 +22,7 @@ def trial_seeds(layer: SeededLayer, usual: int) -> range:
 
 def mixes_made_up_images(layer: SeededLayer) -> bool | None:
     """Whether it mixes samples, before any are read. `None` if it takes no such images."""
-    answers = []
+    answers: list[bool | None] = []
     # A user's layer may call those within it too rarely for a trial to see.
     for one in [layer.layer] if layer.is_of_keras else layers_within(layer.layer):
         try:

@@ -52,7 +52,7 @@ class Boxes:
         self._corners = to_corners(arrays[path].reshape(self._shape[0], -1, 4), role, size)
         beside = (own for own in arrays if parts.get(own, Part()).role is Role.BOX_CLASSES)
         self.classes_path = next((own for own in beside if own[:-1] == path[:-1]), None)
-        self._classes = np.zeros(self._corners.shape[:2], np.int32)
+        self._classes: Array = np.zeros(self._corners.shape[:2], np.int32)
         if self.classes_path is not None:
             self._classes = arrays[self.classes_path]
         self._fills = {

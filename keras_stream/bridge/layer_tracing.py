@@ -213,5 +213,6 @@ def _spread(planes: Array, shape: Shape) -> Array:
 
 def _plane(batch: Array) -> Array:
     """One plane for each sample: the mean of its channels and frames."""
-    planes: Array = batch.mean(axis={3: (), 4: 3, 5: (1, 4)}[batch.ndim], dtype=np.float32)
+    axes: dict[int, tuple[int, ...]] = {3: (), 4: (3,), 5: (1, 4)}
+    planes: Array = batch.mean(axis=axes[batch.ndim], dtype=np.float32)
     return planes

@@ -102,7 +102,7 @@ class PixelMap:
         x, y = self.columns[number] + 0.5, self.rows[number] + 0.5
         for sample in np.unique(samples[is_shown]).tolist():
             is_own = is_shown & (samples == sample)
-            for place in np.flatnonzero(has_area[sample]).tolist():
+            for place in np.flatnonzero(np.asarray(has_area)[sample]).tolist():
                 start, end = corners[sample, place].reshape(2, 2)
                 centre, reach = (start + end) / 2, np.maximum(end - start, 1) / 2
                 inside = (

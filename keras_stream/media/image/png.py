@@ -30,6 +30,8 @@ _LARGEST_WINDOW = 1 << 15
 
 
 class _Chunks(NamedTuple):
+    """The chunks that decoding needs, by name, and the compressed pixels."""
+
     needed: dict[bytes, bytes]
     stream: bytes | memoryview
 
