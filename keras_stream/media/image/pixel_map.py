@@ -89,7 +89,7 @@ class PixelMap:
         `corners` is (batch, boxes, 4). A box that a seam cuts in two is given twice.
         """
         is_shown, matrix = self.is_shown[number], self._exact_matrix(number)
-        has_area = (corners[..., 2:] > corners[..., :2]).all(axis=-1)
+        has_area = np.asarray((corners[..., 2:] > corners[..., :2]).all(axis=-1))
         if matrix is not None:
             left, top, width, height = cv2.boundingRect(is_shown.astype(np.uint8))
             for place in np.flatnonzero(has_area[number]).tolist():
@@ -102,7 +102,7 @@ class PixelMap:
         x, y = self.columns[number] + 0.5, self.rows[number] + 0.5
         for sample in np.unique(samples[is_shown]).tolist():
             is_own = is_shown & (samples == sample)
-            for place in np.flatnonzero(np.asarray(has_area)[sample]).tolist():
+            for place in np.flatnonzero(has_area[sample]).tolist():
                 start, end = corners[sample, place].reshape(2, 2)
                 centre, reach = (start + end) / 2, np.maximum(end - start, 1) / 2
                 inside = (
