@@ -90,6 +90,10 @@ class Part(NamedTuple):
     """Whether a tokenizer pads these ids or this mask in front; `None` for all other parts."""
     is_declared: bool = False
     """True if the user has named it in `roles`."""
+    columns: tuple[str, ...] = ()
+    """The name of each number, if it is a row of stacked columns."""
+    is_resized: bool = False
+    """True for an image that decoding resizes, so that it may be stored in any size."""
 
     def fill(self, options: Sequence[Any], path: TreePath, dtype: np.dtype[Any]) -> Any:
         """The value that pads it. `options` has each `pad_value` that applies.

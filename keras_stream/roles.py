@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import some_of, suggestion
+from keras_stream._util.column_names import axis_pairs
 from keras_stream._util.trees import Array, TreePath, spell_path
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_stream.parts import BoxRole, Part, Role
@@ -109,11 +110,39 @@ def check_keys(declared: Iterable[str], names: Collection[str]) -> None:
             )
 
 
+def _check_order(columns: tuple[str, ...], role: Role | BoxRole) -> None:
+    """Refuse columns in which a role would take an x for a y."""
+    is_y_first = role in (BoxRole.YXYX, BoxRole.CENTER_YXHW, BoxRole.REL_YXYX)
+    for x, y in axis_pairs(columns):
+        first, second = (y, x) if is_y_first else (x, y)
+        if second != first + 1:
+            kind = "keypoints" if role is Role.KEYPOINTS else f"boxes as {role.value!r}"
+            raise ArgumentError(
+                f"`roles` says that the columns {list(columns)!r:.200} hold {kind}, so "
+                f"{columns[second]!r} must come right after {columns[first]!r}. List them in that "
+                "order."
+            )
+
+
+def _check_names_no_column(parts: Mapping[TreePath, Part], declared: DeclaredRoles) -> None:
+    """Refuse coordinates that are declared for one number of a row."""
+    names = {*ROOTS, *names_of(parts), *(part.name for part in parts.values())}
+    for path, part in parts.items():
+        for key in part.columns:
+            if key in declared and key not in names and are_coordinates(ROLES[declared[key]]):
+                whole = path[-1] if isinstance(path[-1], str) else spell_path(path[:1])
+                raise ArgumentError(
+                    f"`roles` names {key!r}, which is one column of {spell_path(path)}. Name the "
+                    f'whole row, as in `roles={{"{whole}": "{declared[key]}"}}`.'
+                )
+
+
 class DeclaredParts(dict[TreePath, Part]):
     """A source's parts with the user's roles. `get` also knows the parts that the source lacks."""
 
     def __init__(self, own: Mapping[TreePath, Part], declared: DeclaredRoles) -> None:
         self.own, self.declared = own, declared
+        _check_names_no_column(own, declared)
         super().__init__({path: self._declare(path, part) for path, part in own.items()})
 
     def get(self, path: TreePath, default: Any = None) -> Any:
@@ -147,6 +176,7 @@ class DeclaredParts(dict[TreePath, Part]):
                 )
             return part
         if are_coordinates(role):
+            _check_order(part.columns, role)
             return part._replace(role=role, pads=True, usual_pad_value=0, is_declared=True)
         if role is Role.NUMBERS and part.role not in (Role.UNKNOWN, Role.IMAGE, Role.MASK):
             role = part.role  # Classes, tokens and sounds are numbers too.

@@ -19,6 +19,9 @@ seq = ks.ImageFolderSequence(
 ```
 """
 
+from typing import TYPE_CHECKING
+
+from keras_stream._util.checks import suggestion
 from keras_stream.augment._affine import RandomAffine
 from keras_stream.augment._chain import Chain
 from keras_stream.augment._colour import ColorJitter, RandomBlur, RandomGrayscale
@@ -47,3 +50,27 @@ __all__ = [
     "Resize",
     "TrivialAugment",
 ]
+
+# What does the work of the steps that torchvision and Keras name otherwise.
+_COUNTERPARTS = {
+    "AutoAugment": "`RandAugment()` or `TrivialAugment()`",
+    "Compose": "a list of steps, or `Chain`",
+    "GaussianBlur": "`RandomBlur(p=1)`",
+    "Normalize": "`ks.layers.Normalize` in the model",
+    "RandomBrightness": "`ColorJitter(brightness=...)`",
+    "RandomContrast": "`ColorJitter(contrast=...)`",
+    "RandomHorizontalFlip": "`RandomFlip()`",
+    "RandomRotation": "`RandomAffine(degrees)`",
+    "RandomTranslation": "`RandomAffine(0, translate=...)`",
+    "RandomVerticalFlip": '`RandomFlip("vertical")`',
+    "RandomZoom": "`RandomAffine(0, scale=...)`",
+    "ToTensor": "`ks.layers.Normalize(1 / 255)` in the model",
+    "TrivialAugmentWide": "`TrivialAugment()`",
+}
+
+if not TYPE_CHECKING:  # A type checker would accept every name.
+
+    def __getattr__(name: str) -> object:
+        known = _COUNTERPARTS.get(name)
+        hint = f" Use {known}." if known else suggestion(name, __all__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}.{hint}")

@@ -59,7 +59,7 @@ def sort_parts(
             role = Role.IMAGE
         elif not (image is None or is_declared or (is_mixed and leaf.ndim < 3)):
             try:
-                role = role_of(path, _first(leaf), _first(arrays[image]), roles, step)
+                role = role_of(path, _first(leaf), _first(arrays[image]), roles, step, parts)
             except ArgumentError as error:
                 found.refusal = error
         if role in (Role.IMAGE, Role.MASK):

@@ -1,10 +1,12 @@
 """Which parts of a sample belong to its image. What may do so and is not declared is refused."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from keras_stream._util.column_names import axis_pairs, name_amounts
 from keras_stream._util.trees import Array, TreePath, leaves, leaves_with_paths, spell_path
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.loader.worker.steps import Roles, surroundings
@@ -16,13 +18,31 @@ _UNDECLARED = Part()
 _NAME_OF_COORDINATES = re.compile(r"(box(es)?|points|landmarks|joints|coords|coordinates)$", re.I)
 # No list of points is this large both ways, with the channels and the unsigned type of the pixels.
 _SMALLEST_PICTURE = 32
+_LARGEST_PICTURE = 10_000
 _SMALLEST_MAP = 4
+# No image that is one or three pixels high has this many columns and bands.
+_SMALLEST_PLANE = 16
+
+
+def _declared_parts() -> Mapping[TreePath, Part]:
+    around = surroundings.get()
+    return {} if around is None else around.parts
 
 
 def declared_part(path: TreePath) -> Part:
     """What the sequence that is being read knows about a part."""
-    around = surroundings.get()
-    return _UNDECLARED if around is None else around.parts.get(path, _UNDECLARED)
+    return _declared_parts().get(path, _UNDECLARED)
+
+
+def check_channels_last(image: Array, role: Role | BoxRole | None, step: str) -> None:
+    """Refuse an array of no known role that plainly has its channels in front."""
+    has_planes = image.ndim == 3 and len(image) in (1, 3)
+    if has_planes and min(image.shape[1:]) >= _SMALLEST_PLANE and role is None:
+        raise ArgumentError(
+            f"{step} needs images of shape (height, width, channels), but {image.shape} seems to "
+            "have its channels first. Move them with `transform=lambda x, y: (x.transpose(1, 2, "
+            '0), y)`, or declare it as an "image" in `roles` if they are last.'
+        )
 
 
 def known_role(path: TreePath, leaf: Any, roles: Roles) -> Role | BoxRole | None:
@@ -42,6 +62,7 @@ def main_image(sample: Sample, roles: Roles, step: str) -> Array:
         if role is not None and array.ndim == 4 and len(array):
             array = array[0]
         if role in (None, Role.IMAGE, Role.MASK) and array.ndim >= 2:
+            check_channels_last(array, role, step)
             images.append(array)
     if not images or max(map(np.ndim, images)) > 3:
         raise ArgumentError(
@@ -56,10 +77,18 @@ def main_image(sample: Sample, roles: Roles, step: str) -> Array:
     return max(images, key=np.ndim)
 
 
-def role_of(path: TreePath, leaf: Any, image: Array, roles: Roles, step: str) -> Role | BoxRole:
+def role_of(
+    path: TreePath,
+    leaf: Any,
+    image: Array,
+    roles: Roles,
+    step: str,
+    parts: Mapping[TreePath, Part] | None = None,
+) -> Role | BoxRole:
     """The role of one sample's part, for a `step` that moves the pixels of its `image`.
 
     An undeclared part is a picture that covers the image, or plainly no geometry, or an error.
+    `parts` are by default those of the sequence that is being read.
     """
     if (role := known_role(path, leaf, roles)) is not None:
         return role
@@ -71,7 +100,10 @@ def role_of(path: TreePath, leaf: Any, image: Array, roles: Roles, step: str) ->
         is_copy = array.dtype == image.dtype and np.array_equal(array, image, equal_nan=True)
         return Role.IMAGE if path[0] == 0 or is_in_colour or is_copy else Role.MASK
     is_row = array.ndim < 2 or array.shape[1:] == (1,)
-    if is_row and not _may_be_coordinates(path, array.ravel(), image.shape[:2], roles):
+    parts = _declared_parts() if parts is None else parts
+    if array.size == 1 and path[0] == 1 and len(path) > 1:
+        _check_is_no_lone_axis(path, parts, step)
+    if is_row and not _may_be_coordinates(path, array.ravel(), image.shape[:2], roles, parts):
         return Role.NUMBERS
     name = next((key for key in path[:0:-1] if isinstance(key, str)), spell_path(path[:1]))
     raise ArgumentError(
@@ -83,6 +115,19 @@ def role_of(path: TreePath, leaf: Any, image: Array, roles: Roles, step: str) ->
             'with "keypoints", "boxes", "mask" or "image", or with "numbers" to leave it as it is',
         ),
     )
+
+
+def _check_is_no_lone_axis(path: TreePath, parts: Mapping[TreePath, Part], step: str) -> None:
+    """Refuse a point whose x and y are labels of their own, which no role can move."""
+    names = tuple(str(other[-1]) for other in parts if other[:-1] == path[:-1])
+    for x, y in axis_pairs(names):
+        if names[x] == path[-1]:
+            raise ArgumentError(
+                f"{step} moves the pixels, but cannot move {names[x]!r} and {names[y]!r}, which "
+                f'are separate labels. Stack them, as in `y={{"points": {[names[x], names[y]]}}}` '
+                'with `roles={"points": "keypoints"}`.',
+                Fix("roles", f'{{"{names[x]}": "numbers"}}', "if they are no place in the image"),
+            )
 
 
 def _covers(array: Array, image: Array, is_input: bool) -> bool:
@@ -106,24 +151,43 @@ def _covers(array: Array, image: Array, is_input: bool) -> bool:
     return has_proportions and (channels == 1 or is_like_image or rows > height)
 
 
-def _may_be_coordinates(path: TreePath, row: Array, size: tuple[int, ...], roles: Roles) -> bool:
-    """True for a row of numbers that could be a box or some points, in pixels or from 0 to 1."""
+def _may_be_coordinates(
+    path: TreePath,
+    row: Array,
+    size: tuple[int, ...],
+    roles: Roles,
+    parts: Mapping[TreePath, Part],
+) -> bool:
+    """True for a row of numbers that could be a box or some points, by its names or its values."""
     if len(row) < 2:
         return False
-    if _NAME_OF_COORDINATES.search(str(path[-1])) or _NAME_OF_COORDINATES.search(
-        declared_part(path).name
-    ):
+    part = parts.get(path, _UNDECLARED)
+    columns = part.columns if len(part.columns) == len(row) else ()
+    if _NAME_OF_COORDINATES.search(str(path[-1])) or _NAME_OF_COORDINATES.search(part.name):
         return True
     is_beside_boxes = len(path) > 1 and any(
         isinstance(role, BoxRole) and other[:-1] == path[:-1] for other, role in roles.items()
     )
-    if path[0] != 1 or is_beside_boxes or len(row) < 4:
+    if path[0] != 1 or is_beside_boxes or name_amounts(columns):
         return False
+    if axis_pairs(columns):
+        return True
     if len(row) % 2:
         return is_row_of_triples(row)
+    least, most = min(size) / 4, max(size)
+    if any(other.is_resized for other in parts.values()):  # Points are in the stored size.
+        least, most = min(least, _SMALLEST_PICTURE / 4), max(most, _LARGEST_PICTURE)
+    return _are_places(row, least, most)
+
+
+def _are_places(row: Array, least: float, most: float) -> bool:
+    """True for numbers from 0 to 1, or for pixels of which the largest is within these bounds."""
     values = row[row == row]  # NaN or -1 may stand for a point that is missing.
-    if len(np.unique(values)) <= 2 or (values[values < 0] != -1).any():
+    if not values.size or (values[values < 0] != -1).any():
+        return False
+    has_two_levels = len(row) > 2 and len(set(values.tolist())) <= 2
+    if has_two_levels or {*values.tolist()} <= {-1, 0, 1}:  # Flags, which may be smoothed.
         return False
     if values.max() <= 1:
-        return row.dtype.kind == "f" and abs(float(values.sum()) - 1) > 0.01  # Not probabilities.
-    return bool(min(size) / 4 <= values.max() <= max(size))
+        return abs(float(values.sum()) - 1) > 0.01  # Not probabilities.
+    return bool(least <= values.max() <= most)

@@ -68,7 +68,6 @@ class _Drawn(Step):
 
 def image_size(sample: Sample, roles: Roles, step: str) -> tuple[int, int]:
     x = sample[0]
-    shape = (
-        x.shape if type(x) is np.ndarray and x.ndim == 3 else main_image(sample, roles, step).shape
-    )
+    is_plain = type(x) is np.ndarray and x.ndim == 3 and len(x) > 3
+    shape = x.shape if is_plain else main_image(sample, roles, step).shape
     return shape[0], shape[1]

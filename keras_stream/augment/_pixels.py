@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_stream._util.checks import check_flag, is_real
 from keras_stream._util.trees import Array, TreePath, leaves_with_paths, map_with_paths, spell_path
-from keras_stream.augment._belonging import known_role
+from keras_stream.augment._belonging import check_channels_last, known_role
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.loader.worker.steps import Roles, Step
 from keras_stream.parts import Role, X
@@ -198,6 +198,7 @@ def input_images(x: Any, roles: Roles, step: str) -> Images:
         if role is Role.IMAGE:
             declared[path] = array
         elif role is None and array.ndim >= 2 and array.dtype.kind in "biuf":
+            check_channels_last(array, role, step)
             undeclared[path] = array
     images = declared | undeclared
     if undeclared and len(images) > 1 and not _are_colour_pictures(list(images.values())):

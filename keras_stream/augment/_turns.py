@@ -8,6 +8,7 @@ import numpy as np
 from keras_stream._util.checks import check_choice
 from keras_stream._util.trees import TreePath, leaves_with_paths, map_with_paths, spell_path
 from keras_stream.augment._operation import Operation
+from keras_stream.augment._pixels import check_probability
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.loader.worker.steps import Roles
 from keras_stream.media.image.geometry import Geometry, Movement
@@ -21,10 +22,11 @@ _QUARTER_TURNS = (1, 8, 3, 6)
 
 
 class RandomFlip(Operation):
-    """Mirrors half of the samples.
+    """Mirrors some of the samples, by default half.
 
     Args:
         mode: `"horizontal"`, `"vertical"` or `"horizontal_and_vertical"`.
+        p: The probability of a flip, for each of the directions.
         swap: Pairs of indices of keypoints that trade places in a mirror image, such as those of
             the left and the right eye.
 
@@ -36,11 +38,16 @@ class RandomFlip(Operation):
     ```
     """
 
+    p = 0.5
     swap: Sequence[tuple[int, int]] = ()
 
-    def __init__(self, mode: str = "horizontal", *, swap: Sequence[tuple[int, int]] = ()) -> None:
+    def __init__(
+        self, mode: str = "horizontal", *, p: float = 0.5, swap: Sequence[tuple[int, int]] = ()
+    ) -> None:
         check_choice("mode", mode, ("horizontal", "vertical", "horizontal_and_vertical"))
         self.mode = mode
+        if check_probability(p) != self.p:  # Defaults stay out of the repr.
+            self.p = float(p)
         if pairs := _checked_pairs(swap):
             self.swap = pairs
 
@@ -60,8 +67,8 @@ class RandomFlip(Operation):
         return changed
 
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
-        flips_columns = "horizontal" in self.mode and rng.random() < 0.5
-        flips_rows = "vertical" in self.mode and rng.random() < 0.5
+        flips_columns = "horizontal" in self.mode and rng.random() < self.p
+        flips_rows = "vertical" in self.mode and rng.random() < self.p
         return Geometry((height, width), orientation=_FLIPS[flips_columns, flips_rows])
 
 

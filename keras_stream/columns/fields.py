@@ -130,7 +130,8 @@ class Stack(Numbers):
             for field, places in zip(fields, self._places, strict=True)
             for vocabulary in field.parts[path].codes
         )
-        self.parts = {path: Part(Role.NUMBERS, name=self.column, codes=codes)}
+        names = () if any(field.shape for field in fields) else tuple(map(str, self._columns))
+        self.parts = {path: Part(Role.NUMBERS, name=self.column, codes=codes, columns=names)}
 
     @property
     def columns(self) -> list[Name]:

@@ -211,6 +211,7 @@ class Images(DecodedField):
             channels_first=outer + 3 if options.data_format == "channels_first" else 0,
             name=str(self.column),
             void=reader.void if isinstance(reader, MaskReader) else None,
+            is_resized=self._is_resized,
         )
         self.parts = {self._path: part}
 

@@ -225,8 +225,11 @@ def test_one_draw_serves_a_clip_and_its_masks():
         np.zeros((16, 16), "uint8"),
         np.zeros((4, 4, 30), "float32"),
         np.zeros((32, 32, 3, 1), "uint8"),
+        [21.5, 7],
+        [16, 16],
+        np.float32([0.3, 0.4]),
     ],
-    ids=["points", "boxes", "named", "box", "relative", "coco", "half", "grid", "volume"],
+    ids=lambda y: str(np.shape(y)),
 )
 def test_what_may_be_geometry_is_refused_until_it_is_declared(y):
     with pytest.raises(ValueError, match=r"RandomFlip moves.*`roles="):
@@ -252,7 +255,10 @@ def test_points_given_as_the_labels_of_a_list_are_refused_too(tmp_path):
         2.5,
         [0, 0, 1, 0],
         [0.1, 0.2, 0.3, 0.4],
-        [21.5, 7],
+        [121.5, 7],
+        [0, 1],
+        [1.0, 1.0],
+        [0.25, 0.75],
         [9, 20, 3],
         [-2.5, 1, 9, 4],
         [3, 1, 4, 1],

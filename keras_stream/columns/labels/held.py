@@ -57,6 +57,8 @@ class Labels:
     mode: str = "int"
     unread = np.zeros(0, np.int64)
     """The samples that had no file and no usable label. Each holds another sample's."""
+    columns: tuple[str, ...] = field(default=(), kw_only=True)
+    """The names of the columns that make each row, if they have any."""
 
     @classmethod
     def of_classes(cls, numbers: Array, class_names: list[str], mode: str) -> "Labels":
@@ -112,7 +114,7 @@ class Labels:
     def part(self) -> Part:
         if self.values.ndim > 2:  # More axes than a row may be a picture.
             return Part()
-        return Part(Role.CLASS if self.class_names else Role.NUMBERS)
+        return Part(Role.CLASS if self.class_names else Role.NUMBERS, columns=self.columns)
 
     def parts_at(self, path: TreePath) -> dict[TreePath, Part]:
         return {path: self.part}

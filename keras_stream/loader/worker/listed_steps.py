@@ -29,7 +29,7 @@ def listed_steps(name: str, given: Any) -> Iterator[Step]:
         return
     is_random = name == "augment" and (not callable(given) or takes_rng(given))
     _check_step(name, given, is_random)
-    yield from steps_of("augment" if is_random else "transform", given)
+    yield from steps_of(name, given, is_random)
 
 
 def _check_step(name: str, step: Any, is_random: bool) -> None:

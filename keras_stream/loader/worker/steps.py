@@ -95,9 +95,9 @@ class Step(abc.ABC):
 class UserStep(Step):
     """A user's function, about which nothing is known."""
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, name: str, function: Callable[..., Any], gets_rng: bool = True) -> None:
         self._name, self.function = name, function
-        self.is_random = name == "augment"
+        self.is_random = name == "augment" and gets_rng
 
     def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
         # Functions often work in place; that must reach neither the source nor an aliased target.
@@ -220,7 +220,9 @@ def check_not_made_of_boxes(
             )
 
 
-def steps_of(name: str, function: Callable[..., Any] | None) -> Sequence[Step]:
+def steps_of(
+    name: str, function: Callable[..., Any] | None, gets_rng: bool = True
+) -> Sequence[Step]:
     """The steps of the option `name`, which is "transform" or "augment"."""
     if function is None:
         return []
@@ -229,7 +231,7 @@ def steps_of(name: str, function: Callable[..., Any] | None) -> Sequence[Step]:
     # A subclass with a `__call__` of its own may do anything first.
     if isinstance(function, Step) and type(function).__call__ is Step.__call__:
         return function.steps()
-    return [UserStep(name, function)]
+    return [UserStep(name, function, gets_rng)]
 
 
 def _told_roles(y: Tree) -> Roles:

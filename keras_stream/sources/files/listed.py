@@ -184,6 +184,7 @@ class ListOptions:
         column = _covered(column, strays, found.missing)
         read, kind = read_labels(column, options, like, path, self.pad_value)
         self.kinds.setdefault(output, kind)
+        read.columns = _column_names(labels, column)
         if strays:
             read.unread = np.array(strays)
         return read
@@ -200,6 +201,11 @@ def _label_column(labels: Any, count: int, class_names: list[str] | None) -> Col
     header = list(labels.columns)
     order = [header.index(name) for name in in_order_of_names(header, class_names)]
     return listed("labels", labels.to_numpy()[:, order])
+
+
+def _column_names(labels: Any, column: Column) -> tuple[str, ...]:
+    names = column.name if isinstance(column.name, list) else getattr(labels, "columns", ())
+    return tuple(map(str, names))
 
 
 def _names_files(column: Column, mode: str, kind: FileKind) -> bool:

@@ -64,6 +64,7 @@ class ImageSource(FileSource, DecodesJpegs):
         rank = 3 if options.data_format == "channels_first" else 0
         shrunk_to = options.shrinks_by_default(reader.headers)
         image = Part(Role.IMAGE, reader.varying_axes, channels_first=rank, shrunk_to=shrunk_to)
+        image = image._replace(is_resized=options.least_size is not None)
         self.parts = {**self.parts, self._main: image}
 
     def decode_options(self) -> dict[str, Any]:
