@@ -87,24 +87,29 @@ static void begin_run(Huffman *huffman, Lane *lane) {
     lane->run_start = lane->run_end;
     lane->run_end += MIN(lane->chunk - lane->run_start, lane->until_restart);
     lane->cursor.place = record_of(lane, lane->run_start) * RECORD - 1;
-    huffman->slot_of_record[record_of(lane, lane->run_end)] = SLOTS * LOOKUP_SIZE;
+    huffman->slot_of_record[record_of(lane, lane->run_end)] = SLOTS * SLOT_BYTES;
 }
 
 /* Each DC coefficient is stored as the difference from the one before it (F.2.1.3.1). */
+INLINE void add_to_each(int16_t *dc, int mcus, int *values, const int luma, const int components) {
+    for (; mcus; mcus--)
+        UNROLLED_FOR (int block = 0; block < luma + components - 1; block++, dc += RECORD)
+            *dc = (int16_t)(values[MAX(0, block + 1 - luma)] += *dc);
+}
+
 static bool add_predictions(Huffman *huffman, Lane *lane) {
-    bool fits = true;
-    int luma = lane->image.blocks - lane->image.header.components + 1;
-    for (int n = 0; n < lane->image.header.components; n++) {
-        int value = lane->prediction[n], first = n ? luma + n - 1 : 0, end = luma + n;
-        for (int mcu = lane->run_start; mcu < lane->run_end; mcu++)
-            for (int block = first; block < end; block++) {
-                int16_t *dc = &huffman->coefficients[(record_of(lane, mcu) + block) * RECORD +
-                                                     FIRST_COEFFICIENT];
-                *dc = (int16_t)(value += *dc);
-            }
-        fits &= abs(lane->prediction[n] = value) <= LARGEST_DC;
+    int16_t *dc =
+        &huffman->coefficients[record_of(lane, lane->run_start) * RECORD + FIRST_COEFFICIENT];
+    int mcus = lane->run_end - lane->run_start, values[3];
+    memcpy(values, lane->prediction, sizeof values);
+    switch (lane->image.blocks) { /* With fixed numbers, all stays in registers. */
+    case 1: add_to_each(dc, mcus, values, 1, 1); break;
+    case 3: add_to_each(dc, mcus, values, 1, 3); break;
+    case 4: add_to_each(dc, mcus, values, 2, 3); break;
+    default: add_to_each(dc, mcus, values, 4, 3);
     }
-    return fits;
+    memcpy(lane->prediction, values, sizeof values);
+    return MAX(abs(values[0]), MAX(abs(values[1]), abs(values[2]))) <= LARGEST_DC;
 }
 
 static void clear_records(Huffman *huffman, const Lane *lane, int count) {
@@ -117,7 +122,7 @@ static void clear_records(Huffman *huffman, const Lane *lane, int count) {
 
 static Progress end_run(Huffman *huffman, Lane *lane) {
     Image *image = &lane->image;
-    huffman->slot_of_record[record_of(lane, lane->run_end)] = lane->slot[0] * LOOKUP_SIZE;
+    huffman->slot_of_record[record_of(lane, lane->run_end)] = lane->slot[0] * SLOT_BYTES;
     if (lane->cursor.bit > lane->interval_end || !add_predictions(huffman, lane)) return DECLINED;
     if (lane->run_end == lane->chunk) {
         const int16_t *records = &huffman->coefficients[lane->first_record * RECORD];
@@ -187,7 +192,7 @@ PUBLIC int start_file(Decoder *decoder, const uint8_t *data, size_t size, uint8_
     for (int mcu = 0; mcu < CHUNK_MCUS; mcu++)
         for (int block = 0; block < image->blocks; block++)
             huffman->slot_of_record[record_of(lane, mcu) + block] =
-                lane->slot[component_of(image, block)] * LOOKUP_SIZE;
+                lane->slot[component_of(image, block)] * SLOT_BYTES;
     clear_records(huffman, lane, CHUNK_MCUS * image->blocks);
     lane->restarts = lane->row = lane->column = lane->chunk = lane->run_end = 0;
     begin_run(huffman, lane);

@@ -28,7 +28,7 @@ void prepare_huffman(Huffman *huffman) {
                    : place >= FIRST_COEFFICIENT              ? AC
                    : place >= FIRST_COEFFICIENT - LONG_SHIFT ? LONG_AC
                                                              : OVERRUN;
-        huffman->table_of_place[place] = (uint32_t)(table(huffman, kind, 0) - huffman->entries);
+        huffman->table_of_place[place] = table(huffman, kind, 0);
     }
     memset(table(huffman, DC, SLOTS), 0, LOOKUP_SIZE * sizeof(Entry));
     memset(table(huffman, OVERRUN, 0), 0, (SLOTS + 1) * LOOKUP_SIZE * sizeof(Entry));
@@ -165,9 +165,10 @@ INLINE void store(Huffman *huffman, const Entry *entry, uint64_t *bits, size_t *
 }
 
 INLINE const Entry *look_up(const Huffman *huffman, uint64_t bits, size_t place) {
-    size_t at =
-        huffman->table_of_place[place % RECORD] + huffman->slot_of_record[(place + 1) / RECORD];
-    const Entry *entry = &huffman->entries[at + (bits >> (64 - LOOKUP_BITS))];
+    const char *first = (const char *)huffman->table_of_place[place % RECORD] +
+                        huffman->slot_of_record[(place + 1) / RECORD];
+    __asm__("" : "+r"(first)); /* Any other order of the sums takes more instructions. */
+    const Entry *entry = (const Entry *)first + (bits >> (64 - LOOKUP_BITS));
     __asm__ volatile("" : "+r"(entry)); /* Or the compiler would put this off until its use. */
     return entry;
 }
@@ -224,7 +225,7 @@ int advance_lanes(Huffman *huffman, Cursor *const *cursors, int count) {
 bool decode_rare_symbol(Huffman *huffman, Cursor *cursor) {
     size_t within = cursor->place % RECORD;
     if (within < FIRST_COEFFICIENT - LONG_SHIFT) return false;
-    int slot = huffman->slot_of_record[(cursor->place + 1) / RECORD] / LOOKUP_SIZE;
+    int slot = huffman->slot_of_record[(cursor->place + 1) / RECORD] / SLOT_BYTES;
     if (within < FIRST_COEFFICIENT)
         cursor->place += LONG_SHIFT, cursor->bit -= huffman->long_prefix[slot];
     bool is_dc = within == RECORD - 1;

@@ -1,5 +1,5 @@
 /* Decodes sequential 8-bit JPEGs, several at a time on one core. docs/kernel.md explains how.
-   png.c and resize.c stand alone, and take only the macros from here.
+   The files for PNG, resizing and levels stand alone, and take only the macros from here.
 
    Whatever is unusual or damaged is declined, and the caller then asks libjpeg-turbo.
    Section numbers refer to the JPEG standard, ITU-T T.81. */
@@ -69,6 +69,7 @@ typedef struct {
     uint16_t bias;        /* The used bits plus this are the last symbol's value. */
 } Entry;
 
+enum { SLOT_BYTES = LOOKUP_SIZE * sizeof(Entry) };
 enum { DC, AC, LAST_AC, LONG_AC, OVERRUN, TABLE_KINDS };
 
 /* Where a lane is in its bits and in its records. */
@@ -79,8 +80,8 @@ typedef struct {
 
 /* The Huffman decoder's memory. It is all in one piece, so that one register addresses it. */
 typedef struct {
-    uint32_t table_of_place[RECORD];
-    uint32_t slot_of_record[LANES * LANE_RECORDS];
+    const Entry *table_of_place[RECORD];
+    size_t slot_of_record[LANES * LANE_RECORDS]; /* As a multiple of SLOT_BYTES. */
     _Alignas(64) Entry entries[TABLE_KINDS * (SLOTS + 1) * LOOKUP_SIZE];
     _Alignas(64) int16_t coefficients[LANES * LANE_RECORDS * RECORD];
     Codes codes[SLOTS];
