@@ -12,6 +12,7 @@ import cv2
 import numpy as np
 
 from keras_stream._util.trees import Array
+from keras_stream.media.image.levels import histograms, looked_up, looked_up_by_channel
 
 _LEVELS = np.arange(256, dtype=np.float32)
 _LUMA = np.array([0.299, 0.587, 0.114])
@@ -93,12 +94,16 @@ def solarize(image: Array, threshold: float) -> Array:
 
 def autocontrast(image: Array) -> Array:
     """Stretch each channel over the whole range."""
-    return _each_plane(image, _stretched)
+    if image.dtype == np.uint8:
+        return _stretched_bytes(image)
+    return _each_plane(image, _stretched_floats)
 
 
 def equalize(image: Array) -> Array:
     """Flatten the histogram of each channel."""
-    return _each_plane(image, _equalized_bytes if image.dtype == np.uint8 else _equalized_floats)
+    if image.dtype == np.uint8:
+        return _equalized_bytes(image)
+    return _each_plane(image, _equalized_floats)
 
 
 def greyscale(image: Array) -> Array:
@@ -120,7 +125,7 @@ def blur(image: Array, kernel_size: tuple[int, int], sigma: float) -> Array:
 def _away_from(pixels: Array, level: float, factor: float) -> Array:
     if pixels.dtype != np.uint8:
         return _clipped((pixels - level) * factor + level)
-    return _looked_up(pixels, (_LEVELS - level) * factor + level)
+    return looked_up(pixels, _entries((_LEVELS - level) * factor + level))
 
 
 def _mean(plane: Array) -> float:
@@ -136,23 +141,31 @@ def _luma(image: Array) -> Array:
     return np.asarray(cv2.transform(image, _LUMA[None]))
 
 
-def _stretched(plane: Array) -> Array:
-    if plane.dtype != np.uint8:
-        low, high = np.fmin.reduce(plane, None), np.fmax.reduce(plane, None)
-        return (plane - low) / (high - low) if low < high else plane
-    low, high, _, _ = cv2.minMaxLoc(plane)
-    if high - low in (0, 255):
-        return plane
-    scale = 255 / (high - low)
-    return _looked_up(plane, np.arange(256) * scale - low * scale)
+def _stretched_floats(plane: Array) -> Array:
+    low, high = np.fmin.reduce(plane, None), np.fmax.reduce(plane, None)
+    return (plane - low) / (high - low) if low < high else plane
 
 
-def _equalized_bytes(plane: Array) -> Array:
-    counts = cv2.calcHist([plane], [0], None, [256], [0, 256]).ravel().astype(np.int64)
-    step = (plane.size - int(counts[counts.nonzero()[0][-1]])) // 255
-    if not step:
-        return plane
-    return _looked_up(plane, (counts.cumsum() - counts + step // 2) // step)
+def _stretched_bytes(image: Array) -> Array:
+    # Whole rows are compared much faster than pixels.
+    lows, highs = (image.min(axis=0).T.copy().min(axis=1), image.max(axis=0).T.copy().max(axis=1))
+    ranges = list(zip(lows.tolist(), highs.tolist(), strict=True))
+    if all(high - low in (0, 255) for low, high in ranges):
+        return image.copy()
+    tables = np.empty((len(ranges), 256))
+    for table, (low, high) in zip(tables, ranges, strict=True):
+        scale = 255 / (high - low or 255)
+        table[:] = np.arange(256) * scale - (low * scale if low < high else 0)
+    return looked_up_by_channel(image, _entries(tables))
+
+
+def _equalized_bytes(image: Array) -> Array:
+    counts = histograms(image)
+    tables = counts.cumsum(axis=1) - counts
+    for table, own in zip(tables, counts, strict=True):
+        step = int(table[own.nonzero()[0][-1]]) // 255
+        table[:] = (table + step // 2) // step if step else _LEVELS
+    return looked_up_by_channel(image, _entries(tables))
 
 
 def _equalized_floats(plane: Array) -> Array:
@@ -166,10 +179,10 @@ def _equalized_floats(plane: Array) -> Array:
     return np.where(missing, plane, (darker / darker[-1]).astype(plane.dtype)[levels])
 
 
-def _looked_up(pixels: Array, table: Array) -> Array:
-    """Replace each byte by its entry, which is rounded down as in Pillow."""
-    entries = np.minimum(np.maximum(table, 0), 255).astype(np.uint8)  # `clip` is slow to start.
-    return np.asarray(cv2.LUT(_rows(pixels), entries)).reshape(pixels.shape)
+def _entries(table: Array) -> Array:
+    """A table as bytes, which are rounded down as in Pillow."""
+    entries: Array = np.minimum(np.maximum(table, 0), 255)  # `clip` is slow to start.
+    return entries.astype(np.uint8)
 
 
 def _each_plane(image: Array, change: Callable[[Array], Array]) -> Array:

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from keras_stream.errors import DataError
-from keras_stream.media.image import jpeg, kernel
+from keras_stream.media.image import antialiasing, jpeg, kernel, levels
 from keras_stream.media.image.kernel import build_hook
 
 SOURCES = Path(kernel.__file__).parent
@@ -73,3 +73,33 @@ def compare_resizing(rng, count, library, largest=70):
             assert np.array_equal(resized, expected), (image.shape, rows, columns)
             taken += 1
     return taken
+
+
+def compare_antialiasing(rng, count, library, largest=100):
+    """The same for the filters of fast_image_resize."""
+    taken = 0
+    for _ in range(count):
+        height, width, *size = rng.integers(1, largest, 4).tolist()
+        channels, margin = int(rng.integers(1, 5)), int(rng.choice([0, 3]))
+        image = rng.integers(0, 256, (height, width + margin, channels), np.uint8)
+        image, name = image[:: rng.choice([1, -1]), margin:], rng.choice(["bilinear", "bicubic"])
+        if (resized := kernel.antialiased(image, size, name, library)) is not None:
+            expected = antialiasing.by_library(image, size, name)
+            assert np.array_equal(resized, expected), (image.shape, size, name)
+            taken += 1
+    return taken
+
+
+def compare_levels(rng, count, library):
+    """Histograms and tables of random images and views must be those of NumPy."""
+    with mock.patch.object(kernel, "library", lambda: library):
+        for _ in range(count):
+            channels = rng.choice([1, 2, 3, 3, 3, 4, 5])
+            image = rng.integers(0, 256, (*rng.integers(1, 30, 2), channels), np.uint8)
+            image = image[:, :: rng.choice([1, -1])]
+            tables = rng.integers(0, 256, (channels, 256), np.uint8)
+            counts = [np.bincount(plane.ravel(), minlength=256) for plane in image.T]
+            assert np.array_equal(levels.histograms(image), counts)
+            assert np.array_equal(levels.looked_up(image, tables[0]), tables[0][image])
+            expected = tables[np.arange(channels), image]
+            assert np.array_equal(levels.looked_up_by_channel(image, tables), expected)

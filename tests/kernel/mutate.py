@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 from keras_stream.media.image import kernel
-from tests.kernel import compare, compare_resizing, png_files
+from tests.kernel import compare, compare_antialiasing, compare_levels, compare_resizing, png_files
 from tests.kernel.files import any_job, assorted
 
 
@@ -80,6 +80,8 @@ def main(path, count):
     print(damage_jpegs(rng, int(count), library), damage_pngs(rng, int(count) // 4, library))
     if hasattr(library, "resize_bilinear"):
         assert compare_resizing(rng, 500, library)
+        assert compare_antialiasing(rng, 500, library)
+    compare_levels(rng, 200, library)
 
 
 if __name__ == "__main__":

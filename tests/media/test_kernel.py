@@ -18,8 +18,17 @@ import pytest
 from PIL import Image
 
 from keras_stream.errors import DataError
-from keras_stream.media.image import decoding, jpeg, kernel
-from tests.kernel import SANITIZERS, build, compare, compare_resizing, job_for, png_files
+from keras_stream.media.image import antialiasing, decoding, jpeg, kernel
+from tests.kernel import (
+    SANITIZERS,
+    build,
+    compare,
+    compare_antialiasing,
+    compare_levels,
+    compare_resizing,
+    job_for,
+    png_files,
+)
 from tests.kernel.files import SAMPLINGS, any_job, encoded, saved
 from tests.support.helpers import ROOT
 
@@ -208,6 +217,23 @@ def test_resizing_is_that_of_opencv(library, rng):
     assert kernel.resizes_as_opencv(library)
     assert compare_resizing(rng, 3000, library) > 1500
     assert compare_resizing(rng, 60, library, largest=900) > 20
+
+
+def test_antialiasing_is_that_of_its_library(library, rng):
+    if not hasattr(library, "resize_antialiased"):
+        pytest.skip("only the AVX2 build resizes")
+    assert antialiasing._filters_as_the_library(library)
+    assert compare_antialiasing(rng, 2000, library) > 1400
+    assert compare_antialiasing(rng, 40, library, largest=900) > 30
+    for shape, size in [((65535, 32, 1), (1, 3)), ((2, 65535, 3), (2, 1)), ((1, 8, 4), (3, 65535))]:
+        image = rng.integers(0, 256, shape, np.uint8)
+        expected = antialiasing.by_library(image, size, "bicubic")
+        assert np.array_equal(kernel.antialiased(image, size, "bicubic", library), expected)
+
+
+def test_histograms_and_tables_with_and_without_it(library, rng):
+    compare_levels(rng, 200, library)
+    compare_levels(rng, 100, None)
 
 
 @pytest.mark.parametrize("name", BUILDS)

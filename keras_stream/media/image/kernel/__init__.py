@@ -17,6 +17,7 @@ from keras_stream._util.trees import Array
 _INTERFACE = 1
 _LANES = 4
 _MOST_BYTES_IN_LANES = 128 << 20
+_RADII = {"bilinear": 1, "bicubic": 2}
 _NO_BYTES = ctypes.c_char * 0
 _POINTER, _SIZE, _INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 # The result and the arguments of each function. Not every build has all of them.
@@ -32,6 +33,13 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
         ctypes.c_bool,
         [_POINTER, ctypes.c_ssize_t, *[_INT] * 3, _POINTER, _INT, _INT],
     ),
+    "resize_antialiased": (
+        ctypes.c_bool,
+        [_POINTER, ctypes.c_ssize_t, *[_INT] * 3, _POINTER, *[_INT] * 3],
+    ),
+    "count_levels": (None, [_POINTER, _SIZE, _POINTER]),
+    "look_up_colours": (None, [_POINTER, _SIZE, _POINTER, _POINTER]),
+    "look_up_bytes": (None, [_POINTER, _SIZE, _POINTER, _POINTER]),
 }
 
 
@@ -208,12 +216,27 @@ def resizes_as_opencv(kernel: Any) -> bool:
 
 def resize(image: Array, size: tuple[int, int], kernel: Any) -> Array | None:
     """What OpenCV's bilinear resizing gives, or `None` if the kernel declines the image."""
+    if image.shape[2] == 2:  # OpenCV halves two channels in another way.
+        return None
+    return _resized_by(kernel.resize_bilinear, image, size)
+
+
+def antialiased(
+    image: Array, size: tuple[int, int], interpolation: str, kernel: Any
+) -> Array | None:
+    """What fast_image_resize gives, or `None` if the kernel declines the image or the filter."""
+    if interpolation not in _RADII or not hasattr(kernel, "resize_antialiased"):
+        return None
+    return _resized_by(kernel.resize_antialiased, image, size, _RADII[interpolation])
+
+
+def _resized_by(function: Any, image: Array, size: tuple[int, int], *settings: int) -> Array | None:
     height, width, channels = image.shape
     stride, across, within = image.strides
-    if image.dtype != np.uint8 or channels == 2:  # OpenCV halves two channels in another way.
+    if image.dtype != np.uint8:
         return None
     if across != channels or (within != 1 and channels > 1) or max(*size, height, width) >> 16:
         return None
     resized = np.empty((*size, channels), np.uint8)
     source = (image.ctypes.data, stride, height, width, channels)
-    return resized if kernel.resize_bilinear(*source, _start(resized), *size) else None
+    return resized if function(*source, _start(resized), *size, *settings) else None
