@@ -96,8 +96,15 @@ PUBLIC bool resize_bilinear(const uint8_t *image, ptrdiff_t stride, int height, 
     for (int y = 0; suits && y < new_height; y++, resized += rest) {
         Taps taps = taps_for(y, scale, height, false);
         const uint8_t *upper = image + taps.first * stride, *lower = image + taps.second * stride;
-        for (int n = 0; n < whole; n++, resized += STEP)
+        /* A photo is too large for the nearest caches, so the next rows are asked for early. */
+        Taps next = taps_for(MIN(y + 2, new_height - 1), scale, height, false);
+        const uint8_t *next_upper = image + next.first * stride,
+                      *next_lower = image + next.second * stride;
+        for (int n = 0; n < whole; n++, resized += STEP) {
+            __builtin_prefetch(next_upper + steps[n].starts[0]);
+            __builtin_prefetch(next_lower + steps[n].starts[0]);
             _mm_storeu_si128((void *)resized, blend(upper, lower, &steps[n], taps));
+        }
         if (rest) {
             __m128i last = blend(upper, lower, &steps[whole], taps);
             memcpy(resized, &last, rest);
