@@ -66,7 +66,8 @@ static bool plan(Filter *filter, int size, int new_size, int radius) {
 
 INLINE void add_rows(__m256i *sums, const uint8_t *upper, const uint8_t *lower,
                      const int16_t *weights) {
-    __m256i a = _mm256_loadu_si256((const void *)upper), b = _mm256_loadu_si256((const void *)lower);
+    __m256i a = _mm256_loadu_si256((const void *)upper);
+    __m256i b = _mm256_loadu_si256((const void *)lower);
     __m256i pairs[] = {_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)}, zero = {0};
     int32_t both;
     memcpy(&both, weights, sizeof both);
