@@ -220,11 +220,24 @@ def checked_labels(
         _check_no_blank(path, labels if real is None else np.where(real, labels, 0))
     elif target.is_sparse or target.takes_chances:
         _check_classes(path, labels if real is None else arranged, real, target, part)
+    if target.loss and target.output_shape == (None, 1) and not target.is_sparse:
+        _check_no_rows_of_classes(path, labels)
     if labels.itemsize < 8:
         return labels
     # Keras's losses cast their labels to floats, which hold what 32-bit integers do not.
     is_wide = target.loss and labels.dtype.kind != "f" and not _fits(labels, np.dtype(np.int32))
     return convertible(path, labels, "float32" if is_wide else None)
+
+
+def _check_no_rows_of_classes(path: TreePath, labels: Array) -> None:
+    """Refuse one-hot rows for a single output, which the loss would compare with each of them."""
+    if labels.ndim == 2 and labels.shape[1] > 1 and np.allclose(labels.sum(axis=1), 1):
+        raise DataError(
+            f"{spell_path(path)} holds rows of {labels.shape[1]} classes, but the model gives one "
+            "number for each sample. Steps such as MixUp make those rows of whole numbers. Give "
+            'amounts as floats, as `label_mode="float"` does, and two classes with '
+            '`label_mode="binary"`.'
+        )
 
 
 def _check_no_blank(path: TreePath, labels: Array) -> None:

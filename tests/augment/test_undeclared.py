@@ -106,6 +106,18 @@ def test_channels_in_front_are_not_taken_for_rows(step):
     assert seq[0][0].shape == planes.shape
 
 
+def test_whole_amounts_are_not_mixed_as_classes_for_a_regression(tmp_path):
+    paths = [save_image(tmp_path / "a.png", np.zeros((4, 4, 3), "uint8"))] * 2
+    options = {"image_size": 4, "batch_augment": A.MixUp(), **HERE}
+    layers = [keras.layers.Flatten(), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((4, 4, 3)), *layers])
+    model.compile("sgd", "mae")
+    with pytest.raises(ValueError, match="rows of 51 classes, but the model gives one number"):
+        model.fit(ks.ImageListSequence(paths, [30, 50], **options), verbose=0)
+    ages = ks.ImageListSequence(paths, [30, 50], label_mode="float", **options)
+    assert model.fit(ages, verbose=0).history["loss"] == pytest.approx([40])
+
+
 def test_a_flip_has_a_probability():
     image, rng = np.uint8([[[0], [1]]]), np.random.default_rng(0)
     flipped = [A.RandomFlip(p=0.1)(image, None, rng)[0][0, 0, 0] for _ in range(400)]
