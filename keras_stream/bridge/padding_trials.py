@@ -99,7 +99,7 @@ class Trials:
         input `is_masked`, since a maximum over positions may hide the padding by chance.
         """
         fullest = self._fullest_row(group)
-        short = {path: leaf[[fullest] * _WINDOWS] for path, leaf in self._parts.items()}
+        short = {path: leaf[[fullest] * (2 * _WINDOWS)] for path, leaf in self._parts.items()}
         for path, own in group.items():
             short[path] = _windows(self._parts[path][fullest], own.axis - 1)
         longer = short | {path: own.to(_PADDED, short[path]) for path, own in group.items()}
@@ -151,10 +151,14 @@ class Trials:
 
 
 def _windows(row: Array, axis: int) -> Array:
-    """A batch of short parts from all over one row."""
+    """A batch of short parts from all over one row, and as many that repeat one of its steps.
+
+    A maximum over several different steps would often hide the padding.
+    """
     length = row.shape[axis]
     starts = np.arange(_WINDOWS) * max(1, length // _WINDOWS)
-    return np.stack([row.take((start + np.arange(_SHORT)) % length, axis) for start in starts])
+    offsets = (np.arange(_SHORT), np.zeros(_SHORT, int))
+    return np.stack([row.take((start + it) % length, axis) for it in offsets for start in starts])
 
 
 def _awake(variable: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_stream._util.trees import Tree, TreePath, leaves_with_paths, spread
+from keras_stream._util.trees import Array, Tree, TreePath, leaves_with_paths, spread
 from keras_stream.bridge import keras_hook, padding_trials
 from keras_stream.bridge.masked import Mask
 from keras_stream.bridge.padding_trials import Group, Trials
@@ -120,6 +120,11 @@ def few_shapes_for(
     groups = _groups(loader, sample, has_labels=purpose is not Purpose.PREDICTION)
     if not groups or not all(_is_free(group, targets) for group in groups):
         return FewShapes()
+    others = [path for path in parts if not any(path in group for group in groups)]
+    if purpose is Purpose.PREDICTION:
+        others = [path for path in others if path[0] == 0]
+    if others and _may_follow_padding(loader, others, groups):
+        return FewShapes()
     assert origin.batch.values is not None
     x: Tree = origin.batch.values[0]
     padding_trials.build(model, x, {path: it for group in groups for path, it in group.items()})
@@ -222,11 +227,47 @@ def _may_gain(loader: Loader, parts: Parts) -> bool:
     return pipeline.pads or any(part.pads for part in declared) or is_tokenised_late
 
 
+def _spread_samples(loader: Loader) -> Array:
+    count = max(_SAMPLED_ROWS, _SAMPLED_BATCHES * (loader.options.batch_size or 1))
+    return take(loader.samples, spread(len(loader.samples), count))
+
+
+def _may_follow_padding(loader: Loader, others: list[TreePath], groups: list[Group]) -> bool:
+    """True if a function of whole batches may have made other parts fit the length that it saw.
+
+    A position after padding on the left is such a part, and so is a length as a share of the batch.
+    """
+    pipeline = loader.pipeline
+    is_left = any(padded.left for group in groups for padded in group.values())
+    draws = any(step.is_random for step in pipeline.batch_steps) or any(pipeline.later_steps)
+    if is_left and loader.random and draws:
+        return True  # What is drawn cannot be compared.
+    if not pipeline.changes_batches(random=False):
+        return False
+    rows = loader.options.batch_size or 1
+    samples = _spread_samples(loader)
+    grid = samples[: len(samples) // rows * rows].reshape(-1, rows)
+
+    def regrouped(values: Array) -> Array:
+        """Each row keeps its place in a batch, but half of them move on to the next batch."""
+        return np.hstack([values[:, : rows // 2], np.roll(values[:, rows // 2 :], 1, axis=0)])
+
+    def read(numbers: Array) -> list[Array]:
+        view = loader.view(numbers.ravel(), ordered=True)
+        batches = list(map(_parts_of, view.peek(len(view))))
+        known = [path for path in others if path in batches[0]]
+        return [np.stack([batch[path] for batch in batches]) for path in known]
+
+    try:
+        pairs = zip(read(grid), read(regrouped(grid)), strict=True)
+        return not all(np.allclose(regrouped(old), new, equal_nan=True) for old, new in pairs)
+    except Exception:  # A bad sample is reported when its turn comes.
+        return True
+
+
 def _sample_of(loader: Loader, parts: Parts) -> list[Batch]:
     """A few batches from all over the data, which are the same in every run."""
-    rows = loader.options.batch_size or 1
-    places = spread(len(loader.samples), max(_SAMPLED_ROWS, _SAMPLED_BATCHES * rows))
-    samples = take(loader.samples, places)
+    samples = _spread_samples(loader)
     try:
         if loader.random:
             view = loader.with_one_draw(samples)

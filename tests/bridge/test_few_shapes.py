@@ -29,6 +29,15 @@ def texts(y="label", texts=TEXTS, **options):
     return ks.TableSequence(frame, "text", y, workers=0, verbose=False, **options)
 
 
+def padded_on(side):
+    tokenizers = pytest.importorskip("tokenizers")
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: n for n, c in enumerate("_abcdefg")}, [])
+    )
+    tokenizer.enable_padding(direction=side)
+    return tokenizer
+
+
 @pytest.fixture
 def handed(monkeypatch):
     """The length of the first input in each batch that a model gets."""
@@ -120,11 +129,7 @@ def test_labels_for_each_token(handed):
 
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_next_tokens_that_a_function_takes_from_the_batch(side, handed):
-    tokenizers = pytest.importorskip("tokenizers")
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.BPE({c: n for n, c in enumerate("_abcdefg")}, [])
-    )
-    tokenizer.enable_padding(direction=side)
+    tokenizer = padded_on(side)
     data = texts(
         None, tokenizer=tokenizer, batch_size=3, batch_transform=lambda x, _: (x[:, :-1], x[:, 1:])
     )
@@ -221,3 +226,45 @@ def test_audio_has_the_same_few_lengths_wherever_training_begins(tmp_path, hande
         model.fit(data, epochs=2, initial_epoch=first_epoch, verbose=0)
     assert set(handed) <= {224, 256, 320, 384, 401}
     assert handed[8:16] == handed[16:]
+
+
+def first_position(ids):
+    return (ids > 0).argmax(axis=1)
+
+
+@pytest.mark.parametrize(
+    ("side", "option", "measure", "is_rounded"),
+    [
+        ("left", "batch_transform", first_position, False),
+        ("left", "batch_augment", first_position, False),
+        ("right", "batch_transform", lambda ids: (ids > 0).mean(axis=1), False),
+        ("right", "batch_augment", first_position, True),
+        ("left", "batch_transform", lambda ids: (ids > 0).sum(axis=1), True),
+        ("left", "batch_transform", lambda ids: np.arange(len(ids)), True),
+    ],
+    ids=["position", "drawn position", "share", "from the start", "length", "row"],
+)
+def test_what_a_function_has_measured_in_a_batch_stays_true(
+    side, option, measure, is_rounded, monkeypatch
+):
+    batches, hand_out = [], Handover.hand_out
+    monkeypatch.setattr(
+        Handover, "hand_out", lambda own, ready: batches.append(ready.batch) or hand_out(own, ready)
+    )
+    function = {option: lambda x, y, rng=None: (x, measure(x))}
+    data = texts(texts=TEXTS[:12], tokenizer=padded_on(side), batch_size=3, **function)
+    compiled(classifier(), lambda y, p: ops.square(y - p[:, 0])).fit(data, shuffle=False, verbose=0)
+    for ids, measured, *_ in batches:
+        np.testing.assert_allclose(measured, measure(ids), rtol=1e-6)
+    assert (lengths_of(batches) != lengths_of(data)) == is_rounded
+
+
+@pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
+def test_a_maximum_does_not_hide_that_the_model_sees_padding():
+    model = compiled(network(layers.Lambda(lambda x: ops.max(x, axis=1), output_shape=(4,))))
+    table, *others = model.get_weights()
+    table[0], table[7] = table[1:7].min(axis=0), -1  # Padding shows only beside nothing but "g".
+    model.set_weights([table, *others])
+    data = texts(texts=["gabcdef" * 4 + "gabc", *["g" * 9, "g" * 11] * 4])
+    plain = [ops.convert_to_numpy(model(x)) for x, _ in data]
+    np.testing.assert_allclose(model.predict(data, verbose=0), np.concatenate(plain), atol=1e-6)
