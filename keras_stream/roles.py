@@ -79,6 +79,22 @@ def check_corners(path: TreePath, values: Array, role: Role | BoxRole) -> None:
             )
 
 
+def check_in_pixels(path: TreePath, values: Array, role: Role | BoxRole) -> None:
+    """Refuse coordinates that are about to move as pixels, but are shares of the image's size."""
+    if role.value.startswith("rel_") or not values.size:
+        return
+    places = values[..., :2] if role is Role.KEYPOINTS and values.ndim > 1 else values
+    places = places[places == places]
+    if np.abs(places).max(initial=0) > 1 or not ((places > 0) & (places < 1)).any():
+        return
+    as_shares = f', or declare them as "rel_{role.value}"' if f"rel_{role.value}" in ROLES else ""
+    raise ArgumentError(
+        f"`roles` says that {spell_path(path)} holds coordinates in pixels, but all lie within the "
+        f"first pixel: {[round(value, 3) for value in places[:4].tolist()]}. Give them in pixels "
+        f"of the stored image, and scale them last, in `batch_transform`{as_shares}."
+    )
+
+
 def misfit(path: TreePath, role: Role | BoxRole, shape: tuple[int, ...]) -> ArgumentError:
     """The error for a part that cannot be what `roles` says."""
     if isinstance(role, BoxRole):

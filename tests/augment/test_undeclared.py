@@ -1,4 +1,4 @@
-"""What is known of labels and images that `roles` does not declare."""
+"""Labels and images whose role is not declared, or does not suit them."""
 
 import keras
 import numpy as np
@@ -81,6 +81,25 @@ def test_an_x_is_never_taken_for_a_y(opened, names, role, message):
 def test_columns_in_the_order_of_their_format_move(opened):
     seq = opened("ymin xmin ymax xmax", [10, 20, 30, 40], roles={"y": "yxyx"}, **FLIPS)
     assert labels_of(seq).tolist() == [[5, 30, 15, 40]] * 2
+
+
+@pytest.mark.parametrize("role", ["keypoints", "boxes"])
+def test_shares_of_the_size_are_not_moved_as_pixels(opened, role):
+    def as_shares(x, y):
+        return x, keras.tree.map_structure(lambda values: values / 50, y)
+
+    names, shares, declared = "x1 y1 x2 y2", np.float32([0.1, 0.2, 0.3, 0.4]), {"y": role}
+    images = np.zeros((1, 50, 50, 3), "uint8")
+    for seq in (
+        opened(names, shares, roles=declared),
+        opened(names, shares * 100, roles=declared, transform=as_shares, **FLIPS),
+        ks.ArraySequence(images, shares[None], roles=declared, workers=0, **FLIPS),
+    ):
+        with pytest.raises(ValueError, match=r"within the first pixel.*`batch_transform`"):
+            seq[0]
+    for last in ({"batch_transform": as_shares, **FLIPS}, {"transform": as_shares}):
+        seq = opened(names, shares * 100, roles=declared, **last)
+        np.testing.assert_allclose(labels_of(seq)[0, 1::2], [0.2, 0.4], atol=0.01)
 
 
 def test_a_point_in_separate_outputs_is_not_left_behind(tmp_path):

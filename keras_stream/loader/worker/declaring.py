@@ -13,6 +13,7 @@ from keras_stream.roles import (
     are_coordinates,
     as_coordinates,
     check_corners,
+    check_in_pixels,
     check_keys,
     fits,
     names_of,
@@ -31,6 +32,8 @@ class Declaring(Step):
     def __init__(self, parts: DeclaredParts, seen_names: set[str]) -> None:
         self._parts, self._seen_names = parts, seen_names
         self.keys_to_check: Collection[str] = ()
+        self.needs_pixels = False
+        """True before the first step that moves pixels, when no draw has led to the corner yet."""
 
     def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
         def declared(path: TreePath, leaf: Any) -> Any:
@@ -48,6 +51,8 @@ class Declaring(Step):
             if are_coordinates(part.role):
                 leaf = as_coordinates(leaf, part.role)
                 check_corners(path, leaf, part.role)
+                if self.needs_pixels:
+                    check_in_pixels(path, leaf, part.role)
             return leaf
 
         changed: Sample = map_with_paths(declared, sample)
@@ -68,7 +73,10 @@ def with_declaring(
     last = Declaring(parts, seen_names)
     # A crop that comes first can be drawn before decoding, so nothing needless precedes it.
     all_steps: list[Step] = [] if source.image_options() else [last]
+    first_moving = next((step for step in steps if step.moves_pixels), None)
     for step in steps:
+        if step is first_moving:
+            last.needs_pixels, first_moving = True, None
         all_steps.append(step)
         if isinstance(step, UserStep):
             all_steps.append(last := Declaring(parts, seen_names))

@@ -20,6 +20,7 @@ from keras_stream.roles import (
     are_coordinates,
     as_coordinates,
     check_corners,
+    check_in_pixels,
     fits,
     misfit,
 )
@@ -81,6 +82,7 @@ class Follower:
             raise ArgumentError(
                 f"{error.problem} A function may reshape it before it is resized.", RESIZE_LATER
             )
+        check_in_pixels(path, values, role)
         geometries = self._geometries(*sizes.tolist())
         if not isinstance(role, BoxRole):
             for geometry in geometries:
