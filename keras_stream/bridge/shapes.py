@@ -123,7 +123,7 @@ def few_shapes_for(
     others = [path for path in parts if not any(path in group for group in groups)]
     if purpose is Purpose.PREDICTION:
         others = [path for path in others if path[0] == 0]
-    if others and _may_follow_padding(loader, others, groups):
+    if others and (_are_drawn(loader, others, sample) or _may_follow_padding(loader, others)):
         return FewShapes()
     assert origin.batch.values is not None
     x: Tree = origin.batch.values[0]
@@ -232,17 +232,30 @@ def _spread_samples(loader: Loader) -> Array:
     return take(loader.samples, spread(len(loader.samples), count))
 
 
-def _may_follow_padding(loader: Loader, others: list[TreePath], groups: list[Group]) -> bool:
+def _are_drawn(loader: Loader, others: list[TreePath], sample: list[Batch]) -> bool:
+    """True if `batch_augment` makes or changes other parts. No trial can tell what they follow."""
+    pipeline = loader.pipeline
+    draws = any(step.is_random for step in pipeline.batch_steps) or any(pipeline.later_steps)
+    if not (loader.random and draws):
+        return False
+    try:
+        for batch in sample:
+            (plain,) = loader.view(batch.rows, ordered=True).peek(1)
+            drawn, undrawn = _parts_of(batch), _parts_of(plain)
+            for path in others:
+                if path not in undrawn or not np.array_equal(drawn[path], undrawn[path]):
+                    return True
+    except Exception:  # A bad sample is reported when its turn comes.
+        return True
+    return False
+
+
+def _may_follow_padding(loader: Loader, others: list[TreePath]) -> bool:
     """True if a function of whole batches may have made other parts fit the length that it saw.
 
     A position after padding on the left is such a part, and so is a length as a share of the batch.
     """
-    pipeline = loader.pipeline
-    is_left = any(padded.left for group in groups for padded in group.values())
-    draws = any(step.is_random for step in pipeline.batch_steps) or any(pipeline.later_steps)
-    if is_left and loader.random and draws:
-        return True  # What is drawn cannot be compared.
-    if not pipeline.changes_batches(random=False):
+    if not loader.pipeline.changes_batches(random=False):
         return False
     rows = loader.options.batch_size or 1
     samples = _spread_samples(loader)

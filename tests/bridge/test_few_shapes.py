@@ -238,11 +238,11 @@ def first_position(ids):
         ("left", "batch_transform", first_position, False),
         ("left", "batch_augment", first_position, False),
         ("right", "batch_transform", lambda ids: (ids > 0).mean(axis=1), False),
-        ("right", "batch_augment", first_position, True),
+        ("right", "batch_augment", lambda ids: (ids > 0).mean(axis=1), False),
         ("left", "batch_transform", lambda ids: (ids > 0).sum(axis=1), True),
         ("left", "batch_transform", lambda ids: np.arange(len(ids)), True),
     ],
-    ids=["position", "drawn position", "share", "from the start", "length", "row"],
+    ids=["position", "drawn position", "share", "drawn share", "length", "row"],
 )
 def test_what_a_function_has_measured_in_a_batch_stays_true(
     side, option, measure, is_rounded, monkeypatch
@@ -268,3 +268,13 @@ def test_a_maximum_does_not_hide_that_the_model_sees_padding():
     data = texts(texts=["gabcdef" * 4 + "gabc", *["g" * 9, "g" * 11] * 4])
     plain = [ops.convert_to_numpy(model(x)) for x, _ in data]
     np.testing.assert_allclose(model.predict(data, verbose=0), np.concatenate(plain), atol=1e-6)
+
+
+def test_batch_augment_that_leaves_the_other_parts_is_rounded(monkeypatch):
+    batches, hand_out = [], Handover.hand_out
+    monkeypatch.setattr(
+        Handover, "hand_out", lambda own, ready: batches.append(ready.batch) or hand_out(own, ready)
+    )
+    data = texts(texts=TEXTS[:12], batch_size=3, batch_augment=lambda x, y, rng: (x, y))
+    compiled(classifier()).fit(data, shuffle=False, verbose=0)
+    assert lengths_of(batches) != lengths_of(data)
