@@ -1,5 +1,6 @@
 import json
 import os
+import random
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,12 @@ PUBLIC_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 @pytest.fixture(autouse=True)
 def private_cache_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("KERAS_STREAM_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def same_seeds():
+    """A sequence without `seed` takes one from here, so no test passes or fails by chance."""
+    random.seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -23,9 +23,9 @@ def main():
     bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colours)
     axes.bar_label(bars, [row[4] for row in rows], padding=3, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(0.25, 100), ylim=(-0.7, len(rows) - 0.3))
+    axes.set(xscale="log", xlim=(0.13, 100), ylim=(-0.7, len(rows) - 0.3))
     axes.set_xlabel("Our speed over the peer's (orange: slower)")
-    ticks = [0.5, 1, 2, 4, 8, 16, 32, 64]
+    ticks = [0.25, 0.5, 1, 2, 4, 8, 16, 32, 64]
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.tick_params(labelsize=8)
     axes.minorticks_off()
