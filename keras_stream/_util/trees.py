@@ -15,7 +15,7 @@ Tree: TypeAlias = Any
 TreePath: TypeAlias = tuple[int | str, ...]
 Shape: TypeAlias = tuple[int | None, ...]
 
-_USUAL_LEAVES = frozenset([np.ndarray, int, float, str, bytes, *np.sctypeDict.values()])
+USUAL_LEAVES = frozenset([np.ndarray, int, float, str, bytes, type(None), *np.sctypeDict.values()])
 
 
 def leaves_with_paths(tree: Tree, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
@@ -25,7 +25,7 @@ def leaves_with_paths(tree: Tree, path: TreePath = ()) -> Iterator[tuple[TreePat
     if isinstance(tree, tuple):
         for position, branch in enumerate(tree):
             yield from leaves_with_paths(branch, (*path, position))
-    elif type(tree) not in _USUAL_LEAVES and isinstance(tree, Mapping):
+    elif type(tree) not in USUAL_LEAVES and isinstance(tree, Mapping):
         for key, branch in tree.items():
             yield from leaves_with_paths(branch, (*path, key))
     else:
@@ -42,7 +42,7 @@ def map_with_paths(
         return tuple(
             [map_with_paths(function, branch, (*path, at)) for at, branch in enumerate(tree)]
         )
-    if type(tree) not in _USUAL_LEAVES and isinstance(tree, Mapping):
+    if type(tree) not in USUAL_LEAVES and isinstance(tree, Mapping):
         return {key: map_with_paths(function, branch, (*path, key)) for key, branch in tree.items()}
     return function(path, tree)
 
@@ -53,7 +53,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
         return None
     if isinstance(tree, tuple):
         return tuple([map_leaves(function, branch) for branch in tree])
-    if type(tree) not in _USUAL_LEAVES and isinstance(tree, Mapping):
+    if type(tree) not in USUAL_LEAVES and isinstance(tree, Mapping):
         return {key: map_leaves(function, branch) for key, branch in tree.items()}
     return function(tree)
 

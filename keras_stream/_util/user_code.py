@@ -6,18 +6,14 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from keras_stream._util.digest import is_library
-from keras_stream._util.trees import Tree, map_leaves
-
-_USUAL_LEAVES = frozenset([np.ndarray, int, float, str, np.int32, np.int64, np.float32, type(None)])
+from keras_stream._util.trees import USUAL_LEAVES, Tree, map_leaves
 
 
 def with_dicts(parts: tuple[Tree, ...]) -> Tree:
     """The parts of a sample that user code gave, with a dict in place of any other mapping."""
     for part in parts:
-        if type(part) not in _USUAL_LEAVES:
+        if type(part) not in USUAL_LEAVES:
             return map_leaves(lambda leaf: leaf, parts)
     return parts
 

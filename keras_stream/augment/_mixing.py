@@ -11,6 +11,7 @@ import numpy as np
 from keras_stream._util.checks import check_integer, is_real
 from keras_stream._util.trees import Array, TreePath, spell_path
 from keras_stream.augment._batch_parts import BatchParts, first_image, mixable, sort_parts
+from keras_stream.augment._pixels import check_probability
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.loader.worker.batch_steps import Arrays, BatchOperation
 from keras_stream.parts import Part
@@ -24,7 +25,7 @@ class _Mixing(BatchOperation):
     mixes_labels = True
 
     def __init__(self, p: float, num_classes: int | None) -> None:
-        self.p = _checked_probability("p", p)
+        self.p = check_probability(p)
         if num_classes is not None:
             self.num_classes = check_integer("num_classes", num_classes, 2, "None")
 
@@ -195,7 +196,7 @@ class MixUpOrCutMix(_Mixing):
     ) -> None:
         self.mixup_alpha = _checked_alpha("mixup_alpha", mixup_alpha)
         self.cutmix_alpha = _checked_alpha("cutmix_alpha", cutmix_alpha)
-        self.cutmix_p = _checked_probability("cutmix_p", cutmix_p)
+        self.cutmix_p = check_probability(cutmix_p, "cutmix_p")
         self._mixup, self._cutmix = MixUp(mixup_alpha), CutMix(cutmix_alpha)
         super().__init__(p, num_classes)
 
@@ -211,12 +212,6 @@ class MixUpOrCutMix(_Mixing):
 def _checked_alpha(name: str, value: Any) -> float:
     if not (is_real(value) and 0 < value < math.inf):
         raise ArgumentError(f"`{name}` must be a number above 0. Received: {name}={value!r}.")
-    return float(value)
-
-
-def _checked_probability(name: str, value: Any) -> float:
-    if not (is_real(value) and 0 <= value <= 1):
-        raise ArgumentError(f"`{name}` must be a number from 0 to 1. Received: {name}={value!r}.")
     return float(value)
 
 

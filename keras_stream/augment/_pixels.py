@@ -148,9 +148,9 @@ def can_hold(dtype: np.dtype[Any], value: float) -> bool:
     return limits.min <= value <= limits.max and value == int(value)
 
 
-def check_probability(p: Any) -> float:
+def check_probability(p: Any, name: str = "p") -> float:
     if not (is_real(p) and 0 <= p <= 1):
-        raise ArgumentError(f"`p` must be a probability from 0 to 1. Received: p={p!r}.")
+        raise ArgumentError(f"`{name}` must be a probability from 0 to 1. Received: {name}={p!r}.")
     return float(p)
 
 
