@@ -14,26 +14,15 @@ import cv2
 import imagecodecs
 import numpy as np
 
-from keras_stream._util.contents import DAMAGE, may_be_damaged, stand_in
+from keras_stream._util.contents import DAMAGE, may_be_damaged
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, Fix, KerasStreamError, blames_sample
 from keras_stream.media.image import jpeg, jpeg_damage, kernel, png
 from keras_stream.media.image.geometry import turn_upright
+from keras_stream.media.image.signatures import HEAD_BYTES, format_of
+from keras_stream.media.image.signatures import sniff as sniff
 from keras_stream.media.image.tiff import Tiff
 
-_SIGNATURES = re.compile(
-    rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<TIFF>II[*+]\0|MM\0[*+])"
-    rb"|(?P<WebP>RIFF....WEBP)|(?P<AVIF>....ftyp(?:.{4}){0,8}avi[fs])|(?P<GIF>GIF8[79]a)"
-    rb"|(?P<BMP>BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0)|(?P<PPM>P[1-6]\s+[#\d])",
-    re.DOTALL,
-)
-_OTHER_CONTENT = {
-    rb"....ftyp(hei|hev|mif1)": "a HEIC image, which is not read. Convert it to JPEG",
-    rb"\xff\x0a|\0\0\0\x0cJXL ": "a JPEG XL image, which is not read. Convert it to JPEG or PNG",
-    rb"\0\0\0\x0cjP  ": "a JPEG 2000 image, which is not read. Convert it to PNG or TIFF",
-    rb"\s*<svg": "an SVG drawing, which is not read. Convert it to PNG",
-    rb".?PNG\s": "a PNG whose signature is damaged, as after a transfer in text mode",
-}
 _PPM = re.compile(rb"P([2356])" + rb"(?:\s|#[^\n]*\n)+(\d+)" * 3 + rb"\s")
 _PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
 _UINT8 = np.dtype(np.uint8)
@@ -88,17 +77,11 @@ class DecodedImage(NamedTuple):
                 notices.setdefault(key, f"{name()!r} {remark}")
 
 
-def sniff(data: bytes) -> str | None:
-    """The name of the format that these first bytes belong to, if it is one that we read."""
-    match = _SIGNATURES.match(data)
-    return match.lastgroup if match else None
-
-
 def describe(file: BinaryIO) -> ImageInfo:
     """The size, dtype and orientation of an image, from its header alone."""
-    head = file.read(512)
+    head = file.read(HEAD_BYTES)
     file.seek(0)
-    kind = _format_of(head)
+    kind = format_of(head)
     if kind == "JPEG":
         try:
             header = jpeg.read_header(file.read(1 << 16))
@@ -145,7 +128,7 @@ def decode_file(
 
     With `keep_indices`, the numbers are the stored ones, whatever the palette or depth.
     """
-    kind = _format_of(data)
+    kind = format_of(data)
     if kind == "PNG" and hasattr(library := kernel.library(), "unfilter_png"):
         quickly = png.decode(data, max_pixels, keep_indices, library)
         if quickly is not None:
@@ -221,19 +204,6 @@ def check_pixel_limit(height: int, width: int, bands: int, max_pixels: int) -> N
         )
     if not height or not width:
         raise DataError(f"the image is {height} x {width} pixels; its header is damaged.")
-
-
-def _format_of(data: bytes) -> str:
-    if kind := sniff(data):
-        return kind
-    if what := stand_in(data):
-        raise DataError(f"the file is {what}.")
-    for pattern, description in _OTHER_CONTENT.items():
-        if re.match(pattern, data[:64], re.DOTALL):
-            raise DataError(f"the file is {description}.")
-    raise DataError(
-        f"the file starts with {data[:12]!r}, which is none of {', '.join(_SIGNATURES.groupindex)}."
-    )
 
 
 def _png_chunks(file: BinaryIO) -> Iterator[tuple[bytes, int, int]]:
