@@ -1,10 +1,12 @@
 """Messages and memory segments over a private socket. End-of-file means the peer is dead."""
 
+import errno
 import os
 import pickle
 import socket
 import struct
 import sys
+import time
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,6 +17,9 @@ from keras_stream.workers.memory import Handle, Segment
 _HEADER = struct.Struct("<Q")
 _READ_BYTES = 1 << 16
 _MAX_DESCRIPTORS = 250  # Linux passes at most 253 in a message.
+# With these, macOS refuses what does not fit yet, even where the socket would otherwise block.
+_NO_ROOM = (errno.EMSGSIZE, errno.ENOBUFS)
+_ROOM_SECONDS = 0.002
 
 
 Recipe = tuple[bytes, list[bytearray]]
@@ -64,6 +69,13 @@ class Channel:
                 return
             except ConnectionError:
                 self.outbox.clear()  # The next `receive` reports the death.
+                return
+            except OSError as error:
+                if error.errno not in _NO_ROOM:
+                    raise
+                time.sleep(_ROOM_SECONDS)  # `select` may call such a socket writable.
+                if self.socket.getblocking():
+                    continue
                 return
             if sent == len(data):
                 self.outbox.popleft()
