@@ -1,5 +1,6 @@
 """Tells the format of an image file from its first bytes, also where we do not read it."""
 
+import functools
 import re
 
 from keras_stream._util.contents import stand_in
@@ -16,12 +17,13 @@ _SIGNATURES = re.compile(
     re.DOTALL,
 )
 _TO_CONVERT = {
+    rb".{128}DICM": ("a DICOM file", "a TIFF, or a PNG of 16 bits"),
     rb"....ftyp(hei|hev|mif1|msf1)": ("a HEIC image", "JPEG"),
     rb"\xff\x0a|\0\0\0\x0cJXL ": ("a JPEG XL image", "JPEG or PNG"),
     rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51": ("a JPEG 2000 image", "PNG or TIFF"),
-    rb"II\xbc[\0\1]": ("a JPEG XR image", "PNG or TIFF"),
+    rb"II\xbc[\0\x01]": ("a JPEG XR image", "PNG or TIFF"),
     rb"(\xef\xbb\xbf)?\s*(<[?!][^>]*>\s*)*<(!DOCTYPE )?svg": ("an SVG drawing", "PNG"),
-    rb"8BPS\0[\1\2]": ("a Photoshop document (PSD)", "PNG or TIFF"),
+    rb"8BPS\0[\x01\x02]": ("a Photoshop document (PSD)", "PNG or TIFF"),
     rb"gimp xcf ": ("a GIMP document (XCF)", "PNG"),
     rb"v/1\x01": ("an OpenEXR image", "a TIFF of floats"),
     rb"#\?(RADIANCE|RGBE)": ("a Radiance HDR image", "a TIFF of floats"),
@@ -30,15 +32,14 @@ _TO_CONVERT = {
     rb"SIMPLE  =": ("a FITS image", "TIFF"),
     rb"qoif": ("a QOI image", "PNG"),
     rb"DDS \x7c": ("a DDS texture", "PNG"),
-    rb"\0\0[\1\2]\0[^\0]\0...\0[\0\1]\0|icns\0": ("an icon file", "PNG"),
-    rb"\x0a[\0\2-\5]\1[\1\2\4\x08]": ("a PCX image", "PNG"),
-    rb"\x01\xda[\0\1][\1\2]": ("an SGI image", "PNG"),
+    rb"\0\0[\x01\x02]\0[^\0]\0...\0[\0\x01]\0|icns\0": ("an icon file", "PNG"),
+    rb"\x0a[\0\x02-\x05]\x01[\x01\x02\x04\x08]": ("a PCX image", "PNG"),
+    rb"\x01\xda[\0\x01][\x01\x02]": ("an SGI image", "PNG"),
     rb"\x59\xa6\x6a\x95": ("a Sun raster image", "PNG"),
-    rb"\xd7\xcd\xc6\x9a|\1\0\0\0.{36} EMF": ("a Windows metafile", "PNG"),
+    rb"\xd7\xcd\xc6\x9a|\x01\0\0\0.{36} EMF": ("a Windows metafile", "PNG"),
 }
 _UNREAD_IMAGES = {
-    rb".{128}DICM": "a DICOM file, which is not read as an image. Use `ks.VolumeSequence`",
-    rb"II\*\0....CR\2|....ftypcrx |II(RO|RS|U\0)|MMOR|FUJIFILMCCD-RAW|FOVb|\0MRM"
+    rb"II\*\0....CR\x02|....ftypcrx |II(RO|RS|U\0)|MMOR|FUJIFILMCCD-RAW|FOVb|\0MRM"
     rb"|II\x1a\0\0\0HEAPCCDR": CAMERA_RAW,
     **{
         start: f"{name}, which is not read. Convert it to {other}"
@@ -50,11 +51,11 @@ _OTHER_CONTENT = {
     rb"%PDF-": "a PDF document, which is not read. Save its pages as PNG",
     rb"%!PS|\xc5\xd0\xd3\xc6": "a PostScript document, which is not read. Convert it to PNG",
     rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI ": "a video. Use `ks.VideoFolderSequence`",
-    rb"\x93NUMPY": "a NumPy array. Use `ks.ArraySequence`",
-    rb".{344}n[+i]1\0": "a NIfTI volume. Use `ks.VolumeSequence`",
-    rb"PK\3\4": "a ZIP archive. Unpack it",
+    rb"\x93NUMPY": "a NumPy array. Use `ks.ArrayFilesSequence`",
+    rb".{344}n[+i]1\0": "a NIfTI volume, which is not read. Convert it to a NumPy array",
+    rb"PK\x03\x04": "a ZIP archive. Unpack it",
     rb"\x1f\x8b\x08": "compressed with gzip. Unpack it",
-    rb"\0\5\x16\7": "the metadata that macOS keeps beside a file. Delete it",
+    rb"\0\x05\x16\x07": "the metadata that macOS keeps beside a file. Delete it",
     rb"data:image/|/9j/|iVBORw0KGgo": "an image in Base64 text. Decode it to bytes",
     rb'\s*\{\s*"': "JSON, as a failed download often is. Fetch it again",
 }
@@ -72,9 +73,15 @@ def unread_image(head: bytes) -> str | None:
 
 
 def _first_match(descriptions: dict[bytes, str], data: bytes) -> str | None:
-    head = data[:HEAD_BYTES]
-    found = (what for start, what in descriptions.items() if re.match(start, head, re.DOTALL))
-    return next(found, None)
+    match = _one_of(tuple(descriptions)).match(data[:HEAD_BYTES])
+    return list(descriptions.values())[int(str(match.lastgroup)[1:])] if match else None
+
+
+@functools.cache
+def _one_of(patterns: tuple[bytes, ...]) -> re.Pattern[bytes]:
+    """Each pattern is a group that is named by its number."""
+    groups = (b"(?P<_%d>%b)" % numbered for numbered in enumerate(patterns))
+    return re.compile(b"|".join(groups), re.DOTALL)
 
 
 def format_of(data: bytes) -> str:
