@@ -41,6 +41,8 @@ def pack(options: argparse.Namespace) -> None:
         options.dest,
         None if options.compression == "none" else options.compression,
         image_size=options.size,
+        sampling_rate=options.sampling_rate,
+        mono=options.mono,
         num_shards=options.shards,
         shuffle=not options.no_shuffle,
         seed=options.seed,

@@ -64,7 +64,7 @@ class _VideoHeader(NamedTuple):
 
 
 def _read_video(file: BinaryIO) -> _VideoHeader:
-    with Video(file, np.asarray, ImageOptions.max_pixels).opened() as video:
+    with Video(file, lambda pixels, shown: pixels, ImageOptions.max_pixels).opened() as video:
         times, codec = video.seconds(video.timeline().shown), video.codec
         size = f"{codec.height}x{codec.width}"
         return _VideoHeader(codec.name, size, len(times), round(times[-1], 3))

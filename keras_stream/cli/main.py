@@ -158,6 +158,8 @@ def _build_parser() -> argparse.ArgumentParser:
     pack = _data_command(commands, "pack", "write shuffled, typed shards", "source")
     pack.add_argument("dest", metavar="DEST", help="the folder to write into")
     pack.add_argument("--size", type=_size, help="store resized pixels, not the image files")
+    pack.add_argument("--sampling-rate", type=_positive, help="resample all clips to this rate")
+    pack.add_argument("--mono", action="store_true", help="mix each clip down to one channel")
     pack.add_argument("--compression", type=str.lower, choices=("none", "gzip", "zlib"))
     pack.add_argument("--shards", type=_positive, help="default: as many as makes 256 MiB each")
     pack.add_argument("--no-shuffle", action="store_true", help="keep the order of SOURCE")

@@ -31,6 +31,7 @@ from keras_stream.formats.tfrecord.writer import (
 )
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.parent.options import Options
+from keras_stream.media.audio.clips import AudioOptions
 from keras_stream.order.batches import BatchPlan
 from keras_stream.order.samplers import PACKING, Permutation, derive_key, take
 from keras_stream.order.shares import names_digest
@@ -51,6 +52,8 @@ def pack(
     compression: str | None = None,
     *,
     image_size: tuple[int, int] | int | None = None,
+    sampling_rate: int | None = None,
+    mono: bool = False,
     num_shards: int | None = None,
     shuffle: bool = True,
     seed: int = 0,
@@ -79,6 +82,8 @@ def pack(
         directory: The folder to write into. An executor's workers must all see it.
         compression: `None`, `"GZIP"` or `"ZLIB"`.
         image_size: For a folder of images, store pixels of this size, not the files' own bytes.
+        sampling_rate: For a path with audio, resample all clips to this. Mixed rates need it.
+        mono: For a path with audio, mix each clip down to one channel. Mixed counts need it.
         num_shards: By default, as many as makes them about 256 MiB.
         shuffle: Shuffle across all shards.
         seed: Fixes that order.
@@ -100,7 +105,8 @@ def pack(
     kind, folder = check_compression(compression), as_path("directory", directory)
     make_encoder(None, class_names)  # It checks them.
     opening = RunOptions(checked.on_error == "skip", workers, verbose, storage_options)
-    loader, records = as_records(source, image_size, opening)
+    sound = AudioOptions(sampling_rate=sampling_rate, mono=mono)
+    loader, records = as_records(source, image_size, sound, opening)
     records.check_not_read_from(folder)
     own, total = dataclasses.replace(loader.options, workers=checked.workers), len(loader.samples)
     _check_executor(executor, own.timeout)

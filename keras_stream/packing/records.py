@@ -9,11 +9,12 @@ import numpy as np
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.trees import TreePath, leaves_with_paths
-from keras_stream.errors import ArgumentError, DataError, warn
+from keras_stream.errors import ArgumentError, DataError, Fix, warn
 from keras_stream.loader.parent.loader import HasLoader, Loader, changes_batches, loader_of
 from keras_stream.loader.parent.options import Options
 from keras_stream.loader.worker.pipeline import Pipeline
 from keras_stream.loader.worker.reader import Reader
+from keras_stream.media.audio.clips import AudioOptions
 from keras_stream.order.samplers import Samples
 from keras_stream.packing.boxes import BoxRecords
 from keras_stream.parts import Part, Role, X, Y
@@ -32,6 +33,11 @@ from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path, check_folder
 
 _FEATURE_OF: dict[object, str] = {Role.IMAGE: "image", Role.AUDIO: "audio", Role.MASK: MASK_FEATURE}
+# What differs among clips that need each option, and what the option does.
+_OF_SOUND = {
+    "sampling_rate": ("sample rates", Fix("sampling_rate", "", "to store all clips at one rate")),
+    "mono": ("channel counts", Fix("mono", "True", "to store all clips with one channel")),
+}
 
 
 @dataclasses.dataclass
@@ -111,7 +117,9 @@ def _shard_paths(pipeline: Pipeline) -> Iterator[str]:
             yield from _shard_paths(loader_of(source.samples).pipeline)
 
 
-def as_records(source: Any, image_size: Size | None, options: RunOptions) -> tuple[Loader, Records]:
+def as_records(
+    source: Any, image_size: Size | None, sound: AudioOptions, options: RunOptions
+) -> tuple[Loader, Records]:
     """A loader that says which samples there are, and how each is stored."""
     skip = options.tolerant
     if isinstance(source, str | os.PathLike):
@@ -120,8 +128,15 @@ def as_records(source: Any, image_size: Size | None, options: RunOptions) -> tup
         raise ArgumentError(
             "`storage_options` is for a source that is a URL. Give it to the sequence instead."
         )
+    chosen = {name: value for name in _OF_SOUND if (value := getattr(sound, name))}
+    parts = source.whole.source.parts.values() if isinstance(source, Found) else ()
+    if chosen and all(part.role is not Role.AUDIO for part in parts):
+        raise ArgumentError(
+            f"`{next(iter(chosen))}` is for the path of data with audio. Leave it out, or give it "
+            "to the sequence."
+        )
     if isinstance(source, Found):
-        return _of_path(source, image_size, skip)
+        return _of_path(source, image_size, chosen, skip)
     if image_size is not None:
         raise ArgumentError("`image_size` is for a folder or table of images. Leave it out.")
     if isinstance(source, HasLoader):
@@ -186,7 +201,9 @@ def check_not_split(path: str, storage_options: Any = None) -> None:
         )
 
 
-def _of_path(found: Found, image_size: Size | None, skip: bool) -> tuple[Loader, Records]:
+def _of_path(
+    found: Found, image_size: Size | None, sound: Mapping[str, Any], skip: bool
+) -> tuple[Loader, Records]:
     source, images = found.whole.source, image_paths(found.whole.source)
     if isinstance(source, Detection):
         if image_size is not None:
@@ -202,10 +219,12 @@ def _of_path(found: Found, image_size: Size | None, skip: bool) -> tuple[Loader,
     elif images and found.layout in (Layout.ROWS, Layout.SHARDS):
         # These stay encoded and are decoded only as a test, which any number of bands passes.
         source = source.with_decoding({"color_mode": None})
-    if rate := found.whole.call.keywords.get("sampling_rate"):
-        warn(f"The sample rates are mixed, so all clips are stored at the most common, {rate} Hz.")
-    if found.whole.call.keywords.get("mono"):
-        warn("The channel counts are mixed, so all clips are stored as mono.")
+    for name, (what, fix) in _OF_SOUND.items():
+        # To look at the clips, detection has brought them together in some way of its own.
+        if found.whole.call.keywords.get(name) and name not in sound:
+            raise ArgumentError(f"The {what} are mixed in {found.path!r}.", fix)
+    if sound:
+        source = source.with_decoding(sound)
     x_role, y_role = (source.parts.get(path, Part()).role for path in (X, Y))
     y_name = "target" if y_role is Role.IMAGE else _FEATURE_OF.get(y_role, "label")
     names = (_FEATURE_OF.get(x_role, "x"), y_name, "weight")

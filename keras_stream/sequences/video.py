@@ -36,8 +36,8 @@ from keras_stream.sources.video.opener import (
 class VideoFolderSequence(FileSequence):
     """Reads a folder with one subfolder of videos per class. It needs the `video` extra.
 
-    Batches are uint8 of shape (batch, frames, height, width, 3). A rotation that the file declares
-    is applied, and a clip that is too short repeats its last frame.
+    Batches are uint8 of shape (batch, frames, height, width, 3). The rotation and the shape of
+    pixels that the file declares are applied, and a clip that is too short repeats its last frame.
 
     Args:
         directory: The folder.

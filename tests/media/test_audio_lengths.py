@@ -4,11 +4,14 @@ import io
 import shutil
 import subprocess
 
+import av
 import numpy as np
 import pytest
 import soundfile
 
 import keras_stream as ks
+from keras_stream.media.audio import clips, containers
+from tests.support.mutations import mutations, ours
 
 RATE = 48000
 NOISE = np.random.default_rng(0).uniform(-0.3, 0.3, 3 * RATE).astype(np.float32)
@@ -67,9 +70,108 @@ def test_a_wav_whose_header_is_off(read, whole, change):
     np.testing.assert_array_equal(read(change(whole)), read(whole))
 
 
-def test_audio_after_the_stated_end_is_pointed_out(read):
-    with pytest.warns(ks.KerasStreamWarning, match="states 2,000 bytes of audio, and 286,000 more"):
-        assert len(read(patched(WAV, 40, 2000))) == 1000
+@pytest.mark.parametrize("start", [b"", bytes(5000), b"abcd\0\1\0\0", b"abcd\xff\xff\xff\0"])
+@pytest.mark.parametrize("kind", ["WAV", "AIFF", "CAF", "W64", "RF64", "AU"])
+def test_sound_after_the_stated_end_is_not_lost(read, kind, start):
+    with pytest.raises(ValueError, match=r"header states 2,00\d bytes.*more follow.*on_error"):
+        read(encoded(kind, samples=SOUND[:1000]) + start + WAV[44:4044])
+
+
+@pytest.mark.parametrize(
+    "trailer", [bytes(5000), bytes(99) + b"APETAGEX" + b"\xd0" * 99, b"LIST\xff\0\0\0" + b"x" * 99]
+)
+def test_what_follows_the_sound_and_is_known_is_left_out(read, trailer):
+    np.testing.assert_array_equal(read(WAV + trailer), read(WAV))
+
+
+def test_a_wav_over_4_gb_whose_size_wrapped_around(tmp_path):
+    with open(tmp_path / "a.wav", "wb") as file:
+        file.write(patched(WAV, 40, 2000))
+        file.truncate(44 + 2000 + (1 << 32))
+    with open(tmp_path / "a.wav", "rb") as file:
+        assert clips.open_clip(file).frames == 1000 + (1 << 31)
+
+
+def test_wavs_of_several_depths_end_to_end(read):
+    odd = encoded("WAV", "PCM_U8", SOUND[:999])
+    np.testing.assert_array_equal(read(WAV + odd + WAV24), np.r_[read(WAV), read(odd), read(WAV24)])
+    with pytest.raises(ValueError, match="more than 10,000 streams"):
+        read(encoded("WAV", samples=SOUND[:20]) * 10_001)
+
+
+def test_long_flacs_end_to_end(read, monkeypatch):
+    monkeypatch.setattr(containers, "_MOST_SEARCHED", 0)
+    one, other = encoded("FLAC", samples=NOISE[:RATE]), encoded("FLAC")
+    np.testing.assert_array_equal(read(one + other), np.r_[read(one), read(other)])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+def test_all_depths_and_signs_have_one_scale(read, dtype):
+    kinds = [("WAV", name) for name in ("PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE")]
+    for kind in [
+        *kinds,
+        ("AIFF", "PCM_S8"),
+        ("AIFF", "PCM_U8"),
+        ("FLAC", "PCM_24"),
+        ("AU", "ULAW"),
+    ]:
+        found = read(encoded(*kind, NOISE[:500]), dtype=dtype) / (32768 if dtype == "int16" else 1)
+        np.testing.assert_allclose(found, NOISE[:500], atol=0.01, err_msg=str(kind))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("options", [{}, {"dtype": "int16"}, {"sampling_rate": 8000}])
+def test_a_sample_that_is_no_number_is_a_bad_one(read, value, options):
+    with pytest.raises(ValueError, match=r"NaN or infinite.*on_error"):
+        read(encoded("WAV", "FLOAT", np.r_[NOISE[:500], value, NOISE[:500]]), **options)
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "name"),
+    [
+        ("ipod", "aac", "M4A"),
+        ("adts", "aac", "AAC"),
+        ("webm", "libopus", "WebM or Matroska"),
+        ("oga", "flac", "FLAC inside Ogg"),
+        ("wv", "wavpack", "WavPack"),
+        ("ac3", "ac3", "AC-3"),
+        ("wav", "adpcm_yamaha", "WAV with a rare compression"),
+    ],
+)
+def test_a_format_that_is_not_read_is_named(read, container, codec, name):
+    with av.open(file := io.BytesIO(), "w", format=container) as output:
+        stream = output.add_stream(codec, RATE, layout="mono")
+        frame = av.AudioFrame.from_ndarray(NOISE[None, :9600], "flt", "mono")
+        frame.sample_rate, frame.pts = RATE, 0
+        output.mux([*stream.encode(frame), *stream.encode()])
+    for content in (file.getvalue(), tag(50) + file.getvalue()):
+        with pytest.raises(ValueError, match=f"{name}, which is not read"):
+            read(content)
+
+
+SHORT = NOISE[:3000]
+TO_MUTATE = {
+    "chunks": [encoded(kind, samples=SHORT[:60]) for kind in ("AIFF", "CAF", "W64", "RF64")],
+    "joined": [
+        encoded("WAV", samples=SHORT[:30]) + b"LIST\2\0\0\0ab" + patched(WAV[:144], 40, 100)
+    ],
+    "headers": [encoded(kind, samples=SHORT[:60]) for kind in ("AU", "NIST", "VOC")],
+    "FLAC": [encoded("FLAC", samples=SHORT[:200]), encoded("FLAC", samples=SHORT[:60]) * 2],
+    "Ogg": [encoded("OGG", samples=SHORT), encoded("OGG", "OPUS", SHORT) * 2],
+    "MP3": [mp3 := encoded("MP3", samples=SHORT), tag(20) + without_length_frame(mp3) + tag(9)],
+}
+
+
+@pytest.mark.parametrize("kind", TO_MUTATE)
+def test_mutated_files_give_their_length_or_our_error(kind):
+    def length(content):
+        clip = clips.open_clip(io.BytesIO(content))
+        samples = clips.decode(clip, clips.AudioOptions(), None, lambda peak: None)
+        assert samples.shape == (clip.frames, clip.channels) and np.isfinite(samples).all(), content
+        return clip.frames
+
+    lengths = [ours(length, content) for content in mutations(TO_MUTATE[kind], 300)]
+    assert all(lengths[: len(TO_MUTATE[kind])]) and None in lengths
 
 
 @pytest.mark.parametrize("stated", [0, 1000])

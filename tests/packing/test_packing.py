@@ -1,5 +1,6 @@
 import concurrent.futures
 import os
+import tarfile
 import time
 from pathlib import Path
 
@@ -168,7 +169,7 @@ def test_a_sequence_is_stored_as_it_is_delivered_or_refused(tmp_path):
     assert (packed[0][0].shape, packed.class_names) == ((3, 3, 8, 10), ["cat", "dog"])
     assert np.array_equal(packed[0][0], seq[0][0])
     swapped = ks.ImageFolderSequence(folder, transform=lambda x, y: (x, 1 - y), **options)
-    with pytest.warns(ks.KerasStreamWarning, match="class names .* are not stored"):
+    with pytest.warns(ks.KerasStreamWarning, match=r"class names .* are not stored"):
         paths = ks.pack(swapped, tmp_path / "none", **IN_ORDER)
     assert read(paths, "x", "y").class_names == ["0", "1"]
     paths = ks.pack(swapped, tmp_path / "named", class_names={"y": ["dog", "cat"]}, **IN_ORDER)
@@ -228,14 +229,29 @@ def test_storage_options_reach_the_file_system(tmp_path):
     assert numbers(ks.pack("locked://packed_arrays", tmp_path / "out", **options), "x") == [[7]]
 
 
-def test_mixed_audio_is_resampled_and_keeps_its_rate(tmp_path):
+def test_mixed_audio_is_resampled_and_keeps_its_rate(tmp_path, cli):
     (folder := tmp_path / "audio").mkdir()
     for n, rate in enumerate([8000, 8000, 16000]):
         soundfile.write(folder / f"{n}.wav", np.zeros(rate // 10), rate)
-    with pytest.warns(ks.KerasStreamWarning, match="most common, 8000 Hz"):
-        paths = ks.pack(folder, tmp_path / "out", **IN_ORDER)
-    assert read(paths, "audio")[0][0].shape == (3, 800, 1)
-    assert numbers(paths, "sampling_rate") == [8000] * 3
+    with pytest.raises(ValueError, match=r"sample rates are mixed.*`sampling_rate"):
+        ks.pack(folder, tmp_path / "out", **IN_ORDER)
+    soundfile.write(folder / "3.wav", np.zeros((800, 2)), 8000)
+    with pytest.raises(ValueError, match=r"channel counts are mixed.*`mono"):
+        ks.pack(folder, tmp_path / "out", sampling_rate=16000, **IN_ORDER)
+    paths = ks.pack(folder, tmp_path / "out", sampling_rate=16000, mono=True, **IN_ORDER)
+    assert read(paths, "audio")[0][0].shape == (4, 1600, 1)
+    assert numbers(paths, "sampling_rate") == [16000] * 4
+    with tarfile.open(shard := tmp_path / "clips.tar", "w") as archive:
+        for name in ("0.wav", "2.wav"):
+            archive.add(folder / name, name)
+    with pytest.raises(ValueError, match="sample rates are mixed"):
+        ks.pack(shard, tmp_path / "rows", **IN_ORDER)
+    paths = ks.pack(shard, tmp_path / "rows", sampling_rate=4000, **IN_ORDER)
+    assert numbers(paths, "sampling_rate") == [4000] * 2
+    report = cli("pack", folder, tmp_path / "by_flags", "--sampling-rate", 4000, "--mono", "--json")
+    assert numbers(report["paths"], "sampling_rate") == [4000] * 4
+    with pytest.raises(ValueError, match="`mono` is for the path of data with audio"):
+        ks.pack([{"x": 1}], tmp_path / "other", mono=True, **IN_ORDER)
 
 
 def test_a_folder_of_many_bands(tmp_path):

@@ -58,7 +58,7 @@ def test_the_frames_are_those_of_a_full_decode(tmp_path, name):
         np.testing.assert_array_equal(clip(path, frames=count), whole[spread(count)(45)])
 
 
-@pytest.mark.parametrize("name", [name for name in KINDS if name[-3:] not in ("mpg", "flv", "wmv")])
+@pytest.mark.parametrize("name", [name for name in KINDS if name[-3:] != "mpg"])
 def test_a_cut_file_is_a_bad_sample(tmp_path, name):
     content = write_video(tmp_path / name, 45, **KINDS[name]).read_bytes()
     for share in (0.31, 0.6, 0.83):

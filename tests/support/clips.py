@@ -9,12 +9,15 @@ from tests.support.helpers import photo
 
 
 def write_video(path, count=30, codec="libx264", rate=10, stamps=None, size=(32, 48), **options):
-    """`stamps` are in milliseconds. Other options are the encoder's."""
+    """`stamps` are in milliseconds, `settings` are the codec's, other options the encoder's."""
     path.parent.mkdir(parents=True, exist_ok=True)
     muxing, rotation = options.pop("muxing", {}), options.pop("rotation", None)
-    with av.open(str(path), "w", options=muxing) as container:
+    format, settings = options.pop("format", None), options.pop("settings", {})
+    with av.open(str(path), "w", format, options=muxing) as container:
         stream = container.add_stream(codec, rate, options={k: str(v) for k, v in options.items()})
         stream.height, stream.width = size
+        for name, value in settings.items():
+            setattr(stream.codec_context, name, value)
         if rotation:
             stream.set_display_rotation(*rotation)
         if stamps is not None:

@@ -17,7 +17,7 @@ from keras_stream._util.contents import stand_in
 from keras_stream._util.dtypes import dtype_name
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, DataError, Fix
-from keras_stream.media.audio import containers
+from keras_stream.media.audio import containers, other_formats
 from keras_stream.media.audio.containers import Span, Stream
 from keras_stream.media.audio.mpeg import mpeg_stream
 
@@ -30,6 +30,7 @@ _PCM = 1
 _MPEG = (0x50, 0x55)
 _READ_FRAMES = 1 << 16
 _MAX_VALUES = 1 << 30
+_MOST_JOINED = 10_000
 # Source samples on each side of a window, so that the resampling filter has settled.
 _MARGIN = 2048
 _LOSSY = ("VORBIS", "OPUS", "MPEG")
@@ -91,22 +92,38 @@ def open_clip(file: BinaryIO) -> Clip:
         head = span.at(0, 64)
     if what := stand_in(head):
         raise DataError(f"the file is {what}.")
-    if head[:4] in containers.CHUNKED:
-        clip = _from_chunks(containers.read_chunks(span, head))
-    elif head.startswith((b"OggS", b"fLaC")):
-        streams = containers.ogg_streams if head[:1] == b"O" else containers.flac_streams
-        clip = _end_to_end(list(map(_with_libsndfile, streams(span))))
-    else:
-        containers.check_header_length(span, head)
-        stream = mpeg_stream(span, may_start_late=span is not whole) or Stream(span)
-        clip = _with_libsndfile(stream, unchecked=True)
+    try:
+        streams = _streams(span, head, follows_tag=span is not whole)
+        clip = _end_to_end(list(itertools.islice(streams, _MOST_JOINED + 1)))
+    except DataError:
+        other_formats.check_is_no_other_format(span.at(0, other_formats.HEAD_BYTES))
+        raise
     if not clip.frames:
         raise DataError("the file holds no audio samples.")
     return clip
 
 
+def _streams(span: Span, head: bytes, follows_tag: bool) -> Iterator[Clip]:
+    """The clips of a file, which are several if files were joined end to end."""
+    if head[:4] in containers.CHUNKED:
+        while True:
+            chunks = containers.read_chunks(span, head)
+            yield _from_chunks(chunks)
+            if not chunks.next_file:
+                return
+            span = span.part(chunks.next_file)
+            head = span.at(0, 64)
+    elif head.startswith((b"OggS", b"fLaC")):
+        streams = containers.ogg_streams if head[:1] == b"O" else containers.flac_streams
+        yield from map(_with_libsndfile, streams(span))
+    else:
+        containers.check_header_length(span, head)
+        stream = mpeg_stream(span, may_start_late=follows_tag) or Stream(span)
+        yield _with_libsndfile(stream, unchecked=True)
+
+
 def _from_chunks(chunks: containers.Chunks) -> Clip:
-    stream, audio, form = chunks
+    stream, audio, form, _ = chunks
     coding, channels, rate, _, _, bits = struct.unpack("<HHIIHH", form.ljust(16, b"\0"))
     if audio is None or not (coding == _PCM and bits == 16 and channels and rate):
         if audio is not None and coding in _MPEG:
@@ -117,7 +134,7 @@ def _from_chunks(chunks: containers.Chunks) -> Clip:
         content = audio.at(start * channels * 2, count * channels * 2)
         return np.frombuffer(content, "<i2").reshape(-1, channels)
 
-    return Clip(rate, channels, audio.size // (channels * 2), read, doubt=stream.doubt)
+    return Clip(rate, channels, audio.size // (channels * 2), read)
 
 
 @functools.cache
@@ -204,6 +221,8 @@ def _run_up(sound: Any) -> float:
 def _end_to_end(clips: list[Clip]) -> Clip:
     if len(clips) == 1:
         return clips[0]
+    if len(clips) > _MOST_JOINED:
+        raise DataError(f"it is more than {_MOST_JOINED:,} streams end to end. Convert it to one.")
     forms = dict.fromkeys((clip.rate, clip.channels) for clip in clips)
     if len(forms) > 1:
         raise DataError(
@@ -219,9 +238,16 @@ def _end_to_end(clips: list[Clip]) -> Clip:
             end = min(clip.frames, start + count - offset)
             if first < end:
                 parts.append(clip.read(first, end - first))
+        if len({part.dtype for part in parts}) > 1:  # Streams may differ in their bit depth.
+            parts = list(map(_as_floats, parts))
         return np.concatenate(parts)
 
-    return clips[0]._replace(frames=starts[-1], read=read, doubt=max(clip.doubt for clip in clips))
+    doubt, bits = max(clip.doubt for clip in clips), max(clip.bits for clip in clips)
+    return clips[0]._replace(frames=starts[-1], read=read, doubt=doubt, bits=bits)
+
+
+def _as_floats(samples: Array) -> Array:
+    return samples * np.float32(1 / 32768) if samples.dtype.kind == "i" else samples
 
 
 def decode(
@@ -255,11 +281,13 @@ def decode(
     samples = clip.read(first, count)
     mixes = options.mono and clip.channels > 1
     if samples.dtype.kind == "i" and (mixes or rate != clip.rate or options.dtype == "float32"):
-        samples = samples * np.float32(1 / 32768)
+        samples = _as_floats(samples)
         loud = False
     else:
         peak = float(np.abs(samples).max(initial=0)) if samples.dtype.kind == "f" else 0
-        loud = not (peak <= 1 or clip.lossy)
+        if not math.isfinite(peak):
+            raise DataError("it has samples that are NaN or infinite.")
+        loud = peak > 1 and not clip.lossy
         if loud:
             too_loud(peak)
     if mixes:

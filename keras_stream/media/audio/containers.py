@@ -16,6 +16,12 @@ from keras_stream.errors import DataError
 # Up to this size, a file is searched whole for further streams. Of larger ones, only the ends are.
 _MOST_SEARCHED = 16 << 20
 _MOST_CHUNKS = 10_000
+_STRAY_BYTES = 64
+_WRAP, _MOST_WRAPS = 1 << 32, 256
+_CHUNK_NAME = re.compile(rb"[ -~]{4}")
+# One of these proves that the sound has ended, even if it is cut short.
+_USUAL_CHUNKS = (b"LIST", b"id3 ", b"ID3 ", b"JUNK", b"cue ", b"smpl", b"bext", b"iXML", b"_PMX")
+_TAG_START = re.compile(rb"ID3[\2-\4]\0|TAG|APETAGEX|LYRICSBEGIN")
 
 
 class Span:
@@ -39,6 +45,8 @@ class Span:
         return span
 
     def at(self, offset: int, size: int) -> bytes:
+        if offset >= self.size:
+            return b""
         self._file.seek(self._start + offset)
         data = self._file.read(max(0, min(size, self.size - offset)))
         patch_start, patch = self._patch
@@ -127,6 +135,8 @@ class Chunks(NamedTuple):
     audio: Span | None = None
     form: bytes = b""
     """The start of a little-endian WAV's format chunk."""
+    next_file: int = 0
+    """Where another such file begins, if several were joined."""
 
 
 def read_chunks(file: Span, head: bytes) -> Chunks:
@@ -151,32 +161,75 @@ def read_chunks(file: Span, head: bytes) -> Chunks:
             width = 4 if header.size == 8 and not long_size_at else 8
             if long_size_at:
                 size = int.from_bytes(file.at(long_size_at, 8), "little")
-            real, doubt = _true_size(file, head, at, size, layout)
+            real, next_file = _true_size(file, head, at, size, layout)
             stated = min(real + counted_header, (1 << 8 * width) - 1)
             field = stated.to_bytes(width, "little" if header.format[0] == "<" else "big")
-            span = file.patched(long_size_at or at - width, field)
-            return Chunks(Stream(span, doubt=doubt), file.part(at, real), form)
+            span = file.part(0, next_file or None).patched(long_size_at or at - width, field)
+            return Chunks(Stream(span), file.part(at, real), form, next_file)
         at += size + -size % layout.alignment
     return Chunks(Stream(file))
 
 
-def _true_size(file: Span, head: bytes, at: int, size: int, layout: _Chunked) -> tuple[int, str]:
-    """The bytes of audio in the chunk at `at` that states `size`, and any doubt."""
+def _true_size(file: Span, head: bytes, at: int, size: int, layout: _Chunked) -> tuple[int, int]:
+    """The bytes of audio in the chunk at `at` that states `size`, and where a next file begins."""
     left = file.size - at
     if size > left:
         # Some writers count the header too. A size for the whole file that fits proves it whole.
         whole = layout is _WAV and int.from_bytes(head[4:8], "little") in (file.size - 8, file.size)
         if whole or _is_unknown(size) or size in (file.size, file.size - 8):
-            return left, ""
+            return left, 0
         raise cut(layout.name, size, left)
-    if left - size < 64 or layout.alignment != 2:
-        return size or left, ""
-    after = file.at(at + size, 1024)
-    if re.match(rb"(?s)\0?([ -~]{4}(...\0|\0)|ID3|TAG)", after) or (size and not any(after)):
-        return size, ""
+    if left - size < _STRAY_BYTES:
+        return size or left, 0
+    # A size of 32 bits wraps around in a file of more than 4 GB.
+    for real in range(size, min(left, size + _MOST_WRAPS * _WRAP) + 1, _WRAP):
+        end = _end_of_chunks(file, at + real, layout)
+        if file.at(end, 4) == head[:4] and file.at(end + 8, 4) == head[8:12]:
+            return real, end
+        has_ended = _is_trailer(file, end) or file.at(at + real + real % 2, 4) in _USUAL_CHUNKS
+        if has_ended and (real or file.at(at, 1) != b"\0"):
+            return real, 0
     if not size or _is_unknown(size):
-        return left, ""
-    return size, f"its header states {size:,} bytes of audio, and {left - size:,} more follow"
+        return left, 0
+    raise _outdated(layout.name, size, left)
+
+
+def _end_of_chunks(file: Span, at: int, layout: _Chunked) -> int:
+    """Where the chunks end that follow the audio. Sound may look like one, so each must fit."""
+    header = layout.header
+    for _ in range(_MOST_CHUNKS):
+        start = file.at(at, layout.alignment + header.size)
+        padding = -at % layout.alignment
+        padding = 0 if any(start[:padding]) else padding  # Some writers leave it out.
+        if len(start) < padding + header.size:
+            break
+        name, size = header.unpack_from(start, padding)
+        if name in CHUNKED:
+            return at + padding
+        end = at + padding + max(header.size, size + header.size * (not layout.counts_header))
+        if not _CHUNK_NAME.match(name) or end > file.size:
+            break
+        at = end
+    return at
+
+
+def _is_trailer(file: Span, at: int) -> bool:
+    """True if no more than a tag, or padding, is left from here on."""
+    for place in range(at, file.size, 1 << 16):
+        block = file.at(place, 1 << 16)
+        if rest := block.lstrip(b"\0"):
+            start = place + len(block) - len(rest)
+            return file.size - at < _STRAY_BYTES or _TAG_START.match(file.at(start, 16)) is not None
+    return True
+
+
+def _outdated(kind: str, stated: int, found: int) -> DataError:
+    """What follows may be sound of a recorder that was stopped, or may be anything else."""
+    return DataError(
+        f"the {kind} header states {stated:,} bytes of audio, and {found - stated:,} more follow "
+        "that are neither a chunk nor a tag. If they are sound, mend the header, as "
+        "`ffmpeg -ignore_length 1 -i FILE out.wav` does for a WAV. Otherwise cut them off."
+    )
 
 
 def check_header_length(file: Span, head: bytes) -> None:
@@ -185,6 +238,8 @@ def check_header_length(file: Span, head: bytes) -> None:
         offset, size = struct.unpack_from(">II" if head[:1] == b"." else "<II", head, 4)
         if size > file.size - offset and not _is_unknown(size):
             raise cut("AU file", size, max(0, file.size - offset))
+        if not (_is_unknown(size) or _is_trailer(file, offset + size)):
+            raise _outdated("AU", size, file.size - offset)
     elif head.startswith(b"Creative Voice"):
         if not 0 <= file.size - 30 - int.from_bytes(head[27:30], "little") <= 16:
             raise DataError("the VOC file is truncated, or has several blocks. Convert it to WAV.")
@@ -239,7 +294,10 @@ _LENGTH_BITS = (1 << 36) - 1
 
 
 def flac_streams(file: Span) -> Iterator[Stream]:
-    for span in _joined(file, rb"fLaC[\0\x80]\0\0\x22", False):
+    first_length = int.from_bytes(file.at(_LENGTH_AT, 5)) & _LENGTH_BITS
+    is_long = file.size > _MOST_SEARCHED
+    other_stream_ends = is_long and first_length not in (0, _flac_length(file, first_length))
+    for span in _joined(file, rb"fLaC[\0\x80]\0\0\x22", other_stream_ends):
         field = int.from_bytes(span.at(_LENGTH_AT, 5))
         stated = field & _LENGTH_BITS
         real = _flac_length(span, stated)

@@ -12,7 +12,8 @@ import numpy as np
 
 from keras_stream._util.trees import Array, Tree, TreePath
 from keras_stream.columns.labels.held import Labels, Outputs
-from keras_stream.errors import DataError, Fix
+from keras_stream.errors import ArgumentError, DataError, Fix
+from keras_stream.media.image.geometry import Geometry
 from keras_stream.media.image.options import ImageOptions, UsualSize, fit_to_size
 from keras_stream.media.random_windows import RANDOM_WINDOWS, WINDOW_STREAM
 from keras_stream.media.video.frames import Timeline, Video, library
@@ -24,6 +25,7 @@ from keras_stream.storage.derived import DerivedFiles
 from keras_stream.storage.paths import PathTable
 
 _LONG_FILE = 32 << 20
+_MOST_PIXELS = 1 << 31
 
 
 class VideoSource(FileSource):
@@ -62,7 +64,8 @@ class VideoSource(FileSource):
 
     def _decoding(self) -> tuple[object, object]:
         # The first item rises when we decode differently, so that caches are filled anew.
-        return self.options, (1, library().__version__, cv2.__version__)
+        settings = self.options, self._follower is not None
+        return settings, (2, library().__version__, cv2.__version__)
 
     def _is_random(self, reading: ReadContext) -> bool:
         return self.options.random_window and reading.random
@@ -78,9 +81,30 @@ class VideoSource(FileSource):
     def expect(self, indices: Array, reading: ReadContext) -> None:
         """Fetch nothing ahead, since files may be long and are read by seeking."""
 
-    def _fit(self, sizes: set[tuple[int, ...]], pixels: Array) -> Array:
+    def _fit(self, sizes: set[tuple[int, ...]], pixels: Array, shown: tuple[int, int]) -> Array:
+        """Bring a frame, whose size in square pixels is `shown`, to what the options ask for."""
         sizes.add(pixels.shape[:2])
-        pixels = fit_to_size(pixels, self.options.image.for_size(*pixels.shape[:2]))
+        image = self.options.image
+        keeps_aspect = image.crop_to_aspect_ratio or image.pad_to_aspect_ratio
+        is_stretched = shown != pixels.shape[:2] and (keeps_aspect or not image.image_size)
+        if is_stretched and self._follower is not None:
+            raise ArgumentError(
+                "A video's pixels are not square, so its coordinates may count either those or "
+                "the ones that a player shows.",
+                Fix("image_size", purpose="without cropping or padding, if they count the stored"),
+            )
+        image = image.for_size(*shown)
+        height, width = image.image_size or shown
+        if self.options.frames * height * width > _MOST_PIXELS:
+            raise DataError(
+                f"{self.options.frames:,} frames of {height:,} x {width:,} are over the limit of "
+                f"{_MOST_PIXELS:,} pixels for a clip.",
+                Fix("image_size", purpose="or fewer `frames`"),
+            )
+        if is_stretched and (keeps_aspect or not image.image_size):
+            stretch = Geometry(pixels.shape[:2], None, shown)
+            pixels = stretch.apply(pixels, image.interpolation, image.antialias, 0)
+        pixels = fit_to_size(pixels, image)
         is_grey = self.options.image.color_mode == "grayscale"
         return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None] if is_grey else pixels
 
@@ -103,13 +127,15 @@ class VideoSource(FileSource):
                 storage = self.paths.storage
                 path = self.paths[index]
                 copies = DerivedFiles(storage.identify(path), storage.stamp(path), by_folder=True)
-                what = "timeline", library().__version__
+                what = "steady timeline", library().__version__
                 yield video, Timeline(**copies.facts(what, lambda: video.timeline()._asdict()))
 
     def load(self, index: int, reading: ReadContext) -> Tree:
         draw = reading.rng(index, WINDOW_STREAM).random() if self._is_random(reading) else 0
         sizes: set[tuple[int, ...]] = set()
         with self.video(index, sizes) as (video, timeline):
+            if self.options.fps:
+                video.check_has_clock()
             frames = video.frames(timeline, functools.partial(self.options.choose, draw=draw))
         if len({frame.shape for frame in frames}) > 1:
             raise DataError(
