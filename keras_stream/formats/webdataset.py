@@ -27,7 +27,7 @@ from keras_stream.columns.tables.nulls import mark_nulls
 from keras_stream.columns.tables.python_cells import field_of, from_python
 from keras_stream.columns.tables.table import Chunk, TablePart
 from keras_stream.errors import DataError
-from keras_stream.formats.arrays.npy import read_array
+from keras_stream.formats.arrays.npy import ArrayFile, read_array
 from keras_stream.media.audio.files import AUDIO_FILES
 from keras_stream.media.image.files import IMAGE_FILES
 from keras_stream.storage.archive import MAX_INFLATED_BYTES
@@ -38,6 +38,9 @@ from keras_stream.storage.members import (
     LINK,
     PLAIN,
     Member,
+    as_unpacked,
+    followed,
+    link_targets,
     scanning,
     tar_members,
 )
@@ -53,7 +56,14 @@ _MEDIA = {
     **{ending[1:]: AUDIO for ending in AUDIO_FILES.extensions + AUDIO_FILES.rare},
 }
 _COMPRESSED = re.compile(f"{COMPRESSED_ENDING}$")
-_DAMAGE = (ValueError, RecursionError, EOFError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (
+    ValueError,
+    RecursionError,
+    NotImplementedError,
+    EOFError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 Sample = dict[str, Any]
 """By extension: each member's value, or the member itself where it stays in place."""
@@ -75,8 +85,15 @@ def _array(content: bytes) -> Any:
 
 
 def _arrays(content: bytes) -> dict[str, Any]:
-    with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
-        return dict(arrays)
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        infos = archive.infolist()
+    if sum(info.file_size for info in infos) > MAX_INFLATED_BYTES:
+        raise DataError(f"it would inflate past the limit of {in_bytes(MAX_INFLATED_BYTES)}")
+    file, arrays = ArrayFile(io.BytesIO(content)), {}
+    for key in file.keys:
+        with file.member(key) as member:
+            arrays[str(key)] = read_array(member)
+    return arrays
 
 
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
@@ -160,8 +177,7 @@ class Shard(TablePart):
         samples: list[Sample] = []
         file, size, most = scanning(self._extent), 0, _FIRST_ROWS
         wanted: dict[str, bool] = {}
-        files: dict[str, Member] = {}
-        for member in tar_members(file, self._extent.size, self.name, show=False):
+        for number, member in enumerate(tar_members(file, self._extent.size, self.name, False)):
             found = _KEY_AND_EXTENSION.fullmatch(member.name)
             if member.method not in (PLAIN, LINK, HARD_LINK) or not found or _is_about(member.name):
                 continue
@@ -173,18 +189,44 @@ class Shard(TablePart):
                 samples.append({KEY: key})
             if extension not in wanted:
                 wanted[extension] = is_wanted(extension)
-            # `tar` stores a file's second name as a link to its first.
-            member = files[member.name] = files.get(member.target, member)
+            if member.method != PLAIN:
+                member = self._linked.get(number, member)
             value: Any = member
             if extension in samples[-1]:
                 value = Problem(f"is there twice in a row, as {found[0]!r}")
             elif member.method != PLAIN:
-                value = Problem("is a link. Make the shard with `tar --dereference`")
+                value = Problem(
+                    f"is a link to {member.target!r}, which is no file in the shard. Make the "
+                    "shard with `tar --dereference`"
+                )
             elif wanted[extension] and _needs_decoding(extension):
-                value, size = _decoded(file, member, extension), size + member.size
+                value, inflated = _decoded(file, member, extension)
+                size += inflated
             samples[-1][extension] = value
         if samples:
             yield samples
+
+    @functools.cached_property
+    def _linked(self) -> dict[int, Member]:
+        """For the number of each link among the members, the file that it leads to."""
+        found: dict[str, Member] = {}
+        linking: dict[int, tuple[str, Member]] = {}
+        listed = tar_members(scanning(self._extent), self._extent.size, self.name, False)
+        for number, member in enumerate(listed):
+            name, is_link = as_unpacked(member.name), member.method in (LINK, HARD_LINK)
+            if member.method == HARD_LINK:  # `tar` stores a second name as a link to the first.
+                member = found.get(as_unpacked(member.target), member)
+            found[name] = member
+            if is_link:
+                linking[number] = name, member
+        links, linked = link_targets(found), {}
+        for number, (name, member) in linking.items():
+            if member.method != PLAIN:
+                target = followed(link_targets({name: member})[name], links)
+                member = found.get(target, member)
+            if member.method == PLAIN:
+                linked[number] = member
+        return linked
 
     def _cells(self, samples: list[Sample], column: str, want: ColumnRequest) -> Cells:
         names = column.split(";")
@@ -234,17 +276,25 @@ def _first_of(sample: Sample, names: list[str]) -> Any:
     return None
 
 
-def _decoded(file: BinaryIO, member: Member, extension: str) -> Any:
+def _too_large(member: Member) -> Problem:
+    return Problem(f"is past the limit of {in_bytes(MAX_INFLATED_BYTES)} in {member.name!r}")
+
+
+def _decoded(file: BinaryIO, member: Member, extension: str) -> tuple[Any, int]:
+    """A member's value, and its size once inflated."""
+    if member.size > MAX_INFLATED_BYTES:
+        return _too_large(member), 0
     file.seek(member.offset)
     try:
-        content = file.read(min(member.size, MAX_INFLATED_BYTES + 1))
+        content = file.read(member.size)
         if extension != _unpacked(extension):
             content = decompress(content, None, MAX_INFLATED_BYTES)
         if len(content) > MAX_INFLATED_BYTES:
-            return Problem(
-                f"is past the limit of {in_bytes(MAX_INFLATED_BYTES)} in {member.name!r}"
-            )
-        return _DECODERS.get(_kind(extension), bytes)(content)
+            return _too_large(member), 0
+        value = _DECODERS.get(_kind(extension), bytes)(content)
     except _DAMAGE as error:
         cause = error.problem if isinstance(error, DataError) else str(error)
-        return Problem(f"cannot be read from {member.name!r} ({cause.rstrip('.')})")
+        return Problem(f"cannot be read from {member.name!r} ({cause.rstrip('.')})"), 0
+    if _kind(extension) == "npz":
+        return value, sum(array.nbytes for array in value.values())
+    return value, len(content)

@@ -24,20 +24,18 @@ from keras_stream.storage.extent import Extent
 from keras_stream.storage.local import Entry, SortedEntries, check_file_size
 from keras_stream.storage.members import FOLDER, LOCAL_HEADER, PLAIN, STORED, Member
 from keras_stream.storage.range_file import RangeFile
+from keras_stream.storage.reached import MAX_NAME_BYTES
 
 MAX_INFLATED_BYTES = 1 << 30
 _LARGEST_OPENED_WHOLE = 64 << 20
 _COLUMNS = ("method", "offset", "span", "stored", "size", "crc")
-_MOST_LINKS_FOLLOWED = 16
+_LZMA_BYTES_AT_ONCE = 1024
 _CHUNK = 4 << 20
+_FOLDER = Member("", FOLDER)
 
 
 def _hash(name: str) -> int:
     return int(xxhash.xxh3_64_intdigest(name.encode(errors="surrogateescape")))
-
-
-def _as_unpacked(name: str) -> str:
-    return "/".join(part for part in name.split("/") if part not in ("", ".", ".."))
 
 
 class _Index(dict[str, Any]):
@@ -61,7 +59,7 @@ class Archive:
         self.extent = members.uncompressed(extent, name, self._copies)
         key = identity, stamp, encoding
         if (index := _open_indexes.get(key)) is None:
-            built = self._copies.facts(("index", encoding), lambda: self._build(encoding))
+            built = self._copies.facts(("index", 2, encoding), lambda: self._build(encoding))
             index = _open_indexes[key] = _Index(built)
         self._index, self._columns = index, [index[column] for column in _COLUMNS]
         if guessed := index["guessed"]:
@@ -83,29 +81,40 @@ class Archive:
             listed: Iterable[Member] = members.tar_members(file, self.extent.size, self._name)
         else:
             listed = members.zip_members(self.extent, self._name, encoding, guessed)
-        found, twice = {"": Member("", FOLDER)}, []
+        found, twice = {"": _FOLDER}, []
         for member in listed:
-            if not (name := _as_unpacked(member.name)):
+            if not (name := members.as_unpacked(member.name)):
                 continue
             if member.target == members.LINKED:
-                target = self.read(member).decode(errors="surrogateescape")
+                with self.open(member) as file:
+                    target = file.read(MAX_NAME_BYTES + 1).decode(errors="surrogateescape")
+                members.check_name(self._name, target)
                 member = Member(name, members.LINK, target=target)
             elif member.method == members.HARD_LINK:
-                member = found.get(_as_unpacked(member.target), member)
+                member = found.get(members.as_unpacked(member.target), member)
             if member.method != FOLDER and name in found:
                 twice.append(name)
-            found[name] = member
-            while (name := name.rpartition("/")[0]) not in found:
-                found[name] = Member(name, FOLDER)
-        links = {
-            name: posixpath.normpath(posixpath.join(posixpath.dirname(name), member.target))
-            for name, member in found.items()
-            if member.method in (members.LINK, members.HARD_LINK)
-        }
+            self._add(found, name, member)
+        links = members.link_targets(found)
         return {**_tables(found, links), "guessed": guessed[:1], "twice": sorted(set(twice))}
 
+    def _add(self, found: dict[str, Member], name: str, member: Member) -> None:
+        """Add a member, with the folders that it lies in."""
+        while (known := found.get(name)) is None or not known.method == member.method == FOLDER:
+            if known and FOLDER in (known.method, member.method):
+                other = member if known.method == FOLDER else known
+                if other.size or other.target:  # Some tools store a folder as an empty file.
+                    raise DataError(
+                        f"{self._name!r} holds {name!r} both as a folder and as a file or link. "
+                        "Make it again with one of them."
+                    )
+                member = _FOLDER
+            found[name] = member
+            name = name.rpartition("/")[0]
+            member = _FOLDER
+
     def real_name(self, name: str) -> str:
-        return _followed(name, self._index["links"])
+        return members.followed(name, self._index["links"])
 
     def find(self, name: str) -> Member | None:
         if (member := self._look_up(name)) is None:
@@ -194,22 +203,10 @@ class Archive:
         return {}
 
 
-def _followed(name: str, links: dict[str, str]) -> str:
-    """The name with no link in it. One that leads out of the archive names nothing in it."""
-    for _ in range(_MOST_LINKS_FOLLOWED):
-        head = name if links else ""
-        while head and head not in links:
-            head = head.rpartition("/")[0]
-        if not head:
-            break
-        name = f"{links[head]}{name[len(head) :]}".removeprefix("./")
-    return "" if name == "." else name
-
-
 def _tables(found: dict[str, Member], links: dict[str, str]) -> Facts:
     children: dict[str, tuple[list[str], ...]] = defaultdict(lambda: ([], [], []))
     for name in list(found)[1:]:
-        member = found.get(_followed(name, links)) if name in links else found[name]
+        member = found.get(members.followed(name, links)) if name in links else found[name]
         folder, _, own = name.rpartition("/")
         files, folders, linked_folders = children[folder]
         if member is None or member.method != FOLDER:
@@ -241,9 +238,18 @@ def _content_start(header: bytes) -> int:
     return int(LOCAL_HEADER.size + name + extra)
 
 
+class _SmallReads(io.BufferedReader):
+    """Hands out little at a time, because `zipfile` inflates all the LZMA that it gets."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        return super().read(min(size or 0, _LZMA_BYTES_AT_ONCE))
+
+
 def _inflating(member: Member, stored: BinaryIO) -> BinaryIO | zipfile.ZipExtFile:
     if member.method in (members.BZIP2, members.ZSTANDARD, members.XZ):
         return decompressed(stored, None)  # These are whole files of their formats.
+    if member.method == members.LZMA:
+        stored = _SmallReads(stored)  # type: ignore[type-var]
     info = zipfile.ZipInfo(member.name)
     info.compress_type, info.CRC = member.method, member.crc
     info.compress_size, info.file_size = member.stored, member.size

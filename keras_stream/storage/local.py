@@ -9,6 +9,7 @@ import os
 import re
 import stat
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, NamedTuple
@@ -32,6 +33,8 @@ _MAX_OPEN_FILES = 64
 # Without O_NONBLOCK, opening a named pipe with an image's name would hang.
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 _LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+MAX_DEPTH = 100
+MAX_NAMES_OF_A_FOLDER = 1000
 WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -200,7 +203,7 @@ class Storage:
         parents = self._matches(folder) if varies else [folder]
         for parent in parents:
             if name == "**" and self.is_folder(parent):
-                yield from self._below(parent)
+                yield from self._below(parent, Counter())
             elif WILDCARD.search(name):
                 yield from self._children(parent, name)
             elif self._mode(path := os.path.join(parent, name), follow_links=False):
@@ -214,13 +217,19 @@ class Storage:
             return [os.path.join(folder, name) for name in names]
         return []
 
-    def _below(self, path: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    def _below(self, path: str, visits: Counter[str], above: tuple[str, ...] = ()) -> Iterator[str]:
         if not self.is_folder(path):
             yield path
         elif (real := self.identify(path)) not in above:  # A link to a folder above never ends.
+            visits[real] += 1
+            if len(above) > MAX_DEPTH or visits[real] > MAX_NAMES_OF_A_FOLDER:
+                raise DataError(
+                    f"{path[:200]!r} is past the limit of {MAX_DEPTH} folders within each other, "
+                    f"or of {MAX_NAMES_OF_A_FOLDER:,} links to one folder."
+                )
             yield path
             for child in self._children(path, "*"):
-                yield from self._below(child, (*above, real))
+                yield from self._below(child, visits, (*above, real))
 
     def stamp(self, path: str) -> tuple[int, ...]:
         """The size, then whatever else changes when the content does."""

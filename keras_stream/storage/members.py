@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import lzma
+import posixpath
 import stat
 import struct
 import tarfile
@@ -20,6 +21,9 @@ from keras_stream.errors import DataError, KerasStreamError
 from keras_stream.storage.compression import decompressed, is_compressed
 from keras_stream.storage.derived import DerivedFiles
 from keras_stream.storage.extent import Extent
+from keras_stream.storage.reached import check_depth
+from keras_stream.storage.tar_headers import headers
+from keras_stream.storage.tar_headers import is_tar as is_tar
 
 STORED, DEFLATED, BZIP2, LZMA, ZSTANDARD, XZ = 0, 8, 12, 14, 93, 95
 """The methods of zip. Those below are ours."""
@@ -29,12 +33,18 @@ LINKED = "\0"
 LOCAL_HEADER = struct.Struct("<4s22xHH")
 INFLATING_ERRORS = (EOFError, zlib.error, isal_zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
+_BAD_NUMBERS = (struct.error, ValueError, OverflowError)
 _OTHER_METHODS = {6: "Implode", 9: "Deflate64", 98: "PPMd"}
 _NOT_READ = {
     b"7z\xbc\xaf": "a 7z archive",
     b"Rar!": "a RAR archive",
     b"PK\7\x08": "one part of a split zip archive",
 }
+_END_OF_ZIP = struct.Struct("<4s6xH8xH")
+_END_SIGNATURE = b"PK\5\6"
+_NO_CONTENT = (tarfile.CHRTYPE, tarfile.BLKTYPE, tarfile.FIFOTYPE, b"V")  # V labels the archive.
+_LISTED_FOLDER = b"D"  # In GNU's incremental archives.
+_MOST_LINKS_FOLLOWED = 16
 _UTF8_FLAG, _UNICODE_NAME = 1 << 11, 0x7075
 _MOST_AROUND_CONTENT = LOCAL_HEADER.size + 2 * 0xFFFF
 # Each request to a server has a delay, so there it pays to read past small members.
@@ -55,13 +65,6 @@ class Member(NamedTuple):
     crc: int = 0
     target: str = ""
     """What a link leads to."""
-
-
-def is_tar(head: bytes) -> bool:
-    """True if these bytes start a tar archive, which may be empty."""
-    with contextlib.suppress(tarfile.HeaderError):
-        return bool(tarfile.TarInfo.frombuf(head[:512], "utf-8", "surrogateescape"))
-    return head[:512] == bytes(512)
 
 
 def uncompressed(extent: Extent, name: str, copies: DerivedFiles) -> Extent:
@@ -88,7 +91,7 @@ def as_damage(name: str) -> Iterator[None]:
         yield
     except KerasStreamError:
         raise
-    except (*INFLATING_ERRORS, tarfile.TarError, struct.error, ValueError, OSError) as error:
+    except (*INFLATING_ERRORS, tarfile.TarError, *_BAD_NUMBERS, OSError) as error:
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
         raise DataError(f"{name!r} is cut short or damaged ({error}). Copy it again.") from None
@@ -106,38 +109,50 @@ def tar_members(file: BinaryIO, size: int, name: str, show: bool = True) -> Iter
         raise DataError(
             f"{name!r} is no tar archive, or is cut short: it starts with {head[:12]!r}."
         )
-    at = 0
     with as_damage(name), progress_bar("Indexing", "B", size, show) as bar:
-        while at < size:  # Archives may be joined end to end.
-            file.seek(at)
-            tar: Any = tarfile.TarFile(fileobj=file, encoding="utf-8")
-            while info := tar.next():
-                tar.members.clear()
-                bar.update(tar.offset - bar.n)
-                if tar.offset > size:
-                    raise EOFError(f"it ends within {info.name!r}")
-                yield from _of_tar(info, name)
-            # `tarfile` takes a damaged header for the end, so the end is checked here.
-            at = tar.offset
-            file.seek(at)
-            while (block := file.read(512)) and not block.strip(b"\0"):
-                at += len(block)
-            if at - tar.offset < 512:
-                raise EOFError(f"there is neither a member nor an end at byte {tar.offset:,}")
+        for info in headers(file, size, name):
+            bar.update(info.offset_data - bar.n)
+            check_name(name, info.name)
+            if info.issym() or info.islnk():
+                check_name(name, info.linkname)
+                yield Member(info.name, LINK if info.issym() else HARD_LINK, target=info.linkname)
+            elif info.isdir() or info.type == _LISTED_FOLDER or info.name.endswith("/"):
+                yield Member(info.name, FOLDER)
+            elif info.type not in _NO_CONTENT:  # POSIX takes an unknown type for a file.
+                yield Member(info.name, PLAIN, info.offset_data, info.size, info.size, info.size)
 
 
-def _of_tar(info: tarfile.TarInfo, name: str) -> Iterator[Member]:
-    if info.issparse():
-        raise DataError(
-            f"{name!r} holds {info.name!r} as a sparse file, which is not read. Make the archive "
-            "without `--sparse`."
-        )
-    if info.isfile():
-        yield Member(info.name, PLAIN, info.offset_data, info.size, info.size, info.size)
-    elif info.isdir():
-        yield Member(info.name, FOLDER)
-    elif info.issym() or info.islnk():
-        yield Member(info.name, LINK if info.issym() else HARD_LINK, target=info.linkname)
+def check_name(archive: str, name: str) -> None:
+    check_depth(archive, name)
+    if "\0" in name:
+        raise DataError(f"{archive!r} is damaged: the name {name[:60]!r} has a zero byte in it.")
+
+
+def as_unpacked(name: str) -> str:
+    return "/".join(part for part in name.split("/") if part not in ("", ".", ".."))
+
+
+def link_targets(found: dict[str, Member]) -> dict[str, str]:
+    """The name that each link among these members leads to."""
+    return {
+        name: posixpath.normpath(posixpath.join(posixpath.dirname(name), member.target))
+        if member.method == LINK
+        else as_unpacked(member.target)
+        for name, member in found.items()
+        if member.method in (LINK, HARD_LINK)
+    }
+
+
+def followed(name: str, links: dict[str, str]) -> str:
+    """The name with no link in it. One that leads out of the archive names nothing in it."""
+    for _ in range(_MOST_LINKS_FOLLOWED):
+        head = name if links else ""
+        while head and head not in links:
+            head = head.rpartition("/")[0]
+        if not head:
+            break
+        name = f"{links[head]}{name[len(head) :]}".removeprefix("./")
+    return "" if name == "." else name
 
 
 def zip_members(
@@ -156,10 +171,12 @@ def zip_members(
             ) from None
         infos = archive.infolist()
         starts = sorted({info.header_offset for info in infos} | {archive.start_dir})
+        _check_all_listed(extent, name, len(infos), starts)
         ends, members = dict(itertools.pairwise(starts)), []
         with progress_bar("Indexing", "members", len(infos)) as bar:
             for info in infos:
                 own = _zip_name(info, encoding, guessed)
+                check_name(name, own)
                 _check_readable(info, own, name)
                 offset, stored = info.header_offset, info.compress_size
                 if not 0 <= offset < archive.start_dir or info.volume:
@@ -172,6 +189,24 @@ def zip_members(
                 )
                 bar.update(1)
     return members
+
+
+def _check_all_listed(extent: Extent, name: str, count: int, starts: list[int]) -> None:
+    """Refuse a zip that holds more than `zipfile` has found. `starts` ends with its directory."""
+    if len(starts) <= count:
+        raise EOFError("several members are said to lie in one place")
+    size = _END_OF_ZIP.size
+    tail = extent.read(max(0, extent.size - size), size)
+    if not tail.startswith(_END_SIGNATURE):  # A comment follows it.
+        tail = extent.read(max(0, extent.size - size - 0xFFFF), size + 0xFFFF)
+    declared = _END_OF_ZIP.unpack_from(tail, max(0, tail.rfind(_END_SIGNATURE, 0, -size + 4)))[1]
+    if count < declared < 0xFFFF:
+        raise EOFError(f"it should have {declared:,} members, but lists {count:,}")
+    if starts[0] >= size and extent.read(starts[0] - size, 4) == _END_SIGNATURE:
+        raise DataError(
+            f"{name!r} is several zip archives joined end to end, of which only the last could be "
+            "read. Keep them apart."
+        )
 
 
 def _check_readable(info: zipfile.ZipInfo, own: str, name: str) -> None:
