@@ -32,7 +32,7 @@ def files_left_out(folder: str, sets: Iterable[Found]) -> list[str]:
         return []
     endings = {ending for kind in KINDS for ending in kind.files.extensions}
     endings.update(ending for kind in kinds for ending in kind.unsupported + kind.rare)
-    files = Listing(folder, FileKind("file", ("",)), follow_links=True).flat(any_splits=True)
+    files = Listing(folder, FileKind("file", ("",)), skips=True).flat(any_splits=True)
     left_out, misses = [], Counter[str]()
     for path in files.spelled(np.arange(len(files))):
         if path in included:

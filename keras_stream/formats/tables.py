@@ -24,7 +24,9 @@ from keras_stream.storage.compression import COMPRESSED_ENDING, decompressed
 from keras_stream.storage.derived import CopyLimit, DerivedFiles
 from keras_stream.storage.listing import as_path, is_litter
 from keras_stream.storage.local import WILDCARD, Storage, is_subfolder
+from keras_stream.storage.numbered import check_not_empty, check_shards
 from keras_stream.storage.patterns import as_patterns, expand, lone_member
+from keras_stream.storage.reached import Reached
 from keras_stream.storage.split_names import holds_splits, refuse_splits
 from keras_stream.storage.split_search import SplitSearch
 from keras_stream.storage.text import check_encoding
@@ -43,7 +45,7 @@ _ENDINGS = {
 _SIGNATURES = {b"PAR1": PARQUET, b"ARROW1": ARROW, b"\xff\xff\xff\xff": ARROW}
 _BRACES = re.compile(r"\{([^{}]*(?:,|\.\.)[^{}]*)\}")
 _MOST_FILES = 1_000_000
-_DEEPEST = 16
+_LARGEST_EMPTY_TAR = 1 << 20
 
 
 def format_by_name(path: str) -> str | None:
@@ -197,6 +199,11 @@ def open_shards(files: Any, storage_options: Any = None) -> Table:
         opened.extents.append(extent := members.uncompressed(storage.extent(path), path, copies))
         opened.parts.append(Shard(path, extent, address))
         address += extent.size
+    # The first shard tells the columns, and an empty one has none.
+    for part, extent in zip(opened.parts[:-1], opened.extents, strict=False):
+        if extent.size > _LARGEST_EMPTY_TAR or part.known_columns:
+            break
+        opened.parts.remove(part)
     return opened
 
 
@@ -218,8 +225,11 @@ def _of_files(storage: ArchiveStorage, patterns: list[str], formats: list[str]) 
     paths = expand(storage, patterns, lambda folder: _in_folder(storage, folder, formats))
     if format_by_name(paths[0]) == PARQUET and set(paths) != set(patterns):
         paths = current_files(storage, paths, patterns[0])
-    places = list(map(storage.identify, paths))
-    version = list(zip(places, map(storage.stamp, paths), strict=True))
+    check_shards(storage, patterns, paths)
+    places, stamps = list(map(storage.identify, paths)), list(map(storage.stamp, paths))
+    empty = (path for path, stamp in zip(paths, stamps, strict=True) if not stamp[0])
+    check_not_empty(patterns, empty, None)
+    version = list(zip(places, stamps, strict=True))
     among = list(map(storage.identify, patterns))
     copies = DerivedFiles(places[0], version, among=among, by_folder=len(paths) > 1)
     name = repr(patterns[0])
@@ -243,17 +253,23 @@ def search_shards(root: Any, storage_options: Any) -> SplitSearch:
     return SplitSearch(path, storage, "shard", lambda name: format_by_name(name) == TAR)
 
 
-def files_below(storage: Storage, folder: str, depth: int = 0) -> Iterator[str]:
-    """All files below a folder, without those that Spark and others mark as no data."""
-    with storage.scan(folder) as found:
-        entries = sorted(
-            (entry.name, is_subfolder(entry)) for entry in found if not is_litter(entry.name)
-        )
-    for name, is_folder in entries:
-        if name[0] != "_" and not is_folder:
-            yield storage.join(folder, name)
-        elif name[0] != "_" and depth < _DEEPEST:
-            yield from files_below(storage, storage.join(folder, name), depth + 1)
+def files_below(storage: Storage, folder: str) -> Iterator[str]:
+    """All files below a folder, once each, without those that Spark and others mark as no data."""
+    reached = Reached(storage, folder)
+
+    def below(path: str, prefix: str, parent: str) -> Iterator[str]:
+        with storage.scan(path) as found:
+            entries = [own for own in found if not is_litter(own.name) and own.name[0] != "_"]
+        for entry in sorted(entries, key=lambda entry: entry.name):
+            name = prefix + entry.name
+            if not is_subfolder(entry):
+                yield storage.join(path, entry.name)
+                continue
+            place = reached.place(name, entry.is_symlink(), parent)
+            if reached.enter(name, place):
+                yield from below(storage.join(path, entry.name), name + storage.separator, place)
+
+    return below(folder, "", reached.top)
 
 
 def _in_folder(storage: Storage, folder: str, formats: list[str]) -> list[str]:

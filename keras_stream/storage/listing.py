@@ -4,9 +4,8 @@ import difflib
 import heapq
 import itertools
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,30 +30,16 @@ from keras_stream.storage.local import (
     is_subfolder,
     unless_outage,
 )
+from keras_stream.storage.odd_files import FileKind as FileKind
+from keras_stream.storage.odd_files import OddFiles, refuse_unless
+from keras_stream.storage.odd_files import is_litter as is_litter
 from keras_stream.storage.paths import PathTable
+from keras_stream.storage.reached import Reached
 from keras_stream.storage.split_names import SplitOfClasses, refuse_splits, split_of
 
-_LITTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir"})
-# Of each unknown extension, this many files are opened to see whether they hold data after all.
-_SNIFFS_PER_EXTENSION = 3
-_SNIFFS_WITHOUT_EXTENSION = 100
 _CHUNK = 1 << 15
 # Some loaders need a class folder, so data without labels is often put into one of these.
 _NO_CLASS = frozenset({"images", "data", "unknown", "unlabeled", "unlabelled"})
-
-
-@dataclass(frozen=True)
-class FileKind:
-    """The files that one kind of sequence reads."""
-
-    noun: str
-    extensions: tuple[str, ...]
-    unsupported: tuple[str, ...] = ()
-    """Extensions of the same kind of data in formats that we lack."""
-    recognise: Callable[[bytes], object] | None = None
-    """Tells from a file's first bytes whether it is of this kind."""
-    rare: tuple[str, ...] = ()
-    """Read only where there are no others, which may be their converted copies."""
 
 
 def as_path(name: str, value: Any) -> str:
@@ -93,68 +78,79 @@ def check_folder(storage: Storage, directory: str) -> None:
 
 
 class Listing:
-    """One walk over a folder, which remembers what it passed over."""
+    """One walk over a folder, which leaves no sample out in silence.
+
+    With `skips`, samples that cannot be read give a warning and no error. It is `None` where the
+    user has no `on_error` to pass.
+    """
 
     def __init__(
         self,
         directory: Any,
         kind: FileKind,
-        follow_links: bool = False,
+        follow_links: bool = True,
         verbose: bool = True,
         storage_options: dict[str, Any] | None = None,
+        skips: bool | None = None,
     ) -> None:
         self.directory = as_path("directory", directory)
         self._split = directory.split_name if isinstance(directory, SplitOfClasses) else None
         self._storage = storage_for(self.directory, storage_options)
         check_folder(self._storage, self.directory)
-        self._root = self._storage.join(self.directory, "")
-        self._kind = kind
-        self._follow_links = follow_links
+        self._kind, self._follow_links, self._skips = kind, follow_links, skips
         self._verbose = verbose
-        self._other: Counter[str] = Counter()
-        self._unread: Counter[str] = Counter()
-        self._unfollowed: list[str] = []
+        self._bar: Any = None
+        self._begin()
+
+    def _begin(self) -> None:
+        """Drop what the last walk passed over, before another."""
+        self._root = self._storage.join(self.directory, "")
+        self._odd = OddFiles(self._storage, self._kind)
+        self._reached = Reached(self._storage, self.directory)
+        self._unfollowed: list[tuple[str, str]] = []
         self._filled: list[str] = []
         """The folders in which files were found."""
-        self._bar: Any = None
 
     def flat(self, any_splits: bool = False) -> PathTable:
         """All files below the folder. Unless `any_splits`, they must be of one split."""
         with progress_bar("Listing", "files", show=self._verbose) as self._bar:
-            paths = PathTable(self._storage, self._root, self._walk(""))
-        if not len(paths) and self._turn_to_rare():
+            runs = self._walk("", self._reached.top, self._follow_links, lambda *_: any_splits)
+            paths = PathTable(self._storage, self._root, runs)
+        if self._turn_to_rare(len(paths)):
             return self.flat(any_splits)
         if not any_splits:
             refuse_splits(self.directory, self._filled)
-        self._report(len(paths))
+        self._report({"": len(paths)})
         return paths
 
     def by_class(self, class_names: Sequence[str] | None) -> tuple[PathTable, Array, list[str]]:
         """The files below each subfolder, the class number of each, and the class names."""
         with progress_bar("Listing", "files", show=self._verbose) as self._bar:
-            loose, subfolders = self._scan("")
-            present = {entry.name for entry in subfolders}
+            loose, present = self._scan_top(check_class_names(class_names) or ())
             names = self._choose_classes(sorted(present), class_names)
             paths, counts = self._walk_classes(names, present)
-        if not len(paths) and self._turn_to_rare():
+        if self._turn_to_rare(len(paths)):
             return self.by_class(class_names)
-        if loose and not len(paths):
+        without_labels = Fix("labels", "None", "to read the files without labels")
+        if loose and (not len(paths) or (class_names is None and len(loose) > len(paths))):
+            rest = f"only {len(paths):,} in class folders" if len(paths) else ""
             raise ArgumentError(
-                f"{self.directory!r} holds {counted(len(loose), self._kind.noun)} but no class "
-                "folders with any. Put each class in a folder of its own.",
-                Fix("labels", "None", "to read the files without labels"),
+                f"{self.directory!r} holds {counted(len(loose), self._kind.noun)} but "
+                f"{rest or 'no class folders with any'}. Put each class in a folder of its own.",
+                without_labels,
             )
         if class_names is None:
             tops = [name for name, count in zip(names, counts, strict=True) if count]
             refuse_splits(self.directory, tops, Fix("class_names", purpose="if they are classes"))
         self._refuse_splits_in_classes()
-        self._report(len(paths))
-        is_archive = ARCHIVE_ENDING.search(os.path.basename(self.directory.rstrip("/")))
-        if is_archive and len(names) == 1 and class_names is None:
-            warn(
-                f"{self.directory!r} has one folder at its top, so all files are of one class. If "
-                f"the classes are inside it, pass {self._root + names[0]!r}."
+        if class_names is None and len(names) == 1 and len(inner := self._inner_folders()) > 1:
+            raise ArgumentError(
+                f"{self.directory!r} has one folder, so all files would be of one class. If "
+                f"{some_of(inner)} are the classes, pass {self._root + names[0]!r}.",
+                Fix("class_names", repr(names), "if there is only one"),
+                without_labels,
             )
+        self._report(dict(zip(names, counts, strict=True)))
         self._warn_of_loose(loose)
         unfilled = [name for name, count in zip(names, counts, strict=True) if not count]
         if empty := [name for name in unfilled if name in present]:
@@ -169,18 +165,17 @@ class Listing:
     ) -> tuple[PathTable, Array | None]:
         """The files with their numbers among the classes of other data; `None` if in no class."""
         with progress_bar("Listing", "files", show=self._verbose) as self._bar:
-            loose, subfolders = self._scan("")
-            present = {entry.name for entry in subfolders}
-            others = sorted(present - set(class_names))
+            loose, present = self._scan_top(class_names)
+            others = sorted(present.keys() - set(class_names))
             if skips_others and len(others) < len(present):
                 others = []
             paths, counts = self._walk_classes([*class_names, *others], present)
         known, rest = counts[: len(class_names)], counts[len(class_names) :]
         new = [name for name, count in zip(others, rest, strict=True) if count]
         if not any(known) and (loose or new) and all(map(self._is_no_class, new)):
-            self._forget()
+            self._begin()
             return self.flat(), None
-        if not len(paths) and self._turn_to_rare():
+        if self._turn_to_rare(len(paths)):
             return self.by_known_class(class_names, skips_others)
         if new:
             refuse_splits(self.directory, new)
@@ -191,7 +186,7 @@ class Listing:
                 Fix("labels", "None", "to `like` to read the files without labels"),
             )
         self._refuse_splits_in_classes()
-        self._report(len(paths))
+        self._report(dict(zip([*class_names, *others], counts, strict=True)))
         self._warn_of_loose(loose)
         return paths, np.repeat(np.arange(len(class_names), dtype=np.int32), known)
 
@@ -199,7 +194,39 @@ class Listing:
         own = split_of(os.path.basename(self.directory.rstrip("/" + os.sep)))
         return name.lower() in _NO_CLASS or (own is not None and split_of(name) == own)
 
-    def _walk_classes(self, names: list[str], present: set[str]) -> tuple[PathTable, list[int]]:
+    def _scan_top(self, class_names: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+        """The files in no class folder, and where each class folder really is.
+
+        An archive of a folder has that folder at its top, and the classes within it.
+        """
+        loose, subfolders = self._scan("", "")
+        is_archive = ARCHIVE_ENDING.search(os.path.basename(self.directory.rstrip("/")))
+        while is_archive and not loose and len(subfolders) == 1 and not self._split:
+            (only,) = subfolders
+            if only.name in class_names or only.is_symlink():
+                break
+            inner_files, inner = self._scan(only.name + self._storage.separator, "")
+            if not inner:
+                self._begin()
+                break
+            self.directory, loose, subfolders = self._root + only.name, inner_files, inner
+            self._begin()
+        places = {
+            entry.name: self._reached.place(entry.name, entry.is_symlink(), self._reached.top)
+            for entry in subfolders
+        }
+        return loose, {
+            name: place for name, place in places.items() if not self._reached.is_loop(name, place)
+        }
+
+    def _inner_folders(self) -> list[str]:
+        """The folders right below the class folders, unless those hold files themselves."""
+        inner = {folder.split(self._storage.separator)[1] for folder in self._filled}
+        return [] if "" in inner or self._split else sorted(inner)
+
+    def _walk_classes(
+        self, names: list[str], present: dict[str, str]
+    ) -> tuple[PathTable, list[int]]:
         counts: list[int] = []
 
         def runs() -> Iterator[tuple[str, list[str]]]:
@@ -207,7 +234,9 @@ class Listing:
                 counts.append(0)
                 if name not in present:
                     continue
-                for folder, files in self._walk(name):
+                for folder, files in self._walk(
+                    name, present[name], self._follow_links, self._is_in_other_class
+                ):
                     counts[-1] += len(files)
                     yield folder, files
 
@@ -225,16 +254,12 @@ class Listing:
                 f"in no class folder: {some_of(loose)}."
             )
 
-    def _forget(self) -> None:
-        """Drop what the last walk passed over, before another."""
-        self._other, self._unread, self._unfollowed, self._filled = Counter(), Counter(), [], []
-
-    def _turn_to_rare(self) -> bool:
+    def _turn_to_rare(self, found: int) -> bool:
         kind = self._kind
-        if not self._unread.keys() & kind.rare:
+        if not self._odd.rare_outnumber(found):
             return False
         self._kind = replace(kind, extensions=kind.extensions + kind.rare, rare=())
-        self._forget()
+        self._begin()
         return True
 
     def _choose_classes(self, found: list[str], wanted: Sequence[str] | None) -> list[str]:
@@ -257,19 +282,20 @@ class Listing:
             )
         return names
 
-    def _walk(self, top: str) -> Iterator[tuple[str, list[str]]]:
+    def _walk(
+        self, top: str, place: str, follows: bool, repeats: Callable[[str, str], bool]
+    ) -> Iterator[tuple[str, list[str]]]:
+        """Each folder with its files. `repeats` says whether to enter one again by a new name."""
+        separator = self._storage.separator
         # Keras sorts whole folder paths, which puts "a-b" between "a" and "a/b".
-        waiting: list[tuple[str, tuple[str, ...]]] = [(top, ())]
+        waiting = [(top, place)]
         while waiting:
-            folder, above = heapq.heappop(waiting)
-            prefix = folder + self._storage.separator if folder else ""
-            if self._follow_links:
-                real = self._storage.identify(self._root + prefix)
-                if real in above:
-                    continue  # A link to a folder above it would never end.
-                above = (*above, real)
-            files, subfolders = self._scan(prefix)
-            if self._split and prefix.count(self._storage.separator) < 2:
+            folder, place = heapq.heappop(waiting)
+            if folder and not self._reached.enter(folder, place, repeats):
+                continue
+            prefix = folder + separator if folder else ""
+            files, subfolders = self._scan(prefix, top)
+            if self._split and prefix.count(separator) < 2:
                 files = []
                 if prefix:
                     subfolders = [own for own in subfolders if split_of(own.name) == self._split]
@@ -278,21 +304,36 @@ class Listing:
             self._expect(prefix + entry.name for entry in subfolders)
             yield prefix, files
             for entry in subfolders:
-                if self._follow_links or not entry.is_symlink():
-                    heapq.heappush(waiting, (prefix + entry.name, above))
+                name, is_link = prefix + entry.name, entry.is_symlink()
+                found = name, self._reached.place(name, is_link, place)
+                if follows or not is_link:
+                    heapq.heappush(waiting, found)
                 else:
-                    self._unfollowed.append(prefix + entry.name)
+                    self._unfollowed.append(found)
+
+    def _is_in_other_class(self, folder: str, earlier: str) -> bool:
+        """True if two names of one folder are in two classes, which it may be only while empty."""
+        separator = self._storage.separator
+        if folder.partition(separator)[0] == earlier.partition(separator)[0]:
+            return False
+        if earlier + separator in self._filled:
+            raise DataError(
+                f"{earlier!r} and {folder!r} in {self.directory!r} are one folder, so its files "
+                "would be in two classes. Remove one of the links to it."
+            )
+        return True
 
     def _expect(self, folders: Iterable[str]) -> None:
         self._storage.expect_scans(self._root + name + self._storage.separator for name in folders)
 
-    def _scan(self, folder: str) -> tuple[list[str], list[Any]]:
+    def _scan(self, folder: str, owner: str) -> tuple[list[str], list[Any]]:
         files: list[str] = []
+        odd: list[str] = []
         subfolders: list[Any] = []
         try:
             with self._storage.scan(self._root + folder) as found:
                 if isinstance(found, SortedEntries):
-                    files, found = self._select(folder, found.files), found.folders
+                    files, found = self._select(found.files, odd), found.folders
                 entries = iter(found)
                 while True:
                     before, names = len(subfolders), []
@@ -305,7 +346,7 @@ class Listing:
                             subfolders.append(entry)
                         else:
                             names.append(entry.name)
-                    files += self._select(folder, names)
+                    files += self._select(names, odd)
                     self._bar.update(len(names))
                     if len(names) + len(subfolders) - before < _CHUNK:
                         break
@@ -316,10 +357,13 @@ class Listing:
                 f"Could not list {self._root + folder!r}: {error.strerror or error}. "
                 "Fix its permissions, or move it out of the data folder."
             ) from error
+        if odd:
+            files += self._odd.adopt(self._root + folder, odd, files, owner)
         files.sort()
         return files, [entry for entry in subfolders if not is_litter(entry.name)]
 
-    def _select(self, folder: str, names: list[str]) -> list[str]:
+    def _select(self, names: list[str], odd: list[str]) -> list[str]:
+        """The names with the usual extensions. The others are added to `odd`."""
         if not names:
             return names
         # Usually all names end alike, and counting in one string is far faster than a loop.
@@ -331,67 +375,37 @@ class Listing:
             and "\0." not in joined
         ):
             return names
-        extensions = self._kind.extensions
-        return [
-            name
-            for name in names
-            if name[0] != "." and (name.lower().endswith(extensions) or self._adopt(folder, name))
-        ]
+        usual: list[str] = []
+        for name in names:
+            if name[0] != ".":
+                (usual if name.lower().endswith(self._kind.extensions) else odd).append(name)
+        return usual
 
-    def _adopt(self, folder: str, name: str) -> bool:
-        """Count a file without one of our extensions. One with none at all is read by content."""
-        if is_litter(name):
-            return False
-        extension = os.path.splitext(name)[1].lower()
-        sniffs = _SNIFFS_PER_EXTENSION if extension else _SNIFFS_WITHOUT_EXTENSION
-        if extension in self._kind.unsupported + self._kind.rare or extension in self._unread:
-            self._unread[extension] += 1
-        elif self._other[extension] < sniffs and self._has_our_content(self._root + folder + name):
-            if not extension:
-                return True
-            self._unread[extension] += 1
-        else:
-            self._other[extension] += 1
-        return False
+    def _links_to_more(self) -> list[str]:
+        """Those of the links that were not followed which lead to further samples."""
+        odd, self._odd = self._odd, OddFiles(self._storage, self._kind)
+        with progress_bar("Listing", "files", show=False) as self._bar:
+            links = [
+                link
+                for link, place in self._unfollowed
+                if any(files for _, files in self._walk(link, place, True, lambda *_: False))
+            ]
+        self._odd = odd
+        return links
 
-    def _has_our_content(self, path: str) -> bool:
-        if self._kind.recognise is None:
-            return False
-        with unless_outage(path), self._storage.open(path) as file:
-            return bool(self._kind.recognise(file.read(64)))
-        return False
-
-    def _report(self, found: int) -> None:
-        noun, readable = self._kind.noun, ", ".join(self._kind.extensions)
-        links, follow = "", []
-        if self._unfollowed:
-            links = f"Linked folders were left out: {some_of(self._unfollowed)}."
-            follow = [Fix("follow_links", "True", "to read them")]
+    def _report(self, counts: dict[str, int]) -> None:
+        noun, found = self._kind.noun, any(counts.values())
+        if links := self._links_to_more():
+            refuse_unless(
+                self._skips if found else None,
+                f"{self.directory!r} holds linked folders with {noun}s, which are read only with "
+                f"`follow_links=True`: {some_of(links)}.",
+            )
         if not found:
-            others = _tally(self._other + self._unread)
-            entries = some_of(self._storage.names_in(self.directory))
+            others, entries = self._odd.tally(), some_of(self._storage.names_in(self.directory))
             raise MissingFileError(
                 f"Found no {noun}s in {self.directory!r}. It holds {entries}"
                 f"{'; the files below it are ' + others if others else ''}. "
-                f"Expected files that end in {readable}. {links}".rstrip(),
-                *follow,
+                f"Expected files that end in {', '.join(self._kind.extensions)}."
             )
-        if self._unread:
-            warn(
-                f"Left out {counted(self._unread.total(), 'file')} in {self.directory!r} that look "
-                f"like {noun}s but have a format or extension that is not read: "
-                f"{_tally(self._unread)}. Convert or rename them to one of {readable}."
-            )
-        if links:
-            warn(f"{links} Pass `follow_links=True` to read them.")
-
-
-def is_litter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _LITTER
-
-
-def _tally(extensions: Counter[str]) -> str:
-    return ", ".join(
-        f"{count:,} {extension!r}" if extension else f"{count:,} without an extension"
-        for extension, count in extensions.most_common(8)
-    )
+        self._odd.report(self.directory, counts, self._skips)

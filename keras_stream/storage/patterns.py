@@ -56,7 +56,7 @@ def expand(
             paths += found
         elif WILDCARD.search(pattern) and (matches := storage.glob(pattern)):
             refuse_splits(pattern, matches)
-            paths += matches
+            paths += _once_each(storage, matches)
         else:
             raise MissingFileError(_explain_no_match(storage, pattern))
     places = {path: os.path.normpath(storage.locate(path)) for path in paths}
@@ -66,6 +66,16 @@ def expand(
             f"`files` names these more than once: {some_of(twice)}. List each once."
         )
     return paths
+
+
+def _once_each(storage: Storage, paths: list[str]) -> list[str]:
+    """The paths, without those that links to folders make of the same files."""
+    places = {folder: storage.identify(folder) for folder in set(map(os.path.dirname, paths))}
+    first: dict[tuple[str, str], str] = {}
+    for path in paths:
+        folder, name = os.path.split(path)
+        first.setdefault((places[folder], name), path)
+    return list(first.values())
 
 
 def _explain_no_match(storage: Storage, pattern: str) -> str:

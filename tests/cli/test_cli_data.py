@@ -176,8 +176,8 @@ def test_the_majority_decides_whether_subfolders_are_classes(cli, tmp_path):
 
 
 def test_check_names_the_files_that_it_left_out(cli, photos, tmp_path):
-    left_out = [photos / name for name in ("loose.png", "cat/a.dat", "cat/b.heic")]
-    for path in left_out:
+    left_out = [photos / name for name in ("loose.png", "cat/b.heic")]
+    for path in (*left_out, photos / "cat/read.dat"):
         shutil.copy(photos / "cat/000.png", path)
     (photos / "dog/linked").symlink_to(image_folder(tmp_path / "more", {"": 1}))
     (photos / "notes.txt").write_text("not data")

@@ -155,8 +155,8 @@ def test_a_shard_that_is_replaced_is_not_read_with_its_old_schema(tmp_path):
 def test_missing_shards_are_pointed_out(tmp_path):
     Path(ks.write_tfrecords([{"n": 1}] * 3, tmp_path, shard_size=1)[1]).unlink()
     for files in (tmp_path, tmp_path / "data-*"):
-        with pytest.warns(ks.KerasStreamWarning, match="Only 2 of the 3 shards"):
-            read(files)
+        with pytest.warns(ks.KerasStreamWarning, match="Only 2 of 3 shards"):
+            assert read(files, on_error="skip").num_samples == 2
 
 
 def test_records_that_do_not_fit_are_skipped_and_are_no_class(tmp_path):

@@ -257,5 +257,8 @@ def test_rare_formats_are_read_or_mentioned(tmp_path):
     assert ks.AudioFolderSequence(tmp_path, workers=0)[0][0].shape == (1, len(SOUND), 1)
     for name in ("a.wav", "b.m4a", "c.unknown"):
         (tmp_path / "jazz" / name).write_bytes(WAV if name != "c.unknown" else MP3)
-    with pytest.warns(ks.KerasStreamWarning, match="Left out 3 files"):
-        assert ks.AudioFolderSequence(tmp_path).num_samples == 1
+    with pytest.raises(ValueError, match=r"b\.m4a.*on_error"):
+        ks.AudioFolderSequence(tmp_path)
+    (tmp_path / "jazz/b.m4a").unlink()
+    with pytest.warns(ks.KerasStreamWarning, match=r"for copies.*a\.au"):
+        assert ks.AudioFolderSequence(tmp_path).num_samples == 2

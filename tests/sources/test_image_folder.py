@@ -133,8 +133,8 @@ def test_images_that_are_left_out_are_counted_in_one_warning(tmp_path):
     for name in ("1.heic", "2.HEIC", "3.jxl"):
         (tmp_path / "a" / name).write_bytes(b"?")
     save_image(tmp_path / "a" / "4.jpg_large", photo(), format="JPEG")
-    with pytest.warns(ks.KerasStreamWarning, match=r"Left out 4 files.*2 '.heic'") as caught:
-        assert read(tmp_path).num_samples == 2
+    with pytest.warns(ks.KerasStreamWarning, match=r"3 files.*1\.heic.*left out") as caught:
+        assert read(tmp_path, on_error="skip").num_samples == 3
     assert len(caught) == 1
 
 
@@ -153,7 +153,7 @@ def test_links(tmp_path):
     (tmp_path / "data/a/more").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "elsewhere/loop").symlink_to(tmp_path / "data/a")
     with pytest.warns(ks.KerasStreamWarning, match="follow_links=True"):
-        assert read(tmp_path / "data").num_samples == 1
+        assert read(tmp_path / "data", on_error="skip").num_samples == 1
     assert read(tmp_path / "data", follow_links=True).num_samples == 3
 
 

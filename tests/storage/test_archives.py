@@ -166,8 +166,6 @@ def test_a_replaced_archive_is_noticed(folder):
     with pytest.raises(OSError, match="was replaced"):
         list(seq)
     assert images(f"{path}/train").num_samples == 7
-    with pytest.warns(ks.KerasStreamWarning, match="one folder at its top"):
-        images(path)
 
 
 def test_public_archives(public_data):

@@ -29,6 +29,7 @@ def numbers(data):
     return stacked(data)[:, 0, 0, 0].tolist()
 
 
+@pytest.mark.filterwarnings("ignore:.*links to nothing")
 def test_a_looping_link_is_one_bad_sample(photos):
     loop = photos / "a" / "loop.png"
     loop.symlink_to(loop.name)

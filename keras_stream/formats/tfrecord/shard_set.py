@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
 from keras_stream._util.checks import check_flag, check_integer, counted, in_bytes, some_of
@@ -15,22 +15,22 @@ from keras_stream.formats.tfrecord.inference import FeatureCatalog, common_shape
 from keras_stream.formats.tfrecord.shards import Shards
 from keras_stream.formats.tfrecord.stats import FeatureStats
 from keras_stream.formats.tfrecord.tfds import read_tfds
-from keras_stream.formats.tfrecord.writer import NUMBERED, check_not_half_published
+from keras_stream.formats.tfrecord.writer import check_not_half_published
 from keras_stream.source import ParallelMap
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.derived import CopyLimit, DerivedFiles
 from keras_stream.storage.listing import as_path, is_litter
 from keras_stream.storage.local import is_subfolder
+from keras_stream.storage.numbered import check_not_empty, check_shards
 from keras_stream.storage.patterns import as_patterns, expand
 from keras_stream.storage.split_names import refuse_splits
-from keras_stream.storage.split_search import SplitSearch
+from keras_stream.storage.split_search import SplitSearch, holds
 
 # What lies beside shards in a folder.
 _NOT_SHARDS = re.compile(
     r".*\.(json|txt|md|csv|tsv|ya?ml|pbtxt|idx|index|crc|py|ipynb|log|sh)|_SUCCESS|README|LICENSE",
     re.IGNORECASE,
 )
-_PICKS_SOME = re.compile(r"[?\[]|\d\*|\*\d")
 _NAMED_AS_SHARD = re.compile(r"\.(tf)?rec|-of-\d+", re.IGNORECASE)
 
 
@@ -54,10 +54,13 @@ class ShardSet:
         self._storage = storage = storage_for(patterns[0], storage_options, patterns)
         paths = expand(storage, patterns, self._shards_in)
         check_not_half_published(storage, paths)
-        if not any(_PICKS_SOME.search(pattern) or storage.is_file(pattern) for pattern in patterns):
-            _warn_of_missing(paths)
+        check_shards(storage, patterns, paths, tolerate_damage)
         limit = CopyLimit(inflate_limit)
         indexed = index_shards(storage, paths, check_crc, limit, parallel_map, tolerate_damage)
+        # With fewer records than shards, some must stay empty.
+        if any(shard.index.examples > 1 for shard in indexed):
+            empty = (shard.path for shard in indexed if not shard.stamp[0])
+            check_not_empty(patterns, empty, tolerate_damage)
         places = [shard.identity for shard in indexed]
         stamps = [shard.stamp for shard in indexed]
         self.copies = DerivedFiles(places[0], stamps, among=places, by_folder=True)
@@ -92,6 +95,13 @@ class ShardSet:
                 f"Found no shards in {folder!r}. It holds {some_of(sorted(listed))}. Subfolders "
                 'are read only through a pattern such as "folder/**/*.tfrecord".'
             )
+        for name in sorted(name for name, is_folder in listed.items() if is_folder):
+            below = self._storage.join(folder, name)
+            if not is_litter(name) and holds(self._storage, below, is_named_as_shard):
+                raise DataError(
+                    f"{folder!r} holds shards, and so does its subfolder {name!r}. Name those to "
+                    'read with a pattern, such as "folder/*.tfrecord" or "folder/**/*.tfrecord".'
+                )
         return [self._storage.join(folder, name) for name in names]
 
     def _check(self, indexed: list[IndexedShard], tolerate_damage: bool) -> None:
@@ -203,14 +213,6 @@ def is_named_as_shard(name: str) -> bool:
 def search_records(root: Any, storage_options: Any) -> SplitSearch:
     path = as_path("root", root)
     return SplitSearch(path, storage_for(path, storage_options), "shard", is_named_as_shard)
-
-
-def _warn_of_missing(paths: list[str]) -> None:
-    numbered = filter(None, map(NUMBERED.fullmatch, paths))
-    counts = Counter((match["prefix"], int(match["total"])) for match in numbered)
-    for (prefix, total), present in counts.items():
-        if 1 < present < total:
-            warn(f"Only {present} of the {total} shards named {prefix!r} are there.")
 
 
 def _warn_of_slow_reads(shards: Shards, limit: CopyLimit, inflate_limit: int | None) -> None:

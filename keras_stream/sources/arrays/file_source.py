@@ -18,7 +18,12 @@ from keras_stream.sources.files.source import FileSource
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
 
-ARRAY_FILES = FileKind("array file", (".npy", ".npz"), unsupported=(".pkl", ".mat", ".pt", ".h5"))
+
+def _is_npy(head: bytes) -> bool:
+    return head.startswith(b"\x93NUMPY")
+
+
+ARRAY_FILES = FileKind("array file", (".npy", ".npz"), (".pkl", ".mat", ".pt", ".h5"), _is_npy)
 _HEADER_SAMPLE = 256
 _ONLY = ""
 """Stands for the one array of a `.npy` file."""

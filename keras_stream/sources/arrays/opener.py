@@ -25,6 +25,7 @@ from keras_stream.sources.opened import Opened
 from keras_stream.sources.splits import Splits
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import Listing
+from keras_stream.storage.numbered import check_shards
 from keras_stream.storage.paths import PathTable
 from keras_stream.storage.patterns import as_patterns, expand
 from keras_stream.storage.split_names import refuse_splits
@@ -114,10 +115,12 @@ def open_array_files(
     checked = caller.check(open_array_files, options)
     arrays = ArrayFiles(x, y)
     if isinstance(labels, str):
-        return open_folder(arrays, files, caller, {"labels": labels, **options}, checked)
+        return open_folder(
+            arrays, files, caller, {"labels": labels, "follow_links": True, **options}, checked
+        )
     chosen = list_options(options, checked)
     if isinstance(files, str | os.PathLike):
-        paths = _find(files, file_options(options))
+        paths = _find(files, file_options(options), checked.skips)
         found = chosen.read_labels(as_column("labels", labels, len(paths)))
         listed = Listed(paths, found, None, {}, None)
     else:
@@ -126,13 +129,20 @@ def open_array_files(
     return Opened(arrays.source(listed), checked, recipe)
 
 
-def _find(files: str | os.PathLike[str], options: FileOptions) -> PathTable:
+def _find(files: str | os.PathLike[str], options: FileOptions, skips: bool) -> PathTable:
     """The files of a folder, or those that match a pattern."""
     (pattern,) = as_patterns(files)
     storage = storage_for(pattern, options.storage_options)
-    if not storage.is_folder(pattern):
-        return PathTable.from_list(storage, expand(storage, [pattern], storage.names_in))
-    folder = files if isinstance(files, str) else pattern
-    paths = Listing(folder, ARRAY_FILES, False, options.verbose, options.storage_options).flat()
-    refuse_splits(pattern, paths.spelled(np.arange(len(paths))))
+    if storage.is_folder(pattern):
+        folder = files if isinstance(files, str) else pattern
+        listing = Listing(
+            folder, ARRAY_FILES, True, options.verbose, options.storage_options, skips
+        )
+        paths = listing.flat()
+        found = paths.spelled(np.arange(len(paths)))
+        refuse_splits(pattern, found)
+    else:
+        found = expand(storage, [pattern], storage.names_in)
+        paths = PathTable.from_list(storage, found)
+    check_shards(storage, [pattern], found, skips)
     return paths

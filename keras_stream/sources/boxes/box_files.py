@@ -106,7 +106,9 @@ class BoxSetOpener(abc.ABC):
         self, folder: str, kind: FileKind = IMAGE_FILES, any_splits: bool = False
     ) -> list[str]:
         """The files in a folder. With `any_splits`, they may be those of several splits."""
-        listing = Listing(folder or ".", kind, True, self.verbose, self.storage_options)
+        listing = Listing(
+            folder or ".", kind, True, self.verbose, self.storage_options, self.tolerant
+        )
         table = listing.flat(any_splits)
         return [table[index] for index in range(len(table))]
 

@@ -130,6 +130,7 @@ def _found(
 def detect_folder(path: str, hints: Hints, options: RunOptions) -> FoundFiles | None:
     """The call for a folder of a file per sample or for annotations, if the path is either."""
     storage = storage_for(path, options.storage_options)
+    path = layouts.within_archive(storage, path)
     kind = layouts.kind_of_folder(storage, path)
     if kind is IMAGES and (pair := layouts.paired_folders(storage, path)):
         warn(f"The folders {some_of(pair)} in {path!r} are read as images and masks, not classes.")
@@ -165,7 +166,9 @@ def _detect_pairs(path: str, images: str, masks: str, options: RunOptions) -> Fo
 
 
 def _stems_in(folder: str, options: RunOptions) -> set[str]:
-    paths = Listing(folder, IMAGES.files, False, options.verbose, options.storage_options).flat()
+    paths = Listing(
+        folder, IMAGES.files, True, options.verbose, options.storage_options, True
+    ).flat()
     return {os.path.splitext(os.path.basename(paths[index]))[0] for index in range(len(paths))}
 
 

@@ -17,6 +17,7 @@ from keras_stream.sources.boxes.splits import find_box_splits
 from keras_stream.sources.detect.annotations import has_annotations
 from keras_stream.sources.images.pair_folders import as_images_and_masks
 from keras_stream.sources.text.source import TEXT_FILES
+from keras_stream.storage.archived import ARCHIVE_ENDING
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import FileKind, is_litter
 from keras_stream.storage.local import Storage, is_subfolder
@@ -88,6 +89,17 @@ def files_and_folders(
     return files, sorted(folders)
 
 
+def within_archive(storage: Storage, path: str) -> str:
+    """For an archive of one folder with subfolders, that folder. Any other path stays."""
+    if not (ARCHIVE_ENDING.search(os.path.basename(path)) and storage.is_folder(path)):
+        return path
+    files, folders = files_and_folders(storage, path)
+    if files or len(folders) != 1:
+        return path
+    inner = storage.join(path, folders[0])
+    return inner if files_and_folders(storage, inner)[1] else path
+
+
 def _some_files(storage: Storage, folder: str, depth: int = 0) -> Iterator[str]:
     """A few names from each folder, as paths below the top one."""
     files, folders = files_and_folders(storage, folder)
@@ -129,7 +141,7 @@ def find_splits(path: str, storage_options: Any = None) -> list[str]:
     """The folder, file or pattern of each split, the one for training first, if there are such."""
     storage = storage_for(path, storage_options)
     if kind := kind_of_folder(storage, path):
-        return _split_folders(storage, path, kind, storage_options)
+        return _split_folders(storage, within_archive(storage, path), kind, storage_options)
     if storage.is_file(path):
         return []
     for sequence in ("TableSequence", "WebDatasetSequence", "TFRecordSequence"):

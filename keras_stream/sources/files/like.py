@@ -32,7 +32,7 @@ class FileRecipe:
 
     kind: FileKind
     options: ListOptions
-    follow_links: bool = False
+    follow_links: bool = True
     skips_other_folders: bool = False
     """True if the user chose the class folders."""
     columns: ListedColumns | None = None
@@ -85,7 +85,7 @@ class FileRecipe:
             storage = storage_for(path, options.storage_options)
             is_file = storage.is_file(path) and named_like(self.kind)(os.path.basename(path))
             if storage.is_folder(path) or not (is_file or WILDCARD.search(path)):
-                return self._of_folder(data, is_inferred, given, options)
+                return self._of_folder(data, is_inferred, given, options, allow_missing)
             data, options.directory = expand(storage, [path], storage.names_in), None
         elif directory is not None:
             options.directory = directory
@@ -144,9 +144,11 @@ class FileRecipe:
         is_lossless = dtype.kind == "f" or np.can_cast(values.dtype, dtype)
         return values.astype(dtype) if is_lossless else values
 
-    def _of_folder(self, folder: str, inferred: bool, given: Any, options: ListOptions) -> Listed:
+    def _of_folder(
+        self, folder: str, inferred: bool, given: Any, options: ListOptions, skips: bool
+    ) -> Listed:
         listing = Listing(
-            folder, self.kind, self.follow_links, options.verbose, options.storage_options
+            folder, self.kind, self.follow_links, options.verbose, options.storage_options, skips
         )
         kind, found = self.options.kinds.get(None), None
         if inferred and kind and kind.class_names and kind.mode in CLASS_MODES:

@@ -118,6 +118,7 @@ def open_folder(
         folder.follow_links,
         files.verbose,
         files.storage_options,
+        checked.skips,
     )
     listing = FileRecipe.of_folder(
         medium.kind,

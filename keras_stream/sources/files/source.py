@@ -178,6 +178,7 @@ def index_folder(
     follow_links: bool,
     verbose: bool,
     storage_options: dict[str, Any] | None,
+    skips: bool = False,
 ) -> tuple[PathTable, Labels | None]:
     """List a folder, with the meaning that Keras's `*_from_directory` give these arguments."""
     check_choice("label_mode", label_mode, LABEL_MODES)
@@ -189,7 +190,7 @@ def index_folder(
         )
     if class_names is not None and (not inferred or label_mode is None):
         raise ArgumentError('`class_names` needs `labels="inferred"` and a `label_mode`.')
-    listing = Listing(directory, kind, follow_links, verbose, storage_options)
+    listing = Listing(directory, kind, follow_links, verbose, storage_options, skips)
     found = None
     if labels is None or label_mode is None:
         paths = listing.flat()

@@ -184,7 +184,9 @@ class MaskRecipe:
     def _paths(self, argument: str, files: Any, skips: bool) -> PathTable:
         storage_options = self.files.storage_options
         if isinstance(files, str | os.PathLike):
-            return Listing(files, IMAGE_FILES, False, self.files.verbose, storage_options).flat()
+            return Listing(
+                files, IMAGE_FILES, True, self.files.verbose, storage_options, skips
+            ).flat()
         return resolve_files(files, IMAGE_FILES, skips, storage_options, argument)
 
 

@@ -1,6 +1,7 @@
 """Tokenises text once, into one file of ids in the user's cache folder."""
 
 import contextlib
+import dataclasses
 import io
 import itertools
 import re
@@ -34,6 +35,8 @@ StreamMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 _PIECE_CHARACTERS, _TASK_CHARACTERS = 1 << 21, 1 << 19
 _LAST_BREAK = (re.compile(r"(?s).*\S\r?\n(?=\S)"), re.compile(r"(?s).*\S(?= \S)"))
 _PROBE_CHARACTERS, _PROBES = 20_000, 4
+_PACKED_TEXT = tuple(f".txt.{ending}" for ending in ("gz", "bz2", "xz", "zst", "zstd"))
+_CORPUS_FILES = dataclasses.replace(TEXT_FILES, rare=TEXT_FILES.rare + _PACKED_TEXT)
 _TOKEN_ENDINGS = (".npy", ".bin")
 
 
@@ -59,7 +62,9 @@ class Corpus:
             check_columns(table, {column: ColumnRequest()})
             self.name, self._copies, self._version = table.name, table.copies, table.version
             return
-        self._storage, self._paths = storage, paths = find_files(files, TEXT_FILES, storage_options)
+        self._storage, self._paths = storage, paths = find_files(
+            files, _CORPUS_FILES, storage_options
+        )
         for path in paths:
             if format_by_name(path) or path.lower().endswith(_TOKEN_ENDINGS):
                 raise ArgumentError(

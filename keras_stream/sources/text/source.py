@@ -18,7 +18,10 @@ from keras_stream.storage.paths import PathTable
 from keras_stream.storage.text import UTF8, check_encoding, decode_text, not_text
 
 TEXT_FILES = FileKind(
-    "text file", (".txt",), unsupported=(".text", ".doc", ".docx", ".pdf", ".rtf")
+    "text file",
+    (".txt",),
+    (".doc", ".docx", ".pdf", ".rtf", ".md", ".rst", ".html"),
+    rare=(".text",),
 )
 
 

@@ -23,6 +23,7 @@ from keras_stream.storage.choice import with_archives
 from keras_stream.storage.compression import COMPRESSED_ENDING
 from keras_stream.storage.extent import Extent
 from keras_stream.storage.listing import FileKind, Listing
+from keras_stream.storage.numbered import check_shards
 from keras_stream.storage.patterns import as_patterns, expand
 
 TOKEN_FILES = FileKind("token file", (".bin", ".npy"))
@@ -31,6 +32,7 @@ _MARKS, _HEADER_BYTES = {20240520: "uint16", 20240801: "uint32"}, 1024
 _INT32 = np.dtype(np.int32)
 _LARGEST_LIKELY_ID = 1 << 20
 _PACKED = rf"(?:\.npz|\.zip|{COMPRESSED_ENDING})$"
+_PICKLE = re.compile(rb"\x80[\2-\5][\x95\]}(c]")
 _SIGNATURE_WINDOWS = 64
 
 
@@ -63,7 +65,9 @@ def find_files(files: Any, kind: FileKind, options: Any) -> tuple[ArchiveStorage
         table = Listing(folder, kind, storage_options=options).flat()
         return table.spelled(np.arange(len(table)))
 
-    return storage, expand(storage, patterns, in_folder)
+    paths = expand(storage, patterns, in_folder)
+    check_shards(storage, patterns, paths)
+    return storage, paths
 
 
 def in_shared_order(files: Any, has_other_hosts: bool) -> tuple[Any, bool]:
@@ -107,7 +111,10 @@ def _open(path: str, extent: Extent, given: np.dtype[Any] | None) -> TokenFile:
             "it is compressed or an archive. Unpack it, or name a file in a zip or npz, as in "
             '"tokens.npz/train.npy".'
         )
-    if head.startswith(b"\x93NUMPY") or path.lower().endswith(".npy"):
+    if _PICKLE.match(head) and extent.read(extent.size - 1, 1) == b".":
+        raise DataError("it is a pickle. Pickles are never read, because they can run any code.")
+    # `np.memmap` writes no header, whatever the file is called.
+    if head.startswith(b"\x93NUMPY"):
         shape, _, dtype = npy.read_header(file := extent.open())
         if len(shape) != 1 or dtype.kind not in "iu":
             raise DataError(
