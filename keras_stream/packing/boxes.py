@@ -38,9 +38,11 @@ class BoxRecords(Source):
         pixels, boxes, classes = self.boxes.load(index, reading)
         size = pixels.shape[:2]
         shares = (to_corners(boxes, self.boxes.role, size) / extent(size)).astype(np.float32)
+        is_upright = self.boxes.reader.options.exif_transpose
         return {
             records.IMAGE: self.boxes.content(index),
             **dict(zip(records.SIZE, map(np.int64, size), strict=True)),
             **dict(zip(records.CORNERS, shares.T.copy(), strict=True)),
             records.ID: classes.astype(np.int64) + 1,
+            **({} if is_upright else {records.NOT_TURNED: np.int64(1)}),
         }

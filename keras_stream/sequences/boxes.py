@@ -21,21 +21,22 @@ from keras_stream.sources.keywords import Size
 
 @shows_options(IMAGE, FILE, EVERY)
 class DetectionSequence(StreamSequence):
-    """Reads images with their boxes, from COCO, Pascal VOC, YOLO or Object Detection records.
+    """Reads images with their boxes, from COCO, Pascal VOC, YOLO, FiftyOne or TFRecord shards.
 
     `y` is `{"boxes": (batch, max_boxes, 4), "labels": (batch, max_boxes)}`, padded with boxes of 0
     and labels of -1. Boxes follow the image through EXIF rotation, resizing and `ks.augment`.
     Your own `transform` and `augment` get one image's boxes, in the same format and unpadded.
 
     Args:
-        annotations: A COCO JSON file; a folder of Pascal VOC files, or the one above it; the YAML
-            file or `obj.data` of a YOLO set, or its folder of labels; or TFRecord shards.
+        annotations: A JSON file of COCO or FiftyOne; a folder of Pascal VOC files, or the one above
+            it; the YAML file or `obj.data` of a YOLO set, or its folder of labels; or the TFRecord
+            shards of the Object Detection API.
         images: The folder of the images. By default it is looked for in the usual places.
         bounding_box_format: `"xyxy"`, `"yxyx"`, `"xywh"`, `"center_xywh"`, `"center_yxhw"`,
             `"rel_xyxy"`, `"rel_yxyx"`, `"rel_xywh"` or `"rel_center_xywh"`, as in Keras.
         max_boxes: The number of boxes to pad to. By default it is the most that an image has.
-        subset: For YOLO, `"train"` (the default), `"val"` or `"test"`. For Pascal VOC, a list in
-            `ImageSets/Main`; by default all files are read.
+        subset: For YOLO, `"train"`, `"val"` or `"test"`; by default the only one, or `"train"`. For
+            Pascal VOC, a list in `ImageSets/Main`; by default all files are read.
         class_names: The classes, in order.
         **options: The image options, file options and options of every sequence.
 

@@ -1,5 +1,7 @@
 """Detection, against pycocotools, Keras's converter, and the pixels themselves."""
 
+import json
+
 import keras
 import numpy as np
 import pytest
@@ -131,7 +133,6 @@ def test_a_mosaic_has_the_boxes_of_all_its_pieces(tmp_path):
         assert is_covered[image.max(axis=-1) > 160].all()
 
 
-@pytest.mark.filterwarnings("ignore:.*drawn without its EXIF")
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])
 @pytest.mark.parametrize("drawn_upright", [True, False])
 def test_the_declared_size_tells_how_the_boxes_were_drawn(tmp_path, orientation, drawn_upright):
@@ -224,7 +225,7 @@ def test_broken_coco_files(tmp_path, edit, message):
 
 
 @pytest.mark.parametrize(
-    "row", ["3 .5 .5 .1 .1", "0 50 50 9 9", "0 .5 .5 .1 .1 .9", "red .5 .5 .1 .1"]
+    "row", ["3 .5 .5 .1 .1", "0 50 50 9 9", "0 .5 .5 .1 .1 -.9", "red .5 .5 .1 .1"]
 )
 def test_broken_yolo_rows(tmp_path, row):
     path = shapes.yolo(tmp_path, SCENES)
@@ -274,9 +275,9 @@ def test_a_folder_of_labels_knows_its_set(yolo_set, cli):
         file.write("kpt_shape: [2, 2]\n")
     (yolo_set / "labels/val/a.0004.txt").write_text("1 .5 .5 .5 .5 .1 .1 .2 .2")
     (yolo_set / "labels/val/a.0005.txt").rename(yolo_set / "labels/val/a.0005.png.txt")
-    with pytest.warns(ks.KerasStreamWarning, match=r"1 image, while .*a\.0005\.png\.txt"):
-        seq = detection(yolo_set / "labels/val", None, 40)
-    assert (seq.class_names, listed(seq)) == (NAMES, [[[10, 10, 30, 30, 1]], []])
+    seq = detection(yolo_set / "labels/val", None, 40)
+    assert (seq.class_names, listed(seq)[0]) == (NAMES, [[10, 10, 30, 30, 1]])
+    assert len(listed(seq)[1]) == len(SCENES[5][1]) > 0
     assert cli("inspect", yolo_set, "--json")["annotations"] == "YOLO"
     with pytest.warns(ks.KerasStreamWarning, match="about the subset 'train'.*For 'val'"):
         ks.pack(yolo_set, yolo_set.parent / "shards", workers=0)
@@ -304,7 +305,9 @@ def test_the_exports_of_labelling_tools(tmp_path):
     turn = "<attributes><attribute><name>rotation</name><value>90</value></attribute></attributes>"
     file.write_text(file.read_text().replace("</bndbox>", f"</bndbox>{turn}"))
     assert listed(detection(tmp_path, None, None)) == [[[35, 10, 45, 50, 0]]]
-    shapes.yolo(tmp_path / "studio", SCENES).rename(tmp_path / "studio/notes.json")
+    shapes.yolo(tmp_path / "studio", SCENES).unlink()
+    notes = {"categories": [{"id": at, "name": name} for at, name in enumerate(NAMES)]}
+    (tmp_path / "studio/notes.json").write_text(json.dumps(notes))
     assert listed(detection(tmp_path / "studio", None, None)) == expected()
 
 

@@ -1,1 +1,1 @@
-"""COCO, Pascal VOC and YOLO annotations."""
+"""COCO, Pascal VOC, YOLO and FiftyOne annotations."""

@@ -1,7 +1,8 @@
 """The boxes of all images in a few arrays, which the workers share."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from keras_stream._util.trees import Array
 from keras_stream.columns.labels.class_names import in_class_order
 from keras_stream.errors import DataError, Fix, warn
 
+MOST_CLASSES = 1 << 20
 # Tools count pixels from 0 or from 1, and round what they write.
 _SLACK_PIXELS = 1.01
 _SLACK_SHARE = 0.005
@@ -41,6 +43,12 @@ class Annotations:
     """Whether corners are shares of the image, and not pixels."""
     problems: dict[int, str] = dataclasses.field(default_factory=dict)
     """Why some images cannot be used."""
+    drawn_upright: bool | None = None
+    """Whether the boxes are known to be drawn with the photos' EXIF turns, or without them."""
+    usually_upright: bool = False
+    """Whether the tools of this format apply those turns."""
+    are_stretched: Array | None = None
+    """True for each box of an upright photo that is scaled to the declared size, turned or not."""
 
     @classmethod
     def of(
@@ -52,7 +60,7 @@ class Annotations:
         classes: list[Any] = []
         for index, objects in enumerate(images):
             sizes.append(objects.size)
-            corners.append(np.array(objects.corners, np.float32).reshape(-1, 4))
+            corners.append(np.array(objects.corners, np.float64).reshape(-1, 4))
             classes += objects.classes
             if objects.problem:
                 problems[index] = objects.problem
@@ -61,7 +69,7 @@ class Annotations:
             numbers = {name: number for number, name in enumerate(names)}
             classes = [numbers.get(name) for name in classes]
         return cls(
-            corners=np.concatenate(corners),
+            corners=as_float32(np.concatenate(corners)),
             classes=np.array(classes, np.int32),
             starts=np.cumsum([0, *map(len, corners)]),
             sizes=np.array(sizes, np.int32),
@@ -114,21 +122,37 @@ class Annotations:
             )
         if self.is_relative:
             edges = np.ones(4)
+        elif self.drawn_upright:  # The declared sides may be swapped, so reading clips the boxes.
+            edges = np.full(4, np.inf)
         else:
             edges = np.where(self.sizes > 0, self.sizes, np.inf)[:, [1, 0, 1, 0]][owners]
-        is_empty = (self.corners[:, 2:] <= self.corners[:, :2]).any(axis=1)
+        starts, ends = self.corners[:, :2], self.corners[:, 2:]
+        if (is_swapped := (ends < starts).any(axis=1)).any():
+            warn(
+                f"Put the swapped corners of {counted(is_swapped.sum(), 'box', 'boxes')} in order, "
+                f"in {files(np.unique(owners[is_swapped]))}."
+            )
+            self.corners = np.hstack([np.minimum(starts, ends), np.maximum(starts, ends)])
+        is_empty = (ends == starts).any(axis=1)
         if is_empty.any():
             warn(
-                f"Left out {counted(is_empty.sum(), 'box', 'boxes')} with no width or height, or "
-                f"with swapped corners, in {files(np.unique(owners[is_empty]))}."
+                f"Left out {counted(is_empty.sum(), 'box', 'boxes')} with no width or height, in "
+                f"{files(np.unique(owners[is_empty]))}."
             )
         is_out = overhanging(self.corners, edges, self.is_relative) & ~is_empty
         if is_out.any():
             warn(f"{reach_outside(is_out.sum())} That is so in {files(np.unique(owners[is_out]))}.")
         corners = np.clip(self.corners, 0, edges)
         kept = (corners[:, 2:] > corners[:, :2]).all(axis=1)
+        if kept.size and not kept.any() and not self.problems:
+            raise DataError(
+                f"No box has any area within its image, in {files(np.unique(owners))}. Check the "
+                "order and the unit of their numbers."
+            )
         self.corners = corners[kept].astype(np.float32)
         self.classes = self.classes[kept]
+        if self.are_stretched is not None:
+            self.are_stretched = self.are_stretched[kept]
         self.starts = owners[kept].searchsorted(np.arange(len(self.starts)))
         crowded = np.flatnonzero(self.counts > (most or np.inf))
         if crowded.size and not tolerant:
@@ -139,6 +163,29 @@ class Annotations:
             )
         for index, count in zip(crowded.tolist(), self.counts[crowded], strict=True):
             self.problems[index] = f"it has {count} boxes, more than `max_boxes={most}`"
+
+
+def as_float32(corners: Array) -> Array:
+    """What is too large becomes infinite, which `Annotations.check` tells of."""
+    with np.errstate(over="ignore"):
+        return corners.astype(np.float32)
+
+
+def declared_size(height: Any, width: Any) -> tuple[int, int]:
+    """The size that a file gives as numbers or as text, with 0 for a side that it leaves out."""
+    sides = float(height or 0), float(width or 0)
+    if not (abs(sides[0]) < 1 << 31 and abs(sides[1]) < 1 << 31):
+        raise ValueError(f"no image has the size {sides[0]:g} x {sides[1]:g}")
+    return int(sides[0]), int(sides[1])
+
+
+def distinct_names(names: Mapping[Any, Any]) -> list[str]:
+    """The names of classes by their ids. One that several classes have gets its id added."""
+    counts = Counter(map(str, names.values()))
+    return [
+        f"{name} ({number})" if counts[str(name)] > 1 else str(name)
+        for number, name in names.items()
+    ]
 
 
 def bare_name(path: str) -> str:

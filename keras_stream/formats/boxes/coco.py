@@ -1,4 +1,4 @@
-"""COCO's JSON files."""
+"""COCO's JSON files, and the reading of any set that is one JSON file."""
 
 import json
 import os
@@ -12,46 +12,64 @@ from keras_stream._util.checks import some_of
 from keras_stream._util.contents import stand_in
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError
-from keras_stream.formats.boxes.annotations import Annotations
+from keras_stream.formats.boxes import fiftyone
+from keras_stream.formats.boxes.annotations import (
+    Annotations,
+    as_float32,
+    declared_size,
+    distinct_names,
+)
 from keras_stream.media.boxes import turned_sides
 from keras_stream.storage.derived import DerivedFiles, Facts
 from keras_stream.storage.local import Storage
 
 # Polygons are most of a file, and parsing their numbers would be most of the time and memory.
-_POLYGONS = re.compile(rb'"segmentation"\s*:\s*\[[][\s\d.,eE+-]*\]')
+_POLYGONS = re.compile(rb'"segmentation"\s*:\s*\[\s*+[\d[][][\s\d.,eE+-]*\]')
 _WORTH_KEEPING = 4 << 20
+_NO_BOX = (None,) * 4
 
 
 def read(storage: Storage, path: str) -> tuple[list[str], Annotations]:
     """The file name of each image, in the file's order, and the boxes."""
 
-    def parse() -> Facts:
-        content = storage.read(path)
-        if what := stand_in(content):
-            raise DataError(f"{path!r} is {what}.")
-        try:
-            content = _POLYGONS.sub(b'"":0', content)
-            return _facts(json.loads(content, object_hook=_slim))
-        except DataError as error:
-            raise error.within(f"{path!r} ") from None
-        except json.JSONDecodeError as error:
-            raise DataError(f"{path!r} is cut short or is no JSON ({error.msg}).") from None
-        except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
-            raise DataError(
-                f"{path!r} is no COCO file of boxes ({error!r:.200}). It needs `images` with `id` "
-                "and `file_name`, `categories` with `id` and `name`, and `annotations` with "
-                "`image_id`, `category_id` and a `bbox` of four numbers."
-            ) from None
+    def build() -> Facts:
+        files, found = parse(storage.read(path), path)
+        return vars(found) | {"files": files, "problems": list(found.problems.items())}
 
     stamp = storage.stamp(path)
     is_large = stamp[0] > _WORTH_KEEPING
     facts = (
-        DerivedFiles(storage.identify(path), stamp).facts("coco", parse) if is_large else parse()
+        DerivedFiles(storage.identify(path), stamp).facts("boxes", build) if is_large else build()
     )
-    found = Annotations(
-        facts["corners"], facts["classes"], facts["starts"], facts["sizes"], facts["names"]
-    )
-    return facts["files"], found
+    facts["problems"] = dict(facts["problems"])
+    return facts.pop("files"), Annotations(**facts)
+
+
+def parse(content: bytes, path: str) -> tuple[list[str], Annotations]:
+    """As `read`, from the file's bytes."""
+    if what := stand_in(content):
+        raise DataError(f"{path!r} is {what}.")
+    try:
+        data = json.loads(_POLYGONS.sub(b'"segmentation":0', content), object_hook=_slim)
+        if fiftyone.is_one(data):
+            return fiftyone.read(data)
+        if any(type(it) is not tuple or it[2] is _NO_BOX for it in data.get("annotations") or ()):
+            data = json.loads(content, object_hook=_slim)  # Their polygons may give the boxes.
+        return _of_coco(data)
+    except DataError as error:
+        raise error.within(f"{path!r} ") from None
+    except json.JSONDecodeError as error:
+        raise DataError(f"{path!r} is cut short or is no JSON ({error.msg}).") from None
+    except UnicodeError as error:
+        raise DataError(f"{path!r} is not UTF-8 text, as JSON must be ({error}).") from None
+    except RecursionError:
+        raise DataError(f"{path!r} is nested too deeply for a file of boxes.") from None
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise DataError(
+            f"{path!r} is no COCO file of boxes ({error!r:.200}). It needs `images` with `id` "
+            "and `file_name`, `categories` with `id` and `name`, and `annotations` with "
+            "`image_id`, `category_id` and a `bbox` of four numbers."
+        ) from None
 
 
 def image_folders(path: str) -> list[str]:
@@ -65,16 +83,38 @@ def image_folders(path: str) -> list[str]:
 
 
 def _slim(record: dict[str, Any]) -> Any:
-    """An annotation as (image id, category id, box, is crowd). Other objects stay as they are."""
-    if "image_id" in record and "bbox" in record:
-        is_crowd = record.get("iscrowd") not in (0, "0", None)
-        box: Any = record["bbox"] if len(record["bbox"] or ()) == 4 else [None] * 4
-        attributes = record.get("attributes")
-        if isinstance(attributes, dict) and attributes.get("rotation"):
+    """An annotation as (image id, category id, box, is crowd, has outline). Others stay."""
+    if "image_id" not in record or "category_id" not in record:
+        return record
+    box: Any = record.get("bbox")
+    outline = record.get("segmentation")
+    has_outline = outline not in (None, [])
+    if has_outline and not (box and any(box)):
+        box = _around(outline) or (None if box is None else _NO_BOX)
+    if box is None and "bbox" not in record:
+        return record
+    if len(box or ()) != 4:
+        box = _NO_BOX
+    is_crowd = record.get("iscrowd") not in (0, "0", None)
+    attributes = record.get("attributes")
+    if isinstance(attributes, dict):
+        # CVAT, which gives every shape `occluded`, sets `iscrowd` to say that a shape is a mask.
+        if "occluded" in attributes and isinstance(outline, dict):
+            is_crowd = False
+        if attributes.get("rotation") and box is not _NO_BOX:
             width, height = turned_sides(box[2], box[3], float(attributes["rotation"]))
             box = [box[0] + (box[2] - width) / 2, box[1] + (box[3] - height) / 2, width, height]
-        return record["image_id"], record["category_id"], box, is_crowd
-    return record
+    return record["image_id"], record["category_id"], box, is_crowd, has_outline
+
+
+def _around(polygons: Any) -> list[float] | None:
+    """The `bbox` of an object that has only its outline."""
+    if not isinstance(polygons, list):
+        return None
+    points = np.hstack(polygons).astype(np.float64).reshape(-1, 2)
+    if len(points) < 3 or not np.isfinite(points).all():
+        return None
+    return [*points.min(axis=0), *np.ptp(points, axis=0)]
 
 
 def _places(ids: list[Any], what: str) -> dict[Any, int]:
@@ -100,43 +140,52 @@ def _classes(categories: list[Any], used: set[Any]) -> tuple[list[Any], list[str
 
     kept = [category for category in categories if not is_heading(category)]
     kept.sort(key=lambda category: category["id"])
-    counts = Counter(category["name"] for category in kept)
-    names = []
-    for category in kept:
-        name = category["name"]
-        names.append(f"{name} ({category['id']})" if counts[name] > 1 else str(name))
+    names = distinct_names({category["id"]: category["name"] for category in kept})
     return [category["id"] for category in kept], names
 
 
-def _facts(data: Any) -> Facts:
+def _of_coco(data: Any) -> tuple[list[str], Annotations]:
     images = data["images"]
     listed = data.get("annotations") or []
     if not images:
         raise DataError("lists no images.")
     if odd := [annotation for annotation in listed if type(annotation) is not tuple]:
         raise DataError(f"has annotations without a `bbox` of four numbers: {odd[0]!r:.200}.")
-    image_ids, category_ids, boxes = [], [], []
+    image_ids, category_ids, boxes, outlined = [], [], [], []
     used = set()
-    for image_id, category_id, box, is_crowd in listed:
+    for image_id, category_id, box, is_crowd, has_outline in listed:
         used.add(category_id)
         if not is_crowd:
             image_ids.append(image_id)
             category_ids.append(category_id)
             boxes.append(box)
+            outlined.append(has_outline)
+    if listed and not boxes:
+        raise DataError(
+            "marks all its annotations as crowds, which leaves no objects. Some tools mark every "
+            "mask so. If these are single objects, set their `iscrowd` to 0."
+        )
     ids, names = _classes(data["categories"], used)
     owners = _numbered(image_ids, _places([image["id"] for image in images], "images"), "images")
     order = owners.argsort(kind="stable")
     corners = np.array(boxes, np.float64).reshape(-1, 4)[order]
-    corners[:, 2:] += corners[:, :2]
-    sizes = [(image.get("height") or 0, image.get("width") or 0) for image in images]
-    return {
-        "files": [str(image.get("file_name") or _in_url(image["coco_url"])) for image in images],
-        "names": names,
-        "corners": corners.astype(np.float32),
-        "classes": _numbered(category_ids, _places(ids, "categories"), "categories")[order],
-        "starts": owners[order].searchsorted(np.arange(len(images) + 1)),
-        "sizes": np.array(sizes, np.float64).astype(np.int32),
-    }
+    with np.errstate(all="ignore"):
+        corners[:, 2:] += corners[:, :2]
+    sizes = [declared_size(image.get("height"), image.get("width")) for image in images]
+    # Label Studio shows photos upright, but declares the size in which they are stored, and
+    # scales its polygons to that.
+    info = data.get("info")
+    is_label_studio = isinstance(info, dict) and info.get("contributor") == "Label Studio"
+    found = Annotations(
+        corners=as_float32(corners),
+        classes=_numbered(category_ids, _places(ids, "categories"), "categories")[order],
+        starts=owners[order].searchsorted(np.arange(len(images) + 1)),
+        sizes=np.array(sizes, np.int32),
+        class_names=names,
+        drawn_upright=is_label_studio or None,
+        are_stretched=np.array(outlined, bool)[order] if is_label_studio else None,
+    )
+    return [str(image.get("file_name") or _in_url(image["coco_url"])) for image in images], found
 
 
 def _in_url(url: str) -> str:

@@ -1,20 +1,26 @@
-"""YOLO's sets: a description, and a text file of boxes for each image."""
+"""What describes a YOLO set: its YAML file or `obj.data`, and the lists of its classes."""
 
-import os
+import itertools
+import json
 import re
 from typing import Any, NamedTuple
 
 from keras_stream._util.checks import some_of
 from keras_stream.errors import ArgumentError, DataError
-from keras_stream.formats.boxes.annotations import Objects
+from keras_stream.formats.boxes.annotations import MOST_CLASSES
 from keras_stream.storage.split_names import split_of
 from keras_stream.storage.text import decode_text
 
-NAME_FILES = ("classes.txt", "obj.names", "_darknet.labels", "../classes.txt", "../obj.names")
+DESCRIPTIONS = (".yaml", ".yml", ".data")
+NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
+NOTES_FILE = "notes.json"
+"""Label Studio has the numbers of its classes in it."""
 # The keys that the format has for them. `split_of` would also take a key such as `train_size`.
 _SUBSETS = ("train", "val", "valid", "validation", "test")
 _IMAGES = re.compile(r"(.*(?:^|[/\\]))(?:images|JPEGImages)([/\\].*)", re.DOTALL)
-_MOST_CLASSES = 1 << 20
+_MOST_BYTES = 4 << 20
+_MOST_LEVELS = 32
+_NOTHING = ("", "~", "null", "Null", "NULL")
 
 
 class Description(NamedTuple):
@@ -26,7 +32,13 @@ class Description(NamedTuple):
     root: str
     names: list[str] | str | None
     """The class names, or the file that lists them."""
-    has_keypoints: bool
+    class_count: int | None
+    after_box: int
+    """How many numbers of keypoints follow each box."""
+
+    @property
+    def usual_subset(self) -> str:
+        return next(iter(self.subsets)) if len(self.subsets) == 1 else "train"
 
     def places(self, subset: str) -> list[str]:
         if subset.lower() in _SUBSETS:
@@ -42,7 +54,7 @@ def is_same_subset(one: str, other: str) -> bool:
     return split_of(one) is not None and split_of(one) == split_of(other)
 
 
-def _text(content: bytes) -> str:
+def text_of(content: bytes) -> str:
     """The text of one of a set's files, which YOLO's tools read as UTF-8."""
     try:
         return decode_text(content, None, "utf-8")
@@ -54,62 +66,108 @@ def describe(content: bytes, path: str) -> Description:
     import yaml
 
     try:
-        text = _text(content)
+        if len(content) > _MOST_BYTES:
+            raise ValueError(f"it is larger than the limit of {_MOST_BYTES >> 20} MiB")
+        text = text_of(content)
         if path.lower().endswith(".data"):
-            facts: Any = dict(re.findall(r"^\s*(\w+)\s*=\s*(.*?)\s*$", text, re.MULTILINE))
+            pairs = (line.partition(" #")[0].partition("=") for line in text.splitlines())
+            facts: Any = {key.strip(): value.strip() for key, _, value in pairs}
+            facts["nc"] = facts.get("classes", "")
+        elif _bracket_depth(text) > _MOST_LEVELS:  # PyYAML is slow to find that out.
+            raise ValueError(f"it is nested deeper than the limit of {_MOST_LEVELS} levels")
         else:  # This loader makes only text, so that a class may be called "no" or "007".
             facts = yaml.load(text, yaml.BaseLoader)
-        names = facts.get("names")
-        if isinstance(names, dict):
-            numbered = {int(number): name for number, name in names.items()}
-            count = min(max(numbered) + 1, _MOST_CLASSES)
-            names = [numbered.get(number, str(number)) for number in range(count)]
-        known = {}
-        for name, places in facts.items():
-            if places and name.lower() in _SUBSETS:
-                known[name.lower()] = [places] if isinstance(places, str) else places
-        entries = [*(names or ()), *(place for places in known.values() for place in places)]
-        if not all(isinstance(entry, str) for entry in entries):
-            raise ValueError("the names and paths must be plain lists")
-    except (yaml.YAMLError, ValueError, AttributeError, RecursionError) as error:
+        if not isinstance(facts, dict):
+            raise ValueError("it has no keys")
+        return _description(path, {key: it for key, it in facts.items() if it not in _NOTHING})
+    except RecursionError:
+        raise DataError(f"{path!r} is nested too deeply to describe a YOLO set.") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise DataError(
-            f"{path!r} describes no YOLO set ({' '.join(str(error).split())})."
+            f"{path!r} describes no YOLO set ({' '.join(str(error).split()):.300})."
         ) from None
-    return Description(path, known, str(facts.get("path") or ""), names, "kpt_shape" in facts)
 
 
-def label_files(image: str) -> list[str]:
-    """Where the boxes of an image may be: in "labels" in place of "images", or beside it."""
-    stem = os.path.splitext(image)[0]
-    found = _IMAGES.fullmatch(stem)
-    return [f"{found[1]}labels{found[2]}.txt", f"{stem}.txt"] if found else [f"{stem}.txt"]
+def _bracket_depth(text: str) -> int:
+    steps = (1 if bracket in "[{" else -1 for bracket in re.findall(r"[][{}]", text))
+    return max(itertools.accumulate(steps), default=0)
 
 
-def parse(content: bytes, path: str, class_count: int | None, has_keypoints: bool) -> Objects:
-    """The boxes in one image's text file."""
-    corners, classes = [], []
-    number = 1
+def _description(path: str, facts: dict[str, Any]) -> Description:
+    def texts(key: str, value: Any) -> list[str]:
+        """Aliases can make a nested list of any size, so none is ever walked or printed."""
+        items = value if isinstance(value, list) else [value]
+        if not all(isinstance(item, str) for item in items):
+            raise ValueError(
+                f"`{key}` must be text or a plain list, with no nested lists or aliases"
+            )
+        if sum(map(len, items)) > _MOST_BYTES:
+            raise ValueError(
+                f"aliases make `{key}` larger than the limit of {_MOST_BYTES >> 20} MiB"
+            )
+        return items
+
+    def one(key: str) -> str:
+        return " ".join(texts(key, facts.get(key, "")))
+
+    names = facts.get("names")
+    if isinstance(names, dict):
+        numbered = dict(
+            zip(map(_class_number, names), texts("names", [*names.values()]), strict=True)
+        )
+        names = [numbered.get(at, str(at)) for at in range(max(numbered, default=-1) + 1)]
+    elif isinstance(names, list):
+        names = texts("names", names)
+    subsets = {
+        key.lower(): texts(key, places)
+        for key, places in facts.items()
+        if places and key.lower() in _SUBSETS
+    }
+    count = _class_number(one("nc")) if "nc" in facts and not isinstance(names, list) else None
+    shape = re.fullmatch(r"\W*(\d+)\W+([23])\W*", one("kpt_shape"))
+    if "kpt_shape" in facts and not shape:
+        raise ValueError("`kpt_shape` must be the number of points, and 2 or 3")
+    after_box = int(shape[1]) * int(shape[2]) if shape else 0
+    return Description(path, subsets, one("path"), names or None, count, after_box)
+
+
+def _class_number(text: str) -> int:
+    if not 0 <= (number := int(text)) <= MOST_CLASSES:
+        raise ValueError(
+            f"`nc` and the numbers of classes must be from 0 to the limit of {MOST_CLASSES:,}, but "
+            f"one is {number}"
+        )
+    return number
+
+
+def listed_names(content: bytes, path: str) -> list[str]:
+    """The classes in a file with a line for each. An empty line keeps its number."""
     try:
-        for number, line in enumerate(_text(content).splitlines(), 1):  # noqa: B007
-            if not line.strip():
-                continue
-            kind, *values = map(float, line.split()[: 5 if has_keypoints else None])
-            if not (kind.is_integer() and 0 <= kind < (class_count or _MOST_CLASSES)):
-                raise ValueError(f"{kind:g} is not the number of one of the classes")
-            corners.append(_corners(values))
-            classes.append(int(kind))
+        lines = [line.strip() for line in re.split(r"\r\n?|\n", text_of(content).rstrip())]
     except ValueError as error:
-        return Objects(problem=f"line {number} of {path!r} is no YOLO box ({error})")
-    return Objects((0, 0), corners, classes)
+        raise DataError(f"{path!r} lists no classes: {error}. Save it as UTF-8.") from None
+    if not any(lines[1::2]):  # Its line ends were converted twice, or it is empty.
+        return list(filter(None, lines))
+    return [line or str(number) for number, line in enumerate(lines)]
 
 
-def _corners(values: list[float]) -> tuple[float, ...]:
-    if len(values) < 4 or len(values) % 2:
-        raise ValueError("expected a class and 4 numbers, or a class and the points of a polygon")
-    if max(values) >= 2:
-        raise ValueError(f"expected shares of the image from 0 to 1, found {max(values):g}")
-    if len(values) > 4:
-        across, down = values[::2], values[1::2]
-        return min(across), min(down), max(across), max(down)
-    x, y, width, height = values
-    return x - width / 2, y - height / 2, x + width / 2, y + height / 2
+def noted_names(content: bytes, path: str) -> dict[int, str]:
+    """The classes in Label Studio's notes by their numbers, or none for notes of another kind."""
+    try:
+        notes = json.loads(content)
+        listed = notes.get("categories", []) if isinstance(notes, dict) else []
+        names = {int(category["id"]): str(category["name"]) for category in listed}
+        if len(names) < len(listed):
+            raise ValueError("several classes have one id")
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+        raise DataError(
+            f"{path!r} should have the `id` and `name` of each class, as Label Studio writes them "
+            f"({error!r:.200})."
+        ) from None
+    return dict(sorted(names.items()))
+
+
+def label_folders(folder: str) -> list[str]:
+    """Where the boxes of a folder's images may be: in "labels" for "images", or beside them."""
+    found = _IMAGES.fullmatch(f"{folder}/")
+    return [f"{found[1]}labels{found[2]}"[:-1], folder] if found else [folder]

@@ -120,11 +120,14 @@ class BoxSetOpener(abc.ABC):
                 yield from (self.storage.read(path) if path else b"" for path in some)
                 bar.update(len(some))
 
-    def _lines(self, path: str) -> list[str]:
+    def _needed(self, path: str) -> bytes:
         try:
-            content = self.storage.read(path)
+            return self.storage.read(path)
         except MissingFileError:
             raise MissingFileError(f"{self.path!r} needs {path!r}, which does not exist.") from None
+
+    def _lines(self, path: str) -> list[str]:
+        content = self._needed(path)
         try:
             lines = decode_text(content, path, "utf-8").splitlines()
         except DataError as error:  # Its fix is `encoding`, which a set of boxes does not take.

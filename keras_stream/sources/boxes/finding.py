@@ -8,7 +8,7 @@ from collections.abc import Collection
 from keras_stream._util.checks import counted, some_of
 from keras_stream.columns.labels.class_names import in_class_order
 from keras_stream.errors import ArgumentError, DataError, MissingFileError, warn
-from keras_stream.formats.boxes import coco, voc
+from keras_stream.formats.boxes import coco, fiftyone, voc, yolo
 from keras_stream.formats.boxes.annotations import Annotations, bare_name
 from keras_stream.sources.boxes.box_files import BoxFiles, BoxSetOpener
 from keras_stream.sources.boxes.yolo_sets import YoloOpener
@@ -16,9 +16,12 @@ from keras_stream.storage.listing import check_folder
 from keras_stream.storage.local import Storage
 from keras_stream.storage.paths import PathTable
 from keras_stream.storage.split_names import refuse_splits
+from keras_stream.storage.split_search import holds
 
 COCO, VOC, YOLO, RECORDS = "COCO", "Pascal VOC", "YOLO", "records"
-_BY_ENDING = {".json": COCO, ".yaml": YOLO, ".yml": YOLO, ".data": YOLO}
+FIFTYONE = "FiftyOne"
+"""Only its content tells its file from one of COCO, so `kind_of` never gives this."""
+_BY_ENDING = {".json": COCO, **dict.fromkeys(yolo.DESCRIPTIONS, YOLO)}
 _VOC_FOLDERS = ("Annotations", "annotations")
 
 
@@ -36,9 +39,15 @@ def kind_of(storage: Storage, path: str) -> tuple[str, str]:
         return kind, path
     names = storage.names_in(path)
     subfolders = [storage.join(path, name) for name in _VOC_FOLDERS if name in names]
-    for folder in (path, *subfolders):
-        if any(name.lower().endswith(".xml") for name in storage.names_in(folder)):
+    labels = [storage.join(path, "labels")] if "labels" in names else []
+    for folder in (path, *subfolders, *labels):
+        inside = storage.names_in(folder) if storage.is_folder(folder) else []
+        # Converters leave the XML files beside the YOLO files that they make.
+        is_yolo = folder in labels and any(name.endswith(".txt") for name in inside)
+        if any(map(_is_xml, inside)) and not is_yolo:
             return VOC, folder
+    if fiftyone.LABELS_FILE in names and "data" in names:
+        return COCO, storage.join(path, fiftyone.LABELS_FILE)
     if any(".tfrecord" in name or ".record" in name for name in names):
         return RECORDS, path
     files = [name for name in names if _may_describe_set(name)]
@@ -46,6 +55,9 @@ def kind_of(storage: Storage, path: str) -> tuple[str, str]:
         return kind_of(storage, storage.join(path, files[0]))
     if not files and ("labels" in names or any(name.endswith(".txt") for name in names)):
         return YOLO, storage.join(path, "labels") if "labels" in names else path
+    for folder in subfolders:  # CVAT keeps the folders that the images were in.
+        if not files and storage.is_folder(folder) and holds(storage, folder, _is_xml):
+            return VOC, folder
     refuse_splits(path, files or names)
     raise ArgumentError(
         f"{path!r} holds {some_of(files or names)}. Name one COCO file, one YAML file of YOLO, a "
@@ -53,14 +65,18 @@ def kind_of(storage: Storage, path: str) -> tuple[str, str]:
     )
 
 
+def _is_xml(name: str) -> bool:
+    return name.lower().endswith(".xml")
+
+
 def _may_describe_set(name: str) -> bool:
-    if name.startswith(".") or name == "notes.json":  # Label Studio adds it to a YOLO set.
+    if name.startswith(".") or name == yolo.NOTES_FILE:
         return False
     return os.path.splitext(name)[1].lower() in _BY_ENDING
 
 
 class CocoOpener(BoxSetOpener):
-    """Opens a COCO set, whose JSON file is `path`."""
+    """Opens a set of COCO or FiftyOne, whose JSON file is `path`."""
 
     def open(self) -> BoxFiles:
         self._refuse_subset()
@@ -106,10 +122,12 @@ class VocOpener(BoxSetOpener):
 
     def _stems_of_subset(self, known: Collection[str]) -> list[str]:
         listed = self._near(f"../ImageSets/Main/{self.subset}.txt")
-        stems = [line.removesuffix(".jpg") for line in self._lines(listed)]
-        if lacking := [stem for stem in stems if stem not in known]:
+        stems = {line: voc.listed_stem(line, known) for line in self._lines(listed)}
+        if lacking := [line for line, stem in stems.items() if stem is None]:
             raise MissingFileError(f"{listed!r} lists {some_of(lacking)}, with no XML file.")
-        return list(dict.fromkeys(stems))
+        if not stems:
+            raise DataError(f"{listed!r} lists no images.")
+        return list(dict.fromkeys(filter(None, stems.values())))
 
     def _image_names(self, folder: str, named: dict[str, str]) -> list[str]:
         """The image of each XML file, given that file's stem and the name that it has inside."""

@@ -29,6 +29,7 @@ def open_like(
     source = _open(data, options, reader, usual_images, run)
     if isinstance(source, Detection):
         source.padded_size = max(source.padded_size, room)
+        source.is_turn_chosen = isinstance(original, Detection) and original.is_turn_chosen
     # Of records, it is the field of x that has the reader.
     images = source if isinstance(source, ImageSource) else source.fields[0]
     images.reader = reader_like(reader, images.reader.headers)

@@ -11,7 +11,7 @@ from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array
 from keras_stream.columns.tables.cells import ColumnRequest
 from keras_stream.errors import DataError, warn
-from keras_stream.formats.boxes.annotations import Annotations, Objects
+from keras_stream.formats.boxes.annotations import MOST_CLASSES, Annotations, Objects
 from keras_stream.formats.tfrecord.columns import RecordColumns
 from keras_stream.formats.tfrecord.feature import Feature
 from keras_stream.formats.tfrecord.shard_set import ShardSet
@@ -22,12 +22,13 @@ IMAGE = "image/encoded"
 CORNERS = tuple(f"image/object/bbox/{side}" for side in ("xmin", "ymin", "xmax", "ymax"))
 ID, NAME, _CROWD = "image/object/class/label", "image/object/class/text", "image/object/is_crowd"
 SIZE = ("image/height", "image/width")
+NOT_TURNED = "image/object/bbox/without_exif"
+"""`pack` writes it where the boxes are those of the stored pixels, and not of the upright image."""
 _TYPES = {
     **dict.fromkeys(CORNERS, Feature("float32", (None,))),
     **dict.fromkeys((ID, _CROWD, *SIZE), Feature("int64", (None,))),
     NAME: Feature("string", (None,), "text"),
 }
-_MOST_CLASSES = 1 << 20
 
 
 def has_boxes(opened: ShardSet) -> bool:
@@ -49,6 +50,8 @@ def read(opened: ShardSet, class_names: list[str] | None, verbose: bool) -> Anno
     facts["problems"] = dict(facts["problems"])
     is_named, lacking_ids = facts.pop("is_named"), facts.pop("lacking_ids")
     found = Annotations(**facts)
+    found.usually_upright = ID in opened.class_names  # `pack` has written them.
+    found.drawn_upright = False if NOT_TURNED in names else None
     if stored := opened.class_names.get(ID):
         if not is_named:
             found.class_names = stored[1 : len(found.class_names) + 1]
@@ -121,7 +124,7 @@ def _scan(opened: ShardSet, verbose: bool) -> Facts:
     facts = vars(Annotations.of(renamed, names, is_relative=True))
     is_named = by_name or any(name for _, name in pairs)
     ids = {number for number, _ in pairs} if is_named and not by_name else set()
-    possible = range(1, min(max(ids, default=0), _MOST_CLASSES))
+    possible = range(1, min(max(ids, default=0), MOST_CLASSES))
     lacking = [number for number in possible if number not in ids]
     problems = list(facts["problems"].items())
     return facts | {"problems": problems, "is_named": is_named, "lacking_ids": lacking[:100]}
@@ -138,7 +141,7 @@ def _numbering(pairs: set[tuple[int, str | None]]) -> tuple[list[str], dict[Any,
         by_id = {number: min(named[number], default=str(number)) for number in sorted(named)}
         names = list(dict.fromkeys(by_id.values()))
         return names, {pair: names.index(by_id[pair[0]]) for pair in pairs}
-    if not 1 <= min(named, default=1) <= max(named, default=1) <= _MOST_CLASSES:
+    if not 1 <= min(named, default=1) <= max(named, default=1) <= MOST_CLASSES:
         raise DataError(
             f"The records have class ids from {min(named)} to {max(named)} and no names, but the "
             "Object Detection API counts from 1. Read them with TFRecordSequence.",

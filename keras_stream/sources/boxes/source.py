@@ -20,9 +20,11 @@ from keras_stream.formats.tfrecord.columns import RecordColumns
 from keras_stream.formats.tfrecord.shard_set import ShardSet
 from keras_stream.media.boxes import Size, extent, from_corners, moved
 from keras_stream.media.image.decoding import describe
+from keras_stream.media.image.files import HEADER_SAMPLE
 from keras_stream.media.image.geometry import Geometry
 from keras_stream.media.image.kernel import JpegJob
 from keras_stream.media.image.options import ImageOptions
+from keras_stream.media.image.orientation import turn_of_labels, undoing
 from keras_stream.media.image.together import PendingImages
 from keras_stream.parts import BoxRole, Part, Role
 from keras_stream.source import Allocate, Axes, CacheSpace, ParallelMap, ReadContext, Sample, Source
@@ -35,8 +37,6 @@ from keras_stream.storage.patterns import as_patterns
 BOXES = (1, "boxes")
 CLASSES = (1, "labels")
 USUAL_SIZE = (640, 640)
-_UNDONE = {6: 8, 8: 6}
-"""The EXIF orientation that undoes each quarter turn. All others undo themselves."""
 
 
 @dataclasses.dataclass
@@ -67,18 +67,28 @@ class Detection(Source):
 
     reader: Any
     kind: str
+    is_turn_chosen: bool
+    """True if the user has passed `exif_transpose`, and so said how the boxes were drawn."""
 
-    def annotate(self, kind: str, found: Annotations, options: BoxOptions) -> Self:
+    def annotate(
+        self, kind: str, found: Annotations, options: BoxOptions, decoding: Mapping[str, Any]
+    ) -> Self:
         if options.class_names:
             found.renumber(options.class_names)
         found.check(self.key, options.max_boxes, options.tolerant)
         self.kind = kind
         self.annotations = found
+        self.is_turn_chosen = "exif_transpose" in decoding
+        self._others_upright = self._sampled_upright()
         self.class_names = found.class_names
         self.role = BoxRole(options.bounding_box_format)
         self._most = options.max_boxes
         self.padded_size = self._most or max(1, int(found.counts.max()))
         return self._declared()
+
+    def _sampled_upright(self) -> bool | None:
+        """Whether some photos were labelled upright, if their sizes tell that and agree."""
+        return None
 
     def _declared(self) -> Self:
         self.fixed_shapes = self.pads = self.has_plain = False
@@ -90,7 +100,9 @@ class Detection(Source):
         return self
 
     def with_decoding(self, changes: Mapping[str, Any]) -> Self:
-        return super().with_decoding(changes)._declared()
+        source = super().with_decoding(changes)
+        source.is_turn_chosen |= "exif_transpose" in changes
+        return source._declared()
 
     @abc.abstractmethod
     def content(self, index: int) -> bytes:
@@ -114,7 +126,7 @@ class Detection(Source):
         found = self.annotations
         span = found.span(index)
         size = decoded.full_size or small
-        corners = self._in_pixels(index, found.corners[span], size, file, reading)
+        corners = self._in_pixels(index, size, decoded.orientation, file, reading)
         geometry = self.reader.options.for_size(*size).geometry(*small)
         if small != size:
             corners = corners * extent(small) / extent(size)
@@ -124,35 +136,59 @@ class Detection(Source):
         return pixels, boxes, found.classes[span][kept]
 
     def _in_pixels(
-        self, index: int, corners: Array, size: Size, file: JpegJob | bytes, reading: ReadContext
+        self, index: int, size: Size, orientation: int, file: JpegJob | bytes, reading: ReadContext
     ) -> Array:
         """The boxes in the image as it was decoded, which has this `size`."""
-        height, width = self.annotations.sizes[index].tolist()
-        declared = (height, width) if height > 0 and width > 0 else size
-        if self.annotations.is_relative:
-            corners = corners * extent(declared)
-        elif declared is size and (count := overhanging(corners, extent(size)).sum()):
-            key = self.key(index)
-            reading.notices[f"boxes: {key}"] = f"{reach_outside(count)} That is so in {key!r}."
-        if declared == size:
-            return corners
-        turn = describe(io.BytesIO(file.data if isinstance(file, JpegJob) else file)).orientation
-        if turn <= 4 or declared != size[::-1]:
+        found = self.annotations
+        corners = found.corners[found.span(index)]
+        height, width = found.sizes[index].tolist()
+        declared = (height, width) if height > 0 and width > 0 else None
+        if not self.reader.options.exif_transpose and isinstance(file, JpegJob):
+            may_be_upright = found.drawn_upright or self._others_upright
+            if may_be_upright or declared not in (None, size):  # The job has no orientation then.
+                orientation = describe(io.BytesIO(file.data)).orientation
+        turn = 1 if orientation == 1 else self._turn(orientation, size, declared, len(corners) > 0)
+        drawn = size[::-1] if turn > 4 else size
+        may_be_swapped = found.drawn_upright and orientation > 4
+        if declared not in (None, drawn) and not (may_be_swapped and declared == drawn[::-1]):
             raise DataError(
                 f"its boxes are for an image of {height} x {width}, but it is {size[0]} x "
                 f"{size[1]}. If it was resized after it was labelled, scale the boxes too; if only "
                 "the declared size is wrong, correct that."
             )
-        if self.reader.options.exif_transpose:
-            reading.notices.setdefault(
-                "turned boxes",
-                f"The boxes of {self.key(index)!r} were drawn without its EXIF rotation, and are "
-                "turned with it. For square or upside-down photos the size cannot tell that, so "
-                "pass `exif_transpose=False` if all boxes were drawn so.",
+        if declared and orientation > 4 and found.are_stretched is not None:
+            scale = extent(drawn) / extent(declared)
+            corners = np.where(
+                found.are_stretched[found.span(index), None], corners * scale, corners
             )
-        else:
-            turn = _UNDONE.get(turn, turn)
-        return moved(corners, Geometry(declared, orientation=turn))[0]
+        if found.is_relative:
+            corners = corners * extent(drawn)
+        elif (found.drawn_upright or not declared) and (
+            count := overhanging(corners, extent(drawn)).sum()
+        ):
+            key = self.key(index)
+            reading.notices[f"boxes: {key}"] = f"{reach_outside(count)} That is so in {key!r}."
+        return corners if turn == 1 else moved(corners, Geometry(drawn, orientation=turn))[0]
+
+    def _turn(self, orientation: int, size: Size, declared: Size | None, has_boxes: bool) -> int:
+        """The orientation that makes the boxes fit the image as it was decoded."""
+        found, is_turned = self.annotations, self.reader.options.exif_transpose
+        upright = found.drawn_upright
+        if upright is None and not (orientation > 4 and declared and size[0] != size[1]):
+            upright = self._others_upright
+        if upright is None:
+            is_settled = self.is_turn_chosen or found.usually_upright or not has_boxes
+            return turn_of_labels(
+                "its boxes",
+                orientation,
+                size,
+                declared,
+                exif_transpose=is_turned,
+                is_chosen=is_settled,
+            )
+        if upright == is_turned:
+            return 1
+        return orientation if is_turned else undoing(orientation)
 
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
         return loaded[0], {BOXES[1]: loaded[1], CLASSES[1]: loaded[2]}, None
@@ -190,7 +226,14 @@ class Detection(Source):
 
     def cache_space(self) -> CacheSpace:
         space: CacheSpace = super().cache_space()  # type: ignore[assignment]
-        return space._replace(settings=(space.settings, self.role.value, self.kind))
+        found = self.annotations
+        turning = (
+            found.drawn_upright,
+            found.usually_upright,
+            self._others_upright,
+            self.is_turn_chosen,
+        )
+        return space._replace(settings=(space.settings, self.role.value, self.kind, turning))
 
     def cache_keys(self, indices: Array, reading: ReadContext) -> Sequence[bytes | None]:
         found = self.annotations
@@ -201,6 +244,8 @@ class Detection(Source):
             span = found.span(index)
             parts = found.corners[span], found.classes[span], found.sizes[index]
             content = b"".join(part.tobytes() for part in parts)
+            if found.are_stretched is not None:
+                content += found.are_stretched[span].tobytes()
             return b"%b %d" % (key, xxhash.xxh3_64_intdigest(content))
 
         keys = super().cache_keys(indices, reading)
@@ -218,6 +263,19 @@ class DetectionFiles(Detection, ImageSource):
 
     def content(self, index: int) -> bytes:
         return self.paths.read(index)
+
+    def _sampled_upright(self) -> bool | None:
+        sampled, headers = self.paths.spread(HEADER_SAMPLE), self.reader.headers
+        if len(sampled) != len(headers):  # It is not known which file was unreadable.
+            return None
+        told = {
+            size == [header.width, header.height]
+            for size, header in zip(self.annotations.sizes[sampled].tolist(), headers, strict=True)
+            if header.orientation > 4
+            and size[0] != size[1]
+            and {*size} == {header.height, header.width}
+        }
+        return told.pop() if len(told) == 1 else None
 
 
 class DetectionRecords(Detection, RecordSource):
@@ -259,7 +317,10 @@ def open_detection(
             storage_options=options.storage_options,
         )
         files, found = opener.open()
-        return DetectionFiles(files, ImageOptions(**decoding)).annotate(kind, found, options)
+        if kind == finding.COCO and found.is_relative:
+            kind = finding.FIFTYONE
+        source = DetectionFiles(files, ImageOptions(**decoding))
+        return source.annotate(kind, found, options, decoding)
     if options.images is not None or options.subset is not None:
         raise ArgumentError("Records hold their images, so they take no `images` and no `subset`.")
     opened = ShardSet(
@@ -271,4 +332,4 @@ def open_detection(
 def of_records(opened: ShardSet, options: BoxOptions, decoding: dict[str, Any]) -> Detection:
     found = records.read(opened, options.class_names, options.verbose)
     source = DetectionRecords(RecordColumns(opened), Selection(records.IMAGE), decoding)
-    return source.annotate(finding.RECORDS, found, options)
+    return source.annotate(finding.RECORDS, found, options, decoding)

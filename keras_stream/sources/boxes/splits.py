@@ -99,7 +99,7 @@ def has_only_images(path: Any, storage_options: Any) -> bool:
     if is_path and storage.is_folder(first):
 
         def has_boxes(name: str) -> bool:
-            return is_annotation(name) or name.lower().endswith((".yaml", ".yml", ".data"))
+            return is_annotation(name) or name.lower().endswith(yolo.DESCRIPTIONS)
 
         return not holds(storage, first, has_boxes)
     return first.lower().endswith(IMAGE_FILES.extensions)

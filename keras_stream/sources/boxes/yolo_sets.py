@@ -2,20 +2,20 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from posixpath import normpath
-from typing import Any
 
-from keras_stream._util.checks import counted, some_of
-from keras_stream.errors import ArgumentError, MissingFileError, warn
-from keras_stream.formats.boxes import yolo
-from keras_stream.formats.boxes.annotations import Annotations, Objects, bare_name
+from keras_stream._util.checks import some_of
+from keras_stream.errors import ArgumentError, DataError, MissingFileError, warn
+from keras_stream.formats.boxes import yolo, yolo_rows
+from keras_stream.formats.boxes.annotations import Annotations, Objects, bare_name, distinct_names
 from keras_stream.sources.boxes.box_files import (
     NAME_THE_IMAGES,
     BoxFiles,
     BoxSetOpener,
     NoBoxesError,
 )
+from keras_stream.sources.boxes.yolo_labels import LabelFiles
 from keras_stream.storage.split_names import split_of
 
 
@@ -56,9 +56,9 @@ class YoloOpener(BoxSetOpener):
                 f"{self.path!r} names {place!r}, which does not exist.", NAME_THE_IMAGES
             )
         if self.storage.is_folder(found or "."):
+            self._label_roots += yolo.label_folders(found)
             return self._listed(found)
-        self._is_listed = True
-        lines = self._lines(found)
+        lines = [line.replace("\\", "/") for line in self._lines(found)]
         starts = [os.path.dirname(found), *starts]
         listed = set(map(os.path.dirname, lines))
         folders = {folder: self._find(folder, starts) or folder for folder in listed}
@@ -66,14 +66,12 @@ class YoloOpener(BoxSetOpener):
             self.storage.join(folders[folder], name) for folder, name in map(os.path.split, lines)
         ]
 
-    def _images_of_user(self, places: list[str], starts: Sequence[str]) -> list[str]:
+    def _images_of_user(self, subset: str, places: list[str], starts: Sequence[str]) -> list[str]:
         """The images of the subset, in the user's folder, which may have the other subsets too."""
-        subset = self.subset or "train"
         folder = str(self.images)
         resolved = (self._find(place, starts) for place in places)
         lists = [path for path in resolved if path is not None]
         if lists and all(map(self.storage.is_file, lists)):
-            self._is_listed = True
             wanted = {bare_name(line) for path in lists for line in self._lines(path)}
             images = self._listed(folder, any_splits=True)
             found = [image for image in images if bare_name(image) in wanted]
@@ -91,98 +89,145 @@ class YoloOpener(BoxSetOpener):
             )
         return self._listed(folder)
 
-    def _described(self) -> tuple[yolo.Description, list[str]]:
-        """The description, and the folders at which its paths may start."""
-        facts = yolo.describe(self.storage.read(self.path), self.path)
-        return facts, [self._find(facts.root, [self._folder]) or self._folder, self._folder]
+    def _described(self, path: str) -> tuple[yolo.Description, list[str]]:
+        """A description, and the folders at which its paths may start."""
+        facts, folder = yolo.describe(self.storage.read(path), path), os.path.dirname(path)
+        return facts, [self._find(facts.root, [folder]) or folder, folder]
 
     def has(self, subset: str) -> bool:
         """Whether the description names images for this subset that exist."""
-        facts, starts = self._described()
+        facts, starts = self._described(self.path)
         return any(self._find(place, starts) for place in facts.places(subset))
 
     def open(self) -> BoxFiles:
-        self._is_listed = False
+        self._label_roots: list[str] = []
         if self._is_folder:
             return self._of_folder()
-        facts, starts = self._described()
-        places = facts.places(self.subset or "train")
+        facts, starts = self._described(self.path)
+        subset = self.subset or facts.usual_subset
+        places = facts.places(subset)
         if self.images:
-            images = self._images_of_user(places, starts)
+            images = self._images_of_user(subset, places, starts)
         else:
             images = [image for place in places for image in self._images_at(place, starts, facts)]
-        names = facts.names
-        if isinstance(names, str):
-            names = self._lines(self._find(names, starts) or names)
-        return self._boxes(images, map(yolo.label_files, images), names, facts.has_keypoints)
+        names = self._classes(facts, starts, [self._folder])
+        return self._boxes(images, yolo.label_folders, names, facts.after_box)
 
     def _of_folder(self) -> BoxFiles:
         self._refuse_subset()
         above, name = os.path.split(self.storage.identify(self.path))
         is_labels = "labels" in (name, os.path.basename(above))
-        usual = ["../images", f"../../images/{name}"] if is_labels else []
+        usual = ["../images", f"../../images/{name}", "../data"] if is_labels else []
         folder = self.images or next(filter(self._exists, map(self._near, usual)), self.path)
         images = self._listed(folder)
         start = len(self.storage.join(folder, ""))
-        stems = (os.path.splitext(image[start:])[0] for image in images)
-        files = ([self.storage.join(self.path, f"{stem}.txt")] for stem in stems)
-        if is_labels and (facts := self._described_above()):
-            return self._boxes(images, files, facts.names, facts.has_keypoints)
-        named = next(filter(self.storage.is_file, map(self._near, yolo.NAME_FILES)), None)
-        return self._boxes(images, files, self._lines(named) if named else None, False)
+        self._label_roots.append(self.path)
 
-    def _described_above(self) -> yolo.Description | None:
-        """The set that a folder of labels belongs to."""
-        for folder in map(self._near, ("..", "../..")):
-            with contextlib.suppress(OSError, ValueError):
-                (name,) = (
-                    entry for entry in self.storage.names_in(folder) if entry.endswith(".yaml")
+        def labels_of(images: str) -> list[str]:
+            return [os.path.dirname(self.storage.join(self.path, f"{images}/_"[start:]))]
+
+        is_of_split = is_labels and (name != "labels" or split_of(os.path.basename(above)))
+        near = list(map(self._near, ("", "..", "../..") if is_of_split else ("", "..")))
+        facts, starts = self._described_near(folder, near if is_labels else [])
+        names = self._classes(facts, starts, near)
+        return self._boxes(images, labels_of, names, facts.after_box if facts else 0)
+
+    def _described_near(
+        self, images: str, own_folders: list[str]
+    ) -> tuple[yolo.Description | None, list[str]]:
+        """The description that names these images, or else any in the set's `own_folders`."""
+
+        def names_images(facts: yolo.Description, starts: list[str]) -> bool:
+            places = (self._find(place, starts) for own in facts.subsets.values() for place in own)
+            found = {self.storage.identify(place) for place in places if place}
+            return self.storage.identify(images) in found
+
+        for folder in map(self._near, ("", "..", "../..")):
+            described = []
+            with contextlib.suppress(OSError):  # A folder above the set may be closed to us.
+                for name in sorted(self.storage.names_in(folder or ".")):
+                    if name.lower().endswith(yolo.DESCRIPTIONS) and not name.startswith("."):
+                        with contextlib.suppress(DataError):  # Other programs have such files too.
+                            described.append(self._described(self.storage.join(folder, name)))
+            sets = [pair for pair in described if pair[0].subsets]
+            naming = [pair for pair in sets if names_images(*pair)]
+            sets = naming or (sets if folder in own_folders else [])
+            if any(facts.names != sets[0][0].names for facts, _ in sets):
+                raise ArgumentError(
+                    f"{some_of(facts.path for facts, _ in sets)} have different classes for "
+                    f"{self.path!r}. As `annotations`, pass the one that is meant."
                 )
-                path = self.storage.join(folder, name)
-                facts = yolo.describe(self.storage.read(path), path)
-                if facts.subsets and isinstance(facts.names, list):
-                    return facts
-        return None
+            if sets:
+                return sets[0]
+        return None, []
+
+    def _classes(
+        self, facts: yolo.Description | None, starts: list[str], near: list[str]
+    ) -> dict[int, str]:
+        """The name for each number that the rows may have. It is empty if nothing tells."""
+        names = facts.names if facts else None
+        if isinstance(names, str):
+            path = self._find(names, starts) or names
+            names = yolo.listed_names(self._needed(path), path)
+        if names:
+            return dict(enumerate(names))
+        numbers = map(str, range(facts.class_count or 0 if facts else 0))
+        beside = next(filter(None, map(self._classes_in, near)), None)
+        return beside or dict(enumerate(self.class_names or numbers))
+
+    def _classes_in(self, folder: str) -> dict[int, str]:
+        paths = (self.storage.join(folder, name) for name in yolo.NAME_FILES)
+        path = next(filter(self.storage.has_optional, paths), None)
+        listed = dict(enumerate(yolo.listed_names(self.storage.read(path), path) if path else ()))
+        path = self.storage.join(folder, yolo.NOTES_FILE)
+        if not self.storage.has_optional(path):
+            return listed
+        noted = yolo.noted_names(self.storage.read(path), path)
+        # Users rename and add classes in the list, and leave the notes as they are.
+        is_edited = listed and not {*listed.values()} <= {*noted.values()}
+        return listed if is_edited and list(noted) == list(range(len(noted))) else noted
 
     def _boxes(
-        self, images: list[str], files: Iterable[list[str]], names: Any, has_keypoints: bool
+        self,
+        images: list[str],
+        labels_of: Callable[[str], list[str]],
+        names: dict[int, str],
+        after_box: int,
     ) -> BoxFiles:
-        listings: dict[str, set[str]] = {}
-
-        def is_there(path: str) -> bool:
-            folder, name = os.path.split(path)
-            if folder not in listings:
-                is_folder = self.storage.is_folder(folder or ".")
-                listings[folder] = set(self.storage.names_in(folder or ".") if is_folder else ())
-            return name in listings[folder]
-
-        found = [next(filter(is_there, candidates), None) for candidates in files]
-        if not any(found):
+        files = LabelFiles(self.storage, images, labels_of)
+        if not any(files.found):
             error = NoBoxesError(
                 f"No image of {self.path!r} has a file of boxes. They were looked for in "
-                f"{some_of(listings)}, under the image's name with .txt."
+                f"{some_of(files.searched)}, under the image's name with .txt."
             )
             error.images = images
             raise error
-        if None in found and not self._is_listed:
-            used = set(found)
-            texts = []
-            for folder, listing in listings.items():
-                used.update(self._near(name, folder) for name in yolo.NAME_FILES)
-                texts += [
-                    self.storage.join(folder, name) for name in listing if name.endswith(".txt")
-                ]
-            if unused := sorted(path for path in texts if path not in used):
-                warn(
-                    f"There is no file of boxes for {counted(found.count(None), 'image')}, "
-                    f"while {some_of(unused)} belong to no image. If those are their "
-                    "boxes, give each the name of its image, with .txt as its extension."
-                )
-        names = names or self.class_names
-        objects: list[Objects] = [
-            yolo.parse(content, path or "", len(names) if names else None, has_keypoints)
-            for content, path in zip(self._contents(found), found, strict=True)
+        without_file = self._without_file(files)
+        form, contents = yolo_rows.RowForm(after_box), self._contents(files.found)
+        if not after_box:
+            form, contents = yolo_rows.find_form(contents, self.path)
+        known = names or yolo_rows.ANY_CLASS
+        objects = [
+            yolo_rows.parse(content, path, known, form) if path else without_file
+            for content, path in zip(contents, files.found, strict=True)
         ]
-        count = 1 + max((number for image in objects for number in image.classes), default=0)
-        names = names or list(map(str, range(count)))
-        return self._files(images, ""), Annotations.of(objects, names, is_relative=True)
+        if not names:
+            count = 1 + max((number for image in objects for number in image.classes), default=0)
+            names = {number: str(number) for number in range(count)}
+        if max(names) != len(names) - 1 or min(names):  # Label Studio's numbers may have gaps.
+            places = {number: place for place, number in enumerate(names)}
+            objects = [it._replace(classes=[places[kind] for kind in it.classes]) for it in objects]
+        found = Annotations.of(objects, distinct_names(names), is_relative=True)
+        found.usually_upright = True
+        return self._files(images, ""), found
+
+    def _without_file(self, files: LabelFiles) -> Objects:
+        """An image with no file shows no objects, unless a misnamed file may be its own."""
+        if not (strays := files.strays(self._label_roots)):
+            return Objects()
+        if None not in files.found:
+            warn(f"Left out files of boxes that have no image, such as {some_of(strays)}.")
+        return Objects(
+            problem=f"there is no file of boxes, while {some_of(strays)} belong to no image. Name "
+            "each as its image or remove it, or give each image without objects an empty file"
+        )

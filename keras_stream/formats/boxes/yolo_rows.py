@@ -1,0 +1,149 @@
+"""The rows of YOLO's label files: a class, then a box or a polygon, and perhaps more."""
+
+import contextlib
+import itertools
+import math
+import re
+from collections.abc import Container, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_stream._util.trees import Array
+from keras_stream.errors import DataError
+from keras_stream.formats.boxes.annotations import MOST_CLASSES, Objects
+from keras_stream.formats.boxes.yolo import text_of
+
+ANY_CLASS = range(MOST_CLASSES)
+_LONG_ROW = re.compile(rb"^[ \t]*+(?:\S++[ \t]++){6}\S.*", re.MULTILINE)
+_ROWS_JUDGED = 500
+_FEWEST_TELLING_ROWS = 10
+_MOST_POINTS = 200
+_MOSTLY = 0.9
+_SLACK = 0.05
+
+
+class RowForm(NamedTuple):
+    """What the rows of a set hold that have more than five numbers after their class."""
+
+    after_box: int = 0
+    """How many numbers, such as those of keypoints, follow a box. With none, rows are polygons."""
+    are_scored: bool = False
+    """Whether each polygon is followed by a confidence."""
+
+
+def find_form(contents: Iterable[bytes], path: str) -> tuple[RowForm, Iterator[bytes]]:
+    """The form of a set that declares none, judged by its first long rows, and all `contents`."""
+    rest = iter(contents)
+    seen: list[bytes] = []
+    rows: list[list[float]] = []
+    for content in rest:
+        seen.append(content)
+        for row in _LONG_ROW.findall(content.replace(b"\r", b"\n")):
+            with contextlib.suppress(ValueError):  # `parse` tells of it.
+                values = list(map(float, row.split()[1:]))
+                if abs(sum(values)) < 1e30:
+                    rows.append(values)
+        if len(rows) >= _ROWS_JUDGED:
+            break
+    lengths = set(map(len, rows))
+    if len(lengths) == 1 and _start_with_boxes(np.array(rows[:_ROWS_JUDGED]), path):
+        form = RowForm(after_box=len(rows[0]) - 4)
+    else:
+        form = RowForm(are_scored=bool(rows) and all(length % 2 for length in lengths))
+    return form, itertools.chain(seen, rest)
+
+
+def _start_with_boxes(rows: Array, path: str) -> bool:
+    """Whether rows of one length are boxes with more numbers, and not polygons."""
+    centres, sides, after = rows[:, :2], rows[:, 2:4], rows[:, 4:]
+    is_box = ((sides > 0) & (abs(centres - 0.5) + sides / 2 <= 0.5 + _SLACK)).all(axis=1)
+    if is_box.mean() < _MOSTLY:
+        return False
+    count = after.shape[1]
+    if count % 3 == 0 and np.isin(after[:, 2::3], (0, 1, 2)).all():  # Each point's visibility.
+        return True
+    paired = after[:, : count - count % 2]
+    if ((paired == paired.round()) & ((paired == -1) | (paired >= 2))).any():
+        return True  # No polygon has the -1 of an absent point, or the number of a track.
+    points = paired.reshape(len(rows), -1, 2)
+    is_inside: Any = (abs(points - centres[:, None]) <= sides[:, None] * (0.5 + _SLACK)).all(axis=2)
+    is_marked = points.any(axis=2)
+    if not is_marked.any() or is_inside[is_marked].mean() < _MOSTLY:
+        return False
+    # As a corner of a polygon, a box's width and height lie far from the others, or make it cross.
+    is_far: Any = (abs(sides - centres) > sides / 2).any(axis=1)
+    outlines = np.concatenate([centres[:, None], sides[:, None], points[:, :_MOST_POINTS]], axis=1)
+    is_odd = [far or _crosses_itself(line) for far, line in zip(is_far, outlines, strict=True)]
+    if np.mean(is_odd) <= 0.5:
+        return False
+    if len(rows) < _FEWEST_TELLING_ROWS:
+        raise DataError(
+            f"The rows of {path!r} may be polygons, or boxes with {count // 2} points each. For "
+            f"boxes, add `kpt_shape: [{count // 2}, 2]` to the set's YAML file. For polygons, "
+            "repeat the first point at the end of one of them."
+        )
+    return True
+
+
+def _crosses_itself(outline: Array) -> bool:
+    edges = np.roll(outline, -1, axis=0) - outline
+    offsets = outline[None] - outline[:, None]
+    side = edges[:, None, 0] * offsets[..., 1] - edges[:, None, 1] * offsets[..., 0]
+    straddles = side * np.roll(side, -1, axis=1) < -1e-12
+    return bool((straddles & straddles.T).any())
+
+
+def parse(content: bytes, path: str, known: Container[int], form: RowForm) -> Objects:
+    """The boxes in one image's text file. `known` has the numbers of the classes."""
+    corners, classes = [], []
+    number = 1
+    try:
+        for number, line in enumerate(text_of(content).splitlines(), 1):  # noqa: B007
+            if not (words := line.split()):
+                continue
+            kind = float(words[0])
+            if not (kind.is_integer() and int(kind) in known):
+                raise ValueError(f"{kind:g} is not the number of one of the classes")
+            corners.append(_corners(_shape(words[1:], form)))
+            classes.append(int(kind))
+    except ValueError as error:
+        return Objects(problem=f"line {number} of {path!r} is no YOLO box ({error!s:.200})")
+    return Objects((0, 0), corners, classes)
+
+
+def has_boxes(content: bytes) -> bool:
+    """True if a text file starts with a row of any form."""
+    first = next(filter(None, map(bytes.split, content[:1000].splitlines())), [])
+    return bool(parse(b" ".join(first[:5]), "", ANY_CLASS, RowForm()).classes)
+
+
+def _shape(words: list[str], form: RowForm) -> list[float]:
+    """The numbers of a row's box or polygon, without what follows them."""
+    count = len(words)
+    if count < 4:
+        raise ValueError("expected a class and 4 numbers, or a class and the points of a polygon")
+    if form.after_box and count > 4:
+        if count - 4 not in (form.after_box, form.after_box + 1):
+            raise ValueError(f"expected {form.after_box} numbers after the box, found {count - 4}")
+        return list(map(float, words[:4]))
+    values = list(map(float, words))
+    if count % 2:
+        if count == 5 and words[0].isdigit() and not words[-1].isdigit():
+            raise ValueError("expected the box after the class, found a whole number between them")
+        last = values.pop()
+        is_confidence = (count == 5 or form.are_scored) and 0 <= last <= 1
+        if not (is_confidence or words[-1].isdigit()):
+            raise ValueError(f"its last number, {last:g}, is no confidence and no track's number")
+    return values
+
+
+def _corners(values: list[float]) -> tuple[float, ...]:
+    if not (min(values) > -1 and max(values) < 2 and math.isfinite(sum(values))):
+        odd = next(value for value in values if not -1 < value < 2)
+        raise ValueError(f"expected shares of the image from 0 to 1, found {odd:g}")
+    if len(values) > 4:
+        across, down = values[::2], values[1::2]
+        return min(across), min(down), max(across), max(down)
+    x, y, width, height = values
+    return x - width / 2, y - height / 2, x + width / 2, y + height / 2
