@@ -24,6 +24,7 @@ from keras_stream.media.image.files import HEADER_SAMPLE
 from keras_stream.media.image.following import sizes_of
 from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.options import IMAGE_OPTION_NAMES
+from keras_stream.media.image.overlay import Overlay
 from keras_stream.media.image.reader import LIBRARIES, ImageReader
 from keras_stream.parts import Part, Role
 from keras_stream.source import ReadContext
@@ -226,16 +227,28 @@ class Images(DecodedField):
         return self.reader.job_for(self.files.read(row))
 
     def decode(
-        self, pending: Any, index: int, reading: ReadContext, name: Namer, sizes: Sizes = None
+        self,
+        pending: Any,
+        index: int,
+        reading: ReadContext,
+        name: Namer,
+        sizes: Sizes = None,
+        overlay: Overlay | None = None,
     ) -> Any:
         if self.stored.default is not None and pending == b"":
             pixels = self.stored.default
         else:
-            if sizes is None:
-                pixels = self.reader.decode(pending, reading.notices, name)
+            if isinstance(self.reader, MaskReader):
+                mask = self.reader.decode_upright(pending, reading.notices, name)
+                pixels = self.reader.fit(
+                    (overlay.turned(mask, "the mask") if overlay else mask).pixels
+                )
             else:
                 decoded = self.reader.decode_upright(pending)
-                sizes.append(sizes_of(decoded, self.reader.options))
+                if sizes is not None:
+                    sizes.append(sizes_of(decoded, self.reader.options))
+                if overlay:
+                    overlay.start_from(pending, decoded)
                 pixels = self.reader.fit(decoded, reading.notices, name)
             if not self._is_resized and self.stored.size != (None, None):
                 self._check_size(pixels)
@@ -280,10 +293,16 @@ class ImageLists(Images):
         return [job for job in pending.flat if job is not None]
 
     def decode(
-        self, pending: Any, index: int, reading: ReadContext, name: Namer, sizes: Sizes = None
+        self,
+        pending: Any,
+        index: int,
+        reading: ReadContext,
+        name: Namer,
+        sizes: Sizes = None,
+        overlay: Overlay | None = None,
     ) -> Any:
         images = {
-            place: Images.decode(self, job, index, reading, name, sizes)
+            place: Images.decode(self, job, index, reading, name, sizes, overlay)
             for place, job in np.ndenumerate(pending)
             if job is not None
         }

@@ -32,6 +32,7 @@ from keras_stream.columns.whole_column import coded_column
 from keras_stream.errors import BAD_FILE, ArgumentError, DataError
 from keras_stream.media.image.following import RESIZE_LATER, Follower, follower_of
 from keras_stream.media.image.masks import MaskReader
+from keras_stream.media.image.overlay import Overlay
 from keras_stream.media.image.together import DecodesJpegs, PendingImages
 from keras_stream.media.random_windows import RANDOM_WINDOWS
 from keras_stream.parts import Role, Y, pads_left
@@ -77,6 +78,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
             self.class_names = {output: own for output, own in names.items() if own} or None
         else:
             self.class_names = names.get(1)
+        self._is_turn_chosen = "exif_transpose" in decoding
         self._use(built.fields)
 
     def _use(self, fields: Sample) -> None:
@@ -89,6 +91,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
         self.readers = {str(field.column): field.reader for field in images}
         """The reader of each column of images."""
         self._image_options = images[0].reader.options if images else None
+        self._masks = [field for field in images if isinstance(field.reader, MaskReader)]
         x = fields[0]
         self._x_is_one_image = self._media == images == [x] and not (x.list_shape or x.cast)
         self.has_work = bool(images)
@@ -156,14 +159,18 @@ class RowSource(LoadsBatches, DecodesJpegs):
 
     def _decode(self, index: int, row: Rows, files: dict[Media, Any], reading: ReadContext) -> Tree:
         sizes: list[Array] = []
+        overlay = None
+        if self._masks:
+            overlay = Overlay(self._masks[0].reader.options.exif_transpose, self._is_turn_chosen)
 
         def value(field: Any) -> Tree:
             if field not in files:
                 return field.first(row)
             try:
-                if field in self._leading:
+                if isinstance(field, Images):
+                    own_sizes = sizes if field in self._leading else None
                     return field.decode(
-                        files[field], index, reading, lambda: self.key(index), sizes
+                        files[field], index, reading, lambda: self.key(index), own_sizes, overlay
                     )
                 return field.decode(files[field], index, reading, lambda: self.key(index))
             except DataError as error:
@@ -335,6 +342,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
             return field.with_options(changes) if isinstance(field, DecodedField) else field
 
         source = copy.copy(self)
+        source._is_turn_chosen |= "exif_transpose" in changes
         source._use(map_leaves(changed, self.fields))
         return source
 
@@ -366,6 +374,8 @@ class RowSource(LoadsBatches, DecodesJpegs):
         space = self._stored_space()
         chosen, code = zip(*(field.decoding() for field in leaves(self.fields)), strict=True)
         is_random = any(field.reader.options.random_window for field in self._audio)
+        if self._masks:
+            chosen += (self._is_turn_chosen,)
         if self._follower is not None:
             chosen += ([(path, role.value) for path, role in self._follower.roles.items()],)
         return space._replace(

@@ -4,12 +4,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_stream.media.image import alpha
 from keras_stream.media.image.options import CHANNELS, ImageOptions
 
 # The EXIF block, with what comes before it, lies within this many bytes in practice.
 _HEAD_BYTES = 1 << 17
 _MOST_TAGS = 128
 _WEBP_EXIF = "The EXIF orientation of a WebP cannot be applied here. Send a JPEG or PNG."
+_CLEAR_GIF = "The clear ground of a GIF cannot be told from black here. Send a PNG."
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
@@ -27,7 +29,16 @@ def _decode(content: Any, options: ImageOptions, spec: Any) -> Any:
     orientation = _orientation(content, is_jpeg) if options.exif_transpose else tf.constant(1)
 
     def png(dtype: Any) -> Any:
-        return tf.cast(tf.io.decode_png(content, channels, dtype), tf.float32)
+        def plain() -> Any:
+            return tf.io.decode_png(content, channels, dtype)
+
+        def clear() -> Any:
+            rgba = tf.io.decode_png(content, 4, dtype)
+            return _without_alpha(rgba, channels, plain)
+
+        if channels not in (1, 3):
+            return tf.cast(plain(), tf.float32)
+        return tf.cast(tf.cond(_png_has_alpha(content), clear, plain), tf.float32)
 
     def any_png() -> Any:
         if spec.dtype != tf.float32:
@@ -41,8 +52,21 @@ def _decode(content: Any, options: ImageOptions, spec: Any) -> Any:
         flags = tf.io.decode_raw(tf.strings.substr(content + bytes(21), 20, 1), tf.uint8)[0]
         turned_webp &= (tf.bitwise.bitwise_and(flags, 8) > 0) & options.exif_transpose
         with tf.control_dependencies([tf.debugging.Assert(~turned_webp, [_WEBP_EXIF])]):
-            pixels = tf.io.decode_image(tf.identity(content), 3, depth, expand_animations=False)
-        return tf.cast(_with_channels(pixels, channels), tf.float32)
+            checked = tf.identity(content)
+
+        def decode(count: int) -> Any:
+            return tf.io.decode_image(checked, count, depth, expand_animations=False)
+
+        def plain() -> Any:
+            pixels = decode(3)
+            is_lost = _is_clear_gif(content) & (tf.reduce_max(pixels) == 0)
+            with tf.control_dependencies([tf.debugging.Assert(~is_lost, [_CLEAR_GIF])]):
+                return _with_channels(tf.identity(pixels), channels)
+
+        def clear() -> Any:
+            return decode(4) if channels in (0, 4) else _without_alpha(decode(4), channels, plain)
+
+        return tf.cast(tf.cond(_webp_has_alpha(content), clear, plain), tf.float32)
 
     def jpeg() -> Any:
         pixels = tf.image.convert_image_dtype(
@@ -63,6 +87,66 @@ def _decode(content: Any, options: ImageOptions, spec: Any) -> Any:
     if spec.dtype.is_integer:
         image = tf.clip_by_value(tf.round(image), 0, spec.dtype.max)
     return tf.ensure_shape(tf.cast(image, spec.dtype), spec.shape)
+
+
+def _bytes_at(content: Any, start: int, count: int) -> Any:
+    head = tf.strings.substr(content, 0, start + count) + bytes(start + count)
+    return tf.strings.substr(head, start, count)
+
+
+def _png_has_alpha(content: Any) -> Any:
+    """It may also be true without alpha, where a chunk happens to hold the name of another."""
+    has_band = tf.reduce_any(_bytes_at(content, 25, 1) == [b"\4", b"\6"])
+    header = tf.strings.split(tf.strings.substr(content, 0, _HEAD_BYTES), b"IDAT", 1)[0]
+    return has_band | (tf.size(tf.strings.split(header, b"tRNS", 1)) > 1)
+
+
+def _is_clear_gif(content: Any) -> Any:
+    pieces = tf.strings.split(tf.strings.substr(content, 0, _HEAD_BYTES), b"\x21\xf9\x04", 1)
+    flags = tf.io.decode_raw(_bytes_at(pieces[-1], 0, 1), tf.uint8)[0]
+    return (_bytes_at(content, 0, 3) == b"GIF") & (tf.size(pieces) > 1) & (flags % 2 == 1)
+
+
+def _webp_has_alpha(content: Any) -> Any:
+    form, flags = _bytes_at(content, 8, 8), tf.io.decode_raw(_bytes_at(content, 20, 5), tf.uint8)
+    is_flagged = tf.bitwise.bitwise_and(flags, 16) > 0
+    return ((form == b"WEBPVP8X") & is_flagged[0]) | ((form == b"WEBPVP8L") & is_flagged[4])
+
+
+def _without_alpha(rgba: Any, channels: int, plain: Any) -> Any:
+    """The rule of `alpha.on_a_ground`. `plain` decodes what is no drawing."""
+    top = rgba.dtype.max
+    pixels = tf.cast(rgba, tf.int64)
+    colour, opacity = pixels[..., :3], pixels[..., 3]
+    clear, solid = opacity == 0, opacity > top // 2
+    outline = hidden = brightness = tf.constant(0, tf.float64)
+    start, end, whole = slice(None, -alpha.REACH), slice(alpha.REACH, None), slice(None)
+    for near, far in ((start,), (end,)), ((whole, start), (whole, end)):
+        for inside, outside in (near, far), (far, near):
+            places = tf.where(solid[inside] & clear[outside])
+            ink, ground = (tf.gather_nd(colour[side], places) for side in (inside, outside))
+            is_hidden = tf.cast(tf.reduce_max(tf.abs(ink - ground), 1) <= top // 255, tf.float64)
+            outline += tf.cast(tf.size(is_hidden), tf.float64)
+            hidden += tf.reduce_sum(is_hidden)
+            brightness += tf.reduce_sum(is_hidden * tf.reduce_mean(tf.cast(ink, tf.float64), 1))
+    steps = tf.shape(clear) // alpha.GRID_SIDE + 1
+    grid = tf.cast(clear[:: steps[0], :: steps[1]], tf.float64)
+    hides_outline = (hidden > 0) & (hidden >= alpha.LEAST_HIDDEN * outline)
+    hides_outline &= tf.reduce_mean(grid) >= alpha.LEAST_CLEAR
+    is_plain = tf.reduce_all(colour == colour[0, 0]) & tf.reduce_any(opacity != opacity[0, 0])
+
+    def blended() -> Any:
+        first = tf.reduce_mean(tf.cast(colour[0, 0], tf.float64))
+        is_light = tf.where(is_plain, first, brightness / hidden) >= alpha.LIGHT_INK * top
+        ground = tf.cast(tf.where(is_light, 0, top), tf.int64)
+        share = opacity[..., None]
+        rgb = (colour * share + ground * (top - share) + top // 2) // top
+        return _with_channels(tf.cast(rgb, rgba.dtype), channels)
+
+    def dropped() -> Any:
+        return rgba[..., :3] if channels == 3 else plain()
+
+    return tf.cond(is_plain | hides_outline, blended, dropped)
 
 
 def _with_channels(rgb: Any, channels: int) -> Any:

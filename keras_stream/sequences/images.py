@@ -90,6 +90,7 @@ class ImageFolderSequence(FileSequence):
         dtype: Any = None,
         reduced_decode: bool = ImageOptions.reduced_decode,
         exif_transpose: bool = ImageOptions.exif_transpose,
+        first_frame: bool = ImageOptions.first_frame,
         max_pixels: int = ImageOptions.max_pixels,
         storage_options: dict[str, Any] | None = None,
         workers: Workers = Options.workers,
@@ -123,6 +124,7 @@ class ImageFolderSequence(FileSequence):
             dtype=dtype,
             reduced_decode=reduced_decode,
             exif_transpose=exif_transpose,
+            first_frame=first_frame,
             max_pixels=max_pixels,
             storage_options=storage_options,
             workers=workers,
@@ -220,7 +222,8 @@ class SegmentationSequence(StreamSequence):
         colors: For masks in colour: each class's (red, green, blue), a dict from colours to class
             numbers, or a function from int32 pixels of shape (height, width, 4) to class numbers.
         mask_threshold: Pixels brighter than this become 1, and the others 0. For masks of 0 and
-            255, pass 127.
+            255, pass 127. Pixels of `ignore_index` keep it, unless they are the white of such
+            masks.
         class_weight: A weight per class, as a list or dict. Batches then have per-pixel weights of
             shape (height, width). Classes that are not listed weigh 1.
         ignore_index: Pixels with this number count in no loss or metric, and padding gets it.

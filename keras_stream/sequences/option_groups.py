@@ -173,7 +173,11 @@ IMAGE = OptionGroup(
         ),
         "dtype": '`"uint8"`, `"uint16"` or `"float32"`. By default, the commonest among 64 files.',
         "reduced_decode": "Decode large JPEGs at 1/2, 1/4 or 1/8 size, never below `image_size`.",
-        "exif_transpose": "Apply the EXIF orientation.",
+        "exif_transpose": (
+            "Apply the EXIF orientation. With masks or boxes, passing it also says whether they "
+            "were drawn on the turned photo."
+        ),
+        "first_frame": "Read the first frame or page of a file with several, and do not refuse it.",
         "max_pixels": "Refuse larger images from their header.",
     },
 )

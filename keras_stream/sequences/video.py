@@ -42,8 +42,8 @@ class VideoFolderSequence(FileSequence):
     Args:
         directory: The folder.
         **options: The folder options, video options, file options and options of every sequence.
-            The image options apply to each frame, but for `dtype`, `reduced_decode` and
-            `exif_transpose`.
+            The image options apply to each frame, but for `dtype`, `reduced_decode`,
+            `exif_transpose` and `first_frame`.
 
     Example:
 

@@ -125,6 +125,7 @@ class MoreImageKeywords(FrameKeywords, total=False):
     dtype: Any
     reduced_decode: bool
     exif_transpose: bool
+    first_frame: bool
 
 
 class ImageKeywords(MoreImageKeywords, total=False):

@@ -117,8 +117,22 @@ def test_harmless_jpeg_oddities_are_read_but_cannot_hide_truncation(decode):
         (b"<!DOCTYPE html><html>404", "failed download"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC"),
+        (b"II*\0" + bytes(124) + b"DICM", "a DICOM file"),
+        (b"II*\0\x10\0\0\0CR\2\0", "RAW"),
+        (as_tiff(photo(), extratags=[(50706, "B", 4, (1, 4, 0, 0), True)]), "RAW"),
+        (b'<?xml version="1.0"?>\n<!-- a -->\n<svg>', "an SVG drawing"),
+        (b"8BPS\0\1", "PSD"),
+        (b"v/1\1", "OpenEXR"),
+        (bytes(imagecodecs.jpegxl_encode(photo())), "JPEG XL"),
+        *((encoded(photo(), name), name) for name in ("PDF", "QOI", "DDS", "PCX", "SGI")),
+        (encoded(photo(), "JPEG2000", no_jp2=True), "JPEG 2000"),
+        (encoded(photo(), "ICO"), "icon"),
+        (encoded(photo(), "EPS"), "PostScript"),
+        (encoded(np.ones((2, 2), "f4"), "PPM"), "PFM"),
+        (b'{"error": "not found"}', "JSON"),
         (b"\x1b[31mhello", r"starts with b'\\x1b"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_other_content_is_named(decode, content, cause):
     with pytest.raises(ValueError, match=cause):
@@ -166,26 +180,57 @@ def test_sixteen_bit_png_and_ppm_are_exact(decode):
         np.testing.assert_array_equal(decode(content), pixels, strict=True)
 
 
+def with_odd_files(folder, usual, odd, **options):
+    for number in range(5):
+        pixels = odd[None] if number > 2 else np.ones((1, 3), usual)
+        tifffile.imwrite(folder / f"{number}.tif", pixels)
+    return folder_of(folder, color_mode="grayscale", batch_size=1, **options)
+
+
 @pytest.mark.parametrize(
     ("usual", "odd", "options", "expected"),
     [
-        ("uint8", np.uint16([0, 257, 65535]), {}, np.uint8([0, 1, 255])),
-        ("uint16", np.uint8([0, 1, 255]), {}, np.uint16([0, 257, 65535])),
-        ("uint8", np.int16([-32768, 0, 32767]), {}, np.uint8([0, 128, 255])),
+        ("uint8", np.uint16([0, 257, 65535]), {"workers": 2}, np.uint8([0, 1, 255])),
+        ("uint16", np.uint8([0, 1, 255]), {"dtype": "uint16"}, np.uint16([0, 257, 65535])),
         ("uint8", np.uint16([0, 257, 65535]), {"dtype": "float32"}, np.float32([0, 1, 255])),
     ],
 )
 def test_other_depths_are_rescaled_with_one_warning(tmp_path, usual, odd, options, expected):
-    for number in range(5):
-        tifffile.imwrite(
-            tmp_path / f"{number}.tif", odd[None] if number > 2 else np.ones((1, 3), usual)
-        )
     with pytest.warns(ks.KerasStreamWarning, match=r"3.tif.*rescaled by range") as caught:
-        images = stacked(
-            folder_of(tmp_path, color_mode="grayscale", batch_size=1, workers=2, **options)
-        )
+        images = stacked(with_odd_files(tmp_path, usual, odd, **options))
     assert len(caught) == 1
     np.testing.assert_array_equal(images[4].ravel(), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        ("uint8", np.uint16([0, 1000, 4095])),
+        ("uint16", np.uint8([0, 1, 255])),
+        ("float32", np.uint8([0, 1, 255])),
+        ("int16", np.uint8([0, 1, 255])),
+        ("uint16", np.int16([-1000, 0, 1000])),
+        ("uint8", np.int32([0, 1, 256])),
+    ],
+)
+def test_a_depth_of_unknown_scale_names_dtype(tmp_path, usual, odd):
+    with pytest.raises(ValueError, match=r"3.tif.*dtype="):
+        stacked(with_odd_files(tmp_path, usual, odd))
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "dtype"),
+    [
+        ("uint16", np.int16([0, 1, 1000]), None),
+        ("int16", np.uint16([0, 1, 60000]), None),
+        ("uint8", np.int32([0, 1, 255]), None),
+        ("uint16", np.uint32([0, 1, 1000]), None),
+        ("uint16", np.int16([-1000, 0, 1000]), "float32"),
+    ],
+)
+def test_signed_and_wide_integers_keep_their_values(tmp_path, usual, odd, dtype):
+    images = stacked(with_odd_files(tmp_path, usual, odd, dtype=dtype))
+    assert images[4].ravel().tolist() == odd.tolist()
 
 
 def test_an_unexpected_float_file_names_dtype(tmp_path):
@@ -228,7 +273,6 @@ def test_resize_matches_tensorflow(interpolation, antialias):
         )
 
 
-@pytest.mark.filterwarnings("ignore:.*its picture is in the alpha channel")
 def test_pngsuite(public_data, decode):
     paths = sorted((public_data / "images/pngsuite").glob("*.png"))
     assert len(paths) > 160
@@ -240,7 +284,10 @@ def test_pngsuite(public_data, decode):
         ours = decode(path)
         assert ours.dtype == (np.uint16 if path.stem.endswith("16") else np.uint8)
         expected = tf.io.decode_png(path.read_bytes(), channels=3, dtype=ours.dtype.name)
-        np.testing.assert_array_equal(ours, expected, err_msg=path.name)
+        if path.name == "tm3n3p02.png":  # It is blue with four levels of alpha.
+            assert np.unique(ours[..., 0]).tolist() == [0, 85, 170, 255]
+        else:
+            np.testing.assert_array_equal(ours, expected, err_msg=path.name)
 
 
 def test_public_exif_photos(public_data):
@@ -252,23 +299,27 @@ def test_public_exif_photos(public_data):
         assert max(mean_difference(image, upright[0]) for image in upright) < 5
 
 
-@pytest.mark.filterwarnings("ignore:.*(only the first is|of which 3 are) read|.*without data")
-@pytest.mark.filterwarnings("ignore:.*its picture is in the alpha channel")
+@pytest.mark.filterwarnings("ignore:.*of which 3 are read|.*without data")
 def test_public_unusual_files(public_data, decode, tmp_path):
     paths = sorted((public_data / "images/unusual").iterdir())
     for path in paths:
-        ours = decode(path, color_mode=None)
+        ours = decode(path, color_mode=None, first_frame=True)
         if ours.dtype == np.uint8:
-            assert mean_difference(decode(path), by_pillow(path)) < 1, path.name
+            assert (
+                mean_difference(
+                    decode(path, color_mode="rgba", first_frame=True), by_pillow(path, "RGBA")
+                )
+                < 1
+            ), path.name
         else:
             expected = np.atleast_3d(tifffile.imread(path))
             expected = np.moveaxis(expected, 0, -1) if "planar" in path.name else expected
             np.testing.assert_array_equal(ours, expected, strict=True, err_msg=path.name)
     shutil.copytree(public_data / "images/unusual", tmp_path / "all")
     with pytest.warns(ks.KerasStreamWarning, match="rescaled"):
-        assert len(stacked(folder_of(tmp_path / "all", image_size=16, dtype="float32"))) == len(
-            paths
-        )
+        assert len(
+            stacked(folder_of(tmp_path / "all", image_size=16, dtype="float32", first_frame=True))
+        ) == len(paths)
 
 
 @pytest.mark.parametrize(
@@ -287,19 +338,47 @@ def test_a_cut_cmyk_jpeg_that_was_given_an_end_is_refused(decode):
         decode(content[: len(content) // 2] + b"\xff\xd9")
 
 
-def test_pages_and_frames_are_read_or_mentioned(decode):
+@pytest.mark.parametrize("format", ["TIFF", "GIF", "PNG", "WEBP", "AVIF"])
+def test_several_pages_or_frames_need_an_argument(decode, format):
     more = {"save_all": True, "append_images": [Image.new("L", (56, 40), n) for n in (1, 2)]}
-    stack = encoded(np.zeros((40, 56), np.uint8), "TIFF", **more)
-    assert decode(stack, color_mode=None)[0, 0].tolist() == [0, 1, 2]
-    for format in ("TIFF", "GIF", "PNG", "WEBP"):
-        with pytest.warns(ks.KerasStreamWarning, match="(pages|frames), and only the first"):
-            assert decode(encoded(photo(), format, "L", lossless=True, **more)).shape == (40, 56, 3)
-    with pytest.warns(ks.KerasStreamWarning, match="has 6 pages"):
-        decode(as_tiff(np.zeros((2, 3, 40, 56), np.uint8), imagej=True), color_mode=None)
-    with tifffile.TiffWriter(file := io.BytesIO()) as pyramid:
-        pyramid.write(photo(), metadata=None)
-        pyramid.write(photo(10, 14), subfiletype=1, metadata=None)
-    np.testing.assert_array_equal(decode(file.getvalue()), photo())
+    content = encoded(photo(), format, "L", lossless=True, **more)
+    with pytest.raises(ValueError, match=r"has 3 (pages|frames).*first_frame=True"):
+        decode(content)
+    assert mean_difference(decode(content, first_frame=True), by_pillow(content)) < 0.5
+
+
+@pytest.mark.parametrize("how", [{"imagej": True}, {"ome": True}, {"metadata": None}])
+def test_a_stack_is_read_as_bands_or_refused(decode, how):
+    stack = np.uint8([np.full((40, 56), number) for number in range(6)])
+    assert decode(as_tiff(stack, **how), color_mode=None)[0, 0].tolist() == list(range(6))
+    with pytest.raises(ValueError, match=r"has 6 pages.*color_mode=None"):
+        decode(as_tiff(stack, **how))
+    with pytest.raises(ValueError, match="has 6 pages"):
+        decode(as_tiff(stack.reshape(2, 3, 40, 56), imagej=True), color_mode=None)
+
+
+@pytest.mark.parametrize(
+    "pages",
+    [
+        [(40, {}), (10, {"subfiletype": 1})],
+        [(40, {}), (20, {}), (10, {})],
+        [(40, {}), (7, {})],
+        [(7, {"subfiletype": 1}), (40, {})],
+        [(40, {"subifds": 1}), (20, {"subfiletype": 1})],
+    ],
+)
+def test_pyramids_and_thumbnails_are_no_stack(decode, pages):
+    with tifffile.TiffWriter(file := io.BytesIO()) as writer:
+        for side, options in pages:
+            writer.write(photo(side, side), metadata=None, **options)
+    np.testing.assert_array_equal(decode(file.getvalue()), photo(40, 40))
+
+
+@pytest.mark.parametrize("orientation", [3, 6, 7])
+def test_a_cmyk_tiff_is_turned_only_on_request(decode, orientation):
+    content = encoded(photo(), "TIFF", "CMYK", tiffinfo={274: orientation})
+    np.testing.assert_array_equal(decode(content), by_pillow(content))
+    np.testing.assert_array_equal(decode(content, exif_transpose=False), photo())
 
 
 def test_a_fourth_band_that_is_no_alpha_is_mentioned(decode):
@@ -307,6 +386,9 @@ def test_a_fourth_band_that_is_no_alpha_is_mentioned(decode):
     assert decode(content, color_mode=None).shape == (8, 8, 4)
     with pytest.warns(ks.KerasStreamWarning, match="4 bands, of which 3"):
         decode(content)
+    unnamed = as_tiff(np.ones((8, 8, 4), np.uint8), photometric="minisblack", planarconfig="contig")
+    with pytest.raises(ValueError, match=r"which are RGB.*color_mode=None"):
+        decode(unnamed)
 
 
 @pytest.mark.parametrize(
@@ -319,6 +401,7 @@ def test_a_fourth_band_that_is_no_alpha_is_mentioned(decode):
     ],
     ids=["AVIF", "JPEG", "PGM", "plain PGM"],
 )
+@pytest.mark.filterwarnings("ignore:.*whether its compression is lossy")
 def test_ten_bits_are_kept(decode, tmp_path, encode):
     values = np.arange(1024, dtype=np.uint16).reshape(32, 32)
     content = bytes(encode(values))

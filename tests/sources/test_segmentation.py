@@ -1,8 +1,9 @@
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
-from PIL import Image
+from PIL import Image, ImageOps
 
 import keras_stream as ks
 from tests.support.helpers import photo, save_image
@@ -101,7 +102,7 @@ def test_stems_that_repeat_are_paired_by_subfolder(tmp_path):
 
 
 def test_a_mask_of_another_shape_is_named(tmp_path):
-    with pytest.raises(ValueError, match=r"mask is 56 x 40.*exif_transpose=False"):
+    with pytest.raises(ValueError, match=r"mask is 56 x 40, which does not fit"):
         pairs(tmp_path, MASK.T, 8)[0]
 
 
@@ -136,9 +137,13 @@ def test_a_threshold_suits_lossy_masks_but_not_class_numbers(tmp_path):
     for name in ("a.jpg", "a.webp"):
         found = numbers(pairs(tmp_path / name, SHAPE * 255, name=name, mask_threshold=127))
         np.testing.assert_array_equal(found, SHAPE)
-        with pytest.warns(ks.KerasStreamWarning, match="invents class numbers"):
-            pairs(tmp_path / name, SHAPE * 0, name=name)[0]
-    with pytest.warns(ks.KerasStreamWarning, match="leaves it empty"):
+        with pytest.raises(ValueError, match=r"invents classes.*mask_threshold=127"):
+            pairs(tmp_path / name, SHAPE * 255, name=name)[0]
+        with pytest.raises(ValueError, match=r"noise.*mask_threshold=127"):
+            pairs(tmp_path / name, SHAPE * 255, name=name, mask_threshold=0)[0]
+        with pytest.raises(ValueError, match="no `mask_threshold` tells"):
+            pairs(tmp_path / name, SHAPE * 0 + 1, name=name, mask_threshold=127)[0]
+    with pytest.raises(ValueError, match=r"leaves it empty.*mask_threshold=0"):
         pairs(tmp_path, SHAPE, mask_threshold=127)[0]
 
 
@@ -150,7 +155,7 @@ def test_a_mask_in_the_alpha_channel(tmp_path, colours):
     found = numbers(pairs(tmp_path, mask, colors=lambda rgba: rgba[..., 3] > 0))
     np.testing.assert_array_equal(found, SHAPE)
     mask[0, 0, :-1] = 1
-    with pytest.warns(ks.KerasStreamWarning, match="differ only in alpha"):
+    with pytest.raises(ValueError, match=r"differ only in alpha.*colors="):
         pairs(tmp_path, mask)[0]
     mask[..., :-1] = SHAPE[..., None]  # A clear background loses nothing.
     np.testing.assert_array_equal(numbers(pairs(tmp_path, mask)), SHAPE)
@@ -163,8 +168,6 @@ def test_stored_numbers_in_less_usual_files(tmp_path):
     files[1][0].write_bytes(b"P5 56 40 3\n" + (MASK % 4).tobytes())
     found = numbers(ks.SegmentationSequence(*files, None, workers=0))
     np.testing.assert_array_equal(found, MASK % 4)
-    with pytest.warns(ks.KerasStreamWarning, match="differ from its grey values"):
-        pairs(tmp_path / "gif", SHAPE * 7, name="a.gif")[0]
 
 
 def numbered_files(folder, names):
@@ -217,13 +220,117 @@ def test_a_bmp_with_8_bits_and_a_palette_of_black_and_white(tmp_path):
 
 
 def test_a_threshold_hides_neither_classes_nor_pixels_to_ignore(tmp_path):
-    with pytest.warns(ks.KerasStreamWarning, match="up to 3.*leaves it empty"):
+    with pytest.raises(ValueError, match=r"up to 3.*leaves it empty"):
         pairs(tmp_path, SHAPE * 3, mask_threshold=127)[0]
-    with pytest.warns(ks.KerasStreamWarning, match="pixels of `ignore_index`"):
-        pairs(tmp_path, MASK, mask_threshold=0, ignore_index=255)[0]
+    found = numbers(pairs(tmp_path, MASK, mask_threshold=0, ignore_index=255))
+    np.testing.assert_array_equal(found, np.where(MASK == 2, 1, MASK), strict=True)
+    trimap = np.uint8([0, 255, 128])[MASK % 3]
+    _, y, weights = pairs(tmp_path, trimap, mask_threshold=127, ignore_index=128)[0]
+    np.testing.assert_array_equal(y[0, ..., 0], np.where(trimap == 255, 1, trimap))
+    np.testing.assert_array_equal(weights[0], trimap != 128)
+    white_is_the_class = {"mask_threshold": 127, "ignore_index": 255}
+    np.testing.assert_array_equal(
+        numbers(pairs(tmp_path, SHAPE * 255, **white_is_the_class)), SHAPE
+    )
+    with pytest.raises(ValueError, match=r"ignore_index=-1.*mask_threshold=0"):
+        pairs(tmp_path, MASK, **white_is_the_class)[0]
 
 
-def test_a_picture_that_is_only_in_the_alpha_channel(tmp_path):
-    save_image(tmp_path / "a.png", np.dstack([SHAPE * 0] * 3 + [SHAPE * 255]))
-    with pytest.warns(ks.KerasStreamWarning, match="picture is in the alpha channel"):
-        ks.ImageListSequence([tmp_path / "a.png"], workers=0)[0]
+def test_classes_that_differ_in_the_level_of_alpha_are_refused(tmp_path):
+    soft = np.dstack([(MASK > 0) * np.uint8(255), MASK])
+    with pytest.raises(ValueError, match="differ only in alpha"):
+        pairs(tmp_path, soft)[0]
+    np.testing.assert_array_equal(numbers(pairs(tmp_path, soft, mask_threshold=127)), MASK > 0)
+
+
+def test_only_lossless_compression_gives_class_numbers(tmp_path):
+    files = [save_image(tmp_path / "a.png", photo())], [tmp_path / "masks" / "a.png"]
+    save_image(files[1][0], MASK, format="WEBP", lossless=True, icc_profile=bytes(1 << 17))
+    np.testing.assert_array_equal(numbers(ks.SegmentationSequence(*files, None, workers=0)), MASK)
+    for options in {"format": "TIFF", "compression": "jpeg"}, {"format": "WEBP", "xmp": b"VP8L"}:
+        save_image(files[1][0], MASK, **options)
+        with pytest.raises(ValueError, match="invents classes"):
+            ks.SegmentationSequence(*files, None, workers=0)[0]
+
+
+def test_a_gif_whose_writer_numbered_it_anew_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"numbered anew.*colors=lambda rgba: rgba\[..., 0\]"):
+        pairs(tmp_path, SHAPE * 7, name="a.gif")[0]
+    by_grey = pairs(tmp_path, SHAPE * 7, name="a.gif", colors=lambda rgba: rgba[..., 0])
+    np.testing.assert_array_equal(numbers(by_grey), SHAPE * 7)
+    with pytest.raises(ValueError, match=r"numbered anew.*colors="):
+        pairs(tmp_path, paletted(SHAPE * 7), name="a.gif")[0]
+    np.testing.assert_array_equal(numbers(pairs(tmp_path, SHAPE * 255, name="a.gif")), SHAPE)
+    save_image(tmp_path / "masks/a.gif", paletted(), optimize=False)
+    whole = ks.SegmentationSequence(tmp_path / "images", tmp_path / "masks", None, workers=0)
+    np.testing.assert_array_equal(numbers(whole), MASK)
+
+
+@pytest.mark.parametrize("colours", [COLOURS[:3], np.uint8([[0] * 3, [3] * 3, [7] * 3])])
+def test_palettes_that_number_a_class_differently_are_refused(tmp_path, colours):
+    def open_masks(palettes, **options):
+        for number, used in enumerate(palettes):
+            mask = Image.fromarray(SHAPE)
+            mask.putpalette(colours[used].tobytes())
+            save_image(tmp_path / "masks" / f"{number}.png", mask)
+            save_image(tmp_path / "images" / f"{number}.png", photo())
+        folders = tmp_path / "images", tmp_path / "masks"
+        return ks.SegmentationSequence(*folders, None, shuffle=False, workers=0, **options)
+
+    assert open_masks([[0, 1], [0, 1, 2]])[0][1].max() == 1
+    with pytest.raises(ValueError, match=r"different palettes.*colors="):
+        open_masks([[0, 2], [0, 1, 2]])
+    masks = open_masks([[0, 2], [0, 1, 2]], colors=colours)[0][1]
+    assert masks.max(axis=(1, 2, 3)).tolist() == [2, 1]
+
+
+def open_pair(kind, image, mask, **options):
+    options |= {"image_size": None, "color_mode": "grayscale", "workers": 0}
+    if kind == "masks":
+        return ks.SegmentationSequence([image], [mask], **options)
+    if kind == "pictures":
+        return ks.ImageListSequence([image], [str(mask)], label_mode="image", **options)
+    table = pd.DataFrame({"image": [image.read_bytes()], "mask": [mask.read_bytes()]})
+    return ks.TableSequence(table, "image", "mask", masks=["mask"], verbose=False, **options)
+
+
+@pytest.mark.parametrize("kind", ["masks", "pictures", "table"])
+@pytest.mark.parametrize("width", [16, 24])
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_a_mask_lies_on_its_turned_photo_or_is_refused(tmp_path, orientation, width, kind):
+    stored = np.zeros((16, width), np.uint8)
+    stored[:8, :4] = 255
+    exif = Image.Exif()
+    exif[274] = orientation
+    image = tmp_path / "a.jpg"
+    save_image(image, stored, exif=exif, quality=95)
+    shown = np.uint8(np.array(ImageOps.exif_transpose(Image.open(image))) > 127) * 255
+    mask = tmp_path / "masks" / "a.png"
+
+    def check(**options):
+        x, y = open_pair(kind, image, mask, **options)[0]
+        np.testing.assert_array_equal(x > 127, y > 127)
+
+    for drawn, was_turned in (stored, False), (shown, True):
+        save_image(mask, drawn)
+        check(exif_transpose=was_turned)
+        if orientation > 4 and width != 16:
+            check()
+            check(exif_transpose=not was_turned)
+        else:
+            with pytest.raises(ValueError, match=r"exif_transpose=True.*exif_transpose=False"):
+                check()
+    save_image(mask, stored, exif=exif)
+    check()
+
+
+def test_views_keep_what_was_said_about_the_turn(tmp_path):
+    exif = Image.Exif()
+    exif[274] = 3
+    files = (
+        [save_image(tmp_path / "a.jpg", photo(), exif=exif)],
+        [save_image(tmp_path / "a.png", MASK)],
+    )
+    chosen = ks.SegmentationSequence(*files, None, workers=0).with_options(exif_transpose=True)
+    for view in chosen, chosen.like(*files):
+        np.testing.assert_array_equal(numbers(view), MASK)

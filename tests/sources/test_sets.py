@@ -159,7 +159,9 @@ def test_like_has_the_options_of_a_view_and_the_users_class(animals, tmp_path):
 def test_like_keeps_the_depth_of_images(tmp_path):
     save_image(tmp_path / "train/a/0.png", flat(257, np.uint16))
     save_image(tmp_path / "test/a/0.png", flat(1))
-    for dtype in (None, "float32"):
+    with pytest.raises(ValueError, match='dtype="uint16"'):
+        ks.ImageFolderSequence.splits(tmp_path, **SMALL)["test"][0]
+    for dtype in ("uint16", "float32"):
         sets = ks.ImageFolderSequence.splits(tmp_path, dtype=dtype, **SMALL)
         with pytest.warns(ks.KerasStreamWarning, match="rescaled"):
             np.testing.assert_array_equal(sets["test"][0][0], sets["train"][0][0], strict=True)

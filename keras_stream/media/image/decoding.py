@@ -7,7 +7,7 @@ import itertools
 import math
 import re
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 import cv2
@@ -17,8 +17,10 @@ import numpy as np
 from keras_stream._util.contents import DAMAGE, may_be_damaged
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, Fix, KerasStreamError, blames_sample
-from keras_stream.media.image import jpeg, jpeg_damage, kernel, png
+from keras_stream.media.image import jpeg, jpeg_damage, kernel, palettes, png
+from keras_stream.media.image.alpha import straightened
 from keras_stream.media.image.geometry import turn_upright
+from keras_stream.media.image.orientation import undoing
 from keras_stream.media.image.signatures import HEAD_BYTES, format_of
 from keras_stream.media.image.signatures import sniff as sniff
 from keras_stream.media.image.tiff import Tiff
@@ -30,8 +32,9 @@ _UINT16 = np.dtype(np.uint16)
 
 # Topics of remarks that a reader may settle by itself.
 STRETCHED = "stretched"
-LOSSY = "lossy"
 FOURTH_BAND = "fourth band"
+UNNAMED_BANDS = "unnamed bands"
+SEVERAL = "several"
 
 
 class ImageInfo(NamedTuple):
@@ -42,6 +45,8 @@ class ImageInfo(NamedTuple):
     width: int
     dtype: np.dtype[Any]
     orientation: int
+    palette: bytes = b""
+    """That of a PNG whose pixels are indices."""
 
 
 class DecodedImage(NamedTuple):
@@ -59,6 +64,11 @@ class DecodedImage(NamedTuple):
     full_size: tuple[int, int] | None = None
     """The height and width in the file, where the pixels may have been decoded at a smaller one."""
 
+    @property
+    def size(self) -> tuple[int, ...]:
+        """The height and width in the file."""
+        return self.full_size or self.pixels.shape[:2]
+
     def upright(self) -> "DecodedImage":
         turn = self.orientation
         if turn == 1:
@@ -68,6 +78,12 @@ class DecodedImage(NamedTuple):
         if size is not None and turn > 4:
             size = size[::-1]
         return self._replace(pixels=turn_upright(self.pixels, turn), gaps=gaps, full_size=size)
+
+    def check_is_single(self, first_frame: bool, *fixes: Fix) -> None:
+        """Refuse a stack or an animation, unless its first image was asked for."""
+        if SEVERAL in self.remarks and not first_frame:
+            first = Fix("first_frame", "True", "to read only the first")
+            raise DataError(f"the file {self.remarks[SEVERAL]}", *fixes, first)
 
     def tell(self, notices: dict[str, str], name: Callable[[], str], *topics: str) -> None:
         """Pass on the remarks, except those on these topics. Each damaged file is named."""
@@ -95,10 +111,11 @@ def describe(file: BinaryIO) -> ImageInfo:
             tiff = Tiff(file)
             return ImageInfo(kind, tiff.height, tiff.width, tiff.dtype, tiff.orientation)
         if kind == "PNG":
-            width, height, bits = struct.unpack_from(">IIB", head, 16)
-            chunks = itertools.takewhile(lambda chunk: chunk[0] != b"IDAT", _png_chunks(file))
-            orientation = _png_orientation(file, chunks)
-            return ImageInfo(kind, height, width, _UINT16 if bits == 16 else _UINT8, orientation)
+            width, height, bits, colour_type = struct.unpack_from(">IIBB", head, 16)
+            chunks = list(itertools.takewhile(lambda it: it[0] != b"IDAT", png.chunks_in(file)))
+            palette = png.content_of(b"PLTE", file, chunks) if colour_type == 3 else b""
+            dtype = _UINT16 if bits == 16 else _UINT8
+            return ImageInfo(kind, height, width, dtype, png.orientation_in(file, chunks), palette)
         head = file.read(1 << 16)
         file.seek(0)
         image = _open_with_pillow(kind, file)
@@ -119,6 +136,23 @@ def _damaged(kind: str, error: Exception) -> DataError:
 
 def _orientation_of(image: Any) -> int:
     return jpeg.exif_orientation(image.info.get("exif", b"").removeprefix(b"Exif\0\0"))
+
+
+def is_lossy(data: bytes) -> bool | None:
+    """Whether the compression of a sound file changes values; `None` if its header does not say."""
+    kind = format_of(data)
+    if kind == "JPEG":
+        return not jpeg.read_header(data).is_lossless
+    if kind == "TIFF":
+        tiff = Tiff(io.BytesIO(data))
+        return None if tiff.may_be_lossy else tiff.is_lossy
+    if kind == "WebP":
+        at = 12
+        while (name := data[at : at + 4]) not in (b"VP8 ", b"VP8L", b""):
+            size = 16 if name == b"ANMF" else int.from_bytes(data[at + 4 : at + 8], "little")
+            at += 8 + size + size % 2  # A frame has its chunks after 16 bytes.
+        return name != b"VP8L"
+    return None if kind == "AVIF" else False
 
 
 def decode_file(
@@ -179,9 +213,9 @@ def decode_jpeg(
             return _decode_with_pillow("JPEG", content, max_pixels=None, keep_indices=False).pixels
         return pixels
 
-    remarks = {LOSSY: "JPEG"} if keep_indices and not header.is_lossless else {}
     if (pixels := jpeg.decode(data, header, grey, reduction)) is not None:
-        return DecodedImage(pixels, header.orientation, remarks=remarks)
+        return DecodedImage(pixels, header.orientation)
+    remarks = {}
     with _as_damage("JPEG"):
         tidy, doubt = jpeg_damage.inspect(data, header, leniently)
         if doubt:
@@ -206,33 +240,11 @@ def check_pixel_limit(height: int, width: int, bands: int, max_pixels: int) -> N
         raise DataError(f"the image is {height} x {width} pixels; its header is damaged.")
 
 
-def _png_chunks(file: BinaryIO) -> Iterator[tuple[bytes, int, int]]:
-    """Each chunk's name, and where the chunk starts and ends."""
-    at = 8
-    name = b""
-    while name != b"IEND":
-        file.seek(at)
-        if len(start := file.read(12)) < 12:
-            raise DataError("the PNG is truncated or damaged: it has no end.")
-        length, name = struct.unpack_from(">I4s", start)
-        end = at + length + 12
-        yield name, at, end
-        at = end
-
-
-def _png_orientation(file: BinaryIO, chunks: Iterable[tuple[bytes, int, int]]) -> int:
-    for name, start, end in chunks:
-        if name == b"eXIf":
-            file.seek(start + 8)
-            return jpeg.exif_orientation(file.read(end - start - 12).removeprefix(b"Exif\0\0"))
-    return 1
-
-
 def _decode_png(data: bytes, max_pixels: int, keep_indices: bool) -> DecodedImage:
     width, height, bits, colour_type = struct.unpack_from(">IIBB", data, 16)
     check_pixel_limit(height, width, 1, max_pixels)
     file = io.BytesIO(data)
-    chunks = list(_png_chunks(file))
+    chunks = list(png.chunks_in(file))
     if keep_indices and colour_type == 3:  # Pillow refuses a large profile or text.
         bare = [data[start:end] for name, start, end in chunks if name in _PNG_PIXEL_CHUNKS]
         pixels = _decode_with_pillow("PNG", b"".join([data[:8], *bare]), max_pixels, True).pixels
@@ -241,25 +253,25 @@ def _decode_png(data: bytes, max_pixels: int, keep_indices: bool) -> DecodedImag
         if keep_indices and bits < 8:
             pixels = pixels // (255 // ((1 << bits) - 1))
     counts = (data[start + 8 : start + 12] for name, start, _ in chunks if name == b"acTL")
-    remarks = _first_of(int.from_bytes(next(counts, b"")), "frames")
-    return DecodedImage(pixels, _png_orientation(file, chunks), remarks=remarks)
+    remarks = _several(int.from_bytes(next(counts, b"")), "frames")
+    return DecodedImage(pixels, png.orientation_in(file, chunks), remarks=remarks)
 
 
-def _first_of(count: int, parts: str, fix: str = "") -> dict[str, str]:
-    """A remark that only the first of several frames or pages is read, if there are several."""
-    return {parts: f"has {count:,} {parts}, and only the first is read.{fix}"} if count > 1 else {}
+def _several(count: int, parts: str) -> dict[str, str]:
+    return {SEVERAL: f"has {count:,} {parts}; expected one image."} if count > 1 else {}
 
 
 def _decode_tiff(data: bytes, max_pixels: int, all_bands: bool, keep_indices: bool) -> DecodedImage:
     tiff = Tiff(io.BytesIO(data), all_bands)
     check_pixel_limit(tiff.height, tiff.width, tiff.bands, max_pixels)
-    as_bands = " With `color_mode=None`, grey pages of one size are read as bands."
-    remarks = _first_of(tiff.unread_pages + 1, "pages", "" if keep_indices else as_bands)
-    if keep_indices and tiff.is_lossy:
-        remarks[LOSSY] = "TIFF"
-    if tiff.needs_pillow:  # It turns the image upright itself.
-        return _decode_with_pillow("TIFF", data, max_pixels, keep_indices)._replace(remarks=remarks)
+    remarks = _several(tiff.unread_pages + 1, "pages")
+    if tiff.needs_pillow:
+        upright = _decode_with_pillow("TIFF", data, max_pixels, keep_indices).pixels
+        stored = turn_upright(upright, undoing(tiff.orientation))
+        return DecodedImage(stored, tiff.orientation, remarks=remarks)
     pixels = tiff.pixels(keep_indices)
+    if tiff.is_premultiplied and not (all_bands or keep_indices):
+        pixels = straightened(pixels)
     gaps = None
     if not keep_indices and (marked := tiff.gaps(pixels)):
         gaps, nodata = marked
@@ -268,7 +280,8 @@ def _decode_tiff(data: bytes, max_pixels: int, all_bands: bool, keep_indices: bo
             "`image_size`, but any later resizing blends it in. Replace it in `transform`."
         )
     if tiff.bands == 4 and not (tiff.has_alpha or keep_indices):
-        remarks[FOURTH_BAND] = "has 4 bands, of which 3 are read. Pass `color_mode=None` for all."
+        topic = FOURTH_BAND if tiff.is_rgb else UNNAMED_BANDS
+        remarks[topic] = "has 4 bands, of which 3 are read. Pass `color_mode=None` for all."
     colour_bands = tiff.bands in (1, 3, 4) or (tiff.bands == 2 and tiff.has_alpha)
     return DecodedImage(pixels, tiff.orientation, colour_bands, remarks, gaps)
 
@@ -303,7 +316,7 @@ def _decode_avif(data: bytes, max_pixels: int) -> DecodedImage:
     image = _open_with_pillow("AVIF", io.BytesIO(data))
     check_pixel_limit(image.height, image.width, 1, max_pixels)
     pixels = np.atleast_3d(imagecodecs.avif_decode(data, index=0, numthreads=1))
-    return DecodedImage(pixels, _orientation_of(image), remarks=_first_of(image.n_frames, "frames"))
+    return DecodedImage(pixels, _orientation_of(image), remarks=_several(image.n_frames, "frames"))
 
 
 def _stretched(decoded: DecodedImage, top: int) -> DecodedImage:
@@ -334,7 +347,7 @@ def _decode_with_pillow(
     image = _open_with_pillow(kind, io.BytesIO(data))
     if max_pixels is not None:
         check_pixel_limit(image.height, image.width, 1, max_pixels)
-    remarks = {} if kind in ("JPEG", "TIFF") else _first_of(getattr(image, "n_frames", 1), "frames")
+    remarks = {} if kind in ("JPEG", "TIFF") else _several(getattr(image, "n_frames", 1), "frames")
     if kind == "BMP" and image.mode in ("1", "L"):  # Pillow judges the depth by a grey palette.
         grey: Any = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_GRAYSCALE)
         return DecodedImage(grey[..., None] // (255 if keep_indices and image.mode == "1" else 1))
@@ -342,24 +355,8 @@ def _decode_with_pillow(
     if keep_indices and image.mode in ("P", "1"):
         pixels = np.array(image).astype(np.uint8)
         if kind == "GIF":
-            remarks |= _renumbered(pixels, np.array(image.convert("RGB")))
+            remarks |= palettes.renumbered(pixels, image.getpalette())
     else:
         mode = "L" if image.mode in ("1", "L") else "RGB"
         pixels = np.array(image.convert("RGBA" if image.has_transparency_data else mode))
-    if keep_indices and kind == "WebP" and b"VP8L" not in data[: 1 << 16]:
-        remarks[LOSSY] = kind
     return DecodedImage(np.atleast_3d(pixels), _orientation_of(image), remarks=remarks)
-
-
-def _renumbered(indices: Array, colours: Array) -> dict[str, str]:
-    """A remark if a grey GIF's indices are not its grey values, as saving may cause.
-
-    Black and white may be 0 and 1.
-    """
-    grey = colours[..., 0]
-    if (colours != grey[..., None]).any() or ((grey == indices) | (grey == 255 * indices)).all():
-        return {}
-    return {
-        "renumbered": "is a GIF whose palette indices, which are read, differ from its grey "
-        "values. If those are the classes, save masks as PNG."
-    }

@@ -14,14 +14,26 @@ from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.media.image.decoding import (
     FOURTH_BAND,
-    LOSSY,
+    SEVERAL,
     STRETCHED,
+    UNNAMED_BANDS,
+    DecodedImage,
     ImageInfo,
     decode_file,
-    sniff,
+    is_lossy,
 )
 from keras_stream.media.image.options import ImageOptions, fit_to_size, size_facts
+from keras_stream.media.image.palettes import RENUMBERED, disagreement
 from keras_stream.parts import NO_CLASS
+
+_MOST_CLASSES = 32
+"""A mask with no higher value holds class numbers, and one with a higher may be a picture."""
+_MOST_NOISE = 3
+"""What lossy compression makes of a mask of 0 and 1."""
+_RINGING = 1 / 8
+"""The share of white that lossy compression puts beside an edge."""
+_USE_ALPHA = Fix("colors", "lambda rgba: rgba[..., 3] > 0", "or the like, to use the alpha")
+_USE_COLOURS = Fix("colors", "[(red, green, blue), ...]", "with the colour of each class")
 
 
 def _code(colours: Array) -> Array:
@@ -131,6 +143,8 @@ class MaskReader:
 
     def _use(self, options: ImageOptions) -> None:
         self.options = options
+        if self._keeps_numbers and (kind := disagreement(info.palette for info in self.headers)):
+            raise _renumbered("The masks have different palettes, as if their colours were", kind)
         numbers = [self.void if options.pad_to_aspect_ratio else self._ignore_index or 0]
         if self.colours is not None:
             numbers += self.colours.numbers.tolist()
@@ -152,41 +166,91 @@ class MaskReader:
     def job_for(self, data: bytes) -> Any:
         return data
 
-    def decode(self, data: bytes, notices: dict[str, str], name: Callable[[], str]) -> Array:
-        return self.fit(self.decode_stored(data, notices, name))
-
-    def decode_stored(self, data: bytes, notices: dict[str, str], name: Callable[[], str]) -> Array:
+    def decode_upright(
+        self, data: bytes, notices: dict[str, str], name: Callable[[], str]
+    ) -> DecodedImage:
+        """The pixels that `fit` takes. It refuses a file whose classes would not come out whole."""
         decoded = decode_file(data, self.options.max_pixels, keep_indices=self._keeps_numbers)
-        pixels = (decoded.upright() if self.options.exif_transpose else decoded).pixels
-        decoded.tell(notices, name, LOSSY, STRETCHED, FOURTH_BAND, "nodata")
-        if not (decoded.colour_bands or isinstance(self.colours, ColourRule)):
+        if self.options.exif_transpose:
+            decoded = decoded.upright()
+        pixels = decoded.pixels
+        decoded.check_is_single(self.options.first_frame)
+        if kind := decoded.remarks.get(RENUMBERED):
+            raise _renumbered("the mask is a GIF whose colours may have been", kind)
+        decoded.tell(notices, name, SEVERAL, STRETCHED, FOURTH_BAND, UNNAMED_BANDS, "nodata")
+        if isinstance(self.colours, ColourRule):
+            return decoded
+        if not decoded.colour_bands:
             raise DataError(f"the mask has {pixels.shape[2]} bands; expected one, or colours.")
-        problem = None
-        if kind := decoded.remarks.get(LOSSY):
-            problem = (
-                f"is a {kind}, whose compression invents class numbers along edges. Save masks as "
-                "PNG, or pass `mask_threshold` if there are two classes."
+        _check_alpha(pixels, may_be_soft=self._threshold is not None)
+        doubt = None
+        lossy = is_lossy(data)
+        if self._threshold is not None:
+            doubt = self._doubt_threshold(_apart(pixels)[0], self._threshold, bool(lossy))
+        elif lossy:
+            raise DataError(
+                "the mask has a lossy compression, which invents classes along its edges. Save "
+                "masks as PNG.",
+                Fix("mask_threshold", "127", "if they are black and white"),
             )
-        elif not isinstance(self.colours, ColourRule) and _needs_alpha(pixels):
-            problem = (
-                "has pixels that differ only in alpha, which is not read. To use it, pass a "
-                "function such as `colors=lambda rgba: rgba[..., 3] > 0`."
-            )
-        elif self._threshold is not None:
-            problem = self._doubt_threshold(_apart(pixels)[0], sniff(data) in ("JPEG", "WebP"))
-        if problem:
-            notices.setdefault(f"mask {problem[:12]}", f"The mask {name()!r} {problem}")
-        return pixels
+        elif lossy is None:
+            doubt = "does not say whether its compression is lossy, which would invent classes."
+        if doubt:
+            notices.setdefault(f"mask {doubt[:12]}", f"The mask {name()!r} {doubt}")
+        return decoded
 
-    def _doubt_threshold(self, colour: Array, may_be_noisy: bool) -> str | None:
+    def _doubt_threshold(self, colour: Array, threshold: float, lossy: bool) -> str | None:
         top = colour.max()
-        option = f"`mask_threshold={self._threshold}`"
-        if 0 < top <= self._threshold and not (may_be_noisy and top > 1):
-            return f"has only values up to {top}, so {option} leaves it empty."
-        ignored = self._ignore_index
-        if ignored and (colour == ignored).any() and colour[colour != ignored].any():
-            return f"has pixels of `ignore_index`, which {option} turns into 0 or 1 like the rest."
-        return None
+        option = f"`mask_threshold={threshold}`"
+        ignored = self._ignored_level(colour.dtype)
+        if ignored is not None:
+            if lossy:
+                raise DataError(
+                    f"the mask has a lossy compression, so its pixels of `ignore_index={ignored}` "
+                    "cannot be told from the rest. Save masks as PNG."
+                )
+            top = colour.max(initial=0, where=colour != ignored)
+        elif top == self._ignore_index and top > 1 and not lossy:
+            self._check_white_is_a_class(colour, top)
+        if lossy and 0 < top <= _MOST_NOISE:
+            raise DataError(
+                f"the mask has only values up to {top}, which no `mask_threshold` tells from the "
+                "noise of its lossy compression. Save masks as PNG, or with white for the class."
+            )
+        if lossy and threshold < _RINGING * top:
+            raise DataError(
+                f"the mask has a lossy compression, whose noise {option} would count as a class.",
+                Fix("mask_threshold", str(top // 2)),
+            )
+        if lossy or not 0 < top <= threshold:
+            return None
+        problem = f"has only values up to {top}, so {option} leaves it empty."
+        if colour.dtype.kind != "f" and top <= _MOST_CLASSES:
+            raise DataError(
+                f"the mask {problem} Leave that out for masks of class numbers.",
+                Fix("mask_threshold", "0", "to make 1 of all but 0"),
+            )
+        return problem
+
+    def _ignored_level(self, dtype: np.dtype[Any]) -> int | None:
+        """The stored value that the threshold passes over. White is a class if that is bright."""
+        ignored, threshold = self._ignore_index, self._threshold
+        if ignored is None or threshold is None or ignored in (0, 1):
+            return None
+        if dtype.kind != "u":
+            return ignored
+        white = np.iinfo(dtype).max
+        is_the_class = ignored in (255, white) and threshold >= _MOST_CLASSES
+        return ignored if 0 < ignored <= white and not is_the_class else None
+
+    def _check_white_is_a_class(self, colour: Array, white: int) -> None:
+        if colour[colour != white].any():
+            raise DataError(
+                f"the mask has {white} among other values than 0, and that may be the class above "
+                f"`mask_threshold={self._threshold}` or `ignore_index`.",
+                Fix("ignore_index", "-1", "if it is the class"),
+                Fix("mask_threshold", "0", "if it is to be ignored"),
+            )
 
     def fit(self, pixels: Array, image_size: tuple[int, ...] | None = None) -> Array:
         """The class numbers of a mask, in the size that its image of `image_size` gets."""
@@ -197,12 +261,12 @@ class MaskReader:
         if self.colours is not None:
             pixels = self.colours.look_up(pixels)
         elif self._threshold is not None:
-            pixels = _apart(pixels)[0].max(axis=2, keepdims=True) > self._threshold
+            colour = _apart(pixels)[0]
+            pixels = colour.max(axis=2, keepdims=True) > self._threshold
+            if (ignored := self._ignored_level(colour.dtype)) is not None:
+                pixels = np.where((colour == ignored).all(axis=2, keepdims=True), ignored, pixels)
         elif pixels.shape[2] >= 3 and (pixels[..., 1:3] != pixels[..., :1]).any():
-            raise DataError(
-                "the mask is in colour, so it holds no class numbers.",
-                Fix("colors", "[(red, green, blue), ...]", "with the colour of each class"),
-            )
+            raise DataError("the mask is in colour, so it holds no class numbers.", _USE_COLOURS)
         try:
             numbers = convert(pixels[..., :1], self.dtype)
         except DataError as error:
@@ -212,18 +276,31 @@ class MaskReader:
         return fit_to_size(numbers, options, self.void) if padded else numbers
 
 
-def _needs_alpha(pixels: Array) -> bool:
-    """Whether some colour comes with two alphas. Raises if it is the only colour."""
+def _renumbered(finding: str, kind_of_palette: str) -> DataError:
+    by_grey = Fix("colors", "lambda rgba: rgba[..., 0]", "if the grey values are the classes")
+    return DataError(
+        f"{finding} numbered anew in saving, so that a class has another number in each file.",
+        *([by_grey] if kind_of_palette == "grey" else []),
+        _USE_COLOURS,
+    )
+
+
+def _check_alpha(pixels: Array, may_be_soft: bool) -> None:
+    """Refuse a mask in which some colour comes with two alphas, but for the edges of a soft one."""
     colour, alpha = _apart(pixels)
-    if alpha is None:
-        return False
-    clearest = alpha == alpha.min()
-    if clearest.all():
-        return False
+    if alpha is None or (least := alpha.min()) == alpha.max():
+        return
     if (colour == colour[0, 0]).all():
         raise DataError(
-            "the mask has one colour, and its shapes are in the alpha channel.",
-            Fix("colors", "lambda rgba: rgba[..., 3] > 0", "to SegmentationSequence"),
+            "the mask has one colour, and its shapes are in the alpha channel.", _USE_ALPHA
         )
-    codes = _code(np.broadcast_to(colour, (*alpha.shape, 3)))
-    return bool(np.isin(codes[~clearest], np.unique(codes[clearest])).any())
+    # Only a pixel that differs from the one before it can bring something new.
+    flat = pixels.reshape(-1, pixels.shape[2])
+    starts = np.flatnonzero(flat[1:] != flat[:-1]) // flat.shape[1] + 1
+    colour, alpha = _apart(flat[None, np.append(starts, 0)])
+    assert alpha is not None
+    codes = _code(np.broadcast_to(colour, (*alpha.shape, 3))).ravel()
+    order = codes.argsort()
+    levels = (alpha > least if may_be_soft else alpha).ravel()[order]
+    if ((np.diff(codes[order]) == 0) & (levels[1:] != levels[:-1])).any():
+        raise DataError("the mask has pixels that differ only in alpha.", _USE_ALPHA)

@@ -40,6 +40,7 @@ class ImageOptions:
     exif_transpose: bool = True
     max_pixels: int = 1 << 28
     shorter_side: int | None = None
+    first_frame: bool = False
 
     def __post_init__(self) -> None:
         if self.image_size is not None and not isinstance(self.image_size, UsualSize):

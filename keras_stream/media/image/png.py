@@ -1,12 +1,14 @@
-"""Decodes the usual kinds of PNG with ISA-L and our kernel, to the pixels of libpng."""
+"""The chunks of a PNG, and the usual kinds decoded by ISA-L and our kernel as libpng would."""
 
 import struct
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO, NamedTuple
 
 from isal import igzip_lib
 from isal.isal_zlib import crc32
 
 from keras_stream._util.trees import Array
+from keras_stream.errors import DataError
 from keras_stream.media.image import jpeg, kernel
 
 _START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
@@ -34,6 +36,32 @@ class _Chunks(NamedTuple):
 
     needed: dict[bytes, bytes]
     stream: bytes | memoryview
+
+
+def chunks_in(file: BinaryIO) -> Iterator[tuple[bytes, int, int]]:
+    """Each chunk's name, and where the chunk starts and ends."""
+    at = 8
+    name = b""
+    while name != b"IEND":
+        file.seek(at)
+        if len(start := file.read(12)) < 12:
+            raise DataError("the PNG is truncated or damaged: it has no end.")
+        length, name = _CHUNK.unpack_from(start)
+        end = at + length + 12
+        yield name, at, end
+        at = end
+
+
+def content_of(wanted: bytes, file: BinaryIO, chunks: Iterable[tuple[bytes, int, int]]) -> bytes:
+    for name, start, end in chunks:
+        if name == wanted:
+            file.seek(start + 8)
+            return file.read(end - start - 12)
+    return b""
+
+
+def orientation_in(file: BinaryIO, chunks: Iterable[tuple[bytes, int, int]]) -> int:
+    return jpeg.exif_orientation(content_of(b"eXIf", file, chunks).removeprefix(b"Exif\0\0"))
 
 
 def decode(

@@ -15,9 +15,12 @@ import simplejpeg
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, Fix
 from keras_stream.media.image import antialiasing, jpeg, kernel
+from keras_stream.media.image.alpha import on_a_ground
 from keras_stream.media.image.decoding import (
     FOURTH_BAND,
+    SEVERAL,
     STRETCHED,
+    UNNAMED_BANDS,
     DecodedImage,
     ImageInfo,
     check_pixel_limit,
@@ -28,9 +31,12 @@ from keras_stream.media.image.kernel import JpegJob
 from keras_stream.media.image.options import CHANNELS, DTYPES, ImageOptions, fit_to_size, size_facts
 
 # Its first item rises when we decode differently, so that caches are filled anew.
-LIBRARIES = [2, *(library.__version__ for library in (cv2, imagecodecs, PIL, simplejpeg))]
+LIBRARIES = [3, *(library.__version__ for library in (cv2, imagecodecs, PIL, simplejpeg))]
 LIBRARIES += [antialiasing.library_version()]
 _UINT8, _UINT16, _FLOAT32 = DTYPES
+_TOP_OF_14_BITS = (1 << 14) - 1
+_AS_BANDS = Fix("color_mode", "None", "to keep all bands")
+_PAGES_AS_BANDS = Fix("color_mode", "None", "to read the grey pages of a TIFF as bands")
 
 
 class ImageReader:
@@ -97,31 +103,36 @@ class ImageReader:
         pixels = decoded.pixels
         options = self.options.for_size(*(decoded.full_size or pixels.shape[:2]))
         if decoded.remarks:
-            settled = []
-            if options.dtype:
-                settled.append(STRETCHED)
-            if self.channels in (None, 4):
-                settled.append(FOURTH_BAND)
-            decoded.tell(notices, name, *settled)
-        if pixels.dtype != self.dtype:
-            pixels = self._convert_depth(pixels, notices, name)
+            self._heed_remarks(decoded, notices, name)
         channels = self.channels or pixels.shape[2]
         if options.color_mode and not decoded.colour_bands:
             raise DataError(
                 f"the image has {pixels.shape[2]} bands, which are not {options.color_mode}.",
-                Fix("color_mode", "None", "to keep all bands"),
+                _AS_BANDS,
             )
-        if pixels.shape[2] in (2, 4) and channels in (1, 3) and _is_only_in_alpha(pixels):
-            notices.setdefault(
-                "only alpha",
-                f"{name()!r} has one colour, and its picture is in the alpha channel, which is "
-                'not read. Pass `color_mode="rgba"`.',
-            )
+        loses_band = pixels.shape[2] in (2, 4) and channels in (1, 3)
+        if loses_band and FOURTH_BAND not in decoded.remarks and decoded.gaps is None:
+            pixels = on_a_ground(pixels)
+        if pixels.dtype != self.dtype:
+            pixels = self._convert_depth(pixels, notices, name)
         if pixels.shape[2] == 1 and channels == 3:  # Resizing one channel is a third of the work.
             return self._convert_channels(_sized(pixels, decoded.gaps, options), channels)
         if pixels.shape[2] != channels:
             pixels = self._convert_channels(pixels, channels)
         return _sized(pixels, decoded.gaps, options)
+
+    def _heed_remarks(
+        self, decoded: DecodedImage, notices: dict[str, str], name: Callable[[], str]
+    ) -> None:
+        options = self.options
+        as_bands = [_PAGES_AS_BANDS] if options.color_mode else []
+        decoded.check_is_single(options.first_frame, *as_bands)
+        settled = [SEVERAL, STRETCHED] if options.dtype else [SEVERAL]
+        if self.channels in (None, 4):
+            settled += [FOURTH_BAND, UNNAMED_BANDS]
+        elif UNNAMED_BANDS in decoded.remarks:
+            raise DataError("the image has 4 bands, and does not say which are RGB.", _AS_BANDS)
+        decoded.tell(notices, name, *settled)
 
     def _decode_stored(self, data: bytes) -> DecodedImage:
         options = self.options
@@ -157,22 +168,21 @@ class ImageReader:
                 "they have no range to rescale from.",
                 Fix("dtype", '"float32"', "to read float images"),
             )
+        usual = self.usual_dtype
+        if stored.kind in "iu" and stored not in DTYPES and self.dtype != _FLOAT32:
+            pixels = _with_same_values(pixels, usual if usual.kind == "u" else self.dtype)
+            stored = pixels.dtype
+        if stored in (_UINT8, _UINT16) and self.options.dtype is None:
+            self._check_scale_is_known(pixels)
         # Floats keep the values of the usual files, so other depths are brought to their range.
-        target = self.usual_dtype if self.dtype == _FLOAT32 else self.dtype
-        if stored.kind in "iu" and target.kind == "u" and stored != target:
-            fix = "" if self.options.dtype else " Pass `dtype=` to choose the depth."
+        target = usual if self.dtype == _FLOAT32 else self.dtype
+        if stored in (_UINT8, _UINT16) and target.kind == "u" and stored != target:
             notices.setdefault(
                 "image depth",
                 f"{name()!r} holds {stored} values, but this data set is read as {target}. "
-                f"Such files are rescaled by range.{fix}",
+                "Such files are rescaled by range.",
             )
             pixels = _rescale(pixels, target)
-        elif stored.kind == "u" and stored.itemsize <= 2 and self.options.dtype is None:
-            notices.setdefault(
-                "image depth",
-                f"{name()!r} holds {stored} values among float images; they are not rescaled. "
-                'Pass `dtype="float32"` if that is what you want.',
-            )
         with np.errstate(over="ignore"):
             converted = pixels.astype(self.dtype, copy=False)
         if stored.itemsize > 4 and np.isinf(converted).sum() != np.isinf(pixels).sum():
@@ -181,6 +191,24 @@ class ImageReader:
                 "missing data, save it with NaN there."
             )
         return converted
+
+    def _check_scale_is_known(self, pixels: Array) -> None:
+        """Refuse another depth than the usual, since 16 bits often hold values of only 12 or 14."""
+        stored, usual = pixels.dtype, self.usual_dtype
+        if usual == _FLOAT32:
+            # Signed files come as floats, and have the scale of unsigned ones of their size.
+            if stored == _UINT16 and all(info.dtype.kind != "f" for info in self.headers):
+                return
+            fix = Fix("dtype", '"float32"', "to keep the values of all files as they are")
+        elif stored == usual or (usual == _UINT8 and pixels.max() > _TOP_OF_14_BITS):
+            return
+        else:
+            fix = Fix("dtype", f'"{usual}"', "if 255 in 8 bits is as bright as 65,535 in 16")
+        raise DataError(
+            f"the image holds {stored} values up to {pixels.max():,}, but this data set is read as "
+            f"{usual}, and nothing says how their scales compare.",
+            fix,
+        )
 
     def _convert_channels(self, pixels: Array, channels: int) -> Array:
         if pixels.shape[2] == 2:
@@ -205,19 +233,21 @@ def _sized(pixels: Array, gaps: Array | None, options: ImageOptions) -> Array:
     return np.where(touched, options.geometry(*gaps.shape[:2]).apply(pixels), blended)
 
 
-def _is_only_in_alpha(pixels: Array) -> bool:
-    """True if all pixels have one colour, but differ in alpha."""
-    first = pixels[0, 0]
-    middle_row = pixels[len(pixels) // 2]  # It settles most images, so it is looked at first.
-    is_plain = all((part[..., :-1] == first[:-1]).all() for part in (middle_row, pixels))
-    return is_plain and bool((pixels[..., -1] != first[-1]).any())
+def _with_same_values(pixels: Array, target: np.dtype[Any]) -> Array:
+    """Signed and wide integers are measurements, which have no range to be rescaled by."""
+    least, most = pixels.min(), pixels.max()
+    if least < 0 or most > np.iinfo(target).max:
+        raise DataError(
+            f"the image holds {pixels.dtype} values from {least:,} to {most:,}, which do not fit "
+            f"the {target} of this data set.",
+            Fix("dtype", '"float32"', "to keep them"),
+        )
+    return pixels.astype(target)
 
 
 def _rescale(pixels: Array, target: np.dtype[Any]) -> Array:
-    """Map the whole range of one integer type to that of another."""
-    stored = np.iinfo(pixels.dtype)
-    top = np.iinfo(target).max
-    exact: Any = np.float32 if pixels.dtype.itemsize <= 2 and target == _UINT8 else np.float64
-    scaled = (pixels.astype(exact) - stored.min) * (top / (stored.max - stored.min))
-    rescaled: Array = np.rint(scaled).astype(target)
+    """Map the whole range of uint8 to that of uint16, or the reverse."""
+    if target == _UINT16:
+        return pixels.astype(_UINT16) * 257
+    rescaled: Array = np.rint(pixels * np.float32(1 / 257)).astype(target)
     return rescaled

@@ -8,13 +8,22 @@ import numpy as np
 
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError
+from keras_stream.media.image.signatures import CAMERA_RAW
 
 _WHITE_IS_ZERO = 0
 _BLACK_IS_ZERO = 1
 _RGB = 2
 _PALETTE = 3
 _YCBCR = 6
-_JPEG_COMPRESSION = 7
+_SENSOR_DATA = (32803, 34892)
+_JPEG = 7
+_JPEG_COMPRESSIONS = (6, _JPEG, 33007, 34892)
+_LOSSY_OR_NOT = (33003, 33004, 33005, 34712, 34887, 34927, 34934, 50001, 50002, 52546)
+"""The compressions JPEG 2000, LERC, WebP, JPEG XR and JPEG XL."""
+_PREMULTIPLIED, _STRAIGHT = 1, 2
+_MAKE_TAG = 271
+_DNG_TAG = 50706
+_OF_A_SLIDE = ("Label", "Macro", "Thumbnail")
 _NODATA_TAG = 42113
 _MOST_BANDS_AS_PAGES = 512
 _TOO_NARROW_FOR_A_PAGE = 17
@@ -29,17 +38,35 @@ class Tiff:
         self._file = tifffile.TiffFile(file)
         if not self._file.pages:
             raise DataError("the TIFF holds no image; it is truncated or damaged.")
-        self._page: Any = self._file.pages[0]
+        self._page: Any = self._first_full_page()
         self._image, self._axes = self._choose_image(all_bands)
         sizes = dict(zip(self._axes, self._image.shape, strict=True))
         self.height, self.width, self.bands = sizes["Y"], sizes["X"], sizes.get("S", 1)
-        self.orientation = int(self._page.tags.valueof(274, 1))
-        self.has_alpha = any(kind in (1, 2) for kind in self._page.extrasamples)
-        self.is_lossy = self._page.compression == _JPEG_COMPRESSION
+        orientation = self._page.tags.valueof(274, 1)
+        self.orientation = int(orientation) if orientation in range(1, 9) else 1
+        self.has_alpha = any(
+            kind in (_PREMULTIPLIED, _STRAIGHT) for kind in self._page.extrasamples
+        )
+        self.is_premultiplied = tuple(self._page.extrasamples) == (_PREMULTIPLIED,)
+        self.is_lossy = self._page.compression in _JPEG_COMPRESSIONS
+        self.may_be_lossy = self._page.compression in _LOSSY_OR_NOT
         photometric = self._page.photometric
-        self.needs_pillow = photometric > _PALETTE and not (photometric == _YCBCR and self.is_lossy)
+        self.is_rgb = photometric == _RGB
+        is_jpeg_colour = photometric == _YCBCR and self._page.compression == _JPEG
+        self.needs_pillow = photometric > _PALETTE and not is_jpeg_colour
         eight_bit = self.needs_pillow or photometric == _PALETTE or self._page.dtype == bool
         self.dtype = np.dtype(np.uint8 if eight_bit else self._page.dtype)
+
+    def _first_full_page(self) -> Any:
+        """The first page, unless that is a thumbnail. The RAW files of cameras start with one."""
+        first: Any = self._file.pages[0]
+        hides_sensor_data = first.is_reduced and first.subifds and _MAKE_TAG in first.tags
+        if hides_sensor_data or _DNG_TAG in first.tags or first.photometric in _SENSOR_DATA:
+            raise DataError(f"the file is {CAMERA_RAW}.")
+        if not first.is_reduced:
+            return first
+        pages = (series.keyframe for series in self._file.series)
+        return next((page for page in pages if not (page.is_reduced or page.is_mask)), first)
 
     @property
     def _may_be_stack(self) -> bool:
@@ -53,8 +80,14 @@ class Tiff:
             return 0
         pages = 0
         for series in self._file.series:
-            if not (series.keyframe.is_reduced or series.keyframe.is_mask):
-                pages += series.size // series.keyframe.size
+            page = series.keyframe
+            is_small = (
+                2 * page.imagelength <= self._page.imagelength + 1
+                and 2 * page.imagewidth <= self._page.imagewidth + 1
+            )
+            is_extra = is_small or page.is_reduced or page.is_mask
+            if page.offset == self._page.offset or not (is_extra or series.name in _OF_A_SLIDE):
+                pages += series.size // page.size
         return int(max(0, pages - math.prod(self._image.shape) // self._page.size))
 
     def gaps(self, pixels: Array) -> tuple[Array, float] | None:
@@ -77,7 +110,7 @@ class Tiff:
         """The page or stack of pages that is read, and the names of its axes."""
         file, page = self._file, self._page
         is_grey = page.samplesperpixel == 1 and page.photometric != _PALETTE
-        if is_grey and self._may_be_stack:
+        if is_grey and page.index == 0 and self._may_be_stack:
             stack = file.series[0]
             if stack.ndim == 3:
                 # `tifffile.imwrite` stores a (height, width, bands) array as a page per row.
@@ -103,6 +136,8 @@ class Tiff:
         if "S" not in self._axes:
             pixels = pixels[..., None]
         pixels = np.moveaxis(pixels, self._axes.find("S"), -1)
+        if pixels.shape != (self.height, self.width, self.bands) or not pixels.size:
+            raise DataError("the TIFF is damaged: its pixels do not have the declared shape.")
         if pixels.dtype == bool:
             pixels = pixels.astype(np.uint8)
         if keep_indices:
@@ -110,11 +145,13 @@ class Tiff:
         if page.photometric == _PALETTE:
             colours = page.colormap.T
             colours = colours >> 8 if colours.max() > 255 else colours
-            pixels = colours.astype(np.uint8)[pixels[..., 0]]
+            alpha = pixels[..., 1:2] if self.has_alpha else pixels[..., :0]
+            pixels = np.concatenate([colours[pixels[..., 0]], alpha], axis=2).astype(np.uint8)
         elif pixels.dtype.kind == "u" and isinstance(page.bitspersample, int):
             top = (1 << page.bitspersample) - 1
             if page.photometric == _WHITE_IS_ZERO:
-                pixels = top - pixels
+                grey = np.s_[..., :-1] if self.has_alpha else np.s_[...]
+                pixels[grey] = top - pixels[grey]
             if top < 255:
                 pixels = (pixels.astype(np.uint16) * 255 // top).astype(np.uint8)
         return pixels

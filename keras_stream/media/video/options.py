@@ -13,7 +13,7 @@ from keras_stream.errors import ArgumentError, Fix
 from keras_stream.media.image.options import IMAGE_OPTION_NAMES, ImageOptions
 
 _OF_TIME = ("frames", "fps", "random_window")
-_NOT_FOR_VIDEO = ("dtype", "reduced_decode", "exif_transpose")
+_NOT_FOR_VIDEO = ("dtype", "reduced_decode", "exif_transpose", "first_frame")
 VIDEO_OPTION_NAMES = (
     *_OF_TIME,
     *(name for name in IMAGE_OPTION_NAMES if name not in _NOT_FOR_VIDEO),

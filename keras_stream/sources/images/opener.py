@@ -71,6 +71,7 @@ def _decoding_like(original: ImageSource, source: ImageSource) -> ImageSource:
     source.reader = reader_like(original.reader, source.reader.headers)
     if isinstance(source, PairSource) and isinstance(original, PairSource):
         source._target_reader = reader_like(original._target_reader, source._target_reader.headers)
+        source.is_turn_chosen = original.is_turn_chosen
     return source.with_decoding({})
 
 
@@ -84,6 +85,7 @@ class ImageFiles(Medium):
 
     options: ImageOptions
     target_options: dict[str, Any] | None = None
+    is_turn_chosen: bool = False
 
     def __post_init__(self) -> None:
         check_kind("target_options", self.target_options, dict | None, "a dict of image options")
@@ -102,9 +104,11 @@ class ImageFiles(Medium):
         if not isinstance(targets := listed.labels, PathTable):
             return ImageSource(listed.paths, options, listed.labels, listed.weights)
         reader = ImageReader(options.changed(self.target_options or {}), sample_headers(targets))
-        return PairSource(
+        source = PairSource(
             listed.paths, targets, options, reader, listed.weights, self.target_options
         )
+        source.is_turn_chosen = self.is_turn_chosen
+        return source
 
 
 def open_image_folder(
@@ -133,7 +137,8 @@ def open_image_list(
 ) -> Opened[FilesRecipe]:
     """Open what `ImageListSequence` reads."""
     checked = caller.check(open_image_list, options)
-    images = ImageFiles(ImageOptions(**sized_options(caller, image_size, options)), target_options)
+    decoding = ImageOptions(**sized_options(caller, image_size, options))
+    images = ImageFiles(decoding, target_options, "exif_transpose" in options)
     return open_list(images, paths, labels, options, checked)
 
 
@@ -218,7 +223,9 @@ def open_segmentation(
         mask_threshold=mask_threshold,
         files=FileOptions(storage_options, verbose),
     )
-    return Opened(recipe.source(images, masks, decoding, checked.skips), checked, recipe)
+    source = recipe.source(images, masks, decoding, checked.skips)
+    source.is_turn_chosen = "exif_transpose" in options
+    return Opened(source, checked, recipe)
 
 
 def find_segmentation_splits(root: Any, options: Mapping[str, Any]) -> Splits:

@@ -9,10 +9,11 @@ import numpy as np
 
 from keras_stream._util.signatures import Signature
 from keras_stream._util.trees import Array, Tree, TreePath
-from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError
+from keras_stream.errors import ArgumentError, DataError, MissingFileError
 from keras_stream.media.image.files import sample_headers
 from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.options import ImageOptions
+from keras_stream.media.image.overlay import Overlay, has_same_aspect
 from keras_stream.media.image.reader import LIBRARIES, ImageReader
 from keras_stream.media.image.together import PendingImages
 from keras_stream.parts import Part, Role, Y
@@ -20,11 +21,12 @@ from keras_stream.source import SIZE_OPTIONS, Allocate, Axes, ReadContext, Sampl
 from keras_stream.sources.images.source import ImageSource
 from keras_stream.storage.paths import PathTable
 
-_ASPECT_TOLERANCE = 0.03
-
 
 class PairSource(ImageSource):
     """A source of images, each with a target image."""
+
+    is_turn_chosen = False
+    """True if the user has passed `exif_transpose`, and so said how the targets were drawn."""
 
     def __init__(
         self,
@@ -58,6 +60,7 @@ class PairSource(ImageSource):
                 "that of the inputs. Make a new sequence."
             )
         source = super().with_decoding(changes)
+        source.is_turn_chosen |= "exif_transpose" in changes
         shared = {name: value for name, value in changes.items() if name not in self._own_to_target}
         source._use_for_targets(self._target_reader.with_options(shared))
         return source
@@ -66,7 +69,8 @@ class PairSource(ImageSource):
         return {**super().image_options(), Y: self._target_reader.options}
 
     def _decoding(self) -> tuple[object, object]:
-        return (self.reader.decoding(), self._target_reader.decoding()), LIBRARIES
+        readers = self.reader.decoding(), self._target_reader.decoding()
+        return (*readers, self.is_turn_chosen), LIBRARIES
 
     def raw(self, index: int) -> Sample:
         file = self.paths.read(index)
@@ -80,9 +84,10 @@ class PairSource(ImageSource):
 
         def finish(reading: ReadContext) -> Tree:
             decoded = self.reader.decode_upright(file)
-            size = decoded.full_size or decoded.pixels.shape[:2]
+            overlay = Overlay(self.reader.options.exif_transpose, self.is_turn_chosen)
+            overlay.start_from(file, decoded)
             with self._naming_target(index):
-                target = self._decode_target(index, target_file, size, reading)
+                target = self._decode_target(index, target_file, overlay, reading)
             return self._fitted(index, decoded, reading), target
 
         return PendingImages([file, target_file], finish).shaped(self.reader.options, file)
@@ -95,9 +100,14 @@ class PairSource(ImageSource):
             raise error.within(f"its target {self.targets[index]!r}: ") from None
 
     def _decode_target(
-        self, index: int, file: Any, size: tuple[int, ...], reading: ReadContext
+        self, index: int, file: Any, overlay: Overlay, reading: ReadContext
     ) -> Array:
-        return self._target_reader.decode(file, reading.notices, lambda: self.targets[index])
+        reader = self._target_reader
+        assert isinstance(reader, ImageReader)
+        target = reader.decode_upright(file)
+        if "exif_transpose" not in self._own_to_target:
+            target = overlay.turned(target, "the target")
+        return reader.fit(target, reading.notices, lambda: self.targets[index])
 
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
         x, _, weight = super().assemble(index, loaded[0])
@@ -128,22 +138,21 @@ class SegmentationSource(PairSource):
             self._pixel_weights[reader.void] = 0.0
 
     def _decode_target(
-        self, index: int, file: Any, size: tuple[int, ...], reading: ReadContext
+        self, index: int, file: Any, overlay: Overlay, reading: ReadContext
     ) -> Array:
         reader = self._target_reader
         assert isinstance(reader, MaskReader)
-        mask = reader.decode_stored(file, reading.notices, lambda: self.targets[index])
-        height, width = mask.shape[:2]
-        slack = _ASPECT_TOLERANCE + 1 / min(size)
+        mask = reader.decode_upright(file, reading.notices, lambda: self.targets[index])
+        mask = overlay.turned(mask, "the mask")
+        (height, width), size = mask.size, overlay.size
         is_resized = self.reader.options.least_size is not None
-        has_same_aspect = abs(height * size[1] / (width * size[0]) - 1) < slack
-        if (height, width) != size and not (is_resized and has_same_aspect):
+        if mask.size != size and not (is_resized and has_same_aspect(mask.size, size)):
             raise DataError(
                 f"the mask is {height} x {width}, which does not fit the image's {size[0]} x "
-                f"{size[1]}.",
-                Fix("exif_transpose", "False", "if it was drawn without the photo's EXIF rotation"),
+                f"{size[1]}. If the photo was turned or cropped after it was labelled, do the same "
+                "to the mask."
             )
-        return reader.fit(mask, size)
+        return reader.fit(mask.pixels, size)
 
     def signature(self) -> Signature:
         return {**super().signature(), "mask classes": self._numbering}
