@@ -1,4 +1,4 @@
-"""Notices masks whose writer dropped the unused colours of each file, and numbered the rest anew."""
+"""Notices masks whose writer dropped the unused colours of each file and numbered the rest anew."""
 
 from collections import Counter
 from collections.abc import Iterable

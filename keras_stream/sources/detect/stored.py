@@ -11,7 +11,7 @@ import numpy as np
 from keras_stream._util.trees import TreePath, leaves_with_paths, spread
 from keras_stream.errors import BAD_FILE, ArgumentError
 from keras_stream.media.audio.clips import open_clip
-from keras_stream.media.image.decoding import DecodedImage, sniff
+from keras_stream.media.image.decoding import UNNAMED_BANDS, DecodedImage, sniff
 from keras_stream.media.image.files import HEADER_SAMPLE
 from keras_stream.media.image.options import ImageOptions
 from keras_stream.media.image.reader import ImageReader
@@ -76,7 +76,8 @@ def options_for_bands(tiff_files: Iterable[bytes]) -> dict[str, Any]:
     votes = Counter[bool]()
     for content in tiff_files:
         with contextlib.suppress(*BAD_FILE):
-            votes[decode_as_stored(content).colour_bands] += 1
+            decoded = decode_as_stored(content)
+            votes[decoded.colour_bands and UNNAMED_BANDS not in decoded.remarks] += 1
     return {"color_mode": None} if votes[False] > votes[True] else {}
 
 
