@@ -38,7 +38,8 @@ def test_shorter_side_keeps_the_aspect_ratio_of_image_and_mask(size, turn):
     save_image(Path("images/a.jpg"), pixels, exif=exif, quality=95)
     upright = np.rot90(pixels, -(turn == 6))
     save_image(Path("masks/a.png"), upright[..., 0] // 128)
-    x, mask = ks.SegmentationSequence("images", "masks", shorter_side=40, **HERE)[0]
+    options = {"shorter_side": 40, "exif_transpose": True, **HERE}
+    x, mask = ks.SegmentationSequence("images", "masks", **options)[0]
     expected = tuple(int(40 * side / min(size)) for side in upright.shape[:2])
     assert x.shape[1:3] == mask.shape[1:3] == expected
     assert mean_difference(x[0], tf.image.resize(upright, expected, antialias=True).numpy()) < 8

@@ -36,9 +36,12 @@ def on_a_ground(pixels: Array) -> Array:
     if ink is None:
         return pixels
     ground = 0 if ink.mean() >= LIGHT_INK * top else top
-    colour, alpha = pixels[..., :-1], pixels[..., -1:].astype(f"u{min(8, 2 * pixels.itemsize)}")
-    blended: Array = (colour * alpha + (ground * (top - alpha) + top // 2)) // top
-    return blended.astype(pixels.dtype)
+    alpha = pixels[..., -1].astype(f"u{min(8, 2 * pixels.itemsize)}")
+    behind = ground * (top - alpha) + top // 2
+    blended = np.empty_like(pixels[..., :-1], order="C")
+    for band in range(blended.shape[2]):  # NumPy is slow along a short last axis.
+        blended[..., band] = (pixels[..., band] * alpha + behind) // top
+    return blended
 
 
 def _is_only_in_alpha(pixels: Array) -> bool:
@@ -47,7 +50,9 @@ def _is_only_in_alpha(pixels: Array) -> bool:
     middle_row = pixels[len(pixels) // 2]  # It settles most images, so it is looked at first.
     if not (middle_row[:, 0] == first[0]).all():
         return False
-    return bool((pixels[..., -1] != first[-1]).any() and (pixels[..., :-1] == first[:-1]).all())
+    if (pixels[..., -1] == first[-1]).all():
+        return False
+    return all((pixels[..., band] == value).all() for band, value in enumerate(first[:-1]))
 
 
 def _hidden_ink(pixels: Array, top: int) -> Array | None:

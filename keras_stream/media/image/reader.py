@@ -247,7 +247,6 @@ def _with_same_values(pixels: Array, target: np.dtype[Any]) -> Array:
 
 def _rescale(pixels: Array, target: np.dtype[Any]) -> Array:
     """Map the whole range of uint8 to that of uint16, or the reverse."""
-    if target == _UINT16:
-        return pixels.astype(_UINT16) * 257
-    rescaled: Array = np.rint(pixels * np.float32(1 / 257)).astype(target)
-    return rescaled
+    is_wider = target == _UINT16
+    scaled: Array = pixels.astype(_UINT16) * 257 if is_wider else np.rint(pixels / np.float32(257))
+    return scaled.astype(target, copy=False)
