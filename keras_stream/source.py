@@ -322,6 +322,10 @@ class Overlapping(Source):
         """The first and last row of each sample. All span equally many."""
 
     @abc.abstractmethod
+    def inputs_digest(self) -> str:
+        """A digest of the rows that it makes samples of."""
+
+    @abc.abstractmethod
     def are_among(self, indices: Array, other: Source, others: Array) -> Array:
         """True for each of these samples that is also one of the other source's `others`."""
 

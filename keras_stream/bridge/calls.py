@@ -20,6 +20,7 @@ from keras_stream.bridge.feed import Feed, Schedule
 from keras_stream.bridge.finding import may_hold_sequences
 from keras_stream.bridge.handover import Handover
 from keras_stream.bridge.outlets import outlet_of, outlets_behind
+from keras_stream.bridge.overlap import check_apart
 from keras_stream.bridge.reading import KerasIteration, Purpose, current_read, is_left_out, pass_on
 from keras_stream.errors import ArgumentError, KerasStreamError, SampleError
 from keras_stream.loader.parent.loader import HasLoader, Loader, changes_batches
@@ -240,7 +241,7 @@ def _check_validation(training: Feed, validation: Feed) -> None:
     """Refuse a validation set for faults that would show only after the first epoch, or never."""
     for loader in validation.handover.views:
         for other in training.loaders:
-            trained.check_apart(other, loader)
+            check_apart(other, loader)
     ranks = [
         {name: len(shape) for name, shape in _forms(origin.batch.values).items()}
         for feed in (training, validation)

@@ -22,7 +22,7 @@ from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.worker.padding import PaddedAxis
 from keras_stream.loader.worker.pipeline import Batch
 from keras_stream.loader.worker.readers import reader_for
-from keras_stream.order.samplers import take
+from keras_stream.order.samples import take
 from keras_stream.parts import BoxRole, Role
 
 _SAMPLED_BATCHES, _SAMPLED_ROWS = 4, 64

@@ -1,6 +1,5 @@
 """Remembers what each model was trained on, and holds other data to it."""
 
-import os
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -13,15 +12,11 @@ from keras_stream._util.trees import Array, TreePath, spell_path
 from keras_stream.bridge.keras_hook import layers_of
 from keras_stream.bridge.targets import targets_of
 from keras_stream.errors import ArgumentError, Fix
-from keras_stream.loader.combine.joined_source import JoinedSource
 from keras_stream.loader.parent.loader import Loader
-from keras_stream.loader.worker.pipeline import Pipeline
 from keras_stream.loader.worker.recoding import CodeTable, Recoding, Renumbering
-from keras_stream.order.samplers import as_array
 from keras_stream.parts import Role, Vocabulary
-from keras_stream.source import Overlapping, class_names_by_path
+from keras_stream.source import class_names_by_path
 
-_KEYS_AT_ONCE = 1 << 16
 _MOST_IF_SCALED = 8
 _LEAST_IF_RAW = 64
 _SCALES = {"dtype": "another bit depth", "sampling_rate": "another sample rate"}
@@ -233,76 +228,3 @@ def _check_no_new_class(
             "names, or leave those samples out.",
             Fix("class_names", purpose="with all classes to the training set too"),
         )
-
-
-def check_apart(training: Loader, validation: Loader) -> None:
-    """Refuse a validation set of which a part is training samples.
-
-    Validating on training samples alone is a choice, and passes.
-    """
-    shared = total = 0
-    example = ""
-    for pipeline, indices in _leaves(validation.pipeline, as_array(validation.samples)):
-        is_shared = np.zeros(len(indices), bool)
-        for other, others in _leaves(training.pipeline, as_array(training.samples)):
-            if _origin(pipeline, validation) is _origin(other, training):
-                is_shared |= np.isin(indices, others)
-            elif isinstance(pipeline.source, Overlapping):
-                is_shared |= pipeline.source.are_among(indices, other.source, others)
-            else:
-                is_shared |= _in_same_files(pipeline, indices, other, others)
-        if is_shared.any():
-            example = pipeline.source.key(int(indices[is_shared.argmax()]))
-        shared += int(is_shared.sum())
-        total += len(indices)
-    if 0 < shared < total:
-        raise ArgumentError(
-            f"{shared:,} of the {total:,} validation samples are training samples too, such as "
-            f"{example!r}, so the score would be too good. Take both sets from one `split`, or "
-            "give both the same `validation_split`."
-        )
-
-
-def _leaves(pipeline: Pipeline, indices: Array) -> Iterator[tuple[Pipeline, Array]]:
-    """The pipelines that read these samples, each with its own numbers for them."""
-    if isinstance(pipeline.source, JoinedSource):
-        for side, _, of_side in pipeline.source.by_side(indices):
-            yield from _leaves(pipeline.sides[side], of_side)
-    elif not pipeline.sides:
-        yield pipeline, indices
-
-
-def _origin(pipeline: Pipeline, loader: Loader) -> object:
-    """The source that a pipeline began with. A view that decodes otherwise has a copy of it."""
-    base = loader.fetcher.base
-    return base.pipeline.source if base and pipeline is loader.pipeline else pipeline.source
-
-
-def _in_same_files(pipeline: Pipeline, indices: Array, other: Pipeline, others: Array) -> Array:
-    """True for each of the `indices` whose sample is among the `others` by its file and key."""
-    is_shared = np.zeros(len(indices), bool)
-    files = {file for chunk in _files(pipeline, indices) for file in chunk}
-    keys = {_absolute(other.source.key(index)) for index in _within(other, others, files).tolist()}
-    if keys:
-        is_shared[:] = [_absolute(pipeline.source.key(index)) in keys for index in indices.tolist()]
-    return is_shared
-
-
-def _files(pipeline: Pipeline, indices: Array) -> Iterator[list[str]]:
-    """The absolute paths of the files that hold these samples, a chunk at a time."""
-    for start in range(0, len(indices), _KEYS_AT_ONCE):
-        paths = pipeline.source.file_paths(indices[start : start + _KEYS_AT_ONCE]) or []
-        absolute = {path: _absolute(path) for path in set(paths)}
-        yield list(map(absolute.__getitem__, paths))
-
-
-def _within(pipeline: Pipeline, indices: Array, files: set[str]) -> Array:
-    """The samples that lie in one of these files."""
-    if not files:
-        return indices[:0]
-    found = [file in files for chunk in _files(pipeline, indices) for file in chunk]
-    return indices[np.flatnonzero(found)]
-
-
-def _absolute(path: str) -> str:
-    return path if "://" in path else os.path.abspath(path)

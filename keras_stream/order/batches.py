@@ -7,15 +7,8 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.trees import Array
-from keras_stream.order.samplers import (
-    ZIP_SIDE,
-    Buckets,
-    Sampler,
-    Samples,
-    derive_key,
-    sampler_for,
-    take,
-)
+from keras_stream.order.samplers import ZIP_SIDE, Buckets, Sampler, derive_key, sampler_for
+from keras_stream.order.samples import Samples, take
 from keras_stream.order.shares import Hosts, Share
 
 _SPARES = 8

@@ -1,18 +1,24 @@
 """The order of a pass: a pure function of seed and pass, the same on every machine."""
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from keras_stream._util.trees import Array
+from keras_stream.order.groups import Groups, Mixing
+from keras_stream.order.samples import BLOCK, Samples, as_array, in_blocks, take
 
 # Up to here a permutation is sorted out in full; beyond, it is computed a block at a time.
 _LARGEST_STORED = 1 << 18
 _BLOCK = 1 << 14
+LARGEST_SORTED_GROUP = 1 << 30
+"""Up to this size, a group's shuffle is the order of its hashes, which each pass goes through."""
 _FEISTEL_ROUNDS, _MOST_TABLED_BITS = 8, 28
 # What a key is derived for. The order of a seed depends on these numbers.
 ORDER, CLASS_MEMBERS, BATCH_ORDER, SPLIT, ZIP_SIDE, PACKING, SOME, FIXED_ORDER = range(1, 9)
@@ -88,22 +94,6 @@ def _top_bits(key: int, bits: int, values: Array) -> Array:
     return (scramble(values, key) >> np.uint64(64 - bits)).view(np.int64)
 
 
-Samples: TypeAlias = range | Array
-"""Sample numbers of a source. A range costs no memory."""
-
-
-def take(samples: Samples, positions: Array) -> Array:
-    if isinstance(samples, range):
-        return np.asarray(positions * samples.step + samples.start)
-    return np.asarray(samples[positions])
-
-
-def as_array(samples: Samples) -> Array:
-    if isinstance(samples, range):
-        return np.arange(samples.start, samples.stop, samples.step)
-    return samples
-
-
 @dataclass(frozen=True)
 class Buckets:
     """The length of every sample of a source, and the lengths that batches are padded to."""
@@ -156,14 +146,13 @@ class Shuffled(Sampler):
 class Balanced(Shuffled):
     """Deals a pass out to the classes in turn; each cycles through shuffles of its own."""
 
-    def __init__(self, classes: Array, seed: int) -> None:
+    def __init__(self, classes: Groups, seed: int) -> None:
         super().__init__(len(classes), seed)
         self._classes = classes
 
     @functools.cached_property
-    def _members(self) -> list[Array]:
-        by_class = np.argsort(self._classes, kind="stable")
-        return np.split(by_class, np.flatnonzero(np.diff(self._classes[by_class])) + 1)
+    def _members(self) -> list[Samples]:
+        return self._classes.members()
 
     def _span(self, turn: int, number: int) -> tuple[int, int]:
         """Which part of a class's endless run this pass takes."""
@@ -181,29 +170,11 @@ class Balanced(Shuffled):
             items = self._items(turn, number)
             key = derive_key(self._seed, CLASS_MEMBERS, turn)
             run = _cycle_evenly(len(members), key, items.start, items.stop)
-            drawn.append(members[run[:: items.step]])
+            drawn.append(take(members, run[:: items.step]))
             first = items.start - items.start % items.step
             repeats.append(as_array(items) // len(members) - first // len(members))
         order = super()._whole_pass(number)[0][np.arange(self._size)]
         return np.concatenate(drawn)[order], np.concatenate(repeats)[order]
-
-
-@dataclass(frozen=True)
-class Mixing:
-    """The group of every sample of a source, each group's weight, and the length of a pass."""
-
-    groups: Array
-    weights: Array
-    count: int
-
-    def chances(self, samples: Samples) -> Array:
-        """How often each of these is drawn, relative to the others."""
-        own = self.groups[as_array(samples)]
-        return np.asarray(self.weights[own] / np.bincount(own)[own])
-
-    def count_for(self, samples: Samples) -> int:
-        """The length of a pass over some of the samples, which is shorter in proportion."""
-        return max(1, self.count * len(samples) // len(self.groups))
 
 
 def exact_quotas(weights: Array, size: int) -> Array:
@@ -224,8 +195,8 @@ class Mixed(Balanced):
     """Each group has the same quota in every pass."""
 
     def __init__(self, mixing: Mixing, samples: Samples, size: int, seed: int) -> None:
-        super().__init__(mixing.groups[as_array(samples)], seed)
-        self._size, self._groups = size, np.unique(self._classes)
+        super().__init__(mixing.groups.of(samples), seed)
+        self._size, self._groups = size, self._classes.present()
         self._weights = mixing.weights[self._groups]
         self._quotas: list[int] = whole_quotas(self._weights, size).tolist()
 
@@ -307,11 +278,37 @@ def sampler_for(samples: Samples, shuffle: bool, classes: Array | None, seed: in
         return Sampler()
     if classes is None:
         return Shuffled(len(samples), seed)
-    return Balanced(classes[as_array(samples)], seed)
+    return Balanced(Groups.listed(classes[as_array(samples)]), seed)
 
 
 def _cycle_evenly(size: int, key: int, first: int, last: int) -> Array:
     """Items `first` to `last` of an endless run of fresh shuffles of `range(size)`."""
+    if size > BLOCK:
+        cuts = [first, *range(first - first % size + size, last, size), last]
+        spans = itertools.pairwise(cuts)
+        return np.concatenate([_part_of_shuffle(size, key, *span) for span in spans])
     start, stop = first // size * size, -(-last // size) * size
     rounds = np.argsort(scramble(np.arange(start, stop), key).reshape(-1, size), axis=1)
     return rounds.ravel()[first - start : last - start]
+
+
+def _part_of_shuffle(size: int, key: int, first: int, last: int) -> Array:
+    """Items of that run which lie in one shuffle. Its memory grows with their number alone."""
+    start = first - first % size
+    first, last = first - start, last - start
+    if size > LARGEST_SORTED_GROUP or first == last:
+        return Permutation(size, derive_key(key, start // size))[np.arange(first, last)]
+    # Hashes are spread evenly, so an item's place in their order tells roughly what its hash is.
+    margin = 3 * math.isqrt(size)
+    while True:
+        low, high = max(0, first - margin), min(size, last + margin)
+        least, most = np.uint64((low << 64) // size), np.uint64((high << 64) // size - 1)
+        below, near = 0, []
+        for items in in_blocks(range(start, start + size), _BLOCK):
+            hashes = scramble(items, key)
+            below += int(np.count_nonzero(hashes < least))
+            near.append(items[(hashes >= least) & (hashes <= most)])
+        items = np.concatenate(near)
+        if below <= first and last <= below + len(items):
+            return items[np.argsort(scramble(items, key))[first - below : last - below]] - start
+        margin *= 4

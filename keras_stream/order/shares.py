@@ -8,7 +8,8 @@ import numpy as np
 
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError
-from keras_stream.order.samplers import Samples, as_array, scramble, take
+from keras_stream.order.samplers import scramble
+from keras_stream.order.samples import Samples, as_array, take
 from keras_stream.order.splits import identity_hashes
 from keras_stream.source import Source
 

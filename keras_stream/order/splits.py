@@ -10,6 +10,7 @@ from keras_stream._util.digest import hash_names
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError
 from keras_stream.order.samplers import SOME, SPLIT, derive_key, scramble
+from keras_stream.order.samples import BLOCK, Samples, in_blocks, take
 from keras_stream.source import Source
 
 _MANY_SINGLE_VALUES = 20
@@ -81,14 +82,24 @@ def choose_validation(
     return chosen
 
 
-def choose_some(count: int, identities: Array, classes: Array | None, seed: int) -> Array:
-    """A mask of exactly `count` samples, with the classes in proportion."""
-    classes = _numbered(classes, len(identities))
-    exact = np.bincount(classes) * count / len(classes)
+def choose_some(
+    count: int, source: Source, samples: Samples, classes: Array | None, seed: int
+) -> Array:
+    """Exactly `count` of the samples, with the classes in proportion."""
+    numbers = np.broadcast_to(0, len(samples)) if classes is None else _numbered(classes, 0)
+    sizes = np.array([len(samples)]) if classes is None else np.bincount(numbers)
+    exact = sizes.astype(float) * count / len(samples)
     quotas, key = np.floor(exact).astype(np.int64), derive_key(seed, SOME)
     claims = np.lexsort((scramble(np.arange(len(exact)), key), quotas - exact, quotas > 0))
     quotas[claims[quotas[claims] < exact[claims]][: count - quotas.sum()]] += 1
-    return _first_of_each_class(scramble(identities, key), classes, quotas)
+    # Only the best so far are kept, so a few of very many need little memory.
+    places, ranks = np.zeros(0, np.int64), np.zeros(0, np.uint64)
+    for block in in_blocks(range(len(samples)), max(4 * BLOCK, 4 * count)):
+        hashes = scramble(identity_hashes(source, take(samples, block)), key)
+        places, ranks = np.append(places, block), np.append(ranks, hashes)
+        is_kept = _first_of_each_class(ranks, numbers[places], quotas)
+        places, ranks = places[is_kept], ranks[is_kept]
+    return take(samples, places)
 
 
 def choose_folds(
@@ -130,7 +141,7 @@ def _quotas(sizes: Array, fraction: float, lots: Array) -> Array:
 
 def _first_of_each_class(ranks: Array, classes: Array, quotas: Array) -> Array:
     order = np.lexsort((ranks, classes))
-    sizes = np.bincount(classes)
+    sizes = np.bincount(classes, minlength=len(quotas))
     place_in_class = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     mask = np.zeros(len(order), bool)
     mask[order] = place_in_class < np.repeat(quotas, sizes)

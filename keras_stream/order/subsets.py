@@ -8,7 +8,8 @@ from keras_stream._util.checks import check_flag, check_integer, some_of
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError
 from keras_stream.order import by_time, splits, strata
-from keras_stream.order.samplers import FIXED_ORDER, as_array, derive_key, shuffled_range
+from keras_stream.order.samplers import FIXED_ORDER, derive_key, shuffled_range
+from keras_stream.order.samples import as_array, take
 from keras_stream.source import Overlapping
 
 
@@ -89,11 +90,11 @@ def folds(
 
 def sample(view: strata.View, count: int, seed: int) -> Array:
     """Some of the samples, with the classes in proportion."""
-    indices, count = as_array(view.samples), check_integer("count", count, 1)
-    identities, classes, _, seed = _criteria(view, True, None, seed)
-    if count >= len(indices):
-        return indices
-    return indices[splits.choose_some(count, identities, classes, seed)]
+    count, seed = check_integer("count", count, 1), check_integer("seed", seed, 0)
+    if count >= len(view.samples):
+        return as_array(view.samples)
+    classes = strata.to_stratify_by(view, True)
+    return splits.choose_some(count, view.source, view.samples, classes, seed)
 
 
 def shuffled(view: strata.View, seed: int) -> Array:
@@ -103,8 +104,7 @@ def shuffled(view: strata.View, seed: int) -> Array:
 
 def subset(view: strata.View, selection: Any) -> Array:
     """The samples at some places, which a slice, a mask or a list of integers gives."""
-    indices = as_array(view.samples)
-    total = len(indices)
+    total = len(view.samples)
     if isinstance(selection, tuple) and len(selection) == 1 and np.ndim(selection[0]) == 1:
         (selection,) = selection  # As `numpy.where` gives it.
     if isinstance(selection, slice):
@@ -130,4 +130,4 @@ def subset(view: strata.View, selection: Any) -> Array:
             f"`selection` has {some_of(numbers[counts > 1].tolist())} more than once. A mask must "
             "be True and False. To repeat samples, use `ks.mix` or `balance`."
         )
-    return np.asarray(indices[places])
+    return take(view.samples, places)

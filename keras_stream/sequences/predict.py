@@ -34,7 +34,7 @@ from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, Fix
 from keras_stream.loader.parent.loader import Loader, loader_of
 from keras_stream.loader.worker.listed_steps import as_function
 from keras_stream.loader.worker.steps import centred_steps, steps_of
-from keras_stream.order.samplers import as_array
+from keras_stream.order.samples import as_array
 from keras_stream.parts import Part, Role, Y
 from keras_stream.roles import ROLES, are_coordinates
 from keras_stream.sequences.stream import StreamSequence

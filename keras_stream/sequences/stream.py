@@ -17,7 +17,7 @@ from keras_stream.errors import ArgumentError, ArgumentTypeError, KerasStreamErr
 from keras_stream.loader.parent.fetcher import Skipped
 from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.order import strata
-from keras_stream.order.samplers import as_array
+from keras_stream.order.samples import as_array
 from keras_stream.preview import DEFAULT_COUNT, DEFAULT_SIZE, Preview, draw, summary
 from keras_stream.sequences.option_groups import (
     EVERY,

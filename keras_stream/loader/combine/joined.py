@@ -13,11 +13,14 @@ from keras_stream.errors import ArgumentError, DataError, SampleError
 from keras_stream.loader.combine.joined_source import JoinedSource
 from keras_stream.loader.parent.loader import FindHosts, Loader
 from keras_stream.loader.parent.options import Options
+from keras_stream.loader.parent.read_here import read_here
 from keras_stream.loader.worker.collate import flatten
+from keras_stream.loader.worker.pipeline import Pipeline
 from keras_stream.loader.worker.recoding import Renumbering
 from keras_stream.loader.worker.steps import Roles
 from keras_stream.order import strata
-from keras_stream.order.samplers import Mixing, as_array
+from keras_stream.order.groups import Groups, Mixing, Run
+from keras_stream.order.samples import as_array
 from keras_stream.parts import Role
 from keras_stream.source import Source, class_names_by_path, class_path
 
@@ -56,7 +59,8 @@ def join_loaders(
     joined = Loader(source, options, find_hosts, pipelines, mixing=mixing)
     _check_declared_alike([loader.source for loader in loaders])
     if options.timeout is None:  # Only workers can honour it.
-        _check_samples_alike(joined, loaders, source.starts)
+        with joined.reading_here() as pipeline:
+            _check_samples_alike(joined, pipeline, loaders, source.starts)
     return joined
 
 
@@ -69,22 +73,27 @@ def _mixing(
     """
     if weights is None and not any(side.active_mixing or side.options.balance for side in loaders):
         return None
-    groups: list[Array] = []
+    runs: list[Run] = []
     shares: list[float] = []
     sizes = [
         side.active_mixing.count_for(side.samples) if side.active_mixing else len(side.samples)
         for side in loaders
     ]
     for loader, weight in zip(loaders, weights or sizes, strict=True):
-        indices, mixing = as_array(loader.samples), loader.active_mixing
-        own = mixing.groups[indices] if mixing else np.zeros(len(indices), np.int32)
+        mixing, count_of_side = loader.active_mixing, len(loader.samples)
         if loader.options.balance:
-            own = strata.require_classes(loader, "balance", loader.options.balance)[indices]
-        present, numbered = np.unique(own, return_inverse=True)
+            classes = strata.require_classes(loader, "balance", loader.options.balance)
+            own = Groups.listed(classes[as_array(loader.samples)])
+        elif mixing:
+            own = mixing.groups.of(loader.samples)
+        else:
+            own = Groups([Run(count_of_side, np.zeros(1, np.int32))])
+        present = own.present()
         inner = mixing.weights[present] if mixing else np.ones(len(present))
-        groups.append(numbered.astype(np.int32) + len(shares))
+        for size, groups in own.runs:
+            runs.append(Run(size, (present.searchsorted(groups) + len(shares)).astype(np.int32)))
         shares += (weight * inner / inner.sum()).tolist()
-    return Mixing(np.concatenate(groups), np.array(shares), count or sum(sizes))
+    return Mixing(Groups(runs), np.array(shares), count or sum(sizes))
 
 
 def _is_counting(names: list[str]) -> bool:
@@ -142,7 +151,7 @@ def _check_letter_case(names: list[str], lists: list[list[str]]) -> None:
         spellings[name.casefold()].add(name)
     sides = [set(own) for own in lists]
     for alike in spellings.values():
-        if not any(alike <= side for side in sides):
+        if len(alike) > 1 and not any(alike <= side for side in sides):
             raise ArgumentError(
                 f"The sequences have classes that differ only in letter case: "
                 f"{some_of(sorted(alike))}. If they are one class, spell it alike in all. If not, "
@@ -196,12 +205,14 @@ class _Form(NamedTuple):
         return all(size is None or same is None or size == same for size, same in pairs)
 
 
-def _check_samples_alike(joined: Loader, loaders: Sequence[Loader], starts: Array) -> None:
+def _check_samples_alike(
+    joined: Loader, pipeline: Pipeline, loaders: Sequence[Loader], starts: Array
+) -> None:
     """Read a sample of each side, and refuse sides that cannot share a batch."""
     first = 0
     expected: dict[TreePath, _Form] = {}
     for number, loader in enumerate(loaders):
-        found = _forms_of_side(joined, loader, starts[number])
+        found = _forms_of_side(joined, pipeline, loader, starts[number])
         if not expected:
             first, expected = number, found
         elif found and not _all_fit(found, expected):
@@ -212,11 +223,14 @@ def _check_samples_alike(joined: Loader, loaders: Sequence[Loader], starts: Arra
             )
 
 
-def _forms_of_side(joined: Loader, side: Loader, start: int) -> dict[TreePath, _Form]:
+def _forms_of_side(
+    joined: Loader, pipeline: Pipeline, side: Loader, start: int
+) -> dict[TreePath, _Form]:
     """The form of each part of a good sample. It is empty if none is found."""
     for index in start + spread(len(side.samples), _SAMPLES_TRIED):
+        plan = joined.batches.plan_of(np.array([index]))
         try:
-            (outcome,) = joined.read_here(np.array([index]), whole_batches=False)
+            (outcome,) = read_here(pipeline, [plan], None)
         except (DataError, SampleError) as error:
             if not any(fix.argument == "on_error" for fix in error.fixes):
                 raise

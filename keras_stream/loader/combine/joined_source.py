@@ -1,6 +1,7 @@
 """The samples of several sources, one after another, with their classes matched by name."""
 
 import copy
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from keras_stream.loader.worker.readers import reader_sharing
 from keras_stream.loader.worker.recoding import Renumbering
 from keras_stream.order import strata
 from keras_stream.order.batches import BatchPlan
-from keras_stream.order.samplers import Samples, as_array, take
+from keras_stream.order.samples import Samples, as_array, take
 from keras_stream.order.shares import names_digest
 from keras_stream.parts import Part
 from keras_stream.source import Allocate, Axes, Sample, Source
@@ -104,9 +105,13 @@ class JoinedSource(CombinedSource):
     def by_side(self, indices: Array) -> Iterator[SideSamples]:
         """Sort samples by their sides. A side that has none of them is left out."""
         side_of = self.starts.searchsorted(indices, "right") - 1
-        for side, samples in enumerate(self._samples):
-            if len(places := np.flatnonzero(side_of == side)):
-                yield SideSamples(side, places, take(samples, indices[places] - self.starts[side]))
+        by_side = np.argsort(side_of, kind="stable")
+        firsts = np.flatnonzero(np.diff(side_of[by_side], prepend=-1)).tolist()
+        for first, last in itertools.pairwise([*firsts, len(indices)]):
+            places = by_side[first:last]
+            side = int(side_of[places[0]])
+            own = take(self._samples[side], indices[places] - self.starts[side])
+            yield SideSamples(side, places, own)
 
     def reader(self, pipeline: Pipeline, plan: BatchPlan, shared: Shared) -> JoinedReader:
         sides, passes = [], plan.pass_number

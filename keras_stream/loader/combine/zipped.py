@@ -3,35 +3,35 @@
 `order.batches.ZipMap` says which samples make each row.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from keras_stream._util.digest import digest_of
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.combine.zip_source import ZipSource
 from keras_stream.loader.parent.loader import FindHosts, Loader
 from keras_stream.loader.parent.options import Options
 from keras_stream.order import strata
 from keras_stream.order.batches import Side
-from keras_stream.order.samplers import (
-    ZIP_SIDE,
-    Samples,
-    as_array,
-    derive_key,
-    shuffled_range,
-    take,
-)
+from keras_stream.order.samplers import ZIP_SIDE, derive_key, shuffled_range
+from keras_stream.order.samples import Samples, as_array, take
 
 
-def _apart_from_twins(loader: Loader, earlier: Sequence[Loader]) -> Samples:
+def _earlier_twins(loaders: Sequence[Loader]) -> Iterator[int]:
+    """For each side, how many before it have the same samples."""
+    origins = [(id(loader.source), id(loader.options.transform)) for loader in loaders]
+    counts, seen = Counter(origins), Counter[object]()
+    for origin, loader in zip(origins, loaders, strict=True):
+        samples = digest_of(as_array(loader.samples).astype(int)) if counts[origin] > 1 else None
+        yield seen[origin, samples]
+        seen[origin, samples] += 1
+
+
+def _apart_from_twins(loader: Loader, twins: int) -> Samples:
     """The samples of a side, in a fixed order that pairs none of them with itself."""
-    twins = sum(
-        other.source is loader.source
-        and other.options.transform is loader.options.transform
-        and np.array_equal(as_array(other.samples), as_array(loader.samples))
-        for other in earlier
-    )
     if not (twins and loader.shuffles_in_training):
         return loader.samples
     ring = shuffled_range(len(loader.samples), derive_key(0, ZIP_SIDE))
@@ -52,13 +52,11 @@ def zip_loaders(
     if any(loader.options.buckets for loader in loaders):
         raise ArgumentError("Sequences with `buckets` cannot be zipped.")
     sides = []
-    for number, loader in enumerate(loaders):
+    for loader, twins in zip(loaders, _earlier_twins(loaders), strict=True):
         own = loader.options
         classes = strata.require_classes(loader, "balance", own.balance) if own.balance else None
         shuffle = own.shuffle and options.shuffle
-        unshuffled = (
-            loader.samples if pairs_in_order else _apart_from_twins(loader, loaders[:number])
-        )
+        unshuffled = loader.samples if pairs_in_order else _apart_from_twins(loader, twins)
         sides.append(
             Side(loader.samples, shuffle, loader.random, classes, loader.sides, unshuffled)
         )

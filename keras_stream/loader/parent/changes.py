@@ -48,11 +48,16 @@ class Changes:
         self._settings: list[tuple[_Name, object]] = []
         self._look()
 
+    def is_reassigned(self) -> bool:
+        """True if an attribute holds another object than at the last look."""
+        return any(
+            getattr(owner, name[-1], None) is not self._values[name]
+            for name, owner in self._settings
+        )
+
     def found(self, thorough: bool) -> Change:
         """What has changed. Only a `thorough` look sees changes in place, and to globals."""
-        if not thorough and all(
-            getattr(owner, name[-1], None) is self._values[name] for name, owner in self._settings
-        ):
+        if not (thorough or self.is_reassigned()):
             return Change([])
         changed = self._look()
         self._ever_changed |= changed - self._by_reading

@@ -27,7 +27,7 @@ from keras_stream.loader.worker.tasks import (
     SurveyTask,
 )
 from keras_stream.order.batches import BatchPlan
-from keras_stream.order.samplers import Samples, as_array
+from keras_stream.order.samples import Samples, as_array
 from keras_stream.source import Changing
 from keras_stream.workers.memory import WHOLE_TASK
 from keras_stream.workers.pool import DerivedHandler, Job, Pool, Watch
@@ -36,6 +36,7 @@ from keras_stream.workers.supervisor import Supervisor
 
 _AUDIT_CANDIDATES = 64
 _MOST_OF_A_KIND = 100
+_WATCHED_PER_BATCH = 32
 
 
 class Skipped(NamedTuple):
@@ -107,7 +108,7 @@ def _functions_of(pipeline: Pipeline) -> list[object]:
         steps = (step for listed in lists for step in listed.steps())
         functions += [step.function for step in steps if isinstance(step, UserStep)]
     functions += [step.function for step in pipeline.batch_steps]
-    return [function for function in functions if function is not None]
+    return list({id(function): function for function in functions if function is not None}.values())
 
 
 @dataclass
@@ -151,6 +152,7 @@ class Fetcher:
         # Where the data is copied, an edit that is missed would be missed for good.
         self._is_copied = self.workers.uses_processes or self.is_cached
         self._watched: list[tuple[Pipeline | None, Changes]] = []
+        self._next_watched = 0
         if base is None:
             self._take_sources()
         if _functions_of(pipeline):
@@ -183,6 +185,8 @@ class Fetcher:
         if not (self._watched and may_be_old):
             return
         with self._lock:
+            if not (between_passes or self._must_restart or self._may_have_changed()):
+                return
             changes = [(own, watch.found(between_passes)) for own, watch in self._watched]
             names = [name for _, change in changes for name in change.settings]
             is_suspect = any(change.is_suspect for _, change in changes)
@@ -203,6 +207,13 @@ class Fetcher:
                 "of a pass. Later batches have the new values, but each change restarts the "
                 "workers and the cache. Make such changes between epochs.",
             )
+
+    def _may_have_changed(self) -> bool:
+        """A quick look within a pass. The sources of a large join take turns."""
+        first = self._next_watched
+        last = first + _WATCHED_PER_BATCH
+        self._next_watched = last if last < len(self._watched) else 0
+        return any(watch.is_reassigned() for _, watch in self._watched[first:last])
 
     def _is_new(self, change: Change) -> bool:
         """Whether the user made the change. Reading on worker processes changes nothing here."""

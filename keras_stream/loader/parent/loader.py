@@ -1,5 +1,6 @@
 """One view of a source: its samples, their order, and the passes that are read from it."""
 
+import contextlib
 import dataclasses
 import random
 import time
@@ -16,7 +17,7 @@ from keras_stream.loader.parent.look_ahead import TASKS_PER_WORKER
 from keras_stream.loader.parent.mode import ONE_DRAW, ORDERED, Mode
 from keras_stream.loader.parent.options import Options
 from keras_stream.loader.parent.passes import Cursor, Passes, Position
-from keras_stream.loader.parent.read_here import Outcome, read_here
+from keras_stream.loader.parent.read_here import Outcome, read_here, to_read_here
 from keras_stream.loader.parent.server import BatchServer
 from keras_stream.loader.parent.state import read_state, write_state
 from keras_stream.loader.worker.batch_steps import batch_steps_of
@@ -26,7 +27,9 @@ from keras_stream.loader.worker.recoding import Recoding
 from keras_stream.loader.worker.steps import centred_steps, unaugmented_steps
 from keras_stream.order import strata
 from keras_stream.order.batches import BatchPlan, BatchSampler, Side, ZipMap
-from keras_stream.order.samplers import Mixing, Samples, derive_key, shuffled_range, take
+from keras_stream.order.groups import Mixing
+from keras_stream.order.samplers import derive_key, shuffled_range
+from keras_stream.order.samples import Samples, take
 from keras_stream.order.shares import Hosts
 from keras_stream.parts import Part, Role, Y
 from keras_stream.source import Source
@@ -372,10 +375,19 @@ class Loader:
         else:
             number, first = self.passes.next_to_read()
             plan = (self.batches.plan(number, step) for step in range(first, len(self)))
-        self.fetcher.take_up_changes(between_passes=True)
-        with self.fetcher.reading_here():
-            later = self._later_steps if whole_batches else None
-            yield from read_here(self.pipeline, plan, self.fetcher.workers.uses_processes, later)
+        with self.reading_here() as pipeline:
+            yield from read_here(pipeline, plan, self._later_steps if whole_batches else None)
+
+    @contextlib.contextmanager
+    def reading_here(self) -> Iterator[Pipeline]:
+        """A pipeline that may be read in this process."""
+        fetcher = self.fetcher
+        fetcher.take_up_changes(between_passes=True)
+        with (
+            fetcher.reading_here(),
+            to_read_here(self.pipeline, fetcher.workers.uses_processes) as pipeline,
+        ):
+            yield pipeline
 
     def close(self) -> None:
         self._cancel()

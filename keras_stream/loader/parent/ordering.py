@@ -9,19 +9,18 @@ from keras_stream.errors import ArgumentError
 from keras_stream.loader.parent.fetcher import Fetcher
 from keras_stream.loader.parent.options import Options
 from keras_stream.order import strata
+from keras_stream.order.groups import Mixing
 from keras_stream.order.samplers import (
     Bucketed,
     Buckets,
     Mixed,
     MixedOverPasses,
-    Mixing,
     Sampler,
-    Samples,
-    as_array,
     exact_quotas,
     sampler_for,
     whole_quotas,
 )
+from keras_stream.order.samples import Samples, as_array
 from keras_stream.order.shares import Hosts, Share, in_dealing_order, share_of
 
 if TYPE_CHECKING:
@@ -46,19 +45,17 @@ def _buckets(fetcher: Fetcher, options: Options, hosts: Hosts) -> Buckets | None
     return Buckets.choose(lengths, options.buckets)
 
 
-def _common_groups(dealt: Array, mixing: Mixing, hosts: Hosts) -> Array:
+def _common_groups(dealt: Samples, mixing: Mixing, hosts: Hosts) -> Array:
     """The groups of a mix that some host would get no sample of, so that all must have them."""
-    groups = mixing.groups[dealt]
-    is_lacking = np.zeros(len(mixing.weights), bool)
+    owners = np.zeros(len(mixing.weights), np.int64)
     for host in range(hosts.total):
-        is_lacking |= np.bincount(groups[host :: hosts.total], minlength=len(is_lacking)) == 0
-    present = np.unique(groups)
-    return np.asarray(present[is_lacking[present] & (mixing.weights[present] > 0)])
+        owners[mixing.groups.of(dealt[host :: hosts.total]).present()] += 1
+    return np.flatnonzero((owners > 0) & (owners < hosts.total) & (mixing.weights > 0))
 
 
 def _has_whole_quotas(loader: "Loader", mixing: Mixing, hosts: Hosts, share: Share) -> bool:
     """Whether the same quotas in each pass keep the weights. All hosts get the same answer."""
-    weights = mixing.weights[np.unique(mixing.groups[as_array(loader.samples)])]
+    weights = mixing.weights[mixing.groups.of(loader.samples).present()]
     total = mixing.count_for(loader.samples)
     sizes = {total // hosts.total, -(-total // hosts.total)}
     if loader.options.drop_remainder or share.dropped:
@@ -81,15 +78,17 @@ def mix_is_even(loader: "Loader") -> bool:
 
 
 def _mixed(
-    loader: "Loader", dealt: Array, mixing: Mixing, hosts: Hosts, share: Share, seed: int
+    loader: "Loader", dealt: Samples, mixing: Mixing, hosts: Hosts, share: Share, seed: int
 ) -> tuple[Samples, Sampler]:
     """The samples that this host draws from, and how."""
     common = _common_groups(dealt, mixing, hosts)
     if not common.size and _has_whole_quotas(loader, mixing, hosts, share):
         return share.samples, Mixed(mixing, share.samples, share.used, seed)
-    own = as_array(share.samples)
-    is_common = np.isin(mixing.groups, common)
-    samples = np.concatenate([own[~is_common[own]], dealt[is_common[dealt]]])
+    samples = share.samples
+    if common.size:
+        own, every = as_array(samples), as_array(dealt)
+        is_common = np.isin(mixing.groups.at(np.arange(len(mixing.groups))), common)
+        samples = np.concatenate([own[~is_common[own]], every[is_common[every]]])
     sampler = MixedOverPasses(mixing, samples, share.used, seed, common, hosts.own, hosts.total)
     return samples, sampler
 
@@ -112,7 +111,7 @@ def order_of(loader: "Loader", hosts: Hosts, seed: int) -> tuple[Share, Sampler,
     sampler = sampler_for(share.samples, shuffle, classes, seed)
     buckets = _buckets(loader.fetcher, options, hosts)
     if mixing:
-        samples, sampler = _mixed(loader, as_array(dealt), mixing, hosts, share, seed)
+        samples, sampler = _mixed(loader, dealt, mixing, hosts, share, seed)
         share = share._replace(samples=samples)
     if buckets is not None and shuffle:
         own = buckets.of(as_array(share.samples))

@@ -29,16 +29,12 @@ class Outcome(NamedTuple):
     failure: Failure | None
 
 
-def read_here(
-    pipeline: Pipeline,
-    batches: Iterable[BatchPlan],
-    on_a_copy: bool,
-    later_steps: Sequence[BatchStep] | None,
-) -> Generator[Outcome, None, None]:
-    """Read in this process, without the cache.
+@contextlib.contextmanager
+def to_read_here(pipeline: Pipeline, on_a_copy: bool) -> Iterator[Pipeline]:
+    """The pipeline without its cache.
 
-    `on_a_copy` reads from a copy of the source, since a file opened on the original would make it
-    unpicklable. Without `later_steps`, no step for whole batches runs.
+    `on_a_copy` gives it a copy of the source, since a file opened on the original would make it
+    unpicklable.
     """
     pipeline = pipeline.copy(cache=None)
     with contextlib.ExitStack() as stack:
@@ -47,17 +43,24 @@ def read_here(
             pickled = cloudpickle.dumps(pipeline, protocol=5, buffer_callback=buffers.append)
             pipeline = pickle.loads(pickled, buffers=buffers)
             stack.callback(pipeline.close)
-        for plan in batches:
-            reader = reader_for(pipeline, plan)
-            if later_steps is not None and pipeline.changes_batches(plan.random):
-                yield from _rows_of_batch(reader, later_steps)
-                continue
-            for position, number in enumerate(plan.indices.tolist()):
-                if (sample := reader.sample(position)) is not None:
-                    yield Outcome(number, reader.key(position), sample, reader.roles, None)
-                else:
-                    failure = reader.report.failures[-1]
-                    yield Outcome(number, failure.key, None, {}, failure)
+        yield pipeline
+
+
+def read_here(
+    pipeline: Pipeline, batches: Iterable[BatchPlan], later_steps: Sequence[BatchStep] | None
+) -> Generator[Outcome, None, None]:
+    """Read in this process. Without `later_steps`, no step for whole batches runs."""
+    for plan in batches:
+        reader = reader_for(pipeline, plan)
+        if later_steps is not None and pipeline.changes_batches(plan.random):
+            yield from _rows_of_batch(reader, later_steps)
+            continue
+        for position, number in enumerate(plan.indices.tolist()):
+            if (sample := reader.sample(position)) is not None:
+                yield Outcome(number, reader.key(position), sample, reader.roles, None)
+            else:
+                failure = reader.report.failures[-1]
+                yield Outcome(number, failure.key, None, {}, failure)
 
 
 def _rows_of_batch(reader: Reader, later_steps: Sequence[BatchStep]) -> Iterator[Outcome]:

@@ -15,7 +15,7 @@ from keras_stream.loader.worker.batch_steps import BatchStep, run_steps
 from keras_stream.loader.worker.collate import finish
 from keras_stream.loader.worker.pipeline import Batch, none_readable
 from keras_stream.order.batches import BatchSampler
-from keras_stream.order.samplers import Samples, take
+from keras_stream.order.samples import Samples, take
 from keras_stream.source import Sample
 from keras_stream.workers.pool import Pool, PoolClosed
 

@@ -3,16 +3,19 @@
 from typing import TYPE_CHECKING, Any
 
 from keras_stream._util.checks import is_integer
-from keras_stream._util.signatures import plain_digest
+from keras_stream._util.signatures import LongArray, plain_digest
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.parent import state_v1
 from keras_stream.loader.parent.passes import Position
+from keras_stream.order.groups import Mixing
+from keras_stream.order.samplers import LARGEST_SORTED_GROUP
 from keras_stream.order.shares import names_digest
 
 if TYPE_CHECKING:
     from keras_stream.loader.parent.loader import Loader
 
 STATE_VERSION = 2
+_MOST_PASSES = 1 << 32
 
 
 class ChangedDataError(ArgumentError):
@@ -26,10 +29,16 @@ def _data_digest(loader: "Loader") -> str:
             {
                 "samples": names_digest(loader.source, loader.samples, ordered=True),
                 "source": loader.source.signature(),
-                "mix": [mixing.groups, mixing.weights, mixing.count] if mixing else None,
+                "mix": _signature_of(mixing) if mixing else None,
             }
         )
     return loader.data_digest
+
+
+def _signature_of(mixing: Mixing) -> list[Any]:
+    groups = LongArray("int32", len(mixing.groups), mixing.groups.blocks())
+    is_vast = any(run.size > LARGEST_SORTED_GROUP for run in mixing.groups.runs)
+    return [groups, mixing.weights, mixing.count, *(["unsorted"] if is_vast else [])]
 
 
 def _options(loader: "Loader") -> dict[str, Any]:
@@ -74,7 +83,7 @@ def read_state(loader: "Loader", saved: Any, seed: int | None) -> tuple[int, Pos
     _check_options(loader, saved, seed)
     place = [saved.get(name, -1) for name in ("seed", "pass", "step")]
     damaged = ArgumentError(f"The saved state is damaged: its seed, pass and step are {place}.")
-    if not all(is_integer(value) and value >= 0 for value in place):
+    if not all(is_integer(value) and value >= 0 for value in place) or place[1] > _MOST_PASSES:
         raise damaged
     if change := _change_of_data(loader, saved):
         raise ChangedDataError(

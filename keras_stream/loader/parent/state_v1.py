@@ -18,7 +18,7 @@ from keras_stream._util.signatures import VERSION_1
 from keras_stream._util.trees import Array
 from keras_stream.loader.parent import ordering
 from keras_stream.order.batches import Side
-from keras_stream.order.samplers import Samples, as_array
+from keras_stream.order.samples import Samples, as_array
 from keras_stream.order.shares import digest_of_hashes, in_dealing_order
 from keras_stream.source import Source
 
@@ -53,7 +53,10 @@ _ROLE: Any = enum.Enum(  # type: ignore[misc]
 def data_digest(loader: "Loader", signature: Any) -> str:
     """What version 1 stored as "data" for this view."""
     mixing, balance = loader.active_mixing, loader.options.balance
-    quotas = [digest_of((mixing.groups, mixing.weights, mixing.count))] if mixing else []
+    quotas = []
+    if mixing:
+        groups = np.concatenate(list(mixing.groups.blocks()))
+        quotas.append(digest_of((groups, mixing.weights, mixing.count)))
     if isinstance(balance, str):
         quotas.append(balance)
     names = _names_digest(loader.source, signature, loader.samples)

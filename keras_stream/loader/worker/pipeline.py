@@ -1,6 +1,7 @@
 """What the workers are given, and what they give back."""
 
 import abc
+import bisect
 import dataclasses
 import functools
 import traceback
@@ -98,6 +99,16 @@ class Variation(NamedTuple):
         return pipeline.varied(self)
 
 
+class _OfSides(NamedTuple):
+    """What holds for any side. Each batch asks, and must not go through thousands of them."""
+
+    pads: bool
+    fills: bool
+    changes_samples: dict[bool, bool]
+    """With random draws, and without."""
+    role_keys: set[str]
+
+
 @dataclass
 class Pipeline:
     """A source with the user's functions, its cache and the pipelines of any sides."""
@@ -137,6 +148,20 @@ class Pipeline:
     def anticipates(self) -> bool:
         return any(own.source.is_remote for own in self.all())
 
+    @functools.cached_property
+    def _of_sides(self) -> _OfSides:
+        sides = self.sides
+        return _OfSides(
+            any(side.pads for side in sides),
+            any(side.fills for side in sides),
+            {how: any(side.changes_samples(how) for side in sides) for how in (False, True)},
+            {key for side in sides for key in side.roles or ()},
+        )
+
+    @functools.cached_property
+    def _by_number(self) -> list["Pipeline"]:
+        return list(self.all())
+
     def all(self) -> Iterator["Pipeline"]:
         yield self
         for side in self.sides:
@@ -153,6 +178,7 @@ class Pipeline:
 
     def close(self) -> None:
         for pipeline in self.all():
+            vars(pipeline).pop("_of_sides", None)  # The user may have changed a side's steps.
             pipeline.source.close()
             for step in pipeline.steps(random=True):
                 step.close()
@@ -178,8 +204,7 @@ class Pipeline:
 
     def _own_role_keys(self) -> list[str]:
         """The keys of `roles` that no side answers for."""
-        of_sides = {key for side in self.sides for key in side.roles or ()}
-        return [key for key in self.roles or () if key not in of_sides]
+        return [key for key in self.roles or () if key not in self._of_sides.role_keys]
 
     def _has_batch_functions(self) -> bool:
         own = (type(step) is BatchStep for step in self.batch_steps)
@@ -257,7 +282,7 @@ class Pipeline:
             self.source = self.source.with_roles({}).with_decoding(changes).with_roles(declared)
 
     def changes_samples(self, random: bool) -> bool:
-        return any(own.steps(random) for own in self.all())
+        return bool(self.steps(random)) or self._of_sides.changes_samples[random]
 
     def is_finished_later(self, random: bool) -> bool:
         return any(random or not is_random for is_random in self.later_steps)
@@ -273,13 +298,12 @@ class Pipeline:
 
     @property
     def pads(self) -> bool:
-        return any(own.pad_to_largest or own.source.pads for own in self.all())
+        return self.pad_to_largest or self.source.pads or self._of_sides.pads
 
     @property
     def fills(self) -> bool:
         """True if `augment` may give masks new pixels."""
-        steps = (step for own in self.all() for step in steps_of("augment", own.augment))
-        return any(step.fills for step in steps)
+        return self._of_sides.fills or any(step.fills for step in steps_of("augment", self.augment))
 
     @property
     def may_mark_voids(self) -> bool:
@@ -288,7 +312,8 @@ class Pipeline:
 
     def owner_of(self, number: int) -> "Pipeline":
         """The pipeline or side of a sample that is numbered over all sides."""
-        return [own for own in self.all() if own.first_number <= number][-1]
+        every = self._by_number
+        return every[bisect.bisect(every, number, key=lambda own: own.first_number) - 1]
 
     def name(self, number: int) -> str:
         owner = self.owner_of(number)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.trees import Array, Tree, TreePath, leaves_with_paths
+from keras_stream.cache.folder import Cache
 from keras_stream.errors import KerasStreamError, blames_sample
 from keras_stream.loader.worker.batch_steps import run_steps
 from keras_stream.loader.worker.collate import (
@@ -40,6 +41,8 @@ class Shared(NamedTuple):
     """The batch in the making, which collects failures and notices."""
     distrusted: Container[int]
     """The runs whose cache entries have proved wrong."""
+    caches: list[Cache]
+    """Those of the sources that it reads."""
 
 
 class Reader(abc.ABC):
@@ -50,7 +53,7 @@ class Reader(abc.ABC):
 
     def __init__(self, pipeline: Pipeline, plan: BatchPlan, shared: Shared) -> None:
         self.pipeline, self.plan = pipeline, plan
-        self._workspace, self.report, self._distrusted = shared
+        self._workspace, self.report, self._distrusted, _ = shared
         self._source = pipeline.source
         self._indices: list[int] = plan.indices.tolist()
         self._reading = ReadContext(

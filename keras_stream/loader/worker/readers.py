@@ -16,7 +16,7 @@ def reader_for(
     distrusted: Container[int] = (),
 ) -> Reader:
     """The reader of one batch. It uses no cache entry of the `distrusted` runs."""
-    shared = Shared(workspace or private_workspace({}), Batch(None), distrusted)
+    shared = Shared(workspace or private_workspace({}), Batch(None), distrusted, [])
     return reader_sharing(pipeline, plan, shared)
 
 
@@ -24,4 +24,6 @@ def reader_sharing(pipeline: Pipeline, plan: BatchPlan, shared: Shared) -> Reade
     """A reader that reports to a batch which is already begun, as that of a side does."""
     if isinstance(pipeline.source, CombinedSource):
         return pipeline.source.reader(pipeline, plan, shared)
+    if pipeline.cache is not None:
+        shared.caches.append(pipeline.cache)
     return SourceReader(pipeline, plan, shared)

@@ -15,7 +15,8 @@ from keras_stream.cache.lookup import Lookup
 from keras_stream.cache.store import encode
 from keras_stream.errors import blames_sample
 from keras_stream.loader.worker.pipeline import Batch, Pipeline, Task
-from keras_stream.loader.worker.readers import reader_for
+from keras_stream.loader.worker.reader import Shared
+from keras_stream.loader.worker.readers import reader_for, reader_sharing
 from keras_stream.loader.worker.seeding import seeder_of
 from keras_stream.order.batches import BatchPlan
 from keras_stream.source import LoadsBatches, ReadContext
@@ -43,19 +44,16 @@ class BatchTask(Task):
     def run(self, pipeline: Pipeline, workspace: Workspace) -> Batch | RandomSources:
         read = functools.partial(self._read, pipeline, workspace)
         if workspace.isolated and not pipeline.has_fixed_shapes(self.plan.random):
-            batch = seeder_of(pipeline).run(self.plan, read)
-        else:
-            batch = read()
-        random = [own.cache.writer for own in pipeline.all() if own.cache and own.cache.is_random]
+            return seeder_of(pipeline).run(self.plan, read)
+        return read()
+
+    def _read(self, pipeline: Pipeline, workspace: Workspace) -> Batch | RandomSources:
+        started, shared = time.perf_counter(), Shared(workspace, Batch(None), self.distrusted, [])
+        batch = reader_sharing(pipeline, self.plan, shared).batch(self.first_good_only)
+        batch.seconds = time.perf_counter() - started
+        random = [cache.writer for cache in shared.caches if cache.is_random]
         news = [writer for writer in random if writer not in self.distrusted]
         return RandomSources(news) if news else batch
-
-    def _read(self, pipeline: Pipeline, workspace: Workspace) -> Batch:
-        started = time.perf_counter()
-        reader = reader_for(pipeline, self.plan, workspace, self.distrusted)
-        batch = reader.batch(self.first_good_only)
-        batch.seconds = time.perf_counter() - started
-        return batch
 
     def anticipate(self, pipeline: Pipeline) -> None:
         reader_for(pipeline, self.plan, distrusted=self.distrusted).prepare()

@@ -201,10 +201,11 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
         return np.isin(last_rows, other._runs.rows(other.rows_spanned(others)[1]))
 
     def _has_inputs_of(self, other: "WindowSource") -> bool:
-        own, theirs = self.inputs.source, other.inputs.source
-        if len(own) != len(theirs):
-            return False
-        return plain_digest(own.signature()) == plain_digest(theirs.signature())
+        is_as_long = len(self.inputs.source) == len(other.inputs.source)
+        return is_as_long and self.inputs_digest() == other.inputs_digest()
+
+    def inputs_digest(self) -> str:
+        return plain_digest(self.inputs.source.signature())
 
     # What tells samples apart.
 
