@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -249,7 +250,11 @@ class Backups:
             unfinished.unlink(missing_ok=True)
 
     def facts(self, number: int) -> dict[str, Any]:
-        about: dict[str, Any] = json.loads(self._read(number, ["about.json"])[0])
+        content = self._read(number, ["about.json"])[0]
+        try:
+            about: dict[str, Any] = dict(json.loads(content))
+        except (ValueError, TypeError, RecursionError) as error:
+            raise self._damaged(number, error) from None
         if about.get("version") != BACKUP_VERSION:
             raise ArgumentError(
                 f"{str(self.path(number))!r} has version {about.get('version')!r}; this "
@@ -298,8 +303,10 @@ class Backups:
         try:
             with zipfile.ZipFile(self.path(number)) as archive:
                 return list(map(archive.read, names))
-        except (zipfile.BadZipFile, KeyError, EOFError) as error:
-            raise DataError(
-                f"The backup {str(self.path(number))!r} is damaged ({error}). Delete it to start "
-                f"again."
-            ) from None
+        except (zipfile.BadZipFile, KeyError, EOFError, NotImplementedError, zlib.error) as error:
+            raise self._damaged(number, error) from None
+
+    def _damaged(self, number: int, cause: Exception) -> DataError:
+        return DataError(
+            f"The backup {str(self.path(number))!r} is damaged ({cause}). Delete it to start again."
+        )

@@ -6,13 +6,13 @@ import json
 import operator
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TextIO
 
 from keras_stream._util.checks import in_bytes
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.tables.cells import CHUNK_BYTES, ColumnRequests, Problem
 from keras_stream.columns.tables.python_cells import field_of, from_python
-from keras_stream.columns.tables.table import Chunk
+from keras_stream.columns.tables.table import LONGEST_ROW, Chunk
 from keras_stream.errors import DataError
 from keras_stream.formats.text_files import TextFile
 
@@ -55,16 +55,40 @@ class JsonFile(TextFile):
 
     def _records(self, warnings: list[str]) -> Iterator[list[Record]]:
         with self._open(warnings) as text:
-            numbered = enumerate(iter(lambda: text.readline(_LONGEST), ""), 1)
-            lines = ((number, bare) for number, line in numbered if (bare := line.strip(_PADDING)))
+            lines = self._lines(text)
             first = list(itertools.islice(lines, 2))
             if not (first and self._is_one_value(first[0][1], is_alone=len(first) == 1)):
                 yield from _by_lines(itertools.chain(first, lines))
                 return
-            start = "\n".join(line for _, line in first)
-            records = self._of_one_value(f"{start}\n{text.read(_LONGEST)}".strip(_PADDING))
+            start = "\n".join(line for _, line in first) + "\n"
+            records = self._of_one_value(self._with_rest(start, text).strip(_PADDING))
         for at in range(0, len(records), _ROWS):
             yield [_checked(record, "it") for record in records[at : at + _ROWS]]
+
+    def _lines(self, text: TextIO) -> Iterator[tuple[int, str]]:
+        """Those that are not blank, with their numbers."""
+        count = 0
+        for number, line in enumerate(iter(lambda: text.readline(LONGEST_ROW), ""), 1):
+            bare = line.strip(_PADDING)
+            if len(line) >= LONGEST_ROW:
+                # `json.dump` writes a whole table on one line.
+                if count or not (bare and self._is_one_value(bare, is_alone=True)):
+                    self._check_length(line, number)
+                bare = self._with_rest(line, text).strip(_PADDING)
+            if bare:
+                count += 1
+                yield number, bare
+
+    def _with_rest(self, start: str, text: TextIO) -> str:
+        pieces, size = [start], len(start)
+        while piece := text.read(CHUNK_BYTES):
+            pieces.append(piece)
+            if (size := size + len(piece)) > _LONGEST:
+                raise DataError(
+                    f"{self.name!r} is one JSON value past the limit of {in_bytes(_LONGEST)}. Save "
+                    "a record on each line, in a file that ends in `.jsonl`."
+                )
+        return "".join(pieces)
 
     def _is_one_value(self, first_line: str, is_alone: bool) -> bool:
         if first_line[0] == "[" or first_line == "{":
@@ -77,8 +101,8 @@ class JsonFile(TextFile):
             value = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise DataError(
-                f"{self.name!r} has neither a record on each line, nor one list of records within "
-                f"the limit of {in_bytes(_LONGEST)} ({error})."
+                f"{self.name!r} has neither a record on each line, nor one list of records "
+                f"({error})."
             ) from None
         if not isinstance(value, dict):
             return value if isinstance(value, list) else [value]
@@ -96,7 +120,7 @@ class JsonFile(TextFile):
             if _are_row_numbers(table) and not _are_row_numbers(keys):
                 return parts
             if _are_row_numbers(keys) or all(len(part) == len(keys) for part in parts):
-                rows = [{name: part.get(key) for name, part in table.items()} for key in keys]
+                rows = _transposed(table, keys)
                 return self._unless_record(table, rows, is_sure=_are_row_numbers(keys))
         elif parts and all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
             rows = [dict(zip(table, cells, strict=True)) for cells in zip(*parts, strict=True)]
@@ -131,6 +155,15 @@ def _rows_under_data(table: dict[str, Any]) -> list[Any] | None:
                 row.pop("index", None)
         return rows
     return None
+
+
+def _transposed(table: dict[str, dict[str, Any]], keys: list[str]) -> list[Any]:
+    """The rows of columns that may lack some. The first row names every column."""
+    rows = {key: {} if number else dict.fromkeys(table) for number, key in enumerate(keys)}
+    for name, column in table.items():
+        for key, value in column.items():
+            rows[key][name] = value
+    return list(rows.values())
 
 
 def _are_row_numbers(keys: Iterable[str]) -> bool:

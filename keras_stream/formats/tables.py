@@ -300,12 +300,15 @@ def _saved_files(storage: Storage, folder: str) -> list[str]:
         if storage.has_optional(path := storage.join(folder, name)):
             try:
                 state = json.loads(storage.read(path))
-                files = [file["filename"] for file in state.get("_data_files", ())]
-            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                files = [
+                    os.path.basename(file["filename"]) for file in state.get("_data_files", ())
+                ]
+                splits = list(map(str, state.get("splits") or ()))
+            except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
                 raise DataError(f"{path!r} is damaged ({error!r}). Copy it again.") from None
-            if splits := state.get("splits"):
+            if splits:
                 raise holds_splits(repr(folder), splits)
-            paths = [storage.join(folder, os.path.basename(file)) for file in files]
+            paths = [storage.join(folder, file) for file in files]
             if missing := list(itertools.filterfalse(storage.is_file, paths)):
                 raise MissingFileError(f"{path!r} lists {some_of(missing)}, which do not exist.")
             return paths

@@ -11,16 +11,17 @@ from typing import TextIO
 import numpy as np
 import pyarrow.compute as pc
 
+from keras_stream._util.checks import in_bytes
 from keras_stream._util.contents import stand_in
 from keras_stream._util.dtypes import STRING
 from keras_stream.columns.listed.table import Header, Name
 from keras_stream.columns.tables.cells import Cells, ColumnRequest, ColumnRequests, Problem
-from keras_stream.columns.tables.table import Chunk, ReadOptions, TablePart
+from keras_stream.columns.tables.table import LONGEST_ROW, Chunk, ReadOptions, TablePart
 from keras_stream.errors import DataError
 from keras_stream.formats.csv.cells import Spelling, from_text
 from keras_stream.formats.csv.layout import CsvLayout, Head
 from keras_stream.formats.csv.lines import PADDING
-from keras_stream.formats.csv.rows import LONGEST_ROW, CsvRowReader, CsvRows
+from keras_stream.formats.csv.rows import CsvRowReader, CsvRows
 from keras_stream.storage.compression import decompressed
 from keras_stream.storage.local import Storage
 from keras_stream.storage.text import decoding, find_encoding, read_head
@@ -60,6 +61,13 @@ class TextFile(TablePart):
             ):
                 yield text
 
+    def _check_length(self, line: str, number: int) -> None:
+        if len(line) >= LONGEST_ROW:
+            raise DataError(
+                f"Line {number:,} of {self.name!r} is past the limit of {in_bytes(LONGEST_ROW)} "
+                "for one row. Save each row on a line of its own."
+            )
+
     def _check_start(self, start: bytes, is_plain: bool) -> None:
         if self._is_shard and not start:
             # Spark and Hadoop write such files. Elsewhere it may be a download that failed.
@@ -82,6 +90,7 @@ class CsvFile(TextFile):
         size = 0
         with self._open([]) as text:
             for line in itertools.islice(iter(lambda: text.readline(LONGEST_ROW), ""), _HEAD_LINES):
+                self._check_length(line, len(lines) + 1)
                 lines.append(line)
                 size += len(line)
                 if size > (_HEAD_CHARACTERS if len(lines) >= _LEAST_HEAD_LINES else LONGEST_ROW):

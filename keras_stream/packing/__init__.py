@@ -33,7 +33,8 @@ from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.parent.options import Options
 from keras_stream.media.audio.clips import AudioOptions
 from keras_stream.order.batches import BatchPlan
-from keras_stream.order.samplers import PACKING, Permutation, derive_key, take
+from keras_stream.order.samplers import PACKING, Permutation, derive_key
+from keras_stream.order.samples import take
 from keras_stream.order.shares import names_digest
 from keras_stream.packing.records import as_records
 from keras_stream.packing.shards import Receipt, ShardWriter, prime

@@ -15,7 +15,7 @@ from keras_stream.loader.parent.options import Options
 from keras_stream.loader.worker.pipeline import Pipeline
 from keras_stream.loader.worker.reader import Reader
 from keras_stream.media.audio.clips import AudioOptions
-from keras_stream.order.samplers import Samples
+from keras_stream.order.samples import Samples
 from keras_stream.packing.boxes import BoxRecords
 from keras_stream.parts import Part, Role, X, Y
 from keras_stream.source import Source

@@ -12,7 +12,7 @@ from keras_stream._util.trees import leaves_with_paths, spell_path, spread
 from keras_stream.loader.parent.fetcher import Fetcher
 from keras_stream.loader.parent.loader import Loader, loader_of
 from keras_stream.loader.worker.collate import as_leaf, finish_one, finished_axes
-from keras_stream.order.samplers import as_array, take
+from keras_stream.order.samples import as_array, take
 
 _SAMPLES_TRIED = 4
 _MOST_PARTS = 12

@@ -212,8 +212,11 @@ def test_a_line_with_a_hash_is_a_row_if_it_has_all_its_cells(read):
     for broken in ("text,y\nplain,0\n#fail, worst day,0\n", "text,y\n#win,a\n#fail, day,b\n"):
         with pytest.raises(ValueError, match=r"Line 3 .* has 3 cells"):
             read(broken + "plain,1\n" * 3, "text")
-    with pytest.warns(ks.KerasStreamWarning, match="Line 3 .* taken for a comment"):
-        assert read("text,y\nplain,0\n# Title,1\n", "text") == [["plain"]]
+    with pytest.warns(ks.KerasStreamWarning, match="Line 3 .* read as a row"):
+        markdown = 'text,y,note\nplain,0,a\n# Title,1,"b, c"\n# Other,0,\n# a note,,\n'
+        assert read(markdown, "text") == [["plain", "# Title", "# Other"]]
+    with pytest.warns(ks.KerasStreamWarning, match="Line 1 .* taken for a comment"):
+        assert read("# made by me, in May\nu,v\nw,x\n", 0) == [["u", "w"]]
 
 
 def test_one_word_over_one_column_may_be_a_header(read):

@@ -1,6 +1,7 @@
 """Seeded mutations. Set KERAS_STREAM_MUTATIONS to a number for that many times as many."""
 
 import contextlib
+import json
 import os
 
 import numpy as np
@@ -57,3 +58,60 @@ def exactly(array):
     array = np.asarray(array)
     array = array.astype(array.dtype.newbyteorder("="))
     return array.dtype, array.shape, array.tolist() if array.dtype == object else array.tobytes()
+
+
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    0,
+    10**15,
+    10**30,
+    1.5,
+    1e999,
+    "",
+    "x",
+    "\0",
+    [],
+    [[]],
+    [1],
+    {},
+    {"a": 1},
+]
+
+
+def _places(value, path=()):
+    yield path
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from _places(value[key], (*path, key))
+
+
+def json_mutations(original, count):
+    """The original as text, then well-formed JSON in which one value is of another kind."""
+    rng, places = np.random.default_rng(0), list(_places([original]))[1:]
+    yield json.dumps(original).encode()
+    for _ in range(count * SCALE):
+        *path, last = places[rng.integers(len(places))]
+        holder = whole = json.loads(json.dumps([original]))
+        for key in path:
+            holder = holder[key]
+        holder[last] = "<here>"
+        texts = [*map(json.dumps, ODD_VALUES), "[" * 200 + "]" * 200, "[" * 10**4 + "]" * 10**4]
+        yield json.dumps(whole[0]).replace('"<here>"', texts[rng.integers(len(texts))]).encode()
+
+
+def survives(inputs, parse):
+    """The first input is read, some are refused, and only our own errors come out."""
+    first, *others = inputs
+    parse(first)
+    refused = 0
+    for data in others:
+        try:
+            parse(data)
+        except ks.KerasStreamError:
+            refused += 1
+        except Exception as error:
+            error.add_note(f"The input was {data!r:.2000}")
+            raise
+    assert refused

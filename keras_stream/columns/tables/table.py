@@ -14,6 +14,9 @@ from keras_stream.storage.archived import ArchiveStorage
 from keras_stream.storage.derived import DerivedFiles
 from keras_stream.storage.extent import Extent
 
+MOST_COLUMNS = 1_000_000
+LONGEST_ROW = 256 << 20
+
 Chunk = tuple[int, dict[Name, Cells]]
 """A number of rows, and the wanted columns that they have."""
 
@@ -42,6 +45,14 @@ def root_of(name: Name, columns: Container[Any]) -> Name | None:
     return name
 
 
+def check_width(name: str, columns: int) -> None:
+    if columns > MOST_COLUMNS:
+        raise DataError(
+            f"{name} has more columns than the limit of {MOST_COLUMNS:,}. Save such rows as an "
+            "array, or as one column of lists."
+        )
+
+
 class TablePart(abc.ABC):
     """One file of a table, or all of a table that is in memory."""
 
@@ -58,7 +69,8 @@ class TablePart(abc.ABC):
     @functools.cached_property
     def known_columns(self) -> dict[Any, None]:
         """The columns in their order, read once and quick to look up."""
-        return dict.fromkeys(self.columns())
+        check_width(repr(self.name), len(columns := self.columns()))
+        return dict.fromkeys(columns)
 
     @property
     def delimiter(self) -> str:

@@ -12,7 +12,7 @@ from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
-from keras_stream._util.checks import some_of
+from keras_stream._util.checks import in_bytes, some_of
 from keras_stream._util.contents import stand_in
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, KerasStreamError, MissingFileError, StorageError
@@ -22,6 +22,7 @@ from keras_stream.storage.local import Storage, unless_outage
 from keras_stream.storage.patterns import lone_member
 
 MAX_ARRAY_BYTES = 1 << 32
+_MOST_ROWS, _LARGEST_STORE = 1 << 36, 10**15
 _MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 10_000
 
@@ -224,13 +225,31 @@ def check_dtype(dtype: np.dtype[Any]) -> None:
 def check_rows(array: Any) -> None:
     if not array.shape or not array.shape[0]:
         raise DataError(f"it has shape {array.shape}; expected one row per sample.")
+    _check_size(array)
     if not (array.dtype.kind in "OT" and isinstance(np.ravel(array[:1])[0], str | bytes)):
         check_dtype(np.dtype(array.dtype))
 
 
+def _check_size(array: Any) -> None:
+    """HDF5 and Zarr can declare any shape without storing a byte."""
+    shape, item = tuple(array.shape), np.dtype(array.dtype).itemsize
+    chunks = getattr(array, "chunks", None) or ()
+    if shape[0] > _MOST_ROWS:
+        problem = f"more rows than the limit of {_MOST_ROWS:,}"
+    elif math.prod(shape) * item >= _LARGEST_STORE:
+        problem = f"past the limit of {in_bytes(_LARGEST_STORE)}"
+    elif math.prod(shape[1:]) * item > MAX_ARRAY_BYTES:
+        problem = f"whose rows are past the limit of {in_bytes(MAX_ARRAY_BYTES)} for one sample"
+    elif math.prod(size for size in chunks if isinstance(size, int)) * item > MAX_ARRAY_BYTES:
+        problem = f"in chunks of {chunks}, which are past the limit of {in_bytes(MAX_ARRAY_BYTES)}"
+    else:
+        return
+    raise DataError(f"it has shape {shape}, {problem}. If that is meant, save it in smaller parts.")
+
+
 def read_array(file: IO[bytes]) -> Array:
     header = read_header(file)
-    if header.size > MAX_ARRAY_BYTES:
+    if max((header.size, *header.shape)) > MAX_ARRAY_BYTES:
         raise DataError(
             f"its array of shape {header.shape} takes {header.size:,} bytes; the limit for one "
             f"sample is {MAX_ARRAY_BYTES:,}. For one big array of many samples, use ArraySequence."

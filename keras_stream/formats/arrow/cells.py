@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,7 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _TEXTS = (pa.string(), pa.large_string())
 _BINARIES = (pa.binary(), pa.large_binary())
 _DATE_UNITS = {"date32": "D", "date64": "ms"}
+_MOST_BARE_NULLS = 1 << 26  # They take no room in a file.
 _MEDIA = {"Image": IMAGE, "Audio": AUDIO}
 
 
@@ -42,18 +44,28 @@ def nowhere(buffer: Any) -> None:
 
 
 def features_of(schema: Any) -> dict[str, Any]:
-    described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    features: dict[str, Any] = _without_lists(described.get("info", {}).get("features") or {})
-    return features
+    try:
+        described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+        return dict(_without_lists(described.get("info", {}).get("features") or {}))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise pa.ArrowInvalid(f"its Hugging Face features cannot be read: {error!r:.200}") from None
 
 
 def _without_lists(feature: Any) -> Any:
     if isinstance(feature, list):
         return _without_lists(feature[0])
-    if not isinstance(feature, dict) or isinstance(feature.get("_type"), str):
-        is_list = isinstance(feature, dict) and "feature" in feature
-        return _without_lists(feature["feature"]) if is_list else feature
-    return {name: _without_lists(inner) for name, inner in feature.items()}
+    if not isinstance(feature, dict):
+        return None
+    if not isinstance(feature.get("_type"), str):
+        return {name: _without_lists(inner) for name, inner in feature.items()}
+    if "feature" in feature:
+        return _without_lists(feature["feature"])
+    names, rate = feature.get("names") or [], feature.get("sampling_rate")
+    if not (isinstance(names, list) and set(map(type, names)) <= {str, int}):
+        raise ValueError(f"the class names are {names!r:.80}")
+    if not (rate is None or (isinstance(rate, int) and rate > 0)):
+        raise ValueError(f"the sample rate is {rate!r:.80}")
+    return feature
 
 
 def from_arrow(
@@ -68,7 +80,7 @@ def from_arrow(
     chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
     first, feature = _inside(chunks[0], steps), feature or {}
     if _is_file(first.type):
-        form = ColumnType(BYTES, media=_MEDIA.get(feature.get("_type"), ""))
+        form = ColumnType(BYTES, media=_MEDIA.get(str(feature.get("_type")), ""))
         parts = [_files(_inside(chunk, steps), locate) for chunk in chunks]
         values = [value for own, _, _ in parts for value in own]
         places, sizes = (np.concatenate([part[at] for part in parts]) for at in (1, 2))
@@ -131,7 +143,7 @@ def _plain(array: Any) -> Any:
     if isinstance(kind, pa.FixedShapeTensorType):
         return _as_lists(array)
     if getattr(kind, "extension_name", "") == "pandas.interval":
-        return _interval_names(array)
+        return _interval_names(array.storage, kind.closed)
     if isinstance(kind, pa.BaseExtensionType):
         return _plain(array.storage)
     if pa.types.is_dictionary(kind):
@@ -145,13 +157,22 @@ def _plain(array: Any) -> Any:
     return array
 
 
-def _interval_names(intervals: Any) -> Any:
+def column_of(rows: Any, name: str) -> Any:
+    """A column, which is the same whether or not pandas has told pyarrow of its types."""
+    column, about = rows.column(name), rows.schema.field(name).metadata or {}
+    closed = re.search(rb'"closed": *"(\w+)"', about.get(b"ARROW:extension:metadata", b""))
+    if closed and about.get(b"ARROW:extension:name") == b"pandas.interval":
+        return _interval_names(column, closed[1].decode())
+    return column
+
+
+def _interval_names(intervals: Any, closed: str) -> Any:
     """The bins of `pandas.cut` as the names that a CSV file has for them, such as `(0, 3]`."""
-    opening = "[" if intervals.type.closed in ("left", "both") else "("
-    closing = "]" if intervals.type.closed in ("right", "both") else ")"
+    opening = "[" if closed in ("left", "both") else "("
+    closing = "]" if closed in ("right", "both") else ")"
     names = [
         ends and f"{opening}{ends['left']}, {ends['right']}{closing}"
-        for ends in intervals.storage.to_pylist()
+        for ends in intervals.to_pylist()
     ]
     return pa.array(names, pa.string())
 
@@ -236,6 +257,8 @@ def _cells(array: Any, want: ColumnRequest, locate: Locate) -> Cells:
         leaf = _without_decimals(leaf, want._replace(form=ColumnType(NUMBERS)) if levels else want)
         array = array if levels else leaf
     if pa.types.is_null(leaf.type):
+        if len(leaf) > _MOST_BARE_NULLS:
+            raise DataError(f"holds lists of more nulls than the limit of {_MOST_BARE_NULLS:,}")
         return Cells(None, array.to_pylist(), nulls)
     if leaf.type in _TEXTS and len(levels) < 2:
         places, sizes = (None, None) if levels else _spans(array, locate)

@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import json
+import re
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,10 +17,11 @@ from keras_stream.columns.tables.cells import BYTES, CHUNK_BYTES, Cells, ColumnR
 from keras_stream.columns.tables.python_cells import field_of
 from keras_stream.columns.tables.table import Chunk, TablePart, root_of
 from keras_stream.errors import DataError, KerasStreamError
-from keras_stream.formats.arrow.cells import Locate, features_of, from_arrow, nowhere
+from keras_stream.formats.arrow.cells import Locate, column_of, features_of, from_arrow, nowhere
 from keras_stream.storage.extent import Extent
 
 _MOST_ROWS, _LEAST_ROWS = 1 << 16, 16
+_MOST_DECLARED_ROWS = 1 << 31
 # Smaller values cost less to copy than to find and to fetch one by one.
 _WORTH_FINDING = 256
 _MOST_BETWEEN_VALUES, _READ_AHEAD = 1 << 16, 8 << 20
@@ -30,8 +33,9 @@ def as_damage(name: str) -> Iterator[None]:
         yield
     except KerasStreamError:
         raise
-    except (pa.ArrowException, OSError) as error:
-        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        is_absurd = re.search(r"alloc of size \d{13}", str(error))  # A terabyte or more.
+        if (isinstance(error, MemoryError) and not is_absurd) or getattr(error, "errno", None):
             raise
         if isinstance(error, NotImplementedError):
             raise DataError(f"{name!r} cannot be read by pyarrow ({error}).") from None
@@ -39,6 +43,10 @@ def as_damage(name: str) -> Iterator[None]:
 
 
 def _rows_per_chunk(rows: int, size: int) -> int:
+    if not 0 <= rows <= _MOST_DECLARED_ROWS:  # Nulls take no room, so a tiny file can have any.
+        raise pa.ArrowInvalid(
+            f"it declares {rows:,} rows at once; the limit is {_MOST_DECLARED_ROWS:,}"
+        )
     return max(_LEAST_ROWS, min(_MOST_ROWS, CHUNK_BYTES * rows // max(1, size)))
 
 
@@ -58,7 +66,7 @@ class _ArrowPart(TablePart):
                     raise DataError("is there more than once. Rename all but one")
                 steps = str(name)[len(str(root)) :].split(".")[1:]
                 feature = field_of(features, name)
-                cells[name] = from_arrow(rows.column(root), steps, want, feature, locate)
+                cells[name] = from_arrow(column_of(rows, str(root)), steps, want, feature, locate)
         return rows.num_rows, cells
 
 
@@ -94,26 +102,31 @@ class ParquetFile(_ArrowPart):
             file = self._open()
             schema = file.schema_arrow
             features, roots = features_of(schema), _roots(wants, schema.names)
-            wanted = set(roots)
+            wanted, paths = set(roots), (column.path for column in file.schema)
+            stored = [at for at, path in enumerate(paths) if root_of(path, wanted)]
             for number in range(file.num_row_groups):
-                group = file.metadata.row_group(number)
+                group, finders, done = file.metadata.row_group(number), None, 0
                 if not group.num_rows:
                     continue
-                every = map(group.column, range(group.num_columns))
-                stored = [column for column in every if root_of(column.path_in_schema, wanted)]
-                size = sum(column.total_uncompressed_size for column in stored)
-                finders = {
-                    column.path_in_schema.removesuffix(".bytes"): _Finder(self._extent, column)
-                    for column in stored
-                    if column.compression == "UNCOMPRESSED"
-                    and column.total_uncompressed_size >= _WORTH_FINDING * group.num_rows
-                }
-                step = _rows_per_chunk(group.num_rows, size)
+                step = _rows_per_chunk(group.num_rows, group.total_byte_size)
                 for rows in file.iter_batches(step, [number], roots, use_threads=False):
+                    # On damage, reading a column raises, but asking about it ends the process.
+                    finders = self._finders(group, stored) if finders is None else finders
                     count, cells = self._chunk(rows, wants, features, nowhere)
                     for name in finders.keys() & cells.keys():
                         finders[name].place(cells[name], self._address)
+                    done += count
                     yield count, cells
+                if done != group.num_rows:
+                    raise pa.ArrowInvalid(f"a group of {group.num_rows:,} rows has {done:,}")
+
+    def _finders(self, group: Any, stored: list[int]) -> dict[str, "_Finder"]:
+        return {
+            column.path_in_schema.removesuffix(".bytes"): _Finder(self._extent, column)
+            for column in map(group.column, stored)
+            if column.compression == "UNCOMPRESSED"
+            and column.total_uncompressed_size >= _WORTH_FINDING * group.num_rows
+        }
 
 
 class _Finder:
@@ -186,7 +199,13 @@ class ArrowFile(_ArrowPart):
                 file = memory.read_buffer().slice(extent.start, extent.size)
             reads = [(0, file)]
         is_stream = extent.read(0, 6) != b"ARROW1"
-        return (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file), reads
+        try:
+            return (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file), reads
+        except (TypeError, KeyError, json.JSONDecodeError) as error:  # From another library's type.
+            raise DataError(
+                f"{self.name!r} has a column whose type its own library cannot read back "
+                f"({error}). The bins of `pandas.cut` are such: save them with `.astype(str)`."
+            ) from None
 
     def columns(self) -> list[str]:
         with as_damage(self.name):

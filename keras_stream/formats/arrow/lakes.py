@@ -74,7 +74,7 @@ def _delta_files(storage: Storage, log: str) -> set[str]:
                 renames_columns = settings.get("delta.columnMapping.mode", "none") != "none"
     except DataError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise DataError(f"{log!r} is damaged ({error!r}). Copy it again.") from None
     if renames_columns or any(files.values()):
         feature = "column mapping" if renames_columns else "deletion vectors"
@@ -87,6 +87,8 @@ def _delta_versions(storage: Storage, log: str) -> Iterator[list[dict[str, Any]]
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    from keras_stream.formats.arrow.files import as_damage
+
     names = storage.names_in(log)
     commits = {int(found[1]): found[0] for found in map(_COMMIT.fullmatch, names) if found}
     checkpoints = {int(found[1]): found[0] for found in map(_CHECKPOINT.fullmatch, names) if found}
@@ -96,10 +98,12 @@ def _delta_versions(storage: Storage, log: str) -> Iterator[list[dict[str, Any]]
         raise DataError(f"The Delta Lake log {log!r} lacks some of its versions. {_OTHER_WAY}")
     if checkpoints:
         content = storage.read(storage.join(log, checkpoints[start]))
-        file = pq.ParquetFile(pa.BufferReader(content))
-        if "sidecar" in file.schema_arrow.names and file.read(["sidecar"])[0].drop_null():
-            raise DataError(f"The Delta Lake log {log!r} has sidecar files. {_OTHER_WAY}")
-        yield file.read(["add.path", "add.deletionVector", "metaData.configuration"]).to_pylist()
+        with as_damage(storage.join(log, checkpoints[start])):
+            file = pq.ParquetFile(pa.BufferReader(content))
+            if "sidecar" in file.schema_arrow.names and file.read(["sidecar"])[0].drop_null():
+                raise DataError(f"The Delta Lake log {log!r} has sidecar files. {_OTHER_WAY}")
+            actions = file.read(["add.path", "add.deletionVector", "metaData.configuration"])
+        yield actions.to_pylist()
     for version in later:
         lines = storage.read(storage.join(log, commits[version])).splitlines()
         yield [json.loads(line) for line in lines if line.strip()]

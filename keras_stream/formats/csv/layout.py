@@ -11,6 +11,7 @@ from typing import NamedTuple
 from keras_stream._util.checks import some_of
 from keras_stream.columns.listed.table import Name, loosely
 from keras_stream.columns.numbers import NO_NUMBER_WORDS, is_number, is_plain_integer
+from keras_stream.columns.tables.table import check_width
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.formats.csv.lines import (
     FILE,
@@ -20,6 +21,7 @@ from keras_stream.formats.csv.lines import (
     Splitter,
     is_comment,
     kind_of,
+    least_width,
 )
 
 _DELIMITERS = ",;\t| "
@@ -81,6 +83,7 @@ class Head:
         # With one column, only the file's name tells which delimiter it would have.
         usual = "\t" if ".tsv" in name.lower() else ""
         self._splitters = list(map(Splitter, dict.fromkeys(delimiter or usual + _DELIMITERS)))
+        check_width(self._name, least_width(lines[0], delimiter or _DELIMITERS))
         self._missing = {"", *NO_NUMBER_WORDS, *na_values}
         self._samples: dict[tuple[Splitter, int], list[_Row]] = {}
 
@@ -93,6 +96,7 @@ class Head:
             found = self._named_header(names) if names else None
             splitter, header = found or self._first_header()
             layout = self._with_header(splitter, header)
+        check_width(self._name, layout.width)
         layout.has_quotes = not self._has_stray_quotes(splitter, layout)
         return layout
 

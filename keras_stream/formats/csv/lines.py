@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from keras_stream.columns.numbers import is_number
+from keras_stream.columns.tables.table import MOST_COLUMNS
 
 SPACE = " "
 """As a delimiter, it stands for any run of spaces and tabs."""
@@ -36,6 +37,12 @@ def kind_of(cell: str) -> str:
     if _DATE.fullmatch(cell):
         return DATE
     return FILE if _FILE_NAME.fullmatch(cell) else ""
+
+
+def least_width(line: str, delimiters: str) -> int:
+    """A quick count of the cells of a line, at its commonest delimiter other than a space."""
+    bare = _QUOTED.sub("", line, count=MOST_COLUMNS + 1).partition('"')[0]
+    return 1 + max((bare.count(mark) for mark in delimiters if mark != SPACE), default=0)
 
 
 def is_comment(line: str) -> bool:
@@ -70,8 +77,9 @@ class Splitter:
     def literally(self, line: str) -> list[str]:
         """The cells of one line, where a quote counts only if it wraps a whole cell."""
         if self.delimiter == SPACE:
-            return self._unwrapped(_BLANKS.split(line.strip(PADDING)), line)
-        return self._unwrapped([cell.strip(PADDING) for cell in line.split(self.delimiter)], line)
+            return self._unwrapped(_BLANKS.split(line.strip(PADDING), MOST_COLUMNS), line)
+        cells = line.split(self.delimiter, MOST_COLUMNS)
+        return self._unwrapped([cell.strip(PADDING) for cell in cells], line)
 
     def _unwrapped(self, cells: list[str], line: str) -> list[str]:
         if not (self._has_quotes and '"' in line):
@@ -89,7 +97,7 @@ class Splitter:
             if found := self._cell.match(text, position):
                 quoted, bare, last = found.groups()
                 cells.append(bare.strip(PADDING) if quoted is None else quoted.replace('""', '"'))
-                if last is not None:
+                if last is not None or len(cells) > MOST_COLUMNS:
                     return Split(cells, end)
                 position = found.end()
             elif len(cells) < most_cells and _UNCLOSED.match(text, position):

@@ -14,11 +14,12 @@ import pyarrow.csv
 from keras_stream._util.checks import counted, in_bytes
 from keras_stream._util.trees import Array
 from keras_stream.columns.numbers import is_number
+from keras_stream.columns.tables.table import LONGEST_ROW
 from keras_stream.errors import DataError, Fix
 from keras_stream.formats.csv.layout import CsvLayout, fits
 from keras_stream.formats.csv.lines import PADDING, SPACE, Splitter, is_comment, kind_of
 
-BLOCK_CHARACTERS, LONGEST_ROW = 8 << 20, 256 << 20
+BLOCK_CHARACTERS = 8 << 20
 _UNIT_SEPARATOR = "\x1f"
 _LINES_THAT_TELL = 20
 _TOTAL = re.compile(r"(Grand [Tt]otal|Totals?|TOTALS?|Sum|SUM):?")
@@ -242,8 +243,7 @@ class CsvRowReader:
         """The cells, none for a comment, and the next line. `None` if it needs more lines."""
         splitter, width, line = self._splitter, self._layout.width, lines[at]
         number = block.numbers[at]
-        if is_comment(line):
-            self._doubt_comment(splitter.literally(line), number)
+        if is_comment(line) and not self._is_row_with_hash(line, number):
             return [], at + 1
         cells, end = splitter.split(lines, at, width)
         if end > len(lines) and not block.is_last:
@@ -301,15 +301,24 @@ class CsvRowReader:
                     f"like rows of their own. If they are, a quote is stray. {_HOW_TO_QUOTE}"
                 )
 
-    def _doubt_comment(self, cells: list[str], number: int) -> None:
+    def _is_row_with_hash(self, line: str, number: int) -> bool:
+        """Text may start with "# ", as Markdown does, and no writer puts quotes around that."""
         layout = self._layout
-        if len(cells) != layout.width or not all(cells) or layout.kinds.get(0):
-            return
-        if not layout.kinds or fits(cells, layout.kinds):
-            self._warn(
-                f"Line {number} of {self._name} starts with '# ', so it is taken for a comment, as "
-                "are others like it. If it is a row, put quotes around its first cell."
-            )
+        cells = self._splitter.split([line], 0).cells or self._splitter.literally(line)
+        if len(cells) != layout.width or layout.kinds.get(0):
+            return False
+        if not (fits(cells, layout.kinds) if layout.kinds else all(cells)):
+            return False
+        is_row = bool(layout.kinds or layout.header_line) and layout.delimiter != SPACE
+        verdict = (
+            "has all its cells, so it is read as a row, as are others like it. If it is a comment, "
+            "remove it."
+            if is_row
+            else "is taken for a comment, as are others like it. If it is a row, put quotes around "
+            "its first cell."
+        )
+        self._warn(f"Line {number} of {self._name} starts with '# ' and {verdict}")
+        return is_row
 
     def _warn(self, message: str) -> None:
         if not self._has_warned:

@@ -16,6 +16,7 @@ from keras_stream.formats.tfrecord.feature import Feature, Packing, Schema
 from keras_stream.storage.local import Storage
 from keras_stream.storage.text import decode_text
 
+_OF_WRONG_JSON = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
 # The older form names only the class.
 _KINDS = {
     "dataset": "sequence",
@@ -76,9 +77,9 @@ def decode_tfds(text: bytes, file: str) -> tuple[Schema, dict[str, tuple[str, ..
             name = "/".join(place.keys)
             features[name], keys[name] = feature, place.keys
             packings[name] = _with_keys(name, len(place.outer), packing)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except _OF_WRONG_JSON as error:
         raise DataError(
-            f"{file!r} is not a TFDS feature description ({error!r}). Repair or remove it."
+            f"{file!r} is not a TFDS feature description ({error!r:.300}). Repair or remove it."
         ) from None
     return Schema(features, {}, packings), keys
 
