@@ -75,6 +75,8 @@ class CacheSpace(NamedTuple):
     """True where edits between runs cannot be noticed, so that the cache ends with its sequence."""
     may_be_random: bool = False
     """True where the code is the user's, which may give other values on each read."""
+    files: tuple[str, ...] = ()
+    """Where each set of files needs a cache of its own. It supersedes that of the set as it was."""
 
 
 class Source(abc.ABC):

@@ -5,7 +5,6 @@ import json
 import os
 import secrets
 import shutil
-import socket
 import sqlite3
 import threading
 import weakref
@@ -19,58 +18,53 @@ from keras_stream._util.files import (
     ABOUT_FILE,
     DATA_FILE,
     INDEX_FILES,
+    OWNER_ONLY,
     SAMPLES_PREFIX,
+    USER,
     atomic_file,
     fingerprint,
+    make_private_folder,
     user_cache_folder,
 )
+from keras_stream._util.holds import Hold, unless_held
 from keras_stream.cache.repeats import RepeatCheck
 from keras_stream.cache.store import CacheStore
 from keras_stream.errors import ArgumentError, warn
 from keras_stream.source import CacheSpace, Changing, Source
+from keras_stream.storage.leftovers import Sweeps, Whereabouts, is_missing, note_use, supersedes
+from keras_stream.storage.open_files import Kept, Limit
 
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 FAULTS = (sqlite3.Error, OSError)
-_LOCK_FILE = "owner.lock"
+_OUTDATED_FILE = "outdated"
+_OLD_LOCK_FILE = "owner.lock"
+# Each has two descriptors. The limit is one for each thread, which has connections of its own.
+_MOST_OPEN_STORES = 32
+_threads = threading.local()
 
 
 class _Claim:
-    """Marks a private cache as in use, and deletes it when the last user is gone.
-
-    The mark is a lock, which the system lifts however the process ends.
-    """
+    """Deletes a private cache when its last user is gone."""
 
     def __init__(self, folder: Path) -> None:
-        weakref.finalize(self, _release, folder, _lock(folder), os.getpid())
+        weakref.finalize(self, _release, folder, os.getpid())
 
 
-def _lock(folder: Path) -> sqlite3.Connection:
-    """Take the folder's lock, or raise. SQLite's works on all systems, and within one process."""
-    lock = sqlite3.connect(folder / _LOCK_FILE, timeout=0, check_same_thread=False)
-    try:
-        lock.execute("PRAGMA journal_mode = OFF")
-        lock.execute("BEGIN EXCLUSIVE")
-    except BaseException:
-        lock.close()
-        raise
-    return lock
-
-
-def _release(folder: Path, lock: sqlite3.Connection, owner: int) -> None:
+def _release(folder: Path, owner: int) -> None:
     if os.getpid() == owner:  # A forked child has no say.
-        with contextlib.suppress(*FAULTS):
-            lock.close()
+        with contextlib.suppress(OSError):
             delete(folder, files_of(folder))
 
 
 class Cache:
     """One run's use of a cache. Its entries name it as their `writer`."""
 
-    def __init__(self, folder: Path, limit: int, space: CacheSpace, claim: _Claim | None) -> None:
+    def __init__(self, folder: Path, limit: int, space: CacheSpace, hold: Hold) -> None:
         self.folder, self.limit, self.block_rows = folder, limit, space.block_rows
         self.maker = xxhash.xxh3_64_intdigest(ascii((__version__, space.maker)).encode())
         self.readable = self.writable = True
-        self._space, self._claim = space, claim
+        self._space, self._hold = space, hold
+        self._claim = _Claim(folder) if space.is_private else None
         self._repeat_check: RepeatCheck | None = None
         self._is_taken = False
         self._local = threading.local()
@@ -106,8 +100,11 @@ class Cache:
     def store(self) -> CacheStore:
         local = self._local
         if getattr(local, "owner", None) != os.getpid():
-            local.store, local.owner = CacheStore(self.folder), os.getpid()
-        store: CacheStore = local.store
+            local.stores, local.owner = Kept(), os.getpid()
+        stores: Kept[CacheStore] = local.stores
+        if (store := stores.get("")) is None:
+            limit = vars(_threads).setdefault("limit", Limit(_MOST_OPEN_STORES))
+            store = stores.keep("", CacheStore(self.folder), limit)
         return store
 
     def close(self) -> None:
@@ -151,22 +148,19 @@ def open_cache(
     if space.caveat and not again:
         warn(space.caveat)
     root = user_cache_folder() if where is True else Path(where).expanduser().absolute()
-    name = fingerprint(CACHE_VERSION, space.data, space.settings)
+    name = fingerprint(CACHE_VERSION, USER, space.data, space.settings, space.files)
     # A hidden name keeps a cache inside the data folder from being listed as a class.
     folder = root / (SAMPLES_PREFIX + (secrets.token_hex(12) if space.is_private else name))
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        claim = _Claim(folder) if space.is_private else None
-        _remove_dead_caches(root)
-        if not (folder / ABOUT_FILE).exists():
-            about = {
-                "keras_stream_cache": CACHE_VERSION,
-                "data": space.data,
-                "host": socket.gethostname(),
-                "private": space.is_private,
-            }
-            with atomic_file(folder / ABOUT_FILE) as file:
-                file.write(json.dumps(about).encode())
+        root.mkdir(parents=True, exist_ok=True)
+        hold = Hold(folder)
+        make_private_folder(folder)
+        (folder / _OUTDATED_FILE).unlink(missing_ok=True)
+        if not read_about(folder):
+            _describe(folder, space)
+            _mark_superseded(folder, space)
+        note_use(folder / ABOUT_FILE)
+        _sweeps(root)
         _prepare(folder, len(source))
         held, free = (folder / DATA_FILE).stat().st_size, shutil.disk_usage(folder).free
     except FAULTS as error:
@@ -176,10 +170,23 @@ def open_cache(
             ) from None
         warn(
             f"The cache in {str(root)!r} cannot be used ({error}), so every pass decodes anew. "
-            "Pass a folder on a local disk as `cache=`."
+            "Pass a folder on a local disk with free space as `cache=`."
         )
         return None
-    return Cache(folder, (held + free) // 2 if limit is None else limit, space, claim)
+    return Cache(folder, (held + free) // 2 if limit is None else limit, space, hold)
+
+
+def _describe(folder: Path, space: CacheSpace) -> None:
+    about = {
+        "keras_stream_cache": CACHE_VERSION,
+        "data": space.data,
+        "whereabouts": Whereabouts.of(space.data),
+        "private": space.is_private,
+        "settings": fingerprint(space.settings),
+        "files": space.files,
+    }
+    with atomic_file(folder / ABOUT_FILE, private=True) as file:
+        file.write(json.dumps(about).encode())
 
 
 def _prepare(folder: Path, samples: int, retry: bool = True) -> None:
@@ -202,22 +209,41 @@ def discard_if_damaged(folder: Path, error: Exception) -> bool:
     return True
 
 
+def _mark_superseded(folder: Path, space: CacheSpace) -> None:
+    """Mark the caches of what a set of files was before, which go once nobody holds them."""
+    settings = fingerprint(space.settings)
+    for other in folder.parent.glob(SAMPLES_PREFIX + "*") if space.files else ():
+        about = read_about(other)
+        is_alike = other != folder and about.get("settings") == settings
+        if is_alike and supersedes(space.files, about["files"]):
+            with contextlib.suppress(OSError):
+                (other / _OUTDATED_FILE).touch(OWNER_ONLY)
+
+
 def _remove_dead_caches(root: Path) -> None:
-    """Remove caches in an older format, of deleted data, or left by a killed run."""
     for folder in root.glob(SAMPLES_PREFIX + "*"):
-        with contextlib.suppress(*FAULTS, KeyError, TypeError):
-            about = read_about(folder)
-            if about.get("private"):
-                _release(folder, _lock(folder), os.getpid())
-            elif about["keras_stream_cache"] < CACHE_VERSION or (
-                about["host"] == socket.gethostname() and _was_deleted(Path(about["data"]))
-            ):
-                delete(folder, files_of(folder))
+        with contextlib.suppress(OSError, KeyError, TypeError):  # Whatever is in doubt stays.
+            if _is_dead(folder, read_about(folder)):
+                with unless_held(folder, "", files := files_of(folder)) as is_free:
+                    if is_free:
+                        delete(folder, files)
 
 
-def _was_deleted(data: Path) -> bool:
-    """True if the data is gone for good. An unmounted disk leaves an empty folder, or none."""
-    return data.is_absolute() and not os.path.lexists(data) and any(data.parent.iterdir())
+_sweeps = Sweeps(_remove_dead_caches)
+
+
+def _is_dead(folder: Path, about: dict[str, Any]) -> bool:
+    """True if a cache that nobody holds has no use: it is outdated, private, or of deleted data."""
+    if (version := about["keras_stream_cache"]) != CACHE_VERSION:
+        return bool(version < CACHE_VERSION)
+    if about["private"] or (folder / _OUTDATED_FILE).exists():
+        return True
+    if about["whereabouts"] is None:
+        return False
+    where = Whereabouts(*about["whereabouts"])
+    # A file in an archive has no place of its own.
+    files = [path for path in about["files"] if os.path.isdir(os.path.dirname(path))]
+    return any(map(is_missing, [where.place, *files])) and where.is_for_good(folder / ABOUT_FILE)
 
 
 def read_about(folder: Path) -> dict[str, Any]:
@@ -230,7 +256,8 @@ def read_about(folder: Path) -> dict[str, Any]:
 
 
 def files_of(folder: Path) -> list[Path]:
-    paths = (folder / name for name in (DATA_FILE, *INDEX_FILES, _LOCK_FILE, ABOUT_FILE))
+    names = DATA_FILE, *INDEX_FILES, _OLD_LOCK_FILE, _OUTDATED_FILE, ABOUT_FILE
+    paths = (folder / name for name in names)
     return [path for path in paths if path.exists()]
 
 

@@ -175,7 +175,8 @@ class Lookup:
 
     def _give_up(self, error: Exception) -> None:
         discard_if_damaged(self._cache.folder, error)
-        self._stop(f"cannot be extended ({error})")
+        fix = "free some space there, or pass another folder as `cache=`"
+        self._stop(f"cannot be extended ({error}; {fix})")
 
     def _stop(self, why: str) -> None:
         self._cache.writable = False

@@ -11,7 +11,6 @@ import functools
 import io
 import json
 import math
-import mmap
 import os
 import sqlite3
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -21,7 +20,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from keras_stream._util.files import DATA_FILE, INDEX_FILES
+from keras_stream._util.files import DATA_FILE, INDEX_FILES, OWNER_ONLY
+from keras_stream._util.mapping import map_to_read
 from keras_stream._util.trees import Array, Tree
 
 _PYTHON_NUMBERS = {bool: "bool", int: "int64", float: "float64"}
@@ -162,6 +162,8 @@ class CacheStore:
     """One thread's connection to a cache."""
 
     def __init__(self, folder: Path) -> None:
+        with contextlib.suppress(FileExistsError):  # SQLite gives its journal the same mode.
+            (folder / INDEX_FILES[0]).touch(OWNER_ONLY, exist_ok=False)
         self._index = sqlite3.connect(
             folder / INDEX_FILES[0],
             timeout=_LOCK_SECONDS,
@@ -176,7 +178,7 @@ class CacheStore:
             self._index.execute("PRAGMA synchronous = OFF")
             self._index.execute("PRAGMA journal_mode = PERSIST")
             flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
-            self._data = io.FileIO(os.open(folder / DATA_FILE, flags, 0o666), "r+")
+            self._data = io.FileIO(os.open(folder / DATA_FILE, flags, OWNER_ONLY), "r+")
         except BaseException:
             self._index.close()
             raise
@@ -280,8 +282,7 @@ class CacheStore:
                 for _, place, row in entries
             )
         if self._mapped is None:
-            memory = mmap.mmap(self._data.fileno(), version[0], access=mmap.ACCESS_READ)
-            self._mapped = memoryview(memory)
+            self._mapped = map_to_read(self._data.fileno(), version[0])
             self._proved = np.zeros(samples, np.uint64).data
         mapped, proved = self._mapped, self._proved
         size = sum(column.shape[1] for column in columns)

@@ -226,12 +226,12 @@ def _of_files(storage: ArchiveStorage, patterns: list[str], formats: list[str]) 
     if format_by_name(paths[0]) == PARQUET and set(paths) != set(patterns):
         paths = current_files(storage, paths, patterns[0])
     check_shards(storage, patterns, paths)
-    places, stamps = list(map(storage.identify, paths)), list(map(storage.stamp, paths))
+    stamps = list(map(storage.stamp, paths))
     empty = (path for path, stamp in zip(paths, stamps, strict=True) if not stamp[0])
     check_not_empty(patterns, empty, None)
-    version = list(zip(places, stamps, strict=True))
-    among = list(map(storage.identify, patterns))
-    copies = DerivedFiles(places[0], version, among=among, by_folder=len(paths) > 1)
+    storage.keep_to(dict(zip(paths, stamps, strict=True)))
+    version = list(zip(map(storage.identify, paths), stamps, strict=True))
+    copies = DerivedFiles.of_group(version, among=list(map(storage.identify, patterns)))
     name = repr(patterns[0])
     if len(patterns) > 1:
         name += f" and {len(patterns) - 1:,} more"
@@ -336,8 +336,9 @@ def _of_hub(dataset: Any, storage_options: Any) -> Table:
     part = HubDataset("the Dataset", dataset, extents)
     table = Table(part.name, [part], storage, extents)
     if paths:
-        among = table.fingerprint = f"{dataset._fingerprint} {len(dataset)}"
+        table.fingerprint = f"{dataset._fingerprint} {len(dataset)}"
         # A filter has the same fingerprint each time, even where it chooses other rows.
-        table.version = among, part.order(), [(path, storage.stamp(path)) for path in paths]
-        table.copies = DerivedFiles(storage.identify(paths[0]), table.version, among=among)
+        choice = table.fingerprint, part.order()
+        stamps = [(storage.identify(path), storage.stamp(path)) for path in paths]
+        table.version, table.copies = (choice, stamps), DerivedFiles.of_group(stamps, choice=choice)
     return table

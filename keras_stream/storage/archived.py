@@ -4,7 +4,6 @@ import contextlib
 import errno
 import functools
 import glob
-import mmap
 import os
 import re
 import stat
@@ -174,6 +173,10 @@ class ArchiveStorage(Storage):
                 raise error.within(f"{path!r} cannot be read: ") from None
         return self._extents[path]
 
+    def keep_to(self, stamps: Mapping[str, tuple[int, ...]]) -> None:
+        # An archive is pinned from the start.
+        self._beneath.keep_to({path: it for path, it in stamps.items() if not self.holds(path)})
+
     def pin(self, stamps: Mapping[str, tuple[int, ...]]) -> None:
         self._beneath.pin({path: stamp for path, stamp in stamps.items() if not self.holds(path)})
         for path in filter(self.holds, stamps):
@@ -197,7 +200,7 @@ class ArchiveStorage(Storage):
         self.expect(lambda: wanted)
         return [self.extent(path).read(offset, size) for path, offset, size in wanted]
 
-    def map_files(self, paths: Sequence[str]) -> list[mmap.mmap] | None:
+    def map_files(self, paths: Sequence[str]) -> list[memoryview] | None:
         return None if any(map(self.holds, paths)) else self._beneath.map_files(paths)
 
     def expect(self, reads: Callable[[], Sequence[str | tuple[str, int, int]]]) -> None:

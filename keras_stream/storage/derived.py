@@ -1,24 +1,33 @@
-"""The one store of what is made from a file and kept in the cache folder: indexes and copies."""
+"""The one store of what is made from a file and kept in the cache folder: indexes and copies.
+
+Whatever is stored here belongs to one version of its files, is whole or counts as absent, and stays
+for as long as any process has its `Extent`.
+"""
 
 import contextlib
+import errno
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 from keras_stream._util.checks import in_bytes
-from keras_stream._util.files import atomic_file, user_cache_path
+from keras_stream._util.files import ABOUT_FILE, user_cache_path
+from keras_stream._util.holds import Hold
 from keras_stream._util.progress import progress_bar
 from keras_stream.errors import ArgumentError, StorageError
 from keras_stream.storage import derived_folders
 from keras_stream.storage.derived_folders import short_digest
 from keras_stream.storage.extent import Extent
 from keras_stream.storage.facts_file import read_facts, write_facts
+from keras_stream.storage.leftovers import nearest_existing, note_use
 from keras_stream.storage.local import Storage
 
 LIMIT_VARIABLE = "KERAS_STREAM_COPY_LIMIT"
 _CHUNK = 4 << 20
+_SEAL_BYTES = 16
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 Facts = dict[str, Any]
 """Arrays, and values that are fit for JSON."""
@@ -68,7 +77,7 @@ class CopyLimit:
 
 def _free_bytes() -> int:
     try:
-        return shutil.disk_usage(derived_folders.nearest_existing(user_cache_path())).free
+        return shutil.disk_usage(nearest_existing(user_cache_path())).free
     except OSError:
         return 0
 
@@ -108,10 +117,35 @@ class Copy:
 
 
 def _not_written(name: str, error: OSError) -> NoRoomError:
+    fix = "Set KERAS_STREAM_CACHE to another folder."
+    if error.errno in _FULL:
+        fix = (
+            "Free some space there, as `keras-stream cache clear` does, or set KERAS_STREAM_CACHE "
+            "to a folder on a larger disk."
+        )
     return NoRoomError(
         f"{name!r} needs a copy, but {user_cache_path()!r} cannot be written to "
-        f"({error.strerror}). Set KERAS_STREAM_CACHE to another folder."
+        f"({error.strerror}). {fix}"
     )
+
+
+def _seal(size: int) -> bytes:
+    """What follows the content of a copy, so that one which was cut or extended is known."""
+    return b"%016x" % size
+
+
+def stamp_of_copy(copy: Extent) -> tuple[int]:
+    """What a copy is pinned by. Another process may write it again, with the same content."""
+    return (copy.size + _SEAL_BYTES,)
+
+
+def _sealed_size(path: str) -> int | None:
+    """The size of a copy's content, if it is there and whole."""
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        size = file.seek(-_SEAL_BYTES, os.SEEK_END)
+        if file.read(_SEAL_BYTES) == _seal(size):
+            return size
+    return None
 
 
 class DerivedFiles:
@@ -120,10 +154,9 @@ class DerivedFiles:
     Each is known by a `what`, which is any value with a stable `repr`.
 
     Args:
-        identity: The file, as `Storage.identify` spells it. For a group of files, the first.
+        identity: The file, as `Storage.identify` spells it.
         stamp: Whatever changes when the content does.
-        local: Reads the copies. Those that share one also share its limit on open files.
-        among: Tells groups of files apart that start with the same one.
+        local: Reads the copies.
         by_folder: True if the data set is the file's folder, as with shards.
         limit: The one that the files of a data set share.
     """
@@ -133,7 +166,6 @@ class DerivedFiles:
         identity: str,
         stamp: object,
         local: Storage | None = None,
-        among: object = "",
         *,
         by_folder: bool = False,
         limit: CopyLimit | None = None,
@@ -142,25 +174,53 @@ class DerivedFiles:
         self._identity, self._local = identity, local or Storage()
         self._data = os.path.dirname(identity) if by_folder else identity
         self._folder = derived_folders.folder_for(self._data)
-        self._stem, self._version = derived_folders.name_stem(identity, among), short_digest(stamp)
+        self._edition = derived_folders.edition_of(identity, "", stamp)
+        self._sources: Sequence[str] = ()
         self._is_prepared = False
 
+    @classmethod
+    def of_group(
+        cls,
+        stamps: Sequence[tuple[str, object]],
+        among: object = "",
+        by_folder: bool = False,
+        choice: object = "",
+    ) -> "DerivedFiles":
+        """Those of some files as a whole. They supersede those of the group before it grew.
+
+        Args:
+            stamps: The identity and stamp of each file, in their order.
+            among: How the files were named, where that bears on what is made of them.
+            by_folder: True if the data set is the folder even where it has only one file.
+            choice: Whatever else makes another version of the same files.
+        """
+        sources = [identity for identity, _ in stamps]
+        store = cls(sources[0], None, by_folder=by_folder or len(sources) > 1)
+        store._edition = derived_folders.edition_of(sources[0], among or sources, (stamps, choice))
+        store._sources = sources
+        return store
+
+    def _name(self, what: object, kind: str) -> str:
+        return f"{self._edition}.{short_digest(what)}.{kind}"
+
     def _path(self, what: object, kind: str) -> str:
-        return f"{self._folder}{os.sep}{self._stem}.{self._version}.{short_digest(what)}.{kind}"
+        return f"{self._folder}{os.sep}{self._name(what, kind)}"
 
     def extent(self, what: object) -> Extent | None:
-        """The copy, if it is there."""
+        """The copy, if it is there and whole. No process removes it while the extent lives."""
         path = self._path(what, "copy")
-        try:
-            size = os.stat(path).st_size
-        except OSError:
+        if not os.path.exists(path):
+            return None
+        hold = derived_folders.hold(self._folder, self._edition)
+        if (size := _sealed_size(path)) is None:
             return None
         self.limit.count(path, size)
-        # Another process may write it again, but under that name only with the same content.
-        return Extent.of_file(self._local, path, (size,))
+        extent = Extent(self._local, path, 0, size, hold)
+        self._local.pin({path: stamp_of_copy(extent)})
+        return extent
 
     def made(self, what: object, write: Callable[[Copy], object]) -> Extent:
-        """The copy, which `write` makes if it is not there."""
+        """The copy, which `write` makes unless it is there and whole."""
         while (extent := self.extent(what)) is None:
             with self.writing(what) as copy:
                 write(copy)
@@ -176,12 +236,12 @@ class DerivedFiles:
         self.limit.count(path, 0)  # It replaces any that is there.
         with contextlib.ExitStack() as stack:
             try:
-                self._prepare()
-                file = stack.enter_context(atomic_file(path, durable))
+                file = stack.enter_context(self._new_file(what, "copy", durable))
             except OSError as error:
                 raise _not_written(self._identity, error) from None
             yield Copy(file, self._identity, self.limit)
             try:
+                file.write(_seal(file.tell()))
                 stack.close()
             except OSError as error:
                 raise _not_written(self._identity, error) from None
@@ -204,19 +264,25 @@ class DerivedFiles:
             contextlib.suppress(OSError, ValueError),
             open(self._path(what, "facts"), "rb") as file,
         ):
+            note_use(f"{self._folder}{os.sep}{ABOUT_FILE}")
             return read_facts(file)
         return None
 
     def save(self, what: object, facts: Facts) -> None:
         """Keep the facts, unless the cache folder cannot be written to."""
-        with contextlib.suppress(OSError):
-            self._prepare()
-            with atomic_file(self._path(what, "facts")) as file:
-                write_facts(file, facts)
+        with contextlib.suppress(OSError), self._new_file(what, "facts") as file:
+            write_facts(file, facts)
 
-    def _prepare(self) -> None:
-        if not (self._is_prepared and os.path.isdir(self._folder)):
-            self.prepare_all([self])
+    @contextlib.contextmanager
+    def _new_file(self, what: object, kind: str, durable: bool = False) -> Iterator[BinaryIO]:
+        folder = self._folder
+        with _hold_folder(folder), derived_folders.hold(folder, self._edition):
+            if not (self._is_prepared and os.path.exists(os.path.join(folder, ABOUT_FILE))):
+                self.prepare_all([self])
+            if self._sources:
+                derived_folders.write_sources(folder, self._edition, self._sources)
+            with derived_folders.new_file(folder, self._name(what, kind), durable) as file:
+                yield file
 
     @staticmethod
     def prepare_all(stores: Iterable["DerivedFiles"]) -> None:
@@ -225,7 +291,13 @@ class DerivedFiles:
         for store in stores:
             by_folder[store._folder].append(store)
         for folder, neighbours in by_folder.items():
-            versions = {store._stem: store._version for store in neighbours}
-            derived_folders.prepare(folder, neighbours[0]._data, versions)
+            editions = {store._edition: store._sources for store in neighbours}
+            with _hold_folder(folder):
+                derived_folders.prepare(folder, neighbours[0]._data, editions)
             for store in neighbours:
                 store._is_prepared = True
+
+
+def _hold_folder(folder: str) -> Hold:
+    os.makedirs(os.path.dirname(folder), exist_ok=True)  # The lock file lies there.
+    return Hold(folder)

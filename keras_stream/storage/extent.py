@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from keras_stream._util.holds import Hold
 from keras_stream._util.trees import Array
 from keras_stream.storage.local import Storage, replaced
 from keras_stream.storage.range_file import RangeFile
@@ -23,6 +24,8 @@ class Extent:
     path: str
     start: int
     size: int
+    hold: Hold | None = None
+    """Keeps a copy from being removed while this lives."""
 
     @classmethod
     def of_file(cls, storage: Storage, path: str, stamp: tuple[int, ...]) -> "Extent":
@@ -30,7 +33,7 @@ class Extent:
         return cls(storage, path, 0, stamp[0])
 
     def part(self, offset: int, size: int) -> "Extent":
-        return Extent(self.storage, self.path, self.start + offset, size)
+        return Extent(self.storage, self.path, self.start + offset, size, self.hold)
 
     def stored(self, ranges: Ranges) -> list[tuple[str, int, int]]:
         """What the storage is asked for."""
@@ -69,7 +72,7 @@ class Extent:
             return None
         if len(memory) < self.start + self.size:
             raise replaced(self.path)
-        return memoryview(memory)[self.start : self.start + self.size]
+        return memory[self.start : self.start + self.size]
 
 
 class Held(Extent):

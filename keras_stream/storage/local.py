@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 import errno
 import fnmatch
-import mmap
+import functools
+import io
 import os
 import re
 import stat
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -16,6 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 from urllib.parse import urlsplit
 
 from keras_stream._util.machine import usable_memory
+from keras_stream._util.mapping import map_to_read
 from keras_stream._util.trees import Array
 from keras_stream.errors import (
     ArgumentError,
@@ -26,10 +27,12 @@ from keras_stream.errors import (
     StorageError,
     blames_sample,
 )
+from keras_stream.storage.open_files import CheckedFile, Kept, Limit, OpenFile
 
 # Larger files are refused rather than read whole into every worker.
 MAX_FILE_BYTES = 2**31 - 2**16
-_MAX_OPEN_FILES = 64
+_OPEN_FILES, _MAPS = Limit(64), Limit(4096)
+_MOST_MAPPED_AT_ONCE = 64
 # Without O_NONBLOCK, opening a named pipe with an image's name would hang.
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 _LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
@@ -101,34 +104,6 @@ class SortedEntries:
         yield from (Entry(name, False) for name in self.files)
 
 
-class _OpenFile:
-    """An open file. It closes when its last user lets go, so any thread may evict it."""
-
-    descriptor = -1
-
-    def __init__(self, path: str) -> None:
-        self.descriptor = _open(path)
-        self._lock = threading.Lock()
-
-    def read(self, offset: int, size: int) -> bytes:
-        if hasattr(os, "pread"):
-            return os.pread(self.descriptor, size, offset)
-        with self._lock:
-            os.lseek(self.descriptor, offset, os.SEEK_SET)
-            return os.read(self.descriptor, size)
-
-    def map(self) -> mmap.mmap:
-        memory = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
-        # Reading ahead warms a cold file a hundred times sooner, but is wasted if it cannot stay.
-        if hasattr(mmap, "MADV_RANDOM") and len(memory) > usable_memory() / 4:
-            memory.madvise(mmap.MADV_RANDOM)
-        return memory
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self.descriptor >= 0:
-            close(self.descriptor)
-
-
 class Storage:
     """The local file system."""
 
@@ -142,11 +117,8 @@ class Storage:
         with contextlib.suppress(FileNotFoundError):  # Absolute paths need no current folder.
             self._start = os.path.join(os.getcwd(), "")
         self._pinned: dict[str, tuple[int, ...]] = {}
-        self._open_files: dict[str, _OpenFile] = {}
-        self._maps: dict[str, mmap.mmap] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_open_files": {}, "_maps": {}}
+        self._open_files: Kept[OpenFile] = Kept()
+        self._maps: Kept[tuple[tuple[int, int], memoryview]] = Kept()
 
     def locate(self, path: str) -> str:
         return path if path[:1] == "/" or os.path.isabs(path) else self._start + path
@@ -257,38 +229,56 @@ class Storage:
                 )
         return found
 
-    def pin(self, stamps: Mapping[str, tuple[int, ...]]) -> None:
-        """Remember each file's `stamp`, or only its size, for `check_pinned`."""
+    def keep_to(self, stamps: Mapping[str, tuple[int, ...]]) -> None:
+        """Have `open` read only the version with this `stamp` or size. A file keeps its first."""
         for path, stamp in stamps.items():
-            inode = (os.stat(self.locate(path)).st_ino,) if stamp[1:] else ()
-            self._pinned[path] = (*stamp, *inode)
+            if path not in self._pinned:
+                inode = (os.stat(self.locate(path)).st_ino,) if stamp[1:] else ()
+                self._pinned[path] = (*stamp, *inode)
+
+    def pin(self, stamps: Mapping[str, tuple[int, ...]]) -> None:
+        """As `keep_to`, for files that are read by ranges and then given to `check_pinned`."""
+        self.keep_to(stamps)
 
     def check_pinned(self, paths: Iterable[str]) -> None:
         """Raise unless what was read from these files until now is from the pinned versions."""
         for path in paths:
-            if pinned := self._pinned.get(path):
+            if path in self._pinned:
                 file = self._open_files.get(path)
                 try:
                     status = os.stat(file.descriptor if file else self.locate(path))
                 except (FileNotFoundError, NotADirectoryError, PermissionError):
                     raise replaced(path) from None
-                if (status.st_size, status.st_mtime_ns)[: len(pinned)] != pinned[:2]:
-                    raise replaced(path)
-                # `chmod` moves the change time, and mounted buckets renumber their inodes.
-                if pinned[2:] and status.st_ctime_ns != pinned[2] and status.st_ino != pinned[3]:
-                    raise replaced(path)
+                self._check_version(path, status)
+
+    def _check_version(self, path: str, status: os.stat_result) -> None:
+        pinned = self._pinned.get(path, ())
+        if (status.st_size, status.st_mtime_ns)[: len(pinned)] != pinned[:2]:
+            raise replaced(path)
+        # `chmod` moves the change time, and mounted buckets renumber their inodes.
+        if pinned[2:] and status.st_ctime_ns != pinned[2] and status.st_ino != pinned[3]:
+            raise replaced(path)
 
     def listed_stamps(self, paths: Iterable[str]) -> Array | None:
         """A stamp for each file from the listing, where asking for one would cost a request."""
         return None
 
     def open(self, path: str) -> BinaryIO:
+        kind = CheckedFile if path in self._pinned else io.FileIO
         # Opened by name, because some readers look at `file.name`.
-        file = open(self.locate(path), "rb", opener=lambda name, _: _open(name))  # noqa: SIM115
+        file = kind(self.locate(path), opener=lambda *_: self._descriptor(path))
+        if isinstance(file, CheckedFile):
+            file.check = functools.partial(self._check_version, path)
         if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             file.close()
             raise DataError("it is not a regular file.")
-        return file
+        return io.BufferedReader(file)
+
+    def _descriptor(self, path: str) -> int:
+        try:
+            return _open(self.locate(path))
+        except MissingFileError as error:
+            raise replaced(path) if path in self._pinned else error from None
 
     def read(self, path: str) -> bytes:
         descriptor = _open(self.locate(path))
@@ -308,26 +298,32 @@ class Storage:
             (files.get(path) or self._keep_open(path)).read(at, size) for path, at, size in ranges
         ]
 
-    def map_files(self, paths: Sequence[str]) -> list[mmap.mmap] | None:
+    def map_files(self, paths: Sequence[str]) -> list[memoryview] | None:
         """Map a few files, which saves a system call per read; `None` if it cannot be.
 
         A mapped file that shrinks kills the process, so this is for worker processes only.
         """
         with contextlib.suppress(OSError, ValueError):
-            if len(paths) <= _MAX_OPEN_FILES:
-                return [_OpenFile(self.locate(path)).map() for path in paths]
+            if len(paths) <= _MOST_MAPPED_AT_ONCE:
+                return [self._map(path)[1] for path in paths]
         return None
 
-    def mapped(self, path: str) -> mmap.mmap | None:
-        """A map of the file at its present size, which stays open for the next call."""
-        memory = self._maps.get(path)
-        if memory is None or memory.size() < len(memory):
-            if not (maps := self.map_files([path])):
-                return None
-            if len(self._maps) >= _MAX_OPEN_FILES:
-                self._maps.pop(next(iter(self._maps.copy()), ""), None)
-            memory = self._maps[path] = maps[0]
-        return memory
+    def mapped(self, path: str) -> memoryview | None:
+        """A map of the file as it is now, or `None` if there can be none of the pinned version."""
+        try:
+            status, kept = os.stat(self.locate(path)), self._maps.get(path)
+            if kept is None or kept[0] != (status.st_size, status.st_mtime_ns):
+                kept = self._maps.keep(path, self._map(path), _MAPS)
+        except (OSError, ValueError):
+            return None
+        return kept[1]
+
+    def _map(self, path: str) -> tuple[tuple[int, int], memoryview]:
+        file = OpenFile(self._descriptor(path))
+        self._check_version(path, status := os.fstat(file.descriptor))
+        # Reading ahead warms a cold file a hundred times sooner, but is wasted if it cannot stay.
+        memory = map_to_read(file.descriptor, status.st_size, status.st_size <= usable_memory() / 4)
+        return (status.st_size, status.st_mtime_ns), memory
 
     def expect(self, reads: Callable[[], Sequence[str | tuple[str, int, int]]]) -> None:
         """Announce files or ranges that will be read soon."""
@@ -339,11 +335,8 @@ class Storage:
         self._open_files.clear()
         self._maps.clear()
 
-    def _keep_open(self, path: str) -> _OpenFile:
-        if len(self._open_files) >= _MAX_OPEN_FILES:
-            self._open_files.pop(next(iter(self._open_files.copy()), ""), None)
-        file = self._open_files[path] = _OpenFile(self.locate(path))
-        return file
+    def _keep_open(self, path: str) -> OpenFile:
+        return self._open_files.keep(path, OpenFile(self._descriptor(path)), _OPEN_FILES)
 
 
 def nearest_stamp(path: str) -> tuple[int, ...]:

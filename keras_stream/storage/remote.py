@@ -263,11 +263,15 @@ class RemoteStorage(Storage):
             for name, (size, version) in zip(names, stamps, strict=True)
         ]
 
+    def keep_to(self, stamps: Mapping[str, tuple[int, ...]]) -> None:
+        for path, stamp in stamps.items():
+            self._pinned.setdefault(path, stamp)
+
     def pin(self, stamps: Mapping[str, tuple[int, ...]]) -> None:
         for path in stamps:
             if not self._has_ranges(path):
                 raise ranges_ignored(path)
-        self._pinned.update(stamps)
+        self.keep_to(stamps)
 
     def check_pinned(self, paths: Iterable[str]) -> None:
         """Nothing is left to check, since each answer was checked as it arrived."""
@@ -279,6 +283,7 @@ class RemoteStorage(Storage):
         return np.fromiter((size ^ version for size, version in stamps), np.uint64)
 
     def open(self, path: str) -> BinaryIO:
+        self._connect().checked.pop(path, None)  # A new reading starts with a new look.
         if path in self._connect().expected or not self._has_ranges(path):
             return io.BytesIO(self.read(path))
         return Extent(self, path, 0, self.stamp(path)[0]).open()

@@ -1,7 +1,5 @@
 """Memory that two processes can map, and a worker's recycled buffers in it."""
 
-import ctypes
-import functools
 import itertools
 import math
 import mmap
@@ -19,6 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from keras_stream._util import network_waits
+from keras_stream._util.mapping import map_through_libc
 from keras_stream._util.trees import Array
 from keras_stream.errors import sample_error
 
@@ -59,7 +58,7 @@ class Segment:
             memory[size] = _ALIVE
             return cls(handle, memory)
         descriptor = _nameless_file(size)
-        return cls(handle, _map(descriptor, size, mmap.MAP_SHARED), descriptor)
+        return cls(handle, map_through_libc(descriptor, size, mmap.MAP_SHARED), descriptor)
 
     @classmethod
     def attach(cls, handle: Handle, descriptor: int | None) -> "Segment":
@@ -73,7 +72,7 @@ class Segment:
         assert descriptor is not None
         try:
             flags = mmap.MAP_PRIVATE if handle.copy_on_write else mmap.MAP_SHARED
-            return cls(handle, _map(descriptor, handle.size, flags))
+            return cls(handle, map_through_libc(descriptor, handle.size, flags))
         finally:
             os.close(descriptor)
 
@@ -87,24 +86,6 @@ class Segment:
             close(descriptor)  # Bound early: at exit, `os` may be gone before the last segment.
 
     __del__ = close_descriptor
-
-
-@functools.cache
-def _libc() -> Any:
-    libc, pointer, size = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p, ctypes.c_size_t
-    libc.mmap.argtypes = [pointer, size, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-    libc.mmap.restype, libc.munmap.argtypes = pointer, [pointer, size]
-    return libc
-
-
-def _map(descriptor: int, size: int, flags: int) -> Any:
-    """Map a file through libc. `mmap.mmap` would keep a descriptor, and macOS allows only 256."""
-    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
-    if address == ctypes.c_void_p(-1).value:
-        raise MemoryError(f"{size:,} bytes cannot be mapped: {os.strerror(ctypes.get_errno())}")
-    memory = (ctypes.c_char * size).from_address(address)
-    weakref.finalize(memory, _libc().munmap, address, size).atexit = False
-    return memory
 
 
 def _nameless_file(size: int) -> int:

@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from keras_stream._util.holds import leave_to_parent
 from keras_stream.errors import KerasStreamError, WorkerError
 from keras_stream.workers.channel import Assignment, Channel
 from keras_stream.workers.memory import IDLE, WHOLE_TASK, Handler, Marker, Segment, Workspace
@@ -33,6 +34,7 @@ def main() -> None:
             connection = connection.dup()
     _die_with_parent()
     try:
+        leave_to_parent()
         _serve(Channel(connection))
     except EOFError:
         os._exit(0)

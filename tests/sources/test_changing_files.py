@@ -337,7 +337,7 @@ UNHURRIED = {
 }
 
 
-@each(Npy, Hdf5, Zarr)
+@each(Npy, WritableMemmap, Hdf5, Zarr)
 @pytest.mark.parametrize("change", ["edit", "replace"])
 def test_a_change_in_mid_pass_is_told_and_poisons_nothing(kind, change, options, tmp_path):
     given, log = opened(kind), tmp_path / "reads"
@@ -356,8 +356,12 @@ def test_a_change_in_mid_pass_is_told_and_poisons_nothing(kind, change, options,
         assert eventually(lambda: len(log.read_text()) >= started)
         if change == "edit":
             kind.edit(given, 2)
-            with pytest.warns(ks.KerasStreamWarning, match="edited in the middle of a pass"):
-                assert values(list(batches)[-1:]) == [2]
+            if isinstance(kind, WritableMemmap):  # The user may have written to another part of the file.
+                with pytest.warns(ks.KerasStreamWarning, match="edited in the middle of a pass"):
+                    assert values(list(batches)[-1:]) == [2]
+            else:
+                with pytest.raises(OSError, match="edited in the middle of a pass"):
+                    list(batches)
             assert values(data) == [2]
         else:
             replace(kind, 2)

@@ -16,6 +16,7 @@ from keras_stream.formats.tfrecord.framing import frame
 from keras_stream.formats.tfrecord.shard_set import ShardSet
 from keras_stream.storage import derived_folders
 from keras_stream.storage.derived import CopyLimit, DerivedFiles, NoRoomError
+from keras_stream.storage.leftovers import Whereabouts
 
 DAY = 86400
 EXAMPLE = b"\n\x0c\n\n\n\x01n\x12\x05\x1a\x03\n\x01\x07"
@@ -46,7 +47,7 @@ def make_older(files, seconds):
 
 
 def clean_up():
-    derived_folders.remove_dead.__wrapped__(user_cache_folder())
+    derived_folders.remove_dead(user_cache_folder())
 
 
 def test_facts_come_back_as_they_were_or_not_at_all(tmp_path):
@@ -94,7 +95,7 @@ def test_the_shards_of_a_set_share_the_limit(tmp_path, monkeypatch):
         with pytest.warns(ks.KerasStreamWarning, match=f"{cause}.*read in place"):
             shards = opened(tmp_path, **options).shards
         assert shards.read(np.arange(1020)) == [b"".join(frame(EXAMPLE))] * 1020
-        assert 0 < sum(file.stat().st_size for file in kept()) <= 1015 * size
+        assert 0 < sum(file.stat().st_size for file in kept()) <= 1015 * size + 3 * 16
     monkeypatch.setenv("KERAS_STREAM_COPY_LIMIT", str(1020 * size))
     assert opened(tmp_path).shards.in_place == []
 
@@ -134,15 +135,14 @@ def test_what_belongs_to_deleted_data_is_removed(tmp_path):
     shutil.rmtree(tmp_path / "all")
     archive.unlink()
     clean_up()
-    assert (len(kept()), len(kept("*.facts")), len(os.listdir(user_cache_folder()))) == (2, 2, 1)
+    assert (len(kept()), len(kept("*.facts")), len(kept("about.json"))) == (2, 2, 1)
 
 
 @pytest.mark.parametrize("elsewhere", [{"host": "another"}, {"device": -1}])
 def test_data_that_may_be_elsewhere_keeps_its_copies_for_a_month(tmp_path, monkeypatch, elsewhere):
-    describe = derived_folders._describe
-    monkeypatch.setattr(
-        derived_folders, "_describe", lambda data: describe(data)._replace(**elsewhere)
-    )
+    find = Whereabouts.of
+    monkeypatch.setattr(Whereabouts, "of", lambda data: find(data)._replace(**elsewhere))
+    (tmp_path / "other data").touch()
     opened(foreign_shards(tmp_path / "data"))
     shutil.rmtree(tmp_path / "data")
     for days, left in ((29, 3), (31, 0)):
@@ -164,9 +164,7 @@ def test_older_formats_and_the_files_of_killed_writers_are_removed(tmp_path):
         (user_cache_folder() / name).parent.mkdir(exist_ok=True)
         (user_cache_folder() / name).write_text("{}")
     make_older(kept("*"), 99 * DAY)
-    (own / f".{a}.0.1.2.copy.11111111.partial").touch()
     staying = kept("*") - {user_cache_folder() / name for name in dead}
     assert len(ks.caches.list_caches()) == 3
-    derived_folders.remove_dead.cache_clear()
     opened(foreign_shards(tmp_path, [1]))
     assert staying < kept("*") and len(kept("*")) == len(staying) + 3

@@ -163,7 +163,8 @@ class TableSource(RowSource):
             data = os.path.dirname(places[0])
         else:
             data = places[0] if places else store.name
-        return CacheSpace(data, digest_of((places or store.version, self._wants)), store.version)
+        settings = digest_of(("" if places else store.version, self._wants))
+        return CacheSpace(data, settings, store.version, files=tuple(places))
 
     def _stored_keys(self, indices: Array) -> list[bytes]:
         return [b"%d\0" % index for index in indices.tolist()]

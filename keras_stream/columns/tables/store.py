@@ -53,6 +53,8 @@ def _scanned(table: Table, wants: ColumnRequests, verbose: bool) -> tuple[Facts,
     while facts is None or extent is None or extent.size != facts["size"]:
         with table.copies.writing(what) as copy:
             facts = Scan(table, wants, copy).run(verbose) | {"size": copy.tell()}
+        # Now, since the files may have changed by the time that resume state asks for it.
+        facts["signature"] = files_signature(table.storage, table.paths)
         table.copies.save(("facts", what), facts)
         extent = table.copies.extent(what)
     return facts, extent
@@ -100,7 +102,7 @@ class TableStore(Store):
             self.forms[name] = form
         self.warnings: list[str] = facts["warnings"]
         self.version: str = facts.get("content") or digest_of(table.version)
-        self._signature = facts.get("content") or table.fingerprint
+        self._signature = facts.get("content") or table.fingerprint or facts["signature"]
         self.is_in_memory = "content" in facts
 
     def __len__(self) -> int:
@@ -176,7 +178,7 @@ class TableStore(Store):
         return row_identities(self.paths, files, indices - self._file_firsts[files])
 
     def signature(self) -> object:
-        return self._signature or files_signature(self.storage, self.paths)
+        return self._signature
 
     def column_digests(self, columns: Sequence[Name]) -> list[str]:
         """For each column, a digest of what its good cells hold, however they are stored."""

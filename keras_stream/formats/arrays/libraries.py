@@ -13,7 +13,13 @@ from keras_stream._util.files import fingerprint
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentTypeError, DataError, MissingExtraError
 from keras_stream.formats.arrays import npy
-from keras_stream.formats.arrays.stores import ArrayStore, ChunkedStore, FileStore, MemoryStore
+from keras_stream.formats.arrays.stores import (
+    ArrayStore,
+    ChunkedStore,
+    FileStore,
+    MemberStore,
+    MemoryStore,
+)
 from keras_stream.storage.archived import ArchiveStorage
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path, check_folder
@@ -31,7 +37,7 @@ class Hdf5Store(ChunkedStore):
     def __init__(self, dataset: Any) -> None:
         file = dataset.file
         self._name = dataset.name
-        self._writable = file.mode != "r"
+        self._writable = self.is_open_for_writing = file.mode != "r"
         self._in_one_file = not (dataset.is_virtual or dataset.external)
         if self._writable:
             file.flush()
@@ -166,7 +172,7 @@ def open_store(value: Any) -> ArrayStore:
         path = as_path("array", value)
         storage = storage_for(path)
         if isinstance(storage, ArchiveStorage) and not storage.is_remote and storage.holds(path):
-            return open_store(npy.map_member(storage, path))
+            return MemberStore(*npy.find_member(storage, path))
         npy.check_is_npy(path)
         return FileStore(path, npy.read_layout(path))
     if is_group(value):

@@ -17,6 +17,7 @@ from keras_stream._util.contents import stand_in
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, KerasStreamError, MissingFileError, StorageError
 from keras_stream.storage.archived import ArchiveStorage
+from keras_stream.storage.extent import Extent
 from keras_stream.storage.listing import nearest_folder
 from keras_stream.storage.local import Storage, unless_outage
 from keras_stream.storage.patterns import lone_member
@@ -65,14 +66,16 @@ def c_strides(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
 
 
+def _layout(header: NpyHeader, offset: int) -> ArrayLayout:
+    shape, fortran_order, dtype = header
+    strides = c_strides(shape[::-1], dtype)[::-1] if fortran_order else c_strides(shape, dtype)
+    return ArrayLayout(shape, dtype, offset, strides)
+
+
 def read_layout(path: str) -> ArrayLayout:
     try:
         with Storage().open(path) as file:
-            shape, fortran_order, dtype = read_header(file)
-            strides = (
-                c_strides(shape[::-1], dtype)[::-1] if fortran_order else c_strides(shape, dtype)
-            )
-            return ArrayLayout(shape, dtype, file.tell(), strides)
+            return _layout(read_header(file), file.tell())
     except DataError as error:
         raise error.within(f"{path!r}: ") from None
     except MissingFileError:
@@ -81,8 +84,8 @@ def read_layout(path: str) -> ArrayLayout:
         ) from None
 
 
-def map_member(storage: ArchiveStorage, path: str) -> Array:
-    """A `.npy` file in an archive, as a memmap of the archive or of the member's copy."""
+def find_member(storage: ArchiveStorage, path: str) -> tuple[Extent, ArrayLayout]:
+    """A `.npy` file in an archive, with its layout in the archive or in the member's copy."""
     path = lone_member(storage, path)
     if not storage.is_file(path):
         folder, _, names = nearest_folder(storage, path)
@@ -96,9 +99,7 @@ def map_member(storage: ArchiveStorage, path: str) -> Array:
     if file.tell() + header.size > extent.size:
         raise DataError(f"{path!r} is truncated: its array needs {header.size:,} bytes.")
     check_rows(header)
-    place = extent.storage.locate(extent.path)
-    offset = extent.start + file.tell()
-    return np.memmap(place, header.dtype, "r", offset, header.shape, header.order)
+    return extent, _layout(header, extent.start + file.tell())
 
 
 def header_text(path: str) -> bytes:

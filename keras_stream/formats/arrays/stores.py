@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import mmap
 import os
 import threading
 from collections import OrderedDict, defaultdict
@@ -10,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from keras_stream._util.mapping import map_to_read
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, StorageError
 from keras_stream.formats.arrays import npy
+from keras_stream.storage.extent import Extent
 from keras_stream.storage.local import Storage
 
 CHUNK_CACHE_BYTES = 128 << 20
@@ -32,6 +33,8 @@ class ArrayStore:
     """Whether a worker process can open the data by itself."""
     inflation = 0.0
     """How many rows are inflated for each one read at random, beyond what is kept in memory."""
+    is_open_for_writing = False
+    """Whether the user's handle can write, perhaps to other parts of the file than these rows."""
     _watched = ""
     """For a folder: the file in it that holds the shape and dtype."""
 
@@ -163,11 +166,14 @@ def _gather(array: Array, indices: Array, out: Array) -> None:
 class FileStore(ArrayStore):
     """A `.npy` file, or any strided view of the file behind a `memmap`."""
 
+    _is_view = False
+
     def __init__(self, path: str, layout: npy.ArrayLayout, memmap: Any = None) -> None:
         npy.check_rows(layout)
         layout.check_fits(path, os.path.getsize(path))
         super().__init__(layout, path, memmap)
-        self._view = None if memmap is None else layout
+        self._view = layout if memmap is not None or self._is_view else None
+        self.is_open_for_writing = memmap is not None and memmap.mode != "r"
         self._header = npy.header_text(path)
         self.place += (None if self._view is None else (layout.offset, layout.strides),)
         self.refresh()
@@ -188,7 +194,7 @@ class FileStore(ArrayStore):
         self._direct = packed and layout.dtype == self.dtype and self.row_bytes >= _LEAST_READ_ROW
         self._header = header
         self._layout = layout
-        self._handle = None
+        self._handle, self._mapped_size = None, 0
 
     def _copy(self, indices: Array, out: Array) -> None:
         shape, dtype, offset, strides = self._layout
@@ -202,12 +208,28 @@ class FileStore(ArrayStore):
             return
         array = self._handle
         # Touching a mapping past the end of its file would kill the process.
-        if array is None or array.base.size() < len(array.base):
+        if array is None or os.stat(self._path).st_size < self._mapped_size:
             with open(self._path, "rb") as file:
-                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            self._layout.check_fits(self._path, len(memory))
+                self._mapped_size = size = os.fstat(file.fileno()).st_size
+                self._layout.check_fits(self._path, size)
+                memory = np.frombuffer(map_to_read(file.fileno(), size), np.uint8)
             array = self._handle = np.ndarray(shape, dtype, memory, offset, strides)
         _gather(array, indices, out)
+
+
+class MemberStore(FileStore):
+    """An array in an archive. It has its place in only one version, so no edit is followed."""
+
+    _is_view = True
+
+    def __init__(self, extent: Extent, layout: npy.ArrayLayout) -> None:
+        self._extent = extent
+        super().__init__(extent.storage.locate(extent.path), layout)
+
+    def _stat(self) -> tuple[int, ...]:
+        self._extent.storage.close()  # Rows are read by name, so the check must go by name too.
+        self._extent.storage.check_pinned([self._extent.path])
+        return super()._stat()
 
 
 class ChunkedStore(ArrayStore):

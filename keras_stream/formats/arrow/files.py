@@ -198,6 +198,7 @@ class ArrowFile(_ArrowPart):
             with pa.memory_map(extent.storage.locate(extent.path)) as memory:
                 file = memory.read_buffer().slice(extent.start, extent.size)
             reads = [(0, file)]
+            self._check_mapped()
         is_stream = extent.read(0, 6) != b"ARROW1"
         try:
             return (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file), reads
@@ -206,6 +207,12 @@ class ArrowFile(_ArrowPart):
                 f"{self.name!r} has a column whose type its own library cannot read back "
                 f"({error}). The bins of `pandas.cut` are such: save them with `.astype(str)`."
             ) from None
+
+    def _check_mapped(self) -> None:
+        """Raise unless the name by which the file was mapped leads to the pinned version."""
+        if not self._extent.storage.is_remote:
+            with self._extent.storage.open(self._extent.path) as file:
+                file.read(1)
 
     def columns(self) -> list[str]:
         with as_damage(self.name):
@@ -226,7 +233,9 @@ class ArrowFile(_ArrowPart):
             for batch in batches:
                 step = _rows_per_chunk(batch.num_rows, batch.nbytes)
                 for start in range(0, batch.num_rows, step):
-                    yield self._chunk(batch.slice(start, step), wants, features, locate)
+                    chunk = self._chunk(batch.slice(start, step), wants, features, locate)
+                    self._extent.storage.check_pinned([self._extent.path])
+                    yield chunk
 
 
 class HubDataset(_ArrowPart):

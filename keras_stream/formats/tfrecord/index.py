@@ -13,6 +13,7 @@ from keras_stream.formats.tfrecord.scan import ShardIndex, scan_shard
 from keras_stream.formats.tfrecord.stats import FeatureStats
 from keras_stream.source import ParallelMap
 from keras_stream.storage.derived import CopyLimit, DerivedFiles, Facts
+from keras_stream.storage.extent import Extent
 from keras_stream.storage.local import Storage
 
 INDEX_VERSION = 3
@@ -27,7 +28,7 @@ class IndexedShard:
     identity: str
     stamp: tuple[int, ...]
     index: ShardIndex
-    copy: str | None = None
+    copy: Extent | None = None
     """The inflated copy of a foreign compressed shard."""
 
 
@@ -84,7 +85,7 @@ def index_shards(
         sizes = [stamps[number][0] for number in rooms]
         indexes.update(zip(rooms, parallel_map(_build, jobs, sizes), strict=True))
 
-    def find_copies() -> dict[int, str | None]:
+    def find_copies() -> dict[int, Extent | None]:
         return {number: _copy_of(stores[number], index) for number, index in indexes.items()}
 
     copies = find_copies()
@@ -116,9 +117,9 @@ def _fitting(sizes: dict[int, int], room: int) -> dict[int, int]:
     return chosen
 
 
-def _copy_of(store: DerivedFiles, index: ShardIndex) -> str | None:
+def _copy_of(store: DerivedFiles, index: ShardIndex) -> Extent | None:
     extent = store.extent(_INFLATED) if needs_copy(index) else None
-    return extent.path if extent and extent.size == index.offsets[-1] else None
+    return extent if extent and extent.size == index.offsets[-1] else None
 
 
 def _stamp(storage: Storage, path: str) -> tuple[int, ...]:

@@ -61,9 +61,8 @@ class ShardSet:
         if any(shard.index.examples > 1 for shard in indexed):
             empty = (shard.path for shard in indexed if not shard.stamp[0])
             check_not_empty(patterns, empty, tolerate_damage)
-        places = [shard.identity for shard in indexed]
-        stamps = [shard.stamp for shard in indexed]
-        self.copies = DerivedFiles(places[0], stamps, among=places, by_folder=True)
+        stamps = [(shard.identity, shard.stamp) for shard in indexed]
+        self.copies = DerivedFiles.of_group(stamps, by_folder=True)
         """Keeps facts about these shards as a whole."""
         self.check_crc = check_crc
         self.shards = Shards(storage, indexed)

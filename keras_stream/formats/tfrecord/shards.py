@@ -1,7 +1,6 @@
 """Random access to the records of many shards."""
 
 import bisect
-import mmap
 import threading
 from collections.abc import Sequence
 from typing import Any, BinaryIO
@@ -12,6 +11,7 @@ from keras_stream._util.trees import Array
 from keras_stream.errors import DataError
 from keras_stream.formats.tfrecord.framing import Inflater, inflate_block
 from keras_stream.formats.tfrecord.index import IndexedShard, needs_copy
+from keras_stream.storage.derived import stamp_of_copy
 from keras_stream.storage.local import Storage
 
 _MOST_SEEK_POINTS = 1024  # About 40 KB each, in every worker.
@@ -41,20 +41,18 @@ class Shards:
         self.spacing = max(_LEAST_SPACING, self.in_place_bytes // _MOST_SEEK_POINTS)
         self.storage = storage
         self._local = Storage() if storage.is_remote else storage
-        self._copies = [shard.copy for shard in shards]
+        self._copies = [shard.copy.path if shard.copy else None for shard in shards]
+        self._holds = [shard.copy.hold for shard in shards if shard.copy]
         self._offsets = np.concatenate([shard.index.offsets for shard in shards])
         self._blocks = np.concatenate([shard.index.blocks for shard in shards], axis=1)
         self._first_blocks = np.cumsum([0, *(shard.index.blocks.shape[1] for shard in shards)])
         self._plain = self._blocks.size == 0 and not self.in_place and self._local is storage
-        self._files = [shard.copy or shard.path for shard in shards]
+        self._files = [shard.copy.path if shard.copy else shard.path for shard in shards]
         small = self.total_bytes < min(_MOST_MAPPED_BYTES, _LARGEST_MAPPED_RECORD * len(self))
         self._mappable = self._plain and small
-        self._maps: list[mmap.mmap] | None = None
+        self._maps: list[memoryview] | None = None
         storage.pin({shard.path: shard.stamp for shard in shards if not shard.copy})
-        # Another process may write a copy again, but under that name only with the same content.
-        self._local.pin(
-            {shard.copy: (int(shard.index.offsets[-1]),) for shard in shards if shard.copy}
-        )
+        self._local.pin({it.copy.path: stamp_of_copy(it.copy) for it in shards if it.copy})
         self._walkers: dict[int, _Walker] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -103,7 +101,7 @@ class Shards:
             self._maps = (self._mappable and self.storage.map_files(self._files)) or []
         if may_map and (maps := self._maps):
             spans = zip(shards, offsets, sizes, strict=True)
-            return [maps[shard][offset : offset + size] for shard, offset, size in spans]
+            return [maps[shard][offset : offset + size].tobytes() for shard, offset, size in spans]
         if self._plain:
             files = map(self._files.__getitem__, shards)
             return self.storage.read_ranges(zip(files, offsets, sizes, strict=True))

@@ -20,7 +20,7 @@ from keras_stream._util.trees import (
     spell_path,
     spread,
 )
-from keras_stream.errors import ArgumentError, KerasStreamError, warn
+from keras_stream.errors import ArgumentError, KerasStreamError, StorageError, warn
 from keras_stream.formats.arrays.libraries import is_group, open_store
 from keras_stream.formats.arrays.stores import ArrayStore, MemoryStore
 from keras_stream.source import (
@@ -128,9 +128,14 @@ class ArraySource(LoadsBatches, Changing):
         def rows_of(path: TreePath, store: ArrayStore) -> Array:
             rows = allocate((len(indices), *store.shape[1:]), store.dtype)
             if store.read(indices, rows):
+                edit = f"The file of `{self._spell(path)}` was edited in the middle of a pass"
+                if not store.is_open_for_writing:
+                    raise StorageError(
+                        f"{edit}, which would have both old and new rows. Edit it between epochs."
+                    )
                 reading.notices["edited array"] = (
-                    f"The file of `{self._spell(path)}` was edited in the middle of a pass, so "
-                    "that pass has both old and new rows. Edit it between epochs."
+                    f"{edit}. If you wrote to these rows, the pass has both old and new ones; "
+                    "edit them between epochs."
                 )
             return rows
 

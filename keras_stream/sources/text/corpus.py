@@ -60,7 +60,7 @@ class Corpus:
             named = None if self._encoding == UTF8 else encoding
             self._table = table = open_table(files, storage_options, named=[column], encoding=named)
             check_columns(table, {column: ColumnRequest()})
-            self.name, self._copies, self._version = table.name, table.copies, table.version
+            self.name, self._copies = table.name, table.copies
             return
         self._storage, self._paths = storage, paths = find_files(
             files, _CORPUS_FILES, storage_options
@@ -71,11 +71,10 @@ class Corpus:
                     f"`tokenizer` needs text, but {path!r} is no plain text file.",
                     Fix("column", purpose="if it is a table"),
                 )
-        places = list(map(storage.identify, paths))
-        self.name, self._version = repr(paths[0]), (places, list(map(storage.stamp, paths)))
-        self._copies = DerivedFiles(
-            places[0], self._version, among=places, by_folder=len(places) > 1
-        )
+        stamps = list(map(storage.stamp, paths))
+        storage.keep_to(dict(zip(paths, stamps, strict=True)))
+        version = list(zip(map(storage.identify, paths), stamps, strict=True))
+        self.name, self._copies = repr(paths[0]), DerivedFiles.of_group(version)
 
     def _pieces(self) -> Iterator[_Piece]:
         if self._column is not None:

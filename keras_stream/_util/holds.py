@@ -1,0 +1,151 @@
+"""Tells all processes what is in use in a cache folder, so that none of them removes it.
+
+A hold is a shared lock on one byte of the folder's lock file. So a process needs one descriptor
+however much it holds, and the system lifts its holds however it ends.
+"""
+
+import contextlib
+import errno
+import os
+import sys
+import threading
+import time
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from keras_stream._util.files import OWNER_ONLY, USER, fingerprint
+
+# The system searches a file's locks one by one, so there is a limit. Names that share a byte only
+# keep each other for longer.
+_BYTES = 1 << 16
+# Where there are no locks, a file counts as held until it is this old.
+_UNLOCKED_SECONDS = 86400
+
+
+class _LockFile:
+    """This process's locks in one folder. It has one descriptor, since closing any lifts all."""
+
+    def __init__(self, root: str) -> None:
+        self._path = os.path.join(root, f".keras_stream.{USER}.lock")
+        self._descriptor = -1
+        self.users: Counter[int] = Counter()
+
+    def take(self, byte: int, alone: bool = False) -> bool | None:
+        """Lock a byte. Returns False if another process is in the way, and `None` if locks fail."""
+        self.users[byte] += 1
+        if sys.platform == "win32":
+            return None
+        import fcntl
+
+        try:
+            if self._descriptor < 0 or not os.fstat(self._descriptor).st_nlink:
+                self._close()
+                self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, OWNER_ONLY)
+        except OSError:
+            return None
+        kind = fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH
+        try:
+            fcntl.lockf(self._descriptor, kind, 1, byte)
+        except OSError as error:
+            return False if error.errno in (errno.EACCES, errno.EAGAIN) else None
+        return True
+
+    def release(self, byte: int) -> None:
+        with _lock:
+            self.users[byte] -= 1
+            if self.users[byte]:
+                return
+            if sys.platform != "win32" and self._descriptor >= 0:
+                import fcntl
+
+                with contextlib.suppress(OSError):
+                    fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, byte)
+            del self.users[byte]
+            if not self.users:
+                self._close()
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+_lock = threading.RLock()  # The garbage collector may release a hold while another is taken.
+_lock_files: dict[str, _LockFile] = {}
+_parent_holds = False
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+def leave_to_parent() -> None:
+    """Take no hold for what is unpickled here, since the parent has one for as long as we live."""
+    global _parent_holds
+    _parent_holds = True
+
+
+def _place(folder: str | Path, name: str) -> tuple[_LockFile, int]:
+    root, own = os.path.split(folder)
+    root = os.path.realpath(root)
+    return _lock_files.setdefault(root, _LockFile(root)), int(fingerprint(own, name), 16) % _BYTES
+
+
+class Hold:
+    """Keeps `unless_held` from giving something up, for as long as this object or a copy lives.
+
+    Args:
+        folder: One in a cache folder. It need not exist yet.
+        name: What is held in it, if not the folder itself.
+    """
+
+    def __init__(self, folder: str | Path, name: str = "") -> None:
+        self._held = os.fspath(folder), name
+        file, byte = _place(folder, name)
+        with _lock:
+            file.take(byte)
+        self._release = weakref.finalize(self, file.release, byte)
+        self._release.atexit = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._release()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_held": self._held}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not _parent_holds:
+            Hold.__init__(self, *self._held)
+
+
+@contextlib.contextmanager
+def unless_held(folder: Path, name: str, files: Iterable[Path]) -> Iterator[bool]:
+    """Gives True if no process has this `Hold`. None can then take it before the block ends."""
+    file, byte = _place(folder, name)
+    with _lock:
+        if file.users[byte]:
+            yield False
+            return
+        try:
+            if (is_free := file.take(byte, alone=True)) is None:
+                is_free = all(is_older(path, _UNLOCKED_SECONDS) for path in files)
+            yield is_free
+        finally:
+            file.release(byte)
+
+
+def is_older(path: Path, seconds: float) -> bool:
+    """True if a file was last written longer ago than this."""
+    return time.time() - path.stat().st_mtime > seconds
