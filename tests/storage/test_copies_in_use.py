@@ -1,7 +1,6 @@
 """Copies under the strain of use: files that change, runs side by side, kills and full disks."""
 
 import contextlib
-import gc
 import io
 import os
 import pickle
@@ -70,7 +69,7 @@ def opener(kind, folder):
         return lambda: ks.TokenSequence(folder / "a.txt", 8, tokenizer=to_bytes, **QUIET)
     if kind == "array":
         np.savez_compressed(folder / "a.npz", x=np.arange(3000).reshape(30, -1).T)
-        return lambda: ks.ArraySequence(f"{folder}/a.npz/x.npy", **QUIET)
+        return lambda: ks.ArraySequence(f"{folder}/a.npz/x.npy", **ORDERED)
     if kind == "records":
         foreign_shards(folder, [300])
         return lambda: ks.TFRecordSequence(folder / "0.gz", "n", **QUIET)
@@ -171,7 +170,7 @@ def test_a_file_that_is_written_again_in_place_is_refused(tmp_path, kind):
     if kind == "tokens":
         data = ks.TokenSequence(tmp_path / "a.bin", 4, "uint16", **QUIET)
     else:
-        data = ks.ArraySequence(f"{tmp_path}/a.npz/x.npy", **QUIET)
+        data = ks.ArraySequence(f"{tmp_path}/a.npz/x.npy", **ORDERED)
     assert set(stacked(data).flat) == {1}
     time.sleep(0.012)
     write(2)
@@ -209,14 +208,12 @@ def test_a_sequence_and_its_pickle_keep_their_copy_until_they_are_gone(tmp_path,
     running = reopen()
     whole, before = rows(running), kept()
     running = pickle.loads(pickle.dumps(running))
-    gc.collect()
     time.sleep(0.012)
     for path in tmp_path.iterdir():
         path.chmod(0o600)  # Its stamp is another now.
     assert rows(reopen()) == whole and before < kept()
     assert rows(running) == whole
     del running
-    gc.collect()
     clean_up()
     assert len(kept()) == len(before) and not before & kept()
 
@@ -306,7 +303,6 @@ def test_a_growing_data_set_keeps_one_copy(tmp_path, kind):
             write_table(tmp_path / f"{9 - day}.csv", range(9))
             files = sorted(tmp_path.iterdir())
             table({"folder": tmp_path, "list": files, "latest": files[:3]}[kind])
-        gc.collect()
         assert (len(kept()), len(kept("samples.bin"))) == (1, kind == "cached shards")
 
 
@@ -314,7 +310,6 @@ def test_sets_of_one_folder_that_take_turns_keep_their_copies(tmp_path):
     files = [write_table(tmp_path / f"{number}.csv", range(9)) for number in range(6)]
     for some in (files, files[:4], files[4:]) * 2:
         table(some)
-        gc.collect()
     assert len(kept()) == 3
     files[5].unlink()
     clean_up()
@@ -323,7 +318,6 @@ def test_sets_of_one_folder_that_take_turns_keep_their_copies(tmp_path):
 
 def test_deleted_data_loses_its_copy_within_the_same_run(tmp_path):
     table(first := write_table(tmp_path / "a.csv", range(9)))
-    gc.collect()
     first.unlink()
     table(write_table(tmp_path / "b.csv", range(9)))
     assert [cache.data[-5:] for cache in ks.caches.list_caches()] == ["b.csv"]
@@ -336,7 +330,6 @@ def test_data_under_an_empty_mount_point_keeps_a_copy_that_was_used_lately(tmp_p
     make_older(kept("*"), 99 * DAY)
     leftovers._note_use.cache_clear()  # As in a later run.
     table(path)
-    gc.collect()
     mount.rename(tmp_path / "away")
     mount.mkdir()
     clean_up()
@@ -349,7 +342,6 @@ def test_data_under_an_empty_mount_point_keeps_a_copy_that_was_used_lately(tmp_p
 def test_files_that_are_not_ours_are_never_removed(tmp_path):
     (folder := tmp_path / "data").mkdir()
     table(write_table(folder / "a.csv", range(9)))
-    gc.collect()
     (copy,) = kept()
     foreign = {copy.with_suffix(".backup"), copy.with_name("notes.partial")}
     for path in foreign:
@@ -389,9 +381,9 @@ def side(kind, folder, number):
         return ks.TFRecordSequence(ks.write_tfrecords([{"n": number}], folder / str(number)), "n")
     if kind == "members":
         np.savez_compressed(folder / f"{number}.npz", x=[number])
-        return ks.ArraySequence(f"{folder}/{number}.npz/x.npy", **QUIET)
+        return ks.ArraySequence(f"{folder}/{number}.npz/x.npy", **ORDERED)
     np.save(folder / f"{number}.npy", [number])
-    return ks.ArraySequence(folder / f"{number}.npy", cache=kind == "cached", **QUIET)
+    return ks.ArraySequence(folder / f"{number}.npy", cache=kind == "cached", **ORDERED)
 
 
 @pytest.mark.parametrize("kind", ["tables", "members", "arrays", "cached"])

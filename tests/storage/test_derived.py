@@ -102,6 +102,7 @@ def test_the_shards_of_a_set_share_the_limit(tmp_path, monkeypatch):
 
 def test_a_copy_past_the_limit_is_not_made(tmp_path):
     limit = CopyLimit(10)
+    (tmp_path / "a").touch()
     first, second = (DerivedFiles(str(tmp_path / name), 1, limit=limit) for name in "ab")
     for _ in range(2):
         assert first.made("a", lambda copy: copy.write(b"123456")).read(0, 9) == b"123456"

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from keras_stream._util.mapping import map_to_read
 from keras_stream.columns.tables.cells import BYTES, CHUNK_BYTES, Cells, ColumnRequests
 from keras_stream.columns.tables.python_cells import field_of
 from keras_stream.columns.tables.table import Chunk, TablePart, root_of
@@ -195,10 +196,11 @@ class ArrowFile(_ArrowPart):
             file: Any = _Remembering(extent)
             reads = file.reads
         else:  # Only the pages of the wanted columns are touched.
-            with pa.memory_map(extent.storage.locate(extent.path)) as memory:
-                file = memory.read_buffer().slice(extent.start, extent.size)
+            with extent.storage.open(extent.path) as pinned:
+                pinned.read(1)  # It raises if the name leads to another version by now.
+                memory = map_to_read(pinned.fileno(), extent.start + extent.size)
+            file = pa.py_buffer(memory[extent.start :])
             reads = [(0, file)]
-            self._check_mapped()
         is_stream = extent.read(0, 6) != b"ARROW1"
         try:
             return (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(file), reads
@@ -207,12 +209,6 @@ class ArrowFile(_ArrowPart):
                 f"{self.name!r} has a column whose type its own library cannot read back "
                 f"({error}). The bins of `pandas.cut` are such: save them with `.astype(str)`."
             ) from None
-
-    def _check_mapped(self) -> None:
-        """Raise unless the name by which the file was mapped leads to the pinned version."""
-        if not self._extent.storage.is_remote:
-            with self._extent.storage.open(self._extent.path) as file:
-                file.read(1)
 
     def columns(self) -> list[str]:
         with as_damage(self.name):
