@@ -27,12 +27,12 @@ from keras_stream._util.files import (
     user_cache_folder,
 )
 from keras_stream._util.holds import Hold, unless_held
+from keras_stream._util.leftovers import Sweeps, Whereabouts, is_missing, note_use, supersedes
+from keras_stream._util.open_files import Kept, Limit
 from keras_stream.cache.repeats import RepeatCheck
 from keras_stream.cache.store import CacheStore
 from keras_stream.errors import ArgumentError, warn
 from keras_stream.source import CacheSpace, Changing, Source
-from keras_stream.storage.leftovers import Sweeps, Whereabouts, is_missing, note_use, supersedes
-from keras_stream.storage.open_files import Kept, Limit
 
 CACHE_VERSION = 3
 FAULTS = (sqlite3.Error, OSError)

@@ -15,13 +15,13 @@ from typing import Any, BinaryIO
 from keras_stream._util.checks import in_bytes
 from keras_stream._util.files import ABOUT_FILE, user_cache_path
 from keras_stream._util.holds import Hold
+from keras_stream._util.leftovers import nearest_existing, note_use
 from keras_stream._util.progress import progress_bar
 from keras_stream.errors import ArgumentError, StorageError
 from keras_stream.storage import derived_folders
 from keras_stream.storage.derived_folders import short_digest
 from keras_stream.storage.extent import Extent
 from keras_stream.storage.facts_file import read_facts, write_facts
-from keras_stream.storage.leftovers import nearest_existing, note_use
 from keras_stream.storage.local import Storage
 
 LIMIT_VARIABLE = "KERAS_STREAM_COPY_LIMIT"

@@ -26,7 +26,7 @@ from keras_stream._util.files import (
     user_cache_path,
 )
 from keras_stream._util.holds import Hold, is_older, unless_held
-from keras_stream.storage.leftovers import (
+from keras_stream._util.leftovers import (
     Sweeps,
     Whereabouts,
     is_missing,

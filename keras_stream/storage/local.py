@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 
 from keras_stream._util.machine import usable_memory
 from keras_stream._util.mapping import map_to_read
+from keras_stream._util.open_files import CheckedFile, Kept, Limit, OpenFile
 from keras_stream._util.trees import Array
 from keras_stream.errors import (
     ArgumentError,
@@ -27,7 +28,6 @@ from keras_stream.errors import (
     StorageError,
     blames_sample,
 )
-from keras_stream.storage.open_files import CheckedFile, Kept, Limit, OpenFile
 
 # Larger files are refused rather than read whole into every worker.
 MAX_FILE_BYTES = 2**31 - 2**16

@@ -20,9 +20,8 @@ import psutil
 import pytest
 
 import keras_stream as ks
-from keras_stream._util import holds
+from keras_stream._util import holds, leftovers
 from keras_stream._util.files import user_cache_folder
-from keras_stream.storage import leftovers
 from keras_stream.storage.derived import DerivedFiles
 from tests.storage.test_derived import DAY, clean_up, foreign_shards, kept, make_older
 from tests.support.helpers import ORDERED, stacked

@@ -12,11 +12,11 @@ import pytest
 
 import keras_stream as ks
 from keras_stream._util.files import user_cache_folder
+from keras_stream._util.leftovers import Whereabouts
 from keras_stream.formats.tfrecord.framing import frame
 from keras_stream.formats.tfrecord.shard_set import ShardSet
 from keras_stream.storage import derived_folders
 from keras_stream.storage.derived import CopyLimit, DerivedFiles, NoRoomError
-from keras_stream.storage.leftovers import Whereabouts
 
 DAY = 86400
 EXAMPLE = b"\n\x0c\n\n\n\x01n\x12\x05\x1a\x03\n\x01\x07"

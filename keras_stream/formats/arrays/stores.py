@@ -210,10 +210,11 @@ class FileStore(ArrayStore):
         # Touching a mapping past the end of its file would kill the process.
         if array is None or os.stat(self._path).st_size < self._mapped_size:
             with open(self._path, "rb") as file:
-                self._mapped_size = size = os.fstat(file.fileno()).st_size
+                size = os.fstat(file.fileno()).st_size
                 self._layout.check_fits(self._path, size)
                 memory = np.frombuffer(map_to_read(file.fileno(), size), np.uint8)
             array = self._handle = np.ndarray(shape, dtype, memory, offset, strides)
+            self._mapped_size = size
         _gather(array, indices, out)
 
 
