@@ -356,9 +356,7 @@ def test_a_change_in_mid_pass_is_told_and_poisons_nothing(kind, change, options,
         assert eventually(lambda: len(log.read_text()) >= started)
         if change == "edit":
             kind.edit(given, 2)
-            if isinstance(
-                kind, WritableMemmap
-            ):  # The user may have written to another part of the file.
+            if isinstance(kind, WritableMemmap):  # It may be elsewhere in the file.
                 with pytest.warns(ks.KerasStreamWarning, match="edited in the middle of a pass"):
                     assert values(list(batches)[-1:]) == [2]
             else:
