@@ -25,6 +25,7 @@ from keras_stream.storage.derived import CopyLimit, DerivedFiles
 from keras_stream.storage.listing import as_path, is_litter
 from keras_stream.storage.local import WILDCARD, Storage, is_subfolder
 from keras_stream.storage.numbered import check_not_empty, check_shards
+from keras_stream.storage.odd_files import FileKind, OddFiles
 from keras_stream.storage.patterns import as_patterns, expand, lone_member
 from keras_stream.storage.reached import Reached
 from keras_stream.storage.split_names import holds_splits, refuse_splits
@@ -284,6 +285,8 @@ def _in_folder(storage: Storage, folder: str, formats: list[str]) -> list[str]:
             f"{some_of(storage.names_in(folder))}."
         )
     paths, others = found[kinds[0]], [found[kind][0] for kind in kinds[1:] if kind != JSON]
+    if found[None]:
+        paths = _with_oddly_named(storage, folder, paths, found[None])
     refuse_splits(folder, [*paths, *others])
     if others:
         raise ArgumentError(
@@ -292,6 +295,39 @@ def _in_folder(storage: Storage, folder: str, formats: list[str]) -> list[str]:
             "them together."
         )
     return paths
+
+
+def _with_oddly_named(
+    storage: Storage, folder: str, paths: list[str], unnamed: list[str]
+) -> list[str]:
+    """The paths, with those other files whose content has their format, as `a.parquet.gzip` has."""
+    kind, known = format_by_name(paths[0]), set(paths)
+    zipped = [path for path in unnamed if path.lower().endswith(".zip") and path[:-4] not in known]
+    if zipped := [path for path in zipped if format_by_name(path[:-4]) == kind]:
+        raise DataError(
+            f"{folder!r} holds {some_of(zipped)} beside other {kind} files. Unpack them, or name "
+            "the files to read with a pattern."
+        )
+    if kind not in (PARQUET, ARROW, TAR):  # Text does not tell its format.
+        return paths
+    starts = tuple(start for start, own in _SIGNATURES.items() if own == kind)
+
+    def recognise(head: bytes) -> bool:
+        return members.is_tar(head) and any(head) if kind == TAR else head.startswith(starts)
+
+    odd, adopted = OddFiles(storage, FileKind("file", (), recognise=recognise)), []
+    by_folder: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for path in (*unnamed, *paths):
+        name = os.path.basename(path)
+        by_folder[path.removesuffix(name)][path in known].append(name)
+    for top, (others, taken) in by_folder.items():
+        adopted += [top + name for name in odd.adopt(top, others, taken, "")]
+    # The order of `files_below`.
+    return (
+        sorted([*paths, *adopted], key=lambda path: path.split(storage.separator))
+        if adopted
+        else paths
+    )
 
 
 def _saved_files(storage: Storage, folder: str) -> list[str]:

@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import soundfile
 
@@ -240,6 +242,20 @@ def test_shards_in_a_subfolder_are_not_passed_over(tmp_path):
     with pytest.raises(DataError, match="subfolder 'more'"):
         read(tmp_path)
     assert read(tmp_path / "**/*.tfrecord").num_samples == 2
+
+
+def test_tables_and_shards_with_odd_names(tmp_path):
+    for number, name in enumerate(
+        ["0.parquet", "1.parquet.gzip", "2", "3.parquet", "3.parquet.copy"]
+    ):
+        pq.write_table(pa.table({"n": [number]}), tmp_path / name)
+    for name in ("0.tar", "1.wds"):
+        tar(tmp_path / name, {"a.cls": b"1"})
+    assert whole(OPENERS["csv"](tmp_path))[0].tolist() == [0, 1, 2, 3]
+    assert OPENERS["tar"](tmp_path).num_samples == 2
+    (tmp_path / "4.parquet.zip").touch()
+    with pytest.raises(DataError, match=r"4\.parquet\.zip"):
+        OPENERS["csv"](tmp_path)
 
 
 def test_an_empty_first_shard(tmp_path):

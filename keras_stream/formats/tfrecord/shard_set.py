@@ -23,7 +23,7 @@ from keras_stream.storage.listing import as_path, is_litter
 from keras_stream.storage.local import is_subfolder
 from keras_stream.storage.numbered import check_not_empty, check_shards
 from keras_stream.storage.patterns import as_patterns, expand
-from keras_stream.storage.split_names import refuse_splits
+from keras_stream.storage.split_names import refuse_splits, split_of
 from keras_stream.storage.split_search import SplitSearch, holds
 
 # What lies beside shards in a folder.
@@ -96,7 +96,8 @@ class ShardSet:
             )
         for name in sorted(name for name, is_folder in listed.items() if is_folder):
             below = self._storage.join(folder, name)
-            if not is_litter(name) and holds(self._storage, below, is_named_as_shard):
+            is_apart = is_litter(name) or split_of(name)
+            if not is_apart and holds(self._storage, below, is_named_as_shard):
                 raise DataError(
                     f"{folder!r} holds shards, and so does its subfolder {name!r}. Name those to "
                     'read with a pattern, such as "folder/*.tfrecord" or "folder/**/*.tfrecord".'
