@@ -249,7 +249,7 @@ def _inflating(member: Member, stored: BinaryIO) -> BinaryIO | zipfile.ZipExtFil
     if member.method in (members.BZIP2, members.ZSTANDARD, members.XZ):
         return decompressed(stored, None)  # These are whole files of their formats.
     if member.method == members.LZMA:
-        stored = _SmallReads(stored)  # type: ignore[type-var]
+        stored = _SmallReads(stored)  # type: ignore[arg-type]
     info = zipfile.ZipInfo(member.name)
     info.compress_type, info.CRC = member.method, member.crc
     info.compress_size, info.file_size = member.stored, member.size

@@ -133,10 +133,12 @@ class Listing:
             return self.by_class(class_names)
         without_labels = Fix("labels", "None", "to read the files without labels")
         if loose and (not len(paths) or (class_names is None and len(loose) > len(paths))):
-            rest = f"only {len(paths):,} in class folders" if len(paths) else ""
+            rest = "but no class folders with any"
+            if len(paths):
+                rest = f"but only {len(paths):,} in class folders"
             raise ArgumentError(
-                f"{self.directory!r} holds {counted(len(loose), self._kind.noun)} but "
-                f"{rest or 'no class folders with any'}. Put each class in a folder of its own.",
+                f"{self.directory!r} holds {counted(len(loose), self._kind.noun)} {rest}. Put each "
+                "class in a folder of its own.",
                 without_labels,
             )
         if class_names is None:

@@ -150,7 +150,8 @@ class OddFiles:
                 f"{directory!r} holds links to nothing, which may stand for whole folders: "
                 f"{some_of(self._lost)}. Check the disk or mount, or remove them.",
             )
-        unread, doubtful = [], []
+        unread: list[str] = []
+        doubtful: list[str] = []
         for owner, count in counts.items():
             unread += self._unread[owner]
             own = self._doubtful[owner]
