@@ -10,14 +10,15 @@ from keras_stream.errors import ArgumentError
 from keras_stream.storage.archived import ARCHIVE_ENDING, ArchiveStorage
 from keras_stream.storage.local import Storage
 from keras_stream.storage.text import check_encoding
+from keras_stream.storage.urls import as_named
 
 _CHAINED = re.compile(r"(?:zip|tar)://(.*?)::(.+)", re.DOTALL)
 
 
 def unchained(path: str) -> str:
-    """Turn fsspec's `zip://train::data.zip` into `data.zip/train`."""
+    """Turn fsspec's `zip://train::data.zip` into `data.zip/train`, and a URL into its path."""
     if "::" not in path or not (found := _CHAINED.fullmatch(path)):
-        return path
+        return as_named(path, ARCHIVE_ENDING) if "?" in path else path
     archive = os.path.expanduser(unchained(found[2]).removeprefix("file://"))
     if not ARCHIVE_ENDING.search(archive + "/x"):  # Only fsspec knows that it is an archive.
         return path

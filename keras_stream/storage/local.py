@@ -13,16 +13,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, NamedTuple
-from urllib.parse import urlsplit
 
 from keras_stream._util.machine import usable_memory
 from keras_stream._util.mapping import map_to_read
 from keras_stream._util.open_files import CheckedFile, Kept, Limit, OpenFile
 from keras_stream._util.trees import Array
 from keras_stream.errors import (
-    ArgumentError,
     DataError,
-    Fix,
     ForbiddenError,
     MissingFileError,
     StorageError,
@@ -371,17 +368,3 @@ def check_file_size(size: int) -> int:
     if size > MAX_FILE_BYTES:
         raise DataError(f"the file has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}.")
     return size
-
-
-def check_no_credentials(url: str) -> None:
-    """Refuse a URL with a secret in it, since paths appear in messages and cache keys."""
-    if "://" not in url:
-        return
-    parts = urlsplit(url)
-    if ":" in parts.netloc.rpartition("@")[0] or re.search(
-        r"(sig|token|key)[^=]*=", parts.query, re.I
-    ):
-        raise ArgumentError(
-            f"A {parts.scheme}:// path has a password or signature in it. Take it out of the path.",
-            Fix("storage_options", purpose="with the credentials, unless the environment has them"),
-        )

@@ -17,9 +17,9 @@ from keras_stream.storage.listing import as_path, is_litter, nearest_folder
 from keras_stream.storage.local import (
     WILDCARD,
     Storage,
-    check_no_credentials,
 )
 from keras_stream.storage.split_names import refuse_splits
+from keras_stream.storage.urls import check_no_credentials
 
 
 def as_patterns(files: Any, name: str = "files") -> list[str]:

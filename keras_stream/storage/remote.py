@@ -1,68 +1,43 @@
 """Object storage and other URLs, through fsspec."""
 
 import contextlib
+import functools
 import io
 import math
 import os
-import random
-import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import Any, BinaryIO, TypeVar
-from urllib.parse import urlsplit
+from typing import Any, BinaryIO
 
 import numpy as np
-import xxhash
 
 from keras_stream._util.network_waits import waiting_for_network
-from keras_stream._util.trees import Array, leaves
-from keras_stream.errors import (
-    ArgumentError,
-    ForbiddenError,
-    KerasStreamError,
-    MissingExtraError,
-    MissingFileError,
-    StorageError,
-    blames_sample,
-    warn,
-)
-from keras_stream.storage.extent import Extent
-from keras_stream.storage.http_ranges import ranged_size, ranges_ignored
-from keras_stream.storage.local import (
-    MAX_FILE_BYTES,
-    Entry,
-    Storage,
-    check_file_size,
-    check_no_credentials,
-    replaced,
-)
-from keras_stream.storage.s3_reads import S3Reads, suits
+from keras_stream._util.trees import Array, spread
+from keras_stream.errors import ForbiddenError, MissingFileError, StorageError
+from keras_stream.storage import http_ranges
+from keras_stream.storage.connection import BUCKETS, Connection, Patience, Read
+from keras_stream.storage.local import Entry, Storage, replaced
+from keras_stream.storage.range_file import RangeFile
+from keras_stream.storage.remote_folders import RemoteFolders
+from keras_stream.storage.urls import as_folder, check_no_credentials, signed_queries
+from keras_stream.storage.versions import Answer, Facts, digest_version
 
 ATTEMPTS = 6
 FIRST_PAUSE_SECONDS = 0.25
 TIMEOUT_SECONDS = 120.0
+MOST_WAIT_SECONDS = 600.0
 RECHECK_SECONDS = 10.0
-_CONNECTIONS = 32
 _MOST_EXPECTED = 4096
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-_VERSION_FIELDS = (
-    *("ETag", "etag", "generation", "md5Hash"),
-    *("mtime", "LastModified", "Last-Modified", "created"),
-)
-_SECRET_NAME = re.compile(r"key|secret|token|pass|credential|auth|sas|connection", re.IGNORECASE)
+# Where a server names no version, this much of a file stands for one.
+_COMPARED_BLOCKS, _BLOCK_BYTES = 64, 1 << 20
 
-_T = TypeVar("_T")
-_Read = str | tuple[str, int, int]
+_connecting = threading.Lock()
 
 
 class RemoteStorage(Storage):
-    """Files on a server.
-
-    Every request has a time-out and is retried. A failure that stays is never a bad sample.
-    """
+    """Files on a server. A failure that stays is never a bad sample."""
 
     separator = "/"
     is_remote = True
@@ -74,114 +49,90 @@ class RemoteStorage(Storage):
         self._protocol = url.partition("://")[0]
         self._is_http = self._protocol in ("http", "https")
         self.lists_folders = not self._is_http
-        self._serves_ranges: dict[str, bool] = {}
-        self._is_plain_s3 = _EXTRAS.get(self._protocol) == "s3" and suits(options)
-        self._policy = (ATTEMPTS, FIRST_PAUSE_SECONDS, TIMEOUT_SECONDS)
-        self._listed: dict[str, tuple[int, int]] = {}
-        self._connection: _Connection | None = None
+        self._patience = Patience(ATTEMPTS, FIRST_PAUSE_SECONDS, TIMEOUT_SECONDS, MOST_WAIT_SECONDS)
+        join = _join_on_the_web if self._is_http else _join
+        self._tree = RemoteFolders(self._protocol in BUCKETS, join)
+        self._content_stamps: dict[str, tuple[int, int]] = {}
+        self._pinned_facts: dict[str, Facts] = {}
+        self._whole_sizes: dict[str, int] = {}
+        """The pinned files that come only whole."""
+        self._connection: Connection | None = None
         self._connect()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_listed": {}, "_connection": None}
+        signed = signed_queries.copy() if "http" in self._protocol else {}
+        return {**vars(self), "_connection": None, "signed": signed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for url, query in state.pop("signed").items():
+            signed_queries.setdefault(url, query)
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         return f"RemoteStorage({self._protocol!r})"
 
-    def _connect(self) -> "_Connection":
+    def _connect(self) -> Connection:
         with _connecting:
             if self._connection is None or self._connection.owner != os.getpid():
-                connection = _Connection(self._open_file_system())
-                if self._is_plain_s3:
-                    connection.direct = S3Reads(connection.file_system, self._policy[2])
-                self._connection = connection
+                self._connection = Connection(self._url, self._options, self._patience)
             return self._connection
-
-    def _open_file_system(self) -> Any:
-        options = {"use_listings_cache": False, "skip_instance_cache": True, **self._options}
-        if _EXTRAS.get(self._protocol) == "s3":  # By default it has only 10 connections.
-            options["config_kwargs"] = {
-                "max_pool_connections": _CONNECTIONS,
-                **options.get("config_kwargs", {}),
-            }
-        try:
-            import fsspec
-
-            return fsspec.core.url_to_fs(self._url, **options)[0]
-        except ImportError as error:
-            extra = _EXTRAS.get(self._protocol, "remote")
-            raise MissingExtraError(
-                f"Reading {self._protocol}:// needs an extra ({error}). From the keras_stream "
-                f'checkout, run `pip install ".[{extra}]"`.'
-            ) from None
-        except (ValueError, TypeError) as error:
-            raise ArgumentError(
-                f"{self._url!r} cannot be opened: {self._scrubbed(error)}"
-            ) from None
-
-    def _scrubbed(self, error: BaseException) -> str:
-        text = re.sub(r"(://)[^/\s]*@|\?\S+", r"\1", f"{type(error).__name__}: {error}")
-        secrets = [value for name, value in os.environ.items() if _SECRET_NAME.search(name)]
-        secrets += [value for value in leaves(self._options) if "://" not in str(value)]
-        telling = {secret for secret in secrets if isinstance(secret, str) and len(secret) > 3}
-        for secret in sorted(telling, key=len, reverse=True):
-            text = text.replace(secret, "***")
-        return text
-
-    def _request(self, path: str, action: Callable[..., _T]) -> _T:
-        """Call `action(file_system, **timeout)` until it works."""
-        attempts, pause, seconds = self._policy
-        file_system = self._connect().file_system
-        timeout = {"timeout": seconds} if file_system.async_impl else {}
-        kind = StorageError
-        for attempt in range(1, attempts + 1):
-            try:
-                return action(file_system, **timeout)
-            except KerasStreamError:
-                raise
-            except Exception as error:
-                # fsspec's HTTP file system reports any failure as a missing file.
-                inner = error.__cause__ if self._is_http and error.__cause__ else error
-                status, cause = getattr(inner, "status", None), self._scrubbed(inner)
-                is_absent = isinstance(inner, FileNotFoundError | NotADirectoryError)
-                if status in (404, 410) or (is_absent and blames_sample(error)):
-                    raise MissingFileError("the file does not exist.") from None
-                if status == 403 or isinstance(error, PermissionError):
-                    kind, cause = ForbiddenError, f"{cause}, which can also mean that it is missing"
-                    break
-                if isinstance(error, TypeError) or "Credentials" in type(error).__name__:
-                    break
-            if attempt < attempts:
-                time.sleep(pause * 2 ** (attempt - 1) * _jitter.uniform(0.5, 1.5))
-        raise kind(
-            f"Reading {path!r} failed {attempt} time(s), last with {cause}. "
-            "Check the network, the credentials and `storage_options`."
-        )
 
     def locate(self, path: str) -> str:
         return path
 
     def join(self, folder: str, name: str) -> str:
-        return f"{folder.removesuffix('/')}/{name.replace('#', '%23') if self._is_http else name}"
+        return _join_on_the_web(folder, name) if self._is_http else _join(folder, name)
 
     def identify(self, path: str) -> str:
         return path.removesuffix("/")
 
-    def _info(self, path: str) -> dict[str, Any] | None:
+    def _stored(self, path: str) -> str:
+        return self._tree.true_paths.get(path, path)
+
+    def _listed(self, path: str) -> Facts | None:
+        return None if self._is_http else self._tree.files.get(path)  # A web page has no versions.
+
+    def _facts(self, path: str) -> Facts:
+        with waiting_for_network():
+            return self._listed(path) or self._connect().describe(self._stored(path))
+
+    def _find(self, path: str) -> Facts | None:
         with contextlib.suppress(MissingFileError):
-            return dict(self._request(path, lambda fs, **limit: fs.info(path, **limit)))
+            return self._facts(path)
         return None
 
     def is_folder(self, path: str) -> bool:
+        if not self._is_http and path.removesuffix("/") in self._tree.folders:
+            return True
+        if self._listed(path):
+            return False
         try:
-            return path not in self._listed and (self._info(path) or {}).get("type") == "directory"
+            facts = self._find(path)
         except ForbiddenError:  # A policy may allow only what is below this prefix.
-            return bool(self._list(self.join(path, "")))
+            return bool(self._list(path))
+        if facts is None or facts.is_folder:
+            return facts is not None
+        is_named_as_file = facts.size != 0 and "." in path.rpartition("/")[2]
+        return not is_named_as_file and self._has_keys_below(path)
 
     def is_file(self, path: str) -> bool:
-        return path in self._listed or (self._info(path) or {}).get("type") == "file"
+        if self._listed(path):
+            return True
+        if (facts := self._find(path)) is None or facts.is_folder:
+            return False
+        return facts.size != 0 or not self._has_keys_below(path)  # Else it only marks a folder.
+
+    def _has_keys_below(self, path: str) -> bool:
+        """In a bucket, one name may be both a key and a folder."""
+        with contextlib.suppress(ForbiddenError, MissingFileError):
+            return self._protocol in BUCKETS and "?" not in path and bool(self._list(path))
+        return False
 
     def has_vanished(self, folder: str) -> bool:
-        return self.lists_folders and not folder.endswith("://") and not self.is_folder(folder)
+        if not self.lists_folders or folder.endswith("://"):
+            return False
+        self._tree.folders.discard(folder.removesuffix("/"))  # Only the server can tell.
+        return not (self._tree.true_paths or self.is_folder(folder))
 
     def scan(self, folder: str) -> AbstractContextManager[Iterable[Any]]:
         expected = self._connect().scans.pop(folder, None)
@@ -193,100 +144,101 @@ class RemoteStorage(Storage):
             connection.scans[folder] = connection.threads.submit(self._list, folder)
 
     def _list(self, folder: str) -> list[Entry]:
-        entries = []
-        # A listing may take many pages, so it has only the client's time-out for each.
-        own = self._connect().file_system._strip_protocol(folder).strip("/")
-        for info in self._request(folder, lambda fs, **_: fs.ls(folder, detail=True)):
-            if info["name"].strip("/") != own:  # Some tools store a folder as an empty object.
-                name = info["name"].rstrip("/").rpartition("/")[2]
-                is_folder = info["type"] == "directory" or info["name"].endswith("/")
-                entries.append(Entry(name, is_folder))
-                if self.lists_folders and not is_folder:  # A web page has no versions.
-                    self._listed[self.join(folder, name)] = _stamp_of(info)
-            elif info["type"] == "directory" and _EXTRAS.get(self._protocol) == "s3":
-                warn(
-                    f"Keys in {folder!r} that go on with a second slash are left out. Rename "
-                    "them, or give the files as a list."
-                )
-        return entries
+        if self._is_http and "?" in folder:  # The links of such a page would lack the query.
+            return []
+        return self._tree.list_folder(self._connect(), folder)
 
     def glob(self, pattern: str) -> list[str]:
-        file_system = self._connect().file_system
-        found = self._request(pattern, lambda fs, **_: fs.glob(pattern, detail=True))
-        # Results lose the scheme and, on some file systems, the host.
-        start = pattern[: len(pattern) - len(file_system._strip_protocol(pattern))]
-        stamps = {
-            start + name: _stamp_of(info) for name, info in found.items() if info["type"] == "file"
-        }
-        if self.lists_folders:
-            self._listed.update(stamps)
-        return sorted(path for path in stamps if not path.rpartition("/")[2].startswith("."))
+        if self._is_http and "?" in pattern:
+            return []
+        found = self._tree.glob(self._connect(), pattern)
+        return sorted(path for path in found if not path.rpartition("/")[2].startswith("."))
 
     def stamp(self, path: str) -> tuple[int, ...]:
-        if path in self._listed:
-            return self._listed[path]
-        return self._current_stamp(path)
+        if path not in self._content_stamps:
+            facts = self._facts(path)
+            if facts.size is not None and facts.version:
+                return facts.size, facts.version
+            with waiting_for_network():  # Only the content tells.
+                self._content_stamps[path] = self._content_stamp(path, facts)
+        return self._content_stamps[path]
 
-    def _current_stamp(self, path: str) -> tuple[int, int]:
-        with waiting_for_network():
-            info = self._request(path, lambda fs, **limit: fs.info(path, **limit))
-            is_unknown = info["size"] is None or (self._is_http and not info["size"])
-            if is_unknown and (size := self._ranged_size(path)) is not None:
-                info = {**info, "size": size}
-            elif is_unknown:  # Only the download itself tells.
-                content = self._fetch_through_client(path)
-                return len(content), xxhash.xxh3_64_intdigest(content) >> 1
-            return _stamp_of(info)
-
-    def _ranged_size(self, path: str) -> int | None:
-        if not self._is_http:
-            return None
-        return self._request(path, lambda fs, **limit: ranged_size(fs, path, **limit))
-
-    def _has_ranges(self, path: str) -> bool:
-        if self._is_http and (host := urlsplit(path).netloc) not in self._serves_ranges:
-            with waiting_for_network():
-                self._serves_ranges[host] = self._ranged_size(path) is not None
-        return not self._is_http or self._serves_ranges[host]
+    def _content_stamp(self, path: str, facts: Facts) -> tuple[int, int]:
+        if facts.size and not _is_told_by_content(facts):
+            if facts.only_whole:
+                return facts.size, 0
+            offsets = spread(facts.size - _BLOCK_BYTES + 1, _COMPARED_BLOCKS).tolist()
+            blocks = self.read_ranges((path, offset, _BLOCK_BYTES) for offset in offsets)
+            return facts.size, digest_version(b"".join(blocks))
+        content = self._connect().download(self._stored(path)).content
+        return len(content), digest_version(content)
 
     def stamped(self, root: str, names: list[bytes]) -> list[bytes | None]:
-        def stamp(name: bytes) -> tuple[int, int]:
-            with contextlib.suppress(ForbiddenError):  # Reading it will tell why.
-                if info := self._info(root + os.fsdecode(name)):
-                    return _stamp_of(info)
-            return 0, 0
+        connection = self._connect()
+
+        def stamp(name: bytes) -> bytes | None:
+            # If it is missing or forbidden, reading it will tell.
+            with contextlib.suppress(ForbiddenError, MissingFileError):
+                facts = connection.describe(self._stored(root + os.fsdecode(name)))
+                if facts.version:
+                    return b"%b\0%d %d" % (name, facts.size or 0, facts.version)
+            return None
 
         with waiting_for_network():
-            stamps = list(self._connect().threads.map(stamp, names))
-        return [
-            b"%b\0%d %d" % (name, size, version) if version else None
-            for name, (size, version) in zip(names, stamps, strict=True)
-        ]
+            return list(connection.threads.map(stamp, names))
 
     def keep_to(self, stamps: Mapping[str, tuple[int, ...]]) -> None:
         for path, stamp in stamps.items():
             self._pinned.setdefault(path, stamp)
 
     def pin(self, stamps: Mapping[str, tuple[int, ...]]) -> None:
-        for path in stamps:
-            if not self._has_ranges(path):
-                raise ranges_ignored(path)
         self.keep_to(stamps)
+        with waiting_for_network():
+            found = list(self._connect().threads.map(self._known, stamps))
+        for path, facts in zip(stamps, found, strict=True):
+            if facts and facts.only_whole:
+                self._whole_sizes[path] = stamps[path][0]
+                if sum(self._whole_sizes.values()) > http_ranges.MOST_WHOLE_BYTES:
+                    raise http_ranges.ranges_ignored(path)
+
+    def _known(self, path: str) -> Facts | None:
+        """The facts of the pinned version, if there is one."""
+        if path in self._pinned and path not in self._pinned_facts:
+            facts = self._find(path)
+            if facts is None or not _may_be(self._pinned[path], facts):
+                raise replaced(path)
+            self._pinned_facts[path] = facts
+        return self._pinned_facts.get(path)
 
     def check_pinned(self, paths: Iterable[str]) -> None:
         """Nothing is left to check, since each answer was checked as it arrived."""
 
     def listed_stamps(self, paths: Iterable[str]) -> Array | None:
-        if not self.lists_folders:
+        files = self._tree.files
+        if not (self.lists_folders and all(facts.version for facts in files.values())):
             return None
-        stamps = (self._listed.get(path, (0, 0)) for path in paths)
-        return np.fromiter((size ^ version for size, version in stamps), np.uint64)
+        found = map(files.get, paths)
+        return np.fromiter(((it.size or 0) ^ it.version if it else 0 for it in found), np.uint64)
 
     def open(self, path: str) -> BinaryIO:
         self._connect().checked.pop(path, None)  # A new reading starts with a new look.
-        if path in self._connect().expected or not self._has_ranges(path):
-            return io.BytesIO(self.read(path))
-        return Extent(self, path, 0, self.stamp(path)[0]).open()
+        if path not in self._connect().expected:
+            facts = (known := self._known(path)) or self._facts(path)
+            is_whole = facts.only_whole or (known and _is_told_by_content(known))
+            if facts.size is not None and not is_whole:
+                read = functools.partial(self._read_part, path, facts)
+                return io.BufferedReader(RangeFile(path, facts.size, read))
+        return io.BytesIO(self.read(path))
+
+    def _read_part(self, path: str, opened: Facts, offset: int, size: int) -> bytes:
+        """A range of an open file. Even if that is not pinned, all must be of one version."""
+        if path in self._pinned:
+            return self._take((path, offset, size))
+        with waiting_for_network():
+            answer = self._connect().download(self._stored(path), (offset, size), opened)
+        if not answer.fits(opened):
+            raise replaced(path)
+        return answer.content
 
     def read(self, path: str) -> bytes:
         return self._take(path)
@@ -300,7 +252,7 @@ class RemoteStorage(Storage):
     def map_files(self, paths: Sequence[str]) -> None:
         return None
 
-    def expect(self, reads: Callable[[], Sequence[_Read]]) -> None:
+    def expect(self, reads: Callable[[], Sequence[Read]]) -> None:
         connection = self._connect()
         for read in reads()[:_MOST_EXPECTED]:
             if read not in connection.expected:
@@ -311,9 +263,9 @@ class RemoteStorage(Storage):
     def close(self) -> None:
         connection, self._connection = self._connection, None
         if connection is not None and connection.owner == os.getpid():
-            connection.threads.shutdown(wait=False, cancel_futures=True)
+            connection.close()
 
-    def _take(self, read: _Read) -> bytes:
+    def _take(self, read: Read) -> bytes:
         expected = self._connect().expected
         future = expected.pop(read, None)
         try:
@@ -324,76 +276,64 @@ class RemoteStorage(Storage):
                 expected.clear()  # The others met the same outage; a later read must try anew.
             raise
 
-    def _fetch(self, read: _Read) -> bytes:
+    def _fetch(self, read: Read) -> bytes:
         path, span = (read, None) if isinstance(read, str) else (read[0], read[1:])
         if span is not None and not span[1]:
             return b""
-        direct = self._connect().direct
-        answer = direct.get(path, span, MAX_FILE_BYTES) if direct else None
+        if path not in self._whole_sizes:
+            return self._download(path, span)
+        connection = self._connect()
+        with connection.lock:
+            if path not in connection.kept:
+                connection.kept[path] = self._download(path, None)
+        content = connection.kept[path]
+        return content[span[0] : sum(span)] if span else content
+
+    def _download(self, path: str, span: tuple[int, int] | None) -> bytes:
+        known = self._known(path)
         try:
-            content, etag = answer or (self._fetch_through_client(read), None)
+            answer = self._connect().download(self._stored(path), span, known)
+            is_changed = known is not None and not self._is_unchanged(path, known, answer)
         except MissingFileError as error:
-            raise replaced(path) if path in self._pinned else error from None
-        if path in self._pinned:
-            self._check_unchanged(path, etag)
-        return content
-
-    def _check_unchanged(self, path: str, etag: str | None) -> None:
-        """Raise if the file is no longer the pinned version.
-
-        Where the answer names no version, asking costs a request, so it is done now and then.
-        """
-        checked, pinned = self._connect().checked, self._pinned[path][1]
-        if etag:
-            unchanged = _version_of(etag) == pinned
-        elif time.monotonic() - checked.get(path, -math.inf) > RECHECK_SECONDS:
-            unchanged = self._current_stamp(path) == self._pinned[path]
-            checked[path] = time.monotonic() if unchanged else -math.inf
-        else:
-            return
-        if not unchanged:
+            raise replaced(path) if known else error from None
+        if is_changed or (span and len(answer.content) < span[1]):
             raise replaced(path)
+        return answer.content
 
-    def _fetch_through_client(self, read: _Read) -> bytes:
-        if isinstance(read, str):
-            content: bytes = self._request(read, lambda fs, **limit: fs.cat_file(read, **limit))
-            check_file_size(len(content))
-            return content
-        path, offset, size = read
+    def _is_unchanged(self, path: str, known: Facts, answer: Answer) -> bool:
+        """True if the answer is from the pinned version.
 
-        def fetch_range(file_system: Any, **limit: Any) -> bytes:
-            part: bytes = file_system.cat_file(path, start=offset, end=offset + size, **limit)
-            if len(part) > size:
-                raise ranges_ignored(path)
-            if len(part) < size:
-                raise OSError(f"asked for {size:,} bytes and got {len(part):,}")
-            return part
-
-        return self._request(path, fetch_range)
-
-
-_connecting = threading.Lock()
-_jitter = random.Random()
+        Where it names no version, asking costs a request, so that is done now and then.
+        """
+        pinned = self._pinned[path]
+        if _is_told_by_content(known) and known.size in (None, len(answer.content)):
+            return pinned == (len(answer.content), digest_version(answer.content))[: len(pinned)]
+        if answer.version or self._is_http:
+            return answer.fits(known)
+        connection = self._connect()
+        if time.monotonic() - connection.checked.get(path, -math.inf) > RECHECK_SECONDS:
+            facts, when = connection.describe_anew(self._stored(path), RECHECK_SECONDS)
+            if (facts.size, facts.version) != (known.size, known.version):
+                return False
+            connection.checked[path] = when
+        return True
 
 
-class _Connection:
-    """One process's client and threads, and the requests that it has started early."""
-
-    def __init__(self, file_system: Any) -> None:
-        self.owner = os.getpid()
-        self.file_system = file_system
-        self.direct: S3Reads | None = None
-        self.threads = ThreadPoolExecutor(_CONNECTIONS, "keras_stream fetch")
-        self.expected: dict[_Read, Future[bytes]] = {}
-        self.scans: dict[str, Future[list[Entry]]] = {}
-        self.checked: dict[str, float] = {}
+def _may_be(stamp: tuple[int, ...], facts: Facts) -> bool:
+    """True unless what the server says now contradicts a stamp, which may be only a size."""
+    if facts.size is None:
+        return True
+    return stamp[0] == facts.size and (not facts.version or stamp[1:] in ((), (facts.version,)))
 
 
-def _stamp_of(info: dict[str, Any]) -> tuple[int, int]:
-    version = next((str(info[field]) for field in _VERSION_FIELDS if info.get(field)), "")
-    return int(info["size"] or 0), _version_of(version)
+def _is_told_by_content(facts: Facts) -> bool:
+    """True if the file's stamp is a digest of all of it."""
+    return facts.size is None or not (facts.version or facts.size > _COMPARED_BLOCKS * _BLOCK_BYTES)
 
 
-def _version_of(text: str) -> int:
-    """A number for the version that a server names, or 0 where it names none."""
-    return xxhash.xxh3_64_intdigest(text.strip('"').encode()) >> 1 if text else 0
+def _join(folder: str, name: str) -> str:
+    return f"{folder.removesuffix('/')}/{name}"
+
+
+def _join_on_the_web(folder: str, name: str) -> str:
+    return f"{as_folder(folder)}/{name.replace('#', '%23')}"

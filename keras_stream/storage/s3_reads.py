@@ -9,7 +9,9 @@ import importlib.util
 import threading
 import time
 import urllib.request
-from typing import Any, NamedTuple
+from typing import Any
+
+from keras_stream.storage.versions import Answer, version_of
 
 _USED_SECONDS = 240  # The client renews temporary credentials at least 10 minutes early.
 _GIVE_UP_AFTER = 100
@@ -30,11 +32,24 @@ def suits(options: dict[str, Any]) -> bool:
     return plain and not proxied and importlib.util.find_spec("obstore") is not None
 
 
-class Answer(NamedTuple):
-    """The bytes of an object or range, and the version that they are from."""
+def range_through_client(
+    file_system: Any, path: str, span: tuple[int, int], **limit: Any
+) -> Answer:
+    """The (offset, size) of an object with its version, which s3fs's own reads drop."""
+    from fsspec.asyn import sync
 
-    content: bytes
-    etag: str | None
+    bucket, key, version = file_system.split_path(path)
+    asked = {"Bucket": bucket, "Key": key, "Range": f"bytes={span[0]}-{sum(span) - 1}"}
+    asked |= file_system.req_kw | ({"VersionId": version} if version else {})
+    found = file_system.call_s3("get_object", **asked, **limit)
+
+    async def read() -> Any:
+        try:
+            return await found["Body"].read()
+        finally:
+            found["Body"].close()
+
+    return Answer(sync(file_system.loop, read, **limit), version_of(found.get("ETag", "")))
 
 
 class S3Reads:
@@ -49,8 +64,9 @@ class S3Reads:
     def get(self, path: str, span: tuple[int, int] | None, most: int) -> Answer | None:
         """The object, or the (offset, size) of it; `None` if the client must be asked."""
         bucket, key, version = self._file_system.split_path(path)
-        # obstore would strip slashes from a key. S3 Express needs the client's sessions.
-        unusual = version or key != key.strip("/") or bucket.endswith("--x-s3") or ":" in bucket
+        # obstore takes only tidy keys. S3 Express needs the client's sessions.
+        is_odd = not {"", ".", ".."}.isdisjoint(key.split("/"))
+        unusual = version or is_odd or bucket.endswith("--x-s3") or ":" in bucket
         if unusual or self._failures_in_a_row >= _GIVE_UP_AFTER:
             return None
         answer = None
@@ -59,8 +75,8 @@ class S3Reads:
             result = self._store(bucket).get(key, options=options)
             size = result.range[1] - result.range[0]
             if size <= most and (not span or size == span[1]):
-                etag = result.meta["e_tag"]
-                answer = Answer(result.bytes().to_bytes(), etag)  # Raises if it is cut short.
+                named = version_of(result.meta["e_tag"] or "")
+                answer = Answer(result.bytes().to_bytes(), named)  # Raises if it is cut short.
         except Exception:
             answer = None
         self._failures_in_a_row = self._failures_in_a_row + 1 if answer is None else 0

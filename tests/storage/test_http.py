@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 import keras_stream as ks
-from keras_stream.storage import remote
+from keras_stream.storage import http_ranges, remote
 from tests.support.helpers import ORDERED, as_bytes, image_folder, stacked
 from tests.support.records import numbered, tf_write
 
@@ -56,7 +56,7 @@ def server(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "faults", [["no length"], ["no ranges"], ["no length", "no ranges"], ["hides"], ["empty head"]]
 )
-def test_files_and_shards_are_read_or_refused_with_the_cause(server, tmp_path, faults):
+def test_files_and_shards_are_read_or_refused_with_the_cause(server, tmp_path, monkeypatch, faults):
     soundfile.write(tmp_path / "a.flac", np.random.default_rng(0).uniform(-1, 1, 99_000), 8000)
     for name, kind in (("a", ""), ("b", ""), ("c.gz", "GZIP")):
         tf_write(tmp_path / name, numbered(40), kind)
@@ -70,11 +70,11 @@ def test_files_and_shards_are_read_or_refused_with_the_cause(server, tmp_path, f
         lambda root: shards(root, "c.gz"),
     ):
         assert as_bytes(make(server.url)) == as_bytes(make(tmp_path))
+    assert as_bytes(shards(server.url, "a", "b")) == as_bytes(shards(tmp_path, "a", "b"))
     if "no ranges" in faults:
+        monkeypatch.setattr(http_ranges, "MOST_WHOLE_BYTES", (tmp_path / "a").stat().st_size)
         with pytest.raises(OSError, match="ignores `Range`"):
             shards(server.url, "a", "b")
-    else:
-        assert as_bytes(shards(server.url, "a", "b")) == as_bytes(shards(tmp_path, "a", "b"))
 
 
 @pytest.mark.parametrize("fault", ["drops", "cuts"])

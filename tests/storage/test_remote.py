@@ -19,10 +19,12 @@ from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 
 import keras_stream as ks
 from keras_stream.storage import remote
+from keras_stream.storage.connection import Connection
 from keras_stream.storage.s3_reads import S3Reads
 from tests.support import s3_server
 from tests.support.helpers import ORDERED, as_bytes, image_folder, stacked
 from tests.support.records import numbered, tf_write
+from tests.support.web_server import ODD_BATCH, ODD_KEYS, png_of
 
 pytestmark = pytest.mark.xdist_group("s3")
 
@@ -170,10 +172,10 @@ def test_plain_options_read_directly_and_others_through_the_client(
         monkeypatch.delenv(name)
     url = bucket.upload(image_folder(tmp_path, {"a b+c": 2}))
     data = images(url, storage_options=bucket.options | extra)
-    asked, fetch = [], remote.RemoteStorage._fetch_through_client
+    asked, fetch = [], Connection._through_client
     monkeypatch.setattr(
-        remote.RemoteStorage,
-        "_fetch_through_client",
+        Connection,
+        "_through_client",
         lambda *given: asked.append(1) or fetch(*given),
     )
     assert as_bytes(data) == as_bytes(images(tmp_path))
@@ -266,8 +268,7 @@ def test_a_list_of_http_urls_with_a_missing_and_a_changed_file(tmp_path):
 
 
 @pytest.mark.parametrize("extra", [{}, {"use_ssl": False}], ids=["direct", "client"])
-def test_a_shard_that_is_replaced_while_it_is_read(bucket, tmp_path, monkeypatch, extra):
-    monkeypatch.setattr(remote, "RECHECK_SECONDS", 0)
+def test_a_shard_that_is_replaced_while_it_is_read(bucket, tmp_path, extra):
     old, new = (
         ks.write_tfrecords(({"n": n + k} for n in range(8)), tmp_path / str(k)) for k in (0, 10)
     )
@@ -305,9 +306,54 @@ def test_a_missing_bucket_is_named(bucket):
         images("s3://absent/photos", bucket)
 
 
-def test_a_key_with_two_slashes_is_mentioned(bucket, tmp_path):
-    url = bucket.upload(image_folder(tmp_path, {"a": 1}))
-    key = url.removeprefix("s3://data/") + "/a//b.png"
-    bucket.files.call_s3("put_object", Bucket="data", Key=key, Body=b"b")
-    with pytest.warns(ks.KerasStreamWarning, match="second slash"):
-        ks.ImageFolderSequence(url, storage_options=bucket.options)
+def put(bucket, keys):
+    """Store a 4x4 image of each level under its key, or an empty object for `None`."""
+    for key, level in keys.items():
+        content = b"" if level is None else png_of(level)
+        bucket.files.call_s3("put_object", Bucket="data", Key=key, Body=content)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_odd_keys_are_read_as_a_disk_would_name_them(bucket, workers):
+    top = uuid.uuid4().hex
+    put(bucket, {f"{top}{key}": level for key, level in ODD_KEYS.items()})
+    data = images(f"s3://data/{top}", bucket, shuffle=False, workers=workers)
+    assert data.class_names == ["a", "b", "c"]
+    assert [part.tolist() for part in (data[0][0][:, 0, 0, 0], data[0][1])] == ODD_BATCH
+
+
+def test_patterns_and_lists_find_odd_keys(bucket):
+    top = uuid.uuid4().hex
+    put(bucket, {f"{top}{key}": level for key, level in ODD_KEYS.items()})
+    for pattern, levels in [("*/*.png", [0, 1, 2, 3, 5]), ("a*/*", [0, 1, 2]), ("**", range(6))]:
+        storage = remote.RemoteStorage("s3://data", bucket.options)
+        found = map(storage.read, storage.glob(f"s3://data/{top}/{pattern}"))
+        assert sorted(found) == sorted(map(png_of, levels)), pattern
+    urls = [f"s3://data/{top}/a//1.png", f"s3://data/{top}//b/3.png"]
+    data = ks.ImageListSequence(urls, image_size=4, storage_options=bucket.options, **ORDERED)
+    assert stacked(data)[:, 0, 0, 0].tolist() == [1, 3]
+
+
+def test_keys_with_a_leading_slash(bucket):
+    top = uuid.uuid4().hex
+    put(bucket, {f"/{top}/a/0.png": 1, f"/{top}/b/0.png": 2, f"{top}/c/0.png": 3})
+    data = images(f"s3://data//{top}", bucket, shuffle=False)
+    assert (data.class_names, stacked(data)[:, 0, 0, 0].tolist()) == (["a", "b"], [1, 2])
+
+
+def test_keys_that_differ_only_by_a_slash_are_refused(bucket):
+    top = uuid.uuid4().hex
+    put(bucket, {f"{top}/a/0.png": 1, f"{top}//a/0.png": 2})
+    with pytest.raises(ValueError, match="second slash"):
+        images(f"s3://data/{top}", bucket)
+
+
+def test_one_version_of_a_table(bucket):
+    s3 = bucket.files.call_s3
+    s3("create_bucket", Bucket="versions")
+    s3("put_bucket_versioning", Bucket="versions", VersioningConfiguration={"Status": "Enabled"})
+    saved = [s3("put_object", Bucket="versions", Key="t.csv", Body=b"a\n%d\n" % n) for n in (1, 2)]
+    for number, answer in enumerate(saved, 1):
+        url = f"s3://versions/t.csv?versionId={answer['VersionId']}"
+        data = ks.TableSequence(url, "a", storage_options=bucket.options, **ORDERED)
+        assert stacked(data).tolist() == [number]

@@ -21,15 +21,16 @@ from keras_stream.errors import (
     MissingFileError,
 )
 from keras_stream.formats.tables import is_frame, lone_table, open_table
+from keras_stream.storage.archived import ARCHIVE_ENDING
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import FileKind, as_path
 from keras_stream.storage.local import (
     Storage,
-    check_no_credentials,
     is_subfolder,
     unless_outage,
 )
 from keras_stream.storage.paths import PathTable
+from keras_stream.storage.urls import check_no_credentials, without_repeated_name
 
 
 def read_table(
@@ -150,7 +151,9 @@ def find_files(
     if not all(isinstance(cell, str | bytes | os.PathLike) and cell for cell in cells):
         cells = plain_cells(table, files.name)
     names = [
-        as_path("", cell) if isinstance(cell, str | bytes | os.PathLike) else as_id(cell)
+        without_repeated_name(as_path("", cell), ARCHIVE_ENDING)
+        if isinstance(cell, str | bytes | os.PathLike)
+        else as_id(cell)
         for cell in cells
     ]
     require_filled(table, files.name, map(str.strip, names))
