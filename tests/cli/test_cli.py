@@ -90,7 +90,9 @@ def test_mixed_audio_is_inspected_checked_and_packed(cli, tmp_path):
     assert loaded(cli("inspect", folder.parent))[0][0].shape == (3, 8000, 1)
     (odd,) = cli("check", folder.parent, "--json", status=1)["odd"]
     assert (odd["found"], odd["usual"]) == ("16000 Hz, mono", "8000 Hz, mono")
-    assert loaded(cli("pack", folder.parent, tmp_path / "out"))[0][0].shape == (3, 8000, 1)
+    assert "Pass `--sampling-rate`" in cli("pack", folder.parent, tmp_path / "out", status=1)
+    packed = cli("pack", folder.parent, tmp_path / "out", "--sampling-rate", 8000)
+    assert loaded(packed)[0][0].shape == (3, 8000, 1)
 
 
 def test_array_files(cli, tmp_path):

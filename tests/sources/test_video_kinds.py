@@ -56,6 +56,7 @@ def animation(path, **options):
         ("a.mkv", "ffv1", "gray16le"),
         ("a.mkv", "ffv1", "yuv444p10le"),
         ("a.mov", "png", "rgb48be"),
+        ("a.mkv", "ffv1", "yuva420p"),
         ("a.avi", "mjpeg", "yuvj420p"),
         ("a.y4m", "rawvideo", "yuv420p"),
         ("a.ivf", "libvpx", "yuv420p"),
@@ -173,6 +174,16 @@ def test_the_ends_that_a_gif_may_have(tmp_path):
             clip(path)
     path.write_bytes(marked)
     np.testing.assert_array_equal(clip(path, frames=4), all_frames(path))
+
+
+@pytest.mark.parametrize(("ink", "ground"), [(0, 255), (255, 0)])
+def test_a_drawing_on_a_clear_ground_stays_visible(tmp_path, ink, ground):
+    frames = np.full((3, 32, 32, 4), (ink, ink, ink, 0), np.uint8)
+    frames[1, 8:16, 8:16, 3] = frames[2, 8:24, 8:24, 3] = 255
+    first, *others = map(Image.fromarray, frames)
+    first.save(path := tmp_path / "a.apng", save_all=True, append_images=others, duration=100)
+    expected = np.where(frames[..., 3:], ink, ground).repeat(3, axis=-1)
+    np.testing.assert_array_equal(clip(path, frames=3), expected)
 
 
 def wide(path, aspect=2, **options):

@@ -2,17 +2,20 @@
 
 import contextlib
 import errno
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
+import cv2
 import numpy as np
 
 from keras_stream._util.checks import extra
 from keras_stream._util.contents import stand_in
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, Fix
+from keras_stream.media.image.alpha import on_a_ground
 from keras_stream.media.image.decoding import check_pixel_limit
 from keras_stream.media.image.geometry import turn_upright
 from keras_stream.media.video import clock, cuts
@@ -79,6 +82,8 @@ class Video:
         self._max_pixels = max_pixels
         self._converter = self._av.video.reformatter.VideoReformatter()
         self._turn = 0
+        self._ground: Array | None = None
+        self._blank: list[tuple[Array, tuple[int, ...], tuple[int, int]]] = []
         self._container: Any = None
         self._head = file.read(256)
         if what := stand_in(self._head):
@@ -219,6 +224,13 @@ class Video:
         return np.asarray((shown - shown[0]) * self._tick)
 
     def frames(self, timeline: Timeline, choose: Choose) -> list[Array]:
+        frames = self._chosen(timeline, choose)
+        if self._ground is not None:  # A wholly clear frame gets the ground of the others.
+            for fitted, shape, shown in self._blank:
+                fitted[...] = self._fit(np.full(shape, self._ground), shown)
+        return frames
+
+    def _chosen(self, timeline: Timeline, choose: Choose) -> list[Array]:
         wanted = choose(self.seconds(timeline.shown))
         if len(timeline.keys):
             with contextlib.suppress(_Astray, DataError, self._av.FFmpegError):
@@ -313,9 +325,31 @@ class Video:
         if aspect and abs(aspect - 1) > _NEARLY_SQUARE:
             width = max(1, round(width * aspect))
         check_pixel_limit(height, max(width, frame.width), 1, self._max_pixels)
-        pixels = self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
         shown = (width, height) if self._turn > 4 else (height, width)
-        return self._fit(turn_upright(pixels, self._turn), shown)
+        has_alpha = _has_alpha(frame.format.name)
+        converted = self._converter.reformat(
+            frame, format="rgba" if has_alpha else "rgb24", threads=1
+        )
+        pixels = turn_upright(converted.to_ndarray(), self._turn)
+        return self._without_alpha(pixels, shown) if has_alpha else self._fit(pixels, shown)
+
+    def _without_alpha(self, pixels: Array, shown: tuple[int, int]) -> Array:
+        """A fitted frame in which a drawing stays visible, by the rule for images."""
+        alpha, laid = pixels[..., 3], on_a_ground(pixels)
+        if laid is not pixels:
+            self._ground = laid[np.unravel_index(alpha.argmin(), alpha.shape)].copy()
+            return self._fit(laid, shown)
+        colours = cv2.cvtColor(pixels, cv2.COLOR_RGBA2RGB)
+        fitted = self._fit(colours, shown)
+        if not alpha.any():
+            self._blank.append((fitted, colours.shape, shown))
+        return fitted
+
+
+@functools.cache
+def _has_alpha(pixel_format: str) -> bool:
+    described = library().VideoFormat(pixel_format)
+    return bool(described.has_palette or any(band.is_alpha for band in described.components))
 
 
 def _orientation(frame: Any) -> int:
