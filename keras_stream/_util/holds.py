@@ -25,6 +25,20 @@ _BYTES = 1 << 16
 _UNLOCKED_SECONDS = 86400
 
 
+def _lock_bytes(descriptor: int, how: str, start: int, count: int = 1) -> bool:
+    """Returns False if another process keeps this one from having them alone."""
+    if sys.platform == "win32" or descriptor < 0:
+        raise OSError(errno.ENOLCK, "There are no shared locks")
+    import fcntl
+
+    kinds = {"shared": fcntl.LOCK_SH, "alone": fcntl.LOCK_EX | fcntl.LOCK_NB, "free": fcntl.LOCK_UN}
+    try:
+        fcntl.lockf(descriptor, kinds[how], count, start)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
 class _LockFile:
     """This process's locks in one folder. It has one descriptor, since closing any lifts all."""
 
@@ -36,35 +50,30 @@ class _LockFile:
     def take(self, byte: int, alone: bool = False) -> bool | None:
         """Lock a byte. Returns False if another process is in the way, and `None` if locks fail."""
         self.users[byte] += 1
-        if sys.platform == "win32":
-            return None
-        import fcntl
-
-        try:
-            if self._descriptor < 0 or not os.fstat(self._descriptor).st_nlink:
-                self._close()
-                self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, OWNER_ONLY)
-        except OSError:
-            return None
-        kind = fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH
-        try:
-            fcntl.lockf(self._descriptor, kind, 1, byte)
-        except OSError as error:
-            return False if error.errno in (errno.EACCES, errno.EAGAIN) else None
-        return True
+        with contextlib.suppress(OSError):
+            for _ in range(3):
+                if self._descriptor < 0:
+                    self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, OWNER_ONLY)
+                if not _lock_bytes(self._descriptor, "alone" if alone else "shared", byte):
+                    return False
+                if os.fstat(self._descriptor).st_nlink:
+                    return True
+                self._close()  # Its last user has just removed it.
+        return None
 
     def release(self, byte: int) -> None:
         with _lock:
             self.users[byte] -= 1
             if self.users[byte]:
                 return
-            if sys.platform != "win32" and self._descriptor >= 0:
-                import fcntl
-
-                with contextlib.suppress(OSError):
-                    fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, byte)
+            with contextlib.suppress(OSError):
+                _lock_bytes(self._descriptor, "free", byte)
             del self.users[byte]
             if not self.users:
+                with contextlib.suppress(OSError):
+                    is_last = _lock_bytes(self._descriptor, "alone", 0, _BYTES)
+                    if is_last and os.fstat(self._descriptor).st_nlink:
+                        os.unlink(self._path)
                 self._close()
 
     def _close(self) -> None:
@@ -113,7 +122,6 @@ class Hold:
         with _lock:
             file.take(byte)
         self._release = weakref.finalize(self, file.release, byte)
-        self._release.atexit = False
 
     def __enter__(self) -> Self:
         return self

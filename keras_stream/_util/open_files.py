@@ -63,7 +63,7 @@ class CheckedFile(io.FileIO):
 
     check: Callable[[os.stat_result], None]
 
-    def readinto(self, buffer: Any) -> int | None:  # type: ignore[override]
+    def readinto(self, buffer: Any) -> int | None:
         count = super().readinto(buffer)
         self.check(os.fstat(self.fileno()))
         return count

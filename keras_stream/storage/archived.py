@@ -200,7 +200,7 @@ class ArchiveStorage(Storage):
         self.expect(lambda: wanted)
         return [self.extent(path).read(offset, size) for path, offset, size in wanted]
 
-    def map_files(self, paths: Sequence[str]) -> list[memoryview] | None:
+    def map_files(self, paths: Sequence[str]) -> list[Any] | None:
         return None if any(map(self.holds, paths)) else self._beneath.map_files(paths)
 
     def expect(self, reads: Callable[[], Sequence[str | tuple[str, int, int]]]) -> None:

@@ -295,14 +295,15 @@ class Storage:
             (files.get(path) or self._keep_open(path)).read(at, size) for path, at, size in ranges
         ]
 
-    def map_files(self, paths: Sequence[str]) -> list[memoryview] | None:
+    def map_files(self, paths: Sequence[str]) -> list[Any] | None:
         """Map a few files, which saves a system call per read; `None` if it cannot be.
 
-        A mapped file that shrinks kills the process, so this is for worker processes only.
+        Their slices are bytes. A mapped file that shrinks kills the process, so this is for
+        worker processes only.
         """
         with contextlib.suppress(OSError, ValueError):
             if len(paths) <= _MOST_MAPPED_AT_ONCE:
-                return [self._map(path)[1] for path in paths]
+                return [self._map(path)[1].obj for path in paths]
         return None
 
     def mapped(self, path: str) -> memoryview | None:

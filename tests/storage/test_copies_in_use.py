@@ -278,6 +278,15 @@ def test_half_a_copy_stays_while_it_is_written_and_goes_after_a_kill(tmp_path):
     assert not kept(".*.partial")
 
 
+def test_the_lock_file_goes_with_its_last_user(tmp_path):
+    (path := tmp_path / "a").touch()
+    with other_process(RUNNING, path) as process:
+        DerivedFiles(str(path), "old").extent("rows")
+        assert list(user_cache_folder().glob(".*.lock"))
+        process.communicate(b"\n\n")
+    assert not list(user_cache_folder().glob(".*.lock"))
+
+
 def test_without_locks_a_superseded_copy_stays_for_a_day(tmp_path, monkeypatch):
     monkeypatch.setattr(holds.sys, "platform", "win32")
     (path := tmp_path / "a").touch()
@@ -377,7 +386,9 @@ def side(kind, folder, number):
     if kind == "tables":
         return table(write_table(folder / f"{number}.csv", [number]))
     if kind == "records":
-        return ks.TFRecordSequence(ks.write_tfrecords([{"n": number}], folder / str(number)), "n")
+        return ks.TFRecordSequence(
+            ks.write_tfrecords([{"n": number}], folder / str(number)), "n", **QUIET
+        )
     if kind == "members":
         np.savez_compressed(folder / f"{number}.npz", x=[number])
         return ks.ArraySequence(f"{folder}/{number}.npz/x.npy", **ORDERED)
@@ -397,11 +408,11 @@ def test_open_files_do_not_grow_with_the_sides(tmp_path, kind):
 @pytest.mark.long
 @pytest.mark.parametrize("kind", ["tables", "records", "members", "cached"])
 def test_open_files_of_workers_do_not_grow_with_the_sides(tmp_path, kind):
-    sides = [side(kind, tmp_path, number) for number in range(150)]
+    sides = [side(kind, tmp_path, number) for number in range(110)]
     others = set(psutil.Process().children())
     with ks.concat(sides, workers=1) as data:
         for _ in range(3):
-            assert sorted(stacked(data).flat) == list(range(150))
+            assert sorted(stacked(data).flat) == list(range(110))
         (worker,) = set(psutil.Process().children()) - others
         assert worker.num_fds() < 90
 

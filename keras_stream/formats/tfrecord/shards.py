@@ -50,7 +50,7 @@ class Shards:
         self._files = [shard.copy.path if shard.copy else shard.path for shard in shards]
         small = self.total_bytes < min(_MOST_MAPPED_BYTES, _LARGEST_MAPPED_RECORD * len(self))
         self._mappable = self._plain and small
-        self._maps: list[memoryview] | None = None
+        self._maps: list[Any] | None = None
         storage.pin({shard.path: shard.stamp for shard in shards if not shard.copy})
         self._local.pin({it.copy.path: stamp_of_copy(it.copy) for it in shards if it.copy})
         self._walkers: dict[int, _Walker] = {}
@@ -101,7 +101,7 @@ class Shards:
             self._maps = (self._mappable and self.storage.map_files(self._files)) or []
         if may_map and (maps := self._maps):
             spans = zip(shards, offsets, sizes, strict=True)
-            return [maps[shard][offset : offset + size].tobytes() for shard, offset, size in spans]
+            return [maps[shard][offset : offset + size] for shard, offset, size in spans]
         if self._plain:
             files = map(self._files.__getitem__, shards)
             return self.storage.read_ranges(zip(files, offsets, sizes, strict=True))
