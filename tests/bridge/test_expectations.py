@@ -229,7 +229,8 @@ def test_an_id_past_an_embedding_is_refused():
 def test_masks_outside_the_classes_of_the_loss_are_refused(tmp_path, width, loss):
     save_image(tmp_path / "images/a.png", photo(4, 4))
     save_image(tmp_path / "masks/a.png", np.eye(4, dtype=np.uint8) * 255)
-    model = keras.Sequential([keras.Input((4, 4, 3)), keras.layers.Dense(width, "sigmoid")])
+    scores = keras.layers.Dense(width, "sigmoid", kernel_initializer="zeros")  # Never saturated.
+    model = keras.Sequential([keras.Input((4, 4, 3)), scores])
     model.compile("sgd", loss)
     folders = tmp_path / "images", tmp_path / "masks"
     with pytest.raises(ValueError, match=r"0 to 255.*mask_threshold=127.*ignore_index=255"):
