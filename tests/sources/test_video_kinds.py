@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import keras_stream as ks
-from keras_stream.media.video import cuts
+from keras_stream.media.video import crops, cuts
 from keras_stream.media.video.frames import Video
 from keras_stream.sources.video import source
 from tests.support.clips import all_frames, write_video
@@ -270,3 +270,51 @@ def test_mutated_files_give_frames_or_our_error(tmp_path, ending):
 
     counts = [ours(count, content) for content in mutations([original], 60)]
     assert counts[0] == 4 and None in counts
+
+
+def with_crop(path):
+    """Declare margins of 2, 6, 4 and 8 pixels, at the top, bottom, left and right."""
+    write_video(path, size=(32, 48), **({"codec": "mpeg4"} if path.suffix == ".mkv" else {}))
+    content = path.read_bytes()
+    if path.suffix == ".mkv":
+        start = content.index(b"\xe0", content.index(b"V_MPEG4"))
+        assert content[start + 2 : start + 8] == b"\xb0\x81\x30\xba\x81\x20"
+        fields = content[start + 2 : start + 8] + bytes.fromhex(
+            "54bb8102 54aa8106 54cc8104 54dd8108"
+        )
+        end = start + 2 + content[start + 1] - 0x80
+        grown = bytearray(
+            content[:start] + bytes([0xE0, 0x80 + len(fields)]) + fields + content[end:]
+        )
+        tracks = content.rindex(b"\x16\x54\xae\x6b", 0, start)
+        places = [content.index(b"\x18\x53\x80\x67") + 4, tracks + 4]
+        for at in *places, content.index(b"\xae\x01", tracks + 4) + 1:
+            width = 9 - content[at].bit_length()
+            size = int.from_bytes(content[at : at + width]) + len(grown) - len(content)
+            grown[at : at + width] = size.to_bytes(width)
+    else:
+        box = struct.pack(">I4s8i", 40, b"clap", 36, 1, 48, 2, -2, 1, -2, 1)
+        start = content.rindex(b"avcC") - 4
+        grown = bytearray(content[:start] + box + content[start:])
+        for name in b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd", b"avc1":
+            at = content.rindex(name, 0, start) - 4
+            struct.pack_into(">I", grown, at, int.from_bytes(content[at : at + 4]) + len(box))
+    (cropped := path.with_stem("cropped")).write_bytes(grown)
+    return cropped
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mov", "a.mkv"])
+def test_a_declared_crop_is_applied(tmp_path, name):
+    cropped = with_crop(tmp_path / name)
+    np.testing.assert_array_equal(clip(cropped), clip(tmp_path / name)[:, 2:-6, 4:-8])
+    with pytest.raises(ValueError, match="declares a crop"):
+        ks.VideoListSequence([cropped], np.ones((1, 1, 2)), roles={"y": "keypoints"}, **ORDERED)[0]
+
+
+@pytest.mark.parametrize(("name", "find"), [("a.mp4", crops.of_mp4), ("a.mkv", crops.of_matroska)])
+def test_a_mutated_crop_leaves_some_pixels(tmp_path, name, find):
+    original = with_crop(tmp_path / name).read_bytes()
+    track = int(name == "a.mp4")
+    found = {find(io.BytesIO(content), track) for content in mutations([original], 1000)}
+    assert {(2, 6, 4, 8), (0, 0, 0, 0)} <= found
+    assert all(margins.inside(np.zeros((32, 48))).size for margins in found)

@@ -18,7 +18,7 @@ from keras_stream.errors import DataError, Fix
 from keras_stream.media.image.alpha import on_a_ground
 from keras_stream.media.image.decoding import check_pixel_limit
 from keras_stream.media.image.geometry import turn_upright
-from keras_stream.media.video import clock, cuts
+from keras_stream.media.video import clock, crops, cuts
 
 # Others, such as playlists, would open whatever files or addresses they name.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegts,flv,asf,ogg,mxf,dv,ivf,yuv4mpegpipe,gif,apng"
@@ -93,6 +93,7 @@ class Video:
     def opened(self) -> Iterator["Video"]:
         try:
             self._open()
+            self.margins = self._find_margins()
             yield self
         except self._av.FFmpegError as error:
             if isinstance(error, MemoryError):
@@ -152,6 +153,18 @@ class Video:
         # H.264 marks its damaged frames, and would also stop at a harmless start on an open GOP.
         if self.codec.name != "h264":
             self.codec.options = {"err_detect": "explode"}
+
+    def _find_margins(self) -> crops.Margins:
+        place, margins = self._file.tell(), crops.Margins()
+        if self._container.format.name.startswith("mov"):
+            margins = crops.of_mp4(self._file, self._stream.id)
+        elif self._container.format.name.startswith("matroska"):
+            before = sum(
+                other.index < self._stream.index for other in self._container.streams.video
+            )
+            margins = crops.of_matroska(self._file, before)
+        self._file.seek(place)
+        return margins
 
     def _packets(self) -> Iterator[Any]:
         return (packet for packet in self._container.demux(self._stream) if packet.size)
@@ -321,16 +334,18 @@ class Video:
 
     def _pixels(self, frame: Any, aspect: Any) -> Array:
         self._turn = self._turn or _orientation(frame)
-        height, width = frame.height, frame.width
-        if aspect and abs(aspect - 1) > _NEARLY_SQUARE:
-            width = max(1, round(width * aspect))
-        check_pixel_limit(height, max(width, frame.width), 1, self._max_pixels)
-        shown = (width, height) if self._turn > 4 else (height, width)
+        check_pixel_limit(frame.height, frame.width, 1, self._max_pixels)
         has_alpha = _has_alpha(frame.format.name)
         converted = self._converter.reformat(
             frame, format="rgba" if has_alpha else "rgb24", threads=1
         )
-        pixels = turn_upright(converted.to_ndarray(), self._turn)
+        pixels = self.margins.inside(converted.to_ndarray())
+        height, width = pixels.shape[:2]
+        if aspect and abs(aspect - 1) > _NEARLY_SQUARE:
+            width = max(1, round(width * aspect))
+            check_pixel_limit(height, width, 1, self._max_pixels)
+        shown = (width, height) if self._turn > 4 else (height, width)
+        pixels = turn_upright(pixels, self._turn)
         return self._without_alpha(pixels, shown) if has_alpha else self._fit(pixels, shown)
 
     def _without_alpha(self, pixels: Array, shown: tuple[int, int]) -> Array:

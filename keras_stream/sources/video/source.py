@@ -65,7 +65,7 @@ class VideoSource(FileSource):
     def _decoding(self) -> tuple[object, object]:
         # The first item rises when we decode differently, so that caches are filled anew.
         settings = self.options, self._follower is not None
-        return settings, (2, library().__version__, cv2.__version__)
+        return settings, (3, library().__version__, cv2.__version__)
 
     def _is_random(self, reading: ReadContext) -> bool:
         return self.options.random_window and reading.random
@@ -136,6 +136,11 @@ class VideoSource(FileSource):
         with self.video(index, sizes) as (video, timeline):
             if self.options.fps:
                 video.check_has_clock()
+            if self.labels_follow_loaded and any(video.margins):
+                raise DataError(
+                    "it declares a crop, so its coordinates may count either the stored pixels or "
+                    "the shown ones. Convert it to a file that stores just what was labelled."
+                )
             frames = video.frames(timeline, functools.partial(self.options.choose, draw=draw))
         if len({frame.shape for frame in frames}) > 1:
             raise DataError(

@@ -1,0 +1,127 @@
+"""The margins that a container tells players to hide, which PyAV does not pass on."""
+
+import itertools
+import os
+import struct
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from typing import BinaryIO, NamedTuple
+
+from keras_stream._util.trees import Array
+
+Place = tuple[int, int]
+"""Where the content of a box or an element starts and ends."""
+_Header = Callable[[bytes], tuple[bytes, int, int | None]]
+"""Gives the name, the size of the header, and that of the content unless it is left open."""
+
+_MOST_CHILDREN = 10_000
+_TO_FORMATS = (b"mdia", b"minf", b"stbl", b"stsd")
+_BEFORE_FORMATS = 8
+_FORMAT_FIELDS = 78
+_TO_TRACKS = (b"\x18\x53\x80\x67", b"\x16\x54\xae\x6b")
+_TRACK, _TRACK_TYPE, _VIDEO = b"\xae", b"\x83", b"\xe0"
+_PIXEL_CROPS = (b"\x54\xbb", b"\x54\xaa", b"\x54\xcc", b"\x54\xdd")
+
+
+class Margins(NamedTuple):
+    """In stored pixels, before any rotation."""
+
+    top: int = 0
+    bottom: int = 0
+    left: int = 0
+    right: int = 0
+
+    def inside(self, pixels: Array) -> Array:
+        """The part that is shown. As in FFmpeg, margins that do not fit are passed over."""
+        height, width = pixels.shape[:2]
+        if min(self) < 0 or self.top + self.bottom >= height or self.left + self.right >= width:
+            return pixels
+        return pixels[self.top : height - self.bottom, self.left : width - self.right]
+
+
+def _box(head: bytes) -> tuple[bytes, int, int | None]:
+    size = int.from_bytes(head[:4])
+    if size == 1:
+        return head[4:8], 16, int.from_bytes(head[8:16]) - 16
+    return head[4:8], 8, size - 8 if size else None
+
+
+def _element(head: bytes) -> tuple[bytes, int, int | None]:
+    name_end = 9 - head[0].bit_length()
+    count = 9 - int.from_bytes(head[name_end : name_end + 1]).bit_length()
+    open_ended = (1 << 7 * count) - 1
+    size = int.from_bytes(head[name_end : name_end + count]) & open_ended
+    return head[:name_end], name_end + count, None if size == open_ended else size
+
+
+class _Tree:
+    """A file of nested parts, each with a name and a size."""
+
+    def __init__(self, file: BinaryIO, header: _Header) -> None:
+        self._file = file
+        self._header = header
+        self.whole = 0, file.seek(0, os.SEEK_END)
+
+    def read(self, place: Place, most: int) -> bytes:
+        self._file.seek(place[0])
+        return self._file.read(max(0, min(most, place[1] - place[0])))
+
+    def children(self, place: Place) -> Iterator[tuple[bytes, Place]]:
+        at, end = place
+        for _ in range(_MOST_CHILDREN):
+            if at >= end or not (head := self.read((at, end), 16)):
+                return
+            name, header_size, size = self._header(head)
+            if size is not None and size < 0:
+                return
+            start = at + header_size
+            at = end if size is None else min(end, start + size)
+            yield name, (start, at)
+
+    def find(self, place: Place, *names: bytes) -> Place:
+        """The first part at the end of this path. It is empty if there is none."""
+        for wanted in names:
+            place = next((found for name, found in self.children(place) if name == wanted), (0, 0))
+        return place
+
+
+def of_mp4(file: BinaryIO, track_id: int) -> Margins:
+    """What lies around the clean aperture of an MP4 or MOV track."""
+    tree = _Tree(file, _box)
+    for name, track in tree.children(tree.find(tree.whole, b"moov")):
+        header = tree.read(tree.find(track, b"tkhd"), 24) if name == b"trak" else b""
+        if header and int.from_bytes(header[20:] if header[0] else header[12:16]) == track_id:
+            start, end = tree.find(track, *_TO_FORMATS)
+            for _, (first, last) in tree.children((start + _BEFORE_FORMATS, end)):
+                aperture = tree.read(tree.find((first + _FORMAT_FIELDS, last), b"clap"), 32)
+                return _around(aperture, tree.read((first + 24, last), 4))
+    return Margins()
+
+
+def _around(aperture: bytes, size: bytes) -> Margins:
+    """An aperture is a width, a height and the offset of its centre, each as a fraction."""
+    if len(aperture) < 32 or not all((numbers := struct.unpack(">8i", aperture))[1::2]):
+        return Margins()
+    width, height, across, down = map(Fraction, numbers[::2], numbers[1::2])
+
+    def margins(whole: int, shown: Fraction, offset: Fraction) -> tuple[int, int]:
+        first = (whole - shown) / 2 + offset
+        return int(first), whole - int(first + shown)
+
+    whole_width, whole_height = struct.unpack(">HH", size)
+    return Margins(*margins(whole_height, height, down), *margins(whole_width, width, across))
+
+
+def of_matroska(file: BinaryIO, number: int) -> Margins:
+    """The `PixelCrop` of the video track that has so many others before it."""
+    tree = _Tree(file, _element)
+
+    def value(place: Place) -> int:
+        return int.from_bytes(tree.read(place, 8))
+
+    tracks = tree.children(tree.find(tree.whole, *_TO_TRACKS))
+    entries = (place for name, place in tracks if name == _TRACK)
+    videos = (place for place in entries if value(tree.find(place, _TRACK_TYPE)) == 1)
+    track = next(itertools.islice(videos, number, None), (0, 0))
+    fields = dict(tree.children(tree.find(track, _VIDEO)))
+    return Margins(*(value(fields[name]) if name in fields else 0 for name in _PIXEL_CROPS))
