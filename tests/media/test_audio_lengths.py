@@ -10,7 +10,7 @@ import pytest
 import soundfile
 
 import keras_stream as ks
-from keras_stream.media.audio import clips, containers
+from keras_stream.media.audio import clips, framed
 from tests.support.mutations import mutations, ours
 
 RATE = 48000
@@ -100,7 +100,7 @@ def test_wavs_of_several_depths_end_to_end(read):
 
 
 def test_long_flacs_end_to_end(read, monkeypatch):
-    monkeypatch.setattr(containers, "_MOST_SEARCHED", 0)
+    monkeypatch.setattr(framed, "_MOST_SEARCHED", 0)
     one, other = encoded("FLAC", samples=NOISE[:RATE]), encoded("FLAC")
     np.testing.assert_array_equal(read(one + other), np.r_[read(one), read(other)])
 
@@ -262,3 +262,28 @@ def test_rare_formats_are_read_or_mentioned(tmp_path):
     (tmp_path / "jazz/b.m4a").unlink()
     with pytest.warns(ks.KerasStreamWarning, match=r"for copies.*a\.au"):
         assert ks.AudioFolderSequence(tmp_path).num_samples == 2
+
+
+@pytest.mark.parametrize("kind", ["flac", "ogg"])
+def test_long_joined_files_whose_ends_fit_each_other(monkeypatch, kind):
+    def part(repeats, loudness=1):
+        samples = np.tile(NOISE[:RATE] * loudness, repeats)[None]
+        with av.open(file := io.BytesIO(), "w", kind, {"fflags": "bitexact"}) as container:
+            stream = container.add_stream("flac" if kind == "flac" else "libopus", RATE)
+            stream.layout = "mono"
+            frame = av.AudioFrame.from_ndarray(samples, "flt", "mono")
+            frame.rate = RATE
+            container.mux([*stream.encode(frame), *stream.encode()])
+        return file.getvalue()
+
+    def frames(content):
+        return clips.open_clip(io.BytesIO(content)).frames
+
+    for name, size in {"_MOST_SEARCHED": 0, "_END_BYTES": 1 << 15}.items():
+        monkeypatch.setattr(framed, name, size)
+    long, quiet, short = part(12), part(12, 0.001), part(1)
+    for parts in [long] * 2, [long] * 7, [long, quiet], [quiet, long], [short, long, short]:
+        assert frames(b"".join(parts)) == sum(map(frames, parts))
+    verdicts, probe = [], framed._is_one_stream
+    monkeypatch.setattr(framed, "_is_one_stream", lambda *given: verdicts.append(probe(*given)))
+    assert (frames(long), verdicts) == (12 * RATE, [True])

@@ -17,7 +17,7 @@ from keras_stream._util.contents import stand_in
 from keras_stream._util.dtypes import dtype_name
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, DataError, Fix
-from keras_stream.media.audio import containers, other_formats
+from keras_stream.media.audio import containers, framed, other_formats
 from keras_stream.media.audio.containers import Span, Stream
 from keras_stream.media.audio.mpeg import mpeg_stream
 
@@ -114,7 +114,7 @@ def _streams(span: Span, head: bytes, follows_tag: bool) -> Iterator[Clip]:
             span = span.part(chunks.next_file)
             head = span.at(0, 64)
     elif head.startswith((b"OggS", b"fLaC")):
-        streams = containers.ogg_streams if head[:1] == b"O" else containers.flac_streams
+        streams = framed.ogg_streams if head[:1] == b"O" else framed.flac_streams
         yield from map(_with_libsndfile, streams(span))
     else:
         containers.check_header_length(span, head)

@@ -126,7 +126,7 @@ class AudioReader:
 
         usual = (self.options.sampling_rate or self.rate, self.options.mono or self.channels)
         # The first item rises when we decode differently, so that caches are filled anew.
-        versions = (3, soundfile.__libsndfile_version__, soxr.__version__)
+        versions = (4, soundfile.__libsndfile_version__, soxr.__version__)
         return (self.options, usual, self._fill), versions
 
     def is_random(self, reading: ReadContext) -> bool:
