@@ -150,6 +150,7 @@ RECTANGLE = ".4 .3 .6 .3 .6 .7 .4 .7"
         [f"{ROW} .9", f"{ROW} 17", ROW],
         [f"{ROW} .9 1", f"{ROW} .8 2"],
         [f"{ROW} {FACE}", ROW + " -1.0" * 10],
+        [f"{ROW} .9 1"] * 10,
         [f"{ROW} {FACE}"] * 10,
         [f"{ROW} .45 .4 1 0 0 0"],
         [f"{ROW} .45 .4 2.0"],
@@ -178,6 +179,7 @@ def test_random_polygons_are_never_taken_for_boxes_with_points(tmp_path):
     ("row", "description", "message"),
     [
         (f"{ROW} {FACE}", "", r"kpt_shape: \[5, 2\]"),
+        (f"{ROW} .9 1", "", "may be polygons"),
         (RECTANGLE, "kpt_shape: [5, 2]", "expected 10 numbers after the box"),
         (f"1 {ROW}", "", "a whole number between them"),
         (f"{ROW} 1.57", "", "no confidence"),
@@ -369,3 +371,10 @@ def test_input_past_a_limit_is_refused_by_name(tmp_path, case):
     opening = ks.DetectionSequence
     with capped(), pytest.raises(ks.KerasStreamError, match=f"{name}.*{message}"):
         opening(tmp_path, **ORDERED)
+
+
+def test_the_turned_boxes_of_rolabelimg(tmp_path):
+    turned = "<robndbox><cx>50</cx><cy>25</cy><w>10</w><h>30</h><angle>1.570796</angle></robndbox>"
+    inside = "".join(f"<object><name>car</name>{it}</object>" for it in (turned, turned + CORNERS))
+    write(tmp_path, {"a.jpg": None, "a.xml": xml(inside)})
+    assert read(tmp_path) == [[("car", [35, 20, 65, 30]), ("car", BOX)]]

@@ -1,6 +1,7 @@
 """Pascal VOC's XML files, one for each image, and its lists of subsets."""
 
 import codecs
+import math
 import os
 import re
 from collections.abc import Container, Iterator
@@ -12,6 +13,8 @@ from keras_stream.storage.listing import FileKind
 
 VOC_FILES = FileKind("XML file", (".xml",))
 IMAGE_FOLDERS = ("", "../JPEGImages", "../images", "../Images", "../data", "..")
+_BOXES = ("bndbox", "robndbox")
+_TURNED = ("cx", "cy", "w", "h", "angle")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _ENCODING = re.compile(rb"""\s*<\?xml[^>]*?encoding\s*=\s*["']([\w.-]+)""")
 # Chinese files use letters past the set that they declare, and .NET declares UTF-16 for UTF-8.
@@ -71,13 +74,14 @@ def _objects(root: ElementTree.Element) -> Iterator[tuple[list[float], str]]:
     for element in root.iter():
         if not len(element) or element.tag == "part":
             continue
-        boxes = element.findall("bndbox")
+        boxes = [child for child in element if child.tag in _BOXES]
         if not (boxes or element.tag == "object") or element.findtext("deleted") == "1":
             continue
         if not boxes:
-            if element.find(".//bndbox") is None:
+            if not any(inner.tag in _BOXES for inner in element.iter()):
                 raise ValueError("an object has no <bndbox>")
             continue
+        boxes = element.findall("bndbox") or boxes  # Some sets give an object in both ways.
         name = _text(element, "name")
         if _UNDECODED in name:
             raise ValueError(
@@ -89,7 +93,12 @@ def _objects(root: ElementTree.Element) -> Iterator[tuple[list[float], str]]:
 
 
 def _corners(box: ElementTree.Element, turn: float) -> list[float]:
-    left, top, right, bottom = (float(_text(box, tag)) for tag in _CORNERS)
+    if box.tag == "robndbox":  # Of roLabelImg, whose angle is in radians.
+        x, y, width, height, angle = (float(_text(box, tag)) for tag in _TURNED)
+        left, top, right, bottom = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+        turn = math.degrees(angle)
+    else:
+        left, top, right, bottom = (float(_text(box, tag)) for tag in _CORNERS)
     if not turn:
         return [left, top, right, bottom]
     width, height = turned_sides(abs(right - left), abs(bottom - top), turn)

@@ -66,16 +66,9 @@ def _start_with_boxes(rows: Array, path: str) -> bool:
     paired = after[:, : count - count % 2]
     if ((paired == paired.round()) & ((paired == -1) | (paired >= 2))).any():
         return True  # No polygon has the -1 of an absent point, or the number of a track.
-    points = paired.reshape(len(rows), -1, 2)
-    is_inside: Any = (abs(points - centres[:, None]) <= sides[:, None] * (0.5 + _SLACK)).all(axis=2)
-    is_marked = points.any(axis=2)
-    if not is_marked.any() or is_inside[is_marked].mean() < _MOSTLY:
-        return False
-    # As a corner of a polygon, a box's width and height lie far from the others, or make it cross.
-    is_far: Any = (abs(sides - centres) > sides / 2).any(axis=1)
-    outlines = np.concatenate([centres[:, None], sides[:, None], points[:, :_MOST_POINTS]], axis=1)
-    is_odd = [far or _crosses_itself(line) for far, line in zip(is_far, outlines, strict=True)]
-    if np.mean(is_odd) <= 0.5:
+    # One object that is tracked throughout has its confidence, and always the same number.
+    is_one_track = count == 2 and np.isin(after[:, 1], (0, 1)).all()
+    if not (is_one_track or _are_landmarks(centres, sides, paired)):
         return False
     if len(rows) < _FEWEST_TELLING_ROWS:
         raise DataError(
@@ -84,6 +77,20 @@ def _start_with_boxes(rows: Array, path: str) -> bool:
             "repeat the first point at the end of one of them."
         )
     return True
+
+
+def _are_landmarks(centres: Array, sides: Array, paired: Array) -> bool:
+    """Whether the points lie in their boxes, and would make no sound polygons."""
+    points = paired.reshape(len(paired), -1, 2)
+    is_inside: Any = (abs(points - centres[:, None]) <= sides[:, None] * (0.5 + _SLACK)).all(axis=2)
+    is_marked = points.any(axis=2)
+    if not is_marked.any() or is_inside[is_marked].mean() < _MOSTLY:
+        return False
+    # As a corner of a polygon, a box's width and height lie far from the others, or make it cross.
+    is_far: Any = (abs(sides - centres) > sides / 2).any(axis=1)
+    outlines = np.concatenate([centres[:, None], sides[:, None], points[:, :_MOST_POINTS]], axis=1)
+    is_odd = [far or _crosses_itself(line) for far, line in zip(is_far, outlines, strict=True)]
+    return bool(np.mean(is_odd) > 0.5)
 
 
 def _crosses_itself(outline: Array) -> bool:
