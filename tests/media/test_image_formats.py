@@ -401,7 +401,6 @@ def test_a_fourth_band_that_is_no_alpha_is_mentioned(decode):
     ],
     ids=["AVIF", "JPEG", "PGM", "plain PGM"],
 )
-@pytest.mark.filterwarnings("ignore:.*whether its compression is lossy")
 def test_ten_bits_are_kept(decode, tmp_path, encode):
     values = np.arange(1024, dtype=np.uint16).reshape(32, 32)
     content = bytes(encode(values))
@@ -410,8 +409,9 @@ def test_ten_bits_are_kept(decode, tmp_path, encode):
     np.testing.assert_array_equal(pixels, np.rint(values / 1023 * 65535).astype("u2"), strict=True)
     assert decode(content, dtype="uint16").max() == 65535
     files = [tmp_path / "alone" / "x.jpg"], [shutil.copy(tmp_path / "alone/x.jpg", tmp_path)]
-    masks = ks.SegmentationSequence(*files, None, dtype="uint16", workers=0)[0][1]
-    np.testing.assert_array_equal(masks[0, ..., 0], values)
+    if b"ftypavif" not in content:  # It does not say that it is exact, as a mask must be.
+        masks = ks.SegmentationSequence(*files, None, dtype="uint16", workers=0)[0][1]
+        np.testing.assert_array_equal(masks[0, ..., 0], values)
 
 
 def test_a_png_with_a_large_profile_keeps_its_depth(decode):

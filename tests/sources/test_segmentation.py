@@ -3,6 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+import tifffile
 from PIL import Image, ImageOps
 
 import keras_stream as ks
@@ -134,7 +135,7 @@ def test_a_threshold_gives_0_and_1(tmp_path, mask):
 
 
 def test_a_threshold_suits_lossy_masks_but_not_class_numbers(tmp_path):
-    for name in ("a.jpg", "a.webp"):
+    for name in ("a.jpg", "a.webp", "a.avif"):
         found = numbers(pairs(tmp_path / name, SHAPE * 255, name=name, mask_threshold=127))
         np.testing.assert_array_equal(found, SHAPE)
         with pytest.raises(ValueError, match=r"invents classes.*mask_threshold=127"):
@@ -334,3 +335,38 @@ def test_views_keep_what_was_said_about_the_turn(tmp_path):
     chosen = ks.SegmentationSequence(*files, None, workers=0).with_options(exif_transpose=True)
     for view in chosen, chosen.like(*files):
         np.testing.assert_array_equal(numbers(view), MASK)
+
+
+def of_file(mask, **options):
+    image = save_image(mask.with_suffix(".jpg"), photo())
+    return numbers(ks.SegmentationSequence([image], [mask], None, workers=0, **options))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"mask_threshold": 127}, {"colors": [(0,) * 3, (255,) * 3]}]
+)
+def test_booleans_that_tifffile_wrote_are_never_inverted(tmp_path, options):
+    tifffile.imwrite(tmp_path / "a.tif", SHAPE > 0)
+    np.testing.assert_array_equal(of_file(tmp_path / "a.tif", **options), SHAPE)
+
+
+def test_a_mask_that_may_be_lossy_is_read_on_the_word_of_the_user(tmp_path):
+    mask = save_image(tmp_path / "a.avif", MASK, quality=100)
+    with pytest.raises(ValueError, match=r"may have a lossy.*rgba\[..., 0\]"):
+        of_file(mask)
+    np.testing.assert_array_equal(of_file(mask, colors=lambda rgba: rgba[..., 0]), MASK)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg"])
+def test_a_threshold_empties_no_dim_mask(tmp_path, name):
+    with pytest.raises(ValueError, match=r"leaves it empty.*mask_threshold=[45]\d.*colors="):
+        pairs(tmp_path, SHAPE * 100, name=name, mask_threshold=127)[0]
+    found = numbers(pairs(tmp_path, SHAPE * 100, name=name, mask_threshold=50))
+    np.testing.assert_array_equal(found, SHAPE)
+
+
+def test_probabilities_may_all_lie_below_a_threshold_on_their_scale(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.float32(SHAPE * 0.3))
+    assert not of_file(tmp_path / "a.tif", mask_threshold=0.5).any()
+    with pytest.raises(ValueError, match="leaves it empty"):
+        of_file(tmp_path / "a.tif", mask_threshold=127)

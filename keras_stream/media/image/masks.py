@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import io
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -24,6 +25,8 @@ from keras_stream.media.image.decoding import (
 )
 from keras_stream.media.image.options import ImageOptions, fit_to_size, size_facts
 from keras_stream.media.image.palettes import RENUMBERED, disagreement
+from keras_stream.media.image.signatures import format_of
+from keras_stream.media.image.tiff import Tiff
 from keras_stream.parts import NO_CLASS
 
 _MOST_CLASSES = 32
@@ -32,7 +35,10 @@ _MOST_NOISE = 3
 """What lossy compression makes of a mask of 0 and 1."""
 _RINGING = 1 / 8
 """The share of white that lossy compression puts beside an edge."""
+_DIM = 192
+"""A lossy mask with no value this high was not drawn in white."""
 _USE_ALPHA = Fix("colors", "lambda rgba: rgba[..., 3] > 0", "or the like, to use the alpha")
+_AS_STORED = Fix("colors", "lambda rgba: rgba[..., 0]", "if it was saved without loss")
 _USE_COLOURS = Fix("colors", "[(red, green, blue), ...]", "with the colour of each class")
 
 
@@ -159,9 +165,9 @@ class MaskReader:
         return reader
 
     def decoding(self) -> object:
-        """All that decides the numbers."""
+        """All that decides the numbers. The second item rises when we decode differently."""
         table = self.colours and self.colours.decoding()
-        return "mask", self.options, self.dtype.name, self.void, table, self._threshold
+        return "mask", 2, self.options, self.dtype.name, self.void, table, self._threshold
 
     def job_for(self, data: bytes) -> Any:
         return data
@@ -173,6 +179,9 @@ class MaskReader:
         decoded = decode_file(data, self.options.max_pixels, keep_indices=self._keeps_numbers)
         if self.options.exif_transpose:
             decoded = decoded.upright()
+        is_tiff_by_colour = not self._keeps_numbers and format_of(data) == "TIFF"
+        if is_tiff_by_colour and Tiff(io.BytesIO(data)).shows_true_as_black:
+            decoded = decoded._replace(pixels=~decoded.pixels)
         pixels = decoded.pixels
         decoded.check_is_single(self.options.first_frame)
         if kind := decoded.remarks.get(RENUMBERED):
@@ -183,54 +192,56 @@ class MaskReader:
         if not decoded.colour_bands:
             raise DataError(f"the mask has {pixels.shape[2]} bands; expected one, or colours.")
         _check_alpha(pixels, may_be_soft=self._threshold is not None)
-        doubt = None
         lossy = is_lossy(data)
         if self._threshold is not None:
-            doubt = self._doubt_threshold(_apart(pixels)[0], self._threshold, bool(lossy))
-        elif lossy:
-            raise DataError(
-                "the mask has a lossy compression, which invents classes along its edges. Save "
-                "masks as PNG.",
+            self._check_threshold(_apart(pixels)[0], self._threshold, lossy)
+        elif lossy is not False:
+            raise _lossy(
+                lossy,
+                "which invents classes along its edges. Save masks as PNG.",
                 Fix("mask_threshold", "127", "if they are black and white"),
             )
-        elif lossy is None:
-            doubt = "does not say whether its compression is lossy, which would invent classes."
-        if doubt:
-            notices.setdefault(f"mask {doubt[:12]}", f"The mask {name()!r} {doubt}")
         return decoded
 
-    def _doubt_threshold(self, colour: Array, threshold: float, lossy: bool) -> str | None:
+    def _check_threshold(self, colour: Array, threshold: float, lossy: bool | None) -> None:
+        is_exact = lossy is False
         top = colour.max()
         option = f"`mask_threshold={threshold}`"
         ignored = self._ignored_level(colour.dtype)
         if ignored is not None:
-            if lossy:
-                raise DataError(
-                    f"the mask has a lossy compression, so its pixels of `ignore_index={ignored}` "
-                    "cannot be told from the rest. Save masks as PNG."
+            if not is_exact:
+                raise _lossy(
+                    lossy,
+                    f"so its pixels of `ignore_index={ignored}` cannot be told from the rest. Save "
+                    "masks as PNG.",
                 )
             top = colour.max(initial=0, where=colour != ignored)
-        elif top == self._ignore_index and top > 1 and not lossy:
+        elif top == self._ignore_index and top > 1 and is_exact:
             self._check_white_is_a_class(colour, top)
-        if lossy and 0 < top <= _MOST_NOISE:
-            raise DataError(
-                f"the mask has only values up to {top}, which no `mask_threshold` tells from the "
-                "noise of its lossy compression. Save masks as PNG, or with white for the class."
+        if not is_exact and 0 < top <= _MOST_NOISE:
+            raise _lossy(
+                lossy,
+                f"and only values up to {top}, which no `mask_threshold` tells from noise. Save "
+                "masks as PNG, or with white for the class.",
             )
-        if lossy and threshold < _RINGING * top:
-            raise DataError(
-                f"the mask has a lossy compression, whose noise {option} would count as a class.",
+        if not is_exact and threshold < _RINGING * top:
+            raise _lossy(
+                lossy,
+                f"whose noise {option} would count as a class.",
                 Fix("mask_threshold", str(top // 2)),
             )
-        if lossy or not 0 < top <= threshold:
-            return None
-        problem = f"has only values up to {top}, so {option} leaves it empty."
-        if colour.dtype.kind != "f" and top <= _MOST_CLASSES:
+        if not is_exact and 0 < top < _DIM and colour.dtype == np.uint8:
+            top = np.median(colour[colour > top // 2])  # Noise alone may pass the threshold.
+        is_probability = colour.dtype.kind == "f" and threshold < 1
+        if 0 < top <= threshold and not is_probability:
+            lower = "0" if is_exact and top <= _MOST_CLASSES else str(int(top) // 2)
+            by_rule = f"lambda rgba: rgba[..., :3].max(axis=2) > {threshold}"
             raise DataError(
-                f"the mask {problem} Leave that out for masks of class numbers.",
-                Fix("mask_threshold", "0", "to make 1 of all but 0"),
+                f"the mask is drawn in values up to {top:g}, so {option} leaves it empty. Leave "
+                "that out for masks of class numbers.",
+                Fix("mask_threshold", lower, "to make 1 of all above that"),
+                Fix("colors", by_rule, "in its place if such a mask is meant to be empty"),
             )
-        return problem
 
     def _ignored_level(self, dtype: np.dtype[Any]) -> int | None:
         """The stored value that the threshold passes over. White is a class if that is bright."""
@@ -274,6 +285,12 @@ class MaskReader:
                 f"{error}, the type of the other masks. Save all masks alike."
             ) from None
         return fit_to_size(numbers, options, self.void) if padded else numbers
+
+
+def _lossy(is_known: bool | None, harm: str, *fixes: Fix) -> DataError:
+    if is_known:
+        return DataError(f"the mask has a lossy compression, {harm}", *fixes)
+    return DataError(f"the mask may have a lossy compression, {harm}", *fixes, _AS_STORED)
 
 
 def _renumbered(finding: str, kind_of_palette: str) -> DataError:

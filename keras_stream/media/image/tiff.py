@@ -51,6 +51,9 @@ class Tiff:
         self.is_lossy = self._page.compression in _JPEG_COMPRESSIONS
         self.may_be_lossy = self._page.compression in _LOSSY_OR_NOT
         photometric = self._page.photometric
+        # `tifffile.imwrite` declares that False is white, unless it is told otherwise.
+        is_array_of_flags = self._page.dtype == bool and self._file.is_shaped
+        self.shows_true_as_black = is_array_of_flags and photometric == _WHITE_IS_ZERO
         self.is_rgb = photometric == _RGB
         is_jpeg_colour = photometric == _YCBCR and self._page.compression == _JPEG
         self.needs_pillow = photometric > _PALETTE and not is_jpeg_colour
