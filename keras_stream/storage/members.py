@@ -224,8 +224,9 @@ def _check_readable(info: zipfile.ZipInfo, own: str, name: str) -> None:
 
 def _zip_name(info: zipfile.ZipInfo, encoding: str | None, guessed: list[str]) -> str:
     name = info.orig_filename
-    if not (info.flag_bits & _UTF8_FLAG or (name.isascii() and b"up" not in info.extra)):
-        raw = name.encode("cp437")
+    is_utf8 = info.flag_bits & _UTF8_FLAG
+    if b"up" in info.extra or not (is_utf8 or name.isascii()):
+        raw, encoding = (name.encode(), None) if is_utf8 else (name.encode("cp437"), encoding)
         try:  # macOS writes UTF-8 without saying so.
             name = _unicode_name(info.extra, raw) or raw.decode(encoding or "utf-8")
         except UnicodeDecodeError:
@@ -237,6 +238,7 @@ def _unicode_name(extra: bytes, raw: bytes) -> str | None:
     while len(extra) >= 4:
         kind, size = struct.unpack_from("<HH", extra)
         field, extra = extra[4 : 4 + size], extra[4 + size :]
-        if kind == _UNICODE_NAME and field[1:5] == zlib.crc32(raw).to_bytes(4, "little"):
+        version_and_checksum = struct.pack("<BL", 1, zlib.crc32(raw))
+        if kind == _UNICODE_NAME and field[:5] == version_and_checksum and field[5:]:
             return field[5:].decode()
     return None

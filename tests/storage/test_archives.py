@@ -173,7 +173,7 @@ def test_public_archives(public_data):
         return storage_for(path := str(public_data / "zip" / file)).names_in(path)
 
     assert names("utf8-osx.zip") == names("utf8-7zip.zip") == ["世界"]
-    assert names("unicode-path-extra-field.zip") != [""]
+    assert names("unicode-path-extra-field.zip") == ["七个房间.txt"]
     for file in ("zip64.zip", "test-prefix.zip", "go-no-datadesc-sig.zip", "lj_speech_dummy.zip"):
         with zipfile.ZipFile(path := str(public_data / "zip" / file)) as archive:
             for name in (name for name in archive.namelist() if name[-1] != "/"):
