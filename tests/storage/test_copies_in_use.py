@@ -424,3 +424,19 @@ def test_open_files_do_not_grow_with_the_archives(tmp_path):
     before = psutil.Process().num_fds()
     data = ks.TokenSequence(f"{tmp_path}/*.zip/ids.bin", 8, "uint16", **QUIET)
     assert len(stacked(data)) == 99 and psutil.Process().num_fds() - before < 70
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="It counts Linux's descriptors.")
+def test_open_files_do_not_grow_with_hdf5_files(tmp_path, monkeypatch):
+    h5py = pytest.importorskip("h5py")
+    monkeypatch.setattr("keras_stream.formats.arrays.libraries._MOST_OPEN", 4)
+    before, sides = len(os.listdir("/proc/self/fd")), []
+    for number in range(30):
+        with h5py.File(path := tmp_path / f"{number}.h5", "w") as file:
+            file["x"] = np.full((2, 1), number)
+        sides.append(ks.ArraySequence(h5py.File(path)["x"], **ORDERED))
+    seq = ks.concat(sides)
+    for _ in range(2):
+        rows = np.concatenate([x for (x,) in seq])
+        assert rows.ravel().tolist() == sorted([*range(30)] * 2)
+        assert len(os.listdir("/proc/self/fd")) <= before + 12

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import sys
+import threading
 import weakref
 from typing import Any
 
@@ -26,6 +27,10 @@ from keras_stream.storage.listing import as_path, check_folder
 from keras_stream.storage.local import Storage, nearest_stamp, stamps_below
 
 _FILTERS_OF_H5PY = {1, 2, 3, 4, 5, 6, 32000}
+_MOST_OPEN = 64
+# In the order of their opening, so that a read has nothing to note.
+_open_stores: "weakref.WeakValueDictionary[int, Hdf5Store]" = weakref.WeakValueDictionary()
+_open_stores_lock = threading.Lock()
 
 
 class Hdf5Store(ChunkedStore):
@@ -70,9 +75,17 @@ class Hdf5Store(ChunkedStore):
         self._adopt(self._given if is_needed and self._is_held() else self._open(afresh=True))
 
     def _dataset(self) -> Any:
-        if not self._handle and self._path:
-            self._handle = self._open(afresh=self._given is not None)
-        return self._handle
+        dataset = self._handle  # Another thread may let go of it.
+        if not dataset and self._path:
+            dataset = self._handle = self._open(afresh=self._given is not None)
+        return dataset
+
+    def _let_go(self) -> None:
+        """Hold no descriptor. The file closes once nobody reads it, and is opened when needed."""
+        if not (self._is_held() and (self._writable or not self._in_one_file)):
+            self._handle = None
+            if self._given is not None:
+                self._given = False  # As if closed, though the user may still have the file open.
 
     def _open(self, afresh: bool) -> Any:
         import h5py
@@ -87,6 +100,12 @@ class Hdf5Store(ChunkedStore):
             # The user may have it open for writing.
             dataset = stack.enter_context(h5py.File(file, "r", locking=False))[self._name]
             weakref.finalize(dataset, stack.pop_all().close)
+        with _open_stores_lock:
+            _open_stores.pop(id(self), None)
+            _open_stores[id(self)] = self
+            for key in list(_open_stores)[:-_MOST_OPEN]:
+                if (oldest := _open_stores.pop(key, None)) is not None:
+                    oldest._let_go()
         return dataset
 
 
