@@ -127,7 +127,12 @@ def test_a_backup_goes_on_at_its_batch_with_its_weights_and_callbacks(name, tmp_
 def test_signatures_options_and_flags_have_only_grown():
     now = surface()
     assert sorted(SURFACE.keys() - now.keys()) == []
-    assert {k: (v, now[k]) for k, v in SURFACE.items() if not is_compatible(v, now[k])} == {}
+    # A corrected result: by default, the samples in linked folders were left out.
+    promised = {
+        key: [[*one[:2], "True"] if one[0] == "follow_links" else one for one in entry]
+        for key, entry in SURFACE.items()
+    }
+    assert {k: (v, now[k]) for k, v in promised.items() if not is_compatible(v, now[k])} == {}
 
 
 @pytest.mark.parametrize(

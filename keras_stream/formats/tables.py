@@ -15,6 +15,7 @@ from keras_stream.columns.listed.table import Name
 from keras_stream.columns.tables.table import ReadOptions, Table, TablePart
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, MissingFileError
 from keras_stream.formats.arrow.lakes import current_files
+from keras_stream.formats.stray_parts import check_no_strays
 from keras_stream.formats.table_parts import Partition, as_asked, partitions, text_partitions
 from keras_stream.formats.webdataset import KEY, Shard
 from keras_stream.storage import members
@@ -294,6 +295,8 @@ def _in_folder(storage: Storage, folder: str, formats: list[str]) -> list[str]:
             "Name one, with a pattern if it has several files, or pass a list of files to read "
             "them together."
         )
+    if kinds[0] != TAR:
+        check_no_strays(storage, folder, paths, list(itertools.chain(*found.values())))
     return paths
 
 

@@ -124,7 +124,7 @@ FOLDER = OptionGroup(
         ),
         "validation_split": "With `subset`, keep one half of `split(validation_split)`.",
         "subset": '`"training"` or `"validation"`. For both, call `split`.',
-        "follow_links": "Read linked folders inside the class folders, and do not refuse them.",
+        "follow_links": "Read linked folders inside the class folders. `False` leaves them out.",
     },
 )
 

@@ -1,11 +1,9 @@
 """Finds the files of a folder, in the order of Keras's loaders."""
 
 import difflib
-import heapq
-import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,25 +17,21 @@ from keras_stream.errors import (
     DataError,
     Fix,
     MissingFileError,
-    StorageError,
     warn,
 )
 from keras_stream.storage.archived import ARCHIVE_ENDING
 from keras_stream.storage.choice import storage_for, unchained
 from keras_stream.storage.local import (
-    SortedEntries,
     Storage,
-    is_subfolder,
     unless_outage,
 )
 from keras_stream.storage.odd_files import FileKind as FileKind
-from keras_stream.storage.odd_files import OddFiles, refuse_unless
 from keras_stream.storage.odd_files import is_litter as is_litter
 from keras_stream.storage.paths import PathTable
-from keras_stream.storage.reached import Reached
 from keras_stream.storage.split_names import SplitOfClasses, refuse_splits, split_of
+from keras_stream.storage.walk import Walk
 
-_CHUNK = 1 << 15
+_WEB = ("http:", "https:")
 # Some loaders need a class folder, so data without labels is often put into one of these.
 _NO_CLASS = frozenset({"images", "data", "unknown", "unlabeled", "unlabelled"})
 
@@ -55,6 +49,8 @@ def nearest_folder(storage: Storage, path: str) -> tuple[str, str, list[str]]:
         if not (above := os.path.split(folder))[1]:
             break
         folder, name = above
+    if folder in _WEB:
+        raise MissingFileError(f"The server has no file at {path!r}. Check the URL.")
     if storage.is_remote and folder.endswith(":"):
         raise MissingFileError(f"The bucket or host {name!r} of {path!r} does not exist.")
     with unless_outage(folder):
@@ -66,6 +62,11 @@ def check_folder(storage: Storage, directory: str) -> None:
     if storage.is_folder(directory):
         return
     if storage.is_file(directory):
+        if directory.startswith(_WEB) and not os.path.splitext(directory)[1]:
+            raise MissingFileError(
+                f"Expected a folder, but {directory!r} is a web page. Pass the URL of a zip or tar "
+                "archive, or name the files in a list or a table."
+            )
         raise MissingFileError(
             f"Expected a folder, but {directory!r} is a file. An archive is read like a folder if "
             "its name ends in .zip, .tar, .tar.gz or the like."
@@ -77,7 +78,7 @@ def check_folder(storage: Storage, directory: str) -> None:
     )
 
 
-class Listing:
+class Listing(Walk):
     """One walk over a folder, which leaves no sample out in silence.
 
     With `skips`, samples that cannot be read give a warning and no error. It is `None` where the
@@ -93,28 +94,17 @@ class Listing:
         storage_options: dict[str, Any] | None = None,
         skips: bool | None = None,
     ) -> None:
-        self.directory = as_path("directory", directory)
-        self._split = directory.split_name if isinstance(directory, SplitOfClasses) else None
-        self._storage = storage_for(self.directory, storage_options)
-        check_folder(self._storage, self.directory)
-        self._kind, self._follow_links, self._skips = kind, follow_links, skips
-        self._verbose = verbose
-        self._bar: Any = None
-        self._begin()
-
-    def _begin(self) -> None:
-        """Drop what the last walk passed over, before another."""
-        self._root = self._storage.join(self.directory, "")
-        self._odd = OddFiles(self._storage, self._kind)
-        self._reached = Reached(self._storage, self.directory)
-        self._unfollowed: list[tuple[str, str]] = []
-        self._filled: list[str] = []
-        """The folders in which files were found."""
+        path = as_path("directory", directory)
+        split = directory.split_name if isinstance(directory, SplitOfClasses) else None
+        storage = storage_for(path, storage_options)
+        check_folder(storage, path)
+        super().__init__(storage, path, kind, follow_links, split)
+        self._skips, self._verbose = skips, verbose
 
     def flat(self, any_splits: bool = False) -> PathTable:
         """All files below the folder. Unless `any_splits`, they must be of one split."""
         with progress_bar("Listing", "files", show=self._verbose) as self._bar:
-            runs = self._walk("", self._reached.top, self._follow_links, lambda *_: any_splits)
+            runs = self._walk("", self._reached.top, lambda *_: any_splits)
             paths = PathTable(self._storage, self._root, runs)
         if self._turn_to_rare(len(paths)):
             return self.flat(any_splits)
@@ -144,6 +134,7 @@ class Listing:
         if class_names is None:
             tops = [name for name, count in zip(names, counts, strict=True) if count]
             refuse_splits(self.directory, tops, Fix("class_names", purpose="if they are classes"))
+            self._refuse_copy_within(tops)
         self._refuse_splits_in_classes()
         if class_names is None and len(names) == 1 and len(inner := self._inner_folders()) > 1:
             raise ArgumentError(
@@ -236,9 +227,7 @@ class Listing:
                 counts.append(0)
                 if name not in present:
                     continue
-                for folder, files in self._walk(
-                    name, present[name], self._follow_links, self._is_in_other_class
-                ):
+                for folder, files in self._walk(name, present[name], self._is_in_other_class):
                     counts[-1] += len(files)
                     yield folder, files
 
@@ -249,20 +238,29 @@ class Listing:
         below = (folder.partition(self._storage.separator)[2] for folder in self._filled)
         refuse_splits(self.directory, list(set(below)))
 
+    def _refuse_copy_within(self, classes: list[str]) -> None:
+        """Many downloads hold all their classes once more, in a folder beside them."""
+        inner: dict[str, set[str]] = defaultdict(set)
+        for folder in self._filled:
+            top, below = folder.split(self._storage.separator)[:2]
+            inner[top].add(below)
+        # Where other classes have such subfolders too, these are a second way to sort the files.
+        nests = [top for top, own in inner.items() if len(own.intersection(classes) - {top}) > 1]
+        if len(nests) == 1 and len(inner[nests[0]].intersection(classes)) >= len(classes) - 1:
+            others = [name for name in classes if name != nests[0]]
+            raise ArgumentError(
+                f"The folder {nests[0]!r} in {self.directory!r} holds the classes "
+                f"{some_of(others)} once more, but would be a class itself. Pass "
+                f"{self._root + nests[0]!r} to read those, or move it out.",
+                Fix("class_names", purpose="to name the folders that are classes"),
+            )
+
     def _warn_of_loose(self, loose: list[str]) -> None:
         if loose:
             warn(
                 f"Left out {counted(len(loose), self._kind.noun)} in {self.directory!r} that are "
                 f"in no class folder: {some_of(loose)}."
             )
-
-    def _turn_to_rare(self, found: int) -> bool:
-        kind = self._kind
-        if not self._odd.rare_outnumber(found):
-            return False
-        self._kind = replace(kind, extensions=kind.extensions + kind.rare, rare=())
-        self._begin()
-        return True
 
     def _choose_classes(self, found: list[str], wanted: Sequence[str] | None) -> list[str]:
         if (names := check_class_names(wanted)) is None:
@@ -284,35 +282,6 @@ class Listing:
             )
         return names
 
-    def _walk(
-        self, top: str, place: str, follows: bool, repeats: Callable[[str, str], bool]
-    ) -> Iterator[tuple[str, list[str]]]:
-        """Each folder with its files. `repeats` says whether to enter one again by a new name."""
-        separator = self._storage.separator
-        # Keras sorts whole folder paths, which puts "a-b" between "a" and "a/b".
-        waiting = [(top, place)]
-        while waiting:
-            folder, place = heapq.heappop(waiting)
-            if folder and not self._reached.enter(folder, place, repeats):
-                continue
-            prefix = folder + separator if folder else ""
-            files, subfolders = self._scan(prefix, top)
-            if self._split and prefix.count(separator) < 2:
-                files = []
-                if prefix:
-                    subfolders = [own for own in subfolders if split_of(own.name) == self._split]
-            if files:
-                self._filled.append(prefix)
-            self._expect(prefix + entry.name for entry in subfolders)
-            yield prefix, files
-            for entry in subfolders:
-                name, is_link = prefix + entry.name, entry.is_symlink()
-                found = name, self._reached.place(name, is_link, place)
-                if follows or not is_link:
-                    heapq.heappush(waiting, found)
-                else:
-                    self._unfollowed.append(found)
-
     def _is_in_other_class(self, folder: str, earlier: str) -> bool:
         """True if two names of one folder are in two classes, which it may be only while empty."""
         separator = self._storage.separator
@@ -321,88 +290,13 @@ class Listing:
         if earlier + separator in self._filled:
             raise DataError(
                 f"{earlier!r} and {folder!r} in {self.directory!r} are one folder, so its files "
-                "would be in two classes. Remove one of the links to it."
+                "would be in two classes. Remove one of the links to it, or pass "
+                "`follow_links=False` to leave out the links within class folders."
             )
         return True
 
-    def _expect(self, folders: Iterable[str]) -> None:
-        self._storage.expect_scans(self._root + name + self._storage.separator for name in folders)
-
-    def _scan(self, folder: str, owner: str) -> tuple[list[str], list[Any]]:
-        files: list[str] = []
-        odd: list[str] = []
-        subfolders: list[Any] = []
-        try:
-            with self._storage.scan(self._root + folder) as found:
-                if isinstance(found, SortedEntries):
-                    files, found = self._select(found.files, odd), found.folders
-                entries = iter(found)
-                while True:
-                    before, names = len(subfolders), []
-                    for entry in itertools.islice(entries, _CHUNK):
-                        try:
-                            is_folder = entry.is_dir()  # Spares millions of files a call.
-                        except OSError:
-                            is_folder = is_subfolder(entry)
-                        if is_folder:
-                            subfolders.append(entry)
-                        else:
-                            names.append(entry.name)
-                    files += self._select(names, odd)
-                    self._bar.update(len(names))
-                    if len(names) + len(subfolders) - before < _CHUNK:
-                        break
-        except StorageError:
-            raise
-        except OSError as error:
-            raise StorageError(
-                f"Could not list {self._root + folder!r}: {error.strerror or error}. "
-                "Fix its permissions, or move it out of the data folder."
-            ) from error
-        if odd:
-            files += self._odd.adopt(self._root + folder, odd, files, owner)
-        files.sort()
-        return files, [entry for entry in subfolders if not is_litter(entry.name)]
-
-    def _select(self, names: list[str], odd: list[str]) -> list[str]:
-        """The names with the usual extensions. The others are added to `odd`."""
-        if not names:
-            return names
-        # Usually all names end alike, and counting in one string is far faster than a loop.
-        joined = "\0" + "\0".join(names) + "\0"
-        ending = os.path.splitext(names[0])[1]
-        if (
-            ending.lower() in self._kind.extensions
-            and joined.count(ending + "\0") == len(names)
-            and "\0." not in joined
-        ):
-            return names
-        usual: list[str] = []
-        for name in names:
-            if name[0] != ".":
-                (usual if name.lower().endswith(self._kind.extensions) else odd).append(name)
-        return usual
-
-    def _links_to_more(self) -> list[str]:
-        """Those of the links that were not followed which lead to further samples."""
-        odd, self._odd = self._odd, OddFiles(self._storage, self._kind)
-        with progress_bar("Listing", "files", show=False) as self._bar:
-            links = [
-                link
-                for link, place in self._unfollowed
-                if any(files for _, files in self._walk(link, place, True, lambda *_: False))
-            ]
-        self._odd = odd
-        return links
-
     def _report(self, counts: dict[str, int]) -> None:
         noun, found = self._kind.noun, any(counts.values())
-        if links := self._links_to_more():
-            refuse_unless(
-                self._skips if found else None,
-                f"{self.directory!r} holds linked folders with {noun}s, which are read only with "
-                f"`follow_links=True`: {some_of(links)}.",
-            )
         if not found:
             others, entries = self._odd.tally(), some_of(self._storage.names_in(self.directory))
             raise MissingFileError(

@@ -168,7 +168,7 @@ class Storage:
     def _matches(self, pattern: str) -> Iterator[str]:
         # The `glob` module takes a folder that it fails to list for an empty one.
         folder, name = os.path.split(pattern)
-        varies = WILDCARD.search(folder) and folder != pattern
+        varies = WILDCARD.search(folder) and folder != pattern and not self.is_folder(folder)
         parents = self._matches(folder) if varies else [folder]
         for parent in parents:
             if name == "**" and self.is_folder(parent):

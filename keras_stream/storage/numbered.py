@@ -17,6 +17,7 @@ _OF_TOTAL = re.compile(r"(?<!\d)(\d{1,7})([-_.]?of[-_.]?)(\d{1,7})(?!\d)", re.IG
 # Without a total. The parts of Spark and Dask have gaps and empty files by design.
 _COUNTED = re.compile(r"(?<!\d)(?<!part[-.])(0\d{1,6})(?=\.(tar|tgz|tfrec|bin))|(?<=shard.)(0\d+)")
 _SAMPLE_ENDINGS = (".txt", ".npy", ".npz")
+_YEARS, _DAYS = range(1900, 2048), 366
 _NAMES_TRIED = 10_000
 _ON_PURPOSE = "To read only some shards on purpose, pass them as a list."
 
@@ -105,7 +106,12 @@ def _sets_among(paths: Iterable[str]) -> dict[_Set, dict[int, str]]:
         if found := _number_in(name):
             total = int(found[3]) if found.re is _OF_TOTAL else None
             sets[_Set(name[: found.start()], total, folder)][int(_digits(found))] = path
-    return sets
+    # `week_1_of_2024` counts no shards.
+    return {
+        key: shards
+        for key, shards in sets.items()
+        if key.total not in _YEARS or max(shards) > _DAYS or f"0{key.total}" in shards[min(shards)]
+    }
 
 
 def _absent(key: _Set, shards: dict[int, str], present: set[int]) -> Iterator[str]:

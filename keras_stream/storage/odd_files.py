@@ -3,25 +3,27 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from keras_stream._util.checks import counted, some_of
 from keras_stream.errors import DataError, Fix, MissingFileError, warn
+from keras_stream.storage.archived import ARCHIVE_ENDING
 from keras_stream.storage.compression import COMPRESSED_ENDING
 from keras_stream.storage.local import Storage, unless_outage
 
 _LITTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "@eadir", "icon\r"})
+NO_DATA_ENDING = r"(\.(bak|old|orig|tmp|part|partial|crdownload|thm|lrv|ovr|msk|aux)|~|_original)$"
+"""Backups, unfinished downloads, thumbnails and overviews, which may have the data's format."""
 _SIDE_FILE = re.compile(
     r"\.(txt|json|jsonl|xml|xmp|csv|tsv|ya?ml|ini|cfg|toml|log|py|ipynb|sh|idx|crc|md5|sha\d*)$"
-    # Backups, unfinished downloads, thumbnails and overviews may have a sample's format.
-    r"|(\.(bak|old|orig|tmp|part|partial|crdownload|thm|lrv|ovr|msk|aux)|~|_original)$"
+    rf"|{NO_DATA_ENDING}"
     r"|^(readme|licen[cs]e|copying|notice|citation|changelog|_success|md5sums)(\.|$)"
 )
 # These are as often a logo, a paper or a model as they are samples.
 _OFTEN_NO_SAMPLE = (
     *(".svg", ".ico", ".psd", ".gif", ".mid", ".midi", ".m3u8", ".pkl", ".mat", ".pt", ".h5"),
-    *(".pdf", ".doc", ".docx", ".rtf", ".md", ".rst", ".html"),
+    *(".pdf", ".doc", ".docx", ".rtf", ".md", ".rst", ".html", ".htm", ".odt", ".epub", ".eml"),
 )
 _COMPRESSED = re.compile(f"{COMPRESSED_ENDING}$")
 _HEAD_BYTES = 512
@@ -77,6 +79,7 @@ class OddFiles:
         self._unknown: Counter[str] = Counter()
         self._twins: list[str] = []
         self._lost: list[str] = []
+        self._archives: list[str] = []
 
     def adopt(self, folder: str, names: list[str], taken: list[str], owner: str) -> list[str]:
         """Those of `names` that are samples too. `taken` are the others in that folder."""
@@ -103,6 +106,15 @@ class OddFiles:
             else:
                 self._unread[owner].append(folder + name)
         return adopted
+
+    def note_archives(self, folder: str, names: list[str], subfolders: Iterable[str]) -> None:
+        """Remember the archives among `names` that no folder of their name shows to be unpacked."""
+        if not ARCHIVE_ENDING.search("/".join(names)):
+            return
+        unpacked = {*subfolders, os.path.basename(folder[:-1])}
+        for name in sorted(names):
+            if (ending := ARCHIVE_ENDING.search(name)) and name[: ending.start()] not in unpacked:
+                self._archives.append(folder + name)
 
     def _is_read(self, folder: str, name: str, extension: str) -> bool | None:
         """Whether we read the file's format. `None` if it is not of this kind."""
@@ -175,6 +187,12 @@ class OddFiles:
             warn(
                 f"Took {counted(len(doubtful), 'file')} in {directory!r} for side files: "
                 f"{some_of(doubtful)}. If they are samples, convert them to one of {readable}."
+            )
+        if self._archives:
+            warn(
+                f"Did not look into {counted(len(self._archives), 'archive')} in {directory!r}: "
+                f"{some_of(self._archives)}. Unpack any that holds further {noun}s, and move the "
+                "archives out."
             )
         if self._twins:
             warn(

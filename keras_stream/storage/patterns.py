@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -10,9 +11,11 @@ from keras_stream._util.checks import some_of
 from keras_stream.errors import (
     ArgumentError,
     ArgumentTypeError,
+    DataError,
     MissingFileError,
 )
 from keras_stream.storage.archived import ARCHIVE_ENDING
+from keras_stream.storage.compression import COMPRESSED_ENDING
 from keras_stream.storage.listing import as_path, is_litter, nearest_folder
 from keras_stream.storage.local import (
     WILDCARD,
@@ -20,6 +23,8 @@ from keras_stream.storage.local import (
 )
 from keras_stream.storage.split_names import refuse_splits
 from keras_stream.storage.urls import check_no_credentials
+
+_PACKED = re.compile(rf"(?:{COMPRESSED_ENDING}|(\.(?:tgz|tbz2?|txz|tzst)))$", re.IGNORECASE)
 
 
 def as_patterns(files: Any, name: str = "files") -> list[str]:
@@ -53,9 +58,11 @@ def expand(
         elif storage.is_folder(pattern):
             found = in_folder(pattern)
             refuse_splits(pattern, found)
+            _refuse_packed_copies(pattern, found)
             paths += found
         elif WILDCARD.search(pattern) and (matches := storage.glob(pattern)):
             refuse_splits(pattern, matches)
+            _refuse_packed_copies(pattern, matches)
             paths += _once_each(storage, matches)
         else:
             raise MissingFileError(_explain_no_match(storage, pattern))
@@ -66,6 +73,19 @@ def expand(
             f"`files` names these more than once: {some_of(twice)}. List each once."
         )
     return paths
+
+
+def _refuse_packed_copies(pattern: str, paths: list[str]) -> None:
+    """Unpacking often keeps the packed file, and its samples would then come twice."""
+    first: dict[str, str] = {}
+    for path in paths:
+        plain = _PACKED.sub(lambda ending: ".tar" if ending[1] else "", path)
+        if (other := first.setdefault(plain, path)) != path:
+            raise DataError(
+                f"{pattern!r} has both {other!r} and {path!r}, so their samples would be read "
+                "twice. Remove one, or choose with a pattern that gives the ending. If they "
+                "differ, pass the files as a list."
+            )
 
 
 def _once_each(storage: Storage, paths: list[str]) -> list[str]:

@@ -27,6 +27,10 @@ def warnings_of(capsys):
     return run
 
 
+def one_rate(kind):
+    return ["--sampling-rate", 8000, "--mono"] if kind == "mixed" else []
+
+
 def fill(folder, kind):
     (folder / "a").mkdir(parents=True)
     for n in range(3):
@@ -49,7 +53,13 @@ def test_every_leak_between_a_folder_and_its_shards_is_found(cli, tmp_path, kind
     folder, out = fill(tmp_path / "data", kind), tmp_path / "out"
     if kind == "npz":  # Its own "label" would clash with that of the class folder.
         folder /= "a"
-    cli("pack", folder, out, "--no-shuffle", *(["--size", "8x12"] if kind == "jpg" else []))
+    cli(
+        "pack",
+        folder,
+        out,
+        "--no-shuffle",
+        *(["--size", "8x12"] if kind == "jpg" else one_rate(kind)),
+    )
     files = sorted(map(str, folder.rglob("*.*")))
     for one, other, order in ((folder, out, 1), (out, folder, -1)):
         leaks = cli("check", one, other, "--json", status=1)["leaks"]
@@ -62,7 +72,9 @@ def test_workers_pack_and_check_alike(cli, tmp_path, kind):
     folder, reports = fill(tmp_path / "data", kind) / "a", []
     for workers in (0, 2):
         flags = ("--workers", workers, "--json")
-        packed = cli("pack", folder, tmp_path / "out", "--shards", 2, "--overwrite", *flags)
+        packed = cli(
+            "pack", folder, tmp_path / "out", "--shards", 2, "--overwrite", *flags, *one_rate(kind)
+        )
         checked = cli("check", folder, tmp_path / "out", *flags, status=1)
         reports.append((packed, checked))
     assert reports[0] == reports[1]
@@ -182,7 +194,7 @@ def test_check_names_the_files_that_it_left_out(cli, photos, tmp_path):
     (photos / "dog/linked").symlink_to(image_folder(tmp_path / "more", {"": 1}))
     (photos / "notes.txt").write_text("not data")
     found = cli("check", photos, "--json", status=1)["unchecked"]
-    assert found == list(map(str, [*left_out, photos / "dog/linked/000.png"]))
+    assert found == list(map(str, left_out))
 
 
 def test_a_table_with_a_missing_file(cli, photos, tmp_path):

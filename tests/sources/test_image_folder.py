@@ -43,7 +43,8 @@ def photos(tmp_path_factory):
 def test_takes_keras_arguments_in_keras_order():
     theirs = inspect.signature(keras.utils.image_dataset_from_directory).parameters
     ours = inspect.signature(ks.ImageFolderSequence).parameters
-    assert [(p.name, p.default) for p in theirs.values()] == [
+    defaults = {p.name: p.default for p in theirs.values()} | {"follow_links": True}
+    assert list(defaults.items()) == [
         (p.name, p.default) for p in ours.values() if p.kind is p.POSITIONAL_OR_KEYWORD
     ]
 
@@ -152,9 +153,8 @@ def test_links(tmp_path):
     image_folder(tmp_path, {"data/a": 1, "elsewhere": 2})
     (tmp_path / "data/a/more").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "elsewhere/loop").symlink_to(tmp_path / "data/a")
-    with pytest.warns(ks.KerasStreamWarning, match="follow_links=True"):
-        assert read(tmp_path / "data", on_error="skip").num_samples == 1
-    assert read(tmp_path / "data", follow_links=True).num_samples == 3
+    assert read(tmp_path / "data", follow_links=False).num_samples == 1
+    assert read(tmp_path / "data").num_samples == 3
 
 
 def test_a_relative_folder_survives_a_change_of_directory(photos, monkeypatch):

@@ -89,3 +89,11 @@ def test_a_dropped_connection_is_never_a_missing_file(server, tmp_path, fault, c
         ks.TFRecordSequence(urls[0], on_error="skip", **ORDERED)
     server.faults = []
     assert (len(stacked(data)), data.skipped) == (3, [])
+
+
+def test_a_wrong_url_is_not_blamed_on_the_host(server, tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"server has no file at .*absent\.csv"):
+        ks.TableSequence(f"{server.url}/absent.csv")
+    (tmp_path / "photos").write_text("<html>Index of /photos</html>")
+    with pytest.raises(FileNotFoundError, match="is a web page"):
+        ks.ImageFolderSequence(f"{server.url}/photos")

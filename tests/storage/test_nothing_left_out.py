@@ -107,16 +107,15 @@ def test_links_that_lead_to_nothing_new_are_passed_over(photos, tmp_path):
     for name, target in {"a/up": photos, "a/self": photos / "a", "b/n": tmp_path / "notes"}.items():
         (photos / name).symlink_to(target)
     (photos / "all").symlink_to(tmp_path)
-    assert as_bytes(images(photos)) == as_bytes(images(photos, follow_links=True)) == expected
+    assert as_bytes(images(photos)) == as_bytes(images(photos, follow_links=False)) == expected
 
 
 def test_a_folder_that_links_reach_twice_is_read_once(photos, tmp_path):
     more = image_folder(tmp_path / "more", {"deep": 3})
     for name, target in {"a/x": more, "a/y": more, "a/z": more / "deep"}.items():
         (photos / name).symlink_to(target)
-    with pytest.raises(DataError, match=r"follow_links=True`: 'a/[xyz]'"):
-        images(photos)
-    assert images(photos, follow_links=True).labels.tolist() == [0] * 5 + [1] * 2
+    assert images(photos, follow_links=False).num_samples == 4
+    assert images(photos).labels.tolist() == [0] * 5 + [1] * 2
     assert images(photos, follow_links=True, labels=None).num_samples == 7
     for side in ("images", "masks"):
         (tmp_path / side).mkdir()
@@ -124,7 +123,34 @@ def test_a_folder_that_links_reach_twice_is_read_once(photos, tmp_path):
     assert ks.SegmentationSequence(tmp_path / "images", tmp_path / "masks").num_samples == 3
     (photos / "b/x").symlink_to(more)
     with pytest.raises(DataError, match="in two classes"):
-        images(photos, follow_links=True)
+        images(photos)
+    assert images(photos, follow_links=False).num_samples == 4
+
+
+def test_a_link_within_a_class_does_not_rename_its_folder(photos):
+    image_folder(photos / "a", {"m": 1, "v2": 1, ".store": 1})
+    expected = list(images(photos).file_paths)
+    (photos / "a/latest").symlink_to("v2")
+    assert list(images(photos).file_paths) == expected
+    (photos / "a/shown").symlink_to(".store")
+    assert images(photos).num_samples == len(expected) + 1
+
+
+def test_classes_that_a_download_holds_twice(photos):
+    inner = image_folder(photos / "photos", {"a": 2, "b": 2})
+    with pytest.raises(ValueError, match=r"'photos' in .* once more.*class_names"):
+        images(photos)
+    assert images(inner).num_samples == images(photos, class_names=["a", "b"]).num_samples == 4
+
+
+@pytest.mark.parametrize("name", ["c.zip", "a/more.tar.gz"])
+def test_an_archive_that_may_not_be_unpacked_is_pointed_out(photos, name):
+    for unpacked in ("a.zip", "b/b.tgz", "photos.zip"):
+        (photos / unpacked).touch()
+    assert images(photos).num_samples == 4
+    (photos / name).touch()
+    with pytest.warns(ks.KerasStreamWarning, match=f"1 archive in .*{name}"):
+        images(photos)
 
 
 def test_a_link_to_a_lost_folder_is_refused(photos, tmp_path):
@@ -271,3 +297,46 @@ def test_raw_tokens_named_npy(tmp_path):
         ks.TokenSequence(path, 8)
     x = ks.TokenSequence(path, 8, dtype="uint32", **ORDERED)[0][0]
     np.testing.assert_array_equal(x[0], np.memmap(path, "uint32", "r")[:8])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        *((name, "n\n2\n") for name in ("day2.txt", "day2", "day1.csv.1", "sub/monday.dat")),
+        ("day2.xlsx", "PK"),
+        ("day2.json", '{"n": 2}'),
+    ],
+)
+def test_a_part_of_a_table_with_another_ending_is_refused(tmp_path, name, content):
+    (tmp_path / "sub").mkdir()
+    for harmless in ("day1.csv", "day1.xlsx", "day1.csv.dvc", "day3.csv.tmp", "day4.log"):
+        (tmp_path / harmless).write_text("n\n1\n")
+    for side in ("description.txt", "metadata.json", "sub/1.wav"):
+        (tmp_path / side).write_text("{}")
+    (tmp_path / "lost.txt").symlink_to("nothing")
+    assert OPENERS["csv"](tmp_path).num_samples == 1
+    (tmp_path / name).write_text(content)
+    with pytest.raises(DataError, match=f"{name}', which look like further parts"):
+        OPENERS["csv"](tmp_path)
+    assert OPENERS["csv"](tmp_path / "*.csv").num_samples == 1
+
+
+@pytest.mark.parametrize(
+    ("ending", "packed"), [("csv", "csv.gz"), ("tar", "tgz"), ("tfrecord", "tfrecord.gz")]
+)
+def test_a_file_beside_its_packed_copy_is_not_read_twice(tmp_path, ending, packed):
+    write_shard(plain := tmp_path / f"a.{ending}", 0)
+    once = OPENERS[ending](plain).num_samples
+    (copy := tmp_path / f"a.{packed}").write_bytes(gzip.compress(plain.read_bytes()))
+    for files in (tmp_path, tmp_path / "a*"):
+        with pytest.raises(DataError, match="read twice"):
+            OPENERS[ending](files)
+    assert OPENERS[ending](tmp_path / f"*.{ending}").num_samples == once
+    assert OPENERS[ending]([plain, copy]).num_samples == 2 * once
+
+
+def test_a_year_is_no_total_and_brackets_in_a_folder_are_no_pattern(tmp_path):
+    (folder := tmp_path / "sales [v2]").mkdir()
+    for week in (1, 2):
+        write_shard(folder / f"week_{week}_of_2024.csv", week)
+    assert OPENERS["csv"](folder).num_samples == OPENERS["csv"](folder / "*.csv").num_samples == 2

@@ -83,7 +83,7 @@ class FolderOptions:
     class_names: Sequence[str] | None = None
     validation_split: float | None = None
     subset: str | None = None
-    follow_links: bool = False
+    follow_links: bool = True
 
     def half(self, owner: str) -> Half | None:
         if self.subset == "both":

@@ -20,7 +20,7 @@ from keras_stream.storage.text import UTF8, check_encoding, decode_text, not_tex
 TEXT_FILES = FileKind(
     "text file",
     (".txt",),
-    (".doc", ".docx", ".pdf", ".rtf", ".md", ".rst", ".html"),
+    (".doc", ".docx", ".pdf", ".rtf", ".md", ".rst", ".html", ".htm", ".odt", ".epub", ".eml"),
     rare=(".text",),
 )
 
