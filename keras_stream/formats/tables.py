@@ -13,7 +13,7 @@ from keras_stream._util.checks import check_choice, check_kind, some_of
 from keras_stream._util.contents import stand_in
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.tables.table import ReadOptions, Table, TablePart
-from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, MissingFileError
+from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, MissingFileError, warn
 from keras_stream.formats.arrow.lakes import current_files
 from keras_stream.formats.stray_parts import check_no_strays
 from keras_stream.formats.table_parts import Partition, as_asked, partitions, text_partitions
@@ -256,16 +256,18 @@ def search_shards(root: Any, storage_options: Any) -> SplitSearch:
 
 
 def files_below(storage: Storage, folder: str) -> Iterator[str]:
-    """All files below a folder, once each, without those that Spark and others mark as no data."""
+    """All files below a folder, once each, but for folders such as Spark's `_temporary`."""
     reached = Reached(storage, folder)
 
     def below(path: str, prefix: str, parent: str) -> Iterator[str]:
         with storage.scan(path) as found:
-            entries = [own for own in found if not is_litter(own.name) and own.name[0] != "_"]
+            entries = [own for own in found if not is_litter(own.name)]
         for entry in sorted(entries, key=lambda entry: entry.name):
             name = prefix + entry.name
             if not is_subfolder(entry):
                 yield storage.join(path, entry.name)
+                continue
+            if entry.name.startswith("_"):
                 continue
             place = reached.place(name, entry.is_symlink(), parent)
             if reached.enter(name, place):
@@ -277,9 +279,10 @@ def files_below(storage: Storage, folder: str) -> Iterator[str]:
 def _in_folder(storage: Storage, folder: str, formats: list[str]) -> list[str]:
     if saved := _saved_files(storage, folder):
         return saved
-    found = defaultdict(list)
+    found, marked = defaultdict(list), defaultdict(list)
     for path in files_below(storage, folder):
-        found[format_by_name(path)].append(path)
+        is_marked = os.path.basename(path).startswith("_")
+        (marked if is_marked else found)[format_by_name(path)].append(path)
     if not (kinds := [kind for kind in formats if kind in found]):
         raise MissingFileError(
             f"Found no {' or '.join(formats)} files in {folder!r}. It holds "
@@ -294,6 +297,11 @@ def _in_folder(storage: Storage, folder: str, formats: list[str]) -> list[str]:
             f"{folder!r} holds parts of different tables, such as {some_of([paths[0], *others])}. "
             "Name one, with a pattern if it has several files, or pass a list of files to read "
             "them together."
+        )
+    if marked[kinds[0]]:
+        warn(
+            f"Passed over {some_of(marked[kinds[0]])}, since Spark and others mark a file as no "
+            "data with a leading `_`. If they are data, rename them or pass a list of files."
         )
     if kinds[0] != TAR:
         check_no_strays(storage, folder, paths, list(itertools.chain(*found.values())))

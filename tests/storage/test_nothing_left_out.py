@@ -340,3 +340,14 @@ def test_a_year_is_no_total_and_brackets_in_a_folder_are_no_pattern(tmp_path):
     for week in (1, 2):
         write_shard(folder / f"week_{week}_of_2024.csv", week)
     assert OPENERS["csv"](folder).num_samples == OPENERS["csv"](folder / "*.csv").num_samples == 2
+
+
+@pytest.mark.parametrize("ending", ["csv", "tar"])
+def test_a_part_that_is_marked_as_no_data_is_named(tmp_path, ending):
+    write_shard(part := tmp_path / f"a.{ending}", 0)
+    (tmp_path / "_SUCCESS").touch()
+    once = OPENERS[ending](tmp_path).num_samples
+    (marked := tmp_path / f"_b.{ending}").write_bytes(part.read_bytes())
+    with pytest.warns(ks.KerasStreamWarning, match=marked.name):
+        assert OPENERS[ending](tmp_path).num_samples == once
+    assert OPENERS[ending]([part, marked]).num_samples == 2 * once

@@ -37,7 +37,7 @@ from keras_stream.storage.local import WILDCARD
 TABLE, WEBDATASET = "table", "webdataset"
 _SEQUENCES = {TABLE: "TableSequence", WEBDATASET: "WebDatasetSequence"}
 _FILES_LOOKED_AT = 200
-_NO_DATA = re.compile(r"\.(json|md|txt|py|ya?ml|crc)$|license$", re.IGNORECASE)
+_NO_DATA = re.compile(r"\.(json|md|txt|py|ya?ml|crc)$|license$|[/\\]_[^/\\]*$", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
