@@ -7,8 +7,9 @@ import numpy as np
 
 from keras_stream._util.checks import counted, is_real
 from keras_stream._util.trees import Array
+from keras_stream.columns.dates.parts import THURSDAY
 from keras_stream.errors import ArgumentError, DataError, Fix
-from keras_stream.sources.series.times import THURSDAY, USUAL_STEPS_IN_A_GAP, Times
+from keras_stream.sources.series.times import USUAL_STEPS_IN_A_GAP, Times
 
 _ROUNDING = 1e-4
 _HOUR, _DAY = np.timedelta64(1, "h"), np.timedelta64(1, "D")

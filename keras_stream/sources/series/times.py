@@ -1,15 +1,16 @@
 """Reads the `times` of windows as numbers or dates, however they are written."""
 
 import contextlib
-import datetime
 import re
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from keras_stream._util.trees import Array
+from keras_stream.columns.dates.parts import THURSDAY
+from keras_stream.columns.dates.patterns import DAY_FIRST, MONTH_FIRST
+from keras_stream.columns.dates.reading import FIRST_SHORT_YEAR, GIVE_FORMAT, as_text, read_column
 from keras_stream.errors import ArgumentError, DataError
 
 # Ten digits from 1900000000 on are no Unix time before the year 2030.
@@ -17,19 +18,9 @@ _FIRST_YEAR, _LAST_YEAR = 1900, 2199
 _DIGITS_OF_DATES = (6, 8, 10, 12, 14)
 _PARTS_AFTER_THE_YEAR = (("M", 1), ("D", 1), ("h", 0), ("m", 0), ("s", 0))
 """The unit of each pair of digits in 20240131235959, and what it counts from."""
-_ISO_START = re.compile(r"\d{4}-\d\d(-\d\d|$)")
-_DAYS = (
-    *("%Y/%m/%d", "%Y.%m.%d", "%Y-%m-%d", "%Y%m%d", "%d.%m.%Y", "%d-%b-%Y", "%d %b %Y"),
-    *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%b %d, %Y"),
-)
-_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
-_PARSE_THEM = "Parse them first, as with `pandas.to_datetime`, and pass the result as `times`."
-_PLAIN, _DAY_FIRST, _MONTH_FIRST = "plain numbers", "day first", "month first"
+_PLAIN = "plain numbers"
+_DOTTED = re.compile(r"(0?[1-9]|1[0-2])\.(0?[1-9]|1[0-2])\.\d{4}")
 _WEEKS, _DAYS_OF_YEARS, _SHORT_YEARS = "yyyyww", "yyyyddd", "yymmdd"
-_FIRST_SHORT_YEAR = 69
-"""As in `strptime`, 69 is 1969 and 68 is 2068."""
-THURSDAY = 3
-"""Counted from Monday. NumPy's day 0 is a Thursday."""
 # Months differ by a tenth, and clocks jitter; one missing row doubles the step.
 USUAL_STEPS_IN_A_GAP = 1.5
 
@@ -50,8 +41,14 @@ class Times(NamedTuple):
 
 
 def as_times(values: Array, like: str | None = None) -> Times:
-    """Read values without nulls, which may be text. `like` is the `spelling` of earlier rows."""
+    """Read values without nulls, which may be text.
+
+    `like` is the user's `date_format`, or else the `spelling` of earlier rows.
+    """
     spelling = None
+    is_format = like not in (None, "", _PLAIN, DAY_FIRST, MONTH_FIRST, *_COUNTS)
+    if is_format and values.dtype.kind in "iufOSUT":
+        return _of_dates(list(map(as_text, values.tolist())), like)
     if values.dtype.kind in "OSUT":
         texts = [str(text).strip() for text in values.astype(str).tolist()]
         values, spelling = _of_texts(texts, like)
@@ -127,7 +124,7 @@ def _of_short_years(numbers: Array) -> Array | None:
     """Dates such as 240131."""
     if (whole := _whole_within(numbers, 10**4, 10**6)) is None:
         return None
-    return _of_digits(whole + np.where(whole // 10**4 < _FIRST_SHORT_YEAR, 20, 19) * 10**6)
+    return _of_digits(whole + np.where(whole // 10**4 < FIRST_SHORT_YEAR, 20, 19) * 10**6)
 
 
 _COUNTS: dict[str, Callable[[Array], Array | None]] = {
@@ -164,38 +161,21 @@ def _of_texts(texts: list[str], like: str | None) -> Times:
     for number_type in (np.int64, np.float64):
         with contextlib.suppress(ValueError, OverflowError):
             return Times(np.array(texts, number_type))
-    if all(map(_ISO_START.match, texts)):
-        # NumPy warns that it turns time zones into UTC, which is what we want.
-        with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
-            return Times(np.array(texts, "datetime64[us]"))
-    return _of_local_dates(texts, like)
+    return _of_dates(texts, None if like in (_PLAIN, *_COUNTS) else like)
 
 
-def _of_local_dates(texts: list[str], like: str | None) -> Times:
-    """Dates as spreadsheets write them. All of them together must leave only one reading."""
-    readings: dict[str | None, list[datetime.datetime]] = {}
-    most_read = 0
-    for spelling in (day + clock for day in _DAYS for clock in _CLOCKS):
-        dates: list[datetime.datetime] = []
-        with contextlib.suppress(ValueError):
-            for text in texts:
-                dates.append(datetime.datetime.strptime(text, spelling))
-            readings[{"%d": _DAY_FIRST, "%m": _MONTH_FIRST}.get(spelling[:2])] = dates
-        most_read = max(most_read, len(dates))
-    if not readings:
-        odd = texts[most_read]
-        if most_read == 0 and _ISO_START.match(odd):
-            odd = next((text for text in texts if not _ISO_START.match(text)), odd)
+def _of_dates(texts: list[str], date_format: str | None) -> Times:
+    """Dates in UTC, so that no step changes with the clocks."""
+    if not date_format and all(map(_DOTTED.match, texts)):
+        date_format = DAY_FIRST  # A short series need not reach a 13th.
+    try:
+        dates, spelling = read_column(texts, date_format or "")
+    except DataError as error:
+        raise DataError(f"`times` {error.problem}.", *error.fixes) from None
+    if (unread := np.isnat(dates.local)).any():
         raise DataError(
-            "`times` must be numbers, or dates in one spelling such as 2024-01-31 13:00. "
-            f"Found {odd!r:.60}. {_PARSE_THEM}"
+            "`times` must be numbers, or dates that read only one way, such as 2024-01-31 13:00. "
+            f"Found {texts[unread.argmax()]!r:.60}.",
+            GIVE_FORMAT,
         )
-    if like is not None and like in readings:
-        readings = {like: readings[like]}
-    (order, dates), *others = readings.items()
-    if any(other != dates for _, other in others):
-        raise DataError(
-            f"In `times` such as {texts[-1]!r}, either the day or the month may come first. "
-            + _PARSE_THEM
-        )
-    return Times(np.array(dates, "datetime64[us]"), None if others else order)
+    return Times(dates.utc, spelling or None)
