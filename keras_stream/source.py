@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from keras_stream._util.trees import Array, Tree, TreePath
+from keras_stream.fitted import Fitted, TrainingRows
 from keras_stream.parts import Part, Role, Y
 from keras_stream.roles import DeclaredParts, DeclaredRoles
 
@@ -235,6 +236,25 @@ class Source(abc.ABC):
     def with_decoding(self, changes: Mapping[str, Any]) -> Self:
         """A copy with other options. It reads no file, so that workers can make it too."""
         return self
+
+    # What is learned from training rows. `assemble` applies it, so no cache depends on it.
+
+    fitted: Fitted | None = None
+    """The loader sets it for each view of a source that is `fitting` something."""
+
+    def fitting(self) -> str:
+        """What it fits, if anything, as the user asked for it. Equal ones share their values."""
+        return ""
+
+    def fit(self, rows: TrainingRows) -> Mapping[str, Any]:
+        """Learn values that are fit for JSON. It is called only in the training process."""
+        raise NotImplementedError
+
+    def with_fitted(self, fitted: Fitted) -> Self:
+        """A copy that uses these values. It must not ask for them before it reads a sample."""
+        source = copy.copy(self)
+        source.fitted = fitted
+        return source
 
     # The last step.
 

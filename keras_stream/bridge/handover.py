@@ -108,8 +108,9 @@ class Handover:
             view = loader
             if self.purpose is not Purpose.TRAINING and loader not in self.views.values():
                 is_scored = self.purpose is Purpose.EVALUATION
-                recoding = trained.recoding_for(self.model, loader, is_scored)
-                view = loader.for_scores(recoding, self.in_random_order)
+                view = trained.fitted_as_in_training(self.model, loader)
+                recoding = trained.recoding_for(self.model, view, is_scored)
+                view = view.for_scores(recoding, self.in_random_order)
             self.views.setdefault(loader, view)
         return self.views[loader]
 

@@ -12,6 +12,7 @@ from keras_stream._util.trees import Array, TreePath, spell_path
 from keras_stream.bridge.keras_hook import layers_of
 from keras_stream.bridge.targets import targets_of
 from keras_stream.errors import ArgumentError, Fix
+from keras_stream.fitted import Fitted
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.worker.recoding import CodeTable, Recoding, Renumbering
 from keras_stream.parts import Role, Vocabulary
@@ -33,6 +34,8 @@ class Meanings(NamedTuple):
     """The images that a function has scaled."""
     is_certain: bool = True
     """False once the model has also been trained on data that is not ours."""
+    fitted: Mapping[str, Fitted] = {}
+    """What was learned from the training rows, by `Source.fitting`."""
 
 
 _trained: weakref.WeakKeyDictionary[Any, Meanings] = weakref.WeakKeyDictionary()
@@ -41,7 +44,8 @@ _trained: weakref.WeakKeyDictionary[Any, Meanings] = weakref.WeakKeyDictionary()
 def remember(model: Any, loader: Loader, first_batch: Mapping[TreePath, Any]) -> None:
     """Note what the numbers of this training data stand for."""
     scaled = frozenset(path for path, pixels in _images(first_batch) if _are_scaled(pixels))
-    meanings = _meanings(loader)._replace(scaled=scaled)
+    fitted = {own.fitting(): own.fitted.passed_on() for own in loader.sources if own.fitted}
+    meanings = _meanings(loader)._replace(scaled=scaled, fitted=fitted)
     earlier = _trained.get(model)
     if earlier is not None and earlier.is_certain:
         check_same_numbers(_names(earlier), _names(meanings))
@@ -57,7 +61,7 @@ def remember(model: Any, loader: Loader, first_batch: Mapping[TreePath, Any]) ->
 def doubt(model: Any) -> None:
     """Note training on data of which we know nothing. Names are then matched, but never refused."""
     if (earlier := _trained.get(model)) is not None:
-        _trained[model] = Meanings(earlier.classes, earlier.vocabularies, {}, is_certain=False)
+        _trained[model] = earlier._replace(scales={}, scaled=frozenset(), is_certain=False)
 
 
 def _memory_of(model: Any) -> Meanings | None:
@@ -159,6 +163,32 @@ def _scales(options: Mapping[str, Any]) -> dict[str, Any]:
     scales = {name: options[name] for name in _SCALES if name in options}
     # Images that are read as floats keep the range of their files.
     return scales | {"dtype": options["usual_dtype"]} if "usual_dtype" in options else scales
+
+
+def fitted_as_in_training(model: Any, loader: Loader) -> Loader:
+    """The data with the values that were fitted on the model's training rows, where it has any."""
+    trained = _memory_of(model)
+    known = trained.fitted if trained else {}
+    fitted = {}
+    for number, source in enumerate(loader.sources):
+        if source.fitted is None:
+            continue
+        what = source.fitting()
+        if what in known:
+            fitted[number] = known[what]
+        elif known and trained and trained.is_certain:
+            raise ArgumentError(
+                f"This data has {what:.300}, but the model was trained with "
+                f"{' and '.join(known):.300}. Open it with `train.like(...)`."
+            )
+        elif source.fitted.is_own:
+            loader.fetcher.reports.warn_once(
+                "fitted on scored rows",
+                f"This data has {what:.300}, which is fitted on its own rows, since it is not "
+                "known what the model was trained with. Unless these are the training rows, open "
+                "them with `train.like(...)`.",
+            )
+    return loader.view(fitted=fitted) if fitted else loader
 
 
 def recoding_for(model: Any, loader: Loader, is_scored: bool) -> Recoding | None:

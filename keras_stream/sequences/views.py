@@ -109,7 +109,7 @@ class Views(LoaderDataset):
         cats = seq.subset(seq.labels == 0)
         ```
         """
-        return with_loader(self, self._ks_loader.view(subsets.subset(self._ks_loader, selection)))
+        return with_loader(self, self._ks_loader.part(subsets.subset(self._ks_loader, selection)))
 
     def sample(self, count: int, seed: int = 0) -> Self:
         """Return a view of `count` random samples, with the classes in proportion.
@@ -125,7 +125,7 @@ class Views(LoaderDataset):
         ```
         """
         loader = self._ks_loader
-        return with_loader(self, loader.view(subsets.sample(loader, count, seed), as_long=True))
+        return with_loader(self, loader.part(subsets.sample(loader, count, seed), as_long=True))
 
     def split(
         self,
@@ -189,8 +189,5 @@ class Views(LoaderDataset):
         return [self._pair(training, validation) for training, validation in halves]
 
     def _pair(self, training: Array, validation: Array) -> tuple[Self, Self]:
-        loader = self._ks_loader
-        return (
-            with_loader(self, loader.view(training)),
-            with_loader(self, loader.view(validation, ordered=True)),
-        )
+        first, second = self._ks_loader.halves(training, validation)
+        return with_loader(self, first), with_loader(self, second)

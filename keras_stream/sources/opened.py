@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+from keras_stream.fitted import Fitted, Learned
 from keras_stream.loader.parent.loader import FindHosts, Loader, named_hosts
 from keras_stream.loader.parent.options import Options
 from keras_stream.loader.worker.declaring import part_names
@@ -47,10 +48,8 @@ class Opened(Generic[_Recipe]):
         loader = Loader(self.source, self.options, find_hosts)
         if self.half is None:
             return loader
-        training, validation = subsets.split(loader, self.half.fraction)
-        if self.half.is_validation:
-            return loader.view(validation, ordered=True)
-        return loader.view(training)
+        training, validation = loader.halves(*subsets.split(loader, self.half.fraction))
+        return validation if self.half.is_validation else training
 
     def loader_like(self, original: Loader, find_hosts: FindHosts = named_hosts) -> Loader:
         """An ordered loader, for data that `like` has opened beside that of `original`."""
@@ -60,10 +59,18 @@ class Opened(Generic[_Recipe]):
             if isinstance(by_name := getattr(options, option), Mapping):
                 kept: Any = {name: value for name, value in by_name.items() if name not in absent}
                 options = dataclasses.replace(options, **{option: kept})
-        loader = Loader(self.source, options, find_hosts)
+        loader = Loader(self._fitted_like(original.source), options, find_hosts)
         loader.shuffles_in_training = original.shuffles_in_training
         return loader.view(ordered=True)
 
     def like(self, *data: Any, **more: Any) -> "Opened[Any]":
         """Open other data in the same way. It takes the arguments of the sequence's `like`."""
-        return self.recipe.like(self.source, self.options, *data, **more)
+        other = self.recipe.like(self.source, self.options, *data, **more)
+        return dataclasses.replace(other, source=other._fitted_like(self.source))
+
+    def _fitted_like(self, original: Source) -> Source:
+        """Its source, with what the `original` has learned from its training rows."""
+        if not original.fitting():
+            return self.source
+        fitted = original.fitted or Fitted(Learned([(original, range(len(original)))]))
+        return self.source.with_fitted(fitted.passed_on())

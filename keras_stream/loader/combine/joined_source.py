@@ -113,6 +113,9 @@ class JoinedSource(CombinedSource):
             own = take(self._samples[side], indices[places] - self.starts[side])
             yield SideSamples(side, places, own)
 
+    def samples_of_sides(self, indices: Array) -> Iterator[tuple[int, Array]]:
+        return ((own.side, own.indices) for own in self.by_side(indices))
+
     def reader(self, pipeline: Pipeline, plan: BatchPlan, shared: Shared) -> JoinedReader:
         sides, passes = [], plan.pass_number
         for side, places, indices in self.by_side(plan.indices):

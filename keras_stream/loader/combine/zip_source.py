@@ -1,12 +1,16 @@
 """The rows of a zip, as a source."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from keras_stream._util.signatures import VERSION_1, Signature
+from keras_stream._util.trees import Array
 from keras_stream.loader.combine.zip_reader import ZipReader
 from keras_stream.loader.worker.pipeline import CombinedSource, Pipeline
 from keras_stream.loader.worker.reader import Shared
 from keras_stream.order.batches import BatchPlan, Side
+from keras_stream.order.samples import take
 from keras_stream.order.shares import names_digest
 from keras_stream.roles import ROLES, DeclaredRoles, are_coordinates
 from keras_stream.source import Source
@@ -24,6 +28,10 @@ class ZipSource(CombinedSource):
 
     def reader(self, pipeline: Pipeline, plan: BatchPlan, shared: Shared) -> ZipReader:
         return ZipReader(pipeline, plan, shared)
+
+    def samples_of_sides(self, indices: Array) -> Iterator[tuple[int, Array]]:
+        for number, (_, side) in enumerate(self._sides):
+            yield number, take(side.unshuffled, np.unique(indices % len(side.samples)))
 
     def roles_for_sides(self, declared: DeclaredRoles) -> DeclaredRoles:
         """Only a side can make boxes and keypoints follow the resizing of its images."""

@@ -15,6 +15,7 @@ from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array, spread
 from keras_stream.errors import ArgumentTypeError, warn
 from keras_stream.loader.parent.changes import Change, Changes
+from keras_stream.loader.parent.fitting import settle
 from keras_stream.loader.parent.options import Options
 from keras_stream.loader.worker.pipeline import Batch, Failure, Pipeline, Task, Variation
 from keras_stream.loader.worker.steps import Steps, UserStep
@@ -142,7 +143,8 @@ class Fetcher:
             base.workers if base else Supervisor(pipeline, options.workers, processes, watch)
         )
         self._trust: _Trust = base._trust if base else _Trust()
-        is_same = base and base.pipeline.source is pipeline.source
+        is_only_fitted = self.variation.fitted and not self.variation.decoding
+        is_same = base and (base.pipeline.source is pipeline.source or is_only_fitted)
         self._surveys: dict[str, Array] = base._surveys if base and is_same else {}
         self.has_read = False
         self._lock = threading.Lock()
@@ -270,13 +272,20 @@ class Fetcher:
                     stack.enter_context(watch.by_reading())
             yield
 
+    @functools.cached_property
+    def _for_batches(self) -> DerivedHandler | None:
+        """The workers may have been started before anything was fitted, so they are told now."""
+        if fitted := settle(self.pipeline):
+            return DerivedHandler(self.pipeline, self.variation._replace(fitted=fitted).derive)
+        return self._derived
+
     def submit(self, pool: Pool, plan: BatchPlan, first_good_only: bool = False) -> Job:
         task = BatchTask(plan, self._trust.distrusted, first_good_only)
-        return pool.submit(Job(task, derived=self._derived))
+        return pool.submit(Job(task, derived=self._for_batches))
 
     def submit_joined(self, pool: Pool, plans: Iterable[BatchPlan]) -> Job:
         task = JoinedTask([BatchTask(plan, self._trust.distrusted) for plan in plans])
-        return pool.submit(Job(task, derived=self._derived))
+        return pool.submit(Job(task, derived=self._for_batches))
 
     def result(self, pool: Pool, job: Job) -> Batch:
         """Wait for a batch."""

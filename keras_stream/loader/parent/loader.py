@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_stream._util.trees import Array, Tree
 from keras_stream.errors import ArgumentError
-from keras_stream.loader.parent import ordering, setup
+from keras_stream.loader.parent import fitting, ordering, setup
 from keras_stream.loader.parent.look_ahead import TASKS_PER_WORKER
 from keras_stream.loader.parent.mode import ONE_DRAW, ORDERED, Mode
 from keras_stream.loader.parent.options import Options
@@ -136,6 +136,7 @@ class Loader:
         decoding: Mapping[str, Any] | None = None,
         as_long: bool = False,
         mode: Mode | None = None,
+        fitted: fitting.FittedSources | None = None,
         **changes: Any,
     ) -> "Loader":
         """Some of the samples, with other options, on the same workers.
@@ -153,6 +154,8 @@ class Loader:
         if decoding or is_recoded or changes.keys() & setup.PIPELINE_OPTIONS:
             view._vary(self.options, options, changes, decoding or {})
         view._settle_crops(options)
+        if fitted:
+            view.fetcher = setup.fitted_fetcher(view.fetcher, options, fitted)
         if as_long and self._mixing:
             view._mixing = dataclasses.replace(self._mixing, count=len(self._mixing.groups))
         if "shuffle" in changes and not ordered:
@@ -163,6 +166,16 @@ class Loader:
         view._become_view(samples, options, hosts)
         self._views.add(view)
         return view
+
+    def part(self, samples: Samples, as_long: bool = False) -> "Loader":
+        """Some of the samples. What was fitted on this view's own is fitted on them alone."""
+        return self.view(samples, as_long=as_long, fitted=fitting.fitted_on(self.pipeline, samples))
+
+    def halves(self, training: Samples, validation: Samples) -> tuple["Loader", "Loader"]:
+        """The views of a split. Both have what is fitted on the first."""
+        first = self.part(training)
+        fitted = fitting.passed_on(fitting.fitted_of(first.pipeline))
+        return first, self.view(validation, ordered=True, fitted=fitted)
 
     def _settle_crops(self, options: Options) -> None:
         """Decide whether this view gets centre crops in place of the random ones."""
@@ -383,6 +396,7 @@ class Loader:
         """A pipeline that may be read in this process."""
         fetcher = self.fetcher
         fetcher.take_up_changes(between_passes=True)
+        fitting.settle(self.pipeline)
         with (
             fetcher.reading_here(),
             to_read_here(self.pipeline, fetcher.workers.uses_processes) as pipeline,

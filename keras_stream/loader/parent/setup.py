@@ -10,6 +10,7 @@ from keras_stream._util.trees import TreePath
 from keras_stream.cache.folder import open_cache
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.loader.parent.fetcher import Fetcher
+from keras_stream.loader.parent.fitting import FittedSources, fitted_on
 from keras_stream.loader.parent.options import Options
 from keras_stream.loader.worker.batch_steps import BatchStep, OneHot, batch_steps_of
 from keras_stream.loader.worker.pipeline import Pipeline, Variation
@@ -82,6 +83,8 @@ def new_fetcher(source: Source, options: Options, sides: Sequence[Pipeline]) -> 
     source = source.for_functions() if _has_functions(options) else source
     pipeline = Pipeline(source, sides=sides, **_settings(options, {}))
     pipeline = pipeline.copy(skip=options.on_error == "skip")
+    if fitted := fitted_on(pipeline, range(len(source))):
+        pipeline = pipeline.varied(Variation(fitted=fitted))
     pipeline.declare_roles({})
     pipeline.check_roles()
     for own in pipeline.all():
@@ -110,7 +113,7 @@ def varied_fetcher(
     kept = {name: value for name, value in earlier.decoding.items() if name not in replaced}
     caches = dict(earlier.caches)
     on_top = {**_settings(options, class_counts), "recoding": recoding}
-    variation = Variation(on_top, in_all, {**kept, **decoding}, caches)
+    variation = Variation(on_top, in_all, {**kept, **decoding}, caches, earlier.fitted)
     pipeline = variation.derive(base.pipeline)
     has_new_cache = "cache" in changed or "cache_limit" in changed
     for number, own in enumerate(pipeline.all()):
@@ -138,5 +141,15 @@ def cropping_fetcher(fetcher: Fetcher, options: Options, centres_crops: bool) ->
     """A fetcher like this one, but with or without centre crops in place of random ones."""
     earlier = fetcher.variation
     variation = earlier._replace(in_all={**earlier.in_all, "centres_crops": centres_crops})
+    return _sharing_fetcher(fetcher, options, variation)
+
+
+def fitted_fetcher(fetcher: Fetcher, options: Options, fitted: FittedSources) -> Fetcher:
+    """A fetcher like this one, but with other values from training rows."""
+    earlier = fetcher.variation
+    return _sharing_fetcher(fetcher, options, earlier._replace(fitted={**earlier.fitted, **fitted}))
+
+
+def _sharing_fetcher(fetcher: Fetcher, options: Options, variation: Variation) -> Fetcher:
     base = fetcher.base or fetcher
     return Fetcher(variation.derive(base.pipeline), options, base, variation)

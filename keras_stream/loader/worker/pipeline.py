@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.checks import some_of
-from keras_stream._util.trees import Tree, TreePath, leaves_with_paths
+from keras_stream._util.trees import Array, Tree, TreePath, leaves_with_paths
 from keras_stream.cache.folder import Cache
 from keras_stream.errors import (
     ArgumentError,
@@ -24,6 +24,7 @@ from keras_stream.errors import (
     builtin_name,
     sample_error,
 )
+from keras_stream.fitted import Fitted
 from keras_stream.loader.worker.batch_steps import BatchStep
 from keras_stream.loader.worker.declaring import part_names, with_declaring
 from keras_stream.loader.worker.padding import Padding
@@ -52,6 +53,10 @@ class CombinedSource(Source):
     @abc.abstractmethod
     def reader(self, pipeline: "Pipeline", plan: BatchPlan, shared: "Shared") -> "Reader":
         """The reader of one batch, which has a reader for each side."""
+
+    @abc.abstractmethod
+    def samples_of_sides(self, indices: Array) -> Iterator[tuple[int, Array]]:
+        """The number of each side that these samples come from, and their numbers there."""
 
     def over(self, sources: Sequence[Source]) -> "CombinedSource":
         """The same samples, of sides that now have these sources."""
@@ -94,6 +99,8 @@ class Variation(NamedTuple):
     """New options for decoding, for each source that has them."""
     caches: Mapping[int, Cache | None] = {}
     """New caches, by the place in `Pipeline.all`."""
+    fitted: Mapping[int, Fitted] = {}
+    """Likewise, what the sources have learned from training rows."""
 
     def derive(self, pipeline: "Pipeline") -> "Pipeline":
         return pipeline.varied(self)
@@ -271,6 +278,8 @@ class Pipeline:
             own.cache = variation.caches.get(number, own.cache)
             if variation.decoding:
                 own._change_decoding(variation.decoding)
+            if number in variation.fitted:
+                own.source = own.source.with_fitted(variation.fitted[number])
         return varied
 
     def _change_decoding(self, decoding: Mapping[str, Any]) -> None:
