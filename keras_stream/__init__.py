@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from keras_stream.formats.tfrecord.feature import Feature
     from keras_stream.formats.tfrecord.writer import TFRecordWriter, write_tfrecords
     from keras_stream.layers import TFRecordLayer
-    from keras_stream.media.loading import load_audio, load_image
+    from keras_stream.media.loading import load_audio, load_image, load_video
     from keras_stream.packing import pack
     from keras_stream.sequences.arrays import ArrayFilesSequence, ArraySequence
     from keras_stream.sequences.audio import AudioFolderSequence, AudioListSequence
@@ -76,6 +76,7 @@ __all__ = [
     "layers",
     "load_audio",
     "load_image",
+    "load_video",
     "mix",
     "pack",
     "predict",
@@ -109,6 +110,7 @@ _HOMES = {
     "concat": "sequences.joined",
     "load_audio": "media.loading",
     "load_image": "media.loading",
+    "load_video": "media.loading",
     "mix": "sequences.joined",
     "pack": "packing",
     "predict": "sequences.predict",

@@ -32,6 +32,9 @@ ParallelMap: TypeAlias = Callable[[Callable[[Any], Any], Sequence[Any], Sequence
 SIZE_OPTIONS = frozenset({"image_size", "shorter_side"})
 """The options for decoding that give a size. A view that gives either replaces both."""
 
+PART_MARK = b"\0#"
+"""In an identity, it stands between a recording, which no split divides, and the part of it."""
+
 
 @dataclass(slots=True)
 class ReadContext:

@@ -17,6 +17,9 @@ from keras_stream.media.audio.reader import AUDIO_OPTION_NAMES, decode_clip
 from keras_stream.media.image.decoding import ImageInfo, describe
 from keras_stream.media.image.options import IMAGE_OPTION_NAMES, ImageOptions
 from keras_stream.media.image.reader import ImageReader
+from keras_stream.media.segments import Remember, Segment, memory_of
+from keras_stream.media.video.options import FRAME_SIZE, VIDEO_OPTION_NAMES, VideoOptions
+from keras_stream.media.video.reader import VideoReader
 from keras_stream.parts import Part, X
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path
@@ -45,7 +48,8 @@ def load_image(path_or_bytes: File, **options: Any) -> Array:
     check_choice("usual_dtype", usual, (None, "uint8", "uint16", "float32"))
     storage_options = _take_storage_options("load_image", options, IMAGE_OPTION_NAMES)
     chosen = ImageOptions(**options)
-    with _opened(path_or_bytes, storage_options) as (content, name, notices):
+    with _opened(path_or_bytes, storage_options) as (file, name, notices, _):
+        content = file.read()
         header = ImageInfo("", 0, 0, np.dtype(usual), 1) if usual else describe(io.BytesIO(content))
         pixels = ImageReader(chosen, [header]).decode(content, notices, lambda: name)
     is_first = chosen.data_format == "channels_first"
@@ -72,9 +76,40 @@ def load_audio(path_or_bytes: File, **options: Any) -> Array:
     storage_options = _take_storage_options("load_audio", options, names)
     chosen = AudioOptions(**options)
     fill = Part().fill([pad_value], X, np.dtype(chosen.dtype))
-    with _opened(path_or_bytes, storage_options) as (content, name, notices):
-        samples = decode_clip(open_clip(io.BytesIO(content)), chosen, fill, notices, lambda: name)
+    with _opened(path_or_bytes, storage_options) as (file, name, notices, _):
+        samples = decode_clip(open_clip(file), chosen, fill, notices, lambda: name)
     return np.require(samples, requirements=["C", "W"])
+
+
+def load_video(
+    path_or_bytes: File, *, start: float | None = None, end: float | None = None, **options: Any
+) -> Array:
+    """Decode one clip as a validation view does, to (frames, height, width, channels).
+
+    It needs the `video` extra.
+
+    Args:
+        path_or_bytes: As for `load_image`.
+        start, end: Read only the frames between these seconds.
+        **options: `frames`, `fps`, the image options that `VideoFolderSequence` takes, and
+            `storage_options`. `seq.decode_options` has those of a sequence.
+
+    Example:
+
+    ```python
+    clip = ks.load_video("clips/up/0.mp4", frames=4, image_size=32)
+    ```
+    """
+    names = [name for name in VIDEO_OPTION_NAMES if name != "random_window"]
+    storage_options = _take_storage_options("load_video", options, names)
+    options["data_format"] = options.get("data_format") or "channels_last"
+    if options.get("shorter_side") is None:
+        options.setdefault("image_size", FRAME_SIZE)
+    chosen, segment = VideoOptions().changed(options), Segment.of(start, end)
+    with _opened(path_or_bytes, storage_options, True, segment) as (file, _, _, remember):
+        frames, _ = VideoReader(chosen).decode(file, remember, segment)
+    is_first = chosen.image.data_format == "channels_first"
+    return np.ascontiguousarray(frames.transpose(0, 3, 1, 2) if is_first else frames)
 
 
 def _take_storage_options(owner: str, options: dict[str, Any], known: Sequence[str]) -> Any:
@@ -89,24 +124,34 @@ def _take_storage_options(owner: str, options: dict[str, Any], known: Sequence[s
 
 
 @contextlib.contextmanager
-def _opened(file: Any, storage_options: Any) -> Iterator[tuple[bytes, str, dict[str, str]]]:
-    """The file's content and name, and where to put warnings. Errors get the name."""
+def _opened(
+    file: Any, storage_options: Any, seeks: bool = False, segment: Segment | None = None
+) -> Iterator[tuple[BinaryIO, str, dict[str, str], Remember | None]]:
+    """The open file, its name, where to put warnings, and where to keep facts about it.
+
+    Errors get the name. Unless the reader `seeks`, the file is fetched whole.
+    """
     is_path = isinstance(file, str | os.PathLike)
     name = as_path("", file) if is_path else str(getattr(file, "name", "the given bytes"))
     is_binary = hasattr(file, "read") and not isinstance(file, io.TextIOBase)
     notices: dict[str, str] = {}
     try:
         if is_path:
-            with contextlib.closing(storage_for(name, storage_options)) as storage:
-                content = storage.read(name)
+            with (
+                contextlib.closing(storage_for(name, storage_options)) as storage,
+                storage.open(name) if seeks else io.BytesIO(storage.read(name)) as opened,
+            ):
+                size = opened.seek(0, os.SEEK_END)
+                opened.seek(0)
+                yield opened, name, notices, memory_of(storage, name, size, bool(segment))
         else:
             content = file.read() if is_binary else file
-        if not isinstance(content, bytes | bytearray | memoryview):
-            raise ArgumentTypeError(
-                "`path_or_bytes` must be a path, bytes, or a file that is open in binary mode. "
-                f"Received a {type(file).__name__}."
-            )
-        yield bytes(content), name, notices
+            if not isinstance(content, bytes | bytearray | memoryview):
+                raise ArgumentTypeError(
+                    "`path_or_bytes` must be a path, bytes, or a file that is open in binary mode. "
+                    f"Received a {type(file).__name__}."
+                )
+            yield io.BytesIO(bytes(content)), name, notices, None
     except IsADirectoryError:
         raise DataError(f"Could not read {name!r}: it is a folder.") from None
     except (DataError, MissingFileError) as error:

@@ -11,7 +11,7 @@ from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError
 from keras_stream.order.samplers import SOME, SPLIT, derive_key, scramble
 from keras_stream.order.samples import BLOCK, Samples, in_blocks, take
-from keras_stream.source import Source
+from keras_stream.source import PART_MARK, Source
 
 _MANY_SINGLE_VALUES = 20
 _SIZE_TOLERANCE = 0.1
@@ -21,6 +21,14 @@ _SIZE_TOLERANCE = 0.1
 def identity_hashes(source: Source, indices: Array) -> Array:
     names = source.identities(indices)
     return names if isinstance(names, np.ndarray) else hash_names(names)
+
+
+def whole_hashes(source: Source, indices: Array) -> Array:
+    """As `identity_hashes`, but the segments of a recording all have that of their file."""
+    names = source.identities(indices)
+    if isinstance(names, np.ndarray):
+        return names
+    return hash_names(name.partition(PART_MARK)[0] for name in names)
 
 
 def _checked_fraction(fraction: Any) -> float:
@@ -48,9 +56,15 @@ def _units(identities: Array, groups: Array | None, seed: int, least: int) -> tu
     # A file that is listed twice is a group of two: it must not be on both sides either.
     units, unit_of = np.unique(scramble(identities, derive_key(seed, SPLIT)), return_inverse=True)
     if len(units) < least:
+        hint = ""
+        if groups is None and len(identities) >= least:
+            hint = (
+                " Samples of one file stay on one side. To divide a recording, pass `groups`, or "
+                "`shuffle=False` to `split`."
+            )
         raise ArgumentError(
             f"A split needs at least {least} {'samples' if groups is None else 'groups'}. "
-            f"Found {counted(len(units), 'distinct one')}."
+            f"Found {counted(len(units), 'distinct one')}.{hint}"
         )
     return len(units), unit_of
 

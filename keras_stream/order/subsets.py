@@ -17,7 +17,7 @@ def _criteria(
     view: strata.View, stratify: Any, groups: Any, seed: int
 ) -> tuple[Array, Array | None, Array | None, int]:
     return (
-        splits.identity_hashes(view.source, as_array(view.samples)),
+        splits.whole_hashes(view.source, as_array(view.samples)),
         strata.to_stratify_by(view, stratify),
         None if groups is None else strata.per_sample(view, "groups", groups),
         check_integer("seed", seed, 0),

@@ -62,6 +62,8 @@ class ListSequence(FileSequence):
         na_values: Sequence[str] | None = None,
         input_columns: Any = None,
         categorical: Any = (),
+        start: str | int | None = None,
+        end: str | int | None = None,
         **options: Unpack[FromTableKeywords],
     ) -> Self:
         """Read the files and labels from a table.
@@ -87,6 +89,8 @@ class ListSequence(FileSequence):
                 dict from names to columns, a list of columns gives a float32 row.
             categorical: The inputs that become int32 codes, as in `TableSequence`. A test set from
                 `like` gets the same codes.
+            start, end: For audio and video, columns of seconds. Only that segment of the file is
+                read, and a split keeps each recording on one side. Either may be left out.
             **options: The constructor's, such as `label_mode` and `label_separator`.
 
         Example:
@@ -109,6 +113,8 @@ class ListSequence(FileSequence):
             na_values=na_values,
             input_columns=input_columns,
             categorical=categorical,
+            start=start,
+            end=end,
             **given_list_options(**options),
         )
 

@@ -181,7 +181,7 @@ class StreamSequence(Views):
 
     @_Fact
     def decode_options(self) -> dict[str, Any] | None:
-        """What makes `load_image` or `load_audio` decode as this does, as a dict fit for JSON."""
+        """What makes `load_image`, `load_audio` or `load_video` decode as this does, for JSON."""
         sources = (own.source for own in self._ks_loader.pipeline.all() if not own.sides)
         first, *others = (source.decode_options() for source in sources)
         return first if all(other == first for other in others) else None

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from keras_stream.bridge.caller import keras_caller
 from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
-from keras_stream.media.video.options import VideoOptions
+from keras_stream.media.video.options import FRAME_SIZE, VideoOptions
 from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.listed import ListSequence
 from keras_stream.sequences.option_groups import (
@@ -23,7 +23,6 @@ from keras_stream.sources.files.listed import ListOptions
 from keras_stream.sources.files.opener import FolderOptions
 from keras_stream.sources.keywords import ClassNames, Folder, LabelMode, LabelSeparator, Size
 from keras_stream.sources.video.opener import (
-    FRAME_SIZE,
     MoreVideoFolderKeywords,
     MoreVideoListKeywords,
     Videos,

@@ -52,3 +52,5 @@ class TableFiles(Column):
 
     origin: TableOrigin
     inputs: dict[str, Column]
+    times: Array | None = None
+    """The start and the end of each row's segment, in seconds."""

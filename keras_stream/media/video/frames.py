@@ -169,12 +169,12 @@ class Video:
     def _packets(self) -> Iterator[Any]:
         return (packet for packet in self._container.demux(self._stream) if packet.size)
 
-    def check_has_clock(self) -> None:
+    def check_has_clock(self, for_segment: bool) -> None:
         if self._is_bare and not self.codec.framerate:
-            raise DataError(
-                "it is a bare stream that states no frame rate.",
-                Fix("fps", "None", "to take frames by their number"),
-            )
+            problem = "it is a bare stream that states no frame rate."
+            if for_segment:
+                raise DataError(f"{problem} Put it into an MP4 file to read segments of it.")
+            raise DataError(problem, Fix("fps", "None", "to take frames by their number"))
 
     def timeline(self) -> Timeline:
         """Go through all packets, without decoding any."""
@@ -235,6 +235,10 @@ class Video:
         if not len(shown):
             raise DataError("the file has no frames.")
         return np.asarray((shown - shown[0]) * self._tick)
+
+    def duration(self, shown: Array) -> float:
+        """The seconds until the last frame ends."""
+        return float(self.seconds(shown[:: max(1, len(shown) - 1)])[-1] + self._step * self._tick)
 
     def frames(self, timeline: Timeline, choose: Choose) -> list[Array]:
         frames = self._chosen(timeline, choose)

@@ -10,8 +10,10 @@ import numpy as np
 from keras_stream._util.checks import check_choice, check_flag, check_integer, is_real
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, Fix
-from keras_stream.media.image.options import IMAGE_OPTION_NAMES, ImageOptions
+from keras_stream.media.image.options import IMAGE_OPTION_NAMES, ImageOptions, UsualSize
+from keras_stream.media.segments import Segment
 
+FRAME_SIZE = UsualSize((224, 224))
 _OF_TIME = ("frames", "fps", "random_window")
 _NOT_FOR_VIDEO = ("dtype", "reduced_decode", "exif_transpose", "first_frame")
 VIDEO_OPTION_NAMES = (
@@ -49,8 +51,22 @@ class VideoOptions:
         of_time = {name: value for name, value in changes.items() if name in _OF_TIME}
         return dataclasses.replace(self, image=self.image.changed(of_image), **of_time)
 
-    def choose(self, seconds: Array, draw: float = 0) -> Array:
+    def public(self) -> dict[str, Any]:
+        """The arguments that make `load_video` decode as an ordered view does."""
+        of_image = {
+            name: getattr(self.image, name) for name in VIDEO_OPTION_NAMES if name not in _OF_TIME
+        }
+        size = self.image.image_size
+        of_image["image_size"] = size and [int(side) for side in size]
+        return {"frames": int(self.frames), "fps": self.fps and float(self.fps), **of_image}
+
+    def choose(self, seconds: Array, draw: float = 0, segment: Segment | None = None) -> Array:
         """The numbers of the frames to read. `draw`, from 0 to below 1, places the window."""
+        if segment:
+            first, end = seconds.searchsorted(np.array(segment) - _ROUNDING_SECONDS).tolist()
+            if first == end:  # No frame begins in it, so it shows the one before.
+                first, end = max(0, first - 1), max(1, end)
+            return np.asarray(first + self.choose(seconds[first:end], draw))
         last = len(seconds) - 1
         if self.fps is None:
             numbers = np.linspace(0, max(last, self.frames - 1), self.frames).round()

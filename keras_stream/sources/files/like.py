@@ -108,7 +108,7 @@ class FileRecipe:
         storage = storage_for(path, self.options.storage_options)
         if storage.is_folder(path):
             return not holds(storage, path, named_like(self.kind))
-        return not path.lower().endswith(self.kind.extensions)
+        return not path.lower().endswith(self.kind.extensions + self.kind.rare)
 
     def _of_table(self, table: Any, labelled: bool, directory: Any, allow_missing: bool) -> Listed:
         assert self.columns is not None

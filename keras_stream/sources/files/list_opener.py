@@ -43,6 +43,8 @@ def open_list(
 ) -> Opened[FilesRecipe]:
     """Open listed files by the list options, text options and file options among `options`."""
     table = paths if isinstance(paths, _TableOfFiles) else None
+    if table and table.contents.files.times is not None and not medium.has_time:
+        raise ArgumentError("`start` and `end` are for audio and video. Leave them out.")
     chosen = list_options(options, checked)
     files = table.contents.files if table else paths
     listed = chosen.read(files, labels, medium.kind, medium.takes_targets)
@@ -72,6 +74,8 @@ def open_from_table(
     na_values: Sequence[str] | None = None,
     input_columns: Any = None,
     categorical: Any = (),
+    start: str | int | None = None,
+    end: str | int | None = None,
     **options: Any,
 ) -> _Made:
     """Open what `from_table` reads. `open_list` is the class of the sequence, or its opener."""
@@ -85,6 +89,8 @@ def open_from_table(
         delimiter=delimiter,
         encoding=encoding,
         na_values=na_values,
+        start=start,
+        end=end,
     )
     columns.keep_text_of_labels(options)
     contents = columns.read(table, options.get("storage_options"))

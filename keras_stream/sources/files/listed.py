@@ -43,6 +43,7 @@ class Listed(NamedTuple):
     weights: Array | None
     inputs: dict[str, Array]
     columns: TableOrigin | None
+    times: Array | None = None
 
 
 @dataclasses.dataclass
@@ -102,7 +103,7 @@ class ListOptions:
             name: read_input(_covered(column, unread, unread))
             for name, column in paths.inputs.items()
         }
-        return Listed(table, read, weights, inputs, paths.origin)
+        return Listed(table, read, weights, inputs, paths.origin, paths.times)
 
     def read_labels(self, column: Column | None) -> Labels | None:
         """Labels that lie beside other samples than files."""

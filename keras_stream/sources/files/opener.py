@@ -28,6 +28,8 @@ class Medium(abc.ABC):
     """The key of the file itself, where a table's other columns make `x` a dict."""
     takes_targets: ClassVar[bool] = False
     """Whether labels may be files of this kind too."""
+    has_time: ClassVar[bool] = False
+    """Whether a table may name segments of the files."""
 
     @abc.abstractmethod
     def source(self, listed: Listed) -> FileSource: ...

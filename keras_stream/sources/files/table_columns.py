@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import numbers
 import os
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from keras_stream.columns.labels.options import LIST_MODES, options_by_output
 from keras_stream.columns.listed.cells import is_empty
 from keras_stream.columns.listed.origin import TableFiles, TableOrigin, files_digest
 from keras_stream.columns.listed.table import Column, ListedTable, Name
+from keras_stream.columns.listed.times import read_times
 from keras_stream.columns.vocabulary import as_codes
 from keras_stream.errors import ArgumentError
 from keras_stream.formats.tables import is_frame
@@ -44,6 +46,8 @@ class ListedColumns:
     delimiter: str | None
     encoding: str | None
     na_values: Any
+    start: Any = None
+    end: Any = None
     as_text: list[Name] = dataclasses.field(default_factory=list)
     """The columns whose text must not be taken for numbers."""
 
@@ -64,6 +68,9 @@ class ListedColumns:
                 "`path_column` and `weight_column` each name one column, and `label_columns` one "
                 f"or a list. Received: {received!r:.300}."
             )
+        for name in ("start", "end"):
+            expected = "the name or number of a column of seconds"
+            check_kind(name, getattr(self, name), str | numbers.Integral | None, expected)
         self.as_text = [*self.as_text, *map(self.input_columns.get, self._categories())]
 
     def keep_text_of_labels(self, options: Mapping[str, Any]) -> None:
@@ -94,7 +101,8 @@ class ListedColumns:
     def _wanted(self) -> list[Any]:
         weights = [] if self.weight_column is None else [self.weight_column]
         others = _flattened([*self._outputs.values(), *self.input_columns.values()])
-        return [self.path_column, *weights, *others]
+        times = [name for name in (self.start, self.end) if name is not None]
+        return [self.path_column, *weights, *others, *times]
 
     def _read(self, table: Any, wanted: list[Name], storage_options: Any) -> ListedTable:
         return read_table(
@@ -158,7 +166,8 @@ class ListedColumns:
         if not isinstance(self.label_columns, dict):
             labels = labels.get("")
         weights = None if self.weight_column is None else Column(read, self.weight_column)
-        files = TableFiles(read, self.path_column, origin, inputs)
+        times = read_times(read, self.start, self.end)
+        files = TableFiles(read, self.path_column, origin, inputs, times)
         return TableContents(files, labels, weights, vocabularies)
 
     def _categories(self) -> dict[str, Any]:

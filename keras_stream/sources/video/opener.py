@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Unpack
 
-from keras_stream.media.image.options import UsualSize
 from keras_stream.media.video.files import VIDEO_FILES
-from keras_stream.media.video.options import VideoOptions
+from keras_stream.media.video.options import FRAME_SIZE, VideoOptions
 from keras_stream.sources.arguments import WITHOUT_KERAS, Caller
 from keras_stream.sources.files.list_opener import open_list
 from keras_stream.sources.files.listed import Listed
@@ -27,8 +26,6 @@ from keras_stream.sources.keywords import (
 )
 from keras_stream.sources.opened import Opened
 from keras_stream.sources.video.source import VideoSource
-
-FRAME_SIZE = UsualSize((224, 224))
 
 
 class MoreVideoFolderKeywords(FrameKeywords, MoreKeywords):
@@ -55,6 +52,7 @@ class Videos(Medium):
 
     kind = VIDEO_FILES
     input_name = "video"
+    has_time = True
 
     options: VideoOptions
 
@@ -64,7 +62,7 @@ class Videos(Medium):
         return cls(VideoOptions().changed(given))
 
     def source(self, listed: Listed) -> VideoSource:
-        return VideoSource(listed.paths, self.options, listed.labels, listed.weights)
+        return VideoSource(listed.paths, self.options, listed.labels, listed.weights, listed.times)
 
     def source_like(self, original: VideoSource, listed: Listed) -> VideoSource:
         return Videos(original.options).source(listed)

@@ -1,0 +1,108 @@
+"""What audio and video share: a sample may be a segment of its file."""
+
+import abc
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
+
+import numpy as np
+
+from keras_stream._util.trees import Array
+from keras_stream.columns.labels.held import Labels, Outputs
+from keras_stream.errors import BAD_FILE, ArgumentError
+from keras_stream.media.segments import Remember, Segment, memory_of
+from keras_stream.source import PART_MARK, ReadContext
+from keras_stream.sources.files.source import FileSource
+from keras_stream.storage.paths import PathTable
+
+_ROWS_PROBED, _RECORDINGS_PROBED = 256, 4
+
+
+class RecordingSource(FileSource):
+    """A recording for each sample or, with `times`, a segment of one."""
+
+    def __init__(
+        self,
+        paths: PathTable,
+        labels: Labels | Outputs | None,
+        weights: Array | None,
+        times: Array | None,
+    ) -> None:
+        super().__init__(paths, labels, weights)
+        self._times = times
+
+    def _segment(self, index: int) -> Segment | None:
+        return None if self._times is None else Segment(*self._times[index].tolist())
+
+    def _fragment(self, index: int) -> str:
+        segment = self._segment(index)
+        return segment.fragment if segment else ""
+
+    @contextlib.contextmanager
+    def _recording(self, index: int) -> Iterator[tuple[BinaryIO, Remember | None]]:
+        """The open file, and where to keep what a pass over all of it finds."""
+        with self.paths.open(index) as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
+            in_segments = self._times is not None
+            yield file, memory_of(self.paths.storage, self.paths[index], size, in_segments)
+
+    @abc.abstractmethod
+    def _duration(self, index: int) -> float:
+        """The seconds of the sample's whole recording."""
+
+    def _probed(self) -> list[list[int]]:
+        """Some segments of each of a few recordings. More would take long to go through."""
+        by_file: dict[str, list[int]] = {}
+        for index in self.paths.spread(_ROWS_PROBED):
+            by_file.setdefault(self.paths[index], []).append(index)
+        return list(by_file.values())[:: -(-len(by_file) // _RECORDINGS_PROBED)]
+
+    def _check_unit(self) -> None:
+        """Refuse times that are no seconds. Skipping would leave the few that happen to fit."""
+        if self._times is None:
+            return
+        outside, count = [], 0
+        for rows in self._probed():
+            with contextlib.suppress(*BAD_FILE):  # It is reported when it is read.
+                duration = self._duration(rows[0])
+                count += len(rows)
+                outside += [
+                    (row, duration)
+                    for row in rows
+                    if Segment(*self._times[row]).is_in_smaller_unit(duration)
+                ]
+        if 2 * len(outside) > count:
+            row, duration = outside[0]
+            raise ArgumentError(
+                f"`start` and `end` must be seconds, but most segments go far past the end of "
+                f"their recording, such as {self.key(row)!r} of one that lasts {duration:.3f} s. "
+                "Divide milliseconds by 1,000, and numbers of samples or frames by their rate."
+            )
+
+    def key(self, index: int) -> str:
+        return self.paths[index] + self._fragment(index)
+
+    def seconds(self, indices: Array) -> Array:
+        if self._times is None:
+            return np.broadcast_to([0, np.inf], (len(indices), 2))
+        return np.asarray(self._times[indices])
+
+    def identities(self, indices: Array) -> Iterator[bytes]:
+        names = super().identities(indices)
+        if self._times is None:
+            return names
+        return (
+            name + PART_MARK + self._fragment(index).encode()
+            for name, index in zip(names, indices.tolist(), strict=True)
+        )
+
+    def cache_keys(self, indices: Array, reading: ReadContext) -> Sequence[bytes | None]:
+        keys = super().cache_keys(indices, reading)
+        if self._times is None:
+            return keys
+        return [
+            key and key.replace(b"\0", b"//%b\0" % self._fragment(index).encode(), 1)
+            for key, index in zip(keys, indices.tolist(), strict=True)
+        ]
