@@ -12,7 +12,7 @@ from keras_stream._util.checks import in_bytes
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.tables.cells import CHUNK_BYTES, ColumnRequests, Problem
 from keras_stream.columns.tables.python_cells import field_of, from_python
-from keras_stream.columns.tables.table import LONGEST_ROW, Chunk
+from keras_stream.columns.tables.table import LONGEST_ROW, Chunk, root_of
 from keras_stream.errors import DataError
 from keras_stream.formats.text_files import TextFile
 
@@ -115,7 +115,9 @@ class JsonFile(TextFile):
         if parts and all(isinstance(part, dict) for part in parts):
             named = {str(name) for name in self._options.named}
             keys = list(dict.fromkeys(itertools.chain.from_iterable(parts)))
-            if named and named <= set(keys) and not named <= table.keys():
+            known = set(keys)
+            are_in_rows = all(root_of(name, known) is not None for name in named)
+            if named and are_in_rows and not named <= table.keys():
                 return parts
             if _are_row_numbers(table) and not _are_row_numbers(keys):
                 return parts
@@ -129,7 +131,9 @@ class JsonFile(TextFile):
 
     def _unless_record(self, table: dict[str, Any], rows: list[Any], is_sure: bool) -> list[Any]:
         """A lone file is no table of one row, but each of several files may be one record."""
-        if any(name not in table and field_of(table, name) for name in self._options.named):
+        fields = (field_of(table, name) for name in self._options.named if name not in table)
+        # A column has no fields, so `date.month` gives a null for each of its rows.
+        if any(field and not _are_nulls(field) for field in fields):
             return [table]
         if self._is_shard and not is_sure:
             raise DataError(
@@ -164,6 +168,10 @@ def _transposed(table: dict[str, dict[str, Any]], keys: list[str]) -> list[Any]:
         for key, value in column.items():
             rows[key][name] = value
     return list(rows.values())
+
+
+def _are_nulls(value: Any) -> bool:
+    return isinstance(value, list) and all(item is None for item in value)
 
 
 def _are_row_numbers(keys: Iterable[str]) -> bool:

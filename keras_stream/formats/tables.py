@@ -11,6 +11,8 @@ from typing import Any
 
 from keras_stream._util.checks import check_choice, check_kind, some_of
 from keras_stream._util.contents import stand_in
+from keras_stream.columns.dates.patterns import DateFormat, check_date_format
+from keras_stream.columns.dates.table_part import with_date_parts
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.tables.table import ReadOptions, Table, TablePart
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, MissingFileError, warn
@@ -94,6 +96,7 @@ def open_table(
     encoding: str | None = None,
     decimal: str | None = None,
     na_values: Any = None,
+    date_format: Any = None,
     skip_empty_rows: bool = False,
     lists_files: bool = False,
 ) -> Table:
@@ -101,7 +104,7 @@ def open_table(
     _check_delimiter(delimiter)
     check_encoding(encoding)
     check_choice("decimal", decimal, (None, ".", ","))
-    texts = _as_texts(na_values)
+    texts, date_format = _as_texts(na_values), check_date_format(date_format)
     options = ReadOptions(
         delimiter, encoding, decimal, texts, tuple(named), skip_empty_rows, lists_files
     )
@@ -113,7 +116,14 @@ def open_table(
         opened = _of_table_files(as_patterns(table, "table"), storage_options, options)
     opened.parts = as_asked(opened.parts, options)
     opened.version, opened.has_na_values = (opened.version, options), texts is not None
-    return opened
+    return _with_dates(opened, date_format)
+
+
+def _with_dates(table: Table, date_format: DateFormat) -> Table:
+    table.parts = with_date_parts(table.parts, date_format)
+    if date_format is not None:
+        table.version = table.version, date_format
+    return table
 
 
 def _check_delimiter(delimiter: object) -> None:
@@ -185,7 +195,7 @@ def _folders_below(patterns: list[str], paths: list[str]) -> list[str]:
     return [os.path.dirname(path[top:]) for path in paths]
 
 
-def open_shards(files: Any, storage_options: Any = None) -> Table:
+def open_shards(files: Any, storage_options: Any = None, date_format: Any = None) -> Table:
     """Open whatever `WebDatasetSequence` takes."""
     patterns = as_patterns(files)
     storage = with_archives(patterns[0], storage_options)
@@ -206,7 +216,7 @@ def open_shards(files: Any, storage_options: Any = None) -> Table:
         if extent.size > _LARGEST_EMPTY_TAR or part.known_columns:
             break
         opened.parts.remove(part)
-    return opened
+    return _with_dates(opened, check_date_format(date_format))
 
 
 def _without_braces(pattern: str) -> Iterator[str]:

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from keras_stream._util.checks import in_bytes
 from keras_stream._util.contents import stand_in
 from keras_stream._util.dtypes import STRING
+from keras_stream.columns.dates.parts import split_part
 from keras_stream.columns.listed.table import Header, Name
 from keras_stream.columns.tables.cells import Cells, ColumnRequest, ColumnRequests, Problem
 from keras_stream.columns.tables.table import LONGEST_ROW, Chunk, ReadOptions, TablePart
@@ -98,7 +99,8 @@ class CsvFile(TextFile):
         if any(line.strip(PADDING) for line in lines):
             options = self._options
             na_values = options.na_values or ()
-            return Head(lines, self.name, options.named, options.delimiter, na_values).layout()
+            named = [column for name in options.named for column in _may_mean(name)]
+            return Head(lines, self.name, named, options.delimiter, na_values).layout()
         if self._is_shard:
             return None
         raise DataError(f"{self.name!r} is empty.")
@@ -155,6 +157,13 @@ class CsvFile(TextFile):
             return False
         # With one column, a blank line is how an empty cell is saved.
         return layout.width == 1 or not self._options.skip_empty_rows
+
+
+def _may_mean(name: Name) -> list[Name]:
+    """The columns of the file that a name may need. `date.month` may be one, or a part of one."""
+    if (split := split_part(name)) is None:
+        return [name]
+    return [int(split[0])] if split[0].isdecimal() else [name, split[0]]
 
 
 def _cells(rows: CsvRows, place: int | None, want: ColumnRequest, spelling: Spelling) -> Cells:

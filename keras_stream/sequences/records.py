@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from keras_stream.bridge.caller import keras_caller
+from keras_stream.columns.dates.patterns import DateFormat
 from keras_stream.columns.selection import Selection
 from keras_stream.formats.tfrecord.columns import RecordColumns
 from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
@@ -77,6 +78,7 @@ class TFRecordSequence(RowSequence):
         class_names: ClassNames = None,
         label_mode: LabelMode = Selection.label_mode,
         label_separator: LabelSeparator = None,
+        date_format: DateFormat = None,
         check_crc: bool = ShardOptions.check_crc,
         inflate_limit: int | None = None,
         storage_options: dict[str, Any] | None = None,
@@ -106,6 +108,7 @@ class TFRecordSequence(RowSequence):
             class_names=class_names,
             label_mode=label_mode,
             label_separator=label_separator,
+            date_format=date_format,
             check_crc=check_crc,
             inflate_limit=inflate_limit,
             storage_options=storage_options,

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from keras_stream.bridge.caller import keras_caller
+from keras_stream.columns.dates.patterns import DateFormat
 from keras_stream.columns.selection import Selection
 from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.sequences.option_groups import (
@@ -95,6 +96,7 @@ class TableSequence(RowSequence):
         class_names: ClassNames = None,
         label_mode: LabelMode = Selection.label_mode,
         label_separator: LabelSeparator = None,
+        date_format: DateFormat = None,
         directory: Folder | None = None,
         image_size: Size = None,
         batch_size: int | None = Options.batch_size,
@@ -124,6 +126,7 @@ class TableSequence(RowSequence):
             class_names=class_names,
             label_mode=label_mode,
             label_separator=label_separator,
+            date_format=date_format,
             directory=directory,
             image_size=image_size,
             batch_size=batch_size,
@@ -183,6 +186,7 @@ class WebDatasetSequence(RowSequence):
         class_names: ClassNames = None,
         label_mode: LabelMode = Selection.label_mode,
         label_separator: LabelSeparator = None,
+        date_format: DateFormat = None,
         directory: Folder | None = None,
         image_size: Size = None,
         batch_size: int | None = Options.batch_size,
@@ -208,6 +212,7 @@ class WebDatasetSequence(RowSequence):
             class_names=class_names,
             label_mode=label_mode,
             label_separator=label_separator,
+            date_format=date_format,
             directory=directory,
             image_size=image_size,
             batch_size=batch_size,

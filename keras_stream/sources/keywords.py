@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
+from keras_stream.columns.dates.patterns import DateFormat
 from keras_stream.loader.parent.options import Augment, Cache, OnError, Transform, Workers
 
 Folder = str | os.PathLike[str]
@@ -103,6 +104,7 @@ class ColumnKeywords(TypedDict, total=False):
     class_names: ClassNames
     label_mode: LabelMode
     label_separator: LabelSeparator
+    date_format: DateFormat
     directory: Folder | None
 
 

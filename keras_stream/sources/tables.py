@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
+from keras_stream.columns.dates.patterns import DateFormat
 from keras_stream.columns.like import selection_like
 from keras_stream.columns.selection import Selection, columns_in
 from keras_stream.columns.tables.source import TableColumns, TableSource
@@ -42,15 +43,17 @@ class RowRecipe:
     storage_options: dict[str, Any] | None
     csv: dict[str, Any] | None
     """The options of a table's files, or `None` for WebDataset shards."""
+    date_format: DateFormat = None
 
     def open_rows(self, data: Any, named: list[Any]) -> Table:
         """`named` are columns that the data may have, which help to find a header."""
         if self.csv is None:
-            return tables.open_shards(data, self.storage_options)
+            return tables.open_shards(data, self.storage_options, self.date_format)
         return tables.open_table(
             data,
             self.storage_options,
             named=named,
+            date_format=self.date_format,
             skip_empty_rows=self.selection.default is None,
             **self.csv,
         )
@@ -108,8 +111,9 @@ def _open_rows(
     files, text = file_options(options), text_options(options, checked)
     decoding = caller.image_options(options) | pick(options, AudioKeywords)
     chosen = pick(options, ColumnKeywords)
+    date_format = chosen.pop("date_format", None)
     selection = Selection(x, y, **chosen, text=text, pad_value=checked.pad_value)
-    recipe = RowRecipe(selection, files.storage_options, csv)
+    recipe = RowRecipe(selection, files.storage_options, csv, date_format)
     table = recipe.open_rows(data, columns_in(selection.tree))
     verbose = bool(files.verbose)
     source = TableSource(table, selection, decoding, checked.skips, verbose, files.storage_options)

@@ -18,12 +18,15 @@ from keras_stream.columns.dates.patterns import (
     USUAL,
     pattern_of,
 )
+from keras_stream.columns.numbers import NO_NUMBER_WORDS
 from keras_stream.errors import DataError, Fix
 
 MOMENT = "datetime64[us]"
 FIRST_SHORT_YEAR = 69
 """As in `strptime`, 69 is 1969 and 68 is 2068."""
 GIVE_FORMAT = Fix("date_format", purpose='with its spelling, such as "%d/%m/%y" or "unix_s"')
+NULL_WORDS = NO_NUMBER_WORDS | {"", "NaT"}
+"""The texts that stand for a null among dates."""
 _ORDERS = ("", DAY_FIRST, MONTH_FIRST)
 _LATEST_MICROSECOND = 253_402_300_800 * 10**6  # The year 10000.
 

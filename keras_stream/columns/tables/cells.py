@@ -29,10 +29,14 @@ class ColumnType(NamedTuple):
     """Such as "ms", for integers that are times."""
     fields: Sequence[str] = ()
     """Those of records, each of which is a column of its own after a dot."""
+    date: str | None = None
+    """For a part of dates, such as `date.month`, the format that they have settled. It is empty
+    if they need none."""
 
     @classmethod
     def from_json(cls, items: list[Any]) -> "ColumnType":
-        return cls(*items)._replace(shape=tuple(items[2]), fields=tuple(items[-1]))
+        form = cls(*items)
+        return form._replace(shape=tuple(form.shape), fields=tuple(form.fields))
 
     def __str__(self) -> str:
         one = self.media or self.dtype or self.kind
@@ -87,6 +91,8 @@ class Cells:
     problems: dict[int, Problem] = field(default_factory=dict)
     lines: Array | None = None
     """In a CSV file, the line on which each row starts."""
+    zone: str | None = None
+    """For numbers that are typed as dates, their time zone, or else empty text."""
 
     @classmethod
     def absent(cls, count: int) -> "Cells":

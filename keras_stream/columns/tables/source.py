@@ -187,7 +187,7 @@ def _first_version_targets(plan: Plan) -> dict[Name, ColumnRequest]:
 def _plain_want(want: ColumnRequest) -> dict[str, Any]:
     assert want.form is not None
     return {
-        **want.form._asdict(),
+        **{name: value for name, value in want.form._asdict().items() if name != "date"},
         "cast": want.cast,
         "default": want.default,
         "is_coded": want.is_coded,

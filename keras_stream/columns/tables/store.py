@@ -12,6 +12,7 @@ from keras_stream._util.digest import digest_of, hash_names, row_identities
 from keras_stream._util.dtypes import as_dtype
 from keras_stream._util.signatures import as_bytes, rows_to_compare
 from keras_stream._util.trees import Array
+from keras_stream.columns.dates.reading import GIVE_FORMAT
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.rows import Rows, Store
 from keras_stream.columns.tables.cells import NUMBERS, TEXT, ColumnRequests, ColumnType
@@ -127,6 +128,7 @@ class TableStore(Store):
         fixes = {
             "default": Fix("default", f"{{{column!r}: ...}}", "to fill such cells", str(column)),
             "cast": Fix("cast", f"{{{column!r}: ...}}", "with a type that holds all its values"),
+            GIVE_FORMAT.argument: GIVE_FORMAT,
         }
         problem = f"column {column!r} {text}."
         return DataError(problem, fixes[argument]) if argument else DataError(problem)

@@ -94,7 +94,11 @@ def from_arrow(
     if cells.form and cells.form.kind == NUMBERS and feature.get("_type") == "ClassLabel":
         cells.form = cells.form._replace(class_names=feature.get("names"))
     elif cells.form and cells.form.kind == NUMBERS:
-        cells.form = cells.form._replace(unit=_unit(column.type, steps))
+        kind = _leaf_type(column.type, steps)
+        unit = getattr(kind, "unit", _DATE_UNITS.get(str(kind)[:6], ""))
+        cells.form = cells.form._replace(unit=str(unit))
+        if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+            cells.zone = getattr(kind, "tz", None) or ""
     return cells
 
 
@@ -130,12 +134,12 @@ def _without_decimals(array: Any, want: ColumnRequest) -> Any:
     return array.cast(pa.string())
 
 
-def _unit(kind: Any, steps: list[str]) -> str:
+def _leaf_type(kind: Any, steps: list[str]) -> Any:
     if isinstance(kind, (*_LISTS, pa.DictionaryType)):
-        return _unit(kind.value_type, steps)
+        return _leaf_type(kind.value_type, steps)
     if steps and pa.types.is_struct(kind) and steps[0] in kind.names:
-        return _unit(kind.field(steps[0]).type, steps[1:])
-    return str(getattr(kind, "unit", _DATE_UNITS.get(str(kind)[:6], "")))
+        return _leaf_type(kind.field(steps[0]).type, steps[1:])
+    return kind
 
 
 def _plain(array: Any) -> Any:

@@ -8,6 +8,8 @@ import numpy as np
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.dtypes import STRING
+from keras_stream.columns.dates.parts import PART_DTYPE, split_part
+from keras_stream.columns.dates.patterns import DateFormat, format_for
 from keras_stream.columns.defaults import as_cell, default_cell, is_empty_list, needs_floats
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.rows import Columns, Declared, StoredImages
@@ -22,6 +24,7 @@ from keras_stream.columns.tables.cells import (
     ColumnType,
 )
 from keras_stream.errors import ArgumentError, DataError, Fix
+from keras_stream.formats.tfrecord.dates import NO_NUMBER, DatePart, settle_format
 from keras_stream.formats.tfrecord.decoder import PLAIN, FeatureDecoder, list_kind
 from keras_stream.formats.tfrecord.feature import Feature, Packing, as_features
 from keras_stream.formats.tfrecord.messages import INT
@@ -55,7 +58,9 @@ class RecordColumns(Columns):
         features: Any = None,
         run: ParallelMap = _one_by_one,
         like: Mapping[str, Feature] | None = None,
+        date_format: DateFormat = None,
     ) -> None:
+        self._date_format = date_format
         self.opened, self._catalog, self._run = opened, opened.catalog, run
         paths = opened.shards.paths
         self.name = repr(paths[0]) if len(paths) == 1 else f"{paths[0]!r} and the other shards"
@@ -72,7 +77,8 @@ class RecordColumns(Columns):
 
     def has_values(self, columns: Sequence[Name]) -> bool:
         present = set(self._catalog.names)
-        return any(name in present and not self._is_unlabelled(str(name)) for name in columns)
+        names = (self._dates_of(str(name)) or str(name) for name in columns)
+        return any(name in present and not self._is_unlabelled(name) for name in names)
 
     def _is_unlabelled(self, name: str) -> bool:
         """True where every record has the class -1, as in the test sets of TFDS."""
@@ -85,6 +91,10 @@ class RecordColumns(Columns):
         forms = {}
         for column, hint in hints.items():
             name, default = str(column), hint.default
+            if dates := self._dates_of(name):
+                kind = ColumnType(TEXT) if hint.cast == STRING else ColumnType(NUMBERS, PART_DTYPE)
+                forms[column] = kind._replace(date=self._settled_format(dates))
+                continue
             if default is None:
                 default = self._where_needed(name, for_all.get(column))
             elif is_empty_list(default) and hint.cast == STRING and self._is_one_text(name):
@@ -161,6 +171,46 @@ class RecordColumns(Columns):
         is_audio = stats and stats.is_audio and not feature.shape and name not in self._declared
         return ColumnType(BYTES, shape=feature.shape, media=AUDIO if is_audio else "")
 
+    # Parts of dates.
+
+    def _dates_of(self, name: str) -> str | None:
+        """The feature of which a name such as `date.month` means a part, unless it is a feature."""
+        split, names = split_part(name), self._catalog.names
+        is_part = split and name not in names and name not in self._declared and split[0] in names
+        return split[0] if split and is_part else None
+
+    def _whole_dates(self, name: str) -> RecordColumn:
+        stats = self._catalog.stats.get(name)
+        absent = NO_NUMBER if stats and INT in stats.kinds else ""
+        feature, default = self._resolve(name, self._where_needed(name, absent))
+        if feature.shape not in ((), (1,)):
+            raise ArgumentError(f"Feature {name!r} must have one date in each record.")
+        feature = dataclasses.replace(feature, shape=())
+        decoder = FeatureDecoder(name, feature, None, default)
+        return RecordColumn(feature, decoder, ColumnType(BYTES), Declared())
+
+    def _settled_format(self, name: str) -> str:
+        column, given = self._whole_dates(name), format_for(self._date_format, name)
+
+        def find() -> dict[str, Any]:
+            store = RecordStore(self.name, self.opened, {name: column}, self._run)
+            try:
+                return {"format": settle_format(store, name, given)}
+            except DataError as error:
+                problem = f"Feature {name!r} of {self.name} {error.problem}."
+                raise DataError(problem, *error.fixes) from None
+
+        return str(self.opened.copies.facts(("dates", name, given), find)["format"])
+
+    def _date_part(self, name: str, dates: str, want: ColumnRequest) -> RecordColumn:
+        form = want.form
+        assert form is not None
+        if form.kind == NUMBERS and want.cast not in (None, STRING):
+            form = form._replace(dtype=str(want.cast))
+        date_format = form.date or self._settled_format(dates)
+        derive = DatePart(name, date_format, form.dtype or STRING, want.default)
+        return self._whole_dates(dates)._replace(form=form, is_coded=want.is_coded, derive=derive)
+
     # The store.
 
     def store(self, wants: ColumnRequests, targets: Collection[Name] = ()) -> RecordStore:
@@ -172,6 +222,8 @@ class RecordColumns(Columns):
 
     def _column(self, name: str, want: ColumnRequest, is_target: bool) -> RecordColumn:
         assert want.form is not None
+        if dates := self._dates_of(name):
+            return self._date_part(name, dates, want)
         feature, default = self._resolved.get(name) or self._resolve(
             name, self._where_needed(name, want.default)
         )

@@ -51,12 +51,12 @@ class _Layout:
                 mask[slice(*span(part))] = 0x80 if kind == INT else 0
         self.slices = {}
         for name, decoder in decoders.items():
-            kind, parts = example.features.get(name, (UNSET, []))
+            kind, parts = example.features.get(decoder.name, (UNSET, []))
             if (
                 kind != decoder.kind
                 or len(parts) != 1
                 or not len(parts[0])
-                or name in example.steps
+                or decoder.name in example.steps
             ):
                 raise DataError("an unusual list")
             self.slices[name] = _slice(whole, *span(parts[0]), decoder)

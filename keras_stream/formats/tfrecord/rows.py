@@ -41,7 +41,8 @@ class RecordReader:
             self._columnar = {
                 name
                 for name, decoder in decoders.items()
-                if decoder.decodes_columns and not (name in stats and stats[name].steps)
+                if decoder.decodes_columns
+                and not (decoder.name in stats and stats[decoder.name].steps)
             }
         self._are_all_columnar = self._columnar == decoders.keys()
 
@@ -97,10 +98,14 @@ class RecordReader:
         if not framing.intact(buffer, starts, ends, self._check_crc).all():
             raise DataError("a record is damaged")
         table = ExampleTable(buffer, starts + framing.HEADER, ends - framing.FOOTER)
-        columns = table.columns(names) if table.regular.all() else None
+        decoders = {name: self.decoders[name] for name in names}
+        stored = {decoder.name for decoder in decoders.values()}
+        columns = table.columns(stored) if table.regular.all() else None
         if columns is None:
             raise DataError("a record has an unusual encoding")
-        return {name: self.decoders[name].decode_column(table, columns.get(name)) for name in names}
+        return {
+            name: own.decode_column(table, columns.get(own.name)) for name, own in decoders.items()
+        }
 
     def _all_recoded(self, columns: Mapping[str, Values]) -> Mapping[str, Values]:
         if not self.recodes:

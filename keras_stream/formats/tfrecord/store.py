@@ -46,6 +46,8 @@ class RecordColumn(NamedTuple):
     """True for labels and weights."""
     for_nan: Any = None
     """The default that takes the place of NaN, which no scan has looked for."""
+    derive: Recode | None = None
+    """Makes the column from another feature, which `decoder` reads."""
 
 
 class RecordStore(Store):
@@ -90,6 +92,8 @@ class RecordStore(Store):
 
     def _recodes(self, opened: ShardSet, name: str, column: RecordColumn) -> list[Recode]:
         feature, form = column.feature, column.form
+        if column.derive:
+            return [column.derive]
         if form.kind == TEXT:
             return [] if feature.encoding == "text" else [as_texts]
         if not form.shape and "float" in form.dtype and "float" in feature.dtype:
@@ -126,7 +130,8 @@ class RecordStore(Store):
             found = zip(names, zip(*spans, strict=True), strict=True)
             return {"texts": [_distinct_texts(name, texts) for name, texts in found]}
 
-        decoders = [self.columns[name].decoder for name in names]
+        columns = [self.columns[name] for name in names]
+        decoders = [(own.decoder, own.derive) if own.derive else own.decoder for own in columns]
         facts = opened.copies.facts(("texts", digest_of((decoders, opened.check_crc))), find)
         for name, texts in zip(names, facts["texts"], strict=True):
             self.codes[name] = texts

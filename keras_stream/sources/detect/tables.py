@@ -56,7 +56,7 @@ def kind_of_rows(path: str, storage_options: Any = None) -> str | None:
     named = tables.format_by_name(path) or tables.format_by_name(path.removesuffix(".zip"))
     if named == tables.TAR and storage.is_file(path):
         shard: Any = tables.open_shards(path, storage_options).parts[0]
-        return WEBDATASET if shard.is_webdataset() else None
+        return WEBDATASET if shard.stored.is_webdataset() else None
     if not named and storage.is_file(path):
         return TABLE if tables.format_of(storage, path) != tables.CSV else None
     if storage.is_folder(path):

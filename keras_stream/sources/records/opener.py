@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
+from keras_stream.columns.dates.patterns import DateFormat, check_date_format
 from keras_stream.columns.like import selection_like
 from keras_stream.columns.selection import Selection
 from keras_stream.formats.tfrecord.columns import RecordColumns
@@ -52,6 +53,7 @@ class ShardOptions:
     files: FileOptions
     check_crc: bool = True
     inflate_limit: int | None = None
+    date_format: DateFormat = None
 
     def open(
         self, files: Any, options: Options, features: Any, like: dict[str, Feature] | None = None
@@ -65,7 +67,7 @@ class ShardOptions:
             inflate_limit=self.inflate_limit,
             storage_options=self.files.storage_options,
         )
-        return RecordColumns(opened, features, run, like)
+        return RecordColumns(opened, features, run, like, self.date_format)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +109,7 @@ def open_records(
     class_names: ClassNames = None,
     label_mode: LabelMode = Selection.label_mode,
     label_separator: LabelSeparator = None,
+    date_format: DateFormat = None,
     check_crc: bool = ShardOptions.check_crc,
     inflate_limit: int | None = None,
     storage_options: dict[str, Any] | None = None,
@@ -134,7 +137,8 @@ def open_records(
     )
     decoding = caller.image_options(options) | pick(options, AudioKeywords)
     declared = as_features(features or {})
-    shards = ShardOptions(FileOptions(storage_options, verbose), check_crc, inflate_limit)
+    file_options = FileOptions(storage_options, verbose)
+    shards = ShardOptions(file_options, check_crc, inflate_limit, check_date_format(date_format))
     source = make_source(shards.open(files, checked, declared), selection, decoding)
     source.verbose = verbose
     return Opened(source, checked, ShardRecipe(shards, selection, declared, source.features))
