@@ -41,3 +41,8 @@ class Fitted(NamedTuple):
 
     def passed_on(self) -> "Fitted":
         return self._replace(is_own=False)
+
+
+def own_or_whole(source: Any) -> Fitted:
+    """What a source has been given, or for one that no loader reads, a fit on all its samples."""
+    return source.fitted or Fitted(Learned([(source, range(len(source)))]))

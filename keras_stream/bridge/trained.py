@@ -36,6 +36,8 @@ class Meanings(NamedTuple):
     """False once the model has also been trained on data that is not ours."""
     fitted: Mapping[str, Fitted] = {}
     """What was learned from the training rows, by `Source.fitting`."""
+    rows: Mapping[TreePath, tuple[str, ...]] = {}
+    """The columns of each input that is stacked."""
 
 
 _trained: weakref.WeakKeyDictionary[Any, Meanings] = weakref.WeakKeyDictionary()
@@ -156,7 +158,8 @@ def _meanings(loader: Loader) -> Meanings:
         options = pipeline.source.decode_options()
         for name, value in _scales(options or {}).items():
             scales.setdefault(name, set()).add(value)
-    return Meanings(classes, vocabularies, scales)
+    rows = {path: part.columns for path, part in source.parts.items() if path[0] == 0}
+    return Meanings(classes, vocabularies, scales, rows=rows)
 
 
 def _scales(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -207,6 +210,8 @@ def recoding_for(model: Any, loader: Loader, is_scored: bool) -> Recoding | None
                 f"{found!r} here, and was {value!r}. Open it with `train.like(...)`.",
                 Fix(name, repr(value), "to convert it"),
             )
+    if trained.is_certain:
+        _check_same_rows(trained, meanings)
     tables = {}
     for path, names in meanings.classes.items():
         known = trained.classes.get(path)
@@ -221,9 +226,35 @@ def recoding_for(model: Any, loader: Loader, is_scored: bool) -> Recoding | None
     for (path, column), vocabulary in meanings.vocabularies.items():
         other = trained.vocabularies.get((path, column), vocabulary)
         if other.values != vocabulary.values:
-            table = np.array([*codes_of(vocabulary.values, other.values), len(other.values)])
+            last = _meaning_of_last_code(loader, vocabulary, other)
+            table = np.array([*codes_of(vocabulary.values, other.values), last])
             inputs.setdefault(path, []).append(CodeTable(table, vocabulary.places))
     return Recoding(Renumbering(tables), inputs) if tables or inputs else None
+
+
+def _check_same_rows(trained: Meanings, found: Meanings) -> None:
+    """Refuse a stacked row in which a column lies elsewhere, or is a category only on one side."""
+    for path, columns in found.rows.items():
+        places = {column: place for place, column in enumerate(trained.rows.get(path, ()))}
+        if len(places) != len(columns):
+            continue
+        for place, column in enumerate(columns):
+            is_coded = [(path, column) in side.vocabularies for side in (trained, found)]
+            if column in places and (places[column] != place or is_coded[0] != is_coded[1]):
+                how = "has another place" if places[column] != place else "is of another kind"
+                raise ArgumentError(
+                    f"In {spell_path(path)}, the column {column!r} {how} than the model was "
+                    "trained with. Open this data with `train.like(...)`."
+                )
+
+
+def _meaning_of_last_code(loader: Loader, own: Vocabulary, trained: Vocabulary) -> int:
+    """The trained code for what a vocabulary lacks, which may be the value that fills its nulls."""
+    for source in loader.sources:
+        fill = source.fitted.values.get(own.column) if source.fitted else None
+        if isinstance(fill, str) and codes_of([fill], own.values) == [len(own.values)]:
+            return codes_of([fill], trained.values)[0]
+    return len(trained.values)
 
 
 def _are_comparable(known: list[str], names: list[str]) -> bool:

@@ -23,6 +23,7 @@ from keras_stream.columns.fields import (
     Texts,
     TokenIds,
 )
+from keras_stream.columns.inputs import STACKED, warn_of_ids
 from keras_stream.columns.labels.field import LabelField, label_field
 from keras_stream.columns.labels.from_memory import in_order_of_names
 from keras_stream.columns.labels.options import LabelOptions
@@ -39,7 +40,7 @@ from keras_stream.media.audio.reader import AudioReader
 from keras_stream.media.image.like import reader_like
 from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.options import ImageOptions
-from keras_stream.parts import Role, Y
+from keras_stream.parts import Role, X, Y
 from keras_stream.storage.choice import with_archives
 from keras_stream.storage.listing import as_path
 
@@ -63,6 +64,7 @@ class Builder:
             column: vocabulary_of(column, store.codes[column], given)
             for column, given in selection.categorical.items()
         }
+        warn_of_ids({name: self.vocabularies[name] for name in plan.coded_for_stack}, len(store))
         if self._settled is not None:
             for column in self._settled.varying & store.forms.keys():
                 form = store.forms[column]  # A few lists may all have one length by chance.
@@ -95,7 +97,9 @@ class Builder:
             if isinstance(field, LabelField)
         }
         varying = {name for name, form in self._store.forms.items() if form.shape[:1] == (None,)}
-        return Settled(plan.tree, dict(plan.wants), plan.tokens, kinds, varying)
+        return Settled(
+            plan.tree, dict(plan.wants), plan.tokens, kinds, varying, imputed=plan.imputed
+        )
 
     def _field(self, path: TreePath, column: Any) -> Field:
         if isinstance(column, list):
@@ -137,7 +141,8 @@ class Builder:
             columns = in_order_of_names(columns, options.class_names)
         is_own_name = path[-1] not in self._plan.wants
         cast = self._selection.cast.get(path[-1]) if is_own_name else None
-        row = Stack(path, [self._in_row(path, column) for column in columns], cast)
+        fields = [self._in_row(path, column) for column in columns]
+        row = Stack(path, fields, STACKED if path == X else cast)
         return row if options is None or options.mode == "text" else self._label(path, row)
 
     def _in_row(self, path: TreePath, column: Name) -> Numbers:

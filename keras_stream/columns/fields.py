@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.categories import codes_of
-from keras_stream._util.dtypes import as_dtype, convert
+from keras_stream._util.dtypes import as_dtype, convert, is_float
 from keras_stream._util.trees import Array, Tree, TreePath, map_leaves
+from keras_stream.columns.imputing import NULL_CODE, NULL_NUMBER, NULL_TEXT
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.rows import Rows
 from keras_stream.columns.tables.cells import TEXT, ColumnType
 from keras_stream.errors import DataError, Fix
 from keras_stream.media.tokens.tokens import Tokens
-from keras_stream.parts import Part, Role, Vocabulary
+from keras_stream.parts import Part, Role, Vocabulary, X
 
 
 class Field:
@@ -100,6 +101,8 @@ class Codes(Numbers):
     ) -> None:
         super().__init__(path, column, form)
         self._table = np.array(codes_of(stored, vocabulary), np.int32)
+        if NULL_TEXT in stored:
+            self._table[stored.index(NULL_TEXT)] = NULL_CODE
         self.parts[path] = self.parts[path]._replace(
             codes=(Vocabulary(str(column), tuple(vocabulary)),), usual_pad_value=len(vocabulary)
         )
@@ -115,7 +118,8 @@ class Stack(Numbers):
     """Several columns as one row, in a type that holds all of them."""
 
     def __init__(self, path: TreePath, fields: Sequence[Numbers], cast: str | None) -> None:
-        self.column, self._fields, self._may_round = str(path[-1]), fields, bool(cast)
+        self.column = "x" if path == X else str(path[-1])
+        self._fields, self._may_round = fields, bool(cast)
         widths = (math.prod(size or 0 for size in field.shape) for field in fields)
         bounds = [0, *itertools.accumulate(widths)]
         self._places = [range(start, stop) for start, stop in itertools.pairwise(bounds)]
@@ -137,6 +141,20 @@ class Stack(Numbers):
     def columns(self) -> list[Name]:
         return self._columns
 
+    @property
+    def members(self) -> list[tuple[Numbers, range]]:
+        """The field of each column, with its places in the row."""
+        return list(zip(self._fields, self._places, strict=True))
+
+    @property
+    def names(self) -> list[Name]:
+        """The column at each place. The items of a list are numbered, as in `"pixels[0]"`."""
+        return [
+            f"{field.column}[{item}]" if field.shape else field.column
+            for field, places in self.members
+            for item in range(len(places))
+        ]
+
     def values(self, rows: Rows) -> Array:
         if self._are_plain and (row := rows.side_by_side(self._columns, self.dtype)) is not None:
             return row
@@ -150,6 +168,8 @@ class Stack(Numbers):
 
     def _converted(self, field: Numbers, values: Array) -> Array:
         try:
+            if isinstance(field, Codes) and is_float(self.dtype):
+                values = np.where(values == NULL_CODE, NULL_NUMBER, values)
             return convert(values, self.dtype, self._may_round)
         except DataError as error:
             raise DataError(

@@ -1,11 +1,14 @@
 """Finds the columns of a selection in some data, and decides how each is stored."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from keras_stream._util.checks import is_integer, some_of
 from keras_stream._util.dtypes import STRING
 from keras_stream._util.trees import Tree, leaves, leaves_with_paths, map_leaves
 from keras_stream.columns.defaults import as_plain, default_cell, needs_floats
+from keras_stream.columns.imputing import NULL_NUMBER, NULL_TEXT, strategy_for
+from keras_stream.columns.inputs import STACKED, check_excluded, check_stackable, without
 from keras_stream.columns.labels.options import LabelOptions
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.rows import Columns, Store
@@ -33,9 +36,14 @@ class Plan:
     """`(x, y, sample_weight)` with a column, or a list of columns to stack, for each part."""
     wants: dict[Name, ColumnRequest]
     tokens: dict[Name, Tokens]
+    imputed: dict[Name, str]
+    """The strategy for each column whose nulls are stored as marks, for `impute` to fill."""
 
     def __init__(self, columns: Columns, selection: Selection) -> None:
         self.columns, self.selection = columns, selection
+        self.coded_for_stack: list[Name] = []
+        """The columns of text that are categories only because they are stacked."""
+        self._marks: dict[Name, Any] = {}
         if selection.settled is None:
             self._find()
         else:
@@ -85,9 +93,13 @@ class Plan:
             x = {str(column): column for column in inputs}
         if selection.lengths and not isinstance(x, dict):
             x = {str(x): x}
-        self._use((x, y, weight))
+        self._use((columns_in(x) if selection.stack else x, y, weight))
+        seen: list[Name] = []
         for _ in range(_DEEPEST):
-            forms = self._find_forms(columns_in(self.tree))
+            if selection.exclude:
+                seen += columns_in(self.tree)
+                self._use((without(self.tree[0], selection.exclude), *self.tree[1:]))
+            forms = self._find_forms(columns_in(self.tree), is_first_look=True)
             if all(form.kind != RECORDS for form in forms.values()):
                 break
             self._use(_with_fields(self.tree, forms))
@@ -95,12 +107,47 @@ class Plan:
             raise ArgumentError(
                 f"{self.columns.name} has records within records past a depth of {_DEEPEST}."
             )
+        if selection.exclude:
+            check_excluded(selection.exclude, [*self.columns.inputs_beside(()), *seen])
+        if selection.stack:
+            self._code_stacked_texts(forms)
         self._check_unused(forms)
         inputs, labels = (self._texts_in(self.tree[side], forms) for side in (0, 1))
         self.tokens = selection.text.by_name(inputs, labels)
+        self.imputed = {}
+        if selection.impute is not None:
+            self._choose_imputed(forms)
+            forms = self._find_forms(list(forms))
         self.wants = {column: self._want(column, form) for column, form in forms.items()}
 
-    def _find_forms(self, columns: list[Name]) -> dict[Name, ColumnType]:
+    def _code_stacked_texts(self, forms: dict[Name, ColumnType]) -> None:
+        selection = self.selection
+        check_stackable(self.tree[0], forms, selection.cast)
+        for column in self.tree[0]:
+            if forms[column].kind == TEXT and column not in selection.categorical:
+                selection.categorical[column] = None
+                self.coded_for_stack.append(column)
+
+    def _choose_imputed(self, forms: dict[Name, ColumnType]) -> None:
+        selection = self.selection
+        taken = {*self._targets, *self.tokens, *selection.named_defaults}
+        inputs = [column for column in columns_in(self.tree[0]) if column not in taken]
+        named = selection.impute if isinstance(selection.impute, Mapping) else ()
+        if others := set(named).difference(inputs):
+            raise ArgumentError(
+                f"`impute` names {some_of(sorted(others, key=str))}, but fills only inputs that "
+                f"are no labels, weights or tokens: {some_of(inputs, limit=50)}."
+            )
+        for column in inputs:
+            form, is_coded = forms[column], column in selection.categorical
+            cast = selection.cast.get(column)
+            if strategy := strategy_for(column, form, selection.impute, cast, is_coded):
+                self.imputed[column] = strategy
+                self._marks[column] = NULL_TEXT if form.kind == TEXT else NULL_NUMBER
+
+    def _find_forms(
+        self, columns: list[Name], is_first_look: bool = False
+    ) -> dict[Name, ColumnType]:
         hints = {
             column: ColumnRequest(
                 None, self._cast(column), self._named(column), is_one_label=self._is_one(column)
@@ -110,6 +157,10 @@ class Plan:
         for_all = {}
         if self._for_all is not None:  # It never stands in for a label or a weight.
             for_all = {column: self._for_all for column in columns if column not in self._targets}
+        elif is_first_look and (impute := self.selection.impute) is not None:
+            named = impute if isinstance(impute, Mapping) else columns
+            for_all = dict.fromkeys((set(named) & set(columns)) - self._targets, NULL_NUMBER)
+            for_all = {name: mark for name, mark in for_all.items() if self._named(name) is None}
         as_text = {
             column: hint._replace(cast=STRING)
             for column, hint in hints.items()
@@ -134,7 +185,7 @@ class Plan:
 
     def _named(self, column: Name) -> Any:
         """The default that is meant for this very column."""
-        default = as_plain(self.selection.named_defaults.get(column))
+        default = as_plain(self._marks.get(column, self.selection.named_defaults.get(column)))
         if default is None and column in self._labels and self._labels[column].allows_empty_cells:
             return []
         return default
@@ -175,13 +226,24 @@ class Plan:
             cast = STRING
         elif form.kind != (TEXT if cast == STRING else NUMBERS):
             cast = None  # Images are cast once they are decoded.
-        if not cast and self._is_widened(form, self._named(column)):
+        if not cast and self._becomes_float32(column, form):
+            cast = STACKED
+            if self._is_widened(form, NULL_NUMBER) and form.dtype != "bool":
+                form = form._replace(dtype=_FLOAT64)  # Later cells may have fractions.
+        elif not cast and self._is_widened(form, self._named(column)):
             form = form._replace(dtype=_FLOAT64)
         is_class = form.kind == TEXT and column in self._labels and column not in self.tokens
         default = self._default(column, form._replace(dtype=cast or form.dtype))
-        is_coded = is_class or column in selection.categorical
+        is_coded = is_class or column in selection.categorical or default == NULL_TEXT
         is_one_label = is_class and self._is_one(column)
         return ColumnRequest(form, cast, default, is_coded, is_one_label=is_one_label)
+
+    def _becomes_float32(self, column: Name, form: ColumnType) -> bool:
+        """True for stacked numbers, and for imputed ones that have no room for a mark."""
+        if form.kind != NUMBERS or column in self._targets or column in self.selection.categorical:
+            return False
+        is_choice = form.dtype == "bool" or bool(form.class_names)
+        return self.selection.stack or (is_choice and column in self.imputed)
 
     def _is_widened(self, form: ColumnType, default: Any) -> bool:
         is_plain = form.kind == NUMBERS and not (form.unit or form.class_names)
@@ -230,7 +292,10 @@ class Plan:
         """Read the data like further rows of the first, but for how it spells its labels."""
         self._use(settled.tree)
         self.tokens, self.wants = settled.tokens, dict(settled.wants)
-        self.columns.check(self.wants)
+        self.imputed = settled.imputed
+        # `impute` must not make up a whole column that the data lacks.
+        needed = {column: self.wants[column]._replace(default=None) for column in self.imputed}
+        self.columns.check(self.wants | needed)
         labels = [
             column
             for path, column in leaves_with_paths(self.tree[1], Y)

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.checks import check_flag, check_kind, is_integer
+from keras_stream._util.checks import check_flag, check_kind, is_integer, some_of
 from keras_stream._util.dtypes import dtype_name
 from keras_stream._util.trees import Tree, TreePath, leaves
+from keras_stream.columns.imputing import checked_impute
 from keras_stream.columns.labels.kind import LabelKind
 from keras_stream.columns.labels.options import LabelOptions, options_by_output
 from keras_stream.columns.listed.table import Name
@@ -63,6 +64,8 @@ class Settled:
     """The columns of lists that differ in length."""
     readers: dict[Name, Any] = dataclasses.field(default_factory=dict)
     """For each column of images or audio, the reader to follow."""
+    imputed: dict[Name, str] = dataclasses.field(default_factory=dict)
+    """The strategy for each column whose nulls `impute` fills."""
 
 
 @dataclasses.dataclass
@@ -83,6 +86,9 @@ class Selection:
     directory: Any = None
     text: TextOptions = dataclasses.field(default_factory=TextOptions)
     pad_value: Any = None
+    stack: bool = False
+    exclude: Any = ()
+    impute: Any = None
     is_probing: bool = False
     """Whether clips are only looked at, so that they need not agree in rate and channels."""
     settled: Settled | None = dataclasses.field(default=None, init=False)
@@ -102,6 +108,17 @@ class Selection:
             check_kind("default", self.default, one_value, "a value or a dict")
         self.masks = self._by_column("masks", self.masks)
         self.categorical = self._by_column("categorical", self.categorical)
+        self.exclude = self._by_column("exclude", self.exclude)
+        if isinstance(checked_impute(self.impute), Mapping):
+            self.impute = self._by_column("impute", self.impute)
+            if both := [column for column in self.impute if column in self.named_defaults]:
+                raise ArgumentError(f"`impute` and `default` both name {some_of(both)}. Drop one.")
+        check_flag("stack", self.stack)
+        if self.stack and (self.lengths or isinstance(self.x, Mapping)):
+            raise ArgumentError(
+                "`stack=True` makes `x` one matrix, so it goes with neither `lengths=True` nor a "
+                "dict as `x`. In a dict, each list of columns is stacked without it."
+            )
         self._label_options = options_by_output(
             self.label_mode,
             self.class_names,

@@ -20,9 +20,10 @@ from keras_stream._util.trees import (
     map_with_paths,
     pad_and_stack,
 )
-from keras_stream.columns import row_labels
+from keras_stream.columns import imputing, row_labels
 from keras_stream.columns.building import Builder
 from keras_stream.columns.fields import Batched, Field, Numbers, Texts, TokenIds
+from keras_stream.columns.filling import Filling
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.media_fields import Audio, DecodedField, Images, Media
 from keras_stream.columns.plan import Plan
@@ -30,6 +31,7 @@ from keras_stream.columns.rows import Ragged, Rows
 from keras_stream.columns.tables.cells import TEXT
 from keras_stream.columns.whole_column import coded_column
 from keras_stream.errors import BAD_FILE, ArgumentError, DataError
+from keras_stream.fitted import Fitted, TrainingRows, own_or_whole
 from keras_stream.media.image.following import RESIZE_LATER, Follower, follower_of
 from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.overlay import Overlay
@@ -50,6 +52,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
     """
 
     pads = True
+    _filling: Filling | None = None
     _follower: Follower | None = None
     _leading: Sequence[Images] = ()
     """The images whose resizing the declared coordinates follow."""
@@ -71,7 +74,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
         self.tree, self._all_columns = plan.tree, plan.columns
         selection = plan.selection
         self._pad_option, self._has_lengths = selection.pad_value, selection.lengths
-        self._default = selection.default
+        self._default, self._imputed = selection.default, plan.imputed
         y = built.fields[1]
         names = {path[-1]: field.class_names for path, field in leaves_with_paths(y, Y)}
         if isinstance(y, dict):
@@ -185,7 +188,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
                 "the coordinates lie.",
                 RESIZE_LATER,
             )
-        sample = self._follower.followed(self.assemble(index, loaded), sizes[0] if sizes else None)
+        sample = self._follower.followed(self._as_sample(loaded), sizes[0] if sizes else None)
         return tuple(part for part in sample if part is not None)
 
     def raw(self, index: int) -> Sample:
@@ -197,6 +200,15 @@ class RowSource(LoadsBatches, DecodesJpegs):
         return self.assemble(index, self._with_lengths(map_leaves(value, self._present), len))
 
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
+        if not self._imputed:
+            return self._as_sample(loaded)
+        if self._filling is None:
+            self._filling = Filling(self.fields[0], own_or_whole(self).values)
+        x, y, weight = self._as_sample(loaded)
+        # A batch is a copy, but the cache may still have to store a single sample.
+        return self._filling(x, in_place=isinstance(index, np.ndarray)), y, weight
+
+    def _as_sample(self, loaded: Tree) -> Sample:
         _, y, weight = self.fields
         return loaded[0], None if y is None else loaded[1], None if weight is None else loaded[-1]
 
@@ -304,6 +316,20 @@ class RowSource(LoadsBatches, DecodesJpegs):
             own = values[path[-1]] if isinstance(values, dict) else values
             lengths[np.isin(indices, rows.indices)] = _lengths_of(own)
         return lengths
+
+    # Imputing.
+
+    def fitting(self) -> str:
+        return imputing.describe(self._imputed)
+
+    def fit(self, rows: TrainingRows) -> Mapping[str, Any]:
+        texts = [column for column in self._imputed if self.store.codes[column]]
+        return imputing.fit_values(self._imputed, texts, [(own.store, at) for own, at in rows])
+
+    def with_fitted(self, fitted: Fitted) -> Self:
+        source = super().with_fitted(fitted)
+        source._filling = None
+        return source
 
     # Decoding.
 

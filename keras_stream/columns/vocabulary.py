@@ -6,6 +6,7 @@ from typing import Any
 
 from keras_stream._util.categories import codes_of
 from keras_stream._util.checks import check_class_names, counted, some_of
+from keras_stream.columns.imputing import NULL_TEXT
 from keras_stream.columns.labels.class_names import in_class_order
 from keras_stream.columns.listed.cells import as_id, plain_cells
 from keras_stream.columns.listed.table import Column, Name
@@ -14,7 +15,7 @@ from keras_stream.errors import ArgumentError, warn
 
 def vocabulary_of(column: Name, values: Iterable[str], given: Any) -> list[str]:
     """The `given` vocabulary of a column, or else its sorted values."""
-    found = set(values)
+    found = set(values) - {NULL_TEXT}
     try:
         known = check_class_names(given) or in_class_order(found)
     except ArgumentError:

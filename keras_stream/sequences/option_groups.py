@@ -242,6 +242,16 @@ COLUMN = OptionGroup(
     "Column options",
     Selection,
     {
+        "stack": (
+            "Make `x` one float32 matrix, in the order of `seq.columns`. Numbers are rounded to "
+            "float32, and text becomes codes, as with `categorical`."
+        ),
+        "exclude": "The columns to leave out of `x`, such as an id.",
+        "impute": (
+            'Fill the nulls of `x` with the `"mean"`, `"median"` or `"most_frequent"` value of the '
+            "training rows, or as a dict by column says. Categories get their most frequent "
+            "value. `split`, `folds` and `like` pass the values on, and `seq.imputed` has them."
+        ),
         "sample_weight": "A column of weights, or for several outputs a dict of such columns.",
         "default": (
             "The value for nulls, and for features that a record lacks: a dict by column, or one "

@@ -19,7 +19,7 @@ from keras_stream.sequences.option_groups import (
 from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.tables import RowSequence
 from keras_stream.sources.arguments import FileOptions
-from keras_stream.sources.keywords import ClassNames, LabelMode, LabelSeparator, Size
+from keras_stream.sources.keywords import ClassNames, Impute, LabelMode, LabelSeparator, Size
 from keras_stream.sources.records.opener import (
     MoreRecordKeywords,
     ShardOptions,
@@ -69,6 +69,9 @@ class TFRecordSequence(RowSequence):
         y: Any = None,
         features: Mapping[str, Any] | None = None,
         *,
+        stack: bool = False,
+        exclude: Sequence[str | int] | str = (),
+        impute: Impute = None,
         sample_weight: Any = None,
         default: Any = None,
         cast: Mapping[str, Any] | None = None,
@@ -99,6 +102,9 @@ class TFRecordSequence(RowSequence):
             x,
             y,
             features,
+            stack=stack,
+            exclude=exclude,
+            impute=impute,
             sample_weight=sample_weight,
             default=default,
             cast=cast,

@@ -31,7 +31,7 @@ from keras_stream.sources.splits import Splits, open_splits
 from keras_stream.sources.user.opener import open_source
 
 
-class _Fact:
+class Fact:
     """A property that gives way where a user's subclass has an attribute of its name."""
 
     def __init__(self, getter: Callable[[Any], Any]) -> None:
@@ -130,12 +130,12 @@ class StreamSequence(Views):
         LoaderDataset.__init__(self, opened.loader(find_hosts))
         self._ks_recipe = opened.recipe
 
-    @_Fact
+    @Fact
     def num_samples(self) -> int:
         """The number of samples, or this host's share of them. `len(seq)` counts batches."""
         return self._ks_loader.batches.share.size
 
-    @_Fact
+    @Fact
     def batch_size(self) -> int | None:
         """The number of samples in a full batch."""
         return self._ks_loader.options.batch_size
@@ -145,7 +145,7 @@ class StreamSequence(Views):
         """The number of worker processes or threads; 0 means the calling process reads."""
         return self._ks_loader.fetcher.workers.size
 
-    @_Fact
+    @Fact
     def class_names(self) -> Any:
         """The name of each class number, or `None`. For several outputs, a dict of such lists."""
         names = self._ks_loader.class_names
@@ -154,7 +154,7 @@ class StreamSequence(Views):
             return {output: list(own) for output, own in names.items()}
         return None if names is None else list(names)
 
-    @_Fact
+    @Fact
     def labels(self) -> Any:
         """The label of each sample, in the order of `ordered()`. Classes are given as numbers.
 
@@ -163,7 +163,7 @@ class StreamSequence(Views):
         indices = as_array(self._ks_loader.batches.share.samples)
         return map_leaves(lambda labels: labels[indices], self._ks_loader.labels())
 
-    @_Fact
+    @Fact
     def file_paths(self) -> list[str] | None:
         """The file of each sample, in the order of `ordered()`. The list is built on each use."""
         source, samples = self._ks_loader.source, self._ks_loader.batches.share.samples
@@ -174,12 +174,12 @@ class StreamSequence(Views):
         """The samples left out so far by `on_error="skip"`, each with `key` and `reason`."""
         return self._ks_loader.fetcher.reports.skipped(self._ks_loader.samples)
 
-    @_Fact
+    @Fact
     def training(self) -> bool:
         """False in validation and `ordered()` views, and while a model is scored or predicts."""
         return self._ks_loader.random and not self._ks_loader.keeps_one_draw
 
-    @_Fact
+    @Fact
     def decode_options(self) -> dict[str, Any] | None:
         """What makes `load_image`, `load_audio` or `load_video` decode as this does, for JSON."""
         sources = (own.source for own in self._ks_loader.pipeline.all() if not own.sides)

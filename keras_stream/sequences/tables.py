@@ -5,7 +5,8 @@ from typing import Any, Self, Unpack
 
 from keras_stream.bridge.caller import keras_caller
 from keras_stream.columns.dates.patterns import DateFormat
-from keras_stream.columns.selection import Selection
+from keras_stream.columns.fields import Stack
+from keras_stream.columns.selection import Selection, columns_in
 from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.sequences.option_groups import (
     AUDIO,
@@ -16,8 +17,15 @@ from keras_stream.sequences.option_groups import (
     TEXT,
 )
 from keras_stream.sequences.signatures import shows_options
-from keras_stream.sequences.stream import StreamSequence
-from keras_stream.sources.keywords import ClassNames, Folder, LabelMode, LabelSeparator, Size
+from keras_stream.sequences.stream import Fact, StreamSequence
+from keras_stream.sources.keywords import (
+    ClassNames,
+    Folder,
+    Impute,
+    LabelMode,
+    LabelSeparator,
+    Size,
+)
 from keras_stream.sources.tables import (
     MoreRowKeywords,
     find_table_splits,
@@ -38,6 +46,19 @@ class RowSequence(StreamSequence):
                 `sample_weight`, or have no value in them.
         """
         return self._like(data)
+
+    @Fact
+    def columns(self) -> list[Any]:
+        """The columns of `x` in order. With `stack=True`, the name of each place in a row."""
+        source: Any = self._ks_loader.source
+        x = source.fields[0]
+        return x.names if isinstance(x, Stack) else columns_in(source.tree[0])
+
+    @Fact
+    def imputed(self) -> dict[str, Any]:
+        """The value that `impute` gives the nulls of each column in this view, fit for JSON."""
+        fitted = self._ks_loader.source.fitted
+        return dict(fitted.values) if fitted else {}
 
     @property
     def vocabularies(self) -> dict[Any, list[str]]:
@@ -87,6 +108,9 @@ class TableSequence(RowSequence):
         encoding: str | None = None,
         decimal: str | None = None,
         na_values: Sequence[str] | None = None,
+        stack: bool = False,
+        exclude: Sequence[str | int] | str = (),
+        impute: Impute = None,
         sample_weight: Any = None,
         default: Any = None,
         cast: Mapping[Any, Any] | None = None,
@@ -117,6 +141,9 @@ class TableSequence(RowSequence):
             encoding=encoding,
             decimal=decimal,
             na_values=na_values,
+            stack=stack,
+            exclude=exclude,
+            impute=impute,
             sample_weight=sample_weight,
             default=default,
             cast=cast,
@@ -177,6 +204,9 @@ class WebDatasetSequence(RowSequence):
         x: Any = None,
         y: Any = None,
         *,
+        stack: bool = False,
+        exclude: Sequence[str | int] | str = (),
+        impute: Impute = None,
         sample_weight: Any = None,
         default: Any = None,
         cast: Mapping[Any, Any] | None = None,
@@ -203,6 +233,9 @@ class WebDatasetSequence(RowSequence):
             files,
             x,
             y,
+            stack=stack,
+            exclude=exclude,
+            impute=impute,
             sample_weight=sample_weight,
             default=default,
             cast=cast,

@@ -12,6 +12,7 @@ from keras_stream.loader.parent.options import Augment, Cache, OnError, Transfor
 
 Folder = str | os.PathLike[str]
 Size = tuple[int, int] | int | None
+Impute = str | Mapping[Any, str] | None
 # For several outputs, each of these may be a dict by output.
 LabelMode = str | Mapping[str, str | None]
 ClassNames = Sequence[str] | Mapping[str, Any] | None
@@ -95,6 +96,9 @@ class ListKeywords(LabelKeywords, total=False):
 class ColumnKeywords(TypedDict, total=False):
     """The column options."""
 
+    stack: bool
+    exclude: Sequence[str | int] | str
+    impute: Impute
     sample_weight: Any
     default: Any
     cast: Mapping[Any, Any] | None

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from keras_stream.fitted import Fitted, Learned
+from keras_stream.fitted import own_or_whole
 from keras_stream.loader.parent.loader import FindHosts, Loader, named_hosts
 from keras_stream.loader.parent.options import Options
 from keras_stream.loader.worker.declaring import part_names
@@ -72,5 +72,4 @@ class Opened(Generic[_Recipe]):
         """Its source, with what the `original` has learned from its training rows."""
         if not original.fitting():
             return self.source
-        fitted = original.fitted or Fitted(Learned([(original, range(len(original)))]))
-        return self.source.with_fitted(fitted.passed_on())
+        return self.source.with_fitted(own_or_whole(original).passed_on())

@@ -54,7 +54,7 @@ class RowRecipe:
             self.storage_options,
             named=named,
             date_format=self.date_format,
-            skip_empty_rows=self.selection.default is None,
+            skip_empty_rows=self.selection.default is None and self.selection.impute is None,
             **self.csv,
         )
 
@@ -114,7 +114,7 @@ def _open_rows(
     date_format = chosen.pop("date_format", None)
     selection = Selection(x, y, **chosen, text=text, pad_value=checked.pad_value)
     recipe = RowRecipe(selection, files.storage_options, csv, date_format)
-    table = recipe.open_rows(data, columns_in(selection.tree))
+    table = recipe.open_rows(data, [*columns_in(selection.tree), *selection.exclude])
     verbose = bool(files.verbose)
     source = TableSource(table, selection, decoding, checked.skips, verbose, files.storage_options)
     return Opened(source, checked, recipe)

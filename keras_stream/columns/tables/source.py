@@ -135,6 +135,7 @@ class TableSource(RowSource):
             "content": self.values_digest(0) if store.is_in_memory else content,
             "columns": self.tree,
             "filling": {name: [want.cast, want.default] for name, want in self._wants.items()},
+            **({"impute": self.fitting()} if self.fitting() else {}),
             "vocabularies": self.vocabularies,
             "labels": [self.values_digest(1), self.values_digest(2)],
             "label tokens": self._some_label_tokens(),

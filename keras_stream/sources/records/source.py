@@ -59,6 +59,7 @@ class RecordSource(RowSource):
             "files": files_signature(storage, paths),
             "features": self._stored_names(),
             "labels": content_signature(storage, paths) if has_labels else None,
+            **({"impute": self.fitting()} if self.fitting() else {}),
             "class_names": self.class_names,
             VERSION_1: {"paths": paths},
         }
