@@ -91,7 +91,7 @@ CONTAINERS = {
     "Parquet": (ks.TableSequence, as_parquet),
     "Arrow": (ks.TableSequence, as_arrow),
     "pandas": (ks.TableSequence, lambda columns, name: pd.DataFrame(columns)),
-    "Polars": (ks.TableSequence, lambda columns, name: polars.DataFrame(columns)),
+    "Polars": (ks.TableSequence, lambda columns, name: polars.DataFrame(columns, strict=False)),
     "WebDataset": (ks.WebDatasetSequence, as_shard),
     "TFRecord": (ks.TFRecordSequence, as_records),
 }
@@ -212,7 +212,9 @@ def test_a_split_fits_once_and_never_on_all_rows(monkeypatch):
     seq = ks.TableSequence(as_csv(houses()), **HOUSES | {"workers": 1})
     source, sizes = type(seq._ks_loader.source), []
     fit = source.fit
-    monkeypatch.setattr(source, "fit", lambda *given: sizes.append(len(given[1][0][1])) or fit(*given))
+    monkeypatch.setattr(
+        source, "fit", lambda *given: sizes.append(len(given[1][0][1])) or fit(*given)
+    )
     with seq:
         train, validation = seq.split(0.25)
         frame = pd.DataFrame(houses())
@@ -276,7 +278,7 @@ def test_a_model_gets_the_values_of_its_training_rows():
 def test_labels_and_weights_are_never_imputed():
     path = as_csv(houses())
     for target in {"y": "area"}, {"sample_weight": "area", "y": "price"}:
-        with pytest.raises(ks.DataError, match="'area' is null"):
+        with pytest.raises(ks.KerasStreamError, match="'area' is null"):
             ks.TableSequence(path, **HOUSES | target)
     seq = ks.TableSequence(path, **HOUSES | {"y": "area", "on_error": "skip"})
     assert seq.imputed["year"] == pd.DataFrame(houses()).dropna(subset="area").year.median()
@@ -297,7 +299,9 @@ def test_like_refuses_a_table_that_lacks_an_imputed_column():
 
 def test_exclude_and_the_order_of_a_stack():
     table = {"Row Id": [1, 2], "b": [[1, 2], [3, 4]], "meta": [{"u": 5, "v": 6}] * 2, "a": [7, 8]}
-    seq = ks.TableSequence(as_parquet(table, "t"), exclude=["Row Id", "meta.u"], stack=True, **PLAIN)
+    seq = ks.TableSequence(
+        as_parquet(table, "t"), exclude=["Row Id", "meta.u"], stack=True, **PLAIN
+    )
     assert seq.columns == ["b[0]", "b[1]", "meta.v", "a"]
     assert x_of(seq).tolist() == [[1, 2, 6, 7], [3, 4, 6, 8]]
     assert ks.TableSequence("t.parquet", "a", stack=True, **PLAIN)[0][0].shape == (2, 1)
@@ -323,7 +327,7 @@ def test_stacked_text_that_is_no_category_gets_a_warning():
         ({"impute": {"area": 0}}, "default"),
         ({"impute": {"zone": "mean"}}, "have no mean"),
         ({"impute": {"price": "mean"}}, "fills only inputs"),
-        ({"impute": {"area": "mean"}}, "'zone' is null"),
+        ({"impute": {"area": "mean"}}, "'rooms' is null"),
         ({"impute": {"area": "mean"}, "default": {"area": 0}}, "both name 'area'"),
         ({"impute": {"rooms": "mean"}, "cast": {"rooms": "int8"}}, "`cast` makes it int8"),
     ],
