@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from keras_stream.sequences.tables import TableSequence, WebDatasetSequence
     from keras_stream.sequences.text import TextFolderSequence, TokenSequence
     from keras_stream.sequences.video import VideoFolderSequence, VideoListSequence
+    from keras_stream.sequences.words import by_word
     from keras_stream.sequences.zipped import ZipSequence
 
 __version__ = "0.1.0"
@@ -70,6 +71,7 @@ __all__ = [
     "WindowSequence",
     "ZipSequence",
     "augment",
+    "by_word",
     "caches",
     "callbacks",
     "concat",
@@ -107,6 +109,7 @@ _HOMES = {
     "VideoListSequence": "sequences.video",
     "WindowSequence": "sequences.series",
     "ZipSequence": "sequences.zipped",
+    "by_word": "sequences.words",
     "concat": "sequences.joined",
     "load_audio": "media.loading",
     "load_image": "media.loading",

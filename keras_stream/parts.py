@@ -12,6 +12,7 @@ from keras_stream.errors import ArgumentError, DataError, Fix
 
 X: TreePath = (0,)
 Y: TreePath = (1,)
+WEIGHTS: TreePath = (2,)
 
 NO_CLASS = -1
 """What pads labels, in which 0 is a class."""
@@ -32,7 +33,7 @@ class Role(enum.Enum):
     TOKENS = "tokens"
     """Numbers of varying length."""
     PRESENCE = "presence"
-    """True for each token that is no padding."""
+    """True for each token that is no padding. As weights, 0 for each label that does not count."""
     SERIES = "series"
     """Numbers whose first axis is time."""
     BOX_CLASSES = "box classes"
@@ -83,7 +84,7 @@ class Part(NamedTuple):
     codes: tuple[Vocabulary, ...] = ()
     """Its vocabularies, if it holds categories. `concat` refuses parts that differ in them."""
     void: int | None = None
-    """In a mask of classes, the number of the pixels that belong to none."""
+    """Among the classes of pixels or tokens, the number of those that belong to none."""
     shrunk_to: tuple[int, int] | None = None
     """The size that images are shrunk to, if that is only a default."""
     pads_left: bool | None = None

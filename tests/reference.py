@@ -29,7 +29,7 @@ PARTS = {
     "Arrays and time series": "ArraySequence ArrayFilesSequence WindowSequence",
     "Tables": "TableSequence WebDatasetSequence",
     "TFRecord": "TFRecordSequence Feature write_tfrecords TFRecordWriter pack",
-    "Prediction": "predict load_image load_audio",
+    "Prediction": "predict by_word load_image load_audio",
     "Layers": "layers",
     "Augmentation": "augment",
     "Callbacks": "callbacks",

@@ -15,7 +15,7 @@ from keras_stream.errors import ArgumentError
 from keras_stream.loader.worker.padding import before_tail
 from keras_stream.loader.worker.pipeline import Pipeline
 from keras_stream.loader.worker.voids import with_void
-from keras_stream.parts import NO_CLASS, Part, Role, Y, pads_left
+from keras_stream.parts import NO_CLASS, WEIGHTS, Part, Role, Y, pads_left
 
 
 class LabelMasks:
@@ -46,6 +46,10 @@ class LabelMasks:
         labels = channels_last(labels, part)
         first = self._first_shapes.setdefault(path, labels.shape)
         masks = _of_voids(labels, part, target)
+        if parts.get(WEIGHTS, Part()).role is Role.PRESENCE:
+            weights = batch.get(WEIGHTS)
+            if isinstance(weights, np.ndarray) and weights.shape == labels.shape[:2]:
+                masks.append(weights != 0)
         is_padded = origin.loader.pipeline.pads or parts.get(path, Part()).pads
         if is_padded or any(declared.pads for declared in parts.values()):
             if varying := self._varying_axes(path, labels, origin, target):
@@ -141,7 +145,8 @@ def part_of(path: TreePath, labels: Array, pipeline: Pipeline) -> Part:
     A function may have made several labels of one mask, as for deep supervision. Each counts as it.
     """
     part, mask = pipeline.source.parts.get(path, Part()), pipeline.source.parts.get(Y, Part())
-    if path not in pipeline.source.parts and mask.void is not None and labels.ndim > 2:
+    has_positions = labels.ndim > (1 if mask.role is Role.TOKENS else 2)
+    if path not in pipeline.source.parts and mask.void is not None and has_positions:
         return mask
     return with_void(part, labels) if labels.ndim > 2 and pipeline.may_mark_voids else part
 

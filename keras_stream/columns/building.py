@@ -33,6 +33,13 @@ from keras_stream.columns.plan import Plan
 from keras_stream.columns.rows import Store
 from keras_stream.columns.selection import Settled
 from keras_stream.columns.tables.cells import AUDIO, BYTES, IMAGE, NUMBERS, TEXT
+from keras_stream.columns.token_fields import (
+    ByPiece,
+    PairIds,
+    WordIds,
+    is_for_each_word,
+    may_be_for_each_word,
+)
 from keras_stream.columns.vocabulary import vocabulary_of
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.media.audio.clips import AudioOptions
@@ -40,6 +47,7 @@ from keras_stream.media.audio.reader import AudioReader
 from keras_stream.media.image.like import reader_like
 from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.options import ImageOptions
+from keras_stream.media.tokens.tokens import PairTokens, WordTokens
 from keras_stream.parts import Role, X, Y
 from keras_stream.storage.choice import with_archives
 from keras_stream.storage.listing import as_path
@@ -70,6 +78,7 @@ class Builder:
                 form = store.forms[column]  # A few lists may all have one length by chance.
                 if form.shape:
                     store.forms[column] = form._replace(shape=(None, *form.shape[1:]))
+        self._words: list[WordIds] = []
         self.fields = map_with_paths(self._field, plan.tree)
         if self._settled is None:
             self._check_unused()
@@ -91,11 +100,11 @@ class Builder:
 
     def _settle(self) -> Settled:
         plan = self._plan
-        kinds = {
-            path: field.kind
+        labels = {
+            path: field.listed if isinstance(field, ByPiece) else field
             for path, field in leaves_with_paths(self.fields[_LABELS], Y)
-            if isinstance(field, LabelField)
         }
+        kinds = {path: it.kind for path, it in labels.items() if isinstance(it, LabelField)}
         varying = {name for name, form in self._store.forms.items() if form.shape[:1] == (None,)}
         return Settled(
             plan.tree, dict(plan.wants), plan.tokens, kinds, varying, imputed=plan.imputed
@@ -103,8 +112,11 @@ class Builder:
 
     def _field(self, path: TreePath, column: Any) -> Field:
         if isinstance(column, list):
-            return self._row(path, column)
+            is_pair = not path[0] and tuple(column) in self._plan.tokens
+            return self._tokens(path, column) if is_pair else self._row(path, column)
         field = self._of_column(path, column)
+        if self._words and is_for_each_word(path, field):
+            return ByPiece(path, field, self._words, self._selection.pad_value)
         declared = self._store.declared(column)
         if (part := field.parts.get(path)) is None:
             return field
@@ -125,13 +137,24 @@ class Builder:
         if form.kind == BYTES:
             return self._of_bytes(path, column)
         if column in plan.tokens:
-            tokens = plan.tokens[column].placed(path, str(column), self._selection.pad_value)
-            return TokenIds(Texts(path, column, form), tokens)
+            return self._tokens(path, [column])
         is_label = path[0] == _LABELS and self._selection.label_options(path).mode != "text"
         if form.kind == TEXT and not is_label:
             return Texts(path, column, form, store.codes[column])
         numbers = StoredNumbers(path, column, stored)
         return self._label(path, numbers) if is_label else numbers
+
+    def _tokens(self, path: TreePath, columns: list[Name]) -> TokenIds:
+        """The field for one text, one list of words or a pair."""
+        texts = [Texts(path, column, self._plan.form(column)) for column in columns]
+        tokens = self._plan.tokens[tuple(columns) if columns[1:] else columns[0]]
+        tokens = tokens.placed(path, str(columns[0]), self._selection.pad_value)
+        if isinstance(tokens, PairTokens):
+            return PairIds(texts, tokens)
+        if isinstance(tokens, WordTokens):
+            self._words.append(WordIds(texts[0], tokens))
+            return self._words[-1]
+        return TokenIds(texts[0], tokens)
 
     # Numbers.
 
@@ -179,6 +202,9 @@ class Builder:
     def _label(self, path: TreePath, stored: Numbers) -> Field:
         store, cast = self._store, self._selection.cast
         options = self._selection.label_options(path)
+        shapes = [store.forms[words.column].shape for words in self._words]
+        if options.mode in ("auto", "int") and may_be_for_each_word(stored, shapes):
+            options = options._replace(mode="sequence")
         like = self._settled.label_kinds.get(path) if self._settled else None
         is_row = isinstance(stored, Stack)
         keeps_type = cast.get(stored.column, STRING) != STRING or all(

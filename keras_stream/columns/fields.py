@@ -204,6 +204,13 @@ class Texts(Batched):
         return lists or self.values(rows)
 
 
+def by_part(made: list[Tree]) -> Tree:
+    """What was made of each row as a list, or where each is a dict, as a dict of lists."""
+    if isinstance(made[0], dict):
+        return {name: [row[name] for row in made] for name in made[0]}
+    return made
+
+
 class TokenIds(Batched):
     """Text, through a tokenizer."""
 
@@ -212,10 +219,7 @@ class TokenIds(Batched):
         self.parts = tokens.parts
 
     def values(self, rows: Rows) -> Tree:
-        made = list(map(self.tokens, self._texts.values(rows).ravel()))
-        if isinstance(made[0], dict):
-            return {name: [row[name] for row in made] for name in made[0]}
-        return made
+        return by_part(list(map(self.tokens, self._texts.values(rows).ravel())))
 
     def first(self, rows: Rows) -> Tree:
         return map_leaves(lambda made: made[0], self.values(rows))

@@ -64,7 +64,6 @@ def selection_like(selection: Selection, source: RowSource, other: Columns) -> S
         settled,
         tree=(x, y, weight),
         wants=wants,
-        tokens={column: tokens for column, tokens in settled.tokens.items() if column in wants},
         readers={
             field.column: field.reader
             for field in leaves(source.fields)

@@ -21,6 +21,7 @@ from keras_stream.columns.tables.cells import (
     ColumnRequest,
     ColumnType,
 )
+from keras_stream.columns.texts import find_tokens, with_pairs
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.media.tokens.tokens import Tokens
 from keras_stream.parts import Y
@@ -35,7 +36,8 @@ class Plan:
     tree: Tree
     """`(x, y, sample_weight)` with a column, or a list of columns to stack, for each part."""
     wants: dict[Name, ColumnRequest]
-    tokens: dict[Name, Tokens]
+    tokens: dict[Any, Tokens]
+    """By column, or for a pair by the tuple of its columns."""
     imputed: dict[Name, str]
     """The strategy for each column whose nulls are stored as marks, for `impute` to fill."""
 
@@ -112,8 +114,8 @@ class Plan:
         if selection.stack:
             self._code_stacked_texts(forms)
         self._check_unused(forms)
-        inputs, labels = (self._texts_in(self.tree[side], forms) for side in (0, 1))
-        self.tokens = selection.text.by_name(inputs, labels)
+        self._use((with_pairs(self.tree[0], selection), *self.tree[1:]))
+        self.tokens = find_tokens(self.tree, forms, selection)
         self.imputed = {}
         if selection.impute is not None:
             self._choose_imputed(forms)
@@ -131,6 +133,7 @@ class Plan:
     def _choose_imputed(self, forms: dict[Name, ColumnType]) -> None:
         selection = self.selection
         taken = {*self._targets, *self.tokens, *selection.named_defaults}
+        taken.update(*selection.text.pairs)
         inputs = [column for column in columns_in(self.tree[0]) if column not in taken]
         named = selection.impute if isinstance(selection.impute, Mapping) else ()
         if others := set(named).difference(inputs):
@@ -189,17 +192,6 @@ class Plan:
         if default is None and column in self._labels and self._labels[column].allows_empty_cells:
             return []
         return default
-
-    def _texts_in(self, tree: Tree, forms: dict[Name, ColumnType]) -> list[Name]:
-        """The columns that a tokenizer could be for."""
-        return [
-            column
-            for column in leaves(tree)
-            if not isinstance(column, list)
-            and column not in self.selection.categorical
-            and forms[column].kind == TEXT
-            and forms[column].shape in ((), (1,))
-        ]
 
     def _check_unused(self, forms: dict[Name, ColumnType]) -> None:
         selection = self.selection

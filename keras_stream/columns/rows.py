@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -74,6 +75,11 @@ class Rows(abc.ABC):
     indices: Array
     are_final = False
     """True if its arrays may go into a batch without a copy."""
+
+    @functools.cached_property
+    def shared(self) -> dict[object, Any]:
+        """What one field has made of these rows, for other fields that need it too."""
+        return {}
 
     @abc.abstractmethod
     def numbers(self, column: Name) -> Any:

@@ -58,7 +58,7 @@ class Settled:
 
     tree: Tree
     wants: dict[Name, ColumnRequest]
-    tokens: dict[Name, Tokens]
+    tokens: dict[Any, Tokens]
     label_kinds: dict[TreePath, LabelKind]
     varying: set[Name]
     """The columns of lists that differ in length."""

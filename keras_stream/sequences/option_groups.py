@@ -225,7 +225,9 @@ TEXT = OptionGroup(
             "`TextVectorization` layer. It runs on the workers. Where a sample has several texts, "
             "it is for those in `x`, or else those in `y`; a dict from columns to tokenizers "
             "chooses otherwise. A Hugging Face tokenizer keeps its settings, such as its longest "
-            "length and the side that it pads."
+            "length and the side that it pads. In tables and records, a tuple of two columns in "
+            "that dict encodes them as a pair, with `segment_ids`, and a column of word lists is "
+            "tokenised with its labels on the first piece of each word."
         ),
         "sequence_length": (
             "Cut and pad each text to this many ids. By default a batch is padded to its longest. "

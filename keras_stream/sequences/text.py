@@ -123,7 +123,8 @@ class TokenSequence(StreamSequence):
         tokenizer: As for `TextFolderSequence`. The text is tokenised once, into the user's cache
             folder. Each file is one document.
         column: Read the text from this column of anything that `TableSequence` reads. Each row is
-            then one document.
+            then one document. Two names, such as `("prompt", "answer")`, pack whole examples into
+            windows, and give `(ids, next_ids, weights)` with weight 0 for prompts and padding.
         end_token: The id to put between documents, or False for none. By default it is the
             tokenizer's `eos_token_id`.
         encoding: That of text files, or of a CSV table.
@@ -146,7 +147,7 @@ class TokenSequence(StreamSequence):
         dtype: Any = None,
         tokenizer: Any = None,
         *,
-        column: str | None = None,
+        column: str | Sequence[str] | None = None,
         end_token: int | bool | None = None,
         encoding: str = ENCODING,
         storage_options: dict[str, Any] | None = None,

@@ -297,7 +297,7 @@ def test_a_long_text_is_cut_between_words_and_kept(tmp_path, monkeypatch):
     text = "one three\nfourteen a " * 40 + "seventy " * 40
     (tmp_path / "a.txt").write_text(text)
     monkeypatch.setattr(corpus, "_PIECE_CHARACTERS", 37)
-    monkeypatch.setattr(corpus, "_TASK_CHARACTERS", 100)
+    monkeypatch.setattr(corpus, "TASK_CHARACTERS", 100)
     with tokens(tmp_path / "a.txt", 1, None, lengths, workers=2) as seq:
         assert stream_of(seq) == lengths(text)
     monkeypatch.delattr(corpus, "_tasks")

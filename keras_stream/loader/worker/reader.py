@@ -25,7 +25,7 @@ from keras_stream.loader.worker.padding import recognised
 from keras_stream.loader.worker.pipeline import Batch, Pipeline
 from keras_stream.loader.worker.steps import Roles, Step, Surroundings, UserStep, surroundings
 from keras_stream.order.batches import BatchPlan
-from keras_stream.parts import Part, Y, pads_left
+from keras_stream.parts import Part, Role, Y, pads_left
 from keras_stream.roles import DeclaredParts
 from keras_stream.source import Allocate, ReadContext, Sample
 from keras_stream.workers.memory import WHOLE_TASK, Workspace
@@ -150,6 +150,9 @@ class Reader(abc.ABC):
         if self._source.fixed_shapes:
             return True
         for path, labels in leaves_with_paths(y, Y):
+            part = self._source.parts.get(path, _UNDECLARED)
+            if part.role is Role.TOKENS and part.void is not None:
+                continue  # They say themselves which of them count.
             if self.known_to_vary(path) and self.pads(path) and not labels.dtype.hasobject:
                 fill = self.pad_value(path, labels.dtype)
                 padding = recognised(labels, fill, self.pads_left(path))

@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_stream._util.dtypes import convert
 from keras_stream._util.trees import Array
-from keras_stream.errors import ArgumentError, ArgumentTypeError
+from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
 
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _STANDARDS = {
@@ -38,7 +38,8 @@ class Tokenizer:
 
     `limit` is the most ids to give. Without it the tokenizer's own longest length holds, unless it
     `never_cuts`. A Hugging Face tokenizer keeps its closing tokens at a cut, and one for
-    translation reads a text that `is_target` in its target language.
+    translation reads a text that `is_target` in its target language. Only one that is `for_pairs`
+    can encode two texts as one.
     """
 
     def __init__(
@@ -47,15 +48,23 @@ class Tokenizer:
         limit: int | None = None,
         never_cuts: bool = False,
         is_target: bool = False,
+        for_pairs: bool = False,
     ) -> None:
         self.pad_id: int | None = getattr(given, "pad_token_id", None)
         self.end_id: int | None = getattr(given, "eos_token_id", None)
         self.pads_left = getattr(given, "padding_side", None) == "left"
+        self.cuts_left = getattr(given, "truncation_side", None) == "left"
+        self.pad_segment: int = getattr(given, "pad_token_type_id", 0)
         self.needs_threads = False
         self.limit = limit
         self._least_length, self._length_multiple = 0, 1
-        self._encode: Callable[[str], Any] = given
+        self._encode: Callable[..., Any] = given
         kinds = _kinds(given)
+        if for_pairs and "keras.Layer" in kinds:
+            raise ArgumentError(
+                "A Keras layer cannot encode a pair of texts. Give `tokenizer` a Hugging Face "
+                "tokenizer or a function of two texts for the pair, or the layer for each column."
+            )
         if "keras.TextVectorization" in kinds:
             self._encode = _Vectorizer(given)
             if not limit and not never_cuts:
@@ -63,9 +72,9 @@ class Tokenizer:
         elif "transformers.PreTrainedTokenizerBase" in kinds:
             self._encode = _of_transformers(given, limit, never_cuts, is_target)
         elif "tokenizers.BaseTokenizer" in kinds:  # Such as BertWordPieceTokenizer.
-            self._take_backend(given._tokenizer, never_cuts)
+            self._take_backend(given._tokenizer, never_cuts, for_pairs)
         elif "tokenizers.Tokenizer" in kinds:
-            self._take_backend(given, never_cuts)
+            self._take_backend(given, never_cuts, for_pairs)
         elif "tokenizers.CompiledTokenizer" in kinds:
             raise ArgumentTypeError(
                 "A compiled tokenizer does not tell how it cuts and pads. As `tokenizer`, pass the "
@@ -79,7 +88,7 @@ class Tokenizer:
                 f"a TextVectorization layer. Received: tokenizer={given!r:.200}."
             )
 
-    def _take_backend(self, backend: Any, never_cuts: bool) -> None:
+    def _take_backend(self, backend: Any, never_cuts: bool, for_pairs: bool) -> None:
         """Follow a `tokenizers.Tokenizer`."""
         truncation, padding = backend.truncation, backend.padding
         own_limit = None if never_cuts else _setting(truncation, "max_length")
@@ -88,7 +97,9 @@ class Tokenizer:
             self.limit or own_limit,
             _setting(truncation, "direction") or "right",
             splits_special_tokens=getattr(backend, "encode_special_tokens", False),
+            strategy=_setting(truncation, "strategy") if for_pairs else None,
         )
+        self.pad_segment = _setting(padding, "pad_type_id") or 0
         self.pad_id = _setting(padding, "pad_id")
         self.pads_left = _setting(padding, "direction") == "left"
         self._least_length = _setting(padding, "length") or 0
@@ -104,6 +115,45 @@ class Tokenizer:
         if mask is None:
             return ids, np.ones(len(ids), bool)
         return ids, _as_array(mask)[: self.limit] != 0
+
+    def pair(self, first: str, second: str) -> tuple[Array, Array, Array]:
+        """The ids of two texts as one, the segment of each id, and which are no padding."""
+        encode = self._encode
+        if isinstance(encode, _Backend | _Transformers):
+            result = encode.pair(first, second)
+        else:
+            result = encode(first, second)
+        segments = _setting(result, "token_type_ids" if isinstance(result, Mapping) else "type_ids")
+        if segments is None:
+            raise ArgumentError(
+                'For a pair, `tokenizer` must return {"input_ids": ..., "token_type_ids": ...}. '
+                f"For {first[:60]!r} it returned {result!r:.200}."
+            )
+        if self.limit and len(segments) > self.limit:  # A cut at the end may lose the second text.
+            raise ArgumentError(
+                f"`tokenizer` gave {len(segments):,} ids for a pair, but `sequence_length` is "
+                f"{self.limit:,}. Raise that, or let a function of your own cut the pair."
+            )
+        ids, mask = self._ids(first, result), _setting(result, "attention_mask")
+        is_real = np.ones(len(ids), bool) if mask is None else _as_array(mask) != 0
+        return ids, self._ids(first, segments), is_real
+
+    @property
+    def takes_words(self) -> bool:
+        """True if `words` can be called."""
+        return isinstance(self._encode, _Backend)
+
+    def words(self, words: list[str]) -> tuple[Array, Array]:
+        """The ids of these words, and for each id the number of its word, or -1."""
+        assert isinstance(self._encode, _Backend)
+        result = self._encode.words(words)
+        owners = [-1 if word is None else word for word in result.word_ids[: self.limit]]
+        return self._ids("", result), np.array(owners, _INT32)
+
+    @property
+    def most_ids(self) -> int | None:
+        """`limit`, or else the longest length of a tokenizer that transformers runs."""
+        return self._encode.most_ids if isinstance(self._encode, _Transformers) else self.limit
 
     def padded_length(self, count: int) -> int:
         """The length to which the tokenizer's own settings pad this many ids."""
@@ -188,7 +238,7 @@ class _Transformers:
     ) -> None:
         self._tokenizer, self._limit = copy.deepcopy(tokenizer), limit
         self._is_target = is_target
-        cut = limit or own_limit
+        self.most_ids = cut = limit or own_limit
         self._options = {"padding": False, "truncation": bool(cut), "max_length": cut}
 
     def settings(self) -> dict[str, Any]:
@@ -202,6 +252,13 @@ class _Transformers:
                 return self._tokenizer(text_target=text, **self._options, verbose=False)
             return self._tokenizer(text, **self._options, verbose=False)
 
+    def pair(self, first: str, second: str) -> dict[str, Any]:
+        with _ONE_CALL_AT_A_TIME:  # Outside a batch, an empty second text would make no pair.
+            batch = self._tokenizer(
+                [first], [second], **self._options, return_token_type_ids=True, verbose=False
+            )
+        return {name: rows[0] for name, rows in batch.items()}
+
 
 class _Backend:
     """Calls a copy of a `tokenizers.Tokenizer`, which pads nothing and cuts as we ask."""
@@ -213,12 +270,14 @@ class _Backend:
         side: str,
         splits_special_tokens: bool,
         cuts_as_model: bool = False,
+        strategy: str | None = None,
     ) -> None:
         self._splits_special_tokens, self._cuts_as_model = splits_special_tokens, cuts_as_model
         self._options: dict[str, Any] = {}
+        cut = {"direction": side, "strategy": strategy} if strategy else {"direction": side}
         if not hasattr(tokenizer, "no_padding"):  # From version 1 on.
             library = importlib.import_module("tokenizers")
-            truncation = library.Truncation(limit, direction=side) if limit else None
+            truncation = library.Truncation(limit, **cut) if limit else None
             self._tokenizer = tokenizer.compile()
             self._options = {"padding": None, "truncation": truncation}
             return
@@ -231,7 +290,7 @@ class _Backend:
             ) from None
         self._tokenizer.no_padding()
         if limit:
-            self._tokenizer.enable_truncation(limit, direction=side)
+            self._tokenizer.enable_truncation(limit, **cut)
         else:
             self._tokenizer.no_truncation()
         self._restore_flag()
@@ -254,6 +313,15 @@ class _Backend:
 
     def __call__(self, text: str) -> Any:
         return self._tokenizer.encode(text, **self._options)
+
+    def pair(self, first: str, second: str) -> Any:
+        try:
+            return self._tokenizer.encode(first, second, **self._options)
+        except Exception as error:  # Such as when only one text may be cut, and that is too little.
+            raise DataError(f"`tokenizer` cannot encode the pair: {error}") from None
+
+    def words(self, words: list[str]) -> Any:
+        return self._tokenizer.encode(words, is_pretokenized=True, **self._options)
 
 
 class _Vectorizer:

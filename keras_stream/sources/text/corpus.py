@@ -1,11 +1,11 @@
 """Tokenises text once, into one file of ids in the user's cache folder."""
 
-import contextlib
 import dataclasses
+import functools
 import io
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from keras_stream.columns.tables.conform import conform
 from keras_stream.columns.tables.scan import check_columns
 from keras_stream.errors import ArgumentError, DataError, Fix, warn
 from keras_stream.formats.tables import format_by_name, open_table
+from keras_stream.media.tokens.bare import BareTokenizer
 from keras_stream.media.tokens.tokenizers import Tokenizer
 from keras_stream.sources.text.source import TEXT_FILES, check_text
 from keras_stream.sources.text.token_files import TokenFile, find_files
@@ -32,7 +33,7 @@ StreamMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 """Like `map`, on workers."""
 
 # A tokenizer may need a hundred times the memory of its text.
-_PIECE_CHARACTERS, _TASK_CHARACTERS = 1 << 21, 1 << 19
+_PIECE_CHARACTERS, TASK_CHARACTERS = 1 << 21, 1 << 19
 _LAST_BREAK = (re.compile(r"(?s).*\S\r?\n(?=\S)"), re.compile(r"(?s).*\S(?= \S)"))
 _PROBE_CHARACTERS, _PROBES = 20_000, 4
 _PACKED_TEXT = tuple(f".txt.{ending}" for ending in ("gz", "bz2", "xz", "zst", "zstd"))
@@ -47,19 +48,35 @@ class _Piece(NamedTuple):
     text: str
 
 
+class Prepared(NamedTuple):
+    """How a corpus is to be tokenised."""
+
+    tokenizer: BareTokenizer
+    end: int | bool | None
+    """The id that ends a document: False if there is to be none, and `None` if none is known."""
+    digest: object
+    """Of all that decides the ids, apart from the text."""
+
+
 class Corpus:
-    """Documents of text: one for each file, or for each row of a table's `column`."""
+    """Documents of text: one for each file, or for each row of a table that has these `columns`."""
 
     def __init__(
-        self, files: Any, column: str | None, encoding: str, storage_options: dict[str, Any] | None
+        self,
+        files: Any,
+        columns: Sequence[str],
+        encoding: str,
+        storage_options: dict[str, Any] | None,
     ) -> None:
-        self._column, self._encoding = column, check_encoding(encoding) or UTF8
+        self._columns, self._encoding = list(columns), check_encoding(encoding) or UTF8
         self._warnings: list[str] = []
-        if column is not None:
+        if columns:
             # The default leaves it to the table's reader, which takes no encoding for some formats.
             named = None if self._encoding == UTF8 else encoding
-            self._table = table = open_table(files, storage_options, named=[column], encoding=named)
-            check_columns(table, {column: ColumnRequest()})
+            self._table = table = open_table(
+                files, storage_options, named=self._columns, encoding=named
+            )
+            check_columns(table, dict.fromkeys(columns, ColumnRequest()))
             self.name, self._copies = table.name, table.copies
             return
         self._storage, self._paths = storage, paths = find_files(
@@ -77,43 +94,44 @@ class Corpus:
         self.name, self._copies = repr(paths[0]), DerivedFiles.of_group(version)
 
     def _pieces(self) -> Iterator[_Piece]:
-        if self._column is not None:
-            yield from self._rows(self._column)
+        if self._columns:
+            yield from (_Piece(True, text) for row in self.rows() for text in row if text)
             return
         for path in self._paths:
             yield from _of_file(self._storage, path, self._encoding)
 
-    def _rows(self, column: str) -> Iterator[_Piece]:
-        want = ColumnRequest(
-            ColumnType(TEXT), default=""
-        )  # A null is a document with nothing in it.
+    def rows(self) -> Iterator[tuple[str, ...]]:
+        """The texts of each row of the table. A null is a text with nothing in it."""
+        want = ColumnRequest(ColumnType(TEXT), default="")
         for part in self._table.parts:
-            for _, chunk in part.chunks({column: want}, self._warnings):
-                with part.naming(column):
-                    cells = conform(chunk[column], want)
-                    if cells.problems:
-                        raise DataError(next(iter(cells.problems.values())).text)
-                yield from (_Piece(True, text) for text in cells.values if text)
+            for _, chunk in part.chunks(dict.fromkeys(self._columns, want), self._warnings):
+                texts = []
+                for column in self._columns:
+                    with part.naming(column):
+                        cells = conform(chunk[column], want)
+                        if cells.problems:
+                            raise DataError(next(iter(cells.problems.values())).text)
+                    texts.append([text or "" for text in cells.values])
+                yield from zip(*texts, strict=True)
 
-    def tokenized(
-        self, given: Any, end_token: int | bool | None, run: StreamMap, verbose: bool
-    ) -> TokenFile:
-        """The ids of all documents. They are made now, unless an earlier run has kept them."""
+    def prepared(self, given: Any, end_token: int | bool | None) -> Prepared:
         tokenizer = Tokenizer(given, never_cuts=True)
         if end_token is not False and end_token is not None:
             check_integer("end_token", end_token, 0, "False")
         end = tokenizer.end_id if end_token is None else end_token
         # No digest of code is complete, so what it makes of some text counts too.
         probes = [text[:_PROBE_CHARACTERS] for _, text in itertools.islice(self._pieces(), _PROBES)]
-        what = digest_of(
-            (tokenizer, list(map(tokenizer, probes)), end, self._column, self._encoding)
+        digest = digest_of(
+            (tokenizer, list(map(tokenizer, probes)), end, self._columns, self._encoding)
         )
+        return Prepared(BareTokenizer(tokenizer, probes[0] if probes else ""), end, digest)
+
+    def stored(self, what: object, runs: Callable[[], Iterable[Array]], verbose: bool) -> TokenFile:
+        """These runs of int32 as one file. They are made now, unless an earlier run kept them."""
 
         def write(copy: Copy | io.BytesIO) -> None:
-            encode = _Encode(tokenizer, probes[0] if probes else "")
-            tasks = _tasks(self._pieces(), end, encode.opening, encode.closing)
             with progress_bar("Tokenising", "tokens", show=verbose) as bar:
-                for ids in (map if tokenizer.needs_threads else run)(encode, tasks):
+                for ids in runs():
                     copy.write(ids.data)
                     bar.update(len(ids))
 
@@ -125,6 +143,16 @@ class Corpus:
         for message in dict.fromkeys(self._warnings):
             warn(message)
         return TokenFile(self.name, extent, np.dtype(np.int32))
+
+    def tokenized(self, prepared: Prepared, run: StreamMap, verbose: bool) -> TokenFile:
+        """The ids of all documents."""
+        tokenizer, end, digest = prepared
+
+        def runs() -> Iterator[Array]:
+            tasks = _tasks(self._pieces(), end, tokenizer.opening, tokenizer.closing)
+            return run(functools.partial(_encoded, tokenizer), tasks)
+
+        return self.stored(digest, runs, verbose)
 
 
 def _of_file(storage: Storage, path: str, codec: str) -> Iterator[_Piece]:
@@ -169,7 +197,7 @@ def _tasks(
                 )
             task += closing if end is False else [*closing, end]
         task += [*opening, text] if begins else [text]
-        if (size := size + len(text)) >= _TASK_CHARACTERS:
+        if (size := size + len(text)) >= TASK_CHARACTERS:
             yield task
             task, size = [], 0
     task += closing
@@ -177,31 +205,7 @@ def _tasks(
         yield task
 
 
-class _Encode:
-    """Turns a task's texts and single ids into one array.
-
-    What a tokenizer puts around every text belongs around a document, and not around each of its
-    pieces. So it is taken off here, and comes as single ids.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, example: str) -> None:
-        self._tokenizer = tokenizer
-        self.opening: list[int] = []
-        self.closing: list[int] = []
-        ids, around = self._ids(example).tolist(), []
-        with contextlib.suppress(Exception):  # A function need not take an empty text.
-            around = self._ids("").tolist()
-        if len(ids) <= len(around):
-            return
-        for cut in range(len(around) + 1):
-            if ids[:cut] + ids[len(ids) - len(around) + cut :] == around:
-                self.opening, self.closing = around[:cut], around[cut:]
-
-    def _ids(self, text: str) -> Array:
-        ids, is_real = self._tokenizer.with_mask(text)
-        own: Array = ids[is_real][len(self.opening) : -len(self.closing) or None]
-        return own
-
-    def __call__(self, task: list[str | int]) -> Array:
-        parts = (self._ids(item) if isinstance(item, str) else [item] for item in task)
-        return np.concatenate(list(parts), dtype=np.int32)
+def _encoded(tokenizer: BareTokenizer, task: list[str | int]) -> Array:
+    """A task's texts and single ids as one array."""
+    parts = (tokenizer(item) if isinstance(item, str) else [item] for item in task)
+    return np.concatenate(list(parts), dtype=np.int32)

@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-from keras_stream._util.checks import check_integer, check_kind
-from keras_stream.errors import ArgumentError
+from keras_stream._util.checks import check_integer
+from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.formats.tables import search_tables
 from keras_stream.loader.parent.loader import FindHosts
 from keras_stream.loader.parent.options import Options
@@ -33,7 +33,8 @@ from keras_stream.sources.keywords import (
 )
 from keras_stream.sources.opened import Opened
 from keras_stream.sources.splits import Splits
-from keras_stream.sources.text.corpus import Corpus
+from keras_stream.sources.text.corpus import Corpus, StreamMap
+from keras_stream.sources.text.examples import ExampleSource, Packer
 from keras_stream.sources.text.source import TEXT_FILES, TextSource
 from keras_stream.sources.text.token_files import (
     TOKEN_FILES,
@@ -99,7 +100,7 @@ class TokenRecipe:
     sequence_length: int
     dtype: Any
     tokenizer: Any
-    column: str | None
+    columns: tuple[str, ...]
     end_token: int | bool | None
     encoding: str
     storage_options: dict[str, Any] | None
@@ -110,12 +111,19 @@ class TokenRecipe:
         files, is_sorted = in_shared_order(files, self.find_hosts(options).total > 1)
         if self.tokenizer is None:
             opened = open_token_files(files, self.dtype, self.storage_options)
-        else:
-            run = functools.partial(
-                map_in_parallel, workers=options.workers, processes=options.use_multiprocessing
-            )
-            corpus = Corpus(files, self.column, self.encoding, self.storage_options)
-            opened = [corpus.tokenized(self.tokenizer, self.end_token, run, self.verbose)]
+            return Opened(TokenSource(opened, self.sequence_length, is_sorted), options, self)
+        corpus = Corpus(files, self.columns, self.encoding, self.storage_options)
+        prepared = corpus.prepared(self.tokenizer, self.end_token)
+        run: StreamMap = functools.partial(
+            map_in_parallel, workers=options.workers, processes=options.use_multiprocessing
+        )
+        if prepared.tokenizer.needs_threads:
+            run = map
+        if len(self.columns) == 2:
+            packer = Packer(corpus, prepared, self.sequence_length, options)
+            packed = packer.packed(run, self.verbose)
+            return Opened(ExampleSource([packed], self.sequence_length, is_sorted), options, self)
+        opened = [corpus.tokenized(prepared, run, self.verbose)]
         return Opened(TokenSource(opened, self.sequence_length, is_sorted), options, self)
 
     def like(self, original: Source, options: Options, data: Any) -> "Opened[TokenRecipe]":
@@ -128,7 +136,7 @@ def open_tokens(
     dtype: Any = None,
     tokenizer: Any = None,
     *,
-    column: str | None = None,
+    column: str | Sequence[str] | None = None,
     end_token: int | bool | None = None,
     encoding: str = ENCODING,
     storage_options: dict[str, Any] | None = None,
@@ -139,7 +147,7 @@ def open_tokens(
     """Open what `TokenSequence` reads."""
     checked = caller.check(open_tokens, options)
     check_integer("sequence_length", sequence_length, 1)
-    check_kind("column", column, str | None, "the name of a column")
+    columns = _as_columns(column)
     if tokenizer is None and (column is not None or end_token is not None):
         raise ArgumentError("`column` and `end_token` are for text, and need a `tokenizer`.")
     if tokenizer is not None and dtype is not None:
@@ -148,7 +156,7 @@ def open_tokens(
         sequence_length=sequence_length,
         dtype=dtype,
         tokenizer=tokenizer,
-        column=column,
+        columns=columns,
         end_token=end_token,
         encoding=encoding,
         storage_options=storage_options,
@@ -156,6 +164,18 @@ def open_tokens(
         find_hosts=caller.find_hosts,
     )
     return recipe.open(files, checked)
+
+
+def _as_columns(column: Any) -> tuple[str, ...]:
+    if column is None or isinstance(column, str):
+        return () if column is None else (column,)
+    is_pair = isinstance(column, tuple | list) and len(column) == 2
+    if not (is_pair and all(isinstance(name, str) for name in column) and column[0] != column[1]):
+        raise ArgumentTypeError(
+            '`column` must be the name of a column, or two names such as ("prompt", "answer"). '
+            f"Received: column={column!r:.200}."
+        )
+    return tuple(column)
 
 
 def find_token_splits(root: Any, options: Mapping[str, Any]) -> Splits:

@@ -178,12 +178,17 @@ class TokenSource(LoadsBatches):
                 f"`sequence_length={length}` needs at least {length + 1:,}."
             )
 
+    @property
+    def _stride(self) -> int:
+        """The number of tokens from the start of one window to that of the next."""
+        return self._length
+
     def __len__(self) -> int:
-        return max(0, self.tokens - 1) // self._length
+        return max(0, (self.tokens - self._length - 1) // self._stride + 1)
 
     def _places(self, indices: Array) -> tuple[Array, Array]:
         """The file in which each window begins, and where."""
-        firsts = indices.astype(np.int64) * self._length
+        firsts = indices.astype(np.int64) * self._stride
         numbers = self._starts.searchsorted(firsts, "right") - 1
         return numbers, firsts - self._starts[numbers]
 
@@ -218,8 +223,7 @@ class TokenSource(LoadsBatches):
         return x, y
 
     def load(self, index: int, reading: ReadContext) -> Tree:
-        x, y = self.load_batch(np.array([index]), np.empty, reading)
-        return x[0], y[0]
+        return tuple(part[0] for part in self.load_batch(np.array([index]), np.empty, reading))
 
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
         return loaded[0], loaded[1], None
