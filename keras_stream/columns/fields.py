@@ -1,10 +1,11 @@
 """Fields, each of which makes one part of a sample from the cells of its row."""
 
 import abc
+import copy
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -111,7 +112,13 @@ class Codes(Numbers):
         stored = rows.numbers(self.column)
         if isinstance(stored, list):
             return [self._table[codes] for codes in stored]
-        return self._table[stored]
+        return self._table.take(stored)
+
+    def as_floats(self, dtype: np.dtype[Any]) -> Self:
+        """A copy for a row of floats that have room for every code. There a null is NaN."""
+        field = copy.copy(self)
+        field._table = np.where(self._table == NULL_CODE, NULL_NUMBER, self._table).astype(dtype)
+        return field
 
 
 class Stack(Numbers):
@@ -125,6 +132,11 @@ class Stack(Numbers):
         self._places = [range(start, stop) for start, stop in itertools.pairwise(bounds)]
         self.shape = (bounds[-1],)
         self.dtype = as_dtype(cast) if cast else np.result_type(*{field.dtype for field in fields})
+        if self.dtype in (np.float32, np.float64):
+            self._fields = [
+                field.as_floats(self.dtype) if isinstance(field, Codes) else field
+                for field in fields
+            ]
         self._columns = [field.column for field in fields]
         self._are_plain = all(
             isinstance(field, StoredNumbers) and not field.shape for field in fields

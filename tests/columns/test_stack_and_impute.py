@@ -184,6 +184,19 @@ def test_truth_values_numbered_categories_and_empty_columns(container):
     assert apart[0][0]["pool"].tolist() == [1, 1, 0, 1]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_large_batch_keeps_every_bit_of_the_numbers_that_it_has(dtype):
+    rng = np.random.default_rng(0)
+    table = (rng.normal(size=(20_000, 3)) * 10.0 ** rng.integers(-40, 30, (20_000, 3))).astype(
+        dtype
+    )
+    table[rng.random(table.shape) < 0.3] = np.nan
+    frame, options = pd.DataFrame(table, columns=NUMBERS), PLAIN | {"batch_size": len(table)}
+    seq = ks.TableSequence(frame, {"row": NUMBERS}, impute="median", **options)
+    medians = np.nanmedian(table.astype(float), axis=0).astype(dtype)
+    np.testing.assert_array_equal(seq[0][0]["row"], np.where(np.isnan(table), medians, table))
+
+
 def test_na_is_a_null_among_numbers_and_a_category_among_text():
     path = as_csv({"alley": ["NA", "paved", "NA"], "front": [3, "NA", 5]})
     seq = ks.TableSequence(path, stack=True, impute="mean", **PLAIN)
