@@ -259,6 +259,14 @@ class Source(abc.ABC):
         source.fitted = fitted
         return source
 
+    def scaled_targets(self) -> list[TreePath]:
+        """The path within y of each of its parts, if what is fitted scales any of them."""
+        return []
+
+    def unscaled(self, indices: Array, path: TreePath, values: Array) -> Array:
+        """Predictions for one of these parts and some samples, in the units of the data."""
+        return values
+
     # The last step.
 
     padded_size = 0

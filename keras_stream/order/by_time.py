@@ -1,5 +1,7 @@
 """Divides windows that overlap by time, so that training sees no target of validation."""
 
+from typing import Any
+
 import numpy as np
 
 from keras_stream._util.trees import Array
@@ -21,11 +23,23 @@ def split(source: Overlapping, indices: Array, fraction: float, gap: int) -> tup
 
     Training ends before the first target of validation, and `gap` more windows earlier.
     """
-    first, last = _times(source, indices)
+    first = source.time_of(source.first_target_rows(indices))
     cut = np.sort(first)[-validation_size(len(indices), fraction)]
+    return split_at(source, indices, cut, gap)
+
+
+def split_at(source: Overlapping, indices: Array, cut: Any, gap: int) -> tuple[Array, Array]:
+    """The windows that end before a moment, but for `gap` of them, and those that follow it."""
+    first, last = _times(source, indices)
+    if not (first >= cut).any():
+        raise ArgumentError(
+            f"No window has all its targets at or after {cut}. Pass an `at` of {first.max()} or "
+            "earlier."
+        )
     training = np.flatnonzero(last < cut)
-    latest_first = np.argsort(last[training], kind="stable")[::-1]
-    training = np.sort(training[latest_first[gap:]])
+    if gap:
+        latest_first = np.argsort(last[training], kind="stable")[::-1]
+        training = np.sort(training[latest_first[gap:]])
     if not training.size:
         raise ArgumentError(f"No window ends before those for validation begin. {_TOO_FEW}")
     return indices[training], indices[first >= cut]

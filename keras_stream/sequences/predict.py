@@ -30,6 +30,7 @@ from keras_stream.bridge.feed import Feed
 from keras_stream.bridge.handover import Handover
 from keras_stream.bridge.keras_hook import is_hub_task
 from keras_stream.bridge.reading import Purpose
+from keras_stream.bridge.unscaling import Unscaling
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, Fix
 from keras_stream.loader.parent.loader import Loader, loader_of
 from keras_stream.loader.worker.listed_steps import as_function
@@ -165,6 +166,7 @@ def predict(
     listed = source.labels()
     if view.mode.recoding is not None:
         listed = view.mode.recoding.labels(listed)
+    unscaling = Unscaling(model, view.pipeline)
     rows_read: list[Array] = []
     labels_read: list[Tree] = []
     sinks: list[_InMemory | _OnDisk] = []
@@ -174,7 +176,7 @@ def predict(
     ):
         for draws in zip(*(_predicted(model, feed) for feed in feeds), strict=True):
             rows, y = draws[0].rows, draws[0].labels
-            outputs = _averaged(draws, source, augment)
+            outputs = unscaling.outputs(_averaged(draws, source, augment), rows)
             if not sinks:
                 sinks = [
                     _sink(out, place, files) for place, _ in keras.tree.flatten_with_path(outputs)
@@ -189,7 +191,7 @@ def predict(
                     sink.add(np.asarray(values))
             rows_read.append(rows)
             if listed is None and len(rows) and all(np.ndim(leaf) <= 2 for leaf in leaves(y)):
-                labels_read.append(map_leaves(np.array, y))
+                labels_read.append(map_leaves(np.array, unscaling.labels(y, rows)))
             bar.update(1)
     results, rows = iter([sink.result() for sink in sinks]), np.concatenate(rows_read)
     if listed is None:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
+from keras_stream.columns.dates.patterns import DateFormat, check_date_format
 from keras_stream.errors import MissingFileError
 from keras_stream.formats.arrays.named import is_store
 from keras_stream.formats.tables import search_tables
@@ -15,6 +16,7 @@ from keras_stream.sources.opened import Opened
 from keras_stream.sources.series.columns import ColumnOptions
 from keras_stream.sources.series.like import WindowRecipe
 from keras_stream.sources.series.options import WindowOptions
+from keras_stream.sources.series.preparing import PreparingOptions
 from keras_stream.sources.series.source import WindowSource
 from keras_stream.sources.series.windows import WindowOpener
 from keras_stream.sources.splits import Splits
@@ -38,8 +40,14 @@ class SeriesRecipe:
         *,
         series: Any = None,
         times: Any = None,
+        future: Any = None,
+        continues: bool = False,
     ) -> "Opened[SeriesRecipe]":
-        source = self.windows.open(original, data, targets, series, times, options.skips)
+        """Open other rows. With `continues`, they are what follows the original ones."""
+        if continues:
+            return Opened(self.windows.forecast(original, data, options.skips), options, self)
+        per_row = {"series": series, "times": times, "future": future}
+        source = self.windows.open(original, data, targets, per_row, options.skips)
         return Opened(source, options, self)
 
 
@@ -57,11 +65,17 @@ def open_windows(
     series: Any = None,
     times: Any = None,
     max_gap: Any = None,
+    future: Any = None,
+    scale: Any = None,
     columns: Any = None,
+    exclude: Any = None,
+    categorical: Any = None,
+    impute: Any = None,
     cast: Any = None,
     default: Any = None,
     label_mode: Any = "auto",
     class_names: Any = None,
+    date_format: DateFormat = None,
     delimiter: str | None = None,
     encoding: str | None = None,
     decimal: str | None = None,
@@ -82,7 +96,12 @@ def open_windows(
         series=series,
         times=times,
         max_gap=max_gap,
-        columns=ColumnOptions(columns, cast, default, label_mode, class_names),
+        future=future,
+        preparing=PreparingOptions(scale, impute),
+        date_format=check_date_format(date_format),
+        columns=ColumnOptions(
+            columns, cast, default, label_mode, class_names, categorical, exclude
+        ),
         csv={
             "delimiter": delimiter,
             "encoding": encoding,

@@ -51,6 +51,13 @@ class WindowOptions:
         return int((self.sequence_length - 1 + ahead) * self.sampling_rate + 1)
 
     @property
+    def ahead(self) -> Any:
+        """How far after a window's first row each of its targets is."""
+        if self.horizon is None:
+            return np.int64(0)
+        return (self.sequence_length - 1 + np.array(self.horizon)) * self.sampling_rate
+
+    @property
     def has_last_row(self) -> bool:
         """True if a target comes from the window's own last row."""
         return self.horizon is not None and 0 in self.horizon

@@ -1,7 +1,7 @@
 """Reads the single rows that windows are made of, from arrays or from a table."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from keras_stream.sources.arrays.source import ArraySource
 
 ROW = "row"
 """The name for a table's only input or output, which stands for all of x or y."""
+PAST, FUTURE = "past", "future"
+"""The names in x for a window's rows and for what is known ahead, unless the user gives others."""
 
 
 class RowReader:
@@ -22,6 +24,8 @@ class RowReader:
 
     source: ArraySource | TableSource
     class_names: Any = None
+    fields: Tree = None
+    """The field of each part, if the rows are a table's."""
 
     def __init__(self, source: ArraySource) -> None:
         self.source = source
@@ -63,6 +67,7 @@ class InputColumns(RowReader):
 
     def __init__(self, source: TableSource, first_version: Callable[[], TableSource]) -> None:
         self.source, self._first_version = source, first_version
+        self.fields = _unnamed(source.fields[0])
 
     @property
     def bad_rows(self) -> Array:
@@ -86,7 +91,7 @@ class TargetColumns(InputColumns):
     def __init__(self, source: TableSource, first_version: Callable[[], TableSource]) -> None:
         super().__init__(source, first_version)
         self.class_names = _unnamed(source.class_names)
-        self.fields: Tree = _unnamed(source.fields[1])
+        self.fields = _unnamed(source.fields[1])
 
     def _pick(self, rows: Array) -> Rows:
         self.source.store.check(rows)
@@ -109,6 +114,30 @@ class TargetColumns(InputColumns):
         if not isinstance(self.fields, Numbers):
             return self.read(rows)
         return _laid_out(np.array(self.fields.labels(self._pick(rows.ravel()))), rows)
+
+
+class Readers(NamedTuple):
+    """What reads each part of a window."""
+
+    inputs: RowReader
+    targets: RowReader | None = None
+    future: RowReader | None = None
+    """Reads what is known ahead, in the rows of the horizon."""
+    ids: RowReader | None = None
+    """Reads the codes of a series, in any of its rows."""
+
+    def present(self) -> list[RowReader]:
+        return [reader for reader in self if reader is not None]
+
+
+def as_inputs(past: Tree, future: Tree, ids: Tree) -> Tree:
+    """The x of windows. The last two may be `None`."""
+    if future is None and ids is None:
+        return past
+    x = dict(past) if isinstance(past, dict) else {PAST: past}
+    if future is not None:
+        x |= future if isinstance(future, dict) else {FUTURE: future}
+    return x | (ids or {})
 
 
 def _unnamed(tree: Tree) -> Tree:

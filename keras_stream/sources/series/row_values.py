@@ -1,5 +1,6 @@
 """The `series` or `times` of windows, from an array or from a table's column."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.sources.series.times import Times, as_times
+
+_MOST_CODES = 1 << 31
 
 
 class RowValues(NamedTuple):
@@ -55,12 +58,17 @@ class RowValues(NamedTuple):
             *fixes,
         )
 
-    def as_ids(self) -> tuple[Array, Array | None]:
-        """Numbers that sort as the values do, and the text for each number if they are text."""
+    def as_ids(self) -> Array:
+        """Numbers that sort as the values do."""
         if self.texts is None:
-            return self.values, None
-        names, ranks = np.unique(np.array(self.texts, str), return_inverse=True)
-        return ranks.astype(np.int32)[self.values], names
+            return self.values
+        ranks = np.unique(np.array(self.texts, str), return_inverse=True)[1]
+        return ranks.astype(np.int32)[self.values]
+
+    def at(self, rows: Array) -> Array:
+        """The numbers or texts of some rows."""
+        values = self.values[rows]
+        return values if self.texts is None else np.array(self.texts, str)[values]
 
     def as_times(self, like: str | None = None) -> Times:
         """Numbers or dates. A row without a value gets that of another."""
@@ -71,6 +79,23 @@ class RowValues(NamedTuple):
         if self.missing.any():
             values = np.where(self.missing, values[self.missing.argmin()], values)
         return as_times(values, like)
+
+
+def joint_ids(columns: Sequence[RowValues]) -> Array:
+    """A number for each row, which sorts as its values in these columns do."""
+    ids = columns[0].as_ids()
+    for column in columns[1:]:
+        ids, more = _as_codes(ids), _as_codes(column.as_ids())
+        ids *= more.max() + 1
+        ids += more
+    return ids
+
+
+def _as_codes(ids: Array) -> Array:
+    """Small numbers from 0 on, in the same order. Only others than those need sorting."""
+    if ids.dtype.kind in "iu" and ids.min() >= 0 and ids.max() < _MOST_CODES:
+        return ids.astype(np.int64)
+    return np.unique(ids, return_inverse=True)[1].astype(np.int64, copy=False)
 
 
 def _as_text(cell: object) -> str:

@@ -1,15 +1,20 @@
 """Finds the stretches of rows that a window may lie in: one series each, with no gap in time."""
 
+import contextlib
+import datetime
+import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_stream._util.checks import some_of
+from keras_stream._util.checks import is_real, some_of
 from keras_stream._util.trees import Array
+from keras_stream.columns.dates.reading import read_date
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.sources.series.gaps import NO_GAPS, Rhythm, find_gaps
-from keras_stream.sources.series.row_values import RowValues
-from keras_stream.sources.series.times import Times
+from keras_stream.sources.series.row_values import RowValues, joint_ids
+from keras_stream.sources.series.times import Times, as_times
 
 EACH_FILE = "__file__"
 """As `series`, it makes each file of a table one."""
@@ -40,7 +45,7 @@ class Runs:
     def __init__(
         self,
         bounds: tuple[int, int],
-        series: RowValues | None = None,
+        series: Sequence[RowValues] = (),
         read: Times | None = None,
         max_gap: Any = None,
         files: UnorderedFiles | None = None,
@@ -54,7 +59,8 @@ class Runs:
         self._rows: Array | None = None
         self.is_rearranged = False
         """True if ids or times have ordered the rows, so that the order of the files is lost."""
-        self._ids: Array | None = None
+        self.id_columns: list[Array] = []
+        """For each column of `series`, the value of each series."""
         self._times: Array | None = None
         is_new = self._group(series)
         self.gaps = NO_GAPS
@@ -76,24 +82,23 @@ class Runs:
     def _in_places(self, per_row: Array) -> Array:
         return per_row[self._first : self._end] if self._rows is None else per_row[self._rows]
 
-    def _group(self, series: RowValues | None, rows: Array | None = None) -> Array:
+    def _group(self, series: Sequence[RowValues], rows: Array | None = None) -> Array:
         """Bring each series together, and return whether each place after the first begins one."""
         if self._is_usable is not None:
             rows = np.arange(self._first, self._end) if rows is None else rows
             rows = rows[self._is_usable[rows]]
         self._rows = rows
-        if series is None:
+        if not series:
             return np.zeros((self._end - self._first if rows is None else len(rows)) - 1, bool)
-        ids, names = series.as_ids()
-        ids = self._in_places(ids)
+        ids = self._in_places(joint_ids(series))
         heads = ids[_starts(ids[1:] != ids[:-1])[:-1]]
         if len(np.unique(heads)) < len(heads):
             order = ids.argsort(kind="stable")
             self._rows, ids = self.rows(order), ids[order]
             self.is_rearranged = True
         is_new = np.asarray(ids[1:] != ids[:-1])
-        heads = ids[_starts(is_new)[:-1]]
-        self._ids = heads if names is None else names[heads]
+        first_rows = self.rows(_starts(is_new)[:-1])
+        self.id_columns = [column.at(first_rows) for column in series]
         return is_new
 
     def _going_back(self, times: Array, is_new: Array) -> Array:
@@ -105,7 +110,7 @@ class Runs:
         if not (back := self._going_back(times, is_new)).size:
             return
         before, row = self.rows(np.array([back[0] - 1, back[0]]))
-        fixes = [Fix("series", purpose="if there are several")] if self._ids is None else []
+        fixes = [] if self.id_columns else [Fix("series", purpose="if there are several")]
         raise DataError(
             f"`times` must rise within a series, but row {row:,} (counted from 0) has "
             f"{times[row]} after {times[before]}. Sort the rows by time, and drop repeated ones.",
@@ -130,19 +135,57 @@ class Runs:
             return self._rows[places]
         return np.add(places, self._first) if self._first else places
 
-    def _series_of(self, places: Array) -> Array:
+    def series_of(self, places: Array) -> Array:
+        """The number of each place's series."""
         return np.asarray(self.series_starts.searchsorted(places, "right") - 1)
 
-    def ids(self, places: Array) -> Array | None:
-        """The id of each place's series, if `series` was given."""
-        return None if self._ids is None else self._ids[self._series_of(places)]
+    def names(self) -> list[tuple[str, ...]]:
+        """The ids of each series as text, by which it is found among those of other rows."""
+        return list(zip(*(map(str, ids.tolist()) for ids in self.id_columns), strict=True)) or [()]
+
+    @property
+    def has_times(self) -> bool:
+        return self._times is not None
+
+    def moment(self, at: Any) -> Any:
+        """The user's `at` on the scale of `time_of`."""
+        if self._times is None:
+            raise ArgumentError(
+                "`at` is a time, but the rows have none.", Fix("times", purpose="to the sequence")
+            )
+        kind = self._times.dtype.kind
+        expected = {"M": 'a date such as "2024-01-31"', "m": "a `timedelta`"}.get(kind, "a number")
+        error = ArgumentError(f"`at` must be {expected}, as `times` has. Received: {at!r:.100}.")
+        if isinstance(at, datetime.timedelta):
+            at = np.timedelta64(at)
+        is_time = isinstance(at, str | datetime.date | np.datetime64 | np.timedelta64)
+        if not (is_time or is_real(at)) or at != at:
+            raise error
+        try:
+            moment = _read_moment(at, self.settled.spelling)
+        except (ArgumentError, DataError):
+            raise error from None
+        if moment.dtype.kind != kind and {moment.dtype.kind, kind} & {"M", "m"}:
+            raise error
+        return moment[0]
 
     def time_of(self, places: Array) -> Array:
         """The time of each place, or without `times` how far through its series it is."""
         if self._times is not None:
             return self._times[places]
-        series, starts = self._series_of(places), self.series_starts
+        series, starts = self.series_of(places), self.series_starts
         return np.asarray((places - starts[series]) / np.diff(starts)[series])
+
+
+def _read_moment(at: Any, spelling: str | None) -> Array:
+    """One time. It is written as those of the rows are, or as ISO writes dates."""
+    if isinstance(at, datetime.date):
+        return read_date(at).utc
+    with contextlib.suppress(DataError):
+        return as_times(np.array([at]), spelling).values
+    if not re.match(r"\d{4}-", str(at)):
+        raise DataError(f"{at!r} is no date.")
+    return read_date(at).utc
 
 
 def _starts(is_new: Array) -> Array:

@@ -1,15 +1,26 @@
 """One window of rows per sample."""
 
 import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from keras_stream._util.checks import counted, some_of
 from keras_stream._util.signatures import VERSION_1, Signature, plain_digest
-from keras_stream._util.trees import Array, Tree, TreePath, leaves_with_paths, map_leaves
+from keras_stream._util.trees import (
+    Array,
+    Tree,
+    TreePath,
+    leaves_with_paths,
+    map_leaves,
+    map_with_paths,
+)
 from keras_stream.columns.listed.table import Name
+from keras_stream.columns.tables.source import TableSource
 from keras_stream.errors import ArgumentError, Fix, warn
+from keras_stream.fitted import Fitted, TrainingRows, own_or_whole
 from keras_stream.parts import Part, Role, X, Y
 from keras_stream.source import (
     Allocate,
@@ -20,9 +31,19 @@ from keras_stream.source import (
     Sample,
     Source,
 )
+from keras_stream.sources.series.fitting import fit_windows
+from keras_stream.sources.series.layout import CODE_OF, layouts_of
 from keras_stream.sources.series.options import WindowOptions
-from keras_stream.sources.series.readers import RowReader, TargetColumns
-from keras_stream.sources.series.runs import Runs
+from keras_stream.sources.series.preparing import (
+    Names,
+    Preparation,
+    PreparingOptions,
+    check_targets,
+    names_of,
+)
+from keras_stream.sources.series.previous import Previous
+from keras_stream.sources.series.readers import Readers, RowReader, TargetColumns, as_inputs
+from keras_stream.sources.series.runs import EACH_FILE, Runs
 
 _LABELS_AT_ONCE = 1 << 16
 _LARGEST_LABEL = 1024
@@ -35,37 +56,50 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
 
     def __init__(
         self,
-        inputs: RowReader,
-        targets: RowReader | None,
+        readers: Readers,
         options: WindowOptions,
         runs: Runs,
-        series_column: Name | None = None,
+        preparing: PreparingOptions,
+        previous: Previous,
+        series_columns: Sequence[Name] = (),
+        time_column: Name | None = None,
     ) -> None:
-        self.inputs, self.targets, self._runs, self._options = inputs, targets, runs, options
-        self._series_column, self.settled_times = series_column, runs.settled
+        self.readers, self.runs, self.options = readers, runs, options
+        self.series_columns, self.time_column = series_columns, time_column
+        self.preparing, self.previous = preparing, previous
+        self._is_plain = not (preparing.scale or preparing.impute)
+        self.layouts = {} if self._is_plain else layouts_of(readers)
         self._stride, self._span = options.sequence_stride, options.span
         self._firsts = np.cumsum([0, *self._windows_in_runs().tolist()])
         """The number of the first window of each run, and then the number of windows."""
         self._check_losses()
         self._steps = np.arange(options.sequence_length) * options.sampling_rate
-        self._ahead: Any = np.int64(0)
-        """How far after a window's first row each of its targets is."""
-        if options.horizon is not None:
-            self._ahead = self._steps[-1] + np.array(options.horizon) * options.sampling_rate
-        self.needs_threads = any(reader.source.needs_threads for reader in self._readers())
+        self._ahead = options.ahead
+        self.needs_threads = any(reader.source.needs_threads for reader in readers.present())
         self._sorted_firsts = self._firsts_in_sorted_files()
         self.order_may_differ = not np.array_equal(self._sorted_firsts, self._firsts[:-1])
-        self.class_names = None if targets is None else targets.class_names
+        self.class_names = None if readers.targets is None else readers.targets.class_names
         self.parts = self._declare_parts()
 
-    def _readers(self) -> list[RowReader]:
-        return [self.inputs] if self.targets is None else [self.inputs, self.targets]
+    @property
+    def inputs(self) -> RowReader:
+        return self.readers.inputs
+
+    @property
+    def targets(self) -> RowReader | None:
+        return self.readers.targets
+
+    @property
+    def vocabularies(self) -> dict[Name, list[str]]:
+        sources = (reader.source for reader in self.readers.present())
+        tables = (source for source in sources if isinstance(source, TableSource))
+        return {column: own for table in tables for column, own in table.vocabularies.items()}
 
     def _windows_in_runs(self) -> Array:
-        starts = self._first_places(self._runs.starts)
+        starts = self._first_places(self.runs.starts)
         if self.targets is not None and len(self.targets) != len(self.inputs):
             # As in Keras, targets that the user has shifted end early, and the windows with them.
-            first_row = self._options.bounds(len(self.inputs))[0]
+            first_row = int(self.runs.rows(np.zeros(1, np.int64))[0])
             starts = np.minimum(starts, max(0, len(self.targets) - first_row))
         return np.asarray(-(-starts // self._stride))
 
@@ -77,7 +111,7 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
 
     def _check_losses(self) -> None:
         """Refuse to lose windows on a guess, and tell of rows that are in no window."""
-        runs, span, gaps = self._runs, self._span, self._runs.gaps
+        runs, span, gaps = self.runs, self._span, self.runs.gaps
         lengths = np.diff(runs.starts)
         if not len(self):
             longer = gaps.fixes[:1] or [Fix("max_gap", purpose="to allow longer steps in time")]
@@ -101,7 +135,7 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
 
     def _firsts_in_sorted_files(self) -> Array:
         """The number that each run's first window would have if the files were listed sorted."""
-        source, runs = self.inputs.source, self._runs
+        source, runs = self.inputs.source, self.runs
         if not source.order_may_differ or runs.is_rearranged:
             return self._firsts[:-1]
         order = source.canonical_order(runs.rows(runs.starts[:-1]))
@@ -110,12 +144,13 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
         return firsts
 
     def _declare_parts(self) -> dict[TreePath, Part]:
-        inputs = leaves_with_paths(self.inputs.some_row(), X)
-        parts = {path: Part(_role(row, has_steps=True)) for path, row in inputs}
+        inputs, _, future, ids = self.readers
+        x = as_inputs(_parts(inputs, True), _parts(future, True), _parts(ids, False))
+        parts = {path: part() for path, part in leaves_with_paths(x, X)}
         if self.targets is None:
             return parts
         for path, row in leaves_with_paths(self.targets.some_row(), Y):
-            parts[path] = Part(_role(row, has_steps=self._options.horizon is not None))
+            parts[path] = Part(_role(row, has_steps=self.options.horizon is not None))
         if isinstance(self.targets, TargetColumns):
             for path, field in leaves_with_paths(self.targets.fields, Y):
                 if field.class_names:
@@ -124,7 +159,7 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
 
     def for_functions(self) -> Self:
         source = copy.copy(self)
-        sources = (reader.source.for_functions() for reader in self._readers())
+        sources = (reader.source.for_functions() for reader in self.readers.present())
         source.needs_threads = any(own.needs_threads for own in sources)
         return source
 
@@ -139,17 +174,37 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
     def _places(self, indices: Array) -> Array:
         """The place at which each of these windows begins."""
         runs = self._run_of(indices)
-        return np.asarray(self._runs.starts[runs] + (indices - self._firsts[runs]) * self._stride)
+        return np.asarray(self.runs.starts[runs] + (indices - self._firsts[runs]) * self._stride)
 
     def _target_rows(self, places: Array) -> Array:
-        return self._runs.rows(np.add.outer(places, self._ahead))
+        return self.runs.rows(np.add.outer(places, self._ahead))
 
     def load_batch(self, indices: Array, allocate: Allocate, reading: ReadContext) -> Tree:
         places = self._places(indices)
-        x = self.inputs.read(self._runs.rows(places[:, None] + self._steps), allocate)
-        if self.targets is None:
+        _, targets, future, ids = self.readers
+        x = self._read("inputs", places[:, None] + self._steps, allocate)
+        if future is not None or ids is not None:
+            codes = None if ids is None else ids.read(self.runs.rows(places), allocate)
+            x = as_inputs(x, self._read_future(indices, places, allocate), codes)
+        if targets is None:
             return x, None, None
-        return x, self.targets.read(self._target_rows(places), allocate), None
+        return x, self._read("targets", np.add.outer(places, self._ahead), allocate), None
+
+    def _read_future(self, indices: Array, places: Array, allocate: Allocate) -> Tree:
+        if self.readers.future is None:
+            return None
+        return self._read("future", np.add.outer(places, self._ahead), allocate)
+
+    def _read(self, side: str, places: Array, allocate: Allocate) -> Tree:
+        reader: RowReader = getattr(self.readers, side)
+        rows = self.runs.rows(places)
+        if self._is_plain:
+            return reader.read(rows, allocate)
+        windows = self.previous.filled(side, reader.read(rows), places)
+        if side == "targets" and self.preparing.impute:
+            check_targets(windows, rows)
+        series = self.runs.series_of(places.reshape(len(places), -1)[:, 0])
+        return self._preparation.apply(side, windows, series, allocate)
 
     def load(self, index: int, reading: ReadContext) -> Tree:
         batch = self.load_batch(np.array([index]), np.empty, reading)
@@ -173,13 +228,71 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
         return np.concatenate(blocks)
 
     def column(self, name: Any) -> Array:
-        """The series of each window, which is its only column."""
-        ids = self._runs.ids(self._places(np.arange(len(self))))
-        if ids is None or name not in ("series", self._series_column):
+        """The series of each window, or one of the ids that tell series apart."""
+        runs = self.runs
+        if not runs.id_columns or name not in ("series", *self.series_columns):
             raise ArgumentError(
-                f'Of a window, only its "series" can be named, where that is given. Found {name!r}.'
+                'Of a window, only its "series" or a column of those can be named, where they are '
+                f"given. Found {name!r}."
             )
-        return ids
+        series = runs.series_of(self._places(np.arange(len(self))))
+        if name in self.series_columns:
+            return np.asarray(runs.id_columns[self.series_columns.index(name)][series])
+        if len(runs.id_columns) == 1:
+            return np.asarray(runs.id_columns[0][series])
+        return np.asarray(np.array(list(map(repr, runs.names())))[series])
+
+    # What is fitted.
+
+    def fitting(self) -> str:
+        return self.preparing.fitting()
+
+    def fit(self, rows: TrainingRows) -> Mapping[str, Any]:
+        return fit_windows(rows)
+
+    def with_fitted(self, fitted: Fitted) -> Self:
+        source = super().with_fitted(fitted)
+        vars(source).pop("_preparation", None)
+        return source
+
+    def fitted_values(self) -> Mapping[str, Any]:
+        return own_or_whole(self).values if self.fitting() else {}
+
+    def imputed(self) -> dict[str, Any]:
+        """The value for the nulls of each column. That of a category is its text."""
+        vocabularies = {f"{CODE_OF}{column}": own for column, own in self.vocabularies.items()}
+        return {
+            name.removeprefix(CODE_OF): [*vocabularies[name], None][int(value)]
+            if name in vocabularies
+            else value
+            for name, value in self.fitted_values().get("imputed", {}).items()
+        }
+
+    def input_names(self) -> dict[str, Names]:
+        return {side: names_of(own) for side, own in self.layouts.items() if side != "targets"}
+
+    @functools.cached_property
+    def _preparation(self) -> Preparation:
+        return Preparation(self.fitted_values(), self.input_names(), self.series_names())
+
+    def series_names(self) -> list[tuple[str, ...]]:
+        """The ids of each series as text. The number of a file would be that of another's too."""
+        names = self.runs.names()
+        if EACH_FILE not in self.series_columns:
+            return names
+        source, at = self.inputs.source, self.series_columns.index(EACH_FILE)
+        paths = source.file_paths(self.runs.rows(self.runs.series_starts[:-1])) or [""] * len(names)
+        return [(*ids[:at], path, *ids[at + 1 :]) for ids, path in zip(names, paths, strict=True)]
+
+    def first_windows(self) -> Array:
+        """The first window of each stretch of rows that has any."""
+        return np.asarray(self._firsts[:-1][np.diff(self._firsts) > 0])
+
+    def scaled_targets(self) -> list[TreePath]:
+        return self._preparation.target_paths if self.preparing.scale else []
+
+    def unscaled(self, indices: Array, path: TreePath, values: Array) -> Array:
+        return self._preparation.unscaled(path, values, self.runs.series_of(self._places(indices)))
 
     # Time.
 
@@ -192,13 +305,13 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
         return self._places(indices) + int(self._ahead.min())
 
     def time_of(self, rows: Array) -> Array:
-        return self._runs.time_of(rows)
+        return self.runs.time_of(rows)
 
     def are_among(self, indices: Array, other: Source, others: Array) -> Array:
         if not (isinstance(other, WindowSource) and self._has_inputs_of(other)):
             return np.zeros(len(indices), bool)
-        last_rows = self._runs.rows(self.rows_spanned(indices)[1])
-        return np.isin(last_rows, other._runs.rows(other.rows_spanned(others)[1]))
+        last_rows = self.runs.rows(self.rows_spanned(indices)[1])
+        return np.isin(last_rows, other.runs.rows(other.rows_spanned(others)[1]))
 
     def _has_inputs_of(self, other: "WindowSource") -> bool:
         is_as_long = len(self.inputs.source) == len(other.inputs.source)
@@ -211,8 +324,9 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
 
     def key(self, index: int) -> str:
         places = np.concatenate(self.rows_spanned(np.array([index])))
-        (first, last), ids = self._runs.rows(places), self._runs.ids(places)
-        return f"rows {first} to {last}" + ("" if ids is None else f" of series {ids[0]}")
+        (first, last), series = self.runs.rows(places), self.runs.series_of(places)[0]
+        ids = ", ".join(str(column[series]) for column in self.runs.id_columns)
+        return f"rows {first} to {last}" + (f" of series {ids}" if self.runs.id_columns else "")
 
     def identities(self, indices: Array) -> Array:
         runs = self._run_of(indices)
@@ -222,7 +336,7 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
         return np.argsort(self.identities(indices))
 
     def signature(self) -> Signature:
-        runs, readers = self._runs, self._readers()
+        runs, readers = self.runs, self.readers.present()
         signatures = {reader: reader.source.signature() for reader in set(readers)}
         return {
             "kind": "windows",
@@ -233,14 +347,19 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
             "steps": self._steps,
             "ahead": self._ahead,
             "stride": self._stride,
+            **({} if self._is_plain else {"preparing": vars(self.preparing)}),
             VERSION_1: {
-                "start_index": self._options.start_index,
+                "start_index": self.options.start_index,
                 "sources": [reader.first_version_signature for reader in readers],
             },
         }
 
     def _changing(self) -> list[Changing]:
-        return [reader.source for reader in self._readers() if isinstance(reader.source, Changing)]
+        return [
+            reader.source
+            for reader in self.readers.present()
+            if isinstance(reader.source, Changing)
+        ]
 
     def watched(self) -> list[object]:
         return [thing for source in self._changing() for thing in source.watched()]
@@ -248,10 +367,26 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
     def refresh(self) -> None:
         for source in self._changing():
             source.refresh()
+        if self.preparing.impute:
+            self.previous.scan(self.readers, self.runs)
 
     def close(self) -> None:
-        for reader in self._readers():
+        for reader in self.readers.present():
             reader.source.close()
+
+
+def _parts(reader: RowReader | None, has_steps: bool) -> Tree:
+    """For each part that a reader gives, a function that declares it. A `Part` is no leaf."""
+    if reader is None:
+        return None
+    fields = dict(leaves_with_paths(reader.fields))
+
+    def declare(path: TreePath, row: Array) -> Callable[[], Part]:
+        declared = fields[path].parts.values() if fields else ()
+        codes = tuple(vocabulary for part in declared for vocabulary in part.codes)
+        return functools.partial(Part, _role(row, has_steps), codes=codes)
+
+    return map_with_paths(declare, reader.some_row())
 
 
 def _role(row: Array, has_steps: bool) -> Role:
