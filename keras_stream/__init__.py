@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from keras_stream.sequences.video import VideoFolderSequence, VideoListSequence
     from keras_stream.sequences.words import by_word
     from keras_stream.sequences.zipped import ZipSequence
+    from keras_stream.serving.preprocessor import Preprocessor, load_preprocessor
 
 __version__ = "0.1.0"
 
@@ -57,6 +58,7 @@ __all__ = [
     "ImageListSequence",
     "KerasStreamError",
     "KerasStreamWarning",
+    "Preprocessor",
     "SegmentationSequence",
     "StreamSequence",
     "TFRecordLayer",
@@ -78,6 +80,7 @@ __all__ = [
     "layers",
     "load_audio",
     "load_image",
+    "load_preprocessor",
     "load_video",
     "mix",
     "pack",
@@ -95,6 +98,7 @@ _HOMES = {
     "Feature": "formats.tfrecord.feature",
     "ImageFolderSequence": "sequences.images",
     "ImageListSequence": "sequences.images",
+    "Preprocessor": "serving.preprocessor",
     "SegmentationSequence": "sequences.images",
     "StreamSequence": "sequences.stream",
     "TFRecordLayer": "layers",
@@ -113,6 +117,7 @@ _HOMES = {
     "concat": "sequences.joined",
     "load_audio": "media.loading",
     "load_image": "media.loading",
+    "load_preprocessor": "serving.preprocessor",
     "load_video": "media.loading",
     "mix": "sequences.joined",
     "pack": "packing",

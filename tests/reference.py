@@ -30,6 +30,7 @@ PARTS = {
     "Tables": "TableSequence WebDatasetSequence",
     "TFRecord": "TFRecordSequence Feature write_tfrecords TFRecordWriter pack",
     "Prediction": "predict by_word load_image load_audio",
+    "Serving": "Preprocessor load_preprocessor",
     "Layers": "layers",
     "Augmentation": "augment",
     "Callbacks": "callbacks",

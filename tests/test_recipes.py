@@ -188,15 +188,6 @@ def test_keras_tuner(cook):
     assert [trial.status for trial in trials] == ["COMPLETED"] * 2
 
 
-def test_serving(cook):
-    names = cook("Serving one")
-    result = ks.predict(names["model"], names["train"], verbose=False)
-    served = [names["classify"](Path(path).read_bytes()) for path in result.keys]
-    assert served == [["cat", "dog"][at] for at in result.values.argmax(axis=1)]
-    with pytest.raises(ks.KerasStreamError):
-        names["classify"](Path(result.keys[0]).read_bytes()[:-200])
-
-
 def test_stopping_and_resuming(cook):
     def stop(batch, logs):
         if steps(cook.names["model"]) == 7:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -23,13 +23,18 @@ def _value_spelt(text: str) -> str:
 
 def codes_of(texts: Iterable[str], vocabulary: Sequence[str]) -> list[int]:
     """The place of each text in a vocabulary. One that it lacks gets the code after its last."""
+    return list(map(code_finder(vocabulary), texts))
+
+
+def code_finder(vocabulary: Sequence[str]) -> Callable[[str], int]:
+    """`codes_of` for one text at a time."""
     exact = {value: code for code, value in enumerate(vocabulary)}
 
     @functools.cache
     def by_value() -> dict[str, int]:
         return {_value_spelt(value): code for value, code in exact.items()}
 
-    return [
-        exact[text] if text in exact else by_value().get(_value_spelt(text), len(vocabulary))
-        for text in texts
-    ]
+    def code_of(text: str) -> int:
+        return exact[text] if text in exact else by_value().get(_value_spelt(text), len(vocabulary))
+
+    return code_of

@@ -101,7 +101,8 @@ class Codes(Numbers):
         vocabulary: list[str],
     ) -> None:
         super().__init__(path, column, form)
-        self._table = np.array(codes_of(stored, vocabulary), np.int32)
+        # The number after those of the stored texts stands for any other, which a request may have.
+        self._table = np.array([*codes_of(stored, vocabulary), len(vocabulary)], np.int32)
         if NULL_TEXT in stored:
             self._table[stored.index(NULL_TEXT)] = NULL_CODE
         self.parts[path] = self.parts[path]._replace(
@@ -126,7 +127,7 @@ class Stack(Numbers):
 
     def __init__(self, path: TreePath, fields: Sequence[Numbers], cast: str | None) -> None:
         self.column = "x" if path == X else str(path[-1])
-        self._fields, self._may_round = fields, bool(cast)
+        self._fields, self.may_round = fields, bool(cast)
         widths = (math.prod(size or 0 for size in field.shape) for field in fields)
         bounds = [0, *itertools.accumulate(widths)]
         self._places = [range(start, stop) for start, stop in itertools.pairwise(bounds)]
@@ -182,7 +183,7 @@ class Stack(Numbers):
         try:
             if isinstance(field, Codes) and is_float(self.dtype):
                 values = np.where(values == NULL_CODE, NULL_NUMBER, values)
-            return convert(values, self.dtype, self._may_round)
+            return convert(values, self.dtype, self.may_round)
         except DataError as error:
             raise DataError(
                 f"column {field.column!r}: {error}, the type of the row {self.column!r}. Give the "

@@ -12,7 +12,7 @@ from keras_stream.columns.media_fields import DecodedField
 from keras_stream.columns.rows import Columns
 from keras_stream.columns.selection import Selection, columns_in
 from keras_stream.columns.source import RowSource
-from keras_stream.columns.tables.cells import NUMBERS, TEXT
+from keras_stream.columns.tables.cells import NUMBERS, TEXT, ColumnRequest
 
 
 def number_types(source: RowSource) -> dict[Name, str]:
@@ -38,6 +38,18 @@ def number_types(source: RowSource) -> dict[Name, str]:
     return types
 
 
+def want_like(want: ColumnRequest, number_type: str | None) -> ColumnRequest:
+    """How other data's cells of a column are read, given its entry in `number_types`."""
+    form = want.form
+    assert form is not None
+    if form.kind == TEXT and not form.shape:  # A few cells may look like numbers.
+        return want._replace(cast=STRING)
+    if form.kind == NUMBERS and number_type and not want.cast:
+        cast = number_type if "float" in number_type else None  # A cast may round.
+        return want._replace(form=form._replace(dtype=number_type), cast=cast)
+    return want
+
+
 def selection_like(selection: Selection, source: RowSource, other: Columns) -> Selection:
     """The selection for `other`. `source` is a view of what `selection` gave before."""
     settled = selection.settled
@@ -47,17 +59,11 @@ def selection_like(selection: Selection, source: RowSource, other: Columns) -> S
         y = None
     if not other.has_values(columns_in(weight)):
         weight = None
-    types, wants = number_types(source), {}
-    for column in columns_in((x, y, weight)):
-        want = settled.wants[column]
-        form = want.form
-        assert form is not None
-        if form.kind == TEXT and not form.shape:  # A few cells may look like numbers.
-            want = want._replace(cast=STRING)
-        elif form.kind == NUMBERS and column in types and not want.cast:
-            cast = types[column] if "float" in types[column] else None  # A cast may round.
-            want = want._replace(form=form._replace(dtype=types[column]), cast=cast)
-        wants[column] = want
+    types = number_types(source)
+    wants = {
+        column: want_like(settled.wants[column], types.get(column))
+        for column in columns_in((x, y, weight))
+    }
     like = copy.copy(selection)
     like.categorical = source.vocabularies
     like.settled = dataclasses.replace(

@@ -71,9 +71,9 @@ class RowSource(LoadsBatches, DecodesJpegs):
         self.vocabularies, self.verbose = built.vocabularies, verbose
         self.is_remote = store.storage.is_remote
         self.order_may_differ = store.paths != sorted(store.paths)
-        self.tree, self._all_columns = plan.tree, plan.columns
+        self.tree, self.wants, self._all_columns = plan.tree, plan.wants, plan.columns
         selection = plan.selection
-        self._pad_option, self._has_lengths = selection.pad_value, selection.lengths
+        self.pad_option, self.has_lengths = selection.pad_value, selection.lengths
         self._default, self._imputed = selection.default, plan.imputed
         y = built.fields[1]
         names = {path[-1]: field.class_names for path, field in leaves_with_paths(y, Y)}
@@ -115,7 +115,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
             if isinstance(field, Numbers):  # A `pad_value` that does not fit fails now.
                 self._fill(path, field.dtype)
         self.surveys = self._surveys()
-        self._lengths = self._length_names() if self._has_lengths else {}
+        self._lengths = self._length_names() if self.has_lengths else {}
 
     def _surveys(self) -> set[str]:
         surveys = {"lengths"} if self._padded else set()
@@ -257,7 +257,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
         if path not in self._fills:
             part = self.parts[path]
             # A value for all parts need not fit those that are never padded.
-            self._fills[path] = part.fill([self._pad_option] if part.varying else (), path, dtype)
+            self._fills[path] = part.fill([self.pad_option] if part.varying else (), path, dtype)
         return self._fills[path]
 
     def expect(self, indices: Array, reading: ReadContext) -> None:
@@ -405,7 +405,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
         if self._follower is not None:
             chosen += ([(path, role.value) for path, role in self._follower.roles.items()],)
         return space._replace(
-            settings=(space.settings, self.tree, chosen, self._has_lengths),
+            settings=(space.settings, self.tree, chosen, self.has_lengths),
             maker=(code, space.maker),
             caveat=RANDOM_WINDOWS if is_random else "",
         )

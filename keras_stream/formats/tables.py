@@ -104,7 +104,7 @@ def open_table(
     _check_delimiter(delimiter)
     check_encoding(encoding)
     check_choice("decimal", decimal, (None, ".", ","))
-    texts, date_format = _as_texts(na_values), check_date_format(date_format)
+    texts, date_format = na_texts(na_values), check_date_format(date_format)
     options = ReadOptions(
         delimiter, encoding, decimal, texts, tuple(named), skip_empty_rows, lists_files
     )
@@ -114,7 +114,7 @@ def open_table(
         opened = _of_frame(table, storage_options)
     else:
         opened = _of_table_files(as_patterns(table, "table"), storage_options, options)
-    opened.parts = as_asked(opened.parts, options)
+    opened.parts, opened.options = as_asked(opened.parts, options), options
     opened.version, opened.has_na_values = (opened.version, options), texts is not None
     return _with_dates(opened, date_format)
 
@@ -135,7 +135,7 @@ def _check_delimiter(delimiter: object) -> None:
         )
 
 
-def _as_texts(na_values: Any) -> tuple[str, ...] | None:
+def na_texts(na_values: Any) -> tuple[str, ...] | None:
     one = str | int | float
     check_kind("na_values", na_values, one | list | tuple | set | None, "a list of values")
     if na_values is None:

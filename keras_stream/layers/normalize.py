@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_stream._util.checks import check_choice, check_flag, check_integer
+from keras_stream._util.checks import check_choice, check_flag, check_integer, some_of, suggestion
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array
 from keras_stream.bridge.dataset import with_loader
@@ -66,6 +66,19 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "imagenet": {"scale": 1 / 255, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]},
     "caffe": {"mean": [103.939, 116.779, 123.68], "reverse_channels": True},
 }
+_FAMILIES = {
+    "caffe": "ResNet50 ResNet101 ResNet152 VGG16 VGG19 resnet",
+    "imagenet": "DenseNet121 DenseNet169 DenseNet201 densenet",
+    "symmetric": "InceptionResNetV2 InceptionV3 MobileNet MobileNetV2 NASNetLarge NASNetMobile "
+    "ResNet50V2 ResNet101V2 ResNet152V2 Xception nasnet resnet_v2",
+    "": "ConvNeXtTiny ConvNeXtSmall ConvNeXtBase ConvNeXtLarge ConvNeXtXLarge convnext "
+    "EfficientNetB0 EfficientNetB1 EfficientNetB2 EfficientNetB3 EfficientNetB4 EfficientNetB5 "
+    "EfficientNetB6 EfficientNetB7 efficientnet EfficientNetV2B0 EfficientNetV2B1 "
+    "EfficientNetV2B2 EfficientNetV2B3 EfficientNetV2S EfficientNetV2M EfficientNetV2L "
+    "efficientnet_v2 MobileNetV3Small MobileNetV3Large mobilenet_v3",
+}
+"""The models and modules of `keras.applications`. The last ones scale their input themselves."""
+_APPLICATIONS = {name: preset for preset, names in _FAMILIES.items() for name in names.split()}
 _ADAPT_ROWS = 32
 
 
@@ -123,16 +136,18 @@ class Normalize(keras.layers.Layer):  # type: ignore[misc]
 
         Args:
             name: `"unit"` gives 0 to 1. `"symmetric"` (-1 to 1), `"imagenet"` and `"caffe"` equal
-                the tf, torch and caffe modes of Keras's `preprocess_input`.
+                the tf, torch and caffe modes of Keras's `preprocess_input`. The name of a model in
+                `keras.applications`, such as `"ResNet50"` or `"mobilenet_v2"`, equals that model's
+                `preprocess_input`. For EfficientNet, ConvNeXt and MobileNetV3 it changes no value.
 
         Example:
 
         ```python
         to_pixels = ks.layers.Normalize.from_preset("symmetric", invert=True)
+        for_resnet = ks.layers.Normalize.from_preset("ResNet50")
         ```
         """
-        check_choice("name", name, _PRESETS)
-        return cls(**{**_PRESETS[name], **kwargs})
+        return cls(**{**_preset(name), **kwargs})
 
     def adapt(self, data: Any, steps: int | None = None, verbose: bool = True) -> None:
         """Set `mean` and `std` per channel from `x * scale`, streaming in float64.
@@ -282,6 +297,22 @@ class Normalize(keras.layers.Layer):  # type: ignore[misc]
             "data_format": self.data_format,
             "reverse_channels": self.reverse_channels,
         }
+
+
+def _preset(name: Any) -> dict[str, Any]:
+    if isinstance(name, str) and name in _PRESETS:
+        return _PRESETS[name]
+    for model, preset in _APPLICATIONS.items():
+        if isinstance(name, str) and _letters(name) == _letters(model):
+            return _PRESETS[preset] if preset else {}
+    raise ArgumentError(
+        f"`name` must be one of {some_of(_PRESETS)}, or the name of a model in `keras.applications`"
+        f". Received: name={name!r:.200}.{suggestion(name, [*_PRESETS, *_APPLICATIONS])}"
+    )
+
+
+def _letters(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
 
 
 def _numbers(name: str, value: Any) -> Array:

@@ -15,6 +15,7 @@ from keras_stream.bridge.dataset import LoaderDataset
 from keras_stream.bridge.hosts import find_hosts
 from keras_stream.errors import ArgumentError, ArgumentTypeError, KerasStreamError
 from keras_stream.loader.parent.fetcher import Skipped
+from keras_stream.loader.parent.loader import changes_batches
 from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.order import strata
 from keras_stream.order.samples import as_array
@@ -24,6 +25,7 @@ from keras_stream.sequences.option_groups import (
 )
 from keras_stream.sequences.signatures import given_options, shows_options
 from keras_stream.sequences.views import Views
+from keras_stream.serving.preprocessor import Preprocessor, preprocessor_of
 from keras_stream.sources.arguments import argument_types, check_names
 from keras_stream.sources.keywords import MoreKeywords
 from keras_stream.sources.opened import Opened, Recipe
@@ -271,6 +273,27 @@ class StreamSequence(Views):
         LoaderDataset.__init__(view, opened.loader_like(loader, find_hosts))
         view._ks_class_names = self.class_names
         return view
+
+    def preprocessor(self) -> Preprocessor:
+        """Return an object that turns a path, bytes or one row into what a model gets from this.
+
+        It reads as a validation view does, with the same decoding, `transform`, centre crops,
+        vocabularies and tokenizers. It holds no data, and can be saved for a server without Keras.
+
+        Example:
+
+        ```python
+        preprocessor = seq.preprocessor()
+        scores = model.predict_on_batch(preprocessor("photos/cat/0.jpg"))
+        preprocessor.save("model.json")
+        ```
+        """
+        if changes_batches(self):
+            raise ArgumentError(
+                f"{type(self).__name__} changes batches in its own `__getitem__`, which a "
+                "preprocessor cannot run. Do that work in `transform` or `batch_transform`."
+            )
+        return preprocessor_of(self._ks_loader, self.class_names)
 
     def class_weights(self, output: str | None = None) -> dict[int, float]:
         """Return weights for `fit(class_weight=...)` that give each class the same total.

@@ -1,3 +1,5 @@
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -33,6 +35,20 @@ def test_presets_match_keras_applications_and_invert(preset, mode, data_format):
     np.testing.assert_allclose(out, expected, atol=1e-4)
     inverse = ks.layers.Normalize.from_preset(preset, data_format=data_format, invert=True)
     np.testing.assert_allclose(apply(inverse, out), x, atol=1e-3)
+
+
+def test_every_model_of_keras_applications_is_a_preset():
+    models = {n: v for n, v in vars(keras.applications).items() if callable(v) and n[0] != "_"}
+    modules = {n: v for n, v in vars(keras.applications).items() if hasattr(v, "preprocess_input")}
+    del modules["imagenet_utils"]
+    assert len(models) >= 38 and len(modules) >= 16
+    homes = {name: sys.modules[model.__module__] for name, model in models.items()}
+    for name, home in (homes | modules).items():
+        expected = home.preprocess_input(PIXELS.astype("float32"))
+        found = keras.ops.convert_to_numpy(ks.layers.Normalize.from_preset(name)(PIXELS))
+        np.testing.assert_allclose(found, expected, atol=1e-4, err_msg=name)
+    with pytest.raises(ValueError, match="Did you mean 'ResNet50'"):
+        ks.layers.Normalize.from_preset("ResNet500")
 
 
 def test_adapt_ignores_nan_and_copes_with_constant_and_offset_channels():

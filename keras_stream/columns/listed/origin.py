@@ -1,7 +1,7 @@
 """What a table has beside the files and labels: more inputs, and columns to split by."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,11 @@ class TableOrigin:
     """Reads the column of files of a table, and one more as text."""
     path_column: Name
     files_digest: str
+    input_columns: Mapping[str, Any]
+    start: Name | None
+    end: Name | None
+    na_values: tuple[str, ...] | None
+    decimal: str | None
 
     def column(self, name: Name) -> Array:
         if self.table is None:

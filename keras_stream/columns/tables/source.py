@@ -123,6 +123,7 @@ class TableSource(RowSource):
         plan = Plan(columns, selection)
         super().__init__(plan, decoding, tolerant, verbose, storage_options)
         self._label_mode = selection.label_mode
+        self.read_options = table.options
         self._wants = columns.with_key(plan.wants)
         self._first_version_wants = self._wants | _first_version_targets(plan)
 

@@ -116,3 +116,4 @@ class Table:
     """Has the name of each row."""
     has_na_values: bool | None = None
     """Whether the user has said which texts are nulls; `None` if no argument can say that."""
+    options: ReadOptions = field(default_factory=ReadOptions)

@@ -116,6 +116,16 @@ class Tokens:
             placed.parts[*path, MASK] = mask
         return placed
 
+    def as_given(self) -> tuple[Tokenizer, TextOptions]:
+        """The tokenizer, and the options that make these tokens of it."""
+        tokenizer = self._tokenizer
+        return tokenizer, TextOptions(tokenizer, tokenizer.limit, self._has_mask, self._has_buckets)
+
+    @property
+    def fill(self) -> int:
+        """What pads the ids."""
+        return int(self._fill)
+
     def decoding(self) -> tuple[object, object]:
         """What the user chose, and the code that makes the ids."""
         chosen = self.length, self._has_mask, int(self._fill), self._pads_as_tokenizer

@@ -87,6 +87,9 @@ class ArrayFilesSource(FileSource):
         """The `x` and `y` that read the same arrays from other files."""
         return [list(names) if isinstance(names, dict) else names for names in self._names]
 
+    def form_of(self, key: str) -> tuple[str, Shape]:
+        return self._forms[key]
+
     def _sample_headers(self) -> dict[int, dict[str, NpyHeader]]:
         sampled, errors = {}, []
         for index in self.paths.spread(16 if self.is_remote else _HEADER_SAMPLE):

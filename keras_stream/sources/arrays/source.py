@@ -101,6 +101,10 @@ class ArraySource(LoadsBatches, Changing):
         )
         self.needs_threads = self._cannot_travel or self._in_memory
 
+    @property
+    def input_stores(self) -> Tree:
+        return self._stores[0]
+
     def _spell(self, path: TreePath) -> str:
         if path[0] != 0:
             return spell_path(path)

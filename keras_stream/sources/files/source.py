@@ -34,7 +34,7 @@ class FileSource(Source):
         self._weights = weights
         self.parts: dict[TreePath, Part] = {}
         self._main: TreePath = X
-        self._inputs: Mapping[str, Array] = {}
+        self.input_values: Mapping[str, Array] = {}
         if labels is not None:
             self.class_names, self.needs_threads = labels.class_names, labels.needs_threads
             self.parts.update(labels.parts_at(Y))
@@ -54,7 +54,7 @@ class FileSource(Source):
                 f'`input_columns={{"other": {name!r}}}`.'
             )
         if columns:
-            self._main, self._inputs = (0, name), columns
+            self._main, self.input_values = (0, name), columns
             self.parts[self._main] = self.parts.pop(X)
             self.parts.update({(0, column): Part(Role.NUMBERS) for column in columns})
 
@@ -79,8 +79,8 @@ class FileSource(Source):
         y = None if self._labels is None else self._labels.encode(index)
         if self._labels and self._labels.unread.size and np.isin(index, self._labels.unread).any():
             raise DataError("it was missing when the sequence was made, so it has no label.")
-        if self._inputs:
-            inputs = {name: values[index] for name, values in self._inputs.items()}
+        if self.input_values:
+            inputs = {name: values[index] for name, values in self.input_values.items()}
             loaded = {self._main[1]: loaded, **inputs}
         return loaded, y, None if self._weights is None else self._weights[index]
 
@@ -143,7 +143,7 @@ class FileSource(Source):
             "labels": None if self._labels is None else self._labels.signature(),
             "label files": label_files,
             "weights": self._weights,
-            "inputs": self._inputs,
+            "inputs": self.input_values,
         }
 
     def close(self) -> None:

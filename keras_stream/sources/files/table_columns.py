@@ -18,7 +18,7 @@ from keras_stream.columns.listed.table import Column, ListedTable, Name
 from keras_stream.columns.listed.times import read_times
 from keras_stream.columns.vocabulary import as_codes
 from keras_stream.errors import ArgumentError
-from keras_stream.formats.tables import is_frame
+from keras_stream.formats.tables import is_frame, na_texts
 from keras_stream.sources.files.finding import read_table
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path
@@ -157,7 +157,17 @@ class ListedColumns:
             place = storage_for(path, storage_options).locate(path)
         read_more = functools.partial(self._read_one_more, storage_options)
         digest = files_digest(read, self.path_column)
-        origin = TableOrigin(place, read_more, self.path_column, digest)
+        origin = TableOrigin(
+            place,
+            read_more,
+            self.path_column,
+            digest,
+            self.input_columns,
+            self.start,
+            self.end,
+            na_texts(self.na_values),
+            self.decimal,
+        )
         inputs = {name: Column(read, own) for name, own in self.input_columns.items()}
         vocabularies = {}
         for name, given in self._categories().items():

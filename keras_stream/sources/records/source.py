@@ -67,7 +67,7 @@ class RecordSource(RowSource):
     def _stored_names(self) -> Tree:
         """The features as resume state lists them: with a length for each free first axis."""
         x, y, weight = self.tree
-        if self._has_lengths:
+        if self.has_lengths:
             free = filter(_has_free_first_axis, leaves(self.fields))
             names = [f"{field.column}{LENGTH_SUFFIX}" for field in free]
             x = x | {name: name for name in names}

@@ -48,36 +48,36 @@ class TextSource(FileSource, LoadsBatches):
         super().__init__(paths, labels)
         if max_length is not None:
             max_length = check_integer("max_length", max_length, 1)
-        self._tokens, self._max_length = tokens, max_length
-        self._encoding = check_encoding(encoding) or UTF8
+        self.tokens, self.max_length = tokens, max_length
+        self.encoding = check_encoding(encoding) or UTF8
         self.parts.update(tokens.parts if tokens else {X: Part()})
         if tokens:
             self.needs_threads, self.fixed_shapes = tokens.needs_threads, bool(tokens.length)
             self.surveys = set() if tokens.length else {"lengths"}
 
     def _decoding(self) -> tuple[object, object]:
-        chosen, code = self._tokens.decoding() if self._tokens else (None, None)
-        return (chosen, self._encoding, self._max_length), code
+        chosen, code = self.tokens.decoding() if self.tokens else (None, None)
+        return (chosen, self.encoding, self.max_length), code
 
     def _text(self, path: str) -> str:
         content = self.paths.access(self.paths.storage.read, path)
-        text = decode_text(content, None, self._encoding)
-        check_text(text, None, self._encoding)
-        return text[: self._max_length]
+        text = decode_text(content, None, self.encoding)
+        check_text(text, None, self.encoding)
+        return text[: self.max_length]
 
     def load(self, index: int, reading: ReadContext) -> Tree:
         text = self._text(self.paths[index])
-        return self._tokens(text) if self._tokens else text
+        return self.tokens(text) if self.tokens else text
 
     def load_batch(self, indices: Array, allocate: Allocate, reading: ReadContext) -> Tree:
         texts = map(self._text, self.paths.spelled(indices))
-        return self._tokens.stacked(texts, allocate) if self._tokens else np.fromiter(texts, object)
+        return self.tokens.stacked(texts, allocate) if self.tokens else np.fromiter(texts, object)
 
     def survey(self, indices: Array, what: str) -> Array:
-        assert self._tokens is not None
+        assert self.tokens is not None
         lengths: Array = np.ma.masked_all(len(indices), np.int64)
         self.paths.expect(indices)
         for row, path in enumerate(self.paths.spelled(indices)):
             with contextlib.suppress(*BAD_FILE):
-                lengths[row] = self._tokens.count(self._text(path))
+                lengths[row] = self.tokens.count(self._text(path))
         return lengths
