@@ -202,8 +202,7 @@ class Builder:
     def _label(self, path: TreePath, stored: Numbers) -> Field:
         store, cast = self._store, self._selection.cast
         options = self._selection.label_options(path)
-        shapes = [store.forms[words.column].shape for words in self._words]
-        if options.mode in ("auto", "int") and may_be_for_each_word(stored, shapes):
+        if options.mode in ("auto", "int") and may_be_for_each_word(stored, self._words, store):
             options = options._replace(mode="sequence")
         like = self._settled.label_kinds.get(path) if self._settled else None
         is_row = isinstance(stored, Stack)

@@ -18,6 +18,11 @@ def with_pairs(x: Tree, selection: Selection) -> Tree:
     A pair that is all of `x` needs no name, so that KerasHub's models take it as it is.
     """
     for pair in selection.text.pairs:
+        if selection.stack:
+            raise ArgumentError(
+                f"`stack=True` makes `x` one matrix, which cannot hold the pair {pair!r}. Give `x` "
+                "a dict, in which each other list of columns is stacked."
+            )
         named = x if isinstance(x, dict) else {}
         if list(pair) in named.values():
             continue

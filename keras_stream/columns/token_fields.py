@@ -6,15 +6,17 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from keras_stream._util.dtypes import convert
-from keras_stream._util.trees import Array, Shape, Tree, TreePath, spell_path
+from keras_stream._util.trees import Array, Tree, TreePath, spell_path, spread
 from keras_stream.columns.fields import Batched, Field, Numbers, Stack, Texts, TokenIds, by_part
 from keras_stream.columns.labels.field import LabelField
 from keras_stream.columns.listed.table import Name
-from keras_stream.columns.rows import Rows
+from keras_stream.columns.rows import Rows, Store
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.media.tokens.tokens import PairTokens, WordTokens
 from keras_stream.media.tokens.words import NO_WORD
 from keras_stream.parts import NO_CLASS, WEIGHTS, Part, Role
+
+_COMPARED_ROWS = 64
 
 
 class PairIds(TokenIds):
@@ -55,11 +57,17 @@ class WordIds(TokenIds):
         return by_part([made for made, _, _ in self.encoded(rows)])
 
 
-def may_be_for_each_word(stored: Numbers, shapes_of_words: Sequence[Shape]) -> bool:
-    """True if these labels are lists that could be as long as those of the words."""
-    if not shapes_of_words or isinstance(stored, Stack):
+def may_be_for_each_word(stored: Numbers, inputs: Sequence[WordIds], store: Store) -> bool:
+    """True if these labels are lists that differ in length, or are as long as those of words."""
+    if not inputs or isinstance(stored, Stack) or len(stored.shape) != 1:
         return False
-    return stored.shape == (None,) or (stored.shape in shapes_of_words and stored.dtype.kind != "f")
+    if stored.shape == (None,):
+        return True
+    rows = store.pick_good(spread(len(store), _COMPARED_ROWS), inputs[0].columns)
+    each = inputs[0].words(rows) if rows.indices.size else []
+    return stored.dtype.kind != "f" and 2 * sum(stored.shape == (len(it),) for it in each) > len(
+        each
+    )
 
 
 def is_for_each_word(path: TreePath, field: Field) -> TypeGuard[Numbers]:

@@ -175,9 +175,24 @@ def test_other_words_get_the_same_classes():
     assert seq.like(pd.DataFrame({"words": [["ab"]]}))[0][0].tolist() == [[1, 5, 8, 2]]
 
 
+def test_lists_that_are_equally_long_by_chance_are_aligned():
+    seq = rows({"words": WORDS[:1], "tags": TAGS[:1]}, "words", "tags", tokenizer=bert())
+    expected = aligned(theirs(bert(), None, WORDS, is_split_into_words=True), TAGS)
+    assert seq[0][1].tolist() == [expected[0][:8]]
+    assert seq.like(pd.DataFrame({"words": WORDS, "tags": TAGS}))[0][1].tolist() == expected
+
+
+def test_a_special_token_as_a_word_gets_no_space():
+    words = [["a", "</s>", " b", "<mask>"]]
+    expected = roberta(add_prefix_space=True)(words, is_split_into_words=True)["input_ids"]
+    assert rows({"words": words}, tokenizer=roberta())[0][0]["words"].tolist() == expected
+
+
 def test_a_label_for_the_whole_text_stays_one():
     table = TAGGED | {"intent": ["go", "stop", "go", "go"], "topics": [["x"], ["x", "y"]] * 2}
     assert rows(table, "words", "intent", tokenizer=bert())[0][1].tolist() == [0, 1, 0, 0]
+    hot = rows(table | {"hot": [[1, 0]] * 4}, "words", "hot", tokenizer=bert())
+    assert hot[0][1].tolist() == [[1, 0]] * 4
     tags = rows(table, "words", "topics", tokenizer=bert(), label_mode="tags")
     assert tags[0][1].tolist() == [[1, 0], [1, 1]] * 2
 

@@ -23,11 +23,15 @@ class WordEncoder:
         bare = BareTokenizer(Tokenizer(given, never_cuts=True), example=_EXAMPLE)
         is_fast = tokenizer.takes_words or hasattr(given, "backend_tokenizer")
         self._adds_spaces = is_fast and _needs_spaces(bare)
+        self._added_tokens = _added_tokens(given) if self._adds_spaces else set()
         self._bare = None if tokenizer.takes_words else bare
 
     def __call__(self, words: list[str]) -> tuple[Array, Array]:
         if self._adds_spaces:
-            words = [" " + word if word[:1] not in ("", " ") else word for word in words]
+            words = [
+                word if word[:1] in ("", " ") or word in self._added_tokens else " " + word
+                for word in words
+            ]
         encode = self._tokenizer.words if self._tokenizer.takes_words else self._word_by_word
         ids, owners = encode(words)
         begun = owners.copy()
@@ -48,6 +52,12 @@ class WordEncoder:
         ids = bare.opening + ids + bare.closing
         owners = [NO_WORD] * len(bare.opening) + owners + [NO_WORD] * len(bare.closing)
         return np.array(ids[:most], np.int32), np.array(owners[:most], np.int32)
+
+
+def _added_tokens(given: Any) -> set[str]:
+    """Those that a Hugging Face tokenizer finds before it splits a text, such as `</s>`."""
+    backend = getattr(given, "backend_tokenizer", given)
+    return {token.content for token in backend.get_added_tokens_decoder().values()}
 
 
 def _needs_spaces(tokenizer: BareTokenizer) -> bool:
