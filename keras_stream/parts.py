@@ -95,6 +95,8 @@ class Part(NamedTuple):
     """The name of each number, if it is a row of stacked columns."""
     is_resized: bool = False
     """True for an image that decoding resizes, so that it may be stored in any size."""
+    is_multi_label: bool = False
+    """True for a label with a number for each class, of which a sample may have several."""
 
     def fill(self, options: Sequence[Any], path: TreePath, dtype: np.dtype[Any]) -> Any:
         """The value that pads it. `options` has each `pad_value` that applies.

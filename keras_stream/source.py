@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from keras_stream._util.trees import Array, Tree, TreePath
+from keras_stream.errors import ArgumentError
 from keras_stream.fitted import Fitted, TrainingRows
 from keras_stream.parts import Part, Role, Y
 from keras_stream.roles import DeclaredParts, DeclaredRoles
@@ -189,6 +190,17 @@ class Source(abc.ABC):
         A name that the table lacks is an `ArgumentError`.
         """
         return None
+
+    def written_cells(self, names: Sequence[str | int], indices: Array) -> list[Array]:
+        """For each of these columns, the text that the data's table has for these samples."""
+        raise ArgumentError(
+            f"`keep` names {names[0]!r}, but this sequence has no table. Leave it out for the "
+            f"keys, or give the values: `keep={{{names[0]!r}: [...]}}`."
+        )
+
+    def label_parts(self) -> dict[TreePath, Part]:
+        """The parts of y, each with the name that predictions for it are written under."""
+        return {path: part for path, part in self.parts.items() if path[0] == 1}
 
     def survey(self, indices: Array, what: str) -> Array:
         """Read one of `surveys` for these samples, as an array that masks the bad ones."""

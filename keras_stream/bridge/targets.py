@@ -52,6 +52,8 @@ class Target(NamedTuple):
     output_shape: tuple[int | None, ...] | None = None
     own_functions: tuple[Any, ...] = ()
     """The user's own loss and metric functions that are known to get this label."""
+    from_logits: bool | None = None
+    """What a cross-entropy takes the output for; `None` for any other loss."""
 
     @property
     def is_sparse(self) -> bool:
@@ -94,6 +96,7 @@ def targets_of(
             class_axis=axis if isinstance(axis, int) and name not in POOLED else -1,
             output_shape=None if output is None else tuple(output.shape),
             own_functions=tuple(filter(_is_own_function, [loss, *metrics])),
+            from_logits=bool(config.get("from_logits")) if "crossentropy" in (name or "") else None,
         )
     return targets
 

@@ -15,7 +15,7 @@ from keras_stream.errors import ArgumentError, Fix
 from keras_stream.fitted import Fitted
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.worker.recoding import CodeTable, Recoding, Renumbering
-from keras_stream.parts import Role, Vocabulary
+from keras_stream.parts import Part, Role, Vocabulary
 from keras_stream.source import class_names_by_path
 
 _MOST_IF_SCALED = 8
@@ -36,6 +36,7 @@ class Meanings(NamedTuple):
     """False once the model has also been trained on data that is not ours."""
     fitted: Mapping[str, Fitted] = {}
     """What was learned from the training rows, by `Source.fitting`."""
+    labels: Mapping[TreePath, Part] = {}
     rows: Mapping[TreePath, tuple[str, ...]] = {}
     """The columns of each input that is stacked."""
 
@@ -47,7 +48,9 @@ def remember(model: Any, loader: Loader, first_batch: Mapping[TreePath, Any]) ->
     """Note what the numbers of this training data stand for."""
     scaled = frozenset(path for path, pixels in _images(first_batch) if _are_scaled(pixels))
     fitted = {own.fitting(): own.fitted.passed_on() for own in loader.sources if own.fitted}
-    meanings = _meanings(loader)._replace(scaled=scaled, fitted=fitted)
+    meanings = _meanings(loader)._replace(
+        scaled=scaled, fitted=fitted, labels=loader.source.label_parts()
+    )
     earlier = _trained.get(model)
     if earlier is not None and earlier.is_certain:
         check_same_numbers(_names(earlier), _names(meanings))
@@ -255,6 +258,25 @@ def _meaning_of_last_code(loader: Loader, own: Vocabulary, trained: Vocabulary) 
         if isinstance(fill, str) and codes_of([fill], own.values) == [len(own.values)]:
             return codes_of([fill], trained.values)[0]
     return len(trained.values)
+
+
+def labels_as_in_training(
+    model: Any, labels: Mapping[TreePath, Part], classes: Mapping[TreePath, list[str]]
+) -> tuple[Mapping[TreePath, Part], Mapping[TreePath, list[str]]]:
+    """The labels of some data and their class names, as the model's outputs number them."""
+    trained = _memory_of(model)
+    if trained is None or not (trained.is_certain or labels):
+        return labels, classes
+    known = dict(classes)
+    for path, names in trained.classes.items():
+        own = classes.get(path, [])
+        if trained.is_certain:  # Where either only counts its classes, the numbers stay.
+            is_known = not own or _are_comparable(names, own) or own[0].isdecimal()
+        else:
+            is_known = bool(own) and _are_comparable(names, own) and set(own) <= set(names)
+        if is_known:
+            known[path] = names
+    return labels or trained.labels, known
 
 
 def _are_comparable(known: list[str], names: list[str]) -> bool:

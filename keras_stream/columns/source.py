@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from keras_stream._util.checks import some_of
+from keras_stream._util.dtypes import STRING
 from keras_stream._util.trees import (
     Array,
     Tree,
@@ -297,6 +298,10 @@ class RowSource(LoadsBatches, DecodesJpegs):
         if isinstance(default, Mapping):
             default = {name: default[name]} if name in default else None
         return coded_column(self._all_columns, name, tolerant=True, default=default).decoded()
+
+    def written_cells(self, names: Sequence[Name], indices: Array) -> list[Array]:
+        columns = (coded_column(self._all_columns, name, True, {name: STRING}) for name in names)
+        return [column.decoded()[indices] for column in columns]
 
     def survey(self, indices: Array, what: str) -> Array:
         """The labels, or the length of the first part that is padded."""

@@ -1,7 +1,6 @@
 """Predictions that line up with their samples."""
 
 import contextlib
-import dataclasses
 import math
 import os
 import re
@@ -18,6 +17,7 @@ from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import (
     Array,
     Tree,
+    TreePath,
     leaves,
     leaves_with_paths,
     map_leaves,
@@ -29,6 +29,7 @@ from keras_stream.bridge.dataset import with_loader
 from keras_stream.bridge.feed import Feed
 from keras_stream.bridge.handover import Handover
 from keras_stream.bridge.keras_hook import is_hub_task
+from keras_stream.bridge.outputs import outputs_of
 from keras_stream.bridge.reading import Purpose
 from keras_stream.bridge.unscaling import Unscaling
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, Fix
@@ -38,18 +39,9 @@ from keras_stream.loader.worker.steps import centred_steps, steps_of
 from keras_stream.order.samples import as_array
 from keras_stream.parts import Part, Role, Y
 from keras_stream.roles import ROLES, are_coordinates
+from keras_stream.sequences.predictions import Origin, Predictions
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.source import Source
-
-
-@dataclasses.dataclass(frozen=True)
-class Predictions:
-    """What `predict` returns. `values[i]` is the prediction for the sample `keys[i]`."""
-
-    keys: list[str]
-    values: Any
-    labels: Any = None
-    indices: Any = None
+from keras_stream.source import Source, class_path
 
 
 class _Predicted(NamedTuple):
@@ -139,7 +131,8 @@ def predict(
         from disk with `out`) or the model's structure of arrays. Outputs whose shape varies come as
         a list with one array per sample. `indices` has each sample's place in `seq.ordered()`, and
         `labels` its label as in `seq.labels`, or else as in the batches; masks are left out.
-        Classes have the numbers that the model was trained with.
+        Classes have the numbers that the model was trained with. Its `to_csv(path, keep=[...])`
+        writes the predictions beside the keys, or beside columns of the sequence's table.
 
     Example:
 
@@ -193,18 +186,30 @@ def predict(
             if listed is None and len(rows) and all(np.ndim(leaf) <= 2 for leaf in leaves(y)):
                 labels_read.append(map_leaves(np.array, unscaling.labels(y, rows)))
             bar.update(1)
-    results, rows = iter([sink.result() for sink in sinks]), np.concatenate(rows_read)
+    arrays, rows = [sink.result() for sink in sinks], np.concatenate(rows_read)
+    results = iter(arrays)
     if listed is None:
         labels = _joined(labels_read)
     else:
         labels = map_leaves(lambda leaf: np.asarray(leaf[rows]), listed)
     order = np.argsort(samples)
+    label_parts = source.label_parts() or seq._ks_label_parts
+    described = outputs_of(model, outputs, label_parts, _classes(seq, source))
     return Predictions(
         keys=[source.key(row) for row in rows.tolist()],
         values=keras.tree.map_structure(lambda _: next(results), outputs),
         labels=labels,
         indices=order[samples.searchsorted(rows, sorter=order)],
+        _origin=Origin(source, rows, described, arrays),
     )
+
+
+def _classes(seq: StreamSequence, source: Source) -> dict[TreePath, list[str]]:
+    """The class names of each label. Data from `like` may have only those of its original."""
+    names = seq.class_names
+    if isinstance(names, dict):
+        return {(*Y, output): list(own) for output, own in names.items()}
+    return {class_path(source): list(names)} if names else {}
 
 
 def _loaders(loader: Loader, augment: Any, passes: int) -> list[Loader]:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_stream._util.checks import check_kind
-from keras_stream._util.trees import map_leaves
+from keras_stream._util.trees import TreePath, map_leaves
 from keras_stream.bridge.caller import keras_caller
 from keras_stream.bridge.dataset import LoaderDataset
 from keras_stream.bridge.hosts import find_hosts
@@ -19,6 +19,7 @@ from keras_stream.loader.parent.loader import changes_batches
 from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.order import strata
 from keras_stream.order.samples import as_array
+from keras_stream.parts import Part
 from keras_stream.preview import DEFAULT_COUNT, DEFAULT_SIZE, Preview, draw, summary
 from keras_stream.sequences.option_groups import (
     EVERY,
@@ -94,6 +95,8 @@ class StreamSequence(Views):
     _ks_recipe: Recipe
     _ks_class_names: Any = None
     """Those of the original, in a sequence that `like` made of data without labels."""
+    _ks_label_parts: Mapping[TreePath, Part] = {}
+    """Likewise."""
 
     def __init__(
         self,
@@ -272,6 +275,7 @@ class StreamSequence(Views):
         view = copy.copy(self)
         LoaderDataset.__init__(view, opened.loader_like(loader, find_hosts))
         view._ks_class_names = self.class_names
+        view._ks_label_parts = loader.source.label_parts() or self._ks_label_parts
         return view
 
     def preprocessor(self) -> Preprocessor:

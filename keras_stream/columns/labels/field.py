@@ -31,13 +31,14 @@ class LabelField(Numbers):
         part = stored.parts[path]
         if kind.mode == "tags":
             self.dtype, self.shape = np.dtype(np.float32), (len(kind.class_names or ()),)
-            part = Part(Role.CLASS, name=part.name)
+            part = Part(Role.CLASS, name=part.name, is_multi_label=True)
         elif kind.mode == "sequence":
             self.shape = stored.shape or (None,)
             if not stored.shape:
                 part = Part(Role.TOKENS, varying=(0,), name=part.name)
         elif kind.class_names and len(self.shape) < 2 and kind.mode != "stored":
-            part = part._replace(role=Role.CLASS)
+            is_row = bool(self.shape) and kind.mode not in CLASS_MODES
+            part = part._replace(role=Role.CLASS, is_multi_label=is_row)
         self.parts = {path: part}
 
     @property

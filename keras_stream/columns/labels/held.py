@@ -114,7 +114,9 @@ class Labels:
     def part(self) -> Part:
         if self.values.ndim > 2:  # More axes than a row may be a picture.
             return Part()
-        return Part(Role.CLASS if self.class_names else Role.NUMBERS, columns=self.columns)
+        if not self.class_names:
+            return Part(Role.NUMBERS, columns=self.columns)
+        return Part(Role.CLASS, columns=self.columns, is_multi_label=self.values.ndim == 2)
 
     def parts_at(self, path: TreePath) -> dict[TreePath, Part]:
         return {path: self.part}
@@ -147,6 +149,10 @@ class Tags(Labels):
     @property
     def classes(self) -> None:
         return None
+
+    @property
+    def part(self) -> Part:
+        return super().part._replace(is_multi_label=True)
 
     def strata(self) -> Array | None:
         return self.values if (np.diff(self.starts) == 1).all() else None

@@ -1,7 +1,8 @@
 """What a table has beside the files and labels: more inputs, and columns to split by."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from keras_stream._util.digest import digest_of
 from keras_stream._util.trees import Array
 from keras_stream.columns.listed.cells import as_id, plain_cells, require_filled
 from keras_stream.columns.listed.table import Column, ListedTable, Name
+from keras_stream.columns.tables.table import Table
+from keras_stream.columns.tables.written import written_cells
 from keras_stream.errors import ArgumentError, DataError
 
 
@@ -27,8 +30,24 @@ class TableOrigin:
     end: Name | None
     na_values: tuple[str, ...] | None
     decimal: str | None
+    open: Callable[[Any, Sequence[Name]], Table]
+    """Opens a table of which these columns are needed."""
+    label_names: Mapping[str, str]
+    """The column of each output that has only one. A lone output has no name of its own."""
 
     def column(self, name: Name) -> Array:
+        table = self._read_again(name)
+        cells = plain_cells(table, name)
+        require_filled(table, name, cells)
+        return np.array([as_id(cell) for cell in cells])
+
+    def written_cells(self, names: Sequence[Name], rows: Array) -> list[Array]:
+        self._read_again(names[0])
+        table = self.open(self.table, names)
+        with contextlib.closing(table.storage):
+            return written_cells(table, names, rows)
+
+    def _read_again(self, name: Name) -> ListedTable:
         if self.table is None:
             raise ArgumentError(
                 f"A pickled sequence no longer has its DataFrame, so {name!r} cannot be read. "
@@ -37,9 +56,7 @@ class TableOrigin:
         table = self.read(self.table, name)
         if files_digest(table, self.path_column) != self.files_digest:
             raise DataError(f"{table.name} has changed since the sequence was made. Make it again.")
-        cells = plain_cells(table, name)
-        require_filled(table, name, cells)
-        return np.array([as_id(cell) for cell in cells])
+        return table
 
     def __getstate__(self) -> dict[str, Any]:
         """A table in memory may be large, and no worker needs it."""

@@ -22,6 +22,7 @@ from keras_stream.columns.tables.cells import TEXT, Cells, ColumnRequest, Column
 from keras_stream.columns.tables.scan import check_columns
 from keras_stream.columns.tables.store import TableStore, columns_of, forms_of
 from keras_stream.columns.tables.table import Table
+from keras_stream.columns.tables.written import written_cells
 from keras_stream.errors import ArgumentError
 from keras_stream.parts import NO_CLASS
 from keras_stream.source import CacheSpace
@@ -144,6 +145,10 @@ class TableSource(RowSource):
             "class_names": self.class_names,
             VERSION_1: {"paths": store.paths, "content": content, "wants": old_wants},
         }
+
+    def written_cells(self, names: Sequence[Name], indices: Array) -> list[Array]:
+        assert isinstance(self._all_columns, TableColumns)
+        return written_cells(self._all_columns.table, names, indices)
 
     def values_digest(self, side: int) -> list[str]:
         """A digest of each column of x, y or the weights."""

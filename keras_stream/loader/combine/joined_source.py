@@ -220,6 +220,15 @@ class JoinedSource(CombinedSource):
             parts = [part.astype(str) for part in parts]
         return np.concatenate(parts)
 
+    def written_cells(self, names: Sequence[str | int], indices: Array) -> list[Array]:
+        columns = np.empty((len(names), len(indices)), object)
+        for side, places, own in self.by_side(indices):
+            columns[:, places] = self._sources[side].written_cells(names, own)
+        return list(columns)
+
+    def label_parts(self) -> dict[TreePath, Part]:
+        return self._sources[0].label_parts()
+
     def _renumbered(self, side: int, labels: Tree) -> Tree:
         renumbering = self._renumberings[side]
         return renumbering(labels) if renumbering else labels

@@ -6,6 +6,7 @@ import numpy as np
 
 from keras_stream._util.signatures import VERSION_1, Signature
 from keras_stream._util.trees import Array
+from keras_stream.errors import ArgumentError
 from keras_stream.loader.combine.zip_reader import ZipReader
 from keras_stream.loader.worker.pipeline import CombinedSource, Pipeline
 from keras_stream.loader.worker.reader import Shared
@@ -42,6 +43,20 @@ class ZipSource(CombinedSource):
             source.key(int(side.unshuffled[index % len(side.samples)]))
             for source, side in self._sides
         )
+
+    def written_cells(self, names: Sequence[str | int], indices: Array) -> list[Array]:
+        return [self._written_by_any_side(name, indices) for name in names]
+
+    def _written_by_any_side(self, name: str | int, indices: Array) -> Array:
+        """The column of the first side that has it."""
+        errors = []
+        for source, side in self._sides:
+            try:
+                own = take(side.unshuffled, indices % len(side.samples))
+                return source.written_cells([name], own)[0]
+            except ArgumentError as error:
+                errors.append(error)
+        raise errors[0]
 
     def signature(self) -> Signature:
         sides = [

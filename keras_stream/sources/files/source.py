@@ -99,6 +99,18 @@ class FileSource(Source):
     def column(self, name: str | int) -> Array | None:
         return None if self.origin is None else self.origin.column(name)
 
+    def written_cells(self, names: Sequence[str | int], indices: Array) -> list[Array]:
+        if self.origin is None:
+            return super().written_cells(names, indices)
+        return self.origin.written_cells(names, indices)
+
+    def label_parts(self) -> dict[TreePath, Part]:
+        names = self.origin.label_names if self.origin else {}
+        return {
+            path: part._replace(name=names.get("".join(map(str, path[1:])), part.name))
+            for path, part in super().label_parts().items()
+        }
+
     def classes(self) -> Array | None:
         return None if self._labels is None else self._labels.classes
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import numbers
 import os
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +16,10 @@ from keras_stream.columns.listed.cells import is_empty
 from keras_stream.columns.listed.origin import TableFiles, TableOrigin, files_digest
 from keras_stream.columns.listed.table import Column, ListedTable, Name
 from keras_stream.columns.listed.times import read_times
+from keras_stream.columns.tables.table import Table
 from keras_stream.columns.vocabulary import as_codes
 from keras_stream.errors import ArgumentError
-from keras_stream.formats.tables import is_frame, na_texts
+from keras_stream.formats.tables import is_frame, na_texts, open_table
 from keras_stream.sources.files.finding import read_table
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path
@@ -120,6 +121,16 @@ class ListedColumns:
         own = dataclasses.replace(self, as_text=[*self.as_text, name])
         return own._read(table, [*self._wanted, name], storage_options)
 
+    def _open(self, storage_options: Any, table: Any, more: Sequence[Name]) -> Table:
+        return open_table(
+            table,
+            storage_options,
+            named=[*self._wanted, *more],
+            delimiter=self.delimiter,
+            encoding=self.encoding,
+            lists_files=True,
+        )
+
     def read(self, table: Any, storage_options: Any) -> TableContents:
         return self._contents(
             table, self._read(table, self._wanted, storage_options), storage_options
@@ -167,6 +178,8 @@ class ListedColumns:
             self.end,
             na_texts(self.na_values),
             self.decimal,
+            functools.partial(self._open, storage_options),
+            {output: own for output, own in self._outputs.items() if isinstance(own, str)},
         )
         inputs = {name: Column(read, own) for name, own in self.input_columns.items()}
         vocabularies = {}

@@ -1,0 +1,165 @@
+"""What `predict` returns, and its CSV file."""
+
+import dataclasses
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_stream._util.checks import check_flag, check_kind, is_integer, is_real, some_of
+from keras_stream._util.trees import Array
+from keras_stream.bridge.outputs import Output
+from keras_stream.errors import ArgumentError
+from keras_stream.formats.csv.writing import write_csv
+from keras_stream.sequences.prediction_columns import NamedColumns, Wording
+from keras_stream.source import Source
+
+_CELLS_AT_ONCE = 1 << 17
+
+
+class Origin(NamedTuple):
+    """What some predictions are about."""
+
+    source: Source | None
+    """A pickle leaves it out."""
+    rows: Array
+    """The number of each sample in the source."""
+    outputs: list[Output]
+    values: list[Any]
+    """The array of each output."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Predictions:
+    """What `predict` returns. `values[i]` is the prediction for the sample `keys[i]`."""
+
+    keys: list[str]
+    values: Any
+    labels: Any = None
+    indices: Any = None
+    _origin: Origin | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_origin": self._origin and self._origin._replace(source=None)}
+
+    def to_csv(
+        self,
+        path: str | os.PathLike[str],
+        keep: Any = None,
+        *,
+        probabilities: bool = False,
+        from_logits: bool | None = None,
+        threshold: float = 0.5,
+        label_separator: str = " ",
+    ) -> None:
+        """Write a line for each sample, with the predictions under the names of their targets.
+
+        Classes are written by name. Text that a spreadsheet would run as a formula gets a leading
+        apostrophe. The file appears whole or not at all.
+
+        Args:
+            path: The file to write.
+            keep: The columns of the sequence's table to write first, as the table spells them. They
+                need not be among the inputs. A dict gives each its heading, and may hold a value
+                for each sample in place of a column. By default, `keys` are written.
+            probabilities: Write the probability of each class in place of a name. An output of
+                one number gives that of the second class.
+            from_logits: Whether the outputs for classes are logits. It is needed only where neither
+                the model's last layer nor its loss shows that.
+            threshold: The probability above which a tag, or the second of two classes from an
+                output of one number, is chosen.
+            label_separator: Joins the tags of a sample.
+
+        Example:
+
+        ```python
+        ks.predict(model, seq).to_csv("predictions.csv", probabilities=True, from_logits=True)
+        ```
+        """
+        check_kind("path", path, str | os.PathLike, "the path of a CSV file")
+        if Path(path).is_dir() or not Path(path).parent.is_dir():
+            raise ArgumentError(f"`path` must be a file in an existing folder. Received: {path!r}.")
+        check_flag("probabilities", probabilities)
+        check_kind("from_logits", from_logits, bool | None, "True, False or None")
+        if not (is_real(threshold) and 0 <= threshold <= 1):
+            raise ArgumentError(f"`threshold` must be from 0 to 1. Received: {threshold!r:.100}.")
+        if not (isinstance(label_separator, str) and label_separator):
+            raise ArgumentError(f"`label_separator` must be text. Received: {label_separator!r}.")
+        if self._origin is None:
+            raise ArgumentError("Only what `ks.predict` has returned can be written.")
+        wording = Wording(probabilities, from_logits, threshold, label_separator)
+        write_table(path, self._kept(keep, self._origin), self._origin, wording)
+
+    def _kept(self, keep: Any, origin: Origin) -> dict[str, Array]:
+        if keep is None:
+            return {"key": np.array(self.keys, object)}
+        given = as_headings(keep)
+        names = {heading: own for heading, own in given.items() if is_column(own)}
+        if names:
+            if origin.source is None:
+                raise ArgumentError("Pickled predictions have no table for `keep` to name.")
+            columns = origin.source.written_cells(list(names.values()), origin.rows)
+            given |= zip(names, columns, strict=True)
+        kept = {heading: _as_cells(own) for heading, own in given.items()}
+        if odd := [heading for heading, own in kept.items() if own.shape != (len(self.keys),)]:
+            raise ArgumentError(
+                f"`keep` needs a column, or a value for each of the {len(self.keys):,} `keys`, but "
+                f"{odd[0]!r} has the shape {kept[odd[0]].shape}."
+            )
+        return kept
+
+
+def is_column(given: Any) -> bool:
+    return isinstance(given, str) or bool(is_integer(given))
+
+
+def as_headings(keep: Any) -> dict[str, Any]:
+    """The user's `keep`, by the heading of each column."""
+    if isinstance(keep, Mapping):
+        return {str(heading): own for heading, own in keep.items()}
+    names = [keep] if is_column(keep) else keep
+    if not (np.iterable(names) and all(map(is_column, names := list(names)))):
+        raise ArgumentError(
+            f"`keep` must be a list of columns, or a dict. Received: {keep!r:.200}."
+        )
+    return {str(name): name for name in names}
+
+
+def _as_cells(values: Any) -> Array:
+    return values if isinstance(values, np.ndarray) else np.array(values, object)
+
+
+def write_table(
+    path: str | os.PathLike[str], kept: Mapping[str, Array], origin: Origin, wording: Wording
+) -> None:
+    """Write the `kept` columns, and then those of each output."""
+    if any(isinstance(values, list) for values in origin.values):
+        raise ArgumentError(
+            "The predictions differ in shape, so they fit no columns. Give the samples one size, "
+            "as with `sequence_length` or `image_size`."
+        )
+    predicted = [
+        wording.columns(output, values.shape[1:], is_alone=len(origin.outputs) == 1)
+        for output, values in zip(origin.outputs, origin.values, strict=True)
+    ]
+    names = [name for columns in predicted for name in columns.names]
+    header = [*kept, *(f"predicted_{name}" if name in kept else name for name in names)]
+    if repeated := [name for name, count in Counter(header).items() if count > 1]:
+        raise ArgumentError(f"Several columns would be named {some_of(repeated)}.")
+    write_csv(path, header, _blocks(list(kept.values()), predicted, origin.values))
+
+
+def _blocks(
+    kept: Sequence[Array], predicted: Sequence[NamedColumns], values: Sequence[Array]
+) -> Iterator[list[Array]]:
+    width = len(kept) + sum(own[:1].size for own in values)
+    step = max(1, _CELLS_AT_ONCE // width)
+    for start in range(0, len(values[0]), step):
+        block = [column[start : start + step] for column in kept]
+        for columns, own in zip(predicted, values, strict=True):
+            rows = own[start : start + step]
+            block += list(columns.of_rows(rows).reshape(len(rows), -1).T)
+        yield block
