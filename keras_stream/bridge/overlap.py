@@ -1,5 +1,7 @@
 """Finds training samples in a validation set."""
 
+import bisect
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,8 +14,10 @@ from keras_stream.errors import ArgumentError
 from keras_stream.loader.combine.joined_source import JoinedSource
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.worker.pipeline import Pipeline
+from keras_stream.media.segments import TOLERANCE_SECONDS
 from keras_stream.order.samples import as_array
 from keras_stream.source import Overlapping
+from keras_stream.sources.files.recordings import RecordingSource
 
 _KEYS_AT_ONCE = 1 << 16
 
@@ -104,12 +108,39 @@ def _origin(pipeline: Pipeline, loader: Loader) -> object:
 
 def _in_same_files(pipeline: Pipeline, indices: Array, other: Pipeline, others: Array) -> Array:
     """True for each of the `indices` whose sample is among the `others` by its file and key."""
+    if all(isinstance(own.source, RecordingSource) for own in (pipeline, other)):
+        return _at_same_times(pipeline, indices, other, others)
     is_shared = np.zeros(len(indices), bool)
     files = {file for chunk in _files(pipeline, indices) for file in chunk}
     keys = {_absolute(other.source.key(index)) for index in _within(other, others, files).tolist()}
     if keys:
         is_shared[:] = [_absolute(pipeline.source.key(index)) in keys for index in indices.tolist()]
     return is_shared
+
+
+def _at_same_times(pipeline: Pipeline, indices: Array, other: Pipeline, others: Array) -> Array:
+    """True for each segment that shares more than a rounding error with one of the `others`."""
+    times = defaultdict(list)
+    for file, start, end in _segments(other, others):
+        times[file].append((start, end))
+    starts, ends = {}, {}
+    for file, own in times.items():
+        own.sort()
+        starts[file] = [start for start, _ in own]
+        ends[file] = list(itertools.accumulate((end for _, end in own), max))
+
+    def is_shared(file: str, start: float, end: float) -> bool:
+        margin = min(TOLERANCE_SECONDS, (end - start) / 4)
+        earlier = bisect.bisect_left(starts.get(file, ()), end - margin)
+        return earlier > 0 and ends[file][earlier - 1] > start + margin
+
+    return np.fromiter(itertools.starmap(is_shared, _segments(pipeline, indices)), bool)
+
+
+def _segments(pipeline: Pipeline, indices: Array) -> Iterator[tuple[str, float, float]]:
+    assert isinstance(pipeline.source, RecordingSource)
+    files = itertools.chain.from_iterable(_files(pipeline, indices))
+    return zip(files, *pipeline.source.seconds(indices).T.tolist(), strict=True)
 
 
 def _files(pipeline: Pipeline, indices: Array) -> Iterator[list[str]]:

@@ -335,10 +335,10 @@ class Audio(DecodedField):
         self.parts = {self._path: reader.part._replace(name=str(self.column))}
 
     def decode(self, pending: Any, index: int, reading: ReadContext, name: Namer) -> Any:
-        return self.reader.decode(io.BytesIO(pending), index, reading, name)
+        return self.reader.decode(clips.open_clip(io.BytesIO(pending)), index, reading, name)
 
     def length(self, row: Rows) -> int:
-        return int(self.reader.length(io.BytesIO(self.files.read(row))))
+        return int(self.reader.length(clips.open_clip(io.BytesIO(self.files.read(row)))))
 
     def decoding(self) -> tuple[object, object]:
         chosen, code = self.reader.decoding()

@@ -28,7 +28,7 @@ from keras_stream.columns.tables.python_cells import field_of, from_python
 from keras_stream.columns.tables.table import Chunk, TablePart
 from keras_stream.errors import DataError
 from keras_stream.formats.arrays.npy import ArrayFile, read_array
-from keras_stream.media.audio.files import AUDIO_FILES
+from keras_stream.media.audio.files import AUDIO_FILES, OF_VIDEOS
 from keras_stream.media.image.files import IMAGE_FILES
 from keras_stream.storage.archive import MAX_INFLATED_BYTES
 from keras_stream.storage.compression import COMPRESSED_ENDING, decompress
@@ -53,7 +53,11 @@ _PICKLES = ("pkl", "pickle", "pyd", "pth", "pt")
 _OF_FOLDERS = "np[yz]|tfrec|parquet|arrow|[ct]sv|jsonl"
 _MEDIA = {
     **{ending[1:]: IMAGE for ending in (*IMAGE_FILES.extensions, ".img", ".image")},
-    **{ending[1:]: AUDIO for ending in AUDIO_FILES.extensions + AUDIO_FILES.rare},
+    **{
+        ending[1:]: AUDIO
+        for ending in AUDIO_FILES.extensions + AUDIO_FILES.rare
+        if ending not in OF_VIDEOS
+    },
 }
 _COMPRESSED = re.compile(f"{COMPRESSED_ENDING}$")
 _DAMAGE = (

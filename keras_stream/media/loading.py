@@ -56,11 +56,14 @@ def load_image(path_or_bytes: File, **options: Any) -> Array:
     return np.require(pixels.transpose(2, 0, 1) if is_first else pixels, requirements=["C", "W"])
 
 
-def load_audio(path_or_bytes: File, **options: Any) -> Array:
+def load_audio(
+    path_or_bytes: File, *, start: float | None = None, end: float | None = None, **options: Any
+) -> Array:
     """Decode one clip as our sequences do, to (samples, channels).
 
     Args:
         path_or_bytes: As for `load_image`.
+        start, end: Read only the samples between these seconds.
         **options: The audio options but `random_window`, and `pad_value` and `storage_options`.
             Without `sampling_rate`, the clip keeps its own.
 
@@ -76,8 +79,11 @@ def load_audio(path_or_bytes: File, **options: Any) -> Array:
     storage_options = _take_storage_options("load_audio", options, names)
     chosen = AudioOptions(**options)
     fill = Part().fill([pad_value], X, np.dtype(chosen.dtype))
-    with _opened(path_or_bytes, storage_options) as (file, name, notices, _):
-        samples = decode_clip(open_clip(file), chosen, fill, notices, lambda: name)
+    segment = Segment.of(start, end)
+    with _opened(path_or_bytes, storage_options, bool(segment), segment) as opened:
+        file, name, notices, remember = opened
+        clip = open_clip(file, remember)
+        samples = decode_clip(clip, chosen, fill, notices, lambda: name, segment=segment)
     return np.require(samples, requirements=["C", "W"])
 
 

@@ -39,6 +39,8 @@ from keras_stream.sources.keywords import (
 class AudioFolderSequence(FileSequence):
     """Reads a folder with one subfolder of WAV, FLAC, Ogg or MP3 files per class.
 
+    With the `video` extra it also reads M4A, AAC, WebM and the sound of MP4 files.
+
     It takes the arguments of `keras.utils.audio_dataset_from_directory`. Batches are
     (batch, samples, channels), with values from -1 to 1.
 
@@ -46,6 +48,8 @@ class AudioFolderSequence(FileSequence):
         directory: The folder.
         ragged: It must be False, because batches are NumPy arrays.
         format: It has no effect, and is accepted so that Keras's calls work unchanged.
+        lengths: Make `x` a dict of "audio" and "audio_length", which is the number of samples in
+            each clip before padding.
         **options: The folder options, audio options, file options and options of every sequence.
 
     Example:
@@ -79,6 +83,7 @@ class AudioFolderSequence(FileSequence):
         mono: bool = AudioOptions.mono,
         dtype: Any = AudioOptions.dtype,
         channel_axis: bool = AudioOptions.channel_axis,
+        lengths: bool = False,
         storage_options: dict[str, Any] | None = None,
         workers: Workers = Options.workers,
         cache: Cache = None,
@@ -107,6 +112,7 @@ class AudioFolderSequence(FileSequence):
             mono=mono,
             dtype=dtype,
             channel_axis=channel_axis,
+            lengths=lengths,
             storage_options=storage_options,
             workers=workers,
             cache=cache,
@@ -126,6 +132,7 @@ class AudioListSequence(ListSequence):
     Args:
         paths: The files.
         labels: One per file, as for `ImageListSequence`.
+        lengths: As for `AudioFolderSequence`.
         **options: The list options, audio options, file options and options of every sequence.
             For transcripts, also the text options.
 
@@ -149,6 +156,7 @@ class AudioListSequence(ListSequence):
         mono: bool = AudioOptions.mono,
         dtype: Any = AudioOptions.dtype,
         channel_axis: bool = AudioOptions.channel_axis,
+        lengths: bool = False,
         label_mode: LabelMode | None = ListOptions.label_mode,
         class_names: ClassNames = None,
         label_separator: LabelSeparator = None,
@@ -173,6 +181,7 @@ class AudioListSequence(ListSequence):
             mono=mono,
             dtype=dtype,
             channel_axis=channel_axis,
+            lengths=lengths,
             label_mode=label_mode,
             class_names=class_names,
             label_separator=label_separator,

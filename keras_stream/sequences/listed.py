@@ -34,6 +34,7 @@ class FromTableKeywords(
     """The `**options` of `from_table`. Each class takes those that its constructor has."""
 
     target_options: dict[str, Any] | None
+    lengths: bool
 
 
 class ListSequence(FileSequence):

@@ -17,13 +17,14 @@ from keras_stream._util.contents import stand_in
 from keras_stream._util.dtypes import dtype_name
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, DataError, Fix
-from keras_stream.media.audio import containers, framed, other_formats
+from keras_stream.media.audio import containers, framed, other_formats, packets
 from keras_stream.media.audio.containers import Span, Stream
-from keras_stream.media.audio.mpeg import mpeg_stream
+from keras_stream.media.audio.mpeg import IndexedMpeg, mpeg_stream
+from keras_stream.media.segments import Facts, Remember, Segment
 
 _SIGNATURES = re.compile(
     rb"(RIFF|RIFX|RF64)....WAVE|fLaC|OggS|ID3|FORM....AIF|\.snd\0|caff\0|riff\x2e\x91|NIST_1A"
-    rb"|\xff[\xe3\xf3\xfb]",
+    rb"|\xff[\xe3\xf3\xfb]|....ftypM4[AB] ",
     re.DOTALL,
 )
 _PCM = 1
@@ -81,8 +82,20 @@ class Clip(NamedTuple):
     def length_at(self, rate: int | None) -> int:
         return self.frames if rate is None else (self.frames * rate + self.rate // 2) // self.rate
 
+    def places(self, rate: int | None, segment: Segment | None) -> range:
+        """The samples of a segment, or of all, once the clip has this rate. Times are rounded."""
+        length, rate = self.length_at(rate), rate or self.rate
+        if segment is None:
+            return range(length)
+        segment.check_fits(self.frames / self.rate)
+        places = range(*(round(min(time * rate, length)) for time in segment))
+        if not places:
+            raise DataError(f"the segment is shorter than one sample at {rate:,} Hz.")
+        return places
 
-def open_clip(file: BinaryIO) -> Clip:
+
+def open_clip(file: BinaryIO, remember: Remember | None = None) -> Clip:
+    """With `remember`, whatever takes a pass over the file is done only once."""
     whole = span = Span(file)
     head = span.at(0, 64)
     while size := containers.tag_size(head):
@@ -92,8 +105,11 @@ def open_clip(file: BinaryIO) -> Clip:
         head = span.at(0, 64)
     if what := stand_in(head):
         raise DataError(f"the file is {what}.")
+    if packets.SIGNATURES.match(head):
+        sound = packets.Packets(file, remember)
+        return Clip(sound.rate, sound.channels, sound.frames, sound.read, sound.is_lossy)
     try:
-        streams = _streams(span, head, follows_tag=span is not whole)
+        streams = _streams(span, head, span is not whole, remember)
         clip = _end_to_end(list(itertools.islice(streams, _MOST_JOINED + 1)))
     except DataError:
         other_formats.check_is_no_other_format(span.at(0, other_formats.HEAD_BYTES))
@@ -103,7 +119,9 @@ def open_clip(file: BinaryIO) -> Clip:
     return clip
 
 
-def _streams(span: Span, head: bytes, follows_tag: bool) -> Iterator[Clip]:
+def _streams(
+    span: Span, head: bytes, follows_tag: bool, remember: Remember | None
+) -> Iterator[Clip]:
     """The clips of a file, which are several if files were joined end to end."""
     if head[:4] in containers.CHUNKED:
         while True:
@@ -115,11 +133,48 @@ def _streams(span: Span, head: bytes, follows_tag: bool) -> Iterator[Clip]:
             head = span.at(0, 64)
     elif head.startswith((b"OggS", b"fLaC")):
         streams = framed.ogg_streams if head[:1] == b"O" else framed.flac_streams
-        yield from map(_with_libsndfile, streams(span))
+        if remember:
+            yield from _remembered(span, streams, remember)
+        else:
+            yield from map(_with_libsndfile, streams(span))
+    elif remember and (mpeg := IndexedMpeg.of(span, follows_tag, remember, _length_of)):
+        yield _from_index(mpeg)
     else:
         containers.check_header_length(span, head)
         stream = mpeg_stream(span, may_start_late=follows_tag) or Stream(span)
         yield _with_libsndfile(stream, unchecked=True)
+
+
+def _remembered(
+    span: Span, streams: Callable[[Span], Iterator[Stream]], remember: Remember
+) -> Iterator[Clip]:
+    """The clips of a FLAC or Ogg file, of which only those that are read get opened."""
+
+    def build() -> Facts:
+        rows = []
+        for stream in itertools.islice(streams(span), _MOST_JOINED + 1):
+            rate, channels, frames, _, *rest = _with_libsndfile(stream)
+            rows.append([stream.span.described(), stream[1:], (rate, channels, frames), rest])
+        return {"streams": rows}
+
+    def read(stream: Stream, start: int, count: int) -> Array:
+        return _with_libsndfile(stream).read(start, count)
+
+    for place, about, (rate, channels, frames), rest in remember("streams", build)["streams"]:
+        stream = Stream(span.restored(*place), *about)
+        yield Clip(rate, channels, frames, functools.partial(read, stream), *rest)
+
+
+def _length_of(stream: Stream) -> int:
+    return _with_libsndfile(stream).frames
+
+
+def _from_index(mpeg: IndexedMpeg) -> Clip:
+    def read(start: int, count: int) -> Array:
+        stream, first = mpeg.around(start, count)
+        return _with_libsndfile(stream, may_seek=False).read(start - first, count)
+
+    return Clip(mpeg.rate, mpeg.channels, mpeg.frames, read, lossy=True, doubt=mpeg.doubt)
 
 
 def _from_chunks(chunks: containers.Chunks) -> Clip:
@@ -153,7 +208,7 @@ def _sound_file() -> Any:
     return InOrder
 
 
-def _with_libsndfile(stream: Stream, unchecked: bool = False) -> Clip:
+def _with_libsndfile(stream: Stream, unchecked: bool = False, may_seek: bool = True) -> Clip:
     """Open a stream with libsndfile.
 
     With `unchecked`, we do not know the format, and ask libsndfile's log whether it is cut.
@@ -181,7 +236,7 @@ def _with_libsndfile(stream: Stream, unchecked: bool = False) -> Clip:
         raise DataError(f"the {kind} file is truncated: it is shorter than its header says.")
     if is_rare:
         doubt = f"a cut is not always noticed in {kind} files, unlike in WAV"
-    run_up = _run_up(sound)
+    run_up = _run_up(sound) if may_seek else math.inf
 
     def read(start: int, count: int) -> Array:
         with explained(f"the {kind} file is truncated or damaged"):
@@ -255,6 +310,7 @@ def decode(
     options: AudioOptions,
     draw: Callable[[int], int] | None,
     too_loud: Callable[[float], None],
+    segment: Segment | None = None,
 ) -> Array:
     """The samples of a clip, at the rate and in the length that the options ask for.
 
@@ -262,7 +318,8 @@ def decode(
     """
     rate = options.sampling_rate or clip.rate
     length = options.output_sequence_length
-    available = clip.length_at(rate)
+    places = clip.places(rate, segment)
+    available = len(places)
     wanted = min(available, length or available)
     if wanted * clip.channels * max(1, clip.rate // rate) > _MAX_VALUES:
         raise DataError(
@@ -270,7 +327,7 @@ def decode(
             f"{_MAX_VALUES:,} values are read at once.",
             Fix("output_sequence_length", purpose="to read a part of it"),
         )
-    start = draw(available - wanted) if draw and available > wanted else 0
+    start = places[draw(available - wanted) if draw and available > wanted else 0] if places else 0
     first, count, skip = start, wanted, 0
     if rate != clip.rate:
         # Start where both rates have a sample, so that a window equals that part of the whole.

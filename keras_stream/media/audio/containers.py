@@ -7,7 +7,7 @@ import contextlib
 import os
 import re
 import struct
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from keras_stream.errors import DataError
 
@@ -39,6 +39,14 @@ class Span:
         span = self.part(0)
         span._patch = at, content
         return span
+
+    def described(self) -> list[Any]:
+        """Its place and its changed bytes, as JSON for `restored`."""
+        return [self._start, self.size, self._patch[0], self._patch[1].hex()]
+
+    def restored(self, start: int, size: int, at: int, patch: str) -> "Span":
+        """The span of the same file that was described so."""
+        return Span(self._file, start, size).patched(at, bytes.fromhex(patch))
 
     def at(self, offset: int, size: int) -> bytes:
         if offset >= self.size:

@@ -3,10 +3,14 @@
 import functools
 import io
 import re
+from collections.abc import Callable
 from typing import NamedTuple
+
+import numpy as np
 
 from keras_stream.errors import DataError
 from keras_stream.media.audio.containers import Span, Stream, cut, tag_size
+from keras_stream.media.segments import Facts, Remember
 
 _RATES = (44100, 48000, 32000)
 _LOW_KILOBITS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
@@ -24,6 +28,12 @@ _SIDE_BYTES = {(True, True): 17, (True, False): 32, (False, True): 9, (False, Fa
 _SYNC = re.compile(rb"\xff[\xe2-\xff]")
 _HEAD_BYTES = 1 << 14
 _TAG_OR_PADDING = re.compile(rb"\0*(ID3|TAG|APETAGEX|LYRICSBEGIN|\Z)")
+# The decoder's filter comes round after 8 frames, so from such a place it rounds as in the whole.
+_MARK_EVERY = 8
+_RESERVOIR_BYTES = 511
+_MOST_TRIMMED = 2 * 4096  # A header states the encoder's delay and padding in 12 bits each.
+
+Run = tuple[int, int]
 
 
 class _Frame(NamedTuple):
@@ -74,17 +84,26 @@ def _next_frame(data: bytes, at: int) -> int | None:
     return None
 
 
-def mpeg_stream(file: Span, may_start_late: bool) -> Stream | None:
-    """The MPEG audio of a file, with its exact length.
-
-    `None` if it is no MPEG audio, or has a free bit rate, whose frames state no size.
-    """
+def _from_first_frame(file: Span, may_start_late: bool) -> Span | None:
     head = file.at(0, _HEAD_BYTES)
-    if _frame(head[:4]) is None:
-        start = _next_frame(head, 0) if may_start_late else None
-        if not start:
-            return None
-        file, head = file.part(start), head[start:]
+    if _frame(head[:4]) is not None:
+        return file
+    start = _next_frame(head, 0) if may_start_late else None
+    return file.part(start) if start else None
+
+
+class _Opening(NamedTuple):
+    """The first frame, which may hold the length of the file in place of sound."""
+
+    frame: _Frame
+    has_length: bool
+    flags: int
+    frames: int | None
+    size: int
+
+
+def _opening(file: Span) -> _Opening:
+    head = file.at(0, 64)
     first = _frame(head[:4])
     assert first is not None
     at = first.content_at
@@ -93,16 +112,40 @@ def mpeg_stream(file: Span, may_start_late: bool) -> Stream | None:
     flags = int.from_bytes(head[at + 4 : at + 8]) if has_length else 0
     if flags & 1:
         stated = int.from_bytes(head[at + 8 : at + 12])
-        size = int.from_bytes(head[at + 12 : at + 16])
-        if stated and flags & 2 and file.size - size in (0, 128):  # That is an ID3v1 tag.
-            return Stream(file)
     elif head[36:40] == b"VBRI":
         stated = int.from_bytes(head[50:54])
-    content, count, doubt = _frames_only(file.at(0, file.size), first)
-    if has_length:
-        count -= 1
-    if stated and count < stated - 1:  # Some encoders count the frame that holds the length.
-        raise cut("MP3", stated, count, "frames")
+    size = int.from_bytes(head[at + 12 : at + 16]) if flags & 3 == 3 else 0
+    return _Opening(first, has_length, flags, stated, size)
+
+
+def mpeg_stream(span: Span, may_start_late: bool) -> Stream | None:
+    """The MPEG audio of a file, with its exact length.
+
+    `None` if it is no MPEG audio, or has a free bit rate, whose frames state no size.
+    """
+    if (file := _from_first_frame(span, may_start_late)) is None:
+        return None
+    opening = _opening(file)
+    if opening.frames and opening.size and file.size - opening.size in (0, 128):
+        return Stream(file)  # At most an ID3v1 tag follows.
+    content, _, count, doubt = _checked_frames(file, opening)
+    return _stream_of(content, count, opening, doubt)
+
+
+def _checked_frames(file: Span, opening: _Opening) -> tuple[bytes, list[Run], int, str]:
+    """The frames without tags, where their runs lie, how many hold sound, and any doubt."""
+    data = file.at(0, file.size)
+    runs, count, doubt = _frames_only(data, opening.frame)
+    count -= opening.has_length
+    # Some encoders count the frame that holds the length.
+    if opening.frames and count < opening.frames - 1:
+        raise cut("MP3", opening.frames, count, "frames")
+    return b"".join(data[start:end] for start, end in runs), runs, count, doubt
+
+
+def _stream_of(content: bytes, count: int, opening: _Opening, doubt: str = "") -> Stream:
+    """These frames as a file whose length libsndfile gets right."""
+    first, flags, at = opening.frame, opening.flags, opening.frame.content_at
     if flags & 1:
         exact = count.to_bytes(4)
         if flags & 2:
@@ -113,8 +156,79 @@ def mpeg_stream(file: Span, may_start_late: bool) -> Stream | None:
     return Stream(Span(io.BytesIO(padded)), count * first.samples, doubt)
 
 
-def _frames_only(data: bytes, first: _Frame) -> tuple[bytes, int, str]:
-    """The frames without the tags between them, their count, and any doubt."""
+class IndexedMpeg:
+    """A long MPEG file with the places of its frames, since its decoder seeks by reading all."""
+
+    def __init__(self, file: Span, remember: Remember, length_of: Callable[[Stream], int]) -> None:
+        self._file, self._opening = file, _opening(file)
+        facts = remember("places of MPEG frames", lambda: self._index(length_of))
+        self._marks, self._runs, self._count = facts["marks"], facts["runs"], facts["count"]
+        self.frames: int = facts["frames"]
+        self.doubt: str = facts["doubt"]
+        self.rate, _, is_mono = self._opening.frame.form
+        self.channels = 1 if is_mono else 2
+
+    @classmethod
+    def of(
+        cls,
+        span: Span,
+        may_start_late: bool,
+        remember: Remember,
+        length_of: Callable[[Stream], int],
+    ) -> "IndexedMpeg | None":
+        file = _from_first_frame(span, may_start_late)
+        return None if file is None else cls(file, remember, length_of)
+
+    def _index(self, length_of: Callable[[Stream], int]) -> Facts:
+        content, runs, count, doubt = _checked_frames(self._file, self._opening)
+        places, at = [], 0
+        while frame := _frame(content[at : at + 4]):
+            places.append(at)
+            at += frame.size
+        marks = [*places[self._opening.has_length :: _MARK_EVERY], at]
+        return {
+            "marks": np.array(marks, np.min_scalar_type(at)),
+            "runs": np.array(runs),
+            "count": count,
+            "frames": length_of(_stream_of(content, count, self._opening)),
+            "doubt": doubt,
+        }
+
+    def around(self, start: int, count: int) -> tuple[Stream, int]:
+        """A short file that holds these samples, and the place of its first one in the whole.
+
+        It has the same opening frame, so that the decoder drops the same delay and padding.
+        """
+        frame, marks = self._opening.frame, self._marks
+        # A frame overlaps those before it, and keeps some of its bits in still earlier ones.
+        first = settled = max(0, start // frame.samples - 2) // _MARK_EVERY
+        headers = _MARK_EVERY * (frame.content_at + 2)
+        while first and int(marks[settled] - marks[first]) < (
+            _RESERVOIR_BYTES + (settled - first) * headers
+        ):
+            first -= 1
+        last = (start + count + _MOST_TRIMMED) // (frame.samples * _MARK_EVERY) + 1
+        last = min(last, len(marks) - 1)
+        content = self._bytes(0, int(marks[0])) + self._bytes(int(marks[first]), int(marks[last]))
+        frames = min(last * _MARK_EVERY, self._count) - first * _MARK_EVERY
+        opening = self._opening
+        if not opening.has_length:  # The length is then estimated from the frame that comes first.
+            opening = _opening(Span(io.BytesIO(content)))
+        return _stream_of(content, frames, opening), first * _MARK_EVERY * frame.samples
+
+    def _bytes(self, start: int, end: int) -> bytes:
+        """A range of the frames, as if no tags lay between them."""
+        parts, at = [], 0
+        for first, last in self._runs.tolist():
+            low, high = max(start - at, 0), min(end - at, last - first)
+            if low < high:
+                parts.append(self._file.at(first + low, high - low))
+            at += last - first
+        return b"".join(parts)
+
+
+def _frames_only(data: bytes, first: _Frame) -> tuple[list[Run], int, str]:
+    """Where the frames lie between any tags, their count, and any doubt."""
     runs = []
     count = 0
     doubt = ""
@@ -130,9 +244,9 @@ def _frames_only(data: bytes, first: _Frame) -> tuple[bytes, int, str]:
             count += 1
         if at > len(data) or (0 < len(data) - at < 4 and data[at] == 0xFF):
             raise DataError("the MP3 is truncated: it ends in the middle of a frame.")
-        runs.append(data[start:at])
+        runs.append((start, at))
         end = at
         at = _next_frame(data, end + tag_size(data[end : end + 10]))
         if at is not None and not _TAG_OR_PADDING.match(data[end:at]):
             doubt = f"{at - end:,} bytes in its middle are no audio"
-    return b"".join(runs), count, doubt
+    return runs, count, doubt

@@ -1,4 +1,4 @@
-"""Names the formats of sound that libsndfile does not read, so that none is called damaged."""
+"""Names the formats of sound that we do not read, so that none is called damaged."""
 
 import re
 
@@ -7,9 +7,7 @@ from keras_stream.errors import DataError
 HEAD_BYTES = 1024
 _WAV_CODING = rb"RIFF....WAVE.*?fmt ...\0"
 _NAMES = {
-    rb"....(ftyp|moov|mdat)": "MP4 or M4A",
-    rb"\xff[\xf0\xf1\xf8\xf9]|ADIF": "AAC",
-    rb"\x1a\x45\xdf\xa3": "WebM or Matroska",
+    rb"ADIF": "AAC in ADIF",
     rb"\x30\x26\xb2\x75": "WMA",
     rb"#!AMR": "AMR",
     rb"\x02?#!SILK": "SILK",

@@ -4,15 +4,16 @@ import copy
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import numpy as np
 
 from keras_stream._util.contents import DAMAGE, may_be_damaged
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, DataError, Fix
-from keras_stream.media.audio.clips import AudioOptions, Clip, decode, open_clip
+from keras_stream.media.audio.clips import AudioOptions, Clip, decode
 from keras_stream.media.random_windows import WINDOW_STREAM
+from keras_stream.media.segments import Segment
 from keras_stream.parts import Part, Role, X
 from keras_stream.source import ReadContext
 
@@ -34,6 +35,7 @@ def decode_clip(
     notices: dict[str, str],
     name: Callable[[], str],
     draw: Callable[[int], int] | None = None,
+    segment: Segment | None = None,
 ) -> Array:
     """Decode an open clip, pad it with `fill`, and put what the user must know in `notices`."""
 
@@ -45,8 +47,8 @@ def decode_clip(
         _check_channel_axis(clip, options, repr(name()))
     if clip.doubt:
         notices[f"{DAMAGE}: {name()}"] = f"{name()!r} {may_be_damaged(clip.doubt)}"
-    samples = decode(clip, options, draw, too_loud)
-    if fill and (length := clip.length_at(options.sampling_rate)) < len(samples):
+    samples = decode(clip, options, draw, too_loud, segment)
+    if fill and (length := len(clip.places(options.sampling_rate, segment))) < len(samples):
         samples[length:] = fill
     return samples if options.channel_axis else samples[:, 0]
 
@@ -133,15 +135,21 @@ class AudioReader:
         return self.options.random_window and reading.random
 
     def decode(
-        self, file: BinaryIO, index: int, reading: ReadContext, name: Callable[[], str]
+        self,
+        clip: Clip,
+        index: int,
+        reading: ReadContext,
+        name: Callable[[], str],
+        segment: Segment | None = None,
     ) -> Array:
         def draw(last: int) -> int:
             return int(reading.rng(index, WINDOW_STREAM).integers(last + 1))
 
-        clip = open_clip(file)
         self._check(clip, "this file")
         window = draw if self.is_random(reading) else None
-        return decode_clip(clip, self.options, self._fill, reading.notices, name, window)
+        return decode_clip(clip, self.options, self._fill, reading.notices, name, window, segment)
 
-    def length(self, file: BinaryIO) -> int:
-        return open_clip(file).length_at(self.options.sampling_rate)
+    def length(self, clip: Clip, segment: Segment | None = None) -> int:
+        """The samples that `decode` gives before any padding."""
+        length = len(clip.places(self.options.sampling_rate, segment))
+        return min(length, self.options.output_sequence_length or length)

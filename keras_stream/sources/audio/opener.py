@@ -2,14 +2,16 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any, TypedDict, Unpack
 
+from keras_stream._util.checks import check_flag
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.parent.options import Options
 from keras_stream.media.audio.clips import AudioOptions
 from keras_stream.media.audio.files import AUDIO_FILES
+from keras_stream.media.audio.reader import AudioReader
 from keras_stream.sources.arguments import FORMAT, WITHOUT_KERAS, Caller, check_format, file_options
-from keras_stream.sources.audio.source import AudioSource
+from keras_stream.sources.audio.source import INPUT_NAME, AudioSource
 from keras_stream.sources.files.list_opener import open_list
 from keras_stream.sources.files.listed import Listed
 from keras_stream.sources.files.opener import FilesRecipe, Medium, open_folder
@@ -28,7 +30,15 @@ from keras_stream.sources.keywords import (
 from keras_stream.sources.opened import Opened
 
 
-class AudioFolderKeywords(FolderKeywords, AudioKeywords, FileKeywords, SequenceKeywords):
+class LengthKeywords(TypedDict, total=False):
+    """What audio files share with the column options."""
+
+    lengths: bool
+
+
+class AudioFolderKeywords(
+    FolderKeywords, LengthKeywords, AudioKeywords, FileKeywords, SequenceKeywords
+):
     """The `**options` of `open_audio_folder`."""
 
 
@@ -36,7 +46,9 @@ class MoreAudioListKeywords(TextKeywords, FileKeywords, MoreKeywords):
     """The `**options` of `AudioListSequence`."""
 
 
-class AudioListKeywords(MoreAudioListKeywords, ListKeywords, AudioKeywords, CommonKeywords):
+class AudioListKeywords(
+    MoreAudioListKeywords, ListKeywords, LengthKeywords, AudioKeywords, CommonKeywords
+):
     """The `**options` of its opener."""
 
 
@@ -45,31 +57,37 @@ class Sounds(Medium):
     """Audio files, and how to decode them."""
 
     kind = AUDIO_FILES
-    input_name = "audio"
+    input_name = INPUT_NAME
+    has_time = True
 
     options: AudioOptions
     pad_value: Any
     verbose: bool
+    lengths: bool
 
     @classmethod
     def of(cls, options: Mapping[str, Any], checked: Options) -> "Sounds":
         decoding = AudioOptions(**pick(options, AudioKeywords))
-        return cls(decoding, checked.pad_value, file_options(options).verbose)
+        lengths = options.get("lengths", False)
+        check_flag("lengths", lengths)
+        return cls(decoding, checked.pad_value, file_options(options).verbose, lengths)
 
-    def source(self, listed: Listed) -> AudioSource:
+    def source(self, listed: Listed, like: AudioReader | None = None) -> AudioSource:
         source = AudioSource(
-            listed.paths, self.options, listed.labels, listed.weights, self.pad_value
+            listed.paths,
+            self.options,
+            listed.labels,
+            listed.weights,
+            self.pad_value,
+            like,
+            listed.times,
+            self.lengths,
         )
         source.verbose = self.verbose
         return source
 
     def source_like(self, original: AudioSource, listed: Listed) -> AudioSource:
-        reader = original.reader
-        source = AudioSource(
-            listed.paths, reader.options, listed.labels, listed.weights, like=reader
-        )
-        source.verbose = self.verbose
-        return source
+        return self.source(listed, original.reader)
 
 
 def open_audio_folder(

@@ -10,18 +10,23 @@ import numpy as np
 
 from keras_stream._util.trees import Array, Tree
 from keras_stream.columns.labels.held import Labels, Outputs
+from keras_stream.columns.source import LENGTH_SUFFIX
 from keras_stream.errors import BAD_FILE
 from keras_stream.media.audio import clips as audio
 from keras_stream.media.audio.clips import AudioOptions
 from keras_stream.media.audio.reader import AUDIO_OPTION_NAMES, AudioReader
 from keras_stream.media.image.files import HEADER_SAMPLE
 from keras_stream.media.random_windows import RANDOM_WINDOWS
+from keras_stream.parts import Part, Role
 from keras_stream.source import CacheSpace, ReadContext, Sample
-from keras_stream.sources.files.source import FileSource
+from keras_stream.sources.files.recordings import RecordingSource
 from keras_stream.storage.paths import PathTable
 
+INPUT_NAME = "audio"
+LENGTH_NAME = INPUT_NAME + LENGTH_SUFFIX
 
-class AudioSource(FileSource):
+
+class AudioSource(RecordingSource):
     """Decodes a clip for each sample."""
 
     decode_option_names = AUDIO_OPTION_NAMES
@@ -34,14 +39,22 @@ class AudioSource(FileSource):
         weights: Array | None = None,
         pad_value: Any = None,
         like: AudioReader | None = None,
+        times: Array | None = None,
+        lengths: bool = False,
     ) -> None:
         """Sample the clips. `like`, the reader of other clips, takes the place of the options."""
-        super().__init__(paths, labels, weights)
+        super().__init__(paths, labels, weights, times)
+        self.has_lengths = lengths
+        if lengths:
+            self._main = (0, INPUT_NAME)
+            self.parts[0, LENGTH_NAME] = Part(Role.NUMBERS)
         clips = {}
-        for index in paths.spread(HEADER_SAMPLE):
+        some = paths.spread(HEADER_SAMPLE) if times is None else [own[0] for own in self._probed()]
+        for index in some:
             # A bad file is reported when it is read, where `on_error` applies.
-            with contextlib.suppress(*BAD_FILE), paths.open(index) as file:
-                clips[self.key(index)] = audio.open_clip(file)
+            with contextlib.suppress(*BAD_FILE), self._recording(index) as recording:
+                clips[paths[index]] = audio.open_clip(*recording)
+        self._check_unit()
         self._use(like.for_other_clips(clips) if like else AudioReader(options, clips, pad_value))
 
     def _use(self, reader: AudioReader) -> None:
@@ -60,7 +73,16 @@ class AudioSource(FileSource):
         return source
 
     def _decoding(self) -> tuple[object, object]:
-        return self.reader.decoding()
+        settings, libraries = self.reader.decoding()
+        return (settings, LENGTH_NAME) if self.has_lengths else settings, libraries
+
+    def _duration(self, index: int) -> float:
+        with self._recording(index) as recording:
+            clip = audio.open_clip(*recording)
+        return clip.frames / clip.rate
+
+    def _as_inputs(self, loaded: Tree) -> dict[str, Tree]:
+        return dict(loaded) if self.has_lengths else super()._as_inputs(loaded)
 
     def cache_space(self) -> CacheSpace:
         caveat = RANDOM_WINDOWS if self.reader.options.random_window else ""
@@ -71,19 +93,28 @@ class AudioSource(FileSource):
         return [None] * len(indices) if random else super().cache_keys(indices, reading)
 
     def expect(self, indices: Array, reading: ReadContext) -> None:
-        if not self.reader.options.random_window:  # Windows are read by seeking.
+        # Windows and segments are read by seeking.
+        if not self.reader.options.random_window and self._times is None:
             super().expect(indices, reading)
 
     def raw(self, index: int) -> Sample:
+        if self._times is not None or self.has_lengths:  # No file holds just that sample.
+            return super().raw(index)
         return self.assemble(index, self.paths.read(index))
 
     def load(self, index: int, reading: ReadContext) -> Tree:
-        with self.paths.open(index) as file:
-            return self.reader.decode(file, index, reading, functools.partial(self.key, index))
+        segment, name = self._segment(index), functools.partial(self.key, index)
+        with self._recording(index) as recording:
+            clip = audio.open_clip(*recording)
+            samples = self.reader.decode(clip, index, reading, name, segment)
+        if not self.has_lengths:
+            return samples
+        length = np.array(self.reader.length(clip, segment), np.int32)
+        return {INPUT_NAME: samples, LENGTH_NAME: length}
 
     def survey(self, indices: Array, what: str) -> Array:
         lengths: Array = np.ma.masked_all(len(indices), np.int64)
         for row, index in enumerate(indices.tolist()):
-            with contextlib.suppress(*BAD_FILE), self.paths.open(index) as file:
-                lengths[row] = self.reader.length(file)
+            with contextlib.suppress(*BAD_FILE), self._recording(index) as recording:
+                lengths[row] = self.reader.length(audio.open_clip(*recording), self._segment(index))
         return lengths

@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from keras_stream.errors import ArgumentError, MissingFileError
-from keras_stream.media.audio.files import AUDIO_FILES
+from keras_stream.media.audio.files import AUDIO_FILES, OF_VIDEOS
 from keras_stream.media.image.files import IMAGE_FILES
 from keras_stream.media.video.files import VIDEO_FILES
 from keras_stream.sources import kinds
@@ -56,6 +56,7 @@ def kind_by_names(names: Iterable[str]) -> SampleKind | None:
         for name in itertools.islice(names, NAMES_LOOKED_AT)
         for kind in KINDS
         if name.lower().endswith(kind.files.extensions + kind.files.rare)
+        and not (kind is AUDIO and name.lower().endswith(OF_VIDEOS))
     )
     return max(votes, key=votes.__getitem__, default=None)
 

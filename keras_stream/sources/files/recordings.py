@@ -85,6 +85,7 @@ class RecordingSource(FileSource):
         return self.paths[index] + self._fragment(index)
 
     def seconds(self, indices: Array) -> Array:
+        """The start and the end of each of these samples in its file."""
         if self._times is None:
             return np.broadcast_to([0, np.inf], (len(indices), 2))
         return np.asarray(self._times[indices])

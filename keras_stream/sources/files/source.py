@@ -48,14 +48,15 @@ class FileSource(Source):
 
     def add_inputs(self, name: str, columns: Mapping[str, Array]) -> None:
         """Make x a dict of these columns and, under `name`, of what the file holds."""
-        if name in columns:
+        if taken := [own for own in columns if own == name or (0, own) in self.parts]:
+            what = "the file itself" if taken[0] == name else "what `lengths=True` adds"
             raise ArgumentError(
-                f"x[{name!r}] is the file itself. Give that column another name, as in "
-                f'`input_columns={{"other": {name!r}}}`.'
+                f"x[{taken[0]!r}] is {what}. Give that column another name, as in "
+                f'`input_columns={{"other": {taken[0]!r}}}`.'
             )
         if columns:
+            self.parts[0, name] = self.parts.pop(self._main)
             self._main, self.input_values = (0, name), columns
-            self.parts[self._main] = self.parts.pop(X)
             self.parts.update({(0, column): Part(Role.NUMBERS) for column in columns})
 
     def __len__(self) -> int:
@@ -81,8 +82,12 @@ class FileSource(Source):
             raise DataError("it was missing when the sequence was made, so it has no label.")
         if self.input_values:
             inputs = {name: values[index] for name, values in self.input_values.items()}
-            loaded = {self._main[1]: loaded, **inputs}
+            loaded = {**self._as_inputs(loaded), **inputs}
         return loaded, y, None if self._weights is None else self._weights[index]
+
+    def _as_inputs(self, loaded: Tree) -> dict[str, Tree]:
+        """What was loaded, under its name in x."""
+        return {str(self._main[1]): loaded}
 
     def labels(self) -> Tree:
         if self._labels is None:
