@@ -31,7 +31,7 @@ from keras_stream.columns.listed.table import Name
 from keras_stream.columns.media_fields import Audio, Files, ImageLists, Images, Media
 from keras_stream.columns.plan import Plan
 from keras_stream.columns.rows import Store
-from keras_stream.columns.selection import Settled
+from keras_stream.columns.selection import Settled, columns_in
 from keras_stream.columns.tables.cells import AUDIO, BYTES, IMAGE, NUMBERS, TEXT
 from keras_stream.columns.token_fields import (
     ByPiece,
@@ -243,7 +243,7 @@ class Builder:
         elif form.media or store.declared(column).stays_bytes:
             media = form.media
         else:
-            media = files.media()
+            media = files.media(self._wants_sound_of_videos())
         if media == IMAGE:
             return self._images(path, files, like)
         if column in self._selection.masks:
@@ -259,6 +259,12 @@ class Builder:
                 Fix("cast", f'{{{column!r}: "string"}}', "to read them as text"),
             )
         return Media(path, files) if files.has_paths else Texts(path, column, form)
+
+    def _wants_sound_of_videos(self) -> bool:
+        """True if there is an option for audio alone, and no column of audio that it is for."""
+        forms = map(self._plan.form, columns_in(self._plan.tree))
+        has_option = any(name != "dtype" for name in self._options(Audio.option_names))
+        return has_option and all(form.media != AUDIO for form in forms)
 
     def _options(self, names: tuple[str, ...]) -> dict[str, Any]:
         return {name: value for name, value in self._decoding.items() if name in names}

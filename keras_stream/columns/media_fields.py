@@ -17,7 +17,7 @@ from keras_stream.columns.listed.table import Name
 from keras_stream.columns.rows import Rows, Store, StoredImages
 from keras_stream.columns.tables.cells import AUDIO, IMAGE
 from keras_stream.errors import BAD_FILE, DataError, Fix, MissingFileError, blames_sample
-from keras_stream.media.audio import clips
+from keras_stream.media.audio import clips, packets
 from keras_stream.media.audio.reader import AUDIO_OPTION_NAMES, AudioReader
 from keras_stream.media.image import decoding
 from keras_stream.media.image.files import HEADER_SAMPLE
@@ -26,6 +26,7 @@ from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.options import IMAGE_OPTION_NAMES
 from keras_stream.media.image.overlay import Overlay
 from keras_stream.media.image.reader import LIBRARIES, ImageReader
+from keras_stream.media.video import crops
 from keras_stream.parts import Part, Role
 from keras_stream.source import ReadContext
 from keras_stream.storage.listing import as_path
@@ -94,11 +95,27 @@ class Files:
         if errors and len(errors) == len(indices):
             raise errors[0]
 
-    def media(self) -> str:
-        """What most of them are by their content, if anything that we decode."""
-        heads = [content[:_SNIFFED_BYTES] for _, content in self.some(_SNIFFED_FILES) if content]
-        for kind, sniff in ((IMAGE, decoding.sniff), (AUDIO, clips.sniff)):
-            if 2 * sum(map(bool, map(sniff, heads))) > len(heads):
+    def media(self, wants_sound: bool = False) -> str:
+        """What most of them are by their content, if anything that we decode.
+
+        Videos are audio only where an option `wants_sound`.
+        """
+
+        def is_image(content: bytes) -> bool:
+            return bool(decoding.sniff(content[:_SNIFFED_BYTES]))
+
+        def is_audio(content: bytes) -> bool:
+            if packets.is_container(content):
+                return wants_sound or crops.is_sound_alone(io.BytesIO(content))
+            return clips.sniff(content[:_SNIFFED_BYTES])
+
+        kinds = [
+            IMAGE if is_image(content) else AUDIO if is_audio(content) else ""
+            for _, content in self.some(_SNIFFED_FILES)
+            if content
+        ]
+        for kind in (IMAGE, AUDIO):
+            if 2 * kinds.count(kind) > len(kinds):
                 return kind
         return ""
 

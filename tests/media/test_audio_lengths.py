@@ -129,9 +129,6 @@ def test_a_sample_that_is_no_number_is_a_bad_one(read, value, options):
 @pytest.mark.parametrize(
     ("container", "codec", "name"),
     [
-        ("ipod", "aac", "M4A"),
-        ("adts", "aac", "AAC"),
-        ("webm", "libopus", "WebM or Matroska"),
         ("oga", "flac", "FLAC inside Ogg"),
         ("wv", "wavpack", "WavPack"),
         ("ac3", "ac3", "AC-3"),
@@ -255,11 +252,11 @@ def test_rare_formats_are_read_or_mentioned(tmp_path):
     (tmp_path / "jazz").mkdir()
     soundfile.write(tmp_path / "jazz/a.au", SOUND, RATE)
     assert ks.AudioFolderSequence(tmp_path, workers=0)[0][0].shape == (1, len(SOUND), 1)
-    for name in ("a.wav", "b.m4a", "c.unknown"):
+    for name in ("a.wav", "b.wma", "c.unknown"):
         (tmp_path / "jazz" / name).write_bytes(WAV if name != "c.unknown" else MP3)
-    with pytest.raises(ValueError, match=r"b\.m4a.*on_error"):
+    with pytest.raises(ValueError, match=r"b\.wma.*on_error"):
         ks.AudioFolderSequence(tmp_path)
-    (tmp_path / "jazz/b.m4a").unlink()
+    (tmp_path / "jazz/b.wma").unlink()
     with pytest.warns(ks.KerasStreamWarning, match=r"for copies.*a\.au"):
         assert ks.AudioFolderSequence(tmp_path).num_samples == 2
 

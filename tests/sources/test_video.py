@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
+from keras_stream.media import segments
 from keras_stream.media.video import frames as decoding
-from keras_stream.sources.video import source
 from tests.support.clips import all_frames, write_video
 from tests.support.helpers import ORDERED, as_bytes
 from tests.support.models import pooling_model
@@ -78,7 +78,7 @@ def test_public_files(public_data):
 @pytest.mark.parametrize("name", ["h264.mp4", "h264.mkv", "h264.ts", "vp8.webm", "mpeg4.avi"])
 def test_a_long_file_is_read_by_seeking(tmp_path, monkeypatch, name):
     path = write_video(tmp_path / name, 300, **KINDS[name])
-    monkeypatch.setattr(source, "_LONG_FILE", 0)
+    monkeypatch.setattr(segments, "_LONG_FILE", 0)
     first, packets, read = clip(path, frames=3), decoding.Video._packets, []
     monkeypatch.setattr(
         decoding.Video, "_packets", lambda video: (read.append(0) or p for p in packets(video))

@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 import keras_stream as ks
+from keras_stream.media import segments
 from keras_stream.media.video import crops, cuts
 from keras_stream.media.video.frames import Video
-from keras_stream.sources.video import source
 from tests.support.clips import all_frames, write_video
 from tests.support.helpers import ORDERED, photo
 from tests.support.mutations import mutations, ours
@@ -72,7 +72,7 @@ def test_palettes_and_other_kinds_of_pixel(tmp_path, name, codec, pixels):
 
 @pytest.mark.parametrize("name", JOINABLE)
 def test_time_goes_on_where_the_clock_restarts(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(source, "_LONG_FILE", 0)  # The second read is by the stored timeline.
+    monkeypatch.setattr(segments, "_LONG_FILE", 0)  # The second read is by the stored timeline.
     parts = [
         write_video(tmp_path / f"{n}{name}", n, rate=25, g=7, **JOINABLE[name]) for n in (17, 23)
     ]

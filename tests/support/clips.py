@@ -39,3 +39,46 @@ def all_frames(path, pick=None):
     return np.array(
         [np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90) for frame in frames]
     )
+
+
+def write_sound(path, samples, rate, codec, repeats=1, muxing=None, **options):
+    """Encode (samples, channels) with FFmpeg. `repeats` stores the same packets again and again."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    layout = "mono" if samples.shape[1] == 1 else "stereo"
+    with av.open(str(path), "w", options=muxing or {}) as container:
+        stream = container.add_stream(codec, rate, options, layout=layout)
+        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples.T), "fltp", layout)
+        frame.sample_rate, frame.pts = rate, 0
+        packets = [*stream.encode(frame), *stream.encode()]
+        container.mux(packets if repeats == 1 else repeated(packets[:-2], repeats, stream))
+    return path
+
+
+def repeated(packets, repeats, stream):
+    """Copies of evenly spaced packets, with a clock that runs on."""
+    stamps = sorted(packet.pts for packet in packets)
+    step = stamps[-1] - stamps[-2]
+    copies = []
+    for number in range(repeats):
+        shift = number * step * len(packets)
+        for packet in packets:
+            copy = av.Packet(bytes(packet))
+            copy.pts, copy.dts, copy.duration = packet.pts + shift, packet.dts + shift, step
+            copy.stream, copy.time_base = stream, packet.time_base
+            copy.is_keyframe = packet.is_keyframe
+            copies.append(copy)
+    return copies
+
+
+def all_samples(path):
+    """FFmpeg's decode of the whole sound. For Opus, it uses the reference decoder."""
+    with av.open(str(path)) as container:
+        stream, planar = container.streams.audio[0], av.AudioResampler("fltp")
+        decoder = stream.codec_context
+        if decoder.name == "opus":
+            decoder = av.CodecContext.create("libopus", "r")
+            decoder.extradata, decoder.layout = stream.codec_context.extradata, stream.layout
+            decoder.options = {"request_sample_fmt": "flt"}
+        frames = [frame for packet in container.demux(stream) for frame in decoder.decode(packet)]
+    parts = [own.to_ndarray().T for frame in frames for own in planar.resample(frame)]
+    return np.concatenate(parts).clip(-1, 1)

@@ -106,7 +106,7 @@ def open_clip(file: BinaryIO, remember: Remember | None = None) -> Clip:
     if what := stand_in(head):
         raise DataError(f"the file is {what}.")
     if packets.SIGNATURES.match(head):
-        sound = packets.Packets(file, remember)
+        sound = packets.Packets(span, remember)
         return Clip(sound.rate, sound.channels, sound.frames, sound.read, sound.is_lossy)
     try:
         streams = _streams(span, head, span is not whole, remember)

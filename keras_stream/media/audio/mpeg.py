@@ -209,7 +209,8 @@ class IndexedMpeg:
             first -= 1
         last = (start + count + _MOST_TRIMMED) // (frame.samples * _MARK_EVERY) + 1
         last = min(last, len(marks) - 1)
-        content = self._bytes(0, int(marks[0])) + self._bytes(int(marks[first]), int(marks[last]))
+        sound = _without_orphans(self._bytes(int(marks[first]), int(marks[last])))
+        content = self._bytes(0, int(marks[0])) + sound
         frames = min(last * _MARK_EVERY, self._count) - first * _MARK_EVERY
         opening = self._opening
         if not opening.has_length:  # The length is then estimated from the frame that comes first.
@@ -225,6 +226,23 @@ class IndexedMpeg:
                 parts.append(self._file.at(first + low, high - low))
             at += last - first
         return b"".join(parts)
+
+
+def _without_orphans(content: bytes) -> bytes:
+    """Silence the first frames if their bits lie before the content, or the decoder complains."""
+    mended, at, held = bytearray(content), 0, 0
+    while held < _RESERVOIR_BYTES and (frame := _frame(content[at : at + 4])):
+        if frame.form[1] != 3:
+            break
+        checksum = 0 if content[at + 1] & 1 else 2
+        side, end = at + 4 + checksum, at + frame.content_at + checksum
+        shift = 7 if frame.samples == 1152 else 8
+        if int.from_bytes(content[side : side + 2]) >> shift > held:
+            # It still points back, since the decoder passes on only the bytes that a frame claims.
+            mended[side:end] = (held << shift).to_bytes(2).ljust(end - side, b"\0")
+        held += at + frame.size - end
+        at += frame.size
+    return bytes(mended)
 
 
 def _frames_only(data: bytes, first: _Frame) -> tuple[list[Run], int, str]:

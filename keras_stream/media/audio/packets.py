@@ -9,7 +9,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 
@@ -39,10 +39,15 @@ def library() -> Any:
     return extra("av", "video", "Reading M4A, AAC, WebM and the sound of videos")
 
 
+def is_container(head: bytes) -> bool:
+    """True for MP4 and Matroska, which may hold pictures too. Bare AAC has no sure signature."""
+    return head[4:8] == b"ftyp" or head.startswith(b"\x1a\x45\xdf\xa3")
+
+
 class Packets:
     """The first or default stream of sound in an open file."""
 
-    def __init__(self, file: BinaryIO, remember: Remember | None) -> None:
+    def __init__(self, file: Span, remember: Remember | None) -> None:
         self._av, self._file = library(), file
         self._remember: Remember = remember or (lambda what, build: build())
         self._what = "packets of sound", self._av.__version__
@@ -67,7 +72,7 @@ class Packets:
 
     @contextlib.contextmanager
     def _demuxed(self) -> Iterator[tuple[Any, Iterator[Any]]]:
-        span = Span(self._file)  # It has a position of its own.
+        span = self._file.part(0)  # It has a position of its own.
         lenient = {"metadata_errors": "replace"} if self._av.__version__.startswith("18.") else {}
         try:
             with self._av.open(span, "r", container_options=_ALLOWED, **lenient) as container:
@@ -96,7 +101,11 @@ class Packets:
     @functools.cached_property
     def _scanned(self) -> tuple[Facts, Array]:
         """The facts, and for each packet its first sample, its samples, offset and size."""
-        if flaw := cuts.flaw(self._file):
+        file = self._file.part(0)
+        flaw = cuts.flaw(cast(BinaryIO, file))
+        if file.error is not None:
+            raise file.error
+        if flaw:
             raise DataError(f"the file is {flaw}.")
         with self._explained(), self._demuxed() as (stream, packets):
             stated = stream.codec_context
@@ -115,7 +124,7 @@ class Packets:
 
     def _measured(self, packets: Iterator[Any], facts: Facts) -> Iterator[tuple[int, int, int]]:
         """Each packet's samples, offset and size. It is decoded only if nothing else tells."""
-        decoder, codec, file = self._decoder(facts, trims=True), facts["codec"], Span(self._file)
+        decoder, codec = self._decoder(facts, trims=True), facts["codec"]
         heard = usual = end = 0
         for packet, following in itertools.pairwise(itertools.chain(packets, [None])):
             if packet.is_corrupt:
@@ -136,7 +145,7 @@ class Packets:
                     facts.setdefault("channels", frames[0].layout.nb_channels)
             # Matroska gives the place of a block, which has a header and may hold several packets.
             near = max(end, packet.pos or 0)
-            found = file.at(near, len(content) + _BLOCK_HEADER).find(content)
+            found = self._file.at(near, len(content) + _BLOCK_HEADER).find(content)
             end = near + found + len(content) if found >= 0 else 0
             yield count, near + found if found >= 0 else -1, len(content)
 
@@ -147,7 +156,7 @@ class Packets:
         return facts
 
     def _page(self, number: int) -> Array:
-        """Some rows of the table. An hour's whole table takes longer to load than a part to read."""
+        """Some rows of the table. To load all of an hour's would cost more than a part does."""
 
         def build() -> Facts:
             return {"rows": self._scanned[1][number * _PAGE : (number + 1) * _PAGE]}
@@ -180,7 +189,7 @@ class Packets:
     def _contents(self, rows: Array, number: int) -> Iterator[bytes]:
         """The bytes of these packets, of which the first has this number."""
         if (rows[:, 2] >= 0).all():
-            yield from itertools.starmap(Span(self._file).at, rows[:, 2:].tolist())
+            yield from itertools.starmap(self._file.at, rows[:, 2:].tolist())
         else:  # Matroska may store packets in a shortened form.
             with self._demuxed() as (_, packets):
                 yield from map(bytes, itertools.islice(packets, number, number + len(rows)))

@@ -1,4 +1,4 @@
-"""The margins that a container tells players to hide, which PyAV does not pass on."""
+"""The margins that a container tells players to hide, and its kinds of track, without FFmpeg."""
 
 import itertools
 import os
@@ -110,6 +110,19 @@ def _around(aperture: bytes, size: bytes) -> Margins:
 
     whole_width, whole_height = struct.unpack(">HH", size)
     return Margins(*margins(whole_height, height, down), *margins(whole_width, width, across))
+
+
+def is_sound_alone(file: BinaryIO) -> bool:
+    """True for an MP4 or Matroska file that has a track of sound, and none of video."""
+    tree = _Tree(file, _box)
+    if tree.read((4, 8), 4) == b"ftyp":
+        tracks = tree.children(tree.find(tree.whole, b"moov"))
+        kinds = {tree.read(tree.find(own, b"mdia", b"hdlr"), 12)[8:] for _, own in tracks}
+        return b"soun" in kinds and b"vide" not in kinds
+    tree = _Tree(file, _element)
+    tracks = tree.children(tree.find(tree.whole, *_TO_TRACKS))
+    kinds = {tree.read(tree.find(own, _TRACK_TYPE), 1) for _, own in tracks}
+    return b"\2" in kinds and b"\1" not in kinds
 
 
 def of_matroska(file: BinaryIO, number: int) -> Margins:

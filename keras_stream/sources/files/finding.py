@@ -108,10 +108,14 @@ class _Folder:
             return [name]
         if self._loose is None:
             self._loose = defaultdict(list)
+            rare = defaultdict(list)  # An id means such a file only if it has no converted copy.
             for real in sorted(self._names):
                 self._loose[_folded(real)].append(real)
                 if _has_ending(real, self._kind):
                     self._loose[_folded(os.path.splitext(real)[0])].append(real)
+                elif real.lower().endswith(self._kind.rare):
+                    rare[_folded(os.path.splitext(real)[0])].append(real)
+            self._loose = {**rare, **self._loose}
         found = self._loose.get(_folded(name), [])
         return [real for real in found if os.path.splitext(real)[0] == name] or found
 
