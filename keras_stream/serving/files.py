@@ -12,6 +12,7 @@ from keras_stream._util.trees import Tree, TreePath
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.tables.cells import NUMBERS, TEXT, ColumnRequest, ColumnType
 from keras_stream.errors import DataError
+from keras_stream.media.audio.clips import open_clip
 from keras_stream.media.segments import Segment
 from keras_stream.media.video.options import VideoOptions
 from keras_stream.media.video.reader import VideoReader
@@ -22,7 +23,7 @@ from keras_stream.serving.file_format import Description
 from keras_stream.serving.inputs import Inputs, ReadInputs, content_of, name_of, naming
 from keras_stream.serving.rows import RowInputs, describe_column, describe_rows
 from keras_stream.source import ReadContext, Source
-from keras_stream.sources.audio.source import AudioSource
+from keras_stream.sources.audio.source import LENGTH_NAME, AudioSource
 from keras_stream.sources.files.source import FileSource
 from keras_stream.sources.video.source import VideoSource
 
@@ -144,17 +145,26 @@ class AudioInputs(FileInputs):
 
     @staticmethod
     def describe(source: AudioSource) -> Description:
-        return readers.describe_audio(source.reader) | _describe_listing(source)
+        own = readers.describe_audio(source.reader) | {"lengths": source.has_lengths}
+        return own | _describe_listing(source)
 
     def __init__(self, description: Description) -> None:
         self._reader = readers.audio_reader(description)
         self.pads = self._reader.varies
         super().__init__(description, self._reader.part)
+        self._has_lengths = bool(description.get("lengths"))
+        if self._has_lengths:
+            self.parts = {**self.parts, (0, LENGTH_NAME): Part(Role.NUMBERS)}
 
     def decode(
         self, content: bytes, segment: Segment | None, reading: ReadContext, name: str
     ) -> Tree:
-        return self._reader.decode(io.BytesIO(content), 0, reading, lambda: name)
+        clip = open_clip(io.BytesIO(content))
+        samples = self._reader.decode(clip, 0, reading, lambda: name, segment)
+        if not self._has_lengths:
+            return samples
+        length = np.array(self._reader.length(clip, segment), np.int32)
+        return {self.kind: samples, LENGTH_NAME: length}
 
 
 class VideoInputs(FileInputs):

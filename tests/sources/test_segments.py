@@ -17,6 +17,7 @@ import keras_stream as ks
 from keras_stream.media import segments
 from keras_stream.media.audio.containers import Span
 from keras_stream.media.video.frames import Video
+from tests.support import web_server
 from tests.support.clips import all_frames, all_samples, write_sound, write_video
 
 RATE = 16000
@@ -140,6 +141,13 @@ def test_lengths_in_folders_and_beside_other_inputs(tmp_path, talks):
         from_rows(tmp_path, talks, lengths=True, input_columns={"audio_length": "to"})
 
 
+def test_a_preprocessor_serves_a_segment_with_its_length(tmp_path, talks):
+    seq = from_rows(tmp_path, [("0.wav", 1, 1.5)], lengths=True, output_sequence_length=RATE)
+    served = seq.preprocessor()({"file": tmp_path / "0.wav", "from": 1, "to": 1.5})
+    for name, value in seq[0][0].items():
+        np.testing.assert_array_equal(np.squeeze(served[name]), np.squeeze(value))
+
+
 def test_times_keep_their_precision_after_an_hour(tmp_path):
     soundfile.write(tmp_path / "a.wav", np.zeros(3600 * 100, np.int16), 100)
     seq = from_rows(tmp_path, [("a.wav", 3598.123456, 3599.5)])
@@ -225,7 +233,19 @@ def test_archives_pack_and_preview(tmp_path, talks):
     ks.pack(seq, tmp_path / "shards", verbose=False)
     packed = ks.TFRecordSequence(tmp_path / "shards", x="x", workers=0, verbose=False)
     assert {x.tobytes() for x in packed[0][0]} == {x.tobytes() for x in expected}
-    assert ks.preview(seq) is not None
+    seq.preview(tmp_path / "preview.png")
+    assert (tmp_path / "preview.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["a.wav", "cbr.mp3", "a.m4a"])
+def test_a_server_sends_little_more_than_the_segment(tmp_path, name):
+    recording(path := tmp_path / name, seconds=2, repeats=150)
+    with web_server.running() as server:
+        server.files[name] = path.read_bytes()
+        seq = from_rows(tmp_path, [(name, 250, 252)], directory=server.url)
+        server.sent = 0
+        np.testing.assert_array_equal(seq[0][0], ks.load_audio(path, start=250, end=252))
+        assert 0 < server.sent < path.stat().st_size / 5
 
 
 def film_with_sound(path):

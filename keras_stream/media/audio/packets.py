@@ -126,7 +126,8 @@ class Packets:
         """Each packet's samples, offset and size. It is decoded only if nothing else tells."""
         decoder, codec = self._decoder(facts, trims=True), facts["codec"]
         heard = usual = end = 0
-        for packet, following in itertools.pairwise(itertools.chain(packets, [None])):
+        padded: Iterator[Any] = itertools.chain(packets, [None])
+        for packet, following in itertools.pairwise(padded):
             if packet.is_corrupt:
                 raise DataError("the file is cut short or damaged. Copy it again.")
             content = bytes(packet)
