@@ -8,6 +8,7 @@ from keras_stream.serving.files import AudioInputs, ImageInputs, VideoInputs
 from keras_stream.serving.inputs import Inputs
 from keras_stream.serving.rows import RowInputs
 from keras_stream.serving.text import TextInputs
+from keras_stream.serving.windows import WindowInputs
 from keras_stream.source import Source
 from keras_stream.sources.arrays.file_source import ArrayFilesSource
 from keras_stream.sources.arrays.source import ArraySource
@@ -17,6 +18,8 @@ from keras_stream.sources.images.pairs import PairSource, SegmentationSource
 from keras_stream.sources.images.source import ImageSource
 from keras_stream.sources.records.byte_inputs import RecordBytesSource
 from keras_stream.sources.records.source import RecordSource
+from keras_stream.sources.series.forecasts import ForecastSource
+from keras_stream.sources.series.source import WindowSource
 from keras_stream.sources.text.source import TextSource
 from keras_stream.sources.text.token_files import TokenSource
 from keras_stream.sources.user.source import UserSource
@@ -35,6 +38,8 @@ BY_SOURCE: dict[type[Source], type[Inputs]] = {
     RecordSource: RowInputs,
     ArraySource: ArrayInputs,
     ArrayFilesSource: ArrayFileInputs,
+    WindowSource: WindowInputs,
+    ForecastSource: WindowInputs,
 }
 """By the exact class, since a subclass may make another `x`."""
 BY_NAME = {inputs.kind: inputs for inputs in BY_SOURCE.values()}

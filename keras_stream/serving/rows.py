@@ -109,6 +109,38 @@ def _describe_decoding(field: Field) -> Description:
     return {"image": image}
 
 
+def describe_unfilled(source: RowSource) -> Description:
+    """How its rows are read, with a mark left in place of each null that is imputed."""
+    x, types = source.tree[0], number_types(source)
+    columns = [
+        _describe_own_column(source, name, want_like(source.wants[name], types.get(name)))
+        for name in columns_in(x)
+    ]
+    fields = list(leaves_with_paths(source.fields[0], X))
+    dialect = Dialect()
+    if isinstance(source, TableSource):
+        options, paths = source.read_options, source.store.paths
+        is_csv = bool(paths) and format_by_name(paths[0]) == CSV
+        dialect = Dialect(options.na_values, options.decimal, empty_is_null=is_csv)
+    return describe_rows(
+        x,
+        columns,
+        dialect,
+        tokenizers=[
+            {"columns": field.columns, "tokens": describe_tokens(field.tokens)}
+            for _, field in fields
+            if isinstance(field, TokenIds)
+        ],
+        row_dtypes=[
+            [path[-1], field.dtype.name]
+            for path, field in fields
+            if isinstance(field, Stack) and field.may_round and path != X
+        ],
+        lengths=source.has_lengths,
+        pad_value=source.pad_option,
+    )
+
+
 def _want(column: Description) -> ColumnRequest:
     check_choice("holds", column["holds"], (NUMBERS, TEXT, BYTES))
     dtype = column["dtype"] and dtype_name(column["dtype"])
@@ -150,35 +182,8 @@ class RowInputs(Inputs):
 
     @staticmethod
     def describe(source: RowSource) -> Description:
-        x, types = source.tree[0], number_types(source)
-        columns = [
-            _describe_own_column(source, name, want_like(source.wants[name], types.get(name)))
-            for name in columns_in(x)
-        ]
-        fields = list(leaves_with_paths(source.fields[0], X))
-        dialect = Dialect()
-        if isinstance(source, TableSource):
-            options, paths = source.read_options, source.store.paths
-            is_csv = bool(paths) and format_by_name(paths[0]) == CSV
-            dialect = Dialect(options.na_values, options.decimal, empty_is_null=is_csv)
-        return describe_rows(
-            x,
-            columns,
-            dialect,
-            tokenizers=[
-                {"columns": field.columns, "tokens": describe_tokens(field.tokens)}
-                for _, field in fields
-                if isinstance(field, TokenIds)
-            ],
-            row_dtypes=[
-                [path[-1], field.dtype.name]
-                for path, field in fields
-                if isinstance(field, Stack) and field.may_round and path != X
-            ],
-            imputed=own_or_whole(source).values if source.fitting() else {},
-            lengths=source.has_lengths,
-            pad_value=source.pad_option,
-        )
+        imputed = own_or_whole(source).values if source.fitting() else {}
+        return describe_unfilled(source) | {"imputed": imputed}
 
     def __init__(self, description: Description) -> None:
         columns = {column["name"]: column for column in description["columns"]}

@@ -364,6 +364,56 @@ def array_files():
     return seq, ["secret/0.npz", np.ones((3, 4))]
 
 
+SALES = [
+    {
+        "shop": shop,
+        "day": f"{day + 1:02}.03.2024",
+        "sold": None if day in (9, 10) else (day * 7 % 5 + 0.5) * shop,
+        "price": None if day == 14 else 1 + day % 3 / 4,
+        "weather": ["sun", "rain", None][day % 3] if day else "sun",
+        "units": day * shop + 0.25,
+    }
+    for shop in (1, 20)
+    for day in range(16)
+]
+
+
+def sales(length=3, **options):
+    usual = {"series": "shop", "times": "day", "horizon": 2, "columns": ["sold", "units"]}
+    return ks.WindowSequence(table(SALES), "units", length, **usual | options, **HERE)
+
+
+def windows(span=3, reach=2, **options):
+    seq, requests = sales(**options), []
+    for start in (0, 16):
+        for end in range(start + span, start + 17 - reach):
+            past, future = SALES[start:end], SALES[end : end + reach]
+            requests.append({"past": past, "future": future} if "future" in options else past)
+    return seq, requests
+
+
+variants(
+    windows,
+    plain={"default": 0},
+    sampled={"impute": "median", "sampling_rate": 2, "span": 5, "reach": 4},
+    scaled={"impute": "previous", "scale": "series", "columns": ["sold", "day.weekday"]},
+    future={
+        "impute": "previous",
+        "scale": "series",
+        "future": ["price"],
+        "categorical": ["shop", "weather"],
+    },
+    from_last_row={"impute": "mean", "future": ["price"], "horizon": [0, 2]},
+)
+
+
+@case
+def windows_of_arrays():
+    data, known = np.arange(24, dtype="float32").reshape(12, 2) ** 2, np.cos(np.arange(12))
+    seq = ks.WindowSequence(data, data[:, 0], 4, horizon=2, future=known, scale="series", **HERE)
+    return seq, [{"past": data[:end], "future": known[end : end + 2]} for end in range(4, 11)]
+
+
 def joined(join):
     seq, paths = images(image_size=24, augment=A.RandomCrop(20))
     options = {"image_size": 24, "augment": [A.RandomFlip(), A.RandomCrop(20)]}

@@ -159,6 +159,29 @@ def test_a_clip_gets_the_rate_and_channels_of_training():
     assert reloaded(cases.audio()[0])(upload.getvalue()).shape == (1, 800, 1)
 
 
+def test_a_forecast_is_unscaled_as_predict_does():
+    train, _ = cases.sales(impute="previous", scale="series").split(0.3)
+    model = keras.Sequential([keras.Input((3, 2)), keras.layers.Flatten(), keras.layers.Dense(2)])
+    frame, preprocessor = pd.DataFrame(cases.SALES), reloaded(train)
+    inputs = [frame[:16], frame[16:].to_dict("list")]
+    outputs = model.predict_on_batch(preprocessor.batch(inputs))
+    expected = ks.predict(model, train.forecast(), verbose=False).values
+    np.testing.assert_allclose(preprocessor.unscale(outputs, inputs), expected, rtol=1e-5)
+    assert not np.allclose(outputs, expected)
+    with pytest.warns(ks.KerasStreamWarning, match="scale of all series"):
+        preprocessor(frame[:16].assign(shop=3))
+    for request, message in [
+        (frame[:2], "a window needs 3 rows. Found 2"),
+        (frame[12:20], "rows of several series"),
+        (frame[:16][::-1], "in the order of time"),
+        (frame[:16].drop(14), "gap"),
+        (frame[:16].drop(columns="shop"), "needs 'shop'"),
+        (frame[9:13], "no value before it"),
+    ]:
+        with pytest.raises(ks.KerasStreamError, match=message):
+            preprocessor(request)
+
+
 def halve(x, y):
     return x / 2, y
 

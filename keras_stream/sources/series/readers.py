@@ -67,7 +67,7 @@ class InputColumns(RowReader):
 
     def __init__(self, source: TableSource, first_version: Callable[[], TableSource]) -> None:
         self.source, self._first_version = source, first_version
-        self.fields = _unnamed(source.fields[0])
+        self.fields = unnamed(source.fields[0])
 
     @property
     def bad_rows(self) -> Array:
@@ -75,7 +75,7 @@ class InputColumns(RowReader):
 
     def _read(self, rows: Array, allocate: Allocate) -> Tree:
         self.source.store.check(rows)
-        return _unnamed(super()._read(rows, allocate))
+        return unnamed(super()._read(rows, allocate))
 
     def first_version_signature(self) -> Signature:
         source = self._first_version()
@@ -90,8 +90,8 @@ class TargetColumns(InputColumns):
 
     def __init__(self, source: TableSource, first_version: Callable[[], TableSource]) -> None:
         super().__init__(source, first_version)
-        self.class_names = _unnamed(source.class_names)
-        self.fields = _unnamed(source.fields[1])
+        self.class_names = unnamed(source.class_names)
+        self.fields = unnamed(source.fields[1])
 
     def _pick(self, rows: Array) -> Rows:
         self.source.store.check(rows)
@@ -140,7 +140,7 @@ def as_inputs(past: Tree, future: Tree, ids: Tree) -> Tree:
     return x | (ids or {})
 
 
-def _unnamed(tree: Tree) -> Tree:
+def unnamed(tree: Tree) -> Tree:
     return tree[ROW] if isinstance(tree, dict) and tree.keys() == {ROW} else tree
 
 

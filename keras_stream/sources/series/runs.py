@@ -63,7 +63,7 @@ class Runs:
         """For each column of `series`, the value of each series."""
         self._times: Array | None = None
         is_new = self._group(series)
-        self.gaps = NO_GAPS
+        self.gaps, self.max_gap = NO_GAPS, max_gap
         if read is not None:
             times = read.values
             if files and self._going_back(times, is_new).size:
