@@ -198,6 +198,17 @@ class Source(abc.ABC):
             f"keys, or give the values: `keep={{{names[0]!r}: [...]}}`."
         )
 
+    step_count = 0
+    """The number of steps in time that each sample predicts, if each is written on its own line."""
+
+    def written_steps(self, names: Sequence[str | int], indices: Array) -> list[Array]:
+        """Like `written_cells`, for each step of each of these samples."""
+        raise NotImplementedError
+
+    def step_keys(self, indices: Array) -> dict[str, Array]:
+        """The columns that tell each step of each of these samples from all others."""
+        raise NotImplementedError
+
     def label_parts(self) -> dict[TreePath, Part]:
         """The parts of y, each with the name that predictions for it are written under."""
         return {path: part for path, part in self.parts.items() if path[0] == 1}

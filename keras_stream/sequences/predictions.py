@@ -58,7 +58,8 @@ class Predictions:
         """Write a line for each sample, with the predictions under the names of their targets.
 
         Classes are written by name. Text that a spreadsheet would run as a formula gets a leading
-        apostrophe. The file appears whole or not at all.
+        apostrophe. The file appears whole or not at all. Windows with a `horizon` get a line for
+        each step, with its series and time, or with the `keep` of the row that it predicts.
 
         Args:
             path: The file to write.
@@ -91,25 +92,49 @@ class Predictions:
         if self._origin is None:
             raise ArgumentError("Only what `ks.predict` has returned can be written.")
         wording = Wording(probabilities, from_logits, threshold, label_separator)
-        write_table(path, self._kept(keep, self._origin), self._origin, wording)
+        steps = _step_count(self._origin)
+        kept = self._kept(keep, self._origin, steps)
+        write_table(path, kept, _by_step(self._origin, steps), wording)
 
-    def _kept(self, keep: Any, origin: Origin) -> dict[str, Array]:
+    def _kept(self, keep: Any, origin: Origin, steps: int) -> dict[str, Array]:
+        source = origin.source
         if keep is None:
+            if steps and source is not None:
+                return source.step_keys(origin.rows)
             return {"key": np.array(self.keys, object)}
         given = as_headings(keep)
         names = {heading: own for heading, own in given.items() if is_column(own)}
-        if names:
-            if origin.source is None:
-                raise ArgumentError("Pickled predictions have no table for `keep` to name.")
-            columns = origin.source.written_cells(list(names.values()), origin.rows)
-            given |= zip(names, columns, strict=True)
-        kept = {heading: _as_cells(own) for heading, own in given.items()}
+        kept = {heading: _as_cells(own) for heading, own in given.items() if heading not in names}
         if odd := [heading for heading, own in kept.items() if own.shape != (len(self.keys),)]:
             raise ArgumentError(
                 f"`keep` needs a column, or a value for each of the {len(self.keys):,} `keys`, but "
                 f"{odd[0]!r} has the shape {kept[odd[0]].shape}."
             )
-        return kept
+        kept = {heading: own.repeat(steps or 1) for heading, own in kept.items()}
+        if names:
+            if source is None:
+                raise ArgumentError("Pickled predictions have no table for `keep` to name.")
+            read = source.written_steps if steps else source.written_cells
+            kept |= zip(names, read(list(names.values()), origin.rows), strict=True)
+        return {heading: kept[heading] for heading in given}
+
+
+def _step_count(origin: Origin) -> int:
+    """The number of steps in time that all outputs have, flattened or not, or else 0."""
+    steps = 0 if origin.source is None else origin.source.step_count
+    if steps <= 1 or any(isinstance(values, list) for values in origin.values):
+        return min(steps, 1)
+    shapes = (values.shape[1:] for values in origin.values)
+    fit = (shape[:1] == (steps,) or (len(shape) == 1 and not shape[0] % steps) for shape in shapes)
+    return steps if all(fit) else 0
+
+
+def _by_step(origin: Origin, steps: int) -> Origin:
+    """The predictions with a row for each step."""
+    if steps <= 1:
+        return origin
+    rows = [own.reshape(len(own) * steps, *(own.shape[2:] or [-1])) for own in origin.values]
+    return origin._replace(values=rows)
 
 
 def is_column(given: Any) -> bool:

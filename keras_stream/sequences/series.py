@@ -69,8 +69,8 @@ class WindowSequence(StreamSequence):
             their series, `"mean"`, `"median"` or `"most_frequent"` of the training rows, or a dict
             of these by column. Targets are never filled.
         cast: A dtype for each of the columns of a table, or a dict by column.
-        label_mode, class_names: As for `TableSequence`, for `targets` that name columns. Without
-            them, a target that is also an input keeps its stored type.
+        label_mode, class_names: As for `TableSequence`, for `targets` that name columns or are
+            text. Without them, a target that is also an input keeps its stored type.
         default, date_format, delimiter, encoding, decimal, na_values: As for `TableSequence`.
         **options: The file options and options of every sequence.
 
@@ -169,6 +169,12 @@ class WindowSequence(StreamSequence):
             **options,
         )
         self._start(opened)
+
+    @Fact
+    def columns(self) -> Any:
+        """A table's columns in `x`, in order: a list, or a dict of lists where `x` is a dict."""
+        source: Any = self._ks_loader.source
+        return source.readers.columns()
 
     @Fact
     def vocabularies(self) -> dict[Any, list[str]]:

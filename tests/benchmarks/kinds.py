@@ -10,6 +10,8 @@ import av
 import cv2
 import keras
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from PIL import Image
 
 import keras_stream as ks
@@ -207,6 +209,30 @@ def series_windows(settings):
     yield from ratio_rows(work, medians(contenders, settings.rounds), {peer: 5})
 
 
+def scaled_windows(settings):
+    """A table like Kaggle's Store Sales, against the same windows with nothing fitted."""
+
+    def write(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        rng, (day, series) = np.random.default_rng(0), np.divmod(np.arange(1_000_000), 2000)
+        columns = {"day": day, "store": series // 40, "item": series % 40}
+        columns |= {"sold": rng.poisson(5, len(day)), "promo": rng.random(len(day))}
+        pq.write_table(pa.table(columns), folder / "sales.parquet")
+
+    path = made(settings.scratch / "sales", write) / "sales.parquet"
+    usual = {"horizon": 16, "series": ["store", "item"], "times": "day", "future": ["promo"]}
+
+    def rate(**options):
+        options |= {"cast": "float32", "batch_size": 256, "shuffle": True}
+        with ks.WindowSequence(path, "sold", 56, **usual, **options) as seq:
+            return iteration_rate(for_a_while(seq.split(at=450)[0]), 256)
+
+    peer = "ours without `scale`"
+    contenders = {"ours": lambda: rate(scale="series"), peer: rate}
+    work = "Windows of 2,000 series with `scale` and `future`, batch 256"
+    yield from ratio_rows(work, medians(contenders, settings.rounds), {peer: 0.5})
+
+
 def coco_file(settings, folder, boxes_each):
     """Each box has an outline of 24 points, as COCO's have on average."""
     size_of = functools.cache(lambda path: Image.open(path).size)
@@ -328,5 +354,5 @@ def video_clips(settings):
         yield from ratio_rows(f"16 video frames {work}", rates, {peer: 1})
 
 
-CASES = [text_folder, padded_text, token_windows, token_memory, series_windows]
+CASES = [text_folder, padded_text, token_windows, token_memory, series_windows, scaled_windows]
 CASES += [coco_rate, million_boxes, video_clips]

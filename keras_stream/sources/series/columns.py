@@ -127,8 +127,6 @@ class WindowTable:
         options = self._options
         outputs = {} if targets is None else named(targets)
         ahead = {} if future is None else named(future, FUTURE)
-        if options.describes_labels and not outputs:
-            raise ArgumentError("`label_mode` and `class_names` need `targets` that name columns.")
         if answers := [column for column in columns_in(ahead) if column in columns_in(outputs)]:
             raise ArgumentError(
                 f"`future` has {some_of(answers)}, which is among the `targets`, so each window "
@@ -324,7 +322,13 @@ class WindowTable:
         cast = {column: STRING} if argument == "series" and "float" in form.dtype else None
         coded = coded_column(self.columns, column, tolerant=True, cast=cast)
         values = coded.values.astype(f"datetime64[{coded.unit}]") if coded.unit else coded.values
-        return RowValues(values, coded.texts, np.asarray(coded.missing))
+        zone = self._zone(column) if coded.unit else ""
+        return RowValues(values, coded.texts, np.asarray(coded.missing), zone)
+
+    def _zone(self, column: Name) -> str:
+        chunks = self.table.parts[0].chunks({column: ColumnRequest()}, [])
+        with contextlib.closing(chunks):  # type: ignore[type-var]
+            return next((chunk[column].zone or "" for _, chunk in chunks), "")
 
 
 def _modes(outputs: Named, forecast: set[Name]) -> dict[str, str]:

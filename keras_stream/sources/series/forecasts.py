@@ -1,5 +1,6 @@
 """The last window of each series, from which a model predicts past the end of the data."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,11 @@ from keras_stream._util.signatures import Signature
 from keras_stream._util.trees import Array, Tree, map_leaves
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.tables.source import TableColumns
+from keras_stream.columns.tables.written import written_cells
 from keras_stream.errors import ArgumentError, DataError, Fix, warn
 from keras_stream.source import Allocate
 from keras_stream.sources.series.columns import WindowTable
+from keras_stream.sources.series.declaring import parts_of
 from keras_stream.sources.series.gaps import find_gaps
 from keras_stream.sources.series.previous import filled_forward
 from keras_stream.sources.series.readers import RowReader
@@ -27,7 +30,6 @@ class Later(NamedTuple):
 
     rows: Array
     """For each series, its rows in the order of time."""
-    times: Array | None = None
     future: RowReader | None = None
     columns: TableColumns | None = None
 
@@ -43,13 +45,10 @@ class ForecastSource(WindowSource):
         self.options, self.readers = windows.options, past.readers._replace(targets=None)
         self._ahead = self.options.ahead
         self.fitted, self.class_names, self.order_may_differ = None, None, False
-        self.parts = self._declare_parts()
+        self.parts = parts_of(self.readers, has_horizon=True)
         kept = _long_enough(self.runs, series, self._steps[-1] + 1, windows.tolerant)
         self._ends = self.runs.series_starts[series[kept] + 1]
-        if later is not None:
-            times = None if later.times is None else later.times[kept]
-            later = later._replace(rows=later.rows[kept], times=times)
-        self._later = later
+        self._later = None if later is None else later._replace(rows=later.rows[kept])
         self.needs_threads = any(reader.source.needs_threads for reader in self._all_readers())
 
     def _all_readers(self) -> list[RowReader]:
@@ -81,21 +80,22 @@ class ForecastSource(WindowSource):
     def first_target_rows(self, indices: Array) -> Array:
         raise ArgumentError("A forecast has no targets, so it cannot be split.")
 
-    def _of_steps(self, later: Array, indices: Array) -> Array:
-        after = self._ahead - self._steps[-1]
-        if not after.all():
-            raise ArgumentError("A `horizon` of 0 is no row of the table that is forecast.")
-        return np.asarray(later[indices][:, after - 1])
+    def written_steps(self, names: Sequence[Name], indices: Array) -> list[Array]:
+        later, after = self._later, self._ahead - self._steps[-1]
+        if later is not None and later.columns is not None and after.all():
+            rows = later.rows[indices][:, after - 1]
+            return written_cells(later.columns.table, names, rows.ravel())
+        if others := [name for name in names if name not in self.series_columns]:
+            raise ArgumentError(
+                f"`keep` names {some_of(others)}, but no table has a row for each step of this "
+                "forecast. Pass one to `forecast`, or keep only the columns of `series`."
+            )
+        return [cells.repeat(self.step_count) for cells in self.written_cells(names, indices)]
 
-    def step_times(self, indices: Array) -> Array | None:
-        if self._later is None or self._later.times is None:
-            return None
-        return self._of_steps(self._later.times, indices)
-
-    def step_rows(self, indices: Array) -> tuple[TableColumns | None, Array]:
-        if self._later is None:
-            return None, indices
-        return self._later.columns, self._of_steps(self._later.rows, indices)
+    def _step_times(self, indices: Array) -> dict[str, Array]:
+        """Only a table of the later rows says when they are: months and working days vary."""
+        has_rows = self._later is not None and not self.options.has_last_row
+        return super()._step_times(indices) if has_rows and self.time_column is not None else {}
 
     def identities(self, indices: Array) -> Array:
         return indices
@@ -190,13 +190,12 @@ def forecast_of_table(
         problem = f"{len(new):,} of the series have no earlier rows: {_spelt(new)}."
         _leave_out(problem, windows.tolerant, len(new) == len(names))
     rows = runs.rows(np.arange(counts.sum())).reshape(-1, reach)[series >= 0]
-    series, moments = series[series >= 0], None
+    series = series[series >= 0]
     if times:
         read = times[0].as_times(windows.time_spelling)
         rows = np.take_along_axis(rows, read.values[rows].argsort(axis=1), axis=1)
-        moments = read.values[rows]
-        _check_continues(past.runs, series, read._replace(values=moments), windows)
-    return ForecastSource(past, windows, series, Later(rows, moments, future, table.columns))
+        _check_continues(past.runs, series, read._replace(values=read.values[rows]), windows)
+    return ForecastSource(past, windows, series, Later(rows, future, table.columns))
 
 
 def _read(table: WindowTable, argument: str, columns: list[Name]) -> list[RowValues]:

@@ -46,6 +46,8 @@ def layouts_of(readers: Readers) -> dict[str, Layout]:
 
 def _layout(reader: RowReader, argument: str) -> Layout:
     fields, layout = dict(leaves_with_paths(reader.fields)), Layout()
+    if reader.class_names and not fields:
+        return layout
     for path, row in leaves_with_paths(reader.some_row()):
         numbers: list[Number] = []
         if row.dtype.kind not in "biuf" or (fields and _are_classes(fields[path])):

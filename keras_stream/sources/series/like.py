@@ -16,6 +16,7 @@ from keras_stream.sources.series.forecasts import (
 from keras_stream.sources.series.readers import InputColumns
 from keras_stream.sources.series.runs import EACH_FILE
 from keras_stream.sources.series.source import WindowSource
+from keras_stream.sources.series.text_targets import TextTargets
 from keras_stream.sources.series.windows import (
     OpenWindows,
     WindowOpener,
@@ -56,6 +57,8 @@ class WindowRecipe:
         dropped: dict[str, Any] = dict.fromkeys(needed)
         settled = opened.source.runs.settled
         kept = dataclasses.replace(windows, options=all_rows, settled=settled, **dropped)
+        if isinstance(opened.source.targets, TextTargets):
+            kept = dataclasses.replace(kept, target_kind=opened.source.targets.kind)
         target_columns = targets if opened.selections and opened.selections.targets else None
         return cls(kept, opened.selections, target_columns, targets is not None, needed)
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from keras_stream._util.signatures import Signature
 from keras_stream._util.trees import Array, Tree, map_leaves
-from keras_stream.columns.fields import Batched, Numbers
+from keras_stream.columns.fields import Batched, Field, Numbers, Stack
+from keras_stream.columns.listed.table import Name
 from keras_stream.columns.rows import Rows
 from keras_stream.columns.tables.source import TableSource
 from keras_stream.source import Allocate, ReadContext
@@ -128,6 +129,18 @@ class Readers(NamedTuple):
 
     def present(self) -> list[RowReader]:
         return [reader for reader in self if reader is not None]
+
+    def columns(self) -> Tree:
+        """The columns of each part of x. It is `None` for a part that arrays give."""
+
+        def names(field: Field) -> list[Name]:
+            return field.names if isinstance(field, Stack) else [field.column]
+
+        past, future, ids = (
+            map_leaves(names, None if reader is None else reader.fields)
+            for reader in (self.inputs, self.future, self.ids)
+        )
+        return as_inputs(past, future, ids)
 
 
 def as_inputs(past: Tree, future: Tree, ids: Tree) -> Tree:

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import Array, spread
+from keras_stream.columns.dates.reading import read_dates
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.sources.series.times import Times, as_times
 
 _MOST_CODES = 1 << 31
+_TEXTS_TO_JUDGE = 32
 
 
 class RowValues(NamedTuple):
@@ -20,11 +22,13 @@ class RowValues(NamedTuple):
     """The text for each number, if the values are text."""
     missing: Array
     """True for the rows that have no value."""
+    zone: str = ""
+    """The time zone of typed dates, which the values have in UTC."""
 
     @classmethod
     def of_array(cls, argument: str, given: Any, count: int) -> Self:
         """From anything that NumPy takes for an array of `count` values."""
-        if getattr(getattr(given, "dtype", None), "tz", None):  # From pandas, in a time zone.
+        if zone := getattr(getattr(given, "dtype", None), "tz", None):  # From pandas.
             given = getattr(given, "dt", given).tz_convert(None)
         try:
             values = np.asarray(given)
@@ -36,7 +40,7 @@ class RowValues(NamedTuple):
                 f"column. Received: {given!r:.100}."
             )
         if values.dtype.kind not in "OSUT":
-            return cls(values, None, values != values)
+            return cls(values, None, values != values, str(zone or ""))
         cells = values.tolist()
         try:
             distinct = [cell for cell in dict.fromkeys(cells) if not _is_null(cell)]
@@ -69,6 +73,16 @@ class RowValues(NamedTuple):
         """The numbers or texts of some rows."""
         values = self.values[rows]
         return values if self.texts is None else np.array(self.texts, str)[values]
+
+    def has_local_clock(self, spelling: str | None) -> bool:
+        """True for dates in a time zone other than UTC."""
+        if self.texts is None:
+            return self.zone not in ("", "UTC", "+00:00")
+        some = [self.texts[at] for at in spread(len(self.texts), _TEXTS_TO_JUDGE)]
+        try:
+            return bool(read_dates(some, spelling or "").offsets.any())
+        except (ArgumentError, DataError):  # Such as numbers of weeks.
+            return False
 
     def as_times(self, like: str | None = None) -> Times:
         """Numbers or dates. A row without a value gets that of another."""

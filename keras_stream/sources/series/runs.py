@@ -18,6 +18,7 @@ from keras_stream.sources.series.times import Times, as_times
 
 EACH_FILE = "__file__"
 """As `series`, it makes each file of a table one."""
+_ENDS_IN_A_ZONE = re.compile(r":\d\d(\.\d+)? ?(z|utc|gmt|[-+]\d\d(:?\d\d)?)$", re.IGNORECASE)
 
 
 class UnorderedFiles(NamedTuple):
@@ -41,6 +42,9 @@ class Runs:
     A place is a row's position once each series is together and in order, which the rows of a
     table need not be. `starts` has the first place of each stretch, and then the number of places.
     """
+
+    has_local_clock = False
+    """True if the times were in a zone other than UTC, in which they are held."""
 
     def __init__(
         self,
@@ -167,6 +171,11 @@ class Runs:
             raise error from None
         if moment.dtype.kind != kind and {moment.dtype.kind, kind} & {"M", "m"}:
             raise error
+        if self.has_local_clock and not _ENDS_IN_A_ZONE.search(str(at)):
+            raise ArgumentError(
+                f'`times` has a time zone, so `at` needs one too, as in "2024-01-31 00:00+01:00". '
+                f"Received: {at!r:.100}."
+            )
         return moment[0]
 
     def time_of(self, places: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,15 +13,13 @@ from keras_stream._util.trees import (
     Array,
     Tree,
     TreePath,
-    leaves_with_paths,
     map_leaves,
-    map_with_paths,
 )
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.tables.source import TableSource
 from keras_stream.errors import ArgumentError, Fix, warn
 from keras_stream.fitted import Fitted, TrainingRows, own_or_whole
-from keras_stream.parts import Part, Role, X, Y
+from keras_stream.parts import Part
 from keras_stream.source import (
     Allocate,
     Changing,
@@ -31,6 +29,7 @@ from keras_stream.source import (
     Sample,
     Source,
 )
+from keras_stream.sources.series.declaring import named_targets, parts_of
 from keras_stream.sources.series.fitting import fit_windows
 from keras_stream.sources.series.layout import CODE_OF, layouts_of
 from keras_stream.sources.series.options import WindowOptions
@@ -42,7 +41,7 @@ from keras_stream.sources.series.preparing import (
     names_of,
 )
 from keras_stream.sources.series.previous import Previous
-from keras_stream.sources.series.readers import Readers, RowReader, TargetColumns, as_inputs
+from keras_stream.sources.series.readers import Readers, RowReader, as_inputs
 from keras_stream.sources.series.runs import EACH_FILE, Runs
 
 _LABELS_AT_ONCE = 1 << 16
@@ -79,7 +78,7 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
         self._sorted_firsts = self._firsts_in_sorted_files()
         self.order_may_differ = not np.array_equal(self._sorted_firsts, self._firsts[:-1])
         self.class_names = None if readers.targets is None else readers.targets.class_names
-        self.parts = self._declare_parts()
+        self.parts = parts_of(readers, has_horizon=options.horizon is not None)
 
     @property
     def inputs(self) -> RowReader:
@@ -142,20 +141,6 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
         counts, firsts = np.diff(self._firsts)[order], np.empty(len(order), np.int64)
         firsts[order] = counts.cumsum() - counts
         return firsts
-
-    def _declare_parts(self) -> dict[TreePath, Part]:
-        inputs, _, future, ids = self.readers
-        x = as_inputs(_parts(inputs, True), _parts(future, True), _parts(ids, False))
-        parts = {path: part() for path, part in leaves_with_paths(x, X)}
-        if self.targets is None:
-            return parts
-        for path, row in leaves_with_paths(self.targets.some_row(), Y):
-            parts[path] = Part(_role(row, has_steps=self.options.horizon is not None))
-        if isinstance(self.targets, TargetColumns):
-            for path, field in leaves_with_paths(self.targets.fields, Y):
-                if field.class_names:
-                    parts[path] = Part(Role.CLASS, name=str(field.column))
-        return parts
 
     def for_functions(self) -> Self:
         source = copy.copy(self)
@@ -241,6 +226,42 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
         if len(runs.id_columns) == 1:
             return np.asarray(runs.id_columns[0][series])
         return np.asarray(np.array(list(map(repr, runs.names())))[series])
+
+    # Writing predictions.
+
+    @property
+    def step_count(self) -> int:  # type: ignore[override]
+        return len(self.options.horizon or ())
+
+    def label_parts(self) -> dict[TreePath, Part]:
+        return super().label_parts() | named_targets(self.targets)
+
+    def written_cells(self, names: Sequence[Name], indices: Array) -> list[Array]:
+        """Those of each window's last row."""
+        rows = self.runs.rows(self._places(indices) + self._steps[-1])
+        return self.inputs.source.written_cells(names, rows)
+
+    def written_steps(self, names: Sequence[Name], indices: Array) -> list[Array]:
+        rows = self._target_rows(self._places(indices))
+        return self.inputs.source.written_cells(names, rows.ravel())
+
+    def step_keys(self, indices: Array) -> dict[str, Array]:
+        series = self.runs.series_of(self._places(indices)).repeat(self.step_count)
+        names = map(str, self.series_columns or ["series"])
+        keys = {name: ids[series] for name, ids in zip(names, self.runs.id_columns, strict=False)}
+        if EACH_FILE in keys:
+            at = self.series_columns.index(EACH_FILE)
+            keys[EACH_FILE] = np.array([ids[at] for ids in self.series_names()], object)[series]
+        keys |= self._step_times(indices)
+        return keys | {"step": np.tile(self.options.horizon, len(indices))}
+
+    def _step_times(self, indices: Array) -> dict[str, Array]:
+        if self.time_column is not None:
+            return {str(self.time_column): self.written_steps([self.time_column], indices)[0]}
+        places = np.add.outer(self._places(indices), self._ahead).ravel()
+        if self.runs.has_times:
+            return {"time": self.runs.time_of(places)}
+        return {"row": self.runs.rows(places)}
 
     # What is fitted.
 
@@ -373,24 +394,3 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
     def close(self) -> None:
         for reader in self.readers.present():
             reader.source.close()
-
-
-def _parts(reader: RowReader | None, has_steps: bool) -> Tree:
-    """For each part that a reader gives, a function that declares it. A `Part` is no leaf."""
-    if reader is None:
-        return None
-    fields = dict(leaves_with_paths(reader.fields))
-
-    def declare(path: TreePath, row: Array) -> Callable[[], Part]:
-        declared = fields[path].parts.values() if fields else ()
-        codes = tuple(vocabulary for part in declared for vocabulary in part.codes)
-        return functools.partial(Part, _role(row, has_steps), codes=codes)
-
-    return map_with_paths(declare, reader.some_row())
-
-
-def _role(row: Array, has_steps: bool) -> Role:
-    """The role of a part, given a batch of one of its rows."""
-    if row.ndim > 2 or row.dtype.hasobject:
-        return Role.UNKNOWN
-    return Role.SERIES if has_steps else Role.NUMBERS

@@ -10,6 +10,7 @@ import numpy as np
 from keras_stream._util.checks import counted, is_integer, some_of
 from keras_stream._util.trees import Array, leaves
 from keras_stream.columns.dates.patterns import DateFormat, format_for
+from keras_stream.columns.labels.kind import LabelKind
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.selection import columns_in
 from keras_stream.errors import ArgumentError, DataError, Fix, warn
@@ -38,6 +39,7 @@ from keras_stream.sources.series.readers import (
 from keras_stream.sources.series.row_values import RowValues
 from keras_stream.sources.series.runs import EACH_FILE, Runs, SettledTimes, UnorderedFiles
 from keras_stream.sources.series.source import WindowSource
+from keras_stream.sources.series.text_targets import TextTargets, are_texts
 
 _ARRAY_ENDINGS = (".npy", ".npz", ".h5", ".hdf", ".hdf5", ".zarr")
 _NEXT_ROW = Fix("horizon", "1", "for the row after the window")
@@ -68,18 +70,25 @@ class WindowOpener:
     verbose: bool = False
     settled: SettledTimes = dataclasses.field(default_factory=SettledTimes)
     """What the times of the original rows have shown, where these are read `like` them."""
+    target_kind: LabelKind | None = None
+    """Likewise, what their array of text targets has."""
     lacks_targets: bool = False
     """True for rows that are read `like` others, and lack the targets of those."""
 
     def open(self, data: Any, targets: Any) -> OpenWindows:
         if self.future is not None and self.options.horizon is None:
             raise ArgumentError("`future` is read in the rows of the horizon.", _NEXT_ROW)
+        if self.columns.describes_labels and not (are_columns(targets) or are_texts(targets)):
+            raise ArgumentError(
+                "`label_mode` and `class_names` need `targets` that name columns, or that are text."
+            )
         if is_table(data):
             table = self.open_table(data, self.columns.columns, targets)
             selections = self.select(table, targets)
             return OpenWindows(self.of_table(data, table, selections, targets), selections)
         given = [name for name, value in self.csv.items() if value is not None]
-        if given := [*self.columns.given(), *given]:
+        of_labels = ("label_mode", "class_names") if are_texts(targets) else ()
+        if given := [name for name in (*self.columns.given(), *given) if name not in of_labels]:
             raise ArgumentError(f"{some_of(given)} apply to a table, but `data` is none.")
         return OpenWindows(self.of_arrays(data, targets))
 
@@ -111,7 +120,12 @@ class WindowOpener:
         horizon = self.options.horizon
         if targets is None:
             return inputs if horizon and not self.lacks_targets else None
-        reader = open_arrays("targets", targets)
+        reader: RowReader
+        if are_texts(targets):
+            labels = self.columns.label_mode, self.columns.class_names
+            reader = TextTargets(targets, *labels, self.target_kind)
+        else:
+            reader = open_arrays("targets", targets)
         if horizon is None and self.series is None and self.times is None:
             return reader  # This is Keras's call, in which the user lines the targets up.
         if len(reader) != len(inputs):
@@ -260,6 +274,8 @@ class WindowOpener:
             is_usable[unfilled] = False
             runs = cut(is_usable, self.settled.rhythm)
             previous.scan(readers, runs)
+        if dated is not None and dated.values.dtype.kind == "M":
+            runs.has_local_clock = times[0].has_local_clock(dated.spelling)
         return WindowSource(
             readers,
             self.options,
