@@ -30,6 +30,8 @@ class _Statistic(abc.ABC):
 
 
 class _Mean(_Statistic):
+    """It sums in float64, whatever the values are."""
+
     def __init__(self) -> None:
         self._sum, self._count = 0.0, 0
 

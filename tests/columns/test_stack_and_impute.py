@@ -357,3 +357,21 @@ def test_bad_arguments(options, message):
 def test_what_float32_cannot_hold_is_refused(cells, message):
     with pytest.raises(ks.KerasStreamError, match=message):
         ks.TableSequence(pd.DataFrame({"a": cells}), stack=True, **PLAIN)
+
+
+def test_from_a_raw_table_to_a_submission():
+    test = houses(20, seed=4)
+    del test["price"]
+    as_csv(houses()), as_csv(test, "test")
+    seq = ks.TableSequence("train.csv", y="price", exclude=["id"], stack=True, impute="median")
+    with seq:
+        train, validation = seq.split(0.2)
+        model = keras.Sequential([keras.layers.Dense(1)])
+        model.compile("adam", "mse")
+        model.fit(train, validation_data=validation, verbose=0)
+        with train.like("test.csv") as unseen:
+            ks.predict(model, unseen).to_csv("submission.csv", keep=["id"])
+        wanted = model(expected(pd.DataFrame(houses()).iloc[rows_of(train)], test, train))
+    written = pd.read_csv("submission.csv")
+    assert written["id"].tolist() == test["id"]
+    np.testing.assert_allclose(written.iloc[:, 1:], keras.ops.convert_to_numpy(wanted), 1e-4)
