@@ -49,7 +49,8 @@ class _MostFrequent(_Statistic):
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._values, self._counts = np.zeros(0), np.zeros(0)
+        self._values: Array = np.zeros(0)
+        self._counts: Array = np.zeros(0)
         self._waiting: list[Array] = []
         self._waiting_size = 0
 
