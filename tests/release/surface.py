@@ -99,7 +99,12 @@ def surface():
 
 
 def is_compatible(old, new):
-    """Whether `new` is `old` but for optional additions, which move no positional argument."""
+    """Whether `new` is `old` but for optional additions, which move no positional argument.
+
+    An argument that was required may have gained a default, since every old call passes it.
+    """
+    required = [one[:2] for one in old if one[2] == REQUIRED]
+    new = [[*one[:2], REQUIRED] if one[:2] in required else one for one in new]
     placed = [one for one in old if one[1] in ("positional", "either")]
     return (
         [one for one in new if one in old] == old

@@ -192,7 +192,9 @@ class WindowTable:
         options = self._options
         _check_stacks(outputs, texts)
         uncast = list(forms) if options.describes_labels else texts
-        amounts = inputs - options.vocabularies.keys()
+        amounts = set(inputs - options.vocabularies.keys())
+        if isinstance(scale := self._preparing.scale, Mapping):
+            amounts |= {name for name in forms if str(name) in scale and name not in texts}
         forecast = {
             name for name, form in forms.items() if name in amounts and not form.class_names
         }

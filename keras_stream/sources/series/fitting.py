@@ -182,7 +182,8 @@ def _scaled_targets(source: "WindowSource") -> list[dict[str, Any]]:
     if reader is None or source.options.horizon is None:
         return []
     rows = np.setdiff1d(spread(len(reader), _ROWS_TO_JUDGE), reader.bad_rows)
-    inputs, parts = _names(source), []
+    inputs = _names(source)
+    parts: list[dict[str, Any]] = []
     for path, values in leaves_with_paths(reader.read(rows) if rows.size else reader.some_row()):
         numbers = source.layouts["targets"].get(path, [])
         are_labels = values.dtype.kind != "f" or np.isin(values, (0, 1)).all()
