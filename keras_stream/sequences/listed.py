@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Self, Unpack
 
+from keras_stream.columns.dates.patterns import DateFormat
 from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.signatures import given_list_options
 from keras_stream.sources.arguments import argument_types
@@ -61,6 +62,7 @@ class ListSequence(FileSequence):
         delimiter: str | None = None,
         encoding: str | None = None,
         na_values: Sequence[str] | None = None,
+        date_format: DateFormat = None,
         input_columns: Any = None,
         categorical: Any = (),
         start: str | int | None = None,
@@ -86,6 +88,7 @@ class ListSequence(FileSequence):
             delimiter: The character between cells. `" "` stands for any run of spaces.
             encoding: Such as `"cp1251"`, for a file that is not Unicode.
             na_values: As for `TableSequence`.
+            date_format: Likewise, for parts of dates such as `"date.month"`.
             input_columns: Make `x` a dict of "image", "audio" or "video", and these columns. In a
                 dict from names to columns, a list of columns gives a float32 row.
             categorical: The inputs that become int32 codes, as in `TableSequence`. A test set from
@@ -112,6 +115,7 @@ class ListSequence(FileSequence):
             delimiter=delimiter,
             encoding=encoding,
             na_values=na_values,
+            date_format=date_format,
             input_columns=input_columns,
             categorical=categorical,
             start=start,

@@ -284,7 +284,7 @@ COLUMN = OptionGroup(
         "date_format": (
             'For parts of dates such as `"date.month"`, where the dates read in more than one way: '
             '`"day first"`, `"month first"`, a format such as `"%d/%m/%y"`, or `"unix_s"`, '
-            '`"unix_ms"`, `"unix_us"` or `"unix_ns"`. Or a dict of those by column.'
+            '`"unix_ms"`, `"unix_us"`, `"unix_ns"` or `"excel"`. Or a dict of those by column.'
         ),
         "directory": (
             "Where paths start, for cells that have a path and no bytes. By default, the table's "

@@ -47,6 +47,8 @@ def _describe_listing(source: Source) -> Description:
             cast = values.dtype.name if values.dtype.kind == "f" else None
             form = ColumnType(NUMBERS, values.dtype.name, values.shape[1:])
             columns[own] = describe_column(own, ColumnRequest(form, cast))
+    for column in columns.keys() & origin.date_formats.keys():
+        columns[column]["date_format"] = origin.date_formats[column]
     stacks = [name for name, own in origin.input_columns.items() if isinstance(own, list)]
     rows = describe_rows(
         dict(origin.input_columns),

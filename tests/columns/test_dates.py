@@ -11,6 +11,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import keras_stream as ks
 from keras_stream.columns.dates.parts import PARTS
@@ -147,6 +148,7 @@ def test_unclear_dates_need_a_format(tmp_path, container):
             (["02.01.2024", "04.03.2024"], "%m.%d.%Y"),
             (["01/02/24", "03/04/24"], "%d/%m/%y"),
             ([1706745600000, 1712102400000], "unix_ms"),
+            ([45323, 45385], "excel"),
         ]
     ):
         path = tmp_path / str(case)
@@ -210,7 +212,21 @@ def test_a_bad_date_is_a_bad_row(tmp_path):
             opened("csv", dates, tmp_path, ["date.month"], date_format=wrong)
 
 
+def test_a_table_that_lists_files(tmp_path):
+    Image.new("RGB", (2, 2)).save(tmp_path / "a.png")
+    (train := tmp_path / "train.csv").write_text("file,date\na.png,31/12/2024\n")
+    (test := tmp_path / "test.csv").write_text("file,date\na.png,01/02/2024\n")
+    options = {"input_columns": ["date.month"], "image_size": 2, "workers": 0, "verbose": False}
+    seq = ks.ImageListSequence.from_table(train, "file", **options)
+    assert x_of(seq.like(test))["date.month"].tolist() == [2]
+    served = seq.preprocessor()({"file": str(tmp_path / "a.png"), "date": "01/02/2024"})
+    assert served["date.month"].item() == 2
+    seq = ks.ImageListSequence.from_table(test, "file", date_format="month first", **options)
+    assert x_of(seq)["date.month"].tolist() == [1]
+
+
 def test_one_value_of_any_type():
+    assert str(read_date(45657.54166666666, "excel").local[0]) == "2024-12-31T13:00:00.000000"
     day = datetime.date(2024, 2, 1)
     for value in (
         day,

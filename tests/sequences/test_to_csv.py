@@ -109,6 +109,17 @@ def test_records_and_lists_of_files(tmp_path, lines):
     ]
 
 
+def test_a_zip_keeps_columns_of_either_side(lines):
+    sides = [
+        ks.TableSequence(TRAIN[["a", "b", name]], {"row": ["a", "b"]}, shuffle=False, **QUIET)
+        for name in ("pet", "sold")
+    ]
+    both = ks.ZipSequence(*sides, workers=0)
+    inputs = tuple({"row": keras.Input((2,))} for _ in sides)
+    model = keras.Model(inputs, linear([[1, 0]])(inputs[0]) + 0 * inputs[1]["row"][:, :1])
+    assert lines(model, both, ["sold", "pet"])[2] == ["yes", "dog", "1.0"]
+
+
 def test_one_class_of_several(lines):
     columns, seq = [[-1, 0], [0, 1], [1, 0]], unlabelled("pet")
     assert lines(linear(columns), seq) == [["pet"], ["cat"], ["dog"], ["fox"]]

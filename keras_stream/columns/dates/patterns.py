@@ -7,8 +7,14 @@ from typing import Any
 from keras_stream.errors import ArgumentError
 
 DAY_FIRST, MONTH_FIRST = "day first", "month first"
-EPOCHS = {"unix_s": 10**6, "unix_ms": 10**3, "unix_us": 1, "unix_ns": 1e-3}
-"""The formats of numbers that count from 1970, with the microseconds in one step."""
+EPOCHS = {
+    "unix_s": (10**9, 0),
+    "unix_ms": (10**6, 0),
+    "unix_us": (10**3, 0),
+    "unix_ns": (1, 0),
+    "excel": (86_400 * 10**9, 25_569),
+}
+"""The formats of numbers that count time: the nanoseconds in a step, and the count at 1970."""
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 
 DateFormat = str | Mapping[Any, str] | None

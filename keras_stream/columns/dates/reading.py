@@ -185,11 +185,12 @@ class _Found:
 
 
 def _counted(found: _Found, date_format: str) -> Array:
-    step = EPOCHS[date_format]
+    step, start = EPOCHS[date_format]
 
     def microseconds(text: str) -> float:
-        count = float(text) if "." in text else int(text)
-        return count * step if step >= 1 else count // round(1 / step)
+        if "." in text:  # A fraction of a day may fall just short of its second.
+            return round((float(text) - start) * step / 1000, -3 if start else 0)
+        return (int(text) - start) * step // 1000
 
     counts = found.number("count", read=microseconds, dtype=np.float64)
     is_date = np.abs(counts) < _LATEST_MICROSECOND

@@ -34,6 +34,7 @@ class TableOrigin:
     """Opens a table of which these columns are needed."""
     label_names: Mapping[str, str]
     """The column of each output that has only one. A lone output has no name of its own."""
+    date_formats: Mapping[Name, str]
 
     def column(self, name: Name) -> Array:
         table = self._read_again(name)

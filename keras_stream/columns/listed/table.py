@@ -30,6 +30,8 @@ class ListedTable:
     """For the columns of numbers whose classes the table itself names."""
     has_na_values: bool | None = False
     """True if the user has said which texts stand for a null."""
+    date_formats: dict[Name, str] = dataclasses.field(default_factory=dict)
+    """For each part of dates, such as `date.month`, the format that they were read with."""
 
     def where(self, rows: Sequence[int], cells: Sequence[Any] | None = None) -> str:
         """Name the first few rows, with their cells."""

@@ -47,6 +47,8 @@ def whole_columns(table: Table, wanted: Sequence[Name], as_text: Collection[Name
     for name, forms in reading.forms.items():
         if class_names := _class_names(table, name, forms):
             read.class_names[name] = class_names
+        if formats := [form.date for form in forms if form.date is not None]:
+            read.date_formats[name] = max(formats)  # It is empty in chunks that needed none.
     return read
 
 

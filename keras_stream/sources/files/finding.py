@@ -42,6 +42,7 @@ def read_table(
     *,
     decimal: str | None = None,
     na_values: Any = None,
+    date_format: Any = None,
     as_text: Sequence[Any] = (),
 ) -> ListedTable:
     """Whole columns of whatever `TableSequence` takes, with the types that they have there.
@@ -64,6 +65,7 @@ def read_table(
         encoding=encoding,
         decimal=decimal,
         na_values=na_values,
+        date_format=date_format,
         lists_files=True,
     )
     with contextlib.closing(opened.storage):

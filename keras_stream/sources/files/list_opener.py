@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from keras_stream.columns.dates.patterns import DateFormat
 from keras_stream.errors import ArgumentError, MissingFileError
 from keras_stream.formats.tables import search_tables
 from keras_stream.loader.parent.options import Options
@@ -72,6 +73,7 @@ def open_from_table(
     delimiter: str | None = None,
     encoding: str | None = None,
     na_values: Sequence[str] | None = None,
+    date_format: DateFormat = None,
     input_columns: Any = None,
     categorical: Any = (),
     start: str | int | None = None,
@@ -89,6 +91,7 @@ def open_from_table(
         delimiter=delimiter,
         encoding=encoding,
         na_values=na_values,
+        date_format=date_format,
         start=start,
         end=end,
     )

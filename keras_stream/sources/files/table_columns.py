@@ -49,6 +49,7 @@ class ListedColumns:
     na_values: Any
     start: Any = None
     end: Any = None
+    date_format: Any = None
     as_text: list[Name] = dataclasses.field(default_factory=list)
     """The columns whose text must not be taken for numbers."""
 
@@ -114,6 +115,7 @@ class ListedColumns:
             self.encoding,
             decimal=self.decimal,
             na_values=self.na_values,
+            date_format=self.date_format,
             as_text=[name for name in self.as_text if name in wanted],
         )
 
@@ -128,6 +130,7 @@ class ListedColumns:
             named=[*self._wanted, *more],
             delimiter=self.delimiter,
             encoding=self.encoding,
+            date_format=self.date_format,
             lists_files=True,
         )
 
@@ -138,7 +141,7 @@ class ListedColumns:
 
     def read_like(self, table: Any, storage_options: Any, labelled: bool) -> TableContents:
         """For another table, which may lack the weights, and all of the labels."""
-        own = self
+        own = dataclasses.replace(self)  # What these rows settle must not hold for the next.
         if is_frame(table):
             own = dataclasses.replace(own, delimiter=None, encoding=None)
         labels = _flattened(own._outputs.values())
@@ -162,6 +165,10 @@ class ListedColumns:
             return False
 
     def _contents(self, table: Any, read: ListedTable, storage_options: Any) -> TableContents:
+        if not isinstance(self.date_format, str):  # Further tables keep the order of this one.
+            found = read.date_formats.items()
+            settled = {str(name).rpartition(".")[0]: own for name, own in found if own}
+            self.date_format = {**settled, **(self.date_format or {})} or None
         place = table
         if isinstance(table, str | bytes | os.PathLike):
             path = as_path("table", table)
@@ -180,6 +187,7 @@ class ListedColumns:
             self.decimal,
             functools.partial(self._open, storage_options),
             {output: own for output, own in self._outputs.items() if isinstance(own, str)},
+            read.date_formats,
         )
         inputs = {name: Column(read, own) for name, own in self.input_columns.items()}
         vocabularies = {}
