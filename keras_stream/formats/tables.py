@@ -289,7 +289,8 @@ def files_below(storage: Storage, folder: str) -> Iterator[str]:
 def _in_folder(storage: Storage, folder: str, formats: list[str]) -> list[str]:
     if saved := _saved_files(storage, folder):
         return saved
-    found, marked = defaultdict(list), defaultdict(list)
+    found: dict[str | None, list[str]] = defaultdict(list)
+    marked: dict[str | None, list[str]] = defaultdict(list)
     for path in files_below(storage, folder):
         is_marked = os.path.basename(path).startswith("_")
         (marked if is_marked else found)[format_by_name(path)].append(path)

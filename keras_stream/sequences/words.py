@@ -14,7 +14,7 @@ from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.loader.parent.loader import loader_of
 from keras_stream.media.tokens.words import NO_WORD
 from keras_stream.order.samples import as_array
-from keras_stream.sequences.predict import Predictions
+from keras_stream.sequences.predictions import Predictions
 from keras_stream.sequences.stream import StreamSequence
 
 _BLOCK_ROWS = 1024

@@ -21,13 +21,13 @@ def _days_into(dates: Array, unit: str) -> Array:
 
 
 def _weekday(dates: Array) -> Array:
-    return (_count(dates, "D") + THURSDAY) % 7
+    return np.asarray((_count(dates, "D") + THURSDAY) % 7)
 
 
 def _week(dates: Array) -> Array:
     """The ISO week, which belongs to the year of its Thursday."""
     thursdays = dates.astype("datetime64[D]") + (THURSDAY - _weekday(dates))
-    return _days_into(thursdays, "Y") // 7 + 1
+    return np.asarray(_days_into(thursdays, "Y") // 7 + 1)
 
 
 PARTS: dict[str, Callable[[Array], Array]] = {

@@ -45,7 +45,7 @@ def _texts(name: Name, cells: Cells) -> Array:
     if form and (form.shape or form.kind not in (NUMBERS, TEXT)) and not cells.nulls.all():
         raise ArgumentError(f"`keep` needs one number or text a row, but {name!r} holds {form}.")
     if form and form.kind == NUMBERS and not form.shape:
-        texts = cells.values.astype(str).astype(object)
+        texts: Array = cells.values.astype(str).astype(object)
     else:
         texts = np.full(len(cells), "", object)
         if form and form.kind == TEXT:
