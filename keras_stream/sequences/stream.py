@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import keras
 import numpy as np
@@ -26,12 +26,14 @@ from keras_stream.sequences.option_groups import (
 )
 from keras_stream.sequences.signatures import given_options, shows_options
 from keras_stream.sequences.views import Views
-from keras_stream.serving.preprocessor import Preprocessor, preprocessor_of
 from keras_stream.sources.arguments import argument_types, check_names
 from keras_stream.sources.keywords import MoreKeywords
 from keras_stream.sources.opened import Opened, Recipe
 from keras_stream.sources.splits import Splits, open_splits
 from keras_stream.sources.user.opener import open_source
+
+if TYPE_CHECKING:
+    from keras_stream.serving.preprocessor import Preprocessor
 
 
 class Fact:
@@ -278,7 +280,7 @@ class StreamSequence(Views):
         view._ks_label_parts = loader.source.label_parts() or self._ks_label_parts
         return view
 
-    def preprocessor(self) -> Preprocessor:
+    def preprocessor(self) -> "Preprocessor":
         """Return an object that turns a path, bytes or one row into what a model gets from this.
 
         It reads as a validation view does, with the same decoding, `transform`, centre crops,
@@ -292,6 +294,8 @@ class StreamSequence(Views):
         preprocessor.save("model.json")
         ```
         """
+        from keras_stream.serving.preprocessor import preprocessor_of  # It loads every kind.
+
         if changes_batches(self):
             raise ArgumentError(
                 f"{type(self).__name__} changes batches in its own `__getitem__`, which a "

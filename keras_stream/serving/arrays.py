@@ -75,8 +75,8 @@ def in_forms(forms: Tree, request: Any, path: TreePath = X) -> Tree:
     return {key: in_forms(form, request[key], (*path, key)) for key, form in forms.items()}
 
 
-def describe_rows_of(source: ArraySource, steps: tuple[int, ...] = ()) -> Description:
-    """The forms of one row of each array, or of as many `steps` as a window has."""
+def describe_rows_of(source: ArraySource, steps: Shape = ()) -> Description:
+    """The forms of one row of each array, after any axis of `steps`."""
 
     def describe(store: Any) -> Description:
         dtype = STRING if store.dtype.kind in "OSUT" else store.dtype.name

@@ -146,17 +146,29 @@ class ColumnReader:
             dtype = (want.cast or self._form.dtype) if vocabulary is None else "int32"
             self.stored = self._form._replace(kind=NUMBERS, dtype=dtype)
 
+    @property
+    def rule(self) -> object:
+        """It is equal for columns whose cells can be checked together, which is far quicker."""
+        is_single = self._form.kind != BYTES and not (self._form.shape or self._date_part)
+        return repr(self._want) if is_single else self
+
     def read(self, values: Sequence[Any], names: Sequence[str], notices: dict[str, str]) -> Any:
         """`names` are what messages call the rows."""
         if self._form.kind == BYTES:
             return self._files(values, names)
         if self._date_part:
             values = list(map(self._part_of_date, values))
-        cells = from_python(list(map(self._plain, values)), self._want)
-        cells = conform(mark_nulls(cells, self._want), self._want)
+        cells = self.conformed(values)
         for row, problem in sorted(cells.problems.items()):
             text = problem.text.replace("other rows hold", "the training data holds")
             raise self._error(names[row], text)
+        return self.of_cells(cells, names, notices)
+
+    def conformed(self, values: Sequence[Any]) -> Cells:
+        cells = from_python(list(map(self._plain, values)), self._want)
+        return conform(mark_nulls(cells, self._want), self._want)
+
+    def of_cells(self, cells: Cells, names: Sequence[str], notices: dict[str, str]) -> Any:
         if self._code_of is not None:
             cells = self._coded(cells, notices)
         return self._by_row(cells, names)
@@ -215,15 +227,18 @@ class ColumnReader:
 
     def _coded(self, cells: Cells, notices: dict[str, str]) -> Cells:
         assert self._code_of is not None
-        texts: dict[str, int] = {}
-        cells = coded(cells, texts)
+        texts, places = cells.values, slice(None)
+        if self._form.kind != TEXT or self._form.shape:
+            texts = {}
+            cells = coded(cells, texts)
+            places = cells.values
         codes = list(map(self._code_of, texts))
         if self._unknown in codes:  # Without the value, so that Python shows it only once.
             notices[f"unknown {self.name}"] = (
                 f"Column {self.name!r} has a value that its vocabulary lacks. Such values get the "
                 "code after its last."
             )
-        cells.values = np.array(codes, np.int32)[cells.values]
+        cells.values = np.array(codes, np.int32)[places]
         return cells
 
     def _by_row(self, cells: Cells, names: Sequence[str]) -> Any:
@@ -261,6 +276,24 @@ class ColumnReader:
                     files[place] = encodable(file).encode() if is_text else content_of(file)
             rows.append(files)
         return self._stacked(rows, names)
+
+
+def read_alike(
+    readers: Sequence[ColumnReader],
+    values: Mapping[Name, Sequence[Any]],
+    names: Sequence[str],
+    notices: dict[str, str],
+) -> dict[Name, Any]:
+    """Read columns that have one `rule`. Where a cell is bad, its own column says so."""
+    if len(readers) > 1:
+        cells = readers[0].conformed([value for own in readers for value in values[own.key]])
+        if not cells.problems:
+            starts = range(0, len(cells), len(names))
+            spans = (slice(start, start + len(names)) for start in starts)
+            each = (Cells(cells.form, cells.values[span], cells.nulls[span]) for span in spans)
+            pairs = zip(readers, each, strict=True)
+            return {own.name: own.of_cells(part, names, notices) for own, part in pairs}
+    return {own.name: own.read(values[own.key], names, notices) for own in readers}
 
 
 def names_of(requests: Sequence[Any]) -> list[str]:

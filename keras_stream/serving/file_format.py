@@ -75,7 +75,7 @@ def _restored(value: Any) -> Any:
 
 def checksum(content: Any) -> str:
     """It stays the same when the file is laid out in another way."""
-    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode())
+    return str(xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True).encode()))
 
 
 def to_bytes(description: Description) -> bytes:

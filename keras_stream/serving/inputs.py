@@ -129,5 +129,6 @@ def content_of(file: Any) -> bytes:
 
 
 def wrong_kind(request: Any, expected: str) -> DataError:
-    advice = " For several inputs, call `batch`." if isinstance(request, list) else ""
+    are_several = isinstance(request, list) or hasattr(request, "columns")
+    advice = " For several inputs, call `batch`." if are_several else ""
     return DataError(f"expected {expected}, but found a {type(request).__name__}.{advice}")

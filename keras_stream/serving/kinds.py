@@ -54,6 +54,7 @@ _INSTEAD: dict[type[Source], str] = {
 
 def describe_source(source: Source) -> Description:
     if (inputs := BY_SOURCE.get(type(source))) is None:
-        advice = _INSTEAD.get(type(source), "Use `like` to read more data as this is read.")
+        known = (advice for kind, advice in _INSTEAD.items() if isinstance(source, kind))
+        advice = next(known, "Use `like` to read more data as this is read.")
         raise ArgumentError(f"This kind of sequence has no preprocessor. {advice}")
     return {"kind": inputs.kind, **inputs.describe(source)}

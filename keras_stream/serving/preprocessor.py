@@ -18,7 +18,6 @@ from keras_stream.errors import (
     warn,
 )
 from keras_stream.loader.parent.loader import Loader
-from keras_stream.loader.worker.batch_steps import batch_steps_of
 from keras_stream.loader.worker.readers import reader_for
 from keras_stream.serving import file_format
 from keras_stream.serving.cells import rows_of_frame
@@ -157,11 +156,10 @@ def preprocessor_of(loader: Loader, class_names: Any) -> Preprocessor:
     """The preprocessor for the view of a loader that a model is scored on."""
     view = loader.view(ordered=True).for_scores()
     buckets = view.batches.buckets
-    steps = batch_steps_of(view.options.batch_transform, False)
     return Preprocessor(
         {
             **describe_pipeline(view.pipeline),
-            "batch_steps": describe_batch_steps(steps),
+            "batch_steps": describe_batch_steps(loader.options),
             "buckets": [] if buckets is None else buckets.bounds.tolist(),
             "class_names": class_names,
         }

@@ -32,7 +32,14 @@ from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.reader import ImageReader
 from keras_stream.parts import Role, X
 from keras_stream.serving import readers
-from keras_stream.serving.cells import ColumnReader, Dialect, as_row, names_of, values_in
+from keras_stream.serving.cells import (
+    ColumnReader,
+    Dialect,
+    as_row,
+    names_of,
+    read_alike,
+    values_in,
+)
 from keras_stream.serving.file_format import Description
 from keras_stream.serving.inputs import Inputs, naming
 from keras_stream.serving.store import RequestColumns, RequestSource, RequestStore
@@ -201,11 +208,12 @@ class RowInputs(Inputs):
             name: [*vocabulary, NULL_TEXT] if columns[name].get("keeps_nulls") else vocabulary
             for name, vocabulary in vocabularies.items()
         }
-        self._readers = [
-            ColumnReader(name, want, dialect, codes.get(name)) for name, want in wants.items()
-        ]
-        self._keys = dict.fromkeys(reader.key for reader in self._readers)
-        forms = {reader.name: reader.stored for reader in self._readers}
+        each = [ColumnReader(name, want, dialect, codes.get(name)) for name, want in wants.items()]
+        self._alike: dict[object, list[ColumnReader]] = {}
+        for reader in each:
+            self._alike.setdefault(reader.rule, []).append(reader)
+        self._keys = dict.fromkeys(reader.key for reader in each)
+        forms = {reader.name: reader.stored for reader in each}
         declared = {name: _declared(column) for name, column in columns.items()}
         store = RequestStore(forms, codes, declared)
         selection = _selection(description, wants, vocabularies)
@@ -225,7 +233,9 @@ class RowInputs(Inputs):
             with naming(name):
                 rows.append(values_in(as_row(request, self._keys), self._keys))
         values = dict(zip(self._keys, zip(*rows, strict=True), strict=True))
-        cells = {own.name: own.read(values[own.key], names, notices) for own in self._readers}
+        cells: dict[Name, Any] = {}
+        for alike in self._alike.values():
+            cells |= read_alike(alike, values, names, notices)
         return self._source.filled(cells, len(rows))
 
 

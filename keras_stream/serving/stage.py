@@ -29,7 +29,7 @@ def describe_pipeline(pipeline: Pipeline) -> Description:
     source = pipeline.source
     own = {
         "roles": dict(source.declared_roles),
-        "steps": describe_steps(pipeline.steps(random=False)),
+        "steps": describe_steps(pipeline),
         "pad_to_largest": pipeline.pad_to_largest,
         "pad_value": pipeline.pad_value,
     }

@@ -1,15 +1,17 @@
 """Describes the steps that a validation view runs, and makes them again from a fixed list."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from keras_stream._util.checks import check_choice, check_size
 from keras_stream._util.trees import TreePath
 from keras_stream.augment._centred import CentredCrop, CentredPaddedCrop
 from keras_stream.augment._crops import CenterCrop, Resize
-from keras_stream.loader.worker.batch_steps import BatchStep
+from keras_stream.loader.parent.options import Options
+from keras_stream.loader.worker.batch_steps import batch_steps_of
 from keras_stream.loader.worker.declaring import Declaring
-from keras_stream.loader.worker.steps import Step, UserStep
+from keras_stream.loader.worker.pipeline import Pipeline
+from keras_stream.loader.worker.steps import Step, UserStep, steps_of
 from keras_stream.loader.worker.voids import WideningMasks
 from keras_stream.parts import Part
 from keras_stream.serving.file_format import Description, Unsavable
@@ -26,20 +28,29 @@ _NAMES = {kind: name for name, (kind, _) in _STEPS.items()}
 _ADVICE = "Do that work in the model or with the steps of `ks.augment`, or use it unsaved."
 
 
-def describe_steps(steps: Iterable[Step]) -> list[Description | Unsavable]:
-    each = (inner for step in steps for inner in step.steps())
-    return [_describe(step) for step in each if not isinstance(step, Declaring)]
+def describe_steps(pipeline: Pipeline) -> list[Description | Unsavable]:
+    each = (inner for step in pipeline.steps(random=False) for inner in step.steps())
+    return [_describe(step, pipeline) for step in each if not isinstance(step, Declaring)]
 
 
-def _describe(step: Step) -> Description | Unsavable:
-    if (name := _NAMES.get(type(step))) is None:  # A subclass may do anything.
-        code = step.function if isinstance(step, UserStep) else getattr(step, "pipeline", step)
-        return Unsavable(step, code, "transform", _ADVICE)
-    return {"step": name, **{argument: getattr(step, argument) for argument in _STEPS[name][1]}}
+def _describe(step: Step, pipeline: Pipeline) -> Description | Unsavable:
+    if (name := _NAMES.get(type(step))) is not None:  # A subclass may do anything.
+        return {"step": name, **{own: getattr(step, own) for own in _STEPS[name][1]}}
+    if isinstance(step, UserStep):
+        return Unsavable(step, step.function, "transform", _ADVICE)
+    option = "transform" if step in steps_of("transform", pipeline.transform) else "augment"
+    return Unsavable(step, getattr(step, "pipeline", step), option, _ADVICE)
 
 
-def describe_batch_steps(steps: Iterable[BatchStep]) -> list[Unsavable]:
-    return [Unsavable(step, step.function, "batch_transform", _ADVICE) for step in steps]
+def describe_batch_steps(options: Options) -> list[Unsavable]:
+    """Those of `batch_transform`, and the centre crops that stand for those of `batch_augment`."""
+    fixed = batch_steps_of(options.batch_transform, False)
+    crops = [(step.centred(), step) for step in batch_steps_of(options.batch_augment, True)]
+    return [
+        Unsavable(runs, given.function, given.option, _ADVICE)
+        for runs, given in (*zip(fixed, fixed, strict=True), *crops)
+        if runs is not None
+    ]
 
 
 def step_of(description: Description | Unsavable, parts: Mapping[TreePath, Part]) -> Any:

@@ -160,6 +160,17 @@ variants(
 )
 
 
+def audio_segments(**options):
+    rows = [
+        {"file": str(path), "from": at / 20, "to": 0.4, "y": at} for at, path in enumerate(sounds())
+    ]
+    options |= {"start": "from", "end": "to", "lengths": True}
+    return ks.AudioListSequence.from_table(table(rows), "file", "y", **options, **HERE), rows
+
+
+variants(audio_segments, padded={}, fixed={"output_sequence_length": 2500}, buckets={"buckets": 2})
+
+
 @case
 def video():
     paths = clips()
@@ -353,6 +364,19 @@ def arrays():
         for at in range(2)
     ]
     return seq, requests
+
+
+@case
+def arrays_of_text():
+    return ks.ArraySequence(np.array(TEXTS), np.arange(4), **HERE), TEXTS
+
+
+@case
+def records_of_frames_and_masks():
+    files = [[encoded(photo(seed=at + step)) for step in range(2 + at)] for at in range(2)]
+    rows = [{"frames": own, "mask": encoded(photo()[..., 0] // 128)} for own in files]
+    options = {"masks": ["mask"], "image_size": 20, "augment": A.RandomCrop(24, padding=4)}
+    return ks.TFRecordSequence(ks.write_tfrecords(rows, "secret"), **options, **HERE), rows
 
 
 @case

@@ -120,6 +120,7 @@ def test_ordinary_requests_for_a_table():
     with pytest.warns(ks.KerasStreamWarning, match="'town' has a value that its vocabulary lacks"):
         assert preprocessor(row | {"town": "Yew"})["town"].tolist() == [3]
     for request, message in [
+        (pd.DataFrame([row]), "For several inputs, call `batch`"),
         (row | {"sold": None}, "input 1: column 'sold' is null or absent"),
         (row | {"area": "large"}, "column 'area' holds 'large', but the training data holds float"),
         (row | {"area": "1,200"}, "column 'area' is ambiguous"),
@@ -134,6 +135,14 @@ def test_ordinary_requests_for_a_table():
     for inputs, message in ((row, "takes a list"), ([], "at least one")):
         with pytest.raises(ks.KerasStreamError, match=message):
             preprocessor.batch(inputs)
+
+
+def test_columns_of_one_type_keep_their_own_cells_and_errors():
+    rows = [{"a": 1.5, "b": 2.5, "c": "x", "d": "y"}, {"a": 3.5, "b": 4.5, "c": "y", "d": "z"}]
+    preprocessor = reloaded(ks.TableSequence(cases.table(rows), stack=True, **HERE))
+    assert preprocessor.batch(rows).tolist() == [[1.5, 2.5, 0, 0], [3.5, 4.5, 1, 1]]
+    with pytest.raises(ks.KerasStreamError, match="input 1: column 'b' is null"):
+        preprocessor.batch([rows[0], rows[1] | {"b": None}])
 
 
 def test_bad_files_and_arrays_are_named():
@@ -204,7 +213,7 @@ class Shifted(A.CenterCrop):
         ),
         (
             lambda: cases.images(image_size=8, batch_augment=keras.layers.RandomCrop(4, 4)),
-            "`batch_transform` has `CenterCrop`",
+            "`batch_augment` has `RandomCrop`",
         ),
         (lambda: cases.text(lambda: lambda text: list(text.encode())), "`tokenizer` has `.*lambda"),
     ],
@@ -235,6 +244,16 @@ def test_what_has_no_preprocessor_says_why():
     ]:
         with pytest.raises(ks.KerasStreamError, match=message):
             other.preprocessor()
+
+
+STORED = Path(__file__).with_name("version_1")
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in STORED.glob("*.json")))
+def test_files_of_version_1_keep_opening(name):
+    seq, requests = CASES[name.replace("-", ", ")]()
+    found = ks.load_preprocessor(STORED / f"{name}.json").batch(requests)
+    assert exactly(found) == exactly(validation_inputs(seq, batch_size=64)[0])
 
 
 def load(data):
