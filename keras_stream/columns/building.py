@@ -115,7 +115,7 @@ class Builder:
             is_pair = not path[0] and tuple(column) in self._plan.tokens
             return self._tokens(path, column) if is_pair else self._row(path, column)
         field = self._of_column(path, column)
-        if self._words and is_for_each_word(path, field):
+        if self._words and is_for_each_word(field, path):
             return ByPiece(path, field, self._words, self._selection.pad_value)
         declared = self._store.declared(column)
         if (part := field.parts.get(path)) is None:

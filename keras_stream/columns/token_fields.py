@@ -70,7 +70,7 @@ def may_be_for_each_word(stored: Numbers, inputs: Sequence[WordIds], store: Stor
     )
 
 
-def is_for_each_word(path: TreePath, field: Field) -> TypeGuard[Numbers]:
+def is_for_each_word(field: Field, path: TreePath) -> TypeGuard[Numbers]:
     """True for the labels and weights that follow a list of words in `x`."""
     if isinstance(field, LabelField):
         return field.kind.mode == "sequence"

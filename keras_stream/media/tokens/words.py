@@ -42,7 +42,7 @@ class WordEncoder:
         """For a tokenizer that does not tell which word each id is from."""
         bare = self._bare
         assert bare is not None
-        each = [bare(word).tolist() if word else [] for word in words]
+        each: list[list[int]] = [bare(word).tolist() if word else [] for word in words]
         ids = [piece for pieces in each for piece in pieces]
         owners = [number for number, pieces in enumerate(each) for _ in pieces]
         if most := self._tokenizer.most_ids:
@@ -63,4 +63,4 @@ def _added_tokens(given: Any) -> set[str]:
 def _needs_spaces(tokenizer: BareTokenizer) -> bool:
     """True if the space before a word is a part of its first piece, as for RoBERTa and GPT-2."""
     alone, after_space, both = (tokenizer(text).tolist() for text in ("a", " a", "a a"))
-    return alone != after_space and alone + after_space == both
+    return bool(alone != after_space and alone + after_space == both)

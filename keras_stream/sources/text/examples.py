@@ -108,7 +108,8 @@ def _encoded(
     """
     examples, opening = [], tokenizer.opening
     for row in rows:
-        prompt, answer = (tokenizer(text).tolist() if text else [] for text in row)
+        texts: list[list[int]] = [tokenizer(text).tolist() if text else [] for text in row]
+        prompt, answer = texts
         # A chat template may have spelt out the opening and closing tokens.
         if prompt[: len(opening)] != opening:
             prompt = opening + prompt
