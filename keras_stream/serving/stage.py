@@ -22,6 +22,7 @@ from keras_stream.serving.kinds import BY_NAME, describe_source
 from keras_stream.serving.steps import describe_steps, step_of
 
 _ZIP = "zip"
+_OF_STORAGE = ("path_column", "empty_is_null")
 
 
 def describe_pipeline(pipeline: Pipeline) -> Description:
@@ -50,9 +51,9 @@ def describe_pipeline(pipeline: Pipeline) -> Description:
 
 def _shared_by(sides: Sequence[Pipeline]) -> Description:
     first = describe_pipeline(sides[0])
-    expected = plain(first, strict=False)
+    expected = _comparable(first)
     for number, side in enumerate(sides[1:], 1):
-        found = plain(describe_pipeline(side), strict=False)
+        found = _comparable(describe_pipeline(side))
         if places := [key for key in ("input", "steps") if found[key] != expected[key]]:
             how = "read their data" if places[0] == "input" else "transform their samples"
             raise ArgumentError(
@@ -61,6 +62,12 @@ def _shared_by(sides: Sequence[Pipeline]) -> Description:
                 "resemble, and set its `class_names` to those of the joined sequence."
             )
     return first
+
+
+def _comparable(description: Description) -> Any:
+    """Without what says only where the data was listed, or in which format."""
+    own = {key: value for key, value in description["input"].items() if key not in _OF_STORAGE}
+    return plain(description | {"input": own}, strict=False)
 
 
 def _check_no_labels(sides: Sequence[Pipeline]) -> None:

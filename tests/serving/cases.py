@@ -251,6 +251,21 @@ variants(
 
 
 @case
+def imputed_records():
+    each = [{"town": row["town"], "area": row["area"] or np.nan, "price": 1.5} for row in ROWS]
+    files = ks.write_tfrecords(each, "secret")
+    return ks.TFRecordSequence(files, y="price", stack=True, impute="mean", **HERE), each
+
+
+@case
+def joined_tables():
+    options = {"y": "price", "categorical": {"town": ["Ash", "Elm", "Oak"]}, "impute": "median"}
+    sides = [table(ROWS), table(ROWS[1:], "secret.jsonl")]
+    sequences = [ks.TableSequence(side, stack=True, **options, **HERE) for side in sides]
+    return ks.concat(sequences), [*ROWS, *ROWS[1:]]
+
+
+@case
 def imputed_in_training():
     each = [{"a": None if at % 3 == 0 else at / 7, "y": at} for at in range(12)]
     seq = ks.TableSequence(table(each), y="y", stack=True, impute="mean", **HERE)
@@ -441,7 +456,8 @@ def windows_of_arrays():
 def joined(join):
     seq, paths = images(image_size=24, augment=A.RandomCrop(20))
     options = {"image_size": 24, "augment": [A.RandomFlip(), A.RandomCrop(20)]}
-    more = ks.ImageListSequence([str(paths[0])], ["c"], **options, **HERE)
+    listed = table([{"file": str(paths[0]), "label": "c"}])
+    more = ks.ImageListSequence.from_table(listed, "file", "label", **options, **HERE)
     return join([seq, more], transform=A.Resize(10)), [*paths, paths[0]]
 
 

@@ -145,6 +145,48 @@ def test_columns_of_one_type_keep_their_own_cells_and_errors():
         preprocessor.batch([rows[0], rows[1] | {"b": None}])
 
 
+ODD = [
+    None,
+    True,
+    -1,
+    1e300,
+    10**30,
+    "",
+    "no such\0",
+    "\ud800",
+    b"\xff",
+    [],
+    [[1], 2],
+    ["a"],
+    {},
+    {"a": 1},
+]
+
+
+def with_odd_values(request):
+    yield from ODD
+    if isinstance(request, dict):
+        for key, value in request.items():
+            yield from (request | {key: odd} for odd in with_odd_values(value))
+    elif isinstance(request, list | tuple) and request:
+        yield from ([*request[:-1], odd] for odd in with_odd_values(request[-1]))
+
+
+@pytest.mark.filterwarnings("ignore::keras_stream.KerasStreamWarning")
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("rows, stacked", "imputed, text", "dates, csv", "typed_dates", "lists_and_records"),
+        *("records", "records_of_frames_and_masks", "words, tokenizers", "pairs, cut", "zipped"),
+        *("listed_with_columns", "audio_segments, padded", "windows, future", "windows_of_arrays"),
+        *("text, tokenizers", "array_files"),
+    ],
+)
+def test_odd_requests_raise_only_our_errors(name):
+    seq, requests = CASES[name]()
+    survives([requests[-1], *with_odd_values(requests[-1])], seq.preprocessor())
+
+
 def test_bad_files_and_arrays_are_named():
     preprocessor = cases.images(image_size=None, transform=A.CenterCrop(60))[0].preprocessor()
     for request, message in [
@@ -195,6 +237,12 @@ def halve(x, y):
     return x / 2, y
 
 
+def albumentations_crop():
+    import albumentations
+
+    return albumentations.Compose([albumentations.RandomCrop(4, 4), albumentations.Normalize()])
+
+
 class Shifted(A.CenterCrop):
     pass
 
@@ -214,6 +262,10 @@ class Shifted(A.CenterCrop):
         (
             lambda: cases.images(image_size=8, batch_augment=keras.layers.RandomCrop(4, 4)),
             "`batch_augment` has `RandomCrop`",
+        ),
+        (
+            lambda: cases.images(image_size=8, augment=albumentations_crop()),
+            "`augment` has `Normalize`",
         ),
         (lambda: cases.text(lambda: lambda text: list(text.encode())), "`tokenizer` has `.*lambda"),
     ],
