@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     )
     from keras_stream.sequences.joined import concat, mix
     from keras_stream.sequences.predict import predict
+    from keras_stream.sequences.predictions import Predictions
     from keras_stream.sequences.records import TFRecordSequence
     from keras_stream.sequences.series import WindowSequence
     from keras_stream.sequences.stream import StreamSequence
@@ -58,6 +59,7 @@ __all__ = [
     "ImageListSequence",
     "KerasStreamError",
     "KerasStreamWarning",
+    "Predictions",
     "Preprocessor",
     "SegmentationSequence",
     "StreamSequence",
@@ -98,6 +100,7 @@ _HOMES = {
     "Feature": "formats.tfrecord.feature",
     "ImageFolderSequence": "sequences.images",
     "ImageListSequence": "sequences.images",
+    "Predictions": "sequences.predictions",
     "Preprocessor": "serving.preprocessor",
     "SegmentationSequence": "sequences.images",
     "StreamSequence": "sequences.stream",

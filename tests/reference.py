@@ -29,7 +29,7 @@ PARTS = {
     "Arrays and time series": "ArraySequence ArrayFilesSequence WindowSequence",
     "Tables": "TableSequence WebDatasetSequence",
     "TFRecord": "TFRecordSequence Feature write_tfrecords TFRecordWriter pack",
-    "Prediction": "predict by_word load_image load_audio",
+    "Prediction": "predict Predictions by_word load_image load_audio load_video",
     "Serving": "Preprocessor load_preprocessor",
     "Layers": "layers",
     "Augmentation": "augment",

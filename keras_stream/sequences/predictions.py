@@ -34,7 +34,21 @@ class Origin(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Predictions:
-    """What `predict` returns. `values[i]` is the prediction for the sample `keys[i]`."""
+    """What `predict` returns. `values[i]` is the prediction for the sample `keys[i]`.
+
+    Args:
+        keys: The file path or key of each sample.
+        values: The model's outputs.
+        labels: The label of each sample, if there are labels.
+        indices: Each sample's place in `seq.ordered()`.
+
+    Example:
+
+    ```python
+    result = ks.predict(model, seq)
+    accuracy = (result.values.argmax(axis=1) == result.labels).mean()
+    ```
+    """
 
     keys: list[str]
     values: Any
