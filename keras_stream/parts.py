@@ -97,6 +97,8 @@ class Part(NamedTuple):
     """True for an image that decoding resizes, so that it may be stored in any size."""
     is_multi_label: bool = False
     """True for a label with a number for each class, of which a sample may have several."""
+    is_truth: bool = False
+    """True for a label that the data has as truth values, whose classes are 0 and 1."""
 
     def fill(self, options: Sequence[Any], path: TreePath, dtype: np.dtype[Any]) -> Any:
         """The value that pads it. `options` has each `pad_value` that applies.

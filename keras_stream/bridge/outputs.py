@@ -52,7 +52,7 @@ def outputs_of(
             Output(
                 f"output_{name}" if name.isdecimal() and not part.name else name,
                 part.columns,
-                classes.get(path),
+                _class_names(part, classes.get(path)),
                 part.is_multi_label,
                 activation or _activation_of_loss(target),
                 False if activation else target.from_logits,
@@ -61,6 +61,10 @@ def outputs_of(
             )
         )
     return outputs
+
+
+def _class_names(part: Part, names: list[str] | None) -> list[str] | None:
+    return ["False", "True"] if part.is_truth and names == ["0", "1"] else names
 
 
 def _label_of(place: TreePath, layer: Any, known: list[TreePath], count: int) -> TreePath:

@@ -187,6 +187,13 @@ def fitted_as_in_training(model: Any, loader: Loader) -> Loader:
                 f"This data has {what:.300}, but the model was trained with "
                 f"{' and '.join(known):.300}. Open it with `train.like(...)`."
             )
+        elif source.fitted.is_own and not loader.source.label_parts():
+            raise ArgumentError(
+                f"This data has {what:.300}, which would be fitted on its own rows, since it is "
+                "not known what the model was trained with, and it has no labels. Open the "
+                "training data as you did for `fit`, and these rows with `train.like(...)`, even "
+                "if they are the same. Without the training data, use its saved `preprocessor()`."
+            )
         elif source.fitted.is_own:
             loader.fetcher.reports.warn_once(
                 "fitted on scored rows",

@@ -23,7 +23,7 @@ from keras_stream.columns.fields import (
     Texts,
     TokenIds,
 )
-from keras_stream.columns.inputs import STACKED, warn_of_ids
+from keras_stream.columns.inputs import STACKED, check_no_dates, warn_of_ids
 from keras_stream.columns.labels.field import LabelField, label_field
 from keras_stream.columns.labels.from_memory import in_order_of_names
 from keras_stream.columns.labels.options import LabelOptions
@@ -72,7 +72,9 @@ class Builder:
             column: vocabulary_of(column, store.codes[column], given)
             for column, given in selection.categorical.items()
         }
-        warn_of_ids({name: self.vocabularies[name] for name in plan.coded_for_stack}, len(store))
+        coded_for_stack = {name: self.vocabularies[name] for name in plan.coded_for_stack}
+        check_no_dates(coded_for_stack)
+        warn_of_ids(coded_for_stack, len(store))
         if self._settled is not None:
             for column in self._settled.varying & store.forms.keys():
                 form = store.forms[column]  # A few lists may all have one length by chance.

@@ -14,7 +14,7 @@ from keras_stream._util.checks import some_of
 from keras_stream._util.dtypes import STRING, as_dtype, is_float
 from keras_stream._util.trees import Array
 from keras_stream.columns.listed.table import Name
-from keras_stream.columns.numbers import is_plain_integer
+from keras_stream.columns.numbers import MISSING_WORDS, is_plain_integer
 from keras_stream.columns.rows import Rows, Store
 from keras_stream.columns.statistics import MOST_FREQUENT, STRATEGIES, fit_columns
 from keras_stream.columns.tables.cells import NUMBERS, TEXT, ColumnType
@@ -85,7 +85,7 @@ def describe(strategies: Mapping[Name, str]) -> str:
 
 
 def fit_values(
-    strategies: Mapping[Name, str], texts: Sequence[Name], rows: StoreRows
+    strategies: Mapping[Name, str], texts: Sequence[Name], rows: StoreRows, has_na_values: bool
 ) -> dict[str, Any]:
     """The value for each column's nulls. That of `texts` is text, or `None` if they have none."""
     coded = set(texts)
@@ -97,7 +97,10 @@ def fit_values(
                 yield [block.numbers(column) for column in numbers]
 
     fitted = fit_columns([strategies[column] for column in numbers], blocks, numbers)
-    found = dict(zip(numbers, fitted, strict=True)) | _most_frequent_texts(texts, rows)
+    found: dict[Name, Any] = dict(zip(numbers, fitted, strict=True))
+    for column, counts in _count_texts(texts, rows).items():
+        word = None if has_na_values else _word_for_gaps(counts)
+        found[column] = word or _most_frequent(counts)
     if empty := [column for column, value in found.items() if value is None]:
         warn(
             f"No training row has a value in {some_of(empty)}, so `impute` fills in 0, or for "
@@ -117,7 +120,7 @@ def _blocks(store: Store, indices: Array | range, columns: Sequence[Name]) -> It
             yield rows
 
 
-def _most_frequent_texts(columns: Sequence[Name], rows: StoreRows) -> dict[Name, Any]:
+def _count_texts(columns: Sequence[Name], rows: StoreRows) -> dict[Name, Counter[str]]:
     totals: dict[Name, Counter[str]] = {column: Counter() for column in columns}
     for store, indices in rows:
         counts = {column: np.zeros(len(store.codes[column]), np.int64) for column in columns}
@@ -128,7 +131,17 @@ def _most_frequent_texts(columns: Sequence[Name], rows: StoreRows) -> dict[Name,
             totals[column].update(
                 dict(zip(store.codes[column], counts[column].tolist(), strict=True))
             )
-    return {column: _most_frequent(counts) for column, counts in totals.items()}
+    return totals
+
+
+def _word_for_gaps(counts: Counter[str]) -> str | None:
+    """The word, such as `NA`, that a column without nulls has in their place.
+
+    The model has learnt it as a category, and pandas or a client's JSON makes a null of it.
+    """
+    if counts[NULL_TEXT]:
+        return None
+    return _most_frequent(Counter({word: counts[word] for word in MISSING_WORDS}))
 
 
 def _most_frequent(counts: Counter[str]) -> str | None:

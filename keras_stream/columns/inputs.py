@@ -1,12 +1,17 @@
 """The options `exclude` and `stack`, which choose the columns of `x` and make one row of them."""
 
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
 
 from keras_stream._util.checks import some_of, suggestion
 from keras_stream._util.trees import Tree
+from keras_stream.columns.dates.patterns import DAY_FIRST, MONTH_FIRST
+from keras_stream.columns.dates.reading import NULL_WORDS, read_dates
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.tables.cells import NUMBERS, TEXT, ColumnType
-from keras_stream.errors import ArgumentError, Fix, warn
+from keras_stream.errors import ArgumentError, DataError, Fix, warn
 
 STACKED = "float32"
 _FEW_CATEGORIES = 50
@@ -58,12 +63,34 @@ def check_stackable(columns: Sequence[Name], forms: Mapping[Name, ColumnType], c
             )
 
 
+def check_no_dates(vocabularies: Mapping[Name, Sequence[str]]) -> None:
+    """Refuse to code dates that are stored as text, since every later day would be unknown."""
+    for column, values in vocabularies.items():
+        texts = [text for text in values if text.strip() not in NULL_WORDS]
+        if texts and _are_dates(texts[:1]) and _are_dates(texts):
+            raise ArgumentError(
+                f"`stack=True` makes a row of numbers, but {column!r} holds dates such as "
+                f"{texts[0]!r}. Name their parts in `x`, such as '{column}.month'.",
+                Fix("exclude", f"[{column!r}]", "to leave it out"),
+                Fix("categorical", f"[{column!r}]", "to give each date a code"),
+            )
+
+
+def _are_dates(texts: Sequence[str]) -> bool:
+    if not any(map(str.isdigit, texts[0])):  # Most categories need no pattern.
+        return False
+    for order in (DAY_FIRST, MONTH_FIRST):
+        with contextlib.suppress(DataError):
+            return not np.isnat(read_dates(texts, order).local).any()
+    return False
+
+
 def warn_of_ids(vocabularies: Mapping[Name, Sequence[str]], rows: int) -> None:
     """Tell of text that `stack` has coded, although most rows have a value of their own."""
     many = max(_FEW_CATEGORIES, rows // 2)
     if ids := [column for column, values in vocabularies.items() if len(values) > many]:
         warn(
             f"`stack=True` gives each text in {some_of(ids)} a code, but most of them occur once, "
-            "as names, ids and dates do. Leave such columns out with `exclude`, or name them in "
+            "as names and ids do. Leave such columns out with `exclude`, or name them in "
             "`categorical` to keep them without this warning."
         )

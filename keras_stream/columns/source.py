@@ -329,7 +329,9 @@ class RowSource(LoadsBatches, DecodesJpegs):
 
     def fit(self, rows: TrainingRows) -> Mapping[str, Any]:
         texts = [column for column in self._imputed if self.store.codes[column]]
-        return imputing.fit_values(self._imputed, texts, [(own.store, at) for own, at in rows])
+        stores = [(own.store, at) for own, at in rows]
+        has_na_values = bool(self._all_columns.has_na_values)
+        return imputing.fit_values(self._imputed, texts, stores, has_na_values)
 
     def with_fitted(self, fitted: Fitted) -> Self:
         source = super().with_fitted(fitted)

@@ -86,7 +86,8 @@ class _AsAsked(TablePart):
         stored = {name: self._names.stored(name) for name in wants}
         own: dict[Name, ColumnRequest] = {}
         for name, want in wants.items():
-            want = want._replace(na_values=self._na_values)
+            if want.na_values is None:
+                want = want._replace(na_values=self._na_values)
             if own.setdefault(stored[name], want) is not want and own[stored[name]] != want:
                 raise ArgumentError(
                     f"The column {stored[name]!r} is also asked for as {name!r}. Give it one name."

@@ -375,3 +375,32 @@ def test_from_a_raw_table_to_a_submission():
     written = pd.read_csv("submission.csv")
     assert written["id"].tolist() == test["id"]
     np.testing.assert_allclose(written.iloc[:, 1:], keras.ops.convert_to_numpy(wanted), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "dates", [["2024-01-31", "2024-02-01"], ["01/02/2024", "01/31/2024"], ["20 Dec 2024", "NA"]]
+)
+def test_dates_as_text_are_not_stacked_as_categories(dates):
+    path = as_csv({"day": dates, "room": ["2024-01", "A7"]})
+    with pytest.raises(ValueError, match=r"'day' holds dates.*day.month.*exclude.*categorical"):
+        ks.TableSequence(path, stack=True, **PLAIN)
+    assert ks.TableSequence(path, stack=True, exclude=["day"], **PLAIN).columns == ["room"]
+    coded = ks.TableSequence(path, stack=True, categorical=["day"], **PLAIN)
+    assert sorted(coded.vocabularies["day"]) == sorted(dates)
+
+
+def test_a_word_for_gaps_reads_the_same_through_pandas_and_in_a_request():
+    path = as_csv({"alley": ["paved", "NA", "paved"], "front": [3, 4, 5]})
+    seq = ks.TableSequence(path, stack=True, impute="median", **PLAIN)
+    assert x_of(seq.like(pd.read_csv(path))).tolist() == x_of(seq).tolist()
+    assert seq.preprocessor()({"alley": None, "front": 4}).tolist() == [[0, 4]]
+    seq = ks.TableSequence(path, stack=True, impute="median", na_values=[], **PLAIN)
+    assert seq.imputed["alley"] == "paved"
+
+
+def test_an_unknown_model_refuses_unlabelled_rows_that_are_fitted_on_themselves():
+    train = ks.TableSequence(as_csv(houses()), **HOUSES)
+    test = as_csv({name: own for name, own in houses(9, 3).items() if name != "price"}, "test")
+    with pytest.raises(ValueError, match=r"own rows.*no labels.*train.like"):
+        echo().predict(ks.TableSequence(test, **HOUSES | {"y": None}), verbose=0)
+    assert echo().predict(train.like(test), verbose=0).tolist() == x_of(train.like(test)).tolist()

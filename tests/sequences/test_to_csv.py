@@ -211,3 +211,13 @@ def test_values_on_disk_and_in_a_pickle(tmp_path):
     pickle.loads(pickle.dumps(result)).to_csv(tmp_path / "a.csv")
     table = pd.read_csv(tmp_path / "a.csv", index_col="key", dtype=np.float32)
     np.testing.assert_array_equal(table.to_numpy(), values.reshape(300, -1))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_truth_values_and_kept_na_values_are_written_as_the_table_has_them(tmp_path, suffix):
+    table = TRAIN.assign(id=[-1, 0, 1], land=["NA", "DE", "FR"], sold=[False, True, True])
+    getattr(table, f"to_{suffix}")(path := tmp_path / f"train.{suffix}", index=False)
+    seq = ks.TableSequence(path, {"row": ["a", "a"]}, "sold", na_values=["NA", 0], **QUIET)
+    ks.predict(linear([[1, 0]], "sigmoid"), seq).to_csv(tmp_path / "out.csv", ["id", "land"])
+    lines = (tmp_path / "out.csv").read_text().splitlines()
+    assert lines == ["id,land,sold", "-1,NA,False", "0,DE,True", "1,FR,True"]

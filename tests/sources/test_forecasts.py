@@ -434,3 +434,25 @@ def test_counts_that_are_no_input_are_scaled_only_by_name():
     assert y.tolist() == stacked(cut, "sold", AHEAD).tolist()
     y = whole(windows(frame, columns=["promo"], scale={"sold": "series"}))[1]
     np.testing.assert_allclose(y, stacked(by_hand(scaled(frame, frame)), "sold", AHEAD), atol=1e-5)
+
+
+@pytest.mark.parametrize("series", ["shop", None])
+def test_a_table_with_its_newest_row_first_gives_the_same_forecasts(tmp_path, series):
+    days = pd.date_range("2024-01-15", periods=30).strftime("%Y-%m-%d")
+    table = pd.DataFrame({"day": days.repeat(2), "shop": ["a", "b"] * 30, "sold": np.arange(60.0)})
+    table["price"] = table.sold.where(table.index % 7 != 5) ** 2
+    table = table if series else table[::2].drop(columns="shop")
+    options = {"series": series, "times": "day", "workers": 0, "verbose": False}
+    fitted = {"scale": "series", "impute": "previous", "horizon": 2}
+    model = keras.Sequential([keras.Input((4, 2)), keras.layers.Flatten(), keras.layers.Dense(2)])
+    written = []
+    for rows in table, table[::-1]:
+        train, validation = ks.WindowSequence(rows, "sold", 4, **options, **fitted).split(at=AT)
+        for view in validation, train.forecast():
+            ks.predict(model, view).to_csv(tmp_path / "out.csv")
+            lines = pd.read_csv(tmp_path / "out.csv")
+            written.append(lines.sort_values(list(lines)[:-1], ignore_index=True))
+    for rising, falling in zip(written[:2], written[2:], strict=True):
+        pd.testing.assert_frame_equal(rising, falling, rtol=1e-4)
+    with pytest.raises(ValueError, match="must rise"):
+        ks.WindowSequence(table[::-1], None, 4, columns=["sold"], **options)

@@ -39,7 +39,7 @@ class LabelField(Numbers):
         elif kind.class_names and len(self.shape) < 2 and kind.mode != "stored":
             is_row = bool(self.shape) and kind.mode not in CLASS_MODES
             part = part._replace(role=Role.CLASS, is_multi_label=is_row)
-        self.parts = {path: part}
+        self.parts = {path: part._replace(is_truth=stored.dtype == bool and not stored.shape)}
 
     @property
     def columns(self) -> list[Name]:

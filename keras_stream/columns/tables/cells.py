@@ -53,7 +53,7 @@ class ColumnRequest(NamedTuple):
     is_coded: bool = False
     """Whether each distinct value gets a number."""
     na_values: tuple[str, ...] | None = None
-    """The values that the user has declared to be nulls. The table fills this in."""
+    """The values that the user has declared to be nulls. For `None`, the table fills them in."""
     is_one_label: bool = False
     """True for a label that the user has not declared to be a list."""
 

@@ -19,8 +19,8 @@ _MIDNIGHT = " 00:00:00"
 
 
 def written_cells(table: Table, names: Sequence[Name], rows: Array) -> list[Array]:
-    """For each column, the text of these rows. A null is empty."""
-    wants = dict.fromkeys(names, ColumnRequest(cast=STRING))
+    """For each column, the text of these rows. A null is empty, but one of `na_values` stays."""
+    wants = dict.fromkeys(names, ColumnRequest(cast=STRING, na_values=()))
     check_columns(table, wants)
     order = np.argsort(rows, kind="stable")
     ascending, start = rows[order], 0

@@ -183,6 +183,7 @@ def forecast_of_table(
             f"The horizon reaches {counted(reach, 'row')} past the end of a series, but "
             f"{table.columns.name} has {counts[odd[0]]:,}"
             + (f" for the series {_spelt([names[odd[0]]])}." if ids else ".")
+            + " Give it a row for each step, or train with a `horizon` that ends at its last row."
         )
     known = {name: number for number, name in enumerate(past.runs.names())}
     series = np.array([known.get(name, -1) for name in names])

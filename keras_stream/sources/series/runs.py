@@ -55,6 +55,7 @@ class Runs:
         files: UnorderedFiles | None = None,
         is_usable: Array | None = None,
         like: Rhythm | None = None,
+        may_reverse: bool = False,
     ) -> None:
         if read is None and max_gap is not None:
             raise ArgumentError("`max_gap` needs `times`.")
@@ -74,6 +75,8 @@ class Runs:
                 by_time = _with_files_by_time(files, times)
                 is_new = self._group(series, by_time[self._first : self._end])
                 self.is_rearranged = True
+            if may_reverse:
+                self._reverse_falling(times, is_new)
             self._check_rising(times, is_new)
             self._times = self._in_places(times)
             self.gaps = find_gaps(read._replace(values=self._times), is_new, max_gap, like)
@@ -109,6 +112,18 @@ class Runs:
         """The places whose time is no later than the one before it in their series."""
         times = self._in_places(times)
         return np.flatnonzero((times[1:] <= times[:-1]) & ~is_new) + 1
+
+    def _reverse_falling(self, times: Array, is_new: Array) -> None:
+        """Turn each series round if all have their newest row first.
+
+        Rows in no order are not sorted, since they may be those of several series.
+        """
+        times = self._in_places(times)
+        if is_new.all() or not ((times[1:] < times[:-1]) | is_new).all():
+            return
+        starts = _starts(is_new)
+        mirrors = np.repeat(starts[:-1] + starts[1:] - 1, np.diff(starts))
+        self._rows, self.is_rearranged = self.rows(mirrors - np.arange(len(times))), True
 
     def _check_rising(self, times: Array, is_new: Array) -> None:
         if not (back := self._going_back(times, is_new)).size:

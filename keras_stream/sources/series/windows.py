@@ -259,7 +259,14 @@ class WindowOpener:
         is_usable = self._usable_rows(count, series, times)
         dated = times[0].as_times(self.time_spelling) if times else None
         cut = functools.partial(
-            Runs, self.options.bounds(count), series, dated, self.max_gap, files
+            Runs,
+            self.options.bounds(count),
+            series,
+            dated,
+            self.max_gap,
+            files,
+            # Targets that the user has lined up would no longer belong to their windows.
+            may_reverse=self.options.horizon is not None,
         )
         runs = cut(is_usable, self.settled.rhythm)
         if (unfilled := previous.scan(readers, runs)).size:
