@@ -209,6 +209,9 @@ class Source(abc.ABC):
         """The columns that tell each step of each of these samples from all others."""
         raise NotImplementedError
 
+    coded_by_itself: Sequence[str | int] = ()
+    """The stacked columns of text whose codes come from these very rows."""
+
     def label_parts(self) -> dict[TreePath, Part]:
         """The parts of y, each with the name that predictions for it are written under."""
         return {path: part for path, part in self.parts.items() if path[0] == 1}

@@ -177,6 +177,8 @@ def fitted_as_in_training(model: Any, loader: Loader) -> Loader:
     known = trained.fitted if trained else {}
     fitted = {}
     for number, source in enumerate(loader.sources):
+        if trained is None and source.coded_by_itself:
+            _check_may_be_training_rows(loader, f"codes for {some_of(source.coded_by_itself)}")
         if source.fitted is None:
             continue
         what = source.fitting()
@@ -187,14 +189,8 @@ def fitted_as_in_training(model: Any, loader: Loader) -> Loader:
                 f"This data has {what:.300}, but the model was trained with "
                 f"{' and '.join(known):.300}. Open it with `train.like(...)`."
             )
-        elif source.fitted.is_own and not loader.source.label_parts():
-            raise ArgumentError(
-                f"This data has {what:.300}, which would be fitted on its own rows, since it is "
-                "not known what the model was trained with, and it has no labels. Open the "
-                "training data as you did for `fit`, and these rows with `train.like(...)`, even "
-                "if they are the same. Without the training data, use its saved `preprocessor()`."
-            )
         elif source.fitted.is_own:
+            _check_may_be_training_rows(loader, what)
             loader.fetcher.reports.warn_once(
                 "fitted on scored rows",
                 f"This data has {what:.300}, which is fitted on its own rows, since it is not "
@@ -202,6 +198,17 @@ def fitted_as_in_training(model: Any, loader: Loader) -> Loader:
                 "them with `train.like(...)`.",
             )
     return loader.view(fitted=fitted) if fitted else loader
+
+
+def _check_may_be_training_rows(loader: Loader, what: str) -> None:
+    """Rows without labels are a test set, whose own statistics and codes the model never saw."""
+    if not loader.source.label_parts():
+        raise ArgumentError(
+            f"This data has {what:.300}, which would come from its own rows, since it is not known "
+            "what the model was trained with, and it has no labels. Open the training data as you "
+            "did for `fit`, and these rows with `train.like(...)`, even if they are the same. "
+            "Without the training data, use its saved `preprocessor()`."
+        )
 
 
 def recoding_for(model: Any, loader: Loader, is_scored: bool) -> Recoding | None:

@@ -403,4 +403,7 @@ def test_an_unknown_model_refuses_unlabelled_rows_that_are_fitted_on_themselves(
     test = as_csv({name: own for name, own in houses(9, 3).items() if name != "price"}, "test")
     with pytest.raises(ValueError, match=r"own rows.*no labels.*train.like"):
         echo().predict(ks.TableSequence(test, **HOUSES | {"y": None}), verbose=0)
+    whole = as_csv({"zone": ["west", "north"], "year": [1990, 2000]}, "whole")
+    with pytest.raises(ValueError, match=r"codes for 'zone'.*own rows.*train.like"):
+        echo().predict(ks.TableSequence(whole, stack=True, **PLAIN), verbose=0)
     assert echo().predict(train.like(test), verbose=0).tolist() == x_of(train.like(test)).tolist()
