@@ -90,6 +90,8 @@ class Source(abc.ABC):
     parts: Mapping[TreePath, Part] = {}
     fixed_shapes = False
     """Whether all samples are sure to have the same shapes."""
+    in_segments = False
+    """True if samples are parts of recordings, whose identities have `PART_MARK`."""
     pads = False
     """Whether samples of different shapes are padded to the largest in their batch."""
     labels_follow_loaded = False

@@ -58,10 +58,9 @@ def _units(identities: Array, groups: Array | None, seed: int, least: int) -> tu
     if len(units) < least:
         hint = ""
         if groups is None and len(identities) >= least:
-            hint = (
-                " Samples of one file stay on one side. To divide a recording, pass `groups`, or "
-                "`shuffle=False` to `split`."
-            )
+            hint = " Samples of one file stay on one side."
+            if len(units) == 1:
+                hint += " To divide a recording, pass `groups`, or `shuffle=False` to `split`."
         raise ArgumentError(
             f"A split needs at least {least} {'samples' if groups is None else 'groups'}. "
             f"Found {counted(len(units), 'distinct one')}.{hint}"

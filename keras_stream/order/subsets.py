@@ -7,19 +7,21 @@ import numpy as np
 from keras_stream._util.checks import check_flag, check_integer, some_of
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError
-from keras_stream.order import by_time, splits, strata
+from keras_stream.order import by_time, recordings, splits, strata
 from keras_stream.order.samplers import FIXED_ORDER, derive_key, shuffled_range
 from keras_stream.order.samples import as_array, take
 from keras_stream.source import Overlapping
 
 
 def _criteria(
-    view: strata.View, stratify: Any, groups: Any, seed: int
+    view: strata.View, stratify: Any, groups: Any, seed: int, sides: int = 2
 ) -> tuple[Array, Array | None, Array | None, int]:
+    if groups is not None:
+        groups = recordings.joined_groups(view, strata.per_sample(view, "groups", groups), sides)
     return (
         splits.whole_hashes(view.source, as_array(view.samples)),
         strata.to_stratify_by(view, stratify),
-        None if groups is None else strata.per_sample(view, "groups", groups),
+        groups,
         check_integer("seed", seed, 0),
     )
 
@@ -55,6 +57,7 @@ def split(
         return by_time.split(windows, indices, fraction, gap)
     if not shuffle and groups is None and isinstance(stratify, bool | None):
         start = len(indices) - splits.validation_size(len(indices), fraction)
+        start = recordings.nearest_cut(view, start)
         if start <= gap:
             raise ArgumentError(
                 f"`gap={gap}` leaves none of the {len(indices):,} samples for training."
@@ -82,7 +85,7 @@ def folds(
     indices, count = as_array(view.samples), check_integer("count", count, 2)
     if (windows := _windows(view, stratify, groups)) and groups is None:
         return by_time.folds(windows, indices, count)
-    fold_of = splits.choose_folds(count, *_criteria(view, stratify, groups, seed))
+    fold_of = splits.choose_folds(count, *_criteria(view, stratify, groups, seed, count))
     if windows:
         by_time.check_apart(windows, indices, fold_of)
     return [(indices[fold_of != fold], indices[fold_of == fold]) for fold in range(count)]

@@ -30,7 +30,7 @@ class RecordingSource(FileSource):
         times: Array | None,
     ) -> None:
         super().__init__(paths, labels, weights)
-        self._times = times
+        self._times, self.in_segments = times, times is not None
 
     def _segment(self, index: int) -> Segment | None:
         return None if self._times is None else Segment(*self._times[index].tolist())
@@ -45,8 +45,7 @@ class RecordingSource(FileSource):
         with self.paths.open(index) as file:
             size = file.seek(0, os.SEEK_END)
             file.seek(0)
-            in_segments = self._times is not None
-            yield file, memory_of(self.paths.storage, self.paths[index], size, in_segments)
+            yield file, memory_of(self.paths.storage, self.paths[index], size, self.in_segments)
 
     @abc.abstractmethod
     def _duration(self, index: int) -> float:
