@@ -17,7 +17,7 @@ from keras_stream.media.audio.reader import AUDIO_OPTION_NAMES, decode_clip
 from keras_stream.media.image.decoding import ImageInfo, describe
 from keras_stream.media.image.options import IMAGE_OPTION_NAMES, ImageOptions
 from keras_stream.media.image.reader import ImageReader
-from keras_stream.media.segments import Remember, Segment, memory_of
+from keras_stream.media.segments import Remember, Segment, keep_nothing, memory_of
 from keras_stream.media.video.options import FRAME_SIZE, VIDEO_OPTION_NAMES, VideoOptions
 from keras_stream.media.video.reader import VideoReader
 from keras_stream.parts import Part, X
@@ -157,7 +157,7 @@ def _opened(
                     "`path_or_bytes` must be a path, bytes, or a file that is open in binary mode. "
                     f"Received a {type(file).__name__}."
                 )
-            yield io.BytesIO(bytes(content)), name, notices, None
+            yield io.BytesIO(bytes(content)), name, notices, keep_nothing if segment else None
     except IsADirectoryError:
         raise DataError(f"Could not read {name!r}: it is a folder.") from None
     except (DataError, MissingFileError) as error:

@@ -1,6 +1,7 @@
 """A part of a recording, and what is kept of a recording so that each part is quick to read."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ TOLERANCE_SECONDS = 0.1
 """How far a segment may end after its recording, since tools round and count codec delay."""
 # Smaller files are gone through anew for each sample, which costs less than a file of facts.
 _LONG_FILE, _LONG_FOR_SEGMENTS = 32 << 20, 1 << 16
+_CLOCK = re.compile(r"(\d{1,6}):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
 
 Facts = dict[str, Any]
 Remember = Callable[[object, Callable[[], Facts]], Facts]
@@ -69,10 +71,22 @@ class Segment(NamedTuple):
         )
 
 
+def seconds_in(text: str) -> float:
+    """A number, or a time such as `1:02:03.5`. One such as `1:02` could mean minutes or hours."""
+    if not (found := _CLOCK.fullmatch(text.strip())):
+        return float(text)
+    return 3600 * int(found[1]) + 60 * int(found[2]) + float(found[3].replace(",", "."))
+
+
+def keep_nothing(what: object, build: Callable[[], Facts]) -> Facts:
+    return build()
+
+
 def memory_of(storage: Storage, path: str, size: int, in_segments: bool) -> Remember | None:
     """Keeps facts about a file in the cache folder, if it is long enough for that to pay."""
     if size <= (_LONG_FOR_SEGMENTS if in_segments else _LONG_FILE):
-        return None
+        # A segment is still read by an index, since seeking makes the MP3 decoder print errors.
+        return keep_nothing if in_segments else None
     kept: list[DerivedFiles] = []  # Made at the first use, since a WAV needs none.
 
     def remember(what: object, build: Callable[[], Facts]) -> Facts:

@@ -13,7 +13,7 @@ from keras_stream.columns.listed.table import Name
 from keras_stream.columns.tables.cells import NUMBERS, TEXT, ColumnRequest, ColumnType
 from keras_stream.errors import DataError
 from keras_stream.media.audio.clips import open_clip
-from keras_stream.media.segments import Segment
+from keras_stream.media.segments import Segment, keep_nothing, seconds_in
 from keras_stream.media.video.options import VideoOptions
 from keras_stream.media.video.reader import VideoReader
 from keras_stream.parts import Part, Role, X
@@ -66,7 +66,7 @@ def _describe_listing(source: Source) -> Description:
 
 def _seconds(value: Any) -> Any:
     try:
-        return float(value) if isinstance(value, str) else value
+        return seconds_in(value) if isinstance(value, str) else value
     except ValueError:
         raise DataError(f"{value!r:.80} is no number of seconds.") from None
 
@@ -161,7 +161,7 @@ class AudioInputs(FileInputs):
     def decode(
         self, content: bytes, segment: Segment | None, reading: ReadContext, name: str
     ) -> Tree:
-        clip = open_clip(io.BytesIO(content))
+        clip = open_clip(io.BytesIO(content), keep_nothing if segment else None)
         samples = self._reader.decode(clip, 0, reading, lambda: name, segment)
         if not self._has_lengths:
             return samples

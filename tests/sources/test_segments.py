@@ -322,3 +322,53 @@ def test_load_video_gives_what_validation_gets(tmp_path, options):
     stored = json.loads(json.dumps(seq.decode_options))
     for file in (path, path.read_bytes()):
         np.testing.assert_array_equal(ks.load_video(file, **stored), seq.ordered()[0][0][0])
+
+
+def test_groups_and_order_keep_a_recording_on_one_side_too(tmp_path, talks):
+    seq = from_rows(tmp_path, talks, batch_size=4)
+    speakers = np.array(list("aabbbbccddddeeffgggg"))
+    by_speaker = [seq.split(0.3, groups=speakers), *seq.folds(4, groups=speakers)]
+    for train, validation in (*by_speaker, seq.split(0.25, shuffle=False)):
+        assert train.num_samples + validation.num_samples == 20
+        assert not set(train.file_paths) & set(validation.file_paths)
+    assert validation.num_samples == 4
+    for _, validation in by_speaker:  # Speaker b is in both.
+        assert len({path[-5:] in ("0.wav", "1.wav") for path in validation.file_paths}) == 1
+    with pytest.raises(ValueError, match="4 groups share recordings"):
+        seq.split(0.3, groups="from")
+    with pytest.raises(ValueError, match="Sort it by recording"):
+        from_rows(tmp_path, talks[::2] + talks[1::2]).split(0.3, shuffle=False)
+    assert from_rows(tmp_path, talks[:4]).split(0.25, shuffle=False)[1].num_samples == 1
+
+
+@pytest.mark.parametrize("name", ["a.m4a", "a.webm", "cbr.mp3"])
+def test_opening_a_folder_does_not_go_through_long_files(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(segments, "_LONG_FILE", 0)
+    (folder := tmp_path / "talks").mkdir()
+    rate = recording(folder / name)
+    with monkeypatch.context() as patch:
+        patch.delattr("keras_stream.media.audio.packets.Packets._scanned")
+        patch.delattr("keras_stream.media.audio.mpeg.IndexedMpeg._index")
+        seq = ks.AudioFolderSequence(folder, labels=None, output_sequence_length=99, workers=0)
+    assert seq.decode_options["sampling_rate"] == rate
+    assert seq[0][0].shape == (1, 99, 1)
+
+
+def test_segments_of_a_small_mp3_print_nothing(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(segments, "_LONG_FOR_SEGMENTS", 1 << 20)
+    write_sound(path := tmp_path / "a.mp3", sound(9), RATE, "libmp3lame")
+    whole = ks.load_audio(path)
+    for start in np.arange(4, 8, 0.25):
+        for file in (path, path.read_bytes()):
+            part = ks.load_audio(file, start=start, end=start + 0.5)
+            np.testing.assert_allclose(part, whole[int(start * RATE) :][: RATE // 2], atol=1e-5)
+    assert not capfd.readouterr().err
+
+
+def test_times_may_have_hours_minutes_and_seconds(tmp_path, talks):
+    seq = from_rows(tmp_path, [("0.wav", "0:00:01.5", '"00:00:02,250"')], batch_size=1)
+    expected = soundfile.read(tmp_path / "0.wav", dtype="float32")[0][24000:36000]
+    request = {"file": tmp_path / "0.wav", "from": "00:00:01.500", "to": 2.25}
+    for x in (seq[0][0], seq.preprocessor()(request)):
+        np.testing.assert_array_equal(x[0, :, 0], expected)
+    assert segments.seconds_in("1:02:03.5") == 3723.5

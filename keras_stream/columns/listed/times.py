@@ -7,6 +7,7 @@ from keras_stream._util.trees import Array
 from keras_stream.columns.listed.cells import as_numbers, plain_cells, require_filled
 from keras_stream.columns.listed.table import ListedTable, Name
 from keras_stream.errors import DataError
+from keras_stream.media.segments import seconds_in
 
 
 def read_times(table: ListedTable, start: Name | None, end: Name | None) -> Array | None:
@@ -35,13 +36,15 @@ def _seconds(table: ListedTable, name: Name) -> Array:
     if rows := np.flatnonzero(~np.isfinite(seconds) | (seconds < 0)).tolist():
         raise DataError(
             f"{table.about(name)} must hold seconds from the start of the recording, such as "
-            f"12.5. Found {table.where(rows, cells)}. Convert it to such numbers."
+            f"12.5 or 0:00:12.5. Found {table.where(rows, cells)}. Convert it to such times."
         )
     return seconds
 
 
 def _number(cell: object) -> float:
     try:
-        return float(cell) if isinstance(cell, str | int | float) else np.nan
+        if isinstance(cell, str):
+            return seconds_in(cell)
+        return float(cell) if isinstance(cell, int | float) else np.nan
     except (ValueError, OverflowError):
         return np.nan

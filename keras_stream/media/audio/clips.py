@@ -19,7 +19,7 @@ from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.media.audio import containers, framed, other_formats, packets
 from keras_stream.media.audio.containers import Span, Stream
-from keras_stream.media.audio.mpeg import IndexedMpeg, mpeg_stream
+from keras_stream.media.audio.mpeg import IndexedMpeg, mpeg_stream, stated_form
 from keras_stream.media.segments import Facts, Remember, Segment
 
 _SIGNATURES = re.compile(
@@ -94,8 +94,11 @@ class Clip(NamedTuple):
         return places
 
 
-def open_clip(file: BinaryIO, remember: Remember | None = None) -> Clip:
-    """With `remember`, whatever takes a pass over the file is done only once."""
+def open_clip(file: BinaryIO, remember: Remember | None = None, form_only: bool = False) -> Clip:
+    """With `remember`, whatever takes a pass over the file is done only once.
+
+    With `form_only`, just the rate and the channels are of use, which may spare that pass.
+    """
     whole = span = Span(file)
     head = span.at(0, 64)
     while size := containers.tag_size(head):
@@ -106,8 +109,10 @@ def open_clip(file: BinaryIO, remember: Remember | None = None) -> Clip:
     if what := stand_in(head):
         raise DataError(f"the file is {what}.")
     if packets.SIGNATURES.match(head):
-        sound = packets.Packets(span, remember)
+        sound = packets.Packets(span, remember, form_only)
         return Clip(sound.rate, sound.channels, sound.frames, sound.read, sound.is_lossy)
+    if form_only and remember and (form := stated_form(span, span is not whole)):
+        return Clip(*form, 0, lambda start, count: np.zeros((0, form[1]), np.float32), lossy=True)
     try:
         streams = _streams(span, head, span is not whole, remember)
         clip = _end_to_end(list(itertools.islice(streams, _MOST_JOINED + 1)))

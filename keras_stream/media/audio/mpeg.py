@@ -132,6 +132,15 @@ def mpeg_stream(span: Span, may_start_late: bool) -> Stream | None:
     return _stream_of(content, count, opening, doubt)
 
 
+def stated_form(span: Span, may_start_late: bool) -> tuple[int, int] | None:
+    """The rate and the channels, if the file surely begins with frames."""
+    file = _from_first_frame(span, may_start_late)
+    if file is None or _next_frame(file.at(0, _HEAD_BYTES), 0) != 0:
+        return None
+    rate, _, is_mono = _opening(file).frame.form
+    return rate, 1 if is_mono else 2
+
+
 def _checked_frames(file: Span, opening: _Opening) -> tuple[bytes, list[Run], int, str]:
     """The frames without tags, where their runs lie, how many hold sound, and any doubt."""
     data = file.at(0, file.size)

@@ -17,7 +17,7 @@ from keras_stream._util.checks import extra
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError
 from keras_stream.media.audio.containers import Span
-from keras_stream.media.segments import Facts, Remember
+from keras_stream.media.segments import Facts, Remember, keep_nothing
 from keras_stream.media.video import cuts
 
 SIGNATURES = re.compile(rb"(?s)....(ftyp|moov|mdat)|\x1a\x45\xdf\xa3|\xff[\xf0\xf1\xf8\xf9]")
@@ -31,6 +31,8 @@ _OPUS_FRAMES = (*(480, 960, 1920, 2880) * 3, *(480, 960) * 2, *(120, 240, 480, 9
 # How many packets before a part decoding must start. Opus forgets slowly, so it goes by samples.
 _RUN_UP, _MP3_RUN_UP, _OPUS_RUN_UP = 4, 32, 48000
 _FIRST_PACKETS = 3
+_PACKETS_FOR_FORM = 256
+"""Enough to get past those that an edit list drops."""
 _PAGE = 2048
 _BLOCK_HEADER = 1024
 
@@ -47,11 +49,12 @@ def is_container(head: bytes) -> bool:
 class Packets:
     """The first or default stream of sound in an open file."""
 
-    def __init__(self, file: Span, remember: Remember | None) -> None:
+    def __init__(self, file: Span, remember: Remember | None, form_only: bool = False) -> None:
+        """With `form_only`, only the first packets are read, and it counts as having no samples."""
         self._av, self._file = library(), file
-        self._remember: Remember = remember or (lambda what, build: build())
+        self._remember: Remember = remember or keep_nothing
         self._what = "packets of sound", self._av.__version__
-        facts = self._remember(self._what, self._keep_pages)
+        facts = self._form() if form_only else self._remember(self._what, self._keep_pages)
         self.rate: int = facts["rate"]
         self.channels: int = facts["channels"]
         self.frames: int = facts["frames"]
@@ -107,6 +110,15 @@ class Packets:
             raise file.error
         if flaw:
             raise DataError(f"the file is {flaw}.")
+        facts, rows = self._listed(None)
+        ends = rows[:, 0].cumsum()
+        table = np.column_stack([ends - rows[:, 0], rows])
+        return {**facts, "frames": int(ends[-1]), "pages": table[::_PAGE, 0].copy()}, table
+
+    def _form(self) -> Facts:
+        return self._listed(_PACKETS_FOR_FORM)[0] | {"frames": 0}
+
+    def _listed(self, most: int | None) -> tuple[Facts, Array]:
         with self._explained(), self._demuxed() as (stream, packets):
             stated = stream.codec_context
             facts: Facts = {
@@ -115,12 +127,11 @@ class Packets:
                 "stated rate": stated.sample_rate,
                 "stated layout": f"{max(1, stated.channels)}c",
             }
-            rows = np.fromiter(self._measured(packets, facts), np.dtype((np.int64, 3)))
+            measured = itertools.islice(self._measured(packets, facts), most)
+            rows = np.fromiter(measured, np.dtype((np.int64, 3)))
         if "rate" not in facts:
             raise DataError("the file holds no audio samples.")
-        ends = rows[:, 0].cumsum()
-        table = np.column_stack([ends - rows[:, 0], rows])
-        return {**facts, "frames": int(ends[-1]), "pages": table[::_PAGE, 0].copy()}, table
+        return facts, rows
 
     def _measured(self, packets: Iterator[Any], facts: Facts) -> Iterator[tuple[int, int, int]]:
         """Each packet's samples, offset and size. It is decoded only if nothing else tells."""

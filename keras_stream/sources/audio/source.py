@@ -53,7 +53,7 @@ class AudioSource(RecordingSource):
         for index in some:
             # A bad file is reported when it is read, where `on_error` applies.
             with contextlib.suppress(*BAD_FILE), self._recording(index) as recording:
-                clips[paths[index]] = audio.open_clip(*recording)
+                clips[paths[index]] = audio.open_clip(*recording, form_only=True)
         self._check_unit()
         self._use(like.for_other_clips(clips) if like else AudioReader(options, clips, pad_value))
 
