@@ -280,11 +280,14 @@ class StreamSequence(Views):
         view._ks_label_parts = loader.source.label_parts() or self._ks_label_parts
         return view
 
-    def preprocessor(self) -> "Preprocessor":
+    def preprocessor(self, *, directory: str | os.PathLike[str] | None = None) -> "Preprocessor":
         """Return an object that turns a path, bytes or one row into what a model gets from this.
 
         It reads as a validation view does, with the same decoding, `transform`, centre crops,
         vocabularies and tokenizers. It holds no data, and can be saved for a server without Keras.
+
+        Args:
+            directory: As for `ks.load_preprocessor`.
 
         Example:
 
@@ -301,10 +304,12 @@ class StreamSequence(Views):
                 f"{type(self).__name__} changes batches in its own `__getitem__`, which a "
                 "preprocessor cannot run. Do that work in `transform` or `batch_transform`."
             )
-        return preprocessor_of(self._ks_loader, self.class_names)
+        return preprocessor_of(self._ks_loader, self.class_names, directory)
 
     def class_weights(self, output: str | None = None) -> dict[int, float]:
         """Return weights for `fit(class_weight=...)` that give each class the same total.
+
+        Where each word has a label, words are counted, which reads that column once.
 
         Args:
             output: Which of several outputs has the classes.
@@ -315,14 +320,18 @@ class StreamSequence(Views):
         model.fit(seq, class_weight=seq.class_weights())
         ```
         """
+        from keras_stream.columns.words import count_word_classes  # It loads the table readers.
+
         check_kind("output", output, str | None, "the name of an output")
         loader = self._ks_loader
-        classes = strata.require_classes(loader, "class_weights()", output)[
-            as_array(loader.samples)
-        ]
-        present, numbered = np.unique(classes, return_inverse=True)
-        mixing = loader.active_mixing
-        counts = np.bincount(numbered, mixing.chances(loader.samples) if mixing else None)
+        samples = as_array(loader.samples)
+        if of_words := count_word_classes(loader.source, samples, output):
+            present, counts = of_words
+        else:
+            classes = strata.require_classes(loader, "class_weights()", output)[samples]
+            present, numbered = np.unique(classes, return_inverse=True)
+            mixing = loader.active_mixing
+            counts = np.bincount(numbered, mixing.chances(loader.samples) if mixing else None)
         present, counts = present[counts > 0], counts[counts > 0]
         weights = counts.sum() / (len(present) * counts)
         return dict(zip(present.tolist(), weights.tolist(), strict=True))

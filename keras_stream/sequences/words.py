@@ -1,33 +1,14 @@
 """Takes the predictions for the pieces of words back to the words."""
 
-import dataclasses
 from typing import Any
 
-import numpy as np
-
 from keras_stream._util.checks import some_of
-from keras_stream._util.trees import Array, leaves
-from keras_stream.columns.rows import in_blocks
-from keras_stream.columns.source import RowSource
-from keras_stream.columns.token_fields import WordIds
+from keras_stream.columns.words import WordPredictions, predictions_by_word, words_field
 from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.loader.parent.loader import loader_of
-from keras_stream.media.tokens.words import NO_WORD
 from keras_stream.order.samples import as_array
 from keras_stream.sequences.predictions import Predictions
 from keras_stream.sequences.stream import StreamSequence
-
-_BLOCK_ROWS = 1024
-
-
-@dataclasses.dataclass(frozen=True)
-class WordPredictions:
-    """One sample of what `by_word` returns. `values[i]` is the prediction for `words[i]`."""
-
-    key: str
-    words: list[str]
-    places: Array
-    values: Any
 
 
 def by_word(
@@ -65,34 +46,12 @@ def by_word(
         )
     loader = loader_of(seq.ordered())
     source, samples = loader.source, as_array(loader.batches.share.samples)
-    inputs = leaves(source.fields[0]) if isinstance(source, RowSource) else []
-    fields = [field for field in inputs if isinstance(field, WordIds)]
-    if not isinstance(source, RowSource) or len(fields) != 1:
-        raise ArgumentError(
-            "`seq` must be a table or records with one column of word lists in `x`, and a "
-            "`tokenizer` for it."
-        )
+    field, store = words_field(source)
     indices = samples[predictions.indices[predictions.indices < len(samples)]]
     if list(map(source.key, indices.tolist())) != predictions.keys:
         raise ArgumentError("`predictions` are for other samples than those of `seq`.")
-    (field,), values = fields, _one_output(predictions, output)
-    pads_left = next(iter(field.parts.values())).pads_left
-    found = []
-    for block in in_blocks(range(len(indices)), _BLOCK_ROWS):
-        rows = source.store.pick(indices[block])
-        each = zip(block.tolist(), field.words(rows), field.encoded(rows), strict=True)
-        for at, words, (_, begun, _) in each:
-            key, row = predictions.keys[at], np.asarray(values[at])
-            if not row.ndim or len(row) < len(begun):
-                raise ArgumentError(
-                    f"`predictions` must have a value for each of the {len(begun):,} tokens of "
-                    f"{key!r}, but has one of shape {row.shape}."
-                )
-            firsts = np.flatnonzero(begun != NO_WORD)
-            places, start = begun[firsts], len(row) - len(begun) if pads_left else 0
-            kept = [words[place] for place in places.tolist()]
-            found.append(WordPredictions(key, kept, places, row[start + firsts]))
-    return found
+    values = _one_output(predictions, output)
+    return predictions_by_word(field, store, indices, predictions.keys, values)
 
 
 def _one_output(predictions: Predictions, output: str | int | None) -> Any:

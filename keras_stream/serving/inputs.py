@@ -12,10 +12,10 @@ import numpy as np
 from keras_stream._util.trees import Array, Tree, TreePath, leaves_with_paths
 from keras_stream.errors import DataError, KerasStreamError, MissingFileError, blames_sample
 from keras_stream.parts import Part
+from keras_stream.serving.access import allowed_path
 from keras_stream.serving.file_format import Description
 from keras_stream.source import ReadContext, Sample, Source
 from keras_stream.storage.choice import storage_for
-from keras_stream.storage.listing import as_path
 
 
 class Inputs(abc.ABC):
@@ -116,7 +116,7 @@ def content_of(file: Any) -> bytes:
     if isinstance(file, Mapping) and file and file.keys() <= {"bytes", "path"}:
         file = file.get("bytes") or file.get("path")
     if isinstance(file, str | os.PathLike):
-        path = as_path("input", file)
+        path = allowed_path(file)
         with contextlib.closing(storage_for(path)) as storage:
             if not storage.is_remote and not storage.is_file(path):
                 raise MissingFileError(f"{path!r:.200} is no file.")

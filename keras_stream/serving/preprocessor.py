@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from keras_stream._util.checks import check_integer
 from keras_stream._util.files import atomic_file
 from keras_stream._util.trees import Tree, map_leaves
+from keras_stream.columns.words import WordPredictions, predictions_by_word, words_field
 from keras_stream.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -20,7 +21,8 @@ from keras_stream.errors import (
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.worker.readers import reader_for
 from keras_stream.serving import file_format
-from keras_stream.serving.cells import rows_of_frame
+from keras_stream.serving.access import reading_for
+from keras_stream.serving.cells import names_of, rows_of_frame
 from keras_stream.serving.file_format import Description
 from keras_stream.serving.stage import Stage, describe_pipeline
 from keras_stream.serving.steps import describe_batch_steps
@@ -46,7 +48,8 @@ class Preprocessor:
     ```
     """
 
-    def __init__(self, description: Description) -> None:
+    def __init__(self, description: Description, directory: str | None = None) -> None:
+        self._directory = directory
         self._description, self._stage = description, Stage(description)
         self._batch_steps = [step.value for step in description["batch_steps"]]
         self._bounds = [check_integer("buckets", bound, 1) for bound in description["buckets"]]
@@ -68,7 +71,8 @@ class Preprocessor:
         ```
         """
         notices: dict[str, str] = {}
-        pipeline, plan = self._stage.begin(_listed("batch", inputs), notices)
+        with reading_for(requests := _listed("batch", inputs), self._directory):
+            pipeline, plan = self._stage.begin(requests, notices)
         pipeline.batch_steps = self._batch_steps
         if self._bounds and "lengths" in pipeline.source.surveys:
             plan.lengths = np.ma.filled(pipeline.source.survey(plan.indices, "lengths"), 0)
@@ -100,6 +104,37 @@ class Preprocessor:
         requests, own = _listed("unscale", inputs), self._stage.inputs
         return outputs if own is None else own.unscaled(outputs, requests)
 
+    def by_word(self, outputs: Any, inputs: Iterable[Any]) -> list[WordPredictions]:
+        """Give each word the prediction for its first piece, as `ks.by_word` does.
+
+        Args:
+            outputs: One output of the model for `batch(inputs)`.
+            inputs: Those inputs, which have the lists of words.
+
+        Example:
+
+        ```python
+        import pandas as pd
+
+        table = pd.DataFrame({"words": [["Ada", "wrote"], ["Go"]]})
+        words = ks.TableSequence(table, "words", tokenizer=lambda word: list(word.encode()))
+        preprocessor, inputs = words.preprocessor(), [["Go", "Ada"]]
+        tagger = keras.Sequential([keras.layers.Embedding(256, 2)])
+        (tags,) = preprocessor.by_word(tagger.predict_on_batch(preprocessor.batch(inputs)), inputs)
+        ```
+        """
+        requests, own = _listed("by_word", inputs), self._stage.inputs
+        with reading_for(requests, self._directory):
+            source = None if own is None else own.source_for(requests, {})
+        field, store = words_field(source)
+        if isinstance(outputs, Mapping) or not _has_rows(outputs, len(requests)):
+            raise ArgumentError(
+                f"`outputs` must be one output of the model, with a row for each of the "
+                f"{len(requests):,} inputs."
+            )
+        indices = np.arange(len(requests))
+        return predictions_by_word(field, store, indices, names_of(requests), outputs)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it to a JSON file, which holds no code, and no paths or rows of the data.
 
@@ -127,7 +162,7 @@ class Preprocessor:
         return self._description | {"class_names": _checked_names(self.class_names)}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Preprocessor, (self._described(),)
+        return Preprocessor, (self._described(), self._directory)
 
     def __repr__(self) -> str:
         return f"<Preprocessor for {self._description['input']['kind'].replace('_', ' ')}>"
@@ -144,6 +179,10 @@ def _listed(method: str, inputs: Any) -> list[Any]:
     return requests
 
 
+def _has_rows(outputs: Any, count: int) -> bool:
+    return isinstance(outputs, Sized) and len(outputs) == count
+
+
 def _checked_names(names: Any) -> Any:
     if isinstance(names, Mapping):
         return {output: _checked_names(own) for output, own in names.items()}
@@ -152,7 +191,14 @@ def _checked_names(names: Any) -> Any:
     return None if names is None else list(names)
 
 
-def preprocessor_of(loader: Loader, class_names: Any) -> Preprocessor:
+def _checked_directory(directory: Any) -> str | None:
+    if directory is None:
+        return None
+    path = as_path("directory", directory)
+    return path if "://" in path else os.path.abspath(path)
+
+
+def preprocessor_of(loader: Loader, class_names: Any, directory: Any = None) -> Preprocessor:
     """The preprocessor for the view of a loader that a model is scored on."""
     view = loader.view(ordered=True).for_scores()
     buckets = view.batches.buckets
@@ -162,17 +208,23 @@ def preprocessor_of(loader: Loader, class_names: Any) -> Preprocessor:
             "batch_steps": describe_batch_steps(loader.options),
             "buckets": [] if buckets is None else buckets.bounds.tolist(),
             "class_names": class_names,
-        }
+        },
+        _checked_directory(directory),
     )
 
 
 def load_preprocessor(
-    path: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
+    path: str | os.PathLike[str],
+    *,
+    directory: str | os.PathLike[str] | None = None,
+    storage_options: dict[str, Any] | None = None,
 ) -> Preprocessor:
     """Read a file that `Preprocessor.save` wrote. This imports no Keras, and runs no code of it.
 
     Args:
         path: A path or URL.
+        directory: The folder, or the URL of one, whose files a string in a request may name.
+            Without it, only an input that is itself a string is opened, and never a URL.
         storage_options: For a URL, as for any sequence.
 
     Example:
@@ -183,7 +235,7 @@ def load_preprocessor(
     x = preprocessor("photos/cat/0.jpg")
     ```
     """
-    name = as_path("path", path)
+    name, folder = as_path("path", path), _checked_directory(directory)
     with contextlib.closing(storage_for(name, storage_options)) as storage:
         if not storage.is_remote and not storage.is_file(name):
             raise MissingFileError(f"{name!r} is no file. Pass what `Preprocessor.save` wrote.")
@@ -192,7 +244,7 @@ def load_preprocessor(
             file.seek(0)
             description = file_format.from_bytes(file.read(), name)
     try:
-        return Preprocessor(description)
+        return Preprocessor(description, folder)
     except MissingExtraError:
         raise
     except Exception as error:  # Each constructor checks its own arguments, in its own way.

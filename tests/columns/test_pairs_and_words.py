@@ -256,3 +256,25 @@ def test_scores_and_predictions_are_those_of_the_words(side, options):
         np.testing.assert_allclose(sample.values, chances[ids], rtol=1e-5)
     with pytest.raises(ks.KerasStreamError, match="other samples"):
         ks.by_word(predictions, seq)
+
+
+def test_class_weights_count_words():
+    seq = rows(TAGGED, "words", "tags", tokenizer=bert())
+    counts = np.bincount(np.concatenate(TAGS))
+    assert seq.class_weights() == pytest.approx(dict(enumerate(11 / (3 * counts))))
+    assert seq.subset([1, 3]).class_weights() == {0: 1, 1: 1, 2: 1}
+    numbered = {"words": WORDS[:2], "tags": [[0, -100, 2], [2]]}
+    assert rows(numbered, "words", "tags", tokenizer=bert()).class_weights() == {0: 1.5, 2: 0.75}
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_a_server_takes_outputs_back_to_words(tmp_path, settings):
+    tokenizer = bert(**settings)
+    rows(TAGGED, "words", "tags", tokenizer=tokenizer).preprocessor().save(tmp_path / "p.json")
+    preprocessor = ks.load_preprocessor(tmp_path / "p.json")
+    inputs = [["ab", "", "b"], ["ba"]]
+    first, second = preprocessor.by_word(preprocessor.batch(inputs), inputs)
+    assert (first.words, first.places.tolist()) == (["ab", "b"], [0, 2])
+    assert (first.values.tolist(), second.values.tolist()) == ([5, 6], [6])
+    with pytest.raises(ValueError, match="each of the 2 inputs"):
+        preprocessor.by_word(preprocessor(inputs[0]), inputs)

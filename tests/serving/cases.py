@@ -59,6 +59,10 @@ def clips():
     return paths
 
 
+def with_paths(rows):
+    return [row | {"file": Path(row["file"])} for row in rows]
+
+
 def table(rows, name="secret.csv"):
     frame = pd.DataFrame(rows).convert_dtypes()
     if name.endswith(".jsonl"):
@@ -120,7 +124,9 @@ def listed_with_columns():
     rows = [row | {"file": str(path)} for row, path in zip(ROWS, photos(), strict=True)]
     inputs = {"where": "town", "both": ["id", "price"], "price": "price", "id": "id"}
     options = {"input_columns": inputs, "categorical": ["where"], "image_size": 16}
-    return ks.ImageListSequence.from_table(table(rows), "file", "sold", **options, **HERE), rows
+    return ks.ImageListSequence.from_table(
+        table(rows), "file", "sold", **options, **HERE
+    ), with_paths(rows)
 
 
 @case
@@ -165,7 +171,9 @@ def audio_segments(**options):
         {"file": str(path), "from": at / 20, "to": 0.4, "y": at} for at, path in enumerate(sounds())
     ]
     options |= {"start": "from", "end": "to", "lengths": True}
-    return ks.AudioListSequence.from_table(table(rows), "file", "y", **options, **HERE), rows
+    return ks.AudioListSequence.from_table(table(rows), "file", "y", **options, **HERE), with_paths(
+        rows
+    )
 
 
 variants(audio_segments, padded={}, fixed={"output_sequence_length": 2500}, buckets={"buckets": 2})
@@ -182,7 +190,9 @@ def video():
 def video_segments():
     rows = [{"file": str(path), "from": 0.2, "to": 0.9, "y": 1} for path in clips()]
     options = {"start": "from", "end": "to", "frames": 2, "data_format": "channels_first"}
-    return ks.VideoListSequence.from_table(table(rows), "file", "y", **options, **HERE), rows
+    return ks.VideoListSequence.from_table(table(rows), "file", "y", **options, **HERE), with_paths(
+        rows
+    )
 
 
 def text(make=lambda: None, **options):
