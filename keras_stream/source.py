@@ -212,7 +212,7 @@ class Source(abc.ABC):
         raise NotImplementedError
 
     coded_by_itself: Sequence[str | int] = ()
-    """The stacked columns of text whose codes come from these very rows."""
+    """The columns of categories whose codes come from these very rows."""
 
     def label_parts(self) -> dict[TreePath, Part]:
         """The parts of y, each with the name that predictions for it are written under."""

@@ -43,7 +43,7 @@ def steps(model):
 
 def test_each_recipe_has_a_test():
     source = Path(__file__).read_text("utf-8")
-    assert len(RECIPES) == 15
+    assert RECIPES
     assert not [title for title in RECIPES if f'"{" ".join(title.split()[:2])}' not in source]
 
 

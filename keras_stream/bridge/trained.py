@@ -207,7 +207,8 @@ def _check_may_be_training_rows(loader: Loader, what: str) -> None:
             f"This data has {what:.300}, which would come from its own rows, since it is not known "
             "what the model was trained with, and it has no labels. Open the training data as you "
             "did for `fit`, and these rows with `train.like(...)`, even if they are the same. "
-            "Without the training data, use its saved `preprocessor()`."
+            "Without the training data, use its saved `preprocessor()`, or pass its "
+            "`vocabularies` as `categorical`."
         )
 
 

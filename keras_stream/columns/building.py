@@ -72,6 +72,12 @@ class Builder:
             column: vocabulary_of(column, store.codes[column], given)
             for column, given in selection.categorical.items()
         }
+        inputs = columns_in(plan.tree[0])
+        self.coded_by_itself = [
+            column
+            for column, given in selection.categorical.items()
+            if given is None and column in inputs
+        ]
         coded_for_stack = {name: self.vocabularies[name] for name in plan.coded_for_stack}
         check_no_dates(coded_for_stack)
         warn_of_ids(coded_for_stack, len(store))

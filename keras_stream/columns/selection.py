@@ -9,6 +9,7 @@ import numpy as np
 from keras_stream._util.checks import check_flag, check_kind, is_integer, some_of
 from keras_stream._util.dtypes import dtype_name
 from keras_stream._util.trees import Tree, TreePath, leaves
+from keras_stream.columns.dates.patterns import DateFormat
 from keras_stream.columns.imputing import checked_impute
 from keras_stream.columns.labels.kind import LabelKind
 from keras_stream.columns.labels.options import LabelOptions, options_by_output
@@ -89,6 +90,7 @@ class Selection:
     stack: bool = False
     exclude: Any = ()
     impute: Any = None
+    date_format: DateFormat = None
     is_probing: bool = False
     """Whether clips are only looked at, so that they need not agree in rate and channels."""
     settled: Settled | None = dataclasses.field(default=None, init=False)

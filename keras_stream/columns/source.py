@@ -70,7 +70,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
         store.tell(tolerant)
         built = Builder(store, plan, decoding, storage_options)
         self.vocabularies, self.verbose = built.vocabularies, verbose
-        self.coded_by_itself = plan.coded_for_stack
+        self.coded_by_itself = built.coded_by_itself
         self.is_remote = store.storage.is_remote
         self.order_may_differ = store.paths != sorted(store.paths)
         self.tree, self.wants, self._all_columns = plan.tree, plan.wants, plan.columns

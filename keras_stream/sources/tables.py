@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-from keras_stream.columns.dates.patterns import DateFormat
 from keras_stream.columns.like import selection_like
 from keras_stream.columns.selection import Selection, columns_in
 from keras_stream.columns.tables.source import TableColumns, TableSource
@@ -43,17 +42,16 @@ class RowRecipe:
     storage_options: dict[str, Any] | None
     csv: dict[str, Any] | None
     """The options of a table's files, or `None` for WebDataset shards."""
-    date_format: DateFormat = None
 
     def open_rows(self, data: Any, named: list[Any]) -> Table:
         """`named` are columns that the data may have, which help to find a header."""
         if self.csv is None:
-            return tables.open_shards(data, self.storage_options, self.date_format)
+            return tables.open_shards(data, self.storage_options, self.selection.date_format)
         return tables.open_table(
             data,
             self.storage_options,
             named=named,
-            date_format=self.date_format,
+            date_format=self.selection.date_format,
             skip_empty_rows=self.selection.default is None and self.selection.impute is None,
             **self.csv,
         )
@@ -111,9 +109,8 @@ def _open_rows(
     files, text = file_options(options), text_options(options, checked)
     decoding = caller.image_options(options) | pick(options, AudioKeywords)
     chosen = pick(options, ColumnKeywords)
-    date_format = chosen.pop("date_format", None)
     selection = Selection(x, y, **chosen, text=text, pad_value=checked.pad_value)
-    recipe = RowRecipe(selection, files.storage_options, csv, date_format)
+    recipe = RowRecipe(selection, files.storage_options, csv)
     table = recipe.open_rows(data, [*columns_in(selection.tree), *selection.exclude])
     verbose = bool(files.verbose)
     source = TableSource(table, selection, decoding, checked.skips, verbose, files.storage_options)

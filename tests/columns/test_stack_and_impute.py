@@ -406,4 +406,9 @@ def test_an_unknown_model_refuses_unlabelled_rows_that_are_fitted_on_themselves(
     whole = as_csv({"zone": ["west", "north"], "year": [1990, 2000]}, "whole")
     with pytest.raises(ValueError, match=r"codes for 'zone'.*own rows.*train.like"):
         echo().predict(ks.TableSequence(whole, stack=True, **PLAIN), verbose=0)
+    row = {"row": ["zone", "year"]}
+    with pytest.raises(ValueError, match=r"codes for 'zone'.*`vocabularies` as `categorical`"):
+        echo().predict(ks.TableSequence(whole, row, categorical=["zone"], **PLAIN), verbose=0)
+    told = ks.TableSequence(whole, stack=True, categorical={"zone": ["west", "north"]}, **PLAIN)
+    assert echo().predict(told, verbose=0).tolist() == [[0, 1990], [1, 2000]]
     assert echo().predict(train.like(test), verbose=0).tolist() == x_of(train.like(test)).tolist()
