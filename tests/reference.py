@@ -97,7 +97,7 @@ def _spelled(value):
 
 def declared_parameters(value):
     """Those that the source names. The page has a table for each group of the others."""
-    parameters = inspect.signature(value).parameters.values()
+    parameters = [one for one in inspect.signature(value).parameters.values() if one.name[0] != "_"]
     function = value.__init__ if inspect.isclass(value) else value
     if hasattr(function, "__signature__"):
         code = inspect.unwrap(function).__code__

@@ -410,5 +410,5 @@ def test_an_unknown_model_refuses_unlabelled_rows_that_are_fitted_on_themselves(
     with pytest.raises(ValueError, match=r"codes for 'zone'.*`vocabularies` as `categorical`"):
         echo().predict(ks.TableSequence(whole, row, categorical=["zone"], **PLAIN), verbose=0)
     told = ks.TableSequence(whole, stack=True, categorical={"zone": ["west", "north"]}, **PLAIN)
-    assert echo().predict(told, verbose=0).tolist() == [[0, 1990], [1, 2000]]
+    assert echo(2).predict(told, verbose=0).tolist() == [[0, 1990], [1, 2000]]
     assert echo().predict(train.like(test), verbose=0).tolist() == x_of(train.like(test)).tolist()
