@@ -25,6 +25,10 @@ class Role(enum.Enum):
     """An image or, with four axes, the frames of a clip."""
     MASK = "mask"
     """Laid out like an image, but its numbers must never be blended."""
+    VOLUME = "volume"
+    """Voxels with the axes x, y, z and channels."""
+    VOLUME_MASK = "volume_mask"
+    """Laid out like a volume, but its numbers must never be blended."""
     KEYPOINTS = "keypoints"
     """Points in the image. The last axis starts with x and y, in pixels."""
     AUDIO = "audio"
@@ -40,6 +44,9 @@ class Role(enum.Enum):
     """The class of each of the boxes that lie beside it in a dict; -1 for padding."""
     UNKNOWN = "unknown"
     """Whatever a user's own source or function made."""
+
+
+VOLUME_ROLES = (Role.VOLUME, Role.VOLUME_MASK)
 
 
 class BoxRole(enum.Enum):
@@ -136,6 +143,6 @@ def pads_left(parts: Mapping[TreePath, Part], path: TreePath) -> bool:
     part = parts.get(path, Part())
     if part.pads_left is not None:
         return part.pads_left
-    if part.role in (Role.IMAGE, Role.MASK, Role.AUDIO):
+    if part.role in (Role.IMAGE, Role.MASK, Role.AUDIO, *VOLUME_ROLES):
         return False
     return any(other.pads_left for other_path, other in parts.items() if other_path[0] == 0)

@@ -9,7 +9,7 @@ from keras_stream._util.checks import some_of, suggestion
 from keras_stream._util.column_names import axis_pairs
 from keras_stream._util.trees import Array, TreePath, spell_path
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
-from keras_stream.parts import BoxRole, Part, Role
+from keras_stream.parts import VOLUME_ROLES, BoxRole, Part, Role
 
 DeclaredRoles = Mapping[str, str]
 """The name of a role, by "x", "y", "sample_weight" or the name of a part."""
@@ -18,6 +18,8 @@ ROOTS = ("x", "y", "sample_weight")
 ROLES: dict[str, Role | BoxRole] = {
     "image": Role.IMAGE,
     "mask": Role.MASK,
+    "volume": Role.VOLUME,
+    "volume_mask": Role.VOLUME_MASK,
     "boxes": BoxRole.XYXY,
     "keypoints": Role.KEYPOINTS,
     "numbers": Role.NUMBERS,
@@ -41,7 +43,8 @@ def checked_roles(given: Any) -> dict[str, str] | None:
         if not (isinstance(name, str) and name in ROLES):
             raise ArgumentError(
                 f'`roles` says that {key!r} is {name!r:.80}, but a part is "image", "mask", '
-                '"boxes", "keypoints" or "numbers", or has a box format such as "rel_xywh".'
+                '"volume", "volume_mask", "boxes", "keypoints" or "numbers", or has a box format '
+                'such as "rel_xywh".'
                 + suggestion(name, ROLES)
             )
     return dict(given) or None
@@ -58,6 +61,8 @@ def fits(role: Role | BoxRole, shape: tuple[int, ...]) -> bool:
     if role is Role.KEYPOINTS:
         is_row = len(shape) == 1 and shape[0] % 2 == 0
         return is_row or (1 <= len(shape) <= 3 and shape[-1] in (2, 3))
+    if role in VOLUME_ROLES:
+        return 3 <= len(shape) <= 4
     return 2 <= len(shape) <= 4 if role in (Role.IMAGE, Role.MASK) else True
 
 
@@ -101,6 +106,8 @@ def misfit(path: TreePath, role: Role | BoxRole, shape: tuple[int, ...]) -> Argu
         kind, expected = "boxes", "(4,) or (count, 4)"
     elif role is Role.KEYPOINTS:
         kind, expected = "keypoints", "(count, 2), (count, 3) or a flat row x, y, x, y, ..."
+    elif role in VOLUME_ROLES:
+        kind, expected = "volumes", "(x, y, z) or (x, y, z, channels)"
     else:
         kind, expected = f"{role.value}s", "(height, width) or (height, width, channels)"
     return ArgumentError(
@@ -194,6 +201,7 @@ class DeclaredParts(dict[TreePath, Part]):
         if are_coordinates(role):
             _check_order(part.columns, role)
             return part._replace(role=role, pads=True, usual_pad_value=0, is_declared=True)
-        if role is Role.NUMBERS and part.role not in (Role.UNKNOWN, Role.IMAGE, Role.MASK):
+        is_spatial = part.role in (Role.IMAGE, Role.MASK, *VOLUME_ROLES)
+        if role is Role.NUMBERS and not is_spatial and part.role is not Role.UNKNOWN:
             role = part.role  # Classes, tokens and sounds are numbers too.
         return part._replace(role=role, is_declared=True)

@@ -1,0 +1,1 @@
+"""Scans: voxels, and where they lie in space."""
