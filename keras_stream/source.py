@@ -17,6 +17,7 @@ from keras_stream.errors import ArgumentError
 from keras_stream.fitted import Fitted, TrainingRows
 from keras_stream.parts import Part, Role, Y
 from keras_stream.roles import DeclaredParts, DeclaredRoles
+from keras_stream.scene import Scene
 
 Sample: TypeAlias = tuple[Tree, Tree, Tree]
 """`(x, y, sample_weight)`; the last two may be `None`."""
@@ -267,6 +268,19 @@ class Source(abc.ABC):
     def with_decoding(self, changes: Mapping[str, Any]) -> Self:
         """A copy with other options. It reads no file, so that workers can make it too."""
         return self
+
+    # Scenes, which are read a window at a time.
+
+    scene_axes = 0
+    """The number of axes in the grid of each sample, 2 or 3, if it has `open_scene`."""
+
+    def open_scene(self, index: int) -> Scene:
+        """A sample with the values that `load` gives, but resized only if the user asked for it."""
+        raise NotImplementedError
+
+    def scene_shape(self, index: int) -> tuple[int, ...]:
+        """The size of a scene's grid, for which as little as possible is read."""
+        return self.open_scene(index).x.shape[: self.scene_axes]
 
     # What is learned from training rows. `assemble` applies it, so no cache depends on it.
 
