@@ -7,10 +7,12 @@ from collections import defaultdict
 from keras_stream._util.checks import counted, some_of
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, Fix, warn
 from keras_stream.media.image.files import IMAGE_FILES
+from keras_stream.storage.compression import COMPRESSED_ENDING
 from keras_stream.storage.paths import PathTable
 
 _Stems = dict[str, list[str]]
 """The paths of the files that have each stem."""
+_COMPRESSED = re.compile(f"{COMPRESSED_ENDING}$", re.IGNORECASE)
 _KIND = re.compile(r"[-_. ](?=[^\W\d_])")
 
 
@@ -67,7 +69,7 @@ def _masks_among(shared: set[str], image_suffix: str, mask_suffix: str) -> set[s
 
 def _stem(name: str, suffix: str) -> tuple[str, bool]:
     """What is left without extension and suffix, and whether the suffix was there."""
-    base = os.path.splitext(name)[0]
+    base = os.path.splitext(_COMPRESSED.sub("", name))[0]
     if suffix.lower().endswith(IMAGE_FILES.extensions) and not base.endswith(suffix):
         return (name.removesuffix(suffix), True) if name.endswith(suffix) else (base, False)
     return base.removesuffix(suffix), base.endswith(suffix)
