@@ -3,7 +3,7 @@
 import abc
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -78,7 +78,11 @@ class Scene(NamedTuple):
 
     x: Raster
     y: Raster | None = None
-    """A mask or target on the same grid. Without one, `assemble` adds any label to a window of x.
+    """A mask or target on the same grid. `Source.scene_sample` adds any other label.
 
     It lacks the axis of channels where the y of `load` does.
     """
+    notices: Mapping[str, str] = {}
+    """Warnings for whoever reads it, as in `ReadContext`."""
+    nodata: float | None = None
+    """The value of the pixels of x that have no data, if the file names one."""

@@ -282,6 +282,14 @@ class Source(abc.ABC):
         """The size of a scene's grid, for which as little as possible is read."""
         return self.open_scene(index).x.shape[: self.scene_axes]
 
+    def scene_sample(self, index: int, x: Array, y: Array | None) -> Sample:
+        """The sample for one window of a scene's rasters, with any labels of the whole scene."""
+        return self.assemble(index, x if y is None else (x, y))
+
+    def with_scene_axes(self, axes: int) -> Self:
+        """The same with a grid of so many axes, if it may have one: an array may lack channels."""
+        return self
+
     # What is learned from training rows. `assemble` applies it, so no cache depends on it.
 
     fitted: Fitted | None = None

@@ -21,6 +21,9 @@ from keras_stream._util.files import OWNER_ONLY, USER, fingerprint
 # The system searches a file's locks one by one, so there is a limit. Names that share a byte only
 # keep each other for longer.
 _BYTES = 1 << 16
+# Turns lie after those, so that none waits for a hold.
+_TURN_BYTES = 1 << 30
+_TURN_PAUSE_SECONDS = 0.01
 # Where there are no locks, a file counts as held until it is this old.
 _UNLOCKED_SECONDS = 86400
 
@@ -152,6 +155,30 @@ def unless_held(folder: Path, name: str, files: Iterable[Path]) -> Iterator[bool
             yield is_free
         finally:
             file.release(byte)
+
+
+@contextlib.contextmanager
+def in_turn(folder: str, name: str) -> Iterator[None]:
+    """Wait until no other thread or process is in such a block. Without locks, nobody waits."""
+    file, _ = _place(folder, name)
+    byte = _BYTES + int(fingerprint(os.path.basename(folder), name), 16) % _TURN_BYTES
+    with Hold(folder):  # It keeps the lock file from being removed.
+        while not _take_alone(file, byte):
+            time.sleep(_TURN_PAUSE_SECONDS)
+        try:
+            yield
+        finally:
+            file.release(byte)
+
+
+def _take_alone(file: _LockFile, byte: int) -> bool:
+    with _lock:
+        if file.users[byte]:
+            return False
+        if file.take(byte, alone=True) is False:
+            file.release(byte)
+            return False
+        return True
 
 
 def is_older(path: Path, seconds: float) -> bool:

@@ -42,3 +42,9 @@ def map_to_read(descriptor: int, size: int, read_ahead: bool = True) -> memoryvi
     if not read_ahead:
         _libc().madvise(memory, size, mmap.MADV_RANDOM)
     return memoryview(memory).cast("B").toreadonly()
+
+
+def forget_pages(memory: memoryview) -> None:
+    """Leave to the system's cache the pages that were read through a part of a `map_to_read`."""
+    if isinstance(memory.obj, ctypes.Array):
+        _libc().madvise(memory.obj, len(memory.obj), mmap.MADV_DONTNEED)

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from keras_stream._util.checks import in_bytes
 from keras_stream._util.files import ABOUT_FILE, user_cache_path
-from keras_stream._util.holds import Hold
+from keras_stream._util.holds import Hold, in_turn
 from keras_stream._util.leftovers import nearest_existing, note_use
 from keras_stream._util.progress import progress_bar
 from keras_stream.errors import ArgumentError, StorageError
@@ -177,6 +177,7 @@ class DerivedFiles:
         self._edition = derived_folders.edition_of(identity, "", stamp)
         self._sources: Sequence[str] = ()
         self._is_prepared = False
+        self._sources_seen: dict[str, set[str]] | None = None
 
     @classmethod
     def of_group(
@@ -225,6 +226,12 @@ class DerivedFiles:
             with self.writing(what) as copy:
                 write(copy)
         return extent
+
+    def turn(self, what: object) -> contextlib.AbstractContextManager[None]:
+        """A block that one thread of one process is in at a time, so that work is done once."""
+        with contextlib.suppress(OSError):  # Writing will tell.
+            os.makedirs(os.path.dirname(self._folder), exist_ok=True)
+        return in_turn(self._folder, self._name(what, "turn"))
 
     @contextlib.contextmanager
     def writing(self, what: object, durable: bool = True) -> Iterator[Copy]:
@@ -277,12 +284,25 @@ class DerivedFiles:
     def _new_file(self, what: object, kind: str, durable: bool = False) -> Iterator[BinaryIO]:
         folder = self._folder
         with _hold_folder(folder), derived_folders.hold(folder, self._edition):
-            if not (self._is_prepared and os.path.exists(os.path.join(folder, ABOUT_FILE))):
+            is_ready = self._is_prepared or self._supersedes_nothing()
+            if not (is_ready and os.path.exists(os.path.join(folder, ABOUT_FILE))):
                 self.prepare_all([self])
             if self._sources:
                 derived_folders.write_sources(folder, self._edition, self._sources)
             with derived_folders.new_file(folder, self._name(what, kind), durable) as file:
                 yield file
+
+    def _supersedes_nothing(self) -> bool:
+        """True if an earlier listing of the folder had nothing that was made from this file."""
+        if (seen := self._sources_seen) is None:
+            return False
+        source, is_listed = self._edition.partition(".")[0], self._folder in seen
+        if not is_listed:
+            names = os.listdir(self._folder) if os.path.isdir(self._folder) else []
+            seen[self._folder] = {name.lstrip(".").partition(".")[0] for name in names}
+        is_new = source not in seen[self._folder]
+        seen[self._folder].add(source)
+        return is_listed and is_new
 
     @staticmethod
     def prepare_all(stores: Iterable["DerivedFiles"]) -> None:
@@ -296,6 +316,27 @@ class DerivedFiles:
                 derived_folders.prepare(folder, neighbours[0]._data, editions)
             for store in neighbours:
                 store._is_prepared = True
+
+
+class DerivedOfEach:
+    """The stores of the many files of one data set, which are written one by one.
+
+    They share a limit, and list each of their folders once rather than for each file.
+    """
+
+    def __init__(self) -> None:
+        self._limit = CopyLimit()
+        self._sources_seen: dict[str, set[str]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DerivedOfEach, ()
+
+    def of(self, storage: Storage, path: str) -> DerivedFiles:
+        """That of a file as it is now."""
+        identity, stamp = storage.identify(path), storage.stamp(path)
+        store = DerivedFiles(identity, stamp, by_folder=True, limit=self._limit)
+        store._sources_seen = self._sources_seen
+        return store
 
 
 def _hold_folder(folder: str) -> Hold:

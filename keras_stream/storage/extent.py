@@ -1,13 +1,14 @@
 """A run of bytes that is read in place: a file, a part of one, or an array in memory."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from keras_stream._util.holds import Hold
+from keras_stream._util.mapping import forget_pages
 from keras_stream._util.trees import Array
 from keras_stream.storage.local import Storage, replaced
 from keras_stream.storage.range_file import RangeFile
@@ -66,6 +67,17 @@ class Extent:
         rows: Array = everywhere[offsets].view(np.uint8).reshape(-1, width)
         self.storage.check_pinned((self.path,))
         return rows
+
+    def copy_strided(
+        self, offset: int, strides: Sequence[int], dtype: np.dtype[Any], out: Array
+    ) -> bool:
+        """Fill `out` through a map, if there can be one. Its pages do not stay in our memory."""
+        if self.storage.is_remote or (memory := self._memory()) is None:
+            return False
+        out[...] = np.ndarray(out.shape, dtype, memory, offset, strides)
+        self.storage.check_pinned((self.path,))
+        forget_pages(memory)
+        return True
 
     def _memory(self) -> memoryview | None:
         if (memory := self.storage.mapped(self.path)) is None:
