@@ -4,6 +4,7 @@ Arguments follow torchvision, and every step keeps the dtype. A step for samples
 (height, width, channels), or a tuple or dict of such, and one draw serves all frames of a clip.
 Masks, target images, pixel weights, boxes and keypoints move with the image; `roles` says which is
 which where the source cannot. Colour, blur and erasing change only the input images.
+Crops, `Resize`, flips and quarter turns also take scans, and any part whose role is `"volume"`.
 
 Example:
 

@@ -62,8 +62,10 @@ def sort_parts(
                 role = role_of(path, _first(leaf), _first(arrays[image]), roles, step, parts)
             except ArgumentError as error:
                 found.refusal = error
-        if role in (Role.IMAGE, Role.MASK):
-            (found.images if role is Role.IMAGE else found.masks)[path] = leaf
+        if role in (Role.IMAGE, Role.VOLUME):
+            found.images[path] = leaf
+        elif role in (Role.MASK, Role.VOLUME_MASK):
+            found.masks[path] = leaf
         else:
             (found.points if are_coordinates(role) else found.others)[path] = leaf
     return found

@@ -9,7 +9,7 @@ import numpy as np
 from keras_stream._util.column_names import axis_pairs, name_amounts
 from keras_stream._util.trees import Array, TreePath, leaves, leaves_with_paths, spell_path
 from keras_stream.errors import ArgumentError, Fix
-from keras_stream.loader.worker.steps import Roles, surroundings
+from keras_stream.loader.worker.steps import Roles, has_volumes, surroundings
 from keras_stream.media.keypoints import is_row_of_triples
 from keras_stream.parts import BoxRole, Part, Role, X
 from keras_stream.source import Sample
@@ -45,6 +45,19 @@ def check_channels_last(image: Array, role: Role | BoxRole | None, step: str) ->
         )
 
 
+def check_no_volumes(roles: Roles, step: str) -> None:
+    """Refuse volumes for a step that would take their slices for images."""
+    if has_volumes(roles):
+        raise not_for_volumes(step)
+
+
+def not_for_volumes(step: str) -> ArgumentError:
+    return ArgumentError(
+        f"{step} is for flat images, but the samples are volumes. Use crops, `Resize`, "
+        "`RandomFlip`, `RandomRotate90`, or a function `fn(x, y, rng)` of your own."
+    )
+
+
 def known_role(path: TreePath, leaf: Any, roles: Roles) -> Role | BoxRole | None:
     """A part's role, or `None` where its source knows only that it holds numbers."""
     role = roles.get(path, Role.UNKNOWN)
@@ -56,6 +69,7 @@ def known_role(path: TreePath, leaf: Any, roles: Roles) -> Role | BoxRole | None
 
 def main_image(sample: Sample, roles: Roles, step: str) -> Array:
     """The input whose size a step draws for. Of a clip, it is the first frame."""
+    check_no_volumes(roles, step)
     images = []
     for path, leaf in leaves_with_paths(sample[0], X):
         role, array = known_role(path, leaf, roles), np.asarray(leaf)
@@ -69,7 +83,10 @@ def main_image(sample: Sample, roles: Roles, step: str) -> Array:
             f"{step} needs images of shape (height, width, channels). "
             f"Found {[np.shape(leaf) for leaf in leaves(sample[0])]}.",
             *(
-                [Fix("roles", '{"x": "image"}', "if the first axis counts frames")]
+                [
+                    Fix("roles", '{"x": "image"}', "if the first axis counts frames"),
+                    Fix("roles", '{"x": "volume"}', "if three axes are those of space"),
+                ]
                 if images
                 else []
             ),
@@ -149,6 +166,15 @@ def _covers(array: Array, image: Array, is_input: bool) -> bool:
     has_proportions = abs(rows * width - columns * height) < max(height, width, rows, columns)
     # A smaller grid with channels of its own may hold offsets, as the targets of a detector do.
     return has_proportions and (channels == 1 or is_like_image or rows > height)
+
+
+def may_be_places_in_volume(
+    path: TreePath, row: Array, grid: tuple[int, ...], roles: Roles
+) -> bool:
+    """True for a row of numbers that could be a box or some points in three dimensions."""
+    if path[0] == 1 and len(row) % 3 == 0 and _are_places(row, min(grid) / 4, max(grid)):
+        return True
+    return _may_be_coordinates(path, row, grid, roles, _declared_parts())
 
 
 def _may_be_coordinates(

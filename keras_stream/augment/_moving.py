@@ -59,7 +59,7 @@ def moved_sample(
             picture, own_fill = np.asarray(parts[path]), 0.0
             _check_is_no_volume(path, picture, image, step)
             if fill is not None:
-                picture, own_fill = _ready_to_fill(path, picture, role, image, fill, step)
+                picture, own_fill = ready_to_fill(path, picture, role, image, fill, step)
                 if role is Role.MASK and own_fill:
                     roles[path] = role  # So that a later function cannot make a class of the fill.
             method = interpolation if role is Role.IMAGE else "nearest"
@@ -75,7 +75,7 @@ def moved_sample(
     return changed
 
 
-def _ready_to_fill(
+def ready_to_fill(
     path: TreePath, picture: Array, role: Role | BoxRole, image: Array, fill: Fill, step: str
 ) -> tuple[Array, Any]:
     """A picture in a dtype that holds the value of its new pixels, and that value."""

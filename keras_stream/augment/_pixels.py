@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_stream._util.checks import check_flag, is_real
 from keras_stream._util.trees import Array, TreePath, leaves_with_paths, map_with_paths, spell_path
-from keras_stream.augment._belonging import check_channels_last, known_role
+from keras_stream.augment._belonging import check_channels_last, check_no_volumes, known_role
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.loader.worker.steps import Roles, Step
 from keras_stream.parts import Role, X
@@ -191,6 +191,7 @@ def input_images(x: Any, roles: Roles, step: str) -> Images:
         and roles.get(X) is Role.IMAGE
     ):
         return {X: x}
+    check_no_volumes(roles, step)
     declared: Images = {}
     undeclared: Images = {}
     for path, leaf in leaves_with_paths(x, X):

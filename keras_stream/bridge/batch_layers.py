@@ -13,6 +13,7 @@ import numpy as np
 
 from keras_stream._util.trees import Array, TreePath, leaves_with_paths, map_with_paths, spell_path
 from keras_stream.augment._batch_parts import BatchParts, mixable, sort_parts
+from keras_stream.augment._belonging import check_no_volumes
 from keras_stream.bridge import layer_shares
 from keras_stream.bridge.layer_targets import Boxes, moved_keypoints, moved_picture
 from keras_stream.bridge.layer_tracing import Tracer
@@ -101,6 +102,8 @@ class LayerStep(BatchStep):
                 f"{self.name} needs one input, but x has {len(chosen)}. Call the layer in the "
                 "model, or use a function."
             )
+        if self._layer.is_for_images:
+            check_no_volumes({path: part.role for path, part in parts.items()}, self.name)
         if self._layer.is_for_images and arrays[chosen[0]].ndim != 4:
             raise DataError(
                 f"{self.name} needs images of shape (batch, height, width, channels), but "

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from keras_stream._util.checks import check_choice, check_size
+from keras_stream._util.checks import check_choice
 from keras_stream._util.trees import TreePath
 from keras_stream.augment._centred import CentredCrop, CentredPaddedCrop
 from keras_stream.augment._crops import CenterCrop, Resize
+from keras_stream.augment._operation import Sizing
 from keras_stream.loader.parent.options import Options
 from keras_stream.loader.worker.batch_steps import batch_steps_of
 from keras_stream.loader.worker.declaring import Declaring
@@ -35,7 +36,10 @@ def describe_steps(pipeline: Pipeline) -> list[Description | Unsavable]:
 
 def _describe(step: Step, pipeline: Pipeline) -> Description | Unsavable:
     if (name := _NAMES.get(type(step))) is not None:  # A subclass may do anything.
-        return {"step": name, **{own: getattr(step, own) for own in _STEPS[name][1]}}
+        arguments = {own: getattr(step, own) for own in _STEPS[name][1]}
+        if isinstance(step, Sizing):
+            arguments["size"] = step.given_size
+        return {"step": name, **arguments}
     if isinstance(step, UserStep):
         return Unsavable(step, step.function, "transform", _ADVICE)
     option = "transform" if step in steps_of("transform", pipeline.transform) else "augment"
@@ -61,8 +65,6 @@ def step_of(description: Description | Unsavable, parts: Mapping[TreePath, Part]
     if kind is WideningMasks:
         return WideningMasks(parts)
     arguments = {name: description[name] for name in names}
-    if arguments["size"] is not None:
-        arguments["size"] = check_size("size", arguments["size"])
     if isinstance(arguments.get("fill"), list):
         arguments["fill"] = tuple(arguments["fill"])
     return kind(**arguments)

@@ -69,7 +69,8 @@ def _check_crops(pipeline: Pipeline, options: Options) -> None:
             sizes += [step.crop_size for step in options.batch_steps() if step.crop_size]
         crop = sizes[0] if sizes else None
         for part in own.source.parts.values():
-            if crop and part.shrunk_to and min(np.subtract(crop, part.shrunk_to)) >= 0:
+            is_flat = crop and len(crop) == 2
+            if crop and is_flat and part.shrunk_to and min(np.subtract(crop, part.shrunk_to)) >= 0:
                 raise ArgumentError(
                     f"The crop of {crop} would get images that the default `image_size` has "
                     f"already shrunk to {part.shrunk_to}.",

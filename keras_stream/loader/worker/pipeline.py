@@ -206,8 +206,8 @@ class Pipeline:
         return with_declaring(steps, self.source, self._own_role_keys() if sees_all_parts else ())
 
     def _has_masks(self) -> bool:
-        of_source = (part.role is Role.MASK for part in self.source.parts.values())
-        return any(of_source) or "mask" in self.source.declared_roles.values()
+        roles = {part.role.value for part in self.source.parts.values()}
+        return bool({"mask", "volume_mask"} & {*roles, *self.source.declared_roles.values()})
 
     def _own_role_keys(self) -> list[str]:
         """The keys of `roles` that no side answers for."""
@@ -265,7 +265,8 @@ class Pipeline:
             return False
         if any(step.crop_size for step in centred_steps(self.transform)):
             return False
-        images = [part for part in self.source.parts.values() if part.role is Role.IMAGE]
+        parts = self.source.parts.values()
+        images = [part for part in parts if part.role in (Role.IMAGE, Role.VOLUME)]
         return any(part.varying for part in images) if images else not self.source.fixed_shapes
 
     def without_batch_steps(self) -> "Pipeline":

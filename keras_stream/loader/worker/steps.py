@@ -20,7 +20,7 @@ from keras_stream._util.trees import (
 )
 from keras_stream._util.user_code import with_dicts
 from keras_stream.errors import ArgumentError, ArgumentTypeError
-from keras_stream.parts import NO_CLASS, BoxRole, Part, Role, Y
+from keras_stream.parts import NO_CLASS, VOLUME_ROLES, BoxRole, Part, Role, Y
 from keras_stream.roles import are_coordinates, as_coordinates, fits
 from keras_stream.source import PendingSample, Sample
 
@@ -52,8 +52,8 @@ class Step(abc.ABC):
     """A step of ours: it never changes its input, and it is told what each part is."""
 
     is_random = True
-    crop_size: tuple[int, int] | None = None
-    """The height and width of its result, if it crops."""
+    crop_size: tuple[int, ...] | None = None
+    """The height and width of its result, or the three sides of a volume, if it crops."""
     fills = False
     """True if it may make pixels that the image did not have, such as the corners of a rotation."""
 
@@ -89,7 +89,7 @@ class Step(abc.ABC):
     ) -> tuple[Tree, Tree]:
         if rng is None and self.is_random:
             raise ArgumentError(f"{self!r} draws at random, so it needs `rng`.")
-        return self.apply((x, y, None), _told_roles(y), rng)[:2]
+        return self.apply((x, y, None), _told_roles(x, y), rng)[:2]
 
 
 class UserStep(Step):
@@ -128,14 +128,19 @@ class UserStep(Step):
 
     def _with_roles_settled(self, sample: Sample, changed: Sample, roles: Roles) -> Sample:
         """Remove from `roles` what no longer holds. A part that keeps its size keeps its role."""
-        if roles.get(Y) is Role.MASK:
-            check_bars_kept(self._name, sample[1], changed[1], axes=2)
+        if roles.get(Y) in (Role.MASK, Role.VOLUME_MASK):
+            check_bars_kept(self._name, sample[1], changed[1], 2 if roles[Y] is Role.MASK else 3)
         if lasting := _lasting(sample, roles):
             changed = map_with_paths(functools.partial(_as_declared, lasting), changed)
             lasting = _lasting(changed, lasting)
         before, after = _sizes(sample), _sizes(changed)
         for path, role in list(roles.items()):
-            if isinstance(role, BoxRole) and path not in lasting:
+            if role in VOLUME_ROLES:
+                if not _is_still_volume(path, sample, changed):
+                    del roles[path]
+                elif path[0] and _form(sample, path)[1] != _form(changed, path)[1]:
+                    roles[path] = Role.VOLUME_MASK
+            elif isinstance(role, BoxRole) and path not in lasting:
                 roles[LOST_BOXES] = roles.pop(path)
             elif before.get(path) != after.get(path) and path not in lasting:
                 del roles[path]
@@ -164,6 +169,11 @@ class Steps(Step):
 
     def __repr__(self) -> str:
         return repr(self._steps)
+
+
+def has_volumes(roles: Roles) -> bool:
+    declared = roles.values()
+    return VOLUME_ROLES[0] in declared or VOLUME_ROLES[1] in declared
 
 
 def takes_rng(function: Callable[..., Any]) -> bool:
@@ -234,15 +244,27 @@ def steps_of(
     return [UserStep(name, function, gets_rng)]
 
 
-def _told_roles(y: Tree) -> Roles:
-    """The roles for a step that a user's function calls with these labels."""
+def _told_roles(x: Tree, y: Tree) -> Roles:
+    """The roles for a step that a user's function calls with these inputs and labels."""
     given, known = _told.get(((None, None, None), {}))
     before, sizes = _sizes(given), _sizes((None, y, None))
     pictures = (path for path, role in known.items() if role in (Role.IMAGE, Role.MASK))
     by_size = {before.get(path): known[path] for path in pictures if path[0] == 1}
     same = {path: known[path] for path in sizes.keys() & known if sizes[path] == before.get(path)}
     targets = {path: by_size[size] for path, size in sizes.items() if size in by_size}
-    return targets | same | _lasting(given, known)
+    roles = targets | same | _lasting(given, known)
+    for path, role in known.items():
+        if role in VOLUME_ROLES and _is_still_volume(path, given, (x, y, None)):
+            roles[path] = role
+        elif role in VOLUME_ROLES:
+            roles.pop(path, None)
+    return roles
+
+
+def _is_still_volume(path: TreePath, sample: Sample, changed: Sample) -> bool:
+    """True if a function has left a part its grid, or four axes. A slice is an image."""
+    before, after = (np.shape(dict(leaves_with_paths(own)).get(path)) for own in (sample, changed))
+    return bool(before) and (len(after) == 4 or (len(after) == 3 and after == before[:3]))
 
 
 def _lasting(sample: Sample, roles: Roles) -> Roles:
@@ -294,6 +316,6 @@ def _sizes(sample: Sample) -> dict[TreePath, object]:
     return {path: getattr(leaf, "shape", ())[:2] for path, leaf in leaves_with_paths(sample)}
 
 
-def _form(sample: Sample, path: TreePath) -> object:
+def _form(sample: Sample, path: TreePath) -> tuple[object, bool]:
     leaf = np.asarray(dict(leaves_with_paths(sample))[path])
     return leaf.shape, leaf.dtype.kind in "biu"

@@ -10,6 +10,8 @@ from keras_stream.loader.worker.steps import Roles, Step
 from keras_stream.parts import NO_CLASS, Part, Role, Y
 from keras_stream.source import Sample
 
+_MASKS = (Role.MASK, Role.VOLUME_MASK)
+
 
 def declared_void(path: TreePath, parts: Mapping[TreePath, Part]) -> int | None:
     # A function may have made several labels of one mask, as for deep supervision.
@@ -27,9 +29,7 @@ def void_of(path: TreePath, dtype: np.dtype[Any], parts: Mapping[TreePath, Part]
 def with_void(part: Part, labels: Array) -> Part:
     """The part of a batch's labels, where a step may have filled them as `void_of` says."""
     is_open = part.role in (Role.UNKNOWN, Role.NUMBERS) and not part.is_declared
-    may_be_mask = (
-        labels.ndim > 2 and labels.dtype.kind == "i" and (is_open or part.role is Role.MASK)
-    )
+    may_be_mask = labels.ndim > 2 and labels.dtype.kind == "i" and (is_open or part.role in _MASKS)
     return part._replace(void=NO_CLASS) if may_be_mask and part.void is None else part
 
 
@@ -52,7 +52,7 @@ class WideningMasks(Step):
 
     def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
         def widened(path: TreePath, leaf: Any) -> Any:
-            if roles.get(path) is not Role.MASK or not isinstance(leaf, np.ndarray):
+            if roles.get(path) not in _MASKS or not isinstance(leaf, np.ndarray):
                 return leaf
             void = void_of(path, leaf.dtype, self._parts)
             return leaf if void is None else with_room_for(void, leaf)
