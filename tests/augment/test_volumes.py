@@ -126,7 +126,7 @@ def test_the_role_decides_between_a_clip_and_a_volume():
     flip = A.RandomFlip(p=1)
     for role, axis in (("image", 3), ("volume", 1)):
         seq = ks.ArraySequence(x, augment=flip, roles={"x": role}, workers=0)
-        np.testing.assert_array_equal(seq[0], np.flip(x, axis))
+        np.testing.assert_array_equal(seq[0][0], np.flip(x, axis))
     with pytest.raises(SampleError, match="volume"):
         ks.ArraySequence(x, augment=flip, workers=0)[0]
 
