@@ -290,6 +290,10 @@ class Source(abc.ABC):
         """The same with a grid of so many axes, if it may have one: an array may lack channels."""
         return self
 
+    def voxel_spacing(self, index: int) -> tuple[float, ...] | None:
+        """The millimetres between the voxels that `load` gives, if the sample is a scan."""
+        return None
+
     # What is learned from training rows. `assemble` applies it, so no cache depends on it.
 
     fitted: Fitted | None = None
