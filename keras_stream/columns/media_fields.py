@@ -32,7 +32,7 @@ from keras_stream.source import ReadContext
 from keras_stream.storage.listing import as_path
 from keras_stream.storage.local import Storage
 
-_SNIFFED_FILES, _SNIFFED_BYTES = 16, 64
+_SNIFFED_FILES, _SNIFFED_BYTES = 16, 132
 
 Namer = Callable[[], str]
 """Gives the key of the sample, where a warning needs it."""

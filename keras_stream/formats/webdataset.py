@@ -52,7 +52,10 @@ _ROWS, _FIRST_ROWS = 4096, 256
 _PICKLES = ("pkl", "pickle", "pyd", "pth", "pt")
 _OF_FOLDERS = "np[yz]|tfrec|parquet|arrow|[ct]sv|jsonl"
 _MEDIA = {
-    **{ending[1:]: IMAGE for ending in (*IMAGE_FILES.extensions, ".img", ".image")},
+    **{
+        ending[1:]: IMAGE
+        for ending in (*IMAGE_FILES.extensions, *IMAGE_FILES.rare, ".img", ".image")
+    },
     **{
         ending[1:]: AUDIO
         for ending in AUDIO_FILES.extensions + AUDIO_FILES.rare

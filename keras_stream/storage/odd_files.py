@@ -18,7 +18,7 @@ NO_DATA_ENDING = r"(\.(bak|old|orig|tmp|part|partial|crdownload|thm|lrv|ovr|msk|
 _SIDE_FILE = re.compile(
     r"\.(txt|json|jsonl|xml|xmp|csv|tsv|ya?ml|ini|cfg|toml|log|py|ipynb|sh|idx|crc|md5|sha\d*)$"
     rf"|{NO_DATA_ENDING}"
-    r"|^(readme|licen[cs]e|copying|notice|citation|changelog|_success|md5sums)(\.|$)"
+    r"|^(readme|licen[cs]e|copying|notice|citation|changelog|_success|md5sums|dicomdir)(\.|$)"
 )
 # These are as often a logo, a paper or a model as they are samples.
 _OFTEN_NO_SAMPLE = (

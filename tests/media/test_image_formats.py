@@ -117,7 +117,7 @@ def test_harmless_jpeg_oddities_are_read_but_cannot_hide_truncation(decode):
         (b"<!DOCTYPE html><html>404", "failed download"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC"),
-        (b"II*\0" + bytes(124) + b"DICM", "a DICOM file"),
+        (b"II*\0" + bytes(124) + b"DICM", "DICOM file ends before"),
         (b"II*\0\x10\0\0\0CR\2\0", "RAW"),
         (as_tiff(photo(), extratags=[(50706, "B", 4, (1, 4, 0, 0), True)]), "RAW"),
         (b'<?xml version="1.0"?>\n<!-- a -->\n<svg>', "an SVG drawing"),

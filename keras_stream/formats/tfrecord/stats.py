@@ -159,7 +159,7 @@ class FeatureStats:
                 self.contents.setdefault(self._classify(string), ["", number])
 
     def _classify(self, string: Bytes) -> str:
-        head = bytes(string[:64])
+        head = bytes(string[:132])
         kind = sniff(head)
         if kind and not _is_text(string):  # A sentence can start like a GIF file.
             if len(self.images) < IMAGE_HEADERS:

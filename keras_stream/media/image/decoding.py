@@ -17,6 +17,8 @@ import numpy as np
 from keras_stream._util.contents import DAMAGE, may_be_damaged
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, Fix, KerasStreamError, blames_sample
+from keras_stream.media.dicom.frames import DicomFile
+from keras_stream.media.dicom.picture import Picture
 from keras_stream.media.image import jpeg, jpeg_damage, kernel, palettes, png
 from keras_stream.media.image.alpha import straightened
 from keras_stream.media.image.geometry import turn_upright
@@ -47,6 +49,8 @@ class ImageInfo(NamedTuple):
     orientation: int
     palette: bytes = b""
     """That of a PNG whose pixels are indices."""
+    states_white: bool = False
+    """As for `DecodedImage`."""
 
 
 class DecodedImage(NamedTuple):
@@ -63,6 +67,8 @@ class DecodedImage(NamedTuple):
     """True where the file says that it has no data."""
     full_size: tuple[int, int] | None = None
     """The height and width in the file, where the pixels may have been decoded at a smaller one."""
+    states_white: bool = False
+    """True if the file says that the highest value of the dtype is white."""
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -106,6 +112,10 @@ def describe(file: BinaryIO) -> ImageInfo:
             header = jpeg.read_header(file.read())
         dtype = _UINT8 if header.bits == 8 else _UINT16
         return ImageInfo(kind, header.height, header.width, dtype, header.orientation)
+    if kind == "DICOM":
+        picture = Picture.in_file(file)
+        rows, columns = picture.header.layout[:2]
+        return ImageInfo(kind, rows, columns, picture.dtype, 1, states_white=bool(picture.white))
     try:
         if kind == "TIFF":
             tiff = Tiff(file)
@@ -146,6 +156,8 @@ def is_lossy(data: bytes) -> bool | None:
     if kind == "TIFF":
         tiff = Tiff(io.BytesIO(data))
         return None if tiff.may_be_lossy else tiff.is_lossy
+    if kind == "DICOM":
+        return Picture.in_file(io.BytesIO(data)).is_lossy
     if kind == "WebP":
         at = 12
         while (name := data[at : at + 4]) not in (b"VP8 ", b"VP8L", b""):
@@ -167,6 +179,8 @@ def decode_file(
         quickly = png.decode(data, max_pixels, keep_indices, library)
         if quickly is not None:
             return DecodedImage(*quickly)
+    if kind == "DICOM":
+        return _decode_dicom(data, max_pixels, keep_indices)
     with _as_damage(kind):
         if kind == "PNG":
             return _decode_png(data, max_pixels, keep_indices)
@@ -284,6 +298,17 @@ def _decode_tiff(data: bytes, max_pixels: int, all_bands: bool, keep_indices: bo
         remarks[topic] = "has 4 bands, of which 3 are read. Pass `color_mode=None` for all."
     colour_bands = tiff.bands in (1, 3, 4) or (tiff.bands == 2 and tiff.has_alpha)
     return DecodedImage(pixels, tiff.orientation, colour_bands, remarks, gaps)
+
+
+def _decode_dicom(data: bytes, max_pixels: int, keep_indices: bool) -> DecodedImage:
+    file = DicomFile(data)
+    picture = Picture.of(file.header)
+    check_pixel_limit(*file.header.layout[:3], max_pixels)
+    remarks = _several(file.header.frame_count, "frames")
+    decoded = DecodedImage(picture.pixels(file, keep_indices), remarks=remarks)
+    if keep_indices or picture.white is None:
+        return decoded
+    return _stretched(decoded, picture.white)._replace(states_white=True)
 
 
 def _top_value(kind: str, data: bytes) -> int:

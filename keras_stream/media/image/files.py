@@ -4,7 +4,7 @@ import numpy as np
 
 from keras_stream.errors import blames_sample
 from keras_stream.media.image.decoding import ImageInfo, describe
-from keras_stream.media.image.signatures import sniff, unread_image
+from keras_stream.media.image.signatures import DICOM_ENDINGS, sniff, unread_image
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
 
@@ -16,10 +16,11 @@ IMAGE_FILES = FileKind(
     ),
     unsupported=(
         *(".heic", ".heif", ".jxl", ".jp2", ".j2k", ".svg", ".psd", ".exr", ".hdr", ".tga"),
-        *(".ico", ".pcx", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
+        *(".ico", ".pcx", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
         *(".pef", ".srw", ".nrw", ".3fr"),
     ),
     recognise=sniff,
+    rare=DICOM_ENDINGS,
     recognise_unsupported=unread_image,
 )
 HEADER_SAMPLE = 64

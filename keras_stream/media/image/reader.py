@@ -114,7 +114,7 @@ class ImageReader:
         if loses_band and FOURTH_BAND not in decoded.remarks and decoded.gaps is None:
             pixels = on_a_ground(pixels)
         if pixels.dtype != self.dtype:
-            pixels = self._convert_depth(pixels, notices, name)
+            pixels = self._convert_depth(pixels, decoded.states_white, notices, name)
         if pixels.shape[2] == 1 and channels == 3:  # Resizing one channel is a third of the work.
             return self._convert_channels(_sized(pixels, decoded.gaps, options), channels)
         if pixels.shape[2] != channels:
@@ -159,7 +159,7 @@ class ImageReader:
         return 1
 
     def _convert_depth(
-        self, pixels: Array, notices: dict[str, str], name: Callable[[], str]
+        self, pixels: Array, states_white: bool, notices: dict[str, str], name: Callable[[], str]
     ) -> Array:
         stored = pixels.dtype
         if stored.kind not in "iuf" or (stored.kind == "f" and self.dtype != _FLOAT32):
@@ -173,7 +173,7 @@ class ImageReader:
             pixels = _with_same_values(pixels, usual if usual.kind == "u" else self.dtype)
             stored = pixels.dtype
         if stored in (_UINT8, _UINT16) and self.options.dtype is None:
-            self._check_scale_is_known(pixels)
+            self._check_scale_is_known(pixels, states_white)
         # Floats keep the values of the usual files, so other depths are brought to their range.
         target = usual if self.dtype == _FLOAT32 else self.dtype
         if stored in (_UINT8, _UINT16) and target.kind == "u" and stored != target:
@@ -192,9 +192,14 @@ class ImageReader:
             )
         return converted
 
-    def _check_scale_is_known(self, pixels: Array) -> None:
+    def _check_scale_is_known(self, pixels: Array, states_white: bool) -> None:
         """Refuse another depth than the usual, since 16 bits often hold values of only 12 or 14."""
         stored, usual = pixels.dtype, self.usual_dtype
+        if states_white and usual != _FLOAT32:
+            # A preprocessor knows no formats, but only the depth that it was trained with.
+            deep = (info for info in self.headers if info.format and info.dtype != _UINT8)
+            if usual == _UINT8 or all(info.states_white for info in deep):
+                return
         if usual == _FLOAT32:
             # Signed files come as floats, and have the scale of unsigned ones of their size.
             if stored == _UINT16 and all(info.dtype.kind != "f" for info in self.headers):

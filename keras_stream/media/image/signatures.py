@@ -9,15 +9,19 @@ from keras_stream.errors import DataError
 HEAD_BYTES = 512
 """As much of a file as these functions look at."""
 CAMERA_RAW = "a camera's RAW file, which is not read. Develop it to TIFF or JPEG"
+DICOM_ENDINGS = (".dcm", ".dicom", ".ima")
 
 _SIGNATURES = re.compile(
-    rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)|(?P<TIFF>II[*+]\0|MM\0[*+])"
+    rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>\x89PNG\r\n\x1a\n)"
+    # DICOM may start as a TIFF does. Old files lack the preamble, and start with an element.
+    rb"|(?P<DICOM>.{128}DICM|\x02\0\0\0UL\x04\0|\x08\0\0\0(?:UL\x04\0|\x04\0\0\0)....\x08\0"
+    rb"|\x08\0[\x05\x08\x16]\0(?:CS.\0|UI.\0|.\0\0\0)(?:ISO[_ ]|ORIG|DERI|1\.2\.))"
+    rb"|(?P<TIFF>II[*+]\0|MM\0[*+])"
     rb"|(?P<WebP>RIFF....WEBP)|(?P<AVIF>....ftyp(?:.{4}){0,8}avi[fs])|(?P<GIF>GIF8[79]a)"
     rb"|(?P<BMP>BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0)|(?P<PPM>P[1-6]\s+[#\d])",
     re.DOTALL,
 )
 _TO_CONVERT = {
-    rb".{128}DICM": ("a DICOM file", "a TIFF, or a PNG of 16 bits"),
     rb"....ftyp(hei|hev|mif1|msf1)": ("a HEIC image", "JPEG"),
     rb"\xff\x0a|\0\0\0\x0cJXL ": ("a JPEG XL image", "JPEG or PNG"),
     rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51": ("a JPEG 2000 image", "PNG or TIFF"),
@@ -87,7 +91,7 @@ def _one_of(patterns: tuple[bytes, ...]) -> re.Pattern[bytes]:
 def format_of(data: bytes) -> str:
     """As `sniff`, but any other file is an error that says what it is."""
     kind = sniff(data)
-    if kind and kind != "TIFF":  # DICOM and RAW files may start as a TIFF does.
+    if kind and kind != "TIFF":  # RAW files may start as a TIFF does.
         return kind
     what = unread_image(data)
     if kind and not what:

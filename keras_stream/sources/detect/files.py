@@ -150,7 +150,7 @@ def detect_folder(path: str, hints: Hints, options: RunOptions) -> FoundFiles | 
     unlabelled = call if kind is ARRAYS else call.with_options(labels=None)
     labelled = call.with_options(labels="inferred") if kind is ARRAYS else call
     files, folders = layouts.files_and_folders(storage, path, None)
-    loose = sum(name.lower().endswith(kind.files.extensions) for name in files)
+    loose = sum(name.lower().endswith(kind.files.extensions + kind.files.rare) for name in files)
     if (loose or not folders) and not isinstance(path, SplitOfClasses):
         opened = _run(unlabelled, kind, options)
         if not folders or 2 * loose >= len(opened.source):  # A stray subfolder makes no class.

@@ -214,8 +214,9 @@ def _names_files(column: Column, mode: str, kind: FileKind) -> bool:
         return False
     if mode != "auto":
         return mode == "image"
+    endings = kind.extensions + kind.rare
     return all(
-        isinstance(label, str | os.PathLike) and str(label).lower().endswith(kind.extensions)
+        isinstance(label, str | os.PathLike) and str(label).lower().endswith(endings)
         for label in column.table.columns[column.name]
     )
 

@@ -70,7 +70,9 @@ def _masks_among(shared: set[str], image_suffix: str, mask_suffix: str) -> set[s
 def _stem(name: str, suffix: str) -> tuple[str, bool]:
     """What is left without extension and suffix, and whether the suffix was there."""
     base = os.path.splitext(_COMPRESSED.sub("", name))[0]
-    if suffix.lower().endswith(IMAGE_FILES.extensions) and not base.endswith(suffix):
+    if suffix.lower().endswith(IMAGE_FILES.extensions + IMAGE_FILES.rare) and not base.endswith(
+        suffix
+    ):
         return (name.removesuffix(suffix), True) if name.endswith(suffix) else (base, False)
     return base.removesuffix(suffix), base.endswith(suffix)
 

@@ -1,0 +1,1 @@
+"""One DICOM file: its header, its frames and what their values mean."""
