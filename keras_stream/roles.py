@@ -44,8 +44,7 @@ def checked_roles(given: Any) -> dict[str, str] | None:
             raise ArgumentError(
                 f'`roles` says that {key!r} is {name!r:.80}, but a part is "image", "mask", '
                 '"volume", "volume_mask", "boxes", "keypoints" or "numbers", or has a box format '
-                'such as "rel_xywh".'
-                + suggestion(name, ROLES)
+                'such as "rel_xywh".' + suggestion(name, ROLES)
             )
     return dict(given) or None
 

@@ -1,7 +1,7 @@
 """The contract between the loader, which knows no format, and the sources, which do.
 
 A kind of data subclasses `Source`, writes `__len__` and `load`, and overrides the defaults that it
-can improve on. Four subclasses mark the sources that the loader must treat in another way.
+can improve on. Five subclasses mark the sources that the loader must treat in another way.
 """
 
 import abc
@@ -93,6 +93,8 @@ class Source(abc.ABC):
     """Whether all samples are sure to have the same shapes."""
     in_segments = False
     """True if samples are parts of recordings, whose identities have `PART_MARK`."""
+    in_patches = False
+    """True if samples are patches, whose scenes no split divides. See `Patched`."""
     pads = False
     """Whether samples of different shapes are padded to the largest in their batch."""
     labels_follow_loaded = False
@@ -118,6 +120,14 @@ class Source(abc.ABC):
         batch's row.
         """
         return self.assemble(index, self.load(index, ReadContext()))
+
+    def first_samples(self) -> range | Array:
+        """The samples of a new loader."""
+        return range(len(self))
+
+    def in_order(self, samples: range | Array) -> range | Array:
+        """The samples that an ordered view has in place of these: mostly the very same object."""
+        return samples
 
     def for_functions(self) -> Self:
         """The source to use once there is a `transform` or the like."""
@@ -345,6 +355,17 @@ class LoadsBatches(Source):
     @abc.abstractmethod
     def load_batch(self, indices: Array, allocate: Allocate, reading: ReadContext) -> Tree | None:
         """Load and stack them, or return `None` to decline. Raise only for a bad sample."""
+
+
+class LoadsInPlace(Source):
+    """A source that can write a sample straight into its row of a batch."""
+
+    @abc.abstractmethod
+    def load_into(self, index: int, reading: ReadContext, allocate: Allocate) -> list[Array | None]:
+        """The parts of a sample, of which each array is the next one that `allocate` gave."""
+
+    def load(self, index: int, reading: ReadContext) -> Tree:
+        return tuple(self.load_into(index, reading, np.empty))
 
 
 class PendingSample(abc.ABC):

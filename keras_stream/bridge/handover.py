@@ -195,6 +195,7 @@ class Handover:
         may_pad = (
             loader.pipeline.pads
             or loader.pipeline.may_mark_voids
+            or loader.source.in_patches
             or any(part.pads or part.void is not None for part in declared)
         )
         ignores = any(target.ignore_class is not None for target in self._targets.values())

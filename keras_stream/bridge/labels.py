@@ -50,6 +50,10 @@ class LabelMasks:
             weights = batch.get(WEIGHTS)
             if isinstance(weights, np.ndarray) and weights.shape == labels.shape[:2]:
                 masks.append(weights != 0)
+        elif origin.loader.source.in_patches and parts.get(Y, Part()).void is None:
+            weights = batch.get(WEIGHTS)
+            if isinstance(weights, np.ndarray) and weights.ndim > 2:
+                masks.append(weights != 0)
         is_padded = origin.loader.pipeline.pads or parts.get(path, Part()).pads
         if is_padded or any(declared.pads for declared in parts.values()):
             if varying := self._varying_axes(path, labels, origin, target):
@@ -164,7 +168,8 @@ def _of_voids(labels: Array, part: Part, target: Target) -> list[Array]:
         masks.append(labels != part.void)
     if target.ignore_class is not None and (target.output_shape or labels.shape[1:] != (1,)):
         masks.append(labels != target.ignore_class)
-    has_channels = labels.ndim > 3 or (labels.ndim == 3 and labels.shape[2] == 1)
+    rank = 4 if part.role is Role.VOLUME_MASK else 3
+    has_channels = labels.ndim > rank or (labels.ndim == 3 and labels.shape[2] == 1)
     return [np.asarray(mask.all(axis=-1)) if has_channels else mask for mask in masks]
 
 

@@ -16,6 +16,7 @@ from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.worker.pipeline import Pipeline
 from keras_stream.media.segments import TOLERANCE_SECONDS
 from keras_stream.order.samples import as_array
+from keras_stream.patched import Patched
 from keras_stream.source import Overlapping
 from keras_stream.sources.files.recordings import RecordingSource
 
@@ -61,7 +62,11 @@ def check_apart(training: Loader, validation: Loader) -> None:
 def _sides(loader: Loader) -> list[_Side]:
     by_origin = defaultdict(list)
     for pipeline, indices in _leaves(loader.pipeline, as_array(loader.samples)):
-        by_origin[id(_origin(pipeline, loader))].append((pipeline, indices))
+        if isinstance(patches := pipeline.source, Patched):  # What counts is their scenes.
+            scenes = np.unique(patches.scenes_of(indices))
+            by_origin[id(patches.origin)].append((Pipeline(patches.scenes), scenes))
+        else:
+            by_origin[id(_origin(pipeline, loader))].append((pipeline, indices))
     return [
         _Side(origin, parts[0][0], np.concatenate([indices for _, indices in parts]))
         for origin, parts in by_origin.items()

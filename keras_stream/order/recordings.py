@@ -22,6 +22,15 @@ def _recordings(view: strata.View) -> Array | None:
     return numbers if len(distinct) > 1 else None
 
 
+def check_several_scenes(view: strata.View) -> None:
+    """Refuse to split the patches of a single scene."""
+    if view.source.in_patches and _recordings(view) is None:
+        raise ArgumentError(
+            "A split keeps each scene on one side, but all these patches are of one scene. Cut it "
+            "into several scenes first, with a gap between those for training and for validation."
+        )
+
+
 def joined_groups(view: strata.View, groups: Array, least: int) -> Array:
     """The groups, of which those that share a recording have become one."""
     if (recordings := _recordings(view)) is None:

@@ -52,6 +52,7 @@ def split(
 ) -> tuple[Array, Array]:
     """The samples for training, and those for validation."""
     check_flag("shuffle", shuffle)
+    recordings.check_several_scenes(view)
     indices, gap = as_array(view.samples), check_integer("gap", gap, 0)
     if (windows := _windows(view, stratify, groups)) and groups is None:
         return by_time.split(windows, indices, fraction, gap)
@@ -83,6 +84,7 @@ def folds(
 ) -> list[tuple[Array, Array]]:
     """For each fold, the samples for training and those for validation."""
     indices, count = as_array(view.samples), check_integer("count", count, 2)
+    recordings.check_several_scenes(view)
     if (windows := _windows(view, stratify, groups)) and groups is None:
         return by_time.folds(windows, indices, count)
     fold_of = splits.choose_folds(count, *_criteria(view, stratify, groups, seed, count))

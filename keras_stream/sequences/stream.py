@@ -24,8 +24,8 @@ from keras_stream.preview import DEFAULT_COUNT, DEFAULT_SIZE, Preview, draw, sum
 from keras_stream.sequences.option_groups import (
     EVERY,
 )
+from keras_stream.sequences.patches import Patches
 from keras_stream.sequences.signatures import given_options, shows_options
-from keras_stream.sequences.views import Views
 from keras_stream.sources.arguments import argument_types, check_names
 from keras_stream.sources.keywords import MoreKeywords
 from keras_stream.sources.opened import Opened, Recipe
@@ -56,7 +56,7 @@ def _refuse_batches(source: object) -> None:
 
 
 @shows_options(EVERY)
-class StreamSequence(Views):
+class StreamSequence(Patches):
     """A `keras.utils.PyDataset` that reads any source of samples on worker processes.
 
     Every sequence is one of these, and has its options and members. A batch is `(x, y)`,
@@ -145,7 +145,8 @@ class StreamSequence(Views):
     @Fact
     def batch_size(self) -> int | None:
         """The number of samples in a full batch."""
-        return self._ks_loader.options.batch_size
+        size = self._ks_loader.options.batch_size
+        return size and int(size)
 
     @property
     def num_workers(self) -> int:
@@ -268,6 +269,8 @@ class StreamSequence(Views):
     def _like(self, *data: Any, **more: Any) -> Self:
         """A copy of this sequence, of the user's class too, that reads other data in order."""
         loader = self._ks_loader
+        if loader.cut_from is not None:
+            return self._patches_like(lambda scenes: scenes._like(*data, **more))
         try:
             opened = self._ks_recipe.like(loader.source, loader.options, *data, **more)
         except KerasStreamError as error:

@@ -56,6 +56,11 @@ class Views(LoaderDataset):
             )
         if "pad_value" in given:  # Sources pad too, and some before the cache.
             raise ArgumentTypeError("A view cannot change `pad_value`. Pass it to the constructor.")
+        if loader.cut_from and (own := given.keys() & set(loader.cut_from.decode_option_names)):
+            raise ArgumentTypeError(
+                f"A view of patches cannot change {some_of(sorted(own))}, which is about their "
+                "scenes. Call `with_options` before `patches`."
+            )
         of_decoding = loader.decode_option_names
         known = [*CommonKeywords.__annotations__, *MoreViewKeywords.__annotations__, *of_decoding]
         check_names(f"This {type(self).__name__}.with_options", given, known)
@@ -92,7 +97,7 @@ class Views(LoaderDataset):
         """
         check_flag("augment", augment)
         loader = self._ks_loader
-        samples = None if seed is None else subsets.shuffled(loader, seed)
+        samples = None if seed is None else subsets.shuffled(loader.view(ordered=True), seed)
         view = loader.with_one_draw(samples) if augment else loader.view(samples, ordered=True)
         return with_loader(self, view)
 

@@ -2,6 +2,7 @@
 
 from keras_stream.columns.tables.source import TableSource
 from keras_stream.errors import ArgumentError
+from keras_stream.patched import Patched
 from keras_stream.serving.arrays import ArrayFileInputs, ArrayInputs
 from keras_stream.serving.file_format import Description
 from keras_stream.serving.files import AudioInputs, ImageInputs, VideoInputs
@@ -46,6 +47,8 @@ BY_NAME = {inputs.kind: inputs for inputs in BY_SOURCE.values()}
 
 _INSTEAD: dict[type[Source], str] = {
     UserSource: "Only your own source knows how a sample is made, so call its code.",
+    Patched: "A request is a whole scene, and the model takes patches. Open it with `like` of the "
+    "scenes, and call `ks.predict(model, scenes, tile=...)`.",
     TokenSource: "Its samples are runs of many texts, so give a prompt to the tokenizer itself.",
     RecordBytesSource: "The model of a TFRecordLayer takes the bytes of records. For rows of "
     "values, use a TFRecordSequence.",

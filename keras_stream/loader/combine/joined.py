@@ -22,6 +22,7 @@ from keras_stream.order import strata
 from keras_stream.order.groups import Groups, Mixing, Run
 from keras_stream.order.samples import as_array
 from keras_stream.parts import Role
+from keras_stream.patched import Patched, Weighing
 from keras_stream.source import Source, class_names_by_path, class_path
 
 _SAMPLES_TRIED = 8
@@ -42,13 +43,22 @@ def join_loaders(
         dataclasses.replace(loader.pipeline.without_batch_steps(), renumbering=renumbering)
         for loader, renumbering in zip(loaders, renumberings, strict=True)
     ]
+    _weigh_alike(pipelines)
+    samples, sides, grids = [loader.samples for loader in loaders], list(range(len(loaders))), {}
+    for number, loader in enumerate(loaders):
+        if (tiles := loader.source.in_order(loader.samples)) is not loader.samples:
+            grids[number] = len(sides)
+            sides.append(number)
+            samples.append(tiles)
+    pipelines = [pipelines[side] for side in sides]
     by_output = {str(path[-1]): own for path, own in names.items()}
     source = JoinedSource(
-        [loader.source for loader in loaders],
-        [loader.samples for loader in loaders],
-        [loader.random for loader in loaders],
-        renumberings,
+        [pipeline.source for pipeline in pipelines],
+        samples,
+        [loaders[side].random for side in sides],
+        [renumberings[side] for side in sides],
         names.get(class_path(loaders[0].source)) or by_output or None,
+        grids,
     )
     mixing = _mixing(loaders, weights, count)
     if mixing is not None and (options.balance or not options.shuffle):
@@ -57,11 +67,25 @@ def join_loaders(
             "takes neither `shuffle=False` nor `balance`. For each sample once, use `ordered()`."
         )
     joined = Loader(source, options, find_hosts, pipelines, mixing=mixing)
-    _check_declared_alike([loader.source for loader in loaders])
+    _check_declared_alike([pipeline.source for pipeline in pipelines])
     if options.timeout is None:  # Only workers can honour it.
         with joined.reading_here() as pipeline:
             _check_samples_alike(joined, pipeline, loaders, source.starts)
     return joined
+
+
+def _weigh_alike(sides: Sequence[Pipeline]) -> None:
+    """Give the patches of all sides weights, where those of any side have them."""
+    every = (own for side in sides for own in side.all())
+    patched = [(own, own.source) for own in every if isinstance(own.source, Patched)]
+    drawn = any(source.weighing.drawn for _, source in patched)
+    tiles = any(source.weighing.tiles for _, source in patched)
+    for own, source in patched:
+        own.source = source.with_weighing(Weighing(drawn, tiles))
+    for side in sides if patched else ():
+        for own in reversed(list(side.all())):
+            if isinstance(own.source, JoinedSource):
+                own.source = own.source.over([inner.source for inner in own.sides])
 
 
 def _mixing(
@@ -174,7 +198,7 @@ def _check_declared_alike(sources: Sequence[Source]) -> None:
     if any(_layout(source) != _layout(sources[0]) for source in sources):
         raise ArgumentError(
             "The sequences differ in `data_format`, in their pixel weights, in the form of their "
-            "boxes or in the layer that they feed. Give them the same."
+            "boxes or in the layer that they feed, or only some are patches. Give them the same."
         )
     if any(_padded_left(source) != _padded_left(sources[0]) for source in sources):
         raise ArgumentError(

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,7 +77,10 @@ class JoinedSource(CombinedSource):
         random: Sequence[bool],
         renumberings: Sequence[Renumbering | None],
         class_names: Any,
+        grids: Mapping[int, int],
     ) -> None:
+        """`grids` has, for each side of drawn patches, one of the last sides, with its tiles."""
+        self._grids = grids
         self._samples, self.random, self._renumberings = samples, random, renumberings
         self.class_names, self.starts = class_names, np.cumsum([0, *map(len, samples)])
         self._take_over(sources)
@@ -87,6 +90,7 @@ class JoinedSource(CombinedSource):
         self._finisher = max(sources, key=lambda source: source.padded_size)
         self.padded_size = self._finisher.padded_size
         self.fixed_shapes = all(source.fixed_shapes for source in sources)
+        self.in_patches = any(source.in_patches for source in sources)
         self.pads = any(source.pads for source in sources)
         self.needs_threads = any(source.needs_threads for source in sources)
         self.order_may_differ = any(source.order_may_differ for source in sources)
@@ -101,6 +105,23 @@ class JoinedSource(CombinedSource):
 
     def __len__(self) -> int:
         return int(self.starts[-1])
+
+    def first_samples(self) -> Samples:
+        return range(int(self.starts[-1 - len(self._grids)]))
+
+    def in_order(self, samples: Samples) -> Samples:
+        if not self._grids:
+            return samples
+        indices, parts, has_drawn = as_array(samples), [], False
+        for side, places, own in self.by_side(indices):
+            if (tiles := self._sources[side].in_order(own)) is own:
+                parts.append(indices[places])
+                continue
+            grid, has_drawn = self._grids[side], True
+            every = as_array(self._samples[grid])
+            rising = every.argsort()
+            parts.append(self.starts[grid] + rising[every.searchsorted(tiles, sorter=rising)])
+        return np.concatenate(parts) if has_drawn else samples
 
     def by_side(self, indices: Array) -> Iterator[SideSamples]:
         """Sort samples by their sides. A side that has none of them is left out."""

@@ -17,6 +17,7 @@ from keras_stream.errors import ArgumentTypeError, warn
 from keras_stream.loader.parent.changes import Change, Changes
 from keras_stream.loader.parent.fitting import settle
 from keras_stream.loader.parent.options import Options
+from keras_stream.loader.parent.preparing import tasks_to_prepare
 from keras_stream.loader.worker.pipeline import Batch, Failure, Pipeline, Task, Variation
 from keras_stream.loader.worker.steps import Steps, UserStep
 from keras_stream.loader.worker.tasks import (
@@ -146,6 +147,7 @@ class Fetcher:
         is_only_fitted = self.variation.fitted and not self.variation.decoding
         is_same = base and (base.pipeline.source is pipeline.source or is_only_fitted)
         self._surveys: dict[str, Array] = base._surveys if base and is_same else {}
+        self._prepared: set[int] = base._prepared if base else set()
         self.has_read = False
         self._lock = threading.Lock()
         self._must_restart = False
@@ -350,6 +352,16 @@ class Fetcher:
                     bar.update(1)
                     if not has_room:
                         break
+
+    def prepare_scenes(self, pool: Pool, samples: Samples) -> None:
+        """Prepare the scenes of patches. In a batch, workers would wait for the same scene."""
+        if self.workers.size < 2:
+            return
+        if tasks := tasks_to_prepare(self.pipeline, samples, self._prepared):
+            total, verbose = sum(len(task.indices) for task in tasks), self.pipeline.source.verbose
+            with progress_bar("Preparing", "scenes", total, verbose) as bar:
+                for count in self._map(tasks, pool):
+                    bar.update(count)
 
     def survey(self, what: str) -> Array | None:
         """Ask the workers for the labels or lengths of all samples, once. Bad ones are masked."""

@@ -30,7 +30,7 @@ def fitted_on(pipeline: Pipeline, samples: Samples) -> FittedSources:
     if not places:
         return {}
     rows: dict[str, list[tuple[Source, Samples]]] = {}
-    for own, indices in _samples_by_source(pipeline, samples):
+    for own, indices in samples_by_source(pipeline, samples):
         if id(own) in places:
             rows.setdefault(own.source.fitting(), []).append((own.source, indices))
     fitted = {what: Fitted(Learned(own)) for what, own in rows.items()}
@@ -49,9 +49,10 @@ def _fits_itself(source: Source) -> bool:
     return source.fitted.is_own if source.fitted else bool(source.fitting())
 
 
-def _samples_by_source(pipeline: Pipeline, samples: Samples) -> Iterator[tuple[Pipeline, Samples]]:
+def samples_by_source(pipeline: Pipeline, samples: Samples) -> Iterator[tuple[Pipeline, Samples]]:
+    """The pipelines that load these samples, each with its own numbers for them."""
     if not isinstance(pipeline.source, CombinedSource):
         yield pipeline, samples
         return
     for side, indices in pipeline.source.samples_of_sides(as_array(samples)):
-        yield from _samples_by_source(pipeline.sides[side], indices)
+        yield from samples_by_source(pipeline.sides[side], indices)

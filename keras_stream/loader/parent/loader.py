@@ -59,6 +59,9 @@ class Loader:
     It decides which samples make each batch, and its `BatchServer` gets those batches.
     """
 
+    cut_from: "Loader | None" = None
+    """The view whose scenes it has patches of."""
+
     def __init__(
         self,
         source: Source,
@@ -79,7 +82,7 @@ class Loader:
             self._vary(options, options, (), {})
         self._choose_seed(options.seed)
         self._forget_users()
-        self._become_view(range(len(source)), options, None)
+        self._become_view(source.first_samples(), options, None)
 
     @property
     def pipeline(self) -> Pipeline:
@@ -163,9 +166,17 @@ class Loader:
         if "seed" in changes:
             view._choose_seed(options.seed)
         samples = self.samples if samples is None else samples
-        view._become_view(samples, options, hosts)
+        view._become_view(self.source.in_order(samples) if ordered else samples, options, hosts)
         self._views.add(view)
         return view
+
+    def over(self, patches: Source, options: Options) -> "Loader":
+        """A loader of patches of these scenes, for the same purpose, with workers of its own."""
+        loader = Loader(patches, options, self._find_hosts)
+        loader.cut_from, loader.shuffles_in_training = self, self.shuffles_in_training
+        if self.random and not self.mode.is_fixed:
+            return loader
+        return loader.view(ordered=True, mode=self.mode)
 
     def part(self, samples: Samples, as_long: bool = False) -> "Loader":
         """Some of the samples. What was fitted on this view's own is fitted on them alone."""

@@ -31,11 +31,15 @@ _MINIMUMS = {
 }
 
 
+class DefaultSize(int):
+    """A batch size that the user did not choose, so that a view of patches may take another."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     """The options of every sequence, checked. `help(ks.StreamSequence)` says what each means."""
 
-    batch_size: int | None = 32
+    batch_size: int | None = DefaultSize(32)
     drop_remainder: bool = False
     shuffle: bool = True
     seed: int | None = None
@@ -75,7 +79,7 @@ class Options:
         if isinstance(self.cache_limit, float) and self.cache_limit.is_integer():
             object.__setattr__(self, "cache_limit", int(self.cache_limit))  # Such as 20e9.
         for name, minimum in _MINIMUMS.items():
-            if getattr(self, name) is not None:
+            if not isinstance(getattr(self, name), DefaultSize | None):
                 value = check_integer(name, getattr(self, name), minimum, "None")
                 object.__setattr__(self, name, value)
         for field in dataclasses.fields(self):

@@ -66,6 +66,7 @@ class BatchServer:
         ahead = self.ahead
         if ahead is None or ahead.pool is not pool:
             self._fetcher.fill_blocks(pool, self._batches.share.samples)
+            self._fetcher.prepare_scenes(pool, self._batches.share.samples)
             ahead = self.ahead = LookAhead(self._fetcher, pool, self._batches, self._max_queue_size)
         return ahead
 

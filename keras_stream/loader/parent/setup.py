@@ -51,6 +51,11 @@ def _has_functions(options: Options) -> bool:
     return options.transform is not None or options.augment is not None or any(own)
 
 
+def _takes_cache(pipeline: Pipeline) -> bool:
+    """Patches differ in each pass, and their scenes are decoded only once with or without it."""
+    return not (pipeline.sides or pipeline.source.in_patches)
+
+
 def _check_can_ship(pipeline: Pipeline, options: Options, with_sources: bool) -> None:
     if options.workers and options.use_multiprocessing and not pipeline.source.needs_threads:
         for step in pipeline.batch_steps:
@@ -89,7 +94,7 @@ def new_fetcher(source: Source, options: Options, sides: Sequence[Pipeline]) -> 
     pipeline.declare_roles({})
     pipeline.check_roles()
     for own in pipeline.all():
-        if own.cache is None and not own.sides:
+        if own.cache is None and _takes_cache(own):
             own.cache = open_cache(own.source, options.cache, options.cache_limit)
     _check_crops(pipeline, options)
     _check_can_ship(pipeline, options, with_sources=True)
@@ -118,7 +123,7 @@ def varied_fetcher(
     pipeline = variation.derive(base.pipeline)
     has_new_cache = "cache" in changed or "cache_limit" in changed
     for number, own in enumerate(pipeline.all()):
-        if has_new_cache and not own.sides:
+        if has_new_cache and _takes_cache(own):
             own.cache = caches[number] = open_cache(own.source, options.cache, options.cache_limit)
         elif decoding and own.cache is not None and not isinstance(own.source, Changing):
             own.cache = caches[number] = own.cache.for_source(own.source)

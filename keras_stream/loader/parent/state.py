@@ -45,7 +45,7 @@ def _options(loader: "Loader") -> dict[str, Any]:
     """The options that the order depends on, beside the seed."""
     options = loader.options
     return {
-        "batch_size": options.batch_size,
+        "batch_size": options.batch_size and int(options.batch_size),
         "num_shards": loader.hosts.total,
         "shuffle": bool(options.shuffle),
         "drop_remainder": bool(options.drop_remainder),

@@ -197,7 +197,9 @@ class Pipeline:
         if random:
             steps += steps_of("augment", self.augment)
         elif self.augment is not None:
-            steps += unaugmented_steps(self.augment, self.centres_crops and not self._is_cropped())
+            # The centres of a grid's tiles would leave pixels out.
+            centres = self.centres_crops and not (self.source.in_patches or self._is_cropped())
+            steps += unaugmented_steps(self.augment, centres)
             if self.fills and self._has_masks():
                 steps.append(WideningMasks(self.source.parts))
         if not self.source.declared_roles:
@@ -261,7 +263,7 @@ class Pipeline:
 
     def needs_crop_to_batch(self) -> bool:
         """True if only a step of `augment` is sure to give the images one size."""
-        if self.pad_to_largest or not centred_steps(self.augment):
+        if self.pad_to_largest or self.source.in_patches or not centred_steps(self.augment):
             return False
         if any(step.crop_size for step in centred_steps(self.transform)):
             return False

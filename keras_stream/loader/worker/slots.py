@@ -4,6 +4,7 @@ Converting and checking each value would cost more than reading a row of a table
 doubt here is declined, and then takes the `Collator`'s full checks.
 """
 
+import math
 import operator
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -108,6 +109,30 @@ class Stack:
     def whole(self) -> Tree | None:
         """The batch, if all its rows are filled."""
         return self._batch if self._filled == self._count else None
+
+
+class Rows:
+    """The arrays of a batch, which gives each sample its row of one after the other."""
+
+    def __init__(self, count: int, allocate: Allocate) -> None:
+        self._count, self._allocate = count, allocate
+        self.columns: list[Array] = []
+        self.is_whole = True
+        """False once a sample has differed from the first, or the batch has proved too large."""
+        self._row = self._asked = 0
+
+    def turn_to(self, row: int) -> None:
+        self._row, self._asked = row, 0
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        number, self._asked = self._asked, self._asked + 1
+        if not self._row and self._count * math.prod(shape) * dtype.itemsize <= usable_memory() / 2:
+            self.columns.append(self._allocate((self._count, *shape), dtype))
+        column = self.columns[number] if number < len(self.columns) else None
+        if column is None or (column.shape[1:], column.dtype) != (shape, dtype):
+            self.is_whole = False
+            return np.empty(shape, dtype)
+        return np.asarray(column[self._row])
 
 
 def _holds_numbers(leaf: Any) -> bool:

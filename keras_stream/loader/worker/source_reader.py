@@ -20,11 +20,18 @@ from keras_stream.errors import KerasStreamError, blames_sample
 from keras_stream.loader.worker.collate import transposed, unstack
 from keras_stream.loader.worker.pipeline import Pipeline
 from keras_stream.loader.worker.reader import Reader, Shared
-from keras_stream.loader.worker.slots import Stack
+from keras_stream.loader.worker.slots import Rows, Stack
 from keras_stream.loader.worker.steps import Roles, Step
 from keras_stream.order.batches import BatchPlan
 from keras_stream.parts import Role
-from keras_stream.source import Allocate, LoadsBatches, LoadsTogether, PendingSample, Sample
+from keras_stream.source import (
+    Allocate,
+    LoadsBatches,
+    LoadsInPlace,
+    LoadsTogether,
+    PendingSample,
+    Sample,
+)
 from keras_stream.workers.memory import WHOLE_TASK
 
 _MOST_HELD_BYTES = 64 << 20
@@ -131,9 +138,22 @@ class SourceReader(Reader):
 
     def _from_source(self, allocate: Allocate) -> Tree | None:
         """2. The source loads the batch, unless a cache must see each sample."""
-        if self.lookup is not None or not isinstance(self._source, LoadsBatches):
+        source = self._source
+        if self.lookup is not None:
             return None
-        return self._source.load_batch(self.plan.indices, allocate, self._reading)
+        if isinstance(source, LoadsBatches):
+            return source.load_batch(self.plan.indices, allocate, self._reading)
+        if not (isinstance(source, LoadsInPlace) and source.fixed_shapes):
+            return None
+        rows = Rows(len(self._indices), allocate)
+        for position in range(len(self._indices)):
+            rows.turn_to(position)
+            parts = source.load_into(self._turn_to(position), self._reading, rows.allocate)
+            if not rows.is_whole:  # The `Collator` says what is wrong.
+                return None
+        self._workspace.mark(WHOLE_TASK)
+        columns = iter(rows.columns)
+        return tuple(None if part is None else next(columns) for part in parts)
 
     def _from_plain_files(self, allocate: Allocate) -> Tree | None:
         """3. Files that need nothing but decoding are decoded straight into their rows."""

@@ -1,0 +1,1 @@
+"""Patches of the scenes of another source."""

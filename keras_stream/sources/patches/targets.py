@@ -1,0 +1,142 @@
+"""What the target of a patch is, and the weights that say which of its pixels count."""
+
+import enum
+from collections.abc import Mapping
+
+import numpy as np
+
+from keras_stream._util.trees import (
+    Array,
+    Tree,
+    TreePath,
+    leaves,
+    leaves_with_paths,
+    map_with_paths,
+)
+from keras_stream.errors import ArgumentError, Fix
+from keras_stream.loader.worker.collate import as_leaf
+from keras_stream.parts import NO_CLASS, WEIGHTS, Part, Role, X, Y
+from keras_stream.scene import Raster
+from keras_stream.source import Allocate, Sample, Source
+
+_MASKS = (Role.MASK, Role.VOLUME_MASK)
+_PICTURES = (Role.IMAGE, Role.VOLUME)
+
+
+class Target(enum.Enum):
+    """What y is."""
+
+    MASK = "mask"
+    """Classes of pixels. Those that do not count are void, which any step takes along."""
+    PICTURE = "picture"
+    """Other values of pixels. Weights are cut with them."""
+    LABEL = "label"
+    """Whatever holds for the whole scene."""
+    NONE = "none"
+    """Nothing, unless a function makes a target. Weights are cut for that case."""
+
+
+def declared_target(scenes: Source) -> Target | None:
+    """The kind of target, or `None` if only a look at a scene can tell."""
+    role = scenes.parts.get(Y, Part()).role
+    if role in (*_MASKS, *_PICTURES):
+        return Target.MASK if role in _MASKS else Target.PICTURE
+    if not any(path[0] == 0 and not part.is_declared for path, part in scenes.parts.items()):
+        return None
+    return Target.LABEL if any(path[0] == 1 for path in scenes.parts) else None
+
+
+def target_like(y: Raster | None, labels: Tree, axes: int) -> Target:
+    """The kind of a target that nobody has declared. One integer for each pixel is its class."""
+    if y is None:
+        return Target.NONE if labels is None else Target.LABEL
+    is_mask = y.dtype.kind in "biu" and y.shape[axes:] in ((), (1,))
+    return Target.MASK if is_mask else Target.PICTURE
+
+
+def parts_of_patches(scenes: Source, target: Target) -> dict[TreePath, Part]:
+    """The parts of the scenes, which now have one size."""
+    parts = {
+        path: part._replace(varying=(), shrunk_to=None, is_resized=False, pads=None)
+        if part.role in (*_MASKS, *_PICTURES)
+        else part
+        for path, part in scenes.parts.items()
+    }
+    mask, picture = _MASKS[scenes.scene_axes - 2], _PICTURES[scenes.scene_axes - 2]
+    if not any(path[0] == 0 for path in parts):
+        parts[X] = Part(picture)
+    y = parts.get(Y, Part())
+    if target is Target.MASK:
+        parts[Y] = y._replace(role=mask, void=NO_CLASS if y.void is None else y.void)
+    elif target is Target.PICTURE:
+        parts[Y] = y._replace(role=picture)
+    if target in (Target.PICTURE, Target.NONE):
+        parts[WEIGHTS] = Part(mask)
+    return parts
+
+
+def input_path(parts: Mapping[TreePath, Part]) -> TreePath:
+    """Where the pixels lie in x."""
+    return next((path for path, part in parts.items() if not path[0] and part.role in _PICTURES), X)
+
+
+def batch_of(scenes: Source, numbers: Array, x: Array, y: Array | None) -> Sample:
+    """A batch of these patches, which are not copied, with whatever their scenes add to them."""
+    cut = [(x[row], None if y is None else y[row]) for row in range(len(x))]
+    pairs = zip(numbers.tolist(), cut, strict=True)
+    samples = [scenes.scene_sample(number, *own) for number, own in pairs]
+
+    def stacked(path: TreePath, leaf: Array) -> Array | None:
+        if leaf is cut[0][0] or leaf is cut[0][1]:
+            return x if leaf is cut[0][0] else y
+        return np.stack([as_leaf(path, dict(leaves_with_paths(own))[path]) for own in samples])
+
+    batch: Sample = map_with_paths(stacked, samples[0])
+    return batch
+
+
+def _channels_last(labels: Array, part: Part) -> Array:
+    return np.moveaxis(labels, 1, -1) if part.channels_first == labels.ndim - 1 > 0 else labels
+
+
+def mask_weights(y: Tree, of_rows: Array, part: Part, axes: int, allocate: Allocate) -> Array:
+    """The weight of its row for each pixel that is not void, while y is still a mask."""
+    if not isinstance(y, np.ndarray) or y.ndim - axes not in (1, 2):
+        return of_rows
+    counts = _channels_last(y, part) != part.void
+    if counts.ndim - axes == 2:
+        counts = counts[..., 0] if counts.shape[-1] == 1 else counts.any(axis=-1)
+    weights = allocate(counts.shape, np.dtype(np.float32))
+    np.multiply(counts, of_rows.reshape(-1, *[1] * axes), out=weights, casting="unsafe")
+    return weights
+
+
+def picture_weights(y: Tree, weights: Array, part: Part, was_filled: bool) -> Array | None:
+    """The weights that were cut with a batch, if they are still those of the pixels of y.
+
+    `was_filled` says that y had one value wherever the weight is 0, which shows if it has moved.
+    """
+    maps = [_channels_last(leaf, part) for leaf in leaves(y) if leaf.ndim >= weights.ndim]
+    if not maps:
+        return None
+    fits = len(maps) == len(leaves(y))
+    fits &= all(labels.shape[: weights.ndim] == weights.shape for labels in maps)
+    if weights.all():
+        return weights if fits else None
+    if fits and not (was_filled and any(_has_moved(labels, weights) for labels in maps)):
+        return weights
+    raise ArgumentError(
+        "Some pixels of these patches do not count, but a function has moved or resized y without "
+        "the weights that say which. Move pixels with the steps of `ks.augment`, or choose a "
+        "`size` that divides the scenes.",
+        Fix("roles", '{"y": "mask"}', "if y holds classes"),
+    )
+
+
+def _has_moved(labels: Array, weights: Array) -> bool:
+    """True if most of a patch's pixels without weight vary. A few may, after interpolation."""
+    for row, own in zip(labels, weights, strict=True):
+        uncounted = row[own == 0]
+        if len(uncounted) and (uncounted != np.median(uncounted, axis=0)).mean() > 0.5:
+            return True
+    return False
