@@ -244,6 +244,10 @@ class Source(abc.ABC):
         """The file of each of these samples, or `None` if they are not in files."""
         return None
 
+    def files_read(self) -> Iterator[str]:
+        """The files of all samples, with those of their targets."""
+        return iter(self.file_paths(np.arange(len(self))) or ())
+
     def root(self) -> str:
         """The folder that `identities` are relative to, if any. It ends in a slash."""
         return ""

@@ -216,24 +216,23 @@ def write_on_own_grid(
     grid: Grid,
     own_grid: Grid,
     nearest: bool,
-    finish: Callable[[Array], Array] | None = None,
+    after_channel: Callable[[], None] = lambda: None,
 ) -> None:
     """Write (x, y, z, channels) voxels that lie on `grid` as a file on a scan's `own_grid`.
 
-    They may be a map of a file, of which a slab is read at a time. `finish` is run on each slab
-    once it is on the new grid. The file appears whole or not at all.
+    They may be a map of a file, of which a slab is read at a time. `after_channel` may then let
+    go of its pages. The file appears whole or not at all.
     """
 
-    def slab(start: int, stop: int, channels: slice = slice(None)) -> Array:
+    def slab(start: int, stop: int, channel: int) -> Array:
         affine = own_grid.affine.copy()
         affine[:, 3] += start * affine[:, 2]
         part = Grid((*own_grid.shape[:2], stop - start), affine)
-        values = regrid(voxels[..., channels], grid, part, nearest)
-        return finish(values) if finish else values
+        return regrid(voxels[..., channel : channel + 1], grid, part, nearest)
 
-    first, depth = slab(0, 1), own_grid.shape[2]
-    count, dtype = first.shape[3], _storable(first.dtype if nearest or finish else np.dtype("f4"))
-    plane_bytes = 4 * math.prod(own_grid.shape[:2]) * (voxels.shape[3] if finish else 1)
+    count, depth = voxels.shape[3], own_grid.shape[2]
+    dtype = _storable(voxels.dtype if nearest else np.dtype("f4"))
+    plane_bytes = 4 * math.prod(own_grid.shape[:2])
     thickness = max(1, _SLAB_BYTES // plane_bytes)
     folder, name = os.path.split(path)
     partial = os.path.join(folder, f".{name}.{os.getpid()}.part")
@@ -241,13 +240,13 @@ def write_on_own_grid(
         with igzip.open(partial, "wb", 1) if path.endswith(".gz") else open(partial, "wb") as file:
             file.write(_header_for(own_grid, count, dtype))
             for channel in range(count):
-                own = slice(channel, channel + 1)
                 for start in range(0, depth, thickness):
                     stop = min(start + thickness, depth)
-                    values = slab(start, stop)[..., own] if finish else slab(start, stop, own)
+                    values = slab(start, stop, channel)
                     stored = np.empty(values.shape[::-1], dtype)
                     copy_into(stored.T, values)
                     file.write(stored.data.cast("B"))
+                after_channel()
         os.replace(partial, path)
     finally:
         with contextlib.suppress(FileNotFoundError):

@@ -188,6 +188,13 @@ class Loader:
         fitted = fitting.passed_on(fitting.fitted_of(first.pipeline))
         return first, self.view(validation, ordered=True, fitted=fitted)
 
+    def own_share(self) -> "Loader":
+        """This host's samples, as a view whose own views and patches are not shared out again."""
+        alone = self.hosts._replace(total=1, own=0, keras_deals=False)
+        view = self.view(self.batches.share.samples, hosts=alone)
+        view._find_hosts = lambda _: alone
+        return view
+
     def _settle_crops(self, options: Options) -> None:
         """Decide whether this view gets centre crops in place of the random ones."""
         pipelines = list(self.pipeline.all())

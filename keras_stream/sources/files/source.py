@@ -175,6 +175,9 @@ class FileSource(Source):
     def identities(self, indices: Array) -> Iterator[bytes]:
         return self.paths.identities(indices)
 
+    def files_read(self) -> Iterator[str]:
+        return (table[index] for table in self._tables for index in range(len(table)))
+
     def file_paths(self, indices: Array) -> list[str]:
         return self.paths.spelled(indices)
 

@@ -35,9 +35,16 @@ def within_patch(window: Window) -> Window:
     return tuple([slice(0, part.stop - part.start) for part in window])
 
 
-def tile_counts(shapes: Array, size: Shape) -> Array:
-    """The number of tiles along each axis of each scene."""
-    return np.asarray(-(-shapes // np.array(size)))
+def tile_counts(shapes: Array, size: Shape, steps: Shape | None = None) -> Array:
+    """The number of tiles along each axis of each scene. `steps` below `size` make them overlap."""
+    return np.asarray(1 - (-np.maximum(0, shapes - size) // np.array(steps or size)))
+
+
+def overlapping_tile_at(number: int, size: Shape, steps: Shape, shape: Shape) -> Place:
+    """Like `tile_at`, for tiles that are blended, so that all of each counts."""
+    places = np.unravel_index(number, tile_counts(np.array(shape), size, steps))
+    window = window_at(np.multiply(places, steps).tolist(), size, shape)
+    return Place(window, within_patch(window))
 
 
 def tile_at(number: int, size: Shape, shape: Shape) -> Place:

@@ -67,10 +67,9 @@ class PatchSource(Patched, LoadsInPlace):
     ) -> None:
         self.scenes, self.origin, self.cuts, self.tile = scenes, origin, cuts, tile
         self.target, self._pad_value = target, pad_value
-        self._numbers, self._shapes = chosen
+        self._numbers, self.shapes = chosen
         self._drawn = len(chosen.numbers) * cuts.per_sample
-        counts = cutting.tile_counts(chosen.shapes, tile).prod(axis=1)
-        self._first_tiles = self._drawn + np.concatenate([[0], counts.cumsum()])
+        self._lay_tiles(None)
         self.parts = targets.parts_of_patches(scenes, target)
         self._void = self.parts[Y].void if target is Target.MASK else None
         self.weighing = Weighing(False, False)
@@ -81,6 +80,23 @@ class PatchSource(Patched, LoadsInPlace):
         self.class_names, self.verbose = scenes.class_names, scenes.verbose
         self.order_may_differ = scenes.order_may_differ
         self.needs_threads = scenes.needs_threads
+
+    def _lay_tiles(self, steps: Shape | None) -> None:
+        self._steps = steps
+        counts = cutting.tile_counts(self.shapes, self.tile, steps).prod(axis=1)
+        self._first_tiles: Array = self._drawn + np.concatenate([[0], counts.cumsum()])
+
+    def overlapping(self, steps: Shape) -> Self:
+        """The same, with tiles that lie these steps apart, for predictions that are blended."""
+        source = copy.copy(self)
+        source._lay_tiles(steps)
+        return source
+
+    def _tile_at(self, row: int, number: int) -> Place:
+        shape = tuple(self.shapes[row].tolist())
+        if self._steps is None:
+            return cutting.tile_at(number, self.tile, shape)
+        return cutting.overlapping_tile_at(number, self.tile, self._steps, shape)
 
     def __len__(self) -> int:
         return int(self._first_tiles[-1])
@@ -117,7 +133,7 @@ class PatchSource(Patched, LoadsInPlace):
         of_tiles = self._first_tiles.searchsorted(indices, "right") - 1
         return np.where(of_tiles < 0, indices // self.cuts.per_sample, of_tiles)
 
-    def _locate(self, index: int) -> tuple[int, int]:
+    def locate(self, index: int) -> tuple[int, int]:
         """The row of a patch's scene, and its number among that scene's draws or tiles."""
         if index < self._drawn:
             return divmod(index, self.cuts.per_sample)
@@ -128,7 +144,7 @@ class PatchSource(Patched, LoadsInPlace):
         return np.asarray(self._numbers[self._rows(indices)])
 
     def _scene_number(self, index: int) -> int:
-        return int(self._numbers[self._locate(index)[0]])
+        return int(self._numbers[self.locate(index)[0]])
 
     def _is_weighed(self, index: int) -> bool:
         return self.weighing[index >= self._drawn]
@@ -164,7 +180,7 @@ class PatchSource(Patched, LoadsInPlace):
     # Reading.
 
     def _scene(self, row: int) -> Scene:
-        scene, shape = self._open(self._numbers.item(row)), tuple(self._shapes[row].tolist())
+        scene, shape = self._open(self._numbers.item(row)), tuple(self.shapes[row].tolist())
         if (found := scene.x.shape[: len(shape)]) != shape:
             raise DataError(
                 f"its scene has the size {found}, but had another or could not be read when "
@@ -173,13 +189,13 @@ class PatchSource(Patched, LoadsInPlace):
         return scene
 
     def prepare(self, index: int) -> None:
-        row, _ = self._locate(index)
+        row, _ = self.locate(index)
         mask = self._scene(row).y
         if self.cuts.foreground and index < self._drawn and mask is not None:
             self._positions.of(self._numbers.item(row), mask)
 
     def load_into(self, index: int, reading: ReadContext, allocate: Allocate) -> list[Array | None]:
-        row, number = self._locate(index)
+        row, number = self.locate(index)
         scene, is_weighed = self._scene(row), self._is_weighed(index)
         size = self.cuts.size if index < self._drawn else self.tile
         axes = len(size)
@@ -195,7 +211,7 @@ class PatchSource(Patched, LoadsInPlace):
             rng = (reading if reading.random else ReadContext()).rng(index, _STREAM)
             place = self._draw(self._numbers.item(row), scene, x, y, rng)
         else:
-            place = cutting.tile_at(number, size, scene.x.shape[:axes])
+            place = self._tile_at(row, number)
             self._cut(scene, place, x, y)
         if is_weighed and self.target is not Target.MASK:
             weights = allocate(size, np.dtype(np.float32))
@@ -275,10 +291,10 @@ class PatchSource(Patched, LoadsInPlace):
     # Names.
 
     def _part_name(self, index: int) -> str:
-        row, number = self._locate(index)
+        row, number = self.locate(index)
         if index < self._drawn:
             return f"[patch {number}]"
-        place = cutting.tile_at(number, self.tile, tuple(self._shapes[row].tolist()))
+        place = self._tile_at(row, number)
         return cutting.spell_window(place.window)
 
     def key(self, index: int) -> str:
@@ -302,7 +318,7 @@ class PatchSource(Patched, LoadsInPlace):
             "scenes": self.scenes.signature(),
             "cuts": [list(self.cuts.size), self.cuts.per_sample, self.cuts.foreground],
             "tile": list(self.tile),
-            "shapes": self._shapes,
+            "shapes": self.shapes,
         }
 
     def file_paths(self, indices: Array) -> list[str] | None:
