@@ -115,7 +115,7 @@ def plane_of(one: Slice) -> int:
 def sort_out(members: Iterable[Member]) -> tuple[list[list[Member]], list[Member]]:
     """The members of each series that is a stack of slices, and the files that are in none."""
     by_series: dict[str, list[Member]] = defaultdict(list)
-    others = []
+    others: list[Member] = []
     for member in members:
         (others if member.instead else by_series[member.series]).append(member)
     stacks = []

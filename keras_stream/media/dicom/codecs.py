@@ -15,6 +15,8 @@ from keras_stream.media.image import jpeg, jpeg_damage
 
 
 class Decoded(NamedTuple):
+    """A frame as its codec gives it."""
+
     samples: Array
     is_rgb: bool = False
     """True if the codec has turned any colours into RGB."""
@@ -23,6 +25,8 @@ class Decoded(NamedTuple):
 
 
 class Codec(NamedTuple):
+    """How the frames of one transfer syntax are decoded."""
+
     decode: Callable[[bytes, Layout], Decoded]
     is_lossy: bool | None
     """`None` if the transfer syntax allows both."""
@@ -46,7 +50,7 @@ def _jpeg(data: bytes, layout: Layout) -> Decoded:
     if layout.samples == 3:
         # Without a marker, libjpeg would guess the colours. It converts none if lossless.
         start = data[: data.find(header.frame) + 19]
-        is_marked = b"JFIF\0" in start or b"Adobe\0" in start or start[-9::3] == b"RGB"
+        is_marked = b"JFIF\0" in start or b"\0\x0eAdobe" in start or start[-9::3] == b"RGB"
         if not (is_marked or header.is_lossless):
             stored = "RGB" if layout.colours == "RGB" else "YCbCr"
             spaces = {"colorspace": stored, "outcolorspace": "RGB"}

@@ -66,6 +66,8 @@ class PixelData(NamedTuple):
 
 
 class Parsed(NamedTuple):
+    """All that is taken from a header."""
+
     elements: Elements
     is_big_endian: bool
     pixel_data: PixelData | None

@@ -36,8 +36,10 @@ class Picture(NamedTuple):
     @property
     def dtype(self) -> np.dtype[Any]:
         # A signed or scaled X-ray has no white, and must not pass among those that have.
-        is_off_scale = not self._is_measured and self.meaning.white is None
-        return np.dtype(np.float32) if is_off_scale else self.meaning.dtype
+        if not self._is_measured and self.meaning.white is None:
+            return np.dtype(np.float32)
+        # The CTs of all makers are then alike, however many bits they store.
+        return np.dtype(np.int32) if self.meaning.dtype.kind == "i" else self.meaning.dtype
 
     @property
     def _is_measured(self) -> bool:
