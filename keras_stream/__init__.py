@@ -42,9 +42,11 @@ if TYPE_CHECKING:
     from keras_stream.sequences.tables import TableSequence, WebDatasetSequence
     from keras_stream.sequences.text import TextFolderSequence, TokenSequence
     from keras_stream.sequences.video import VideoFolderSequence, VideoListSequence
+    from keras_stream.sequences.volumes import VolumeSequence
     from keras_stream.sequences.words import by_word
     from keras_stream.sequences.zipped import ZipSequence
     from keras_stream.serving.preprocessor import Preprocessor, load_preprocessor
+    from keras_stream.sources.volumes.loading import load_volume
 
 __version__ = "0.1.0"
 
@@ -71,6 +73,7 @@ __all__ = [
     "TokenSequence",
     "VideoFolderSequence",
     "VideoListSequence",
+    "VolumeSequence",
     "WebDatasetSequence",
     "WindowSequence",
     "ZipSequence",
@@ -84,6 +87,7 @@ __all__ = [
     "load_image",
     "load_preprocessor",
     "load_video",
+    "load_volume",
     "mix",
     "pack",
     "predict",
@@ -114,6 +118,7 @@ _HOMES = {
     "TokenSequence": "sequences.text",
     "VideoFolderSequence": "sequences.video",
     "VideoListSequence": "sequences.video",
+    "VolumeSequence": "sequences.volumes",
     "WindowSequence": "sequences.series",
     "ZipSequence": "sequences.zipped",
     "by_word": "sequences.words",
@@ -122,6 +127,7 @@ _HOMES = {
     "load_image": "media.loading",
     "load_preprocessor": "serving.preprocessor",
     "load_video": "media.loading",
+    "load_volume": "sources.volumes.loading",
     "mix": "sequences.joined",
     "pack": "packing",
     "predict": "sequences.predict",

@@ -23,6 +23,7 @@ page from the docstrings.
 PARTS = {
     "Sequences": "StreamSequence concat mix ZipSequence",
     "Images": "ImageFolderSequence ImageListSequence SegmentationSequence DetectionSequence",
+    "Scans": "VolumeSequence load_volume",
     "Audio and video": "AudioFolderSequence AudioListSequence VideoFolderSequence "
     "VideoListSequence",
     "Text": "TextFolderSequence TokenSequence",

@@ -9,6 +9,7 @@ from keras_stream.serving.files import AudioInputs, ImageInputs, VideoInputs
 from keras_stream.serving.inputs import Inputs
 from keras_stream.serving.rows import RowInputs
 from keras_stream.serving.text import TextInputs
+from keras_stream.serving.volumes import VolumeInputs
 from keras_stream.serving.windows import WindowInputs
 from keras_stream.source import Source
 from keras_stream.sources.arrays.file_source import ArrayFilesSource
@@ -25,6 +26,7 @@ from keras_stream.sources.text.source import TextSource
 from keras_stream.sources.text.token_files import TokenSource
 from keras_stream.sources.user.source import UserSource
 from keras_stream.sources.video.source import VideoSource
+from keras_stream.sources.volumes.source import VolumeSource
 
 BY_SOURCE: dict[type[Source], type[Inputs]] = {
     ImageSource: ImageInputs,
@@ -34,6 +36,7 @@ BY_SOURCE: dict[type[Source], type[Inputs]] = {
     DetectionRecords: ImageInputs,
     AudioSource: AudioInputs,
     VideoSource: VideoInputs,
+    VolumeSource: VolumeInputs,
     TextSource: TextInputs,
     TableSource: RowInputs,
     RecordSource: RowInputs,

@@ -18,6 +18,7 @@ from keras_stream.sources.series import opener as series
 from keras_stream.sources.splits import FindSplits, open_splits
 from keras_stream.sources.text import opener as text
 from keras_stream.sources.video import opener as video
+from keras_stream.sources.volumes import opener as volumes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +56,7 @@ KINDS = {
     "TokenSequence": Kind(text.open_tokens, text.find_token_splits),
     "VideoFolderSequence": Kind(video.open_video_folder, video.Videos.find_splits),
     "VideoListSequence": Kind(video.open_video_list, _tables_of(video.Videos)),
+    "VolumeSequence": Kind(volumes.open_volumes, volumes.find_volume_splits),
     "WebDatasetSequence": Kind(tables.open_webdataset, tables.find_webdataset_splits),
     "WindowSequence": Kind(series.open_windows, series.find_window_splits),
 }

@@ -14,6 +14,7 @@ import keras_stream as ks
 from tests.support.clips import write_video
 from tests.support.helpers import ROOT, photo, save_image
 from tests.support.models import pooling_model
+from tests.support.scans import save_scan
 from tests.support.tables import archived, encoded, tar
 
 # KerasHub does not import on every Keras, so `.ci/run` puts it here, with a Keras that suits it.
@@ -45,6 +46,10 @@ def make_workspace(folder):
         save_image(folder / f"data/test/{number}.jpg", photo(seed=number))
         save_image(folder / f"pairs/images/{number}.jpg", photo())
         save_image(folder / f"pairs/masks/{number}.png", photo()[..., 0] // 128)
+        voxels = np.arange(20 * 18 * 16, dtype=np.int16).reshape(20, 18, 16)
+        for split in ("Tr", "Ts"):
+            save_scan(folder / f"task/images{split}/case_{number}_0000.nii.gz", voxels)
+        save_scan(folder / f"task/labelsTr/case_{number}.nii.gz", np.uint8(voxels > 4000))
         np.savez(f"scans/{number}.npz", rad=np.zeros((3, 4)))
     for name in ("up", "down"):
         (folder / "clips" / name).mkdir(parents=True)

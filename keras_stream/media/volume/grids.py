@@ -35,6 +35,10 @@ class Turn(NamedTuple):
         axes = np.abs(steps).argmax(axis=0).tolist()
         return cls(tuple(axes), tuple((steps[axes, range(3)] < 0).tolist()))
 
+    def then(self, other: "Turn") -> "Turn":
+        flips = (self.flips[axis] != flip for axis, flip in zip(*other, strict=True))
+        return Turn(tuple(self.axes[axis] for axis in other.axes), tuple(flips))
+
     def of_voxels(self, voxels: Array) -> Array:
         """A view in the new orientation."""
         steps = tuple(slice(None, None, -1 if flip else 1) for flip in self.flips)

@@ -8,7 +8,7 @@ from keras_stream._util.checks import some_of
 from keras_stream.errors import ArgumentError
 from keras_stream.media.image.files import IMAGE_FILES
 from keras_stream.storage.choice import storage_for
-from keras_stream.storage.listing import as_path
+from keras_stream.storage.listing import FileKind, as_path
 from keras_stream.storage.split_names import TRAIN, words_in
 from keras_stream.storage.split_search import Candidate, SplitSearch, entries_of, holds
 
@@ -62,10 +62,10 @@ def _holds_masks(candidate: Candidate) -> bool:
 
 
 def find_pair_splits(
-    root: Any, mask_root: Any, mask_suffix: str, storage_options: Any
+    root: Any, mask_root: Any, mask_suffix: str, storage_options: Any, kind: FileKind = IMAGE_FILES
 ) -> dict[str, tuple[Any, Any]]:
     """The folders of images and of masks of each set. With `mask_root`, `root` has only images."""
-    search = SplitSearch.of_samples(root, IMAGE_FILES, storage_options)
+    search = SplitSearch.of_samples(root, kind, storage_options)
     candidates = search.candidates()
     if mask_root is None:
         of_masks = list(filter(_holds_masks, candidates))
@@ -73,7 +73,7 @@ def find_pair_splits(
         masks = search.places(of_masks) if of_masks else {}
     else:
         images = search.places(candidates)
-        masks = SplitSearch.of_samples(mask_root, IMAGE_FILES, storage_options).places()
+        masks = SplitSearch.of_samples(mask_root, kind, storage_options).places()
     found: dict[str, tuple[Any, Any]] = {}
     for name, folder in images.items():
         if name in masks:

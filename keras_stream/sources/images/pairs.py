@@ -16,7 +16,7 @@ from keras_stream.media.image.options import ImageOptions
 from keras_stream.media.image.overlay import Overlay, has_same_aspect
 from keras_stream.media.image.reader import LIBRARIES, ImageReader
 from keras_stream.media.image.together import PendingImages
-from keras_stream.parts import Part, Role, Y
+from keras_stream.parts import NO_CLASS, Part, Role, Y
 from keras_stream.source import SIZE_OPTIONS, Allocate, Axes, ReadContext, Sample
 from keras_stream.sources.images.source import ImageSource
 from keras_stream.storage.paths import PathTable
@@ -133,9 +133,7 @@ class SegmentationSource(PairSource):
             pad_value=ignore_index, usual_pad_value=0, void=reader.void
         )
         self._numbering = [reader.colours and reader.colours.decoding(), threshold, ignore_index]
-        self._pixel_weights = _as_class_weights(class_weight)
-        if self._pixel_weights or ignore_index is not None:
-            self._pixel_weights[reader.void] = 0.0
+        self._pixel_weights = weights_by_class(class_weight, ignore_index)
 
     def _decode_target(
         self, index: int, file: Any, overlay: Overlay, reading: ReadContext
@@ -167,17 +165,7 @@ class SegmentationSource(PairSource):
             numbers = masks
             if getattr(masks, "ndim", 0) == 4:
                 numbers = np.moveaxis(masks, 1, -1) if self.parts[Y].channels_first else masks
-            if not isinstance(numbers, np.ndarray) or numbers.shape[3:] not in ((), (1,)):
-                raise ArgumentError(
-                    "`class_weight` and `ignore_index` need masks of class numbers, but "
-                    "`transform` or `augment` changed them. Return the weights from that function "
-                    "instead."
-                )
-            numbers = numbers.reshape(numbers.shape[:3])
-            weights = allocate(numbers.shape, np.dtype(np.float32))
-            weights.fill(1)
-            for number, weight in self._pixel_weights.items():
-                np.putmask(weights, numbers == number, weight)
+            weights = pixel_weights(numbers, 2, self._pixel_weights, allocate)
         return x, masks, weights
 
     def finished_axes(self, axes: Axes) -> Axes:
@@ -185,6 +173,29 @@ class SegmentationSource(PairSource):
         if self.parts[Y].channels_first:  # The weights lack the axis of the channels.
             of_weights = tuple(axis - 1 for axis in of_weights if axis >= 1)
         return {**axes, (2,): of_weights}
+
+
+def weights_by_class(class_weight: Any, ignore_index: int | None) -> dict[int, float]:
+    """The weight of each number in a mask, if batches are to have weights."""
+    weights = _as_class_weights(class_weight)
+    if weights or ignore_index is not None:
+        weights[NO_CLASS if ignore_index is None else ignore_index] = 0.0
+    return weights
+
+
+def pixel_weights(masks: Any, axes: int, by_class: dict[int, float], allocate: Allocate) -> Array:
+    """The weights for a batch of masks with so many `axes` before their one channel."""
+    if not isinstance(masks, np.ndarray) or masks.shape[axes + 1 :] not in ((), (1,)):
+        raise ArgumentError(
+            "`class_weight` and `ignore_index` need masks of class numbers, but `transform` or "
+            "`augment` changed them. Return the weights from that function instead."
+        )
+    numbers = masks.reshape(masks.shape[: axes + 1])
+    weights = allocate(numbers.shape, np.dtype(np.float32))
+    weights.fill(1)
+    for number, weight in by_class.items():
+        np.putmask(weights, numbers == number, weight)
+    return weights
 
 
 def _as_class_weights(weights: Any) -> dict[int, float]:

@@ -1,0 +1,1 @@
+"""Scans in three dimensions, with their masks or labels."""
