@@ -42,6 +42,8 @@ class Role(enum.Enum):
     """Numbers whose first axis is time."""
     BOX_CLASSES = "box classes"
     """The class of each of the boxes that lie beside it in a dict; -1 for padding."""
+    INSTANCES = "instance masks"
+    """A plane of 0 and 1 for each of the boxes that lie beside it in a dict."""
     UNKNOWN = "unknown"
     """Whatever a user's own source or function made."""
 
@@ -106,6 +108,8 @@ class Part(NamedTuple):
     """True for a label with a number for each class, of which a sample may have several."""
     is_truth: bool = False
     """True for a label that the data has as truth values, whose classes are 0 and 1."""
+    flip_idx: tuple[int, ...] | None = None
+    """Of annotated keypoints, the one that each becomes in a mirror image; empty if unknown."""
 
     def fill(self, options: Sequence[Any], path: TreePath, dtype: np.dtype[Any]) -> Any:
         """The value that pads it. `options` has each `pad_value` that applies.

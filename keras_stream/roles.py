@@ -57,6 +57,8 @@ def fits(role: Role | BoxRole, shape: tuple[int, ...]) -> bool:
     """True if one sample's part can have this role with this shape."""
     if isinstance(role, BoxRole):
         return 1 <= len(shape) <= 2 and (shape[-1] == 4 or shape == (0,))
+    if role is Role.INSTANCES:
+        return len(shape) == 3
     if role is Role.KEYPOINTS:
         is_row = len(shape) == 1 and shape[0] % 2 == 0
         return is_row or (1 <= len(shape) <= 3 and shape[-1] in (2, 3))
@@ -187,7 +189,8 @@ class DeclaredParts(dict[TreePath, Part]):
         if (key := self.key_of(path, part)) is None:
             return part
         role = ROLES[self.declared[key]]
-        if isinstance(part.role, BoxRole) or part.role is Role.BOX_CLASSES:
+        is_of_objects = part.role in (Role.BOX_CLASSES, Role.INSTANCES) or part.flip_idx is not None
+        if isinstance(part.role, BoxRole) or is_of_objects:
             if isinstance(part.role, BoxRole) and self.declared[key] not in (
                 "boxes",
                 part.role.value,

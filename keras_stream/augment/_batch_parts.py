@@ -22,7 +22,7 @@ class BatchParts:
     masks: Arrays = field(default_factory=dict)
     """Whatever else has a value for each pixel."""
     points: Arrays = field(default_factory=dict)
-    """Boxes and keypoints."""
+    """Boxes, keypoints and the masks of objects."""
     others: Arrays = field(default_factory=dict)
     refusal: ArgumentError | None = None
     """What to raise if pixels move or mix, because one of the others may have to follow them."""
@@ -67,7 +67,8 @@ def sort_parts(
         elif role in (Role.MASK, Role.VOLUME_MASK):
             found.masks[path] = leaf
         else:
-            (found.points if are_coordinates(role) else found.others)[path] = leaf
+            is_of_objects = are_coordinates(role) or role is Role.INSTANCES
+            (found.points if is_of_objects else found.others)[path] = leaf
     return found
 
 

@@ -45,8 +45,12 @@ def moved_sample(
     interpolation: str = "nearest",
     antialias: bool = False,
     fill: Fill | None = None,
+    has_own_swap: bool = False,
 ) -> Sample:
-    """The sample after a movement of its image. `fill` is `None` for a step that never fills."""
+    """The sample after a movement of its image. `fill` is `None` for a step that never fills.
+
+    A step that `has_own_swap` makes left and right keypoints trade places by itself.
+    """
     if is_usual(sample, roles):
         return movement.apply(sample[0], interpolation, antialias, fill or 0), sample[1], sample[2]
     image, parts = main_image(sample, roles, step), dict(leaves_with_paths(sample))
@@ -64,10 +68,15 @@ def moved_sample(
                     roles[path] = role  # So that a later function cannot make a class of the fill.
             method = interpolation if role is Role.IMAGE else "nearest"
             parts[path] = _moved_picture(picture, step, movement, method, antialias, own_fill)
+        elif role is Role.INSTANCES:
+            parts[path] = _moved_instances(parts[path], step, movement)
         elif are_coordinates(role):
             _check_makes_no_twins(path, movement, step)
             if role is Role.KEYPOINTS:
                 parts[path] = keypoints.moved(parts[path], movement)
+                if not has_own_swap and keypoints.mirrors(movement.matrix):
+                    flip_idx = declared_part(path).flip_idx
+                    parts[path] = keypoints.mirrored(parts[path], flip_idx, step)
     for path, role in found.items():
         if isinstance(role, BoxRole):
             _move_boxes(parts, path, role, found, movement)
@@ -122,6 +131,20 @@ def _moved_picture(
     pixels = np.atleast_3d(picture)
     moved = _scaled(movement, pixels, step).apply(pixels, interpolation, antialias, fill)
     return moved if picture.ndim == 3 else moved[..., 0]
+
+
+def _moved_instances(masks: Array, step: str, movement: Movement) -> Array:
+    """New pixels belong to no object, so they are 0."""
+    planes = np.asarray(masks)[..., None]
+    if planes.shape[1:3] != movement.source:
+        raise ArgumentError(
+            f"{step} needs the masks of objects in the size of their image, {movement.source}. "
+            f"Found {planes.shape[1:3]}. Give them another size last."
+        )
+    moved = np.empty((len(planes), *movement.result), planes.dtype)
+    for number, plane in enumerate(planes):
+        moved[number] = movement.apply(plane)[..., 0]
+    return moved
 
 
 def _scaled(movement: Movement, picture: Array, step: str) -> Movement:

@@ -31,6 +31,8 @@ class Operation(Step):
     antialias = False
     fill: Fill = 0
     moves_pixels = True
+    swap: Sequence[tuple[int, int]] = ()
+    """The keypoints that it makes trade places by itself, whatever the annotations say."""
 
     @abc.abstractmethod
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Movement: ...
@@ -66,7 +68,9 @@ class Operation(Step):
 
     def _move(self, sample: Sample, roles: Roles, movement: Movement) -> Sample:
         name, fill = type(self).__name__, self.fill if self.fills else None
-        return moved_sample(sample, roles, name, movement, self.interpolation, self.antialias, fill)
+        return moved_sample(
+            sample, roles, name, movement, self.interpolation, self.antialias, fill, bool(self.swap)
+        )
 
     def __repr__(self) -> str:
         public = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.trees import Array, TreePath, leaves_with_paths, map_with_paths, spell_path
-from keras_stream.augment._belonging import main_image, role_of
+from keras_stream.augment._belonging import declared_part, main_image, role_of
 from keras_stream.augment._moving import drop_boxes
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.worker.steps import LOST_BOXES, Roles, check_not_made_of_boxes
@@ -14,6 +14,7 @@ from keras_stream.parts import BoxRole, Role
 from keras_stream.source import Sample
 
 _STEP = "albumentations"
+_TRIANGLE: TreePath = ("triangle",)
 # OpenCV takes neither of these.
 _STAND_INS: dict[Any, Any] = {np.bool_: np.uint8, np.int64: np.int32}
 
@@ -45,6 +46,8 @@ class Targets:
         for path, role in self._roles.items():
             if role is Role.IMAGE or (moves and role is Role.MASK):
                 self._add_picture(path, role.value)
+            elif moves and role is Role.INSTANCES:
+                self._add_picture(path, Role.MASK.value)
             elif moves and isinstance(role, BoxRole):
                 self._corners[path] = boxes.to_corners(
                     np.reshape(parts[path], (-1, 4)), role, self._size
@@ -56,19 +59,23 @@ class Targets:
         if self._corners:
             corners = np.concatenate(list(self._corners.values()))
             self._add_rows("bboxes", *boxes.clipped(corners, boxes.extent(self._size)))
+        if any(declared_part(path).flip_idx is not None for path in self._points):
+            self._points[_TRIANGLE] = keypoints.triangle_in(self._size)
         if self._points:
             each = [points.reshape(-1, points.shape[-1]) for points in self._points.values()]
             places = np.concatenate([points[:, :2] for points in each])
             self._add_rows("keypoints", places, np.concatenate(list(map(_are_marked, each))))
 
-    def _is_stack(self, picture: Array) -> bool:
+    def _is_stack(self, path: TreePath, picture: Array) -> bool:
         """True for the frames of a clip, or for the masks of several objects."""
+        if self._roles[path] is Role.INSTANCES:
+            return True
         return picture.ndim == 4 or picture.shape[1:] == self._size != picture.shape[:2]
 
     def _add_picture(self, path: TreePath, kind: str) -> None:
         picture = np.asarray(self._parts[path])
         names = self._planes[path] = []
-        for plane in picture if self._is_stack(picture) else [picture]:
+        for plane in picture if self._is_stack(path, picture) else [picture]:
             name = f"our_{kind}_{len(self.kinds)}" if kind in self.kinds else kind
             names.append(name)
             # It is a copy, since a transform of the user's may work in place.
@@ -83,8 +90,12 @@ class Targets:
         parts, size = dict(self._parts), result["image"].shape[:2]
         for path, names in self._planes.items():
             parts[path] = self._picture(path, [result[name] for name in names], size)
-        for path, numbers, rows in _by_part(self._points, result.get("keypoints"), 2):
+        points = _by_part(self._points, result.get("keypoints"), 2)
+        triangle = points.pop()[2] if _TRIANGLE in self._points else None
+        for path, numbers, rows in points:
             parts[path] = self._keypoints(path, numbers, rows, size)
+            if triangle is not None and keypoints.is_mirrored(triangle, _STEP):
+                parts[path] = keypoints.mirrored(parts[path], declared_part(path).flip_idx, _STEP)
         for path, numbers, rows in _by_part(self._corners, result.get("bboxes"), 4):
             self._put_boxes(parts, path, numbers, rows, size)
         changed: Sample = map_with_paths(lambda path, _: parts[path], self._sample)
@@ -94,12 +105,14 @@ class Targets:
         given = np.asarray(self._parts[path])
         if not planes:
             return np.empty((0, *size, *given.shape[3:]), given.dtype)
-        is_stack = self._is_stack(given)
+        is_stack = self._is_stack(path, given)
         if given.ndim - is_stack == 3:
             planes = list(map(np.atleast_3d, planes))
         picture = np.stack(planes) if is_stack else planes[0]
         return (
-            picture.astype(given.dtype, copy=False) if self._roles[path] is Role.MASK else picture
+            picture.astype(given.dtype, copy=False)
+            if self._roles[path] is not Role.IMAGE
+            else picture
         )
 
     def _keypoints(self, path: TreePath, numbers: Array, places: Array, size: boxes.Size) -> Array:

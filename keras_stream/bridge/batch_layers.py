@@ -165,9 +165,9 @@ class LayerStep(BatchStep):
         if not self._mixes:
             return {}
         for path in found.points:
-            if parts.get(path, Part()).role is Role.KEYPOINTS:
+            if (role := parts.get(path, Part()).role) in (Role.KEYPOINTS, Role.INSTANCES):
                 raise ArgumentError(
-                    f"{self.name} mixes samples, but cannot mix the keypoints in "
+                    f"{self.name} mixes samples, but cannot mix the {role.value} in "
                     f"{spell_path(path)}. Leave the layer out."
                 )
         return {
@@ -221,8 +221,12 @@ class LayerStep(BatchStep):
             void = void if fills and path in found.masks else None
             moved[path] = moved_picture(path, leaf, void, where, self.name)
         for path, leaf in found.points.items():
-            if parts.get(path, Part()).role is Role.KEYPOINTS:
-                moved[path] = moved_keypoints(leaf, where)
+            part = parts.get(path, Part())
+            if part.role is Role.KEYPOINTS:
+                moved[path] = moved_keypoints(leaf, where, part.flip_idx, self.name)
+            elif part.role is Role.INSTANCES:
+                planes = moved_picture(path, np.moveaxis(leaf, 1, -1), None, where, self.name)
+                moved[path] = np.ascontiguousarray(np.moveaxis(planes, -1, 1))
         return moved
 
 

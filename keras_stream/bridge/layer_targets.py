@@ -11,7 +11,7 @@ from keras_stream.loader.worker.batch_steps import Arrays
 from keras_stream.loader.worker.voids import with_room_for
 from keras_stream.media.boxes import clipped, extent, from_corners, to_corners
 from keras_stream.media.image.pixel_map import PixelMap
-from keras_stream.media.keypoints import as_points, placed
+from keras_stream.media.keypoints import as_points, is_mirrored, mirrored, placed, triangle_in
 from keras_stream.parts import BoxRole, Part, Role
 
 _NEAR = 1.0
@@ -31,11 +31,17 @@ def moved_picture(
     return found.take(leaf, 0) if void is None else found.take(with_room_for(void, leaf), void)
 
 
-def moved_keypoints(keypoints: Array, found: PixelMap) -> Array:
+def moved_keypoints(
+    keypoints: Array, found: PixelMap, flip_idx: tuple[int, ...] | None, layer: str
+) -> Array:
     def one(number: int, own: Array) -> Array:
         points = as_points(own)[..., :2]
         places = found.points(number, points.reshape(-1, 2).astype(np.float64))
-        return placed(own, places.reshape(points.shape), found.size)
+        moved = placed(own, places.reshape(points.shape), found.size)
+        if flip_idx is None or not moved[..., 2:].any():
+            return moved
+        triangle = found.points(number, triangle_in(found.source))
+        return mirrored(moved, flip_idx, layer) if is_mirrored(triangle, layer) else moved
 
     return np.stack([one(number, own) for number, own in enumerate(keypoints)])
 
@@ -60,7 +66,7 @@ class Boxes:
             for own, leaf in arrays.items()
             if (own[0] == 2 or own[:-1] == path[:-1] != ())
             and leaf.shape[:2] == self._shape[:-1]
-            and leaf.shape[1:3] != size
+            and (leaf.shape[1:3] != size or parts.get(own, Part()).role is Role.INSTANCES)
             and parts.get(own, Part()).role is not Role.CLASS
             and not isinstance(parts.get(own, Part()).role, BoxRole)
         }
@@ -94,7 +100,11 @@ class Boxes:
             changed = {path: arrays[path].copy() for path in self._fills}
             for path, rows in changed.items():
                 rows[is_gone] = self._fills[path]
-            return changed | {self._path: boxes.reshape(self._shape)}
+            changed[self._path] = boxes.reshape(self._shape)
+            if found.is_identity and of_layer is not None and len(self._shape) == 3:
+                most = of_layer["labels"].shape[1]  # The layer may keep only the first boxes.
+                return {path: rows[:, :most] for path, rows in changed.items()}
+            return changed
         first = np.argsort(~kept, axis=1, kind="stable")
         classes = np.where(kept, classes, -1).astype(self._classes.dtype)
         return {

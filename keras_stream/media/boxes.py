@@ -77,13 +77,23 @@ def moved(corners: Array, geometry: Movement) -> tuple[Array, Array]:
 
 
 def _warped(corners: Array, warp: Movement) -> tuple[Array, Array]:
-    """The upright box around the four corners of each."""
     corners, was_there = clipped(corners, extent(warp.source))
-    matrix = warp.matrix
-    points = corners[:, [[0, 1], [2, 1], [0, 3], [2, 3]]] @ matrix[:, :2].T + matrix[:, 2]
-    around = np.concatenate([points.min(axis=1), points.max(axis=1)], axis=1)
-    corners, kept = clipped(around, extent(warp.result))
+    corners, kept = clipped(moved_by(corners, warp.matrix), extent(warp.result))
     return corners, kept & was_there
+
+
+def moved_by(corners: Array, matrix: Array) -> Array:
+    """The upright box around the four corners of each, after the matrix of a `Movement`."""
+    points = corners[:, [[0, 1], [2, 1], [0, 3], [2, 3]]] @ matrix[:, :2].T + matrix[:, 2]
+    return np.concatenate([points.min(axis=1), points.max(axis=1)], axis=1)
+
+
+def chained(*matrices: Array) -> Array:
+    """The one matrix of a `Movement` that does what these do in turn."""
+    whole = np.eye(3)
+    for matrix in matrices:
+        whole[:2] = matrix @ whole
+    return whole[:2]
 
 
 def turned_sides(width: float, height: float, degrees: float) -> tuple[float, float]:

@@ -3,10 +3,12 @@
 (0, 0) is the centre of the first pixel, so a whole point names the pixel `image[y, x]`.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from keras_stream._util.trees import Array
-from keras_stream.errors import ArgumentError
+from keras_stream.errors import ArgumentError, Fix
 from keras_stream.media.image.geometry import Geometry, Movement
 
 _FEWEST_TELLING_TRIPLES = 4
@@ -64,6 +66,38 @@ def placed(keypoints: Array, places: Array, size: tuple[int, int] | None) -> Arr
         points[..., 2][is_outside] = 0
     points[..., :2] = places
     return points.reshape(np.shape(keypoints))
+
+
+def mirrors(matrix: Array) -> bool:
+    return bool(matrix[0, 0] * matrix[1, 1] < matrix[0, 1] * matrix[1, 0])
+
+
+def triangle_in(size: tuple[int, ...]) -> Array:
+    """Three points near the middle of an image, whose order shows whether a step has mirrored it."""
+    return np.array([[0.45, 0.45], [0.55, 0.45], [0.45, 0.55]]) * size[1::-1]
+
+
+def is_mirrored(triangle: Array, step: str) -> bool:
+    """Whether a step that has taken `triangle_in` to these places makes a mirror image."""
+    if len(triangle) != 3 or not np.isfinite(triangle).all():
+        raise ArgumentError(
+            f"It cannot be told whether {step} mirrors the image, and so whether left and right "
+            "keypoints trade places. Use the steps of `ks.augment`."
+        )
+    return mirrors(triangle[1:] - triangle[0])
+
+
+def mirrored(keypoints: Array, flip_idx: Sequence[int] | None, step: str) -> Array:
+    """Keypoints that `step` has mirrored, with left and right under their right numbers again."""
+    if flip_idx is None:
+        return keypoints
+    if keypoints.shape[-2:-1] != (len(flip_idx),):
+        raise ArgumentError(
+            f"{step} mirrors the image, but nothing says which of the keypoints, of shape "
+            f"{keypoints.shape}, are left and right ones that then trade places.",
+            Fix("flip_idx", "[0, 2, 1, ...]", "to the sequence, with the partner of each keypoint"),
+        )
+    return keypoints[..., list(flip_idx), :]
 
 
 def swapped(keypoints: Array, pairs: Array) -> Array:

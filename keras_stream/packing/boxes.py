@@ -2,10 +2,11 @@
 
 import dataclasses
 
+import imagecodecs
 import numpy as np
 
-from keras_stream._util.trees import Tree
-from keras_stream.media.boxes import extent, to_corners
+from keras_stream._util.trees import Array, Tree
+from keras_stream.media.boxes import Size, extent, to_corners
 from keras_stream.source import ReadContext, Source
 from keras_stream.sources.boxes import records
 from keras_stream.sources.boxes.source import Detection
@@ -35,7 +36,8 @@ class BoxRecords(Source):
         self.boxes.close()
 
     def load(self, index: int, reading: ReadContext) -> Tree:
-        pixels, boxes, classes = self.boxes.load(index, reading)
+        pixels, y, _ = self.boxes.assemble(index, self.boxes.load(index, reading))
+        boxes, classes = y["boxes"], y["labels"]
         size = pixels.shape[:2]
         shares = (to_corners(boxes, self.boxes.role, size) / extent(size)).astype(np.float32)
         is_upright = self.boxes.reader.options.exif_transpose
@@ -45,4 +47,18 @@ class BoxRecords(Source):
             **dict(zip(records.CORNERS, shares.T.copy(), strict=True)),
             records.ID: classes.astype(np.int64) + 1,
             **({} if is_upright else {records.NOT_TURNED: np.int64(1)}),
+            **self._shapes(y, size),
         }
+
+    def _shapes(self, y: dict[str, Array], size: Size) -> dict[str, Array]:
+        features = {}
+        if self.boxes.wanted.masks:
+            files = [bytes(imagecodecs.png_encode(mask)) for mask in y["masks"]]
+            features[records.MASKS] = np.array(files, object)
+        if self.boxes.wanted.keypoints:
+            across, down, seen = y["keypoints"].reshape(-1, 3).T
+            columns = across / size[1], down / size[0], np.ceil(seen).astype(np.int64)
+            features |= zip(records.KEYPOINTS, columns, strict=True)
+            if self.boxes.flip_idx:
+                features[records.FLIP] = np.array(self.boxes.flip_idx, np.int64)
+        return features

@@ -14,7 +14,7 @@ from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.sources.arguments import FileOptions
 from keras_stream.sources.boxes.opener import DETECTION_SIZE, find_detection_splits, open_boxes
-from keras_stream.sources.boxes.source import BoxOptions
+from keras_stream.sources.boxes.options import BoxOptions
 from keras_stream.sources.images.opener import MorePictureKeywords
 from keras_stream.sources.keywords import Size
 
@@ -37,7 +37,14 @@ class DetectionSequence(StreamSequence):
         max_boxes: The number of boxes to pad to. By default it is the most that an image has.
         subset: For YOLO, `"train"`, `"val"` or `"test"`; by default the only one, or `"train"`. For
             Pascal VOC, a list in `ImageSets/Main`; by default all files are read.
-        class_names: The classes, in order.
+        class_names: The classes, in order. If all of them are among those of the annotations, the
+            objects of any others are left out.
+        masks: Add `"masks"` to `y`: uint8 of `(batch, max_boxes, height, width)`, with 1 for the
+            pixels of each object. They come from COCO's polygons and runs, or YOLO's segments.
+        keypoints: Add `"keypoints"` to `y`: `(batch, max_boxes, points, 3)`, with x and y in pixels
+            and COCO's visibility. An absent point is (0, 0, 0).
+        flip_idx: The keypoint that each one becomes in a mirror image. By default it comes from
+            YOLO's `flip_idx`, or from "left" and "right" in COCO's names.
         **options: The image options, file options and options of every sequence.
 
     Example:
@@ -60,6 +67,9 @@ class DetectionSequence(StreamSequence):
         *,
         subset: str | None = None,
         class_names: Sequence[str] | None = None,
+        masks: bool = False,
+        keypoints: bool = False,
+        flip_idx: Sequence[int] | None = None,
         storage_options: dict[str, Any] | None = None,
         verbose: bool = FileOptions.verbose,
         batch_size: int | None = Options.batch_size,
@@ -80,6 +90,9 @@ class DetectionSequence(StreamSequence):
             max_boxes,
             subset=subset,
             class_names=class_names,
+            masks=masks,
+            keypoints=keypoints,
+            flip_idx=flip_idx,
             storage_options=storage_options,
             verbose=verbose,
             batch_size=batch_size,

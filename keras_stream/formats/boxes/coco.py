@@ -1,5 +1,6 @@
 """COCO's JSON files, and the reading of any set that is one JSON file."""
 
+import functools
 import json
 import os
 import re
@@ -12,13 +13,16 @@ from keras_stream._util.checks import some_of
 from keras_stream._util.contents import stand_in
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError
-from keras_stream.formats.boxes import fiftyone
+from keras_stream.formats.boxes import fiftyone, skeletons
 from keras_stream.formats.boxes.annotations import (
+    ONLY_BOXES,
     Annotations,
+    Wanted,
     as_float32,
     declared_size,
     distinct_names,
 )
+from keras_stream.media import outlines
 from keras_stream.media.boxes import turned_sides
 from keras_stream.storage.derived import DerivedFiles, Facts
 from keras_stream.storage.local import Storage
@@ -27,34 +31,36 @@ from keras_stream.storage.local import Storage
 _POLYGONS = re.compile(rb'"segmentation"\s*:\s*\[\s*+[\d[][][\s\d.,eE+-]*\]')
 _WORTH_KEEPING = 4 << 20
 _NO_BOX = (None,) * 4
+_NO_POINTS = np.zeros((0, 3), np.float32)
 
 
-def read(storage: Storage, path: str) -> tuple[list[str], Annotations]:
+def read(storage: Storage, path: str, wanted: Wanted = ONLY_BOXES) -> tuple[list[str], Annotations]:
     """The file name of each image, in the file's order, and the boxes."""
 
     def build() -> Facts:
-        files, found = parse(storage.read(path), path)
+        files, found = parse(storage.read(path), path, wanted)
         return vars(found) | {"files": files, "problems": list(found.problems.items())}
 
     stamp = storage.stamp(path)
     is_large = stamp[0] > _WORTH_KEEPING
-    facts = (
-        DerivedFiles(storage.identify(path), stamp).facts("boxes", build) if is_large else build()
-    )
+    what = " and ".join(["boxes", "ids", *wanted.words])
+    facts = DerivedFiles(storage.identify(path), stamp).facts(what, build) if is_large else build()
     facts["problems"] = dict(facts["problems"])
     return facts.pop("files"), Annotations(**facts)
 
 
-def parse(content: bytes, path: str) -> tuple[list[str], Annotations]:
+def parse(content: bytes, path: str, wanted: Wanted = ONLY_BOXES) -> tuple[list[str], Annotations]:
     """As `read`, from the file's bytes."""
     if what := stand_in(content):
         raise DataError(f"{path!r} is {what}.")
+    slim = functools.partial(_slim_with_shapes, wanted) if any(wanted) else _slim
     try:
-        data = json.loads(_POLYGONS.sub(b'"segmentation":0', content), object_hook=_slim)
+        short = content if wanted.masks else _POLYGONS.sub(b'"segmentation":0', content)
+        data = json.loads(short, object_hook=slim)
         if fiftyone.is_one(data):
             return fiftyone.read(data)
         if any(type(it) is not tuple or it[2] is _NO_BOX for it in data.get("annotations") or ()):
-            data = json.loads(content, object_hook=_slim)  # Their polygons may give the boxes.
+            data = json.loads(content, object_hook=slim)  # Their polygons may give the boxes.
         return _of_coco(data)
     except DataError as error:
         raise error.within(f"{path!r} ") from None
@@ -107,6 +113,25 @@ def _slim(record: dict[str, Any]) -> Any:
     return record["image_id"], record["category_id"], box, is_crowd, has_outline
 
 
+def _slim_with_shapes(wanted: Wanted, record: dict[str, Any]) -> Any:
+    """As `_slim`, followed by the mask, the keypoints, and what is wrong with them."""
+    slim = _slim(record)
+    if type(slim) is not tuple:
+        return slim
+    outline, points, problem = b"", _NO_POINTS, ""
+    try:
+        if wanted.masks and not slim[3] and (given := record.get("segmentation")):
+            if isinstance(given, dict):
+                outline = outlines.of_runs(given["size"], given["counts"])
+            else:
+                outline = outlines.of_polygons(given if isinstance(given[0], list) else [given])
+        if wanted.keypoints:
+            points = skeletons.as_triples(record.get("keypoints") or ())
+    except (LookupError, TypeError, ValueError, OverflowError) as error:
+        problem = f"its annotation {record.get('id')!r:.50} is unsound ({error!s:.200})"
+    return *slim, outline, points, problem
+
+
 def _around(polygons: Any) -> list[float] | None:
     """The `bbox` of an object that has only its outline."""
     if not isinstance(polygons, list):
@@ -152,14 +177,16 @@ def _of_coco(data: Any) -> tuple[list[str], Annotations]:
     if odd := [annotation for annotation in listed if type(annotation) is not tuple]:
         raise DataError(f"has annotations without a `bbox` of four numbers: {odd[0]!r:.200}.")
     image_ids, category_ids, boxes, outlined = [], [], [], []
-    used = set()
-    for image_id, category_id, box, is_crowd, has_outline in listed:
+    used, shapes = set(), []
+    for image_id, category_id, box, is_crowd, has_outline, *shape in listed:
         used.add(category_id)
         if not is_crowd:
             image_ids.append(image_id)
             category_ids.append(category_id)
             boxes.append(box)
             outlined.append(has_outline)
+            if shape:
+                shapes.append(shape)
     if listed and not boxes:
         raise DataError(
             "marks all its annotations as crowds, which leaves no objects. Some tools mark every "
@@ -184,7 +211,20 @@ def _of_coco(data: Any) -> tuple[list[str], Annotations]:
         class_names=names,
         drawn_upright=is_label_studio or None,
         are_stretched=np.array(outlined, bool)[order] if is_label_studio else None,
+        image_ids=[image["id"] for image in images],
+        category_ids=dict(zip(names, ids, strict=True)),
     )
+    if shapes:
+        masks, points, problems = zip(*(shapes[at] for at in order.tolist()), strict=True)
+        found.add_shapes(masks, points)
+        by_image = zip(owners[order].tolist(), problems, strict=True)
+        found.problems = {index: problem for index, problem in by_image if problem}
+    skeleton_of = {category["id"]: category.get("keypoints") for category in data["categories"]}
+    found.flips = {
+        name: skeletons.flip_of_names(skeleton_of[number])
+        for name, number in zip(names, ids, strict=True)
+        if skeleton_of[number] and isinstance(skeleton_of[number], list)
+    }
     return [str(image.get("file_name") or _in_url(image["coco_url"])) for image in images], found
 
 

@@ -35,6 +35,9 @@ class Description(NamedTuple):
     class_count: int | None
     after_box: int
     """How many numbers of keypoints follow each box."""
+    point_width: int = 0
+    """How many of those numbers each keypoint has."""
+    flip_idx: tuple[str, ...] = ()
 
     @property
     def usual_subset(self) -> str:
@@ -128,7 +131,8 @@ def _description(path: str, facts: dict[str, Any]) -> Description:
     if "kpt_shape" in facts and not shape:
         raise ValueError("`kpt_shape` must be the number of points, and 2 or 3")
     after_box = int(shape[1]) * int(shape[2]) if shape else 0
-    return Description(path, subsets, one("path"), names or None, count, after_box)
+    points = int(shape[2]) if shape else 0, tuple(one("flip_idx").split())
+    return Description(path, subsets, one("path"), names or None, count, after_box, *points)
 
 
 def _class_number(text: str) -> int:

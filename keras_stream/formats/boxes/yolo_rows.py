@@ -11,8 +11,10 @@ import numpy as np
 
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError
-from keras_stream.formats.boxes.annotations import MOST_CLASSES, Objects
+from keras_stream.formats.boxes.annotations import MOST_CLASSES, ONLY_BOXES, Objects, Wanted
+from keras_stream.formats.boxes.skeletons import as_triples
 from keras_stream.formats.boxes.yolo import text_of
+from keras_stream.media.outlines import of_polygons
 
 ANY_CLASS = range(MOST_CLASSES)
 _LONG_ROW = re.compile(rb"^[ \t]*+(?:\S++[ \t]++){6}\S.*", re.MULTILINE)
@@ -30,6 +32,8 @@ class RowForm(NamedTuple):
     """How many numbers, such as those of keypoints, follow a box. With none, rows are polygons."""
     are_scored: bool = False
     """Whether each polygon is followed by a confidence."""
+    point_width: int = 0
+    """How many numbers each keypoint has, if `kpt_shape` says so."""
 
 
 def find_form(contents: Iterable[bytes], path: str) -> tuple[RowForm, Iterator[bytes]]:
@@ -101,9 +105,11 @@ def _crosses_itself(outline: Array) -> bool:
     return bool((straddles & straddles.T).any())
 
 
-def parse(content: bytes, path: str, known: Container[int], form: RowForm) -> Objects:
+def parse(
+    content: bytes, path: str, known: Container[int], form: RowForm, wanted: Wanted = ONLY_BOXES
+) -> Objects:
     """The boxes in one image's text file. `known` has the numbers of the classes."""
-    corners, classes = [], []
+    corners, classes, outlines, keypoints = [], [], [], []
     number = 1
     try:
         for number, line in enumerate(text_of(content).splitlines(), 1):  # noqa: B007
@@ -112,11 +118,16 @@ def parse(content: bytes, path: str, known: Container[int], form: RowForm) -> Ob
             kind = float(words[0])
             if not (kind.is_integer() and int(kind) in known):
                 raise ValueError(f"{kind:g} is not the number of one of the classes")
-            corners.append(_corners(_shape(words[1:], form)))
+            shape = _shape(words[1:], form)
+            corners.append(_corners(shape))
             classes.append(int(kind))
+            if wanted.masks:
+                outlines.append(of_polygons([shape]) if len(shape) > 4 else b"")
+            if wanted.keypoints:
+                keypoints.append(_keypoints(words[5 : 5 + form.after_box], form.point_width))
     except ValueError as error:
         return Objects(problem=f"line {number} of {path!r} is no YOLO box ({error!s:.200})")
-    return Objects((0, 0), corners, classes)
+    return Objects((0, 0), corners, classes, outlines=outlines, keypoints=keypoints)
 
 
 def has_boxes(content: bytes) -> bool:
@@ -143,6 +154,13 @@ def _shape(words: list[str], form: RowForm) -> list[float]:
         if not (is_confidence or words[-1].isdigit()):
             raise ValueError(f"its last number, {last:g}, is no confidence and no track's number")
     return values
+
+
+def _keypoints(words: list[str], width: int) -> Array:
+    points = as_triples(list(map(float, words)), width)
+    if (farthest := np.abs(points[:, :2]).max(initial=0)) >= 2:
+        raise ValueError(f"expected keypoints as shares of the image, found {farthest:g}")
+    return points
 
 
 def _corners(values: list[float]) -> tuple[float, ...]:

@@ -220,7 +220,7 @@ def _check_not_padded(
     for path, leaf in leaves_with_paths(batch):
         # Steps that can mix boxes know their padding.
         role = source.parts.get(path, Part()).role
-        is_of_boxes = role is Role.BOX_CLASSES or are_coordinates(role)
+        is_of_boxes = role in (Role.BOX_CLASSES, Role.INSTANCES) or are_coordinates(role)
         if (
             not is_of_boxes
             and leaf.ndim > 1

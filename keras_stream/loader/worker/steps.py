@@ -133,6 +133,7 @@ class UserStep(Step):
         if lasting := _lasting(sample, roles):
             changed = map_with_paths(functools.partial(_as_declared, lasting), changed)
             lasting = _lasting(changed, lasting)
+            _check_rows_stay_together(self._name, sample, changed, lasting)
         before, after = _sizes(sample), _sizes(changed)
         for path, role in list(roles.items()):
             if role in VOLUME_ROLES:
@@ -273,10 +274,27 @@ def _lasting(sample: Sample, roles: Roles) -> Roles:
     def lasts(role: Role | BoxRole | None, leaf: Any) -> bool:
         if role is Role.IMAGE or role is Role.BOX_CLASSES:
             return getattr(leaf, "ndim", 0) == (4 if role is Role.IMAGE else 1)
-        return role is not None and are_coordinates(role) and fits(role, np.shape(leaf))
+        is_of_objects = are_coordinates(role) or role is Role.INSTANCES
+        return role is not None and is_of_objects and fits(role, np.shape(leaf))
 
     parts = leaves_with_paths(sample) if roles else ()
     return {path: roles[path] for path, leaf in parts if lasts(roles.get(path), leaf)}
+
+
+def _check_rows_stay_together(function: str, sample: Sample, changed: Sample, roles: Roles) -> None:
+    """Refuse a function that has dropped or added boxes, but not their masks or keypoints."""
+    classes = next((path for path, role in roles.items() if role is Role.BOX_CLASSES), None)
+    if classes is None:
+        return
+    before, after = dict(leaves_with_paths(sample)), dict(leaves_with_paths(changed))
+    for path, role in roles.items():
+        has_rows = role in (Role.INSTANCES, Role.KEYPOINTS) and np.ndim(after[path]) == 3
+        were_together = has_rows and len(before[path]) == len(before[classes])
+        if were_together and len(after[path]) != len(after[classes]):
+            raise ArgumentError(
+                f"`{function}` has left {len(after[classes])} rows in {spell_path(classes)}, but "
+                f"{len(after[path])} in {spell_path(path)}. Keep the same objects in all parts."
+            )
 
 
 def _as_declared(roles: Roles, path: TreePath, leaf: Any) -> Any:

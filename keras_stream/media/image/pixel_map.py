@@ -1,6 +1,7 @@
 """A map of where each pixel of a batch has come from, and what it does to masks and points."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -56,7 +57,7 @@ class PixelMap:
             return np.stack([self.take(frame, fill) for frame in pictures.swapaxes(0, 1)], axis=1)
         samples = np.arange(len(pictures))[:, None, None] if self.samples is None else self.samples
         places = (samples * self.source[0] + _whole(self.rows)) * self.source[1]
-        moved: Array = pictures.reshape(-1, *pictures.shape[3:]).take(
+        moved: Array = pictures.reshape(math.prod(pictures.shape[:3]), *pictures.shape[3:]).take(
             places + _whole(self.columns), 0
         )
         if not self.is_shown.all():

@@ -10,7 +10,7 @@ from keras_stream._util.checks import some_of
 from keras_stream._util.progress import progress_bar
 from keras_stream.columns.listed.table import Column, ListedTable
 from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError
-from keras_stream.formats.boxes.annotations import Annotations
+from keras_stream.formats.boxes.annotations import ONLY_BOXES, Annotations, Wanted
 from keras_stream.media.image.files import IMAGE_FILES
 from keras_stream.sources.files.finding import find_files
 from keras_stream.storage.choice import storage_for
@@ -44,6 +44,7 @@ class BoxSetOpener(abc.ABC):
     tolerant: bool = False
     verbose: bool = True
     storage_options: Any = None
+    wanted: Wanted = ONLY_BOXES
 
     def __post_init__(self) -> None:
         self._is_folder = self.storage.is_folder(self.path)

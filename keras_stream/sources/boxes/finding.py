@@ -80,7 +80,7 @@ class CocoOpener(BoxSetOpener):
 
     def open(self) -> BoxFiles:
         self._refuse_subset()
-        names, found = coco.read(self.storage, self.path)
+        names, found = coco.read(self.storage, self.path, self.wanted)
         try:
             return self._paths(names), found
         except MissingFileError:

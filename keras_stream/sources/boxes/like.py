@@ -9,7 +9,8 @@ from keras_stream.media.image.files import IMAGE_FILES
 from keras_stream.media.image.like import reader_like
 from keras_stream.source import ParallelMap, Source
 from keras_stream.sources.boxes.box_files import NoBoxesError
-from keras_stream.sources.boxes.source import BoxOptions, Detection, open_detection
+from keras_stream.sources.boxes.options import BoxOptions
+from keras_stream.sources.boxes.source import Detection, open_detection
 from keras_stream.sources.boxes.splits import has_only_images
 from keras_stream.sources.files.like import FileRecipe
 from keras_stream.sources.files.listed import ListOptions

@@ -10,7 +10,8 @@ from keras_stream.media.image.options import UsualSize
 from keras_stream.source import Source
 from keras_stream.sources.arguments import WITHOUT_KERAS, Caller, FileOptions, on_workers
 from keras_stream.sources.boxes.like import open_like
-from keras_stream.sources.boxes.source import USUAL_SIZE, BoxOptions, Detection, open_detection
+from keras_stream.sources.boxes.options import BoxOptions
+from keras_stream.sources.boxes.source import USUAL_SIZE, Detection, open_detection
 from keras_stream.sources.boxes.splits import BoxSplit, find_box_splits
 from keras_stream.sources.images.opener import PictureKeywords, sized_options
 from keras_stream.sources.keywords import Size
@@ -27,6 +28,7 @@ class BoxRecipe:
     chosen: BoxOptions
     padded_size: int
     """The number of boxes that it pads to."""
+    category_ids: dict[str, Any] | None = None
 
     def like(
         self,
@@ -54,6 +56,9 @@ def open_boxes(
     *,
     subset: str | None = None,
     class_names: Sequence[str] | None = None,
+    masks: bool = False,
+    keypoints: bool = False,
+    flip_idx: Sequence[int] | None = None,
     storage_options: dict[str, Any] | None = None,
     verbose: bool = FileOptions.verbose,
     caller: Caller = WITHOUT_KERAS,
@@ -67,19 +72,32 @@ def open_boxes(
         max_boxes=max_boxes,
         subset=subset,
         class_names=class_names,
+        masks=masks,
+        keypoints=keypoints,
+        flip_idx=flip_idx,
         storage_options=storage_options,
         verbose=verbose,
         tolerant=checked.skips,
     )
     decoding = sized_options(caller, image_size, options)
     source = open_detection(annotations, chosen, decoding, on_workers(checked, verbose))
-    settled = dataclasses.replace(chosen, class_names=source.class_names)
+    found = source.annotations
+    settled = dataclasses.replace(
+        chosen,
+        class_names=source.class_names,
+        flip_idx=source.flip_idx or None,
+        left_out=found.left_out,
+        keypoint_count=0 if found.keypoints is None else found.keypoints.shape[1],
+    )
     report = _report(source) if verbose else ""
-    return Opened(source, checked, BoxRecipe(settled, source.padded_size), report=report)
+    recipe = BoxRecipe(settled, source.padded_size, found.category_ids)
+    return Opened(source, checked, recipe, report=report)
 
 
 def find_detection_splits(root: Any, options: Mapping[str, Any]) -> Splits:
-    found = find_box_splits(root, options.get("images"), options.get("storage_options"))
+    found = find_box_splits(
+        root, options.get("images"), options.get("storage_options"), bool(options.get("keypoints"))
+    )
     return Splits({name: _place_of(split) for name, split in found.items()}, used=("images",))
 
 
@@ -93,4 +111,6 @@ def _place_of(split: BoxSplit) -> Place:
 def _report(source: Detection) -> str:
     boxes = counted(len(source.annotations.classes), "box", "boxes")
     classes = counted(len(source.class_names), "class", "classes")
-    return f"Found {counted(len(source), 'image')} with {boxes} of {classes}."
+    others = len(source.annotations.left_out)
+    rest = f", and left out {counted(others, 'other class', 'other classes')}" if others else ""
+    return f"Found {counted(len(source), 'image')} with {boxes} of {classes}{rest}."

@@ -1,7 +1,8 @@
 """The records of TensorFlow's Object Detection API."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,21 @@ from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array
 from keras_stream.columns.tables.cells import ColumnRequest
 from keras_stream.errors import DataError, warn
-from keras_stream.formats.boxes.annotations import MOST_CLASSES, Annotations, Objects
+from keras_stream.formats.boxes.annotations import (
+    MOST_CLASSES,
+    ONLY_BOXES,
+    Annotations,
+    Objects,
+    Wanted,
+)
+from keras_stream.formats.boxes.skeletons import as_triples
 from keras_stream.formats.tfrecord.columns import RecordColumns
 from keras_stream.formats.tfrecord.feature import Feature
 from keras_stream.formats.tfrecord.shard_set import ShardSet
 from keras_stream.formats.tfrecord.store import RecordStore
+from keras_stream.media.image.decoding import decode_file
+from keras_stream.media.image.options import ImageOptions
+from keras_stream.media.outlines import of_pixels
 from keras_stream.storage.derived import Facts
 
 IMAGE = "image/encoded"
@@ -24,6 +35,15 @@ ID, NAME, _CROWD = "image/object/class/label", "image/object/class/text", "image
 SIZE = ("image/height", "image/width")
 NOT_TURNED = "image/object/bbox/without_exif"
 """`pack` writes it where the boxes are those of the stored pixels, and not of the upright image."""
+MASKS = "image/object/mask"
+"""A PNG file for each object."""
+KEYPOINTS = tuple(f"image/object/keypoint/{name}" for name in ("x", "y", "visibility"))
+FLIP = "image/object/keypoint/flip_idx"
+"""`pack` writes it where the partners of the keypoints in a mirror image are known."""
+_KEYPOINT_TYPES = {
+    **dict.fromkeys(KEYPOINTS[:2], Feature("float32", (None,))),
+    **dict.fromkeys((KEYPOINTS[2], FLIP), Feature("int64", (None,))),
+}
 _TYPES = {
     **dict.fromkeys(CORNERS, Feature("float32", (None,))),
     **dict.fromkeys((ID, _CROWD, *SIZE), Feature("int64", (None,))),
@@ -35,7 +55,9 @@ def has_boxes(opened: ShardSet) -> bool:
     return {IMAGE, *CORNERS} <= {*opened.catalog.names}
 
 
-def read(opened: ShardSet, class_names: list[str] | None, verbose: bool) -> Annotations:
+def read(
+    opened: ShardSet, class_names: list[str] | None, verbose: bool, wanted: Wanted = ONLY_BOXES
+) -> Annotations:
     """The boxes of all records. It takes one pass over them, whose result is kept."""
     names, shards = opened.catalog.names, opened.shards
     lacking = [name for name in (IMAGE, *CORNERS) if name not in names]
@@ -46,7 +68,9 @@ def read(opened: ShardSet, class_names: list[str] | None, verbose: bool) -> Anno
             f"{shards.paths[0]!r} has no features {some_of(lacking)}, which records of the Object "
             f"Detection API have. It has {some_of(names, limit=20)}."
         )
-    facts = opened.copies.facts("boxes and ids", lambda: _scan(opened, verbose))
+    what = " and ".join(["boxes", "ids", *wanted.words])
+    facts = opened.copies.facts(what, lambda: _scan(opened, verbose, wanted))
+    flip = facts.pop("flip", [])
     facts["problems"] = dict(facts["problems"])
     is_named, lacking_ids = facts.pop("is_named"), facts.pop("lacking_ids")
     found = Annotations(**facts)
@@ -69,29 +93,49 @@ def read(opened: ShardSet, class_names: list[str] | None, verbose: bool) -> Anno
                 f"{len(class_names)} names."
             )
         found.class_names = class_names
+    found.flips = dict.fromkeys(found.class_names, flip)
     return found
 
 
-def _objects(store: RecordStore, verbose: bool) -> Iterator[Objects]:
+def _objects(
+    store: RecordStore, verbose: bool, masks: bool, flips: set[tuple[int, ...]]
+) -> Iterator[Objects]:
+    """What each record says. It adds the `FLIP` of each to `flips`."""
     reader = store.reader
     with progress_bar("Reading boxes", "records", len(store), verbose) as bar:
         for index in range(len(store)):
             try:
                 example = reader.example(index)
-                yield _of_record(
-                    {name: reader.decode(index, example, name) for name in store.columns}
-                )
+                values = {name: reader.decode(index, example, name) for name in store.columns}
+                flips.add(tuple(map(int, values.pop(FLIP, ()))))
+                files = example.features.get(MASKS, (0, ()))[1] if masks else None
+                yield _of_record(values, files)
             except DataError as error:
                 yield Objects(problem=error.problem.rstrip("."))
             bar.update(1)
 
 
-def _of_record(values: dict[str, Array]) -> Objects:
+def _keypoints(values: dict[str, Array], count: int) -> Array:
+    """The points of each object. Without visibilities, the API writes NaN for an absent one."""
+    across, down = values[KEYPOINTS[0]], values.get(KEYPOINTS[1], np.zeros(0))
+    seen = values.get(KEYPOINTS[2], np.full(len(across), 2))
+    if not len(across) == len(down) == len(seen) or len(across) % max(count, 1):
+        raise DataError(f"its keypoints do not come out even for its {count} objects")
+    points = np.column_stack([across, down, seen])
+    points[~np.isfinite(points).all(axis=1)] = 0
+    return as_triples(points).reshape(count, -1, 3) if count else np.zeros((0, 0, 3))
+
+
+def _outline(file: Any) -> bytes:
+    return of_pixels(decode_file(bytes(file), ImageOptions.max_pixels).pixels[..., 0])
+
+
+def _of_record(values: dict[str, Array], masks: Sequence[Any] | None) -> Objects:
     count = len(values[CORNERS[0]])
     lists = {
         name: items
         for name, items in values.items()
-        if name not in SIZE and (len(items) or name in CORNERS)
+        if name not in (*SIZE, *KEYPOINTS) and (len(items) or name in CORNERS)
     }
     has_classes = ID in lists or NAME in lists
     if any(len(items) != count for items in lists.values()) or (count and not has_classes):
@@ -103,16 +147,27 @@ def _of_record(values: dict[str, Array]) -> Objects:
         raise DataError(f"its boxes must be shares of the image, but have {corners.max():g}")
     ids, names = (lists.get(name, np.full(count, None))[kept].tolist() for name in (ID, NAME))
     height, width = (int(next(iter(values.get(name, ())), 0)) for name in SIZE)
-    return Objects((height, width), corners, list(zip(ids, names, strict=True)))
+    outlines = []
+    if masks is not None:
+        outlines = list(map(_outline, masks)) if len(masks) == count else [b""] * count
+    return Objects(
+        (height, width),
+        corners,
+        list(zip(ids, names, strict=True)),
+        outlines=list(itertools.compress(outlines, kept)),
+        keypoints=list(_keypoints(values, count)[kept]) if KEYPOINTS[0] in values else (),
+    )
 
 
-def _scan(opened: ShardSet, verbose: bool) -> Facts:
+def _scan(opened: ShardSet, verbose: bool, wanted: Wanted) -> Facts:
     present = opened.catalog.names
-    features = {name: feature for name, feature in _TYPES.items() if name in present}
+    types = _TYPES | _KEYPOINT_TYPES if wanted.keypoints else _TYPES
+    features = {name: feature for name, feature in types.items() if name in present}
     columns = RecordColumns(opened, features)
     forms = columns.forms(dict.fromkeys(features, ColumnRequest()), {})
     store = columns.store({name: ColumnRequest(form) for name, form in forms.items()})
-    images = list(_objects(store, verbose))
+    flips: set[tuple[int, ...]] = set()
+    images = list(_objects(store, verbose, wanted.masks, flips))
     pairs = {pair for image in images for pair in image.classes}
     if by_name := any(number is None for number, _ in pairs):
         names, numbers = None, {pair: str(pair[1]) for pair in pairs}
@@ -127,6 +182,7 @@ def _scan(opened: ShardSet, verbose: bool) -> Facts:
     possible = range(1, min(max(ids, default=0), MOST_CLASSES))
     lacking = [number for number in possible if number not in ids]
     problems = list(facts["problems"].items())
+    facts["flip"] = list(flips.pop()) if len(flips) == 1 else []
     return facts | {"problems": problems, "is_named": is_named, "lacking_ids": lacking[:100]}
 
 

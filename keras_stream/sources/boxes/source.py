@@ -1,16 +1,17 @@
 """One image with its boxes per sample."""
 
 import abc
-import dataclasses
 import functools
 import io
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 import xxhash
 
-from keras_stream._util.checks import check_choice, check_class_names, check_integer, check_kind
+from keras_stream._util.checks import in_bytes
+from keras_stream._util.machine import usable_memory
 from keras_stream._util.signatures import Signature
 from keras_stream._util.trees import Array, Tree
 from keras_stream.columns.selection import Selection
@@ -29,6 +30,8 @@ from keras_stream.media.image.together import PendingImages
 from keras_stream.parts import BoxRole, Part, Role
 from keras_stream.source import Allocate, Axes, CacheSpace, ParallelMap, ReadContext, Sample, Source
 from keras_stream.sources.boxes import finding, records
+from keras_stream.sources.boxes.instances import Placement, keypoints_of, masks_of
+from keras_stream.sources.boxes.options import BoxOptions
 from keras_stream.sources.images.source import ImageSource
 from keras_stream.sources.records.source import RecordSource
 from keras_stream.storage.choice import storage_for
@@ -36,30 +39,9 @@ from keras_stream.storage.patterns import as_patterns
 
 BOXES = (1, "boxes")
 CLASSES = (1, "labels")
+MASKS = (1, "masks")
+KEYPOINTS = (1, "keypoints")
 USUAL_SIZE = (640, 640)
-
-
-@dataclasses.dataclass
-class BoxOptions:
-    """How boxes are found and given. `DetectionSequence` describes each option."""
-
-    images: Any = None
-    bounding_box_format: str = "xyxy"
-    max_boxes: int | None = None
-    subset: str | None = None
-    class_names: Any = None
-    storage_options: Any = None
-    verbose: bool = True
-    tolerant: bool = False
-
-    def __post_init__(self) -> None:
-        check_choice(
-            "bounding_box_format", self.bounding_box_format, [role.value for role in BoxRole]
-        )
-        check_kind("subset", self.subset, str | None, 'a name such as "val"')
-        self.class_names = check_class_names(self.class_names)
-        if self.max_boxes is not None:
-            self.max_boxes = check_integer("max_boxes", self.max_boxes, 1, "None")
 
 
 class Detection(Source):
@@ -74,7 +56,11 @@ class Detection(Source):
         self, kind: str, found: Annotations, options: BoxOptions, decoding: Mapping[str, Any]
     ) -> Self:
         if options.class_names:
-            found.renumber(options.class_names)
+            found.choose_classes(options.class_names, options.left_out)
+        self.wanted = options.wanted
+        if any(self.wanted):
+            found.require(self.wanted, kind, options.keypoint_count)
+        self.flip_idx = options.flip_for(found)
         found.check(self.key, options.max_boxes, options.tolerant)
         self.kind = kind
         self.annotations = found
@@ -92,11 +78,17 @@ class Detection(Source):
 
     def _declared(self) -> Self:
         self.fixed_shapes = self.pads = self.has_plain = False
-        self.parts = {
+        parts = self.parts = {
             **self.parts,
             BOXES: Part(self.role, (0,), True, pad_value=0),
             CLASSES: Part(Role.BOX_CLASSES, (0,), True, pad_value=-1),
         }
+        if self.wanted.masks:
+            sides = (1, 2) if self.reader.varying_axes else ()
+            parts[MASKS] = Part(Role.INSTANCES, (0, *sides), True, pad_value=0)
+        if self.wanted.keypoints:
+            points = Part(Role.KEYPOINTS, (0,), True, pad_value=0, flip_idx=self.flip_idx)
+            parts[KEYPOINTS] = points
         return self
 
     def with_decoding(self, changes: Mapping[str, Any]) -> Self:
@@ -111,7 +103,8 @@ class Detection(Source):
     def raw(self, index: int) -> Sample:
         found = self.annotations
         span = found.span(index)
-        return self.assemble(index, (self.content(index), found.corners[span], found.classes[span]))
+        y = {BOXES[1]: found.corners[span], CLASSES[1]: found.classes[span]}
+        return self.content(index), y, None
 
     def begin(self, index: int) -> PendingImages:
         if problem := self.annotations.problems.get(index):
@@ -126,28 +119,37 @@ class Detection(Source):
         found = self.annotations
         span = found.span(index)
         size = decoded.full_size or small
-        corners = self._in_pixels(index, size, decoded.orientation, file, reading)
-        geometry = self.reader.options.for_size(*size).geometry(*small)
+        placement = self.placement(index, size, small, decoded.orientation, file)
+        corners = self.as_drawn(index, placement)
+        is_unchecked = found.drawn_upright or not (found.sizes[index] > 0).all()
+        if is_unchecked and not found.is_relative:
+            if count := overhanging(corners, extent(placement.drawn)).sum():
+                key = self.key(index)
+                reading.notices[f"boxes: {key}"] = f"{reach_outside(count)} That is so in {key!r}."
+        if placement.turn != 1:
+            corners = moved(corners, Geometry(placement.drawn, orientation=placement.turn))[0]
+        geometry = placement.fitting(self.reader.options)
         if small != size:
             corners = corners * extent(small) / extent(size)
         corners, kept = moved(corners, geometry)
         pixels = self.reader.fit(decoded, reading.notices, lambda: self.key(index))
         boxes = from_corners(corners[kept], self.role, geometry.result)
-        return pixels, boxes, found.classes[span][kept]
+        loaded = pixels, boxes, found.classes[span][kept]
+        return (*loaded, kept, np.array(placement, np.int64)) if any(self.wanted) else loaded
 
-    def _in_pixels(
-        self, index: int, size: Size, orientation: int, file: JpegJob | bytes, reading: ReadContext
-    ) -> Array:
-        """The boxes in the image as it was decoded, which has this `size`."""
+    def placement(
+        self, index: int, size: Size, small: Size, orientation: int, file: JpegJob | bytes
+    ) -> Placement:
+        """How the labels come to fit an image of this `size`, which was decoded as `small`."""
         found = self.annotations
-        corners = found.corners[found.span(index)]
+        has_boxes = bool(found.starts[index + 1] > found.starts[index])
         height, width = found.sizes[index].tolist()
         declared = (height, width) if height > 0 and width > 0 else None
         if not self.reader.options.exif_transpose and isinstance(file, JpegJob):
             may_be_upright = found.drawn_upright or self._others_upright
             if may_be_upright or declared not in (None, size):  # The job has no orientation then.
                 orientation = describe(io.BytesIO(file.data)).orientation
-        turn = 1 if orientation == 1 else self._turn(orientation, size, declared, len(corners) > 0)
+        turn = 1 if orientation == 1 else self._turn(orientation, size, declared, has_boxes)
         drawn = size[::-1] if turn > 4 else size
         may_be_swapped = found.drawn_upright and orientation > 4
         if declared not in (None, drawn) and not (may_be_swapped and declared == drawn[::-1]):
@@ -156,19 +158,19 @@ class Detection(Source):
                 f"{size[1]}. If it was resized after it was labelled, scale the boxes too; if only "
                 "the declared size is wrong, correct that."
             )
-        if declared and orientation > 4 and found.are_stretched is not None:
-            scale = extent(drawn) / extent(declared)
+        is_stretched = bool(declared) and orientation > 4 and found.are_stretched is not None
+        return Placement(*size, *small, turn, is_stretched)
+
+    def as_drawn(self, index: int, placement: Placement) -> Array:
+        """The corners of the boxes, in the pixels of the image that was labelled."""
+        found, edges = self.annotations, extent(placement.drawn)
+        corners = found.corners[found.span(index)]
+        if placement.is_stretched and found.are_stretched is not None:
+            scale = edges / extent(found.sizes[index])
             corners = np.where(
                 found.are_stretched[found.span(index), None], corners * scale, corners
             )
-        if found.is_relative:
-            corners = corners * extent(drawn)
-        elif (found.drawn_upright or not declared) and (
-            count := overhanging(corners, extent(drawn)).sum()
-        ):
-            key = self.key(index)
-            reading.notices[f"boxes: {key}"] = f"{reach_outside(count)} That is so in {key!r}."
-        return corners if turn == 1 else moved(corners, Geometry(drawn, orientation=turn))[0]
+        return corners * edges if found.is_relative else corners
 
     def _turn(self, orientation: int, size: Size, declared: Size | None, has_boxes: bool) -> int:
         """The orientation that makes the boxes fit the image as it was decoded."""
@@ -191,10 +193,26 @@ class Detection(Source):
         return orientation if is_turned else undoing(orientation)
 
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
-        return loaded[0], {BOXES[1]: loaded[1], CLASSES[1]: loaded[2]}, None
+        y = {BOXES[1]: loaded[1], CLASSES[1]: loaded[2]}
+        if any(self.wanted) and isinstance(index, np.ndarray):
+            rows = list(map(self._shapes, index.tolist(), *loaded[3:]))
+            y |= {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+        elif any(self.wanted):
+            y |= self._shapes(int(index), *loaded[3:])
+        return loaded[0], y, None
+
+    def _shapes(self, index: int, kept: Array, placement: Array) -> dict[str, Array]:
+        """They are made after the cache, which masks would fill many times faster than images."""
+        where = self.annotations, index, kept, Placement(*placement.tolist()), self.reader.options
+        shapes = {}
+        if self.wanted.masks:
+            shapes[MASKS[1]] = masks_of(*where)
+        if self.wanted.keypoints:
+            shapes[KEYPOINTS[1]] = keypoints_of(*where, self.flip_idx)
+        return shapes
 
     def finishing(self) -> object:
-        return self.role, self._most
+        return self.role, self._most, self.wanted, self.flip_idx
 
     def finish(self, batch: Sample, allocate: Allocate) -> Sample:
         """Pad the boxes, so that all batches have one shape.
@@ -212,17 +230,31 @@ class Detection(Source):
                 f"A function has made {classes.shape[1]} boxes for one image, more than "
                 f"`max_boxes={self._most}`. Raise that."
             )
-        padded = {}
-        for name, values, fill in ((BOXES[1], boxes, 0), (CLASSES[1], classes, -1)):
-            count = values.shape[1]
+        padded, count = {}, classes.shape[1]
+        for name in (BOXES[1], CLASSES[1], *self.wanted.words):
+            values, fill = np.asarray(targets.get(name, ())), -1 if name == CLASSES[1] else 0
+            if values.shape[:2] != classes.shape:
+                continue
             shape = (len(values), max(self.padded_size, count), *values.shape[2:])
+            if (
+                name == MASKS[1]
+                and (size := math.prod(shape) * values.itemsize) > usable_memory() / 2
+            ):
+                raise ArgumentError(
+                    f"The masks of one batch, of shape {shape}, would take {in_bytes(size)}. Lower "
+                    "`batch_size` or `image_size`, or shrink them in `transform`."
+                )
             padded[name] = allocate(shape, values.dtype)
             padded[name][:, :count] = values
             padded[name][:, count:] = fill
         return x, y | padded, weight
 
     def finished_axes(self, axes: Axes) -> Axes:
-        return {path: varying for path, varying in axes.items() if path not in (BOXES, CLASSES)}
+        fixed = (BOXES, CLASSES, *((1, name) for name in self.wanted.words))
+        left = {path: varying for path, varying in axes.items() if path not in fixed}
+        if self.wanted.masks and (sides := tuple(axis for axis in axes.get(MASKS, ()) if axis)):
+            left[MASKS] = sides
+        return left
 
     def cache_space(self) -> CacheSpace:
         space: CacheSpace = super().cache_space()  # type: ignore[assignment]
@@ -233,7 +265,8 @@ class Detection(Source):
             self._others_upright,
             self.is_turn_chosen,
         )
-        return space._replace(settings=(space.settings, self.role.value, self.kind, turning))
+        settings = space.settings, self.role.value, self.kind, turning
+        return space._replace(settings=(*settings, "placed") if any(self.wanted) else settings)
 
     def cache_keys(self, indices: Array, reading: ReadContext) -> Sequence[bytes | None]:
         found = self.annotations
@@ -315,6 +348,7 @@ def open_detection(
             tolerant=options.tolerant,
             verbose=options.verbose,
             storage_options=options.storage_options,
+            wanted=options.wanted,
         )
         files, found = opener.open()
         if kind == finding.COCO and found.is_relative:
@@ -330,6 +364,6 @@ def open_detection(
 
 
 def of_records(opened: ShardSet, options: BoxOptions, decoding: dict[str, Any]) -> Detection:
-    found = records.read(opened, options.class_names, options.verbose)
+    found = records.read(opened, options.class_names, options.verbose, options.wanted)
     source = DetectionRecords(RecordColumns(opened), Selection(records.IMAGE), decoding)
     return source.annotate(finding.RECORDS, found, options, decoding)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from keras_stream.errors import ArgumentError, MissingFileError
@@ -38,12 +39,23 @@ def _may_name_boxes(name: str) -> bool:
     return is_annotation(name) and not _NO_BOXES & set(words_in(name))
 
 
-def find_box_splits(root: Any, images: Any, storage_options: Any) -> dict[str, BoxSplit]:
+def _names_keypoints(name: str) -> bool:
+    return is_annotation(name) and "keypoints" in words_in(name)
+
+
+def find_box_splits(
+    root: Any, images: Any, storage_options: Any, keypoints: bool = False
+) -> dict[str, BoxSplit]:
     path = as_path("root", root)
     storage = storage_for(path, storage_options, [str(images)])
     if subsets := _subsets(storage, path, images):
         return {name: BoxSplit(path, images, subset) for name, subset in subsets.items()}
-    found = {name: BoxSplit(place, images) for name, place in _annotations(storage, path).items()}
+    places = {}
+    if keypoints:  # COCO has them in files of their own.
+        with contextlib.suppress(ArgumentError, MissingFileError):
+            places = _annotations(storage, path, _names_keypoints)
+    places = places or _annotations(storage, path, _may_name_boxes)
+    found = {name: BoxSplit(place, images) for name, place in places.items()}
     try:
         folders = _image_folders(path if images is None else images, storage_options)
     except (MissingFileError, ArgumentError):  # All splits may share one folder.
@@ -78,11 +90,11 @@ def _subsets(storage: Storage, path: str, images: Any) -> dict[str, str]:
     return {name: by_split[split] for name, split in sets.items()} if TRAIN in sets else {}
 
 
-def _annotations(storage: Storage, path: str) -> dict[str, Any]:
+def _annotations(storage: Storage, path: str, is_meant: Callable[[str], bool]) -> dict[str, Any]:
     def is_split(name: str) -> bool:
-        return _may_name_boxes(name) and not name.lower().endswith((".txt", ".xml"))
+        return is_meant(name) and not name.lower().endswith((".txt", ".xml"))
 
-    search = SplitSearch(path, storage, "annotation", is_split, in_folders=_may_name_boxes)
+    search = SplitSearch(path, storage, "annotation", is_split, in_folders=is_meant)
     return search.places()
 
 

@@ -9,6 +9,7 @@ from keras_stream._util.checks import some_of
 from keras_stream.errors import ArgumentError, DataError, MissingFileError, warn
 from keras_stream.formats.boxes import yolo, yolo_rows
 from keras_stream.formats.boxes.annotations import Annotations, Objects, bare_name, distinct_names
+from keras_stream.formats.boxes.skeletons import is_flip
 from keras_stream.sources.boxes.box_files import (
     NAME_THE_IMAGES,
     BoxFiles,
@@ -111,7 +112,7 @@ class YoloOpener(BoxSetOpener):
         else:
             images = [image for place in places for image in self._images_at(place, starts, facts)]
         names = self._classes(facts, starts, [self._folder])
-        return self._boxes(images, yolo.label_folders, names, facts.after_box)
+        return self._boxes(images, yolo.label_folders, names, facts)
 
     def _of_folder(self) -> BoxFiles:
         self._refuse_subset()
@@ -130,7 +131,7 @@ class YoloOpener(BoxSetOpener):
         near = list(map(self._near, ("", "..", "../..") if is_of_split else ("", "..")))
         facts, starts = self._described_near(folder, near if is_labels else [])
         names = self._classes(facts, starts, near)
-        return self._boxes(images, labels_of, names, facts.after_box if facts else 0)
+        return self._boxes(images, labels_of, names, facts)
 
     def _described_near(
         self, images: str, own_folders: list[str]
@@ -192,7 +193,7 @@ class YoloOpener(BoxSetOpener):
         images: list[str],
         labels_of: Callable[[str], list[str]],
         names: dict[int, str],
-        after_box: int,
+        facts: yolo.Description | None,
     ) -> BoxFiles:
         files = LabelFiles(self.storage, images, labels_of)
         if not any(files.found):
@@ -203,12 +204,19 @@ class YoloOpener(BoxSetOpener):
             error.images = images
             raise error
         without_file = self._without_file(files)
-        form, contents = yolo_rows.RowForm(after_box), self._contents(files.found)
+        after_box, width = (facts.after_box, facts.point_width) if facts else (0, 0)
+        if self.wanted.keypoints and not after_box:
+            raise DataError(
+                f"`keypoints=True` needs the `kpt_shape` of {self.path!r}. Add one, such as "
+                "`kpt_shape: [17, 3]`, to the set's YAML file."
+            )
+        form = yolo_rows.RowForm(after_box, point_width=width)
+        contents = self._contents(files.found)
         if not after_box:
             form, contents = yolo_rows.find_form(contents, self.path)
         known = names or yolo_rows.ANY_CLASS
         objects = [
-            yolo_rows.parse(content, path, known, form) if path else without_file
+            yolo_rows.parse(content, path, known, form, self.wanted) if path else without_file
             for content, path in zip(contents, files.found, strict=True)
         ]
         if not names:
@@ -219,6 +227,14 @@ class YoloOpener(BoxSetOpener):
             objects = [it._replace(classes=[places[kind] for kind in it.classes]) for it in objects]
         found = Annotations.of(objects, distinct_names(names), is_relative=True)
         found.usually_upright = True
+        if facts and self.wanted.keypoints:
+            partners = [int(word) if word.isdecimal() else -1 for word in facts.flip_idx]
+            if partners and not is_flip(partners, after_box // width):
+                raise DataError(
+                    f"The `flip_idx` of {facts.path!r} must name the partner of each of its "
+                    f"{after_box // width} keypoints, counted from 0. Found {some_of(facts.flip_idx)}."
+                )
+            found.flips = dict.fromkeys(found.class_names, partners)
         return self._files(images, ""), found
 
     def _without_file(self, files: LabelFiles) -> Objects:
