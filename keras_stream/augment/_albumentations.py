@@ -94,6 +94,11 @@ class Albumentations(Step):
         transforms = _all_within(self.pipeline)
         return not all(_is_one_of(it, "ImageOnlyTransform", "BaseCompose") for it in transforms)
 
+    @property
+    def has_functions(self) -> bool:
+        """True if it runs functions of the user's, which may move pixels and leave the boxes."""
+        return any(_is_one_of(it, "Lambda") for it in _all_within(self.pipeline))
+
     def check(self) -> None:
         """Refuse what would leave training and validation with different data."""
         always = list(_always_applied(self.pipeline))

@@ -73,7 +73,7 @@ def mirrors(matrix: Array) -> bool:
 
 
 def triangle_in(size: tuple[int, ...]) -> Array:
-    """Three points near the middle of an image, whose order shows whether a step has mirrored it."""
+    """Three points near the middle of an image, whose order shows if a step mirrors it."""
     return np.array([[0.45, 0.45], [0.55, 0.45], [0.45, 0.55]]) * size[1::-1]
 
 

@@ -39,6 +39,7 @@ from keras_stream.loader.worker.steps import centred_steps, steps_of
 from keras_stream.order.samples import as_array
 from keras_stream.parts import Part, Role, Y
 from keras_stream.roles import ROLES, are_coordinates
+from keras_stream.sequences.box_results import BoxResults
 from keras_stream.sequences.predictions import Origin, Predictions
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.source import Source, class_path
@@ -200,7 +201,13 @@ def predict(
         values=keras.tree.map_structure(lambda _: next(results), outputs),
         labels=labels,
         indices=order[samples.searchsorted(rows, sorter=order)],
-        _origin=Origin(source, rows, described, arrays),
+        _origin=Origin(
+            source,
+            rows,
+            described,
+            arrays,
+            BoxResults(model, view, getattr(seq, "_ks_recipe", None), rows),
+        ),
     )
 
 

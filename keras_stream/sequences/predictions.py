@@ -14,6 +14,7 @@ from keras_stream._util.trees import Array
 from keras_stream.bridge.outputs import Output
 from keras_stream.errors import ArgumentError
 from keras_stream.formats.csv.writing import write_csv
+from keras_stream.sequences.box_results import BoxResults
 from keras_stream.sequences.prediction_columns import NamedColumns, Wording
 from keras_stream.source import Source
 
@@ -30,6 +31,8 @@ class Origin(NamedTuple):
     outputs: list[Output]
     values: list[Any]
     """The array of each output."""
+    boxes: BoxResults | None = None
+    """A pickle leaves it out too."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +60,10 @@ class Predictions:
     _origin: Origin | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_origin": self._origin and self._origin._replace(source=None)}
+        return {
+            **vars(self),
+            "_origin": self._origin and self._origin._replace(source=None, boxes=None),
+        }
 
     def to_csv(
         self,
@@ -109,6 +115,85 @@ class Predictions:
         steps = _step_count(self._origin)
         kept = self._kept(keep, self._origin, steps)
         write_table(path, kept, _by_step(self._origin, steps), wording)
+
+    def to_original(self, boxes: Any = None, *, bounding_box_format: str | None = None) -> Any:
+        """Map boxes from the model's input back to the pixels of each image's file.
+
+        It undoes resizing, padding, crops and any EXIF turn that the annotations lack,
+        and clips boxes to the image. Rows of padding, which are all 0 or all -1, stay as they are.
+        A function of yours that moves pixels is an error.
+
+        Args:
+            boxes: `(len(keys), count, 4)`, a list with an array for each image, or a dict that has
+                them as `"boxes"`. By default they are `values`. The result has the same form.
+            bounding_box_format: That of `boxes`. By default it is the model's, as a detector of
+                KerasHub has one, or else the sequence's. The result has it too, but never `rel_`.
+
+        Example:
+
+        ```python
+        result = ks.predict(model, seq)
+        boxes = np.tile([8, 8, 24, 24], (len(result.keys), 1, 1))
+        in_files = result.to_original(boxes, bounding_box_format="xyxy")
+        ```
+        """
+        given = self.values if boxes is None else boxes
+        return self._boxes().to_original(given, bounding_box_format)
+
+    def to_coco(
+        self,
+        boxes: Any = None,
+        labels: Any = None,
+        scores: Any = None,
+        *,
+        bounding_box_format: str | None = None,
+    ) -> list[dict[str, Any]]:
+        """Return the detections in the pixels of their files, as `COCO.loadRes` takes them.
+
+        Images and categories have the ids of the COCO file. Other data has the numbers of its
+        samples and classes, as in `coco_truth`. Padding is left out: boxes of 0 or -1, labels of
+        -1, and rows past a dict's `"num_detections"`.
+
+        Args:
+            boxes: As in `to_original`. A dict may also have the `"labels"` or `"classes"`, and the
+                `"confidence"` or `"scores"`, as the result of a KerasHub detector does.
+            labels: The class number of each box.
+            scores: The confidence of each box.
+            bounding_box_format: As in `to_original`.
+
+        Example:
+
+        ```python
+        result = ks.predict(model, seq)
+        boxes, ones = np.tile([8, 8, 24, 24], (len(result.keys), 1)), np.ones(len(result.keys))
+        detections = result.to_coco(boxes, ones, ones, bounding_box_format="xyxy")
+        ```
+        """
+        given = self.values if boxes is None else boxes
+        return self._boxes().to_coco(given, labels, scores, bounding_box_format)
+
+    def coco_truth(self) -> dict[str, Any]:
+        """Return the true boxes of the predicted images as a COCO data set, with `to_coco`'s ids.
+
+        It serves to score sets that have no COCO file, such as those of YOLO and Pascal VOC. It has
+        no crowd regions, and the area of each object is that of its box.
+
+        Example:
+
+        ```python
+        photos = ks.DetectionSequence("boxes.json", "photos", (32, 32))
+        truth = ks.predict(model, photos).coco_truth()
+        ```
+        """
+        return self._boxes().coco_truth()
+
+    def _boxes(self) -> BoxResults:
+        if self._origin is None or self._origin.boxes is None:
+            raise ArgumentError(
+                "Only what `ks.predict` has returned for whole images can map boxes back, and not "
+                "once it has been pickled."
+            )
+        return self._origin.boxes
 
     def _kept(self, keep: Any, origin: Origin, steps: int) -> dict[str, Array]:
         source = origin.source

@@ -26,7 +26,7 @@ def as_triples(numbers: Any, width: int = 3) -> Array:
 
 
 def flip_of_names(names: Sequence[Any]) -> list[int]:
-    """The partner of each keypoint, by names such as "left_eye". It is empty if they do not tell."""
+    """The partner of each keypoint, by names such as "left_eye". Empty if they do not tell."""
     words = [tuple(word.lower() for word in _WORD.findall(str(name))) for name in names]
     places = {own: place for place, own in enumerate(words)}
     partners = [places.get(tuple(_OTHER_SIDE.get(word, word) for word in own), -1) for own in words]

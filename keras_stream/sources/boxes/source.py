@@ -100,6 +100,10 @@ class Detection(Source):
     def content(self, index: int) -> bytes:
         """The image's file."""
 
+    def has_boxes(self, index: int) -> bool:
+        span = self.annotations.span(index)
+        return bool(span.stop > span.start)
+
     def raw(self, index: int) -> Sample:
         found = self.annotations
         span = found.span(index)
@@ -121,11 +125,11 @@ class Detection(Source):
         size = decoded.full_size or small
         placement = self.placement(index, size, small, decoded.orientation, file)
         corners = self.as_drawn(index, placement)
-        is_unchecked = found.drawn_upright or not (found.sizes[index] > 0).all()
-        if is_unchecked and not found.is_relative:
-            if count := overhanging(corners, extent(placement.drawn)).sum():
-                key = self.key(index)
-                reading.notices[f"boxes: {key}"] = f"{reach_outside(count)} That is so in {key!r}."
+        is_unchecked = found.drawn_upright or min(found.sizes[index].tolist()) <= 0
+        may_overhang = is_unchecked and not found.is_relative
+        if may_overhang and (count := overhanging(corners, extent(placement.drawn)).sum()):
+            key = self.key(index)
+            reading.notices[f"boxes: {key}"] = f"{reach_outside(count)} That is so in {key!r}."
         if placement.turn != 1:
             corners = moved(corners, Geometry(placement.drawn, orientation=placement.turn))[0]
         geometry = placement.fitting(self.reader.options)
@@ -142,14 +146,17 @@ class Detection(Source):
     ) -> Placement:
         """How the labels come to fit an image of this `size`, which was decoded as `small`."""
         found = self.annotations
-        has_boxes = bool(found.starts[index + 1] > found.starts[index])
         height, width = found.sizes[index].tolist()
         declared = (height, width) if height > 0 and width > 0 else None
         if not self.reader.options.exif_transpose and isinstance(file, JpegJob):
             may_be_upright = found.drawn_upright or self._others_upright
             if may_be_upright or declared not in (None, size):  # The job has no orientation then.
                 orientation = describe(io.BytesIO(file.data)).orientation
-        turn = 1 if orientation == 1 else self._turn(orientation, size, declared, has_boxes)
+        turn = (
+            1
+            if orientation == 1
+            else self._turn(orientation, size, declared, self.has_boxes(index))
+        )
         drawn = size[::-1] if turn > 4 else size
         may_be_swapped = found.drawn_upright and orientation > 4
         if declared not in (None, drawn) and not (may_be_swapped and declared == drawn[::-1]):

@@ -232,7 +232,7 @@ class YoloOpener(BoxSetOpener):
             if partners and not is_flip(partners, after_box // width):
                 raise DataError(
                     f"The `flip_idx` of {facts.path!r} must name the partner of each of its "
-                    f"{after_box // width} keypoints, counted from 0. Found {some_of(facts.flip_idx)}."
+                    f"{after_box // width} keypoints, from 0. Found {some_of(facts.flip_idx)}."
                 )
             found.flips = dict.fromkeys(found.class_names, partners)
         return self._files(images, ""), found
