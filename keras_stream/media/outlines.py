@@ -100,7 +100,8 @@ def _draw_runs(numbers: Array, size: tuple[int, int], matrix: Array, out: Array)
 
 def _fill(points: Array, out: Array) -> None:
     """Fill the pixels that pycocotools does: in each column, those between two crossing edges."""
-    fine = np.trunc(points * _FINE + 0.5 + _NUDGE)
+    fine = points * _FINE + 0.5
+    fine = np.trunc(fine + np.copysign(_NUDGE, fine))
     starts, ends = fine, np.roll(fine, -1, axis=0)
     sides = np.abs(ends - starts)
     is_steep = sides[:, 1] > sides[:, 0]

@@ -183,12 +183,14 @@ def test_cache_like_concat_pack_and_preprocessor(path, tmp_path):
     seq = detection(path, None, (96, 144), cache=str(tmp_path / "cache"), batch_size=1, **BOTH)
     for view in (seq, seq, seq.like(path), ks.concat([seq, seq.like(path)])):
         check(view)
-    np.testing.assert_array_equal(seq.preprocessor().batch([path.parent / "images/0.png"]), seq[0][0])
+    np.testing.assert_array_equal(
+        seq.preprocessor().batch([path.parent / "images/0.png"]), seq[0][0]
+    )
     ks.pack(seq, tmp_path / "shards", workers=0, verbose=False)
     flip = {"augment": A.RandomFlip(p=1), "shuffle": True}
     check(detection(tmp_path / "shards", None, None, **flip, **BOTH), exact=True)
     with pytest.raises(ArgumentError, match="differ"):
-        ks.concat([seq, detection(path, None, (96, 144))])
+        ks.concat([seq, detection(path, None, (96, 144), batch_size=1)])
 
 
 def test_splits_take_the_files_of_keypoints(tmp_path):
