@@ -71,7 +71,7 @@ def test_each_line_in_the_table_of_data_loads_it(workspace):
     np.save("y.npy", np.arange(4))
     workspace |= {"tokenizer": lambda text: list(text.encode()), "source": [(0.5, 1)] * 3}
     lines = re.findall(r"\| `(ks\..*?)`", sections(PAGES["README.md"])["My data is..."])
-    assert len(lines) == 16
+    assert len(lines) == 17
     for line in lines:
         with eval(line, workspace).with_options(workers=0) as seq:
             assert len(seq[0]) == 1 + ("ArrayFiles" not in line), line
