@@ -41,6 +41,9 @@ PARTS = {
 # Each group of options, and what holds its defaults.
 GROUPS = {group.title: group.defaults for group in shared.GROUPS}
 _NO_FIXED_DEFAULT = {"image_size": "See the signature", "data_format": "Keras's setting"}
+# What the page calls an instance of each class that users get and never construct.
+_RETURNED = {ks.Predictions: "result", ks.Preprocessor: "preprocessor"}
+_INSTANCES = {**_RETURNED, ks.TFRecordWriter: "writer"}
 _CALLED_BY_KERAS = {*dir(keras.layers.Layer), *dir(keras.callbacks.Callback), "on_epoch_begin"}
 
 
@@ -98,7 +101,7 @@ def _spelled(value):
 
 def declared_parameters(value):
     """Those that the source names. The page has a table for each group of the others."""
-    parameters = [one for one in inspect.signature(value).parameters.values() if one.name[0] != "_"]
+    parameters = inspect.signature(value).parameters.values()
     function = value.__init__ if inspect.isclass(value) else value
     if hasattr(function, "__signature__"):
         code = inspect.unwrap(function).__code__
@@ -178,6 +181,11 @@ class Writer:
 
     def _callable(self, name, value):
         doc = Docstring.of(value)
+        if value in _RETURNED:
+            rows = doc.tables["Attributes"].items()
+            yield from map(_linked, doc.paragraphs)
+            yield _table(["Attribute", "Meaning"], [[f"`{own}`", text] for own, text in rows])
+            return
         yield _signature(name, value)
         yield from (_linked(text) for text in doc.paragraphs if self._is_new(text))
         yield _arguments(value, doc.tables.get("Args") or doc.tables.get("Attributes", {}))
@@ -187,7 +195,7 @@ class Writer:
             return
         ours = [base for base in kind.__mro__ if base.__module__.startswith("keras_stream")]
         is_sequence = issubclass(kind, ks.StreamSequence)
-        owner = "seq" if is_sequence else "writer" if kind is ks.TFRecordWriter else "layer"
+        owner = "seq" if is_sequence else _INSTANCES.get(kind, "layer")
         members = {
             inner: getattr(kind, inner)
             for base in ours

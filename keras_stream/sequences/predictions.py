@@ -39,7 +39,7 @@ class Origin(NamedTuple):
 class Predictions:
     """What `predict` returns. `values[i]` is the prediction for the sample `keys[i]`.
 
-    Args:
+    Attributes:
         keys: The file path or key of each sample.
         values: The model's outputs.
         labels: The label of each sample, if there are labels.
