@@ -1,7 +1,9 @@
 """DICOM series, against SimpleITK."""
 
 import io
+import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -266,3 +268,47 @@ def test_a_damaged_series_gives_voxels_or_our_error_and_names_no_patient(tmp_pat
                     error = error.__cause__ or error.__context__
     assert read > 20 and len(said) > 20
     assert not [secret for secret in SECRETS if secret in "".join(said) + caplog.text]
+
+
+def test_a_loaded_series_is_turned_to_ras(tmp_path):
+    series(
+        tmp_path, SLICES, (1.25, 0, 0), (0, 1, 0, 0, 0, -1), RescaleSlope=0.5, RescaleIntercept=3
+    )
+    expected = sitk.GetArrayFromImage(sitk.DICOMOrient(by_itk(tmp_path), "RAS")).T
+    np.testing.assert_array_equal(ks.load_volume(tmp_path)[..., 0], expected)
+
+
+def test_a_sequence_of_studies_keeps_the_patient_out_of_the_cache(tmp_path):
+    for number, patient in enumerate(["a/1", "a/2", "b/3"]):
+        study = tmp_path / patient / "study"
+        series(study / "ct", SLICES + number, SeriesInstanceUID=f"{PRIVATE_UID}.2.{number}")
+    shutil.copy(BUNDLED / "dicomdirtests/DICOMDIR", study.parent)
+    seq = ks.VolumeSequence(
+        tmp_path, labels="inferred", batch_size=3, shuffle=False, cache=True, workers=0
+    )
+    volumes, labels = seq[0]
+    expected = [(SLICES + number).T[::-1, ::-1] for number in range(3)]
+    np.testing.assert_array_equal(volumes[..., 0], expected)
+    assert labels.tolist() == [0, 0, 1] and len(seq.patches(4, per_sample=1)[0][0])
+    files = Path(os.environ["KERAS_STREAM_CACHE"]).rglob("*")
+    cached = b"".join(file.read_bytes() for file in files if file.is_file())
+    assert cached and not [secret for secret in SECRETS if secret.encode() in cached]
+
+
+def test_a_mask_that_simpleitk_drew_on_a_series_fits_it(tmp_path):
+    folder = tmp_path / "images" / "case"
+    series(folder, SLICES, (0.96, -1.28, 1.2), (0.8, 0.6, 0, -0.36, 0.48, 0.8))
+    (tmp_path / "masks").mkdir()
+    sitk.WriteImage(by_itk(folder) > 2000, str(tmp_path / "masks" / "case.nii.gz"))
+    volumes, masks = ks.VolumeSequence(tmp_path / "images", tmp_path / "masks", workers=0)[0]
+    np.testing.assert_array_equal(masks, volumes > 2000)
+
+
+def test_listed_folders_are_scans_of_their_own_whatever_their_uid(tmp_path):
+    for number in range(2):
+        series(tmp_path / str(number), SLICES + number, AcquisitionNumber=number)
+    with pytest.raises(ValueError, match="Pass a list of the folders"):
+        opened(tmp_path)
+    seq = ks.VolumeSequence([tmp_path / "0", tmp_path / "1"], labels=[0, 1], workers=0)
+    volumes, labels = seq[0]
+    assert volumes.min(axis=(1, 2, 3, 4)).tolist() == (SLICES.min() + labels).tolist()

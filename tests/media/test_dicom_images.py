@@ -206,7 +206,7 @@ def test_every_way_to_images_reads_them(x_rays, tmp_path):
     files = [folder / "a/1.dcm", folder / "a/2.dcm"]
     cells = {"image": [file.read_bytes() for file in files], "label": [0, 1]}
     pq.write_table(pa.table(cells), tmp_path / "rays.parquet")
-    ks.pack(ks.ImageListSequence(files, [0, 1], **options), tmp_path / "shards", workers=0)
+    ks.pack(folder, tmp_path / "shards", workers=0, verbose=False)
     with tarfile.open(tmp_path / "rays.tar", "w") as shard:
         (tmp_path / "label").write_text("1")
         shard.add(files[0], "0.dcm")
@@ -220,7 +220,7 @@ def test_every_way_to_images_reads_them(x_rays, tmp_path):
     for seq in (
         table,
         ks.TableSequence(tmp_path / "rays.parquet", x="image", y="label", **READ),
-        ks.TFRecordSequence(tmp_path / "shards", x="x", y="y", **READ),
+        ks.TFRecordSequence(tmp_path / "shards", x="image", y="label", dtype="uint16", **options),
         ks.WebDatasetSequence(tmp_path / "rays.tar", x="dcm", y="cls", **READ),
         ks.DetectionSequence(tmp_path / "boxes.json", folder, **options),
     ):

@@ -1,9 +1,11 @@
 """Puts slices in order, and finds the grid that they lie on."""
 
+import os
 from collections.abc import Sequence
 
 import numpy as np
 
+from keras_stream._util.checks import some_of
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError
 from keras_stream.formats.dicom.slices import Slice
@@ -83,6 +85,12 @@ def _by_volume(places: list[list[Slice]]) -> list[list[Slice]]:
     fullest = max(places, key=len)
     if len(fullest) == 1:
         return places
+    for place in places:  # Anonymisers may give the series of all patients one UID.
+        if len(folders := {os.path.dirname(one.path) for one in place}) > 1:
+            raise DataError(
+                f"the folders {some_of(sorted(folders))} have slices of one series at the same "
+                "positions. Pass a list of the folders if each is a scan, or join them if not."
+            )
     repeated = f"{fullest[0].path!r} and {fullest[1].path!r} have a slice at the same position"
     if len(fewest := min(places, key=len)) < len(fullest):
         raise DataError(
