@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from keras_stream._util.trees import Array
+from keras_stream.errors import StorageError
 
 Window: TypeAlias = tuple[slice, ...]
 """A `slice(start, stop)` within bounds for each axis of the grid. Further axes are read whole."""
@@ -29,6 +30,12 @@ class Raster(abc.ABC):
 
     def read(self, window: Window, out: Array | None = None) -> Array:
         """The values in a window, in `out` or else in a new array."""
+        for part, length in zip(window, self.shape, strict=False):
+            if not 0 <= part.start <= part.stop <= length:
+                raise StorageError(
+                    f"A scene has the shape {self.shape}, but was larger when its windows were "
+                    "chosen. Make the sequence again."
+                )
         if out is None:
             out = np.empty(self.shape_of(window), self.dtype)
         self.read_into(window, out)
@@ -71,6 +78,16 @@ class MappedRaster(Raster):
 
     def read_into(self, window: Window, out: Array) -> None:
         out[...] = self._function(self._raster.read(window))
+
+
+class WithChannel(Raster):
+    """A raster that lacks channels, with an axis of one channel."""
+
+    def __init__(self, raster: Raster) -> None:
+        self._raster, self.shape, self.dtype = raster, (*raster.shape, 1), raster.dtype
+
+    def read_into(self, window: Window, out: Array) -> None:
+        self._raster.read_into(window, out[..., 0])
 
 
 class Scene(NamedTuple):

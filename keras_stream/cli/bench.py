@@ -76,7 +76,8 @@ def _time_stages(source: Source, index: int) -> tuple[dict[str, float], Tree]:
         return {"read and decode": clock() - started}, loaded
     content: Any = source.paths.read(index) if isinstance(source, FileSource) else source.raw(index)
     read = clock()
-    if type(source) is not ImageSource:  # Only that can tell resizing from decoding.
+    # Only our own decoding of lone images can be told from their resizing.
+    if type(source) is not ImageSource or source.contents.user_reader:
         loaded = source.load(index, reading)  # It reads again, but from the system's file cache.
         return {"read": read - started, "decode": clock() - read}, loaded
     decoded = source.reader.decode_upright(content)

@@ -96,7 +96,8 @@ class ArrayFilesSequence(FileSequence):
         x: An npz key, or a list of keys, which gives a dict. By default all keys but `y`, as a dict
             if there are several.
         y: Likewise. By default there are no labels.
-        labels: In place of `y`: one label per file, or `"inferred"` for a folder per class.
+        labels: In place of `y`: one label per file, the path of a `.npy` file for each, or
+            `"inferred"` for a folder per class.
         **options: The file options and options of every sequence.
 
     Example:

@@ -38,6 +38,7 @@ from keras_stream.sources.keywords import (
     LabelSeparator,
     MoreKeywords,
     Size,
+    UserRead,
 )
 
 
@@ -52,6 +53,8 @@ class ImageFolderSequence(FileSequence):
     Args:
         directory: The folder.
         format: It has no effect, and is accepted so that Keras's calls work unchanged.
+        reader: For any other format, a function from a local path to an array of shape (height,
+            width) or (height, width, bands). A dict from endings to functions chooses the files.
         **options: The folder options, image options, file options and options of every sequence.
 
     Example:
@@ -92,6 +95,7 @@ class ImageFolderSequence(FileSequence):
         exif_transpose: bool = ImageOptions.exif_transpose,
         first_frame: bool = ImageOptions.first_frame,
         max_pixels: int = ImageOptions.max_pixels,
+        reader: UserRead | None = None,
         storage_options: dict[str, Any] | None = None,
         workers: Workers = Options.workers,
         cache: Cache = None,
@@ -126,6 +130,7 @@ class ImageFolderSequence(FileSequence):
             exif_transpose=exif_transpose,
             first_frame=first_frame,
             max_pixels=max_pixels,
+            reader=reader,
             storage_options=storage_options,
             workers=workers,
             cache=cache,
@@ -145,8 +150,10 @@ class ImageListSequence(ListSequence):
     Args:
         paths: The files. Missing ones are reported here, unless `on_error="skip"`.
         labels: One per file: class names, integers, numbers, rows of numbers, lists of tags,
-            arrays of tokens, or the paths of target images. A dict of such lists makes `y` a dict.
+            arrays of tokens, or the paths of target images or `.npy` files. A dict of such lists
+            makes `y` a dict.
         target_options: For target images, the image options that differ from the inputs'.
+        reader: As for `ImageFolderSequence`. It also opens targets of a format that is not read.
         **options: The list options, image options, file options and options of every sequence.
             For labels such as captions, also the text options.
 
@@ -167,6 +174,7 @@ class ImageListSequence(ListSequence):
         *,
         image_size: Size = IMAGE_SIZE,
         target_options: dict[str, Any] | None = None,
+        reader: UserRead | None = None,
         label_mode: LabelMode | None = ListOptions.label_mode,
         class_names: ClassNames = None,
         label_separator: LabelSeparator = None,
@@ -187,6 +195,7 @@ class ImageListSequence(ListSequence):
             labels,
             image_size=image_size,
             target_options=target_options,
+            reader=reader,
             label_mode=label_mode,
             class_names=class_names,
             label_separator=label_separator,
@@ -215,7 +224,8 @@ class SegmentationSequence(StreamSequence):
 
     Args:
         images: A folder or a list of files.
-        masks: Likewise. Files without a partner are an error, unless `on_error="skip"`.
+        masks: Likewise; they may be `.npy` files. Files without a partner are an error, unless
+            `on_error="skip"`.
         mask_suffix: What a mask's stem has after its image's, such as `"_mask"`. Other kinds of
             mask in the folder are then passed over.
         image_suffix: Likewise for images.
@@ -228,6 +238,7 @@ class SegmentationSequence(StreamSequence):
             shape (height, width). Classes that are not listed weigh 1.
         ignore_index: Pixels with this number count in no loss or metric, and padding gets it.
             Without it, the bars of `pad_to_aspect_ratio` are -1, in int32 masks.
+        reader: As for `ImageFolderSequence`. It also opens masks of a format that is not read.
         **options: The image options, file options and options of every sequence.
 
     Example:
@@ -252,6 +263,7 @@ class SegmentationSequence(StreamSequence):
         mask_threshold: float | None = None,
         class_weight: Any = None,
         ignore_index: int | None = None,
+        reader: UserRead | None = None,
         storage_options: dict[str, Any] | None = None,
         verbose: bool = FileOptions.verbose,
         batch_size: int | None = Options.batch_size,
@@ -274,6 +286,7 @@ class SegmentationSequence(StreamSequence):
             mask_threshold=mask_threshold,
             class_weight=class_weight,
             ignore_index=ignore_index,
+            reader=reader,
             storage_options=storage_options,
             verbose=verbose,
             batch_size=batch_size,

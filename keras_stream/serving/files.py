@@ -1,8 +1,11 @@
 """Serves images, audio and video that are a file each, with any more inputs from their table."""
 
 import abc
+import contextlib
 import io
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -18,14 +21,19 @@ from keras_stream.media.video.options import VideoOptions
 from keras_stream.media.video.reader import VideoReader
 from keras_stream.parts import Part, Role, X
 from keras_stream.serving import readers
+from keras_stream.serving.access import allowed_path
 from keras_stream.serving.cells import Dialect, as_row, values_in
-from keras_stream.serving.file_format import Description
+from keras_stream.serving.file_format import Description, Unsavable
 from keras_stream.serving.inputs import Inputs, ReadInputs, content_of, name_of, naming
 from keras_stream.serving.rows import RowInputs, describe_column, describe_rows
 from keras_stream.source import ReadContext, Source
 from keras_stream.sources.audio.source import LENGTH_NAME, AudioSource
 from keras_stream.sources.files.source import FileSource
+from keras_stream.sources.images.source import ImageSource
 from keras_stream.sources.video.source import VideoSource
+from keras_stream.storage.choice import storage_for
+
+_READER_ADVICE = "Convert the files to TIFF, or make the preprocessor anew where it is used."
 
 
 def _describe_listing(source: Source) -> Description:
@@ -91,6 +99,10 @@ class FileInputs(Inputs):
     ) -> Tree:
         """What the file holds, or a dict of that and what is known about it."""
 
+    def content(self, file: Any) -> Any:
+        """What `decode` takes for the file of a request."""
+        return content_of(file)
+
     def source_for(self, requests: Sequence[Any], notices: dict[str, str]) -> Source:
         reading, values = ReadContext(notices=notices), []
         rows = self._rows.source_for(requests, notices) if self._rows else None
@@ -98,7 +110,7 @@ class FileInputs(Inputs):
             with naming(name := name_of(request, number)):
                 row = as_row(request, [self._path_column])
                 x = self.decode(
-                    content_of(self._file_in(row)), self._segment(request), reading, name
+                    self.content(self._file_in(row)), self._segment(request), reading, name
                 )
             if self._is_named and not isinstance(x, dict):
                 x = {self.kind: x}
@@ -127,12 +139,29 @@ class ImageInputs(FileInputs):
 
     @staticmethod
     def describe(source: Any) -> Description:
-        return readers.describe_images(source.reader) | _describe_listing(source)
+        own = readers.describe_images(source.reader) | _describe_listing(source)
+        if isinstance(source, ImageSource) and (reader := source.contents.user_reader):
+            ending = "".join(PurePath(source.paths[0]).suffixes)
+            own["reader"] = Unsavable((reader, ending), reader.given, "reader", _READER_ADVICE)
+        return own
 
     def __init__(self, description: Description) -> None:
         self._reader = readers.image_reader(description)
         rank = 3 if self._reader.options.data_format == "channels_first" else 0
         super().__init__(description, Part(Role.IMAGE, channels_first=rank))
+        self._users = description["reader"].value if "reader" in description else None
+
+    def content(self, file: Any) -> Any:
+        if self._users is None:
+            return content_of(file)
+        reader, usual_ending = self._users
+        if not isinstance(file, str | os.PathLike):
+            content, name = content_of(file), f"request{usual_ending}"
+            return reader.read_content(content, name) if reader.function_for(name) else content
+        if not reader.function_for(path := allowed_path(file)):
+            return content_of(file)
+        with contextlib.closing(storage_for(path)) as storage:
+            return reader.read(storage, path)
 
     def decode(
         self, content: bytes, segment: Segment | None, reading: ReadContext, name: str

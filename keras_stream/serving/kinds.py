@@ -16,6 +16,7 @@ from keras_stream.sources.arrays.file_source import ArrayFilesSource
 from keras_stream.sources.arrays.source import ArraySource
 from keras_stream.sources.audio.source import AudioSource
 from keras_stream.sources.boxes.source import DetectionFiles, DetectionRecords
+from keras_stream.sources.images.array_targets import ArrayTargetSource
 from keras_stream.sources.images.pairs import PairSource, SegmentationSource
 from keras_stream.sources.images.source import ImageSource
 from keras_stream.sources.records.byte_inputs import RecordBytesSource
@@ -31,6 +32,7 @@ from keras_stream.sources.volumes.source import VolumeSource
 BY_SOURCE: dict[type[Source], type[Inputs]] = {
     ImageSource: ImageInputs,
     PairSource: ImageInputs,
+    ArrayTargetSource: ImageInputs,
     SegmentationSource: ImageInputs,
     DetectionFiles: ImageInputs,
     DetectionRecords: ImageInputs,

@@ -4,7 +4,7 @@ Their defaults are those of the class that checks them, such as `Options` and `I
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from keras_stream.columns.dates.patterns import DateFormat
@@ -12,6 +12,7 @@ from keras_stream.loader.parent.options import Augment, Cache, OnError, Transfor
 
 Folder = str | os.PathLike[str]
 Size = tuple[int, int] | int | None
+UserRead = Callable[[str], Any] | Mapping[str, Callable[[str], Any]]
 Impute = str | Mapping[Any, str] | None
 # For several outputs, each of these may be a dict by output.
 LabelMode = str | Mapping[str, str | None]
@@ -65,6 +66,12 @@ class FileKeywords(TypedDict, total=False):
 
     storage_options: dict[str, Any] | None
     verbose: bool
+
+
+class ReaderKeywords(TypedDict, total=False):
+    """The option that opens other formats."""
+
+    reader: UserRead | None
 
 
 class FolderKeywords(TypedDict, total=False):

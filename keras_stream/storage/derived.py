@@ -201,6 +201,11 @@ class DerivedFiles:
         store._sources = sources
         return store
 
+    @property
+    def edition(self) -> str:
+        """A name for this version of these files."""
+        return self._edition
+
     def _name(self, what: object, kind: str) -> str:
         return f"{self._edition}.{short_digest(what)}.{kind}"
 
@@ -226,6 +231,13 @@ class DerivedFiles:
             with self.writing(what) as copy:
                 write(copy)
         return extent
+
+    def made_once(self, what: object, write: Callable[[Copy], object]) -> Extent:
+        """As `made`, but of all threads and processes that want the copy, only one writes it."""
+        if (extent := self.extent(what)) is not None:
+            return extent
+        with self.turn(what):
+            return self.made(what, write)
 
     def turn(self, what: object) -> contextlib.AbstractContextManager[None]:
         """A block that one thread of one process is in at a time, so that work is done once."""

@@ -299,9 +299,10 @@ class Listing(Walk):
         noun, found = self._kind.noun, any(counts.values())
         if not found:
             others, entries = self._odd.tally(), some_of(self._storage.names_in(self.directory))
+            expected = f"Expected files that end in {', '.join(self._kind.extensions)}."
             raise MissingFileError(
                 f"Found no {noun}s in {self.directory!r}. It holds {entries}"
                 f"{'; the files below it are ' + others if others else ''}. "
-                f"Expected files that end in {', '.join(self._kind.extensions)}."
+                f"{self._kind.advice or expected}"
             )
         self._odd.report(self.directory, counts, self._skips)

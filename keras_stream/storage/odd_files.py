@@ -48,6 +48,10 @@ class FileKind:
     """Read unless a converted copy lies beside the file."""
     recognise_unsupported: Callable[[bytes], object] | None = None
     """Tells from a file's first bytes whether it is of this kind, in a format that we lack."""
+    targets: tuple[str, ...] = ()
+    """The extensions, beside its own, of files that its labels may name."""
+    advice: str = ""
+    """What to say of a folder without such files, if no list of extensions would tell."""
 
 
 def is_litter(name: str) -> bool:

@@ -20,7 +20,7 @@ _LOCAL_GAP, _REMOTE_GAP = 4 << 10, 64 << 10
 # Up to this many runs are read one by one. More, as in a volume, are quicker through a map.
 _MOST_READS = 1024
 _MOST_BYTES_AT_ONCE = 32 << 20
-_COPY_FORMAT = 1
+_DECODED = "decoded 1"  # The number rises when such a copy is laid out differently.
 _LENGTH_BYTES = 8
 
 
@@ -114,7 +114,7 @@ def decoded_once(
         decode: Gives the values. A raster is copied slab by slab, so it may exceed memory.
         notices: Whatever `decode` adds to these is kept with the copy, and added by later calls.
     """
-    what, notices = ("decoded", _COPY_FORMAT, what), {} if notices is None else notices
+    notices = {} if notices is None else notices
 
     def write(copy: Copy) -> None:
         before = set(notices)
@@ -127,9 +127,17 @@ def decoded_once(
         about = json.dumps([raster.shape, raster.dtype.str, added]).encode()
         copy.write(about + len(about).to_bytes(_LENGTH_BYTES))
 
-    if (extent := store.extent(what)) is None:
-        with store.turn(what):
-            extent = store.made(what, write)
+    return _in_copy(store.made_once((_DECODED, what), write), notices)
+
+
+def decoded_copy(store: DerivedFiles, what: object, notices: dict[str, str]) -> RawRaster | None:
+    """What `decoded_once` has made, if it has."""
+    extent = store.extent((_DECODED, what))
+    return None if extent is None else _in_copy(extent, notices)
+
+
+def _in_copy(extent: Extent, notices: dict[str, str]) -> RawRaster:
+    """The values come first, then JSON about them, and then its length."""
     end = extent.size - _LENGTH_BYTES
     length = int.from_bytes(extent.read(end, _LENGTH_BYTES))
     shape, dtype, added = json.loads(extent.read(end - length, length))

@@ -21,9 +21,12 @@ from keras_stream.storage.extent import Extent
 from keras_stream.storage.listing import nearest_folder
 from keras_stream.storage.local import Storage, unless_outage
 from keras_stream.storage.patterns import lone_member
+from keras_stream.storage.rasters import strides_of
 
 MAX_ARRAY_BYTES = 1 << 32
 _MOST_ROWS, _LARGEST_STORE = 1 << 36, 10**15
+_LARGEST_SCENE = 1 << 40
+"""For a row that can be read by windows."""
 _MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 10_000
 
@@ -62,14 +65,9 @@ class ArrayLayout(NamedTuple):
             raise DataError(f"{path!r} is truncated: it needs {end:,} bytes, and has {size:,}.")
 
 
-def c_strides(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
-
-
 def _layout(header: NpyHeader, offset: int) -> ArrayLayout:
-    shape, fortran_order, dtype = header
-    strides = c_strides(shape[::-1], dtype)[::-1] if fortran_order else c_strides(shape, dtype)
-    return ArrayLayout(shape, dtype, offset, strides)
+    shape, _, dtype = header
+    return ArrayLayout(shape, dtype, offset, strides_of(shape, dtype, header.order))
 
 
 def read_layout(path: str) -> ArrayLayout:
@@ -235,12 +233,13 @@ def _check_size(array: Any) -> None:
     """HDF5 and Zarr can declare any shape without storing a byte."""
     shape, item = tuple(array.shape), np.dtype(array.dtype).itemsize
     chunks = getattr(array, "chunks", None) or ()
+    most = _LARGEST_SCENE if len(shape) in (3, 4, 5) else MAX_ARRAY_BYTES
     if shape[0] > _MOST_ROWS:
         problem = f"more rows than the limit of {_MOST_ROWS:,}"
     elif math.prod(shape) * item >= _LARGEST_STORE:
         problem = f"past the limit of {in_bytes(_LARGEST_STORE)}"
-    elif math.prod(shape[1:]) * item > MAX_ARRAY_BYTES:
-        problem = f"whose rows are past the limit of {in_bytes(MAX_ARRAY_BYTES)} for one sample"
+    elif math.prod(shape[1:]) * item > most:
+        problem = f"whose rows are past the limit of {in_bytes(most)} for one sample"
     elif math.prod(size for size in chunks if isinstance(size, int)) * item > MAX_ARRAY_BYTES:
         problem = f"in chunks of {chunks}, which are past the limit of {in_bytes(MAX_ARRAY_BYTES)}"
     else:
@@ -253,7 +252,8 @@ def read_array(file: IO[bytes]) -> Array:
     if max((header.size, *header.shape)) > MAX_ARRAY_BYTES:
         raise DataError(
             f"its array of shape {header.shape} takes {header.size:,} bytes; the limit for one "
-            f"sample is {MAX_ARRAY_BYTES:,}. For one big array of many samples, use ArraySequence."
+            f"sample is {MAX_ARRAY_BYTES:,}. For one big array of many samples, use ArraySequence, "
+            "and for parts of a scene, `seq.patches`."
         )
     content = file.read(header.size)
     if len(content) < header.size:
@@ -276,8 +276,8 @@ class ArrayFile:
                 self._archive = zipfile.ZipFile(file)
             self.keys = [name[:-4] for name in self._archive.namelist() if name.endswith(".npy")]
 
-    @contextlib.contextmanager
-    def member(self, key: str | None) -> Iterator[IO[bytes]]:
+    def entry(self, key: str | None) -> zipfile.ZipInfo | None:
+        """Where the archive has an array; `None` for a `.npy` file."""
         if key not in self.keys:
             found = (
                 f"its keys are {self.keys}"
@@ -285,11 +285,16 @@ class ArrayFile:
                 else "it is a .npy file, which has none"
             )
             raise DataError(f"it has no key {key!r}; {found}.")
-        if self._archive is None:
+        return self._archive and self._archive.getinfo(f"{key}.npy")
+
+    @contextlib.contextmanager
+    def member(self, key: str | None) -> Iterator[IO[bytes]]:
+        entry = self.entry(key)
+        if self._archive is None or entry is None:
             self._file.seek(0)
             yield self._file
             return
-        with _as_data_error(self._file), self._archive.open(f"{key}.npy") as member:
+        with _as_data_error(self._file), self._archive.open(entry) as member:
             yield member
 
 

@@ -2,9 +2,11 @@
 
 import itertools
 import math
+import operator
 import os
 import threading
 from collections import OrderedDict, defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,16 @@ from keras_stream._util.mapping import map_to_read
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, StorageError
 from keras_stream.formats.arrays import npy
+from keras_stream.scene import Window
+from keras_stream.storage.derived import DerivedFiles
 from keras_stream.storage.extent import Extent
 from keras_stream.storage.local import Storage
+from keras_stream.storage.rasters import RawRaster, decoded_once, strides_of
 
 CHUNK_CACHE_BYTES = 128 << 20
 # From this size on, a system call per row beats mapping, which would grow the page tables.
 _LEAST_READ_ROW = 1 << 14
+_LEAST_COPIED_ROW = 1 << 20
 _MOST_ATTEMPTS = 10
 _lock = threading.Lock()
 
@@ -60,11 +66,18 @@ class ArrayStore:
 
         After an edit, all of the rows are new ones.
         """
+        return self._of_one_version(indices, self._copy, indices, out)
+
+    def read_window(self, row: int, window: Window, out: Array) -> bool:
+        """As `read`, for a part of one row."""
+        return self._of_one_version(np.array([row]), self._copy_window, row, window, out)
+
+    def _of_one_version(self, indices: Array, copy: Callable[..., None], *what: Any) -> bool:
         first = self._known
         for _ in range(_MOST_ATTEMPTS):
             known = self._known
             try:
-                self._copy(indices, out)
+                copy(*what)
             except Exception:
                 now = self._look(indices)
                 if now == known:
@@ -90,6 +103,9 @@ class ArrayStore:
             self._take_up(self._look(None), same_file=self._is_held())
 
     def _copy(self, indices: Array, out: Array) -> None:
+        raise NotImplementedError
+
+    def _copy_window(self, row: int, window: Window, out: Array) -> None:
         raise NotImplementedError
 
     def _reopen(self, same_file: bool) -> None:
@@ -151,6 +167,11 @@ class MemoryStore(ArrayStore):
         _gather(self.array, indices, out)
         return False
 
+    def read_window(self, row: int, window: Window, out: Array) -> bool:
+        self.version()
+        out[...] = self.array[row][window]
+        return False
+
     def version(self) -> None:
         if self._given is not None:  # Whoever asks is about to touch the array.
             npy.check_not_cut(self._given)
@@ -190,11 +211,18 @@ class FileStore(ArrayStore):
         if same_file and header != self._header:
             raise DataError(f"its header is now {header[10:].strip()!r}")
         layout.check_fits(self._path, os.path.getsize(self._path))
-        packed = layout.strides[1:] == npy.c_strides(self.shape, layout.dtype)[1:]
+        packed = layout.strides[1:] == strides_of(self.shape, layout.dtype)[1:]
         self._direct = packed and layout.dtype == self.dtype and self.row_bytes >= _LEAST_READ_ROW
         self._header = header
         self._layout = layout
         self._handle, self._mapped_size = None, 0
+        self._bytes = Extent(Storage(), self._path, 0, os.path.getsize(self._path))
+
+    def _copy_window(self, row: int, window: Window, out: Array) -> None:
+        shape, dtype, offset, (step, *strides) = self._layout
+        RawRaster(self._bytes, offset + row * step, shape[1:], dtype, strides).read_into(
+            window, out
+        )
 
     def _copy(self, indices: Array, out: Array) -> None:
         shape, dtype, offset, strides = self._layout
@@ -259,6 +287,23 @@ class ChunkedStore(ArrayStore):
         self._handle = dataset
         # A new one, since another thread may be about to add old rows to the last.
         self._kept = OrderedDict()
+        chunks = getattr(dataset, "chunks", None) or ()
+        has_whole_rows = all(map(operator.ge, chunks[1:], self.shape[1:])) and bool(chunks)
+        self._inflates_scenes = has_whole_rows and self.row_bytes >= _LEAST_COPIED_ROW
+        self._copies: list[DerivedFiles | None] = []
+
+    def _copy_window(self, row: int, window: Window, out: Array) -> None:
+        """Where each window would inflate all of its row, that row gets a copy."""
+        copies = self._copies
+        if not copies:
+            version = self.version() if self._inflates_scenes else None
+            is_steady = version is not None and not self.is_open_for_writing
+            copies.append(DerivedFiles(self.place[0], version) if is_steady else None)
+        if (store := copies[0]) is None:
+            out[...] = self._dataset()[row, *window]
+        else:
+            copy = decoded_once(store, (self.place[1:], row), lambda: self._dataset()[row])
+            copy.read_into(window, out)
 
     def _dataset(self) -> Any:
         return self._handle

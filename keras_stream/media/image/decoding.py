@@ -99,8 +99,18 @@ class DecodedImage(NamedTuple):
                 notices.setdefault(key, f"{name()!r} {remark}")
 
 
-def describe(file: BinaryIO) -> ImageInfo:
-    """The size, dtype and orientation of an image, from its header alone."""
+def decoded_array(array: Array) -> DecodedImage:
+    """Pixels that come with no word on what their bands are."""
+    pixels = np.atleast_3d(array.astype(np.uint8) if array.dtype == bool else array)
+    remarks = {UNNAMED_BANDS: ""} if pixels.shape[2] == 4 else {}
+    return DecodedImage(pixels, colour_bands=pixels.shape[2] in (1, 3, 4), remarks=remarks)
+
+
+def describe(file: BinaryIO, thorough: bool = False) -> ImageInfo:
+    """The size, dtype and orientation of an image, from its header alone.
+
+    With `thorough`, an orientation that a PNG has after its pixels is found too.
+    """
     head = file.read(HEAD_BYTES)
     file.seek(0)
     kind = format_of(head)
@@ -122,7 +132,8 @@ def describe(file: BinaryIO) -> ImageInfo:
             return ImageInfo(kind, tiff.height, tiff.width, tiff.dtype, tiff.orientation)
         if kind == "PNG":
             width, height, bits, colour_type = struct.unpack_from(">IIBB", head, 16)
-            chunks = list(itertools.takewhile(lambda it: it[0] != b"IDAT", png.chunks_in(file)))
+            last = b"IEND" if thorough else b"IDAT"
+            chunks = list(itertools.takewhile(lambda it: it[0] != last, png.chunks_in(file)))
             palette = png.content_of(b"PLTE", file, chunks) if colour_type == 3 else b""
             dtype = _UINT16 if bits == 16 else _UINT8
             return ImageInfo(kind, height, width, dtype, png.orientation_in(file, chunks), palette)
@@ -181,7 +192,7 @@ def decode_file(
             return DecodedImage(*quickly)
     if kind == "DICOM":
         return _decode_dicom(data, max_pixels, keep_indices)
-    with _as_damage(kind):
+    with as_damage(kind):
         if kind == "PNG":
             return _decode_png(data, max_pixels, keep_indices)
         if kind == "TIFF":
@@ -198,7 +209,7 @@ def decode_file(
 
 
 @contextlib.contextmanager
-def _as_damage(kind: str) -> Iterator[None]:
+def as_damage(kind: str) -> Iterator[None]:
     try:
         yield
     except (KerasStreamError, MemoryError):
@@ -230,7 +241,7 @@ def decode_jpeg(
     if (pixels := jpeg.decode(data, header, grey, reduction)) is not None:
         return DecodedImage(pixels, header.orientation)
     remarks = {}
-    with _as_damage("JPEG"):
+    with as_damage("JPEG"):
         tidy, doubt = jpeg_damage.inspect(data, header, leniently)
         if doubt:
             remarks[DAMAGE] = may_be_damaged(doubt)
@@ -278,15 +289,25 @@ def _several(count: int, parts: str) -> dict[str, str]:
 def _decode_tiff(data: bytes, max_pixels: int, all_bands: bool, keep_indices: bool) -> DecodedImage:
     tiff = Tiff(io.BytesIO(data), all_bands)
     check_pixel_limit(tiff.height, tiff.width, tiff.bands, max_pixels)
-    remarks = _several(tiff.unread_pages + 1, "pages")
     if tiff.needs_pillow:
+        remarks = _several(tiff.unread_pages + 1, "pages")
         upright = _decode_with_pillow("TIFF", data, max_pixels, keep_indices).pixels
         stored = turn_upright(upright, undoing(tiff.orientation))
         return DecodedImage(stored, tiff.orientation, remarks=remarks)
-    pixels = tiff.pixels(keep_indices)
-    if tiff.is_premultiplied and not (all_bands or keep_indices):
-        pixels = straightened(pixels)
-    gaps = None
+    return decoded_tiff(tiff, tiff.stored(), all_bands, keep_indices)
+
+
+def shown_pixels(tiff: Tiff, stored: Array, all_bands: bool, keep_indices: bool) -> Array:
+    """The pixels for some of the values that a TIFF stores."""
+    pixels = tiff.shown(stored, keep_indices)
+    is_straight = not tiff.is_premultiplied or all_bands or keep_indices
+    return pixels if is_straight else straightened(pixels)
+
+
+def decoded_tiff(tiff: Tiff, stored: Array, all_bands: bool, keep_indices: bool) -> DecodedImage:
+    """As `shown_pixels`, with all that the file says about them."""
+    remarks = _several(tiff.unread_pages + 1, "pages")
+    pixels, gaps = shown_pixels(tiff, stored, all_bands, keep_indices), None
     if not keep_indices and (marked := tiff.gaps(pixels)):
         gaps, nodata = marked
         remarks["nodata"] = (

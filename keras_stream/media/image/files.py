@@ -1,5 +1,8 @@
 """Which files are images, and what the headers of some of them say."""
 
+from collections.abc import Callable
+from typing import BinaryIO
+
 import numpy as np
 
 from keras_stream.errors import blames_sample
@@ -20,13 +23,16 @@ IMAGE_FILES = FileKind(
         *(".pef", ".srw", ".nrw", ".3fr"),
     ),
     recognise=sniff,
+    targets=(".npy",),
     rare=DICOM_ENDINGS,
     recognise_unsupported=unread_image,
 )
 HEADER_SAMPLE = 64
 
 
-def sample_headers(paths: PathTable) -> list[ImageInfo]:
+def sample_headers(
+    paths: PathTable, describe: Callable[[BinaryIO], ImageInfo] = describe
+) -> list[ImageInfo]:
     """The headers of some files that are spread over the table, without the unreadable ones."""
     headers = []
     sampled = paths.spread(HEADER_SAMPLE)

@@ -143,18 +143,18 @@ class MaskReader:
         self._threshold = threshold
         self.void = NO_CLASS if ignore_index is None else ignore_index
         """The number of the pixels that belong to no class, such as those of bars."""
-        self._keeps_numbers = colours is None and threshold is None
+        self.keeps_numbers = colours is None and threshold is None
         self.headers = headers
         self._use(dataclasses.replace(options, interpolation="nearest"))
 
     def _use(self, options: ImageOptions) -> None:
         self.options = options
-        if self._keeps_numbers and (kind := disagreement(info.palette for info in self.headers)):
+        if self.keeps_numbers and (kind := disagreement(info.palette for info in self.headers)):
             raise _renumbered("The masks have different palettes, as if their colours were", kind)
         numbers = [self.void if options.pad_to_aspect_ratio else self._ignore_index or 0]
         if self.colours is not None:
             numbers += self.colours.numbers.tolist()
-        is_small = not self._keeps_numbers or all(info.dtype == np.uint8 for info in self.headers)
+        is_small = not self.keeps_numbers or all(info.dtype == np.uint8 for info in self.headers)
         fits_a_byte = is_small and 0 <= min(numbers) <= max(numbers) < 256
         self.dtype = np.dtype(np.uint8 if fits_a_byte else np.int32)
         self.usual_size, self.varying_axes = size_facts(self.headers, options)
@@ -169,30 +169,48 @@ class MaskReader:
         table = self.colours and self.colours.decoding()
         return "mask", 2, self.options, self.dtype.name, self.void, table, self._threshold
 
-    def job_for(self, data: bytes) -> Any:
+    def job_for(self, data: bytes | DecodedImage) -> Any:
         return data
 
     def decode_upright(
-        self, data: bytes, notices: dict[str, str], name: Callable[[], str]
+        self, data: bytes | DecodedImage, notices: dict[str, str], name: Callable[[], str]
     ) -> DecodedImage:
         """The pixels that `fit` takes. It refuses a file whose classes would not come out whole."""
-        decoded = decode_file(data, self.options.max_pixels, keep_indices=self._keeps_numbers)
+        if isinstance(data, DecodedImage):
+            self.check(data, lambda: False, notices, name)
+            return data
+        decoded = decode_file(data, self.options.max_pixels, keep_indices=self.keeps_numbers)
         if self.options.exif_transpose:
             decoded = decoded.upright()
-        is_tiff_by_colour = not self._keeps_numbers and format_of(data) == "TIFF"
+        is_tiff_by_colour = not self.keeps_numbers and format_of(data) == "TIFF"
         if is_tiff_by_colour and Tiff(io.BytesIO(data)).shows_true_as_black:
             decoded = decoded._replace(pixels=~decoded.pixels)
+        self.check(decoded, lambda: is_lossy(data), notices, name)
+        return decoded
+
+    def judges_values(self, bands: int) -> bool:
+        """True if `check` looks at which pixel values a mask with so many bands has."""
+        is_by_rule = isinstance(self.colours, ColourRule)
+        return not is_by_rule and (self._threshold is not None or bands in (2, 4))
+
+    def check(
+        self,
+        decoded: DecodedImage,
+        has_loss: Callable[[], bool | None],
+        notices: dict[str, str],
+        name: Callable[[], str],
+    ) -> None:
         pixels = decoded.pixels
         decoded.check_is_single(self.options.first_frame)
         if kind := decoded.remarks.get(RENUMBERED):
             raise _renumbered("the mask is a GIF whose colours may have been", kind)
         decoded.tell(notices, name, SEVERAL, STRETCHED, FOURTH_BAND, UNNAMED_BANDS, "nodata")
         if isinstance(self.colours, ColourRule):
-            return decoded
+            return
         if not decoded.colour_bands:
             raise DataError(f"the mask has {pixels.shape[2]} bands; expected one, or colours.")
         _check_alpha(pixels, may_be_soft=self._threshold is not None)
-        lossy = is_lossy(data)
+        lossy = has_loss()
         if self._threshold is not None:
             self._check_threshold(_apart(pixels)[0], self._threshold, lossy)
         elif lossy is not False:
@@ -201,7 +219,6 @@ class MaskReader:
                 "which invents classes along its edges. Save masks as PNG.",
                 Fix("mask_threshold", "127", "if they are black and white"),
             )
-        return decoded
 
     def _check_threshold(self, colour: Array, threshold: float, lossy: bool | None) -> None:
         is_exact = lossy is False

@@ -6,6 +6,7 @@ from keras_stream.media.image import jpeg
 from keras_stream.media.image.decoding import DecodedImage
 from keras_stream.media.image.kernel import JpegJob
 from keras_stream.media.image.orientation import turn_of_labels
+from keras_stream.media.image.together import Encoded
 
 _ASPECT_TOLERANCE = 0.03
 
@@ -24,7 +25,7 @@ class Overlay:
         self.size: tuple[int, ...] = ()
         """That of the image."""
 
-    def start_from(self, file: JpegJob | bytes, image: DecodedImage) -> None:
+    def start_from(self, file: Encoded, image: DecodedImage) -> None:
         """Take this for the image, unless there is one already."""
         if self.size:
             return
@@ -32,17 +33,24 @@ class Overlay:
         if isinstance(file, JpegJob) and not self._exif_transpose:  # The job has no turn then.
             self._orientation = jpeg.read_header(file.data).orientation
 
+    def start_from_facts(self, size: tuple[int, ...], orientation: int) -> None:
+        self.size, self._orientation = size, orientation
+
     def turned(self, target: DecodedImage, noun: str) -> DecodedImage:
-        if self._orientation == 1 or target.orientation > 1:
-            return target
-        if not has_same_aspect(sorted(target.size), sorted(self.size)):
-            return target  # It lies on the image in neither way.
-        turn = turn_of_labels(
+        turn = self.turn_for(target.size, target.orientation, noun)
+        return target if turn == 1 else target._replace(orientation=turn).upright()
+
+    def turn_for(self, size: Sequence[int], orientation: int, noun: str) -> int:
+        """The orientation to undo in a target of this size, which has one of its own."""
+        if self._orientation == 1 or orientation > 1:
+            return 1
+        if not has_same_aspect(sorted(size), sorted(self.size)):
+            return 1  # It lies on the image in neither way.
+        return turn_of_labels(
             noun,
             self._orientation,
             self.size,
-            target.size,
+            size,
             exif_transpose=self._exif_transpose,
             is_chosen=self._is_chosen,
         )
-        return target._replace(orientation=turn).upright()

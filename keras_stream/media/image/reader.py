@@ -29,6 +29,7 @@ from keras_stream.media.image.decoding import (
 )
 from keras_stream.media.image.kernel import JpegJob
 from keras_stream.media.image.options import CHANNELS, DTYPES, ImageOptions, fit_to_size, size_facts
+from keras_stream.media.image.together import Encoded
 
 # Its first item rises when we decode differently, so that caches are filled anew.
 LIBRARIES = [3, *(library.__version__ for library in (cv2, imagecodecs, PIL, simplejpeg))]
@@ -67,15 +68,15 @@ class ImageReader:
         options = dataclasses.replace(self.options, data_format="channels_last")
         return options, self.dtype.name, self.usual_dtype.name
 
-    def decode(
-        self, data: JpegJob | bytes, notices: dict[str, str], name: Callable[[], str]
-    ) -> Array:
+    def decode(self, data: Encoded, notices: dict[str, str], name: Callable[[], str]) -> Array:
         """Return (height, width, channels). `name` is called only if a warning needs it."""
         return self.fit(self.decode_upright(data), notices, name)
 
-    def job_for(self, data: bytes) -> JpegJob | bytes:
-        """A job for the kernel, or else the bytes themselves. Both can be decoded."""
+    def job_for(self, data: bytes | DecodedImage) -> Encoded:
+        """A job for the kernel, or else the data itself. Both can be decoded."""
         options = self.options
+        if isinstance(data, DecodedImage):
+            return data
         if not (data.startswith(b"\xff\xd8\xff") and kernel.library()):
             return data
         try:
@@ -93,7 +94,9 @@ class ImageReader:
         turn = orientation if options.exif_transpose else 1
         return JpegJob(data, shape, reduction, turn, (height, width))
 
-    def decode_upright(self, data: JpegJob | bytes) -> DecodedImage:
+    def decode_upright(self, data: Encoded) -> DecodedImage:
+        if isinstance(data, DecodedImage):
+            return data
         if isinstance(data, JpegJob) and data.pixels is not None:
             return DecodedImage(data.pixels, data.orientation, full_size=data.full_size).upright()
         decoded = self._decode_stored(data.data if isinstance(data, JpegJob) else data)

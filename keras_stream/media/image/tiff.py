@@ -93,10 +93,18 @@ class Tiff:
                 pages += series.size // page.size
         return int(max(0, pages - math.prod(self._image.shape) // self._page.size))
 
+    @property
+    def nodata(self) -> float | None:
+        """The value of the pixels in which a GeoTIFF has no data."""
+        with contextlib.suppress(TypeError, ValueError):
+            return float(self._page.tags.valueof(_NODATA_TAG, "").replace(",", "."))
+        return None
+
     def gaps(self, pixels: Array) -> tuple[Array, float] | None:
         """Where a GeoTIFF has no data, and the value that says so."""
-        with contextlib.suppress(TypeError, ValueError), np.errstate(all="ignore"):
-            value = float(self._page.tags.valueof(_NODATA_TAG, "").replace(",", "."))
+        if (value := self.nodata) is None:
+            return None
+        with np.errstate(all="ignore"):
             if pixels.dtype.kind != "f":
                 found = pixels == value
             elif abs(value) > 1e30:  # Writers round the largest float in many ways.
@@ -105,9 +113,7 @@ class Tiff:
                 found = np.isnan(pixels)
             else:
                 found = pixels == pixels.dtype.type(value)
-            if found.any():
-                return found.any(axis=2, keepdims=True), value
-        return None
+        return (found.any(axis=2, keepdims=True), value) if found.any() else None
 
     def _choose_image(self, all_bands: bool) -> tuple[Any, str]:
         """The page or stack of pages that is read, and the names of its axes."""
@@ -126,7 +132,34 @@ class Tiff:
             raise DataError(f"the TIFF has the axes {page.axes}; expected a flat image.")
         return page, page.axes
 
-    def pixels(self, keep_indices: bool) -> Array:
+    def plain_layout(self) -> tuple[int, np.dtype[Any], str] | None:
+        """The offset, dtype and axes of the values, if they lie in the file as one array."""
+        if self._image is self._page:
+            offset = self._page.dataoffsets[0] if self._page.is_final else None
+        else:
+            offset = self._image.dataoffset
+        if not offset:
+            return None
+        return offset, np.dtype(self._page.dtype).newbyteorder(self._file.byteorder), self._axes
+
+    def pages_of_bands(self) -> list[Any]:
+        """The page with all bands, or one for each. There is none where a page is a row."""
+        if self._image is self._page:
+            return [self._page]
+        pages = list(self._image.pages) if self._axes == "SYX" else []
+        are_here = all(page is not None and page.parent is self._file for page in pages)
+        return pages if are_here and len(pages) == self.bands else []
+
+    @property
+    def shows_stored_values(self) -> bool:
+        """True if nothing is left to do to the stored values."""
+        page = self._page
+        has_whole_bytes = page.bitspersample in (8, 16, 32, 64)
+        is_direct = page.photometric not in (_PALETTE, _WHITE_IS_ZERO)
+        return has_whole_bytes and is_direct and not self.is_premultiplied
+
+    def stored(self) -> Array:
+        """The values in the file, as (height, width, bands)."""
         page = self._page
         spans = zip(page.dataoffsets, page.databytecounts, strict=False)
         end = max((offset + count for offset, count in spans), default=0)
@@ -141,6 +174,11 @@ class Tiff:
         pixels = np.moveaxis(pixels, self._axes.find("S"), -1)
         if pixels.shape != (self.height, self.width, self.bands) or not pixels.size:
             raise DataError("the TIFF is damaged: its pixels do not have the declared shape.")
+        return pixels
+
+    def shown(self, pixels: Array, keep_indices: bool) -> Array:
+        """The colours that some stored values stand for. It may change `pixels`."""
+        page = self._page
         if pixels.dtype == bool:
             pixels = pixels.astype(np.uint8)
         if keep_indices:

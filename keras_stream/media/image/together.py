@@ -1,12 +1,17 @@
 """Samples whose JPEGs the kernel decodes together with those of other samples."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 from keras_stream._util.trees import Tree
 from keras_stream.media.image import kernel
+from keras_stream.media.image.decoding import DecodedImage
 from keras_stream.media.image.kernel import JpegJob
 from keras_stream.media.image.options import ImageOptions
 from keras_stream.source import LoadsTogether, PendingSample, ReadContext
+
+Encoded: TypeAlias = JpegJob | bytes | DecodedImage
+"""An image that was read: a job for the kernel, its bytes, or pixels that others have decoded."""
 
 # A sample with more, such as a long video, is decoded one image at a time.
 _MOST_BYTES = 1 << 30
@@ -17,9 +22,7 @@ class PendingImages(PendingSample):
 
     __slots__ = ("finish", "jobs")
 
-    def __init__(
-        self, files: Sequence[JpegJob | bytes], finish: Callable[[ReadContext], Tree]
-    ) -> None:
+    def __init__(self, files: Sequence[Encoded], finish: Callable[[ReadContext], Tree]) -> None:
         self.finish, self.size = finish, None
         self.jobs = [file for file in files if isinstance(file, JpegJob)]
         self.work = self.result_bytes = 0
@@ -29,7 +32,7 @@ class PendingImages(PendingSample):
         if self.result_bytes > _MOST_BYTES:
             self.jobs, self.work = [], 0
 
-    def shaped(self, options: ImageOptions | None, x: JpegJob | bytes | None) -> "PendingImages":
+    def shaped(self, options: ImageOptions | None, x: Encoded | None) -> "PendingImages":
         """Say how the images are read, and which file is all of x, if one is."""
         if options and options.least_size:
             self._resized(options.least_size)

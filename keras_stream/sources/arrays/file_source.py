@@ -1,9 +1,12 @@
 """One `.npy` or `.npz` file per sample."""
 
 import contextlib
+import copy
+import functools
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import IO, Any, Self
 
 import numpy as np
 
@@ -12,11 +15,16 @@ from keras_stream._util.trees import Array, Shape, Tree, leaves, leaves_with_pat
 from keras_stream.columns.labels.held import Labels
 from keras_stream.errors import ArgumentError, DataError, MissingFileError
 from keras_stream.formats.arrays.npy import ArrayFile, NpyHeader, read_array, read_header
+from keras_stream.formats.arrays.rasters import array_raster
 from keras_stream.parts import Part
+from keras_stream.scene import Raster, Scene
 from keras_stream.source import ReadContext, Sample
+from keras_stream.sources.arrays.scenes import array_scene, grid_axes
 from keras_stream.sources.files.source import FileSource
+from keras_stream.storage.derived import DerivedOfEach
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
+from keras_stream.storage.rasters import extent_of
 
 
 def _is_npy(head: bytes) -> bool:
@@ -27,12 +35,20 @@ ARRAY_FILES = FileKind("array file", (".npy", ".npz"), (".pkl", ".mat", ".pt", "
 _HEADER_SAMPLE = 256
 _ONLY = ""
 """Stands for the one array of a `.npy` file."""
+_TARGET = "the target"
+"""Stands for the array of the file that is a sample's label."""
 
 
-def _form(header: NpyHeader | Array) -> tuple[str, Shape]:
+def form_of(header: NpyHeader | Array) -> tuple[str, Shape]:
     """The dtype and shape that all files must share. The length of text may differ."""
     dtype = "text" if header.dtype.kind in "SU" else header.dtype.name
     return dtype, (None, *header.shape[1:]) if header.shape else ()
+
+
+def _only_key(arrays: ArrayFile) -> str | None:
+    if len(arrays.keys) != 1:
+        raise DataError(f"it has the keys {arrays.keys}; expected one array.")
+    return arrays.keys[0]
 
 
 def has_any_key(paths: PathTable, keys: str | list[str] | None) -> bool:
@@ -52,25 +68,32 @@ class ArrayFilesSource(FileSource):
 
     pads = True
 
-    def __init__(self, paths: PathTable, x: Any, y: Any, labels: Labels | None) -> None:
-        super().__init__(paths, labels)
+    def __init__(self, paths: PathTable, x: Any, y: Any, labels: Labels | PathTable | None) -> None:
+        super().__init__(paths, None if isinstance(labels, PathTable) else labels)
         self.fixed_shapes = False
         if y is not None and labels is not None:
             raise ArgumentError("Pass `y` or `labels`, not both.")
         self._names = (as_names("x", x), as_names("y", y))
+        self.targets = labels if isinstance(labels, PathTable) else None
+        if self.targets is not None:
+            self._tables.append(self.targets)
+            self._names = (self._names[0], _TARGET)
+        self._copies = DerivedOfEach()
         sampled = self._sample_headers()
         self._forms: dict[str, tuple[str, Shape]] = {}
         self._usual: dict[str, int] = {}
         """For each array, a file in which it has the usual form."""
         for path, name in leaves_with_paths(self._names):
             headers = {index: arrays[name] for index, arrays in sampled.items()}
-            forms = Counter(map(_form, headers.values()))
+            forms = Counter(map(form_of, headers.values()))
             form = max(forms, key=forms.__getitem__)
             self._forms[name] = form
-            self._usual[name] = next(index for index in headers if _form(headers[index]) == form)
+            self._usual[name] = next(index for index in headers if form_of(headers[index]) == form)
             lengths = {header.shape[:1] for header in headers.values()}
             varies = form[1] and len(lengths) > 1
-            self.parts[path] = Part(varying=(0,) if varies else (), name=name)
+            self.parts[path] = Part(
+                varying=(0,) if varies else (), name="" if name == _TARGET else name
+            )
         with_axes = (name for name in leaves(self._names) if self._forms[name][1])
         self._bucketed: str | None = next(with_axes, None)
         """The array whose length counts as that of a sample."""
@@ -81,11 +104,13 @@ class ArrayFilesSource(FileSource):
             if dtype != "text" and not shape:
                 surveys.add("labels")
         self.surveys = surveys
+        self.scene_axes = self._grid_axes()
 
     @property
     def keys(self) -> list[Any]:
         """The `x` and `y` that read the same arrays from other files."""
-        return [list(names) if isinstance(names, dict) else names for names in self._names]
+        x, y = (list(names) if isinstance(names, dict) else names for names in self._names)
+        return [x, y if self.targets is None else None]
 
     def form_of(self, key: str) -> tuple[str, Shape]:
         return self._forms[key]
@@ -98,7 +123,7 @@ class ArrayFilesSource(FileSource):
                     if self._names[0] is None:
                         self._names = (self._all_but_y(arrays), self._names[1])
                     sampled[index] = {
-                        name: self._header(arrays, name) for name in leaves(self._names)
+                        name: self._header(index, arrays, name) for name in leaves(self._names)
                     }
             except (DataError, MissingFileError) as error:
                 errors.append(f"{self.key(index)!r}: {error}")
@@ -117,9 +142,32 @@ class ArrayFilesSource(FileSource):
         with self.paths.open(index) as file:
             yield ArrayFile(file)
 
-    @staticmethod
-    def _header(arrays: ArrayFile, name: str) -> NpyHeader:
-        with arrays.member(name or None) as member:
+    @contextlib.contextmanager
+    def _naming(self, index: int, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (DataError, MissingFileError) as error:
+            if self.targets is None or name != _TARGET:
+                raise
+            raise error.within(f"its target {self.targets[index]!r}: ") from None
+
+    @contextlib.contextmanager
+    def _target(self, index: int) -> Iterator[IO[bytes]]:
+        assert self.targets is not None
+        with (
+            self._naming(index, _TARGET),
+            self.targets.open(index) as file,
+            (arrays := ArrayFile(file)).member(_only_key(arrays)) as member,
+        ):
+            yield member
+
+    def _member(
+        self, index: int, arrays: ArrayFile, name: str
+    ) -> AbstractContextManager[IO[bytes]]:
+        return self._target(index) if name == _TARGET else arrays.member(name or None)
+
+    def _header(self, index: int, arrays: ArrayFile, name: str) -> NpyHeader:
+        with self._member(index, arrays, name) as member:
             return read_header(member)
 
     def _decoding(self) -> tuple[object, object]:
@@ -127,20 +175,77 @@ class ArrayFilesSource(FileSource):
 
     def load(self, index: int, reading: ReadContext) -> Tree:
         with self._open(index) as arrays:
-            return {name: self._read(arrays, name) for name in self._forms}
+            return {name: self._read(index, arrays, name) for name in self._forms}
 
-    def _read(self, arrays: ArrayFile, name: str) -> Array:
-        with arrays.member(name or None) as member:
+    def _read(self, index: int, arrays: ArrayFile, name: str) -> Array:
+        with self._member(index, arrays, name) as member:
             array = read_array(member)
-        if _form(array) != self._forms[name]:
-            dtype, shape = self._forms[name]
-            subject = f"its key {name!r}" if name else "it"
-            raise DataError(
-                f"{subject} is {array.dtype} {array.shape}, but the "
-                f"other files, such as {self.key(self._usual[name])!r}, are {dtype} {shape}. Only "
-                "the first axis may vary."
-            )
+        if form_of(array) != self._forms[name]:
+            raise self._unlike(name, array, "first axis")
         return array
+
+    def _unlike(self, name: str, array: Array | NpyHeader | Raster, varying: str) -> DataError:
+        dtype, shape = self._forms[name]
+        subject = {_ONLY: "it", _TARGET: "its target"}.get(name, f"its key {name!r}")
+        return DataError(
+            f"{subject} is {array.dtype} {array.shape}, but the "
+            f"other files, such as {self.key(self._usual[name])!r}, are {dtype} {shape}. Only "
+            f"the {varying} may vary."
+        )
+
+    def _grid_axes(self, wanted: int = 0) -> int:
+        if not isinstance(name := self._names[0], str):
+            return 0
+        return grid_axes(len(self._forms[name][1]), self._forms[name][0], wanted)
+
+    def with_scene_axes(self, axes: int) -> Self:
+        if (chosen := self._grid_axes(axes)) == self.scene_axes:
+            return self
+        source = copy.copy(self)
+        source.scene_axes = chosen
+        return source
+
+    def scene_shape(self, index: int) -> tuple[int, ...]:
+        with self._open(index) as arrays:
+            header = self._header(index, arrays, self._names[0])
+        self._check_beside_grid(self._names[0], header)
+        return header.shape[: self.scene_axes]
+
+    def open_scene(self, index: int) -> Scene:
+        x, y = self._names
+        on_grid = [name for name in leaves(y) if len(self._forms[name][1]) >= self.scene_axes]
+        if on_grid and not isinstance(y, str):
+            raise ArgumentError(
+                f"`y` has several keys, and {on_grid[0]!r} would have to be cut into windows. "
+                "Only a single key can be, so stack them as channels."
+            )
+        target = self._raster(index, y) if on_grid else None
+        return array_scene(self._raster(index, x), target, self.scene_axes)
+
+    def _raster(self, index: int, name: str) -> Raster:
+        paths = self.paths if self.targets is None or name != _TARGET else self.targets
+        storage, path = paths.storage, paths[index]
+        with self._naming(index, name):
+            extent = paths.access(functools.partial(extent_of, storage), path)
+            arrays = ArrayFile(extent.open())
+            key = _only_key(arrays) if name == _TARGET else name or None
+            raster = array_raster(extent, arrays, key, lambda: self._copies.of(storage, path))
+        self._check_beside_grid(name, raster)
+        return raster
+
+    def _check_beside_grid(self, name: str, array: NpyHeader | Raster) -> None:
+        (dtype, shape), axes = self._forms[name], self.scene_axes
+        is_alike = len(array.shape) == len(shape) and array.shape[axes:] == shape[axes:]
+        if not is_alike or array.dtype.name != dtype:
+            raise self._unlike(name, array, "size of the grid")
+
+    def scene_sample(self, index: int, x: Array, y: Array | None) -> Sample:
+        x_name, y_names = self._names
+        if y is not None or y_names is None:
+            return self.assemble(index, {x_name: x, y_names: y})
+        with self._open(index) as arrays:
+            labels = {name: self._read(index, arrays, name) for name in leaves(y_names)}
+        return self.assemble(index, {**labels, x_name: x})
 
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
         x, y = map_leaves(loaded.__getitem__, self._names)
@@ -158,7 +263,7 @@ class ArrayFilesSource(FileSource):
                 self._open(index) as arrays,
             ):
                 if what == "labels":
-                    found[row] = self._read(arrays, label)
+                    found[row] = self._read(index, arrays, label)
                 else:
-                    found[row] = self._header(arrays, self._bucketed or _ONLY).shape[0]
+                    found[row] = self._header(index, arrays, self._bucketed or _ONLY).shape[0]
         return found

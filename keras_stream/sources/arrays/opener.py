@@ -121,10 +121,11 @@ def open_array_files(
     chosen = list_options(options, checked)
     if isinstance(files, str | os.PathLike):
         paths = _find(files, file_options(options), checked.skips)
-        found = chosen.read_labels(as_column("labels", labels, len(paths)))
+        column = as_column("labels", labels, len(paths))
+        found = chosen.read_targets(column, ARRAY_FILES) or chosen.read_labels(column)
         listed = Listed(paths, found, None, {}, None)
     else:
-        listed = chosen.read(as_files(files, "files"), labels, ARRAY_FILES)
+        listed = chosen.read(as_files(files, "files"), labels, ARRAY_FILES, targets=True)
     recipe = FilesRecipe(arrays, FileRecipe(ARRAY_FILES, chosen))
     return Opened(arrays.source(listed), checked, recipe)
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
+from keras_stream._util.checks import in_bytes
 from keras_stream._util.digest import digest_of
 from keras_stream._util.signatures import Signature, as_bytes, rows_to_compare
 from keras_stream._util.trees import (
@@ -22,7 +23,11 @@ from keras_stream._util.trees import (
 )
 from keras_stream.errors import ArgumentError, KerasStreamError, StorageError, warn
 from keras_stream.formats.arrays.libraries import is_group, open_store
+from keras_stream.formats.arrays.npy import MAX_ARRAY_BYTES
+from keras_stream.formats.arrays.rasters import RowRaster
 from keras_stream.formats.arrays.stores import ArrayStore, MemoryStore
+from keras_stream.parts import X, Y
+from keras_stream.scene import Raster, Scene
 from keras_stream.source import (
     Allocate,
     CacheSpace,
@@ -32,12 +37,14 @@ from keras_stream.source import (
     Sample,
     classes_of,
 )
+from keras_stream.sources.arrays.scenes import array_scene, grid_axes
 
 # Up to this much in memory is copied once, into memory that all worker processes share.
 MOST_SHARED_BYTES = 256 << 20
 _WASTEFUL_INFLATION = 4
 _LABEL_BLOCK_BYTES = 1 << 20
 _DIGEST_BLOCK_BYTES = 8 << 20
+_MIDDLE = 32
 _SIGNATURE_ROWS = 256
 _SIGNATURE_BYTES = 32 << 20
 
@@ -100,6 +107,8 @@ class ArraySource(LoadsBatches, Changing):
             not store.can_reopen for store in stores if store not in in_memory
         )
         self.needs_threads = self._cannot_travel or self._in_memory
+        self._is_too_large = any(store.row_bytes > MAX_ARRAY_BYTES for store in stores)
+        self.scene_axes = self._grid_axes()
 
     @property
     def input_stores(self) -> Tree:
@@ -129,6 +138,12 @@ class ArraySource(LoadsBatches, Changing):
         return self._length
 
     def load_batch(self, indices: Array, allocate: Allocate, reading: ReadContext) -> Tree:
+        if self._is_too_large:
+            raise ArgumentError(
+                f"The rows of these arrays are past the limit of {in_bytes(MAX_ARRAY_BYTES)} for "
+                "one sample. Read parts of them with `seq.patches`."
+            )
+
         def rows_of(path: TreePath, store: ArrayStore) -> Array:
             rows = allocate((len(indices), *store.shape[1:]), store.dtype)
             if store.read(indices, rows):
@@ -152,6 +167,36 @@ class ArraySource(LoadsBatches, Changing):
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
         sample: Sample = loaded
         return sample
+
+    def _grid_axes(self, wanted: int = 0) -> int:
+        x = self._stores[0]
+        return grid_axes(len(x.shape) - 1, x.dtype, wanted) if isinstance(x, ArrayStore) else 0
+
+    def with_scene_axes(self, axes: int) -> Self:
+        if (chosen := self._grid_axes(axes)) == self.scene_axes:
+            return self
+        source = copy.copy(self)
+        source.scene_axes = chosen
+        return source
+
+    def open_scene(self, index: int) -> Scene:
+        rasters: dict[TreePath, Raster] = {}
+        for path, store in leaves_with_paths(self._stores):
+            if len(store.shape) > self.scene_axes:
+                if path not in (X, Y):
+                    raise ArgumentError(
+                        f"`{self._spell(path)}` has the shape {store.shape}, but only `x` and one "
+                        "array as `y` can be cut into windows. Stack them as channels."
+                    )
+                rasters[path] = RowRaster(store, index, self._spell(path))
+        return array_scene(rasters[X], rasters.get(Y), self.scene_axes)
+
+    def scene_sample(self, index: int, x: Array, y: Array | None) -> Sample:
+        def row_of(store: ArrayStore) -> Any:
+            return _rows(store, np.array([index]))[0]
+
+        _, labels, weights = self._stores
+        return x, map_leaves(row_of, labels) if y is None else y, map_leaves(row_of, weights)
 
     def labels(self) -> Array | None:
         store = self._label_store()
@@ -197,6 +242,8 @@ class ArraySource(LoadsBatches, Changing):
         def sampled(store: ArrayStore) -> object:
             if isinstance(store, MemoryStore):
                 return digest_of(store.array)
+            if store.row_bytes > MAX_ARRAY_BYTES:
+                return store.shape, _digest_of_middles(store)
             count = max(2, min(_SIGNATURE_ROWS, _SIGNATURE_BYTES // max(1, store.row_bytes)))
             return store.shape, digest_of(_rows(store, spread(self._length, count)))
 
@@ -211,6 +258,9 @@ class ArraySource(LoadsBatches, Changing):
         state = xxhash.xxh3_128()
         for store in leaves(self._stores[side]):
             if isinstance(store, MemoryStore):
+                continue
+            if store.row_bytes > MAX_ARRAY_BYTES:
+                state.update(_digest_of_middles(store).encode())
                 continue
             rows = rows_to_compare(self._length, self._length * store.row_bytes)
             step = max(1, _DIGEST_BLOCK_BYTES // max(1, store.row_bytes))
@@ -245,3 +295,10 @@ def _rows(store: ArrayStore, indices: Array) -> Array:
     out = np.empty((len(indices), *store.shape[1:]), store.dtype)
     store.read(indices, out)
     return out
+
+
+def _digest_of_middles(store: ArrayStore) -> str:
+    """A digest of the middle of some rows, where those are too large to be read whole."""
+    middle = tuple(slice(size // 2, min(size, size // 2 + _MIDDLE)) for size in store.shape[1:])
+    rows = spread(store.shape[0], _SIGNATURE_ROWS).tolist()
+    return digest_of([digest_of(RowRaster(store, row, "x").read(middle)) for row in rows])

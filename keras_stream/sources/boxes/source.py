@@ -301,6 +301,8 @@ class Detection(Source):
 class DetectionFiles(Detection, ImageSource):
     """Boxes for images that are files."""
 
+    scene_axes = 0  # A window would have to cut the boxes.
+
     def content(self, index: int) -> bytes:
         return self.paths.read(index)
 

@@ -108,6 +108,8 @@ class FileRecipe:
         storage = storage_for(path, self.options.storage_options)
         if storage.is_folder(path):
             return not holds(storage, path, named_like(self.kind))
+        if not self.kind.extensions:  # It takes any ending.
+            return bool(format_by_name(path))
         return not path.lower().endswith(self.kind.extensions + self.kind.rare)
 
     def _of_table(self, table: Any, labelled: bool, directory: Any, allow_missing: bool) -> Listed:

@@ -48,8 +48,8 @@ def open_list(
         raise ArgumentError("`start` and `end` are for audio and video. Leave them out.")
     chosen = list_options(options, checked)
     files = table.contents.files if table else paths
-    listed = chosen.read(files, labels, medium.kind, medium.takes_targets)
-    listing = FileRecipe.of_list(medium.kind, chosen, listed)
+    listed = chosen.read(files, labels, medium.kind_for(options), medium.takes_targets)
+    listing = FileRecipe.of_list(medium.kind_for(options), chosen, listed)
     vocabularies = {}
     if table:
         vocabularies = table.contents.vocabularies
@@ -114,7 +114,7 @@ def find_list_splits(medium: type[Medium], root: Any, options: Mapping[str, Any]
     tables = search_tables(root, storage_options).places()
     start = root if options.get("directory") is None else options["directory"]
     try:
-        folders = SplitSearch.of_samples(start, medium.kind, storage_options).places()
+        folders = SplitSearch.of_samples(start, medium.kind_for(options), storage_options).places()
     except (MissingFileError, ArgumentError):  # The tables may well say where the files are.
         folders = {}
     places = {}

@@ -176,9 +176,10 @@ class ListOptions:
             self.kinds.setdefault(output, LabelKind("text"))
             return Transcripts.of(column, tokens.placed(path, "", self.pad_value))
         mode = like.mode if like else options.mode
-        if target_kind and _names_files(column.without(found.missing), mode, target_kind):
-            self.kinds.setdefault(output, LabelKind("image"))
-            return self._find(column, target_kind).table()
+        if target_kind and _names_files(
+            column.without(found.missing), mode, target_kind, found.paths[0]
+        ):
+            return self._targets(column, target_kind)
         if mode == "image":
             raise ArgumentError(_NEEDS_IMAGES)
         strays = rows_with_stray_labels(column, found.missing, options)
@@ -189,6 +190,15 @@ class ListOptions:
         if strays:
             read.unread = np.array(strays)
         return read
+
+    def read_targets(self, column: Column | None, kind: FileKind) -> PathTable | None:
+        """The files that these labels name, if they name any."""
+        is_named = column is not None and _names_files(column, self.label_mode, kind, "")
+        return self._targets(column, kind) if column and is_named else None
+
+    def _targets(self, column: Column, kind: FileKind) -> PathTable:
+        self.kinds.setdefault(None, LabelKind("image"))
+        return self._find(column, dataclasses.replace(kind, rare=kind.rare + kind.targets)).table()
 
     def _find(self, files: Column, kind: FileKind) -> FoundFiles:
         return find_files(files, kind, self.directory, self.allow_missing, self.storage_options)
@@ -209,12 +219,14 @@ def _column_names(labels: Any, column: Column) -> tuple[str, ...]:
     return tuple(map(str, names))
 
 
-def _names_files(column: Column, mode: str, kind: FileKind) -> bool:
+def _names_files(column: Column, mode: str, kind: FileKind, an_input: str) -> bool:
     if isinstance(column.name, list):
         return False
     if mode != "auto":
         return mode == "image"
-    endings = kind.extensions + kind.rare
+    known = (*kind.extensions, *kind.rare, *kind.targets)
+    own = "" if kind.extensions else os.path.splitext(an_input)[1].lower()
+    endings = tuple(filter(None, (*known, own)))  # A kind for any ending has an empty one.
     return all(
         isinstance(label, str | os.PathLike) and str(label).lower().endswith(endings)
         for label in column.table.columns[column.name]

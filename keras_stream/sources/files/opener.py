@@ -31,6 +31,11 @@ class Medium(abc.ABC):
     has_time: ClassVar[bool] = False
     """Whether a table may name segments of the files."""
 
+    @classmethod
+    def kind_for(cls, options: Mapping[str, Any]) -> FileKind:
+        """The files that a sequence with these options takes."""
+        return cls.kind
+
     @abc.abstractmethod
     def source(self, listed: Listed) -> FileSource: ...
 
@@ -40,7 +45,7 @@ class Medium(abc.ABC):
 
     @classmethod
     def find_splits(cls, root: Any, options: Mapping[str, Any]) -> Splits:
-        search = SplitSearch.of_samples(root, cls.kind, options.get("storage_options"))
+        search = SplitSearch.of_samples(root, cls.kind_for(options), options.get("storage_options"))
         return Splits(search.places())
 
 
@@ -113,7 +118,7 @@ def open_folder(
     half = folder.half(caller.name)
     paths, labels = index_folder(
         directory,
-        medium.kind,
+        medium.kind_for(options),
         folder.labels,
         folder.label_mode,
         folder.class_names,
@@ -123,7 +128,7 @@ def open_folder(
         checked.skips,
     )
     listing = FileRecipe.of_folder(
-        medium.kind,
+        medium.kind_for(options),
         labels,
         folder.labels,
         folder.class_names,

@@ -1,14 +1,15 @@
 """Opens image files: in class folders, in a list, or paired with masks."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any, Unpack
 
 from keras_stream._util.checks import check_kind, some_of
-from keras_stream.errors import ArgumentError
+from keras_stream.errors import ArgumentError, MissingFileError
 from keras_stream.loader.parent.options import Options
-from keras_stream.media.image.files import IMAGE_FILES, sample_headers
+from keras_stream.media.image.files import IMAGE_FILES
 from keras_stream.media.image.like import reader_like
 from keras_stream.media.image.options import IMAGE_OPTION_NAMES, ImageOptions, UsualSize
 from keras_stream.media.image.reader import ImageReader
@@ -17,6 +18,13 @@ from keras_stream.sources.files.finding import resolve_files
 from keras_stream.sources.files.list_opener import open_list
 from keras_stream.sources.files.listed import Listed
 from keras_stream.sources.files.opener import FilesRecipe, Medium, open_folder
+from keras_stream.sources.images.array_targets import (
+    AS_STORED,
+    ArrayTargetSource,
+    are_arrays,
+    lie_on_images,
+)
+from keras_stream.sources.images.contents import Contents, UserReader, image_kind, user_reader_of
 from keras_stream.sources.images.pair_folders import find_pair_splits, images_and_masks_in
 from keras_stream.sources.images.pairing import pair_by_stem
 from keras_stream.sources.images.pairs import PairSource, SegmentationSource
@@ -29,19 +37,24 @@ from keras_stream.sources.keywords import (
     ListKeywords,
     MoreImageKeywords,
     MoreKeywords,
+    ReaderKeywords,
     SequenceKeywords,
     Size,
     TextKeywords,
+    UserRead,
 )
 from keras_stream.sources.opened import Opened
 from keras_stream.sources.splits import Splits
-from keras_stream.storage.listing import Listing
+from keras_stream.storage.listing import FileKind, Listing
 from keras_stream.storage.paths import PathTable
 
 IMAGE_SIZE = UsualSize((256, 256))
+_ARRAY_MASKS = FileKind("mask", (".npy",))
 
 
-class ImageFolderKeywords(FolderKeywords, MoreImageKeywords, FileKeywords, SequenceKeywords):
+class ImageFolderKeywords(
+    FolderKeywords, ReaderKeywords, MoreImageKeywords, FileKeywords, SequenceKeywords
+):
     """The `**options` of `open_image_folder`."""
 
 
@@ -49,7 +62,7 @@ class MoreImageListKeywords(MoreImageKeywords, TextKeywords, FileKeywords, MoreK
     """The `**options` of `ImageListSequence`."""
 
 
-class ImageListKeywords(MoreImageListKeywords, ListKeywords, CommonKeywords):
+class ImageListKeywords(MoreImageListKeywords, ReaderKeywords, ListKeywords, CommonKeywords):
     """The `**options` of its opener."""
 
 
@@ -86,6 +99,13 @@ class ImageFiles(Medium):
     options: ImageOptions
     target_options: dict[str, Any] | None = None
     is_turn_chosen: bool = False
+    user_reader: UserReader | None = None
+    wants_pictures: bool = False
+    """True if the user has said that the targets are pictures, whatever their size."""
+
+    @classmethod
+    def kind_for(cls, options: Mapping[str, Any]) -> FileKind:
+        return image_kind(user_reader_of(options.get("reader")))
 
     def __post_init__(self) -> None:
         check_kind("target_options", self.target_options, dict | None, "a dict of image options")
@@ -95,18 +115,26 @@ class ImageFiles(Medium):
     def source(self, listed: Listed) -> ImageSource:
         if self.target_options and not isinstance(listed.labels, PathTable):
             raise ArgumentError('`target_options` needs images as labels: `label_mode="image"`.')
-        return self._source(listed, self.options)
+        targets, is_chosen = listed.labels, self.wants_pictures or bool(self.target_options)
+        is_as_stored = isinstance(targets, PathTable) and are_arrays(targets) and not is_chosen
+        is_as_stored = is_as_stored and not lie_on_images(listed.paths, targets, self.user_reader)
+        return self._source(listed, self.options, is_as_stored)
 
     def source_like(self, original: ImageSource, listed: Listed) -> ImageSource:
-        return _decoding_like(original, self._source(listed, original.reader.options))
+        is_as_stored = isinstance(original, ArrayTargetSource)
+        return _decoding_like(original, self._source(listed, original.reader.options, is_as_stored))
 
-    def _source(self, listed: Listed, options: ImageOptions) -> ImageSource:
+    def _source(self, listed: Listed, options: ImageOptions, is_as_stored: bool) -> ImageSource:
+        """With `is_as_stored`, targets are arrays that are not treated as pictures."""
+        inputs = Contents(self.user_reader)
         if not isinstance(targets := listed.labels, PathTable):
-            return ImageSource(listed.paths, options, listed.labels, listed.weights)
-        reader = ImageReader(options.changed(self.target_options or {}), sample_headers(targets))
-        source = PairSource(
-            listed.paths, targets, options, reader, listed.weights, self.target_options
-        )
+            return ImageSource(listed.paths, options, listed.labels, listed.weights, inputs)
+        if is_as_stored:
+            return ArrayTargetSource(listed.paths, targets, options, listed.weights, inputs)
+        own = (AS_STORED if are_arrays(targets) else {}) | (self.target_options or {})
+        contents = Contents(self.user_reader, are_targets=True)
+        reader = ImageReader(options.changed(own), contents.headers(targets))
+        source = PairSource(listed.paths, targets, options, reader, listed.weights, own, contents)
         source.is_turn_chosen = self.is_turn_chosen
         return source
 
@@ -122,7 +150,8 @@ def open_image_folder(
     """Open what `ImageFolderSequence` reads."""
     checked = caller.check(open_image_folder, options)
     check_format(format)
-    images = ImageFiles(ImageOptions(**sized_options(caller, image_size, options)))
+    decoding = ImageOptions(**sized_options(caller, image_size, options))
+    images = ImageFiles(decoding, user_reader=user_reader_of(options.get("reader")))
     return open_folder(images, directory, caller, options, checked)
 
 
@@ -138,7 +167,13 @@ def open_image_list(
     """Open what `ImageListSequence` reads."""
     checked = caller.check(open_image_list, options)
     decoding = ImageOptions(**sized_options(caller, image_size, options))
-    images = ImageFiles(decoding, target_options, "exif_transpose" in options)
+    images = ImageFiles(
+        decoding,
+        target_options,
+        "exif_transpose" in options,
+        user_reader_of(options.get("reader")),
+        wants_pictures=options.get("label_mode") == "image",
+    )
     return open_list(images, paths, labels, options, checked)
 
 
@@ -153,13 +188,14 @@ class MaskRecipe:
     ignore_index: int | None
     mask_threshold: float | None
     files: FileOptions
+    user_reader: UserReader | None = None
 
     def source(
         self, images: Any, masks: Any, options: ImageOptions, skips: bool
     ) -> SegmentationSource:
         image_paths, mask_paths = pair_by_stem(
             self._paths("images", images, skips),
-            self._paths("masks", masks, skips),
+            self._masks(masks, skips),
             self.image_suffix,
             self.mask_suffix,
             skips,
@@ -172,6 +208,7 @@ class MaskRecipe:
             self.class_weight,
             self.ignore_index,
             self.mask_threshold,
+            self.user_reader,
         )
 
     def like(
@@ -181,18 +218,29 @@ class MaskRecipe:
             data, masks = images_and_masks_in(data, self.mask_suffix, self.files.storage_options)
         decoding = original.reader.options
         if masks is None:
-            source = ImageSource(self._paths("data", data, options.skips), decoding)
+            paths = self._paths("data", data, options.skips)
+            source = ImageSource(paths, decoding, contents=Contents(self.user_reader))
         else:
             source = self.source(data, masks, decoding, options.skips)
         return Opened(_decoding_like(original, source), options, self)
 
-    def _paths(self, argument: str, files: Any, skips: bool) -> PathTable:
-        storage_options = self.files.storage_options
+    def _masks(self, masks: Any, skips: bool) -> PathTable:
+        """A folder's images or, if it has none, its arrays or else the files of `reader`."""
+        try:
+            return self._paths("masks", masks, skips, IMAGE_FILES)
+        except MissingFileError:
+            for kind in (_ARRAY_MASKS, *([self.user_reader.kind] if self.user_reader else [])):
+                with contextlib.suppress(MissingFileError):
+                    return self._paths("masks", masks, skips, kind)
+            raise
+
+    def _paths(
+        self, argument: str, files: Any, skips: bool, kind: FileKind | None = None
+    ) -> PathTable:
+        storage_options, kind = self.files.storage_options, kind or image_kind(self.user_reader)
         if isinstance(files, str | os.PathLike):
-            return Listing(
-                files, IMAGE_FILES, True, self.files.verbose, storage_options, skips
-            ).flat()
-        return resolve_files(files, IMAGE_FILES, skips, storage_options, argument)
+            return Listing(files, kind, True, self.files.verbose, storage_options, skips).flat()
+        return resolve_files(files, kind, skips, storage_options, argument)
 
 
 def open_segmentation(
@@ -206,6 +254,7 @@ def open_segmentation(
     mask_threshold: float | None = None,
     class_weight: Any = None,
     ignore_index: int | None = None,
+    reader: UserRead | None = None,
     storage_options: dict[str, Any] | None = None,
     verbose: bool = FileOptions.verbose,
     caller: Caller = WITHOUT_KERAS,
@@ -222,6 +271,7 @@ def open_segmentation(
         ignore_index=ignore_index,
         mask_threshold=mask_threshold,
         files=FileOptions(storage_options, verbose),
+        user_reader=user_reader_of(reader),
     )
     source = recipe.source(images, masks, decoding, checked.skips)
     source.is_turn_chosen = "exif_transpose" in options
@@ -229,7 +279,12 @@ def open_segmentation(
 
 
 def find_segmentation_splits(root: Any, options: Mapping[str, Any]) -> Splits:
+    kind = ImageFiles.kind_for(options)
     places = find_pair_splits(
-        root, options.get("masks"), options.get("mask_suffix", ""), options.get("storage_options")
+        root,
+        options.get("masks"),
+        options.get("mask_suffix", ""),
+        options.get("storage_options"),
+        dataclasses.replace(kind, rare=kind.rare + kind.targets),
     )
     return Splits(places, used=("masks",))

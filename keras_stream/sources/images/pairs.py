@@ -1,25 +1,31 @@
 """Images whose targets are other images: masks, or pictures."""
 
 import contextlib
+import copy
+import functools
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
 from keras_stream._util.signatures import Signature
 from keras_stream._util.trees import Array, Tree, TreePath
-from keras_stream.errors import ArgumentError, DataError, MissingFileError
-from keras_stream.media.image.files import sample_headers
+from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError
 from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.options import ImageOptions
 from keras_stream.media.image.overlay import Overlay, has_same_aspect
 from keras_stream.media.image.reader import LIBRARIES, ImageReader
 from keras_stream.media.image.together import PendingImages
+from keras_stream.media.image.windows import turned_upright
 from keras_stream.parts import NO_CLASS, Part, Role, Y
+from keras_stream.scene import Scene
 from keras_stream.source import SIZE_OPTIONS, Allocate, Axes, ReadContext, Sample
+from keras_stream.sources.images.contents import Contents, UserReader
+from keras_stream.sources.images.scenes import ExplainedRaster, Pictures
 from keras_stream.sources.images.source import ImageSource
 from keras_stream.storage.paths import PathTable
+from keras_stream.storage.rasters import decoded_once
 
 
 class PairSource(ImageSource):
@@ -36,8 +42,11 @@ class PairSource(ImageSource):
         target_reader: ImageReader | MaskReader,
         weights: Array | None = None,
         target_options: Mapping[str, Any] | None = None,
+        target_contents: Contents | None = None,
     ) -> None:
-        super().__init__(paths, options, weights=weights)
+        self._target_contents = target_contents or Contents(are_targets=True)
+        contents = Contents(self._target_contents.user_reader)
+        super().__init__(paths, options, weights=weights, contents=contents)
         self.targets = targets
         self._own_to_target = set(target_options or ())
         self._tables.append(targets)
@@ -45,6 +54,7 @@ class PairSource(ImageSource):
 
     def _use_for_targets(self, reader: ImageReader | MaskReader) -> None:
         self._target_reader = reader
+        self._target_pictures = Pictures(self.targets, reader, self._target_contents, self._copies)
         self.has_plain = False
         self.fixed_shapes &= reader.options.fixes_shape
         role = Role.MASK if isinstance(reader, MaskReader) else reader.options.target_role
@@ -70,17 +80,19 @@ class PairSource(ImageSource):
 
     def _decoding(self) -> tuple[object, object]:
         readers = self.reader.decoding(), self._target_reader.decoding()
-        return (*readers, self.is_turn_chosen), LIBRARIES
+        return self.contents.beside((*readers, self.is_turn_chosen)), LIBRARIES
 
     def raw(self, index: int) -> Sample:
-        file = self.paths.read(index)
+        file = self.contents.encoded(self.paths, index)
         with self._naming_target(index):
-            return self.assemble(index, (file, self.targets.read(index)))
+            return self.assemble(index, (file, self._target_contents.encoded(self.targets, index)))
 
     def begin(self, index: int) -> PendingImages:
-        file = self.reader.job_for(self.paths.read(index))
+        file = self.reader.job_for(self.contents.read(self.paths, index))
         with self._naming_target(index):
-            target_file = self._target_reader.job_for(self.targets.read(index))
+            target_file = self._target_reader.job_for(
+                self._target_contents.read(self.targets, index)
+            )
 
         def finish(reading: ReadContext) -> Tree:
             decoded = self.reader.decode_upright(file)
@@ -91,6 +103,50 @@ class PairSource(ImageSource):
             return self._fitted(index, decoded, reading), target
 
         return PendingImages([file, target_file], finish).shaped(self.reader.options, file)
+
+    def open_scene(self, index: int) -> Scene:
+        if self._pictures.is_resized or self._target_pictures.is_resized:
+            scene = self._resized_scene(index)
+        else:
+            scene = self._stored_scene(index)
+        assert scene.y is not None
+        place = f"its target {self.targets[index]!r}: "
+        if scene.y.shape[:2] != scene.x.shape[:2]:
+            raise DataError(
+                f"{place}it is {scene.y.shape[0]} x {scene.y.shape[1]}, but the image is "
+                f"{scene.x.shape[0]} x {scene.x.shape[1]}. Windows are cut from both at one place.",
+                Fix("image_size", purpose="to bring both to one size"),
+            )
+        return scene._replace(y=ExplainedRaster(scene.y, place))
+
+    def _stored_scene(self, index: int) -> Scene:
+        image = self._pictures.open(index)
+        overlay = Overlay(self.reader.options.exif_transpose, self.is_turn_chosen)
+        overlay.start_from_facts(image.raster.shape[:2], image.orientation)
+        with self._naming_target(index):
+            target = self._target_pictures.open(index)
+            y = target.raster
+            if "exif_transpose" not in self._own_to_target:
+                noun = "the mask" if isinstance(self._target_reader, MaskReader) else "the target"
+                y = turned_upright(y, overlay.turn_for(y.shape[:2], target.orientation, noun))
+        return Scene(image.raster, y, target.notices | image.notices, image.nodata)
+
+    def _resized_scene(self, index: int) -> Scene:
+        """How the target is resized depends on the image, so the two are decoded together."""
+        images, targets = self._pictures, self._target_pictures
+        sized = copy.copy(self)
+        sized.reader, sized._target_reader = cast(ImageReader, images.reader), targets.reader
+        sized.labels_follow_loaded = False
+        reading = ReadContext()
+        loaded = functools.cache(lambda: sized.load(index, reading))
+        store = images.store(index)
+        with self._naming_target(index):
+            version = targets.store(index).edition
+        what = images.decoding, targets.decoding, self.is_turn_chosen, version
+        with store.turn(what):
+            x = decoded_once(store, ("x", what), lambda: loaded()[0], reading.notices)
+            y = decoded_once(store, ("y", what), lambda: loaded()[1], reading.notices)
+        return Scene(x, y, reading.notices)
 
     @contextlib.contextmanager
     def _naming_target(self, index: int) -> Iterator[None]:
@@ -126,9 +182,11 @@ class SegmentationSource(PairSource):
         class_weight: Any = None,
         ignore_index: int | None = None,
         threshold: float | None = None,
+        user_reader: UserReader | None = None,
     ) -> None:
-        reader = MaskReader(options, sample_headers(masks), colours, ignore_index, threshold)
-        super().__init__(paths, masks, options, reader)
+        contents = Contents(user_reader, are_targets=True)
+        reader = MaskReader(options, contents.headers(masks), colours, ignore_index, threshold)
+        super().__init__(paths, masks, options, reader, target_contents=contents)
         self.parts[Y] = self.parts[Y]._replace(
             pad_value=ignore_index, usual_pad_value=0, void=reader.void
         )

@@ -11,15 +11,18 @@ from keras_stream.columns.labels.held import Labels, Outputs
 from keras_stream.errors import BAD_FILE
 from keras_stream.media.image import jpeg, kernel
 from keras_stream.media.image.decoding import DecodedImage
-from keras_stream.media.image.files import sample_headers
 from keras_stream.media.image.following import sizes_of
 from keras_stream.media.image.options import IMAGE_OPTION_NAMES, ImageOptions
 from keras_stream.media.image.reader import LIBRARIES, ImageReader
 from keras_stream.media.image.resizing import BLURRING
 from keras_stream.media.image.together import DecodesJpegs, PendingImages
 from keras_stream.parts import Part, Role
+from keras_stream.scene import Scene
 from keras_stream.source import Allocate, ReadContext, Sample
 from keras_stream.sources.files.source import FileSource
+from keras_stream.sources.images.contents import Contents
+from keras_stream.sources.images.scenes import Pictures
+from keras_stream.storage.derived import DerivedOfEach
 from keras_stream.storage.paths import PathTable
 
 _MOST_METADATA_BYTES = 1 << 17
@@ -45,6 +48,7 @@ class ImageSource(FileSource, DecodesJpegs):
     """Decodes an image for each sample, to one size if the options name one."""
 
     decode_option_names = IMAGE_OPTION_NAMES
+    scene_axes = 2
 
     def __init__(
         self,
@@ -52,12 +56,15 @@ class ImageSource(FileSource, DecodesJpegs):
         options: ImageOptions,
         labels: Labels | Outputs | None = None,
         weights: Array | None = None,
+        contents: Contents | None = None,
     ) -> None:
         super().__init__(paths, labels, weights)
-        self._use(ImageReader(options, sample_headers(paths)))
+        self.contents, self._copies = contents or Contents(), DerivedOfEach()
+        self._use(ImageReader(options, self.contents.headers(paths)))
 
     def _use(self, reader: ImageReader) -> None:
         self.reader = reader
+        self._pictures = Pictures(self.paths, reader, self.contents, self._copies)
         options = reader.options
         self.has_plain = _are_plain(reader)
         self.fixed_shapes = self._has_fixed_labels and options.fixes_shape
@@ -67,8 +74,8 @@ class ImageSource(FileSource, DecodesJpegs):
         image = image._replace(is_resized=options.least_size is not None)
         self.parts = {**self.parts, self._main: image}
 
-    def decode_options(self) -> dict[str, Any]:
-        return self.reader.public_options()
+    def decode_options(self) -> dict[str, Any] | None:
+        return self.reader.public_options() if self.contents.user_reader is None else None
 
     def with_decoding(self, changes: Mapping[str, Any]) -> Self:
         source = copy.copy(self)
@@ -79,13 +86,13 @@ class ImageSource(FileSource, DecodesJpegs):
         return {self._main: self.reader.options}
 
     def _decoding(self) -> tuple[object, object]:
-        return self.reader.decoding(), LIBRARIES
+        return self.contents.beside(self.reader.decoding()), LIBRARIES
 
     def raw(self, index: int) -> Sample:
-        return self.assemble(index, self.paths.read(index))
+        return self.assemble(index, self.contents.encoded(self.paths, index))
 
     def begin(self, index: int) -> PendingImages:
-        file = self.reader.job_for(self.paths.read(index))
+        file = self.reader.job_for(self.contents.read(self.paths, index))
 
         def finish(reading: ReadContext) -> Tree:
             return self._fitted(index, self.reader.decode_upright(file), reading)
@@ -97,6 +104,13 @@ class ImageSource(FileSource, DecodesJpegs):
         if self.labels_follow_loaded:
             return pixels, sizes_of(decoded, self.reader.options)
         return pixels
+
+    def open_scene(self, index: int) -> Scene:
+        picture = self._pictures.open(index)
+        return Scene(picture.raster, None, picture.notices, picture.nodata)
+
+    def scene_shape(self, index: int) -> tuple[int, ...]:
+        return self._pictures.shape(index) or self._pictures.open(index).raster.shape[:2]
 
     def load_plain(self, indices: Array, allocate: Allocate) -> tuple[Array, list[int]] | None:
         """Decode the JPEGs of the wanted size straight into a batch, and list their rows.
