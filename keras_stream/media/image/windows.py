@@ -33,6 +33,8 @@ _MOST_DISTINCT = 1 << 16
 
 
 class _Turned(Raster):
+    """Another raster, with its EXIF orientation undone."""
+
     def __init__(self, raster: Raster, orientation: int) -> None:
         self._raster, self._swaps = raster, orientation > 4
         self._flips = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)

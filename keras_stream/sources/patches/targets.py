@@ -41,6 +41,8 @@ def declared_target(scenes: Source) -> Target | None:
     role = scenes.parts.get(Y, Part()).role
     if role in (*_MASKS, *_PICTURES):
         return Target.MASK if role in _MASKS else Target.PICTURE
+    if role is Role.UNKNOWN and Y in scenes.parts:
+        return None
     if not any(path[0] == 0 and not part.is_declared for path, part in scenes.parts.items()):
         return None
     return Target.LABEL if any(path[0] == 1 for path in scenes.parts) else None
