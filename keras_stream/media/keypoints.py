@@ -74,7 +74,7 @@ def mirrors(matrix: Array) -> bool:
 
 def triangle_in(size: tuple[int, ...]) -> Array:
     """Three points near the middle of an image, whose order shows if a step mirrors it."""
-    return np.array([[0.45, 0.45], [0.55, 0.45], [0.45, 0.55]]) * size[1::-1]
+    return np.asarray(np.multiply([[0.45, 0.45], [0.55, 0.45], [0.45, 0.55]], size[1::-1]))
 
 
 def is_mirrored(triangle: Array, step: str) -> bool:

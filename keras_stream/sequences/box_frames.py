@@ -127,7 +127,8 @@ class _Way:
         file = reader.job_for(content)
         needs_turn = reader.options.exif_transpose
         if isinstance(file, JpegJob):
-            size, small, turn = file.full_size, file.shape[:2], file.orientation
+            small, turn = file.shape[:2], file.orientation
+            size = file.full_size or small
         elif content.startswith(b"\xff\xd8\xff"):  # Only decoding shows if a rare kind is reduced.
             decoded = reader.decode_upright(content)
             small, turn = decoded.pixels.shape[:2], decoded.orientation

@@ -66,7 +66,7 @@ class BoxResults:
                 raise ArgumentError(f"The dict has {some_of(given)}, but no {name!r}.")
             given = given[key]
         given = _as_numpy(given)
-        count = len(given) if np.iterable(given) else None
+        count = len(list(given)) if np.iterable(given) else None
         if count != len(self._rows):
             raise ArgumentError(
                 f"`{name}` needs a row for each of the {len(self._rows):,} `keys`. Received: "

@@ -133,7 +133,8 @@ def predict(
         a list with one array per sample. `indices` has each sample's place in `seq.ordered()`, and
         `labels` its label as in `seq.labels`, or else as in the batches; masks are left out.
         Classes have the numbers that the model was trained with. Its `to_csv(path, keep=[...])`
-        writes the predictions beside the keys, or beside columns of the sequence's table.
+        writes the predictions beside the keys, or beside columns of the sequence's table. For a
+        detector, `to_original` and `to_coco` map boxes back to the pixels of each file.
 
     Example:
 

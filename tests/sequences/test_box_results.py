@@ -12,7 +12,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import keras_stream as ks
-from keras_stream.errors import ArgumentError, DataError
+from keras_stream.errors import ArgumentError
 from keras_stream.parts import BoxRole
 from tests.support import shapes
 from tests.support.helpers import ORDERED
@@ -109,6 +109,33 @@ def test_true_boxes_score_one(paths, case, upright):
     np.testing.assert_allclose(
         keras.ops.convert_to_numpy(found).reshape(-1, 4), expected, atol=0.01
     )
+
+
+def test_label_studio_scales_its_polygons_to_the_stored_size(tmp_path):
+    path = write(tmp_path)
+    data = json.loads(path.read_text())
+    data["info"]["contributor"] = "Label Studio"
+    for it in data["annotations"]:
+        x, y, width, height = it["bbox"]
+        it["segmentation"] = [[x, y, x + width, y, x + width, y + height, x, y + height]]
+    path.write_text(json.dumps(data))
+    seq = detection(path, None, 100, masks=True)
+    boxes, labels, scores = true_boxes(seq)
+    assert mean_ap(data, predict(seq).to_coco(boxes, labels, scores)) == 1
+    for box, mask in zip(boxes[:, 1], seq[0][1]["masks"][:, 1], strict=True):
+        down, across = np.nonzero(mask)
+        around = across.min(), down.min(), across.max() + 1, down.max() + 1
+        np.testing.assert_allclose(around, box, atol=0.7)
+
+
+def test_labels_have_the_numbers_of_training(paths):
+    model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    flat = {"batch_transform": lambda x, y: (x, np.zeros((len(x), 8, 8, 1), "float32"))}
+    model.fit(detection(paths[0], None, 8, class_names=["dog", "car"], **flat), verbose=0)
+    result = predict(detection(paths[0], None, 8), model)
+    detections = result.to_coco(np.tile([1, 1, 4, 4], (16, 1)), np.zeros(16), np.ones(16))
+    assert {it["category_id"] for it in detections} == {18}
 
 
 def test_albumentations_is_undone(paths):

@@ -112,7 +112,7 @@ def test_polygons_and_runs_have_the_pixels_of_pycocotools():
         runs = coco_masks.merge(coco_masks.frPyObjects(polygons, 40, 55))
         expected = coco_masks.decode(runs)
         for outline, slack in (
-            (outlines.of_polygons(polygons), 2),
+            (outlines.of_polygons(polygons), 0),
             (outlines.of_runs((40, 55), runs["counts"].decode()), 0),
             (outlines.of_pixels(expected), 0),
         ):
@@ -144,8 +144,13 @@ def test_coco_on_workers(path):
             ]
         },
         {"augment": [lambda x, y: (x, y), A.RandomAffine(degrees=30), A.RandomFlip()]},
-        {"batch_augment": keras.layers.RandomFlip("horizontal", seed=1)},
-        {"batch_transform": keras.layers.CenterCrop(48, 20), "batch_size": 1},
+        pytest.param(
+            {"batch_augment": keras.layers.RandomFlip("horizontal", seed=1)}, marks=pytest.mark.long
+        ),
+        pytest.param(
+            {"batch_transform": keras.layers.CenterCrop(48, 20), "batch_size": 1},
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_they_follow_the_image(path, options):
@@ -233,15 +238,42 @@ def test_some_classes(path, tmp_path):
             original.like(other)
 
 
+def test_some_classes_of_labels_that_are_bare_numbers(tmp_path):
+    write(tmp_path / "train"), write(tmp_path / "other")
+    (tmp_path / "train/classes.txt").write_text("\n".join(NAMES))
+    seq = detection(tmp_path / "train/labels", None, None, class_names=["green"], masks=True)
+    check(seq.like(tmp_path / "other/labels"), exact=True)
+
+
+def test_a_layer_that_keeps_only_the_first_boxes(path):
+    most = keras.layers.MaxNumBoundingBoxes(2)
+    y = detection(path, None, None, batch_transform=most, **BOTH)[0][1]
+    assert y["labels"][3].tolist() == [2, 1, -1]
+    assert y["masks"][3].any(axis=(1, 2)).tolist() == [True, True, False]
+    assert y["keypoints"][3].any(axis=(1, 2)).tolist() == [True, True, False]
+
+
+def test_a_set_without_objects_has_the_same_shapes(path, tmp_path):
+    empty = write(tmp_path)
+    edit(empty, lambda data: data.pop("annotations"))
+    y = detection(path, None, 16, **BOTH).like(empty)[0][1]
+    assert (y["masks"].shape, y["keypoints"].shape) == ((6, 3, 16, 16), (6, 3, 3, 3))
+
+
+@pytest.mark.parametrize(
+    "mixing", [A.MixUp, pytest.param(keras.layers.CutMix, marks=pytest.mark.long)]
+)
+def test_mixing_is_refused(path, mixing):
+    with pytest.raises(ks.KerasStreamError, match="cannot mix"):
+        detection(path, None, 32, batch_augment=mixing(), shuffle=True, masks=True)[0]
+
+
 def test_refusals(path, tmp_path):
     def drops_boxes(x, y):
         return x, y | {"boxes": y["boxes"][:1], "labels": y["labels"][:1]}
 
     with pytest.raises(ks.KerasStreamError, match="same objects in all parts"):
         detection(path, None, 32, transform=drops_boxes, **BOTH)[0]
-    for mixing in (A.MixUp(), keras.layers.CutMix()):
-        with pytest.raises(ks.KerasStreamError, match="cannot mix"):
-            detection(path, None, 32, batch_augment=mixing, shuffle=True, masks=True)[0]
     unnamed = write(tmp_path, points=["1", "2", "3"])
     flip = {"augment": A.RandomFlip(p=1), "shuffle": True, "keypoints": True}
     with pytest.raises(ks.KerasStreamError, match="flip_idx"):

@@ -243,7 +243,7 @@ class Annotations:
         if is_out.any():
             warn(f"{reach_outside(is_out.sum())} That is so in {files(np.unique(owners[is_out]))}.")
         corners = np.clip(self.corners, 0, edges)
-        kept = (corners[:, 2:] > corners[:, :2]).all(axis=1)
+        kept = np.asarray((corners[:, 2:] > corners[:, :2]).all(axis=1))
         if kept.size and not kept.any() and not self.problems:
             raise DataError(
                 f"No box has any area within its image, in {files(np.unique(owners))}. Check the "

@@ -288,7 +288,7 @@ def _check_rows_stay_together(function: str, sample: Sample, changed: Sample, ro
         return
     before, after = dict(leaves_with_paths(sample)), dict(leaves_with_paths(changed))
     for path, role in roles.items():
-        has_rows = role in (Role.INSTANCES, Role.KEYPOINTS) and np.ndim(after[path]) == 3
+        has_rows = role in (Role.INSTANCES, Role.KEYPOINTS) and np.asarray(after[path]).ndim == 3
         were_together = has_rows and len(before[path]) == len(before[classes])
         if were_together and len(after[path]) != len(after[classes]):
             raise ArgumentError(

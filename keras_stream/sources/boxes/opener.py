@@ -87,6 +87,7 @@ def open_boxes(
         class_names=source.class_names,
         flip_idx=source.flip_idx or None,
         left_out=found.left_out,
+        numbered_names=source.all_class_names if found.left_out else None,
         keypoint_count=0 if found.keypoints is None else found.keypoints.shape[1],
     )
     report = _report(source) if verbose else ""

@@ -36,6 +36,8 @@ class BoxOptions:
     flip_idx: Any = None
     left_out: list[str] | None = None
     """For `like`, the classes that the original has not kept."""
+    numbered_names: list[str] | None = None
+    """For `like`, the classes of the original before any were left out, to name bare numbers."""
     keypoint_count: int = 0
     """For `like`, the number of keypoints that each object of the original has."""
 
@@ -52,7 +54,7 @@ class BoxOptions:
         if self.flip_idx is not None:
             if not self.keypoints:
                 raise ArgumentError("`flip_idx` is about keypoints, so it needs `keypoints=True`.")
-            partners = list(self.flip_idx) if np.iterable(self.flip_idx) else [None]
+            partners: list[Any] = list(self.flip_idx) if np.iterable(self.flip_idx) else [None]
             if not (all(map(is_integer, partners)) and is_flip(partners, len(partners))):
                 raise ArgumentError(
                     "`flip_idx` must name the partner of each keypoint in a mirror image, such as "

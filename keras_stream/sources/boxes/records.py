@@ -70,7 +70,7 @@ def read(
         )
     what = " and ".join(["boxes", "ids", *wanted.words])
     facts = opened.copies.facts(what, lambda: _scan(opened, verbose, wanted))
-    flip = facts.pop("flip", [])
+    flip: Any = facts.pop("flip", [])
     facts["problems"] = dict(facts["problems"])
     is_named, lacking_ids = facts.pop("is_named"), facts.pop("lacking_ids")
     found = Annotations(**facts)

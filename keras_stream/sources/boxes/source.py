@@ -55,6 +55,7 @@ class Detection(Source):
     def annotate(
         self, kind: str, found: Annotations, options: BoxOptions, decoding: Mapping[str, Any]
     ) -> Self:
+        self.all_class_names = found.class_names
         if options.class_names:
             found.choose_classes(options.class_names, options.left_out)
         self.wanted = options.wanted
@@ -353,7 +354,7 @@ def open_detection(
             path,
             images=options.images,
             subset=options.subset,
-            class_names=options.class_names,
+            class_names=options.numbered_names or options.class_names,
             tolerant=options.tolerant,
             verbose=options.verbose,
             storage_options=options.storage_options,
@@ -373,6 +374,7 @@ def open_detection(
 
 
 def of_records(opened: ShardSet, options: BoxOptions, decoding: dict[str, Any]) -> Detection:
-    found = records.read(opened, options.class_names, options.verbose, options.wanted)
+    names = options.numbered_names or options.class_names
+    found = records.read(opened, names, options.verbose, options.wanted)
     source = DetectionRecords(RecordColumns(opened), Selection(records.IMAGE), decoding)
     return source.annotate(finding.RECORDS, found, options, decoding)
