@@ -275,10 +275,11 @@ def _check_classes(
     low, high = labels.min(), labels.max()
     problem = f"{spell_path(path)} holds labels from {low} to {high}, but the model's loss, "
     problem += f"{target.loss}, takes {expected}."
-    if part.role is Role.MASK:
+    if part.role in (Role.MASK, Role.VOLUME_MASK):
+        by_threshold = Fix("mask_threshold", "127", "for masks in black and white")
         raise DataError(
             problem,
-            Fix("mask_threshold", "127", "for masks in black and white"),
+            *([by_threshold] if part.role is Role.MASK else []),
             Fix("ignore_index", str(high if high > top else low), "if those pixels have no class"),
         )
     raise DataError(

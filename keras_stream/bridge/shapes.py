@@ -23,7 +23,7 @@ from keras_stream.loader.worker.padding import PaddedAxis
 from keras_stream.loader.worker.pipeline import Batch
 from keras_stream.loader.worker.readers import reader_for
 from keras_stream.order.samples import take
-from keras_stream.parts import BoxRole, Role
+from keras_stream.parts import VOLUME_ROLES, BoxRole, Role
 
 _SAMPLED_BATCHES, _SAMPLED_ROWS = 4, 64
 _LEAST_STEP, _RUNGS_IN_A_DOUBLING = 8, 4
@@ -217,7 +217,8 @@ def _may_gain(loader: Loader, parts: Parts) -> bool:
     pipeline = loader.pipeline
     declared = loader.source.parts.values()
     if pipeline.has_fixed_shapes(loader.random) or any(
-        isinstance(part.role, BoxRole) or part.role is Role.MASK for part in declared
+        isinstance(part.role, BoxRole) or part.role in (Role.MASK, *VOLUME_ROLES)
+        for part in declared
     ):
         return False
     has_ids = any(

@@ -69,11 +69,14 @@ class Layout(NamedTuple):
         slope, intercept = self.scaling
         out = np.empty_like(values, np.float32)
         # In float64, since the intercept may cancel most of the product. The iterator buffers that.
-        flags: Any = ["external_loop", "buffered"], [["readonly"], ["writeonly"]]
-        with (
-            np.errstate(all="ignore"),
-            np.nditer([values, out], *flags, ["f8", "f8"], casting="unsafe") as runs,
-        ):
+        runs = np.nditer(
+            [values, out],
+            ["external_loop", "buffered"],
+            [["readonly"], ["writeonly"]],
+            ["f8", "f8"],
+            casting="unsafe",
+        )
+        with np.errstate(all="ignore"), runs:
             for run, result in runs:
                 result[...] = run * slope + intercept
         return out
@@ -147,7 +150,7 @@ def _layout_of(header: Any, length: int) -> Layout:
     offset = int(header["vox_offset"]) or least
     if not least <= offset <= _MOST_OTHER_BYTES:
         raise _damaged(f"the voxels start at byte {offset:,}; the limit is {_MOST_OTHER_BYTES:,}")
-    scaling = header.get_slope_inter() if colours == 1 else (None, None)
+    scaling: Any = header.get_slope_inter() if colours == 1 else (None, None)
     scaling = None if scaling in ((None, None), (1, 0)) else scaling
     grid = _grid_of(header, (*sizes, 1, 1)[:3])
     return Layout(grid, math.prod(sizes[3:]), stored, colours, offset, scaling, is_pair)

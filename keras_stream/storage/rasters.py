@@ -81,7 +81,7 @@ class RawRaster(Raster):
             outer -= 1
             run += strides[outer] * (out.shape[outer] - 1)
         count = math.prod(out.shape[:outer])
-        is_scattered = count > _MOST_READS or (out.ndim > 3 and count * run > 2 * out.nbytes)
+        is_scattered = count > _MOST_READS or (out.ndim > 3 and count > 1)
         if is_scattered and extent.copy_strided(start, strides, self._stored, out):
             return
         if count * run > _MOST_BYTES_AT_ONCE:

@@ -12,6 +12,7 @@ import tokenizers
 import keras_stream as ks
 from tests.support.clips import write_video
 from tests.support.helpers import photo, save_image
+from tests.support.scans import affine_of, noise, save_scan
 from tests.support.tables import encoded, tar
 
 A = ks.augment
@@ -177,6 +178,14 @@ def audio_segments(**options):
 
 
 variants(audio_segments, padded={}, fixed={"output_sequence_length": 2500}, buckets={"buckets": 2})
+
+
+@case
+def scans():
+    paths = [Path(f"secret/{at}.nii.gz") for at in range(4)]
+    for at, path in enumerate(paths):
+        save_scan(path, noise((9 + at, 8, 7), at), affine_of((-1, 2, 1.5), (2, 0, 1)))
+    return ks.VolumeSequence("secret", spacing=1.2, augment=A.RandomCrop((6, 6, 6)), **HERE), paths
 
 
 @case

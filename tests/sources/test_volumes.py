@@ -12,6 +12,7 @@ import keras_stream as ks
 from keras_stream.errors import DataError
 from keras_stream.loader.parent.loader import loader_of
 from tests.support.scans import affine_of, by_simpleitk, noise, save_scan
+from tests.support.web_server import running
 
 ONE = {"batch_size": 1, "shuffle": False, "workers": 0, "verbose": False}
 TURNED = affine_of((-1, 2, -1.5), (2, 0, 1), (10, 20, 30))
@@ -90,6 +91,18 @@ def test_a_folder_for_each_patient(tmp_path):
     with pytest.raises(DataError, match="List both in one order"):
         ks.VolumeSequence(rows, masks[::-1])
     assert np.array_equal(ks.load_volume(rows[2]), seq[2][0][0])
+
+
+def test_files_that_only_their_folders_tell_apart(tmp_path):
+    for number, split in enumerate(["train", "train", "val"]):
+        save_scan(tmp_path / f"{split}/case_{number}/imaging.nii.gz", noise(seed=number))
+        save_scan(tmp_path / f"{split}/case_{number}/segmentation.nii.gz", classes(number))
+    suffixes = {"image_suffix": "imaging.nii.gz", "mask_suffix": "segmentation"}
+    sets = ks.VolumeSequence.splits(tmp_path, **suffixes, **ONE)
+    for number, (x, y) in enumerate([*sets["train"], *sets["validation"]]):
+        assert np.array_equal(x[0, ..., 0], noise(seed=number))
+        assert np.array_equal(y[0, ..., 0], classes(number))
+    assert loader_of(sets["train"]).source.case_name(1) == "case_1"
 
 
 def test_labels_from_folders_and_lists(tmp_path):
@@ -243,3 +256,37 @@ def test_fit_with_workers(tmp_path):
     model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     history = model.fit(train, validation_data=validation, verbose=0).history
     assert np.isfinite(history["val_loss"]).all()
+
+
+@pytest.mark.backends
+def test_padding_counts_in_no_score(tmp_path):
+    for name, shape in (("a", (7, 6, 5)), ("b", (4, 8, 3))):
+        save_scan(tmp_path / f"images/{name}.nii", noise(shape, top=4))
+        save_scan(tmp_path / f"masks/{name}.nii", classes(1, shape))
+    seq = ks.VolumeSequence(tmp_path / "images", tmp_path / "masks", **ONE)
+    model = keras.Sequential([keras.Input((None, None, None, 1)), keras.layers.Conv3D(3, 1)])
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(True), metrics=["accuracy"])
+    hits = [keras.ops.convert_to_numpy(model(x)).argmax(-1) == y[..., 0] for x, y in seq]
+    _, accuracy = model.evaluate(seq.with_options(batch_size=2, pad_to_largest=True), verbose=0)
+    assert accuracy == pytest.approx(np.concatenate([own.ravel() for own in hits]).mean())
+
+
+def test_skipping_resuming_and_a_server(tmp_path):
+    images, masks = task(tmp_path, 6)
+    with running() as server:
+        url, files = f"{server.url}/data", tmp_path.glob("*/case_1*")
+        server.files |= {f"data/{own.parent.name}/{own.name}": own.read_bytes() for own in files}
+        rows = [[f"{url}/imagesTr/case_1_000{channel}.nii.gz" for channel in range(2)]]
+        seq = ks.VolumeSequence(rows, [f"{url}/labelsTr/case_1.nii.gz"], **ONE)
+        assert_is_case(seq[0], 1)
+        scene = loader_of(seq).source.open_scene(0)
+        assert np.array_equal(scene.y.read(np.s_[0:7, 0:6, 0:5]), seq[0][1][0])
+    seq = ks.VolumeSequence(images, masks, **ONE | {"shuffle": True, "seed": 1})
+    other = ks.VolumeSequence(images, masks, **ONE | {"shuffle": True, "seed": 1})
+    seq.on_epoch_end()
+    other.set_state(seq.get_state())
+    assert [x.sum() for x, _ in other] == [x.sum() for x, _ in seq]
+    (masks / "case_2.nii.gz").write_bytes((masks / "case_2.nii.gz").read_bytes()[:-20])
+    skipping = ks.VolumeSequence(images, masks, on_error="skip", **ONE | {"batch_size": 6})
+    with pytest.warns(ks.KerasStreamWarning, match=r"case_2\.nii\.gz.*cut short"):
+        assert len({x.sum() for x in skipping[0][0]}) == 5

@@ -21,7 +21,7 @@ from keras_stream.loader.worker.steps import Roles
 from keras_stream.order import strata
 from keras_stream.order.groups import Groups, Mixing, Run
 from keras_stream.order.samples import as_array
-from keras_stream.parts import Role
+from keras_stream.parts import VOLUME_ROLES, Role
 from keras_stream.patched import Patched, Weighing
 from keras_stream.source import Source, class_names_by_path, class_path
 
@@ -282,7 +282,7 @@ def _free_axes(
     has_final_size = side.fixed_shapes or joined.pipeline.changes_samples(joined.random)
     if not has_final_size and roles.get(path) in (Role.IMAGE, Role.MASK):
         return 0, 1  # A view may still crop them.
-    return ()
+    return (0, 1, 2) if not has_final_size and roles.get(path) in VOLUME_ROLES else ()
 
 
 def _all_fit(found: dict[TreePath, _Form], expected: dict[TreePath, _Form]) -> bool:

@@ -68,7 +68,8 @@ class _Axis:
 def _gather(values: Array, indices: Array, axis: int) -> Array:
     if values.flags.c_contiguous:  # `take` is quicker, but would first copy any other array whole.
         return values.take(indices, axis)
-    return np.ascontiguousarray(values[(*(slice(None),) * axis, indices)])
+    place: Any = (*(slice(None),) * axis, indices)
+    return np.ascontiguousarray(values[place])
 
 
 def _resample(voxels: Array, axes: list[_Axis]) -> Array:

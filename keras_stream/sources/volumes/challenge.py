@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from keras_stream._util.checks import is_integer, some_of
 from keras_stream.errors import ArgumentError, DataError
+from keras_stream.sources.images.pair_folders import as_images_and_masks
 from keras_stream.storage.local import Storage
 from keras_stream.storage.split_names import TEST, TRAIN, VALIDATION
 from keras_stream.storage.split_search import entries_of
@@ -44,7 +45,8 @@ def sets_in(storage: Storage, root: str) -> dict[str, tuple[str, str | None]]:
 def refuse_whole_set(place: str, paths: Iterable[str]) -> None:
     """Refuse a folder in which masks, or the test set, would be taken for more images."""
     folders = {os.path.basename(os.path.dirname(path)) for path in paths}
-    if len(named := sorted(filter(_FOLDER.fullmatch, folders))) > 1:
+    named = as_images_and_masks(list(folders)) or sorted(filter(_FOLDER.fullmatch, folders))
+    if len(named) > 1:
         raise ArgumentError(
             f"{place!r} holds {some_of(named)}, which would be read as one set. Give the folders "
             "of the images and the masks, or open all sets with `VolumeSequence.splits`."

@@ -83,6 +83,9 @@ class Finder:
     def scans(self, place: str, storage: Storage, files: list[str]) -> list[Scan]:
         """The scans among the files of a folder or pattern."""
         refuse_whole_set(place, files)
+        return self._among(place, storage, files)
+
+    def _among(self, place: str, storage: Storage, files: list[str]) -> list[Scan]:
         if not (scans := scans_among(storage, files)):
             raise MissingFileError(f"Found no scans in {place!r}, which holds {some_of(files)}.")
         return scans
@@ -117,7 +120,7 @@ class Finder:
         paths = [row[0] for row in rows]
         if folders or all(map(is_whole_file, paths)):
             return Found(storage, [self._scan_at(storage, path) for path in paths], True)
-        return Found(storage, scans_among(storage, paths), True)
+        return Found(storage, self._among(argument, storage, paths), True)
 
     def _scan_at(self, storage: Storage, path: str) -> Scan:
         try:

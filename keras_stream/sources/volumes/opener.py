@@ -136,7 +136,8 @@ class VolumeRecipe:
         walk = self.finder.listing(folder, skips)
         numbers: Any
         if is_like:
-            paths, numbers = walk.by_known_class(listing.kinds[None].class_names or [], False)
+            known, are_chosen = listing.kinds[None].class_names, listing.class_names is not None
+            paths, numbers = walk.by_known_class(known or [], are_chosen)
         else:
             paths, numbers, names = walk.by_class(listing.class_names)
             mode = "int" if listing.label_mode == "auto" else listing.label_mode

@@ -98,7 +98,8 @@ class VolumeSource(FileSource):
 
     def _sample_headers(self, skips: bool) -> list[tuple[Header, Header | None]]:
         """The headers of some samples. What does not fit together is refused at once."""
-        sampled, files = [], 0
+        sampled: list[tuple[Header, Header | None]] = []
+        files = 0
         for index in self.paths.spread(_MOST_SAMPLED):
             files += len(self._cases.file_numbers(index))
             if sampled and files > _MOST_FILES_SAMPLED:
