@@ -11,7 +11,7 @@ FRAMEWORKS = {"keras", "tensorflow", "jax", "torch"}
 LOADING = {"order", "workers", "cache", "loader"}
 READING = ["storage", "media", "columns", "formats", "sources"]
 """Each of these may import those before it."""
-FREE_OF_KERAS = LOADING | {*READING, "augment", "packing", "preview", "serving"}
+FREE_OF_KERAS = LOADING | {*READING, "augment", "packing", "preview", "serving", "stitching"}
 MAY_IMPORT = {
     **{room: set(READING[:number]) for number, room in enumerate(READING)},
     "sources": LOADING | set(READING),
@@ -24,6 +24,7 @@ MAY_IMPORT = {
     "packing": LOADING | set(READING),
     "preview": LOADING | {"media"},
     "serving": LOADING | {*READING, "augment"},
+    "stitching": LOADING | set(READING),
     "bridge": LOADING | FRAMEWORKS | {"augment", "media", "sources"},
     "sequences": FREE_OF_KERAS | FRAMEWORKS | {"bridge"},
     "layers": FREE_OF_KERAS | FRAMEWORKS | {"bridge", "sequences"},

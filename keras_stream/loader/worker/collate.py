@@ -197,6 +197,7 @@ class Collator:
         self.varying_axes: dict[TreePath, tuple[int, ...]] = {}
         """The axes that are known or were seen to vary."""
         self.padding: dict[TreePath, Padding] = {}
+        self.input_padding: dict[TreePath, Padding] = {}
 
     def add_if_alike(self, position: int, sample: Sample) -> bool:
         """Add a sample that is built like the last one, which needs no conversion."""
@@ -307,4 +308,6 @@ class Collator:
         fill, left = self._rules.pad_value(path, batch.dtype), self._rules.pads_left(path)
         if path[0] == 1:
             self.padding[path] = Padding(shapes, tuple(shape), fill, left)
+        elif path[0] == 0 and len(shape) > 2:
+            self.input_padding[path] = Padding(shapes, tuple(shape), fill, left)
         return pad_and_stack(rows, tuple(shape), fill, lambda *_: batch, left)

@@ -174,6 +174,7 @@ class Reader(abc.ABC):
                 break
         self._workspace.mark(WHOLE_TASK)
         self.report.varying_axes, self.report.padding = collator.varying_axes, collator.padding
+        self.report.input_padding = collator.input_padding
         if len(collator.positions) < len(self._indices):
             self.report.rows = self.plan.indices[collator.positions]
         return collator.finish() if collator.positions else None
