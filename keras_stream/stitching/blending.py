@@ -5,7 +5,7 @@ import functools
 import math
 import mmap
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from keras_stream._util.trees import Array
 from keras_stream.stitching.grid import Shape, TileGrid
+from keras_stream.stitching.sinks import Write
 
 MOST_SLAB_BYTES = 256 << 20
 """Of a larger slab, only this much is in memory at a time, if there is a folder for the rest."""
@@ -57,18 +58,14 @@ class _Slab:
 
 
 class Blender:
-    """Takes the tiles of a grid in their order, with channels last.
-
-    `write` gets all pixels of the scene in C order, in runs of the shape (pixels, channels) that
-    are valid only during the call.
-    """
+    """Takes the tiles of a grid in their order, with channels last, and writes all pixels."""
 
     def __init__(
         self,
         grid: TileGrid,
         channels: int,
         dtype: np.dtype[Any],
-        write: Callable[[Array], None],
+        write: Write,
         folder: Path | None = None,
     ) -> None:
         axes = range(len(grid.shape))

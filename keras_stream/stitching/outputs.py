@@ -7,6 +7,7 @@ import numpy as np
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.stitching.grid import Shape, TileGrid
+from keras_stream.stitching.sinks import Form, Write
 
 
 class Layout(NamedTuple):
@@ -27,6 +28,10 @@ class Layout(NamedTuple):
     def grid_of(self, grid: TileGrid) -> TileGrid:
         """The grid of the result, for a scene with these tiles."""
         return grid.scaled(self.finer) if self.is_map else grid.of_one_pixel_each()
+
+    def form_of(self, grid: TileGrid) -> Form:
+        """The blended array, for a scene with these tiles."""
+        return Form(self.grid_of(grid).shape, self.channels, self.dtype, self.channel_axis)
 
     def arranged(self, output: Array, axes: int) -> Array:
         """The output for one tile as a tile of `grid_of`, with channels last."""
@@ -100,3 +105,24 @@ class Classes(NamedTuple):
         if self.count == 1:
             return (scores > self.threshold).astype(self.dtype)
         return np.asarray(scores.argmax(axis=-1, keepdims=True), self.dtype)
+
+
+class Result(NamedTuple):
+    """What becomes of one output."""
+
+    layout: Layout
+    classes: Classes | None
+    suffix: str
+    """What tells its files from those of the other outputs."""
+
+    @property
+    def channel_axis(self) -> int | None:
+        return self.layout.channel_axis if self.classes is None else None
+
+    def form_of(self, blended: Form) -> Form:
+        return blended if self.classes is None else Form(blended.size, 1, self.classes.dtype, None)
+
+    def finishing(self, write: Write) -> Write:
+        """What takes blended pixels, and writes those of `form_of`."""
+        classes = self.classes
+        return write if classes is None else lambda scores: write(classes(scores))

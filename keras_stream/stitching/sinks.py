@@ -10,6 +10,9 @@ import numpy as np
 from keras_stream._util.trees import Array
 from keras_stream.stitching.grid import Shape
 
+Write = Callable[[Array], None]
+"""Takes the next pixels of a result in C order, as (pixels, channels). It must not keep them."""
+
 
 class Form(NamedTuple):
     """The array that a result is."""
@@ -46,13 +49,11 @@ class ArraySink:
         self._done += len(pixels)
 
 
-class NpySink:
-    """Writes runs of pixels to a `.npy` file."""
+class PixelFile:
+    """Writes runs of pixels to a file, as the bytes of their array."""
 
     def __init__(self, form: Form, file: BinaryIO) -> None:
         self._form, self._file = form, file
-        write: Any = np.lib.format.write_array_header_1_0
-        write(file, {"descr": form.dtype.str, "fortran_order": False, "shape": form.shape})
         self._position = file.tell()
 
     def write(self, pixels: Array) -> None:
@@ -63,16 +64,29 @@ class NpySink:
         self._position += planes[0].nbytes
 
 
+def npy_file(form: Form, file: BinaryIO) -> PixelFile:
+    write: Any = np.lib.format.write_array_header_1_0
+    write(file, {"descr": form.dtype.str, "fortran_order": False, "shape": form.shape})
+    return PixelFile(form, file)
+
+
 def open_npy(path: Path) -> Array:
     values: Array = np.load(path, mmap_mode="r")
     return values
 
 
+class Stored(NamedTuple):
+    """The file of a result, and what reads it."""
+
+    path: Path
+    read: Callable[[Path], Array]
+
+
 class StoredValues(Sequence[Array]):
     """The results in some files. Each is opened when it is asked for, as a map holds its file."""
 
-    def __init__(self, files: Sequence[tuple[Path, Callable[[Path], Array]]]) -> None:
-        self._files = [(path.absolute(), read) for path, read in files]
+    def __init__(self, files: Sequence[Stored]) -> None:
+        self._files = [Stored(path.absolute(), read) for path, read in files]
 
     def __len__(self) -> int:
         return len(self._files)
