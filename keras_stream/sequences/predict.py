@@ -1,56 +1,47 @@
 """Predictions that line up with their samples."""
 
 import contextlib
-import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
 
-from keras_stream._util.checks import check_integer, check_kind
+from keras_stream._util.checks import check_flag, check_integer, check_kind
 from keras_stream._util.files import atomic_file
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import (
     Array,
     Tree,
-    TreePath,
     leaves,
     leaves_with_paths,
     map_leaves,
     map_with_paths,
 )
-from keras_stream.augment import Chain
 from keras_stream.bridge.caller import with_layer_steps
 from keras_stream.bridge.dataset import with_loader
-from keras_stream.bridge.feed import Feed
-from keras_stream.bridge.handover import Handover
-from keras_stream.bridge.keras_hook import is_hub_task
-from keras_stream.bridge.outputs import outputs_of
-from keras_stream.bridge.reading import Purpose
 from keras_stream.bridge.unscaling import Unscaling
-from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, Fix
-from keras_stream.loader.parent.loader import Loader, loader_of
+from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
+from keras_stream.loader.parent.loader import loader_of
 from keras_stream.loader.worker.listed_steps import as_function
-from keras_stream.loader.worker.steps import centred_steps, steps_of
-from keras_stream.order.samples import as_array
-from keras_stream.parts import Part, Role, Y
-from keras_stream.roles import ROLES, are_coordinates
 from keras_stream.sequences.box_results import BoxResults
+from keras_stream.sequences.predicting import (
+    averaged,
+    check_rows,
+    described,
+    feed_for,
+    listed_labels,
+    pass_loaders,
+    places_in,
+    predicted,
+)
 from keras_stream.sequences.predictions import Origin, Predictions
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.source import Source, class_path
-
-
-class _Predicted(NamedTuple):
-    """One batch, with what the model gave for it."""
-
-    rows: Array
-    labels: Tree
-    outputs: Tree
+from keras_stream.sequences.tiled import Tiling, predict_tiled
+from keras_stream.stitching.unpadding import PaddedScenes
 
 
 class _InMemory:
@@ -87,7 +78,8 @@ class _OnDisk:
         if batch.shape[1:] != self._first.shape[1:] or batch.dtype.hasobject:
             raise DataError(
                 f"A .npy file needs numbers of one shape, but the predictions are {batch.dtype} of "
-                f"{self._first.shape[1:]} and {batch.shape[1:]}. Leave `out` away, or fix the size."
+                f"{self._first.shape[1:]} and {batch.shape[1:]}. Leave `out` away, or fix the size. "
+                "With `tile`, each scene gets a file of its own."
             )
         self._file.write(batch.tobytes())
         self._rows += len(batch)
@@ -113,6 +105,10 @@ def predict(
     verbose: bool = True,
     augment: Any = None,
     passes: int = 1,
+    tile: int | Sequence[int] | None = None,
+    overlap: float | Sequence[float] | None = None,
+    class_map: bool = False,
+    file_format: str | None = None,
 ) -> Predictions:
     """Predict every sample once, in sample order, whatever `shuffle`, `augment` and skipping.
 
@@ -120,12 +116,21 @@ def predict(
         model: A Keras model.
         seq: One of our sequences.
         out: A `.npy` file to stream the values to, so that they need not fit in memory. A model
-            with several outputs gets a file for each, such as `out.0.npy`.
+            with several outputs gets a file for each, such as `out.0.npy`. With `tile`, a folder
+            that gets a file for each scene.
         verbose: Show progress.
         augment: A step, a function or a list of them, to run on each sample. It follows the seed of
             the sequence. Steps that move pixels at random are refused for outputs that may be
             about places, such as masks, anchors and keypoints.
         passes: Average the predictions for this many draws of `augment`.
+        tile: Predict images, arrays or scans in tiles of this size, `batch_size` at a time, and
+            blend those with Gaussian weights. One number stands for all axes.
+        overlap: The share of a tile that the next one covers too, for all axes or for each. It is
+            0.5 by default.
+        class_map: With `tile`, keep only the number of each pixel's highest channel. A single
+            channel gives 1 where its probability is above a half.
+        file_format: With `tile` and `out`, `"npy"`, `"nii"` or `"nii.gz"`. By default, scans get
+            `"nii.gz"` on the grid that they are stored on, and all else `"npy"`.
 
     Returns:
         An object with `keys`, a list of file paths or sample keys, and `values`, an array (mapped
@@ -135,12 +140,17 @@ def predict(
         Classes have the numbers that the model was trained with. Its `to_csv(path, keep=[...])`
         writes the predictions beside the keys, or beside columns of the sequence's table. For a
         detector, `to_original` and `to_coco` map boxes back to the pixels of each file.
+        Maps of images or scans come without the padding of their batch. With `tile`, `values` has
+        an array for each scene, and `paths` has the files that `out` got.
 
     Example:
 
     ```python
     predictions = ks.predict(model, seq)
     by_file = dict(zip(predictions.keys, predictions.values.argmax(axis=1)))
+
+    segmenter = keras.Sequential([keras.Input((16, 16, 3)), keras.layers.Conv2D(2, 1)])
+    maps = ks.predict(segmenter, seq, tile=16, class_map=True).values
     ```
     """
     if not isinstance(seq, StreamSequence):
@@ -149,18 +159,32 @@ def predict(
         )
     if not isinstance(model, keras.Model):
         raise ArgumentTypeError(f"`model` must be a Keras model. Received: {model!r:.200}.")
-    check_kind("out", out, str | os.PathLike | None, "the path of a .npy file")
-    if out is not None and (Path(out).suffix != ".npy" or not Path(out).parent.is_dir()):
-        raise ArgumentError(f"`out` must be a .npy file in an existing folder. Received: {out!r}.")
     if augment is not None:
         augment = as_function("augment", with_layer_steps({"augment": augment})["augment"])
-    loaders = _loaders(loader_of(seq), augment, check_integer("passes", passes, 1))
-    feeds = [_feed(model, with_loader(seq, loader)) for loader in loaders]
+    passes = check_integer("passes", passes, 1)
+    check_flag("class_map", class_map)
+    if tile is not None:
+        tiling = Tiling(tile, 0.5 if overlap is None else overlap, out, class_map, file_format)
+        return predict_tiled(model, seq, tiling, augment, passes, verbose)
+    of_tiles = {"overlap": overlap, "class_map": class_map or None, "file_format": file_format}
+    if given := [name for name, value in of_tiles.items() if value is not None]:
+        raise ArgumentError(f"`{given[0]}` needs `tile`, the size of the model's input.")
+    check_kind("out", out, str | os.PathLike | None, "the path of a .npy file")
+    if out is not None and (Path(out).suffix != ".npy" or not Path(out).parent.is_dir()):
+        raise ArgumentError(
+            f"`out` must be a .npy file in an existing folder, or with `tile` a folder. "
+            f"Received: {out!r}."
+        )
+    return _predict_whole(model, seq, out, augment, passes, verbose)
+
+
+def _predict_whole(
+    model: Any, seq: StreamSequence, out: Any, augment: Any, passes: int, verbose: bool
+) -> Predictions:
+    loaders = pass_loaders(loader_of(seq), augment, passes)
+    feeds = [feed_for(model, with_loader(seq, loader)) for loader in loaders]
     view = feeds[0].handover.view_of(loaders[0])
-    source, samples = view.source, as_array(view.batches.share.samples)
-    listed = source.labels()
-    if view.mode.recoding is not None:
-        listed = view.mode.recoding.labels(listed)
+    source, listed = view.source, listed_labels(view)
     unscaling = Unscaling(model, view.pipeline)
     rows_read: list[Array] = []
     labels_read: list[Tree] = []
@@ -169,21 +193,20 @@ def predict(
         contextlib.ExitStack() as files,
         progress_bar("Predicting", "batches", len(view), verbose) as bar,
     ):
-        for draws in zip(*(_predicted(model, feed) for feed in feeds), strict=True):
+        for draws in zip(*(predicted(model, feed) for feed in feeds), strict=True):
             rows, y = draws[0].rows, draws[0].labels
-            outputs = unscaling.outputs(_averaged(draws, source, augment), rows)
+            outputs = unscaling.outputs(averaged(draws, source, augment), rows)
             if not sinks:
                 sinks = [
                     _sink(out, place, files) for place, _ in keras.tree.flatten_with_path(outputs)
                 ]
+            scenes = PaddedScenes.of(draws[0].ready.origins[-1].batch, source.parts)
             for sink, values in zip(sinks, keras.tree.flatten(outputs), strict=True):
-                if len(rows) and np.shape(values)[:1] != (len(rows),):
-                    raise DataError(
-                        f"The model gave an output of shape {np.shape(values)} for {len(rows)} "
-                        f"samples; expected one row for each."
-                    )
                 if len(rows):  # Otherwise the batch only stood in for bad samples.
-                    sink.add(np.asarray(values))
+                    check_rows([values], rows)
+                    batch = np.asarray(values)
+                    for own in [batch] if scenes is None else scenes.cut(batch):
+                        sink.add(own)
             rows_read.append(rows)
             if listed is None and len(rows) and all(np.ndim(leaf) <= 2 for leaf in leaves(y)):
                 labels_read.append(map_leaves(np.array, unscaling.labels(y, rows)))
@@ -194,106 +217,14 @@ def predict(
         labels = _joined(labels_read)
     else:
         labels = map_leaves(lambda leaf: np.asarray(leaf[rows]), listed)
-    order = np.argsort(samples)
-    label_parts = source.label_parts() or seq._ks_label_parts
-    described = outputs_of(model, outputs, label_parts, _classes(seq, source))
+    boxes = BoxResults(model, view, getattr(seq, "_ks_recipe", None), rows)
     return Predictions(
         keys=[source.key(row) for row in rows.tolist()],
         values=keras.tree.map_structure(lambda _: next(results), outputs),
         labels=labels,
-        indices=order[samples.searchsorted(rows, sorter=order)],
-        _origin=Origin(
-            source,
-            rows,
-            described,
-            arrays,
-            BoxResults(model, view, getattr(seq, "_ks_recipe", None), rows),
-        ),
+        indices=places_in(view, rows),
+        _origin=Origin(source, rows, described(model, seq, source, outputs), arrays, boxes),
     )
-
-
-def _classes(seq: StreamSequence, source: Source) -> dict[TreePath, list[str]]:
-    """The class names of each label. Data from `like` may have only those of its original."""
-    names = seq.class_names
-    if isinstance(names, dict):
-        return {(*Y, output): list(own) for output, own in names.items()}
-    return {class_path(source): list(names)} if names else {}
-
-
-def _loaders(loader: Loader, augment: Any, passes: int) -> list[Loader]:
-    loader = loader.view(batch_size=loader.options.batch_size or 1)
-    if augment is not None:
-        # The images get the size that they have without `augment`, unless it crops them itself.
-        sizing = [] if centred_steps(augment) else centred_steps(loader.options.augment)
-        return loader.augmented_in_order(Chain(*sizing, augment) if sizing else augment, passes)
-    if passes > 1:
-        raise ArgumentError(f"`passes={passes}` needs `augment`, or each pass would be the same.")
-    return [loader]
-
-
-def _feed(model: Any, seq: StreamSequence) -> Feed:
-    handover = Handover(model, Purpose.PREDICTION)
-    handover.may_skip = True
-    feed = Feed(seq, handover)
-    feed.keeps_stand_ins = True  # The passes of `augment` must stay in step.
-    return feed
-
-
-def _predicted(model: Any, feed: Feed) -> Iterator[_Predicted]:
-    # The feed has already run a task's preprocessor.
-    predict_on_batch = (keras.Model if is_hub_task(model) else type(model)).predict_on_batch
-    for ready in feed.ready_batches():
-        x, y, _ = keras.utils.unpack_x_y_sample_weight(ready.batch)
-        outputs = predict_on_batch(model, x)
-        if ready.rows < ready.size:
-            y, outputs = keras.tree.map_structure(
-                lambda part, rows=ready.rows: None if part is None else part[:rows], (y, outputs)
-            )
-        yield _Predicted(ready.origins[-1].batch.rows, y, outputs)
-
-
-def _averaged(draws: Sequence[_Predicted], source: Source, augment: Any) -> Tree:
-    """The mean of the outputs for several draws of `augment` on one batch."""
-    first = draws[0]
-    _check_has_no_places(first.outputs, source, augment)
-    for other in draws[1:]:
-        if failed := np.setxor1d(first.rows, other.rows).tolist():
-            raise DataError(
-                f"`augment` failed for {source.key(failed[0])!r} in only some of the passes."
-            )
-    if len(draws) == 1:
-        return first.outputs
-
-    def mean(*outputs: Array) -> Array:
-        kind = outputs[0].dtype if outputs[0].dtype.kind not in "biu" else np.float32
-        return np.asarray(np.mean(outputs, axis=0, dtype=np.float64).astype(kind))
-
-    return keras.tree.map_structure(mean, *(draw.outputs for draw in draws))
-
-
-def _check_has_no_places(outputs: Tree, source: Source, augment: Any) -> None:
-    """Refuse outputs that may be about places in an image which `augment` has moved at random."""
-    steps = steps_of("augment", augment)
-    moving = [step for step in steps if step.is_random and step.moves_pixels]
-    labels = source.parts.get(Y, Part())
-    if not moving or (labels.is_declared and labels.role is Role.NUMBERS):
-        return
-    has_coordinates = any(
-        are_coordinates(role)
-        for role in (
-            *(part.role for path, part in source.parts.items() if path[0] == 1),
-            *(ROLES[name] for name in source.declared_roles.values()),
-        )
-    )
-    for output in keras.tree.flatten(outputs):
-        shape = np.shape(output)[1:]
-        if math.prod(shape[:-1]) > 1 or (has_coordinates and math.prod(shape) > 1):
-            raise ArgumentError(
-                f"{type(moving[0]).__name__} in `augment` moves the pixels, and the model's output "
-                f"of shape {shape} may have pixels, anchors or coordinates of its own, which would "
-                "no longer lie where the file's do. Predict each flip by itself, and undo it.",
-                Fix("roles", '{"y": "numbers"}', "to the sequence if no output is about a place"),
-            )
 
 
 def _joined(batches: list[Tree]) -> Tree:

@@ -44,6 +44,7 @@ class Predictions:
         values: The model's outputs.
         labels: The label of each sample, if there are labels.
         indices: Each sample's place in `seq.ordered()`.
+        paths: The file of each scene, if `tile` and `out` were given; laid out like `values`.
 
     Example:
 
@@ -58,6 +59,7 @@ class Predictions:
     labels: Any = None
     indices: Any = None
     _origin: Origin | None = dataclasses.field(default=None, repr=False, compare=False)
+    paths: Any = dataclasses.field(default=None, kw_only=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return {

@@ -12,18 +12,19 @@ Shape = tuple[int, ...]
 _SIGMAS_IN_A_TILE = 8
 
 
+def steps_for(tile: Shape, overlap: tuple[float, ...]) -> Shape:
+    """The distance between neighbouring tiles along each axis."""
+    # Rounding keeps 10 * (1 - 0.8) from falling just short of 2.
+    steps = (round(side * (1 - share), 6) for side, share in zip(tile, overlap, strict=True))
+    return tuple(max(1, int(step)) for step in steps)
+
+
 class TileGrid(NamedTuple):
     """The tiles that cover one scene. They are numbered in C order."""
 
     shape: Shape
     tile: Shape
     steps: Shape
-
-    @classmethod
-    def overlapping(cls, shape: Shape, tile: Shape, overlap: tuple[float, ...]) -> "TileGrid":
-        # Rounding keeps 10 * (1 - 0.8) from falling just short of 2.
-        steps = (round(side * (1 - share), 6) for side, share in zip(tile, overlap, strict=True))
-        return cls(shape, tile, tuple(max(1, int(step)) for step in steps))
 
     @property
     def counts(self) -> Shape:
@@ -38,14 +39,8 @@ class TileGrid(NamedTuple):
 
     def starts(self, axis: int) -> list[int]:
         """Where the tiles begin along an axis. The last ends with the scene."""
-        return [self._start(axis, place) for place in range(self.counts[axis])]
-
-    def corner(self, number: int) -> Shape:
-        places = np.unravel_index(number, self.counts)
-        return tuple(self._start(axis, int(place)) for axis, place in enumerate(places))
-
-    def _start(self, axis: int, place: int) -> int:
-        return min(place * self.steps[axis], max(0, self.shape[axis] - self.tile[axis]))
+        last = max(0, self.shape[axis] - self.tile[axis])
+        return [*range(0, last, self.steps[axis]), last]
 
     def scaled(self, factor: int) -> "TileGrid":
         """The same tiles, with this many pixels along each axis in the place of one."""

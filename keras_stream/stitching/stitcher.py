@@ -16,19 +16,19 @@ from keras_stream.stitching.folder import Folder
 from keras_stream.stitching.grid import TileGrid
 from keras_stream.stitching.outputs import Result
 from keras_stream.stitching.sinks import ArraySink, Stored
-from keras_stream.stitching.tiles import TileSource
+from keras_stream.stitching.tiles import Tiles
 
 _MOST_WAITING_BYTES = 64 << 20
 
 
-class _Incomplete(Exception):  # noqa: N818
+class _Incomplete(Exception):
     """Ends the writing of a scene that lacks a tile, so that no file of it appears."""
 
 
 class Stitcher:
-    """Takes the batches of a `TileSource` in order. A scene that lacks a tile gets no result."""
+    """Takes the batches of some `Tiles` in order. A scene that lacks a tile gets no result."""
 
-    def __init__(self, tiles: TileSource, results: Sequence[Result], folder: Folder | None) -> None:
+    def __init__(self, tiles: Tiles, results: Sequence[Result], folder: Folder | None) -> None:
         if folder is None:
             _check_fits(tiles.grids, results)
         else:
