@@ -19,7 +19,6 @@ from keras_stream.bridge.outputs import SIGMOID, Output
 from keras_stream.bridge.reading import Purpose
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.loader.parent.loader import loader_of
-from keras_stream.order.samples import as_array
 from keras_stream.sequences import predicting
 from keras_stream.sequences.predictions import Origin, Predictions
 from keras_stream.sequences.stream import StreamSequence
@@ -55,10 +54,10 @@ def predict_tiled(
     handover, scenes = Handover(model, Purpose.PREDICTION), scenes_behind(loader_of(seq))
     size, inputs = checked_tile(scenes.source, tiling.tile), handover.checks.inputs
     view = handover.view_of(scenes)
-    source, numbers = view.source, as_array(view.batches.share.samples)
+    source = view.source
     _check_suits_model(size, source, inputs)
     folder = tiling.folder_for(source)
-    tiles = Tiles(scenes, numbers, size, tiling.overlap, fixed_batch_size(inputs))
+    tiles = Tiles(scenes, size, tiling.overlap, fixed_batch_size(inputs))
     stitcher: Stitcher | None = None
     with contextlib.ExitStack() as stack:
         stack.callback(tiles.loader.close)

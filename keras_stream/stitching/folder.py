@@ -6,8 +6,6 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from keras_stream._util.checks import check_choice
 from keras_stream._util.files import atomic_file
 from keras_stream.errors import ArgumentError, Fix
@@ -54,7 +52,7 @@ class Folder:
         """Make the folder, unless a result would take the place of data."""
         paths = (self.path_of(scene, result) for scene in scenes for result in results)
         if taken := [path for path in paths if path.exists()]:
-            data = set(map(_identity, self._source.files_read(np.arange(len(self._source)))))
+            data = set(map(_identity, self._source.files_read()))
             for path in taken:
                 is_ours = path.is_file() and (path.suffix == ".npy" or was_written_here(str(path)))
                 if _identity(path) in data or not is_ours:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from keras_stream._util.mapping import forget_pages, map_to_read
 from keras_stream._util.trees import Array
 from keras_stream.formats.nifti import read_layout, read_voxels, write_on_own_grid
 from keras_stream.media.volume.grids import sample_grid
@@ -34,8 +35,10 @@ def values_to_nifti(path: Path, form: Form, grid: Grid, own_grid: Grid) -> Itera
     with tempfile.TemporaryFile(dir=path.parent) as file:
         yield PixelFile(form, file).write
         file.flush()
-        voxels = np.moveaxis(np.memmap(file, form.dtype, "r", shape=form.shape), 0, -1)
-        write_on_own_grid(str(path), voxels, grid, own_grid, nearest=form.dtype.kind != "f")
+        memory = map_to_read(file.fileno(), form.nbytes)
+        voxels = np.moveaxis(np.frombuffer(memory, form.dtype).reshape(form.shape), 0, -1)
+        nearest = form.dtype.kind != "f"
+        write_on_own_grid(str(path), voxels, grid, own_grid, nearest, lambda: forget_pages(memory))
 
 
 @contextlib.contextmanager

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import is_integer, is_real
-from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.parent.fetcher import Reports
 from keras_stream.loader.parent.loader import Loader
+from keras_stream.loader.parent.mode import Mode
 from keras_stream.loader.parent.options import Options
 from keras_stream.loader.worker.batch_steps import batch_steps_of
 from keras_stream.loader.worker.pipeline import Batch
@@ -21,6 +21,8 @@ from keras_stream.source import Source
 from keras_stream.sources.patches.source import PatchSource
 from keras_stream.sources.patches.view import MOST_PATCHES, patches_of
 from keras_stream.stitching.grid import Shape, TileGrid, steps_for
+
+_EVERY_SCENE = Mode(random=False, is_filled=True)
 
 
 def scenes_behind(loader: Loader) -> Loader:
@@ -66,14 +68,12 @@ def _checked_overlap(overlap: Any, axes: int) -> tuple[float, ...]:
 class Tiles:
     """The tiles of some scenes, in order, and the loader that reads them."""
 
-    def __init__(
-        self, scenes: Loader, numbers: Array, size: Shape, overlap: Any, batch_size: int | None
-    ) -> None:
-        """`numbers` are those of this host's scenes. A model may insist on a `batch_size`."""
+    def __init__(self, scenes: Loader, size: Shape, overlap: Any, batch_size: int | None) -> None:
+        """A model may insist on a `batch_size`."""
         steps = steps_for(size, _checked_overlap(overlap, len(size)))
         changes = {"drop_remainder": False, "buckets": None, **_without_crops(scenes.options)}
-        alone = scenes.hosts._replace(total=1, own=0, engine="tiles", keras_deals=False)
-        own = scenes.view(numbers, ordered=True, hosts=alone, **changes)
+        own = scenes.view(ordered=True, mode=_EVERY_SCENE, **changes).own_share()
+        numbers, devices = as_array(own.samples), own.hosts.devices
         patches = patches_of(own, size, per_sample=1)
         assert isinstance(patches.source, PatchSource)
         shapes = map(tuple, patches.source.shapes.tolist())
@@ -91,10 +91,10 @@ class Tiles:
             )
         if batch_size is None:  # No more filler than it takes to give all batches one shape.
             batches = math.ceil(self.total / (patches.options.batch_size or 1))
-            batch_size = math.ceil(self.total / batches / alone.devices) * alone.devices
+            batch_size = math.ceil(self.total / batches / devices) * devices
         self._numbers, self._source = numbers, patches.source.overlapping(steps)
         options = dataclasses.replace(patches.options, batch_size=batch_size)
-        self.loader = own.over(self._source, options).view(hosts=alone)
+        self.loader = own.over(self._source, options)
         self.loader.fetcher.reports = _ReportsOfScenes(self.loader, scenes)
 
     def locate(self, index: int) -> tuple[int, int]:
