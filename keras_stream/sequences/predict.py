@@ -78,8 +78,8 @@ class _OnDisk:
         if batch.shape[1:] != self._first.shape[1:] or batch.dtype.hasobject:
             raise DataError(
                 f"A .npy file needs numbers of one shape, but the predictions are {batch.dtype} of "
-                f"{self._first.shape[1:]} and {batch.shape[1:]}. Leave `out` away, or fix the size. "
-                "With `tile`, each scene gets a file of its own."
+                f"{self._first.shape[1:]} and {batch.shape[1:]}. Leave `out` away, or fix the "
+                "size. With `tile`, each scene gets a file of its own."
             )
         self._file.write(batch.tobytes())
         self._rows += len(batch)
