@@ -50,7 +50,15 @@ class Folder:
 
     def prepare(self, scenes: Sequence[int], results: Sequence[Result]) -> None:
         """Make the folder, unless a result would take the place of data."""
-        paths = (self.path_of(scene, result) for scene in scenes for result in results)
+        paths = [self.path_of(scene, result) for scene in scenes for result in results]
+        for path in paths:
+            twin = path.with_suffix("" if path.suffix == ".gz" else ".nii.gz")
+            if path.suffix != ".npy" and twin.exists():
+                raise ArgumentError(
+                    f"A prediction would lie beside {str(twin)!r}, and of two such files ITK reads "
+                    "the voxels of the plain one for both. Remove that file.",
+                    Fix("out", purpose="with another folder"),
+                )
         if taken := [path for path in paths if path.exists()]:
             data = set(map(_identity, self._source.files_read()))
             for path in taken:

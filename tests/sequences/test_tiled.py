@@ -179,6 +179,7 @@ def test_a_scene_with_a_bad_tile_gets_no_result_and_no_file(pairs, tmp_path):
         ({"tile": 16, "passes": 2}, "needs `augment`"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The model's input")
 def test_wrong_arguments(pairs, arguments, message):
     with pytest.raises(ks.KerasStreamError, match=message):
         ks.predict(identity((16, 16, 3)), pairs(batch_size=1), **arguments)
@@ -229,13 +230,15 @@ def scans_in(folder, **options):
     return ks.VolumeSequence(folder / "imagesTr", folder / "labelsTr", **options)
 
 
-@pytest.mark.parametrize("spacing", [None, (1.3, 1.6, 2)])
+@pytest.mark.parametrize("spacing", [None, (1.3, 1.7, 2.1)])
 def test_scans_are_written_on_their_own_grid(scan, tmp_path, spacing, monkeypatch):
     monkeypatch.setattr(scans, "_HELD_BYTES", 5000)
     seq = scans_in(tmp_path, spacing=spacing)
     model = model_of(lambda x: keras.ops.concatenate([-x, x], -1), (8, 8, 8, 1))
     inner = (slice(1, -1) if spacing else slice(None),) * 3
-    result = ks.predict(model, seq, tmp_path / "out", tile=8, file_format="nii")
+    result = ks.predict(model, seq, tmp_path / "scores", tile=8, file_format="nii")
+    with pytest.raises(ValueError, match="reads the voxels"):
+        ks.predict(model, seq, tmp_path / "scores", tile=8)
     scores = nibabel.load(result.paths[0])
     np.testing.assert_allclose(scores.get_fdata()[..., 1][inner], scan[inner], atol=1e-3)
     for affine, code in (scores.get_qform(coded=True), scores.get_sform(coded=True)):
@@ -255,7 +258,7 @@ def test_scans_are_written_on_their_own_grid(scan, tmp_path, spacing, monkeypatc
         *(SimpleITK.GetArrayFromImage(own)[inner] for own in (found, true))
     )
     np.testing.assert_array_equal(result.values[0][inner], upright[..., 0][inner] > 0)
-    assert sorted(os.listdir(tmp_path / "out")) == ["case.nii", "case.nii.gz"]
+    assert os.listdir(tmp_path / "out") == ["case.nii.gz"]
 
     result = ks.predict(model, seq, tmp_path / "out", tile=8, file_format="npy")
     assert_equal_scenes([result.values[0][..., 1:]], seq.ordered()[0][0])
