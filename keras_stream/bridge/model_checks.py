@@ -121,7 +121,8 @@ def doubt_shape(path: TreePath, values: Array, wanted: Input, varying: tuple[int
         warn(
             f"The model's input {wanted.name!r} has samples of shape {shape[1:]}, but those of "
             f"{spell_path(path)} have {values.shape[1:]}. Give the sequence that size, or give "
-            "`keras.Input` None for an axis that may vary."
+            "`keras.Input` None for an axis that may vary. For larger scenes, `ks.predict` has "
+            "`tile`."
         )
 
 

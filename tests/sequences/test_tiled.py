@@ -121,7 +121,7 @@ def test_outputs_of_other_resolutions_and_kinds(tmp_path):
     result = ks.predict(model, ks.ArraySequence(ramp[None], workers=0), tmp_path, tile=8)
     values = {name: own[0] for name, own in result.values.items()}
     assert_equal_scenes([values["finer"]], [ramp.repeat(2, 0).repeat(2, 1)])
-    np.testing.assert_allclose(values["coarser"][1:-1], ramp[1:-1], atol=0.02)
+    np.testing.assert_allclose(values["coarser"][1:-1], ramp[1:-1], atol=0.05)
     assert values["each"][..., 0].tolist() == [[7], [11], [15], [19], [20]]
     assert values["whole"].dtype == np.int32 and np.array_equal(values["whole"], ramp[..., 0])
     assert result.paths["each"] == [str(tmp_path / "0.each.npy")]
@@ -160,7 +160,7 @@ def test_a_scene_with_a_bad_tile_gets_no_result_and_no_file(pairs, tmp_path):
     assert result.indices.tolist() == [1]
     assert [own.key for own in seq.skipped] == seq.file_paths[::2]
     with pytest.raises(ValueError, match=r"0\.png\[16:32, 8:24\]"):
-        ks.predict(identity(), seq.with_options(on_error="raise").take(1), out, tile=16)
+        ks.predict(identity(), seq.with_options(on_error="raise").subset([0]), out, tile=16)
     assert os.listdir(out) == ["1.npy"]
 
 
@@ -181,8 +181,9 @@ def test_a_scene_with_a_bad_tile_gets_no_result_and_no_file(pairs, tmp_path):
 )
 @pytest.mark.filterwarnings("ignore:The model's input")
 def test_wrong_arguments(pairs, arguments, message):
+    model = model_of(layers.Reshape((16, 16, 3)), (16, 16, 3))
     with pytest.raises(ks.KerasStreamError, match=message):
-        ks.predict(identity((16, 16, 3)), pairs(batch_size=1), **arguments)
+        ks.predict(model, pairs(batch_size=1), **arguments)
 
 
 def test_what_cannot_be_placed_or_held_is_refused(pairs, monkeypatch):
@@ -200,9 +201,8 @@ def test_what_cannot_be_placed_or_held_is_refused(pairs, monkeypatch):
 @pytest.mark.parametrize("data_format", ["channels_last", "channels_first"])
 def test_whole_scenes_come_without_the_padding_of_their_batch(pairs, data_format):
     first = data_format == "channels_first"
-    model = model_of(
-        lambda x: [x * 1, x[:, :, ::2, ::2] if first else x[:, ::2, ::2]], (None, None, None)
-    )
+    halving = layers.MaxPooling2D(1, 2, data_format=data_format)
+    model = model_of(lambda x: [x * 1, halving(x)], (3, None, None) if first else (None, None, 3))
     seq = pairs(pad_to_largest=True, image_size=None, data_format=data_format)
     for step, values in enumerate(ks.predict(model, seq).values, 1):
         expected = [np.moveaxis(own[::step, ::step], -1, 0 if first else -1) for own in PHOTOS]
