@@ -14,6 +14,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 SUITES = ["images", "cache", "views", "footprint", "records", "in_place", "kinds", "recordings"]
 SUITES += ["recipe", "resizing", "big_sets", "imputed", "scale"]
+SUITES += ["tiles"]
 NEEDS_GPU = "accelerator"
 
 
