@@ -23,6 +23,7 @@ from keras_stream.loader.worker.steps import Roles, Step
 from keras_stream.media.boxes import Size, chained
 from keras_stream.media.image.decoding import describe
 from keras_stream.media.image.kernel import JpegJob
+from keras_stream.media.image.reader import Encoded, ImageReader
 from keras_stream.source import ReadContext, Sample
 from keras_stream.sources.boxes.instances import Placement
 from keras_stream.sources.boxes.source import Detection
@@ -120,31 +121,13 @@ class _Way:
         )
 
     def _placement(self, index: int) -> Placement:
-        source, reader = self._source, self._source.reader
-        content = (
-            source.content(index) if isinstance(source, Detection) else source.paths.read(index)
-        )
-        file = reader.job_for(content)
-        needs_turn = reader.options.exif_transpose
-        if isinstance(file, JpegJob):
-            small, turn = file.shape[:2], file.orientation
-            size = file.full_size or small
-        elif content.startswith(b"\xff\xd8\xff"):  # Only decoding shows if a rare kind is reduced.
-            decoded = reader.decode_upright(content)
-            small, turn = decoded.pixels.shape[:2], decoded.orientation
-            size, needs_turn = decoded.full_size or small, False
-        else:
-            info = describe(io.BytesIO(content))
-            size, small, turn = (
-                (info.height, info.width),
-                (info.height, info.width),
-                info.orientation,
-            )
-        if turn > 4 and needs_turn:
-            size, small = size[::-1], small[::-1]
-        if isinstance(source, Detection):
-            return source.placement(index, size, small, turn, file)
-        return Placement(*size, *small)
+        source = self._source
+        if not isinstance(source, Detection):
+            file = source.reader.job_for(source.contents.read(source.paths, index))
+            size, small, _ = _sizes(source.reader, file)
+            return Placement(*size, *small)
+        encoded = source.reader.job_for(source.content(index))
+        return source.placement(index, *_sizes(source.reader, encoded), encoded)
 
     def _through_steps(self, index: int, size: Size) -> tuple[Array, Size]:
         source, matrices, sample = self._source, [], None
@@ -181,6 +164,24 @@ class _Way:
         check_keeps_places(lambda x: run(x)[0], sample[0], size, what)
         result: Sample = run(sample[0])
         return result
+
+
+def _sizes(reader: ImageReader, file: Encoded) -> tuple[Size, Size, int]:
+    """An image's size in its file and as it is decoded, and its orientation."""
+    if isinstance(file, JpegJob):
+        small, turn = file.shape[:2], file.orientation
+        size = file.full_size or small
+    elif isinstance(file, bytes) and not file.startswith(b"\xff\xd8\xff"):
+        info = describe(io.BytesIO(file))
+        size = small = info.height, info.width
+        turn = info.orientation
+    else:  # Only decoding shows whether a rare kind of JPEG is reduced.
+        decoded = reader.decode_upright(file)
+        small = decoded.pixels.shape[:2]
+        return decoded.full_size or small, small, decoded.orientation
+    if turn > 4 and reader.options.exif_transpose:
+        return size[::-1], small[::-1], turn
+    return size, small, turn
 
 
 def _try_step(step: Step, sample: Sample, roles: Roles, size: Size) -> None:

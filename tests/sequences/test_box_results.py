@@ -203,7 +203,7 @@ def test_the_dict_of_a_detector_and_images_without_annotations(paths):
         {"transform": lambda x, y: (np.roll(x, 1, axis=0), y)},
         {"transform": lambda x, y: A.Resize(16)(x, y)},
         {"batch_transform": lambda x, y: (x.swapaxes(1, 2), y)},
-        {"batch_transform": keras.layers.Resizing(16, 16)},
+        pytest.param({"batch_transform": keras.layers.Resizing(16, 16)}, marks=pytest.mark.long),
     ],
 )
 def test_unknown_movements_are_refused(paths, options):
