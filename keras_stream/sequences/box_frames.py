@@ -23,7 +23,8 @@ from keras_stream.loader.worker.steps import Roles, Step
 from keras_stream.media.boxes import Size, chained
 from keras_stream.media.image.decoding import describe
 from keras_stream.media.image.kernel import JpegJob
-from keras_stream.media.image.reader import Encoded, ImageReader
+from keras_stream.media.image.reader import ImageReader
+from keras_stream.media.image.together import Encoded
 from keras_stream.source import ReadContext, Sample
 from keras_stream.sources.boxes.instances import Placement
 from keras_stream.sources.boxes.source import Detection
