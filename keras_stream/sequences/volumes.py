@@ -9,6 +9,7 @@ from keras_stream.sequences.option_groups import EVERY, FILE, LIST
 from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.sources.files.like import INFERRED
+from keras_stream.sources.keywords import UserRead
 from keras_stream.sources.volumes.opener import MoreVolumeKeywords, find_volume_splits, open_volumes
 
 
@@ -35,6 +36,9 @@ class VolumeSequence(StreamSequence):
         class_weight: A weight per class, as a list or dict. Batches then have weights of shape
             (x, y, z). Classes that are not listed weigh 1.
         ignore_index: Voxels with this number count in no loss or metric, and padding gets it.
+        reader: For any other format, a function from a local path to (x, y, z) or (x, y, z,
+            channels) voxels, or to a tuple of those and their affine in RAS millimetres. A dict
+            from endings to functions chooses the files.
         **options: The list options, file options and options of every sequence.
 
     Example:
@@ -59,6 +63,7 @@ class VolumeSequence(StreamSequence):
         mask_suffix: str = "",
         class_weight: Any = None,
         ignore_index: int | None = None,
+        reader: UserRead | None = None,
         batch_size: int | None = Options.batch_size,
         shuffle: bool = Options.shuffle,
         seed: int | None = None,
@@ -79,6 +84,7 @@ class VolumeSequence(StreamSequence):
             mask_suffix=mask_suffix,
             class_weight=class_weight,
             ignore_index=ignore_index,
+            reader=reader,
             batch_size=batch_size,
             shuffle=shuffle,
             seed=seed,

@@ -35,6 +35,7 @@ CALLS = {
     "TokenSequence": {"files": "ids.npy", "sequence_length": 2},
     "VideoFolderSequence": {"directory": "clips", "frames": 2},
     "VideoListSequence": {"paths": ["clips/up/0.mp4"], "frames": 2},
+    "VolumeSequence": {"images": "task/imagesTr", "masks": "task/labelsTr"},
     "WebDatasetSequence": {"files": "tars", "x": "jpg", "y": "cls"},
     "WindowSequence": {"data": np.arange(9, dtype="int32"), "targets": None, "sequence_length": 2},
 }

@@ -290,3 +290,29 @@ def test_skipping_resuming_and_a_server(tmp_path):
     skipping = ks.VolumeSequence(images, masks, on_error="skip", **ONE | {"batch_size": 6})
     with pytest.warns(ks.KerasStreamWarning, match=r"case_2\.nii\.gz.*cut short"):
         assert len({x.sum() for x in skipping[0][0]}) == 5
+
+
+def test_a_function_reads_other_formats(tmp_path):
+    images, masks = task(tmp_path, 2, 1, affine=TURNED)
+    expected = ks.VolumeSequence(images, masks, spacing=1.2, **ONE)[1]
+    for number in range(2):
+        np.save(images / f"case_{number}_0000.npy", noise(seed=10 * number))
+        (images / f"case_{number}_0000.nii.gz").unlink()
+    archive = shutil.make_archive(tmp_path / "packed", "zip", images)
+
+    def read(path):
+        return np.load(path, mmap_mode="r"), TURNED
+
+    for folder, reader in ((images, read), (archive, {".npy": read})):
+        seq = ks.VolumeSequence(folder, masks, spacing=1.2, reader=reader, **ONE)
+        scene = loader_of(seq).source.open_scene(1)
+        for own, raster, whole in zip(seq[1], scene[:2], expected, strict=True):
+            assert np.allclose(own, whole)
+            assert np.array_equal(raster.read(np.s_[1:4, 0:3, 2:5]), own[0, 1:4, :3, 2:5])
+    request = (images / "case_1_0000.npy").read_bytes()
+    assert np.allclose(seq.preprocessor().batch([request]), expected[0])
+    assert np.array_equal(
+        ks.VolumeSequence(images, reader=np.load, **ONE)[0][0][0, ..., 0], noise()
+    )
+    with pytest.raises(DataError, match=r"Let `reader` give \(voxels, affine\)"):
+        ks.VolumeSequence(images, reader=np.load, spacing=1)

@@ -45,6 +45,10 @@ class Volume(NamedTuple):
     def grid(self) -> Grid:
         return Grid(self.voxels.shape[:3], self.affine)
 
+    @property
+    def header(self) -> "Header":
+        return Header(self.grid, self.voxels.shape[3], self.voxels.dtype)
+
 
 class Header(NamedTuple):
     """What is known of a scan without its voxels."""

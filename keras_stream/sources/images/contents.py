@@ -6,7 +6,7 @@ import io
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,7 @@ _TARGET_ENDINGS = (*IMAGE_FILES.extensions, ".npy")
 _READER_SAMPLE = 4
 _FEW_BANDS = 16
 _BY_ENDING = '{".ending": fn}'
+_Read = TypeVar("_Read")
 
 
 class UserReader:
@@ -64,23 +65,29 @@ class UserReader:
         return next((own for ending, own in self._by_ending.items() if name.endswith(ending)), None)
 
     def read(self, storage: Storage, path: str) -> DecodedImage:
-        """The function always gets a local file, which may be a copy that lasts for the call."""
-        if storage.is_remote or (isinstance(storage, ArchiveStorage) and storage.holds(path)):
-            return self.read_content(storage.read(path), path)
-        storage.stamp(path)  # A missing file is told as for any other sequence.
-        return self._call(storage.locate(path))
+        return self.read_as(storage, path, _as_pixels)
 
     def read_content(self, content: bytes, name: str) -> DecodedImage:
+        return self._call_on_copy(content, name, _as_pixels)
+
+    def read_as(self, storage: Storage, path: str, convert: Callable[[Any], _Read]) -> _Read:
+        """The function always gets a local file, which may be a copy that lasts for the call."""
+        if storage.is_remote or (isinstance(storage, ArchiveStorage) and storage.holds(path)):
+            return self._call_on_copy(storage.read(path), path, convert)
+        storage.stamp(path)  # A missing file is told as for any other sequence.
+        return convert(self._call(storage.locate(path)))
+
+    def _call_on_copy(self, content: bytes, name: str, convert: Callable[[Any], _Read]) -> _Read:
         with tempfile.TemporaryDirectory() as folder:
             with open(path := os.path.join(folder, os.path.basename(name)), "wb") as file:
                 file.write(content)
-            return self._call(path)
+            return convert(self._call(path))
 
-    def _call(self, path: str) -> DecodedImage:
+    def _call(self, path: str) -> Any:
         function = self.function_for(path)
         assert function is not None
         try:
-            result = function(path)
+            return function(path)
         except Exception as error:
             if not blames_sample(error):
                 raise
@@ -89,12 +96,15 @@ class UserReader:
                 f"`reader` raised {type(error).__name__}: {str(error).rstrip('.')}.",
                 *([choose] if self.takes_all else []),
             ) from error
-        if np.ma.is_masked(result):
-            raise DataError("`reader` gave a masked array. Choose a value with `.filled`.")
-        pixels = np.asarray(result)
-        check_picture(pixels, "`reader` gave")
-        # It may be the function's own buffer, or a map of the file.
-        return decoded_array(np.array(pixels, pixels.dtype.newbyteorder("="), order="C"))
+
+
+def _as_pixels(result: Any) -> DecodedImage:
+    if np.ma.is_masked(result):
+        raise DataError("`reader` gave a masked array. Choose a value with `.filled`.")
+    pixels = np.asarray(result)
+    check_picture(pixels, "`reader` gave")
+    # It may be the function's own buffer, or a map of the file.
+    return decoded_array(np.array(pixels, pixels.dtype.newbyteorder("="), order="C"))
 
 
 def check_picture(array: Any, subject: str) -> None:
@@ -155,7 +165,7 @@ class Contents:
         if self.user_reader is None or not self.is_users(paths[0]):
             return sample_headers(paths, _describe_target if self.are_targets else describe)
         if self.user_reader.takes_all and not paths.given_as_list:
-            _check_one_file_each(paths)
+            check_one_file_each(paths)
         headers, digests, errors = [], [], []
         for index in paths.spread(_READER_SAMPLE):
             with _collecting(errors, paths[index]):
@@ -185,7 +195,7 @@ def _collecting(errors: list[DataError], path: str) -> Iterator[None]:
         pass
 
 
-def _check_one_file_each(paths: PathTable) -> None:
+def check_one_file_each(paths: PathTable) -> None:
     """A header beside its data would make two samples of one image."""
     by_stem: dict[str, str] = {}
     for path in paths.spelled(np.arange(len(paths))):

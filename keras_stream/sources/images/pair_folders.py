@@ -1,12 +1,12 @@
 """Tells folders of images from folders of masks by their names."""
 
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from keras_stream._util.checks import some_of
 from keras_stream.errors import ArgumentError
 from keras_stream.media.image.files import IMAGE_FILES
+from keras_stream.sources.images.pairing import without_endings
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import FileKind, as_path
 from keras_stream.storage.split_names import TRAIN, words_in
@@ -51,7 +51,7 @@ def images_and_masks_in(
         )
 
     def is_mask(name: str) -> bool:
-        return name.endswith(mask_suffix) or os.path.splitext(name)[0].endswith(mask_suffix)
+        return name.endswith(mask_suffix) or without_endings(name).endswith(mask_suffix)
 
     has_masks = mask_suffix and holds(storage, path, is_mask)
     return path, (path if has_masks else None)

@@ -67,9 +67,13 @@ def _masks_among(shared: set[str], image_suffix: str, mask_suffix: str) -> set[s
     return {path for path in shared if not _stem(path, image_suffix)[1]}
 
 
+def without_endings(name: str) -> str:
+    return os.path.splitext(_COMPRESSED.sub("", name))[0]
+
+
 def _stem(name: str, suffix: str) -> tuple[str, bool]:
     """What is left without extension and suffix, and whether the suffix was there."""
-    base = os.path.splitext(_COMPRESSED.sub("", name))[0]
+    base = without_endings(name)
     if suffix.lower().endswith(IMAGE_FILES.extensions + IMAGE_FILES.rare) and not base.endswith(
         suffix
     ):

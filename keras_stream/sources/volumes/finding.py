@@ -11,15 +11,15 @@ from keras_stream._util.checks import some_of
 from keras_stream.errors import ArgumentTypeError, DataError, MissingFileError
 from keras_stream.sources.arguments import FileOptions
 from keras_stream.sources.files.finding import resolve_files
+from keras_stream.sources.images.contents import check_one_file_each
 from keras_stream.sources.images.pair_folders import as_images_and_masks
 from keras_stream.sources.volumes.cases import Case
 from keras_stream.sources.volumes.challenge import refuse_whole_set
+from keras_stream.sources.volumes.own_format import OwnFormat
 from keras_stream.sources.volumes.scans import (
-    SCAN_FILES,
     Scan,
     is_nifti,
     is_whole_file,
-    scan_at,
     scans_among,
 )
 from keras_stream.storage.choice import storage_for
@@ -53,6 +53,10 @@ class Finder:
     """Finds scans by the rules for all files."""
 
     files: FileOptions
+    own_format: OwnFormat
+
+    def of_masks(self) -> "Finder":
+        return Finder(self.files, self.own_format.of_masks())
 
     def storage(self, path: str, others: list[str] | None = None) -> Storage:
         return storage_for(path, self.files.storage_options, others or ())
@@ -62,7 +66,7 @@ class Finder:
 
     def listing(self, folder: Any, skips: bool) -> Listing:
         verbose, storage_options = self.files.verbose, self.files.storage_options
-        return Listing(folder, SCAN_FILES, True, verbose, storage_options, skips)
+        return Listing(folder, self.own_format.kind, True, verbose, storage_options, skips)
 
     def find(self, argument: str, given: Any, skips: bool) -> Found:
         if not _is_path(given):
@@ -86,7 +90,11 @@ class Finder:
         return self._among(place, storage, files)
 
     def _among(self, place: str, storage: Storage, files: list[str]) -> list[Scan]:
-        if not (scans := scans_among(storage, files)):
+        own = list(filter(self.own_format.takes, files))
+        if own:
+            check_one_file_each(PathTable.from_list(storage, own))
+        ours = [path for path in files if not self.own_format.takes(path)]
+        if not (scans := [*(Scan(path, (path,)) for path in own), *scans_among(storage, ours)]):
             raise MissingFileError(f"Found no scans in {place!r}, which holds {some_of(files)}.")
         return scans
 
@@ -96,7 +104,7 @@ class Finder:
         folders = [name for name, is_folder in entries_of(storage, folder) if is_folder]
         if pair := as_images_and_masks(folders):
             return storage.join(folder, pair[0]), storage.join(folder, pair[1])
-        scans = self.find("data", folder, True).scans if mask_suffix else []
+        scans = self.of_masks().find("data", folder, True).scans if mask_suffix else []
         return folder, folder if any(scan.stem.endswith(mask_suffix) for scan in scans) else None
 
     def _listed(self, argument: str, given: Any, skips: bool) -> Found:
@@ -111,19 +119,21 @@ class Finder:
         storage = self.storage(paths[0], paths)
         folders = {path for path in paths if not is_nifti(path) and storage.is_folder(path)}
         if files := [path for path in paths if path not in folders]:
-            table = resolve_files(files, SCAN_FILES, skips, self.files.storage_options, argument)
+            table = resolve_files(
+                files, self.own_format.kind, skips, self.files.storage_options, argument
+            )
             spellings = dict(zip(files, all_of(table), strict=True))
             rows = [[spellings.get(path, path) for path in row] for row in rows]
         if not all(map(_is_path, entries)):
             cases = [Case.of([self._scan_at(storage, path) for path in row]) for row in rows]
             return Found(storage, [scan for case in cases for scan in case.scans], True, cases)
         paths = [row[0] for row in rows]
-        if folders or all(map(is_whole_file, paths)):
+        if folders or all(is_whole_file(path) or self.own_format.takes(path) for path in paths):
             return Found(storage, [self._scan_at(storage, path) for path in paths], True)
         return Found(storage, self._among(argument, storage, paths), True)
 
     def _scan_at(self, storage: Storage, path: str) -> Scan:
         try:
-            return scan_at(storage, path)
+            return self.own_format.scan_at(storage, path)
         except (DataError, MissingFileError) as error:
             raise error.within(f"Could not read {path!r}: ") from None

@@ -13,7 +13,7 @@ from keras_stream.media.loading import File
 from keras_stream.media.volume.grids import checked_spacing, sample_grid
 from keras_stream.media.volume.volume import Grid
 from keras_stream.sources.volumes.reader import VolumeReader, note_nan
-from keras_stream.sources.volumes.scans import Scan, scan_at
+from keras_stream.sources.volumes.scans import Scan
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path
 from keras_stream.storage.local import Storage
@@ -21,6 +21,8 @@ from keras_stream.storage.local import Storage
 
 class _InMemory(Storage):
     """Files that were given as their bytes."""
+
+    is_remote = True  # No path leads to them.
 
     def __init__(self, contents: Mapping[str, bytes]) -> None:
         super().__init__()
@@ -48,18 +50,21 @@ def _content(file: Any) -> bytes:
 
 
 def read_sample(
-    reader: VolumeReader, files: Sequence[Any], storage_options: Any = None
+    reader: VolumeReader, files: Sequence[Any], storage_options: Any = None, ending: str = ""
 ) -> tuple[Array, Grid]:
-    """The voxels of paths or contents that are one sample's channels, and their grid."""
+    """The voxels of paths or contents that are one sample's channels, and their grid.
+
+    `ending` names the format of contents, if the user's function reads them.
+    """
     if all(isinstance(file, str | os.PathLike) for file in files):
         paths = [as_path("path", file) for file in files]
         storage = storage_for(paths[0], storage_options, paths)
-        scans = (scan_at(storage, path) for path in paths)
+        scans = (reader.own_format.scan_at(storage, path) for path in paths)
     else:
         contents = {}
         for number, content in enumerate(map(_content, files)):
             is_dicom = DICOM_FILES.recognise and DICOM_FILES.recognise(content[:512])
-            contents[f"{number}.{'dcm' if is_dicom else 'nii'}"] = content
+            contents[f"{number}{ending or ('.dcm' if is_dicom else '.nii')}"] = content
         storage, scans = _InMemory(contents), (Scan(name, (name,)) for name in contents)
     with contextlib.closing(storage):
         voxels, own = reader.image(storage, list(scans))

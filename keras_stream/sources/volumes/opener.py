@@ -18,12 +18,14 @@ from keras_stream.media.volume.grids import checked_spacing, library
 from keras_stream.sources.arguments import WITHOUT_KERAS, Caller, file_options
 from keras_stream.sources.files.like import INFERRED
 from keras_stream.sources.files.listed import ListOptions
+from keras_stream.sources.images.contents import user_reader_of
 from keras_stream.sources.images.pair_folders import find_pair_splits
 from keras_stream.sources.keywords import (
     CommonKeywords,
     FileKeywords,
     LabelKeywords,
     MoreKeywords,
+    UserRead,
     pick,
 )
 from keras_stream.sources.opened import Opened
@@ -38,6 +40,7 @@ from keras_stream.sources.volumes.cases import (
     pair_cases,
 )
 from keras_stream.sources.volumes.finding import Finder, Found, all_of
+from keras_stream.sources.volumes.own_format import OwnFormat
 from keras_stream.sources.volumes.reader import VolumeReader
 from keras_stream.sources.volumes.scans import SCAN_FILES
 from keras_stream.sources.volumes.source import Masks, VolumeSource
@@ -85,7 +88,7 @@ class VolumeRecipe:
             found, classes = self._by_class(images, listing, skips, original is not None)
         else:
             found = self.finder.find("images", images, skips)
-        targets = None if masks is None else self.finder.find("masks", masks, skips)
+        targets = None if masks is None else self.finder.of_masks().find("masks", masks, skips)
         suffixes = self._suffixes(found, targets)
         cases = found.cases or group_channels(found.scans, suffixes, skips)
         paired, held, weights = None, None, None
@@ -236,13 +239,15 @@ def open_volumes(
     mask_suffix: str = "",
     class_weight: Any = None,
     ignore_index: int | None = None,
+    reader: UserRead | None = None,
     caller: Caller = WITHOUT_KERAS,
     **options: Unpack[VolumeKeywords],
 ) -> Opened[VolumeRecipe]:
     """Open what `VolumeSequence` reads."""
     checked = caller.check(open_volumes, options)
     library()
-    reader = VolumeReader(checked_spacing(spacing))
+    own_format = OwnFormat(user_reader_of(reader))
+    voxels = VolumeReader(checked_spacing(spacing), own_format=own_format)
     _check_targets(masks, labels, options.get("sample_weight"))
     check_kind("image_suffix", image_suffix, str, "text")
     check_kind("mask_suffix", mask_suffix, str, "text")
@@ -265,9 +270,9 @@ def open_volumes(
         ignore_index=ignore_index,
         class_weight=class_weight,
         listing=listing,
-        finder=Finder(file_options(options)),
+        finder=Finder(file_options(options), own_format),
     )
-    return recipe.open(images, masks, labels, listing, reader, checked)
+    return recipe.open(images, masks, labels, listing, voxels, checked)
 
 
 def find_volume_splits(root: Any, options: Mapping[str, Any]) -> Splits:
@@ -277,7 +282,8 @@ def find_volume_splits(root: Any, options: Mapping[str, Any]) -> Splits:
     check_folder(storage, path)
     if masks is None and TRAIN in (sets := challenge.sets_in(storage, path)):
         return Splits(sets)
+    kind = OwnFormat(user_reader_of(options.get("reader")), for_masks=True).kind
     if options.get("labels") is not None:
-        return Splits(SplitSearch.of_samples(root, SCAN_FILES, storage_options).places())
+        return Splits(SplitSearch.of_samples(root, kind, storage_options).places())
     suffix = nifti.ENDING.sub("", options.get("mask_suffix", ""))
-    return Splits(find_pair_splits(root, masks, suffix, storage_options, SCAN_FILES), ("masks",))
+    return Splits(find_pair_splits(root, masks, suffix, storage_options, kind), ("masks",))

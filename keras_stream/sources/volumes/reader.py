@@ -14,6 +14,7 @@ from keras_stream.formats import dicom, nifti
 from keras_stream.media.volume.grids import Spacing, sample_grid, turn_onto
 from keras_stream.media.volume.resampling import copy_into, regrid
 from keras_stream.media.volume.volume import Grid, Header, Volume, check_size
+from keras_stream.sources.volumes.own_format import OwnFormat
 from keras_stream.sources.volumes.scans import Scan, is_nifti
 from keras_stream.storage.local import Storage
 
@@ -51,21 +52,31 @@ class VolumeReader:
     spacing: Spacing = None
     channels: int | None = None
     """How many each sample must have."""
+    own_format: OwnFormat = dataclasses.field(default_factory=OwnFormat)
+    maker: tuple[str, ...] = ()
+    """What the user's function is and what it made of some files, for the cache."""
+
+    def of_masks(self) -> "VolumeReader":
+        return dataclasses.replace(self, own_format=self.own_format.of_masks())
 
     def decoding(self) -> object:
-        return self.spacing, self.channels
+        return self.spacing, self.channels, self.maker[:1]
 
     def libraries(self) -> object:
         """The first item rises when we read differently, so that caches are filled anew."""
-        return 1, importlib.metadata.version("nibabel"), dicom.DECODING
+        return 1, importlib.metadata.version("nibabel"), dicom.DECODING, self.maker[1:]
 
     def header(self, storage: Storage, scan: Scan) -> Header:
+        if self.own_format.takes(scan.path):
+            return self.volume(storage, scan).header
         if is_nifti(scan.files[0]):
             return layout_of(storage, scan).header
         series = dicom.open_series(storage, scan.files)
         return Header(Grid(series.shape[:3], series.affine), series.shape[3], series.dtype)
 
     def volume(self, storage: Storage, scan: Scan) -> Volume:
+        if self.own_format.takes(scan.path):
+            return self.own_format.read(storage, scan.path, self.spacing is not None)
         if not is_nifti(scan.files[0]):
             series = dicom.open_series(storage, scan.files)
             return Volume(series.read(), series.affine)
@@ -109,7 +120,7 @@ class VolumeReader:
     ) -> Array:
         """The class numbers of a mask whose image is stored on the grid `own`."""
         with naming(scan, "mask"):
-            volume = self.volume(storage, scan)
+            volume = self.of_masks().volume(storage, scan)
             check_one_channel(volume.voxels.shape[3])
             # All voxels are checked, so that `spacing` does not decide whether a mask is sound.
             volume = volume._replace(voxels=class_numbers(volume.voxels, dtype))

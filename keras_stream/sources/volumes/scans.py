@@ -8,6 +8,7 @@ from typing import NamedTuple
 from keras_stream._util.checks import some_of
 from keras_stream.errors import DataError, MissingFileError
 from keras_stream.formats import dicom, nifti
+from keras_stream.sources.images.pairing import without_endings
 from keras_stream.storage.listing import FileKind, is_litter
 from keras_stream.storage.local import Storage
 
@@ -32,7 +33,7 @@ class Scan(NamedTuple):
         name = os.path.basename(self.path)
         if self.path not in self.files:
             return name
-        return nifti.ENDING.sub("", name) if is_nifti(name) else os.path.splitext(name)[0]
+        return without_endings(name)
 
     @property
     def as_file(self) -> str:

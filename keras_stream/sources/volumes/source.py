@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from keras_stream._util.digest import digest_of
 from keras_stream._util.signatures import Signature
 from keras_stream._util.trees import Array, Tree
 from keras_stream.columns.labels.held import Labels, Outputs
-from keras_stream.errors import DataError, Fix, blames_sample
+from keras_stream.errors import DataError, Fix, MissingFileError, blames_sample
 from keras_stream.media.volume.grids import Turn, checked_spacing, sample_grid, turn_onto
 from keras_stream.media.volume.volume import Grid, Header
 from keras_stream.parts import NO_CLASS, Part, Role, X, Y
@@ -33,6 +34,8 @@ from keras_stream.storage.derived import DerivedOfEach
 from keras_stream.storage.rasters import decoded_once
 
 _MOST_SAMPLED, _MOST_FILES_SAMPLED = 32, 256
+_MOST_DECODED = 2
+"""The samples that are looked at where that takes the user's function."""
 _SPACE = (0, 1, 2)
 
 
@@ -78,6 +81,23 @@ class VolumeSource(FileSource):
         if masks:
             self._use_masks(masks, [mask for _, mask in sampled if mask])
         self._declare_shapes()
+        if function := reader.own_format.reader:
+            self._try_function(function.given)
+
+    def _reader_of(self, side: CaseTable) -> VolumeReader:
+        return self.reader if side is self._cases else self.reader.of_masks()
+
+    def _try_function(self, function: object) -> None:
+        """Note what it makes of some samples. It may rest on values that its digest misses."""
+        digests, errors = [], []
+        for index in self.paths.spread(_MOST_DECODED):
+            try:
+                digests.append(digest_of(self.load(index, ReadContext())))
+            except (DataError, MissingFileError) as error:
+                errors.append(error.within(f"Could not read {self.key(index)!r}: "))
+        if not digests:  # Otherwise a bad file is reported when it is read.
+            raise errors[0]
+        self.reader = dataclasses.replace(self.reader, maker=(digest_of(function), *digests))
 
     def _use_masks(self, masks: Masks, headers: list[Header]) -> None:
         ignored = masks.ignore_index
@@ -100,13 +120,17 @@ class VolumeSource(FileSource):
         """The headers of some samples. What does not fit together is refused at once."""
         sampled: list[tuple[Header, Header | None]] = []
         files = 0
-        for index in self.paths.spread(_MOST_SAMPLED):
+        is_own = self.reader.own_format.reader is not None
+        for index in self.paths.spread(_MOST_DECODED if is_own else _MOST_SAMPLED):
             files += len(self._cases.file_numbers(index))
             if sampled and files > _MOST_FILES_SAMPLED:
                 break
             try:
-                scans = [(side.storage, scan) for side in self._sides for scan in side[index]]
-                headers = [self.reader.header(storage, scan) for storage, scan in scans]
+                headers = [
+                    self._reader_of(side).header(side.storage, scan)
+                    for side in self._sides
+                    for scan in side[index]
+                ]
             except Exception as error:
                 if not blames_sample(error):  # A bad file is reported when it is read.
                     raise
@@ -194,6 +218,8 @@ class VolumeSource(FileSource):
         return tuple(self.grids(index)[0].spacing.tolist())
 
     def scene_shape(self, index: int) -> tuple[int, ...]:
+        if self.reader.own_format.reader:  # The copy spares it a second call.
+            return super().scene_shape(index)
         return self.grids(index)[0].shape
 
     def open_scene(self, index: int) -> Scene:
@@ -205,7 +231,8 @@ class VolumeSource(FileSource):
             is_mask = side is not self._cases
             scans = side[index]
             raster = None
-            if all(may_be_plain(side.storage, scan) for scan in scans):
+            is_own = self._reader_of(side).own_format.takes
+            if all(may_be_plain(side.storage, scan) and not is_own(scan.path) for scan in scans):
                 raster = self._in_place(side, index, *grids())
             if raster is None:
                 raster = decoded_once(
