@@ -189,3 +189,18 @@ def test_targets_with_any_bands_are_cut_and_weighed(tmp_path):
     tifffile.imwrite(target := tmp_path / "y.tif", PIXELS[0] / np.float32(3), photometric="rgb")
     seq = ks.ImageListSequence(paths[:1], [target], target_options={"color_mode": None}, **PLAIN)
     assert seq.patches((24, 20)).ordered()[0][2].sum() == 24 * 32
+
+
+def test_workers_decode_each_scene_once_for_their_patches(tmp_path):
+    paths, log = write(tmp_path / "set", ".raw"), tmp_path / "calls"
+
+    def reader(path):
+        with open(log, "a") as file:
+            file.write("+")
+        return read_raw(path)
+
+    seq = ks.ImageListSequence(paths, reader=reader, workers=2, verbose=False)
+    log.write_text("")
+    with seq.patches(8, per_sample=32) as patches:
+        assert stacked(patches).shape == (128, 8, 8, 3)
+    assert log.read_text() == "++++"

@@ -130,6 +130,7 @@ def test_a_scene_past_the_pixel_limit_is_neither_decoded_nor_refused(tmp_path):
     np.testing.assert_array_equal(window[24:], tile[:76, :76])
     assert scene.nodata == 7
     assert (window[:24] == 7).all()
+    assert images(path, max_pixels=300_000_000).open_scene(0).x.shape == (side, side, 3)
     with pytest.raises(DataError, match="over the limit of 1,000"):
         images(path, max_pixels=1000).open_scene(0)
 

@@ -74,6 +74,10 @@ class Hdf5Store(ChunkedStore):
         is_needed = self._writable or not self._in_one_file
         self._adopt(self._given if is_needed and self._is_held() else self._open(afresh=True))
 
+    def _adopt(self, dataset: Any) -> None:
+        super()._adopt(dataset)
+        self._inflates_scenes &= dataset.id.get_create_plist().get_nfilters() > 0
+
     def _dataset(self) -> Any:
         dataset = self._handle  # Another thread may let go of it.
         if not dataset and self._path:

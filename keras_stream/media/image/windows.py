@@ -79,8 +79,8 @@ class StoredImage:
         with as_damage("TIFF"):
             tiff = Tiff(extent.open(), all_bands)
             # The usual limit protects memory, which windows do not need.
-            is_usual = options.max_pixels == ImageOptions.max_pixels
-            limit = max(options.max_pixels, MOST_SCENE_PIXELS * is_usual)
+            is_lowered = options.max_pixels < ImageOptions.max_pixels
+            limit = options.max_pixels if is_lowered else max(options.max_pixels, MOST_SCENE_PIXELS)
             check_pixel_limit(tiff.height, tiff.width, tiff.bands, limit)
             if (raster := stored_raster(extent, tiff, options.max_pixels)) is None:
                 return None

@@ -23,7 +23,7 @@ from keras_stream.storage.local import Storage
 from keras_stream.storage.paths import PathTable
 
 NPY_MAGIC = b"\x93NUMPY"
-_TARGET_ENDINGS = (*IMAGE_FILES.extensions, ".npy")
+_TARGET_ENDINGS = IMAGE_FILES.extensions + IMAGE_FILES.rare + IMAGE_FILES.targets
 # Each of these is decoded whole.
 _READER_SAMPLE = 4
 _FEW_BANDS = 16

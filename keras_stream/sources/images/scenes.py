@@ -1,7 +1,7 @@
 """Opens image files as rasters: in place where the format allows it, or else through a copy."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -67,6 +67,10 @@ class Pictures:
     def decoding(self) -> object:
         """All that decides the values of a file."""
         return self._contents.beside(self.reader.decoding()), LIBRARIES, self._contents.maker
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The digest of a function may differ between processes, which must share their copies.
+        return {"decoding": self.decoding, **vars(self)}
 
     def store(self, index: int) -> DerivedFiles:
         paths = self._paths
