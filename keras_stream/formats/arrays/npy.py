@@ -285,7 +285,7 @@ class ArrayFile:
                 else "it is a .npy file, which has none"
             )
             raise DataError(f"it has no key {key!r}; {found}.")
-        return self._archive and self._archive.getinfo(f"{key}.npy")
+        return None if self._archive is None else self._archive.getinfo(f"{key}.npy")
 
     @contextlib.contextmanager
     def member(self, key: str | None) -> Iterator[IO[bytes]]:

@@ -299,7 +299,7 @@ class _PackedFloatReader(ImageReader):
         floats = [header._replace(dtype=np.dtype(np.float32)) for header in headers]
         super().__init__(options, floats)
 
-    def job_for(self, data: bytes) -> bytes:
+    def job_for(self, data: Any) -> Any:
         return data
 
     def decode_upright(self, data: Any) -> DecodedImage:

@@ -99,13 +99,6 @@ class DecodedImage(NamedTuple):
                 notices.setdefault(key, f"{name()!r} {remark}")
 
 
-def decoded_array(array: Array) -> DecodedImage:
-    """Pixels that come with no word on what their bands are."""
-    pixels = np.atleast_3d(array.astype(np.uint8) if array.dtype == bool else array)
-    remarks = {UNNAMED_BANDS: ""} if pixels.shape[2] == 4 else {}
-    return DecodedImage(pixels, colour_bands=pixels.shape[2] in (1, 3, 4), remarks=remarks)
-
-
 def describe(file: BinaryIO, thorough: bool = False) -> ImageInfo:
     """The size, dtype and orientation of an image, from its header alone.
 

@@ -26,7 +26,7 @@ from keras_stream.media.image.geometry import Geometry
 from keras_stream.media.image.kernel import JpegJob
 from keras_stream.media.image.options import ImageOptions
 from keras_stream.media.image.orientation import turn_of_labels, undoing
-from keras_stream.media.image.together import PendingImages
+from keras_stream.media.image.together import Encoded, PendingImages
 from keras_stream.parts import BoxRole, Part, Role
 from keras_stream.source import Allocate, Axes, CacheSpace, ParallelMap, ReadContext, Sample, Source
 from keras_stream.sources.boxes import finding, records
@@ -118,7 +118,7 @@ class Detection(Source):
         finish = functools.partial(self._finish, index, file)
         return PendingImages([file], finish).shaped(self.reader.options, file)
 
-    def _finish(self, index: int, file: JpegJob | bytes, reading: ReadContext) -> Tree:
+    def _finish(self, index: int, file: Encoded, reading: ReadContext) -> Tree:
         decoded = self.reader.decode_upright(file)
         small = decoded.pixels.shape[:2]
         found = self.annotations
@@ -143,7 +143,7 @@ class Detection(Source):
         return (*loaded, kept, np.array(placement, np.int64)) if any(self.wanted) else loaded
 
     def placement(
-        self, index: int, size: Size, small: Size, orientation: int, file: JpegJob | bytes
+        self, index: int, size: Size, small: Size, orientation: int, file: Encoded
     ) -> Placement:
         """How the labels come to fit an image of this `size`, which was decoded as `small`."""
         found = self.annotations

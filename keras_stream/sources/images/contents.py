@@ -15,7 +15,7 @@ from keras_stream._util.digest import digest_of
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentTypeError, DataError, Fix, blames_sample
 from keras_stream.formats.arrays.npy import read_array, read_header
-from keras_stream.media.image.decoding import DecodedImage, ImageInfo, decoded_array, describe
+from keras_stream.media.image.decoding import UNNAMED_BANDS, DecodedImage, ImageInfo, describe
 from keras_stream.media.image.files import IMAGE_FILES, sample_headers
 from keras_stream.storage.archived import ArchiveStorage
 from keras_stream.storage.listing import FileKind
@@ -107,6 +107,13 @@ def _as_pixels(result: Any) -> DecodedImage:
     return decoded_array(np.array(pixels, pixels.dtype.newbyteorder("="), order="C"))
 
 
+def decoded_array(array: Array) -> DecodedImage:
+    """Pixels that come with no word on what their bands are."""
+    pixels = np.atleast_3d(array.astype(np.uint8) if array.dtype == bool else array)
+    remarks = {UNNAMED_BANDS: ""} if pixels.shape[2] == 4 else {}
+    return DecodedImage(pixels, colour_bands=pixels.shape[2] in (1, 3, 4), remarks=remarks)
+
+
 def check_picture(array: Any, subject: str) -> None:
     """Refuse what is not numbers of the shape (height, width) or (height, width, bands)."""
     shape, dtype = tuple(array.shape), array.dtype
@@ -166,7 +173,7 @@ class Contents:
             return sample_headers(paths, _describe_target if self.are_targets else describe)
         if self.user_reader.takes_all and not paths.given_as_list:
             check_one_file_each(paths)
-        headers, digests, errors = [], [], []
+        headers, digests, errors = [], [], list[DataError]()
         for index in paths.spread(_READER_SAMPLE):
             with _collecting(errors, paths[index]):
                 if isinstance(content := self.read(paths, index), DecodedImage):

@@ -8,7 +8,7 @@ import numpy as np
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError
 from keras_stream.formats.arrays.rasters import npy_raster
-from keras_stream.media.image.decoding import as_damage, decoded_array, describe
+from keras_stream.media.image.decoding import as_damage, describe
 from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.options import UsualSize
 from keras_stream.media.image.reader import LIBRARIES, ImageReader
@@ -22,7 +22,7 @@ from keras_stream.media.image.windows import (
     turned_upright,
 )
 from keras_stream.scene import Raster, Window, WithChannel
-from keras_stream.sources.images.contents import NPY_MAGIC, Contents, check_picture
+from keras_stream.sources.images.contents import NPY_MAGIC, Contents, check_picture, decoded_array
 from keras_stream.storage.derived import DerivedFiles, DerivedOfEach
 from keras_stream.storage.paths import PathTable
 from keras_stream.storage.rasters import decoded_copy, decoded_once, extent_of
