@@ -143,7 +143,7 @@ class Handover:
         batch = map_with_paths(lambda path, _: parts[path], batch)
         if self._class_weights is not None:
             batch = self._class_weights.added_to(
-                batch, self._targets.get(Y, Target()), masks.get(Y)
+                batch, self._targets.get(Y, Target()), masks.get(Y), origin.loader.source.in_patches
             )
         size = len(next(iter(parts.values())))
         rows = 0 if any(delivered.is_stand_in for delivered in origins) else size

@@ -189,8 +189,13 @@ class ClassWeights:
         self._weights = np.array([*(weights[number] for number in sorted(weights)), 1], np.float32)
 
     def added_to(
-        self, batch: tuple[Tree, ...], target: Target, mask: Mask | None
+        self, batch: tuple[Tree, ...], target: Target, mask: Mask | None, of_patches: bool = False
     ) -> tuple[Tree, ...]:
+        """The batch with weights. Those `of_patches`, which say what is padding, are multiplied."""
+        if of_patches and len(batch) == 3 and isinstance(batch[2], np.ndarray):
+            x, y, by_class = self.added_to(batch[:2], target, mask)
+            missing = [1] * (by_class.ndim - batch[2].ndim)
+            return x, y, by_class * batch[2].reshape(*batch[2].shape, *missing)
         if len(batch) != 2 or isinstance(batch[1], tuple | Mapping):
             raise ArgumentError(
                 "`class_weight` needs batches of (x, y) with one label, and no weights of their "

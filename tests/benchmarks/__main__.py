@@ -13,7 +13,7 @@ from pathlib import Path
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 SUITES = ["images", "cache", "views", "footprint", "records", "in_place", "kinds", "recordings"]
-SUITES += ["recipe", "resizing", "big_sets", "imputed", "scale"]
+SUITES += ["recipe", "resizing", "big_sets", "imputed", "scale", "patches"]
 SUITES += ["tiles"]
 NEEDS_GPU = "accelerator"
 

@@ -12,6 +12,7 @@ from keras_stream._util.trees import (
     leaves,
     leaves_with_paths,
     map_with_paths,
+    spread,
 )
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.loader.worker.collate import as_leaf
@@ -21,6 +22,7 @@ from keras_stream.source import Allocate, Sample, Source
 
 _MASKS = (Role.MASK, Role.VOLUME_MASK)
 _PICTURES = (Role.IMAGE, Role.VOLUME)
+_PIXELS_COMPARED = 64
 
 
 class Target(enum.Enum):
@@ -45,7 +47,7 @@ def declared_target(scenes: Source) -> Target | None:
         return None
     if not any(path[0] == 0 and not part.is_declared for path, part in scenes.parts.items()):
         return None
-    return Target.LABEL if any(path[0] == 1 for path in scenes.parts) else None
+    return Target.LABEL if any(path[0] == 1 for path in scenes.parts) else Target.NONE
 
 
 def target_like(y: Raster | None, labels: Tree, axes: int) -> Target:
@@ -120,7 +122,7 @@ def picture_weights(y: Tree, weights: Array, part: Part, was_filled: bool) -> Ar
     """
     maps = [_channels_last(leaf, part) for leaf in leaves(y) if leaf.ndim >= weights.ndim]
     if not maps:
-        return None
+        return None if y is None else weights.reshape(len(weights), -1).max(axis=1)
     fits = len(maps) == len(leaves(y))
     fits &= all(labels.shape[: weights.ndim] == weights.shape for labels in maps)
     if weights.all():
@@ -138,7 +140,8 @@ def picture_weights(y: Tree, weights: Array, part: Part, was_filled: bool) -> Ar
 def _has_moved(labels: Array, weights: Array) -> bool:
     """True if most of a patch's pixels without weight vary. A few may, after interpolation."""
     for row, own in zip(labels, weights, strict=True):
-        uncounted = row[own == 0]
+        places = np.flatnonzero(own == 0)
+        uncounted = row[np.unravel_index(places[spread(len(places), _PIXELS_COMPARED)], own.shape)]
         if len(uncounted) and (uncounted != np.median(uncounted, axis=0)).mean() > 0.5:
             return True
     return False

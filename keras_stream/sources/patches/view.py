@@ -47,7 +47,7 @@ def patches_of(scenes: Loader, size: Any, per_sample: Any = 16, foreground: Any 
                 f"masks. Received: foreground={foreground!r}."
             )
         shapes = _shapes(scenes, source, numbers, tile)
-    count = tile_counts(shapes, tile).prod(axis=1).sum() + len(numbers) * cuts.per_sample
+    count = int(tile_counts(shapes, tile).prod(axis=1).sum()) + len(numbers) * cuts.per_sample
     if count > MOST_PATCHES:
         raise ArgumentError(
             f"These scenes would have {count:,} patches and tiles, but a view takes at most "
