@@ -12,6 +12,7 @@ import keras_stream as ks
 from keras_stream.scene import ArrayRaster
 from keras_stream.sources.patches import foreground
 from tests.support.helpers import as_bytes, save_image, stacked
+from tests.support.scans import noise, save_scan
 
 SIZES = [(20, 31), (16, 16), (33, 18), (24, 24)]
 WITH_SMALL = [*SIZES[:3], (5, 11)]
@@ -174,6 +175,28 @@ def test_volumes_score_as_a_whole(mask_shape):
     x, y = rng.normal(0, 9, (2, 9, 3, 7, 2)), rng.integers(0, 3, (2, 9, 3, 7, *mask_shape))
     patches = ks.ArraySequence(x, y, workers=0).patches(4)
     assert model.evaluate(patches, verbose=0) == whole_scores(model, x, y)
+
+
+def test_scans_train_and_score_as_a_whole(tmp_path):
+    for number, shape in enumerate([(9, 6, 5), (3, 8, 7), (6, 6, 9), (5, 3, 4)]):
+        save_scan(tmp_path / f"x/{number}.nii.gz", voxels := noise(shape, number, top=30))
+        save_scan(tmp_path / f"y/{number}.nii.gz", (voxels // 10).astype(np.uint8))
+    options = {"spacing": (1.5, 1.5, 0.5), "cache": True, "workers": 0, "verbose": False}
+    scans = ks.VolumeSequence(tmp_path / "x", tmp_path / "y", **options)
+    train, validation = scans.with_options(augment=ks.augment.RandomFlip()).split(0.5)
+    model, patches = segmenter(3, 1), train.patches(4, per_sample=16, foreground=0.33)
+    logs = model.fit(patches, validation_data=validation.patches(4), verbose=0).history
+    whole = list(validation.with_options(batch_size=1))
+    x, y = (np.concatenate([batch[part].ravel() for batch in whole]) for part in range(2))
+    scores = [*logs["val_loss"], *logs["val_sparse_categorical_accuracy"]]
+    assert scores == whole_scores(model, x, y)
+
+
+def test_a_declared_mask_of_a_volume_stays_one():
+    x = np.random.default_rng(0).integers(0, 9, (1, 5, 6, 7, 1)).astype(np.float32)
+    options = {"roles": {"y": "mask"}, "augment": ks.augment.RandomFlip(), "workers": 0}
+    ((x, y, weights),) = ks.ArraySequence(x, x, **options).patches(6)
+    assert np.array_equal(np.where(weights[..., None], x, -1), y) and (y < 0).any()
 
 
 @pytest.mark.parametrize("made_of_x", [False, True])
