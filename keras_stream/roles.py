@@ -203,6 +203,8 @@ class DeclaredParts(dict[TreePath, Part]):
         if are_coordinates(role):
             _check_order(part.columns, role)
             return part._replace(role=role, pads=True, usual_pad_value=0, is_declared=True)
+        if part.role in VOLUME_ROLES and role in (Role.IMAGE, Role.MASK):
+            role = VOLUME_ROLES[role is Role.MASK]
         is_spatial = part.role in (Role.IMAGE, Role.MASK, *VOLUME_ROLES)
         if role is Role.NUMBERS and not is_spatial and part.role is not Role.UNKNOWN:
             role = part.role  # Classes, tokens and sounds are numbers too.

@@ -342,7 +342,7 @@ def test_predictions_are_named_by_scene_and_place(tmp_path):
     patches = ks.ImageListSequence([tmp_path / "a.png"], workers=0).patches(8)
     result = ks.predict(model := segmenter(), patches, verbose=0)
     assert list(result.keys) == [f"{tmp_path}/a.png[0:8, {part}]" for part in ("0:8", "5:13")]
-    assert result.outputs[1].reshape(-1, 3) == pytest.approx(
+    assert result.predictions[1].reshape(-1, 3) == pytest.approx(
         outputs_of(model, scene[:, 5:]), abs=1e-5
     )
 
@@ -358,7 +358,7 @@ def test_joined_patches(tmp_path):
         assert counted_pixels(view.ordered()) == expected
     train, validation = both.split(0.34)
     assert scenes_in(train) == {1, 2, 3} - scenes_in(validation)
-    assert len(next(iter(ks.ZipSequence(sides)))[0]) == 2
+    assert len(next(iter(ks.ZipSequence(*sides)))[0]) == 2
 
 
 def test_like_gives_the_grid_of_other_scenes(tmp_path):
@@ -388,6 +388,7 @@ def test_a_bad_scene(tmp_path):
     assert [bad.key.rpartition("/")[2] for bad in patches.skipped] == [
         "2.png[patch 0]",
         "2.png[patch 1]",
+        "2.png[0:8, 0:8]",
     ]
 
 
