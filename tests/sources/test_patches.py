@@ -152,6 +152,22 @@ def test_weights_follow_a_function_and_join_those_of_classes(tmp_path):
     assert np.array_equal(weights, (classes_of(x)[..., 0] + 1) * (x[..., 0] > 0))
 
 
+@pytest.mark.parametrize(
+    "recode", [lambda y: y > 0, lambda y: (y == 2).astype(y.dtype), lambda y: np.eye(3)[y[..., 0]]]
+)
+def test_a_function_of_the_classes_makes_no_pixel_count_again(tmp_path, recode):
+    grid = pairs(tmp_path, WITH_SMALL, transform=lambda x, y: (x, recode(y))).patches(8).ordered()
+    assert counted_pixels(grid) == all_pixels(WITH_SMALL)
+    x, y, weights = (stacked(grid, part) for part in range(3))
+    assert np.array_equal(y[weights > 0], recode(classes_of(x))[weights > 0])
+
+
+def test_a_function_that_moves_and_loses_the_padding_is_refused(tmp_path):
+    scenes = pairs(tmp_path, [(5, 8)], transform=lambda x, y: (x[::-1], np.maximum(y[::-1], 0)))
+    with pytest.raises(ValueError, match="that do not count"):
+        list(scenes.patches(8))
+
+
 @pytest.mark.backends
 def test_fit_scores_as_on_whole_scenes(tmp_path):
     model, pixels = segmenter(), np.array(all_pixels(WITH_SMALL))
@@ -238,7 +254,9 @@ def test_tiles_have_the_size_that_augment_crops_to(tmp_path):
     patches = pairs(tmp_path, augment=ks.augment.RandomCrop(8)).patches(12)
     assert patches[0][0].shape[1:] == patches.ordered()[0][0].shape[1:] == (8, 8, 3)
     later = pairs(tmp_path).patches(12).with_options(augment=ks.augment.RandomCrop(8))
-    for view in (patches, later):
+    by_layer = pairs(tmp_path, batch_augment=keras.layers.RandomCrop(8, 8)).patches(12)
+    assert by_layer.ordered()[0][0].shape[1:] == (8, 8, 3)
+    for view in (patches, later, by_layer):
         scored = view._ks_loader.for_scores()
         assert counted_pixels(batch.values for batch in scored) == all_pixels(SIZES)
 
@@ -342,7 +360,7 @@ def test_predictions_are_named_by_scene_and_place(tmp_path):
     patches = ks.ImageListSequence([tmp_path / "a.png"], workers=0).patches(8)
     result = ks.predict(model := segmenter(), patches, verbose=0)
     assert list(result.keys) == [f"{tmp_path}/a.png[0:8, {part}]" for part in ("0:8", "5:13")]
-    assert result.predictions[1].reshape(-1, 3) == pytest.approx(
+    assert result.values[1].reshape(-1, 3) == pytest.approx(
         outputs_of(model, scene[:, 5:]), abs=1e-5
     )
 

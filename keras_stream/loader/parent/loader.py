@@ -217,7 +217,7 @@ class Loader:
         mode = Mode(keeps_draw, True, centres_crops=True, is_filled=True, recoding=recoding)
         changes: dict[str, Any] = {"drop_remainder": False}
         crops = [step.centred() for step in batch_steps_of(self.options.batch_augment, True)]
-        if any(crops) and not keeps_draw:
+        if any(crops) and not (keeps_draw or self.source.in_patches):
             steps = batch_steps_of(self.options.batch_transform, False)
             changes["batch_transform"] = [*steps, *filter(None, crops)]
         samples = None

@@ -24,6 +24,7 @@ from keras_stream.loader.worker.declaring import with_declared
 from keras_stream.loader.worker.padding import recognised
 from keras_stream.loader.worker.pipeline import Batch, Pipeline
 from keras_stream.loader.worker.steps import Roles, Step, Surroundings, UserStep, surroundings
+from keras_stream.loader.worker.voids import keeping_voids
 from keras_stream.order.batches import BatchPlan
 from keras_stream.parts import Part, Role, Y, pads_left
 from keras_stream.roles import DeclaredParts
@@ -63,7 +64,7 @@ class Reader(abc.ABC):
         self._early_steps = list(itertools.takewhile(_is_ours, self._steps))
         """Our own steps before the user's first function. They may run in any order of samples."""
         self._late_steps = self._steps[len(self._early_steps) :]
-        self._fills = pipeline.fills
+        self._fills, self._keep_voids = pipeline.fills, keeping_voids(self._source)
         self._is_changed = pipeline.changes_samples(plan.random)
         self._is_renumbered = pipeline.renumbering is not None or pipeline.recoding is not None
         self._one_at_a_time = self._workspace.after_crash or self._has_banned_sample()
@@ -254,7 +255,8 @@ class Reader(abc.ABC):
     ) -> Sample:
         if not steps:
             return sample
-        token = surroundings.set(Surroundings(self._source.parts, self.pad_value, self._fills))
+        around = Surroundings(self._source.parts, self.pad_value, self._fills, self._keep_voids)
+        token = surroundings.set(around)
         try:
             for step in steps:
                 sample = step.apply(sample, roles, rng)

@@ -42,6 +42,8 @@ class Surroundings(NamedTuple):
     pad_value: Callable[[TreePath, np.dtype[Any]], Any]
     expects_voids: bool
     """True if scores will leave out the -1 of a mask whose source has no number for that."""
+    keep_voids: Callable[[str, Tree, Tree], Tree] | None = None
+    """For patches, it takes a function's name, its mask and its labels, and mends the labels."""
 
 
 surroundings: ContextVar[Surroundings | None] = ContextVar("surroundings", default=None)
@@ -121,6 +123,8 @@ class UserStep(Step):
         x, y = returned[0], returned[1]
         if len(returned) == 3:
             weight = returned[2]
+        if sample[2] is not None and (around := surroundings.get()) and around.keep_voids:
+            y = around.keep_voids(self._name, sample[1], y)
         if weight is sample[2] and _layout(x) == x_layout and _layout(y) == y_layout:
             return x, y, weight  # The usual case: each part is what it was.
         changed: Sample = with_dicts((x, y, weight))

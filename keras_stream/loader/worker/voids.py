@@ -1,14 +1,17 @@
 """The number that steps give to the new pixels of a mask, which count in no score."""
 
-from collections.abc import Mapping
+import functools
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Array, TreePath, map_with_paths
+from keras_stream._util.trees import Array, Tree, TreePath, map_leaves, map_with_paths
+from keras_stream.errors import ArgumentError
 from keras_stream.loader.worker.steps import Roles, Step
 from keras_stream.parts import NO_CLASS, Part, Role, Y
-from keras_stream.source import Sample
+from keras_stream.source import Sample, Source
 
 _MASKS = (Role.MASK, Role.VOLUME_MASK)
 
@@ -59,3 +62,57 @@ class WideningMasks(Step):
 
         changed: Sample = map_with_paths(widened, sample)
         return changed
+
+
+def are_void(mask: Array, void: int) -> Array:
+    return np.asarray(mask < 0 if void == NO_CLASS else mask == void)
+
+
+def keeping_voids(source: Source) -> Callable[[str, Tree, Tree], Tree] | None:
+    """What mends the labels of a user's function, where void pixels are the edges of patches."""
+    part = source.parts.get(Y) if source.in_patches else None
+    if part is None or part.void is None:
+        return None
+    return functools.partial(_with_voids_kept, part.void, 3 if part.role is Role.VOLUME_MASK else 2)
+
+
+def _with_voids_kept(void: int, axes: int, function: str, mask: Tree, labels: Tree) -> Tree:
+    """Make the pixels void again that a function such as `y > 0` has given a class."""
+    if not isinstance(mask, np.ndarray) or mask.ndim < axes:
+        return labels
+    grid, has_voids = mask.shape[:axes], are_void(mask, void).any()
+
+    def kept(leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray) or leaf.shape[:axes] != grid:
+            return leaf
+        leaf = with_room_for(void, leaf)
+        if not has_voids or are_void(leaf, void).any():
+            return leaf
+        if mask.size == math.prod(grid):
+            is_void = are_void(mask, void).reshape(grid)
+            # Other -1 than those around a box are the user's own, and may be meant as a class.
+            if (void != NO_CLASS or _is_box(~is_void)) and _is_recoded(mask.reshape(grid), leaf):
+                return np.where(is_void.reshape(grid + (1,) * (leaf.ndim - axes)), void, leaf)
+        raise ArgumentError(
+            f"`{function}` has given a class to the pixels of a patch that do not count, which are "
+            f"{void}. Keep them, as `np.where(y == {void}, {void}, changed)` does."
+        )
+
+    return map_leaves(kept, labels)
+
+
+def _is_box(is_inside: Array) -> bool:
+    axes = set(range(is_inside.ndim))
+    sides = [is_inside.any(axis=tuple(axes - {axis})).sum() for axis in axes]
+    return bool(is_inside.sum() == math.prod(sides))
+
+
+def _is_recoded(mask: Array, changed: Array) -> bool:
+    """True if each pixel's new values follow from its class alone, so that none has moved."""
+    low, high = mask.min(), mask.max()
+    if not high - float(low) < mask.size + 256:
+        return False
+    numbers = mask.astype(np.intp) - int(low)
+    table = np.zeros((int(high) - int(low) + 1, *changed.shape[mask.ndim :]), changed.dtype)
+    table[numbers] = changed
+    return np.array_equal(table[numbers], changed)

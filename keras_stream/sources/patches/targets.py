@@ -16,6 +16,7 @@ from keras_stream._util.trees import (
 )
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.loader.worker.collate import as_leaf
+from keras_stream.loader.worker.voids import are_void
 from keras_stream.parts import NO_CLASS, WEIGHTS, Part, Role, X, Y
 from keras_stream.scene import Raster
 from keras_stream.source import Allocate, Sample, Source
@@ -107,7 +108,7 @@ def mask_weights(y: Tree, of_rows: Array, part: Part, axes: int, allocate: Alloc
     """The weight of its row for each pixel that is not void, while y is still a mask."""
     if not isinstance(y, np.ndarray) or y.ndim - axes not in (1, 2):
         return of_rows
-    counts = _channels_last(y, part) != part.void
+    counts = ~are_void(_channels_last(y, part), NO_CLASS if part.void is None else part.void)
     if counts.ndim - axes == 2:
         counts = counts[..., 0] if counts.shape[-1] == 1 else counts.any(axis=-1)
     weights = allocate(counts.shape, np.dtype(np.float32))

@@ -15,8 +15,10 @@ from keras_stream._util.trees import Array, spell_path
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.parent.options import DefaultSize
+from keras_stream.loader.worker.batch_steps import batch_steps_of
 from keras_stream.loader.worker.steps import centred_steps
 from keras_stream.order.samples import as_array, in_blocks
+from keras_stream.parts import Part, Role, Y
 from keras_stream.roles import are_coordinates
 from keras_stream.source import Changing, Source
 from keras_stream.sources.patches.cutting import Shape, tile_counts
@@ -41,7 +43,12 @@ def patches_of(scenes: Loader, size: Any, per_sample: Any = 16, foreground: Any 
     with scenes.reading_here() as pipeline:
         source = pipeline.source.with_scene_axes(len(tile))
         target = declared_target(source) or _seen_target(scenes, source, numbers)
-        if cuts.foreground and target in (Target.LABEL, Target.NONE) and scenes.random:
+        is_image = source.parts.get(Y, Part()).role is Role.IMAGE
+        if (
+            cuts.foreground
+            and scenes.random
+            and (is_image or target in (Target.LABEL, Target.NONE))
+        ):
             raise ArgumentError(
                 "`foreground` centres patches on the classes of a mask, but these scenes have no "
                 f"masks. Received: foreground={foreground!r}."
@@ -112,6 +119,8 @@ def _checked_cuts(axes: int, size: Any, per_sample: Any, foreground: Any) -> Cut
 def _tile_size(scenes: Loader, size: Shape) -> Shape:
     """The size that the model is trained on. Centre crops of larger tiles would miss pixels."""
     crops = [step.crop_size for step in centred_steps(scenes.options.augment)]
+    steps = batch_steps_of(scenes.options.batch_augment, is_random=True)
+    crops += [step.crop_size for step in steps if step.crop_size]
     crop = crops[-1] if crops and not scenes.keeps_one_draw else None
     return tuple(crop) if crop and len(crop) == len(size) else size
 
