@@ -119,8 +119,10 @@ def write_scene(side, path):
 
 def scene_patches(path, count):
     is_array = path.suffix == ".npy"
-    scenes = ks.ArraySequence(path) if is_array else ks.ImageListSequence([path], verbose=False)
-    return warmed(scenes.patches(256, per_sample=count))
+    # Most of one small TIFF would stay among the decoded tiles, so it is listed as 16 scenes.
+    files = [path] * 16
+    scenes = ks.ArraySequence(path) if is_array else ks.ImageListSequence(files, verbose=False)
+    return warmed(scenes.patches(256, per_sample=count // scenes.num_samples))
 
 
 def scene_rate(path, count):
@@ -133,7 +135,7 @@ def scene_memory(path, count):
 
 
 def larger_scenes(settings):
-    for kind, suffix, count in (("a tiled TIFF", ".tif", 2048), ("`.npy`", ".npy", 16384)):
+    for kind, suffix, count in (("16 tiled TIFFs", ".tif", 2048), ("`.npy`", ".npy", 16384)):
         paths = {
             name: made(settings.scratch / f"{side}{suffix}", functools.partial(write_scene, side))
             for name, side in (("ours", 13056), ("a tenth of the area", 4096))
