@@ -190,6 +190,12 @@ def test_writing_undoes_the_orientation_and_the_spacing(tmp_path):
     assert not nifti.was_written_here(str(path))
 
 
+def test_other_formats_are_named_as_such(tmp_path):
+    (tmp_path / "a.nrrd").write_bytes(b"NRRD0004")
+    with pytest.raises(DataError, match="neither NIfTI nor DICOM"):
+        ks.load_volume(tmp_path / "a.nrrd")
+
+
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     path = save_scan(tmp_path / "a.nii", noise())
     monkeypatch.setitem(sys.modules, "nibabel", None)

@@ -52,6 +52,8 @@ def test_the_layout_of_nnunet(tmp_path):
         assert np.array_equal(sets["test"][3][0], sets["train"][3][0])
     with pytest.raises(ValueError, match="would be read as one set"):
         ks.VolumeSequence(tmp_path / "task")
+    with pytest.raises(ValueError, match="masks are always class numbers"):
+        ks.VolumeSequence(images, tmp_path / "task/labelsTr", label_mode="categorical")
     (images / "case_2_0001.nii.gz").unlink()
     with pytest.raises(DataError, match=r"'_0001' beside .*case_2_0000"):
         ks.VolumeSequence(images, tmp_path / "task/labelsTr")
@@ -220,7 +222,7 @@ def test_whole_volumes_are_padded_with_weight_zero(tmp_path):
         save_scan(tmp_path / f"images/{name}.nii", noise(shape))
         save_scan(tmp_path / f"masks/{name}.nii", classes(shape=shape))
     folders, options = (tmp_path / "images", tmp_path / "masks"), ONE | {"batch_size": 2}
-    with pytest.raises(ValueError, match="pad_to_largest"):
+    with pytest.raises(ValueError, match=r"batch_size=1`\. Pass `pad_to_largest"):
         ks.VolumeSequence(*folders, **options)[0]
     options |= {"pad_to_largest": True, "ignore_index": 255, "class_weight": {2: 5}}
     x, y, weights = ks.VolumeSequence(*folders, **options)[0]

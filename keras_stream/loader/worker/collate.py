@@ -176,6 +176,8 @@ class Rules(Protocol):
 
     def pads(self, path: TreePath) -> bool: ...
 
+    def is_volume(self, path: TreePath) -> bool: ...
+
     def pads_left(self, path: TreePath) -> bool: ...
 
     def pad_value(self, path: TreePath, dtype: np.dtype[Any]) -> Any: ...
@@ -272,7 +274,9 @@ class Collator:
         if path in self._ragged:
             return
         if not self._rules.pads(path):
-            fixes = Fix("image_size", "", "to resize images"), Fix("pad_to_largest", "True")
+            fixes = [Fix("pad_to_largest", "True")]
+            if not self._rules.is_volume(path):
+                fixes.insert(0, Fix("image_size", "", "to resize images"))
             fix = " Resize or crop them to one shape, or use `batch_size=1`."
             raise self._refusal(position, f"shape of {name}", first.shape, leaf.shape, fix, *fixes)
         self._ragged[path] = list(self._stacked.pop(path)[: len(self.positions)])

@@ -26,7 +26,7 @@ from keras_stream.loader.worker.pipeline import Batch, Pipeline
 from keras_stream.loader.worker.steps import Roles, Step, Surroundings, UserStep, surroundings
 from keras_stream.loader.worker.voids import keeping_voids
 from keras_stream.order.batches import BatchPlan
-from keras_stream.parts import Part, Role, Y, pads_left
+from keras_stream.parts import VOLUME_ROLES, Part, Role, Y, pads_left
 from keras_stream.roles import DeclaredParts
 from keras_stream.source import Allocate, ReadContext, Sample
 from keras_stream.workers.memory import WHOLE_TASK, Workspace
@@ -295,6 +295,9 @@ class Reader(abc.ABC):
 
     def known_to_vary(self, path: TreePath) -> tuple[int, ...]:
         return () if self._is_changed else self._source.parts.get(path, _UNDECLARED).varying
+
+    def is_volume(self, path: TreePath) -> bool:
+        return self._source.parts.get(path, _UNDECLARED).role in VOLUME_ROLES
 
     def pads(self, path: TreePath) -> bool:
         declared = self._source.parts.get(path, _UNDECLARED).pads

@@ -257,6 +257,11 @@ def open_volumes(
         raise ArgumentError(f"`ignore_index` must be an integer. Received: {ignore_index!r}.")
     if masks is None and (ignore_index is not None or class_weight is not None or mask_suffix):
         raise ArgumentError("`mask_suffix`, `class_weight` and `ignore_index` need `masks`.")
+    if masks is not None and options.get("label_mode", "auto") not in ("auto", "int"):
+        raise ArgumentError(
+            "`label_mode` is for `labels`, and masks are always class numbers. Leave it out, and "
+            "use a sparse loss or change the masks in `transform`."
+        )
     listing = ListOptions(
         **pick(options, LabelKeywords),
         **pick(options, FileKeywords),

@@ -78,11 +78,18 @@ def scan_at(storage: Storage, path: str) -> Scan:
             raise DataError(f"it is a folder with the files {some_of(names)}. Name one of them.")
     elif not storage.is_file(path):
         raise MissingFileError("there is no such file or folder.")
-    elif path.lower().endswith(SCAN_FILES.unsupported):
+    elif not _may_be_dicom(storage, path):
         raise DataError(
             "it is neither NIfTI nor DICOM. Convert it, or give a function as `reader`."
         )
     return Scan(path, tuple(dicom.series_at(storage, path)))
+
+
+def _may_be_dicom(storage: Storage, path: str) -> bool:
+    kind = dicom.DICOM_FILES
+    with storage.open(path) as file:
+        is_recognised = kind.recognise and kind.recognise(file.read(512))
+    return bool(is_recognised) or path.lower().endswith(kind.extensions)
 
 
 def _nifti_scan(storage: Storage, paths: list[str]) -> Scan:
