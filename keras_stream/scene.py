@@ -15,6 +15,13 @@ Window: TypeAlias = tuple[slice, ...]
 """A `slice(start, stop)` within bounds for each axis of the grid. Further axes are read whole."""
 
 _SLAB_BYTES = 16 << 20
+_MOST_LOADED = {2: 1 << 26, 3: 1 << 28}
+"""Pixels or voxels, by the number of axes."""
+
+
+def is_huge_grid(shape: tuple[int, ...]) -> bool:
+    """True for a scene that is better looked at a window at a time than loaded."""
+    return math.prod(shape) > _MOST_LOADED[len(shape)]
 
 
 class Raster(abc.ABC):

@@ -28,6 +28,10 @@ class CentredCrop(Crop):
         self.interpolation = interpolation
         self.antialias = antialias
 
+    @property
+    def resizes(self) -> bool:  # type: ignore[override]
+        return bool(self.least_side)
+
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
         largest = crop_box(height, width, self._flat_size())
         rows, columns = self.size

@@ -80,6 +80,7 @@ class Resize(Sizing):
     """
 
     is_random = False
+    resizes = True
 
     def __init__(
         self,
@@ -235,6 +236,8 @@ class RandomResizedCrop(Crop):
     seq = ks.ImageFolderSequence("photos", image_size=None, augment=crop)
     ```
     """
+
+    resizes = True
 
     def __init__(
         self,

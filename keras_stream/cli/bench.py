@@ -24,6 +24,7 @@ from keras_stream.source import LoadsTogether, ReadContext, Source
 from keras_stream.sources.detect.stored import media_paths
 from keras_stream.sources.files.source import FileSource
 from keras_stream.sources.images.source import ImageSource
+from keras_stream.sources.volumes.source import VolumeSource
 
 _MOST_STAGED = 256
 _MOST_SAMPLES = 1 << 16
@@ -69,9 +70,8 @@ def _time_stages(source: Source, index: int) -> tuple[dict[str, float], Tree]:
     """The seconds that one sample takes in each stage, and the sample."""
     clock, reading = time.perf_counter, ReadContext()
     started = clock()
-    if not isinstance(source, FileSource) and not media_paths(
-        source
-    ):  # Numbers and text are read in one step.
+    is_encoded = isinstance(source, FileSource) or media_paths(source)
+    if not is_encoded or isinstance(source, VolumeSource):  # These are read in one step.
         loaded = source.load(index, reading)
         return {"read and decode": clock() - started}, loaded
     content: Any = source.paths.read(index) if isinstance(source, FileSource) else source.raw(index)

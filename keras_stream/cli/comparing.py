@@ -11,10 +11,11 @@ from keras_stream._util.trees import Shape, TreePath
 from keras_stream.cli.summaries import Comparison, compared_dtype
 from keras_stream.errors import warn
 from keras_stream.media.image.options import mode_for
-from keras_stream.parts import Part, Role
+from keras_stream.parts import Part, Role, X
+from keras_stream.preview.overviews import is_huge
 from keras_stream.sources.detect.call import Call
 from keras_stream.sources.detect.found import RATE_FEATURE, Found
-from keras_stream.sources.detect.layouts import ARRAYS
+from keras_stream.sources.detect.layouts import ARRAYS, IMAGES
 from keras_stream.sources.detect.shards import FoundShards
 from keras_stream.sources.detect.stored import encoded_files, first_raw_sample
 
@@ -61,7 +62,13 @@ class Inputs:
 
 
 def inputs_of(found: Found) -> Inputs:
-    sample = first_raw_sample(found.whole.source)
+    source = found.whole.source
+    if is_huge(source, 0):
+        x = source.open_scene(0).x
+        shape = (*[None] * source.scene_axes, x.shape[-1])
+        kind = _Input(_IMAGES) if found.kind == IMAGES.name else _Input(x.dtype.name, shape)
+        return Inputs(found.path, {X: kind}, None)
+    sample = first_raw_sample(source)
     paths = found.choice.inputs_among(sample)
     types = {path: _type_of(found, path, sample[path]) for path in paths}
     return Inputs(found.path, types, _stored_rate(found))
@@ -77,6 +84,7 @@ def _type_of(found: Found, path: TreePath, value: Any) -> _Input:
     array = np.asarray(value)
     # Only some array files have been looked at, and the first axis of any other may differ.
     varying = (0,) if found.kind == ARRAYS.name else part.varying
+    varying = (0, 1, 2) if part.role is Role.VOLUME else varying
     shape = tuple(None if axis in varying else size for axis, size in enumerate(array.shape))
     return _Input(STRING if array.dtype.kind in "OSU" else array.dtype.name, shape)
 

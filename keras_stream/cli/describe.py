@@ -1,5 +1,6 @@
 """Counts, formats and shapes of what was found, as `inspect` reports them."""
 
+import contextlib
 import io
 import os
 from collections import Counter
@@ -8,28 +9,47 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
+from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import TreePath, spell_path
 from keras_stream.cli.output import flag_with
 from keras_stream.columns.source import RowSource
 from keras_stream.columns.tables.cells import NUMBERS, TEXT, ColumnType
-from keras_stream.errors import blames_sample
+from keras_stream.errors import BAD_FILE, blames_sample
+from keras_stream.formats import nifti
 from keras_stream.formats.tfrecord.messages import KIND_NAMES
 from keras_stream.media.image import decoding
 from keras_stream.media.image.files import HEADER_SAMPLE
 from keras_stream.media.image.options import ImageOptions
 from keras_stream.media.video.frames import Video
+from keras_stream.media.volume.grids import library, sample_grid
+from keras_stream.media.volume.volume import Header
 from keras_stream.parts import Role
 from keras_stream.source import Source
 from keras_stream.sources.boxes.source import Detection
-from keras_stream.sources.detect.files import FEW_HEADERS, FoundFiles, Headers, read_headers
+from keras_stream.sources.detect.files import (
+    FEW_HEADERS,
+    MANY_HEADERS,
+    FoundFiles,
+    Headers,
+    read_headers,
+)
 from keras_stream.sources.detect.found import Found
-from keras_stream.sources.detect.layouts import AUDIO, IMAGES, VIDEO, kind_by_names
+from keras_stream.sources.detect.layouts import (
+    AUDIO,
+    IMAGES,
+    SCANS,
+    VIDEO,
+    SampleKind,
+    kind_by_names,
+)
 from keras_stream.sources.detect.layouts import TEXT as TEXTS
 from keras_stream.sources.detect.shards import FoundShards
 from keras_stream.sources.detect.stored import first_raw_sample, image_paths, some_raw_samples
 from keras_stream.sources.detect.stores import FoundStore
 from keras_stream.sources.detect.tables import FoundTable
 from keras_stream.sources.text.opener import ENCODING
+from keras_stream.sources.volumes.scans import is_nifti
+from keras_stream.sources.volumes.source import VolumeSource
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.text import decode_text
 
@@ -74,11 +94,52 @@ def _count_characters(file: BinaryIO) -> int:
     return len(decode_text(file.read(), None, ENCODING))
 
 
+def _read_scans(source: VolumeSource, verbose: bool) -> Headers:
+    """A DICOM series has a header in each of its files, so fewer of those are looked at."""
+    paths, headers = source.paths, Headers([], {})
+    is_quick = is_nifti(paths[0]) and not paths.storage.is_remote
+    indices = paths.spread(MANY_HEADERS if is_quick else FEW_HEADERS)
+    with progress_bar("Reading headers", "scans", len(indices), verbose) as bar:
+        for index in indices:
+            size = 0
+            with contextlib.suppress(*BAD_FILE):
+                size = sum(paths.storage.stamp(path)[0] for path in source.files_of(index))
+                headers.by_index[index] = source.header(index)
+            headers.sizes.append(size)
+            bar.update(1)
+    return headers
+
+
+def _describe_scans(headers: list[Header]) -> Report:
+    """Only numbers of the grid, as the files store it. Other fields may be about the patient."""
+    grids = [header.grid for header in headers]
+    upright = np.reshape([sample_grid(grid, None).spacing for grid in grids], (-1, 3)).round(3)
+    return {
+        "sizes": tally("x".join(map(str, grid.shape)) for grid in grids),
+        "spacings": tally("x".join(f"{mm:.4g}" for mm in grid.spacing) + " mm" for grid in grids),
+        "orientations": tally("".join(library().aff2axcodes(grid.affine)) for grid in grids),
+        "dtypes": tally(header.dtype for header in headers),
+        "channels": tally(header.channels for header in headers),
+        "ranges": _ranges(
+            **{f"mm along {axis}": own for axis, own in zip("xyz", upright.T.tolist(), strict=True)}
+        ),
+    }
+
+
+def _extension(path: str, kind: SampleKind) -> str:
+    if kind is SCANS:
+        return ending[0].lower() if (ending := nifti.ENDING.search(path)) else "DICOM series"
+    extension = os.path.splitext(path)[1].lower()
+    return extension if extension[1:] and not extension[1:].isdecimal() else "none"
+
+
 def headers_of(found: FoundFiles) -> Headers:
     """The headers that detection has read, or else those that describe this kind of file."""
     verbose = found.run_options.verbose
     if found.headers is not None:
         return found.headers
+    if isinstance(found.whole.source, VolumeSource):
+        return _read_scans(found.whole.source, verbose)
     if found.sample_kind is VIDEO:  # Each is read to its end, since it may declare anything.
         return read_headers(found.paths, _read_video, verbose, FEW_HEADERS)
     if found.sample_kind is TEXTS:
@@ -91,7 +152,7 @@ def describe_files(found: FoundFiles, headers: Headers) -> Report:
     report = {
         "samples": len(paths),
         "classes": _class_counts(source),
-        "extensions": tally(os.path.splitext(paths[at])[1].lower() for at in range(len(paths))),
+        "extensions": tally(_extension(paths[at], found.sample_kind) for at in range(len(paths))),
         "looked_at": len(headers.sizes),
         "unreadable": len(headers.sizes) - len(headers.by_index),
         "masks": found.mask_folder,
@@ -102,6 +163,11 @@ def describe_files(found: FoundFiles, headers: Headers) -> Report:
         counts = source.annotations.counts
         report["ranges"] |= _ranges(**{"boxes an image": counts.tolist()})
         report |= {"annotations": source.kind, "boxes": int(counts.sum())}
+        report["with_boxes"] = source.wanted.words
+    if isinstance(source, VolumeSource):
+        report["mask_classes"] = source.class_names if source.masks else None
+    if found.huge:
+        report["huge"] = len(found.huge)
     return report
 
 
@@ -115,6 +181,8 @@ def _describe_contents(found: FoundFiles, headers: list[Any]) -> Report:
                 height=[image.height for image in headers], width=[image.width for image in headers]
             ),
         }
+    if found.sample_kind is SCANS:
+        return _describe_scans(headers)
     if found.sample_kind is AUDIO:
         return {
             "sampling_rates": tally(clip.rate for clip in headers),
@@ -145,7 +213,7 @@ def _array_types(source: Source) -> Iterator[str]:
 
 
 def _class_counts(source: Source) -> dict[str, int]:
-    if not (names := source.class_names):
+    if not (names := source.class_names) or (isinstance(source, VolumeSource) and source.masks):
         return {}
     classes = source.annotations.classes if isinstance(source, Detection) else source.classes()
     if classes is None:  # Each sample has several.

@@ -13,19 +13,30 @@ from keras_stream.cli.output import emit, explain, flag_with, shortened, table
 from keras_stream.cli.paths import find_one
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.parent.options import Options
+from keras_stream.preview.overviews import is_huge
 from keras_stream.source import Source
 from keras_stream.sources.detect.call import Call
 from keras_stream.sources.detect.files import FoundFiles, Headers
 from keras_stream.sources.detect.found import Found, Layout
-from keras_stream.sources.detect.layouts import ARRAYS, IMAGES
+from keras_stream.sources.detect.layouts import ARRAYS, IMAGES, SCANS
 from keras_stream.sources.detect.shards import FoundShards
 from keras_stream.sources.detect.stores import FoundStore
 from keras_stream.sources.detect.tables import FoundTable
 from keras_stream.storage.split_names import SplitOfClasses
 
-_TALLIES = ("formats", "sizes", "dtypes", "sampling_rates", "channels", "arrays")
+_TALLIES = (
+    "formats",
+    "sizes",
+    "spacings",
+    "orientations",
+    "dtypes",
+    "sampling_rates",
+    "channels",
+    "arrays",
+)
 _MOST_TALLIED = 5
 _MOST_DECODED = 64
+_MOST_SCANS_DECODED = 3
 
 
 def inspect(options: argparse.Namespace) -> None:
@@ -83,6 +94,8 @@ def _doubtful(found: FoundFiles, headers: Headers) -> list[int]:
     """The samples of which only decoding can tell whether they load with the rest."""
     if found.sample_kind is ARRAYS:
         return list(headers.by_index)
+    if found.sample_kind is SCANS:
+        return list(headers.by_index)[:: 1 + len(headers.by_index) // _MOST_SCANS_DECODED]
     if found.sample_kind is not IMAGES:
         return []
     if found.mask_folder or "color_mode" in found.whole.call.keywords:
@@ -96,9 +109,9 @@ def _doubtful(found: FoundFiles, headers: Headers) -> list[int]:
 
 def _misfits(source: Source, doubtful: list[int]) -> list[Report]:
     """The samples that do not load with the rest, among some of the doubtful ones."""
-    if not doubtful:
+    chosen = doubtful[:: 1 + len(doubtful) // _MOST_DECODED]
+    if not (some := np.array([index for index in chosen if not is_huge(source, index)])).size:
         return []
-    some = np.array(doubtful[:: 1 + len(doubtful) // _MOST_DECODED])
     with contextlib.closing(Loader(source, Options(workers=0, on_error="skip"))) as loader:
         failures = [read.failure for read in loader.read_here(some) if read.failure]
     return [{"key": failure.key, "reason": failure.error} for failure in failures]
@@ -117,8 +130,12 @@ def _file_lines(report: Report, noun: str, options: argparse.Namespace) -> Itera
     yield f"Extensions: {_spell(report['extensions'])}"
     if report["masks"]:
         yield f"Each has a mask in {report['masks']}"
+    if names := report.get("mask_classes"):
+        yield f"The masks have {counted(len(names), 'class', 'classes')}: {some_of(names)}"
     if "boxes" in report:
-        yield f"They have {counted(report['boxes'], 'box', 'boxes')}, from {report['annotations']}"
+        boxes = counted(report["boxes"], "box", "boxes")
+        shapes = f" with {' and '.join(report['with_boxes'])}" if report["with_boxes"] else ""
+        yield f"They have {boxes}{shapes}, from {report['annotations']}"
     if classes := report["classes"]:
         yield from ("", f"{counted(len(classes), 'class', 'classes')}:")
         yield from shortened(table((name, f"{count:,}") for name, count in classes.items()))
@@ -131,11 +148,25 @@ def _file_lines(report: Report, noun: str, options: argparse.Namespace) -> Itera
     if report["unreadable"]:
         rows.append(("unreadable", f"{report['unreadable']:,}; `keras-stream check` lists them"))
     yield from table(rows)
+    if advice := list(_advice(report)):
+        yield from ("", *advice)
     if misfits := report["misfits"]:
         yield from ("", "These do not load with the rest, so the line below leaves them out:")
         yield from shortened(
             f"  {misfit['key']}: {explain(misfit['reason'], options)}" for misfit in misfits
         )
+
+
+def _advice(report: Report) -> Iterator[str]:
+    if report.get("huge"):
+        yield "Scenes this large are best not decoded whole. Train on `seq.patches(256)`."
+    if report["kind"] == SCANS.name:
+        spans = report["ranges"].values()
+        if any(span["min"] != span["max"] for span in spans):
+            usual = tuple(round(span["median"], 3) for span in spans)
+            yield f"The spacings differ. Add `spacing={usual}` to give all scans the median one."
+        if len(report["sizes"]) > 1:
+            yield "The sizes differ. Train on `seq.patches(96)`, or give a crop as `augment`."
 
 
 def _remarks(part: Report, noun: str, lack: str = "missing") -> str:

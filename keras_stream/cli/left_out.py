@@ -7,10 +7,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from keras_stream.errors import BAD_FILE
+from keras_stream.formats.dicom.slices import INDEX
 from keras_stream.sources.detect.files import FoundFiles
 from keras_stream.sources.detect.found import Found, Layout
 from keras_stream.sources.detect.layouts import KINDS
-from keras_stream.sources.images.pairs import PairSource
+from keras_stream.sources.volumes.scans import is_whole_file
 from keras_stream.storage.listing import FileKind, Listing
 from keras_stream.storage.local import Storage
 
@@ -24,10 +25,7 @@ def files_left_out(folder: str, sets: Iterable[Found]) -> list[str]:
     for found in sets:
         if isinstance(found, FoundFiles) and found.layout is Layout.FOLDER:
             kinds.add(found.sample_kind.files)
-            everything = np.arange(len(found.paths))
-            included.update(found.paths.spelled(everything))
-            if isinstance(found.whole.source, PairSource):
-                included.update(found.whole.source.targets.spelled(everything))
+            included.update(found.whole.source.files_read())
     if not kinds:
         return []
     endings = {ending for kind in KINDS for ending in kind.files.extensions}
@@ -35,11 +33,12 @@ def files_left_out(folder: str, sets: Iterable[Found]) -> list[str]:
     files = Listing(folder, FileKind("file", ("",)), skips=True).flat(any_splits=True)
     left_out, misses = [], Counter[str]()
     for path in files.spelled(np.arange(len(files))):
-        if path in included:
+        if path in included or os.path.basename(path).upper() == INDEX:
             continue
         extension = os.path.splitext(path)[1].lower()
         is_worth_a_look = misses[extension] < _SNIFFS_PER_EXTENSION
-        if extension in endings or (is_worth_a_look and _holds_data(files.storage, path, kinds)):
+        is_named = extension in endings or is_whole_file(path)
+        if is_named or (is_worth_a_look and _holds_data(files.storage, path, kinds)):
             left_out.append(path)
         else:
             misses[extension] += 1

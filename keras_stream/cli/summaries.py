@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,10 @@ from keras_stream._util.trees import Array, Tree, TreePath, exact_array, leaves_
 from keras_stream.errors import DataError
 from keras_stream.media.audio.clips import AudioOptions, decode, open_clip
 from keras_stream.parts import BoxRole, Role
+from keras_stream.preview.overviews import is_huge
+from keras_stream.scene import Raster, Window
 from keras_stream.source import ReadContext, Source
+from keras_stream.sources.detect.files import FoundFiles
 from keras_stream.sources.detect.found import Found, Layout
 from keras_stream.sources.detect.stored import (
     decode_as_stored,
@@ -24,6 +28,8 @@ from keras_stream.sources.detect.stored import (
 
 _LARGEST_EXACT_INTEGER = 2**53
 _MOST_VALUES_SPELLED = 8
+_WINDOW_SIDE = 2048
+"""A multiple of the usual tiles, so that each is decoded once."""
 
 
 class Comparison(NamedTuple):
@@ -59,6 +65,9 @@ class Summaries(Source):
             part.role is Role.MASK or isinstance(part.role, BoxRole)
             for part in source.parts.values()
         )
+        has_headers = isinstance(found, FoundFiles) and found.headers is not None
+        self._may_be_huge = bool(getattr(found, "huge", ())) or not has_headers
+        self._has_bands = found.whole.call.keywords.get("color_mode", "") is None
         self._media = set(media_paths(source))
         self._compared = comparison.names if comparison else None
         self._decoder = None
@@ -75,6 +84,8 @@ class Summaries(Source):
         self._source.close()
 
     def load(self, index: int, reading: ReadContext) -> Tree:
+        if self._may_be_huge and is_huge(self._source, index):
+            return self._of_scene(index)
         values = raw_parts(self._source, index)
         parts = {path: self._as_stored(path, value) for path, value in values.items()}
         if self._must_load:
@@ -99,6 +110,26 @@ class Summaries(Source):
             "label": self._label(values) if self._has_labels else "",
         }
 
+    def _of_scene(self, index: int) -> Tree:
+        """The same for a sample that is read a window at a time."""
+        source = self._source
+        scene, axes = source.open_scene(index), source.scene_axes
+        digest, is_finite = _read_through(scene.x, axes)
+        if scene.y is None:
+            corner = scene.x.read((slice(0, 1),) * axes)
+            label = self._label(dict(leaves_with_paths(source.scene_sample(index, corner, None))))
+        else:
+            of_target, is_target_finite = _read_through(scene.y, axes)
+            label, is_finite = f"label {int(of_target[0]):016x}", is_finite and is_target_finite
+        bands = f" in {scene.x.shape[-1]} bands" if self._has_bands else ""
+        return {
+            "own": digest,
+            "shared": digest,
+            "finite": np.bool_(is_finite),
+            "form": scene.x.dtype.name + bands if self._media else "",
+            "label": label,
+        }
+
     def _as_stored(self, path: TreePath, value: Any) -> _Part:
         files = encoded_files(self._source, path, value) if path in self._media else None
         if files is None:
@@ -116,6 +147,23 @@ class Summaries(Source):
 
 def _loaded(source: Source, index: int) -> dict[TreePath, Any]:
     return dict(leaves_with_paths(source.assemble(index, source.load(index, ReadContext()))))
+
+
+def _read_through(raster: Raster, axes: int) -> tuple[Array, bool]:
+    """The digest of all values, and whether they are finite."""
+    windows: Iterable[Window] = raster.slabs(axes)
+    if axes == 2:
+        spans = (
+            [slice(at, min(at + _WINDOW_SIDE, length)) for at in range(0, length, _WINDOW_SIDE)]
+            for length in raster.shape[:2]
+        )
+        windows = itertools.product(*spans)
+    digests, is_finite = [], True
+    for window in windows:
+        values = raster.read(window)
+        digests.append(_digest([values]))
+        is_finite = is_finite and _is_finite(values)
+    return _digest(digests), is_finite
 
 
 def _images(files: list[bytes]) -> _Part:
@@ -164,7 +212,7 @@ def _digest(items: Iterable[bytes | Array]) -> Array:
             if item.dtype == np.int64 and np.abs(item).max(initial=0) <= _LARGEST_EXACT_INTEGER:
                 item = item.astype(compared_dtype("int64"))
             state.update(f"{item.dtype.str} {item.shape}".encode())
-            state.update(item.tobytes())
+            state.update(np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
         state.update(b"\0")
     return np.frombuffer(state.digest(), np.uint64)
 

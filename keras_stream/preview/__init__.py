@@ -9,13 +9,16 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from keras_stream._util.checks import check_integer, check_kind, printable
 from keras_stream._util.trees import Array
-from keras_stream.errors import ArgumentError, Fix, StorageError
+from keras_stream.errors import BAD_FILE, ArgumentError, Fix, StorageError
 from keras_stream.loader.parent.loader import Loader
+from keras_stream.parts import Part, Y
 from keras_stream.preview.cells import Cell, make_cell
+from keras_stream.preview.overviews import is_huge, overview
 from keras_stream.preview.panels import PANEL_COLOUR, class_colour
 from keras_stream.source import class_names_by_path, class_path
 
@@ -224,14 +227,45 @@ def draw(
             f"Received: count={count}, size={size}.",
             Fix("count", "", "with a lower number"),
         )
-    cells = []
     names = class_names_by_path(loader.source)
-    with contextlib.closing(loader.read_here(samples)) as outcomes:
-        for _, key, sample, roles, failure in itertools.islice(outcomes, count):
-            if failure is not None:
-                cells.append(Cell([], failure.reason, key, failed=True))
-            elif sample is not None:
-                cells.append(make_cell(sample, key, names, roles, size))
+    cells = _with_overviews(loader, samples, count, size) or _read(loader, samples, count, size)
     if not cells:
         raise ArgumentError("There is nothing to preview: the sequence has no batches.")
     return lay_out(cells, columns, size, names.get(class_path(loader.source)))
+
+
+def _read(loader: Loader, samples: Array | None, count: int, side: int) -> list[Cell]:
+    source, cells = loader.source, []
+    names, void = class_names_by_path(source), source.parts.get(Y, Part()).void
+    steps = (step for own in loader.pipeline.all() for step in own.steps(loader.random))
+    keeps_spacing = not any(step.resizes for step in steps)
+    with contextlib.closing(loader.read_here(samples)) as outcomes:
+        for number, key, sample, roles, failure in itertools.islice(outcomes, count):
+            if failure is not None:
+                cells.append(Cell([], failure.reason, key, failed=True))
+            elif sample is not None:
+                spacing = source.voxel_spacing(number) if keeps_spacing else None
+                cells.append(make_cell(sample, key, names, roles, side, spacing, void))
+    return cells
+
+
+def _with_overviews(loader: Loader, samples: Array | None, count: int, side: int) -> list[Cell]:
+    """The cells, if any of the samples is a scene that is too large to be loaded."""
+    if not loader.source.scene_axes:
+        return []
+    numbers = (number for plan in loader.plans_for(samples) for number in plan.indices.tolist())
+    shown, cells = list(itertools.islice(numbers, count)), []
+    with loader.reading_here() as pipeline:
+        source = pipeline.source
+        huge = {number for number in shown if is_huge(source, number)}
+        overviews = {}
+        for number in huge:
+            try:
+                overviews[number] = overview(source, number, class_names_by_path(source), side)
+            except BAD_FILE as error:
+                reason = pipeline.failure(number, error).reason
+                overviews[number] = Cell([], reason, source.key(number), failed=True)
+    for number in shown if huge else ():
+        is_whole = number not in huge
+        cells += _read(loader, np.array([number]), 1, side) if is_whole else [overviews[number]]
+    return cells

@@ -11,14 +11,17 @@ from keras_stream._util.checks import counted
 from keras_stream._util.trees import Array, TreePath, leaves_with_paths, spread
 from keras_stream.loader.worker.steps import Roles
 from keras_stream.media.boxes import to_corners
-from keras_stream.parts import BoxRole, Role
+from keras_stream.media.volume.volume import spelled
+from keras_stream.parts import VOLUME_ROLES, BoxRole, Role
 from keras_stream.preview.panels import (
     draw_boxes,
+    draw_instances,
     draw_keypoints,
     image_panel,
     series_panel,
     wave_panel,
 )
+from keras_stream.preview.slices import slice_panels, slices_of, telling_places
 from keras_stream.roles import are_coordinates, fits
 from keras_stream.source import Sample
 
@@ -29,6 +32,7 @@ _MOST_SPELLED = 8
 _MOST_PANELS = 4
 _FRAMES_SHOWN = 3
 _MOST_MASK_CLASSES = 64
+_MOST_VOLUMES = 2
 
 
 @dataclasses.dataclass
@@ -128,9 +132,52 @@ def _keypoints(values: Array) -> Array:
     return shown
 
 
-def make_cell(
-    sample: Sample, key: str, class_names: Mapping[TreePath, list[str]], roles: Roles, side: int
+def _instances(sample: Sample, roles: Roles, size: tuple[int, ...]) -> list[tuple[Array, int]]:
+    """The mask and class of each object."""
+    by_role = {roles.get(path): np.asarray(leaf) for path, leaf in leaves_with_paths(sample)}
+    if (planes := by_role.get(Role.INSTANCES)) is None or planes.shape[1:] != size:
+        return []
+    classes = by_role.get(Role.BOX_CLASSES, np.zeros(0))
+    numbers = classes.tolist() if len(classes) == len(planes) else range(len(planes))
+    return list(zip(planes, numbers, strict=True))
+
+
+def _volume_cell(
+    volumes: Sequence[tuple[Array, bool]], side: int, spacing: Sequence[float] | None, void: Any
 ) -> Cell:
+    """Slices of the first volumes. Each comes with whether it is declared as a mask."""
+    first, mask, shown = volumes[0][0], None, [volumes[0][0]]
+    for voxels, is_mask in volumes[1:]:
+        if mask is None and is_mask and voxels.shape[:3] == first.shape[:3]:
+            mask = voxels.argmax(axis=3) if voxels.shape[3] > 1 else voxels[..., 0]
+        else:
+            shown.append(voxels)
+    places = telling_places(first.shape, mask, void)
+    masks = None
+    if mask is not None:
+        masks = [np.nan_to_num(own).round().astype(np.int64) for own in slices_of(mask, places)]
+    extent, panels = np.multiply(first.shape[:3], spacing or 1).tolist(), []
+    for at, voxels in enumerate(shown[:_MOST_VOLUMES]):
+        own = np.multiply(places, voxels.shape[:3]) // first.shape[:3]
+        panels += slice_panels(slices_of(voxels, own.tolist()), None if at else masks, extent, side)
+    label = f"{spelled(first.shape[:3])} voxels"
+    if spacing:
+        label += f" of {spelled(np.round(spacing, 3))} mm"
+    classes = {int(number) for own in masks or () for number in np.unique(own)} - {0}
+    return Cell(panels, label, "", classes)
+
+
+def make_cell(
+    sample: Sample,
+    key: str,
+    class_names: Mapping[TreePath, list[str]],
+    roles: Roles,
+    side: int,
+    spacing: Sequence[float] | None = None,
+    void: int | None = None,
+) -> Cell:
+    """`spacing` is that of a volume's voxels, and `void` the number in its mask for no class."""
+    volumes: list[tuple[Array, bool]] = []
     images: list[Array] = []
     waves: list[Array] = []
     words: list[str] = []
@@ -146,7 +193,14 @@ def make_cell(
         if role is Role.KEYPOINTS:
             points.append(_keypoints(value))
             continue
-        if role in (Role.PRESENCE, Role.BOX_CLASSES) or isinstance(role, BoxRole):
+        if role in (Role.PRESENCE, Role.BOX_CLASSES, Role.INSTANCES) or isinstance(role, BoxRole):
+            continue
+        is_on_grid = bool(volumes) and value.shape[:3] == volumes[0][0].shape[:3]
+        if (role in VOLUME_ROLES or is_on_grid) and fits(Role.VOLUME, value.shape) and value.size:
+            is_mask = role is Role.VOLUME_MASK or (
+                role is not Role.VOLUME and is_target and value.dtype.kind in "biu"
+            )
+            volumes.append((value.reshape(*value.shape[:3], -1), is_mask))
             continue
         if role is Role.IMAGE and value.ndim == 4 and len(value):
             images += list(value[spread(len(value), _FRAMES_SHOWN)])
@@ -178,13 +232,18 @@ def make_cell(
             text = _spell(value, None if role is Role.TOKENS else names)
             text = f"{path[-1]}: {text}" if isinstance(path[-1], str) else text
             words.insert(0 if path == (1,) else len(words), text)
+    if volumes:
+        cell = _volume_cell(volumes, side, spacing, void)
+        return dataclasses.replace(cell, label=" | ".join([*words, cell.label]), key=key)
+    classes = set() if mask is None else set(np.unique(mask).tolist()) - {0}
     panels = [
         image_panel(image, None if at else mask, side)
         for at, image in enumerate(images[:_MOST_PANELS])
     ]
     panels += [wave_panel(wave, side) for wave in waves[: _MOST_PANELS - len(panels)]]
     panels += [series_panel(values, side) for values in series[: _MOST_PANELS - len(panels)]]
-    classes = set() if mask is None else set(np.unique(mask).tolist()) - {0}
+    if images:
+        draw_instances(panels[0], _instances(sample, roles, images[0].shape[:2]))
     if images and (boxes := _boxes(sample, roles, images[0].shape[:2])):
         draw_boxes(panels[0], images[0].shape[:2], *boxes)
         words.insert(0, counted(len(boxes[1]), "box", "boxes"))

@@ -1,6 +1,7 @@
 """The small pictures that show an image with its mask or boxes, a sound, or a series."""
 
 import colorsys
+from collections.abc import Iterable
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -45,8 +46,13 @@ def _as_bytes(pixels: Array) -> Array:
     return np.asarray(np.rint(scaled * 255), np.uint8)
 
 
-def image_panel(pixels: Array, mask: Array | None, side: int) -> Image.Image:
-    """A square picture of (height, width, channels) pixels, under a mask whose class 0 is clear."""
+def image_panel(
+    pixels: Array, mask: Array | None, side: int, size: tuple[int, int] | None = None
+) -> Image.Image:
+    """A square picture of (height, width, channels) pixels, under a mask whose class 0 is clear.
+
+    They get this width and height in it, or else the largest that fit.
+    """
     transparent = pixels.shape[2] == 4 and pixels.dtype == np.uint8
     if transparent:
         bands = [0, 1, 2, 3]
@@ -56,7 +62,7 @@ def image_panel(pixels: Array, mask: Array | None, side: int) -> Image.Image:
         bands = [0, 0, 0]
     image = Image.fromarray(np.ascontiguousarray(_as_bytes(pixels[..., bands])))
     scale = side / max(image.size)
-    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    size = size or (max(1, round(image.width * scale)), max(1, round(image.height * scale)))
     image = image.resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BOX)
     if transparent:
         image = Image.alpha_composite(Image.new("RGBA", size, PANEL_COLOUR), image).convert("RGB")
@@ -106,6 +112,16 @@ def draw_boxes(panel: Image.Image, size: tuple[int, ...], corners: Array, classe
         left, top, right, bottom = box.round().tolist()
         outline = left, top, max(left, right - 1), max(top, bottom - 1)
         draw.rectangle(outline, outline=class_colour(number), width=2)
+
+
+def draw_instances(panel: Image.Image, objects: Iterable[tuple[Array, int]]) -> None:
+    """Lay the mask of each object over the panel of its image, in the colour of its class."""
+    for plane, number in objects:
+        opacity = Image.fromarray((plane > 0) * np.uint8(255 * _MASK_OPACITY))
+        size = [max(1, round(side * panel.width / max(plane.shape))) for side in opacity.size]
+        left, top = ((panel.width - side) // 2 for side in size)
+        opacity = opacity.resize(size, Image.Resampling.NEAREST)
+        panel.paste(class_colour(number), (left, top), opacity)
 
 
 def draw_keypoints(panel: Image.Image, size: tuple[int, ...], points: Array) -> None:

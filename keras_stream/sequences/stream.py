@@ -349,9 +349,9 @@ class StreamSequence(Patches):
     ) -> Preview:
         """Draw the first samples of the next pass, as the model will get them, and use none up.
 
-        The grid shows images with their masks or boxes, frames, waveforms, series or text. A
-        notebook shows the result inline. Samples are read in the calling process. It shows what
-        `batch_augment` does, but not what a subclass does in `__getitem__`.
+        The grid shows images with their masks or boxes, slices of volumes, frames, waveforms,
+        series or text. A notebook shows it inline. Samples are read in the calling process. It
+        shows what `batch_augment` does, but not what a subclass does in `__getitem__`.
 
         Args:
             path: Also save the picture to this file.

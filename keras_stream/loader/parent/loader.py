@@ -401,13 +401,15 @@ class Loader:
         self, samples: Array | None = None, whole_batches: bool = True
     ) -> Generator[Outcome, None, None]:
         """Read these samples, or those that come next, in this process. It uses none up."""
-        if samples is not None:
-            plan: Iterable[BatchPlan] = [self.batches.plan_of(samples)]
-        else:
-            number, first = self.passes.next_to_read()
-            plan = (self.batches.plan(number, step) for step in range(first, len(self)))
+        plan = self.plans_for(samples)
         with self.reading_here() as pipeline:
             yield from read_here(pipeline, plan, self._later_steps if whole_batches else None)
+
+    def plans_for(self, samples: Array | None) -> Iterable[BatchPlan]:
+        if samples is not None:
+            return [self.batches.plan_of(samples)]
+        number, first = self.passes.next_to_read()
+        return (self.batches.plan(number, step) for step in range(first, len(self)))
 
     @contextlib.contextmanager
     def reading_here(self) -> Iterator[Pipeline]:

@@ -56,6 +56,8 @@ class Step(abc.ABC):
     is_random = True
     crop_size: tuple[int, ...] | None = None
     """The height and width of its result, or the three sides of a volume, if it crops."""
+    resizes = False
+    """True if it is known to change how large a pixel is."""
     fills = False
     """True if it may make pixels that the image did not have, such as the corners of a rotation."""
 

@@ -16,6 +16,10 @@ from keras_stream.storage.local import Storage
 _COCO_LISTS = [re.compile(rb'"%b"\s*:\s*\[' % name) for name in (b"images", b"categories")]
 _FIFTYONE_BOX = re.compile(rb'"bounding_box"\s*:\s*\[')
 _FIFTYONE_LABELS = re.compile(rb'"labels"\s*:\s*\{')
+_COCO_SHAPES = {
+    "masks": re.compile(rb'"segmentation"\s*:\s*(?:\{|\[[\s[]*(?:-?[\d.]+[\s,]+){5}-?\d)'),
+    "keypoints": re.compile(rb'"keypoints"\s*:\s*\[\s*-?\d'),
+}
 _FILES_TRIED = 20
 _LARGEST_LABEL_FILE = 1 << 20
 
@@ -35,6 +39,15 @@ def has_annotations(path: str, storage_options: Any = None) -> bool:
             return _is_json_set(storage, place)
         return kind == finding.YOLO and (storage.is_file(path) or _is_yolo(storage, place))
     return False
+
+
+def possible_shapes(storage: Storage, path: str) -> list[str]:
+    """Which of "masks" and "keypoints" the annotations may have. Only reading them all tells."""
+    kind, place = finding.kind_of(storage, path)
+    if kind == finding.COCO:
+        content = storage.read(place)
+        return [name for name, pattern in _COCO_SHAPES.items() if pattern.search(content)]
+    return list(_COCO_SHAPES) if kind == finding.YOLO else []
 
 
 def warn_of_annotations(storage: Storage, folder: str) -> None:

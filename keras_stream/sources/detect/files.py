@@ -4,21 +4,24 @@ import contextlib
 import dataclasses
 import glob
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple, cast
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.progress import progress_bar
-from keras_stream.errors import BAD_FILE, ArgumentError, MissingFileError, warn
+from keras_stream.errors import BAD_FILE, ArgumentError, DataError, MissingFileError, warn
 from keras_stream.loader.parent.options import Options
 from keras_stream.media.audio.clips import open_clip
 from keras_stream.media.image.decoding import describe
 from keras_stream.media.image.options import ImageOptions, size_facts
+from keras_stream.scene import is_huge_grid
 from keras_stream.sources.arrays.opener import ArrayFiles
-from keras_stream.sources.boxes.source import USUAL_SIZE
+from keras_stream.sources.boxes.source import USUAL_SIZE, Detection
 from keras_stream.sources.detect import layouts
 from keras_stream.sources.detect.annotations import (
     has_annotations,
+    possible_shapes,
     warn_of_annotations,
     warn_of_other_subsets,
 )
@@ -32,7 +35,17 @@ from keras_stream.sources.detect.found import (
     given,
     one_or_list,
 )
-from keras_stream.sources.detect.layouts import ARRAYS, AUDIO, IMAGES, KINDS, VIDEO, SampleKind
+from keras_stream.sources.detect.layouts import (
+    ARRAYS,
+    AUDIO,
+    IMAGES,
+    KINDS,
+    SCANS,
+    VIDEO,
+    SampleKind,
+)
+from keras_stream.sources.detect.scan_files import dicom_among
+from keras_stream.sources.detect.scans import open_scans
 from keras_stream.sources.detect.stored import (
     TIFFS_DECODED,
     options_for_bands,
@@ -46,9 +59,12 @@ from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import Listing
 from keras_stream.storage.local import WILDCARD, Storage
 from keras_stream.storage.paths import PathTable
+from keras_stream.storage.rasters import extent_of
 from keras_stream.storage.split_names import SplitOfClasses
 
 MANY_HEADERS, FEW_HEADERS = 500, 32
+_MOST_WITHOUT_SHAPES = 0.1
+"""The share of images with unsound masks or keypoints, above which a set counts as one of boxes."""
 
 
 class Headers(NamedTuple):
@@ -68,6 +84,8 @@ class FoundFiles(Found):
     headers: Headers | None
     """For images and audio, whose options follow from them."""
     mask_folder: str | None = None
+    huge: frozenset[int] = frozenset()
+    """Those of the images with a header that are too large to be decoded whole."""
 
     @property
     def paths(self) -> PathTable:
@@ -111,20 +129,28 @@ def _found(
 ) -> FoundFiles:
     """Add the options that the headers of the files call for."""
     paths, headers = _paths_of(opened), None
+    huge: frozenset[int] = frozenset()
     size: Size | None = USUAL_IMAGE_SIZE if kind is VIDEO else None
     if kind is IMAGES:
         headers = read_headers(paths, describe, options.verbose)
         shared_size, _ = size_facts(list(headers.by_index.values()), ImageOptions())
-        size = shared_size or USUAL_IMAGE_SIZE
+        sizes = {index: (own.height, own.width) for index, own in headers.by_index.items()}
+        huge = frozenset(index for index in sizes if is_huge_grid(sizes[index]))
+        size = None if huge else shared_size or USUAL_IMAGE_SIZE
         tiffs = [index for index, header in headers.by_index.items() if header.format == "TIFF"]
         if 2 * len(tiffs) > len(headers.by_index):
-            some = map(paths.read, tiffs[:: 1 + len(tiffs) // TIFFS_DECODED])
+            some = (
+                extent_of(paths.storage, paths[index]) if index in huge else paths.read(index)
+                for index in tiffs[:: 1 + len(tiffs) // TIFFS_DECODED]
+            )
             opened = opened.with_decoding(**options_for_bands(some))
     elif kind is AUDIO:
         headers = read_headers(paths, open_clip, options.verbose)
         forms = [(clip.rate, clip.channels) for clip in headers.by_index.values()]
         opened = opened.with_decoding(**options_for_clips(forms))
-    return FoundFiles(path, kind.name, layout, options, opened, kind, headers, usual_size=size)
+    return FoundFiles(
+        path, kind.name, layout, options, opened, kind, headers, huge=huge, usual_size=size
+    )
 
 
 def detect_folder(path: str, hints: Hints, options: RunOptions) -> FoundFiles | None:
@@ -132,11 +158,15 @@ def detect_folder(path: str, hints: Hints, options: RunOptions) -> FoundFiles | 
     storage = storage_for(path, options.storage_options)
     path = layouts.within_archive(storage, path)
     kind = layouts.kind_of_folder(storage, path)
-    if kind is IMAGES and (pair := layouts.paired_folders(storage, path)):
+    if kind is SCANS:
+        opened, mask_folder = open_scans(storage, path, options)
+        found = _found(path, Layout.FOLDER, kind, opened, options)
+        return dataclasses.replace(found, mask_folder=mask_folder)
+    if kind is IMAGES and (pair := layouts.paired_folders(storage, path, kind)):
         warn(f"The folders {some_of(pair)} in {path!r} are read as images and masks, not classes.")
         images, masks = (storage.join(path, name) for name in pair)
         return _detect_pairs(path, images, masks, options)
-    if kind is IMAGES and (masks_beside := layouts.masks_beside(storage, path)):
+    if kind is IMAGES and (masks_beside := layouts.masks_beside(storage, path, kind)):
         return _detect_pairs(path, path, masks_beside, options)
     if has_annotations(path, options.storage_options):
         return _detect_boxes(storage, path, hints.directory, options)
@@ -151,6 +181,8 @@ def detect_folder(path: str, hints: Hints, options: RunOptions) -> FoundFiles | 
     labelled = call.with_options(labels="inferred") if kind is ARRAYS else call
     files, folders = layouts.files_and_folders(storage, path, None)
     loose = sum(name.lower().endswith(kind.files.extensions + kind.files.rare) for name in files)
+    if kind is IMAGES and not loose:  # DICOM files may have no ending.
+        loose = len(dicom_among(storage, [storage.join(path, name) for name in files]))
     if (loose or not folders) and not isinstance(path, SplitOfClasses):
         opened = _run(unlabelled, kind, options)
         if not folders or 2 * loose >= len(opened.source):  # A stray subfolder makes no class.
@@ -159,7 +191,7 @@ def detect_folder(path: str, hints: Hints, options: RunOptions) -> FoundFiles | 
 
 
 def _detect_pairs(path: str, images: str, masks: str, options: RunOptions) -> FoundFiles:
-    suffix = _mask_suffix(_stems_in(images, options), _stems_in(masks, options))
+    suffix = layouts.mask_suffix(_stems_in(images, options), _stems_in(masks, options))
     call = Call.of("SegmentationSequence", images, masks, **given(mask_suffix=suffix))
     found = _found(path, Layout.FOLDER, IMAGES, _run(call, IMAGES, options), options)
     return dataclasses.replace(found, mask_folder=masks)
@@ -172,23 +204,32 @@ def _stems_in(folder: str, options: RunOptions) -> set[str]:
     return {os.path.splitext(os.path.basename(paths[index]))[0] for index in range(len(paths))}
 
 
-def _mask_suffix(images: set[str], masks: set[str]) -> str | None:
-    """What the stems of all masks have after their image's, such as "_mask"."""
-    if images & masks:
-        return None
-    first = min(masks)
-    endings = (first[cut:] for cut in range(len(first), 0, -1) if first[:cut] in images)
-    return next((end for end in endings if all(mask.endswith(end) for mask in masks)), None)
-
-
 def _detect_boxes(
     storage: Storage, path: str, images: str | None, options: RunOptions
 ) -> FoundFiles:
     arguments = [path] if images is None else [path, images]
     opened = _run(Call.of("DetectionSequence", *arguments), IMAGES, options)
+    for name in possible_shapes(storage, path):
+        opened = _with_shapes(opened, name, options)
     warn_of_other_subsets(storage, path)
     found = _found(path, Layout.BOXES, IMAGES, opened, options)
     return dataclasses.replace(found, usual_size=USUAL_SIZE)
+
+
+def _with_shapes(opened: OpenCall, name: str, options: RunOptions) -> OpenCall:
+    """The call with "masks" or "keypoints" too, unless that would lose many of the images."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # The first run has given them.
+            richer = opened.call.with_options(**{name: True}).run(options)
+    except (DataError, ArgumentError):
+        return opened
+    before, after = (cast(Detection, own.source).annotations for own in (opened, richer))
+    lost = len(after.problems) - len(before.problems)
+    if len(after.classes) and lost <= max(1, _MOST_WITHOUT_SHAPES * len(richer.source)):
+        return richer
+    if lost:
+        warn(f"The {name} are not read, since {lost:,} images lack some or have unsound ones.")
+    return opened
 
 
 def detect_table_of_files(path: str, hints: Hints, options: RunOptions) -> FoundFiles:
@@ -243,10 +284,15 @@ def detect_pattern(path: str, options: RunOptions) -> FoundFiles | None:
         matches = sorted(storage.glob(path))
     else:
         return None
-    if (kind := layouts.kind_by_names(matches)) is None:
+    if (kind := layouts.kind_of_files(storage, matches)) is None:
         return None
-    endings = kind.files.extensions + kind.files.rare
-    if others := [name for name in matches if not name.lower().endswith(endings)]:
+    if kind is SCANS:
+        opened = Call.of(kind.folder_sequence, path).run(options)
+        return _found(path, Layout.LIST, kind, opened, options)
+    endings, dicom = kind.files.extensions + kind.files.rare, set(dicom_among(storage, matches))
+    if others := [
+        name for name in matches if not name.lower().endswith(endings) and name not in dicom
+    ]:
         raise ArgumentError(
             f"{path!r} matches {kind.files.noun}s, but also {some_of(others)}. "
             "Narrow the pattern, or name the folder."

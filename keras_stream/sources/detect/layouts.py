@@ -15,8 +15,11 @@ from keras_stream.sources import kinds
 from keras_stream.sources.arrays.file_source import ARRAY_FILES
 from keras_stream.sources.boxes.splits import find_box_splits
 from keras_stream.sources.detect.annotations import has_annotations
+from keras_stream.sources.detect.scan_files import are_slices, dicom_among, nifti_among
 from keras_stream.sources.images.pair_folders import as_images_and_masks
 from keras_stream.sources.text.source import TEXT_FILES
+from keras_stream.sources.volumes import challenge
+from keras_stream.sources.volumes.scans import SCAN_FILES
 from keras_stream.storage.archived import ARCHIVE_ENDING
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import FileKind, is_litter
@@ -45,8 +48,9 @@ AUDIO = SampleKind("audio", AUDIO_FILES, "AudioFolderSequence", "AudioListSequen
 ARRAYS = SampleKind("arrays", ARRAY_FILES, "ArrayFilesSequence", None)
 VIDEO = SampleKind("video", VIDEO_FILES, "VideoFolderSequence", "VideoListSequence")
 TEXT = SampleKind("text", TEXT_FILES, "TextFolderSequence", None)
+SCANS = SampleKind("scans", SCAN_FILES, "VolumeSequence", "VolumeSequence")
 KINDS = (IMAGES, AUDIO, ARRAYS, VIDEO)
-"""All but text, which lies beside all other data and so counts only where there is nothing else."""
+"""Those that names tell. Text lies beside all data, and counts only where there is nothing else."""
 
 
 def kind_by_names(names: Iterable[str]) -> SampleKind | None:
@@ -61,14 +65,26 @@ def kind_by_names(names: Iterable[str]) -> SampleKind | None:
     return max(votes, key=votes.__getitem__, default=None)
 
 
+def kind_of_files(storage: Storage, paths: Sequence[str]) -> SampleKind | None:
+    """As `kind_by_names`, with a look into the files that may be scans."""
+    paths = paths[:NAMES_LOOKED_AT]
+    dicom, kind = dicom_among(storage, paths), kind_by_names(paths)
+    rivals = sum(path.lower().endswith(kind.files.extensions) for path in paths) if kind else 0
+    if len(nifti_among(storage, paths)) >= max(1, rivals):
+        return SCANS
+    if len(dicom) >= max(1, rivals):
+        return SCANS if are_slices(storage, dicom) else IMAGES
+    return kind
+
+
 def kind_of_folder(storage: Storage, path: str) -> SampleKind | None:
     """The kind of the files below a folder, or `None` if it is no folder of a file per sample."""
     if not storage.is_folder(path) or path.lower().rstrip("/").endswith(".zarr"):
         return None
-    names = list(itertools.islice(_some_files(storage, path), NAMES_LOOKED_AT))
+    names = list(itertools.islice(some_files(storage, path), NAMES_LOOKED_AT))
     if any(".tfrecord" in name and "/" not in name for name in names):
         return None
-    if kind := kind_by_names(names):
+    if kind := kind_of_files(storage, [storage.join(path, name) for name in names]):
         return kind
     texts = sum(name.lower().endswith(".txt") for name in names)
     return TEXT if 2 * texts > max(2, len(names)) else None
@@ -101,14 +117,16 @@ def within_archive(storage: Storage, path: str) -> str:
     return inner if files_and_folders(storage, inner)[1] else path
 
 
-def _some_files(storage: Storage, folder: str, depth: int = 0) -> Iterator[str]:
+def some_files(
+    storage: Storage, folder: str, most: int | None = _NAMES_FROM_EACH_FOLDER, depth: int = 0
+) -> Iterator[str]:
     """A few names from each folder, as paths below the top one."""
     files, folders = files_and_folders(storage, folder)
-    yield from files[:_NAMES_FROM_EACH_FOLDER]
+    yield from files[:most]
     if depth == _DEEPEST:
         return
     for name in folders:
-        for file in _some_files(storage, storage.join(folder, name), depth + 1):
+        for file in some_files(storage, storage.join(folder, name), most, depth + 1):
             yield f"{name}/{file}"
 
 
@@ -120,19 +138,28 @@ def _folders_of(storage: Storage, path: str, wanted: Container[SampleKind | None
     return [name for name in folders if kind_of_folder(storage, storage.join(path, name)) in wanted]
 
 
-def paired_folders(storage: Storage, path: str) -> tuple[str, str] | None:
+def paired_folders(storage: Storage, path: str, kind: SampleKind) -> tuple[str, str] | None:
     """The names of the two subfolders, if they hold images and their masks."""
-    pair = as_images_and_masks(_folders_of(storage, path, [IMAGES]))
+    pair = as_images_and_masks(_folders_of(storage, path, [kind]))
     return (pair[0], pair[1]) if pair else None
 
 
-def masks_beside(storage: Storage, path: str) -> str | None:
+def mask_suffix(images: set[str], masks: set[str]) -> str | None:
+    """What the stems of all masks have after their image's, such as "_mask"."""
+    if images & masks or not masks:
+        return None
+    first = min(masks)
+    endings = (first[cut:] for cut in range(len(first), 0, -1) if first[:cut] in images)
+    return next((end for end in endings if all(mask.endswith(end) for mask in masks)), None)
+
+
+def masks_beside(storage: Storage, path: str, kind: SampleKind) -> str | None:
     """The folder `masks/train`, for a path such as `images/train`."""
     above, split = os.path.split(path.rstrip("/"))
     root, name = os.path.split(above)
     if not split_of(split) or not as_images_and_masks([name, "masks"]):
         return None
-    if (pair := paired_folders(storage, root or ".")) is None:
+    if (pair := paired_folders(storage, root or ".", kind)) is None:
         return None
     masks = storage.join(storage.join(root, pair[1]), split)
     return masks if storage.is_folder(masks) else None
@@ -171,12 +198,15 @@ def _as_splits(folders: Sequence[str]) -> list[str]:
 def _split_folders(
     storage: Storage, path: str, kind: SampleKind, storage_options: Any
 ) -> list[str]:
+    if kind is SCANS and (sets := challenge.sets_in(storage, path)):
+        filled = [images for images, _ in sets.values() if kind_of_folder(storage, images)]
+        return filled if len(filled) > 1 else []
     folders = _folders_of(storage, path, (*KINDS, kind))
     if names := _as_splits(folders):
         return [storage.join(path, name) for name in names]
     if pair := as_images_and_masks(folders):
         images = storage.join(path, pair[0])
-        names = _as_splits(_folders_of(storage, images, [IMAGES]))
+        names = _as_splits(_folders_of(storage, images, [IMAGES, SCANS]))
         return [storage.join(images, name) for name in names] if len(names) > 1 else []
     with contextlib.suppress(MissingFileError, ArgumentError):  # Opening it will tell of that.
         if has_annotations(path, storage_options):

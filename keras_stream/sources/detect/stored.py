@@ -15,9 +15,11 @@ from keras_stream.media.image.decoding import UNNAMED_BANDS, DecodedImage, sniff
 from keras_stream.media.image.files import HEADER_SAMPLE
 from keras_stream.media.image.options import ImageOptions
 from keras_stream.media.image.reader import ImageReader
+from keras_stream.media.image.windows import StoredImage
 from keras_stream.parts import Role
 from keras_stream.source import Source
 from keras_stream.sources.detect.call import Call, OpenCall, RunOptions
+from keras_stream.storage.extent import Extent
 
 TIFFS_DECODED = 5
 _IMAGE_ROLES = (Role.IMAGE, Role.MASK)
@@ -71,12 +73,20 @@ def decode_as_stored(image_file: bytes) -> DecodedImage:
     return _PLAIN_READER.decode_upright(image_file)
 
 
-def options_for_bands(tiff_files: Iterable[bytes]) -> dict[str, Any]:
-    """The option that images need if most have bands that are not colours. No header says that."""
+def options_for_bands(tiff_files: Iterable[bytes | Extent]) -> dict[str, Any]:
+    """The option that images need if most have bands that are not colours. No header says that.
+
+    A huge file comes as its extent, and none of its pixels are read.
+    """
     votes = Counter[bool]()
     for content in tiff_files:
         with contextlib.suppress(*BAD_FILE):
-            decoded = decode_as_stored(content)
+            if isinstance(content, bytes):
+                decoded = decode_as_stored(content)
+            elif stored := StoredImage.of_tiff(content, _PLAIN_READER):
+                decoded = stored.probe
+            else:
+                continue
             votes[decoded.colour_bands and UNNAMED_BANDS not in decoded.remarks] += 1
     return {"color_mode": None} if votes[False] > votes[True] else {}
 

@@ -214,6 +214,15 @@ class VolumeSource(FileSource):
         own = self.reader.header(self._cases.storage, self._cases[index][0]).grid
         return sample_grid(own, self.reader.spacing), own
 
+    def header(self, index: int) -> Header:
+        """That of a sample's first scan, with the channels of all."""
+        headers = [self.reader.header(self._cases.storage, scan) for scan in self._cases[index]]
+        return headers[0]._replace(channels=sum(header.channels for header in headers))
+
+    def files_of(self, index: int) -> list[str]:
+        """The files of a sample's scans, without its mask."""
+        return self._cases.files.spelled(self._cases.file_numbers(index))
+
     def voxel_spacing(self, index: int) -> tuple[float, ...]:
         return tuple(self.grids(index)[0].spacing.tolist())
 
