@@ -50,7 +50,7 @@ BY_SOURCE: dict[type[Source], type[Inputs]] = {
 """By the exact class, since a subclass may make another `x`."""
 BY_NAME = {inputs.kind: inputs for inputs in BY_SOURCE.values()}
 
-_INSTEAD: dict[type[Source], str] = {
+_INSTEAD: dict[type, str] = {
     UserSource: "Only your own source knows how a sample is made, so call its code.",
     Patched: "A request is a whole scene, and the model takes patches. Open it with `like` of the "
     "scenes, and call `ks.predict(model, scenes, tile=...)`.",

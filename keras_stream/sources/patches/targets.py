@@ -110,7 +110,7 @@ def mask_weights(y: Tree, of_rows: Array, part: Part, axes: int, allocate: Alloc
         return of_rows
     counts = ~are_void(_channels_last(y, part), NO_CLASS if part.void is None else part.void)
     if counts.ndim - axes == 2:
-        counts = counts[..., 0] if counts.shape[-1] == 1 else counts.any(axis=-1)
+        counts = counts[..., 0] if counts.shape[-1] == 1 else np.asarray(counts.any(axis=-1))
     weights = allocate(counts.shape, np.dtype(np.float32))
     np.multiply(counts, of_rows.reshape(-1, *[1] * axes), out=weights, casting="unsafe")
     return weights
