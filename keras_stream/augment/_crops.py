@@ -281,7 +281,8 @@ class RandomResizedCrop(Crop):
         return Geometry((height, width), Box(top, left, rows, columns), self._flat_size())
 
     def _draw_block(self, grid: Sides, rng: np.random.Generator) -> Cut:
-        stretch = np.exp(rng.uniform(*np.log(self.ratio), 3) / 2)
+        narrow, wide = self.ratio
+        stretch = np.sqrt(narrow * (wide / narrow) ** rng.random(3))
         shares = stretch * np.cbrt(rng.uniform(*self.scale) / stretch.prod())
         sides = np.rint(shares * grid).clip(1, grid).astype(int)
         start = rng.integers(grid - sides + 1)

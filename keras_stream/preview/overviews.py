@@ -39,7 +39,7 @@ def overview(source: Source, index: int, names: Mapping[TreePath, list[str]], si
         for count, length in zip(counts, shape, strict=True)
     ]
     if len(shape) == 2:
-        x, y = (None if own is None else _picked(own, places) for own in (scene.x, scene.y))
+        x, y = _picked(scene.x, places), None if scene.y is None else _picked(scene.y, places)
         roles = {path: part.role for path, part in source.parts.items()}
         cell = make_cell(source.scene_sample(index, x, y), key, names, roles, side)
     else:

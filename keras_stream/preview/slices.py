@@ -27,7 +27,7 @@ def telling_places(shape: Sequence[int], mask: Array | None, void: int | None) -
 
 
 def slices_of(voxels: Array, places: Sequence[int]) -> list[Array]:
-    return [voxels[(*[slice(None)] * axis, places[axis])] for axis in AXES_ACROSS]
+    return [np.moveaxis(voxels, axis, 0)[places[axis]] for axis in AXES_ACROSS]
 
 
 def slice_panels(

@@ -121,6 +121,19 @@ def test_predictions_and_the_saved_preprocessor_get_the_middle(crop, expected, t
     )
 
 
+def test_the_padding_of_a_volume_counts_in_no_score():
+    import keras
+
+    masks = np.random.default_rng(0).integers(2, size=(4, 4, 4, 2, 1), dtype=np.uint8)
+    guesses = np.eye(2, dtype=np.float32)[masks[..., 0] | (np.arange(2) == 1)]
+    steps = [A.RandomCrop(4, pad_if_needed=True), A.RandomRotate90((0, 1, 2))]
+    seq = ks.ArraySequence(guesses, masks, batch_size=2, roles=ROLES, augment=steps, workers=1)
+    model = keras.Sequential([keras.Input((4, 4, 4, 2)), keras.layers.Softmax()])
+    model.compile(loss="sparse_categorical_crossentropy", metrics=["accuracy"])
+    expected = (guesses.argmax(axis=-1) == masks[..., 0]).mean()
+    assert model.evaluate(seq, verbose=0)[1] == pytest.approx(expected)
+
+
 def test_the_role_decides_between_a_clip_and_a_volume():
     x, _ = numbered((4, 5, 6))
     flip = A.RandomFlip(p=1)

@@ -13,6 +13,7 @@ from keras_stream.cli.main import main
 from keras_stream.media.image import decoding
 from tests.sources import test_instances
 from tests.support import dicom
+from tests.support.helpers import photo, save_image
 from tests.support.scans import affine_of, noise, save_scan
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
@@ -106,6 +107,14 @@ def test_inspect_shows_grids_and_classes(cli, tmp_path):
     text = cli("inspect", tmp_path)
     assert "spacing=(1.0, 1.0, 3.0)" in text
     assert "'liver'" in text
+
+
+def test_flat_images_in_the_layout_of_nnunet_are_pairs(cli, tmp_path):
+    for number in range(2):
+        save_image(tmp_path / f"imagesTr/a{number}_0000.png", photo(8, 8, number))
+        save_image(tmp_path / f"labelsTr/a{number}.png", np.full((8, 8), number, np.uint8))
+    seq = eval(cli("inspect", tmp_path, "--json")["python"], {"ks": ks})
+    assert seq.with_options(workers=0).ordered()[0][1][:, 0, 0, 0].tolist() == [0, 1]
 
 
 def test_check_finds_what_spoils_scans(cli, tmp_path):

@@ -270,7 +270,9 @@ def _told_roles(x: Tree, y: Tree) -> Roles:
 
 def _is_still_volume(path: TreePath, sample: Sample, changed: Sample) -> bool:
     """True if a function has left a part its grid, or four axes. A slice is an image."""
-    before, after = (np.shape(dict(leaves_with_paths(own)).get(path)) for own in (sample, changed))
+    before, after = (
+        np.shape(dict(leaves_with_paths(own)).get(path, 0)) for own in (sample, changed)
+    )
     return bool(before) and (len(after) == 4 or (len(after) == 3 and after == before[:3]))
 
 

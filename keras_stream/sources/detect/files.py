@@ -45,7 +45,7 @@ from keras_stream.sources.detect.layouts import (
     SampleKind,
 )
 from keras_stream.sources.detect.scan_files import dicom_among
-from keras_stream.sources.detect.scans import open_scans
+from keras_stream.sources.detect.scans import challenge_folders, open_scans
 from keras_stream.sources.detect.stored import (
     TIFFS_DECODED,
     options_for_bands,
@@ -166,6 +166,8 @@ def detect_folder(path: str, hints: Hints, options: RunOptions) -> FoundFiles | 
         warn(f"The folders {some_of(pair)} in {path!r} are read as images and masks, not classes.")
         images, masks = (storage.join(path, name) for name in pair)
         return _detect_pairs(path, images, masks, options)
+    if kind is IMAGES and (flat_set := challenge_folders(storage, path)) and flat_set[1]:
+        return _detect_pairs(path, flat_set[0], flat_set[1], options)
     if kind is IMAGES and (masks_beside := layouts.masks_beside(storage, path, kind)):
         return _detect_pairs(path, path, masks_beside, options)
     if has_annotations(path, options.storage_options):
@@ -191,8 +193,10 @@ def detect_folder(path: str, hints: Hints, options: RunOptions) -> FoundFiles | 
 
 
 def _detect_pairs(path: str, images: str, masks: str, options: RunOptions) -> FoundFiles:
-    suffix = layouts.mask_suffix(_stems_in(images, options), _stems_in(masks, options))
-    call = Call.of("SegmentationSequence", images, masks, **given(mask_suffix=suffix))
+    stems = _stems_in(images, options), _stems_in(masks, options)
+    suffixes = given(mask_suffix=layouts.mask_suffix(*stems))
+    suffixes = suffixes or given(image_suffix=layouts.mask_suffix(*stems[::-1]))
+    call = Call.of("SegmentationSequence", images, masks, **suffixes)
     found = _found(path, Layout.FOLDER, IMAGES, _run(call, IMAGES, options), options)
     return dataclasses.replace(found, mask_folder=masks)
 

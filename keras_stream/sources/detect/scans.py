@@ -19,7 +19,7 @@ _CASE_NUMBER = re.compile(r"\d\d")
 
 def open_scans(storage: Storage, path: str, options: RunOptions) -> tuple[OpenCall, str | None]:
     """The scans in a folder, and the folder of their masks if they have any."""
-    images, masks = _folders(storage, path)
+    images, masks = challenge_folders(storage, path) or _folders(storage, path)
     stems = _stems(storage, images)
     suffixes: dict[str, Any] = {}
     if masks:
@@ -34,13 +34,16 @@ def open_scans(storage: Storage, path: str, options: RunOptions) -> tuple[OpenCa
     return opened, masks
 
 
-def _folders(storage: Storage, path: str) -> tuple[str, str | None]:
+def challenge_folders(storage: Storage, path: str) -> tuple[str, str | None] | None:
+    """The folders of images and masks, for the root or a folder of a set like nnU-Net's."""
     if challenge.is_challenge_folder(path):
         root, name = os.path.split(path.rstrip("/" + os.sep))
         masks = os.path.join(root, name.replace("images", "labels"))
         return path, masks if name.startswith("images") and storage.is_folder(masks) else None
-    if sets := challenge.sets_in(storage, path):
-        return next(iter(sets.values()))
+    return next(iter(challenge.sets_in(storage, path).values()), None)
+
+
+def _folders(storage: Storage, path: str) -> tuple[str, str | None]:
     if pair := layouts.paired_folders(storage, path, layouts.SCANS):
         return storage.join(path, pair[0]), storage.join(path, pair[1])
     return path, layouts.masks_beside(storage, path, layouts.SCANS)
