@@ -29,7 +29,7 @@ from keras_stream.stitching.names import output_names
 from keras_stream.stitching.outputs import Classes, Layout, Result, layout_of
 from keras_stream.stitching.sinks import StoredValues
 from keras_stream.stitching.stitcher import Stitcher
-from keras_stream.stitching.tiles import Tiles, checked_tile, scenes_behind
+from keras_stream.stitching.tiles import Needs, Tiles, checked_tile, scenes_behind
 
 
 class Tiling(NamedTuple):
@@ -57,7 +57,8 @@ def predict_tiled(
     source = view.source
     _check_suits_model(size, source, inputs)
     folder = tiling.folder_for(source)
-    tiles = Tiles(scenes, size, tiling.overlap, fixed_batch_size(inputs))
+    needs = Needs(fixed_batch_size(inputs), _declared_channels(model, source, len(size)))
+    tiles = Tiles(scenes, size, tiling.overlap, needs, verbose)
     stitcher: Stitcher | None = None
     with contextlib.ExitStack() as stack:
         stack.callback(tiles.loader.close)
@@ -92,6 +93,12 @@ def predict_tiled(
 def _packed(structure: Tree, columns: Sequence[Any]) -> Tree:
     remaining = iter(columns)
     return keras.tree.map_structure(lambda _: next(remaining), structure)
+
+
+def _declared_channels(model: Any, source: Source, axes: int) -> int:
+    axis = 1 if predicting.scene_part(source)[1].channels_first else -1
+    shapes = (output.shape for output in getattr(model, "outputs", None) or ())
+    return sum(shape[axis] or 1 for shape in shapes if len(shape) == axes + 2) or 1
 
 
 def _check_suits_model(size: Shape, source: Source, inputs: list[Input]) -> None:

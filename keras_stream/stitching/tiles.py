@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from keras_stream.errors import ArgumentError
 from keras_stream.loader.parent.fetcher import Reports
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.parent.mode import Mode
-from keras_stream.loader.parent.options import Options
+from keras_stream.loader.parent.options import DefaultSize, Options
 from keras_stream.loader.worker.batch_steps import batch_steps_of
 from keras_stream.loader.worker.pipeline import Batch
 from keras_stream.loader.worker.steps import centred_steps, steps_of, unaugmented_steps
@@ -23,6 +23,8 @@ from keras_stream.sources.patches.view import MOST_PATCHES, patches_of
 from keras_stream.stitching.grid import Shape, TileGrid, steps_for
 
 _EVERY_SCENE = Mode(random=False, is_filled=True)
+_VALUES_IN_BATCH = 1 << 24
+"""The outputs for a batch of the default size have no more, unless a single tile has."""
 
 
 def scenes_behind(loader: Loader) -> Loader:
@@ -65,11 +67,21 @@ def _checked_overlap(overlap: Any, axes: int) -> tuple[float, ...]:
     return tuple(map(float, shares))
 
 
+class Needs(NamedTuple):
+    """What a model says about its batches."""
+
+    batch_size: int | None
+    """The one that it insists on."""
+    channels: int
+    """Those of all its maps together, or 1 if it does not say."""
+
+
 class Tiles:
     """The tiles of some scenes, in order, and the loader that reads them."""
 
-    def __init__(self, scenes: Loader, size: Shape, overlap: Any, batch_size: int | None) -> None:
-        """A model may insist on a `batch_size`."""
+    def __init__(
+        self, scenes: Loader, size: Shape, overlap: Any, needs: Needs, verbose: bool
+    ) -> None:
         steps = steps_for(size, _checked_overlap(overlap, len(size)))
         changes = {"drop_remainder": False, "buckets": None, **_without_crops(scenes.options)}
         own = scenes.view(ordered=True, mode=_EVERY_SCENE, **changes).own_share()
@@ -89,13 +101,20 @@ class Tiles:
                 f"These scenes would have {self.total:,} tiles, but the limit is "
                 f"{MOST_PATCHES:,}. Raise `tile`, or lower `overlap`."
             )
-        if batch_size is None:  # No more filler than it takes to give all batches one shape.
-            batches = math.ceil(self.total / (patches.options.batch_size or 1))
-            batch_size = math.ceil(self.total / batches / devices) * devices
+        batch_size = needs.batch_size or self._batch_size(patches.options, needs, devices)
         self._numbers, self._source = numbers, patches.source.overlapping(steps)
+        self._source.verbose &= verbose
         options = dataclasses.replace(patches.options, batch_size=batch_size)
         self.loader = own.over(self._source, options)
         self.loader.fetcher.reports = _ReportsOfScenes(self.loader, scenes)
+
+    def _batch_size(self, options: Options, needs: Needs, devices: int) -> int:
+        """A size that takes little filler to give all batches one shape."""
+        most = options.batch_size or 1
+        if isinstance(most, DefaultSize):
+            most = min(most, max(1, _VALUES_IN_BATCH // (math.prod(self.size) * needs.channels)))
+        batches = math.ceil(self.total / most)
+        return math.ceil(self.total / batches / devices) * devices
 
     def locate(self, index: int) -> tuple[int, int]:
         """The number of a tile's scene, and its own number there."""

@@ -78,7 +78,7 @@ def two_files(folder, ending, write):
     return paths
 
 
-def tiled_scenes(settings, shape=(1664, 2176), tile=(256, 256)):
+def tiled_scenes(settings, shape=(2176, 2688), tile=(256, 256)):
     def write(path, rng):
         tifffile.imwrite(path, rng.integers(0, 256, (*shape, 3), "uint8"), tile=(256, 256))
 
@@ -88,7 +88,7 @@ def tiled_scenes(settings, shape=(1664, 2176), tile=(256, 256)):
     yield from rows_for(work, settings, opener, shape, tile, 3)
 
 
-def tiled_scans(settings, shape=(160, 128, 96), tile=(64, 64, 64)):
+def tiled_scans(settings, shape=(192, 160, 96), tile=(64, 64, 64)):
     def write(path, rng):
         voxels = rng.integers(0, 256, shape, "int16")
         nibabel.Nifti1Image(voxels, np.diag([-1.0, -1, 2, 1])).to_filename(path)

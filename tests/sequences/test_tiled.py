@@ -10,7 +10,7 @@ import SimpleITK
 from keras import layers
 
 import keras_stream as ks
-from keras_stream.stitching import scans, stitcher
+from keras_stream.stitching import scans, stitcher, tiles
 from tests.support.helpers import photo, save_image
 from tests.support.tiles import blended
 
@@ -125,6 +125,22 @@ def test_outputs_of_other_resolutions_and_kinds(tmp_path):
     assert values["each"][..., 0].tolist() == [[7], [11], [15], [19], [20]]
     assert values["whole"].dtype == np.int32 and np.array_equal(values["whole"], ramp[..., 0])
     assert result.paths["each"] == [str(tmp_path / "0.each.npy")]
+
+
+def test_a_default_batch_is_smaller_for_many_classes(monkeypatch):
+    monkeypatch.setattr(tiles, "_VALUES_IN_BATCH", 2 * 8 * 8 * 100)
+    sizes = set()
+
+    def note(x, y):
+        sizes.add(len(x))
+        return x, y
+
+    seq = ks.ArraySequence(np.ones((1, 16, 20, 3), "float32"), workers=0, batch_transform=note)
+    model = keras.Sequential([keras.Input((8, 8, 3)), layers.Dense(100)])
+    assert ks.predict(model, seq, tile=8).values[0].shape == (16, 20, 100)
+    assert sizes == {2}
+    assert ks.predict(keras.Sequential([layers.Dense(3)]), seq, tile=8).values[0].shape[2] == 3
+    assert sizes == {2, 12}
 
 
 def test_class_maps():
