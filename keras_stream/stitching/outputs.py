@@ -86,14 +86,13 @@ def _enlarged(values: Array, axis: int, factor: int) -> Array:
 class Classes(NamedTuple):
     """Turns the blended scores of pixels into the numbers of their classes."""
 
-    count: int
-    """The number of channels."""
+    channels: int
     threshold: float = 0.0
     """Above this, a single channel stands for class 1."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.min_scalar_type(self.count - 1)
+        return np.min_scalar_type(self.channels - 1)
 
     def __call__(self, scores: Array) -> Array:
         """The classes, as one channel."""
@@ -102,7 +101,7 @@ class Classes(NamedTuple):
                 "The model gave NaN, which has no class. Replace any NaN of the scene in "
                 "`transform`, or leave `class_map` out to see where it lies."
             )
-        if self.count == 1:
+        if self.channels == 1:
             return (scores > self.threshold).astype(self.dtype)
         return np.asarray(scores.argmax(axis=-1, keepdims=True), self.dtype)
 
