@@ -441,3 +441,20 @@ def test_an_edited_array_is_read_anew():
 def test_refusals(tmp_path, call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(pairs(tmp_path, SIZES[:1], image_size=16))
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+@pytest.mark.parametrize("kind", ["pairs", "folder", "list", "scans"])
+def test_progress_follows_verbose(tmp_path, monkeypatch, capsys, kind, verbose):
+    monkeypatch.setattr("keras_stream._util.progress._DELAY_SECONDS", 0)
+    seq, images = pairs(tmp_path, verbose=verbose), tmp_path / "images"
+    options = {"workers": 0, "verbose": verbose}
+    if kind == "folder":
+        seq = ks.ImageFolderSequence(images, labels=None, **options)
+    elif kind == "list":
+        seq = ks.ImageListSequence(sorted(images.iterdir()), **options)
+    elif kind == "scans":
+        save_scan(tmp_path / "scans/a.nii.gz", noise((9, 9, 9)))
+        seq = ks.VolumeSequence(tmp_path / "scans", **options)
+    seq.patches(8)[0]
+    assert ("scenes" in capsys.readouterr().err) == verbose

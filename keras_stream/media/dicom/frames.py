@@ -14,7 +14,7 @@ from keras_stream.media.dicom.parsing import discreetly, or_else, parse, pydicom
 
 _CUT = "the pixels of the DICOM file are cut short or damaged. Copy it again."
 _END_OF_FRAGMENTS = b"\xfe\xff\xdd\xe0"
-_YBR_TO_RGB = np.float32([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]])
+_YBR_TO_RGB = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]], np.float32)
 
 
 class DicomFile:
@@ -90,5 +90,5 @@ def _as_rgb(samples: Array, layout: Layout) -> Array:
     if not layout.colours.startswith("YBR"):
         return samples
     middle = 1 << layout.stored - 1
-    rgb = (samples - np.float32([0, middle, middle])) @ _YBR_TO_RGB
+    rgb = (samples - np.array([0, middle, middle], np.float32)) @ _YBR_TO_RGB
     return np.asarray(np.rint(rgb).clip(*layout.range).astype(samples.dtype))

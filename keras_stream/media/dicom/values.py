@@ -32,7 +32,7 @@ class Table:
         self.entries = np.frombuffer(data, order + "u2" if len(data) == 2 * count else "u1", count)
 
     def look_up(self, stored: Array) -> Array:
-        return self.entries.take(stored.astype(np.int64) - self._first, mode="clip")
+        return np.asarray(self.entries.take(stored.astype(np.int64) - self._first, mode="clip"))
 
     def look_up_bytes(self, stored: Array) -> Array:
         # Tables of 16 bits may hold only 8, and the reverse.
@@ -93,7 +93,8 @@ class Meaning:
         with np.errstate(over="ignore", invalid="ignore"):
             if self.is_scaled and self._slope == 1 and self.dtype.kind == "i":
                 # Most CT. A sum that wraps on the way ends right, since the result fits.
-                return values.astype(self.dtype) + np.int64(self._intercept).astype(self.dtype)
+                intercept = np.int64(self._intercept).astype(self.dtype)
+                return np.asarray(values.astype(self.dtype) + intercept)
             if self.is_scaled:
                 values = values * np.float64(self._slope) + self._intercept
             return values.astype(self.dtype, copy=False)

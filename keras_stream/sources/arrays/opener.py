@@ -127,7 +127,9 @@ def open_array_files(
     else:
         listed = chosen.read(as_files(files, "files"), labels, ARRAY_FILES, targets=True)
     recipe = FilesRecipe(arrays, FileRecipe(ARRAY_FILES, chosen))
-    return Opened(arrays.source(listed), checked, recipe)
+    source = arrays.source(listed)
+    source.verbose = chosen.verbose
+    return Opened(source, checked, recipe)
 
 
 def _find(files: str | os.PathLike[str], options: FileOptions, skips: bool) -> PathTable:

@@ -77,7 +77,7 @@ class FilesRecipe:
         for name, values in self.vocabularies.items():
             coded = source.parts[0, name]._replace(codes=(Vocabulary(name, tuple(values)),))
             source.parts = {**source.parts, (0, name): coded}
-        source.origin = listed.columns
+        source.origin, source.verbose = listed.columns, self.listing.options.verbose
         return Opened(source, options, self)
 
 
@@ -137,6 +137,7 @@ def open_folder(
         files.storage_options,
     )
     source = medium.source(Listed(paths, labels, None, {}, None))
+    source.verbose = files.verbose
     report = _report(source) if files.verbose else ""
     return Opened(source, checked, FilesRecipe(medium, listing), half=half, report=report)
 

@@ -222,6 +222,7 @@ class MaskRecipe:
             source = ImageSource(paths, decoding, contents=Contents(self.user_reader))
         else:
             source = self.source(data, masks, decoding, options.skips)
+        source.verbose = original.verbose
         return Opened(_decoding_like(original, source), options, self)
 
     def _masks(self, masks: Any, skips: bool) -> PathTable:
@@ -275,6 +276,7 @@ def open_segmentation(
     )
     source = recipe.source(images, masks, decoding, checked.skips)
     source.is_turn_chosen = "exif_transpose" in options
+    source.verbose = verbose
     return Opened(source, checked, recipe)
 
 

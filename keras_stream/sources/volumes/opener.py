@@ -100,6 +100,7 @@ class VolumeRecipe:
             listed = listing.read([case.scans[0].files[0] for case in cases], labels, SCAN_FILES)
             held, weights = listed.labels, listed.weights
         source = VolumeSource(CaseTable(found.storage, cases), reader, paired, held, weights, skips)
+        source.verbose = listing.verbose
         are_numbered = self.are_numbered or suffixes[:1] == ("_0000",)
         kept = dataclasses.replace(
             self, listing=listing.for_other_files(), are_numbered=are_numbered
