@@ -77,7 +77,7 @@ def check_fits(grid: Sides, size: Sides, can_pad: bool) -> None:
     if any(whole < side for whole, side in zip(grid, size, strict=True)):
         raise DataError(
             f"the volume is {spell_sides(grid)}, smaller than the crop of {spell_sides(size)}.",
-            *([Fix("pad_if_needed", "True", "to RandomCrop")] if can_pad else []),
+            Fix("pad_if_needed", "True", "to RandomCrop" + ("" if can_pad else " in its place")),
         )
 
 

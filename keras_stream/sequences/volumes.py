@@ -6,11 +6,14 @@ from typing import Any, Self, Unpack
 from keras_stream.bridge.caller import keras_caller
 from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.sequences.option_groups import EVERY, FILE, LIST
-from keras_stream.sequences.signatures import shows_options
+from keras_stream.sequences.signatures import given_list_options, shows_options
 from keras_stream.sequences.stream import StreamSequence
+from keras_stream.sources.arguments import argument_types
 from keras_stream.sources.files.like import INFERRED
-from keras_stream.sources.keywords import UserRead
+from keras_stream.sources.files.table_columns import ListedColumns
+from keras_stream.sources.keywords import Folder, UserRead
 from keras_stream.sources.volumes.opener import MoreVolumeKeywords, find_volume_splits, open_volumes
+from keras_stream.sources.volumes.tables import TableOfScans, TableReading
 
 
 @shows_options(LIST, FILE, EVERY)
@@ -98,16 +101,87 @@ class VolumeSequence(StreamSequence):
         )
         self._start(opened)
 
+    @classmethod
+    def from_table(
+        cls,
+        table: Any,
+        path_column: str | int,
+        label_columns: Any = None,
+        directory: Folder | None = None,
+        *,
+        spacing: float | Sequence[float | None] | None = None,
+        weight_column: str | int | None = None,
+        decimal: str | None = None,
+        delimiter: str | None = None,
+        encoding: str | None = None,
+        na_values: Sequence[str] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Read the scans and their labels from a table.
+
+        Missing scans and empty labels are reported here, with their lines. `split` and `folds`
+        then take the name of a column, such as that of the patients, as `groups`.
+
+        Args:
+            table: A CSV file, a DataFrame, or anything else that `TableSequence` reads.
+            path_column: The column that names each sample: a file, with or without its ending, or
+                a folder that holds one scan. With `channel_suffixes` or `image_suffix`, it is the
+                name without the suffix, or a folder that holds the channels.
+            label_columns: One column, a list of them, or a dict from the names of outputs to such.
+            directory: Where relative paths start. By default the current folder, or the table's.
+            spacing: As for the constructor.
+            weight_column: A column of sample weights.
+            decimal, delimiter, encoding, na_values: As for `ImageListSequence.from_table`.
+            **options: The constructor's, such as `channel_suffixes` and `label_mode`.
+
+        Example:
+
+        ```python
+        with open("grades.csv", "w") as file:
+            file.write("scan,grade\\ncase_0,low\\ncase_1,high\\n")
+        scans = ks.VolumeSequence.from_table(
+            "grades.csv", "scan", "grade", "task/imagesTr", image_suffix="_0000"
+        )
+        ```
+        """
+        cls._check_names("from_table", options, argument_types(cls.from_table))
+        columns = ListedColumns(
+            path_column=path_column,
+            label_columns=label_columns,
+            weight_column=weight_column,
+            input_columns=None,
+            categorical=(),
+            decimal=decimal,
+            delimiter=delimiter,
+            encoding=encoding,
+            na_values=na_values,
+        )
+        columns.keep_text_of_labels(options)
+        contents = columns.read(table, options.get("storage_options"))
+        if contents.weights is not None:
+            options["sample_weight"] = contents.weights
+        scans = TableOfScans(contents, TableReading(columns, directory))
+        return cls(scans, labels=contents.labels, spacing=spacing, **given_list_options(**options))
+
     def like(
-        self, data: Any, masks: Any = None, labels: Any = INFERRED, *, sample_weight: Any = None
+        self,
+        data: Any,
+        masks: Any = None,
+        labels: Any = INFERRED,
+        *,
+        sample_weight: Any = None,
+        directory: Folder | None = None,
     ) -> Self:
         """Return an ordered view of other scans, with this sequence's options and classes.
 
         Args:
-            data: As `images`, or a folder that holds their masks too.
+            data: As `images`, or a folder that holds their masks too. After `from_table`, it may be
+                a table with the same columns.
             masks: As for the constructor. Without any, there are no masks.
             labels: One for each sample, or `None` for none. By default they are those that the
                 class folders give, if any.
             sample_weight: One weight for each sample.
+            directory: Where a table's relative paths start. By default it is the original's, or
+                its neighbour that is named as the table's split.
         """
-        return self._like(data, masks, labels, sample_weight=sample_weight)
+        return self._like(data, masks, labels, sample_weight=sample_weight, directory=directory)

@@ -20,8 +20,13 @@ def scene_names(keys: Sequence[str], stems: Sequence[str] | None = None) -> list
     folders = [posixpath.dirname(path).split("/") for path in paths]
     common = len(posixpath.commonprefix(folders))
     stems = stems or [_ENDING.sub("", posixpath.basename(path)) for path in paths]
-    joined = ("_".join([*own[common:], stem]) for own, stem in zip(folders, stems, strict=True))
+    joined = (_joined(own[common:], stem) for own, stem in zip(folders, stems, strict=True))
     return _different([_plain(name, _MOST_BYTES) for name in joined])
+
+
+def _joined(folders: list[str], stem: str) -> str:
+    """A folder is left out if the stem repeats it, as that of `P1/P1.nii` does."""
+    return "_".join([*(own for own in folders if not f"{stem}_".startswith(f"{own}_")), stem])
 
 
 def output_names(places: Sequence[Sequence[object]]) -> list[str]:

@@ -261,7 +261,8 @@ class Loader:
         With `unpadded`, it gives the values that a model would get, and no others.
         """
         changes: dict[str, Any] = {"batch_size": self.options.batch_size or 1}
-        if unpadded and self.pipeline.pads and not self.source.fixed_shapes:
+        varies = self.pipeline.pads or any(part.varying for part in self.source.parts.values())
+        if unpadded and varies and not self.source.fixed_shapes:
             changes.update(batch_size=1, buckets=None)
         mode = Mode(random=False, centres_crops=unpadded)
         return self.view(ordered=True, mode=mode, shuffle=shuffle, drop_remainder=False, **changes)

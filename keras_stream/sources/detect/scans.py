@@ -9,11 +9,14 @@ import numpy as np
 from keras_stream.sources.detect import layouts
 from keras_stream.sources.detect.call import Call, OpenCall, RunOptions
 from keras_stream.sources.detect.found import given
+from keras_stream.sources.detect.scan_files import dicom_among
 from keras_stream.sources.volumes import challenge
 from keras_stream.sources.volumes.scans import Scan, is_nifti
 from keras_stream.storage.local import Storage
 
-_MASK_STEM = re.compile(r"(.+?)([-_.](?:seg|segmentation|mask|label|labels|gt))", re.IGNORECASE)
+_MASK_WORD = re.compile("seg|segmentation|mask|label|labels|gt", re.IGNORECASE)
+_MASK_STEM = re.compile(f"(.+?)([-_.](?:{_MASK_WORD.pattern}))", re.IGNORECASE)
+_MOST_CHANNELS = 8
 _CASE_NUMBER = re.compile(r"\d\d")
 
 
@@ -24,7 +27,9 @@ def open_scans(storage: Storage, path: str, options: RunOptions) -> tuple[OpenCa
     suffixes: dict[str, Any] = {}
     if masks:
         suffixes = given(mask_suffix=layouts.mask_suffix(stems, _stems(storage, masks)))
-    elif suffixes := _suffixes_in_one_folder(stems):
+    elif suffixes := _suffixes_in_one_folder(stems) or _names_in_each_folder(
+        storage, images, stems
+    ):
         masks = images
     call = Call.of("VolumeSequence", images, *filter(None, [masks]), **suffixes)
     opened = call.run(options)
@@ -65,6 +70,18 @@ def _suffixes_in_one_folder(stems: set[str]) -> dict[str, Any]:
         if channels := sorted(stem.removeprefix(case) for stem in others):
             return {"channel_suffixes": channels, "mask_suffix": suffix}
     return {}
+
+
+def _names_in_each_folder(storage: Storage, folder: str, stems: set[str]) -> dict[str, Any]:
+    """The options for a folder for each patient, with `mask.nii` beside a series or `ct.nii`."""
+    masks = list(filter(_MASK_WORD.fullmatch, stems))
+    channels = sorted(stems.difference(masks))
+    if len(masks) != 1 or len(channels) > _MOST_CHANNELS or any(map(_CASE_NUMBER.search, channels)):
+        return {}
+    if channels:
+        return {"channel_suffixes": channels, "mask_suffix": masks[0]}
+    has_series = dicom_among(storage, list(layouts.some_files(storage, folder, None)))
+    return {"mask_suffix": masks[0]} if has_series else {}
 
 
 def _are_in_classes(storage: Storage, folder: str, opened: OpenCall) -> bool:

@@ -199,7 +199,6 @@ class PatchSource(Patched, LoadsInPlace):
         scene, is_weighed = self._scene(row), self._is_weighed(index)
         size = self.cuts.size if index < self._drawn else self.tile
         axes = len(size)
-        reading.notices.update(scene.notices)
         x, y, weights = allocate((*size, *scene.x.shape[axes:]), scene.x.dtype), None, None
         if scene.y is not None:
             dtype = scene.y.dtype
@@ -213,6 +212,7 @@ class PatchSource(Patched, LoadsInPlace):
         else:
             place = self._tile_at(row, number)
             self._cut(scene, place, x, y)
+        reading.notices.update(scene.notices)  # Reading may have added some.
         if is_weighed and self.target is not Target.MASK:
             weights = allocate(size, np.dtype(np.float32))
             weights.fill(1)

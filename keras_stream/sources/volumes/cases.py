@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from keras_stream._util.checks import counted, some_of
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.sources.images.pairing import pair_by_stem
-from keras_stream.sources.volumes.scans import Scan
+from keras_stream.sources.volumes.scans import Scan, is_nifti
 from keras_stream.storage.local import Storage
 from keras_stream.storage.odd_files import refuse_unless
 from keras_stream.storage.paths import PathTable
@@ -137,7 +137,9 @@ def pair_cases(
     mask_suffix: str,
     skips: bool,
 ) -> tuple[list[Case], list[Scan]]:
-    """Find each case's mask by the rule for images."""
+    """Find each case's mask by the rule for images, or else by the folders above a series."""
+    if pairs := _pair_by_folder(cases, masks, mask_suffix, skips):
+        return pairs
 
     def as_file(case: Case) -> str:
         first = case.scans[0]
@@ -157,6 +159,51 @@ def pair_cases(
         [by_file[path] for path in images.spelled(paired)],
         [mask_by_file[path] for path in targets.spelled(paired)],
     )
+
+
+def _pair_by_folder(
+    cases: Sequence[Case], masks: Sequence[Scan], mask_suffix: str, skips: bool
+) -> tuple[list[Case], list[Scan]] | None:
+    """Scanners name the folders of series, so a folder above must say whose each one is.
+
+    It has the name of a mask, or of the mask's folder. `None` if that is not how these are named.
+    """
+    masks = [mask for mask in masks if is_nifti(mask.path) and mask.stem.endswith(mask_suffix)]
+    mask_paths = {mask.path for mask in masks}
+    cases = [case for case in cases if case.scans[0].path not in mask_paths]
+    stems = [mask.stem.removesuffix(mask_suffix) for mask in masks]
+    names = {case.name for case in cases}
+    if any(case.scans[0].is_named for case in cases) or not names.isdisjoint(stems):
+        return None
+    owners: dict[str, set[Scan]] = defaultdict(set)
+    for mask, stem in zip(masks, stems, strict=True):
+        for mark in filter(None, (stem, os.path.basename(os.path.dirname(mask.path)))):
+            owners[mark].add(mask)
+    folders = [re.split(r"[/\\]", case.scans[0].path) for case in cases]
+    common = len(os.path.commonprefix(folders)) if len(cases) > 1 else 0  # noqa: RUF071
+    claims = [
+        {mask for mark in own[common:] if len(owners[mark]) == 1 for mask in owners[mark]}
+        for own in folders
+    ]
+    claimed = Counter(mask for own in claims for mask in own)
+    if not claimed:
+        return None
+    for case, own in zip(cases, claims, strict=True):
+        if len(own) > 1 or any(claimed[mask] > 1 for mask in own):
+            rivals = [
+                one.scans[0].path for one, its in zip(cases, claims, strict=True) if its & own
+            ]
+            raise DataError(
+                f"The folders of {some_of(rivals)} do not tell which series belongs to "
+                f"{some_of(sorted(mask.path for mask in own))}. List the pairs, as in "
+                "`VolumeSequence([[series], ...], [mask, ...])`.",
+                Fix("image_suffix", purpose=f"to choose a series by its name, as {case.name!r}"),
+            )
+    alone = [case.scans[0].path for case, own in zip(cases, claims, strict=True) if not own]
+    if alone := alone + [mask.path for mask in masks if mask not in claimed]:
+        refuse_unless(skips, f"No partner for {counted(len(alone), 'scan')}: {some_of(alone)}.")
+    paired = [case for case, own in zip(cases, claims, strict=True) if own]
+    return paired, [mask for own in claims for mask in own]
 
 
 def check_same_order(cases: Sequence[Case], masks: Sequence[Scan]) -> None:

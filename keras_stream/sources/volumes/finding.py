@@ -48,6 +48,16 @@ def _is_path(value: Any) -> bool:
     return isinstance(value, str | bytes | os.PathLike)
 
 
+def _matches(storage: Storage, pattern: str) -> list[str]:
+    """The files that match, or else those in the folders that do, such as those of series."""
+    try:
+        return expand(storage, [pattern], storage.names_in)
+    except MissingFileError:
+        if not storage.glob(below := storage.join(pattern, "**")):
+            raise
+    return expand(storage, [below], storage.names_in)
+
+
 @dataclasses.dataclass(frozen=True)
 class Finder:
     """Finds scans by the rules for all files."""
@@ -75,12 +85,12 @@ class Finder:
         storage = self.storage(path)
         is_folder = storage.is_folder(path)
         if not is_folder and storage.is_file(path):
-            return Found(storage, [self._scan_at(storage, path)], is_list=True)
+            return Found(storage, [self.scan_at(storage, path)], is_list=True)
         if is_folder or not WILDCARD.search(path):
             paths = self.listing(path, skips).flat()
             storage, files = paths.storage, all_of(paths)
         else:
-            matches = expand(storage, [path], storage.names_in)
+            matches = _matches(storage, path)
             files = [file for file in matches if not is_litter(os.path.basename(file))]
         return Found(storage, self.scans(path, storage, files))
 
@@ -125,14 +135,14 @@ class Finder:
             spellings = dict(zip(files, all_of(table), strict=True))
             rows = [[spellings.get(path, path) for path in row] for row in rows]
         if not all(map(_is_path, entries)):
-            cases = [Case.of([self._scan_at(storage, path) for path in row]) for row in rows]
+            cases = [Case.of([self.scan_at(storage, path) for path in row]) for row in rows]
             return Found(storage, [scan for case in cases for scan in case.scans], True, cases)
         paths = [row[0] for row in rows]
         if folders or all(is_whole_file(path) or self.own_format.takes(path) for path in paths):
-            return Found(storage, [self._scan_at(storage, path) for path in paths], True)
+            return Found(storage, [self.scan_at(storage, path) for path in paths], True)
         return Found(storage, self._among(argument, storage, paths), True)
 
-    def _scan_at(self, storage: Storage, path: str) -> Scan:
+    def scan_at(self, storage: Storage, path: str) -> Scan:
         try:
             return self.own_format.scan_at(storage, path)
         except (DataError, MissingFileError) as error:

@@ -11,7 +11,7 @@ from keras_stream._util.checks import check_class_names, check_kind, is_integer
 from keras_stream.columns.labels.held import Labels
 from keras_stream.columns.labels.kind import LabelKind
 from keras_stream.columns.labels.options import CLASS_MODES
-from keras_stream.errors import ArgumentError
+from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.formats import nifti
 from keras_stream.loader.parent.options import Options
 from keras_stream.media.volume.grids import checked_spacing, library
@@ -44,10 +44,11 @@ from keras_stream.sources.volumes.own_format import OwnFormat
 from keras_stream.sources.volumes.reader import VolumeReader
 from keras_stream.sources.volumes.scans import SCAN_FILES
 from keras_stream.sources.volumes.source import Masks, VolumeSource
+from keras_stream.sources.volumes.tables import TableOfScans, TableReading, find_rows, is_table
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path, check_folder
 from keras_stream.storage.split_names import TRAIN
-from keras_stream.storage.split_search import SplitSearch
+from keras_stream.storage.split_search import SplitSearch, entries_of
 
 
 class MoreVolumeKeywords(LabelKeywords, FileKeywords, MoreKeywords):
@@ -72,6 +73,8 @@ class VolumeRecipe:
     finder: Finder
     are_numbered: bool = False
     """True once the first data has turned out to have numbered channels."""
+    table: TableReading | None = None
+    """How the first data was read, if that was a table."""
 
     def open(
         self,
@@ -84,7 +87,11 @@ class VolumeRecipe:
         original: VolumeSource | None = None,
     ) -> "Opened[VolumeRecipe]":
         skips, by_folder = options.skips, isinstance(labels, str) and labels == INFERRED
-        if by_folder:
+        table = images if isinstance(images, TableOfScans) else None
+        if table:
+            chosen = (self.image_suffix,) if self.image_suffix else self.channel_suffixes or ()
+            found = find_rows(table, self.finder, chosen, skips)
+        elif by_folder:
             found, classes = self._by_class(images, listing, skips, original is not None)
         else:
             found = self.finder.find("images", images, skips)
@@ -101,9 +108,13 @@ class VolumeRecipe:
             held, weights = listed.labels, listed.weights
         source = VolumeSource(CaseTable(found.storage, cases), reader, paired, held, weights, skips)
         source.verbose = listing.verbose
+        source.origin = table.contents.files.origin if table else None
         are_numbered = self.are_numbered or suffixes[:1] == ("_0000",)
         kept = dataclasses.replace(
-            self, listing=listing.for_other_files(), are_numbered=are_numbered
+            self,
+            listing=listing.for_other_files(),
+            are_numbered=are_numbered,
+            table=table.reading if table else self.table,
         )
         if not (suffixes or found.cases):  # Each file is a sample, also in other data.
             kept = dataclasses.replace(kept, channel_suffixes=())
@@ -118,11 +129,22 @@ class VolumeRecipe:
         labels: Any = INFERRED,
         *,
         sample_weight: Any = None,
+        directory: Any = None,
     ) -> "Opened[VolumeRecipe]":
-        if isinstance(labels, str) and labels == INFERRED:
-            kind = self.listing.kinds.get(None)
-            has_classes = kind and kind.class_names and kind.mode in CLASS_MODES
-            labels = INFERRED if has_classes and self.finder.is_folder(data) else None
+        is_inferred = isinstance(labels, str) and labels == INFERRED
+        if self.table and is_table(data):
+            if not (is_inferred or labels is None):
+                raise ArgumentError("A table has its own labels, so `labels` may only be None.")
+            data = self.table.like(data, directory, is_inferred, self.finder)
+            labels = data.contents.labels
+            sample_weight = data.contents.weights if sample_weight is None else sample_weight
+        elif directory is not None or is_table(data):
+            raise ArgumentError(
+                "`like` reads a table, and takes its `directory`, only if the original sequence "
+                "came from `from_table`. Pass a folder or a list of scans alone."
+            )
+        elif is_inferred:
+            labels = INFERRED if self._may_have_classes(data) else None
         elif labels is not None and not self.listing.kinds:
             raise ArgumentError("The original sequence has no `labels`, so `like` takes none.")
         if masks is not None and not original.masks:
@@ -132,6 +154,18 @@ class VolumeRecipe:
         _check_targets(masks, labels, sample_weight)
         listing = self.listing.for_other_files(labels is not None, sample_weight, options.skips)
         return self.open(data, masks, labels, listing, original.reader, options, original)
+
+    def _may_have_classes(self, data: Any) -> bool:
+        """After a table, subfolders are those of patients, unless all are named as classes."""
+        kind = self.listing.kinds.get(None)
+        names = kind.class_names if kind and kind.mode in CLASS_MODES else None
+        if not (names and self.finder.is_folder(data)):
+            return False
+        if not self.table:
+            return True
+        entries = entries_of(self.finder.storage(folder := as_path("data", data)), folder)
+        folders = {name for name, is_folder in entries if is_folder}
+        return bool(folders) and folders <= set(names)
 
     def _by_class(
         self, folder: Any, listing: ListOptions, skips: bool, is_like: bool
@@ -245,6 +279,11 @@ def open_volumes(
     **options: Unpack[VolumeKeywords],
 ) -> Opened[VolumeRecipe]:
     """Open what `VolumeSequence` reads."""
+    if "image_size" in options:
+        raise ArgumentTypeError(
+            "Scans take no `image_size`. Use `spacing` for one resolution, `patches` for parts of "
+            "one size, or `transform=ks.augment.Resize(size)` for whole scans of one size."
+        )
     checked = caller.check(open_volumes, options)
     library()
     own_format = OwnFormat(user_reader_of(reader))

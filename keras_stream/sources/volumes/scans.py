@@ -36,6 +36,11 @@ class Scan(NamedTuple):
         return without_endings(name)
 
     @property
+    def is_named(self) -> bool:
+        """False for the slices of a series, whose names a scanner chose."""
+        return is_nifti(self.path) or self.files == (self.path,)
+
+    @property
     def as_file(self) -> str:
         """Its path with an ending, so that a dot in a folder's name does not count as one."""
         return self.path if self.path in self.files else self.path + ".dcm"

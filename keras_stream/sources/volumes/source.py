@@ -242,7 +242,7 @@ class VolumeSource(FileSource):
             raster = None
             is_own = self._reader_of(side).own_format.takes
             if all(may_be_plain(side.storage, scan) and not is_own(scan.path) for scan in scans):
-                raster = self._in_place(side, index, *grids())
+                raster = self._in_place(side, index, *grids(), notices)
             if raster is None:
                 raster = decoded_once(
                     self._copies.of(side.storage, scans[0].files[0]),
@@ -256,7 +256,9 @@ class VolumeSource(FileSource):
             rasters.append(raster)
         return Scene(rasters[0], rasters[1] if self.masks else None, notices)
 
-    def _in_place(self, side: CaseTable, index: int, grid: Grid, own: Grid) -> Raster | None:
+    def _in_place(
+        self, side: CaseTable, index: int, grid: Grid, own: Grid, notices: dict[str, str]
+    ) -> Raster | None:
         upright = Turn.between(own, grid).of_grid(own)
         if upright.shape != grid.shape or not np.array_equal(upright.affine, grid.affine):
             return None
@@ -271,7 +273,12 @@ class VolumeSource(FileSource):
         if is_mask:
             as_classes = functools.partial(class_numbers, dtype=self._mask_dtype)
             return InPlace(files, grid, self._mask_dtype, "mask", as_classes)
-        raster = InPlace(files, grid, np.float32)
+
+        def noting_nan(voxels: Array) -> Array:
+            note_nan(voxels, notices, lambda: self.key(index))
+            return voxels
+
+        raster = InPlace(files, grid, np.float32, convert=noting_nan)
         self.reader.check_channels(raster.shape[3])
         return raster
 
