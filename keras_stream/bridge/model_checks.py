@@ -277,11 +277,13 @@ def _check_classes(
     problem = f"{spell_path(path)} holds labels from {low} to {high}, but the model's loss, "
     problem += f"{target.loss}, takes {expected}."
     if part.role in (Role.MASK, Role.VOLUME_MASK):
+        odd = high if high > top else low
         by_threshold = Fix("mask_threshold", "127", "for masks in black and white")
         raise DataError(
             problem,
             *([by_threshold] if part.role is Role.MASK else []),
-            Fix("ignore_index", str(high if high > top else low), "if those pixels have no class"),
+            Fix("ignore_index", str(odd), "if those pixels have no class"),
+            Fix("ignore_class", str(odd), "to the loss if the masks are plain arrays"),
         )
     raise DataError(
         f"{problem} Give the model an output for each class and the loss that goes with it, or "

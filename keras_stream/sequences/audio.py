@@ -32,6 +32,7 @@ from keras_stream.sources.keywords import (
     LabelMode,
     LabelSeparator,
     MoreKeywords,
+    UserRead,
 )
 
 
@@ -50,6 +51,9 @@ class AudioFolderSequence(FileSequence):
         format: It has no effect, and is accepted so that Keras's calls work unchanged.
         lengths: Make `x` a dict of "audio" and "audio_length", which is the number of samples in
             each clip before padding.
+        reader: For any other format, a function from a local path to `(samples, sampling_rate)`,
+            with samples of the shape (samples,) or (samples, channels). A dict from endings to
+            functions chooses the files.
         **options: The folder options, audio options, file options and options of every sequence.
 
     Example:
@@ -85,6 +89,7 @@ class AudioFolderSequence(FileSequence):
         channel_axis: bool = AudioOptions.channel_axis,
         lengths: bool = False,
         storage_options: dict[str, Any] | None = None,
+        reader: UserRead | None = None,
         workers: Workers = Options.workers,
         cache: Cache = None,
         transform: Transform | None = None,
@@ -114,6 +119,7 @@ class AudioFolderSequence(FileSequence):
             channel_axis=channel_axis,
             lengths=lengths,
             storage_options=storage_options,
+            reader=reader,
             workers=workers,
             cache=cache,
             transform=transform,
@@ -133,6 +139,7 @@ class AudioListSequence(ListSequence):
         paths: The files.
         labels: One per file, as for `ImageListSequence`.
         lengths: As for `AudioFolderSequence`.
+        reader: As for `AudioFolderSequence`.
         **options: The list options, audio options, file options and options of every sequence.
             For transcripts, also the text options.
 
@@ -165,6 +172,7 @@ class AudioListSequence(ListSequence):
         batch_size: int | None = Options.batch_size,
         shuffle: bool = Options.shuffle,
         seed: int | None = None,
+        reader: UserRead | None = None,
         workers: Workers = Options.workers,
         cache: Cache = None,
         transform: Transform | None = None,
@@ -190,6 +198,7 @@ class AudioListSequence(ListSequence):
             batch_size=batch_size,
             shuffle=shuffle,
             seed=seed,
+            reader=reader,
             workers=workers,
             cache=cache,
             transform=transform,

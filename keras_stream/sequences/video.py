@@ -21,7 +21,14 @@ from keras_stream.sequences.signatures import shows_options
 from keras_stream.sources.arguments import FileOptions
 from keras_stream.sources.files.listed import ListOptions
 from keras_stream.sources.files.opener import FolderOptions
-from keras_stream.sources.keywords import ClassNames, Folder, LabelMode, LabelSeparator, Size
+from keras_stream.sources.keywords import (
+    ClassNames,
+    Folder,
+    LabelMode,
+    LabelSeparator,
+    Size,
+    UserRead,
+)
 from keras_stream.sources.video.opener import (
     MoreVideoFolderKeywords,
     MoreVideoListKeywords,
@@ -40,6 +47,9 @@ class VideoFolderSequence(FileSequence):
 
     Args:
         directory: The folder.
+        reader: For any other format, a function from a local path to `(frames, fps)`, with uint8
+            frames of the shape (frames, height, width, 3). A dict from endings to
+            functions chooses the files.
         **options: The folder options, video options, file options and options of every sequence.
             The image options apply to each frame, but for `dtype`, `reduced_decode`,
             `exif_transpose` and `first_frame`.
@@ -72,6 +82,7 @@ class VideoFolderSequence(FileSequence):
         batch_size: int | None = Options.batch_size,
         shuffle: bool = Options.shuffle,
         seed: int | None = None,
+        reader: UserRead | None = None,
         workers: Workers = Options.workers,
         cache: Cache = None,
         transform: Transform | None = None,
@@ -96,6 +107,7 @@ class VideoFolderSequence(FileSequence):
             batch_size=batch_size,
             shuffle=shuffle,
             seed=seed,
+            reader=reader,
             workers=workers,
             cache=cache,
             transform=transform,
@@ -114,6 +126,7 @@ class VideoListSequence(ListSequence):
     Args:
         paths: The files.
         labels: One per file, as for `ImageListSequence`.
+        reader: As for `VideoFolderSequence`.
         **options: The list options, video options, file options and options of every sequence, and
             the image options that `VideoFolderSequence` takes. For captions, also the text options.
 
@@ -143,6 +156,7 @@ class VideoListSequence(ListSequence):
         batch_size: int | None = Options.batch_size,
         shuffle: bool = Options.shuffle,
         seed: int | None = None,
+        reader: UserRead | None = None,
         workers: Workers = Options.workers,
         cache: Cache = None,
         transform: Transform | None = None,
@@ -165,6 +179,7 @@ class VideoListSequence(ListSequence):
             batch_size=batch_size,
             shuffle=shuffle,
             seed=seed,
+            reader=reader,
             workers=workers,
             cache=cache,
             transform=transform,

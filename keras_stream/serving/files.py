@@ -29,11 +29,19 @@ from keras_stream.serving.rows import RowInputs, describe_column, describe_rows
 from keras_stream.source import ReadContext, Source
 from keras_stream.sources.audio.source import LENGTH_NAME, AudioSource
 from keras_stream.sources.files.source import FileSource
+from keras_stream.sources.images.contents import UserReader, unless_array
 from keras_stream.sources.images.source import ImageSource
 from keras_stream.sources.video.source import VideoSource
 from keras_stream.storage.choice import storage_for
 
-_READER_ADVICE = "Convert the files to TIFF, or make the preprocessor anew where it is used."
+
+def _describe_reader(source: FileSource, reader: UserReader | None, usual: str) -> Description:
+    """The user's `reader`, if there is one. `usual` is a format that needs none."""
+    if reader is None:
+        return {}
+    ending = "".join(PurePath(source.paths[0]).suffixes)
+    advice = f"Convert the files to {usual}, or make the preprocessor anew where it is used."
+    return {"reader": Unsavable((reader, ending), reader.given, "reader", advice)}
 
 
 def _describe_listing(source: Source) -> Description:
@@ -88,6 +96,7 @@ class FileInputs(Inputs):
         path_column, rows = description["path_column"], description["input_columns"]
         self._path_column = self.kind if path_column is None else path_column
         self._times = description["start"], description["end"]
+        self._users = description["reader"].value if "reader" in description else None
         self._rows = None if rows is None else RowInputs(rows)
         self._is_named = self._rows is not None or bool(description.get("lengths"))
         own: dict[TreePath, Part] = {(0, self.kind) if self._is_named else X: part}
@@ -101,7 +110,16 @@ class FileInputs(Inputs):
 
     def content(self, file: Any) -> Any:
         """What `decode` takes for the file of a request."""
-        return content_of(file)
+        if self._users is None:
+            return content_of(file)
+        reader, usual_ending = self._users
+        if not isinstance(file, str | os.PathLike):
+            content, name = content_of(file), f"request{usual_ending}"
+            return reader.read_content(content, name) if reader.function_for(name) else content
+        if not reader.function_for(path := allowed_path(file)):
+            return content_of(file)
+        with contextlib.closing(storage_for(path)) as storage:
+            return reader.read(storage, path)
 
     def source_for(self, requests: Sequence[Any], notices: dict[str, str]) -> Source:
         reading, values = ReadContext(notices=notices), []
@@ -140,28 +158,18 @@ class ImageInputs(FileInputs):
     @staticmethod
     def describe(source: Any) -> Description:
         own = readers.describe_images(source.reader) | _describe_listing(source)
-        if isinstance(source, ImageSource) and (reader := source.contents.user_reader):
-            ending = "".join(PurePath(source.paths[0]).suffixes)
-            own["reader"] = Unsavable((reader, ending), reader.given, "reader", _READER_ADVICE)
+        if isinstance(source, ImageSource):
+            own |= _describe_reader(source, source.contents.user_reader, "TIFF")
         return own
 
     def __init__(self, description: Description) -> None:
         self._reader = readers.image_reader(description)
         rank = 3 if self._reader.options.data_format == "channels_first" else 0
         super().__init__(description, Part(Role.IMAGE, channels_first=rank))
-        self._users = description["reader"].value if "reader" in description else None
 
     def content(self, file: Any) -> Any:
-        if self._users is None:
-            return content_of(file)
-        reader, usual_ending = self._users
-        if not isinstance(file, str | os.PathLike):
-            content, name = content_of(file), f"request{usual_ending}"
-            return reader.read_content(content, name) if reader.function_for(name) else content
-        if not reader.function_for(path := allowed_path(file)):
-            return content_of(file)
-        with contextlib.closing(storage_for(path)) as storage:
-            return reader.read(storage, path)
+        content = super().content(file)
+        return unless_array(content) if isinstance(content, bytes) else content
 
     def decode(
         self, content: bytes, segment: Segment | None, reading: ReadContext, name: str
@@ -177,7 +185,7 @@ class AudioInputs(FileInputs):
     @staticmethod
     def describe(source: AudioSource) -> Description:
         own = readers.describe_audio(source.reader) | {"lengths": source.has_lengths}
-        return own | _describe_listing(source)
+        return own | _describe_listing(source) | _describe_reader(source, source.user_reader, "WAV")
 
     def __init__(self, description: Description) -> None:
         self._reader = readers.audio_reader(description)
@@ -205,7 +213,8 @@ class VideoInputs(FileInputs):
 
     @staticmethod
     def describe(source: VideoSource) -> Description:
-        return {"options": source.decode_options()} | _describe_listing(source)
+        own = {"options": source.options.public()} | _describe_listing(source)
+        return own | _describe_reader(source, source.user_reader, "MP4")
 
     def __init__(self, description: Description) -> None:
         options = VideoOptions().changed(description["options"])

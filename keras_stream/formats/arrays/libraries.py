@@ -42,6 +42,8 @@ class Hdf5Store(ChunkedStore):
     def __init__(self, dataset: Any) -> None:
         file = dataset.file
         self._name = dataset.name
+        self._users_process = os.getpid()
+        self._locking = _locking_of(file)
         self._writable = self.is_open_for_writing = file.mode != "r"
         self._in_one_file = not (dataset.is_virtual or dataset.external)
         if self._writable:
@@ -81,7 +83,7 @@ class Hdf5Store(ChunkedStore):
     def _dataset(self) -> Any:
         dataset = self._handle  # Another thread may let go of it.
         if not dataset and self._path:
-            dataset = self._handle = self._open(afresh=self._given is not None)
+            dataset = self._handle = self._open(afresh=self._users_process == os.getpid())
         return dataset
 
     def _let_go(self) -> None:
@@ -101,8 +103,11 @@ class Hdf5Store(ChunkedStore):
             file: Any = self._path
             if afresh and self._in_one_file:
                 file = stack.enter_context(open(self._path, "rb", buffering=0))
-            # The user may have it open for writing.
-            dataset = stack.enter_context(h5py.File(file, "r", locking=False))[self._name]
+            # The user may have it open for writing. Within that process, all who open it by name
+            # must agree on the locks.
+            is_shared = file is self._path and self._users_process == os.getpid()
+            locking = self._locking if is_shared else False
+            dataset = stack.enter_context(h5py.File(file, "r", locking=locking))[self._name]
             weakref.finalize(dataset, stack.pop_all().close)
         with _open_stores_lock:
             _open_stores.pop(id(self), None)
@@ -111,6 +116,12 @@ class Hdf5Store(ChunkedStore):
                 if (oldest := _open_stores.pop(key, None)) is not None:
                     oldest._let_go()
         return dataset
+
+
+def _locking_of(file: Any) -> bool | str:
+    """The `locking` with which h5py has opened the file."""
+    uses_locks, is_lenient = file.id.get_access_plist().get_file_locking()
+    return "best-effort" if uses_locks and is_lenient else bool(uses_locks)
 
 
 def _is_found_by_name(file: Any) -> bool:

@@ -1,7 +1,7 @@
 """Arrays that are sliced on their first axis."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -197,6 +197,9 @@ class ArraySource(LoadsBatches, Changing):
 
         _, labels, weights = self._stores
         return x, map_leaves(row_of, labels) if y is None else y, map_leaves(row_of, weights)
+
+    def files_read(self) -> Iterator[str]:
+        return (store.place[0] for store in leaves(self._stores) if store.place)
 
     def labels(self) -> Array | None:
         store = self._label_store()

@@ -15,6 +15,7 @@ from keras_stream.sources.audio.source import INPUT_NAME, AudioSource
 from keras_stream.sources.files.list_opener import open_list
 from keras_stream.sources.files.listed import Listed
 from keras_stream.sources.files.opener import FilesRecipe, Medium, open_folder
+from keras_stream.sources.files.user_recordings import SoundReader
 from keras_stream.sources.keywords import (
     AudioKeywords,
     CommonKeywords,
@@ -23,11 +24,13 @@ from keras_stream.sources.keywords import (
     FolderKeywords,
     ListKeywords,
     MoreKeywords,
+    ReaderKeywords,
     SequenceKeywords,
     TextKeywords,
     pick,
 )
 from keras_stream.sources.opened import Opened
+from keras_stream.storage.listing import FileKind
 
 
 class LengthKeywords(TypedDict, total=False):
@@ -37,7 +40,7 @@ class LengthKeywords(TypedDict, total=False):
 
 
 class AudioFolderKeywords(
-    FolderKeywords, LengthKeywords, AudioKeywords, FileKeywords, SequenceKeywords
+    FolderKeywords, LengthKeywords, AudioKeywords, ReaderKeywords, FileKeywords, SequenceKeywords
 ):
     """The `**options` of `open_audio_folder`."""
 
@@ -47,7 +50,12 @@ class MoreAudioListKeywords(TextKeywords, FileKeywords, MoreKeywords):
 
 
 class AudioListKeywords(
-    MoreAudioListKeywords, ListKeywords, LengthKeywords, AudioKeywords, CommonKeywords
+    MoreAudioListKeywords,
+    ListKeywords,
+    LengthKeywords,
+    AudioKeywords,
+    ReaderKeywords,
+    CommonKeywords,
 ):
     """The `**options` of its opener."""
 
@@ -64,13 +72,20 @@ class Sounds(Medium):
     pad_value: Any
     verbose: bool
     lengths: bool
+    user_reader: SoundReader | None = None
+
+    @classmethod
+    def kind_for(cls, options: Mapping[str, Any]) -> FileKind:
+        reader = SoundReader.of(options.get("reader"))
+        return reader.kind if reader else cls.kind
 
     @classmethod
     def of(cls, options: Mapping[str, Any], checked: Options) -> "Sounds":
         decoding = AudioOptions(**pick(options, AudioKeywords))
         lengths = options.get("lengths", False)
         check_flag("lengths", lengths)
-        return cls(decoding, checked.pad_value, file_options(options).verbose, lengths)
+        reader = SoundReader.of(options.get("reader"))
+        return cls(decoding, checked.pad_value, file_options(options).verbose, lengths, reader)
 
     def source(self, listed: Listed, like: AudioReader | None = None) -> AudioSource:
         source = AudioSource(
@@ -82,6 +97,7 @@ class Sounds(Medium):
             like,
             listed.times,
             self.lengths,
+            self.user_reader,
         )
         source.verbose = self.verbose
         return source

@@ -20,6 +20,7 @@ from keras_stream.media.random_windows import RANDOM_WINDOWS
 from keras_stream.parts import Part, Role
 from keras_stream.source import CacheSpace, ReadContext, Sample
 from keras_stream.sources.files.recordings import RecordingSource
+from keras_stream.sources.images.contents import UserReader
 from keras_stream.storage.paths import PathTable
 
 INPUT_NAME = "audio"
@@ -41,9 +42,10 @@ class AudioSource(RecordingSource):
         like: AudioReader | None = None,
         times: Array | None = None,
         lengths: bool = False,
+        user_reader: UserReader | None = None,
     ) -> None:
         """Sample the clips. `like`, the reader of other clips, takes the place of the options."""
-        super().__init__(paths, labels, weights, times)
+        super().__init__(paths, labels, weights, times, user_reader)
         self.has_lengths = lengths
         if lengths:
             self._main = (0, INPUT_NAME)
@@ -64,8 +66,8 @@ class AudioSource(RecordingSource):
         self.surveys = {"lengths"} if self.pads else set()
         self.parts = {**self.parts, self._main: reader.part}
 
-    def decode_options(self) -> dict[str, Any]:
-        return self.reader.public_options()
+    def decode_options(self) -> dict[str, Any] | None:
+        return None if self.user_reader else self.reader.public_options()
 
     def with_decoding(self, changes: Mapping[str, Any]) -> Self:
         source = copy.copy(self)
@@ -74,6 +76,7 @@ class AudioSource(RecordingSource):
 
     def _decoding(self) -> tuple[object, object]:
         settings, libraries = self.reader.decoding()
+        settings = self._with_reader(settings)
         return (settings, LENGTH_NAME) if self.has_lengths else settings, libraries
 
     def _duration(self, index: int) -> float:
@@ -100,7 +103,7 @@ class AudioSource(RecordingSource):
     def raw(self, index: int) -> Sample:
         if self._times is not None or self.has_lengths:  # No file holds just that sample.
             return super().raw(index)
-        return self.assemble(index, self.paths.read(index))
+        return self.assemble(index, self._from_reader(index) or self.paths.read(index))
 
     def load(self, index: int, reading: ReadContext) -> Tree:
         segment, name = self._segment(index), functools.partial(self.key, index)

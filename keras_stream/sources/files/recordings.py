@@ -2,18 +2,21 @@
 
 import abc
 import contextlib
+import io
 import os
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 import numpy as np
 
+from keras_stream._util.digest import digest_of
 from keras_stream._util.trees import Array
 from keras_stream.columns.labels.held import Labels, Outputs
-from keras_stream.errors import BAD_FILE, ArgumentError
-from keras_stream.media.segments import Remember, Segment, memory_of
+from keras_stream.errors import BAD_FILE, ArgumentError, DataError
+from keras_stream.media.segments import Remember, Segment, keep_nothing, memory_of
 from keras_stream.source import PART_MARK, ReadContext
 from keras_stream.sources.files.source import FileSource
+from keras_stream.sources.images.contents import UserReader, check_one_file_each
 from keras_stream.storage.paths import PathTable
 
 _ROWS_PROBED, _RECORDINGS_PROBED = 256, 4
@@ -28,9 +31,41 @@ class RecordingSource(FileSource):
         labels: Labels | Outputs | None,
         weights: Array | None,
         times: Array | None,
+        user_reader: UserReader | None,
     ) -> None:
         super().__init__(paths, labels, weights)
         self._times, self.in_segments = times, times is not None
+        self.user_reader = user_reader
+        self._made: list[str] = []
+        if user_reader:
+            if user_reader.takes_all and not paths.given_as_list:
+                check_one_file_each(paths)
+            self._try_reader()
+
+    def _try_reader(self) -> None:
+        """Fail now if `reader` opens none of a few files. Else bad ones are told when read."""
+        errors = []
+        for index in self.paths.spread(_RECORDINGS_PROBED):
+            try:
+                self._made.append(digest_of(self._from_reader(index)))
+            except BAD_FILE as error:
+                errors.append((self.paths[index], error))
+        if not self._made:
+            raise DataError(f"Could not read {errors[0][0]!r}: {errors[0][1]}") from errors[0][1]
+
+    def _from_reader(self, index: int) -> bytes | None:
+        """A file of our own formats with what `reader` gives, if it opens this one."""
+        reader, paths = self.user_reader, self.paths
+        if reader is None or reader.function_for(paths[index]) is None:
+            return None
+        content: bytes = paths.access(lambda path: reader.read(paths.storage, path), paths[index])
+        return content
+
+    def _with_reader(self, settings: object) -> object:
+        """What decides the samples, where `settings` do for the formats that we read."""
+        if self.user_reader is None:
+            return settings
+        return settings, digest_of(self.user_reader.given), self._made
 
     def _segment(self, index: int) -> Segment | None:
         return None if self._times is None else Segment(*self._times[index].tolist())
@@ -42,6 +77,9 @@ class RecordingSource(FileSource):
     @contextlib.contextmanager
     def _recording(self, index: int) -> Iterator[tuple[BinaryIO, Remember | None]]:
         """The open file, and where to keep what a pass over all of it finds."""
+        if content := self._from_reader(index):
+            yield io.BytesIO(content), keep_nothing if self.in_segments else None
+            return
         with self.paths.open(index) as file:
             size = file.seek(0, os.SEEK_END)
             file.seek(0)

@@ -6,7 +6,7 @@ import io
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -34,6 +34,8 @@ _Read = TypeVar("_Read")
 class UserReader:
     """A user's function from a path to pixels, or one such function for each ending."""
 
+    noun = "image"
+
     def __init__(self, reader: Any) -> None:
         self.given = reader
         self._by_ending = dict(reader) if isinstance(reader, Mapping) else {"": reader}
@@ -48,6 +50,10 @@ class UserReader:
         longest_first = sorted(self._by_ending, key=len, reverse=True)
         self._by_ending = {ending.lower(): self._by_ending[ending] for ending in longest_first}
 
+    @classmethod
+    def of(cls, reader: Any) -> Self | None:
+        return None if reader is None else cls(reader)
+
     @property
     def takes_all(self) -> bool:
         return "" in self._by_ending
@@ -56,19 +62,24 @@ class UserReader:
     def kind(self) -> FileKind:
         """The files that a folder has for it."""
         if not self.takes_all:
-            return FileKind("image", tuple(self._by_ending), targets=_TARGET_ENDINGS)
+            return FileKind(self.noun, tuple(self._by_ending), targets=_TARGET_ENDINGS)
         advice = f"Text files count as side files. To read them, pass `reader={_BY_ENDING}`."
-        return FileKind("image", (), (), bool, ("",), targets=_TARGET_ENDINGS, advice=advice)
+        return FileKind(self.noun, (), (), bool, ("",), targets=_TARGET_ENDINGS, advice=advice)
 
     def function_for(self, path: str) -> Callable[[str], Any] | None:
         name = path.lower()
         return next((own for ending, own in self._by_ending.items() if name.endswith(ending)), None)
 
-    def read(self, storage: Storage, path: str) -> DecodedImage:
-        return self.read_as(storage, path, _as_pixels)
+    @staticmethod
+    def convert(result: Any) -> Any:
+        """What our decoders take for a result of the function."""
+        return _as_pixels(result)
 
-    def read_content(self, content: bytes, name: str) -> DecodedImage:
-        return self._call_on_copy(content, name, _as_pixels)
+    def read(self, storage: Storage, path: str) -> Any:
+        return self.read_as(storage, path, self.convert)
+
+    def read_content(self, content: bytes, name: str) -> Any:
+        return self._call_on_copy(content, name, self.convert)
 
     def read_as(self, storage: Storage, path: str, convert: Callable[[Any], _Read]) -> _Read:
         """The function always gets a local file, which may be a copy that lasts for the call."""
@@ -107,6 +118,15 @@ def _as_pixels(result: Any) -> DecodedImage:
     return decoded_array(np.array(pixels, pixels.dtype.newbyteorder("="), order="C"))
 
 
+def unless_array(content: bytes) -> bytes | DecodedImage:
+    """The bytes of an image, or the pixels of a `.npy` file."""
+    if not content.startswith(NPY_MAGIC):
+        return content
+    array = read_array(io.BytesIO(content))
+    check_picture(array, "it holds")
+    return decoded_array(array)
+
+
 def decoded_array(array: Array) -> DecodedImage:
     """Pixels that come with no word on what their bands are."""
     pixels = np.atleast_3d(array.astype(np.uint8) if array.dtype == bool else array)
@@ -129,10 +149,6 @@ def check_picture(array: Any, subject: str) -> None:
         )
 
 
-def user_reader_of(reader: Any) -> UserReader | None:
-    return None if reader is None else UserReader(reader)
-
-
 def image_kind(reader: UserReader | None) -> FileKind:
     """The files that are the inputs of a sequence with this reader."""
     return IMAGE_FILES if reader is None else reader.kind
@@ -140,7 +156,7 @@ def image_kind(reader: UserReader | None) -> FileKind:
 
 @dataclasses.dataclass
 class Contents:
-    """Reads the inputs of a sequence, or its targets, which may be `.npy` files too."""
+    """Reads the inputs of a sequence, or its targets. Both may be `.npy` files too."""
 
     user_reader: UserReader | None = None
     are_targets: bool = False
@@ -155,13 +171,9 @@ class Contents:
 
     def read(self, paths: PathTable, index: int) -> bytes | DecodedImage:
         if (reader := self.user_reader) is not None and self.is_users(path := paths[index]):
-            return paths.access(lambda path: reader.read(paths.storage, path), path)
-        content = paths.read(index)
-        if self.are_targets and content.startswith(NPY_MAGIC):
-            array = read_array(io.BytesIO(content))
-            check_picture(array, "it holds")
-            return decoded_array(array)
-        return content
+            image: DecodedImage = paths.access(lambda path: reader.read(paths.storage, path), path)
+            return image
+        return unless_array(paths.read(index))
 
     def encoded(self, paths: PathTable, index: int) -> bytes:
         """The bytes of an image file that has the same pixels."""
@@ -170,7 +182,7 @@ class Contents:
 
     def headers(self, paths: PathTable) -> list[ImageInfo]:
         if self.user_reader is None or not self.is_users(paths[0]):
-            return sample_headers(paths, _describe_target if self.are_targets else describe)
+            return sample_headers(paths, describe_file)
         if self.user_reader.takes_all and not paths.given_as_list:
             check_one_file_each(paths)
         headers, digests, errors = [], [], list[DataError]()
@@ -219,11 +231,11 @@ def _info_of(array: Any) -> ImageInfo:
     return ImageInfo("array", array.shape[0], array.shape[1], dtype, 1)
 
 
-def _describe_target(file: Any) -> ImageInfo:
+def describe_file(file: Any, thorough: bool = False) -> ImageInfo:
     is_array = file.read(len(NPY_MAGIC)) == NPY_MAGIC
     file.seek(0)
     if not is_array:
-        return describe(file)
+        return describe(file, thorough=thorough)
     check_picture(header := read_header(file), "it holds")
     return _info_of(header)
 

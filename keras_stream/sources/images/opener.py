@@ -24,7 +24,7 @@ from keras_stream.sources.images.array_targets import (
     are_arrays,
     lie_on_images,
 )
-from keras_stream.sources.images.contents import Contents, UserReader, image_kind, user_reader_of
+from keras_stream.sources.images.contents import Contents, UserReader, image_kind
 from keras_stream.sources.images.pair_folders import find_pair_splits, images_and_masks_in
 from keras_stream.sources.images.pairing import pair_by_stem
 from keras_stream.sources.images.pairs import PairSource, SegmentationSource
@@ -49,7 +49,7 @@ from keras_stream.storage.listing import FileKind, Listing
 from keras_stream.storage.paths import PathTable
 
 IMAGE_SIZE = UsualSize((256, 256))
-_ARRAY_MASKS = FileKind("mask", (".npy",))
+_ARRAYS = FileKind("array", (".npy",))
 
 
 class ImageFolderKeywords(
@@ -105,7 +105,7 @@ class ImageFiles(Medium):
 
     @classmethod
     def kind_for(cls, options: Mapping[str, Any]) -> FileKind:
-        return image_kind(user_reader_of(options.get("reader")))
+        return image_kind(UserReader.of(options.get("reader")))
 
     def __post_init__(self) -> None:
         check_kind("target_options", self.target_options, dict | None, "a dict of image options")
@@ -151,7 +151,7 @@ def open_image_folder(
     checked = caller.check(open_image_folder, options)
     check_format(format)
     decoding = ImageOptions(**sized_options(caller, image_size, options))
-    images = ImageFiles(decoding, user_reader=user_reader_of(options.get("reader")))
+    images = ImageFiles(decoding, user_reader=UserReader.of(options.get("reader")))
     return open_folder(images, directory, caller, options, checked)
 
 
@@ -171,7 +171,7 @@ def open_image_list(
         decoding,
         target_options,
         "exif_transpose" in options,
-        user_reader_of(options.get("reader")),
+        UserReader.of(options.get("reader")),
         wants_pictures=options.get("label_mode") == "image",
     )
     return open_list(images, paths, labels, options, checked)
@@ -194,7 +194,7 @@ class MaskRecipe:
         self, images: Any, masks: Any, options: ImageOptions, skips: bool
     ) -> SegmentationSource:
         image_paths, mask_paths = pair_by_stem(
-            self._paths("images", images, skips),
+            self._images("images", images, skips),
             self._masks(masks, skips),
             self.image_suffix,
             self.mask_suffix,
@@ -218,19 +218,29 @@ class MaskRecipe:
             data, masks = images_and_masks_in(data, self.mask_suffix, self.files.storage_options)
         decoding = original.reader.options
         if masks is None:
-            paths = self._paths("data", data, options.skips)
+            paths = self._images("data", data, options.skips)
             source = ImageSource(paths, decoding, contents=Contents(self.user_reader))
         else:
             source = self.source(data, masks, decoding, options.skips)
         source.verbose = original.verbose
         return Opened(_decoding_like(original, source), options, self)
 
+    def _images(self, argument: str, images: Any, skips: bool) -> PathTable:
+        """A folder's images or, if it has none, its arrays."""
+        try:
+            return self._paths(argument, images, skips)
+        except MissingFileError:
+            if self.user_reader is None:
+                with contextlib.suppress(MissingFileError):
+                    return self._paths(argument, images, skips, _ARRAYS)
+            raise
+
     def _masks(self, masks: Any, skips: bool) -> PathTable:
         """A folder's images or, if it has none, its arrays or else the files of `reader`."""
         try:
             return self._paths("masks", masks, skips, IMAGE_FILES)
         except MissingFileError:
-            for kind in (_ARRAY_MASKS, *([self.user_reader.kind] if self.user_reader else [])):
+            for kind in (_ARRAYS, *([self.user_reader.kind] if self.user_reader else [])):
                 with contextlib.suppress(MissingFileError):
                     return self._paths("masks", masks, skips, kind)
             raise
@@ -272,7 +282,7 @@ def open_segmentation(
         ignore_index=ignore_index,
         mask_threshold=mask_threshold,
         files=FileOptions(storage_options, verbose),
-        user_reader=user_reader_of(reader),
+        user_reader=UserReader.of(reader),
     )
     source = recipe.source(images, masks, decoding, checked.skips)
     source.is_turn_chosen = "exif_transpose" in options

@@ -8,7 +8,7 @@ import numpy as np
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError
 from keras_stream.formats.arrays.rasters import npy_raster
-from keras_stream.media.image.decoding import as_damage, describe
+from keras_stream.media.image.decoding import as_damage
 from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.options import UsualSize
 from keras_stream.media.image.reader import LIBRARIES, ImageReader
@@ -22,7 +22,13 @@ from keras_stream.media.image.windows import (
     turned_upright,
 )
 from keras_stream.scene import Raster, Window, WithChannel
-from keras_stream.sources.images.contents import NPY_MAGIC, Contents, check_picture, decoded_array
+from keras_stream.sources.images.contents import (
+    NPY_MAGIC,
+    Contents,
+    check_picture,
+    decoded_array,
+    describe_file,
+)
 from keras_stream.storage.derived import DerivedFiles, DerivedOfEach
 from keras_stream.storage.paths import PathTable
 from keras_stream.storage.rasters import decoded_copy, decoded_once, extent_of
@@ -84,14 +90,15 @@ class Pictures:
         if self._contents.is_users(self._paths[index]):
             return None
         with self._paths.open(index) as file:
-            is_tiff = format_of(file.read(HEAD_BYTES)) == "TIFF"
+            head = file.read(HEAD_BYTES)
+            is_tiff = not head.startswith(NPY_MAGIC) and format_of(head) == "TIFF"
             file.seek(0)
             if is_tiff:
                 with as_damage("TIFF"):
                     tiff = Tiff(file, options.color_mode is None)
                 size, orientation = (tiff.height, tiff.width), tiff.orientation
             else:
-                info = describe(file, thorough=True)
+                info = describe_file(file, thorough=True)
                 size, orientation = (info.height, info.width), info.orientation
         size = size[::-1] if options.exif_transpose and orientation > 4 else size
         return options.for_size(*size).image_size or size
@@ -141,7 +148,7 @@ class Pictures:
             return None
         with paths.open(index) as file:
             head = file.read(HEAD_BYTES)
-        if self._contents.are_targets and head.startswith(NPY_MAGIC):
+        if head.startswith(NPY_MAGIC):
             raster: Raster = npy_raster(extent_of(paths.storage, path))
             check_picture(raster, "it holds")
             raster = WithChannel(raster) if len(raster.shape) == 2 else raster

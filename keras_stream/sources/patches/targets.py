@@ -41,7 +41,10 @@ class Target(enum.Enum):
 
 def declared_target(scenes: Source) -> Target | None:
     """The kind of target, or `None` if only a look at a scene can tell."""
-    role = scenes.parts.get(Y, Part()).role
+    y = scenes.parts.get(Y, Part())
+    role = y.role
+    if role is Role.MASK and y.void is None and not y.is_declared:
+        return None  # Depth and elevation are never blended either, but are no classes.
     if role in (*_MASKS, *_PICTURES):
         return Target.MASK if role in _MASKS else Target.PICTURE
     if role is Role.UNKNOWN and Y in scenes.parts:
@@ -51,11 +54,11 @@ def declared_target(scenes: Source) -> Target | None:
     return Target.LABEL if any(path[0] == 1 for path in scenes.parts) else Target.NONE
 
 
-def target_like(y: Raster | None, labels: Tree, axes: int) -> Target:
+def target_like(y: Raster | None, labels: Tree, axes: int, part: Part) -> Target:
     """The kind of a target that nobody has declared. One integer for each pixel is its class."""
     if y is None:
         return Target.NONE if labels is None else Target.LABEL
-    is_mask = y.dtype.kind in "biu" and y.shape[axes:] in ((), (1,))
+    is_mask = y.dtype.kind in "biu" and (y.shape[axes:] in ((), (1,)) or part.role in _MASKS)
     return Target.MASK if is_mask else Target.PICTURE
 
 
@@ -73,7 +76,7 @@ def parts_of_patches(scenes: Source, target: Target) -> dict[TreePath, Part]:
     y = parts.get(Y, Part())
     if target is Target.MASK:
         parts[Y] = y._replace(role=mask, void=NO_CLASS if y.void is None else y.void)
-    elif target is Target.PICTURE:
+    elif target is Target.PICTURE and y.role not in _MASKS:
         parts[Y] = y._replace(role=picture)
     if target in (Target.PICTURE, Target.NONE):
         parts[WEIGHTS] = Part(mask)

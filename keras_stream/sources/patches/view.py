@@ -29,6 +29,7 @@ MOST_PATCHES = 1 << 28
 _PIXELS_IN_BATCH = 1 << 21
 """A batch of the default size has this many: 32 patches of 256 x 256, or two of 96 x 96 x 96."""
 _REQUESTS_AT_ONCE = 16
+_FEW_BANDS = 16
 
 _Found = TypeVar("_Found")
 
@@ -54,6 +55,7 @@ def patches_of(scenes: Loader, size: Any, per_sample: Any = 16, foreground: Any 
                 f"masks. Received: foreground={foreground!r}."
             )
         shapes = _shapes(scenes, source, numbers, tile)
+    _check_no_bands(source, shapes, cuts.size)
     count = int(tile_counts(shapes, tile).prod(axis=1).sum()) + len(numbers) * cuts.per_sample
     if count > MOST_PATCHES:
         raise ArgumentError(
@@ -116,6 +118,24 @@ def _checked_cuts(axes: int, size: Any, per_sample: Any, foreground: Any) -> Cut
     return Cuts(shape, check_integer("per_sample", per_sample, 1), float(foreground))
 
 
+def _check_no_bands(source: Source, shapes: Array, size: Shape) -> None:
+    """Refuse arrays whose bands would be taken for an axis of the scene, and padded."""
+    if any(path[0] == 0 and part.role is not Role.UNKNOWN for path, part in source.parts.items()):
+        return
+    for axis, side in enumerate(size):
+        lengths = shapes[:, axis]
+        length, others = int(lengths[0]), np.delete(shapes, axis, axis=1)
+        is_thin = length <= _FEW_BANDS and 4 * length <= min(side, others.min())
+        if is_thin and (lengths == length).all():
+            raise ArgumentError(
+                f"These scenes have a size such as {tuple(shapes[0].tolist())}, so patches of "
+                f"{size} would be mostly padding. If the axis of {length} holds bands, they must "
+                "come last, and the first axis of an `ArraySequence` must count the scenes. Open "
+                "a file that is a single scene with `ArrayFilesSequence([path])`. If it is an axis "
+                f"of the scene, give a `size` with {length} for it."
+            )
+
+
 def _tile_size(scenes: Loader, size: Shape) -> Shape:
     """The size that the model is trained on. Centre crops of larger tiles would miss pixels."""
     crops = [step.crop_size for step in centred_steps(scenes.options.augment)]
@@ -141,7 +161,7 @@ def _seen_target(scenes: Loader, source: Source, numbers: Array) -> Target:
         x, y, *_ = source.open_scene(number)
         pixel = x.read((slice(0, 1),) * source.scene_axes)
         labels = source.scene_sample(number, pixel, None)[1] if y is None else None
-        return target_like(y, labels, source.scene_axes)
+        return target_like(y, labels, source.scene_axes, source.parts.get(Y, Part()))
 
     found = (_unless_bad(scenes, look, number) for number in numbers.tolist())
     return next(filter(None, found), Target.NONE)

@@ -10,6 +10,7 @@ from keras_stream.sources.arguments import WITHOUT_KERAS, Caller
 from keras_stream.sources.files.list_opener import open_list
 from keras_stream.sources.files.listed import Listed
 from keras_stream.sources.files.opener import FilesRecipe, Medium, open_folder
+from keras_stream.sources.files.user_recordings import FrameReader
 from keras_stream.sources.images.opener import sized_options
 from keras_stream.sources.keywords import (
     CommonKeywords,
@@ -19,6 +20,7 @@ from keras_stream.sources.keywords import (
     FrameKeywords,
     ListKeywords,
     MoreKeywords,
+    ReaderKeywords,
     Size,
     TextKeywords,
     VideoKeywords,
@@ -26,6 +28,7 @@ from keras_stream.sources.keywords import (
 )
 from keras_stream.sources.opened import Opened
 from keras_stream.sources.video.source import VideoSource
+from keras_stream.storage.listing import FileKind
 
 
 class MoreVideoFolderKeywords(FrameKeywords, MoreKeywords):
@@ -33,7 +36,12 @@ class MoreVideoFolderKeywords(FrameKeywords, MoreKeywords):
 
 
 class VideoFolderKeywords(
-    MoreVideoFolderKeywords, FolderKeywords, VideoKeywords, FileKeywords, CommonKeywords
+    MoreVideoFolderKeywords,
+    FolderKeywords,
+    VideoKeywords,
+    ReaderKeywords,
+    FileKeywords,
+    CommonKeywords,
 ):
     """The `**options` of its opener."""
 
@@ -42,7 +50,9 @@ class MoreVideoListKeywords(FrameKeywords, TextKeywords, FileKeywords, MoreKeywo
     """The `**options` of `VideoListSequence`."""
 
 
-class VideoListKeywords(MoreVideoListKeywords, ListKeywords, VideoKeywords, CommonKeywords):
+class VideoListKeywords(
+    MoreVideoListKeywords, ListKeywords, VideoKeywords, ReaderKeywords, CommonKeywords
+):
     """The `**options` of its opener."""
 
 
@@ -55,17 +65,30 @@ class Videos(Medium):
     has_time = True
 
     options: VideoOptions
+    user_reader: FrameReader | None = None
+
+    @classmethod
+    def kind_for(cls, options: Mapping[str, Any]) -> FileKind:
+        reader = FrameReader.of(options.get("reader"))
+        return reader.kind if reader else cls.kind
 
     @classmethod
     def of(cls, caller: Caller, image_size: Size, options: Mapping[str, Any]) -> "Videos":
         given = sized_options(caller, image_size, options) | pick(options, VideoKeywords)
-        return cls(VideoOptions().changed(given))
+        return cls(VideoOptions().changed(given), FrameReader.of(options.get("reader")))
 
     def source(self, listed: Listed) -> VideoSource:
-        return VideoSource(listed.paths, self.options, listed.labels, listed.weights, listed.times)
+        return VideoSource(
+            listed.paths,
+            self.options,
+            listed.labels,
+            listed.weights,
+            listed.times,
+            self.user_reader,
+        )
 
     def source_like(self, original: VideoSource, listed: Listed) -> VideoSource:
-        return Videos(original.options).source(listed)
+        return Videos(original.options, self.user_reader).source(listed)
 
 
 def open_video_folder(

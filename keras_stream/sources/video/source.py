@@ -17,6 +17,7 @@ from keras_stream.media.video.reader import VideoReader
 from keras_stream.parts import Part, Role
 from keras_stream.source import CacheSpace, ReadContext
 from keras_stream.sources.files.recordings import RecordingSource
+from keras_stream.sources.images.contents import UserReader
 from keras_stream.storage.paths import PathTable
 
 
@@ -32,9 +33,10 @@ class VideoSource(RecordingSource):
         labels: Labels | Outputs | None = None,
         weights: Array | None = None,
         times: Array | None = None,
+        user_reader: UserReader | None = None,
     ) -> None:
         library()
-        super().__init__(paths, labels, weights, times)
+        super().__init__(paths, labels, weights, times, user_reader)
         self._use(options)
         self._check_unit()
 
@@ -53,8 +55,8 @@ class VideoSource(RecordingSource):
         source._use(self.options.changed(changes))
         return source
 
-    def decode_options(self) -> dict[str, Any]:
-        return self.options.public()
+    def decode_options(self) -> dict[str, Any] | None:
+        return None if self.user_reader else self.options.public()
 
     def image_options(self) -> Mapping[TreePath, ImageOptions]:
         return {self._main: self.options.image}
@@ -62,7 +64,7 @@ class VideoSource(RecordingSource):
     def _decoding(self) -> tuple[object, object]:
         # The first item rises when we decode differently, so that caches are filled anew.
         settings = self.options, self._follower is not None
-        return settings, (3, library().__version__, cv2.__version__)
+        return self._with_reader(settings), (3, library().__version__, cv2.__version__)
 
     def _is_random(self, reading: ReadContext) -> bool:
         return self.options.random_window and reading.random

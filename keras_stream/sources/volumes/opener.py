@@ -18,7 +18,7 @@ from keras_stream.media.volume.grids import checked_spacing, library
 from keras_stream.sources.arguments import WITHOUT_KERAS, Caller, file_options
 from keras_stream.sources.files.like import INFERRED
 from keras_stream.sources.files.listed import ListOptions
-from keras_stream.sources.images.contents import user_reader_of
+from keras_stream.sources.images.contents import UserReader
 from keras_stream.sources.images.pair_folders import find_pair_splits
 from keras_stream.sources.keywords import (
     CommonKeywords,
@@ -286,7 +286,7 @@ def open_volumes(
         )
     checked = caller.check(open_volumes, options)
     library()
-    own_format = OwnFormat(user_reader_of(reader))
+    own_format = OwnFormat(UserReader.of(reader))
     voxels = VolumeReader(checked_spacing(spacing), own_format=own_format)
     _check_targets(masks, labels, options.get("sample_weight"))
     check_kind("image_suffix", image_suffix, str, "text")
@@ -327,7 +327,7 @@ def find_volume_splits(root: Any, options: Mapping[str, Any]) -> Splits:
     check_folder(storage, path)
     if masks is None and TRAIN in (sets := challenge.sets_in(storage, path)):
         return Splits(sets)
-    kind = OwnFormat(user_reader_of(options.get("reader")), for_masks=True).kind
+    kind = OwnFormat(UserReader.of(options.get("reader")), for_masks=True).kind
     if options.get("labels") is not None:
         return Splits(SplitSearch.of_samples(root, kind, storage_options).places())
     suffix = nifti.ENDING.sub("", options.get("mask_suffix", ""))
