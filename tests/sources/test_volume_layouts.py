@@ -107,3 +107,13 @@ def test_adapt_reads_scans_of_different_sizes(tmp_path):
 def test_a_prediction_does_not_repeat_the_name_of_its_folder():
     keys = ["set/P1/P1_t1.nii", "set/P/P2_t1.nii"]
     assert scene_names(keys, ["P1", "P2"]) == ["P1", "P_P2"]
+
+
+@pytest.mark.parametrize("names", [("P1_t1", "P1_seg"), ("imaging", "segmentation")])
+def test_masks_beside_their_scans_are_no_samples(tmp_path, names):
+    for value, name in enumerate(names):
+        save_scan(tmp_path / f"P1/{name}.nii.gz", flat(value))
+    with pytest.raises(ValueError, match=f"{names[1]}.nii.gz', which are named as masks"):
+        ks.VolumeSequence(tmp_path, **ONE)
+    assert corners(ks.VolumeSequence(tmp_path, image_suffix=names[0], **ONE)) == [[0]]
+    assert ks.VolumeSequence(tmp_path, channel_suffixes=[], **ONE).num_samples == 2

@@ -11,11 +11,10 @@ from keras_stream.sources.detect.call import Call, OpenCall, RunOptions
 from keras_stream.sources.detect.found import given
 from keras_stream.sources.detect.scan_files import dicom_among
 from keras_stream.sources.volumes import challenge
+from keras_stream.sources.volumes.cases import MASK_STEM, MASK_WORD
 from keras_stream.sources.volumes.scans import Scan, is_nifti
 from keras_stream.storage.local import Storage
 
-_MASK_WORD = re.compile("seg|segmentation|mask|label|labels|gt", re.IGNORECASE)
-_MASK_STEM = re.compile(f"(.+?)([-_.](?:{_MASK_WORD.pattern}))", re.IGNORECASE)
 _MOST_CHANNELS = 8
 _CASE_NUMBER = re.compile(r"\d\d")
 
@@ -62,7 +61,7 @@ def _stems(storage: Storage, folder: str) -> set[str]:
 
 def _suffixes_in_one_folder(stems: set[str]) -> dict[str, Any]:
     """The options for masks that lie beside their images, as `a_seg` does beside `a_t1`, `a_t2`."""
-    for mask in filter(None, map(_MASK_STEM.fullmatch, sorted(stems))):
+    for mask in filter(None, map(MASK_STEM.fullmatch, sorted(stems))):
         case, suffix = mask.groups()
         if case in stems:
             return {"mask_suffix": suffix}
@@ -74,7 +73,7 @@ def _suffixes_in_one_folder(stems: set[str]) -> dict[str, Any]:
 
 def _names_in_each_folder(storage: Storage, folder: str, stems: set[str]) -> dict[str, Any]:
     """The options for a folder for each patient, with `mask.nii` beside a series or `ct.nii`."""
-    masks = list(filter(_MASK_WORD.fullmatch, stems))
+    masks = list(filter(MASK_WORD.fullmatch, stems))
     channels = sorted(stems.difference(masks))
     if len(masks) != 1 or len(channels) > _MOST_CHANNELS or any(map(_CASE_NUMBER.search, channels)):
         return {}

@@ -18,6 +18,8 @@ from keras_stream.storage.local import Storage
 from keras_stream.storage.odd_files import refuse_unless
 from keras_stream.storage.paths import PathTable
 
+MASK_WORD = re.compile("seg|segmentation|mask|label|labels|gt", re.IGNORECASE)
+MASK_STEM = re.compile(f"(.+?)([-_.](?:{MASK_WORD.pattern}))", re.IGNORECASE)
 _NUMBERED = re.compile(r"(.+)_(\d{4})")
 _BOUNDARY = re.compile(r"[-_. /\\]")
 _MOST_NUMBERED_CHANNELS = 32
@@ -100,6 +102,22 @@ def numbered_suffixes(
             Fix("channel_suffixes", "[]", "if each is a sample"),
         )
     return ()
+
+
+def check_no_masks_among(scans: Sequence[Scan]) -> None:
+    """Refuse to take files that are named as masks for samples like the others."""
+    masks = [
+        scan.path
+        for scan in scans
+        if MASK_WORD.fullmatch(scan.stem) or MASK_STEM.fullmatch(scan.stem)
+    ]
+    if 0 < len(masks) < len(scans):
+        raise ArgumentError(
+            f"Among the scans are {some_of(masks)}, which are named as masks. To train on them, "
+            "pass the folder as `masks` too, with `mask_suffix`.",
+            Fix("channel_suffixes", '["_t1", "_t2"]', "to name the images of each sample"),
+            Fix("channel_suffixes", "[]", "if each file is a sample"),
+        )
 
 
 def group_channels(scans: Sequence[Scan], suffixes: Sequence[str], skips: bool) -> list[Case]:

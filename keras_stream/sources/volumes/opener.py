@@ -34,6 +34,7 @@ from keras_stream.sources.volumes import challenge
 from keras_stream.sources.volumes.cases import (
     Case,
     CaseTable,
+    check_no_masks_among,
     check_same_order,
     group_channels,
     numbered_suffixes,
@@ -195,6 +196,8 @@ class VolumeRecipe:
             return (self.image_suffix,)
         if self.channel_suffixes is not None:
             return self.channel_suffixes
+        if not (masks or found.is_list):
+            check_no_masks_among(found.scans)
         folders = {os.path.dirname(scan.path) for scan in found.scans}
         is_nnunet = all(map(challenge.is_challenge_folder, folders))
         others = masks.scans if masks else []
