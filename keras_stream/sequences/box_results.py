@@ -11,7 +11,7 @@ import numpy as np
 from keras_stream._util.checks import check_choice, some_of
 from keras_stream._util.trees import Array
 from keras_stream.bridge.keras_hook import is_hub_task
-from keras_stream.errors import ArgumentError, DataError, Fix
+from keras_stream.errors import ArgumentError, DataError, Fix, warn
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.media.boxes import Size, clipped, extent, from_corners, moved_by, to_corners
 from keras_stream.parts import BoxRole
@@ -130,7 +130,23 @@ class BoxResults:
                 for box, label, score in zip(*found, strict=True)
                 if (category := self._category(label)) is not None
             ]
+        if cut := sum(map(self._hides_objects, self._frames)):
+            warn(
+                f"The model saw only a crop of {cut:,} of the {len(self._frames):,} images, and "
+                "cannot have found what lies outside it. To score whole images, predict on a view "
+                "with `augment=None`, an `image_size` and `pad_to_aspect_ratio=True`."
+            )
         return results
+
+    def _hides_objects(self, frame: Frame) -> bool:
+        """True if a crop cuts a true box or, where there are no annotations, the image."""
+        source = frame.source
+        if isinstance(source, Detection):
+            wanted = _in_file(frame, source.as_drawn(frame.index, frame.placement))
+        else:
+            wanted = np.array([[0, 0, *_file_size(frame)[::-1]]])
+        (seen,), _ = self._corners(frame, np.array([0, 0, *frame.size[::-1]]), BoxRole.XYXY)
+        return bool((wanted[:, :2] < seen[:2] - 1).any() or (wanted[:, 2:] > seen[2:] + 1).any())
 
     def coco_truth(self) -> dict[str, Any]:
         images: list[dict[str, Any]] = []

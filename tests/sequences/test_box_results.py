@@ -111,6 +111,22 @@ def test_true_boxes_score_one(paths, case, upright):
     )
 
 
+@pytest.mark.parametrize("has_boxes", [True, False])
+def test_a_crop_that_hides_objects_is_told(paths, has_boxes):
+    options = {"image_size": None, "augment": A.RandomCrop(20)}
+    files = sorted(paths[0].parent.glob("*.png"))
+    seq = (
+        detection(paths[0], **options)
+        if has_boxes
+        else ks.ImageListSequence(files, **ORDERED, **options)
+    )
+    boxes, ones = np.tile([1, 1, 9, 9], (seq.num_samples, 1)), np.ones(seq.num_samples)
+    with pytest.warns(ks.KerasStreamWarning, match=rf"crop of {len(ones)} of the {len(ones)}"):
+        predict(seq).to_coco(boxes, ones, ones, bounding_box_format="xyxy")
+    whole = seq.with_options(augment=None, image_size=32, pad_to_aspect_ratio=True)
+    assert predict(whole).to_coco(boxes, ones, ones, bounding_box_format="xyxy")
+
+
 def test_label_studio_scales_its_polygons_to_the_stored_size(tmp_path):
     path = write(tmp_path)
     data = json.loads(path.read_text())
