@@ -219,7 +219,7 @@ def test_a_table_that_lists_files(tmp_path):
     options = {"input_columns": ["date.month"], "image_size": 2, "workers": 0, "verbose": False}
     seq = ks.ImageListSequence.from_table(train, "file", **options)
     assert x_of(seq.like(test))["date.month"].tolist() == [2]
-    served = seq.preprocessor()({"file": str(tmp_path / "a.png"), "date": "01/02/2024"})
+    served = seq.preprocessor()({"file": tmp_path / "a.png", "date": "01/02/2024"})
     assert served["date.month"].item() == 2
     seq = ks.ImageListSequence.from_table(test, "file", date_format="month first", **options)
     assert x_of(seq)["date.month"].tolist() == [1]
