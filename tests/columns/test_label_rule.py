@@ -88,7 +88,7 @@ def test_single_labels(labels, options, names, expected):
         (["a|b", "c"], {"label_mode": "categorical"}, "several tags.*label_separator"),
         (["a,b", "b", "c"], {"label_mode": "tags"}, "several tags.*label_separator=','"),
         (["a b", "a", "b"], {}, "several tags.*label_separator=' '"),
-        (["y/0.png", "y/1.png"], {}, "names of files.*label_mode"),
+        (["y/0.wav", "y/1.wav"], {}, "names of files.*label_mode"),
         ([f"a photo of thing {n}" for n in range(10)], {}, "free text.*label_mode"),
         ([f"user{n}" for n in range(150)], {}, "free text.*label_mode"),
         (["male", "female", "NA"], {}, "lack a label.*'NA'.*class_names"),
