@@ -14,6 +14,7 @@ import numpy as np
 from isal import igzip
 
 from keras_stream._util.contents import stand_in
+from keras_stream._util.files import atomic_file
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError
 from keras_stream.media.volume.grids import library
@@ -237,23 +238,21 @@ def write_on_own_grid(
     dtype = _storable(voxels.dtype if nearest else np.dtype("f4"))
     plane_bytes = 4 * math.prod(own_grid.shape[:2])
     thickness = max(1, _SLAB_BYTES // plane_bytes)
-    folder, name = os.path.split(path)
-    partial = os.path.join(folder, f".{name}.{os.getpid()}.part")
-    try:
-        with igzip.open(partial, "wb", 1) if path.endswith(".gz") else open(partial, "wb") as file:
-            file.write(_header_for(own_grid, count, dtype))
-            for channel in range(count):
-                for start in range(0, depth, thickness):
-                    stop = min(start + thickness, depth)
-                    values = slab(start, stop, channel)
-                    stored = np.empty(values.shape[::-1], dtype)
-                    copy_into(stored.T, values)
-                    file.write(stored.data.cast("B"))
-                after_channel()
-        os.replace(partial, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(partial)
+    with (
+        atomic_file(path) as plain,
+        igzip.open(plain, "wb", 1)
+        if path.endswith(".gz")
+        else contextlib.nullcontext(plain) as file,
+    ):
+        file.write(_header_for(own_grid, count, dtype))
+        for channel in range(count):
+            for start in range(0, depth, thickness):
+                stop = min(start + thickness, depth)
+                values = slab(start, stop, channel)
+                stored = np.empty(values.shape[::-1], dtype)
+                copy_into(stored.T, values)
+                file.write(stored.data.cast("B"))
+            after_channel()
 
 
 def _storable(dtype: np.dtype[Any]) -> np.dtype[Any]:

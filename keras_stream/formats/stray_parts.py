@@ -6,7 +6,7 @@ from collections import Counter
 
 from keras_stream._util.checks import some_of
 from keras_stream.errors import DataError
-from keras_stream.storage.compression import COMPRESSED_ENDING
+from keras_stream.storage.compression import COMPRESSED_ENDING, without_endings
 from keras_stream.storage.local import Storage, unless_outage
 from keras_stream.storage.odd_files import NO_DATA_ENDING
 
@@ -14,7 +14,6 @@ _NO_PART = re.compile(rf"{NO_DATA_ENDING}|\.(log|crc|md5|sha\d*|lock|png|jpe?g|p
 _MAY_BE_TABLE = re.compile(
     rf"(\.(txt|dat|data|tab|psv|json|xls\w?|ods|orc|avro|\d+)|{COMPRESSED_ENDING})?", re.IGNORECASE
 )
-_PACKED = re.compile(f"{COMPRESSED_ENDING}$", re.IGNORECASE)
 _HEAD_BYTES = 512
 _MOST_LOOKS = 20
 """For each extension, since a table may lie beside a million media files."""
@@ -25,11 +24,11 @@ def check_no_strays(storage: Storage, folder: str, parts: list[str], files: list
 
     One that has the name of a part is its copy or its side file.
     """
-    taken, stems = set(parts), set(map(_stem, parts))
+    taken, stems = set(parts), set(map(without_endings, parts))
     series = {_series(stem) for stem in stems} - {None}
     strays, looks, header = [], Counter[str](), None
     for path in files:
-        stem, extension = _stem(path), os.path.splitext(path)[1]
+        stem, extension = without_endings(path), os.path.splitext(path)[1]
         # `a.csv.1` is what a second download of that name is called.
         is_twin = (stem in stems or stem in taken) and not extension[1:].isdecimal()
         if path in taken or is_twin or _NO_PART.search(path):
@@ -47,10 +46,6 @@ def check_no_strays(storage: Storage, folder: str, parts: list[str], files: list
             f"in {parts[0]!r} but have another ending. Give them its format and ending, or name "
             "the files to read with a pattern or a list."
         )
-
-
-def _stem(path: str) -> str:
-    return os.path.splitext(_PACKED.sub("", path))[0]
 
 
 def _series(stem: str) -> str | None:

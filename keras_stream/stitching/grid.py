@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.trees import Array
+from keras_stream.sources.patches.cutting import tile_counts
 
 Shape = tuple[int, ...]
 
@@ -29,9 +30,7 @@ class TileGrid(NamedTuple):
     @property
     def counts(self) -> Shape:
         """The number of tiles along each axis."""
-        return tuple(
-            -(-max(0, length - side) // step) + 1 for length, side, step in zip(*self, strict=True)
-        )
+        return tuple(tile_counts(np.array(self.shape), self.tile, self.steps).tolist())
 
     @property
     def total(self) -> int:

@@ -21,6 +21,7 @@ else:
 
 COMPRESSED_ENDING = r"\.(?:gz|bz2|xz|zstd?)"
 """A pattern for how the names of such files end. Reading goes by the content alone."""
+_AT_THE_END = re.compile(f"{COMPRESSED_ENDING}$", re.IGNORECASE)
 _DAMAGE = (OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
 _MAGIC_BYTES, _BUFFER_BYTES = 10, 1 << 17
 
@@ -161,3 +162,8 @@ class _Decompressing(io.RawIOBase):
 
 def _subject(name: str | None) -> str:
     return "it" if name is None else repr(name)
+
+
+def without_endings(name: str) -> str:
+    """A name without its extension, and without that of any compression."""
+    return os.path.splitext(_AT_THE_END.sub("", name))[0]

@@ -95,12 +95,12 @@ def series_at(storage: Storage, path: str) -> list[str]:
             return [path]
         path = os.path.dirname(path) or os.curdir
     below = storage.glob(storage.join(glob.escape(path), "**"))
-    if files := [file for file in below if _is_dicom_file(storage, file)]:
+    if files := [file for file in below if is_dicom_file(storage, file)]:
         return files
     raise DataError(f"the folder holds no DICOM files, but {some_of(storage.names_in(path))}.")
 
 
-def _is_dicom_file(storage: Storage, path: str) -> bool:
+def is_dicom_file(storage: Storage, path: str) -> bool:
     if path.lower().endswith(DICOM_ENDINGS):
         return True
     with storage.open(path) as file:

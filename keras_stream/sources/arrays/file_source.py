@@ -1,12 +1,11 @@
 """One `.npy` or `.npz` file per sample."""
 
 import contextlib
-import copy
 import functools
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import IO, Any, Self
+from typing import IO, Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from keras_stream.formats.arrays.rasters import array_raster
 from keras_stream.parts import Part
 from keras_stream.scene import Raster, Scene
 from keras_stream.source import ReadContext, Sample
-from keras_stream.sources.arrays.scenes import array_scene, grid_axes
+from keras_stream.sources.arrays.scenes import ArrayScenes, array_scene, grid_axes
 from keras_stream.sources.files.source import FileSource
 from keras_stream.storage.derived import DerivedOfEach
 from keras_stream.storage.listing import FileKind
@@ -63,7 +62,7 @@ def has_any_key(paths: PathTable, keys: str | list[str] | None) -> bool:
     return False
 
 
-class ArrayFilesSource(FileSource):
+class ArrayFilesSource(ArrayScenes, FileSource):
     """Reads the named arrays of each file. Only their first axis may vary."""
 
     pads = True
@@ -197,13 +196,6 @@ class ArrayFilesSource(FileSource):
         if not isinstance(name := self._names[0], str):
             return 0
         return grid_axes(len(self._forms[name][1]), self._forms[name][0], wanted)
-
-    def with_scene_axes(self, axes: int) -> Self:
-        if (chosen := self._grid_axes(axes)) == self.scene_axes:
-            return self
-        source = copy.copy(self)
-        source.scene_axes = chosen
-        return source
 
     def scene_shape(self, index: int) -> tuple[int, ...]:
         with self._open(index) as arrays:

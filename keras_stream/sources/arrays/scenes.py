@@ -1,11 +1,14 @@
 """Which arrays are scenes: those with a grid of two or three axes, and then perhaps channels."""
 
-from typing import Any
+import abc
+import copy
+from typing import Any, Self
 
 import numpy as np
 
 from keras_stream.errors import DataError
 from keras_stream.scene import Raster, Scene, WithChannel
+from keras_stream.source import Source
 
 _AXES_BY_RANK = {2: 2, 3: 2, 4: 3}
 
@@ -15,6 +18,21 @@ def grid_axes(rank: int, dtype: np.dtype[Any] | str, wanted: int = 0) -> int:
     if dtype == "text" or np.dtype(dtype).hasobject:
         return 0
     return wanted if wanted == rank and rank in (2, 3) else _AXES_BY_RANK.get(rank, 0)
+
+
+class ArrayScenes(Source):
+    """A source of arrays, whose grid depends on how many axes are asked for."""
+
+    @abc.abstractmethod
+    def _grid_axes(self, wanted: int = 0) -> int:
+        """What `grid_axes` gives for its x."""
+
+    def with_scene_axes(self, axes: int) -> Self:
+        if (chosen := self._grid_axes(axes)) == self.scene_axes:
+            return self
+        source = copy.copy(self)
+        source.scene_axes = chosen
+        return source
 
 
 def array_scene(x: Raster, y: Raster | None, axes: int) -> Scene:

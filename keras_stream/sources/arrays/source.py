@@ -37,7 +37,7 @@ from keras_stream.source import (
     Sample,
     classes_of,
 )
-from keras_stream.sources.arrays.scenes import array_scene, grid_axes
+from keras_stream.sources.arrays.scenes import ArrayScenes, array_scene, grid_axes
 
 # Up to this much in memory is copied once, into memory that all worker processes share.
 MOST_SHARED_BYTES = 256 << 20
@@ -70,7 +70,7 @@ def _lists_as_tuples(tree: Any) -> Any:
     return tree
 
 
-class ArraySource(LoadsBatches, Changing):
+class ArraySource(ArrayScenes, LoadsBatches, Changing):
     """A source whose sample i is row i of each array."""
 
     fixed_shapes = True
@@ -171,13 +171,6 @@ class ArraySource(LoadsBatches, Changing):
     def _grid_axes(self, wanted: int = 0) -> int:
         x = self._stores[0]
         return grid_axes(len(x.shape) - 1, x.dtype, wanted) if isinstance(x, ArrayStore) else 0
-
-    def with_scene_axes(self, axes: int) -> Self:
-        if (chosen := self._grid_axes(axes)) == self.scene_axes:
-            return self
-        source = copy.copy(self)
-        source.scene_axes = chosen
-        return source
 
     def open_scene(self, index: int) -> Scene:
         rasters: dict[TreePath, Raster] = {}

@@ -6,8 +6,8 @@ from typing import Any
 from keras_stream._util.checks import some_of
 from keras_stream.errors import ArgumentError
 from keras_stream.media.image.files import IMAGE_FILES
-from keras_stream.sources.images.pairing import without_endings
 from keras_stream.storage.choice import storage_for
+from keras_stream.storage.compression import without_endings
 from keras_stream.storage.listing import FileKind, as_path
 from keras_stream.storage.split_names import TRAIN, words_in
 from keras_stream.storage.split_search import Candidate, SplitSearch, entries_of, holds

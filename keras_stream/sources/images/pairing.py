@@ -7,12 +7,11 @@ from collections import defaultdict
 from keras_stream._util.checks import counted, some_of
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, Fix, warn
 from keras_stream.media.image.files import IMAGE_FILES
-from keras_stream.storage.compression import COMPRESSED_ENDING
+from keras_stream.storage.compression import without_endings
 from keras_stream.storage.paths import PathTable
 
 _Stems = dict[str, list[str]]
 """The paths of the files that have each stem."""
-_COMPRESSED = re.compile(f"{COMPRESSED_ENDING}$", re.IGNORECASE)
 _KIND = re.compile(r"[-_. ](?=[^\W\d_])")
 
 
@@ -65,10 +64,6 @@ def _masks_among(shared: set[str], image_suffix: str, mask_suffix: str) -> set[s
     if len(mask_suffix) > len(image_suffix):
         return {path for path in shared if _stem(path, mask_suffix)[1]}
     return {path for path in shared if not _stem(path, image_suffix)[1]}
-
-
-def without_endings(name: str) -> str:
-    return os.path.splitext(_COMPRESSED.sub("", name))[0]
 
 
 def _stem(name: str, suffix: str) -> tuple[str, bool]:

@@ -10,7 +10,7 @@ from keras_stream._util.trees import Array, leaves_with_paths, spread
 from keras_stream.columns.statistics import fit_columns
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.fitted import TrainingRows
-from keras_stream.order.samples import as_array
+from keras_stream.order.samples import in_blocks
 from keras_stream.sources.series.layout import blocks_of, by_name, numbers_in, with_nan
 from keras_stream.sources.series.leaks import are_among_inputs
 from keras_stream.sources.series.preparing import PREVIOUS
@@ -33,8 +33,8 @@ class _Training:
         self.source, runs = source, source.runs
         self._is_used = np.zeros(len(runs.series_starts) - 1, bool)
         ends = []
-        for start in range(0, len(indices), _WINDOWS_AT_ONCE):
-            lasts = source.rows_spanned(as_array(indices[start : start + _WINDOWS_AT_ONCE]))[1]
+        for block in in_blocks(indices, _WINDOWS_AT_ONCE):
+            lasts = source.rows_spanned(block)[1]
             self._is_used[runs.series_of(lasts)] = True
             ends.append(runs.time_of(lasts).max())
         self._end = None if len(indices) == len(source) else max(ends)

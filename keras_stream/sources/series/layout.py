@@ -10,6 +10,7 @@ from keras_stream._util.trees import Array, Tree, TreePath, leaves_with_paths
 from keras_stream.columns.fields import Field
 from keras_stream.columns.imputing import NULL_CODE
 from keras_stream.columns.labels.field import LabelField
+from keras_stream.order.samples import in_blocks
 from keras_stream.sources.series.readers import InputColumns, Readers, RowReader
 
 CODE_OF = "code of "
@@ -110,4 +111,4 @@ def blocks_of(count: int, *layouts: Layout) -> Iterator[Array]:
     """The numbers below `count`, as many at a time as make a few MB of such rows."""
     width = sum(len(numbers) for layout in layouts for numbers in layout.values())
     step = max(1, _VALUES_AT_ONCE // max(1, width))
-    return (np.arange(start, min(count, start + step)) for start in range(0, count, step))
+    return in_blocks(range(count), step)

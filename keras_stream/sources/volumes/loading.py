@@ -8,7 +8,8 @@ from typing import Any, BinaryIO
 
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentTypeError, DataError, MissingFileError, warn
-from keras_stream.formats.dicom import DICOM_FILES
+from keras_stream.formats.dicom.finding import is_dicom
+from keras_stream.media.image.signatures import HEAD_BYTES
 from keras_stream.media.loading import File
 from keras_stream.media.volume.grids import checked_spacing, sample_grid
 from keras_stream.media.volume.volume import Grid
@@ -63,8 +64,8 @@ def read_sample(
     else:
         contents = {}
         for number, content in enumerate(map(_content, files)):
-            is_dicom = DICOM_FILES.recognise and DICOM_FILES.recognise(content[:512])
-            contents[f"{number}{ending or ('.dcm' if is_dicom else '.nii')}"] = content
+            own_ending = ending or (".dcm" if is_dicom(content[:HEAD_BYTES]) else ".nii")
+            contents[f"{number}{own_ending}"] = content
         storage, scans = _InMemory(contents), (Scan(name, (name,)) for name in contents)
     with contextlib.closing(storage):
         voxels, own = reader.image(storage, list(scans))

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from keras_stream._util.checks import some_of
 from keras_stream.errors import DataError, MissingFileError
 from keras_stream.formats import dicom, nifti
-from keras_stream.sources.images.pairing import without_endings
+from keras_stream.formats.dicom.finding import is_dicom_file
+from keras_stream.storage.compression import without_endings
 from keras_stream.storage.listing import FileKind, is_litter
 from keras_stream.storage.local import Storage
 
@@ -83,18 +84,11 @@ def scan_at(storage: Storage, path: str) -> Scan:
             raise DataError(f"it is a folder with the files {some_of(names)}. Name one of them.")
     elif not storage.is_file(path):
         raise MissingFileError("there is no such file or folder.")
-    elif not _may_be_dicom(storage, path):
+    elif not is_dicom_file(storage, path):
         raise DataError(
             "it is neither NIfTI nor DICOM. Convert it, or give a function as `reader`."
         )
     return Scan(path, tuple(dicom.series_at(storage, path)))
-
-
-def _may_be_dicom(storage: Storage, path: str) -> bool:
-    kind = dicom.DICOM_FILES
-    with storage.open(path) as file:
-        is_recognised = kind.recognise and kind.recognise(file.read(512))
-    return bool(is_recognised) or path.lower().endswith(kind.extensions)
 
 
 def _nifti_scan(storage: Storage, paths: list[str]) -> Scan:

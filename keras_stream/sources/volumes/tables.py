@@ -12,10 +12,10 @@ from keras_stream.columns.listed.cells import as_id, plain_cells, require_filled
 from keras_stream.errors import DataError, Fix, MissingFileError
 from keras_stream.formats.tables import format_by_name, is_frame
 from keras_stream.sources.files.table_columns import ListedColumns, TableContents
-from keras_stream.sources.images.pairing import without_endings
 from keras_stream.sources.volumes.cases import Case, group_channels
 from keras_stream.sources.volumes.finding import Finder, Found
 from keras_stream.sources.volumes.scans import Scan, is_nifti
+from keras_stream.storage.compression import without_endings
 from keras_stream.storage.listing import as_path
 from keras_stream.storage.local import Storage
 from keras_stream.storage.split_names import split_of
