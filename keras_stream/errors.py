@@ -1,13 +1,14 @@
 """The errors and warnings of this package."""
 
 import builtins
+import contextlib
 import copy
 import errno
 import functools
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 _NOT_THE_USER = ("keras_stream", "keras", "contextlib", "functools")
@@ -139,6 +140,17 @@ class SampleError(KerasStreamError, RuntimeError):
 
 BAD_FILE = (DataError, FileNotFoundError, PermissionError)
 """What reading one bad file raises, as opposed to a failure of the storage."""
+
+
+@contextlib.contextmanager
+def located(place: str, *kinds: type[KerasStreamError]) -> Iterator[None]:
+    """Put `place` before the problem of a damaged or missing file, or of errors of `kinds`."""
+    caught = kinds or (DataError, MissingFileError)
+    try:
+        yield
+    except caught as error:
+        raise error.within(place) from None
+
 
 # The only system errors that one file can cause. Any other is the machine's or a mount's.
 _ABOUT_ONE_FILE = (
