@@ -63,6 +63,24 @@ def resize(
     return resized.astype(image.dtype, order="C")
 
 
+def resized_along(values: Array, axis: int, length: int, blends: bool) -> Array:
+    """An array of any rank with a new length along one axis, with the half-pixel centres of images.
+
+    With `blends`, the values are linear between the old centres, as floats. Otherwise each is that
+    of the nearest.
+    """
+    old = values.shape[axis]
+    if not blends:
+        return values.take((2 * np.arange(length) + 1) * old // (2 * length), axis)
+    places = ((np.arange(length) + 0.5) * old / length - 0.5).clip(0, old - 1)
+    lower, upper = np.floor(places).astype(np.intp), np.ceil(places).astype(np.intp)
+    shares = (places - lower).astype(np.promote_types(values.dtype, np.float32))
+    shares = shares.reshape(-1, *[1] * (values.ndim - axis - 1))
+    blended: Array = values.take(lower, axis) * (1 - shares)
+    blended += values.take(upper, axis) * shares
+    return blended
+
+
 def _nearest(old: int, new: int) -> Array:
     """For each output row, the input row that is nearest, in TensorFlow's float32 arithmetic."""
     scale = np.float32(old) / np.float32(new)
