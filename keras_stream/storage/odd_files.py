@@ -53,6 +53,11 @@ class FileKind:
     advice: str = ""
     """What to say of a folder without such files, if no list of extensions would tell."""
 
+    @property
+    def endings(self) -> tuple[str, ...]:
+        """The extensions of all files that can be read."""
+        return self.extensions + self.rare
+
 
 def is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _LITTER

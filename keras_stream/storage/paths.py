@@ -130,10 +130,14 @@ class PathTable:
         return self.storage.stamped(self.root, names)
 
     def spelled(self, indices: Array) -> list[str]:
-        return [
-            self.root + name
-            for name in os.fsdecode(b"\0".join(self._relatives(indices))).split("\0")
-        ]
+        """The paths at these indices, far sooner than one by one."""
+        if not len(indices):
+            return []
+        names = os.fsdecode(b"\0".join(self._relatives(indices))).split("\0")
+        return [self.root + name for name in names]
+
+    def all(self) -> list[str]:
+        return self.spelled(np.arange(len(self)))
 
     def _relatives(self, indices: Array) -> list[bytes]:
         folders = self._folders.take(self._folder_of[indices])
@@ -143,12 +147,11 @@ class PathTable:
         """A digest of every file's size, and both ends of some. Times would not survive a copy."""
         if self._listed_stamps is not None:
             return digest_of(np.sort(self._listed_stamps))
-        paths = sorted(self[index] for index in range(len(self)))
-        return files_signature(self.storage, paths)
+        return files_signature(self.storage, sorted(self.all()))
 
     def content_signature(self) -> str | None:
         """A digest of what the files hold, for those that hold labels."""
-        return content_signature(self.storage, sorted(self.spelled(np.arange(len(self)))))
+        return content_signature(self.storage, sorted(self.all()))
 
     def top_folders(self) -> Array:
         """For each file, the folder that it is in or below, right under the root."""

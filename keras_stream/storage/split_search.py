@@ -65,7 +65,7 @@ def holds(storage: Storage, folder: str, is_data: Callable[[str], object]) -> bo
 
 def named_like(kind: FileKind) -> Callable[[str], bool]:
     """Accepts the names of files of this kind, and names that say nothing of their kind."""
-    endings = kind.extensions + kind.rare
+    endings = kind.endings
     return lambda name: name.lower().endswith(endings) or bool(kind.recognise and "." not in name)
 
 

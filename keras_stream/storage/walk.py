@@ -47,7 +47,7 @@ class Walk:
         kind = self._kind
         if not self._odd.rare_outnumber(found):
             return False
-        self._kind = replace(kind, extensions=kind.extensions + kind.rare, rare=())
+        self._kind = replace(kind, extensions=kind.endings, rare=())
         self._begin()
         return True
 
