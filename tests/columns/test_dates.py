@@ -236,3 +236,19 @@ def test_one_value_of_any_type():
         20240201,
     ):
         assert read_date(value, "day first").local[0] == np.datetime64(day)
+
+
+@pytest.mark.parametrize("mark", "./-")
+def test_the_times_of_windows_follow_the_same_rule(mark):
+    # These are in order if the day is first, and run backwards if the month is.
+    times = [mark.join(parts) for parts in [("03", "01", "2024"), ("02", "02", "2024")]]
+    frame = pd.DataFrame({"when": times, "n": [1.0, 2.0]})
+
+    def window(**options):
+        seq = ks.WindowSequence(frame, None, 2, times="when", workers=0, **options)
+        return seq[0][0].ravel().tolist()
+
+    with pytest.raises(ValueError, match=r"`times`.*day or the month.*date_format"):
+        window()
+    assert window(date_format="day first") == [1, 2]
+    assert window(date_format="month first") == [2, 1]

@@ -1,7 +1,6 @@
 """Reads the `times` of windows as numbers or dates, however they are written."""
 
 import contextlib
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,7 +18,6 @@ _DIGITS_OF_DATES = (6, 8, 10, 12, 14)
 _PARTS_AFTER_THE_YEAR = (("M", 1), ("D", 1), ("h", 0), ("m", 0), ("s", 0))
 """The unit of each pair of digits in 20240131235959, and what it counts from."""
 _PLAIN = "plain numbers"
-_DOTTED = re.compile(r"(0?[1-9]|1[0-2])\.(0?[1-9]|1[0-2])\.\d{4}")
 _WEEKS, _DAYS_OF_YEARS, _SHORT_YEARS = "yyyyww", "yyyyddd", "yymmdd"
 # Months differ by a tenth, and clocks jitter; one missing row doubles the step.
 USUAL_STEPS_IN_A_GAP = 1.5
@@ -166,8 +164,6 @@ def _of_texts(texts: list[str], like: str | None) -> Times:
 
 def _of_dates(texts: list[str], date_format: str | None) -> Times:
     """Dates in UTC, so that no step changes with the clocks."""
-    if not date_format and all(map(_DOTTED.match, texts)):
-        date_format = DAY_FIRST  # A short series need not reach a 13th.
     try:
         dates, spelling = read_column(texts, date_format or "")
     except DataError as error:
