@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_stream._util.checks import counted
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError
 from keras_stream.formats.boxes.annotations import MOST_CLASSES, ONLY_BOXES, Objects, Wanted
@@ -21,8 +22,9 @@ _LONG_ROW = re.compile(rb"^[ \t]*+(?:\S++[ \t]++){6}\S.*", re.MULTILINE)
 _ROWS_JUDGED = 500
 _FEWEST_TELLING_ROWS = 10
 _MOST_POINTS = 200
-_MOSTLY = 0.9
-_SLACK = 0.05
+_MOSTLY, _PARTLY = 0.9, 0.5
+_SLACK, _ROUNDING = 0.05, 0.004
+"""As shares of the image or the box."""
 
 
 class RowForm(NamedTuple):
@@ -59,42 +61,71 @@ def find_form(contents: Iterable[bytes], path: str) -> tuple[RowForm, Iterator[b
 
 
 def _start_with_boxes(rows: Array, path: str) -> bool:
-    """Whether rows of one length are boxes with more numbers, and not polygons."""
+    """Whether rows of one length are boxes with more numbers, and not polygons.
+
+    Raises:
+        DataError: If they make sense both ways, or are too few to rule out chance.
+    """
     centres, sides, after = rows[:, :2], rows[:, 2:4], rows[:, 4:]
     is_box = ((sides > 0) & (abs(centres - 0.5) + sides / 2 <= 0.5 + _SLACK)).all(axis=1)
-    if is_box.mean() < _MOSTLY:
+    if is_box.mean() < _PARTLY:
         return False
     count = after.shape[1]
-    if count % 3 == 0 and np.isin(after[:, 2::3], (0, 1, 2)).all():  # Each point's visibility.
-        return True
     paired = after[:, : count - count % 2]
     if ((paired == paired.round()) & ((paired == -1) | (paired >= 2))).any():
         return True  # No polygon has the -1 of an absent point, or the number of a track.
+    outlines = np.hstack([centres, sides, paired]).reshape(len(rows), -1, 2)
+    crosses = np.array([_crosses_itself(line[:_MOST_POINTS]) for line in outlines])
+    are_many, are_sound = len(rows) >= _FEWEST_TELLING_ROWS, crosses.mean() <= _PARTLY
+    if not crosses.any() and _are_surely_polygons(outlines):
+        return False
+    # A polygon at the edge of its image has a 0 or a 1 too, so a few of those settle nothing.
+    has_visibilities = count % 3 == 0 and np.isin(after[:, 2::3], (0, 1, 2)).all()
+    if has_visibilities and (are_many or not are_sound or (after == 2).any()):
+        return True
     # One object that is tracked throughout has its confidence, and always the same number.
     is_one_track = count == 2 and np.isin(after[:, 1], (0, 1)).all()
-    if not (is_one_track or _are_landmarks(centres, sides, paired)):
+    if is_one_track and are_many:
+        return True
+    inside = {width: _share_inside(rows, width) for width in (2, 3) if count % width <= 1}
+    width = 3 if has_visibilities else max(inside, key=inside.__getitem__)
+    fit = min(is_box.mean(), inside[width])
+    if fit < _PARTLY and not (has_visibilities or is_one_track):
         return False
-    if len(rows) < _FEWEST_TELLING_ROWS:
-        raise DataError(
-            f"The rows of {path!r} may be polygons, or boxes with {count // 2} points each. For "
-            f"boxes, add `kpt_shape: [{count // 2}, 2]` to the set's YAML file. For polygons, "
-            "repeat the first point at the end of one of them."
-        )
-    return True
+    if are_many:
+        # As a corner of a polygon, a box's width and height would lie far from the others.
+        is_far = (abs(sides - centres) > sides / 2).any(axis=1)
+        if fit >= _MOSTLY and (crosses | is_far).mean() > _PARTLY:
+            return True
+        # A triangle cannot cross itself, so its being sound says nothing against one keypoint.
+        if are_sound and (count > 3 or fit < _MOSTLY):
+            return False
+    raise DataError(
+        f"The rows of {path!r} may be polygons, or boxes with {counted(count // width, 'point')} "
+        f"each. For boxes, add `kpt_shape: [{count // width}, {width}]` to the set's YAML file. "
+        "For polygons, repeat the first point at the end of one of them."
+    )
 
 
-def _are_landmarks(centres: Array, sides: Array, paired: Array) -> bool:
-    """Whether the points lie in their boxes, and would make no sound polygons."""
-    points = paired.reshape(len(paired), -1, 2)
-    is_inside: Any = (abs(points - centres[:, None]) <= sides[:, None] * (0.5 + _SLACK)).all(axis=2)
+def _are_surely_polygons(outlines: Array) -> bool:
+    """Whether all end where they start, or all are turned boxes, as no keypoints do by chance."""
+    corners = outlines.shape[1]
+    if corners > 3 and (outlines[:, 0] == outlines[:, -1]).all():
+        return True
+    if corners != 4:
+        return False
+    first, second, third, fourth = outlines.swapaxes(0, 1)
+    return bool((abs((second - first) - (third - fourth)) <= _ROUNDING).all())
+
+
+def _share_inside(rows: Array, width: int) -> float:
+    """The share of keypoints of `width` numbers that lie in their boxes. (0, 0) is no point."""
+    count = (rows.shape[1] - 4) // width
+    points = rows[:, 4 : 4 + count * width].reshape(len(rows), count, width)[..., :2]
+    centres, sides = rows[:, None, :2], rows[:, None, 2:4]
+    is_inside: Any = (abs(points - centres) <= sides * (0.5 + _SLACK)).all(axis=2)
     is_marked = points.any(axis=2)
-    if not is_marked.any() or is_inside[is_marked].mean() < _MOSTLY:
-        return False
-    # As a corner of a polygon, a box's width and height lie far from the others, or make it cross.
-    is_far: Any = (abs(sides - centres) > sides / 2).any(axis=1)
-    outlines = np.concatenate([centres[:, None], sides[:, None], points[:, :_MOST_POINTS]], axis=1)
-    is_odd = [far or _crosses_itself(line) for far, line in zip(is_far, outlines, strict=True)]
-    return bool(np.mean(is_odd) > 0.5)
+    return float(is_inside[is_marked].mean()) if is_marked.any() else 1.0
 
 
 def _crosses_itself(outline: Array) -> bool:
