@@ -103,6 +103,30 @@ def test_rounded_positions_are_even(tmp_path):
     assert opened(tmp_path).affine[2, 2] == 0.625
 
 
+@pytest.mark.parametrize("digits", [2, 3, 4])
+def test_rounded_oblique_positions_give_the_very_grid_of_itk(tmp_path, digits):
+    orientation = (0.8, 0.6, 0, -0.168, 0.224, 0.96)
+    step = 3 * np.cross(orientation[:3], orientation[3:])
+    step += 0.7 * 10.0**-digits / 4  # Rounding moves the last slice by one in its last digit.
+
+    def each(k):
+        return {"ImagePositionPatient": [f"{it:.{digits}f}" for it in k * step]}
+
+    series(tmp_path, SLICES, orientation=orientation, each=each)
+    image = by_itk(tmp_path)
+    axes = np.reshape(image.GetDirection(), (3, 3)) * image.GetSpacing()
+    assert abs(image.GetSpacing()[2] - 3) > 1e-6
+    # ITK compares only images whose grids are this close.
+    np.testing.assert_allclose(opened(tmp_path).affine[:3, :3], TO_RAS[:, None] * axes, atol=5e-7)
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+def test_the_bar_for_headers_follows_verbose(tmp_path, monkeypatch, capsys, verbose):
+    monkeypatch.setattr("keras_stream._util.progress._DELAY_SECONDS", 0)
+    find_series(Storage(), list(map(str, series(tmp_path, SLICES))), verbose)
+    assert ("Reading headers" in capsys.readouterr().err) == verbose
+
+
 def enhanced(path=None, heights=(0, 2, 4, 6, 8), **elements):
     frames = [
         item(

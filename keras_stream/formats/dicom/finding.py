@@ -26,7 +26,7 @@ def is_dicom(head: bytes) -> bool:
 DICOM_FILES = FileKind("DICOM file", DICOM_ENDINGS, recognise=is_dicom)
 
 
-def find_series(storage: Storage, paths: Sequence[str]) -> list[list[str]]:
+def find_series(storage: Storage, paths: Sequence[str], verbose: bool = True) -> list[list[str]]:
     """The files of each series. A warning tells of those that are in none."""
     folders: dict[str, list[str]] = defaultdict(list)
     for path in paths:
@@ -34,7 +34,7 @@ def find_series(storage: Storage, paths: Sequence[str]) -> list[list[str]]:
     is_few = len(paths) <= _MOST_READ_IN_FULL and not storage.is_remote
     members: list[Member] = []
     unreadable: list[list[str]] = []
-    with progress_bar("Reading headers", "files", len(paths)) as bar:
+    with progress_bar("Reading headers", "files", len(paths), verbose) as bar:
         for folder, files in folders.items():
             found = None if is_few else _as_one_series(storage, files)
             found = found or [_member_or_none(storage, path) for path in files]

@@ -12,6 +12,8 @@ from keras_stream.formats.dicom.slices import Slice
 
 _SAME_PLACE = 0.002
 """In millimetres."""
+_ROUNDING = 0.02
+"""The millimetres by which positions with two decimals may put the last slice beside the first."""
 _SAME_DIRECTION = 0.002
 _OFF_GRID = 0.1
 """The share of a step by which rounding may move a slice. One missing slice moves some by 0.25."""
@@ -46,6 +48,8 @@ def stack(slices: Sequence[Slice]) -> tuple[list[list[Slice]], Array]:
             f"the slices do not lie on one line: {worst.path!r} is {sideways.max():.3g} pixels "
             f"beside it. Put each stack in a folder of its own, or {_CONVERT}."
         )
+    if np.linalg.norm(np.cross(step, normal)) * (len(places) - 1) <= _ROUNDING:
+        step = normal * np.linalg.norm(step)  # Other tools would take the rounding for a shear.
     affine = np.eye(4)
     affine[:3] = np.stack([across * column_spacing, down * row_spacing, step, corners[0, 0]], 1)
     return places, _LPS_TO_RAS @ affine
