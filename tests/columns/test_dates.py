@@ -251,4 +251,5 @@ def test_the_times_of_windows_follow_the_same_rule(mark):
     with pytest.raises(ValueError, match=r"`times`.*day or the month.*date_format"):
         window()
     assert window(date_format="day first") == [1, 2]
-    assert window(date_format="month first") == [2, 1]
+    with pytest.raises(ValueError, match=r"must rise.*2024-02-02.*after 2024-03-01"):
+        window(date_format="month first")
