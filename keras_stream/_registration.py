@@ -46,5 +46,10 @@ def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
 
 
 def register_layers_with_keras() -> None:
-    """Lets `keras.saving.load_model` find our layers."""
-    after_import("keras", lambda _: importlib.import_module("keras_stream.layers"))
+    """Lets `keras.saving.load_model` find our layers, and what a model was trained on."""
+
+    def register(_: ModuleType) -> None:
+        importlib.import_module("keras_stream.layers")
+        importlib.import_module("keras_stream.bridge.memory")
+
+    after_import("keras", register)

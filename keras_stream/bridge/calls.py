@@ -15,7 +15,7 @@ import keras
 import numpy as np
 
 from keras_stream._util.trees import leaves_with_paths, spell_path
-from keras_stream.bridge import keras_hook, trained
+from keras_stream.bridge import keras_hook, memory, trained
 from keras_stream.bridge.feed import Feed, Schedule
 from keras_stream.bridge.finding import may_hold_sequences
 from keras_stream.bridge.handover import Handover
@@ -234,7 +234,8 @@ def _fit(call: _Call, arguments: Arguments) -> Any:
             _limit_steps(arguments, "validation_steps", opened)
             if isinstance(training, Feed):
                 _check_validation(training, opened)
-    return call.run(arguments)
+    with memory.in_fit(call.model):
+        return call.run(arguments)
 
 
 def _check_validation(training: Feed, validation: Feed) -> None:

@@ -130,6 +130,11 @@ def layers_of(model: Any) -> list[Any]:
     return list(model._flatten_layers() if _has(model, "_flatten_layers") else model.layers)
 
 
+def attributes_of(store: Any) -> Any:
+    """The HDF5 attributes beside a layer's own variables; `None` for any other store."""
+    return getattr(getattr(store, "_h5_entry_group", None), "attrs", None)
+
+
 def given_metrics(model: Any) -> list[Any]:
     """The `metrics` and `weighted_metrics` of `compile`, as they were passed."""
     compiled = getattr(model, "_compile_metrics", None)

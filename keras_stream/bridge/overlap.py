@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_stream._util.trees import Array
+from keras_stream.bridge.joins import leaves_of
 from keras_stream.errors import ArgumentError
-from keras_stream.loader.combine.joined_source import JoinedSource
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.worker.pipeline import Pipeline
 from keras_stream.media.segments import TOLERANCE_SECONDS
@@ -32,13 +32,11 @@ class _Side(NamedTuple):
 
 
 def check_apart(training: Loader, validation: Loader) -> None:
-    """Refuse a validation set of which a part is training samples.
-
-    Validating on training samples alone is a choice, and passes.
-    """
+    """Refuse training samples in a validation set, unless it is plainly meant to score them."""
+    trained = _sides(training)
     shared = total = 0
     example = ""
-    for (origin, pipeline, indices), near in _pairs(_sides(validation), _sides(training)):
+    for (origin, pipeline, indices), near in _pairs(_sides(validation), trained):
         is_shared = np.zeros(len(indices), bool)
         for other_origin, other, others in near:
             if origin == other_origin:
@@ -51,17 +49,33 @@ def check_apart(training: Loader, validation: Loader) -> None:
             example = pipeline.source.key(int(indices[is_shared.argmax()]))
         shared += int(is_shared.sum())
         total += len(indices)
-    if 0 < shared < total:
-        raise ArgumentError(
-            f"{shared:,} of the {total:,} validation samples are training samples too, such as "
-            f"{example!r}, so the score would be too good. Take both sets from one `split`, or "
-            "give both the same `validation_split`."
-        )
+    if not shared or (shared == total and _is_on_purpose(training, trained, validation, total)):
+        return
+    raise ArgumentError(
+        f"{shared:,} of the {total:,} validation samples are training samples too, such as "
+        f"{example!r}, so the score would be too good. Take both sets from one `split`, or "
+        "give both the same `validation_split`. To score training samples on purpose, pass the "
+        "training set itself, or its `sample` or `subset`."
+    )
+
+
+def _is_on_purpose(training: Loader, trained: list[_Side], validation: Loader, count: int) -> bool:
+    """True if these `count` training samples are all there are, or were picked from them.
+
+    Any other part of them, such as one side of a split, was meant to be held out.
+    """
+    sizes = [len(np.unique(side.indices)) for side in trained]
+    whole = {len(training.samples), sum(sizes), *sizes}
+    views = filter(None, [validation, validation.cut_from])
+    picked_from = [size for view in views for size in getattr(view, "picked_from", ())]
+    return count >= sum(sizes) or not whole.isdisjoint(picked_from)
 
 
 def _sides(loader: Loader) -> list[_Side]:
     by_origin = defaultdict(list)
-    for pipeline, indices in _leaves(loader.pipeline, as_array(loader.samples)):
+    for pipeline, indices, *_ in leaves_of(loader.pipeline, as_array(loader.samples)):
+        if pipeline.sides:  # Two zips may share a side, such as the styles for any pictures.
+            continue
         if isinstance(patches := pipeline.source, Patched):  # What counts is their scenes.
             scenes = np.unique(patches.scenes_of(indices))
             by_origin[id(patches.origin)].append((Pipeline(patches.scenes), scenes))
@@ -94,15 +108,6 @@ def _marks(side: _Side) -> Iterator[object]:
         yield side.pipeline.source.inputs_digest()
     for chunk in _files(side.pipeline, side.indices):
         yield from set(chunk)
-
-
-def _leaves(pipeline: Pipeline, indices: Array) -> Iterator[tuple[Pipeline, Array]]:
-    """The pipelines that read these samples, each with its own numbers for them."""
-    if isinstance(pipeline.source, JoinedSource):
-        for side, _, of_side in pipeline.source.by_side(indices):
-            yield from _leaves(pipeline.sides[side], of_side)
-    elif not pipeline.sides:
-        yield pipeline, indices
 
 
 def _origin(pipeline: Pipeline, loader: Loader) -> object:

@@ -1,18 +1,17 @@
-"""Remembers what each model was trained on, and holds other data to it."""
+"""Notes what each model is trained on, and holds other data to it."""
 
-import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from keras_stream._util.categories import codes_of
 from keras_stream._util.checks import counted, some_of
 from keras_stream._util.trees import Array, TreePath, spell_path
-from keras_stream.bridge.keras_hook import layers_of
+from keras_stream.bridge import memory
+from keras_stream.bridge.memory import Meanings, memory_of
 from keras_stream.bridge.targets import targets_of
 from keras_stream.errors import ArgumentError, Fix
-from keras_stream.fitted import Fitted
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.worker.recoding import CodeTable, Recoding, Renumbering
 from keras_stream.parts import Part, Role, Vocabulary
@@ -23,27 +22,6 @@ _LEAST_IF_RAW = 64
 _SCALES = {"dtype": "another bit depth", "sampling_rate": "another sample rate"}
 
 
-class Meanings(NamedTuple):
-    """What the numbers of some data stand for."""
-
-    classes: Mapping[TreePath, list[str]]
-    vocabularies: Mapping[tuple[TreePath, str], Vocabulary]
-    scales: Mapping[str, set[Any]]
-    """The values that the data has for each option of `_SCALES`."""
-    scaled: frozenset[TreePath] = frozenset()
-    """The images that a function has scaled."""
-    is_certain: bool = True
-    """False once the model has also been trained on data that is not ours."""
-    fitted: Mapping[str, Fitted] = {}
-    """What was learned from the training rows, by `Source.fitting`."""
-    labels: Mapping[TreePath, Part] = {}
-    rows: Mapping[TreePath, tuple[str, ...]] = {}
-    """The columns of each input that is stacked."""
-
-
-_trained: weakref.WeakKeyDictionary[Any, Meanings] = weakref.WeakKeyDictionary()
-
-
 def remember(model: Any, loader: Loader, first_batch: Mapping[TreePath, Any]) -> None:
     """Note what the numbers of this training data stand for."""
     scaled = frozenset(path for path, pixels in _images(first_batch) if _are_scaled(pixels))
@@ -51,34 +29,23 @@ def remember(model: Any, loader: Loader, first_batch: Mapping[TreePath, Any]) ->
     meanings = _meanings(loader)._replace(
         scaled=scaled, fitted=fitted, labels=loader.source.label_parts()
     )
-    earlier = _trained.get(model)
+    earlier = memory.by_model.get(model)
     if earlier is not None and earlier.is_certain:
-        check_same_numbers(_names(earlier), _names(meanings))
+        if not earlier.is_loaded:  # A saved model may be the start of any other task.
+            check_same_numbers(_names(earlier), _names(meanings))
         classes = {}
         for path, names in meanings.classes.items():
             # Training on some of the classes makes the model forget none of the others.
             known = earlier.classes.get(path, [])
             classes[path] = known if known[: len(names)] == names else names
         meanings = meanings._replace(classes=classes)
-    _trained[model] = meanings
+    memory.by_model[model] = meanings
 
 
 def doubt(model: Any) -> None:
     """Note training on data of which we know nothing. Names are then matched, but never refused."""
-    if (earlier := _trained.get(model)) is not None:
-        _trained[model] = earlier._replace(scales={}, scaled=frozenset(), is_certain=False)
-
-
-def _memory_of(model: Any) -> Meanings | None:
-    """What a model was trained on. One that wraps a trained one and adds no weights is like it."""
-    if model in _trained:
-        return _trained[model]
-    for inner in layers_of(model):
-        if inner not in _trained:
-            continue
-        if set(map(id, model.trainable_weights)) <= set(map(id, inner.weights)):
-            return _trained[inner]._replace(scaled=frozenset())
-    return None
+    if (earlier := memory.by_model.get(model)) is not None:
+        memory.by_model[model] = earlier._replace(scales={}, scaled=frozenset(), is_certain=False)
 
 
 def names_of(loader: Loader) -> dict[str, list[str]]:
@@ -131,7 +98,7 @@ def _images(batch: Mapping[TreePath, Any]) -> Iterator[tuple[TreePath, Array]]:
 
 def check_range(model: Any, loader: Loader, first_batch: Mapping[TreePath, Any]) -> None:
     """Refuse raw pixels for a model that was trained on scaled ones, as made by `augment`."""
-    scaled = _trained[model].scaled if model in _trained else ()
+    scaled = memory.by_model[model].scaled if model in memory.by_model else ()
     augments = loader.options.augment is not None or loader.options.batch_augment is not None
     for path, pixels in _images(first_batch):
         may_be_raw = pixels.dtype.kind == "u" or (augments and not loader.random)
@@ -173,12 +140,14 @@ def _scales(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def fitted_as_in_training(model: Any, loader: Loader) -> Loader:
     """The data with the values that were fitted on the model's training rows, where it has any."""
-    trained = _memory_of(model)
+    trained = memory_of(model)
     known = trained.fitted if trained else {}
     fitted = {}
     for number, source in enumerate(loader.sources):
         if trained is None and source.coded_by_itself:
-            _check_may_be_training_rows(loader, f"codes for {some_of(source.coded_by_itself)}")
+            _check_may_be_training_rows(
+                model, loader, f"codes for {some_of(source.coded_by_itself)}"
+            )
         if source.fitted is None:
             continue
         what = source.fitting()
@@ -190,7 +159,7 @@ def fitted_as_in_training(model: Any, loader: Loader) -> Loader:
                 f"{' and '.join(known):.300}. Open it with `train.like(...)`."
             )
         elif source.fitted.is_own:
-            _check_may_be_training_rows(loader, what)
+            _check_may_be_training_rows(model, loader, what)
             loader.fetcher.reports.warn_once(
                 "fitted on scored rows",
                 f"This data has {what:.300}, which is fitted on its own rows, since it is not "
@@ -200,22 +169,51 @@ def fitted_as_in_training(model: Any, loader: Loader) -> Loader:
     return loader.view(fitted=fitted) if fitted else loader
 
 
-def _check_may_be_training_rows(loader: Loader, what: str) -> None:
-    """Rows without labels are a test set, whose own statistics and codes the model never saw."""
+def _check_may_be_training_rows(model: Any, loader: Loader, what: str) -> None:
+    """Refuse a test set, whose own statistics and codes the model never saw.
+
+    That is data without labels, or a whole table for a model whose file keeps no memory.
+    """
     if not loader.source.label_parts():
-        raise ArgumentError(
-            f"This data has {what:.300}, which would come from its own rows, since it is not known "
-            "what the model was trained with, and it has no labels. Open the training data as you "
-            "did for `fit`, and these rows with `train.like(...)`, even if they are the same. "
-            "Without the training data, use its saved `preprocessor()`, or pass its "
-            "`vocabularies` as `categorical`."
-        )
+        reason = "it has no labels"
+    elif _is_unsplit_for_unknown_model(model, loader):
+        reason = "the model's file does not say"
+    else:
+        return
+    raise ArgumentError(
+        f"This data has {what:.300}, which would come from its own rows, since it is not known "
+        f"what the model was trained with, and {reason}. Open the training data as you "
+        "did for `fit`, and these rows with `train.like(...)`, even if they are the same. "
+        "Without the training data, use its saved `preprocessor()`, or pass its "
+        "`vocabularies` as `categorical`."
+    )
+
+
+def _is_unsplit_for_unknown_model(model: Any, loader: Loader) -> bool:
+    return len(loader.samples) == len(loader.source) and memory.was_trained_on_unknown_data(model)
+
+
+def _doubt_class_numbers(model: Any, loader: Loader) -> None:
+    """Warn of fewer named classes than outputs. The model may as well have outputs to spare."""
+    for path, names in _meanings(loader).classes.items():
+        target = targets_of(model, [path])[path]
+        is_named = not all(map(str.isdecimal, names))
+        if is_named and target.is_sparse and len(names) < (target.width or 0):
+            loader.fetcher.reports.warn_once(
+                "fewer classes than outputs",
+                f"{spell_path(path)} has {counted(len(names), 'class', 'classes')}, but the model "
+                f"has {target.width} outputs, and its file does not name them. If training had "
+                "other classes, the score is wrong: open this data with `train.like(...)`, or "
+                "pass the `class_names` of training.",
+            )
 
 
 def recoding_for(model: Any, loader: Loader, is_scored: bool) -> Recoding | None:
     """What gives this data the numbers that the model was trained with, where they differ."""
-    trained = _memory_of(model)
+    trained = memory_of(model)
     if trained is None:
+        if is_scored and _is_unsplit_for_unknown_model(model, loader):
+            _doubt_class_numbers(model, loader)
         return None
     meanings = _meanings(loader)
     for name, values in meanings.scales.items():
@@ -279,7 +277,7 @@ def labels_as_in_training(
     model: Any, labels: Mapping[TreePath, Part], classes: Mapping[TreePath, list[str]]
 ) -> tuple[Mapping[TreePath, Part], Mapping[TreePath, list[str]]]:
     """The labels of some data and their class names, as the model's outputs number them."""
-    trained = _memory_of(model)
+    trained = memory_of(model)
     if trained is None or not (trained.is_certain or labels):
         return labels, classes
     known = dict(classes)

@@ -1,6 +1,5 @@
 """Gives predictions the units of the data, where a source has scaled the targets."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -8,10 +7,9 @@ import numpy as np
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.trees import Array, Tree, TreePath, map_with_paths, spell_path
+from keras_stream.bridge.joins import leaves_of
 from keras_stream.errors import ArgumentError
-from keras_stream.loader.combine.joined_source import JoinedSource
 from keras_stream.loader.worker.pipeline import Pipeline
-from keras_stream.source import Source
 
 _AS_THEY_ARE = "`model.predict` gives the outputs as they are."
 
@@ -55,23 +53,15 @@ class Unscaling:
         )
 
     def _part(self, path: TreePath, values: Array, samples: Array) -> Array:
-        values, positions, parts = np.asarray(values), [], []
+        values = np.asarray(values)
         if values.shape[:1] != samples.shape:  # `predict` says what is wrong with it.
             return values
-        for source, places, own in _by_source(self._pipeline, np.arange(len(samples)), samples):
+        positions, parts = [], []
+        for pipeline, own, places, _ in leaves_of(self._pipeline, samples):
+            if pipeline.sides:
+                raise ArgumentError(
+                    f"The `scale` of windows cannot be undone in a zip. {_AS_THEY_ARE}"
+                )
             positions.append(places)
-            parts.append(source.unscaled(own, path, values[places]))
+            parts.append(pipeline.source.unscaled(own, path, values[places]))
         return np.asarray(np.concatenate(parts)[np.concatenate(positions).argsort()])
-
-
-def _by_source(
-    pipeline: Pipeline, places: Array, samples: Array
-) -> Iterator[tuple[Source, Array, Array]]:
-    """Each source of these samples, with their places in the batch and their numbers there."""
-    if isinstance(pipeline.source, JoinedSource):
-        for side, own_places, own in pipeline.source.by_side(samples):
-            yield from _by_source(pipeline.sides[side], places[own_places], own)
-    elif pipeline.sides:
-        raise ArgumentError(f"The `scale` of windows cannot be undone in a zip. {_AS_THEY_ARE}")
-    else:
-        yield pipeline.source, places, samples

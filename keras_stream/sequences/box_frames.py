@@ -2,7 +2,7 @@
 
 import io
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +14,8 @@ from keras_stream.augment._tracing import (
     movement_of,
     unknown_movement,
 )
+from keras_stream.bridge.joins import Leaf, leaves_of
 from keras_stream.errors import ArgumentError, Fix
-from keras_stream.loader.combine.joined_source import JoinedSource
 from keras_stream.loader.worker.batch_steps import BatchStep
 from keras_stream.loader.worker.collate import as_leaf
 from keras_stream.loader.worker.pipeline import Pipeline
@@ -57,28 +57,23 @@ class Reading(NamedTuple):
 
     def frames(self, rows: Array) -> list[Frame]:
         found: dict[int, Frame] = {}
-        for chain, places, indices in _by_source(self.pipeline, self.is_random, rows):
-            way = _Way(chain, self)
-            found |= zip(places.tolist(), map(way.frame, indices.tolist()), strict=True)
+        for leaf in leaves_of(self.pipeline, rows):
+            way = _Way(_chain_of(leaf, self.is_random), self)
+            found |= zip(leaf.places.tolist(), map(way.frame, leaf.indices.tolist()), strict=True)
         return [found[place] for place in range(len(rows))]
 
 
 _Chain = list[tuple[Pipeline, list[Step]]]
 
 
-def _by_source(
-    pipeline: Pipeline, random: bool, rows: Array
-) -> Iterator[tuple[_Chain, Array, Array]]:
-    """For each source: the pipelines from it outwards, and its rows' places and own numbers."""
-    steps = [inner for step in pipeline.steps(random) for inner in step.steps()]
-    source, link = pipeline.source, (pipeline, steps)
-    if not isinstance(source, JoinedSource):
-        yield [link], np.arange(len(rows)), rows
-        return
-    for side, places, own in source.by_side(rows):
-        is_random = random and source.random[side]
-        for chain, inner, indices in _by_source(pipeline.sides[side], is_random, own):
-            yield [*chain, link], places[inner], indices
+def _chain_of(leaf: Leaf, random: bool) -> _Chain:
+    """The pipelines from a source outwards, each with the steps that it runs."""
+    chain: _Chain = []
+    for pipeline, lets_draw in reversed([(leaf.pipeline, False), *leaf.joins]):
+        steps = [inner for step in pipeline.steps(random) for inner in step.steps()]
+        chain.insert(0, (pipeline, steps))
+        random = random and lets_draw
+    return chain
 
 
 class _Way:

@@ -10,6 +10,7 @@ from keras_stream.errors import ArgumentTypeError, warn
 from keras_stream.loader.worker.listed_steps import as_function
 from keras_stream.loader.worker.steps import centred_steps
 from keras_stream.order import subsets
+from keras_stream.order.samples import Samples
 from keras_stream.sequences.signatures import given_options, inherits_options
 from keras_stream.sources.arguments import check_names
 from keras_stream.sources.keywords import (
@@ -114,7 +115,7 @@ class Views(LoaderDataset):
         cats = seq.subset(seq.labels == 0)
         ```
         """
-        return with_loader(self, self._ks_loader.part(subsets.subset(self._ks_loader, selection)))
+        return self._picked(subsets.subset(self._ks_loader, selection))
 
     def sample(self, count: int, seed: int = 0) -> Self:
         """Return a view of `count` random samples, with the classes in proportion.
@@ -129,8 +130,13 @@ class Views(LoaderDataset):
         model.fit(seq.sample(4))
         ```
         """
+        return self._picked(subsets.sample(self._ks_loader, count, seed), as_long=True)
+
+    def _picked(self, samples: Samples, as_long: bool = False) -> Self:
         loader = self._ks_loader
-        return with_loader(self, loader.part(subsets.sample(loader, count, seed), as_long=True))
+        view = loader.part(samples, as_long)
+        view.picked_from = (*getattr(loader, "picked_from", ()), len(loader.samples))
+        return with_loader(self, view)
 
     def split(
         self,

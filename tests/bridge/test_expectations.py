@@ -147,6 +147,33 @@ def test_a_validation_set_may_not_partly_overlap_training(tmp_path):
     assert perfect().fit(train, validation_data=train.sample(4), verbose=0).history["val_loss"]
 
 
+def test_training_samples_are_scored_only_on_purpose(tmp_path):
+    folder = image_folder(tmp_path, {"a": 10, "b": 10}, (4, 4))
+    data, again = (ks.ImageFolderSequence(folder, image_size=4, **HERE) for _ in range(2))
+    train, held_out = data.split(0.2)
+    apart = {"validation_split": 0.2, "subset": "validation", "seed": 0}
+    model = perfect()
+    for training, validation in [
+        (data, held_out),
+        (data, held_out.sample(2)),
+        (data, ks.concat(held_out)),
+        (data, data.folds(5)[0][1]),
+        (data, ks.ImageFolderSequence(folder, image_size=4, **apart, **HERE)),
+        (data, ks.ImageListSequence(data.file_paths[:3], [0, 0, 0], image_size=4, **HERE)),
+        (data.subset(range(12)), data.subset(range(8, 12))),
+        (ks.concat(train, held_out), held_out),
+    ]:
+        with pytest.raises(ValueError, match=r"(\d) of the \1 validation samples.*on purpose"):
+            model.fit(training, validation_data=validation, verbose=0)
+    for training, validation in [
+        (data, again.ordered()),
+        (held_out, held_out),
+        (train, train.subset(range(8)).sample(4).with_options(batch_size=2)),
+        (ks.concat(train, train), train),
+    ]:
+        assert model.fit(training, validation_data=validation, verbose=0).history["val_loss"]
+
+
 @on_each_backend
 def test_windows_for_validation_may_not_be_training_windows():
     series = np.arange(100, dtype="float32")[:, None]

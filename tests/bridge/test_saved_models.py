@@ -1,0 +1,125 @@
+"""A saved model knows what it was trained on."""
+
+import json
+import subprocess
+import sys
+
+import h5py
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+
+import keras_stream as ks
+
+TRAINING = {"city": list("abcabc"), "size": [1.0, 2, 3, 4, None, 5], "kind": list("xyzxyz")}
+TEST = {"city": list("cbc"), "size": [None, 50.0, 70], "kind": list("zyz")}
+TEST_ROWS = [[2, 3], [1, 50], [2, 70]]
+
+
+def table(columns, **options):
+    options = {"stack": True, "impute": "median", "workers": 0, "verbose": False} | options
+    return ks.TableSequence(pd.DataFrame(columns), y="kind", **options)
+
+
+def classifier():
+    """Its outputs are the code of the city, the size and 0, and it never learns."""
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)])
+    model.set_weights([np.eye(2, 3), np.zeros(3)])
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.SGD(0.0), loss)
+    return model
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("saved"), classifier()
+    model.save(folder / "unknown.keras")
+    model.fit(table(TRAINING), verbose=0)
+    model.save(folder / "model.keras")
+    model.save_weights(folder / "model.weights.h5")
+    keras.Sequential([keras.Input((2,)), model]).save(folder / "wrapped.keras")
+    return folder
+
+
+@pytest.mark.backends
+@pytest.mark.parametrize("name", ["model.keras", "model.weights.h5", "wrapped.keras"])
+def test_a_table_that_is_opened_afresh_gets_the_numbers_of_training(saved, name):
+    if name.endswith(".h5"):
+        model = classifier()
+        model.load_weights(saved / name)
+    else:
+        model = keras.saving.load_model(saved / name)
+        model.compile("sgd", classifier().loss)
+    result = ks.predict(model, table(TEST), verbose=False)
+    assert result.values[:, :2].tolist() == TEST_ROWS
+    assert result.labels.tolist() == [2, 1, 2]
+    wanted = classifier().evaluate(np.float32(TEST_ROWS), np.int32([2, 1, 2]), verbose=0)
+    assert model.evaluate(table(TEST), verbose=0) == pytest.approx(wanted)
+
+
+def test_windows_get_the_scale_of_training(tmp_path):
+    def windows(values):
+        frame = pd.DataFrame({"load": values})
+        return ks.WindowSequence(frame, "load", 2, scale="series", workers=0, verbose=False)
+
+    model = keras.Sequential([keras.Input((2, 1)), keras.layers.Flatten(), keras.layers.Dense(1)])
+    model.compile("sgd", "mae")
+    model.fit(windows(np.arange(9.0)), verbose=0)
+    model.save(tmp_path / "model.keras")
+    loaded, later = keras.saving.load_model(tmp_path / "model.keras"), np.arange(50.0, 80, 5)
+    wanted, found = (ks.predict(own, windows(later), verbose=False) for own in (model, loaded))
+    assert found.values.tolist() == wanted.values.tolist()
+
+
+def test_a_loaded_model_may_be_trained_on_other_data_and_then_remembers_that(saved):
+    model = keras.saving.load_model(saved / "model.keras")
+    model.fit(table(TEST), verbose=0)
+    assert model.predict(table(TEST), verbose=0)[:, :2].tolist() == [[1, 60], [0, 50], [1, 70]]
+
+
+def test_a_backup_that_fit_restores_does_not_replace_the_memory(saved):
+    model = classifier()
+    restore = keras.callbacks.LambdaCallback(
+        on_train_begin=lambda _: model.load_weights(saved / "model.weights.h5")
+    )
+    model.fit(table(TEST), callbacks=[restore], verbose=0)
+    assert model.predict(table(TEST), verbose=0)[0, 1] == 60
+
+
+def test_a_file_without_a_memory_takes_only_data_that_was_made_from_the_training_set(saved):
+    model, train = keras.saving.load_model(saved / "unknown.keras"), table(TRAINING)
+    for alone in table(TEST), table(TEST | {"size": [1.0, 2, 3]}, impute=None):
+        with pytest.raises(ValueError, match=r"own rows.*file does not say.*train\.like"):
+            model.evaluate(alone, verbose=0)
+    assert model.predict(train.like(pd.DataFrame(TEST)), verbose=0)[:, :2].tolist() == TEST_ROWS
+    assert model.evaluate(train.split(0.5)[1], verbose=0) > 0
+    numbers = table(TEST | {"city": [2, 1, 2], "size": [1.0, 2, 3]}, impute=None)
+    with pytest.warns(ks.KerasStreamWarning, match="2 classes, but the model has 3 outputs"):
+        model.evaluate(numbers, verbose=0)
+
+
+@pytest.mark.parametrize("text", [json.dumps({"version": 2}), "{", '{"version": 1}'])
+def test_weights_load_whatever_their_memory_holds(saved, tmp_path, text):
+    path = tmp_path / "later.weights.h5"
+    path.write_bytes((saved / "model.weights.h5").read_bytes())
+    with h5py.File(path, "r+") as file:
+        assert json.loads(file["vars"].attrs["keras_stream"])["version"] == 1
+        file["vars"].attrs["keras_stream"] = text
+    model = classifier()
+    model.load_weights(path)
+    with pytest.raises(ValueError, match="file does not say"):
+        model.predict(table(TEST), verbose=0)
+
+
+def test_the_file_loads_without_this_package_and_before_any_sequence_is_made(saved):
+    program = f"""
+import sys, keras
+keras.saving.load_model(sys.argv[1])
+assert "keras_stream" not in sys.modules
+import keras_stream as ks, pandas
+model = keras.saving.load_model(sys.argv[1])
+test = ks.TableSequence(pandas.DataFrame({TEST}), y="kind", stack=True, impute="median", workers=0)
+assert model.predict(test, verbose=0)[:, :2].tolist() == {TEST_ROWS}
+"""
+    subprocess.run([sys.executable, "-c", program, saved / "model.keras"], check=True)
