@@ -6,6 +6,7 @@ import numpy as np
 
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, DataError
+from keras_stream.media.image.resizing import resized_along
 from keras_stream.stitching.grid import Shape, TileGrid
 from keras_stream.stitching.sinks import Form, Write
 
@@ -42,7 +43,8 @@ class Layout(NamedTuple):
             output = output[..., None] if self.channel_axis is None else np.moveaxis(output, 0, -1)
         if self.coarser > 1:
             for axis in reversed(range(axes)):
-                output = _enlarged(output, axis, self.coarser)
+                length = output.shape[axis] * self.coarser
+                output = resized_along(output, axis, length, output.dtype.kind == "f")
         return output
 
 
@@ -68,19 +70,6 @@ def layout_of(name: str, batch: Array, tile: Shape, channels_first: bool) -> Lay
         "that size times or divided by one whole number, or one row of values. Pad or resize the "
         "output in the model, or leave it out of the model."
     )
-
-
-def _enlarged(values: Array, axis: int, factor: int) -> Array:
-    """Linear between the centres of the pixels. Whole numbers are repeated."""
-    if values.dtype.kind != "f":
-        return values.repeat(factor, axis)
-    last = values.shape[axis] - 1
-    places = ((np.arange((last + 1) * factor) + 0.5) / factor - 0.5).clip(0, last)
-    before = places.astype(np.intp)
-    shares = (places - before).astype(values.dtype).reshape(-1, *[1] * (values.ndim - axis - 1))
-    enlarged: Array = values.take(before, axis) * (1 - shares)
-    enlarged += values.take(np.minimum(before + 1, last), axis) * shares
-    return enlarged
 
 
 class Classes(NamedTuple):

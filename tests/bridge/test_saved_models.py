@@ -1,8 +1,6 @@
 """A saved model knows what it was trained on."""
 
 import json
-import subprocess
-import sys
 
 import h5py
 import keras
@@ -11,6 +9,7 @@ import pandas as pd
 import pytest
 
 import keras_stream as ks
+from tests.support.helpers import LIGHT, run_script
 
 TRAINING = {"city": list("abcabc"), "size": [1.0, 2, 3, 4, None, 5], "kind": list("xyzxyz")}
 TEST = {"city": list("cbc"), "size": [None, 50.0, 70], "kind": list("zyz")}
@@ -61,9 +60,11 @@ def test_a_table_that_is_opened_afresh_gets_the_numbers_of_training(saved, name)
 def test_windows_get_the_scale_of_training(tmp_path):
     def windows(values):
         frame = pd.DataFrame({"load": values})
-        return ks.WindowSequence(frame, "load", 2, scale="series", workers=0, verbose=False)
+        return ks.WindowSequence(
+            frame, "load", 2, horizon=1, scale="series", workers=0, verbose=False
+        )
 
-    model = keras.Sequential([keras.Input((2, 1)), keras.layers.Flatten(), keras.layers.Dense(1)])
+    model = keras.Sequential([keras.Input((2, 1)), keras.layers.Conv1D(1, 2)])
     model.compile("sgd", "mae")
     model.fit(windows(np.arange(9.0)), verbose=0)
     model.save(tmp_path / "model.keras")
@@ -122,4 +123,4 @@ model = keras.saving.load_model(sys.argv[1])
 test = ks.TableSequence(pandas.DataFrame({TEST}), y="kind", stack=True, impute="median", workers=0)
 assert model.predict(test, verbose=0)[:, :2].tolist() == {TEST_ROWS}
 """
-    subprocess.run([sys.executable, "-c", program, saved / "model.keras"], check=True)
+    run_script(saved, program, "model.keras", env=LIGHT)
