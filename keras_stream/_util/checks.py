@@ -80,6 +80,11 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def name_or_it(name: str | None) -> str:
+    """A file as the subject of a message. It has no `name` where the caller names the sample."""
+    return "it" if name is None else repr(name)
+
+
 def printable(text: object) -> str:
     """Spell out control characters, so that a file name cannot steer a terminal or hide text."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

@@ -55,7 +55,7 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 
 def convert(values: Array, dtype: np.dtype[Any], may_round: bool = False) -> Array:
-    """Raise where a value would overflow, wrap or lose its fraction, or round without leave."""
+    """The values in `dtype`. Raises if any would change, except floats that `may_round`."""
     if values.dtype == dtype:
         return values
     if (

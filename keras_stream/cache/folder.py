@@ -37,7 +37,7 @@ from keras_stream.source import CacheSpace, Changing, Source
 CACHE_VERSION = 3
 FAULTS = (sqlite3.Error, OSError)
 _OUTDATED_FILE = "outdated"
-_OLD_LOCK_FILE = "owner.lock"
+_OLD_LOCK_FILE = "owner.lock"  # Caches of older releases have it, and must be deleted whole.
 # Each has two descriptors. The limit is one for each thread, which has connections of its own.
 _MOST_OPEN_STORES = 32
 _threads = threading.local()
@@ -63,7 +63,8 @@ class Cache:
         self.folder, self.limit, self.block_rows = folder, limit, space.block_rows
         self.maker = xxhash.xxh3_64_intdigest(ascii((__version__, space.maker)).encode())
         self.readable = self.writable = True
-        self._space, self._hold = space, hold
+        self._space = space
+        self._hold = hold  # While it lives, no sweep removes the folder.
         self._claim = _Claim(folder) if space.is_private else None
         self._repeat_check: RepeatCheck | None = None
         self._is_taken = False
@@ -158,7 +159,8 @@ def open_cache(
         (folder / _OUTDATED_FILE).unlink(missing_ok=True)
         if not read_about(folder):
             _describe(folder, space)
-            _mark_superseded(folder, space)
+            if space.files:
+                _mark_superseded(folder, space)
         note_use(folder / ABOUT_FILE)
         _sweeps(root)
         _prepare(folder, len(source))
@@ -212,7 +214,7 @@ def discard_if_damaged(folder: Path, error: Exception) -> bool:
 def _mark_superseded(folder: Path, space: CacheSpace) -> None:
     """Mark the caches of what a set of files was before, which go once nobody holds them."""
     settings = fingerprint(space.settings)
-    for other in folder.parent.glob(SAMPLES_PREFIX + "*") if space.files else ():
+    for other in folder.parent.glob(SAMPLES_PREFIX + "*"):
         about = read_about(other)
         is_alike = other != folder and about.get("settings") == settings
         if is_alike and supersedes(space.files, about["files"]):

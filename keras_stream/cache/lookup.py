@@ -5,15 +5,9 @@ from collections.abc import Container, Iterable, Sequence
 import numpy as np
 
 from keras_stream._util.trees import Array, Tree
+from keras_stream.cache.entries import EntryLayout, Uncacheable, encode
 from keras_stream.cache.folder import FAULTS, Cache, discard_if_damaged
-from keras_stream.cache.store import (
-    CacheEntry,
-    EntryLayout,
-    Place,
-    Uncacheable,
-    encode,
-    key_numbers,
-)
+from keras_stream.cache.store import CacheEntry, Place, key_numbers
 from keras_stream.source import Allocate, PendingSample, ReadContext, Source
 
 # Samples wait for one write per batch, but not past this many bytes.

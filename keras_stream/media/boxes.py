@@ -6,6 +6,7 @@ import numpy as np
 
 from keras_stream._util.trees import Array
 from keras_stream.media.image.geometry import Geometry, Movement
+from keras_stream.media.image.orientation import FLIPS_COLUMNS, FLIPS_ROWS
 from keras_stream.parts import BoxRole
 
 Size = tuple[int, int]
@@ -69,9 +70,9 @@ def moved(corners: Array, geometry: Movement) -> tuple[Array, Array]:
     if turn > 4:
         corners = corners[:, _SWAPPED]
         size = size[::-1]
-    if turn in (2, 3, 6, 7):
+    if turn in FLIPS_COLUMNS:
         corners[:, 0::2] = size[1] - corners[:, 2::-2]
-    if turn in (3, 4, 7, 8):
+    if turn in FLIPS_ROWS:
         corners[:, 1::2] = size[0] - corners[:, 3::-2]
     return corners, kept
 

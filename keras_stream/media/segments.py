@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from keras_stream._util.checks import is_real
 from keras_stream.errors import ArgumentError, DataError
-from keras_stream.storage.derived import DerivedFiles
+from keras_stream.storage.derived import DerivedFiles, Facts
 from keras_stream.storage.local import Storage
 
 TOLERANCE_SECONDS = 0.1
@@ -16,7 +16,6 @@ TOLERANCE_SECONDS = 0.1
 _LONG_FILE, _LONG_FOR_SEGMENTS = 32 << 20, 1 << 16
 _CLOCK = re.compile(r"(\d{1,6}):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
 
-Facts = dict[str, Any]
 Remember = Callable[[object, Callable[[], Facts]], Facts]
 """Gives the facts of this name about a file. The function makes them if they are not kept."""
 

@@ -25,6 +25,7 @@ from keras_stream.storage.local import Entry, SortedEntries, check_file_size
 from keras_stream.storage.members import FOLDER, LOCAL_HEADER, PLAIN, STORED, Member
 from keras_stream.storage.range_file import RangeFile
 from keras_stream.storage.reached import MAX_NAME_BYTES
+from keras_stream.storage.tar_headers import is_tar
 
 MAX_INFLATED_BYTES = 1 << 30
 _LARGEST_OPENED_WHOLE = 64 << 20
@@ -76,7 +77,7 @@ class Archive:
 
     def _build(self, encoding: str | None) -> Facts:
         guessed: list[str] = []
-        if members.is_tar(self.extent.read(0, 512)):
+        if is_tar(self.extent.read(0, 512)):
             file = members.scanning(self.extent)
             listed: Iterable[Member] = members.tar_members(file, self.extent.size, self._name)
         else:

@@ -14,11 +14,11 @@ from typing import Any, BinaryIO
 import xxhash
 
 from keras_stream._util.trees import Array
-from keras_stream.errors import DataError, ForbiddenError, MissingFileError
+from keras_stream.errors import DataError, ForbiddenError, MissingFileError, located
 from keras_stream.storage.archive import Archive
 from keras_stream.storage.compression import COMPRESSED_ENDING
 from keras_stream.storage.extent import Extent
-from keras_stream.storage.local import WILDCARD, Storage
+from keras_stream.storage.local import WILDCARD, Read, Storage
 from keras_stream.storage.members import FOLDER, Member
 
 TAR_ENDING = rf"\.(?P<tar>tar({COMPRESSED_ENDING})?|tgz|tbz2?|txz|tzst)"
@@ -167,10 +167,8 @@ class ArchiveStorage(Storage):
             archive, name = self._place(path)
             if archive is None:
                 return Extent.of_file(self._beneath, path, self._beneath.stamp(path))
-            try:
+            with located(f"{path!r} cannot be read: ", DataError):
                 self._extents[path] = archive.in_place(self._member(archive, name))
-            except DataError as error:
-                raise error.within(f"{path!r} cannot be read: ") from None
         return self._extents[path]
 
     def keep_to(self, stamps: Mapping[str, tuple[int, ...]]) -> None:
@@ -203,7 +201,7 @@ class ArchiveStorage(Storage):
     def map_files(self, paths: Sequence[str]) -> list[Any] | None:
         return None if any(map(self.holds, paths)) else self._beneath.map_files(paths)
 
-    def expect(self, reads: Callable[[], Sequence[str | tuple[str, int, int]]]) -> None:
+    def expect(self, reads: Callable[[], Sequence[Read]]) -> None:
         if not self.is_remote:
             return
         for read in reads():

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Protocol
 
 from isal import igzip_lib
 
-from keras_stream._util.checks import in_bytes
+from keras_stream._util.checks import in_bytes, name_or_it
 from keras_stream.errors import DataError
 
 if sys.version_info >= (3, 14):
@@ -86,7 +86,7 @@ def decompress(content: bytes, name: str | None, limit: int) -> bytes:
     stream, inflated = decompressed(io.BytesIO(content), name), io.BytesIO()
     while part := stream.read(_BUFFER_BYTES):
         if inflated.tell() + len(part) > limit:
-            raise DataError(f"{_subject(name)} inflates past the limit of {in_bytes(limit)}.")
+            raise DataError(f"{name_or_it(name)} inflates past the limit of {in_bytes(limit)}.")
         inflated.write(part)
     return inflated.getvalue()
 
@@ -156,12 +156,8 @@ class _Decompressing(io.RawIOBase):
 
     def _damaged(self, cause: object) -> DataError:
         return DataError(
-            f"{_subject(self._name)} is cut short or damaged ({cause}). Copy it again."
+            f"{name_or_it(self._name)} is cut short or damaged ({cause}). Copy it again."
         )
-
-
-def _subject(name: str | None) -> str:
-    return "it" if name is None else repr(name)
 
 
 def without_endings(name: str) -> str:

@@ -20,7 +20,7 @@ from keras_stream.errors import (
     blames_sample,
 )
 from keras_stream.storage import http_ranges
-from keras_stream.storage.local import MAX_FILE_BYTES, Entry, check_file_size, replaced
+from keras_stream.storage.local import MAX_FILE_BYTES, Entry, Read, check_file_size, replaced
 from keras_stream.storage.refusals import refusal_in, scrubbed
 from keras_stream.storage.s3_reads import S3Reads, range_through_client, suits
 from keras_stream.storage.urls import address_of
@@ -31,7 +31,6 @@ BUCKETS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _CONNECTIONS = 32
 
 _T = TypeVar("_T")
-Read = str | tuple[str, int, int]
 _jitter = random.Random()
 
 
@@ -113,7 +112,8 @@ class Connection:
                     raise replaced(path) from None
                 if status == 403:
                     kind, cause = ForbiddenError, f"{cause}, which can also mean that it is missing"
-                    advice += " A signed URL may have expired." * ("?signed" in path)
+                    if "?signed" in path:
+                        advice += " A signed URL may have expired."
                     break
                 is_absent = isinstance(error, FileNotFoundError | NotADirectoryError)
                 if status in (404, 410) or (is_absent and blames_sample(error)):

@@ -107,10 +107,9 @@ class Copy:
         except OSError as error:
             raise _not_written(self._name, error) from None
 
-    def take_all(self, stream: BinaryIO, size: int | None = None) -> None:
-        """Write the rest of a stream, whose `size` may be known."""
-        self.reserve(size or 0)
-        with progress_bar("Copying", "B", size) as bar:
+    def take_all(self, stream: BinaryIO) -> None:
+        """Write the rest of a stream."""
+        with progress_bar("Copying", "B") as bar:
             while chunk := stream.read(_CHUNK):
                 self.write(chunk)
                 bar.update(len(chunk))

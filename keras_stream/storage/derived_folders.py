@@ -165,8 +165,9 @@ def _editions_in(folder: Path) -> dict[str, list[str]]:
 def _remove(folder: Path, held_as: str, names: list[str]) -> bool:
     files = [folder / name for name in names]
     with unless_held(folder, held_as, files) as is_free:
-        for file in files if is_free else ():
-            file.unlink(missing_ok=True)
+        if is_free:
+            for file in files:
+                file.unlink(missing_ok=True)
     return is_free
 
 

@@ -21,10 +21,7 @@ from keras_stream.errors import (
 )
 from keras_stream.storage.archived import ARCHIVE_ENDING
 from keras_stream.storage.choice import storage_for, unchained
-from keras_stream.storage.local import (
-    Storage,
-    unless_outage,
-)
+from keras_stream.storage.local import Storage, unless_outage
 from keras_stream.storage.odd_files import FileKind as FileKind
 from keras_stream.storage.odd_files import is_litter as is_litter
 from keras_stream.storage.paths import PathTable
@@ -296,12 +293,11 @@ class Listing(Walk):
         return True
 
     def _report(self, counts: dict[str, int]) -> None:
-        noun, found = self._kind.noun, any(counts.values())
-        if not found:
+        if not any(counts.values()):
             others, entries = self._odd.tally(), some_of(self._storage.names_in(self.directory))
             expected = f"Expected files that end in {', '.join(self._kind.extensions)}."
             raise MissingFileError(
-                f"Found no {noun}s in {self.directory!r}. It holds {entries}"
+                f"Found no {self._kind.noun}s in {self.directory!r}. It holds {entries}"
                 f"{'; the files below it are ' + others if others else ''}. "
                 f"{self._kind.advice or expected}"
             )

@@ -36,6 +36,8 @@ _LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 MAX_DEPTH = 100
 MAX_NAMES_OF_A_FOLDER = 1000
 WILDCARD = re.compile(r"[*?\[]")
+Read = str | tuple[str, int, int]
+"""A whole file, or the (path, offset, size) of a part."""
 
 
 def _explained(error: OSError) -> Exception:
@@ -323,7 +325,7 @@ class Storage:
         memory = map_to_read(file.descriptor, status.st_size, status.st_size <= usable_memory() / 4)
         return (status.st_size, status.st_mtime_ns), memory
 
-    def expect(self, reads: Callable[[], Sequence[str | tuple[str, int, int]]]) -> None:
+    def expect(self, reads: Callable[[], Sequence[Read]]) -> None:
         """Announce files or ranges that will be read soon."""
 
     def expect_scans(self, folders: Iterable[str]) -> None:

@@ -8,19 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_stream._util.checks import some_of
-from keras_stream.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    DataError,
-    MissingFileError,
-)
+from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, MissingFileError
 from keras_stream.storage.archived import ARCHIVE_ENDING
 from keras_stream.storage.compression import COMPRESSED_ENDING
-from keras_stream.storage.listing import as_path, is_litter, nearest_folder
-from keras_stream.storage.local import (
-    WILDCARD,
-    Storage,
-)
+from keras_stream.storage.listing import as_path, nearest_folder
+from keras_stream.storage.local import WILDCARD, Storage
+from keras_stream.storage.odd_files import is_litter
 from keras_stream.storage.split_names import refuse_splits
 from keras_stream.storage.urls import check_no_credentials
 

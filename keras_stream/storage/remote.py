@@ -17,8 +17,8 @@ from keras_stream._util.network_waits import waiting_for_network
 from keras_stream._util.trees import Array, spread
 from keras_stream.errors import ForbiddenError, MissingFileError, StorageError
 from keras_stream.storage import http_ranges
-from keras_stream.storage.connection import BUCKETS, Connection, Patience, Read
-from keras_stream.storage.local import Entry, Storage, replaced
+from keras_stream.storage.connection import BUCKETS, Connection, Patience
+from keras_stream.storage.local import Entry, Read, Storage, replaced
 from keras_stream.storage.range_file import RangeFile
 from keras_stream.storage.remote_folders import RemoteFolders
 from keras_stream.storage.urls import as_folder, check_no_credentials, signed_queries
@@ -50,8 +50,8 @@ class RemoteStorage(Storage):
         self._is_http = self._protocol in ("http", "https")
         self.lists_folders = not self._is_http
         self._patience = Patience(ATTEMPTS, FIRST_PAUSE_SECONDS, TIMEOUT_SECONDS, MOST_WAIT_SECONDS)
-        join = _join_on_the_web if self._is_http else _join
-        self._tree = RemoteFolders(self._protocol in BUCKETS, join)
+        self._join = _join_on_the_web if self._is_http else _join
+        self._tree = RemoteFolders(self._protocol in BUCKETS, self._join)
         self._content_stamps: dict[str, tuple[int, int]] = {}
         self._pinned_facts: dict[str, Facts] = {}
         self._whole_sizes: dict[str, int] = {}
@@ -81,7 +81,7 @@ class RemoteStorage(Storage):
         return path
 
     def join(self, folder: str, name: str) -> str:
-        return _join_on_the_web(folder, name) if self._is_http else _join(folder, name)
+        return self._join(folder, name)
 
     def identify(self, path: str) -> str:
         return path.removesuffix("/")

@@ -32,7 +32,7 @@ class RemoteFolders:
         if self._is_bucket and own.partition("/")[2].startswith("/"):
             self._adopt(connection, folder, "")  # Clients would list it without that slash.
         else:
-            may_lack = [MissingFileError] * (folder in self._odd_entries)
+            may_lack = [MissingFileError] if folder in self._odd_entries else []
             with contextlib.suppress(*may_lack):
                 # A listing may take many pages, so it has only the client's time-out for each.
                 infos = connection.request(folder, lambda fs, **_: fs.ls(f"{folder}/", detail=True))

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from keras_stream._util.checks import some_of
 from keras_stream.errors import ArgumentError, MissingFileError
 from keras_stream.storage.choice import storage_for
-from keras_stream.storage.listing import FileKind, as_path, check_folder, is_litter
+from keras_stream.storage.listing import as_path, check_folder
 from keras_stream.storage.local import WILDCARD, Storage, is_subfolder
+from keras_stream.storage.odd_files import FileKind, is_litter
 from keras_stream.storage.split_names import (
     TRAIN,
     SplitName,

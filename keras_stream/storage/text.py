@@ -12,13 +12,12 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO, TextIO
 
 from keras_stream import errors
+from keras_stream._util.checks import name_or_it
 from keras_stream.errors import ArgumentError, DataError, Fix
 
 UTF8 = "utf-8-sig"
 """The codec for UTF-8. It drops a byte order mark, which is no part of the text."""
 _HEAD_BYTES = 1 << 20
-
-Warn = Callable[[str], object]
 
 
 def check_encoding(encoding: str | None) -> str | None:
@@ -36,7 +35,10 @@ def check_encoding(encoding: str | None) -> str | None:
 
 
 def find_encoding(
-    content: bytes, name: str | None, encoding: str | None = None, warn: Warn = errors.warn
+    content: bytes,
+    name: str | None,
+    encoding: str | None = None,
+    warn: Callable[[str], object] = errors.warn,
 ) -> str:
     """The codec of a file, from all of its bytes or from its `read_head`."""
     if codec := check_encoding(encoding):
@@ -50,7 +52,7 @@ def find_encoding(
     codec = check_encoding(None if found == "ascii" else found) or UTF8
     if not codec.startswith("utf"):
         warn(
-            f"{_subject(name)} is not Unicode, so it is read as {codec}, which is a guess. "
+            f"{name_or_it(name)} is not Unicode, so it is read as {codec}, which is a guess. "
             f"That gives text such as {_example(content, codec)!r}. "
             "Pass `encoding=` to confirm that or to name another."
         )
@@ -73,25 +75,19 @@ def read_head(file: BinaryIO) -> bytes:
     return head
 
 
-def decode_text(
-    content: bytes, name: str | None, encoding: str | None = None, warn: Warn = errors.warn
-) -> str:
+def decode_text(content: bytes, name: str | None, encoding: str | None = None) -> str:
     """The text of a whole file, with its line ends as they are."""
-    codec = find_encoding(content, name, encoding, warn)
+    codec = find_encoding(content, name, encoding)
     with decoding(name, codec):
         return content.decode(codec)
 
 
 @contextlib.contextmanager
 def open_text(
-    file: BinaryIO,
-    name: str | None,
-    encoding: str | None = None,
-    warn: Warn = errors.warn,
-    newline: str | None = None,
+    file: BinaryIO, name: str | None, encoding: str | None = None, newline: str | None = None
 ) -> Iterator[TextIO]:
     """A file of any size as a stream of text. Leaving the block closes the file."""
-    codec = find_encoding(read_head(file), name, encoding, warn)
+    codec = find_encoding(read_head(file), name, encoding)
     with decoding(name, codec), io.TextIOWrapper(file, codec, newline=newline) as text:
         yield text
 
@@ -108,10 +104,6 @@ def decoding(name: str | None, codec: str) -> Iterator[None]:
 def not_text(name: str | None, codec: str, cause: object) -> DataError:
     """The error for a file that is not in this encoding."""
     return DataError(
-        f"{_subject(name)} is not {codec.removesuffix('-sig')} text ({cause}).",
+        f"{name_or_it(name)} is not {codec.removesuffix('-sig')} text ({cause}).",
         Fix("encoding", purpose="with the one that it has"),
     )
-
-
-def _subject(name: str | None) -> str:
-    return "it" if name is None else repr(name)

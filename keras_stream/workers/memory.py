@@ -148,6 +148,10 @@ class Packed(NamedTuple):
         return pickle.loads(self.pickled, buffers=buffers)
 
 
+def aligned_size(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
 def aligned_copy(data: Array) -> Array:
     room = np.empty(data.nbytes + ALIGNMENT, np.uint8)
     copy = np.ndarray(data.shape, data.dtype, room, -room.ctypes.data % ALIGNMENT)
@@ -198,7 +202,7 @@ class Workspace:
         size = math.prod(shape) * dtype.itemsize
         if size < SMALLEST_LENT or dtype.hasobject:
             return np.empty(shape, dtype)
-        padded = -(-size // ALIGNMENT) * ALIGNMENT
+        padded = aligned_size(size)
         if not self._in_use or self._filled + padded > self._in_use[-1].handle.size:
             # Room for what the last task took. Past that it doubles, so that segments are few.
             expected = self._last_task_bytes - self._task_bytes

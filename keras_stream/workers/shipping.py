@@ -16,7 +16,7 @@ import cloudpickle
 import numpy as np
 
 from keras_stream.errors import ArgumentTypeError
-from keras_stream.workers.memory import Packed, Segment
+from keras_stream.workers.memory import Packed, Segment, aligned_size
 
 FRAMEWORKS = frozenset({"keras", "tf_keras", "tensorflow", "jax", "jaxlib", "torch"})
 
@@ -79,7 +79,7 @@ def ship(name: str, value: Any) -> tuple[Packed, list[Segment]]:
     pickled, buffers = _dump(name, value)
     if not buffers:
         return Packed(pickled, []), []
-    offsets = np.cumsum([0, *(-(-buffer.nbytes // 64) * 64 for buffer in buffers)]).tolist()
+    offsets = np.cumsum([0, *(aligned_size(buffer.nbytes) for buffer in buffers)]).tolist()
     segment = Segment.shared(offsets[-1], copy_on_write=True)
     spans = []
     for offset, buffer in zip(offsets, buffers, strict=False):

@@ -120,6 +120,12 @@ def _call(function: Callable[[Any], Any], item: Any, workspace: Workspace) -> An
     return function(item)
 
 
+def _short_lived(
+    function: Callable[[Any], Any], workers: int | str, processes: bool
+) -> contextlib.closing[Supervisor]:
+    return contextlib.closing(Supervisor(functools.partial(_call, function), workers, processes))
+
+
 def map_in_parallel(
     function: Callable[[Any], Any], tasks: Iterable[Any], workers: int | str, processes: bool
 ) -> Iterator[Any]:
@@ -127,8 +133,7 @@ def map_in_parallel(
     tasks = iter(tasks)
     first = list(itertools.islice(tasks, _TASKS_WORTH_WORKERS))
     count = workers if len(first) == _TASKS_WORTH_WORKERS else 0
-    handler = functools.partial(_call, function)
-    with contextlib.closing(Supervisor(handler, count, processes)) as pool:
+    with _short_lived(function, count, processes) as pool:
         yield from pool.map(itertools.chain(first, tasks))
 
 
@@ -144,9 +149,8 @@ def index_in_parallel(
     count = min(automatic_workers() if workers == "auto" else int(workers), len(files))
     if count == 1 or sum(sizes) <= _WORTH_WORKERS:
         count = 0
-    handler = functools.partial(_call, function)
     with (
-        contextlib.closing(Supervisor(handler, count, processes)) as pool,
+        _short_lived(function, count, processes) as pool,
         progress_bar("Indexing", "B", sum(sizes), verbose) as bar,
     ):
         results = []

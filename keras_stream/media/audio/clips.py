@@ -18,9 +18,10 @@ from keras_stream._util.dtypes import dtype_name
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.media.audio import containers, framed, other_formats, packets
-from keras_stream.media.audio.containers import Span, Stream
+from keras_stream.media.audio.containers import Span, Stream, as_floats
 from keras_stream.media.audio.mpeg import IndexedMpeg, mpeg_stream, stated_form
-from keras_stream.media.segments import Facts, Remember, Segment
+from keras_stream.media.segments import Remember, Segment
+from keras_stream.storage.derived import Facts
 
 _SIGNATURES = re.compile(
     rb"(RIFF|RIFX|RF64)....WAVE|fLaC|OggS|ID3|FORM....AIF|\.snd\0|caff\0|riff\x2e\x91|NIST_1A"
@@ -299,15 +300,11 @@ def _end_to_end(clips: list[Clip]) -> Clip:
             if first < end:
                 parts.append(clip.read(first, end - first))
         if len({part.dtype for part in parts}) > 1:  # Streams may differ in their bit depth.
-            parts = list(map(_as_floats, parts))
+            parts = list(map(as_floats, parts))
         return np.concatenate(parts)
 
     doubt, bits = max(clip.doubt for clip in clips), max(clip.bits for clip in clips)
     return clips[0]._replace(frames=starts[-1], read=read, doubt=doubt, bits=bits)
-
-
-def _as_floats(samples: Array) -> Array:
-    return samples * np.float32(1 / 32768) if samples.dtype.kind == "i" else samples
 
 
 def decode(
@@ -343,7 +340,7 @@ def decode(
     samples = clip.read(first, count)
     mixes = options.mono and clip.channels > 1
     if samples.dtype.kind == "i" and (mixes or rate != clip.rate or options.dtype == "float32"):
-        samples = _as_floats(samples)
+        samples = as_floats(samples)
         loud = False
     else:
         peak = float(np.abs(samples).max(initial=0)) if samples.dtype.kind == "f" else 0

@@ -9,6 +9,9 @@ import re
 import struct
 from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
+
+from keras_stream._util.trees import Array
 from keras_stream.errors import DataError
 
 _MOST_CHUNKS = 10_000
@@ -87,6 +90,14 @@ class Stream(NamedTuple):
     doubt: str = ""
     last_page: int = 0
     """The samples in an Ogg's last page, within which libsndfile seeks to the wrong place."""
+
+
+def as_floats(samples: Array) -> Array:
+    """Samples as float32. The range of integers becomes -1 to 1."""
+    if samples.dtype.kind == "f":
+        return samples.astype(np.float32, copy=False)
+    scaled: Array = np.multiply(samples, 2.0 ** (1 - 8 * samples.itemsize), dtype=np.float32)
+    return scaled - 1 if samples.dtype.kind == "u" else scaled
 
 
 def cut(kind: str, stated: int, found: int, unit: str = "bytes of audio") -> DataError:

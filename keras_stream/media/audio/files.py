@@ -1,7 +1,7 @@
 """Which files are audio."""
 
 from keras_stream.media.audio.clips import sniff
-from keras_stream.storage.listing import FileKind
+from keras_stream.storage.odd_files import FileKind
 
 OF_VIDEOS = (".mp4", ".webm")
 """Their sound is read where audio is asked for. By their name alone, they are videos."""

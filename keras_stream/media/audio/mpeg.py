@@ -10,7 +10,8 @@ import numpy as np
 
 from keras_stream.errors import DataError
 from keras_stream.media.audio.containers import Span, Stream, cut, tag_size
-from keras_stream.media.segments import Facts, Remember
+from keras_stream.media.segments import Remember
+from keras_stream.storage.derived import Facts
 
 _RATES = (44100, 48000, 32000)
 _LOW_KILOBITS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)

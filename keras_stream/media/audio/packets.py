@@ -16,12 +16,14 @@ import numpy as np
 from keras_stream._util.checks import extra
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError
-from keras_stream.media.audio.containers import Span
-from keras_stream.media.segments import Facts, Remember, keep_nothing
+from keras_stream.media.audio.containers import Span, as_floats
+from keras_stream.media.ffmpeg import main_stream, open_container
+from keras_stream.media.segments import Remember, keep_nothing
 from keras_stream.media.video import cuts
+from keras_stream.storage.derived import Facts
 
 SIGNATURES = re.compile(rb"(?s)....(ftyp|moov|mdat)|\x1a\x45\xdf\xa3|\xff[\xf0\xf1\xf8\xf9]")
-_ALLOWED = {"format_whitelist": "mov,matroska,aac", "protocol_whitelist": "none"}
+_CONTAINERS = "mov,matroska,aac"
 # In these, all packets but those at the ends hold equally many samples.
 _STEADY = ("aac", "mp3", "mp3float", "mp2", "ac3", "eac3", "alac")
 _LOSSLESS = ("alac", "flac", "pcm", "wavpack", "truehd")
@@ -43,7 +45,7 @@ def library() -> Any:
 
 def is_container(head: bytes) -> bool:
     """True for MP4 and Matroska, which may hold pictures too. Bare AAC has no sure signature."""
-    return head[4:8] == b"ftyp" or head.startswith(b"\x1a\x45\xdf\xa3")
+    return head[4:8] == b"ftyp" or head.startswith(cuts.MATROSKA)
 
 
 class Packets:
@@ -76,12 +78,9 @@ class Packets:
     @contextlib.contextmanager
     def _demuxed(self) -> Iterator[tuple[Any, Iterator[Any]]]:
         span = self._file.part(0)  # It has a position of its own.
-        lenient = {"metadata_errors": "replace"} if self._av.__version__.startswith("18.") else {}
         try:
-            with self._av.open(span, "r", container_options=_ALLOWED, **lenient) as container:
-                usual = self._av.stream.Disposition.default
-                streams = container.streams.audio
-                stream = max(streams, key=lambda own: bool(own.disposition & usual), default=None)
+            with open_container(self._av, span, _CONTAINERS) as container:
+                stream = main_stream(self._av, container.streams.audio)
                 if stream is None or stream.codec_context is None:
                     raise DataError("the file has no sound that can be decoded.")
                 for other in container.streams:
@@ -196,7 +195,7 @@ class Packets:
                 if is_wanted:
                     samples = self._samples(frames, length, is_first=not first)
                     parts.append(samples[max(0, start - first) : start + count - first])
-        return _as_floats(np.concatenate(parts))
+        return as_floats(np.concatenate(parts))
 
     def _contents(self, rows: Array, number: int) -> Iterator[bytes]:
         """The bytes of these packets, of which the first has this number."""
@@ -225,10 +224,3 @@ def _opus_samples(packet: bytes) -> int:
     """The first byte has the length of a frame, and says how many there are."""
     frames = (1, 2, 2, int.from_bytes(packet[1:2]) & 63)[packet[0] & 3]
     return frames * _OPUS_FRAMES[packet[0] >> 3]
-
-
-def _as_floats(samples: Array) -> Array:
-    if samples.dtype.kind == "f":
-        return samples.astype(np.float32, copy=False)
-    scale = 1 << (8 * samples.itemsize - 1)
-    return samples.astype(np.float32) / np.float32(scale) - np.float32(samples.dtype.kind == "u")

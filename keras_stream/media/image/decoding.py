@@ -4,8 +4,6 @@ import contextlib
 import importlib
 import io
 import itertools
-import math
-import re
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
@@ -19,15 +17,15 @@ from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, Fix, KerasStreamError, blames_sample
 from keras_stream.media.dicom.frames import DicomFile
 from keras_stream.media.dicom.picture import Picture
-from keras_stream.media.image import jpeg, jpeg_damage, kernel, palettes, png
+from keras_stream.media.image import jpeg, jpeg_damage, kernel, palettes, png, ppm
 from keras_stream.media.image.alpha import straightened
 from keras_stream.media.image.geometry import turn_upright
+from keras_stream.media.image.limits import check_pixel_limit
 from keras_stream.media.image.orientation import undoing
 from keras_stream.media.image.signatures import HEAD_BYTES, format_of
 from keras_stream.media.image.signatures import sniff as sniff
 from keras_stream.media.image.tiff import Tiff
 
-_PPM = re.compile(rb"P([2356])" + rb"(?:\s|#[^\n]*\n)+(\d+)" * 3 + rb"\s")
 _PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND")
 _UINT8 = np.dtype(np.uint8)
 _UINT16 = np.dtype(np.uint16)
@@ -119,7 +117,7 @@ def describe(file: BinaryIO, thorough: bool = False) -> ImageInfo:
         picture = Picture.in_file(file)
         rows, columns = picture.header.layout[:2]
         return ImageInfo(kind, rows, columns, picture.dtype, 1, states_white=bool(picture.white))
-    try:
+    with as_damage(kind):
         if kind == "TIFF":
             tiff = Tiff(file)
             return ImageInfo(kind, tiff.height, tiff.width, tiff.dtype, tiff.orientation)
@@ -135,17 +133,6 @@ def describe(file: BinaryIO, thorough: bool = False) -> ImageInfo:
         image = _open_with_pillow(kind, file)
         dtype = _UINT16 if _top_value(kind, head) > 255 else _UINT8
         return ImageInfo(kind, image.height, image.width, dtype, _orientation_of(image))
-    except Exception as error:
-        if isinstance(error, KerasStreamError) or not blames_sample(error):
-            raise
-        raise _damaged(kind, error) from None
-
-
-def _damaged(kind: str, error: Exception) -> DataError:
-    return DataError(
-        f"the {kind} file is truncated, damaged or of a kind that cannot be decoded "
-        f"({type(error).__name__}: {error})."
-    )
 
 
 def _orientation_of(image: Any) -> int:
@@ -153,13 +140,12 @@ def _orientation_of(image: Any) -> int:
 
 
 def is_lossy(data: bytes) -> bool | None:
-    """Whether the compression of a sound file changes values; `None` if its header does not say."""
+    """Whether an undamaged file's compression changes values; `None` if its header does not say."""
     kind = format_of(data)
     if kind == "JPEG":
         return not jpeg.read_header(data).is_lossless
     if kind == "TIFF":
-        tiff = Tiff(io.BytesIO(data))
-        return None if tiff.may_be_lossy else tiff.is_lossy
+        return Tiff(io.BytesIO(data)).is_lossy
     if kind == "DICOM":
         return Picture.in_file(io.BytesIO(data)).is_lossy
     if kind == "WebP":
@@ -197,18 +183,25 @@ def decode_file(
         top = _top_value(kind, data)
         if top == 255:
             return _decode_with_pillow(kind, data, max_pixels, keep_indices)
-        deep = _decode_ppm(data, max_pixels) if kind == "PPM" else _decode_avif(data, max_pixels)
+        if kind == "PPM":
+            deep = DecodedImage(ppm.decode(data, max_pixels))
+        else:
+            deep = _decode_avif(data, max_pixels)
         return deep if keep_indices else _stretched(deep, top)
 
 
 @contextlib.contextmanager
 def as_damage(kind: str) -> Iterator[None]:
+    """Report what a library raises within the block as damage, unless the machine is at fault."""
     try:
         yield
-    except (KerasStreamError, MemoryError):
-        raise
     except Exception as error:
-        raise _damaged(kind, error) from None
+        if isinstance(error, KerasStreamError) or not blames_sample(error):
+            raise
+        raise DataError(
+            f"the {kind} file is truncated, damaged or of a kind that cannot be decoded "
+            f"({type(error).__name__}: {error})."
+        ) from None
 
 
 def decode_jpeg(
@@ -244,18 +237,6 @@ def decode_jpeg(
     if header.bits == 8 or keep_indices:
         return decoded
     return _stretched(decoded, (1 << header.bits) - 1)
-
-
-def check_pixel_limit(height: int, width: int, bands: int, max_pixels: int) -> None:
-    if height * width * max(4, bands) > max_pixels * 4:
-        of_bands = f" with {bands} bands (4 count as a pixel)" if bands > 4 else ""
-        raise DataError(
-            f"the image is {height:,} x {width:,} pixels{of_bands}, over the limit of "
-            f"{max_pixels:,}.",
-            Fix("max_pixels", purpose="with a higher limit if that size is real"),
-        )
-    if not height or not width:
-        raise DataError(f"the image is {height} x {width} pixels; its header is damaged.")
 
 
 def _decode_png(data: bytes, max_pixels: int, keep_indices: bool) -> DecodedImage:
@@ -327,28 +308,11 @@ def _decode_dicom(data: bytes, max_pixels: int, keep_indices: bool) -> DecodedIm
 
 def _top_value(kind: str, data: bytes) -> int:
     """The value of white, where Pillow would change it to 255."""
-    if kind == "PPM" and (match := _PPM.match(data[:4096])):
-        return int(match[4])
+    if kind == "PPM":
+        return ppm.white_of(data)
     if kind == "AVIF" and (at := data.find(b"av1C", 0, 1 << 16)) > 0:
         return {0x40: 1023, 0x60: 4095}.get(int.from_bytes(data[at + 6 : at + 7]) & 0x60, 255)
     return 255
-
-
-def _decode_ppm(data: bytes, max_pixels: int) -> DecodedImage:
-    match = _PPM.match(data[:4096])
-    assert match is not None
-    variant, width, height, top = map(int, match.groups())
-    check_pixel_limit(height, width, 1, max_pixels)
-    shape = (height, width, 3 if variant in (3, 6) else 1)
-    dtype = _UINT16 if top > 255 else _UINT8
-    if variant > 4:
-        values = np.frombuffer(data, dtype.newbyteorder(">"), math.prod(shape), match.end())
-    else:
-        words = re.sub(rb"#[^\n]*", b" ", data[match.end() :]).split()
-        values = np.array(words[: math.prod(shape)]).astype(np.uint64)
-    if not values.max() <= top < 1 << 16:
-        raise DataError(f"the image has values up to {values.max()}, but its header allows {top}.")
-    return DecodedImage(values.astype(dtype).reshape(shape))
 
 
 def _decode_avif(data: bytes, max_pixels: int) -> DecodedImage:

@@ -8,7 +8,7 @@ import numpy as np
 from keras_stream.errors import blames_sample
 from keras_stream.media.image.decoding import ImageInfo, describe
 from keras_stream.media.image.signatures import DICOM_ENDINGS, sniff, unread_image
-from keras_stream.storage.listing import FileKind
+from keras_stream.storage.odd_files import FileKind
 from keras_stream.storage.paths import PathTable
 
 IMAGE_FILES = FileKind(

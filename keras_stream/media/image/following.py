@@ -12,6 +12,7 @@ from keras_stream.media import boxes, keypoints
 from keras_stream.media.image.decoding import DecodedImage
 from keras_stream.media.image.geometry import Box, Geometry
 from keras_stream.media.image.options import ImageOptions
+from keras_stream.media.image.orientation import FLIPS_COLUMNS, FLIPS_ROWS
 from keras_stream.parts import BoxRole, Part, Role
 from keras_stream.roles import (
     OPEN_ROLES,
@@ -70,7 +71,9 @@ class Follower:
 
     def _pad_beside(self, found: dict[TreePath, Any], own: TreePath, is_gone: Array) -> None:
         """Make padding of the rows, such as classes, that lie beside boxes which are cut away."""
-        for path, part in self._parts.items() if is_gone.any() else ():
+        if not is_gone.any():
+            return
+        for path, part in self._parts.items():
             is_beside = path[:-1] == own[:-1] and part.role in (*OPEN_ROLES, Role.KEYPOINTS)
             if is_beside and np.shape(found[path])[: is_gone.ndim] == is_gone.shape:
                 found[path] = rows = np.array(found[path])
@@ -102,8 +105,8 @@ class Follower:
             return [fitting]
         # The last row and column of a reduced JPEG reach past its edge, wherever a turn puts them.
         reduction = 2 ** round(math.log2(max(height, width) / max(rows, columns)))
-        top = height - rows * reduction if turn in (3, 4, 7, 8) else 0
-        left = width - columns * reduction if turn in (2, 3, 6, 7) else 0
+        top = height - rows * reduction if turn in FLIPS_ROWS else 0
+        left = width - columns * reduction if turn in FLIPS_COLUMNS else 0
         covered = Box(top, left, rows * reduction, columns * reduction)
         return [Geometry((height, width), covered, (rows, columns)), fitting]
 
@@ -153,7 +156,9 @@ def _check_origin_is_known(parts: DeclaredParts, arrays: Mapping[TreePath, Part]
     used = {parts.key_of(path, part) for path, part in parts.own.items()}
     declared = parts.declared.items()
     made = [key for key, name in declared if key not in used and are_coordinates(ROLES[name])]
-    for path, part in arrays.items() if made else ():
+    if not made:
+        return
+    for path, part in arrays.items():
         if path[0] == 1 and part.role in OPEN_ROLES and not parts[path].is_declared:
             key = path[-1] if isinstance(path[-1], str) else "y"
             raise ArgumentError(

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from keras_stream._util.trees import Array
+from keras_stream.media.image.orientation import FLIPS_COLUMNS, FLIPS_ROWS
 from keras_stream.media.image.resizing import OPENCV_DTYPES, resize
 
 
@@ -77,9 +78,9 @@ class Geometry(NamedTuple):
         )
         if self.orientation > 4:
             matrix = matrix[::-1]
-        if self.orientation in (2, 3, 6, 7):
+        if self.orientation in FLIPS_COLUMNS:
             matrix[0] = (0, 0, self.result[1]) - matrix[0]
-        if self.orientation in (3, 4, 7, 8):
+        if self.orientation in FLIPS_ROWS:
             matrix[1] = (0, 0, self.result[0]) - matrix[1]
         return matrix
 
@@ -120,7 +121,7 @@ def turn_upright(pixels: Array, orientation: int) -> Array:
     """Undo an EXIF orientation."""
     if 4 < orientation <= 8:
         pixels = cv2.transpose(pixels) if _suits_opencv(pixels) else pixels.swapaxes(0, 1)
-    return _flipped(pixels, orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7))
+    return _flipped(pixels, orientation in FLIPS_ROWS, orientation in FLIPS_COLUMNS)
 
 
 def _flipped(pixels: Array, rows: bool, columns: bool) -> Array:

@@ -11,8 +11,9 @@ import numpy as np
 from keras_stream._util.checks import check_choice, check_flag, check_integer, check_size
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError
-from keras_stream.media.image.decoding import ImageInfo, check_pixel_limit
+from keras_stream.media.image.decoding import ImageInfo
 from keras_stream.media.image.geometry import Geometry, crop_box, pad_box, with_shorter_side
+from keras_stream.media.image.limits import check_pixel_limit
 from keras_stream.media.image.resizing import BLURRING, INTERPOLATIONS
 from keras_stream.parts import Role
 

@@ -1,9 +1,11 @@
-"""Whether the masks or boxes of a photo with an EXIF orientation were drawn with it or without."""
+"""EXIF orientations, and whether a photo's masks or boxes were drawn with its own or without."""
 
 from collections.abc import Sequence
 
 from keras_stream.errors import DataError, Fix
 
+FLIPS_ROWS, FLIPS_COLUMNS = (3, 4, 7, 8), (2, 3, 6, 7)
+"""The orientations whose undoing reverses that axis. Those above 4 first swap the axes."""
 _UNDONE = {6: 8, 8: 6}
 
 

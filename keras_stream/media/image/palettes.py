@@ -26,7 +26,7 @@ def renumbered(indices: Array, palette: list[int]) -> dict[str, str]:
 
 
 def disagreement(palettes: Iterable[bytes]) -> str | None:
-    """ "grey" or "colour" if these palettes, which are of that kind, number a class differently."""
+    """The kind of these palettes, "grey" or "colour", if they number a class differently."""
     entries: set[tuple[int, bytes]] = set()
     for palette in set(palettes):
         if len(palette) < _FULL_PALETTE_BYTES:

@@ -23,17 +23,20 @@ from keras_stream.media.image.decoding import (
     UNNAMED_BANDS,
     DecodedImage,
     ImageInfo,
-    check_pixel_limit,
     decode_file,
     decode_jpeg,
 )
 from keras_stream.media.image.kernel import JpegJob
+from keras_stream.media.image.limits import check_pixel_limit
 from keras_stream.media.image.options import CHANNELS, DTYPES, ImageOptions, fit_to_size, size_facts
 from keras_stream.media.image.together import Encoded
 
 # Its first item rises when we decode differently, so that caches are filled anew.
-LIBRARIES = [3, *(library.__version__ for library in (cv2, imagecodecs, PIL, simplejpeg))]
-LIBRARIES += [antialiasing.library_version()]
+LIBRARIES = [
+    3,
+    *(library.__version__ for library in (cv2, imagecodecs, PIL, simplejpeg)),
+    antialiasing.library_version(),
+]
 _UINT8, _UINT16, _FLOAT32 = DTYPES
 _TOP_OF_14_BITS = (1 << 14) - 1
 _AS_BANDS = Fix("color_mode", "None", "to keep all bands")

@@ -11,7 +11,6 @@ from keras_stream.errors import DataError
 from keras_stream.media.image.signatures import CAMERA_RAW
 
 _WHITE_IS_ZERO = 0
-_BLACK_IS_ZERO = 1
 _RGB = 2
 _PALETTE = 3
 _YCBCR = 6
@@ -22,11 +21,21 @@ _LOSSY_OR_NOT = (33003, 33004, 33005, 34712, 34887, 34927, 34934, 50001, 50002, 
 """The compressions JPEG 2000, LERC, WebP, JPEG XR and JPEG XL."""
 _PREMULTIPLIED, _STRAIGHT = 1, 2
 _MAKE_TAG = 271
+_ORIENTATION_TAG = 274
 _DNG_TAG = 50706
 _OF_A_SLIDE = ("Label", "Macro", "Thumbnail")
 _NODATA_TAG = 42113
 _MOST_BANDS_AS_PAGES = 512
 _TOO_NARROW_FOR_A_PAGE = 17
+WRONG_SHAPE = "the TIFF is damaged: its pixels do not have the declared shape."
+
+
+def check_not_cut(end_of_pixels: int, file_size: int) -> None:
+    if end_of_pixels > file_size:
+        raise DataError(
+            f"the TIFF is truncated: its pixels end at byte {end_of_pixels:,}, but it has "
+            f"{file_size:,} bytes."
+        )
 
 
 class Tiff:
@@ -42,20 +51,21 @@ class Tiff:
         self._image, self._axes = self._choose_image(all_bands)
         sizes = dict(zip(self._axes, self._image.shape, strict=True))
         self.height, self.width, self.bands = sizes["Y"], sizes["X"], sizes.get("S", 1)
-        orientation = self._page.tags.valueof(274, 1)
+        orientation = self._page.tags.valueof(_ORIENTATION_TAG, 1)
         self.orientation = int(orientation) if orientation in range(1, 9) else 1
         self.has_alpha = any(
             kind in (_PREMULTIPLIED, _STRAIGHT) for kind in self._page.extrasamples
         )
         self.is_premultiplied = tuple(self._page.extrasamples) == (_PREMULTIPLIED,)
-        self.is_lossy = self._page.compression in _JPEG_COMPRESSIONS
-        self.may_be_lossy = self._page.compression in _LOSSY_OR_NOT
+        compression = self._page.compression
+        self.is_lossy = None if compression in _LOSSY_OR_NOT else compression in _JPEG_COMPRESSIONS
+        """`None` if its compression may be either."""
         photometric = self._page.photometric
         # `tifffile.imwrite` declares that False is white, unless it is told otherwise.
         is_array_of_flags = self._page.dtype == bool and self._file.is_shaped
         self.shows_true_as_black = is_array_of_flags and photometric == _WHITE_IS_ZERO
         self.is_rgb = photometric == _RGB
-        is_jpeg_colour = photometric == _YCBCR and self._page.compression == _JPEG
+        is_jpeg_colour = photometric == _YCBCR and compression == _JPEG
         self.needs_pillow = photometric > _PALETTE and not is_jpeg_colour
         eight_bit = self.needs_pillow or photometric == _PALETTE or self._page.dtype == bool
         self.dtype = np.dtype(np.uint8 if eight_bit else self._page.dtype)
@@ -163,17 +173,13 @@ class Tiff:
         page = self._page
         spans = zip(page.dataoffsets, page.databytecounts, strict=False)
         end = max((offset + count for offset, count in spans), default=0)
-        if end > self._file.filehandle.size:
-            raise DataError(
-                f"the TIFF is truncated: its pixels end at byte {end:,}, "
-                f"but it has {self._file.filehandle.size:,} bytes."
-            )
+        check_not_cut(end, self._file.filehandle.size)
         pixels: Array = self._image.asarray(maxworkers=1)
         if "S" not in self._axes:
             pixels = pixels[..., None]
         pixels = np.moveaxis(pixels, self._axes.find("S"), -1)
         if pixels.shape != (self.height, self.width, self.bands) or not pixels.size:
-            raise DataError("the TIFF is damaged: its pixels do not have the declared shape.")
+            raise DataError(WRONG_SHAPE)
         return pixels
 
     def shown(self, pixels: Array, keep_indices: bool) -> Array:

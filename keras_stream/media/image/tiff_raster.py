@@ -10,8 +10,9 @@ import numpy as np
 
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError
-from keras_stream.media.image.decoding import as_damage, check_pixel_limit
-from keras_stream.media.image.tiff import Tiff
+from keras_stream.media.image.decoding import as_damage
+from keras_stream.media.image.limits import check_pixel_limit
+from keras_stream.media.image.tiff import WRONG_SHAPE, Tiff, check_not_cut
 from keras_stream.scene import Raster, Window
 from keras_stream.storage.extent import Extent
 from keras_stream.storage.rasters import RawRaster, strides_of
@@ -78,11 +79,7 @@ class SegmentRaster(Raster):
                 f"the TIFF is damaged: it lists {len(self._sizes):,} tiles or strips, but its size "
                 f"needs {count:,}."
             )
-        if (end := int((self._offsets + self._sizes).max())) > file_size:
-            raise DataError(
-                f"the TIFF is truncated: its pixels end at byte {end:,}, "
-                f"but it has {file_size:,} bytes."
-            )
+        check_not_cut(int((self._offsets + self._sizes).max()), file_size)
 
     def keep_a_row(self) -> None:
         """Keep a whole row of segments, so that a pass from top to bottom decodes each once."""
@@ -129,7 +126,7 @@ class SegmentRaster(Raster):
         in_columns, out_columns = _overlap(window[1], column * self._columns, self._columns)
         target = out[out_rows, out_columns, plane * self._bands : (plane + 1) * self._bands]
         if (part := segment[in_rows, in_columns]).shape != target.shape:
-            raise DataError("the TIFF is damaged: its pixels do not have the declared shape.")
+            raise DataError(WRONG_SHAPE)
         target[...] = part
 
 

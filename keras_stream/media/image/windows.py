@@ -12,12 +12,13 @@ from keras_stream.media.image.decoding import (
     FOURTH_BAND,
     DecodedImage,
     as_damage,
-    check_pixel_limit,
     decoded_tiff,
     shown_pixels,
 )
+from keras_stream.media.image.limits import check_pixel_limit
 from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.options import ImageOptions
+from keras_stream.media.image.orientation import FLIPS_COLUMNS, FLIPS_ROWS
 from keras_stream.media.image.reader import ImageReader
 from keras_stream.media.image.tiff import Tiff
 from keras_stream.media.image.tiff_raster import SegmentRaster, stored_raster
@@ -37,7 +38,7 @@ class _Turned(Raster):
 
     def __init__(self, raster: Raster, orientation: int) -> None:
         self._raster, self._swaps = raster, orientation > 4
-        self._flips = orientation in (3, 4, 7, 8), orientation in (2, 3, 6, 7)
+        self._flips = orientation in FLIPS_ROWS, orientation in FLIPS_COLUMNS
         height, width, channels = raster.shape
         self.shape = (width, height, channels) if self._swaps else raster.shape
         self.dtype = raster.dtype
@@ -97,7 +98,7 @@ class StoredImage:
             raster,
             probe._replace(remarks=remarks, gaps=None),
             None if tiff.shows_stored_values else shown,
-            None if tiff.may_be_lossy else tiff.is_lossy,
+            tiff.is_lossy,
             tiff.nodata,
         )
 

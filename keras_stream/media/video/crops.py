@@ -1,20 +1,13 @@
 """The margins that a container tells players to hide, and its kinds of track, without FFmpeg."""
 
 import itertools
-import os
 import struct
-from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import BinaryIO, NamedTuple
 
 from keras_stream._util.trees import Array
+from keras_stream.media.video.nesting import Place, Tree, matroska_element, mp4_box
 
-Place = tuple[int, int]
-"""Where the content of a box or an element starts and ends."""
-_Header = Callable[[bytes], tuple[bytes, int, int | None]]
-"""Gives the name, the size of the header, and that of the content unless it is left open."""
-
-_MOST_CHILDREN = 10_000
 _TO_FORMATS = (b"mdia", b"minf", b"stbl", b"stsd")
 _BEFORE_FORMATS = 8
 _FORMAT_FIELDS = 78
@@ -39,55 +32,9 @@ class Margins(NamedTuple):
         return pixels[self.top : height - self.bottom, self.left : width - self.right]
 
 
-def _box(head: bytes) -> tuple[bytes, int, int | None]:
-    size = int.from_bytes(head[:4])
-    if size == 1:
-        return head[4:8], 16, int.from_bytes(head[8:16]) - 16
-    return head[4:8], 8, size - 8 if size else None
-
-
-def _element(head: bytes) -> tuple[bytes, int, int | None]:
-    name_end = 9 - head[0].bit_length()
-    count = 9 - int.from_bytes(head[name_end : name_end + 1]).bit_length()
-    open_ended = (1 << 7 * count) - 1
-    size = int.from_bytes(head[name_end : name_end + count]) & open_ended
-    return head[:name_end], name_end + count, None if size == open_ended else size
-
-
-class _Tree:
-    """A file of nested parts, each with a name and a size."""
-
-    def __init__(self, file: BinaryIO, header: _Header) -> None:
-        self._file = file
-        self._header = header
-        self.whole = 0, file.seek(0, os.SEEK_END)
-
-    def read(self, place: Place, most: int) -> bytes:
-        self._file.seek(place[0])
-        return self._file.read(max(0, min(most, place[1] - place[0])))
-
-    def children(self, place: Place) -> Iterator[tuple[bytes, Place]]:
-        at, end = place
-        for _ in range(_MOST_CHILDREN):
-            if at >= end or not (head := self.read((at, end), 16)):
-                return
-            name, header_size, size = self._header(head)
-            if size is not None and size < 0:
-                return
-            start = at + header_size
-            at = end if size is None else min(end, start + size)
-            yield name, (start, at)
-
-    def find(self, place: Place, *names: bytes) -> Place:
-        """The first part at the end of this path. It is empty if there is none."""
-        for wanted in names:
-            place = next((found for name, found in self.children(place) if name == wanted), (0, 0))
-        return place
-
-
 def of_mp4(file: BinaryIO, track_id: int) -> Margins:
     """What lies around the clean aperture of an MP4 or MOV track."""
-    tree = _Tree(file, _box)
+    tree = Tree(file, mp4_box)
     for name, track in tree.children(tree.find(tree.whole, b"moov")):
         header = tree.read(tree.find(track, b"tkhd"), 24) if name == b"trak" else b""
         if header and int.from_bytes(header[20:] if header[0] else header[12:16]) == track_id:
@@ -114,12 +61,12 @@ def _around(aperture: bytes, size: bytes) -> Margins:
 
 def is_sound_alone(file: BinaryIO) -> bool:
     """True for an MP4 or Matroska file that has a track of sound, and none of video."""
-    tree = _Tree(file, _box)
+    tree = Tree(file, mp4_box)
     if tree.read((4, 8), 4) == b"ftyp":
         tracks = tree.children(tree.find(tree.whole, b"moov"))
         kinds = {tree.read(tree.find(own, b"mdia", b"hdlr"), 12)[8:] for _, own in tracks}
         return b"soun" in kinds and b"vide" not in kinds
-    tree = _Tree(file, _element)
+    tree = Tree(file, matroska_element)
     tracks = tree.children(tree.find(tree.whole, *_TO_TRACKS))
     kinds = {tree.read(tree.find(own, _TRACK_TYPE), 1) for _, own in tracks}
     return b"\2" in kinds and b"\1" not in kinds
@@ -127,7 +74,7 @@ def is_sound_alone(file: BinaryIO) -> bool:
 
 def of_matroska(file: BinaryIO, number: int) -> Margins:
     """The `PixelCrop` of the video track that has so many others before it."""
-    tree = _Tree(file, _element)
+    tree = Tree(file, matroska_element)
 
     def value(place: Place) -> int:
         return int.from_bytes(tree.read(place, 8))

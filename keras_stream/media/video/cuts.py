@@ -7,11 +7,13 @@ import os
 import re
 from typing import BinaryIO
 
+from keras_stream.media.video.nesting import matroska_element, mp4_box
+
 CUT = "cut short"
 JOINED = "several files end to end, in a format that cannot be joined so"
 
 _MP4_STARTS = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
-_MATROSKA = b"\x1a\x45\xdf\xa3"
+MATROSKA = b"\x1a\x45\xdf\xa3"
 _ASF = b"\x30\x26\xb2\x75\x8e\x66\xcf\x11"
 # The object that holds the file's size, and a flag if it is a broadcast and so has none.
 _ASF_PROPERTIES = re.compile(rb"(?s)\xa1\xdc\xab\x8c\x47\xa9\xcf\x11.{32}(.{8}).{40}(.)")
@@ -23,7 +25,7 @@ _HEAD_BYTES = 1024
 
 def sniff(head: bytes) -> bool:
     is_mp4 = head[4:8] == b"ftyp" and head[8:11] in (b"iso", b"mp4", b"qt ", b"avc", b"M4V")
-    return is_mp4 or head.startswith(_MATROSKA) or head[8:12] == b"AVI "
+    return is_mp4 or head.startswith(MATROSKA) or head[8:12] == b"AVI "
 
 
 def flaw(file: BinaryIO, drops_frames: bool = False) -> str:
@@ -40,7 +42,7 @@ def flaw(file: BinaryIO, drops_frames: bool = False) -> str:
         return _flaw_of_blocks(file, size)
     if head.startswith(b"FLV\1"):
         return _flaw_of_tags(file, size)
-    if head.startswith(_MATROSKA):
+    if head.startswith(MATROSKA):
         return CUT if _has_cut_element(file, size) else ""
     if head[8:12] == b"AVI ":  # A writer that cannot seek leaves the size open.
         return CUT if size < int.from_bytes(head[4:8], "little") + 8 < 1 << 32 else ""
@@ -68,12 +70,11 @@ def _flaw_of_boxes(file: BinaryIO, size: int, drops_frames: bool) -> str:
     is_fragmented = False
     while at + 8 <= size:
         file.seek(at)
-        head = file.read(16)
-        name = head[4:8]
-        length = int.from_bytes(head[8:] if head[:4] == b"\0\0\0\1" else head[:4])
-        if length < 8 or not name.isalnum():  # It runs to the end, or is a camera's trailer.
+        name, header_size, length = mp4_box(file.read(16))
+        # It runs to the end, or is a camera's trailer.
+        if length is None or header_size + length < 8 or not name.isalnum():
             break
-        at += length
+        at += header_size + length
         if at > size and name in (b"mdat", b"moov", b"moof"):
             return CUT
         starts += name == b"ftyp"
@@ -133,10 +134,6 @@ def _has_cut_element(file: BinaryIO, size: int) -> bool:
             return False
         if len(head) <= id_bytes:
             return True
-        count = 9 - head[id_bytes].bit_length()
-        open_ended = (1 << 7 * count) - 1
-        length = int.from_bytes(head[id_bytes : id_bytes + count]) & open_ended
-        at += id_bytes + count
-        if length != open_ended:  # One of open length, as a live recording has, is entered.
-            at += length
+        _, header_size, length = matroska_element(head)
+        at += header_size + (length or 0)  # One of open length, as in a live recording, is entered.
     return at > size

@@ -1,7 +1,7 @@
 """Which files are videos."""
 
 from keras_stream.media.video.cuts import sniff
-from keras_stream.storage.listing import FileKind
+from keras_stream.storage.odd_files import FileKind
 
 VIDEO_FILES = FileKind(
     "video",

@@ -15,9 +15,10 @@ from keras_stream._util.checks import extra
 from keras_stream._util.contents import stand_in
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, Fix
+from keras_stream.media.ffmpeg import main_stream, open_container
 from keras_stream.media.image.alpha import on_a_ground
-from keras_stream.media.image.decoding import check_pixel_limit
 from keras_stream.media.image.geometry import turn_upright
+from keras_stream.media.image.limits import check_pixel_limit
 from keras_stream.media.video import clock, crops, cuts
 
 # Others, such as playlists, would open whatever files or addresses they name.
@@ -123,18 +124,12 @@ class Video:
             self._container.close()
         self._file.seek(0)
         formats = ",".join([_CONTAINERS, *_BARE_STREAMS])
-        allowed = {"format_whitelist": formats, "protocol_whitelist": "none"}
-        # Version 18 stops at a title that is not UTF-8. Later ones do not, and lack the option.
-        lenient = {"metadata_errors": "replace"} if self._av.__version__.startswith("18.") else {}
-        self._container = self._av.open(self._file, "r", container_options=allowed, **lenient)
+        self._container = open_container(self._av, self._file, formats)
         cover = self._av.stream.Disposition.attached_pic
         streams = [
             stream for stream in self._container.streams.video if not stream.disposition & cover
         ]
-        usual = self._av.stream.Disposition.default
-        self._stream: Any = max(
-            streams, key=lambda stream: bool(stream.disposition & usual), default=None
-        )
+        self._stream = main_stream(self._av, streams)
         if self._stream is None or self._stream.codec_context is None:
             if flaw := cuts.flaw(self._file):
                 raise DataError(f"the file is {flaw}, and has no video stream that can be decoded.")
