@@ -253,8 +253,9 @@ FILL = """
                 os.kill(os.getpid(), 9)
             return super().write(data)
     seed, workers = map(int, sys.argv[1:])
-    options = {"image_size": 12, "batch_size": 4, "seed": seed, "workers": workers}
-    data, plain = (ks.ImageFolderSequence("images", cache=c, **options) for c in (True, None))
+    options = {"image_size": 12, "batch_size": 4, "seed": seed}
+    data = ks.ImageFolderSequence("images", cache=True, workers=workers, **options)
+    plain = ks.ImageFolderSequence("images", workers=0, **options)
     if sys.argv[2] == "0":
         io.FileIO = Dying
     for _ in range(3):

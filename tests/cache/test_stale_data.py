@@ -22,6 +22,14 @@ from tests.support.helpers import LIGHT, image_folder, run_script, save_image, s
 caching = pytest.mark.parametrize("cache", [None, True])
 
 
+@pytest.fixture(params=["processes", "threads", "inline"])
+def any_workers(request):
+    """Each way to read. How processes share their memory has no bearing on what is stale."""
+    if request.param == "inline":
+        return {"workers": 0}
+    return {"workers": 2, "use_multiprocessing": request.param == "processes"}
+
+
 def values(data):
     return sorted(stacked(data)[:, 0].tolist())
 

@@ -1,5 +1,6 @@
 """The kernel by itself: its pixels, its safety and its build."""
 
+import functools
 import io
 import itertools
 import os
@@ -40,9 +41,29 @@ BUILDS = ["portable", "avx2"] if "avx2" in kernel.describe() else ["portable"]
 REDUCTIONS = (1, 2, 4, 8)
 
 
+def install(folder, compiler):
+    """Build a wheel and unpack it. Returns its name, and the folder that it is installed in."""
+    ignored = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(ROOT / "keras_stream", folder / "keras_stream", ignore=ignored)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    command = [sys.executable, "-m", "hatchling", "build", "-t", "wheel"]
+    settings = {"CC": compiler, "CFLAGS": "-Werror"}
+    subprocess.run(command, cwd=folder, env={**os.environ, **settings}, check=True)
+    (wheel,) = (folder / "dist").iterdir()
+    zipfile.ZipFile(wheel).extractall(folder / "site")
+    return wheel.name, folder / "site"
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    return install(tmp_path_factory.mktemp("kernel"), "cc")
+
+
 @pytest.fixture(scope="module", params=BUILDS)
-def library(request, tmp_path_factory):
-    return kernel.load(build(request.param, tmp_path_factory.mktemp("kernel")))
+def library(request, compiled):
+    (path,) = compiled[1].rglob(f"kernel.{request.param}.so")
+    return kernel.load(path)
 
 
 @pytest.fixture
@@ -55,10 +76,24 @@ def all_equal(jobs, library):
     return compare(jobs, library) == len(jobs) > 0
 
 
-@pytest.mark.parametrize("sampling", SAMPLINGS)
-def test_every_small_size(library, rng, sampling):
+@functools.cache  # Every build gets the same files.
+def files_of_small_sizes(sampling):
+    rng = np.random.default_rng(0)
     sizes = [*itertools.product(range(1, 35), repeat=2), *((3, n) for n in range(120, 270))]
-    files = [saved(rng, *size, sampling, quality=90) for size in sizes]
+    return [saved(rng, *size, sampling, quality=90) for size in sizes]
+
+
+@functools.cache
+def files_with_any_tables():
+    rng = np.random.default_rng(0)
+    return [
+        encoded(rng, 20, 40, sampling, restart=n % 3) for n in range(40) for sampling in SAMPLINGS
+    ]
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_every_small_size(library, sampling):
+    files = files_of_small_sizes(sampling)
     assert all_equal((job_for(file, by) for file in files for by in REDUCTIONS), library)
 
 
@@ -71,10 +106,8 @@ def test_every_quality_and_restart_interval(library, rng, sampling):
     assert all_equal((any_job(rng, file) for file in files * 5), library)
 
 
-def test_any_huffman_table(library, rng):
-    files = [
-        encoded(rng, 20, 40, sampling, restart=n % 3) for n in range(40) for sampling in SAMPLINGS
-    ]
+def test_any_huffman_table(library):
+    files = files_with_any_tables()
     assert all_equal((job_for(file, by) for file in files for by in REDUCTIONS), library)
 
 
@@ -236,7 +269,9 @@ def test_histograms_and_tables_with_and_without_it(library, rng):
     compare_levels(rng, 100, None)
 
 
-@pytest.mark.parametrize("name", BUILDS)
+@pytest.mark.parametrize(
+    "name", [*(pytest.param(name, marks=pytest.mark.long) for name in BUILDS[:-1]), BUILDS[-1]]
+)
 def test_damaged_files_under_the_sanitizers(name, tmp_path):
     runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
     if not os.path.isabs(runtime):
@@ -250,15 +285,8 @@ def test_damaged_files_under_the_sanitizers(name, tmp_path):
 
 
 @pytest.mark.parametrize("compiler", ["cc", "no-such-compiler", "false"])
-def test_the_wheel_builds_with_and_without_a_compiler(compiler, tmp_path):
-    ignored = shutil.ignore_patterns("*.so", "__pycache__")
-    shutil.copytree(ROOT / "keras_stream", tmp_path / "keras_stream", ignore=ignored)
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
-        shutil.copy(ROOT / name, tmp_path)
-    command = [sys.executable, "-m", "hatchling", "build", "-t", "wheel"]
-    subprocess.run(command, cwd=tmp_path, env={**os.environ, "CC": compiler}, check=True)
-    (wheel,) = (tmp_path / "dist").iterdir()
-    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+def test_the_wheel_builds_with_and_without_a_compiler(compiler, compiled, tmp_path):
+    wheel, site = compiled if compiler == "cc" else install(tmp_path, compiler)
     code = "from keras_stream.media.image import kernel; print(kernel.describe())"
-    found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path / "site", text=True)
-    assert ("is not built" in found) == wheel.name.endswith("-any.whl") == (compiler != "cc")
+    found = subprocess.check_output([sys.executable, "-c", code], cwd=site, text=True)
+    assert ("is not built" in found) == wheel.endswith("-any.whl") == (compiler != "cc")

@@ -8,7 +8,7 @@ from PIL import Image
 
 from keras_stream.media.image import antialiasing
 from keras_stream.media.image.geometry import Box, Geometry
-from keras_stream.media.image.resizing import resize
+from keras_stream.media.image.resizing import resize, resized_along
 from tests.support.helpers import photo
 
 FILTERS = {
@@ -72,3 +72,13 @@ def test_threads_get_the_same_pixels():
     images = [photo(100 + more, 150) for more in range(16)]
     with ThreadPoolExecutor(4) as pool:
         np.testing.assert_array_equal(list(pool.map(shrunk, images)), list(map(shrunk, images)))
+
+
+@pytest.mark.parametrize("length", [9, 13, 40])
+def test_enlarging_along_one_axis_of_any_rank(length):
+    values = np.random.default_rng(0).random((2, 7, 5, 3), np.float32)
+    blended, picked = (resized_along(values, 1, length, blends) for blends in (True, False))
+    for image, ours in zip(values, blended, strict=True):
+        np.testing.assert_allclose(ours, band_by_band(image, (length, 5), "bilinear"), atol=1e-5)
+    nearest = np.floor((np.arange(length) + 0.5) * 7 / length).astype(int)
+    np.testing.assert_array_equal(picked, values[:, nearest])
