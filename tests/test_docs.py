@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 import inspect
 import re
 import warnings
@@ -130,24 +131,28 @@ def quoted_messages(title):
 
 
 def never_found(patterns, texts):
-    return [one for one in patterns if not any(re.search(one, text, re.DOTALL) for text in texts)]
+    return [one for one in patterns if not any(map(re.compile(one, re.DOTALL).search, texts))]
 
 
+def texts_in(path):
+    """Every string in a module but its docstrings, with a NUL for each value put into it."""
+    nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+    described = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    for node in nodes:
+        if isinstance(node, ast.JoinedStr):
+            yield "".join(p.value if isinstance(p, ast.Constant) else "\0" for p in node.values)
+        elif isinstance(node, ast.Constant) and node not in described:
+            yield str(node.value)
+
+
+@functools.cache
 def source_texts():
-    """Every string in the package but its docstrings, with a NUL for each value put into it."""
-    for path in (ROOT / "keras_stream").rglob("*.py"):
-        nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
-        described = {node.value for node in nodes if isinstance(node, ast.Expr)}
-        for node in nodes:
-            if isinstance(node, ast.JoinedStr):
-                yield "".join(p.value if isinstance(p, ast.Constant) else "\0" for p in node.values)
-            elif isinstance(node, ast.Constant) and node not in described:
-                yield str(node.value)
+    return {text for path in (ROOT / "keras_stream").rglob("*.py") for text in texts_in(path)}
 
 
 @pytest.mark.parametrize("title", ["Errors of keras_stream", "Warnings of keras_stream"])
 def test_our_quoted_messages_are_in_the_source(title):
-    assert not never_found(quoted_messages(title), set(source_texts()))
+    assert not never_found(quoted_messages(title), source_texts())
 
 
 def message_of(action):
