@@ -46,7 +46,7 @@ def docstrings():
 TEXTS = {
     name: text
     for name, text in sorted({**PAGES, **docstrings()}.items())
-    if blocks(text or "") and name != "recipes.md"  # Those have a test each.
+    if blocks(text or "") and not name.startswith("recipes")  # Those have a test each.
 }
 
 
