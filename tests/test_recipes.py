@@ -1,5 +1,6 @@
 """Runs each recipe of the manual by itself, and checks that it does what its text says."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -8,13 +9,23 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
+from keras import ops
+from PIL import Image
 
 import keras_stream as ks
 from tests.support.helpers import photo, run_script, save_image
 from tests.support.manual import KERAS_HUB, PAGES, blocks, make_workspace, sections
 
-TEXTS = sections(PAGES["recipes.md"], "##")
-RECIPES = {title: "\n".join(blocks(text)) for title, text in TEXTS.items()}
+TEXTS = {
+    title: text
+    for name, page in PAGES.items()
+    if name.startswith("recipes")
+    for title, text in sections(page, "##").items()
+}
+RECIPES = {title: "\n".join(blocks(text)) for title, text in TEXTS.items() if blocks(text)}
+on_tensorflow = pytest.mark.skipif(
+    keras.backend.backend() != "tensorflow", reason="the recipe is for TensorFlow"
+)
 
 
 @pytest.fixture
@@ -32,7 +43,7 @@ def cook(tmp_path, monkeypatch):
 
     run.names = names
     yield run
-    for value in names.values():
+    for value in [*names.values(), *names.get("sets", {}).values()]:
         if isinstance(value, ks.StreamSequence):
             value.close()
 
@@ -51,18 +62,22 @@ def test_transfer_learning(cook):
     names = cook("Transfer learning", '"imagenet"', "None")  # Tests download nothing.
     assert steps(names["model"]) == 2
     passing = keras.Sequential([keras.Input((None, None, 3)), keras.layers.Identity()])
-    assert passing.predict(names["validation"], verbose=0).shape == (2, 224, 224, 3)
+    assert passing.predict(names["sets"]["validation"], verbose=0).shape == (4, 224, 224, 3)
 
 
 def test_cross_validation(cook):
-    assert set(cook("Cross-validation")["predicted"]) <= {0, 1}
+    names = cook("Cross-validation")
+    files = [path.resolve() for path in Path("photos").glob("*/*")]
+    assert sorted(Path(key).resolve() for key in names["right"]) == sorted(files)
+    assert names["accuracy"] == sum(names["right"].values()) / 10
 
 
 def test_mixup(cook):
-    names = cook("MixUp")
+    names = cook("RandAugment and")
     mixed, plain = (np.concatenate([y for _, y in names[it]]) for it in ("train", "validation"))
     assert ((mixed > 0) & (mixed < 1)).any()
     assert plain.tolist() == [[1, 0], [0, 1]]
+    assert steps(names["model"]) == 1
 
 
 def test_imbalance(cook):
@@ -80,12 +95,11 @@ def test_albumentations(cook):
     pixels[3:15, 2:22] = 255  # Where the box is.
     save_image(Path("photos/cat/0.jpg"), pixels)
     names = cook("albumentations with")
-    for seq in names["masks"], names["boxes"]:
-        with seq.with_options(workers=0) as inline:
-            np.testing.assert_equal(seq[0], inline[0])
+    np.testing.assert_equal(names["masks"][0], names["masks"].with_options(workers=0)[0])
+    boxes = names["boxes"].with_options(workers=0)
     seen = set()
     for _ in range(6):
-        ((images, y),) = names["boxes"]
+        ((images, y),) = boxes
         rows, columns = np.nonzero(images[0, ..., 0] > 127)
         bright = columns.min(), rows.min(), columns.max() + 1, rows.max() + 1
         np.testing.assert_allclose(y["boxes"][0, 0], bright, atol=3)
@@ -110,23 +124,14 @@ def test_two_views(cook):
     assert (names["first"] != names["second"]).any(axis=(1, 2, 3)).all()
 
 
-def test_pairs_and_triplets(cook):
+def test_pairs(cook):
     for number in range(5):  # The brightness tells the class, and the file within it.
         for animal, level in ("cat", 20), ("dog", 150):
             save_image(Path(f"photos/{animal}/{number}.jpg"), photo() * 0 + level + 10 * number)
-    names = cook("Pairs and")
+    names = cook("Pairs for")
     (left, right), same = names["pairs"][0]
     assert same.tolist() == ((left[:, 0, 0, 0] > 100) == (right[:, 0, 0, 0] > 100)).tolist()
     assert 0 < same.sum() < 10
-    passes = []
-    for epoch in range(2):
-        ((images,),) = names["triplets"].ordered()
-        anchor, positive, negative = (part[:, 0, 0, 0] for part in images)
-        assert (((anchor > 100) == (positive > 100)) & (anchor != positive)).all()
-        assert ((anchor > 100) != (negative > 100)).all()
-        passes.append(negative.tolist())
-        names["redraw"].on_epoch_end(epoch, {})
-    assert passes[0] != passes[1]
 
 
 @pytest.mark.backends
@@ -145,10 +150,10 @@ def test_a_competition(cook):
     Path("contest/train.csv").write_text("id,label\n0,cat\n1,dog\n2,cat\n")
     shutil.make_archive("contest", "zip", "contest")
     shutil.rmtree("contest")
-    cook("A competition,")
+    guesses = cook("A competition,")["result"].values.argmax(axis=1)
     submission = pd.read_csv("submission.csv", dtype=str)
     assert submission["id"].tolist() == ["007", "12"]
-    assert set(submission["label"]) <= {"cat", "dog"}
+    assert submission["label"].tolist() == [("cat", "dog")[guess] for guess in guesses]
 
 
 def test_a_hub_data_set(cook, monkeypatch):
@@ -203,3 +208,131 @@ def test_stopping_and_resuming(cook):
     cook.names["model"] = keras.saving.load_model("start.keras")
     np.testing.assert_equal(cook("Stopping and")["model"].get_weights(), unbroken)
     assert Path("best.keras").exists()
+
+
+def test_a_generator(cook):
+    names = cook("A generator")
+    rows = list(names["readings"]())
+    x, y = names["stored"].with_options(batch_size=100, workers=0).ordered()[0]
+    np.testing.assert_array_equal(x, [row["sensors"] for row in rows])
+    assert y.tolist() == [row["alarm"] for row in rows]
+
+    def frequencies(name):
+        return {float(value) for _, y in names[name] for value in y}
+
+    names["waves"] = names["waves"].with_options(workers=0)
+    assert frequencies("waves") == frequencies("waves") and len(frequencies("waves")) == 100
+    held_out = frequencies("held_out")
+    assert held_out == frequencies("held_out")
+    assert len(held_out | frequencies("endless") | frequencies("endless")) == 300
+
+
+def bright_box(number, height, width):
+    """Dark pixels with one bright rectangle, and its left, top, width and height."""
+    rng = np.random.default_rng(number)
+    size = rng.integers(30, 50, 2)
+    left, top = corner = rng.integers(0, (width, height) - size)
+    pixels = photo(height, width, number) // 4
+    pixels[top : top + size[1], left : left + size[0]] += 190
+    return pixels, [*corner.tolist(), *size.tolist()]
+
+
+def test_patches(cook):
+    for number in range(5):
+        pixels, _ = bright_box(number, 70 + number, 100)
+        save_image(Path(f"scenes/images/{number}.png"), pixels)
+        save_image(Path(f"scenes/masks/{number}.png"), pixels[..., 0] // 128)
+    keras.utils.set_random_seed(0)
+    names = cook("Segment scenes")
+    (scene,), (path,) = names["result"].keys, names["result"].paths
+    truth = np.array(Image.open(scene))[..., 0] // 128
+    assert np.load(path).shape == truth.shape
+    assert (np.load(path) == truth).mean() > 0.98
+    assert names["history"].history["val_iou"][-1] > 0.9
+
+
+class BrightBoxFinder(keras.Model):
+    """Gives the box around the bright pixels, moved by an error that training must remove."""
+
+    def build(self, shape):
+        self.error = self.add_weight((), keras.initializers.Constant(20))
+
+    def call(self, images):
+        is_bright = ops.cast(images[..., 0] > 127, "float32")
+        lines = ops.max(is_bright, axis=1), ops.max(is_bright, axis=2)
+        starts = [ops.cast(ops.argmax(line, axis=1), "float32") for line in lines]
+        ends = [start + ops.sum(line, axis=1) for start, line in zip(starts, lines, strict=True)]
+        boxes = ops.stack([*starts, *ends], axis=1)[:, None] + self.error
+        ones = ops.ones_like(boxes[..., 0])
+        return {"boxes": boxes, "labels": ops.zeros_like(ones, "int32"), "confidence": ones}
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return ops.mean(ops.square(y["boxes"] - y_pred["boxes"]))
+
+
+def test_detection(cook):
+    Path("coco/annotations").mkdir(parents=True)
+    for split, numbers in ("train", range(4)), ("val", range(10, 14)):
+        coco = {"images": [], "annotations": [], "categories": [{"id": 7, "name": "lamp"}]}
+        for number in numbers:
+            pixels, box = bright_box(number, *((80, 128) if number % 2 else (128, 80)))
+            save_image(Path(f"coco/{split}/{number}.png"), pixels)
+            coco["images"].append({"id": number, "file_name": f"{number}.png"})
+            facts = {"category_id": 7, "bbox": box, "area": box[2] * box[3], "iscrowd": 0}
+            coco["annotations"].append({"id": number + 1, "image_id": number, **facts})
+        Path(f"coco/annotations/instances_{split}.json").write_text(json.dumps(coco))
+    cook.names["detector"] = BrightBoxFinder()
+    cook.names["detector"].compile(keras.optimizers.SGD(0.25))
+    assert cook("Detection to")["mean_ap"] > 0.8
+
+
+@on_tensorflow
+def test_a_gan(cook):
+    keras.utils.set_random_seed(0)
+    names = cook("A GAN")
+    keras.utils.set_random_seed(0)
+    start, end = names["GAN"]().trainable_weights, names["gan"].trainable_weights
+    assert [(a.numpy() != b.numpy()).any() for a, b in zip(start, end, strict=True)] == [True] * 6
+    assert [int(optimizer.iterations.numpy()) for optimizer in names["gan"].optimizers] == [6, 6]
+    pictures = names["pictures"].numpy()
+    assert pictures.shape == (4, 16, 16, 3) and 0 <= pictures.min() < 127 < pictures.max() <= 255
+
+
+@pytest.mark.long
+@on_tensorflow
+def test_a_gan_resumes(cook):
+    def stop(batch, logs):
+        if cook.names["gan"].optimizers[0].iterations.numpy() == 4:
+            raise KeyboardInterrupt
+
+    def run(old="", new=""):
+        keras.utils.set_random_seed(0)
+        return cook("A GAN", old, new)["gan"]
+
+    cook.names["stop"] = keras.callbacks.LambdaCallback(on_train_batch_end=stop)
+    with pytest.raises(KeyboardInterrupt):
+        run("callbacks=[", "callbacks=[stop, ")
+    resumed, unbroken = run(), run()
+    assert (resumed.history.epoch, unbroken.history.epoch) == ([1], [0, 1])
+    np.testing.assert_equal(resumed.get_weights(), unbroken.get_weights())
+
+
+SERVE_ALONE = """
+import sys, pathlib, numpy as np
+np.save("alone.npy", probabilities([pathlib.Path(sys.argv[1]).read_bytes()]))
+assert not {"keras", "tensorflow", "jax", "torch"} & sys.modules.keys()
+"""
+
+
+@on_tensorflow
+def test_exports(cook, tmp_path):
+    cook("Train and")
+    has_litert = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 13)
+    for title in ["Export to ONNX", "Export to LiteRT"] if has_litert else ["Export to ONNX"]:
+        cook(title)
+        names = cook("Check the")  # It compares with `model.predict`.
+        served = names["served"]
+        assert served.shape == (5, 2) and np.ptp(served[:, 0]) > 1e-3
+        _, server = blocks(TEXTS[title])
+        run_script(tmp_path, server + SERVE_ALONE, names["test"].file_paths[3])
+        np.testing.assert_allclose(np.load("alone.npy")[0], served[3], atol=1e-6)
