@@ -23,6 +23,7 @@ TEXTS = {
     for title, text in sections(page, "##").items()
 }
 RECIPES = {title: "\n".join(blocks(text)) for title, text in TEXTS.items() if blocks(text)}
+HAS_LITERT = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 13)
 on_tensorflow = pytest.mark.skipif(
     keras.backend.backend() != "tensorflow", reason="the recipe is for TensorFlow"
 )
@@ -327,8 +328,7 @@ assert not {"keras", "tensorflow", "jax", "torch"} & sys.modules.keys()
 @on_tensorflow
 def test_exports(cook, tmp_path):
     cook("Train and")
-    has_litert = tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 13)
-    for title in ["Export to ONNX", "Export to LiteRT"] if has_litert else ["Export to ONNX"]:
+    for title in ["Export to ONNX", "Export to LiteRT"] if HAS_LITERT else ["Export to ONNX"]:
         cook(title)
         names = cook("Check the")  # It compares with `model.predict`.
         served = names["served"]
@@ -336,3 +336,47 @@ def test_exports(cook, tmp_path):
         _, server = blocks(TEXTS[title])
         run_script(tmp_path, server + SERVE_ALONE, names["test"].file_paths[3])
         np.testing.assert_allclose(np.load("alone.npy")[0], served[3], atol=1e-6)
+
+
+@pytest.mark.long
+@on_tensorflow
+@pytest.mark.parametrize(
+    ("make_layer", "x", "has_onnx"),
+    [
+        (lambda: ks.layers.Normalize.from_preset("caffe"), photo(4, 4)[None], True),
+        (
+            lambda: ks.layers.Normalize.from_preset("imagenet", invert=True),
+            np.float32([[-1, 0, 2]]),
+            True,
+        ),
+        (lambda: ks.layers.Normalize(1 / 65535, 0.5), np.uint16([[0, 40_000]]), True),
+        (
+            lambda: ks.layers.DecodeRaw("float32", (2,)),
+            np.float32([[1.5, -2]]).view("uint8"),
+            False,
+        ),
+        (
+            lambda: ks.TFRecordLayer({"v": ks.Feature("uint8", (2,))}, "v"),
+            np.uint8([[3, 200]]),
+            False,
+        ),
+    ],
+)
+def test_which_layers_export(tmp_path, make_layer, x, has_onnx):
+    import onnxruntime
+    from ai_edge_litert.interpreter import Interpreter
+
+    inputs = keras.Input(x.shape[1:], dtype=x.dtype.name, name="x")
+    model = keras.Model(inputs, make_layer()(inputs))
+    expected = model(x).numpy()
+    model.export(tmp_path / "m.onnx", format="onnx")
+    if has_onnx:
+        (found,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"x": x})
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+    else:
+        with pytest.raises(Exception, match="Bitcast"):
+            onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    if HAS_LITERT:
+        model.export(tmp_path / "m.tflite", format="litert")
+        (found,) = Interpreter(str(tmp_path / "m.tflite")).get_signature_runner()(x=x).values()
+        np.testing.assert_allclose(found, expected, atol=1e-4)
