@@ -71,7 +71,8 @@ def resized_along(values: Array, axis: int, length: int, blends: bool) -> Array:
     """
     old = values.shape[axis]
     if not blends:
-        return values.take((2 * np.arange(length) + 1) * old // (2 * length), axis)
+        nearest: Array = (2 * np.arange(length) + 1) * old // (2 * length)
+        return values.take(nearest, axis)
     places = ((np.arange(length) + 0.5) * old / length - 0.5).clip(0, old - 1)
     lower, upper = np.floor(places).astype(np.intp), np.ceil(places).astype(np.intp)
     shares = (places - lower).astype(np.promote_types(values.dtype, np.float32))
