@@ -15,7 +15,7 @@ from keras_stream._util.dtypes import STRING, as_dtype, is_float
 from keras_stream._util.trees import Array
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.numbers import MISSING_WORDS, is_plain_integer
-from keras_stream.columns.rows import Rows, Store
+from keras_stream.columns.rows import Rows, Store, in_blocks
 from keras_stream.columns.statistics import MOST_FREQUENT, STRATEGIES, fit_columns
 from keras_stream.columns.tables.cells import NUMBERS, TEXT, ColumnType
 from keras_stream.errors import ArgumentError, Fix, warn
@@ -93,7 +93,7 @@ def fit_values(
 
     def blocks() -> Iterator[list[Array]]:
         for store, indices in rows:
-            for block in _blocks(store, indices, numbers):
+            for block in _good_rows(store, indices, numbers):
                 yield [block.numbers(column) for column in numbers]
 
     fitted = fit_columns([strategies[column] for column in numbers], blocks, numbers)
@@ -111,11 +111,9 @@ def fit_values(
     return {str(column): found[column] for column in strategies}
 
 
-def _blocks(store: Store, indices: Array | range, columns: Sequence[Name]) -> Iterator[Rows]:
+def _good_rows(store: Store, indices: Array | range, columns: Sequence[Name]) -> Iterator[Rows]:
     size = min(_MOST_BLOCK_ROWS, max(_LEAST_BLOCK_ROWS, _BLOCK_VALUES // len(store.forms)))
-    for start in range(0, len(indices) if columns else 0, size):
-        own = indices[start : start + size]
-        own = np.arange(own.start, own.stop, own.step) if isinstance(own, range) else own
+    for own in in_blocks(indices if columns else range(0), size):
         if (rows := store.pick_good(own, columns)).indices.size:
             yield rows
 
@@ -124,7 +122,7 @@ def _count_texts(columns: Sequence[Name], rows: StoreRows) -> dict[Name, Counter
     totals: dict[Name, Counter[str]] = {column: Counter() for column in columns}
     for store, indices in rows:
         counts = {column: np.zeros(len(store.codes[column]), np.int64) for column in columns}
-        for block in _blocks(store, indices, columns):
+        for block in _good_rows(store, indices, columns):
             for column in columns:
                 np.add.at(counts[column], block.numbers(column), 1)
         for column in columns:

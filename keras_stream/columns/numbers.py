@@ -11,6 +11,7 @@ MISSING_WORDS = frozenset(
 """The words that stand for a missing value, even among text."""
 NO_NUMBER_WORDS = MISSING_WORDS | {"na", "None", "none", "-", ".", "#DIV/0!", "#VALUE!", "#NUM!"}
 """Those that do so among numbers."""
+TRUTH_WORDS = {"true": True, "false": False}
 _FULL_WIDTH = {ord(character) + 0xFEE0: character for character in "0123456789+-.,"}
 _SPELLINGS = {
     **_FULL_WIDTH,
@@ -71,7 +72,8 @@ def _decimal_mark(cells: set[str], delimiter: str) -> str:
     # Either mark fits every cell, as with 1,234. Trust only what the delimiter makes usual.
     usual = "," if delimiter == ";" else "."
     other = "." if usual == "," else ","
-    for cell in sorted(cell for cell in cells if other in cell and is_number(cell)):
+    if unclear := [cell for cell in cells if other in cell and is_number(cell)]:
+        cell = min(unclear)
         raise DataError(
             f"{cell!r} can be read with {other!r} as the decimal mark or as a thousands mark",
             Fix("decimal", '"."'),

@@ -12,6 +12,7 @@ from keras_stream.columns.rows import Store, in_blocks
 from keras_stream.source import classes_of
 
 _BLOCK_VALUES = 1 << 18
+_MOST_SURVEYED_VALUES = 1 << 26
 
 
 def is_listable(field: Field | None) -> TypeGuard[Numbers]:
@@ -21,6 +22,14 @@ def is_listable(field: Field | None) -> TypeGuard[Numbers]:
 
 def width_of(field: Numbers) -> int:
     return math.prod(size or 0 for size in field.shape)
+
+
+def fit_in_memory(store: Store, field: Field | None) -> bool:
+    """True for single numbers, and for rows of classes that are few enough to hold for all rows."""
+    if not is_listable(field):
+        return False
+    width = width_of(field)
+    return width == 1 or (bool(field.class_names) and len(store) * width <= _MOST_SURVEYED_VALUES)
 
 
 def read_labels(store: Store, field: Numbers, indices: Array) -> Array:

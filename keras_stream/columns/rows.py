@@ -154,6 +154,12 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def pick(self, indices: Array) -> Rows: ...
 
+    def row(self, index: int) -> Rows:
+        """One row. It raises if that is known to be bad."""
+        indices = np.array([index])
+        self.check(indices)
+        return self.pick(indices)
+
     def pick_good(self, indices: Array, columns: Sequence[Name]) -> Rows:
         """Those of these rows in which the `columns` can be read. There may be none."""
         return self.pick(indices[~self.are_bad(indices)])
@@ -221,7 +227,8 @@ class Columns(abc.ABC):
         """Each of `wants` has its form. The `targets` are the labels and weights among them."""
 
 
-def in_blocks(rows: range, size: int) -> Iterator[Array]:
+def in_blocks(rows: Array | range, size: int) -> Iterator[Array]:
     """These row numbers, as arrays of at most `size`."""
-    for start in range(rows.start, rows.stop, size):
-        yield np.arange(start, min(rows.stop, start + size))
+    for start in range(0, len(rows), size):
+        own = rows[start : start + size]
+        yield np.arange(own.start, own.stop, own.step) if isinstance(own, range) else own

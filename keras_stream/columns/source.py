@@ -1,7 +1,6 @@
 """One row per sample, whether it lies in a table, in WebDataset shards or in a record."""
 
 import abc
-import contextlib
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -19,19 +18,19 @@ from keras_stream._util.trees import (
     leaves_with_paths,
     map_leaves,
     map_with_paths,
-    pad_and_stack,
 )
 from keras_stream.columns import imputing, row_labels
 from keras_stream.columns.building import Builder
 from keras_stream.columns.fields import Batched, Field, Numbers, Texts, TokenIds
 from keras_stream.columns.filling import Filling
+from keras_stream.columns.lengths import dtype_of, lengths_of, padded, read_lengths
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.media_fields import Audio, DecodedField, Images, Media
 from keras_stream.columns.plan import Plan
 from keras_stream.columns.rows import Ragged, Rows
 from keras_stream.columns.tables.cells import TEXT
 from keras_stream.columns.whole_column import coded_column
-from keras_stream.errors import BAD_FILE, ArgumentError, DataError
+from keras_stream.errors import ArgumentError, DataError
 from keras_stream.fitted import Fitted, TrainingRows, own_or_whole
 from keras_stream.media.image.following import RESIZE_LATER, Follower, follower_of
 from keras_stream.media.image.masks import MaskReader
@@ -43,7 +42,6 @@ from keras_stream.roles import DeclaredRoles
 from keras_stream.source import Allocate, CacheSpace, LoadsBatches, ReadContext, Sample
 
 LENGTH_SUFFIX = "_length"
-_MOST_SURVEYED_VALUES = 1 << 26
 
 
 class RowSource(LoadsBatches, DecodesJpegs):
@@ -121,12 +119,10 @@ class RowSource(LoadsBatches, DecodesJpegs):
 
     def _surveys(self) -> set[str]:
         surveys = {"lengths"} if self._padded else set()
-        label = self.fields[1]
-        if not self._all_columns.is_columnar and row_labels.is_listable(label):
-            width = row_labels.width_of(label)
-            are_tags = label.class_names and len(self) * width <= _MOST_SURVEYED_VALUES
-            if width == 1 or are_tags:
-                surveys.add("labels")
+        if not self._all_columns.is_columnar and row_labels.fit_in_memory(
+            self.store, self.fields[1]
+        ):
+            surveys.add("labels")
         return surveys
 
     def _length_names(self) -> dict[str, TreePath]:
@@ -144,16 +140,11 @@ class RowSource(LoadsBatches, DecodesJpegs):
     def load(self, index: int, reading: ReadContext) -> Tree:
         if self._media:
             return self.begin(index).finish(reading)
-        row = self._row(index)
+        row = self.store.row(index)
         return self._with_lengths(map_leaves(lambda field: field.first(row), self._present), len)
 
-    def _row(self, index: int) -> Rows:
-        indices = np.array([index])
-        self.store.check(indices)
-        return self.store.pick(indices)
-
     def begin(self, index: int) -> PendingImages:
-        row = self._row(index)
+        row = self.store.row(index)
         files: dict[Media, Any] = {}
         jobs: list[Any] = []
         for field in self._media:
@@ -194,7 +185,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
         return tuple(part for part in sample if part is not None)
 
     def raw(self, index: int) -> Sample:
-        row = self._row(index)
+        row = self.store.row(index)
 
         def value(field: Media | Batched) -> Tree:
             return field.raw(row) if isinstance(field, Media) else field.first(row)
@@ -234,26 +225,16 @@ class RowSource(LoadsBatches, DecodesJpegs):
 
         def stacked(path: TreePath, values: Array | Ragged | list[Array]) -> Array:
             if not isinstance(values, np.ndarray):
-                return self._padded_batch(self._in_sample(path), values, allocate)
+                path = self._in_sample(path)
+                fill = self._fill(path, dtype_of(values))
+                return padded(values, fill, pads_left(self.parts, path), allocate)
             if rows.are_final or values.dtype.hasobject:
                 return values
             batch = allocate(values.shape, values.dtype)
             batch[...] = values
             return batch
 
-        return map_with_paths(stacked, self._with_lengths(loaded, _lengths_of))
-
-    def _padded_batch(
-        self, path: TreePath, rows: Ragged | list[Array], allocate: Allocate
-    ) -> Array:
-        first = rows.values if isinstance(rows, Ragged) else rows[0]
-        fill, left = self._fill(path, first.dtype), pads_left(self.parts, path)
-        if first.dtype.hasobject:  # Objects cannot lie in shared memory.
-            allocate = np.empty
-        if isinstance(rows, Ragged):
-            return rows.padded(fill, allocate, left)
-        shape = (max(map(len, rows)), *first.shape[1:])
-        return pad_and_stack(rows, shape, fill, allocate, left=left)
+        return map_with_paths(stacked, self._with_lengths(loaded, lengths_of))
 
     def _fill(self, path: TreePath, dtype: np.dtype[Any]) -> Any:
         if path not in self._fills:
@@ -309,19 +290,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
         if what == "labels":
             return row_labels.read_labels(self.store, self.fields[1], indices)
         path, field = self._padded[0]
-        lengths: Array = np.ma.masked_all(len(indices), np.int64)
-        if isinstance(field, Media):
-            for place, index in enumerate(indices.tolist()):
-                with contextlib.suppress(*BAD_FILE):
-                    lengths[place] = field.length(self._row(index))
-            return lengths
-        assert isinstance(field, Batched)
-        rows = self.store.pick_good(indices, field.columns)
-        if rows.indices.size:
-            values = field.batch(rows)
-            own = values[path[-1]] if isinstance(values, dict) else values
-            lengths[np.isin(indices, rows.indices)] = _lengths_of(own)
-        return lengths
+        return read_lengths(self.store, path, field, indices)
 
     # Imputing.
 
@@ -435,7 +404,3 @@ class RowSource(LoadsBatches, DecodesJpegs):
         self.store.close()
         for field in self._media:
             field.files.close()
-
-
-def _lengths_of(rows: Array | Ragged | list[Array]) -> Array | list[int]:
-    return rows.lengths if isinstance(rows, Ragged) else list(map(len, rows))

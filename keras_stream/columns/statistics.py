@@ -8,7 +8,8 @@ import numpy as np
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError, Fix
 
-MEAN, MEDIAN, MOST_FREQUENT = STRATEGIES = ("mean", "median", "most_frequent")
+MEDIAN, MOST_FREQUENT = "median", "most_frequent"
+STRATEGIES = ("mean", MEDIAN, MOST_FREQUENT)
 MOST_COUNTED = 1 << 20
 """How many different numbers a column may have for its most frequent one to be found."""
 _ROOM = 1 << 22

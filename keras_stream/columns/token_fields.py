@@ -65,9 +65,8 @@ def may_be_for_each_word(stored: Numbers, inputs: Sequence[WordIds], store: Stor
         return True
     rows = store.pick_good(spread(len(store), _COMPARED_ROWS), inputs[0].columns)
     each = inputs[0].words(rows) if rows.indices.size else []
-    return stored.dtype.kind != "f" and 2 * sum(stored.shape == (len(it),) for it in each) > len(
-        each
-    )
+    alike = sum(stored.shape == (len(words),) for words in each)
+    return stored.dtype.kind != "f" and 2 * alike > len(each)
 
 
 def is_for_each_word(field: Field, path: TreePath) -> TypeGuard[Numbers]:

@@ -72,9 +72,8 @@ def count_word_classes(
     if not isinstance(field, ByPiece):
         return None
     counts: Counter[int] = Counter()
-    indices = np.sort(indices)
-    for block in in_blocks(range(len(indices)), _BLOCK_ROWS):
-        rows = source.store.pick_good(indices[block], field.columns)
+    for block in in_blocks(np.sort(indices), _BLOCK_ROWS):
+        rows = source.store.pick_good(block, field.columns)
         if rows.indices.size:
             counts.update(np.concatenate(list(field.listed.values(rows))).astype(int).tolist())
     present = sorted(number for number in counts if number >= 0)

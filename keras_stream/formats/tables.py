@@ -1,74 +1,47 @@
-"""Finds the files of a table, and the format of each."""
+"""Opens files, shards, a DataFrame or a Hugging Face Dataset as a `Table`."""
 
 import contextlib
 import itertools
-import json
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from keras_stream._util.checks import check_choice, check_kind, some_of
-from keras_stream._util.contents import stand_in
+from keras_stream._util.checks import check_choice, check_kind
 from keras_stream.columns.dates.patterns import DateFormat, check_date_format
 from keras_stream.columns.dates.table_part import with_date_parts
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.tables.table import ReadOptions, Table, TablePart
-from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError, MissingFileError, warn
+from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.formats.arrow.lakes import current_files
-from keras_stream.formats.stray_parts import check_no_strays
+from keras_stream.formats.table_files import (
+    ARROW,
+    ENDINGS,
+    PARQUET,
+    files_in_folder,
+)
+from keras_stream.formats.table_files import CSV as CSV
+from keras_stream.formats.table_files import TAR as TAR
+from keras_stream.formats.table_files import files_below as files_below
+from keras_stream.formats.table_files import format_by_name as format_by_name
+from keras_stream.formats.table_files import format_of as format_of
 from keras_stream.formats.table_parts import Partition, as_asked, partitions, text_partitions
 from keras_stream.formats.webdataset import KEY, Shard
 from keras_stream.storage import members
-from keras_stream.storage.archived import TAR_ENDING, ArchiveStorage
+from keras_stream.storage.archived import ArchiveStorage
 from keras_stream.storage.choice import with_archives
-from keras_stream.storage.compression import COMPRESSED_ENDING, decompressed
 from keras_stream.storage.derived import CopyLimit, DerivedFiles
-from keras_stream.storage.listing import as_path, is_litter
-from keras_stream.storage.local import WILDCARD, Storage, is_subfolder
+from keras_stream.storage.listing import as_path
+from keras_stream.storage.local import WILDCARD, Storage
 from keras_stream.storage.numbered import check_not_empty, check_shards
-from keras_stream.storage.odd_files import FileKind, OddFiles
 from keras_stream.storage.patterns import as_patterns, expand, lone_member
-from keras_stream.storage.reached import Reached
-from keras_stream.storage.split_names import holds_splits, refuse_splits
+from keras_stream.storage.split_names import holds_splits
 from keras_stream.storage.split_search import SplitSearch
 from keras_stream.storage.text import check_encoding
 
-PARQUET, ARROW, JSON_LINES, CSV, JSON, TAR = "Parquet", "Arrow", "JSON Lines", "CSV", "JSON", "tar"
-_PACKED = f"({COMPRESSED_ENDING})?"
-# In a folder, only files of the first of these formats that it has are read.
-_ENDINGS = {
-    PARQUET: r"\.(parquet|parq|pq)",
-    ARROW: r"\.(arrows?|feather|ipc)",
-    JSON_LINES: rf"\.(jsonl|ndjson){_PACKED}",
-    CSV: rf"\.[ct]sv{_PACKED}",
-    JSON: rf"\.json{_PACKED}",
-    TAR: TAR_ENDING,
-}
-_SIGNATURES = {b"PAR1": PARQUET, b"ARROW1": ARROW, b"\xff\xff\xff\xff": ARROW}
 _BRACES = re.compile(r"\{([^{}]*(?:,|\.\.)[^{}]*)\}")
 _MOST_FILES = 1_000_000
 _LARGEST_EMPTY_TAR = 1 << 20
-
-
-def format_by_name(path: str) -> str | None:
-    found = (kind for kind, ending in _ENDINGS.items() if re.search(f"{ending}$", path, re.I))
-    return next(found, None)
-
-
-def format_of(storage: Storage, path: str) -> str:
-    """The format of a file: by its content where that tells, or else by its name."""
-    named = format_by_name(path)
-    with storage.open(path) as file:
-        head = (file if named else decompressed(file, path)).read(256)
-    for start, kind in _SIGNATURES.items():
-        if head.startswith(start):
-            return kind
-    if named in (PARQUET, ARROW):
-        what = stand_in(head) or f"no {named} file: it starts with {head[:12]!r}"
-        raise DataError(f"{path!r} is {what}.")
-    return named or (JSON_LINES if head.lstrip(b"\xef\xbb\xbf \r\n")[:2] == b'{"' else CSV)
 
 
 def is_hub_dataset(table: object) -> bool:
@@ -164,7 +137,7 @@ def _of_table_files(patterns: list[str], storage_options: Any, options: ReadOpti
     storage = with_archives(patterns[0], storage_options)
     if len(patterns) == 1:
         patterns = [lone_table(storage, patterns[0])]
-    opened = _of_files(storage, patterns, [kind for kind in _ENDINGS if kind != TAR])
+    opened = _of_files(storage, patterns, [kind for kind in ENDINGS if kind != TAR])
     found = partitions(_folders_below(patterns, opened.paths))
     texts, address = text_partitions(found), 0
     for path, values in zip(opened.paths, found, strict=True):
@@ -234,7 +207,7 @@ def _without_braces(pattern: str) -> Iterator[str]:
 
 
 def _of_files(storage: ArchiveStorage, patterns: list[str], formats: list[str]) -> Table:
-    paths = expand(storage, patterns, lambda folder: _in_folder(storage, folder, formats))
+    paths = expand(storage, patterns, lambda folder: files_in_folder(storage, folder, formats))
     if format_by_name(paths[0]) == PARQUET and set(paths) != set(patterns):
         paths = current_files(storage, paths, patterns[0])
     check_shards(storage, patterns, paths)
@@ -263,114 +236,6 @@ def search_shards(root: Any, storage_options: Any) -> SplitSearch:
     storage = with_archives(path := as_path("root", root), storage_options)
     storage.tars_are_files = True
     return SplitSearch(path, storage, "shard", lambda name: format_by_name(name) == TAR)
-
-
-def files_below(storage: Storage, folder: str) -> Iterator[str]:
-    """All files below a folder, once each, but for folders such as Spark's `_temporary`."""
-    reached = Reached(storage, folder)
-
-    def below(path: str, prefix: str, parent: str) -> Iterator[str]:
-        with storage.scan(path) as found:
-            entries = [own for own in found if not is_litter(own.name)]
-        for entry in sorted(entries, key=lambda entry: entry.name):
-            name = prefix + entry.name
-            if not is_subfolder(entry):
-                yield storage.join(path, entry.name)
-                continue
-            if entry.name.startswith("_"):
-                continue
-            place = reached.place(name, entry.is_symlink(), parent)
-            if reached.enter(name, place):
-                yield from below(storage.join(path, entry.name), name + storage.separator, place)
-
-    return below(folder, "", reached.top)
-
-
-def _in_folder(storage: Storage, folder: str, formats: list[str]) -> list[str]:
-    if saved := _saved_files(storage, folder):
-        return saved
-    found: dict[str | None, list[str]] = defaultdict(list)
-    marked: dict[str | None, list[str]] = defaultdict(list)
-    for path in files_below(storage, folder):
-        is_marked = os.path.basename(path).startswith("_")
-        (marked if is_marked else found)[format_by_name(path)].append(path)
-    if not (kinds := [kind for kind in formats if kind in found]):
-        raise MissingFileError(
-            f"Found no {' or '.join(formats)} files in {folder!r}. It holds "
-            f"{some_of(storage.names_in(folder))}."
-        )
-    paths, others = found[kinds[0]], [found[kind][0] for kind in kinds[1:] if kind != JSON]
-    if found[None]:
-        paths = _with_oddly_named(storage, folder, paths, found[None])
-    refuse_splits(folder, [*paths, *others])
-    if others:
-        raise ArgumentError(
-            f"{folder!r} holds parts of different tables, such as {some_of([paths[0], *others])}. "
-            "Name one, with a pattern if it has several files, or pass a list of files to read "
-            "them together."
-        )
-    if marked[kinds[0]]:
-        warn(
-            f"Passed over {some_of(marked[kinds[0]])}, since Spark and others mark a file as no "
-            "data with a leading `_`. If they are data, rename them or pass a list of files."
-        )
-    if kinds[0] != TAR:
-        check_no_strays(storage, folder, paths, list(itertools.chain(*found.values())))
-    return paths
-
-
-def _with_oddly_named(
-    storage: Storage, folder: str, paths: list[str], unnamed: list[str]
-) -> list[str]:
-    """The paths, with those other files whose content has their format, as `a.parquet.gzip` has."""
-    kind, known = format_by_name(paths[0]), set(paths)
-    zipped = [path for path in unnamed if path.lower().endswith(".zip") and path[:-4] not in known]
-    if zipped := [path for path in zipped if format_by_name(path[:-4]) == kind]:
-        raise DataError(
-            f"{folder!r} holds {some_of(zipped)} beside other {kind} files. Unpack them, or name "
-            "the files to read with a pattern."
-        )
-    if kind not in (PARQUET, ARROW, TAR):  # Text does not tell its format.
-        return paths
-    starts = tuple(start for start, own in _SIGNATURES.items() if own == kind)
-
-    def recognise(head: bytes) -> bool:
-        return members.is_tar(head) and any(head) if kind == TAR else head.startswith(starts)
-
-    odd, adopted = OddFiles(storage, FileKind("file", (), recognise=recognise)), []
-    by_folder: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
-    for path in (*unnamed, *paths):
-        name = os.path.basename(path)
-        by_folder[path.removesuffix(name)][path in known].append(name)
-    for top, (others, taken) in by_folder.items():
-        adopted += [top + name for name in odd.adopt(top, others, taken, "")]
-    # The order of `files_below`.
-    return (
-        sorted([*paths, *adopted], key=lambda path: path.split(storage.separator))
-        if adopted
-        else paths
-    )
-
-
-def _saved_files(storage: Storage, folder: str) -> list[str]:
-    """The files of a `save_to_disk` folder, which may also hold the results of `map`."""
-    for name in ("dataset_dict.json", "state.json"):
-        if storage.has_optional(path := storage.join(folder, name)):
-            try:
-                state = json.loads(storage.read(path))
-                files = [
-                    os.path.basename(file["filename"]) for file in state.get("_data_files", ())
-                ]
-                splits = list(map(str, state.get("splits") or ()))
-            except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-                raise DataError(f"{path!r} is damaged ({error!r}). Copy it again.") from None
-            if splits:
-                raise holds_splits(repr(folder), splits)
-            paths = [storage.join(folder, file) for file in files]
-            if missing := list(itertools.filterfalse(storage.is_file, paths)):
-                raise MissingFileError(f"{path!r} lists {some_of(missing)}, which do not exist.")
-            return paths
-    return []
 
 
 def _of_hub(dataset: Any, storage_options: Any) -> Table:

@@ -18,7 +18,7 @@ from keras_stream.columns.dates.parts import split_part
 from keras_stream.columns.listed.table import Header, Name
 from keras_stream.columns.tables.cells import Cells, ColumnRequest, ColumnRequests, Problem
 from keras_stream.columns.tables.table import LONGEST_ROW, Chunk, ReadOptions, TablePart
-from keras_stream.errors import DataError
+from keras_stream.errors import DataError, located
 from keras_stream.formats.csv.cells import Spelling, from_text
 from keras_stream.formats.csv.layout import CsvLayout, Head
 from keras_stream.formats.csv.lines import PADDING
@@ -45,10 +45,8 @@ class TextFile(TablePart):
 
     @contextlib.contextmanager
     def _open(self, warnings: list[str]) -> Iterator[TextIO]:
-        try:
+        with located(f"Could not read {self.name!r}: ", DataError):
             opened = self._storage.open(self.name)
-        except DataError as error:
-            raise error.within(f"Could not read {self.name!r}: ") from None
         with opened as file:
             content = decompressed(file, self.name)
             if self._codec is None:  # A file is opened several times, and detection is slow.

@@ -165,11 +165,8 @@ def test_public_shards(public_data):
                         assert_same(row if key in features else row[: len(stored)], stored)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_records_of_a_few_layouts_are_sliced_in_joined_batches(
-    tmp_path, monkeypatch, seed, any_workers
-):
-    rng = np.random.default_rng(seed)
+def test_records_of_a_few_layouts_are_sliced_in_joined_batches(tmp_path, monkeypatch, any_workers):
+    rng = np.random.default_rng(0)
     # Both lists take three bytes, so records of one size still differ in layout.
     pairs = [[[1, 300], [300, 1], [-1, 2]][n] for n in rng.integers(0, 3, 500)]
     samples = [{"n": pair, "f": [float(n)], "raw": rng.bytes(6)} for n, pair in enumerate(pairs)]

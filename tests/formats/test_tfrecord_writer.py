@@ -114,7 +114,7 @@ def test_stock_tensorflow_sees_exactly_the_records(tmp_path, compression):
 @pytest.mark.parametrize("size", [10, 40_000, 6_000_000])
 def test_our_compressed_shards_need_no_inflated_copy(tmp_path, compression, size):
     rng = np.random.default_rng(0)
-    count = 3 if size > 1e6 else 100_000 // size + 20
+    count = 3 if size > 1e6 else 100_000 // (size + 50) + 20  # Several blocks, with framing.
     # Random bytes are stored, not deflated, so the flush marker shows up inside blocks too.
     blobs = [np.frombuffer(rng.bytes(size) + b"\0\0\xff\xff", np.uint8) for _ in range(count)]
     ks.write_tfrecords(({"id": n, "blob": b} for n, b in enumerate(blobs)), tmp_path, compression)

@@ -18,11 +18,10 @@ from keras_stream.columns.listed.cells import (
     is_empty,
     saved_group,
 )
-from keras_stream.columns.numbers import is_number, is_plain_integer, parse_numbers
+from keras_stream.columns.numbers import TRUTH_WORDS, is_number, is_plain_integer, parse_numbers
 from keras_stream.errors import DataError, Fix, warn
 
 AS_TAGS = Fix("label_mode", '"tags"', "for multi-hot rows")
-_TRUTH = {"true": True, "false": False}
 _GROUPED_INTEGER = re.compile(r"[-+]?[1-9]\d{0,2}([ \u00a0\u202f]\d{3})+", re.ASCII)
 _ABRIDGED_ARRAY = re.compile(r"\[.* \.\.\.\s.*\]", re.DOTALL)
 
@@ -44,8 +43,8 @@ def spelt_values(texts: Sequence[str], origin: Origin, options: LabelOptions) ->
         return _split(texts, origin, options)
     if are_named or options.mode == "tags":
         return None
-    if all(text.lower() in _TRUTH for text in filled):
-        return [_TRUTH.get(text.lower(), "") for text in texts]
+    if all(text.lower() in TRUTH_WORDS for text in filled):
+        return [TRUTH_WORDS.get(text.lower(), "") for text in texts]
     if options.mode == "float" or all(map(is_number, filled)):
         return numbers_in(texts, origin)
     return None
@@ -61,8 +60,8 @@ def numbers_in(texts: Sequence[str], origin: Origin) -> list[Any]:
     for text, number in zip(texts, floats, strict=True):
         if is_plain_integer(text) or _GROUPED_INTEGER.fullmatch(text):
             numbers.append(int("".join(text.split())))
-        elif text.lower() in _TRUTH:
-            numbers.append(int(_TRUTH[text.lower()]))
+        elif text.lower() in TRUTH_WORDS:
+            numbers.append(int(TRUTH_WORDS[text.lower()]))
         else:
             numbers.append(number if text else "")
     if bad := [row for row, number in enumerate(numbers) if number is None]:

@@ -7,8 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from keras_stream._util.checks import some_of
+from keras_stream._util.dtypes import is_float
+from keras_stream._util.trees import Array
 from keras_stream.columns.labels.options import CLASS_MODES
 from keras_stream.columns.labels.values import Origin
+from keras_stream.columns.listed.cells import as_id
 from keras_stream.columns.listed.table import loosely
 from keras_stream.columns.numbers import MISSING_WORDS, is_number, is_plain_integer
 from keras_stream.errors import DataError, Fix, warn
@@ -32,6 +35,23 @@ _FEWEST_SENTENCES, _WORDS_OF_A_SENTENCE = 8, 4
 def name_key(name: str) -> str:
     """One spelling for names that differ in Unicode form, or in the spaces around them."""
     return unicodedata.normalize("NFC", name.strip())
+
+
+def names_of_numbers(numbers: Array) -> list[str]:
+    """Each number as the name of a class. Through text, a float32 0.1 stays 0.1."""
+    if is_float(numbers.dtype):
+        return [as_id(float(str(number))) for number in numbers]
+    return list(map(str, numbers.tolist()))
+
+
+def number_spelt(name: str) -> str:
+    """A name such as "1.50" or "TRUE" as Python spells that value."""
+    if name.lower() in ("true", "false"):
+        return name.capitalize()
+    try:
+        return as_id(float(name)) if "." in name else name
+    except ValueError:
+        return name
 
 
 def sorted_names(names: Collection[str]) -> list[str]:

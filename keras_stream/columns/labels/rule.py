@@ -15,12 +15,13 @@ from keras_stream.columns.labels.class_names import (
     check_reads_as_names,
     class_names_of,
     name_key,
+    names_of_numbers,
+    number_spelt,
 )
 from keras_stream.columns.labels.held import check_class_count, narrow_integers
 from keras_stream.columns.labels.kind import LabelKind, conformed
 from keras_stream.columns.labels.options import LabelOptions
 from keras_stream.columns.labels.values import MOST_CLASSES, LabelValues
-from keras_stream.columns.listed.cells import as_id
 from keras_stream.columns.numbers import is_plain_integer
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.parts import NO_CLASS
@@ -195,7 +196,7 @@ class _Rule:
     def _named_by_numbers(self, mode: str) -> LabelKind | None:
         """The kind for numbers that are themselves names, such as 10 and 20, or 0.5 and 1.5."""
         found, names = self._values.distinct, self._names
-        texts = [as_id(number) for number in _as_python(found)]
+        texts = names_of_numbers(found)
         are_whole = all(map(is_plain_integer, texts)) or found.dtype.kind == "b"
         if names is None:
             if are_whole and mode != "tags":
@@ -208,7 +209,7 @@ class _Rule:
             texts = [str(int(text == "True")) for text in texts] if found.dtype == bool else texts
             names = class_names_of(texts, self._values.origin)
         else:
-            spellings = {_number_spelt(name): name for name in reversed(names)}
+            spellings = {number_spelt(name): name for name in reversed(names)}
             if found.dtype.kind == "b" and not {"True", "False"} <= spellings.keys():
                 return None
             texts = [spellings.get(text, text) for text in texts]
@@ -222,7 +223,7 @@ class _Rule:
         if self._like is None:
             return set(texts) <= set(names)
         return self._like.by_name and any(
-            _number_spelt(name) in ("True", "False") or is_plain_integer(name) for name in names
+            number_spelt(name) in ("True", "False") or is_plain_integer(name) for name in names
         )
 
     def _class_numbers(self, mode: str) -> LabelKind:
@@ -393,20 +394,3 @@ class _Rule:
                 _AS_SEQUENCE,
             )
         return LabelKind("int", _INT32, self._names_of_row(), from_one_hot=True)
-
-
-def _as_python(numbers: Array) -> list[Any]:
-    """Through text, a float32 0.1 stays 0.1."""
-    if is_float(numbers.dtype):
-        return [float(str(number)) for number in numbers]
-    return list(numbers.tolist())
-
-
-def _number_spelt(name: str) -> str:
-    """A name such as "1.50" or "TRUE" as Python spells that value."""
-    if name.lower() in ("true", "false"):
-        return name.capitalize()
-    try:
-        return as_id(float(name)) if "." in name else name
-    except ValueError:
-        return name

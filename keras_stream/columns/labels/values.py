@@ -10,10 +10,10 @@ import numpy as np
 
 from keras_stream._util.checks import counted
 from keras_stream._util.trees import Array, Shape
+from keras_stream.columns.listed.table import named_rows
 from keras_stream.errors import DataError, Fix
 
 MOST_CLASSES = 1 << 20
-_PLACES_SHOWN = 5
 
 
 @dataclasses.dataclass
@@ -35,12 +35,7 @@ class Origin:
 
     def where(self, rows: Sequence[int], cells: Sequence[Any] | None = None) -> str:
         """Name the first few of these rows, with their cells."""
-        shown = []
-        for row in rows[:_PLACES_SHOWN]:
-            cell = "" if cells is None else f" ({cells[row]!r:.200})"
-            shown.append(self.place(row) + cell)
-        more = f" and {len(rows) - len(shown):,} more" if len(rows) > len(shown) else ""
-        return ", ".join(shown) + more
+        return named_rows(rows, self.place, cells)
 
     def among(self, rows: Iterable[int]) -> "Origin":
         """The origin of a list of cells that were taken from these rows."""

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,19 @@ from keras_stream._util.checks import counted
 from keras_stream.errors import DataError
 
 Name = str | int
+_ROWS_SHOWN = 5
+
+
+def named_rows(
+    rows: Sequence[int], place: Callable[[int], str], cells: Sequence[Any] | None
+) -> str:
+    """The `place` of the first few rows, with their cells, for a message."""
+    shown = [
+        place(row) + ("" if cells is None else f" ({cells[row]!r:.200})")
+        for row in rows[:_ROWS_SHOWN]
+    ]
+    more = f" and {len(rows) - len(shown):,} more" if len(rows) > len(shown) else ""
+    return ", ".join(shown) + more
 
 
 @dataclasses.dataclass
@@ -35,11 +48,7 @@ class ListedTable:
 
     def where(self, rows: Sequence[int], cells: Sequence[Any] | None = None) -> str:
         """Name the first few rows, with their cells."""
-        shown = [
-            f"{self.unit} {self.lines[row]}" + ("" if cells is None else f" ({cells[row]!r:.200})")
-            for row in rows[:5]
-        ]
-        return ", ".join(shown) + (f" and {len(rows) - 5:,} more" if len(rows) > 5 else "")
+        return named_rows(rows, lambda row: f"{self.unit} {self.lines[row]}", cells)
 
     def about(self, column: Name) -> str:
         return self.name if self.unit == "item" else f"Column {column!r} of {self.name}"

@@ -14,7 +14,7 @@ from keras_stream._util.signatures import as_bytes, rows_to_compare
 from keras_stream._util.trees import Array
 from keras_stream.columns.dates.reading import GIVE_FORMAT
 from keras_stream.columns.listed.table import Name
-from keras_stream.columns.rows import Rows, Store
+from keras_stream.columns.rows import Rows, Store, in_blocks
 from keras_stream.columns.tables.cells import NUMBERS, TEXT, ColumnRequests, ColumnType
 from keras_stream.columns.tables.scan import TEXT_END, Scan, find_forms
 from keras_stream.columns.tables.table import Table
@@ -204,9 +204,8 @@ class TableStore(Store):
                         as_bytes(names[column][cells] if column in names else cells)
                     )
         for column, size in sizes.items():
-            for rows in self._in_blocks(
-                good[rows_to_compare(len(good), size)], size // max(1, len(good))
-            ):
+            compared = good[rows_to_compare(len(good), size)]
+            for rows in self._in_blocks(compared, size // max(1, len(good))):
                 for content in rows.contents(column):
                     if column in names:
                         content = names[column][np.frombuffer(content, np.int32)].tobytes()
@@ -216,7 +215,7 @@ class TableStore(Store):
     def _in_blocks(self, indices: Array, content_bytes: int = 0) -> Iterator["TableRows"]:
         row_bytes = content_bytes + sum(block.itemsize for block in self._blocks)
         step = max(1, _DIGEST_BLOCK_BYTES // row_bytes)
-        return (self.pick(indices[at : at + step]) for at in range(0, len(indices), step))
+        return map(self.pick, in_blocks(indices, step))
 
     def close(self) -> None:
         self.space.close()

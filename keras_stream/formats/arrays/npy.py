@@ -15,7 +15,7 @@ import numpy as np
 from keras_stream._util.checks import in_bytes, some_of
 from keras_stream._util.contents import stand_in
 from keras_stream._util.trees import Array
-from keras_stream.errors import DataError, KerasStreamError, MissingFileError, StorageError
+from keras_stream.errors import DataError, KerasStreamError, MissingFileError, StorageError, located
 from keras_stream.storage.archived import ArchiveStorage
 from keras_stream.storage.extent import Extent
 from keras_stream.storage.listing import nearest_folder
@@ -72,10 +72,8 @@ def _layout(header: NpyHeader, offset: int) -> ArrayLayout:
 
 def read_layout(path: str) -> ArrayLayout:
     try:
-        with Storage().open(path) as file:
+        with located(f"{path!r}: ", DataError), Storage().open(path) as file:
             return _layout(read_header(file), file.tell())
-    except DataError as error:
-        raise error.within(f"{path!r}: ") from None
     except MissingFileError:
         raise MissingFileError(
             f"{path!r} does not exist. Arrays are read from local files."
@@ -89,11 +87,9 @@ def find_member(storage: ArchiveStorage, path: str) -> tuple[Extent, ArrayLayout
         folder, _, names = nearest_folder(storage, path)
         raise MissingFileError(f"{path!r} does not exist. {folder!r} holds {some_of(names)}.")
     extent = storage.extent(path)
-    try:
+    with located(f"{path!r}: ", DataError):
         file = extent.open()
         header = read_header(file)
-    except DataError as error:
-        raise error.within(f"{path!r}: ") from None
     if file.tell() + header.size > extent.size:
         raise DataError(f"{path!r} is truncated: its array needs {header.size:,} bytes.")
     check_rows(header)

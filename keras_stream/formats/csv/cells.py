@@ -13,6 +13,7 @@ from keras_stream._util.dtypes import STRING
 from keras_stream._util.trees import Array
 from keras_stream.columns.numbers import (
     NO_NUMBER_WORDS,
+    TRUTH_WORDS,
     is_number,
     is_plain_integer,
     parse_numbers,
@@ -20,14 +21,13 @@ from keras_stream.columns.numbers import (
 )
 from keras_stream.columns.tables.cells import NUMBERS, TEXT, Cells, ColumnRequest, ColumnType
 from keras_stream.columns.tables.python_cells import from_python
-from keras_stream.errors import DataError
+from keras_stream.errors import located
 from keras_stream.formats.arrow.cells import texts_of
 
 _PADDING = " \t\u00a0\ufeff\0\x1a"
 _NOT_FINITE = re.compile(r"[-+]?(inf(inity)?|nan)", re.IGNORECASE)
 _ID = re.compile(r"[-+]?0[0-9]+")
 _INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
-_TRUTH = {"true": True, "false": False}
 _FIRST_CELLS = 8
 
 
@@ -85,10 +85,9 @@ def _form(texts: list[str]) -> ColumnType | None:
     if all(is_plain_integer(without_digit_groups(text)) for text in texts):
         digits = map(without_digit_groups, texts)
         fits = all(len(text) < 19 or (len(text) < 21 and abs(int(text)) < 2**63) for text in digits)
-        return (
-            ColumnType(NUMBERS, "int64") if fits else ColumnType(TEXT)
-        )  # A longer one can only be an id.
-    if all(text.lower() in _TRUTH for text in texts):
+        # A longer one can only be an id.
+        return ColumnType(NUMBERS, "int64") if fits else ColumnType(TEXT)
+    if all(text.lower() in TRUTH_WORDS for text in texts):
         return ColumnType(NUMBERS, "bool")
     if all(is_number(text) or _NOT_FINITE.fullmatch(text) for text in texts):
         return ColumnType(NUMBERS, "float64")
@@ -116,16 +115,14 @@ def _plain_numbers(texts: Any, are_floats: bool, spelling: Spelling) -> Array | 
 def _spelt_numbers(texts: list[str | None], want: ColumnRequest, spelling: Spelling) -> Cells:
     """Numbers as people spell them. Any other text is a problem of its row."""
     distinct = [text for text in set(texts) if text and (want.cast or not _ID.fullmatch(text))]
-    try:
+    with located("is ambiguous: "):
         numbers = parse_numbers(distinct, spelling.delimiter, spelling.decimal)
-    except DataError as error:
-        raise error.within("is ambiguous: ") from None
     values: dict[str | None, Any] = {}
     for text, number in zip(distinct, numbers, strict=True):
         if _INTEGER.fullmatch(digits := without_digit_groups(text)):
             values[text] = int(digits)
         elif number is not None or _NOT_FINITE.fullmatch(text):
             values[text] = float(text) if number is None else number
-        elif text.lower() in _TRUTH:
-            values[text] = _TRUTH[text.lower()]
+        elif text.lower() in TRUTH_WORDS:
+            values[text] = TRUTH_WORDS[text.lower()]
     return from_python([values.get(text, text) for text in texts], want)

@@ -4,13 +4,11 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
 
 from keras_stream._util.checks import some_of
 from keras_stream.columns.listed.table import Name, loosely
-from keras_stream.columns.numbers import NO_NUMBER_WORDS, is_number, is_plain_integer
+from keras_stream.columns.numbers import is_number, is_plain_integer
 from keras_stream.columns.tables.table import check_width
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.formats.csv.lines import (
@@ -23,16 +21,12 @@ from keras_stream.formats.csv.lines import (
     kind_of,
     least_width,
 )
+from keras_stream.formats.csv.sample import TITLE_LINES, Kinds, Row, RowSample, fits, usual_width
 
 _DELIMITERS = ",;\t| "
 _DECLARED = re.compile(r'sep=([^"\r\n\0])[\r\n]*')  # A first line that Excel understands.
-_TITLE_LINES, _SAMPLE_ROWS = 200, 30
-_LEAST_ROWS, _SAMPLE_CELLS = 8, 2000
 _TOO_LONG_FOR_CHANCE = 8
 _LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "sentiment")
-
-Kinds = dict[int, str]
-"""By place, the columns that hold nothing but numbers, dates or file names."""
 
 
 @dataclasses.dataclass
@@ -54,19 +48,6 @@ class CsvLayout:
     warning: str = ""
 
 
-class _Row(NamedTuple):
-    """The cells that start on line `at`, and end before line `end`."""
-
-    cells: list[str]
-    at: int
-    end: int
-
-
-def fits(cells: Sequence[str], kinds: Kinds) -> bool:
-    """True if some cell is the kind of value that its column holds."""
-    return any(kind_of(cell) == kinds.get(place) for place, cell in enumerate(cells))
-
-
 class Head:
     """The first lines of a file. There is a header unless all of `named` are numbers."""
 
@@ -84,8 +65,7 @@ class Head:
         usual = "\t" if ".tsv" in name.lower() else ""
         self._splitters = list(map(Splitter, dict.fromkeys(delimiter or usual + _DELIMITERS)))
         check_width(self._name, least_width(lines[0], delimiter or _DELIMITERS))
-        self._missing = {"", *NO_NUMBER_WORDS, *na_values}
-        self._samples: dict[tuple[Splitter, int], list[_Row]] = {}
+        self._sample = RowSample(lines, na_values)
 
     def layout(self) -> CsvLayout:
         names = {loosely(column) for column in self._named if isinstance(column, str)}
@@ -100,61 +80,6 @@ class Head:
         layout.has_quotes = not self._has_stray_quotes(splitter, layout)
         return layout
 
-    # Rows, and what their columns hold.
-
-    def _row_at(self, splitter: Splitter, at: int) -> _Row:
-        """A title may have any text, so broken quotes are no error here."""
-        line = self._lines[at]
-        own = splitter.literally(line)
-        if '"' not in line:
-            return _Row(own, at, at + 1)
-        cells, end = splitter.split(self._lines[at : at + _TITLE_LINES], 0)
-        if cells is None or splitter.are_rows(self._lines[at : at + end], len(own)):
-            return _Row(own, at, at + 1)
-        return _Row(cells, at, at + end)
-
-    def _rows(self, splitter: Splitter, start: int = 0) -> list[_Row]:
-        """A sample of the rows from line `start` on, without comments and empty rows."""
-        if (splitter, start) in self._samples:
-            return self._samples[splitter, start]
-        rows = self._samples[splitter, start] = []
-        at, size = start, 0
-        while at < len(self._lines) and len(rows) < _SAMPLE_ROWS:
-            if is_comment(self._lines[at]):
-                at += 1
-                continue
-            row = self._row_at(splitter, at)
-            if any(row.cells):
-                rows.append(row)
-            at, size = row.end, size + len(row.cells)
-            if size > _SAMPLE_CELLS and len(rows) >= _LEAST_ROWS:
-                break
-        return rows
-
-    def _kinds(self, rows: Sequence[_Row]) -> Kinds:
-        found: dict[int, set[str]] = {}
-        for row in rows:
-            for place, cell in enumerate(row.cells):
-                if cell not in self._missing:
-                    found.setdefault(place, set()).add(kind_of(cell))
-        return {place: min(own) for place, own in found.items() if len(own) == 1 and min(own)}
-
-    def _leading(self, rows: list[_Row]) -> tuple[list[_Row], Kinds]:
-        """The first rows that have words where all later ones have values, and those columns."""
-        later = self._kinds(rows[len(rows) * 3 // 4 :])
-        count = next((at for at, row in enumerate(rows) if fits(row.cells, later)), 0)
-        if not count:
-            return [], later
-        kinds = self._kinds(rows[count:])
-        worded = sum(self._words_over(row, kinds) == len(kinds) for row in rows[:count])
-        if not kinds or worded > len(rows) - count:  # Too few values to speak for their columns.
-            return [], self._kinds(rows)
-        return rows[:count], kinds
-
-    def _words_over(self, row: _Row, kinds: Kinds) -> int:
-        cells = (cell for place, cell in enumerate(row.cells) if place in kinds)
-        return sum(cell not in self._missing for cell in cells)
-
     # The delimiter.
 
     def _likeliest_splitter(self) -> Splitter:
@@ -163,10 +88,10 @@ class Head:
         return max(self._splitters, key=self._likelihood)
 
     def _likelihood(self, splitter: Splitter) -> tuple[float, ...]:
-        rows = self._rows(splitter)
-        width = _usual_width(rows)
+        rows = self._sample.rows(splitter)
+        width = usual_width(rows)
         whole = [row for row in rows if len(row.cells) == width]
-        kinds = self._kinds(whole[len(whole) // 2 :])
+        kinds = self._sample.kinds(whole[len(whole) // 2 :])
         last = max((column for column in self._named if isinstance(column, int)), default=0)
         is_space = splitter.delimiter == SPACE
         if width < 2:
@@ -178,7 +103,7 @@ class Head:
         is_wide = width > last and (bool(kinds) or not is_space)
         return (1, is_wide, has_files, not is_space, len(whole), len(kinds) / width, width)
 
-    def _is_spaced_list(self, rows: list[_Row], whole: list[_Row], kinds: Kinds) -> bool:
+    def _is_spaced_list(self, rows: list[Row], whole: list[Row], kinds: Kinds) -> bool:
         if kinds.get(0) == FILE:
             return True
         if FILE in kinds.values() and self._named:  # Such as "2024 trip.png".
@@ -207,9 +132,9 @@ class Head:
 
     # A file with a header.
 
-    def _headings(self) -> Iterator[tuple[Splitter, _Row]]:
+    def _headings(self) -> Iterator[tuple[Splitter, Row]]:
         """Each line that could be the header, cut at each delimiter, the likeliest first."""
-        starts = [at for at, line in enumerate(self._lines[:_TITLE_LINES]) if line.strip(PADDING)]
+        starts = [at for at, line in enumerate(self._lines[:TITLE_LINES]) if line.strip(PADDING)]
         # Titles have spaces too, and `numpy.savetxt` writes its header as a comment.
         for spaces, commented, at in itertools.product((False, True), (False, True), starts):
             line = self._lines[at]
@@ -218,13 +143,13 @@ class Head:
             found = []
             for splitter in self._splitters:
                 if (splitter.delimiter == SPACE) == spaces:
-                    uncommented = _Row(splitter.literally(line.lstrip("# ")), at, at + 1)
+                    uncommented = Row(splitter.literally(line.lstrip("# ")), at, at + 1)
                     found.append(
-                        (splitter, uncommented if commented else self._row_at(splitter, at))
+                        (splitter, uncommented if commented else self._sample.row_at(splitter, at))
                     )
             yield from sorted(found, key=lambda pair: -len(pair[1].cells))
 
-    def _named_header(self, names: set[str]) -> tuple[Splitter, _Row] | None:
+    def _named_header(self, names: set[str]) -> tuple[Splitter, Row] | None:
         """The first line with all of the names and rows of its width, or the nearest to that."""
         best, best_score = None, (0, False)
         spelling = functools.cache(loosely)
@@ -234,7 +159,7 @@ class Head:
             if not shared or shared < best_score[0] or (row.at, *row.cells) in tried:
                 continue
             tried.add((row.at, *row.cells))
-            width = _usual_width(self._rows(splitter, row.end))
+            width = usual_width(self._sample.rows(splitter, row.end))
             has_rows = width in (0, len(row.cells), len(row.cells) + 1)
             score = (shared, has_rows and not self._is_title(row, 0))
             if score == (len(names), True):
@@ -243,43 +168,45 @@ class Head:
                 best, best_score = (splitter, row), score
         return best
 
-    def _first_header(self) -> tuple[Splitter, _Row]:
+    def _first_header(self) -> tuple[Splitter, Row]:
         """The header, where no name proves it."""
         splitter = self._likeliest_splitter()
-        rows = self._rows(splitter)
+        rows = self._sample.rows(splitter)
         if not rows:
             raise DataError(f"{self._name} has nothing but comments and empty rows.")
-        width = _usual_width(rows)
-        leading, kinds = self._leading(rows)
+        width = usual_width(rows)
+        leading, kinds = self._sample.leading(rows)
         for row in leading:
-            is_whole = len(row.cells) >= width and self._words_over(row, kinds) == len(kinds)
+            is_whole = len(row.cells) >= width and self._sample.words_over(row, kinds) == len(kinds)
             if is_whole and not (width > 1 and self._is_title(row, 0)):
                 return splitter, row
         header = next((row for row in rows if not self._is_title(row, width)), rows[0])
         if fits(header.cells, kinds) and header.at and self._lines[header.at - 1][0] == "#":
             cells = splitter.literally(self._lines[header.at - 1].lstrip("# "))
             if len(cells) == width:
-                return splitter, _Row(cells, header.at - 1, header.at)
+                return splitter, Row(cells, header.at - 1, header.at)
         return splitter, header
 
-    def _is_title(self, row: _Row, width: int) -> bool:
+    def _is_title(self, row: Row, width: int) -> bool:
         is_apart = not "".join(self._lines[row.end : row.end + 1]).strip(PADDING)
         is_alone = max(width, len(row.cells)) > 1 and not any(row.cells[1:])
         return is_alone or (is_apart and len(row.cells) < width)
 
-    def _with_header(self, splitter: Splitter, header: _Row) -> CsvLayout:
-        rows = self._rows(splitter, header.end)
+    def _with_header(self, splitter: Splitter, header: Row) -> CsvLayout:
+        rows = self._sample.rows(splitter, header.end)
         line, names = self._lines[header.at], header.cells
         if all(is_number(str(column)) for column in self._named):
             self._check_is_header(names)
         if self._has_row_names(splitter, header, rows):
             names = ["", *names]
-        leading, kinds = self._leading([row for row in rows if row.cells != header.cells])
+        leading, kinds = self._sample.leading([row for row in rows if row.cells != header.cells])
         layout = CsvLayout(splitter.delimiter, len(names), header.end, names, line, kinds=kinds)
         if len(kinds) > 1 and 2 * len(leading) < len(rows):
-            worded = itertools.takewhile(lambda row: self._words_over(row, kinds), leading)
+            worded = itertools.takewhile(lambda row: self._sample.words_over(row, kinds), leading)
             layout.more_headers = len(list(worded))
-        above = [row for row in self._rows(splitter) if row.at < header.at] if header.at else []
+        above = (
+            [row for row in self._sample.rows(splitter) if row.at < header.at] if header.at else []
+        )
         if above and self._are_samples(above, rows, len(names)):
             layout.body_at, layout.more_headers = above[0].at, 0
         return layout
@@ -292,7 +219,7 @@ class Head:
                 "columns by number, from 0. If that is its header, give a column by name."
             )
 
-    def _has_row_names(self, splitter: Splitter, header: _Row, rows: list[_Row]) -> bool:
+    def _has_row_names(self, splitter: Splitter, header: Row, rows: list[Row]) -> bool:
         """True if the first column has no name, as R and CelebA write it."""
         if not rows or any(len(row.cells) != len(header.cells) + 1 for row in rows):
             return False
@@ -303,29 +230,29 @@ class Head:
             return len(header.cells) > 1 or self._lines[rows[0].at].startswith('"')
         # Otherwise one cell too many may be a comma or a space within a cell.
         if splitter.delimiter == SPACE:
-            kinds = self._kinds(rows)
+            kinds = self._sample.kinds(rows)
             return all(kinds.get(place + 1) == NUMBER for place in range(len(header.cells)))
         return splitter.delimiter != "," and len(header.cells) > 1
 
-    def _are_samples(self, above: list[_Row], below: list[_Row], width: int) -> bool:
+    def _are_samples(self, above: list[Row], below: list[Row], width: int) -> bool:
         """True if the lines above the header are no titles, because sorting has moved it down."""
-        kinds = self._kinds(above + below)
+        kinds = self._sample.kinds(above + below)
         are_whole = all(len(row.cells) == width and all(row.cells) for row in above)
         return are_whole and width > 1 and (0 in kinds or FILE in kinds.values())
 
     # A file whose columns are given by number.
 
     def _without_header(self, splitter: Splitter) -> CsvLayout:
-        rows = self._rows(splitter)
-        width, last = _usual_width(rows), max(map(int, self._named))
+        rows = self._sample.rows(splitter)
+        width, last = usual_width(rows), max(map(int, self._named))
         if not rows:
             raise DataError(f"{self._name} has nothing but comments and empty rows.")
-        leading, kinds = self._leading(rows)
+        leading, kinds = self._sample.leading(rows)
         layout = CsvLayout(splitter.delimiter, width, 0, kinds=kinds)
         if _DECLARED.fullmatch(self._lines[0]):
             layout.body_at = 1
         for row in leading:
-            is_header = self._words_over(row, kinds) == len(kinds)
+            is_header = self._sample.words_over(row, kinds) == len(kinds)
             if is_header and len(row.cells) == width:
                 layout.header_line = self._lines[row.at]
                 layout.warning = self._doubt_header(row, kinds)
@@ -340,7 +267,7 @@ class Head:
             self._check_no_word_is_cut([row for row in rows if row.at >= layout.body_at], last)
         return layout
 
-    def _doubt_header(self, row: _Row, kinds: Kinds) -> str:
+    def _doubt_header(self, row: Row, kinds: Kinds) -> str:
         """One word over one column may also be a stray value."""
         if len(kinds) > 1:
             return ""
@@ -351,13 +278,13 @@ class Head:
             f"{some_of(row.cells)}. Give the columns by name to confirm that."
         )
 
-    def _unexpected_header(self, row: _Row) -> ArgumentError:
+    def _unexpected_header(self, row: Row) -> ArgumentError:
         return ArgumentError(
             f"Columns are given by number, but {self._name} seems to have a header: "
             f"{some_of(row.cells)}. Give them by name."
         )
 
-    def _check_no_saved_index(self, header: _Row, last: int) -> None:
+    def _check_no_saved_index(self, header: Row, last: int) -> None:
         """Behind an index, the column that is named 0 is not the first."""
         if not header.cells[0] and str(last) in header.cells:
             raise ArgumentError(
@@ -365,7 +292,7 @@ class Head:
                 f"so {last} could mean two of them. Give the names as text, such as '{last}'."
             )
 
-    def _check_no_word_is_cut(self, rows: list[_Row], last: int) -> None:
+    def _check_no_word_is_cut(self, rows: list[Row], last: int) -> None:
         pairs = [row.cells[last : last + 2] for row in rows]
         if last and pairs and all(len(pair) == 2 and all(map(_is_word, pair)) for pair in pairs):
             raise DataError(
@@ -374,12 +301,6 @@ class Head:
                 "cells of several words.",
                 Fix("delimiter", '" "', "if each word is a cell"),
             )
-
-
-def _usual_width(rows: Sequence[_Row]) -> int:
-    """The commonest number of cells. Of two as common, the later one, since titles come first."""
-    widths = Counter(len(row.cells) for row in reversed(rows))
-    return max(widths, key=widths.__getitem__, default=0)
 
 
 def _is_word(cell: str) -> bool:
@@ -393,7 +314,7 @@ def _are_counted(cells: Sequence[str]) -> bool:
     return all(int(left) + 1 == int(right) for left, right in itertools.pairwise(cells))
 
 
-def _is_pandas_header(rows: list[_Row]) -> bool:
+def _is_pandas_header(rows: list[Row]) -> bool:
     """True if the first row is how pandas names columns that have no names: 0, 1, 2 and so on."""
     first, *others = (row.cells for row in rows)
     has_index = not first[0] and all(cells[0] for cells in others)
@@ -411,7 +332,7 @@ def _is_pandas_header(rows: list[_Row]) -> bool:
     return len(names) >= _TOO_LONG_FOR_CHANCE or any(are_unlike)
 
 
-def _names_its_labels(rows: list[_Row]) -> bool:
+def _names_its_labels(rows: list[Row]) -> bool:
     """True if the first row has a word such as "label", which no other row has in its place."""
     first, *others = (row.cells for row in rows)
     return any(

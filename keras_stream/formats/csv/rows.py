@@ -16,8 +16,10 @@ from keras_stream._util.trees import Array
 from keras_stream.columns.numbers import is_number
 from keras_stream.columns.tables.table import LONGEST_ROW
 from keras_stream.errors import DataError, Fix
-from keras_stream.formats.csv.layout import CsvLayout, fits
+from keras_stream.formats.csv.blocks import LineBlock, cut_at
+from keras_stream.formats.csv.layout import CsvLayout
 from keras_stream.formats.csv.lines import PADDING, SPACE, Splitter, is_comment, kind_of
+from keras_stream.formats.csv.sample import fits
 
 BLOCK_CHARACTERS = 8 << 20
 _UNIT_SEPARATOR = "\x1f"
@@ -37,35 +39,6 @@ class CsvRows(NamedTuple):
     """The rows whose cells have no padding left, so that any spaces were within quotes."""
     strays: dict[int, str]
     """The rows that seem to be no samples, and what each is."""
-
-
-class _Block:
-    """Whole lines, and what is to become of each."""
-
-    def __init__(self, text: str, first_number: int, is_last: bool) -> None:
-        self.is_last, self.content = is_last, text.encode()
-        self.offsets = _line_offsets(self.content)
-        self.lines = _cut_at(self.content, self.offsets)
-        """Each with its end. A row of several lines may have been joined into one."""
-        self.numbers = first_number + np.arange(len(self.offsets))
-        self.quote_counts = self.count('"')
-        self.end = len(self.lines)
-        """The lines from here on wait for the next block."""
-        self.are_kept = self.are_empty = np.zeros(0, bool)
-        self.rewritten: dict[int, str] = {}
-
-    def count(self, character: str) -> Array:
-        """How often each line has this ASCII character."""
-        if character.encode() not in self.content:
-            return np.zeros(len(self.lines), np.int64)
-        places = np.flatnonzero(np.frombuffer(self.content, np.uint8) == ord(character))
-        return np.diff(places.searchsorted(self.offsets))
-
-    def join(self, starts: Array) -> None:
-        """Keep only these starts of lines, the last of which is the end of the block."""
-        self.offsets, self.numbers = self.offsets[starts], self.numbers[starts]
-        self.quote_counts = np.add.reduceat(self.quote_counts, starts[:-1])
-        self.lines = _cut_at(self.content, self.offsets)
 
 
 class CsvRowReader:
@@ -104,7 +77,7 @@ class CsvRowReader:
             content = waiting + more + rest
             if not content.endswith(("\n", "\r")):
                 content += "\n"
-            block = _Block(content, number, is_last)
+            block = LineBlock(content, number, is_last)
             rows = self._rows(block, places)
             if rows is not None:
                 rows.strays.update(
@@ -119,12 +92,12 @@ class CsvRowReader:
             waiting = block.content[block.offsets[block.end] :].decode()
             number = int(block.numbers[block.end])
 
-    def _ends_in_totals(self, block: _Block) -> bool:
+    def _ends_in_totals(self, block: LineBlock) -> bool:
         last = block.lines[np.flatnonzero(block.are_kept)[-1]].as_py()
         first, *others = list(filter(None, self._splitter.literally(last))) or [""]
         return bool(_TOTAL.fullmatch(first) and others) and all(map(is_number, others))
 
-    def _rows(self, block: _Block, places: list[int]) -> CsvRows | None:
+    def _rows(self, block: LineBlock, places: list[int]) -> CsvRows | None:
         are_odd = self._odd_lines(block)
         with contextlib.suppress(pa.ArrowInvalid):
             self._sort_lines(block, are_odd)
@@ -135,7 +108,7 @@ class CsvRowReader:
         self._sort_lines(block, are_odd)
         return self._parse(block, places)
 
-    def _odd_lines(self, block: _Block) -> Array:
+    def _odd_lines(self, block: LineBlock) -> Array:
         """The lines that pyarrow might read wrongly."""
         are_odd = np.zeros(len(block.lines), bool)
         if self._layout.has_quotes and block.quote_counts.any():
@@ -155,11 +128,11 @@ class CsvRowReader:
             found[found.copy()] = ~np.asarray(are_plain)
         return found
 
-    def _join_rows(self, block: _Block) -> Array:
+    def _join_rows(self, block: LineBlock) -> Array:
         """Join the lines of each row, as far as all quotes are in place, and give the odd lines."""
         quotes_before = np.append(0, block.quote_counts.cumsum())
         starts = np.flatnonzero(quotes_before % 2 == 0)
-        rows = _cut_at(block.content, block.offsets[starts])
+        rows = cut_at(block.content, block.offsets[starts])
         are_long = np.diff(starts) > 1
         are_wrong = self._are_misquoted(rows, np.diff(quotes_before[starts]))
         are_wrong |= are_long & np.asarray(pc.starts_with(rows, "#"))
@@ -174,7 +147,7 @@ class CsvRowReader:
         others = self._are_misquoted(block.lines[stop:], block.quote_counts[stop:])
         return np.append(np.zeros(stop, bool), others)
 
-    def _may_be_rows(self, block: _Block, starts: Array) -> Array:
+    def _may_be_rows(self, block: LineBlock, starts: Array) -> Array:
         """For each run of lines, a quick first test of whether each line is a row of its own."""
 
         def count_in_runs(lines: Array) -> Array:
@@ -191,7 +164,7 @@ class CsvRowReader:
             found &= 2 * count_in_runs(have_values) > count_in_runs(are_whole)
         return found
 
-    def _sort_lines(self, block: _Block, are_odd: Array) -> None:
+    def _sort_lines(self, block: LineBlock, are_odd: Array) -> None:
         """Decide which lines are rows, and rewrite the odd ones."""
         layout, blanks = self._layout, PADDING + self._layout.delimiter
         bare = pc.utf8_trim(block.lines, blanks)
@@ -215,7 +188,7 @@ class CsvRowReader:
             block.end = int(min(empty[empty >= after][:1], default=block.end))
         block.are_kept[block.end :] = False
 
-    def _rewrite(self, block: _Block, starts: list[int]) -> None:
+    def _rewrite(self, block: LineBlock, starts: list[int]) -> None:
         lines, end = block.lines.to_pylist(), 0
         for at in starts:
             if at < end:
@@ -239,7 +212,7 @@ class CsvRowReader:
             cells = ['"' + cell.replace('"', '""') + '"' for cell in cells]
         return self._delimiter.join(cells) + "\n"
 
-    def _row_at(self, block: _Block, lines: list[str], at: int) -> tuple[list[str], int] | None:
+    def _row_at(self, block: LineBlock, lines: list[str], at: int) -> tuple[list[str], int] | None:
         """The cells, none for a comment, and the next line. `None` if it needs more lines."""
         splitter, width, line = self._splitter, self._layout.width, lines[at]
         number = block.numbers[at]
@@ -334,7 +307,7 @@ class CsvRowReader:
         cells = pc.ascii_split_whitespace(pc.utf8_trim(lines, PADDING))
         return pc.binary_join_element_wise(pc.binary_join(cells, self._delimiter), "", "\n")
 
-    def _parse(self, block: _Block, places: list[int]) -> CsvRows | None:
+    def _parse(self, block: LineBlock, places: list[int]) -> CsvRows | None:
         if not block.are_kept.any():
             return None
         lines, are_exact = self._for_pyarrow(block.lines), np.zeros(len(block.lines), bool)
@@ -375,22 +348,6 @@ class CsvRowReader:
 
 def _one_array(column: Any) -> Any:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-
-
-def _line_offsets(content: bytes) -> Array:
-    """Where each line starts, and where the last one ends."""
-    characters = np.frombuffer(content, np.uint8)
-    are_ends = characters == ord("\n")
-    if b"\r" in content:
-        returns = np.flatnonzero(characters == ord("\r"))
-        are_ends[returns[characters.take(returns + 1, mode="clip") != ord("\n")]] = True
-    return np.append(0, np.flatnonzero(are_ends) + 1).astype(np.int32)
-
-
-def _cut_at(content: bytes, offsets: Array) -> Any:
-    """An Arrow array of texts, in the memory of `content`."""
-    buffers = pa.py_buffer(offsets), pa.py_buffer(content)
-    return pa.StringArray.from_buffers(len(offsets) - 1, *buffers)
 
 
 def _value(delimiter: str) -> str:

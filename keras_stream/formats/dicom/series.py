@@ -9,8 +9,8 @@ import numpy as np
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.trees import Array
-from keras_stream.errors import DataError
-from keras_stream.formats.dicom.slices import Slice, naming, read_member, sort_out, tally
+from keras_stream.errors import DataError, located
+from keras_stream.formats.dicom.slices import Slice, read_member, sort_out, tally
 from keras_stream.formats.dicom.stacking import stack
 from keras_stream.media.dicom.frames import DicomFile
 from keras_stream.media.dicom.header import MOST_FRAMES
@@ -52,7 +52,7 @@ class Series:
                 targets[one.path][one.frame] = voxels[height, :, :, volume]
         self._storage.expect(lambda: list(targets))
         for path, frames in targets.items():
-            with naming(path):
+            with located(f"in {path!r}, "):
                 _decode_into(DicomFile(self._storage.read(path)), frames)
         return voxels.reshape(depth, rows, columns, -1).transpose(2, 1, 0, 3)
 

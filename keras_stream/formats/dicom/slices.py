@@ -2,13 +2,13 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_stream._util.checks import counted
-from keras_stream.errors import DataError, MissingFileError
+from keras_stream.errors import DataError, located
 from keras_stream.media.dicom.header import Header, Tags, read_header
 from keras_stream.media.dicom.parsing import VOLUME_KEYS
 from keras_stream.media.dicom.values import Meaning
@@ -47,16 +47,8 @@ class Member(NamedTuple):
     is_mosaic: bool = False
 
 
-@contextlib.contextmanager
-def naming(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (DataError, MissingFileError) as error:
-        raise error.within(f"in {path!r}, ") from None
-
-
 def read_member(storage: Storage, path: str) -> Member:
-    with naming(path):
+    with located(f"in {path!r}, "):
         with storage.open(path) as file:
             header = read_header(file)
         types = header.text("ImageType").split("\\")

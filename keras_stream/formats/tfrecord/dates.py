@@ -22,7 +22,8 @@ from keras_stream.columns.dates.reading import (
     read_dates,
 )
 from keras_stream.columns.rows import Store, in_blocks
-from keras_stream.errors import DataError, Fix
+from keras_stream.errors import DataError
+from keras_stream.formats.tfrecord.recoding import filling_in
 
 NO_NUMBER = np.iinfo(np.int64).min
 """Stands for the date of a record that lacks it, where dates are numbers."""
@@ -73,8 +74,7 @@ class DatePart:
             if text.strip() not in NULL_WORDS:
                 raise DataError(f"it {no_date(text, order)}", GIVE_FORMAT)
             if self.default is None:
-                fill = Fix("default", f"{{{self.name!r}: ...}}", "to fill it in", self.name)
-                raise DataError("its date is missing in this record", fill)
+                raise DataError("its date is missing in this record", filling_in(self.name))
         parts = part_of(dates.local, self.name.rpartition(".")[2])
         if self.dtype == STRING:
             parts = parts.astype(str).astype(object)

@@ -22,6 +22,7 @@ from keras_stream.formats.tfrecord.messages import (
     FLOAT,
     INT,
     KIND_NAMES,
+    LONGEST_VARINT,
     UNSET,
     Bytes,
     Example,
@@ -34,7 +35,6 @@ from keras_stream.formats.tfrecord.messages import (
 from keras_stream.media.audio.clips import as_integers, open_clip
 
 _MAX_INFLATED_BYTES = 2**31
-_LONGEST_VARINT = 10  # Only negative numbers have so many bytes.
 PLAIN = Packing()
 
 
@@ -83,7 +83,7 @@ class FeatureDecoder:
         content = parts[0]
         if kind == FLOAT:
             return np.frombuffer(content, "<f4").reshape(()) if len(content) == 4 else None
-        if not 0 < len(content) < _LONGEST_VARINT:
+        if not 0 < len(content) < LONGEST_VARINT:
             return None
         number, end = read_varint(content, 0, len(content))
         return np.array(number, np.int64) if end == len(content) else None

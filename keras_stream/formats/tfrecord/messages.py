@@ -13,6 +13,8 @@ from keras_stream.errors import DataError
 Bytes: TypeAlias = bytes | bytearray | memoryview
 VARINT, FIXED64, SIZED, FIXED32 = 0, 1, 2, 5
 _GROUP_START, _GROUP_END = 3, 4
+LONGEST_VARINT = 10
+"""In bytes. Only negative numbers have so many."""
 
 
 class WireError(DataError):
@@ -76,7 +78,7 @@ def sized(number: int, parts: list[Bytes]) -> list[Bytes]:
 
 def decode_varints(packed: Bytes | Array) -> Array:
     """Packed varints to int64."""
-    if len(packed) <= 10 and not isinstance(packed, np.ndarray):
+    if len(packed) <= LONGEST_VARINT and not isinstance(packed, np.ndarray):
         values, at = [], 0
         while at < len(packed):
             value, at = read_varint(packed, at, len(packed))
@@ -290,7 +292,7 @@ def _size(data: memoryview, start: int, stop: int) -> int:
 def _values(name: str, field: int, parts: list[Any]) -> Array:
     if name == "string":
         return np.array([bytes(part) for part in parts], object)
-    dtype, content = as_dtype(name), parts[0] if len(parts) == 1 else b"".join(parts)
+    dtype, content = as_dtype(name), packed(parts)
     if field in _VARINT_FIELDS:
         numbers = decode_varints(content)
         return numbers.astype(np.uint16).view(dtype) if "float16" in name else numbers.astype(dtype)

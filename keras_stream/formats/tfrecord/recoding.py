@@ -55,7 +55,7 @@ class CheckedClasses:
             raise DataError(f"it is {strays[0]}, which is none of its {self._count:,} classes")
         unlabelled = labels == NO_CLASS
         if self._default is None and unlabelled.any():
-            raise DataError("it is -1, which stands for no label", _filling(self._name))
+            raise DataError("it is -1, which stands for no label", filling_in(self._name))
         return np.where(unlabelled, np.array(self._default or 0, labels.dtype), labels)
 
 
@@ -70,11 +70,11 @@ class CheckedAmounts:
         if not np.count_nonzero(nulls):
             return amounts
         if self._default is None:
-            raise DataError("it is NaN, which stands for a null", _filling(self._name))
+            raise DataError("it is NaN, which stands for a null", filling_in(self._name))
         return np.where(nulls, np.array(self._default, amounts.dtype), amounts)
 
 
-def _filling(name: str) -> Fix:
+def filling_in(name: str) -> Fix:
     return Fix("default", f"{{{name!r}: ...}}", "to fill it in", name)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_stream._util.trees import Array
 from keras_stream.columns.listed.table import Name
-from keras_stream.columns.rows import Error, Ragged, Rows
+from keras_stream.columns.rows import Error, Ragged, Rows, in_blocks
 from keras_stream.errors import DataError
 from keras_stream.formats.tfrecord import framing
 from keras_stream.formats.tfrecord.decoder import FeatureDecoder
@@ -121,10 +121,7 @@ class RecordReader:
 
     def good_rows(self, indices: Array, names: Sequence[str]) -> "DecodedRows":
         """These features of those records in which all of them can be read."""
-        parts = [
-            self._good_rows(indices[start : start + _MOST_AT_ONCE], names)
-            for start in range(0, len(indices), _MOST_AT_ONCE)
-        ]
+        parts = [self._good_rows(block, names) for block in in_blocks(indices, _MOST_AT_ONCE)]
         parts = [part for part in parts if part.indices.size]
         if len(parts) < 2:
             return parts[0] if parts else DecodedRows(indices[:0], {})

@@ -84,9 +84,8 @@ class Shards:
 
     def read(self, indices: Array, may_map: bool = False) -> list[bytes]:
         """The framed bytes of each record."""
-        if self.problems:
-            for index in self.problems.keys() & indices.tolist():
-                raise DataError(self.problems[index])
+        if self.problems and (damaged := self.problems.keys() & indices.tolist()):
+            raise DataError(self.problems[min(damaged)])
         shards, offsets, sizes = (part.tolist() for part in self.spans(indices))
         try:
             return self._read(shards, offsets, sizes, may_map)

@@ -17,6 +17,7 @@ from keras_stream.formats.tfrecord.messages import (
     BYTES,
     FLOAT,
     INT,
+    LONGEST_VARINT,
     UNSET,
     Bytes,
     Example,
@@ -34,7 +35,6 @@ IMAGE_HEADERS = 64
 _MOST_HEADERS = 16 * IMAGE_HEADERS
 _MOST_DISTINCT = 16
 _LEAST_LISTED, _MOST_LISTED = -1, 4095
-_LONGEST_VARINT = 10
 
 Place = list[Any]
 """A file and a record number."""
@@ -248,7 +248,7 @@ class Survey:
             if kind == INT:
                 content = np.frombuffer(packed(parts), np.uint8)
                 counts.append(int(np.count_nonzero(content < 0x80)))
-                integers.append(content[:_LONGEST_VARINT])
+                integers.append(content[:LONGEST_VARINT])
                 if name.endswith("shape") and counts[-1] <= 32:
                     with contextlib.suppress(WireError):  # It is reported when it is read.
                         stats.note_shape(decode_varints(content).tolist())
