@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_stream._util.checks import check_choice, is_integer
 from keras_stream._util.dtypes import STRING, dtype_name
-from keras_stream._util.trees import Shape
+from keras_stream._util.trees import Array, Shape
 from keras_stream.columns.defaults import as_cell, as_plain, default_cell
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
 
@@ -65,7 +65,7 @@ class Feature:
                 f"list of images, or () to take it from the files. Received: shape={shape!r}."
             )
         if self.default is not None:
-            default_cell(self.default, name, self.shape, encoding == "text")  # It must suit.
+            self._default_array()
         try:
             if self.pad_value is not None:
                 as_cell(self.pad_value, name, encoding == "text").item()
@@ -73,6 +73,9 @@ class Feature:
             raise ArgumentError(
                 f"`pad_value={self.pad_value!r}` does not suit {name}: {error}."
             ) from None
+
+    def _default_array(self) -> Array:
+        return default_cell(self.default, self.dtype, self.shape, self.encoding == "text")
 
 
 def known_size(shape: Shape) -> int:
