@@ -1,6 +1,8 @@
+import gc
 import json
 import os
 import random
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +15,62 @@ from tests.support import s3_server
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_OFFLINE"] = os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+# Idle threads of PyTorch would spin on the core that the other process of tests needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 PUBLIC_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
+def names_backends(path):
+    return "backends" in path.read_text(encoding="utf-8")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The runs on JAX and PyTorch import no file that has no test for them."""
+    if config.option.markexpr == "backends" and collection_path.match("test_*.py"):
+        return not names_backends(collection_path) or None
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for path in {item.path for item in items if item.get_closest_marker("backends")}:
+        if not names_backends(path):
+            raise pytest.UsageError(f"{path} must name the mark `backends` that its tests have.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The frameworks import a million objects, which every full collection would walk again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        freeze_what_lives()
+        gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_garbage_collections():
+    """The same for what a file of tests has imported or left in the frameworks' caches."""
+    yield
+    freeze_what_lives()
+
+
+def freeze_what_lives():
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def cache_folders(tmp_path_factory):
+    return tmp_path_factory.mktemp("caches")
+
+
 @pytest.fixture(autouse=True)
-def private_cache_folder(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("KERAS_STREAM_CACHE", str(tmp_path_factory.mktemp("cache")))
+def private_cache_folder(cache_folders, monkeypatch):
+    # `mktemp` would list the folders of all earlier tests to find its number.
+    monkeypatch.setenv("KERAS_STREAM_CACHE", tempfile.mkdtemp(dir=cache_folders))
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Imports run one way, and the light parts stay light."""
 
 import ast
+import functools
 
 import pytest
 
@@ -33,8 +34,14 @@ MAY_IMPORT = {
 }
 
 
+@functools.cache
+def imports_and_classes(path):
+    nodes = ast.walk(ast.parse(path.read_text()))
+    return [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom | ast.ClassDef)]
+
+
 def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in imports_and_classes(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -88,6 +95,6 @@ def test_unknown_names_raise():
 
 
 def test_every_class_has_a_docstring():
-    nodes = [node for path in MODULES for node in ast.walk(ast.parse(path.read_text()))]
+    nodes = [node for path in MODULES for node in imports_and_classes(path)]
     classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
     assert [node.name for node in classes if not ast.get_docstring(node)] == []

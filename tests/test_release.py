@@ -19,7 +19,7 @@ from tests.release.kinds import CORRECTED
 from tests.release.programs import PROGRAMS, rest_of_run, summaries
 from tests.release.record import RESUMABLE, recorded
 from tests.release.surface import is_compatible, parameters, surface
-from tests.support.helpers import ROOT
+from tests.support.helpers import LIGHT, ROOT
 
 RESULTS, STATES, SURFACE = map(recorded, ("results", "states", "surface"))
 
@@ -101,7 +101,8 @@ def test_states_do_not_depend_on_the_names_of_our_classes_and_modules(tmp_path):
             for state in both:
                 RESUMABLE[name]().set_state(state)
     """
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    paths = os.pathsep.join([str(tmp_path), str(ROOT)])
+    environment = {**os.environ, **LIGHT, "PYTHONPATH": paths}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
 
 
