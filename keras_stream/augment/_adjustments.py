@@ -1,8 +1,8 @@
 """Changes of tone and colour, as Pillow defines them.
 
 Each takes (height, width, channels) without alpha, as uint8 or as floats from 0 to 1, and leaves
-it as it is. One channel is grey, three are RGB, and any other number are unrelated bands. A NaN
-counts in no statistic.
+that array unchanged. One channel is grey, three are RGB, and any other number are unrelated bands.
+A NaN counts in no statistic.
 """
 
 import math

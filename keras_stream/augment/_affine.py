@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import check_choice, is_real
+from keras_stream.augment._arguments import check_interval
 from keras_stream.augment._moving import is_usual, moved_sample
 from keras_stream.augment._operation import Operation, image_size
-from keras_stream.augment._pixels import check_interval
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.worker.steps import Roles
 from keras_stream.media.image.warping import WARP_INTERPOLATIONS, Fill, Warp, check_fill

@@ -79,17 +79,14 @@ def main_image(sample: Sample, roles: Roles, step: str) -> Array:
             check_channels_last(array, role, step)
             images.append(array)
     if not images or max(map(np.ndim, images)) > 3:
+        for_more_axes = (
+            Fix("roles", '{"x": "image"}', "if the first axis counts frames"),
+            Fix("roles", '{"x": "volume"}', "if three axes are those of space"),
+        )
         raise ArgumentError(
             f"{step} needs images of shape (height, width, channels). "
             f"Found {[np.shape(leaf) for leaf in leaves(sample[0])]}.",
-            *(
-                [
-                    Fix("roles", '{"x": "image"}', "if the first axis counts frames"),
-                    Fix("roles", '{"x": "volume"}', "if three axes are those of space"),
-                ]
-                if images
-                else []
-            ),
+            *(for_more_axes if images else ()),
         )
     return max(images, key=np.ndim)
 
@@ -155,10 +152,7 @@ def _covers(array: Array, image: Array, is_input: bool) -> bool:
     if array.ndim != 3 or min(array.shape[:2]) < _SMALLEST_MAP:
         return False
     rows, columns, channels = array.shape
-    is_like_image = channels >= 3 and (array.dtype, array.shape[2:]) == (
-        image.dtype,
-        image.shape[2:],
-    )
+    is_like_image = channels >= 3 and array.dtype == image.dtype and image.shape[2:] == (channels,)
     if is_input and (channels == 1 or is_like_image or min(rows, columns) >= _SMALLEST_PICTURE):
         return True
     if is_like_image and image.dtype.kind == "u" and min(rows, columns) >= _SMALLEST_PICTURE:

@@ -10,14 +10,8 @@ import numpy as np
 from keras_stream._util.checks import is_integer, is_real
 from keras_stream._util.trees import Array
 from keras_stream.augment import _adjustments as adjust
-from keras_stream.augment._pixels import (
-    Change,
-    PixelStep,
-    check_interval,
-    check_probability,
-    check_value_range,
-    filtered,
-)
+from keras_stream.augment._arguments import check_interval, check_probability, check_value_range
+from keras_stream.augment._pixels import Change, PixelStep, filtered
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.worker.steps import Roles
 from keras_stream.source import Sample

@@ -6,12 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.checks import (
-    check_choice,
-    check_flag,
-    check_integer,
-    is_integer,
-)
+from keras_stream._util.checks import check_choice, check_flag, check_integer, is_integer
 from keras_stream.augment._centred import CentredCrop, CentredPaddedCrop
 from keras_stream.augment._operation import Crop, Size, Sizing
 from keras_stream.augment._volumes import Cut, Sides, check_fits, middle
@@ -20,14 +15,6 @@ from keras_stream.loader.worker.steps import Step
 from keras_stream.media.image.geometry import Box, Geometry, Movement, with_shorter_side
 from keras_stream.media.image.resizing import INTERPOLATIONS
 from keras_stream.media.image.warping import PADDING_MODES, Fill, PaddedWindow, check_fill
-
-
-def _fitting_crop(size: tuple[int, int], height: int, width: int) -> tuple[int, int]:
-    if height < size[0] or width < size[1]:
-        raise DataError(
-            f"the image is {height} x {width}, smaller than the crop of {size[0]} x {size[1]}."
-        )
-    return size
 
 
 class CenterCrop(Crop):
@@ -52,7 +39,11 @@ class CenterCrop(Crop):
         return self
 
     def _draw(self, height: int, width: int, rng: np.random.Generator) -> Geometry:
-        rows, columns = _fitting_crop(self._flat_size(), height, width)
+        rows, columns = self._flat_size()
+        if height < rows or width < columns:
+            raise DataError(
+                f"the image is {height} x {width}, smaller than the crop of {rows} x {columns}."
+            )
         window = Box((height - rows) // 2, (width - columns) // 2, rows, columns)
         return Geometry((height, width), window)
 
@@ -171,13 +162,13 @@ class RandomCrop(Crop):
         left, top, right, bottom = self.padding
         down, across = height + top + bottom, width + left + right
         if self.pad_if_needed:  # On both sides, so that the image may end up anywhere.
-            lacks_rows, lacks_columns = max(0, self.size[0] - down), max(0, self.size[1] - across)
+            lacks_rows, lacks_columns = max(0, rows - down), max(0, columns - across)
             top, down = top + lacks_rows, down + 2 * lacks_rows
             left, across = left + lacks_columns, across + 2 * lacks_columns
-        if down < self.size[0] or across < self.size[1]:
+        if down < rows or across < columns:
             raise DataError(
                 f"the {'padded ' if self.fills else ''}image is {down} x {across}, smaller than "
-                f"the crop of {self.size[0]} x {self.size[1]}.",
+                f"the crop of {rows} x {columns}.",
                 Fix("pad_if_needed", "True", "to RandomCrop"),
             )
         first_row = int(rng.integers(down - rows + 1)) - top

@@ -8,13 +8,8 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.trees import Array
-from keras_stream.augment._pixels import (
-    PixelStep,
-    can_hold,
-    check_interval,
-    check_probability,
-    check_value_range,
-)
+from keras_stream.augment._arguments import check_interval, check_probability, check_value_range
+from keras_stream.augment._pixels import PixelStep, can_hold
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.worker.steps import Roles
 from keras_stream.media.image.geometry import Box

@@ -10,8 +10,8 @@ import numpy as np
 
 from keras_stream._util.checks import check_integer, is_real
 from keras_stream._util.trees import Array, TreePath, spell_path
+from keras_stream.augment._arguments import as_call, check_probability
 from keras_stream.augment._batch_parts import BatchParts, first_image, mixable, sort_parts
-from keras_stream.augment._pixels import check_probability
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.loader.worker.batch_steps import Arrays, BatchOperation
 from keras_stream.parts import Part
@@ -50,10 +50,10 @@ class _Mixing(BatchOperation):
         if found.refusal:
             raise found.refusal
         image = None if first is None else arrays[first]
-        for path in found.points:
+        if found.points:
             raise ArgumentError(
                 f"{name} mixes samples, but cannot mix the boxes or keypoints in "
-                f"{spell_path(path)}. Leave this step out."
+                f"{spell_path(next(iter(found.points)))}. Leave this step out."
             )
         self._check(found, image)
         rows = {
@@ -67,8 +67,7 @@ class _Mixing(BatchOperation):
                 arrays[path] = share * leaf + (1 - share) * np.roll(leaf, 1, axis=0)
 
     def __repr__(self) -> str:
-        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
-        return f"{type(self).__name__}({', '.join(shown)})"
+        return as_call(self)
 
 
 class MixUp(_Mixing):
@@ -99,10 +98,10 @@ class MixUp(_Mixing):
 
     def _check(self, found: BatchParts, image: Array | None) -> None:
         booleans = [path for path, leaf in found.images.items() if leaf.dtype == bool]
-        for path in (*found.masks, *booleans):
+        if masks := [*found.masks, *booleans]:
             raise ArgumentError(
-                f"MixUp cannot blend the mask {spell_path(path)}. Use CutMix, or declare it as an "
-                '"image" in `roles` if its values may be blended.'
+                f"MixUp cannot blend the mask {spell_path(masks[0])}. Use CutMix, or declare it "
+                'as an "image" in `roles` if its values may be blended.'
             )
 
     def _mix(self, found: BatchParts, image: Any, rng: np.random.Generator) -> float:

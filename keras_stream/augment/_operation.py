@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import check_size, is_integer
+from keras_stream.augment._arguments import as_call
 from keras_stream.augment._belonging import main_image, not_for_volumes
 from keras_stream.augment._moving import moved_sample
 from keras_stream.augment._volumes import (
@@ -73,8 +74,7 @@ class Operation(Step):
         )
 
     def __repr__(self) -> str:
-        public = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
-        return f"{type(self).__name__}({', '.join(public)})"
+        return as_call(self)
 
 
 Size = Sequence[int] | int

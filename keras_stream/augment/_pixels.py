@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.checks import check_flag, is_real
+from keras_stream._util.checks import check_flag
 from keras_stream._util.trees import Array, TreePath, leaves_with_paths, map_with_paths, spell_path
+from keras_stream.augment._arguments import as_call
 from keras_stream.augment._belonging import check_channels_last, check_no_volumes, known_role
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.loader.worker.steps import Roles, Step
@@ -126,8 +127,7 @@ class PixelStep(Step):
         return change_all
 
     def __repr__(self) -> str:
-        public = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_")
-        return f"{type(self).__name__}({', '.join(public)})"
+        return as_call(self)
 
 
 def filtered(image: Array, change: Change) -> Array:
@@ -146,36 +146,6 @@ def can_hold(dtype: np.dtype[Any], value: float) -> bool:
         return not math.isfinite(value) or abs(value) <= float(np.finfo(dtype).max)
     limits = np.iinfo(dtype)
     return limits.min <= value <= limits.max and value == int(value)
-
-
-def check_probability(p: Any, name: str = "p") -> float:
-    if not (is_real(p) and 0 <= p <= 1):
-        raise ArgumentError(f"`{name}` must be a probability from 0 to 1. Received: {name}={p!r}.")
-    return float(p)
-
-
-def check_interval(
-    name: str, pair: Any, least: float = -math.inf, most: float = math.inf
-) -> tuple[float, float]:
-    is_pair = isinstance(pair, tuple | list | np.ndarray) and len(pair) == 2
-    are_numbers = is_pair and all(is_real(end) and math.isfinite(end) for end in pair)
-    if not (are_numbers and least <= pair[0] <= pair[1] <= most):
-        lower = f"{least:g} <= " if math.isfinite(least) else ""
-        upper = f" <= {most:g}" if math.isfinite(most) else ""
-        raise ArgumentError(
-            f"`{name}` must be (low, high) with {lower}low <= high{upper}. Received: "
-            f"{name}={pair!r}."
-        )
-    return float(pair[0]), float(pair[1])
-
-
-def check_value_range(value_range: Any) -> tuple[float, float] | None:
-    if value_range is None:
-        return None
-    low, high = check_interval("value_range", value_range)
-    if low == high:
-        raise ArgumentError(f"`value_range` must not be empty. Received: {value_range!r}.")
-    return low, high
 
 
 def _exact_float(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -11,7 +11,8 @@ from keras_stream._util.checks import check_choice, check_integer
 from keras_stream._util.trees import Array
 from keras_stream.augment import _adjustments as adjust
 from keras_stream.augment._affine import affine_matrix, warp_sample
-from keras_stream.augment._pixels import Change, PixelStep, check_value_range, input_images
+from keras_stream.augment._arguments import check_value_range
+from keras_stream.augment._pixels import Change, PixelStep, input_images
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.worker.steps import Roles
 from keras_stream.media.image.warping import WARP_INTERPOLATIONS, Fill, check_fill, for_each_channel

@@ -8,8 +8,8 @@ import numpy as np
 
 from keras_stream._util.checks import check_choice, is_integer
 from keras_stream._util.trees import TreePath, leaves_with_paths, map_with_paths, spell_path
+from keras_stream.augment._arguments import check_probability
 from keras_stream.augment._operation import Operation
-from keras_stream.augment._pixels import check_probability
 from keras_stream.augment._volumes import Sides, Turn
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.loader.worker.steps import Roles

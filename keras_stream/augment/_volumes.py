@@ -11,7 +11,9 @@ from keras_stream.augment._moving import ready_to_fill
 from keras_stream.augment._pixels import as_dtype
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.loader.worker.steps import Roles
+from keras_stream.media.image.resizing import resized_along
 from keras_stream.media.image.warping import Fill, for_each_channel
+from keras_stream.media.volume.volume import spelled
 from keras_stream.parts import VOLUME_ROLES, Role
 from keras_stream.roles import are_coordinates, fits, misfit
 from keras_stream.source import Sample
@@ -76,30 +78,17 @@ def middle(grid: Sides, sides: Sides) -> Sides:
 def check_fits(grid: Sides, size: Sides, can_pad: bool) -> None:
     if any(whole < side for whole, side in zip(grid, size, strict=True)):
         raise DataError(
-            f"the volume is {spell_sides(grid)}, smaller than the crop of {spell_sides(size)}.",
+            f"the volume is {spelled(grid)}, smaller than the crop of {spelled(size)}.",
             Fix("pad_if_needed", "True", "to RandomCrop" + ("" if can_pad else " in its place")),
         )
-
-
-def spell_sides(sides: Sequence[int]) -> str:
-    return " x ".join(map(str, sides))
 
 
 def _resized(voxels: Array, size: Sides, blends: bool) -> Array:
     """Resize one axis at a time, with the half-voxel centres that images have."""
     dtype, blends = voxels.dtype, blends and voxels.dtype.kind != "b"
     for axis in np.argsort(np.divide(size, voxels.shape[:3])).tolist():  # Shrinking saves work.
-        old, new = voxels.shape[axis], size[axis]
-        if old == new:
-            continue
-        if not blends:
-            voxels = voxels.take((2 * np.arange(new) + 1) * old // (2 * new), axis)
-            continue
-        places = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
-        lower, upper = np.floor(places).astype(np.intp), np.ceil(places).astype(np.intp)
-        shares = (places - lower).astype(np.promote_types(dtype, np.float32))
-        shares = shares.reshape(-1, *[1] * (3 - axis))
-        voxels = voxels.take(lower, axis) * (1 - shares) + voxels.take(upper, axis) * shares
+        if voxels.shape[axis] != size[axis]:
+            voxels = resized_along(voxels, axis, size[axis], blends)
     return as_dtype(voxels, dtype) if blends else voxels
 
 
@@ -153,8 +142,8 @@ def _zoom(path: TreePath, own: Sides, grid: Sides, step: str) -> list[int]:
     """How many times finer a part is along each axis, as a target of super-resolution is."""
     if any(side % whole for side, whole in zip(own, grid, strict=True)):
         raise DataError(
-            f"{step} cannot crop {spell_path(path)}, of {spell_sides(own)} voxels, like the volume "
-            f"of {spell_sides(grid)}: it must have that size or a whole multiple of it."
+            f"{step} cannot crop {spell_path(path)}, of {spelled(own)} voxels, like the volume "
+            f"of {spelled(grid)}: it must have that size or a whole multiple of it."
         )
     return [side // whole for side, whole in zip(own, grid, strict=True)]
 
@@ -179,7 +168,7 @@ def _role_beside(volume: Array, path: TreePath, leaf: Any, roles: Roles, step: s
         return None
     name = next((key for key in path[:0:-1] if isinstance(key, str)), spell_path(path[:1]))
     raise ArgumentError(
-        f"{step} moves the voxels of a {spell_sides(grid)} volume, and cannot move "
+        f"{step} moves the voxels of a {spelled(grid)} volume, and cannot move "
         f"{spell_path(path)}, of shape {array.shape}, with them. Only volumes and their masks can "
         "follow; boxes, points and flat images cannot.",
         Fix(
