@@ -167,23 +167,23 @@ def _volume_cell(
     return Cell(panels, label, "", classes)
 
 
-def make_cell(
-    sample: Sample,
-    key: str,
-    class_names: Mapping[TreePath, list[str]],
-    roles: Roles,
-    side: int,
-    spacing: Sequence[float] | None = None,
-    void: int | None = None,
-) -> Cell:
-    """`spacing` is that of a volume's voxels, and `void` the number in its mask for no class."""
-    volumes: list[tuple[Array, bool]] = []
-    images: list[Array] = []
-    waves: list[Array] = []
-    words: list[str] = []
-    series: list[Array] = []
-    points: list[Array] = []
-    mask = None
+@dataclasses.dataclass
+class _Contents:
+    """The parts of a sample, sorted by how each is shown."""
+
+    volumes: list[tuple[Array, bool]] = dataclasses.field(default_factory=list)
+    """Each with whether it is a mask."""
+    images: list[Array] = dataclasses.field(default_factory=list)
+    mask: Array | None = None
+    """The classes to lay over the first image."""
+    points: list[Array] = dataclasses.field(default_factory=list)
+    waves: list[Array] = dataclasses.field(default_factory=list)
+    series: list[Array] = dataclasses.field(default_factory=list)
+    words: list[str] = dataclasses.field(default_factory=list)
+
+
+def _contents(sample: Sample, class_names: Mapping[TreePath, list[str]], roles: Roles) -> _Contents:
+    held = _Contents()
     for path, leaf in leaves_with_paths(sample[:2]):
         value = np.asarray(leaf, object if isinstance(leaf, bytes) else None)
         is_target = path[0] == 1
@@ -191,22 +191,22 @@ def make_cell(
         if are_coordinates(role) and not fits(role, value.shape):
             role = Role.UNKNOWN  # A function for batches has made something else of them.
         if role is Role.KEYPOINTS:
-            points.append(_keypoints(value))
+            held.points.append(_keypoints(value))
             continue
         if role in (Role.PRESENCE, Role.BOX_CLASSES, Role.INSTANCES) or isinstance(role, BoxRole):
             continue
-        is_on_grid = bool(volumes) and value.shape[:3] == volumes[0][0].shape[:3]
+        is_on_grid = bool(held.volumes) and value.shape[:3] == held.volumes[0][0].shape[:3]
         if (role in VOLUME_ROLES or is_on_grid) and fits(Role.VOLUME, value.shape) and value.size:
             is_mask = role is Role.VOLUME_MASK or (
                 role is not Role.VOLUME and is_target and value.dtype.kind in "biu"
             )
-            volumes.append((value.reshape(*value.shape[:3], -1), is_mask))
+            held.volumes.append((value.reshape(*value.shape[:3], -1), is_mask))
             continue
         if role is Role.IMAGE and value.ndim == 4 and len(value):
-            images += list(value[spread(len(value), _FRAMES_SHOWN)])
+            held.images += list(value[spread(len(value), _FRAMES_SHOWN)])
             continue
         if role is Role.SERIES and len(value) > 1:
-            series.append(value)
+            held.series.append(value)
             continue
         image, wave = _as_image(value), _as_wave(value)
         if role in (Role.IMAGE, Role.MASK) and value.ndim == 3:
@@ -219,38 +219,52 @@ def make_cell(
         elif image is not None and is_target and min(image.shape[:2]) <= 4:
             image = None
         if image is not None:
-            may_be_mask = images and (is_target or role is Role.MASK)
-            found = _as_mask(image, images[0], role is Role.MASK) if may_be_mask else None
-            if mask is None and found is not None:
-                mask = found
+            may_be_mask = held.images and (is_target or role is Role.MASK)
+            as_mask = _as_mask(image, held.images[0], role is Role.MASK) if may_be_mask else None
+            if held.mask is None and as_mask is not None:
+                held.mask = as_mask
             else:
-                images.append(image)
+                held.images.append(image)
         elif wave is not None and (not is_target or value.ndim == 2):
-            waves.append(wave)
+            held.waves.append(wave)
         else:
             names = class_names.get(path, class_names.get(path[:1]))
             text = _spell(value, None if role is Role.TOKENS else names)
             text = f"{path[-1]}: {text}" if isinstance(path[-1], str) else text
-            words.insert(0 if path == (1,) else len(words), text)
-    if volumes:
-        cell = _volume_cell(volumes, side, spacing, void)
-        return dataclasses.replace(cell, label=" | ".join([*words, cell.label]), key=key)
-    classes = set() if mask is None else set(np.unique(mask).tolist()) - {0}
+            held.words.insert(0 if path == (1,) else len(held.words), text)
+    return held
+
+
+def make_cell(
+    sample: Sample,
+    key: str,
+    class_names: Mapping[TreePath, list[str]],
+    roles: Roles,
+    side: int,
+    spacing: Sequence[float] | None = None,
+    void: int | None = None,
+) -> Cell:
+    """`spacing` is that of a volume's voxels, and `void` the number in its mask for no class."""
+    held = _contents(sample, class_names, roles)
+    if held.volumes:
+        cell = _volume_cell(held.volumes, side, spacing, void)
+        return dataclasses.replace(cell, label=" | ".join([*held.words, cell.label]), key=key)
+    classes = set() if held.mask is None else set(np.unique(held.mask).tolist()) - {0}
     panels = [
-        image_panel(image, None if at else mask, side)
-        for at, image in enumerate(images[:_MOST_PANELS])
+        image_panel(image, None if at else held.mask, side)
+        for at, image in enumerate(held.images[:_MOST_PANELS])
     ]
-    panels += [wave_panel(wave, side) for wave in waves[: _MOST_PANELS - len(panels)]]
-    panels += [series_panel(values, side) for values in series[: _MOST_PANELS - len(panels)]]
-    if images:
-        draw_instances(panels[0], _instances(sample, roles, images[0].shape[:2]))
-    if images and (boxes := _boxes(sample, roles, images[0].shape[:2])):
-        draw_boxes(panels[0], images[0].shape[:2], *boxes)
-        words.insert(0, counted(len(boxes[1]), "box", "boxes"))
+    panels += [wave_panel(wave, side) for wave in held.waves[: _MOST_PANELS - len(panels)]]
+    panels += [series_panel(values, side) for values in held.series[: _MOST_PANELS - len(panels)]]
+    if held.images:
+        draw_instances(panels[0], _instances(sample, roles, held.images[0].shape[:2]))
+    if held.images and (boxes := _boxes(sample, roles, held.images[0].shape[:2])):
+        draw_boxes(panels[0], held.images[0].shape[:2], *boxes)
+        held.words.insert(0, counted(len(boxes[1]), "box", "boxes"))
         if Role.BOX_CLASSES in roles.values():
             classes |= set(boxes[1].tolist())
-    if points:
-        if images:
-            draw_keypoints(panels[0], images[0].shape[:2], np.concatenate(points))
-        words.insert(0, counted(sum(map(len, points)), "keypoint"))
-    return Cell(panels, " | ".join(words), key, classes)
+    if held.points:
+        if held.images:
+            draw_keypoints(panels[0], held.images[0].shape[:2], np.concatenate(held.points))
+        held.words.insert(0, counted(sum(map(len, held.points)), "keypoint"))
+    return Cell(panels, " | ".join(held.words), key, classes)

@@ -14,10 +14,12 @@ _CLIPPED_PERCENT = 0.5
 
 
 def telling_places(shape: Sequence[int], mask: Array | None, void: int | None) -> list[int]:
-    """Along each axis, the slice with most voxels of a class above 0, or else the middle one."""
-    marked = None if mask is None else (mask > 0) & (mask != void)
-    if marked is None or not marked.any():
+    """Along each axis, the slice with most of the rarest class above 0, or else the middle one."""
+    if mask is None or not (marked := (mask > 0) & (mask != void)).any():
         return [side // 2 for side in shape[:3]]
+    classes = mask[marked].astype(np.float32).round()
+    present, sizes = np.unique(classes, return_counts=True)
+    marked[marked.copy()] = classes == present[sizes.argmin()]
     places = []
     for axis in range(3):
         counts = marked.sum(axis=tuple({0, 1, 2} - {axis}))

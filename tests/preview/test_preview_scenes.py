@@ -6,6 +6,7 @@ import pytest
 import keras_stream as ks
 from keras_stream import scene
 from keras_stream.preview.panels import PANEL_COLOUR, class_colour
+from keras_stream.preview.slices import telling_places
 from tests.sources import test_instances
 from tests.support.scans import affine_of, save_scan
 
@@ -52,6 +53,12 @@ def test_patches_keep_the_spacing_and_resized_volumes_claim_none(scans):
     assert all(is_red(panel).any() for panel in panels(sheet, 3))
     resized = scans.with_options(transform=ks.augment.Resize(8))
     assert resized.preview().labels == ["8 x 8 x 8 voxels"]
+
+
+def test_slices_go_through_a_small_lesion_within_an_organ():
+    mask = np.ones((20, 20, 20), np.uint8)
+    mask[2:5, 6:9, 14:17], mask[0, 0, 0] = 2, 255
+    assert telling_places(mask.shape, mask, 255) == [3, 7, 15]
 
 
 def test_a_huge_volume_shows_its_middle_slices(scans, monkeypatch):
