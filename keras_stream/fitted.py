@@ -36,7 +36,7 @@ class Fitted(NamedTuple):
 
     @property
     def values(self) -> Mapping[str, Any]:
-        """They are fit for JSON."""
+        """What was learned, as values that JSON can hold."""
         return self.learned.values()
 
     def passed_on(self) -> "Fitted":

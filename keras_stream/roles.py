@@ -191,10 +191,8 @@ class DeclaredParts(dict[TreePath, Part]):
         role = ROLES[self.declared[key]]
         is_of_objects = part.role in (Role.BOX_CLASSES, Role.INSTANCES) or part.flip_idx is not None
         if isinstance(part.role, BoxRole) or is_of_objects:
-            if isinstance(part.role, BoxRole) and self.declared[key] not in (
-                "boxes",
-                part.role.value,
-            ):
+            agrees = self.declared[key] in ("boxes", part.role.value)
+            if isinstance(part.role, BoxRole) and not agrees:
                 raise ArgumentError(
                     f"`roles` says that {spell_path(path)} is {self.declared[key]!r}, but it holds "
                     f"boxes in the format {part.role.value!r}, which `bounding_box_format` sets."
@@ -204,7 +202,7 @@ class DeclaredParts(dict[TreePath, Part]):
             _check_order(part.columns, role)
             return part._replace(role=role, pads=True, usual_pad_value=0, is_declared=True)
         if part.role in VOLUME_ROLES and role in (Role.IMAGE, Role.MASK):
-            role = VOLUME_ROLES[role is Role.MASK]
+            role = Role.VOLUME_MASK if role is Role.MASK else Role.VOLUME
         is_spatial = part.role in (Role.IMAGE, Role.MASK, *VOLUME_ROLES)
         if role is Role.NUMBERS and not is_spatial and part.role is not Role.UNKNOWN:
             role = part.role  # Classes, tokens and sounds are numbers too.

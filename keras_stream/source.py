@@ -1,7 +1,8 @@
 """The contract between the loader, which knows no format, and the sources, which do.
 
 A kind of data subclasses `Source`, writes `__len__` and `load`, and overrides the defaults that it
-can improve on. Five subclasses mark the sources that the loader must treat in another way.
+can improve on. The subclasses here, and `Patched`, mark the sources that the loader must treat in
+another way.
 """
 
 import abc
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Tree, TreePath
+from keras_stream._util.trees import Array, Tree, TreePath, map_leaves
 from keras_stream.errors import ArgumentError
 from keras_stream.fitted import Fitted, TrainingRows
 from keras_stream.parts import Part, Role, Y
@@ -359,6 +360,11 @@ class LoadsBatches(Source):
     @abc.abstractmethod
     def load_batch(self, indices: Array, allocate: Allocate, reading: ReadContext) -> Tree | None:
         """Load and stack them, or return `None` to decline. Raise only for a bad sample."""
+
+    def load(self, index: int, reading: ReadContext) -> Tree:
+        """The row of a batch of one. A source whose `load_batch` may decline overrides this."""
+        batch = self.load_batch(np.array([index]), np.empty, reading)
+        return map_leaves(lambda values: values[0], batch)
 
 
 class LoadsInPlace(Source):

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-from keras_stream.errors import ArgumentError, KerasStreamError, MissingFileError
+from keras_stream.errors import ArgumentError, KerasStreamError, MissingFileError, located
 from keras_stream.storage.split_names import TRAIN
 from keras_stream.storage.split_search import named_sets
 
@@ -72,8 +72,6 @@ def open_splits(
     others = {name: value for name, value in options.items() if name not in found.used}
     sets = {TRAIN: places.pop(TRAIN).opened_by(open_training, others)}
     for name, place in places.items():
-        try:
+        with located(f"The {name} set: ", KerasStreamError):
             sets[name] = place.opened_by(sets[TRAIN].like, {})
-        except KerasStreamError as error:
-            raise error.within(f"The {name} set: ") from None
     return sets

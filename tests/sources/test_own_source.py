@@ -349,3 +349,19 @@ def test_a_mapping_that_is_no_dict_keeps_its_values(maker):
 def test_a_list_of_mappings_is_refused():
     with pytest.raises(ks.KerasStreamError, match="x is a list of dicts"):
         ks.StreamSequence([([collections.UserDict(ids=1)], 0)], workers=0)[0]
+
+
+def test_a_generator_is_refused_with_fixes_that_work(tmp_path):
+    def generate():
+        for number in range(5):
+            yield np.float32([number, -number]), number
+
+    for given in (generate, generate(), map(tuple, generate())):
+        with pytest.raises(TypeError, match=r"Shuffling, resuming.*list\(samples\).*tfrecords"):
+            ks.StreamSequence(given)
+    ks.write_tfrecords(({"x": x, "y": y} for x, y in generate()), tmp_path)
+    in_memory = ks.StreamSequence(list(generate()), workers=0)
+    for data in (in_memory, ks.TFRecordSequence(tmp_path, x="x", y="y", workers=0)):
+        x, y = data[0]
+        assert x[:, 0].tolist() == y.tolist()
+        assert sorted(y) == list(range(5))

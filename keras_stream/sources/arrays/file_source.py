@@ -19,6 +19,7 @@ from keras_stream.parts import Part
 from keras_stream.scene import Raster, Scene
 from keras_stream.source import ReadContext, Sample
 from keras_stream.sources.arrays.scenes import ArrayScenes, array_scene, grid_axes
+from keras_stream.sources.files.bad_files import in_target, read_good
 from keras_stream.sources.files.source import FileSource
 from keras_stream.storage.derived import DerivedOfEach
 from keras_stream.storage.listing import FileKind
@@ -27,11 +28,11 @@ from keras_stream.storage.rasters import extent_of
 
 
 def _is_npy(head: bytes) -> bool:
-    return head.startswith(b"\x93NUMPY")
+    return head.startswith(np.lib.format.MAGIC_PREFIX)
 
 
 ARRAY_FILES = FileKind("array file", (".npy", ".npz"), (".pkl", ".mat", ".pt", ".h5"), _is_npy)
-_HEADER_SAMPLE = 256
+_HEADER_SAMPLE, _REMOTE_HEADER_SAMPLE = 256, 16
 _ONLY = ""
 """Stands for the one array of a `.npy` file."""
 _TARGET = "the target"
@@ -78,7 +79,8 @@ class ArrayFilesSource(ArrayScenes, FileSource):
             self._tables.append(self.targets)
             self._names = (self._names[0], _TARGET)
         self._copies = DerivedOfEach()
-        sampled = self._sample_headers()
+        some = paths.spread(_REMOTE_HEADER_SAMPLE if self.is_remote else _HEADER_SAMPLE)
+        sampled = read_good(self._headers, some, self.key)
         self._forms: dict[str, tuple[str, Shape]] = {}
         self._usual: dict[str, int] = {}
         """For each array, a file in which it has the usual form."""
@@ -114,21 +116,12 @@ class ArrayFilesSource(ArrayScenes, FileSource):
     def form_of(self, key: str) -> tuple[str, Shape]:
         return self._forms[key]
 
-    def _sample_headers(self) -> dict[int, dict[str, NpyHeader]]:
-        sampled, errors = {}, []
-        for index in self.paths.spread(16 if self.is_remote else _HEADER_SAMPLE):
-            try:
-                with self._open(index) as arrays:
-                    if self._names[0] is None:
-                        self._names = (self._all_but_y(arrays), self._names[1])
-                    sampled[index] = {
-                        name: self._header(index, arrays, name) for name in leaves(self._names)
-                    }
-            except (DataError, MissingFileError) as error:
-                errors.append(f"{self.key(index)!r}: {error}")
-        if not sampled:  # Otherwise a bad file is reported when it is read.
-            raise DataError(errors[0])
-        return sampled
+    def _headers(self, index: int) -> dict[str, NpyHeader]:
+        """The header of each array. Without an `x`, the first good file settles its keys."""
+        with self._open(index) as arrays:
+            if self._names[0] is None:
+                self._names = (self._all_but_y(arrays), self._names[1])
+            return {name: self._header(index, arrays, name) for name in leaves(self._names)}
 
     def _all_but_y(self, arrays: ArrayFile) -> Tree:
         rest = [key or _ONLY for key in arrays.keys if key not in leaves(self._names[1])]
@@ -141,14 +134,10 @@ class ArrayFilesSource(ArrayScenes, FileSource):
         with self.paths.open(index) as file:
             yield ArrayFile(file)
 
-    @contextlib.contextmanager
-    def _naming(self, index: int, name: str) -> Iterator[None]:
-        try:
-            yield
-        except (DataError, MissingFileError) as error:
-            if self.targets is None or name != _TARGET:
-                raise
-            raise error.within(f"its target {self.targets[index]!r}: ") from None
+    def _naming(self, index: int, name: str) -> AbstractContextManager[None]:
+        if self.targets is None or name != _TARGET:
+            return contextlib.nullcontext()
+        return in_target(self.targets[index])
 
     @contextlib.contextmanager
     def _target(self, index: int) -> Iterator[IO[bytes]]:

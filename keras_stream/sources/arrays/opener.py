@@ -16,7 +16,7 @@ from keras_stream.sources.arrays.file_source import ARRAY_FILES, ArrayFilesSourc
 from keras_stream.sources.arrays.source import ArraySource
 from keras_stream.sources.arrays.splits import find_array_splits
 from keras_stream.sources.files.finding import as_files
-from keras_stream.sources.files.like import FileRecipe
+from keras_stream.sources.files.like import ListingRecipe
 from keras_stream.sources.files.list_opener import list_options
 from keras_stream.sources.files.listed import Listed
 from keras_stream.sources.files.opener import FilesRecipe, Medium, open_folder
@@ -123,10 +123,10 @@ def open_array_files(
         paths = _find(files, file_options(options), checked.skips)
         column = as_column("labels", labels, len(paths))
         found = chosen.read_targets(column, ARRAY_FILES) or chosen.read_labels(column)
-        listed = Listed(paths, found, None, {}, None)
+        listed = Listed(paths, found)
     else:
         listed = chosen.read(as_files(files, "files"), labels, ARRAY_FILES, targets=True)
-    recipe = FilesRecipe(arrays, FileRecipe(ARRAY_FILES, chosen))
+    recipe = FilesRecipe(arrays, ListingRecipe(ARRAY_FILES, chosen))
     source = arrays.source(listed)
     source.verbose = chosen.verbose
     return Opened(source, checked, recipe)

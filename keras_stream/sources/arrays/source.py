@@ -21,7 +21,7 @@ from keras_stream._util.trees import (
     spell_path,
     spread,
 )
-from keras_stream.errors import ArgumentError, KerasStreamError, StorageError, warn
+from keras_stream.errors import ArgumentError, KerasStreamError, StorageError, located, warn
 from keras_stream.formats.arrays.libraries import is_group, open_store
 from keras_stream.formats.arrays.npy import MAX_ARRAY_BYTES
 from keras_stream.formats.arrays.rasters import RowRaster
@@ -57,10 +57,8 @@ def _open_all(tree: Tree, name: str) -> Tree:
         return tuple(_open_all(branch, f"{name}[{place}]") for place, branch in enumerate(tree))
     if isinstance(tree, Mapping) and not is_group(tree):
         return {key: _open_all(branch, f"{name}[{key!r}]") for key, branch in tree.items()}
-    try:
+    with located(f"`{name}` cannot be read: ", KerasStreamError):
         return open_store(tree)
-    except KerasStreamError as error:
-        raise error.within(f"`{name}` cannot be read: ") from None
 
 
 def _lists_as_tuples(tree: Any) -> Any:
@@ -159,10 +157,6 @@ class ArraySource(ArrayScenes, LoadsBatches, Changing):
             return rows
 
         return map_with_paths(rows_of, self._stores)
-
-    def load(self, index: int, reading: ReadContext) -> Tree:
-        rows = self.load_batch(np.array([index]), np.empty, reading)
-        return map_leaves(lambda batch: batch[0], rows)
 
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
         sample: Sample = loaded

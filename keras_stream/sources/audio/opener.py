@@ -10,7 +10,7 @@ from keras_stream.loader.parent.options import Options
 from keras_stream.media.audio.clips import AudioOptions
 from keras_stream.media.audio.files import AUDIO_FILES
 from keras_stream.media.audio.reader import AudioReader
-from keras_stream.sources.arguments import FORMAT, WITHOUT_KERAS, Caller, check_format, file_options
+from keras_stream.sources.arguments import FORMAT, WITHOUT_KERAS, Caller, check_format
 from keras_stream.sources.audio.source import INPUT_NAME, AudioSource
 from keras_stream.sources.files.list_opener import open_list
 from keras_stream.sources.files.listed import Listed
@@ -30,7 +30,6 @@ from keras_stream.sources.keywords import (
     pick,
 )
 from keras_stream.sources.opened import Opened
-from keras_stream.storage.listing import FileKind
 
 
 class LengthKeywords(TypedDict, total=False):
@@ -67,17 +66,12 @@ class Sounds(Medium):
     kind = AUDIO_FILES
     input_name = INPUT_NAME
     has_time = True
+    reader_class = SoundReader
 
     options: AudioOptions
     pad_value: Any
-    verbose: bool
     lengths: bool
     user_reader: SoundReader | None = None
-
-    @classmethod
-    def kind_for(cls, options: Mapping[str, Any]) -> FileKind:
-        reader = SoundReader.of(options.get("reader"))
-        return reader.kind if reader else cls.kind
 
     @classmethod
     def of(cls, options: Mapping[str, Any], checked: Options) -> "Sounds":
@@ -85,10 +79,10 @@ class Sounds(Medium):
         lengths = options.get("lengths", False)
         check_flag("lengths", lengths)
         reader = SoundReader.of(options.get("reader"))
-        return cls(decoding, checked.pad_value, file_options(options).verbose, lengths, reader)
+        return cls(decoding, checked.pad_value, lengths, reader)
 
     def source(self, listed: Listed, like: AudioReader | None = None) -> AudioSource:
-        source = AudioSource(
+        return AudioSource(
             listed.paths,
             self.options,
             listed.labels,
@@ -99,8 +93,6 @@ class Sounds(Medium):
             self.lengths,
             self.user_reader,
         )
-        source.verbose = self.verbose
-        return source
 
     def source_like(self, original: AudioSource, listed: Listed) -> AudioSource:
         return self.source(listed, original.reader)

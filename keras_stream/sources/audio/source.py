@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -16,9 +16,8 @@ from keras_stream.media.audio import clips as audio
 from keras_stream.media.audio.clips import AudioOptions
 from keras_stream.media.audio.reader import AUDIO_OPTION_NAMES, AudioReader
 from keras_stream.media.image.files import HEADER_SAMPLE
-from keras_stream.media.random_windows import RANDOM_WINDOWS
 from keras_stream.parts import Part, Role
-from keras_stream.source import CacheSpace, ReadContext, Sample
+from keras_stream.source import ReadContext, Sample
 from keras_stream.sources.files.recordings import RecordingSource
 from keras_stream.sources.images.contents import UserReader
 from keras_stream.storage.paths import PathTable
@@ -60,7 +59,7 @@ class AudioSource(RecordingSource):
         self._use(like.for_other_clips(clips) if like else AudioReader(options, clips, pad_value))
 
     def _use(self, reader: AudioReader) -> None:
-        self.reader = reader
+        self.reader, self.random_window = reader, reader.options.random_window
         self.pads = reader.varies
         self.fixed_shapes = self._has_fixed_labels and not self.pads
         self.surveys = {"lengths"} if self.pads else set()
@@ -87,17 +86,9 @@ class AudioSource(RecordingSource):
     def _as_inputs(self, loaded: Tree) -> dict[str, Tree]:
         return dict(loaded) if self.has_lengths else super()._as_inputs(loaded)
 
-    def cache_space(self) -> CacheSpace:
-        caveat = RANDOM_WINDOWS if self.reader.options.random_window else ""
-        return super().cache_space()._replace(caveat=caveat)
-
-    def cache_keys(self, indices: Array, reading: ReadContext) -> Sequence[bytes | None]:
-        random = self.reader.is_random(reading)
-        return [None] * len(indices) if random else super().cache_keys(indices, reading)
-
     def expect(self, indices: Array, reading: ReadContext) -> None:
         # Windows and segments are read by seeking.
-        if not self.reader.options.random_window and self._times is None:
+        if not self.random_window and self._times is None:
             super().expect(indices, reading)
 
     def raw(self, index: int) -> Sample:

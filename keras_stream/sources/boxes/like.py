@@ -12,7 +12,7 @@ from keras_stream.sources.boxes.box_files import NoBoxesError
 from keras_stream.sources.boxes.options import BoxOptions
 from keras_stream.sources.boxes.source import Detection, open_detection
 from keras_stream.sources.boxes.splits import has_only_images
-from keras_stream.sources.files.like import FileRecipe
+from keras_stream.sources.files.like import ListingRecipe
 from keras_stream.sources.files.listed import ListOptions
 from keras_stream.sources.images.source import ImageSource
 from keras_stream.storage.listing import as_path
@@ -61,6 +61,6 @@ def _is_one_split(folder: Any) -> bool:
 
 def _without_boxes(files: Any, options: BoxOptions, reader: Any) -> ImageSource:
     listing = ListOptions(storage_options=options.storage_options, verbose=options.verbose)
-    recipe = FileRecipe(IMAGE_FILES, listing, follow_links=True)
+    recipe = ListingRecipe(IMAGE_FILES, listing)
     listed = recipe.read(files, None, None, None, options.tolerant)
     return ImageSource(listed.paths, reader.options)

@@ -27,7 +27,7 @@ from keras_stream.media.image.kernel import JpegJob
 from keras_stream.media.image.options import ImageOptions
 from keras_stream.media.image.orientation import turn_of_labels, undoing
 from keras_stream.media.image.together import Encoded, PendingImages
-from keras_stream.parts import BoxRole, Part, Role
+from keras_stream.parts import NO_CLASS, BoxRole, Part, Role
 from keras_stream.source import Allocate, Axes, CacheSpace, ParallelMap, ReadContext, Sample, Source
 from keras_stream.sources.boxes import finding, records
 from keras_stream.sources.boxes.instances import Placement, keypoints_of, masks_of
@@ -82,7 +82,7 @@ class Detection(Source):
         parts = self.parts = {
             **self.parts,
             BOXES: Part(self.role, (0,), True, pad_value=0),
-            CLASSES: Part(Role.BOX_CLASSES, (0,), True, pad_value=-1),
+            CLASSES: Part(Role.BOX_CLASSES, (0,), True, pad_value=NO_CLASS),
         }
         if self.wanted.masks:
             sides = (1, 2) if self.reader.varying_axes else ()
@@ -153,11 +153,9 @@ class Detection(Source):
             may_be_upright = found.drawn_upright or self._others_upright
             if may_be_upright or declared not in (None, size):  # The job has no orientation then.
                 orientation = describe(io.BytesIO(file.data)).orientation
-        turn = (
-            1
-            if orientation == 1
-            else self._turn(orientation, size, declared, self.has_boxes(index))
-        )
+        turn = 1
+        if orientation != 1:
+            turn = self._turn(orientation, size, declared, self.has_boxes(index))
         drawn = size[::-1] if turn > 4 else size
         may_be_swapped = found.drawn_upright and orientation > 4
         if declared not in (None, drawn) and not (may_be_swapped and declared == drawn[::-1]):
@@ -240,21 +238,19 @@ class Detection(Source):
             )
         padded, count = {}, classes.shape[1]
         for name in (BOXES[1], CLASSES[1], *self.wanted.words):
-            values, fill = np.asarray(targets.get(name, ())), -1 if name == CLASSES[1] else 0
+            values = np.asarray(targets.get(name, ()))
             if values.shape[:2] != classes.shape:
                 continue
             shape = (len(values), max(self.padded_size, count), *values.shape[2:])
-            if (
-                name == MASKS[1]
-                and (size := math.prod(shape) * values.itemsize) > usable_memory() / 2
-            ):
+            size = math.prod(shape) * values.itemsize
+            if name == MASKS[1] and size > usable_memory() / 2:
                 raise ArgumentError(
                     f"The masks of one batch, of shape {shape}, would take {in_bytes(size)}. Lower "
                     "`batch_size` or `image_size`, or shrink them in `transform`."
                 )
             padded[name] = allocate(shape, values.dtype)
             padded[name][:, :count] = values
-            padded[name][:, count:] = fill
+            padded[name][:, count:] = NO_CLASS if name == CLASSES[1] else 0
         return x, y | padded, weight
 
     def finished_axes(self, axes: Axes) -> Axes:

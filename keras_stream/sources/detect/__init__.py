@@ -28,9 +28,11 @@ def detect(path: str, hints: Hints, options: RunOptions) -> Found:
         return _detect_tokens(path, hints, options)
     if hints.sequence_length:
         return _detect_windows(path, hints, options)
-    if hints.path_column is not None and (is_text or kind_of_rows(path) == TABLE):
+    if hints.path_column is not None and (
+        is_text or kind_of_rows(path, options.storage_options) == TABLE
+    ):
         return detect_table_of_files(path, hints, options)
-    if is_text or (hints.label_column and kind_of_rows(path)):
+    if is_text or (hints.label_column and kind_of_rows(path, options.storage_options)):
         message = (
             f"{path!r} is a table here. Name its column of files with `--path-column NAME`, and "
             "its labels with `--label-column NAME`."

@@ -23,13 +23,11 @@ def open_scans(storage: Storage, path: str, options: RunOptions) -> tuple[OpenCa
     """The scans in a folder, and the folder of their masks if they have any."""
     images, masks = challenge_folders(storage, path) or _folders(storage, path)
     stems = _stems(storage, images)
-    suffixes: dict[str, Any] = {}
     if masks:
         suffixes = given(mask_suffix=layouts.mask_suffix(stems, _stems(storage, masks)))
-    elif suffixes := _suffixes_in_one_folder(stems) or _names_in_each_folder(
-        storage, images, stems
-    ):
-        masks = images
+    else:
+        suffixes = _suffixes_in_one_folder(stems) or _names_in_each_folder(storage, images, stems)
+        masks = images if suffixes else None
     call = Call.of("VolumeSequence", images, *filter(None, [masks]), **suffixes)
     opened = call.run(options)
     if not masks and _are_in_classes(storage, images, opened):
@@ -54,7 +52,7 @@ def _folders(storage: Storage, path: str) -> tuple[str, str | None]:
 
 
 def _stems(storage: Storage, folder: str) -> set[str]:
-    """Those of the NIfTI files below a folder."""
+    """The stems of the NIfTI files below a folder."""
     names = filter(is_nifti, layouts.some_files(storage, folder, None))
     return {Scan(name, (name,)).stem for name in names}
 

@@ -44,7 +44,9 @@ class FoundShards(Found):
 
 def detect_shards(path: str, hints: Hints, options: RunOptions) -> FoundShards:
     index = functools.partial(index_in_parallel, workers=options.workers)
-    shards = ShardSet(path, index, tolerate_damage=options.tolerant)
+    shards = ShardSet(
+        path, index, tolerate_damage=options.tolerant, storage_options=options.storage_options
+    )
     features = _Features(path, shards, hints)
     y = hints.y or [name for name in features.guess_y() if name not in hints.x]
     x = hints.x or features.guess_x(y)

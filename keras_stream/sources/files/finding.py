@@ -122,7 +122,7 @@ class _Folder:
         return [real for real in found if os.path.splitext(real)[0] == name] or found
 
 
-class FoundFiles(NamedTuple):
+class RowPaths(NamedTuple):
     """The path of each row of a list."""
 
     storage: Storage
@@ -147,7 +147,7 @@ def as_files(files: Any, argument: str) -> Column:
 
 def find_files(
     files: Column, kind: FileKind, directory: Any, allow_missing: bool, storage_options: Any
-) -> FoundFiles:
+) -> RowPaths:
     """The path of each row. Missing files are counted and named."""
     table, cells = files.table, files.table.columns[files.name]
     if not len(cells):
@@ -201,9 +201,9 @@ def _has_ending(name: str, kind: FileKind) -> bool:
 
 def _look_up(
     storage: Storage, base: str, names: list[str], kind: FileKind, table: ListedTable
-) -> FoundFiles:
+) -> RowPaths:
     folders: dict[str, _Folder] = {}
-    result = FoundFiles(storage, [], [])
+    result = RowPaths(storage, [], [])
     for row, name in enumerate(names):
         for spelling in dict.fromkeys([name, name.strip(), name.strip().replace("\\", "/")]):
             path = spelling if "://" in spelling or not base else storage.join(base, spelling)

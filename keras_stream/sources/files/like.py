@@ -9,7 +9,6 @@ import numpy as np
 
 from keras_stream._util.checks import counted, some_of
 from keras_stream.columns.labels.held import Labels
-from keras_stream.columns.labels.kind import LabelKind
 from keras_stream.columns.labels.options import CLASS_MODES
 from keras_stream.columns.listed.cells import plain_cells
 from keras_stream.errors import ArgumentError, DataError
@@ -26,8 +25,13 @@ from keras_stream.storage.split_search import folder_for_split, holds, named_lik
 INFERRED = "inferred"
 
 
+def are_inferred(labels: Any) -> bool:
+    """True for `labels="inferred"`. An array of labels cannot be compared with that."""
+    return isinstance(labels, str) and labels == INFERRED
+
+
 @dataclasses.dataclass
-class FileRecipe:
+class ListingRecipe:
     """How a sequence with a file for each sample found its files and labels. It holds none."""
 
     kind: FileKind
@@ -39,24 +43,7 @@ class FileRecipe:
     input_dtypes: Mapping[str, np.dtype[Any]] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of_folder(
-        cls,
-        kind: FileKind,
-        found: Labels | None,
-        labels: Any,
-        class_names: Any,
-        follow_links: bool,
-        verbose: bool,
-        storage_options: Any,
-    ) -> "FileRecipe":
-        """`found` is what `index_folder` made of `labels` and `class_names`."""
-        options = ListOptions(storage_options=storage_options, verbose=verbose)
-        if found is not None:
-            options.kinds[None] = LabelKind.of_folder(found, by_name=isinstance(labels, str))
-        return cls(kind, options, follow_links, class_names is not None)
-
-    @classmethod
-    def of_list(cls, kind: FileKind, options: ListOptions, listed: Listed) -> "FileRecipe":
+    def of_list(cls, kind: FileKind, options: ListOptions, listed: Listed) -> "ListingRecipe":
         dtypes = {name: values.dtype for name, values in listed.inputs.items()}
         return cls(kind, options.for_other_files(), input_dtypes=dtypes)
 
@@ -64,7 +51,7 @@ class FileRecipe:
         self, data: Any, labels: Any, weights: Any, directory: Any, allow_missing: bool
     ) -> Listed:
         """`data` is a folder, a file, a pattern, a list of files or a table."""
-        is_inferred = isinstance(labels, str) and labels == INFERRED
+        is_inferred = are_inferred(labels)
         given = None if is_inferred else labels
         if given is not None and not self.options.kinds:
             raise ArgumentError("The original sequence has no `labels`, so `like` takes none.")
@@ -157,10 +144,10 @@ class FileRecipe:
             paths, numbers = listing.by_known_class(kind.class_names, self.skips_other_folders)
             if numbers is not None:
                 found = Labels.of_classes(numbers, kind.class_names, kind.mode)
-            listed = Listed(paths, found, options.read_weights(len(paths)), {}, None)
+            listed = Listed(paths, found, options.read_weights(len(paths)))
         elif given is None:
             paths = listing.flat()
-            listed = Listed(paths, None, options.read_weights(len(paths)), {}, None)
+            listed = Listed(paths, None, options.read_weights(len(paths)))
         else:
             paths, options.directory = listing.flat(), None
             files = paths.spelled(np.arange(len(paths)))

@@ -9,7 +9,7 @@ from keras_stream.errors import ArgumentError, MissingFileError
 from keras_stream.formats.tables import search_tables
 from keras_stream.loader.parent.options import Options
 from keras_stream.sources.arguments import text_options
-from keras_stream.sources.files.like import FileRecipe
+from keras_stream.sources.files.like import ListingRecipe
 from keras_stream.sources.files.listed import ListOptions
 from keras_stream.sources.files.opener import FilesRecipe, Medium
 from keras_stream.sources.files.table_columns import ListedColumns, TableContents
@@ -48,8 +48,9 @@ def open_list(
         raise ArgumentError("`start` and `end` are for audio and video. Leave them out.")
     chosen = list_options(options, checked)
     files = table.contents.files if table else paths
-    listed = chosen.read(files, labels, medium.kind_for(options), medium.takes_targets)
-    listing = FileRecipe.of_list(medium.kind_for(options), chosen, listed)
+    kind = medium.kind_for(options)
+    listed = chosen.read(files, labels, kind, medium.takes_targets)
+    listing = ListingRecipe.of_list(kind, chosen, listed)
     vocabularies = {}
     if table:
         vocabularies = table.contents.vocabularies

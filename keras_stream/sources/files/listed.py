@@ -28,7 +28,7 @@ from keras_stream.columns.listed.table import Column, listed
 from keras_stream.errors import ArgumentError, KerasStreamError
 from keras_stream.media.tokens.tokens import TextOptions, Tokens
 from keras_stream.parts import Y
-from keras_stream.sources.files.finding import FoundFiles, as_files, find_files
+from keras_stream.sources.files.finding import RowPaths, as_files, find_files
 from keras_stream.storage.listing import FileKind
 from keras_stream.storage.paths import PathTable
 
@@ -39,10 +39,10 @@ class Listed(NamedTuple):
     """Files, and what is listed beside them."""
 
     paths: PathTable
-    labels: Any
-    weights: Array | None
-    inputs: dict[str, Array]
-    columns: TableOrigin | None
+    labels: Any = None
+    weights: Array | None = None
+    inputs: Mapping[str, Array] = {}
+    columns: TableOrigin | None = None
     times: Array | None = None
 
 
@@ -98,7 +98,7 @@ class ListOptions:
         if labels is not None and not outputs and options[None].mode is None:
             table.unused_classes = self._unused_classes(labels, found, options[None])
         if not isinstance(paths, TableFiles):
-            return Listed(table, read, weights, {}, None)
+            return Listed(table, read, weights)
         inputs = {
             name: read_input(_covered(column, unread, unread))
             for name, column in paths.inputs.items()
@@ -139,9 +139,7 @@ class ListOptions:
             )
         return options
 
-    def _unused_classes(
-        self, labels: Any, found: FoundFiles, options: LabelOptions
-    ) -> Array | None:
+    def _unused_classes(self, labels: Any, found: RowPaths, options: LabelOptions) -> Array | None:
         """The classes that a split goes by. The labels are unwanted, so none is reported."""
         options = options._replace(mode="auto" if options.separator is None else "tags")
         with contextlib.suppress(KerasStreamError), warnings.catch_warnings(action="ignore"):
@@ -160,7 +158,7 @@ class ListOptions:
     def _labels(
         self,
         labels: Any,
-        found: FoundFiles,
+        found: RowPaths,
         output: str | None,
         options: LabelOptions,
         tokens: Tokens | None = None,
@@ -200,7 +198,7 @@ class ListOptions:
         self.kinds.setdefault(None, LabelKind("image"))
         return self._find(column, dataclasses.replace(kind, rare=kind.rare + kind.targets)).table()
 
-    def _find(self, files: Column, kind: FileKind) -> FoundFiles:
+    def _find(self, files: Column, kind: FileKind) -> RowPaths:
         return find_files(files, kind, self.directory, self.allow_missing, self.storage_options)
 
 

@@ -5,18 +5,23 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from keras_stream._util.checks import check_choice, counted
+from keras_stream.columns.labels.held import LABEL_MODES, Labels
+from keras_stream.columns.labels.kind import LabelKind
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.parent.options import Options
 from keras_stream.parts import Vocabulary
 from keras_stream.sources.arguments import Caller, file_options
-from keras_stream.sources.files.like import INFERRED, FileRecipe
-from keras_stream.sources.files.listed import Listed
-from keras_stream.sources.files.source import FileSource, index_folder
+from keras_stream.sources.files.like import INFERRED, ListingRecipe, are_inferred
+from keras_stream.sources.files.listed import Listed, ListOptions
+from keras_stream.sources.files.source import FileSource
+from keras_stream.sources.images.contents import UserReader
 from keras_stream.sources.keywords import FolderKeywords, pick
 from keras_stream.sources.opened import Half, Opened
 from keras_stream.sources.splits import Splits
-from keras_stream.storage.listing import FileKind
+from keras_stream.storage.listing import FileKind, Listing
 from keras_stream.storage.split_search import SplitSearch
 
 
@@ -30,11 +35,14 @@ class Medium(abc.ABC):
     """Whether labels may be files of this kind too."""
     has_time: ClassVar[bool] = False
     """Whether a table may name segments of the files."""
+    reader_class: ClassVar[type[UserReader]] = UserReader
+    """What wraps the option `reader`, for the sequences that have it."""
 
     @classmethod
     def kind_for(cls, options: Mapping[str, Any]) -> FileKind:
         """The files that a sequence with these options takes."""
-        return cls.kind
+        reader = cls.reader_class.of(options.get("reader"))
+        return reader.kind if reader else cls.kind
 
     @abc.abstractmethod
     def source(self, listed: Listed) -> FileSource: ...
@@ -54,7 +62,7 @@ class FilesRecipe:
     """How the files of a folder, a list or a table were found and decoded."""
 
     medium: Medium
-    listing: FileRecipe
+    listing: ListingRecipe
     vocabularies: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def like(
@@ -109,6 +117,32 @@ class FolderOptions:
             return None
         return Half(self.validation_split, self.subset == "validation")
 
+    def check_labels(self) -> None:
+        check_choice("label_mode", self.label_mode, LABEL_MODES)
+        is_inferred = are_inferred(self.labels)
+        if not (is_inferred or isinstance(self.labels, list | tuple | np.ndarray | None)):
+            raise ArgumentError(
+                '`labels` must be "inferred", None, or a list with one integer per file. '
+                f"Received: labels={self.labels!r:.200}."
+            )
+        if self.class_names is not None and (not is_inferred or self.label_mode is None):
+            raise ArgumentError('`class_names` needs `labels="inferred"` and a `label_mode`.')
+
+    def read(self, listing: Listing) -> Listed:
+        """The files of a folder, with their labels."""
+        labels, mode = self.labels, self.label_mode
+        if are_inferred(labels) and mode is not None:
+            paths, numbers, names = listing.by_class(self.class_names)
+            return Listed(paths, Labels.of_classes(numbers, names, mode))
+        paths = listing.flat()
+        if labels is None or are_inferred(labels):
+            return Listed(paths)
+        if mode is not None:
+            return Listed(paths, Labels.from_integers(labels, len(paths), mode))
+        if np.shape(labels) == (len(paths),):
+            paths.unused_classes = Labels(np.asarray(labels)).strata()
+        return Listed(paths)
+
 
 def open_folder(
     medium: Medium, directory: Any, caller: Caller, options: Mapping[str, Any], checked: Options
@@ -116,27 +150,17 @@ def open_folder(
     """Open a folder by the folder options and file options among `options`."""
     folder, files = FolderOptions(**pick(options, FolderKeywords)), file_options(options)
     half = folder.half(caller.name)
-    paths, labels = index_folder(
-        directory,
-        medium.kind_for(options),
-        folder.labels,
-        folder.label_mode,
-        folder.class_names,
-        folder.follow_links,
-        files.verbose,
-        files.storage_options,
-        checked.skips,
+    kind = medium.kind_for(options)
+    folder.check_labels()
+    walk = Listing(
+        directory, kind, folder.follow_links, files.verbose, files.storage_options, checked.skips
     )
-    listing = FileRecipe.of_folder(
-        medium.kind_for(options),
-        labels,
-        folder.labels,
-        folder.class_names,
-        folder.follow_links,
-        files.verbose,
-        files.storage_options,
-    )
-    source = medium.source(Listed(paths, labels, None, {}, None))
+    listed = folder.read(walk)
+    chosen = ListOptions(storage_options=files.storage_options, verbose=files.verbose)
+    if listed.labels is not None:
+        chosen.kinds[None] = LabelKind.of_folder(listed.labels, by_name=are_inferred(folder.labels))
+    listing = ListingRecipe(kind, chosen, folder.follow_links, folder.class_names is not None)
+    source = medium.source(listed)
     source.verbose = files.verbose
     report = _report(source) if files.verbose else ""
     return Opened(source, checked, FilesRecipe(medium, listing), half=half, report=report)

@@ -12,9 +12,11 @@ import numpy as np
 from keras_stream._util.digest import digest_of
 from keras_stream._util.trees import Array
 from keras_stream.columns.labels.held import Labels, Outputs
-from keras_stream.errors import BAD_FILE, ArgumentError, DataError
+from keras_stream.errors import BAD_FILE, ArgumentError
+from keras_stream.media.random_windows import RANDOM_WINDOWS
 from keras_stream.media.segments import Remember, Segment, keep_nothing, memory_of
-from keras_stream.source import PART_MARK, ReadContext
+from keras_stream.source import PART_MARK, CacheSpace, ReadContext
+from keras_stream.sources.files.bad_files import read_good
 from keras_stream.sources.files.source import FileSource
 from keras_stream.sources.images.contents import UserReader, check_one_file_each
 from keras_stream.storage.paths import PathTable
@@ -24,6 +26,9 @@ _ROWS_PROBED, _RECORDINGS_PROBED = 256, 4
 
 class RecordingSource(FileSource):
     """A recording for each sample or, with `times`, a segment of one."""
+
+    random_window: bool
+    """True if each pass reads another part of each sample, which the cache then cannot keep."""
 
     def __init__(
         self,
@@ -37,21 +42,13 @@ class RecordingSource(FileSource):
         self._times, self.in_segments = times, times is not None
         self.user_reader = user_reader
         self._made: list[str] = []
+        """Digests of what `reader` made of a few files, for the cache."""
         if user_reader:
             if user_reader.takes_all and not paths.given_as_list:
                 check_one_file_each(paths)
-            self._try_reader()
-
-    def _try_reader(self) -> None:
-        """Fail now if `reader` opens none of a few files. Else bad ones are told when read."""
-        errors = []
-        for index in self.paths.spread(_RECORDINGS_PROBED):
-            try:
-                self._made.append(digest_of(self._from_reader(index)))
-            except BAD_FILE as error:
-                errors.append((self.paths[index], error))
-        if not self._made:
-            raise DataError(f"Could not read {errors[0][0]!r}: {errors[0][1]}") from errors[0][1]
+            some = paths.spread(_RECORDINGS_PROBED)
+            made = read_good(lambda at: digest_of(self._from_reader(at)), some, paths.__getitem__)
+            self._made = list(made.values())
 
     def _from_reader(self, index: int) -> bytes | None:
         """A file of our own formats with what `reader` gives, if it opens this one."""
@@ -136,7 +133,12 @@ class RecordingSource(FileSource):
             for name, index in zip(names, indices.tolist(), strict=True)
         )
 
+    def cache_space(self) -> CacheSpace:
+        return super().cache_space()._replace(caveat=RANDOM_WINDOWS if self.random_window else "")
+
     def cache_keys(self, indices: Array, reading: ReadContext) -> Sequence[bytes | None]:
+        if self.random_window and reading.random:
+            return [None] * len(indices)
         keys = super().cache_keys(indices, reading)
         if self._times is None:
             return keys

@@ -3,21 +3,19 @@
 import abc
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from keras_stream._util.checks import check_choice
 from keras_stream._util.signatures import Signature
 from keras_stream._util.trees import Array, Tree, TreePath, map_leaves
-from keras_stream.columns.labels.held import LABEL_MODES, Labels, Outputs
+from keras_stream.columns.labels.held import Labels, Outputs
 from keras_stream.columns.listed.origin import TableOrigin
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.media.image.following import Follower, follower_of
 from keras_stream.parts import Part, Role, X, Y
 from keras_stream.roles import DeclaredRoles
 from keras_stream.source import CacheSpace, ReadContext, Sample, Source
-from keras_stream.storage.listing import FileKind, Listing
 from keras_stream.storage.paths import PathTable
 
 
@@ -164,7 +162,8 @@ class FileSource(Source):
         }
 
     def close(self) -> None:
-        self.paths.storage.close()
+        for table in self._tables:
+            table.storage.close()
 
     def key(self, index: int) -> str:
         return self.paths[index]
@@ -187,39 +186,3 @@ def _joined_key(first: bytes | None, second: bytes | None) -> bytes | None:
     if not (first and second):
         return None
     return b"%b//%b %b" % (second.partition(b"\0")[0], first, second)
-
-
-def index_folder(
-    directory: Any,
-    kind: FileKind,
-    labels: Any,
-    label_mode: str | None,
-    class_names: Sequence[str] | None,
-    follow_links: bool,
-    verbose: bool,
-    storage_options: dict[str, Any] | None,
-    skips: bool = False,
-) -> tuple[PathTable, Labels | None]:
-    """List a folder, with the meaning that Keras's `*_from_directory` give these arguments."""
-    check_choice("label_mode", label_mode, LABEL_MODES)
-    inferred = isinstance(labels, str) and labels == "inferred"
-    if not (inferred or labels is None or isinstance(labels, list | tuple | np.ndarray)):
-        raise ArgumentError(
-            '`labels` must be "inferred", None, or a list with one integer per file. '
-            f"Received: labels={labels!r:.200}."
-        )
-    if class_names is not None and (not inferred or label_mode is None):
-        raise ArgumentError('`class_names` needs `labels="inferred"` and a `label_mode`.')
-    listing = Listing(directory, kind, follow_links, verbose, storage_options, skips)
-    found = None
-    if labels is None or label_mode is None:
-        paths = listing.flat()
-        if labels is not None and not inferred and np.shape(labels) == (len(paths),):
-            paths.unused_classes = Labels(np.asarray(labels)).strata()
-    elif inferred:
-        paths, numbers, names = listing.by_class(class_names)
-        found = Labels.of_classes(numbers, names, label_mode)
-    else:
-        paths = listing.flat()
-        found = Labels.from_integers(labels, len(paths), label_mode)
-    return paths, found

@@ -144,7 +144,7 @@ class ListedColumns:
         own = dataclasses.replace(self)  # What these rows settle must not hold for the next.
         if is_frame(table):
             own = dataclasses.replace(own, delimiter=None, encoding=None)
-        labels = _flattened(own._outputs.values())
+        labels, weights = _flattened(own._outputs.values()), own.weight_column
         if labelled:
             with contextlib.suppress(ArgumentError):  # Reading fewer columns tells what is absent.
                 read = own._read(table, own._wanted, storage_options)
@@ -152,9 +152,7 @@ class ListedColumns:
                     return own._contents(table, read, storage_options)
         if not (labelled and any(own._has(table, name, storage_options) for name in labels)):
             own = dataclasses.replace(own, label_columns=None, weight_column=None)
-        elif own.weight_column is not None and not own._has(
-            table, own.weight_column, storage_options
-        ):
+        elif weights is not None and not own._has(table, weights, storage_options):
             own = dataclasses.replace(own, weight_column=None)
         return own.read(table, storage_options)
 

@@ -5,13 +5,14 @@ from collections import Counter
 from typing import Any
 
 from keras_stream._util.trees import Array, Tree
-from keras_stream.errors import BAD_FILE, DataError, MissingFileError
+from keras_stream.errors import BAD_FILE, DataError
 from keras_stream.formats.arrays.npy import NpyHeader, read_array, read_header
 from keras_stream.media.image.options import ImageOptions
 from keras_stream.media.image.together import PendingImages
 from keras_stream.parts import Part, Role, Y
 from keras_stream.source import Allocate, ReadContext, Sample
 from keras_stream.sources.arrays.file_source import form_of
+from keras_stream.sources.files.bad_files import in_target, read_good
 from keras_stream.sources.images.contents import Contents, UserReader
 from keras_stream.sources.images.source import ImageSource
 from keras_stream.storage.paths import PathTable
@@ -26,22 +27,19 @@ def are_arrays(targets: PathTable) -> bool:
     return targets[0].lower().endswith(".npy")
 
 
-def _headers(targets: PathTable, indices: list[int]) -> dict[int, NpyHeader]:
-    headers, errors = {}, []
-    for index in indices:
-        try:
-            with targets.open(index) as file:
-                headers[index] = read_header(file)
-        except BAD_FILE as error:
-            errors.append(f"The target {targets[index]!r} cannot be read: {error}")
-    if not headers:  # Otherwise a bad file is reported when it is read.
-        raise DataError(errors[0])
-    return headers
+def _headers(targets: PathTable) -> dict[int, NpyHeader]:
+    """The headers of some of the targets."""
+
+    def header_of(index: int) -> NpyHeader:
+        with targets.open(index) as file:
+            return read_header(file)
+
+    return read_good(header_of, targets.spread(_SAMPLE), targets.__getitem__)
 
 
 def lie_on_images(paths: PathTable, targets: PathTable, reader: UserReader | None) -> bool:
     """True if the arrays have the height and width of their images."""
-    headers = _headers(targets, targets.spread(_SAMPLE))
+    headers = _headers(targets)
     for index in list(headers)[:_PAIRS_COMPARED]:
         with contextlib.suppress(*BAD_FILE):
             one = PathTable.from_list(paths.storage, [paths[index]])
@@ -65,7 +63,7 @@ class ArrayTargetSource(ImageSource):
         super().__init__(paths, options, weights=weights, contents=contents)
         self.targets = targets
         self._tables.append(targets)
-        headers = _headers(targets, targets.spread(_SAMPLE)).values()
+        headers = _headers(targets).values()
         self._form = Counter(map(form_of, headers)).most_common(1)[0][0]
         varies = len({header.shape[:1] for header in headers}) > 1
         role = Role.NUMBERS if len(self._form[1]) < 2 else Role.UNKNOWN
@@ -73,16 +71,13 @@ class ArrayTargetSource(ImageSource):
         self.fixed_shapes = self._has_fixed_labels = False
 
     def _target(self, index: int) -> Array:
-        try:
-            with self.targets.open(index) as file:
-                array = read_array(file)
+        with in_target(self.targets[index]), self.targets.open(index) as file:
+            array = read_array(file)
             if form_of(array) != self._form:
                 raise DataError(
                     f"it is {array.dtype} {array.shape}, but the others are {self._form[0]} "
                     f"{self._form[1]}. Only the first axis may vary."
                 )
-        except (DataError, MissingFileError) as error:
-            raise error.within(f"its target {self.targets[index]!r}: ") from None
         return array
 
     def load_plain(self, indices: Array, allocate: Allocate) -> None:

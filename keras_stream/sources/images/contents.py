@@ -22,7 +22,7 @@ from keras_stream.storage.listing import FileKind
 from keras_stream.storage.local import Storage
 from keras_stream.storage.paths import PathTable
 
-NPY_MAGIC = b"\x93NUMPY"
+NPY_MAGIC = np.lib.format.MAGIC_PREFIX
 _TARGET_ENDINGS = IMAGE_FILES.extensions + IMAGE_FILES.rare + IMAGE_FILES.targets
 # Each of these is decoded whole.
 _READER_SAMPLE = 4
@@ -147,11 +147,6 @@ def check_picture(array: Any, subject: str) -> None:
             f"{subject} the shape {shape}, which seems to have the bands first. Put them last, "
             "with `np.moveaxis(array, 0, -1)`."
         )
-
-
-def image_kind(reader: UserReader | None) -> FileKind:
-    """The files that are the inputs of a sequence with this reader."""
-    return IMAGE_FILES if reader is None else reader.kind
 
 
 @dataclasses.dataclass

@@ -24,7 +24,7 @@ from keras_stream.sources.images.array_targets import (
     are_arrays,
     lie_on_images,
 )
-from keras_stream.sources.images.contents import Contents, UserReader, image_kind
+from keras_stream.sources.images.contents import Contents, UserReader
 from keras_stream.sources.images.pair_folders import find_pair_splits, images_and_masks_in
 from keras_stream.sources.images.pairing import pair_by_stem
 from keras_stream.sources.images.pairs import PairSource, SegmentationSource
@@ -102,10 +102,6 @@ class ImageFiles(Medium):
     user_reader: UserReader | None = None
     wants_pictures: bool = False
     """True if the user has said that the targets are pictures, whatever their size."""
-
-    @classmethod
-    def kind_for(cls, options: Mapping[str, Any]) -> FileKind:
-        return image_kind(UserReader.of(options.get("reader")))
 
     def __post_init__(self) -> None:
         check_kind("target_options", self.target_options, dict | None, "a dict of image options")
@@ -248,7 +244,9 @@ class MaskRecipe:
     def _paths(
         self, argument: str, files: Any, skips: bool, kind: FileKind | None = None
     ) -> PathTable:
-        storage_options, kind = self.files.storage_options, kind or image_kind(self.user_reader)
+        storage_options = self.files.storage_options
+        if kind is None:
+            kind = self.user_reader.kind if self.user_reader else IMAGE_FILES
         if isinstance(files, str | os.PathLike):
             return Listing(files, kind, True, self.files.verbose, storage_options, skips).flat()
         return resolve_files(files, kind, skips, storage_options, argument)

@@ -1,26 +1,26 @@
 """Images whose targets are other images: masks, or pictures."""
 
-import contextlib
 import copy
 import functools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Self, cast
 
 import numpy as np
 
 from keras_stream._util.signatures import Signature
 from keras_stream._util.trees import Array, Tree, TreePath
-from keras_stream.errors import ArgumentError, DataError, Fix, MissingFileError
+from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.options import ImageOptions
 from keras_stream.media.image.overlay import Overlay, has_same_aspect
 from keras_stream.media.image.reader import LIBRARIES, ImageReader
 from keras_stream.media.image.together import PendingImages
 from keras_stream.media.image.windows import turned_upright
-from keras_stream.parts import NO_CLASS, Part, Role, Y
+from keras_stream.parts import NO_CLASS, WEIGHTS, Part, Role, Y
 from keras_stream.scene import Scene
 from keras_stream.source import SIZE_OPTIONS, Allocate, Axes, ReadContext, Sample
+from keras_stream.sources.files.bad_files import in_target
 from keras_stream.sources.images.contents import Contents, UserReader
 from keras_stream.sources.images.scenes import ExplainedRaster, Pictures
 from keras_stream.sources.images.source import ImageSource
@@ -84,12 +84,12 @@ class PairSource(ImageSource):
 
     def raw(self, index: int) -> Sample:
         file = self.contents.encoded(self.paths, index)
-        with self._naming_target(index):
+        with in_target(self.targets[index]):
             return self.assemble(index, (file, self._target_contents.encoded(self.targets, index)))
 
     def begin(self, index: int) -> PendingImages:
         file = self.reader.job_for(self.contents.read(self.paths, index))
-        with self._naming_target(index):
+        with in_target(self.targets[index]):
             target_file = self._target_reader.job_for(
                 self._target_contents.read(self.targets, index)
             )
@@ -98,7 +98,7 @@ class PairSource(ImageSource):
             decoded = self.reader.decode_upright(file)
             overlay = Overlay(self.reader.options.exif_transpose, self.is_turn_chosen)
             overlay.start_from(file, decoded)
-            with self._naming_target(index):
+            with in_target(self.targets[index]):
                 target = self._decode_target(index, target_file, overlay, reading)
             return self._fitted(index, decoded, reading), target
 
@@ -123,7 +123,7 @@ class PairSource(ImageSource):
         image = self._pictures.open(index)
         overlay = Overlay(self.reader.options.exif_transpose, self.is_turn_chosen)
         overlay.start_from_facts(image.raster.shape[:2], image.orientation)
-        with self._naming_target(index):
+        with in_target(self.targets[index]):
             target = self._target_pictures.open(index)
             y = target.raster
             if "exif_transpose" not in self._own_to_target:
@@ -140,20 +140,13 @@ class PairSource(ImageSource):
         reading = ReadContext()
         loaded = functools.cache(lambda: sized.load(index, reading))
         store = images.store(index)
-        with self._naming_target(index):
+        with in_target(self.targets[index]):
             version = targets.store(index).edition
         what = images.decoding, targets.decoding, self.is_turn_chosen, version
         with store.turn(what):
             x = decoded_once(store, ("x", what), lambda: loaded()[0], reading.notices)
             y = decoded_once(store, ("y", what), lambda: loaded()[1], reading.notices)
         return Scene(x, y, reading.notices)
-
-    @contextlib.contextmanager
-    def _naming_target(self, index: int) -> Iterator[None]:
-        try:
-            yield
-        except (DataError, MissingFileError) as error:
-            raise error.within(f"its target {self.targets[index]!r}: ") from None
 
     def _decode_target(
         self, index: int, file: Any, overlay: Overlay, reading: ReadContext
@@ -230,7 +223,7 @@ class SegmentationSource(PairSource):
         of_weights = axes.get(Y, ())
         if self.parts[Y].channels_first:  # The weights lack the axis of the channels.
             of_weights = tuple(axis - 1 for axis in of_weights if axis >= 1)
-        return {**axes, (2,): of_weights}
+        return {**axes, WEIGHTS: of_weights}
 
 
 def weights_by_class(class_weight: Any, ignore_index: int | None) -> dict[int, float]:

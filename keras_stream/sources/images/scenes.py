@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.trees import Array
-from keras_stream.errors import DataError
+from keras_stream.errors import DataError, located
 from keras_stream.formats.arrays.rasters import npy_raster
 from keras_stream.media.image.decoding import as_damage
 from keras_stream.media.image.masks import MaskReader
@@ -180,7 +180,5 @@ class ExplainedRaster(Raster):
         self.shape, self.dtype = raster.shape, raster.dtype
 
     def read_into(self, window: Window, out: Array) -> None:
-        try:
+        with located(self._place, DataError):
             self._raster.read_into(window, out)
-        except DataError as error:
-            raise error.within(self._place) from None

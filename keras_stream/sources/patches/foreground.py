@@ -70,7 +70,7 @@ def find_positions(mask: Raster, axes: int, void: int | None) -> Facts:
 
 
 class ClassPositions:
-    """Those of the scenes of one source. Each is found once, and the latest stay in memory."""
+    """Where the classes lie in each scene. That is found once, and the latest stay in memory."""
 
     def __init__(self, scenes: Source, void: int | None) -> None:
         self._scenes, self._void = scenes, void

@@ -147,7 +147,7 @@ class PatchSource(Patched, LoadsInPlace):
         return int(self._numbers[self.locate(index)[0]])
 
     def _is_weighed(self, index: int) -> bool:
-        return self.weighing[index >= self._drawn]
+        return self.weighing.drawn if index < self._drawn else self.weighing.tiles
 
     # What each process keeps.
 

@@ -45,11 +45,8 @@ def patches_of(scenes: Loader, size: Any, per_sample: Any = 16, foreground: Any 
         source = pipeline.source.with_scene_axes(len(tile))
         target = declared_target(source) or _seen_target(scenes, source, numbers)
         is_image = source.parts.get(Y, Part()).role is Role.IMAGE
-        if (
-            cuts.foreground
-            and scenes.random
-            and (is_image or target in (Target.LABEL, Target.NONE))
-        ):
+        lacks_masks = is_image or target in (Target.LABEL, Target.NONE)
+        if cuts.foreground and scenes.random and lacks_masks:
             raise ArgumentError(
                 "`foreground` centres patches on the classes of a mask, but these scenes have no "
                 f"masks. Received: foreground={foreground!r}."

@@ -11,18 +11,20 @@ from keras_stream._util.trees import Array, Tree, map_leaves
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.tables.source import TableColumns
 from keras_stream.columns.tables.written import written_cells
-from keras_stream.errors import ArgumentError, DataError, Fix, warn
+from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.source import Allocate
 from keras_stream.sources.series.columns import WindowTable
 from keras_stream.sources.series.declaring import parts_of
 from keras_stream.sources.series.gaps import find_gaps
+from keras_stream.sources.series.given import array_rows
 from keras_stream.sources.series.previous import filled_forward
 from keras_stream.sources.series.readers import RowReader
 from keras_stream.sources.series.row_values import RowValues
 from keras_stream.sources.series.runs import Runs
 from keras_stream.sources.series.source import WindowSource
 from keras_stream.sources.series.times import Times
-from keras_stream.sources.series.windows import WindowOpener, open_arrays
+from keras_stream.sources.series.windows import WindowOpener
+from keras_stream.storage.odd_files import refuse_unless
 
 
 class Later(NamedTuple):
@@ -108,14 +110,6 @@ def _spelt(names: list[tuple[str, ...]]) -> str:
     return some_of([", ".join(name) for name in names])
 
 
-def _leave_out(problem: str, tolerant: bool, is_all: bool) -> None:
-    if is_all:
-        raise DataError(problem)
-    if not tolerant:
-        raise DataError(problem, Fix("on_error", '"skip"', "to leave them out"))
-    warn(f"{problem} They are left out.")
-
-
 def _long_enough(runs: Runs, series: Array, length: int, tolerant: bool) -> Array:
     """True for each series whose last stretch of rows holds a window."""
     ends = runs.series_starts[series + 1]
@@ -127,7 +121,7 @@ def _long_enough(runs: Runs, series: Array, length: int, tolerant: bool) -> Arra
             f"A window needs the last {counted(length, 'row')} of its series without a gap, which "
             f"{len(short):,} of the series lack: {_spelt(short)}."
         )
-        _leave_out(problem, tolerant, not kept.any())
+        refuse_unless(tolerant if kept.any() else None, problem)
     return kept
 
 
@@ -148,7 +142,7 @@ def forecast_of_ends(past: WindowSource, windows: WindowOpener) -> ForecastSourc
 
 
 def forecast_of_arrays(past: WindowSource, windows: WindowOpener, data: Any) -> ForecastSource:
-    future, reach = open_arrays("data", data), _reach(windows)
+    future, reach = array_rows("data", data), _reach(windows)
     if len(past.runs.series_starts) > 2:
         raise ArgumentError(
             "Arrays do not say which series they continue. Use tables, or `like` with the last "
@@ -189,7 +183,7 @@ def forecast_of_table(
     series = np.array([known.get(name, -1) for name in names])
     if new := [name for name in names if name not in known]:
         problem = f"{len(new):,} of the series have no earlier rows: {_spelt(new)}."
-        _leave_out(problem, windows.tolerant, len(new) == len(names))
+        refuse_unless(windows.tolerant if len(new) < len(names) else None, problem)
     rows = runs.rows(np.arange(counts.sum())).reshape(-1, reach)[series >= 0]
     series = series[series >= 0]
     if times:

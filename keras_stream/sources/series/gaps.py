@@ -111,9 +111,8 @@ def find_gaps(read: Times, begins_series: Array, max_gap: Any, like: Rhythm | No
 
 def _comparable(like: Rhythm | None, read: Times) -> Rhythm | None:
     """The rhythm in the terms of these times, or `None` if only one of the two has dates."""
-    if like is None or isinstance(like.usual_step, np.timedelta64) == (
-        read.values.dtype.kind in "mM"
-    ):
+    has_dates = read.values.dtype.kind in "mM"
+    if like is None or isinstance(like.usual_step, np.timedelta64) == has_dates:
         return like
     if read.unit is None:
         return None

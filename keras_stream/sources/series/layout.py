@@ -69,12 +69,8 @@ def _layout(reader: RowReader, argument: str) -> Layout:
 
 
 def _are_classes(field: Field) -> bool:
-    is_declared = isinstance(field, LabelField) and field.kind.mode in (
-        "binary",
-        "categorical",
-        "tags",
-    )
-    return bool(field.class_names) or is_declared
+    mode = field.kind.mode if isinstance(field, LabelField) else None
+    return bool(field.class_names) or mode in ("binary", "categorical", "tags")
 
 
 def _numbers(column: str, count: int) -> list[Number]:

@@ -7,24 +7,20 @@ from typing import Any, Self
 from keras_stream.columns.like import selection_like
 from keras_stream.columns.selection import Selection, columns_in
 from keras_stream.errors import ArgumentError
+from keras_stream.loader.parent.options import Options
+from keras_stream.sources.opened import Opened
 from keras_stream.sources.series.columns import Selections, WindowTable
 from keras_stream.sources.series.forecasts import (
     forecast_of_arrays,
     forecast_of_ends,
     forecast_of_table,
 )
+from keras_stream.sources.series.given import are_columns, are_series_columns, is_column, is_table
 from keras_stream.sources.series.readers import InputColumns
 from keras_stream.sources.series.runs import EACH_FILE
 from keras_stream.sources.series.source import WindowSource
 from keras_stream.sources.series.text_targets import TextTargets
-from keras_stream.sources.series.windows import (
-    OpenWindows,
-    WindowOpener,
-    are_columns,
-    are_series_columns,
-    is_column,
-    is_table,
-)
+from keras_stream.sources.series.windows import OpenWindows, WindowOpener
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +58,26 @@ class WindowRecipe:
         target_columns = targets if opened.selections and opened.selections.targets else None
         return cls(kept, opened.selections, target_columns, targets is not None, needed)
 
-    def open(
+    def like(
+        self,
+        original: WindowSource,
+        options: Options,
+        data: Any,
+        targets: Any = None,
+        *,
+        series: Any = None,
+        times: Any = None,
+        future: Any = None,
+        continues: bool = False,
+    ) -> "Opened[WindowRecipe]":
+        """Open other rows. With `continues`, they are what follows the original ones."""
+        if continues:
+            return Opened(self._forecast(original, data, options.skips), options, self)
+        per_row = {"series": series, "times": times, "future": future}
+        source = self._open(original, data, targets, per_row, options.skips)
+        return Opened(source, options, self)
+
+    def _open(
         self,
         original: WindowSource,
         data: Any,
@@ -110,7 +125,7 @@ class WindowRecipe:
         both = [column for column in columns_in(selections.targets.tree[1]) if column in inputs]
         return bool(both) and not table.columns.has_values(both)
 
-    def forecast(self, original: WindowSource, data: Any, tolerant: bool) -> WindowSource:
+    def _forecast(self, original: WindowSource, data: Any, tolerant: bool) -> WindowSource:
         """The last window of each series. The arguments are those of `WindowSequence.forecast`."""
         windows = dataclasses.replace(self.windows, tolerant=tolerant)
         if data is None:

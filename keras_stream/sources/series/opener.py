@@ -1,6 +1,5 @@
 """Opens the windows of a time series."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
@@ -8,7 +7,6 @@ from keras_stream.columns.dates.patterns import DateFormat, check_date_format
 from keras_stream.errors import MissingFileError
 from keras_stream.formats.arrays.named import is_store
 from keras_stream.formats.tables import search_tables
-from keras_stream.loader.parent.options import Options
 from keras_stream.sources.arguments import FORMAT, WITHOUT_KERAS, Caller, FileOptions, check_format
 from keras_stream.sources.arrays.splits import find_array_splits
 from keras_stream.sources.keywords import SequenceKeywords
@@ -17,38 +15,11 @@ from keras_stream.sources.series.columns import ColumnOptions
 from keras_stream.sources.series.like import WindowRecipe
 from keras_stream.sources.series.options import WindowOptions
 from keras_stream.sources.series.preparing import PreparingOptions
-from keras_stream.sources.series.source import WindowSource
 from keras_stream.sources.series.windows import WindowOpener
 from keras_stream.sources.splits import Splits
 
 # Keras's defaults for windows, which differ from those of other data.
 WINDOW_BATCH_SIZE, WINDOW_SHUFFLE = 128, False
-
-
-@dataclasses.dataclass(frozen=True)
-class SeriesRecipe:
-    """How some rows were cut into windows."""
-
-    windows: WindowRecipe
-
-    def like(
-        self,
-        original: WindowSource,
-        options: Options,
-        data: Any,
-        targets: Any = None,
-        *,
-        series: Any = None,
-        times: Any = None,
-        future: Any = None,
-        continues: bool = False,
-    ) -> "Opened[SeriesRecipe]":
-        """Open other rows. With `continues`, they are what follows the original ones."""
-        if continues:
-            return Opened(self.windows.forecast(original, data, options.skips), options, self)
-        per_row = {"series": series, "times": times, "future": future}
-        source = self.windows.open(original, data, targets, per_row, options.skips)
-        return Opened(source, options, self)
 
 
 def open_windows(
@@ -84,7 +55,7 @@ def open_windows(
     verbose: bool = FileOptions.verbose,
     caller: Caller = WITHOUT_KERAS,
     **options: Unpack[SequenceKeywords],
-) -> Opened[SeriesRecipe]:
+) -> Opened[WindowRecipe]:
     """Open what `WindowSequence` reads."""
     usual = {"batch_size": WINDOW_BATCH_SIZE, "shuffle": WINDOW_SHUFFLE}
     checked = caller.check(open_windows, {**usual, **options})
@@ -113,7 +84,7 @@ def open_windows(
         verbose=bool(verbose),
     )
     opened = windows.open(data, targets)
-    return Opened(opened.source, checked, SeriesRecipe(WindowRecipe.of(windows, opened, targets)))
+    return Opened(opened.source, checked, WindowRecipe.of(windows, opened, targets))
 
 
 def find_window_splits(root: Any, options: Mapping[str, Any]) -> Splits:

@@ -9,12 +9,7 @@ import numpy as np
 
 from keras_stream._util.checks import counted, some_of
 from keras_stream._util.signatures import VERSION_1, Signature, plain_digest
-from keras_stream._util.trees import (
-    Array,
-    Tree,
-    TreePath,
-    map_leaves,
-)
+from keras_stream._util.trees import Array, Tree, TreePath
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.tables.source import TableSource
 from keras_stream.errors import ArgumentError, Fix, warn
@@ -191,10 +186,6 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
         series = self.runs.series_of(places.reshape(len(places), -1)[:, 0])
         return self._preparation.apply(side, windows, series, allocate)
 
-    def load(self, index: int, reading: ReadContext) -> Tree:
-        batch = self.load_batch(np.array([index]), np.empty, reading)
-        return map_leaves(lambda values: values[0], batch)
-
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
         sample: Sample = loaded
         return sample
@@ -237,7 +228,7 @@ class WindowSource(LoadsBatches, Overlapping, Changing):
         return super().label_parts() | named_targets(self.targets)
 
     def written_cells(self, names: Sequence[Name], indices: Array) -> list[Array]:
-        """Those of each window's last row."""
+        """The cells of each window's last row."""
         rows = self.runs.rows(self._places(indices) + self._steps[-1])
         return self.inputs.source.written_cells(names, rows)
 

@@ -2,26 +2,33 @@
 
 import dataclasses
 import functools
-import os
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_stream._util.checks import counted, is_integer, some_of
-from keras_stream._util.trees import Array, leaves
+from keras_stream._util.checks import counted, some_of
+from keras_stream._util.trees import Array
 from keras_stream.columns.dates.patterns import DateFormat, format_for
 from keras_stream.columns.labels.kind import LabelKind
-from keras_stream.columns.listed.table import Name
 from keras_stream.columns.selection import columns_in
 from keras_stream.errors import ArgumentError, DataError, Fix, warn
-from keras_stream.formats.tables import is_frame, is_hub_dataset, open_table
-from keras_stream.sources.arrays.source import ArraySource
+from keras_stream.formats.tables import open_table
 from keras_stream.sources.series.columns import (
     Beside,
     ColumnOptions,
     Selections,
     WindowTable,
     named,
+)
+from keras_stream.sources.series.given import (
+    are_columns,
+    are_series_columns,
+    array_rows,
+    as_name,
+    is_column,
+    is_stored,
+    is_table,
+    tells_order,
 )
 from keras_stream.sources.series.layout import Layout, blocks_of, layouts_of
 from keras_stream.sources.series.leaks import are_among_inputs
@@ -37,11 +44,10 @@ from keras_stream.sources.series.readers import (
     TargetColumns,
 )
 from keras_stream.sources.series.row_values import RowValues
-from keras_stream.sources.series.runs import EACH_FILE, Runs, SettledTimes, UnorderedFiles
+from keras_stream.sources.series.runs import Runs, SettledTimes, UnorderedFiles
 from keras_stream.sources.series.source import WindowSource
 from keras_stream.sources.series.text_targets import TextTargets, are_texts
 
-_ARRAY_ENDINGS = (".npy", ".npz", ".h5", ".hdf", ".hdf5", ".zarr")
 _NEXT_ROW = Fix("horizon", "1", "for the row after the window")
 
 
@@ -95,7 +101,7 @@ class WindowOpener:
     # Arrays.
 
     def of_arrays(self, data: Any, targets: Any) -> WindowSource:
-        inputs = open_arrays("data", data)
+        inputs = array_rows("data", data)
         series, times = (
             [] if given is None else [RowValues.of_array(argument, given, len(inputs))]
             for argument, given in self._per_row.items()
@@ -108,7 +114,7 @@ class WindowOpener:
             return None
         if are_columns(self.future):
             raise ArgumentError("`future` names columns, but `data` is no table.")
-        future = open_arrays(FUTURE, self.future)
+        future = array_rows(FUTURE, self.future)
         if len(future) != len(inputs):
             raise ArgumentError(
                 f"`future` needs one value for each of the {len(inputs):,} rows, and no shift. "
@@ -125,7 +131,7 @@ class WindowOpener:
             labels = self.columns.label_mode, self.columns.class_names
             reader = TextTargets(targets, *labels, self.target_kind)
         else:
-            reader = open_arrays("targets", targets)
+            reader = array_rows("targets", targets)
         if horizon is None and self.series is None and self.times is None:
             return reader  # This is Keras's call, in which the user lines the targets up.
         if len(reader) != len(inputs):
@@ -166,7 +172,7 @@ class WindowOpener:
     def per_row_columns(self) -> Beside:
         """The columns of `series` and `times`."""
         columns = {
-            argument: [_as_name(given) for given in self._listed(argument) if _is_stored(given)]
+            argument: [as_name(given) for given in self._listed(argument) if is_stored(given)]
             for argument in self._per_row
         }
         return {argument: own for argument, own in columns.items() if own}
@@ -215,7 +221,7 @@ class WindowOpener:
             for argument in self._per_row
         )
         files = None
-        if len(paths := inputs.source.store.paths) > 1 and not _tells_order(data, len(paths)):
+        if len(paths := inputs.source.store.paths) > 1 and not tells_order(data, len(paths)):
             files = UnorderedFiles(paths, inputs.source.store.file_of(np.arange(len(inputs))))
         return self._source(Readers(inputs, reader, future, ids), series, times, files)
 
@@ -224,8 +230,8 @@ class WindowOpener:
     ) -> RowValues:
         if not is_column(given):
             return RowValues.of_array(argument, given, len(inputs))
-        if _is_stored(given) or argument == "times":
-            return table.row_values(argument, _as_name(given))
+        if is_stored(given) or argument == "times":
+            return table.row_values(argument, as_name(given))
         # A file's number does not depend on the order of the list, so that hosts agree.
         store = inputs.source.store
         ranks = np.argsort(np.argsort(store.paths or [""]))
@@ -289,7 +295,7 @@ class WindowOpener:
             runs,
             preparing,
             previous,
-            [_as_name(given) for given in self._listed("series") if is_column(given)],
+            [as_name(given) for given in self._listed("series") if is_column(given)],
             self.per_row_columns.get("times", [None])[0],
         )
 
@@ -343,60 +349,3 @@ def _check_future(readers: Readers) -> None:
 def _names(reader: RowReader, usual: str) -> set[str]:
     row = reader.some_row()
     return set(row) if isinstance(row, dict) else {usual}
-
-
-def is_table(data: Any) -> bool:
-    first = data[0] if isinstance(data, list) and data else data
-    if isinstance(first, str | os.PathLike):
-        return not os.fspath(first).lower().rstrip("/").endswith(_ARRAY_ENDINGS)
-    return is_frame(data) or is_hub_dataset(data)
-
-
-def is_column(value: Any) -> bool:
-    """True for a name or a number, as opposed to a value for each row."""
-    return isinstance(value, str) or (is_integer(value) and value >= 0)
-
-
-def _is_stored(value: Any) -> bool:
-    return is_column(value) and value != EACH_FILE
-
-
-def _as_name(column: Any) -> Name:
-    return column if isinstance(column, str) else int(column)
-
-
-def are_series_columns(series: Any) -> bool:
-    """True for a list of columns. In a list with an id for each row, the ids recur."""
-    if not (isinstance(series, list | tuple) and series and all(map(is_column, series))):
-        return False
-    return len(set(series)) == len(series)
-
-
-def are_columns(targets: Any) -> bool:
-    """True if `targets` names columns. A list of integers is a target for each row."""
-    if is_integer(targets):
-        return True
-    names = leaves(tuple(targets) if isinstance(targets, list) else targets)
-    return bool(names) and all(map(_is_name_or_names, names))
-
-
-def _is_name_or_names(value: Any) -> bool:
-    if isinstance(value, list):
-        return are_columns(value)
-    return isinstance(value, str) and not value.endswith(".npy")
-
-
-def _tells_order(data: Any, count: int) -> bool:
-    """True if the user has put `count` files in order, as a list or as in `part-{1..9}.csv`."""
-    if isinstance(data, list):
-        return len(data) == count
-    return not isinstance(data, str | os.PathLike) or "{" in os.fspath(data)
-
-
-def open_arrays(argument: str, arrays: Any) -> RowReader:
-    if type(arrays) is list:  # A list of rows is one array here, as in Keras.
-        try:
-            arrays = np.asarray(arrays)
-        except ValueError:
-            raise ArgumentError(f"The rows of `{argument}` differ in shape.") from None
-    return RowReader(ArraySource(arrays, None, None, x_name=argument))

@@ -22,7 +22,7 @@ from keras_stream.formats.tables import format_by_name, open_table
 from keras_stream.media.tokens.bare import BareTokenizer
 from keras_stream.media.tokens.tokenizers import Tokenizer
 from keras_stream.sources.text.source import TEXT_FILES, check_text
-from keras_stream.sources.text.token_files import TokenFile, find_files
+from keras_stream.sources.text.token_files import TokenFile, expand_files
 from keras_stream.storage.compression import decompressed
 from keras_stream.storage.derived import Copy, DerivedFiles
 from keras_stream.storage.extent import Extent, Held
@@ -79,7 +79,7 @@ class Corpus:
             check_columns(table, dict.fromkeys(columns, ColumnRequest()))
             self.name, self._copies = table.name, table.copies
             return
-        self._storage, self._paths = storage, paths = find_files(
+        self._storage, self._paths = storage, paths = expand_files(
             files, _CORPUS_FILES, storage_options
         )
         for path in paths:

@@ -19,7 +19,6 @@ from keras_stream.sources.arguments import (
     Caller,
     FileOptions,
     check_format,
-    file_options,
     text_options,
 )
 from keras_stream.sources.files.listed import Listed
@@ -47,7 +46,7 @@ from keras_stream.workers.supervisor import map_in_parallel
 
 ENCODING = "utf-8"
 # WikiText names its files `wiki.train.raw` and `wiki.train.tokens`.
-_CORPUS_FILES = dataclasses.replace(TEXT_FILES, rare=(".raw", ".tokens"))
+_SPLIT_FILES = dataclasses.replace(TEXT_FILES, rare=(".raw", ".tokens"))
 
 
 class TextFolderKeywords(FolderKeywords, TextKeywords, FileKeywords, SequenceKeywords):
@@ -63,16 +62,11 @@ class TextFiles(Medium):
     tokens: Tokens | None
     encoding: str
     max_length: int | None
-    verbose: bool
 
     def source(self, listed: Listed) -> TextSource:
         if listed.weights is not None:
             raise ArgumentError("A `TextFolderSequence` takes no `sample_weight`.")
-        source = TextSource(
-            listed.paths, listed.labels, self.tokens, self.encoding, self.max_length
-        )
-        source.verbose = self.verbose
-        return source
+        return TextSource(listed.paths, listed.labels, self.tokens, self.encoding, self.max_length)
 
 
 def open_text_folder(
@@ -89,7 +83,7 @@ def open_text_folder(
     check_format(format)
     tokens = text_options(options, checked).by_name(["x"], []).get("x")
     tokens = tokens and tokens.placed(X, "", checked.pad_value)
-    texts = TextFiles(tokens, encoding, max_length, file_options(options).verbose)
+    texts = TextFiles(tokens, encoding, max_length)
     return open_folder(texts, directory, caller, options, checked)
 
 
@@ -182,6 +176,6 @@ def find_token_splits(root: Any, options: Mapping[str, Any]) -> Splits:
     storage_options = options.get("storage_options")
     if options.get("column") is not None:
         return Splits(search_tables(root, storage_options).places())
-    kind = TOKEN_FILES if options.get("tokenizer") is None else _CORPUS_FILES
+    kind = TOKEN_FILES if options.get("tokenizer") is None else _SPLIT_FILES
     search = SplitSearch.of_samples(root, kind, storage_options)
     return Splits(dataclasses.replace(search, takes_files=True).places())

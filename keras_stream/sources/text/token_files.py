@@ -13,7 +13,7 @@ from keras_stream._util.contents import stand_in
 from keras_stream._util.dtypes import convert
 from keras_stream._util.signatures import Signature, blocks_to_compare
 from keras_stream._util.trees import Array, Tree, spread
-from keras_stream.errors import ArgumentError, DataError, Fix, warn
+from keras_stream.errors import ArgumentError, DataError, Fix, located, warn
 from keras_stream.formats.arrays import npy
 from keras_stream.formats.tables import is_frame, is_hub_dataset
 from keras_stream.parts import Part, Role, X, Y
@@ -57,7 +57,8 @@ class TokenFile:
         return ids if np.can_cast(self.dtype, _INT32) else convert(ids, _INT32)
 
 
-def find_files(files: Any, kind: FileKind, options: Any) -> tuple[ArchiveStorage, list[str]]:
+def expand_files(files: Any, kind: FileKind, options: Any) -> tuple[ArchiveStorage, list[str]]:
+    """The files that some paths, patterns or folders stand for, and their storage."""
     patterns = as_patterns(files)
     storage = with_archives(patterns[0], options)
 
@@ -92,13 +93,11 @@ def open_token_files(files: Any, dtype: Any, storage_options: Any) -> list[Token
         given = np.dtype(object)
     if given is not None and given.kind not in "iu":
         raise ArgumentError(f'`dtype` must be an integer type such as "uint16". Found {dtype!r}.')
-    storage, paths = find_files(files, TOKEN_FILES, storage_options)
+    storage, paths = expand_files(files, TOKEN_FILES, storage_options)
     opened = []
     for path in paths:
-        try:
+        with located(f"Could not read {path!r}: ", DataError, ArgumentError):
             opened.append(_open(path, storage.extent(path), given))
-        except (DataError, ArgumentError) as error:
-            raise error.within(f"Could not read {path!r}: ") from None
     return opened
 
 
@@ -114,7 +113,7 @@ def _open(path: str, extent: Extent, given: np.dtype[Any] | None) -> TokenFile:
     if _PICKLE.match(head) and extent.read(extent.size - 1, 1) == b".":
         raise DataError("it is a pickle. Pickles are never read, because they can run any code.")
     # `np.memmap` writes no header, whatever the file is called.
-    if head.startswith(b"\x93NUMPY"):
+    if head.startswith(np.lib.format.MAGIC_PREFIX):
         shape, _, dtype = npy.read_header(file := extent.open())
         if len(shape) != 1 or dtype.kind not in "iu":
             raise DataError(
@@ -221,9 +220,6 @@ class TokenSource(LoadsBatches):
             ids = self._across_files(indices[row])
             x[row], y[row] = ids[:-1], ids[1:]
         return x, y
-
-    def load(self, index: int, reading: ReadContext) -> Tree:
-        return tuple(part[0] for part in self.load_batch(np.array([index]), np.empty, reading))
 
     def assemble(self, index: int | Array, loaded: Tree) -> Sample:
         return loaded[0], loaded[1], None

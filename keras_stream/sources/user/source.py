@@ -1,8 +1,9 @@
 """Any object with `__len__` and `__getitem__`, as a source."""
 
 import contextlib
+import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -197,8 +198,16 @@ def _check_kind(samples: Any) -> None:
             f"StreamSequence takes a source of samples, not a {kind} of arrays. "
             "Use ArraySequence(x, y) for arrays."
         )
-    if not (hasattr(samples, "__len__") and hasattr(samples, "__getitem__")):
-        raise ArgumentTypeError(
-            f"The source needs `__len__` and `__getitem__(i) -> (x, y)`. Received a {kind}. "
-            "Samples that can only be iterated can be stored once with `write_tfrecords`."
-        )
+    if hasattr(samples, "__len__") and hasattr(samples, "__getitem__"):
+        return
+    expected = "StreamSequence needs a source with `__len__` and `__getitem__(i) -> (x, y)`"
+    if not (isinstance(samples, Iterable) or inspect.isgeneratorfunction(samples)):
+        raise ArgumentTypeError(f"{expected}. Received a {kind}.")
+    raise ArgumentTypeError(
+        f"{expected}, but this {kind} gives samples only one after another. Shuffling, resuming "
+        "and workers all need to ask for sample i. If the samples fit in memory, pass "
+        "`list(samples)`. Otherwise store them once with `ks.write_tfrecords(({'x': x, 'y': y} "
+        "for x, y in samples), folder)`, and read `ks.TFRecordSequence(folder, x='x', y='y')`. "
+        "If they are made without end, make one in the `__getitem__` of a class, whose `__len__` "
+        "is the size of an epoch."
+    )

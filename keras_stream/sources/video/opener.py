@@ -28,7 +28,6 @@ from keras_stream.sources.keywords import (
 )
 from keras_stream.sources.opened import Opened
 from keras_stream.sources.video.source import VideoSource
-from keras_stream.storage.listing import FileKind
 
 
 class MoreVideoFolderKeywords(FrameKeywords, MoreKeywords):
@@ -63,14 +62,10 @@ class Videos(Medium):
     kind = VIDEO_FILES
     input_name = "video"
     has_time = True
+    reader_class = FrameReader
 
     options: VideoOptions
     user_reader: FrameReader | None = None
-
-    @classmethod
-    def kind_for(cls, options: Mapping[str, Any]) -> FileKind:
-        reader = FrameReader.of(options.get("reader"))
-        return reader.kind if reader else cls.kind
 
     @classmethod
     def of(cls, caller: Caller, image_size: Size, options: Mapping[str, Any]) -> "Videos":

@@ -1,7 +1,7 @@
 """One video file per sample."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Self
 
 import cv2
@@ -10,12 +10,12 @@ import numpy as np
 from keras_stream._util.trees import Array, Tree, TreePath
 from keras_stream.columns.labels.held import Labels, Outputs
 from keras_stream.media.image.options import ImageOptions, UsualSize
-from keras_stream.media.random_windows import RANDOM_WINDOWS, WINDOW_STREAM
+from keras_stream.media.random_windows import WINDOW_STREAM
 from keras_stream.media.video.frames import library
 from keras_stream.media.video.options import VIDEO_OPTION_NAMES, VideoOptions
 from keras_stream.media.video.reader import VideoReader
 from keras_stream.parts import Part, Role
-from keras_stream.source import CacheSpace, ReadContext
+from keras_stream.source import ReadContext
 from keras_stream.sources.files.recordings import RecordingSource
 from keras_stream.sources.images.contents import UserReader
 from keras_stream.storage.paths import PathTable
@@ -41,7 +41,7 @@ class VideoSource(RecordingSource):
         self._check_unit()
 
     def _use(self, options: VideoOptions) -> None:
-        self.options = options
+        self.options, self.random_window = options, options.random_window
         image = options.image
         self.fixed_shapes = self._has_fixed_labels and image.fixes_shape
         rank = 4 if image.data_format == "channels_first" else 0
@@ -66,17 +66,6 @@ class VideoSource(RecordingSource):
         settings = self.options, self._follower is not None
         return self._with_reader(settings), (3, library().__version__, cv2.__version__)
 
-    def _is_random(self, reading: ReadContext) -> bool:
-        return self.options.random_window and reading.random
-
-    def cache_space(self) -> CacheSpace:
-        caveat = RANDOM_WINDOWS if self.options.random_window else ""
-        return super().cache_space()._replace(caveat=caveat)
-
-    def cache_keys(self, indices: Array, reading: ReadContext) -> Sequence[bytes | None]:
-        random = self._is_random(reading)
-        return [None] * len(indices) if random else super().cache_keys(indices, reading)
-
     def expect(self, indices: Array, reading: ReadContext) -> None:
         """Fetch nothing ahead, since files may be long and are read by seeking."""
 
@@ -85,7 +74,8 @@ class VideoSource(RecordingSource):
             return VideoReader(self.options).duration(file, remember)
 
     def load(self, index: int, reading: ReadContext) -> Tree:
-        draw = reading.rng(index, WINDOW_STREAM).random() if self._is_random(reading) else 0
+        is_random = self.random_window and reading.random
+        draw = reading.rng(index, WINDOW_STREAM).random() if is_random else 0
         reader = VideoReader(self.options, self._follower is not None, self.labels_follow_loaded)
         with self._recording(index) as (file, remember):
             frames, size = reader.decode(file, remember, self._segment(index), draw)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.checks import some_of
-from keras_stream.errors import ArgumentTypeError, DataError, MissingFileError
+from keras_stream.errors import ArgumentTypeError, MissingFileError, located
 from keras_stream.sources.arguments import FileOptions
 from keras_stream.sources.files.finding import resolve_files
 from keras_stream.sources.images.contents import check_one_file_each
@@ -143,7 +143,5 @@ class Finder:
         return Found(storage, self._among(argument, storage, paths), True)
 
     def scan_at(self, storage: Storage, path: str) -> Scan:
-        try:
+        with located(f"Could not read {path!r}: "):
             return self.own_format.scan_at(storage, path)
-        except (DataError, MissingFileError) as error:
-            raise error.within(f"Could not read {path!r}: ") from None

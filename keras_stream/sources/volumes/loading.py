@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO
 
 from keras_stream._util.trees import Array
-from keras_stream.errors import ArgumentTypeError, DataError, MissingFileError, warn
+from keras_stream.errors import ArgumentTypeError, located, warn
 from keras_stream.formats.dicom.finding import is_dicom
 from keras_stream.media.image.signatures import HEAD_BYTES
 from keras_stream.media.loading import File
@@ -100,10 +100,8 @@ def load_volume(
     files: list[Any] = list(path) if isinstance(path, list | tuple) and path else [path]
     is_path = isinstance(files[0], str | os.PathLike)
     name = os.fspath(files[0]) if is_path else str(getattr(files[0], "name", "the given bytes"))
-    try:
+    with located(f"Could not read {name!r}: "):
         voxels, grid = read_sample(reader, files, storage_options)
-    except (DataError, MissingFileError) as error:
-        raise error.within(f"Could not read {name!r}: ") from None
     notices: dict[str, str] = {}
     note_nan(voxels, notices, lambda: name)
     for message in notices.values():

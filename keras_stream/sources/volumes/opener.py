@@ -16,7 +16,7 @@ from keras_stream.formats import nifti
 from keras_stream.loader.parent.options import Options
 from keras_stream.media.volume.grids import checked_spacing, library
 from keras_stream.sources.arguments import WITHOUT_KERAS, Caller, file_options
-from keras_stream.sources.files.like import INFERRED
+from keras_stream.sources.files.like import INFERRED, are_inferred
 from keras_stream.sources.files.listed import ListOptions
 from keras_stream.sources.images.contents import UserReader
 from keras_stream.sources.images.pair_folders import find_pair_splits
@@ -87,7 +87,7 @@ class VolumeRecipe:
         options: Options,
         original: VolumeSource | None = None,
     ) -> "Opened[VolumeRecipe]":
-        skips, by_folder = options.skips, isinstance(labels, str) and labels == INFERRED
+        skips, by_folder = options.skips, are_inferred(labels)
         table = images if isinstance(images, TableOfScans) else None
         if table:
             chosen = (self.image_suffix,) if self.image_suffix else self.channel_suffixes or ()
@@ -132,7 +132,7 @@ class VolumeRecipe:
         sample_weight: Any = None,
         directory: Any = None,
     ) -> "Opened[VolumeRecipe]":
-        is_inferred = isinstance(labels, str) and labels == INFERRED
+        is_inferred = are_inferred(labels)
         if self.table and is_table(data):
             if not (is_inferred or labels is None):
                 raise ArgumentError("A table has its own labels, so `labels` may only be None.")

@@ -89,6 +89,6 @@ def plain_file(storage: Storage, scan: Scan, own: Grid) -> PlainFile | None:
             if is_compressed(file.read(16)):
                 return None
     layout = layout_of(storage, scan)
-    return (
-        None if min(layout.colours, layout.volumes) > 1 else PlainFile(storage, scan, layout, own)
-    )
+    if layout.colours > 1 and layout.volumes > 1:  # No one stride leads through such channels.
+        return None
+    return PlainFile(storage, scan, layout, own)

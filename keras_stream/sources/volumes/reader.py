@@ -1,15 +1,15 @@
 """Turns the scans of a sample into voxels on one grid."""
 
-import contextlib
 import dataclasses
 import importlib.metadata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from keras_stream._util.trees import Array
-from keras_stream.errors import DataError, MissingFileError
+from keras_stream.errors import DataError, MissingFileError, located
 from keras_stream.formats import dicom, nifti
 from keras_stream.media.volume.grids import Spacing, sample_grid, turn_onto
 from keras_stream.media.volume.resampling import copy_into, regrid
@@ -22,13 +22,9 @@ NAN = "scans with NaN"
 """The topic of that warning."""
 
 
-@contextlib.contextmanager
-def naming(scan: Scan, role: str) -> Iterator[None]:
+def naming(scan: Scan, role: str) -> AbstractContextManager[None]:
     """Errors name a scan if it has a `role`. A sample's first has none, since it is its key."""
-    try:
-        yield
-    except (DataError, MissingFileError) as error:
-        raise error.within(f"its {role} {scan.path!r}: ") if role else error from None
+    return located(f"its {role} {scan.path!r}: " if role else "")
 
 
 def layout_of(storage: Storage, scan: Scan) -> nifti.Layout:
@@ -81,11 +77,9 @@ class VolumeReader:
             series = dicom.open_series(storage, scan.files)
             return Volume(series.read(), series.affine)
         layout, path = layout_of(storage, scan), scan.files[-1]
-        try:
-            with storage.open(path) as file:
-                voxels = nifti.read_voxels(layout, file, is_packed_name(path))
-        except MissingFileError as error:
-            raise error.within(f"its voxels belong in {path!r}, but ") from None
+        if_missing = located(f"its voxels belong in {path!r}, but ", MissingFileError)
+        with if_missing, storage.open(path) as file:
+            voxels = nifti.read_voxels(layout, file, is_packed_name(path))
         return Volume(voxels, layout.grid.affine)
 
     def check_channels(self, count: int) -> None:

@@ -13,12 +13,13 @@ from keras_stream._util.digest import digest_of
 from keras_stream._util.signatures import Signature
 from keras_stream._util.trees import Array, Tree
 from keras_stream.columns.labels.held import Labels, Outputs
-from keras_stream.errors import DataError, Fix, MissingFileError, blames_sample
+from keras_stream.errors import DataError, Fix, blames_sample
 from keras_stream.media.volume.grids import Turn, checked_spacing, sample_grid, turn_onto
 from keras_stream.media.volume.volume import Grid, Header
-from keras_stream.parts import NO_CLASS, Part, Role, X, Y
+from keras_stream.parts import NO_CLASS, WEIGHTS, Part, Role, X, Y
 from keras_stream.scene import Raster, Scene
 from keras_stream.source import Allocate, Axes, ReadContext, Sample
+from keras_stream.sources.files.bad_files import read_good
 from keras_stream.sources.files.source import FileSource
 from keras_stream.sources.images.pairs import pixel_weights, weights_by_class
 from keras_stream.sources.volumes.cases import CaseTable
@@ -88,16 +89,10 @@ class VolumeSource(FileSource):
         return self.reader if side is self._cases else self.reader.of_masks()
 
     def _try_function(self, function: object) -> None:
-        """Note what it makes of some samples. It may rest on values that its digest misses."""
-        digests, errors = [], []
-        for index in self.paths.spread(_MOST_DECODED):
-            try:
-                digests.append(digest_of(self.load(index, ReadContext())))
-            except (DataError, MissingFileError) as error:
-                errors.append(error.within(f"Could not read {self.key(index)!r}: "))
-        if not digests:  # Otherwise a bad file is reported when it is read.
-            raise errors[0]
-        self.reader = dataclasses.replace(self.reader, maker=(digest_of(function), *digests))
+        """Note what `reader` makes of some samples. It may rest on values its digest misses."""
+        some = self.paths.spread(_MOST_DECODED)
+        made = read_good(lambda at: digest_of(self.load(at, ReadContext())), some, self.key)
+        self.reader = dataclasses.replace(self.reader, maker=(digest_of(function), *made.values()))
 
     def _use_masks(self, masks: Masks, headers: list[Header]) -> None:
         ignored = masks.ignore_index
@@ -201,7 +196,7 @@ class VolumeSource(FileSource):
         return batch[0], batch[1], pixel_weights(batch[1], 3, self._by_class, allocate)
 
     def finished_axes(self, axes: Axes) -> Axes:
-        return {**axes, (2,): axes.get(Y, ())} if self._by_class else axes
+        return {**axes, WEIGHTS: axes.get(Y, ())} if self._by_class else axes
 
     # Scenes.
 
@@ -215,7 +210,7 @@ class VolumeSource(FileSource):
         return sample_grid(own, self.reader.spacing), own
 
     def header(self, index: int) -> Header:
-        """That of a sample's first scan, with the channels of all."""
+        """The header of a sample's first scan, with the channels of all."""
         headers = [self.reader.header(self._cases.storage, scan) for scan in self._cases[index]]
         return headers[0]._replace(channels=sum(header.channels for header in headers))
 
@@ -235,26 +230,27 @@ class VolumeSource(FileSource):
         notices: dict[str, str] = {}
         grids = functools.cache(lambda: self.grids(index))
         stamps = [side.stamps(index) for side in self._sides]
-        rasters: list[Raster] = []
-        for side in self._sides:
-            is_mask = side is not self._cases
-            scans = side[index]
-            raster = None
+
+        def raster_of(side: CaseTable) -> Raster:
+            scans, is_mask = side[index], side is not self._cases
             is_own = self._reader_of(side).own_format.takes
-            if all(may_be_plain(side.storage, scan) and not is_own(scan.path) for scan in scans):
-                raster = self._in_place(side, index, *grids(), notices)
-            if raster is None:
-                raster = decoded_once(
-                    self._copies.of(side.storage, scans[0].files[0]),
-                    (self._decoding(), stamps[: 1 + is_mask]),
-                    (lambda: self._mask(index, grids()[1], is_narrow=True))
-                    if is_mask
-                    else (lambda: self._image(index, notices, is_narrow=True)[0]),
-                    notices,
-                )
-                raster = Widened(raster, self._mask_dtype if is_mask else np.float32)
-            rasters.append(raster)
-        return Scene(rasters[0], rasters[1] if self.masks else None, notices)
+            are_plain = all(may_be_plain(side.storage, it) and not is_own(it.path) for it in scans)
+            if are_plain and (in_place := self._in_place(side, index, *grids(), notices)):
+                return in_place
+
+            def decode() -> Array:
+                if is_mask:
+                    return self._mask(index, grids()[1], is_narrow=True)
+                return self._image(index, notices, is_narrow=True)[0]
+
+            # A mask is laid on the grid of its image, so its copy rests on both.
+            what = self._decoding(), stamps if is_mask else stamps[:1]
+            store = self._copies.of(side.storage, scans[0].files[0])
+            narrow = decoded_once(store, what, decode, notices)
+            return Widened(narrow, self._mask_dtype if is_mask else np.float32)
+
+        x = raster_of(self._cases)
+        return Scene(x, raster_of(self.masks.cases) if self.masks else None, notices)
 
     def _in_place(
         self, side: CaseTable, index: int, grid: Grid, own: Grid, notices: dict[str, str]
@@ -264,7 +260,8 @@ class VolumeSource(FileSource):
             return None
         files, is_mask = [], side is not self._cases
         for number, scan in enumerate(side[index]):
-            with naming(scan, "mask" if is_mask else "channel" * bool(number)):
+            role = "channel" if number else ""
+            with naming(scan, "mask" if is_mask else role):
                 if (file := plain_file(side.storage, scan, own)) is None:
                     return None
                 if is_mask:
@@ -314,7 +311,3 @@ class VolumeSource(FileSource):
         if not self.masks:
             return super().signature()
         return {**super().signature(), "mask classes": self.masks.ignore_index}
-
-    def close(self) -> None:
-        for side in self._sides:
-            side.storage.close()
