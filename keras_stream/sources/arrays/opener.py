@@ -5,8 +5,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-import numpy as np
-
 from keras_stream.columns.listed.reading import as_column
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.parent.options import Options
@@ -142,7 +140,7 @@ def _find(files: str | os.PathLike[str], options: FileOptions, skips: bool) -> P
             folder, ARRAY_FILES, True, options.verbose, options.storage_options, skips
         )
         paths = listing.flat()
-        found = paths.spelled(np.arange(len(paths)))
+        found = paths.all()
         refuse_splits(pattern, found)
     else:
         found = expand(storage, [pattern], storage.names_in)

@@ -110,8 +110,7 @@ class BoxSetOpener(abc.ABC):
         listing = Listing(
             folder or ".", kind, True, self.verbose, self.storage_options, self.tolerant
         )
-        table = listing.flat(any_splits)
-        return [table[index] for index in range(len(table))]
+        return listing.flat(any_splits).all()
 
     def _contents(self, paths: Sequence[str | None]) -> Iterator[bytes]:
         with progress_bar("Reading boxes", "files", len(paths), self.verbose) as bar:

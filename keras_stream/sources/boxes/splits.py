@@ -114,4 +114,4 @@ def has_only_images(path: Any, storage_options: Any) -> bool:
             return is_annotation(name) or name.lower().endswith(yolo.DESCRIPTIONS)
 
         return not holds(storage, first, has_boxes)
-    return first.lower().endswith(IMAGE_FILES.extensions + IMAGE_FILES.rare)
+    return first.lower().endswith(IMAGE_FILES.endings)

@@ -182,7 +182,7 @@ def detect_folder(path: str, hints: Hints, options: RunOptions) -> FoundFiles | 
     unlabelled = call if kind is ARRAYS else call.with_options(labels=None)
     labelled = call.with_options(labels="inferred") if kind is ARRAYS else call
     files, folders = layouts.files_and_folders(storage, path, None)
-    loose = sum(name.lower().endswith(kind.files.extensions + kind.files.rare) for name in files)
+    loose = sum(name.lower().endswith(kind.files.endings) for name in files)
     if kind is IMAGES and not loose:  # DICOM files may have no ending.
         loose = len(dicom_among(storage, [storage.join(path, name) for name in files]))
     if (loose or not folders) and not isinstance(path, SplitOfClasses):
@@ -205,7 +205,7 @@ def _stems_in(folder: str, options: RunOptions) -> set[str]:
     paths = Listing(
         folder, IMAGES.files, True, options.verbose, options.storage_options, True
     ).flat()
-    return {os.path.splitext(os.path.basename(paths[index]))[0] for index in range(len(paths))}
+    return {os.path.splitext(os.path.basename(path))[0] for path in paths.all()}
 
 
 def _detect_boxes(
@@ -293,10 +293,9 @@ def detect_pattern(path: str, options: RunOptions) -> FoundFiles | None:
     if kind is SCANS:
         opened = Call.of(kind.folder_sequence, path).run(options)
         return _found(path, Layout.LIST, kind, opened, options)
-    endings, dicom = kind.files.extensions + kind.files.rare, set(dicom_among(storage, matches))
-    if others := [
-        name for name in matches if not name.lower().endswith(endings) and name not in dicom
-    ]:
+    dicom = set(dicom_among(storage, matches))
+    unnamed = (name for name in matches if not name.lower().endswith(kind.files.endings))
+    if others := [name for name in unnamed if name not in dicom]:
         raise ArgumentError(
             f"{path!r} matches {kind.files.noun}s, but also {some_of(others)}. "
             "Narrow the pattern, or name the folder."

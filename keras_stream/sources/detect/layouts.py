@@ -59,7 +59,7 @@ def kind_by_names(names: Iterable[str]) -> SampleKind | None:
         kind
         for name in itertools.islice(names, NAMES_LOOKED_AT)
         for kind in KINDS
-        if name.lower().endswith(kind.files.extensions + kind.files.rare)
+        if name.lower().endswith(kind.files.endings)
         and not (kind is AUDIO and name.lower().endswith(OF_VIDEOS))
     )
     return max(votes, key=votes.__getitem__, default=None)

@@ -97,7 +97,7 @@ class ListingRecipe:
             return not holds(storage, path, named_like(self.kind))
         if not self.kind.extensions:  # It takes any ending.
             return bool(format_by_name(path))
-        return not path.lower().endswith(self.kind.extensions + self.kind.rare)
+        return not path.lower().endswith(self.kind.endings)
 
     def _of_table(self, table: Any, labelled: bool, directory: Any, allow_missing: bool) -> Listed:
         assert self.columns is not None
@@ -150,7 +150,7 @@ class ListingRecipe:
             listed = Listed(paths, None, options.read_weights(len(paths)))
         else:
             paths, options.directory = listing.flat(), None
-            files = paths.spelled(np.arange(len(paths)))
+            files = paths.all()
             listed = options.read(files, given, self.kind, targets=True)
         if options.verbose:
             without = " without labels" if listed.labels is None else ""

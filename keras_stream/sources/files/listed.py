@@ -222,7 +222,7 @@ def _names_files(column: Column, mode: str, kind: FileKind, an_input: str) -> bo
         return False
     if mode != "auto":
         return mode == "image"
-    known = (*kind.extensions, *kind.rare, *kind.targets)
+    known = (*kind.endings, *kind.targets)
     own = "" if kind.extensions else os.path.splitext(an_input)[1].lower()
     endings = tuple(filter(None, (*known, own)))  # A kind for any ending has an empty one.
     return all(

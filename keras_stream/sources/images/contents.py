@@ -23,7 +23,7 @@ from keras_stream.storage.local import Storage
 from keras_stream.storage.paths import PathTable
 
 NPY_MAGIC = np.lib.format.MAGIC_PREFIX
-_TARGET_ENDINGS = IMAGE_FILES.extensions + IMAGE_FILES.rare + IMAGE_FILES.targets
+_TARGET_ENDINGS = IMAGE_FILES.endings + IMAGE_FILES.targets
 # Each of these is decoded whole.
 _READER_SAMPLE = 4
 _FEW_BANDS = 16
@@ -212,7 +212,7 @@ def _collecting(errors: list[DataError], path: str) -> Iterator[None]:
 def check_one_file_each(paths: PathTable) -> None:
     """A header beside its data would make two samples of one image."""
     by_stem: dict[str, str] = {}
-    for path in paths.spelled(np.arange(len(paths))):
+    for path in paths.all():
         stem, ending = os.path.splitext(path)
         if ending[1:2].isalpha() and (first := by_stem.setdefault(stem, path)) != path:
             raise DataError(

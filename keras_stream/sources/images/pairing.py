@@ -24,8 +24,7 @@ def pair_by_stem(
             "`image_suffix` and `mask_suffix` must be text. "
             f"Received: {[image_suffix, mask_suffix]!r:.200}."
         )
-    image_paths = [images[index] for index in range(len(images))]
-    mask_paths = [masks[index] for index in range(len(masks))]
+    image_paths, mask_paths = images.all(), masks.all()
     shared = set(image_paths) & set(mask_paths)
     if shared:
         are_masks = _masks_among(shared, image_suffix, mask_suffix)
@@ -69,9 +68,7 @@ def _masks_among(shared: set[str], image_suffix: str, mask_suffix: str) -> set[s
 def _stem(name: str, suffix: str) -> tuple[str, bool]:
     """What is left without extension and suffix, and whether the suffix was there."""
     base = without_endings(name)
-    if suffix.lower().endswith(IMAGE_FILES.extensions + IMAGE_FILES.rare) and not base.endswith(
-        suffix
-    ):
+    if suffix.lower().endswith(IMAGE_FILES.endings) and not base.endswith(suffix):
         return (name.removesuffix(suffix), True) if name.endswith(suffix) else (base, False)
     return base.removesuffix(suffix), base.endswith(suffix)
 

@@ -63,8 +63,7 @@ def expand_files(files: Any, kind: FileKind, options: Any) -> tuple[ArchiveStora
     storage = with_archives(patterns[0], options)
 
     def in_folder(folder: str) -> list[str]:
-        table = Listing(folder, kind, storage_options=options).flat()
-        return table.spelled(np.arange(len(table)))
+        return Listing(folder, kind, storage_options=options).flat().all()
 
     paths = expand(storage, patterns, in_folder)
     check_shards(storage, patterns, paths)

@@ -172,10 +172,9 @@ def pair_cases(
     mask_by_file = {mask.as_file: mask for mask in masks}
     tables = map(PathTable.from_list, storages, (list(by_file), list(mask_by_file)))
     images, targets = pair_by_stem(next(tables), next(tables), image_suffix, mask_suffix, skips)
-    paired = np.arange(len(images))
     return (
-        [by_file[path] for path in images.spelled(paired)],
-        [mask_by_file[path] for path in targets.spelled(paired)],
+        [by_file[path] for path in images.all()],
+        [mask_by_file[path] for path in targets.all()],
     )
 
 

@@ -40,10 +40,6 @@ class Found(NamedTuple):
     """The samples, if the user has listed the channels of each."""
 
 
-def all_of(paths: PathTable) -> list[str]:
-    return paths.spelled(np.arange(len(paths)))
-
-
 def _is_path(value: Any) -> bool:
     return isinstance(value, str | bytes | os.PathLike)
 
@@ -88,7 +84,7 @@ class Finder:
             return Found(storage, [self.scan_at(storage, path)], is_list=True)
         if is_folder or not WILDCARD.search(path):
             paths = self.listing(path, skips).flat()
-            storage, files = paths.storage, all_of(paths)
+            storage, files = paths.storage, paths.all()
         else:
             matches = _matches(storage, path)
             files = [file for file in matches if not is_litter(os.path.basename(file))]
@@ -132,7 +128,7 @@ class Finder:
             table = resolve_files(
                 files, self.own_format.kind, skips, self.files.storage_options, argument
             )
-            spellings = dict(zip(files, all_of(table), strict=True))
+            spellings = dict(zip(files, table.all(), strict=True))
             rows = [[spellings.get(path, path) for path in row] for row in rows]
         if not all(map(_is_path, entries)):
             cases = [Case.of([self.scan_at(storage, path) for path in row]) for row in rows]

@@ -40,7 +40,7 @@ from keras_stream.sources.volumes.cases import (
     numbered_suffixes,
     pair_cases,
 )
-from keras_stream.sources.volumes.finding import Finder, Found, all_of
+from keras_stream.sources.volumes.finding import Finder, Found
 from keras_stream.sources.volumes.own_format import OwnFormat
 from keras_stream.sources.volumes.reader import VolumeReader
 from keras_stream.sources.volumes.scans import SCAN_FILES
@@ -185,7 +185,7 @@ class VolumeRecipe:
             else:
                 labels = Labels.of_classes(numbers, names, mode)
                 listing.kinds[None] = LabelKind.of_folder(labels, by_name=True)
-        files = all_of(paths)
+        files = paths.all()
         found = Found(paths.storage, self.finder.scans(walk.directory, paths.storage, files))
         return found, None if numbers is None else dict(zip(files, numbers.tolist(), strict=True))
 
