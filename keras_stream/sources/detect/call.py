@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, Self
 
 from keras_stream.errors import DataError, MissingFileError
 from keras_stream.source import Source
 from keras_stream.sources.arguments import argument_types
+from keras_stream.sources.files.list_opener import open_from_table
 from keras_stream.sources.kinds import KINDS
 from keras_stream.sources.opened import Opened
 
@@ -32,13 +33,18 @@ class Expression:
 
 @dataclasses.dataclass(frozen=True)
 class RunOptions:
-    """How calls are run. None of this changes what a sample holds."""
+    """How calls are run."""
 
     tolerant: bool = True
     """Whether a call that bad samples would stop gets `on_error="skip"`."""
     workers: int | str = "auto"
     verbose: bool = True
     storage_options: dict[str, Any] | None = None
+    keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The user's own arguments, which each call gets that takes them."""
+
+    def keywords_among(self, names: Container[str]) -> dict[str, Any]:
+        return {name: value for name, value in self.keywords.items() if name in names}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,12 +75,20 @@ class Call:
 
     def run(self, options: RunOptions) -> "OpenCall":
         """Open the data. The result has the very call that did that."""
+        call = self.with_options(**options.keywords_among(self._argument_names()))
         try:
-            return OpenCall(self, self._open(options))
+            return OpenCall(call, call._open(options))
         except (DataError, MissingFileError):
             if not options.tolerant or "on_error" in self.keywords:
                 raise
         return self.with_options(on_error="skip").run(options)
+
+    def _argument_names(self) -> set[str]:
+        sequence, _, method = self.name.partition(".")
+        names = set(argument_types(KINDS[sequence].open))
+        if method or self.private_opener:
+            names.update(argument_types(open_from_table))
+        return names
 
     def _open(self, options: RunOptions) -> Source:
         sequence, _, method = self.name.partition(".")

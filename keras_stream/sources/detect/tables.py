@@ -1,6 +1,7 @@
 """The call for a table or for WebDataset shards, with a guess at which columns are x and y."""
 
 import dataclasses
+import functools
 import itertools
 import re
 from collections import Counter
@@ -14,6 +15,7 @@ from keras_stream.columns.tables.table import Table
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.formats import tables
 from keras_stream.formats.arrays.named import LABEL_NAME
+from keras_stream.sources.arguments import argument_types
 from keras_stream.sources.detect.call import Call, OpenCall, RunOptions
 from keras_stream.sources.detect.found import (
     USUAL_IMAGE_SIZE,
@@ -71,7 +73,7 @@ def kind_of_rows(path: str, storage_options: Any = None) -> str | None:
 
 
 def detect_table(path: str, kind: str, hints: Hints, options: RunOptions) -> FoundTable:
-    columns = _Columns(path, kind, hints, options.storage_options)
+    columns = _Columns(path, kind, hints, options)
     whole, y = _read_everything(columns, hints, options)
 
     media = {place[-1] for place in media_paths(whole.source)}
@@ -128,14 +130,14 @@ def _has_names(form: ColumnType) -> bool:
 class _Columns:
     """What each column of a table holds. A field of a record counts as a column."""
 
-    def __init__(self, path: str, kind: str, hints: Hints, storage_options: Any) -> None:
+    def __init__(self, path: str, kind: str, hints: Hints, options: RunOptions) -> None:
         self._path, self._kind, self._hints = path, kind, hints
         self._are_numbered = False
         named = [*hints.x, *hints.y]
         if kind == WEBDATASET:
-            self.table = tables.open_shards(path, storage_options)
+            self.table = tables.open_shards(path, options.storage_options)
         else:
-            self.table = self._open_table(named, storage_options)
+            self.table = self._open_table(named, options)
         self.forms: dict[str, ColumnType] = {}
         self.faults: dict[str, DataError] = {}
         wanted = named if hints.x else [*map(str, columns_of(self.table)), *hints.y]
@@ -145,15 +147,19 @@ class _Columns:
             raise faults[0] if faults else DataError(f"{path!r} has no columns.")
         self._defaults = {name: self._typed(name, text) for name, text in hints.default}
 
-    def _open_table(self, named: list[str], storage_options: Any) -> Table:
+    def _open_table(self, named: list[str], options: RunOptions) -> Table:
+        keywords = options.keywords_among(argument_types(tables.open_table))
+        open_table = functools.partial(
+            tables.open_table, self._path, options.storage_options, **keywords
+        )
         # Flags are text, so digits are the numbers of columns only where no header has them.
-        table = tables.open_table(self._path, storage_options, named=named)
+        table = open_table(named=named)
         if named and all(map(str.isdecimal, named)):
             try:
                 columns_of(table)
             except ArgumentError:
                 self._are_numbered = True
-                return tables.open_table(self._path, storage_options, named=list(map(int, named)))
+                return open_table(named=list(map(int, named)))
         return table
 
     def _find_forms(self, names: list[str]) -> None:
