@@ -265,7 +265,9 @@ def test_a_file_as_a_german_spreadsheet_saves_it(tmp_path):
     text = "\r\n".join(["Ort;Tag;Wert", *lines, ";;", ""])
     for encoding in ("utf-8-sig", "utf-16"):
         (path := tmp_path / f"{encoding}.csv").write_bytes(text.encode(encoding))
-        seq = windows(path, "Wert", 3, horizon=1, series="Ort", times="Tag")
+        seq = windows(
+            path, "Wert", 3, horizon=1, series="Ort", times="Tag", date_format="day first"
+        )
         assert seq.labels.tolist() == [[4.5], [5.5]]
         assert seq.preview().keys[0] == "rows 0 to 3 of series Köln"
 

@@ -100,7 +100,9 @@ class Finder:
         if own:
             check_one_file_each(PathTable.from_list(storage, own))
         ours = [path for path in files if not self.own_format.takes(path)]
-        if not (scans := [*(Scan(path, (path,)) for path in own), *scans_among(storage, ours)]):
+        scans = [Scan(path, (path,)) for path in own]
+        scans += scans_among(storage, ours, self.files.verbose)
+        if not scans:
             raise MissingFileError(f"Found no scans in {place!r}, which holds {some_of(files)}.")
         return scans
 

@@ -56,14 +56,14 @@ def is_whole_file(path: str) -> bool:
     return (ending := nifti.ENDING.search(path)) is not None and ending[1].lower() == "nii"
 
 
-def scans_among(storage: Storage, paths: Sequence[str]) -> list[Scan]:
+def scans_among(storage: Storage, paths: Sequence[str], verbose: bool) -> list[Scan]:
     """The scans that some files make up, in the order of their first files."""
     by_stem: dict[str, list[str]] = defaultdict(list)
     for path in dict.fromkeys(filter(is_nifti, paths)):
         by_stem[nifti.ENDING.sub("", path)].append(path)
     scans = [_nifti_scan(storage, own) for own in by_stem.values()]
     if others := [path for path in paths if not is_nifti(path)]:
-        series = dicom.find_series(storage, others)
+        series = dicom.find_series(storage, others, verbose=verbose)
         folders = [os.path.dirname(files[0]) for files in series]
         crowds = Counter([*folders, *(os.path.dirname(scan.path) for scan in scans)])
         for folder, files in zip(folders, series, strict=True):
