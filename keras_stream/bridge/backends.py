@@ -19,13 +19,18 @@ from keras_stream.errors import DataError
 if TYPE_CHECKING:
     from keras_stream.bridge.handover import Handover, Ready
 
+NARROWED = {"float64": "float32", "complex128": "complex64", "int64": "int32", "uint64": "uint32"}
+
+
+def is_in_x64_mode() -> bool:
+    """True if Keras has been told to keep 64-bit data. Older versions have no such setting."""
+    return hasattr(keras.config, "x64_mode") and keras.config.x64_mode() != "off"
+
 
 def narrows_64_bits() -> bool:
     """True if this backend, as it is set up, turns 64-bit data into 32-bit data."""
     backend = keras.backend.backend()
-    if backend == "tensorflow":
-        return False
-    if hasattr(keras.config, "x64_mode") and keras.config.x64_mode() != "off":
+    if backend == "tensorflow" or is_in_x64_mode():
         return False
     if backend == "jax":
         import jax

@@ -150,10 +150,8 @@ class LayerStep(BatchStep):
                 changed |= own.moved(
                     where, results.get("bounding_boxes"), arrays | changed, self.name
                 )
-        elif targets:
-            results = self._layer.with_targets(x, seed, **targets)
         else:
-            results = {"images": self._layer(x, seed)}
+            results = self._layer.with_targets(x, seed, **targets)
         if rows:
             shares = results.get("labels")
             if shares is None:
@@ -183,7 +181,8 @@ class LayerStep(BatchStep):
 
     def _accepts(self, boxes: Boxes, x: Array) -> bool:
         if self._takes_boxes is None:
-            self._takes_boxes, few = False, layer_shares.TRIAL_SIZE
+            self._takes_boxes = False
+            few = layer_shares.TRIAL_SIZE
             with contextlib.suppress(Exception):  # Many layers take no boxes.
                 given = {name: array[:few] for name, array in boxes.for_layer().items()}
                 results = self._layer.with_targets(x[:few], 0, bounding_boxes=given)

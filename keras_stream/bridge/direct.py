@@ -16,6 +16,7 @@ import keras
 import numpy as np
 
 from keras_stream._util.trees import Array, Tree, TreePath, leaves_with_paths, map_with_paths
+from keras_stream.bridge.backends import is_in_x64_mode
 from keras_stream.bridge.keras_hook import Stepping
 from keras_stream.workers.memory import ALIGNMENT, SMALLEST_LENT, aligned_copy
 
@@ -106,9 +107,8 @@ def suits_jax(stepping: Stepping) -> bool:
 
     model = stepping.model
     is_compiled = model.jit_compile and not (model.run_eagerly or jax.config.jax_disable_jit)
-    keeps_64_bits = hasattr(keras.config, "x64_mode") and keras.config.x64_mode() != "off"
     is_on_cpu = jax.default_backend() == "cpu" and keras.distribution.distribution() is None
-    return stepping.takes_any_iterator and is_compiled and is_on_cpu and not keeps_64_bits
+    return stepping.takes_any_iterator and is_compiled and is_on_cpu and not is_in_x64_mode()
 
 
 # PyTorch.

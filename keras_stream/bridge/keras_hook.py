@@ -277,7 +277,7 @@ def refuse_keras_hub() -> None:
 
 
 def builds_model() -> bool:
-    """Whether Keras wants a batch only for its shapes. If we miss that, it uses up a pass."""
+    """True if Keras wants a batch only for its shapes. If we miss that, it uses up a pass."""
     return any(frame.f_code.co_name in _BUILD_METHODS for frame, _ in _calling(keras.Model))
 
 
@@ -360,7 +360,7 @@ class FitLoop:
         self._wait()
 
     def runs(self, frame: FrameType | None = None) -> bool:
-        """Whether `frame` is inside this `fit`, and not after it or in a later one."""
+        """True if `frame` is inside this `fit`, and not after it or in a later one."""
         for caller in _callers(frame):
             is_method = isinstance(caller.f_locals.get("self"), keras.Model)
             if is_method and any(value is self._epochs for value in caller.f_locals.values()):

@@ -54,13 +54,9 @@ class Tracer:
 
     def run(self, images: Array, seed: int, **targets: Any) -> tuple[dict[str, Any], PixelMap]:
         """The layer's results for the images and any `targets`, and the map of that draw."""
-        layer = self._layer
         if self._trusts_masks:
             return self._run_with_numbers(images, seed, **targets)
-        if targets:
-            results = layer.with_targets(images, seed, **targets)
-        else:
-            results = {"images": layer(images, seed)}
+        results = self._layer.with_targets(images, seed, **targets)
         if self._may_move:
             return results, self._read(images.shape, seed)
         return results, PixelMap.identity(len(images), _size(images.shape))
@@ -107,10 +103,10 @@ class Tracer:
         still = PixelMap.identity(shape[0], _size(shape))
         if not self._mixes and self._agrees(still, shape, contrast, exactly=True):
             return still
-        if self._repeats and self._agrees(
-            found := self._map_of_ramps(shape, seed), shape, contrast
-        ):
-            return found
+        if self._repeats:
+            found = self._map_of_ramps(shape, seed)
+            if self._agrees(found, shape, contrast):
+                return found
         if not self._mixes and self._agrees(still, shape, contrast):
             return still
         if not self._repeats:

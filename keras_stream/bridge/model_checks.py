@@ -9,14 +9,13 @@ import keras
 import numpy as np
 
 from keras_stream._util.trees import Array, TreePath, spell_path
-from keras_stream.bridge.backends import narrows_64_bits
+from keras_stream.bridge.backends import NARROWED, narrows_64_bits
 from keras_stream.bridge.keras_hook import layers_of
 from keras_stream.bridge.targets import CTC, Target
 from keras_stream.errors import DataError, Fix, warn
 from keras_stream.loader.worker.pipeline import Pipeline
 from keras_stream.parts import NO_CLASS, Part, Role
 
-_NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
 _8_BIT_SCALES = (1 / 255, 1 / 127.5)
 _CHANCE_TOLERANCE = 1e-3
 _PAD_WITH_0 = Fix("pad_value", "0", "if they are made from the labels")
@@ -152,7 +151,7 @@ def convertible(path: TreePath, values: Array, dtype: str | None) -> Array:
         dtype = "float32" if dtype == "bfloat16" else None
     travels_as = _name_of(values.dtype)
     if values.itemsize == 8 and narrows_64_bits():
-        travels_as = _NARROWED[travels_as]
+        travels_as = NARROWED[travels_as]
         if dtype is not None and np.dtype(dtype).kind == "f" and values.dtype.kind != "f":
             values = values.astype(np.float32)  # Or they would wrap first.
             travels_as = "float32"

@@ -35,6 +35,8 @@ class SeededLayer:
 
     def with_targets(self, images: Array, seed: int, **targets: Any) -> dict[str, Any]:
         """Pass the dict that Keras's image layers take. Boxes are corners in pixels."""
+        if not targets:  # Not every layer takes a dict.
+            return {"images": self(images, seed)}
         data = {"images": images, **targets}
         pictures = data.keys() & {"images", "segmentation_masks"} if self._order else ()
         data |= {key: data[key].transpose(self._order) for key in pictures}

@@ -62,9 +62,8 @@ class LayerClock:
             return
         self._seconds[name] += now - start
         self._calls += 1
-        if now - self._start >= _WATCHED_SECONDS and self._calls >= _FEWEST_CALLS * len(
-            self._advice
-        ):
+        has_enough_calls = self._calls >= _FEWEST_CALLS * len(self._advice)
+        if has_enough_calls and now - self._start >= _WATCHED_SECONDS:
             self._judge(now - self._start)
             self._begin(now)
 

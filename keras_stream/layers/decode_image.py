@@ -72,8 +72,6 @@ class DecodeImage(keras.layers.Layer):  # type: ignore[misc]
                 f"Received {inputs.dtype.name} of shape {tuple(inputs.shape)}."
             )
         images = decode_images(tf.reshape(inputs, [-1]), self.options)
-        if self.options.data_format == "channels_first":
-            images = tf.transpose(images, (0, 3, 1, 2))
         return images if inputs.shape.rank else images[0]
 
     def _shape(self) -> Shape:

@@ -11,16 +11,14 @@ from keras import ops
 from keras_stream._util.checks import check_choice
 from keras_stream._util.dtypes import STRING, as_dtype, dtype_name
 from keras_stream._util.trees import Shape
-from keras_stream.bridge.backends import narrows_64_bits
+from keras_stream.bridge.backends import NARROWED, narrows_64_bits
 from keras_stream.errors import ArgumentError
 from keras_stream.formats.tfrecord.feature import Feature, check_shape
 from keras_stream.formats.tfrecord.inference import explain_byte_count
 
-_NARROWED = {"float64": "float32", "complex128": "complex64", "int64": "int32", "uint64": "uint32"}
-
 
 def dtype_on_device(dtype: str) -> str:
-    return _NARROWED.get(dtype, dtype) if narrows_64_bits() else dtype
+    return NARROWED.get(dtype, dtype) if narrows_64_bits() else dtype
 
 
 def reinterpret(data: Any, dtype: str) -> Any:
@@ -40,7 +38,7 @@ def reinterpret(data: Any, dtype: str) -> Any:
     if dtype_on_device(dtype) == dtype:
         return _bitcast(data, dtype)
     if dtype != "float64":
-        return _bitcast(data[..., :4], _NARROWED[dtype])
+        return _bitcast(data[..., :4], NARROWED[dtype])
     if keras.backend.backend() == "torch":
         return _bitcast(data, dtype).float()
     return _round_to_float32(_bitcast(data[..., 4:], "uint32"), _bitcast(data[..., :4], "uint32"))

@@ -222,6 +222,4 @@ def _images(strings: Any, name: str, feature: Feature, options: ImageOptions) ->
         fits, strings.values, f"Feature {name!r} needs {wanted} image(s). Found:", counts
     )
     images = decode_images(contents, options)
-    if options.data_format == "channels_first":
-        images = tf.transpose(images, (0, 3, 1, 2))
     return strings.with_values(images).to_tensor() if many else images

@@ -16,10 +16,11 @@ _CLEAR_GIF = "The clear ground of a GIF cannot be told from black here. Send a P
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
 def decode_images(contents: Any, options: ImageOptions) -> Any:
-    """Decode a vector of strings, channels last."""
+    """Decode a vector of strings into a batch in the data format of the options."""
     shape = (*(options.image_size or (None, None)), CHANNELS[options.color_mode])
     spec = tf.TensorSpec(shape, options.dtype or "uint8")
-    return tf.map_fn(lambda one: _decode(one, options, spec), contents, fn_output_signature=spec)
+    images = tf.map_fn(lambda one: _decode(one, options, spec), contents, fn_output_signature=spec)
+    return tf.transpose(images, (0, 3, 1, 2)) if options.data_format == "channels_first" else images
 
 
 def _decode(content: Any, options: ImageOptions, spec: Any) -> Any:
@@ -48,8 +49,8 @@ def _decode(content: Any, options: ImageOptions, spec: Any) -> Any:
         return tf.cond(deep, lambda: png(tf.uint16), lambda: png(tf.uint8))
 
     def other() -> Any:
-        turned_webp = tf.strings.substr(content + bytes(21), 8, 8) == b"WEBPVP8X"
-        flags = tf.io.decode_raw(tf.strings.substr(content + bytes(21), 20, 1), tf.uint8)[0]
+        turned_webp = _bytes_at(content, 8, 8) == b"WEBPVP8X"
+        flags = tf.io.decode_raw(_bytes_at(content, 20, 1), tf.uint8)[0]
         turned_webp &= (tf.bitwise.bitwise_and(flags, 8) > 0) & options.exif_transpose
         with tf.control_dependencies([tf.debugging.Assert(~turned_webp, [_WEBP_EXIF])]):
             checked = tf.identity(content)

@@ -316,6 +316,9 @@ class _BytesSequence(TFRecordSequence):
     ) -> RecordSource:
         source = RecordBytesSource(columns, selection, decoding)
         source.layout = self._layout
-        on_device = {name: dtype_on_device(slot.dtype) for name, slot in self._layout.slots.items()}
-        source.narrowed = {n: d for n, d in on_device.items() if d != self._layout.slots[n].dtype}
+        slots = self._layout.slots
+        on_device = {name: dtype_on_device(slot.dtype) for name, slot in slots.items()}
+        source.narrowed = {
+            name: dtype for name, dtype in on_device.items() if dtype != slots[name].dtype
+        }
         return source

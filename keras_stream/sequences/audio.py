@@ -8,14 +8,7 @@ from keras_stream.loader.parent.options import Augment, Cache, OnError, Options,
 from keras_stream.media.audio.clips import AudioOptions
 from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.listed import ListSequence
-from keras_stream.sequences.option_groups import (
-    AUDIO,
-    EVERY,
-    FILE,
-    FOLDER,
-    LIST,
-    TEXT,
-)
+from keras_stream.sequences.option_groups import AUDIO, EVERY, FILE, FOLDER, LIST, TEXT
 from keras_stream.sequences.signatures import shows_options
 from keras_stream.sources.arguments import FORMAT, FileOptions
 from keras_stream.sources.audio.opener import (

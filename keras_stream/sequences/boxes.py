@@ -5,11 +5,7 @@ from typing import Any, Self, Unpack
 
 from keras_stream.bridge.caller import keras_caller
 from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
-from keras_stream.sequences.option_groups import (
-    EVERY,
-    FILE,
-    IMAGE,
-)
+from keras_stream.sequences.option_groups import EVERY, FILE, IMAGE
 from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.sources.arguments import FileOptions

@@ -8,14 +8,7 @@ from keras_stream.loader.parent.options import Augment, Cache, OnError, Options,
 from keras_stream.media.image.options import ImageOptions
 from keras_stream.sequences.files import FileSequence
 from keras_stream.sequences.listed import ListSequence
-from keras_stream.sequences.option_groups import (
-    EVERY,
-    FILE,
-    FOLDER,
-    IMAGE,
-    LIST,
-    TEXT,
-)
+from keras_stream.sequences.option_groups import EVERY, FILE, FOLDER, IMAGE, LIST, TEXT
 from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.sources.arguments import FORMAT, FileOptions

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_stream._util.checks import check_flag, check_integer, check_kind
+from keras_stream._util.checks import check_flag, check_integer, check_kind, some_of
 from keras_stream._util.files import atomic_file
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import (
@@ -33,6 +33,7 @@ from keras_stream.sequences.predicting import (
     check_rows,
     described,
     feed_for,
+    laid_out_like,
     listed_labels,
     pass_loaders,
     places_in,
@@ -41,6 +42,7 @@ from keras_stream.sequences.predicting import (
 from keras_stream.sequences.predictions import Origin, Predictions
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.sequences.tiled import Tiling, predict_tiled
+from keras_stream.stitching.sinks import open_npy, write_npy_header
 from keras_stream.stitching.unpadding import PaddedScenes
 
 
@@ -86,15 +88,11 @@ class _OnDisk:
 
     def _write_header(self) -> None:
         if self._first is not None:
-            shape = (self._rows, *self._first.shape[1:])
             self._file.seek(0)
-            write: Any = np.lib.format.write_array_header_1_0
-            write(
-                self._file, {"descr": self._first.dtype.str, "fortran_order": False, "shape": shape}
-            )
+            write_npy_header(self._file, self._first.dtype, (self._rows, *self._first.shape[1:]))
 
     def result(self) -> Any:
-        return np.load(self._path, mmap_mode="r")
+        return open_npy(self._path)
 
 
 def predict(
@@ -197,9 +195,7 @@ def _predict_whole(
             rows, y = draws[0].rows, draws[0].labels
             outputs = unscaling.outputs(averaged(draws, source, augment), rows)
             if not sinks:
-                sinks = [
-                    _sink(out, place, files) for place, _ in keras.tree.flatten_with_path(outputs)
-                ]
+                sinks = _sinks(out, outputs, files)
             scenes = PaddedScenes.of(draws[0].ready.origins[-1].batch, source.parts)
             for sink, values in zip(sinks, keras.tree.flatten(outputs), strict=True):
                 if len(rows):  # Otherwise the batch only stood in for bad samples.
@@ -212,7 +208,6 @@ def _predict_whole(
                 labels_read.append(map_leaves(np.array, unscaling.labels(y, rows)))
             bar.update(1)
     arrays, rows = [sink.result() for sink in sinks], np.concatenate(rows_read)
-    results = iter(arrays)
     if listed is None:
         labels = _joined(labels_read)
     else:
@@ -220,7 +215,7 @@ def _predict_whole(
     boxes = BoxResults(model, view, getattr(seq, "_ks_recipe", None), rows)
     return Predictions(
         keys=[source.key(row) for row in rows.tolist()],
-        values=keras.tree.map_structure(lambda _: next(results), outputs),
+        values=laid_out_like(outputs, arrays),
         labels=labels,
         indices=places_in(view, rows),
         _origin=Origin(source, rows, described(model, seq, source, outputs), arrays, boxes),
@@ -237,8 +232,15 @@ def _joined(batches: list[Tree]) -> Tree:
     return map_with_paths(column, batches[0]) if batches else None
 
 
-def _sink(out: Any, place: tuple[Any, ...], files: contextlib.ExitStack) -> _InMemory | _OnDisk:
+def _sinks(out: Any, outputs: Tree, files: contextlib.ExitStack) -> list[_InMemory | _OnDisk]:
+    places = [place for place, _ in keras.tree.flatten_with_path(outputs)]
     if out is None:
-        return _InMemory()
-    names = [re.sub(r"[^\w-]", "_", str(part)) for part in place]
-    return _OnDisk(Path(out).with_suffix(".".join(["", *names, "npy"])), files)
+        return [_InMemory() for _ in places]
+    names = ([re.sub(r"[^\w-]", "_", str(part)) for part in place] for place in places)
+    endings = [".".join(["", *name, "npy"]) for name in names]
+    if len(set(endings)) < len(endings):
+        raise ArgumentError(
+            f"Several of the outputs {some_of(places)} would be written to one file, since the "
+            "names of files keep only letters, digits and dashes. Rename them, or leave `out` away."
+        )
+    return [_OnDisk(Path(out).with_suffix(ending), files) for ending in endings]

@@ -34,7 +34,14 @@ class Predicted(NamedTuple):
     ready: Ready
 
 
+def laid_out_like(outputs: Tree, values: Sequence[Any]) -> Tree:
+    """The structure of a model's outputs, with one of `values` in the place of each array."""
+    remaining = iter(values)
+    return keras.tree.map_structure(lambda _: next(remaining), outputs)
+
+
 def described(model: Any, seq: StreamSequence, source: Source, outputs: Tree) -> list[Output]:
+    """What each of the model's outputs predicts."""
     label_parts = source.label_parts() or seq._ks_label_parts
     return outputs_of(model, outputs, label_parts, _classes(seq, source))
 
@@ -61,6 +68,7 @@ def _classes(seq: StreamSequence, source: Source) -> dict[TreePath, list[str]]:
 
 
 def pass_loaders(loader: Loader, augment: Any, passes: int) -> list[Loader]:
+    """A view for each draw of `augment`, or without it a single one."""
     loader = loader.view(batch_size=loader.options.batch_size or 1)
     if augment is not None:
         # The images get the size that they have without `augment`, unless it crops them itself.

@@ -116,7 +116,7 @@ class Predictions:
         wording = Wording(probabilities, from_logits, threshold, label_separator)
         steps = _step_count(self._origin)
         kept = self._kept(keep, self._origin, steps)
-        write_table(path, kept, _by_step(self._origin, steps), wording)
+        _write_table(path, kept, _by_step(self._origin, steps), wording)
 
     def to_original(self, boxes: Any = None, *, bounding_box_format: str | None = None) -> Any:
         """Map boxes from the model's input back to the pixels of each image's file.
@@ -203,8 +203,8 @@ class Predictions:
             if steps and source is not None:
                 return source.step_keys(origin.rows)
             return {"key": np.array(self.keys, object)}
-        given = as_headings(keep)
-        names = {heading: own for heading, own in given.items() if is_column(own)}
+        given = _as_headings(keep)
+        names = {heading: own for heading, own in given.items() if _is_column(own)}
         kept = {heading: _as_cells(own) for heading, own in given.items() if heading not in names}
         if odd := [heading for heading, own in kept.items() if own.shape != (len(self.keys),)]:
             raise ArgumentError(
@@ -238,16 +238,16 @@ def _by_step(origin: Origin, steps: int) -> Origin:
     return origin._replace(values=rows)
 
 
-def is_column(given: Any) -> bool:
+def _is_column(given: Any) -> bool:
     return isinstance(given, str) or bool(is_integer(given))
 
 
-def as_headings(keep: Any) -> dict[str, Any]:
+def _as_headings(keep: Any) -> dict[str, Any]:
     """The user's `keep`, by the heading of each column."""
     if isinstance(keep, Mapping):
         return {str(heading): own for heading, own in keep.items()}
-    names = [keep] if is_column(keep) else keep
-    if not (np.iterable(names) and all(map(is_column, names := list(names)))):
+    names = [keep] if _is_column(keep) else keep
+    if not (np.iterable(names) and all(map(_is_column, names := list(names)))):
         raise ArgumentError(
             f"`keep` must be a list of columns, or a dict. Received: {keep!r:.200}."
         )
@@ -258,7 +258,7 @@ def _as_cells(values: Any) -> Array:
     return values if isinstance(values, np.ndarray) else np.array(values, object)
 
 
-def write_table(
+def _write_table(
     path: str | os.PathLike[str], kept: Mapping[str, Array], origin: Origin, wording: Wording
 ) -> None:
     """Write the `kept` columns, and then those of each output."""

@@ -8,14 +8,7 @@ from keras_stream.columns.dates.patterns import DateFormat
 from keras_stream.columns.selection import Selection
 from keras_stream.formats.tfrecord.columns import RecordColumns
 from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
-from keras_stream.sequences.option_groups import (
-    AUDIO,
-    COLUMN,
-    EVERY,
-    FILE,
-    IMAGE,
-    TEXT,
-)
+from keras_stream.sequences.option_groups import AUDIO, COLUMN, EVERY, FILE, IMAGE, TEXT
 from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.tables import RowSequence
 from keras_stream.sources.arguments import FileOptions

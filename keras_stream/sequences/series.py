@@ -10,10 +10,7 @@ from keras_stream.errors import ArgumentError
 from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
 from keras_stream.order import by_time
 from keras_stream.order.samples import as_array
-from keras_stream.sequences.option_groups import (
-    EVERY,
-    FILE,
-)
+from keras_stream.sequences.option_groups import EVERY, FILE
 from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.stream import Fact, StreamSequence
 from keras_stream.sources.arguments import FORMAT, FileOptions

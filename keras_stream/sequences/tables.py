@@ -8,14 +8,7 @@ from keras_stream.columns.dates.patterns import DateFormat
 from keras_stream.columns.fields import Stack
 from keras_stream.columns.selection import Selection, columns_in
 from keras_stream.loader.parent.options import Augment, Cache, OnError, Options, Transform, Workers
-from keras_stream.sequences.option_groups import (
-    AUDIO,
-    COLUMN,
-    EVERY,
-    FILE,
-    IMAGE,
-    TEXT,
-)
+from keras_stream.sequences.option_groups import AUDIO, COLUMN, EVERY, FILE, IMAGE, TEXT
 from keras_stream.sequences.signatures import shows_options
 from keras_stream.sequences.stream import Fact, StreamSequence
 from keras_stream.sources.keywords import (

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -79,20 +79,17 @@ def predict_tiled(
     values, paths = columns, None
     if folder is not None:
         values = [StoredValues(own) for own in columns]
-        paths = _packed(structure, [[str(stored.path) for stored in own] for own in columns])
+        paths = predicting.laid_out_like(
+            structure, [[str(stored.path) for stored in own] for own in columns]
+        )
     return Predictions(
         keys=[source.key(row) for row in rows.tolist()],
-        values=_packed(structure, values),
+        values=predicting.laid_out_like(structure, values),
         labels=map_leaves(lambda leaf: np.asarray(leaf[rows]), predicting.listed_labels(view)),
         indices=predicting.places_in(view, rows),
         _origin=Origin(source, rows, described, [[] for _ in columns]),  # They fit no CSV file.
         paths=paths,
     )
-
-
-def _packed(structure: Tree, columns: Sequence[Any]) -> Tree:
-    remaining = iter(columns)
-    return keras.tree.map_structure(lambda _: next(remaining), structure)
 
 
 def _declared_channels(model: Any, source: Source, axes: int) -> int:

@@ -20,11 +20,13 @@ from keras_stream.sources.arrays.file_source import ArrayFilesSource
 from keras_stream.sources.arrays.source import ArraySource
 
 
-def describe_tree(tree: Tree, describe_leaf: Any) -> Description:
+def _describe_tree(tree: Tree, describe_leaf: Any) -> Description:
     if isinstance(tree, tuple):
-        return {"tuple": [describe_tree(branch, describe_leaf) for branch in tree]}
+        return {"tuple": [_describe_tree(branch, describe_leaf) for branch in tree]}
     if isinstance(tree, Mapping):
-        return {"dict": {key: describe_tree(branch, describe_leaf) for key, branch in tree.items()}}
+        return {
+            "dict": {key: _describe_tree(branch, describe_leaf) for key, branch in tree.items()}
+        }
     leaf: Description = describe_leaf(tree)
     return leaf
 
@@ -82,7 +84,7 @@ def describe_rows_of(source: ArraySource, steps: Shape = ()) -> Description:
         dtype = STRING if store.dtype.kind in "OSUT" else store.dtype.name
         return {"dtype": dtype, "shape": [*steps, *store.shape[1:]]}
 
-    return describe_tree(source.input_stores, describe)
+    return _describe_tree(source.input_stores, describe)
 
 
 class ArrayInputs(SingleInputs):
@@ -114,7 +116,9 @@ class ArrayFileInputs(SingleInputs):
             return {"dtype": STRING if dtype == "text" else dtype, "shape": shape, "key": key}
 
         x = source.keys[0]
-        return {"x": describe_tree({key: key for key in x} if isinstance(x, list) else x, describe)}
+        return {
+            "x": _describe_tree({key: key for key in x} if isinstance(x, list) else x, describe)
+        }
 
     def __init__(self, description: Description) -> None:
         self._forms = forms = forms_of(description["x"])

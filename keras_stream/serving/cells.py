@@ -30,7 +30,7 @@ from keras_stream.columns.tables.python_cells import field_of, from_python
 from keras_stream.columns.tables.table import root_of
 from keras_stream.errors import DataError
 from keras_stream.formats.csv.cells import Spelling, from_text
-from keras_stream.serving.inputs import content_of, name_of, naming, wrong_kind
+from keras_stream.serving.inputs import content_of, is_file_cell, name_of, naming, wrong_kind
 from keras_stream.serving.text import encodable
 
 _ABSENT = object()
@@ -60,8 +60,8 @@ def as_row(request: Any, columns: Collection[Name]) -> Mapping[Any, Any]:
     """A request as a row. The value of a lone column needs no dict around it."""
     if hasattr(request, "iloc") and not hasattr(request, "columns"):
         request = request.to_dict()
-    is_file = isinstance(request, Mapping) and request and request.keys() <= {"bytes", "path"}
-    if isinstance(request, Mapping) and not (is_file and request.keys().isdisjoint(columns)):
+    is_file = is_file_cell(request) and request.keys().isdisjoint(columns)
+    if isinstance(request, Mapping) and not is_file:
         return request
     if len(columns) == 1:
         return dict.fromkeys(columns, request)

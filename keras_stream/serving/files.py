@@ -5,7 +5,6 @@ import contextlib
 import io
 import os
 from collections.abc import Mapping, Sequence
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -23,25 +22,23 @@ from keras_stream.parts import Part, Role, X
 from keras_stream.serving import readers
 from keras_stream.serving.access import allowed_path
 from keras_stream.serving.cells import Dialect, as_row, values_in
-from keras_stream.serving.file_format import Description, Unsavable
-from keras_stream.serving.inputs import Inputs, ReadInputs, content_of, name_of, naming
+from keras_stream.serving.file_format import Description
+from keras_stream.serving.inputs import (
+    Inputs,
+    ReadInputs,
+    content_of,
+    is_file_cell,
+    name_of,
+    naming,
+)
 from keras_stream.serving.rows import RowInputs, describe_column, describe_rows
 from keras_stream.source import ReadContext, Source
 from keras_stream.sources.audio.source import LENGTH_NAME, AudioSource
 from keras_stream.sources.files.source import FileSource
-from keras_stream.sources.images.contents import UserReader, unless_array
+from keras_stream.sources.images.contents import unless_array
 from keras_stream.sources.images.source import ImageSource
 from keras_stream.sources.video.source import VideoSource
 from keras_stream.storage.choice import storage_for
-
-
-def _describe_reader(source: FileSource, reader: UserReader | None, usual: str) -> Description:
-    """The user's `reader`, if there is one. `usual` is a format that needs none."""
-    if reader is None:
-        return {}
-    ending = "".join(PurePath(source.paths[0]).suffixes)
-    advice = f"Convert the files to {usual}, or make the preprocessor anew where it is used."
-    return {"reader": Unsavable((reader, ending), reader.given, "reader", advice)}
 
 
 def _describe_listing(source: Source) -> Description:
@@ -127,14 +124,13 @@ class FileInputs(Inputs):
         for number, request in enumerate(requests):
             with naming(name := name_of(request, number)):
                 row = as_row(request, [self._path_column])
-                x = self.decode(
-                    self.content(self._file_in(row)), self._segment(request), reading, name
-                )
+                content = self.content(self._file_in(row))
+                x = self.decode(content, self._segment(request), reading, name)
             if self._is_named and not isinstance(x, dict):
                 x = {self.kind: x}
-            values.append(
-                x if rows is None else x | rows.assemble(number, rows.load(number, reading))[0]
-            )
+            if rows is not None:
+                x = x | rows.assemble(number, rows.load(number, reading))[0]
+            values.append(x)
         return ReadInputs(values, self.parts, self.pads)
 
     def _file_in(self, row: Mapping[Any, Any]) -> Any:
@@ -144,7 +140,7 @@ class FileInputs(Inputs):
 
     def _segment(self, request: Any) -> Segment | None:
         """A file without a row around it is read whole."""
-        if not isinstance(request, Mapping) or request.keys() <= {"bytes", "path"}:
+        if not isinstance(request, Mapping) or is_file_cell(request):
             return None
         times = (None if name is None else values_in(request, [name])[0] for name in self._times)
         return Segment.of(*map(_seconds, times))
@@ -159,7 +155,7 @@ class ImageInputs(FileInputs):
     def describe(source: Any) -> Description:
         own = readers.describe_images(source.reader) | _describe_listing(source)
         if isinstance(source, ImageSource):
-            own |= _describe_reader(source, source.contents.user_reader, "TIFF")
+            own |= readers.describe_user_reader(source, source.contents.user_reader, "TIFF")
         return own
 
     def __init__(self, description: Description) -> None:
@@ -185,7 +181,11 @@ class AudioInputs(FileInputs):
     @staticmethod
     def describe(source: AudioSource) -> Description:
         own = readers.describe_audio(source.reader) | {"lengths": source.has_lengths}
-        return own | _describe_listing(source) | _describe_reader(source, source.user_reader, "WAV")
+        return (
+            own
+            | _describe_listing(source)
+            | readers.describe_user_reader(source, source.user_reader, "WAV")
+        )
 
     def __init__(self, description: Description) -> None:
         self._reader = readers.audio_reader(description)
@@ -214,7 +214,7 @@ class VideoInputs(FileInputs):
     @staticmethod
     def describe(source: VideoSource) -> Description:
         own = {"options": source.options.public()} | _describe_listing(source)
-        return own | _describe_reader(source, source.user_reader, "MP4")
+        return own | readers.describe_user_reader(source, source.user_reader, "MP4")
 
     def __init__(self, description: Description) -> None:
         options = VideoOptions().changed(description["options"])

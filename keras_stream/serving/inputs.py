@@ -111,9 +111,14 @@ def as_error_of(name: str, error: BaseException) -> BaseException:
     return error
 
 
+def is_file_cell(value: Any) -> bool:
+    """True for the dict in which a table of Hugging Face holds a file."""
+    return isinstance(value, Mapping) and bool(value) and value.keys() <= {"bytes", "path"}
+
+
 def content_of(file: Any) -> bytes:
     """The bytes of a path, of a file that is open, or of what Hugging Face's tables hold."""
-    if isinstance(file, Mapping) and file and file.keys() <= {"bytes", "path"}:
+    if is_file_cell(file):
         file = file.get("bytes") or file.get("path")
     if isinstance(file, str | os.PathLike):
         path = allowed_path(file)

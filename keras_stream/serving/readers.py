@@ -1,6 +1,7 @@
 """Describes the readers of images and audio by their public options, and makes them again."""
 
 import dataclasses
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from keras_stream.media.image.decoding import ImageInfo
 from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.options import DTYPES, ImageOptions
 from keras_stream.media.image.reader import ImageReader
-from keras_stream.serving.file_format import Description
+from keras_stream.serving.file_format import Description, Unsavable
 
 
 def describe_images(reader: ImageReader | MaskReader) -> Description:
@@ -49,6 +50,15 @@ def audio_reader(description: Description) -> AudioReader:
     unread: Any = None
     usual = Clip(options["sampling_rate"], description["channels"], 0, unread)
     return AudioReader(AudioOptions(**options), {"the training data": usual}, pad_value)
+
+
+def describe_user_reader(source: Any, reader: Any, usual: str) -> Description:
+    """The user's `reader`, if there is one. `usual` is a format that needs none."""
+    if reader is None:
+        return {}
+    ending = "".join(PurePath(source.paths[0]).suffixes)
+    advice = f"Convert the files to {usual}, or make the preprocessor anew where it is used."
+    return {"reader": Unsavable((reader, ending), reader.given, "reader", advice)}
 
 
 def array_of(description: Description) -> Array:

@@ -1,22 +1,20 @@
 """Serves scans."""
 
 import os
-from pathlib import PurePath
 from typing import Any
 
 from keras_stream._util.trees import Tree
 from keras_stream.media.volume.grids import checked_spacing
 from keras_stream.parts import Part, Role, X
 from keras_stream.serving.access import allowed_path
-from keras_stream.serving.file_format import Description, Unsavable
+from keras_stream.serving.file_format import Description
 from keras_stream.serving.inputs import SingleInputs, content_of
+from keras_stream.serving.readers import describe_user_reader
 from keras_stream.source import ReadContext
 from keras_stream.sources.volumes.loading import read_sample
 from keras_stream.sources.volumes.own_format import OwnFormat
 from keras_stream.sources.volumes.reader import VolumeReader, note_nan
 from keras_stream.sources.volumes.source import VolumeSource
-
-_READER_ADVICE = "Convert the files to NIfTI, or make the preprocessor anew where it is used."
 
 
 class VolumeInputs(SingleInputs):
@@ -27,10 +25,7 @@ class VolumeInputs(SingleInputs):
     @staticmethod
     def describe(source: VolumeSource) -> Description:
         own: Description = {"spacing": source.reader.spacing, "channels": source.reader.channels}
-        if function := source.reader.own_format.reader:
-            ending = "".join(PurePath(source.paths[0]).suffixes)
-            own["reader"] = Unsavable((function, ending), function.given, "reader", _READER_ADVICE)
-        return own
+        return own | describe_user_reader(source, source.reader.own_format.reader, "NIfTI")
 
     def __init__(self, description: Description) -> None:
         spacing = checked_spacing(description["spacing"])

@@ -144,10 +144,8 @@ class WindowInputs(SingleInputs):
         self._past = _Side(description["past"])
         self._future = description["future"] and _Side(description["future"])
         self._ids = description["ids"] and _Side(description["ids"])
-        self._series_columns, self._time_column = (
-            description["series"],
-            description["times"]["column"],
-        )
+        self._series_columns = description["series"]
+        self._time_column = description["times"]["column"]
         self._check_times = TimeCheck(description["times"])
         fitted = description["fitted"]
         known = [tuple(ids) for ids in fitted.get("series", ())]

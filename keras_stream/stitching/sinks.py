@@ -64,9 +64,13 @@ class PixelFile:
         self._position += planes[0].nbytes
 
 
-def npy_file(form: Form, file: BinaryIO) -> PixelFile:
+def write_npy_header(file: BinaryIO, dtype: np.dtype[Any], shape: Shape) -> None:
     write: Any = np.lib.format.write_array_header_1_0
-    write(file, {"descr": form.dtype.str, "fortran_order": False, "shape": form.shape})
+    write(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+
+
+def npy_file(form: Form, file: BinaryIO) -> PixelFile:
+    write_npy_header(file, form.dtype, form.shape)
     return PixelFile(form, file)
 
 

@@ -112,9 +112,11 @@ ALTERED_LOOP = """
 @pytest.mark.parametrize(
     ("old", "new", "outcome"),
     [
-        (r"\bEpochIterator\b", "Epochs", "refused"),
+        pytest.param(r"\bEpochIterator\b", "Epochs", "refused", marks=pytest.mark.long),
         (r"self\._initial_epoch or ", "", "refused"),
-        (r"\bepoch_iterator\b(?! import)", "epochs_of_fit", "exact"),
+        pytest.param(
+            r"\bepoch_iterator\b(?! import)", "epochs_of_fit", "exact", marks=pytest.mark.long
+        ),
     ],
 )
 def test_an_altered_training_loop(tmp_path, old, new, outcome):

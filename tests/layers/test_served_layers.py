@@ -20,7 +20,8 @@ def test_serialized_examples_in_tf_data(mixed_shards):
     (parsed,) = records.batch(12).map(layer)
     for name, expected in read(mixed_shards)[0][0].items():
         np.testing.assert_array_equal(parsed[name], expected, strict=True)
-    assert next(iter(records.map(layer)))["image"].shape == (4, 5, 3)
+    of_images = ks.TFRecordLayer(layer.features, "image")
+    assert next(iter(records.map(of_images))).shape == (4, 5, 3)
 
 
 def test_serialized_defaults_text_tensors_and_feature_lists():
@@ -105,10 +106,12 @@ def test_decode_image_matches_training(tmp_path, options):
     )
     files = keras.Input((), dtype="string")
     keras.Model(files, ks.layers.DecodeImage((32, 48), **options)(files)).save(tmp_path / "m.keras")
-    keras.saving.load_model(tmp_path / "m.keras").export(tmp_path / "served", verbose=False)
-    served = tf.saved_model.load(tmp_path / "served").serve(
-        list(map(tf.io.read_file, data.file_paths))
-    )
+    serve = keras.saving.load_model(tmp_path / "m.keras")
+    if "data_format" in options:  # An export takes seconds, and is the same for all options.
+        serve.export(tmp_path / "served", verbose=False)
+        exported = tf.saved_model.load(tmp_path / "served")
+        serve = exported.serve
+    served = serve(tf.stack(list(map(tf.io.read_file, data.file_paths))))
     assert served.dtype == tf.uint8
     assert max(map(mean_difference, served, stacked(data))) < 1.5
 

@@ -47,3 +47,12 @@ def test_outputs_of_varying_shape(tmp_path):
     with pytest.raises(ValueError, match="one shape"):
         ks.predict(model, data, tmp_path / "out.npy")
     assert not list(tmp_path.iterdir())
+
+
+def test_two_outputs_never_share_a_file(tmp_path):
+    inputs = keras.Input((1,))
+    model = keras.Model(inputs, {"a b": inputs * 1, "a_b": inputs * 2})
+    data = ks.ArraySequence(np.ones((2, 1), "float32"), workers=0)
+    with pytest.raises(ValueError, match=r"would be written to one file.*Rename"):
+        ks.predict(model, data, tmp_path / "out.npy", verbose=False)
+    assert not list(tmp_path.glob("*.npy"))
