@@ -287,16 +287,22 @@ def test_cut_files_and_pipes_neither_crash_nor_hang(tmp_path):
     assert run_script(tmp_path, code, env=LIGHT).split() == ["True"] * 10
 
 
-@pytest.fixture(params=[False, "cache"], ids=["uncached", "cached"])
-def options(request, any_workers, tmp_path):
-    cache = {"cache": tmp_path / "cache"} if request.param else {}
-    return {
-        "batch_size": 2,
-        "seed": 0,
-        **any_workers,
-        "workers": min(1, any_workers["workers"]),
-        **cache,
-    }
+# A process takes long to start, so the portable kind runs only where it also fills a cache.
+WAYS = [
+    *itertools.product(["processes", "threads", "inline"], ["uncached", "cached"]),
+    ("portable", "cached"),
+]
+
+
+@pytest.fixture(params=WAYS, ids="-".join)
+def options(request, monkeypatch, tmp_path):
+    workers, caching = request.param
+    if workers == "portable":
+        monkeypatch.setenv("KERAS_STREAM_PORTABLE", "1")
+    chosen = {"batch_size": 2, "seed": 0, "workers": 0}
+    if workers != "inline":
+        chosen |= {"workers": 1, "use_multiprocessing": workers != "threads"}
+    return chosen | {"cache": tmp_path / "cache"} if caching == "cached" else chosen
 
 
 def values(batches):
