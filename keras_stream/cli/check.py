@@ -15,8 +15,9 @@ from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array
 from keras_stream.cli.comparing import comparisons, inputs_of
 from keras_stream.cli.describe import Report, tally
+from keras_stream.cli.flags import flag_with
 from keras_stream.cli.left_out import files_left_out
-from keras_stream.cli.output import emit, explain, flag_with, shortened
+from keras_stream.cli.output import emit, explain, shortened
 from keras_stream.cli.paths import check_flags, find, splits_of
 from keras_stream.cli.summaries import Comparison, Summaries
 from keras_stream.errors import warn

@@ -17,7 +17,8 @@ from keras_stream.sources.images.pair_folders import as_images_and_masks
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import check_folder
 
-_SHAPES = ("circle", "square", "triangle")
+_CORNERS = {"circle": 64, "square": 4, "triangle": 3}
+_SIDE = 96
 
 
 def demo(options: argparse.Namespace) -> None:
@@ -45,18 +46,17 @@ def _class_folder(folder: str) -> str:
     return folder
 
 
-def draw_shapes(folder: Path, per_class: int, size: int = 96) -> None:
+def draw_shapes(folder: Path, per_class: int) -> None:
     """Write JPEGs of bright shapes on dark noise, a folder per shape."""
     rng = np.random.default_rng(0)
-    for shape in _SHAPES:
+    for shape, corners in _CORNERS.items():
         (folder / shape).mkdir(parents=True)
         for number in range(per_class):
-            image = Image.fromarray(rng.integers(0, 80, (size, size, 3), np.uint8))
-            radius = float(rng.uniform(0.2, 0.35) * size)
-            x, y = rng.uniform(radius, size - radius, 2).tolist()
+            image = Image.fromarray(rng.integers(0, 80, (_SIDE, _SIDE, 3), np.uint8))
+            radius = float(rng.uniform(0.2, 0.35) * _SIDE)
+            x, y = rng.uniform(radius, _SIDE - radius, 2).tolist()
             colour = tuple(rng.integers(130, 256, 3).tolist())
-            sides = {"circle": 64, "square": 4, "triangle": 3}[shape]
-            ImageDraw.Draw(image).regular_polygon((x, y, radius), sides, fill=colour)
+            ImageDraw.Draw(image).regular_polygon((x, y, radius), corners, fill=colour)
             image.save(folder / shape / f"{number:04}.jpg", quality=90)
 
 

@@ -1,6 +1,7 @@
 """Counts, formats and shapes of what was found, as `inspect` reports them."""
 
 import contextlib
+import functools
 import io
 import os
 from collections import Counter
@@ -11,7 +12,7 @@ import numpy as np
 
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import TreePath, spell_path
-from keras_stream.cli.output import flag_with
+from keras_stream.cli.flags import flag_with
 from keras_stream.columns.source import RowSource
 from keras_stream.columns.tables.cells import NUMBERS, TEXT, ColumnType
 from keras_stream.errors import BAD_FILE, blames_sample
@@ -90,8 +91,8 @@ def _read_video(file: BinaryIO) -> _VideoHeader:
         return _VideoHeader(codec.name, size, len(times), round(times[-1], 3))
 
 
-def _count_characters(file: BinaryIO) -> int:
-    return len(decode_text(file.read(), None, ENCODING))
+def _count_characters(encoding: str | None, file: BinaryIO) -> int:
+    return len(decode_text(file.read(), None, encoding))
 
 
 def _read_scans(source: VolumeSource, verbose: bool) -> Headers:
@@ -143,7 +144,8 @@ def headers_of(found: FoundFiles) -> Headers:
     if found.sample_kind is VIDEO:  # Each is read to its end, since it may declare anything.
         return read_headers(found.paths, _read_video, verbose, FEW_HEADERS)
     if found.sample_kind is TEXTS:
-        return read_headers(found.paths, _count_characters, verbose)
+        encoding = found.run_options.keywords.get("encoding", ENCODING)
+        return read_headers(found.paths, functools.partial(_count_characters, encoding), verbose)
     return read_headers(found.paths, lambda file: None, verbose)
 
 

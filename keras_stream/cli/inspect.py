@@ -9,7 +9,8 @@ import numpy as np
 from keras_stream._util.checks import counted, in_bytes, some_of
 from keras_stream.cli import describe
 from keras_stream.cli.describe import Report
-from keras_stream.cli.output import emit, explain, flag_with, shortened, table
+from keras_stream.cli.flags import flag_with
+from keras_stream.cli.output import emit, explain, shortened, table
 from keras_stream.cli.paths import find_one
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.parent.options import Options

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_stream import __version__
+from keras_stream.cli.flags import OPTIONS, read_option
 from keras_stream.errors import KerasStreamError, KerasStreamWarning
 
-_IN_OWN_MODULE = ("bench", "check", "demo", "inspect")
 _PATH = "a folder, archive or quoted pattern; a table; or a file of boxes, arrays or tokens"
 _UNITS = {"d": "days", "h": "hours", "min": "minutes", "s": "seconds"}
 
@@ -119,9 +119,13 @@ def _data_command(
         help="the value for records that lack a feature",
     )
     parser.add_argument(
-        "--label-mode",
-        metavar="MODE",
-        help="what the labels are, as `label_mode` in Python",
+        "--label-mode", metavar="MODE", help="what the labels are, as `label_mode` in Python"
+    )
+    parser.add_argument(
+        "--option",
+        **{**many, "metavar": "NAME=VALUE"},
+        type=read_option,
+        help=f"an argument as in Python; may be repeated. One of: {', '.join(sorted(OPTIONS))}",
     )
     windows = parser.add_argument_group("for time series and tokens")
     windows.add_argument("--sequence-length", type=_positive, help="read windows of so many rows")
@@ -192,14 +196,17 @@ def _build_parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     options = _build_parser().parse_args(arguments)
-    from keras_stream.cli.output import complain, explain
+    from keras_stream.cli.output import complain, explain, explain_warning
+
+    def show_warning(message: object, *_: Any, **__: Any) -> None:
+        complain(f"warning: {explain_warning(message, options)}")
 
     try:
-        module = options.command if options.command in _IN_OWN_MODULE else "commands"
-        run = getattr(importlib.import_module(f"keras_stream.cli.{module}"), options.command)
+        module = importlib.import_module(f"keras_stream.cli.{options.command}")
+        run = getattr(module, options.command)
         with warnings.catch_warnings():
             warnings.simplefilter("default", KerasStreamWarning)
-            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+            warnings.showwarning = show_warning
             status = run(options) or 0
         sys.stdout.flush()
         return status

@@ -31,7 +31,8 @@ def _hints_of(options: argparse.Namespace) -> Hints:
 
 def find(path: str, options: argparse.Namespace, tolerant: bool = True) -> Found:
     """What a path holds. With `tolerant`, bad samples fail only when they are read."""
-    return detect(path, _hints_of(options), RunOptions(tolerant, options.workers))
+    running = RunOptions(tolerant, options.workers, keywords=dict(options.option))
+    return detect(path, _hints_of(options), running)
 
 
 def splits_of(path: str, options: argparse.Namespace, what_follows: str) -> list[str]:
@@ -56,6 +57,13 @@ def find_one(options: argparse.Namespace) -> Found:
 
 def check_flags(options: argparse.Namespace, sets: Sequence[Found]) -> None:
     """Refuse a flag that applies to none of the sets."""
+    calls = [found.whole.call for found in sets]
+    for name, value in dict(options.option).items():
+        if all((name, value) not in call.keywords.items() for call in calls):
+            raise ArgumentError(
+                f"Leave out `--option {name}`: it does not apply to {sets[0].path!r}, which is "
+                f"read with {calls[0].name}."
+            )
     used = {name for found in sets for name in _HINTS_FOR.get(found.layout, ())}
     for layout, names in _HINTS_FOR.items():
         idle = [name for name in names if getattr(options, name) and name not in used]

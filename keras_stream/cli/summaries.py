@@ -13,18 +13,16 @@ from keras_stream._util.contents import DAMAGE, may_be_damaged
 from keras_stream._util.trees import Array, Tree, TreePath, exact_array, leaves_with_paths
 from keras_stream.errors import DataError
 from keras_stream.media.audio.clips import AudioOptions, decode, open_clip
+from keras_stream.media.image.decoding import SEVERAL
+from keras_stream.media.image.options import ImageOptions
+from keras_stream.media.image.reader import ImageReader
 from keras_stream.parts import BoxRole, Role
 from keras_stream.preview.overviews import is_huge
 from keras_stream.scene import Raster, Window
 from keras_stream.source import ReadContext, Source
 from keras_stream.sources.detect.files import FoundFiles
 from keras_stream.sources.detect.found import Found, Layout
-from keras_stream.sources.detect.stored import (
-    decode_as_stored,
-    encoded_files,
-    media_paths,
-    raw_parts,
-)
+from keras_stream.sources.detect.stored import encoded_files, media_paths, raw_parts
 
 _LARGEST_EXACT_INTEGER = 2**53
 _MOST_VALUES_SPELLED = 8
@@ -49,6 +47,8 @@ class _Part(NamedTuple):
     arrays: Sequence[Array]
     form: str = ""
     """What should be the same for all samples, such as "uint8" or "8000 Hz, mono"."""
+    has_frames: bool = False
+    """True for an animation or a stack of pages, of which only loading tells whether it is read."""
 
 
 class Summaries(Source):
@@ -69,6 +69,8 @@ class Summaries(Source):
         self._may_be_huge = bool(getattr(found, "huge", ())) or not has_headers
         self._has_bands = found.whole.call.keywords.get("color_mode", "") is None
         self._media = set(media_paths(source))
+        limit = found.run_options.keywords_among(["max_pixels"])  # Other options convert pixels.
+        self._image_reader = ImageReader(ImageOptions(**limit), [])
         self._compared = comparison.names if comparison else None
         self._decoder = None
         if comparison and comparison.decoding is not None:
@@ -90,6 +92,8 @@ class Summaries(Source):
         parts = {path: self._as_stored(path, value) for path, value in values.items()}
         if self._must_load:
             values = _loaded(self._source, index)
+        elif any(part.has_frames for part in parts.values()):
+            _loaded(self._source, index)
         inputs = self._choice.inputs_among(parts)
         own = shared = _digest(item for path in inputs for item in parts[path].content)
         if self._compared is not None:
@@ -138,7 +142,7 @@ class Summaries(Source):
             return _Part([array], [array])
         if self._source.parts[path].role is Role.AUDIO:
             return _clip(files[0])
-        return _images(files)
+        return _images(files, self._image_reader)
 
     def _label(self, values: Mapping[TreePath, Any]) -> str:
         paths = filter(self._choice.is_label, values)
@@ -166,17 +170,18 @@ def _read_through(raster: Raster, axes: int) -> tuple[Array, bool]:
     return _digest(digests), is_finite
 
 
-def _images(files: list[bytes]) -> _Part:
-    arrays, form = [], ""
+def _images(files: list[bytes], reader: ImageReader) -> _Part:
+    arrays, form, has_frames = [], "", False
     for content in files:
-        decoded = decode_as_stored(content)
+        decoded = reader.decode_upright(content)
         if DAMAGE in decoded.remarks:
             raise DataError(f"it {decoded.remarks[DAMAGE]}")
         pixels = decoded.pixels
         bands = "" if decoded.colour_bands else f" in {pixels.shape[2]} bands"
         arrays.append(pixels)
         form = form or pixels.dtype.name + bands
-    return _Part(files, arrays, form)
+        has_frames = has_frames or SEVERAL in decoded.remarks
+    return _Part(files, arrays, form, has_frames)
 
 
 def _clip(content: bytes) -> _Part:

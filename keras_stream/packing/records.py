@@ -38,6 +38,11 @@ _OF_SOUND = {
     "sampling_rate": ("sample rates", Fix("sampling_rate", "", "to store all clips at one rate")),
     "mono": ("channel counts", Fix("mono", "True", "to store all clips with one channel")),
 }
+# An image's own file would not hold what these make of it.
+_OF_PIXELS = (
+    *("dtype", "color_mode", "exif_transpose", "first_frame"),
+    *("colors", "mask_threshold", "ignore_index"),
+)
 
 
 @dataclasses.dataclass
@@ -205,9 +210,12 @@ def _of_path(
     found: Found, image_size: Size | None, sound: Mapping[str, Any], skip: bool
 ) -> tuple[Loader, Records]:
     source, images = found.whole.source, image_paths(found.whole.source)
+    of_pixels = found.run_options.keywords_among(_OF_PIXELS)
     if isinstance(source, Detection):
-        if image_size is not None:
-            raise ArgumentError("Records of boxes keep each image's own file. Leave the size out.")
+        of_pixels.pop("exif_transpose", None)  # The records say so.
+        if image_size is not None or of_pixels:
+            what = f"`{next(iter(of_pixels))}`" if of_pixels else "the size"
+            raise ArgumentError(f"Records of boxes keep each image's own file. Leave {what} out.")
         return _of_boxes(source, skip)
     if image_size is not None:
         if not images:
@@ -216,7 +224,7 @@ def _of_path(
                 "Leave it out."
             )
         source = source.with_decoding({"image_size": image_size})
-    elif images and found.layout in (Layout.ROWS, Layout.SHARDS):
+    elif images and not of_pixels and found.layout in (Layout.ROWS, Layout.SHARDS):
         # These stay encoded and are decoded only as a test, which any number of bands passes.
         source = source.with_decoding({"color_mode": None})
     for name, (what, fix) in _OF_SOUND.items():
@@ -228,7 +236,7 @@ def _of_path(
     x_role, y_role = (source.parts.get(path, Part()).role for path in (X, Y))
     y_name = "target" if y_role is Role.IMAGE else _FEATURE_OF.get(y_role, "label")
     names = (_FEATURE_OF.get(x_role, "x"), y_name, "weight")
-    keeps_files = image_size is None and found.kind != VIDEO.name
+    keeps_files = image_size is None and not of_pixels and found.kind != VIDEO.name
     classes = {_feature_name(path, names): own for path, own in found.class_names.items()}
     loader = Loader(source, Options(seed=0, workers=0))
     records = Records(

@@ -235,8 +235,6 @@ def test_the_printed_line_reads_a_mixed_folder_to_its_end(cli, photos, tmp_path)
         assert "do not load with the rest" in text
         with pytest.warns(ks.KerasStreamWarning):
             assert len(stacked(loaded(text))) == good
-    hint = 'In Python, give the sequence `dtype="float32"`'
-    assert hint in cli("pack", photos, tmp_path / "out", status=1)
 
 
 def test_many_bands_load_after_packing(cli, tmp_path):

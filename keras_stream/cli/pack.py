@@ -1,24 +1,16 @@
-"""The commands that only hand their flags to the library: `pack`, `preview` and `cache`."""
+"""`keras-stream pack`: writes shuffled, typed shards, and opens them once."""
 
 import argparse
-import contextlib
-import dataclasses
 import glob
 import os
 
-import numpy as np
-
 from keras_stream import packing
 from keras_stream._util.checks import counted, in_bytes
-from keras_stream._util.files import user_cache_folder
-from keras_stream.caches import clear_caches, list_caches
-from keras_stream.cli.output import emit, flag_with, table
-from keras_stream.cli.paths import check_flags, find, find_one
-from keras_stream.errors import DataError, Fix, MissingFileError, warn
-from keras_stream.loader.parent.loader import Loader
-from keras_stream.loader.parent.options import Options
+from keras_stream.cli.flags import flag_with
+from keras_stream.cli.output import emit
+from keras_stream.cli.paths import check_flags, find
+from keras_stream.errors import DataError, Fix, warn
 from keras_stream.packing.records import check_not_split
-from keras_stream.preview import DEFAULT_COUNT, draw
 from keras_stream.sources.detect.call import OpenCall, RunOptions
 from keras_stream.sources.detect.found import Found, Hints, Layout
 from keras_stream.sources.detect.shards import detect_shards
@@ -77,33 +69,3 @@ def _read_back(options: argparse.Namespace, found: Found, shard_count: int) -> O
         hints = Hints(x=options.x or (), y=options.y or (), label_mode=options.label_mode)
     written = detect_shards(path, hints, RunOptions(tolerant=False, workers=options.workers))
     return written.open(written.usual_size)
-
-
-def preview(options: argparse.Namespace) -> None:
-    source = find_one(options).open(options.size).source
-    count = min(options.count or DEFAULT_COUNT, len(source))
-    chosen = np.sort(np.random.default_rng(options.seed).choice(len(source), count, replace=False))
-    with contextlib.closing(Loader(source, Options(workers=0, on_error="skip"))) as loader:
-        sheet = draw(loader, chosen, count, options.columns)
-    sheet.save(options.output)
-    report = {"output": options.output, "keys": sheet.keys, "labels": sheet.labels}
-    emit(options, report, [f"Drew {counted(count, 'sample')} in {options.output}"])
-
-
-def cache(options: argparse.Namespace) -> None:
-    if options.folder is not None and not os.path.isdir(os.path.expanduser(options.folder)):
-        raise MissingFileError(
-            f"There is no folder {options.folder!r}. Pass the one that was given as `cache=`, or "
-            "leave `--folder` out for the user's cache folder."
-        )
-    folder = options.folder or str(user_cache_folder())
-    if options.action == "clear":
-        caches, verb = clear_caches(folder, options.matching), "Cleared"
-    else:
-        matching = (cache for cache in list_caches(folder) if options.matching in cache.data)
-        caches, verb = list(matching), "Found"
-    total = sum(cache.size for cache in caches)
-    report = {"folder": folder, "caches": list(map(dataclasses.asdict, caches)), "bytes": total}
-    summary = f"{verb} {counted(len(caches), 'cache')} in {folder}, {in_bytes(total)}"
-    rows = ((in_bytes(cache.size), cache.data) for cache in caches)
-    emit(options, report, [*table(rows), summary])
