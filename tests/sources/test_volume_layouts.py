@@ -117,3 +117,11 @@ def test_masks_beside_their_scans_are_no_samples(tmp_path, names):
         ks.VolumeSequence(tmp_path, **ONE)
     assert corners(ks.VolumeSequence(tmp_path, image_suffix=names[0], **ONE)) == [[0]]
     assert ks.VolumeSequence(tmp_path, channel_suffixes=[], **ONE).num_samples == 2
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+def test_verbose_reaches_the_bar_for_dicom_headers(tmp_path, monkeypatch, capsys, verbose):
+    monkeypatch.setattr("keras_stream._util.progress._DELAY_SECONDS", 0)
+    series(tmp_path / "a", flat(1))
+    ks.VolumeSequence(tmp_path, workers=0, verbose=verbose)
+    assert ("Reading headers" in capsys.readouterr().err) == verbose
