@@ -8,7 +8,6 @@ import functools
 import json
 import weakref
 from collections.abc import Iterator, Mapping
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import keras
@@ -123,7 +122,10 @@ def _meanings_in(stored: Mapping[str, Any]) -> Meanings:
         scales={name: set(values) for name, values in stored["scales"].items()},
         scaled=frozenset(map(tuple, stored["scaled"])),
         is_certain=stored["is_certain"],
-        fitted={what: _given(values) for what, values in stored["fitted"].items()},
+        fitted={
+            what: Fitted(Learned(values=values), is_own=False)
+            for what, values in stored["fitted"].items()
+        },
         labels={
             tuple(path): Part(columns=tuple(columns), **facts)
             for path, columns, facts in stored["labels"]
@@ -131,12 +133,6 @@ def _meanings_in(stored: Mapping[str, Any]) -> Meanings:
         rows={tuple(path): tuple(columns) for path, columns in stored["rows"]},
         is_loaded=True,
     )
-
-
-def _given(values: Mapping[str, Any]) -> Fitted:
-    learned = Learned([(SimpleNamespace(fit=lambda _: values), range(0))])
-    learned.values()
-    return Fitted(learned, is_own=False)
 
 
 def _save(model: Any, store: Any) -> None:

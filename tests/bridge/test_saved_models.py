@@ -1,5 +1,6 @@
 """A saved model knows what it was trained on."""
 
+import copy
 import json
 
 import h5py
@@ -124,3 +125,11 @@ test = ks.TableSequence(pandas.DataFrame({TEST}), y="kind", stack=True, impute="
 assert model.predict(test, verbose=0)[:, :2].tolist() == {TEST_ROWS}
 """
     run_script(saved, program, "model.keras", env=LIGHT)
+
+
+def test_sharded_weights_and_a_copy_keep_the_memory(saved, tmp_path):
+    model, sharded = keras.saving.load_model(saved / "model.keras"), classifier()
+    model.save_weights(tmp_path / "model.weights.json", max_shard_size=3e-8)
+    sharded.load_weights(tmp_path / "model.weights.json")
+    for own in sharded, copy.deepcopy(model):
+        assert own.predict(table(TEST), verbose=0)[:, :2].tolist() == TEST_ROWS
