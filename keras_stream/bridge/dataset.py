@@ -13,7 +13,7 @@ import keras
 from keras_stream._util.digest import is_library
 from keras_stream._util.trees import Tree, map_leaves
 from keras_stream.bridge import calls, keras_hook
-from keras_stream.bridge.hosts import Agreement
+from keras_stream.bridge.hosts import Agreement, check_same_rest
 from keras_stream.bridge.reading import (
     Delivered,
     KerasIteration,
@@ -24,6 +24,7 @@ from keras_stream.bridge.reading import (
 from keras_stream.errors import ArgumentError, ArgumentTypeError, BatchIndexError, ReadOnlyError
 from keras_stream.loader.parent.loader import HasLoader, Loader
 from keras_stream.loader.parent.options import Options
+from keras_stream.loader.parent.ordering import report_remainder
 from keras_stream.loader.parent.passes import Cursor
 from keras_stream.loader.worker.pipeline import Batch
 
@@ -100,12 +101,12 @@ class LoaderDataset(keras.utils.PyDataset, HasLoader):  # type: ignore[misc]
 
     def _before_pass(self, loader: Loader, read: KerasIteration) -> None:
         self._agreement.check(loader, read.for_model)
-        if (dropped := loader.batches.share.dropped) and not read.is_probe:
-            loader.fetcher.reports.warn_once(
-                f"dropped from {len(loader.samples)}",
-                f"{dropped:,} of {len(loader.samples):,} samples are left out of each pass, "
-                f"so that all hosts and devices get batches that fit together.",
-            )
+        self._agreement.share_seeds(loader, read.for_model)
+        if not read.is_probe:
+            start = read.start or loader.passes.upcoming
+            batches = loader.batches.of(start)
+            check_same_rest(loader, start, self._agreement.site)
+            report_remainder(loader, batches.share.dropped, batches is not loader.batches)
 
     def __iter__(self) -> Iterator[Any]:
         keras_hook.refuse_keras_hub()
@@ -278,7 +279,7 @@ class _Loop:
         sequence._before_pass(loader, self._read)
         cursor = loader.passes.begin(len(loader), start=loader.passes.upcoming)
         self._read.cursors[loader], cursor.loop = cursor, weakref.ref(self._read)
-        self._indices, self._has_read = iter(range(cursor.start, cursor.steps)), False
+        self._indices, self._has_read = iter(range(cursor.start.step, cursor.steps)), False
 
     def __iter__(self) -> Self:
         return self

@@ -16,7 +16,7 @@ from keras_stream.bridge.handover import Handover, Ready
 from keras_stream.bridge.reading import Delivered, KerasIteration, Purpose, is_left_out
 from keras_stream.errors import ArgumentError, BackendError
 from keras_stream.loader.parent.loader import HasLoader, Loader, changes_batches
-from keras_stream.loader.parent.passes import Position
+from keras_stream.order.legs import Position
 
 _Fetched = tuple[Any, list[Delivered]]
 
@@ -231,9 +231,9 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
 
     def _pass(self) -> Iterator[Ready]:
         start = self.start()
-        self.next_start = Position(start.pass_number + 1, 0)
+        self.next_start = start.next_pass()
         steps = self.steps
-        order = self._shuffled(start.pass_number)
+        order = self._shuffled(start)
         read = self.handover.read(self.dataset, start=start, steps=steps, order=order)
         indices: Iterable[int] = itertools.count()
         if steps is not None:
@@ -245,7 +245,7 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
             if self._is_kept(origins)
         )
         if self.positions is not None:
-            kept = self._noting_positions(kept, start.pass_number)
+            kept = self._noting_positions(kept, start)
         for _, (batch, origins) in kept:
             yield self._ready(batch, origins)
 
@@ -253,13 +253,15 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
         self.handover.check_lined_up(origins)
         return self.keeps_stand_ins or not is_left_out(origins)
 
-    def _shuffled(self, pass_number: int) -> Sequence[int] | None:
+    def _shuffled(self, start: Position) -> Sequence[int] | None:
         """An order for the batches, as Keras would shuffle them; `None` if they need none."""
         is_own = isinstance(self.dataset, HasLoader)
         is_shuffled = is_own and self.loaders[0].options.shuffle
-        if is_shuffled or not (self.schedule.shuffle and self.steps):
+        # A saved state counts the batches that have been read in their own order.
+        is_resumed = start.is_begun and any(start == own.passes.upcoming for own in self.loaders)
+        if is_shuffled or is_resumed or not (self.schedule.shuffle and self.steps):
             return None
-        seed = pass_number if self.handover.purpose is Purpose.TRAINING else 0
+        seed = start.pass_number if self.handover.purpose is Purpose.TRAINING else 0
         return random.Random(seed).sample(range(self.steps), self.steps)
 
     def _fetched(self, read: KerasIteration, indices: Iterable[int]) -> Iterator[_Fetched]:
@@ -277,7 +279,7 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
             yield from (future.result() for future in waiting)
 
     def _noting_positions(
-        self, batches: Iterator[tuple[int, _Fetched]], pass_number: int
+        self, batches: Iterator[tuple[int, _Fetched]], start: Position
     ) -> Iterator[tuple[int, _Fetched]]:
         """Pass the batches on, and add the position after each to `positions`.
 
@@ -290,10 +292,7 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
         else:
             pairs = ((numbered, numbered[0] + 1) for numbered in batches)
         for numbered, step in pairs:
-            is_last = step >= self.steps
-            self.positions.append(
-                Position(pass_number + 1, 0) if is_last else Position(pass_number, step)
-            )
+            self.positions.append(start.at(step) if step < self.steps else start.next_pass())
             yield numbered
 
     def _check_length(self) -> None:

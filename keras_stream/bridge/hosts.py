@@ -1,19 +1,23 @@
 """Finds the other hosts of a run, and checks that they read the same data."""
 
+import contextlib
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+import xxhash
 
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.loader.parent.loader import Loader, named_hosts
 from keras_stream.loader.parent.options import Options
+from keras_stream.order.legs import Position
 from keras_stream.order.shares import Hosts, names_digest
 
 KERAS, TORCH = "keras.distribution", "torch.distributed"
+_SEED_BYTES = 32
 _sites: Counter[str] = Counter()
 
 
@@ -55,26 +59,82 @@ class HostFacts(NamedTuple):
 
 
 class Agreement:
-    """Checks once, when a view is first read, that all hosts have the same data."""
+    """Checks once, when a view is first read, that all hosts have the same data.
+
+    It also tells the loader the seed of each host, which a run on other hosts would need.
+    """
 
     def __init__(self) -> None:
-        # A name that the sequence has on every host: the line that made it, and its turn there.
         frame = sys._getframe()
         while frame.f_back and frame.f_globals.get("__name__", "").startswith("keras_stream."):
             frame = frame.f_back
-        site = f"{frame.f_globals.get('__name__')}:{frame.f_lineno}"
-        _sites[site] += 1
-        self._site = f"{site}#{_sites[site]}"
+        self.site = _next_turn(f"{frame.f_globals.get('__name__')}:{frame.f_lineno}")
+        """A name that the sequence has on every host: the line that made it, and its turn there."""
         self._checked = Hosts()
 
     def check(self, loader: Loader, for_model: bool) -> None:
         hosts, total = loader.hosts, len(loader.source)
         # Only a model's pass is sure to run on all hosts; the check through torch never waits.
-        if hosts.total > 1 and hosts != self._checked and (for_model or hosts.engine == TORCH):
-            digest = names_digest(loader.source, range(total))
-            facts = HostFacts(digest, total, loader.options.batch_size or 1)
-            _check_agreement(hosts, self._site, facts)
-            self._checked = hosts
+        if hosts.total == 1 or hosts == self._checked or not (for_model or hosts.engine == TORCH):
+            return
+        digest = names_digest(loader.source, range(total))
+        facts = HostFacts(digest, total, loader.options.batch_size or 1)
+        if hosts.engine == TORCH:
+            compare_facts([list(facts), _of_first_host(self.site, facts)])
+        else:
+            compare_facts(gather(hosts, facts))
+        self._checked = hosts
+
+    def share_seeds(self, loader: Loader, for_model: bool) -> None:
+        """Only a seed that the user has chosen can differ from host to host."""
+        hosts, options = loader.hosts, loader.options
+        may_differ = hosts.total > 1 and options.seed is not None and not loader.sides
+        if loader.find_seeds or not (may_differ and options.shuffle) or loader.mode.is_fixed:
+            return
+        if hosts.engine == TORCH:
+            loader.find_seeds = _SeedsInStore(hosts, _next_turn(self.site), loader.batches.seed)
+        elif hosts.engine == KERAS and for_model:
+            seeds = _gathered_seeds(hosts, loader.batches.seed)
+            loader.find_seeds = lambda: seeds
+
+
+def _next_turn(site: str) -> str:
+    _sites[site] += 1
+    return f"{site}#{_sites[site]}"
+
+
+def _gathered_seeds(hosts: Hosts, seed: int) -> list[int]:
+    everyone = gather(hosts, list((seed % 256**_SEED_BYTES).to_bytes(_SEED_BYTES)))
+    return [int.from_bytes(bytes(sent)) for sent in everyone]
+
+
+class _SeedsInStore:
+    """Under torch, each host leaves its seed for the others, and none waits for them."""
+
+    def __init__(self, hosts: Hosts, name: str, seed: int) -> None:
+        self._seeds: list[int] = []
+        self._store = _torch_store()
+        self._keys = [f"keras_stream {name} seed of {host}" for host in range(hosts.total)]
+        self._store.set(self._keys[hosts.own], str(seed))
+
+    def __call__(self) -> list[int]:
+        with contextlib.suppress(RuntimeError):  # The host that keeps the store may have ended.
+            if not self._seeds and self._store.check(self._keys):
+                self._seeds = [int(self._store.get(key)) for key in self._keys]
+        return self._seeds
+
+
+def check_same_rest(loader: Loader, start: Position, site: str) -> None:
+    """Refuse hosts that share out the rest of a pass from different states."""
+    if not start.earlier or loader.hosts.engine != TORCH:
+        return
+    own = [xxhash.xxh3_64_intdigest(ascii(start.earlier).encode())]
+    name = f"{site} pass {start.pass_number} leg {len(start.earlier)}"
+    if _of_first_host(name, own) != own:
+        raise ArgumentError(
+            "The hosts go on from different states, so they would repeat some samples and leave "
+            "out others. On other hardware, give every host the same state."
+        )
 
 
 def gather(hosts: Hosts, numbers: Sequence[int]) -> list[list[int]]:
@@ -93,16 +153,16 @@ def gather(hosts: Hosts, numbers: Sequence[int]) -> list[list[int]]:
     return gathered
 
 
-def _check_agreement(hosts: Hosts, site: str, facts: HostFacts) -> None:
-    if hosts.engine != TORCH:
-        compare_facts(gather(hosts, facts))
-        return
+def _torch_store() -> Any:
     import torch.distributed
 
-    # The first host to get here leaves its facts, so a pass on one host alone does not hang.
-    store = torch.distributed.group.WORLD.get_group_store()
-    first = store.compare_set(f"keras_stream {site}", "", " ".join(map(str, facts)))
-    compare_facts([list(facts), list(map(int, first.split()))])
+    return torch.distributed.group.WORLD.get_group_store()
+
+
+def _of_first_host(name: str, numbers: Sequence[int]) -> list[int]:
+    """The numbers of the first host that got here. So a pass on one host alone does not hang."""
+    first = _torch_store().compare_set(f"keras_stream {name}", "", " ".join(map(str, numbers)))
+    return list(map(int, first.split()))
 
 
 def compare_facts(gathered: list[list[int]]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.trees import Array
+from keras_stream.order.legs import Hardware, Position
 from keras_stream.order.samplers import ZIP_SIDE, Buckets, Sampler, derive_key, sampler_for
 from keras_stream.order.samples import Samples, take
 from keras_stream.order.shares import Hosts, Share
@@ -101,11 +102,7 @@ class ZipMap:
 
 @dataclass
 class BatchSampler:
-    """Cuts a sampler's order into batches.
-
-    Hosts agree on the number of steps, so a host that is one sample short takes one from its last
-    full batch rather than run empty.
-    """
+    """Cuts the sample numbers that a sampler draws into batches."""
 
     share: Share
     sampler: Sampler
@@ -117,28 +114,44 @@ class BatchSampler:
     hosts: Hosts
     is_fixed: bool = False
     """True if every pass is the first."""
+    first_step: int = 0
+    """The rest of a pass takes its last steps, so that it ends where a whole one does."""
+    rest: "BatchSampler | None" = None
+    """The batches that finish a pass which was begun on other hardware."""
+
+    @property
+    def hardware(self) -> Hardware:
+        return Hardware.of(self.hosts, self.batch_size)
+
+    def of(self, position: Position) -> "BatchSampler":
+        """The batches that have this position."""
+        if position.earlier and self.rest and position.step >= self.rest.first_step:
+            return self.rest
+        return self
 
     def is_empty(self, step: int) -> bool:
         """True for a step that is only there because other hosts have samples left."""
         return self.share.is_filled and self.start(step) >= self.share.used
 
     def start(self, step: int) -> int:
-        """The place in the pass at which a batch starts."""
-        kept_back = self.share.steps - step if self.share.used >= self.share.steps else 0
-        return min(step * self.batch_size, self.share.used - kept_back)
+        """The place in the sampler's order at which a batch starts."""
+        return self.share.start(step - self.first_step, self.batch_size)
 
     def plan(self, pass_number: int, step: int, steps: int = 1) -> BatchPlan:
         if self.is_empty(step):  # Reading ahead asks for it, but nothing uses it.
             return self.plan_of(np.zeros(1, np.int64))
         pass_number = 0 if self.is_fixed else pass_number
         places = np.arange(self.start(step), self.start(step + steps))
-        positions, repeats = self.sampler.draw(pass_number, places)
-        plan = self.plan_of(take(self.share.samples, positions), pass_number)
+        indices, repeats = self.sampler.draw(pass_number, places)
+        plan = self.plan_of(indices, pass_number)
         plan.repeats, plan.step = repeats, step * self.hosts.total + self.hosts.own
         if self.buckets is not None:
             plan.lengths = self.buckets.lengths[plan.indices]
             plan.pad_to = int(self.buckets.bounds[self.buckets.of(plan.indices).max()])
         return plan
+
+    def plan_at(self, position: Position, steps: int = 1) -> BatchPlan:
+        return self.of(position).plan(position.pass_number, position.step, steps)
 
     def plan_of(self, indices: Array, pass_number: int = 0) -> BatchPlan:
         sides = self.zip_map(indices, pass_number)

@@ -1,13 +1,13 @@
 """The groups that a mix or a balanced pass draws from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from keras_stream._util.trees import Array
-from keras_stream.order.samples import Samples, as_array, in_blocks
+from keras_stream.order.samples import Samples, as_array
 
 
 class Run(NamedTuple):
@@ -38,12 +38,6 @@ class Groups:
         within = np.minimum(indices - self._starts[runs], counts[runs] - 1)
         values = np.concatenate([run.groups for run in self.runs])
         return np.asarray(values[(counts.cumsum() - counts)[runs] + within])
-
-    def blocks(self) -> Iterator[Array]:
-        """The group of every sample, some at a time."""
-        for size, groups in self.runs:
-            for block in in_blocks(range(size)):
-                yield np.broadcast_to(groups, size)[block]
 
     def of(self, samples: Samples) -> "Groups":
         """The groups of these samples, by their positions."""

@@ -123,6 +123,17 @@ class Sampler:
         return places, None
 
 
+class Among(Sampler):
+    """Turns the positions that another sampler draws among some samples into those samples."""
+
+    def __init__(self, samples: Samples, inner: Sampler) -> None:
+        self._samples, self._inner = samples, inner
+
+    def draw(self, pass_number: int, places: Array) -> tuple[Array, Array | None]:
+        positions, repeats = self._inner.draw(pass_number, places)
+        return take(self._samples, positions), repeats
+
+
 class Shuffled(Sampler):
     """Each sample once, in a new order each pass."""
 
@@ -256,16 +267,24 @@ class Bucketed(Shuffled):
     """Sorts the full batches of another order by bucket, then shuffles those batches."""
 
     def __init__(
-        self, inner: Sampler, buckets: Array, used: int, steps: int, batch_size: int, seed: int
+        self,
+        inner: Sampler,
+        buckets: Buckets,
+        size: int,
+        used: int,
+        steps: int,
+        batch_size: int,
+        seed: int,
     ) -> None:
-        super().__init__(used, seed)
-        self.inner, self._buckets, self._batch_size = inner, buckets, batch_size
+        """Of the `size` samples that `inner` draws, a pass reads `used` in `steps` batches."""
+        super().__init__(size, seed)
+        self._inner, self._buckets, self._batch_size = inner, buckets, batch_size
         self._full = min(steps, (used - steps) // (batch_size - 1)) if batch_size > 1 else steps
 
     def _whole_pass(self, number: int) -> tuple[Array, Array | None]:
-        order, repeats = self.inner.draw(number, np.arange(self._size))
+        order, repeats = self._inner.draw(number, np.arange(self._size))
         count = self._full * self._batch_size
-        by_bucket = np.argsort(self._buckets[order[:count]], kind="stable")
+        by_bucket = np.argsort(self._buckets.of(order[:count]), kind="stable")
         turns = shuffled_range(self._full, derive_key(self._seed, BATCH_ORDER, number))
         grouped = by_bucket.reshape(self._full, self._batch_size)[turns].ravel()
         places = np.concatenate([grouped, np.arange(count, self._size)])

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
-from keras_stream._util.trees import Array
+from keras_stream._util.signatures import as_bytes
+from keras_stream._util.trees import Array, spread
 from keras_stream.errors import ArgumentError
 from keras_stream.order.samplers import scramble
 from keras_stream.order.samples import Samples, as_array, take
@@ -14,6 +16,7 @@ from keras_stream.order.splits import identity_hashes
 from keras_stream.source import Source
 
 _CHUNK = 1 << 20
+_MOST_NAMED, _NAMED_OF_MORE = 1 << 22, 1 << 16
 
 
 class Hosts(NamedTuple):
@@ -47,6 +50,15 @@ class Share(NamedTuple):
     is_filled: bool = False
     """True if batches are evened out between the hosts with filler."""
 
+    def start(self, step: int, batch_size: int) -> int:
+        """The place in the host's order at which a batch starts.
+
+        Hosts agree on the number of steps, so a host that is one sample short takes one from its
+        last full batch rather than run empty.
+        """
+        kept_back = self.steps - step if self.used >= self.steps else 0
+        return min(step * batch_size, self.used - kept_back)
+
 
 def in_dealing_order(source: Source, samples: Samples, hosts: Hosts) -> Samples:
     """The samples in an order that all hosts agree on. Each host gets every n-th."""
@@ -56,30 +68,21 @@ def in_dealing_order(source: Source, samples: Samples, hosts: Hosts) -> Samples:
     return np.asarray(indices[source.canonical_order(indices)])
 
 
-def share_of(
-    source: Source,
-    samples: Samples,
-    hosts: Hosts,
-    batch_size: int,
-    drop_remainder: bool,
-    drawn: int | None = None,
-    is_filled: bool = False,
-) -> Share:
-    """The share of this host in `samples`, which are in dealing order.
+def own_samples(source: Source, dealt: Samples, hosts: Hosts) -> Samples:
+    """This host's part of samples that are in dealing order."""
+    own = dealt[hosts.own :: hosts.total]
+    return np.sort(own) if hosts.total > 1 and source.order_may_differ else own
 
-    `drawn` is the length of a pass over all hosts, if that is not the number of samples. If the
-    batches will be evened out with filler, nothing is dropped, and the last may have no sample.
+
+def cut_into_batches(
+    total: int, hosts: Hosts, batch_size: int, drop_remainder: bool, is_filled: bool = False
+) -> Share:
+    """The sizes of this host's share of `total` draws. Its `samples` only count them.
+
+    If the batches will be evened out with filler, nothing is dropped, and the last may be empty.
     """
-    own = samples[hosts.own :: hosts.total]
-    if hosts.total > 1 and source.order_may_differ:
-        own = np.sort(own)
-    if batch_size % hosts.devices:
-        raise ArgumentError(
-            f"batch_size={batch_size} cannot be dealt out to this host's {hosts.devices} devices. "
-            f"Use a multiple of {hosts.devices}."
-        )
-    total = len(samples) if drawn is None else drawn
-    least, size = total // hosts.total, len(range(hosts.own, total, hosts.total))
+    own = range(hosts.own, total, hosts.total)
+    least, size = total // hosts.total, len(own)
     used, most, dropped = size, -(-total // hosts.total), 0
     if is_filled:
         return Share(own, -(-most // batch_size), used, dropped, size, is_filled)
@@ -88,19 +91,44 @@ def share_of(
     elif hosts.equal_sizes or -(-most // batch_size) > least:  # No host may run out of batches.
         used = most = least - least % hosts.devices
         dropped = total - used * hosts.total
-    if not most or len(samples) < hosts.total:
-        where = f" over {hosts.total} hosts" if hosts.total > 1 else ""
-        cause = "`drop_remainder=True`" if drop_remainder else "Sharing them out"
-        raise ArgumentError(
-            f"{cause} leaves no batch: there are {min(total, len(samples))} samples{where}, and "
-            f"batch_size={batch_size}. Use a smaller batch or fewer hosts, or keep the remainder."
-        )
     return Share(own, -(-most // batch_size), used, dropped, size)
 
 
+def check_share(
+    share: Share, available: int, hosts: Hosts, batch_size: int, drop_remainder: bool
+) -> None:
+    """Refuse a share of `available` samples that gives no batch, or none that the devices take."""
+    if batch_size % hosts.devices:
+        raise ArgumentError(
+            f"batch_size={batch_size} cannot be dealt out to this host's {hosts.devices} devices. "
+            f"Use a multiple of {hosts.devices}."
+        )
+    if not share.is_filled and (not share.steps or available < hosts.total):
+        where = f" over {hosts.total} hosts" if hosts.total > 1 else ""
+        cause = "`drop_remainder=True`" if drop_remainder else "Sharing them out"
+        raise ArgumentError(
+            f"{cause} leaves no batch: there are {available} samples{where}, and "
+            f"batch_size={batch_size}. Use a smaller batch or fewer hosts, or keep the remainder."
+        )
+
+
 def names_digest(source: Source, samples: Samples, ordered: bool = False) -> int:
-    """A 64-bit digest of which samples these are and, with `ordered`, of their order."""
-    return digest_of_hashes(functools.partial(identity_hashes, source), samples, ordered)
+    """A 64-bit digest of which samples these are and, with `ordered`, of their order.
+
+    Where their numbers say as much, a very long list is digested by those and some of its names.
+    """
+    hashes_of = functools.partial(identity_hashes, source)
+    if len(samples) <= _MOST_NAMED or not (ordered or _is_known_by_number(source)):
+        return digest_of_hashes(hashes_of, samples, ordered)
+    is_range = isinstance(samples, range)
+    numbers = ascii(samples).encode() if is_range else as_bytes(as_array(samples).astype(np.int64))
+    some = take(samples, spread(len(samples), _NAMED_OF_MORE))
+    return int(xxhash.xxh3_64_intdigest(numbers, digest_of_hashes(hashes_of, some, ordered)))
+
+
+def _is_known_by_number(source: Source) -> bool:
+    numbers = np.zeros(1, np.int64)
+    return source.identities(numbers) is numbers
 
 
 def digest_of_hashes(hashes_of: Callable[[Array], Array], samples: Samples, ordered: bool) -> int:

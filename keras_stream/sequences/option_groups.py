@@ -88,6 +88,10 @@ EVERY = OptionGroup(
         "balance": (
             "Draw each class equally often. A pass keeps its length. Of several outputs, name one."
         ),
+        "per_class": (
+            "Make each batch of `batch_size / per_class` classes with this many samples each, as "
+            'triplet and contrastive losses need. Of several outputs, name one: `{"person": 4}`.'
+        ),
         "cache": (
             "A folder, or True for the user's cache folder. The first pass stores each decoded "
             "and resized sample there; later passes and runs read it. `transform` and `augment` "

@@ -21,9 +21,7 @@ from keras_stream.order import strata
 from keras_stream.order.samples import as_array
 from keras_stream.parts import Part
 from keras_stream.preview import DEFAULT_COUNT, DEFAULT_SIZE, Preview, draw, summary
-from keras_stream.sequences.option_groups import (
-    EVERY,
-)
+from keras_stream.sequences.option_groups import EVERY
 from keras_stream.sequences.patches import Patches
 from keras_stream.sequences.signatures import given_options, shows_options
 from keras_stream.sources.arguments import argument_types, check_names
@@ -67,8 +65,9 @@ class StreamSequence(Patches):
     of one pass, which stays the same until you call `seq.on_epoch_end()`. `len(seq)` counts
     batches.
 
-    `shuffle`, `augment`, `balance` and `drop_remainder` are for training. `predict`, `evaluate` and
-    `validation_data=` get every sample once, in the order of `labels` and `file_paths`.
+    `shuffle`, `augment`, `balance`, `per_class` and `drop_remainder` are for training. `predict`,
+    `evaluate` and `validation_data=` get every sample once. Predictions are in the order of
+    `labels` and `file_paths`.
 
     Args:
         source: An object with `__len__` and `__getitem__(i) -> (x, y)` for one sample. It may
@@ -394,7 +393,8 @@ class StreamSequence(Patches):
     def set_state(self, saved: dict[str, Any]) -> None:
         """Make the next `for` loop or `fit` go on where `get_state` was called, with the same seed.
 
-        A state for other data, another batch size or another number of hosts is refused.
+        With another batch size or number of hosts, the samples that the pass has left are shared
+        out anew; give every host the same state then. A state for other data is refused.
 
         Args:
             saved: What `get_state` returned.

@@ -69,7 +69,7 @@ def test_to_tf_dataset_has_static_shapes_and_a_cardinality():
 
 COMMON = """
     import json, os, sys, warnings
-    rank, port = int(sys.argv[1]), sys.argv[2]
+    rank, port, total = int(sys.argv[1]), sys.argv[2], int(os.environ["HOSTS"])
     {set_up}
     import keras, numpy as np
     import keras_stream as ks
@@ -109,7 +109,7 @@ ENGINES = {
         """import jax
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
     jax.distributed.initialize(
-        f"127.0.0.1:{port}", 2, rank, coordinator_bind_address=f"127.0.0.1:{port}",
+        f"127.0.0.1:{port}", total, rank, coordinator_bind_address=f"127.0.0.1:{port}",
         cluster_detection_method="deactivate",
     )""",
         """keras.distribution.set_distribution(keras.distribution.DataParallel())
@@ -124,7 +124,8 @@ ENGINES = {
     "torch": (
         """import torch, torch.distributed as dist
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    dist.init_process_group("gloo", f"file://{os.getcwd()}/meeting", rank=rank, world_size=2)""",
+    meeting = f"file://{os.getcwd()}/meeting"
+    dist.init_process_group("gloo", meeting, rank=rank, world_size=total)""",
         """model = network()
         model.compile(keras.optimizers.SGD(1e-4), "mse")
         fits = hasattr(model, "ddp_model")  # Older Keras does not average gradients in `fit`.
@@ -170,11 +171,11 @@ def free_port():
 
 
 @contextlib.contextmanager
-def two_hosts(folder, backend, code, **env):
+def running_hosts(folder, backend, code, total=2, **env):
     ports, code = (free_port(), free_port()), code.replace("{set_up}", ENGINES[backend][0])
     (folder / "meeting").unlink(missing_ok=True)
-    env["KERAS_BACKEND"] = backend
-    runs = [start_script(folder, code, rank, *ports, env=env) for rank in range(2)]
+    env.update(KERAS_BACKEND=backend, HOSTS=str(total))
+    runs = [start_script(folder, code, rank, *ports, env=env) for rank in range(total)]
     try:
         yield runs
     finally:
@@ -185,7 +186,7 @@ def two_hosts(folder, backend, code, **env):
 
 def reports_of(runs):
     outputs = [run.communicate(timeout=150) for run in runs]
-    assert [run.returncode for run in runs] == [0, 0], outputs
+    assert [run.returncode for run in runs] == [0] * len(runs), outputs
     return [json.loads(output.splitlines()[-1]) for output, _ in outputs]
 
 
@@ -196,7 +197,7 @@ FITS_ON_MANY_HOSTS = hasattr(keras.distribution.DataParallel, "num_data_shards")
 def test_two_processes(tmp_path, backend):
     if backend == "jax" and not FITS_ON_MANY_HOSTS:
         pytest.skip("this Keras cannot shard a PyDataset")
-    with two_hosts(tmp_path, backend, COMMON.replace("{train}", ENGINES[backend][1])) as runs:
+    with running_hosts(tmp_path, backend, COMMON.replace("{train}", ENGINES[backend][1])) as runs:
         one, two = reports_of(runs)
     steps, equal_sizes = one["steps"], backend == "jax"
     assert steps == two["steps"] == (3 if equal_sizes else 4)
@@ -217,7 +218,7 @@ def test_two_processes(tmp_path, backend):
 
 RESUMING = """
     import json, os, signal, sys, time
-    rank, port = int(sys.argv[1]), sys.argv[2]
+    rank, port, total = int(sys.argv[1]), sys.argv[2], int(os.environ["HOSTS"])
     {set_up}
     import keras
     import keras_stream as ks
@@ -255,12 +256,81 @@ RESUMING = """
 @pytest.mark.long
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_hosts_that_were_killed_one_save_apart_resume_together(tmp_path, backend):
-    with two_hosts(tmp_path, backend, RESUMING, DIES="1") as runs:
+    with running_hosts(tmp_path, backend, RESUMING, DIES="1") as runs:
         assert runs[0].wait(150) == -signal.SIGKILL, runs[0].communicate()
-    with two_hosts(tmp_path, backend, RESUMING) as runs:
+    with running_hosts(tmp_path, backend, RESUMING) as runs:
         reports = reports_of(runs)
     weights = reports[0][1][1]
     assert reports == [[[3, weights], [10, weights]]] * 2
+
+
+MOVING = """
+    import json, os, sys, warnings
+    rank, port, total = int(sys.argv[1]), sys.argv[2], int(os.environ["HOSTS"])
+    {set_up}
+    import keras, numpy as np
+    import keras_stream as ks
+    from keras_stream.bridge.hosts import gather
+    from keras_stream.bridge.reading import current_read
+    from keras_stream.loader.parent.loader import loader_of
+    from tests.support.helpers import Numbered
+    if keras.backend.backend() == "jax":
+        keras.distribution.set_distribution(keras.distribution.DataParallel())
+
+    class Noting(ks.StreamSequence):
+        batches = []
+        def __getitem__(self, index):
+            batch = super().__getitem__(index)
+            if not current_read.get().is_probe:
+                self.batches.append(batch[0][:, 0].astype(int).tolist())
+            return batch
+
+    class Preempted(Exception):
+        pass
+
+    class Steps(keras.callbacks.Callback):
+        taken = 0
+        def on_train_batch_begin(self, batch, logs=None):
+            if self.taken == int(os.environ["STEPS"]):
+                raise Preempted
+            self.taken += 1
+
+    data = Noting(Numbered(61), batch_size=int(os.environ["BATCH"]), seed=rank, workers=0)
+    keras.utils.set_random_seed(total)
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
+    model.set_weights([np.zeros((1, 1))])
+    model.compile(keras.optimizers.SGD(1e-4), "mse")
+    steps, resume, weight = Steps(), ks.callbacks.Resume(data, "backup", 1), None
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            model.fit(data, epochs=2, verbose=0, callbacks=[resume, steps])
+            weight = float(model.get_weights()[0][0, 0])
+        except Preempted:
+            gather(loader_of(data).hosts, [0])
+    warned = " ".join(str(warning.message) for warning in caught)
+    print(json.dumps(dict(batches=Noting.batches[: steps.taken], weight=weight, warned=warned)))
+"""
+
+
+@pytest.mark.skipif(not FITS_ON_MANY_HOSTS, reason="this Keras cannot fit on many hosts")
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_a_pass_goes_from_two_hosts_to_three_to_one(tmp_path, backend):
+    steps = []
+    for total, batch_size, most in ((2, 4, 3), (3, 2, 2), (1, 5, -1)):
+        options = {"BATCH": str(batch_size), "STEPS": str(most)}
+        with running_hosts(tmp_path, backend, MOVING, total, **options) as runs:
+            reports = reports_of(runs)
+        steps += zip(*(report["batches"] for report in reports), strict=True)
+        is_reported = "1 of 61 samples are left out of the resumed pass" in reports[0]["warned"]
+        assert is_reported == (backend == "jax" and total == 3)
+    seen = [number for step in steps for batch in step for number in batch]
+    assert sorted(seen[:61]) == sorted(seen[61:]) == list(range(61))
+    weight = 0.0
+    for step in steps:
+        x = np.concatenate(step)
+        weight -= 1e-4 * np.mean(2 * x * (weight * x - x % 3))
+    assert reports[0]["weight"] == pytest.approx(weight, rel=1e-3)
+    assert not list((tmp_path / "backup").iterdir())
 
 
 def test_fit_under_a_mirrored_strategy(tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
-from keras_stream.callbacks.backup import variables_of
+from keras_stream.callbacks.training_state import variables_of
 from tests.support.helpers import Numbered, as_bytes, ids, image_folder, save_image, start_script
 from tests.support.models import compile_or_skip, recording_model
 
@@ -172,6 +172,33 @@ def test_optimizers_are_found_wherever_the_model_keeps_them():
     assert all(id(v) in saved for optimizer in optimizers for v in optimizer.variables)
 
 
+def test_optimizers_that_a_train_step_builds_are_restored(tmp_path):
+    if keras.backend.backend() != "tensorflow":
+        pytest.skip("its step is written in TensorFlow")
+    import tensorflow as tf
+
+    class OwnStep(keras.Sequential):
+        def train_step(self, batch):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((self(batch[0]) - 1) ** 2)
+            self.own.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+            return {"loss": loss}
+
+    def run(seed, *callbacks):
+        keras.utils.set_random_seed(seed)
+        data = ks.StreamSequence(Numbered(18, 2), batch_size=4, workers=0)
+        model = OwnStep([keras.Input((2,)), keras.layers.Dense(1)])
+        model.own = keras.optimizers.Adam()
+        model.compile()
+        model.fit(data, verbose=0, callbacks=[ks.callbacks.Resume(data, tmp_path, 1), *callbacks])
+        return as_bytes([tuple(model.get_weights())])
+
+    unbroken = run(0)
+    with pytest.raises(Stopped):
+        run(0, StopAt(3))
+    assert run(1) == unbroken
+
+
 def test_sigterm_is_not_held_back_in_a_later_fit(tmp_path):
     received = []
     previous = signal.signal(signal.SIGTERM, lambda *_: received.append(1))
@@ -188,11 +215,79 @@ def test_sigterm_is_not_held_back_in_a_later_fit(tmp_path):
     assert received == [1]
 
 
+def run_on(backup, batch_size, *callbacks, steps_per_execution=1, hosts=None, **fit_options):
+    """The samples that a model has got over all runs, and the epochs of this one."""
+    data = ks.StreamSequence(Numbered(30), batch_size=batch_size, workers=0, **(hosts or {}))
+    model, recorder = recording_model()
+    compile_or_skip(model, "sgd", "mse", steps_per_execution=steps_per_execution)
+    if fit_options.get("steps_per_epoch") == "a pass":
+        fit_options["steps_per_epoch"] = len(data)
+    resume = ks.callbacks.Resume(data, backup, 1)
+    history = model.fit(data, epochs=2, verbose=0, callbacks=[resume, *callbacks], **fit_options)
+    return recorder.seen(), history.epoch
+
+
+@pytest.mark.backends
+@pytest.mark.parametrize(
+    "options", [{}, {"steps_per_execution": 2}, {"steps_per_epoch": "a pass"}], ids=str
+)
+def test_other_batch_sizes_twice_in_one_pass(tmp_path, options):
+    for batch_size in (2, 4):
+        with pytest.raises(Stopped):
+            run_on(tmp_path, batch_size, StopAt(3), **options)
+    seen, epochs = run_on(tmp_path, 3, **options)
+    assert sorted(seen[:30]) == sorted(seen[30:]) == list(range(30))
+    assert epochs == [0, 1] and not os.listdir(tmp_path)
+
+
+def test_an_epoch_of_fixed_steps_goes_on_at_the_same_share(tmp_path):
+    with pytest.raises(Stopped):
+        run_on(tmp_path, 2, StopAt(3), steps_per_epoch=4)
+    seen, epochs = run_on(tmp_path, 4, steps_per_epoch=2)
+    assert len(set(seen)) == len(seen) == 16 and epochs == [0, 1]
+
+
+def test_hosts_with_seeds_of_their_own_leave_the_pass_to_fewer(tmp_path):
+    def host(number, total):
+        return {"num_shards": total, "shard_index": number, "seed": number}
+
+    for number in range(3):
+        with pytest.raises(Stopped):
+            run_on(tmp_path, 2, StopAt(3), hosts=host(number, 3))
+    second, third = (
+        ids(list(ks.StreamSequence(Numbered(30), batch_size=2, workers=0, **host(number, 3)))[:2])
+        for number in (1, 2)
+    )
+    seen, _ = run_on(tmp_path, 5, hosts=host(0, 1))
+    assert sorted(seen[:22] + second + third) == sorted(seen[22:]) == list(range(30))
+    assert not os.listdir(tmp_path)
+
+
+def test_too_few_samples_for_the_new_hosts_end_the_epoch(tmp_path):
+    with pytest.raises(Stopped):
+        run_on(tmp_path, 7, StopAt(5))
+    with pytest.warns(ks.KerasStreamWarning, match="2 of 30 samples are left out of the resumed"):
+        seen, epochs = run_on(tmp_path, 5, hosts={"num_shards": 3, "shard_index": 2})
+    assert sorted(seen[28:]) == list(range(2, 30, 3)) and epochs == [1]
+
+
+def test_fit_goes_on_from_the_state_of_a_loop_over_unshuffled_data():
+    first = ks.StreamSequence(Numbered(30), batch_size=2, shuffle=False, workers=0)
+    for _ in zip(range(6), first, strict=False):
+        pass
+    for batch_size in (2, 4):
+        later = first.with_options(batch_size=batch_size)
+        later.set_state(first.get_state())
+        model, recorder = recording_model()
+        model.fit(later, verbose=0)
+        assert recorder.seen() == list(range(12, 30))
+
+
 def test_other_conditions_are_refused_with_the_reason(tmp_path):
     with pytest.raises(Stopped):
         train(tmp_path, 2)
     for options, reason in (
-        ({"data_options": {"batch_size": 3}}, "`batch_size` was 4 and is now 3"),
+        ({"data_options": {"drop_remainder": True}}, "`drop_remainder` was False and is now True"),
         ({"data_options": {"seed": 7}}, "`seed` was"),
         ({"steps_per_epoch": 2}, "`steps_per_epoch` was None"),
         ({"compile_options": {"weighted_metrics": ["mse"]}}, "optimizer or metrics have changed"),

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
-from keras_stream._util.signatures import LongArray, plain_digest
 from keras_stream.bridge.overlap import check_apart
 from keras_stream.loader.parent.loader import loader_of
 from keras_stream.order import samplers, splits
@@ -129,7 +128,6 @@ def test_runs_of_groups_act_as_their_array():
     listed = np.array([2, 1, 2, 2, 1], "int32")
     groups = Groups([Run(4, np.int32([0])), Run(5, listed), Run(1, np.int32([3]))])
     whole = np.int32([0, 0, 0, 0, *listed, 3])
-    assert plain_digest(LongArray("int32", 10, groups.blocks())) == plain_digest(whole)
     for samples in (range(10), range(1, 10, 3), range(5, 7), range(9, 2, -2), np.array([9, 0, 5])):
         own, expected = groups.of(samples), whole[list(samples)]
         assert own.at(np.arange(len(own))).tolist() == expected.tolist()

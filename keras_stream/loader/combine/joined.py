@@ -67,6 +67,9 @@ def join_loaders(
             "takes neither `shuffle=False` nor `balance`. For each sample once, use `ordered()`."
         )
     joined = Loader(source, options, find_hosts, pipelines, mixing=mixing)
+    trained = [loader.training_options for loader in loaders]
+    if not options.shuffle and all(own.per_class == trained[0].per_class for own in trained):
+        joined.training_options = trained[0] if trained[0].per_class else options
     _check_declared_alike([pipeline.source for pipeline in pipelines])
     if options.timeout is None:  # Only workers can honour it.
         with joined.reading_here() as pipeline:

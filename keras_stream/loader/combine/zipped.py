@@ -49,8 +49,11 @@ def zip_loaders(
             "A side of a zip cannot be a mix, or have `batch_transform` or `batch_augment`. Give "
             "those functions to ZipSequence."
         )
-    if any(loader.options.buckets for loader in loaders):
-        raise ArgumentError("Sequences with `buckets` cannot be zipped.")
+    for name in ("buckets", "per_class"):
+        if any(getattr(loader.options, name) for loader in loaders):
+            raise ArgumentError(
+                f"Sequences with `{name}` cannot be zipped, since a zip makes its own batches."
+            )
     sides = []
     for loader, twins in zip(loaders, _earlier_twins(loaders), strict=True):
         own = loader.options

@@ -16,7 +16,7 @@ from keras_stream.loader.parent import fitting, ordering, setup
 from keras_stream.loader.parent.look_ahead import TASKS_PER_WORKER
 from keras_stream.loader.parent.mode import ONE_DRAW, ORDERED, Mode
 from keras_stream.loader.parent.options import Options
-from keras_stream.loader.parent.passes import Cursor, Passes, Position
+from keras_stream.loader.parent.passes import Cursor, Passes
 from keras_stream.loader.parent.read_here import Outcome, read_here, to_read_here
 from keras_stream.loader.parent.server import BatchServer
 from keras_stream.loader.parent.state import read_state, write_state
@@ -26,8 +26,9 @@ from keras_stream.loader.worker.pipeline import Batch, Pipeline
 from keras_stream.loader.worker.recoding import Recoding
 from keras_stream.loader.worker.steps import centred_steps, unaugmented_steps
 from keras_stream.order import strata
-from keras_stream.order.batches import BatchPlan, BatchSampler, Side, ZipMap
+from keras_stream.order.batches import BatchPlan, BatchSampler, Side
 from keras_stream.order.groups import Mixing
+from keras_stream.order.legs import Leg, Position
 from keras_stream.order.samplers import derive_key, shuffled_range
 from keras_stream.order.samples import Samples, take
 from keras_stream.order.shares import Hosts
@@ -61,6 +62,8 @@ class Loader:
 
     cut_from: "Loader | None" = None
     """The view whose scenes it has patches of."""
+    picked_from: tuple[int, ...] = ()
+    """The size of each view that `subset` or `sample` has picked its samples from."""
 
     def __init__(
         self,
@@ -75,6 +78,8 @@ class Loader:
         self.sides, self._mixing, self._find_hosts = sides, mixing, find_hosts
         self.shuffles_in_training = options.shuffle
         """Whether training shuffles. It stays True in the ordered views of such a loader."""
+        self.training_options = options
+        """The options that decide the order in training, also in the ordered views."""
         self.mode = Mode()
         self.fetcher = setup.new_fetcher(source, options, pipelines)
         self._later_steps = setup.batch_steps(options, {})[1]
@@ -163,6 +168,8 @@ class Loader:
             view._mixing = dataclasses.replace(self._mixing, count=len(self._mixing.groups))
         if "shuffle" in changes and not ordered:
             view.shuffles_in_training = options.shuffle
+        if changes.keys() & {"shuffle", "per_class"} and not ordered:
+            view.training_options = options
         if "seed" in changes:
             view._choose_seed(options.seed)
         samples = self.samples if samples is None else samples
@@ -208,13 +215,22 @@ class Loader:
         if centres != self.pipeline.centres_crops:
             self.fetcher = setup.cropping_fetcher(self.fetcher, options, centres)
 
-    def for_scores(self, recoding: Recoding | None = None, shuffle: bool = False) -> "Loader":
+    def for_scores(
+        self, recoding: Recoding | None = None, shuffle: bool = False, keeps_groups: bool = False
+    ) -> "Loader":
         """The view that a model is scored on: every sample once, and the same in every pass.
 
         With `shuffle`, the order is one fixed random one, so that its start is a fair sample.
         """
         keeps_draw = self.keeps_one_draw
-        mode = Mode(keeps_draw, True, centres_crops=True, is_filled=True, recoding=recoding)
+        mode = Mode(
+            random=keeps_draw,
+            is_fixed=True,
+            centres_crops=True,
+            is_filled=True,
+            keeps_groups=keeps_groups,
+            recoding=recoding,
+        )
         changes: dict[str, Any] = {"drop_remainder": False}
         crops = [step.centred() for step in batch_steps_of(self.options.batch_augment, True)]
         if any(crops) and not (keeps_draw or self.source.in_patches):
@@ -270,13 +286,14 @@ class Loader:
     def _become_view(self, samples: Samples, options: Options, hosts: Hosts | None) -> None:
         self.samples, self.options = samples, options
         self.passes = Passes()
+        self._saved_seeds: Sequence[int] = ()
         self._hosts = hosts or self._find_hosts(options)
         self.data_digest: str | None = None
         self._plan()
 
     def __getstate__(self) -> dict[str, Any]:
         self.fetcher.take_up_changes(between_passes=True)  # The copy will know no earlier state.
-        own = ("_views", "server", "observers")
+        own = ("_views", "server", "observers", "find_seeds")
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
@@ -287,6 +304,8 @@ class Loader:
     def _forget_users(self) -> None:
         """A new view or a copy has no observers and no views of its own."""
         self.observers: list[Callable[[Delivery], None]] = []
+        self.find_seeds: Callable[[], Sequence[int]] | None = None
+        """Gives the seed of each host, where the hosts can tell each other."""
         self._views: weakref.WeakSet[Loader] = weakref.WeakSet()
 
     # The order.
@@ -298,8 +317,12 @@ class Loader:
     def hosts(self) -> Hosts:
         """The hosts that share the data. A distribution may be set up after the loader is made."""
         if self._hosts.engine is None and (hosts := self._find_hosts(self.options)) != self._hosts:
+            upcoming = self.passes.upcoming
+            legs = self._legs_up_to(upcoming)
             self._hosts = hosts
             self._plan()
+            if upcoming.is_begun:
+                self.passes.move_to(ordering.go_on_after(self, upcoming.pass_number, legs))
         return self._hosts
 
     @property
@@ -317,21 +340,11 @@ class Loader:
         return self._mixing if is_drawn else None
 
     def _plan(self) -> None:
-        options, hosts, size = self.options, self._hosts, self.options.batch_size or 1
         # Hosts cannot agree on a random seed. A zip's seed decides who gets which sample, so
         # there they must not differ either.
-        if hosts.total > 1 and (self._seed_is_random or self.sides):
+        if self._hosts.total > 1 and (self._seed_is_random or self.sides):
             self._seed = 0
-        seed = self._seed
-        share, sampler, buckets = ordering.order_of(self, hosts, seed)
-        sides = [
-            dataclasses.replace(side, shuffle=side.shuffle and options.shuffle)
-            for side in self.sides
-        ]
-        zip_map = ZipMap(sides, seed, self.random, self.pipeline.skip)
-        self._batches = BatchSampler(
-            share, sampler, size, seed, self.random, buckets, zip_map, hosts, self.mode.is_fixed
-        )
+        self._batches = ordering.batches_of(self, self._hosts, self._seed)
         self._start_server()
 
     def _start_server(self) -> None:
@@ -375,7 +388,7 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         """One pass as it is read: failures are not reported, and a batch may have no values."""
         cursor = self.passes.begin(len(self), start=self.passes.upcoming)
-        return (self.server.read(cursor, step) for step in range(cursor.start, cursor.steps))
+        return (self.server.read(cursor, step) for step in range(cursor.start.step, cursor.steps))
 
     def fetch(self, cursor: Cursor, index: int) -> Batch:
         """A batch that always has values: where it has no rows, they are only filler.
@@ -409,8 +422,8 @@ class Loader:
     def plans_for(self, samples: Array | None) -> Iterable[BatchPlan]:
         if samples is not None:
             return [self.batches.plan_of(samples)]
-        number, first = self.passes.next_to_read()
-        return (self.batches.plan(number, step) for step in range(first, len(self)))
+        first = self.passes.next_to_read()
+        return (self.batches.plan_at(first.at(step)) for step in range(first.step, len(self)))
 
     @contextlib.contextmanager
     def reading_here(self) -> Iterator[Pipeline]:
@@ -437,17 +450,26 @@ class Loader:
 
     # The position.
 
-    def get_state(self, position: Position | None = None) -> dict[str, Any]:
-        return write_state(self, self._seed, position or self.passes.position)
+    def _legs_up_to(self, position: Position) -> list[Leg]:
+        seeds = (self.find_seeds() if self.find_seeds else ()) or self._saved_seeds
+        is_known = len(seeds) == self._hosts.total and len(set(seeds)) > 1
+        return ordering.legs_up_to(self._batches, position, seeds if is_known else [self._seed])
 
-    def set_state(self, saved: Any) -> Position:
-        chosen = None if self.options.seed is None else self._seed
-        seed, position = read_state(self, saved, chosen)
-        if seed != self._seed:
-            self._seed, self._seed_is_random = seed, False
+    def get_state(self, position: Position | None = None) -> dict[str, Any]:
+        _ = self.hosts  # Other hosts would move the position.
+        position = position or self.passes.position
+        return write_state(self, position.pass_number, self._legs_up_to(position))
+
+    def set_state(self, state: Any, takes_changed_data: bool = False) -> bool:
+        """Go on from a state. Returns False if the data has changed, so that a new pass begins."""
+        saved = read_state(self, state, takes_changed_data)
+        self._seed_is_random = False
+        if saved.seed != self._seed:
+            self._seed = saved.seed
             self._plan()
-        self.passes.move_to(position)
-        return position
+        self._saved_seeds = saved.legs[-1].seeds if saved.legs else ()
+        self.passes.move_to(ordering.go_on_after(self, saved.pass_number, saved.legs))
+        return saved.is_exact
 
 
 class HasLoader:

@@ -10,9 +10,9 @@ import numpy as np
 from keras_stream._util.trees import TreePath, leaves_with_paths, map_leaves, spell_path
 from keras_stream.errors import DataError, SampleError
 from keras_stream.loader.parent.fetcher import Fetcher
-from keras_stream.loader.parent.passes import Position
 from keras_stream.loader.worker.pipeline import Batch, Pipeline
 from keras_stream.order.batches import BatchSampler
+from keras_stream.order.legs import Position
 from keras_stream.source import Changing
 from keras_stream.workers.pool import Job, Pool
 
@@ -31,6 +31,9 @@ class _Run(NamedTuple):
 
     start: Position
     steps: int = 1
+
+    def positions(self) -> list[Position]:
+        return [self.start.at(self.start.step + number) for number in range(self.steps)]
 
 
 class LookAhead:
@@ -103,11 +106,9 @@ class LookAhead:
             self.under_way[run] = (known[0] if known else self._submit(run), self._requests)
 
     def _submit(self, run: _Run) -> Job:
-        (number, first), plan = run.start, self._batches.plan
         if run.steps == 1 or self._is_stacked:
-            return self._fetcher.submit(self.pool, plan(number, first, run.steps))
-        plans = (plan(number, step) for step in range(first, first + run.steps))
-        return self._fetcher.submit_joined(self.pool, plans)
+            return self._fetcher.submit(self.pool, self._batches.plan_at(run.start, run.steps))
+        return self._fetcher.submit_joined(self.pool, map(self._batches.plan_at, run.positions()))
 
     def _split(self, job: Job, run: _Run) -> Batch | None:
         """Take a joined task apart. After a bad sample, batches are read singly."""
@@ -123,12 +124,12 @@ class LookAhead:
             return None
         for batch in read:
             self.note(batch, run.steps // len(read))
-        (number, first), batches = run.start, self._cut(read[0], run) if self._is_stacked else read
-        self.ready = {Position(number, step): batch for step, batch in enumerate(batches, first)}
+        batches = self._cut(read[0], run) if self._is_stacked else read
+        self.ready = dict(zip(run.positions(), batches, strict=True))
         return self.ready.pop(run.start)
 
     def _cut(self, joined: Batch, run: _Run) -> list[Batch]:
-        first, start_of = run.start.step, self._batches.start
+        first, start_of = run.start.step, self._batches.of(run.start).start
         bounds = [start_of(first + n) - start_of(first) for n in range(run.steps + 1)]
         batches = [
             Batch(map_leaves(operator.itemgetter(rows), joined.values), joined.rows[rows])

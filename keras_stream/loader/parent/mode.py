@@ -17,6 +17,8 @@ class Mode:
     """True if random crops become centre crops even where images can be batched without."""
     is_filled: bool = False
     """True if the reader evens the batches out between hosts, so that no sample is dropped."""
+    keeps_groups: bool = False
+    """True if the groups of `per_class` stay together, for a score that compares samples."""
     recoding: Recoding | None = None
 
 

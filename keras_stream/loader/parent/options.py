@@ -55,6 +55,7 @@ class Options:
     pad_value: Any = None
     roles: DeclaredRoles | None = None
     balance: bool | str = False
+    per_class: int | Mapping[str, int] | None = None
     buckets: int | Sequence[int] | None = None
     cache: Cache = None
     cache_limit: int | None = None
@@ -69,7 +70,7 @@ class Options:
         return self.on_error == "skip"
 
     def ordered(self) -> "Options":
-        return dataclasses.replace(self, shuffle=False, balance=False)
+        return dataclasses.replace(self, shuffle=False, balance=False, per_class=None)
 
     def batch_steps(self) -> list[BatchStep]:
         fixed = batch_steps_of(self.batch_transform, is_random=False)
@@ -95,10 +96,37 @@ class Options:
         self._check_functions()
         if not isinstance(self.balance, str):
             check_flag("balance", self.balance)
-        if self.balance and not self.shuffle:
+        self._check_per_class()
+        if (self.balance or self.per_class) and not self.shuffle:
             raise ArgumentError(
-                "`balance=True` draws samples at random, so it needs `shuffle=True`. "
-                "Received: shuffle=False."
+                f"`{'balance=True' if self.balance else 'per_class'}` draws samples at random, so "
+                "it needs `shuffle=True`. Received: shuffle=False."
+            )
+
+    def _check_per_class(self) -> None:
+        given = self.per_class
+        if given is None:
+            return
+        names = list(given) if isinstance(given, Mapping) else []
+        is_named = len(names) == 1 and isinstance(names[0], str)
+        value = given[names[0]] if isinstance(given, Mapping) and is_named else given
+        count = check_integer("per_class", value, 1, 'one for an output, such as {"person": 4}')
+        object.__setattr__(self, "per_class", {names[0]: count} if is_named else count)
+        size = self.batch_size or 1
+        if size % count or size < 2 * count:
+            raise ArgumentError(
+                f"With per_class={count}, a batch has {count} samples each of two or more classes, "
+                f"so `batch_size` must be a multiple such as {max(2, round(size / count)) * count}."
+                f" Received: batch_size={self.batch_size}."
+            )
+        if is_named and isinstance(self.balance, str) and self.balance != names[0]:
+            raise ArgumentError(
+                f"`per_class` draws the classes of {names[0]!r}, so `balance` cannot be about "
+                f"{self.balance!r}. Pass `balance=True`."
+            )
+        if self.buckets is not None:
+            raise ArgumentError(
+                "`per_class` and `buckets` each decide which samples share a batch. Leave one out."
             )
 
     def _check_functions(self) -> None:
@@ -165,3 +193,12 @@ class Options:
                 "`timeout` needs workers: a read in the calling process cannot be stopped. "
                 "Received: workers=0."
             )
+
+
+def count_and_output(options: Options) -> tuple[int, str | None]:
+    """What `per_class` asks for: how many samples, and of which output's classes."""
+    assert options.per_class is not None
+    if isinstance(options.per_class, int):
+        return options.per_class, options.balance if isinstance(options.balance, str) else None
+    ((output, count),) = options.per_class.items()
+    return count, output

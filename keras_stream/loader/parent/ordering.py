@@ -1,119 +1,149 @@
-"""Plans the order of a view: this host's share, and how a pass goes through it."""
+"""Turns the options of a view into its order, and finds where a saved run goes on in it."""
 
+import contextlib
+import dataclasses
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError
-from keras_stream.loader.parent.fetcher import Fetcher
-from keras_stream.loader.parent.options import Options
+from keras_stream.loader.parent.options import count_and_output
 from keras_stream.order import strata
-from keras_stream.order.groups import Mixing
-from keras_stream.order.samplers import (
-    Bucketed,
-    Buckets,
-    Mixed,
-    MixedOverPasses,
-    Sampler,
-    exact_quotas,
-    sampler_for,
-    whole_quotas,
-)
-from keras_stream.order.samples import Samples, as_array
-from keras_stream.order.shares import Hosts, Share, in_dealing_order, share_of
+from keras_stream.order.batches import BatchSampler, ZipMap
+from keras_stream.order.class_batches import PerClass
+from keras_stream.order.legs import Leg, Position
+from keras_stream.order.rest import rest_after
+from keras_stream.order.rule import OrderRule
+from keras_stream.order.samplers import Buckets
+from keras_stream.order.shares import Hosts
 
 if TYPE_CHECKING:
     from keras_stream.loader.parent.loader import Loader
 
-_QUOTA_TOLERANCE = 0.02
-"""How far a side's share of a mix may be off, where that is more than one sample of a pass."""
 
-
-def _buckets(fetcher: Fetcher, options: Options, hosts: Hosts) -> Buckets | None:
-    if options.buckets is None:
+def _buckets(loader: "Loader") -> Buckets | None:
+    if loader.options.buckets is None:
         return None
-    if hosts.equal_sizes and hosts.total > 1:
-        raise ArgumentError(
-            f"`buckets` gives hosts different shapes, which {hosts.engine} cannot take."
-        )
-    if (lengths := fetcher.survey("lengths")) is None:
+    if (lengths := loader.survey("lengths")) is None:
         raise ArgumentError(
             "`buckets` needs samples of varying length: text with a `tokenizer`, audio without "
             "`output_sequence_length`, array files, or features or columns that are lists."
         )
-    return Buckets.choose(lengths, options.buckets)
+    return Buckets.choose(lengths, loader.options.buckets)
 
 
-def _common_groups(dealt: Samples, mixing: Mixing, hosts: Hosts) -> Array:
-    """The groups of a mix that some host would get no sample of, so that all must have them."""
-    owners = np.zeros(len(mixing.weights), np.int64)
-    for host in range(hosts.total):
-        owners[mixing.groups.of(dealt[host :: hosts.total]).present()] += 1
-    return np.flatnonzero((owners > 0) & (owners < hosts.total) & (mixing.weights > 0))
+def _per_class(loader: "Loader") -> PerClass | None:
+    if loader.options.per_class is None:
+        return None
+    count, output = count_and_output(loader.options)
+    return PerClass(count, strata.require_classes(loader, "per_class", output))
 
 
-def _has_whole_quotas(loader: "Loader", mixing: Mixing, hosts: Hosts, share: Share) -> bool:
-    """Whether the same quotas in each pass keep the weights. All hosts get the same answer."""
-    weights = mixing.weights[mixing.groups.of(loader.samples).present()]
-    total = mixing.count_for(loader.samples)
-    sizes = {total // hosts.total, -(-total // hosts.total)}
-    if loader.options.drop_remainder or share.dropped:
-        sizes = {share.used}
-    for size in sizes:
-        exact = exact_quotas(weights, size)
-        error = np.abs(whole_quotas(weights, size) - exact)
-        is_near = (error * hosts.total < 1) | (error <= _QUOTA_TOLERANCE * exact)
-        if not is_near.all() or ((exact > 0) & (exact < 1 - 1e-9)).any():
-            return False
-    return True
+def _groups_for_scores(loader: "Loader") -> PerClass | None:
+    if loader.mode.keeps_groups and loader.training_options.per_class is not None:
+        count, output = count_and_output(loader.training_options)
+        with contextlib.suppress(ArgumentError):  # Other data need not have those classes.
+            return PerClass(count, strata.require_classes(loader, "per_class", output))
+    return None
 
 
-def mix_is_even(loader: "Loader") -> bool:
-    """Whether a mix gives each side the same quota in every pass, from this host's own samples."""
-    sampler = loader.batches.sampler
-    if isinstance(sampler, Bucketed):
-        sampler = sampler.inner
-    return not isinstance(sampler, MixedOverPasses)
-
-
-def _mixed(
-    loader: "Loader", dealt: Samples, mixing: Mixing, hosts: Hosts, share: Share, seed: int
-) -> tuple[Samples, Sampler]:
-    """The samples that this host draws from, and how."""
-    common = _common_groups(dealt, mixing, hosts)
-    if not common.size and _has_whole_quotas(loader, mixing, hosts, share):
-        return share.samples, Mixed(mixing, share.samples, share.used, seed)
-    samples = share.samples
-    if common.size:
-        own, every = as_array(samples), as_array(dealt)
-        is_common = np.isin(mixing.groups.at(np.arange(len(mixing.groups))), common)
-        samples = np.concatenate([own[~is_common[own]], every[is_common[every]]])
-    sampler = MixedOverPasses(mixing, samples, share.used, seed, common, hosts.own, hosts.total)
-    return samples, sampler
-
-
-def order_of(loader: "Loader", hosts: Hosts, seed: int) -> tuple[Share, Sampler, Buckets | None]:
-    """This host's share of a view, the order of its passes, and any buckets."""
+def rule_of(loader: "Loader") -> OrderRule:
     options, mixing = loader.options, loader.active_mixing
-    size = options.batch_size or 1
-    drawn = mixing.count_for(loader.samples) if mixing else None
-    dealt = in_dealing_order(loader.source, loader.samples, hosts)
-    share = share_of(
-        loader.source, dealt, hosts, size, options.drop_remainder, drawn, loader.is_filled
-    )
     if mixing and options.balance:
         raise ArgumentError("`balance` would undo the quotas of a mix. Balance its sides.")
-    classes = (
-        strata.require_classes(loader, "balance", options.balance) if options.balance else None
+    if mixing and options.per_class:
+        raise ArgumentError(
+            "`per_class` would undo the quotas of a mix, or of balanced sides. Join plain "
+            "sequences with `concat`, and give that `per_class` and any `balance`."
+        )
+    per_class, balanced = _per_class(loader), None
+    if options.balance and per_class:
+        balanced = per_class.classes
+    elif options.balance:
+        balanced = strata.require_classes(loader, "balance", options.balance)
+    return OrderRule(
+        loader.source,
+        loader.samples,
+        shuffle=options.shuffle and not loader.sides,
+        drop_remainder=options.drop_remainder,
+        is_filled=loader.is_filled,
+        balanced_classes=balanced,
+        mixing=mixing,
+        buckets=_buckets(loader),
+        per_class=per_class,
+        scored_in_groups=_groups_for_scores(loader),
     )
-    shuffle = options.shuffle and not loader.sides
-    sampler = sampler_for(share.samples, shuffle, classes, seed)
-    buckets = _buckets(loader.fetcher, options, hosts)
-    if mixing:
-        samples, sampler = _mixed(loader, dealt, mixing, hosts, share, seed)
-        share = share._replace(samples=samples)
-    if buckets is not None and shuffle:
-        own = buckets.of(as_array(share.samples))
-        sampler = Bucketed(sampler, own, share.used, share.steps, size, seed)
-    return share, sampler, buckets
+
+
+def _zip_map(loader: "Loader", seed: int) -> ZipMap:
+    shuffle = loader.options.shuffle
+    sides = [dataclasses.replace(side, shuffle=side.shuffle and shuffle) for side in loader.sides]
+    return ZipMap(sides, seed, loader.random, loader.pipeline.skip)
+
+
+def batches_of(loader: "Loader", hosts: Hosts, seed: int) -> BatchSampler:
+    """The batches of each whole pass on this host."""
+    if loader.options.buckets is not None and hosts.equal_sizes and hosts.total > 1:
+        raise ArgumentError(
+            f"`buckets` gives hosts different shapes, which {hosts.engine} cannot take."
+        )
+    rule, size = rule_of(loader), loader.options.batch_size or 1
+    share, sampler = rule.order_of(hosts, size, seed)
+    zip_map, is_fixed = _zip_map(loader, seed), loader.mode.is_fixed
+    return BatchSampler(
+        share, sampler, size, seed, loader.random, rule.buckets, zip_map, hosts, is_fixed
+    )
+
+
+def legs_up_to(batches: BatchSampler, position: Position, seeds: Sequence[int]) -> list[Leg]:
+    """What has been read of a pass. The last leg is that of this hardware, with these `seeds`."""
+    current = batches.of(position)
+    earlier = () if current is batches else position.earlier
+    return [*earlier, Leg(batches.hardware, position.step - current.first_step, tuple(seeds))]
+
+
+def go_on_after(loader: "Loader", pass_number: int, legs: Sequence[Leg]) -> Position:
+    """The position that follows these legs of a pass. This plans the rest of it where needed."""
+    batches = loader.batches
+    hosts, hardware = batches.hosts, batches.hardware
+    earlier, steps = [leg for leg in legs if leg.steps], 0
+    if earlier and earlier[-1].hardware == hardware:
+        steps = earlier.pop().steps
+    if not earlier:
+        if steps >= batches.share.steps:
+            raise _damaged(legs)
+        return Position(pass_number, steps)
+    rest = rest_after(rule_of(loader), 0 if batches.is_fixed else pass_number, earlier, hardware)
+    if rest is None:
+        raise _damaged(legs)
+    share = rest.share_of(hosts.own)
+    if steps and steps >= share.steps:
+        raise _damaged(legs)
+    if not share.steps:
+        report_remainder(loader, share.dropped, is_of_rest=True)
+        return Position(pass_number + 1, 0)
+    batches.rest = dataclasses.replace(
+        batches,
+        share=share,
+        sampler=rest.sampler_of(hosts.own),
+        zip_map=_zip_map(loader, earlier[0].seeds[0]),
+        first_step=batches.share.steps - share.steps,
+        rest=None,
+    )
+    return Position(pass_number, batches.rest.first_step + steps, tuple(earlier))
+
+
+def _damaged(legs: Sequence[Leg]) -> ArgumentError:
+    steps = " + ".join(str(leg.steps) for leg in legs)
+    return ArgumentError(f"The saved state is damaged: its pass has no step {steps:.200}.")
+
+
+def report_remainder(loader: "Loader", dropped: int, is_of_rest: bool) -> None:
+    if not dropped:
+        return
+    total = len(loader.samples)
+    passes = "the resumed pass" if is_of_rest else "each pass"
+    loader.fetcher.reports.warn_once(
+        f"dropped from {total} in {passes}",
+        f"{dropped:,} of {total:,} samples are left out of {passes}, "
+        "so that all hosts and devices get batches that fit together.",
+    )

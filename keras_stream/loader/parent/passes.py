@@ -4,18 +4,12 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from keras_stream._util.trees import Array
-
-
-class Position(NamedTuple):
-    """One batch of one pass."""
-
-    pass_number: int
-    step: int
+from keras_stream.order.legs import Position
 
 
 class Cursor:
@@ -29,8 +23,7 @@ class Cursor:
     def __init__(
         self, start: Position, steps: int, rebind: bool = False, order: Sequence[int] | None = None
     ) -> None:
-        self.pass_number = start.pass_number
-        self.start = start.step
+        self.start = start
         self.served = start.step
         self.steps = steps
         self.cancelled = False
@@ -67,17 +60,17 @@ class Cursor:
         if self._rebind:
             upcoming = self._from(self.served)
         elif self._order is not None:
-            order, number = self._order, self.pass_number
-            upcoming = (Position(number, order[place]) for place in range(self.served, len(order)))
+            order = self._order
+            upcoming = (self.start.at(order[place]) for place in range(self.served, len(order)))
         elif in_order:
             upcoming = self._from(step + 1)
-        return Position(self.pass_number, step), upcoming
+        return self.start.at(step), upcoming
 
     def _from(self, step: int) -> Iterator[Position]:
         # Running on into the next pass keeps the workers busy between epochs.
         return itertools.chain(
-            map(Position, itertools.repeat(self.pass_number), range(step, self.steps)),
-            map(Position, itertools.repeat(self.pass_number + 1), range(self.steps)),
+            map(self.start.at, range(step, self.steps)),
+            map(self.start.next_pass().at, range(self.steps)),
         )
 
 
@@ -110,16 +103,16 @@ class Passes:
         """Start the next pass from its beginning, or go on from `start`."""
         with self._lock:
             start = start or Position(self.upcoming.pass_number, 0)
-            self.upcoming = Position(start.pass_number + 1, 0)
+            self.upcoming = start.next_pass()
             cursor = self.latest = self._current = Cursor(start, steps, rebind, order)
             self._open.add(cursor)
             return cursor
 
-    def peek(self, steps: int, rebind: bool = False, probing: bool = False) -> Cursor:
+    def peek(self, steps: int, probing: bool = False) -> Cursor:
         """Look at the next pass without using it up. What a probe meets is not reported."""
         # A probe looks where a resumed run will go on, so that nothing before that is read.
         start = self.upcoming if probing else Position(self.upcoming.pass_number, 0)
-        cursor = Cursor(start, steps, rebind or start.step > 0)
+        cursor = Cursor(start, steps, rebind=start.step > 0)
         cursor.probing = probing
         return cursor
 
@@ -135,12 +128,7 @@ class Passes:
             self._direct = None
             if self._current is cursor:
                 self._current = None
-            self.upcoming = max(self.upcoming, Position(cursor.pass_number + 1, 0))
-
-    def forget_direct_reads(self) -> None:
-        """Keep the pass behind `seq[i]`, but count none of its batches as read."""
-        if (cursor := self._direct) is not None:
-            self._direct = Cursor(Position(cursor.pass_number, 0), cursor.steps)
+            self.upcoming = max(self.upcoming, cursor.start.next_pass())
 
     def note_read(self, cursor: Cursor) -> None:
         """Make this pass the current one, unless it is a probe, or a look from inside a loop."""
@@ -156,14 +144,14 @@ class Passes:
         if cursor is None:
             return self.upcoming
         if cursor.next_step < cursor.steps:
-            return Position(cursor.pass_number, cursor.next_step)
-        return max(self.upcoming, Position(cursor.pass_number + 1, 0))
+            return cursor.start.at(cursor.next_step)
+        return max(self.upcoming, cursor.start.next_pass())
 
     def next_to_read(self) -> Position:
         """The next batch of a running `for` loop, or else the start of the next pass."""
         loop = self.latest
         if loop is not None and loop.loop() is not None and not loop.finished:
-            return Position(loop.pass_number, loop.served)
+            return loop.start.at(loop.served)
         return self.upcoming
 
     def move_to(self, position: Position) -> None:

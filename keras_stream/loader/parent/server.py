@@ -10,11 +10,12 @@ from keras_stream._util.checks import counted
 from keras_stream._util.trees import TreePath
 from keras_stream.loader.parent.fetcher import Fetcher
 from keras_stream.loader.parent.look_ahead import LookAhead
-from keras_stream.loader.parent.passes import Cursor, Position
+from keras_stream.loader.parent.passes import Cursor
 from keras_stream.loader.worker.batch_steps import BatchStep, run_steps
 from keras_stream.loader.worker.collate import finish
 from keras_stream.loader.worker.pipeline import Batch, none_readable
 from keras_stream.order.batches import BatchSampler
+from keras_stream.order.legs import Position
 from keras_stream.order.samples import Samples, take
 from keras_stream.source import Sample
 from keras_stream.workers.pool import Pool, PoolClosed
@@ -46,7 +47,7 @@ class BatchServer:
         """Read a batch. `with_filler`, one that has no rows still has values, for their shapes."""
         fetcher = self._fetcher
         with self._lock:
-            fetcher.take_up_changes(between_passes=cursor.served == cursor.start)
+            fetcher.take_up_changes(between_passes=cursor.served == cursor.start.step)
             position, upcoming = cursor.advance(index)
             ahead = self.ahead
             is_ready = (
@@ -94,7 +95,7 @@ class BatchServer:
         return batch
 
     def _finish_here(self, values: Sample, position: Position, padded: list[TreePath]) -> Sample:
-        pipeline, plan = self._fetcher.pipeline, self._batches.plan(*position)
+        pipeline, plan = self._fetcher.pipeline, self._batches.plan_at(position)
         done, voids = pipeline.batch_steps, pipeline.may_mark_voids
         values = run_steps(self._later_steps, values, pipeline.source, plan, done, padded, voids)
         return finish(pipeline.source, values, np.empty)

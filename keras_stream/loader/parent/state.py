@@ -1,13 +1,14 @@
 """The position in the data as plain values, with all that must stay the same to go on from it."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from keras_stream._util.checks import is_integer
-from keras_stream._util.signatures import LongArray, plain_digest
+from keras_stream._util.signatures import plain_digest
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.parent import state_v1
-from keras_stream.loader.parent.passes import Position
 from keras_stream.order.groups import Mixing
+from keras_stream.order.legs import Hardware, Leg
 from keras_stream.order.samplers import LARGEST_SORTED_GROUP
 from keras_stream.order.shares import names_digest
 
@@ -15,11 +16,25 @@ if TYPE_CHECKING:
     from keras_stream.loader.parent.loader import Loader
 
 STATE_VERSION = 2
+MOST_LEGS = 1000
 _MOST_PASSES = 1 << 32
+_MOST_HOSTS = 1 << 16
 
 
 class ChangedDataError(ArgumentError):
     """A saved position is one in other samples or labels, or in another order of them."""
+
+
+class Saved(NamedTuple):
+    """Where a saved state goes on."""
+
+    seed: int
+    """The seed for this host."""
+    pass_number: int
+    legs: Sequence[Leg]
+    """What has been read of that pass."""
+    is_exact: bool
+    """False if the data has changed, so that a new pass begins."""
 
 
 def _data_digest(loader: "Loader") -> str:
@@ -36,41 +51,42 @@ def _data_digest(loader: "Loader") -> str:
 
 
 def _signature_of(mixing: Mixing) -> list[Any]:
-    groups = LongArray("int32", len(mixing.groups), mixing.groups.blocks())
+    runs = [[run.size, run.groups] for run in mixing.groups.runs]
     is_vast = any(run.size > LARGEST_SORTED_GROUP for run in mixing.groups.runs)
-    return [groups, mixing.weights, mixing.count, *(["unsorted"] if is_vast else [])]
+    return [runs, mixing.weights, mixing.count, is_vast]
 
 
 def _options(loader: "Loader") -> dict[str, Any]:
-    """The options that the order depends on, beside the seed."""
+    """The options that the order depends on, beside the seed and the hardware."""
     options = loader.options
     return {
-        "batch_size": options.batch_size and int(options.batch_size),
-        "num_shards": loader.hosts.total,
         "shuffle": bool(options.shuffle),
         "drop_remainder": bool(options.drop_remainder),
         "balance": options.balance if isinstance(options.balance, str) else bool(options.balance),
+        "per_class": options.per_class,
         "buckets": list(options.buckets) if isinstance(options.buckets, tuple) else options.buckets,
     }
 
 
-def write_state(loader: "Loader", seed: int, position: Position) -> dict[str, Any]:
+def _written_leg(leg: Leg) -> dict[str, Any]:
+    seeds = {"seed": leg.seeds[0], "seeds": list(leg.seeds) if len(leg.seeds) > 1 else None}
+    return {"step": leg.steps, **seeds, **leg.hardware._asdict()}
+
+
+def write_state(loader: "Loader", pass_number: int, legs: Sequence[Leg]) -> dict[str, Any]:
     return {
         "version": STATE_VERSION,
-        "seed": seed,
-        "pass": position.pass_number,
-        "step": position.step,
+        "pass": pass_number,
+        **_written_leg(legs[-1]),
+        "earlier": [_written_leg(leg) for leg in legs[:-1]],
         **_options(loader),
         "num_samples": len(loader.samples),
         "data": _data_digest(loader),
     }
 
 
-def read_state(loader: "Loader", saved: Any, seed: int | None) -> tuple[int, Position]:
-    """The seed and the position, if the options, any chosen `seed` and the data are as they were.
-
-    A `ChangedDataError` says that all else is in order, the saved seed and pass too.
-    """
+def read_state(loader: "Loader", saved: Any, takes_changed_data: bool) -> Saved:
+    """Check that the options, any chosen seed and the data are as they were."""
     if not isinstance(saved, dict) or "version" not in saved:
         raise ArgumentError(
             f"Expected the dict that `get_state` returned. Received: {saved!r:.200}."
@@ -80,34 +96,84 @@ def read_state(loader: "Loader", saved: Any, seed: int | None) -> tuple[int, Pos
             f"The saved state has version {saved['version']!r}; this keras_stream reads versions "
             f"1 to {STATE_VERSION}. Upgrade keras_stream."
         )
-    _check_options(loader, saved, seed)
-    place = [saved.get(name, -1) for name in ("seed", "pass", "step")]
-    damaged = ArgumentError(f"The saved state is damaged: its seed, pass and step are {place}.")
-    if not all(is_integer(value) and value >= 0 for value in place) or place[1] > _MOST_PASSES:
-        raise damaged
-    if change := _change_of_data(loader, saved):
+    for name, value in _options(loader).items():
+        if name == "balance" and saved["version"] == 1:  # Its digest has the output's name.
+            value = bool(value)
+        _check_same(name, saved.get(name), value)
+    pass_number, legs = _whole_number(saved, "pass", 0, _MOST_PASSES), _read_legs(loader, saved)
+    seed = _seed_after(loader, legs[-1])
+    change = _change_of_data(loader, saved)
+    if len(legs) > MOST_LEGS:
+        change = f"the hardware has changed {MOST_LEGS:,} times within one pass"
+    if change is None:
+        return Saved(seed, pass_number, legs, is_exact=True)
+    if not takes_changed_data:
         raise ChangedDataError(
             f"Cannot resume, because {change}. To go on with the saved model from the start of "
             'the next epoch, give Resume `on_changed_data="next_epoch"`. Or undo the change, or '
             "start a new run."
         )
-    if place[2] >= len(loader):
-        raise damaged
-    return place[0], Position(*place[1:])
+    is_begun = any(leg.steps for leg in legs)
+    return Saved(seed, pass_number + is_begun, (), is_exact=False)
 
 
-def _check_options(loader: "Loader", saved: dict[str, Any], seed: int | None) -> None:
-    options = _options(loader)
-    if seed is not None:
-        options["seed"] = seed
-    if saved["version"] == 1:  # It has the name of a balanced output in its digest of the data.
-        options["balance"] = bool(options["balance"])
-    for name, value in options.items():
-        if saved.get(name) != value:
-            raise ArgumentError(
-                f"Cannot resume, because `{name}` was {saved.get(name)!r} and is now {value!r}. "
-                "Undo that, or start a new run."
-            )
+def is_of_other_hardware(loader: "Loader", saved: dict[str, Any]) -> bool:
+    return _read_legs(loader, saved)[-1].hardware != loader.batches.hardware
+
+
+def _check_same(
+    name: str, before: Any, now: Any, fix: str = "Undo that, or start a new run."
+) -> None:
+    if before != now:
+        raise ArgumentError(
+            f"Cannot resume, because `{name}` was {before!r} and is now {now!r}. {fix}"
+        )
+
+
+def _damaged(name: str, value: Any) -> ArgumentError:
+    return ArgumentError(f"The saved state is damaged: its `{name}` is {value!r:.200}.")
+
+
+def _whole_number(saved: dict[str, Any], name: str, least: int, most: int | None = None) -> int:
+    value: Any = saved.get(name)
+    if not is_integer(value) or value < least or (most is not None and value > most):
+        raise _damaged(name, value)
+    return int(value)
+
+
+def _read_legs(loader: "Loader", saved: dict[str, Any]) -> list[Leg]:
+    if saved["version"] == 1:  # It does not tell all of its hardware.
+        fix = "State of version 1 needs the same. Go on like that until the next backup."
+        _check_same("batch_size", saved.get("batch_size"), loader.options.batch_size, fix)
+        _check_same("num_shards", saved.get("num_shards"), loader.hosts.total, fix)
+        return [_read_leg({**saved, **loader.batches.hardware._asdict()})]
+    earlier = saved.get("earlier")
+    if not (isinstance(earlier, list) and all(isinstance(leg, dict) for leg in earlier)):
+        raise _damaged("earlier", earlier)
+    return [_read_leg(leg) for leg in [*earlier[:MOST_LEGS], saved]]
+
+
+def _read_leg(saved: dict[str, Any]) -> Leg:
+    hosts = _whole_number(saved, "num_shards", 1, _MOST_HOSTS)
+    batch_size = _whole_number(saved, "batch_size", 1)
+    devices = _whole_number(saved, "devices", 1, batch_size)
+    seeds = saved.get("seeds") or [_whole_number(saved, "seed", 0)]
+    is_list = isinstance(seeds, list) and len(seeds) in (1, hosts)
+    if not (is_list and all(is_integer(seed) and seed >= 0 for seed in seeds)):
+        raise _damaged("seeds", seeds)
+    hardware = Hardware(hosts, batch_size, bool(saved.get("equal_sizes")), devices)
+    return Leg(hardware, _whole_number(saved, "step", 0), tuple(seeds))
+
+
+def _seed_after(loader: "Loader", leg: Leg) -> int:
+    """The saved seed, or the one that the user has chosen if that fits the state."""
+    seed, hosts = loader.batches.seed, loader.hosts
+    if loader.options.seed is None:
+        return leg.seed_of(hosts.own)
+    # A zip's seed, and one that differs from host to host, may change with the number of hosts.
+    if leg.hardware.num_shards == hosts.total or not (loader.sides or len(leg.seeds) > 1):
+        _check_same("seed", leg.seed_of(hosts.own), seed)
+    return seed
 
 
 def _change_of_data(loader: "Loader", saved: dict[str, Any]) -> str | None:

@@ -55,7 +55,7 @@ def data_digest(loader: "Loader", signature: Any) -> str:
     mixing, balance = loader.active_mixing, loader.options.balance
     quotas = []
     if mixing:
-        groups = np.concatenate(list(mixing.groups.blocks()))
+        groups = mixing.groups.at(np.arange(len(mixing.groups)))
         quotas.append(digest_of((groups, mixing.weights, mixing.count)))
     if isinstance(balance, str):
         quotas.append(balance)
@@ -67,7 +67,8 @@ def has_same_order(loader: "Loader", signature: Any) -> bool:
     """False where the same samples now come in another order, because the old one was wrong."""
     if not _has_same_shares(loader, signature):
         return False
-    if loader.active_mixing and not ordering.mix_is_even(loader):
+    share, hosts = loader.batches.share, loader.hosts
+    if loader.active_mixing and not ordering.rule_of(loader).mixes_evenly(share, hosts):
         return False
     return _has_same_pairs(loader.sides, loader.random, loader.options.shuffle)
 
