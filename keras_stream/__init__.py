@@ -15,7 +15,7 @@ train, validation = ks.ImageFolderSequence("photos", image_size=(224, 224)).spli
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from keras_stream._registration import register_layers_with_keras
+from keras_stream._registration import register_with_keras
 from keras_stream.errors import KerasStreamError, KerasStreamWarning
 
 if TYPE_CHECKING:
@@ -147,4 +147,4 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
-register_layers_with_keras()
+register_with_keras()

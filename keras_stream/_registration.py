@@ -45,7 +45,7 @@ def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
         sys.meta_path.insert(0, _AfterImport(name, action))
 
 
-def register_layers_with_keras() -> None:
+def register_with_keras() -> None:
     """Lets `keras.saving.load_model` find our layers, and what a model was trained on."""
 
     def register(_: ModuleType) -> None:

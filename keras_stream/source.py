@@ -1,8 +1,8 @@
 """The contract between the loader, which knows no format, and the sources, which do.
 
 A kind of data subclasses `Source`, writes `__len__` and `load`, and overrides the defaults that it
-can improve on. The subclasses here, and `Patched`, mark the sources that the loader must treat in
-another way.
+can improve on. `Changing`, `Overlapping`, `Patched` and the classes of `loads.py` mark the sources
+that the loader must treat in another way.
 """
 
 import abc
@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Tree, TreePath, map_leaves
+from keras_stream._util.trees import Array, Tree, TreePath
 from keras_stream.errors import ArgumentError
 from keras_stream.fitted import Fitted, TrainingRows
-from keras_stream.parts import Part, Role, Y
+from keras_stream.parts import Part
 from keras_stream.roles import DeclaredParts, DeclaredRoles
 from keras_stream.scene import Scene
 
@@ -354,72 +354,6 @@ class Source(abc.ABC):
         return axes
 
 
-class LoadsBatches(Source):
-    """A source that can load many samples faster at once."""
-
-    @abc.abstractmethod
-    def load_batch(self, indices: Array, allocate: Allocate, reading: ReadContext) -> Tree | None:
-        """Load and stack them, or return `None` to decline. Raise only for a bad sample."""
-
-    def load(self, index: int, reading: ReadContext) -> Tree:
-        """The row of a batch of one. A source whose `load_batch` may decline overrides this."""
-        batch = self.load_batch(np.array([index]), np.empty, reading)
-        return map_leaves(lambda values: values[0], batch)
-
-
-class LoadsInPlace(Source):
-    """A source that can write a sample straight into its row of a batch."""
-
-    @abc.abstractmethod
-    def load_into(self, index: int, reading: ReadContext, allocate: Allocate) -> list[Array | None]:
-        """The parts of a sample, of which each array is the next one that `allocate` gave."""
-
-    def load(self, index: int, reading: ReadContext) -> Tree:
-        return tuple(self.load_into(index, reading, np.empty))
-
-
-class PendingSample(abc.ABC):
-    """A sample whose bytes have been read, but not yet decoded."""
-
-    __slots__ = ("result_bytes", "size", "work")
-    finish: Callable[[ReadContext], Tree]
-    """Completes the sample and gives what `load` does, whether or not it has been decoded."""
-    work: int
-    """How many of its bytes `decode_together` would work on."""
-    result_bytes: int
-    """How much memory it will take once it is finished."""
-    size: tuple[int, int] | None
-    """The height and width of x, where that is one image of which a part could be decoded."""
-
-    @abc.abstractmethod
-    def narrow(self, window: tuple[int, int, int, int], size: tuple[int, int] | None) -> None:
-        """Decode only a `window` of x (top, left, rows, columns), which is to get this `size`."""
-
-
-class LoadsTogether(Source):
-    """A source that decodes several samples faster together, and then finishes each by itself."""
-
-    has_work = True
-    """False if no sample has anything for `decode_together`, so that groups would only cost."""
-    has_plain = False
-    """True if the files are JPEGs of the output size, which decode straight into a batch."""
-
-    @abc.abstractmethod
-    def begin(self, index: int) -> PendingSample:
-        """Read the bytes of a sample."""
-
-    @abc.abstractmethod
-    def decode_together(self, pending: Sequence[PendingSample]) -> Iterator[int]:
-        """Decode the samples, and give the place of each as it becomes ready to be finished."""
-
-    def load_plain(self, indices: Array, allocate: Allocate) -> tuple[Array, list[int]] | None:
-        """Decode the samples that need nothing else straight into a batch, and list their rows."""
-        return None
-
-    def load(self, index: int, reading: ReadContext) -> Tree:
-        return self.begin(index).finish(reading)
-
-
 class Changing(Source):
     """A source that rests on objects which the user may change while it is in use."""
 
@@ -430,30 +364,6 @@ class Changing(Source):
     @abc.abstractmethod
     def refresh(self) -> None:
         """Take up a change, or raise if that cannot be done."""
-
-
-class Overlapping(Source):
-    """A source whose samples share rows, so that a random split would leak."""
-
-    @abc.abstractmethod
-    def rows_spanned(self, indices: Array) -> tuple[Array, Array]:
-        """The first and last row of each sample. All span equally many."""
-
-    @abc.abstractmethod
-    def inputs_digest(self) -> str:
-        """A digest of the rows that it makes samples of."""
-
-    @abc.abstractmethod
-    def are_among(self, indices: Array, other: Source, others: Array) -> Array:
-        """True for each of these samples that is also one of the other source's `others`."""
-
-    @abc.abstractmethod
-    def first_target_rows(self, indices: Array) -> Array:
-        """The first row that each sample's target may be about."""
-
-    @abc.abstractmethod
-    def time_of(self, rows: Array) -> Array:
-        """The time of each row. It rises within each series, and is on one scale for all."""
 
 
 def classes_of(labels: Array) -> Array | None:
@@ -471,16 +381,3 @@ def classes_of(labels: Array) -> Array | None:
     if labels.dtype.kind == "f":
         return labels.astype(np.int32) if ((labels == 0) | (labels == 1)).all() else None
     return labels.view(np.uint8) if labels.dtype.kind == "b" else labels
-
-
-def class_names_by_path(source: Source) -> dict[TreePath, list[str]]:
-    """The class names of each label that has some."""
-    names = source.class_names
-    if isinstance(names, dict):
-        return {(1, output): list(own) for output, own in names.items()}
-    return {class_path(source): list(names)} if names else {}
-
-
-def class_path(source: Source) -> TreePath:
-    """The part that a plain list of class names is about."""
-    return next((path for path, part in source.parts.items() if part.role is Role.BOX_CLASSES), Y)

@@ -39,7 +39,8 @@ PARTS = {
     "Errors": "KerasStreamError KerasStreamWarning",
 }
 # Each group of options, and what holds its defaults.
-GROUPS = {group.title: group.defaults for group in shared.GROUPS}
+_SHARED = [group for group in vars(shared).values() if isinstance(group, shared.OptionGroup)]
+GROUPS = {group.title: group.defaults for group in _SHARED}
 _NO_FIXED_DEFAULT = {"image_size": "See the signature", "data_format": "Keras's setting"}
 # What the page calls an instance of each class that users get and never construct.
 _RETURNED = {ks.Predictions: "result", ks.Preprocessor: "preprocessor"}
@@ -87,7 +88,7 @@ def names_in(part):
 
 def option_groups():
     """The meaning of each option, by group."""
-    return {group.title: group.meanings for group in shared.GROUPS}
+    return {group.title: group.meanings for group in _SHARED}
 
 
 def _spelled(value):

@@ -5,8 +5,8 @@ and values are a stored format. Nothing in it may come from the name of one of o
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -23,14 +23,6 @@ LABEL_BYTES = 512 << 20
 _BLOCK_BYTES, _MOST_BLOCKS = 256 << 10, 20_000
 
 
-class LongArray(NamedTuple):
-    """An array of one axis that comes in blocks. It has the digest that it would have whole."""
-
-    dtype: str
-    size: int
-    blocks: Iterable[Array]
-
-
 def plain_digest(value: Any) -> str:
     """A digest of plain values. Any other object is a `TypeError`."""
     return str(xxhash.xxh3_128_hexdigest(json.dumps(_as_json(value)).encode()))
@@ -45,11 +37,6 @@ def _as_json(value: Any) -> Any:
         return {
             "array": [value.dtype.name, value.shape, xxhash.xxh3_128_hexdigest(as_bytes(value))]
         }
-    if isinstance(value, LongArray):
-        state = xxhash.xxh3_128()
-        for block in value.blocks:
-            state.update(as_bytes(block))
-        return {"array": [value.dtype, [value.size], state.hexdigest()]}
     if isinstance(value, Mapping):
         names = sorted((name for name in value if name != VERSION_1), key=str)
         return {"dict": [[str(name), _as_json(value[name])] for name in names]}

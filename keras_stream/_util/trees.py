@@ -78,6 +78,13 @@ def exact_array(value: Any) -> Array:
     return array
 
 
+def in_blocks(rows: Array | range, size: int) -> Iterator[Array]:
+    """These row numbers, as arrays of at most `size`."""
+    for start in range(0, len(rows), size):
+        own = rows[start : start + size]
+        yield np.arange(own.start, own.stop, own.step) if isinstance(own, range) else own
+
+
 def spread(total: int, count: int) -> Array:
     """At most `count` evenly spaced numbers below `total`, with the first and the last."""
     return np.unique(np.linspace(0, total - 1, count if total else 0).astype(np.int64))

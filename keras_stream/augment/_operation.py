@@ -20,9 +20,10 @@ from keras_stream.augment._volumes import (
 )
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.worker.steps import Roles, Step, has_volumes
+from keras_stream.loads import PendingSample
 from keras_stream.media.image.geometry import Geometry, Movement
 from keras_stream.media.image.warping import Fill
-from keras_stream.source import PendingSample, Sample
+from keras_stream.source import Sample
 
 
 class Operation(Step):

@@ -24,6 +24,7 @@ from keras_stream.bridge.overlap import check_apart
 from keras_stream.bridge.reading import KerasIteration, Purpose, current_read, is_left_out, pass_on
 from keras_stream.errors import ArgumentError, KerasStreamError, SampleError
 from keras_stream.loader.parent.loader import HasLoader, Loader, changes_batches
+from keras_stream.loader.parent.views import for_scores, with_one_draw
 
 Arguments = dict[str, Any]
 _END = object()
@@ -191,8 +192,8 @@ def _refusal_without_augment(loader: Loader) -> ArgumentError | None:
     if loader.keeps_one_draw or not (augments or loader.options.batch_augment):
         return None
     try:
-        plain = _forms(loader.for_scores().peek(1)[0].values)
-        drawn = _forms(loader.with_one_draw().for_scores().peek(1)[0].values)
+        plain = _forms(for_scores(loader).peek(1)[0].values)
+        drawn = _forms(for_scores(with_one_draw(loader)).peek(1)[0].values)
     except Exception:  # The error that led here says more.
         return None
     if plain == drawn:

@@ -33,7 +33,8 @@ from keras_stream.bridge.shapes import FewShapes, few_shapes_for
 from keras_stream.bridge.targets import CTC, Target, targets_of
 from keras_stream.errors import DataError
 from keras_stream.loader.parent.loader import Loader
-from keras_stream.loader.parent.passes import Position
+from keras_stream.loader.parent.views import for_scores
+from keras_stream.order.legs import Position
 from keras_stream.parts import NO_CLASS, Part, Y
 
 _UNDECLARED = Part()
@@ -110,7 +111,7 @@ class Handover:
                 is_scored = self.purpose is Purpose.EVALUATION
                 view = trained.fitted_as_in_training(self.model, loader)
                 recoding = trained.recoding_for(self.model, view, is_scored)
-                view = view.for_scores(recoding, self.in_random_order)
+                view = for_scores(view, recoding, self.in_random_order, keeps_groups=is_scored)
             self.views.setdefault(loader, view)
         return self.views[loader]
 

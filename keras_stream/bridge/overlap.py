@@ -16,8 +16,8 @@ from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.worker.pipeline import Pipeline
 from keras_stream.media.segments import TOLERANCE_SECONDS
 from keras_stream.order.samples import as_array
+from keras_stream.overlapping import Overlapping
 from keras_stream.patched import Patched
-from keras_stream.source import Overlapping
 from keras_stream.sources.files.recordings import RecordingSource
 
 _KEYS_AT_ONCE = 1 << 16
@@ -67,7 +67,7 @@ def _is_on_purpose(training: Loader, trained: list[_Side], validation: Loader, c
     sizes = [len(np.unique(side.indices)) for side in trained]
     whole = {len(training.samples), sum(sizes), *sizes}
     views = filter(None, [validation, validation.cut_from])
-    picked_from = [size for view in views for size in getattr(view, "picked_from", ())]
+    picked_from = [size for view in views for size in view.picked_from]
     return count >= sum(sizes) or not whole.isdisjoint(picked_from)
 
 

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream.loader.parent.loader import Loader
-from keras_stream.loader.parent.passes import Cursor, Position
+from keras_stream.loader.parent.passes import Cursor
 from keras_stream.loader.worker.pipeline import Batch
+from keras_stream.order.legs import Position
 
 
 class Purpose(enum.Enum):

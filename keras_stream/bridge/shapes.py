@@ -19,6 +19,7 @@ from keras_stream.bridge.padding_trials import Group, Trials
 from keras_stream.bridge.reading import Delivered, Purpose
 from keras_stream.bridge.targets import CTC, Target, has_stock_steps, is_of_keras
 from keras_stream.loader.parent.loader import Loader
+from keras_stream.loader.parent.views import with_one_draw
 from keras_stream.loader.worker.padding import PaddedAxis
 from keras_stream.loader.worker.pipeline import Batch
 from keras_stream.loader.worker.readers import reader_for
@@ -284,7 +285,7 @@ def _sample_of(loader: Loader, parts: Parts) -> list[Batch]:
     samples = _spread_samples(loader)
     try:
         if loader.random:
-            view = loader.with_one_draw(samples)
+            view = with_one_draw(loader, samples)
         else:
             view = loader.view(samples, ordered=True, mode=loader.mode)
         batches = view.peek(len(view))

@@ -11,11 +11,11 @@ from keras_stream._util.trees import Array, TreePath, spell_path
 from keras_stream.bridge import memory
 from keras_stream.bridge.memory import Meanings, memory_of
 from keras_stream.bridge.targets import targets_of
+from keras_stream.class_names import class_names_by_path
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.worker.recoding import CodeTable, Recoding, Renumbering
 from keras_stream.parts import Part, Role, Vocabulary
-from keras_stream.source import class_names_by_path
 
 _MOST_IF_SCALED = 8
 _LEAST_IF_RAW = 64

@@ -8,7 +8,8 @@ from keras_stream._util.trees import Array, Tree
 from keras_stream.cache.entries import EntryLayout, Uncacheable, encode
 from keras_stream.cache.folder import FAULTS, Cache, discard_if_damaged
 from keras_stream.cache.store import CacheEntry, Place, key_numbers
-from keras_stream.source import Allocate, PendingSample, ReadContext, Source
+from keras_stream.loads import PendingSample
+from keras_stream.source import Allocate, ReadContext, Source
 
 # Samples wait for one write per batch, but not past this many bytes.
 _MOST_WAITING_BYTES = 32 << 20

@@ -21,7 +21,6 @@ from keras_stream._util.files import DATA_FILE, INDEX_FILES, OWNER_ONLY
 from keras_stream._util.mapping import map_to_read
 from keras_stream._util.trees import Array
 from keras_stream.cache.entries import EntryLayout, parse_layout
-from keras_stream.cache.entries import encode as encode
 
 CHECKSUM_BYTES = 8
 _INDEX_BYTES_PER_ENTRY = 48

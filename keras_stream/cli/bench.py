@@ -19,8 +19,9 @@ from keras_stream.cli.paths import find_one
 from keras_stream.errors import DataError
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.parent.options import Options
+from keras_stream.loads import LoadsTogether
 from keras_stream.media.image import kernel
-from keras_stream.source import LoadsTogether, ReadContext, Source
+from keras_stream.source import ReadContext, Source
 from keras_stream.sources.detect.stored import media_paths
 from keras_stream.sources.files.source import FileSource
 from keras_stream.sources.images.source import ImageSource

@@ -12,8 +12,9 @@ from keras_stream.sources.detect.files import FoundFiles
 from keras_stream.sources.detect.found import Found, Layout
 from keras_stream.sources.detect.layouts import KINDS
 from keras_stream.sources.volumes.scans import is_whole_file
-from keras_stream.storage.listing import FileKind, Listing
+from keras_stream.storage.listing import Listing
 from keras_stream.storage.local import Storage
+from keras_stream.storage.odd_files import FileKind
 
 _SNIFFS_PER_EXTENSION = 3
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.dtypes import STRING, as_dtype, is_float
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import Array, in_blocks
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.numbers import MISSING_WORDS, is_plain_integer
-from keras_stream.columns.rows import Rows, Store, in_blocks
+from keras_stream.columns.rows import Rows, Store
 from keras_stream.columns.statistics import MOST_FREQUENT, STRATEGIES, fit_columns
 from keras_stream.columns.tables.cells import NUMBERS, TEXT, ColumnType
 from keras_stream.errors import ArgumentError, Fix, warn

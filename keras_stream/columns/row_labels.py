@@ -6,9 +6,9 @@ from typing import TypeGuard
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Tree, leaves, map_leaves
+from keras_stream._util.trees import Array, Tree, in_blocks, leaves, map_leaves
 from keras_stream.columns.fields import Field, Numbers, Texts
-from keras_stream.columns.rows import Store, in_blocks
+from keras_stream.columns.rows import Store
 from keras_stream.source import classes_of
 
 _BLOCK_VALUES = 1 << 18

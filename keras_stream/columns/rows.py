@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -225,10 +225,3 @@ class Columns(abc.ABC):
     @abc.abstractmethod
     def store(self, wants: ColumnRequests, targets: Collection[Name] = ()) -> Store:
         """Each of `wants` has its form. The `targets` are the labels and weights among them."""
-
-
-def in_blocks(rows: Array | range, size: int) -> Iterator[Array]:
-    """These row numbers, as arrays of at most `size`."""
-    for start in range(0, len(rows), size):
-        own = rows[start : start + size]
-        yield np.arange(own.start, own.stop, own.step) if isinstance(own, range) else own

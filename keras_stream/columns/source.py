@@ -32,6 +32,7 @@ from keras_stream.columns.tables.cells import TEXT
 from keras_stream.columns.whole_column import coded_column
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.fitted import Fitted, TrainingRows, own_or_whole
+from keras_stream.loads import LoadsBatches
 from keras_stream.media.image.following import RESIZE_LATER, Follower, follower_of
 from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.overlay import Overlay
@@ -39,7 +40,7 @@ from keras_stream.media.image.together import DecodesJpegs, PendingImages
 from keras_stream.media.random_windows import RANDOM_WINDOWS
 from keras_stream.parts import Role, Y, pads_left
 from keras_stream.roles import DeclaredRoles
-from keras_stream.source import Allocate, CacheSpace, LoadsBatches, ReadContext, Sample
+from keras_stream.source import Allocate, CacheSpace, ReadContext, Sample
 
 LENGTH_SUFFIX = "_length"
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.dtypes import as_dtype
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import Array, in_blocks
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.plan import Plan
-from keras_stream.columns.rows import Columns, Store, in_blocks
+from keras_stream.columns.rows import Columns, Store
 from keras_stream.columns.selection import Selection
 from keras_stream.columns.tables.cells import NUMBERS, TEXT
 from keras_stream.errors import ArgumentError, DataError

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Array, leaves, leaves_with_paths
-from keras_stream.columns.rows import Store, in_blocks
+from keras_stream._util.trees import Array, in_blocks, leaves, leaves_with_paths
+from keras_stream.columns.rows import Store
 from keras_stream.columns.source import RowSource
 from keras_stream.columns.token_fields import ByPiece, WordIds
 from keras_stream.errors import ArgumentError

@@ -14,9 +14,8 @@ from keras_stream.formats.stray_parts import check_no_strays
 from keras_stream.storage import members
 from keras_stream.storage.archived import TAR_ENDING
 from keras_stream.storage.compression import COMPRESSED_ENDING, decompressed
-from keras_stream.storage.listing import is_litter
 from keras_stream.storage.local import Storage, is_subfolder
-from keras_stream.storage.odd_files import FileKind, OddFiles
+from keras_stream.storage.odd_files import FileKind, OddFiles, is_litter
 from keras_stream.storage.reached import Reached
 from keras_stream.storage.split_names import holds_splits, refuse_splits
 

@@ -16,15 +16,14 @@ from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.formats.arrow.lakes import current_files
 from keras_stream.formats.table_files import (
     ARROW,
+    CSV,
     ENDINGS,
     PARQUET,
+    TAR,
     files_in_folder,
+    format_by_name,
+    format_of,
 )
-from keras_stream.formats.table_files import CSV as CSV
-from keras_stream.formats.table_files import TAR as TAR
-from keras_stream.formats.table_files import files_below as files_below
-from keras_stream.formats.table_files import format_by_name as format_by_name
-from keras_stream.formats.table_files import format_of as format_of
 from keras_stream.formats.table_parts import Partition, as_asked, partitions, text_partitions
 from keras_stream.formats.webdataset import KEY, Shard
 from keras_stream.storage import members

@@ -14,6 +14,7 @@ from keras_stream._util.trees import Array
 from keras_stream.bridge.dataset import with_loader
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.loader.parent.loader import loader_of
+from keras_stream.loader.parent.views import each_once
 from keras_stream.sequences.stream import StreamSequence
 
 # Values per step, so that the float64 copy stays small whatever the batch size.
@@ -341,7 +342,7 @@ def _batches(data: Any, steps: int | None) -> tuple[Iterator[Any], int | None]:
         batches = (data[start : start + _ADAPT_ROWS] for start in starts)
         total = len(starts)
     elif isinstance(data, StreamSequence):
-        batches = with_loader(data, loader_of(data).each_once(steps is not None, unpadded=True))
+        batches = with_loader(data, each_once(loader_of(data), steps is not None, unpadded=True))
         if steps is not None:
             steps = steps * (data.batch_size or 1) // batches.batch_size
         total = len(batches)

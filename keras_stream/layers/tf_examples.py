@@ -189,7 +189,7 @@ def _to_batch(values: Any, name: str, feature: Feature) -> Any:
     message = f"Feature {name!r} is missing or does not fill {feature.dtype} {shape}. Values:"
     default = None
     if feature.default is not None:
-        default = tf.constant(feature._default_array().ravel(), feature.dtype)
+        default = tf.constant(feature.default_array().ravel(), feature.dtype)
     if None in shape:
         if default is not None:
             missing = tf.cast(counts == 0, tf.int64)

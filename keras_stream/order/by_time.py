@@ -7,7 +7,7 @@ import numpy as np
 from keras_stream._util.trees import Array
 from keras_stream.errors import ArgumentError
 from keras_stream.order.splits import validation_size
-from keras_stream.source import Overlapping
+from keras_stream.overlapping import Overlapping
 
 _TOO_FEW = "Use shorter windows, a smaller share for validation, or more rows."
 

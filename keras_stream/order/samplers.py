@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import Array, in_blocks
 from keras_stream.order.groups import Groups, Mixing
-from keras_stream.order.samples import BLOCK, Samples, as_array, in_blocks, take
+from keras_stream.order.samples import BLOCK, Samples, as_array, take
 
 # Up to here a permutation is sorted out in full; beyond, it is computed a block at a time.
 _LARGEST_STORED = 1 << 18

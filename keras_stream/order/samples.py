@@ -1,6 +1,5 @@
 """Lists of sample numbers."""
 
-from collections.abc import Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -23,8 +22,3 @@ def as_array(samples: Samples) -> Array:
     if isinstance(samples, range):
         return np.arange(samples.start, samples.stop, samples.step)
     return samples
-
-
-def in_blocks(samples: Samples, size: int = BLOCK) -> Iterator[Array]:
-    for start in range(0, len(samples), size):
-        yield as_array(samples[start : start + size])

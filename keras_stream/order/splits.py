@@ -7,10 +7,10 @@ import numpy as np
 
 from keras_stream._util.checks import counted, is_real
 from keras_stream._util.digest import hash_names
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import Array, in_blocks
 from keras_stream.errors import ArgumentError
 from keras_stream.order.samplers import SOME, SPLIT, derive_key, scramble
-from keras_stream.order.samples import BLOCK, Samples, in_blocks, take
+from keras_stream.order.samples import BLOCK, Samples, take
 from keras_stream.source import PART_MARK, Source
 
 _MANY_SINGLE_VALUES = 20

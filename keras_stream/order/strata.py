@@ -6,10 +6,11 @@ import numpy as np
 
 from keras_stream._util.checks import is_integer, some_of
 from keras_stream._util.trees import Array, Tree, TreePath, leaves_with_paths
+from keras_stream.class_names import class_names_by_path
 from keras_stream.errors import ArgumentError
 from keras_stream.order.samples import Samples, as_array
 from keras_stream.parts import Y
-from keras_stream.source import Source, class_names_by_path, classes_of
+from keras_stream.source import Source, classes_of
 
 
 class View(Protocol):

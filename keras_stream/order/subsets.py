@@ -10,7 +10,7 @@ from keras_stream.errors import ArgumentError
 from keras_stream.order import by_time, recordings, splits, strata
 from keras_stream.order.samplers import FIXED_ORDER, derive_key, shuffled_range
 from keras_stream.order.samples import as_array, take
-from keras_stream.source import Overlapping
+from keras_stream.overlapping import Overlapping
 
 
 def _criteria(

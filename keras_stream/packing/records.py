@@ -12,6 +12,7 @@ from keras_stream._util.trees import TreePath, leaves_with_paths
 from keras_stream.errors import ArgumentError, DataError, Fix, warn
 from keras_stream.loader.parent.loader import HasLoader, Loader, changes_batches, loader_of
 from keras_stream.loader.parent.options import Options
+from keras_stream.loader.parent.views import each_once
 from keras_stream.loader.worker.pipeline import Pipeline
 from keras_stream.loader.worker.reader import Reader
 from keras_stream.media.audio.clips import AudioOptions
@@ -168,7 +169,7 @@ def as_records(
         source = source if isinstance(source, Source) else UserSource(source, has_epochs=False)
         loader = Loader(source, Options(seed=0, workers=0))
     # Shards outlast any cache, so nothing is taken from one.
-    return loader.each_once(False), Records(loader.pipeline.copy(skip=skip, cache=None))
+    return each_once(loader, False), Records(loader.pipeline.copy(skip=skip, cache=None))
 
 
 def _of_boxes(
@@ -181,7 +182,7 @@ def _of_boxes(
     if samples is not None:
         loader = loader.view(samples)
     records = Records(loader.pipeline.copy(skip=skip), known_classes=source.names)
-    return loader.each_once(False), records
+    return each_once(loader, False), records
 
 
 def _detect(path: str, options: RunOptions) -> Found:
@@ -242,4 +243,4 @@ def _of_path(
     records = Records(
         loader.pipeline.copy(skip=skip), names, images if keeps_files else (), classes
     )
-    return loader.each_once(False), records
+    return each_once(loader, False), records

@@ -7,13 +7,13 @@ import numpy as np
 
 from keras_stream._util.checks import check_integer
 from keras_stream._util.trees import Array
+from keras_stream.class_names import class_names_by_path, class_path
 from keras_stream.errors import BAD_FILE, ArgumentError, Fix
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.parts import Part, Y
 from keras_stream.preview.cells import Cell, make_cell
 from keras_stream.preview.overviews import is_huge, overview
 from keras_stream.preview.sheet import Preview, lay_out
-from keras_stream.source import class_names_by_path, class_path
 
 __all__ = ["DEFAULT_COUNT", "DEFAULT_SIZE", "Preview", "draw"]
 

@@ -11,6 +11,7 @@ from keras_stream._util.checks import counted, printable, some_of
 from keras_stream._util.trees import leaves_with_paths, spell_path, spread
 from keras_stream.loader.parent.fetcher import Fetcher
 from keras_stream.loader.parent.loader import Loader, loader_of
+from keras_stream.loader.parent.options import count_and_output
 from keras_stream.loader.worker.collate import as_leaf, finish_one, finished_axes
 from keras_stream.order.samples import as_array, take
 
@@ -71,6 +72,9 @@ def _order(loader: Loader) -> str:
     options = loader.options
     if loader.active_mixing:
         order = "mixed"
+    elif options.per_class:
+        count, _ = count_and_output(options)
+        order = f"{(options.batch_size or 1) // count} classes with {counted(count, 'sample')} each"
     elif options.balance:
         order = "balanced"
     else:

@@ -15,6 +15,7 @@ from keras_stream.loader.combine.joined import join_loaders
 from keras_stream.loader.combine.zipped import inherited_options
 from keras_stream.loader.parent.loader import Loader, changes_batches, loader_of
 from keras_stream.loader.parent.options import Options
+from keras_stream.loader.parent.views import with_one_draw
 from keras_stream.sequences.option_groups import EVERY
 from keras_stream.sequences.signatures import given_options, inherits_options
 from keras_stream.sequences.stream import StreamSequence
@@ -122,7 +123,7 @@ def _join(
     loaders = side_loaders(owner, sequences, 1)
     own = [loader.options for loader in loaders]
     options = inherited_options(own, given, owner)
-    for name in ("batch_transform", "batch_augment", "buckets", "pad_value", "roles"):
+    for name in ("batch_transform", "batch_augment", "buckets", "per_class", "pad_value", "roles"):
         values = [getattr(side, name) for side in own]
         if name not in given and any(value != values[0] for value in values[1:]):
             raise ArgumentError(
@@ -133,7 +134,7 @@ def _join(
     checked = Options(**with_layer_steps(options | given))
     loader = join_loaders(loaders, checked, find_hosts, weights, num_samples)
     if not checked.shuffle and all(side.keeps_one_draw for side in loaders):
-        return JoinedSequence(loader.with_one_draw())
+        return JoinedSequence(with_one_draw(loader))
     is_random = checked.shuffle or given.get("augment") or given.get("batch_augment")
     is_validation = not (is_random or any(side.random for side in loaders))
     return JoinedSequence(loader.view(ordered=True) if is_validation else loader)

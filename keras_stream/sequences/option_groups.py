@@ -66,7 +66,8 @@ EVERY = OptionGroup(
         ),
         "roles": (
             'What the parts are, such as `{"y": "keypoints"}`, so that they move with the image: '
-            '`"image"`, `"mask"`, `"boxes"` (left, top, right and bottom in pixels) or a box '
+            '`"image"`, `"mask"`, `"volume"`, `"volume_mask"`, '
+            '`"boxes"` (left, top, right and bottom in pixels) or a box '
             'format such as `"rel_xywh"`, `"keypoints"` (x and y in pixels), or `"numbers"` for '
             "what stays as it is. The keys are those of `pad_value`."
         ),
@@ -296,5 +297,3 @@ COLUMN = OptionGroup(
         ),
     },
 )
-
-GROUPS = (EVERY, FILE, FOLDER, LIST, IMAGE, AUDIO, VIDEO, TEXT, COLUMN)

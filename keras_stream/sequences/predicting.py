@@ -15,14 +15,16 @@ from keras_stream.bridge.keras_hook import is_hub_task
 from keras_stream.bridge.model_checks import Input
 from keras_stream.bridge.outputs import Output, outputs_of
 from keras_stream.bridge.reading import Purpose
+from keras_stream.class_names import class_path
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.loader.parent.loader import Loader
+from keras_stream.loader.parent.views import augmented_in_order
 from keras_stream.loader.worker.steps import centred_steps, steps_of
 from keras_stream.order.samples import as_array
 from keras_stream.parts import Part, Role, X, Y
 from keras_stream.roles import ROLES, are_coordinates
 from keras_stream.sequences.stream import StreamSequence
-from keras_stream.source import Source, class_path
+from keras_stream.source import Source
 
 
 class Predicted(NamedTuple):
@@ -73,7 +75,7 @@ def pass_loaders(loader: Loader, augment: Any, passes: int) -> list[Loader]:
     if augment is not None:
         # The images get the size that they have without `augment`, unless it crops them itself.
         sizing = [] if centred_steps(augment) else centred_steps(loader.options.augment)
-        return loader.augmented_in_order(Chain(*sizing, augment) if sizing else augment, passes)
+        return augmented_in_order(loader, Chain(*sizing, augment) if sizing else augment, passes)
     if passes > 1:
         raise ArgumentError(f"`passes={passes}` needs `augment`, or each pass would be the same.")
     return [loader]

@@ -7,6 +7,7 @@ from keras_stream._util.trees import Array
 from keras_stream.bridge.caller import with_layer_steps
 from keras_stream.bridge.dataset import LoaderDataset, with_loader
 from keras_stream.errors import ArgumentTypeError, warn
+from keras_stream.loader.parent.views import halves, part, with_one_draw
 from keras_stream.loader.worker.listed_steps import as_function
 from keras_stream.loader.worker.steps import centred_steps
 from keras_stream.order import subsets
@@ -74,7 +75,7 @@ class Views(LoaderDataset):
                 "with `.ordered(augment=True)` for one fixed draw."
             )
         if changes.get("shuffle") is False:
-            changes.setdefault("balance", False)
+            changes = {"balance": False, "per_class": None, **changes}
         if "cache" in changes and not changes["cache"]:
             changes.setdefault("cache_limit", None)
         return with_loader(self, loader.view(decoding=decoding, **changes))
@@ -99,7 +100,7 @@ class Views(LoaderDataset):
         check_flag("augment", augment)
         loader = self._ks_loader
         samples = None if seed is None else subsets.shuffled(loader.view(ordered=True), seed)
-        view = loader.with_one_draw(samples) if augment else loader.view(samples, ordered=True)
+        view = with_one_draw(loader, samples) if augment else loader.view(samples, ordered=True)
         return with_loader(self, view)
 
     def subset(self, selection: Any) -> Self:
@@ -134,8 +135,8 @@ class Views(LoaderDataset):
 
     def _picked(self, samples: Samples, as_long: bool = False) -> Self:
         loader = self._ks_loader
-        view = loader.part(samples, as_long)
-        view.picked_from = (*getattr(loader, "picked_from", ()), len(loader.samples))
+        view = part(loader, samples, as_long)
+        view.picked_from = (*loader.picked_from, len(loader.samples))
         return with_loader(self, view)
 
     def split(
@@ -200,5 +201,5 @@ class Views(LoaderDataset):
         return [self._pair(training, validation) for training, validation in halves]
 
     def _pair(self, training: Array, validation: Array) -> tuple[Self, Self]:
-        first, second = self._ks_loader.halves(training, validation)
+        first, second = halves(self._ks_loader, training, validation)
         return with_loader(self, first), with_loader(self, second)

@@ -10,6 +10,7 @@ from keras_stream.bridge.hosts import find_hosts
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.combine.zipped import inherited_options, zip_loaders
 from keras_stream.loader.parent.options import Options
+from keras_stream.loader.parent.views import with_one_draw
 from keras_stream.order.samplers import derive_key
 from keras_stream.sequences.joined import side_loaders
 from keras_stream.sequences.option_groups import EVERY
@@ -54,7 +55,7 @@ class ZipSequence(StreamSequence):
         pairs_in_order = not given.get("shuffle", True)
         loader = zip_loaders(loaders, checked, find_hosts, pairs_in_order)
         if all(side.keeps_one_draw for side in loaders):
-            loader = loader.with_one_draw()
+            loader = with_one_draw(loader)
         LoaderDataset.__init__(self, loader)
 
     @inherits_options()

@@ -19,6 +19,7 @@ from keras_stream.errors import (
     warn,
 )
 from keras_stream.loader.parent.loader import Loader
+from keras_stream.loader.parent.views import for_scores
 from keras_stream.loader.worker.readers import reader_for
 from keras_stream.serving import file_format
 from keras_stream.serving.access import reading_for
@@ -200,7 +201,7 @@ def _checked_directory(directory: Any) -> str | None:
 
 def preprocessor_of(loader: Loader, class_names: Any, directory: Any = None) -> Preprocessor:
     """The preprocessor for the view of a loader that a model is scored on."""
-    view = loader.view(ordered=True).for_scores()
+    view = for_scores(loader.view(ordered=True))
     buckets = view.batches.buckets
     return Preprocessor(
         {

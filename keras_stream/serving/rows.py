@@ -27,7 +27,7 @@ from keras_stream.columns.tables.cells import (
 from keras_stream.columns.tables.source import TableSource
 from keras_stream.errors import ArgumentError
 from keras_stream.fitted import own_or_whole
-from keras_stream.formats.tables import CSV, format_by_name
+from keras_stream.formats.table_files import CSV, format_by_name
 from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.reader import ImageReader
 from keras_stream.parts import Role, X

@@ -46,6 +46,7 @@ class MoreViewKeywords(TypedDict, total=False):
     roles: Mapping[str, str] | None
     buckets: int | Sequence[int] | None
     balance: bool | str
+    per_class: int | Mapping[str, int] | None
     cache_limit: int | float | None
     num_shards: int | None
     shard_index: int | None

@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 from keras_stream.fitted import own_or_whole
 from keras_stream.loader.parent.loader import FindHosts, Loader, named_hosts
 from keras_stream.loader.parent.options import Options
+from keras_stream.loader.parent.views import halves
 from keras_stream.loader.worker.declaring import part_names
 from keras_stream.order import subsets
 from keras_stream.roles import ROOTS
@@ -48,7 +49,7 @@ class Opened(Generic[_Recipe]):
         loader = Loader(self.source, self.options, find_hosts)
         if self.half is None:
             return loader
-        training, validation = loader.halves(*subsets.split(loader, self.half.fraction))
+        training, validation = halves(loader, *subsets.split(loader, self.half.fraction))
         return validation if self.half.is_validation else training
 
     def loader_like(self, original: Loader, find_hosts: FindHosts = named_hosts) -> Loader:
@@ -60,7 +61,7 @@ class Opened(Generic[_Recipe]):
                 kept: Any = {name: value for name, value in by_name.items() if name not in absent}
                 options = dataclasses.replace(options, **{option: kept})
         loader = Loader(self._fitted_like(original.source), options, find_hosts)
-        loader.shuffles_in_training = original.shuffles_in_training
+        loader.training_options = original.training_options
         return loader.view(ordered=True)
 
     def like(self, *data: Any, **more: Any) -> "Opened[Any]":

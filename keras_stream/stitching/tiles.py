@@ -12,6 +12,7 @@ from keras_stream.loader.parent.fetcher import Reports
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.parent.mode import Mode
 from keras_stream.loader.parent.options import DefaultSize, Options
+from keras_stream.loader.parent.views import own_share
 from keras_stream.loader.worker.batch_steps import batch_steps_of
 from keras_stream.loader.worker.pipeline import Batch
 from keras_stream.loader.worker.steps import centred_steps, steps_of, unaugmented_steps
@@ -84,7 +85,7 @@ class Tiles:
     ) -> None:
         steps = steps_for(size, _checked_overlap(overlap, len(size)))
         changes = {"drop_remainder": False, "buckets": None, **_without_crops(scenes.options)}
-        own = scenes.view(ordered=True, mode=_EVERY_SCENE, **changes).own_share()
+        own = own_share(scenes.view(ordered=True, mode=_EVERY_SCENE, **changes))
         numbers, devices = as_array(own.samples), own.hosts.devices
         patches = patches_of(own, size, per_sample=1)
         assert isinstance(patches.source, PatchSource)

@@ -22,8 +22,7 @@ from keras_stream.errors import (
 from keras_stream.storage.archived import ARCHIVE_ENDING
 from keras_stream.storage.choice import storage_for, unchained
 from keras_stream.storage.local import Storage, unless_outage
-from keras_stream.storage.odd_files import FileKind as FileKind
-from keras_stream.storage.odd_files import is_litter as is_litter
+from keras_stream.storage.odd_files import FileKind
 from keras_stream.storage.paths import PathTable
 from keras_stream.storage.split_names import SplitOfClasses, refuse_splits, split_of
 from keras_stream.storage.walk import Walk

@@ -22,8 +22,7 @@ from keras_stream.storage.compression import decompressed, is_compressed
 from keras_stream.storage.derived import DerivedFiles
 from keras_stream.storage.extent import Extent
 from keras_stream.storage.reached import check_depth
-from keras_stream.storage.tar_headers import headers
-from keras_stream.storage.tar_headers import is_tar as is_tar
+from keras_stream.storage.tar_headers import headers, is_tar
 
 STORED, DEFLATED, BZIP2, LZMA, ZSTANDARD, XZ = 0, 8, 12, 14, 93, 95
 """The methods of zip. Those below are ours."""

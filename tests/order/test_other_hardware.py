@@ -236,7 +236,7 @@ def test_a_state_that_is_set_before_the_hosts_are_known():
     for total in (2, 3):
         early = numbers(0, 101, batch_size=4)
         early.set_state(state)
-        loader_of(early)._find_hosts = lambda _, total=total: Hosts(total, 1, "a test")
+        loader_of(early).find_hosts = lambda _, total=total: Hosts(total, 1, "a test")
         assert take_steps([early]) == take_steps(on(KINDS["shuffled"], total, 4, state)[1:2])
 
 

@@ -16,6 +16,7 @@ import soundfile
 import keras_stream as ks
 from keras_stream._util.trees import leaves_with_paths, map_leaves
 from keras_stream.loader.parent.loader import loader_of
+from keras_stream.loader.parent.views import for_scores
 from keras_stream.serving import file_format
 from tests.serving import cases
 from tests.serving.cases import CASES, HERE, ROWS, TEXTS, A
@@ -37,7 +38,7 @@ def exactly(x):
 
 def validation_inputs(seq, **options):
     """The `x` of each batch of the view that `evaluate` and `predict` read."""
-    view = loader_of(seq.with_options(**options)).for_scores()
+    view = for_scores(loader_of(seq.with_options(**options)))
     return [map_leaves(np.array, batch.values[0]) for batch in view]
 
 

@@ -9,6 +9,7 @@ import pytest
 import tifffile
 
 import keras_stream as ks
+from keras_stream.loader.parent.views import for_scores
 from keras_stream.scene import ArrayRaster
 from keras_stream.sources.patches import foreground
 from tests.support.helpers import as_bytes, save_image, stacked
@@ -257,7 +258,7 @@ def test_tiles_have_the_size_that_augment_crops_to(tmp_path):
     by_layer = pairs(tmp_path, batch_augment=keras.layers.RandomCrop(8, 8)).patches(12)
     assert by_layer.ordered()[0][0].shape[1:] == (8, 8, 3)
     for view in (patches, later, by_layer):
-        scored = view._ks_loader.for_scores()
+        scored = for_scores(view._ks_loader)
         assert counted_pixels(batch.values for batch in scored) == all_pixels(SIZES)
 
 

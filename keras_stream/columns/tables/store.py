@@ -11,10 +11,10 @@ from keras_stream._util.checks import counted, some_of
 from keras_stream._util.digest import digest_of, hash_names, row_identities
 from keras_stream._util.dtypes import as_dtype
 from keras_stream._util.signatures import as_bytes, rows_to_compare
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import Array, in_blocks
 from keras_stream.columns.dates.reading import GIVE_FORMAT
 from keras_stream.columns.listed.table import Name
-from keras_stream.columns.rows import Rows, Store, in_blocks
+from keras_stream.columns.rows import Rows, Store
 from keras_stream.columns.tables.cells import NUMBERS, TEXT, ColumnRequests, ColumnType
 from keras_stream.columns.tables.scan import TEXT_END, Scan, find_forms
 from keras_stream.columns.tables.table import Table

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 from keras_stream.formats.boxes.annotations import Objects, bare_name, declared_size
 from keras_stream.media.boxes import turned_sides
-from keras_stream.storage.listing import FileKind
+from keras_stream.storage.odd_files import FileKind
 
 VOC_FILES = FileKind("XML file", (".xml",))
 IMAGE_FOLDERS = ("", "../JPEGImages", "../images", "../Images", "../data", "..")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.dtypes import STRING, as_dtype, convert
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import Array, in_blocks
 from keras_stream.columns.dates.parts import part_of
 from keras_stream.columns.dates.patterns import DAY_FIRST
 from keras_stream.columns.dates.reading import (
@@ -21,7 +21,7 @@ from keras_stream.columns.dates.reading import (
     read_column,
     read_dates,
 )
-from keras_stream.columns.rows import Store, in_blocks
+from keras_stream.columns.rows import Store
 from keras_stream.errors import DataError
 from keras_stream.formats.tfrecord.recoding import filling_in
 

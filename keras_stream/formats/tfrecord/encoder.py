@@ -19,7 +19,7 @@ from keras_stream.formats.tfrecord.messages import (
     encode_example,
     encode_varints,
 )
-from keras_stream.media.image.decoding import sniff
+from keras_stream.media.image.signatures import sniff
 
 
 class RecordEncoder:

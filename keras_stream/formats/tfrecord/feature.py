@@ -65,7 +65,7 @@ class Feature:
                 f"list of images, or () to take it from the files. Received: shape={shape!r}."
             )
         if self.default is not None:
-            self._default_array()
+            self.default_array()
         try:
             if self.pad_value is not None:
                 as_cell(self.pad_value, name, encoding == "text").item()
@@ -74,7 +74,7 @@ class Feature:
                 f"`pad_value={self.pad_value!r}` does not suit {name}: {error}."
             ) from None
 
-    def _default_array(self) -> Array:
+    def default_array(self) -> Array:
         return default_cell(self.default, self.dtype, self.shape, self.encoding == "text")
 
 

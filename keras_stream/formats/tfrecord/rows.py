@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import Array, in_blocks
 from keras_stream.columns.listed.table import Name
-from keras_stream.columns.rows import Error, Ragged, Rows, in_blocks
+from keras_stream.columns.rows import Error, Ragged, Rows
 from keras_stream.errors import DataError
 from keras_stream.formats.tfrecord import framing
 from keras_stream.formats.tfrecord.decoder import FeatureDecoder

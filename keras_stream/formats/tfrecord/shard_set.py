@@ -19,9 +19,10 @@ from keras_stream.formats.tfrecord.writer import check_not_half_published
 from keras_stream.source import ParallelMap
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.derived import CopyLimit, DerivedFiles
-from keras_stream.storage.listing import as_path, is_litter
+from keras_stream.storage.listing import as_path
 from keras_stream.storage.local import is_subfolder
 from keras_stream.storage.numbered import check_not_empty, check_shards
+from keras_stream.storage.odd_files import is_litter
 from keras_stream.storage.patterns import as_patterns, expand
 from keras_stream.storage.split_names import refuse_splits, split_of
 from keras_stream.storage.split_search import SplitSearch, holds

@@ -28,7 +28,8 @@ from keras_stream.formats.tfrecord.messages import (
     parse_tensor,
 )
 from keras_stream.media.audio import clips
-from keras_stream.media.image.decoding import describe, sniff
+from keras_stream.media.image.decoding import describe
+from keras_stream.media.image.signatures import sniff
 
 _CONTROL_CHARACTERS = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 IMAGE_HEADERS = 64

@@ -9,9 +9,9 @@ import numpy as np
 
 from keras_stream._util.digest import digest_of, row_identities
 from keras_stream._util.dtypes import as_dtype, convert
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import Array, in_blocks
 from keras_stream.columns.listed.table import Name
-from keras_stream.columns.rows import Declared, Error, Result, Rows, Store, in_blocks
+from keras_stream.columns.rows import Declared, Error, Result, Rows, Store
 from keras_stream.columns.tables.cells import NUMBERS, TEXT, ColumnType
 from keras_stream.columns.tables.conform import MOST_CODES
 from keras_stream.errors import DataError, Fix

@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_stream._util.checks import some_of
 from keras_stream._util.trees import Array, TreePath, spell_path, spread
+from keras_stream.class_names import class_names_by_path, class_path
 from keras_stream.errors import ArgumentError, DataError, SampleError
 from keras_stream.loader.combine.joined_source import JoinedSource
 from keras_stream.loader.parent.loader import FindHosts, Loader
@@ -23,7 +24,7 @@ from keras_stream.order.groups import Groups, Mixing, Run
 from keras_stream.order.samples import as_array
 from keras_stream.parts import VOLUME_ROLES, Role
 from keras_stream.patched import Patched, Weighing
-from keras_stream.source import Source, class_names_by_path, class_path
+from keras_stream.source import Source
 
 _SAMPLES_TRIED = 8
 
@@ -67,9 +68,10 @@ def join_loaders(
             "takes neither `shuffle=False` nor `balance`. For each sample once, use `ordered()`."
         )
     joined = Loader(source, options, find_hosts, pipelines, mixing=mixing)
-    trained = [loader.training_options for loader in loaders]
-    if not options.shuffle and all(own.per_class == trained[0].per_class for own in trained):
-        joined.training_options = trained[0] if trained[0].per_class else options
+    first, *others = (loader.training_options for loader in loaders)
+    is_alike = all(own.per_class == first.per_class for own in others)
+    if first.per_class and is_alike and not options.shuffle:  # They are joined to be scored.
+        joined.training_options = first
     _check_declared_alike([pipeline.source for pipeline in pipelines])
     if options.timeout is None:  # Only workers can honour it.
         with joined.reading_here() as pipeline:

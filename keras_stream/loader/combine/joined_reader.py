@@ -19,8 +19,9 @@ from keras_stream.loader.worker.collate import stack_alike
 from keras_stream.loader.worker.pipeline import Pipeline
 from keras_stream.loader.worker.reader import Reader, Shared
 from keras_stream.loader.worker.source_reader import SourceReader, load_group
+from keras_stream.loads import LoadsTogether
 from keras_stream.order.batches import BatchPlan
-from keras_stream.source import Allocate, LoadsTogether, Sample
+from keras_stream.source import Allocate, Sample
 
 
 class JoinedSide(NamedTuple):

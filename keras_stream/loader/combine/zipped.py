@@ -32,7 +32,7 @@ def _earlier_twins(loaders: Sequence[Loader]) -> Iterator[int]:
 
 def _apart_from_twins(loader: Loader, twins: int) -> Samples:
     """The samples of a side, in a fixed order that pairs none of them with itself."""
-    if not (twins and loader.shuffles_in_training):
+    if not (twins and loader.training_options.shuffle):
         return loader.samples
     ring = shuffled_range(len(loader.samples), derive_key(0, ZIP_SIDE))
     partners = np.empty_like(ring)

@@ -11,26 +11,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.trees import Array, Tree
-from keras_stream.errors import ArgumentError
 from keras_stream.loader.parent import fitting, ordering, setup
 from keras_stream.loader.parent.look_ahead import TASKS_PER_WORKER
-from keras_stream.loader.parent.mode import ONE_DRAW, ORDERED, Mode
+from keras_stream.loader.parent.mode import ORDERED, Mode
 from keras_stream.loader.parent.options import Options
 from keras_stream.loader.parent.passes import Cursor, Passes
 from keras_stream.loader.parent.read_here import Outcome, read_here, to_read_here
 from keras_stream.loader.parent.server import BatchServer
 from keras_stream.loader.parent.state import read_state, write_state
-from keras_stream.loader.worker.batch_steps import batch_steps_of
-from keras_stream.loader.worker.listed_steps import as_function
 from keras_stream.loader.worker.pipeline import Batch, Pipeline
-from keras_stream.loader.worker.recoding import Recoding
-from keras_stream.loader.worker.steps import centred_steps, unaugmented_steps
+from keras_stream.loader.worker.steps import centred_steps
 from keras_stream.order import strata
 from keras_stream.order.batches import BatchPlan, BatchSampler, Side
 from keras_stream.order.groups import Mixing
 from keras_stream.order.legs import Leg, Position
-from keras_stream.order.samplers import derive_key, shuffled_range
-from keras_stream.order.samples import Samples, take
+from keras_stream.order.samples import Samples
 from keras_stream.order.shares import Hosts
 from keras_stream.parts import Part, Role, Y
 from keras_stream.source import Source
@@ -75,16 +70,14 @@ class Loader:
         mixing: Mixing | None = None,
     ) -> None:
         """A zip or a join has the `pipelines` of its sides. Only a zip has `sides`."""
-        self.sides, self._mixing, self._find_hosts = sides, mixing, find_hosts
-        self.shuffles_in_training = options.shuffle
-        """Whether training shuffles. It stays True in the ordered views of such a loader."""
+        self.sides, self._mixing, self.find_hosts = sides, mixing, find_hosts
         self.training_options = options
-        """The options that decide the order in training, also in the ordered views."""
+        """The options that decide the order in training, which ordered views remember."""
         self.mode = Mode()
         self.fetcher = setup.new_fetcher(source, options, pipelines)
         self._later_steps = setup.batch_steps(options, {})[1]
         if any(step.mixes_labels for step in options.batch_steps()):
-            self._vary(options, options, (), {})
+            self.vary(options, options, (), {})
         self._choose_seed(options.seed)
         self._forget_users()
         self._become_view(source.first_samples(), options, None)
@@ -111,7 +104,7 @@ class Loader:
 
     # Views.
 
-    def _vary(
+    def vary(
         self,
         before: Options,
         options: Options,
@@ -160,14 +153,12 @@ class Loader:
         view.mode = mode or (ORDERED if ordered else self.mode)
         is_recoded = view.mode.recoding is not self.mode.recoding
         if decoding or is_recoded or changes.keys() & setup.PIPELINE_OPTIONS:
-            view._vary(self.options, options, changes, decoding or {})
+            view.vary(self.options, options, changes, decoding or {})
         view._settle_crops(options)
         if fitted:
             view.fetcher = setup.fitted_fetcher(view.fetcher, options, fitted)
         if as_long and self._mixing:
             view._mixing = dataclasses.replace(self._mixing, count=len(self._mixing.groups))
-        if "shuffle" in changes and not ordered:
-            view.shuffles_in_training = options.shuffle
         if changes.keys() & {"shuffle", "per_class"} and not ordered:
             view.training_options = options
         if "seed" in changes:
@@ -175,31 +166,6 @@ class Loader:
         samples = self.samples if samples is None else samples
         view._become_view(self.source.in_order(samples) if ordered else samples, options, hosts)
         self._views.add(view)
-        return view
-
-    def over(self, patches: Source, options: Options) -> "Loader":
-        """A loader of patches of these scenes, for the same purpose, with workers of its own."""
-        loader = Loader(patches, options, self._find_hosts)
-        loader.cut_from, loader.shuffles_in_training = self, self.shuffles_in_training
-        if self.random and not self.mode.is_fixed:
-            return loader
-        return loader.view(ordered=True, mode=self.mode)
-
-    def part(self, samples: Samples, as_long: bool = False) -> "Loader":
-        """Some of the samples. What was fitted on this view's own is fitted on them alone."""
-        return self.view(samples, as_long=as_long, fitted=fitting.fitted_on(self.pipeline, samples))
-
-    def halves(self, training: Samples, validation: Samples) -> tuple["Loader", "Loader"]:
-        """The views of a split. Both have what is fitted on the first."""
-        first = self.part(training)
-        fitted = fitting.passed_on(fitting.fitted_of(first.pipeline))
-        return first, self.view(validation, ordered=True, fitted=fitted)
-
-    def own_share(self) -> "Loader":
-        """This host's samples, as a view whose own views and patches are not shared out again."""
-        alone = self.hosts._replace(total=1, own=0, keras_deals=False)
-        view = self.view(self.batches.share.samples, hosts=alone)
-        view._find_hosts = lambda _: alone
         return view
 
     def _settle_crops(self, options: Options) -> None:
@@ -215,79 +181,16 @@ class Loader:
         if centres != self.pipeline.centres_crops:
             self.fetcher = setup.cropping_fetcher(self.fetcher, options, centres)
 
-    def for_scores(
-        self, recoding: Recoding | None = None, shuffle: bool = False, keeps_groups: bool = False
-    ) -> "Loader":
-        """The view that a model is scored on: every sample once, and the same in every pass.
-
-        With `shuffle`, the order is one fixed random one, so that its start is a fair sample.
-        """
-        keeps_draw = self.keeps_one_draw
-        mode = Mode(
-            random=keeps_draw,
-            is_fixed=True,
-            centres_crops=True,
-            is_filled=True,
-            keeps_groups=keeps_groups,
-            recoding=recoding,
-        )
-        changes: dict[str, Any] = {"drop_remainder": False}
-        crops = [step.centred() for step in batch_steps_of(self.options.batch_augment, True)]
-        if any(crops) and not (keeps_draw or self.source.in_patches):
-            steps = batch_steps_of(self.options.batch_transform, False)
-            changes["batch_transform"] = [*steps, *filter(None, crops)]
-        samples = None
-        if shuffle and self.sides:  # The rows of a zip are never shuffled, only its sides.
-            samples = take(self.samples, shuffled_range(len(self.samples), 0))
-        elif shuffle:
-            changes.update(shuffle=True, seed=self._seed if keeps_draw else 0)
-        return self.view(samples, ordered=True, mode=mode, **changes)
-
-    def with_one_draw(self, samples: Samples | None = None) -> "Loader":
-        """An ordered view that augments, alike in every pass and in every run."""
-        return self.view(samples, ordered=True, mode=ONE_DRAW, seed=self.options.seed or 0)
-
-    def augmented_in_order(self, augment: Any, passes: int) -> list["Loader"]:
-        """Views that give every sample once, each with other draws of `augment` and of no more."""
-        plain = self.view(ordered=True, mode=ONE_DRAW)
-        if not unaugmented_steps(as_function("augment", augment), False):
-            if any(unaugmented_steps(own.augment, False) for own in self.pipeline.sides):
-                raise ArgumentError(
-                    "The joined sequences scale their images in `augment`, which this `augment` "
-                    "replaces. End it with the same scaling, such as `A.Normalize()`."
-                )
-            if scaling := unaugmented_steps(self.options.augment, False):
-                augment = [augment, *scaling]
-        options = dataclasses.replace(plain.options, augment=augment, batch_augment=None)
-        plain._vary(plain.options, options, [setup.AUGMENT_OF_SIDES], {})
-        plain.options = options
-        depth = max(1, self.max_queue_size // passes)
-        return [
-            plain.view(seed=derive_key(self._seed, n), max_queue_size=depth) for n in range(passes)
-        ]
-
     def _choose_seed(self, seed: int | None) -> None:
         # `keras.utils.set_random_seed` seeds Python's generator.
         self._seed = random.getrandbits(48) if seed is None else seed
         self._seed_is_random = seed is None
 
-    def each_once(self, shuffle: bool, unpadded: bool = False) -> "Loader":
-        """A view that gives every sample, unaugmented and always in batches.
-
-        With `unpadded`, it gives the values that a model would get, and no others.
-        """
-        changes: dict[str, Any] = {"batch_size": self.options.batch_size or 1}
-        varies = self.pipeline.pads or any(part.varying for part in self.source.parts.values())
-        if unpadded and varies and not self.source.fixed_shapes:
-            changes.update(batch_size=1, buckets=None)
-        mode = Mode(random=False, centres_crops=unpadded)
-        return self.view(ordered=True, mode=mode, shuffle=shuffle, drop_remainder=False, **changes)
-
     def _become_view(self, samples: Samples, options: Options, hosts: Hosts | None) -> None:
         self.samples, self.options = samples, options
         self.passes = Passes()
         self._saved_seeds: Sequence[int] = ()
-        self._hosts = hosts or self._find_hosts(options)
+        self._hosts = hosts or self.find_hosts(options)
         self.data_digest: str | None = None
         self._plan()
 
@@ -316,7 +219,7 @@ class Loader:
     @property
     def hosts(self) -> Hosts:
         """The hosts that share the data. A distribution may be set up after the loader is made."""
-        if self._hosts.engine is None and (hosts := self._find_hosts(self.options)) != self._hosts:
+        if self._hosts.engine is None and (hosts := self.find_hosts(self.options)) != self._hosts:
             upcoming = self.passes.upcoming
             legs = self._legs_up_to(upcoming)
             self._hosts = hosts

@@ -22,16 +22,10 @@ from keras_stream.loader.worker.pipeline import Pipeline
 from keras_stream.loader.worker.reader import Reader, Shared
 from keras_stream.loader.worker.slots import Rows, Stack
 from keras_stream.loader.worker.steps import Roles, Step
+from keras_stream.loads import LoadsBatches, LoadsInPlace, LoadsTogether, PendingSample
 from keras_stream.order.batches import BatchPlan
 from keras_stream.parts import Role
-from keras_stream.source import (
-    Allocate,
-    LoadsBatches,
-    LoadsInPlace,
-    LoadsTogether,
-    PendingSample,
-    Sample,
-)
+from keras_stream.source import Allocate, Sample
 from keras_stream.workers.memory import WHOLE_TASK
 
 _MOST_HELD_BYTES = 64 << 20

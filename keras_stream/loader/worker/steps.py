@@ -20,9 +20,10 @@ from keras_stream._util.trees import (
 )
 from keras_stream._util.user_code import with_dicts
 from keras_stream.errors import ArgumentError, ArgumentTypeError
+from keras_stream.loads import PendingSample
 from keras_stream.parts import NO_CLASS, VOLUME_ROLES, BoxRole, Part, Role, Y
 from keras_stream.roles import are_coordinates, as_coordinates, fits
-from keras_stream.source import PendingSample, Sample
+from keras_stream.source import Sample
 
 Roles = dict[TreePath, Role | BoxRole]
 LOST_BOXES: TreePath = (1, "")

@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.trees import Array, map_leaves, spread
+from keras_stream.cache.entries import encode
 from keras_stream.cache.lookup import Lookup
-from keras_stream.cache.store import encode
 from keras_stream.errors import blames_sample
 from keras_stream.loader.worker.pipeline import Batch, Pipeline, Task
 from keras_stream.loader.worker.reader import Shared
 from keras_stream.loader.worker.readers import reader_for, reader_sharing
 from keras_stream.loader.worker.seeding import seeder_of
+from keras_stream.loads import LoadsBatches
 from keras_stream.order.batches import BatchPlan
-from keras_stream.source import LoadsBatches, ReadContext
+from keras_stream.source import ReadContext
 from keras_stream.workers.memory import IDLE, Workspace
 
 _AUDITED = 8

@@ -23,7 +23,6 @@ from keras_stream.media.image.geometry import turn_upright
 from keras_stream.media.image.limits import check_pixel_limit
 from keras_stream.media.image.orientation import undoing
 from keras_stream.media.image.signatures import HEAD_BYTES, format_of
-from keras_stream.media.image.signatures import sniff as sniff
 from keras_stream.media.image.tiff import Tiff
 
 _PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"IDAT", b"IEND")

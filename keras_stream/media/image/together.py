@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from keras_stream._util.trees import Tree
+from keras_stream.loads import LoadsTogether, PendingSample
 from keras_stream.media.image import kernel
 from keras_stream.media.image.decoding import DecodedImage
 from keras_stream.media.image.kernel import JpegJob
 from keras_stream.media.image.options import ImageOptions
-from keras_stream.source import LoadsTogether, PendingSample, ReadContext
+from keras_stream.source import ReadContext
 
 Encoded: TypeAlias = JpegJob | bytes | DecodedImage
 """An image that was read: a job for the kernel, its bytes, or pixels that others have decoded."""

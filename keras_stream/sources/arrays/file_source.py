@@ -22,7 +22,7 @@ from keras_stream.sources.arrays.scenes import ArrayScenes, array_scene, grid_ax
 from keras_stream.sources.files.bad_files import in_target, read_good
 from keras_stream.sources.files.source import FileSource
 from keras_stream.storage.derived import DerivedOfEach
-from keras_stream.storage.listing import FileKind
+from keras_stream.storage.odd_files import FileKind
 from keras_stream.storage.paths import PathTable
 from keras_stream.storage.rasters import extent_of
 

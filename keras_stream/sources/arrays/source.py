@@ -26,17 +26,10 @@ from keras_stream.formats.arrays.libraries import is_group, open_store
 from keras_stream.formats.arrays.npy import MAX_ARRAY_BYTES
 from keras_stream.formats.arrays.rasters import RowRaster
 from keras_stream.formats.arrays.stores import ArrayStore, MemoryStore
+from keras_stream.loads import LoadsBatches
 from keras_stream.parts import X, Y
 from keras_stream.scene import Raster, Scene
-from keras_stream.source import (
-    Allocate,
-    CacheSpace,
-    Changing,
-    LoadsBatches,
-    ReadContext,
-    Sample,
-    classes_of,
-)
+from keras_stream.source import Allocate, CacheSpace, Changing, ReadContext, Sample, classes_of
 from keras_stream.sources.arrays.scenes import ArrayScenes, array_scene, grid_axes
 
 # Up to this much in memory is copied once, into memory that all worker processes share.

@@ -14,8 +14,9 @@ from keras_stream.formats.boxes.annotations import ONLY_BOXES, Annotations, Want
 from keras_stream.media.image.files import IMAGE_FILES
 from keras_stream.sources.files.finding import find_files
 from keras_stream.storage.choice import storage_for
-from keras_stream.storage.listing import FileKind, Listing, as_path, check_folder
+from keras_stream.storage.listing import Listing, as_path, check_folder
 from keras_stream.storage.local import Storage
+from keras_stream.storage.odd_files import FileKind
 from keras_stream.storage.paths import PathTable
 from keras_stream.storage.text import decode_text
 

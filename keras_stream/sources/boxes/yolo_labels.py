@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from keras_stream.columns.labels.class_names import name_key
 from keras_stream.formats.boxes import yolo_rows
-from keras_stream.formats.tables import files_below
+from keras_stream.formats.table_files import files_below
 from keras_stream.storage.local import Storage
 
 _STRAYS_SHOWN = 5

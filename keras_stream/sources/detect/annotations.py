@@ -8,7 +8,7 @@ from typing import Any
 from keras_stream._util.checks import some_of
 from keras_stream.errors import ArgumentError, DataError, MissingFileError, warn
 from keras_stream.formats.boxes import fiftyone, yolo, yolo_rows
-from keras_stream.formats.tables import files_below
+from keras_stream.formats.table_files import files_below
 from keras_stream.sources.boxes import finding
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.local import Storage

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from keras_stream._util.trees import Shape, TreePath
+from keras_stream.class_names import class_names_by_path
 from keras_stream.errors import DataError, KerasStreamError, warn
-from keras_stream.source import class_names_by_path
 from keras_stream.sources.detect.call import Call, OpenCall, RunOptions
 from keras_stream.sources.detect.stored import image_paths, run_with_any_clips
 

@@ -22,8 +22,8 @@ from keras_stream.sources.volumes import challenge
 from keras_stream.sources.volumes.scans import SCAN_FILES
 from keras_stream.storage.archived import ARCHIVE_ENDING
 from keras_stream.storage.choice import storage_for
-from keras_stream.storage.listing import FileKind, is_litter
 from keras_stream.storage.local import Storage, is_subfolder
+from keras_stream.storage.odd_files import FileKind, is_litter
 from keras_stream.storage.split_names import several_splits, split_of
 from keras_stream.storage.split_search import SplitSearch
 

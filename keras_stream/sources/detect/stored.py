@@ -11,10 +11,11 @@ import numpy as np
 from keras_stream._util.trees import TreePath, leaves_with_paths, spread
 from keras_stream.errors import BAD_FILE, ArgumentError
 from keras_stream.media.audio.clips import open_clip
-from keras_stream.media.image.decoding import UNNAMED_BANDS, DecodedImage, sniff
+from keras_stream.media.image.decoding import UNNAMED_BANDS, DecodedImage
 from keras_stream.media.image.files import HEADER_SAMPLE
 from keras_stream.media.image.options import ImageOptions
 from keras_stream.media.image.reader import ImageReader
+from keras_stream.media.image.signatures import sniff
 from keras_stream.media.image.windows import StoredImage
 from keras_stream.parts import Role
 from keras_stream.source import Source

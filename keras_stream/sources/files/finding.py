@@ -23,12 +23,13 @@ from keras_stream.errors import (
 from keras_stream.formats.tables import is_frame, lone_table, open_table
 from keras_stream.storage.archived import ARCHIVE_ENDING
 from keras_stream.storage.choice import storage_for
-from keras_stream.storage.listing import FileKind, as_path
+from keras_stream.storage.listing import as_path
 from keras_stream.storage.local import (
     Storage,
     is_subfolder,
     unless_outage,
 )
+from keras_stream.storage.odd_files import FileKind
 from keras_stream.storage.paths import PathTable
 from keras_stream.storage.urls import check_no_credentials, without_repeated_name
 

@@ -12,12 +12,14 @@ from keras_stream.columns.labels.held import Labels
 from keras_stream.columns.labels.options import CLASS_MODES
 from keras_stream.columns.listed.cells import plain_cells
 from keras_stream.errors import ArgumentError, DataError
-from keras_stream.formats.tables import format_by_name, is_frame, is_hub_dataset
+from keras_stream.formats.table_files import format_by_name
+from keras_stream.formats.tables import is_frame, is_hub_dataset
 from keras_stream.sources.files.listed import Listed, ListOptions
 from keras_stream.sources.files.table_columns import ListedColumns, TableContents
 from keras_stream.storage.choice import storage_for
-from keras_stream.storage.listing import FileKind, Listing, as_path
+from keras_stream.storage.listing import Listing, as_path
 from keras_stream.storage.local import WILDCARD
+from keras_stream.storage.odd_files import FileKind
 from keras_stream.storage.patterns import expand
 from keras_stream.storage.split_names import split_of
 from keras_stream.storage.split_search import folder_for_split, holds, named_like

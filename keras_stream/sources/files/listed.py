@@ -29,7 +29,7 @@ from keras_stream.errors import ArgumentError, KerasStreamError
 from keras_stream.media.tokens.tokens import TextOptions, Tokens
 from keras_stream.parts import Y
 from keras_stream.sources.files.finding import RowPaths, as_files, find_files
-from keras_stream.storage.listing import FileKind
+from keras_stream.storage.odd_files import FileKind
 from keras_stream.storage.paths import PathTable
 
 _NEEDS_IMAGES = '`label_mode="image"` needs one column, beside images as inputs.'

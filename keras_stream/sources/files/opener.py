@@ -21,7 +21,8 @@ from keras_stream.sources.images.contents import UserReader
 from keras_stream.sources.keywords import FolderKeywords, pick
 from keras_stream.sources.opened import Half, Opened
 from keras_stream.sources.splits import Splits
-from keras_stream.storage.listing import FileKind, Listing
+from keras_stream.storage.listing import Listing
+from keras_stream.storage.odd_files import FileKind
 from keras_stream.storage.split_search import SplitSearch
 
 

@@ -18,8 +18,8 @@ from keras_stream.formats.arrays.npy import read_array, read_header
 from keras_stream.media.image.decoding import UNNAMED_BANDS, DecodedImage, ImageInfo, describe
 from keras_stream.media.image.files import IMAGE_FILES, sample_headers
 from keras_stream.storage.archived import ArchiveStorage
-from keras_stream.storage.listing import FileKind
 from keras_stream.storage.local import Storage
+from keras_stream.storage.odd_files import FileKind
 from keras_stream.storage.paths import PathTable
 
 NPY_MAGIC = np.lib.format.MAGIC_PREFIX

@@ -45,7 +45,8 @@ from keras_stream.sources.keywords import (
 )
 from keras_stream.sources.opened import Opened
 from keras_stream.sources.splits import Splits
-from keras_stream.storage.listing import FileKind, Listing
+from keras_stream.storage.listing import Listing
+from keras_stream.storage.odd_files import FileKind
 from keras_stream.storage.paths import PathTable
 
 IMAGE_SIZE = UsualSize((256, 256))

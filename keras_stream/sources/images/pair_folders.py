@@ -8,7 +8,8 @@ from keras_stream.errors import ArgumentError
 from keras_stream.media.image.files import IMAGE_FILES
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.compression import without_endings
-from keras_stream.storage.listing import FileKind, as_path
+from keras_stream.storage.listing import as_path
+from keras_stream.storage.odd_files import FileKind
 from keras_stream.storage.split_names import TRAIN, words_in
 from keras_stream.storage.split_search import Candidate, SplitSearch, entries_of, holds
 

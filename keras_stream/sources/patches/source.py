@@ -11,19 +11,12 @@ from keras_stream._util.signatures import Signature
 from keras_stream._util.trees import Array, Tree, TreePath, map_leaves
 from keras_stream.errors import DataError
 from keras_stream.loader.worker.voids import with_room_for
+from keras_stream.loads import LoadsInPlace
 from keras_stream.order.samples import Samples, as_array
 from keras_stream.parts import Part, Y
 from keras_stream.patched import Patched, Weighing
 from keras_stream.scene import Scene
-from keras_stream.source import (
-    PART_MARK,
-    Allocate,
-    Changing,
-    LoadsInPlace,
-    ReadContext,
-    Sample,
-    Source,
-)
+from keras_stream.source import PART_MARK, Allocate, Changing, ReadContext, Sample, Source
 from keras_stream.sources.patches import cutting, targets
 from keras_stream.sources.patches.cutting import Place, Shape
 from keras_stream.sources.patches.foreground import ClassPositions

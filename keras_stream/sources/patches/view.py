@@ -11,13 +11,14 @@ import numpy as np
 from keras_stream._util.checks import check_integer, in_bytes, is_integer, is_real
 from keras_stream._util.machine import usable_memory
 from keras_stream._util.progress import progress_bar
-from keras_stream._util.trees import Array, spell_path
+from keras_stream._util.trees import Array, in_blocks, spell_path
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.parent.options import DefaultSize
+from keras_stream.loader.parent.views import patches_over
 from keras_stream.loader.worker.batch_steps import batch_steps_of
 from keras_stream.loader.worker.steps import centred_steps
-from keras_stream.order.samples import as_array, in_blocks
+from keras_stream.order.samples import as_array
 from keras_stream.parts import Part, Role, Y
 from keras_stream.roles import are_coordinates
 from keras_stream.source import Changing, Source
@@ -71,7 +72,7 @@ def loader_over(scenes: Loader, patches: Source, size: Shape) -> Loader:
     changes: dict[str, Any] = {"cache": None, "cache_limit": None}
     if isinstance(scenes.options.batch_size, DefaultSize):
         changes["batch_size"] = DefaultSize(np.clip(_PIXELS_IN_BATCH // math.prod(size), 2, 32))
-    return scenes.over(patches, dataclasses.replace(scenes.options, **changes))
+    return patches_over(scenes, patches, dataclasses.replace(scenes.options, **changes))
 
 
 def _check_has_scenes(scenes: Loader, source: Source) -> None:

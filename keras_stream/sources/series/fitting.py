@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keras_stream._util.checks import some_of
-from keras_stream._util.trees import Array, leaves_with_paths, spread
+from keras_stream._util.trees import Array, in_blocks, leaves_with_paths, spread
 from keras_stream.columns.statistics import fit_columns
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.fitted import TrainingRows
-from keras_stream.order.samples import in_blocks
 from keras_stream.sources.series.layout import blocks_of, by_name, numbers_in, with_nan
 from keras_stream.sources.series.leaks import are_among_inputs
 from keras_stream.sources.series.preparing import PREVIOUS

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_stream._util.trees import Array, Tree, TreePath, leaves_with_paths
+from keras_stream._util.trees import Array, Tree, TreePath, in_blocks, leaves_with_paths
 from keras_stream.columns.fields import Field
 from keras_stream.columns.imputing import NULL_CODE
 from keras_stream.columns.labels.field import LabelField
-from keras_stream.order.samples import in_blocks
 from keras_stream.sources.series.readers import InputColumns, Readers, RowReader
 
 CODE_OF = "code of "

@@ -14,16 +14,10 @@ from keras_stream.columns.listed.table import Name
 from keras_stream.columns.tables.source import TableSource
 from keras_stream.errors import ArgumentError, Fix, warn
 from keras_stream.fitted import Fitted, TrainingRows, own_or_whole
+from keras_stream.loads import LoadsBatches
+from keras_stream.overlapping import Overlapping
 from keras_stream.parts import Part
-from keras_stream.source import (
-    Allocate,
-    Changing,
-    LoadsBatches,
-    Overlapping,
-    ReadContext,
-    Sample,
-    Source,
-)
+from keras_stream.source import Allocate, Changing, ReadContext, Sample, Source
 from keras_stream.sources.series.declaring import named_targets, parts_of
 from keras_stream.sources.series.fitting import fit_windows
 from keras_stream.sources.series.layout import CODE_OF, layouts_of

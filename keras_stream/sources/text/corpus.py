@@ -18,7 +18,8 @@ from keras_stream.columns.tables.cells import TEXT, ColumnRequest, ColumnType
 from keras_stream.columns.tables.conform import conform
 from keras_stream.columns.tables.scan import check_columns
 from keras_stream.errors import ArgumentError, DataError, Fix, warn
-from keras_stream.formats.tables import format_by_name, open_table
+from keras_stream.formats.table_files import format_by_name
+from keras_stream.formats.tables import open_table
 from keras_stream.media.tokens.bare import BareTokenizer
 from keras_stream.media.tokens.tokenizers import Tokenizer
 from keras_stream.sources.text.source import TEXT_FILES, check_text

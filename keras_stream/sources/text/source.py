@@ -9,11 +9,12 @@ from keras_stream._util.contents import is_pointer, stand_in
 from keras_stream._util.trees import Array, Tree
 from keras_stream.columns.labels.held import Labels
 from keras_stream.errors import BAD_FILE, DataError
+from keras_stream.loads import LoadsBatches
 from keras_stream.media.tokens.tokens import Tokens
 from keras_stream.parts import Part, X
-from keras_stream.source import Allocate, LoadsBatches, ReadContext
+from keras_stream.source import Allocate, ReadContext
 from keras_stream.sources.files.source import FileSource
-from keras_stream.storage.listing import FileKind
+from keras_stream.storage.odd_files import FileKind
 from keras_stream.storage.paths import PathTable
 from keras_stream.storage.text import UTF8, check_encoding, decode_text, not_text
 

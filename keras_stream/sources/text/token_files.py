@@ -16,14 +16,16 @@ from keras_stream._util.trees import Array, Tree, spread
 from keras_stream.errors import ArgumentError, DataError, Fix, located, warn
 from keras_stream.formats.arrays import npy
 from keras_stream.formats.tables import is_frame, is_hub_dataset
+from keras_stream.loads import LoadsBatches
 from keras_stream.parts import Part, Role, X, Y
-from keras_stream.source import Allocate, LoadsBatches, ReadContext, Sample
+from keras_stream.source import Allocate, ReadContext, Sample
 from keras_stream.storage.archived import ArchiveStorage
 from keras_stream.storage.choice import with_archives
 from keras_stream.storage.compression import COMPRESSED_ENDING
 from keras_stream.storage.extent import Extent
-from keras_stream.storage.listing import FileKind, Listing
+from keras_stream.storage.listing import Listing
 from keras_stream.storage.numbered import check_shards
+from keras_stream.storage.odd_files import FileKind
 from keras_stream.storage.patterns import as_patterns, expand
 
 TOKEN_FILES = FileKind("token file", (".bin", ".npy"))

@@ -23,8 +23,9 @@ from keras_stream.sources.volumes.scans import (
     scans_among,
 )
 from keras_stream.storage.choice import storage_for
-from keras_stream.storage.listing import Listing, as_path, is_litter
+from keras_stream.storage.listing import Listing, as_path
 from keras_stream.storage.local import WILDCARD, Storage
+from keras_stream.storage.odd_files import is_litter
 from keras_stream.storage.paths import PathTable
 from keras_stream.storage.patterns import as_patterns, expand
 from keras_stream.storage.split_search import entries_of

@@ -10,8 +10,8 @@ from keras_stream.errors import DataError, MissingFileError
 from keras_stream.formats import dicom, nifti
 from keras_stream.formats.dicom.finding import is_dicom_file
 from keras_stream.storage.compression import without_endings
-from keras_stream.storage.listing import FileKind, is_litter
 from keras_stream.storage.local import Storage
+from keras_stream.storage.odd_files import FileKind, is_litter
 
 SCAN_FILES = FileKind(
     "scan",

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from keras_stream._util.checks import counted, some_of
 from keras_stream.columns.listed.cells import as_id, plain_cells, require_filled
 from keras_stream.errors import DataError, Fix, MissingFileError
-from keras_stream.formats.tables import format_by_name, is_frame
+from keras_stream.formats.table_files import format_by_name
+from keras_stream.formats.tables import is_frame
 from keras_stream.sources.files.table_columns import ListedColumns, TableContents
 from keras_stream.sources.volumes.cases import Case, group_channels
 from keras_stream.sources.volumes.finding import Finder, Found
