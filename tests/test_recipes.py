@@ -135,6 +135,19 @@ def test_pairs(cook):
     assert 0 < same.sum() < 10
 
 
+def test_a_triplet_loss(cook):
+    for person in range(12):
+        for number in range(10):  # The light on each photo outweighs the face.
+            light = np.random.default_rng([person, number]).integers(0, 190, 3, np.uint8)
+            save_image(Path(f"people/{person}/{number}.png"), photo(seed=person) // 4 + light)
+    keras.utils.set_random_seed(0)
+    names = cook("A triplet")
+    assert np.unique(names["train"][0][1], return_counts=True)[1].tolist() == [4] * 8
+    losses = names["history"].history["val_loss"]
+    assert losses[-1] < losses[0] / 2
+    assert names["accuracy"] > 0.9
+
+
 @pytest.mark.backends
 def test_speech(cook):
     Path("speech.csv").write_text("file,words\nsounds/low/0.wav,a bc\nsounds/high/1.wav,hi\n")
