@@ -26,6 +26,7 @@ from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.options import IMAGE_OPTION_NAMES
 from keras_stream.media.image.overlay import Overlay
 from keras_stream.media.image.reader import LIBRARIES, ImageReader
+from keras_stream.media.image.signatures import sniff
 from keras_stream.media.video import crops
 from keras_stream.parts import Part, Role
 from keras_stream.source import ReadContext
@@ -102,7 +103,7 @@ class Files:
         """
 
         def is_image(content: bytes) -> bool:
-            return bool(decoding.sniff(content[:_SNIFFED_BYTES]))
+            return bool(sniff(content[:_SNIFFED_BYTES]))
 
         def is_audio(content: bytes) -> bool:
             if packets.is_container(content):

@@ -11,13 +11,13 @@ from keras_stream._util.checks import some_of
 from keras_stream._util.contents import stand_in
 from keras_stream.errors import ArgumentError, DataError, MissingFileError, warn
 from keras_stream.formats.stray_parts import check_no_strays
-from keras_stream.storage import members
 from keras_stream.storage.archived import TAR_ENDING
 from keras_stream.storage.compression import COMPRESSED_ENDING, decompressed
 from keras_stream.storage.local import Storage, is_subfolder
 from keras_stream.storage.odd_files import FileKind, OddFiles, is_litter
 from keras_stream.storage.reached import Reached
 from keras_stream.storage.split_names import holds_splits, refuse_splits
+from keras_stream.storage.tar_headers import is_tar
 
 PARQUET, ARROW, JSON_LINES, CSV, JSON, TAR = "Parquet", "Arrow", "JSON Lines", "CSV", "JSON", "tar"
 _PACKED = f"({COMPRESSED_ENDING})?"
@@ -123,7 +123,7 @@ def _with_oddly_named(
     starts = tuple(start for start, own in _SIGNATURES.items() if own == kind)
 
     def recognise(head: bytes) -> bool:
-        return members.is_tar(head) and any(head) if kind == TAR else head.startswith(starts)
+        return is_tar(head) and any(head) if kind == TAR else head.startswith(starts)
 
     odd, adopted = OddFiles(storage, FileKind("file", (), recognise=recognise)), []
     by_folder: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))

@@ -12,7 +12,7 @@ from keras_stream.loader.parent.fetcher import Reports
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.parent.mode import Mode
 from keras_stream.loader.parent.options import DefaultSize, Options
-from keras_stream.loader.parent.views import own_share
+from keras_stream.loader.parent.views import own_share, patches_over
 from keras_stream.loader.worker.batch_steps import batch_steps_of
 from keras_stream.loader.worker.pipeline import Batch
 from keras_stream.loader.worker.steps import centred_steps, steps_of, unaugmented_steps
@@ -106,7 +106,7 @@ class Tiles:
         self._numbers, self._source = numbers, patches.source.overlapping(steps)
         self._source.verbose &= verbose
         options = dataclasses.replace(patches.options, batch_size=batch_size)
-        self.loader = own.over(self._source, options)
+        self.loader = patches_over(own, self._source, options)
         self.loader.fetcher.reports = _ReportsOfScenes(self.loader, scenes)
 
     def _batch_size(self, options: Options, needs: Needs, devices: int) -> int:

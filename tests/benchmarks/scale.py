@@ -105,11 +105,14 @@ def object_storage(settings):
 
 
 class Virtual:
+    def __init__(self, count=100_000_000, first=0):
+        self.count, self.first = count, first
+
     def __len__(self):
-        return 100_000_000
+        return self.count
 
     def __getitem__(self, i):
-        return (np.int64(i),)
+        return (np.int64(self.first + i),)
 
 
 def many_hosts(settings):
@@ -128,4 +131,29 @@ def many_hosts(settings):
     yield limit_row("The same: memory that a host adds", peak, 1000, "MB")
 
 
-CASES = [soak, object_storage, many_hosts]
+def virtual(kind, hosts, host):
+    share = {"num_shards": hosts, "shard_index": host, "workers": 1}
+    if kind == "plain":
+        return ks.StreamSequence(Virtual(), **share)
+    sides = [ks.StreamSequence(Virtual(50_000_000, first)) for first in (0, 50_000_000)]
+    return ks.concat(*sides, **share) if kind == "concat" else ks.mix(sides, [1, 1], **share)
+
+
+def other_hosts(settings):
+    """The time is from the constructor to the first batch, a third of the way through a pass."""
+    for kind in ("plain", "concat", "mix"):
+        earlier = virtual(kind, 64, 0)
+        state = {**earlier.get_state(), "step": len(earlier) // 3}
+        seconds, seen = [], []
+        for host in range(0, 48, 1 if kind == "plain" else 5):
+            start = time.perf_counter()
+            with virtual(kind, 48, host) as data:
+                data.set_state(state)
+                seen.append(next(iter(data)))
+                seconds.append(time.perf_counter() - start)
+        assert len(set(stacked(seen))) == len(seen) * 32
+        work = f"100,000,000 samples from 64 hosts to 48, {kind}: slowest first batch"
+        yield limit_row(work, max(seconds), 2, "s")
+
+
+CASES = [soak, object_storage, many_hosts, other_hosts]

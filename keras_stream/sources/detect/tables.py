@@ -13,7 +13,7 @@ from keras_stream.columns.tables.cells import NUMBERS, RECORDS, TEXT, ColumnRequ
 from keras_stream.columns.tables.store import columns_of, forms_of
 from keras_stream.columns.tables.table import Table
 from keras_stream.errors import ArgumentError, DataError
-from keras_stream.formats import tables
+from keras_stream.formats import table_files, tables
 from keras_stream.formats.arrays.named import LABEL_NAME
 from keras_stream.sources.arguments import argument_types
 from keras_stream.sources.detect.call import Call, OpenCall, RunOptions
@@ -55,21 +55,25 @@ def kind_of_rows(path: str, storage_options: Any = None) -> str | None:
     """`TABLE` or `WEBDATASET`, or `None` if the path leads to neither."""
     storage = with_archives(path, storage_options)
     storage.tars_are_files = True
-    named = tables.format_by_name(path) or tables.format_by_name(path.removesuffix(".zip"))
-    if named == tables.TAR and storage.is_file(path):
+    named = table_files.format_by_name(path) or table_files.format_by_name(
+        path.removesuffix(".zip")
+    )
+    if named == table_files.TAR and storage.is_file(path):
         shard: Any = tables.open_shards(path, storage_options).parts[0]
         return WEBDATASET if shard.stored.is_webdataset() else None
     if not named and storage.is_file(path):
-        return TABLE if tables.format_of(storage, path) != tables.CSV else None
+        return TABLE if table_files.format_of(storage, path) != table_files.CSV else None
     if storage.is_folder(path):
-        files = itertools.islice(tables.files_below(storage, path), _FILES_LOOKED_AT)
-        votes = Counter(tables.format_by_name(file) for file in files if not _NO_DATA.search(file))
+        files = itertools.islice(table_files.files_below(storage, path), _FILES_LOOKED_AT)
+        votes = Counter(
+            table_files.format_by_name(file) for file in files if not _NO_DATA.search(file)
+        )
         named = max(votes, key=lambda kind: (votes[kind], kind is None), default=None)
     elif not named and WILDCARD.search(path):
-        named = next(map(tables.format_by_name, storage.glob(path)), None)
+        named = next(map(table_files.format_by_name, storage.glob(path)), None)
     if named is None:
         return None
-    return WEBDATASET if named == tables.TAR else TABLE
+    return WEBDATASET if named == table_files.TAR else TABLE
 
 
 def detect_table(path: str, kind: str, hints: Hints, options: RunOptions) -> FoundTable:
