@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import nbformat
+import nibabel
 import numpy as np
 import pytest
 import soundfile
@@ -39,6 +40,7 @@ assert len(by_file) == validation.num_samples == 359
 assert sum(name.split("/")[0] == guess for name, guess in by_file.items()) == round(accuracy * 359)
 original = ks.predict(model, validation, verbose=False)
 np.testing.assert_array_equal(predictions.values, original.values)
+assert [classify(Path(key).read_bytes()) for key in predictions.keys] == list(by_file.values())
 """,
     "02": """
 assert everything.nbytes > 2**31 and "2GB" in refusal
@@ -72,7 +74,17 @@ assert error_after < error_before * 0.7
 assert len(truths) == seq.num_samples == 480 and accuracy > 0.9
 """,
     "08": """
-assert len(found) > 150 and sum(found) > 0.9 * max(len(found), claimed)
+assert len(truth.imgs) == 150 and at_50 > 0.9 and mean_ap > 0.6
+# The file that was painted gives the same score as `coco_truth`.
+painted = COCO()
+painted.dataset = json.loads(annotations.read_text())
+for number, box in enumerate(painted.dataset["annotations"], 1):
+    box.update(id=number, iscrowd=0, area=box["bbox"][2] * box["bbox"][3])
+painted.createIndex()
+second = COCOeval(painted, painted.loadRes(result.to_coco()), "bbox")
+second.params.imgIds = [int(Path(key).stem) for key in result.keys]
+second.evaluate(), second.accumulate(), second.summarize()
+np.testing.assert_allclose(second.stats, scorer.stats)
 """,
     "09": """
 assert accuracy > 0.9 and bits[-1] < 2.5
@@ -80,6 +92,23 @@ assert accuracy > 0.9 and bits[-1] < 2.5
     "10": """
 assert counted[-1] > 2.5 * counted[0]
 assert error < standing_still / 3 and len(notes) == 1
+assert len(ahead) == 26 and abs(ahead["value"][0] - y[-1, -1]) < 2
+row = ks.predict(model, table.subset([0]), verbose=False).values[0, 0]
+np.testing.assert_allclose(visits, row, rtol=1e-5)
+""",
+    "11": """
+from sklearn.metrics import jaccard_score
+
+stored = np.array(Image.open(work / "masks" / Path(maps.keys[0]).with_suffix(".png").name))
+from_file = jaccard_score(stored.ravel(), np.load(maps.paths[0]).ravel(), average="macro")
+assert scene_iou > 0.9 and abs(from_file - scene_iou) < 0.01
+assert 0.0005 < np.mean(stored == 2) < 0.002
+assert len(dice) == 3 and np.mean(dice, axis=0).min() > 0.75
+for path, scores in zip(written.paths, dice, strict=True):
+    ours, true = nibabel.load(path), nibabel.load(work / "labelsTr" / Path(path).name)
+    np.testing.assert_allclose(ours.affine, true.affine, atol=1e-4)
+    both = true.get_fdata().ravel(), ours.get_fdata().ravel()
+    np.testing.assert_allclose(f1_score(*both, average=None)[1:], scores)
 """,
 }
 
@@ -168,7 +197,7 @@ def own_folds(folder, rng):
 def own_boxes(folder, rng):
     folder.mkdir()
     voc(folder, list(scenes(30)))
-    return "assert seq.num_samples == 30 and len(seq.class_names) == 3"
+    return "assert len(seq.class_names) == len(truth.imgs) == 3 and 0 <= mean_ap <= 1"
 
 
 def own_texts(folder, rng):
@@ -185,6 +214,21 @@ def own_series(path, rng):
     return "assert windows.num_samples == 900 - 52 - 26 + 1"
 
 
+def own_scenes_and_scans(folder, rng):
+    save_images(folder / "images", 5, rng)
+    for name in ("masks", "imagesTr", "labelsTr"):
+        (folder / name).mkdir()
+    for n in range(5):
+        mask = rng.integers(0, 2, (150 + n, 200), dtype="uint8")
+        Image.fromarray(mask).save(folder / "masks" / f"own{n}.png")
+        shape, affine = (30, 36, 12 + n), np.diag([-2, 2, 3, 1])
+        scan = nibabel.Nifti1Image(rng.integers(-200, 400, shape, "int16"), affine)
+        labels = nibabel.Nifti1Image(rng.integers(0, 4, shape, "uint8"), affine)
+        nibabel.save(scan, folder / "imagesTr" / f"own{n}_0000.nii.gz")
+        nibabel.save(labels, folder / "labelsTr" / f"own{n}.nii.gz")
+    return "assert predicted.shape[1] == 200 and np.shape(dice) == (1, 3) and len(guess) == 30"
+
+
 OWN_DATA = {
     "01": own_classes,
     "02": own_styles,
@@ -196,6 +240,7 @@ OWN_DATA = {
     "08": own_boxes,
     "09": own_texts,
     "10": own_series,
+    "11": own_scenes_and_scans,
 }
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
