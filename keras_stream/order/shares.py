@@ -16,7 +16,7 @@ from keras_stream.order.splits import identity_hashes
 from keras_stream.source import Source
 
 _CHUNK = 1 << 20
-_MOST_NAMED, _NAMED_OF_MORE = 1 << 22, 1 << 16
+_MOST_NAMED, _NAMED_OF_MORE = 1 << 22, 1 << 12
 
 
 class Hosts(NamedTuple):
