@@ -27,7 +27,7 @@ from keras_stream.media.image.options import IMAGE_OPTION_NAMES
 from keras_stream.media.image.overlay import Overlay
 from keras_stream.media.image.reader import LIBRARIES, ImageReader
 from keras_stream.media.image.signatures import sniff
-from keras_stream.media.video import crops
+from keras_stream.media.video.nesting import is_sound_alone
 from keras_stream.parts import Part, Role
 from keras_stream.source import ReadContext
 from keras_stream.storage.listing import as_path
@@ -107,7 +107,7 @@ class Files:
 
         def is_audio(content: bytes) -> bool:
             if packets.is_container(content):
-                return wants_sound or crops.is_sound_alone(io.BytesIO(content))
+                return wants_sound or is_sound_alone(io.BytesIO(content))
             return clips.sniff(content[:_SNIFFED_BYTES])
 
         kinds = [

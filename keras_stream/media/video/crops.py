@@ -1,4 +1,4 @@
-"""The margins that a container tells players to hide, and its kinds of track, without FFmpeg."""
+"""The margins that a container tells players to hide, read without FFmpeg."""
 
 import itertools
 import struct
@@ -6,13 +6,19 @@ from fractions import Fraction
 from typing import BinaryIO, NamedTuple
 
 from keras_stream._util.trees import Array
-from keras_stream.media.video.nesting import Place, Tree, matroska_element, mp4_box
+from keras_stream.media.video.nesting import (
+    TO_TRACKS,
+    TRACK_TYPE,
+    Place,
+    Tree,
+    matroska_element,
+    mp4_box,
+)
 
 _TO_FORMATS = (b"mdia", b"minf", b"stbl", b"stsd")
 _BEFORE_FORMATS = 8
 _FORMAT_FIELDS = 78
-_TO_TRACKS = (b"\x18\x53\x80\x67", b"\x16\x54\xae\x6b")
-_TRACK, _TRACK_TYPE, _VIDEO = b"\xae", b"\x83", b"\xe0"
+_TRACK, _VIDEO = b"\xae", b"\xe0"
 _PIXEL_CROPS = (b"\x54\xbb", b"\x54\xaa", b"\x54\xcc", b"\x54\xdd")
 
 
@@ -59,19 +65,6 @@ def _around(aperture: bytes, size: bytes) -> Margins:
     return Margins(*margins(whole_height, height, down), *margins(whole_width, width, across))
 
 
-def is_sound_alone(file: BinaryIO) -> bool:
-    """True for an MP4 or Matroska file that has a track of sound, and none of video."""
-    tree = Tree(file, mp4_box)
-    if tree.read((4, 8), 4) == b"ftyp":
-        tracks = tree.children(tree.find(tree.whole, b"moov"))
-        kinds = {tree.read(tree.find(own, b"mdia", b"hdlr"), 12)[8:] for _, own in tracks}
-        return b"soun" in kinds and b"vide" not in kinds
-    tree = Tree(file, matroska_element)
-    tracks = tree.children(tree.find(tree.whole, *_TO_TRACKS))
-    kinds = {tree.read(tree.find(own, _TRACK_TYPE), 1) for _, own in tracks}
-    return b"\2" in kinds and b"\1" not in kinds
-
-
 def of_matroska(file: BinaryIO, number: int) -> Margins:
     """The `PixelCrop` of the video track that has so many others before it."""
     tree = Tree(file, matroska_element)
@@ -79,9 +72,9 @@ def of_matroska(file: BinaryIO, number: int) -> Margins:
     def value(place: Place) -> int:
         return int.from_bytes(tree.read(place, 8))
 
-    tracks = tree.children(tree.find(tree.whole, *_TO_TRACKS))
+    tracks = tree.children(tree.find(tree.whole, *TO_TRACKS))
     entries = (place for name, place in tracks if name == _TRACK)
-    videos = (place for place in entries if value(tree.find(place, _TRACK_TYPE)) == 1)
+    videos = (place for place in entries if value(tree.find(place, TRACK_TYPE)) == 1)
     track = next(itertools.islice(videos, number, None), (0, 0))
     fields = dict(tree.children(tree.find(track, _VIDEO)))
     return Margins(*(value(fields[name]) if name in fields else 0 for name in _PIXEL_CROPS))

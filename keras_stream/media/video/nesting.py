@@ -10,6 +10,9 @@ _Header = Callable[[bytes], tuple[bytes, int, int | None]]
 """Gives the name, the size of the header, and that of the content unless it is left open."""
 
 _MOST_CHILDREN = 10_000
+# Names of Matroska's elements.
+TO_TRACKS = (b"\x18\x53\x80\x67", b"\x16\x54\xae\x6b")
+TRACK_TYPE = b"\x83"
 
 
 def mp4_box(head: bytes) -> tuple[bytes, int, int | None]:
@@ -56,3 +59,16 @@ class Tree:
         for wanted in names:
             place = next((found for name, found in self.children(place) if name == wanted), (0, 0))
         return place
+
+
+def is_sound_alone(file: BinaryIO) -> bool:
+    """True for an MP4 or Matroska file that has a track of sound, and none of video."""
+    tree = Tree(file, mp4_box)
+    if tree.read((4, 8), 4) == b"ftyp":
+        tracks = tree.children(tree.find(tree.whole, b"moov"))
+        kinds = {tree.read(tree.find(own, b"mdia", b"hdlr"), 12)[8:] for _, own in tracks}
+        return b"soun" in kinds and b"vide" not in kinds
+    tree = Tree(file, matroska_element)
+    tracks = tree.children(tree.find(tree.whole, *TO_TRACKS))
+    kinds = {tree.read(tree.find(own, TRACK_TYPE), 1) for _, own in tracks}
+    return b"\2" in kinds and b"\1" not in kinds

@@ -19,7 +19,7 @@ from keras_stream.media.image.files import HEADER_SAMPLE
 from keras_stream.parts import Part, Role
 from keras_stream.source import ReadContext, Sample
 from keras_stream.sources.files.recordings import RecordingSource
-from keras_stream.sources.images.contents import UserReader
+from keras_stream.sources.files.user_reader import UserReader
 from keras_stream.storage.paths import PathTable
 
 INPUT_NAME = "audio"

@@ -17,7 +17,7 @@ from keras_stream.sources.arguments import Caller, file_options
 from keras_stream.sources.files.like import INFERRED, ListingRecipe, are_inferred
 from keras_stream.sources.files.listed import Listed, ListOptions
 from keras_stream.sources.files.source import FileSource
-from keras_stream.sources.images.contents import UserReader
+from keras_stream.sources.files.user_reader import UserReader
 from keras_stream.sources.keywords import FolderKeywords, pick
 from keras_stream.sources.opened import Half, Opened
 from keras_stream.sources.splits import Splits

@@ -18,7 +18,7 @@ from keras_stream.media.segments import Remember, Segment, keep_nothing, memory_
 from keras_stream.source import PART_MARK, CacheSpace, ReadContext
 from keras_stream.sources.files.bad_files import read_good
 from keras_stream.sources.files.source import FileSource
-from keras_stream.sources.images.contents import UserReader, check_one_file_each
+from keras_stream.sources.files.user_reader import UserReader, check_one_file_each
 from keras_stream.storage.paths import PathTable
 
 _ROWS_PROBED, _RECORDINGS_PROBED = 256, 4

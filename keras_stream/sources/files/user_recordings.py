@@ -11,7 +11,7 @@ from keras_stream._util.checks import is_real
 from keras_stream._util.trees import Array
 from keras_stream.errors import DataError
 from keras_stream.media.video.frames import library
-from keras_stream.sources.images.contents import UserReader
+from keras_stream.sources.files.user_reader import UserReader
 
 _MOST_CHANNELS = 1024
 _MOST_RATE = 2**31 - 1

@@ -13,7 +13,7 @@ from keras_stream.parts import Part, Role, Y
 from keras_stream.source import Allocate, ReadContext, Sample
 from keras_stream.sources.arrays.file_source import form_of
 from keras_stream.sources.files.bad_files import in_target, read_good
-from keras_stream.sources.images.contents import Contents, UserReader
+from keras_stream.sources.images.contents import Contents, PixelReader
 from keras_stream.sources.images.source import ImageSource
 from keras_stream.storage.paths import PathTable
 
@@ -37,7 +37,7 @@ def _headers(targets: PathTable) -> dict[int, NpyHeader]:
     return read_good(header_of, targets.spread(_SAMPLE), targets.__getitem__)
 
 
-def lie_on_images(paths: PathTable, targets: PathTable, reader: UserReader | None) -> bool:
+def lie_on_images(paths: PathTable, targets: PathTable, reader: PixelReader | None) -> bool:
     """True if the arrays have the height and width of their images."""
     headers = _headers(targets)
     for index in list(headers)[:_PAIRS_COMPARED]:

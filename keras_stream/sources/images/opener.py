@@ -24,7 +24,7 @@ from keras_stream.sources.images.array_targets import (
     are_arrays,
     lie_on_images,
 )
-from keras_stream.sources.images.contents import Contents, UserReader
+from keras_stream.sources.images.contents import Contents, PixelReader
 from keras_stream.sources.images.pair_folders import find_pair_splits, images_and_masks_in
 from keras_stream.sources.images.pairing import pair_by_stem
 from keras_stream.sources.images.pairs import PairSource, SegmentationSource
@@ -96,11 +96,12 @@ class ImageFiles(Medium):
     kind = IMAGE_FILES
     input_name = "image"
     takes_targets = True
+    reader_class = PixelReader
 
     options: ImageOptions
     target_options: dict[str, Any] | None = None
     is_turn_chosen: bool = False
-    user_reader: UserReader | None = None
+    user_reader: PixelReader | None = None
     wants_pictures: bool = False
     """True if the user has said that the targets are pictures, whatever their size."""
 
@@ -148,7 +149,7 @@ def open_image_folder(
     checked = caller.check(open_image_folder, options)
     check_format(format)
     decoding = ImageOptions(**sized_options(caller, image_size, options))
-    images = ImageFiles(decoding, user_reader=UserReader.of(options.get("reader")))
+    images = ImageFiles(decoding, user_reader=PixelReader.of(options.get("reader")))
     return open_folder(images, directory, caller, options, checked)
 
 
@@ -168,7 +169,7 @@ def open_image_list(
         decoding,
         target_options,
         "exif_transpose" in options,
-        UserReader.of(options.get("reader")),
+        PixelReader.of(options.get("reader")),
         wants_pictures=options.get("label_mode") == "image",
     )
     return open_list(images, paths, labels, options, checked)
@@ -185,7 +186,7 @@ class MaskRecipe:
     ignore_index: int | None
     mask_threshold: float | None
     files: FileOptions
-    user_reader: UserReader | None = None
+    user_reader: PixelReader | None = None
 
     def source(
         self, images: Any, masks: Any, options: ImageOptions, skips: bool
@@ -281,7 +282,7 @@ def open_segmentation(
         ignore_index=ignore_index,
         mask_threshold=mask_threshold,
         files=FileOptions(storage_options, verbose),
-        user_reader=UserReader.of(reader),
+        user_reader=PixelReader.of(reader),
     )
     source = recipe.source(images, masks, decoding, checked.skips)
     source.is_turn_chosen = "exif_transpose" in options

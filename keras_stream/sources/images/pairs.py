@@ -21,7 +21,7 @@ from keras_stream.parts import NO_CLASS, WEIGHTS, Part, Role, Y
 from keras_stream.scene import Scene
 from keras_stream.source import SIZE_OPTIONS, Allocate, Axes, ReadContext, Sample
 from keras_stream.sources.files.bad_files import in_target
-from keras_stream.sources.images.contents import Contents, UserReader
+from keras_stream.sources.images.contents import Contents, PixelReader
 from keras_stream.sources.images.scenes import ExplainedRaster, Pictures
 from keras_stream.sources.images.source import ImageSource
 from keras_stream.storage.paths import PathTable
@@ -175,7 +175,7 @@ class SegmentationSource(PairSource):
         class_weight: Any = None,
         ignore_index: int | None = None,
         threshold: float | None = None,
-        user_reader: UserReader | None = None,
+        user_reader: PixelReader | None = None,
     ) -> None:
         contents = Contents(user_reader, are_targets=True)
         reader = MaskReader(options, contents.headers(masks), colours, ignore_index, threshold)

@@ -17,7 +17,7 @@ from keras_stream.media.video.reader import VideoReader
 from keras_stream.parts import Part, Role
 from keras_stream.source import ReadContext
 from keras_stream.sources.files.recordings import RecordingSource
-from keras_stream.sources.images.contents import UserReader
+from keras_stream.sources.files.user_reader import UserReader
 from keras_stream.storage.paths import PathTable
 
 

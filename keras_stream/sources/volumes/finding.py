@@ -11,7 +11,7 @@ from keras_stream._util.checks import some_of
 from keras_stream.errors import ArgumentTypeError, MissingFileError, located
 from keras_stream.sources.arguments import FileOptions
 from keras_stream.sources.files.finding import resolve_files
-from keras_stream.sources.images.contents import check_one_file_each
+from keras_stream.sources.files.user_reader import check_one_file_each
 from keras_stream.sources.images.pair_folders import as_images_and_masks
 from keras_stream.sources.volumes.cases import Case
 from keras_stream.sources.volumes.challenge import refuse_whole_set

@@ -18,7 +18,7 @@ from keras_stream.media.volume.grids import checked_spacing, library
 from keras_stream.sources.arguments import WITHOUT_KERAS, Caller, file_options
 from keras_stream.sources.files.like import INFERRED, are_inferred
 from keras_stream.sources.files.listed import ListOptions
-from keras_stream.sources.images.contents import UserReader
+from keras_stream.sources.files.user_reader import UserReader
 from keras_stream.sources.images.pair_folders import find_pair_splits
 from keras_stream.sources.keywords import (
     CommonKeywords,

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_stream.errors import DataError
 from keras_stream.media.volume.volume import Volume, check_affine, check_size
-from keras_stream.sources.images.contents import UserReader
+from keras_stream.sources.files.user_reader import UserReader
 from keras_stream.sources.volumes.scans import SCAN_FILES, Scan, is_nifti, scan_at
 from keras_stream.storage.local import Storage
 from keras_stream.storage.odd_files import FileKind
