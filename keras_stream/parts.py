@@ -48,6 +48,7 @@ class Role(enum.Enum):
     """Whatever a user's own source or function made."""
 
 
+MASK_ROLES = (Role.MASK, Role.VOLUME_MASK)
 VOLUME_ROLES = (Role.VOLUME, Role.VOLUME_MASK)
 
 

@@ -9,7 +9,7 @@ from keras_stream._util.trees import Array, TreePath, spell_path
 from keras_stream.augment._belonging import role_of
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.loader.worker.batch_steps import Arrays
-from keras_stream.parts import Part, Role
+from keras_stream.parts import MASK_ROLES, Part, Role
 from keras_stream.roles import are_coordinates, fits
 
 
@@ -64,7 +64,7 @@ def sort_parts(
                 found.refusal = error
         if role in (Role.IMAGE, Role.VOLUME):
             found.images[path] = leaf
-        elif role in (Role.MASK, Role.VOLUME_MASK):
+        elif role in MASK_ROLES:
             found.masks[path] = leaf
         else:
             is_of_objects = are_coordinates(role) or role is Role.INSTANCES

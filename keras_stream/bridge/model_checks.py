@@ -14,7 +14,7 @@ from keras_stream.bridge.keras_hook import layers_of
 from keras_stream.bridge.targets import CTC, Target
 from keras_stream.errors import DataError, Fix, warn
 from keras_stream.loader.worker.pipeline import Pipeline
-from keras_stream.parts import NO_CLASS, Part, Role
+from keras_stream.parts import MASK_ROLES, NO_CLASS, Part, Role
 
 _8_BIT_SCALES = (1 / 255, 1 / 127.5)
 _CHANCE_TOLERANCE = 1e-3
@@ -275,7 +275,7 @@ def _check_classes(
     low, high = labels.min(), labels.max()
     problem = f"{spell_path(path)} holds labels from {low} to {high}, but the model's loss, "
     problem += f"{target.loss}, takes {expected}."
-    if part.role in (Role.MASK, Role.VOLUME_MASK):
+    if part.role in MASK_ROLES:
         odd = high if high > top else low
         by_threshold = Fix("mask_threshold", "127", "for masks in black and white")
         raise DataError(

@@ -127,18 +127,25 @@ def choose_folds(
         return fold_of
     # The largest groups go first, each to the fold that has the least of its classes.
     sizes = np.bincount(classes)
-    pairs, counts = np.unique(unit_of.astype(np.int64) * len(sizes) + classes, return_counts=True)
-    starts = np.searchsorted(pairs // len(sizes), np.arange(units + 1))
+    starts, all_kinds, counts = _classes_by_group(unit_of, classes)
     shares, totals = np.zeros((count, len(sizes))), np.zeros(count)
     for unit in np.argsort(-np.bincount(unit_of), kind="stable").tolist():
         own = slice(starts[unit], starts[unit + 1])
-        kinds = pairs[own] % len(sizes)
+        kinds = all_kinds[own]
         added = counts[own] / sizes[kinds]
         crowding = (shares[:, kinds] * added).sum(axis=1).round(12)
         fold = fold_of[unit] = np.lexsort((totals, crowding))[0]
         shares[fold, kinds] += added
         totals[fold] += counts[own].sum()
     return fold_of[unit_of]
+
+
+def _classes_by_group(group_of: Array, classes: Array) -> tuple[list[int], Array, Array]:
+    """Where each group starts in the next two arrays: its classes, and its count of each."""
+    span = int(classes.max()) + 1
+    pairs, counts = np.unique(group_of.astype(np.int64) * span + classes, return_counts=True)
+    starts = np.searchsorted(pairs // span, np.arange(group_of.max() + 2))
+    return starts.tolist(), pairs % span, counts
 
 
 def _quotas(sizes: Array, fraction: float, lots: Array) -> Array:
@@ -163,9 +170,8 @@ def _first_of_each_class(ranks: Array, classes: Array, quotas: Array) -> Array:
 
 def _whole_groups(group_of: Array, classes: Array, quotas: Array) -> Array:
     """Go through the shuffled groups and take each that brings the classes nearer their quotas."""
-    pairs, counts = np.unique(group_of.astype(np.int64) * len(quotas) + classes, return_counts=True)
-    starts = np.searchsorted(pairs // len(quotas), np.arange(group_of.max() + 2)).tolist()
-    members = list(zip((pairs % len(quotas)).tolist(), counts.tolist(), strict=True))
+    starts, kinds, counts = _classes_by_group(group_of, classes)
+    members = list(zip(kinds.tolist(), counts.tolist(), strict=True))
     wanted, sizes = quotas.tolist(), np.bincount(classes).tolist()
     gains = np.zeros(len(starts) - 1)
     for group in range(len(gains)):

@@ -79,9 +79,14 @@ def class_counts(view: View) -> dict[TreePath, int]:
     return counts
 
 
+def is_flag(stratify: Any) -> bool:
+    """True if `stratify` only says whether to go by the labels, and brings no values."""
+    return isinstance(stratify, bool | np.bool_ | None)
+
+
 def to_stratify_by(view: View, stratify: Any) -> Array | None:
     """The class of each sample of the view that `stratify` asks for, if there is one."""
-    if isinstance(stratify, bool | np.bool_ | None):
+    if is_flag(stratify):
         found = classes(view) if stratify else None
         if stratify and found is None:
             found = view.source.strata()

@@ -16,6 +16,7 @@ from keras_stream.overlapping import Overlapping
 def _criteria(
     view: strata.View, stratify: Any, groups: Any, seed: int, sides: int = 2
 ) -> tuple[Array, Array | None, Array | None, int]:
+    """The identities, classes, groups and seed that a split or folds go by."""
     if groups is not None:
         groups = recordings.joined_groups(view, strata.per_sample(view, "groups", groups), sides)
     return (
@@ -36,7 +37,7 @@ def _windows(view: strata.View, stratify: Any, groups: Any) -> Overlapping | Non
         )
     if not isinstance(source, Overlapping):
         return None
-    if groups is None and not isinstance(stratify, bool | None):
+    if groups is None and not strata.is_flag(stratify):
         raise ArgumentError("Windows are split by time, so `stratify` needs `groups`.")
     return source
 
@@ -56,7 +57,7 @@ def split(
     indices, gap = as_array(view.samples), check_integer("gap", gap, 0)
     if (windows := _windows(view, stratify, groups)) and groups is None:
         return by_time.split(windows, indices, fraction, gap)
-    if not shuffle and groups is None and isinstance(stratify, bool | None):
+    if not shuffle and groups is None and strata.is_flag(stratify):
         start = len(indices) - splits.validation_size(len(indices), fraction)
         start = recordings.nearest_cut(view, start)
         if start <= gap:
@@ -70,8 +71,7 @@ def split(
             "for `stratify` do not go with it."
         )
     identities, classes, groups, seed = _criteria(view, stratify, groups, seed)
-    is_by_labels = isinstance(stratify, bool | np.bool_)
-    if is_by_labels and classes is not None and strata.are_numbers(view, classes):
+    if strata.is_flag(stratify) and classes is not None and strata.are_numbers(view, classes):
         classes = splits.with_rare_as_one(classes, fraction)
     chosen = splits.choose_validation(fraction, identities, classes, groups, seed)
     if windows:

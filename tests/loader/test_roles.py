@@ -1,7 +1,6 @@
 """`roles`, and lists of steps. The oracle is where a bright dot lies in the delivered pixels."""
 
 import io
-import tarfile
 
 import keras
 import numpy as np
@@ -11,6 +10,7 @@ from PIL import Image
 
 import keras_stream as ks
 from tests.support.helpers import save_image
+from tests.support.tables import tar
 
 A = ks.augment
 SIZES = [(203, 305), (260, 170), (121, 121), (64, 64), (333, 271), (97, 150)]
@@ -175,13 +175,11 @@ def test_rows_follow_resizing(files, tmp_path, container):
                 writer.write(row)
     else:
         kind = ks.WebDatasetSequence
-        with tarfile.open(path, "w") as tar:
-            for at, row in enumerate(rows):
-                np.save(array := io.BytesIO(), row["npy"])
-                for name, content in ("jpg", row["jpg"]), ("npy", array.getvalue()):
-                    member = tarfile.TarInfo(f"{at}.{name}")
-                    member.size = len(content)
-                    tar.addfile(member, io.BytesIO(content))
+        members = {}
+        for at, row in enumerate(rows):
+            np.save(array := io.BytesIO(), row["npy"])
+            members |= {f"{at}.jpg": row["jpg"], f"{at}.npy": array.getvalue()}
+        tar(path, members)
     options = QUIET | RESIZINGS[1] | {"cache": True}
     assert kind(path, "jpg", "npy", **options)[0][1].tolist() == np.array(POINTS).tolist()
     seq = kind(path, "jpg", "npy", roles={"npy": "keypoints"}, **options)

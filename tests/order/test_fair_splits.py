@@ -127,3 +127,9 @@ def test_a_series_trains_on_all_that_ends_before_the_first_validation_target():
         assert training.labels.max() + 1 == validation.labels.min()
     firsts = np.concatenate([validation.labels[:, 0] for _, validation in folds])
     assert firsts.tolist() == list(range(35, 98))
+
+
+def test_a_truth_value_of_numpy_is_a_flag_for_stratify():
+    data = ks.ArraySequence(np.arange(10), np.arange(10) % 2, workers=0)
+    _, validation = data.split(0.2, stratify=np.False_, shuffle=False)
+    assert validation[0][0].tolist() == [8, 9]

@@ -35,7 +35,9 @@ def join_loaders(
         for loader, renumbering in zip(loaders, renumberings, strict=True)
     ]
     _weigh_alike(pipelines)
-    samples, sides, grids = [loader.samples for loader in loaders], list(range(len(loaders))), {}
+    # A side of drawn patches comes again at the end, with the tiles that ordered views read.
+    samples = [loader.samples for loader in loaders]
+    sides, grids = list(range(len(loaders))), {}
     for number, loader in enumerate(loaders):
         if (tiles := loader.source.in_order(loader.samples)) is not loader.samples:
             grids[number] = len(sides)

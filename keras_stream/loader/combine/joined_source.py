@@ -79,7 +79,7 @@ class JoinedSource(CombinedSource):
         class_names: Any,
         grids: Mapping[int, int],
     ) -> None:
-        """`grids` has, for each side of drawn patches, one of the last sides, with its tiles."""
+        """`grids` maps each side of drawn patches to the added side that has its tiles."""
         self._grids = grids
         self._samples, self.random, self._renumberings = samples, random, renumberings
         self.class_names, self.starts = class_names, np.cumsum([0, *map(len, samples)])

@@ -60,6 +60,7 @@ class ZipReader(Reader):
             side.reader.prepare()
 
     def flush(self) -> int:
+        """Flush all sides. A row counts as cached if its first side's sample was."""
         hits = [side.reader.flush() for side in self._sides]
         return hits[0]
 

@@ -102,7 +102,7 @@ def before_tail(labels: Array, fill: Any, left: bool = False) -> Array:
     return np.logical_or.accumulate(differs[:, ::-1], axis=1)[:, ::-1]
 
 
-def recognised(labels: Array, fill: Any, left: bool = False) -> Padding | None:
+def recognised_padding(labels: Array, fill: Any, left: bool = False) -> Padding | None:
     """The padding of a whole batch by its value, or `None` if labels may have that value too."""
     if labels.dtype.kind != "i" or fill >= 0:
         return None

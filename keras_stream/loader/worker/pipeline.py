@@ -100,7 +100,7 @@ class Variation(NamedTuple):
     caches: Mapping[int, Cache | None] = {}
     """New caches, by the place in `Pipeline.all`."""
     fitted: Mapping[int, Fitted] = {}
-    """Likewise, what the sources have learned from training rows."""
+    """What the sources have learned from training rows, by the same places."""
 
     def derive(self, pipeline: "Pipeline") -> "Pipeline":
         return pipeline.varied(self)
@@ -112,7 +112,7 @@ class _OfSides(NamedTuple):
     pads: bool
     fills: bool
     changes_samples: dict[bool, bool]
-    """With random draws, and without."""
+    """True if a side has steps, by whether the read draws at random."""
     role_keys: set[str]
 
 

@@ -21,7 +21,7 @@ from keras_stream.loader.worker.collate import (
     needs_finishing,
 )
 from keras_stream.loader.worker.declaring import with_declared
-from keras_stream.loader.worker.padding import recognised
+from keras_stream.loader.worker.padding import recognised_padding
 from keras_stream.loader.worker.pipeline import Batch, Pipeline
 from keras_stream.loader.worker.steps import Roles, Step, Surroundings, UserStep, surroundings
 from keras_stream.loader.worker.voids import keeping_voids
@@ -156,7 +156,7 @@ class Reader(abc.ABC):
                 continue  # They say themselves which of them count.
             if self.known_to_vary(path) and self.pads(path) and not labels.dtype.hasobject:
                 fill = self.pad_value(path, labels.dtype)
-                padding = recognised(labels, fill, self.pads_left(path))
+                padding = recognised_padding(labels, fill, self.pads_left(path))
                 if padding is None or self.known_to_vary(path) != (0,):
                     return False
                 self.report.padding[path] = padding

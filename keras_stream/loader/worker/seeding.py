@@ -62,6 +62,7 @@ class Seeder:
                 return result
 
     def _notices_use(self, random: bool) -> bool:
+        """True if the last read has drawn from a generator that was not seeded for it."""
         unused = [held for held in self._held.values() if not held.is_used]
         for held in unused:
             held.is_used = state_of(held.generator) != held.first_state

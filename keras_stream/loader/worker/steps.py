@@ -21,7 +21,7 @@ from keras_stream._util.trees import (
 from keras_stream._util.user_code import with_dicts
 from keras_stream.errors import ArgumentError, ArgumentTypeError
 from keras_stream.loads import PendingSample
-from keras_stream.parts import NO_CLASS, VOLUME_ROLES, BoxRole, Part, Role, Y
+from keras_stream.parts import MASK_ROLES, NO_CLASS, VOLUME_ROLES, BoxRole, Part, Role, Y
 from keras_stream.roles import are_coordinates, as_coordinates, fits
 from keras_stream.source import Sample
 
@@ -135,7 +135,7 @@ class UserStep(Step):
 
     def _with_roles_settled(self, sample: Sample, changed: Sample, roles: Roles) -> Sample:
         """Remove from `roles` what no longer holds. A part that keeps its size keeps its role."""
-        if roles.get(Y) in (Role.MASK, Role.VOLUME_MASK):
+        if roles.get(Y) in MASK_ROLES:
             check_bars_kept(self._name, sample[1], changed[1], 2 if roles[Y] is Role.MASK else 3)
         if lasting := _lasting(sample, roles):
             changed = map_with_paths(functools.partial(_as_declared, lasting), changed)

@@ -130,7 +130,7 @@ class AuditTask(_CacheTask):
                     return "stale" if make(index) == fresh else "random"
             except (Exception, SystemExit) as error:
                 if not blames_sample(error):
-                    pipeline.failure(index, error)
+                    pipeline.failure(index, error)  # It raises, as for any outage.
                 return "stale"  # The read that follows says what is wrong.
         return "same"
 

@@ -10,10 +10,8 @@ import numpy as np
 from keras_stream._util.trees import Array, Tree, TreePath, map_leaves, map_with_paths
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.worker.steps import Roles, Step
-from keras_stream.parts import NO_CLASS, Part, Role, Y
+from keras_stream.parts import MASK_ROLES, NO_CLASS, Part, Role, Y
 from keras_stream.source import Sample, Source
-
-_MASKS = (Role.MASK, Role.VOLUME_MASK)
 
 
 def declared_void(path: TreePath, parts: Mapping[TreePath, Part]) -> int | None:
@@ -32,7 +30,9 @@ def void_of(path: TreePath, dtype: np.dtype[Any], parts: Mapping[TreePath, Part]
 def with_void(part: Part, labels: Array) -> Part:
     """The part of a batch's labels, where a step may have filled them as `void_of` says."""
     is_open = part.role in (Role.UNKNOWN, Role.NUMBERS) and not part.is_declared
-    may_be_mask = labels.ndim > 2 and labels.dtype.kind == "i" and (is_open or part.role in _MASKS)
+    may_be_mask = (
+        labels.ndim > 2 and labels.dtype.kind == "i" and (is_open or part.role in MASK_ROLES)
+    )
     return part._replace(void=NO_CLASS) if may_be_mask and part.void is None else part
 
 
@@ -55,7 +55,7 @@ class WideningMasks(Step):
 
     def apply(self, sample: Sample, roles: Roles, rng: Any) -> Sample:
         def widened(path: TreePath, leaf: Any) -> Any:
-            if roles.get(path) not in _MASKS or not isinstance(leaf, np.ndarray):
+            if roles.get(path) not in MASK_ROLES or not isinstance(leaf, np.ndarray):
                 return leaf
             void = void_of(path, leaf.dtype, self._parts)
             return leaf if void is None else with_room_for(void, leaf)

@@ -17,11 +17,10 @@ from keras_stream._util.trees import (
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.loader.worker.collate import as_leaf
 from keras_stream.loader.worker.voids import are_void
-from keras_stream.parts import NO_CLASS, WEIGHTS, Part, Role, X, Y
+from keras_stream.parts import MASK_ROLES, NO_CLASS, WEIGHTS, Part, Role, X, Y
 from keras_stream.scene import Raster
 from keras_stream.source import Allocate, Sample, Source
 
-_MASKS = (Role.MASK, Role.VOLUME_MASK)
 _PICTURES = (Role.IMAGE, Role.VOLUME)
 _PIXELS_COMPARED = 64
 
@@ -45,8 +44,8 @@ def declared_target(scenes: Source) -> Target | None:
     role = y.role
     if role is Role.MASK and y.void is None and not y.is_declared:
         return None  # Depth and elevation are never blended either, but are no classes.
-    if role in (*_MASKS, *_PICTURES):
-        return Target.MASK if role in _MASKS else Target.PICTURE
+    if role in (*MASK_ROLES, *_PICTURES):
+        return Target.MASK if role in MASK_ROLES else Target.PICTURE
     if role is Role.UNKNOWN and Y in scenes.parts:
         return None
     if not any(path[0] == 0 and not part.is_declared for path, part in scenes.parts.items()):
@@ -58,7 +57,7 @@ def target_like(y: Raster | None, labels: Tree, axes: int, part: Part) -> Target
     """The kind of a target that nobody has declared. One integer for each pixel is its class."""
     if y is None:
         return Target.NONE if labels is None else Target.LABEL
-    is_mask = y.dtype.kind in "biu" and (y.shape[axes:] in ((), (1,)) or part.role in _MASKS)
+    is_mask = y.dtype.kind in "biu" and (y.shape[axes:] in ((), (1,)) or part.role in MASK_ROLES)
     return Target.MASK if is_mask else Target.PICTURE
 
 
@@ -66,17 +65,17 @@ def parts_of_patches(scenes: Source, target: Target) -> dict[TreePath, Part]:
     """The parts of the scenes, which now have one size."""
     parts = {
         path: part._replace(varying=(), shrunk_to=None, is_resized=False, pads=None)
-        if part.role in (*_MASKS, *_PICTURES)
+        if part.role in (*MASK_ROLES, *_PICTURES)
         else part
         for path, part in scenes.parts.items()
     }
-    mask, picture = _MASKS[scenes.scene_axes - 2], _PICTURES[scenes.scene_axes - 2]
+    mask, picture = MASK_ROLES[scenes.scene_axes - 2], _PICTURES[scenes.scene_axes - 2]
     if not any(path[0] == 0 for path in parts):
         parts[X] = Part(picture)
     y = parts.get(Y, Part())
     if target is Target.MASK:
         parts[Y] = y._replace(role=mask, void=NO_CLASS if y.void is None else y.void)
-    elif target is Target.PICTURE and y.role not in _MASKS:
+    elif target is Target.PICTURE and y.role not in MASK_ROLES:
         parts[Y] = y._replace(role=picture)
     if target in (Target.PICTURE, Target.NONE):
         parts[WEIGHTS] = Part(mask)
