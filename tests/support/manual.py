@@ -1,8 +1,13 @@
 """The pages of the manual, and what their examples need."""
 
+import atexit
+import contextlib
+import functools
 import json
 import re
+import shutil
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -35,6 +40,22 @@ def sections(text, marks="#+"):
 
 def make_workspace(folder):
     """The files and names that the examples take for granted. `folder` is the current one."""
+    shutil.copytree(_template(), folder, dirs_exist_ok=True)
+    model = pooling_model((32, 32, 3), "uint8", 2, keras.losses.SparseCategoricalCrossentropy(True))
+    seq = ks.ImageFolderSequence("photos", image_size=32, batch_size=4, workers=0)
+    return {"keras": keras, "ks": ks, "np": np, "model": model, "seq": seq, "__name__": "__main__"}
+
+
+@functools.cache
+def _template():
+    folder = Path(tempfile.mkdtemp(prefix="workspace-"))
+    atexit.register(shutil.rmtree, folder)
+    with contextlib.chdir(folder):
+        _write_files(folder)
+    return folder
+
+
+def _write_files(folder):
     (folder / "scans").mkdir()
     for number in range(5):
         for animal, pitch in (("cat", "low"), ("dog", "high")):
@@ -75,6 +96,3 @@ def make_workspace(folder):
             f"tars/train-{number}.tar", {"a.jpg": encoded(photo(), "JPEG"), "a.cls": b"%d" % number}
         )
     ks.write_tfrecords([{"image": photo(32, 32), "label": 1}] * 4, "shards")
-    model = pooling_model((32, 32, 3), "uint8", 2, keras.losses.SparseCategoricalCrossentropy(True))
-    seq = ks.ImageFolderSequence("photos", image_size=32, batch_size=4, workers=0)
-    return {"keras": keras, "ks": ks, "np": np, "model": model, "seq": seq, "__name__": "__main__"}
