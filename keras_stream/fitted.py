@@ -12,9 +12,9 @@ TrainingRows: TypeAlias = Sequence[tuple[Any, Array | range]]
 class Learned:
     """The result of `Source.fit`. It is found on first use, so a view that is not read is free."""
 
-    def __init__(self, rows: TrainingRows = (), values: Mapping[str, Any] | None = None) -> None:
-        """Take the `rows` to fit on, or the `values` that a saved model has kept."""
-        self._rows, self._values = rows, values
+    def __init__(self, rows: TrainingRows) -> None:
+        self._rows = rows
+        self._values: Mapping[str, Any] | None = None
 
     def values(self) -> Mapping[str, Any]:
         if rows := self._rows:

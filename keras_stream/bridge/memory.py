@@ -1,10 +1,12 @@
-"""What each model was trained on. It is saved with the model's weights, and loaded with them.
+"""What each model was trained on, and the record of that which is saved with its weights.
 
-The stored form is JSON in an attribute of the weights file, which Keras alone passes over.
+The record is JSON in an attribute of the weights file, which Keras alone passes over. People
+publish that file, so it has no name or value of their data, but only digests of whole lists.
 """
 
 import contextlib
 import functools
+import hashlib
 import json
 import weakref
 from collections.abc import Iterator, Mapping
@@ -14,12 +16,24 @@ import keras
 
 from keras_stream._util.trees import TreePath
 from keras_stream.bridge import keras_hook
-from keras_stream.fitted import Fitted, Learned
+from keras_stream.fitted import Fitted
 from keras_stream.parts import Part, Vocabulary
 
 _ATTRIBUTE = "keras_stream"
 _VERSION = 1
-_LABEL_FACTS = ("name", "is_multi_label", "is_truth")
+_LABEL_FACTS = ("is_multi_label", "is_truth")
+
+
+class Digests(NamedTuple):
+    """What a file keeps of the lists in `Meanings`."""
+
+    classes: Mapping[TreePath, tuple[str, int, bool]]
+    """The digest of the names, their count, and whether all are numbers."""
+    vocabularies: Mapping[tuple[TreePath, int], str]
+    """By the input and the place in its row."""
+    rows: Mapping[TreePath, tuple[str, int]]
+    """The digest of the columns and their kinds, and their count."""
+    fitted: list[str]
 
 
 class Meanings(NamedTuple):
@@ -34,12 +48,14 @@ class Meanings(NamedTuple):
     is_certain: bool = True
     """False once the model has also been trained on data that is not ours."""
     fitted: Mapping[str, Fitted] = {}
-    """What was learned from the training rows, by `Source.fitting`, whose words are stored too."""
+    """What was learned from the training rows, by `Source.fitting`."""
     labels: Mapping[TreePath, Part] = {}
     rows: Mapping[TreePath, tuple[str, ...]] = {}
     """The columns of each input that is stacked."""
     is_loaded: bool = False
     """True if it came with saved weights, and the model has not been trained since."""
+    digests: Digests | None = None
+    """Stands for the names and values, if a file is all that is known of them."""
 
 
 by_model: weakref.WeakKeyDictionary[Any, Meanings] = weakref.WeakKeyDictionary()
@@ -82,23 +98,75 @@ def in_fit(model: Any) -> Iterator[None]:
         _in_fit.discard(model)
 
 
+def forget(model: Any) -> None:
+    """Treat a model like one whose file has no record."""
+    del by_model[model]
+    _loaded_without_memory.add(model)
+
+
+def only_count(names: list[str]) -> bool:
+    """True for the class names 0, 1, 2 and so on, which say no more than the numbers."""
+    return all(name == str(number) for number, name in enumerate(names))
+
+
+def digest(whole: Any) -> str:
+    """Never take that of a single name, which anyone could test names against."""
+    text = json.dumps(whole, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def digest_of_fitted(what: str, fitted: Fitted) -> str:
+    """Floats count to nine digits, since the last ones of a sum depend on the machine."""
+    text = json.dumps(fitted.values, default=str)
+    return digest([what, json.loads(text, parse_float=lambda number: f"{float(number):.9g}")])
+
+
+def place_of(path: TreePath, vocabulary: Vocabulary) -> tuple[TreePath, int]:
+    """Where its codes lie. The name of a stacked column may be data, as after a pivot."""
+    return path, vocabulary.places.start if vocabulary.places else 0
+
+
+def digest_of_row(meanings: Meanings, path: TreePath) -> str:
+    return digest([(it, (path, it) in meanings.vocabularies) for it in meanings.rows[path]])
+
+
+def _digests_of(meanings: Meanings) -> Digests:
+    return Digests(
+        classes={
+            path: (digest(names), len(names), all(map(str.isdecimal, names)))
+            for path, names in meanings.classes.items()
+            if not only_count(names)
+        },
+        vocabularies={
+            place_of(path, vocabulary): digest(vocabulary.values)
+            for (path, _), vocabulary in meanings.vocabularies.items()
+        },
+        rows={
+            path: (digest_of_row(meanings, path), len(columns))
+            for path, columns in meanings.rows.items()
+            if columns
+        },
+        fitted=sorted(digest_of_fitted(*own) for own in meanings.fitted.items()),
+    )
+
+
 def _to_json(meanings: Meanings) -> str:
+    digests = meanings.digests or _digests_of(meanings)
     stored = {
         "version": _VERSION,
-        "classes": list(meanings.classes.items()),
-        "vocabularies": [
-            [path, column, vocabulary.values]
-            for (path, column), vocabulary in meanings.vocabularies.items()
+        "classes": [[path, *facts] for path, facts in digests.classes.items()],
+        "numbered": [
+            [path, len(names)] for path, names in meanings.classes.items() if only_count(names)
         ],
-        "scales": {name: list(values) for name, values in meanings.scales.items()},
-        "scaled": list(meanings.scaled),
-        "is_certain": meanings.is_certain,
-        "fitted": {what: own.values for what, own in meanings.fitted.items()},
+        "vocabularies": [[*place, own] for place, own in digests.vocabularies.items()],
+        "rows": [[path, *facts] for path, facts in digests.rows.items()],
+        "fitted": digests.fitted,
+        "scales": {name: sorted(values, key=str) for name, values in meanings.scales.items()},
+        "scaled": sorted(meanings.scaled, key=str),
         "labels": [
-            [path, part.columns, {name: getattr(part, name) for name in _LABEL_FACTS}]
+            [path, {name: getattr(part, name) for name in _LABEL_FACTS}]
             for path, part in meanings.labels.items()
         ],
-        "rows": list(meanings.rows.items()),
     }
     return json.dumps(stored, default=str)  # A user's dict may have keys of any type.
 
@@ -113,30 +181,27 @@ def _from_json(text: str) -> Meanings | None:
 
 
 def _meanings_in(stored: Mapping[str, Any]) -> Meanings:
+    digests = Digests(
+        classes={tuple(path): (own, count, kind) for path, own, count, kind in stored["classes"]},
+        vocabularies={(tuple(path), place): own for path, place, own in stored["vocabularies"]},
+        rows={tuple(path): (own, count) for path, own, count in stored["rows"]},
+        fitted=list(stored["fitted"]),
+    )
     return Meanings(
-        classes={tuple(path): names for path, names in stored["classes"]},
-        vocabularies={
-            (tuple(path), column): Vocabulary(column, tuple(values))
-            for path, column, values in stored["vocabularies"]
-        },
+        classes={tuple(path): list(map(str, range(count))) for path, count in stored["numbered"]},
+        vocabularies={},
         scales={name: set(values) for name, values in stored["scales"].items()},
         scaled=frozenset(map(tuple, stored["scaled"])),
-        is_certain=stored["is_certain"],
-        fitted={
-            what: Fitted(Learned(values=values), is_own=False)
-            for what, values in stored["fitted"].items()
-        },
-        labels={
-            tuple(path): Part(columns=tuple(columns), **facts)
-            for path, columns, facts in stored["labels"]
-        },
-        rows={tuple(path): tuple(columns) for path, columns in stored["rows"]},
+        labels={tuple(path): Part(**facts) for path, facts in stored["labels"]},
         is_loaded=True,
+        digests=digests,
     )
 
 
 def _save(model: Any, store: Any) -> None:
-    if model in by_model and (attributes := keras_hook.attributes_of(store)) is not None:
+    """Digests can only refuse data, so a memory that is in doubt is not saved."""
+    attributes = keras_hook.attributes_of(store)
+    if model in by_model and by_model[model].is_certain and attributes is not None:
         attributes[_ATTRIBUTE] = _to_json(by_model[model])
 
 
@@ -144,10 +209,13 @@ def _load(model: Any, store: Any) -> None:
     if model in _in_fit:
         return
     text = (keras_hook.attributes_of(store) or {}).get(_ATTRIBUTE)
-    if text is not None and (meanings := _from_json(text)) is not None:
-        by_model[model] = meanings
-    else:
+    if text is None or (meanings := _from_json(text)) is None:
         _loaded_without_memory.add(model)
+    elif model in by_model and _to_json(by_model[model]) == text:
+        # Its own checkpoint, of which it knows more than the file.
+        by_model[model] = by_model[model]._replace(is_loaded=True)
+    else:
+        by_model[model] = meanings
 
 
 def _after(name: str, action: Any) -> None:

@@ -1,7 +1,8 @@
-"""A saved model knows what it was trained on."""
+"""A saved model refuses data that is numbered in another way, and its file holds no data."""
 
 import copy
 import json
+import zipfile
 
 import h5py
 import keras
@@ -20,6 +21,10 @@ TEST_ROWS = [[2, 3], [1, 50], [2, 70]]
 def table(columns, **options):
     options = {"stack": True, "impute": "median", "workers": 0, "verbose": False} | options
     return ks.TableSequence(pd.DataFrame(columns), y="kind", **options)
+
+
+def like_training():
+    return table(TRAINING).like(pd.DataFrame(TEST))
 
 
 def classifier():
@@ -44,21 +49,75 @@ def saved(tmp_path_factory):
 
 @pytest.mark.backends
 @pytest.mark.parametrize("name", ["model.keras", "model.weights.h5", "wrapped.keras"])
-def test_a_table_that_is_opened_afresh_gets_the_numbers_of_training(saved, name):
+def test_a_loaded_model_takes_only_data_with_the_numbers_of_training(saved, name):
     if name.endswith(".h5"):
         model = classifier()
         model.load_weights(saved / name)
     else:
         model = keras.saving.load_model(saved / name)
         model.compile("sgd", classifier().loss)
-    result = ks.predict(model, table(TEST), verbose=False)
+    with pytest.raises(ValueError, match=r"other values for `impute.*train\.like"):
+        model.predict(table(TEST), verbose=0)
+    result = ks.predict(model, like_training(), verbose=False)
     assert result.values[:, :2].tolist() == TEST_ROWS
     assert result.labels.tolist() == [2, 1, 2]
     wanted = classifier().evaluate(np.float32(TEST_ROWS), np.int32([2, 1, 2]), verbose=0)
-    assert model.evaluate(table(TEST), verbose=0) == pytest.approx(wanted)
+    assert model.evaluate(like_training(), verbose=0) == pytest.approx(wanted)
 
 
-def test_windows_get_the_scale_of_training(tmp_path):
+def test_each_list_that_differs_is_named_with_its_fix(saved):
+    model = keras.saving.load_model(saved / "model.keras")
+    same = TRAINING | {"size": [3.0] * 6}
+    with pytest.raises(ValueError, match=r"'city' has other categories.*`categorical=`"):
+        model.predict(table(same | {"city": list("bcbcbc")}, impute=None), verbose=0)
+    model.fit(table(same, impute=None), verbose=0)
+    model = copy.deepcopy(model)
+    with pytest.raises(ValueError, match="other names, places or kinds"):
+        model.predict(table(same, x=["size", "city"], impute=None), verbose=0)
+    fewer = table(same | {"kind": list("yzyzyz")}, impute=None)
+    assert model.predict(fewer, verbose=0)[:, 0].tolist() == [0, 1, 2] * 2
+    for score in model.evaluate, lambda data: ks.predict(model, data).to_csv(saved / "no.csv"):
+        with pytest.raises(ValueError, match=r"other classes.*2 here.*3 in.*`class_names=`"):
+            score(fewer)
+    named = table(same | {"kind": list("yzyzyz")}, impute=None, class_names=list("xyz"))
+    assert ks.predict(model, named, verbose=False).labels.tolist() == [1, 2] * 3
+    rows = pd.DataFrame(same).drop(columns="kind")
+    unlabelled = ks.TableSequence(rows, stack=True, workers=0, verbose=False)
+    ks.predict(model, unlabelled, verbose=False).to_csv(saved / "unlabelled.csv")
+    assert len(pd.read_csv(saved / "unlabelled.csv")) == 6
+
+
+def test_the_file_holds_no_data_and_a_split_that_is_made_again_passes(tmp_path):
+    def halves():
+        columns = {
+            "address": ["ann@a.example", "bob@b.example"] * 6,
+            "salary": [54321.125] * 11 + [None],
+            "kind": ["Ada Lovelace", "Alan Turing", "Grace Hopper"] * 4,
+        }
+        return table(columns).split(0.5, seed=1)
+
+    model, (train, validation) = classifier(), halves()
+    model.fit(train, verbose=0)
+    model.save(tmp_path / "model.keras")
+    with zipfile.ZipFile(tmp_path / "model.keras") as file:
+        content = b"".join(map(file.read, file.namelist()))
+    assert b'"vocabularies"' in content
+    for secret in b".example", b"Lovelace", b"Turing", b"Hopper", b"54321.1", b"address", b"salary":
+        assert secret not in content
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.evaluate(halves()[1], verbose=0) == model.evaluate(validation, verbose=0)
+
+
+def test_a_model_that_loads_its_own_checkpoint_still_matches_by_name(tmp_path):
+    model = classifier()
+    stop = keras.callbacks.EarlyStopping("loss", restore_best_weights=True)
+    model.fit(table(TRAINING), epochs=2, callbacks=[stop], verbose=0)
+    model.save_weights(tmp_path / "own.weights.h5")
+    model.load_weights(tmp_path / "own.weights.h5")
+    assert model.predict(table(TEST), verbose=0)[:, :2].tolist() == TEST_ROWS
+
+
+def test_windows_need_the_scale_of_training(tmp_path):
     def windows(values):
         frame = pd.DataFrame({"load": values})
         return ks.WindowSequence(
@@ -70,7 +129,11 @@ def test_windows_get_the_scale_of_training(tmp_path):
     model.fit(windows(np.arange(9.0)), verbose=0)
     model.save(tmp_path / "model.keras")
     loaded, later = keras.saving.load_model(tmp_path / "model.keras"), np.arange(50.0, 80, 5)
-    wanted, found = (ks.predict(own, windows(later), verbose=False) for own in (model, loaded))
+    with pytest.raises(ValueError, match="other values for .?scale='series'"):
+        loaded.predict(windows(later), verbose=0)
+    wanted = ks.predict(model, windows(later), verbose=False)
+    like = windows(np.arange(9.0)).like(pd.DataFrame({"load": later}))
+    found = ks.predict(loaded, like, verbose=False)
     assert found.values.tolist() == wanted.values.tolist()
 
 
@@ -78,6 +141,7 @@ def test_a_loaded_model_may_be_trained_on_other_data_and_then_remembers_that(sav
     model = keras.saving.load_model(saved / "model.keras")
     model.fit(table(TEST), verbose=0)
     assert model.predict(table(TEST), verbose=0)[:, :2].tolist() == [[1, 60], [0, 50], [1, 70]]
+    assert copy.deepcopy(model).predict(table(TEST), verbose=0)[0, 1] == 60
 
 
 def test_a_backup_that_fit_restores_does_not_replace_the_memory(saved):
@@ -122,7 +186,12 @@ assert "keras_stream" not in sys.modules
 import keras_stream as ks, pandas
 model = keras.saving.load_model(sys.argv[1])
 test = ks.TableSequence(pandas.DataFrame({TEST}), y="kind", stack=True, impute="median", workers=0)
-assert model.predict(test, verbose=0)[:, :2].tolist() == {TEST_ROWS}
+try:
+    model.predict(test, verbose=0)
+except ValueError as error:
+    assert "only a digest" in str(error)
+else:
+    raise AssertionError
 """
     run_script(saved, program, "model.keras", env=LIGHT)
 
@@ -132,4 +201,6 @@ def test_sharded_weights_and_a_copy_keep_the_memory(saved, tmp_path):
     model.save_weights(tmp_path / "model.weights.json", max_shard_size=3e-8)
     sharded.load_weights(tmp_path / "model.weights.json")
     for own in sharded, copy.deepcopy(model):
-        assert own.predict(table(TEST), verbose=0)[:, :2].tolist() == TEST_ROWS
+        assert own.predict(like_training(), verbose=0)[:, :2].tolist() == TEST_ROWS
+        with pytest.raises(ValueError, match="only a digest"):
+            own.predict(table(TEST), verbose=0)
