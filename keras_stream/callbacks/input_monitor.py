@@ -1,40 +1,20 @@
 """Tells whether training waits for data."""
 
-import copy
 import threading
 import time
 import weakref
 from collections import deque
-from typing import Any, Self
-
-import keras
+from typing import Any
 
 from keras_stream._util.machine import automatic_workers
-from keras_stream.errors import ArgumentTypeError, warn
-from keras_stream.loader.parent.loader import Delivery, loader_of
+from keras_stream.callbacks.sequence_callback import SequenceCallback
+from keras_stream.errors import warn
+from keras_stream.loader.parent.loader import Delivery
 from keras_stream.loader.parent.passes import Cursor
 from keras_stream.sequences.stream import StreamSequence
 
 _BOTTLENECK_SHARE = 0.25
 _LEAST_WAIT_SECONDS = 0.2
-
-
-class SequenceCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """A callback about the sequence that `fit` trains on."""
-
-    def __init__(self, seq: StreamSequence) -> None:
-        super().__init__()
-        if not isinstance(seq, StreamSequence):
-            raise ArgumentTypeError(
-                "`seq` must be the keras_stream sequence that `fit` trains on. "
-                f"Received a {type(seq).__name__}."
-            )
-        self._seq = seq
-        self._ks_loader = loader_of(seq)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """A copy that shares the data, for KerasTuner's trials. `fit` resets all the rest."""
-        return copy.copy(self)
 
 
 class InputMonitor(SequenceCallback):

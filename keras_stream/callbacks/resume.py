@@ -11,8 +11,8 @@ from keras_stream._util.checks import check_choice, check_integer
 from keras_stream.bridge.feed import Feed
 from keras_stream.bridge.keras_hook import FitLoop
 from keras_stream.callbacks.backup import Backups
-from keras_stream.callbacks.input_monitor import SequenceCallback
 from keras_stream.callbacks.run_tracker import Keeper, RunTracker
+from keras_stream.callbacks.sequence_callback import SequenceCallback
 from keras_stream.callbacks.training_state import (
     unnested,
 )

@@ -18,7 +18,7 @@ from keras_stream.bridge import trained
 from keras_stream.bridge.hosts import gather
 from keras_stream.bridge.keras_hook import FitLoop
 from keras_stream.callbacks.backup import KEPT_WITH_OTHER_HOSTS, Backups
-from keras_stream.callbacks.input_monitor import SequenceCallback
+from keras_stream.callbacks.sequence_callback import SequenceCallback
 from keras_stream.callbacks.training_state import (
     OPTIMIZERS,
     callback_state,

@@ -8,7 +8,8 @@ from keras_stream.bridge.caller import with_layer_steps
 from keras_stream.bridge.dataset import LoaderDataset
 from keras_stream.bridge.hosts import find_hosts
 from keras_stream.errors import ArgumentError
-from keras_stream.loader.combine.zipped import inherited_options, zip_loaders
+from keras_stream.loader.combine.inherited import inherited_options
+from keras_stream.loader.combine.zipped import zip_loaders
 from keras_stream.loader.parent.options import Options
 from keras_stream.loader.parent.views import with_one_draw
 from keras_stream.order.samplers import derive_key

@@ -5,7 +5,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -65,24 +64,3 @@ def zip_loaders(
         )
     rows = ZipSource([loader.source for loader in loaders], sides)
     return Loader(rows, options, find_hosts, [loader.pipeline for loader in loaders], sides)
-
-
-def inherited_options(sides: list[Options], given: dict[str, Any], owner: str) -> dict[str, Any]:
-    """The options that a zip or a join takes from its sides, unless they are `given`."""
-    sizes = {side.batch_size for side in sides}
-    if len(sizes) > 1 and "batch_size" not in given:
-        raise ArgumentError(
-            f"The sides have the batch sizes {[side.batch_size for side in sides]}. "
-            f"Pass `batch_size=` to {owner}."
-        )
-    if any(side.num_shards for side in sides):
-        raise ArgumentError(f"Pass `num_shards` to {owner}, not to its sides.")
-    seeds = [side.seed for side in sides if side.seed is not None]
-    names = ("batch_size", "workers", "use_multiprocessing", "max_queue_size", "timeout")
-    return {
-        **{name: getattr(sides[0], name) for name in names},
-        "drop_remainder": any(side.drop_remainder for side in sides),
-        "shuffle": any(side.shuffle for side in sides),
-        "seed": derive_key(*seeds) >> 16 if seeds else None,
-        "on_error": "skip" if any(side.on_error == "skip" for side in sides) else "raise",
-    }
