@@ -230,7 +230,8 @@ class SegmentationSequence(StreamSequence):
         class_weight: A weight per class, as a list or dict. Batches then have per-pixel weights of
             shape (height, width). Classes that are not listed weigh 1.
         ignore_index: Pixels with this number count in no loss or metric, and padding gets it.
-            Without it, the bars of `pad_to_aspect_ratio` are -1, in int32 masks.
+            Batches then have per-pixel weights too. Without it, the bars of `pad_to_aspect_ratio`
+            are -1, in int32 masks.
         reader: As for `ImageFolderSequence`. It also opens masks of a format that is not read.
         **options: The image options, file options and options of every sequence.
 
