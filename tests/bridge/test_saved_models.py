@@ -129,7 +129,7 @@ def test_windows_need_the_scale_of_training(tmp_path):
     model.fit(windows(np.arange(9.0)), verbose=0)
     model.save(tmp_path / "model.keras")
     loaded, later = keras.saving.load_model(tmp_path / "model.keras"), np.arange(50.0, 80, 5)
-    with pytest.raises(ValueError, match="other values for .?scale='series'"):
+    with pytest.raises(ValueError, match=r"other values for .?scale='series'"):
         loaded.predict(windows(later), verbose=0)
     wanted = ks.predict(model, windows(later), verbose=False)
     like = windows(np.arange(9.0)).like(pd.DataFrame({"load": later}))
