@@ -204,16 +204,20 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
     # The order.
 
     def start(self) -> Position:
-        """Where the next pass begins. `initial_epoch` goes on where that epoch would have begun."""
+        """Where the next pass begins. A state that was set comes before `initial_epoch`."""
         if self.next_start is not None:
             return self.next_start
-        if self.handover.purpose is Purpose.TRAINING and (epoch := self._first_epoch()):
+        follows_epochs = self.handover.purpose is Purpose.TRAINING and not self._has_set_state()
+        if follows_epochs and (epoch := self._first_epoch()):
             if self.schedule.steps_per_epoch and self.steps:
                 return Position(*divmod(epoch * self.schedule.steps_per_epoch, self.steps))
             return Position(epoch, 0)
         upcoming = [(loader.passes.upcoming, len(loader)) for loader in self.loaders]
         position, steps = max(upcoming, default=(Position(0, 0), self.steps))
         return position if steps == self.steps else Position(position.pass_number, 0)
+
+    def _has_set_state(self) -> bool:
+        return any(loader.passes.is_set for loader in self.loaders)
 
     def _first_epoch(self) -> int:
         return keras_hook.restored_epoch(self.handover.model) or self.schedule.initial_epoch
@@ -258,7 +262,7 @@ class Feed(keras.utils.PyDataset):  # type: ignore[misc]
         is_own = isinstance(self.dataset, HasLoader)
         is_shuffled = is_own and self.loaders[0].options.shuffle
         # A saved state counts the batches that have been read in their own order.
-        is_resumed = start.is_begun and any(start == own.passes.upcoming for own in self.loaders)
+        is_resumed = start.is_begun and self._has_set_state()
         if is_shuffled or is_resumed or not (self.schedule.shuffle and self.steps):
             return None
         seed = start.pass_number if self.handover.purpose is Purpose.TRAINING else 0

@@ -22,9 +22,11 @@ class Outlet:
     Behind other steps, such as `map`, it can only choose the view, and refuse what would go wrong.
     """
 
-    def __init__(self, sequence: Any, has_full_batches: bool) -> None:
+    def __init__(self, sequence: Any, has_full_batches: bool, is_resumed: bool) -> None:
         self.sequence = sequence
         self.has_full_batches = has_full_batches
+        self._is_resumed = is_resumed
+        """True if the data set was made for a first pass that is short."""
         self._handover: Handover | None = None
 
     def attach_to(self, dataset: Any) -> None:
@@ -39,6 +41,11 @@ class Outlet:
                 f"`{handover.purpose.value}` needs every sample once, but this tf.data.Dataset was "
                 "made for a pass of another length. Pass the sequence itself, or begin with "
                 "`seq.with_options(drop_remainder=False).ordered().to_tf_dataset()`."
+            )
+        if view.passes.upcoming.is_begun:
+            raise ArgumentError(
+                "Behind steps of tf.data, Keras would give every epoch the length of the resumed "
+                "one. Give the model the sequence itself, with those steps as `batch_transform`."
             )
         batch = view.peek(1)[0]
         parts = dict(leaves_with_paths(batch.values))
@@ -55,7 +62,7 @@ class Outlet:
     def batches(self) -> Iterator[Any]:
         handover = self._handover
         if handover is None:
-            yield from self.sequence
+            yield from self._loop_of_the_user()
             return
         read = handover.read(is_between_passes=True)
         loop = read.call(iter, self.sequence)
@@ -71,6 +78,18 @@ class Outlet:
                 )
             handover.refuse_padding(dict(leaves_with_paths(batch)), origins[-1])
             yield batch
+
+    def _loop_of_the_user(self) -> Iterator[Any]:
+        passes = loader_of(self.sequence).passes
+        if passes.upcoming.is_begun and not self._is_resumed:
+            raise ArgumentError(
+                "This tf.data.Dataset was made for whole passes. Call `set_state` before "
+                "`to_tf_dataset`."
+            )
+        loop: Iterator[Any] = iter(self.sequence)
+        if passes.latest is not None:
+            passes.latest.is_prefetched = True
+        return loop
 
 
 def outlet_of(dataset: Any) -> Outlet | None:

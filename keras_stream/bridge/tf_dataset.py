@@ -49,7 +49,7 @@ def to_tf_dataset(seq: LoaderDataset, strategy: Any) -> Any:
             )
         devices = context.num_replicas_in_sync // total
         hosts = Hosts(total, own, "tf.distribute", equal_sizes=devices > 1, devices=devices)
-        return _dataset(with_loader(seq, loader.view(hosts=hosts)), devices)
+        return _dataset(with_loader(seq, loader.shared_out(hosts)), devices)
 
     digest = names_digest(loader.source, loader.samples)
     own = HostFacts(digest, len(loader.samples), loader.options.batch_size or 1)
@@ -63,14 +63,17 @@ def _dataset(seq: LoaderDataset, parts: int) -> Any:
     """The dataset of one host. Each batch is cut into `parts`, one for each of its devices."""
     loader = loader_of(seq)
     signature = _signature(loader, parts)
-    outlet = Outlet(seq, has_full_batches=_has_full_batches(loader))
+    is_resumed = loader.passes.upcoming.is_begun
+    # Otherwise the first pass is shorter, or wholly bad batches are left out.
+    has_length = not is_resumed and (not loader.pipeline.skip or loader.hosts.total > 1)
+    outlet = Outlet(seq, _has_full_batches(loader), is_resumed)
 
     def batches() -> Iterator[Tree]:
         for batch in outlet.batches():
             yield from [batch] if parts == 1 else _cut(batch, parts)
 
     dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
-    if not loader.pipeline.skip or loader.hosts.total > 1:  # Or wholly bad batches are left out.
+    if has_length:
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(len(seq) * parts))
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
@@ -80,8 +83,10 @@ def _dataset(seq: LoaderDataset, parts: int) -> Any:
 
 
 def _has_full_batches(loader: Loader) -> bool:
-    share, options = loader.batches.share, loader.options
-    return share.used == share.steps * (options.batch_size or 1) and options.on_error == "raise"
+    batches = loader.batches
+    shares = (batches.share, batches.of(loader.passes.upcoming).share)
+    are_full = all(share.used == share.steps * batches.batch_size for share in shares)
+    return are_full and loader.options.on_error == "raise"
 
 
 def _cut(batch: Tree, parts: int) -> list[Tree]:

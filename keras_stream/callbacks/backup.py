@@ -79,12 +79,26 @@ class Backups:
         paths = [file.path for file in self._files() if file.number == number] or [own]
         return paths[self._hosts.own % len(paths)]
 
+    def numbers_of_hosts(self) -> list[set[int]]:
+        """Those of each host of this run that has backups in the folder."""
+        by_host: dict[int, set[int]] = {}
+        for file in self._files():
+            by_host.setdefault(file.host, set()).add(file.number)
+        return [numbers for host, numbers in by_host.items() if host < self._hosts.total]
+
     def seeds_of_hosts(self, count: int) -> list[int] | None:
-        """The seed in the newest backup of each of so many hosts, if all have one here."""
-        newest = {file.host: file.path for file in self._files()}
-        if not newest.keys() >= set(range(count)):
+        """The seed in the newest backup of each of so many hosts; `None` if they had the same."""
+        newest = {file.host: file.path for file in self._files() if file.host < count}
+        seeds = [_facts(path)["data"]["seed"] for _, path in sorted(newest.items())]
+        if len(seeds) >= min(2, count) and len(set(seeds)) == 1:
             return None
-        return [_facts(newest[host])["data"]["seed"] for host in range(count)]
+        if len(seeds) < count:
+            raise ArgumentError(
+                f"To go on with other hosts, Resume needs the seed of each of the {count} earlier "
+                f"ones, but {str(self.folder)!r} has backups of {len(seeds)}. Copy the others "
+                "there. If all had the same `seed`, leave it out now, and the saved one is used."
+            )
+        return seeds
 
     def save(
         self, number: int, facts: dict[str, Any], variables: list[Any], callbacks: dict[str, Any]

@@ -53,8 +53,7 @@ class Keeper:
         # Hosts that cannot talk to each other have each saved only their own seed.
         is_untold = hosts.engine is None and loader.options.seed is not None
         if is_untold and state["num_shards"] != hosts.total and not state.get("seeds"):
-            seeds = self.backups.seeds_of_hosts(state["num_shards"])
-            state["seeds"] = seeds if seeds and len(set(seeds)) > 1 else None
+            state["seeds"] = self.backups.seeds_of_hosts(state["num_shards"])
         return loader.set_state(state, self.takes_changed_data)
 
 
@@ -109,6 +108,9 @@ class RunTracker(SequenceCallback):
 
     def _latest_on_all_hosts(self, backups: Backups) -> int:
         numbers = backups.numbers()
+        if self._ks_loader.hosts.engine is None:  # Only a shared folder tells of other hosts.
+            in_all = set(numbers).intersection(*backups.numbers_of_hosts())
+            return max(in_all or numbers, default=0)
         # Hosts that are stopped at their first saves may have no backup in common yet.
         is_under_way = len(numbers) > 2 or any(map(backups.is_of_other_hosts, numbers))
         count = 2 * KEPT_WITH_OTHER_HOSTS  # Every host must send equally many.
@@ -153,15 +155,15 @@ class RunTracker(SequenceCallback):
 
     def _create_variables(self, number: int) -> None:
         """Create those that the first step would. `restore` says what is still missing."""
-        batch = self._feed.probes[0].batch
-        if not self._backups.fits(number, variables_of(self.model)):
-            with contextlib.suppress(Exception):
-                self._fit.build(batch)
-        are_built = all(optimizer.built for optimizer in optimizers_of(self.model))
-        if not (are_built or self._backups.fits(number, variables_of(self.model))):
+        model, batch = self.model, self._feed.probes[0].batch
+        are_built = all(own.built or own is model.optimizer for own in optimizers_of(model))
+        if not (are_built or self._backups.fits(number, variables_of(model))):
             # Only a `train_step` of the user's knows what they train. The backup undoes the step.
             with contextlib.suppress(Exception):
-                self.model.train_on_batch(*batch)
+                model.train_on_batch(*batch)
+        if not self._backups.fits(number, variables_of(model)):
+            with contextlib.suppress(Exception):
+                self._fit.build(batch)
 
     def _check_same_loop(self, facts: dict[str, Any], has_moved: bool) -> None:
         for name, value in self._loop.items():
@@ -176,7 +178,8 @@ class RunTracker(SequenceCallback):
         """How many steps of the epoch to pass over. `None` if too few samples are left for one."""
         stride, in_pass = self._stride, len(self._ks_loader)
         in_epoch = self._loop["steps_per_epoch"]
-        if in_epoch and not (in_epoch == in_pass and self._position.is_begun):
+        was_begun = self._position.is_begun or self._position.pass_number > facts["data"]["pass"]
+        if in_epoch and not (in_epoch == in_pass and was_begun):
             done: int = facts["epoch_steps_done"] * in_epoch // facts["steps_per_epoch"]
             return done - done % stride
         if not self._position.is_begun:

@@ -108,18 +108,33 @@ class Regrouped(Shuffled):
 
 
 class InGroups(Shuffled):
-    """Each sample once, beside others of its class, so that a score has pairs to compare."""
+    """Each sample once, in batches like those of training, so that a score has pairs to compare.
 
-    def __init__(self, classes: Array, count: int) -> None:
+    Hosts take whole batches in turn. Groups that are short, or fill no batch, come last.
+    """
+
+    def __init__(self, classes: Array, count: int, batch_size: int, hosts: Hosts) -> None:
         super().__init__(len(classes), 0)
-        self._classes, self._count = classes, count
+        self._classes, self._count, self._batch_size = classes.astype(np.int64), count, batch_size
+        self._hosts = hosts
 
     def _whole_pass(self, number: int) -> tuple[Array, None]:
+        order, total, own = self._order_of_all(), self._hosts.total, self._hosts.own
+        in_rounds = len(order) - len(order) % (total * self._batch_size)
+        batches = order[:in_rounds].reshape(-1, total, self._batch_size)[:, own]
+        last = np.array_split(order[in_rounds:], total)[own]
+        return np.concatenate([batches.ravel(), last]), None
+
+    def _order_of_all(self) -> Array:
+        count, width = self._count, max(1, self._batch_size // self._count)
         members = _shuffled_by_class(self._classes, 0)
         classes, places = self._classes[members], np.arange(self._size)
-        firsts = places - (places - classes.searchsorted(classes)) % self._count
-        is_short = firsts + self._count > classes.searchsorted(classes, "right")
-        return members[np.lexsort((scramble(firsts, 0), is_short))], None
+        is_first = (places - classes.searchsorted(classes)) % count == 0
+        firsts = places[is_first & (places + count <= classes.searchsorted(classes, "right"))]
+        firsts = np.delete(firsts, shuffled_range(len(firsts), 0)[: len(firsts) % width])
+        firsts = firsts[_into_batches(classes[firsts], width, 0)]
+        grouped = (firsts[:, None] + np.arange(count)).ravel()
+        return np.asarray(members[np.concatenate([grouped, np.delete(places, grouped)])])
 
 
 def _shuffled_by_class(classes: Array, key: int) -> Array:
@@ -148,7 +163,7 @@ def _into_batches(classes: Array, width: int, key: int) -> Array:
     Dealing them out in turn does that, but would always bring the same classes together. So random
     pairs of batches then pool their groups, shuffle the classes, and deal them out again.
     """
-    batches = np.arange(len(classes)).reshape(width, -1).T
+    batches = np.arange(len(classes)).reshape(width, len(classes) // width).T
     pairs = len(batches) // 2
     for turn in range(_TRADING_ROUNDS):
         own_key = derive_key(key, turn)

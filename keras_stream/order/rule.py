@@ -108,7 +108,9 @@ class OrderRule:
         if self.mixing:
             sampler = self._mixed(self.mixing, share, hosts, seed)
         elif groups := self.scored_in_groups:
-            sampler = Among(own, InGroups(groups.classes[as_array(own)], groups.count))
+            dealt = self._dealt(hosts)
+            classes = groups.classes[as_array(dealt)]
+            sampler = Among(dealt, InGroups(classes, groups.count, batch_size, hosts))
         else:
             sampler = Among(own, sampler_for(own, self.shuffle, self.balanced_classes, seed))
         return share, self._bucketed(sampler, share, batch_size, seed)

@@ -1,6 +1,7 @@
 """Shares, and two real processes on loopback under each engine."""
 
 import contextlib
+import itertools
 import json
 import signal
 import socket
@@ -65,6 +66,23 @@ def test_to_tf_dataset_has_static_shapes_and_a_cardinality():
         ragged, batch_size=4, shuffle=False, pad_to_largest=True, workers=0
     ).to_tf_dataset()
     assert [x["v"].shape for (x,) in data] == [(4, 1, 2), (4, 1, 2), (2, 2, 2)]
+
+
+def test_a_loop_over_to_tf_dataset_goes_on_from_a_state():
+    first = ks.StreamSequence(Numbered(40), batch_size=4, workers=0)
+    seen = ids(itertools.islice(first, 4))
+    later = first.with_options(batch_size=10)
+    too_early = later.to_tf_dataset()
+    later.set_state(first.get_state())
+    with pytest.raises(tf.errors.OpError, match="Call `set_state` before"):
+        list(too_early)
+    data = later.to_tf_dataset()
+    assert sorted(seen + ids(data)) == sorted(ids(data)) == list(range(40))
+    assert later.get_state()["pass"] == 2
+    batches = iter(first.to_tf_dataset())
+    next(batches)
+    with pytest.raises(ValueError, match="has read ahead"):
+        first.get_state()
 
 
 COMMON = """
@@ -159,6 +177,9 @@ ENGINES = {
             for batch in dataset:
                 run(batch)
         steps = int(dataset.cardinality)
+        later = ks.StreamSequence(Numbered(25), batch_size=4, workers=0)
+        later.set_state({**data.get_state(), "step": steps - 1})
+        assert len(list(later.to_tf_dataset(strategy))) == 1 and later.get_state()["pass"] == 3
         refused = refusal(lambda other: other.to_tf_dataset(strategy))""",
     ),
 }

@@ -258,16 +258,31 @@ def test_hosts_with_seeds_of_their_own_leave_the_pass_to_fewer(tmp_path):
         ids(list(ks.StreamSequence(Numbered(30), batch_size=2, workers=0, **host(number, 3)))[:2])
         for number in (1, 2)
     )
+    hidden = [path.rename(path.with_suffix(".hidden")) for path in tmp_path.glob("host2*")]
+    with pytest.raises(ValueError, match="seed of each of the 3 earlier ones"):
+        run_on(tmp_path, 5, hosts=host(0, 1))
+    for path in hidden:
+        path.rename(path.with_suffix(".zip"))
     seen, _ = run_on(tmp_path, 5, hosts=host(0, 1))
     assert sorted(seen[:22] + second + third) == sorted(seen[22:]) == list(range(30))
     assert not os.listdir(tmp_path)
 
 
-def test_too_few_samples_for_the_new_hosts_end_the_epoch(tmp_path):
+def test_named_hosts_take_the_newest_backup_that_all_have(tmp_path):
+    for number, stop in ((0, 4), (1, 3)):
+        with pytest.raises(Stopped):
+            run_on(tmp_path, 2, StopAt(stop), hosts={"num_shards": 2, "shard_index": number})
     with pytest.raises(Stopped):
-        run_on(tmp_path, 7, StopAt(5))
+        run_on(tmp_path, 5, StopAt(1), hosts={"num_shards": 2, "shard_index": 0})
+    assert {path.name[6:] for path in tmp_path.iterdir()} == {"step1.zip", "step2.zip"}
+
+
+@pytest.mark.parametrize("options", [{}, {"steps_per_epoch": "a pass"}], ids=str)
+def test_too_few_samples_for_the_new_hosts_end_the_epoch(tmp_path, options):
+    with pytest.raises(Stopped):
+        run_on(tmp_path, 7, StopAt(5), **options)
     with pytest.warns(ks.KerasStreamWarning, match="2 of 30 samples are left out of the resumed"):
-        seen, epochs = run_on(tmp_path, 5, hosts={"num_shards": 3, "shard_index": 2})
+        seen, epochs = run_on(tmp_path, 5, hosts={"num_shards": 3, "shard_index": 2}, **options)
     assert sorted(seen[28:]) == list(range(2, 30, 3)) and epochs == [1]
 
 
@@ -279,7 +294,7 @@ def test_fit_goes_on_from_the_state_of_a_loop_over_unshuffled_data():
         later = first.with_options(batch_size=batch_size)
         later.set_state(first.get_state())
         model, recorder = recording_model()
-        model.fit(later, verbose=0)
+        model.fit(later, verbose=0, initial_epoch=3, epochs=4)
         assert recorder.seen() == list(range(12, 30))
 
 

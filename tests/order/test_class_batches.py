@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import keras_stream as ks
+from keras_stream.loader.parent.loader import loader_of
+from keras_stream.loader.parent.views import for_scores
 
 
 def people(sizes, count=4, classes=3, **options):
@@ -172,3 +174,25 @@ def test_scores_have_each_sample_once_beside_its_class_and_predictions_are_in_or
     assert model.predict(validation, verbose=0)[:, 0].tolist() == in_order.tolist()
     other = train.like(np.arange(400, 560, dtype=np.int32), np.arange(160) % 40)
     assert model.evaluate(other, verbose=0, return_dict=True)["anchors_with_a_positive"] == 1
+
+
+def scored(seq):
+    return [batch.values[1] for batch in for_scores(loader_of(seq), keeps_groups=True)]
+
+
+@pytest.mark.parametrize("total", [1, 2, 5])
+def test_hosts_score_whole_groups(total):
+    batches = [y for seq in on_hosts(total, [2] * 99, count=2, classes=4) for y in scored(seq)]
+    assert np.bincount(np.concatenate(batches)).tolist() == [2] * 99
+    assert sum(np.count_nonzero(np.bincount(y) == 1) for y in batches) <= total
+
+
+def test_scores_spread_the_other_classes_over_the_batches_of_a_large_one():
+    assert min(len(set(y)) for y in scored(people([400] + [4] * 20, classes=8))) >= 2
+
+
+def test_a_view_for_scores_alone_takes_it():
+    validation = people([8] * 6, per_class=None).ordered().with_options(per_class=4)
+    assert validation[0][0].tolist() == list(range(12))
+    for y in scored(validation):
+        check_batch((None, y), 4, 3)

@@ -229,6 +229,16 @@ def test_a_state_that_knows_the_seed_of_each_host():
         seeded(3, hosts[0].get_state())
 
 
+def test_one_host_hands_its_pass_to_hosts_with_seeds_of_their_own():
+    first = numbers(0, 101, seed=0)
+    seen = take_steps([first], 1)
+    later = [numbers(0, 101, num_shards=2, shard_index=n, seed=n) for n in range(2)]
+    for seq in later:
+        seq.set_state(first.get_state())
+    later[1].set_state(later[0].get_state())
+    assert sorted(seen + take_steps(later)) == list(range(101))
+
+
 def test_a_state_that_is_set_before_the_hosts_are_known():
     hosts = on(KINDS["shuffled"], 2, 4)
     take_steps(hosts, 3)

@@ -147,6 +147,10 @@ class Loader:
         view = Loader.__new__(Loader)
         vars(view).update(vars(self))
         view._forget_users()
+        if changes.get("per_class") and not (self.random or changes.get("shuffle")):
+            # Only scores read this view, and they take the groups from here.
+            view.training_options = dataclasses.replace(self.options, **changes | {"shuffle": True})
+            del changes["per_class"]
         options = dataclasses.replace(
             self.options.ordered() if ordered else self.options, **changes
         )
@@ -190,6 +194,7 @@ class Loader:
         self.samples, self.options = samples, options
         self.passes = Passes()
         self._saved_seeds: Sequence[int] = ()
+        self._shared_out: Loader | None = None
         self._hosts = hosts or self.find_hosts(options)
         self.data_digest: str | None = None
         self._plan()
@@ -225,7 +230,8 @@ class Loader:
             self._hosts = hosts
             self._plan()
             if upcoming.is_begun:
-                self.passes.move_to(ordering.go_on_after(self, upcoming.pass_number, legs))
+                position = ordering.go_on_after(self, upcoming.pass_number, legs)
+                self.passes.move_to(position, self.passes.is_set)
         return self._hosts
 
     @property
@@ -359,8 +365,10 @@ class Loader:
         return ordering.legs_up_to(self._batches, position, seeds if is_known else [self._seed])
 
     def get_state(self, position: Position | None = None) -> dict[str, Any]:
+        if self._shared_out is not None and self._shared_out.passes.latest is not None:
+            return self._shared_out.get_state()
         _ = self.hosts  # Other hosts would move the position.
-        position = position or self.passes.position
+        position = position or self.passes.exact_position()
         return write_state(self, position.pass_number, self._legs_up_to(position))
 
     def set_state(self, state: Any, takes_changed_data: bool = False) -> bool:
@@ -371,8 +379,18 @@ class Loader:
             self._seed = saved.seed
             self._plan()
         self._saved_seeds = saved.legs[-1].seeds if saved.legs else ()
-        self.passes.move_to(ordering.go_on_after(self, saved.pass_number, saved.legs))
+        self.passes.move_to(ordering.go_on_after(self, saved.pass_number, saved.legs), is_set=True)
+        if self._shared_out is not None:
+            self._shared_out.set_state(state, takes_changed_data)
         return saved.is_exact
+
+    def shared_out(self, hosts: Hosts) -> "Loader":
+        """A view of one host's share, which takes over the position that this one has and tells."""
+        view = self.view(hosts=hosts)
+        if self.passes.is_set:
+            view.set_state(self.get_state())
+        self._shared_out = view
+        return view
 
 
 class HasLoader:

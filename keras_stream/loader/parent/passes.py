@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.trees import Array
+from keras_stream.errors import ArgumentError
 from keras_stream.order.legs import Position
 
 
@@ -29,6 +30,8 @@ class Cursor:
         self.cancelled = False
         self.probing = False
         self.sequential = False
+        self.is_prefetched = False
+        """True if tf.data reads this pass, some batches ahead of its own reader."""
         self.loop: Callable[[], object] = lambda: None
         """A weak reference to the loop that reads this pass, if one does."""
         self._rebind = rebind
@@ -79,6 +82,8 @@ class Passes:
 
     def __init__(self) -> None:
         self.upcoming = Position(0, 0)
+        self.is_set = False
+        """True from `set_state` until the pass that goes on from it begins."""
         self.latest: Cursor | None = None
         self._direct: Cursor | None = None
         self._current: Cursor | None = None
@@ -86,11 +91,11 @@ class Passes:
         self._lock = threading.Lock()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"upcoming": self.upcoming}
+        return {"upcoming": self.upcoming, "is_set": self.is_set}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Passes.__init__(self)
-        self.upcoming = state["upcoming"]
+        self.move_to(state["upcoming"], state["is_set"])
 
     def begin(
         self,
@@ -103,7 +108,7 @@ class Passes:
         """Start the next pass from its beginning, or go on from `start`."""
         with self._lock:
             start = start or Position(self.upcoming.pass_number, 0)
-            self.upcoming = start.next_pass()
+            self.upcoming, self.is_set = start.next_pass(), False
             cursor = self.latest = self._current = Cursor(start, steps, rebind, order)
             self._open.add(cursor)
             return cursor
@@ -137,13 +142,18 @@ class Passes:
         if not (cursor.probing or (cursor is self._direct and in_loop)):
             self._current = cursor
 
-    @property
-    def position(self) -> Position:
+    def exact_position(self) -> Position:
         """The next batch of the pass that was read last, or else where the next one starts."""
         cursor = self._current
         if cursor is None:
             return self.upcoming
         if cursor.next_step < cursor.steps:
+            if cursor.is_prefetched:
+                raise ArgumentError(
+                    "tf.data has read ahead in this pass, so a state would leave out batches that "
+                    "your loop has not got. Call `get_state` between passes, or loop over the "
+                    "sequence itself."
+                )
             return cursor.start.at(cursor.next_step)
         return max(self.upcoming, cursor.start.next_pass())
 
@@ -154,8 +164,8 @@ class Passes:
             return loop.start.at(loop.served)
         return self.upcoming
 
-    def move_to(self, position: Position) -> None:
-        self.upcoming = position
+    def move_to(self, position: Position, is_set: bool = False) -> None:
+        self.upcoming, self.is_set = position, is_set
         self.latest = self._direct = self._current = None
 
     def cancel_open(self) -> None:

@@ -170,8 +170,13 @@ def _seed_after(loader: "Loader", leg: Leg) -> int:
     seed, hosts = loader.batches.seed, loader.hosts
     if loader.options.seed is None:
         return leg.seed_of(hosts.own)
-    # A zip's seed, and one that differs from host to host, may change with the number of hosts.
-    if leg.hardware.num_shards == hosts.total or not (loader.sides or len(leg.seeds) > 1):
+    before = leg.hardware.num_shards
+    if before == hosts.total:
+        must_agree = hosts.total == 1 or leg.steps > 0
+    else:  # The saved seeds finish the pass. But another seed hints that some were not saved.
+        is_untold = before > 1 and len(leg.seeds) == 1 and hosts.engine is None
+        must_agree = is_untold and leg.steps > 0 and not loader.sides
+    if must_agree:
         _check_same("seed", leg.seed_of(hosts.own), seed)
     return seed
 
