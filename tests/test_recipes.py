@@ -155,6 +155,10 @@ def test_speech(cook):
     labels = [row[row > 0].tolist() for _, y in names["speech"].ordered() for row in y]
     assert labels == [[1, 27, 2, 3], [8, 9]]
     assert 0 < names["history"].history["loss"][0] < 1000
+    tone = np.sin(np.arange(800, dtype=np.float32) / 3)
+    clips = np.stack([tone / 1000, tone])
+    alone, together = (names["model"].predict_on_batch(own)[0] for own in (clips[:1], clips))
+    np.testing.assert_allclose(alone, together, atol=0.05)
 
 
 def test_a_competition(cook):

@@ -202,7 +202,10 @@ AUDIO = OptionGroup(
         ),
         "mono": "Average the channels. Without it, mixed channel counts are an error.",
         "dtype": '`"float32"` or `"int16"`.',
-        "channel_axis": "False gives mono clips as (batch, samples), as `MelSpectrogram` needs.",
+        "channel_axis": (
+            "False gives mono clips as (batch, samples), as `MelSpectrogram` needs. Give that "
+            "layer `top_db=1000`, or it clips each spectrogram by the loudest of its batch."
+        ),
     },
 )
 
