@@ -44,7 +44,8 @@ def draw(
     cells = _with_overviews(loader, samples, count, size) or _read(loader, samples, count, size)
     if not cells:
         raise ArgumentError("There is nothing to preview: the sequence has no batches.")
-    return lay_out(cells, columns, size, names.get(class_path(loader.source)))
+    void = loader.source.parts.get(Y, Part()).void
+    return lay_out(cells, columns, size, names.get(class_path(loader.source)), void)
 
 
 def _read(loader: Loader, samples: Array | None, count: int, side: int) -> list[Cell]:

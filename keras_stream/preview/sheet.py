@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from keras_stream._util.checks import check_kind, printable
 from keras_stream.errors import ArgumentError, StorageError
+from keras_stream.parts import NO_CLASS
 from keras_stream.preview.cells import Cell
 from keras_stream.preview.panels import PANEL_COLOUR, class_colour
 
@@ -152,14 +153,14 @@ def _draw_cell(
 
 
 def _legend(
-    cells: Sequence[Cell], names: Sequence[str] | None, width: int
+    cells: Sequence[Cell], names: Sequence[str] | None, void: int | None, width: int
 ) -> list[tuple[int, int, int, str]]:
     """The class number, left edge, row and text of each entry."""
     entries = []
     left, row = _GAP, 0
     for number in sorted({number for cell in cells for number in cell.classes})[:_MOST_IN_LEGEND]:
         name = names[number] if names and 0 <= number < len(names) else f"class {number}"
-        text = _fitted(name, width - 2 * _GAP - _LINE)
+        text = _fitted("ignored" if number in (void, NO_CLASS) else name, width - 2 * _GAP - _LINE)
         needed = _LINE + int(_font()[0].getlength(text)) + _GAP
         if left > _GAP and left + needed > width:
             left, row = _GAP, row + 1
@@ -169,8 +170,13 @@ def _legend(
 
 
 def lay_out(
-    cells: Sequence[Cell], columns: int | None, side: int, class_names: Sequence[str] | None
+    cells: Sequence[Cell],
+    columns: int | None,
+    side: int,
+    class_names: Sequence[str] | None,
+    void: int | None,
 ) -> Preview:
+    """`void` is the number in masks for no class."""
     width = max(1, *(len(cell.panels) for cell in cells)) * (side + _SEAM) - _SEAM
     if columns is None:
         fewest_rows = math.ceil(len(cells) / max(1, _USUAL_WIDTH // (width + _GAP)))
@@ -181,7 +187,7 @@ def lay_out(
     down = side + (lines + 1) * _LINE + _GAP
     right = _GAP + columns * across
     bottom = _GAP + math.ceil(len(cells) / columns) * down
-    legend = _legend(cells, class_names, right)
+    legend = _legend(cells, class_names, void, right)
     extra = (legend[-1][2] + 1) * _LINE + _GAP if legend else 0
     sheet = Image.new("RGB", (right, bottom + extra), "white")
     keys = [cell.key for cell in cells]

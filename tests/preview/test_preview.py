@@ -150,3 +150,13 @@ def test_looking_leaves_a_source_fit_for_the_workers():
         assert "x: float32 (32, 1)" in repr(seq)
         assert seq.preview().labels == ["0 | 0", "1 | 1"]
         assert seq[0][1].tolist() == [0, 1]
+
+
+def test_the_legend_names_ignored_pixels(tmp_path, monkeypatch):
+    for name in ("images", "masks"):
+        save_image(tmp_path / name / "0.png", np.uint8([[1, 255], [1, 0]]))
+    texts = []
+    monkeypatch.setattr("PIL.ImageDraw.ImageDraw.text", lambda *given: texts.append(given[2]))
+    options = {"ignore_index": 255, "workers": 0, "verbose": False}
+    ks.SegmentationSequence(tmp_path / "images", tmp_path / "masks", 4, **options).preview()
+    assert texts[-2:] == ["class 1", "ignored"]
