@@ -111,6 +111,8 @@ class Part(NamedTuple):
     """True for a label that the data has as truth values, whose classes are 0 and 1."""
     flip_idx: tuple[int, ...] | None = None
     """Of annotated keypoints, the one that each becomes in a mirror image; empty if unknown."""
+    separator: str | None = None
+    """Of tags, the `label_separator` that they were read with."""
 
     def fill(self, options: Sequence[Any], path: TreePath, dtype: np.dtype[Any]) -> Any:
         """The value that pads it. `options` has each `pad_value` that applies.

@@ -21,9 +21,9 @@ _MOST_ERROR = 0.01
 
 def unknown_movement(what: str) -> ArgumentError:
     return ArgumentError(
-        f"Boxes cannot be mapped back, because {what} may move the pixels in a way that is not "
-        "known. Size the images with `image_size`, `shorter_side` or `pad_to_aspect_ratio`, or "
-        "list `ks.augment.Resize` or `CenterCrop` in `transform`."
+        f"Predictions cannot be mapped back, because {what} may move the pixels in a way that is "
+        "not known. Size the images with `image_size`, `shorter_side` or `pad_to_aspect_ratio`, "
+        "or list `ks.augment.Resize` or `CenterCrop` in `transform`."
     )
 
 

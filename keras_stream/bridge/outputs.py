@@ -9,7 +9,8 @@ import keras
 from keras_stream._util.trees import TreePath
 from keras_stream.bridge import trained
 from keras_stream.bridge.targets import Target, stock_name, targets_of
-from keras_stream.parts import Part, Y
+from keras_stream.parts import BoxRole, Part, Role, Y
+from keras_stream.roles import are_coordinates
 
 SIGMOID, SOFTMAX = "sigmoid", "softmax"
 
@@ -31,6 +32,13 @@ class Output(NamedTuple):
     """True if its last layer makes probabilities, which no argument can overrule."""
     is_amount: bool = False
     """True if its loss is one of Keras's that takes no probabilities."""
+    separator: str | None = None
+    """What the data has between its tags."""
+    path: TreePath = Y
+    """That of its target."""
+    coordinates: Role | BoxRole | None = None
+    """The role of its target, if `roles` declares that as boxes or keypoints."""
+    is_mask: bool = False
 
 
 def outputs_of(
@@ -58,6 +66,10 @@ def outputs_of(
                 False if activation else target.from_logits,
                 is_activated=bool(activation),
                 is_amount=bool(target.loss) and target.from_logits is None and not activation,
+                separator=part.separator,
+                path=path,
+                coordinates=part.role if part.is_declared and are_coordinates(part.role) else None,
+                is_mask=part.role is Role.MASK,
             )
         )
     return outputs

@@ -1,23 +1,26 @@
-"""Predicted boxes in the pixels of their files, and in the forms that pycocotools takes."""
+"""Predicted boxes, keypoints and maps in the pixels of their files, and boxes for pycocotools."""
 
 import functools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_stream._util.checks import check_choice, some_of
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import Array, Tree
 from keras_stream.bridge.keras_hook import is_hub_task
+from keras_stream.bridge.outputs import Output
 from keras_stream.errors import ArgumentError, DataError, Fix, warn
 from keras_stream.loader.parent.loader import Loader
-from keras_stream.media.boxes import Size, clipped, extent, from_corners, moved_by, to_corners
+from keras_stream.media.boxes import Size, clipped, extent, from_corners
+from keras_stream.media.keypoints import mirrored, mirrors
 from keras_stream.parts import BoxRole
 from keras_stream.sequences.box_frames import Frame, Reading
 from keras_stream.sources.boxes.opener import BoxRecipe
 from keras_stream.sources.boxes.source import BOXES, CLASSES, Detection
+from keras_stream.sources.images.originals import corners_in_file, keypoints_in_file, map_in_file
 
 # What KerasHub's detectors and others call each part of their result.
 _NAMES = {"boxes": ("boxes",), "labels": ("labels", "classes"), "scores": ("confidence", "scores")}
@@ -25,9 +28,9 @@ _COUNT = "num_detections"
 
 
 class BoxResults:
-    """What one call of `predict` knows for mapping boxes. It reads no file until it is asked."""
+    """What one call of `predict` knows for mapping back. It reads no file until it is asked."""
 
-    def __init__(self, model: Any, view: Loader, recipe: Any, rows: Array) -> None:
+    def __init__(self, model: Any, view: Loader, recipe: Any, rows: Array, stand_in: Tree) -> None:
         self._rows, self._source, self._recoding = rows, view.source, view.mode.recoding
         self._recipe = recipe if isinstance(recipe, BoxRecipe) else None
         task = model if is_hub_task(model) else None
@@ -37,6 +40,7 @@ class BoxResults:
             view.mode.random,
             view.options.batch_steps(),
             getattr(converter, "image_size", None),
+            stand_in,
         )
         self._model_format = getattr(model, "bounding_box_format", None)
 
@@ -59,7 +63,7 @@ class BoxResults:
         check_choice("bounding_box_format", name, [role.value for role in BoxRole])
         return BoxRole(name)
 
-    def _by_image(self, name: str, given: Any) -> list[Array]:
+    def _by_image(self, name: str, given: Any, dtype: Any = np.float64) -> list[Array]:
         if isinstance(given, Mapping):
             key = next((key for key in _NAMES.get(name, (name,)) if key in given), None)
             if key is None:
@@ -72,32 +76,87 @@ class BoxResults:
                 f"`{name}` needs a row for each of the {len(self._rows):,} `keys`. Received: "
                 f"{given if count is None else f'{count:,} rows'}."
             )
-        return [np.asarray(_as_numpy(row), np.float64) for row in given]
+        return [np.asarray(_as_numpy(row), dtype) for row in given]
 
     def _corners(self, frame: Frame, boxes: Array, role: BoxRole) -> tuple[Array, Array]:
         """One image's boxes in its file, and whether each is padding."""
-        if boxes.shape[-1:] != (4,) and boxes.shape != (0,):
-            raise ArgumentError(
-                f"`boxes` needs four numbers for each box, but one image has the shape "
-                f"{boxes.shape}. Decode the model's outputs first."
-            )
-        rows = boxes.reshape(-1, 4)
-        back = np.linalg.inv(np.vstack([frame.matrix, (0, 0, 1)]))[:2]
-        corners = moved_by(to_corners(rows, role, frame.size), back)
-        is_padding = (rows == 0).all(axis=1) | (rows == -1).all(axis=1)
+        corners, is_padding = corners_in_file(boxes, role, frame.matrix, frame.size)
         return _in_file(frame, corners), is_padding
 
-    def to_original(self, boxes: Any, box_format: str | None) -> Any:
-        role, mapped = self._role(box_format), []
-        in_pixels = BoxRole(role.value.removeprefix("rel_"))
-        for own, frame in zip(self._by_image("boxes", boxes), self._frames, strict=True):
+    def _mapped(
+        self, name: str, given: Any, of_image: Callable[[Frame, Array], Array], dtype: Any
+    ) -> Any:
+        """What `of_image` makes of each image's values, as a list or an array like `given`."""
+        mapped = list(map(of_image, self._frames, self._by_image(name, given, dtype)))
+        is_list = isinstance(given, list | tuple) or len({own.shape for own in mapped}) > 1
+        return mapped if is_list else np.stack(mapped)
+
+    def boxes(self, boxes: Any, box_format: str | None, keeps_shares: bool = False) -> Any:
+        """Boxes, or a detector's dict with its boxes and keypoints, in the pixels of the files."""
+        if isinstance(boxes, Mapping):
+            if "boxes" not in boxes:
+                raise ArgumentError(f"The dict has {some_of(boxes)}, but no 'boxes'.")
+            mapped = {**boxes, "boxes": self.boxes(boxes["boxes"], box_format)}
+            if "keypoints" in boxes:
+                mapped["keypoints"] = self.keypoints(boxes["keypoints"])
+            return mapped
+        role = self._role(box_format)
+        wanted = role if keeps_shares else BoxRole(role.value.removeprefix("rel_"))
+
+        def of_image(frame: Frame, own: Array) -> Array:
             corners, is_padding = self._corners(frame, own, role)
-            rows = from_corners(corners, in_pixels, frame.size)
+            rows = from_corners(corners, wanted, _file_size(frame))
             rows[is_padding] = own.reshape(-1, 4)[is_padding]
-            mapped.append(rows.reshape(own.shape))
-        is_list = isinstance(boxes["boxes"] if isinstance(boxes, Mapping) else boxes, list | tuple)
-        result = mapped if is_list else np.stack(mapped)
-        return {**boxes, "boxes": result} if isinstance(boxes, Mapping) else result
+            return rows.reshape(own.shape)
+
+        return self._mapped("boxes", boxes, of_image, np.float64)
+
+    def keypoints(self, keypoints: Any) -> Any:
+        def of_image(frame: Frame, own: Array) -> Array:
+            points, source = keypoints_in_file(own, frame.matrix), frame.source
+            if isinstance(source, Detection) and source.wanted.keypoints and mirrors(frame.matrix):
+                return mirrored(points, source.flip_idx, "An EXIF orientation or a step")
+            return points
+
+        return self._mapped("keypoints", keypoints, of_image, np.float32)
+
+    def maps(self, maps: Any) -> list[Array]:
+        def of_image(frame: Frame, own: Array) -> Array:
+            is_first = frame.source.reader.options.data_format == "channels_first"
+            return map_in_file(own, frame.matrix, frame.size, frame.placement.drawn, is_first)
+
+        return list(map(of_image, self._frames, self._by_image("maps", maps, None)))
+
+    def output(self, output: Output, values: Any, box_format: str | None) -> Any:
+        """One output in the pixels of the files, if its target says that it is about places."""
+        if output.is_mask:
+            return self.maps(values)
+        return self._coordinates(output, values, box_format, keeps_shares=False)
+
+    def as_in_table(self, outputs: Sequence[Output], values: Sequence[Any]) -> list[Any]:
+        """The outputs, with declared coordinates as the data has them."""
+        if not self._reading.may_move:
+            return list(values)
+        try:
+            pairs = zip(outputs, values, strict=True)
+            return [self._coordinates(*pair, None, keeps_shares=True) for pair in pairs]
+        except ArgumentError as error:
+            raise error.within("The file needs coordinates in the pixels of the data. ") from None
+
+    def _coordinates(
+        self, output: Output, values: Any, box_format: str | None, keeps_shares: bool
+    ) -> Any:
+        if (role := output.coordinates) is None:
+            return values
+        name = "boxes" if isinstance(role, BoxRole) else "keypoints"
+        if not all(frame.keeps_coordinates for frame in self._frames):
+            raise ArgumentError(
+                f"A function of yours changes the {name}, so the model's outputs may not be in "
+                f"its pixels. Undo that in `values`, and pass them as `to_original({name}=...)`."
+            )
+        if isinstance(role, BoxRole):
+            return self.boxes(values, box_format or role.value, keeps_shares)
+        return self.keypoints(values)
 
     def to_coco(
         self, boxes: Any, labels: Any, scores: Any, box_format: str | None

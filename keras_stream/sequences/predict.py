@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,20 @@ from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import (
     Array,
     Tree,
-    leaves,
+    TreePath,
     leaves_with_paths,
-    map_leaves,
     map_with_paths,
 )
 from keras_stream.bridge.caller import with_layer_steps
 from keras_stream.bridge.dataset import with_loader
+from keras_stream.bridge.outputs import Output
 from keras_stream.bridge.unscaling import Unscaling
 from keras_stream.errors import ArgumentError, ArgumentTypeError, DataError
 from keras_stream.loader.parent.loader import loader_of
 from keras_stream.loader.worker.listed_steps import as_function
+from keras_stream.loader.worker.padding import Padding
+from keras_stream.parts import Part, Y
+from keras_stream.roles import are_coordinates
 from keras_stream.sequences.box_results import BoxResults
 from keras_stream.sequences.predicting import (
     averaged,
@@ -42,8 +45,8 @@ from keras_stream.sequences.predicting import (
 from keras_stream.sequences.predictions import Origin, Predictions
 from keras_stream.sequences.stream import StreamSequence
 from keras_stream.sequences.tiled import Tiling, predict_tiled
+from keras_stream.sequences.unpadded import Unpadding, may_have_steps, unpadded_labels, with_lengths
 from keras_stream.stitching.sinks import open_npy, write_npy_header
-from keras_stream.stitching.unpadding import PaddedScenes
 
 
 class _InMemory:
@@ -59,6 +62,41 @@ class _InMemory:
         if len({batch.shape[1:] for batch in self._batches}) > 1:
             return [row for batch in self._batches for row in batch]
         return np.concatenate(self._batches)
+
+
+class _Labels:
+    """Collects the labels that go with the outputs.
+
+    Those that the source lists are known unread, but padded to the longest of all, and with
+    coordinates as the files have them. Such parts are taken from the batches.
+    """
+
+    def __init__(self, listed: Tree, parts: Mapping[TreePath, Part]) -> None:
+        self._listed, self._parts = listed, parts
+        self._template, self._listed_paths = listed, dict(leaves_with_paths(listed, Y)).keys()
+        self._read: dict[TreePath, _InMemory] = {}
+
+    def _has_coordinates(self, path: TreePath) -> bool:
+        part = self._parts.get(path, Part())
+        return part.is_declared and are_coordinates(part.role)
+
+    def add(self, y: Tree, padding: Mapping[TreePath, Padding]) -> None:
+        found = dict(leaves_with_paths(y, Y))
+        if self._listed is None:
+            if any(np.ndim(found[path]) > 2 and not self._has_coordinates(path) for path in found):
+                return
+            self._template = y
+        for path, labels in found.items():
+            differs = self._parts.get(path, Part()).varying or self._has_coordinates(path)
+            if self._listed is None or (differs and path in self._listed_paths):
+                for own in unpadded_labels(np.array(labels), padding.get(path)):
+                    self._read.setdefault(path, _InMemory()).add(own)
+
+    def result(self, rows: Array) -> Tree:
+        def column(path: TreePath, listed: Array) -> Any:
+            return self._read[path].result() if path in self._read else np.asarray(listed[rows])
+
+        return map_with_paths(column, self._template, Y)
 
 
 class _OnDisk:
@@ -136,10 +174,11 @@ def predict(
         a list with one array per sample. `indices` has each sample's place in `seq.ordered()`, and
         `labels` its label as in `seq.labels`, or else as in the batches; masks are left out.
         Classes have the numbers that the model was trained with. Its `to_csv(path, keep=[...])`
-        writes the predictions beside the keys, or beside columns of the sequence's table. For a
-        detector, `to_original` and `to_coco` map boxes back to the pixels of each file.
-        Maps of images or scans come without the padding of their batch. With `tile`, `values` has
-        an array for each scene, and `paths` has the files that `out` got.
+        writes the predictions beside the keys, or beside columns of the sequence's table. Boxes and
+        keypoints are in the model's pixels, in `labels` too; `to_original` and `to_coco` take them
+        back to those of each file. Maps, and outputs and labels for each token, point or other
+        step, come without the padding of their batch. With `tile`, `values` has an array for each
+        scene, and `paths` has the files that `out` got.
 
     Example:
 
@@ -180,12 +219,13 @@ def _predict_whole(
     model: Any, seq: StreamSequence, out: Any, augment: Any, passes: int, verbose: bool
 ) -> Predictions:
     loaders = pass_loaders(loader_of(seq), augment, passes)
+    if may_have_steps(model):
+        loaders = list(map(with_lengths, loaders))
     feeds = [feed_for(model, with_loader(seq, loader)) for loader in loaders]
     view = feeds[0].handover.view_of(loaders[0])
-    source, listed = view.source, listed_labels(view)
-    unscaling = Unscaling(model, view.pipeline)
+    source, labels = view.source, _Labels(listed_labels(view), view.source.parts)
+    unscaling, unpadding = Unscaling(model, view.pipeline), Unpadding(model)
     rows_read: list[Array] = []
-    labels_read: list[Tree] = []
     sinks: list[_InMemory | _OnDisk] = []
     with (
         contextlib.ExitStack() as files,
@@ -196,40 +236,37 @@ def _predict_whole(
             outputs = unscaling.outputs(averaged(draws, source, augment), rows)
             if not sinks:
                 sinks = _sinks(out, outputs, files)
-            scenes = PaddedScenes.of(draws[0].ready.origins[-1].batch, source.parts)
-            for sink, values in zip(sinks, keras.tree.flatten(outputs), strict=True):
-                if len(rows):  # Otherwise the batch only stood in for bad samples.
-                    check_rows([values], rows)
-                    batch = np.asarray(values)
-                    for own in [batch] if scenes is None else scenes.cut(batch):
+            if len(rows):  # Otherwise the batch only stood in for bad samples.
+                check_rows(flat := keras.tree.flatten(outputs), rows)
+                unpadded = unpadding.outputs(list(map(np.asarray, flat)), draws[0])
+                for sink, batches in zip(sinks, unpadded, strict=True):
+                    for own in batches:
                         sink.add(own)
+                labels.add(unscaling.labels(y, rows), draws[0].ready.origins[-1].batch.padding)
             rows_read.append(rows)
-            if listed is None and len(rows) and all(np.ndim(leaf) <= 2 for leaf in leaves(y)):
-                labels_read.append(map_leaves(np.array, unscaling.labels(y, rows)))
             bar.update(1)
     arrays, rows = [sink.result() for sink in sinks], np.concatenate(rows_read)
-    if listed is None:
-        labels = _joined(labels_read)
-    else:
-        labels = map_leaves(lambda leaf: np.asarray(leaf[rows]), listed)
-    boxes = BoxResults(model, view, getattr(seq, "_ks_recipe", None), rows)
+    meanings = described(model, seq, source, outputs)
+    layout = laid_out_like(outputs, [0] * len(arrays))
+    stand_in = _made_up_coordinates(meanings, arrays)
+    boxes = BoxResults(model, view, getattr(seq, "_ks_recipe", None), rows, stand_in)
     return Predictions(
         keys=[source.key(row) for row in rows.tolist()],
         values=laid_out_like(outputs, arrays),
-        labels=labels,
+        labels=labels.result(rows),
         indices=places_in(view, rows),
-        _origin=Origin(source, rows, described(model, seq, source, outputs), arrays, boxes),
+        _origin=Origin(source, rows, meanings, arrays, boxes, layout),
     )
 
 
-def _joined(batches: list[Tree]) -> Tree:
-    def column(path: Any, _: Array) -> Any:
-        sink = _InMemory()
-        for batch in batches:
-            sink.add(dict(leaves_with_paths(batch))[path])
-        return sink.result()
-
-    return map_with_paths(column, batches[0]) if batches else None
+def _made_up_coordinates(outputs: list[Output], values: list[Any]) -> Tree:
+    """One sample's y, with distinct numbers in the shape of each output that has coordinates."""
+    made_up = {
+        output.path: np.arange(2, 2 + own[0].size, dtype=np.float32).reshape(own[0].shape)
+        for output, own in zip(outputs, values, strict=True)
+        if output.coordinates
+    }
+    return made_up[Y] if Y in made_up else {path[-1]: own for path, own in made_up.items()}
 
 
 def _sinks(out: Any, outputs: Tree, files: contextlib.ExitStack) -> list[_InMemory | _OnDisk]:

@@ -33,7 +33,7 @@ class Wording:
     probabilities: bool
     from_logits: bool | None
     threshold: float
-    label_separator: str
+    label_separator: str | None
 
     def columns(self, output: Output, shape: Shape, is_alone: bool) -> NamedColumns:
         """The columns for an output of which one sample has this shape."""
@@ -104,7 +104,8 @@ class Wording:
         )
 
     def _tags(self, output: Output, classes: list[str]) -> Callable[[Array], Array]:
-        separator, probabilities = self.label_separator, self._probabilities(output, True)
+        separator = self.label_separator or output.separator or " "
+        probabilities = self._probabilities(output, True)
         if odd := [name for name in classes if separator in name]:
             raise ArgumentError(
                 f"Tags are joined with {separator!r}, which is also in {some_of(odd)}.",

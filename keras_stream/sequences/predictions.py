@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.checks import check_flag, check_kind, is_integer, is_real, some_of
-from keras_stream._util.trees import Array
+from keras_stream._util.trees import Array, Tree
 from keras_stream.bridge.outputs import Output
 from keras_stream.errors import ArgumentError
 from keras_stream.formats.csv.writing import write_csv
+from keras_stream.parts import Role
 from keras_stream.sequences.box_results import BoxResults
+from keras_stream.sequences.predicting import laid_out_like
 from keras_stream.sequences.prediction_columns import NamedColumns, Wording
 from keras_stream.source import Source
 
@@ -33,6 +35,8 @@ class Origin(NamedTuple):
     """The array of each output."""
     boxes: BoxResults | None = None
     """A pickle leaves it out too."""
+    layout: Tree = None
+    """The structure of the model's outputs, with a 0 for each."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,13 +79,14 @@ class Predictions:
         probabilities: bool = False,
         from_logits: bool | None = None,
         threshold: float = 0.5,
-        label_separator: str = " ",
+        label_separator: str | None = None,
     ) -> None:
         """Write a line for each sample, with the predictions under the names of their targets.
 
         Classes are written by name. Text that a spreadsheet would run as a formula gets a leading
         apostrophe. The file appears whole or not at all. Windows with a `horizon` get a line for
         each step, with its series and time, or with the `keep` of the row that it predicts.
+        Boxes and keypoints that `roles` declares are written in the pixels of their files.
 
         Args:
             path: The file to write.
@@ -94,7 +99,8 @@ class Predictions:
                 the model's last layer nor its loss shows that.
             threshold: The probability above which a tag, or the second of two classes from an
                 output of one number, is chosen.
-            label_separator: Joins the tags of a sample.
+            label_separator: Joins the tags of a sample. By default it is the sequence's, or else
+                a space.
 
         Example:
 
@@ -109,25 +115,44 @@ class Predictions:
         check_kind("from_logits", from_logits, bool | None, "True, False or None")
         if not (is_real(threshold) and 0 <= threshold <= 1):
             raise ArgumentError(f"`threshold` must be from 0 to 1. Received: {threshold!r:.100}.")
-        if not (isinstance(label_separator, str) and label_separator):
+        if label_separator == "" or not isinstance(label_separator, str | None):
             raise ArgumentError(f"`label_separator` must be text. Received: {label_separator!r}.")
         if self._origin is None:
             raise ArgumentError("Only what `ks.predict` has returned can be written.")
         wording = Wording(probabilities, from_logits, threshold, label_separator)
         steps = _step_count(self._origin)
         kept = self._kept(keep, self._origin, steps)
-        _write_table(path, kept, _by_step(self._origin, steps), wording)
+        origin = self._origin
+        if any(output.coordinates for output in origin.outputs):
+            values = self._boxes().as_in_table(origin.outputs, origin.values)
+            origin = origin._replace(values=values)
+        _write_table(path, kept, _by_step(origin, steps), wording)
 
-    def to_original(self, boxes: Any = None, *, bounding_box_format: str | None = None) -> Any:
-        """Map boxes from the model's input back to the pixels of each image's file.
+    def to_original(
+        self,
+        boxes: Any = None,
+        *,
+        keypoints: Any = None,
+        maps: Any = None,
+        bounding_box_format: str | None = None,
+    ) -> Any:
+        """Take boxes, keypoints or maps from the model's input back to the pixels of each file.
 
         It undoes resizing, padding, crops and any EXIF turn that the annotations lack,
         and clips boxes to the image. Rows of padding, which are all 0 or all -1, stay as they are.
         A function of yours that moves pixels is an error.
 
+        Give one of the three, or none for `values`. Of those, it takes back each output whose
+        target is a mask or has coordinates in `roles`. If there is no such output, they are boxes.
+
         Args:
             boxes: `(len(keys), count, 4)`, a list with an array for each image, or a dict that has
-                them as `"boxes"`. By default they are `values`. The result has the same form.
+                them as `"boxes"`, and perhaps `"keypoints"`. The result has the same form.
+            keypoints: For each image, points whose last axis is x, y and any visibility or score,
+                or a flat row x, y, x, y, ... The result has the same form.
+            maps: For each image, the values of its pixels or of a coarser grid, with or without
+                channels. The result is a list, with an array of each file's size. Floats are
+                interpolated, and class numbers are not. A crop is an error.
             bounding_box_format: That of `boxes`. By default it is the model's, as a detector of
                 KerasHub has one, or else the sequence's. The result has it too, but never `rel_`.
 
@@ -137,10 +162,27 @@ class Predictions:
         result = ks.predict(model, seq)
         boxes = np.tile([8, 8, 24, 24], (len(result.keys), 1, 1))
         in_files = result.to_original(boxes, bounding_box_format="xyxy")
+        centres = result.to_original(keypoints=np.full((len(result.keys), 2), 15.5))
         ```
         """
-        given = self.values if boxes is None else boxes
-        return self._boxes().to_original(given, bounding_box_format)
+        results, origin = self._boxes(), self._origin
+        assert origin is not None
+        if sum(given is not None for given in (boxes, keypoints, maps)) > 1:
+            raise ArgumentError("Pass only one of `boxes`, `keypoints` and `maps` at a time.")
+        if keypoints is not None:
+            return results.keypoints(keypoints)
+        if maps is not None:
+            return results.maps(maps)
+        if boxes is not None:
+            declared = {it.coordinates.value for it in origin.outputs if it.coordinates}
+            declared -= {Role.KEYPOINTS.value}
+            own = declared.pop() if len(declared) == 1 else None
+            return results.boxes(boxes, bounding_box_format or own)
+        if not any(output.coordinates or output.is_mask for output in origin.outputs):
+            return results.boxes(self.values, bounding_box_format)
+        pairs = zip(origin.outputs, origin.values, strict=True)
+        mapped = [results.output(*pair, bounding_box_format) for pair in pairs]
+        return laid_out_like(origin.layout, mapped)
 
     def to_coco(
         self,
@@ -192,7 +234,7 @@ class Predictions:
     def _boxes(self) -> BoxResults:
         if self._origin is None or self._origin.boxes is None:
             raise ArgumentError(
-                "Only what `ks.predict` has returned for whole images can map boxes back, and not "
+                "Only what `ks.predict` has returned for whole images can map them back, and not "
                 "once it has been pickled."
             )
         return self._origin.boxes

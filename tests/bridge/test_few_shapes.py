@@ -212,7 +212,7 @@ def test_ctc_gets_longer_labels_but_no_more_frames_to_score(handed):
 def test_predictions_for_each_token_keep_their_lengths():
     data, model = texts(texts=TEXTS[:8]), compiled(network())
     predictions = ks.predict(model, data, verbose=False)
-    assert [len(row) for row in predictions.values] == np.repeat(lengths_of(data), 2).tolist()
+    assert [len(row) for row in predictions.values] == LENGTHS[:8].tolist()
 
 
 def test_audio_has_the_same_few_lengths_wherever_training_begins(tmp_path, handed):

@@ -31,7 +31,7 @@ class LabelField(Numbers):
         part = stored.parts[path]
         if kind.mode == "tags":
             self.dtype, self.shape = np.dtype(np.float32), (len(kind.class_names or ()),)
-            part = Part(Role.CLASS, name=part.name, is_multi_label=True)
+            part = Part(Role.CLASS, name=part.name, is_multi_label=True, separator=kind.separator)
         elif kind.mode == "sequence":
             self.shape = stored.shape or (None,)
             if not stored.shape:

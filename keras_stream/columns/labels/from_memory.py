@@ -66,7 +66,7 @@ def _as_labels(values: HeldValues, kind: LabelKind, path: TreePath, pad_value: A
         numbers = numbers.reshape(-1, *numbers.shape[2:])
     starts = np.cumsum([0, *sizes])
     if kind.mode == "tags":
-        return Tags(numbers, kind.class_names, starts=starts)
+        return Tags(numbers, kind.class_names, starts=starts, separator=kind.separator)
     return Sequences.padded_with(pad_value, numbers, starts, kind.class_names, path)
 
 

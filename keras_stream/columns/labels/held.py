@@ -145,6 +145,7 @@ class Tags(Labels):
     """Several classes per sample. `values` has all class numbers end to end, cut at `starts`."""
 
     starts: Array = field(default_factory=lambda: np.zeros(1, np.int64))
+    separator: str | None = None
 
     @property
     def classes(self) -> None:
@@ -152,7 +153,7 @@ class Tags(Labels):
 
     @property
     def part(self) -> Part:
-        return super().part._replace(is_multi_label=True)
+        return super().part._replace(is_multi_label=True, separator=self.separator)
 
     def strata(self) -> Array | None:
         return self.values if (np.diff(self.starts) == 1).all() else None

@@ -33,6 +33,8 @@ class LabelKind:
     table: Array | None = None
     """The class number for each stored number, or for each of `keys`."""
     keys: Array | None = None
+    separator: str | None = None
+    """What the data has between the tags of a sample."""
 
     @classmethod
     def of_folder(cls, labels: Labels, by_name: bool) -> "LabelKind":

@@ -38,7 +38,7 @@ def decide_labels(
 
     With `like`, the `options` must be those that it gives.
     """
-    kind = _Rule(values, options, like).decide()
+    kind = dataclasses.replace(_Rule(values, options, like).decide(), separator=options.separator)
     return kind if like is None else conformed(kind, like, values)
 
 

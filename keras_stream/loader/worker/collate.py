@@ -312,6 +312,6 @@ class Collator:
         fill, left = self._rules.pad_value(path, batch.dtype), self._rules.pads_left(path)
         if path[0] == 1:
             self.padding[path] = Padding(shapes, tuple(shape), fill, left)
-        elif path[0] == 0 and len(shape) > 2:
+        elif path[0] == 0:
             self.input_padding[path] = Padding(shapes, tuple(shape), fill, left)
         return pad_and_stack(rows, tuple(shape), fill, lambda *_: batch, left)

@@ -86,7 +86,7 @@ class Follower:
                 f"{error.problem} A function may reshape it before it is resized.", RESIZE_LATER
             )
         check_in_pixels(path, values, role)
-        geometries = self._geometries(*sizes.tolist())
+        geometries = geometries_of(self._options, *sizes.tolist())
         if not isinstance(role, BoxRole):
             for geometry in geometries:
                 values = keypoints.moved(values, geometry)
@@ -97,18 +97,20 @@ class Follower:
         corners[~kept] = 0
         return boxes.from_corners(corners, role, geometries[-1].result).reshape(values.shape)
 
-    def _geometries(
-        self, height: int, width: int, rows: int, columns: int, turn: int
-    ) -> list[Geometry]:
-        fitting = self._options.for_size(height, width).geometry(rows, columns)
-        if (rows, columns) == (height, width):
-            return [fitting]
-        # The last row and column of a reduced JPEG reach past its edge, wherever a turn puts them.
-        reduction = 2 ** round(math.log2(max(height, width) / max(rows, columns)))
-        top = height - rows * reduction if turn in FLIPS_ROWS else 0
-        left = width - columns * reduction if turn in FLIPS_COLUMNS else 0
-        covered = Box(top, left, rows * reduction, columns * reduction)
-        return [Geometry((height, width), covered, (rows, columns)), fitting]
+
+def geometries_of(
+    options: ImageOptions, height: int, width: int, rows: int, columns: int, turn: int
+) -> list[Geometry]:
+    """What decoding does in turn to an image with these `sizes_of`."""
+    fitting = options.for_size(height, width).geometry(rows, columns)
+    if (rows, columns) == (height, width):
+        return [fitting]
+    # The last row and column of a reduced JPEG reach past its edge, wherever a turn puts them.
+    reduction = 2 ** round(math.log2(max(height, width) / max(rows, columns)))
+    top = height - rows * reduction if turn in FLIPS_ROWS else 0
+    left = width - columns * reduction if turn in FLIPS_COLUMNS else 0
+    covered = Box(top, left, rows * reduction, columns * reduction)
+    return [Geometry((height, width), covered, (rows, columns)), fitting]
 
 
 def follower_of(
