@@ -32,7 +32,7 @@ def padded(rows: Lists, fill: Any, left: bool, allocate: Allocate) -> Array:
         allocate = np.empty
     if isinstance(rows, Ragged):
         return rows.padded(fill, allocate, left)
-    shape = (max(map(len, rows)), *rows[0].shape[1:])
+    shape = (max(1, *map(len, rows)), *rows[0].shape[1:])
     return pad_and_stack(rows, shape, fill, allocate, left=left)
 
 

@@ -206,7 +206,7 @@ class Sequences(Labels):
         rows = [self.values[self.starts[at] : self.starts[at + 1]] for at in np.ravel(index)]
         if not np.ndim(index):
             return rows[0]
-        return pad_and_stack(rows, (max(map(len, rows)), *self.values.shape[1:]), self.fill)
+        return pad_and_stack(rows, (max(1, *map(len, rows)), *self.values.shape[1:]), self.fill)
 
     @property
     def part(self) -> Part:

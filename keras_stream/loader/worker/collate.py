@@ -235,7 +235,10 @@ class Collator:
         self._template = map_with_paths(lambda path, _: path[0], sample)
         self._first = leaves
         for path, leaf in leaves.items():
-            if axes := self._rules.known_to_vary(path):
+            axes = self._rules.known_to_vary(path)
+            if not axes and leaf.shape[:1] == (0,) and self._rules.pads(path):
+                axes = (0,)  # Whatever a function has made of it, it is an empty list.
+            if axes:
                 self.varying_axes[path] = axes
             if axes and leaf.ndim and self._rules.pads(path):
                 self._ragged[path] = []
@@ -299,6 +302,8 @@ class Collator:
         shape = shapes.max(axis=0).tolist()
         varying = tuple(np.flatnonzero(shapes.min(axis=0) != shape).tolist())
         axes, plan = {*varying, *self.varying_axes.get(path, ())}, self._rules.plan
+        # No layer can pool an axis of no positions.
+        shape = [max(1, size) if axis in axes else size for axis, size in enumerate(shape)]
         if plan.lengths is not None:
             for axis in axes:
                 # Lengths that the buckets do not describe still must not make endless shapes.

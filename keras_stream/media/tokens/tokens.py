@@ -159,7 +159,7 @@ class Tokens:
         """The batch of these texts."""
 
         def stack(rows: Sequence[Array], fill: Any) -> Array:
-            shape = (self._padded_length(max(map(len, rows))),)
+            shape = (max(1, self._padded_length(max(map(len, rows)))),)
             return pad_and_stack(list(rows), shape, fill, allocate, self._tokenizer.pads_left)
 
         if not self._has_mask:
