@@ -18,7 +18,7 @@ from keras_stream.sources.volumes.source import VolumeSource
 
 
 class VolumeInputs(SingleInputs):
-    """A request is a file or the folder of a series, or a list of those as its channels."""
+    """A request is a file, the folder or zip of a series, or a list of channels or slices."""
 
     kind = "volume"
 

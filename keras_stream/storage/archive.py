@@ -137,26 +137,7 @@ class Archive:
         return SortedEntries(files, [Entry(name, True) for name in folders] + linked)
 
     def read(self, member: Member) -> bytes:
-        if member.method not in (PLAIN, STORED) and member.size > MAX_INFLATED_BYTES:
-            raise DataError(
-                f"it would inflate to {in_bytes(member.size)}, past the limit of "
-                f"{in_bytes(MAX_INFLATED_BYTES)} for a file that is read whole."
-            )
-        content = self.extent.read(member.offset, check_file_size(member.span))
-        if member.method == PLAIN:
-            return content
-        start = _content_start(content)
-        with _as_bad_member():
-            if member.method == STORED:
-                content = content[start : start + member.stored]
-            elif member.method == members.DEFLATED:
-                stored = memoryview(content)[start : start + member.stored]
-                content = isal_zlib.decompressobj(-15).decompress(stored, member.size + 1)
-            else:
-                stream = _inflating(member, io.BytesIO(content[start : start + member.stored]))
-                content = stream.read(member.size + 1)
-        _check(member, len(content), isal_zlib.crc32(content))
-        return content
+        return read_whole(self.extent, member)
 
     def open(self, member: Member) -> BinaryIO:
         if member.size <= _LARGEST_OPENED_WHOLE and member.method != PLAIN:
@@ -202,6 +183,30 @@ class Archive:
                     copy.write(chunk)
         _check(member, size, crc)
         return {}
+
+
+def read_whole(extent: Extent, member: Member) -> bytes:
+    """The content of a member of the archive in `extent`."""
+    if member.method not in (PLAIN, STORED) and member.size > MAX_INFLATED_BYTES:
+        raise DataError(
+            f"it would inflate to {in_bytes(member.size)}, past the limit of "
+            f"{in_bytes(MAX_INFLATED_BYTES)} for a file that is read whole."
+        )
+    content = extent.read(member.offset, check_file_size(member.span))
+    if member.method == PLAIN:
+        return content
+    start = _content_start(content)
+    with _as_bad_member():
+        if member.method == STORED:
+            content = content[start : start + member.stored]
+        elif member.method == members.DEFLATED:
+            stored = memoryview(content)[start : start + member.stored]
+            content = isal_zlib.decompressobj(-15).decompress(stored, member.size + 1)
+        else:
+            stream = _inflating(member, io.BytesIO(content[start : start + member.stored]))
+            content = stream.read(member.size + 1)
+    _check(member, len(content), isal_zlib.crc32(content))
+    return content
 
 
 def _tables(found: dict[str, Member], links: dict[str, str]) -> Facts:
