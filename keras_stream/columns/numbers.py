@@ -54,21 +54,35 @@ def _in_ascii(text: str) -> str:
 
 def parse_numbers(cells: Sequence[str], delimiter: str, decimal: str | None) -> list[float | None]:
     """Read a column, with `None` for what is no number. One decimal mark holds for all cells."""
+    return numbers_and_mark(cells, delimiter, decimal)[0]
+
+
+def numbers_and_mark(
+    cells: Sequence[str], delimiter: str, decimal: str | None, earlier: str = ""
+) -> tuple[list[float | None], str]:
+    """What `parse_numbers` gives, and the decimal mark if any number depends on it.
+
+    The mark of `earlier` rows holds unless the cells show the other one.
+    """
     cells = [re.sub(r"^([-+]?)0+(?=\d)", r"\1", _in_ascii(cell)) for cell in cells]
-    mark = decimal or _decimal_mark(set(cells), delimiter)
+    mark = decimal or _decimal_mark(set(cells), delimiter, earlier)
     table = str.maketrans({**dict.fromkeys(".,' "), mark: "."})
-    return [
+    numbers = [
         float(cell.translate(table)) if _PATTERNS[mark].fullmatch(cell) else None for cell in cells
     ]
+    read = (cell for cell, number in zip(cells, numbers, strict=True) if number is not None)
+    return numbers, mark if any("." in cell or "," in cell for cell in read) else ""
 
 
-def _decimal_mark(cells: set[str], delimiter: str) -> str:
+def _decimal_mark(cells: set[str], delimiter: str, earlier: str) -> str:
     misfits = {
         mark: sum(not pattern.fullmatch(cell) for cell in cells)
         for mark, pattern in _PATTERNS.items()
     }
     if misfits["."] != misfits[","]:
         return min(misfits, key=misfits.__getitem__)
+    if earlier:
+        return earlier
     # Either mark fits every cell, as with 1,234. Trust only what the delimiter makes usual.
     usual = "," if delimiter == ";" else "."
     other = "." if usual == "," else ","

@@ -72,7 +72,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
         self.coded_by_itself = built.coded_by_itself
         self.is_remote = store.storage.is_remote
         self.order_may_differ = store.paths != sorted(store.paths)
-        self.tree, self.wants, self._all_columns = plan.tree, plan.wants, plan.columns
+        self.tree, self.wants, self.all_columns = plan.tree, plan.wants, plan.columns
         selection = plan.selection
         self.pad_option, self.has_lengths = selection.pad_value, selection.lengths
         self._default, self._imputed = selection.default, plan.imputed
@@ -120,7 +120,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
 
     def _surveys(self) -> set[str]:
         surveys = {"lengths"} if self._padded else set()
-        if not self._all_columns.is_columnar and row_labels.fit_in_memory(
+        if not self.all_columns.is_columnar and row_labels.fit_in_memory(
             self.store, self.fields[1]
         ):
             surveys.add("labels")
@@ -253,12 +253,12 @@ class RowSource(LoadsBatches, DecodesJpegs):
     # Labels, lengths and other columns.
 
     def labels(self) -> Tree:
-        if not self._all_columns.is_columnar:
+        if not self.all_columns.is_columnar:
             return None
         return row_labels.all_labels(self.store, self.fields[1])
 
     def classes(self) -> Array | None:
-        if not self._all_columns.is_columnar:
+        if not self.all_columns.is_columnar:
             return None
         return row_labels.all_classes(self.store, self.fields[1])
 
@@ -269,7 +269,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
     def strata(self) -> Array | None:
         """The texts that would be classes but for `label_mode="text"`, unless most are unique."""
         field = self.fields[1]
-        if not (isinstance(field, Texts) and self._all_columns.is_columnar):
+        if not (isinstance(field, Texts) and self.all_columns.is_columnar):
             return None
         form = self.store.forms[field.column]
         if form.kind != TEXT or form.shape:
@@ -280,10 +280,10 @@ class RowSource(LoadsBatches, DecodesJpegs):
         default = self._default
         if isinstance(default, Mapping):
             default = {name: default[name]} if name in default else None
-        return coded_column(self._all_columns, name, tolerant=True, default=default).decoded()
+        return coded_column(self.all_columns, name, tolerant=True, default=default).decoded()
 
     def written_cells(self, names: Sequence[Name], indices: Array) -> list[Array]:
-        columns = (coded_column(self._all_columns, name, True, {name: STRING}) for name in names)
+        columns = (coded_column(self.all_columns, name, True, {name: STRING}) for name in names)
         return [column.decoded()[indices] for column in columns]
 
     def survey(self, indices: Array, what: str) -> Array:
@@ -301,7 +301,7 @@ class RowSource(LoadsBatches, DecodesJpegs):
     def fit(self, rows: TrainingRows) -> Mapping[str, Any]:
         texts = [column for column in self._imputed if self.store.codes[column]]
         stores = [(own.store, at) for own, at in rows]
-        has_na_values = bool(self._all_columns.has_na_values)
+        has_na_values = bool(self.all_columns.has_na_values)
         return imputing.fit_values(self._imputed, texts, stores, has_na_values)
 
     def with_fitted(self, fitted: Fitted) -> Self:

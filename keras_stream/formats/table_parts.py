@@ -75,6 +75,10 @@ class _AsAsked(TablePart):
     def delimiter(self) -> str:
         return self._part.delimiter
 
+    @property
+    def encoding(self) -> str:
+        return self._part.encoding
+
     def columns(self) -> list[Name]:
         return self._names.columns()
 
@@ -135,6 +139,10 @@ class Partition(TablePart):
     @property
     def delimiter(self) -> str:
         return self._part.delimiter
+
+    @property
+    def encoding(self) -> str:
+        return self._part.encoding
 
     def columns(self) -> list[Name]:
         own = self._part.known_columns

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from keras_stream._util.checks import check_choice, check_kind
+from keras_stream.columns.conventions import Conventions
 from keras_stream.columns.dates.patterns import DateFormat, check_date_format
 from keras_stream.columns.dates.table_part import with_date_parts
 from keras_stream.columns.listed.table import Name
@@ -71,6 +72,7 @@ def open_table(
     date_format: Any = None,
     skip_empty_rows: bool = False,
     lists_files: bool = False,
+    earlier: Conventions | None = None,
 ) -> Table:
     """Open whatever `TableSequence` takes. See `ReadOptions` for the arguments."""
     _check_delimiter(delimiter)
@@ -78,7 +80,7 @@ def open_table(
     check_choice("decimal", decimal, (None, ".", ","))
     texts, date_format = na_texts(na_values), check_date_format(date_format)
     options = ReadOptions(
-        delimiter, encoding, decimal, texts, tuple(named), skip_empty_rows, lists_files
+        delimiter, encoding, decimal, texts, tuple(named), skip_empty_rows, lists_files, earlier
     )
     if is_hub_dataset(table):
         opened = _of_hub(table, storage_options)

@@ -1,5 +1,6 @@
 """What CSV and JSON files share, and the reader of CSV files."""
 
+import codecs
 import contextlib
 import functools
 import io
@@ -33,6 +34,9 @@ _WORKBOOKS = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
 }
 
+Marks = dict[int | None, str]
+"""Decimal marks, by the place of their column."""
+
 
 class TextFile(TablePart):
     """A file that is read from start to end. It may be compressed."""
@@ -51,14 +55,29 @@ class TextFile(TablePart):
             content = decompressed(file, self.name)
             if self._codec is None:  # A file is opened several times, and detection is slow.
                 self._check_start(head := read_head(content), is_plain=content is file)
-                given = self._options.encoding
-                self._codec = find_encoding(head, self.name, given, self._warnings.append)
+                self._codec = self._find_codec(head)
             warnings += self._warnings
             with (
                 decoding(self.name, self._codec),
                 io.TextIOWrapper(content, self._codec, newline="") as text,
             ):
                 yield text
+
+    @property
+    def encoding(self) -> str:
+        return self._codec or ""
+
+    def _find_codec(self, head: bytes) -> str:
+        """The code page of the earlier table is likelier than a new guess at one."""
+        guesses: list[str] = []
+        codec = find_encoding(head, self.name, self._options.encoding, guesses.append)
+        earlier = self._options.earlier.encoding if self._options.earlier else ""
+        if guesses and earlier and not earlier.startswith("utf"):
+            with contextlib.suppress(UnicodeError):
+                codecs.getincrementaldecoder(earlier)().decode(head)
+                return earlier
+        self._warnings += guesses
+        return codec
 
     def _check_length(self, line: str, number: int) -> None:
         if len(line) >= LONGEST_ROW:
@@ -136,14 +155,33 @@ class CsvFile(TextFile):
             places = {name: self._place(name, layout) for name in wants}
             used = sorted({place for place in places.values() if place is not None})
             reader = CsvRowReader(self.name, layout, self._keeps_empty_rows(layout), warnings)
-            spelling = Spelling(layout.delimiter, self._options.decimal)
+            marks = self._earlier_marks(layout)
             for rows in reader.read(text, used):
-                cells = {}
-                for name, want in wants.items():
-                    with self.naming(name):
-                        cells[name] = _cells(rows, places[name], want, spelling)
-                    cells[name].lines = rows.lines
+                cells = self._chunk(rows, wants, places, marks)
+                shown = ((marks.get(places[name]), own.decimal) for name, own in cells.items())
+                if any(earlier and mark and earlier != mark for earlier, mark in shown):
+                    marks = {}  # One column has shown that the file is in another format.
+                    cells = self._chunk(rows, wants, places, marks)
                 yield len(rows.lines), cells
+
+    def _earlier_marks(self, layout: CsvLayout) -> Marks:
+        """A comma or semicolon that the earlier table lacked is a sign of another format."""
+        if (earlier := self._options.earlier) is None:
+            return {}
+        if layout.width > 1 and layout.delimiter in {",", ";"} - {earlier.delimiter}:
+            return {}
+        return {self._place(name, layout): mark for name, mark in earlier.decimals.items()}
+
+    def _chunk(
+        self, rows: CsvRows, wants: ColumnRequests, places: dict[Name, int | None], marks: Marks
+    ) -> dict[Name, Cells]:
+        cells = {}
+        for name, want in wants.items():
+            spelling = Spelling(self.delimiter, self._options.decimal, marks.get(places[name], ""))
+            with self.naming(name):
+                cells[name] = _cells(rows, places[name], want, spelling)
+            cells[name].lines = rows.lines
+        return cells
 
     def _place(self, name: Name, layout: CsvLayout) -> int | None:
         if isinstance(name, int):

@@ -6,7 +6,7 @@ import json
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -283,25 +283,46 @@ def _first_of(sample: Sample, names: list[str]) -> Any:
     return None
 
 
-def _too_large(member: Member) -> Problem:
-    return Problem(f"is past the limit of {in_bytes(MAX_INFLATED_BYTES)} in {member.name!r}")
+def _too_large(name: str) -> Problem:
+    return Problem(f"is past the limit of {in_bytes(MAX_INFLATED_BYTES)} in {name!r}")
 
 
 def _decoded(file: BinaryIO, member: Member, extension: str) -> tuple[Any, int]:
     """A member's value, and its size once inflated."""
     if member.size > MAX_INFLATED_BYTES:
-        return _too_large(member), 0
+        return _too_large(member.name), 0
     file.seek(member.offset)
+    return _value_of(functools.partial(file.read, member.size), member.name, extension)
+
+
+def is_decoded_for(columns: Iterable[Any], extension: str) -> bool:
+    """True for a member that these columns need, and whose bytes are not yet its value."""
+    return _needs_decoding(extension) and any(_names(column, extension) for column in columns)
+
+
+def is_json(extension: str) -> bool:
+    return _kind(extension) in ("json", "jsn")
+
+
+def member_of(content: bytes, extension: str) -> tuple[str, Any]:
+    """The column and the value of a member that lies in no shard."""
+    value, _ = _value_of(lambda: content, extension, extension)
+    if isinstance(value, Problem):
+        raise DataError(f"a member {value.text}.")
+    return _unpacked(extension), value
+
+
+def _value_of(read: Callable[[], bytes], name: str, extension: str) -> tuple[Any, int]:
     try:
-        content = file.read(member.size)
+        content = read()
         if extension != _unpacked(extension):
             content = decompress(content, None, MAX_INFLATED_BYTES)
         if len(content) > MAX_INFLATED_BYTES:
-            return _too_large(member), 0
+            return _too_large(name), 0
         value = _DECODERS.get(_kind(extension), bytes)(content)
     except _DAMAGE as error:
         cause = error.problem if isinstance(error, DataError) else str(error)
-        return Problem(f"cannot be read from {member.name!r} ({cause.rstrip('.')})"), 0
+        return Problem(f"cannot be read from {name!r} ({cause.rstrip('.')})"), 0
     if _kind(extension) == "npz":
         return value, sum(array.nbytes for array in value.values())
     return value, len(content)

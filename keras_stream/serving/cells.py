@@ -1,20 +1,21 @@
-"""Finds the cells in the rows of a request, and reads them as a table's scan does."""
+"""Reads the cells of a request as a table's scan does."""
 
 import datetime
 import functools
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from keras_stream._util.categories import code_finder
-from keras_stream._util.checks import some_of
 from keras_stream._util.dtypes import STRING
+from keras_stream.columns.conventions import Conventions
 from keras_stream.columns.dates.parts import part_of, split_part
 from keras_stream.columns.dates.reading import NULL_WORDS, Dates, as_text, read_date
 from keras_stream.columns.listed.table import Name
+from keras_stream.columns.numbers import is_number
 from keras_stream.columns.tables.cells import (
     BYTES,
     NUMBERS,
@@ -26,14 +27,14 @@ from keras_stream.columns.tables.cells import (
 )
 from keras_stream.columns.tables.conform import coded, conform
 from keras_stream.columns.tables.nulls import mark_nulls
-from keras_stream.columns.tables.python_cells import field_of, from_python
-from keras_stream.columns.tables.table import root_of
+from keras_stream.columns.tables.python_cells import from_python
+from keras_stream.columns.tables.scan import infinity_warning
 from keras_stream.errors import DataError
-from keras_stream.formats.csv.cells import Spelling, from_text
-from keras_stream.serving.inputs import content_of, is_file_cell, name_of, naming, wrong_kind
+from keras_stream.formats.csv.cells import CELL_PADDING, Spelling, from_text
+from keras_stream.serving.inputs import content_of, name_of, naming
+from keras_stream.serving.keys import is_null
 from keras_stream.serving.text import encodable
 
-_ABSENT = object()
 _PLAIN = (int, float, bool, type(None))
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,14})(\.\d+)?", re.ASCII)
 
@@ -44,62 +45,9 @@ class Dialect(NamedTuple):
     na_values: tuple[str, ...] | None = None
     decimal: str | None = None
     empty_is_null: bool = False
-
-
-def rows_of_frame(rows: Any) -> Iterable[Any]:
-    """The rows of a DataFrame as dicts. Anything else stays as it is."""
-    if hasattr(rows, "to_dicts"):
-        return list(rows.to_dicts())
-    if hasattr(rows, "iloc") and hasattr(rows, "columns"):
-        return list(rows.to_dict("records"))
-    unchanged: Iterable[Any] = rows
-    return unchanged
-
-
-def as_row(request: Any, columns: Collection[Name]) -> Mapping[Any, Any]:
-    """A request as a row. The value of a lone column needs no dict around it."""
-    if hasattr(request, "iloc") and not hasattr(request, "columns"):
-        request = request.to_dict()
-    is_file = is_file_cell(request) and request.keys().isdisjoint(columns)
-    if isinstance(request, Mapping) and not is_file:
-        return request
-    if len(columns) == 1:
-        return dict.fromkeys(columns, request)
-    raise wrong_kind(request, f"a dict with {some_of(columns)}")
-
-
-def _letters(name: object) -> str:
-    return re.sub(r"[\W_]", "", str(name)).casefold()
-
-
-def _find(row: Mapping[Any, Any], column: Name) -> Any:
-    """JSON has no numbers as keys, and the name of a WebDataset member may have alternatives."""
-    for name in (column, str(column), *str(column).split(";")):
-        if root_of(name, row) is not None:
-            return field_of(row, name)
-    return _ABSENT
-
-
-def values_in(row: Mapping[Any, Any], columns: Collection[Name]) -> list[Any]:
-    """The value of each column, or `None`. No default may hide a key that is misspelt."""
-    values = [row[column] if column in row else _find(row, column) for column in columns]
-    absent = [column for column, value in zip(columns, values, strict=True) if value is _ABSENT]
-    if not absent:
-        return values
-    if len(absent) == len(columns):
-        raise DataError(f"it has none of the keys {some_of(columns)}, but {some_of(row)}.")
-    others = {_letters(key): key for key in row if key not in columns}
-    for column in absent:
-        if (key := others.get(_letters(column))) is not None:
-            raise DataError(f"it has the key {key!r}, but the column is spelt {column!r}.")
-    return [None if value is _ABSENT else value for value in values]
-
-
-def is_null(value: Any) -> bool:
-    """True for `None`, and for what pandas has in its place."""
-    if value is None or type(value).__name__ in ("NAType", "NaTType"):
-        return True
-    return isinstance(value, float) and value != value
+    conventions: Conventions = Conventions()
+    trims_text: bool = False
+    """True if no text kept the spaces around it, as in a table that lists files."""
 
 
 def _is_date(value: Any) -> bool:
@@ -108,6 +56,10 @@ def _is_date(value: Any) -> bool:
             value.strip() in NULL_WORDS or _PLAIN_NUMBER.fullmatch(value) or value.isdigit()
         )
     return isinstance(value, datetime.date | np.datetime64)
+
+
+def _has_mark(text: str) -> bool:
+    return ("." in text or "," in text) and is_number(text.strip())
 
 
 def _read_date(value: Any, date_format: str) -> Dates | Problem:
@@ -133,6 +85,9 @@ class ColumnReader:
         assert want.form is not None
         self.name, self._form, self._dialect = name, want.form, dialect
         self._want = want._replace(na_values=dialect.na_values)
+        self._decimal = dialect.decimal or dialect.conventions.decimals.get(name)
+        self._spaced = {text for text in vocabulary or () if text != text.strip(CELL_PADDING)}
+        """The categories that had quotes around their spaces."""
         self.key, self._date_part = name, ""
         """The key of a row that has its value. That of `date.month` is `date`."""
         if self._form.date is not None and (split := split_part(name)):
@@ -150,7 +105,7 @@ class ColumnReader:
     def rule(self) -> object:
         """It is equal for columns whose cells can be checked together, which is far quicker."""
         is_single = self._form.kind != BYTES and not (self._form.shape or self._date_part)
-        return repr(self._want) if is_single else self
+        return (repr(self._want), self._decimal) if is_single and not self._spaced else self
 
     def read(self, values: Sequence[Any], names: Sequence[str], notices: dict[str, str]) -> Any:
         """`names` are what messages call the rows."""
@@ -171,6 +126,10 @@ class ColumnReader:
     def of_cells(self, cells: Cells, names: Sequence[str], notices: dict[str, str]) -> Any:
         if self._code_of is not None:
             cells = self._coded(cells, notices)
+        elif self._form.kind == NUMBERS and (
+            warning := infinity_warning(self.name, self._want, cells.values)
+        ):
+            notices[f"infinite {self.name}"] = warning
         return self._by_row(cells, names)
 
     def _error(self, name: str, problem: str) -> DataError:
@@ -198,7 +157,19 @@ class ColumnReader:
             return value
         if self._form.kind == NUMBERS:
             return self._number(value)
+        value = self._trimmed(value)
         return None if self._dialect.empty_is_null and not value else encodable(value)
+
+    def _trimmed(self, text: str) -> str:
+        """A CSV file keeps the spaces around a cell only within quotes, which some cells need."""
+        if self._dialect.trims_text:
+            return text.strip()
+        delimiter = self._dialect.conventions.delimiter
+        if not delimiter or text in self._spaced:
+            return text
+        trimmed = text.strip(CELL_PADDING)
+        is_quoted = any(mark in text for mark in (delimiter, '"', "\n", "\r"))
+        return text if is_quoted and self._code_of is None else trimmed
 
     def _part_of_date(self, value: Any) -> Any:
         if is_null(value) or (text := as_text(value).strip()) in NULL_WORDS:
@@ -212,15 +183,20 @@ class ColumnReader:
 
     def _number(self, text: str) -> Any:
         """A number that is spelt as in a CSV file, a null, or the problem with it."""
-        if self._dialect.decimal != "," and _PLAIN_NUMBER.fullmatch(text):
+        delimiter = self._dialect.conventions.delimiter
+        usual = self._decimal or ("," if delimiter == ";" else ".")
+        if _PLAIN_NUMBER.fullmatch(text) and (usual == "." or "." not in text):
             return float(text) if "." in text else int(text)
         cast = None if self._want.cast == STRING else self._want.cast
         want = self._want._replace(form=ColumnType(NUMBERS, self._form.dtype), cast=cast)
-        spelling = Spelling(",", self._dialect.decimal)
+        spelling = Spelling(delimiter, self._decimal)
         try:
             cells = from_text(pa.array([encodable(text)]), np.zeros(1, bool), want, spelling)
         except DataError as error:
             return Problem(error.problem)
+        if cells.problems and self._decimal and not cells.decimal and _has_mark(text):
+            mark = f"the decimal mark {self._decimal!r}"
+            return Problem(f"holds {text!r:.80}, but text is read with {mark}, as in training")
         if cells.problems:
             return cells.problems[0]
         return None if cells.nulls[0] else cells.values[0].item()

@@ -21,7 +21,7 @@ from keras_stream.media.video.reader import VideoReader
 from keras_stream.parts import Part, Role, X
 from keras_stream.serving import readers
 from keras_stream.serving.access import allowed_path
-from keras_stream.serving.cells import Dialect, as_row, values_in
+from keras_stream.serving.cells import Dialect
 from keras_stream.serving.file_format import Description
 from keras_stream.serving.inputs import (
     Inputs,
@@ -31,6 +31,7 @@ from keras_stream.serving.inputs import (
     name_of,
     naming,
 )
+from keras_stream.serving.keys import as_row, values_in
 from keras_stream.serving.rows import RowInputs, describe_column, describe_rows
 from keras_stream.source import ReadContext, Source
 from keras_stream.sources.audio.source import LENGTH_NAME, AudioSource
@@ -63,10 +64,19 @@ def _describe_listing(source: Source) -> Description:
     for column in columns.keys() & origin.date_formats.keys():
         columns[column]["date_format"] = origin.date_formats[column]
     stacks = [name for name, own in origin.input_columns.items() if isinstance(own, list)]
+    dialect = Dialect(
+        origin.na_values,
+        origin.decimal,
+        empty_is_null=True,
+        conventions=origin.conventions,
+        trims_text=True,
+    )
+    beside = [origin.path_column, origin.start, origin.end, *origin.label_names.values()]
     rows = describe_rows(
         dict(origin.input_columns),
         list(columns.values()),
-        Dialect(origin.na_values, origin.decimal, empty_is_null=True),
+        dialect,
+        [name for name in beside if name is not None],
         row_dtypes=[[name, source.input_values[name].dtype.name] for name in stacks],
     )
     return {

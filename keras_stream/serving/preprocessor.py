@@ -23,8 +23,9 @@ from keras_stream.loader.parent.views import for_scores
 from keras_stream.loader.worker.readers import reader_for
 from keras_stream.serving import file_format
 from keras_stream.serving.access import reading_for
-from keras_stream.serving.cells import names_of, rows_of_frame
+from keras_stream.serving.cells import names_of
 from keras_stream.serving.file_format import Description
+from keras_stream.serving.keys import rows_of_frame
 from keras_stream.serving.stage import Stage, describe_pipeline
 from keras_stream.serving.steps import describe_batch_steps
 from keras_stream.storage.choice import storage_for

@@ -1,11 +1,13 @@
 """Serves the rows of tables, WebDataset shards and records."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from keras_stream._util.checks import check_choice
 from keras_stream._util.dtypes import STRING, dtype_name
 from keras_stream._util.trees import leaves, leaves_with_paths
+from keras_stream.columns.conventions import Conventions
 from keras_stream.columns.fields import Field, Stack, TokenIds
 from keras_stream.columns.imputing import NULL_TEXT
 from keras_stream.columns.like import number_types, want_like
@@ -25,34 +27,38 @@ from keras_stream.columns.tables.cells import (
     ColumnType,
 )
 from keras_stream.columns.tables.source import TableSource
-from keras_stream.errors import ArgumentError
+from keras_stream.errors import ArgumentError, KerasStreamError
 from keras_stream.fitted import own_or_whole
-from keras_stream.formats.table_files import CSV, format_by_name
+from keras_stream.formats.webdataset import KEY
 from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.reader import ImageReader
 from keras_stream.parts import Role, X
 from keras_stream.serving import readers
-from keras_stream.serving.cells import (
-    ColumnReader,
-    Dialect,
-    as_row,
-    names_of,
-    read_alike,
-    values_in,
-)
+from keras_stream.serving.cells import ColumnReader, Dialect, names_of, read_alike
 from keras_stream.serving.file_format import Description
 from keras_stream.serving.inputs import Inputs, naming
+from keras_stream.serving.keys import as_row, values_in, with_decoded_members, with_holders
 from keras_stream.serving.store import RequestColumns, RequestSource, RequestStore
 from keras_stream.serving.text import describe_tokens, tokens_of
 from keras_stream.sources.records.source import RecordSource
 
 
-def describe_rows(x: Any, columns: list[Description], dialect: Dialect, **more: Any) -> Description:
+def describe_rows(
+    x: Any, columns: list[Description], dialect: Dialect, known: Iterable[Name], **more: Any
+) -> Description:
+    """`known` are the columns of the training data, whether or not the model gets them."""
+    names, decimals = [column["name"] for column in columns], dialect.conventions.decimals
     usual = {"tokenizers": [], "row_dtypes": [], "imputed": {}, "lengths": False, "pad_value": None}
     spelling = {
         "na_values": dialect.na_values,
         "decimal": dialect.decimal,
         "empty_is_null": dialect.empty_is_null,
+        "trims_text": dialect.trims_text,
+        "table": {
+            "delimiter": dialect.conventions.delimiter,
+            "decimals": {name: decimals[name] for name in names if name in decimals},
+            "other_columns": sorted(set(map(str, known)) - set(map(str, names))),
+        },
     }
     return {"x": x, "columns": columns, **spelling, **usual, **more}
 
@@ -116,6 +122,21 @@ def _describe_decoding(field: Field) -> Description:
     return {"image": image}
 
 
+def _known_columns(source: RowSource) -> list[Name]:
+    """All columns of the data, and all fields of the records that `x` reads from."""
+    known, inputs = columns_in(source.tree), columns_in(source.tree[0])
+    with contextlib.suppress(KerasStreamError):  # A pickled sequence has lost its DataFrame.
+        known += source.all_columns.inputs_beside(())
+    if not isinstance(source, TableSource):
+        return known
+    known += [KEY] if source.has_members else []
+    for record in with_holders(inputs) - {name for own in inputs for name in str(own).split(";")}:
+        with contextlib.suppress(KerasStreamError):  # A name may have a dot of its own.
+            form = source.all_columns.forms({record: ColumnRequest()}, {})[record]
+            known += [f"{record}.{field}" for field in form.fields]
+    return known
+
+
 def describe_unfilled(source: RowSource) -> Description:
     """How its rows are read, with a mark left in place of each null that is imputed."""
     x, types = source.tree[0], number_types(source)
@@ -124,15 +145,17 @@ def describe_unfilled(source: RowSource) -> Description:
         for name in columns_in(x)
     ]
     fields = list(leaves_with_paths(source.fields[0], X))
-    dialect = Dialect()
+    dialect, has_members = Dialect(), False
     if isinstance(source, TableSource):
-        options, paths = source.read_options, source.store.paths
-        is_csv = bool(paths) and format_by_name(paths[0]) == CSV
-        dialect = Dialect(options.na_values, options.decimal, empty_is_null=is_csv)
+        options, shown = source.read_options, source.store.conventions
+        dialect = Dialect(options.na_values, options.decimal, bool(shown.delimiter), shown)
+        has_members = source.has_members
     return describe_rows(
         x,
         columns,
         dialect,
+        _known_columns(source),
+        members=has_members,
         tokenizers=[
             {"columns": field.columns, "tokens": describe_tokens(field.tokens)}
             for _, field in fields
@@ -198,11 +221,13 @@ class RowInputs(Inputs):
         vocabularies = {
             name: column["vocabulary"] for name, column in columns.items() if "vocabulary" in column
         }
-        na_values = description["na_values"]
+        na_values, table = description["na_values"], description.get("table", {})
         dialect = Dialect(
             None if na_values is None else tuple(na_values),
             description["decimal"],
             description["empty_is_null"],
+            Conventions(table.get("delimiter", ""), table.get("decimals", {})),
+            description.get("trims_text", False),
         )
         codes = {
             name: [*vocabulary, NULL_TEXT] if columns[name].get("keeps_nulls") else vocabulary
@@ -213,6 +238,11 @@ class RowInputs(Inputs):
         for reader in each:
             self._alike.setdefault(reader.rule, []).append(reader)
         self._keys = dict.fromkeys(reader.key for reader in each)
+        self._known = with_holders([*self._keys, *table.get("other_columns", ())])
+        self._has_members = description.get("members", False)
+        self._texts = {
+            name for name, own in columns.items() if own["holds"] == TEXT and not own["shape"]
+        }
         forms = {reader.name: reader.stored for reader in each}
         declared = {name: _declared(column) for name, column in columns.items()}
         store = RequestStore(forms, codes, declared)
@@ -231,7 +261,10 @@ class RowInputs(Inputs):
         rows = []
         for request, name in zip(requests, names, strict=True):
             with naming(name):
-                rows.append(values_in(as_row(request, self._keys), self._keys))
+                row = as_row(request, self._keys)
+                if self._has_members:
+                    row = with_decoded_members(row, self._keys, self._texts)
+                rows.append(values_in(row, self._keys, self._known))
         values = dict(zip(self._keys, zip(*rows, strict=True), strict=True))
         cells: dict[Name, Any] = {}
         for alike in self._alike.values():

@@ -22,7 +22,7 @@ from keras_stream.serving.kinds import BY_NAME, describe_source
 from keras_stream.serving.steps import describe_steps, step_of
 
 _ZIP = "zip"
-_OF_STORAGE = ("path_column", "empty_is_null")
+_OF_STORAGE = ("path_column", "empty_is_null", "members")
 
 
 def describe_pipeline(pipeline: Pipeline) -> Description:
@@ -51,9 +51,10 @@ def describe_pipeline(pipeline: Pipeline) -> Description:
 
 def _shared_by(sides: Sequence[Pipeline]) -> Description:
     first = describe_pipeline(sides[0])
-    expected = _comparable(first)
     for number, side in enumerate(sides[1:], 1):
-        found = _comparable(describe_pipeline(side))
+        other = describe_pipeline(side)
+        _pool_tables(first["input"], other["input"])
+        expected, found = _comparable(first), _comparable(other)
         if places := [key for key in ("input", "steps") if found[key] != expected[key]]:
             how = "read their data" if places[0] == "input" else "transform their samples"
             raise ArgumentError(
@@ -62,6 +63,20 @@ def _shared_by(sides: Sequence[Pipeline]) -> Description:
                 "resemble, and set its `class_names` to those of the joined sequence."
             )
     return first
+
+
+def _pool_tables(first: Description, other: Description) -> None:
+    """Let each know what the other's table has shown. Decimal marks that clash stay different."""
+    if "table" in first and "table" in other:
+        one, two = first["table"], other["table"]
+        one["delimiter"] = two["delimiter"] = one["delimiter"] or two["delimiter"]
+        columns = sorted({*one["other_columns"], *two["other_columns"]})
+        one["other_columns"] = two["other_columns"] = columns
+        one["decimals"] = two["decimals"] | one["decimals"]
+        two["decimals"] = one["decimals"] | two["decimals"]
+    for key in ("input_columns", "past", "future", "ids", "rows"):
+        if isinstance(first.get(key), dict) and isinstance(other.get(key), dict):
+            _pool_tables(first[key], other[key])
 
 
 def _comparable(description: Description) -> Any:

@@ -27,6 +27,13 @@ _STEPS: dict[str, tuple[type[Step], tuple[str, ...]]] = {
 """By their names in the file: each class, with the arguments that it keeps as attributes."""
 _NAMES = {kind: name for name, (kind, _) in _STEPS.items()}
 _ADVICE = "Do that work in the model or with the steps of `ks.augment`, or use it unsaved."
+_BATCH_ADVICE = {
+    "batch_transform": (
+        "If `batch_transform` leaves `x` alone, save "
+        "`seq.with_options(batch_transform=None).preprocessor()`. Otherwise do that work in the "
+        "model, or use it unsaved."
+    )
+}
 
 
 def describe_steps(pipeline: Pipeline) -> list[Description | Unsavable]:
@@ -51,7 +58,7 @@ def describe_batch_steps(options: Options) -> list[Unsavable]:
     fixed = batch_steps_of(options.batch_transform, False)
     crops = [(step.centred(), step) for step in batch_steps_of(options.batch_augment, True)]
     return [
-        Unsavable(runs, given.function, given.option, _ADVICE)
+        Unsavable(runs, given.function, given.option, _BATCH_ADVICE.get(given.option, _ADVICE))
         for runs, given in (*zip(fixed, fixed, strict=True), *crops)
         if runs is not None
     ]

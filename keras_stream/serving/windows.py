@@ -19,9 +19,9 @@ from keras_stream.columns.tables.source import TableSource
 from keras_stream.errors import ArgumentError, DataError
 from keras_stream.parts import Part
 from keras_stream.serving.arrays import describe_rows_of, forms_of, in_forms
-from keras_stream.serving.cells import is_null, rows_of_frame
 from keras_stream.serving.file_format import Description
 from keras_stream.serving.inputs import SingleInputs, name_of, naming, wrong_kind
+from keras_stream.serving.keys import is_null, rows_of_frame
 from keras_stream.serving.rows import RowInputs, describe_unfilled
 from keras_stream.serving.times import TimeCheck, describe_times
 from keras_stream.source import ReadContext
@@ -193,7 +193,7 @@ class WindowInputs(SingleInputs):
         columns = self._series_columns or [_SERIES]
         if absent := [column for column in columns if column not in ids]:
             raise DataError(f"each series has its own scale, so it needs {some_of(absent)}.")
-        for spell in (str, as_text, _as_fraction):
+        for spell in (str, as_text, _as_fraction, _trimmed):
             if (name := tuple(spell(ids[column]) for column in columns)) in self._places:
                 return self._places[name]
         notices["new series"] = "A series was not in training, so it gets the scale of all series."
@@ -257,6 +257,11 @@ class WindowInputs(SingleInputs):
             return self._preparation.unscaled(own, np.asarray(values), np.array(places))
 
         return map_with_paths(unscaled, outputs)
+
+
+def _trimmed(value: Any) -> str:
+    """An id as it is read from a CSV file."""
+    return as_text(value).strip()
 
 
 def _as_fraction(value: Any) -> str:

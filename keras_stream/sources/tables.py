@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
+from keras_stream.columns.conventions import Conventions
 from keras_stream.columns.like import selection_like
 from keras_stream.columns.selection import Selection, columns_in
 from keras_stream.columns.tables.source import TableColumns, TableSource
@@ -43,7 +44,7 @@ class RowRecipe:
     csv: dict[str, Any] | None
     """The options of a table's files, or `None` for WebDataset shards."""
 
-    def open_rows(self, data: Any, named: list[Any]) -> Table:
+    def open_rows(self, data: Any, named: list[Any], earlier: Conventions | None = None) -> Table:
         """`named` are columns that the data may have, which help to find a header."""
         if self.csv is None:
             return tables.open_shards(data, self.storage_options, self.selection.date_format)
@@ -53,13 +54,14 @@ class RowRecipe:
             named=named,
             date_format=self.selection.date_format,
             skip_empty_rows=self.selection.default is None and self.selection.impute is None,
+            earlier=earlier,
             **self.csv,
         )
 
     def like(self, original: TableSource, options: Options, data: Any) -> "Opened[RowRecipe]":
         settled = self.selection.settled
         assert settled is not None
-        table = self.open_rows(data, columns_in(settled.tree))
+        table = self.open_rows(data, columns_in(settled.tree), original.store.conventions)
         selection = selection_like(self.selection, original, TableColumns(table))
         verbose = original.verbose
         source = TableSource(table, selection, {}, options.skips, verbose, self.storage_options)

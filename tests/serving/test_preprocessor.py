@@ -109,7 +109,8 @@ def test_ordinary_requests_for_a_table():
     row = {"town": "Elm", "rooms": None, "area": 1200.0, "sold": False}
     expected = exactly(preprocessor(row))
     for same in (
-        {"town": "Elm", "area": 1200, "sold": "false", "comment": [1]},
+        {"town": "Elm", "area": 1200, "sold": "false", "price": [1]},
+        row | {"comment": [1]},
         row | {"rooms": "NA", "area": " 1.2e3 "},
         row | {"rooms": float("nan"), "area": np.float32(1200)},
         row | {"rooms": pd.NA, "town": b"Elm"},
@@ -124,7 +125,8 @@ def test_ordinary_requests_for_a_table():
         (pd.DataFrame([row]), "For several inputs, call `batch`"),
         (row | {"sold": None}, "input 1: column 'sold' is null or absent"),
         (row | {"area": "large"}, "column 'area' holds 'large', but the training data holds float"),
-        (row | {"area": "1,200"}, "column 'area' is ambiguous"),
+        (row | {"area": "1,5"}, "column 'area' holds '1,5', but text is read with the decimal"),
+        (row | {"rooms": "1,200"}, "column 'rooms' is ambiguous"),
         (row | {"rooms": 2.5}, "column 'rooms' holds 2.5"),
         (row | {"area": [1, 2]}, r"column 'area' holds \[1, 2\]"),
         ({"town": "Elm", "Rooms": 2, "sold": True}, "key 'Rooms', but the column is spelt 'rooms'"),
@@ -258,7 +260,7 @@ class Shifted(A.CenterCrop):
         (lambda: cases.images(image_size=8, transform=Shifted(4)), "`transform` has `Shifted`"),
         (
             lambda: cases.images(image_size=8, batch_transform=halve),
-            "`batch_transform` has `halve`",
+            r"`batch_transform` has `halve`.*with_options\(batch_transform=None\)",
         ),
         (
             lambda: cases.images(image_size=8, batch_augment=keras.layers.RandomCrop(4, 4)),

@@ -97,6 +97,10 @@ class _WithDateParts(TablePart):
     def delimiter(self) -> str:
         return self.stored.delimiter
 
+    @property
+    def encoding(self) -> str:
+        return self.stored.encoding
+
     def columns(self) -> list[Name]:
         return self.stored.columns()
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_stream._util.digest import digest_of
 from keras_stream._util.trees import Array
+from keras_stream.columns.conventions import Conventions
 from keras_stream.columns.listed.cells import as_id, plain_cells, require_filled
 from keras_stream.columns.listed.table import Column, ListedTable, Name
 from keras_stream.columns.tables.table import Table
@@ -35,6 +36,7 @@ class TableOrigin:
     label_names: Mapping[str, str]
     """The column of each output that has only one. A lone output has no name of its own."""
     date_formats: Mapping[Name, str]
+    conventions: Conventions
 
     def column(self, name: Name) -> Array:
         table = self._read_again(name)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.checks import counted
+from keras_stream.columns.conventions import Conventions
 from keras_stream.errors import DataError
 
 Name = str | int
@@ -45,6 +46,7 @@ class ListedTable:
     """True if the user has said which texts stand for a null."""
     date_formats: dict[Name, str] = dataclasses.field(default_factory=dict)
     """For each part of dates, such as `date.month`, the format that they were read with."""
+    conventions: Conventions = dataclasses.field(default_factory=Conventions)
 
     def where(self, rows: Sequence[int], cells: Sequence[Any] | None = None) -> str:
         """Name the first few rows, with their cells."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.dtypes import STRING
+from keras_stream.columns.conventions import Conventions, settled_marks
 from keras_stream.columns.listed.table import ListedTable, Name
 from keras_stream.columns.tables.cells import (
     BYTES,
@@ -44,6 +45,8 @@ def whole_columns(table: Table, wanted: Sequence[Name], as_text: Collection[Name
     if len(reading.lines) == reading.row_count and len(table.parts) == 1:
         read.lines, read.unit = reading.lines, "line"
     read.delimiter, read.has_na_values = table.parts[0].delimiter or ",", table.has_na_values
+    first = table.parts[0]
+    read.conventions = Conventions(first.delimiter, settled_marks(reading.decimals), first.encoding)
     for name, forms in reading.forms.items():
         if class_names := _class_names(table, name, forms):
             read.class_names[name] = class_names
@@ -58,6 +61,7 @@ class _Reading:
     def __init__(self, table: Table, wants: ColumnRequests, as_text: Collection[Name]) -> None:
         self.columns: dict[Name, list[Any]] = {name: [] for name in wants}
         self.forms: dict[Name, list[ColumnType]] = {name: [] for name in wants}
+        self.decimals: dict[Name, set[str]] = {name: set() for name in wants}
         self.lines: list[int] = []
         self.warnings: list[str] = []
         self.row_count = 0
@@ -74,6 +78,7 @@ class _Reading:
                 self.row_count += count
 
     def _add(self, name: Name, cells: Cells) -> None:
+        self.decimals[name].add(cells.decimal)
         if cells.form:
             self.forms[name].append(cells.form)
             if cells.form.kind == BYTES and cells.places is not None and (cells.places >= 0).any():

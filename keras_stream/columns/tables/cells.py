@@ -93,6 +93,8 @@ class Cells:
     """In a CSV file, the line on which each row starts."""
     zone: str | None = None
     """For numbers that are typed as dates, their time zone, or else empty text."""
+    decimal: str = ""
+    """For numbers that were text, the decimal mark, if any of them depends on it."""
 
     @classmethod
     def absent(cls, count: int) -> "Cells":

@@ -15,6 +15,7 @@ from keras_stream._util.checks import some_of, suggestion
 from keras_stream._util.dtypes import STRING
 from keras_stream._util.progress import progress_bar
 from keras_stream._util.trees import Array
+from keras_stream.columns.conventions import settled_marks
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.tables.cells import (
     BYTES,
@@ -122,6 +123,17 @@ def _form_of_default(want: ColumnRequest) -> ColumnType:
     return ColumnType(NUMBERS, want.cast or default.dtype.name, shape)
 
 
+def infinity_warning(name: Name, want: ColumnRequest, values: Array) -> str:
+    """Empty unless the numbers have an infinity that is not the column's default."""
+    has_infinity = values.dtype.kind == "f" and np.isinf(values).any()
+    if not has_infinity or (want.default is not None and np.isinf(want.default).any()):
+        return ""
+    return (
+        f"Column {name!r} has infinity, which is kept, and can make a loss NaN. In a "
+        'table, `na_values=["inf", "-inf"]` reads it as a null.'
+    )
+
+
 class Scan:
     """Writes the copy, and gives the facts that say where each cell is."""
 
@@ -135,6 +147,7 @@ class Scan:
         self._addresses: list[list[int]] = []
         self._codes: dict[Name, dict[str, int]] = defaultdict(dict)
         self._lengths: dict[Name, set[int]] = defaultdict(set)
+        self._decimals: dict[Name, set[str]] = defaultdict(set)
         self._problems: dict[tuple[int, str, str], int] = {}
         self._bad: list[Array] = [np.zeros((0, 2), np.int64)]
         self._bad_lines: list[Array] = [np.zeros(0, np.int64)]
@@ -156,6 +169,7 @@ class Scan:
                     bar.update(count)
                 counts.append(self._rows - before)
         lengths = [self._lengths[name] for name in self._wants]
+        first, marks = self._table.parts[0], settled_marks(self._decimals)
         return {
             "counts": np.array(counts, np.int64),
             "firsts": np.array(self._firsts, np.int64),
@@ -163,6 +177,9 @@ class Scan:
             "blocks": self._blocks,
             "lengths": [min(own) if len(own) == 1 else None for own in lengths],
             "codes": [list(self._codes[name]) for name in self._wants],
+            "delimiter": first.delimiter,
+            "encoding": first.encoding,
+            "decimals": [marks.get(name, "") for name in self._wants],
             "linked": sorted(self._linked),
             "bad": np.concatenate(self._bad).T.copy(),
             "bad lines": np.concatenate(self._bad_lines),
@@ -174,6 +191,7 @@ class Scan:
     def _conformed(self, part: TablePart, chunk: dict[Name, Cells]) -> Iterator[Cells]:
         is_remote = self._table.storage.is_remote
         for name, want in self._wants.items():
+            self._decimals[name].add(chunk[name].decimal)
             with part.naming(name):
                 cells = conform(chunk[name], want)
                 cells = coded(cells, self._codes[name]) if want.is_coded else cells
@@ -185,13 +203,8 @@ class Scan:
             yield cells
 
     def _look_at(self, name: Name, want: ColumnRequest, cells: Cells) -> None:
-        values = cells.values
-        has_infinity = values.dtype.kind == "f" and np.isinf(values).any()
-        if has_infinity and (want.default is None or not np.isinf(want.default).any()):
-            self._warnings.append(
-                f"Column {name!r} has infinity, which is kept, and can make a loss NaN. In a "
-                'table, `na_values=["inf", "-inf"]` reads it as a null.'
-            )
+        if warning := infinity_warning(name, want, cells.values):
+            self._warnings.append(warning)
         if cells.sizes is not None and len(self._lengths[name]) < 2:
             self._lengths[name].update(
                 np.unique(np.delete(cells.sizes, list(cells.problems))).tolist()

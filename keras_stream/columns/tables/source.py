@@ -125,6 +125,8 @@ class TableSource(RowSource):
         super().__init__(plan, decoding, tolerant, verbose, storage_options)
         self._label_mode = selection.label_mode
         self.read_options = table.options
+        self.has_members = table.key_column is not None
+        """True for WebDataset shards."""
         self._wants = columns.with_key(plan.wants)
         self._first_version_wants = self._wants | _first_version_targets(plan)
 
@@ -147,8 +149,8 @@ class TableSource(RowSource):
         }
 
     def written_cells(self, names: Sequence[Name], indices: Array) -> list[Array]:
-        assert isinstance(self._all_columns, TableColumns)
-        return written_cells(self._all_columns.table, names, indices)
+        assert isinstance(self.all_columns, TableColumns)
+        return written_cells(self.all_columns.table, names, indices)
 
     def values_digest(self, side: int) -> list[str]:
         """A digest of each column of x, y or the weights."""

@@ -12,6 +12,7 @@ from keras_stream._util.digest import digest_of, hash_names, row_identities
 from keras_stream._util.dtypes import as_dtype
 from keras_stream._util.signatures import as_bytes, rows_to_compare
 from keras_stream._util.trees import Array, in_blocks
+from keras_stream.columns.conventions import Conventions
 from keras_stream.columns.dates.reading import GIVE_FORMAT
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.rows import Rows, Store
@@ -25,6 +26,8 @@ from keras_stream.storage.paths import files_signature
 from keras_stream.storage.space import Space
 
 _DIGEST_BLOCK_BYTES = 8 << 20
+_SCAN_VERSION = 2
+"""It rises when a scan gives other facts, so that kept ones are made anew."""
 
 
 def _kept(table: Table, what: object, build: Callable[[], Facts]) -> Facts:
@@ -49,7 +52,7 @@ def _scanned(table: Table, wants: ColumnRequests, verbose: bool) -> tuple[Facts,
         facts = Scan(table, wants, held := io.BytesIO()).run(verbose)
         content = digest_of((np.frombuffer(held.getbuffer(), np.uint8), facts["codes"]))
         return facts | {"content": content}, Held(held.getbuffer())
-    what = digest_of((dict(wants), table.version))
+    what = digest_of((_SCAN_VERSION, dict(wants), table.version))
     facts, extent = table.copies.load(("facts", what)), table.copies.extent(what)  # type: ignore[assignment]
     while facts is None or extent is None or extent.size != facts["size"]:
         with table.copies.writing(what) as copy:
@@ -101,6 +104,10 @@ class TableStore(Store):
                 shape = (length or None, *form.shape[1:]) if form.shape else ()
                 form = form._replace(kind=NUMBERS, dtype=dtype, shape=shape)
             self.forms[name] = form
+        marks = {name: mark for name, mark in zip(wants, facts["decimals"], strict=True) if mark}
+        shown = Conventions(facts["delimiter"], marks, facts["encoding"])
+        self.conventions = table.options.earlier or shown
+        """Those with which further rows are read."""
         self.warnings: list[str] = facts["warnings"]
         self.version: str = facts.get("content") or digest_of(table.version)
         self._signature = facts.get("content") or table.fingerprint or facts["signature"]

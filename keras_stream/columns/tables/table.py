@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from keras_stream.columns.conventions import Conventions
 from keras_stream.columns.listed.table import Name
 from keras_stream.columns.tables.cells import Cells, ColumnRequests
 from keras_stream.errors import DataError
@@ -34,6 +35,8 @@ class ReadOptions(NamedTuple):
     """True if a CSV row of nothing but delimiters is a blank one, and no row of nulls."""
     lists_files: bool = False
     """True if each row names a file, so that no empty row is a sample."""
+    earlier: Conventions | None = None
+    """Those of the table that this one is read like."""
 
 
 def root_of(name: Name, columns: Container[Any]) -> Name | None:
@@ -75,6 +78,11 @@ class TablePart(abc.ABC):
     @property
     def delimiter(self) -> str:
         """Empty unless it is a CSV file."""
+        return ""
+
+    @property
+    def encoding(self) -> str:
+        """Empty unless it is a text file that has been read."""
         return ""
 
     def has(self, column: Name) -> bool:

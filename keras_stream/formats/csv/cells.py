@@ -16,7 +16,7 @@ from keras_stream.columns.numbers import (
     TRUTH_WORDS,
     is_number,
     is_plain_integer,
-    parse_numbers,
+    numbers_and_mark,
     without_digit_groups,
 )
 from keras_stream.columns.tables.cells import NUMBERS, TEXT, Cells, ColumnRequest, ColumnType
@@ -24,7 +24,7 @@ from keras_stream.columns.tables.python_cells import from_python
 from keras_stream.errors import located
 from keras_stream.formats.arrow.cells import texts_of
 
-_PADDING = " \t\u00a0\ufeff\0\x1a"
+CELL_PADDING = " \t\u00a0\ufeff\0\x1a"
 _NOT_FINITE = re.compile(r"[-+]?(inf(inity)?|nan)", re.IGNORECASE)
 _ID = re.compile(r"[-+]?0[0-9]+")
 _INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
@@ -36,11 +36,13 @@ class Spelling(NamedTuple):
 
     delimiter: str
     decimal: str | None
+    earlier: str = ""
+    """The decimal mark that the column has in the table that this one is read like."""
 
 
 def from_text(column: Any, are_exact: Array, want: ColumnRequest, spelling: Spelling) -> Cells:
     """One column. Text keeps the spaces at its ends only in the rows that `are_exact`."""
-    trimmed = pc.utf8_trim(column, _PADDING)
+    trimmed = pc.utf8_trim(column, CELL_PADDING)
     form = want.form or _cast_form(want.cast)
     if form is None or form.kind != TEXT:
         words = NO_NUMBER_WORDS if want.na_values is None else want.na_values
@@ -50,7 +52,8 @@ def from_text(column: Any, are_exact: Array, want: ColumnRequest, spelling: Spel
         if likely and likely.kind == NUMBERS and likely.dtype != "bool":
             values = _plain_numbers(present, "float" in likely.dtype, spelling)
             if values is not None:
-                return Cells(likely._replace(dtype=values.dtype.name), values, nulls)
+                mark = "." if values.dtype.kind == "f" and _has_point(present) else ""
+                return Cells(likely._replace(dtype=values.dtype.name), values, nulls, decimal=mark)
         if form is None:
             is_text = likely and likely.kind == TEXT
             form = likely if is_text else _form(pc.unique(present).drop_null().to_pylist())
@@ -59,6 +62,11 @@ def from_text(column: Any, are_exact: Array, want: ColumnRequest, spelling: Spel
     texts = pc.if_else(are_exact, column, trimmed) if are_exact.any() else trimmed
     texts, nulls = _without(texts, want.na_values or ())
     return Cells(form, texts_of(texts, want), nulls)
+
+
+def _has_point(texts: Any) -> bool:
+    samples = (texts[:_FIRST_CELLS], texts)
+    return any(pc.match_substring(sample, ".").true_count for sample in samples)
 
 
 @functools.lru_cache(16)
@@ -98,7 +106,7 @@ def _plain_numbers(texts: Any, are_floats: bool, spelling: Spelling) -> Array | 
     """The numbers, if all are spelt as programs spell them."""
     # Arrow would read ids as numbers, and a point between thousands as the decimal mark.
     unusual = r"^[-+]?0[\dxX]"
-    if spelling.delimiter == ";" and spelling.decimal is None:
+    if (spelling.delimiter == ";" or spelling.earlier == ",") and spelling.decimal is None:
         unusual += r"|^[-+]?\d{1,3}\.\d{3}$"
     if are_floats and spelling.decimal == ",":
         return None
@@ -116,7 +124,7 @@ def _spelt_numbers(texts: list[str | None], want: ColumnRequest, spelling: Spell
     """Numbers as people spell them. Any other text is a problem of its row."""
     distinct = [text for text in set(texts) if text and (want.cast or not _ID.fullmatch(text))]
     with located("is ambiguous: "):
-        numbers = parse_numbers(distinct, spelling.delimiter, spelling.decimal)
+        numbers, mark = numbers_and_mark(distinct, *spelling)
     values: dict[str | None, Any] = {}
     for text, number in zip(distinct, numbers, strict=True):
         if _INTEGER.fullmatch(digits := without_digit_groups(text)):
@@ -125,4 +133,6 @@ def _spelt_numbers(texts: list[str | None], want: ColumnRequest, spelling: Spell
             values[text] = float(text) if number is None else number
         elif text.lower() in TRUTH_WORDS:
             values[text] = TRUTH_WORDS[text.lower()]
-    return from_python([values.get(text, text) for text in texts], want)
+    cells = from_python([values.get(text, text) for text in texts], want)
+    cells.decimal = mark
+    return cells

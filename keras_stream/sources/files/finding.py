@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.checks import counted, is_integer, some_of
+from keras_stream.columns.conventions import Conventions
 from keras_stream.columns.listed.cells import as_id, plain_cells, require_filled
 from keras_stream.columns.listed.table import Column, ListedTable, listed
 from keras_stream.columns.listed.whole import whole_columns
@@ -45,6 +46,7 @@ def read_table(
     na_values: Any = None,
     date_format: Any = None,
     as_text: Sequence[Any] = (),
+    earlier: Conventions | None = None,
 ) -> ListedTable:
     """Whole columns of whatever `TableSequence` takes, with the types that they have there.
 
@@ -68,6 +70,7 @@ def read_table(
         na_values=na_values,
         date_format=date_format,
         lists_files=True,
+        earlier=earlier,
     )
     with contextlib.closing(opened.storage):
         read = whole_columns(opened, wanted, {wanted[0], *as_text})

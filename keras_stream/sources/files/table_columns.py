@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_stream._util.checks import check_kind, some_of
+from keras_stream.columns.conventions import Conventions
 from keras_stream.columns.labels.options import LIST_MODES, options_by_output
 from keras_stream.columns.listed.cells import is_empty
 from keras_stream.columns.listed.origin import TableFiles, TableOrigin, files_digest
@@ -52,6 +53,8 @@ class ListedColumns:
     date_format: Any = None
     as_text: list[Name] = dataclasses.field(default_factory=list)
     """The columns whose text must not be taken for numbers."""
+    conventions: Conventions | None = None
+    """Those of the first table, once it is read."""
 
     def __post_init__(self) -> None:
         inputs = self.input_columns
@@ -117,6 +120,7 @@ class ListedColumns:
             na_values=self.na_values,
             date_format=self.date_format,
             as_text=[name for name in self.as_text if name in wanted],
+            earlier=self.conventions,
         )
 
     def _read_one_more(self, storage_options: Any, table: Any, name: Name) -> ListedTable:
@@ -167,6 +171,7 @@ class ListedColumns:
             found = read.date_formats.items()
             settled = {str(name).rpartition(".")[0]: own for name, own in found if own}
             self.date_format = {**settled, **(self.date_format or {})} or None
+        self.conventions = self.conventions or read.conventions
         place = table
         if isinstance(table, str | bytes | os.PathLike):
             path = as_path("table", table)
@@ -186,6 +191,7 @@ class ListedColumns:
             functools.partial(self._open, storage_options),
             {output: own for output, own in self._outputs.items() if isinstance(own, str)},
             read.date_formats,
+            self.conventions,
         )
         inputs = {name: Column(read, own) for name, own in self.input_columns.items()}
         vocabularies = {}

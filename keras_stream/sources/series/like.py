@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
+from keras_stream.columns.conventions import Conventions
 from keras_stream.columns.like import selection_like
 from keras_stream.columns.selection import Selection, columns_in
+from keras_stream.columns.tables.source import TableSource
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.parent.options import Options
 from keras_stream.sources.opened import Opened
@@ -52,7 +54,13 @@ class WindowRecipe:
         all_rows = dataclasses.replace(windows.options, start_index=None, end_index=None)
         dropped: dict[str, Any] = dict.fromkeys(needed)
         settled = opened.source.runs.settled
-        kept = dataclasses.replace(windows, options=all_rows, settled=settled, **dropped)
+        kept = dataclasses.replace(
+            windows,
+            options=all_rows,
+            settled=settled,
+            conventions=_conventions(opened.source),
+            **dropped,
+        )
         if isinstance(opened.source.targets, TextTargets):
             kept = dataclasses.replace(kept, target_kind=opened.source.targets.kind)
         target_columns = targets if opened.selections and opened.selections.targets else None
@@ -173,6 +181,15 @@ class WindowRecipe:
         if self.selections.targets is not None and targets == self.target_columns:
             return _like(self.selections.targets, original.targets or original.inputs, table)
         return windows.select(table, targets).targets
+
+
+def _conventions(windows: WindowSource) -> Conventions | None:
+    """How the table of these windows is spelt, if they have one."""
+    readers = (windows.inputs, windows.targets, windows.readers.future)
+    sources = [reader.source for reader in readers if isinstance(reader, InputColumns)]
+    each = [source.store.conventions for source in sources if isinstance(source, TableSource)]
+    decimals = {column: mark for own in each for column, mark in own.decimals.items()}
+    return each[0]._replace(decimals=decimals) if each else None
 
 
 def _like(selection: Selection, original: object, table: WindowTable) -> Selection:

@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_stream._util.checks import counted, some_of
 from keras_stream._util.trees import Array
+from keras_stream.columns.conventions import Conventions
 from keras_stream.columns.dates.patterns import DateFormat, format_for
 from keras_stream.columns.labels.kind import LabelKind
 from keras_stream.columns.selection import columns_in
@@ -78,6 +79,8 @@ class WindowOpener:
     """What the times of the original rows have shown, where these are read `like` them."""
     target_kind: LabelKind | None = None
     """Likewise, what their array of text targets has."""
+    conventions: Conventions | None = None
+    """Likewise, those of their table."""
     lacks_targets: bool = False
     """True for rows that are read `like` others, and lack the targets of those."""
 
@@ -186,7 +189,12 @@ class WindowOpener:
             asked += columns
         asked += self.columns.excluded
         table = open_table(
-            data, self.storage_options, named=asked, date_format=self.date_format, **self.csv
+            data,
+            self.storage_options,
+            named=asked,
+            date_format=self.date_format,
+            earlier=self.conventions,
+            **self.csv,
         )
         return WindowTable(table, self.columns, self.preparing, self.tolerant, self.verbose)
 
