@@ -140,7 +140,7 @@ def test_the_members_of_a_request_are_decoded_as_in_a_shard():
             preprocessor({"json": given, "npy": [0, 1]})
 
 
-@pytest.mark.parametrize("options", [{}, {"transform": lambda x, y: (x, y)}])
+@pytest.mark.parametrize("options", [{}, {"transform": lambda x, y: (x, y)}, {"cache": True}])
 def test_a_padded_axis_has_at_least_one_position(options):
     options = {"batch_size": 1, **options, **IN_ORDER}
     frame = pd.DataFrame({"text": ["", "ab"], "ids": [[], [1, 2]], "y": [0, 1]})

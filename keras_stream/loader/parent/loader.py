@@ -149,7 +149,8 @@ class Loader:
         view._forget_users()
         if changes.get("per_class") and not (self.random or changes.get("shuffle")):
             # Only scores read this view, and they take the groups from here.
-            view.training_options = dataclasses.replace(self.options, **changes | {"shuffle": True})
+            in_training: dict[str, Any] = {**changes, "shuffle": True}
+            view.training_options = dataclasses.replace(self.options, **in_training)
             del changes["per_class"]
         options = dataclasses.replace(
             self.options.ordered() if ordered else self.options, **changes

@@ -115,6 +115,8 @@ class SourceReader(Reader):
                 return True
             if not isinstance(column[0], np.ndarray | np.generic):
                 return False
+            if not any(row.size for row in column):  # The collator gives those one position.
+                return False
             is_padded = path[0] == 0 and self.known_to_vary(path) == (0,) and self.pads(path)
             return is_padded or len({row.shape for row in column}) == 1
 
