@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_stream._util.checks import check_integer
 from keras_stream._util.files import atomic_file
-from keras_stream._util.trees import Tree, map_leaves
+from keras_stream._util.trees import Array, Tree, map_leaves
 from keras_stream.columns.words import WordPredictions, predictions_by_word, words_field
 from keras_stream.errors import (
     ArgumentError,
@@ -28,6 +28,7 @@ from keras_stream.serving.file_format import Description
 from keras_stream.serving.keys import rows_of_frame
 from keras_stream.serving.stage import Stage, describe_pipeline
 from keras_stream.serving.steps import describe_batch_steps
+from keras_stream.serving.uploads import Uploads
 from keras_stream.storage.choice import storage_for
 from keras_stream.storage.listing import as_path
 
@@ -136,6 +137,37 @@ class Preprocessor:
             )
         indices = np.arange(len(requests))
         return predictions_by_word(field, store, indices, names_of(requests), outputs)
+
+    def to_original(
+        self,
+        inputs: Iterable[Any],
+        *,
+        boxes: Any = None,
+        keypoints: Any = None,
+        maps: Any = None,
+        bounding_box_format: str | None = None,
+    ) -> list[Array]:
+        """Take boxes, keypoints or maps from the model's pixels back to those of each image.
+
+        It gives an array for each input, as `to_original` of `ks.predict` does. A function of
+        yours in `transform` or `batch_transform` is an error.
+
+        Args:
+            inputs: The images that the model got. An open file must be at its start again.
+            boxes: The boxes of each image.
+            keypoints: Or its points, whose last axis is x, y and any visibility or score.
+            maps: Or the values of its pixels, without any padding from `pad_to_largest`.
+            bounding_box_format: That of `boxes`, which need one. The result is never `rel_`.
+
+        Example:
+
+        ```python
+        (centre,) = seq.preprocessor().to_original(["photos/cat/0.jpg"], keypoints=[[15.5, 15.5]])
+        ```
+        """
+        given = {"boxes": boxes, "keypoints": keypoints, "maps": maps}
+        with reading_for(requests := _listed("to_original", inputs), self._directory):
+            return Uploads(self._description).in_files(requests, given, bounding_box_format)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it to a JSON file, which holds no code, and no paths or rows of the data.

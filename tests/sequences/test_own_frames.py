@@ -1,5 +1,7 @@
 """Each prediction has its sample's own length, and finds its way back to the pixels of its file."""
 
+from pathlib import Path
+
 import keras
 import numpy as np
 import pandas as pd
@@ -175,3 +177,20 @@ def test_tags_are_joined_as_they_were_split(tmp_path, table):
             result.to_csv(tmp_path / "out.csv", from_logits=False, label_separator=given)
             written = pd.read_csv(tmp_path / "out.csv")["tags"]
             assert written.tolist() == table["tags"].str.replace(";", given or ";").tolist()
+
+
+@pytest.mark.parametrize("role", ["keypoints", "boxes"])
+def test_a_server_answers_in_the_pixels_of_the_upload(tmp_path, table, role):
+    seq = marked(table, role, pad_to_aspect_ratio=True, transform=ks.augment.Resize(24))
+    seq.preprocessor().save(tmp_path / "model.json")
+    preprocessor = ks.load_preprocessor(tmp_path / "model.json")
+    uploads, (x, y) = [Path(file).read_bytes() for file in table["file"]], seq.ordered()[0]
+    found = preprocessor.to_original(uploads, **{role: y}, bounding_box_format="xyxy")
+    np.testing.assert_allclose(found, table.iloc[:, 1:], atol=1e-3)
+    maps = preprocessor.to_original(uploads, maps=x)
+    assert [own.shape for own in maps] == [(105, 201, 3), (105, 201, 3), (201, 105, 3)]
+    with pytest.raises(ArgumentError, match="a row for each of the 3"):
+        preprocessor.to_original(uploads, keypoints=y[:2])
+    flipped = seq.with_options(transform=lambda x, y: (x[::-1], y)).preprocessor()
+    with pytest.raises(ArgumentError, match="cannot be mapped back"):
+        flipped.to_original(uploads, keypoints=y)
