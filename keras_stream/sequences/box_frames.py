@@ -59,12 +59,13 @@ class Reading(NamedTuple):
 
     @property
     def may_move(self) -> bool:
-        """False if neither decoding nor a step of ours moves the pixels."""
+        """False for data that is no image files, unless decoding or a known step moves pixels."""
         pipelines = list(self.pipeline.all())
         steps = (step for own in pipelines for step in own.steps(self.is_random))
         images = (it for own in pipelines for it in own.source.image_options().values())
         return (
-            any(step.moves_pixels for step in steps)
+            any(isinstance(own.source, ImageSource) for own in pipelines)
+            or any(step.moves_pixels for step in steps)
             or any(options.least_size is not None for options in images)
             or any(type(it) is not BatchStep and not it.is_random for it in self.batch_steps)
         )

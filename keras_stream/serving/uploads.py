@@ -90,11 +90,8 @@ class Uploads(ImageInputs):
     ) -> list[Array]:
         """`given` has the "boxes", "keypoints" and "maps", of which two are `None`."""
         names = [name for name, values in given.items() if values is not None]
-        if (
-            len(names) != 1
-            or not np.iterable(rows := given[names[0]])
-            or len(rows) != len(requests)
-        ):
+        rows = list(given[names[0]]) if len(names) == 1 and np.iterable(given[names[0]]) else []
+        if len(rows) != len(requests):
             raise ArgumentError(
                 "Pass one of `boxes`, `keypoints` and `maps`, with a row for each of the "
                 f"{len(requests):,} inputs."
