@@ -7,8 +7,8 @@ import keras
 
 from keras_stream._util.trees import Array, Tree, TreePath, map_with_paths
 from keras_stream.bridge.backends import symbolic
-from keras_stream.loader.parent.fetcher import Fetcher
 from keras_stream.loader.parent.loader import Loader
+from keras_stream.loader.parent.setup import fetcher_with
 from keras_stream.loader.worker.padding import Padding
 from keras_stream.sequences.predicting import Predicted
 from keras_stream.stitching.unpadding import InputAxes, PaddedScenes, PaddedSteps, cut_steps
@@ -29,10 +29,8 @@ def with_lengths(loader: Loader) -> Loader:
     pipeline = loader.pipeline
     if not (pipeline.pads or any(part.pads for part in loader.source.parts.values())):
         return loader
-    view, fetcher = loader.view(), loader.fetcher
-    base, earlier = fetcher.base or fetcher, fetcher.variation
-    variation = earlier._replace(in_all={**earlier.in_all, "label_lengths_needed": True})
-    view.fetcher = Fetcher(variation.derive(base.pipeline), view.options, base, variation)
+    view = loader.view()
+    view.fetcher = fetcher_with(loader.fetcher, view.options, label_lengths_needed=True)
     return view
 
 

@@ -184,7 +184,7 @@ class Loader:
             is_batched = (options.batch_size or 1) > 1
             centres = is_batched and any(own.needs_crop_to_batch() for own in pipelines)
         if centres != self.pipeline.centres_crops:
-            self.fetcher = setup.cropping_fetcher(self.fetcher, options, centres)
+            self.fetcher = setup.fetcher_with(self.fetcher, options, centres_crops=centres)
 
     def _choose_seed(self, seed: int | None) -> None:
         # `keras.utils.set_random_seed` seeds Python's generator.

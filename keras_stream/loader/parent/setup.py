@@ -143,10 +143,10 @@ def varied_fetcher(
     return Fetcher(pipeline, options, base, variation) if is_shared else Fetcher(pipeline, options)
 
 
-def cropping_fetcher(fetcher: Fetcher, options: Options, centres_crops: bool) -> Fetcher:
-    """A fetcher like this one, but with or without centre crops in place of random ones."""
+def fetcher_with(fetcher: Fetcher, options: Options, **settings: bool) -> Fetcher:
+    """A fetcher like this one, but with these settings in all its pipelines."""
     earlier = fetcher.variation
-    variation = earlier._replace(in_all={**earlier.in_all, "centres_crops": centres_crops})
+    variation = earlier._replace(in_all={**earlier.in_all, **settings})
     return _sharing_fetcher(fetcher, options, variation)
 
 

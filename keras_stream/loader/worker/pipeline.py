@@ -392,7 +392,7 @@ class Batch:
     padding: dict[TreePath, Padding] = field(default_factory=dict)
     """The padding of each label that was padded to the longest in the batch."""
     input_padding: dict[TreePath, Padding] = field(default_factory=dict)
-    """Likewise for each input that may be an image or a volume."""
+    """Likewise for each padded input."""
 
     def __reduce__(self) -> tuple[Any, ...]:  # By position, which is quicker to send.
         return Batch, tuple([getattr(self, name) for name in self.__slots__])

@@ -99,7 +99,11 @@ class SourceReader(Reader):
         """1. The cache copies its rows, if it has them all."""
         if self.lookup is None:
             return None
-        return load_shared_batch([(self.lookup, np.arange(len(self._indices)))], allocate)
+        loaded = load_shared_batch([(self.lookup, np.arange(len(self._indices)))], allocate)
+        may_need_padding = loaded is not None and not self._source.fixed_shapes
+        if may_need_padding and not all(leaf.size for _, leaf in leaves_with_paths(loaded)):
+            return None  # The collator gives empty samples one position.
+        return loaded
 
     def _padded_from_cache(self, allocate: Allocate) -> Sample | None:
         """The first way, for small inputs that need padding, as tokens do."""
@@ -115,7 +119,7 @@ class SourceReader(Reader):
                 return True
             if not isinstance(column[0], np.ndarray | np.generic):
                 return False
-            if not any(row.size for row in column):  # The collator gives those one position.
+            if not any(row.size for row in column):
                 return False
             is_padded = path[0] == 0 and self.known_to_vary(path) == (0,) and self.pads(path)
             return is_padded or len({row.shape for row in column}) == 1
