@@ -53,18 +53,27 @@ def _open(path: str) -> int:
         raise _explained(error) from None
 
 
-@contextlib.contextmanager
-def unless_outage(path: str) -> Iterator[None]:
-    """Pass over what is wrong with one file or name, but not over a failing disk or mount."""
-    try:
-        yield
-    except StorageError:
-        raise
-    except (OSError, ValueError) as error:
+class unless_outage:
+    """Passes over what is wrong with one file or name, but not over a failing disk or mount.
+
+    A generator would do, but from Python 3.12 it leaves the error in a cycle with the callers'
+    frames. Their sources would then hold on to their copies until the next garbage collection.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, StorageError) or not isinstance(error, OSError | ValueError):
+            return False
         if not blames_sample(error):
             raise StorageError(
-                f"Could not read {path!r}: {error}. Check the disk or mount."
+                f"Could not read {self._path!r}: {error}. Check the disk or mount."
             ) from error
+        return True
 
 
 def is_subfolder(entry: Any) -> bool:

@@ -166,7 +166,8 @@ def test_a_step_that_updates_metrics_of_its_own():
 
     model = Scoring()
     model.compile()
-    assert model.evaluate(tagged(), verbose=0, return_dict=True)["hits"] == pytest.approx(ACCURACY)
+    hits = model.evaluate(tagged(), verbose=0, return_dict=True)["hits"]
+    assert float(hits) == pytest.approx(ACCURACY)
 
 
 @on_each_backend

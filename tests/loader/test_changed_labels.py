@@ -155,9 +155,9 @@ def test_a_state_opens_only_with_the_same_labels(tmp_path, name):
 
 
 def test_a_changed_option_is_told_before_changed_data():
-    state = ks.ArraySequence(np.zeros(8, np.float32), batch_size=2, **HERE).get_state()
-    with pytest.raises(ks.KerasStreamError, match="`batch_size` was 2") as caught:
-        ks.ArraySequence(np.ones(9, np.float32), batch_size=4, **HERE).set_state(state)
+    state = ks.ArraySequence(np.zeros(8, np.float32), shuffle=False, workers=0).get_state()
+    with pytest.raises(ks.KerasStreamError, match="`shuffle` was False") as caught:
+        ks.ArraySequence(np.ones(9, np.float32), workers=0).set_state(state)
     assert not isinstance(caught.value, ChangedDataError)
 
 

@@ -200,7 +200,7 @@ def test_buckets_stay_together(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"per_class": 1}], ids=["plain", "rearranged"])
 def test_very_many_changes_in_one_pass(options, monkeypatch):
-    values = np.arange(1200)
+    values = np.arange(2000)
     seq = ks.ArraySequence(values, values % 50, batch_size=2, seed=1, workers=0, **options)
     state = seq.get_state()
     legs = [{**state, "batch_size": 2 + 2 * (number % 2), "step": 1} for number in range(300)]
