@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 import time
 
 import keras
@@ -43,6 +44,12 @@ def two_passes(**options):
     return recorder.seen()
 
 
+def reads_past_a_resumed_epoch():
+    """The JAX loop of older Keras keeps two batches ready, also on the CPU."""
+    trainer = sys.modules.get("keras.src.backend.jax.trainer")
+    return trainer is not None and hasattr(trainer.JAXEpochIterator, "_prefetch_numpy_iterator")
+
+
 def resumed_and_unbroken(folder):
     with pytest.raises(test_resume.Stopped):
         test_resume.train(folder, 8)
@@ -67,8 +74,12 @@ def test_passes_and_resume_stay_exact_whatever_the_adapter_calls_things(
     alter_adapter(monkeypatch, old, new)
     planned = sequence()
     assert two_passes() == ids(planned) + ids(planned)
-    resumed, unbroken = resumed_and_unbroken(tmp_path)
-    assert resumed == unbroken
+    if new == "_make_iterator" and reads_past_a_resumed_epoch():
+        with pytest.raises(ks.KerasStreamError, match="end an epoch early"):
+            resumed_and_unbroken(tmp_path)
+    else:
+        resumed, unbroken = resumed_and_unbroken(tmp_path)
+        assert resumed == unbroken
 
 
 @on_each_backend
