@@ -142,6 +142,19 @@ class Part(NamedTuple):
         return NO_CLASS if path[0] == 1 and dtype.kind == "i" else 0
 
 
+def least_length(parts: Mapping[TreePath, Part]) -> int:
+    """The length of a padded axis that is empty in every sample of a batch.
+
+    No layer can pool an axis of no positions. But only tokens and lists of categories have a pad
+    value that cannot pass for data, so samples without those keep their true shape.
+    """
+    are_ids = (
+        (part.role is Role.TOKENS and part.pads) or (part.codes and part.varying)
+        for part in parts.values()
+    )
+    return int(any(are_ids))
+
+
 def pads_left(parts: Mapping[TreePath, Part], path: TreePath) -> bool:
     """True if a part is padded in front.
 

@@ -27,12 +27,12 @@ def dtype_of(rows: Lists) -> np.dtype[Any]:
     return (rows.values if isinstance(rows, Ragged) else rows[0]).dtype
 
 
-def padded(rows: Lists, fill: Any, left: bool, allocate: Allocate) -> Array:
+def padded(rows: Lists, fill: Any, left: bool, least: int, allocate: Allocate) -> Array:
     if dtype_of(rows).hasobject:  # Objects cannot lie in shared memory.
         allocate = np.empty
     if isinstance(rows, Ragged):
-        return rows.padded(fill, allocate, left)
-    shape = (max(1, *map(len, rows)), *rows[0].shape[1:])
+        return rows.padded(fill, allocate, left, least)
+    shape = (max(least, *map(len, rows)), *rows[0].shape[1:])
     return pad_and_stack(rows, shape, fill, allocate, left=left)
 
 

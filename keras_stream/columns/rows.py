@@ -32,8 +32,8 @@ class Ragged:
     def rows(self) -> list[Array]:
         return np.split(self.values, self.lengths.cumsum()[:-1])
 
-    def padded(self, fill: Any, allocate: Allocate, left: bool) -> Array:
-        longest = int(self.lengths.max(initial=1))
+    def padded(self, fill: Any, allocate: Allocate, left: bool, least: int) -> Array:
+        longest = int(self.lengths.max(initial=least))
         batch = allocate((len(self.lengths), longest, *self.values.shape[1:]), self.values.dtype)
         steps = np.arange(longest)[::-1] if left else np.arange(longest)
         batch[...] = fill

@@ -38,7 +38,7 @@ from keras_stream.media.image.masks import MaskReader
 from keras_stream.media.image.overlay import Overlay
 from keras_stream.media.image.together import DecodesJpegs, PendingImages
 from keras_stream.media.random_windows import RANDOM_WINDOWS
-from keras_stream.parts import Role, Y, pads_left
+from keras_stream.parts import Role, Y, least_length, pads_left
 from keras_stream.roles import DeclaredRoles
 from keras_stream.source import Allocate, CacheSpace, ReadContext, Sample
 
@@ -228,7 +228,8 @@ class RowSource(LoadsBatches, DecodesJpegs):
             if not isinstance(values, np.ndarray):
                 path = self._in_sample(path)
                 fill = self._fill(path, dtype_of(values))
-                return padded(values, fill, pads_left(self.parts, path), allocate)
+                left, least = pads_left(self.parts, path), least_length(self.parts)
+                return padded(values, fill, left, least, allocate)
             if rows.are_final or values.dtype.hasobject:
                 return values
             batch = allocate(values.shape, values.dtype)

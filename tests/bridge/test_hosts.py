@@ -334,7 +334,7 @@ MOVING = """
 
 
 @pytest.mark.skipif(not FITS_ON_MANY_HOSTS, reason="this Keras cannot fit on many hosts")
-@pytest.mark.parametrize("backend", ["jax", "torch"])
+@pytest.mark.parametrize("backend", [pytest.param("jax", marks=pytest.mark.long), "torch"])
 def test_a_pass_goes_from_two_hosts_to_three_to_one(tmp_path, backend):
     steps = []
     for total, batch_size, most in ((2, 4, 3), (3, 2, 2), (1, 5, -1)):

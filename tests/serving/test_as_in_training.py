@@ -189,3 +189,11 @@ def test_a_batch_transform_of_the_labels_can_be_left_out():
     targets = seq.with_options(batch_transform=lambda x, y: (x, y["boxes"]))
     saved = reloaded(targets.with_options(batch_transform=None))
     assert exactly(saved.batch(paths)) == exactly(seq.preprocessor().batch(paths))
+
+
+def test_only_ids_get_a_position_that_the_data_lacks():
+    frame = pd.DataFrame({"amounts": [[], [1.5]], "tags": [[], ["a"]], "y": [0, 1]})
+    amounts = ks.TableSequence(frame, "amounts", "y", batch_size=1, **IN_ORDER)
+    tags = ks.TableSequence(frame, "tags", "y", categorical=["tags"], batch_size=1, **IN_ORDER)
+    assert amounts[0][0].shape == (1, 0)
+    assert tags[0][0].tolist() == tags.preprocessor()({"tags": []}).tolist() == [[1]]

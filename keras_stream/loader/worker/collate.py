@@ -180,6 +180,8 @@ class Rules(Protocol):
 
     def pads_left(self, path: TreePath) -> bool: ...
 
+    def least_length(self) -> int: ...
+
     def pad_value(self, path: TreePath, dtype: np.dtype[Any]) -> Any: ...
 
     def known_to_vary(self, path: TreePath) -> tuple[int, ...]: ...
@@ -236,7 +238,8 @@ class Collator:
         self._first = leaves
         for path, leaf in leaves.items():
             axes = self._rules.known_to_vary(path)
-            if not axes and leaf.shape[:1] == (0,) and self._rules.pads(path):
+            is_empty = not axes and leaf.shape[:1] == (0,)
+            if is_empty and self._rules.pads(path) and self._rules.least_length():
                 axes = (0,)  # Whatever a function has made of it, it is an empty list.
             if axes:
                 self.varying_axes[path] = axes
@@ -302,8 +305,8 @@ class Collator:
         shape = shapes.max(axis=0).tolist()
         varying = tuple(np.flatnonzero(shapes.min(axis=0) != shape).tolist())
         axes, plan = {*varying, *self.varying_axes.get(path, ())}, self._rules.plan
-        # No layer can pool an axis of no positions.
-        shape = [max(1, size) if axis in axes else size for axis, size in enumerate(shape)]
+        for axis in axes:
+            shape[axis] = shape[axis] or self._rules.least_length()
         if plan.lengths is not None:
             for axis in axes:
                 # Lengths that the buckets do not describe still must not make endless shapes.

@@ -26,7 +26,7 @@ from keras_stream.loader.worker.pipeline import Batch, Pipeline
 from keras_stream.loader.worker.steps import Roles, Step, Surroundings, UserStep, surroundings
 from keras_stream.loader.worker.voids import keeping_voids
 from keras_stream.order.batches import BatchPlan
-from keras_stream.parts import VOLUME_ROLES, Part, Role, Y, pads_left
+from keras_stream.parts import VOLUME_ROLES, Part, Role, Y, least_length, pads_left
 from keras_stream.roles import DeclaredParts
 from keras_stream.source import Allocate, ReadContext, Sample
 from keras_stream.workers.memory import WHOLE_TASK, Workspace
@@ -307,6 +307,9 @@ class Reader(abc.ABC):
 
     def pads_left(self, path: TreePath) -> bool:
         return pads_left(self._source.parts, path)
+
+    def least_length(self) -> int:
+        return max(least_length(own.source.parts) for own in self.pipeline.all())
 
     def pad_value(self, path: TreePath, dtype: np.dtype[Any], of_zips: Sequence[Any] = ()) -> Any:
         """What pads a part. `of_zips` has the `pad_value` of each zip around this reader."""
