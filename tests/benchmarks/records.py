@@ -180,13 +180,13 @@ def index_size_and_reopening(settings):
                 b"".join(frame(tf_example({"n": shard}))) * 100_000
             )
     cache, seconds = Path(os.environ["KERAS_STREAM_CACHE"]), []
-    before = set(cache.rglob("*.index"))
+    before = set(cache.rglob("*.facts"))
     for _ in range(1 + settings.rounds):
         start = time.perf_counter()
         with ks.TFRecordSequence(folder, "n", verbose=False) as data:
             next(iter(data))
             seconds.append(time.perf_counter() - start)
-    size = sum(path.stat().st_size for path in set(cache.rglob("*.index")) - before)
+    size = sum(path.stat().st_size for path in set(cache.rglob("*.facts")) - before)
     yield limit_row("Index per record", size / 1e7, 24, "bytes")
     yield "Indexing 10,000,000 tiny records", f"{seconds[0]:.1f} s", "", "", "", ""
     yield limit_row("Reopening them, to the first batch", statistics.median(seconds[1:]), 2, "s")
