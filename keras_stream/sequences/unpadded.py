@@ -1,5 +1,6 @@
 """Cuts the padding of a batch off its labels, and off outputs that have a value for each step."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +12,12 @@ from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.parent.setup import fetcher_with
 from keras_stream.loader.worker.padding import Padding
 from keras_stream.sequences.predicting import Predicted
+from keras_stream.stitching.strides import Stride, find_stride
 from keras_stream.stitching.unpadding import InputAxes, PaddedScenes, PaddedSteps, cut_steps
 
 _ADDED_STEPS = 16
+
+Shapes = list[tuple[int | None, ...]]
 
 
 def may_have_steps(model: Any) -> bool:
@@ -47,7 +51,7 @@ class Unpadding:
 
     def __init__(self, model: Any) -> None:
         self._model, self._may_have_steps = model, may_have_steps(model)
-        self._growth: dict[InputAxes, list[list[int | None]] | None] = {}
+        self._followers: dict[InputAxes, _Followers] = {}
 
     def outputs(self, outputs: Sequence[Array], batch: Predicted) -> list[list[Array]]:
         """Each output as batches without padding."""
@@ -58,48 +62,73 @@ class Unpadding:
         by_axis: list[dict[int, PaddedSteps]] = [{} for _ in outputs]
         padded = PaddedSteps.of(read, loader.source.parts, x) if self._may_have_steps else {}
         for inputs, steps in padded.items():
-            if inputs not in self._growth:
-                self._growth[inputs] = self._traced(x, inputs, outputs)
-            growth = self._growth[inputs]
+            if inputs not in self._followers:
+                self._followers[inputs] = _Followers(self._model, x, inputs, steps, outputs)
             for number, (output, own) in enumerate(zip(outputs, by_axis, strict=True)):
-                for axis in _axes_of_steps(output, steps, growth[number] if growth else None):
-                    own[axis] = own[axis].beside(steps) if axis in own else steps
+                for axis in range(1, output.ndim):
+                    if found := self._followers[inputs].padding_of(number, output, axis, steps):
+                        own[axis] = own[axis].beside(found) if axis in own else found
         return list(map(cut_steps, outputs, by_axis))
 
-    def _traced(
-        self, x: Tree, inputs: InputAxes, outputs: Sequence[Array]
-    ) -> list[list[int | None]] | None:
-        """How much each axis of each output grows with longer inputs, where the model tells."""
 
-        def longer(path: TreePath, leaf: Any) -> Any:
-            spec = symbolic(leaf)
+class _Followers:
+    """Finds the axes of the outputs that follow the length of some inputs.
+
+    It traces the model's shapes, since as many classes as steps must not pass for steps.
+    """
+
+    def __init__(
+        self, model: Any, x: Tree, inputs: InputAxes, steps: PaddedSteps, outputs: Sequence[Array]
+    ) -> None:
+        self._model, self._inputs = model, inputs
+        self._x = map_with_paths(lambda _, leaf: symbolic(leaf), x, (0,))
+        self._ranks = [output.ndim for output in outputs]
+        self._shapes_at = functools.cache(self._traced)
+        self._first_shapes = [output.shape for output in outputs]
+        self._longer_shapes = self._shapes_at(steps.padded + _ADDED_STEPS)
+        self._strides: dict[tuple[int, int], Stride | None] = {}
+
+    def _traced(self, length: int) -> Shapes | None:
+        """The shapes of the outputs for inputs of this length, where the model tells."""
+
+        def with_length(path: TreePath, spec: Any) -> Any:
             sizes = enumerate(spec.shape)
-            shape = [size + _ADDED_STEPS * ((path, axis) in inputs) for axis, size in sizes]
+            shape = [length if (path, axis) in self._inputs else size for axis, size in sizes]
             return keras.KerasTensor(shape, spec.dtype)
 
         try:
-            specs = self._model.compute_output_spec(map_with_paths(longer, x, (0,)))
-            return [
-                [
-                    None if new is None else new - old
-                    for new, old in zip(spec.shape, output.shape, strict=True)
-                ]
-                for spec, output in zip(keras.tree.flatten(specs), outputs, strict=True)
-            ]
+            specs = self._model.compute_output_spec(map_with_paths(with_length, self._x, (0,)))
         except Exception:  # Not every model can be traced, or takes another length.
             return None
+        shapes = [tuple(spec.shape) for spec in keras.tree.flatten(specs)]
+        return shapes if list(map(len, shapes)) == self._ranks else None
 
+    def padding_of(
+        self, number: int, output: Array, axis: int, steps: PaddedSteps
+    ) -> PaddedSteps | None:
+        """The padding that an axis of an output has, if it follows these steps of the input."""
+        size = output.shape[axis]
+        if self._longer_shapes is None:
+            return steps if axis == 1 and output.ndim > 2 and size == steps.padded else None
+        if (longer := self._longer_shapes[number][axis]) is None:
+            return steps if size == steps.padded else None
+        if longer == self._first_shapes[number][axis] + _ADDED_STEPS:
+            return steps
+        stride = self._stride(number, axis, steps.padded, size)
+        # A flattened output may have the values of one step anywhere in its row.
+        if stride is None or not stride.gain or (stride.gain > 1 and output.ndim == 2):
+            return None
+        return PaddedSteps(stride.sizes(steps.lengths), size, steps.left)
 
-def _axes_of_steps(output: Array, steps: PaddedSteps, growth: list[int | None] | None) -> list[int]:
-    """The axes with a value for each step. As many classes as steps must not pass for one."""
-    axes = []
-    for axis in range(1, output.ndim):
-        if growth is None:
-            is_of_steps = axis == 1 and output.ndim > 2 and output.shape[1] == steps.padded
-        elif growth[axis] is None:
-            is_of_steps = output.shape[axis] == steps.padded
-        else:
-            is_of_steps = growth[axis] == _ADDED_STEPS
-        if is_of_steps:
-            axes.append(axis)
-    return axes
+    def _stride(self, number: int, axis: int, padded: int, size: int) -> Stride | None:
+        """The rule by which `padded` steps have given this size. A short batch may not show it."""
+
+        def size_at(length: int) -> int:
+            shapes = self._shapes_at(length)
+            return max(0, shapes[number][axis] or 0) if shapes else 0
+
+        stride = self._strides.get((number, axis), Stride(0, 0))
+        if stride is not None and stride.sizes(padded) != size:
+            stride = find_stride(size_at, padded) if size_at(padded) == size else None
+            self._strides[number, axis] = stride
+        return stride

@@ -60,6 +60,22 @@ def test_points_and_their_labels_come_without_padding(clouds):
     assert values["ten"].shape == (5, 10)
 
 
+@pytest.mark.backends
+def test_steps_after_a_stride_are_those_of_each_sample_alone(tmp_path):
+    waves = [np.ones(length, "float32") for length in (300, 310, 2000, 655, 1281, 960)]
+    for number, wave in enumerate(waves):
+        np.save(tmp_path / f"{number}.npy", wave)
+    wave = keras.Input((None,))
+    frames = layers.Permute((2, 1))(layers.MelSpectrogram(128, 80, num_mel_bins=5)(wave))
+    pooled = layers.Conv1D(2, 3, strides=2)(frames)
+    outputs = [frames, pooled, layers.UpSampling1D(3)(pooled), layers.GlobalMaxPooling1D()(frames)]
+    model = keras.Model(wave, outputs)
+    result = predict(model, ks.ArrayFilesSequence(tmp_path, batch_size=2, **QUIET))
+    for number, wave in enumerate(waves):
+        alone = [tuple(output.shape[1:]) for output in model.predict_on_batch(wave[None])]
+        assert [values[number].shape for values in result.values] == alone
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_each_output_follows_its_own_input_in_a_table(workers):
     table = {"a": [[1, 0], [2, 3, 4]], "b": [[5, 6, 7], [0]], "y": [[0.5, 0.0], [1.5, 2, 3]]}
