@@ -229,6 +229,15 @@ def test_a_state_that_knows_the_seed_of_each_host():
         seeded(3, hosts[0].get_state())
 
 
+def test_hosts_that_have_not_told_their_seeds_are_refused_under_any_engine():
+    first = numbers(0, 101, num_shards=2, shard_index=0, seed=0)
+    take_steps([first], 1)
+    later = numbers(0, 101, seed=1)
+    loader_of(later).find_hosts = lambda _: Hosts(3, 1, "a test")
+    with pytest.raises(ValueError, match="`seed` was 0 and is now 1"):
+        later.set_state(first.get_state())
+
+
 def test_one_host_hands_its_pass_to_hosts_with_seeds_of_their_own():
     first = numbers(0, 101, seed=0)
     seen = take_steps([first], 1)

@@ -174,8 +174,8 @@ def _seed_after(loader: "Loader", leg: Leg) -> int:
     if before == hosts.total:
         must_agree = hosts.total == 1 or leg.steps > 0
     else:  # The saved seeds finish the pass. But another seed hints that some were not saved.
-        is_untold = before > 1 and len(leg.seeds) == 1 and hosts.engine is None
-        must_agree = is_untold and leg.steps > 0 and not loader.sides
+        may_be_untold = before > 1 and len(leg.seeds) == 1 and not loader.sides
+        must_agree = may_be_untold and leg.steps > 0 and loader.options.shuffle
     if must_agree:
         _check_same("seed", leg.seed_of(hosts.own), seed)
     return seed
