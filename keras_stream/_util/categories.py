@@ -12,7 +12,11 @@ _TIME = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(\.0+)?")
 
 
 def _value_spelt(text: str) -> str:
-    """One spelling for the truth values, numbers and times that each format writes in its way."""
+    """One spelling for the truth values, numbers and times that each format writes in its way.
+
+    Only some readers of a CSV file drop the spaces around its cells.
+    """
+    text = text.strip()
     if _DECIMAL.fullmatch(text):
         number = float(text)
         return str(int(number)) if number.is_integer() else str(np.float32(number))

@@ -19,7 +19,7 @@ from keras_stream.columns.dates.parts import split_part
 from keras_stream.columns.listed.table import Header, Name
 from keras_stream.columns.tables.cells import Cells, ColumnRequest, ColumnRequests, Problem
 from keras_stream.columns.tables.table import LONGEST_ROW, Chunk, ReadOptions, TablePart
-from keras_stream.errors import DataError, located
+from keras_stream.errors import DataError, Fix, located
 from keras_stream.formats.csv.cells import Spelling, from_text
 from keras_stream.formats.csv.layout import CsvLayout, Head
 from keras_stream.formats.csv.lines import PADDING
@@ -155,13 +155,17 @@ class CsvFile(TextFile):
             places = {name: self._place(name, layout) for name in wants}
             used = sorted({place for place in places.values() if place is not None})
             reader = CsvRowReader(self.name, layout, self._keeps_empty_rows(layout), warnings)
-            marks = self._earlier_marks(layout)
+            earlier = self._earlier_marks(layout)
+            so_far: Marks = {}
             for rows in reader.read(text, used):
-                cells = self._chunk(rows, wants, places, marks)
-                shown = ((marks.get(places[name]), own.decimal) for name, own in cells.items())
-                if any(earlier and mark and earlier != mark for earlier, mark in shown):
-                    marks = {}  # One column has shown that the file is in another format.
-                    cells = self._chunk(rows, wants, places, marks)
+                cells = self._chunk(rows, wants, places, earlier | so_far)
+                if _column_with_other_mark(cells, places, earlier) is not None:
+                    earlier = {}  # One column has shown that the file is in another format.
+                    cells = self._chunk(rows, wants, places, so_far)
+                if (name := _column_with_other_mark(cells, places, so_far)) is not None:
+                    with self.naming(name):
+                        raise _two_marks(cells[name].decimal, rows)
+                so_far |= {places[name]: own.decimal for name, own in cells.items() if own.decimal}
                 yield len(rows.lines), cells
 
     def _earlier_marks(self, layout: CsvLayout) -> Marks:
@@ -193,6 +197,25 @@ class CsvFile(TextFile):
             return False
         # With one column, a blank line is how an empty cell is saved.
         return layout.width == 1 or not self._options.skip_empty_rows
+
+
+def _column_with_other_mark(
+    cells: dict[Name, Cells], places: dict[Name, int | None], marks: Marks
+) -> Name | None:
+    for name, own in cells.items():
+        if own.decimal and own.decimal != marks.get(places[name], own.decimal):
+            return name
+    return None
+
+
+def _two_marks(later: str, rows: CsvRows) -> DataError:
+    first = "," if later == "." else "."
+    return DataError(
+        f"must keep to one decimal mark, but has {later!r} in lines {rows.lines[0]:,} to "
+        f"{rows.lines[-1]:,}, and was read with {first!r} before them",
+        Fix("decimal", '"."'),
+        Fix("decimal", '","'),
+    )
 
 
 def _may_mean(name: Name) -> list[Name]:

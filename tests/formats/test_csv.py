@@ -124,6 +124,27 @@ def test_a_decimal_comma_is_no_delimiter(saved):
     assert x["row"].tolist() == [[1.5, 2.5], [3.5, 4.25]]
 
 
+def test_a_decimal_mark_holds_for_the_later_blocks_of_its_file(saved, small_blocks):
+    path = saved("n\tprice\n" + "1\t1.100,5\n" * 9 + "2\t1.250\n" * 9)
+    (prices,) = whole(rows(path, "price"))
+    assert prices.tolist() == [1100.5] * 9 + [1250] * 9
+
+
+def test_a_decimal_mark_that_shows_late_does_not_leave_the_start_misread(saved, small_blocks):
+    path = saved("n\tprice\n" + "2\t1.250\n" * 9 + "1\t1.100,5\n" * 9)
+    with pytest.raises(ValueError, match=r"'price' .* one decimal mark, but has ',' .*decimal="):
+        rows(path, "price")
+    (prices,) = whole(rows(path, "price", decimal=","))
+    assert prices.tolist() == [1250] * 9 + [1100.5] * 9
+
+
+def test_spaces_that_only_pandas_keeps_make_no_new_categories(saved):
+    path = saved("age, work\n30, Private\n40, State\n")
+    for first, other in ((path, pd.read_csv(path)), (pd.read_csv(path), path)):
+        seq = rows(first, "work", categorical=["work"])
+        assert whole(seq.like(other))[0].tolist() == [0, 1]
+
+
 def test_spaces_in_names_and_labels_are_not_cut(read):
     assert read("my photo.png\n2024 trip.png\n", 0) == [["my photo.png", "2024 trip.png"]]
     assert read("0.png 1\n1.png 2\n", 0) == [FILES[:2]]

@@ -26,7 +26,7 @@ from keras_stream.storage.paths import files_signature
 from keras_stream.storage.space import Space
 
 _DIGEST_BLOCK_BYTES = 8 << 20
-_SCAN_VERSION = 2
+_SCAN_VERSION = 3
 """It rises when a scan gives other facts, so that kept ones are made anew."""
 
 
