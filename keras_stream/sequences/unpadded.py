@@ -71,6 +71,20 @@ class Unpadding:
         return list(map(cut_steps, outputs, by_axis))
 
 
+class _Computation(keras.Operation):  # type: ignore[misc]
+    """A model whose shapes follow from what it computes, and not from what its layers declare.
+
+    `MelSpectrogram` declares one frame too many for some lengths.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(name="computation")
+        self._model = model
+
+    def call(self, x: Tree) -> Any:
+        return self._model(x)
+
+
 class _Followers:
     """Finds the axes of the outputs that follow the length of some inputs.
 
@@ -80,15 +94,16 @@ class _Followers:
     def __init__(
         self, model: Any, x: Tree, inputs: InputAxes, steps: PaddedSteps, outputs: Sequence[Array]
     ) -> None:
-        self._model, self._inputs = model, inputs
+        self._inputs = inputs
         self._x = map_with_paths(lambda _, leaf: symbolic(leaf), x, (0,))
         self._ranks = [output.ndim for output in outputs]
-        self._shapes_at = functools.cache(self._traced)
         self._first_shapes = [output.shape for output in outputs]
-        self._longer_shapes = self._shapes_at(steps.padded + _ADDED_STEPS)
+        self._longer_shapes = self._traced(model, steps.padded + _ADDED_STEPS)
+        self._shortest_shapes = self._traced(model, 1)
+        self._shapes_at = functools.cache(functools.partial(self._traced, _Computation(model)))
         self._strides: dict[tuple[int, int], Stride | None] = {}
 
-    def _traced(self, length: int) -> Shapes | None:
+    def _traced(self, model: Any, length: int) -> Shapes | None:
         """The shapes of the outputs for inputs of this length, where the model tells."""
 
         def with_length(path: TreePath, spec: Any) -> Any:
@@ -97,7 +112,7 @@ class _Followers:
             return keras.KerasTensor(shape, spec.dtype)
 
         try:
-            specs = self._model.compute_output_spec(map_with_paths(with_length, self._x, (0,)))
+            specs = model.compute_output_spec(map_with_paths(with_length, self._x, (0,)))
         except Exception:  # Not every model can be traced, or takes another length.
             return None
         shapes = [tuple(spec.shape) for spec in keras.tree.flatten(specs)]
@@ -114,6 +129,8 @@ class _Followers:
             return steps if size == steps.padded else None
         if longer == self._first_shapes[number][axis] + _ADDED_STEPS:
             return steps
+        if self._shortest_shapes and self._shortest_shapes[number][axis] == longer:
+            return None
         stride = self._stride(number, axis, steps.padded, size)
         # A flattened output may have the values of one step anywhere in its row.
         if stride is None or not stride.gain or (stride.gain > 1 and output.ndim == 2):
