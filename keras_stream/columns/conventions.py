@@ -12,6 +12,9 @@ class Conventions(NamedTuple):
     decimals: Mapping[str | int, str] = {}
     """The decimal mark of each column that has shown one."""
     encoding: str = ""
+    """Empty unless the table is a text file that has been read."""
+    usual_mark: str = "."
+    """The decimal mark of a column that shows none; empty if neither can be trusted."""
 
 
 def settled_marks(shown: Mapping[str | int, Iterable[str]]) -> dict[str | int, str]:

@@ -1,7 +1,7 @@
 """Numbers as people spell them in tables."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from keras_stream.errors import DataError, Fix
 
@@ -52,20 +52,33 @@ def _in_ascii(text: str) -> str:
     return text if text.isascii() else text.translate(_SPELLINGS)
 
 
-def parse_numbers(cells: Sequence[str], delimiter: str, decimal: str | None) -> list[float | None]:
+def usual_mark(delimiter: str, columns: Iterable[Sequence[str]], earlier: str | None) -> str:
+    """The decimal mark to trust for a number such as `1.250`, which reads either way.
+
+    It is the one that goes with the delimiter, or else that of an `earlier` table. There is none
+    if these columns of numbers show only the other one.
+    """
+    usual = "," if delimiter == ";" else "."
+    shown = {_fitting_mark({_in_ascii(cell) for cell in cells}) for cells in columns} - {None}
+    if shown:
+        return usual if usual in shown else ""
+    return usual if earlier is None else earlier
+
+
+def parse_numbers(cells: Sequence[str], usual: str, decimal: str | None) -> list[float | None]:
     """Read a column, with `None` for what is no number. One decimal mark holds for all cells."""
-    return numbers_and_mark(cells, delimiter, decimal)[0]
+    return numbers_and_mark(cells, usual, decimal)[0]
 
 
 def numbers_and_mark(
-    cells: Sequence[str], delimiter: str, decimal: str | None, earlier: str = ""
+    cells: Sequence[str], usual: str, decimal: str | None, earlier: str = ""
 ) -> tuple[list[float | None], str]:
     """What `parse_numbers` gives, and the decimal mark if any number depends on it.
 
     The mark of `earlier` rows holds unless the cells show the other one.
     """
     cells = [re.sub(r"^([-+]?)0+(?=\d)", r"\1", _in_ascii(cell)) for cell in cells]
-    mark = decimal or _decimal_mark(set(cells), delimiter, earlier)
+    mark = decimal or _decimal_mark(set(cells), usual, earlier)
     table = str.maketrans({**dict.fromkeys(".,' "), mark: "."})
     numbers = [
         float(cell.translate(table)) if _PATTERNS[mark].fullmatch(cell) else None for cell in cells
@@ -74,23 +87,24 @@ def numbers_and_mark(
     return numbers, mark if any("." in cell or "," in cell for cell in read) else ""
 
 
-def _decimal_mark(cells: set[str], delimiter: str, earlier: str) -> str:
+def _fitting_mark(cells: set[str]) -> str | None:
+    """The decimal mark that fits more of the cells than the other."""
     misfits = {
         mark: sum(not pattern.fullmatch(cell) for cell in cells)
         for mark, pattern in _PATTERNS.items()
     }
-    if misfits["."] != misfits[","]:
-        return min(misfits, key=misfits.__getitem__)
-    if earlier:
-        return earlier
-    # Either mark fits every cell, as with 1,234. Trust only what the delimiter makes usual.
-    usual = "," if delimiter == ";" else "."
-    other = "." if usual == "," else ","
-    if unclear := [cell for cell in cells if other in cell and is_number(cell)]:
-        cell = min(unclear)
-        raise DataError(
-            f"{cell!r} can be read with {other!r} as the decimal mark or as a thousands mark",
-            Fix("decimal", '"."'),
-            Fix("decimal", '","'),
-        )
-    return usual
+    return None if misfits["."] == misfits[","] else min(misfits, key=misfits.__getitem__)
+
+
+def _decimal_mark(cells: set[str], usual: str, earlier: str) -> str:
+    if mark := _fitting_mark(cells) or earlier:
+        return mark
+    for other in ".,".replace(usual, ""):
+        if unclear := [cell for cell in cells if other in cell and is_number(cell)]:
+            raise DataError(
+                f"{min(unclear)!r} can be read with {other!r} as the decimal mark or as a "
+                "thousands mark",
+                Fix("decimal", '"."'),
+                Fix("decimal", '","'),
+            )
+    return usual or "."

@@ -7,6 +7,7 @@ import urllib.parse
 from collections.abc import Iterator, Sequence
 
 from keras_stream._util.dtypes import STRING
+from keras_stream.columns.conventions import Conventions
 from keras_stream.columns.listed.table import Header, Name
 from keras_stream.columns.tables.cells import TEXT, Cells, ColumnRequest, ColumnRequests
 from keras_stream.columns.tables.nulls import mark_nulls
@@ -72,12 +73,8 @@ class _AsAsked(TablePart):
         self.name, self.knows_all_columns = part.name, part.knows_all_columns
 
     @property
-    def delimiter(self) -> str:
-        return self._part.delimiter
-
-    @property
-    def encoding(self) -> str:
-        return self._part.encoding
+    def conventions(self) -> Conventions:
+        return self._part.conventions
 
     def columns(self) -> list[Name]:
         return self._names.columns()
@@ -137,12 +134,8 @@ class Partition(TablePart):
         self.name, self.knows_all_columns = part.name, part.knows_all_columns
 
     @property
-    def delimiter(self) -> str:
-        return self._part.delimiter
-
-    @property
-    def encoding(self) -> str:
-        return self._part.encoding
+    def conventions(self) -> Conventions:
+        return self._part.conventions
 
     def columns(self) -> list[Name]:
         own = self._part.known_columns

@@ -85,7 +85,7 @@ def open_table(
     if is_hub_dataset(table):
         opened = _of_hub(table, storage_options)
     elif is_frame(table) or isinstance(table, dict):
-        opened = _of_frame(table, storage_options)
+        opened = _of_frame(table, storage_options, options)
     else:
         opened = _of_table_files(as_patterns(table, "table"), storage_options, options)
     opened.parts, opened.options = as_asked(opened.parts, options), options
@@ -117,7 +117,7 @@ def na_texts(na_values: Any) -> tuple[str, ...] | None:
     return tuple(sorted(map(str, [na_values] if isinstance(na_values, one) else na_values)))
 
 
-def _of_frame(frame: Any, storage_options: Any) -> Table:
+def _of_frame(frame: Any, storage_options: Any, options: ReadOptions) -> Table:
     from keras_stream.formats.arrow.frames import Frame
 
     if not (hasattr(frame, "iloc") or hasattr(frame, "drop_nulls")):
@@ -127,7 +127,7 @@ def _of_frame(frame: Any, storage_options: Any) -> Table:
         )
     if hasattr(type(frame), "collect"):  # Only once, since each run may give another order.
         frame = frame.collect()
-    return Table(Frame.name, [Frame(frame)], with_archives("", storage_options))
+    return Table(Frame.name, [Frame(frame, options)], with_archives("", storage_options))
 
 
 def _of_table_files(patterns: list[str], storage_options: Any, options: ReadOptions) -> Table:

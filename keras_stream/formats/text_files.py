@@ -15,8 +15,10 @@ import pyarrow.compute as pc
 from keras_stream._util.checks import in_bytes
 from keras_stream._util.contents import stand_in
 from keras_stream._util.dtypes import STRING
+from keras_stream.columns.conventions import Conventions
 from keras_stream.columns.dates.parts import split_part
 from keras_stream.columns.listed.table import Header, Name
+from keras_stream.columns.numbers import usual_mark
 from keras_stream.columns.tables.cells import Cells, ColumnRequest, ColumnRequests, Problem
 from keras_stream.columns.tables.table import LONGEST_ROW, Chunk, ReadOptions, TablePart
 from keras_stream.errors import DataError, Fix, located
@@ -64,8 +66,8 @@ class TextFile(TablePart):
                 yield text
 
     @property
-    def encoding(self) -> str:
-        return self._codec or ""
+    def conventions(self) -> Conventions:
+        return Conventions(encoding=self._codec or "")
 
     def _find_codec(self, head: bytes) -> str:
         """The code page of the earlier table is likelier than a new guess at one."""
@@ -126,9 +128,13 @@ class CsvFile(TextFile):
     def _header(self) -> Header:
         return Header((self._layout and self._layout.header) or [], repr(self.name))
 
-    @property
-    def delimiter(self) -> str:
-        return self._layout.delimiter if self._layout else ","
+    @functools.cached_property
+    def conventions(self) -> Conventions:
+        layout, earlier = self._layout, self._options.earlier
+        delimiter = layout.delimiter if layout else ","
+        before = earlier.usual_mark if earlier and earlier.delimiter == delimiter else None
+        mark = usual_mark(delimiter, layout.first_numbers if layout else (), before)
+        return Conventions(delimiter, encoding=self._codec or "", usual_mark=mark)
 
     def columns(self) -> list[Name]:
         if (layout := self._layout) is None:
@@ -179,9 +185,9 @@ class CsvFile(TextFile):
     def _chunk(
         self, rows: CsvRows, wants: ColumnRequests, places: dict[Name, int | None], marks: Marks
     ) -> dict[Name, Cells]:
-        cells = {}
+        cells, usual = {}, self.conventions.usual_mark
         for name, want in wants.items():
-            spelling = Spelling(self.delimiter, self._options.decimal, marks.get(places[name], ""))
+            spelling = Spelling(usual, self._options.decimal, marks.get(places[name], ""))
             with self.naming(name):
                 cells[name] = _cells(rows, places[name], want, spelling)
             cells[name].lines = rows.lines

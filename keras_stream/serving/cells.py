@@ -183,13 +183,12 @@ class ColumnReader:
 
     def _number(self, text: str) -> Any:
         """A number that is spelt as in a CSV file, a null, or the problem with it."""
-        delimiter = self._dialect.conventions.delimiter
-        usual = self._decimal or ("," if delimiter == ";" else ".")
-        if _PLAIN_NUMBER.fullmatch(text) and (usual == "." or "." not in text):
+        usual = self._dialect.conventions.usual_mark
+        if _PLAIN_NUMBER.fullmatch(text) and ((self._decimal or usual) == "." or "." not in text):
             return float(text) if "." in text else int(text)
         cast = None if self._want.cast == STRING else self._want.cast
         want = self._want._replace(form=ColumnType(NUMBERS, self._form.dtype), cast=cast)
-        spelling = Spelling(delimiter, self._decimal)
+        spelling = Spelling(usual, self._decimal)
         try:
             cells = from_text(pa.array([encodable(text)]), np.zeros(1, bool), want, spelling)
         except DataError as error:

@@ -56,6 +56,7 @@ def describe_rows(
         "trims_text": dialect.trims_text,
         "table": {
             "delimiter": dialect.conventions.delimiter,
+            "usual_mark": dialect.conventions.usual_mark,
             "decimals": {name: decimals[name] for name in names if name in decimals},
             "other_columns": sorted(set(map(str, known)) - set(map(str, names))),
         },
@@ -226,7 +227,11 @@ class RowInputs(Inputs):
             None if na_values is None else tuple(na_values),
             description["decimal"],
             description["empty_is_null"],
-            Conventions(table.get("delimiter", ""), table.get("decimals", {})),
+            Conventions(
+                table.get("delimiter", ""),
+                table.get("decimals", {}),
+                usual_mark=table.get("usual_mark", "."),
+            ),
             description.get("trims_text", False),
         )
         codes = {

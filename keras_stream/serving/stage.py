@@ -70,6 +70,8 @@ def _pool_tables(first: Description, other: Description) -> None:
     if "table" in first and "table" in other:
         one, two = first["table"], other["table"]
         one["delimiter"] = two["delimiter"] = one["delimiter"] or two["delimiter"]
+        if one["usual_mark"] != two["usual_mark"]:
+            one["usual_mark"] = two["usual_mark"] = ""
         columns = sorted({*one["other_columns"], *two["other_columns"]})
         one["other_columns"] = two["other_columns"] = columns
         one["decimals"] = two["decimals"] | one["decimals"]

@@ -131,11 +131,46 @@ def test_a_decimal_mark_holds_for_the_later_blocks_of_its_file(saved, small_bloc
 
 
 def test_a_decimal_mark_that_shows_late_does_not_leave_the_start_misread(saved, small_blocks):
-    path = saved("n\tprice\n" + "2\t1.250\n" * 9 + "1\t1.100,5\n" * 9)
+    path = saved("n\tprice\n" + "2\t1.250\n" * 40 + "1\t1.100,5\n" * 9)
     with pytest.raises(ValueError, match=r"'price' .* one decimal mark, but has ',' .*decimal="):
         rows(path, "price")
     (prices,) = whole(rows(path, "price", decimal=","))
-    assert prices.tolist() == [1250] * 9 + [1100.5] * 9
+    assert prices.tolist() == [1250] * 40 + [1100.5] * 9
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["file\tarea\tpeople\n0.png\t310,25\t8.470\n", "file;area;people\n0.png;310.25;8,470\n"],
+)
+def test_other_columns_put_the_usual_decimal_mark_in_doubt(saved, content):
+    path, mark = saved(content), "," if "\t" in content else "."
+    saved(b"", "0.png")
+    with pytest.raises(ValueError, match=r"'people' .* ambiguous"):
+        rows(path, "people")
+    assert whole(rows(path, "people", decimal=mark))[0].tolist() == [8470]
+    with pytest.raises(ValueError, match="or as a thousands mark"):
+        ks.ImageListSequence.from_table(path, "file", "people", label_mode="float")
+
+
+def test_that_doubt_goes_to_other_tables_and_to_requests(saved):
+    seq = rows(saved("area\tpeople\n310,25\t512\n2,5\t7\n"), {"row": ["area", "people"]})
+    with pytest.raises(ValueError, match="or as a thousands mark"):
+        seq.like(saved("area\tpeople\n310\t8.470\n", "other.csv"))
+    with pytest.raises(ValueError, match="or as a thousands mark"):
+        seq.preprocessor()({"area": "3", "people": "8.470"})
+
+
+def test_like_reads_numbers_that_pandas_has_left_as_text(saved):
+    path = saved("age;size\n39;1.100,5\n?;2,5\n41;1.250\n")
+    seq = rows(path, {"row": ["age", "size"]}, impute="mean")
+    for dtype in None, object:
+        (x,) = whole(seq.like(pd.read_csv(path, sep=";", dtype=dtype)))
+        assert x["row"].tolist() == [[39, 1100.5], [40, 2.5], [41, 1250]]
+
+
+def test_a_column_that_a_guessed_encoding_may_hide_names_that_argument(saved):
+    with pytest.raises(ValueError, match=r"no column 'Größe'.*`encoding=`.*a guess"):
+        rows(saved("Fläche,Stadt\n3,München\n4,Köln\n".encode("cp1252")), "Größe")
 
 
 def test_spaces_that_only_pandas_keeps_make_no_new_categories(saved):

@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_stream._util.dtypes import STRING
 from keras_stream._util.trees import Array
+from keras_stream.columns.conventions import Conventions
 from keras_stream.columns.dates.parts import PART_DTYPE, part_of, split_part
 from keras_stream.columns.dates.patterns import DAY_FIRST, DateFormat, format_for
 from keras_stream.columns.dates.reading import (
@@ -94,12 +95,8 @@ class _WithDateParts(TablePart):
         self.name, self.knows_all_columns = part.name, part.knows_all_columns
 
     @property
-    def delimiter(self) -> str:
-        return self.stored.delimiter
-
-    @property
-    def encoding(self) -> str:
-        return self.stored.encoding
+    def conventions(self) -> Conventions:
+        return self.stored.conventions
 
     def columns(self) -> list[Name]:
         return self.stored.columns()

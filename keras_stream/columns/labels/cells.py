@@ -53,7 +53,7 @@ def spelt_values(texts: Sequence[str], origin: Origin, options: LabelOptions) ->
 def numbers_in(texts: Sequence[str], origin: Origin) -> list[Any]:
     """Each text as an int or a float. An empty one stays empty."""
     try:
-        floats = parse_numbers(texts, origin.delimiter, origin.decimal)
+        floats = parse_numbers(texts, origin.usual_mark, origin.decimal)
     except DataError as error:
         raise DataError(f"{origin.about}: {error.problem}.", *error.fixes) from None
     numbers: list[Any] = []

@@ -30,7 +30,7 @@ class Origin:
     """The name of the column; `None` for a Python list."""
     has_na_values: bool | None = None
     """Whether the user has said which texts are nulls; `None` if no argument can say that."""
-    delimiter: str = ","
+    usual_mark: str = "."
     decimal: str | None = None
 
     def where(self, rows: Sequence[int], cells: Sequence[Any] | None = None) -> str:

@@ -39,7 +39,7 @@ def origin_of(table: ListedTable, name: Any) -> Origin:
         len(table.lines),
         None if table.unit == "item" else name,
         table.has_na_values,
-        table.delimiter,
+        table.conventions.usual_mark,
         table.decimal,
     )
 

@@ -36,7 +36,6 @@ class ListedTable:
     columns: dict[Name, Any]
     lines: Sequence[int]
     unit: str = "line"
-    delimiter: str = ","
     decimal: str | None = None
     folder: str = ""
     """Where relative paths are looked for if they are not in the current folder."""

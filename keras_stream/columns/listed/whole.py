@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_stream._util.dtypes import STRING
-from keras_stream.columns.conventions import Conventions, settled_marks
+from keras_stream.columns.conventions import settled_marks
 from keras_stream.columns.listed.table import ListedTable, Name
 from keras_stream.columns.tables.cells import (
     BYTES,
@@ -44,9 +44,8 @@ def whole_columns(table: Table, wanted: Sequence[Name], as_text: Collection[Name
     read = ListedTable(table.name, reading.columns, range(reading.row_count), "row")
     if len(reading.lines) == reading.row_count and len(table.parts) == 1:
         read.lines, read.unit = reading.lines, "line"
-    read.delimiter, read.has_na_values = table.parts[0].delimiter or ",", table.has_na_values
-    first = table.parts[0]
-    read.conventions = Conventions(first.delimiter, settled_marks(reading.decimals), first.encoding)
+    read.has_na_values = table.has_na_values
+    read.conventions = table.parts[0].conventions._replace(decimals=settled_marks(reading.decimals))
     for name, forms in reading.forms.items():
         if class_names := _class_names(table, name, forms):
             read.class_names[name] = class_names

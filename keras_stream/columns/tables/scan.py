@@ -58,9 +58,11 @@ def _no_column(table: Table, name: Name) -> ArgumentError:
         return ArgumentError(problem)
     if isinstance(name, str):
         problem += " For a file without a header, give column numbers."
-    if len(known) > 1:
-        return ArgumentError(problem)
-    return ArgumentError(problem, Fix("delimiter", purpose="if its cells have an unusual one"))
+    fixes = [] if len(known) > 1 else [Fix("delimiter", purpose="if its cells have an unusual one")]
+    encoding = first.conventions.encoding
+    if not (encoding.startswith("utf") or table.options.encoding):
+        fixes.append(Fix("encoding", purpose=f"if it is not {encoding}, which is a guess"))
+    return ArgumentError(problem, *fixes)
 
 
 def find_forms(table: Table, wants: ColumnRequests) -> dict[Name, ColumnType]:
@@ -169,7 +171,7 @@ class Scan:
                     bar.update(count)
                 counts.append(self._rows - before)
         lengths = [self._lengths[name] for name in self._wants]
-        first, marks = self._table.parts[0], settled_marks(self._decimals)
+        first, marks = self._table.parts[0].conventions, settled_marks(self._decimals)
         return {
             "counts": np.array(counts, np.int64),
             "firsts": np.array(self._firsts, np.int64),
@@ -179,6 +181,7 @@ class Scan:
             "codes": [list(self._codes[name]) for name in self._wants],
             "delimiter": first.delimiter,
             "encoding": first.encoding,
+            "usual mark": first.usual_mark,
             "decimals": [marks.get(name, "") for name in self._wants],
             "linked": sorted(self._linked),
             "bad": np.concatenate(self._bad).T.copy(),

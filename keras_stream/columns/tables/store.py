@@ -105,7 +105,7 @@ class TableStore(Store):
                 form = form._replace(kind=NUMBERS, dtype=dtype, shape=shape)
             self.forms[name] = form
         marks = {name: mark for name, mark in zip(wants, facts["decimals"], strict=True) if mark}
-        shown = Conventions(facts["delimiter"], marks, facts["encoding"])
+        shown = Conventions(facts["delimiter"], marks, facts["encoding"], facts["usual mark"])
         self.conventions = table.options.earlier or shown
         """Those with which further rows are read."""
         self.warnings: list[str] = facts["warnings"]

@@ -76,14 +76,14 @@ class TablePart(abc.ABC):
         return dict.fromkeys(columns)
 
     @property
-    def delimiter(self) -> str:
-        """Empty unless it is a CSV file."""
-        return ""
+    def conventions(self) -> Conventions:
+        """Those that do not depend on a column."""
+        return Conventions()
 
     @property
-    def encoding(self) -> str:
-        """Empty unless it is a text file that has been read."""
-        return ""
+    def delimiter(self) -> str:
+        """Empty unless it is a CSV file."""
+        return self.conventions.delimiter
 
     def has(self, column: Name) -> bool:
         return root_of(column, self.known_columns) is not None

@@ -9,11 +9,12 @@ import pyarrow as pa
 
 from keras_stream._util.dtypes import STRING
 from keras_stream.columns.listed.table import Name
-from keras_stream.columns.tables.cells import Cells, ColumnRequest, ColumnRequests
+from keras_stream.columns.tables.cells import NUMBERS, Cells, ColumnRequest, ColumnRequests
 from keras_stream.columns.tables.python_cells import field_of, from_python
-from keras_stream.columns.tables.table import Chunk, TablePart, root_of
+from keras_stream.columns.tables.table import Chunk, ReadOptions, TablePart, root_of
 from keras_stream.errors import DataError
 from keras_stream.formats.arrow.cells import from_arrow
+from keras_stream.formats.csv.cells import Spelling, from_text
 
 _ROWS = 1 << 16
 
@@ -23,7 +24,8 @@ class Frame(TablePart):
 
     name = "the DataFrame"
 
-    def __init__(self, frame: Any) -> None:
+    def __init__(self, frame: Any, options: ReadOptions) -> None:
+        self._options = options
         self._frame, self._is_pandas = frame, hasattr(frame, "iloc")
         self._counts = Counter(self.columns())
 
@@ -53,6 +55,8 @@ class Frame(TablePart):
         column = rows[root]
         if str(column.dtype).startswith("period["):
             column = column.dt.to_timestamp()
+        if root == name and (spelt := self._spelt_numbers(column, name, want)) is not None:
+            return spelt
         if (typed := self._as_arrow(column, want)) is not None:
             cells = from_arrow(typed, str(name)[len(str(root)) :].split(".")[1:], want)
             if cells.form and cells.form.unit:
@@ -65,6 +69,21 @@ class Frame(TablePart):
         if root != name:
             values = [field_of({root: value}, name) for value in values]
         return from_python(values, want)
+
+    def _spelt_numbers(self, column: Any, name: Name, want: ColumnRequest) -> Cells | None:
+        """Text where an earlier table had numbers. One `?` makes pandas read a column as text."""
+        earlier, form = self._options.earlier, want.form
+        if earlier is None or form is None or form.kind != NUMBERS or form.shape or form.unit:
+            return None
+        if want.cast == STRING or not str(column.dtype).lower().startswith(("object", "str")):
+            return None
+        try:
+            texts = pa.array(column.to_list(), pa.string(), from_pandas=True).fill_null("")
+        except (pa.ArrowException, UnicodeError):
+            return None
+        mark = earlier.decimals.get(name, "")
+        spelling = Spelling(earlier.usual_mark, self._options.decimal, mark)
+        return from_text(texts, np.zeros(len(texts), bool), want, spelling)
 
     def _as_arrow(self, column: Any, want: ColumnRequest) -> Any:
         """The column with its type and its nulls, or `None` if Python's values tell more."""

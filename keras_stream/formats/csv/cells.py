@@ -34,10 +34,12 @@ _FIRST_CELLS = 8
 class Spelling(NamedTuple):
     """How a file writes numbers."""
 
-    delimiter: str
+    usual: str
+    """See `Conventions.usual_mark`."""
     decimal: str | None
     earlier: str = ""
-    """The decimal mark that the column has in the table that this one is read like."""
+    """The decimal mark that the column has in the table that this one is read like, or in
+    the earlier rows of this one."""
 
 
 def from_text(column: Any, are_exact: Array, want: ColumnRequest, spelling: Spelling) -> Cells:
@@ -106,7 +108,7 @@ def _plain_numbers(texts: Any, are_floats: bool, spelling: Spelling) -> Array | 
     """The numbers, if all are spelt as programs spell them."""
     # Arrow would read ids as numbers, and a point between thousands as the decimal mark.
     unusual = r"^[-+]?0[\dxX]"
-    if (spelling.delimiter == ";" or spelling.earlier == ",") and spelling.decimal is None:
+    if (spelling.usual != "." or spelling.earlier == ",") and spelling.decimal is None:
         unusual += r"|^[-+]?\d{1,3}\.\d{3}$"
     if are_floats and spelling.decimal == ",":
         return None

@@ -46,6 +46,8 @@ class CsvLayout:
     has_quotes: bool = True
     """False for a tab-separated file whose quotes are all text."""
     warning: str = ""
+    first_numbers: Sequence[Sequence[str]] = ()
+    """The first cells of each column of numbers."""
 
 
 class Head:
@@ -78,6 +80,12 @@ class Head:
             layout = self._with_header(splitter, header)
         check_width(self._name, layout.width)
         layout.has_quotes = not self._has_stray_quotes(splitter, layout)
+        rows = self._sample.rows(splitter, layout.body_at)
+        layout.first_numbers = [
+            [row.cells[place] for row in rows if place < len(row.cells)]
+            for place, kind in layout.kinds.items()
+            if kind == NUMBER
+        ]
         return layout
 
     # The delimiter.
