@@ -15,7 +15,7 @@ import keras
 import numpy as np
 
 from keras_stream._util.trees import leaves_with_paths, spell_path
-from keras_stream.bridge import keras_hook, memory, trained
+from keras_stream.bridge import earlier_fits, keras_hook, memory, trained
 from keras_stream.bridge.feed import Feed, Schedule
 from keras_stream.bridge.finding import may_hold_sequences
 from keras_stream.bridge.handover import Handover
@@ -235,7 +235,8 @@ def _fit(call: _Call, arguments: Arguments) -> Any:
             _limit_steps(arguments, "validation_steps", opened)
             if isinstance(training, Feed):
                 _check_validation(training, opened)
-    with memory.in_fit(call.model):
+    loaders = training.loaders if isinstance(training, Feed) else []
+    with memory.in_fit(call.model), earlier_fits.noting(call.model, loaders):
         return call.run(arguments)
 
 
@@ -244,6 +245,7 @@ def _check_validation(training: Feed, validation: Feed) -> None:
     for loader in validation.handover.views:
         for other in training.loaders:
             check_apart(other, loader)
+        earlier_fits.check_never_trained_on(training.handover.model, loader, training.loaders)
     ranks = [
         {name: len(shape) for name, shape in _forms(origin.batch.values).items()}
         for feed in (training, validation)
@@ -267,6 +269,8 @@ def _evaluate(call: _Call, arguments: Arguments) -> Any:
         arguments["x"] = call.opened(data, Purpose.EVALUATION, steps=arguments.get("steps"))
     if isinstance(arguments["x"], Feed):
         _limit_steps(arguments, "steps", arguments["x"])
+        for loader in arguments["x"].handover.views:
+            earlier_fits.check_never_trained_on(call.model, loader)
     return call.run(arguments)
 
 

@@ -29,8 +29,8 @@ class Digests(NamedTuple):
 
     classes: Mapping[TreePath, tuple[str, int, bool]]
     """The digest of the names, their count, and whether all are numbers."""
-    vocabularies: Mapping[tuple[TreePath, int], str]
-    """By the input and the place in its row."""
+    vocabularies: Mapping[tuple[TreePath, int], tuple[str, int]]
+    """The digest of the categories and their count, by the input and the place in its row."""
     rows: Mapping[TreePath, tuple[str, int]]
     """The digest of the columns and their kinds, and their count."""
     fitted: list[str]
@@ -52,8 +52,6 @@ class Meanings(NamedTuple):
     labels: Mapping[TreePath, Part] = {}
     rows: Mapping[TreePath, tuple[str, ...]] = {}
     """The columns of each input that is stacked."""
-    is_loaded: bool = False
-    """True if it came with saved weights, and the model has not been trained since."""
     digests: Digests | None = None
     """Stands for the names and values, if a file is all that is known of them."""
 
@@ -138,7 +136,7 @@ def _digests_of(meanings: Meanings) -> Digests:
             if not only_count(names)
         },
         vocabularies={
-            place_of(path, vocabulary): digest(vocabulary.values)
+            place_of(path, vocabulary): (digest(vocabulary.values), len(vocabulary.values))
             for (path, _), vocabulary in meanings.vocabularies.items()
         },
         rows={
@@ -158,7 +156,7 @@ def _to_json(meanings: Meanings) -> str:
         "numbered": [
             [path, len(names)] for path, names in meanings.classes.items() if only_count(names)
         ],
-        "vocabularies": [[*place, own] for place, own in digests.vocabularies.items()],
+        "vocabularies": [[*place, *facts] for place, facts in digests.vocabularies.items()],
         "rows": [[path, *facts] for path, facts in digests.rows.items()],
         "fitted": digests.fitted,
         "scales": {name: sorted(values, key=str) for name, values in meanings.scales.items()},
@@ -183,7 +181,9 @@ def _from_json(text: str) -> Meanings | None:
 def _meanings_in(stored: Mapping[str, Any]) -> Meanings:
     digests = Digests(
         classes={tuple(path): (own, count, kind) for path, own, count, kind in stored["classes"]},
-        vocabularies={(tuple(path), place): own for path, place, own in stored["vocabularies"]},
+        vocabularies={
+            (tuple(path), place): (own, count) for path, place, own, count in stored["vocabularies"]
+        },
         rows={tuple(path): (own, count) for path, own, count in stored["rows"]},
         fitted=list(stored["fitted"]),
     )
@@ -193,7 +193,6 @@ def _meanings_in(stored: Mapping[str, Any]) -> Meanings:
         scales={name: set(values) for name, values in stored["scales"].items()},
         scaled=frozenset(map(tuple, stored["scaled"])),
         labels={tuple(path): Part(**facts) for path, facts in stored["labels"]},
-        is_loaded=True,
         digests=digests,
     )
 
@@ -211,11 +210,8 @@ def _load(model: Any, store: Any) -> None:
     text = (keras_hook.attributes_of(store) or {}).get(_ATTRIBUTE)
     if text is None or (meanings := _from_json(text)) is None:
         _loaded_without_memory.add(model)
-    elif model in by_model and _to_json(by_model[model]) == text:
-        # Its own checkpoint, of which it knows more than the file.
-        by_model[model] = by_model[model]._replace(is_loaded=True)
-    else:
-        by_model[model] = meanings
+    elif model not in by_model or _to_json(by_model[model]) != text:
+        by_model[model] = meanings  # Of its own checkpoint, it knows more than the file.
 
 
 def _after(name: str, action: Any) -> None:

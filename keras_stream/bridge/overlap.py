@@ -66,9 +66,13 @@ def _is_on_purpose(training: Loader, trained: list[_Side], validation: Loader, c
     """
     sizes = [len(np.unique(side.indices)) for side in trained]
     whole = {len(training.samples), sum(sizes), *sizes}
-    views = filter(None, [validation, validation.cut_from])
-    picked_from = [size for view in views for size in view.picked_from]
-    return count >= sum(sizes) or not whole.isdisjoint(picked_from)
+    return count >= sum(sizes) or was_picked_from(validation, whole)
+
+
+def was_picked_from(loader: Loader, sizes: set[int]) -> bool:
+    """True if `subset` or `sample` has taken its samples from a view of one of these sizes."""
+    views = filter(None, [loader, loader.cut_from])
+    return any(size in sizes for view in views for size in view.picked_from)
 
 
 def _sides(loader: Loader) -> list[_Side]:
@@ -80,7 +84,7 @@ def _sides(loader: Loader) -> list[_Side]:
             scenes = np.unique(patches.scenes_of(indices))
             by_origin[id(patches.origin)].append((Pipeline(patches.scenes), scenes))
         else:
-            by_origin[id(_origin(pipeline, loader))].append((pipeline, indices))
+            by_origin[id(origin_of(pipeline, loader))].append((pipeline, indices))
     return [
         _Side(origin, parts[0][0], np.concatenate([indices for _, indices in parts]))
         for origin, parts in by_origin.items()
@@ -110,7 +114,7 @@ def _marks(side: _Side) -> Iterator[object]:
         yield from set(chunk)
 
 
-def _origin(pipeline: Pipeline, loader: Loader) -> object:
+def origin_of(pipeline: Pipeline, loader: Loader) -> object:
     """The source that a pipeline began with. A view that decodes otherwise has a copy of it."""
     base = loader.fetcher.base
     return base.pipeline.source if base and pipeline is loader.pipeline else pipeline.source

@@ -8,6 +8,7 @@ import keras
 
 from keras_stream._util.trees import TreePath
 from keras_stream.bridge import keras_hook
+from keras_stream.parts import Part, Role
 
 CTC = "ctc"
 POOLED = frozenset({"dice", "tversky"})
@@ -99,6 +100,13 @@ def targets_of(
             from_logits=bool(config.get("from_logits")) if "crossentropy" in (name or "") else None,
         )
     return targets
+
+
+def tells_classes(target: Target, part: Part, count: int) -> bool:
+    """False for a model that learns distances, say, which is meant to be tried on new classes."""
+    if part.role is Role.CLASS and len(target.output_shape or ()) > 2:
+        return False  # A function has put something else in the place of the class, like a picture.
+    return target.is_sparse or target.takes_chances or target.width in (1, count)
 
 
 def _is_own_function(value: Any) -> bool:

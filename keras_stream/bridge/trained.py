@@ -8,22 +8,18 @@ import numpy as np
 from keras_stream._util.categories import codes_of
 from keras_stream._util.checks import counted, some_of
 from keras_stream._util.trees import Array, TreePath, spell_path
-from keras_stream.bridge import memory
-from keras_stream.bridge.memory import Digests, Meanings, memory_of
-from keras_stream.bridge.targets import Target, targets_of
+from keras_stream.bridge import digest_checks, memory
+from keras_stream.bridge.memory import Meanings, memory_of
+from keras_stream.bridge.targets import targets_of, tells_classes
 from keras_stream.class_names import class_names_by_path
 from keras_stream.errors import ArgumentError, Fix
 from keras_stream.loader.parent.loader import Loader
 from keras_stream.loader.worker.recoding import CodeTable, Recoding, Renumbering
-from keras_stream.parts import Part, Role, Vocabulary
+from keras_stream.parts import Part, Vocabulary
 
 _MOST_IF_SCALED = 8
 _LEAST_IF_RAW = 64
 _SCALES = {"dtype": "another bit depth", "sampling_rate": "another sample rate"}
-_OPEN_LIKE_TRAINING = (
-    "Its file has only a digest of those. Open the training data as you did for `fit`, with the "
-    "same split, and this data with `train.like(...)`"
-)
 
 
 def remember(model: Any, loader: Loader, first_batch: Mapping[TreePath, Any]) -> None:
@@ -35,8 +31,9 @@ def remember(model: Any, loader: Loader, first_batch: Mapping[TreePath, Any]) ->
     )
     earlier = memory.by_model.get(model)
     if earlier is not None and earlier.is_certain:
-        if not earlier.is_loaded:  # A saved model may be the start of any other task.
-            check_same_numbers(_names(earlier), _names(meanings))
+        check_same_numbers(_names(earlier), _names(meanings))
+        if earlier.digests:
+            digest_checks.check_further_training(model, earlier.digests, meanings)
         classes = {}
         for path, names in meanings.classes.items():
             # Training on some of the classes makes the model forget none of the others.
@@ -164,7 +161,7 @@ def fitted_as_in_training(model: Any, loader: Loader) -> Loader:
             if memory.digest_of_fitted(what, source.fitted) not in trained.digests.fitted:
                 raise ArgumentError(
                     f"This data has other values for {what:.300} than the model was trained with. "
-                    f"{_OPEN_LIKE_TRAINING}, or use the saved `preprocessor()`."
+                    f"{digest_checks.OPEN_LIKE_TRAINING}, or use the saved `preprocessor()`."
                 )
         elif known and trained and trained.is_certain:
             raise ArgumentError(
@@ -240,9 +237,11 @@ def recoding_for(model: Any, loader: Loader, is_scored: bool) -> Recoding | None
                 Fix(name, repr(value), "to convert it"),
             )
     if trained.digests:
-        _check_input_digests(trained.digests, meanings)
+        digest_checks.check_inputs(trained.digests, meanings)
         if is_scored:
-            _check_class_digests(model, trained.digests, loader.source.parts, meanings.classes)
+            digest_checks.check_classes(
+                model, trained.digests, loader.source.parts, meanings.classes
+            )
     elif trained.is_certain:
         _check_same_rows(trained, meanings)
     tables = {}
@@ -263,47 +262,6 @@ def recoding_for(model: Any, loader: Loader, is_scored: bool) -> Recoding | None
             table = np.array([*codes_of(vocabulary.values, other.values), last])
             inputs.setdefault(path, []).append(CodeTable(table, vocabulary.places))
     return Recoding(Renumbering(tables), inputs) if tables or inputs else None
-
-
-def _check_input_digests(digests: Digests, found: Meanings) -> None:
-    """Refuse other columns and categories than a loaded model's, which it cannot match by name."""
-    for path, (expected, count) in digests.rows.items():
-        columns = found.rows.get(path, ())
-        if len(columns) == count and memory.digest_of_row(found, path) != expected:
-            raise ArgumentError(
-                f"In {spell_path(path)}, the columns {some_of(columns)} have other names, places "
-                f"or kinds than the model was trained with. {_OPEN_LIKE_TRAINING}."
-            )
-    for (path, column), vocabulary in found.vocabularies.items():
-        known = digests.vocabularies.get(memory.place_of(path, vocabulary))
-        if known is not None and memory.digest(vocabulary.values) != known:
-            raise ArgumentError(
-                f"The column {column!r} has other categories, or another order of them, than the "
-                f"model was trained with. {_OPEN_LIKE_TRAINING}. Without the training data, pass "
-                "its `vocabularies` as `categorical=`, or use its saved `preprocessor()`."
-            )
-
-
-def _check_class_digests(
-    model: Any,
-    digests: Digests,
-    parts: Mapping[TreePath, Part],
-    classes: Mapping[TreePath, list[str]],
-) -> None:
-    """Refuse other classes than a loaded model's, unless its outputs do not stand for classes."""
-    for path, (expected, count, are_numbers) in digests.classes.items():
-        names = classes.get(path)
-        if not names or memory.digest(names) == expected:
-            continue
-        if memory.only_count(names) and not are_numbers:
-            continue
-        part, target = parts.get(path, Part()), targets_of(model, [path])[path]
-        if part.role is not Role.CLASS or _tells_classes(target, part, count):
-            raise ArgumentError(
-                f"{spell_path(path)} has other classes, or another order of them, than the model "
-                f"was trained with: {len(names)} here ({some_of(names)}), and {count} in training. "
-                f"{_OPEN_LIKE_TRAINING}, or pass the `class_names=` of training."
-            )
 
 
 def _check_same_rows(trained: Meanings, found: Meanings) -> None:
@@ -339,7 +297,7 @@ def labels_as_in_training(
     if trained is None or not (trained.is_certain or labels):
         return labels, classes
     if trained.digests:
-        _check_class_digests(model, trained.digests, labels, classes)
+        digest_checks.check_classes(model, trained.digests, labels, classes)
     known = dict(classes)
     for path, names in trained.classes.items():
         own = classes.get(path, [])
@@ -363,20 +321,13 @@ def _are_comparable(known: list[str], names: list[str]) -> bool:
     return not any(counting) or all(map(str.isdecimal, [*known, *names]))
 
 
-def _tells_classes(target: Target, part: Part, count: int) -> bool:
-    """False for a model that learns distances, say, which is meant to be tried on new classes."""
-    if part.role is Role.CLASS and len(target.output_shape or ()) > 2:
-        return False  # A function has put something else in the place of the class, like a picture.
-    return target.is_sparse or target.takes_chances or target.width in (1, count)
-
-
 def _check_no_new_class(
     model: Any, loader: Loader, path: TreePath, known: list[str], names: list[str]
 ) -> None:
     """Refuse classes that the model has no output for."""
     new = sorted(set(names) - set(known))
     part = loader.source.parts.get(path, Part())
-    if new and _tells_classes(targets_of(model, [path])[path], part, len(known)):
+    if new and tells_classes(targets_of(model, [path])[path], part, len(known)):
         raise ArgumentError(
             f"{spell_path(path)} has {counted(len(new), 'class', 'classes')} that the model was "
             f"not trained with: {some_of(new)}. It knows {some_of(known, limit=20)}. Correct the "

@@ -137,11 +137,23 @@ def test_windows_need_the_scale_of_training(tmp_path):
     assert found.values.tolist() == wanted.values.tolist()
 
 
-def test_a_loaded_model_may_be_trained_on_other_data_and_then_remembers_that(saved):
+def test_further_training_of_a_loaded_model_keeps_its_numbers(saved):
     model = keras.saving.load_model(saved / "model.keras")
-    model.fit(table(TEST), verbose=0)
-    assert model.predict(table(TEST), verbose=0)[:, :2].tolist() == [[1, 60], [0, 50], [1, 70]]
-    assert copy.deepcopy(model).predict(table(TEST), verbose=0)[0, 1] == 60
+    with pytest.raises(ValueError, match=r"3 classes, but y has only 2 \('y', 'z'\).*class_names"):
+        model.fit(table(TEST), verbose=0)
+    with pytest.raises(ValueError, match=r"'city' has other categories.*new ones at the end"):
+        model.fit(table(TEST, class_names=list("xyz")), verbose=0)
+    more = table(TEST, class_names=list("xyz"), categorical={"city": list("abcd")})
+    model.fit(more, verbose=0)
+    assert model.predict(table(TEST), verbose=0)[:, :2].tolist() == [[2, 60], [1, 50], [2, 70]]
+    assert copy.deepcopy(model).predict(more, verbose=0)[0, 1] == 60
+
+
+def test_a_loaded_model_may_learn_as_many_other_classes(saved):
+    model, other = keras.saving.load_model(saved / "model.keras"), {"kind": list("pqrpqr")}
+    model.fit(table(TRAINING | other), verbose=0)
+    fewer = table(TEST | {"kind": list("rqr")})
+    assert ks.predict(model, fewer, verbose=False).labels.tolist() == [2, 1, 2]
 
 
 def test_a_backup_that_fit_restores_does_not_replace_the_memory(saved):
