@@ -33,6 +33,7 @@ from keras_stream.bridge.shapes import FewShapes, few_shapes_for
 from keras_stream.bridge.targets import CTC, Target, targets_of
 from keras_stream.errors import DataError
 from keras_stream.loader.parent.loader import Loader
+from keras_stream.loader.parent.ordering import report_lone_samples
 from keras_stream.loader.parent.views import for_scores
 from keras_stream.order.legs import Position
 from keras_stream.parts import NO_CLASS, Part, Y
@@ -135,7 +136,8 @@ class Handover:
         parts = dict(leaves_with_paths(batch))
         if list(parts) != self._paths:
             self._begin(batch, parts, origin)
-        self.lengths.note(parts, origin.loader.source.parts, self._targets)
+        has_buckets = origin.loader.options.buckets is not None
+        self.lengths.note(parts, origin.loader.source.parts, self._targets, has_buckets)
         may_lengthen = bool(self.shapes.axes) and self.shapes.knows(parts, origin)
         masks = self._check(parts, origin)
         self.shapes.add_masks(parts, masks)
@@ -189,6 +191,8 @@ class Handover:
             self.remember_training(loader, parts)
         else:
             trained.check_range(self.model, loader, parts)
+        if not all(target.is_sparse or target.takes_chances for target in self._targets.values()):
+            report_lone_samples(loader)
         self.shapes = few_shapes_for(self.model, self.purpose, parts, origin, self._targets)
         has_positions = any(np.ndim(parts[path]) > 1 for path in labels)
         known = loader.source.parts

@@ -1,4 +1,4 @@
-"""Explains the errors of a model that come from the lengths of tokens and their labels."""
+"""Explains the errors of a model that come from the lengths of inputs and their labels."""
 
 import re
 from collections.abc import Mapping
@@ -12,6 +12,15 @@ from keras_stream.errors import DataError
 from keras_stream.parts import Part, Role
 
 _ABOUT_SHAPES = re.compile("shape|dimension|size", re.IGNORECASE)
+_FOR_TOKENS = (
+    "`sequence_length` and a tokenizer's own settings cut and pad only the text. For a label for "
+    "each token, leave them out, or give the labels the same length in `transform`, with -1 for "
+    "padding and `ignore_class=-1` in the loss."
+)
+_FOR_BUCKETS = (
+    "`buckets` pads each of them on its own, since it cannot know the stride of the model. For a "
+    "label for each frame of the output, leave `buckets` out."
+)
 
 
 class Lengths:
@@ -21,13 +30,14 @@ class Lengths:
         self._first_shapes: dict[TreePath, tuple[int, ...]] = {}
         self._last_shapes: dict[TreePath, tuple[int, ...]] = {}
         self._between_batches = ""
-        self._beside_tokens = ""
+        self._beside_labels = ""
 
     def note(
         self,
         batch: Mapping[TreePath, Any],
         declared: Mapping[TreePath, Part],
         targets: Mapping[TreePath, Target],
+        has_buckets: bool,
     ) -> None:
         shapes = {path: tuple(np.shape(leaf))[1:] for path, leaf in batch.items()}
         if shapes == self._last_shapes:
@@ -41,16 +51,18 @@ class Lengths:
                     "in another"
                 )
         tokens = [path for path in inputs if declared.get(path, Part()).role is Role.TOKENS]
-        if self._beside_tokens or not tokens:
+        if self._beside_labels or not (tokens or (has_buckets and inputs)):
             return
         for path, target in targets.items():
             is_for_steps = target.output_shape is None or len(target.output_shape) > 2
             if not (shapes[path] and is_for_steps) or target.loss == CTC:
                 continue
             if all(shape[0] != shapes[path][0] for shape in inputs.values()):
-                self._beside_tokens = (
-                    f"{spell_path(tokens[0])} has {inputs[tokens[0]][0]} tokens in each row of a "
-                    f"batch, but {spell_path(path)} has {shapes[path][0]} labels"
+                x, unit = (tokens[0], "tokens") if tokens else (next(iter(inputs)), "steps")
+                self._beside_labels = (
+                    f"{spell_path(x)} has {inputs[x][0]} {unit} in each row of a batch, "
+                    f"but {spell_path(path)} has {shapes[path][0]} labels, and the model fails on "
+                    f"them. {_FOR_TOKENS if tokens else _FOR_BUCKETS}"
                 )
 
     def refusal(self, error: Exception, is_predicting: bool) -> DataError | None:
@@ -61,11 +73,6 @@ class Lengths:
                 "sequence one size, as `sequence_length` does for a tokenizer, or use "
                 "`ks.predict(model, seq)`, which takes outputs of any shapes."
             )
-        if self._beside_tokens and _ABOUT_SHAPES.search(str(error)):
-            return DataError(
-                f"{self._beside_tokens}, and the model fails on them. `sequence_length` and a "
-                "tokenizer's own settings cut and pad only the text. For a label for each token, "
-                "leave them out, or give the labels the same length in `transform`, with -1 for "
-                "padding and `ignore_class=-1` in the loss."
-            )
+        if self._beside_labels and _ABOUT_SHAPES.search(str(error)):
+            return DataError(self._beside_labels)
         return None

@@ -156,7 +156,7 @@ class Preprocessor:
             inputs: The images that the model got. An open file must be at its start again.
             boxes: The boxes of each image.
             keypoints: Or its points, whose last axis is x, y and any visibility or score.
-            maps: Or the values of its pixels, without any padding from `pad_to_largest`.
+            maps: Or the values of its pixels, as the model gives them for `batch(inputs)`.
             bounding_box_format: That of `boxes`, which need one. The result is never `rel_`.
 
         Example:

@@ -66,6 +66,7 @@ class Uploads(ImageInputs):
         functions = [step.value.function for step in description["batch_steps"]]
         for step in (*filter(is_opaque, self._steps), *functions):
             raise unknown_movement(f"{step!r:.200}")
+        self._pads = description["pad_to_largest"]
         roles = description["roles"].values()
         self._has_declared = any(are_coordinates(ROLES[name]) for name in roles)
 
@@ -100,5 +101,9 @@ class Uploads(ImageInputs):
         ways: dict[str, Any] = {"boxes": boxes, "keypoints": Upload.keypoints, "maps": Upload.map}
         source = self.source_for(requests, {})
         found = (source.load(number, ReadContext()) for number in range(len(requests)))
-        uploads = (x[self.kind] if isinstance(x, dict) else x for x in found)
+        uploads = [x[self.kind] if isinstance(x, dict) else x for x in found]
+        if names == ["maps"] and self._pads and len(set(map(np.shape, rows))) == 1:
+            # They are those of one batch, and so lie over its padding too.
+            height, width = np.max([upload.seen for upload in uploads], axis=0).tolist()
+            uploads = [upload._replace(seen=(height, width)) for upload in uploads]
         return list(map(ways[names[0]], uploads, rows))

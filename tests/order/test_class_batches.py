@@ -196,3 +196,14 @@ def test_a_view_for_scores_alone_takes_it():
     assert validation[0][0].tolist() == list(range(12))
     for y in scored(validation):
         check_batch((None, y), 4, 3)
+
+
+def test_a_validation_set_without_partners_is_pointed_out():
+    seq = people([5] * 20)
+    model = keras.Sequential([keras.Input(()), keras.layers.Identity()])
+    model.compile("sgd", "mae")
+    with pytest.warns(ks.KerasStreamWarning, match=r"20 of the 20 .* only ones.*groups=seq.labels"):
+        model.evaluate(seq.split(0.2)[1], verbose=0)
+    held_out = seq.split(0.2, groups=seq.labels)[1]
+    assert list(Counter(held_out.labels).values()) == [5] * 4
+    assert model.evaluate(held_out, verbose=0) > 0

@@ -62,7 +62,7 @@ def test_points_and_their_labels_come_without_padding(clouds):
 
 @pytest.mark.backends
 def test_steps_after_a_stride_are_those_of_each_sample_alone(tmp_path):
-    waves = [np.ones(length, "float32") for length in (300, 310, 2000, 655, 1281, 960)]
+    waves = [np.ones(length, "float32") for length in (300, 310, 1999, 655, 1281, 959)]
     for number, wave in enumerate(waves):
         np.save(tmp_path / f"{number}.npy", wave)
     wave = keras.Input((None,))
@@ -210,3 +210,27 @@ def test_a_server_answers_in_the_pixels_of_the_upload(tmp_path, table, role):
     flipped = seq.with_options(transform=lambda x, y: (x[::-1], y)).preprocessor()
     with pytest.raises(ArgumentError, match="cannot be mapped back"):
         flipped.to_original(uploads, keypoints=y)
+
+
+def test_a_server_takes_the_padding_off_maps_of_images_with_equal_proportions(tmp_path):
+    files = [str(tmp_path / f"{side}.png") for side in (4, 8)]
+    images = [np.random.default_rng(0).integers(0, 255, (side, side, 3), "u1") for side in (4, 8)]
+    for file, image in zip(files, images, strict=True):
+        Image.fromarray(image).save(file)
+    seq = ks.ImageListSequence(files, image_size=None, pad_to_largest=True, **QUIET)
+    preprocessor = seq.preprocessor()
+    for maps in preprocessor.batch(files), images:
+        for found, image in zip(preprocessor.to_original(files, maps=maps), images, strict=True):
+            np.testing.assert_array_equal(found, image)
+
+
+def test_labels_for_each_frame_that_buckets_pad_apart_are_explained(tmp_path):
+    for length in 12, 20:
+        steps, tags = np.ones((length, 1), "float32"), np.zeros(length // 2, "int32")
+        np.savez(tmp_path / f"{length}.npz", steps=steps, tags=tags)
+    seq = ks.ArrayFilesSequence(tmp_path, x="steps", y="tags", buckets=1, **QUIET)
+    model = keras.Sequential([keras.Input((None, 1)), layers.Conv1D(2, 2, strides=2)])
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    with pytest.raises(ValueError, match=r"20 steps .* 16 labels.*leave `buckets` out"):
+        model.fit(seq, verbose=0)
+    assert model.evaluate(seq.with_options(buckets=None), verbose=0) > 0

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from keras_stream.errors import ArgumentError
 from keras_stream.loader.parent.options import count_and_output
 from keras_stream.order import strata
@@ -14,6 +16,7 @@ from keras_stream.order.legs import Leg, Position
 from keras_stream.order.rest import rest_after
 from keras_stream.order.rule import OrderRule
 from keras_stream.order.samplers import Buckets
+from keras_stream.order.samples import as_array
 from keras_stream.order.shares import Hosts
 
 if TYPE_CHECKING:
@@ -142,8 +145,27 @@ def report_remainder(loader: "Loader", dropped: int, is_of_rest: bool) -> None:
         return
     total = len(loader.samples)
     passes = "the resumed pass" if is_of_rest else "each pass"
+    if loader.options.per_class:
+        reason = "since `per_class` gives only full batches"
+    else:
+        reason = "so that all hosts and devices get batches that fit together"
     loader.fetcher.reports.warn_once(
         f"dropped from {total} in {passes}",
-        f"{dropped:,} of {total:,} samples are left out of {passes}, "
-        "so that all hosts and devices get batches that fit together.",
+        f"{dropped:,} of {total:,} samples are left out of {passes}, {reason}.",
     )
+
+
+def report_lone_samples(loader: "Loader") -> None:
+    """Warn if most samples of a view for scores have no partner, although `per_class` wants one."""
+    groups = _groups_for_scores(loader)
+    if groups is None or groups.count == 1:
+        return
+    sizes = np.unique(groups.classes[as_array(loader.samples)], return_counts=True)[1]
+    lone, total = int((sizes == 1).sum()), len(loader.samples)
+    if 2 * lone > total:
+        loader.fetcher.reports.warn_once(
+            f"{lone} lone samples",
+            f"{lone:,} of the {total:,} scored samples are the only ones of their class there, so "
+            "a loss that compares samples finds no partner for them, and says little. Hold out "
+            "whole classes, as `seq.split(0.2, groups=seq.labels)` does.",
+        )

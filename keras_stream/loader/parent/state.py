@@ -109,9 +109,10 @@ def read_state(loader: "Loader", saved: Any, takes_changed_data: bool) -> Saved:
         return Saved(seed, pass_number, legs, is_exact=True)
     if not takes_changed_data:
         raise ChangedDataError(
-            f"Cannot resume, because {change}. To go on with the saved model from the start of "
-            'the next epoch, give Resume `on_changed_data="next_epoch"`. Or undo the change, or '
-            "start a new run."
+            f"Cannot resume, because {change}. Undo the change, or start a new run. Each fold or "
+            "other `fit` of a script needs a `backup_dir` of its own. If the saved model has "
+            "trained on none of today's held-out samples, it can go on from the start of the next "
+            'epoch: give Resume `on_changed_data="next_epoch"`.'
         )
     is_begun = any(leg.steps for leg in legs)
     return Saved(seed, pass_number + is_begun, (), is_exact=False)
