@@ -4,6 +4,7 @@ import io
 import struct
 from fractions import Fraction
 
+import av
 import cv2
 import numpy as np
 import pytest
@@ -113,8 +114,20 @@ def test_an_edit_list_that_leaves_out_the_middle(tmp_path):
 def test_packets_that_a_transport_stream_lost_are_damage(tmp_path):
     path = write_video(tmp_path / "a.ts", 30, g=30, sc_threshold=0)
     content = path.read_bytes()
-    path.write_bytes(content[: 188 * 20] + content[188 * 21 :])
+    packets = [content[at : at + 188] for at in range(0, len(content), 188)]
+    # The encoder's bytes depend on the processor, so a packet of video is found by its id.
+    lost = next(at for at in range(20, len(packets)) if packets[at][1:3] == b"\x41\0")
+    path.write_bytes(b"".join(packets[:lost] + packets[lost + 1 :]))
     with pytest.raises(ValueError, match="damaged"):
+        clip(path, frames=1)
+
+
+def test_an_flv_that_is_cut_between_two_frames_is_noticed(tmp_path):
+    path = write_video(tmp_path / "a.flv", 30)
+    with av.open(str(path)) as container:
+        starts = [packet.pos for packet in container.demux(video=0) if packet.size]
+    path.write_bytes(path.read_bytes()[: starts[20]])
+    with pytest.raises(ValueError, match="cut short"):
         clip(path, frames=1)
 
 

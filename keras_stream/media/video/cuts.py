@@ -5,6 +5,7 @@ A decoder takes either for a shorter clip.
 
 import os
 import re
+import struct
 from typing import BinaryIO
 
 from keras_stream.media.video.nesting import matroska_element, mp4_box
@@ -17,6 +18,7 @@ MATROSKA = b"\x1a\x45\xdf\xa3"
 _ASF = b"\x30\x26\xb2\x75\x8e\x66\xcf\x11"
 # The object that holds the file's size, and a flag if it is a broadcast and so has none.
 _ASF_PROPERTIES = re.compile(rb"(?s)\xa1\xdc\xab\x8c\x47\xa9\xcf\x11.{32}(.{8}).{40}(.)")
+_FLV_SIZE = re.compile(rb"(?s)\0\x08filesize\0(.{8})")
 # Each size of a transport stream's packets, and where in them the mark is.
 _TS_PACKETS = {188: 0, 192: 4, 204: 0}
 _TS_MARKS = b"G" * 4
@@ -41,7 +43,7 @@ def flaw(file: BinaryIO, drops_frames: bool = False) -> str:
     if head.startswith(b"GIF8"):
         return _flaw_of_blocks(file, size)
     if head.startswith(b"FLV\1"):
-        return _flaw_of_tags(file, size)
+        return _flaw_of_tags(file, head, size)
     if head.startswith(MATROSKA):
         return CUT if _has_cut_element(file, size) else ""
     if head[8:12] == b"AVI ":  # A writer that cannot seek leaves the size open.
@@ -82,8 +84,10 @@ def _flaw_of_boxes(file: BinaryIO, size: int, drops_frames: bool) -> str:
     return JOINED if starts > 1 and (drops_frames or not is_fragmented) else ""
 
 
-def _flaw_of_tags(file: BinaryIO, size: int) -> str:
-    """Goes through an FLV, in which the size of each tag also follows it."""
+def _flaw_of_tags(file: BinaryIO, start: bytes, size: int) -> str:
+    """Goes through an FLV, in which the size of each tag also follows it. The last may lack it."""
+    if (stated := _FLV_SIZE.search(start)) and size + 4 < struct.unpack(">d", stated[1])[0]:
+        return CUT
     file.seek(5)
     at = int.from_bytes(file.read(4)) + 4
     while at < size:
