@@ -1,7 +1,7 @@
 """Numbers as people spell them in tables."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from keras_stream.errors import DataError, Fix
 
@@ -52,14 +52,19 @@ def _in_ascii(text: str) -> str:
     return text if text.isascii() else text.translate(_SPELLINGS)
 
 
-def usual_mark(delimiter: str, columns: Iterable[Sequence[str]], earlier: str | None) -> str:
+def marks_shown(columns: Iterable[Sequence[str]]) -> set[str]:
+    """The decimal marks that these columns of numbers leave no doubt about."""
+    marks = (_fitting_mark(set(map(_in_ascii, cells))) for cells in columns)
+    return set(filter(None, marks))
+
+
+def usual_mark(delimiter: str, shown: Collection[str], earlier: str | None) -> str:
     """The decimal mark to trust for a number such as `1.250`, which reads either way.
 
     It is the one that goes with the delimiter, or else that of an `earlier` table. There is none
-    if these columns of numbers show only the other one.
+    if the table has `shown` only the other one.
     """
     usual = "," if delimiter == ";" else "."
-    shown = {_fitting_mark({_in_ascii(cell) for cell in cells}) for cells in columns} - {None}
     if shown:
         return usual if usual in shown else ""
     return usual if earlier is None else earlier

@@ -133,7 +133,7 @@ class CsvFile(TextFile):
         layout, earlier = self._layout, self._options.earlier
         delimiter = layout.delimiter if layout else ","
         before = earlier.usual_mark if earlier and earlier.delimiter == delimiter else None
-        mark = usual_mark(delimiter, layout.first_numbers if layout else (), before)
+        mark = usual_mark(delimiter, layout.decimal_marks if layout else (), before)
         return Conventions(delimiter, encoding=self._codec or "", usual_mark=mark)
 
     def columns(self) -> list[Name]:
@@ -190,8 +190,22 @@ class CsvFile(TextFile):
             spelling = Spelling(usual, self._options.decimal, marks.get(places[name], ""))
             with self.naming(name):
                 cells[name] = _cells(rows, places[name], want, spelling)
+                if cells[name].decimal == "," and not (want.form or want.cast):
+                    self._check_is_no_list()
             cells[name].lines = rows.lines
         return cells
+
+    def _check_is_no_list(self) -> None:
+        """Refuse `4,11` as a number where both the delimiter and other columns say otherwise."""
+        has_points = self._layout is not None and "." in self._layout.decimal_marks
+        if has_points and self.conventions.usual_mark == "." and not self._options.decimal:
+            raise DataError(
+                "may hold lists or numbers with a decimal comma, while other columns have decimal "
+                "points",
+                Fix("label_separator", '","', "for lists of labels"),
+                Fix("cast", purpose='with "string" or "float32" for it'),
+                Fix("decimal", '","', "if you read none of those columns"),
+            )
 
     def _place(self, name: Name, layout: CsvLayout) -> int | None:
         if isinstance(name, int):

@@ -152,6 +152,19 @@ def test_other_columns_put_the_usual_decimal_mark_in_doubt(saved, content):
         ks.ImageListSequence.from_table(path, "file", "people", label_mode="float")
 
 
+def test_lists_beside_decimal_points_are_not_taken_for_numbers(saved):
+    path = saved('file,price,tags\n0.png,1.5,"4,6"\n0.png,2.25,10\n0.png,3.5,"4,11"\n')
+    saved(b"", "0.png")
+    for read in (
+        lambda **options: rows(path, "price", "tags", **options),
+        lambda **options: ks.ImageListSequence.from_table(path, "file", "tags", **options),
+    ):
+        with pytest.raises(ValueError, match=r"'tags' .* may hold lists.*label_separator"):
+            read()
+        assert read(label_separator=",").class_names == ["4", "6", "10", "11"]
+    assert whole(rows(path, "tags", cast={"tags": "float64"}))[0].tolist() == [4.6, 10, 4.11]
+
+
 def test_that_doubt_goes_to_other_tables_and_to_requests(saved):
     seq = rows(saved("area\tpeople\n310,25\t512\n2,5\t7\n"), {"row": ["area", "people"]})
     with pytest.raises(ValueError, match="or as a thousands mark"):

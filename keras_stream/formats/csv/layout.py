@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from keras_stream._util.checks import some_of
 from keras_stream.columns.listed.table import Name, loosely
-from keras_stream.columns.numbers import is_number, is_plain_integer
+from keras_stream.columns.numbers import is_number, is_plain_integer, marks_shown
 from keras_stream.columns.tables.table import check_width
 from keras_stream.errors import ArgumentError, DataError, Fix
 from keras_stream.formats.csv.lines import (
@@ -46,8 +46,8 @@ class CsvLayout:
     has_quotes: bool = True
     """False for a tab-separated file whose quotes are all text."""
     warning: str = ""
-    first_numbers: Sequence[Sequence[str]] = ()
-    """The first cells of each column of numbers."""
+    decimal_marks: Collection[str] = ()
+    """Those that the first rows show."""
 
 
 class Head:
@@ -81,11 +81,11 @@ class Head:
         check_width(self._name, layout.width)
         layout.has_quotes = not self._has_stray_quotes(splitter, layout)
         rows = self._sample.rows(splitter, layout.body_at)
-        layout.first_numbers = [
+        layout.decimal_marks = marks_shown(
             [row.cells[place] for row in rows if place < len(row.cells)]
             for place, kind in layout.kinds.items()
             if kind == NUMBER
-        ]
+        )
         return layout
 
     # The delimiter.
