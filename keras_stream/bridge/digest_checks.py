@@ -15,7 +15,7 @@ OPEN_LIKE_TRAINING = (
     "Its file has only a digest of those. Open the training data as you did for `fit`, with the "
     "same split, and this data with `train.like(...)`"
 )
-_FOR_ANOTHER_TASK = "For another task, build a new model and give it the weights with `set_weights`"
+FOR_ANOTHER_TASK = "For another task, build a new `keras.Model` around its layers"
 
 
 def check_inputs(digests: Digests, found: Meanings) -> None:
@@ -67,12 +67,13 @@ def check_further_training(model: Any, digests: Digests, found: Meanings) -> Non
     for path, (_, count, _) in digests.classes.items():
         names, target = found.classes.get(path, []), targets_of(model, [path])[path]
         is_fewer = len(names) < count and not memory.only_count(names)
-        if is_fewer and tells_classes(target, found.labels.get(path, Part()), count):
+        has_old_head = target.width in (None, count) or (target.width, count) == (1, 2)
+        part = found.labels.get(path, Part())
+        if is_fewer and has_old_head and tells_classes(target, part, count):
             raise ArgumentError(
                 f"The model was trained with {count} classes, but {spell_path(path)} has only "
-                f"{len(names)} ({some_of(names)}), which may have had other numbers. Open this "
-                "data with `train.like(...)`, or pass the `class_names=` of training. "
-                f"{_FOR_ANOTHER_TASK}."
+                f"{len(names)} ({some_of(names)}), which may have had other numbers. Pass the "
+                f"`class_names=` of training. {FOR_ANOTHER_TASK}."
             )
     for (path, column), vocabulary in found.vocabularies.items():
         expected, count = digests.vocabularies.get(memory.place_of(path, vocabulary), ("", 0))
@@ -80,5 +81,5 @@ def check_further_training(model: Any, digests: Digests, found: Meanings) -> Non
             raise ArgumentError(
                 f"The column {column!r} has other categories, or another order of them, than the "
                 "model was trained with. Pass the `vocabularies` of training as `categorical=`, "
-                f"with any new ones at the end. {_FOR_ANOTHER_TASK}."
+                f"with any new ones at the end. {FOR_ANOTHER_TASK}."
             )

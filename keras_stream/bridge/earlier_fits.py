@@ -19,6 +19,8 @@ _WATCHED_WEIGHTS = 3
 
 
 class _TrainingSet(NamedTuple):
+    """Some samples of a source, which is not kept alive for this."""
+
     origin: "weakref.ref[Any]"
     samples: Samples
 

@@ -81,7 +81,7 @@ def check_same_numbers(earlier: Mapping[str, list[str]], now: Mapping[str, list[
             raise ArgumentError(
                 f"The model was trained with other numbers for {some_of(moved)}. Give the new "
                 f"training set the earlier {what}, with any new names at the end: "
-                f"{some_of(earlier[what], limit=20)}."
+                f"{some_of(earlier[what], limit=20)}. {digest_checks.FOR_ANOTHER_TASK}."
             )
 
 

@@ -99,6 +99,7 @@ class _Followers:
         self._ranks = [output.ndim for output in outputs]
         self._first_shapes = [output.shape for output in outputs]
         self._longer_shapes = self._traced(model, steps.padded + _ADDED_STEPS)
+        self._next_shapes = self._traced(model, steps.padded + 1)
         self._shortest_shapes = self._traced(model, 1)
         self._shapes_at = functools.cache(functools.partial(self._traced, _Computation(model)))
         self._strides: dict[tuple[int, int], Stride | None] = {}
@@ -127,14 +128,16 @@ class _Followers:
             return steps if axis == 1 and output.ndim > 2 and size == steps.padded else None
         if (longer := self._longer_shapes[number][axis]) is None:
             return steps if size == steps.padded else None
-        if longer == self._first_shapes[number][axis] + _ADDED_STEPS:
+        first = self._first_shapes[number][axis]
+        keeps_pace = longer == first + _ADDED_STEPS
+        if keeps_pace and self._next_shapes and self._next_shapes[number][axis] == first + 1:
             return steps
         if self._shortest_shapes and self._shortest_shapes[number][axis] == longer:
             return None
         stride = self._stride(number, axis, steps.padded, size)
         # A flattened output may have the values of one step anywhere in its row.
         if stride is None or not stride.gain or (stride.gain > 1 and output.ndim == 2):
-            return None
+            return steps if keeps_pace else None  # A U-Net may take only some lengths.
         return PaddedSteps(stride.sizes(steps.lengths), size, steps.left)
 
     def _stride(self, number: int, axis: int, padded: int, size: int) -> Stride | None:

@@ -149,6 +149,16 @@ def test_further_training_of_a_loaded_model_keeps_its_numbers(saved):
     assert copy.deepcopy(model).predict(more, verbose=0)[0, 1] == 60
 
 
+def test_a_loaded_model_with_a_new_head_or_around_its_layers_may_learn_fewer_classes(saved):
+    fewer = table(TRAINING | {"kind": list("pqpqpq")})
+    model = keras.saving.load_model(saved / "model.keras")
+    around = keras.Model(model.inputs[0], model.outputs[0])
+    model.add(keras.layers.Dense(2))
+    for own, data in (model, fewer), (around, table(TEST)):
+        own.compile("sgd", classifier().loss)
+        assert own.fit(data, verbose=0).epoch == [0]
+
+
 def test_a_loaded_model_may_learn_as_many_other_classes(saved):
     model, other = keras.saving.load_model(saved / "model.keras"), {"kind": list("pqrpqr")}
     model.fit(table(TRAINING | other), verbose=0)

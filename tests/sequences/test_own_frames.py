@@ -76,6 +76,17 @@ def test_steps_after_a_stride_are_those_of_each_sample_alone(tmp_path):
         assert [values[number].shape for values in result.values] == alone
 
 
+@pytest.mark.parametrize(("skips", "expected"), [(False, [8, 12, 16, 28]), (True, [9, 12, 17, 28])])
+def test_steps_after_pooling_and_upsampling(tmp_path, skips, expected):
+    for number, length in enumerate((9, 12, 17, 28)):
+        np.save(tmp_path / f"{number}.npy", np.ones((length, 1), "float32"))
+    steps = keras.Input((None, 1))
+    decoded = layers.UpSampling1D(4)(layers.MaxPooling1D(4)(steps))
+    model = keras.Model(steps, layers.Concatenate()([decoded, steps]) if skips else decoded)
+    result = predict(model, ks.ArrayFilesSequence(tmp_path, batch_size=2, **QUIET))
+    assert list(map(len, result.values)) == expected
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_each_output_follows_its_own_input_in_a_table(workers):
     table = {"a": [[1, 0], [2, 3, 4]], "b": [[5, 6, 7], [0]], "y": [[0.5, 0.0], [1.5, 2, 3]]}
