@@ -21,6 +21,7 @@ def settled_megabytes():
 
 def first_batch(settings):
     folder, seconds = photos.photo_folder(settings), []
+    others = set(psutil.Process().children())  # Earlier suites leave a server that holds Keras.
     for _ in range(settings.rounds):
         start = time.perf_counter()
         with photos.ours(folder) as data:
@@ -29,7 +30,8 @@ def first_batch(settings):
             seconds.append(time.perf_counter() - start)
             for _ in range(40):
                 next(batches)
-            private = max(child.memory_full_info().uss for child in psutil.Process().children())
+            workers = set(psutil.Process().children()) - others
+            private = max(worker.memory_full_info().uss for worker in workers)
     yield limit_row("Construction to first batch", statistics.median(seconds), 1.5, "s")
     yield limit_row("Private memory of a worker", private / 1e6, 150, "MB")
 
